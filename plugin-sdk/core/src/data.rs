@@ -1,0 +1,168 @@
+//! Samples, micro-batches and their descriptions. `wit/types.wit` gives each field's meaning.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Error, Result, Tensor, TensorType};
+
+/// Values by name, in a fixed order.
+pub type Named<T> = Vec<(String, T)>;
+
+/// The value called `name`, or an error that lists the names there are.
+pub fn find<'a, T>(named: &'a [(String, T)], name: &str) -> Result<&'a T> {
+    position(named, name).map(|at| &named[at].1)
+}
+
+fn position<T>(named: &[(String, T)], name: &str) -> Result<usize> {
+    let found = named.iter().position(|(other, _)| other == name);
+    found.ok_or_else(|| unknown(name, named.iter().map(|(name, _)| name)))
+}
+
+fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Error {
+    let known: Vec<_> = known.map(|name| format!("`{name}`")).collect();
+    Error::new(format!("unknown name `{name}`, expected one of {}", known.join(", ")))
+}
+
+/// One example: named tensors and texts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sample {
+    /// Where it came from, for reports.
+    pub name: String,
+    pub tensors: Named<Tensor>,
+    pub texts: Named<String>,
+}
+
+/// A micro-batch. The first axis of each tensor runs over its samples.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Batch {
+    pub size: usize,
+    pub tensors: Named<Tensor>,
+    pub texts: Named<Vec<String>>,
+}
+
+macro_rules! tensor_access {
+    ($($holder:ty),*) => {$(
+        impl $holder {
+            pub fn tensor(&self, name: &str) -> Result<&Tensor> {
+                find(&self.tensors, name)
+            }
+
+            pub fn tensor_mut(&mut self, name: &str) -> Result<&mut Tensor> {
+                position(&self.tensors, name).map(|at| &mut self.tensors[at].1)
+            }
+
+            /// Adds a tensor, or replaces the one of that name.
+            pub fn set(&mut self, name: &str, tensor: Tensor) {
+                match self.tensors.iter_mut().find(|(other, _)| other == name) {
+                    Some((_, held)) => *held = tensor,
+                    None => self.tensors.push((name.to_owned(), tensor)),
+                }
+            }
+
+            #[must_use]
+            pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
+                self.set(name, tensor);
+                self
+            }
+        }
+    )*};
+}
+tensor_access!(Sample, Batch);
+
+impl Sample {
+    #[must_use]
+    pub fn with_text(mut self, name: &str, text: impl Into<String>) -> Self {
+        self.texts.push((name.to_owned(), text.into()));
+        self
+    }
+}
+
+impl Batch {
+    pub fn types(&self) -> Named<TensorType> {
+        self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.tensor_type())).collect()
+    }
+}
+
+/// One named part of every sample.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Field {
+    pub name: String,
+    /// `None` for text.
+    pub dtype: Option<DType>,
+    /// `None` where the size varies from sample to sample.
+    pub shape: Vec<Option<usize>>,
+    pub optional: bool,
+    pub padding: f64,
+    /// If not empty, each element is an index into these names, or the padding.
+    pub classes: Vec<String>,
+    /// If not empty, the names of the elements.
+    pub columns: Vec<String>,
+}
+
+impl Field {
+    /// The label of a sample that has none; PyTorch's default `ignore_index`.
+    pub const NO_CLASS: i64 = -100;
+
+    pub fn tensor(name: &str, dtype: DType, shape: &[usize]) -> Self {
+        let shape = shape.iter().copied().map(Some).collect();
+        Self { dtype: Some(dtype), shape, ..Self::text(name) }
+    }
+
+    /// One class a sample, as an int64 scalar.
+    pub fn class(name: &str, classes: Vec<String>) -> Self {
+        Self { classes, padding: Self::NO_CLASS as f64, ..Self::tensor(name, DType::Int64, &[]) }
+    }
+
+    pub fn text(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    /// The shape, if it is the same for every sample.
+    pub fn fixed_shape(&self) -> Option<Vec<usize>> {
+        self.shape.iter().copied().collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub length: u64,
+    pub fields: Vec<Field>,
+}
+
+impl Description {
+    pub fn field(&self, name: &str) -> Result<&Field> {
+        self.position(name).map(|at| &self.fields[at])
+    }
+
+    pub fn field_mut(&mut self, name: &str) -> Result<&mut Field> {
+        self.position(name).map(|at| &mut self.fields[at])
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        let found = self.fields.iter().position(|field| field.name == name);
+        found.ok_or_else(|| unknown(name, self.fields.iter().map(|field| &field.name)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Mode {
+    Train,
+    Evaluate,
+    Predict,
+}
+
+/// What a dataset is opened for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Role {
+    pub mode: Mode,
+    pub key: crate::Key,
+    /// The training set, when this is another: its classes and columns are the ones to use.
+    pub training: Option<Description>,
+}
+
+/// What a transform takes and gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Sample,
+    Collate,
+    Batch,
+}

@@ -1,0 +1,254 @@
+//! A tensor graph, checked node by node as it is built.
+
+use std::collections::HashMap;
+
+use crate::op::Op;
+use crate::tensor::checked_count;
+use crate::{Error, Key, Named, Result, Tensor, TensorType, bail, ensure, find};
+
+/// How a variable starts.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Init {
+    Constant(f32),
+    /// Lower and upper bound.
+    Uniform((f32, f32)),
+    /// Mean and standard deviation.
+    Normal((f32, f32)),
+    Values(Vec<f32>),
+}
+
+impl Init {
+    /// PyTorch's default for linear and convolution layers.
+    pub fn fan_in(inputs: usize) -> Self {
+        let bound = 1.0 / (inputs.max(1) as f32).sqrt();
+        Self::Uniform((-bound, bound))
+    }
+
+    pub fn fill(&self, key: Key, values: &mut [f32]) {
+        for (at, value) in values.iter_mut().enumerate() {
+            *value = match self {
+                Self::Constant(constant) => *constant,
+                Self::Uniform((low, high)) => low + (high - low) * key.uniform(at as u64),
+                Self::Normal((mean, deviation)) => mean + deviation * key.normal(at as u64),
+                Self::Values(given) => given[at],
+            };
+        }
+    }
+
+    fn check(&self, count: usize) -> Result<()> {
+        let finite = match self {
+            Self::Constant(constant) => constant.is_finite(),
+            Self::Uniform((a, b)) | Self::Normal((a, b)) => (a - b).is_finite(),
+            Self::Values(given) => {
+                ensure!(given.len() == count, "{} starting values for {count}", given.len());
+                given.iter().all(|value| value.is_finite())
+            }
+        };
+        ensure!(finite, "its starting values are not finite");
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VariableKind {
+    Parameter,
+    Frozen,
+    Buffer,
+}
+
+/// A float32 tensor that outlives a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Variable {
+    pub name: String,
+    pub kind: VariableKind,
+    pub shape: Vec<usize>,
+    pub init: Init,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operation {
+    pub op: Op,
+    pub inputs: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Node {
+    Input(String),
+    Variable(Variable),
+    Constant(Tensor),
+    Operation(Operation),
+}
+
+/// The mean of node `value` over a step's micro-batches, each counted `weight` times.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Average {
+    pub value: usize,
+    pub weight: f32,
+    pub momentum: f32,
+}
+
+/// The variable of that name, after the optimizer has run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Follow {
+    pub variable: String,
+    pub momentum: f32,
+}
+
+/// At each committed step, `buffer += momentum * (target - buffer)`; `Count` adds one.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rule {
+    Average(Average),
+    Follow(Follow),
+    Count,
+}
+
+/// A graph as a plugin hands it over, before any check.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub outputs: Named<usize>,
+    pub updates: Named<Rule>,
+}
+
+/// A graph in which every node has a type, and refers only to nodes before it.
+#[derive(Clone, Debug)]
+pub struct CheckedGraph {
+    graph: Graph,
+    inputs: Named<TensorType>,
+    types: Vec<TensorType>,
+    variables: HashMap<String, usize>,
+}
+
+impl CheckedGraph {
+    /// An empty graph that may read these inputs.
+    pub fn new(inputs: Named<TensorType>) -> Self {
+        Self { graph: Graph::default(), inputs, types: Vec::new(), variables: HashMap::new() }
+    }
+
+    pub fn check(graph: Graph, inputs: Named<TensorType>) -> Result<Self> {
+        let mut checked = Self::new(inputs);
+        for (at, node) in graph.nodes.into_iter().enumerate() {
+            checked.push(node).map_err(|error| error.at(format_args!("node {at}")))?;
+        }
+        for (name, node) in graph.outputs {
+            checked.set_output(&name, node)?;
+        }
+        for (buffer, rule) in graph.updates {
+            checked.set_update(&buffer, rule)?;
+        }
+        Ok(checked)
+    }
+
+    pub fn push(&mut self, node: Node) -> Result<usize> {
+        let id = self.types.len();
+        let tensor_type = match &node {
+            Node::Input(name) => find(&self.inputs, name)?.clone(),
+            Node::Constant(tensor) => tensor.check().map(|()| tensor.tensor_type())?,
+            Node::Operation(operation) => self.infer(operation)?,
+            Node::Variable(variable) => {
+                let place = format_args!("variable `{}`", variable.name);
+                self.check_variable(variable).map_err(|error| error.at(place))?;
+                self.variables.entry(variable.name.clone()).or_insert(id);
+                TensorType::float(variable.shape.clone())
+            }
+        };
+        self.types.push(tensor_type);
+        self.graph.nodes.push(node);
+        Ok(id)
+    }
+
+    fn infer(&self, Operation { op, inputs }: &Operation) -> Result<TensorType> {
+        let types = inputs.iter().map(|&id| self.type_of(id)).collect::<Result<Vec<_>>>()?;
+        op.infer(&types).map_err(|error| {
+            let types: Vec<_> = types.iter().take(5).map(ToString::to_string).collect();
+            error.at(format_args!("{op:?} of ({})", types.join(", ")))
+        })
+    }
+
+    fn check_variable(&self, variable: &Variable) -> Result<()> {
+        // safetensors keeps its own header under this name.
+        ensure!(!["", "__metadata__"].contains(&&*variable.name), "that name cannot be saved");
+        let count = checked_count(&variable.shape)?;
+        ensure!(count > 0, "it has no elements");
+        let same = self.variable(&variable.name).ok().is_none_or(|first| first == variable);
+        ensure!(same, "it is declared twice, with another kind, shape or start");
+        variable.init.check(count)
+    }
+
+    pub fn set_output(&mut self, name: &str, node: usize) -> Result<()> {
+        self.type_of(node).map_err(|error| error.at(format_args!("output `{name}`")))?;
+        let taken = self.graph.outputs.iter().any(|(other, _)| other == name);
+        ensure!(!taken, "there are two outputs named `{name}`");
+        self.graph.outputs.push((name.to_owned(), node));
+        Ok(())
+    }
+
+    pub fn set_update(&mut self, buffer: &str, rule: Rule) -> Result<()> {
+        let place = format_args!("the update of `{buffer}`");
+        self.check_update(buffer, &rule).map_err(|error| error.at(place))?;
+        self.graph.updates.push((buffer.to_owned(), rule));
+        Ok(())
+    }
+
+    fn check_update(&self, name: &str, rule: &Rule) -> Result<()> {
+        let buffer = self.variable(name)?;
+        ensure!(buffer.kind == VariableKind::Buffer, "only a buffer can have an update rule");
+        ensure!(self.graph.updates.iter().all(|(other, _)| other != name), "it has one already");
+        let (target, momentum) = match rule {
+            Rule::Count => return Ok(()),
+            Rule::Average(Average { value, weight, momentum }) => {
+                ensure!(weight.is_finite() && *weight >= 0.0, "{weight} cannot be a weight");
+                (self.type_of(*value)?.clone(), momentum)
+            }
+            Rule::Follow(Follow { variable, momentum }) => {
+                ensure!(variable != name, "it cannot follow itself");
+                (TensorType::float(self.variable(variable)?.shape.clone()), momentum)
+            }
+        };
+        ensure!((0.0..=1.0).contains(momentum), "momentum {momentum} is not in [0, 1]");
+        let own = TensorType::float(buffer.shape.clone());
+        ensure!(target == own, "the buffer is {own}, and its target {target}");
+        Ok(())
+    }
+
+    pub fn variable(&self, name: &str) -> Result<&Variable> {
+        match self.variables.get(name).map(|&id| &self.graph.nodes[id]) {
+            Some(Node::Variable(variable)) => Ok(variable),
+            _ => bail!("there is no variable `{name}`"),
+        }
+    }
+
+    /// Each variable once, in the order of first declaration.
+    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.graph.nodes.iter().enumerate().filter_map(|(id, node)| match node {
+            Node::Variable(variable) if self.variables[&variable.name] == id => Some(variable),
+            _ => None,
+        })
+    }
+
+    pub fn type_of(&self, node: usize) -> Result<&TensorType> {
+        self.types.get(node).ok_or_else(|| Error::new(format!("node {node} does not come before")))
+    }
+
+    /// The type of each node.
+    pub fn types(&self) -> &[TensorType] {
+        &self.types
+    }
+
+    pub fn inputs(&self) -> &Named<TensorType> {
+        &self.inputs
+    }
+
+    pub fn output_types(&self) -> Named<TensorType> {
+        let outputs = self.graph.outputs.iter();
+        outputs.map(|(name, node)| (name.clone(), self.types[*node].clone())).collect()
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    pub fn into_graph(self) -> Graph {
+        self.graph
+    }
+}

@@ -1,0 +1,247 @@
+//! The type of each operation's result. What passes here cannot make a kernel leave its tensors.
+
+use crate::op::{Binary, Op, Reduce};
+use crate::tensor::checked_count;
+use crate::{DType, MAX_ELEMENTS, Result, TensorType, bail, ensure};
+
+/// The shape that two shapes broadcast to, by NumPy's rule.
+pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = long.to_vec();
+    for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        ensure!(
+            *size == other || *size == 1 || other == 1,
+            "shapes {a:?} and {b:?} do not broadcast"
+        );
+        *size = if *size == 1 { other } else { *size };
+    }
+    Ok(shape)
+}
+
+impl Op {
+    /// The type of the result, or why these inputs do not fit.
+    pub fn infer(&self, inputs: &[&TensorType]) -> Result<TensorType> {
+        let result = infer(self, inputs)?;
+        checked_count(&result.shape)?;
+        Ok(result)
+    }
+}
+
+fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
+    let reshaped = |x: &TensorType, shape| TensorType { dtype: x.dtype, shape };
+    Ok(match (op, inputs) {
+        (Op::Unary { .. }, [x]) => TensorType::float(floats(x)?),
+        (Op::Binary { function }, [a, b]) => {
+            if matches!(function, Binary::Div | Binary::Pow) {
+                floats(a)?;
+            }
+            joined(a, b)?
+        }
+        (Op::Compare { .. }, [a, b]) => TensorType::new(DType::Uint8, joined(a, b)?.shape),
+        (Op::Select, [condition, a, b]) => {
+            ensure!(condition.dtype == DType::Uint8, "the condition must be uint8");
+            reshaped(a, broadcast_shapes(&condition.shape, &joined(a, b)?.shape)?)
+        }
+        (Op::Cast { to }, [x]) => TensorType::new(*to, x.shape.clone()),
+        (Op::StopGradient, [x]) => (*x).clone(),
+        (Op::Reduce { function, axes, keep_axes }, [x]) => reduce(x, *function, axes, *keep_axes)?,
+        (Op::Argmax { axis }, [x]) => {
+            TensorType::new(DType::Int64, reduce(x, Reduce::Max, &[*axis], false)?.shape)
+        }
+        (Op::Softmax { axis } | Op::LogSoftmax { axis }, [x]) => {
+            size(x, *axis)?;
+            TensorType::float(floats(x)?)
+        }
+        (Op::Reshape { shape }, [x]) => {
+            ensure!(checked_count(shape)? == x.count(), "cannot reshape to {shape:?}");
+            reshaped(x, shape.clone())
+        }
+        (Op::Permute { axes }, [x]) => {
+            ensure!(axes.len() == x.shape.len(), "{axes:?} must name every axis");
+            distinct_axes(x, axes)?;
+            reshaped(x, axes.iter().map(|&axis| x.shape[axis]).collect())
+        }
+        (Op::Broadcast { shape }, [x]) => {
+            ensure!(broadcast_shapes(&x.shape, shape)? == *shape, "cannot broadcast to {shape:?}");
+            reshaped(x, shape.clone())
+        }
+        (&Op::Slice { axis, start, count, step }, [x]) => slice(x, axis, start, count, step)?,
+        (Op::Concat { axis }, [first, rest @ ..]) => concat(first, rest, *axis)?,
+        (Op::Pad { axis, before, after, .. }, [x]) => {
+            resized(x, *axis, size(x, *axis)?.saturating_add(*before).saturating_add(*after))
+        }
+        (Op::Gather { axis }, [x, indices]) => {
+            indexable(x, indices, *axis)?;
+            let fits = resized(x, *axis, size(indices, *axis)?).shape == indices.shape;
+            ensure!(fits, "the indices must match the values on every axis but {axis}");
+            reshaped(x, indices.shape.clone())
+        }
+        (Op::Take { axis }, [x, indices]) => {
+            indexable(x, indices, *axis)?;
+            reshaped(x, [&x.shape[..*axis], &indices.shape, &x.shape[axis + 1..]].concat())
+        }
+        (Op::Matmul, [a, b]) => matmul(floats(a)?, floats(b)?)?,
+        (Op::Linear, [x, weight, bias @ ..]) if bias.len() <= 1 => linear(x, weight, bias)?,
+        (&Op::Conv2d { stride, padding, dilation, groups }, [x, weight, bias @ ..])
+            if bias.len() <= 1 =>
+        {
+            let ([batch, channels, height, width], [out, each, rows, columns]) =
+                (four_axes(x)?, four_axes(weight)?);
+            ensure!(weight.count() > 0, "the weight is empty");
+            ensure!(
+                each.checked_mul(groups) == Some(channels) && out.checked_rem(groups) == Some(0),
+                "the weight does not fit {channels} channels in {groups} groups"
+            );
+            per_channel(bias, out)?;
+            let [height, width] =
+                windows([height, width], [rows, columns], stride, padding, dilation)?;
+            checked_count(&[batch, out.max(channels), height, width])?;
+            TensorType::float([batch, out, height, width])
+        }
+        (&Op::Pool2d { size, stride, padding, .. }, [x]) => {
+            let [batch, channels, height, width] = four_axes(x)?;
+            let fits = padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2;
+            ensure!(fits, "padding {padding:?} is more than half the window {size:?}");
+            let [height, width] = windows([height, width], size, stride, padding, [1, 1])?;
+            TensorType::float([batch, channels, height, width])
+        }
+        (Op::BatchNorm { epsilon }, [x, rest @ ..]) if matches!(rest.len(), 2 | 4) => {
+            ensure!(*epsilon > 0.0, "epsilon must be above 0");
+            per_channel(rest, size(x, 1)?)?;
+            TensorType::float(floats(x)?)
+        }
+        (Op::Dropout { probability }, [x]) => {
+            ensure!((0.0..1.0).contains(probability), "probability {probability} is not in [0, 1)");
+            TensorType::float(floats(x)?)
+        }
+        (Op::Random { shape, .. }, []) => TensorType::float(shape.clone()),
+        _ => bail!("it does not take {} inputs", inputs.len()),
+    })
+}
+
+fn floats(x: &TensorType) -> Result<&[usize]> {
+    ensure!(x.dtype == DType::Float32, "expected float32, found {}; cast it first", x.dtype);
+    Ok(&x.shape)
+}
+
+fn four_axes(x: &TensorType) -> Result<[usize; 4]> {
+    let Ok(shape) = floats(x)?.try_into() else { bail!("expected four axes, found {:?}", x.shape) };
+    Ok(shape)
+}
+
+fn size(x: &TensorType, axis: usize) -> Result<usize> {
+    ensure!(axis < x.shape.len(), "shape {:?} has no axis {axis}", x.shape);
+    Ok(x.shape[axis])
+}
+
+fn resized(x: &TensorType, axis: usize, size: usize) -> TensorType {
+    let mut result = x.clone();
+    result.shape[axis] = size;
+    result
+}
+
+fn joined(a: &TensorType, b: &TensorType) -> Result<TensorType> {
+    ensure!(a.dtype == b.dtype, "{} and {} do not mix; cast one", a.dtype, b.dtype);
+    Ok(TensorType::new(a.dtype, broadcast_shapes(&a.shape, &b.shape)?))
+}
+
+fn distinct_axes(x: &TensorType, axes: &[usize]) -> Result<()> {
+    for (place, &axis) in axes.iter().enumerate() {
+        size(x, axis)?;
+        ensure!(!axes[..place].contains(&axis), "axis {axis} is named twice");
+    }
+    Ok(())
+}
+
+fn per_channel(inputs: &[&TensorType], channels: usize) -> Result<()> {
+    for input in inputs {
+        ensure!(floats(input)? == [channels], "expected [{channels}], found {:?}", input.shape);
+    }
+    Ok(())
+}
+
+fn indexable(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
+    ensure!(indices.dtype == DType::Int64, "the indices must be int64");
+    ensure!(size(x, axis)? > 0, "axis {axis} is empty");
+    Ok(())
+}
+
+fn reduce(x: &TensorType, function: Reduce, axes: &[usize], keep: bool) -> Result<TensorType> {
+    distinct_axes(x, axes)?;
+    ensure!(
+        function == Reduce::Sum || axes.iter().all(|&axis| x.shape[axis] > 0),
+        "only a sum can be taken over an empty axis"
+    );
+    let sizes = floats(x)?.iter().enumerate().filter_map(|(axis, &size)| {
+        if axes.contains(&axis) { keep.then_some(1) } else { Some(size) }
+    });
+    Ok(TensorType::float(sizes.collect::<Vec<_>>()))
+}
+
+fn slice(x: &TensorType, axis: usize, start: usize, count: usize, step: isize) -> Result<TensorType> {
+    let size = size(x, axis)?;
+    ensure!((1..=MAX_ELEMENTS).contains(&step.unsigned_abs()), "{step} cannot be a step");
+    let inside = |nth: usize| {
+        (0..size as i128).contains(&(start as i128 + nth as i128 * step as i128))
+    };
+    ensure!(
+        if count == 0 { start <= size } else { inside(0) && inside(count - 1) },
+        "{count} elements from {start}, {step} apart, leave an axis of {size}"
+    );
+    Ok(resized(x, axis, count))
+}
+
+fn concat(first: &TensorType, rest: &[&TensorType], axis: usize) -> Result<TensorType> {
+    let mut total = size(first, axis)?;
+    for part in rest {
+        let length = size(part, axis)?;
+        ensure!(resized(first, axis, length) == **part, "{first} and {part} do not join");
+        total = total.saturating_add(length);
+    }
+    Ok(resized(first, axis, total))
+}
+
+fn matmul(a: &[usize], b: &[usize]) -> Result<TensorType> {
+    let ([a_batch @ .., m, k], [b_batch @ .., rows, n]) = (a, b) else {
+        bail!("both sides need at least two axes");
+    };
+    ensure!(k == rows, "{k} columns cannot meet {rows} rows");
+    let batch = broadcast_shapes(a_batch, b_batch)?;
+    // Each side is expanded to the whole batch before the product.
+    checked_count(&[&batch[..], &[*m.max(n), *k]].concat())?;
+    Ok(TensorType::float([&batch[..], &[*m, *n]].concat()))
+}
+
+fn linear(x: &TensorType, weight: &TensorType, bias: &[&TensorType]) -> Result<TensorType> {
+    let ([leading @ .., features], &[out, wanted]) = (floats(x)?, floats(weight)?) else {
+        bail!("expected an input [.., in] and a weight [out, in]");
+    };
+    ensure!(*features == wanted, "the input has {features} features, the weight takes {wanted}");
+    ensure!(weight.count() > 0, "the weight is empty");
+    per_channel(bias, out)?;
+    Ok(TensorType::float([leading, &[out]].concat()))
+}
+
+/// How many windows fit along each of an image's two axes.
+fn windows(
+    image: [usize; 2],
+    window: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+) -> Result<[usize; 2]> {
+    const MOST: usize = 1 << 12;
+    let sane = [window, stride, dilation].as_flattened().iter().all(|n| (1..=MOST).contains(n));
+    ensure!(
+        sane && padding.iter().all(|&n| n <= MOST),
+        "window, stride and dilation must be 1 to {MOST}, and padding 0 to {MOST}"
+    );
+    let mut counts = [0; 2];
+    for axis in 0..2 {
+        let reach = (window[axis] - 1) * dilation[axis] + 1;
+        let padded = image[axis] + 2 * padding[axis];
+        ensure!(image[axis] > 0 && reach <= padded, "a window of {window:?} does not fit {image:?}");
+        counts[axis] = (padded - reach) / stride[axis] + 1;
+    }
+    Ok(counts)
+}

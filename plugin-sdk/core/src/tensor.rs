@@ -1,0 +1,232 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, ensure};
+
+pub const MAX_AXES: usize = 8;
+/// Every element of a tensor can be addressed by a signed 32-bit index.
+pub const MAX_ELEMENTS: usize = i32::MAX as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DType {
+    Float32,
+    Int64,
+    /// Bytes, and the truth values 0 and 1.
+    Uint8,
+}
+
+impl DType {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Float32 => 4,
+            Self::Int64 => 8,
+            Self::Uint8 => 1,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Float32 => "float32",
+            Self::Int64 => "int64",
+            Self::Uint8 => "uint8",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TensorType {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+impl TensorType {
+    pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Self {
+        Self { dtype, shape: shape.into() }
+    }
+
+    pub fn float(shape: impl Into<Vec<usize>>) -> Self {
+        Self::new(DType::Float32, shape)
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype.bytes()
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}
+
+/// The number of elements, once it is sure that no product of these sizes can overflow.
+pub(crate) fn checked_count(shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MAX_AXES, "a tensor has {} axes; the most is {MAX_AXES}", shape.len());
+    let extent = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+    ensure!(
+        extent.is_some_and(|count| count <= MAX_ELEMENTS),
+        "shape {shape:?} has more than {MAX_ELEMENTS} elements"
+    );
+    Ok(shape.iter().product())
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Elements {
+    Float32(Vec<f32>),
+    Int64(Vec<i64>),
+    Uint8(Vec<u8>),
+}
+
+/// Evaluates `$body` with `$values` bound to the vector inside an [`Elements`], whatever its type.
+#[macro_export]
+macro_rules! with_elements {
+    ($elements:expr, $values:ident => $body:expr) => {
+        match $elements {
+            $crate::Elements::Float32($values) => $body,
+            $crate::Elements::Int64($values) => $body,
+            $crate::Elements::Uint8($values) => $body,
+        }
+    };
+}
+
+/// Evaluates `$body` with `$element` naming the Rust type of a [`DType`].
+#[macro_export]
+macro_rules! with_dtype {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::Float32 => {
+                type $element = f32;
+                $body
+            }
+            $crate::DType::Int64 => {
+                type $element = i64;
+                $body
+            }
+            $crate::DType::Uint8 => {
+                type $element = u8;
+                $body
+            }
+        }
+    };
+}
+
+/// A Rust type that tensors can hold.
+pub trait Element: Copy + Default + PartialOrd + Send + Sync + 'static {
+    const DTYPE: DType;
+    fn wrap(values: Vec<Self>) -> Elements;
+    fn view(elements: &Elements) -> Option<&[Self]>;
+    fn view_mut(elements: &mut Elements) -> Option<&mut [Self]>;
+    /// Rounds toward zero and saturates, where `Self` is an integer.
+    fn from_f64(value: f64) -> Self;
+    fn to_f64(self) -> f64;
+}
+
+macro_rules! element {
+    ($($type:ty: $name:ident),*) => {$(
+        impl Element for $type {
+            const DTYPE: DType = DType::$name;
+            fn wrap(values: Vec<Self>) -> Elements {
+                Elements::$name(values)
+            }
+            fn view(elements: &Elements) -> Option<&[Self]> {
+                if let Elements::$name(values) = elements { Some(values) } else { None }
+            }
+            fn view_mut(elements: &mut Elements) -> Option<&mut [Self]> {
+                if let Elements::$name(values) = elements { Some(values) } else { None }
+            }
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+            #[inline(always)]
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+        }
+    )*};
+}
+element!(f32: Float32, i64: Int64, u8: Uint8);
+
+/// A dense tensor in row-major order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Tensor {
+    pub shape: Vec<usize>,
+    pub elements: Elements,
+}
+
+impl Tensor {
+    pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
+        let tensor = Self { shape: shape.into(), elements: T::wrap(values) };
+        tensor.check()?;
+        Ok(tensor)
+    }
+
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self { shape: Vec::new(), elements: T::wrap(vec![value]) }
+    }
+
+    pub fn vector<T: Element>(values: Vec<T>) -> Self {
+        Self { shape: vec![values.len()], elements: T::wrap(values) }
+    }
+
+    /// Whether the shape is within bounds and matches the number of elements.
+    pub fn check(&self) -> Result<()> {
+        let (wanted, held) = (checked_count(&self.shape)?, self.count());
+        ensure!(wanted == held, "shape {:?} needs {wanted} elements, not {held}", self.shape);
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        with_elements!(&self.elements, values => values.len())
+    }
+
+    pub fn dtype(&self) -> DType {
+        match self.elements {
+            Elements::Float32(_) => DType::Float32,
+            Elements::Int64(_) => DType::Int64,
+            Elements::Uint8(_) => DType::Uint8,
+        }
+    }
+
+    pub fn tensor_type(&self) -> TensorType {
+        TensorType::new(self.dtype(), self.shape.clone())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype().bytes()
+    }
+
+    pub fn values<T: Element>(&self) -> Result<&[T]> {
+        T::view(&self.elements).ok_or_else(|| wrong_type(T::DTYPE, self.dtype()))
+    }
+
+    pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
+        let dtype = self.dtype();
+        T::view_mut(&mut self.elements).ok_or_else(|| wrong_type(T::DTYPE, dtype))
+    }
+
+    /// Converts the tensor to float32 if it is not, and gives its values.
+    pub fn make_float(&mut self) -> &mut [f32] {
+        let floats = match &self.elements {
+            Elements::Float32(_) => None,
+            Elements::Int64(values) => Some(values.iter().map(|&v| v as f32).collect()),
+            Elements::Uint8(values) => Some(values.iter().map(|&v| f32::from(v)).collect()),
+        };
+        if let Some(floats) = floats {
+            self.elements = Elements::Float32(floats);
+        }
+        f32::view_mut(&mut self.elements).unwrap_or_default()
+    }
+}
+
+fn wrong_type(wanted: DType, found: DType) -> Error {
+    Error::new(format!("expected a tensor of {wanted}, found {found}"))
+}

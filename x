@@ -1,0 +1,88 @@
+#!/usr/bin/env bash
+# The project's tasks. Each sets up what it needs, given Rust and Python 3.11 or later.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+
+readonly venv=$PWD/target/tools/python
+readonly trainer=${CARGO_TARGET_DIR:-target}/release/trainer
+# Every task builds with the same flags, so that they share one build of wasmtime.
+readonly shared=(--release --locked --workspace)
+
+usage() {
+    cat <<'TEXT'
+Usage: ./x TASK [ARGS]
+
+  build            Build target/release/trainer
+  run [ARGS]       Train examples/digits.toml on two ranks; ARGS go to trainer
+  lint             Run rustfmt, clippy, ruff and mypy
+  test [ARGS]      Lint, then run every test; ARGS go to cargo test
+  bench [mlp|cnn]  Compare speed and memory with PyTorch
+  dist             Pack a release under target/dist
+TEXT
+}
+
+# The environment keeps a copy of what it was made from, written only once pip has succeeded.
+need_python() {
+    cmp -s <(cat requirements/*.txt) "$venv/installed.txt" && return
+    echo "Installing the Python tools in $venv" >&2
+    python3 -m venv --clear "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+        -r requirements/lint.txt -r requirements/pytorch.txt
+    cat requirements/*.txt >"$venv/installed.txt"
+}
+
+need_rust_linters() {
+    cargo fmt --version &>/dev/null || rustup component add rustfmt
+    cargo clippy --version &>/dev/null || rustup component add clippy
+}
+
+task_build() {
+    cargo build "${shared[@]}" --bin trainer
+}
+
+task_run() {
+    task_build
+    "$trainer" --config examples/digits.toml --ranks 2 --out runs/digits --overwrite "$@"
+}
+
+task_lint() {
+    need_rust_linters
+    need_python
+    cargo fmt --all --check
+    "$venv/bin/ruff" check
+    "$venv/bin/ruff" format --check
+    "$venv/bin/mypy"
+    cargo clippy "${shared[@]}" --all-targets -- -D warnings
+}
+
+task_test() {
+    task_lint
+    TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
+}
+
+task_bench() {
+    need_python
+    task_build
+    "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
+}
+
+task_dist() {
+    task_build
+    local name
+    name=$("$trainer" --version | tr ' ' -)-$(rustc --print host-tuple)
+    rm -rf "target/dist/$name"
+    mkdir -p "target/dist/$name"
+    cp -R "$trainer" README.md LICENSE docs examples "target/dist/$name"
+    tar -C target/dist -czf "target/dist/$name.tar.gz" "$name"
+    rm -r "target/dist/$name"
+    echo "target/dist/$name.tar.gz"
+}
+
+case ${1:-help} in
+    build | run | lint | test | bench | dist) "task_$1" "${@:2}" ;;
+    help | -h | --help) usage ;;
+    *)
+        usage >&2
+        exit 2
+        ;;
+esac

@@ -50,7 +50,7 @@ def build(model: dict[str, Any], image: torch.Size, classes: int) -> nn.Module:
 
 def shuffled_batches(samples: int, batch: int) -> Iterator[Tensor]:
     while True:
-        yield from torch.randperm(samples).split(batch)
+        yield from torch.split(torch.randperm(samples), batch)
 
 
 def samples_per_second(config: dict[str, Any], folder: Path) -> float:

@@ -1,0 +1,64 @@
+//! A warmed-up step allocates nothing. The count covers every thread, so this binary has one test.
+
+#[expect(dead_code, unused_imports, reason = "the engine's other tests use the rest")]
+mod support;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use support::{ADAMW, Case, KEY, Net, Rig, one_term};
+use trainer_core::Form;
+use trainer_graph::Device;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every call is passed on to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller's promises are the same ones.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from `System`, with this layout.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn allocations_in(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.load(Ordering::Relaxed);
+    work();
+    ALLOCATIONS.load(Ordering::Relaxed) - before
+}
+
+#[test]
+fn a_warmed_up_step_allocates_nothing() {
+    assert_ne!(allocations_in(|| drop(std::hint::black_box(vec![1]))), 0, "nothing is counted");
+    let mut allocating = Vec::new();
+    for case in Case::differentiable(Case::all()) {
+        let (model, batch) = case.graph.model();
+        let mut rig = Rig::new(&model, &one_term(Form::Graph), ADAMW, 2);
+        let plan = rig.training_plan(&model, &Net::projection(&model));
+        let mut sums = [(); 2].map(|()| vec![0.0; rig.layout.sums_len()]);
+        let mut step = || {
+            for share in &mut sums {
+                rig.cpu.forward(&plan, &batch, KEY).unwrap();
+                rig.cpu.backward(&plan, None, share).unwrap();
+            }
+            let [first, second] = &mut sums;
+            rig.cpu.add(first, second).unwrap();
+            rig.cpu.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
+        };
+        step();
+        if allocations_in(step) > 0 {
+            allocating.push(case.name);
+        }
+    }
+    assert!(allocating.is_empty(), "these cases allocate: {allocating:?}");
+}

@@ -1,0 +1,14 @@
+//! The engine through its public interface, held to PyTorch, to finite differences and to itself.
+
+mod check;
+mod coverage;
+mod differences;
+mod losses;
+mod optimizers;
+mod pytorch;
+mod randomness;
+mod refusals;
+mod same_bits;
+#[path = "../support/mod.rs"]
+mod support;
+mod variables;

@@ -1,0 +1,78 @@
+//! What the engine cannot run gives an error, and leaves the device usable.
+
+use trainer_core::graph::CheckedGraph;
+use trainer_core::op::Op;
+use trainer_core::{Batch, Form, LossValue, Tensor};
+use trainer_graph::{Device, LossSource, Plan, PlanRequest};
+
+use crate::support::{KEY, Net, Rig, SGD, noise, one_term};
+
+fn indices(values: &[i64]) -> Batch {
+    Batch { size: values.len(), ..Batch::default() }.with("at", Tensor::vector(values.to_vec()))
+}
+
+/// Looks two indices up in a table of three.
+fn look_up(op: Op) -> CheckedGraph {
+    let net = Net::new(indices(&[0, 0]).types());
+    let table = net.parameter("table", &[10.0, 20.0, 30.0]);
+    net.finish(&[("y", net.op(op, &[table, net.input("at")]))])
+}
+
+#[test]
+fn an_index_out_of_range() {
+    for model in [Op::Gather { axis: 0 }, Op::Take { axis: 0 }].map(look_up) {
+        let mut rig = Rig::plain(&model);
+        let plan = rig.plan(&model, LossSource::None);
+        for index in [3, -1, 1 << 32, i64::MIN] {
+            let error = rig.cpu.forward(&plan, &indices(&[0, index]), KEY).unwrap_err();
+            assert!(error.message.contains(&index.to_string()), "{error}");
+        }
+        assert_eq!(rig.output(&plan, &indices(&[2, 0]), KEY), Tensor::vector(vec![30f32, 10.0]));
+    }
+}
+
+#[test]
+fn a_batch_that_the_plan_was_not_made_for() {
+    let model = look_up(Op::Take { axis: 0 });
+    let mut rig = Rig::plain(&model);
+    let plan = rig.plan(&model, LossSource::None);
+    let floats = Batch::default().with("at", noise(&[2], 0));
+    for batch in [Batch::default(), indices(&[0]), indices(&[0, 0, 0]), floats] {
+        let error = rig.cpu.forward(&plan, &batch, KEY).unwrap_err();
+        assert!(error.message.contains("`at`"), "{error}");
+    }
+}
+
+#[test]
+fn a_plan_over_its_budget() {
+    let net = Net::new(Vec::new());
+    let wide = net.op(Op::Broadcast { shape: vec![1 << 14; 2] }, &[net.parameter("w", &[1.0])]);
+    let model = net.finish(&[("y", net.op(Op::Softmax { axis: 1 }, &[wide]))]);
+    let rig = Rig::plain(&model);
+    let within = |max_bytes| {
+        let (layout, fetch, loss) = (&*rig.layout, &["y".to_owned()], LossSource::None);
+        Plan::new(&PlanRequest { layout, model: &model, loss, backward: false, fetch, max_bytes })
+    };
+    assert!(within(1 << 29).is_err());
+    assert!(within(1 << 33).unwrap().arena_bytes() >= 1 << 30);
+}
+
+#[test]
+fn a_sandbox_loss_that_does_not_fit_its_objective() {
+    let model = look_up(Op::Take { axis: 0 });
+    let mut rig = Rig::new(&model, &one_term(Form::Sandbox), SGD, 1);
+    let plan = rig.plan(&model, LossSource::Sandbox);
+    let mut sums = vec![0.0; rig.layout.sums_len()];
+    let mut accepts = |value: LossValue| {
+        rig.cpu.forward(&plan, &indices(&[0, 1]), KEY).unwrap();
+        rig.cpu.backward(&plan, Some(&value), &mut sums).is_ok()
+    };
+    let uncounted = || LossValue::default().total("loss", 1.0);
+    let totals = || uncounted().total("count", 2.0);
+    assert!(!accepts(uncounted()));
+    assert!(!accepts(totals().gradient("loss", "y", noise(&[3], 0))));
+    assert!(!accepts(totals().gradient("loss", "y", Tensor::vector(vec![1i64, 2]))));
+    assert!(!accepts(totals().gradient("loss", "z", noise(&[2], 0))));
+    assert!(!accepts(totals().gradient("lost", "y", noise(&[2], 0))));
+    assert!(accepts(totals().gradient("loss", "y", noise(&[2], 0))));
+}

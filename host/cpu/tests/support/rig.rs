@@ -1,0 +1,130 @@
+//! A device with its layout, driven as a rank drives it.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use trainer_core::graph::CheckedGraph;
+use trainer_core::{Batch, Form, Key, LossValue, Objective, Tensor};
+use trainer_cpu::Cpu;
+use trainer_graph::{
+    Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult,
+};
+
+use super::Net;
+
+pub const KEY: Key = Key(7);
+pub const SGD: OptimizerSpec = OptimizerSpec {
+    method: Method::Sgd { momentum: 0.0, dampening: 0.0, nesterov: false },
+    weight_decay: 0.0,
+    clip_norm: None,
+    clip_value: None,
+};
+pub const ADAMW: OptimizerSpec = OptimizerSpec {
+    method: Method::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled: true },
+    weight_decay: 0.1,
+    clip_norm: Some(1.0),
+    clip_value: None,
+};
+
+static PROGRESS: AtomicU64 = AtomicU64::new(0);
+
+/// The objective `loss / count`.
+pub fn one_term(form: Form) -> Objective {
+    Objective::new(form).term("loss", 1.0, "count")
+}
+
+pub struct Rig {
+    pub layout: Arc<Layout>,
+    pub cpu: Cpu,
+}
+
+impl Rig {
+    pub fn new(
+        model: &CheckedGraph,
+        objective: &Objective,
+        optimizer: OptimizerSpec,
+        threads: usize,
+    ) -> Self {
+        let layout = Arc::new(Layout::new(model, objective).unwrap());
+        let state = layout.initial_state(KEY);
+        let cpu = Cpu::new(layout.clone(), optimizer, state, threads, &PROGRESS).unwrap();
+        Self { layout, cpu }
+    }
+
+    /// One thread, one term in graph form, and plain SGD.
+    pub fn plain(model: &CheckedGraph) -> Self {
+        Self::new(model, &one_term(Form::Graph), SGD, 1)
+    }
+
+    /// A plan that fetches output `y`, and has a backward pass if it has a loss.
+    pub fn plan(&self, model: &CheckedGraph, loss: LossSource) -> Plan {
+        self.plan_fetching(model, loss, &["y".to_owned()])
+    }
+
+    /// A plan as a training step has it: with nothing fetched, the most can be fused.
+    pub fn training_plan(&self, model: &CheckedGraph, loss: &CheckedGraph) -> Plan {
+        self.plan_fetching(model, LossSource::Graph(loss), &[])
+    }
+
+    /// A training plan whose loss is `sum(y) / count`.
+    pub fn summing_plan(&self, model: &CheckedGraph, count: f32) -> Plan {
+        let net = Net::after(model);
+        let loss = net.finish(&[("loss", net.sum(net.input("y"))), ("count", net.scalar(count))]);
+        self.training_plan(model, &loss)
+    }
+
+    fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
+        let (layout, backward) = (&*self.layout, !matches!(loss, LossSource::None));
+        Plan::new(&PlanRequest { layout, model, loss, backward, fetch, max_bytes: 1 << 30 })
+            .unwrap()
+    }
+
+    pub fn output(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Tensor {
+        self.cpu.forward(plan, batch, key).unwrap();
+        self.cpu.fetch(plan, "y").unwrap()
+    }
+
+    /// The sums start as NaN, so whatever the device fails to overwrite shows.
+    pub fn backward(&mut self, plan: &Plan, sandbox: Option<&LossValue>) -> Vec<f32> {
+        let mut sums = vec![f32::NAN; self.layout.sums_len()];
+        self.cpu.backward(plan, sandbox, &mut sums).unwrap();
+        sums
+    }
+
+    pub fn sums(&mut self, plan: &Plan, batch: &Batch) -> Vec<f32> {
+        self.cpu.forward(plan, batch, KEY).unwrap();
+        self.backward(plan, None)
+    }
+
+    /// Each parameter's part of the first gradient in `sums`.
+    pub fn gradients<'a>(&self, sums: &'a [f32]) -> Vec<&'a [f32]> {
+        let sums = &sums[self.layout.gradients()[0].offset..];
+        let length = |slot: usize| self.layout.slots()[slot].range().len();
+        let parameters = self.layout.parameters().iter();
+        parameters.map(|each| &sums[each.gradient..][..length(each.slot)]).collect()
+    }
+
+    /// Gives the step's result and its totals.
+    pub fn update(&mut self, sums: &[f32], rate: f64) -> (StepResult, Vec<f32>) {
+        let mut totals = vec![f32::NAN; self.layout.total_names().len()];
+        (self.cpu.update(sums, &[rate], &mut totals).unwrap(), totals)
+    }
+
+    pub fn step(&mut self, micro_batches: &[(&Plan, &Batch)], rate: f64) -> (StepResult, Vec<f32>) {
+        let mut sums = vec![0.0; self.layout.sums_len()];
+        for (plan, batch) in micro_batches {
+            let share = self.sums(plan, batch);
+            self.cpu.add(&mut sums, &share).unwrap();
+        }
+        self.update(&sums, rate)
+    }
+
+    pub fn state(&mut self) -> Vec<f32> {
+        self.cpu.state().unwrap().to_vec()
+    }
+
+    pub fn variable(&mut self, name: &str) -> Vec<f32> {
+        let slot = self.layout.slots().iter().find(|slot| slot.variable.name == name).unwrap();
+        self.cpu.state().unwrap()[slot.range()].to_vec()
+    }
+}

@@ -1,0 +1,71 @@
+//! Write `trainer` plugins in Rust: implement one trait, call one macro, and build a `cdylib` for
+//! `wasm32-unknown-unknown`.
+//!
+//! ```
+//! use trainer_sdk::prelude::*;
+//!
+//! #[derive(Deserialize)]
+//! struct Noise {
+//!     deviation: f32,
+//! }
+//!
+//! impl Transform for Noise {
+//!     type Config = Self;
+//!
+//!     fn open(config: Self, data: &mut Description) -> Result<Self> {
+//!         ensure!(config.deviation >= 0.0, key = "deviation", "it cannot be negative");
+//!         data.field_mut("input")?.dtype = Some(DType::Float32);
+//!         Ok(config)
+//!     }
+//!
+//!     fn map_sample(&self, sample: &mut Sample, key: Key) -> Result<()> {
+//!         let mut random = key.stream();
+//!         for value in sample.tensor_mut("input")?.make_float() {
+//!             *value += self.deviation * random.normal();
+//!         }
+//!         Ok(())
+//!     }
+//! }
+//!
+//! transform!(Noise);
+//! ```
+//!
+//! The same code builds natively, where the `testing` module stands in for the host.
+
+#[cfg(target_arch = "wasm32")]
+#[doc(hidden)]
+pub mod abi;
+pub mod config;
+pub mod graph;
+pub mod host;
+mod kinds;
+mod macros;
+pub mod schedule;
+pub mod state;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod testing;
+
+pub use kinds::{Dataset, GraphLoss, Metric, Model, Sampler, SandboxLoss, Scheduler, Transform};
+pub use trainer_core::{
+    Batch, Better, DType, Decision, Description, Element, Elements, Epoch, EpochPlan, Error,
+    Evaluation, Field, Figure, Form, Gradient, Group, Key, LossValue, MAX_AXES, MAX_ELEMENTS, Mode,
+    Named, Objective, Observation, Progress, Random, Ratio, Request, Result, Role, Sample, Scoring,
+    Stage, Tensor, TensorType, Term, bail, ensure, find, with_dtype, with_elements,
+};
+
+/// What most plugins need.
+pub mod prelude {
+    pub use serde::{Deserialize, Serialize};
+
+    pub use crate::graph::{Graph, Init, Value, nn};
+    pub use crate::host::{self, File, files, images, index};
+    pub use crate::schedule::{Span, WarmUp};
+    pub use crate::{
+        Batch, Better, DType, Dataset, Decision, Description, Element, Epoch, EpochPlan, Error,
+        Evaluation, Field, Figure, Form, GraphLoss, Group, Key, LossValue, Metric, Mode, Model,
+        Objective, Observation, Progress, Random, Request, Result, Role, Sample, Sampler,
+        SandboxLoss, Scheduler, Scoring, Stage, Tensor, TensorType, Transform, bail, dataset,
+        ensure, find, graph_loss, metric, model, sampler, sandbox_loss, scheduler, state,
+        transform, with_elements,
+    };
+}

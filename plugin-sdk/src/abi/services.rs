@@ -1,0 +1,41 @@
+//! The host's services in a sandbox. `host::native` has the same functions for native builds.
+
+use trainer_core::wire::Wire;
+
+pub use super::worlds::imports::trainer::plugin::files::{entries, read as read_file};
+pub use super::worlds::imports::trainer::plugin::host::{keep, progress};
+pub use super::worlds::imports::trainer::plugin::index::{
+    append as append_index, read as read_index, size as index_size,
+};
+use super::worlds::imports::trainer::plugin::{files, host, images};
+use crate::host::Level;
+use crate::host::files::Metadata;
+use crate::host::images::Filter;
+use crate::{Error, Result, Tensor};
+
+pub fn log(level: Level, message: &str) {
+    let level = match level {
+        Level::Debug => host::Level::Debug,
+        Level::Info => host::Level::Info,
+        Level::Warn => host::Level::Warn,
+    };
+    host::log(level, message);
+}
+
+pub fn stat(path: &str) -> Result<Metadata, String> {
+    files::stat(path).map(|files::Metadata { is_folder, size }| Metadata { is_folder, size })
+}
+
+pub fn decode_image(bytes: &[u8], channels: usize) -> Result<Tensor> {
+    Wire::lift(images::decode(bytes, channels.lower()).map_err(Error::new)?)
+}
+
+pub fn resize_image(image: Tensor, [height, width]: [usize; 2], filter: Filter) -> Result<Tensor> {
+    let filter = match filter {
+        Filter::Nearest => images::Filter::Nearest,
+        Filter::Bilinear => images::Filter::Bilinear,
+        Filter::Bicubic => images::Filter::Bicubic,
+    };
+    let resized = images::resize(&image.lower(), height.lower(), width.lower(), filter);
+    Wire::lift(resized.map_err(Error::new)?)
+}

@@ -1,0 +1,108 @@
+//! Layers with PyTorch's variable names, layouts and starting values, so that `load_state_dict`
+//! takes the weights. Sizes in follow from the input. A name used twice shares its weights.
+
+use super::{Convolution, Init, Value};
+use crate::{DType, Description, Result, bail, ensure};
+
+const BATCH_NORM_EPSILON: f32 = 1e-5;
+const BATCH_NORM_MOMENTUM: f32 = 0.1;
+
+/// `nn.Linear` on the last axis, with `<name>.weight` and `<name>.bias`.
+pub fn linear<'g>(x: Value<'g>, name: &str, outputs: usize) -> Result<Value<'g>> {
+    let (weight, bias) = weight_and_bias(x, name, &[outputs, x.size(-1)?])?;
+    x.linear(weight, Some(bias))
+}
+
+/// `nn.Conv2d` with a kernel of `[height, width]`, and `<name>.weight` and `<name>.bias`.
+pub fn conv2d<'g>(
+    x: Value<'g>,
+    name: &str,
+    channels: usize,
+    kernel: [usize; 2],
+    how: Convolution,
+) -> Result<Value<'g>> {
+    ensure!(how.groups > 0, "{name}: a convolution needs at least one group");
+    let shape = [channels, x.size(1)? / how.groups, kernel[0], kernel[1]];
+    let (weight, bias) = weight_and_bias(x, name, &shape)?;
+    x.conv2d(weight, Some(bias), how)
+}
+
+/// `nn.Embedding`: a row of `<name>.weight` for each int64 index.
+pub fn embedding<'g>(
+    indices: Value<'g>,
+    name: &str,
+    rows: usize,
+    width: usize,
+) -> Result<Value<'g>> {
+    let init = Init::Normal((0.0, 1.0));
+    indices.graph.parameter(&format!("{name}.weight"), &[rows, width], init)?.take(0, indices)
+}
+
+/// `nn.BatchNorm1d` or `nn.BatchNorm2d` on `[n, c, ..]`. Training uses the micro-batch's own
+/// statistics and updates the running ones, which the other modes use.
+pub fn batch_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
+    let (graph, channels) = (x.graph, [x.size(1)?]);
+    let [weight, bias, mean, variance, steps] =
+        ["weight", "bias", "running_mean", "running_var", "num_batches_tracked"]
+            .map(|part| format!("{name}.{part}"));
+    let weight = graph.parameter(&weight, &channels, Init::Constant(1.0))?;
+    let bias = graph.parameter(&bias, &channels, Init::Constant(0.0))?;
+    let running = [
+        graph.buffer(&mean, &channels, Init::Constant(0.0))?,
+        graph.buffer(&variance, &channels, Init::Constant(1.0))?,
+    ];
+    graph.buffer(&steps, &[], Init::Constant(0.0))?;
+    if !graph.is_training() {
+        return x.batch_norm(weight, bias, Some(running), BATCH_NORM_EPSILON);
+    }
+
+    let axes: Vec<_> = (0..x.shape().len() as isize).filter(|&axis| axis != 1).collect();
+    let values = (x.count() / channels[0]) as f64;
+    // One value has no spread, so such a micro-batch has no say in the running statistics.
+    let (say, bessel) =
+        if values > 1.0 { (x.size(0)? as f32, values / (values - 1.0)) } else { (0.0, 1.0) };
+    graph.update_average(&mean, x.mean(&axes)?, say, BATCH_NORM_MOMENTUM)?;
+    graph.update_average(&variance, (x.variance(&axes)? * bessel)?, say, BATCH_NORM_MOMENTUM)?;
+    graph.update_count(&steps)?;
+    x.batch_norm(weight, bias, None, BATCH_NORM_EPSILON)
+}
+
+/// `nn.Dropout`: it acts in training only.
+pub fn dropout(x: Value<'_>, probability: f32) -> Result<Value<'_>> {
+    if x.graph.is_training() && probability != 0.0 { x.dropout(probability) } else { Ok(x) }
+}
+
+/// The shape of one sample's output: `[outputs]` where the config has that key, or else what
+/// fits the field `target`: its shape, after an axis of classes if it has any.
+pub fn output_shape(outputs: Option<usize>, data: &Description) -> Result<Vec<usize>> {
+    if let Some(outputs) = outputs {
+        ensure!(outputs > 0, key = "outputs", "a model needs at least one output");
+        return Ok(vec![outputs]);
+    }
+    let target = data.field("target").ok();
+    match target.map(|target| (target.classes.len(), target.dtype, target.fixed_shape())) {
+        Some((classes @ 1.., _, Some(shape))) => Ok([vec![classes], shape].concat()),
+        Some((0, Some(DType::Float32), Some(shape))) => Ok(shape),
+        _ => bail!("set `outputs`: the data has no `target` with classes or a fixed float32 shape"),
+    }
+}
+
+/// A last [`linear`] layer, from `[batch, features]` to `shape` for each sample.
+pub fn head<'g>(x: Value<'g>, name: &str, shape: &[usize]) -> Result<Value<'g>> {
+    linear(x, name, product(shape))?.reshape(&[&[x.size(0)?], shape].concat())
+}
+
+/// Saturates, so that an absurd size reaches the graph's own check.
+fn product(sizes: &[usize]) -> usize {
+    sizes.iter().fold(1, |count, &size| size.saturating_mul(count))
+}
+
+fn weight_and_bias<'g>(
+    x: Value<'g>,
+    name: &str,
+    shape: &[usize],
+) -> Result<(Value<'g>, Value<'g>)> {
+    let init = Init::fan_in(product(&shape[1..]));
+    let weight = x.graph.parameter(&format!("{name}.weight"), shape, init.clone())?;
+    Ok((weight, x.graph.parameter(&format!("{name}.bias"), &shape[..1], init)?))
+}

@@ -1,0 +1,53 @@
+//! Recurrences, unrolled into the graph.
+
+use super::Value;
+use crate::Result;
+
+/// Which end of a sequence a [`scan`] starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the first place to the last.
+    Forward,
+    /// From the last place to the first.
+    Backward,
+}
+
+/// Runs `step` on each place of `sequence` along `axis`, carrying a state from one to the next.
+/// Gives the last state, and the steps' outputs stacked along `axis` in the sequence's order.
+///
+/// ```
+/// use trainer_sdk::graph::{Direction, scan};
+/// use trainer_sdk::prelude::*;
+///
+/// # fn main() -> Result<()> {
+/// let graph = Graph::new(Mode::Train, vec![("input".into(), TensorType::float([4, 20, 8]))]);
+/// let start = graph.full(&[4, 16], 0.0)?;
+/// let (last, all) = scan(graph.input("input")?, 1, Direction::Forward, start, |state, x| {
+///     let state = (nn::linear(x, "in", 16)? + nn::linear(state, "hidden", 16))?.tanh()?;
+///     Ok((state, state))
+/// })?;
+/// assert_eq!((last.shape(), all.shape()), (vec![4, 16], vec![4, 20, 16]));
+/// assert_eq!(graph.finish().variables().count(), 4);
+/// # Ok(())
+/// # }
+/// ```
+pub fn scan<'g, State>(
+    sequence: Value<'g>,
+    axis: isize,
+    direction: Direction,
+    mut state: State,
+    mut step: impl FnMut(State, Value<'g>) -> Result<(State, Value<'g>)>,
+) -> Result<(State, Value<'g>)> {
+    let length = sequence.size(axis)?;
+    let mut outputs = Vec::new();
+    for nth in 0..length {
+        let place = if direction == Direction::Forward { nth } else { length - 1 - nth };
+        let (next, output) = step(state, sequence.at(axis, place)?)?;
+        state = next;
+        outputs.push(output);
+    }
+    if direction == Direction::Backward {
+        outputs.reverse();
+    }
+    Ok((state, sequence.graph.stack(&outputs, axis)?))
+}

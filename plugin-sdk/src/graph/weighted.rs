@@ -1,0 +1,95 @@
+//! The operations that layers are made of. [`nn`](super::nn) also declares their variables.
+
+use trainer_core::op::{Op, Pool};
+
+use super::Value;
+use crate::Result;
+
+/// How a convolution's kernel moves. Pairs are `[vertical, horizontal]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Convolution {
+    /// The distance between two places of the kernel.
+    pub stride: [usize; 2],
+    /// Zeros added on each side.
+    pub padding: [usize; 2],
+    /// The distance between the kernel's taps.
+    pub dilation: [usize; 2],
+    /// The number of groups of channels that do not mix.
+    pub groups: usize,
+}
+
+impl Default for Convolution {
+    fn default() -> Self {
+        Self { stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
+    }
+}
+
+impl Convolution {
+    /// A stride of 1, with this padding on all four sides.
+    pub fn padded(padding: usize) -> Self {
+        Self { padding: [padding; 2], ..Self::default() }
+    }
+}
+
+/// A pooling window. Pairs are `[vertical, horizontal]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// Its height and width.
+    pub size: [usize; 2],
+    /// The distance between two of its places.
+    pub stride: [usize; 2],
+    /// Added on each side: zeros in an average, and never the largest in a maximum.
+    pub padding: [usize; 2],
+}
+
+impl Window {
+    /// Squares that tile the image without overlap.
+    pub fn square(size: usize) -> Self {
+        Self { size: [size; 2], stride: [size; 2], padding: [0; 2] }
+    }
+}
+
+impl Value<'_> {
+    /// `[.., m, k]` by `[.., k, n]`; the leading axes broadcast.
+    pub fn matmul(self, other: Self) -> Result<Self> {
+        self.graph.apply(Op::Matmul, &[self, other])
+    }
+
+    /// `[.., in]` by a weight `[out, in]`, plus a bias `[out]`.
+    pub fn linear(self, weight: Self, bias: Option<Self>) -> Result<Self> {
+        self.graph.apply(Op::Linear, &[&[self, weight], bias.as_slice()].concat())
+    }
+
+    /// `[n, in, h, w]` by a weight `[out, in / groups, kh, kw]`, plus a bias `[out]`.
+    pub fn conv2d(self, weight: Self, bias: Option<Self>, how: Convolution) -> Result<Self> {
+        let Convolution { stride, padding, dilation, groups } = how;
+        let op = Op::Conv2d { stride, padding, dilation, groups };
+        self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
+    }
+
+    /// The largest value in each window of `[n, c, h, w]`.
+    pub fn max_pool2d(self, window: Window) -> Result<Self> {
+        self.pool2d(Pool::Max, window)
+    }
+
+    /// The mean of each window of `[n, c, h, w]`.
+    pub fn avg_pool2d(self, window: Window) -> Result<Self> {
+        self.pool2d(Pool::Average, window)
+    }
+
+    /// Normalises each channel of `[n, c, ..]` by the given mean and variance, or else by its own.
+    pub fn batch_norm(
+        self,
+        weight: Self,
+        bias: Self,
+        statistics: Option<[Self; 2]>,
+        epsilon: f32,
+    ) -> Result<Self> {
+        let inputs = [&[self, weight, bias], statistics.as_slice().as_flattened()].concat();
+        self.graph.apply(Op::BatchNorm { epsilon }, &inputs)
+    }
+
+    fn pool2d(self, function: Pool, Window { size, stride, padding }: Window) -> Result<Self> {
+        self.apply(Op::Pool2d { function, size, stride, padding })
+    }
+}

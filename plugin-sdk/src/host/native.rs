@@ -1,0 +1,130 @@
+//! The host's services outside a sandbox, for unit tests. Each thread is a host of its own.
+
+use std::cell::RefCell;
+use std::fs;
+use std::io::{self, Read, Seek, SeekFrom};
+
+pub use codecs::{decode_image, resize_image};
+
+use super::Level;
+use super::files::Metadata;
+use crate::Named;
+
+thread_local! {
+    pub static INDEX: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    pub static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+    pub static KEPT: RefCell<Named<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub fn log(level: Level, message: &str) {
+    LOG.with_borrow_mut(|log| log.push(format!("{level:?}: {message}")));
+}
+
+/// No clock runs natively.
+pub fn progress() {}
+
+pub fn keep(name: &str, contents: &[u8]) -> Result<(), String> {
+    KEPT.with_borrow_mut(|kept| kept.push((name.to_owned(), contents.to_vec())));
+    Ok(())
+}
+
+fn at_path<T>(path: &str, action: impl FnOnce() -> io::Result<T>) -> Result<T, String> {
+    action().map_err(|error| format!("{path}: {error}"))
+}
+
+pub fn stat(path: &str) -> Result<Metadata, String> {
+    let found = at_path(path, || fs::metadata(path))?;
+    Ok(Metadata { is_folder: found.is_dir(), size: found.len() })
+}
+
+pub fn read_file(path: &str, offset: u64, length: u32) -> Result<Vec<u8>, String> {
+    at_path(path, || {
+        let (mut file, mut bytes) = (fs::File::open(path)?, Vec::new());
+        file.seek(SeekFrom::Start(offset))?;
+        file.take(length.into()).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    })
+}
+
+pub fn entries(path: &str) -> Result<Vec<String>, String> {
+    at_path(path, || {
+        let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().display().to_string()));
+        let mut names = names.collect::<io::Result<Vec<_>>>()?;
+        names.sort();
+        Ok(names)
+    })
+}
+
+pub fn append_index(bytes: &[u8]) -> Result<(), String> {
+    INDEX.with_borrow_mut(|index| index.extend_from_slice(bytes));
+    Ok(())
+}
+
+pub fn index_size() -> u64 {
+    INDEX.with_borrow(|index| index.len() as u64)
+}
+
+pub fn read_index(offset: u64, length: u32) -> Result<Vec<u8>, String> {
+    let bytes = INDEX
+        .with_borrow(|index| Some(index.get(offset as usize..)?.get(..length as usize)?.to_vec()));
+    bytes.ok_or_else(|| format!("the index ends before {length} bytes at {offset}"))
+}
+
+#[cfg(feature = "native-images")]
+mod codecs {
+    use image::imageops::{self, FilterType};
+    use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader};
+
+    use crate::host::images::Filter;
+    use crate::{Result, Tensor, bail, ensure};
+
+    pub fn decode_image(bytes: &[u8], channels: usize) -> Result<Tensor> {
+        ensure!(matches!(channels, 1 | 3), "an image has 1 or 3 channels, not {channels}");
+        let reader = ImageReader::new(std::io::Cursor::new(bytes)).with_guessed_format()?;
+        let mut decoder = reader.into_decoder()?;
+        let orientation = decoder.orientation()?;
+        let mut image = DynamicImage::from_decoder(decoder)?;
+        image.apply_orientation(orientation);
+        let shape = [channels, image.height() as usize, image.width() as usize];
+        let pixels = match channels {
+            1 => image.into_luma8().into_raw(),
+            _ => image.into_rgb8().into_raw(),
+        };
+        let planes = (0..channels).flat_map(|plane| pixels.iter().skip(plane).step_by(channels));
+        Tensor::new(shape, planes.copied().collect())
+    }
+
+    pub fn resize_image(image: Tensor, size: [usize; 2], filter: Filter) -> Result<Tensor> {
+        let [channels @ (1 | 3), height @ 1.., width @ 1..] = image.shape[..] else {
+            bail!("shape {:?} is not that of an image", image.shape);
+        };
+        let filter = match filter {
+            Filter::Nearest => FilterType::Nearest,
+            Filter::Bilinear => FilterType::Triangle,
+            Filter::Bicubic => FilterType::CatmullRom,
+        };
+        let planes = image.values::<u8>()?.chunks(height * width);
+        let resized = planes
+            .filter_map(|plane| GrayImage::from_raw(width as u32, height as u32, plane.to_vec()))
+            .flat_map(|plane| {
+                imageops::resize(&plane, size[1] as u32, size[0] as u32, filter).into_raw()
+            });
+        Tensor::new([channels, size[0], size[1]], resized.collect())
+    }
+}
+
+#[cfg(not(feature = "native-images"))]
+mod codecs {
+    use crate::host::images::Filter;
+    use crate::{Result, Tensor, bail};
+
+    const OFF: &str = "outside a sandbox, images need trainer-sdk's `native-images` feature";
+
+    pub fn decode_image(_bytes: &[u8], _channels: usize) -> Result<Tensor> {
+        bail!("{OFF}")
+    }
+
+    pub fn resize_image(_image: Tensor, _size: [usize; 2], _filter: Filter) -> Result<Tensor> {
+        bail!("{OFF}")
+    }
+}

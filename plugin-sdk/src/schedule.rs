@@ -1,0 +1,127 @@
+//! What schedulers share: lengths of time, and warm-up.
+
+use std::fmt;
+
+use serde::de::{self, Unexpected, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::{Decision, Progress};
+
+/// A length of training, written as `10`, `"10 steps"`, `"2 epochs"` or `"0.5 epochs"`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Span {
+    /// A number of steps.
+    Steps(u64),
+    /// A number of epochs, which need not be whole.
+    Epochs(f64),
+}
+
+impl Default for Span {
+    fn default() -> Self {
+        Self::Steps(0)
+    }
+}
+
+impl Span {
+    /// The nearest number of steps, if every epoch is as long as the present one.
+    pub fn steps(self, progress: &Progress) -> u64 {
+        match self {
+            Self::Steps(steps) => steps,
+            Self::Epochs(epochs) => (epochs * progress.steps_in_epoch as f64).round() as u64,
+        }
+    }
+
+    /// Whether this much training is done, even where epochs differ in length.
+    pub fn is_over(self, progress: &Progress) -> bool {
+        match self {
+            Self::Steps(steps) => progress.step >= steps,
+            Self::Epochs(epochs) => {
+                let end = (epochs as u64, Self::Epochs(epochs.fract()).steps(progress));
+                (progress.epoch, progress.step_in_epoch) >= end
+            }
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim();
+        let singular = text.strip_suffix('s').unwrap_or(text);
+        if let Some(steps) = singular.strip_suffix("step") {
+            return steps.trim_end().parse().ok().map(Self::Steps);
+        }
+        let epochs: f64 = singular.strip_suffix("epoch")?.trim_end().parse().ok()?;
+        (epochs.is_finite() && epochs >= 0.0).then_some(Self::Epochs(epochs))
+    }
+}
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SpanVisitor)
+    }
+}
+
+struct SpanVisitor;
+
+impl Visitor<'_> for SpanVisitor {
+    type Value = Span;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(r#"a whole number of steps, or a span such as "10 steps" or "0.5 epochs""#)
+    }
+
+    fn visit_u64<E: de::Error>(self, steps: u64) -> Result<Span, E> {
+        Ok(Span::Steps(steps))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Span, E> {
+        Span::parse(text).ok_or_else(|| E::invalid_value(Unexpected::Str(text), &self))
+    }
+}
+
+/// A linear rise to the full rate over a [`Span`]. By default there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub struct WarmUp(pub Span);
+
+impl WarmUp {
+    /// The given rates, times `(step + 1) / length` while the warm-up lasts.
+    pub fn apply(self, progress: &Progress, rates: impl IntoIterator<Item = f64>) -> Decision {
+        let length = self.0.steps(progress) as f64;
+        let factor = ((progress.step as f64 + 1.0) / length).min(1.0);
+        Decision::Rates(rates.into_iter().map(|rate| rate * factor).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::parse;
+    use crate::testing::progress;
+
+    #[test]
+    fn spans_are_steps_or_epochs() {
+        let spans = parse(r#"[10, "1 step", " 2epochs ", "0.5 epochs"]"#);
+        assert_eq!(
+            spans,
+            Ok([Span::Steps(10), Span::Steps(1), Span::Epochs(2.), Span::Epochs(0.5)])
+        );
+        for bad in ["-1", "0.5", r#""0.5 steps""#, r#""-1 epochs""#, r#""inf epochs""#, r#""3""#] {
+            assert!(parse::<Span>(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_span_is_over_after_its_steps() {
+        for span in [Span::Steps(7), Span::Epochs(0.0), Span::Epochs(1.5), Span::Epochs(1.99)] {
+            for now in (0..30).map(|step| progress(step, 7, 30)) {
+                assert_eq!(span.is_over(&now), now.step >= span.steps(&now), "{span:?} {now:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn warm_up_reaches_the_full_rate_on_its_last_step() {
+        for (length, step, rate) in [(4, 0, 0.5), (4, 3, 2.0), (4, 9, 2.0), (0, 0, 2.0)] {
+            let decision = WarmUp(Span::Steps(length)).apply(&progress(step, 5, 10), [2.0]);
+            assert_eq!(decision, Decision::Rates(vec![rate]));
+        }
+    }
+}

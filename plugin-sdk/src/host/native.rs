@@ -95,7 +95,7 @@ mod codecs {
     }
 
     pub fn resize_image(image: Tensor, size: [usize; 2], filter: Filter) -> Result<Tensor> {
-        let [channels @ (1 | 3), height @ 1.., width @ 1..] = image.shape[..] else {
+        let [channels @ (1 | 3), height @ (1..), width @ (1..)] = image.shape[..] else {
             bail!("shape {:?} is not that of an image", image.shape);
         };
         let filter = match filter {

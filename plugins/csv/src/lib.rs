@@ -1,0 +1,101 @@
+//! A sample for each row of a table: one column is the label, and the others are features.
+//!
+//! The file is parsed once, into rows of one size in the host's index. Whatever cannot be read
+//! with certainty is an error that names the line and the column.
+
+mod columns;
+mod header;
+mod labels;
+mod lines;
+mod numbers;
+mod records;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use labels::{Label, Target, Task};
+use trainer_sdk::prelude::*;
+
+#[derive(Deserialize)]
+struct Config {
+    path: String,
+    label: Option<String>,
+    #[serde(default)]
+    ignore: Vec<String>,
+    shape: Option<Vec<usize>>,
+    #[serde(default)]
+    task: Task,
+    delimiter: Option<char>,
+    decimal: Option<char>,
+}
+
+/// The index holds the rows, and then this. A row is made of little-endian words: its line as a
+/// u64, its [`Label`] in two words, and an f32 for each column.
+#[derive(Serialize, Deserialize)]
+struct Csv {
+    path: String,
+    length: u64,
+    columns: Vec<String>,
+    shape: Vec<usize>,
+    target: Option<Target>,
+}
+
+const WORDS_BEFORE_FEATURES: usize = 4;
+
+impl Dataset for Csv {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        rows::write_index(&config, role)
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        index::summary()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let input = Field::tensor("input", DType::Float32, &self.shape);
+        let mut fields = vec![Field { columns: self.columns.clone(), ..input }];
+        fields.extend(self.target.as_ref().map(Target::field));
+        Ok(Description { length: self.length, fields })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        let row = index::read(self.row_offset(index)?, self.row_size())?;
+        let (words, _) = row.as_chunks();
+        let features = words[WORDS_BEFORE_FEATURES..].iter().copied().map(f32::from_le_bytes);
+        let input = Tensor::new(self.shape.clone(), features.collect())?;
+        let mut sample = Sample::default().with("input", input);
+        if let Some(target) = &self.target {
+            sample.set("target", target.tensor(Label::from_words([words[2], words[3]])));
+        }
+        Ok(sample)
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        Ok(format!("{}:{}", self.path, index::read_u64(self.row_offset(index)?)?))
+    }
+}
+
+impl Csv {
+    fn row_size(&self) -> usize {
+        4 * (WORDS_BEFORE_FEATURES + self.columns.len())
+    }
+
+    fn row_offset(&self, index: u64) -> Result<u64> {
+        ensure!(index < self.length, "{} has only {} rows", self.path, self.length);
+        Ok(index * self.row_size() as u64)
+    }
+}
+
+dataset!(Csv);
+
+/// A cell or a name, cut short enough for a message.
+fn excerpt(text: &str) -> String {
+    const MOST: usize = 40;
+    let mut short: String = text.chars().take(MOST).collect();
+    if short.len() < text.len() {
+        short.push('…');
+    }
+    short.replace('\n', " ")
+}

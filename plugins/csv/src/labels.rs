@@ -1,0 +1,195 @@
+//! The label column as classes or as quantities.
+//!
+//! Which of the two it holds is known only after the last row, so each row stores both readings.
+
+use std::collections::HashMap;
+
+use trainer_sdk::prelude::*;
+
+use crate::excerpt;
+use crate::numbers::{Numbers, is_missing};
+
+const MAX_CLASSES: usize = 1 << 18;
+/// Whole numbers below this are always class numbers. Larger ones are if a tenth of them occur.
+const ALWAYS_CLASS_NUMBERS: usize = 1000;
+/// Above this, an f64 cannot tell neighbouring whole numbers apart.
+const MAX_WHOLE: f64 = (1u64 << 53) as f64;
+const USE_REGRESSION: &str = "if the label is a quantity, set task = \"regression\"";
+const USE_CLASSIFICATION: &str = "if the labels name classes, set task = \"classification\"";
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Task {
+    #[default]
+    Auto,
+    Classification,
+    Regression,
+}
+
+/// One row's label.
+#[derive(Clone, Copy)]
+pub struct Label {
+    /// Which of the distinct labels it is.
+    id: u32,
+    quantity: f32,
+}
+
+impl Label {
+    pub const NONE: Self = Self { id: u32::MAX, quantity: 0.0 };
+
+    pub fn to_words(self) -> [[u8; 4]; 2] {
+        [self.id.to_le_bytes(), self.quantity.to_le_bytes()]
+    }
+
+    pub fn from_words([id, quantity]: [[u8; 4]; 2]) -> Self {
+        Self { id: u32::from_le_bytes(id), quantity: f32::from_le_bytes(quantity) }
+    }
+}
+
+/// What the labels turned out to be.
+#[derive(Serialize, Deserialize)]
+pub enum Target {
+    Classes { names: Vec<String>, class_of_id: Vec<i64> },
+    Quantity,
+}
+
+impl Target {
+    pub fn field(&self) -> Field {
+        match self {
+            Self::Classes { names, .. } => Field::class("target", names.clone()),
+            Self::Quantity => Field::tensor("target", DType::Float32, &[1]),
+        }
+    }
+
+    pub fn tensor(&self, Label { id, quantity }: Label) -> Tensor {
+        match self {
+            Self::Classes { class_of_id, .. } => {
+                Tensor::scalar(class_of_id.get(id as usize).copied().unwrap_or(Field::NO_CLASS))
+            }
+            Self::Quantity => Tensor::vector(vec![quantity]),
+        }
+    }
+}
+
+/// The labels read so far.
+#[derive(Default)]
+pub struct Labels {
+    task: Task,
+    /// The training set's classes, if this is another set. Their places are the ids.
+    trained: Vec<String>,
+    may_be_absent: bool,
+    ids: HashMap<String, u32>,
+    first_number_line: Option<u64>,
+    first_word_line: Option<u64>,
+}
+
+impl Labels {
+    pub fn new(task: Task, role: &Role) -> Result<Self> {
+        let Some(target) = role.training.as_ref().and_then(|data| data.field("target").ok()) else {
+            return Ok(Self { task, ..Self::default() });
+        };
+        let trained = target.classes.clone();
+        let own = if trained.is_empty() { Task::Regression } else { Task::Classification };
+        ensure!(
+            [Task::Auto, own].contains(&task),
+            key = "task",
+            "the training set has the other task"
+        );
+        let ids = trained.iter().cloned().zip(0..).collect();
+        let may_be_absent = role.mode == Mode::Predict;
+        Ok(Self { task: own, trained, may_be_absent, ids, ..Self::default() })
+    }
+
+    pub fn read(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
+        if self.task == Task::Regression {
+            let quantity = numbers.read_finite(cell, line, "the other labels are quantities")?;
+            return Ok(Label { quantity, ..Label::NONE });
+        }
+        if self.may_be_absent && is_missing(cell) && !self.ids.contains_key(cell) {
+            return Ok(Label::NONE);
+        }
+        ensure!(!cell.is_empty(), "the label is empty; fill it in, or remove the row");
+        let number = numbers.read(cell, line)?;
+        let whole = number.filter(|number| number.fract() == 0.0 && number.abs() < MAX_WHOLE);
+        let quantity = number.unwrap_or_default() as f32;
+        let id = match whole.map(|whole| whole as i64) {
+            Some(Field::NO_CLASS) => Label::NONE.id,
+            whole => {
+                if self.task == Task::Auto {
+                    self.infer_task(cell, number, line)?;
+                }
+                // `1`, `1.0` and `01` are one class.
+                self.id(whole.map(|whole| whole.to_string()).as_deref().unwrap_or(cell))?
+            }
+        };
+        Ok(Label { id, quantity })
+    }
+
+    /// A fraction settles the task. A word among numbers is more likely a slip than a class.
+    fn infer_task(&mut self, cell: &str, number: Option<f64>, line: u64) -> Result<()> {
+        let usable = !is_missing(cell) && number.is_none_or(|number| (number as f32).is_finite());
+        ensure!(usable, "`{}` is missing or not finite; {USE_CLASSIFICATION}", excerpt(cell));
+        let own =
+            if number.is_some() { &mut self.first_number_line } else { &mut self.first_word_line };
+        own.get_or_insert(line);
+        if let (Some(number), Some(word)) = (self.first_number_line, self.first_word_line) {
+            bail!(
+                "`{}` mixes numbers (line {number}) and words (line {word}); {USE_CLASSIFICATION}",
+                excerpt(cell)
+            );
+        }
+        if number.is_some_and(|number| number.fract() != 0.0) {
+            self.task = Task::Regression;
+        }
+        Ok(())
+    }
+
+    fn id(&mut self, name: &str) -> Result<u32> {
+        if let Some(&id) = self.ids.get(name) {
+            return Ok(id);
+        }
+        ensure!(self.trained.is_empty(), "the training set has no class `{}`", excerpt(name));
+        ensure!(
+            self.ids.len() < MAX_CLASSES,
+            "there are over {MAX_CLASSES} classes; {USE_REGRESSION}"
+        );
+        let id = self.ids.len() as u32;
+        self.ids.insert(name.to_owned(), id);
+        Ok(id)
+    }
+
+    pub fn finish(self, path: &str, rows: u64) -> Result<Target> {
+        if self.task == Task::Regression {
+            return Ok(Target::Quantity);
+        }
+        if !self.trained.is_empty() {
+            let class_of_id = (0..self.trained.len() as i64).collect();
+            return Ok(Target::Classes { names: self.trained, class_of_id });
+        }
+        let distinct = self.ids.len();
+        ensure!(distinct > 0, "{path}: no row has a class");
+        if self.task == Task::Auto && distinct > 20 && distinct as u64 > rows / 2 {
+            host::warn(format!("{path}: {rows} rows have {distinct} classes; {USE_REGRESSION}"));
+        }
+        let names = class_names(self.ids.keys().cloned().collect());
+        let mut class_of_id = vec![Field::NO_CLASS; distinct];
+        for (name, class) in names.iter().zip(0..) {
+            if let Some(&id) = self.ids.get(name) {
+                class_of_id[id as usize] = class;
+            }
+        }
+        Ok(Target::Classes { names, class_of_id })
+    }
+}
+
+/// "0" to the largest if the labels are class numbers, or else the labels in order.
+fn class_names(mut labels: Vec<String>) -> Vec<String> {
+    let largest =
+        labels.iter().try_fold(0, |largest: u32, label| Some(largest.max(label.parse().ok()?)));
+    let dense_below = (10 * labels.len()).clamp(ALWAYS_CLASS_NUMBERS, MAX_CLASSES);
+    if let Some(largest) = largest.filter(|&largest| (largest as usize) < dense_below) {
+        return (0..=largest).map(|class| class.to_string()).collect();
+    }
+    labels.sort_by_cached_key(|label| (label.parse::<i64>().unwrap_or(i64::MAX), label.clone()));
+    labels
+}

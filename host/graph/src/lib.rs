@@ -1,0 +1,23 @@
+//! Turns checked graphs into plans that a [`Device`] can run.
+//!
+//! A graph's operations are lowered onto a tape of a few [`Kernel`]s, the tape is differentiated,
+//! and what is needed of it gets places in one arena. Nothing here depends on the device.
+
+mod autodiff;
+mod cache;
+mod device;
+mod kernel;
+mod layout;
+mod lower;
+mod optimizer;
+mod plan;
+mod tape;
+mod view;
+
+pub use cache::PlanCache;
+pub use device::{Device, StepResult};
+pub use kernel::{Convolution, Fold, Kernel, Lines, Lookup, Product, Windows};
+pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot};
+pub use optimizer::{Method, OptimizerSpec};
+pub use plan::{Buffer, Instruction, LossSource, Place, Plan, PlanRequest, Seed, Upload};
+pub use view::{Axis, View};

@@ -1,0 +1,58 @@
+//! The boundary between the training loop and the hardware.
+
+use trainer_core::{Batch, Key, LossValue, Result, Tensor};
+
+use crate::Plan;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StepResult {
+    /// The gradient's norm before clipping.
+    pub gradient_norm: f64,
+    /// False if the gradient, a total or a buffer's statistic is not finite. Then nothing changed.
+    pub applied: bool,
+}
+
+/// Holds a model's state and runs plans on it.
+///
+/// On an asynchronous device a call may only enqueue its work; those that return data wait.
+pub trait Device {
+    /// The [`Layout::sums_len`](crate::Layout::sums_len) floats that add up over micro-batches.
+    type Sums: ?Sized;
+
+    /// Uploads the inputs that the plan reads, and runs the model and a loss in graph form.
+    fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()>;
+
+    /// One of the outputs that the plan was asked to fetch; between `forward` and `backward`.
+    fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor>;
+
+    /// The totals of a loss in graph form, in the order of their names in the layout; after
+    /// `forward`.
+    fn totals(&mut self, plan: &Plan, into: &mut [f32]) -> Result<()>;
+
+    /// Overwrites all of `sums` with this micro-batch's share. A loss in sandbox form gives its
+    /// totals and gradients in `sandbox`; a gradient that it leaves out is zero.
+    fn backward(
+        &mut self,
+        plan: &Plan,
+        sandbox: Option<&LossValue>,
+        sums: &mut Self::Sums,
+    ) -> Result<()>;
+
+    /// `into += from`.
+    fn add(&mut self, into: &mut Self::Sums, from: &Self::Sums) -> Result<()>;
+
+    /// Commits a step whole or not at all, with a rate for each parameter group, and copies the
+    /// step's totals out of `sums`.
+    fn update(
+        &mut self,
+        sums: &Self::Sums,
+        rates: &[f64],
+        totals: &mut [f32],
+    ) -> Result<StepResult>;
+
+    /// Every variable, at the place that the layout gives it.
+    fn state(&mut self) -> Result<&[f32]>;
+
+    /// Replaces the variables. The optimizer's moments stay.
+    fn set_state(&mut self, state: &[f32]) -> Result<()>;
+}

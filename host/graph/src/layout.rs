@@ -1,0 +1,268 @@
+//! Where each variable lies in the flat state, and each summand in the flat sums.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use trainer_core::graph::{CheckedGraph, Rule, Variable, VariableKind};
+use trainer_core::{Key, Objective, Result, Term, bail, ensure};
+
+/// Each term can cost a backward pass and a copy of the gradient.
+const MAX_TERMS: usize = 256;
+
+/// A variable's place in the state.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub variable: Variable,
+    pub offset: usize,
+    /// It counts steps, and is exported as int64.
+    pub counter: bool,
+    /// Which learning rate a parameter takes.
+    pub group: usize,
+}
+
+impl Slot {
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + self.variable.shape.iter().product::<usize>()
+    }
+}
+
+/// A trainable variable's places in the sums.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parameter {
+    pub slot: usize,
+    /// Its offset within each of the [`Layout::gradients`].
+    pub gradient: usize,
+    /// The sum that is above 0 if any micro-batch gave it a gradient.
+    pub flag: usize,
+}
+
+/// The gradient of all the terms that are divided by one total.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GradientSum {
+    /// That total's place among [`Layout::total_names`].
+    pub per: usize,
+    pub offset: usize,
+}
+
+/// How a buffer changes at each step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BufferUpdate {
+    pub slot: usize,
+    pub rule: BufferRule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BufferRule {
+    /// The sums hold the weighted values from `offset` on, and then the weight.
+    Average {
+        offset: usize,
+        momentum: f32,
+    },
+    Follow {
+        slot: usize,
+        momentum: f32,
+    },
+    Count,
+}
+
+/// What stays fixed through a run, whatever the shape of a batch.
+///
+/// The sums hold a gradient for each distinct `per` among the terms, the statistics of the
+/// averaged buffers, a flag for each parameter, and the totals, in that order. Division waits
+/// until all is added, so a step does not depend on how its batch was split.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    objective: Objective,
+    total_names: Vec<String>,
+    slots: Vec<Slot>,
+    slot_by_name: HashMap<String, usize>,
+    parameters: Vec<Parameter>,
+    gradients: Vec<GradientSum>,
+    updates: Vec<BufferUpdate>,
+    sums_len: usize,
+}
+
+impl Layout {
+    /// The layout of a run, from its first training graph.
+    pub fn new(model: &CheckedGraph, objective: &Objective) -> Result<Self> {
+        check_objective(objective)?;
+        let mut layout = Self {
+            objective: objective.clone(),
+            total_names: total_names(objective),
+            slots: Vec::new(),
+            slot_by_name: HashMap::new(),
+            parameters: Vec::new(),
+            gradients: Vec::new(),
+            updates: Vec::new(),
+            sums_len: 0,
+        };
+        let gradient_len = layout.place_variables(model);
+        for term in &objective.terms {
+            let per = layout.total_index(&term.per)?;
+            if layout.gradients.iter().all(|gradient| gradient.per != per) {
+                let offset = layout.reserve_sums(gradient_len);
+                layout.gradients.push(GradientSum { per, offset });
+            }
+        }
+        layout.place_updates(model)?;
+        let flags = layout.reserve_sums(layout.parameters.len());
+        layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
+        layout.reserve_sums(layout.total_names.len());
+        Ok(layout)
+    }
+
+    /// Returns the length of one gradient.
+    fn place_variables(&mut self, model: &CheckedGraph) -> usize {
+        let mut gradient = 0;
+        for (at, variable) in model.variables().enumerate() {
+            let offset = self.state_len();
+            let slot = Slot { variable: variable.clone(), offset, counter: false, group: 0 };
+            if variable.kind == VariableKind::Parameter {
+                self.parameters.push(Parameter { slot: at, gradient, flag: 0 });
+                gradient += slot.range().len();
+            }
+            self.slot_by_name.insert(variable.name.clone(), at);
+            self.slots.push(slot);
+        }
+        gradient
+    }
+
+    fn place_updates(&mut self, model: &CheckedGraph) -> Result<()> {
+        for (buffer, rule) in &model.graph().updates {
+            let slot = self.slot_index(buffer)?;
+            let rule = match rule {
+                Rule::Average(average) => BufferRule::Average {
+                    offset: self.reserve_sums(self.slots[slot].range().len() + 1),
+                    momentum: average.momentum,
+                },
+                Rule::Follow(follow) => BufferRule::Follow {
+                    slot: self.slot_index(&follow.variable)?,
+                    momentum: follow.momentum,
+                },
+                Rule::Count => BufferRule::Count,
+            };
+            self.slots[slot].counter = rule == BufferRule::Count;
+            self.updates.push(BufferUpdate { slot, rule });
+        }
+        Ok(())
+    }
+
+    fn reserve_sums(&mut self, floats: usize) -> usize {
+        self.sums_len += floats;
+        self.sums_len - floats
+    }
+
+    pub(crate) fn slot_index(&self, name: &str) -> Result<usize> {
+        let Some(&slot) = self.slot_by_name.get(name) else {
+            bail!("variable `{name}` is not in the model's first training graph");
+        };
+        Ok(slot)
+    }
+
+    /// The slot of a variable that a later graph declares, if the two agree.
+    pub(crate) fn slot_of(&self, variable: &Variable) -> Result<&Slot> {
+        let Variable { name, kind, shape, .. } = variable;
+        let slot = &self.slots[self.slot_index(name)?];
+        let first = &slot.variable;
+        ensure!(
+            (first.kind, &first.shape) == (*kind, shape),
+            "variable `{name}` is {kind:?} {shape:?} here, but {:?} {:?} in the model's first \
+             training graph",
+            first.kind,
+            first.shape
+        );
+        Ok(slot)
+    }
+
+    fn total_index(&self, name: &str) -> Result<usize> {
+        let Some(at) = self.total_names.iter().position(|other| other == name) else {
+            bail!("the objective has no total `{name}`");
+        };
+        Ok(at)
+    }
+
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    /// The number of floats in the state.
+    pub fn state_len(&self) -> usize {
+        self.slots.last().map_or(0, |slot| slot.range().end)
+    }
+
+    /// Each variable draws from a key of its name, so adding one leaves the others as they were.
+    pub fn initial_state(&self, key: Key) -> Vec<f32> {
+        let mut state = vec![0.0; self.state_len()];
+        for slot in &self.slots {
+            slot.variable.init.fill(key.named(&slot.variable.name), &mut state[slot.range()]);
+        }
+        state
+    }
+
+    /// The number of floats that are added up over micro-batches.
+    pub fn sums_len(&self) -> usize {
+        self.sums_len
+    }
+
+    /// Every term, metric and `per` of the objective, once each.
+    pub fn total_names(&self) -> &[String] {
+        &self.total_names
+    }
+
+    /// Where the totals lie in the sums.
+    pub fn totals(&self) -> Range<usize> {
+        self.sums_len - self.total_names.len()..self.sums_len
+    }
+
+    pub fn objective(&self) -> &Objective {
+        &self.objective
+    }
+
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    pub fn gradients(&self) -> &[GradientSum] {
+        &self.gradients
+    }
+
+    /// The terms whose gradients make up this sum.
+    pub(crate) fn terms_of(&self, sum: &GradientSum) -> impl Iterator<Item = &Term> {
+        let per = &self.total_names[sum.per];
+        self.objective.terms.iter().filter(move |term| term.per == *per)
+    }
+
+    /// In the order in which they are applied.
+    pub fn updates(&self) -> &[BufferUpdate] {
+        &self.updates
+    }
+}
+
+/// Each term and metric: its name and its `per`.
+fn ratios(objective: &Objective) -> impl Iterator<Item = [&String; 2]> {
+    let terms = objective.terms.iter().map(|term| [&term.name, &term.per]);
+    terms.chain(objective.metrics.iter().map(|metric| [&metric.name, &metric.per]))
+}
+
+fn total_names(objective: &Objective) -> Vec<String> {
+    let mut seen = HashSet::new();
+    ratios(objective).flatten().filter(|&name| seen.insert(name)).cloned().collect()
+}
+
+fn check_objective(objective: &Objective) -> Result<()> {
+    ensure!(!objective.terms.is_empty(), "the objective has no term");
+    ensure!(objective.terms.len() <= MAX_TERMS, "the objective has more than {MAX_TERMS} terms");
+    for term in &objective.terms {
+        ensure!(term.weight.is_finite(), "term `{}` has weight {}", term.name, term.weight);
+    }
+    let loss_is_the_term = matches!(&objective.terms[..], [term] if term.name == "loss");
+    let mut seen = HashSet::new();
+    for [name, _] in ratios(objective) {
+        ensure!(seen.insert(name), "the objective names `{name}` twice");
+        ensure!(
+            name != "loss" || loss_is_the_term,
+            "`loss` names the sum of the terms; only an objective's sole term may share that name"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! Products, convolution and pooling.
+
+use trainer_core::op::Pool;
+
+use super::{Lowering, Order};
+use crate::tape::Value;
+use crate::{Convolution, Kernel, Product, Windows};
+
+impl Lowering<'_> {
+    pub(super) fn matmul(&mut self) -> Value {
+        let (left, right) = (self.inputs[0], self.inputs[1]);
+        let (leading, matrix) = self.result.shape.split_at(self.result.shape.len() - 2);
+        let (batch, depth) = (leading.iter().product(), left.shape[left.shape.len() - 1]);
+        let (rows, columns) = (matrix[0], matrix[1]);
+        let product = Product { batch, rows, depth, columns, transposed: [false; 2] };
+
+        // One right factor for the whole batch makes one tall product.
+        if right.shape.iter().rev().skip(2).all(|&size| size == 1) {
+            let factors = [left, right].map(|factor| factor.row_major(self.tape));
+            let tall = Product { batch: 1, rows: batch * rows, ..product };
+            return self.kernel(Kernel::Matmul(tall), &factors);
+        }
+        let factors = [(left, [rows, depth]), (right, [depth, columns])].map(|(factor, matrix)| {
+            factor.arranged(self.tape, &[leading, &matrix].concat(), Order::RowMajor)
+        });
+        self.kernel(Kernel::Matmul(product), &factors)
+    }
+
+    pub(super) fn linear(&mut self) -> Value {
+        let (columns, depth) = (self.inputs[1].shape[0], self.inputs[1].shape[1]);
+        let rows = self.result.count() / columns;
+        let product = Product { batch: 1, rows, depth, columns, transposed: [false, true] };
+        let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
+        self.kernel(Kernel::Matmul(product), &inputs)
+    }
+
+    pub(super) fn conv(
+        &mut self,
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+        groups: usize,
+    ) -> Value {
+        let weight = &self.inputs[1].shape;
+        let windows = self.windows([weight[2], weight[3]], stride, padding);
+        let conv = Convolution { windows, filters: weight[0], dilation, groups };
+        let mut inputs = vec![self.inputs[0].in_order(self.tape, Order::ChannelsLast)];
+        inputs.extend(self.inputs[1..].iter().map(|x| x.row_major(self.tape)));
+        self.kernel(Kernel::Conv(conv), &inputs)
+    }
+
+    pub(super) fn pool(
+        &mut self,
+        function: Pool,
+        size: [usize; 2],
+        stride: [usize; 2],
+        padding: [usize; 2],
+    ) -> Value {
+        let images = self.inputs[0].in_order(self.tape, Order::ChannelsLast);
+        self.kernel(Kernel::Pool(function, self.windows(size, stride, padding)), &[images])
+    }
+
+    fn windows(&self, size: [usize; 2], stride: [usize; 2], padding: [usize; 2]) -> Windows {
+        let (input, result) = (&self.inputs[0].shape, &self.result.shape);
+        let (image, output) = ([input[2], input[3]], [result[2], result[3]]);
+        Windows { batch: input[0], channels: input[1], image, output, size, stride, padding }
+    }
+}

@@ -1,0 +1,28 @@
+//! What a device does with a step's gradient. Each setting means what it means in PyTorch.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Method {
+    Sgd {
+        momentum: f64,
+        dampening: f64,
+        nesterov: bool,
+    },
+    Adam {
+        betas: [f64; 2],
+        eps: f64,
+        /// Weight decay shrinks the parameter instead of joining the gradient: AdamW.
+        decoupled: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OptimizerSpec {
+    pub method: Method,
+    pub weight_decay: f64,
+    /// The whole gradient is scaled down to this norm.
+    pub clip_norm: Option<f64>,
+    /// Each element is then limited to this magnitude.
+    pub clip_value: Option<f64>,
+}

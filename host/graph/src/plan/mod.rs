@@ -1,0 +1,217 @@
+//! What a device runs for one shape of micro-batch.
+
+mod arena;
+mod record;
+mod sandbox;
+mod schedule;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use trainer_core::graph::CheckedGraph;
+use trainer_core::{Batch, DType, Named, Result, Tensor, TensorType, ensure, find};
+
+use self::record::Recording;
+pub use self::sandbox::Seed;
+use self::schedule::Schedule;
+use crate::tape::Source;
+use crate::{Kernel, Layout};
+
+#[derive(Clone, Copy, Debug)]
+pub enum LossSource<'a> {
+    None,
+    /// An input that is named like a model output reads it; any other reads the batch.
+    Graph(&'a CheckedGraph),
+    /// The loss runs between `forward` and `backward`, and hands its gradients in.
+    Sandbox,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PlanRequest<'a> {
+    pub layout: &'a Layout,
+    pub model: &'a CheckedGraph,
+    pub loss: LossSource<'a>,
+    pub backward: bool,
+    /// Outputs to read back. Those of the loss hide those of the model.
+    pub fetch: &'a [String],
+    /// A plan that needs more memory is refused.
+    pub max_bytes: usize,
+}
+
+/// Where a buffer starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// So many bytes into the arena: a multiple of 64.
+    Arena(usize),
+    /// So many floats into the state.
+    State(usize),
+    /// So many floats into the sums.
+    Sums(usize),
+    /// This one of [`Plan::constants`].
+    Constant(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffer {
+    pub place: Place,
+    pub dtype: DType,
+    pub count: usize,
+    /// An elementwise kernel reads element `i / run % count` for element `i` of its output, which
+    /// spares most broadcasts their copy.
+    pub run: usize,
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.bytes()
+    }
+}
+
+/// A kernel on its buffers. The output is not empty, lies in the arena or the sums, and overlaps
+/// no input. Inputs may be empty.
+#[derive(Clone, Debug)]
+pub struct Instruction {
+    pub kernel: Kernel,
+    pub inputs: Vec<Buffer>,
+    pub output: Buffer,
+}
+
+/// A tensor of the batch that has to be in the arena before the first instruction.
+#[derive(Clone, Debug)]
+pub struct Upload {
+    name: String,
+    tensor_type: TensorType,
+    pub buffer: Buffer,
+}
+
+impl Upload {
+    /// That tensor, if it is of the type that the plan was made for.
+    pub fn source<'a>(&self, batch: &'a Batch) -> Result<&'a Tensor> {
+        let Self { name, tensor_type: wanted, .. } = self;
+        let tensor = batch.tensor(name).map_err(|error| error.at("the batch"))?;
+        ensure!(
+            has_type(tensor, wanted),
+            "the batch's `{name}` is {}, but the graph was built for {wanted}",
+            tensor.tensor_type()
+        );
+        Ok(tensor)
+    }
+}
+
+fn has_type(tensor: &Tensor, wanted: &TensorType) -> bool {
+    (tensor.dtype(), &tensor.shape, tensor.count()) == (wanted.dtype, &wanted.shape, wanted.count())
+}
+
+/// Instructions over an arena: a forward part, a pause in which results can be read, and a
+/// backward part that fills the sums. All plans of a run can share one arena.
+#[derive(Debug)]
+pub struct Plan {
+    id: u64,
+    extents: [usize; 2],
+    arena_bytes: usize,
+    constants: Vec<Tensor>,
+    uploads: Vec<Upload>,
+    forward: Vec<Instruction>,
+    fetches: Named<(Vec<usize>, Buffer)>,
+    totals: Option<Buffer>,
+    /// The model's outputs, if the backward part starts from a loss in sandbox form.
+    sandbox_outputs: Option<Named<TensorType>>,
+    seeds: Vec<Seed>,
+    backward: Option<Vec<Instruction>>,
+    unreached: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(request: &PlanRequest) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
+        let recording = Recording::new(request)?;
+        let schedule = Schedule::new(&recording);
+        let needed = schedule.peak_bytes();
+        ensure!(
+            needed <= request.max_bytes,
+            "a micro-batch needs {needed} bytes of working memory, and the limit is {}; use \
+             smaller micro-batches, or raise `limits.plan_memory`",
+            request.max_bytes
+        );
+
+        let (mut uploads, mut seeds) = (Vec::new(), Vec::new());
+        for (value, buffer) in schedule.buffers() {
+            match recording.tape[value].source {
+                Source::Field(ref name) => {
+                    let tensor_type = recording.fields[name].clone();
+                    uploads.push(Upload { name: name.clone(), tensor_type, buffer });
+                }
+                Source::Seed { output, gradient } => seeds.push(Seed { output, gradient, buffer }),
+                _ => {}
+            }
+        }
+        let fetches = recording
+            .fetches
+            .iter()
+            .map(|(name, shape, value)| (name.clone(), (shape.clone(), schedule.buffer(*value))));
+        let from_sandbox = request.backward && matches!(request.loss, LossSource::Sandbox);
+        Ok(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            extents: [request.layout.state_len(), request.layout.sums_len()],
+            arena_bytes: schedule.arena_bytes(),
+            uploads,
+            fetches: fetches.collect(),
+            totals: recording.totals.map(|value| schedule.buffer(value)),
+            sandbox_outputs: from_sandbox.then(|| request.model.output_types()),
+            seeds,
+            forward: schedule.forward,
+            backward: request.backward.then_some(schedule.backward),
+            unreached: recording.unreached,
+            constants: recording.tape.into_constants(),
+        })
+    }
+
+    /// No two plans of a process have the same.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether the plan stays within the state and the sums of this layout.
+    pub fn fits(&self, layout: &Layout) -> bool {
+        self.extents == [layout.state_len(), layout.sums_len()]
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.arena_bytes
+    }
+
+    /// The trainable parameters that the backward part gives no gradient.
+    pub fn unreached(&self) -> &[String] {
+        &self.unreached
+    }
+
+    pub fn constants(&self) -> &[Tensor] {
+        &self.constants
+    }
+
+    pub fn uploads(&self) -> &[Upload] {
+        &self.uploads
+    }
+
+    pub fn forward(&self) -> &[Instruction] {
+        &self.forward
+    }
+
+    /// The shape of a fetched output, and where it lies during the pause.
+    pub fn fetched(&self, name: &str) -> Result<(&[usize], Buffer)> {
+        let (shape, buffer) = find(&self.fetches, name).map_err(|error| error.at("fetching"))?;
+        Ok((shape, *buffer))
+    }
+
+    /// Where the totals of a loss in graph form lie, from the pause on.
+    pub fn totals(&self) -> Option<Buffer> {
+        self.totals
+    }
+
+    /// Writes all of the sums, but for the totals of a loss in sandbox form.
+    pub fn backward(&self) -> Option<&[Instruction]> {
+        self.backward.as_deref()
+    }
+}

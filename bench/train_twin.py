@@ -42,9 +42,7 @@ def build(model: dict[str, Any], image: torch.Size, classes: int) -> nn.Module:
     if model["plugin"] == "mlp":
         return Mlp(math.prod(image), classes, **settings)
     twin = Cnn(image, classes, **settings)
-    for conv in twin.convs:
-        for weight in (parameter for parameter in conv.parameters() if parameter.dim() == 4):
-            weight.data = weight.data.to(memory_format=torch.channels_last)
+    twin.to(memory_format=torch.channels_last)
     return twin
 
 

@@ -1,0 +1,18 @@
+//! Runs plans on the processor.
+//!
+//! Results have the same bits for any number of threads, any alignment and any instruction set:
+//! the order of each sum follows from shapes and constants alone, products are fused on every
+//! target, and transcendental functions come from `libm`.
+
+mod aligned;
+mod device;
+mod gemm;
+mod kernels;
+mod memory;
+mod optimizer;
+mod pool;
+mod processor;
+#[cfg(test)]
+mod testing;
+
+pub use device::Cpu;

@@ -1,0 +1,177 @@
+//! The innermost loops of a product: tiles of the result that stay in registers.
+
+use pulp::{Arch, Simd, WithSimd};
+
+/// No instruction set has a wider panel.
+pub(super) const WIDEST: usize = 64;
+/// Every tile's height divides this.
+pub(super) const ROW_GROUP: usize = 24;
+
+/// What is added to a product as it is written.
+#[derive(Clone, Copy)]
+pub(super) enum Addend<'a> {
+    Nothing,
+    /// What the output holds.
+    Output,
+    /// A number for each column.
+    Bias(&'a [f32]),
+}
+
+/// Some rows of the left factor by a narrow panel of the right one.
+pub(super) struct Panel<'a> {
+    /// Element `[i, k]` is at `left + left_rows[i] + left_depth[k]`.
+    pub left: *const f32,
+    pub left_rows: &'a [isize],
+    pub left_depth: &'a [isize],
+    /// Element `[k, j]` is at `right + k * right_stride + j`.
+    pub right: *const f32,
+    pub right_stride: isize,
+    /// Element `[i, j]` is at `output + output_rows[i] + j`.
+    pub output: *mut f32,
+    pub output_rows: &'a [isize],
+    pub width: usize,
+    pub addend: Addend<'a>,
+}
+
+/// The most columns in a panel.
+pub(super) fn panel_width(arch: Arch) -> usize {
+    struct Width;
+    impl WithSimd for Width {
+        type Output = usize;
+        fn with_simd<S: Simd>(self, _: S) -> usize {
+            S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+        }
+    }
+    arch.dispatch(Width)
+}
+
+/// How many columns of the right factor are read for a panel of `width`, where `most` is the
+/// [`panel_width`]. It is a whole number of vectors, and may be more than is really read.
+pub(super) fn read_width(width: usize, most: usize) -> usize {
+    width.next_power_of_two().max(most.min(16))
+}
+
+impl Panel<'_> {
+    /// # Safety
+    ///
+    /// `width` must be at most the [`panel_width`]. All the elements of `left` must be readable,
+    /// and of each row of `right` the [`read_width`]; those of `output` must be this thread's alone.
+    pub unsafe fn multiply(&self, arch: Arch) {
+        arch.dispatch(Checked(self));
+    }
+}
+
+/// A panel for which the caller of [`Panel::multiply`] has vouched.
+struct Checked<'a>(&'a Panel<'a>);
+
+impl WithSimd for Checked<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        match (self.0.width.div_ceil(S::F32_LANES), S::REGISTER_COUNT >= 32) {
+            (1, _) => self.tiles::<S, 8, 4, 1>(simd),
+            (2, true) => self.tiles::<S, 8, 4, 2>(simd),
+            (_, true) => self.tiles::<S, 6, 2, 4>(simd),
+            (_, false) => self.tiles::<S, 6, 4, 2>(simd),
+        }
+    }
+}
+
+impl Checked<'_> {
+    /// Covers the rows with tiles of `TALL`, and what is left over with tiles of `SHORT`.
+    #[inline(always)]
+    fn tiles<S: Simd, const TALL: usize, const SHORT: usize, const VECTORS: usize>(&self, simd: S) {
+        let (mut row, rows) = (0, self.0.left_rows.len());
+        while row + (TALL - SHORT) < rows {
+            self.tile::<S, TALL, VECTORS>(simd, row);
+            row += TALL;
+        }
+        while row < rows {
+            self.tile::<S, SHORT, VECTORS>(simd, row);
+            row += SHORT;
+        }
+    }
+
+    /// Each element is one chain of fused multiply-adds, so its bits do not depend on the tile.
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, first: usize) {
+        let panel = self.0;
+        // A tile that hangs over the edge computes the last row again, and drops it.
+        let last = panel.left_rows.len() - 1;
+        let mut rows = [panel.left; ROWS];
+        for (nth, row) in rows.iter_mut().enumerate() {
+            *row = row.wrapping_offset(panel.left_rows[last.min(first + nth)]);
+        }
+
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        let mut right = panel.right;
+        for &depth in panel.left_depth {
+            // SAFETY: the tile is no wider than the read width of the panel's rows.
+            let factors = unsafe { right.cast::<[S::f32s; VECTORS]>().read_unaligned() };
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                // SAFETY: this is an element of the left factor.
+                let scale = simd.splat_f32s(unsafe { *row.wrapping_offset(depth) });
+                for (sum, factor) in sums.iter_mut().zip(factors) {
+                    *sum = simd.mul_add_f32s(scale, factor, *sum);
+                }
+            }
+            right = right.wrapping_offset(panel.right_stride);
+        }
+
+        if first + ROWS <= last + 1 && panel.width == VECTORS * S::F32_LANES {
+            let offsets = &panel.output_rows[first..first + ROWS];
+            for nth in 0..ROWS {
+                self.write_vectors(simd, offsets[nth], sums[nth]);
+            }
+        } else {
+            let spilled = sums;
+            self.write_edge(
+                first,
+                bytemuck::cast_slice(spilled.as_flattened()),
+                VECTORS * S::F32_LANES,
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn write_vectors<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        offset: isize,
+        mut sums: [S::f32s; VECTORS],
+    ) {
+        let row = self.0.output.wrapping_offset(offset);
+        let addends = match self.0.addend {
+            Addend::Nothing => None,
+            Addend::Output => Some(row.cast_const()),
+            Addend::Bias(bias) => Some(bias[..VECTORS * S::F32_LANES].as_ptr()),
+        };
+        if let Some(addends) = addends {
+            // SAFETY: the output's row and the bias both fill these vectors.
+            let addends = unsafe { addends.cast::<[S::f32s; VECTORS]>().read_unaligned() };
+            for (sum, addend) in sums.iter_mut().zip(addends) {
+                *sum = simd.add_f32s(*sum, addend);
+            }
+        }
+        // SAFETY: the row fills these vectors, and is this thread's alone.
+        unsafe { row.cast::<[S::f32s; VECTORS]>().write_unaligned(sums) };
+    }
+
+    /// Writes the part of a tile that lies within the panel.
+    #[inline(never)]
+    fn write_edge(&self, first: usize, tile: &[f32], tile_width: usize) {
+        let Panel { output, output_rows, width, addend, .. } = *self.0;
+        for (&offset, sums) in output_rows[first..].iter().zip(tile.chunks_exact(tile_width)) {
+            // SAFETY: this is a row of the output, which is this thread's alone.
+            let row =
+                unsafe { std::slice::from_raw_parts_mut(output.wrapping_offset(offset), width) };
+            let pairs = row.iter_mut().zip(sums);
+            match addend {
+                Addend::Nothing => pairs.for_each(|(y, sum)| *y = *sum),
+                Addend::Output => pairs.for_each(|(y, sum)| *y += sum),
+                Addend::Bias(bias) => pairs.zip(bias).for_each(|((y, sum), bias)| *y = sum + bias),
+            }
+        }
+    }
+}

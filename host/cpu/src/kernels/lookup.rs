@@ -1,0 +1,69 @@
+//! Reading elements by index, and the gradient of that.
+
+use trainer_core::{Element, Result, bail};
+use trainer_graph::{Lines, Lookup};
+
+use crate::processor::{Processor, task_len};
+
+pub(super) fn gather<T: Element>(
+    processor: &Processor,
+    lookup: Lookup,
+    values: &[T],
+    indices: &[i64],
+    output: &mut [T],
+) -> Result<()> {
+    let Lookup { lines: Lines { length, inner, .. }, picks, shared } = lookup;
+    check(indices, length)?;
+    processor.chunks(output, task_len(inner, inner), &|start, chunk| {
+        for (row, nth) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
+            let matrix = &values[nth / picks * length * inner..];
+            if shared {
+                row.copy_from_slice(&matrix[indices[nth % picks] as usize * inner..][..inner]);
+            } else {
+                for (column, (y, &index)) in row.iter_mut().zip(&indices[nth * inner..]).enumerate()
+                {
+                    *y = matrix[index as usize * inner + column];
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// One task owns each matrix of the output, so repeated indices add up in their own order.
+pub(super) fn scatter_add(
+    processor: &Processor,
+    lookup: Lookup,
+    gradient: &[f32],
+    indices: &[i64],
+    output: &mut [f32],
+) -> Result<()> {
+    let Lookup { lines: Lines { length, inner, .. }, picks, shared } = lookup;
+    check(indices, length)?;
+    let size = length * inner;
+    processor.chunks(output, task_len(size, size + picks * inner), &|start, chunk| {
+        chunk.fill(0.0);
+        for (matrix, outer) in chunk.chunks_exact_mut(size).zip(start / size..) {
+            for pick in 0..picks {
+                let first = (outer * picks + pick) * inner;
+                let row = &gradient[first..][..inner];
+                if shared {
+                    let sums = &mut matrix[indices[pick] as usize * inner..];
+                    sums.iter_mut().zip(row).for_each(|(sum, part)| *sum += part);
+                } else {
+                    for (column, (part, &index)) in row.iter().zip(&indices[first..]).enumerate() {
+                        matrix[index as usize * inner + column] += part;
+                    }
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+fn check(indices: &[i64], length: usize) -> Result<()> {
+    match indices.iter().find(|index| !(0..length as i64).contains(index)) {
+        Some(index) => bail!("index {index} is out of range for an axis of {length}"),
+        None => Ok(()),
+    }
+}

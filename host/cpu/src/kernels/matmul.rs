@@ -1,0 +1,91 @@
+//! Products of dense matrices.
+
+use trainer_graph::Product;
+
+use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
+
+pub(super) fn describe<'a>(
+    product: Product,
+    left: &'a [f32],
+    right: &'a [f32],
+    bias: Option<&'a [f32]>,
+) -> Gemm<'a> {
+    let Product { batch, rows, depth, columns, transposed } = product;
+    let gemm = Gemm {
+        batch,
+        left: Operand { values: left, grid: dense(rows, depth, transposed[0]) },
+        right: Operand { values: right, grid: dense(depth, columns, transposed[1]) },
+        output: dense(rows, columns, false),
+        bias: bias.map(Bias::Columns),
+    };
+    // The right factor's rows must be contiguous, or be made so. Where the left factor and the
+    // result are smaller, as in a dense layer on a small batch, it is cheaper to turn those.
+    let turn_cost = if transposed[0] { 0 } else { rows * depth } + rows * columns;
+    if batch == 1 && transposed[1] && turn_cost < depth * columns {
+        gemm.transposed()
+    } else {
+        gemm
+    }
+}
+
+fn dense(rows: usize, columns: usize, transposed: bool) -> Grid {
+    let [row_stride, column_stride] = if transposed { [1, rows] } else { [columns, 1] };
+    Grid {
+        offset: 0,
+        batch_stride: rows * columns,
+        rows: Walk::new([(rows, row_stride as isize)]),
+        columns: Walk::new([(columns, column_stride as isize)]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use trainer_core::Key;
+
+    use super::*;
+    use crate::gemm::Multiplier;
+    use crate::testing::{assert_close, numbers, on_every_processor};
+
+    fn plain_product(product: Product, left: &[f32], right: &[f32], bias: &[f32]) -> Vec<f32> {
+        let Product { batch, rows, depth, columns, transposed } = product;
+        let element = |at: usize| {
+            let (nth, row, column) = (at / (rows * columns), at / columns % rows, at % columns);
+            let terms = (0..depth).map(|k| {
+                let a = if transposed[0] { k * rows + row } else { row * depth + k };
+                let b = if transposed[1] { column * depth + k } else { k * columns + column };
+                left[nth * rows * depth + a] * right[nth * depth * columns + b]
+            });
+            terms.sum::<f32>() + bias.get(nth * columns + column).unwrap_or(&0.0)
+        };
+        (0..batch * rows * columns).map(element).collect()
+    }
+
+    #[test]
+    fn products_of_odd_shapes_match_plain_loops() {
+        let mut random = Key(2).stream();
+        for round in 0..160 {
+            let mut bounds = [9, 40, 700];
+            bounds.rotate_left(round % 3);
+            let [rows, depth, columns] = bounds.map(|bound| 1 + random.below(bound) as usize);
+            let [rows, depth, columns] = match round % 20 {
+                0 => [rows + 100, depth + 260, 64],
+                1 => [columns, depth, rows],
+                _ => [rows, depth, columns],
+            };
+            let batch = if random.chance(0.3) { 2 } else { 1 };
+            let transposed = [random.chance(0.5), random.chance(0.5)];
+            let product = Product { batch, rows, depth, columns, transposed };
+            let [left, right, bias] =
+                [rows * depth, depth * columns, columns * random.below(2) as usize]
+                    .map(|len| numbers(&mut random, batch * len));
+
+            let gemm = describe(product, &left, &right, (!bias.is_empty()).then_some(&bias));
+            let found = on_every_processor(|processor| {
+                let mut output = vec![f32::NAN; batch * rows * columns];
+                Multiplier::new(processor).unwrap().run(processor, &gemm, &mut output).unwrap();
+                output
+            });
+            assert_close(&found, &plain_product(product, &left, &right, &bias), &product);
+        }
+    }
+}

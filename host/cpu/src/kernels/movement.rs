@@ -1,0 +1,115 @@
+//! Kernels that move elements without looking at them.
+
+use std::ops::Range;
+
+use trainer_core::{Element, MAX_AXES};
+use trainer_graph::{Axis, View};
+
+use crate::memory::Inputs;
+use crate::processor::{Processor, TASK};
+
+pub(super) fn copy<T: Element>(processor: &Processor, view: &View, input: &[T], output: &mut [T]) {
+    let stride = innermost(view).stride;
+    processor.chunks(output, TASK, &|start, chunk| {
+        for (part, from) in Runs::new(view, start, chunk.len()) {
+            let part = &mut chunk[part];
+            match stride {
+                0 => part.fill(input[from]),
+                1 => part.copy_from_slice(&input[from..][..part.len()]),
+                _ => {
+                    for (nth, element) in part.iter_mut().enumerate() {
+                        *element = input[from.wrapping_add_signed(nth as isize * stride)];
+                    }
+                }
+            }
+        }
+    });
+}
+
+pub(super) fn place<T: Element>(
+    processor: &Processor,
+    view: &View,
+    input: &[T],
+    fill: T,
+    output: &mut [T],
+) {
+    if input.len() < output.len() {
+        processor.chunks(output, TASK, &|_, chunk| chunk.fill(fill));
+    }
+    if input.is_empty() {
+        return;
+    }
+    let stride = innermost(view).stride;
+    for (part, to) in Runs::new(view, 0, input.len()) {
+        let part = &input[part];
+        if stride == 1 {
+            output[to..][..part.len()].copy_from_slice(part);
+        } else {
+            for (nth, &element) in part.iter().enumerate() {
+                output[to.wrapping_add_signed(nth as isize * stride)] = element;
+            }
+        }
+    }
+}
+
+pub(super) fn concat(rows: usize, inputs: &Inputs, output: &mut [u8]) {
+    let (width, mut start) = (output.len() / rows, 0);
+    let parts = (0..inputs.buffers.len()).map(|at| inputs.get::<u8>(at));
+    for part in parts.filter(|part| !part.is_empty()) {
+        let columns = part.len() / rows;
+        for (row, piece) in output.chunks_exact_mut(width).zip(part.chunks_exact(columns)) {
+            row[start..][..columns].copy_from_slice(piece);
+        }
+        start += columns;
+    }
+}
+
+fn innermost(view: &View) -> Axis {
+    view.axes()[view.axes().len() - 1]
+}
+
+/// A stretch of a view, in runs along its innermost axis. Each run is its range within the
+/// stretch, and the offset of its first element in the viewed buffer.
+struct Runs<'a> {
+    axes: &'a [Axis],
+    position: [usize; MAX_AXES],
+    offset: isize,
+    left: Range<usize>,
+}
+
+impl<'a> Runs<'a> {
+    fn new(view: &'a View, mut start: usize, len: usize) -> Self {
+        let (mut position, mut offset) = ([0; MAX_AXES], view.offset() as isize);
+        for (at, axis) in view.axes().iter().enumerate().rev() {
+            (position[at], start) = (start % axis.count, start / axis.count);
+            offset += position[at] as isize * axis.stride;
+        }
+        Self { axes: view.axes(), position, offset, left: 0..len }
+    }
+}
+
+impl Iterator for Runs<'_> {
+    type Item = (Range<usize>, usize);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        if self.left.is_empty() {
+            return None;
+        }
+        let last = self.axes.len() - 1;
+        let len = self.left.len().min(self.axes[last].count - self.position[last]);
+        let run = (self.left.start..self.left.start + len, self.offset as usize);
+        self.left.start += len;
+        let mut steps = len;
+        for (axis, position) in self.axes.iter().zip(&mut self.position).rev() {
+            *position += steps;
+            self.offset += steps as isize * axis.stride;
+            if *position < axis.count {
+                break;
+            }
+            (*position, steps) = (0, 1);
+            self.offset -= axis.count as isize * axis.stride;
+        }
+        Some(run)
+    }
+}

@@ -1,0 +1,105 @@
+//! The arithmetic of PyTorch's SGD, Adam and AdamW.
+
+use trainer_graph::{Method, OptimizerSpec};
+
+/// Smaller moments become zero, before they decay into denormals, which are slow.
+const SMALLEST_MOMENT: f32 = 1e-30;
+
+/// How many numbers a method remembers for each element.
+pub(super) fn moments_of(method: &Method) -> usize {
+    match *method {
+        Method::Sgd { momentum, .. } => usize::from(momentum != 0.0),
+        Method::Adam { .. } => 2,
+    }
+}
+
+/// The coefficients of one step of one parameter.
+pub(super) struct Rule {
+    /// The gradient is scaled, then limited, and then gains `decay` times the parameter.
+    scale: f32,
+    limit: f32,
+    decay: f32,
+    rate: f32,
+    descent: Descent,
+}
+
+enum Descent {
+    Plain,
+    Momentum { momentum: f32, gain: f32, nesterov: bool },
+    Adam { shrink: f32, gains: [f32; 2], beta2: f32, correction: f32, eps: f32 },
+}
+
+impl Rule {
+    /// `step` counts from 1.
+    pub fn new(spec: &OptimizerSpec, mut rate: f64, step: u64, scale: f32) -> Self {
+        let mut decay = spec.weight_decay;
+        let descent = match spec.method {
+            Method::Sgd { momentum: 0.0, .. } => Descent::Plain,
+            Method::Sgd { momentum, dampening, nesterov } => {
+                let gain = if step == 1 { 1.0 } else { (1.0 - dampening) as f32 };
+                Descent::Momentum { momentum: momentum as f32, gain, nesterov }
+            }
+            Method::Adam { betas, eps, decoupled } => {
+                let shrink = if decoupled { 1.0 - rate * std::mem::take(&mut decay) } else { 1.0 };
+                let biases = betas.map(|beta| 1.0 - libm::pow(beta, step as f64));
+                rate /= biases[0];
+                Descent::Adam {
+                    shrink: shrink as f32,
+                    gains: betas.map(|beta| (1.0 - beta) as f32),
+                    beta2: betas[1] as f32,
+                    correction: biases[1].sqrt().recip() as f32,
+                    eps: eps as f32,
+                }
+            }
+        };
+        let limit = spec.clip_value.unwrap_or(f64::INFINITY) as f32;
+        Self { scale, limit, decay: decay as f32, rate: rate as f32, descent }
+    }
+
+    #[inline(always)]
+    pub fn apply(
+        &self,
+        values: &mut [f32],
+        gradient: &[f32],
+        first: &mut [f32],
+        second: &mut [f32],
+    ) {
+        let (rate, elements) = (self.rate, values.iter_mut().zip(gradient));
+        match self.descent {
+            Descent::Plain => {
+                for (value, &gradient) in elements {
+                    *value -= rate * self.slope(gradient, *value);
+                }
+            }
+            Descent::Momentum { momentum, gain, nesterov } => {
+                for ((value, &gradient), velocity) in elements.zip(first) {
+                    let slope = self.slope(gradient, *value);
+                    let moved = momentum * *velocity + gain * slope;
+                    *value -= rate * if nesterov { slope + momentum * moved } else { moved };
+                    *velocity = flushed(moved);
+                }
+            }
+            Descent::Adam { shrink, gains, beta2, correction, eps } => {
+                for (((value, &gradient), first), second) in elements.zip(first).zip(second) {
+                    let slope = self.slope(gradient, *value);
+                    let mean = *first + gains[0] * (slope - *first);
+                    let square = beta2 * *second + gains[1] * slope * slope;
+                    *value = *value * shrink - rate * (mean / (square.sqrt() * correction + eps));
+                    (*first, *second) = (flushed(mean), flushed(square));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn slope(&self, gradient: f32, value: f32) -> f32 {
+        let scaled = gradient * self.scale;
+        let clipped = if scaled.abs() > self.limit { self.limit.copysign(scaled) } else { scaled };
+        clipped + self.decay * value
+    }
+}
+
+#[inline(always)]
+fn flushed(moment: f32) -> f32 {
+    if moment.abs() < SMALLEST_MOMENT { 0.0 } else { moment }
+}

@@ -1,0 +1,102 @@
+//! The threads and the instruction set that kernels run on.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+
+use pulp::Arch;
+use trainer_core::Result;
+
+use crate::pool::Pool;
+
+/// The elements that make a task of a memory-bound kernel worth handing to another thread.
+pub(crate) const TASK: usize = 1 << 14;
+
+/// How many elements to give a task, if they come in units of `unit` that read `cost` each.
+pub(crate) fn task_len(unit: usize, cost: usize) -> usize {
+    unit * (TASK / cost.max(1)).max(1)
+}
+
+pub(crate) struct Processor {
+    pub pool: Pool,
+    pub arch: Arch,
+}
+
+impl Processor {
+    pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
+        Ok(Self { pool: Pool::new(threads, progress)?, arch: Arch::new() })
+    }
+
+    pub fn instruction_set(&self) -> &'static str {
+        match self.arch {
+            #[cfg(target_arch = "x86_64")]
+            Arch::V4(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Arch::V3(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Arch::Neon(_) => "NEON",
+            _ => "scalar",
+        }
+    }
+
+    /// Splits `output` into tasks of `len` elements, and calls `work` with each and its offset.
+    pub fn chunks<T: Send>(
+        &self,
+        output: &mut [T],
+        len: usize,
+        work: &(dyn Fn(usize, &mut [T]) + Sync),
+    ) {
+        let (total, output) = (output.len(), Disjoint::new(output));
+        self.pool.run(total.div_ceil(len), &|task, _| {
+            let start = task * len;
+            // SAFETY: each task runs once, and no two have an element in common.
+            work(start, unsafe { output.part(start..total.min(start + len)) });
+        });
+    }
+
+    /// Like [`chunks`](Self::chunks), with `work` compiled for each instruction set. That reaches
+    /// only what is inlined: `work` and all that it calls must be `#[inline(always)]`.
+    pub fn vector_chunks<T: Send>(
+        &self,
+        output: &mut [T],
+        len: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        self.chunks(output, len, &|start, chunk| {
+            self.arch.dispatch(
+                #[inline(always)]
+                || work(start, chunk),
+            );
+        });
+    }
+}
+
+/// A mutable slice that several threads write to, each in places of its own.
+pub(crate) struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: sharing it only hands other threads exclusive access to some of the elements.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.start
+    }
+
+    /// # Safety
+    ///
+    /// Nothing else may touch these elements while the part lives.
+    #[inline(always)]
+    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range lies within the borrowed slice, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}

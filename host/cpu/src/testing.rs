@@ -1,0 +1,40 @@
+//! What the kernels' tests share.
+
+use std::fmt::Debug;
+use std::sync::atomic::AtomicU64;
+
+use pulp::Arch;
+use trainer_core::Random;
+
+use crate::processor::Processor;
+
+pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
+    (0..len).map(|_| random.uniform() - 0.5).collect()
+}
+
+/// The result of `work`, which must have the same bits on each instruction set that this machine
+/// has, and with any number of threads.
+pub fn on_every_processor(work: impl Fn(&Processor) -> Vec<f32>) -> Vec<f32> {
+    static PROGRESS: AtomicU64 = AtomicU64::new(0);
+    let run =
+        |threads, arch| work(&Processor { arch, ..Processor::new(threads, &PROGRESS).unwrap() });
+    let others = [
+        Some((3, Arch::new())),
+        Some((1, Arch::Scalar)),
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().map(|simd| (2, Arch::V3(simd))),
+    ];
+    let result = run(1, Arch::new());
+    for (threads, arch) in others.into_iter().flatten() {
+        let same = run(threads, arch).iter().zip(&result).all(|(a, b)| a.to_bits() == b.to_bits());
+        assert!(same, "other bits with {threads} threads on {arch:?}");
+    }
+    result
+}
+
+pub fn assert_close(found: &[f32], expected: &[f32], case: &impl Debug) {
+    assert_eq!(found.len(), expected.len());
+    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() < 1e-4, "{found} for {expected} at {at} of {case:?}");
+    }
+}

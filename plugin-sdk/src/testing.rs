@@ -1,6 +1,6 @@
 //! Stands in for the host in a plugin's native unit tests. Configs are given as JSON.
 
-pub use serde_json::json;
+pub use serde_json::{Value as Json, json};
 pub use trainer_core::graph::CheckedGraph;
 
 use crate::graph::Graph;
@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Reads a config as the host would hand it over.
-pub fn config<T: serde::de::DeserializeOwned>(table: &serde_json::Value) -> Result<T> {
+pub fn config<T: serde::de::DeserializeOwned>(table: &Json) -> Result<T> {
     crate::config::parse(&table.to_string())
 }
 
@@ -25,7 +25,7 @@ pub fn evaluation(training: Description) -> Role {
 }
 
 /// Builds a dataset's index, which replaces this thread's last one, and opens the dataset.
-pub fn open_dataset<D: Dataset>(table: &serde_json::Value, role: &Role) -> Result<D> {
+pub fn open_dataset<D: Dataset>(table: &Json, role: &Role) -> Result<D> {
     INDEX.take();
     D::build_index(config(table)?, role)?;
     D::open(config(table)?, role)

@@ -1,4 +1,4 @@
-use trainer_sdk::testing::{evaluation, json, open_dataset, take_log, training};
+use trainer_sdk::testing::{Json, evaluation, json, open_dataset, take_log, training};
 
 use super::*;
 
@@ -15,8 +15,7 @@ fn load_as(bytes: impl AsRef<[u8]>, keys: &str, role: &Role) -> Result<(Table, V
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("t.csv");
     std::fs::write(&path, bytes)?;
-    let mut config = json!({});
-    config.clone_from(&keys.parse()?);
+    let mut config: Json = keys.parse()?;
     config["path"] = json!(path);
     if config.get("label").is_none() {
         config["label"] = json!("y");

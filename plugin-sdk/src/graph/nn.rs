@@ -106,3 +106,46 @@ fn weight_and_bias<'g>(
     let weight = x.graph.parameter(&format!("{name}.weight"), shape, init.clone())?;
     Ok((weight, x.graph.parameter(&format!("{name}.bias"), &shape[..1], init)?))
 }
+
+#[cfg(test)]
+mod tests {
+    use trainer_core::graph::{CheckedGraph, Rule};
+
+    use super::*;
+    use crate::graph::{Graph, Window};
+    use crate::{Mode, TensorType};
+
+    fn network(mode: Mode, input: [usize; 4]) -> Result<CheckedGraph> {
+        let graph = Graph::new(mode, vec![("input".into(), TensorType::float(input))]);
+        let x = conv2d(graph.input("input")?, "conv", 6, [3, 3], Convolution::padded(1))?;
+        let x = batch_norm(x.max_pool2d(Window::square(2))?, "norm")?;
+        graph.output("output", head(dropout(x.flatten()?, 0.5)?, "head", &[2, 5])?)?;
+        Ok(graph.finish())
+    }
+
+    #[test]
+    fn variables_are_pytorchs_in_every_mode() -> Result<()> {
+        let train = network(Mode::Train, [8, 3, 4, 4])?;
+        let variables: Vec<_> =
+            train.variables().map(|v| format!("{} {:?}", v.name, v.shape)).collect();
+        assert_eq!(
+            variables.join(", "),
+            "conv.weight [6, 3, 3, 3], conv.bias [6], norm.weight [6], norm.bias [6], \
+             norm.running_mean [6], norm.running_var [6], norm.num_batches_tracked [], \
+             head.weight [10, 24], head.bias [10]"
+        );
+        assert_eq!(train.output_types()[0].1.shape, [8, 2, 5]);
+        let evaluate = network(Mode::Evaluate, [1, 3, 4, 4])?;
+        assert!(evaluate.variables().eq(train.variables()) && evaluate.graph().updates.is_empty());
+        Ok(())
+    }
+
+    #[test]
+    fn one_value_a_channel_has_no_say_in_running_statistics() -> Result<()> {
+        for (input, say) in [([8, 3, 2, 2], 8.0), ([1, 3, 4, 4], 1.0), ([1, 3, 2, 2], 0.0)] {
+            let updates = network(Mode::Train, input)?.into_graph().updates;
+            assert!(matches!(&updates[1].1, Rule::Average(average) if average.weight == say));
+        }
+        Ok(())
+    }
+}

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
 use trainer_core::Result;
@@ -89,11 +89,18 @@ impl Pool {
     pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
         let mut pool =
             Self { shared: Arc::default(), helpers: Vec::new(), turn: Mutex::new(()), progress };
+        let (starting, all_started) = mpsc::channel::<()>();
         for thread in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let (shared, starting) = (Arc::clone(&pool.shared), starting.clone());
             let builder = thread::Builder::new().name(format!("kernel-{thread}"));
-            pool.helpers.push(builder.spawn(move || shared.help(thread))?);
+            pool.helpers.push(builder.spawn(move || {
+                drop(starting);
+                shared.help(thread);
+            })?);
         }
+        // A thread allocates as it starts, which must not fall into a step.
+        drop(starting);
+        let _ = all_started.recv();
         Ok(pool)
     }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 use trainer_core::Result;
 
 use crate::pool::Pool;
@@ -15,6 +15,35 @@ pub(crate) const TASK: usize = 1 << 14;
 /// How many elements to give a task, if they come in units of `unit` that read `cost` each.
 pub(crate) fn task_len(unit: usize, cost: usize) -> usize {
     unit * (TASK / cost.max(1)).max(1)
+}
+
+/// Runs a copy of `work` that is compiled for this instruction set. That reaches only what is
+/// inlined: `work` and all that it calls must be `#[inline(always)]`.
+pub(crate) fn vectorised(arch: Arch, work: impl FnMut()) {
+    // pulp would call the closure through a `FnOnce` shim, which is not always inlined.
+    struct Inlined<F>(F);
+    impl<F: FnMut()> WithSimd for Inlined<F> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(mut self, _: S) {
+            (self.0)();
+        }
+    }
+    arch.dispatch(Inlined(work));
+}
+
+/// A hint to bring the line at this address into the cache. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 pub(crate) struct Processor {
@@ -54,8 +83,7 @@ impl Processor {
         });
     }
 
-    /// Like [`chunks`](Self::chunks), with `work` compiled for each instruction set. That reaches
-    /// only what is inlined: `work` and all that it calls must be `#[inline(always)]`.
+    /// Like [`chunks`](Self::chunks), with `work` [`vectorised`].
     pub fn vector_chunks<T: Send>(
         &self,
         output: &mut [T],
@@ -63,7 +91,8 @@ impl Processor {
         work: impl Fn(usize, &mut [T]) + Sync,
     ) {
         self.chunks(output, len, &|start, chunk| {
-            self.arch.dispatch(
+            vectorised(
+                self.arch,
                 #[inline(always)]
                 || work(start, chunk),
             );

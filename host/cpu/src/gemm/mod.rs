@@ -2,8 +2,8 @@
 //!
 //! The left factor is read where it lies, through tables of offsets. The right one is read in
 //! narrow panels of contiguous rows, and is packed into those unless it lies that way already.
-//! Each element of the result adds up blocks of [`DEPTH`] products, in order; how the work is
-//! cut into tasks and tiles leaves no trace in it.
+//! Each element of the result adds up blocks of products, in order, whose length follows from
+//! the shapes; how the work is cut into tasks and tiles leaves no trace in it.
 
 mod grid;
 mod pack;
@@ -21,7 +21,7 @@ use self::tile::ROW_GROUP;
 use crate::aligned::Aligned;
 use crate::processor::{Disjoint, Processor};
 
-/// The products that are summed in registers at a time. It decides the bits of every result.
+/// The most products that are summed in registers at a time.
 const DEPTH: usize = 128;
 /// The most rows and columns of the result in a task.
 const ROWS: usize = 8 * ROW_GROUP;
@@ -30,6 +30,8 @@ const COLUMNS: usize = 512;
 const TASK_WORK: usize = 1 << 18;
 /// A larger right factor is never packed whole.
 const MOST_PACKED: usize = 1 << 22;
+/// With no more rows than this, the right factor is read too seldom to pack it ahead.
+const FEW_ROWS: usize = 2 * ROW_GROUP;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
@@ -132,9 +134,9 @@ impl Multiplier {
         let panels = Panels::new(processor.arch, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
 
-        let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid) {
+        let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid, rows) {
             (Right::InPlace { stride }, gemm.block(threads))
-        } else if rows > 2 * ROW_GROUP && packed_len <= MOST_PACKED {
+        } else if rows > FEW_ROWS && packed_len <= MOST_PACKED {
             let packed = self.packed.at_least(packed_len)?;
             panels.pack_whole(processor, &gemm.right, packed);
             (Right::Packed(packed), gemm.block(threads))

@@ -8,9 +8,9 @@ use std::ops::Range;
 use pulp::Arch;
 
 use super::tile::{WIDEST, panel_width, read_width};
-use super::{COLUMNS, DEPTH, Grid, Operand};
+use super::{COLUMNS, DEPTH, FEW_ROWS, Grid, Operand};
 use crate::aligned::LINE;
-use crate::processor::Processor;
+use crate::processor::{Processor, vectorised};
 
 /// How the columns of a right factor are cut into panels.
 #[derive(Clone, Copy)]
@@ -19,6 +19,8 @@ pub(super) struct Panels {
     columns: usize,
     /// The width of each but the last.
     width: usize,
+    /// The rows in a block. It decides the bits of a result, so the instruction set has no say.
+    pub depth: usize,
 }
 
 /// One panel's columns.
@@ -31,7 +33,9 @@ pub(super) struct Span {
 
 impl Panels {
     pub fn new(arch: Arch, columns: usize) -> Self {
-        Self { arch, columns, width: panel_width(arch) }
+        // Either way, the widest panel fills half of a first-level cache.
+        let depth = if columns > WIDEST / 2 { DEPTH / 2 } else { DEPTH };
+        Self { arch, columns, width: panel_width(arch), depth }
     }
 
     pub fn padded_columns(&self) -> usize {
@@ -48,17 +52,20 @@ impl Panels {
     /// The panels of these columns, which start where a panel does.
     #[inline(always)]
     pub fn spans(&self, columns: &Range<usize>) -> impl Iterator<Item = Span> {
-        columns.clone().step_by(self.width).map(|start| self.span(start))
+        let next = |start: &usize| Some(start + self.width).filter(|&next| next < columns.end);
+        std::iter::successors(Some(columns.start), next).map(|start| self.span(start))
     }
 
-    /// The stride of the rows, if tiles can read them as well where they lie: they need no
-    /// padding, and are too close to fight over the cache's sets.
-    pub fn stride_in_place(&self, grid: &Grid) -> Option<isize> {
+    /// The stride of the rows, if packing them would not pay: they need no padding, and either lie
+    /// as close as in a panel, or are few and are met by few rows of the left factor.
+    pub fn stride_in_place(&self, grid: &Grid, left_rows: usize) -> Option<isize> {
         let whole = grid.columns.is_contiguous() && self.padded_columns() == self.columns;
-        grid.rows.stride().filter(|stride| whole && stride.unsigned_abs() <= WIDEST)
+        let stride = grid.rows.stride().filter(|_| whole)?;
+        let small = grid.rows.len() * stride.unsigned_abs() <= DEPTH * COLUMNS;
+        (stride.unsigned_abs() <= WIDEST || (small && left_rows <= FEW_ROWS)).then_some(stride)
     }
 
-    /// Packs each matrix of the batch, in blocks of [`DEPTH`] rows.
+    /// Packs each matrix of the batch, block by block.
     pub fn pack_whole(&self, processor: &Processor, right: &Operand, packed: &mut [f32]) {
         let (depth, padded) = (right.grid.rows.len(), self.padded_columns());
         let pack_block = |nth: usize, first: usize, block: &mut [f32]| {
@@ -69,12 +76,14 @@ impl Panels {
             }
         };
         if packed.len() == depth * padded {
-            processor.chunks(packed, DEPTH * padded, &|start, block| {
+            processor.chunks(packed, self.depth * padded, &|start, block| {
                 pack_block(0, start / padded, block)
             });
         } else {
             processor.chunks(packed, depth * padded, &|start, matrix| {
-                for (block, first) in matrix.chunks_mut(DEPTH * padded).zip((0..).step_by(DEPTH)) {
+                for (block, first) in
+                    matrix.chunks_mut(self.depth * padded).zip((0..).step_by(self.depth))
+                {
                     pack_block(start / (depth * padded), first, block);
                 }
             });
@@ -94,22 +103,27 @@ impl Panels {
         let (origin, rows) =
             (grid.origin(nth), grid.rows.offsets(rows.start, rows.len(), &mut table));
         let panel_start = |span: &Span| (span.start - columns.start) * rows.len();
-        if let Some(last) = self.spans(columns).last().filter(|span| span.width < span.padded_width)
-        {
-            packed[panel_start(&last)..][..rows.len() * last.padded_width].fill(0.0);
+        let last = self.span((columns.end - 1) / self.width * self.width);
+        let (whole_panels, last_panel) = packed.split_at_mut(panel_start(&last));
+        if last.width < last.padded_width {
+            last_panel[..rows.len() * last.padded_width].fill(0.0);
         }
 
         if grid.columns.is_contiguous() {
+            let (width, panel_len) = (self.width, self.width * rows.len());
             // Row by row, so that the source is read in long runs.
-            return self.arch.dispatch(
+            return vectorised(
+                self.arch,
                 #[inline(always)]
                 || {
                     for (at, &row) in rows.iter().enumerate() {
-                        let row = &values[origin.wrapping_add_signed(row)..];
-                        for span in self.spans(columns) {
-                            let to = &mut packed[panel_start(&span) + at * span.padded_width..];
-                            copy_short(&row[span.start..][..span.width], &mut to[..span.width]);
+                        let mut from = &values[origin.wrapping_add_signed(row)..][columns.clone()];
+                        let mut to = at * width;
+                        while from.len() > last.width {
+                            copy_short(&from[..width], &mut whole_panels[to..][..width]);
+                            (from, to) = (&from[width..], to + panel_len);
                         }
+                        copy_short(from, &mut last_panel[at * last.padded_width..][..last.width]);
                     }
                 },
             );
@@ -117,9 +131,17 @@ impl Panels {
         let mut table = [0; WIDEST];
         for span in self.spans(columns) {
             let offsets = grid.columns.offsets(span.start, span.width, &mut table);
-            let panel = packed[panel_start(&span)..].chunks_exact_mut(span.padded_width);
-            for (to, &row) in panel.zip(rows) {
-                for (to, &column) in to.iter_mut().zip(offsets) {
+            let panel = &mut packed[panel_start(&span)..][..rows.len() * span.padded_width];
+            let mut done = 0;
+            if grid.rows.is_contiguous() {
+                for four in offsets.as_chunks::<4>().0 {
+                    let column = |offset| &values[origin.wrapping_add_signed(rows[0] + offset)..];
+                    interleave(four.map(column), &mut panel[done..], span.padded_width);
+                    done += 4;
+                }
+            }
+            for (to, &row) in panel.chunks_exact_mut(span.padded_width).zip(rows) {
+                for (to, &column) in to[done..].iter_mut().zip(&offsets[done..]) {
                     *to = values[origin.wrapping_add_signed(row + column)];
                 }
             }
@@ -134,5 +156,12 @@ fn copy_short(from: &[f32], to: &mut [f32]) {
         (WIDEST, WIDEST) => to[..WIDEST].copy_from_slice(&from[..WIDEST]),
         (LINE, LINE) => to[..LINE].copy_from_slice(&from[..LINE]),
         _ => to.copy_from_slice(from),
+    }
+}
+
+/// Writes four columns side by side, at the start of rows that are `stride` apart.
+fn interleave([a, b, c, d]: [&[f32]; 4], rows: &mut [f32], stride: usize) {
+    for (row, (((&a, &b), &c), &d)) in rows.chunks_mut(stride).zip(a.iter().zip(b).zip(c).zip(d)) {
+        row[..4].copy_from_slice(&[a, b, c, d]);
     }
 }

@@ -128,8 +128,8 @@ impl Job<'_> {
         let ([_, depth, all_columns], padded) = (self.gemm.size(), self.panels.padded_columns());
         let left_rows = left.grid.rows.offsets(rows.start, rows.len(), &mut scratch.left_rows);
 
-        for first in (0..depth).step_by(DEPTH) {
-            let len = DEPTH.min(depth - first);
+        for first in (0..depth).step_by(self.panels.depth) {
+            let len = self.panels.depth.min(depth - first);
             let left_depth = left.grid.columns.offsets(first, len, &mut scratch.left_depth);
             if let Right::Unpacked = self.right {
                 self.panels.pack(right, *nth, &(first..first + len), columns, &mut scratch.packed);

@@ -120,10 +120,7 @@ impl Checked<'_> {
         }
 
         if first + ROWS <= last + 1 && panel.width == VECTORS * S::F32_LANES {
-            let offsets = &panel.output_rows[first..first + ROWS];
-            for nth in 0..ROWS {
-                self.write_vectors(simd, offsets[nth], sums[nth]);
-            }
+            self.write_whole(simd, first, sums);
         } else {
             let spilled = sums;
             self.write_edge(
@@ -134,28 +131,38 @@ impl Checked<'_> {
         }
     }
 
+    /// Writes a tile that lies within the panel.
     #[inline(always)]
-    fn write_vectors<S: Simd, const VECTORS: usize>(
+    fn write_whole<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
         simd: S,
-        offset: isize,
-        mut sums: [S::f32s; VECTORS],
+        first: usize,
+        mut sums: [[S::f32s; VECTORS]; ROWS],
     ) {
-        let row = self.0.output.wrapping_offset(offset);
-        let addends = match self.0.addend {
-            Addend::Nothing => None,
-            Addend::Output => Some(row.cast_const()),
-            Addend::Bias(bias) => Some(bias[..VECTORS * S::F32_LANES].as_ptr()),
-        };
-        if let Some(addends) = addends {
-            // SAFETY: the output's row and the bias both fill these vectors.
-            let addends = unsafe { addends.cast::<[S::f32s; VECTORS]>().read_unaligned() };
-            for (sum, addend) in sums.iter_mut().zip(addends) {
-                *sum = simd.add_f32s(*sum, addend);
+        let Panel { output, output_rows, addend, .. } = *self.0;
+        let offsets = &output_rows[first..first + ROWS];
+        let row = |nth: usize| output.wrapping_offset(offsets[nth]).cast::<[S::f32s; VECTORS]>();
+        match addend {
+            Addend::Nothing => {}
+            Addend::Output => {
+                for (nth, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: the output's row fills these vectors.
+                    add_vectors(simd, sums, unsafe { row(nth).read_unaligned() });
+                }
+            }
+            Addend::Bias(bias) => {
+                let bias = bias[..VECTORS * S::F32_LANES].as_ptr().cast::<[S::f32s; VECTORS]>();
+                // SAFETY: the slice was just cut to the size of these vectors.
+                let bias = unsafe { bias.read_unaligned() };
+                for sums in &mut sums {
+                    add_vectors(simd, sums, bias);
+                }
             }
         }
-        // SAFETY: the row fills these vectors, and is this thread's alone.
-        unsafe { row.cast::<[S::f32s; VECTORS]>().write_unaligned(sums) };
+        for (nth, sums) in sums.iter().enumerate() {
+            // SAFETY: the output's row fills these vectors, and is this thread's alone.
+            unsafe { row(nth).write_unaligned(*sums) };
+        }
     }
 
     /// Writes the part of a tile that lies within the panel.
@@ -173,5 +180,12 @@ impl Checked<'_> {
                 Addend::Bias(bias) => pairs.zip(bias).for_each(|((y, sum), bias)| *y = sum + bias),
             }
         }
+    }
+}
+
+#[inline(always)]
+fn add_vectors<S: Simd, const N: usize>(simd: S, sums: &mut [S::f32s; N], addends: [S::f32s; N]) {
+    for nth in 0..N {
+        sums[nth] = simd.add_f32s(sums[nth], addends[nth]);
     }
 }

@@ -7,7 +7,7 @@ use trainer_graph::Windows;
 
 use super::elementwise::maximum;
 use crate::aligned::LINE;
-use crate::processor::{Processor, task_len};
+use crate::processor::{Processor, prefetch, task_len};
 
 /// The part of a window that lies on its image.
 struct Window {
@@ -41,6 +41,14 @@ impl Window {
         }
     }
 
+    /// `N` channels of a pixel. The processor does not foresee a walk over several rows at once,
+    /// so it is told of the window below.
+    #[inline(always)]
+    fn read<const N: usize>(&self, image: &[f32], at: usize) -> [f32; N] {
+        prefetch(image.as_ptr().wrapping_add(at + self.rows.len() * self.row_stride));
+        lanes(image, at)
+    }
+
     /// Pools `N` channels, with which `image` starts.
     #[inline(always)]
     fn pool<const N: usize>(&self, function: Pool, image: &[f32]) -> [f32; N] {
@@ -48,12 +56,12 @@ impl Window {
         match function {
             Pool::Max => self.for_each_pixel(
                 #[inline(always)]
-                |at| pooled = joined(pooled, lanes(image, at), maximum),
+                |at| pooled = joined(pooled, self.read(image, at), maximum),
             ),
             Pool::Average => {
                 self.for_each_pixel(
                     #[inline(always)]
-                    |at| pooled = joined(pooled, lanes(image, at), |a, b| a + b),
+                    |at| pooled = joined(pooled, self.read(image, at), |a, b| a + b),
                 );
                 pooled = joined(pooled, [self.area; N], |sum, area| sum / area);
             }
@@ -80,7 +88,7 @@ impl Window {
         self.for_each_pixel(
             #[inline(always)]
             |at| {
-                let (pixel, mut shares) = (lanes::<N>(image, at), [0.0; N]);
+                let (pixel, mut shares) = (self.read::<N>(image, at), [0.0; N]);
                 for lane in 0..N {
                     let wins = (pixel[lane] == maxima[lane]) | pixel[lane].is_nan();
                     shares[lane] = if wins { gradient[lane] } else { 0.0 };

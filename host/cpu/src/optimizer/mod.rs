@@ -10,15 +10,17 @@ use trainer_graph::{Layout, OptimizerSpec, StepResult};
 
 use self::rule::{Rule, moments_of};
 use crate::aligned::{Aligned, LINE};
-use crate::processor::{Disjoint, Processor, TASK};
+use crate::processor::{Disjoint, Processor, TASK, vectorised};
 
-/// The gradient is put together in blocks of this many floats, which never leave the cache.
-const BLOCK: usize = 256;
+/// Several gradient sums are added up in blocks of this many floats, which never leave the cache.
+const BLOCK: usize = 1024;
 
 /// A task's part of one parameter.
 struct Piece {
     parameter: usize,
-    range: Range<usize>,
+    /// Its place in a gradient, and its start in the state.
+    gradient: Range<usize>,
+    state: usize,
 }
 
 pub(crate) struct Optimizer {
@@ -41,11 +43,14 @@ impl Optimizer {
         }
         let mut pieces = Vec::new();
         for (parameter, each) in layout.parameters().iter().enumerate() {
-            let len = layout.slots()[each.slot].range().len();
-            let ranges = (0..len).step_by(TASK).map(|start| start..len.min(start + TASK));
-            pieces.extend(ranges.map(|range| Piece { parameter, range }));
+            let own = layout.slots()[each.slot].range();
+            pieces.extend((0..own.len()).step_by(TASK).map(|start| Piece {
+                parameter,
+                gradient: each.gradient + start..each.gradient + own.len().min(start + TASK),
+                state: own.start + start,
+            }));
         }
-        let len = pieces.iter().map(|piece| piece.range.len()).sum();
+        let len = pieces.iter().map(|piece| piece.gradient.len()).sum();
         let moment = |nth| Aligned::zeros(if nth < moments_of(&spec.method) { len } else { 0 });
         Ok(Self {
             moments: [moment(0)?, moment(1)?],
@@ -75,7 +80,7 @@ impl Optimizer {
         self.shares.clear();
         self.shares.extend(counted.map(|sum| (sum.offset, totals[sum.per].recip())));
 
-        let gradient_norm = self.measure(processor, layout, sums);
+        let gradient_norm = self.measure(processor, sums);
         let applied = gradient_norm.is_finite()
             && totals.iter().all(|total| total.is_finite())
             && buffers::statistics_are_finite(layout, sums);
@@ -89,24 +94,19 @@ impl Optimizer {
     }
 
     /// The gradient's norm. In double precision it is finite exactly if every element is.
-    fn measure(&mut self, processor: &Processor, layout: &Layout, sums: &[f32]) -> f64 {
+    fn measure(&mut self, processor: &Processor, sums: &[f32]) -> f64 {
         let gradient = Gradient { sums, shares: &self.shares };
         processor.vector_chunks(
             &mut self.squares,
             1,
             #[inline(always)]
             |at, square| {
-                let Piece { parameter, range } = &self.pieces[at];
-                let offset = layout.parameters()[*parameter].gradient;
-                let mut lanes = [0.0f64; LINE];
-                for start in range.clone().step_by(BLOCK) {
-                    let block = gradient.block(offset + start, BLOCK.min(range.end - start));
-                    for line in block.as_chunks::<LINE>().0 {
-                        for lane in 0..LINE {
-                            lanes[lane] += f64::from(line[lane]) * f64::from(line[lane]);
-                        }
-                    }
-                }
+                let mut lanes = [0.0; LINE];
+                gradient.for_each_part(
+                    self.pieces[at].gradient.clone(),
+                    #[inline(always)]
+                    |_, part, share| add_squares(&mut lanes, part, share),
+                );
                 square[0] = lanes.iter().sum();
             },
         );
@@ -129,30 +129,32 @@ impl Optimizer {
         let (state, used) = (Disjoint::new(state), moments_of(&self.spec.method));
         let moments = self.moments.each_mut().map(|moment| Disjoint::new(moment));
         processor.pool.run(self.pieces.len(), &|task, _| {
-            let Piece { parameter: index, range } = &self.pieces[task];
-            let parameter = &layout.parameters()[*index];
+            let piece = &self.pieces[task];
+            let parameter = &layout.parameters()[piece.parameter];
             if sums[parameter.flag] <= 0.0 {
                 return;
             }
-            let slot = &layout.slots()[parameter.slot];
-            let rule = Rule::new(&self.spec, rates[slot.group], self.steps[*index], scale);
-            processor.arch.dispatch(
+            let rate = rates[layout.slots()[parameter.slot].group];
+            let rule = Rule::new(&self.spec, rate, self.steps[piece.parameter], scale);
+            let moment = |nth: usize| if nth < used { piece.gradient.clone() } else { 0..0 };
+            // SAFETY: each piece is run once, and no two overlap in the state or the moments.
+            let (values, first, second) = unsafe {
+                let values = state.part(piece.state..piece.state + piece.gradient.len());
+                (values, moments[0].part(moment(0)), moments[1].part(moment(1)))
+            };
+            vectorised(
+                processor.arch,
                 #[inline(always)]
                 || {
-                    for start in range.clone().step_by(BLOCK) {
-                        let (at, len) = (parameter.gradient + start, BLOCK.min(range.end - start));
-                        let moment = |nth: usize| if nth < used { at..at + len } else { 0..0 };
-                        let own = slot.offset + start..slot.offset + start + len;
-                        // SAFETY: these ranges belong to this piece, and no two pieces overlap.
-                        let (values, first, second) = unsafe {
-                            (
-                                state.part(own),
-                                moments[0].part(moment(0)),
-                                moments[1].part(moment(1)),
-                            )
-                        };
-                        rule.apply(values, &gradient.block(at, len), first, second);
-                    }
+                    gradient.for_each_part(
+                        piece.gradient.clone(),
+                        #[inline(always)]
+                        |at, part, share| {
+                            let [first, second] = [&mut *first, &mut *second]
+                                .map(|all| all.get_mut(at..).unwrap_or_default());
+                            rule.apply(&mut values[at..], part, share, first, second);
+                        },
+                    )
                 },
             );
         });
@@ -166,15 +168,41 @@ struct Gradient<'a> {
 }
 
 impl Gradient<'_> {
-    /// `len` elements from `start`, and then zeros.
+    /// Calls `visit` for consecutive parts of `range`: each with its start, its elements, and the
+    /// factor that they still lack.
     #[inline(always)]
-    fn block(&self, start: usize, len: usize) -> [f32; BLOCK] {
-        let mut block = [0.0; BLOCK];
-        for &(offset, share) in self.shares {
-            for (element, sum) in block.iter_mut().zip(&self.sums[offset + start..][..len]) {
-                *element += sum * share;
-            }
+    fn for_each_part(&self, range: Range<usize>, mut visit: impl FnMut(usize, &[f32], f32)) {
+        let (mut block, mut start) = ([0.0; BLOCK], range.start);
+        while start < range.end {
+            let (part, share) = if let [(offset, share)] = *self.shares {
+                (&self.sums[offset..][range.clone()], share)
+            } else {
+                let block = &mut block[..BLOCK.min(range.end - start)];
+                block.fill(0.0);
+                for &(offset, share) in self.shares {
+                    for (element, sum) in block.iter_mut().zip(&self.sums[offset + start..]) {
+                        *element += sum * share;
+                    }
+                }
+                (&*block, 1.0)
+            };
+            visit(start - range.start, part, share);
+            start += part.len();
         }
-        block
     }
+}
+
+/// Adds each element's square to the lane of its place.
+#[inline(always)]
+fn add_squares(lanes: &mut [f64; LINE], part: &[f32], share: f32) {
+    let square = |sum: f32| f64::from(sum * share) * f64::from(sum * share);
+    let (lines, tail) = part.as_chunks::<LINE>();
+    let mut sums = *lanes;
+    for line in lines {
+        for lane in 0..LINE {
+            sums[lane] += square(line[lane]);
+        }
+    }
+    *lanes = sums;
+    lanes.iter_mut().zip(tail).for_each(|(lane, &sum)| *lane += square(sum));
 }

@@ -14,6 +14,7 @@ pub(super) fn moments_of(method: &Method) -> usize {
 }
 
 /// The coefficients of one step of one parameter.
+#[derive(Clone, Copy)]
 pub(super) struct Rule {
     /// The gradient is scaled, then limited, and then gains `decay` times the parameter.
     scale: f32,
@@ -23,6 +24,7 @@ pub(super) struct Rule {
     descent: Descent,
 }
 
+#[derive(Clone, Copy)]
 enum Descent {
     Plain,
     Momentum { momentum: f32, gain: f32, nesterov: bool },
@@ -56,32 +58,34 @@ impl Rule {
         Self { scale, limit, decay: decay as f32, rate: rate as f32, descent }
     }
 
+    /// Steps `values` along the gradient `sums * share`.
     #[inline(always)]
     pub fn apply(
-        &self,
+        self,
         values: &mut [f32],
-        gradient: &[f32],
+        sums: &[f32],
+        share: f32,
         first: &mut [f32],
         second: &mut [f32],
     ) {
-        let (rate, elements) = (self.rate, values.iter_mut().zip(gradient));
+        let (rate, elements) = (self.rate, values.iter_mut().zip(sums));
         match self.descent {
             Descent::Plain => {
-                for (value, &gradient) in elements {
-                    *value -= rate * self.slope(gradient, *value);
+                for (value, &sum) in elements {
+                    *value -= rate * self.slope(sum * share, *value);
                 }
             }
             Descent::Momentum { momentum, gain, nesterov } => {
-                for ((value, &gradient), velocity) in elements.zip(first) {
-                    let slope = self.slope(gradient, *value);
+                for ((value, &sum), velocity) in elements.zip(first) {
+                    let slope = self.slope(sum * share, *value);
                     let moved = momentum * *velocity + gain * slope;
                     *value -= rate * if nesterov { slope + momentum * moved } else { moved };
                     *velocity = flushed(moved);
                 }
             }
             Descent::Adam { shrink, gains, beta2, correction, eps } => {
-                for (((value, &gradient), first), second) in elements.zip(first).zip(second) {
-                    let slope = self.slope(gradient, *value);
+                for (((value, &sum), first), second) in elements.zip(first).zip(second) {
+                    let slope = self.slope(sum * share, *value);
                     let mean = *first + gains[0] * (slope - *first);
                     let square = beta2 * *second + gains[1] * slope * slope;
                     *value = *value * shrink - rate * (mean / (square.sqrt() * correction + eps));

@@ -8,9 +8,10 @@ use std::thread::{self, JoinHandle};
 
 use trainer_core::Result;
 
-/// Kernels follow each other within microseconds, and waking a parked thread takes longer.
-const SPINS: u32 = 64;
-const YIELDS: u32 = 256;
+// A thread that waits spins for about as long as a task takes, since on a busy machine a yield
+// costs it a whole time slice. A helper then yields for a while before it parks.
+const SPINS: u32 = 1024;
+const YIELDS: u32 = 64;
 
 // The gate's fields: how many helpers are inside the job, whether more may enter, and its number.
 const INSIDE: u64 = OPEN - 1;

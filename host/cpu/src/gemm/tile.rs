@@ -55,7 +55,8 @@ impl Panel<'_> {
     /// # Safety
     ///
     /// `width` must be at most the [`panel_width`]. All the elements of `left` must be readable,
-    /// and of each row of `right` the [`read_width`]; those of `output` must be this thread's alone.
+    /// and of each row of `right` the [`read_width`]; those of `output` must be this thread's
+    /// alone.
     pub unsafe fn multiply(&self, arch: Arch) {
         arch.dispatch(Checked(self));
     }

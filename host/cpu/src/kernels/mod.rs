@@ -93,7 +93,8 @@ fn run_kernel(
         }
 
         Kernel::Gather(lookup) => with_dtype!(output.dtype, T => {
-            lookup::gather::<T>(processor, lookup, inputs.get(0), inputs.get(1), output.into_slice())?;
+            let (values, indices) = (inputs.get::<T>(0), inputs.get(1));
+            lookup::gather(processor, lookup, values, indices, output.into_slice())?;
         }),
         Kernel::ScatterAdd(lookup) => {
             lookup::scatter_add(processor, lookup, floats(0), inputs.get(1), output.into_slice())?;

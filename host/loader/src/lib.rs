@@ -1,0 +1,10 @@
+//! From sample indices to micro-batches: dataset, transforms and collation, on threads that work
+//! ahead of the device.
+
+mod collate;
+mod conform;
+mod pipeline;
+mod prefetch;
+
+pub use pipeline::{Load, Pipeline, Revision, Source};
+pub use prefetch::{Loaded, Loader};

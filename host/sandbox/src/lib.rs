@@ -1,0 +1,26 @@
+//! Runs plugins: the only crate that knows WebAssembly.
+//!
+//! A [`Sandbox`] compiles a file to a [`Plugin`]. A [`Binding`] adds a config table and the paths
+//! that it grants. Each kind ([`Dataset`], [`Model`], …) opens a binding as an instance with a
+//! store of its own, and checks what comes back. Every failure is a `Fault`.
+
+mod cache;
+mod deadline;
+mod engine;
+mod files;
+mod images;
+mod imports;
+mod instance;
+mod kinds;
+
+pub use engine::{Keeper, Kind, Plugin, Sandbox};
+pub use files::Grants;
+pub use instance::Binding;
+pub use kinds::{Dataset, Index, Loss, Metric, Model, Sampler, Scheduler, Transform};
+
+mod bindings {
+    wasmtime::component::bindgen!({ path: "../../wit", world: "all-kinds" });
+
+    use trainer::plugin::types;
+    trainer_core::wire_types!(types);
+}

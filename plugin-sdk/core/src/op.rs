@@ -8,47 +8,104 @@ use crate::DType;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Op {
-    Unary { function: Unary },
+    Unary {
+        function: Unary,
+    },
     /// Two inputs of one type, broadcast together.
-    Binary { function: Binary },
-    Compare { function: Compare },
+    Binary {
+        function: Binary,
+    },
+    Compare {
+        function: Compare,
+    },
     /// Condition, value where it is not 0, value where it is.
     Select,
-    Cast { to: DType },
+    Cast {
+        to: DType,
+    },
     StopGradient,
 
-    Reduce { function: Reduce, axes: Vec<usize>, keep_axes: bool },
+    Reduce {
+        function: Reduce,
+        axes: Vec<usize>,
+        keep_axes: bool,
+    },
     /// The first place of the largest value.
-    Argmax { axis: usize },
-    Softmax { axis: usize },
-    LogSoftmax { axis: usize },
+    Argmax {
+        axis: usize,
+    },
+    Softmax {
+        axis: usize,
+    },
+    LogSoftmax {
+        axis: usize,
+    },
 
-    Reshape { shape: Vec<usize> },
-    Permute { axes: Vec<usize> },
-    Broadcast { shape: Vec<usize> },
+    Reshape {
+        shape: Vec<usize>,
+    },
+    Permute {
+        axes: Vec<usize>,
+    },
+    Broadcast {
+        shape: Vec<usize>,
+    },
     /// `count` elements from `start`, `step` apart. A negative step runs backward.
-    Slice { axis: usize, start: usize, count: usize, step: isize },
-    Concat { axis: usize },
-    Pad { axis: usize, before: usize, after: usize, value: f32 },
+    Slice {
+        axis: usize,
+        start: usize,
+        count: usize,
+        step: isize,
+    },
+    Concat {
+        axis: usize,
+    },
+    Pad {
+        axis: usize,
+        before: usize,
+        after: usize,
+        value: f32,
+    },
     /// Values and int64 indices with as many axes: `torch.gather`.
-    Gather { axis: usize },
+    Gather {
+        axis: usize,
+    },
     /// Values and int64 indices of any shape, which replaces the axis: an embedding look-up.
-    Take { axis: usize },
+    Take {
+        axis: usize,
+    },
 
     /// `[.., m, k]` by `[.., k, n]`; the leading axes broadcast.
     Matmul,
     /// Input `[.., in]`, weight `[out, in]`, and optionally bias `[out]`.
     Linear,
     /// Input `[n, in, h, w]`, weight `[out, in / groups, kh, kw]`, and optionally bias `[out]`.
-    Conv2d { stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2], groups: usize },
+    Conv2d {
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+        groups: usize,
+    },
     /// Padding counts as zeros in an average, and never wins a maximum.
-    Pool2d { function: Pool, size: [usize; 2], stride: [usize; 2], padding: [usize; 2] },
+    Pool2d {
+        function: Pool,
+        size: [usize; 2],
+        stride: [usize; 2],
+        padding: [usize; 2],
+    },
     /// Input `[n, c, ..]`, weight and bias; then mean and variance, or else the input's own are used.
-    BatchNorm { epsilon: f32 },
+    BatchNorm {
+        epsilon: f32,
+    },
     /// Zeroes each element with this probability and scales the rest, in any mode.
-    Dropout { probability: f32 },
+    Dropout {
+        probability: f32,
+    },
     /// Fresh numbers for each micro-batch.
-    Random { distribution: Distribution, shape: Vec<usize> },
+    Random {
+        distribution: Distribution,
+        shape: Vec<usize>,
+    },
 }
 
 macro_rules! functions {

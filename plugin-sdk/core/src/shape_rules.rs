@@ -178,12 +178,17 @@ fn reduce(x: &TensorType, function: Reduce, axes: &[usize], keep: bool) -> Resul
     Ok(TensorType::float(sizes.collect::<Vec<_>>()))
 }
 
-fn slice(x: &TensorType, axis: usize, start: usize, count: usize, step: isize) -> Result<TensorType> {
+fn slice(
+    x: &TensorType,
+    axis: usize,
+    start: usize,
+    count: usize,
+    step: isize,
+) -> Result<TensorType> {
     let size = size(x, axis)?;
     ensure!((1..=MAX_ELEMENTS).contains(&step.unsigned_abs()), "{step} cannot be a step");
-    let inside = |nth: usize| {
-        (0..size as i128).contains(&(start as i128 + nth as i128 * step as i128))
-    };
+    let inside =
+        |nth: usize| (0..size as i128).contains(&(start as i128 + nth as i128 * step as i128));
     ensure!(
         if count == 0 { start <= size } else { inside(0) && inside(count - 1) },
         "{count} elements from {start}, {step} apart, leave an axis of {size}"
@@ -240,7 +245,10 @@ fn windows(
     for axis in 0..2 {
         let reach = (window[axis] - 1) * dilation[axis] + 1;
         let padded = image[axis] + 2 * padding[axis];
-        ensure!(image[axis] > 0 && reach <= padded, "a window of {window:?} does not fit {image:?}");
+        ensure!(
+            image[axis] > 0 && reach <= padded,
+            "a window of {window:?} does not fit {image:?}"
+        );
         counts[axis] = (padded - reach) / stride[axis] + 1;
     }
     Ok(counts)

@@ -7,8 +7,8 @@ use crate::{Key, Named, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Better {
-    Higher,
-    Lower,
+    WhenHigher,
+    WhenLower,
 }
 
 /// `weight * total(name) / total(per)`, each total summed over the whole batch first.

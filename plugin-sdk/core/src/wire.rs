@@ -125,7 +125,7 @@ macro_rules! wire_types {
                 VariableKind as VariableKind { Parameter, Frozen, Buffer }
                 Node as Node { Input(v), Variable(v), Constant(v), Operation(v) }
                 Rule as Rule { Average(v), Follow(v), Count }
-                Better as Better { Higher, Lower }
+                Better as Better { WhenHigher, WhenLower }
                 Form as Form { Graph, Sandbox }
                 Decision as Decision { Rates(v), Stop }
                 Request as Request { Score(v), Revise(v), Begin(v) }

@@ -103,7 +103,7 @@ impl Metric for Classification {
             macro_average("precision", |counts| counts.predicted),
             macro_average("recall", |counts| counts.actual),
         ]);
-        Ok(figures.map(|(name, value)| Figure::new(name, value, Better::Higher)).collect())
+        Ok(figures.map(|(name, value)| Figure::new(name, value, Better::WhenHigher)).collect())
     }
 }
 

@@ -55,7 +55,7 @@ impl GraphLoss for CrossEntropy {
 
     fn objective(&self) -> Objective {
         let objective = Objective::new(Form::Graph).term("loss", 1.0, "weight");
-        objective.metric("accuracy", "count", Better::Higher)
+        objective.metric("accuracy", "count", Better::WhenHigher)
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {

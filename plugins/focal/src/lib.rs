@@ -35,7 +35,7 @@ impl SandboxLoss for Focal {
 
     fn objective(&self) -> Objective {
         let objective = Objective::new(Form::Sandbox).term("loss", 1.0, "count");
-        objective.metric("accuracy", "count", Better::Higher)
+        objective.metric("accuracy", "count", Better::WhenHigher)
     }
 
     fn compute(&self, batch: &Batch, want_gradients: bool) -> Result<LossValue> {

@@ -21,7 +21,7 @@ fn objective(form: Form) -> Objective {
         .term("squares", 0.5, "rows")
         .term("masked", 3.0, "kept")
         .term("plain", -2.0, "rows")
-        .metric("seen", "rows", Better::Higher)
+        .metric("seen", "rows", Better::WhenHigher)
 }
 
 /// `y = w * x`, on some rows.

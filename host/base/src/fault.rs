@@ -1,0 +1,121 @@
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::printable;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    /// A plugin returned an error of its own.
+    PluginError,
+    PluginTrap,
+    PluginTimeout,
+    PluginMemory,
+    /// A plugin returned something that the contract does not allow.
+    Contract,
+    Io,
+    /// A kernel refused its input, or memory ran out.
+    Device,
+    NonFinite,
+    /// Ranks that should hold the same state do not.
+    Divergence,
+    RankExit,
+    RankSilent,
+    RankStall,
+    Startup,
+    /// A wait was given up on purpose.
+    Cancelled,
+}
+
+/// Something that went wrong, and as much as is known of where. Boxed, to keep `Result`s small.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub struct Fault(Box<Facts>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Facts {
+    pub kind: FaultKind,
+    pub message: String,
+    pub step: Option<u64>,
+    pub rank: Option<usize>,
+    pub plugin: Option<String>,
+    /// One file may be several kinds of plugin; this is the one that failed.
+    pub plugin_kind: Option<String>,
+    /// The sample's index in its dataset.
+    pub index: Option<u64>,
+    /// The sample's name.
+    pub sample: Option<String>,
+    /// The key of the plugin's config table that is at fault.
+    pub key: Option<String>,
+    /// The plugin failed after a file that it asked for was not found.
+    pub missing_file: bool,
+    pub backtrace: Vec<String>,
+}
+
+impl Fault {
+    pub fn new(kind: FaultKind, message: impl fmt::Display) -> Self {
+        Self(Box::new(Facts {
+            kind,
+            message: message.to_string(),
+            step: None,
+            rank: None,
+            plugin: None,
+            plugin_kind: None,
+            index: None,
+            sample: None,
+            key: None,
+            missing_file: false,
+            backtrace: Vec::new(),
+        }))
+    }
+
+    #[must_use]
+    pub fn on_rank(mut self, rank: usize) -> Self {
+        self.rank = Some(rank);
+        self
+    }
+
+    /// Sets the step, unless it is known already.
+    #[must_use]
+    pub fn at_step(mut self, step: Option<u64>) -> Self {
+        self.step = self.step.or(step);
+        self
+    }
+
+    /// The lines that follow the message in a report.
+    pub fn details(&self) -> impl Iterator<Item = String> {
+        let sample = self.index.map(|index| match &self.sample {
+            Some(name) => format!("sample {index}: {name}"),
+            None => format!("sample {index}"),
+        });
+        sample.into_iter().chain(self.backtrace.iter().map(|frame| format!("at {frame}")))
+    }
+}
+
+impl Deref for Fault {
+    type Target = Facts;
+
+    fn deref(&self) -> &Facts {
+        &self.0
+    }
+}
+
+impl DerefMut for Fault {
+    fn deref_mut(&mut self) -> &mut Facts {
+        &mut self.0
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.step, self.rank) {
+            (Some(step), Some(rank)) => write!(f, "step {step}, rank {rank}: ")?,
+            (Some(step), None) => write!(f, "step {step}: ")?,
+            (None, Some(rank)) => write!(f, "rank {rank}: ")?,
+            (None, None) => {}
+        }
+        f.write_str(&printable(&self.message))?;
+        self.details().try_for_each(|line| write!(f, "\n  {}", printable(&line)))
+    }
+}

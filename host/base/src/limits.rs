@@ -1,0 +1,164 @@
+//! Every bound in one place: the settings of `[limits]`, then the ones that no run should need to move.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize, Serializer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// A plugin's own running time since it last began a sample or reported progress.
+    pub plugin_call: Time,
+    /// One call's running time, whatever progress it reports.
+    pub plugin_total: Time,
+    pub plugin_memory: Size,
+    /// What one call may return, and one micro-batch may hold.
+    pub plugin_result: Size,
+    /// A rank that sends nothing.
+    pub silence: Time,
+    /// A rank that answers, but finishes no piece of work.
+    pub stall: Time,
+    /// A read or write that makes no progress.
+    pub io: Time,
+    /// Ranks that have not joined.
+    pub startup: Time,
+    /// The share of samples that may be set aside.
+    pub bad_samples: f64,
+    pub index_size: Size,
+    pub image_pixels: u64,
+    pub graph_nodes: usize,
+    /// A model's variables, and the intermediate values of one micro-batch.
+    pub plan_memory: Size,
+    /// Micro-batches that a rank has loaded and not yet used.
+    pub prefetch: Size,
+    /// What a sampler gathers in one epoch of training.
+    pub observed: Size,
+    /// All the files that plugins keep in the run folder.
+    pub kept_files: Size,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let seconds = |count| Time(Duration::from_secs(count));
+        Self {
+            plugin_call: seconds(10),
+            plugin_total: seconds(3600),
+            plugin_memory: Size(1 << 30),
+            plugin_result: Size(1 << 30),
+            silence: seconds(5),
+            stall: seconds(60),
+            io: seconds(30),
+            startup: seconds(300),
+            bad_samples: 0.001,
+            index_size: Size(16 << 30),
+            image_pixels: 1 << 27,
+            graph_nodes: 1_000_000,
+            plan_memory: Size(16 << 30),
+            prefetch: Size(256 << 20),
+            observed: Size(4 << 30),
+            kept_files: Size(1 << 30),
+        }
+    }
+}
+
+pub const RANKS: usize = 1024;
+pub const THREADS: usize = 1024;
+pub const BATCH: usize = 1 << 24;
+pub const CONFIG_BYTES: u64 = 16 << 20;
+pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
+pub const COMPILE_CACHE_BYTES: u64 = 1 << 30;
+/// Orders sent and not yet carried out, which is how far loaders can see.
+pub const ORDERS_AHEAD: usize = 8;
+/// Indices asked of a sampler at once.
+pub const SAMPLER_PAGE: usize = 4096;
+/// Scoring passes and revisions that a sampler may ask for before one epoch.
+pub const SAMPLER_REQUESTS: usize = 1000;
+pub const CACHED_PLANS: usize = 64;
+pub const MESSAGE_BYTES: usize = 1 << 30;
+pub const TABLE_ELEMENTS: usize = 1 << 20;
+pub const OPEN_FILES: usize = 16;
+pub const FOLDER_ENTRIES: usize = 1 << 24;
+pub const KEPT_FILES: usize = 10_000;
+/// Lines that one plugin instance may log.
+pub const LOG_LINES: usize = 1000;
+/// Characters of a plugin's text that reach a log or a report.
+pub const TEXT_CHARS: usize = 4000;
+/// Lines waiting for a slow terminal; more are dropped.
+pub const LOG_QUEUE: usize = 4096;
+/// How long an ending process waits for its ranks, and for its last lines to be written.
+pub const SHUTDOWN: Duration = Duration::from_secs(2);
+
+/// A length of time, written as `"10s"` or `"5m"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Time(pub Duration);
+
+/// A number of bytes, written as `"512MiB"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size(pub u64);
+
+impl Size {
+    pub fn bytes(self) -> usize {
+        usize::try_from(self.0).unwrap_or(usize::MAX)
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+impl fmt::Display for Size {
+    /// In the largest unit that loses nothing.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.trailing_zeros() / 10).min(4);
+        write!(f, "{}{}", self.0 >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
+    }
+}
+
+fn parse_time(text: &str) -> Option<Time> {
+    let century = Duration::from_secs(100 * 365 * 86_400);
+    humantime::parse_duration(text).ok().filter(|t| !t.is_zero()).map(|t| Time(t.min(century)))
+}
+
+fn parse_size(text: &str) -> Option<Size> {
+    text.parse::<bytesize::ByteSize>().ok().map(|size| Size(size.0)).filter(|size| size.0 > 0)
+}
+
+/// Reads a quantity from a string, and shows an example when it cannot.
+struct Quantity<T> {
+    expected: &'static str,
+    parse: fn(&str) -> Option<T>,
+}
+
+impl<T> de::Visitor<'_> for Quantity<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.expected)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        (self.parse)(text).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+    }
+}
+
+macro_rules! as_text {
+    ($type:ty, $parse:ident, $expected:literal) => {
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_str(Quantity { expected: $expected, parse: $parse })
+            }
+        }
+    };
+}
+as_text!(Time, parse_time, "a time above zero with its unit, such as \"10s\" or \"500ms\"");
+as_text!(Size, parse_size, "a size above zero with its unit, such as \"512MiB\"");

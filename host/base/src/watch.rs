@@ -1,0 +1,183 @@
+//! The two ways to wait. [`Wait`] is for what can be polled; [`blocking`] is for a system call
+//! that cannot be interrupted. Both have a name and a deadline, and neither counts time that the
+//! process spent suspended.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use crate::limits::Time;
+use crate::{Fault, FaultKind};
+
+/// Grows while this process gets work done, or does work that a narrower deadline is watching.
+pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
+
+pub fn note_progress() {
+    PROGRESS.fetch_add(1, Relaxed);
+}
+
+/// The longest that anything sleeps before it looks at its deadline again.
+pub const SLICE: Duration = Duration::from_millis(20);
+
+/// Time spent awake. Its owner reads it every [`SLICE`] or so; a far longer gap was a suspension.
+#[derive(Debug)]
+pub struct AwakeClock {
+    last_read: Instant,
+    elapsed: Duration,
+}
+
+impl AwakeClock {
+    const LONGEST_GAP: Duration = Duration::from_millis(100);
+
+    pub fn start() -> Self {
+        Self { last_read: Instant::now(), elapsed: Duration::ZERO }
+    }
+
+    pub fn read(&mut self) -> Duration {
+        let now = Instant::now();
+        self.elapsed += (now - self.last_read).min(Self::LONGEST_GAP);
+        self.last_read = now;
+        self.elapsed
+    }
+
+    /// Leaves out the time since the last reading.
+    pub fn skip(&mut self) {
+        self.last_read = Instant::now();
+    }
+}
+
+/// Ends every wait that was given a clone of it.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(Arc<AtomicBool>);
+
+impl Cancel {
+    pub fn cancel(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub enum Poll<T> {
+    Ready(T),
+    /// Not yet, but the other side is getting on: the deadline starts again.
+    Progress,
+    Pending,
+}
+
+pub struct Wait<'a> {
+    /// Completes "waiting for …".
+    pub name: &'a str,
+    /// How long nothing may happen, and the setting that says so. `None` is for a thread with no
+    /// work: it holds nobody up, and ends with its supplier.
+    pub limit: Option<(Time, &'a str)>,
+    pub cancel: &'a Cancel,
+}
+
+impl Wait<'_> {
+    /// Calls `poll`, which may block for the time it is given, until it is ready.
+    pub fn until<T>(&self, mut poll: impl FnMut(Duration) -> Poll<T>) -> Result<T, Fault> {
+        let mut clock = AwakeClock::start();
+        while !self.cancel.0.load(Relaxed) {
+            match (poll(SLICE), self.limit) {
+                (Poll::Ready(value), _) => return Ok(value),
+                (Poll::Progress, _) => clock = AwakeClock::start(),
+                (Poll::Pending, Some((limit, setting))) if clock.read() > limit.0 => {
+                    let name = self.name;
+                    let message =
+                        format!("no progress for {limit}, waiting for {name} ({setting})");
+                    return Err(Fault::new(FaultKind::RankStall, message));
+                }
+                (Poll::Pending, _) => {}
+            }
+        }
+        Err(self.given_up())
+    }
+
+    /// The next value from a channel. Any [`PROGRESS`] restarts the deadline.
+    pub fn receive<T>(&self, channel: &Receiver<T>) -> Result<T, Fault> {
+        let mut seen = PROGRESS.load(Relaxed);
+        let received = self.until(|slice| match channel.recv_timeout(slice) {
+            Ok(value) => Poll::Ready(Some(value)),
+            Err(RecvTimeoutError::Disconnected) => Poll::Ready(None),
+            Err(RecvTimeoutError::Timeout) => moved(&PROGRESS, &mut seen),
+        });
+        received?.ok_or_else(|| self.given_up())
+    }
+
+    fn given_up(&self) -> Fault {
+        Fault::new(FaultKind::Cancelled, format_args!("gave up waiting for {}", self.name))
+    }
+}
+
+/// [`Poll::Progress`] if `counter` has changed since it was `seen`.
+pub fn moved<T>(counter: &AtomicU64, seen: &mut u64) -> Poll<T> {
+    let before = std::mem::replace(seen, counter.load(Relaxed));
+    if before == *seen { Poll::Pending } else { Poll::Progress }
+}
+
+/// Locks data that stays whole even if a holder panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A thread's system call in flight.
+struct Call {
+    name: Arc<str>,
+    limit: Time,
+    /// When the watchdog first saw it.
+    seen: Option<Duration>,
+}
+
+type CallSlot = Mutex<Option<Call>>;
+
+static SLOTS: Mutex<Vec<Weak<CallSlot>>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static SLOT: Arc<CallSlot> = {
+        let slot = Arc::default();
+        lock(&SLOTS).push(Arc::downgrade(&slot));
+        slot
+    };
+}
+
+/// Runs a file operation under the watchdog. `name` reads like "reading train.csv".
+pub fn blocking<T>(name: impl Into<Arc<str>>, limit: Time, call: impl FnOnce() -> T) -> T {
+    SLOT.with(|slot| {
+        let outer = lock(slot).replace(Call { name: name.into(), limit, seen: None });
+        let result = call();
+        *lock(slot) = outer;
+        result
+    })
+}
+
+/// Starts the thread that calls `on_stuck` when a [`blocking`] call outlasts its limit.
+/// Such a call cannot be got back, so `on_stuck` must end the process.
+pub fn start_watchdog(on_stuck: impl FnOnce(Fault) + Send + 'static) -> io::Result<()> {
+    let watch = move || {
+        let mut clock = AwakeClock::start();
+        loop {
+            thread::sleep(SLICE);
+            if let Some(fault) = overdue(clock.read()) {
+                return on_stuck(fault);
+            }
+        }
+    };
+    thread::Builder::new().name("watchdog".into()).spawn(watch).map(drop)
+}
+
+fn overdue(now: Duration) -> Option<Fault> {
+    let mut slots = lock(&SLOTS);
+    slots.retain(|slot| slot.strong_count() > 0);
+    slots.iter().filter_map(Weak::upgrade).find_map(|slot| {
+        let mut slot = lock(&slot);
+        let Call { name, limit, seen } = slot.as_mut()?;
+        note_progress();
+        (now - *seen.get_or_insert(now) > limit.0).then(|| {
+            Fault::new(
+                FaultKind::Io,
+                format_args!("{name} made no progress for {limit} (limits.io)"),
+            )
+        })
+    })
+}

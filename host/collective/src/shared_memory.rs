@@ -1,0 +1,320 @@
+//! The reduction among the ranks of one machine.
+//!
+//! Each rank keeps its stack of sums in slots of its own. A reduction is: meet; each rank finishes
+//! the tree for its share of the columns, across all ranks' slots, into the result; meet again.
+//! So outside a reduction a slot has one user, inside it a column has one, and the result is
+//! written only when every rank has come back from reading the last one.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{io, slice, thread};
+
+use memmap2::MmapRaw;
+use rustix::thread::futex;
+use trainer_base::limits::Time;
+use trainer_base::watch::{Cancel, Poll, Wait, moved, note_progress};
+use trainer_base::{Fault, SharedFile};
+
+use crate::tree::{Stack, Subtree, deepest_stack, subtrees};
+
+const LINE: usize = 64;
+const LINE_FLOATS: usize = LINE / size_of::<f32>();
+/// Columns taken through the whole tree at once, so that they stay in the cache.
+const BLOCK: usize = 2048;
+/// Ranks in step arrive this close together, and sleeping would cost more than the wait.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// The size of an exchange, which all its ranks must agree on.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub ranks: usize,
+    /// Floats in one sum.
+    pub length: usize,
+    /// The most micro-batches in a step.
+    pub leaves: usize,
+}
+
+/// The memory holds a line for the pulse, a line a rank for its meetings, each rank's slots, and
+/// then the result.
+impl Geometry {
+    pub fn allocate(&self) -> io::Result<SharedFile> {
+        SharedFile::zeroed("gradients", self.bytes() as u64)
+    }
+
+    fn first_slot(&self, rank: usize) -> usize {
+        rank * deepest_stack(self.leaves)
+    }
+
+    fn result_slot(&self) -> usize {
+        self.first_slot(self.ranks)
+    }
+
+    fn offset(&self, slot: usize) -> usize {
+        (1 + self.ranks + slot * self.length.div_ceil(LINE_FLOATS)) * LINE
+    }
+
+    fn bytes(&self) -> usize {
+        self.offset(self.result_slot() + 1)
+    }
+
+    fn columns(&self, rank: usize) -> Range<usize> {
+        let lines = self.length.div_ceil(LINE_FLOATS);
+        let edge = |rank: usize| (lines * rank / self.ranks * LINE_FLOATS).min(self.length);
+        edge(rank)..edge(rank + 1)
+    }
+}
+
+struct Memory {
+    map: MmapRaw,
+    geometry: Geometry,
+}
+
+impl Memory {
+    fn pulse(&self) -> &AtomicU64 {
+        // SAFETY: the first line is mapped and aligned, and is only ever used as this atomic.
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) }
+    }
+
+    /// How many meetings a rank has come to.
+    fn meetings(&self, rank: usize) -> &AtomicU32 {
+        assert!(rank < self.geometry.ranks);
+        // SAFETY: as for the pulse; each rank has a line of its own.
+        unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add((1 + rank) * LINE).cast()) }
+    }
+
+    fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
+        assert!(slot <= self.geometry.result_slot() && columns.end <= self.geometry.length);
+        let bytes = self.geometry.offset(slot) + columns.start * size_of::<f32>();
+        self.map.as_mut_ptr().wrapping_add(bytes).cast()
+    }
+
+    /// # Safety
+    /// No process may write these columns of the slot while the slice lives.
+    unsafe fn read(&self, slot: usize, columns: &Range<usize>) -> &[f32] {
+        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps writers out.
+        unsafe { slice::from_raw_parts(self.start(slot, columns), columns.len()) }
+    }
+
+    /// # Safety
+    /// Nothing else, in any process, may use these columns of the slot while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
+    unsafe fn write(&self, slot: usize, columns: &Range<usize>) -> &mut [f32] {
+        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps others out.
+        unsafe { slice::from_raw_parts_mut(self.start(slot, columns), columns.len()) }
+    }
+}
+
+/// One rank's end of the reduction. After an error it must not be used again.
+pub struct Exchange {
+    memory: Arc<Memory>,
+    rank: usize,
+    stack: Stack<usize>,
+    /// The additions that finish the tree, as (into, from) slots.
+    joins: Vec<(usize, usize)>,
+    /// "rank N at the reduction", made ahead so that a step allocates nothing.
+    peers: Vec<String>,
+    patience: Time,
+    cancel: Cancel,
+}
+
+impl Exchange {
+    /// A wait for peers ends on `cancel`, or when no rank's pulse has moved for `patience`.
+    pub fn join(
+        shared: &SharedFile,
+        geometry: Geometry,
+        rank: usize,
+        patience: Time,
+        cancel: Cancel,
+    ) -> io::Result<Self> {
+        let map = shared.map_shared()?;
+        if map.len() != geometry.bytes() || rank >= geometry.ranks {
+            return Err(io::Error::other("the ranks disagree on the size of the gradient"));
+        }
+        let peers =
+            (0..geometry.ranks).map(|peer| format!("rank {peer} at the reduction")).collect();
+        let (memory, joins) = (Arc::new(Memory { map, geometry }), Vec::new());
+        Ok(Self { memory, rank, stack: Stack::new(), joins, peers, patience, cancel })
+    }
+
+    /// A function that tells waiting peers that this rank is getting on with its work.
+    pub fn pulse(&self) -> impl Fn() + Send + Sync + use<> {
+        let memory = self.memory.clone();
+        move || _ = memory.pulse().fetch_add(1, Relaxed)
+    }
+
+    fn top_slot(&self) -> usize {
+        assert!(self.stack.len() < deepest_stack(self.memory.geometry.leaves));
+        self.memory.geometry.first_slot(self.rank) + self.stack.len()
+    }
+
+    /// Where the next micro-batch's gradient goes.
+    pub fn next_leaf(&mut self) -> &mut [f32] {
+        // SAFETY: outside a reduction, only this rank uses its slots.
+        unsafe { self.memory.write(self.top_slot(), &(0..self.memory.geometry.length)) }
+    }
+
+    /// Takes in what was written to [`next_leaf`](Self::next_leaf) as micro-batch `leaf`, calling
+    /// `add(into, from)` for each subtree that it completes.
+    pub fn push<E>(
+        &mut self,
+        leaf: usize,
+        mut add: impl FnMut(&mut [f32], &[f32]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.stack.push(Subtree::leaf(leaf), self.top_slot());
+        let all = 0..self.memory.geometry.length;
+        while let Some((into, from)) = self.stack.join_siblings() {
+            // SAFETY: two different slots of this rank's, outside a reduction.
+            unsafe { add(self.memory.write(into, &all), self.memory.read(from, &all))? };
+        }
+        Ok(())
+    }
+
+    /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
+    pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
+        let geometry = self.memory.geometry;
+        self.plan_joins(edges);
+        let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
+        let root = geometry.first_slot(first);
+        // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
+        let result = if geometry.ranks == 1 { root } else { geometry.result_slot() };
+
+        self.meet()?;
+        let columns = geometry.columns(self.rank);
+        for start in columns.clone().step_by(BLOCK) {
+            let block = start..columns.end.min(start + BLOCK);
+            // SAFETY: between the two meetings these columns are this rank's, in every slot; and
+            // each pair of slices below is of two different slots.
+            unsafe {
+                for &(into, from) in &self.joins {
+                    let from = self.memory.read(from, &block);
+                    self.memory.write(into, &block).iter_mut().zip(from).for_each(|(a, b)| *a += b);
+                }
+                if result != root {
+                    self.memory
+                        .write(result, &block)
+                        .copy_from_slice(self.memory.read(root, &block));
+                }
+            }
+        }
+        note_progress();
+        self.meet()?;
+        // SAFETY: the result is next written after this rank comes to another meeting, or pushes
+        // another leaf; the borrow of `self` rules out both.
+        Ok(unsafe { self.memory.read(result, &(0..geometry.length)) })
+    }
+
+    fn plan_joins(&mut self, edges: &[usize]) {
+        self.stack.clear();
+        self.joins.clear();
+        for (rank, pair) in edges.windows(2).enumerate() {
+            let slots = self.memory.geometry.first_slot(rank)..;
+            for (subtree, slot) in subtrees(pair[0]..pair[1]).zip(slots) {
+                self.stack.push(subtree, slot);
+                self.joins.extend(std::iter::from_fn(|| self.stack.join_siblings()));
+            }
+        }
+        self.joins.extend(std::iter::from_fn(|| self.stack.join_top()));
+        self.stack.clear();
+    }
+
+    /// Returns once every rank has come to this meeting.
+    fn meet(&self) -> Result<(), Fault> {
+        let mine = self.memory.meetings(self.rank);
+        let before = mine.fetch_add(1, Release);
+        // Waking can fail only on a bad address.
+        let _ = futex::wake(mine, futex::Flags::empty(), i32::MAX as u32);
+
+        let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
+        for (peer, name) in self.peers.iter().enumerate() {
+            let theirs = self.memory.meetings(peer);
+            let limit = Some((self.patience, "limits.stall"));
+            Wait { name, limit, cancel: &self.cancel }.until(|slice| {
+                if theirs.load(Acquire) != before {
+                    return Poll::Ready(());
+                }
+                if arrived.elapsed() < SPIN {
+                    thread::yield_now();
+                } else {
+                    let timeout = futex::Timespec::try_from(slice).unwrap_or_default();
+                    // Timed out, interrupted or woken: the next poll tells.
+                    let _ = futex::wait(theirs, futex::Flags::empty(), before, Some(&timeout));
+                }
+                moved(self.memory.pulse(), &mut pulse)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use trainer_base::FaultKind;
+
+    use super::*;
+
+    const LENGTH: usize = 2 * BLOCK + 37;
+    const PATIENT: Time = Time(Duration::from_secs(60));
+
+    /// Values so unlike in size that any other order of addition rounds differently.
+    fn value(leaf: usize, column: usize) -> f32 {
+        ((leaf * 7919 + column * 31) as f32).sin() * 10f32.powi(((leaf + column) % 7) as i32)
+    }
+
+    fn tree_sum(leaves: Range<usize>, column: usize) -> f32 {
+        if leaves.len() == 1 {
+            return value(leaves.start, column);
+        }
+        let middle = leaves.start + leaves.len().next_power_of_two() / 2;
+        tree_sum(leaves.start..middle, column) + tree_sum(middle..leaves.end, column)
+    }
+
+    fn take_part(mut exchange: Exchange, Geometry { ranks, leaves: most, .. }: Geometry) {
+        for leaves in 1..=most {
+            let edges: Vec<_> = (0..=ranks).map(|rank| rank * leaves / ranks).collect();
+            for leaf in edges[exchange.rank]..edges[exchange.rank + 1] {
+                exchange.next_leaf().iter_mut().zip(0..).for_each(|(v, at)| *v = value(leaf, at));
+                let add = |into: &mut [f32], from: &[f32]| {
+                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
+                    Ok::<_, ()>(())
+                };
+                exchange.push(leaf, add).unwrap();
+            }
+            let expected = (0..LENGTH).map(|column| tree_sum(0..leaves, column));
+            assert!(exchange.reduce(&edges).unwrap().iter().copied().eq(expected), "{edges:?}");
+        }
+    }
+
+    #[test]
+    fn any_number_of_ranks_gives_the_trees_bits() {
+        for ranks in 1..=5 {
+            let geometry = Geometry { ranks, length: LENGTH, leaves: 19 };
+            let shared = geometry.allocate().unwrap();
+            thread::scope(|scope| {
+                for rank in 0..ranks {
+                    let exchange =
+                        Exchange::join(&shared, geometry, rank, PATIENT, Cancel::default());
+                    scope.spawn(move || take_part(exchange.unwrap(), geometry));
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_wait_for_an_absent_peer_ends_and_names_it() {
+        let alone = |patience, cancel| {
+            let geometry = Geometry { ranks: 2, length: 1, leaves: 1 };
+            let exchange =
+                Exchange::join(&geometry.allocate().unwrap(), geometry, 0, patience, cancel);
+            exchange.unwrap().reduce(&[0, 0, 1]).unwrap_err()
+        };
+        let fault = alone(Time(Duration::from_millis(50)), Cancel::default());
+        assert!(fault.message.contains("waiting for rank 1"), "{fault}");
+
+        let cancel = Cancel::default();
+        cancel.cancel();
+        assert_eq!(alone(PATIENT, cancel).kind, FaultKind::Cancelled);
+    }
+}

@@ -1,0 +1,44 @@
+//! How a batch is cut into micro-batches, and those are dealt to ranks.
+
+use crate::{MicroBatch, Work};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Batching {
+    pub batch: usize,
+    /// The most samples in a micro-batch.
+    pub micro_batch: usize,
+}
+
+impl Batching {
+    /// Micro-batches in a full batch.
+    pub fn leaves(&self) -> usize {
+        self.batch.div_ceil(self.micro_batch)
+    }
+
+    /// Each rank's work on a batch. The cut does not depend on `ranks`; only the deal does.
+    pub(crate) fn deal(
+        &self,
+        epoch: u64,
+        position: u64,
+        indices: &[u64],
+        ranks: usize,
+    ) -> Vec<Work> {
+        let leaves = indices.len().div_ceil(self.micro_batch);
+        let micro_batch = |leaf| {
+            let [start, end] = [leaf, leaf + 1].map(|leaf| edge(indices.len(), leaves, leaf));
+            let indices = indices[start..end].to_vec();
+            MicroBatch { leaf, position: position + start as u64, indices }
+        };
+        let edges: Vec<_> = (0..=ranks).map(|rank| edge(leaves, ranks, rank)).collect();
+        let work = |pair: &[usize]| {
+            let micro_batches = (pair[0]..pair[1]).map(micro_batch).collect();
+            Work { epoch, edges: edges.clone(), micro_batches }
+        };
+        edges.windows(2).map(work).collect()
+    }
+}
+
+/// Where part `nth` starts, when `total` is cut as `torch.tensor_split` cuts it: longer parts first.
+fn edge(total: usize, parts: usize, nth: usize) -> usize {
+    nth * (total / parts) + nth.min(total % parts)
+}

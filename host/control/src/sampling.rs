@@ -1,0 +1,64 @@
+//! An epoch's order, read from the sampler a page at a time and checked before use.
+
+use std::collections::{HashMap, VecDeque};
+
+use trainer_base::Fault;
+use trainer_base::limits::SAMPLER_PAGE;
+use trainer_core::{Epoch, EpochPlan};
+
+use crate::{Adviser, Advisers};
+
+pub(crate) struct EpochOrder {
+    pub epoch: Epoch,
+    pub plan: EpochPlan,
+    /// Samples handed out so far.
+    pub position: u64,
+    ahead: VecDeque<u64>,
+    /// A bit an index, in words that exist once used, so that a vast dataset costs nothing up front.
+    seen: HashMap<u64, u64>,
+}
+
+impl EpochOrder {
+    pub fn new(epoch: Epoch, plan: EpochPlan) -> Self {
+        Self { epoch, plan, position: 0, ahead: VecDeque::new(), seen: HashMap::new() }
+    }
+
+    pub fn left(&self) -> u64 {
+        self.plan.length - self.position
+    }
+
+    pub fn take(&mut self, most: usize, advisers: &mut impl Advisers) -> Result<Vec<u64>, Fault> {
+        let count = self.left().min(most as u64) as usize;
+        while self.ahead.len() < count {
+            let first = self.position + self.ahead.len() as u64;
+            let size = (self.plan.length - first).min(SAMPLER_PAGE as u64) as usize;
+            let page = advisers.page(self.epoch, first, size)?;
+            check_range(&page, self.epoch.dataset_length, advisers)?;
+            if let Some(index) =
+                page.iter().find(|&&index| self.plan.distinct && self.repeats(index))
+            {
+                let how =
+                    format!("it promised distinct indices, and gave {index} twice in one epoch");
+                return Err(advisers.blame(Adviser::Sampler, how));
+            }
+            self.ahead.extend(page);
+        }
+        self.position += count as u64;
+        Ok(self.ahead.drain(..count).collect())
+    }
+
+    fn repeats(&mut self, index: u64) -> bool {
+        let (word, bit) = (self.seen.entry(index / 64).or_default(), 1 << (index % 64));
+        std::mem::replace(word, *word | bit) & bit != 0
+    }
+}
+
+pub(crate) fn check_range(
+    indices: &[u64],
+    length: u64,
+    advisers: &impl Advisers,
+) -> Result<(), Fault> {
+    let Some(index) = indices.iter().find(|&&index| index >= length) else { return Ok(()) };
+    let how = format!("it gave index {index}, and the dataset has {length} samples");
+    Err(advisers.blame(Adviser::Sampler, how))
+}

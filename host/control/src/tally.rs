@@ -1,0 +1,38 @@
+use trainer_core::{Better, Figure, Objective};
+
+/// Turns a loss's totals into its figures: the one place where sums are divided by counts.
+#[derive(Clone, Debug)]
+pub struct Tally {
+    pub objective: Objective,
+    /// The name of each total, in the order that ranks report them.
+    pub names: Vec<String>,
+}
+
+impl Tally {
+    fn ratio(&self, totals: &[f64], name: &str, per: &str) -> Option<f64> {
+        let total = |name| totals.get(self.names.iter().position(|other| other == name)?).copied();
+        Some(total(name)? / total(per).filter(|&count| count != 0.0)?)
+    }
+
+    /// A term with nothing to count adds nothing.
+    pub(crate) fn loss(&self, totals: &[f64]) -> f64 {
+        let terms = self.objective.terms.iter();
+        let weighted = terms.filter_map(|term| {
+            Some(f64::from(term.weight) * self.ratio(totals, &term.name, &term.per)?)
+        });
+        weighted.fold(0.0, |loss, term| loss + term)
+    }
+
+    /// Each term, if there are several, and the loss's own metrics.
+    pub(crate) fn figures(&self, totals: &[f64]) -> Vec<Figure> {
+        let Objective { terms, metrics, .. } = &self.objective;
+        let terms =
+            terms.iter().filter(|_| terms.len() > 1).map(|t| (&t.name, &t.per, Better::WhenLower));
+        let figures = terms.chain(metrics.iter().map(|m| (&m.name, &m.per, m.better)));
+        figures
+            .filter_map(|(name, per, better)| {
+                Some(Figure::new(name, self.ratio(totals, name, per)?, better))
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! Whether a sample is what its description says, so that the device never meets one that is not.
+
+use trainer_core::Element;
+use trainer_core::{Description, Field, Result, Sample, Tensor, bail, ensure, with_elements};
+
+pub(crate) fn lookup<'a, T>(named: &'a [(String, T)], name: &str) -> Option<&'a T> {
+    named.iter().find(|(other, _)| other == name).map(|(_, value)| value)
+}
+
+pub(crate) fn check(sample: &Sample, description: &Description) -> Result<()> {
+    for field in &description.fields {
+        let present = match (field.dtype, lookup(&sample.tensors, &field.name)) {
+            (None, _) => lookup(&sample.texts, &field.name).is_some(),
+            (Some(_), Some(tensor)) => check_tensor(tensor, field).map(|()| true)?,
+            (Some(_), None) => false,
+        };
+        ensure!(present || field.optional, "field `{}` is missing", field.name);
+    }
+    let tensors = sample.tensors.iter().map(|(name, _)| name);
+    for name in tensors.chain(sample.texts.iter().map(|(name, _)| name)) {
+        ensure!(description.field(name).is_ok(), "field `{name}` is not in its description");
+    }
+    Ok(())
+}
+
+fn check_tensor(tensor: &Tensor, field: &Field) -> Result<()> {
+    let name = &field.name;
+    let fits = tensor.shape.len() == field.shape.len()
+        && field
+            .shape
+            .iter()
+            .zip(&tensor.shape)
+            .all(|(said, size)| said.is_none_or(|s| s == *size));
+    if let Some(dtype) = field.dtype.filter(|&dtype| !fits || dtype != tensor.dtype()) {
+        let size = |size: &Option<usize>| size.map_or("any".to_owned(), |size| size.to_string());
+        let shape = field.shape.iter().map(size).collect::<Vec<_>>().join(", ");
+        bail!("field `{name}` is {}, and is described as {dtype} [{shape}]", tensor.tensor_type());
+    }
+    if let Some(last) = field.classes.len().checked_sub(1) {
+        let wrong = |class: &f64| !(0.0..=last as f64).contains(class) && *class != field.padding;
+        let found = with_elements!(&tensor.elements, values => values.iter().map(|v| v.to_f64()).find(wrong));
+        if let Some(class) = found {
+            bail!("field `{name}` has class {class}; the classes are 0 to {last}");
+        }
+    }
+    Ok(())
+}

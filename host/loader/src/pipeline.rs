@@ -1,0 +1,179 @@
+//! One thread's instances of a dataset and its transforms.
+
+use std::sync::Arc;
+
+use trainer_base::text::clipped;
+use trainer_base::{Fault, FaultKind, Limits};
+use trainer_core::{Batch, Description, Key, Role, Sample, Stage};
+use trainer_sandbox::{Binding, Dataset, Index, Transform};
+
+use crate::collate::collate;
+use crate::conform;
+
+/// All that it takes to open a [`Pipeline`].
+#[derive(Clone)]
+pub struct Source {
+    pub dataset: Binding,
+    pub role: Role,
+    pub index: Index,
+    pub transforms: Vec<Binding>,
+    pub limits: Limits,
+}
+
+/// A sampler's change to the training set.
+#[derive(Debug)]
+pub struct Revision {
+    pub bytes: Vec<u8>,
+    /// The length that every instance must have afterwards.
+    pub length: u64,
+}
+
+/// A micro-batch to load.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    pub indices: Vec<u64>,
+    /// With the position of the first sample in its epoch, this keys every transform.
+    pub epoch_key: Key,
+    pub position: u64,
+    pub revision: Option<Arc<Revision>>,
+}
+
+struct Step {
+    transform: Transform,
+    stage: Stage,
+    gives: Description,
+}
+
+pub struct Pipeline {
+    source: Source,
+    dataset: Dataset,
+    revision: Option<Arc<Revision>>,
+    raw: Description,
+    steps: Vec<Step>,
+}
+
+impl Pipeline {
+    /// Opens the dataset and every transform.
+    pub fn open(source: &Source) -> Result<Self, Fault> {
+        let mut pipeline = Self::of_dataset(source)?;
+        source.transforms.iter().try_for_each(|binding| pipeline.push(binding))?;
+        Ok(pipeline)
+    }
+
+    /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
+    pub fn of_dataset(source: &Source) -> Result<Self, Fault> {
+        let mut dataset = Dataset::open(&source.dataset, &source.role, &source.index)?;
+        let raw = dataset.describe()?;
+        if raw.length == 0 {
+            return Err(dataset.broke_contract("it has no samples"));
+        }
+        Ok(Self { source: source.clone(), dataset, revision: None, raw, steps: Vec::new() })
+    }
+
+    pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
+        let (transform, stage, gives) = Transform::open(binding, self.description())?;
+        if stage != Stage::Batch
+            && self.steps.last().is_some_and(|last| last.stage != Stage::Sample)
+        {
+            let how =
+                "it works on samples, so it must come before any transform that makes batches";
+            return Err(transform.broke_contract(how));
+        }
+        let gives = Description { length: self.raw.length, ..gives };
+        self.steps.push(Step { transform, stage, gives });
+        Ok(())
+    }
+
+    /// The samples as the dataset gives them.
+    pub fn raw_description(&self) -> &Description {
+        &self.raw
+    }
+
+    /// The samples as they leave the last transform.
+    pub fn description(&self) -> &Description {
+        self.steps.last().map_or(&self.raw, |step| &step.gives)
+    }
+
+    /// Revises the dataset, and gives its new length.
+    pub fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
+        self.dataset.revise(bytes)?;
+        let revised = self.dataset.describe()?;
+        if revised.fields != self.raw.fields {
+            return Err(self.dataset.broke_contract("a revision changed its fields"));
+        }
+        self.raw = revised;
+        Ok(self.raw.length)
+    }
+
+    pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
+        self.catch_up(load.revision.as_ref())?;
+        let mut samples = self
+            .dataset
+            .get(&load.indices)
+            .map_err(|fault| self.naming(fault, load, self.dataset.sample_in_hand()))?;
+        if let Some((place, error)) = misfit(&samples, &self.raw) {
+            return Err(self.naming(self.dataset.broke_contract(error), load, Some(place)));
+        }
+
+        // By position, not index: a sample drawn twice in an epoch is augmented in two ways.
+        let key = |step: usize, place: usize| {
+            load.epoch_key.at(load.position + place as u64).at(step as u64)
+        };
+        let on_samples = self.steps.iter().take_while(|step| step.stage == Stage::Sample).count();
+        for nth in 0..on_samples {
+            let keys: Vec<_> = (0..samples.len()).map(|place| key(nth, place).0).collect();
+            let mapped = self.steps[nth].transform.map_samples(samples, &keys);
+            let Step { transform, gives, .. } = &self.steps[nth];
+            samples =
+                mapped.map_err(|fault| self.naming(fault, load, transform.sample_in_hand()))?;
+            if let Some((place, error)) = misfit(&samples, gives) {
+                return Err(self.naming(transform.broke_contract(error), load, Some(place)));
+            }
+        }
+
+        let (done, rest) = self.steps.split_at_mut(on_samples);
+        let mut batch = match rest.first_mut().filter(|step| step.stage == Stage::Collate) {
+            Some(step) => step.transform.collate(samples, key(on_samples, 0))?,
+            None => {
+                let description = done.last().map_or(&self.raw, |step| &step.gives);
+                collate(&samples, description, self.source.limits.plugin_result)
+                    .map_err(|error| Fault::new(FaultKind::Contract, error))?
+            }
+        };
+        for (nth, step) in self.steps.iter_mut().enumerate() {
+            if step.stage == Stage::Batch {
+                batch = step.transform.map_batch(batch, key(nth, 0))?;
+            }
+        }
+        Ok(batch)
+    }
+
+    fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
+        let is_new =
+            |wanted: &&Arc<_>| !self.revision.as_ref().is_some_and(|r| Arc::ptr_eq(r, wanted));
+        let Some(wanted) = wanted.filter(is_new) else { return Ok(()) };
+        let (here, elsewhere) = (self.revise(&wanted.bytes)?, wanted.length);
+        if here != elsewhere {
+            let how = format!("one revision left {here} samples here, and {elsewhere} elsewhere");
+            return Err(self.dataset.broke_contract(how));
+        }
+        self.revision = Some(wanted.clone());
+        Ok(())
+    }
+
+    /// Adds the sample at `place` to a fault. A fresh instance names it, as ours may have trapped.
+    fn naming(&self, mut fault: Fault, load: &Load, place: Option<usize>) -> Fault {
+        fault.index = place.and_then(|place| load.indices.get(place).copied());
+        fault.sample = fault.index.and_then(|index| {
+            let mut fresh = Self::of_dataset(&self.source).ok()?;
+            fresh.catch_up(load.revision.as_ref()).ok()?;
+            fresh.dataset.name(index).ok().map(clipped)
+        });
+        fault
+    }
+}
+
+fn misfit(samples: &[Sample], description: &Description) -> Option<(usize, trainer_core::Error)> {
+    let mut checks = samples.iter().map(|sample| conform::check(sample, description)).enumerate();
+    checks.find_map(|(place, check)| Some((place, check.err()?)))
+}

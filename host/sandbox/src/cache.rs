@@ -1,0 +1,82 @@
+//! Compiled plugins, kept between runs. A cache that fails only costs time.
+
+use std::fs::{self, DirBuilder};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+use std::{cmp, env};
+
+use sha2::{Digest, Sha256};
+use trainer_base::limits::{COMPILE_CACHE_BYTES, Time};
+use trainer_base::watch::blocking;
+
+/// An entry is a SHA-256 checksum, then the code.
+pub(crate) struct CompileCache {
+    folder: PathBuf,
+    /// Stands for the compiler, its settings and the processor's features.
+    engine: u64,
+    limit: Time,
+}
+
+impl CompileCache {
+    pub fn open(engine: &wasmtime::Engine, limit: Time) -> Option<Self> {
+        let variable = |name| env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
+        let root = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?;
+        let mut hasher = DefaultHasher::new();
+        engine.precompile_compatibility_hash().hash(&mut hasher);
+        let cache = Self { folder: root.join("trainer/compiled"), engine: hasher.finish(), limit };
+
+        let metadata = cache.access(|| {
+            DirBuilder::new().recursive(true).mode(0o700).create(&cache.folder)?;
+            fs::metadata(&cache.folder)
+        })?;
+        // Entries are native code: whoever can write here can run anything as this user.
+        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
+            tracing::warn!("others can write to {}, so it is not used", cache.folder.display());
+            return None;
+        }
+        Some(cache)
+    }
+
+    pub fn get(&self, digest: &[u8]) -> Option<Vec<u8>> {
+        let entry = self.access(|| fs::read(self.path(digest)))?;
+        let (checksum, code) = entry.split_at_checked(Sha256::output_size())?;
+        (*Sha256::digest(code) == *checksum).then(|| code.to_vec())
+    }
+
+    pub fn put(&self, digest: &[u8], code: &[u8]) {
+        self.access(|| {
+            let mut entry = tempfile::NamedTempFile::new_in(&self.folder)?;
+            entry.write_all(&Sha256::digest(code))?;
+            entry.write_all(code)?;
+            entry.persist(self.path(digest))?;
+            self.drop_oldest()
+        });
+    }
+
+    fn drop_oldest(&self) -> io::Result<()> {
+        let mut entries: Vec<_> = fs::read_dir(&self.folder)?
+            .filter_map(|entry| entry.and_then(|e| Ok((e.metadata()?, e.path()))).ok())
+            .collect();
+        entries.sort_by_key(|(metadata, _)| cmp::Reverse(metadata.mtime()));
+        let mut total = 0;
+        for (metadata, path) in entries {
+            total += metadata.len();
+            if total > COMPILE_CACHE_BYTES {
+                fs::remove_file(path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, digest: &[u8]) -> PathBuf {
+        let name = Sha256::new().chain_update(digest).chain_update(self.engine.to_le_bytes());
+        self.folder.join(format!("{:x}", name.finalize()))
+    }
+
+    fn access<T>(&self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
+        blocking(format!("using the compile cache {}", self.folder.display()), self.limit, call)
+            .ok()
+    }
+}

@@ -1,0 +1,87 @@
+//! Image decoding and resizing, lent to plugins because both are about three times slower in Wasm.
+
+use std::io::Cursor;
+
+use image::imageops::{self, FilterType};
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader};
+use trainer_core::{Result, Tensor, bail, ensure};
+
+fn check_size(height: u32, width: u32, most: u64) -> Result<()> {
+    let pixels = u64::from(height) * u64::from(width);
+    ensure!(pixels > 0, "an image of {width}×{height} is empty");
+    ensure!(pixels <= most, "{width}×{height} is more than {most} pixels (limits.image_pixels)");
+    Ok(())
+}
+
+pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
+    let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
+    let (width, height) = decoder.dimensions();
+    check_size(height, width, most_pixels)?;
+    let orientation = decoder.orientation()?;
+    let mut image = DynamicImage::from_decoder(decoder)?;
+    image.apply_orientation(orientation);
+
+    let shape = [channels, image.height(), image.width()].map(|size| size as usize);
+    let rgb = image.into_rgb8();
+    let planes = match channels {
+        // ITU-R 601 weights, as Pillow uses.
+        1 => {
+            let grey = |[r, g, b]: [u32; 3]| (r * 19_595 + g * 38_470 + b * 7_471 + 0x8000) >> 16;
+            rgb.pixels().map(|pixel| grey(pixel.0.map(u32::from)) as u8).collect()
+        }
+        3 => (0..3).flat_map(|channel| rgb.pixels().map(move |pixel| pixel[channel])).collect(),
+        _ => bail!("an image has 1 or 3 channels, not {channels}"),
+    };
+    Tensor::new::<u8>(shape, planes)
+}
+
+pub(crate) fn resize(
+    image: &Tensor,
+    [height, width]: [u32; 2],
+    filter: FilterType,
+    most_pixels: u64,
+) -> Result<Tensor> {
+    let &[channels @ (1 | 3), old_height, old_width] = &image.shape[..] else {
+        bail!("expected an image of [1 or 3, height, width], found {:?}", image.shape);
+    };
+    check_size(old_height as u32, old_width as u32, most_pixels)?;
+    check_size(height, width, most_pixels)?;
+    // Rows are resized first, into a buffer of the old width.
+    check_size(height, old_width as u32, most_pixels)?;
+    let mut planes = Vec::new();
+    for plane in image.values::<u8>()?.chunks_exact(old_height * old_width) {
+        let plane = GrayImage::from_raw(old_width as u32, old_height as u32, plane.to_vec());
+        planes
+            .extend(imageops::resize(&plane.unwrap_or_default(), width, height, filter).into_raw());
+    }
+    Tensor::new([channels, height as usize, width as usize], planes)
+}
+
+#[cfg(test)]
+mod tests {
+    use image::{ImageFormat, RgbImage};
+
+    use super::*;
+
+    fn red_and_blue() -> Vec<u8> {
+        let mut png = Cursor::new(Vec::new());
+        let image = RgbImage::from_raw(2, 1, vec![255, 0, 0, 0, 0, 255]).unwrap();
+        image.write_to(&mut png, ImageFormat::Png).unwrap();
+        png.into_inner()
+    }
+
+    #[test]
+    fn decodes_to_planes_and_resizes_them() {
+        let image = decode(&red_and_blue(), 3, 100).unwrap();
+        assert_eq!(image, Tensor::new::<u8>([3, 1, 2], vec![255, 0, 0, 0, 0, 255]).unwrap());
+        let grey = decode(&red_and_blue(), 1, 100).unwrap();
+        let wide = resize(&grey, [1, 4], FilterType::Nearest, 100).unwrap();
+        assert_eq!(wide, Tensor::new::<u8>([1, 1, 4], vec![76, 76, 29, 29]).unwrap());
+    }
+
+    #[test]
+    fn refuses_what_is_too_large_or_no_image() {
+        assert!(decode(&red_and_blue(), 3, 1).unwrap_err().message.contains("limits.image_pixels"));
+        assert!(decode(b"plain text", 3, 100).is_err());
+    }
+}

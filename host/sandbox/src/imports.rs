@@ -1,0 +1,250 @@
+//! The host's side of `wit/host.wit`, and the state of one instance that it works on.
+
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use image::imageops::FilterType;
+use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
+use trainer_base::text::{clipped, printable};
+use trainer_base::watch::note_progress;
+use trainer_base::{Fault, FaultKind, Limits, SharedFile};
+use trainer_core::wire::Wire;
+use trainer_core::{Key, Tensor};
+
+use crate::bindings::trainer::plugin::{files, host, images, index, types};
+use crate::deadline::CallClock;
+use crate::files::Files;
+use crate::{Binding, Index, Keeper, Kind};
+
+pub(crate) enum IndexAccess {
+    None,
+    Writing { file: Arc<SharedFile>, size: u64 },
+    Reading(Index),
+}
+
+/// What the host learns in the course of one call.
+pub(crate) struct CallNotes {
+    pub clock: CallClock,
+    pub sample_in_hand: Option<usize>,
+    pub last_words: Option<String>,
+    pub missing_file: bool,
+}
+
+impl CallNotes {
+    pub fn new() -> Self {
+        let clock = CallClock::start();
+        Self { clock, sample_in_hand: None, last_words: None, missing_file: false }
+    }
+}
+
+pub(crate) struct Context {
+    /// As reports name it: `dataset plugin "csv"`.
+    pub title: String,
+    pub plugin: String,
+    pub kind: Kind,
+    pub limits: Limits,
+    pub call: CallNotes,
+    pub index: IndexAccess,
+    files: Files,
+    keeper: Keeper,
+    memory: usize,
+    table_elements: usize,
+    lines_logged: usize,
+}
+
+impl Context {
+    pub fn new(binding: &Binding, kind: Kind) -> Self {
+        let plugin = &binding.plugin;
+        let title = format!("{kind} plugin {:?}", plugin.name);
+        Self {
+            files: Files::new(binding.grants.clone(), title.clone(), plugin.limits.io),
+            title,
+            kind,
+            plugin: plugin.name.clone(),
+            limits: plugin.limits,
+            call: CallNotes::new(),
+            index: IndexAccess::None,
+            keeper: plugin.keeper.clone(),
+            memory: 0,
+            table_elements: 0,
+            lines_logged: 0,
+        }
+    }
+
+    fn file_call<T>(
+        &mut self,
+        path: &str,
+        call: impl FnOnce(&mut Files) -> io::Result<T>,
+    ) -> Result<T, String> {
+        self.call.clock.excluding(|| call(&mut self.files)).map_err(|error| {
+            self.call.missing_file |= error.kind() == io::ErrorKind::NotFound;
+            format!("{path}: {error}")
+        })
+    }
+
+    /// The host makes nothing for a guest that could not fit in its memory.
+    fn fitting(&self, bytes: u32) -> Result<usize, String> {
+        let most = self.limits.plugin_memory;
+        let fits = u64::from(bytes) <= most.0;
+        fits.then_some(bytes as usize)
+            .ok_or_else(|| format!("{bytes} bytes do not fit in {most} (limits.plugin_memory)"))
+    }
+}
+
+/// Counts all of an instance's memories together, and likewise its tables.
+impl wasmtime::ResourceLimiter for Context {
+    fn memory_growing(
+        &mut self,
+        from: usize,
+        to: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.memory = self.memory.saturating_add(to - from);
+        let most = self.limits.plugin_memory;
+        if self.memory > most.bytes() {
+            let message = format!("needs more than {most} of memory (limits.plugin_memory)");
+            return Err(Fault::new(FaultKind::PluginMemory, message).into());
+        }
+        Ok(true)
+    }
+
+    fn table_growing(
+        &mut self,
+        from: usize,
+        to: usize,
+        _: Option<usize>,
+    ) -> wasmtime::Result<bool> {
+        self.table_elements = self.table_elements.saturating_add(to - from);
+        Ok(self.table_elements <= TABLE_ELEMENTS)
+    }
+}
+
+impl types::Host for Context {}
+
+impl host::Host for Context {
+    fn log(&mut self, level: host::Level, message: String) {
+        self.lines_logged += 1;
+        let title = &self.title;
+        if self.lines_logged == LOG_LINES + 1 {
+            tracing::warn!("{title} has logged {LOG_LINES} lines; the rest are dropped");
+        } else if self.lines_logged <= LOG_LINES {
+            let message = printable(&clipped(message));
+            match level {
+                host::Level::Debug => tracing::debug!("{title}: {message}"),
+                host::Level::Info => tracing::info!("{title}: {message}"),
+                host::Level::Warn => tracing::warn!("{title}: {message}"),
+            }
+        }
+    }
+
+    fn progress(&mut self) {
+        self.call.clock.report_progress();
+        note_progress();
+    }
+
+    fn begin_sample(&mut self, place: u32) {
+        self.call.sample_in_hand = Some(place as usize);
+        self.call.clock.report_progress();
+    }
+
+    fn last_words(&mut self, message: String) {
+        self.call.last_words = Some(clipped(message));
+    }
+
+    fn random(&mut self, key: u64, first: u64, count: u32) -> Vec<u64> {
+        // A list this long cannot be received, so the guest traps on its memory limit.
+        let count = u64::from(count).min(self.limits.plugin_memory.0 / 8 + 1);
+        (0..count).map(|nth| Key(key).bits(first.wrapping_add(nth))).collect()
+    }
+
+    fn keep(&mut self, name: String, contents: Vec<u8>) -> Result<(), String> {
+        let plain = |c: char| c.is_alphanumeric() || "._- ".contains(c);
+        if !(1..=200).contains(&name.len()) || name.starts_with('.') || !name.chars().all(plain) {
+            return Err(format!("{name:?} is not a plain file name"));
+        }
+        self.call.clock.excluding(|| (self.keeper)(&self.plugin, &name, contents))
+    }
+}
+
+impl files::Host for Context {
+    fn stat(&mut self, path: String) -> Result<files::Metadata, String> {
+        let found = self.file_call(&path, |files| files.stat(&path))?;
+        Ok(files::Metadata { is_folder: found.is_dir(), size: found.len() })
+    }
+
+    fn read(&mut self, path: String, offset: u64, length: u32) -> Result<Vec<u8>, String> {
+        let length = self.fitting(length)?;
+        self.file_call(&path, |files| files.read(&path, offset, length))
+    }
+
+    fn entries(&mut self, path: String) -> Result<Vec<String>, String> {
+        self.file_call(&path, |files| files.entries(&path))
+    }
+}
+
+impl index::Host for Context {
+    fn append(&mut self, bytes: Vec<u8>) -> Result<(), String> {
+        let IndexAccess::Writing { file, size } = &mut self.index else {
+            return Err("the index can be written only while it is built".into());
+        };
+        let most = self.limits.index_size;
+        if *size + bytes.len() as u64 > most.0 {
+            return Err(format!("the index is larger than {most} (limits.index_size)"));
+        }
+        *size += bytes.len() as u64;
+        file.file().write_all(&bytes).map_err(|error| format!("cannot hold the index: {error}"))
+    }
+
+    fn size(&mut self) -> u64 {
+        match &self.index {
+            IndexAccess::None => 0,
+            IndexAccess::Writing { size, .. } => *size,
+            IndexAccess::Reading(index) => index.bytes().len() as u64,
+        }
+    }
+
+    fn read(&mut self, offset: u64, length: u32) -> Result<Vec<u8>, String> {
+        let length = self.fitting(length)?;
+        let IndexAccess::Reading(index) = &self.index else {
+            return Err("only an open dataset can read its index".into());
+        };
+        let bytes = index.bytes();
+        let part = bytes.get(offset as usize..).and_then(|rest| rest.get(..length));
+        part.map(<[u8]>::to_vec).ok_or_else(|| {
+            format!("{length} bytes at {offset} are outside an index of {}", bytes.len())
+        })
+    }
+}
+
+impl images::Host for Context {
+    fn decode(&mut self, bytes: Vec<u8>, channels: u32) -> Result<types::Tensor, String> {
+        image_call(|| crate::images::decode(&bytes, channels, self.limits.image_pixels))
+    }
+
+    fn resize(
+        &mut self,
+        image: types::Tensor,
+        height: u32,
+        width: u32,
+        filter: images::Filter,
+    ) -> Result<types::Tensor, String> {
+        let filter = match filter {
+            images::Filter::Nearest => FilterType::Nearest,
+            images::Filter::Bilinear => FilterType::Triangle,
+            images::Filter::Bicubic => FilterType::CatmullRom,
+        };
+        let most = self.limits.image_pixels;
+        image_call(|| crate::images::resize(&Tensor::lift(image)?, [height, width], filter, most))
+    }
+}
+
+/// A decoder that panics on a damaged file costs the sample, not the rank.
+fn image_call(
+    call: impl FnOnce() -> trainer_core::Result<Tensor>,
+) -> Result<types::Tensor, String> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map(Wire::lower).map_err(|error| error.message),
+        Err(_) => Err("the image is damaged".into()),
+    }
+}

@@ -1,0 +1,149 @@
+//! One instance in a store of its own, and the turning of whatever goes wrong there into a fault.
+
+use std::fmt::Display;
+
+use trainer_base::text::clipped;
+use trainer_base::watch::note_progress;
+use trainer_base::{Fault, FaultKind};
+use trainer_core::wire::Wire;
+use wasmtime::component::{self, InstancePre};
+use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
+
+use crate::bindings::trainer::plugin::types;
+use crate::engine::causes;
+use crate::imports::{CallNotes, Context};
+use crate::{Grants, Kind, Plugin};
+
+const FRAMES_SHOWN: usize = 4;
+
+/// A plugin with its config table, as JSON, and the paths that the table grants.
+#[derive(Clone)]
+pub struct Binding {
+    pub plugin: Plugin,
+    pub config: String,
+    pub grants: Grants,
+}
+
+/// The exports of one interface.
+pub(crate) trait Exports: Sized {
+    const KIND: Kind;
+    fn find(
+        code: &InstancePre<Context>,
+        store: &mut Store<Context>,
+        instance: &component::Instance,
+    ) -> wasmtime::Result<Self>;
+}
+
+pub(crate) struct Instance<E> {
+    store: Store<Context>,
+    exports: E,
+}
+
+impl<E: Exports> Instance<E> {
+    pub fn new(binding: &Binding) -> Result<Self, Fault> {
+        let Plugin { code, limits, .. } = &binding.plugin;
+        let mut store = Store::new(code.engine(), Context::new(binding, E::KIND));
+        store.limiter(|context| context);
+        store.set_hostcall_fuel(limits.plugin_result.bytes());
+        store.epoch_deadline_callback(|mut store| {
+            let Context { call, limits, .. } = store.data_mut();
+            call.clock.check(limits)?;
+            Ok(UpdateDeadline::Continue(1))
+        });
+        store.set_epoch_deadline(1);
+        let instance = code.instantiate(&mut store);
+        match instance.and_then(|instance| E::find(code, &mut store, &instance)) {
+            Ok(exports) => Ok(Self { store, exports }),
+            Err(error) => Err(trapped(store.data(), &error)),
+        }
+    }
+
+    pub fn context(&mut self) -> &mut Context {
+        self.store.data_mut()
+    }
+
+    /// Calls an export under a fresh deadline, and lifts its result.
+    pub fn call<W, T: Wire<W>>(
+        &mut self,
+        export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
+    ) -> Result<T, Fault> {
+        self.context().call = CallNotes::new();
+        self.store.set_epoch_deadline(1);
+        let outcome = export(&self.exports, &mut self.store);
+        note_progress();
+        let context = self.store.data();
+        match outcome {
+            Ok(Ok(wire)) => T::lift(wire).map_err(|error| self.broke_contract(error)),
+            Ok(Err(types::Error { message, key })) => {
+                let mut fault = blame(context, FaultKind::PluginError, format!(": {message}"));
+                fault.key = key.map(clipped);
+                fault.missing_file = context.call.missing_file;
+                Err(fault)
+            }
+            Err(error) => Err(trapped(context, &error)),
+        }
+    }
+
+    /// The place, in the last call's list, of the sample that the guest said it was working on.
+    pub fn sample_in_hand(&self) -> Option<usize> {
+        self.store.data().call.sample_in_hand
+    }
+
+    pub fn broke_contract(&self, how: impl Display) -> Fault {
+        blame(self.store.data(), FaultKind::Contract, format!(" broke its contract: {how}"))
+    }
+
+    /// Checks that a list has an item for each one asked for.
+    pub fn counted<T>(&self, items: Vec<T>, wanted: usize, what: &str) -> Result<Vec<T>, Fault> {
+        match items.len() {
+            given if given == wanted => Ok(items),
+            given => Err(self.broke_contract(format_args!("it gave {given} {what} for {wanted}"))),
+        }
+    }
+}
+
+fn blame(context: &Context, kind: FaultKind, predicate: String) -> Fault {
+    let mut fault = Fault::new(kind, format_args!("{}{}", context.title, clipped(predicate)));
+    fault.plugin = Some(context.plugin.clone());
+    fault.plugin_kind = Some(context.kind.to_string());
+    fault
+}
+
+fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
+    let (kind, predicate) = if let Some(limit) = error.downcast_ref::<Fault>() {
+        (limit.kind, limit.message.clone())
+    } else if let Some(last_words) = &context.call.last_words {
+        (FaultKind::PluginTrap, format!("panicked: {last_words}"))
+    } else if let Some(trap) = error.downcast_ref::<Trap>() {
+        (FaultKind::PluginTrap, format!("crashed: {trap}"))
+    } else if causes(error).contains("fuel") {
+        // wasmtime has no public type for this error.
+        let most = context.limits.plugin_result;
+        (
+            FaultKind::Contract,
+            format!("handed over more than {most} at once (limits.plugin_result)"),
+        )
+    } else {
+        (FaultKind::Contract, format!("broke its contract: {}", error.root_cause()))
+    };
+    let mut fault = blame(context, kind, format!(" {predicate}"));
+    if let Some(backtrace) = error.downcast_ref::<WasmBacktrace>() {
+        let frames = backtrace.frames().iter().flat_map(authors_frames);
+        fault.backtrace = frames.take(FRAMES_SHOWN).map(clipped).collect();
+    }
+    fault
+}
+
+/// A frame's source lines, inlined ones too, less those of Rust's own libraries and of the SDK.
+fn authors_frames(frame: &FrameInfo) -> Vec<String> {
+    let lines = frame.symbols().iter().filter_map(|symbol| {
+        let (file, line) = (symbol.file()?, symbol.line()?);
+        let is_plumbing = ["/rustc/", "/rust/deps/", "library/", "plugin-sdk/", "trainer-sdk"]
+            .iter()
+            .any(|part| file.contains(part));
+        let function = symbol.name().or(frame.func_name()).unwrap_or("?");
+        let name = rustc_demangle::demangle(function);
+        (!is_plumbing).then(|| format!("{name:#} ({file}:{line})"))
+    });
+    lines.collect()
+}

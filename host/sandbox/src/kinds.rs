@@ -1,0 +1,278 @@
+//! The seven kinds of plugin, as plain Rust. Nothing leaves here unchecked.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use trainer_base::{Fault, FaultKind, SharedFile};
+use trainer_core::graph::{CheckedGraph, Graph};
+use trainer_core::wire::Wire;
+use trainer_core::{
+    Batch, Decision, Description, Epoch, Evaluation, Figure, Group, Key, LossValue, Mode, Named,
+    Objective, Observation, Progress, Request, Role, Sample, Stage, TensorType,
+};
+use wasmtime::{Store, component};
+
+use crate::bindings::exports::trainer::plugin as exports;
+use crate::bindings::trainer::plugin::types;
+use crate::imports::{Context, IndexAccess};
+use crate::instance::{Exports, Instance};
+use crate::{Binding, Kind};
+
+type Result<T> = std::result::Result<T, Fault>;
+
+macro_rules! kinds {
+    ($($kind:ident: $interface:ident),*) => {$(
+        pub struct $kind(Instance<exports::$interface::Guest>);
+
+        impl Exports for exports::$interface::Guest {
+            const KIND: Kind = Kind::$kind;
+
+            fn find(
+                code: &component::InstancePre<Context>,
+                store: &mut Store<Context>,
+                instance: &component::Instance,
+            ) -> wasmtime::Result<Self> {
+                exports::$interface::GuestIndices::new(code)?.load(store, instance)
+            }
+        }
+
+        impl $kind {
+            /// A fault that blames this plugin for something it returned.
+            pub fn broke_contract(&self, how: impl std::fmt::Display) -> Fault {
+                self.0.broke_contract(how)
+            }
+        }
+    )*};
+}
+kinds!(
+    Dataset: dataset, Transform: transform, Sampler: sampler, Model: model,
+    Loss: loss, Metric: metric, Scheduler: scheduler
+);
+
+macro_rules! stateful {
+    ($($kind:ident),*) => {$(
+        impl $kind {
+            pub fn save(&mut self) -> Result<Vec<u8>> {
+                self.0.call(|guest, store| guest.call_save(store))
+            }
+
+            pub fn restore(&mut self, state: &[u8]) -> Result<()> {
+                self.0.call(|guest, store| guest.call_restore(store, state))
+            }
+        }
+    )*};
+}
+stateful!(Sampler, Scheduler);
+
+macro_rules! opened_on_data {
+    ($($kind:ident),*) => {$(
+        impl $kind {
+            pub fn open(binding: &Binding, data: &Description) -> Result<Self> {
+                let (mut this, data) = (Self(Instance::new(binding)?), data.clone().lower());
+                this.0.call::<_, ()>(|guest, store| guest.call_open(store, &binding.config, &data))?;
+                Ok(this)
+            }
+        }
+    )*};
+}
+opened_on_data!(Sampler, Model, Metric);
+
+/// A dataset's index: one read-only copy for all the processes of a machine.
+#[derive(Clone)]
+pub struct Index {
+    file: Arc<SharedFile>,
+    bytes: Arc<Mmap>,
+}
+
+impl Index {
+    pub fn build(binding: &Binding, role: &Role) -> Result<Self> {
+        let file = Arc::new(SharedFile::new("index").map_err(no_room)?);
+        let (mut builder, role) = (Dataset(Instance::new(binding)?), role.clone().lower());
+        builder.0.context().index = IndexAccess::Writing { file: file.clone(), size: 0 };
+        let config = &binding.config;
+        builder.0.call::<_, ()>(|guest, store| guest.call_build_index(store, config, &role))?;
+        Self::freeze(file)
+    }
+
+    pub fn handle(&self) -> RawFd {
+        self.file.handle()
+    }
+
+    pub fn inherit(handle: RawFd) -> Result<Self> {
+        Self::freeze(Arc::new(SharedFile::inherit(handle).map_err(no_room)?))
+    }
+
+    fn freeze(file: Arc<SharedFile>) -> Result<Self> {
+        Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file })
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn no_room(error: io::Error) -> Fault {
+    Fault::new(FaultKind::Io, format_args!("cannot hold a dataset's index in memory: {error}"))
+}
+
+impl Dataset {
+    pub fn open(binding: &Binding, role: &Role, index: &Index) -> Result<Self> {
+        let (mut this, role) = (Self(Instance::new(binding)?), role.clone().lower());
+        this.0.context().index = IndexAccess::Reading(index.clone());
+        this.0.call::<_, ()>(|guest, store| guest.call_open(store, &binding.config, &role))?;
+        Ok(this)
+    }
+
+    pub fn describe(&mut self) -> Result<Description> {
+        self.0.call(|guest, store| guest.call_describe(store))
+    }
+
+    pub fn revise(&mut self, revision: &[u8]) -> Result<()> {
+        self.0.call(|guest, store| guest.call_revise(store, revision))
+    }
+
+    pub fn get(&mut self, indices: &[u64]) -> Result<Vec<Sample>> {
+        let samples = self.0.call(|guest, store| guest.call_get(store, indices))?;
+        self.0.counted(samples, indices.len(), "samples")
+    }
+
+    pub fn name(&mut self, index: u64) -> Result<String> {
+        self.0.call(|guest, store| guest.call_name(store, index))
+    }
+
+    /// After a failed [`get`](Self::get): the place in its list of the sample at fault.
+    pub fn sample_in_hand(&self) -> Option<usize> {
+        self.0.sample_in_hand()
+    }
+}
+
+impl Transform {
+    /// Also gives its stage, and the description of what it makes.
+    pub fn open(binding: &Binding, data: &Description) -> Result<(Self, Stage, Description)> {
+        let (mut this, data) = (Self(Instance::new(binding)?), data.clone().lower());
+        let (stage, made) =
+            this.0.call(|guest, store| guest.call_open(store, &binding.config, &data))?;
+        Ok((this, stage, made))
+    }
+
+    pub fn map_samples(&mut self, samples: Vec<Sample>, keys: &[u64]) -> Result<Vec<Sample>> {
+        let samples: Vec<types::Sample> = samples.lower();
+        let mapped = self.0.call(|guest, store| guest.call_map_samples(store, &samples, keys))?;
+        self.0.counted(mapped, samples.len(), "samples")
+    }
+
+    pub fn collate(&mut self, samples: Vec<Sample>, key: Key) -> Result<Batch> {
+        let samples: Vec<types::Sample> = samples.lower();
+        let batch = self.0.call(|guest, store| guest.call_collate(store, &samples, key.0))?;
+        self.of_size(batch, samples.len())
+    }
+
+    pub fn map_batch(&mut self, batch: Batch, key: Key) -> Result<Batch> {
+        let (size, batch) = (batch.size, batch.lower());
+        let mapped = self.0.call(|guest, store| guest.call_map_batch(store, &batch, key.0))?;
+        self.of_size(mapped, size)
+    }
+
+    fn of_size(&self, batch: Batch, size: usize) -> Result<Batch> {
+        if batch.size == size {
+            return Ok(batch);
+        }
+        Err(self.broke_contract(format_args!("it made a batch of {} from {size}", batch.size)))
+    }
+
+    /// After a failed [`map_samples`](Self::map_samples): the place of the sample at fault.
+    pub fn sample_in_hand(&self) -> Option<usize> {
+        self.0.sample_in_hand()
+    }
+}
+
+impl Sampler {
+    pub fn prepare(&mut self, epoch: Epoch) -> Result<Request> {
+        self.0.call(|guest, store| guest.call_prepare(store, epoch.lower()))
+    }
+
+    pub fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>> {
+        let (epoch, wanted) = (epoch.lower(), count.lower());
+        let indices = self.0.call(|guest, store| guest.call_page(store, epoch, first, wanted))?;
+        self.0.counted(indices, count, "indices")
+    }
+
+    pub fn observe(&mut self, observation: Observation) -> Result<()> {
+        self.0.call(|guest, store| guest.call_observe(store, &observation.lower()))
+    }
+}
+
+impl Model {
+    pub fn build(&mut self, mode: Mode, inputs: Named<TensorType>) -> Result<CheckedGraph> {
+        let types: Named<types::TensorType> = inputs.clone().lower();
+        let graph = self.0.call(|guest, store| guest.call_build(store, mode.lower(), &types))?;
+        checked(&mut self.0, graph, inputs)
+    }
+}
+
+impl Loss {
+    pub fn open(binding: &Binding, data: &Description) -> Result<(Self, Objective)> {
+        let (mut this, data) = (Self(Instance::new(binding)?), data.clone().lower());
+        let objective =
+            this.0.call(|guest, store| guest.call_open(store, &binding.config, &data))?;
+        Ok((this, objective))
+    }
+
+    pub fn build(&mut self, inputs: Named<TensorType>) -> Result<CheckedGraph> {
+        let types: Named<types::TensorType> = inputs.clone().lower();
+        let graph = self.0.call(|guest, store| guest.call_build(store, &types))?;
+        checked(&mut self.0, graph, inputs)
+    }
+
+    pub fn compute(&mut self, batch: Batch, want_gradients: bool) -> Result<LossValue> {
+        self.0.call(|guest, store| guest.call_compute(store, &batch.lower(), want_gradients))
+    }
+}
+
+fn checked<E: Exports>(
+    author: &mut Instance<E>,
+    graph: Graph,
+    inputs: Named<TensorType>,
+) -> Result<CheckedGraph> {
+    let (nodes, most) = (graph.nodes.len(), author.context().limits.graph_nodes);
+    if nodes > most {
+        let how = format!("its graph has {nodes} nodes, more than {most} (limits.graph_nodes)");
+        return Err(author.broke_contract(how));
+    }
+    CheckedGraph::check(graph, inputs).map_err(|error| author.broke_contract(error))
+}
+
+impl Metric {
+    pub fn records(&mut self, batch: Batch) -> Result<Vec<String>> {
+        let size = batch.size;
+        let records = self.0.call(|guest, store| guest.call_records(store, &batch.lower()))?;
+        self.0.counted(records, size, "records")
+    }
+
+    pub fn fold(&mut self, records: &[String]) -> Result<()> {
+        self.0.call(|guest, store| guest.call_fold(store, records))
+    }
+
+    pub fn finish(&mut self) -> Result<Vec<Figure>> {
+        self.0.call(|guest, store| guest.call_finish(store))
+    }
+}
+
+impl Scheduler {
+    pub fn open(binding: &Binding, groups: &[Group]) -> Result<Self> {
+        let mut this = Self(Instance::new(binding)?);
+        let groups: Vec<types::Group> = groups.to_vec().lower();
+        this.0.call::<_, ()>(|guest, store| guest.call_open(store, &binding.config, &groups))?;
+        Ok(this)
+    }
+
+    pub fn decide(&mut self, progress: Progress) -> Result<Decision> {
+        self.0.call(|guest, store| guest.call_decide(store, progress.lower()))
+    }
+
+    pub fn observe(&mut self, evaluation: Evaluation) -> Result<()> {
+        self.0.call(|guest, store| guest.call_observe(store, &evaluation.lower()))
+    }
+}

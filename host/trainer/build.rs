@@ -1,0 +1,47 @@
+//! Builds the standard plugins to WebAssembly, and lists them for the binary to carry.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
+    for input in ["plugins", "plugin-sdk", "wit", "scripts/wasm-cargo", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={}", root.join(input).display());
+    }
+    println!("cargo::rerun-if-env-changed=TRAINER_WASM_TOOLCHAIN");
+
+    let mut names = Vec::new();
+    for entry in fs::read_dir(root.join("plugins"))? {
+        let folder = entry?;
+        if folder.path().join("Cargo.toml").exists() {
+            names.push(folder.file_name().to_string_lossy().into_owned());
+        }
+    }
+    names.sort();
+
+    // A target folder of its own, since the outer cargo holds the lock on the usual one.
+    let target = root.join("target/wasm");
+    let status = Command::new(root.join("scripts/wasm-cargo"))
+        .current_dir(&root)
+        .args(["build", "--locked", "--profile=plugin", "--target=wasm32-unknown-unknown"])
+        .arg("--target-dir")
+        .arg(&target)
+        .args(names.iter().map(|name| format!("--package=plugin-{name}")))
+        .status()?;
+    if !status.success() {
+        return Err("the standard plugins did not build".into());
+    }
+
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let mut list = String::from("&[\n");
+    for name in names {
+        let built = format!("wasm32-unknown-unknown/plugin/plugin_{}.wasm", name.replace('-', "_"));
+        let carried = out.join(format!("{name}.wasm"));
+        fs::copy(target.join(built), &carried)?;
+        writeln!(list, "    ({name:?}, include_bytes!({carried:?})),")?;
+    }
+    Ok(fs::write(out.join("standard_plugins.rs"), list + "]")?)
+}

@@ -1,0 +1,77 @@
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use trainer_base::limits::{RANKS, THREADS};
+
+#[derive(Parser)]
+#[command(version, about, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(after_help = "Exit status: 0 finished; 2 bad config, data or plugin, found before \
+                        training; 3 a fault; 128 + the signal after a stop.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub train: Train,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Started by a supervisor, which speaks to it on standard input.
+    #[command(hide = true)]
+    Rank {
+        /// For people who read the process list.
+        number: usize,
+    },
+}
+
+#[derive(Args)]
+pub struct Train {
+    /// The run's config
+    #[arg(long, value_name = "FILE", default_value = "trainer.toml")]
+    pub config: PathBuf,
+    /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+    /// Processes that share each batch; the result is the same for any number
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
+    pub ranks: usize,
+    /// Compute threads a rank [default: the cores, divided among the ranks]
+    #[arg(long, value_name = "N", value_parser = up_to(THREADS))]
+    pub threads: Option<usize>,
+    /// Where to compute
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+    /// The run folder [default: runs/ and the config's name]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Override a config key, as in --set optimizer.lr=0.1 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Replace the run that is in the run folder
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+fn up_to(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most as u64)
+}
+
+impl Train {
+    pub fn threads(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.unwrap_or((cores / self.ranks).max(1))
+    }
+
+    pub fn out(&self) -> PathBuf {
+        let named = || PathBuf::from("runs").join(self.config.file_stem().unwrap_or_default());
+        self.out.clone().unwrap_or_else(named)
+    }
+}

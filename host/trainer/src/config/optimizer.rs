@@ -1,0 +1,111 @@
+//! The `[optimizer]` table, with PyTorch's meanings and defaults.
+
+use serde::{Deserialize, Serialize};
+use trainer_core::{Result, ensure};
+use trainer_graph::{Method, OptimizerSpec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Sgd,
+    Adam,
+    Adamw,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Optimizer {
+    kind: Kind,
+    #[serde(default = "default_rate")]
+    pub lr: f64,
+    weight_decay: Option<f64>,
+    momentum: Option<f64>,
+    dampening: Option<f64>,
+    nesterov: Option<bool>,
+    betas: Option<[f64; 2]>,
+    eps: Option<f64>,
+    clip_norm: Option<f64>,
+    clip_value: Option<f64>,
+}
+
+fn default_rate() -> f64 {
+    1e-3
+}
+
+impl Optimizer {
+    pub fn spec(&self) -> OptimizerSpec {
+        let decoupled = self.kind == Kind::Adamw;
+        OptimizerSpec {
+            method: match self.kind {
+                Kind::Sgd => Method::Sgd {
+                    momentum: self.momentum.unwrap_or(0.0),
+                    dampening: self.dampening.unwrap_or(0.0),
+                    nesterov: self.nesterov.unwrap_or(false),
+                },
+                Kind::Adam | Kind::Adamw => Method::Adam {
+                    betas: self.betas.unwrap_or([0.9, 0.999]),
+                    eps: self.eps.unwrap_or(1e-8),
+                    decoupled,
+                },
+            },
+            weight_decay: self.weight_decay.unwrap_or(if decoupled { 0.01 } else { 0.0 }),
+            clip_norm: self.clip_norm,
+            clip_value: self.clip_value,
+        }
+    }
+
+    /// Checks the values, and writes the defaults in.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        let spec = self.spec();
+        self.weight_decay = Some(spec.weight_decay);
+        not_negative([("lr", self.lr), ("weight_decay", spec.weight_decay)])?;
+        for (key, bound) in [("clip_norm", self.clip_norm), ("clip_value", self.clip_value)] {
+            ensure!(bound.is_none_or(|bound| bound > 0.0), key = &dotted(key), "must be above 0");
+        }
+        match spec.method {
+            Method::Sgd { momentum, dampening, nesterov } => {
+                only_for(
+                    "adam and adamw",
+                    [("betas", self.betas.is_some()), ("eps", self.eps.is_some())],
+                )?;
+                not_negative([("momentum", momentum), ("dampening", dampening)])?;
+                let allowed = !nesterov || (momentum > 0.0 && dampening == 0.0);
+                ensure!(allowed, key = &dotted("nesterov"), "needs a momentum, and no dampening");
+                (self.momentum, self.dampening, self.nesterov) =
+                    (Some(momentum), Some(dampening), Some(nesterov));
+            }
+            Method::Adam { betas, eps, .. } => {
+                let given =
+                    [self.momentum.is_some(), self.dampening.is_some(), self.nesterov.is_some()];
+                only_for("sgd", ["momentum", "dampening", "nesterov"].into_iter().zip(given))?;
+                not_negative([("eps", eps)])?;
+                let allowed = betas.iter().all(|beta| (0.0..1.0).contains(beta));
+                ensure!(allowed, key = &dotted("betas"), "each must be at least 0 and below 1");
+                (self.betas, self.eps) = (Some(betas), Some(eps));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn dotted(key: &str) -> String {
+    format!("optimizer.{key}")
+}
+
+fn not_negative<const N: usize>(values: [(&str, f64); N]) -> Result<()> {
+    for (key, value) in values {
+        ensure!(
+            value.is_finite() && value >= 0.0,
+            key = &dotted(key),
+            "must be 0 or more, not {value}"
+        );
+    }
+    Ok(())
+}
+
+fn only_for<'a>(kinds: &str, keys: impl IntoIterator<Item = (&'a str, bool)>) -> Result<()> {
+    for (key, is_given) in keys {
+        ensure!(!is_given, key = &dotted(key), "is a setting of {kinds} only");
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! A table that names a plugin: the few keys that the host reads, and the rest for the plugin.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
+use trainer_base::limits::Time;
+use trainer_base::text::nearest;
+use trainer_base::watch::blocking;
+use trainer_core::{Error, Result, bail, ensure};
+use trainer_sandbox::Grants;
+
+use crate::blueprint::PluginSpec;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(expecting = "a table with a `plugin` key")]
+pub struct PluginTable {
+    pub plugin: String,
+    /// If given, the plugin's file must have this hash.
+    pub sha256: Option<String>,
+    /// Paths that the plugin may read, beside its `path`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<String>,
+    /// What to tell someone who lacks the files.
+    pub if_missing: Option<String>,
+    #[serde(flatten)]
+    pub options: Table,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub transforms: Vec<PluginTable>,
+}
+
+impl PluginTable {
+    pub const HOST_KEYS: [&str; 5] = ["plugin", "sha256", "read", "if_missing", "transforms"];
+
+    /// What the plugin is opened with. An error's key is relative to this table.
+    pub fn spec(&self, base: &Path, limit: Time) -> Result<PluginSpec> {
+        let mut options = self.options.clone();
+        let mut roots = Vec::new();
+        let mut grant = |key: &str, path: &str| {
+            let path = base.join(from_home(path));
+            let root =
+                blocking(format!("looking for {}", path.display()), limit, || existing(&path));
+            root.map(|root| roots.push(root)).map_err(|why| Error::config(key, self.advised(why)))
+        };
+        match options.get_mut("path") {
+            Some(Value::String(path)) => {
+                grant("path", path)?;
+                *path = from_home(path).to_string_lossy().into_owned();
+            }
+            Some(other) => bail!(key = "path", "expected a path in quotes, found {other}"),
+            None => {}
+        }
+        for (nth, path) in self.read.iter().enumerate() {
+            grant(&format!("read.{nth}"), path)?;
+        }
+        for (key, value) in &options {
+            ensure!(fits_json(value), key = key, "plugins take no dates, `inf` or `nan`");
+        }
+        let (config, grants) =
+            (serde_json::to_string(&options)?, Grants { base: base.into(), roots });
+        Ok(PluginSpec { name: self.plugin.clone(), config, grants })
+    }
+
+    /// Adds `if_missing` to a message about a missing file.
+    pub fn advised(&self, message: String) -> String {
+        self.if_missing
+            .iter()
+            .fold(message, |message, advice| format!("{message}. {}", advice.trim()))
+    }
+
+    /// Makes the paths independent of the folder that the config is in.
+    pub fn anchor(&mut self, base: &Path) {
+        let path = self.options.get_mut("path").and_then(|path| match path {
+            Value::String(path) => Some(path),
+            _ => None,
+        });
+        for path in self.read.iter_mut().chain(path) {
+            let joined = base.join(from_home(path));
+            *path = joined.canonicalize().unwrap_or(joined).to_string_lossy().into_owned();
+        }
+    }
+}
+
+/// Reads a leading `~/` as a shell would.
+pub(super) fn from_home(path: &str) -> PathBuf {
+    let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    in_home.unwrap_or_else(|| path.into())
+}
+
+fn existing(path: &Path) -> Result<PathBuf, String> {
+    path.canonicalize().map_err(|error| format!("{}: {}", path.display(), explain(path, &error)))
+}
+
+/// Why a path cannot be opened, with the nearest name beside it if it does not exist.
+pub(super) fn explain(path: &Path, error: &std::io::Error) -> String {
+    if error.kind() != std::io::ErrorKind::NotFound {
+        return error.to_string();
+    }
+    let folder = Path::new(".").join(path.parent().unwrap_or(path));
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(10_000);
+    let names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let wanted = path.file_name().unwrap_or_default().to_string_lossy();
+    match nearest(&wanted, names.iter().map(String::as_str)).filter(|near| *near != wanted) {
+        Some(near) => format!("no such file or folder (did you mean `{near}`?)"),
+        None => "no such file or folder".into(),
+    }
+}
+
+fn fits_json(value: &Value) -> bool {
+    match value {
+        Value::Float(number) => number.is_finite(),
+        Value::Datetime(_) => false,
+        Value::Array(items) => items.iter().all(fits_json),
+        Value::Table(table) => table.values().all(fits_json),
+        _ => true,
+    }
+}

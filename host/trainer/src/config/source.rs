@@ -1,0 +1,227 @@
+//! Where each key came from, a line of the file or a `--set`, so that a refusal can point there.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{self, Path, PathBuf};
+
+use serde_path_to_error::Segment;
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+use trainer_base::Limits;
+use trainer_base::limits::{CONFIG_BYTES, Time};
+use trainer_base::text::{nearest, printable, with_suggestion};
+use trainer_base::watch::blocking;
+use trainer_core::Error;
+
+use super::plugin_table::{explain, from_home};
+use super::{Config, DEFAULT_PLUGINS};
+
+/// Bad input, found before training.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(String);
+
+impl Refusal {
+    pub fn new(place: impl Display, cause: impl Display) -> Self {
+        Self(printable(&format!("{place}: {cause}")))
+    }
+
+    #[must_use]
+    pub fn with_lines(self, lines: impl IntoIterator<Item = String>) -> Self {
+        Self(lines.into_iter().fold(self.0, |text, line| text + "\n  " + &printable(&line)))
+    }
+}
+
+/// Reads a whole file of at most `most` bytes.
+pub fn read_file(path: &Path, most: u64, limit: Time) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    blocking(format!("reading {}", path.display()), limit, || {
+        let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+        read.map_err(|error| explain(path, &error))
+    })?;
+    if bytes.len() as u64 > most {
+        return Err(format!("it is larger than {} MiB", most >> 20));
+    }
+    Ok(bytes)
+}
+
+pub struct Source {
+    path: PathBuf,
+    text: String,
+    /// The keys given by `--set`.
+    overridden: Vec<String>,
+    /// The folder that the file's paths start from.
+    pub base: PathBuf,
+}
+
+impl Source {
+    pub fn load(path: &Path, overrides: &[String]) -> Result<(Self, Config), Refusal> {
+        let refuse =
+            |cause: &dyn Display| Refusal::new(format_args!("config {}", path.display()), cause);
+        let bytes =
+            read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| refuse(&why))?;
+        let mut base = path::absolute(path).map_err(|error| refuse(&error))?;
+        base.pop();
+        let mut source =
+            Self { path: path.into(), text: decode(&bytes), overridden: Vec::new(), base };
+
+        let mut root = Value::Table(source.parse()?);
+        for (table, plugin) in DEFAULT_PLUGINS {
+            if let Some(Value::Table(table)) = child(&mut root, table) {
+                table.entry("plugin").or_insert(plugin.into());
+            }
+        }
+        for assignment in overrides {
+            let refuse = |why| Refusal::new(format_args!("--set {assignment}"), why);
+            source.overridden.push(assign(&mut root, assignment).map_err(refuse)?);
+        }
+        let config = typed(root).and_then(|mut config| config.settle().map(|()| config));
+        let config = config.map_err(|error| source.refuse_error("", &error))?;
+        Ok((source, config))
+    }
+
+    fn parse(&self) -> Result<Table, Refusal> {
+        self.text.parse().map_err(|error: toml::de::Error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = self.text.lines().nth(self.line_and_column(offset).0 - 1);
+            let shown = line.map(|line| line.trim().chars().take(200).collect());
+            Refusal::new(self.position(offset), error.message().trim()).with_lines(shown)
+        })
+    }
+
+    pub fn refuse(&self, key: &str, cause: impl Display) -> Refusal {
+        let covers = |outer: &str, inner: &str| {
+            inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let (offset, is_written) = self.find(key);
+        let by_flag =
+            self.overridden.iter().rfind(|set| covers(set, key) || !is_written && covers(key, set));
+        let place = match (by_flag, offset) {
+            (Some(set), _) if set == key => {
+                return Refusal::new(format_args!("--set {key}"), cause);
+            }
+            (Some(set), _) => format!("--set {set}"),
+            (None, Some(offset)) => self.position(offset),
+            (None, None) => self.path.display().to_string(),
+        };
+        if key.is_empty() {
+            Refusal::new(place, cause)
+        } else {
+            Refusal::new(format_args!("{place}: {key}"), cause)
+        }
+    }
+
+    /// For an error whose key is relative to the table `table`.
+    pub fn refuse_error(&self, table: &str, error: &Error) -> Refusal {
+        self.refuse(&Self::key_within(table, error.key.as_deref()), &error.message)
+    }
+
+    pub fn key_within(table: &str, key: Option<&str>) -> String {
+        let key = key.unwrap_or_default().replace('[', ".").replace(']', "");
+        format!("{table}.{key}").trim_matches('.').to_owned()
+    }
+
+    /// Where the file has the longest part of a dotted key, and whether that is all of it.
+    fn find(&self, key: &str) -> (Option<usize>, bool) {
+        let Ok(root) = DeTable::parse(&self.text) else { return (None, false) };
+        let root = DeValue::Table(root.into_inner());
+        let (mut value, mut offset) = (&root, None);
+        for part in key.split('.') {
+            let found = match value {
+                DeValue::Table(table) => {
+                    let entry = table.iter().find(|(name, _)| name.get_ref() == part);
+                    entry.map(|(name, value)| (name.span(), value))
+                }
+                DeValue::Array(items) => part
+                    .parse()
+                    .ok()
+                    .and_then(|nth| items.get::<usize>(nth))
+                    .map(|item| (item.span(), item)),
+                _ => None,
+            };
+            let Some((span, inner)) = found else { return (offset, false) };
+            (value, offset) = (inner.get_ref(), Some(span.start));
+        }
+        (offset, true)
+    }
+
+    fn line_and_column(&self, offset: usize) -> (usize, usize) {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        let column = before.chars().rev().take_while(|&character| character != '\n').count();
+        (before.matches('\n').count() + 1, column + 1)
+    }
+
+    fn position(&self, offset: usize) -> String {
+        let (line, column) = self.line_and_column(offset);
+        format!("{}:{line}:{column}", self.path.display())
+    }
+}
+
+/// Text as editors save it: UTF-8 or UTF-16 with a byte-order mark, or else Windows-1252.
+fn decode(bytes: &[u8]) -> String {
+    let unmarked =
+        if str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
+    unmarked.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+fn typed(root: Value) -> Result<Config, Error> {
+    serde_path_to_error::deserialize(root.clone()).map_err(|error| {
+        let mut key: Vec<_> = error.path().iter().filter_map(segment_name).collect();
+        let mut message = with_suggestion(error.inner().message(), &[]);
+        // A plugin's table takes any key, so a misspelt `plugin` shows only as a missing one.
+        if message == "missing field `plugin`" {
+            let mut root = root;
+            let table = key.iter().try_fold(&mut root, |value, part| child(value, part));
+            let keys = table.iter().filter_map(|table| table.as_table()).flat_map(Table::keys);
+            if let Some(near) = nearest("plugin", keys.map(String::as_str)) {
+                message = format!("unknown field `{near}`; did you mean `plugin`?");
+                key.push(near.to_owned());
+            }
+        }
+        Error::config(&key.join("."), message)
+    })
+}
+
+fn segment_name(segment: &Segment) -> Option<String> {
+    match segment {
+        Segment::Seq { index } => Some(index.to_string()),
+        Segment::Map { key } => Some(key.clone()),
+        Segment::Enum { .. } | Segment::Unknown => None,
+    }
+}
+
+/// An item of a list, or an entry of a table, which starts as an empty table.
+fn child<'a>(value: &'a mut Value, part: &str) -> Option<&'a mut Value> {
+    match value {
+        Value::Table(table) => Some(table.entry(part).or_insert(Table::new().into())),
+        Value::Array(items) => items.get_mut(part.parse::<usize>().ok()?),
+        _ => None,
+    }
+}
+
+/// Applies `KEY=VALUE`, and gives the key.
+fn assign(root: &mut Value, assignment: &str) -> Result<String, String> {
+    let (key, text) = assignment.split_once('=').ok_or("expected KEY=VALUE")?;
+    let (key, text) = (Source::key_within("", Some(key.trim())), text.trim());
+    let mut value = match text.parse::<Value>() {
+        Ok(value) if !value.is_datetime() => value,
+        Err(error) if text.starts_with(['[', '{', '"']) => {
+            return Err(error.message().trim().into());
+        }
+        _ => text.into(),
+    };
+    // A path on the command line starts from the current folder, as any other there does.
+    if let (true, Value::String(path)) = (key.ends_with(".path"), &mut value) {
+        let absolute: io::Result<_> = path::absolute(from_home(path));
+        *path = absolute.map_err(|error| error.to_string())?.to_string_lossy().into_owned();
+    }
+    if key.split('.').count() > 32 {
+        return Err("the key has too many parts".into());
+    }
+    let place = key.split('.').try_fold(root, |value, part| {
+        child(value, part).ok_or_else(|| format!("there is no `{part}` there to set"))
+    })?;
+    *place = value;
+    Ok(key)
+}

@@ -1,0 +1,62 @@
+//! The socket between a supervisor and a rank. A frame is a 32-bit length, then postcard.
+//! The supervisor sends one [`Setup`] and then `Order`s; the rank sends [`Message`]s.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use trainer_base::limits::MESSAGE_BYTES;
+use trainer_control::Report;
+
+use crate::blueprint::Blueprint;
+use crate::logging::Line;
+
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    pub rank: usize,
+    pub ranks: usize,
+    pub threads: usize,
+    pub blueprint: Blueprint,
+    /// Shared memory for the reduction, and for handing the final state over.
+    pub exchange: RawFd,
+    pub export: RawFd,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    Report(Report),
+    Log(Line),
+    Keep(KeptFile),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct KeptFile {
+    pub plugin: String,
+    pub name: String,
+    pub contents: Vec<u8>,
+}
+
+pub type Header = [u8; 4];
+
+pub fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let header = Header::default();
+    let mut frame = postcard::to_extend(value, header.to_vec()).map_err(io::Error::other)?;
+    let length = within_limit(frame.len() - header.len())? as u32;
+    frame[..header.len()].copy_from_slice(&length.to_le_bytes());
+    Ok(frame)
+}
+
+/// A buffer for the body that follows a header.
+pub fn body_for(header: Header) -> io::Result<Vec<u8>> {
+    Ok(vec![0; within_limit(u32::from_le_bytes(header) as usize)?])
+}
+
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(body).map_err(io::Error::other)
+}
+
+fn within_limit(length: usize) -> io::Result<usize> {
+    let refusal = || io::Error::other(format!("a message of {length} bytes is too long"));
+    (length <= MESSAGE_BYTES).then_some(length).ok_or_else(refusal)
+}

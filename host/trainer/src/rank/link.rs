@@ -1,0 +1,99 @@
+//! A rank's end of the socket. The rank lives no longer than the socket does.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+use std::{process, thread};
+
+use serde::de::DeserializeOwned;
+use trainer_base::limits::Time;
+use trainer_base::watch::{PROGRESS, lock};
+use trainer_base::{Fault, FaultKind};
+use trainer_control::{Order, Phase, Report};
+
+use crate::protocol::{self, Header, Message, Setup};
+
+const LONGEST_BEAT: Duration = Duration::from_millis(100);
+
+pub struct Link {
+    socket: UnixStream,
+    /// Held while a frame is written.
+    writing: Mutex<()>,
+    phase: Mutex<Phase>,
+    on_progress: OnceLock<Box<dyn Fn() + Send + Sync>>,
+}
+
+impl Link {
+    pub fn connect() -> io::Result<(&'static Self, Setup)> {
+        // The socket's closing ends a rank that runs; this also ends one that is stopped.
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let (writing, on_progress) = Default::default();
+        let link = Self { socket, writing, phase: Mutex::new(Phase::Starting), on_progress };
+        let setup = link.receive()?;
+        Ok((Box::leak(Box::new(link)), setup))
+    }
+
+    fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut header = Header::default();
+        (&self.socket).read_exact(&mut header)?;
+        let mut body = protocol::body_for(header)?;
+        (&self.socket).read_exact(&mut body)?;
+        protocol::decode(&body)
+    }
+
+    pub fn next_order(&self) -> Order {
+        self.receive().unwrap_or_else(|_| leave())
+    }
+
+    pub fn send(&self, message: &Message) {
+        match protocol::encode(message) {
+            Ok(frame) => {
+                let _turn = lock(&self.writing);
+                (&self.socket).write_all(&frame).unwrap_or_else(|_| leave());
+            }
+            Err(error) => self.fail(Fault::new(FaultKind::Contract, error)),
+        }
+    }
+
+    pub fn report(&self, report: Report) {
+        self.send(&Message::Report(report));
+    }
+
+    pub fn fail(&self, fault: Fault) -> ! {
+        self.report(Report::Failed(fault));
+        leave()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        *lock(&self.phase) = phase;
+    }
+
+    /// Has `call` called at each heartbeat before which something got done.
+    pub fn on_progress(&self, call: impl Fn() + Send + Sync + 'static) {
+        self.on_progress.get_or_init(|| Box::new(call));
+    }
+
+    pub fn start_heartbeat(&'static self, silence: Time) -> io::Result<()> {
+        let beat = move || {
+            let mut before = 0;
+            loop {
+                let (phase, progress) = (*lock(&self.phase), PROGRESS.load(Relaxed));
+                self.report(Report::Heartbeat { phase, progress });
+                if std::mem::replace(&mut before, progress) != progress {
+                    self.on_progress.get().inspect(|call| call());
+                }
+                thread::sleep((silence.0 / 5).min(LONGEST_BEAT));
+            }
+        };
+        thread::Builder::new().name("heartbeat".into()).spawn(beat).map(drop)
+    }
+}
+
+/// Ends the process without waiting for its other threads, which may be stuck.
+fn leave() -> ! {
+    process::exit(3)
+}

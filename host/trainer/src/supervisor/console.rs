@@ -1,0 +1,118 @@
+//! The terminal, on a thread of its own: a reader who stops reading loses lines, but stops no step.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use trainer_base::limits::{LOG_QUEUE, SHUTDOWN, Time};
+use trainer_base::watch::{Cancel, Wait};
+
+use crate::logging::Line;
+
+/// How often a step gets a line where there is no progress bar.
+const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Position {
+    pub step: u64,
+    pub planned_steps: u64,
+    pub epoch: u64,
+    pub loss: f64,
+}
+
+enum Update {
+    Line(Line),
+    Position(Position),
+    /// Answered by dropping it, once all before it is written.
+    Close(SyncSender<()>),
+}
+
+#[derive(Clone)]
+pub struct Console(SyncSender<Update>);
+
+impl Console {
+    pub fn start() -> io::Result<Self> {
+        let (sender, updates) = sync_channel(LOG_QUEUE);
+        thread::Builder::new().name("console".into()).spawn(move || show(updates))?;
+        Ok(Self(sender))
+    }
+
+    pub fn print(&self, line: Line) {
+        _ = self.0.try_send(Update::Line(line));
+    }
+
+    pub fn advance(&self, position: Position) {
+        _ = self.0.try_send(Update::Position(position));
+    }
+
+    /// Writes what is queued, then the error that ends the run, if there is one.
+    pub fn close(&self, error: Option<String>) {
+        let (done, closed) = sync_channel(0);
+        if self.0.try_send(Update::Close(done)).is_ok() {
+            wait_briefly("standard output", &closed);
+        }
+        if let Some(error) = error {
+            briefly("standard error", move || _ = writeln!(io::stderr(), "error: {error}"));
+        }
+    }
+}
+
+/// Runs `work` on a thread that is abandoned if it keeps an ending process waiting.
+pub fn briefly(name: &str, work: impl FnOnce() + Send + 'static) {
+    let (done, finished) = sync_channel(1);
+    let worker = thread::Builder::new().spawn(move || {
+        work();
+        _ = done.send(());
+    });
+    if worker.is_ok() {
+        wait_briefly(name, &finished);
+    }
+}
+
+fn wait_briefly(name: &str, done: &Receiver<()>) {
+    let wait = Wait { name, limit: Some((Time(SHUTDOWN), "shutdown")), cancel: &Cancel::default() };
+    _ = wait.until(|slice| match done.recv_timeout(slice) {
+        Err(std::sync::mpsc::RecvTimeoutError::Timeout) => trainer_base::watch::Poll::Pending,
+        _ => trainer_base::watch::Poll::Ready(()),
+    });
+}
+
+/// Write errors are ignored: a closed pipe is no reason to lose a run.
+fn show(updates: Receiver<Update>) {
+    let is_terminal = io::stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden();
+    let (mut bar, mut last_plain) = (None::<ProgressBar>, Instant::now());
+    for update in updates {
+        match update {
+            Update::Line(Line { is_warning, text }) => {
+                let write = || match is_warning {
+                    true => _ = writeln!(io::stderr(), "warning: {text}"),
+                    false => _ = writeln!(io::stdout(), "{text}"),
+                };
+                bar.as_ref().map_or_else(write, |bar| bar.suspend(write));
+            }
+            Update::Position(Position { step, planned_steps, epoch, loss }) if is_terminal => {
+                let bar = bar.get_or_insert_with(new_bar);
+                bar.set_length(planned_steps);
+                bar.set_position(step);
+                bar.set_message(format!("epoch {epoch}  loss {loss:.4}"));
+            }
+            Update::Position(Position { step, planned_steps, epoch, loss }) => {
+                if last_plain.elapsed() >= PLAIN_INTERVAL {
+                    last_plain = Instant::now();
+                    _ = writeln!(
+                        io::stdout(),
+                        "epoch {epoch}, step {step}/{planned_steps}: loss {loss:.4}"
+                    );
+                }
+            }
+            Update::Close(_done) => bar.take().iter().for_each(ProgressBar::finish_and_clear),
+        }
+    }
+}
+
+fn new_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
+    ProgressBar::with_draw_target(None, ProgressDrawTarget::stdout())
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}

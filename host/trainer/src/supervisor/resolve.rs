@@ -1,0 +1,119 @@
+//! From the command line to a config whose every plugin is found, compiled and of the right kind.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use sha2::{Digest, Sha256};
+use trainer_base::Fault;
+use trainer_base::text::with_suggestion;
+use trainer_base::watch::blocking;
+use trainer_core::{Error, bail, ensure};
+use trainer_sandbox::{Binding, Kind, Sandbox};
+
+use super::folder::KeptFiles;
+use crate::blueprint::{Library, PluginSpec};
+use crate::catalog::Catalog;
+use crate::cli::Train;
+use crate::config::{Config, PluginTable, Refusal, Source};
+
+pub struct Resolved {
+    pub config: Config,
+    pub source: Source,
+    pub library: Library,
+    /// By dotted key, in the order of [`Config::visit_plugins`].
+    tables: Vec<(String, PluginTable, PluginSpec)>,
+}
+
+impl Resolved {
+    pub fn new(args: &Train, kept: &Arc<KeptFiles>) -> Result<Self, Refusal> {
+        let (source, mut config) = Source::load(&args.config, &args.set)?;
+        let limits = config.limits;
+        let catalog = Catalog::new(&args.plugins, limits.io)?;
+        let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
+        let mut library =
+            Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
+
+        let (mut tables, mut files) = (Vec::new(), HashMap::new());
+        config.visit_plugins(|key, kind, table| {
+            let refuse = |error: Error| source.refuse_error(key, &error);
+            let spec = table.spec(&source.base, limits.io).map_err(refuse)?;
+            let name = &table.plugin;
+            if !files.contains_key(name) {
+                let wasm =
+                    catalog.read(name).map_err(|why| refuse(Error::config("plugin", why)))?;
+                files.insert(name.clone(), wasm);
+            }
+            let wasm = &files[name];
+            admit(table, kind, wasm, &catalog, &mut library).map_err(refuse)?;
+            tables.push((key.to_owned(), table.clone(), spec));
+            Ok(())
+        })?;
+        Ok(Self { config, source, library, tables })
+    }
+
+    /// The config as the run folder keeps it: every default, hash and path written out.
+    pub fn stored_form(&self) -> Result<toml::Table, Refusal> {
+        let mut config = self.config.clone();
+        config.train.micro_batch = Some(config.train.batching().micro_batch);
+        blocking("resolving the config's paths", config.limits.io, || {
+            config.visit_plugins(|_, _, table| {
+                table.anchor(&self.source.base);
+                Ok(())
+            })
+        })?;
+        toml::Table::try_from(config).map_err(|error| self.source.refuse("", error))
+    }
+
+    /// The plugin of the table at a dotted key, which must be one of the config's.
+    pub fn spec(&self, key: &str) -> &PluginSpec {
+        &self.entry(key).2
+    }
+
+    pub fn bind(&self, key: &str) -> Binding {
+        self.library.bind(self.spec(key))
+    }
+
+    fn entry(&self, key: &str) -> &(String, PluginTable, PluginSpec) {
+        self.tables.iter().find(|(other, ..)| other == key).expect("a key of the config")
+    }
+
+    /// A fault of the plugin at `key`, as bad input at that place in the config.
+    pub fn refuse(&self, key: &str, fault: &Fault) -> Refusal {
+        let mut message = with_suggestion(&fault.message, &PluginTable::HOST_KEYS);
+        if fault.missing_file {
+            message = self.entry(key).1.advised(message);
+        }
+        let place = Source::key_within(key, fault.key.as_deref());
+        self.source.refuse(&place, message).with_lines(fault.details())
+    }
+}
+
+/// Compiles a table's plugin, checks it, and writes its hash into the table.
+fn admit(
+    table: &mut PluginTable,
+    kind: Kind,
+    wasm: &[u8],
+    catalog: &Catalog,
+    library: &mut Library,
+) -> Result<(), Error> {
+    let (name, hash) = (&table.plugin, format!("{:x}", Sha256::digest(wasm)));
+    let file =
+        catalog.path(name).map_or_else(|| format!("`{name}`"), |path| path.display().to_string());
+    let pinned = table.sha256.replace(hash.clone());
+    ensure!(
+        pinned.is_none_or(|pinned| pinned.eq_ignore_ascii_case(&hash)),
+        key = "sha256",
+        "{file} has the hash {hash}"
+    );
+    let plugin =
+        library.add(name, wasm).map_err(|why| Error::config("plugin", format!("{file}: {why}")))?;
+    if !plugin.kinds.contains(&kind) {
+        let kinds: Vec<_> = plugin.kinds.iter().map(ToString::to_string).collect();
+        bail!(
+            key = "plugin",
+            "{file} is a {} plugin, and a {kind} is needed here",
+            kinds.join(" and ")
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+"""Does in PyTorch what a run's config.toml says, and prints how far the run is from that.
+
+Usage: twin.py START RUN..., in pairs: the run folder with the first weights, then the trained one.
+"""
+
+import json
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+from twins import Cnn, Mlp
+
+
+def samples(table):
+    header = Path(table["path"]).read_text().splitlines()[0].split(",")
+    rows = np.loadtxt(table["path"], delimiter=",", skiprows=1, dtype=np.float32)
+    label = header.index(table["label"])
+    (normalize,) = table["transforms"]
+    inputs = (np.delete(rows, label, axis=1) - normalize["mean"]) / normalize["std"]
+    targets = torch.tensor(rows[:, label])
+    inputs = torch.tensor(inputs).reshape(-1, *table["shape"])
+    return inputs, targets if table.get("task") == "regression" else targets.long()
+
+
+def options(table):
+    return {key: value for key, value in table.items() if key not in ("plugin", "sha256")}
+
+
+def load_model(config, run):
+    outputs = 1 if config["loss"]["plugin"] == "mse" else 10
+    table = config["model"]
+    kind, size = (Cnn, (1, 8, 8)) if table["plugin"] == "cnn" else (Mlp, 64)
+    model = kind(size, outputs, **options(table))
+    model.load_state_dict(load_file(run / "model.safetensors"), strict=True)
+    return model
+
+
+def loss_sum_and_count(table, output, target):
+    if table["plugin"] == "mse":
+        return functional.mse_loss(output[:, 0], target, reduction="sum"), len(target)
+    if table["plugin"] == "focal":
+        surprise = functional.cross_entropy(output, target, reduction="none")
+        return ((1 - (-surprise).exp()) ** table["gamma"] * surprise).sum(), len(target)
+    weights = torch.tensor(table.get("weights", [1.0] * 10))
+    ignored = table.get("ignore_index", -100)
+    total = functional.cross_entropy(
+        output,
+        target,
+        weights,
+        ignore_index=ignored,
+        reduction="sum",
+        label_smoothing=table.get("smoothing", 0.0),
+    )
+    return total, weights[target[target != ignored]].sum()
+
+
+def make_optimizer(config, model):
+    table = dict(config["optimizer"])
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    table.pop("clip_norm", None)
+    optimizer = kind[table.pop("kind")](model.parameters(), **table)
+    schedules = torch.optim.lr_scheduler
+    table = config["scheduler"]
+    if table["plugin"] == "cosine":
+        return optimizer, schedules.CosineAnnealingLR(optimizer, config["train"]["max_steps"])
+    return optimizer, schedules.MultiStepLR(optimizer, table.get("milestones", []))
+
+
+def step_loss(config, model, inputs, targets):
+    """Batch norm sees one micro-batch at a time; its statistics are averaged by sample count."""
+    parts = -(-len(targets) // config["train"]["micro_batch"])
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    after = dict.fromkeys(before, 0.0)
+    total, count = 0.0, 0.0
+    for x, y in zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True):
+        buffers = {name: buffer.clone() for name, buffer in before.items()}
+        output = torch.func.functional_call(model, buffers, x)
+        part_total, part_count = loss_sum_and_count(config["loss"], output, y)
+        total, count = total + part_total, count + part_count
+        for name, buffer in buffers.items():
+            after[name] += buffer.double() * len(y)
+    for name, buffer in model.named_buffers():
+        buffer.copy_(after[name] / len(targets))
+    return total / count
+
+
+def train(config, model):
+    inputs, targets = samples(config["data"]["train"])
+    size = config["train"]["batch"]
+    batches = list(zip(inputs.split(size), targets.split(size), strict=True))
+    optimizer, scheduler = make_optimizer(config, model)
+    for step in range(config["train"]["max_steps"]):
+        loss = step_loss(config, model, *batches[step % len(batches)])
+        optimizer.zero_grad()
+        loss.backward()
+        limit = config["optimizer"].get("clip_norm", float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
+        yield {"loss": loss.item(), "lr": scheduler.get_last_lr()[0], "gradient_norm": norm.item()}
+        optimizer.step()
+        scheduler.step()
+
+
+@torch.no_grad()
+def evaluate(config, model):
+    inputs, targets = samples(config["data"]["eval"])
+    output = model.eval()(inputs)
+    total, count = loss_sum_and_count(config["loss"], output, targets)
+    figures = {"samples": len(targets), "loss": (total / count).item()}
+    if config["loss"]["plugin"] != "mse":
+        counted = targets != config["loss"].get("ignore_index", -100)
+        predicted = output.argmax(1)
+        confusion = torch.bincount(10 * targets + predicted, minlength=100).reshape(10, 10).double()
+        f1 = 2 * confusion.diag() / (confusion.sum(0) + confusion.sum(1))
+        figures["accuracy"] = (predicted == targets)[counted].double().mean().item()
+        figures["top_3"] = (
+            (output.topk(3).indices == targets[:, None]).any(1).double().mean().item()
+        )
+        figures["f1"] = f1.mean().item()
+    return figures
+
+
+def compare(start, run):
+    config = tomllib.loads((run / "config.toml").read_text())
+    twin, theirs = load_model(config, start), load_model(config, run)
+    first = {name: value.clone() for name, value in twin.state_dict().items()}
+    steps = list(train(config, twin))
+
+    def distance(state):
+        return max((state[name] - v).abs().max().item() for name, v in theirs.state_dict().items())
+
+    return {
+        "steps": steps,
+        "moved": distance(first),
+        "apart": distance(twin.state_dict()),
+        "eval": evaluate(config, theirs),
+    }
+
+
+if __name__ == "__main__":
+    folders = [Path(argument) for argument in sys.argv[1:]]
+    print(json.dumps([compare(*pair) for pair in zip(folders[::2], folders[1::2], strict=True)]))

@@ -1,0 +1,41 @@
+//! The parts of the plugin contract that the standard plugins leave unused.
+
+use crate::support::{Project, number};
+
+fn workshop() -> Project {
+    Project::new("tests/configs/workshop.toml")
+}
+
+#[test]
+fn scoring_revising_and_stopping_act_alike_at_any_rank_count() {
+    let project = workshop();
+    let run = project.train("--ranks 3");
+    let sizes = |event| run.events(event).iter().map(|e| number(&e["samples"])).collect::<Vec<_>>();
+    assert_eq!(sizes("scored"), [100.0, 120.0, 140.0, 160.0, 180.0, 200.0]);
+    assert_eq!(sizes("revised"), [120.0, 140.0, 160.0, 180.0, 200.0, 220.0]);
+    assert_eq!(sizes("step").iter().sum::<f64>(), 900.0, "the scheduler stops it after six epochs");
+    assert_eq!(project.read("out/kept/workshop/observed.txt"), "1800");
+
+    let (first_eval, next_step) = (run.events("eval")[0], run.events("step")[5]);
+    assert_eq!(number(&next_step["lr"]), 0.05 * number(&first_eval["loss"]));
+    let eval = &run.summary["eval"];
+    let terms = number(&eval["surprise"]) + 0.01 * number(&eval["size"]);
+    assert!((number(&eval["loss"]) - terms).abs() < 1e-8, "{eval}");
+    assert!(number(&eval["right"]) > 0.85, "{eval}");
+
+    assert_eq!(project.train("--ranks 1").result(), run.result());
+}
+
+#[test]
+fn a_loss_that_couples_samples_needs_an_explicit_micro_batch() {
+    let project = workshop();
+    project.edit("trainer.toml", "micro_batch = 3", "");
+    project.run("").exited(2).saying(&["couples", "micro_batch"]);
+}
+
+#[test]
+fn evaluation_can_come_by_steps() {
+    let run = Project::unruly().train("train.eval_every_steps=7 train.eval_every_epochs=0");
+    let steps: Vec<_> = run.events("eval").iter().map(|eval| number(&eval["step"])).collect();
+    assert_eq!(steps, [7.0, 14.0, 20.0]);
+}

@@ -1,0 +1,11 @@
+//! Tests through the real binary, real Wasm and real processes. They are one program, to link once.
+
+mod contract;
+mod faults;
+mod pytorch;
+mod refusals;
+mod run_folder;
+mod same_bits;
+mod sandbox;
+mod support;
+mod training;

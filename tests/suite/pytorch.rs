@@ -1,0 +1,71 @@
+//! Whole runs beside PyTorch: it follows each step, loads the weights, and evaluates them alike.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Project, number, repository};
+
+const CNN: &str = "model={plugin='cnn',channels=[4,6],kernel=3,hidden=[16],batch_norm=true}";
+
+#[test]
+fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
+    let regression = "data.train.task=regression data.eval.task=regression metrics=[]";
+    let variants = [
+        "".to_owned(),
+        "optimizer.momentum=0.9 optimizer.weight_decay=0.01 model.batch_norm=true".into(),
+        format!("{CNN} optimizer.momentum=0.9 optimizer.nesterov=true scheduler.plugin=cosine"),
+        "optimizer={kind='adam',lr=0.01,weight_decay=0.01,clip_norm=0.5} loss={plugin='focal',gamma=1.5}".into(),
+        "optimizer={kind='adamw',lr=0.01} scheduler={plugin='multi-step',milestones=[8,16]} loss.smoothing=0.1 \
+         loss.ignore_index=3 loss.weights=[1.0,2.0,0.5,1.0,1.0,3.0,1.0,1.0,0.2,1.0]"
+            .into(),
+        format!("{regression} loss.plugin=mse optimizer.lr=0.01"),
+    ];
+    let project = Project::new("tests/configs/twin.toml");
+    let python =
+        std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
+    let mut twin = Command::new(python);
+    twin.arg(repository().join("tests/reference/twin.py"))
+        .env("PYTHONPATH", repository().join("bench"));
+
+    let mut runs = Vec::new();
+    for (nth, variant) in variants.iter().enumerate() {
+        let mut train = |name: &str, words: &str| {
+            let (run, kept) = (
+                project.train(&format!("{variant} {words}")),
+                project.path(&format!("{name}{nth}")),
+            );
+            std::fs::rename(project.path("out"), &kept).unwrap();
+            twin.arg(kept);
+            run
+        };
+        train("start", "train.max_steps=0");
+        runs.push(train("end", "--ranks 3"));
+    }
+    let output = twin.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+
+    let twins: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(twins.len(), runs.len());
+    for ((run, twin), variant) in runs.iter().zip(&twins).zip(&variants) {
+        let agree = |ours: &Value, theirs: &Value, tolerance: f64| {
+            for (key, theirs) in theirs.as_object().unwrap() {
+                let (ours, theirs) = (number(&ours[key]), number(theirs));
+                assert!(
+                    (ours - theirs).abs() <= tolerance * theirs,
+                    "{key}: {ours}, {theirs} in {variant:?}"
+                );
+            }
+        };
+        assert_eq!(run.result()["steps"].as_array().unwrap().len(), 20);
+        for (ours, theirs) in run.events("step").into_iter().zip(twin["steps"].as_array().unwrap())
+        {
+            agree(ours, theirs, 1e-4);
+        }
+        agree(&run.summary["eval"], &twin["eval"], 1e-5);
+        assert!(
+            number(&twin["moved"]) > 0.02 && number(&twin["apart"]) < 1e-4,
+            "{variant:?}: {twin}"
+        );
+    }
+}

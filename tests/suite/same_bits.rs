@@ -1,0 +1,55 @@
+//! The result depends on config, plugins, data and seed alone.
+
+use crate::support::Project;
+
+#[test]
+fn ranks_and_threads_change_no_bit() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let first = project.train("--ranks 1 --threads 1");
+    assert_eq!(first.events("step")[5]["samples"], 1438 % 250, "the last batch is short");
+    for (ranks, threads) in [(1, 2), (2, 1), (2, 2), (3, 1), (3, 2), (4, 1), (4, 2)] {
+        let run =
+            project.train(&format!("--ranks {ranks} --threads {threads} loader.threads={ranks}"));
+        assert_eq!(run.result(), first.result(), "{ranks} ranks of {threads} threads");
+    }
+    assert_eq!(project.train("--ranks 2 limits.prefetch=1B").result(), first.result());
+}
+
+#[test]
+fn each_source_of_chance_is_in_play() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let hash = |change: &str| {
+        project.train(&format!("train.max_steps=2 {change}")).result()["hash"].clone()
+    };
+    let unchanged = hash("");
+    for change in [
+        "seed=6",
+        "sampler.plugin=sequential",
+        "model.dropout=0",
+        "data.train.transforms.0.padding=0",
+        "data.train.transforms.1.probability=0",
+        "train.micro_batch=36",
+    ] {
+        assert_ne!(hash(change), unchanged, "{change}");
+    }
+}
+
+#[test]
+fn augmentation_differs_from_epoch_to_epoch() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let repeats = |change: &str| {
+        let run = project
+            .train(&format!("optimizer.lr=0 sampler.plugin=sequential model.dropout=0 {change}"));
+        run.events("step")[0]["loss"] == run.events("step")[6]["loss"]
+    };
+    assert!(!repeats(""));
+    assert!(repeats("data.train.transforms=[]"));
+}
+
+#[test]
+fn a_sandbox_loss_changes_no_bit_either() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let result =
+        |ranks| project.train(&format!("loss={{plugin='focal'}} --ranks {ranks}")).result();
+    assert_eq!(result(3), result(1));
+}

@@ -1,0 +1,98 @@
+//! What a plugin can and cannot reach.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
+
+use rustix::fs::{CWD, Mode, mkfifoat};
+
+use crate::support::{Project, repository, test_plugin};
+
+fn peeking(file: &str) -> String {
+    format!(
+        "--overwrite --ranks 2 data.train.path=granted data.train.at=105 data.train.peek={file}"
+    )
+}
+
+#[test]
+fn a_plugin_reads_only_what_its_table_grants() {
+    let project = Project::unruly();
+    project.write("granted/open.txt", "the open file");
+    project.write("private.txt", "the private file");
+    symlink("../private.txt", project.path("granted/link.txt")).unwrap();
+    assert!(project.run(&peeking("open.txt")).exited(0).stdout.contains("peeked at the open file"));
+
+    let absolute = project.path("private.txt");
+    for way_out in ["../private.txt", "../absent.txt", "link.txt", absolute.to_str().unwrap()] {
+        project
+            .run(&peeking(way_out))
+            .fault("plugin_error", &["outside the plugin's `path`", "`read`"]);
+    }
+    let granted = project.run(&(peeking("link.txt") + " data.train.read=['private.txt']"));
+    assert!(granted.exited(0).stdout.contains("peeked at the private file"));
+}
+
+#[test]
+fn a_read_that_never_returns_ends_at_the_io_limit() {
+    let mut project = Project::unruly();
+    project.write("granted/data.stalls", "never seen");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o"]).arg(project.path("shim.so"));
+    assert!(
+        compiler.arg(repository().join("tests/shims/stall_reads.c")).status().unwrap().success()
+    );
+    project.environment.push(("LD_PRELOAD", project.path("shim.so")));
+
+    let limits = " limits.io=3s limits.plugin_call=1s limits.stall=1s";
+    let run = project.run(&(peeking("data.stalls") + limits));
+    assert_eq!(run.fault("io", &["data.stalls", "dataset plugin", "limits.io"])["rank"], 1);
+}
+
+#[test]
+fn a_pipe_in_place_of_a_file_hangs_nothing() {
+    let project = Project::digits();
+    for pipe in ["pipe.csv", "plugins/pipe.wasm"] {
+        mkfifoat(CWD, project.path(pipe), Mode::RWXU).unwrap();
+    }
+    project.run("data.train.path=pipe.csv").exited(2).saying(&["pipe.csv"]);
+    project.run("model.plugin=pipe limits.io=1s").exited(2).saying(&["pipe.wasm", "limits.io"]);
+}
+
+#[test]
+fn a_plugins_words_stay_text() {
+    let run = Project::unruly().train("data.train.does=shout data.train.at=105");
+    assert!(run.stderr.contains(r"\u{1b}[2Jloud\nerror: forged"), "{}", run.stderr);
+    assert!(!run.stderr.contains('\u{1b}'));
+}
+
+#[test]
+fn a_component_trains_as_its_core_module_does() {
+    let project = Project::new("tests/configs/workshop.toml");
+    let as_module = project.train("train.epochs=1").result();
+    let mut encoder =
+        wit_component::ComponentEncoder::default().module(&test_plugin("workshop")).unwrap();
+    project.write("plugins/workshop.wasm", encoder.encode().unwrap());
+    assert_eq!(project.train("train.epochs=1").result(), as_module);
+}
+
+#[test]
+fn the_compile_cache_is_reused_mended_and_trusted_only_when_private() {
+    let mut project = Project::unruly();
+    project.environment.push(("XDG_CACHE_HOME", project.path("cache")));
+    project.train("");
+    let folder = project.path("cache/trainer/compiled");
+    let entry = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+    let (whole, written) =
+        (fs::read(&entry).unwrap(), entry.metadata().unwrap().modified().unwrap());
+    project.train("");
+    assert_eq!(entry.metadata().unwrap().modified().unwrap(), written);
+
+    let mut damaged = whole.clone();
+    damaged[whole.len() / 4] ^= 1;
+    fs::write(&entry, damaged).unwrap();
+    project.train("");
+    assert!(fs::read(&entry).unwrap() == whole);
+
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
+    assert!(project.train("").stderr.contains("others can write to"));
+}

@@ -1,0 +1,246 @@
+//! A user's folder, and `trainer` run in it.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::LazyLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Far beyond what anything here takes: reaching it means a hang.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
+/// The folder with the tests' own plugins, as core modules straight from `cargo build`.
+static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
+    let target = repository().join("target/wasm");
+    let build = Command::new(repository().join("scripts/wasm-cargo"))
+        .args(["build", "--locked", "--profile=plugin", "--target=wasm32-unknown-unknown"])
+        .args(["--package=test-plugin-unruly", "--package=test-plugin-workshop", "--target-dir"])
+        .arg(&target)
+        .output()
+        .unwrap();
+    assert!(build.status.success(), "{}", String::from_utf8_lossy(&build.stderr));
+    target.join("wasm32-unknown-unknown/plugin")
+});
+
+pub fn test_plugin(name: &str) -> Vec<u8> {
+    fs::read(BUILT.join(format!("test_plugin_{name}.wasm"))).unwrap()
+}
+
+pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = found() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A folder with `trainer.toml`, `digits/` and `plugins/`. Runs go to its `out/`.
+pub struct Project {
+    folder: TempDir,
+    pub environment: Vec<(&'static str, PathBuf)>,
+}
+
+impl Project {
+    /// `config` is a path in the repository.
+    pub fn new(config: &str) -> Self {
+        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+        let project =
+            Self { folder: TempDir::new().unwrap(), environment: vec![("XDG_CACHE_HOME", cache)] };
+        let copy = |from: &str, to| project.write(to, fs::read(repository().join(from)).unwrap());
+        copy(config, "trainer.toml");
+        copy("examples/digits/train.csv", "digits/train.csv");
+        copy("examples/digits/eval.csv", "digits/eval.csv");
+        project.write("plugins/unruly.wasm", test_plugin("unruly"));
+        project.write("plugins/workshop.wasm", test_plugin("workshop"));
+        project
+    }
+
+    pub fn digits() -> Self {
+        Self::new("examples/digits.toml")
+    }
+
+    pub fn unruly() -> Self {
+        Self::new("tests/configs/unruly.toml")
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn edit(&self, name: &str, from: &str, to: &str) {
+        assert!(self.read(name).contains(from), "{name} has no {from:?}");
+        self.write(name, self.read(name).replacen(from, to, 1));
+    }
+
+    /// `words` are split at spaces; one with `=` in it is a `--set`.
+    pub fn start(&self, words: &str) -> Running<'_> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_trainer"));
+        command
+            .current_dir(self.folder.path())
+            .envs(self.environment.iter().cloned())
+            .process_group(0);
+        command.args(["--plugins", "plugins", "--out", "out"]);
+        for word in words.split_whitespace() {
+            command.args(word.contains('=').then_some("--set")).arg(word);
+        }
+        command.stdout(File::create(self.path("stdout")).unwrap());
+        command.stderr(File::create(self.path("stderr")).unwrap());
+        Running { project: self, child: command.spawn().unwrap() }
+    }
+
+    pub fn run(&self, words: &str) -> Ended {
+        self.start(words).end()
+    }
+
+    /// Runs afresh, and expects to finish.
+    pub fn train(&self, words: &str) -> Ended {
+        self.run(&format!("--overwrite {words}")).exited(0)
+    }
+
+    fn events(&self) -> Vec<Value> {
+        self.read("out/events.jsonl")
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
+    }
+}
+
+pub struct Running<'a> {
+    project: &'a Project,
+    child: Child,
+}
+
+impl Running<'_> {
+    pub fn supervisor(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// Waits for a step later than any so far, and gives the ranks' processes.
+    pub fn next_step(&self) -> Vec<Pid> {
+        let steps = || named(&self.project.events(), "step").len();
+        let before = steps();
+        wait_for("a step", || (steps() > before).then_some(()));
+        rank_processes(&self.project.events())
+    }
+
+    pub fn end(mut self) -> Ended {
+        let status = wait_for("trainer to exit", || self.child.try_wait().unwrap()).code();
+        let events = self.project.events();
+        for rank in rank_processes(&events) {
+            wait_for("every rank to go", || has_gone(rank).then_some(()));
+        }
+        let summary =
+            serde_json::from_str(&self.project.read("out/summary.json")).unwrap_or_default();
+        let (stdout, stderr) = (self.project.read("stdout"), self.project.read("stderr"));
+        Ended { status, stdout, stderr, summary, events }
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+pub fn send(process: Pid, signal: Signal) {
+    kill_process(process, signal).unwrap();
+}
+
+/// A dead process that nobody has reaped has no command line.
+fn has_gone(process: Pid) -> bool {
+    !fs::read_to_string(format!("/proc/{}/cmdline", process.as_raw_pid()))
+        .is_ok_and(|line| line.contains("rank"))
+}
+
+fn named<'a>(events: &'a [Value], name: &str) -> Vec<&'a Value> {
+    events.iter().filter(|event| event["event"] == name).collect()
+}
+
+fn rank_processes(events: &[Value]) -> Vec<Pid> {
+    let pid = |event: &Value| Pid::from_raw(event["pid"].as_i64().unwrap() as i32).unwrap();
+    named(events, "rank_started").into_iter().map(pid).collect()
+}
+
+pub struct Ended {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+    pub summary: Value,
+    pub events: Vec<Value>,
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn exited(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// Expects exactly one error, with each of these in it.
+    #[track_caller]
+    pub fn saying(self, parts: &[&str]) -> Self {
+        let errors = self.stderr.lines().filter(|line| line.starts_with("error: ")).count();
+        assert!(
+            errors == 1 && parts.iter().all(|part| self.stderr.contains(part)),
+            "{parts:?}: {}",
+            self.stderr
+        );
+        self
+    }
+
+    pub fn events(&self, name: &str) -> Vec<&Value> {
+        named(&self.events, name)
+    }
+
+    /// Expects a run that one fault ended, and gives its event.
+    #[track_caller]
+    pub fn fault(self, kind: &str, parts: &[&str]) -> Value {
+        let ended = self.exited(3).saying(parts);
+        let [fault] = ended.events("fault")[..] else { panic!("{:?}", ended.events) };
+        assert_eq!(
+            (&fault["kind"], &ended.summary["status"]),
+            (&kind.into(), &"failed".into()),
+            "{fault}"
+        );
+        fault.clone()
+    }
+
+    /// All that must not depend on ranks, threads or timing.
+    #[track_caller]
+    pub fn result(&self) -> Value {
+        let counts = self.summary["micro_batches"].as_array().unwrap();
+        assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
+        let steps: Vec<_> =
+            self.events("step").iter().map(|step| [&step["loss"], &step["lr"]]).collect();
+        let hash = self.summary["weights_sha256"].as_str().unwrap();
+        serde_json::json!({ "hash": hash, "eval": self.summary["eval"], "steps": steps })
+    }
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional
+
 from twins import Cnn, Mlp
 
 
@@ -19,10 +20,13 @@ def samples(table):
     header = Path(table["path"]).read_text().splitlines()[0].split(",")
     rows = np.loadtxt(table["path"], delimiter=",", skiprows=1, dtype=np.float32)
     label = header.index(table["label"])
-    (normalize,) = table["transforms"]
+    normalize, *soften = table["transforms"]
     inputs = (np.delete(rows, label, axis=1) - normalize["mean"]) / normalize["std"]
     targets = torch.tensor(rows[:, label])
     inputs = torch.tensor(inputs).reshape(-1, *table["shape"])
+    if soften:
+        certain = functional.one_hot(targets.long(), 10)
+        return inputs, 0.75 * certain + 0.25 * certain.roll(1, 1)
     return inputs, targets if table.get("task") == "regression" else targets.long()
 
 
@@ -55,7 +59,7 @@ def loss_sum_and_count(table, output, target):
         reduction="sum",
         label_smoothing=table.get("smoothing", 0.0),
     )
-    return total, weights[target[target != ignored]].sum()
+    return total, len(target) if target.ndim == 2 else weights[target[target != ignored]].sum()
 
 
 def make_optimizer(config, model):

@@ -1,6 +1,12 @@
 //! The parts of the plugin contract that the standard plugins leave unused.
 
-use crate::support::{Project, number};
+use std::sync::Arc;
+
+use trainer_base::Limits;
+use trainer_core::{Description, Epoch, Key, Observation, Tensor};
+use trainer_sandbox::{Binding, Grants, Sampler, Sandbox};
+
+use crate::support::{Project, number, test_plugin};
 
 fn workshop() -> Project {
     Project::new("tests/configs/workshop.toml")
@@ -35,7 +41,26 @@ fn a_loss_that_couples_samples_needs_an_explicit_micro_batch() {
 
 #[test]
 fn evaluation_can_come_by_steps() {
-    let run = Project::unruly().train("train.eval_every_steps=7 train.eval_every_epochs=0");
-    let steps: Vec<_> = run.events("eval").iter().map(|eval| number(&eval["step"])).collect();
-    assert_eq!(steps, [7.0, 14.0, 20.0]);
+    let run = Project::unruly().train("train.eval_every_steps=5 train.eval_every_epochs=0");
+    let each = |key| run.events("eval").iter().map(|eval| number(&eval[key])).collect::<Vec<_>>();
+    assert_eq!(each("step"), [5.0, 10.0, 15.0, 20.0]);
+    assert_eq!(each("epoch"), [0.0, 1.0, 1.0, 2.0]);
+}
+
+#[test]
+fn saved_state_makes_a_fresh_instance_answer_alike() {
+    let sandbox = Sandbox::new(Limits::default(), Arc::new(|_, _, _| Ok(()))).unwrap();
+    let code = sandbox.compile(&test_plugin("workshop")).unwrap();
+    // SAFETY: the code has just come from `compile`.
+    let plugin = unsafe { sandbox.load("workshop", &code) }.unwrap();
+    let binding = Binding { plugin, config: "{}".into(), grants: Grants::default() };
+    let open = || Sampler::open(&binding, &Description::default()).unwrap();
+    let epoch = Epoch { number: 0, dataset_length: 1 << 40, key: Key(0) };
+
+    let (mut used, mut fresh) = (open(), open());
+    let tensors = vec![("sample_loss".to_owned(), Tensor::vector(vec![0.5f32]))];
+    used.observe(Observation { indices: vec![7], tensors }).unwrap();
+    assert_ne!(fresh.page(epoch, 0, 3), used.page(epoch, 0, 3));
+    fresh.restore(&used.save().unwrap()).unwrap();
+    assert_eq!(fresh.page(epoch, 0, 3).unwrap(), used.page(epoch, 0, 3).unwrap());
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustix::process::{Signal, kill_process_group};
 
-use crate::support::{Project, send};
+use crate::support::{Ended, Project, send, wait_for};
 
 const ENDLESS: &str = "--overwrite --ranks 3 train.epochs=1000000000";
 
@@ -19,12 +19,7 @@ const PLACES: [(&str, u64, &str); 7] = [
     ("scheduler", 3, "scheduler"),
 ];
 
-fn misbehave(
-    project: &Project,
-    (table, at, _): (&str, u64, &str),
-    act: &str,
-    more: &str,
-) -> crate::support::Ended {
+fn misbehave(project: &Project, (table, at, _): (&str, u64, &str), act: &str, more: &str) -> Ended {
     // The model is asked for a new graph only when a micro-batch of another size comes.
     let batch = if table == "model" { "train.batch=139" } else { "" };
     project.run(&format!("--overwrite --ranks 2 {table}.does={act} {table}.at={at} {batch} {more}"))
@@ -65,7 +60,7 @@ fn a_fault_in_loading_names_the_step_rank_sample_and_line() {
         let parts = [
             "step 4, rank 1: ",
             "sample 105: item-105",
-            "Unruly::act (tests/plugins/unruly/src/lib.rs:",
+            "at act (tests/plugins/unruly/src/lib.rs:",
         ];
         let fault = misbehave(&project, *place, "panic", "").fault("plugin_trap", &parts);
         assert!(
@@ -152,4 +147,21 @@ fn no_rank_outlives_its_supervisor() {
     send(running.supervisor(), Signal::KILL);
     // `end` waits for each rank to go.
     assert_eq!((ranks.len(), running.end().status), (3, None));
+}
+
+#[test]
+fn the_steps_before_a_fault_are_committed() {
+    let project = Project::unruly();
+    for place in [PLACES[0], PLACES[6]].repeat(5) {
+        assert_eq!(misbehave(&project, place, "refuse", "").exited(3).summary["steps"], 3);
+    }
+}
+
+#[test]
+fn a_signal_reaches_a_supervisor_that_is_inside_a_plugin() {
+    let project = Project::unruly();
+    let running = project.start("scheduler.does=stall scheduler.at=10");
+    wait_for("the first epoch", || project.read("stdout").contains("eval at").then_some(()));
+    send(running.supervisor(), Signal::INT);
+    assert_eq!(running.end().exited(130).summary["steps"], 10);
 }

@@ -19,6 +19,9 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
         "optimizer={kind='adamw',lr=0.01} scheduler={plugin='multi-step',milestones=[8,16]} loss.smoothing=0.1 \
          loss.ignore_index=3 loss.weights=[1.0,2.0,0.5,1.0,1.0,3.0,1.0,1.0,0.2,1.0]"
             .into(),
+        "data.train.transforms=[{plugin='normalize',mean=4.9,std=6.0},{plugin='soften'}] \
+         loss.smoothing=0.1 loss.weights=[1.0,2.0,0.5,1.0,1.0,3.0,1.0,1.0,0.2,1.0]"
+            .into(),
         format!("{regression} loss.plugin=mse optimizer.lr=0.01"),
     ];
     let project = Project::new("tests/configs/twin.toml");

@@ -70,6 +70,8 @@ fn a_file_that_is_no_plugin_is_named() {
 fn data_and_models_that_cannot_work_are_found_before_training() {
     let project = Project::digits();
     refused(&project, "loss.plugin=mse", &["loss", "regression"]);
+    refused(&project, "model.outputs=3 loss.plugin=focal", &["loss plugin \"focal\""]);
+    refused(&project, "metrics=[{plugin='workshop'}]", &["metrics.0", "`spelt`"]);
     refused(&project, "model={plugin='cnn'}", &["model plugin \"cnn\""]);
     refused(&project, "model.hidden=[2000000000]", &["elements"]);
     refused(&project, "limits.plan_memory=1KiB", &["limits.plan_memory"]);

@@ -76,3 +76,21 @@ fn a_second_live_job_is_refused() {
     first.end().exited(130);
     refused.end().exited(2).saying(&["another trainer is running"]);
 }
+
+#[test]
+fn a_finished_run_without_its_weights_is_not_called_finished() {
+    let project = Project::unruly();
+    project.train("");
+    project.write("out/model.safetensors", "cut short");
+    project.run("").exited(2).saying(&["weights are changed or missing"]);
+}
+
+#[test]
+fn overwriting_spares_what_the_run_reads() {
+    let project = Project::unruly();
+    project.write("out/config.toml", project.read("trainer.toml"));
+    project.write("out/kept/list.txt", "1 2 3");
+    project.run("--overwrite --config out/config.toml").exited(2).saying(&["which this run reads"]);
+    project.run("--overwrite sampler.path=out/kept/list.txt").exited(2).saying(&["list.txt"]);
+    assert_eq!(project.read("out/config.toml"), project.read("trainer.toml"));
+}

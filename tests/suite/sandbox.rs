@@ -28,6 +28,7 @@ fn a_plugin_reads_only_what_its_table_grants() {
             .run(&peeking(way_out))
             .fault("plugin_error", &["outside the plugin's `path`", "`read`"]);
     }
+    project.run(&peeking("absent.txt")).fault("io", &["absent.txt", "No such file"]);
     let granted = project.run(&(peeking("link.txt") + " data.train.read=['private.txt']"));
     assert!(granted.exited(0).stdout.contains("peeked at the private file"));
 }

@@ -15,6 +15,8 @@ use tempfile::TempDir;
 /// Far beyond what anything here takes: reaching it means a hang.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+const PLUGINS: [&str; 3] = ["soften", "unruly", "workshop"];
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
@@ -24,7 +26,8 @@ static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let target = repository().join("target/wasm");
     let build = Command::new(repository().join("scripts/wasm-cargo"))
         .args(["build", "--locked", "--profile=plugin", "--target=wasm32-unknown-unknown"])
-        .args(["--package=test-plugin-unruly", "--package=test-plugin-workshop", "--target-dir"])
+        .args(PLUGINS.map(|name| format!("--package=test-plugin-{name}")))
+        .arg("--target-dir")
         .arg(&target)
         .output()
         .unwrap();
@@ -63,8 +66,9 @@ impl Project {
         copy(config, "trainer.toml");
         copy("examples/digits/train.csv", "digits/train.csv");
         copy("examples/digits/eval.csv", "digits/eval.csv");
-        project.write("plugins/unruly.wasm", test_plugin("unruly"));
-        project.write("plugins/workshop.wasm", test_plugin("workshop"));
+        for name in PLUGINS {
+            project.write(&format!("plugins/{name}.wasm"), test_plugin(name));
+        }
         project
     }
 

@@ -2,7 +2,7 @@
 //! that cannot be interrupted. Both have a name and a deadline, and neither counts time that the
 //! process spent suspended.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -16,6 +16,17 @@ pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
 pub fn note_progress() {
     PROGRESS.fetch_add(1, Relaxed);
+}
+
+static STOP_SIGNAL: AtomicU8 = AtomicU8::new(0);
+
+/// Asks the process to stop, and interrupts any plugin that it is running. Safe in a signal handler.
+pub fn request_stop(signal: u8) {
+    STOP_SIGNAL.store(signal, Relaxed);
+}
+
+pub fn stop_signal() -> Option<u8> {
+    Some(STOP_SIGNAL.load(Relaxed)).filter(|&signal| signal != 0)
 }
 
 /// The longest that anything sleeps before it looks at its deadline again.
@@ -40,11 +51,6 @@ impl AwakeClock {
         self.elapsed += (now - self.last_read).min(Self::LONGEST_GAP);
         self.last_read = now;
         self.elapsed
-    }
-
-    /// Leaves out the time since the last reading.
-    pub fn skip(&mut self) {
-        self.last_read = Instant::now();
     }
 }
 

@@ -38,6 +38,9 @@ pub struct Machine {
     issued: u64,
     pending: VecDeque<Pending>,
     actions: VecDeque<Action>,
+    /// The fault that will end the run, and the number of the order that it struck. Earlier orders
+    /// still commit, so where the run ends does not depend on which report came first.
+    doom: Option<(u64, Fault)>,
     failed: bool,
 }
 
@@ -52,6 +55,7 @@ impl Machine {
             issued: 0,
             pending: VecDeque::new(),
             actions: VecDeque::new(),
+            doom: None,
             failed: false,
         }
     }
@@ -96,7 +100,8 @@ impl Machine {
         if self.actions.is_empty() && !self.failed {
             let advanced = self.advance(advisers);
             self.actions.extend(self.planner.events.drain(..).map(Action::Record));
-            advanced.unwrap_or_else(|fault| self.fail(fault));
+            self.failed = advanced.is_err();
+            self.actions.extend(advanced.err().map(Action::Fail));
         }
         self.actions.pop_front()
     }
@@ -105,10 +110,27 @@ impl Machine {
         let is_done = |pending: &mut Pending| pending.outcomes.iter().all(Option::is_some);
         while let Some(Pending { job, outcomes, .. }) = self.pending.pop_front_if(is_done) {
             self.planner.retire(job, outcomes.into_iter().flatten().collect(), advisers)?;
+            // What has happened is recorded before another plugin, which may be slow, is asked.
+            if !self.planner.events.is_empty() {
+                return Ok(());
+            }
+        }
+        if let Some((struck, fault)) = &self.doom {
+            let must_wait = self.pending.front().is_some_and(|pending| pending.number < *struck);
+            return if must_wait { Ok(()) } else { Err(fault.clone()) };
         }
         while self.pending.len() < ORDERS_AHEAD && self.ranks.iter().all(|rank| rank.ready) {
-            let Some(job) = self.planner.next(self.pending.is_empty(), advisers)? else { break };
-            self.send(job);
+            match self.planner.next(self.pending.is_empty(), advisers) {
+                Ok(Some(job)) => self.send(job),
+                Ok(None) => break,
+                Err(fault) if self.pending.is_empty() || fault.kind == FaultKind::Cancelled => {
+                    return Err(fault);
+                }
+                Err(fault) => {
+                    self.doom = Some((self.issued + 1, fault));
+                    break;
+                }
+            }
         }
         Ok(())
     }
@@ -129,23 +151,21 @@ impl Machine {
     }
 
     /// The oldest job that a rank has not done.
-    fn owed_by(&self, rank: usize) -> Option<&Job> {
-        self.pending.iter().find(|pending| pending.outcomes[rank].is_none()).map(|p| &p.job)
+    fn owed_by(&self, rank: usize) -> Option<&Pending> {
+        self.pending.iter().find(|pending| pending.outcomes[rank].is_none())
     }
 
     fn blame(&mut self, rank: usize, fault: Fault) {
-        let step = self.owed_by(rank).and_then(|job| match job.task {
+        let owed = self.owed_by(rank);
+        let struck = owed.map_or(self.issued + 1, |pending| pending.number);
+        let step = owed.and_then(|pending| match pending.job.task {
             Task::Train { step, .. } => Some(step),
             _ => None,
         });
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         let fault = if fault.kind == FaultKind::NonFinite { fault } else { fault.on_rank(rank) };
-        self.fail(fault.at_step(step));
-    }
-
-    fn fail(&mut self, fault: Fault) {
-        if !std::mem::replace(&mut self.failed, true) {
-            self.actions.push_back(Action::Fail(fault));
+        if self.doom.as_ref().is_none_or(|(earliest, _)| struck < *earliest) {
+            self.doom = Some((struck, fault.at_step(step)));
         }
     }
 }

@@ -147,9 +147,12 @@ impl Planner {
         }
     }
 
-    /// The next job, if it can be decided yet. `idle` says that all earlier ones are retired.
+    /// The next job, if it can be decided yet and no event waits to be taken. `idle` says that all
+    /// earlier jobs are retired.
     pub fn next(&mut self, idle: bool, advisers: &mut impl Advisers) -> Result<Option<Job>, Fault> {
-        while let Some(stage) = self.agenda.pop() {
+        while self.events.is_empty()
+            && let Some(stage) = self.agenda.pop()
+        {
             let turn = match stage {
                 Stage::Prepare { .. } if !idle => self.wait(stage),
                 Stage::Prepare { requests } => self.prepare(requests, advisers)?,
@@ -279,8 +282,9 @@ impl Planner {
         let task = Task::Train { step: self.step, rates, observe: order.plan.observe.clone() };
         let job =
             Job { planned_steps: progress.planned_steps, ..self.job(task, position, indices) };
+        let ends_epoch = order.left() == 0;
         self.agenda.push(Stage::Train(order));
-        if self.step.is_multiple_of(self.schedule.eval_every_steps) {
+        if !ends_epoch && self.step.is_multiple_of(self.schedule.eval_every_steps) {
             self.plan_evaluation(true);
         }
         Ok(Turn::Issue(job))
@@ -312,7 +316,9 @@ impl Planner {
         self.observed.drain(..).try_for_each(|seen| advisers.observe_samples(seen))?;
         self.epoch += 1;
         self.agenda.push(Stage::Prepare { requests: 0 });
-        if self.epoch.is_multiple_of(self.schedule.eval_every_epochs) {
+        if self.epoch.is_multiple_of(self.schedule.eval_every_epochs)
+            || self.step.is_multiple_of(self.schedule.eval_every_steps)
+        {
             self.plan_evaluation(true);
         }
         Ok(Turn::Moved)

@@ -188,7 +188,7 @@ fn a_report_from_another_generation_commits_nothing_and_a_differing_one_is_a_fau
             }
             machine.on_report(Duration::ZERO, *rank, report);
         }
-        std::iter::from_fn(|| machine.poll(&mut script)).last()
+        machine.poll(&mut script)
     };
     assert!(matches!(
         after(|_, _| ()),

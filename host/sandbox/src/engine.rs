@@ -1,16 +1,18 @@
 //! From a plugin's bytes to code that is ready to instantiate.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, thread};
 
 use sha2::{Digest, Sha256};
-use trainer_base::{Limits, watch};
+use trainer_base::Limits;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
-use wasmtime::{Config, Engine, WasmBacktraceDetails};
+use wasmtime::{Config, Engine, Module, WasmBacktraceDetails};
+use wit_component::ComponentEncoder;
 
 use crate::bindings::AllKinds;
 use crate::cache::CompileCache;
+use crate::deadline::Ticker;
 use crate::imports::Context;
 
 const PACKAGE: &str = "trainer:plugin/";
@@ -48,6 +50,7 @@ pub struct Sandbox {
     linker: Linker<Context>,
     limits: Limits,
     keeper: Keeper,
+    ticker: Ticker,
 }
 
 /// A compiled plugin whose imports are all met.
@@ -58,6 +61,7 @@ pub struct Plugin {
     pub(crate) code: InstancePre<Context>,
     pub(crate) limits: Limits,
     pub(crate) keeper: Keeper,
+    pub(crate) ticker: Ticker,
 }
 
 impl Sandbox {
@@ -70,15 +74,8 @@ impl Sandbox {
         let engine = Engine::new(&config).map_err(causes)?;
         let mut linker = Linker::new(&engine);
         AllKinds::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context).map_err(causes)?;
-
-        let ticking = engine.weak();
-        let tick = move || {
-            while ticking.upgrade().map(|engine| engine.increment_epoch()).is_some() {
-                thread::sleep(watch::SLICE);
-            }
-        };
-        thread::Builder::new().name("epochs".into()).spawn(tick).map_err(causes)?;
-        Ok(Self { engine, linker, limits, keeper })
+        let ticker = Ticker::start(&engine).map_err(causes)?;
+        Ok(Self { engine, linker, limits, keeper, ticker })
     }
 
     /// Native code for a component, or for a core module straight from `cargo build`.
@@ -88,7 +85,10 @@ impl Sandbox {
         if let Some(code) = cache.as_ref().and_then(|cache| cache.get(&digest)) {
             return Ok(code);
         }
-        let code = self.engine.precompile_component(&as_component(wasm)?).map_err(invalid)?;
+        let code = self
+            .engine
+            .precompile_component(&as_component(&self.engine, wasm)?)
+            .map_err(invalid)?;
         if let Some(cache) = cache {
             cache.put(&digest, &code);
         }
@@ -104,8 +104,8 @@ impl Sandbox {
         let code = self.linker.instantiate_pre(&component).map_err(|error| {
             format!("it imports what the sandbox does not offer: {}", causes(error))
         })?;
-        let (limits, keeper) = (self.limits, self.keeper.clone());
-        Ok(Plugin { name: name.to_owned(), kinds, code, limits, keeper })
+        let (limits, keeper, ticker) = (self.limits, self.keeper.clone(), self.ticker.clone());
+        Ok(Plugin { name: name.to_owned(), kinds, code, limits, keeper, ticker })
     }
 
     fn kinds(&self, component: &Component) -> Result<Vec<Kind>, String> {
@@ -130,14 +130,14 @@ impl Sandbox {
     }
 }
 
-fn as_component(wasm: &[u8]) -> Result<Cow<'_, [u8]>, String> {
+fn as_component<'a>(engine: &Engine, wasm: &'a [u8]) -> Result<Cow<'a, [u8]>, String> {
     match wasm {
-        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => wit_component::ComponentEncoder::default()
-            .validate(true)
-            .module(wasm)
-            .and_then(|mut encoder| encoder.encode())
-            .map(Cow::Owned)
-            .map_err(invalid),
+        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
+            // The encoder trusts the lengths of sections, and panics on a file that is cut short.
+            Module::validate(engine, wasm).map_err(invalid)?;
+            let mut encoder = ComponentEncoder::default().module(wasm).map_err(invalid)?;
+            encoder.encode().map(Cow::Owned).map_err(invalid)
+        }
         [0, b'a', b's', b'm', ..] => Ok(Cow::Borrowed(wasm)),
         _ => Err("it is not WebAssembly; build it with `--target wasm32-unknown-unknown`".into()),
     }

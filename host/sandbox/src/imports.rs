@@ -13,7 +13,7 @@ use trainer_core::wire::Wire;
 use trainer_core::{Key, Tensor};
 
 use crate::bindings::trainer::plugin::{files, host, images, index, types};
-use crate::deadline::CallClock;
+use crate::deadline::{CallClock, Ticker};
 use crate::files::Files;
 use crate::{Binding, Index, Keeper, Kind};
 
@@ -28,13 +28,14 @@ pub(crate) struct CallNotes {
     pub clock: CallClock,
     pub sample_in_hand: Option<usize>,
     pub last_words: Option<String>,
-    pub missing_file: bool,
+    /// How the latest file call failed, if it did.
+    pub file_error: Option<io::ErrorKind>,
 }
 
 impl CallNotes {
-    pub fn new() -> Self {
-        let clock = CallClock::start();
-        Self { clock, sample_in_hand: None, last_words: None, missing_file: false }
+    fn new(ticker: &Ticker) -> Self {
+        let clock = CallClock::start(ticker);
+        Self { clock, sample_in_hand: None, last_words: None, file_error: None }
     }
 }
 
@@ -48,6 +49,7 @@ pub(crate) struct Context {
     pub index: IndexAccess,
     files: Files,
     keeper: Keeper,
+    ticker: Ticker,
     memory: usize,
     table_elements: usize,
     lines_logged: usize,
@@ -63,7 +65,8 @@ impl Context {
             kind,
             plugin: plugin.name.clone(),
             limits: plugin.limits,
-            call: CallNotes::new(),
+            call: CallNotes::new(&plugin.ticker),
+            ticker: plugin.ticker.clone(),
             index: IndexAccess::None,
             keeper: plugin.keeper.clone(),
             memory: 0,
@@ -72,15 +75,18 @@ impl Context {
         }
     }
 
+    pub fn begin_call(&mut self) {
+        self.call = CallNotes::new(&self.ticker);
+    }
+
     fn file_call<T>(
         &mut self,
         path: &str,
         call: impl FnOnce(&mut Files) -> io::Result<T>,
     ) -> Result<T, String> {
-        self.call.clock.excluding(|| call(&mut self.files)).map_err(|error| {
-            self.call.missing_file |= error.kind() == io::ErrorKind::NotFound;
-            format!("{path}: {error}")
-        })
+        let result = self.call.clock.excluding(|| call(&mut self.files));
+        self.call.file_error = result.as_ref().err().map(io::Error::kind);
+        result.map_err(|error| format!("{path}: {error}"))
     }
 
     /// The host makes nothing for a guest that could not fit in its memory.

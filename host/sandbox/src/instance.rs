@@ -1,6 +1,7 @@
 //! One instance in a store of its own, and the turning of whatever goes wrong there into a fault.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 
 use trainer_base::text::clipped;
 use trainer_base::watch::note_progress;
@@ -11,7 +12,7 @@ use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
 
 use crate::bindings::trainer::plugin::types;
 use crate::engine::causes;
-use crate::imports::{CallNotes, Context};
+use crate::imports::Context;
 use crate::{Grants, Kind, Plugin};
 
 const FRAMES_SHOWN: usize = 4;
@@ -67,7 +68,7 @@ impl<E: Exports> Instance<E> {
         &mut self,
         export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
     ) -> Result<T, Fault> {
-        self.context().call = CallNotes::new();
+        self.context().begin_call();
         self.store.set_epoch_deadline(1);
         let outcome = export(&self.exports, &mut self.store);
         note_progress();
@@ -75,9 +76,13 @@ impl<E: Exports> Instance<E> {
         match outcome {
             Ok(Ok(wire)) => T::lift(wire).map_err(|error| self.broke_contract(error)),
             Ok(Err(types::Error { message, key })) => {
-                let mut fault = blame(context, FaultKind::PluginError, format!(": {message}"));
+                let kind = match context.call.file_error {
+                    None | Some(ErrorKind::PermissionDenied) => FaultKind::PluginError,
+                    Some(_) => FaultKind::Io,
+                };
+                let mut fault = blame(context, kind, format!(": {message}"));
                 fault.key = key.map(clipped);
-                fault.missing_file = context.call.missing_file;
+                fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
                 Err(fault)
             }
             Err(error) => Err(trapped(context, &error)),
@@ -113,7 +118,7 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
     let (kind, predicate) = if let Some(limit) = error.downcast_ref::<Fault>() {
         (limit.kind, limit.message.clone())
     } else if let Some(last_words) = &context.call.last_words {
-        (FaultKind::PluginTrap, format!("panicked: {last_words}"))
+        (FaultKind::PluginTrap, format!("crashed: {last_words}"))
     } else if let Some(trap) = error.downcast_ref::<Trap>() {
         (FaultKind::PluginTrap, format!("crashed: {trap}"))
     } else if causes(error).contains("fuel") {
@@ -128,8 +133,9 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
     };
     let mut fault = blame(context, kind, format!(" {predicate}"));
     if let Some(backtrace) = error.downcast_ref::<WasmBacktrace>() {
-        let frames = backtrace.frames().iter().flat_map(authors_frames);
-        fault.backtrace = frames.take(FRAMES_SHOWN).map(clipped).collect();
+        let mut frames: Vec<_> = backtrace.frames().iter().flat_map(authors_frames).collect();
+        frames.dedup();
+        fault.backtrace = frames.into_iter().take(FRAMES_SHOWN).map(clipped).collect();
     }
     fault
 }
@@ -143,7 +149,8 @@ fn authors_frames(frame: &FrameInfo) -> Vec<String> {
             .any(|part| file.contains(part));
         let function = symbol.name().or(frame.func_name()).unwrap_or("?");
         let name = rustc_demangle::demangle(function);
-        (!is_plumbing).then(|| format!("{name:#} ({file}:{line})"))
+        let is_generated = function.starts_with("export_");
+        (!is_plumbing && !is_generated).then(|| format!("{name:#} ({file}:{line})"))
     });
     lines.collect()
 }

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -18,8 +18,8 @@ const WEIGHTS: &str = "model.safetensors";
 const KEPT: &str = "kept";
 const OURS: [&str; 5] = [SUMMARY, WEIGHTS, EVENTS, KEPT, CONFIG];
 
-/// A large write goes in pieces, so that `limits.io` measures a stall and not a slow disk.
-const WRITE_PIECE: usize = 16 << 20;
+/// A large file goes in pieces, so that `limits.io` measures a stall and not a slow disk.
+const PIECE: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -74,6 +74,16 @@ impl RunFolder {
         attempt("read", &self.path, &self.limits, || Ok(OURS.into_iter().find(exists)))
     }
 
+    /// The first of `inputs` that [`clear`](Self::clear) would remove.
+    pub fn endangered<'a>(&self, inputs: &'a [PathBuf]) -> Result<Option<&'a PathBuf>> {
+        attempt("read", &self.path, &self.limits, || {
+            let folder = self.path.canonicalize()?;
+            let is_ours =
+                |real: PathBuf| OURS.iter().any(|name| real.starts_with(folder.join(name)));
+            Ok(inputs.iter().find(|input| input.canonicalize().is_ok_and(is_ours)))
+        })
+    }
+
     /// Removes what a run writes, and nothing else.
     pub fn clear(&self) -> Result<()> {
         OURS.into_iter().try_for_each(|name| self.remove(name))
@@ -110,6 +120,16 @@ impl RunFolder {
     pub fn write_weights(&self, encoded: &[u8]) -> Result<String> {
         self.write(&self.path.join(WEIGHTS), encoded)?;
         Ok(format!("{:x}", Sha256::digest(encoded)))
+    }
+
+    /// The SHA-256 of the weights, if they are there.
+    pub fn weights_hash(&self) -> Result<Option<String>> {
+        let path = self.path.join(WEIGHTS);
+        let opened = attempt("read", &path, &self.limits, || unless_missing(File::open(&path)))?;
+        let (Some(file), mut hash) = (opened, Sha256::new()) else { return Ok(None) };
+        let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut hash);
+        while attempt("read", &path, &self.limits, &mut piece)? > 0 {}
+        Ok(Some(format!("{:x}", hash.finalize())))
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
@@ -152,7 +172,7 @@ impl RunFolder {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let partial = path.with_file_name(format!(".{name}.partial"));
         let mut file = attempt("write", path, &self.limits, || File::create(&partial))?;
-        for piece in contents.chunks(WRITE_PIECE) {
+        for piece in contents.chunks(PIECE) {
             attempt("write", path, &self.limits, || {
                 file.write_all(piece).and_then(|()| file.sync_data())
             })?;

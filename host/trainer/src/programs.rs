@@ -27,6 +27,7 @@ pub struct Program {
     pub plan: Plan,
     /// The outputs to read back after the forward pass.
     pub fetch: Vec<String>,
+    pub outputs: Named<TensorType>,
     /// Which form of loss takes part, if any.
     pub loss: Option<Form>,
 }
@@ -123,7 +124,7 @@ impl Authors {
                 format_args!("the model and loss cannot be run: {error}"),
             )
         })?;
-        Ok(Program { plan, fetch, loss: form })
+        Ok(Program { plan, fetch, outputs: model.output_types(), loss: form })
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::io;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{MissedTickBehavior, interval};
-use trainer_base::watch::{AwakeClock, SLICE};
+use trainer_base::watch::{AwakeClock, SLICE, request_stop, stop_signal};
 use trainer_base::{Fault, FaultKind, SharedFile};
 use trainer_collective::Geometry;
 use trainer_control::{Action, Event, Machine};
@@ -18,13 +17,28 @@ use crate::cli::Train;
 use crate::protocol::{Message, Setup};
 
 pub fn drive(mut run: Run, args: &Train, recorder: &Recorder) -> Result<Ending, Fault> {
+    catch_stop_signals();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(system)?.block_on(async {
         let mut ranks = Ranks::new();
         let ending = supervise(&mut run, args, recorder, &mut ranks).await;
         ranks.end().await;
-        ending
+        ending.or_else(|fault| match (fault.kind, stop_signal()) {
+            (FaultKind::Cancelled, Some(signal)) => Ok(Ending::Stopped { signal }),
+            _ => Err(fault),
+        })
     })
+}
+
+/// A handler of our own, since the runtime sees no signal while this thread is inside a plugin.
+fn catch_stop_signals() {
+    extern "C" fn on_signal(signal: libc::c_int) {
+        request_stop(signal as u8);
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::signal(signal, on_signal as *const () as libc::sighandler_t) };
+    }
 }
 
 async fn supervise(
@@ -33,18 +47,17 @@ async fn supervise(
     recorder: &Recorder,
     ranks: &mut Ranks,
 ) -> Result<Ending, Fault> {
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(system)?;
-    let mut terminate = signal(SignalKind::terminate()).map_err(system)?;
     let export = start_ranks(run, args, recorder, ranks)?;
     let mut machine = Machine::new(run.schedule.clone(), args.ranks);
     let (mut clock, mut ticks) = (AwakeClock::start(), interval(SLICE));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     loop {
+        if let Some(signal) = stop_signal() {
+            return Ok(Ending::Stopped { signal });
+        }
         tokio::select! {
             biased;
-            _ = interrupt.recv() => return Ok(Ending::Stopped { signal: libc::SIGINT as u8 }),
-            _ = terminate.recv() => return Ok(Ending::Stopped { signal: libc::SIGTERM as u8 }),
             Some((rank, message)) = ranks.receive() => match message {
                 Some(Message::Report(report)) => machine.on_report(clock.read(), rank, report),
                 Some(Message::Log(line)) => recorder.relay(rank, line),

@@ -14,8 +14,6 @@ use crate::cli::Train;
 use crate::config::{Refusal, differences};
 use crate::protocol::KeptFile;
 
-const ADVICE: &str = "pass --overwrite to replace it, or choose another --out";
-
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).
 pub struct Claim {
     path: PathBuf,
@@ -33,7 +31,15 @@ impl Claim {
         let config = resolved.stored_form()?;
         let mut claim = Self { path, config, limits, overwrite: args.overwrite, folder: None };
         if exists {
-            claim.folder = Some(claim.open()?);
+            let (folder, mut inputs) = (claim.open()?, resolved.granted());
+            inputs.push(args.config.clone());
+            if let Some(input) =
+                folder.endangered(&inputs).map_err(refuse)?.filter(|_| args.overwrite)
+            {
+                let why = format!("it would remove {}, which this run reads", input.display());
+                return Err(Refusal::new("--overwrite", why));
+            }
+            claim.folder = Some(folder);
         }
         Ok(claim)
     }
@@ -43,7 +49,19 @@ impl Claim {
         let Some(folder) = self.folder.as_ref().filter(|_| !self.overwrite) else {
             return Ok(None);
         };
-        Ok(folder.summary().map_err(refuse)?.filter(|summary| summary.status == Status::Finished))
+        let summary = folder.summary().map_err(refuse)?;
+        let Some(summary) = summary.filter(|summary| summary.status == Status::Finished) else {
+            return Ok(None);
+        };
+        if folder.weights_hash().map_err(refuse)? != summary.weights_sha256 {
+            return Err(self.refusal("it holds this run, but its weights are changed or missing"));
+        }
+        Ok(Some(summary))
+    }
+
+    fn refusal(&self, why: &str) -> Refusal {
+        let advice = "pass --overwrite to replace it, or choose another --out";
+        Refusal::new(format_args!("--out {}", self.path.display()), format_args!("{why}; {advice}"))
     }
 
     pub fn take(mut self) -> Result<RunFolder, Refusal> {
@@ -60,18 +78,13 @@ impl Claim {
         let Some(file) = folder.occupied_by().map_err(refuse)?.filter(|_| !self.overwrite) else {
             return Ok(folder);
         };
-        let place = format!("--out {}", self.path.display());
         let Some(stored) = folder.config().map_err(refuse)?.and_then(|text| text.parse().ok())
         else {
-            return Err(Refusal::new(
-                place,
-                format_args!("it holds a {file} that is of no run; {ADVICE}"),
-            ));
+            return Err(self.refusal(&format!("it holds a {file} that is of no run")));
         };
         match differences(&stored, &self.config) {
             none if none.is_empty() => Ok(folder),
-            some => Err(Refusal::new(place, format_args!("it holds another run; {ADVICE}"))
-                .with_lines(some)),
+            some => Err(self.refusal("it holds another run").with_lines(some)),
         }
     }
 }

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use trainer_base::Fault;
 use trainer_control::{Schedule, Tally};
 use trainer_core::graph::VariableKind;
-use trainer_core::{Description, Group, Key, Mode, Named, Role, TensorType};
+use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Role, Tensor, with_dtype};
 use trainer_graph::Layout;
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::{Index, Metric, Sampler, Scheduler};
@@ -33,8 +33,8 @@ struct OpenData {
     spec: DataSpec,
     index: Index,
     pipeline: Pipeline,
-    /// Of a full micro-batch.
-    inputs: Named<TensorType>,
+    /// A full micro-batch.
+    batch: Batch,
 }
 
 pub fn check(resolved: &Resolved) -> Result<Run, Refusal> {
@@ -48,13 +48,17 @@ pub fn check(resolved: &Resolved) -> Result<Run, Refusal> {
     let data = train.pipeline.description();
     let (model, loss) = (resolved.spec("model").clone(), resolved.spec("loss").clone());
     let network =
-        NetworkSpec { model, loss, data: data.clone(), first_inputs: train.inputs.clone() };
-    let layout = check_network(resolved, &network, eval.as_ref())?;
+        NetworkSpec { model, loss, data: data.clone(), first_inputs: train.batch.types() };
+    let (layout, evaluated) = check_network(resolved, &network, &train, eval.as_ref())?;
 
     let metric_keys: Vec<_> =
         (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();
-    let metrics =
-        metric_keys.iter().map(|key| open(resolved, key, |plugin| Metric::open(plugin, data)));
+    let metrics = metric_keys.iter().map(|key| {
+        open(resolved, key, |plugin| {
+            let mut metric = Metric::open(plugin, data)?;
+            evaluated.clone().map(|batch| metric.records(batch)).transpose().map(|_| metric)
+        })
+    });
     let metrics = metrics.collect::<Result<_, _>>()?;
     let sampler = open(resolved, "sampler", |plugin| Sampler::open(plugin, data))?;
     let groups = [Group { name: "default".into(), rate: config.optimizer.lr }];
@@ -128,15 +132,17 @@ fn open_data(
     // One sample, repeated: a fault in any other belongs to the step that meets it.
     let count = pipeline.description().length.min(config.train.batching().micro_batch as u64);
     let batch = pipeline.load(&Load { indices: vec![0; count as usize], ..Load::default() });
-    let inputs = batch.map_err(|fault| resolved.refuse(key, &fault))?.types();
-    Ok(OpenData { spec, index, pipeline, inputs })
+    let batch = batch.map_err(|fault| resolved.refuse(key, &fault))?;
+    Ok(OpenData { spec, index, pipeline, batch })
 }
 
+/// Also gives what the metrics will be shown, if there is an evaluation set.
 fn check_network(
     resolved: &Resolved,
     network: &NetworkSpec,
+    train: &OpenData,
     eval: Option<&OpenData>,
-) -> Result<Arc<Layout>, Refusal> {
+) -> Result<(Arc<Layout>, Option<Batch>), Refusal> {
     // The tables of the model and the loss are named after their kinds.
     let refuse =
         |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), &fault);
@@ -147,27 +153,32 @@ fn check_network(
         return Err(resolved.source.refuse("train", why));
     }
 
-    let mut plan = |mode, inputs: &Named<TensorType>| {
-        programs.get(&Purpose {
-            mode,
-            inputs: inputs.clone(),
-            all_outputs: false,
-            wanted: Vec::new(),
-        })
-    };
-    let step = plan(Mode::Train, &network.first_inputs).map_err(refuse)?;
-    if let unreached @ [_, ..] = step.plan.unreached() {
+    rehearse(&mut programs, Mode::Train, &train.batch).map_err(refuse)?;
+    let evaluated = eval.map(|eval| rehearse(&mut programs, Mode::Evaluate, &eval.batch));
+    let evaluated = evaluated.transpose().map_err(|mut fault| {
+        fault.key = None;
+        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
+        resolved.refuse("data.eval", &fault)
+    })?;
+    Ok((programs.layout().clone(), evaluated))
+}
+
+/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
+fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch, Fault> {
+    let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted: Vec::new() };
+    let program = programs.get(&purpose)?;
+    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
         tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
     }
-    if let Some(eval) = eval {
-        plan(Mode::Evaluate, &eval.inputs).map_err(|mut fault| {
-            fault.key = None;
-            fault.message =
-                format!("these samples do not fit the trained model: {}", fault.message);
-            resolved.refuse("data.eval", &fault)
-        })?;
+    let mut batch = fields.clone();
+    for (name, output) in &program.outputs {
+        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
+        batch.set(name, Tensor { shape: output.shape.clone(), elements });
     }
-    Ok(programs.layout().clone())
+    if program.loss == Some(Form::Sandbox) {
+        programs.compute_loss(batch.clone(), mode)?;
+    }
+    Ok(batch)
 }
 
 impl Run {

@@ -24,6 +24,16 @@ pub enum Ending {
     Failed(Fault),
 }
 
+impl Ending {
+    /// The first fault is the one to report.
+    fn unless(self, written: Result<(), Fault>) -> Self {
+        match (self, written) {
+            (Self::Failed(fault), _) | (_, Err(fault)) => Self::Failed(fault),
+            (ending, Ok(())) => ending,
+        }
+    }
+}
+
 /// The summary so far.
 struct Account {
     summary: Summary,
@@ -110,7 +120,6 @@ impl Recorder {
     }
 
     pub fn save_weights(&self, file: &[u8]) -> Result<(), Fault> {
-        self.keep_waiting_files()?;
         let hash = self.folder.write_weights(file)?;
         lock(&self.account).summary.weights_sha256 = Some(hash);
         Ok(())
@@ -118,6 +127,7 @@ impl Recorder {
 
     /// Writes the summary. A run that cannot be written down has failed, however it went.
     pub fn close(&self, ending: Ending) -> Ending {
+        let ending = ending.unless(self.keep_waiting_files());
         let mut summary = lock(&self.account).summary.clone();
         summary.status = match &ending {
             Ending::Finished => Status::Finished,
@@ -128,14 +138,11 @@ impl Recorder {
                 Status::Failed
             }
         };
-        match (self.folder.write_summary(&summary), ending) {
-            (_, failed @ Ending::Failed(_)) => failed,
-            (Err(error), _) => Ending::Failed(error.into()),
-            (Ok(()), ending) => {
-                announce(&summary, self.folder.path());
-                ending
-            }
+        let ending = ending.unless(self.folder.write_summary(&summary).map_err(Fault::from));
+        if !matches!(ending, Ending::Failed(_)) {
+            announce(&summary, self.folder.path());
         }
+        ending
     }
 }
 

@@ -1,6 +1,7 @@
 //! From the command line to a config whose every plugin is found, compiled and of the right kind.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
@@ -62,6 +63,11 @@ impl Resolved {
             })
         })?;
         toml::Table::try_from(config).map_err(|error| self.source.refuse("", error))
+    }
+
+    /// Every path that a plugin may read.
+    pub fn granted(&self) -> Vec<PathBuf> {
+        self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone()).collect()
     }
 
     /// The plugin of the table at a dotted key, which must be one of the config's.

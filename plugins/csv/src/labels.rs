@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 
 use trainer_sdk::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::excerpt;
 use crate::numbers::{Numbers, is_missing};
@@ -79,6 +80,8 @@ pub struct Labels {
     trained: Vec<String>,
     may_be_absent: bool,
     ids: HashMap<String, u32>,
+    /// Each word among the labels, by its [`plain_spelling`].
+    spellings: HashMap<String, String>,
     first_number_line: Option<u64>,
     first_word_line: Option<u64>,
 }
@@ -153,6 +156,17 @@ impl Labels {
             self.ids.len() < MAX_CLASSES,
             "there are over {MAX_CLASSES} classes; {USE_REGRESSION}"
         );
+        if self.task == Task::Auto
+            && self.first_word_line.is_some()
+            && let Some(other) = self.spellings.insert(plain_spelling(name), name.to_owned())
+        {
+            bail!(
+                "`{}` and `{}` look like one label spelt in two ways; make them alike, or set \
+                 task = \"classification\" to keep them apart",
+                excerpt(&other),
+                excerpt(name)
+            );
+        }
         let id = self.ids.len() as u32;
         self.ids.insert(name.to_owned(), id);
         Ok(id)
@@ -180,6 +194,11 @@ impl Labels {
         }
         Ok(Target::Classes { names, class_of_id })
     }
+}
+
+/// A label without the differences that typing brings: case, a full stop, the form of an accent.
+fn plain_spelling(label: &str) -> String {
+    label.nfkc().flat_map(char::to_lowercase).collect::<String>().trim_end_matches('.').to_owned()
 }
 
 /// "0" to the largest if the labels are class numbers, or else the labels in order.

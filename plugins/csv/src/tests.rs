@@ -206,3 +206,15 @@ fn damaged_files_give_finite_numbers_or_an_error_that_names_the_file() {
         }
     }
 }
+
+#[test]
+fn one_label_spelt_in_two_ways_is_not_silently_two_classes() -> Result<()> {
+    for other in ["Émeu", "émeu.", "e\u{301}meu", "éｍｅｕ"] {
+        let text = format!("x,y\n1,émeu\n2,{other}\n");
+        let refusal = load(&text, "{}").unwrap_err().message;
+        assert!(refusal.contains("t.csv:3") && refusal.contains("two ways"), "{refusal}");
+        let kept_apart = load(&text, r#"{"task": "classification"}"#)?;
+        assert_eq!(kept_apart.description.field("target")?.classes.len(), 2);
+    }
+    Ok(())
+}

@@ -65,9 +65,17 @@ fn up_to(most: usize) -> RangedU64ValueParser<usize> {
 }
 
 impl Train {
+    fn cores_a_rank(&self) -> usize {
+        (std::thread::available_parallelism().map_or(1, usize::from) / self.ranks).max(1)
+    }
+
     pub fn threads(&self) -> usize {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        self.threads.unwrap_or((cores / self.ranks).max(1))
+        self.threads.unwrap_or_else(|| self.cores_a_rank())
+    }
+
+    /// Loaders share their cores with the compute threads, and too many only interrupt those.
+    pub fn default_loader_threads(&self) -> usize {
+        (self.cores_a_rank() / 2).clamp(1, 8)
     }
 
     pub fn out(&self) -> PathBuf {

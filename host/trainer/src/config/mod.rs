@@ -72,16 +72,10 @@ fn one() -> u64 {
     1
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Loader {
-    pub threads: usize,
-}
-
-impl Default for Loader {
-    fn default() -> Self {
-        Self { threads: 2 }
-    }
+    pub threads: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -136,7 +130,7 @@ impl Config {
         );
         ensure!((1..=BATCH).contains(&batch), key = "train.batch", "must be 1 to {BATCH}");
         ensure!(micro_batch != Some(0), key = "train.micro_batch", "must be at least 1");
-        let (threads, share) = (self.loader.threads, self.limits.bad_samples);
+        let (threads, share) = (self.loader.threads.unwrap_or(1), self.limits.bad_samples);
         ensure!((1..=THREADS).contains(&threads), key = "loader.threads", "must be 1 to {THREADS}");
         ensure!((0.0..=1.0).contains(&share), key = "limits.bad_samples", "must be 0 to 1");
         self.visit_plugins(|key, kind, table| {

@@ -71,7 +71,7 @@ fn train(
         recorder::announce(&summary, &args.out());
         return Ok(Ending::Finished);
     }
-    let run = preflight::check(&resolved)?;
+    let run = preflight::check(&resolved, args)?;
     let folder = claim.take()?;
     run.announce(args);
 

@@ -37,7 +37,7 @@ struct OpenData {
     batch: Batch,
 }
 
-pub fn check(resolved: &Resolved) -> Result<Run, Refusal> {
+pub fn check(resolved: &Resolved, args: &Train) -> Result<Run, Refusal> {
     let config = &resolved.config;
     let train = open_data(resolved, "data.train", &config.data.train, None)?;
     let training = Some(train.pipeline.raw_description());
@@ -94,7 +94,7 @@ pub fn check(resolved: &Resolved) -> Result<Run, Refusal> {
         metrics: metric_keys.iter().map(|key| resolved.spec(key).clone()).collect(),
         optimizer: config.optimizer.spec(),
         leaves: schedule.batching.leaves(),
-        loader_threads: config.loader.threads,
+        loader_threads: config.loader.threads.unwrap_or_else(|| args.default_loader_threads()),
     };
     let plugins = Plugins { sampler, scheduler, metrics, training_set: train.pipeline };
     Ok(Run { blueprint, schedule, plugins, layout, _indexes })

@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 readonly venv=$PWD/target/tools/python
 readonly trainer=${CARGO_TARGET_DIR:-target}/release/trainer
+readonly example_plugins=target/example-plugins
 # Every task builds with the same flags, so that they share one build of wasmtime.
 readonly shared=(--release --locked --workspace)
 
@@ -12,12 +13,14 @@ usage() {
     cat <<'TEXT'
 Usage: ./x TASK [ARGS]
 
-  build            Build target/release/trainer
-  run [ARGS]       Train examples/digits.toml on two ranks; ARGS go to trainer
-  lint             Run rustfmt, clippy, ruff and mypy
-  test [ARGS]      Lint, then run every test; ARGS go to cargo test
-  bench [mlp|cnn]  Compare speed and memory with PyTorch
-  dist             Pack a release under target/dist
+  build                      Build target/release/trainer
+  run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
+  faults                     Watch a plugin hang and a rank die, and the weights come out the same
+  lint                       Run rustfmt, clippy, ruff and mypy
+  test [ARGS]                Lint, then run every test; ARGS go to cargo test
+  bench [mlp|cnn]            Compare speed and memory with PyTorch
+  bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
+  dist                       Pack a release under target/dist
 TEXT
 }
 
@@ -36,6 +39,20 @@ need_rust_linters() {
     cargo clippy --version &>/dev/null || rustup component add clippy
 }
 
+need_hiccup() {
+    scripts/wasm-cargo build --locked --profile=plugin --target=wasm32-unknown-unknown \
+        --target-dir target/wasm --package=example-hiccup
+    mkdir -p "$example_plugins"
+    cp target/wasm/wasm32-unknown-unknown/plugin/example_hiccup.wasm "$example_plugins/hiccup.wasm"
+}
+
+# Runs a module of bench/faults, which needs only Python's standard library.
+inject_faults() {
+    task_build
+    need_hiccup
+    PYTHONPATH=bench python3 -m "$1" --trainer "$trainer" --plugins "$example_plugins" "${@:2}"
+}
+
 task_build() {
     cargo build "${shared[@]}" --bin trainer
 }
@@ -43,6 +60,10 @@ task_build() {
 task_run() {
     task_build
     "$trainer" --config examples/digits.toml --ranks 2 --out runs/digits --overwrite "$@"
+}
+
+task_faults() {
+    inject_faults faults.demo "$@"
 }
 
 task_lint() {
@@ -61,6 +82,10 @@ task_test() {
 }
 
 task_bench() {
+    if [[ ${1:-} == faults ]]; then
+        inject_faults faults "${@:2}"
+        return
+    fi
     need_python
     task_build
     "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
@@ -79,7 +104,7 @@ task_dist() {
 }
 
 case ${1:-help} in
-    build | run | lint | test | bench | dist) "task_$1" "${@:2}" ;;
+    build | run | faults | lint | test | bench | dist) "task_$1" "${@:2}" ;;
     help | -h | --help) usage ;;
     *)
         usage >&2

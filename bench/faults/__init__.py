@@ -1,0 +1,1 @@
+"""Injects faults into the real `trainer` from outside, and measures what it does about them."""

@@ -1,0 +1,59 @@
+//! A transform that changes no sample, but hangs or panics now and then.
+//!
+//! It counts the samples that one instance has seen, which no real transform should do. A fresh
+//! instance starts from 0, so the host's retry succeeds if `every` is more than a micro-batch.
+
+use std::cell::Cell;
+
+use trainer_sdk::prelude::*;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    does: Mischief,
+    /// Samples from one hiccup to the next; 0 for never.
+    every: u64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Mischief {
+    #[default]
+    Hang,
+    Panic,
+}
+
+struct Hiccup {
+    config: Config,
+    seen: Cell<u64>,
+}
+
+impl Transform for Hiccup {
+    type Config = Config;
+
+    fn open(config: Config, _: &mut Description) -> Result<Self> {
+        Ok(Self { config, seen: Cell::new(0) })
+    }
+
+    fn map_sample(&self, _: &mut Sample, _: Key) -> Result<()> {
+        let seen = self.seen.get() + 1;
+        self.seen.set(seen);
+        if seen != self.config.every {
+            return Ok(());
+        }
+        match self.config.does {
+            Mischief::Hang => {
+                host::warn("about to hang");
+                loop {
+                    std::hint::spin_loop();
+                }
+            }
+            Mischief::Panic => {
+                host::warn("about to panic");
+                panic!("a hiccup after {seen} samples")
+            }
+        }
+    }
+}
+
+transform!(Hiccup);

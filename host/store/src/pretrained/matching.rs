@@ -1,0 +1,130 @@
+//! Pairs the file's tensors with the model's, and says what is left on each side.
+
+use std::collections::BTreeMap;
+
+use super::header::{Stored, Tensors};
+use super::setting::Prefixes;
+use super::{Rejection, Wanted};
+
+/// A tensor under the name that it has in the file.
+#[derive(Clone, Copy)]
+pub(super) struct Found<'a> {
+    pub name: &'a str,
+    pub stored: &'a Stored,
+}
+
+pub(super) struct Pair<'a> {
+    pub found: Found<'a>,
+    pub wanted: &'a Wanted<'a>,
+}
+
+pub(super) struct Matching<'a> {
+    tensors: &'a Tensors,
+    wanted: &'a [Wanted<'a>],
+    pub taken: Vec<Pair<'a>>,
+    pub misshapen: Vec<Pair<'a>>,
+    pub missing: Vec<&'a Wanted<'a>>,
+    /// By their names after renaming.
+    pub extra: BTreeMap<String, Found<'a>>,
+}
+
+impl<'a> Matching<'a> {
+    pub fn new(
+        tensors: &'a Tensors,
+        prefixes: &Prefixes,
+        wanted: &'a [Wanted<'a>],
+    ) -> Result<Self, Rejection> {
+        let mut extra = renamed(tensors, prefixes)?;
+        let (mut taken, mut misshapen, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        for wanted in wanted {
+            match extra.remove(wanted.name) {
+                Some(found) if found.fits(wanted) => taken.push(Pair { found, wanted }),
+                Some(found) => misshapen.push(Pair { found, wanted }),
+                None if wanted.is_count => {}
+                None => missing.push(wanted),
+            }
+        }
+        Ok(Self { tensors, wanted, taken, misshapen, missing, extra })
+    }
+
+    /// How many tensors other prefixes would give, if they are usable.
+    pub fn taken_with(&self, prefixes: &Prefixes) -> Option<usize> {
+        Self::new(self.tensors, prefixes, self.wanted).ok().map(|other| other.taken.len())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.missing.is_empty() && self.extra.is_empty() && self.misshapen.is_empty()
+    }
+
+    pub fn totals(&self) -> String {
+        let (missing, extra) = (self.missing.len(), self.extra.len());
+        format!("{missing} missing, {extra} extra, {} misshapen", self.misshapen.len())
+    }
+
+    /// A line for each of the first `most` of each kind.
+    pub fn mismatches(&self, most: usize) -> Vec<String> {
+        let missing = self
+            .missing
+            .iter()
+            .map(|wanted| format!("missing from the file: {} {:?}", wanted.name, wanted.shape));
+        let extra = self.extra.iter().map(|(name, found)| {
+            format!("extra in the file: {} {:?}", found.called(name), found.stored.shape)
+        });
+        let misshapen = self.misshapen.iter().map(|Pair { found, wanted }| {
+            let (name, theirs, ours) =
+                (found.called(wanted.name), &found.stored.shape, wanted.shape);
+            format!("misshapen: {name} is {theirs:?} in the file and {ours:?} in the model")
+        });
+        [
+            capped(missing, most, "missing"),
+            capped(extra, most, "extra"),
+            capped(misshapen, most, "misshapen"),
+        ]
+        .concat()
+    }
+}
+
+impl Found<'_> {
+    /// PyTorch too takes `[1]` for a scalar.
+    pub fn fits(&self, wanted: &Wanted) -> bool {
+        self.stored.shape == wanted.shape || (wanted.shape.is_empty() && self.stored.shape == [1])
+    }
+
+    fn called(&self, new_name: &str) -> String {
+        if new_name == self.name {
+            new_name.to_owned()
+        } else {
+            format!("{} (renamed {new_name})", self.name)
+        }
+    }
+}
+
+/// The prefix that applies to a name in the file, and its replacement.
+pub(super) fn rule_for<'p>(name: &str, prefixes: &'p Prefixes) -> Option<(&'p String, &'p String)> {
+    // Prefixes of one name sort by length, so the last is the longest.
+    prefixes.iter().rfind(|(from, _)| name.starts_with(from.as_str()))
+}
+
+fn renamed<'a>(
+    tensors: &'a Tensors,
+    prefixes: &Prefixes,
+) -> Result<BTreeMap<String, Found<'a>>, Rejection> {
+    let mut by_new_name = BTreeMap::<String, Found<'a>>::new();
+    for (name, stored) in tensors {
+        let new_name = match rule_for(name, prefixes) {
+            Some((from, to)) => format!("{to}{}", &name[from.len()..]),
+            None => name.clone(),
+        };
+        if let Some(Found { name: other, .. }) = by_new_name.get(&new_name) {
+            let why = format!("`prefixes` turns both `{other}` and `{name}` into `{new_name}`");
+            return Err(Rejection::new(why));
+        }
+        by_new_name.insert(new_name, Found { name, stored });
+    }
+    Ok(by_new_name)
+}
+
+fn capped(lines: impl ExactSizeIterator<Item = String>, most: usize, kind: &str) -> Vec<String> {
+    let rest = lines.len().saturating_sub(most);
+    lines.take(most).chain((rest > 0).then(|| format!("and {rest} more {kind}"))).collect()
+}

@@ -1,0 +1,74 @@
+//! `model.weights` as the config has it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+pub(super) type Prefixes = BTreeMap<String, String>;
+
+/// `model.weights`: a path, or a table of these keys. It is written back as the table.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Pretrained {
+    pub path: String,
+    /// Whether a missing, extra or misshapen tensor refuses the run.
+    pub strict: bool,
+    /// From a prefix of the file's names to what replaces it. The longest one that fits is used.
+    pub prefixes: BTreeMap<String, String>,
+}
+
+impl Pretrained {
+    /// One line to paste under `[model]`.
+    pub(super) fn to_toml(&self) -> String {
+        // TOML reads JSON's escapes.
+        let quoted = |text: &str| serde_json::Value::from(text).to_string();
+        let mut keys = vec![format!("path = {}", quoted(&self.path))];
+        if !self.strict {
+            keys.push("strict = false".into());
+        }
+        if !self.prefixes.is_empty() {
+            let rules = self.prefixes.iter();
+            let rules: Vec<_> =
+                rules.map(|(from, to)| format!("{} = {}", quoted(from), quoted(to))).collect();
+            keys.push(format!("prefixes = {{ {} }}", rules.join(", ")));
+        }
+        format!("weights = {{ {} }}", keys.join(", "))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Table {
+    path: String,
+    strict: Option<bool>,
+    #[serde(default)]
+    prefixes: Prefixes,
+}
+
+/// An untagged enum would hide which key of the table is wrong.
+struct PathOrTable;
+
+impl<'de> Visitor<'de> for PathOrTable {
+    type Value = Table;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a path in quotes, or a table with a `path` key")
+    }
+
+    fn visit_str<E: de::Error>(self, path: &str) -> Result<Table, E> {
+        Ok(Table { path: path.to_owned(), strict: None, prefixes: Prefixes::new() })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Table, A::Error> {
+        Table::deserialize(MapAccessDeserializer::new(map))
+    }
+}
+
+impl<'de> Deserialize<'de> for Pretrained {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let Table { path, strict, prefixes } = deserializer.deserialize_any(PathOrTable)?;
+        Ok(Self { path, strict: strict.unwrap_or(true), prefixes })
+    }
+}

@@ -9,3 +9,4 @@ mod same_bits;
 mod sandbox;
 mod support;
 mod training;
+mod weights;

@@ -2,11 +2,10 @@
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Command;
 
 use rustix::fs::{CWD, Mode, mkfifoat};
 
-use crate::support::{Project, repository, test_plugin};
+use crate::support::{Project, test_plugin};
 
 fn peeking(file: &str) -> String {
     format!(
@@ -37,12 +36,7 @@ fn a_plugin_reads_only_what_its_table_grants() {
 fn a_read_that_never_returns_ends_at_the_io_limit() {
     let mut project = Project::unruly();
     project.write("granted/data.stalls", "never seen");
-    let mut compiler = Command::new("cc");
-    compiler.args(["-shared", "-fPIC", "-o"]).arg(project.path("shim.so"));
-    assert!(
-        compiler.arg(repository().join("tests/shims/stall_reads.c")).status().unwrap().success()
-    );
-    project.environment.push(("LD_PRELOAD", project.path("shim.so")));
+    project.preload("stall_reads");
 
     let limits = " limits.io=3s limits.plugin_call=1s limits.stall=1s";
     let run = project.run(&(peeking("data.stalls") + limits));

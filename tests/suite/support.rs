@@ -98,6 +98,15 @@ impl Project {
         self.write(name, self.read(name).replacen(from, to, 1));
     }
 
+    /// Builds `tests/shims/<name>.c`, and has later runs load it.
+    pub fn preload(&mut self, name: &str) {
+        let (source, library) = (repository().join(format!("tests/shims/{name}.c")), self.path("shim.so"));
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"]).arg(&library).arg(source);
+        assert!(compiler.status().unwrap().success());
+        self.environment.push(("LD_PRELOAD", library));
+    }
+
     /// `words` are split at spaces; one with `=` in it is a `--set`.
     pub fn start(&self, words: &str) -> Running<'_> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_trainer"));

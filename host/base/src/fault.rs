@@ -25,6 +25,8 @@ pub enum FaultKind {
     RankSilent,
     RankStall,
     Startup,
+    /// A rank's data or model is not the run's.
+    Mismatch,
     /// A wait was given up on purpose.
     Cancelled,
 }
@@ -42,6 +44,8 @@ pub struct Facts {
     pub plugin: Option<String>,
     /// One file may be several kinds of plugin; this is the one that failed.
     pub plugin_kind: Option<String>,
+    /// The number of the sample's dataset.
+    pub set: Option<usize>,
     /// The sample's index in its dataset.
     pub index: Option<u64>,
     /// The sample's name.
@@ -50,7 +54,15 @@ pub struct Facts {
     pub key: Option<String>,
     /// The plugin failed after a file that it asked for was not found.
     pub missing_file: bool,
+    /// It came while an instance was made ready, before any sample.
+    pub is_in_opening: bool,
+    /// The sample failed again on its own, in a fresh instance, so it may be set aside.
+    pub sample_is_bad: bool,
     pub backtrace: Vec<String>,
+    /// What else is known, and what was done about it.
+    pub notes: Vec<String>,
+    /// The failed call, encoded so that it can be made again.
+    pub call: Option<Vec<u8>>,
 }
 
 impl Fault {
@@ -62,11 +74,16 @@ impl Fault {
             rank: None,
             plugin: None,
             plugin_kind: None,
+            set: None,
             index: None,
             sample: None,
             key: None,
             missing_file: false,
+            is_in_opening: false,
+            sample_is_bad: false,
             backtrace: Vec::new(),
+            notes: Vec::new(),
+            call: None,
         }))
     }
 
@@ -83,13 +100,35 @@ impl Fault {
         self
     }
 
+    #[must_use]
+    pub fn noting(mut self, note: impl fmt::Display) -> Self {
+        self.notes.push(note.to_string());
+        self
+    }
+
+    #[must_use]
+    pub fn in_opening(mut self) -> Self {
+        self.is_in_opening = true;
+        self
+    }
+
+    /// Whether what a plugin was given could be the cause. A file that is not there is its
+    /// sample's fault; one that cannot be read is the file system's.
+    pub fn may_be_the_inputs(&self) -> bool {
+        use FaultKind::*;
+        let is_the_plugins =
+            matches!(self.kind, PluginError | PluginTrap | PluginTimeout | PluginMemory | Contract);
+        !self.is_in_opening && (is_the_plugins || self.missing_file)
+    }
+
     /// The lines that follow the message in a report.
     pub fn details(&self) -> impl Iterator<Item = String> {
         let sample = self.index.map(|index| match &self.sample {
             Some(name) => format!("sample {index}: {name}"),
             None => format!("sample {index}"),
         });
-        sample.into_iter().chain(self.backtrace.iter().map(|frame| format!("at {frame}")))
+        let frames = self.backtrace.iter().map(|frame| format!("at {frame}"));
+        sample.into_iter().chain(frames).chain(self.notes.iter().cloned())
     }
 }
 

@@ -1,11 +1,13 @@
 //! What every host crate stands on: the limits, the faults, the one way to wait, and shared memory.
 
+pub mod desk;
 mod fault;
 pub mod limits;
+pub mod memory;
 mod shared;
 pub mod text;
 pub mod watch;
 
 pub use fault::{Fault, FaultKind};
 pub use limits::Limits;
-pub use shared::SharedFile;
+pub use shared::{Handle, SharedFile};

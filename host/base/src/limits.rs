@@ -24,8 +24,12 @@ pub struct Limits {
     pub io: Time,
     /// Ranks that have not joined.
     pub startup: Time,
-    /// The share of samples that may be set aside.
+    /// How long a write to the run folder is tried again, as when the disk is full.
+    pub save: Time,
+    /// The share of a dataset's samples that may be set aside.
     pub bad_samples: f64,
+    /// Steps that may be skipped because they are not finite.
+    pub bad_steps: usize,
     pub index_size: Size,
     pub image_pixels: u64,
     pub graph_nodes: usize,
@@ -51,7 +55,9 @@ impl Default for Limits {
             stall: seconds(60),
             io: seconds(30),
             startup: seconds(300),
+            save: seconds(300),
             bad_samples: 0.001,
+            bad_steps: 100,
             index_size: Size(16 << 30),
             image_pixels: 1 << 27,
             graph_nodes: 1_000_000,
@@ -71,6 +77,20 @@ pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
 pub const COMPILE_CACHE_BYTES: u64 = 1 << 30;
 /// Orders sent and not yet carried out, which is how far loaders can see.
 pub const ORDERS_AHEAD: usize = 8;
+/// Attempts at one piece of work, or at starting one rank.
+pub const TRIES: usize = 3;
+/// Recoveries, from whatever faults, in which the run gets no further than it has been.
+pub const FRUITLESS_RECOVERIES: usize = 30;
+/// More steps in a row that are not finite mean that the run has diverged.
+pub const BAD_STEPS_IN_A_ROW: usize = 10;
+/// The latest faults that can be replayed, and the size of the call kept for each.
+pub const REPLAYS: u64 = 100;
+pub const REPLAY_BYTES: usize = 64 << 20;
+/// Checkpoints waiting for a slow disk, and their bytes. Past either, older ones are dropped.
+pub const WAITING_SAVES: usize = 64;
+pub const WAITING_SAVE_BYTES: usize = 1 << 30;
+/// Events waiting for a slow or full disk; more are dropped.
+pub const WAITING_EVENT_BYTES: usize = 64 << 20;
 /// Indices asked of a sampler at once.
 pub const SAMPLER_PAGE: usize = 4096;
 /// Scoring passes and revisions that a sampler may ask for before one epoch.

@@ -1,21 +1,39 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 
 use memmap2::{Mmap, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use serde::{Deserialize, Serialize};
+
+/// How another process of this user finds a [`SharedFile`], for as long as its owner holds it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Handle {
+    process: u32,
+    number: RawFd,
+    /// The device and inode, since a descriptor's number is used again.
+    identity: (u64, u64),
+}
 
 /// Memory that a supervisor shares with the ranks it starts. It has no name in any file system,
 /// so nothing is left behind however the processes end.
 #[derive(Debug)]
-pub struct SharedFile(File);
+pub struct SharedFile(File, Handle);
 
 impl SharedFile {
     const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 
-    /// An empty file, which child processes inherit.
     pub fn new(label: &str) -> io::Result<Self> {
-        Ok(Self(memfd_create(format!("trainer-{label}"), MemfdFlags::ALLOW_SEALING)?.into()))
+        let flags = MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC;
+        Self::holding(memfd_create(format!("trainer-{label}"), flags)?.into())
+    }
+
+    fn holding(file: File) -> io::Result<Self> {
+        let found = file.metadata()?;
+        let (process, identity) = (std::process::id(), (found.dev(), found.ino()));
+        let handle = Handle { process, number: file.as_raw_fd(), identity };
+        Ok(Self(file, handle))
     }
 
     /// `size` zeros, for good. Pages take memory only once they are touched.
@@ -26,13 +44,17 @@ impl SharedFile {
         Ok(shared)
     }
 
-    /// The number by which a child process can [`inherit`](Self::inherit) it.
-    pub fn handle(&self) -> RawFd {
-        self.0.as_raw_fd()
+    pub fn handle(&self) -> Handle {
+        self.1
     }
 
-    pub fn inherit(handle: RawFd) -> io::Result<Self> {
-        File::options().read(true).write(true).open(format!("/proc/self/fd/{handle}")).map(Self)
+    pub fn open(handle: Handle) -> io::Result<Self> {
+        let path = format!("/proc/{}/fd/{}", handle.process, handle.number);
+        let opened = Self::holding(File::options().read(true).write(true).open(path)?)?;
+        if opened.1.identity != handle.identity {
+            return Err(io::Error::other("the shared memory has been given up"));
+        }
+        Ok(opened)
     }
 
     pub fn file(&self) -> &File {

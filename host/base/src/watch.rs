@@ -2,6 +2,7 @@
 //! that cannot be interrupted. Both have a name and a deadline, and neither counts time that the
 //! process spent suspended.
 
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::limits::Time;
-use crate::{Fault, FaultKind};
+use crate::{Fault, FaultKind, desk};
 
 /// Grows while this process gets work done, or does work that a narrower deadline is watching.
 pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
@@ -17,6 +18,9 @@ pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
 pub fn note_progress() {
     PROGRESS.fetch_add(1, Relaxed);
 }
+
+/// Grows while a thread waits for its peers, which shows that it is not stuck itself.
+pub static WAITING: AtomicU64 = AtomicU64::new(0);
 
 static STOP_SIGNAL: AtomicU8 = AtomicU8::new(0);
 
@@ -62,6 +66,25 @@ impl Cancel {
     pub fn cancel(&self) {
         self.0.store(true, Relaxed);
     }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    /// From now on it also interrupts any plugin that the calling thread runs.
+    pub fn govern_thread(&self) {
+        GOVERNING.set(Some(self.clone()));
+    }
+}
+
+thread_local! {
+    static GOVERNING: RefCell<Option<Cancel>> = const { RefCell::new(None) };
+}
+
+/// Whether the calling thread's work is no longer wanted.
+pub fn interrupted() -> bool {
+    stop_signal().is_some()
+        || GOVERNING.with_borrow(|it| it.as_ref().is_some_and(Cancel::is_cancelled))
 }
 
 pub enum Poll<T> {
@@ -84,7 +107,7 @@ impl Wait<'_> {
     /// Calls `poll`, which may block for the time it is given, until it is ready.
     pub fn until<T>(&self, mut poll: impl FnMut(Duration) -> Poll<T>) -> Result<T, Fault> {
         let mut clock = AwakeClock::start();
-        while !self.cancel.0.load(Relaxed) {
+        while !self.cancel.is_cancelled() {
             match (poll(SLICE), self.limit) {
                 (Poll::Ready(value), _) => return Ok(value),
                 (Poll::Progress, _) => clock = AwakeClock::start(),
@@ -127,12 +150,33 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The plugin for which a file is read.
+pub struct Reader {
+    pub plugin: String,
+    /// As reports name it: `dataset plugin "csv"`.
+    pub title: String,
+}
+
 /// A thread's system call in flight.
 struct Call {
     name: Arc<str>,
     limit: Time,
+    reader: Option<Arc<Reader>>,
+    sample: Option<(usize, u64)>,
     /// When the watchdog first saw it.
     seen: Option<Duration>,
+}
+
+impl Call {
+    fn stalled(&self) -> Fault {
+        let (Self { name, limit, .. }, reader) = (self, self.reader.as_ref());
+        let whose = reader.map(|reader| format!(" for {}", reader.title)).unwrap_or_default();
+        let message = format!("{name}{whose} made no progress for {limit} (limits.io)");
+        let mut fault = Fault::new(FaultKind::Io, message);
+        fault.plugin = reader.map(|reader| reader.plugin.clone());
+        (fault.set, fault.index) = self.sample.unzip();
+        fault
+    }
 }
 
 type CallSlot = Mutex<Option<Call>>;
@@ -149,9 +193,20 @@ thread_local! {
 
 /// Runs a file operation under the watchdog. `name` reads like "reading train.csv".
 pub fn blocking<T>(name: impl Into<Arc<str>>, limit: Time, call: impl FnOnce() -> T) -> T {
+    blocking_for(None, name.into(), limit, call)
+}
+
+pub fn blocking_for<T>(
+    reader: Option<Arc<Reader>>,
+    name: Arc<str>,
+    limit: Time,
+    call: impl FnOnce() -> T,
+) -> T {
     SLOT.with(|slot| {
-        let outer = lock(slot).replace(Call { name: name.into(), limit, seen: None });
-        let result = call();
+        let sample = desk::sample_in_hand();
+        let outer =
+            lock(slot).replace(Call { name: name.clone(), limit, reader, sample, seen: None });
+        let result = desk::within(&name, call);
         *lock(slot) = outer;
         result
     })
@@ -177,13 +232,8 @@ fn overdue(now: Duration) -> Option<Fault> {
     slots.retain(|slot| slot.strong_count() > 0);
     slots.iter().filter_map(Weak::upgrade).find_map(|slot| {
         let mut slot = lock(&slot);
-        let Call { name, limit, seen } = slot.as_mut()?;
+        let call = slot.as_mut()?;
         note_progress();
-        (now - *seen.get_or_insert(now) > limit.0).then(|| {
-            Fault::new(
-                FaultKind::Io,
-                format_args!("{name} made no progress for {limit} (limits.io)"),
-            )
-        })
+        (now - *call.seen.get_or_insert(now) > call.limit.0).then(|| call.stalled())
     })
 }

@@ -15,8 +15,8 @@ use std::{io, slice, thread};
 use memmap2::MmapRaw;
 use rustix::thread::futex;
 use trainer_base::limits::Time;
-use trainer_base::watch::{Cancel, Poll, Wait, moved, note_progress};
-use trainer_base::{Fault, SharedFile};
+use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
+use trainer_base::{Fault, FaultKind, SharedFile};
 
 use crate::tree::{Stack, Subtree, deepest_stack, subtrees};
 
@@ -114,8 +114,6 @@ pub struct Exchange {
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
     joins: Vec<(usize, usize)>,
-    /// "rank N at the reduction", made ahead so that a step allocates nothing.
-    peers: Vec<String>,
     patience: Time,
     cancel: Cancel,
 }
@@ -133,10 +131,8 @@ impl Exchange {
         if map.len() != geometry.bytes() || rank >= geometry.ranks {
             return Err(io::Error::other("the ranks disagree on the size of the gradient"));
         }
-        let peers =
-            (0..geometry.ranks).map(|peer| format!("rank {peer} at the reduction")).collect();
         let (memory, joins) = (Arc::new(Memory { map, geometry }), Vec::new());
-        Ok(Self { memory, rank, stack: Stack::new(), joins, peers, patience, cancel })
+        Ok(Self { memory, rank, stack: Stack::new(), joins, patience, cancel })
     }
 
     /// A function that tells waiting peers that this rank is getting on with its work.
@@ -206,6 +202,35 @@ impl Exchange {
         Ok(unsafe { self.memory.read(result, &(0..geometry.length)) })
     }
 
+    /// A reduction whose answer is known, to prove that the exchange delivers before a step
+    /// relies on it.
+    pub fn rehearse(&mut self) -> Result<(), Fault> {
+        let Geometry { ranks, leaves, .. } = self.memory.geometry;
+        let leaves = leaves.min(ranks);
+        let pattern = |times: usize| (1..=7).map(move |value| (value * times) as f32).cycle();
+        if self.rank < leaves {
+            let values = pattern(self.rank + 1);
+            self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
+            self.stack.push(Subtree::leaf(self.rank), self.top_slot());
+        }
+        let edges: Vec<_> = (0..=ranks).map(|rank| rank.min(leaves)).collect();
+        let expected = pattern(leaves * (leaves + 1) / 2);
+        if self.reduce(&edges)?.iter().zip(expected).any(|(sum, expected)| *sum != expected) {
+            return Err(Fault::new(
+                FaultKind::Device,
+                "a reduction with a known answer gave another",
+            ));
+        }
+        Ok(())
+    }
+
+    /// The ranks that have not come to this rank's latest meeting.
+    pub fn absent(&self) -> impl Iterator<Item = usize> {
+        let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
+        let ranks = 0..self.memory.geometry.ranks;
+        ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before)
+    }
+
     fn plan_joins(&mut self, edges: &[usize]) {
         self.stack.clear();
         self.joins.clear();
@@ -228,22 +253,25 @@ impl Exchange {
         let _ = futex::wake(mine, futex::Flags::empty(), i32::MAX as u32);
 
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
-        for (peer, name) in self.peers.iter().enumerate() {
+        for peer in 0..self.memory.geometry.ranks {
             let theirs = self.memory.meetings(peer);
             let limit = Some((self.patience, "limits.stall"));
-            Wait { name, limit, cancel: &self.cancel }.until(|slice| {
-                if theirs.load(Acquire) != before {
-                    return Poll::Ready(());
-                }
-                if arrived.elapsed() < SPIN {
-                    thread::yield_now();
-                } else {
-                    let timeout = futex::Timespec::try_from(slice).unwrap_or_default();
-                    // Timed out, interrupted or woken: the next poll tells.
-                    let _ = futex::wait(theirs, futex::Flags::empty(), before, Some(&timeout));
-                }
-                moved(self.memory.pulse(), &mut pulse)
-            })?;
+            Wait { name: "peers at the reduction", limit, cancel: &self.cancel }.until(
+                |slice| {
+                    if theirs.load(Acquire) != before {
+                        return Poll::Ready(());
+                    }
+                    WAITING.fetch_add(1, Relaxed);
+                    if arrived.elapsed() < SPIN {
+                        thread::yield_now();
+                    } else {
+                        let timeout = futex::Timespec::try_from(slice).unwrap_or_default();
+                        // Timed out, interrupted or woken: the next poll tells.
+                        let _ = futex::wait(theirs, futex::Flags::empty(), before, Some(&timeout));
+                    }
+                    moved(self.memory.pulse(), &mut pulse)
+                },
+            )?;
         }
         Ok(())
     }
@@ -251,8 +279,6 @@ impl Exchange {
 
 #[cfg(test)]
 mod tests {
-    use trainer_base::FaultKind;
-
     use super::*;
 
     const LENGTH: usize = 2 * BLOCK + 37;
@@ -272,6 +298,7 @@ mod tests {
     }
 
     fn take_part(mut exchange: Exchange, Geometry { ranks, leaves: most, .. }: Geometry) {
+        exchange.rehearse().unwrap();
         for leaves in 1..=most {
             let edges: Vec<_> = (0..=ranks).map(|rank| rank * leaves / ranks).collect();
             for leaf in edges[exchange.rank]..edges[exchange.rank + 1] {
@@ -308,10 +335,13 @@ mod tests {
             let geometry = Geometry { ranks: 2, length: 1, leaves: 1 };
             let exchange =
                 Exchange::join(&geometry.allocate().unwrap(), geometry, 0, patience, cancel);
-            exchange.unwrap().reduce(&[0, 0, 1]).unwrap_err()
+            let mut exchange = exchange.unwrap();
+            let fault = exchange.reduce(&[0, 0, 1]).unwrap_err();
+            assert!(exchange.absent().eq([1]));
+            fault
         };
         let fault = alone(Time(Duration::from_millis(50)), Cancel::default());
-        assert!(fault.message.contains("waiting for rank 1"), "{fault}");
+        assert_eq!(fault.kind, FaultKind::RankStall);
 
         let cancel = Cancel::default();
         cancel.cancel();

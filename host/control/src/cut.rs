@@ -20,14 +20,14 @@ impl Batching {
         &self,
         epoch: u64,
         position: u64,
-        indices: &[u64],
+        places: &[Option<u64>],
         ranks: usize,
     ) -> Vec<Work> {
-        let leaves = indices.len().div_ceil(self.micro_batch);
+        let leaves = places.len().div_ceil(self.micro_batch);
         let micro_batch = |leaf| {
-            let [start, end] = [leaf, leaf + 1].map(|leaf| edge(indices.len(), leaves, leaf));
-            let indices = indices[start..end].to_vec();
-            MicroBatch { leaf, position: position + start as u64, indices }
+            let [start, end] = [leaf, leaf + 1].map(|leaf| edge(places.len(), leaves, leaf));
+            let places = places[start..end].to_vec();
+            MicroBatch { leaf, position: position + start as u64, places }
         };
         let edges: Vec<_> = (0..=ranks).map(|rank| edge(leaves, ranks, rank)).collect();
         let work = |pair: &[usize]| {

@@ -1,14 +1,76 @@
 //! What the coordinator and a rank say to each other.
+//!
+//! A generation is one set of ranks that reduce together. It begins with [`Command::Join`], and
+//! any fault ends it with [`Command::Halt`]. What is said about an older one is ignored.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::Fault;
-use trainer_core::Observation;
+use trainer_base::memory::Usage;
+use trainer_core::{Observation, Revision};
+
+use crate::{EVALUATION_SET, TRAINING_SET};
+
+/// Names a copy of a device's state, which the driver keeps.
+pub type StateId = u64;
+
+/// What every rank must have alike, by name.
+pub type Identity = BTreeMap<String, String>;
+
+/// Which state a rank or a copy holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub step: u64,
+    pub digest: u128,
+    /// Whether all the parameters are.
+    pub finite: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    /// Drop all orders, and answer with [`Report::Halted`].
+    Halt {
+        generation: u64,
+    },
+    /// Copy the state, and answer with [`Report::Handed`].
+    HandOver {
+        into: StateId,
+    },
+    Join(Membership),
+    Order(Order),
+}
+
+impl Command {
+    /// The copy that the rank will read or write.
+    pub fn state(&self) -> Option<StateId> {
+        match self {
+            Self::Halt { .. } => None,
+            Self::HandOver { into } => Some(*into),
+            Self::Join(membership) => membership.restore.map(|(id, _)| id),
+            Self::Order(Order { task: Task::Verify { hand_over }, .. }) => *hand_over,
+            Self::Order(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub generation: u64,
+    /// The ranks, in the order in which a batch is dealt to them.
+    pub members: Vec<usize>,
+    /// The state to take first, for a rank that does not have it.
+    pub restore: Option<(StateId, Standing)>,
+    pub revision: Option<Arc<Revision>>,
+}
 
 /// A rank carries out its orders one by one, and reports each as [`Report::Done`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
-    /// The membership that it was made for. Reports on an older one are ignored.
     pub generation: u64,
+    /// From 0 in each generation.
     pub number: u64,
     pub task: Task,
     pub work: Work,
@@ -18,23 +80,51 @@ pub struct Order {
 pub enum Task {
     /// Compute, reduce and update, with a rate for each parameter group.
     Train { step: u64, rates: Vec<f64>, observe: Vec<String> },
+    /// Count a step as done, and change nothing.
+    Skip { step: u64 },
     /// The loss and the metrics' records, on the evaluation set.
     Evaluate,
     /// Named per-sample tensors, on the training set.
     Score { tensors: Vec<String> },
     /// The metrics' records alone, on the evaluation set, which needs no labels for it.
     Predict,
-    /// Later orders see the training set so revised, and of this length.
-    Revise { bytes: Vec<u8>, length: u64 },
-    /// Report a digest of the state. One rank also hands the state over.
-    Export { hand_over: bool },
+    /// Later orders see the training set so revised.
+    Revise(Arc<Revision>),
+    /// Report the state's digest. One rank also copies the state.
+    Verify { hand_over: Option<StateId> },
+}
+
+impl Task {
+    pub fn step(&self) -> Option<u64> {
+        match *self {
+            Self::Train { step, .. } | Self::Skip { step } => Some(step),
+            _ => None,
+        }
+    }
+
+    /// The dataset that its samples are of.
+    pub fn set(&self) -> usize {
+        match self {
+            Self::Evaluate | Self::Predict => EVALUATION_SET,
+            _ => TRAINING_SET,
+        }
+    }
+
+    /// Whether a rank with micro-batches reports [`Report::Gathered`].
+    pub fn gathers(&self) -> bool {
+        match self {
+            Self::Train { observe, .. } => !observe.is_empty(),
+            Self::Evaluate | Self::Score { .. } | Self::Predict => true,
+            Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } => false,
+        }
+    }
 }
 
 /// One rank's part of a batch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub epoch: u64,
-    /// Rank `r` holds the batch's micro-batches `edges[r]..edges[r + 1]`.
+    /// Member `m` holds the batch's micro-batches `edges[m]..edges[m + 1]`.
     pub edges: Vec<usize>,
     pub micro_batches: Vec<MicroBatch>,
 }
@@ -43,9 +133,16 @@ pub struct Work {
 pub struct MicroBatch {
     /// Its place in the batch, and so in the tree of sums.
     pub leaf: usize,
-    /// Where its first sample stands in the epoch or pass.
+    /// Where its first place stands in the epoch or pass.
     pub position: u64,
-    pub indices: Vec<u64>,
+    /// A sample's index, or a hole where one is set aside.
+    pub places: Vec<Option<u64>>,
+}
+
+impl MicroBatch {
+    pub fn indices(&self) -> impl Iterator<Item = u64> {
+        self.places.iter().flatten().copied()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,36 +151,80 @@ pub enum Phase {
     Idle,
     Loading,
     Computing,
-    /// Waiting for peers, so never the one to blame.
+    /// Waiting for peers, so not the one to blame while it keeps looking for them.
     Reducing,
     Updating,
+    Copying,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Idle => "idle",
+            Self::Loading => "loading",
+            Self::Computing => "computing",
+            Self::Reducing => "reducing",
+            Self::Updating => "updating",
+            Self::Copying => "copying its state",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
-    Ready,
-    /// `progress` changes whenever the rank gets something done.
+    Ready(Identity),
     Heartbeat {
         phase: Phase,
+        /// Changes whenever the rank gets something done.
         progress: u64,
+        /// Changes while it waits for peers.
+        waiting: u64,
+        memory: Usage,
+    },
+    Joined,
+    /// In a step this comes before the reduction, so that it outlives a rank that dies there.
+    Gathered {
+        generation: u64,
+        number: u64,
+        passes: Vec<Pass>,
     },
     Done {
         generation: u64,
         number: u64,
         outcome: Outcome,
     },
-    Failed(Fault),
+    /// The order, or the joining, cannot be done. The rank keeps its state, and waits for a halt.
+    Failed {
+        generation: u64,
+        number: Option<u64>,
+        fault: Fault,
+    },
+    Halted {
+        generation: u64,
+        /// The generation that it last joined.
+        joined: Option<u64>,
+        standing: Option<Standing>,
+        /// The ranks that it was waiting for.
+        awaited: Vec<usize>,
+    },
+    Handed {
+        into: StateId,
+        standing: Standing,
+    },
+    /// The process cannot go on.
+    Broken(Fault),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
-    /// One for each micro-batch that the rank computed.
-    pub passes: Vec<Pass>,
     /// After a training step: the loss's totals over the whole batch.
     pub totals: Vec<f32>,
     pub gradient_norm: f64,
-    /// After an export.
-    pub digest: Vec<u8>,
+    /// After a verification.
+    pub standing: Option<Standing>,
+    /// How long it took, less the wait for peers.
+    pub busy: Duration,
 }
 
 /// What came of one micro-batch.

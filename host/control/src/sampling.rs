@@ -1,6 +1,7 @@
 //! An epoch's order, read from the sampler a page at a time and checked before use.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use trainer_base::Fault;
 use trainer_base::limits::SAMPLER_PAGE;
@@ -8,19 +9,27 @@ use trainer_core::{Epoch, EpochPlan};
 
 use crate::{Adviser, Advisers};
 
+/// An epoch that is resumed within this many samples of its start has its earlier indices asked for
+/// again, so that a repeat of one is still caught.
+const RECHECKED: u64 = 1 << 22;
+
 pub(crate) struct EpochOrder {
     pub epoch: Epoch,
-    pub plan: EpochPlan,
+    pub plan: Arc<EpochPlan>,
     /// Samples handed out so far.
     pub position: u64,
+    /// Where the next page starts.
+    paged: u64,
     ahead: VecDeque<u64>,
     /// A bit an index, in words that exist once used, so that a vast dataset costs nothing up front.
     seen: HashMap<u64, u64>,
 }
 
 impl EpochOrder {
-    pub fn new(epoch: Epoch, plan: EpochPlan) -> Self {
-        Self { epoch, plan, position: 0, ahead: VecDeque::new(), seen: HashMap::new() }
+    pub fn new(epoch: Epoch, plan: Arc<EpochPlan>, position: u64) -> Self {
+        let page_start = position - position % SAMPLER_PAGE as u64;
+        let paged = if plan.distinct && position <= RECHECKED { 0 } else { page_start };
+        Self { epoch, plan, position, paged, ahead: VecDeque::new(), seen: HashMap::new() }
     }
 
     pub fn left(&self) -> u64 {
@@ -30,7 +39,7 @@ impl EpochOrder {
     pub fn take(&mut self, most: usize, advisers: &mut impl Advisers) -> Result<Vec<u64>, Fault> {
         let count = self.left().min(most as u64) as usize;
         while self.ahead.len() < count {
-            let first = self.position + self.ahead.len() as u64;
+            let first = self.paged;
             let size = (self.plan.length - first).min(SAMPLER_PAGE as u64) as usize;
             let page = advisers.page(self.epoch, first, size)?;
             check_range(&page, self.epoch.dataset_length, advisers)?;
@@ -41,7 +50,8 @@ impl EpochOrder {
                     format!("it promised distinct indices, and gave {index} twice in one epoch");
                 return Err(advisers.blame(Adviser::Sampler, how));
             }
-            self.ahead.extend(page);
+            self.paged += size as u64;
+            self.ahead.extend(page.into_iter().skip(self.position.saturating_sub(first) as usize));
         }
         self.position += count as u64;
         Ok(self.ahead.drain(..count).collect())

@@ -18,7 +18,10 @@ impl Aligned {
     pub fn zeros(len: usize) -> Result<Self> {
         let (mut floats, padded) = (Vec::<f32>::new(), len.saturating_add(LINE));
         floats.try_reserve_exact(padded).map_err(|_| {
-            Error::new(format!("cannot allocate {} bytes", len.saturating_mul(size_of::<f32>())))
+            let size = len.saturating_mul(size_of::<f32>()).div_ceil(1 << 20);
+            Error::new(format!(
+                "out of memory: cannot allocate {size} MiB; a smaller train.micro_batch needs less"
+            ))
         })?;
         floats.resize(padded, 0.0);
         let start = (floats.as_ptr().addr() / size_of::<f32>()).wrapping_neg() % LINE;

@@ -179,4 +179,14 @@ impl Device for Cpu {
         self.state.copy_from_slice(state);
         Ok(())
     }
+
+    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.write_image(&mut |part| read(part))
+    }
+
+    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.stage = Stage::Idle;
+        write(bytemuck::cast_slice_mut(&mut self.state))?;
+        self.optimizer.memory().into_iter().try_for_each(write)
+    }
 }

@@ -55,4 +55,10 @@ pub trait Device {
 
     /// Replaces the variables. The optimizer's moments stay.
     fn set_state(&mut self, state: &[f32]) -> Result<()>;
+
+    /// Shows `read` the whole [`Image`](crate::Image), in consecutive parts.
+    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+    /// Has `write` fill in the whole image, in consecutive parts.
+    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
 }

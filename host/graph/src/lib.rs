@@ -6,6 +6,7 @@
 mod autodiff;
 mod cache;
 mod device;
+mod image;
 mod kernel;
 mod layout;
 mod lower;
@@ -16,6 +17,7 @@ mod view;
 
 pub use cache::PlanCache;
 pub use device::{Device, StepResult};
+pub use image::{Image, Part};
 pub use kernel::{Convolution, Fold, Kernel, Lines, Lookup, Product, Windows};
 pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot};
 pub use optimizer::{Method, OptimizerSpec};

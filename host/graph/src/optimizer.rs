@@ -17,6 +17,17 @@ pub enum Method {
     },
 }
 
+impl Method {
+    /// PyTorch's names for the values that it keeps for each element of a parameter.
+    pub fn moments(&self) -> &'static [&'static str] {
+        match *self {
+            Self::Sgd { momentum: 0.0, .. } => &[],
+            Self::Sgd { .. } => &["momentum_buffer"],
+            Self::Adam { .. } => &["exp_avg", "exp_avg_sq"],
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OptimizerSpec {
     pub method: Method,

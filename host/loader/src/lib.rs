@@ -6,5 +6,5 @@ mod conform;
 mod pipeline;
 mod prefetch;
 
-pub use pipeline::{Load, Pipeline, Revision, Source};
-pub use prefetch::{Loaded, Loader};
+pub use pipeline::{Load, Pipeline, Source};
+pub use prefetch::{Loaded, Loader, Request};

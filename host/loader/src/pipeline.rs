@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits};
-use trainer_core::{Batch, Description, Key, Role, Sample, Stage};
-use trainer_sandbox::{Binding, Dataset, Index, Transform};
+use trainer_core::{Batch, Description, Key, Revision, Role, Sample, Stage};
+use trainer_sandbox::{Binding, Dataset, Index, Renewable, Transform};
 
 use crate::collate::collate;
 use crate::conform;
@@ -20,22 +21,30 @@ pub struct Source {
     pub limits: Limits,
 }
 
-/// A sampler's change to the training set.
-#[derive(Debug)]
-pub struct Revision {
-    pub bytes: Vec<u8>,
-    /// The length that every instance must have afterwards.
-    pub length: u64,
-}
-
 /// A micro-batch to load.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Load {
-    pub indices: Vec<u64>,
-    /// With the position of the first sample in its epoch, this keys every transform.
+    /// A sample's index, or a hole. A hole changes no other sample's position.
+    pub places: Vec<Option<u64>>,
+    /// With the position of the first place in its epoch, this keys every transform.
     pub epoch_key: Key,
     pub position: u64,
     pub revision: Option<Arc<Revision>>,
+}
+
+impl Load {
+    pub fn indices(&self) -> Vec<u64> {
+        self.places.iter().flatten().copied().collect()
+    }
+
+    /// The same, with holes for all its samples but the `nth`.
+    #[must_use]
+    pub fn alone(&self, nth: usize) -> Self {
+        let mut alone = self.clone();
+        let filled = alone.places.iter_mut().filter(|place| place.is_some()).enumerate();
+        filled.filter(|&(other, _)| other != nth).for_each(|(_, place)| *place = None);
+        alone
+    }
 }
 
 struct Step {
@@ -58,6 +67,10 @@ impl Pipeline {
         let mut pipeline = Self::of_dataset(source)?;
         source.transforms.iter().try_for_each(|binding| pipeline.push(binding))?;
         Ok(pipeline)
+    }
+
+    pub fn renewable(source: Source) -> Renewable<Self> {
+        Renewable::new(None, move || Self::open(&source))
     }
 
     /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
@@ -96,6 +109,7 @@ impl Pipeline {
 
     /// Revises the dataset, and gives its new length.
     pub fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
+        self.revision = None;
         self.dataset.revise(bytes)?;
         let revised = self.dataset.describe()?;
         if revised.fields != self.raw.fields {
@@ -105,29 +119,41 @@ impl Pipeline {
         Ok(self.raw.length)
     }
 
+    pub fn name(&mut self, index: u64, revision: Option<&Arc<Revision>>) -> Result<String, Fault> {
+        self.catch_up(revision)?;
+        self.dataset.name(index).map(clipped)
+    }
+
+    /// A fault has the index of the sample in hand, if there was one. All holes give an empty batch.
     pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
-        self.catch_up(load.revision.as_ref())?;
-        let mut samples = self
-            .dataset
-            .get(&load.indices)
-            .map_err(|fault| self.naming(fault, load, self.dataset.sample_in_hand()))?;
+        let indices = load.indices();
+        if indices.is_empty() {
+            return Ok(Batch::default());
+        }
+        let at = |mut fault: Fault, place: Option<usize>| {
+            fault.index = place.and_then(|place| indices.get(place).copied());
+            fault
+        };
+        self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
+        let samples = self.dataset.get(&indices);
+        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
         if let Some((place, error)) = misfit(&samples, &self.raw) {
-            return Err(self.naming(self.dataset.broke_contract(error), load, Some(place)));
+            return Err(at(self.dataset.broke_contract(error), Some(place)));
         }
 
         // By position, not index: a sample drawn twice in an epoch is augmented in two ways.
         let key = |step: usize, place: usize| {
             load.epoch_key.at(load.position + place as u64).at(step as u64)
         };
+        let filled = (0..load.places.len()).filter(|&place| load.places[place].is_some());
         let on_samples = self.steps.iter().take_while(|step| step.stage == Stage::Sample).count();
-        for nth in 0..on_samples {
-            let keys: Vec<_> = (0..samples.len()).map(|place| key(nth, place).0).collect();
-            let mapped = self.steps[nth].transform.map_samples(samples, &keys);
-            let Step { transform, gives, .. } = &self.steps[nth];
-            samples =
-                mapped.map_err(|fault| self.naming(fault, load, transform.sample_in_hand()))?;
+        for (nth, Step { transform, gives, .. }) in self.steps[..on_samples].iter_mut().enumerate()
+        {
+            let keys: Vec<_> = filled.clone().map(|place| key(nth, place).0).collect();
+            let mapped = transform.map_samples(samples, &keys);
+            samples = mapped.map_err(|fault| at(fault, transform.sample_in_hand()))?;
             if let Some((place, error)) = misfit(&samples, gives) {
-                return Err(self.naming(transform.broke_contract(error), load, Some(place)));
+                return Err(at(transform.broke_contract(error), Some(place)));
             }
         }
 
@@ -159,17 +185,6 @@ impl Pipeline {
         }
         self.revision = Some(wanted.clone());
         Ok(())
-    }
-
-    /// Adds the sample at `place` to a fault. A fresh instance names it, as ours may have trapped.
-    fn naming(&self, mut fault: Fault, load: &Load, place: Option<usize>) -> Fault {
-        fault.index = place.and_then(|place| load.indices.get(place).copied());
-        fault.sample = fault.index.and_then(|index| {
-            let mut fresh = Self::of_dataset(&self.source).ok()?;
-            fresh.catch_up(load.revision.as_ref()).ok()?;
-            fresh.dataset.name(index).ok().map(clipped)
-        });
-        fault
     }
 }
 

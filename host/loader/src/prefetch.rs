@@ -6,16 +6,28 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::{io, thread};
 
+use trainer_base::desk::{self, Office};
+use trainer_base::memory::Holding;
 use trainer_base::watch::{Cancel, Poll, Wait, lock};
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::Batch;
+use trainer_sandbox::{Note, Renewable, over_samples};
 
 use crate::{Load, Pipeline, Source};
 
+pub struct Request {
+    /// Which of the loader's sources.
+    pub set: usize,
+    pub load: Load,
+    /// For reports.
+    pub step: Option<u64>,
+    /// Drops the request, and interrupts a plugin that is working on it.
+    pub cancel: Cancel,
+}
+
 struct Job {
-    source: usize,
-    load: Load,
-    reply: SyncSender<Result<Batch, Fault>>,
+    request: Arc<Request>,
+    reply: SyncSender<Result<(Batch, Lease), Fault>>,
 }
 
 #[derive(Default)]
@@ -30,34 +42,53 @@ struct Shared {
     changed: Condvar,
     cancel: Cancel,
     limits: Limits,
+    holding: Holding,
+}
+
+/// A batch's part of the prefetch budget, given back whether the batch is taken or dropped.
+struct Lease {
+    shared: Arc<Shared>,
+    bytes: usize,
 }
 
 pub struct Loader(Arc<Shared>);
 
-/// A micro-batch on its way. Take these in the order they were asked for.
+/// A micro-batch on its way. Take or drop these in the order they were asked for.
 pub struct Loaded {
-    shared: Arc<Shared>,
-    reply: Receiver<Result<Batch, Fault>>,
+    pub request: Arc<Request>,
+    reply: Receiver<Result<(Batch, Lease), Fault>>,
+    limits: Limits,
 }
 
 impl Loader {
-    pub fn start(sources: &[Source], threads: usize, limits: Limits) -> io::Result<Self> {
+    /// The threads take the office's desks from 1 on. `witness` hears at once of each failure that
+    /// they try to mend.
+    pub fn start(
+        sources: &[Source],
+        threads: usize,
+        limits: Limits,
+        office: &Arc<Office>,
+        witness: impl Fn(Note, &Request) + Clone + Send + 'static,
+    ) -> io::Result<Self> {
         let (queue, changed, cancel) = Default::default();
-        let loader = Self(Arc::new(Shared { queue, changed, cancel, limits }));
+        let holding = Holding::new("prefetched micro-batches");
+        let loader = Self(Arc::new(Shared { queue, changed, cancel, limits, holding }));
         for number in 0..threads {
             let (shared, sources) = (loader.0.clone(), sources.to_vec());
-            let thread = thread::Builder::new().name(format!("loader {number}"));
-            thread.spawn(move || shared.serve(&sources))?;
+            let (office, witness) = (office.clone(), witness.clone());
+            thread::Builder::new().name(format!("loader {number}")).spawn(move || {
+                office.seat(1 + number);
+                shared.serve(sources, witness);
+            })?;
         }
         Ok(loader)
     }
 
-    /// Asks for a micro-batch of `sources[source]`.
-    pub fn request(&self, source: usize, load: Load) -> Loaded {
-        let (sender, reply) = sync_channel(1);
-        lock(&self.0.queue).jobs.push_back(Job { source, load, reply: sender });
+    pub fn request(&self, request: Request) -> Loaded {
+        let ((sender, reply), request) = (sync_channel(1), Arc::new(request));
+        lock(&self.0.queue).jobs.push_back(Job { request: request.clone(), reply: sender });
         self.0.changed.notify_one();
-        Loaded { shared: self.0.clone(), reply }
+        Loaded { request, reply, limits: self.0.limits }
     }
 }
 
@@ -69,38 +100,52 @@ impl Drop for Loader {
 }
 
 impl Loaded {
-    pub fn take(self) -> Result<Batch, Fault> {
-        let Shared { queue, changed, cancel, limits } = &*self.shared;
-        let limit = Some((limits.stall, "limits.stall"));
-        let batch = Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)??;
-        let mut queue = lock(queue);
-        let was_full = queue.held >= limits.prefetch.bytes();
-        queue.held -= bytes(&batch);
-        if was_full {
-            changed.notify_all();
-        }
+    pub fn take(&self) -> Result<Batch, Fault> {
+        let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
+        let (batch, _lease) =
+            Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)??;
         Ok(batch)
     }
 }
 
-impl Shared {
-    fn serve(&self, sources: &[Source]) {
-        let mut pipelines: Vec<Option<Pipeline>> = sources.iter().map(|_| None).collect();
-        while let Ok(Job { source, load, reply }) = self.next_job() {
-            // A pipeline goes back in its place only after a success, so a fault leaves none behind.
-            let attempt = AssertUnwindSafe(|| {
-                let opened = pipelines[source].take();
-                let mut pipeline = opened.map_or_else(|| Pipeline::open(&sources[source]), Ok)?;
-                let batch = pipeline.load(&load)?;
-                pipelines[source] = Some(pipeline);
-                lock(&self.queue).held += bytes(&batch);
-                Ok(batch)
-            });
-            let died = |_| Err(Fault::new(FaultKind::RankExit, "a loader thread panicked"));
-            if reply.send(catch_unwind(attempt).unwrap_or_else(died)).is_err() {
-                return;
-            }
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Shared { queue, changed, limits, holding, .. } = &*self.shared;
+        let mut queue = lock(queue);
+        if queue.held >= limits.prefetch.bytes() {
+            changed.notify_all();
         }
+        queue.held -= self.bytes;
+        holding.set(queue.held);
+    }
+}
+
+impl Shared {
+    fn serve(self: Arc<Self>, sources: Vec<Source>, witness: impl Fn(Note, &Request)) {
+        let mut pipelines: Vec<_> = sources.into_iter().map(Pipeline::renewable).collect();
+        while let Ok(Job { request, reply }) = self.next_job() {
+            if request.cancel.is_cancelled() {
+                continue;
+            }
+            request.cancel.govern_thread();
+            desk::begin("loading");
+            let attempt =
+                AssertUnwindSafe(|| load(&mut pipelines[request.set], &request, &witness));
+            let died = |_| Err(Fault::new(FaultKind::RankExit, "a loader thread panicked"));
+            let loaded = catch_unwind(attempt).unwrap_or_else(died);
+            desk::begin("idle");
+            // Nobody waits for it if its generation has ended.
+            _ = reply.send(loaded.map(|batch| self.leased(batch)));
+        }
+    }
+
+    fn leased(self: &Arc<Self>, batch: Batch) -> (Batch, Lease) {
+        let texts = batch.texts.iter().flat_map(|(_, texts)| texts).map(String::len);
+        let bytes = batch.tensors.iter().map(|(_, tensor)| tensor.bytes()).chain(texts).sum();
+        let mut queue = lock(&self.queue);
+        queue.held += bytes;
+        self.holding.set(queue.held);
+        (batch, Lease { shared: self.clone(), bytes })
     }
 
     /// Jobs start in order, so the one that is needed next is never kept out by later ones.
@@ -117,7 +162,16 @@ impl Shared {
     }
 }
 
-fn bytes(batch: &Batch) -> usize {
-    let texts = batch.texts.iter().flat_map(|(_, texts)| texts).map(String::len);
-    batch.tensors.iter().map(|(_, tensor)| tensor.bytes()).chain(texts).sum()
+fn load(
+    pipeline: &mut Renewable<Pipeline>,
+    request: &Request,
+    witness: impl Fn(Note, &Request),
+) -> Result<Batch, Fault> {
+    let tell = |note| witness(note, request);
+    over_samples(&request.load.indices(), tell, |place| {
+        let alone = place.map(|place| request.load.alone(place));
+        let load = alone.as_ref().unwrap_or(&request.load);
+        desk::hold(request.set, &load.indices());
+        pipeline.call(|pipeline| pipeline.load(load))
+    })
 }

@@ -58,8 +58,8 @@ impl CallClock {
 
     /// Called at each epoch while the guest runs.
     pub fn check(&self, limits: &Limits) -> Result<(), Fault> {
-        if watch::stop_signal().is_some() {
-            return Err(Fault::new(FaultKind::Cancelled, "was interrupted by a signal"));
+        if watch::interrupted() {
+            return Err(Fault::new(FaultKind::Cancelled, "was interrupted"));
         }
         // While this deadline watches, `limits.stall` must not blame the whole rank.
         note_progress();

@@ -34,6 +34,11 @@ impl Kind {
         use Kind::*;
         [Dataset, Transform, Sampler, Model, Loss, Metric, Scheduler]
     };
+
+    /// As reports name a plugin: `dataset plugin "csv"`.
+    pub(crate) fn title(self, plugin: &str) -> String {
+        format!("{self} plugin {plugin:?}")
+    }
 }
 
 impl fmt::Display for Kind {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use trainer_base::limits::{FOLDER_ENTRIES, OPEN_FILES, Time};
-use trainer_base::watch::blocking;
+use trainer_base::watch::{Reader, blocking_for};
 
 /// A large read goes in pieces, so that `limits.io` measures a stall and not a slow disk.
 const READ_PIECE: usize = 1 << 20;
@@ -51,31 +51,33 @@ struct OpenFile {
 
 pub(crate) struct Files {
     grants: Grants,
-    /// Who reads, for the report of a stall.
-    reader: String,
+    reader: Arc<Reader>,
     limit: Time,
     recent: VecDeque<OpenFile>,
 }
 
 impl Files {
-    pub fn new(grants: Grants, reader: String, limit: Time) -> Self {
-        Self { grants, reader, limit, recent: VecDeque::new() }
+    pub fn new(grants: Grants, reader: Reader, limit: Time) -> Self {
+        Self { grants, reader: reader.into(), limit, recent: VecDeque::new() }
     }
 
     fn activity(&self, path: &str) -> Arc<str> {
-        format!("reading {} for {}", self.grants.base.join(path).display(), self.reader).into()
+        format!("reading {}", self.grants.base.join(path).display()).into()
+    }
+
+    fn watched<T>(&self, activity: &Arc<str>, call: impl FnOnce() -> T) -> T {
+        blocking_for(Some(self.reader.clone()), activity.clone(), self.limit, call)
     }
 
     pub fn stat(&self, path: &str) -> io::Result<fs::Metadata> {
-        blocking(self.activity(path), self.limit, || fs::metadata(self.grants.resolve(path)?))
+        self.watched(&self.activity(path), || fs::metadata(self.grants.resolve(path)?))
     }
 
     pub fn entries(&self, path: &str) -> io::Result<Vec<String>> {
         let activity = self.activity(path);
-        let mut entries =
-            blocking(activity.clone(), self.limit, || fs::read_dir(self.grants.resolve(path)?))?;
+        let mut entries = self.watched(&activity, || fs::read_dir(self.grants.resolve(path)?))?;
         let mut names = Vec::new();
-        while let Some(entry) = blocking(activity.clone(), self.limit, || entries.next()) {
+        while let Some(entry) = self.watched(&activity, || entries.next()) {
             if names.len() == FOLDER_ENTRIES {
                 return Err(io::Error::other(format!("more than {FOLDER_ENTRIES} entries")));
             }
@@ -102,7 +104,7 @@ impl Files {
             let filled = bytes.len();
             bytes.resize(length.min(filled + READ_PIECE), 0);
             let read = || file.read_at(&mut bytes[filled..], offset.saturating_add(filled as u64));
-            let count = blocking(activity.clone(), self.limit, read)?;
+            let count = self.watched(activity, read)?;
             bytes.truncate(filled + count);
             if count == 0 {
                 break;
@@ -113,7 +115,7 @@ impl Files {
 
     fn open(&self, path: &str) -> io::Result<OpenFile> {
         let activity = self.activity(path);
-        let file = blocking(activity.clone(), self.limit, || {
+        let file = self.watched(&activity, || {
             // Without this flag, opening a pipe waits for a writer.
             let flags = OFlags::NONBLOCK.bits() as i32;
             let real = self.grants.resolve(path)?;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use image::imageops::FilterType;
 use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
+use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
-use trainer_base::watch::note_progress;
-use trainer_base::{Fault, FaultKind, Limits, SharedFile};
+use trainer_base::watch::{Reader, note_progress};
+use trainer_base::{Fault, FaultKind, Limits, SharedFile, desk};
 use trainer_core::wire::Wire;
 use trainer_core::{Key, Tensor};
 
@@ -40,8 +41,7 @@ impl CallNotes {
 }
 
 pub(crate) struct Context {
-    /// As reports name it: `dataset plugin "csv"`.
-    pub title: String,
+    pub title: Arc<str>,
     pub plugin: String,
     pub kind: Kind,
     pub limits: Limits,
@@ -51,6 +51,7 @@ pub(crate) struct Context {
     keeper: Keeper,
     ticker: Ticker,
     memory: usize,
+    holding: Holding,
     table_elements: usize,
     lines_logged: usize,
 }
@@ -58,10 +59,12 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(binding: &Binding, kind: Kind) -> Self {
         let plugin = &binding.plugin;
-        let title = format!("{kind} plugin {:?}", plugin.name);
+        let title = kind.title(&plugin.name);
+        let reader = Reader { plugin: plugin.name.clone(), title: title.clone() };
         Self {
-            files: Files::new(binding.grants.clone(), title.clone(), plugin.limits.io),
-            title,
+            files: Files::new(binding.grants.clone(), reader, plugin.limits.io),
+            holding: Holding::new(&title),
+            title: title.into(),
             kind,
             plugin: plugin.name.clone(),
             limits: plugin.limits,
@@ -112,6 +115,7 @@ impl wasmtime::ResourceLimiter for Context {
             let message = format!("needs more than {most} of memory (limits.plugin_memory)");
             return Err(Fault::new(FaultKind::PluginMemory, message).into());
         }
+        self.holding.set(self.memory);
         Ok(true)
     }
 
@@ -151,6 +155,7 @@ impl host::Host for Context {
 
     fn begin_sample(&mut self, place: u32) {
         self.call.sample_in_hand = Some(place as usize);
+        desk::take_up(place as usize);
         self.call.clock.report_progress();
     }
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 use trainer_base::text::clipped;
 use trainer_base::watch::note_progress;
-use trainer_base::{Fault, FaultKind};
+use trainer_base::{Fault, FaultKind, desk};
 use trainer_core::wire::Wire;
 use wasmtime::component::{self, InstancePre};
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
@@ -23,6 +23,13 @@ pub struct Binding {
     pub plugin: Plugin,
     pub config: String,
     pub grants: Grants,
+}
+
+impl Binding {
+    /// A fault that blames the plugin, as a `kind`, for something it returned.
+    pub fn broke_contract(&self, kind: Kind, how: impl Display) -> Fault {
+        blame(&self.plugin.name, kind, FaultKind::Contract, format!(" broke its contract: {how}"))
+    }
 }
 
 /// The exports of one interface.
@@ -70,7 +77,8 @@ impl<E: Exports> Instance<E> {
     ) -> Result<T, Fault> {
         self.context().begin_call();
         self.store.set_epoch_deadline(1);
-        let outcome = export(&self.exports, &mut self.store);
+        let title = self.store.data().title.clone();
+        let outcome = desk::within(&title, || export(&self.exports, &mut self.store));
         note_progress();
         let context = self.store.data();
         match outcome {
@@ -80,7 +88,7 @@ impl<E: Exports> Instance<E> {
                     None | Some(ErrorKind::PermissionDenied) => FaultKind::PluginError,
                     Some(_) => FaultKind::Io,
                 };
-                let mut fault = blame(context, kind, format!(": {message}"));
+                let mut fault = blame(&context.plugin, E::KIND, kind, format!(": {message}"));
                 fault.key = key.map(clipped);
                 fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
                 Err(fault)
@@ -95,7 +103,8 @@ impl<E: Exports> Instance<E> {
     }
 
     pub fn broke_contract(&self, how: impl Display) -> Fault {
-        blame(self.store.data(), FaultKind::Contract, format!(" broke its contract: {how}"))
+        let plugin = &self.store.data().plugin;
+        blame(plugin, E::KIND, FaultKind::Contract, format!(" broke its contract: {how}"))
     }
 
     /// Checks that a list has an item for each one asked for.
@@ -107,10 +116,11 @@ impl<E: Exports> Instance<E> {
     }
 }
 
-fn blame(context: &Context, kind: FaultKind, predicate: String) -> Fault {
-    let mut fault = Fault::new(kind, format_args!("{}{}", context.title, clipped(predicate)));
-    fault.plugin = Some(context.plugin.clone());
-    fault.plugin_kind = Some(context.kind.to_string());
+fn blame(plugin: &str, of_kind: Kind, kind: FaultKind, predicate: String) -> Fault {
+    let mut fault =
+        Fault::new(kind, format_args!("{}{}", of_kind.title(plugin), clipped(predicate)));
+    fault.plugin = Some(plugin.to_owned());
+    fault.plugin_kind = Some(of_kind.to_string());
     fault
 }
 
@@ -131,7 +141,7 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
     } else {
         (FaultKind::Contract, format!("broke its contract: {}", error.root_cause()))
     };
-    let mut fault = blame(context, kind, format!(" {predicate}"));
+    let mut fault = blame(&context.plugin, context.kind, kind, format!(" {predicate}"));
     if let Some(backtrace) = error.downcast_ref::<WasmBacktrace>() {
         let mut frames: Vec<_> = backtrace.frames().iter().flat_map(authors_frames).collect();
         frames.dedup();

@@ -1,11 +1,10 @@
 //! The seven kinds of plugin, as plain Rust. Nothing leaves here unchecked.
 
 use std::io;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use trainer_base::{Fault, FaultKind, SharedFile};
+use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_core::graph::{CheckedGraph, Graph};
 use trainer_core::wire::Wire;
 use trainer_core::{
@@ -96,19 +95,19 @@ impl Index {
         Self::freeze(file)
     }
 
-    pub fn handle(&self) -> RawFd {
+    pub fn handle(&self) -> Handle {
         self.file.handle()
     }
 
-    pub fn inherit(handle: RawFd) -> Result<Self> {
-        Self::freeze(Arc::new(SharedFile::inherit(handle).map_err(no_room)?))
+    pub fn open(handle: Handle) -> Result<Self> {
+        Self::freeze(Arc::new(SharedFile::open(handle).map_err(no_room)?))
     }
 
     fn freeze(file: Arc<SharedFile>) -> Result<Self> {
         Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file })
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 }

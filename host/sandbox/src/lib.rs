@@ -12,11 +12,13 @@ mod images;
 mod imports;
 mod instance;
 mod kinds;
+mod retry;
 
 pub use engine::{Keeper, Kind, Plugin, Sandbox};
 pub use files::Grants;
 pub use instance::Binding;
 pub use kinds::{Dataset, Index, Loss, Metric, Model, Sampler, Scheduler, Transform};
+pub use retry::{Note, Renewable, over_samples, twice};
 
 mod bindings {
     wasmtime::component::bindgen!({ path: "../../wit", world: "all-kinds" });

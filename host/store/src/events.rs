@@ -18,17 +18,31 @@ impl Record {
         Self::default().with("time", time.as_micros() as f64 / 1e6).with("event", name)
     }
 
-    pub fn fault(fault: &Fault) -> Self {
+    pub fn fault(number: u64, fault: &Fault) -> Self {
         Self::event("fault")
+            .with("number", number)
             .with("kind", fault.kind)
             .with("message", &fault.message)
-            .with_known("step", fault.step)
+            .with_place_of(fault)
+            .with_known("backtrace", Some(&fault.backtrace).filter(|frames| !frames.is_empty()))
+            .with("notes", &fault.notes)
+    }
+
+    #[must_use]
+    pub fn with_place_of(self, fault: &Fault) -> Self {
+        self.with_known("step", fault.step)
             .with_known("rank", fault.rank)
             .with_known("plugin", fault.plugin.as_ref())
             .with_known("plugin_kind", fault.plugin_kind.as_ref())
             .with_known("sample", fault.sample.as_ref())
             .with_known("index", fault.index)
-            .with_known("backtrace", Some(&fault.backtrace).filter(|frames| !frames.is_empty()))
+    }
+
+    /// As `events.jsonl` holds it.
+    pub fn line(&self) -> Vec<u8> {
+        let mut line = serde_json::to_vec(self).unwrap_or_default();
+        line.push(b'\n');
+        line
     }
 
     #[must_use]
@@ -37,7 +51,8 @@ impl Record {
         self
     }
 
-    fn with_known(self, key: &str, value: Option<impl Serialize>) -> Self {
+    #[must_use]
+    pub fn with_known(self, key: &str, value: Option<impl Serialize>) -> Self {
         value.into_iter().fold(self, |record, value| record.with(key, value))
     }
 
@@ -72,6 +87,7 @@ pub struct Summary {
     /// The last evaluation: `samples`, `loss` and each metric.
     pub eval: Option<Record>,
     pub skipped_samples: Vec<String>,
+    pub skipped_steps: Vec<u64>,
     /// Over the training steps after the third; none if there were no such steps.
     pub samples_per_second: Option<f64>,
     /// How many micro-batches each rank computed in training.

@@ -1,82 +1,121 @@
 use std::collections::HashMap;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Write};
+use std::fs::{File, TryLockError};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use sha2::{Digest, Sha256};
-use trainer_base::limits::KEPT_FILES;
-use trainer_base::watch::{blocking, lock};
-use trainer_base::{Fault, FaultKind, Limits};
+use trainer_base::Limits;
+use trainer_base::limits::{KEPT_FILES, REPLAYS};
+use trainer_base::watch::lock;
 
-use crate::{Record, Summary};
+use crate::disk::{Disk, PIECE, Result, StoreError, unless_missing};
+use crate::{Checkpoints, EventLog, Summary};
 
-const CONFIG: &str = "config.toml";
+pub const CONFIG: &str = "config.toml";
 const EVENTS: &str = "events.jsonl";
 const SUMMARY: &str = "summary.json";
-const WEIGHTS: &str = "model.safetensors";
+const STATUS: &str = "status.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+const CHECKPOINTS: &str = "checkpoints";
+const FAULTS: &str = "faults";
 const KEPT: &str = "kept";
-const OURS: [&str; 5] = [SUMMARY, WEIGHTS, EVENTS, KEPT, CONFIG];
+/// In the order of removal. The config goes last: it says whose the others are.
+const OURS: [&str; 8] = [SUMMARY, STATUS, WEIGHTS, CHECKPOINTS, FAULTS, EVENTS, KEPT, CONFIG];
 
-/// A large file goes in pieces, so that `limits.io` measures a stall and not a slow disk.
-const PIECE: usize = 16 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("cannot {verb} {}: {cause}", path.display())]
-    Io { verb: &'static str, path: PathBuf, cause: io::Error },
-    #[error("another trainer is running in {}", .0.display())]
-    Busy(PathBuf),
-    #[error("plugins keep more than {0} in the run folder (limits.kept_files)")]
-    KeptTooMuch(String),
-}
-
-impl From<StoreError> for Fault {
-    fn from(error: StoreError) -> Self {
-        Self::new(FaultKind::Io, error)
-    }
-}
-
-type Result<T> = std::result::Result<T, StoreError>;
-
-/// A run folder, held against other jobs for as long as this lives.
-pub struct RunFolder {
+/// A run folder, as anyone may read it while a job runs there.
+pub struct RunView {
     path: PathBuf,
-    limits: Limits,
-    /// The folder itself, which carries the lock.
-    _lock: File,
-    events: Mutex<Option<File>>,
-    kept_sizes: Mutex<HashMap<PathBuf, usize>>,
+    disk: Disk,
 }
 
-impl RunFolder {
-    pub fn open(path: &Path, limits: Limits) -> Result<Self> {
-        let folder = attempt("create", path, &limits, || {
-            fs::create_dir_all(path)?;
-            File::open(path)
-        })?;
-        // A file system without locks is no reason to refuse a run.
-        let locked = attempt("lock", path, &limits, || Ok(folder.try_lock()))?;
-        if let Err(TryLockError::WouldBlock) = locked {
-            return Err(StoreError::Busy(path.to_owned()));
-        }
-        let (events, kept_sizes) = Default::default();
-        Ok(Self { path: path.to_owned(), limits, _lock: folder, events, kept_sizes })
+impl RunView {
+    pub fn new(path: &Path, limits: &Limits) -> Self {
+        Self { path: path.to_owned(), disk: Disk(limits.io) }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    pub fn config(&self) -> Result<Option<String>> {
+        let bytes = self.disk.read(&self.path.join(CONFIG))?;
+        Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    }
+
+    /// The summary, if there is a whole one.
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        let bytes = self.disk.read(&self.path.join(SUMMARY))?;
+        Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub fn status(&self) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.path.join(STATUS))
+    }
+
+    /// What it takes to replay a fault.
+    pub fn recipe(&self, number: u64) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.recipe_path(number))
+    }
+
+    fn recipe_path(&self, number: u64) -> PathBuf {
+        self.path.join(FAULTS).join(format!("{number}.call"))
+    }
+
+    pub fn checkpoints(&self) -> Checkpoints {
+        Checkpoints::new(self.path.join(CHECKPOINTS), self.disk)
+    }
+
+    /// The SHA-256 of the weights, if they are there.
+    pub fn weights_hash(&self) -> Result<Option<String>> {
+        let path = self.path.join(WEIGHTS);
+        let opened = self.disk.attempt("read", &path, || unless_missing(File::open(&path)))?;
+        let (Some(file), mut hash) = (opened, Sha256::new()) else { return Ok(None) };
+        let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut hash);
+        while self.disk.attempt("read", &path, &mut piece)? > 0 {}
+        Ok(Some(format!("{:x}", hash.finalize())))
+    }
+}
+
+/// A run folder, held against other jobs for as long as this lives.
+pub struct RunFolder {
+    view: RunView,
+    limits: Limits,
+    /// The folder itself, which carries the lock.
+    _lock: File,
+    kept_sizes: Mutex<HashMap<PathBuf, usize>>,
+}
+
+impl std::ops::Deref for RunFolder {
+    type Target = RunView;
+
+    fn deref(&self) -> &RunView {
+        &self.view
+    }
+}
+
+impl RunFolder {
+    pub fn open(path: &Path, limits: Limits) -> Result<Self> {
+        let view = RunView::new(path, &limits);
+        view.disk.create_folder(path)?;
+        let folder = view.disk.attempt("open", path, || File::open(path))?;
+        // A file system without locks is no reason to refuse a run.
+        let locked = view.disk.attempt("lock", path, || Ok(folder.try_lock()))?;
+        if let Err(TryLockError::WouldBlock) = locked {
+            return Err(StoreError::Busy(path.to_owned()));
+        }
+        Ok(Self { view, limits, _lock: folder, kept_sizes: Mutex::default() })
+    }
+
     /// The name of a file that a run would write, if one is there already.
     pub fn occupied_by(&self) -> Result<Option<&'static str>> {
         let exists = |name: &&str| self.path.join(name).symlink_metadata().is_ok();
-        attempt("read", &self.path, &self.limits, || Ok(OURS.into_iter().find(exists)))
+        self.disk.attempt("read", &self.path, || Ok(OURS.into_iter().find(exists)))
     }
 
     /// The first of `inputs` that [`clear`](Self::clear) would remove.
     pub fn endangered<'a>(&self, inputs: &'a [PathBuf]) -> Result<Option<&'a PathBuf>> {
-        attempt("read", &self.path, &self.limits, || {
+        self.disk.attempt("read", &self.path, || {
             let folder = self.path.canonicalize()?;
             let is_ours =
                 |real: PathBuf| OURS.iter().any(|name| real.starts_with(folder.join(name)));
@@ -86,57 +125,41 @@ impl RunFolder {
 
     /// Removes what a run writes, and nothing else.
     pub fn clear(&self) -> Result<()> {
-        OURS.into_iter().try_for_each(|name| self.remove(name))
-    }
-
-    pub fn config(&self) -> Result<Option<String>> {
-        self.read(CONFIG)
-    }
-
-    /// The summary, if there is a whole one.
-    pub fn summary(&self) -> Result<Option<Summary>> {
-        Ok(self.read(SUMMARY)?.and_then(|text| serde_json::from_str(&text).ok()))
+        OURS.into_iter().try_for_each(|name| self.disk.remove(&self.path.join(name)))
     }
 
     /// Marks the start of an attempt: an earlier summary no longer holds.
-    pub fn begin(&self, config: &str) -> Result<()> {
-        self.remove(SUMMARY)?;
-        self.write(&self.path.join(CONFIG), config.as_bytes())
-    }
-
-    /// Appends a line in one write, so that a reader sees it at once and whole.
-    pub fn log(&self, event: &Record) -> Result<()> {
-        let (path, mut events) = (self.path.join(EVENTS), lock(&self.events));
-        attempt("write", &path, &self.limits, || {
-            let file = match &mut *events {
-                Some(file) => file,
-                None => events.insert(File::options().create(true).append(true).open(&path)?),
-            };
-            file.write_all((serde_json::to_string(event)? + "\n").as_bytes())
-        })
+    pub fn begin(&self, config: &str) -> Result<EventLog> {
+        self.disk.remove(&self.path.join(SUMMARY))?;
+        self.disk.replace(&self.path.join(CONFIG), config.as_bytes())?;
+        EventLog::open(self.path.join(EVENTS), self.disk)
     }
 
     /// Gives the file's SHA-256.
     pub fn write_weights(&self, encoded: &[u8]) -> Result<String> {
-        self.write(&self.path.join(WEIGHTS), encoded)?;
+        self.disk.replace(&self.path.join(WEIGHTS), encoded)?;
         Ok(format!("{:x}", Sha256::digest(encoded)))
-    }
-
-    /// The SHA-256 of the weights, if they are there.
-    pub fn weights_hash(&self) -> Result<Option<String>> {
-        let path = self.path.join(WEIGHTS);
-        let opened = attempt("read", &path, &self.limits, || unless_missing(File::open(&path)))?;
-        let (Some(file), mut hash) = (opened, Sha256::new()) else { return Ok(None) };
-        let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut hash);
-        while attempt("read", &path, &self.limits, &mut piece)? > 0 {}
-        Ok(Some(format!("{:x}", hash.finalize())))
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
         let path = self.path.join(SUMMARY);
         let text =
-            attempt("write", &path, &self.limits, || Ok(serde_json::to_string_pretty(summary)?))?;
-        self.write(&path, (text + "\n").as_bytes())
+            self.disk.attempt("write", &path, || Ok(serde_json::to_string_pretty(summary)?))?;
+        self.disk.replace(&path, (text + "\n").as_bytes())
+    }
+
+    /// `None` says that the job has ended.
+    pub fn write_status(&self, status: Option<&[u8]>) -> Result<()> {
+        let path = self.path.join(STATUS);
+        status.map_or_else(|| self.disk.remove(&path), |it| self.disk.replace_unsynced(&path, it))
+    }
+
+    /// Also drops the recipe that has become too old.
+    pub fn write_recipe(&self, number: u64, recipe: Option<&[u8]>) -> Result<()> {
+        self.disk.remove(&self.recipe_path(number.saturating_sub(REPLAYS)))?;
+        let Some(recipe) = recipe else { return self.disk.remove(&self.recipe_path(number)) };
+        self.disk.create_folder(&self.path.join(FAULTS))?;
+        self.disk.replace_unsynced(&self.recipe_path(number), recipe)
     }
 
     /// Stores a plugin's file. Both names must be plain ones, with no path in them.
@@ -151,49 +174,7 @@ impl RunFolder {
             return Err(StoreError::KeptTooMuch(self.limits.kept_files.to_string()));
         }
         sizes.insert(path.clone(), contents.len());
-        attempt("create", &folder, &self.limits, || fs::create_dir_all(&folder))?;
-        self.write(&path, contents)
-    }
-
-    fn read(&self, name: &str) -> Result<Option<String>> {
-        let path = self.path.join(name);
-        attempt("read", &path, &self.limits, || unless_missing(fs::read_to_string(&path)))
-    }
-
-    fn remove(&self, name: &str) -> Result<()> {
-        let path = self.path.join(name);
-        let remove =
-            || if name == KEPT { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
-        attempt("remove", &path, &self.limits, || unless_missing(remove()).map(drop))
-    }
-
-    /// Writes beside the file and renames, so that a crash leaves the old file or the new one.
-    fn write(&self, path: &Path, contents: &[u8]) -> Result<()> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let partial = path.with_file_name(format!(".{name}.partial"));
-        let mut file = attempt("write", path, &self.limits, || File::create(&partial))?;
-        for piece in contents.chunks(PIECE) {
-            attempt("write", path, &self.limits, || {
-                file.write_all(piece).and_then(|()| file.sync_data())
-            })?;
-        }
-        attempt("write", path, &self.limits, || fs::rename(&partial, path))
-    }
-}
-
-fn attempt<T>(
-    verb: &'static str,
-    path: &Path,
-    limits: &Limits,
-    call: impl FnOnce() -> io::Result<T>,
-) -> Result<T> {
-    blocking(format!("an attempt to {verb} {}", path.display()), limits.io, call)
-        .map_err(|cause| StoreError::Io { verb, path: path.to_owned(), cause })
-}
-
-fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
+        self.disk.create_folder(&folder)?;
+        self.disk.replace(&path, contents)
     }
 }

@@ -1,9 +1,19 @@
-//! The run folder. Every write is under `limits.io`, and every whole file appears at once.
+//! The run folder. Every read and write is under `limits.io`, and every whole file appears at once.
 
+mod checkpoint;
+mod checkpoints;
+mod disk;
+mod event_log;
 mod events;
 mod folder;
-mod weights;
+mod pretrained;
+mod tensors;
 
+pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Unusable};
+pub use checkpoints::{Checkpoints, Entry, Series};
+pub use disk::StoreError;
+pub use event_log::EventLog;
 pub use events::{Record, Status, Summary};
-pub use folder::{RunFolder, StoreError};
-pub use weights::{Weight, encode_weights};
+pub use folder::{CONFIG, RunFolder, RunView};
+pub use pretrained::{Loaded, Pretrained, Rejection, Wanted};
+pub use tensors::encode_weights;

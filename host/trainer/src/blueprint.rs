@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::io::{self, Write};
-use std::os::fd::RawFd;
 
 use serde::{Deserialize, Serialize};
-use trainer_base::{Fault, FaultKind, Limits, SharedFile};
+use trainer_base::{Fault, FaultKind, Handle, Limits, SharedFile};
+use trainer_control::Identity;
 use trainer_core::{Description, Key, Named, Role, TensorType};
-use trainer_graph::OptimizerSpec;
+use trainer_graph::{Layout, OptimizerSpec};
 use trainer_loader::Source;
 use trainer_sandbox::{Binding, Grants, Index, Plugin, Sandbox};
 
@@ -16,7 +16,7 @@ pub struct Blueprint {
     pub key: Key,
     pub limits: Limits,
     /// Each plugin's native code, compiled once and shared.
-    pub code: Named<RawFd>,
+    pub code: Named<Handle>,
     /// The training set, then the evaluation set if there is one.
     pub data: Vec<DataSpec>,
     pub network: NetworkSpec,
@@ -26,8 +26,22 @@ pub struct Blueprint {
     pub loader_threads: usize,
 }
 
-pub const TRAINING_SET: usize = 0;
-pub const EVALUATION_SET: usize = 1;
+/// The config key of each dataset, by its number.
+pub const DATA_KEYS: [&str; 2] = ["data.train", "data.eval"];
+
+/// What a process works out for itself, from files that may have changed since the run began. The
+/// binary, config, plugins and indexes need no comparing: a rank is given the supervisor's own.
+pub fn identity(data: &[Description], layout: &Layout) -> Identity {
+    let hash = |text: String| Key(0).named(&text).0 as u32;
+    let data = DATA_KEYS.iter().zip(data).map(|(key, Description { length, fields })| {
+        (key.to_string(), format!("{length} samples (fields {:08x})", hash(format!("{fields:?}"))))
+    });
+    let variables: Vec<_> =
+        layout.slots().iter().map(|it| (&it.variable.name, &it.variable.shape)).collect();
+    let names = hash(format!("{variables:?}{:?}", layout.objective()));
+    data.chain([("model".into(), format!("{} values (layout {names:08x})", layout.state_len()))])
+        .collect()
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PluginSpec {
@@ -41,7 +55,7 @@ pub struct DataSpec {
     pub dataset: PluginSpec,
     pub transforms: Vec<PluginSpec>,
     pub role: Role,
-    pub index: RawFd,
+    pub index: Handle,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,10 +79,10 @@ impl Library {
         Self { sandbox, plugins: HashMap::new() }
     }
 
-    pub fn inherit(sandbox: Sandbox, code: &Named<RawFd>) -> Result<Self, Fault> {
+    pub fn open(sandbox: Sandbox, code: &Named<Handle>) -> Result<Self, Fault> {
         let mut library = Self::new(sandbox);
         for (name, handle) in code {
-            let file = SharedFile::inherit(*handle).map_err(|error| error.to_string());
+            let file = SharedFile::open(*handle).map_err(|error| error.to_string());
             file.and_then(|file| library.load(name, file)).map_err(|error| {
                 Fault::new(FaultKind::Startup, format_args!("cannot load plugin {name:?}: {error}"))
             })?;
@@ -98,7 +112,7 @@ impl Library {
         Ok(())
     }
 
-    pub fn code(&self) -> Named<RawFd> {
+    pub fn code(&self) -> Named<Handle> {
         self.plugins.iter().map(|(name, (_, file))| (name.clone(), file.handle())).collect()
     }
 
@@ -106,6 +120,12 @@ impl Library {
     pub fn bind(&self, spec: &PluginSpec) -> Binding {
         let plugin = self.plugins[&spec.name].0.clone();
         Binding { plugin, config: spec.config.clone(), grants: spec.grants.clone() }
+    }
+
+    pub fn sources(&self, blueprint: &Blueprint) -> Result<Vec<Source>, Fault> {
+        let source =
+            |spec: &DataSpec| Ok(self.source(spec, Index::open(spec.index)?, blueprint.limits));
+        blueprint.data.iter().map(source).collect()
     }
 
     pub fn source(&self, spec: &DataSpec, index: Index, limits: Limits) -> Source {

@@ -6,8 +6,11 @@ use trainer_base::limits::{RANKS, THREADS};
 
 #[derive(Parser)]
 #[command(version, about, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
-#[command(after_help = "Exit status: 0 finished; 2 bad config, data or plugin, found before \
-                        training; 3 a fault; 128 + the signal after a stop.")]
+#[command(
+    after_help = "Exit status: 0 finished; 2 bad config, data, weights or plugin, found before \
+                        training; 3 a fault that could not be recovered; 128 + the signal \
+                        after a stop. The same command again resumes a run."
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
@@ -17,12 +20,40 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Show what each rank and loader thread of a run is doing now
+    Status(Status),
+    /// Make the call that a fault struck once more, in one process
+    Replay(Replay),
     /// Started by a supervisor, which speaks to it on standard input.
     #[command(hide = true)]
     Rank {
         /// For people who read the process list.
         number: usize,
     },
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// The run folder
+    pub run: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Exit status: 0 the call succeeded; 2 it cannot be made; 3 it failed again."
+)]
+pub struct Replay {
+    /// The run folder
+    pub run: PathBuf,
+    /// The fault's number, as its report and its event give it
+    #[arg(long, value_name = "N")]
+    pub fault: u64,
+    /// Where the plugins are, if they have moved or been mended (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
 }
 
 #[derive(Args)]

@@ -1,4 +1,5 @@
-//! The `trainer` command: a supervisor, or one of the ranks that a supervisor starts.
+//! The `trainer` command: a supervisor, one of the ranks that a supervisor starts, or a tool for a
+//! run folder.
 
 mod blueprint;
 mod catalog;
@@ -8,16 +9,28 @@ mod logging;
 mod programs;
 mod protocol;
 mod rank;
+mod recipe;
+mod replay;
+mod runner;
+mod state;
+mod status;
 mod supervisor;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::cli::{Cli, Command};
+
+const BAD_INPUT: u8 = 2;
+const FAULT: u8 = 3;
+
 fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
+    let cli = Cli::parse();
     match cli.command {
-        Some(cli::Command::Rank { .. }) => rank::main(),
+        Some(Command::Status(args)) => status::main(&args),
+        Some(Command::Replay(args)) => replay::main(&args),
+        Some(Command::Rank { .. }) => rank::main(),
         None => supervisor::main(&cli.train),
     }
 }

@@ -3,17 +3,18 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use trainer_base::limits::CACHED_PLANS;
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Error, Form, LossValue, Mode, Named, TensorType};
 use trainer_graph::{Layout, LossSource, Plan, PlanCache, PlanRequest};
-use trainer_sandbox::{Loss, Model};
+use trainer_sandbox::{Binding, Kind, Loss, Model, Renewable};
 
 use crate::blueprint::{Library, NetworkSpec};
 
 /// All that a plan depends on.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Purpose {
     pub mode: Mode,
     pub inputs: Named<TensorType>,
@@ -34,8 +35,9 @@ pub struct Program {
 
 /// The two plugins that write graphs.
 struct Authors {
-    model: Model,
-    loss: Loss,
+    model: Renewable<Model>,
+    loss: Renewable<Loss>,
+    loss_binding: Binding,
     layout: Arc<Layout>,
     limits: Limits,
 }
@@ -47,8 +49,9 @@ pub struct Programs {
 
 impl Programs {
     pub fn open(library: &Library, spec: &NetworkSpec, limits: Limits) -> Result<Self, Fault> {
-        let mut model = Model::open(&library.bind(&spec.model), &spec.data)?;
-        let (loss, objective) = Loss::open(&library.bind(&spec.loss), &spec.data)?;
+        let (model_binding, loss_binding) = (library.bind(&spec.model), library.bind(&spec.loss));
+        let mut model = Model::open(&model_binding, &spec.data)?;
+        let (loss, objective) = Loss::open(&loss_binding, &spec.data)?;
         let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
         let layout = Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
         let (bytes, most) = (layout.state_len() * size_of::<f32>(), limits.plan_memory);
@@ -57,7 +60,11 @@ impl Programs {
                 format!("its variables take {bytes} bytes, more than {most} (limits.plan_memory)");
             return Err(model.broke_contract(how));
         }
-        let authors = Authors { model, loss, layout: Arc::new(layout), limits };
+        let data = spec.data.clone();
+        let model = Renewable::new(Some(model), move || Model::open(&model_binding, &data));
+        let (binding, data) = (loss_binding.clone(), spec.data.clone());
+        let loss = Renewable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
+        let authors = Authors { model, loss, loss_binding, layout: Arc::new(layout), limits };
         Ok(Self { authors, cache: PlanCache::new(CACHED_PLANS) })
     }
 
@@ -76,26 +83,28 @@ impl Programs {
         mode: Mode,
     ) -> Result<(LossValue, Vec<f32>), Fault> {
         let Authors { loss, layout, .. } = &mut self.authors;
-        let value = loss.compute(batch, mode == Mode::Train)?;
-        let totals = layout.total_names().iter().map(|name| {
-            let total = trainer_core::find(&value.totals, name).copied();
-            total.map_err(|_| loss.broke_contract(format_args!("it gave no total `{name}`")))
-        });
-        let totals = totals.collect::<Result<_, _>>()?;
-        Ok((value, totals))
+        loss.call(|loss| {
+            let value = loss.compute(batch, mode == Mode::Train)?;
+            let totals = layout.total_names().iter().map(|name| {
+                let total = trainer_core::find(&value.totals, name).copied();
+                total.map_err(|_| loss.broke_contract(format_args!("it gave no total `{name}`")))
+            });
+            let totals = totals.collect::<Result<_, _>>()?;
+            Ok((value, totals))
+        })
     }
 
     pub fn blame_loss(&self, error: Error) -> Fault {
-        self.authors.loss.broke_contract(error)
+        self.authors.loss_binding.broke_contract(Kind::Loss, error)
     }
 }
 
 impl Authors {
     fn write(&mut self, purpose: &Purpose) -> Result<Program, Fault> {
-        let model = self.model.build(purpose.mode, purpose.inputs.clone())?;
+        let model = self.model.call(|model| model.build(purpose.mode, purpose.inputs.clone()))?;
         let form = (purpose.mode != Mode::Predict).then_some(self.layout.objective().form);
         let loss_graph = match form {
-            Some(Form::Graph) => Some(self.loss.build(loss_inputs(&model))?),
+            Some(Form::Graph) => Some(self.loss.call(|loss| loss.build(loss_inputs(&model)))?),
             _ => None,
         };
 

@@ -1,13 +1,14 @@
 //! The socket between a supervisor and a rank. A frame is a 32-bit length, then postcard.
-//! The supervisor sends one [`Setup`] and then `Order`s; the rank sends [`Message`]s.
+//! The supervisor sends one [`Setup`] and then [`Envelope`]s; the rank sends [`Message`]s.
 
 use std::io;
-use std::os::fd::RawFd;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use trainer_base::Handle;
 use trainer_base::limits::MESSAGE_BYTES;
-use trainer_control::Report;
+use trainer_control::{Command, Report};
+use trainer_sandbox::Note;
 
 use crate::blueprint::Blueprint;
 use crate::logging::Line;
@@ -15,17 +16,25 @@ use crate::logging::Line;
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub rank: usize,
-    pub ranks: usize,
     pub threads: usize,
     pub blueprint: Blueprint,
-    /// Shared memory for the reduction, and for handing the final state over.
-    pub exchange: RawFd,
-    pub export: RawFd,
+    /// Where its threads say what they are doing.
+    pub office: Handle,
+}
+
+/// A command, with the shared memory that it speaks of.
+#[derive(Serialize, Deserialize)]
+pub struct Envelope {
+    pub command: Command,
+    pub state: Option<Handle>,
+    /// Each generation reduces through memory of its own, which no former member can reach.
+    pub exchange: Option<Handle>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
     Report(Report),
+    Note(Note),
     Log(Line),
     Keep(KeptFile),
 }

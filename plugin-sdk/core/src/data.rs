@@ -32,7 +32,7 @@ pub struct Sample {
 }
 
 /// A micro-batch. The first axis of each tensor runs over its samples.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     pub size: usize,
     pub tensors: Named<Tensor>,

@@ -20,5 +20,5 @@ pub use shape_rules::broadcast_shapes;
 pub use tensor::{DType, Element, Elements, MAX_AXES, MAX_ELEMENTS, Tensor, TensorType};
 pub use training::{
     Better, Decision, Epoch, EpochPlan, Evaluation, Figure, Form, Gradient, Group, LossValue,
-    Objective, Observation, Progress, Ratio, Request, Scoring, Term,
+    Objective, Observation, Progress, Ratio, Request, Revision, Scoring, Term,
 };

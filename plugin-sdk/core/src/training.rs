@@ -104,7 +104,7 @@ impl LossValue {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figure {
     pub name: String,
     pub value: f64,
@@ -117,7 +117,7 @@ impl Figure {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Evaluation {
     pub step: u64,
     pub epoch: u64,
@@ -125,7 +125,7 @@ pub struct Evaluation {
 }
 
 /// Where the run stands before a step. `step` and `epoch` count what is done, from 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub step: u64,
     pub epoch: u64,
@@ -148,14 +148,14 @@ pub enum Decision {
 }
 
 /// The epoch that is about to start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epoch {
     pub number: u64,
     pub dataset_length: u64,
     pub key: Key,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EpochPlan {
     pub length: u64,
     /// No index comes twice; the host checks it.
@@ -183,6 +183,14 @@ pub enum Request {
     Score(Scoring),
     Revise(Vec<u8>),
     Begin(EpochPlan),
+}
+
+/// A sampler's change to the training set. Each replaces the one before.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Revision {
+    pub bytes: Vec<u8>,
+    /// The length that every instance must have afterwards.
+    pub length: u64,
 }
 
 /// Tensors with a row for each of `indices`.

@@ -5,10 +5,11 @@ mod rule;
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use trainer_core::{Result, ensure};
 use trainer_graph::{Layout, OptimizerSpec, StepResult};
 
-use self::rule::{Rule, moments_of};
+use self::rule::Rule;
 use crate::aligned::{Aligned, LINE};
 use crate::processor::{Disjoint, Processor, TASK, vectorised};
 
@@ -51,7 +52,7 @@ impl Optimizer {
             }));
         }
         let len = pieces.iter().map(|piece| piece.gradient.len()).sum();
-        let moment = |nth| Aligned::zeros(if nth < moments_of(&spec.method) { len } else { 0 });
+        let moment = |nth| Aligned::zeros(if nth < spec.method.moments().len() { len } else { 0 });
         Ok(Self {
             moments: [moment(0)?, moment(1)?],
             steps: vec![0; layout.parameters().len()],
@@ -60,6 +61,12 @@ impl Optimizer {
             pieces,
             spec,
         })
+    }
+
+    /// Its parts of the image, in order.
+    pub fn memory(&mut self) -> [&mut [u8]; 3] {
+        let [first, second] = self.moments.each_mut().map(|moment| cast_slice_mut(moment));
+        [first, second, cast_slice_mut(&mut self.steps)]
     }
 
     pub fn step(
@@ -126,7 +133,7 @@ impl Optimizer {
             *steps += u64::from(sums[parameter.flag] > 0.0);
         }
         let gradient = Gradient { sums, shares: &self.shares };
-        let (state, used) = (Disjoint::new(state), moments_of(&self.spec.method));
+        let (state, used) = (Disjoint::new(state), self.spec.method.moments().len());
         let moments = self.moments.each_mut().map(|moment| Disjoint::new(moment));
         processor.pool.run(self.pieces.len(), &|task, _| {
             let piece = &self.pieces[task];

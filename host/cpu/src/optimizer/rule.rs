@@ -5,14 +5,6 @@ use trainer_graph::{Method, OptimizerSpec};
 /// Smaller moments become zero, before they decay into denormals, which are slow.
 const SMALLEST_MOMENT: f32 = 1e-30;
 
-/// How many numbers a method remembers for each element.
-pub(super) fn moments_of(method: &Method) -> usize {
-    match *method {
-        Method::Sgd { momentum, .. } => usize::from(momentum != 0.0),
-        Method::Adam { .. } => 2,
-    }
-}
-
 /// The coefficients of one step of one parameter.
 #[derive(Clone, Copy)]
 pub(super) struct Rule {

@@ -146,10 +146,8 @@ impl<'de> Visitor<'de> for Entries {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 map.next_value::<IgnoredAny>()?;
-            } else if tensors.contains_key(&name) {
+            } else if tensors.insert(name.clone(), map.next_value()?).is_some() {
                 return Err(de::Error::custom(format_args!("`{name}` comes twice")));
-            } else {
-                tensors.insert(name, map.next_value()?);
             }
         }
         Ok(tensors)

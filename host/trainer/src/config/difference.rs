@@ -7,23 +7,47 @@ use toml::{Table, Value};
 /// Tables that cannot change the result.
 const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 
-/// A phrase for each key that can change the result, and does not have the value that it had.
-pub fn differences(stored: &Table, given: &Table) -> Vec<String> {
-    let [stored, given] = [stored, given].map(|config| {
-        let mut leaves = BTreeMap::new();
-        for (key, value) in config.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
-            flatten(key.clone(), value, &mut leaves);
+/// Whether these may change depends on the scheduler.
+const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
+
+/// A phrase for each key that does not have the value that it had.
+#[derive(Default)]
+pub struct Differences {
+    /// Those that make it another run.
+    pub in_result: Vec<String>,
+    pub in_length: Vec<String>,
+    /// A standard plugin is of another release.
+    pub in_build: Vec<String>,
+}
+
+impl Differences {
+    pub fn between(stored: &Table, given: &Table) -> Self {
+        let [stored, given] = [stored, given].map(|config| {
+            let mut leaves = BTreeMap::new();
+            for (key, value) in config.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
+                flatten(key.clone(), value, &mut leaves);
+            }
+            leaves
+        });
+        let is_built_in = |table: &str| {
+            [&stored, &given].iter().all(|config| config.contains_key(&format!("{table}.built_in")))
+        };
+        let shown =
+            |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
+        let mut differences = Self::default();
+        for key in stored.keys().chain(given.keys()).collect::<BTreeSet<_>>() {
+            let (was, now) = (stored.get(key), given.get(key));
+            let list = match key.rsplit_once('.') {
+                _ if was == now => continue,
+                Some((_, "if_missing" | "built_in")) => continue,
+                Some((table, "sha256")) if is_built_in(table) => &mut differences.in_build,
+                _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
+                _ => &mut differences.in_result,
+            };
+            list.push(format!("{key} was {}, and is now {}", shown(was), shown(now)));
         }
-        leaves
-    });
-    let keys: BTreeSet<_> = stored.keys().chain(given.keys()).collect();
-    let shown = |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
-    keys.into_iter()
-        .filter(|&key| stored.get(key) != given.get(key) && !key.ends_with(".if_missing"))
-        .map(|key| {
-            format!("{key} was {}, and is now {}", shown(stored.get(key)), shown(given.get(key)))
-        })
-        .collect()
+        differences
+    }
 }
 
 fn flatten<'a>(key: String, value: &'a Value, leaves: &mut BTreeMap<String, &'a Value>) {

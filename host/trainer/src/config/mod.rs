@@ -5,17 +5,21 @@ mod optimizer;
 mod plugin_table;
 mod source;
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
-use trainer_base::limits::{BATCH, THREADS};
-use trainer_control::Batching;
-use trainer_core::{Result, ensure};
+use trainer_base::limits::{BATCH, THREADS, Time};
+use trainer_base::text::with_suggestion;
+use trainer_control::{Batching, Length};
+use trainer_core::{Error, Result, ensure};
 
-pub use difference::differences;
+pub use difference::Differences;
 pub use optimizer::Optimizer;
-pub use plugin_table::PluginTable;
+pub use plugin_table::{PluginTable, anchored};
 pub use source::{Refusal, Source, read_file};
 use trainer_sandbox::Kind;
+use trainer_store::Pretrained;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +37,8 @@ pub struct Config {
     pub train: Train,
     #[serde(default)]
     pub loader: Loader,
-    pub checkpoint: Option<Checkpoint>,
+    #[serde(default)]
+    pub checkpoint: Checkpoint,
     #[serde(default)]
     pub limits: Limits,
 }
@@ -79,12 +84,34 @@ pub struct Loader {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 pub struct Checkpoint {
     pub every_steps: Option<u64>,
+    pub every: Option<Time>,
+    pub keep: usize,
+    /// Metrics, each of which keeps the checkpoint where it was best.
+    pub best: Vec<String>,
+}
+
+impl Default for Checkpoint {
+    fn default() -> Self {
+        Self { every_steps: None, every: None, keep: 3, best: Vec::new() }
+    }
+}
+
+impl Checkpoint {
+    /// By default checkpoints come by time, unless they come by steps.
+    pub fn interval(&self) -> Option<Duration> {
+        let default = self.every_steps.is_none().then_some(Duration::from_secs(300));
+        self.every.map(|time| time.0).or(default)
+    }
 }
 
 impl Train {
+    pub fn length(&self) -> Length {
+        Length { epochs: self.epochs, max_steps: self.max_steps }
+    }
+
     /// By default a batch is cut in at most 8, but never finer than it takes to get down to 32 samples.
     pub fn batching(&self) -> Batching {
         let default = self.batch.div_ceil(8).max(32);
@@ -95,7 +122,18 @@ impl Train {
     }
 }
 
+/// A key of the model's table that is the host's, though other kinds of plugin may have one.
+pub const WEIGHTS_KEY: &str = "weights";
+
 impl Config {
+    pub fn weights(&self) -> Result<Option<Pretrained>> {
+        let Some(value) = self.model.options.get(WEIGHTS_KEY) else { return Ok(None) };
+        serde_path_to_error::deserialize(value.clone()).map(Some).map_err(|error| {
+            let key = format!("model.{WEIGHTS_KEY}.{}", error.path());
+            Error::config(key.trim_end_matches('.'), with_suggestion(error.inner().message(), &[]))
+        })
+    }
+
     /// Every plugin table, with its dotted key and the kind that it needs. A dataset's transforms
     /// follow it.
     pub fn visit_plugins<E>(
@@ -133,6 +171,13 @@ impl Config {
         let (threads, share) = (self.loader.threads.unwrap_or(1), self.limits.bad_samples);
         ensure!((1..=THREADS).contains(&threads), key = "loader.threads", "must be 1 to {THREADS}");
         ensure!((0.0..=1.0).contains(&share), key = "limits.bad_samples", "must be 0 to 1");
+        let Checkpoint { keep, best, .. } = &self.checkpoint;
+        ensure!(*keep > 0, key = "checkpoint.keep", "must be at least 1");
+        let can_rank = best.is_empty() || self.data.eval.is_some();
+        ensure!(can_rank, key = "checkpoint.best", "needs an evaluation set, [data.eval]");
+        let is_name = |name: &String| (1..=40).contains(&name.len());
+        ensure!(best.iter().all(is_name), key = "checkpoint.best", "a name has 1 to 40 bytes");
+        self.weights()?;
         self.visit_plugins(|key, kind, table| {
             let key = &format!("{key}.transforms");
             ensure!(

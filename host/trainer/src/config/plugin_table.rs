@@ -19,6 +19,9 @@ pub struct PluginTable {
     pub plugin: String,
     /// If given, the plugin's file must have this hash.
     pub sha256: Option<String>,
+    /// In a stored config: it was a standard plugin, so another release may have another hash.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub built_in: bool,
     /// Paths that the plugin may read, beside its `path`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub read: Vec<String>,
@@ -76,10 +79,15 @@ impl PluginTable {
             _ => None,
         });
         for path in self.read.iter_mut().chain(path) {
-            let joined = base.join(from_home(path));
-            *path = joined.canonicalize().unwrap_or(joined).to_string_lossy().into_owned();
+            *path = anchored(base, path).to_string_lossy().into_owned();
         }
     }
+}
+
+/// Where a path in the config leads.
+pub fn anchored(base: &Path, path: &str) -> PathBuf {
+    let joined = base.join(from_home(path));
+    joined.canonicalize().unwrap_or(joined)
 }
 
 /// Reads a leading `~/` as a shell would.

@@ -212,12 +212,21 @@ fn assign(root: &mut Value, assignment: &str) -> Result<String, String> {
         _ => text.into(),
     };
     // A path on the command line starts from the current folder, as any other there does.
-    if let (true, Value::String(path)) = (key.ends_with(".path"), &mut value) {
+    if let (true, Value::String(path)) =
+        (key.ends_with(".path") || key == "model.weights", &mut value)
+    {
         let absolute: io::Result<_> = path::absolute(from_home(path));
         *path = absolute.map_err(|error| error.to_string())?.to_string_lossy().into_owned();
     }
     if key.split('.').count() > 32 {
         return Err("the key has too many parts".into());
+    }
+    // `weights = "file"` is short for a table.
+    if key.starts_with("model.weights.")
+        && let Some(weights) = root.get_mut("model").and_then(|model| model.get_mut("weights"))
+        && weights.is_str()
+    {
+        *weights = Table::from_iter([("path".to_owned(), weights.clone())]).into();
     }
     let place = key.split('.').try_fold(root, |value, part| {
         child(value, part).ok_or_else(|| format!("there is no `{part}` there to set"))

@@ -3,33 +3,38 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 use std::{process, thread};
 
 use serde::de::DeserializeOwned;
 use trainer_base::limits::Time;
-use trainer_base::watch::{PROGRESS, lock};
-use trainer_base::{Fault, FaultKind};
-use trainer_control::{Order, Phase, Report};
+use trainer_base::memory::Usage;
+use trainer_base::watch::{PROGRESS, WAITING, lock};
+use trainer_base::{Fault, FaultKind, desk};
+use trainer_control::{Phase, Report};
 
-use crate::protocol::{self, Header, Message, Setup};
+use crate::protocol::{self, Envelope, Header, Message, Setup};
 
 const LONGEST_BEAT: Duration = Duration::from_millis(100);
+
+type Callback = Box<dyn Fn() + Send>;
 
 pub struct Link {
     socket: UnixStream,
     /// Held while a frame is written.
     writing: Mutex<()>,
     phase: Mutex<Phase>,
-    on_progress: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    on_progress: Mutex<Option<Callback>>,
 }
 
 impl Link {
     pub fn connect() -> io::Result<(&'static Self, Setup)> {
         // The socket's closing ends a rank that runs; this also ends one that is stopped.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        // Started through /proc/self/exe, it would be listed as "exe".
+        rustix::thread::set_name(c"trainer")?;
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let (writing, on_progress) = Default::default();
         let link = Self { socket, writing, phase: Mutex::new(Phase::Starting), on_progress };
@@ -45,7 +50,7 @@ impl Link {
         protocol::decode(&body)
     }
 
-    pub fn next_order(&self) -> Order {
+    pub fn next_envelope(&self) -> Envelope {
         self.receive().unwrap_or_else(|_| leave())
     }
 
@@ -64,17 +69,18 @@ impl Link {
     }
 
     pub fn fail(&self, fault: Fault) -> ! {
-        self.report(Report::Failed(fault));
+        self.report(Report::Broken(fault));
         leave()
     }
 
     pub fn enter(&self, phase: Phase) {
         *lock(&self.phase) = phase;
+        desk::begin(phase.name());
     }
 
     /// Has `call` called at each heartbeat before which something got done.
-    pub fn on_progress(&self, call: impl Fn() + Send + Sync + 'static) {
-        self.on_progress.get_or_init(|| Box::new(call));
+    pub fn on_progress(&self, call: Option<Callback>) {
+        *lock(&self.on_progress) = call;
     }
 
     pub fn start_heartbeat(&'static self, silence: Time) -> io::Result<()> {
@@ -82,9 +88,10 @@ impl Link {
             let mut before = 0;
             loop {
                 let (phase, progress) = (*lock(&self.phase), PROGRESS.load(Relaxed));
-                self.report(Report::Heartbeat { phase, progress });
+                let (waiting, memory) = (WAITING.load(Relaxed), Usage::measure());
+                self.report(Report::Heartbeat { phase, progress, waiting, memory });
                 if std::mem::replace(&mut before, progress) != progress {
-                    self.on_progress.get().inspect(|call| call());
+                    lock(&self.on_progress).as_ref().inspect(|call| call());
                 }
                 thread::sleep((silence.0 / 5).min(LONGEST_BEAT));
             }

@@ -1,54 +1,80 @@
 //! The step loop, and the other things that a rank can be told to do.
 
-use std::os::unix::fs::FileExt;
-use std::rc::Rc;
+use std::time::Instant;
 
-use sha2::{Digest, Sha256};
-use trainer_base::text::with_suggestion;
-use trainer_base::watch::note_progress;
-use trainer_base::{Fault, FaultKind, SharedFile};
-use trainer_collective::Exchange;
-use trainer_control::{MicroBatch, Order, Outcome, Pass, Phase, Task};
-use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, Observation, ensure};
+use trainer_base::limits::Time;
+use trainer_base::watch::Cancel;
+use trainer_base::{Fault, FaultKind, Handle, SharedFile};
+use trainer_collective::{Exchange, Geometry};
+use trainer_control::{
+    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
+};
 use trainer_graph::Device;
 use trainer_loader::Loaded;
-use trainer_sandbox::Metric;
+use trainer_sandbox::Note;
 
 use super::link::Link;
-use super::pass_key;
-use crate::programs::{Program, Programs, Purpose};
+use super::{cannot_start, in_loading};
+use crate::protocol::{Envelope, Message, Setup};
+use crate::runner::{Forward, Runner, on_device};
+use crate::state;
 
-pub struct Worker<D> {
-    pub link: &'static Link,
-    pub key: Key,
-    pub programs: Programs,
-    pub metrics: Vec<Metric>,
-    pub device: D,
-    pub exchange: Exchange,
-    pub export: SharedFile,
+pub struct Assignment {
+    pub envelope: Envelope,
+    pub batches: Vec<Loaded>,
+    /// Set when its generation is halted.
+    pub cancel: Cancel,
 }
 
-/// A micro-batch that has been through the model and the loss.
-struct Forward {
-    program: Rc<Program>,
-    sandbox_loss: Option<LossValue>,
-    pass: Pass,
+/// The rank's part in one generation.
+struct Seat {
+    exchange: Exchange,
+    members: Vec<usize>,
 }
 
-impl<D: Device<Sums = [f32]>> Worker<D> {
-    pub fn carry_out(&mut self, order: &Order, batches: Vec<Loaded>) -> Result<Outcome, Fault> {
-        match &order.task {
-            Task::Train { rates, .. } => self.step(order, batches, rates),
-            Task::Evaluate | Task::Score { .. } | Task::Predict => {
-                let work = order.work.micro_batches.iter().zip(batches);
-                let passes =
-                    work.map(|(micro, loaded)| Ok(self.forward(order, micro, loaded)?.pass));
-                Ok(Outcome { passes: passes.collect::<Result<_, Fault>>()?, ..Outcome::default() })
+pub struct Worker<'a, D> {
+    link: &'static Link,
+    setup: &'a Setup,
+    runner: Runner<D>,
+    follower: Follower,
+    seat: Option<Seat>,
+}
+
+impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
+    pub fn new(link: &'static Link, setup: &'a Setup, runner: Runner<D>) -> Self {
+        Self { link, setup, runner, follower: Follower::default(), seat: None }
+    }
+
+    /// A fault from here ends the process.
+    pub fn obey(
+        &mut self,
+        Assignment { envelope, batches, cancel }: Assignment,
+    ) -> Result<(), Fault> {
+        let Envelope { command, state, exchange } = envelope;
+        cancel.govern_thread();
+        let (generation, number, result) = match command {
+            Command::Halt { generation } => return self.halt(generation),
+            Command::HandOver { into } => {
+                let standing = self.survey(state)?.unwrap_or_default();
+                self.link.report(Report::Handed { into, standing });
+                return Ok(());
             }
-            // The loader applies it, to the orders that follow.
-            Task::Revise { .. } => Ok(Outcome::default()),
-            Task::Export { hand_over } => self.export(*hand_over),
+            Command::Join(membership) => {
+                (membership.generation, None, self.join(&membership, state, exchange, cancel))
+            }
+            Command::Order(order) if self.follower.admits(&order) && !cancel.is_cancelled() => {
+                (order.generation, Some(order.number), self.carry_out(&order, batches, state))
+            }
+            Command::Order(_) => return Ok(()),
+        };
+        let Err(fault) = result else { return Ok(()) };
+        self.follower.pause();
+        match fault.kind {
+            FaultKind::Cancelled => {}
+            FaultKind::Device | FaultKind::RankExit => return Err(fault),
+            _ => self.link.report(Report::Failed { generation, number, fault }),
         }
+        Ok(())
     }
 
     /// Nothing that outlives the step changes before `update`, and that changes all or nothing.
@@ -58,125 +84,157 @@ impl<D: Device<Sums = [f32]>> Worker<D> {
         batches: Vec<Loaded>,
         rates: &[f64],
     ) -> Result<Outcome, Fault> {
-        let mut passes = Vec::new();
+        let Self { link, runner, seat, .. } = self;
+        let exchange = &mut seat.as_mut().expect("an admitted order has a seat").exchange;
+        let (started, mut passes) = (Instant::now(), Vec::new());
         for (micro, loaded) in order.work.micro_batches.iter().zip(batches) {
-            let Forward { program, sandbox_loss, pass } = self.forward(order, micro, loaded)?;
-            let gradient = self.exchange.next_leaf();
-            self.device.backward(&program.plan, sandbox_loss.as_ref(), gradient).map_err(
-                |error| {
-                    if sandbox_loss.is_some() {
-                        self.programs.blame_loss(error)
-                    } else {
-                        on_device(error)
-                    }
-                },
-            )?;
-            self.exchange
-                .push(micro.leaf, |into, from| self.device.add(into, from))
-                .map_err(on_device)?;
-            passes.push(pass);
+            let forward = forward(link, runner, order, micro, &loaded)?;
+            runner.backward(&forward, exchange.next_leaf())?;
+            let add = |into: &mut [f32], from: &[f32]| runner.device.add(into, from);
+            exchange.push(micro.leaf, add).map_err(on_device)?;
+            passes.push(forward.pass);
         }
+        gather(link, order, passes);
+        let busy = started.elapsed();
 
-        self.link.enter(Phase::Reducing);
-        let sums = self.exchange.reduce(&order.work.edges)?;
+        link.enter(Phase::Reducing);
+        let sums = exchange.reduce(&order.work.edges)?;
 
-        self.link.enter(Phase::Updating);
-        let mut totals = vec![0.0; self.programs.layout().total_names().len()];
-        let result = self.device.update(sums, rates, &mut totals).map_err(on_device)?;
+        link.enter(Phase::Updating);
+        let mut totals = vec![0.0; runner.programs.layout().total_names().len()];
+        let result = runner.device.update(sums, rates, &mut totals).map_err(on_device)?;
         if !result.applied {
-            let message = "the loss or its gradient is not finite; try a lower optimizer.lr, \
-                           optimizer.clip_norm, or normalised inputs";
-            return Err(Fault::new(FaultKind::NonFinite, message));
+            return Err(Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite"));
         }
-        Ok(Outcome { passes, totals, gradient_norm: result.gradient_norm, ..Outcome::default() })
+        Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, standing: None })
     }
 
-    fn forward(
+    fn carry_out(
         &mut self,
         order: &Order,
-        micro: &MicroBatch,
-        loaded: Loaded,
-    ) -> Result<Forward, Fault> {
-        self.link.enter(Phase::Loading);
-        let mut batch = loaded.take()?;
-        self.link.enter(Phase::Computing);
-
-        let (mode, wanted, for_metrics) = match &order.task {
-            Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
-            Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
-            Task::Predict => (Mode::Predict, &[][..], true),
-            _ => (Mode::Evaluate, &[][..], true),
-        };
-        let all_outputs = for_metrics && !self.metrics.is_empty();
-        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec() };
-        let program = self.programs.get(&purpose)?;
-        let key = pass_key(self.key, order).named("graph").at(micro.position);
-        self.device.forward(&program.plan, &batch, key).map_err(on_device)?;
-        for name in &program.fetch {
-            batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
-        }
-
-        let (mut pass, mut sandbox_loss) = (Pass::default(), None);
-        if program.loss == Some(Form::Sandbox) {
-            let (value, totals) = self.programs.compute_loss(batch.clone(), mode)?;
-            (sandbox_loss, pass.totals) = (Some(value), totals);
-        } else if order.task == Task::Evaluate {
-            pass.totals = vec![0.0; self.programs.layout().total_names().len()];
-            self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
-        }
-        if for_metrics {
-            let records = self.metrics.iter_mut().map(|metric| metric.records(batch.clone()));
-            pass.records = records.collect::<Result<_, _>>()?;
-        }
-        if !wanted.is_empty() {
-            let per_sample = sandbox_loss.iter().flat_map(|value| &value.per_sample);
-            per_sample.for_each(|(name, tensor)| batch.set(name, tensor.clone()));
-            pass.observation = Some(observe(&batch, wanted, micro).map_err(for_sampler)?);
-        }
-        Ok(Forward { program, sandbox_loss, pass })
-    }
-
-    fn export(&mut self, hand_over: bool) -> Result<Outcome, Fault> {
-        const PIECE: usize = 16 << 20;
-        self.link.enter(Phase::Computing);
-        let state: &[u8] = bytemuck::cast_slice(self.device.state().map_err(on_device)?);
-        let mut digest = Sha256::new();
-        for (piece, offset) in state.chunks(PIECE).zip((0..).step_by(PIECE)) {
-            digest.update(piece);
-            if hand_over {
-                self.export
-                    .file()
-                    .write_all_at(piece, offset)
-                    .map_err(|error| on_device(error.into()))?;
+        batches: Vec<Loaded>,
+        copy: Option<Handle>,
+    ) -> Result<(), Fault> {
+        let outcome = match &order.task {
+            Task::Train { rates, .. } => self.step(order, batches, rates)?,
+            Task::Evaluate | Task::Score { .. } | Task::Predict => {
+                let passes = order.work.micro_batches.iter().zip(batches).map(|(micro, loaded)| {
+                    Ok(forward(self.link, &mut self.runner, order, micro, &loaded)?.pass)
+                });
+                gather(self.link, order, passes.collect::<Result<_, Fault>>()?);
+                Outcome::default()
             }
-            note_progress();
+            // The loader applies a revision, to the orders that follow.
+            Task::Revise(_) | Task::Skip { .. } => Outcome::default(),
+            Task::Verify { .. } => {
+                let started = Instant::now();
+                let standing = self.survey(copy)?;
+                Outcome { standing, busy: started.elapsed(), ..Outcome::default() }
+            }
+        };
+        self.follower.complete(order);
+        self.link.report(Report::Done {
+            generation: order.generation,
+            number: order.number,
+            outcome,
+        });
+        Ok(())
+    }
+
+    fn halt(&mut self, generation: u64) -> Result<(), Fault> {
+        self.follower.pause();
+        self.link.on_progress(None);
+        let awaited = self
+            .seat
+            .take()
+            .map(|seat| seat.exchange.absent().map(|at| seat.members[at]).collect());
+        let (joined, standing) = (self.follower.joined, self.survey(None)?);
+        self.link.report(Report::Halted {
+            generation,
+            joined,
+            standing,
+            awaited: awaited.unwrap_or_default(),
+        });
+        Ok(())
+    }
+
+    /// The state is taken even if the generation is over already: the next one relies on it.
+    fn join(
+        &mut self,
+        membership: &Membership,
+        copy: Option<Handle>,
+        exchange: Option<Handle>,
+        cancel: Cancel,
+    ) -> Result<(), Fault> {
+        if let Some(((_, standing), copy)) = membership.restore.zip(copy) {
+            self.link.enter(Phase::Copying);
+            self.follower.step = None;
+            if state::restore(&mut self.runner.device, copy).map_err(on_device)? != standing.digest
+            {
+                let message = "the state that it was given does not have its digest";
+                return Err(Fault::new(FaultKind::Device, message));
+            }
         }
-        Ok(Outcome { digest: digest.finalize().to_vec(), ..Outcome::default() })
+        self.follower.join(membership);
+
+        self.link.enter(Phase::Reducing);
+        let members = membership.members.clone();
+        let exchange = self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
+        self.link.on_progress(Some(Box::new(exchange.pulse())));
+        self.seat.insert(Seat { exchange, members }).exchange.rehearse()?;
+        self.link.report(Report::Joined);
+        Ok(())
+    }
+
+    fn open_exchange(
+        &self,
+        members: &[usize],
+        handle: Option<Handle>,
+        cancel: Cancel,
+    ) -> std::io::Result<Exchange> {
+        let seat = members.iter().position(|&rank| rank == self.setup.rank);
+        let (seat, handle) =
+            seat.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
+        let (blueprint, length) = (&self.setup.blueprint, self.runner.programs.layout().sums_len());
+        let geometry = Geometry { ranks: members.len(), length, leaves: blueprint.leaves };
+        // Longer than the supervisor waits, so that it names a late rank before a waiting one gives up.
+        let patience = Time(2 * blueprint.limits.stall.0 + blueprint.limits.silence.0);
+        Exchange::join(&SharedFile::open(handle)?, geometry, seat, patience, cancel)
+    }
+
+    /// `None` if the rank has no state yet.
+    fn survey(&mut self, into: Option<Handle>) -> Result<Option<Standing>, Fault> {
+        self.link.enter(Phase::Copying);
+        let Runner { device, programs, .. } = &mut self.runner;
+        let survey = |step| state::survey(device, programs.layout(), step, into).map_err(on_device);
+        self.follower.step.map(survey).transpose()
     }
 }
 
-fn observe(batch: &Batch, wanted: &[String], micro: &MicroBatch) -> Result<Observation, Error> {
-    let mut tensors = Vec::new();
-    for name in wanted {
-        let tensor = batch.tensor(name)?;
-        let shape = &tensor.shape;
-        ensure!(
-            shape.first() == Some(&batch.size),
-            "`{name}` is {shape:?}, without a row a sample"
-        );
-        tensors.push((name.clone(), tensor.clone()));
+fn forward<D: Device<Sums = [f32]>>(
+    link: &Link,
+    runner: &mut Runner<D>,
+    order: &Order,
+    micro: &MicroBatch,
+    loaded: &Loaded,
+) -> Result<Forward, Fault> {
+    link.enter(Phase::Loading);
+    let batch = loaded.take().map_err(|fault| in_loading(fault, &loaded.request))?;
+    link.enter(Phase::Computing);
+    let placed = |mut fault: Fault| {
+        fault.set = Some(order.task.set());
+        fault.at_step(order.task.step())
+    };
+    let tell = |note: Note| link.send(&Message::Note(note.map(placed)));
+    runner.forward(order, micro, batch, &tell).map_err(placed)
+}
+
+fn gather(link: &Link, order: &Order, passes: Vec<Pass>) {
+    if order.task.gathers() && !passes.is_empty() {
+        link.report(Report::Gathered {
+            generation: order.generation,
+            number: order.number,
+            passes,
+        });
     }
-    Ok(Observation { indices: micro.indices.clone(), tensors })
-}
-
-fn for_sampler(error: Error) -> Fault {
-    let cause = with_suggestion(&error.message, &[]);
-    Fault::new(
-        FaultKind::Contract,
-        format_args!("the sampler asked for a tensor it cannot have: {cause}"),
-    )
-}
-
-fn on_device(error: Error) -> Fault {
-    Fault::new(FaultKind::Device, error)
 }

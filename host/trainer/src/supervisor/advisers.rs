@@ -1,56 +1,144 @@
 //! The plugins that the control machine consults, which run in the supervisor alone.
 
+use std::rc::Rc;
+use std::sync::Arc;
+
 use trainer_base::Fault;
-use trainer_control::{Adviser, Advisers};
-use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request};
+use trainer_control::{Adviser, Advisers, PluginStates, TRAINING_SET};
+use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
 use trainer_loader::Pipeline;
-use trainer_sandbox::{Metric, Sampler, Scheduler};
+use trainer_sandbox::{Binding, Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
+
+use super::journal::{Ask, Journaled};
+use super::preflight::Run;
+use super::resolve::Resolved;
 
 pub struct Plugins {
-    pub sampler: Sampler,
-    pub scheduler: Scheduler,
-    pub metrics: Vec<Metric>,
-    pub training_set: Pipeline,
+    sampler: Journaled<Sampler>,
+    scheduler: Journaled<Scheduler>,
+    metrics: Vec<Journaled<Metric>>,
+    /// For revisions, and for the names of samples.
+    datasets: Vec<Renewable<Pipeline>>,
+    revision: Option<Arc<Revision>>,
+    sampler_binding: Binding,
+    scheduler_binding: Binding,
+    tell: Rc<dyn Fn(Note)>,
+}
+
+impl Plugins {
+    /// `tell` hears of each call that is tried again.
+    pub fn new(resolved: &Resolved, run: &Run, tell: impl Fn(Note) + 'static) -> Self {
+        let (tell, most): (Rc<dyn Fn(Note)>, _) = (Rc::new(tell), resolved.config.limits.observed);
+        let data = &run.blueprint.network.data;
+        let metrics = (0..resolved.config.metrics.len()).map(|nth| {
+            let (key, data) = (format!("metrics.{nth}"), data.clone());
+            let binding = resolved.bind(&key);
+            let metric = Renewable::new(None, move || Metric::open(&binding, &data));
+            Journaled::new(&key, metric, tell.clone(), most)
+        });
+        let (binding, data) = (resolved.bind("sampler"), data.clone());
+        let sampler = Renewable::new(None, move || Sampler::open(&binding, &data));
+        let (binding, groups) = (resolved.bind("scheduler"), run.groups.clone());
+        let scheduler = Renewable::new(None, move || Scheduler::open(&binding, &groups));
+        let datasets = run.sources.iter().cloned();
+        Self {
+            sampler: Journaled::new("sampler", sampler, tell.clone(), most),
+            scheduler: Journaled::new("scheduler", scheduler, tell.clone(), most),
+            metrics: metrics.collect(),
+            datasets: datasets
+                .map(|it| Renewable::new(None, move || Pipeline::of_dataset(&it)))
+                .collect(),
+            revision: None,
+            sampler_binding: resolved.bind("sampler"),
+            scheduler_binding: resolved.bind("scheduler"),
+            tell,
+        }
+    }
+
+    pub fn name(&mut self, set: usize, index: u64) -> Option<String> {
+        let revision = self.revision.as_ref().filter(|_| set == TRAINING_SET);
+        self.datasets.get_mut(set)?.call(|dataset| dataset.name(index, revision)).ok()
+    }
+
+    pub fn name_sample_of(&mut self, fault: &mut Fault) {
+        fault.sample = fault.set.zip(fault.index).and_then(|(set, index)| self.name(set, index));
+    }
+
+    /// Restores both states now, so that one which is refused is found before training.
+    pub fn try_states(&mut self, states: &PluginStates) -> Result<(), Fault> {
+        self.rewind(states, None);
+        self.sampler.read(&Ask::Save, Sampler::save)?;
+        self.scheduler.read(&Ask::Save, Scheduler::save).map(drop)
+    }
 }
 
 impl Advisers for Plugins {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault> {
-        self.sampler.prepare(epoch)
+        self.sampler.change(Ask::Prepare(epoch), |it| it.prepare(epoch))
     }
 
     fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>, Fault> {
-        self.sampler.page(epoch, first, count)
+        self.sampler.read(&Ask::Page(epoch, first, count), |it| it.page(epoch, first, count))
     }
 
-    fn observe_samples(&mut self, observation: Observation) -> Result<(), Fault> {
-        self.sampler.observe(observation)
+    fn observe_samples(&mut self, seen: &Arc<Observation>) -> Result<(), Fault> {
+        let ask = Ask::ObserveSamples(seen.clone());
+        self.sampler.change(ask, |it| it.observe(Observation::clone(seen)))?;
+        if self.sampler.is_worth_saving() {
+            self.sampler.state(Sampler::save)?;
+        }
+        Ok(())
     }
 
-    fn revise(&mut self, revision: &[u8]) -> Result<u64, Fault> {
-        self.training_set.revise(revision)
+    fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
+        let length =
+            twice(&*self.tell, || self.datasets[TRAINING_SET].call(|it| it.revise(bytes)))?;
+        self.revision = Some(Revision { bytes: bytes.to_vec(), length }.into());
+        Ok(length)
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {
-        self.scheduler.decide(progress)
+        self.scheduler.change(Ask::Decide(progress), |it| it.decide(progress))
     }
 
-    fn observe_evaluation(&mut self, evaluation: Evaluation) -> Result<(), Fault> {
-        self.scheduler.observe(evaluation)
+    fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault> {
+        let ask = Ask::ObserveEvaluation(evaluation.clone());
+        self.scheduler.change(ask, |it| it.observe(evaluation.clone()))
     }
 
-    fn fold(&mut self, records: &[Vec<String>]) -> Result<(), Fault> {
-        self.metrics.iter_mut().zip(records).try_for_each(|(metric, records)| metric.fold(records))
+    fn fold(&mut self, records: Vec<Vec<String>>) -> Result<(), Fault> {
+        self.metrics.iter_mut().zip(records).try_for_each(|(metric, records)| {
+            let records: Arc<[String]> = records.into();
+            metric.change(Ask::Fold(records.clone()), |it| it.fold(&records))
+        })
     }
 
     fn figures(&mut self) -> Result<Vec<Figure>, Fault> {
-        let each = self.metrics.iter_mut().map(Metric::finish).collect::<Result<Vec<_>, _>>()?;
-        Ok(each.concat())
+        let mut figures = Vec::new();
+        for metric in &mut self.metrics {
+            figures.extend(metric.read(&Ask::Finish, Metric::finish)?);
+            metric.begin_from(None);
+        }
+        Ok(figures)
+    }
+
+    fn states(&mut self) -> Result<PluginStates, Fault> {
+        let sampler = self.sampler.state(Sampler::save)?;
+        Ok(PluginStates { sampler, scheduler: self.scheduler.state(Scheduler::save)? })
+    }
+
+    fn rewind(&mut self, states: &PluginStates, revision: Option<&Arc<Revision>>) {
+        self.sampler.rewind(Some(states.sampler.clone()));
+        self.scheduler.rewind(Some(states.scheduler.clone()));
+        self.metrics.iter_mut().for_each(|metric| metric.rewind(None));
+        self.datasets[TRAINING_SET].discard();
+        self.revision = revision.cloned();
     }
 
     fn blame(&self, adviser: Adviser, how: String) -> Fault {
         match adviser {
-            Adviser::Sampler => self.sampler.broke_contract(how),
-            Adviser::Scheduler => self.scheduler.broke_contract(how),
+            Adviser::Sampler => self.sampler_binding.broke_contract(Kind::Sampler, how),
+            Adviser::Scheduler => self.scheduler_binding.broke_contract(Kind::Scheduler, how),
         }
     }
 }

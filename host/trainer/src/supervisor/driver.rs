@@ -1,126 +1,290 @@
 //! The thin shell around the control machine: sockets, signals and time in; orders and records out.
 
+use std::collections::hash_map::{Entry, HashMap};
 use std::io;
+use std::sync::Arc;
 
 use tokio::time::{MissedTickBehavior, interval};
-use trainer_base::watch::{AwakeClock, SLICE, request_stop, stop_signal};
+use trainer_base::desk::Office;
+use trainer_base::text::{nearest, printable};
+use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind, SharedFile};
 use trainer_collective::Geometry;
-use trainer_control::{Action, Event, Machine};
-use trainer_graph::Layout;
-use trainer_store::{Weight, encode_weights};
+use trainer_control::{Action, Command, Ending, Event, Machine, Report, Snapshot, Start, StateId};
+use trainer_core::Evaluation;
+use trainer_store::{Record, encode_weights};
 
+use super::advisers::Plugins;
+use super::kept::KeptFiles;
+use super::outset::Outset;
 use super::preflight::Run;
-use super::processes::Ranks;
-use super::recorder::{Ending, Recorder};
+use super::processes::{Delivery, Ranks};
+use super::recorder::Recorder;
+use super::saver::{Save, Saver, verified_bytes};
 use crate::cli::Train;
-use crate::protocol::{Message, Setup};
+use crate::protocol::{Envelope, Message, Setup};
+use crate::recipe::Call;
+use crate::state;
 
-pub fn drive(mut run: Run, args: &Train, recorder: &Recorder) -> Result<Ending, Fault> {
-    catch_stop_signals();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(system)?.block_on(async {
-        let mut ranks = Ranks::new();
-        let ending = supervise(&mut run, args, recorder, &mut ranks).await;
-        ranks.end().await;
-        ending.or_else(|fault| match (fault.kind, stop_signal()) {
-            (FaultKind::Cancelled, Some(signal)) => Ok(Ending::Stopped { signal }),
-            _ => Err(fault),
-        })
-    })
+/// The rest of the supervisor.
+#[derive(Clone, Copy)]
+pub struct Staff<'a> {
+    pub run: &'a Run,
+    pub args: &'a Train,
+    pub recorder: &'a Recorder,
+    pub saver: &'a Saver,
+    pub kept: &'a KeptFiles,
 }
 
-/// A handler of our own, since the runtime sees no signal while this thread is inside a plugin.
-fn catch_stop_signals() {
-    extern "C" fn on_signal(signal: libc::c_int) {
-        request_stop(signal as u8);
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic.
-        unsafe { libc::signal(signal, on_signal as *const () as libc::sighandler_t) };
-    }
+struct Driver<'a> {
+    staff: Staff<'a>,
+    machine: Machine,
+    plugins: Plugins,
+    ranks: Ranks,
+    clock: AwakeClock,
+    copies: HashMap<StateId, Arc<SharedFile>>,
+    /// The latest generation, and the memory that it reduces through.
+    exchange: Option<(u64, SharedFile)>,
+    /// Of `checkpoint.best`, until an evaluation has shown whether they exist.
+    unchecked_metrics: Vec<String>,
+    /// The fault that ends the run, as it was recorded.
+    fatal: Option<Fault>,
 }
 
-async fn supervise(
-    run: &mut Run,
-    args: &Train,
-    recorder: &Recorder,
-    ranks: &mut Ranks,
-) -> Result<Ending, Fault> {
-    let export = start_ranks(run, args, recorder, ranks)?;
-    let mut machine = Machine::new(run.schedule.clone(), args.ranks);
-    let (mut clock, mut ticks) = (AwakeClock::start(), interval(SLICE));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+pub fn drive(staff: Staff, plugins: Plugins, outset: Outset) -> io::Result<Ending> {
+    let (Staff { run, args, .. }, Outset { mark, image, saves, .. }) = (staff, outset);
+    let (copy, standing) = state::share(&run.layout, mark.cursor.step, &image)?;
+    drop(image);
+    let mut driver = Driver {
+        staff,
+        unchecked_metrics: saves.best.iter().map(|(metric, _)| metric.clone()).collect(),
+        machine: Machine::new(Start {
+            schedule: run.schedule.clone(),
+            saves,
+            ranks: args.ranks,
+            identity: run.identity.clone(),
+            snapshot: Snapshot { id: 0, standing, mark },
+        }),
+        plugins,
+        ranks: Ranks::new(),
+        clock: AwakeClock::start(),
+        copies: [(0, copy.into())].into(),
+        exchange: None,
+        fatal: None,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ending = runtime.block_on(async {
+        let ending = driver.supervise().await;
+        driver.ranks.end().await;
+        ending
+    });
+    Ok(driver.conclude(ending))
+}
 
-    loop {
-        if let Some(signal) = stop_signal() {
-            return Ok(Ending::Stopped { signal });
-        }
-        tokio::select! {
-            biased;
-            Some((rank, message)) = ranks.receive() => match message {
-                Some(Message::Report(report)) => machine.on_report(clock.read(), rank, report),
-                Some(Message::Log(line)) => recorder.relay(rank, line),
-                Some(Message::Keep(file)) => recorder.keep(&file)?,
-                None => machine.on_exit(rank, &ranks.fate(rank).await),
-            },
-            _ = ticks.tick() => machine.on_time(clock.read()),
-        }
-        while let Some(action) = machine.poll(&mut run.plugins) {
-            match action {
-                Action::Send { rank, order } => ranks.send(rank, &order).map_err(system)?,
-                Action::Record(Event::Finished) => {
-                    recorder.save_weights(&weights_file(&run.layout, &export).map_err(system)?)?;
-                    return Ok(Ending::Finished);
+impl Driver<'_> {
+    async fn supervise(&mut self) -> Ending {
+        let mut ticks = interval(SLICE);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            if stop_signal().is_some() {
+                self.machine.stop();
+            }
+            while let Some(action) = self.machine.poll(&mut self.plugins) {
+                match self.carry_out(action) {
+                    Ok(None) => {}
+                    Ok(Some(ending)) => return ending,
+                    Err(error) => return self.salvage(error),
                 }
-                Action::Record(event) => recorder.record(event)?,
-                Action::Fail(fault) => return Err(fault),
+            }
+            self.copies.retain(|&id, _| self.machine.needs(id));
+            tokio::select! {
+                biased;
+                Some((rank, delivery)) = self.ranks.receive() => self.hear(rank, delivery),
+                _ = ticks.tick() => self.tick(),
             }
         }
     }
-}
 
-/// Gives the memory in which the final state will arrive.
-fn start_ranks(
-    run: &Run,
-    args: &Train,
-    recorder: &Recorder,
-    ranks: &mut Ranks,
-) -> Result<SharedFile, Fault> {
-    let geometry =
-        Geometry { ranks: args.ranks, length: run.layout.sums_len(), leaves: run.blueprint.leaves };
-    let (exchange, export) =
-        (geometry.allocate().map_err(system)?, SharedFile::new("state").map_err(system)?);
-    for rank in 0..args.ranks {
-        recorder.rank_started(rank, ranks.start().map_err(system)?)?;
-        let setup = Setup {
-            rank,
-            ranks: args.ranks,
-            threads: args.threads(),
-            blueprint: run.blueprint.clone(),
-            exchange: exchange.handle(),
-            export: export.handle(),
-        };
-        ranks.send(rank, &setup).map_err(system)?;
+    fn hear(&mut self, rank: usize, delivery: Delivery) {
+        let (Staff { recorder, kept, run, .. }, now) = (self.staff, self.clock.read());
+        match delivery {
+            Delivery::Exit(how) => self.machine.on_exit(now, rank, &how),
+            Delivery::Message(Message::Report(mut report)) => {
+                match &mut report {
+                    Report::Heartbeat { memory, .. } => lock(&recorder.board).hear(rank, memory),
+                    Report::Failed { fault, .. } | Report::Broken(fault) => {
+                        self.plugins.name_sample_of(fault)
+                    }
+                    _ => {}
+                }
+                self.machine.on_report(now, rank, report);
+            }
+            Delivery::Message(Message::Note(note)) => recorder.note(note.map(|mut fault| {
+                self.plugins.name_sample_of(&mut fault);
+                fault.on_rank(rank)
+            })),
+            Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
+            Delivery::Message(Message::Keep(file)) => {
+                if let Err(why) = kept.add(file, run.blueprint.limits.kept_files) {
+                    self.machine
+                        .abort(Fault::new(FaultKind::Io, format_args!("plugins keep {why}")));
+                }
+            }
+        }
     }
-    Ok(export)
+
+    fn tick(&mut self) {
+        self.machine.on_time(self.clock.read());
+        self.name_held_samples(None);
+        let failure = self.staff.saver.failure.get().or(self.staff.recorder.failure());
+        if let Some(fault) = failure.filter(|_| self.fatal.is_none()) {
+            self.machine.abort(fault.clone());
+        }
+    }
+
+    /// Gives the ending, once there is one.
+    fn carry_out(&mut self, action: Action) -> io::Result<Option<Ending>> {
+        match action {
+            Action::Start { rank } => {
+                if let Err(error) = self.start(rank) {
+                    self.machine.on_exit(
+                        self.clock.read(),
+                        rank,
+                        &format!("cannot be started ({error})"),
+                    );
+                }
+            }
+            Action::Kill { rank } => {
+                self.ranks.kill(rank);
+                lock(&self.staff.recorder.board).remove(rank);
+            }
+            Action::Send { rank, command } => {
+                let envelope = self.envelope(command)?;
+                self.ranks.send(rank, &envelope)?;
+            }
+            Action::Record(event) => self.record(event),
+            Action::Save { snapshot, occasion } => {
+                let copy = self.copies[&snapshot.id].clone();
+                self.staff.saver.save(Save { snapshot: *snapshot, occasion, copy });
+            }
+            Action::End(ending) => {
+                return Ok(Some(self.fatal.take().map_or(ending, Ending::Failed)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn start(&mut self, rank: usize) -> io::Result<()> {
+        let Staff { run, args, recorder, .. } = self.staff;
+        let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
+        let (threads, blueprint) = (args.threads(), run.blueprint.clone());
+        let (setup, office) =
+            (Setup { rank, threads, blueprint, office: desks.handle() }, Office::open(desks)?);
+        let pid = self.ranks.start(rank)?;
+        lock(&recorder.board).add(rank, pid, office);
+        recorder.log(&Record::event("rank_started").with("rank", rank).with("pid", pid));
+        self.ranks.send(rank, &setup)
+    }
+
+    fn envelope(&mut self, command: Command) -> io::Result<Envelope> {
+        let state = command.state().map(|id| -> io::Result<_> {
+            Ok(match self.copies.entry(id) {
+                Entry::Occupied(copy) => copy.get().handle(),
+                Entry::Vacant(place) => place.insert(SharedFile::new("state")?.into()).handle(),
+            })
+        });
+        let (state, mut exchange) = (state.transpose()?, None);
+        if let Command::Join(membership) = &command {
+            if self
+                .exchange
+                .as_ref()
+                .is_none_or(|(generation, _)| *generation != membership.generation)
+            {
+                let Run { layout, blueprint, .. } = self.staff.run;
+                let (ranks, length) = (membership.members.len(), layout.sums_len());
+                let memory = Geometry { ranks, length, leaves: blueprint.leaves }.allocate()?;
+                self.exchange = Some((membership.generation, memory));
+            }
+            exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
+        }
+        Ok(Envelope { command, state, exchange })
+    }
+
+    fn record(&mut self, event: Event) {
+        use FaultKind::{RankExit, RankSilent, RankStall, Startup};
+        let recorder = self.staff.recorder;
+        let Event::Fault { mut fault, struck, ends_run } = event else {
+            if let Event::Evaluated { evaluation, .. } = &event {
+                self.check_metrics(evaluation);
+            }
+            return recorder.record(&event);
+        };
+        if let Some(rank) =
+            fault.rank.filter(|_| matches!(fault.kind, RankExit | RankSilent | RankStall | Startup))
+        {
+            self.name_held_samples(Some(rank));
+            fault.notes.splice(..0, lock(&recorder.board).last_seen(rank));
+        }
+        fault.call = fault.call.take().or_else(|| Call::Work(struck?).encode());
+        let fault = recorder.fault(fault, ends_run);
+        self.fatal = self.fatal.take().or(ends_run.then_some(fault));
+    }
+
+    fn name_held_samples(&mut self, lost: Option<usize>) {
+        let board = &self.staff.recorder.board;
+        let (wanted, known) = {
+            let board = lock(board);
+            (board.worth_naming(lost), board.names.clone())
+        };
+        let name = |id: (usize, u64)| {
+            (id, known.get(&id).cloned().unwrap_or_else(|| self.plugins.name(id.0, id.1)))
+        };
+        let names = wanted.into_iter().map(name).collect();
+        lock(board).names = names;
+    }
+
+    fn check_metrics(&mut self, evaluation: &Evaluation) {
+        let known = || evaluation.figures.iter().map(|figure| figure.name.as_str());
+        for metric in
+            self.unchecked_metrics.drain(..).filter(|metric| known().all(|name| name != metric))
+        {
+            let advice = nearest(&metric, known()).map(|near| format!("; did you mean `{near}`?"));
+            let message = format!(
+                "checkpoint.best: there is no metric `{metric}`{}",
+                advice.unwrap_or_default()
+            );
+            tracing::warn!("{}", printable(&message));
+        }
+    }
+
+    /// The supervisor is out of memory or descriptors. It can still save what it holds.
+    fn salvage(&mut self, error: io::Error) -> Ending {
+        let snapshot = self.machine.verified().clone();
+        let copy = self.copies[&snapshot.id].clone();
+        self.staff.saver.save(Save { snapshot, occasion: trainer_control::Occasion::Latest, copy });
+        Ending::Failed(self.staff.recorder.fault(cannot_go_on(error), true))
+    }
+
+    /// Completes the summary, and writes the weights of a finished run.
+    fn conclude(&self, ending: Ending) -> Ending {
+        let (Staff { recorder, run, .. }, snapshot) = (self.staff, self.machine.verified());
+        let write_weights = || {
+            let bytes = verified_bytes(&self.copies[&snapshot.id], snapshot)?;
+            let file = encode_weights(&run.image, &bytes).map_err(cannot_go_on)?;
+            recorder.persist(|| recorder.folder.write_weights(&file))
+        };
+        let hash = (ending == Ending::Finished).then(write_weights).transpose();
+        let mut account = lock(&recorder.account);
+        let summary = &mut account.summary;
+        summary.steps = snapshot.standing.step;
+        summary.skipped_samples =
+            self.machine.set_aside().samples.iter().map(|it| it.name.clone()).collect();
+        summary.skipped_steps.clone_from(&snapshot.mark.skipped_steps);
+        summary.weights_sha256 = hash.clone().ok().flatten();
+        recorder.overrule(ending, hash.err())
+    }
 }
 
-fn weights_file(layout: &Layout, export: &SharedFile) -> io::Result<Vec<u8>> {
-    let bytes = export.freeze()?;
-    let state =
-        bytemuck::try_cast_slice::<u8, f32>(&bytes).ok().filter(|s| s.len() == layout.state_len());
-    let state =
-        state.ok_or_else(|| io::Error::other("the state handed over has the wrong size"))?;
-    let weights = layout.slots().iter().map(|slot| Weight {
-        name: &slot.variable.name,
-        shape: &slot.variable.shape,
-        values: &state[slot.range()],
-        is_count: slot.counter,
-    });
-    encode_weights(weights).map_err(io::Error::other)
-}
-
-fn system(error: io::Error) -> Fault {
+pub fn cannot_go_on(error: impl std::fmt::Display) -> Fault {
     Fault::new(FaultKind::Io, format_args!("the supervisor cannot go on: {error}"))
 }

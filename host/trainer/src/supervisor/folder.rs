@@ -1,18 +1,14 @@
-//! Whether this job may use the run folder, and the files that plugins have handed in for it.
+//! Whether this job may use the run folder.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 
 use trainer_base::Limits;
-use trainer_base::limits::{KEPT_FILES, Size};
-use trainer_base::watch::{blocking, lock};
-use trainer_sandbox::Keeper;
-use trainer_store::{RunFolder, Status, StoreError, Summary};
+use trainer_base::watch::blocking;
+use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
 
 use super::resolve::Resolved;
 use crate::cli::Train;
-use crate::config::{Refusal, differences};
-use crate::protocol::KeptFile;
+use crate::config::{Differences, Refusal};
 
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).
 pub struct Claim {
@@ -21,6 +17,8 @@ pub struct Claim {
     limits: Limits,
     overwrite: bool,
     folder: Option<RunFolder>,
+    /// From the run that the folder holds.
+    pub differences: Differences,
 }
 
 impl Claim {
@@ -29,9 +27,10 @@ impl Claim {
         let exists =
             blocking(format!("looking for {}", path.display()), limits.io, || path.exists());
         let config = resolved.stored_form()?;
-        let mut claim = Self { path, config, limits, overwrite: args.overwrite, folder: None };
+        let (overwrite, differences) = (args.overwrite, Differences::default());
+        let mut claim = Self { path, config, limits, overwrite, folder: None, differences };
         if exists {
-            let (folder, mut inputs) = (claim.open()?, resolved.granted());
+            let (folder, mut inputs) = (claim.open()?, resolved.inputs());
             inputs.push(args.config.clone());
             if let Some(input) =
                 folder.endangered(&inputs).map_err(refuse)?.filter(|_| args.overwrite)
@@ -44,11 +43,14 @@ impl Claim {
         Ok(claim)
     }
 
-    /// The summary of this very run, if the folder holds it finished.
+    /// The folder, if it may hold an earlier part of this run.
+    pub fn earlier(&self) -> Option<&RunView> {
+        self.folder.as_deref().filter(|_| !self.overwrite)
+    }
+
+    /// The summary of this run, if the folder holds it finished, at this length or another.
     pub fn finished(&self) -> Result<Option<Summary>, Refusal> {
-        let Some(folder) = self.folder.as_ref().filter(|_| !self.overwrite) else {
-            return Ok(None);
-        };
+        let Some(folder) = self.earlier() else { return Ok(None) };
         let summary = folder.summary().map_err(refuse)?;
         let Some(summary) = summary.filter(|summary| summary.status == Status::Finished) else {
             return Ok(None);
@@ -59,21 +61,21 @@ impl Claim {
         Ok(Some(summary))
     }
 
-    fn refusal(&self, why: &str) -> Refusal {
+    pub fn refusal(&self, why: &str) -> Refusal {
         let advice = "pass --overwrite to replace it, or choose another --out";
         Refusal::new(format_args!("--out {}", self.path.display()), format_args!("{why}; {advice}"))
     }
 
-    pub fn take(mut self) -> Result<RunFolder, Refusal> {
+    pub fn take(mut self) -> Result<(RunFolder, EventLog), Refusal> {
         let folder = self.folder.take().map_or_else(|| self.open(), Ok)?;
         if self.overwrite {
             folder.clear().map_err(refuse)?;
         }
-        folder.begin(&self.config.to_string()).map_err(refuse)?;
-        Ok(folder)
+        let events = folder.begin(&self.config.to_string()).map_err(refuse)?;
+        Ok((folder, events))
     }
 
-    fn open(&self) -> Result<RunFolder, Refusal> {
+    fn open(&mut self) -> Result<RunFolder, Refusal> {
         let folder = RunFolder::open(&self.path, self.limits).map_err(refuse)?;
         let Some(file) = folder.occupied_by().map_err(refuse)?.filter(|_| !self.overwrite) else {
             return Ok(folder);
@@ -82,38 +84,14 @@ impl Claim {
         else {
             return Err(self.refusal(&format!("it holds a {file} that is of no run")));
         };
-        match differences(&stored, &self.config) {
-            none if none.is_empty() => Ok(folder),
-            some => Err(self.refusal("it holds another run").with_lines(some)),
+        self.differences = Differences::between(&stored, &self.config);
+        match &self.differences.in_result[..] {
+            [] => Ok(folder),
+            some => Err(self.refusal("it holds another run").with_lines(some.to_vec())),
         }
     }
 }
 
-fn refuse(error: StoreError) -> Refusal {
+pub fn refuse(error: StoreError) -> Refusal {
     Refusal::new("--out", error)
-}
-
-/// Files from the supervisor's own plugins. They wait here, as some come before there is a folder.
-#[derive(Default)]
-pub struct KeptFiles(Mutex<Vec<KeptFile>>);
-
-impl KeptFiles {
-    pub fn keeper(self: &Arc<Self>, most: Size) -> Keeper {
-        let this = self.clone();
-        Arc::new(move |plugin: &str, name: &str, contents: Vec<u8>| {
-            let mut waiting = lock(&this.0);
-            waiting.retain(|file| file.plugin != plugin || file.name != name);
-            let bytes =
-                waiting.iter().map(|file| file.contents.len()).sum::<usize>() + contents.len();
-            if bytes > most.bytes() || waiting.len() >= KEPT_FILES {
-                return Err(format!("more than {most} or {KEPT_FILES} files (limits.kept_files)"));
-            }
-            waiting.push(KeptFile { plugin: plugin.into(), name: name.into(), contents });
-            Ok(())
-        })
-    }
-
-    pub fn take(&self) -> Vec<KeptFile> {
-        std::mem::take(&mut lock(&self.0))
-    }
 }

@@ -1,47 +1,84 @@
 //! The process that the user starts. It checks the run, starts the ranks, drives the control
 //! machine, and writes the run folder.
 
+mod account;
 mod advisers;
-mod console;
+mod announce;
+mod board;
+pub mod console;
 mod driver;
 mod folder;
-mod preflight;
+mod journal;
+mod kept;
+mod outset;
+pub mod preflight;
 mod processes;
 mod recorder;
 mod resolve;
+mod saver;
+mod scribe;
+mod signals;
 
+use std::io;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
+use trainer_base::desk::Office;
+use trainer_base::text::printable;
 use trainer_base::{Fault, watch};
+use trainer_control::Ending;
+use trainer_store::{EventLog, Record, RunFolder};
 
+use self::account::Account;
+use self::advisers::Plugins;
+use self::board::{Board, CONTROL_DESK, SAVER_DESK};
 use self::console::Console;
-use self::folder::{Claim, KeptFiles};
-use self::recorder::{Ending, Recorder};
-use self::resolve::Resolved;
+use self::driver::{Staff, cannot_go_on};
+use self::folder::Claim;
+pub use self::journal::{Ask, Stateful};
+use self::kept::KeptFiles;
+use self::outset::Outset;
+pub use self::outset::first_image;
+use self::preflight::Run;
+use self::recorder::Recorder;
+pub use self::resolve::Resolved;
+use self::saver::Saver;
 use crate::cli::{Device, Train};
-use crate::config::Refusal;
-use crate::logging;
+use crate::config::{Refusal, Source};
+use crate::recipe::Origin;
+use crate::{BAD_INPUT, FAULT, logging};
 
-const BAD_INPUT: u8 = 2;
-const FAULT: u8 = 3;
+/// Set once the run folder is taken, for the watchdog to close the run with.
+type Opened = Arc<OnceLock<Arc<Recorder>>>;
+
+/// A run that has passed its checks, and holds its folder.
+struct Job {
+    resolved: Resolved,
+    run: Run,
+    outset: Outset,
+    folder: (RunFolder, EventLog),
+    kept: Arc<KeptFiles>,
+}
 
 pub fn main(args: &Train) -> ExitCode {
     let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
 
-    let recorder = Arc::new(OnceLock::new());
-    let (stuck_console, stuck_recorder) = (console.clone(), recorder.clone());
-    let watchdog =
-        watch::start_watchdog(move |fault| abandon(&fault, &stuck_console, stuck_recorder));
-    let ending = watchdog
+    let opened = Opened::default();
+    let (stuck_console, stuck_run) = (console.clone(), opened.clone());
+    let watchdog = watch::start_watchdog(move |fault| abandon(fault, &stuck_console, stuck_run));
+    let job = watchdog
         .map_err(|error| Refusal::new("cannot start a thread", error))
-        .and_then(|()| train(args, &console, &recorder));
+        .and_then(|()| prepare(args));
+    let ending = job.map(|job| {
+        let ending = job.map_or(Ok(Ending::Finished), |job| train(job, args, &console, &opened));
+        ending.unwrap_or_else(|error| Ending::Failed(cannot_go_on(error)))
+    });
 
     let (status, error) = match ending {
         Ok(Ending::Finished) => (0, None),
-        Ok(Ending::Stopped { signal }) => (128 + signal, None),
+        Ok(Ending::Stopped) => (128 + watch::stop_signal().unwrap_or_default(), None),
         Ok(Ending::Failed(fault)) => (FAULT, Some(fault.to_string())),
         Err(refusal) => (BAD_INPUT, Some(refusal.to_string())),
     };
@@ -49,46 +86,75 @@ pub fn main(args: &Train) -> ExitCode {
     ExitCode::from(status)
 }
 
-fn train(
-    args: &Train,
-    console: &Console,
-    recorder: &OnceLock<Recorder>,
-) -> Result<Ending, Refusal> {
+/// `None` if there is nothing left to do.
+fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
     if args.device == Device::Cuda {
         return Err(Refusal::new(
             "--device cuda",
             "this trainer has no CUDA back end; use --device cpu",
         ));
     }
-    let kept = Arc::new(KeptFiles::default());
-    let resolved = Resolved::new(args, &kept)?;
+    let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
+    let resolved = Resolved::new(source, config, &args.plugins, &kept)?;
     let claim = Claim::new(args, &resolved)?;
-    if let Some(summary) = claim.finished()? {
-        tracing::info!(
-            "{} is finished already; pass --overwrite to train again",
-            args.out().display()
-        );
-        recorder::announce(&summary, &args.out());
-        return Ok(Ending::Finished);
+    if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
+        let out = printable(&args.out().to_string_lossy());
+        tracing::info!("{out} is finished already; pass --overwrite to train again");
+        announce::end(&summary, &args.out());
+        return Ok(None);
     }
-    let run = preflight::check(&resolved, args)?;
-    let folder = claim.take()?;
-    run.announce(args);
+    let loader_threads =
+        resolved.config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
+    let run = preflight::check(&resolved, loader_threads)?;
+    let outset = outset::find(&resolved, &run, &claim)?;
+    // Until now a signal simply ends the process, which has changed nothing.
+    signals::catch();
+    Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))
+}
 
+fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Result<Ending> {
+    let Job { resolved, run, outset, folder, kept } = job;
+    announce::start(&run, args);
+    let office = Office::open(Office::allocate(SAVER_DESK + 1)?)?;
+    office.seat(CONTROL_DESK);
+
+    let (config, step) = (&resolved.config, outset.mark.cursor.step);
+    let plugins = args.plugins.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+    let origin = Origin { base: resolved.source.base.clone(), plugins };
+    let (board, account) =
+        (Board::new(office.clone(), step), Account::new(args.ranks, &outset.mark));
     let recorder =
-        recorder.get_or_init(|| Recorder::new(folder, kept, console.clone(), args.ranks));
-    let ending = driver::drive(run, args, recorder).unwrap_or_else(Ending::Failed);
-    Ok(recorder.close(ending))
+        Recorder::start(folder, console.clone(), board, account, origin, config.limits.save)?;
+    let recorder = opened.get_or_init(|| recorder.into());
+    if let Some(entry) = &outset.resumed_from {
+        let path = recorder.folder.checkpoints().path(entry);
+        let path = path.to_string_lossy();
+        tracing::info!("resuming after step {step}, from {}", printable(&path));
+        recorder.log(&Record::event("resumed").with("step", step).with("path", path));
+    }
+
+    let (image, data) = (run.image.clone(), run.data.clone());
+    let saver =
+        Saver::start(recorder.clone(), kept.clone(), image, data, config.checkpoint.keep, office)?;
+    let witness = recorder.clone();
+    let plugins = Plugins::new(&resolved, &run, move |note| witness.note(note));
+    let staff = Staff { run: &run, args, recorder, saver: &saver, kept: &kept };
+    let ending = driver::drive(staff, plugins, outset)
+        .unwrap_or_else(|error| Ending::Failed(recorder.fault(cannot_go_on(error), true)));
+    saver.close(ending != Ending::Finished);
+    Ok(recorder.close(recorder.overrule(ending, saver.failure.get().cloned())))
 }
 
 /// A file call of this process will not return. The ranks die with it.
-fn abandon(fault: &Fault, console: &Console, recorder: Arc<OnceLock<Recorder>>) {
+fn abandon(fault: Fault, console: &Console, opened: Opened) {
+    let (status, report) =
+        (if opened.get().is_some() { FAULT } else { BAD_INPUT }, fault.to_string());
     // On a thread of its own, as the run folder may be the very thing that is stuck.
-    let ending = Ending::Failed(fault.clone());
-    let status = if recorder.get().is_some() { FAULT } else { BAD_INPUT };
     console::briefly("the run folder", move || {
-        _ = recorder.get().map(|recorder| recorder.close(ending))
+        if let Some(recorder) = opened.get() {
+            recorder.close(Ending::Failed(recorder.fault(fault, true)));
+        }
     });
-    console.close(Some(fault.to_string()));
+    console.close(Some(report));
     std::process::exit(status.into());
 }

@@ -3,41 +3,42 @@
 
 use std::sync::Arc;
 
-use bytesize::ByteSize;
 use trainer_base::Fault;
-use trainer_control::{Schedule, Tally};
-use trainer_core::graph::VariableKind;
+use trainer_control::{Identity, Schedule, Tally};
 use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Role, Tensor, with_dtype};
-use trainer_graph::Layout;
-use trainer_loader::{Load, Pipeline};
+use trainer_graph::{Image, Layout};
+use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Index, Metric, Sampler, Scheduler};
+use trainer_store::{DataPrint, DataPrints};
 
-use super::advisers::Plugins;
 use super::resolve::Resolved;
-use crate::blueprint::{Blueprint, DataSpec, NetworkSpec};
-use crate::cli::Train;
+use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, identity};
 use crate::config::{PluginTable, Refusal};
 use crate::programs::{Programs, Purpose};
+use crate::state;
 
 /// A run that is ready to start.
 pub struct Run {
     pub blueprint: Blueprint,
     pub schedule: Schedule,
-    pub plugins: Plugins,
+    pub identity: Identity,
     pub layout: Arc<Layout>,
-    /// Held for the ranks to inherit.
-    _indexes: Vec<Index>,
+    pub image: Image,
+    pub groups: Vec<Group>,
+    /// By dataset. They also hold the indexes for the ranks.
+    pub sources: Vec<Source>,
+    pub data: DataPrints,
 }
 
 struct OpenData {
     spec: DataSpec,
-    index: Index,
+    source: Source,
     pipeline: Pipeline,
     /// A full micro-batch.
     batch: Batch,
 }
 
-pub fn check(resolved: &Resolved, args: &Train) -> Result<Run, Refusal> {
+pub fn check(resolved: &Resolved, loader_threads: usize) -> Result<Run, Refusal> {
     let config = &resolved.config;
     let train = open_data(resolved, "data.train", &config.data.train, None)?;
     let training = Some(train.pipeline.raw_description());
@@ -53,26 +54,19 @@ pub fn check(resolved: &Resolved, args: &Train) -> Result<Run, Refusal> {
 
     let metric_keys: Vec<_> =
         (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();
-    let metrics = metric_keys.iter().map(|key| {
+    metric_keys.iter().try_for_each(|key| {
         open(resolved, key, |plugin| {
             let mut metric = Metric::open(plugin, data)?;
-            evaluated.clone().map(|batch| metric.records(batch)).transpose().map(|_| metric)
+            evaluated.clone().map(|batch| metric.records(batch)).transpose().map(drop)
         })
-    });
-    let metrics = metrics.collect::<Result<_, _>>()?;
-    let sampler = open(resolved, "sampler", |plugin| Sampler::open(plugin, data))?;
-    let groups = [Group { name: "default".into(), rate: config.optimizer.lr }];
-    let scheduler = open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
-    if config.checkpoint.is_some() {
-        tracing::warn!("[checkpoint] has no effect: this trainer writes no checkpoints");
-    }
+    })?;
+    open(resolved, "sampler", |plugin| Sampler::open(plugin, data))?;
+    let groups = vec![Group { name: "default".into(), rate: config.optimizer.lr }];
+    open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
 
     let schedule = Schedule {
         key: Key(config.seed),
         batching: config.train.batching(),
-        epochs: config.train.epochs,
-        max_steps: config.train.max_steps,
-        train_length: data.length,
         eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
@@ -84,7 +78,14 @@ pub fn check(resolved: &Resolved, args: &Train) -> Result<Run, Refusal> {
         limits: config.limits,
     };
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
-    let (data, _indexes) = sets.map(|set| (set.spec.clone(), set.index.clone())).unzip();
+    let described: Vec<_> =
+        sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
+    let prints = DATA_KEYS.iter().zip(sets.clone()).map(|(&key, set)| {
+        let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
+        let index_xxh3 = format!("{:032x}", state::digest(set.source.index.bytes()));
+        (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
+    });
+    let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
     let blueprint = Blueprint {
         key: schedule.key,
         limits: config.limits,
@@ -94,10 +95,20 @@ pub fn check(resolved: &Resolved, args: &Train) -> Result<Run, Refusal> {
         metrics: metric_keys.iter().map(|key| resolved.spec(key).clone()).collect(),
         optimizer: config.optimizer.spec(),
         leaves: schedule.batching.leaves(),
-        loader_threads: config.loader.threads.unwrap_or_else(|| args.default_loader_threads()),
+        loader_threads,
     };
-    let plugins = Plugins { sampler, scheduler, metrics, training_set: train.pipeline };
-    Ok(Run { blueprint, schedule, plugins, layout, _indexes })
+    let (identity, image) =
+        (identity(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
+    Ok(Run {
+        blueprint,
+        schedule,
+        identity,
+        layout,
+        image,
+        groups,
+        sources,
+        data: prints.collect(),
+    })
 }
 
 fn open<T>(
@@ -124,16 +135,38 @@ fn open_data(
     let transforms = keys.iter().map(|key| resolved.spec(key).clone()).collect();
     let spec =
         DataSpec { dataset: resolved.spec(key).clone(), transforms, role, index: index.handle() };
-    let source = resolved.library.source(&spec, index.clone(), config.limits);
+    let source = resolved.library.source(&spec, index, config.limits);
     let mut pipeline =
         Pipeline::of_dataset(&source).map_err(|fault| resolved.refuse(key, &fault))?;
     keys.iter().try_for_each(|key| open(resolved, key, |plugin| pipeline.push(plugin)))?;
 
-    // One sample, repeated: a fault in any other belongs to the step that meets it.
-    let count = pipeline.description().length.min(config.train.batching().micro_batch as u64);
-    let batch = pipeline.load(&Load { indices: vec![0; count as usize], ..Load::default() });
-    let batch = batch.map_err(|fault| resolved.refuse(key, &fault))?;
-    Ok(OpenData { spec, index, pipeline, batch })
+    let length = pipeline.description().length;
+    let size = length.min(config.train.batching().micro_batch as u64) as usize;
+    let others = [length / 2, length - 1].into_iter().filter(|_| config.limits.bad_samples > 0.0);
+    let batch = trial_batch(&source, size, others).map_err(|fault| resolved.refuse(key, &fault))?;
+    Ok(OpenData { spec, source, pipeline, batch })
+}
+
+/// One sample, repeated: a fault in any other belongs to the step that meets it. So does a fault in
+/// the first, unless the `others` fail as well.
+fn trial_batch(
+    source: &Source,
+    size: usize,
+    mut others: impl Iterator<Item = u64>,
+) -> Result<Batch, Fault> {
+    let mut pipeline = Pipeline::renewable(source.clone());
+    let mut load = |index| {
+        pipeline.call(|it| it.load(&Load { places: vec![Some(index); size], ..Load::default() }))
+    };
+    let mut fault = match load(0) {
+        Ok(batch) => return Ok(batch),
+        Err(fault) => fault,
+    };
+    if let Some(batch) = others.find_map(|index| load(index).ok()) {
+        return Ok(batch);
+    }
+    fault.sample = fault.index.and_then(|index| pipeline.call(|it| it.name(index, None)).ok());
+    Err(fault)
 }
 
 /// Also gives what the metrics will be shown, if there is an evaluation set.
@@ -179,39 +212,4 @@ fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch
         programs.compute_loss(batch.clone(), mode)?;
     }
     Ok(batch)
-}
-
-impl Run {
-    pub fn announce(&self, args: &Train) {
-        let Schedule { batching, train_length, eval_length, .. } = &self.schedule;
-        let slots = self.layout.slots().iter();
-        let parameters: usize = slots
-            .filter(|s| s.variable.kind == VariableKind::Parameter)
-            .map(|s| s.range().len())
-            .sum();
-        let size = ByteSize((self.layout.state_len() * size_of::<f32>()) as u64);
-        tracing::info!(
-            "{parameters} parameters ({size}); {train_length} samples to train on, {eval_length} to evaluate"
-        );
-        let first_batch = (*train_length).min(batching.batch as u64) as usize;
-        let leaves = first_batch.div_ceil(batching.micro_batch);
-        tracing::info!(
-            "global batch {} in {} of up to {}; cpu, {} of {}",
-            batching.batch,
-            counted(batching.leaves(), "micro-batch", "micro-batches"),
-            batching.micro_batch,
-            counted(args.ranks, "rank", "ranks"),
-            counted(args.threads(), "thread", "threads"),
-        );
-        if args.ranks > leaves {
-            let idle = counted(args.ranks - leaves, "rank", "ranks");
-            tracing::warn!(
-                "{idle} will be idle; a smaller train.micro_batch gives every rank work"
-            );
-        }
-    }
-}
-
-fn counted(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }

@@ -1,5 +1,6 @@
 //! The rank processes and their sockets.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -10,83 +11,137 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::process::{Child, Command};
-use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 use trainer_base::limits::SHUTDOWN;
 
+use super::signals;
 use crate::protocol::{self, Header, Message};
 
 /// Messages read and not yet handled. Past this, ranks wait.
 const INBOX: usize = 256;
 
-/// A rank's message, or `None` once its socket has closed.
-type Delivery = (usize, Option<Message>);
+pub enum Delivery {
+    Message(Message),
+    /// It completes "the process …".
+    Exit(String),
+}
+
+/// Dropping it kills the process.
+struct Process {
+    /// Which of all the processes started it is.
+    serial: u64,
+    /// Bounded by the orders that the control machine lets be outstanding.
+    outbox: mpsc::UnboundedSender<Vec<u8>>,
+    _life: oneshot::Sender<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Address {
+    rank: usize,
+    serial: u64,
+}
+
+type Inbox = mpsc::Sender<(Address, Delivery)>;
 
 pub struct Ranks {
-    children: Vec<Child>,
-    /// Bounded by the orders that the control machine lets be outstanding.
-    outboxes: Vec<mpsc::UnboundedSender<Vec<u8>>>,
-    inbox: (mpsc::Sender<Delivery>, mpsc::Receiver<Delivery>),
+    processes: HashMap<usize, Process>,
+    started: u64,
+    attendants: JoinSet<()>,
+    inbox: (Inbox, mpsc::Receiver<(Address, Delivery)>),
 }
 
 impl Ranks {
     pub fn new() -> Self {
-        Self { children: Vec::new(), outboxes: Vec::new(), inbox: mpsc::channel(INBOX) }
+        let (processes, attendants) = Default::default();
+        Self { processes, started: 0, attendants, inbox: mpsc::channel(INBOX) }
     }
 
-    /// Starts the next rank, and gives its process id.
-    pub fn start(&mut self) -> io::Result<Option<u32>> {
-        let rank = self.children.len();
+    /// Gives the process's id.
+    pub fn start(&mut self, rank: usize) -> io::Result<Option<u32>> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        ours.set_nonblocking(true)?;
+        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
+        // This very binary, even if the file has been replaced since the run began.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(std::env::args_os().next().unwrap_or_default());
         command.args(["rank", &rank.to_string()]).stdin(OwnedFd::from(theirs)).kill_on_drop(true);
-        // Terminals and schedulers signal the whole job. Stopping is the supervisor's to decide.
-        // SAFETY: between fork and exec this calls only `signal`, which is async-signal-safe.
+        // SAFETY: the call is safe between fork and exec.
         unsafe {
             command.pre_exec(|| {
-                libc::signal(libc::SIGINT, libc::SIG_IGN);
-                libc::signal(libc::SIGTERM, libc::SIG_IGN);
+                signals::ignore_in_rank();
                 Ok(())
             });
         }
-        self.children.push(command.spawn()?);
+        let child = command.spawn()?;
 
-        ours.set_nonblocking(true)?;
-        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        let (outbox, frames) = mpsc::unbounded_channel();
+        self.started += 1;
+        let (id, address) = (child.id(), Address { rank, serial: self.started });
+        let ((outbox, frames), (life, death)) = (mpsc::unbounded_channel(), oneshot::channel());
         tokio::spawn(write_frames(writer, frames));
-        tokio::spawn(read_messages(rank, reader, self.inbox.0.clone()));
-        self.outboxes.push(outbox);
-        Ok(self.children[rank].id())
+        while self.attendants.try_join_next().is_some() {}
+        self.attendants.spawn(attend(address, child, reader, self.inbox.0.clone(), death));
+        self.processes.insert(rank, Process { serial: address.serial, outbox, _life: life });
+        Ok(id)
+    }
+
+    pub fn kill(&mut self, rank: usize) {
+        self.processes.remove(&rank);
     }
 
     /// Never waits. A rank that has gone shows in [`receive`](Self::receive).
     pub fn send(&self, rank: usize, value: &impl Serialize) -> io::Result<()> {
-        _ = self.outboxes[rank].send(protocol::encode(value)?);
+        if let Some(process) = self.processes.get(&rank) {
+            _ = process.outbox.send(protocol::encode(value)?);
+        }
         Ok(())
     }
 
-    pub async fn receive(&mut self) -> Option<Delivery> {
-        self.inbox.1.recv().await
-    }
-
-    /// What became of a rank whose socket has closed. It completes "the process …".
-    pub async fn fate(&mut self, rank: usize) -> String {
-        match timeout(SHUTDOWN, self.children[rank].wait()).await {
-            Ok(Ok(status)) => describe(status),
-            _ => "stopped speaking to its supervisor".into(),
-        }
-    }
-
-    /// Ranks hold nothing that needs saving, so they are simply killed.
-    pub async fn end(mut self) {
-        self.children.iter_mut().for_each(|child| _ = child.start_kill());
-        let deadline = Instant::now() + SHUTDOWN;
-        for (rank, child) in self.children.iter_mut().enumerate() {
-            if timeout_at(deadline, child.wait()).await.is_err() {
-                tracing::warn!("rank {rank} is stuck in the kernel, and is left to die");
+    /// Nothing comes from a process that has been killed, however late it wakes.
+    pub async fn receive(&mut self) -> Option<(usize, Delivery)> {
+        loop {
+            let (Address { rank, serial }, delivery) = self.inbox.1.recv().await?;
+            if self.processes.get(&rank).is_some_and(|process| process.serial == serial) {
+                return Some((rank, delivery));
             }
         }
+    }
+
+    /// Ranks hold nothing that needs saving by now, so they are simply killed.
+    pub async fn end(&mut self) {
+        self.processes.clear();
+        while self.attendants.join_next().await.is_some() {}
+    }
+}
+
+/// Passes on what a process says and how it ends, until it is to be killed.
+async fn attend(
+    address: Address,
+    mut child: Child,
+    socket: OwnedReadHalf,
+    inbox: Inbox,
+    death: oneshot::Receiver<()>,
+) {
+    let listen = async {
+        let mut socket = BufReader::new(socket);
+        while let Ok(message) = read_message(&mut socket).await {
+            _ = inbox.send((address, Delivery::Message(message))).await;
+        }
+        let how = match timeout(SHUTDOWN, child.wait()).await {
+            Ok(Ok(status)) => describe(status),
+            _ => "stopped speaking to its supervisor".into(),
+        };
+        _ = inbox.send((address, Delivery::Exit(how))).await;
+    };
+    tokio::select! {
+        biased;
+        _ = death => {}
+        () = listen => {}
+    }
+    _ = child.start_kill();
+    if timeout(SHUTDOWN, child.wait()).await.is_err() {
+        tracing::warn!("rank {} is stuck in the kernel, and is left to die", address.rank);
     }
 }
 
@@ -103,17 +158,6 @@ fn describe(status: ExitStatus) -> String {
 async fn write_frames(mut socket: OwnedWriteHalf, mut frames: mpsc::UnboundedReceiver<Vec<u8>>) {
     while let Some(frame) = frames.recv().await {
         if socket.write_all(&frame).await.is_err() {
-            return;
-        }
-    }
-}
-
-async fn read_messages(rank: usize, socket: OwnedReadHalf, inbox: mpsc::Sender<Delivery>) {
-    let mut socket = BufReader::new(socket);
-    loop {
-        let message = read_message(&mut socket).await.ok();
-        let is_last = message.is_none();
-        if inbox.send((rank, message)).await.is_err() || is_last {
             return;
         }
     }

@@ -1,188 +1,217 @@
-//! Tells the run folder and the terminal what has happened.
+//! Tells the run folder and the terminal what has happened. Any thread may use it.
 
-use std::path::Path;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use trainer_base::Fault;
-use trainer_base::text::printable;
-use trainer_base::watch::lock;
-use trainer_control::Event;
-use trainer_store::{Record, RunFolder, Status, Summary};
+use trainer_base::limits::Time;
+use trainer_base::text::{printable, shell_word};
+use trainer_base::watch::{AwakeClock, SLICE, lock};
+use trainer_base::{Fault, FaultKind};
+use trainer_control::{Ending, Event, Step};
+use trainer_sandbox::Note;
+use trainer_store::{EventLog, Record, RunFolder, Status, StoreError};
 
+use super::account::{Account, with_evaluation};
+use super::announce;
+use super::board::Board;
 use super::console::{Console, Position};
-use super::folder::KeptFiles;
+use super::scribe::Scribe;
+use crate::blueprint::DATA_KEYS;
 use crate::logging::Line;
-use crate::protocol::KeptFile;
+use crate::recipe::{Origin, Recipe};
 
-/// Steps left out of the speed: they make the plans and touch the memory for the first time.
-const WARM_UP_STEPS: u64 = 3;
+/// Between two tries of a write that fails.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-pub enum Ending {
-    Finished,
-    Stopped { signal: u8 },
-    Failed(Fault),
-}
-
-impl Ending {
-    /// The first fault is the one to report.
-    fn unless(self, written: Result<(), Fault>) -> Self {
-        match (self, written) {
-            (Self::Failed(fault), _) | (_, Err(fault)) => Self::Failed(fault),
-            (ending, Ok(())) => ending,
-        }
-    }
-}
-
-/// The summary so far.
-struct Account {
-    summary: Summary,
-    last_event: Instant,
-    timed: Duration,
-    timed_samples: usize,
-}
-
-/// Shared with the watchdog, which closes the run if the supervisor gets stuck.
 pub struct Recorder {
-    folder: RunFolder,
-    kept: Arc<KeptFiles>,
+    pub folder: Arc<RunFolder>,
+    pub board: Arc<Mutex<Board>>,
+    pub account: Mutex<Account>,
+    scribe: Arc<Scribe>,
     console: Console,
-    account: Mutex<Account>,
+    origin: Origin,
+    /// The number of the latest fault.
+    faults: AtomicU64,
+    patience: Time,
+    /// A write has used up the patience, so later ones get one try.
+    has_given_up: AtomicBool,
 }
 
 impl Recorder {
-    pub fn new(folder: RunFolder, kept: Arc<KeptFiles>, console: Console, ranks: usize) -> Self {
-        let summary = Summary { micro_batches: vec![0; ranks], ..Summary::default() };
-        let account = Account {
-            summary,
-            last_event: Instant::now(),
-            timed: Duration::ZERO,
-            timed_samples: 0,
-        };
-        Self { folder, kept, console, account: Mutex::new(account) }
+    pub fn start(
+        (folder, log): (RunFolder, EventLog),
+        console: Console,
+        board: Board,
+        account: Account,
+        origin: Origin,
+        patience: Time,
+    ) -> io::Result<Self> {
+        let (folder, board, faults) =
+            (Arc::new(folder), Arc::new(Mutex::new(board)), log.faults.into());
+        let scribe = Scribe::start(folder.clone(), log, board.clone(), patience)?;
+        let (account, has_given_up) = (account.into(), false.into());
+        Ok(Self { folder, board, account, scribe, console, origin, faults, patience, has_given_up })
     }
 
-    pub fn rank_started(&self, rank: usize, pid: Option<u32>) -> Result<(), Fault> {
-        Ok(self.folder.log(&Record::event("rank_started").with("rank", rank).with("pid", pid))?)
+    pub fn log(&self, record: &Record) {
+        self.scribe.log(record);
+    }
+
+    pub fn failure(&self) -> Option<&Fault> {
+        self.scribe.failure.get()
     }
 
     pub fn relay(&self, rank: usize, line: Line) {
         self.console.print(Line { text: format!("rank {rank}: {}", line.text), ..line });
     }
 
-    pub fn keep(&self, file: &KeptFile) -> Result<(), Fault> {
-        Ok(self.folder.keep(&file.plugin, &file.name, &file.contents)?)
-    }
-
-    fn keep_waiting_files(&self) -> Result<(), Fault> {
-        self.kept.take().iter().try_for_each(|file| self.keep(file))
-    }
-
-    pub fn record(&self, event: Event) -> Result<(), Fault> {
-        lock(&self.account).add(&event);
-        self.keep_waiting_files()?;
-        let record = match event {
-            Event::Step {
-                step,
-                epoch,
-                planned_steps,
-                samples,
-                loss,
-                rates,
-                gradient_norm,
-                figures,
-                ..
-            } => {
-                self.console.advance(Position { step, planned_steps, epoch, loss });
-                Record::event("step")
-                    .with("step", step)
-                    .with("epoch", epoch)
-                    .with("loss", loss)
-                    .with("lr", rates.first())
-                    .with("samples", samples)
-                    .with("gradient_norm", gradient_norm)
-                    .with_figures(&figures)
-            }
-            Event::Evaluated { evaluation, samples } => {
-                let (step, epoch, figures) =
-                    (evaluation.step, evaluation.epoch, evaluation.figures);
-                let shown: Vec<_> =
-                    figures.iter().map(|f| format!("{} {:.4}", f.name, f.value)).collect();
+    /// For every event but a fault.
+    pub fn record(&self, event: &Event) {
+        lock(&self.account).add(event);
+        self.log(&match event {
+            Event::Step(step) => self.show_step(step),
+            Event::Evaluated { evaluation, samples, skipped } => {
+                let (step, figures) = (evaluation.step, evaluation.figures.iter());
+                let mut shown: Vec<_> =
+                    figures.map(|it| format!("{} {:.4}", it.name, it.value)).collect();
+                shown.extend((*skipped > 0).then(|| format!("without {skipped} set aside")));
                 tracing::info!("eval at step {step}: {}", printable(&shown.join(", ")));
-                let record = Record::event("eval").with("step", step).with("epoch", epoch);
-                record.with("samples", samples).with_figures(&figures)
+                let record =
+                    Record::event("eval").with("step", step).with("epoch", evaluation.epoch);
+                with_evaluation(record, evaluation, *samples, *skipped)
             }
             Event::Scored { samples } => Record::event("scored").with("samples", samples),
             Event::Revised { length } => Record::event("revised").with("samples", length),
-            Event::Finished => return Ok(()),
-        };
-        Ok(self.folder.log(&record)?)
+            Event::SetAside(sample) => {
+                let record = Record::event("set_aside").with("data", DATA_KEYS[sample.set]);
+                record.with("sample", &sample.name).with("index", sample.index)
+            }
+            Event::Joined { rank } => Record::event("rank_joined").with("rank", rank),
+            Event::Recovered => Record::event("recovered").with("step", lock(&self.board).step),
+            Event::RolledBack { step } => {
+                lock(&self.board).step = *step;
+                tracing::warn!("the run goes back to step {step}, the last verified state");
+                Record::event("rolled_back").with("step", step)
+            }
+            Event::Warning { rank, message } => {
+                tracing::warn!("rank {rank}: {}", printable(message));
+                Record::event("warning").with("rank", rank).with("message", message)
+            }
+            Event::Fault { .. } => return,
+        });
     }
 
-    pub fn save_weights(&self, file: &[u8]) -> Result<(), Fault> {
-        let hash = self.folder.write_weights(file)?;
-        lock(&self.account).summary.weights_sha256 = Some(hash);
-        Ok(())
+    fn show_step(&self, done: &Step) -> Record {
+        let Step { step, planned_steps, epoch, loss, .. } = *done;
+        self.console.advance(Position { step, planned_steps, epoch, loss });
+        let mut board = lock(&self.board);
+        (board.step, board.planned_steps) = (step, Some(planned_steps));
+        Record::event("step")
+            .with("step", step)
+            .with("epoch", epoch)
+            .with("loss", loss)
+            .with("lr", done.rates.first())
+            .with("samples", done.samples)
+            .with("gradient_norm", done.gradient_norm)
+            .with_known("skipped", done.skipped.then_some(true))
+            .with_figures(&done.figures)
+    }
+
+    /// Numbers a fault, logs it, and keeps its call. Gives it back as it should be shown; one that
+    /// ends the run is shown last of all.
+    pub fn fault(&self, mut fault: Fault, ends_run: bool) -> Fault {
+        let (number, call) = (self.faults.fetch_add(1, Relaxed) + 1, fault.call.take());
+        let recipe = call.and_then(|call| Recipe::encode(&self.origin, &fault.to_string(), &call));
+        // The work that a lost rank had in hand is suspect only if it keeps losing them.
+        let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
+        if recipe.is_some() && is_suspect {
+            let run = shell_word(&self.folder.path().to_string_lossy());
+            fault = fault.noting(format_args!("Reproduce: trainer replay {run} --fault {number}"));
+        }
+        self.scribe.keep_recipe(number, recipe);
+        self.log(&Record::fault(number, &fault).with("ends_run", ends_run));
+        if !ends_run {
+            tracing::warn!("{fault}");
+        }
+        fault
+    }
+
+    pub fn note(&self, note: Note) {
+        match note {
+            Note::Failed(fault) => {
+                _ = self.fault(fault.noting("It is tried again in a fresh instance."), false)
+            }
+            Note::Mended(fault) => self.log(&Record::event("recovered").with_place_of(&fault)),
+        }
+    }
+
+    /// Tries a write until it succeeds or `limits.save` is up. The first failure is a fault.
+    pub fn persist<T>(&self, mut write: impl FnMut() -> Result<T, StoreError>) -> Result<T, Fault> {
+        let (patience, mut failing) = (self.patience, None);
+        loop {
+            let error = match write() {
+                Err(error @ StoreError::Io { .. }) if !self.has_given_up.load(Relaxed) => {
+                    Fault::from(error)
+                }
+                other => {
+                    if other.is_ok() && failing.is_some() {
+                        tracing::info!("the run folder can be written again");
+                        self.log(&Record::event("recovered"));
+                    }
+                    return other.map_err(Fault::from);
+                }
+            };
+            let clock = failing.get_or_insert_with(|| {
+                let note =
+                    format!("It stays in memory, and is tried again for {patience} (limits.save).");
+                self.fault(error.clone().noting(note), false);
+                AwakeClock::start()
+            });
+            let next = clock.read() + RETRY_INTERVAL;
+            if next > patience.0 + RETRY_INTERVAL {
+                self.has_given_up.store(true, Relaxed);
+                return Err(
+                    error.noting(format_args!("It was tried for {patience} (limits.save)."))
+                );
+            }
+            while clock.read() < next {
+                std::thread::sleep(SLICE);
+            }
+        }
+    }
+
+    /// Makes a fault the ending, unless an earlier one is.
+    pub fn overrule(&self, ending: Ending, fault: Option<Fault>) -> Ending {
+        match (ending, fault) {
+            (ending, None) => ending,
+            (Ending::Failed(first), Some(fault)) => {
+                Ending::Failed(if first.message == fault.message {
+                    first
+                } else {
+                    first.noting(self.fault(fault, true).message.clone())
+                })
+            }
+            (_, Some(fault)) => Ending::Failed(self.fault(fault, true)),
+        }
     }
 
     /// Writes the summary. A run that cannot be written down has failed, however it went.
     pub fn close(&self, ending: Ending) -> Ending {
-        let ending = ending.unless(self.keep_waiting_files());
         let mut summary = lock(&self.account).summary.clone();
         summary.status = match &ending {
             Ending::Finished => Status::Finished,
-            Ending::Stopped { .. } => Status::Stopped,
-            Ending::Failed(fault) => {
-                // The fault still reaches the terminal, and it matters more than this error.
-                _ = self.folder.log(&Record::fault(fault));
-                Status::Failed
-            }
+            Ending::Stopped => Status::Stopped,
+            Ending::Failed(_) => Status::Failed,
         };
-        let ending = ending.unless(self.folder.write_summary(&summary).map_err(Fault::from));
+        let written = self.persist(|| self.folder.write_summary(&summary));
+        let ending = self.overrule(ending, written.err());
+        self.scribe.close();
+        let ending = self.overrule(ending, self.failure().cloned());
         if !matches!(ending, Ending::Failed(_)) {
-            announce(&summary, self.folder.path());
+            announce::end(&summary, self.folder.path());
         }
         ending
-    }
-}
-
-impl Account {
-    fn add(&mut self, event: &Event) {
-        let since_last = std::mem::replace(&mut self.last_event, Instant::now()).elapsed();
-        match event {
-            Event::Step { step, samples, computed, .. } => {
-                self.summary.steps = *step;
-                let counts = self.summary.micro_batches.iter_mut().zip(computed);
-                counts.for_each(|(total, &count)| *total += count as u64);
-                if *step > WARM_UP_STEPS {
-                    self.timed += since_last;
-                    self.timed_samples += samples;
-                    self.summary.samples_per_second =
-                        Some(self.timed_samples as f64 / self.timed.as_secs_f64());
-                }
-            }
-            Event::Evaluated { evaluation, samples } => {
-                let record = Record::default().with("samples", samples);
-                self.summary.eval = Some(record.with_figures(&evaluation.figures));
-            }
-            _ => {}
-        }
-    }
-}
-
-pub fn announce(summary: &Summary, folder: &Path) {
-    let steps = summary.steps;
-    let speed = summary
-        .samples_per_second
-        .map(|speed| format!(" at {speed:.0} samples/s"))
-        .unwrap_or_default();
-    match &summary.weights_sha256 {
-        Some(hash) => {
-            tracing::info!("finished {steps} steps{speed}; the run is in {}", folder.display());
-            tracing::info!("weights_sha256 {}", printable(hash));
-        }
-        None => {
-            tracing::info!("stopped after {steps} steps; the same command starts again from step 1")
-        }
     }
 }

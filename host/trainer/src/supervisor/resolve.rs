@@ -10,12 +10,12 @@ use trainer_base::text::with_suggestion;
 use trainer_base::watch::blocking;
 use trainer_core::{Error, bail, ensure};
 use trainer_sandbox::{Binding, Kind, Sandbox};
+use trainer_store::Pretrained;
 
-use super::folder::KeptFiles;
+use super::kept::KeptFiles;
 use crate::blueprint::{Library, PluginSpec};
 use crate::catalog::Catalog;
-use crate::cli::Train;
-use crate::config::{Config, PluginTable, Refusal, Source};
+use crate::config::{Config, PluginTable, Refusal, Source, WEIGHTS_KEY, anchored};
 
 pub struct Resolved {
     pub config: Config,
@@ -26,10 +26,14 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    pub fn new(args: &Train, kept: &Arc<KeptFiles>) -> Result<Self, Refusal> {
-        let (source, mut config) = Source::load(&args.config, &args.set)?;
+    pub fn new(
+        source: Source,
+        mut config: Config,
+        plugins: &[PathBuf],
+        kept: &Arc<KeptFiles>,
+    ) -> Result<Self, Refusal> {
         let limits = config.limits;
-        let catalog = Catalog::new(&args.plugins, limits.io)?;
+        let catalog = Catalog::new(plugins, limits.io)?;
         let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
         let mut library =
             Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
@@ -37,7 +41,9 @@ impl Resolved {
         let (mut tables, mut files) = (Vec::new(), HashMap::new());
         config.visit_plugins(|key, kind, table| {
             let refuse = |error: Error| source.refuse_error(key, &error);
-            let spec = table.spec(&source.base, limits.io).map_err(refuse)?;
+            let mut own = table.clone();
+            own.options.retain(|name, _| kind != Kind::Model || name != WEIGHTS_KEY);
+            let spec = own.spec(&source.base, limits.io).map_err(refuse)?;
             let name = &table.plugin;
             if !files.contains_key(name) {
                 let wasm =
@@ -56,6 +62,12 @@ impl Resolved {
     pub fn stored_form(&self) -> Result<toml::Table, Refusal> {
         let mut config = self.config.clone();
         config.train.micro_batch = Some(config.train.batching().micro_batch);
+        if let Some((mut weights, path)) = self.weights() {
+            weights.path = path.to_string_lossy().into_owned();
+            let table =
+                toml::Value::try_from(weights).map_err(|error| self.source.refuse("", error))?;
+            config.model.options.insert(WEIGHTS_KEY.into(), table);
+        }
         blocking("resolving the config's paths", config.limits.io, || {
             config.visit_plugins(|_, _, table| {
                 table.anchor(&self.source.base);
@@ -65,9 +77,22 @@ impl Resolved {
         toml::Table::try_from(config).map_err(|error| self.source.refuse("", error))
     }
 
-    /// Every path that a plugin may read.
-    pub fn granted(&self) -> Vec<PathBuf> {
-        self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone()).collect()
+    /// The starting weights, and where they are.
+    pub fn weights(&self) -> Option<(Pretrained, PathBuf)> {
+        let weights = self.config.weights().ok()??;
+        let find = || anchored(&self.source.base, &weights.path);
+        let path = blocking(format!("looking for {}", weights.path), self.config.limits.io, find);
+        Some((weights, path))
+    }
+
+    /// Every path that the run may read.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone());
+        granted.chain(self.weights().map(|(_, path)| path)).collect()
+    }
+
+    pub fn sha256(&self, key: &str) -> String {
+        self.entry(key).1.sha256.clone().unwrap_or_default()
     }
 
     /// The plugin of the table at a dotted key, which must be one of the config's.
@@ -105,7 +130,9 @@ fn admit(
     let (name, hash) = (&table.plugin, format!("{:x}", Sha256::digest(wasm)));
     let file =
         catalog.path(name).map_or_else(|| format!("`{name}`"), |path| path.display().to_string());
-    let pinned = table.sha256.replace(hash.clone());
+    let is_standard = catalog.path(name).is_none();
+    let was_standard = std::mem::replace(&mut table.built_in, is_standard);
+    let pinned = table.sha256.replace(hash.clone()).filter(|_| !(was_standard && is_standard));
     ensure!(
         pinned.is_none_or(|pinned| pinned.eq_ignore_ascii_case(&hash)),
         key = "sha256",

@@ -1,0 +1,158 @@
+//! Jobs that are decided and not yet committed. They outlive any generation: after a fault the
+//! same jobs are dealt again, to whichever ranks there are.
+
+use std::collections::VecDeque;
+
+use crate::planner::{Done, Job};
+use crate::{BadSample, Batching, Occasion, Order, Outcome, Pass, SetAside, StateId, Task, Work};
+
+pub(crate) struct Pending {
+    pub job: Job,
+    /// For a verification: the checkpoints to make of it.
+    pub occasions: Vec<Occasion>,
+    /// Samples that have failed in this job. They are left out from here on.
+    pub bad_samples: Vec<BadSample>,
+    pub was_not_finite: bool,
+    pub is_skipped: bool,
+    pub number: u64,
+    pub shares: Vec<Share>,
+}
+
+/// One rank's part, in the latest deal.
+pub(crate) struct Share {
+    pub rank: usize,
+    pub micro_batches: usize,
+    pub samples: usize,
+    /// `None` until they have come.
+    pub passes: Option<Vec<Pass>>,
+    pub outcome: Option<Outcome>,
+}
+
+impl Share {
+    fn is_done(&self) -> bool {
+        self.passes.is_some() && self.outcome.is_some()
+    }
+}
+
+impl Pending {
+    pub fn is_done(&self) -> bool {
+        self.shares.iter().all(Share::is_done)
+    }
+
+    /// Whether one rank has applied this step, and all that the others knew of it is here.
+    pub fn can_be_salvaged(&self) -> bool {
+        self.job.task.step().is_some()
+            && self.shares.iter().all(|share| share.passes.is_some())
+            && self.shares.iter().any(|share| share.outcome.is_some())
+    }
+
+    pub fn outcomes(&self) -> impl Iterator<Item = (usize, &Outcome)> {
+        self.shares.iter().filter_map(|share| Some((share.rank, share.outcome.as_ref()?)))
+    }
+
+    pub fn into_done(mut self) -> Done {
+        self.bad_samples.sort();
+        let outcome = self.outcomes().next().map(|(_, it)| it.clone()).filter(|_| !self.is_skipped);
+        Done {
+            outcome,
+            samples: self.shares.iter().map(|share| share.samples).sum(),
+            computed: self.shares.iter().map(|share| (share.rank, share.micro_batches)).collect(),
+            passes: self.shares.into_iter().filter_map(|share| share.passes).flatten().collect(),
+            bad_samples: self.bad_samples,
+            job: self.job,
+        }
+    }
+}
+
+pub(crate) struct Backlog {
+    batching: Batching,
+    pub jobs: VecDeque<Pending>,
+    /// The generation of the latest deal, and its ranks.
+    pub generation: u64,
+    members: Vec<usize>,
+    dealt: u64,
+}
+
+impl Backlog {
+    pub fn new(batching: Batching) -> Self {
+        Self { batching, jobs: VecDeque::new(), generation: 0, members: Vec::new(), dealt: 0 }
+    }
+
+    /// Gives its place, for [`deal`](Self::deal).
+    pub fn push(&mut self, job: Job, occasions: Vec<Occasion>) -> usize {
+        self.jobs.push_back(Pending {
+            job,
+            occasions,
+            bad_samples: Vec::new(),
+            was_not_finite: false,
+            is_skipped: false,
+            number: 0,
+            shares: Vec::new(),
+        });
+        self.jobs.len() - 1
+    }
+
+    /// Every job must then be dealt again, in order.
+    pub fn begin(&mut self, generation: u64, members: Vec<usize>) {
+        (self.generation, self.members, self.dealt) = (generation, members, 0);
+    }
+
+    /// Each member's order for a job. `copy` is where a verification puts the state.
+    pub fn deal(&mut self, at: usize, aside: &SetAside, copy: StateId) -> Vec<(usize, Order)> {
+        let (task, parts) = self.cut(at, aside, self.members.len());
+        let (generation, number, pending) = (self.generation, self.dealt, &mut self.jobs[at]);
+        self.dealt += 1;
+        pending.number = number;
+        pending.shares.clear();
+        if let Task::Verify { hand_over } = &mut pending.job.task {
+            *hand_over = Some(copy);
+        }
+        let orders = self.members.iter().zip(parts).map(|(&rank, work)| {
+            let micro_batches = work.micro_batches.len();
+            let samples = work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
+            let passes = (!task.gathers() || micro_batches == 0).then(Vec::new);
+            pending.shares.push(Share { rank, micro_batches, samples, passes, outcome: None });
+            let task = match &task {
+                // The last member, since it is the one with the least to compute.
+                Task::Verify { .. } => {
+                    Task::Verify { hand_over: (self.members.last() == Some(&rank)).then_some(copy) }
+                }
+                task => task.clone(),
+            };
+            (rank, Order { generation, number, task, work })
+        });
+        orders.collect()
+    }
+
+    /// The job as one rank would be given it.
+    pub fn whole_order(&self, at: usize, aside: &SetAside) -> Order {
+        let (task, mut parts) = self.cut(at, aside, 1);
+        Order { generation: 0, number: 0, task, work: parts.remove(0) }
+    }
+
+    fn cut(&self, at: usize, aside: &SetAside, ranks: usize) -> (Task, Vec<Work>) {
+        let Pending { job, is_skipped, .. } = &self.jobs[at];
+        if let (true, Some(step)) = (is_skipped, job.task.step()) {
+            return (Task::Skip { step }, vec![Work::default(); ranks]);
+        }
+        let set = job.task.set();
+        let earlier = self.jobs.iter().take(at + 1).flat_map(|pending| &pending.bad_samples);
+        let uncommitted: Vec<_> = earlier.map(|sample| (sample.set, sample.index)).collect();
+        let is_hole = |place| aside.holes.contains(&place) || uncommitted.contains(&place);
+        let places = job.indices.iter().map(|&index| (!is_hole((set, index))).then_some(index));
+        let places: Vec<_> = places.collect();
+        (job.task.clone(), self.batching.deal(job.epoch, job.position, &places, ranks))
+    }
+
+    pub fn share(&mut self, generation: u64, number: u64, rank: usize) -> Option<&mut Share> {
+        let is_current = generation == self.generation;
+        let pending = self.jobs.iter_mut().find(|it| is_current && it.number == number)?;
+        pending.shares.iter_mut().find(|share| share.rank == rank)
+    }
+
+    /// The places of the jobs that a rank has not done, oldest first.
+    pub fn owed_by(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let owes = move |share: &Share| share.rank == rank && !share.is_done();
+        (0..self.jobs.len()).filter(move |&at| self.jobs[at].shares.iter().any(owes))
+    }
+}

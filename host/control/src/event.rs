@@ -1,0 +1,71 @@
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::Fault;
+use trainer_core::{Evaluation, Figure, Revision};
+
+use crate::{BadSample, Order};
+
+/// What has become true.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Step(Step),
+    Evaluated {
+        evaluation: Evaluation,
+        samples: u64,
+        /// Samples that are set aside, and so not among `samples`.
+        skipped: u64,
+    },
+    Scored {
+        samples: usize,
+    },
+    Revised {
+        length: u64,
+    },
+    /// The work that first left this sample out has committed.
+    SetAside(BadSample),
+    /// A new process has the state, and has reduced with its peers.
+    Joined {
+        rank: usize,
+    },
+    Fault {
+        fault: Fault,
+        struck: Option<Struck>,
+        ends_run: bool,
+    },
+    /// Work has committed since the faults so far.
+    Recovered,
+    /// The steps after this one are undone.
+    RolledBack {
+        step: u64,
+    },
+    Warning {
+        rank: usize,
+        message: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub step: u64,
+    /// From 1, as `step` is.
+    pub epoch: u64,
+    pub planned_steps: u64,
+    pub samples: usize,
+    /// It was not finite, and changed nothing. Its loss and norm are NaN.
+    pub skipped: bool,
+    pub loss: f64,
+    pub rates: Vec<f64>,
+    pub gradient_norm: f64,
+    pub figures: Vec<Figure>,
+    /// Each rank that took part, and how many micro-batches it computed.
+    pub computed: Vec<(usize, usize)>,
+}
+
+/// The work that a fault struck, as a lone rank would be given it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Struck {
+    pub order: Order,
+    pub steps_before: u64,
+    pub revision: Option<Arc<Revision>>,
+}

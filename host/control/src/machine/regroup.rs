@@ -1,0 +1,201 @@
+//! From one generation to the next: every member halts and says which state it holds; the most
+//! advanced one hands it over; the rest take it from that copy. Failing that, all go back to the
+//! last verified state. Any rank may be lost at any point of this.
+
+use std::collections::BTreeMap;
+
+use trainer_base::Fault;
+
+use super::{Action, Ending, Machine};
+use crate::planner::Planner;
+use crate::roster::{Answer, named};
+use crate::trends::Paces;
+use crate::{Advisers, Command, Event, Membership, Occasion, Snapshot, Standing, StateId};
+
+#[derive(Default)]
+pub(super) struct Regrouping {
+    /// The rank that is copying its state, the copy, and what it must turn out to be.
+    copying: Option<(usize, StateId, Standing)>,
+    /// A reduction timed out. Who is to blame shows once all have said whom they waited for.
+    pub dispute: Option<Fault>,
+    pub keeps_evidence: bool,
+    /// No member's state is to be trusted.
+    is_rolled_back: bool,
+}
+
+impl Regrouping {
+    pub fn donor(&self) -> Option<usize> {
+        self.copying.map(|(rank, ..)| rank)
+    }
+
+    pub fn awaits(&self, copy: StateId) -> bool {
+        self.copying.is_some_and(|(_, id, _)| id == copy)
+    }
+
+    pub fn forget(&mut self, rank: usize) {
+        self.copying.take_if(|(donor, ..)| *donor == rank);
+    }
+}
+
+impl Machine {
+    /// Ends the generation, unless it has ended already.
+    pub(super) fn halt(&mut self) -> &mut Regrouping {
+        if self.regrouping.is_none() {
+            // A failure that has not been judged will come again.
+            self.complaint = None;
+            self.generation += 1;
+            for (rank, process) in self.roster.members_mut() {
+                process.answer = None;
+                let command = Command::Halt { generation: self.generation };
+                self.actions.push_back(Action::Send { rank, command });
+            }
+        }
+        self.regrouping.get_or_insert_default()
+    }
+
+    /// Takes in a process that is ready. It has no state, so there is nothing to ask it.
+    pub(super) fn enlist(&mut self, rank: usize) {
+        self.halt();
+        if let Some(process) = self.roster.get(rank) {
+            (process.is_ready, process.answer) = (true, Some(Answer::default()));
+        }
+    }
+
+    /// Makes one move toward the next generation or the end, if there is one to make.
+    pub(super) fn regroup(&mut self, advisers: &mut impl Advisers) -> bool {
+        if self.halt().copying.is_some() || self.roster.members().any(|(_, it)| it.answer.is_none())
+        {
+            return false;
+        }
+        if let Some(fault) = self.halt().dispute.take() {
+            self.settle_dispute(&fault);
+            return true;
+        }
+        if !self.halt().is_rolled_back && !self.find_state(advisers) {
+            return true;
+        }
+        if std::mem::take(&mut self.halt().keeps_evidence) {
+            self.save(Occasion::Fault);
+        }
+        if let Some(ending) = self.ending.clone() {
+            self.save(Occasion::Latest);
+            if !matches!(ending, Ending::Failed(_)) {
+                self.note_recovery();
+            }
+            self.actions.push_back(Action::End(ending));
+            self.has_ended = true;
+            return true;
+        }
+        let is_first = self.backlog.generation == 0;
+        if self.roster.members().next().is_none() || is_first && self.roster.is_gathering() {
+            return false;
+        }
+        self.begin_generation();
+        true
+    }
+
+    /// Makes one move toward a verified copy of the committed step, or says that there is one.
+    fn find_state(&mut self, advisers: &mut impl Advisers) -> bool {
+        let step = self.planner.committed.cursor.step;
+        let is_ahead = self.roster.standings().any(|(_, standing)| standing.step > step);
+        if let Some(pending) = self.backlog.jobs.pop_front_if(|it| is_ahead && it.can_be_salvaged())
+        {
+            self.commit(pending, advisers);
+            return false;
+        }
+        let holders: Vec<_> = self.roster.standings().filter(|(_, it)| it.step == step).collect();
+        if self.verified.standing.step == step {
+            let verified = self.verified.standing;
+            let odd = holders.iter().filter(|(_, it)| *it != verified).map(|&(rank, _)| rank);
+            let odd: Vec<_> = odd.collect();
+            if !odd.is_empty() {
+                self.diverge(&odd, true);
+            }
+            return odd.is_empty();
+        }
+        match holders.first() {
+            None => self.roll_back(),
+            Some(&(rank, standing)) if self.all_agree(holders.clone()) => {
+                self.last_copy += 1;
+                self.halt().copying = Some((rank, self.last_copy, standing));
+                self.send(rank, Command::HandOver { into: self.last_copy });
+            }
+            Some(_) => {}
+        }
+        false
+    }
+
+    pub(super) fn take_copy(&mut self, copy: StateId, standing: Standing) {
+        let Some(regrouping) = &mut self.regrouping else { return };
+        let Some((rank, _, expected)) = regrouping.copying.take_if(|it| it.1 == copy) else {
+            return;
+        };
+        if standing == expected {
+            self.accept(copy, standing);
+        } else {
+            self.diverge(&[rank], true);
+        }
+    }
+
+    /// Makes a copy of the committed step the verified state, if it is fit to be.
+    pub(super) fn accept(&mut self, id: StateId, standing: Standing) -> bool {
+        if !standing.finite {
+            self.overflow();
+            return false;
+        }
+        if standing.step > self.verified.standing.step {
+            self.divergences = 0;
+        }
+        self.verified = Snapshot { id, standing, mark: self.planner.committed.clone() };
+        true
+    }
+
+    pub(super) fn roll_back(&mut self) {
+        let regrouping = self.halt();
+        (regrouping.is_rolled_back, regrouping.keeps_evidence) = (true, false);
+        regrouping.copying = None;
+        self.backlog.jobs.clear();
+        self.planner = Planner::new(self.planner.schedule.clone(), self.verified.mark.clone());
+        self.planner_fault = None;
+        self.saving.on_rollback(self.now);
+        // The last steps have to be taken again.
+        self.ending.take_if(|ending| *ending == Ending::Finished);
+        self.record(Event::RolledBack { step: self.verified.standing.step });
+    }
+
+    fn begin_generation(&mut self) {
+        let is_rolled_back = self.regrouping.take().is_some_and(|it| it.is_rolled_back);
+        let members: Vec<_> = self.roster.members().map(|(rank, _)| rank).collect();
+        let Snapshot { id, standing, .. } = self.verified;
+        for (rank, process) in self.roster.members_mut() {
+            let held = process.answer.take().and_then(|answer| answer.standing);
+            process.generation = Some(self.generation);
+            let command = Command::Join(Membership {
+                generation: self.generation,
+                members: members.clone(),
+                restore: (is_rolled_back || held != Some(standing)).then_some((id, standing)),
+                revision: self.planner.cursor.revision.clone(),
+            });
+            self.actions.push_back(Action::Send { rank, command });
+        }
+        self.paces = Paces::default();
+        self.backlog.begin(self.generation, members);
+        (0..self.backlog.jobs.len()).for_each(|at| self.deal(at));
+    }
+
+    /// A rank whose sums reach nobody is awaited by all the others. It awaits some of them too, so
+    /// of two ranks both must go.
+    fn settle_dispute(&mut self, fault: &Fault) {
+        let mut accusers = BTreeMap::<usize, Vec<usize>>::new();
+        for (rank, process) in self.roster.members() {
+            for &awaited in process.answer.iter().flat_map(|answer| &answer.awaited) {
+                accusers.entry(awaited).or_default().push(rank);
+            }
+        }
+        let most = accusers.values().map(Vec::len).max();
+        for (rank, by) in accusers.iter().filter(|(_, by)| Some(by.len()) == most) {
+            let message = format!("its sums did not reach {}: {}", named(by), fault.message);
+            self.lose(*rank, Fault::new(fault.kind, message));
+        }
+    }
+}

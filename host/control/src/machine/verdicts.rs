@@ -1,0 +1,216 @@
+//! What each fault means for the run: another try, a hole, a new process, a rollback or the end.
+
+use trainer_base::limits::{BAD_STEPS_IN_A_ROW, TRIES};
+use trainer_base::{Fault, FaultKind};
+
+use super::{Action, Complaint, Ending, Machine};
+use crate::aside::allowance;
+use crate::roster::named;
+use crate::{BadSample, Event, Identity, Struck, TRAINING_SET, Task};
+
+/// What is done about a fault, or why nothing more can be; a sentence either way.
+type Verdict = Result<String, String>;
+
+impl Machine {
+    pub(super) fn admit(&mut self, rank: usize, identity: &Identity) {
+        let differing = self.identity.iter().find(|&(field, it)| identity.get(field) != Some(it));
+        let Some((field, expected)) = differing else { return self.enlist(rank) };
+        let found = identity.get(field).map_or("nothing", String::as_str);
+        let message =
+            format!("it is refused: its {field} has {found}, and the run's has {expected}");
+        self.lose(rank, Fault::new(FaultKind::Mismatch, message));
+    }
+
+    pub(super) fn hear_complaint(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
+        match number {
+            _ if fault.kind == FaultKind::RankStall => self.halt().dispute = Some(fault),
+            None => self.lose(rank, fault),
+            Some(number) if self.complaint.as_ref().is_none_or(|it| number < it.number) => {
+                self.complaint = Some(Complaint { number, rank, fault });
+            }
+            Some(_) => {}
+        }
+    }
+
+    /// For a complaint about the oldest job.
+    pub(super) fn judge(&mut self, Complaint { rank, fault, .. }: Complaint) {
+        let job = &self.backlog.jobs[0].job;
+        let (place, mut fault) = (job.place, fault.at_step(job.task.step()));
+        let struck = self.struck(0);
+        // Every rank sees the same reduced gradient, so the first to say so is not its cause.
+        fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
+        let verdict = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
+            (_, Some(index)) => self.leave_out(index, fault.sample.as_deref()),
+            (FaultKind::NonFinite, _) => self.redo_or_skip(),
+            (FaultKind::Io, _) => {
+                let tries = self.strikes.add(place, fault.kind, self.generation);
+                tries.map(|()| "The work is tried again.".into())
+            }
+            // The rank has tried a fresh instance already.
+            _ => return self.give_up(fault, struck),
+        };
+        self.pronounce(fault, struck, verdict);
+        self.halt();
+    }
+
+    fn leave_out(&mut self, index: u64, name: Option<&str>) -> Verdict {
+        let (set, schedule) = (self.backlog.jobs[0].job.task.set(), &self.planner.schedule);
+        let sample = BadSample { set, index, name: name.map_or(index.to_string(), str::to_owned) };
+        let train_length = self.planner.cursor.train_length;
+        let length = if set == TRAINING_SET { train_length } else { schedule.eval_length };
+        let allowed = allowance(schedule.limits.bad_samples, length);
+
+        let (committed, found) =
+            (&self.planner.set_aside.samples, &mut self.backlog.jobs[0].bad_samples);
+        let new = found.iter().chain([&sample]).filter(|it| !committed.contains(it));
+        let count = committed.iter().chain(new).filter(|it| it.set == set).count();
+        if count > allowed && !committed.contains(&sample) {
+            return Err(format!(
+                "It failed again in a fresh instance, and no more than {allowed} may be set aside \
+                 (limits.bad_samples)."
+            ));
+        }
+        found.push(sample);
+        Ok(format!(
+            "It failed again in a fresh instance, so it is set aside ({count} of {allowed} \
+             allowed). Training continues."
+        ))
+    }
+
+    fn redo_or_skip(&mut self) -> Verdict {
+        let pending = &mut self.backlog.jobs[0];
+        if !std::mem::replace(&mut pending.was_not_finite, true) {
+            self.halt().keeps_evidence = true;
+            return Ok("The step is computed once more.".into());
+        }
+        let (skipped, allowed) =
+            (&self.planner.committed.skipped_steps, self.planner.schedule.limits.bad_steps);
+        let before = (0..pending.job.place.0).rev();
+        let in_a_row = 1 + skipped.iter().rev().zip(before).take_while(|(a, b)| *a == b).count();
+        let advice = "Try a lower optimizer.lr, optimizer.clip_norm, or normalised inputs.";
+        if skipped.len() >= allowed {
+            Err(format!("No more than {allowed} steps may be skipped (limits.bad_steps). {advice}"))
+        } else if in_a_row >= BAD_STEPS_IN_A_ROW {
+            Err(format!("That is {in_a_row} steps in a row, so the run has diverged. {advice}"))
+        } else {
+            pending.is_skipped = true;
+            let count = skipped.len() + 1;
+            Ok(format!("It is so again, and the step is skipped ({count} of {allowed} allowed)."))
+        }
+    }
+
+    /// Does away with a rank's process.
+    pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
+        let Some((process, failed_starts)) = self.roster.remove(rank) else { return };
+        let is_work = |&at: &usize| !matches!(self.backlog.jobs[at].job.task, Task::Verify { .. });
+        let owed = self.backlog.owed_by(rank).find(is_work).filter(|_| process.is_proven);
+        let job = owed.map(|at| &self.backlog.jobs[at].job);
+        let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
+        let fault = fault.on_rank(rank).at_step(job.and_then(|job| job.task.step()));
+
+        let left = self.roster.processes().count();
+        // A run that is only finishing may yet have to go back, and then needs its ranks.
+        let is_wanted = matches!(self.ending, None | Some(Ending::Finished));
+        let verdict = if !is_wanted {
+            Ok("The run is ending, so it is not replaced.".into())
+        } else if process.is_proven {
+            let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
+            tries.map(|()| "It is replaced.".into())
+        } else if failed_starts < TRIES {
+            Ok("It is started again.".into())
+        } else if left > 0 {
+            Ok(format!(
+                "It has failed to start {TRIES} times, so the run goes on with fewer ranks ({left})."
+            ))
+        } else {
+            Err(format!("It has failed to start {TRIES} times, and no rank is left."))
+        };
+        let is_replaced = is_wanted && verdict.is_ok() && failed_starts < TRIES;
+        self.pronounce(fault, owed.and_then(|at| self.struck(at)), verdict);
+        self.actions.push_back(Action::Kill { rank });
+        if process.is_ready {
+            self.halt().forget(rank);
+        }
+        if is_replaced {
+            self.start(rank);
+        }
+    }
+
+    /// Says whether all ranks have one result, and rolls back if they have not.
+    pub(super) fn all_agree<T: PartialEq>(&mut self, results: Vec<(usize, T)>) -> bool {
+        if results.iter().all(|(_, result)| *result == results[0].1) {
+            return true;
+        }
+        let votes = |result: &T| results.iter().filter(|(_, other)| other == result).count();
+        let odd = results.iter().filter(|(_, result)| 2 * votes(result) <= results.len());
+        let odd: Vec<_> = odd.map(|&(rank, _)| rank).collect();
+        self.diverge(&odd, odd.len() < results.len());
+        false
+    }
+
+    /// `is_outvoted` says that some other state is known to be the right one.
+    pub(super) fn diverge(&mut self, ranks: &[usize], is_outvoted: bool) {
+        let message = match (ranks, is_outvoted) {
+            ([_], true) => {
+                "its state differs from the run's, which it should equal bit for bit".into()
+            }
+            (_, true) => format!("the states of {} differ from the run's", named(ranks)),
+            (_, false) => {
+                format!("the states of {} differ, and should be equal bit for bit", named(ranks))
+            }
+        };
+        let step = self.planner.committed.cursor.step;
+        let mut fault = Fault::new(FaultKind::Divergence, message).at_step(Some(step));
+        fault.rank = ranks.first().copied().filter(|_| ranks.len() == 1);
+        self.divergences += 1;
+        let back = self.verified.standing.step;
+        let verdict = match self.divergences {
+            ..TRIES => Ok(format!("All ranks return to step {back}, which was verified.")),
+            _ => Err(format!("That is {TRIES} times since step {back}: suspect the hardware.")),
+        };
+        self.pronounce(fault, None, verdict);
+        self.roll_back();
+    }
+
+    /// Finite gradients have taken a weight past the largest float.
+    pub(super) fn overflow(&mut self) {
+        let fault = Fault::new(
+            FaultKind::NonFinite,
+            "the weights have overflowed, so the run has diverged",
+        );
+        let step = Some(self.planner.committed.cursor.step);
+        self.give_up(fault.at_step(step).noting("Try a lower optimizer.lr."), None);
+        self.roll_back();
+    }
+
+    fn struck(&self, at: usize) -> Option<Struck> {
+        let job = &self.backlog.jobs.get(at)?.job;
+        let steps_before = job.place.0 - u64::from(job.task.step().is_some());
+        let order = self.backlog.whole_order(at, &self.planner.set_aside);
+        Some(Struck { order, steps_before, revision: self.planner.cursor.revision.clone() })
+    }
+
+    fn pronounce(&mut self, fault: Fault, struck: Option<Struck>, verdict: Verdict) {
+        match verdict {
+            Ok(remedy) => {
+                self.is_recovering = true;
+                self.record(Event::Fault { fault: fault.noting(remedy), struck, ends_run: false });
+            }
+            Err(why) => self.give_up(fault.noting(why), struck),
+        }
+    }
+
+    pub(super) fn give_up(&mut self, fault: Fault, struck: Option<Struck>) {
+        let ends_run = !matches!(self.ending, Some(Ending::Failed(_)));
+        self.record(Event::Fault { fault: fault.clone(), struck, ends_run });
+        self.end(Ending::Failed(fault));
+    }
+
+    /// The first failure outranks a stop, and a stop outranks a finish that may be rolled back.
+    pub(super) fn end(&mut self, ending: Ending) {
+        if !matches!(self.ending, Some(Ending::Failed(_))) {
+            self.ending = Some(ending);
+        }
+        self.halt();
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a run stands just after a step. With the device's state, that is all it takes to go on.
+//!
+//! Whatever lies between two steps (an evaluation, a scoring pass, a revision) changes no weight,
+//! so it needs no mark of its own: it is done again.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::Fault;
+use trainer_core::{Decision, EpochPlan, Evaluation, Key, Observation, Progress, Revision};
+
+use crate::{Advisers, Length, PluginStates, SetAside};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mark {
+    pub cursor: Cursor,
+    /// What the sampler will be shown at the end of the epoch.
+    pub observed: Vec<Arc<Observation>>,
+    pub set_aside: Arc<SetAside>,
+    pub skipped_steps: Vec<u64>,
+}
+
+/// The part that is settled when a step is decided, well before it is taken.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Cursor {
+    pub length: Length,
+    pub step: u64,
+    /// Epochs completed before the one that the step is in.
+    pub epoch: u64,
+    /// That epoch's plan, and the samples used of it. There is none before the first step.
+    pub plan: Option<Arc<EpochPlan>>,
+    pub position: u64,
+    pub train_length: u64,
+    pub revision: Option<Arc<Revision>>,
+    pub plugins: PluginStates,
+    /// A hash of every rate so far.
+    pub rates: Key,
+    pub history: Arc<History>,
+}
+
+/// All that the scheduler has been told, so that another can be led through the same past.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    pub steps_in_epochs: Vec<u64>,
+    pub evaluations: Vec<Evaluation>,
+}
+
+pub(crate) fn with_rates(hash: Key, rates: &[f64]) -> Key {
+    rates.iter().fold(hash, |hash, rate| hash.at(rate.to_bits()))
+}
+
+impl Cursor {
+    /// Whether a run of that length would have come this far.
+    pub fn lies_within(&self, length: Length) -> bool {
+        self.step == 0 || !length.is_reached(self.step - 1, self.epoch)
+    }
+
+    /// This point of a run of another length, which it must [lie within](Self::lies_within); or
+    /// `None` if that run's rates would have differed. The scheduler must be a fresh one.
+    pub fn in_run_of(
+        &self,
+        length: Length,
+        advisers: &mut impl Advisers,
+    ) -> Result<Option<Self>, Fault> {
+        let epochs = self.history.steps_in_epochs.iter().zip(0..);
+        let places =
+            epochs.flat_map(|(&steps, epoch)| (0..steps).map(move |nth| (epoch, nth, steps)));
+        let (mut evaluations, mut hash) =
+            (self.history.evaluations.iter().peekable(), Key::default());
+        for (step, (epoch, step_in_epoch, steps_in_epoch)) in (0..self.step).zip(places) {
+            while let Some(evaluation) = evaluations.next_if(|evaluation| evaluation.step <= step) {
+                advisers.observe_evaluation(evaluation)?;
+            }
+            let progress =
+                Progress { step, epoch, step_in_epoch, steps_in_epoch, planned_steps: 0 };
+            let Decision::Rates(rates) = advisers.decide(length.plan(progress))? else {
+                return Ok(None);
+            };
+            hash = with_rates(hash, &rates);
+        }
+        let plugins =
+            PluginStates { scheduler: advisers.states()?.scheduler, ..self.plugins.clone() };
+        Ok((hash == self.rates).then(|| Self { length, plugins, ..self.clone() }))
+    }
+}

@@ -1,0 +1,329 @@
+//! What to do next: epochs, steps, evaluations and the end. It knows nothing of ranks.
+
+mod retire;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use trainer_base::Fault;
+use trainer_base::limits::SAMPLER_REQUESTS;
+use trainer_core::{
+    Better, Decision, Epoch, Evaluation, Figure, Progress, Request, Revision, Scoring,
+};
+
+pub(crate) use self::retire::Done;
+use crate::mark::with_rates;
+use crate::sampling::{EpochOrder, check_range};
+use crate::strikes::Place;
+use crate::{Adviser, Advisers, Cursor, Event, Mark, Schedule, SetAside, Task};
+
+/// A task with its whole batch.
+pub(crate) struct Job {
+    pub task: Task,
+    pub place: Place,
+    pub epoch: u64,
+    pub position: u64,
+    pub indices: Vec<u64>,
+    /// For a step: the cursor once it is decided, and how many steps are planned.
+    after: Option<(Cursor, u64)>,
+}
+
+/// The agenda is a stack of these, with the current one on top.
+enum Stage {
+    /// Puts the plugins back where the cursor has them.
+    Rewind,
+    Prepare {
+        requests: usize,
+    },
+    Score {
+        scoring: Scoring,
+        position: usize,
+    },
+    Train(EpochOrder),
+    /// An evaluation that is made only because the run ends is kept from the scheduler.
+    Evaluate {
+        position: u64,
+        tell_scheduler: bool,
+    },
+}
+
+/// What looking at the top of the agenda came to.
+enum Turn {
+    Issue(Box<Job>),
+    /// The agenda changed; look again.
+    Moved,
+    /// Nothing more can be decided until every job is done.
+    Wait,
+}
+
+pub(crate) struct Planner {
+    pub schedule: Schedule,
+    agenda: Vec<Stage>,
+    /// As far as jobs are issued.
+    pub cursor: Cursor,
+    jobs_since_step: u64,
+    evaluated_at: Option<u64>,
+    /// As of the last step that was retired.
+    pub committed: Mark,
+    /// As of the last job of any kind that was retired.
+    pub set_aside: Arc<SetAside>,
+    observed_bytes: usize,
+    eval_totals: Vec<f64>,
+    eval_samples: u64,
+    pub events: VecDeque<Event>,
+}
+
+impl Planner {
+    pub fn new(schedule: Schedule, mark: Mark) -> Self {
+        let mut planner = Self {
+            agenda: Vec::new(),
+            cursor: mark.cursor.clone(),
+            jobs_since_step: 0,
+            evaluated_at: None,
+            set_aside: mark.set_aside.clone(),
+            observed_bytes: mark.observed.iter().map(|seen| retire::bytes(seen)).sum(),
+            committed: mark,
+            eval_totals: vec![0.0; schedule.tally.names.len()],
+            eval_samples: 0,
+            events: VecDeque::new(),
+            schedule,
+        };
+        match planner.cursor.plan.clone() {
+            Some(plan) => {
+                planner.go_on_with(EpochOrder::new(planner.epoch(), plan, planner.cursor.position));
+            }
+            None => planner.agenda.push(Stage::Prepare { requests: 0 }),
+        }
+        planner.agenda.push(Stage::Rewind);
+        planner
+    }
+
+    /// Whether every job of the run has been issued.
+    pub fn is_finished(&self) -> bool {
+        self.agenda.is_empty()
+    }
+
+    /// The next job, if it can be decided yet and no event waits to be taken. `idle` says that all
+    /// earlier jobs are retired. After a fault it must not be called again.
+    pub fn next(&mut self, idle: bool, advisers: &mut impl Advisers) -> Result<Option<Job>, Fault> {
+        while self.events.is_empty()
+            && let Some(stage) = self.agenda.pop()
+        {
+            let turn = match stage {
+                Stage::Rewind => {
+                    advisers.rewind(&self.cursor.plugins, self.cursor.revision.as_ref());
+                    Turn::Moved
+                }
+                Stage::Prepare { .. } if !idle => self.wait(stage),
+                Stage::Prepare { requests } => self.prepare(requests, advisers)?,
+                Stage::Score { scoring, position } => self.score(scoring, position, idle),
+                Stage::Train(order) => {
+                    let step = Some(self.cursor.step + 1);
+                    self.train(order, idle, advisers).map_err(|fault| fault.at_step(step))?
+                }
+                Stage::Evaluate { position, tell_scheduler } => {
+                    self.evaluate(position, tell_scheduler, idle, advisers)?
+                }
+            };
+            match turn {
+                Turn::Issue(job) => return Ok(Some(*job)),
+                Turn::Moved => {}
+                Turn::Wait => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// A job that is no part of the plan, and shares the place of the one before it.
+    pub fn verification(&self) -> Job {
+        self.job(Task::Verify { hand_over: None }, 0, Vec::new())
+    }
+
+    fn job(&self, task: Task, position: u64, indices: Vec<u64>) -> Job {
+        let (place, epoch) = ((self.cursor.step, self.jobs_since_step), self.cursor.epoch);
+        Job { task, place, epoch, position, indices, after: None }
+    }
+
+    fn issue(&mut self, task: Task, position: u64, indices: Vec<u64>) -> Turn {
+        self.jobs_since_step += 1;
+        Turn::Issue(self.job(task, position, indices).into())
+    }
+
+    fn wait(&mut self, stage: Stage) -> Turn {
+        self.agenda.push(stage);
+        Turn::Wait
+    }
+
+    fn epoch(&self) -> Epoch {
+        let Cursor { epoch: number, train_length: dataset_length, .. } = self.cursor;
+        Epoch { number, dataset_length, key: self.schedule.key.named("sampler").at(number) }
+    }
+
+    fn is_over(&self) -> bool {
+        self.cursor.length.is_reached(self.cursor.step, self.cursor.epoch)
+    }
+
+    fn finish(&mut self) -> Turn {
+        self.plan_evaluation(false);
+        Turn::Moved
+    }
+
+    fn plan_evaluation(&mut self, tell_scheduler: bool) {
+        let step = self.cursor.step;
+        if self.schedule.eval_length > 0 && self.evaluated_at.replace(step) != Some(step) {
+            self.agenda.push(Stage::Evaluate { position: 0, tell_scheduler });
+        }
+    }
+
+    fn prepare(&mut self, requests: usize, advisers: &mut impl Advisers) -> Result<Turn, Fault> {
+        if self.is_over() {
+            return Ok(self.finish());
+        }
+        if requests > SAMPLER_REQUESTS {
+            let how = format!("it made {SAMPLER_REQUESTS} requests without beginning an epoch");
+            return Err(advisers.blame(Adviser::Sampler, how));
+        }
+        let (epoch, again) = (self.epoch(), Stage::Prepare { requests: requests + 1 });
+        match advisers.prepare(epoch)? {
+            Request::Begin(plan) if plan.length == 0 => {
+                return Err(advisers.blame(Adviser::Sampler, "it planned an empty epoch".into()));
+            }
+            Request::Begin(plan) => {
+                let steps = plan.length.div_ceil(self.schedule.batching.batch as u64);
+                Arc::make_mut(&mut self.cursor.history).steps_in_epochs.push(steps);
+                self.agenda.push(Stage::Train(EpochOrder::new(epoch, plan.into(), 0)));
+            }
+            Request::Score(scoring) => {
+                check_range(&scoring.indices, epoch.dataset_length, advisers)?;
+                self.agenda.extend([again, Stage::Score { scoring, position: 0 }]);
+            }
+            Request::Revise(bytes) => {
+                let revision = Arc::new(Revision { length: advisers.revise(&bytes)?, bytes });
+                self.cursor.train_length = revision.length;
+                self.cursor.revision = Some(revision.clone());
+                Arc::make_mut(&mut self.set_aside).revise();
+                self.agenda.push(again);
+                return Ok(self.issue(Task::Revise(revision), 0, Vec::new()));
+            }
+        }
+        Ok(Turn::Moved)
+    }
+
+    fn score(&mut self, scoring: Scoring, position: usize, idle: bool) -> Turn {
+        let end = scoring.indices.len().min(position + self.schedule.batching.batch);
+        if position < end {
+            let task = Task::Score { tensors: scoring.tensors.clone() };
+            let turn = self.issue(task, position as u64, scoring.indices[position..end].to_vec());
+            self.agenda.push(Stage::Score { scoring, position: end });
+            turn
+        } else if idle {
+            self.events.push_back(Event::Scored { samples: end });
+            Turn::Moved
+        } else {
+            self.wait(Stage::Score { scoring, position })
+        }
+    }
+
+    fn train(
+        &mut self,
+        mut order: EpochOrder,
+        idle: bool,
+        advisers: &mut impl Advisers,
+    ) -> Result<Turn, Fault> {
+        if order.left() == 0 {
+            return if idle {
+                self.end_epoch(advisers)
+            } else {
+                Ok(self.wait(Stage::Train(order)))
+            };
+        }
+        if self.is_over() {
+            return Ok(self.finish());
+        }
+        let progress = self.progress(&order);
+        let Decision::Rates(rates) = advisers.decide(progress)? else { return Ok(self.finish()) };
+        let groups = self.schedule.groups;
+        if rates.len() != groups || !rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0) {
+            let how = format!("it gave the rates {rates:?}; {groups} of 0 or more are needed");
+            return Err(advisers.blame(Adviser::Scheduler, how));
+        }
+
+        let position = order.position;
+        let indices = order.take(self.schedule.batching.batch, advisers)?;
+        let cursor = &mut self.cursor;
+        cursor.plugins = advisers.states()?;
+        (cursor.step, cursor.rates) = (cursor.step + 1, with_rates(cursor.rates, &rates));
+        (cursor.plan, cursor.position) = (Some(order.plan.clone()), order.position);
+        self.jobs_since_step = 0;
+
+        let task = Task::Train { step: cursor.step, rates, observe: order.plan.observe.clone() };
+        let after = Some((cursor.clone(), progress.planned_steps));
+        self.go_on_with(order);
+        Ok(Turn::Issue(Job { after, ..self.job(task, position, indices) }.into()))
+    }
+
+    /// Lays out what follows a step.
+    fn go_on_with(&mut self, order: EpochOrder) {
+        let ends_epoch = order.left() == 0;
+        self.agenda.push(Stage::Train(order));
+        if !ends_epoch && self.cursor.step.is_multiple_of(self.schedule.eval_every_steps) {
+            self.plan_evaluation(true);
+        }
+    }
+
+    fn progress(&self, order: &EpochOrder) -> Progress {
+        let batch = self.schedule.batching.batch as u64;
+        self.cursor.length.plan(Progress {
+            step: self.cursor.step,
+            epoch: self.cursor.epoch,
+            step_in_epoch: order.position / batch,
+            steps_in_epoch: order.plan.length.div_ceil(batch),
+            planned_steps: 0,
+        })
+    }
+
+    /// Observations wait until now so that no page depends on how far ahead orders were sent.
+    fn end_epoch(&mut self, advisers: &mut impl Advisers) -> Result<Turn, Fault> {
+        self.committed.observed.iter().try_for_each(|seen| advisers.observe_samples(seen))?;
+        self.cursor.epoch += 1;
+        self.agenda.push(Stage::Prepare { requests: 0 });
+        if self.cursor.epoch.is_multiple_of(self.schedule.eval_every_epochs)
+            || self.cursor.step.is_multiple_of(self.schedule.eval_every_steps)
+        {
+            self.plan_evaluation(true);
+        }
+        Ok(Turn::Moved)
+    }
+
+    fn evaluate(
+        &mut self,
+        position: u64,
+        tell_scheduler: bool,
+        idle: bool,
+        advisers: &mut impl Advisers,
+    ) -> Result<Turn, Fault> {
+        let length = self.schedule.eval_length;
+        let end = length.min(position.saturating_add(self.schedule.batching.batch as u64));
+        if position < end {
+            self.agenda.push(Stage::Evaluate { position: end, tell_scheduler });
+            return Ok(self.issue(Task::Evaluate, position, (position..end).collect()));
+        }
+        if !idle {
+            return Ok(self.wait(Stage::Evaluate { position, tell_scheduler }));
+        }
+        let tally = &self.schedule.tally;
+        let totals = mem::replace(&mut self.eval_totals, vec![0.0; tally.names.len()]);
+        let mut figures = vec![Figure::new("loss", tally.loss(&totals), Better::WhenLower)];
+        figures.extend(tally.figures(&totals));
+        figures.extend(advisers.figures()?);
+        let evaluation = Evaluation { step: self.cursor.step, epoch: self.cursor.epoch, figures };
+        if tell_scheduler {
+            advisers.observe_evaluation(&evaluation)?;
+            Arc::make_mut(&mut self.cursor.history).evaluations.push(evaluation.clone());
+        }
+        let samples = mem::take(&mut self.eval_samples);
+        self.events.push_back(Event::Evaluated { evaluation, samples, skipped: length - samples });
+        Ok(Turn::Moved)
+    }
+}

@@ -1,0 +1,113 @@
+//! The ranks, and the process that stands for each.
+
+use std::time::Duration;
+
+use crate::Standing;
+use crate::health::Health;
+use crate::trends::Growth;
+
+pub(crate) struct Process {
+    pub health: Health,
+    pub growth: Growth,
+    pub is_ready: bool,
+    /// It has taken the state and reduced with its peers, so its start has succeeded.
+    pub is_proven: bool,
+    /// The generation that it was last told to join.
+    pub generation: Option<u64>,
+    /// Its answer to the latest halt.
+    pub answer: Option<Answer>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Answer {
+    pub standing: Option<Standing>,
+    pub awaited: Vec<usize>,
+}
+
+#[derive(Default)]
+struct Place {
+    /// `None` once the rank is given up.
+    process: Option<Process>,
+    failed_starts: usize,
+}
+
+pub(crate) struct Roster(Vec<Place>);
+
+impl Roster {
+    pub fn new(ranks: usize) -> Self {
+        Self((0..ranks).map(|_| Place::default()).collect())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn start(&mut self, rank: usize, now: Duration) {
+        self.0[rank].process = Some(Process {
+            health: Health::new(now),
+            growth: Growth::default(),
+            is_ready: false,
+            is_proven: false,
+            generation: None,
+            answer: None,
+        });
+    }
+
+    pub fn get(&mut self, rank: usize) -> Option<&mut Process> {
+        self.0.get_mut(rank)?.process.as_mut()
+    }
+
+    /// Also gives how many of the rank's processes in a row have gone before they were proven.
+    pub fn remove(&mut self, rank: usize) -> Option<(Process, usize)> {
+        let place = &mut self.0[rank];
+        let process = place.process.take()?;
+        place.failed_starts = if process.is_proven { 0 } else { place.failed_starts + 1 };
+        Some((process, place.failed_starts))
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = (usize, &Process)> {
+        self.0.iter().enumerate().filter_map(|(rank, place)| Some((rank, place.process.as_ref()?)))
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (usize, &Process)> {
+        self.processes().filter(|(_, process)| process.is_ready)
+    }
+
+    pub fn members_mut(&mut self) -> impl Iterator<Item = (usize, &mut Process)> {
+        let places = self.0.iter_mut().enumerate();
+        places.filter_map(|(rank, place)| {
+            Some((rank, place.process.as_mut().filter(|p| p.is_ready)?))
+        })
+    }
+
+    /// Each member that has said which state it holds.
+    pub fn standings(&self) -> impl Iterator<Item = (usize, Standing)> {
+        self.members()
+            .filter_map(|(rank, process)| Some((rank, process.answer.as_ref()?.standing?)))
+    }
+
+    /// Whether some rank is still on its first attempt to start.
+    pub fn is_gathering(&self) -> bool {
+        let is_starting = |place: &Place| place.process.as_ref().is_some_and(|it| !it.is_ready);
+        self.0.iter().any(|place| place.failed_starts == 0 && is_starting(place))
+    }
+
+    /// Who has arrived, and who has not.
+    pub fn roll_call(&self) -> String {
+        let list = |ready: bool| {
+            let ranks = self.processes().filter(|(_, process)| process.is_ready == ready);
+            named(&ranks.map(|(rank, _)| rank).collect::<Vec<_>>())
+        };
+        format!("Ready: {}. Still starting: {}.", list(true), list(false))
+    }
+}
+
+/// "rank 1", "ranks 0, 2" or "none".
+pub(crate) fn named(ranks: &[usize]) -> String {
+    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
+    match &numbers[..] {
+        [] => "none".into(),
+        [one] => format!("rank {one}"),
+        many => format!("ranks {}", many.join(", ")),
+    }
+}

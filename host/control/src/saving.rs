@@ -1,0 +1,113 @@
+//! When the ranks' states are compared, and which of the copies become checkpoints.
+
+use std::mem;
+use std::time::Duration;
+
+use trainer_core::{Better, Evaluation};
+
+use crate::{Mark, Standing, StateId};
+
+/// States are compared this often, unless that would take more than a hundredth of the time.
+const VERIFY_EVERY: Duration = Duration::from_secs(1);
+const VERIFY_SHARE: u32 = 100;
+
+/// A whole run at one step, in memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot {
+    pub id: StateId,
+    pub standing: Standing,
+    pub mark: Mark,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Occasion {
+    /// The latest state: at an interval, or because the run ends.
+    Latest,
+    Best {
+        metric: String,
+        value: f64,
+    },
+    /// The weights that a step was not finite with, for its replay.
+    Fault,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SavePolicy {
+    pub every_steps: Option<u64>,
+    pub every: Option<Duration>,
+    /// The metrics to keep a checkpoint for, each with the value of the one that is kept.
+    pub best: Vec<(String, Option<f64>)>,
+    /// The step of the latest checkpoint.
+    pub saved: Option<u64>,
+}
+
+pub(crate) struct Saving {
+    policy: SavePolicy,
+    saved_at: Duration,
+    verify_at: Duration,
+    /// Checkpoints to make of the state as it will be after the jobs issued so far.
+    wanted: Vec<Occasion>,
+}
+
+impl Saving {
+    pub fn new(policy: SavePolicy) -> Self {
+        Self { policy, saved_at: Duration::ZERO, verify_at: VERIFY_EVERY, wanted: Vec::new() }
+    }
+
+    pub fn on_issue(&mut self, step: u64, now: Duration) {
+        let SavePolicy { every_steps, every, .. } = self.policy;
+        if every_steps.is_some_and(|steps| step.is_multiple_of(steps))
+            || every.is_some_and(|time| now - self.saved_at >= time)
+        {
+            self.saved_at = now;
+            self.wanted.push(Occasion::Latest);
+        }
+    }
+
+    pub fn on_evaluation(&mut self, evaluation: &Evaluation) {
+        for (metric, best) in &self.policy.best {
+            let Some(figure) = evaluation.figures.iter().find(|it| it.name == *metric) else {
+                continue;
+            };
+            let beats = |best| match figure.better {
+                Better::WhenHigher => figure.value > best,
+                Better::WhenLower => figure.value < best,
+            };
+            if figure.value.is_finite() && best.is_none_or(beats) {
+                self.wanted.push(Occasion::Best { metric: metric.clone(), value: figure.value });
+            }
+        }
+    }
+
+    /// The occasions of a verification that is due now, which may be none.
+    pub fn due(&mut self, now: Duration, has_stepped: bool) -> Option<Vec<Occasion>> {
+        let is_due = !self.wanted.is_empty() || has_stepped && now >= self.verify_at;
+        is_due.then(|| {
+            self.verify_at = Duration::MAX;
+            mem::take(&mut self.wanted)
+        })
+    }
+
+    pub fn on_verified(&mut self, now: Duration, cost: Duration) {
+        self.verify_at = now + VERIFY_EVERY.max(cost * VERIFY_SHARE);
+    }
+
+    /// The work that follows is done again, and asks again.
+    pub fn on_rollback(&mut self, now: Duration) {
+        self.wanted.clear();
+        self.on_verified(now, Duration::ZERO);
+    }
+
+    /// Notes a checkpoint, and says whether it still has to be made.
+    pub fn claim(&mut self, occasion: &Occasion, step: u64) -> bool {
+        match occasion {
+            Occasion::Latest => self.policy.saved.replace(step) != Some(step),
+            Occasion::Best { metric, value } => {
+                let kept = self.policy.best.iter_mut().filter(|(name, _)| name == metric);
+                kept.for_each(|(_, best)| *best = Some(*value));
+                true
+            }
+            Occasion::Fault => true,
+        }
+    }
+}

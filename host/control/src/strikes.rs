@@ -1,0 +1,38 @@
+//! When to stop trying.
+
+use trainer_base::FaultKind;
+use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
+
+/// A job's place in the run: the steps up to and with it, and the other jobs since the last step.
+pub(crate) type Place = (u64, u64);
+
+#[derive(Default)]
+pub(crate) struct Strikes {
+    furthest: Place,
+    /// With the generation that each was met in: ranks that fall together are one try.
+    faults: Vec<(Place, FaultKind, u64)>,
+}
+
+impl Strikes {
+    /// Work that is only done again, after a rollback, forgives nothing.
+    pub fn commit(&mut self, place: Place) {
+        if place > self.furthest {
+            self.furthest = place;
+            self.faults.retain(|(struck, ..)| *struck > place);
+        }
+    }
+
+    /// Notes a fault, and says why the run must end, if it must.
+    pub fn add(&mut self, place: Place, kind: FaultKind, generation: u64) -> Result<(), String> {
+        if !self.faults.contains(&(place, kind, generation)) {
+            self.faults.push((place, kind, generation));
+        }
+        if self.faults.iter().filter(|fault| (fault.0, fault.1) == (place, kind)).count() >= TRIES {
+            Err(format!("The same work has failed in this way {TRIES} times."))
+        } else if self.faults.len() >= FRUITLESS_RECOVERIES {
+            Err(format!("The run has got no further through {FRUITLESS_RECOVERIES} faults."))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What is no fault yet, but worth a warning: memory that keeps growing, and a rank that lags.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use trainer_base::memory::Usage;
+
+/// A rise is a quarter, and this much at the least.
+const LEAST_RISE: u64 = 64 << 20;
+/// The first rise may be the plans of an evaluation, or a prefetch that fills.
+const QUIET_RISES: u32 = 1;
+
+const WINDOW: Duration = Duration::from_secs(1);
+const WINDOW_STEPS: u32 = 5;
+const SLOW_WINDOWS: u32 = 3;
+const SLOW_FACTOR: f64 = 2.0;
+
+/// One process's memory, from its first step on.
+#[derive(Default)]
+pub(crate) struct Growth {
+    pub has_stepped: bool,
+    first: Option<Usage>,
+    level: u64,
+    rises: u32,
+}
+
+impl Growth {
+    pub fn note(&mut self, usage: &Usage) -> Option<String> {
+        if self.has_stepped && self.first.is_none() {
+            (self.first, self.level) = (Some(usage.clone()), usage.resident);
+        }
+        let first = self.first.as_ref()?;
+        if usage.resident < self.level + LEAST_RISE.max(self.level / 4) {
+            return None;
+        }
+        (self.level, self.rises) = (usage.resident, self.rises + 1);
+        let grown = |(owner, now): &(&String, &u64)| {
+            now.saturating_sub(first.owners.get(*owner).copied().unwrap_or(0))
+        };
+        let (owner, held) =
+            usage.owners.iter().max_by_key(grown).filter(|_| self.rises > QUIET_RISES)?;
+        let [from, to, held] = [first.resident, usage.resident, *held].map(|bytes| bytes >> 20);
+        Some(format!(
+            "its memory keeps growing, from {from} MiB to {to} MiB; most of the growth is in \
+             {owner} ({held} MiB)"
+        ))
+    }
+}
+
+#[derive(Default)]
+struct Pace {
+    busy: Duration,
+    samples: usize,
+    slow_windows: u32,
+}
+
+/// How long each rank of a generation takes over a sample.
+#[derive(Default)]
+pub(crate) struct Paces {
+    ranks: BTreeMap<usize, Pace>,
+    steps: u32,
+}
+
+impl Paces {
+    /// Takes each rank's time and samples in a step. Gives a rank when it has proved steadily slow.
+    pub fn note(
+        &mut self,
+        step: impl Iterator<Item = (usize, Duration, usize)>,
+    ) -> Option<(usize, String)> {
+        for (rank, busy, samples) in step.filter(|&(.., samples)| samples > 0) {
+            let pace = self.ranks.entry(rank).or_default();
+            (pace.busy, pace.samples) = (pace.busy + busy, pace.samples + samples);
+        }
+        self.steps += 1;
+        if self.steps < WINDOW_STEPS || self.ranks.values().all(|pace| pace.busy < WINDOW) {
+            return None;
+        }
+        self.steps = 0;
+        let each = |pace: &Pace| pace.busy.as_secs_f64() / pace.samples.max(1) as f64;
+        let mut sorted: Vec<_> = self.ranks.values().map(each).collect();
+        sorted.sort_by(f64::total_cmp);
+        // The median of the ranks other than the slowest.
+        let usual = sorted[(sorted.len() - 1) / 2];
+        let mut warning = None;
+        for (&rank, pace) in &mut self.ranks {
+            let times = each(pace) / usual;
+            let is_slow = times.is_finite() && times > SLOW_FACTOR;
+            let has_been_named = pace.slow_windows >= SLOW_WINDOWS;
+            let slow_windows = if is_slow || has_been_named { pace.slow_windows + 1 } else { 0 };
+            *pace = Pace { slow_windows, ..Pace::default() };
+            if slow_windows == SLOW_WINDOWS {
+                let message = format!(
+                    "it is steadily {times:.1} times slower than the others, which wait for it"
+                );
+                warning = Some((rank, message));
+            }
+        }
+        warning
+    }
+}

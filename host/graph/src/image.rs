@@ -1,0 +1,58 @@
+//! All that a step changes on a device, as one run of bytes that can be copied to another.
+
+use std::ops::Range;
+
+use crate::{Layout, Method};
+
+/// The variables; then each of the optimizer's moments, laid out like a gradient; then, for each
+/// parameter, the 64-bit count of the steps that gave it a gradient.
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub variables: Vec<Part>,
+    pub optimizer: Vec<Part>,
+    pub bytes: usize,
+}
+
+/// One tensor of an image.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub bytes: Range<usize>,
+    /// It holds whole numbers: as floats among the variables, and as integers in the optimizer.
+    pub is_count: bool,
+}
+
+impl Image {
+    pub fn new(layout: &Layout, method: &Method) -> Self {
+        let mut end = 0;
+        let mut part = |name: String, shape: &[usize], width: usize, is_count: bool| {
+            let start = end;
+            end += shape.iter().product::<usize>() * width;
+            Part { name, shape: shape.to_vec(), bytes: start..end, is_count }
+        };
+        let variables = layout.slots().iter().map(|slot| {
+            part(slot.variable.name.clone(), &slot.variable.shape, size_of::<f32>(), slot.counter)
+        });
+        let variables = variables.collect();
+
+        let parameters =
+            || layout.parameters().iter().map(|each| &layout.slots()[each.slot].variable);
+        let mut optimizer = Vec::new();
+        for moment in method.moments() {
+            optimizer.extend(parameters().map(|parameter| {
+                part(
+                    format!("{}.{moment}", parameter.name),
+                    &parameter.shape,
+                    size_of::<f32>(),
+                    false,
+                )
+            }));
+        }
+        optimizer.extend(
+            parameters()
+                .map(|each| part(format!("{}.step", each.name), &[], size_of::<u64>(), true)),
+        );
+        Self { variables, optimizer, bytes: end }
+    }
+}

@@ -1,0 +1,211 @@
+//! The files of one checkpoint, as docs/run-folder.md describes them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use trainer_control::{BadSample, Cursor, Length, Mark, PluginStates, SetAside};
+use trainer_core::{EpochPlan, Key, Revision};
+use trainer_graph::Image;
+
+use crate::folder::WEIGHTS;
+use crate::{StoreError, tensors};
+
+const FORMAT: u32 = 1;
+
+/// These two keep their names and the `format` key in every format.
+const SUMS: &str = "SHA256SUMS";
+const MANIFEST: &str = "checkpoint.json";
+const OPTIMIZER: &str = "optimizer.safetensors";
+const SAMPLER: &str = "sampler.bin";
+const SCHEDULER: &str = "scheduler.bin";
+const REVISION: &str = "revision.bin";
+const HISTORY: &str = "history.bin";
+
+/// Enough of a dataset to tell that it has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataPrint {
+    pub samples: u64,
+    /// Two indexes can be compared only if one plugin built both.
+    pub plugin_sha256: String,
+    pub index_xxh3: String,
+}
+
+/// By config key.
+pub type DataPrints = BTreeMap<String, DataPrint>;
+
+/// All but the device's image.
+pub struct Checkpoint {
+    pub mark: Mark,
+    pub data: DataPrints,
+    /// The value of the metric that it is the best by.
+    pub best: Option<f64>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    /// Another checkpoint may serve.
+    #[error("{0}")]
+    Damaged(String),
+    /// It is whole, so passing over it would lose its work.
+    #[error("{0}")]
+    Unfit(String),
+    #[error(transparent)]
+    Unread(#[from] StoreError),
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: u32,
+    step: u64,
+    epoch: u64,
+    position: u64,
+    epoch_plan: Option<Arc<EpochPlan>>,
+    train_length: u64,
+    is_revised: bool,
+    length: Length,
+    rates_hash: String,
+    set_aside: Vec<BadSample>,
+    holes: Vec<(usize, u64)>,
+    skipped_steps: Vec<u64>,
+    data: DataPrints,
+    best: Option<f64>,
+}
+
+fn sum_line(name: &str, contents: &[u8]) -> String {
+    format!("{:x}  {name}", Sha256::digest(contents))
+}
+
+fn unencodable(error: impl Display) -> StoreError {
+    StoreError::Encoding(error.to_string())
+}
+
+fn unfit(name: &str, error: impl Display) -> Unusable {
+    Unusable::Unfit(format!("{name}: {error}"))
+}
+
+impl Checkpoint {
+    pub fn encode(
+        &self,
+        image: &Image,
+        bytes: &[u8],
+    ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
+        let Mark { cursor, observed, set_aside, skipped_steps } = &self.mark;
+        let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
+        holes.sort_unstable();
+        let manifest = Manifest {
+            format: FORMAT,
+            step: cursor.step,
+            epoch: cursor.epoch,
+            position: cursor.position,
+            epoch_plan: cursor.plan.clone(),
+            train_length: cursor.train_length,
+            is_revised: cursor.revision.is_some(),
+            length: cursor.length,
+            rates_hash: format!("{:016x}", cursor.rates.0),
+            set_aside: set_aside.samples.clone(),
+            holes,
+            skipped_steps: skipped_steps.clone(),
+            data: self.data.clone(),
+            best: self.best,
+        };
+        let mut files = vec![
+            (MANIFEST, serde_json::to_vec_pretty(&manifest).map_err(unencodable)?),
+            (WEIGHTS, tensors::encode(&image.variables, bytes).map_err(unencodable)?),
+            (OPTIMIZER, tensors::encode(&image.optimizer, bytes).map_err(unencodable)?),
+            (SAMPLER, cursor.plugins.sampler.to_vec()),
+            (SCHEDULER, cursor.plugins.scheduler.to_vec()),
+            (REVISION, cursor.revision.as_ref().map(|it| it.bytes.clone()).unwrap_or_default()),
+            (HISTORY, postcard::to_stdvec(&(&cursor.history, observed)).map_err(unencodable)?),
+        ];
+        files.retain(|(_, contents)| !contents.is_empty());
+        let sums: String =
+            files.iter().map(|(name, contents)| sum_line(name, contents) + "\n").collect();
+        files.push((SUMS, sums.into()));
+        Ok(files)
+    }
+
+    pub(crate) fn decode(
+        image: &Image,
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<(Self, Vec<u8>), Unusable> {
+        let sums = read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
+        let mut lines = sums.split_inclusive(|&byte| byte == b'\n').peekable();
+        // A file that would be empty is left out. The others are listed in the order they are read.
+        let mut checked = |name: &str| {
+            let (contents, is_listed) =
+                (read(name)?, |line: &&[u8]| line.ends_with(format!("  {name}\n").as_bytes()));
+            let why = match (contents, lines.next_if(is_listed)) {
+                (None, None) if ![MANIFEST, WEIGHTS, OPTIMIZER, HISTORY].contains(&name) => {
+                    return Ok(Vec::new());
+                }
+                (None, _) => format!("{name} is missing"),
+                (Some(contents), Some(line))
+                    if line.starts_with(sum_line(name, &contents).as_bytes()) =>
+                {
+                    return Ok(contents);
+                }
+                (Some(_), _) => format!("{name} does not match its checksum"),
+            };
+            Err(Unusable::Damaged(why))
+        };
+
+        let manifest = checked(MANIFEST)?;
+        let Version { format } =
+            serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
+        if format != FORMAT {
+            let why = format!("it is of format {format}, and this trainer reads format {FORMAT}");
+            return Err(Unusable::Unfit(why));
+        }
+        let manifest: Manifest =
+            serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
+        let mut bytes = vec![0; image.bytes];
+        for (name, parts) in [(WEIGHTS, &image.variables), (OPTIMIZER, &image.optimizer)] {
+            tensors::decode(parts, &checked(name)?, &mut bytes).map_err(|why| unfit(name, why))?;
+        }
+        let plugins = PluginStates {
+            sampler: checked(SAMPLER)?.into(),
+            scheduler: checked(SCHEDULER)?.into(),
+        };
+        let revision = Revision { bytes: checked(REVISION)?, length: manifest.train_length };
+        let (history, observed) =
+            postcard::from_bytes(&checked(HISTORY)?).map_err(|e| unfit(HISTORY, e))?;
+
+        let Manifest { step, epoch, position, epoch_plan: plan, train_length, length, .. } =
+            manifest;
+        if !plan.as_ref().map_or(step == 0, |plan| position <= plan.length && step > 0) {
+            return Err(unfit(MANIFEST, "its position is outside its epoch"));
+        }
+        let rates =
+            Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);
+        let revision = manifest.is_revised.then(|| revision.into());
+        let cursor = Cursor {
+            length,
+            step,
+            epoch,
+            plan,
+            position,
+            train_length,
+            revision,
+            plugins,
+            rates,
+            history,
+        };
+        let set_aside =
+            SetAside { samples: manifest.set_aside, holes: manifest.holes.into_iter().collect() };
+        let mark = Mark {
+            cursor,
+            observed,
+            set_aside: set_aside.into(),
+            skipped_steps: manifest.skipped_steps,
+        };
+        Ok((Self { mark, data: manifest.data, best: manifest.best }, bytes))
+    }
+}

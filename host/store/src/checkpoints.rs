@@ -1,0 +1,120 @@
+//! The folder of checkpoints: their names, and how one appears and goes, whole or not at all.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+
+use trainer_graph::Image;
+
+use crate::disk::{Disk, Result, hidden};
+use crate::{Checkpoint, Unusable};
+
+/// Checkpoints that replace one another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Series(String);
+
+impl Series {
+    pub fn latest() -> Self {
+        Self(String::new())
+    }
+
+    pub fn best(metric: &str) -> Self {
+        let is_plain = |c: char| c.is_alphanumeric() || "_.-@".contains(c);
+        let spelt =
+            |c: char| if is_plain(c) { c.to_string() } else { format!("%{:x}", u32::from(c)) };
+        Self(format!("best-{}-", metric.chars().map(spelt).collect::<String>()))
+    }
+
+    pub fn fault() -> Self {
+        Self("fault-".into())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub series: Series,
+    pub step: u64,
+}
+
+impl Entry {
+    fn name(&self) -> String {
+        format!("{}step-{:08}", self.series.0, self.step)
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let (series, step) = name.rsplit_once("step-")?;
+        let entry = Self { series: Series(series.into()), step: step.parse().ok()? };
+        let is_ours = matches!(series, "" | "fault-") || series.starts_with("best-");
+        (is_ours && entry.name() == name).then_some(entry)
+    }
+}
+
+pub struct Checkpoints {
+    folder: PathBuf,
+    disk: Disk,
+}
+
+impl Checkpoints {
+    pub(crate) fn new(folder: PathBuf, disk: Disk) -> Self {
+        Self { folder, disk }
+    }
+
+    pub fn path(&self, entry: &Entry) -> PathBuf {
+        self.folder.join(entry.name())
+    }
+
+    /// The newest first.
+    pub fn list(&self) -> Result<Vec<Entry>> {
+        let names = self.disk.list(&self.folder)?;
+        let mut entries: Vec<_> = names.iter().filter_map(|name| Entry::parse(name)).collect();
+        entries.sort_by_key(|entry| (Reverse(entry.step), entry.series.clone()));
+        Ok(entries)
+    }
+
+    /// Also gives the bytes of the image.
+    pub fn read(
+        &self,
+        entry: &Entry,
+        image: &Image,
+    ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
+        Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
+    }
+
+    /// Older ones of the series go only once this one is on the disk, and `keep` are left.
+    pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
+        let (path, disk) = (self.path(entry), self.disk);
+        let partial = hidden(&path, "partial");
+        let write = || {
+            disk.create_folder(&self.folder)?;
+            self.sweep()?;
+            disk.create_folder(&partial)?;
+            for (name, contents) in files {
+                disk.write(&partial.join(name), &path.join(name), contents)?;
+            }
+            disk.sync_folder(&partial)?;
+            if self.list()?.contains(entry) {
+                disk.rename(&path, &hidden(&path, "old"))?;
+            }
+            disk.rename(&partial, &path)?;
+            self.folder.parent().map_or(Ok(()), |run| disk.sync_folder(run))
+        };
+        write().inspect_err(|_| _ = disk.remove(&partial))?;
+
+        let is_older = |other: &Entry| other.series == entry.series && other.step <= entry.step;
+        for old in self.list()?.into_iter().filter(is_older).skip(keep).map(|old| self.path(&old)) {
+            disk.rename(&old, &hidden(&old, "old"))?;
+        }
+        self.sweep()
+    }
+
+    /// Removes what is half written or half removed.
+    fn sweep(&self) -> Result<()> {
+        let is_litter = |name: &String| {
+            let parts = name.strip_prefix('.').and_then(|name| name.rsplit_once('.'));
+            parts.is_some_and(|(name, state)| {
+                matches!(state, "partial" | "old") && Entry::parse(name).is_some()
+            })
+        };
+        let mut litter = self.disk.list(&self.folder)?.into_iter().filter(is_litter);
+        litter.try_for_each(|name| self.disk.remove(&self.folder.join(name)))
+    }
+}

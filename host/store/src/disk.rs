@@ -1,0 +1,131 @@
+//! File operations under `limits.io`, with errors that name the file.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use trainer_base::limits::Time;
+use trainer_base::watch::blocking;
+use trainer_base::{Fault, FaultKind};
+
+/// A large file goes in pieces, so that `limits.io` measures a stall and not a slow disk.
+pub(crate) const PIECE: usize = 16 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("cannot {verb} {}: {cause}", path.display())]
+    Io { verb: &'static str, path: PathBuf, cause: io::Error },
+    #[error("another trainer is running in {}", .0.display())]
+    Busy(PathBuf),
+    #[error("plugins keep more than {0} in the run folder (limits.kept_files)")]
+    KeptTooMuch(String),
+    #[error("cannot encode a checkpoint: {0}")]
+    Encoding(String),
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        Self::new(FaultKind::Io, error)
+    }
+}
+
+pub(crate) type Result<T> = std::result::Result<T, StoreError>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Disk(pub Time);
+
+impl Disk {
+    pub fn attempt<T>(
+        self,
+        verb: &'static str,
+        path: &Path,
+        call: impl FnOnce() -> io::Result<T>,
+    ) -> Result<T> {
+        blocking(format!("an attempt to {verb} {}", path.display()), self.0, call)
+            .map_err(|cause| StoreError::Io { verb, path: path.to_owned(), cause })
+    }
+
+    pub fn read(self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let opened = self.attempt("read", path, || unless_missing(File::open(path)))?;
+        let (Some(file), mut bytes) = (opened, Vec::new()) else { return Ok(None) };
+        while self.attempt("read", path, || (&file).take(PIECE as u64).read_to_end(&mut bytes))? > 0
+        {
+        }
+        Ok(Some(bytes))
+    }
+
+    pub fn list(self, folder: &Path) -> Result<Vec<String>> {
+        self.attempt("read", folder, || {
+            let entries = unless_missing(fs::read_dir(folder))?.into_iter().flatten();
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        })
+    }
+
+    pub fn create_folder(self, path: &Path) -> Result<()> {
+        self.attempt("create", path, || fs::create_dir_all(path))
+    }
+
+    /// A file or a folder, if it is there.
+    pub fn remove(self, path: &Path) -> Result<()> {
+        self.attempt("remove", path, || match unless_missing(path.symlink_metadata())? {
+            Some(found) if found.is_dir() => fs::remove_dir_all(path),
+            Some(_) => fs::remove_file(path),
+            None => Ok(()),
+        })
+    }
+
+    /// Writes `path` through to the disk. Errors name `shown`, the name that it will have.
+    pub fn write(self, path: &Path, shown: &Path, contents: &[u8]) -> Result<()> {
+        let mut file = self.attempt("write", shown, || File::create(path))?;
+        contents.chunks(PIECE).try_for_each(|piece| {
+            self.attempt("write", shown, || file.write_all(piece).and_then(|()| file.sync_data()))
+        })
+    }
+
+    pub fn sync_folder(self, path: &Path) -> Result<()> {
+        self.attempt("write", path, || match File::open(path)?.sync_all() {
+            // Some network file systems cannot sync a folder.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) =>
+            {
+                Ok(())
+            }
+            other => other,
+        })
+    }
+
+    pub fn rename(self, from: &Path, to: &Path) -> Result<()> {
+        self.attempt("write", to, || fs::rename(from, to))?;
+        to.parent().map_or(Ok(()), |folder| self.sync_folder(folder))
+    }
+
+    /// Writes beside the file and renames, so that a crash leaves the old file or the new one.
+    pub fn replace(self, path: &Path, contents: &[u8]) -> Result<()> {
+        let partial = hidden(path, "partial");
+        let written =
+            self.write(&partial, path, contents).and_then(|()| self.rename(&partial, path));
+        written.inspect_err(|_| _ = self.remove(&partial))
+    }
+
+    /// Likewise, for a file that need not outlast a power cut.
+    pub fn replace_unsynced(self, path: &Path, contents: &[u8]) -> Result<()> {
+        let partial = hidden(path, "partial");
+        self.attempt("write", path, || {
+            fs::write(&partial, contents).and_then(|()| fs::rename(&partial, path))
+        })
+    }
+}
+
+/// `.name.state`, beside `name`.
+pub(crate) fn hidden(path: &Path, state: &str) -> PathBuf {
+    path.with_file_name(format!(".{}.{state}", path.file_name().unwrap_or_default().display()))
+}
+
+pub(crate) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}

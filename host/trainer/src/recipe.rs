@@ -1,0 +1,91 @@
+//! What is kept of a fault, so that `trainer replay` can make the failed call again.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::Fault;
+use trainer_base::limits::REPLAY_BYTES;
+use trainer_control::Struck;
+use trainer_core::{Batch, Mode};
+use trainer_loader::Load;
+
+use crate::programs::Purpose;
+use crate::supervisor::Ask;
+
+/// The first byte of the file. The rest is postcard, so a change to any type in it is a new format.
+const FORMAT: u8 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub enum Call {
+    Load {
+        set: usize,
+        load: Load,
+    },
+    /// The model's graph, and the loss's.
+    Build(Purpose),
+    Loss {
+        batch: Batch,
+        mode: Mode,
+    },
+    Records {
+        metric: usize,
+        batch: Batch,
+    },
+    /// The last of `asks`, by a plugin that is brought to its state by `saved` and the others.
+    Adviser {
+        key: String,
+        saved: Option<Arc<[u8]>>,
+        asks: Vec<Ask>,
+    },
+    /// For a fault that no one call was seen to cause.
+    Work(Struck),
+}
+
+impl Call {
+    pub fn encode(&self) -> Option<Vec<u8>> {
+        postcard::to_stdvec(self).ok().filter(|bytes| bytes.len() <= REPLAY_BYTES)
+    }
+
+    pub fn attach_to(&self, mut fault: Fault) -> Fault {
+        fault.call = self.encode();
+        fault
+    }
+}
+
+/// What the stored config does not say about where a run's files are.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Origin {
+    /// The folder that the config was in.
+    pub base: PathBuf,
+    pub plugins: Vec<PathBuf>,
+}
+
+pub struct Recipe {
+    pub origin: Origin,
+    /// The fault, as it was reported.
+    pub report: String,
+    pub call: Call,
+}
+
+impl Recipe {
+    /// `call` is from [`Call::encode`].
+    pub fn encode(origin: &Origin, report: &str, call: &[u8]) -> Option<Vec<u8>> {
+        postcard::to_stdvec(&(FORMAT, origin, report, call)).ok()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
+        let damaged = |_| "its record is damaged".to_owned();
+        match bytes.first() {
+            Some(&FORMAT) | None => {}
+            Some(other) => {
+                return Err(format!(
+                    "its record is of format {other}, and this trainer reads {FORMAT}"
+                ));
+            }
+        }
+        let (_, origin, report, call): (u8, _, _, &[u8]) =
+            postcard::from_bytes(bytes).map_err(damaged)?;
+        Ok(Self { origin, report, call: postcard::from_bytes(call).map_err(damaged)? })
+    }
+}

@@ -1,0 +1,196 @@
+//! Takes one micro-batch through the model, the loss and the metrics.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use trainer_base::text::with_suggestion;
+use trainer_base::watch::PROGRESS;
+use trainer_base::{Fault, FaultKind};
+use trainer_control::{MicroBatch, Order, Pass, Task};
+use trainer_core::{
+    Batch, Element, Error, Form, Key, LossValue, Mode, Observation, Revision, Tensor, ensure,
+    with_elements,
+};
+use trainer_cpu::Cpu;
+use trainer_graph::Device;
+use trainer_loader::Load;
+use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
+
+use crate::blueprint::{Blueprint, Library};
+use crate::programs::{Program, Programs, Purpose};
+use crate::recipe::Call;
+
+pub struct Runner<D> {
+    key: Key,
+    pub programs: Programs,
+    pub metrics: Vec<Renewable<Metric>>,
+    pub device: D,
+}
+
+/// A micro-batch that has been through the model and the loss.
+pub struct Forward {
+    /// `None` if it was all holes.
+    program: Option<Rc<Program>>,
+    sandbox_loss: Option<LossValue>,
+    pub pass: Pass,
+}
+
+impl Runner<Cpu> {
+    /// Its variables are all zero until it is given a state.
+    pub fn open(library: &Library, blueprint: &Blueprint, threads: usize) -> Result<Self, Fault> {
+        let Blueprint { key, limits, network, metrics, optimizer, .. } = blueprint;
+        let programs = Programs::open(library, network, *limits)?;
+        let metrics = metrics.iter().map(|spec| {
+            let (binding, data) = (library.bind(spec), network.data.clone());
+            Renewable::new(None, move || Metric::open(&binding, &data))
+        });
+        let layout = programs.layout().clone();
+        let zeros = vec![0.0; layout.state_len()];
+        let device =
+            Cpu::new(layout, optimizer.clone(), zeros, threads, &PROGRESS).map_err(on_device)?;
+        Ok(Self { key: *key, programs, metrics: metrics.collect(), device })
+    }
+}
+
+impl<D: Device<Sums = [f32]>> Runner<D> {
+    pub fn forward(
+        &mut self,
+        order: &Order,
+        micro: &MicroBatch,
+        mut batch: Batch,
+        tell: &impl Fn(Note),
+    ) -> Result<Forward, Fault> {
+        if batch.size == 0 {
+            return Ok(Forward { program: None, sandbox_loss: None, pass: Pass::default() });
+        }
+        let (mode, wanted, for_metrics) = match &order.task {
+            Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
+            Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
+            Task::Predict => (Mode::Predict, &[][..], true),
+            _ => (Mode::Evaluate, &[][..], true),
+        };
+        let all_outputs = for_metrics && !self.metrics.is_empty();
+        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec() };
+        let program = twice(tell, || {
+            self.programs
+                .get(&purpose)
+                .map_err(|fault| Call::Build(purpose.clone()).attach_to(fault))
+        })?;
+        let key = pass_key(self.key, order).named("graph").at(micro.position);
+        self.device.forward(&program.plan, &batch, key).map_err(on_device)?;
+        for name in &program.fetch {
+            batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
+        }
+
+        let indices: Vec<_> = micro.indices().collect();
+        let (mut pass, mut sandbox_loss) = (Pass::default(), None);
+        if program.loss == Some(Form::Sandbox) {
+            let (value, totals) = over_samples(&indices, tell, |row| {
+                let computed = self.programs.compute_loss(rows(&batch, row), mode);
+                computed
+                    .map_err(|fault| Call::Loss { batch: rows(&batch, row), mode }.attach_to(fault))
+            })?;
+            (sandbox_loss, pass.totals) = (Some(value), totals);
+        } else if order.task == Task::Evaluate {
+            pass.totals = vec![0.0; self.programs.layout().total_names().len()];
+            self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
+        }
+        for (metric, plugin) in self.metrics.iter_mut().enumerate().filter(|_| for_metrics) {
+            pass.records.push(over_samples(&indices, tell, |row| {
+                let records = plugin.call(|plugin| plugin.records(rows(&batch, row)));
+                records.map_err(|fault| {
+                    Call::Records { metric, batch: rows(&batch, row) }.attach_to(fault)
+                })
+            })?);
+        }
+        if !wanted.is_empty() {
+            let per_sample = sandbox_loss.iter().flat_map(|value| &value.per_sample);
+            per_sample.for_each(|(name, tensor)| batch.set(name, tensor.clone()));
+            pass.observation = Some(observe(&batch, wanted, indices).map_err(for_sampler)?);
+        }
+        Ok(Forward { program: Some(program), sandbox_loss, pass })
+    }
+
+    /// Overwrites `sums` with the micro-batch's share.
+    pub fn backward(&mut self, forward: &Forward, sums: &mut [f32]) -> Result<(), Fault> {
+        let Some(program) = &forward.program else {
+            sums.fill(0.0);
+            return Ok(());
+        };
+        let loss = forward.sandbox_loss.as_ref();
+        self.device.backward(&program.plan, loss, sums).map_err(|error| match loss {
+            Some(_) => self.programs.blame_loss(error),
+            None => on_device(error),
+        })
+    }
+}
+
+/// What the loader must do for one micro-batch of an order.
+pub fn load_for(
+    key: Key,
+    order: &Order,
+    micro: &MicroBatch,
+    revision: Option<&Arc<Revision>>,
+) -> Load {
+    Load {
+        places: micro.places.clone(),
+        epoch_key: pass_key(key, order).named("transforms"),
+        position: micro.position,
+        revision: revision.filter(|_| order.task.set() == trainer_control::TRAINING_SET).cloned(),
+    }
+}
+
+/// The key of all that is random in a pass over the data. Every evaluation has the same one, so
+/// that two of them differ by the weights alone.
+fn pass_key(key: Key, order: &Order) -> Key {
+    match order.task {
+        Task::Train { .. } => key.named("train").at(order.work.epoch),
+        Task::Score { .. } => key.named("score").at(order.work.epoch),
+        _ => key.named("evaluate"),
+    }
+}
+
+/// The whole batch, or one sample of it. A tensor without a row a sample stays whole.
+fn rows(batch: &Batch, row: Option<usize>) -> Batch {
+    let Some(row) = row else { return batch.clone() };
+    let cut = |tensor: &Tensor| match &tensor.shape[..] {
+        [size, rest @ ..] if *size == batch.size => {
+            let each = rest.iter().product();
+            let elements = with_elements!(&tensor.elements, all => Element::wrap(all[row * each..][..each].to_vec()));
+            Tensor { shape: [&[1], rest].concat(), elements }
+        }
+        _ => tensor.clone(),
+    };
+    let tensors = batch.tensors.iter().map(|(name, tensor)| (name.clone(), cut(tensor)));
+    let texts = batch
+        .texts
+        .iter()
+        .map(|(name, all)| (name.clone(), all.get(row).into_iter().cloned().collect()));
+    Batch { size: 1, tensors: tensors.collect(), texts: texts.collect() }
+}
+
+fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Observation, Error> {
+    let mut tensors = Vec::new();
+    for name in wanted {
+        let tensor = batch.tensor(name)?;
+        let shape = &tensor.shape;
+        ensure!(
+            shape.first() == Some(&batch.size),
+            "`{name}` is {shape:?}, without a row a sample"
+        );
+        tensors.push((name.clone(), tensor.clone()));
+    }
+    Ok(Observation { indices, tensors })
+}
+
+fn for_sampler(error: Error) -> Fault {
+    let cause = with_suggestion(&error.message, &[]);
+    Fault::new(
+        FaultKind::Contract,
+        format_args!("the sampler asked for a tensor it cannot have: {cause}"),
+    )
+}
+
+pub fn on_device(error: Error) -> Fault {
+    Fault::new(FaultKind::Device, error)
+}

@@ -1,0 +1,83 @@
+//! A device's image in shared memory, and the digest by which two images are compared.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use trainer_base::watch::note_progress;
+use trainer_base::{Handle, SharedFile};
+use trainer_control::Standing;
+use trainer_core::{Error, Result};
+use trainer_graph::{Device, Layout};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
+
+/// Small enough to be hashed and copied in one trip through the cache.
+const PIECE: usize = 256 << 10;
+
+/// Buffers and frozen values are left out: a mask may hold infinities.
+fn is_finite(layout: &Layout, variables: &[f32]) -> bool {
+    layout.parameters().iter().all(|parameter| {
+        // No early exit, so that the loop is vectorised.
+        let values = &variables[layout.slots()[parameter.slot].range()];
+        values.iter().fold(true, |all, value| all & value.is_finite())
+    })
+}
+
+pub fn digest(image: &[u8]) -> u128 {
+    xxh3_128(image)
+}
+
+/// Puts an image where ranks can take it.
+pub fn share(layout: &Layout, step: u64, image: &[u8]) -> io::Result<(SharedFile, Standing)> {
+    let shared = SharedFile::zeroed("state", image.len() as u64)?;
+    // Zeros take no memory unless they are written, and a fresh optimizer is all zeros.
+    let pieces = image.chunks(PIECE).zip((0..).step_by(PIECE));
+    for (piece, offset) in pieces.filter(|(piece, _)| piece.iter().any(|&byte| byte != 0)) {
+        shared.file().write_all_at(piece, offset)?;
+    }
+    let variables = image.as_chunks().0[..layout.state_len()].iter();
+    let variables: Vec<_> = variables.map(|&value| f32::from_le_bytes(value)).collect();
+    Ok((shared, Standing { step, digest: digest(image), finite: is_finite(layout, &variables) }))
+}
+
+/// Measures a device's state, and copies it out if there is a place for it.
+pub fn survey(
+    device: &mut impl Device,
+    layout: &Layout,
+    step: u64,
+    into: Option<Handle>,
+) -> Result<Standing> {
+    let copy = into.map(SharedFile::open).transpose().map_err(cannot_copy)?;
+    let (mut hash, mut offset) = (Xxh3Default::new(), 0);
+    device.read_image(&mut |part| {
+        for piece in part.chunks(PIECE) {
+            hash.update(piece);
+            if let Some(copy) = &copy {
+                copy.file().write_all_at(piece, offset).map_err(cannot_copy)?;
+            }
+            offset += piece.len() as u64;
+            note_progress();
+        }
+        Ok(())
+    })?;
+    Ok(Standing { step, digest: hash.digest128(), finite: is_finite(layout, device.state()?) })
+}
+
+/// Loads a copy into a device, and gives the digest of what arrived.
+pub fn restore(device: &mut impl Device, from: Handle) -> Result<u128> {
+    let copy = SharedFile::open(from).map_err(cannot_copy)?;
+    let (mut hash, mut offset) = (Xxh3Default::new(), 0);
+    device.write_image(&mut |part| {
+        for piece in part.chunks_mut(PIECE) {
+            copy.file().read_exact_at(piece, offset).map_err(cannot_copy)?;
+            hash.update(piece);
+            offset += piece.len() as u64;
+            note_progress();
+        }
+        Ok(())
+    })?;
+    Ok(hash.digest128())
+}
+
+fn cannot_copy(error: io::Error) -> Error {
+    Error::new(format!("cannot copy the state through shared memory: {error}"))
+}

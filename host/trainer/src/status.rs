@@ -1,0 +1,168 @@
+//! `trainer status`. It reads a file that the supervisor keeps writing, so it needs no answer from
+//! any process, and works from another machine that shares the folder.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use trainer_base::text::printable;
+use trainer_base::{Limits, watch};
+use trainer_store::{RunView, Summary};
+
+use crate::config::Refusal;
+use crate::{BAD_INPUT, cli};
+
+/// Seconds. The file is written four times a second, and a rank is heard ten times.
+const OVERDUE: f64 = 2.0;
+
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    pub time: f64,
+    pub host: String,
+    pub step: u64,
+    pub planned_steps: Option<u64>,
+    pub supervisor: Process,
+    pub ranks: Vec<Process>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub rank: Option<usize>,
+    pub pid: Option<u32>,
+    pub memory_bytes: Option<u64>,
+    pub silent_seconds: f64,
+    pub threads: Vec<Activity>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Activity {
+    pub thread: String,
+    pub doing: String,
+    pub seconds: f64,
+    pub index: Option<u64>,
+    pub sample: Option<String>,
+}
+
+impl fmt::Display for Activity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, for {:.1}s", self.doing, self.seconds)?;
+        self.index.iter().try_for_each(|index| write!(f, ", on sample {index}"))?;
+        self.sample.iter().try_for_each(|name| write!(f, ": {name}"))
+    }
+}
+
+pub fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+pub fn host() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
+}
+
+enum State {
+    Ended(Summary),
+    Running(Snapshot),
+    /// The supervisor has stopped writing, and may be suspended.
+    Overdue(Snapshot),
+    /// It ended without a summary.
+    Interrupted,
+}
+
+pub fn main(args: &cli::Status) -> ExitCode {
+    _ = watch::start_watchdog(|fault| {
+        eprintln!("error: {fault}");
+        std::process::exit(BAD_INPUT.into());
+    });
+    match read(&args.run) {
+        Ok(state) => {
+            let text = if args.json { format!("{}\n", state.json()) } else { state.text() };
+            _ = io::stdout().write_all(text.as_bytes());
+            ExitCode::SUCCESS
+        }
+        Err(refusal) => {
+            eprintln!("error: {refusal}");
+            ExitCode::from(BAD_INPUT)
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<State, Refusal> {
+    let (folder, refuse) =
+        (RunView::new(path, &Limits::default()), |error| Refusal::new("status", error));
+    // In this order, since an ending job writes its summary and then removes its status.
+    let status = folder.status().map_err(refuse)?;
+    if let Some(summary) = folder.summary().map_err(refuse)? {
+        return Ok(State::Ended(summary));
+    }
+    let Some(snapshot) = status.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok())
+    else {
+        let config = folder.config().map_err(refuse)?;
+        let why = "this is not a run folder; give the one that was passed as --out";
+        return config.map(|_| State::Interrupted).ok_or_else(|| Refusal::new(path.display(), why));
+    };
+    // A dead process that nobody has reaped has no command line.
+    let is_gone =
+        |pid| !std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
+    Ok(if snapshot.host == host() && snapshot.supervisor.pid.is_some_and(is_gone) {
+        State::Interrupted
+    } else if now() - snapshot.time > OVERDUE {
+        State::Overdue(snapshot)
+    } else {
+        State::Running(snapshot)
+    })
+}
+
+impl State {
+    fn json(&self) -> Value {
+        match self {
+            Self::Ended(summary) => json!({ "status": summary.status, "summary": summary }),
+            Self::Running(snapshot) => json!({ "status": "running", "job": snapshot }),
+            Self::Overdue(snapshot) => json!({ "status": "overdue", "job": snapshot }),
+            Self::Interrupted => json!({ "status": "interrupted" }),
+        }
+    }
+
+    fn text(&self) -> String {
+        match self {
+            Self::Ended(Summary { status, steps, .. }) => {
+                format!("{} after {steps} steps\n", format!("{status:?}").to_lowercase())
+            }
+            Self::Running(snapshot) => format!("running, {}", describe(snapshot)),
+            Self::Overdue(snapshot) => format!(
+                "no news for {:.0}s: the job is suspended, or its machine is gone. It was {}",
+                now() - snapshot.time,
+                describe(snapshot)
+            ),
+            Self::Interrupted => {
+                "not running: it was interrupted, and the same command resumes it\n".into()
+            }
+        }
+    }
+}
+
+fn describe(snapshot: &Snapshot) -> String {
+    let planned = snapshot.planned_steps.map(|steps| format!(" of {steps}")).unwrap_or_default();
+    let mut text =
+        format!("at step {}{planned}, on {}\n", snapshot.step, printable(&snapshot.host));
+    for process in [&snapshot.supervisor].into_iter().chain(&snapshot.ranks) {
+        let mut facts: Vec<_> = process.pid.iter().map(|pid| format!("pid {pid}")).collect();
+        facts.extend(process.memory_bytes.map(|bytes| format!("{} MiB", bytes >> 20)));
+        let silence = process.silent_seconds;
+        facts.extend((silence > OVERDUE / 2.0).then(|| format!("not heard for {silence:.1}s")));
+        let name = process.rank.map_or("supervisor".into(), |rank| format!("rank {rank}"));
+        _ = writeln!(text, "{name} ({})", facts.join(", "));
+        for activity in &process.threads {
+            _ = writeln!(
+                text,
+                "  {:<12} {}",
+                printable(&activity.thread),
+                printable(&activity.to_string())
+            );
+        }
+    }
+    text
+}

@@ -1,0 +1,45 @@
+//! SIGINT and SIGTERM. The handler is our own, since the runtime sees no signal while its thread is
+//! inside a plugin.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use trainer_base::watch::request_stop;
+
+/// A wrapper such as `timeout` signals its child and then the group, which is one request.
+const ECHO: Duration = Duration::from_millis(20);
+
+/// When the first signal came, in microseconds.
+static FIRST: AtomicU64 = AtomicU64::new(0);
+
+extern "C" fn on_signal(signal: libc::c_int) {
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+    match FIRST.compare_exchange(0, now.as_micros() as u64, Relaxed, Relaxed) {
+        Ok(_) => request_stop(signal as u8),
+        // Only a person is impatient; a scheduler that repeats SIGTERM still wants the checkpoint.
+        Err(first) if signal == libc::SIGINT && now > Duration::from_micros(first) + ECHO => {
+            // SAFETY: `_exit` is async-signal-safe. The kernel then kills the ranks.
+            unsafe { libc::_exit(128 + signal) }
+        }
+        Err(_) => {}
+    }
+}
+
+pub fn catch() {
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: the handler only reads the clock, uses atomics and exits.
+        unsafe { libc::signal(signal, on_signal as *const () as libc::sighandler_t) };
+    }
+    // SAFETY: ignoring a signal runs no code. A write past `ulimit -f` then fails as on a full disk.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
+/// Terminals and schedulers signal the whole job. Stopping is the supervisor's to decide.
+/// This is safe between fork and exec.
+pub fn ignore_in_rank() {
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: ignoring a signal runs no code, and `signal` is async-signal-safe.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}

@@ -17,7 +17,7 @@ Usage: ./x TASK [ARGS]
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
   lint                       Run rustfmt, clippy, ruff and mypy
-  test [ARGS]                Lint, then run every test; ARGS go to cargo test
+  test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
   bench [mlp|cnn]            Compare speed and memory with PyTorch
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   dist                       Pack a release under target/dist
@@ -79,6 +79,9 @@ task_lint() {
 task_test() {
     task_lint
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
+    if (($# == 0)); then
+        inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+    fi
 }
 
 task_bench() {

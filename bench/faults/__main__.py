@@ -9,7 +9,7 @@ from pathlib import Path
 from . import chaos, kills, latency, memory, quiet
 from .job import Failure, clean_up_on_signals
 from .table import Row, show, show_heading
-from .workload import Workload
+from .workload import CONFIG, Workload
 
 SECTIONS: dict[str, Callable[[Workload, argparse.Namespace], Iterator[Row]]] = {
     "latency": lambda workload, args: latency.run(workload, args.ranks),
@@ -26,6 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help=f"{names}; all, unless some are named")
     add("--trainer", type=Path, required=True, help="the binary to measure")
     add("--plugins", type=Path, required=True, help="the folder that holds hiccup.wasm")
+    add("--config", type=Path, default=CONFIG, help="the run to disturb (bench/mlp.toml)")
     add("--ranks", type=int, action="append", help="latency, kills: repeatable (2, 3 and 4)")
     add("--rounds", type=int, default=2, help="kills: pairs of runs (%(default)s)")
     add("--seed", type=int, default=1, help="kills, chaos (%(default)s)")
@@ -46,7 +47,8 @@ def passes(section: str, args: argparse.Namespace) -> bool:
     show_heading(section)
     scratch, passed = Path(tempfile.mkdtemp(prefix=f"trainer-{section}-")), True
     try:
-        for row in SECTIONS[section](Workload(args.trainer, args.plugins, scratch), args):
+        workload = Workload(args.trainer, args.plugins, scratch, args.config)
+        for row in SECTIONS[section](workload, args):
             show(row)
             passed &= row.met
     except Failure as failure:

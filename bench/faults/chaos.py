@@ -15,12 +15,10 @@ from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
 from .events import Event
 from .job import Failure, Job
 from .table import Row, none_of, same_bits
-from .workload import ENDLESS, Workload, hiccup
+from .workload import ENDLESS, Workload
 
 SILENCE_MS = 500
-# Hiccup's settings may not change on resume, so it also traps amid the other faults.
 FLAGS = [
-    *hiccup("panic", every=4000),
     f"--set=limits.silence={SILENCE_MS}ms",
     "--set=checkpoint.every_steps=50",
 ]
@@ -52,7 +50,9 @@ class Chaos:
 
     def start(self, steps: int, ranks: int, out: Path | None = None) -> Job:
         self.cleanup.close()
-        flags = [*FLAGS, f"--threads={self.chance.randint(1, 2)}"]
+        # Hiccup's settings may not change on resume, so it also traps amid the other faults.
+        traps = self.workload.hiccup("panic", every=4000)
+        flags = [*FLAGS, *traps, f"--threads={self.chance.randint(1, 2)}"]
         return self.cleanup.enter_context(self.workload.start(steps, ranks, flags, out))
 
     def move_on(self) -> None:

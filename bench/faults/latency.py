@@ -19,7 +19,7 @@ from statistics import median
 from .events import Event
 from .job import Job
 from .table import Row, same_bits
-from .workload import MICRO_BATCH, Workload, hiccup
+from .workload import MICRO_BATCH, Workload
 
 RUN_SECONDS = 8
 FAULTS_A_RUN = 5
@@ -75,7 +75,7 @@ def hiccups(job: Job, kind: str) -> Iterator[Strike]:
 def disturb(workload: Workload, case: Case, steps: int, ranks: int) -> tuple[Job, list[Strike]]:
     flags = [f"--set=limits.{case.limit}={DEADLINE_MS}ms"] if case.limit else []
     if isinstance(case.cause, str):
-        flags += hiccup(case.cause, every=steps * MICRO_BATCH // FAULTS_A_RUN)
+        flags += workload.hiccup(case.cause, every=steps * MICRO_BATCH // FAULTS_A_RUN)
     with workload.start(steps, ranks, flags) as job:
         if isinstance(case.cause, str):
             job.finish()

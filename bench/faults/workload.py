@@ -1,4 +1,4 @@
-"""The run that every section disturbs: the Fashion-MNIST MLP of `bench/mlp.toml`."""
+"""The run that every section disturbs: by default the Fashion-MNIST MLP of `bench/mlp.toml`."""
 
 import json
 import tempfile
@@ -27,13 +27,6 @@ def toml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def hiccup(does: str, every: int) -> list[str]:
-    """Flags that add the hiccup plugin, with one instance a rank on any machine."""
-    transforms = tomllib.loads(CONFIG.read_text())["data"]["train"]["transforms"]
-    transforms.append({"plugin": "hiccup", "does": does, "every": every})
-    return [f"--set=data.train.transforms={toml(transforms)}", "--set=loader.threads=1"]
-
-
 def training_seconds(job: Job) -> float:
     steps = job.log.find("step")
     return steps[-1].time - steps[0].time
@@ -44,6 +37,13 @@ class Workload:
     trainer: Path
     plugins: Path
     scratch: Path
+    config: Path
+
+    def hiccup(self, does: str, every: int) -> list[str]:
+        """Flags that add the hiccup plugin, with one instance a rank on any machine."""
+        transforms = tomllib.loads(self.config.read_text())["data"]["train"].get("transforms", [])
+        transforms.append({"plugin": "hiccup", "does": does, "every": every})
+        return [f"--set=data.train.transforms={toml(transforms)}", "--set=loader.threads=1"]
 
     def start(
         self, steps: int, ranks: int, flags: Sequence[str] = (), out: Path | None = None
@@ -51,12 +51,13 @@ class Workload:
         """Starts a new run, or resumes the one in `out`."""
         command = [
             str(self.trainer),
-            f"--config={CONFIG}",
+            f"--config={self.config}",
             f"--plugins={self.plugins}",
-            f"--set=data.train.path={toml(str(find_data(CONFIG)))}",
             f"--set=train.max_steps={steps}",
             *flags,
         ]
+        if self.config == CONFIG:
+            command.append(f"--set=data.train.path={toml(str(find_data(CONFIG)))}")
         return Job(command, out or Path(tempfile.mkdtemp(dir=self.scratch), "run"), ranks)
 
     def calm_hash(self, steps: int) -> str:

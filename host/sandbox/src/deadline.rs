@@ -63,10 +63,11 @@ impl CallClock {
         }
         // While this deadline watches, `limits.stall` must not blame the whole rank.
         note_progress();
+        // A start is known only to within a tick, and no call gets less than its limit.
         let now = self.ticker.now();
-        let (limit, setting) = if now - self.progressed > limits.plugin_call.0 {
+        let (limit, setting) = if now - self.progressed > limits.plugin_call.0 + watch::SLICE {
             (limits.plugin_call, "plugin_call")
-        } else if now - self.started > limits.plugin_total.0 {
+        } else if now - self.started > limits.plugin_total.0 + watch::SLICE {
             (limits.plugin_total, "plugin_total")
         } else {
             return Ok(());

@@ -31,7 +31,8 @@ def samples(table):
 
 
 def options(table):
-    return {key: value for key, value in table.items() if key not in ("plugin", "sha256")}
+    the_hosts = ("plugin", "sha256", "built_in")
+    return {key: value for key, value in table.items() if key not in the_hosts}
 
 
 def load_model(config, run):

@@ -1,0 +1,58 @@
+//! The newest whole checkpoint is the one that is used.
+
+use std::process::Command;
+
+use super::*;
+
+fn shell(project: &Project, script: &str) {
+    let status = Command::new("sh").args(["-ec", script]).current_dir(project.path("")).status();
+    assert!(status.unwrap().success(), "{script}");
+}
+
+#[test]
+fn a_kill_while_saving_leaves_the_checkpoint_before() {
+    let project = with_breakable_files(ENDLESS);
+    let words = "--ranks 2 train.max_steps=30 checkpoint.every_steps=7 checkpoint.keep=1";
+    project.die_saving(14, words);
+    assert_eq!(project.checkpoints(), [".step-00000014.partial", "step-00000007"]);
+    let resumed = project.run(words).exited(0);
+    assert_eq!(resumed.resumed_at(), Some(7));
+    assert_eq!(project.checkpoints(), ["step-00000030"]);
+    resumed.assert_same_weights(&project.train(words));
+}
+
+#[test]
+fn any_file_cut_short_flipped_or_missing_is_noticed() {
+    let project = with_breakable_files(WORKSHOP);
+    let calm = project.train("");
+    project.die_saving(16, "--overwrite checkpoint.every_steps=4");
+    shell(&project, "cp -r out whole");
+    let files: Vec<_> = fs::read_dir(project.path(&checkpoint(12))).unwrap().collect();
+    assert_eq!(files.len(), 8, "every kind of file is there");
+
+    for path in files.into_iter().map(|file| file.unwrap().path()) {
+        let whole = fs::read(&path).unwrap();
+        let (middle, mut flipped) = (whole.len() / 2, whole.clone());
+        flipped[middle] ^= 1;
+        for damaged in [Some(&whole[..middle]), Some(&flipped[..]), None] {
+            damaged.map_or_else(|| fs::remove_file(&path), |it| fs::write(&path, it)).unwrap();
+            let resumed = project.run("").exited(0);
+            assert_eq!(resumed.resumed_at(), Some(8), "{path:?}");
+            assert_has(&resumed.stderr, &["step-00000012 is damaged"]);
+            resumed.assert_same_weights(&calm);
+            shell(&project, "rm -r out; cp -r whole out");
+        }
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_and_left_alone() {
+    let project = Project::new(ENDLESS);
+    project.train("train.max_steps=10 checkpoint.every_steps=5");
+    let newest = checkpoint(10);
+    project.edit(&format!("{newest}/checkpoint.json"), r#""format": 1"#, r#""format": 99"#);
+    let resum = "sums=$(sha256sum $(cut -c67- SHA256SUMS)); echo \"$sums\" > SHA256SUMS";
+    shell(&project, &format!("cd {newest}; {resum}"));
+    project.run("train.max_steps=20").exited(2).saying(&["step-00000010", "of format 99"]);
+    assert_eq!(project.checkpoints(), ["step-00000005", "step-00000010"]);
+}

@@ -1,0 +1,33 @@
+//! One bit flipped in one rank's weights.
+
+use super::*;
+
+#[test]
+fn it_is_found_by_default_and_the_odd_rank_of_three_is_named() {
+    let faults = survive(&["0 8 flip"], 1, "--ranks 3");
+    assert_fault(&faults[0], "divergence", 0, &["All ranks return to step"]);
+}
+
+#[test]
+fn it_reaches_no_checkpoint_and_no_final_weights() {
+    let saving = "train.max_steps=20 checkpoint.every_steps=5 checkpoint.keep=9";
+    let saved = |project: &Project| {
+        [5, 10, 15, 20].map(|step| project.read(&format!("{}/SHA256SUMS", checkpoint(step))))
+    };
+    let undisturbed = Project::new(ENDLESS);
+    let calm = undisturbed.train(saving);
+    assert!(saved(&undisturbed).iter().all(|sums| !sums.is_empty()));
+
+    // Rank 0 is the one whose copy is saved.
+    for (strike, ranks) in [("0 11 flip", 2), ("1 11 flip", 2), ("2 11 flip", 3)] {
+        let project = with_strikes(ENDLESS, &[strike]);
+        let run = project.train(&format!("--ranks {ranks} {saving}"));
+        let [fault] = run.events("fault")[..] else { panic!("{}", run.stderr) };
+        // Of two, either may be the wrong one.
+        let odd = (ranks == 3).then_some(2);
+        assert!(fault["kind"] == "divergence" && fault["rank"].as_u64() == odd, "{fault}");
+        assert_eq!(run.events("rolled_back").len(), 1);
+        run.assert_same_bits(&calm);
+        assert_eq!(saved(&project), saved(&undisturbed));
+    }
+}

@@ -1,0 +1,89 @@
+//! A rank that dies is named and replaced, whenever it dies.
+
+use super::*;
+
+#[test]
+fn any_rank_in_training() {
+    for (strike, ranks, rank, signal) in [
+        ("1 8 kill", 2, 1, "SIGKILL"),
+        ("0 8 abort", 3, 0, "SIGABRT"),
+        ("0 8 kill", 1, 0, "SIGKILL"),
+    ] {
+        let faults = survive(&[strike], 1, &format!("--ranks {ranks}"));
+        assert_fault(&faults[0], "rank_exit", rank, &[signal, "It is replaced."]);
+        assert!(faults[0]["step"].is_u64(), "{}", faults[0]);
+    }
+}
+
+#[test]
+fn all_ranks_at_once() {
+    survive(&["0 11 kill", "1 11 kill", "2 11 kill"], 3, "--ranks 3 checkpoint.every_steps=1000");
+}
+
+#[test]
+fn while_starting() {
+    let faults = survive(&["1 0 kill", "1 1 kill"], 2, "--ranks 2");
+    faults.iter().for_each(|it| assert_fault(it, "rank_exit", 1, &["It is started again."]));
+    survive(&["0 2 kill"], 1, "--ranks 2");
+}
+
+#[test]
+fn during_the_recovery_of_another() {
+    // The donor, as it halts, hands its state over and joins; then the replacement.
+    for second in ["0 9 kill", "0 10 kill", "0 11 kill", "1 1 kill", "1 2 kill"] {
+        survive(&["1 8 kill", second], 2, "--ranks 2");
+    }
+}
+
+#[test]
+fn in_evaluation_and_in_scoring() {
+    let calm = Project::new(WORKSHOP).train("");
+    for (strike, order) in
+        [("1 18 kill", ["fault", "eval", "scored"]), ("0 28 kill", ["eval", "fault", "scored"])]
+    {
+        let run = with_strikes(WORKSHOP, &[strike]).train("--ranks 3");
+        let names = run.events.iter().filter_map(|event| event["event"].as_str());
+        assert_eq!(names.filter(|name| order.contains(name)).take(3).collect::<Vec<_>>(), order);
+        assert!(run.events("fault")[0]["step"].is_null());
+        run.assert_same_bits(&calm);
+    }
+}
+
+#[test]
+fn the_report_has_the_signal_the_memory_and_the_sample_in_hand() {
+    for table in ["data.train", "data.eval"] {
+        let project = with_breakable_files(ENDLESS);
+        let words = project.probe(table, 105);
+        project.break_files("extra/probe hold");
+        let running = project.start(&format!("--ranks 2 loader.threads=2 limits.io=1h {words}"));
+        project.await_firing();
+        project.await_events("rank_joined", 2);
+        send(project.process(1), Signal::KILL);
+        let fault = project.await_events("fault", 1).remove(0);
+        project.mend_files();
+        project.await_recovery(1);
+        let stopped = project.stop_and_compare(running, &words);
+
+        let parts = ["SIGKILL", "memory: ", " MiB", "loader 0: ", "loader 1: ", "item-105"];
+        assert_fault(&fault, "rank_exit", 1, &parts);
+        assert_has(stopped.stderr, &parts);
+    }
+}
+
+#[test]
+fn a_killed_supervisor_leaves_nothing_and_the_same_command_resumes() {
+    let (project, words) = (Project::new(ENDLESS), "--ranks 3 checkpoint.every=100ms");
+    let running = project.start(words);
+    project.await_events("checkpoint", 1);
+    // A frozen rank cannot notice that its socket has closed.
+    send(project.process(1), Signal::STOP);
+    send(running.supervisor(), Signal::KILL);
+    // `end` waits for each rank to go.
+    assert_eq!(running.end().status, None);
+
+    let running = project.start(words);
+    project.await_events("resumed", 1);
+    project.await_more_steps();
+    let (resumed, calm) = project.finish_beside_calm(&stop(running), "--ranks 2");
+    resumed.assert_same_weights(&calm);
+}

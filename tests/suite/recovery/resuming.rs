@@ -1,0 +1,69 @@
+//! What may change when a run is resumed: its ranks, its threads and its length.
+
+use super::*;
+
+/// Resumes after each of `steps`, each time on other ranks and threads.
+fn resume_after(config: &str, steps: &[u64]) {
+    let project = with_breakable_files(config);
+    let shapes = [(2, 1), (3, 2), (1, 2), (4, 1)].map(|(ranks, threads)| {
+        format!(
+            "--ranks {ranks} --threads {threads} loader.threads={ranks} checkpoint.every_steps=1"
+        )
+    });
+    let mut shapes = shapes.iter().cycle();
+    for step in steps {
+        project.die_saving(step + 1, shapes.next().unwrap());
+        assert_eq!(project.checkpoints().last(), Some(&format!("step-{step:08}")));
+    }
+    let resumed = project.run(shapes.next().unwrap()).exited(0);
+    assert_eq!(resumed.resumed_at(), steps.last().copied());
+    resumed.assert_same_weights(&project.train(""));
+}
+
+#[test]
+fn augmentation_dropout_and_batch_norm_go_on_where_they_were() {
+    resume_after("tests/configs/augmented.toml", &[2, 6, 9]);
+}
+
+#[test]
+fn so_do_a_sampler_a_scheduler_and_a_revised_dataset() {
+    // The first two epochs end at steps 5 and 11.
+    resume_after(WORKSHOP, &[3, 5, 6, 11, 14]);
+}
+
+#[test]
+fn samples_before_the_checkpoint_are_not_read_again() {
+    let project = with_breakable_files(ENDLESS);
+    // The last sample of step 6.
+    let words = project.probe("data.train", 167);
+    project.train(&format!("{words} train.max_steps=6"));
+    project.break_files("extra/probe slow");
+    project.run(&format!("{words} train.max_steps=10 --ranks 2")).exited(0);
+    assert!(!project.has_fired(0));
+    project.run(&format!("{words} train.max_steps=16")).exited(0);
+    assert!(project.has_fired(0), "the next epoch reads it");
+}
+
+#[test]
+fn a_finished_run_can_be_made_longer() {
+    let project = Project::new(ENDLESS);
+    project.train("train.max_steps=13");
+    project.run("train.epochs=2 --ranks 3").exited(0);
+    let longer = project.run("train.epochs=4 --ranks 2").exited(0);
+    assert_eq!(longer.resumed_at(), Some(20));
+    assert_eq!(longer.result(), project.train("train.epochs=4").result());
+}
+
+#[test]
+fn a_length_that_would_have_changed_the_past_is_refused() {
+    let project = Project::new(ENDLESS);
+    for (scheduler, steps, why) in [
+        ("cosine", 30, "the rates so far would have differed"),
+        ("constant", 19, "past the new end"),
+    ] {
+        let first = project.train(&format!("scheduler.plugin={scheduler} train.max_steps=20"));
+        let refused = project.run(&format!("scheduler.plugin={scheduler} train.max_steps={steps}"));
+        let refused = refused.exited(2).saying(&[why, "train.max_steps was 20"]);
+        assert!(refused.summary == first.summary && refused.events == first.events);
+    }
+}

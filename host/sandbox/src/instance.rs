@@ -159,7 +159,8 @@ fn authors_frames(frame: &FrameInfo) -> Vec<String> {
             .any(|part| file.contains(part));
         let function = symbol.name().or(frame.func_name()).unwrap_or("?");
         let name = rustc_demangle::demangle(function);
-        let is_generated = function.starts_with("export_");
+        let is_generated =
+            function.starts_with("export_") || function.starts_with("trainer:plugin/");
         (!is_plumbing && !is_generated).then(|| format!("{name:#} ({file}:{line})"))
     });
     lines.collect()

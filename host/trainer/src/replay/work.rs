@@ -26,7 +26,9 @@ pub fn redo(scene: &Scene, struck: &Struck) -> Result<Result<(), Fault>, Refusal
         return Err(Refusal::new("data.eval", "the run's config has no such table"));
     }
     let outcome = Bench::new(scene, struck, &image).and_then(|mut bench| bench.examine());
-    if outcome.is_ok() && is_exact && struck.order.task.step().is_some() {
+    if outcome.is_ok() && !is_exact {
+        tracing::info!("the run's own weights were not tried, so they may still be the cause");
+    } else if outcome.is_ok() && struck.order.task.step().is_some() {
         tracing::info!(
             "every gradient is finite, from the same samples and weights; if the run's was not, \
              suspect the device that it ran on"

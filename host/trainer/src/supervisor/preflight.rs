@@ -36,6 +36,22 @@ struct OpenData {
     pipeline: Pipeline,
     /// A full micro-batch.
     batch: Batch,
+    /// Samples to try if a plugin fails on the first, which may then be set aside in its turn.
+    others: Vec<u64>,
+}
+
+impl OpenData {
+    fn try_out<T>(&self, mut call: impl FnMut(&Batch) -> Result<T, Fault>) -> Result<T, Fault> {
+        call(&self.batch).or_else(|fault| {
+            let mut others = self.others.iter().filter(|_| fault.may_be_the_inputs());
+            let passed = others.find_map(|&index| {
+                let batch =
+                    Pipeline::open(&self.source).ok()?.load(&repeated(index, self.batch.size));
+                call(&batch.ok()?).ok()
+            });
+            passed.ok_or(fault)
+        })
+    }
 }
 
 pub fn check(resolved: &Resolved, loader_threads: usize) -> Result<Run, Refusal> {
@@ -50,14 +66,18 @@ pub fn check(resolved: &Resolved, loader_threads: usize) -> Result<Run, Refusal>
     let (model, loss) = (resolved.spec("model").clone(), resolved.spec("loss").clone());
     let network =
         NetworkSpec { model, loss, data: data.clone(), first_inputs: train.batch.types() };
-    let (layout, evaluated) = check_network(resolved, &network, &train, eval.as_ref())?;
+    let mut programs = check_network(resolved, &network, &train, eval.as_ref())?;
+    let layout = programs.layout().clone();
 
     let metric_keys: Vec<_> =
         (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();
     metric_keys.iter().try_for_each(|key| {
         open(resolved, key, |plugin| {
-            let mut metric = Metric::open(plugin, data)?;
-            evaluated.clone().map(|batch| metric.records(batch)).transpose().map(drop)
+            let Some(eval) = &eval else { return Metric::open(plugin, data).map(drop) };
+            eval.try_out(|fields| {
+                let batch = rehearse(&mut programs, Mode::Evaluate, fields)?;
+                Metric::open(plugin, data)?.records(batch).map(drop)
+            })
         })
     })?;
     open(resolved, "sampler", |plugin| Sampler::open(plugin, data))?;
@@ -143,39 +163,38 @@ fn open_data(
     let length = pipeline.description().length;
     let size = length.min(config.train.batching().micro_batch as u64) as usize;
     let others = [length / 2, length - 1].into_iter().filter(|_| config.limits.bad_samples > 0.0);
-    let batch = trial_batch(&source, size, others).map_err(|fault| resolved.refuse(key, &fault))?;
-    Ok(OpenData { spec, source, pipeline, batch })
+    let others: Vec<_> = others.collect();
+    let batch =
+        trial_batch(&source, size, &others).map_err(|fault| resolved.refuse(key, &fault))?;
+    Ok(OpenData { spec, source, pipeline, batch, others })
+}
+
+fn repeated(index: u64, size: usize) -> Load {
+    Load { places: vec![Some(index); size], ..Load::default() }
 }
 
 /// One sample, repeated: a fault in any other belongs to the step that meets it. So does a fault in
 /// the first, unless the `others` fail as well.
-fn trial_batch(
-    source: &Source,
-    size: usize,
-    mut others: impl Iterator<Item = u64>,
-) -> Result<Batch, Fault> {
+fn trial_batch(source: &Source, size: usize, others: &[u64]) -> Result<Batch, Fault> {
     let mut pipeline = Pipeline::renewable(source.clone());
-    let mut load = |index| {
-        pipeline.call(|it| it.load(&Load { places: vec![Some(index); size], ..Load::default() }))
-    };
+    let mut load = |index| pipeline.call(|it| it.load(&repeated(index, size)));
     let mut fault = match load(0) {
         Ok(batch) => return Ok(batch),
         Err(fault) => fault,
     };
-    if let Some(batch) = others.find_map(|index| load(index).ok()) {
+    if let Some(batch) = others.iter().find_map(|&index| load(index).ok()) {
         return Ok(batch);
     }
     fault.sample = fault.index.and_then(|index| pipeline.call(|it| it.name(index, None)).ok());
     Err(fault)
 }
 
-/// Also gives what the metrics will be shown, if there is an evaluation set.
 fn check_network(
     resolved: &Resolved,
     network: &NetworkSpec,
     train: &OpenData,
     eval: Option<&OpenData>,
-) -> Result<(Arc<Layout>, Option<Batch>), Refusal> {
+) -> Result<Programs, Refusal> {
     // The tables of the model and the loss are named after their kinds.
     let refuse =
         |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), &fault);
@@ -186,23 +205,21 @@ fn check_network(
         return Err(resolved.source.refuse("train", why));
     }
 
-    rehearse(&mut programs, Mode::Train, &train.batch).map_err(refuse)?;
-    let evaluated = eval.map(|eval| rehearse(&mut programs, Mode::Evaluate, &eval.batch));
-    let evaluated = evaluated.transpose().map_err(|mut fault| {
+    train.try_out(|fields| rehearse(&mut programs, Mode::Train, fields)).map_err(refuse)?;
+    let evaluated =
+        eval.map(|eval| eval.try_out(|fields| rehearse(&mut programs, Mode::Evaluate, fields)));
+    evaluated.transpose().map_err(|mut fault| {
         fault.key = None;
         fault.message = format!("these samples do not fit the trained model: {}", fault.message);
         resolved.refuse("data.eval", &fault)
     })?;
-    Ok((programs.layout().clone(), evaluated))
+    Ok(programs)
 }
 
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
 fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch, Fault> {
     let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted: Vec::new() };
     let program = programs.get(&purpose)?;
-    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
-        tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
-    }
     let mut batch = fields.clone();
     for (name, output) in &program.outputs {
         let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
@@ -210,6 +227,9 @@ fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch
     }
     if program.loss == Some(Form::Sandbox) {
         programs.compute_loss(batch.clone(), mode)?;
+    }
+    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
+        tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
     }
     Ok(batch)
 }

@@ -9,7 +9,8 @@ use crate::support::{Project, test_plugin};
 
 fn peeking(file: &str) -> String {
     format!(
-        "--overwrite --ranks 2 data.train.path=granted data.train.at=105 data.train.peek={file}"
+        "--overwrite --ranks 2 limits.bad_samples=0 \
+         data.train.path=granted data.train.at=105 data.train.peek={file}"
     )
 }
 
@@ -23,24 +24,13 @@ fn a_plugin_reads_only_what_its_table_grants() {
 
     let absolute = project.path("private.txt");
     for way_out in ["../private.txt", "../absent.txt", "link.txt", absolute.to_str().unwrap()] {
-        project
-            .run(&peeking(way_out))
-            .fault("plugin_error", &["outside the plugin's `path`", "`read`"]);
+        let run = project.run(&peeking(way_out)).exited(3);
+        assert_eq!(run.events("fault")[0]["kind"], "plugin_error");
+        run.saying(&["outside the plugin's `path`", "`read`"]);
     }
-    project.run(&peeking("absent.txt")).fault("io", &["absent.txt", "No such file"]);
+    project.run(&peeking("absent.txt")).exited(3).saying(&["absent.txt", "No such file"]);
     let granted = project.run(&(peeking("link.txt") + " data.train.read=['private.txt']"));
     assert!(granted.exited(0).stdout.contains("peeked at the private file"));
-}
-
-#[test]
-fn a_read_that_never_returns_ends_at_the_io_limit() {
-    let mut project = Project::unruly();
-    project.write("granted/data.stalls", "never seen");
-    project.preload("stall_reads");
-
-    let limits = " limits.io=3s limits.plugin_call=1s limits.stall=1s";
-    let run = project.run(&(peeking("data.stalls") + limits));
-    assert_eq!(run.fault("io", &["data.stalls", "dataset plugin", "limits.io"])["rank"], 1);
 }
 
 #[test]

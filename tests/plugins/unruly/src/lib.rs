@@ -1,6 +1,11 @@
-//! Every kind of plugin in one file. Each does the least that works, until the sample index, step or
-//! call that its `at` names; there it does what `does` says.
+//! Every kind of plugin in one file. Each does the least that trains, until the sample index, step
+//! or call that its `at` names; there it does what `does` says.
 
+mod data;
+mod network;
+mod steering;
+
+use std::cell::Cell;
 use std::hint::black_box;
 
 use trainer_sdk::prelude::*;
@@ -16,21 +21,71 @@ enum Act {
     /// Spins, and reports progress all the while.
     Stall,
     Hoard,
+    /// Loses some memory, and goes on.
+    Leak,
     Recurse,
     Shout,
-    /// Returns something that the contract forbids.
+    Chatter,
+    /// Returns something that the contract forbids, as do the next three.
     Lie,
     Repeat,
+    Mistype,
+    Negate,
+    /// Returns a NaN.
+    Spoil,
+}
+
+/// The method that misbehaves.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Method {
+    /// The one that each kind is there for.
+    #[default]
+    Main,
+    Prepare,
+    Observe,
+    Save,
+    Fold,
+    Finish,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Unruly {
     does: Act,
+    during: Method,
     at: u64,
+    /// Acts at this many numbers, from `at` on.
+    span: Option<u64>,
+    /// Acts again with this period.
+    every: Option<u64>,
+    /// In place of `at`: acts in this call of each instance, so a fresh one gets past it.
+    nth: Option<u64>,
     path: Option<String>,
+    /// Behaves once `path` holds a file of this name: a cure that leaves the config as it is.
+    until: Option<String>,
     /// A file that the dataset reads at `at`.
     peek: Option<String>,
+    /// The dataset's.
+    length: Option<u64>,
+    /// Each instance of the dataset takes its length from the file `path`.
+    counted: bool,
+    /// The dataset keeps an entry a sample in its index.
+    indexed: bool,
+    /// The transform adds noise.
+    jitters: bool,
+    /// The model has a frozen parameter and an unused one too.
+    spares: bool,
+    /// The sampler or scheduler goes by all that it has seen.
+    adapts: bool,
+    /// The sampler or loss logs the inputs of each training micro-batch.
+    tells: bool,
+    /// The scheduler's.
+    rate: Option<f64>,
+    #[serde(skip)]
+    calls: Cell<u64>,
+    #[serde(skip)]
+    memory: steering::Memory,
 }
 
 fn recurse(depth: u64) -> u64 {
@@ -38,162 +93,70 @@ fn recurse(depth: u64) -> u64 {
 }
 
 impl Unruly {
+    fn is_at(&self, now: u64) -> bool {
+        let now = self.every.map_or(now, |period| now % period);
+        now.checked_sub(self.at).is_some_and(|past| past < self.span.unwrap_or(1))
+    }
+
+    fn is_cured(&self) -> Result<bool> {
+        let (Some(folder), Some(cure)) = (&self.path, &self.until) else { return Ok(false) };
+        Ok(files::entries(folder)?.contains(cure))
+    }
+
+    fn is_due(&self, method: Method, numbers: &[u64]) -> Result<bool> {
+        if method != self.during {
+            return Ok(false);
+        }
+        self.calls.set(self.calls.get() + 1);
+        let is_due = match self.nth {
+            Some(nth) => nth == self.calls.get(),
+            None => numbers.iter().any(|&now| self.is_at(now)),
+        };
+        Ok(is_due && !self.is_cured()?)
+    }
+
     /// Misbehaves if it is time to; the lies are left to the caller.
-    fn act(&self, now: u64) -> Result<Act> {
+    fn act(&self, method: Method, numbers: &[u64]) -> Result<Act> {
         let mut hoard = Vec::new();
-        match if now == self.at { self.does } else { Act::Nothing } {
+        match if self.is_due(method, numbers)? { self.does } else { Act::Nothing } {
             Act::Refuse => bail!("no, thank you"),
             Act::Panic => panic!("the sky is falling"),
             Act::Spin => loop {
                 black_box(());
             },
-            Act::Stall => loop {
-                host::progress();
-            },
+            Act::Stall => self.stall()?,
             Act::Hoard => loop {
                 hoard.push(black_box(vec![1u8; 1 << 20]));
             },
+            Act::Leak => _ = black_box(vec![1u8; 8 << 20].leak()),
             Act::Recurse => bail!("came back from {} deep", recurse(0)),
             Act::Shout => host::warn("\u{1b}[2Jloud\nerror: forged"),
+            Act::Chatter => {
+                host::info("long".repeat(1 << 20));
+                (0..100_000).for_each(|_| host::info("chatter"));
+            }
             other => return Ok(other),
         }
         Ok(Act::Nothing)
     }
-}
 
-impl Dataset for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: &Role) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn describe(&self) -> Result<Description> {
-        let target = Field::class("target", vec!["even".into(), "odd".into()]);
-        Ok(Description {
-            length: 280,
-            fields: vec![Field::tensor("input", DType::Float32, &[2]), target],
-        })
-    }
-
-    fn get(&self, index: u64) -> Result<Sample> {
-        if let Some(peek) = self.peek.as_ref().filter(|_| index == self.at) {
-            let path = self.path.as_ref().map_or(peek.clone(), |folder| files::join(folder, peek));
-            let bytes = files::read(if peek.starts_with('/') { peek } else { &path })?;
-            host::info(format!("peeked at {}", String::from_utf8_lossy(&bytes)));
+    fn stall(&self) -> Result<()> {
+        if let Some(cure) = &self.until {
+            host::info(format!("stalling until {cure}"));
         }
-        let class = if self.act(index)? == Act::Lie { 7 } else { index as i64 % 2 };
-        let input = Tensor::vector(vec![index as f32, class as f32]);
-        Ok(Sample::default().with("input", input).with("target", Tensor::scalar(class)))
-    }
-
-    fn name(&self, index: u64) -> Result<String> {
-        Ok(format!("item-{index}"))
-    }
-}
-
-impl Transform for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: &mut Description) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn map_sample(&self, sample: &mut Sample, _: Key) -> Result<()> {
-        if self.act(sample.tensor("input")?.values::<f32>()?[0] as u64)? == Act::Lie {
-            sample.set("input", Tensor::vector(vec![0.0f32; 3]));
+        while !self.is_cured()? {
+            // Keeps the time in the guest, since a file call is watched by another deadline.
+            (0..100_000).for_each(|_| host::progress());
         }
         Ok(())
     }
-}
 
-impl Sampler for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: &Description) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn index(&self, epoch: &Epoch, position: u64) -> Result<u64> {
-        Ok(match self.act(epoch.number * epoch.dataset_length + position)? {
-            Act::Lie => epoch.dataset_length,
-            Act::Repeat => 0,
-            _ => position,
-        })
-    }
-}
-
-/// `at` is a micro-batch's size.
-impl Model for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: &Description) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn build(&self, graph: &Graph) -> Result<()> {
-        let input = graph.input("input")?;
-        let lies = self.act(input.size(0)? as u64)? == Act::Lie;
-        graph.output("output", nn::linear(input, if lies { "other" } else { "layer" }, 2)?)
-    }
-}
-
-/// `at` is the index of a micro-batch's first sample, here and for the metric.
-impl SandboxLoss for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: &Description) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn compute(&self, batch: &Batch, _: bool) -> Result<LossValue> {
-        let rows = if self.act(first_index(batch)?)? == Act::Lie { 99 } else { batch.size };
-        let gradient = Tensor::new([rows, 2], vec![0.0f32; rows * 2])?;
-        let totals = LossValue::default().total("loss", 0.0).total("count", batch.size as f32);
-        Ok(totals.gradient("loss", "output", gradient))
-    }
-}
-
-impl Metric for Unruly {
-    type Config = Self;
-    type Record = ();
-    type Tally = ();
-
-    fn open(config: Self, _: &Description) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn records(&self, batch: &Batch) -> Result<Vec<()>> {
-        Ok(vec![(); batch.size + usize::from(self.act(first_index(batch)?)? == Act::Lie)])
-    }
-
-    fn fold(&self, (): &mut (), (): ()) -> Result<()> {
+    fn tell(&self, input: &Tensor) -> Result<()> {
+        if self.tells {
+            host::info(format!("saw {:?}", input.values::<f32>()?));
+        }
         Ok(())
     }
-
-    fn finish(&self, (): ()) -> Result<Vec<Figure>> {
-        Ok(Vec::new())
-    }
-}
-
-impl Scheduler for Unruly {
-    type Config = Self;
-
-    fn open(config: Self, _: Vec<Group>) -> Result<Self> {
-        Ok(config)
-    }
-
-    fn decide(&mut self, progress: &Progress) -> Result<Decision> {
-        Ok(Decision::Rates(vec![if self.act(progress.step)? == Act::Lie {
-            f64::NAN
-        } else {
-            1e-5
-        }]))
-    }
-}
-
-fn first_index(batch: &Batch) -> Result<u64> {
-    Ok(batch.tensor("input")?.values::<f32>()?[0] as u64)
 }
 
 dataset!(Unruly);

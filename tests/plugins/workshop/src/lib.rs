@@ -43,17 +43,24 @@ impl Dataset for Strings {
 }
 
 /// Gives each sample of a micro-batch a random weight.
-struct Weigh;
+#[derive(Deserialize)]
+struct Weigh {
+    /// It panics on a micro-batch with this among its inputs.
+    chokes_on: Option<f32>,
+}
 
 impl Transform for Weigh {
-    type Config = ();
+    type Config = Self;
     const STAGE: Stage = Stage::Batch;
 
-    fn open((): (), _: &mut Description) -> Result<Self> {
-        Ok(Self)
+    fn open(config: Self, _: &mut Description) -> Result<Self> {
+        Ok(config)
     }
 
     fn map_batch(&self, batch: &mut Batch, key: Key) -> Result<()> {
+        if let Some(bone) = self.chokes_on {
+            assert!(!batch.tensor("input")?.values::<f32>()?.contains(&bone), "it choked");
+        }
         let weights = (0..batch.size as u64).map(|nth| 0.5 + key.uniform(nth));
         batch.set("weight", Tensor::vector(weights.collect()));
         Ok(())

@@ -1,0 +1,119 @@
+//! Plugins and data that misbehave: what is reported, what is survived, and with which result.
+
+mod arithmetic;
+mod bad_samples;
+mod contract;
+mod memory;
+mod not_finite;
+mod replay;
+mod retries;
+mod slow_work;
+mod stalled_reads;
+mod status;
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{Ended, Project, number, wait_for};
+
+const ENDLESS: &str = "train.epochs=1000000000";
+
+fn restless() -> Project {
+    Project::new("tests/configs/restless.toml")
+}
+
+/// Has the plugin of `table` do as `settings` say; they are its keys, without the table's name.
+fn acting(table: &str, settings: &str) -> String {
+    settings.split_whitespace().map(|setting| format!(" {table}.{setting} ")).collect()
+}
+
+/// Runs afresh on two ranks, expects exit 3 with a checkpoint of the last step, and gives the run.
+#[track_caller]
+fn fail(project: &Project, words: &str) -> Ended {
+    let run = project.run(&format!("--overwrite --ranks 2 {words}")).exited(3).saying(&[]);
+    let (steps, saved) = (&run.summary["steps"], run.events("checkpoint"));
+    assert!(saved.iter().any(|saved| saved["step"] == *steps), "{words}: {saved:?}");
+    assert!(run.summary["status"] == "failed" && !project.path("out/model.safetensors").exists());
+    let counts = run.summary["micro_batches"].as_array().unwrap();
+    assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
+    run
+}
+
+/// The fault that ended a run.
+#[track_caller]
+fn fatal(run: &Ended) -> &Value {
+    run.events("fault").into_iter().find(|fault| fault["ends_run"] == true).unwrap()
+}
+
+/// The report of that fault, and whatever was written after it.
+#[track_caller]
+fn last_words(run: &Ended) -> &str {
+    &run.stderr[run.stderr.find("error: ").unwrap()..]
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
+fn each(run: &Ended, event: &str, key: &str) -> Vec<f64> {
+    run.events(event).iter().map(|event| number(&event[key])).collect()
+}
+
+/// The micro-batches that a plugin with `tells` has logged: each sample's index and feature.
+fn seen(run: &Ended) -> Vec<Vec<(u64, f64)>> {
+    let micro_batch = |(_, list)| {
+        let values: Vec<f64> = serde_json::from_str(list).unwrap();
+        values.chunks(2).map(|row| (row[0] as u64, row[1])).collect()
+    };
+    run.stdout.lines().filter_map(|line| line.split_once(": saw ")).map(micro_batch).collect()
+}
+
+/// A variable of the final weights.
+fn variable(project: &Project, name: &str) -> Vec<f64> {
+    let bytes = fs::read(project.path("out/model.safetensors")).unwrap();
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let tensor = file.tensor(name).unwrap();
+    tensor.data().as_chunks().0.iter().map(|&it| f32::from_le_bytes(it).into()).collect()
+}
+
+/// What a subcommand said.
+struct Answer {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Answer {
+    #[track_caller]
+    fn exited(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
+        self
+    }
+}
+
+/// Runs a subcommand, beside a job that may be running.
+fn ask(project: &Project, words: &str) -> Answer {
+    let mut child = Command::new(&project.program)
+        .args(words.split_whitespace())
+        .current_dir(project.path(""))
+        .envs(project.environment.iter().cloned())
+        .stdout(File::create(project.path("answer")).unwrap())
+        .stderr(File::create(project.path("complaint")).unwrap())
+        .spawn()
+        .unwrap();
+    let status = wait_for(words, || child.try_wait().unwrap()).code();
+    Answer { status, stdout: project.read("answer"), stderr: project.read("complaint") }
+}
+
+/// Runs the command that a fault's report offers.
+#[track_caller]
+fn reproduce(project: &Project, fault: &Value) -> Answer {
+    let mut notes = fault["notes"].as_array().unwrap().iter().filter_map(Value::as_str);
+    let command = notes.find_map(|note| note.strip_prefix("Reproduce: trainer "));
+    ask(project, command.unwrap_or_else(|| panic!("no command in {fault}")))
+}

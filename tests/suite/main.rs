@@ -1,8 +1,9 @@
 //! Tests through the real binary, real Wasm and real processes. They are one program, to link once.
 
 mod contract;
-mod faults;
+mod plugin_faults;
 mod pytorch;
+mod recovery;
 mod refusals;
 mod run_folder;
 mod same_bits;

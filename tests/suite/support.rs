@@ -53,6 +53,7 @@ pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
 /// A folder with `trainer.toml`, `digits/` and `plugins/`. Runs go to its `out/`.
 pub struct Project {
     folder: TempDir,
+    pub program: PathBuf,
     pub environment: Vec<(&'static str, PathBuf)>,
 }
 
@@ -60,8 +61,8 @@ impl Project {
     /// `config` is a path in the repository.
     pub fn new(config: &str) -> Self {
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
-        let project =
-            Self { folder: TempDir::new().unwrap(), environment: vec![("XDG_CACHE_HOME", cache)] };
+        let (folder, program) = (TempDir::new().unwrap(), env!("CARGO_BIN_EXE_trainer").into());
+        let project = Self { folder, program, environment: vec![("XDG_CACHE_HOME", cache)] };
         let copy = |from: &str, to| project.write(to, fs::read(repository().join(from)).unwrap());
         copy(config, "trainer.toml");
         copy("examples/digits/train.csv", "digits/train.csv");
@@ -109,7 +110,7 @@ impl Project {
 
     /// `words` are split at spaces; one with `=` in it is a `--set`.
     pub fn start(&self, words: &str) -> Running<'_> {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_trainer"));
+        let mut command = Command::new(&self.program);
         command
             .current_dir(self.folder.path())
             .envs(self.environment.iter().cloned())
@@ -226,19 +227,6 @@ impl Ended {
 
     pub fn events(&self, name: &str) -> Vec<&Value> {
         named(&self.events, name)
-    }
-
-    /// Expects a run that one fault ended, and gives its event.
-    #[track_caller]
-    pub fn fault(self, kind: &str, parts: &[&str]) -> Value {
-        let ended = self.exited(3).saying(parts);
-        let [fault] = ended.events("fault")[..] else { panic!("{:?}", ended.events) };
-        assert_eq!(
-            (&fault["kind"], &ended.summary["status"]),
-            (&kind.into(), &"failed".into()),
-            "{fault}"
-        );
-        fault.clone()
     }
 
     /// All that must not depend on ranks, threads or timing.

@@ -191,6 +191,12 @@ thread_local! {
     };
 }
 
+/// Takes the calling thread out of the watchdog's care. It is for a thread that nobody waits for
+/// without a deadline, and that the process can do without if it gets stuck.
+pub fn make_thread_expendable() {
+    SLOT.with(|slot| lock(&SLOTS).retain(|other| other.as_ptr() != Arc::as_ptr(slot)));
+}
+
 /// Runs a file operation under the watchdog. `name` reads like "reading train.csv".
 pub fn blocking<T>(name: impl Into<Arc<str>>, limit: Time, call: impl FnOnce() -> T) -> T {
     blocking_for(None, name.into(), limit, call)

@@ -13,7 +13,9 @@ pub(crate) struct Pending {
     /// Samples that have failed in this job. They are left out from here on.
     pub bad_samples: Vec<BadSample>,
     pub was_not_finite: bool,
-    pub is_skipped: bool,
+    pub must_be_skipped: bool,
+    /// In the latest deal. Until it is dealt again, some rank may yet turn out to have applied it.
+    is_skipped: bool,
     pub number: u64,
     pub shares: Vec<Share>,
 }
@@ -85,6 +87,7 @@ impl Backlog {
             occasions,
             bad_samples: Vec::new(),
             was_not_finite: false,
+            must_be_skipped: false,
             is_skipped: false,
             number: 0,
             shares: Vec::new(),
@@ -102,7 +105,7 @@ impl Backlog {
         let (task, parts) = self.cut(at, aside, self.members.len());
         let (generation, number, pending) = (self.generation, self.dealt, &mut self.jobs[at]);
         self.dealt += 1;
-        pending.number = number;
+        (pending.number, pending.is_skipped) = (number, pending.must_be_skipped);
         pending.shares.clear();
         if let Task::Verify { hand_over } = &mut pending.job.task {
             *hand_over = Some(copy);
@@ -131,8 +134,8 @@ impl Backlog {
     }
 
     fn cut(&self, at: usize, aside: &SetAside, ranks: usize) -> (Task, Vec<Work>) {
-        let Pending { job, is_skipped, .. } = &self.jobs[at];
-        if let (true, Some(step)) = (is_skipped, job.task.step()) {
+        let Pending { job, must_be_skipped, .. } = &self.jobs[at];
+        if let (true, Some(step)) = (must_be_skipped, job.task.step()) {
             return (Task::Skip { step }, vec![Work::default(); ranks]);
         }
         let set = job.task.set();

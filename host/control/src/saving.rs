@@ -54,11 +54,13 @@ impl Saving {
         Self { policy, saved_at: Duration::ZERO, verify_at: VERIFY_EVERY, wanted: Vec::new() }
     }
 
+    /// Whether the step gets a checkpoint, whenever it is reached.
+    pub fn is_kept(&self, step: u64) -> bool {
+        step > 0 && self.policy.every_steps.is_some_and(|steps| step.is_multiple_of(steps))
+    }
+
     pub fn on_issue(&mut self, step: u64, now: Duration) {
-        let SavePolicy { every_steps, every, .. } = self.policy;
-        if every_steps.is_some_and(|steps| step.is_multiple_of(steps))
-            || every.is_some_and(|time| now - self.saved_at >= time)
-        {
+        if self.is_kept(step) || self.policy.every.is_some_and(|time| now - self.saved_at >= time) {
             self.saved_at = now;
             self.wanted.push(Occasion::Latest);
         }

@@ -175,6 +175,11 @@ impl Pipeline {
     }
 
     fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
+        // After a rollback. Nothing takes a revision back but a fresh instance.
+        if wanted.is_none() && self.revision.take().is_some() {
+            let Source { dataset, role, index, .. } = &self.source;
+            self.dataset = Dataset::open(dataset, role, index)?;
+        }
         let is_new =
             |wanted: &&Arc<_>| !self.revision.as_ref().is_some_and(|r| Arc::ptr_eq(r, wanted));
         let Some(wanted) = wanted.filter(is_new) else { return Ok(()) };

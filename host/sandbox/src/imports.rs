@@ -140,11 +140,12 @@ impl host::Host for Context {
             tracing::warn!("{title} has logged {LOG_LINES} lines; the rest are dropped");
         } else if self.lines_logged <= LOG_LINES {
             let message = printable(&clipped(message));
-            match level {
+            // A rank's lines wait while its supervisor is busy, which is not the plugin's time.
+            self.call.clock.excluding(|| match level {
                 host::Level::Debug => tracing::debug!("{title}: {message}"),
                 host::Level::Info => tracing::info!("{title}: {message}"),
                 host::Level::Warn => tracing::warn!("{title}: {message}"),
-            }
+            });
         }
     }
 

@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -51,6 +52,14 @@ impl RunView {
 
     pub fn status(&self) -> Result<Option<Vec<u8>>> {
         self.disk.read(&self.path.join(STATUS))
+    }
+
+    /// Whether a job on this machine holds the folder. Trying its lock could turn a starting job away.
+    pub fn is_held(&self) -> bool {
+        let found = self.disk.attempt("read", &self.path, || self.path.metadata());
+        let Ok(inode) = found.map(|found| format!(":{} ", found.ino())) else { return false };
+        let locks = std::fs::read_to_string("/proc/locks").unwrap_or_default();
+        locks.lines().any(|line| line.contains("FLOCK") && line.contains(&inode))
     }
 
     /// What it takes to replay a fault.

@@ -40,6 +40,11 @@ pub enum Call {
     },
     /// For a fault that no one call was seen to cause.
     Work(Struck),
+    /// What a lost rank's loaders were on, by dataset; then the work that it had in hand.
+    Lost {
+        loads: Vec<(usize, Load)>,
+        struck: Option<Struck>,
+    },
 }
 
 impl Call {

@@ -65,6 +65,8 @@ pub fn host() -> String {
 
 enum State {
     Ended(Summary),
+    /// A job holds the folder, and has written no status.
+    Starting,
     Running(Snapshot),
     /// The supervisor has stopped writing, and may be suspended.
     Overdue(Snapshot),
@@ -94,21 +96,22 @@ fn read(path: &Path) -> Result<State, Refusal> {
     let (folder, refuse) =
         (RunView::new(path, &Limits::default()), |error| Refusal::new("status", error));
     // In this order, since an ending job writes its summary and then removes its status.
-    let status = folder.status().map_err(refuse)?;
-    if let Some(summary) = folder.summary().map_err(refuse)? {
+    let (status, is_held) = (folder.status().map_err(refuse)?, folder.is_held());
+    let snapshot = status.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok());
+    if let Some(summary) = folder.summary().map_err(refuse)?.filter(|_| !is_held) {
         return Ok(State::Ended(summary));
     }
-    let Some(snapshot) = status.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok())
-    else {
-        let config = folder.config().map_err(refuse)?;
-        let why = "this is not a run folder; give the one that was passed as --out";
-        return config.map(|_| State::Interrupted).ok_or_else(|| Refusal::new(path.display(), why));
+    let unreported = if is_held { State::Starting } else { State::Interrupted };
+    let Some(snapshot) = snapshot else {
+        let why = "this is not a run folder; give the one that was passed as --out, once its job has checked its input";
+        let is_run = is_held || folder.config().map_err(refuse)?.is_some();
+        return is_run.then_some(unreported).ok_or_else(|| Refusal::new(path.display(), why));
     };
     // A dead process that nobody has reaped has no command line.
     let is_gone =
         |pid| !std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty());
     Ok(if snapshot.host == host() && snapshot.supervisor.pid.is_some_and(is_gone) {
-        State::Interrupted
+        unreported
     } else if now() - snapshot.time > OVERDUE {
         State::Overdue(snapshot)
     } else {
@@ -120,6 +123,7 @@ impl State {
     fn json(&self) -> Value {
         match self {
             Self::Ended(summary) => json!({ "status": summary.status, "summary": summary }),
+            Self::Starting => json!({ "status": "starting" }),
             Self::Running(snapshot) => json!({ "status": "running", "job": snapshot }),
             Self::Overdue(snapshot) => json!({ "status": "overdue", "job": snapshot }),
             Self::Interrupted => json!({ "status": "interrupted" }),
@@ -131,9 +135,10 @@ impl State {
             Self::Ended(Summary { status, steps, .. }) => {
                 format!("{} after {steps} steps\n", format!("{status:?}").to_lowercase())
             }
+            Self::Starting => "starting: the job is checking its config, plugins and data\n".into(),
             Self::Running(snapshot) => format!("running, {}", describe(snapshot)),
             Self::Overdue(snapshot) => format!(
-                "no news for {:.0}s: the job is suspended, or its machine is gone. It was {}",
+                "no news for {:.0}s: the job is suspended, its disk is full, or its machine is gone. It was {}",
                 now() - snapshot.time,
                 describe(snapshot)
             ),

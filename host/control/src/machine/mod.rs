@@ -85,7 +85,10 @@ pub struct Machine {
     /// The latest state that its holders agreed on: where a rollback goes.
     verified: Snapshot,
     last_copy: StateId,
-    /// Rollbacks to it because ranks differed.
+    /// The last copy named before all ranks had halted. A later one may yet be written, even if
+    /// its job was dropped.
+    last_settled_copy: StateId,
+    /// Rollbacks to the verified state because ranks differed.
     divergences: usize,
     /// These two wait for the jobs before them, so that what comes of a fault does not depend on
     /// which report came first.
@@ -111,6 +114,7 @@ impl Machine {
             generation: 1,
             regrouping: Some(Regrouping::default()),
             last_copy: snapshot.id,
+            last_settled_copy: snapshot.id,
             verified: snapshot,
             divergences: 0,
             complaint: None,
@@ -134,10 +138,7 @@ impl Machine {
 
     /// Whether a copy may still be read or written. Ask once the actions are all carried out.
     pub fn needs(&self, copy: StateId) -> bool {
-        let task = Task::Verify { hand_over: Some(copy) };
-        copy == self.verified.id
-            || self.regrouping.as_ref().is_some_and(|it| it.awaits(copy))
-            || self.backlog.jobs.iter().any(|pending| pending.job.task == task)
+        copy == self.verified.id || copy > self.verified.id.max(self.last_settled_copy)
     }
 
     pub fn on_report(&mut self, now: Duration, rank: usize, report: Report) {

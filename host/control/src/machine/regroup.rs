@@ -28,10 +28,6 @@ impl Regrouping {
         self.copying.map(|(rank, ..)| rank)
     }
 
-    pub fn awaits(&self, copy: StateId) -> bool {
-        self.copying.is_some_and(|(_, id, _)| id == copy)
-    }
-
     pub fn forget(&mut self, rank: usize) {
         self.copying.take_if(|(donor, ..)| *donor == rank);
     }
@@ -67,8 +63,9 @@ impl Machine {
         {
             return false;
         }
+        self.last_settled_copy = self.last_copy;
         if let Some(fault) = self.halt().dispute.take() {
-            self.settle_dispute(&fault);
+            self.settle_dispute(fault);
             return true;
         }
         if !self.halt().is_rolled_back && !self.find_state(advisers) {
@@ -147,6 +144,10 @@ impl Machine {
             self.divergences = 0;
         }
         self.verified = Snapshot { id, standing, mark: self.planner.committed.clone() };
+        // A rollback to here would drop the verification that was to make this checkpoint.
+        if self.saving.is_kept(standing.step) {
+            self.save(Occasion::Latest);
+        }
         true
     }
 
@@ -185,17 +186,22 @@ impl Machine {
 
     /// A rank whose sums reach nobody is awaited by all the others. It awaits some of them too, so
     /// of two ranks both must go.
-    fn settle_dispute(&mut self, fault: &Fault) {
+    fn settle_dispute(&mut self, fault: Fault) {
         let mut accusers = BTreeMap::<usize, Vec<usize>>::new();
         for (rank, process) in self.roster.members() {
             for &awaited in process.answer.iter().flat_map(|answer| &answer.awaited) {
                 accusers.entry(awaited).or_default().push(rank);
             }
         }
-        let most = accusers.values().map(Vec::len).max();
-        for (rank, by) in accusers.iter().filter(|(_, by)| Some(by.len()) == most) {
-            let message = format!("its sums did not reach {}: {}", named(by), fault.message);
-            self.lose(*rank, Fault::new(fault.kind, message));
+        let Some(most) = accusers.values().map(Vec::len).max() else {
+            return self.try_again(fault);
+        };
+        for (&rank, by) in accusers.iter().filter(|(_, by)| by.len() == most) {
+            // The process that they waited for may have been replaced since.
+            if self.roster.get(rank).is_some_and(|process| process.generation.is_some()) {
+                let message = format!("its sums did not reach {}: {}", named(by), fault.message);
+                self.lose(rank, Fault::new(fault.kind, message));
+            }
         }
     }
 }

@@ -22,34 +22,41 @@ impl Machine {
     }
 
     pub(super) fn hear_complaint(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
+        // This covers a wait that timed out, too: a rank that has complained is rightly absent.
+        if self.complaint.as_ref().is_some_and(|it| Some(it.number) <= number) {
+            return;
+        }
         match number {
             _ if fault.kind == FaultKind::RankStall => self.halt().dispute = Some(fault),
             None => self.lose(rank, fault),
-            Some(number) if self.complaint.as_ref().is_none_or(|it| number < it.number) => {
-                self.complaint = Some(Complaint { number, rank, fault });
-            }
-            Some(_) => {}
+            Some(number) => self.complaint = Some(Complaint { number, rank, fault }),
         }
     }
 
     /// For a complaint about the oldest job.
     pub(super) fn judge(&mut self, Complaint { rank, fault, .. }: Complaint) {
-        let job = &self.backlog.jobs[0].job;
-        let (place, mut fault) = (job.place, fault.at_step(job.task.step()));
+        let mut fault = fault.at_step(self.backlog.jobs[0].job.task.step());
         let struck = self.struck(0);
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
         let verdict = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
             (_, Some(index)) => self.leave_out(index, fault.sample.as_deref()),
             (FaultKind::NonFinite, _) => self.redo_or_skip(),
-            (FaultKind::Io, _) => {
-                let tries = self.strikes.add(place, fault.kind, self.generation);
-                tries.map(|()| "The work is tried again.".into())
-            }
+            (FaultKind::Io, _) => return self.try_again(fault),
             // The rank has tried a fresh instance already.
             _ => return self.give_up(fault, struck),
         };
         self.pronounce(fault, struck, verdict);
+        self.halt();
+    }
+
+    /// For a fault in the oldest job that may pass, and that no new process would mend.
+    pub(super) fn try_again(&mut self, fault: Fault) {
+        let job = self.backlog.jobs.front().map(|pending| &pending.job);
+        let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
+        let fault = fault.at_step(job.and_then(|job| job.task.step()));
+        let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
+        self.pronounce(fault, self.struck(0), tries.map(|()| "The work is tried again.".into()));
         self.halt();
     }
 
@@ -93,7 +100,7 @@ impl Machine {
         } else if in_a_row >= BAD_STEPS_IN_A_ROW {
             Err(format!("That is {in_a_row} steps in a row, so the run has diverged. {advice}"))
         } else {
-            pending.is_skipped = true;
+            pending.must_be_skipped = true;
             let count = skipped.len() + 1;
             Ok(format!("It is so again, and the step is skipped ({count} of {allowed} allowed)."))
         }

@@ -68,7 +68,7 @@ fn replay(args: &cli::Replay) -> Result<Result<(), Fault>, Refusal> {
     let scene = Scene { run: preflight::check(&resolved, 1)?, resolved, folder };
     let outcome = scene.make(recipe.call)?;
     if outcome.is_ok() {
-        tracing::info!("it does not fail now, so the cause was not in the call's input");
+        tracing::info!("it does not fail now");
     }
     Ok(outcome)
 }
@@ -105,6 +105,14 @@ impl Scene {
                 }
             }
             Call::Work(struck) => work::redo(self, &struck)?,
+            Call::Lost { loads, struck } => {
+                for (set, load) in loads {
+                    if let Err(fault) = self.load(set, &load)? {
+                        return Ok(Err(fault));
+                    }
+                }
+                struck.map_or(Ok(Ok(())), |struck| work::redo(self, &struck))?
+            }
         })
     }
 

@@ -10,6 +10,7 @@ use trainer_loader::Pipeline;
 use trainer_sandbox::{Binding, Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
 
 use super::journal::{Ask, Journaled};
+use super::namer::Namer;
 use super::preflight::Run;
 use super::resolve::Resolved;
 
@@ -17,9 +18,8 @@ pub struct Plugins {
     sampler: Journaled<Sampler>,
     scheduler: Journaled<Scheduler>,
     metrics: Vec<Journaled<Metric>>,
-    /// For revisions, and for the names of samples.
-    datasets: Vec<Renewable<Pipeline>>,
-    revision: Option<Arc<Revision>>,
+    training_set: Renewable<Pipeline>,
+    namer: Option<Arc<Namer>>,
     sampler_binding: Binding,
     scheduler_binding: Binding,
     tell: Rc<dyn Fn(Note)>,
@@ -40,28 +40,23 @@ impl Plugins {
         let sampler = Renewable::new(None, move || Sampler::open(&binding, &data));
         let (binding, groups) = (resolved.bind("scheduler"), run.groups.clone());
         let scheduler = Renewable::new(None, move || Scheduler::open(&binding, &groups));
-        let datasets = run.sources.iter().cloned();
+        let source = run.sources[TRAINING_SET].clone();
         Self {
             sampler: Journaled::new("sampler", sampler, tell.clone(), most),
             scheduler: Journaled::new("scheduler", scheduler, tell.clone(), most),
             metrics: metrics.collect(),
-            datasets: datasets
-                .map(|it| Renewable::new(None, move || Pipeline::of_dataset(&it)))
-                .collect(),
-            revision: None,
+            training_set: Renewable::new(None, move || Pipeline::of_dataset(&source)),
+            namer: None,
             sampler_binding: resolved.bind("sampler"),
             scheduler_binding: resolved.bind("scheduler"),
             tell,
         }
     }
 
-    pub fn name(&mut self, set: usize, index: u64) -> Option<String> {
-        let revision = self.revision.as_ref().filter(|_| set == TRAINING_SET);
-        self.datasets.get_mut(set)?.call(|dataset| dataset.name(index, revision)).ok()
-    }
-
-    pub fn name_sample_of(&mut self, fault: &mut Fault) {
-        fault.sample = fault.set.zip(fault.index).and_then(|(set, index)| self.name(set, index));
+    /// Keeps `namer` on the revision that the ranks are on.
+    #[must_use]
+    pub fn leading(self, namer: Arc<Namer>) -> Self {
+        Self { namer: Some(namer), ..self }
     }
 
     /// Restores both states now, so that one which is refused is found before training.
@@ -91,9 +86,10 @@ impl Advisers for Plugins {
     }
 
     fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
-        let length =
-            twice(&*self.tell, || self.datasets[TRAINING_SET].call(|it| it.revise(bytes)))?;
-        self.revision = Some(Revision { bytes: bytes.to_vec(), length }.into());
+        let length = twice(&*self.tell, || self.training_set.call(|it| it.revise(bytes)))?;
+        if let Some(namer) = &self.namer {
+            namer.follow(Some(Revision { bytes: bytes.to_vec(), length }.into()));
+        }
         Ok(length)
     }
 
@@ -131,8 +127,8 @@ impl Advisers for Plugins {
         self.sampler.rewind(Some(states.sampler.clone()));
         self.scheduler.rewind(Some(states.scheduler.clone()));
         self.metrics.iter_mut().for_each(|metric| metric.rewind(None));
-        self.datasets[TRAINING_SET].discard();
-        self.revision = revision.cloned();
+        self.training_set.discard();
+        self.namer.iter().for_each(|namer| namer.follow(revision.cloned()));
     }
 
     fn blame(&self, adviser: Adviser, how: String) -> Fault {

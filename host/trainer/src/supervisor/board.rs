@@ -1,23 +1,29 @@
 //! What every thread of the job is doing now, for `trainer status` and for the report of a lost rank.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use trainer_base::desk::{Glance, Office};
+use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::memory::Usage;
+use trainer_base::watch::{self, lock};
+use trainer_store::RunFolder;
 
+use super::console;
+use super::namer::{Namer, SampleId};
 use crate::status::{self, Activity, Process, Snapshot};
 
 /// A sample is worth naming once it has been held this long.
 const HELD_LONG: Duration = Duration::from_millis(200);
 
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+
 /// The supervisor's desks.
 pub const CONTROL_DESK: usize = 0;
 pub const SAVER_DESK: usize = 1;
-
-/// A dataset's number, and an index.
-pub type SampleId = (usize, u64);
 
 struct Post {
     pid: Option<u32>,
@@ -31,12 +37,12 @@ pub struct Board {
     pub planned_steps: Option<u64>,
     own: Arc<Office>,
     posts: BTreeMap<usize, Post>,
-    pub names: HashMap<SampleId, Option<String>>,
+    namer: Arc<Namer>,
 }
 
 impl Board {
-    pub fn new(own: Arc<Office>, step: u64) -> Self {
-        Self { step, planned_steps: None, own, posts: BTreeMap::new(), names: HashMap::new() }
+    pub fn new(own: Arc<Office>, namer: Arc<Namer>, step: u64) -> Self {
+        Self { step, planned_steps: None, own, posts: BTreeMap::new(), namer }
     }
 
     pub fn add(&mut self, rank: usize, pid: Option<u32>, office: Arc<Office>) {
@@ -53,15 +59,9 @@ impl Board {
         }
     }
 
-    /// The samples that any rank has held for long, and all that `lost` holds.
-    pub fn worth_naming(&self, lost: Option<usize>) -> Vec<SampleId> {
-        let held = self.posts.iter().flat_map(|(&rank, post)| {
-            let glances = post.office.look().into_iter();
-            glances
-                .filter(move |it| lost == Some(rank) || it.time >= HELD_LONG)
-                .filter_map(|it| it.sample)
-        });
-        held.collect()
+    pub fn samples_held_by(&self, rank: usize) -> Vec<SampleId> {
+        let glances = self.posts.get(&rank).into_iter().flat_map(|post| post.office.look());
+        glances.filter_map(|glance| glance.sample).collect()
     }
 
     /// The last that is known of a rank, a line at a time.
@@ -109,8 +109,40 @@ impl Board {
     }
 
     fn activity(&self, thread: String, Glance { doing, time, sample }: Glance) -> Activity {
-        let (index, name) =
-            (sample.map(|(_, index)| index), sample.and_then(|it| self.names.get(&it)?.clone()));
+        let name = sample.and_then(|id| {
+            if time >= HELD_LONG { self.namer.ask(id) } else { self.namer.known(id) }
+        });
+        let index = sample.map(|(_, index)| index);
         Activity { thread, doing, seconds: time.as_secs_f64(), index, sample: name }
+    }
+}
+
+/// Keeps `status.json` fresh until it is closed. The run goes on if that fails or stalls.
+pub struct Bulletin {
+    running: mpsc::Sender<()>,
+    removed: mpsc::Receiver<()>,
+}
+
+impl Bulletin {
+    pub fn start(board: Arc<Mutex<Board>>, folder: Arc<RunFolder>) -> io::Result<Self> {
+        let ((running, closed), (done, removed)) = (mpsc::channel(), mpsc::channel());
+        thread::Builder::new().name("status".into()).spawn(move || {
+            watch::make_thread_expendable();
+            loop {
+                let snapshot = lock(&board).snapshot();
+                _ = folder.write_status(serde_json::to_vec(&snapshot).ok().as_deref());
+                if closed.recv_timeout(STATUS_INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                    break;
+                }
+            }
+            _ = folder.write_status(None);
+            drop(done);
+        })?;
+        Ok(Self { running, removed })
+    }
+
+    pub fn close(self) {
+        drop(self.running);
+        console::wait_briefly("the status file", Time(SHUTDOWN), &self.removed);
     }
 }

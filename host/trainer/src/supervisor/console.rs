@@ -50,28 +50,30 @@ impl Console {
     pub fn close(&self, error: Option<String>) {
         let (done, closed) = sync_channel(0);
         if self.0.try_send(Update::Close(done)).is_ok() {
-            wait_briefly("standard output", &closed);
+            wait_briefly("standard output", Time(SHUTDOWN), &closed);
         }
         if let Some(error) = error {
-            briefly("standard error", move || _ = writeln!(io::stderr(), "error: {error}"));
+            briefly("standard error", Time(SHUTDOWN), move || {
+                _ = writeln!(io::stderr(), "error: {error}")
+            });
         }
     }
 }
 
 /// Runs `work` on a thread that is abandoned if it keeps an ending process waiting.
-pub fn briefly(name: &str, work: impl FnOnce() + Send + 'static) {
+pub fn briefly(name: &str, limit: Time, work: impl FnOnce() + Send + 'static) {
     let (done, finished) = sync_channel(1);
     let worker = thread::Builder::new().spawn(move || {
         work();
         _ = done.send(());
     });
     if worker.is_ok() {
-        wait_briefly(name, &finished);
+        wait_briefly(name, limit, &finished);
     }
 }
 
-fn wait_briefly(name: &str, done: &Receiver<()>) {
-    let wait = Wait { name, limit: Some((Time(SHUTDOWN), "shutdown")), cancel: &Cancel::default() };
+pub fn wait_briefly(name: &str, limit: Time, done: &Receiver<()>) {
+    let wait = Wait { name, limit: Some((limit, "shutdown")), cancel: &Cancel::default() };
     _ = wait.until(|slice| match done.recv_timeout(slice) {
         Err(std::sync::mpsc::RecvTimeoutError::Timeout) => trainer_base::watch::Poll::Pending,
         _ => trainer_base::watch::Poll::Ready(()),

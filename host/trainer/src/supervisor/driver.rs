@@ -3,19 +3,25 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
 use tokio::time::{MissedTickBehavior, interval};
 use trainer_base::desk::Office;
 use trainer_base::text::{nearest, printable};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind, SharedFile};
 use trainer_collective::Geometry;
-use trainer_control::{Action, Command, Ending, Event, Machine, Report, Snapshot, Start, StateId};
+use trainer_control::{
+    Action, Command, Ending, Event, Machine, Occasion, Report, Snapshot, Start, StateId,
+};
 use trainer_core::Evaluation;
 use trainer_store::{Record, encode_weights};
 
 use super::advisers::Plugins;
+use super::dealt::Dealt;
 use super::kept::KeptFiles;
+use super::namer::Namer;
 use super::outset::Outset;
 use super::preflight::Run;
 use super::processes::{Delivery, Ranks};
@@ -26,6 +32,9 @@ use crate::protocol::{Envelope, Message, Setup};
 use crate::recipe::Call;
 use crate::state;
 
+/// How long a report waits for the name of its sample.
+const NAMING: Duration = Duration::from_secs(1);
+
 /// The rest of the supervisor.
 #[derive(Clone, Copy)]
 pub struct Staff<'a> {
@@ -34,6 +43,7 @@ pub struct Staff<'a> {
     pub recorder: &'a Recorder,
     pub saver: &'a Saver,
     pub kept: &'a KeptFiles,
+    pub namer: &'a Namer,
 }
 
 struct Driver<'a> {
@@ -41,6 +51,7 @@ struct Driver<'a> {
     machine: Machine,
     plugins: Plugins,
     ranks: Ranks,
+    dealt: HashMap<usize, Dealt>,
     clock: AwakeClock,
     copies: HashMap<StateId, Arc<SharedFile>>,
     /// The latest generation, and the memory that it reduces through.
@@ -67,6 +78,7 @@ pub fn drive(staff: Staff, plugins: Plugins, outset: Outset) -> io::Result<Endin
         }),
         plugins,
         ranks: Ranks::new(),
+        dealt: HashMap::new(),
         clock: AwakeClock::start(),
         copies: [(0, copy.into())].into(),
         exchange: None,
@@ -96,6 +108,7 @@ impl Driver<'_> {
                     Err(error) => return self.salvage(error),
                 }
             }
+            self.staff.saver.hold_in_reserve(self.machine.verified(), &self.copies);
             self.copies.retain(|&id, _| self.machine.needs(id));
             tokio::select! {
                 biased;
@@ -113,14 +126,14 @@ impl Driver<'_> {
                 match &mut report {
                     Report::Heartbeat { memory, .. } => lock(&recorder.board).hear(rank, memory),
                     Report::Failed { fault, .. } | Report::Broken(fault) => {
-                        self.plugins.name_sample_of(fault)
+                        self.name_sample_of(fault)
                     }
                     _ => {}
                 }
                 self.machine.on_report(now, rank, report);
             }
             Delivery::Message(Message::Note(note)) => recorder.note(note.map(|mut fault| {
-                self.plugins.name_sample_of(&mut fault);
+                self.name_sample_of(&mut fault);
                 fault.on_rank(rank)
             })),
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
@@ -135,7 +148,6 @@ impl Driver<'_> {
 
     fn tick(&mut self) {
         self.machine.on_time(self.clock.read());
-        self.name_held_samples(None);
         let failure = self.staff.saver.failure.get().or(self.staff.recorder.failure());
         if let Some(fault) = failure.filter(|_| self.fatal.is_none()) {
             self.machine.abort(fault.clone());
@@ -161,6 +173,7 @@ impl Driver<'_> {
             Action::Send { rank, command } => {
                 let envelope = self.envelope(command)?;
                 self.ranks.send(rank, &envelope)?;
+                self.dealt.entry(rank).or_default().note(envelope.command);
             }
             Action::Record(event) => self.record(event),
             Action::Save { snapshot, occasion } => {
@@ -219,28 +232,32 @@ impl Driver<'_> {
             }
             return recorder.record(&event);
         };
+        let mut loads = Vec::new();
         if let Some(rank) =
             fault.rank.filter(|_| matches!(fault.kind, RankExit | RankSilent | RankStall | Startup))
         {
-            self.name_held_samples(Some(rank));
+            let held = lock(&recorder.board).samples_held_by(rank);
+            held.iter().for_each(|&id| _ = self.staff.namer.name(id, NAMING));
             fault.notes.splice(..0, lock(&recorder.board).last_seen(rank));
+            let (dealt, key) = (self.dealt.get(&rank), self.staff.run.blueprint.key);
+            loads.extend(held.into_iter().filter_map(|id| dealt?.load_with(key, id)));
         }
-        fault.call = fault.call.take().or_else(|| Call::Work(struck?).encode());
+        let call = if loads.is_empty() {
+            struck.map(Call::Work)
+        } else {
+            Some(Call::Lost { loads, struck })
+        };
+        fault.call = fault.call.take().or_else(|| call?.encode());
         let fault = recorder.fault(fault, ends_run);
         self.fatal = self.fatal.take().or(ends_run.then_some(fault));
     }
 
-    fn name_held_samples(&mut self, lost: Option<usize>) {
-        let board = &self.staff.recorder.board;
-        let (wanted, known) = {
-            let board = lock(board);
-            (board.worth_naming(lost), board.names.clone())
-        };
-        let name = |id: (usize, u64)| {
-            (id, known.get(&id).cloned().unwrap_or_else(|| self.plugins.name(id.0, id.1)))
-        };
-        let names = wanted.into_iter().map(name).collect();
-        lock(board).names = names;
+    fn name_sample_of(&self, fault: &mut Fault) {
+        // A sample that is set aside keeps its name, which should not depend on a busy moment.
+        let limits = self.staff.run.blueprint.limits;
+        let patience = if fault.sample_is_bad { limits.io.0 } else { NAMING };
+        fault.sample =
+            fault.set.zip(fault.index).and_then(|id| self.staff.namer.name(id, patience));
     }
 
     fn check_metrics(&mut self, evaluation: &Evaluation) {
@@ -261,7 +278,7 @@ impl Driver<'_> {
     fn salvage(&mut self, error: io::Error) -> Ending {
         let snapshot = self.machine.verified().clone();
         let copy = self.copies[&snapshot.id].clone();
-        self.staff.saver.save(Save { snapshot, occasion: trainer_control::Occasion::Latest, copy });
+        self.staff.saver.save(Save { snapshot, occasion: Occasion::Latest, copy });
         Ending::Failed(self.staff.recorder.fault(cannot_go_on(error), true))
     }
 
@@ -286,5 +303,11 @@ impl Driver<'_> {
 }
 
 pub fn cannot_go_on(error: impl std::fmt::Display) -> Fault {
-    Fault::new(FaultKind::Io, format_args!("the supervisor cannot go on: {error}"))
+    let fault = Fault::new(FaultKind::Io, format_args!("the supervisor cannot go on: {error}"));
+    match getrlimit(Resource::Fsize).current {
+        Some(bytes) => {
+            fault.noting(format_args!("`ulimit -f` holds shared memory too, to {bytes} bytes."))
+        }
+        None => fault,
+    }
 }

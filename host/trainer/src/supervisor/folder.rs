@@ -66,6 +66,20 @@ impl Claim {
         Refusal::new(format_args!("--out {}", self.path.display()), format_args!("{why}; {advice}"))
     }
 
+    /// Someone who has just mended a plugin or the data should not be led to throw the work away.
+    pub fn another_run(&self, why: &str, differences: &[String]) -> Refusal {
+        let checkpoints = RunView::new(&self.path, &self.limits).checkpoints();
+        let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
+        let advice = newest.map(|entry| {
+            let weights = checkpoints.path(&entry).join("model.safetensors");
+            format!(
+                "To start from its weights, in another --out, set model.weights to {}",
+                weights.display()
+            )
+        });
+        self.refusal(why).with_lines(differences.iter().cloned().chain(advice))
+    }
+
     pub fn take(mut self) -> Result<(RunFolder, EventLog), Refusal> {
         let folder = self.folder.take().map_or_else(|| self.open(), Ok)?;
         if self.overwrite {
@@ -87,7 +101,7 @@ impl Claim {
         self.differences = Differences::between(&stored, &self.config);
         match &self.differences.in_result[..] {
             [] => Ok(folder),
-            some => Err(self.refusal("it holds another run").with_lines(some.to_vec())),
+            some => Err(self.another_run("it holds another run", some)),
         }
     }
 }

@@ -6,10 +6,12 @@ mod advisers;
 mod announce;
 mod board;
 pub mod console;
+mod dealt;
 mod driver;
 mod folder;
 mod journal;
 mod kept;
+mod namer;
 mod outset;
 pub mod preflight;
 mod processes;
@@ -24,19 +26,22 @@ use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 use trainer_base::desk::Office;
+use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
+use trainer_base::watch::lock;
 use trainer_base::{Fault, watch};
 use trainer_control::Ending;
 use trainer_store::{EventLog, Record, RunFolder};
 
 use self::account::Account;
 use self::advisers::Plugins;
-use self::board::{Board, CONTROL_DESK, SAVER_DESK};
+use self::board::{Board, Bulletin, CONTROL_DESK, SAVER_DESK};
 use self::console::Console;
 use self::driver::{Staff, cannot_go_on};
 use self::folder::Claim;
 pub use self::journal::{Ask, Stateful};
 use self::kept::KeptFiles;
+use self::namer::Namer;
 use self::outset::Outset;
 pub use self::outset::first_image;
 use self::preflight::Run;
@@ -48,8 +53,8 @@ use crate::config::{Refusal, Source};
 use crate::recipe::Origin;
 use crate::{BAD_INPUT, FAULT, logging};
 
-/// Set once the run folder is taken, for the watchdog to close the run with.
-type Opened = Arc<OnceLock<Arc<Recorder>>>;
+/// Set once the run folder is taken, for the watchdog to close the run with, and `limits.io`.
+type Opened = Arc<OnceLock<(Arc<Recorder>, Arc<Saver>, Time)>>;
 
 /// A run that has passed its checks, and holds its folder.
 struct Job {
@@ -61,13 +66,14 @@ struct Job {
 }
 
 pub fn main(args: &Train) -> ExitCode {
+    signals::catch();
     let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
 
     let opened = Opened::default();
     let (stuck_console, stuck_run) = (console.clone(), opened.clone());
-    let watchdog = watch::start_watchdog(move |fault| abandon(fault, &stuck_console, stuck_run));
+    let watchdog = watch::start_watchdog(move |fault| abandon(fault, &stuck_console, &stuck_run));
     let job = watchdog
         .map_err(|error| Refusal::new("cannot start a thread", error))
         .and_then(|()| prepare(args));
@@ -107,8 +113,7 @@ fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
         resolved.config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
     let run = preflight::check(&resolved, loader_threads)?;
     let outset = outset::find(&resolved, &run, &claim)?;
-    // Until now a signal simply ends the process, which has changed nothing.
-    signals::catch();
+    signals::stop_gently();
     Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))
 }
 
@@ -121,11 +126,13 @@ fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Resu
     let (config, step) = (&resolved.config, outset.mark.cursor.step);
     let plugins = args.plugins.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
     let origin = Origin { base: resolved.source.base.clone(), plugins };
+    let namer = Namer::start(run.sources.clone())?;
     let (board, account) =
-        (Board::new(office.clone(), step), Account::new(args.ranks, &outset.mark));
+        (Board::new(office.clone(), namer.clone(), step), Account::new(args.ranks, &outset.mark));
     let recorder =
         Recorder::start(folder, console.clone(), board, account, origin, config.limits.save)?;
-    let recorder = opened.get_or_init(|| recorder.into());
+    let recorder = &Arc::new(recorder);
+    let bulletin = Bulletin::start(recorder.board.clone(), recorder.folder.clone())?;
     if let Some(entry) = &outset.resumed_from {
         let path = recorder.folder.checkpoints().path(entry);
         let path = path.to_string_lossy();
@@ -136,25 +143,32 @@ fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Resu
     let (image, data) = (run.image.clone(), run.data.clone());
     let saver =
         Saver::start(recorder.clone(), kept.clone(), image, data, config.checkpoint.keep, office)?;
+    opened.get_or_init(|| (recorder.clone(), saver.clone(), config.limits.io));
     let witness = recorder.clone();
-    let plugins = Plugins::new(&resolved, &run, move |note| witness.note(note));
-    let staff = Staff { run: &run, args, recorder, saver: &saver, kept: &kept };
+    let plugins =
+        Plugins::new(&resolved, &run, move |note| witness.note(note)).leading(namer.clone());
+    let staff = Staff { run: &run, args, recorder, saver: &saver, kept: &kept, namer: &namer };
     let ending = driver::drive(staff, plugins, outset)
         .unwrap_or_else(|error| Ending::Failed(recorder.fault(cannot_go_on(error), true)));
     saver.close(ending != Ending::Finished);
-    Ok(recorder.close(recorder.overrule(ending, saver.failure.get().cloned())))
+    let ending = recorder.close(recorder.overrule(ending, saver.failure.get().cloned()));
+    bulletin.close();
+    Ok(ending)
 }
 
 /// A file call of this process will not return. The ranks die with it.
-fn abandon(fault: Fault, console: &Console, opened: Opened) {
-    let (status, report) =
-        (if opened.get().is_some() { FAULT } else { BAD_INPUT }, fault.to_string());
-    // On a thread of its own, as the run folder may be the very thing that is stuck.
-    console::briefly("the run folder", move || {
-        if let Some(recorder) = opened.get() {
-            recorder.close(Ending::Failed(recorder.fault(fault, true)));
-        }
-    });
+fn abandon(fault: Fault, console: &Console, opened: &Opened) {
+    let report = fault.to_string();
+    // On threads of their own, as the run folder may be the very thing that is stuck.
+    if let Some((recorder, saver, patience)) = opened.get().cloned() {
+        let (fault, witness) = (recorder.fault(fault, true), recorder.clone());
+        console::briefly("a last checkpoint", patience, move || {
+            saver.save_reserve().inspect(|&step| lock(&witness.account).summary.steps = step);
+        });
+        console::briefly("the run folder", Time(SHUTDOWN), move || {
+            _ = recorder.close(Ending::Failed(fault))
+        });
+    }
     console.close(Some(report));
-    std::process::exit(status.into());
+    std::process::exit(if opened.get().is_some() { FAULT } else { BAD_INPUT }.into());
 }

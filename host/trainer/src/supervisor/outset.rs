@@ -50,7 +50,7 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
 
     let changes = data_changes(&checkpoint.data, &run.data);
     if !changes.is_empty() {
-        return Err(claim.refusal("it holds a run on other data").with_lines(changes));
+        return Err(claim.another_run("it holds a run on other data", &changes));
     }
     let mut mark = checkpoint.mark;
     if mark.cursor.length != length {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{printable, shell_word};
-use trainer_base::watch::{AwakeClock, SLICE, lock};
+use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Ending, Event, Step};
 use trainer_sandbox::Note;
-use trainer_store::{EventLog, Record, RunFolder, Status, StoreError};
+use trainer_store::{EventLog, Record, RunFolder, Status, StoreError, Summary};
 
 use super::account::{Account, with_evaluation};
 use super::announce;
@@ -50,7 +50,7 @@ impl Recorder {
     ) -> io::Result<Self> {
         let (folder, board, faults) =
             (Arc::new(folder), Arc::new(Mutex::new(board)), log.faults.into());
-        let scribe = Scribe::start(folder.clone(), log, board.clone(), patience)?;
+        let scribe = Scribe::start(folder.clone(), log, patience)?;
         let (account, has_given_up) = (account.into(), false.into());
         Ok(Self { folder, board, account, scribe, console, origin, faults, patience, has_given_up })
     }
@@ -149,7 +149,7 @@ impl Recorder {
 
     /// Tries a write until it succeeds or `limits.save` is up. The first failure is a fault.
     pub fn persist<T>(&self, mut write: impl FnMut() -> Result<T, StoreError>) -> Result<T, Fault> {
-        let (patience, mut failing) = (self.patience, None);
+        let (patience, mut failing, mut has_explained) = (self.patience, None, false);
         loop {
             let error = match write() {
                 Err(error @ StoreError::Io { .. }) if !self.has_given_up.load(Relaxed) => {
@@ -169,6 +169,11 @@ impl Recorder {
                 self.fault(error.clone().noting(note), false);
                 AwakeClock::start()
             });
+            if stop_signal().is_some() && !std::mem::replace(&mut has_explained, true) {
+                tracing::warn!(
+                    "the stop waits for a write that fails; make room, or press Ctrl-C again to give it up"
+                );
+            }
             let next = clock.read() + RETRY_INTERVAL;
             if next > patience.0 + RETRY_INTERVAL {
                 self.has_given_up.store(true, Relaxed);
@@ -199,19 +204,28 @@ impl Recorder {
 
     /// Writes the summary. A run that cannot be written down has failed, however it went.
     pub fn close(&self, ending: Ending) -> Ending {
+        let written = self.persist(|| self.folder.write_summary(&self.summary(&ending)));
+        let ending = self.overrule(ending, written.err());
+        self.scribe.close();
+        let ending = self.overrule(ending, self.failure().cloned());
+        match ending {
+            Ending::Failed(_) if self.failure().is_some() => {
+                _ = self.folder.write_summary(&self.summary(&ending))
+            }
+            Ending::Failed(_) => {}
+            _ => announce::end(&self.summary(&ending), self.folder.path()),
+        }
+        ending
+    }
+
+    fn summary(&self, ending: &Ending) -> Summary {
         let mut summary = lock(&self.account).summary.clone();
-        summary.status = match &ending {
+        summary.status = match ending {
             Ending::Finished => Status::Finished,
             Ending::Stopped => Status::Stopped,
             Ending::Failed(_) => Status::Failed,
         };
-        let written = self.persist(|| self.folder.write_summary(&summary));
-        let ending = self.overrule(ending, written.err());
-        self.scribe.close();
-        let ending = self.overrule(ending, self.failure().cloned());
-        if !matches!(ending, Ending::Failed(_)) {
-            announce::end(&summary, self.folder.path());
-        }
-        ending
+        summary.weights_sha256.take_if(|_| *ending != Ending::Finished);
+        summary
     }
 }

@@ -1,6 +1,6 @@
 //! Writes checkpoints and plugins' files on a thread of its own, while training goes on.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, thread};
 
@@ -8,7 +8,7 @@ use trainer_base::desk::{self, Office};
 use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
 use trainer_base::watch::{Cancel, Poll, SLICE, Wait, lock};
 use trainer_base::{Fault, FaultKind, SharedFile};
-use trainer_control::{Occasion, Snapshot};
+use trainer_control::{Occasion, Snapshot, StateId};
 use trainer_graph::Image;
 use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
@@ -57,6 +57,10 @@ pub struct Saver {
     data: DataPrints,
     keep: usize,
     queue: Mutex<Queue>,
+    /// The latest verified state, in case the supervisor gets stuck.
+    reserve: Mutex<Option<Save>>,
+    /// Held while a checkpoint is written.
+    writing: Mutex<()>,
     /// The first write that was given up.
     pub failure: OnceLock<Fault>,
 }
@@ -70,8 +74,9 @@ impl Saver {
         keep: usize,
         office: Arc<Office>,
     ) -> io::Result<Arc<Self>> {
-        let (queue, failure) = Default::default();
-        let saver = Arc::new(Self { recorder, kept, image, data, keep, queue, failure });
+        let (queue, reserve, writing, failure) = Default::default();
+        let saver =
+            Arc::new(Self { recorder, kept, image, data, keep, queue, reserve, writing, failure });
         let this = saver.clone();
         thread::Builder::new().name("checkpoints".into()).spawn(move || {
             office.seat(SAVER_DESK);
@@ -93,6 +98,21 @@ impl Saver {
                 "checkpoints come faster than the disk takes them, so some are left out"
             );
         }
+    }
+
+    pub fn hold_in_reserve(&self, snapshot: &Snapshot, copies: &HashMap<StateId, Arc<SharedFile>>) {
+        let mut reserve = lock(&self.reserve);
+        if reserve.as_ref().is_none_or(|held| held.snapshot.id != snapshot.id) {
+            let copy = copies[&snapshot.id].clone();
+            *reserve = Some(Save { snapshot: snapshot.clone(), occasion: Occasion::Latest, copy });
+        }
+    }
+
+    /// Writes the reserve on the calling thread, and gives its step. It does not if a checkpoint is
+    /// being written, since that may be what is stuck.
+    pub fn save_reserve(&self) -> Option<u64> {
+        let (_turn, save) = (self.writing.try_lock().ok()?, lock(&self.reserve).take()?);
+        self.write(&save).ok().map(|()| save.snapshot.standing.step)
     }
 
     /// Returns once all is written or given up. The thread's own waits have the deadlines.
@@ -121,7 +141,10 @@ impl Saver {
                 self.note(self.recorder.persist(write));
             }
             match save {
-                Some(save) => self.note(self.write(&save)),
+                Some(save) => {
+                    let _turn = lock(&self.writing);
+                    self.note(self.write(&save));
+                }
                 None if is_closing => return lock(&self.queue).has_closed = true,
                 None => thread::sleep(SLICE),
             }

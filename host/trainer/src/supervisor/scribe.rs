@@ -1,19 +1,14 @@
-//! Writes events and the status on a thread of its own, so that no step waits for a disk.
+//! Writes events on a thread of its own, so that no step waits for a disk.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
 use trainer_base::watch::{AwakeClock, Cancel, Poll, SLICE, Wait, lock};
 use trainer_store::{EventLog, Record, RunFolder};
-
-use super::board::Board;
-
-const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 struct Tray {
@@ -34,15 +29,10 @@ pub struct Scribe {
 }
 
 impl Scribe {
-    pub fn start(
-        folder: Arc<RunFolder>,
-        log: EventLog,
-        board: Arc<Mutex<Board>>,
-        patience: Time,
-    ) -> io::Result<Arc<Self>> {
+    pub fn start(folder: Arc<RunFolder>, log: EventLog, patience: Time) -> io::Result<Arc<Self>> {
         let scribe = Arc::new(Self::default());
         let this = scribe.clone();
-        let serve = move || this.serve(&folder, log, &board, patience);
+        let serve = move || this.serve(&folder, log, patience);
         let handle = thread::Builder::new().name("events".into()).spawn(serve)?;
         scribe.thread.get_or_init(|| handle.thread().clone());
         Ok(scribe)
@@ -81,8 +71,8 @@ impl Scribe {
         );
     }
 
-    fn serve(&self, folder: &RunFolder, mut log: EventLog, board: &Mutex<Board>, patience: Time) {
-        let (mut lines, mut status_due, mut failing) = (Vec::new(), Instant::now(), None);
+    fn serve(&self, folder: &RunFolder, mut log: EventLog, patience: Time) {
+        let (mut lines, mut failing) = (Vec::new(), None);
         loop {
             let (recipes, is_last) = {
                 let mut tray = lock(&self.tray);
@@ -91,14 +81,9 @@ impl Scribe {
                 }
                 (mem::take(&mut tray.recipes), tray.is_closing && tray.lines.is_empty())
             };
-            // Neither a recipe nor the status is worth ending a run for.
+            // A recipe is not worth ending a run for.
             for (number, recipe) in recipes {
                 _ = folder.write_recipe(number, recipe.as_deref());
-            }
-            if Instant::now() >= status_due {
-                status_due = Instant::now() + STATUS_INTERVAL;
-                let snapshot = lock(board).snapshot();
-                _ = folder.write_status(serde_json::to_vec(&snapshot).ok().as_deref());
             }
             match log.append(&mut lines) {
                 Ok(()) if is_last => break,
@@ -121,7 +106,6 @@ impl Scribe {
             }
             thread::park_timeout(SLICE);
         }
-        _ = folder.write_status(None);
         self.has_closed.store(true, Relaxed);
     }
 }

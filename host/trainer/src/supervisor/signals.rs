@@ -1,7 +1,7 @@
 //! SIGINT and SIGTERM. The handler is our own, since the runtime sees no signal while its thread is
 //! inside a plugin.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -13,17 +13,24 @@ const ECHO: Duration = Duration::from_millis(20);
 /// When the first signal came, in microseconds.
 static FIRST: AtomicU64 = AtomicU64::new(0);
 
+static HAS_WORK_TO_SAVE: AtomicBool = AtomicBool::new(false);
+
 extern "C" fn on_signal(signal: libc::c_int) {
     let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    match FIRST.compare_exchange(0, now.as_micros() as u64, Relaxed, Relaxed) {
-        Ok(_) => request_stop(signal as u8),
-        // Only a person is impatient; a scheduler that repeats SIGTERM still wants the checkpoint.
-        Err(first) if signal == libc::SIGINT && now > Duration::from_micros(first) + ECHO => {
-            // SAFETY: `_exit` is async-signal-safe. The kernel then kills the ranks.
-            unsafe { libc::_exit(128 + signal) }
-        }
-        Err(_) => {}
+    let first = FIRST.compare_exchange(0, now.as_micros() as u64, Relaxed, Relaxed).err();
+    // Only a person is impatient; a scheduler that repeats SIGTERM still wants the checkpoint.
+    let is_impatient = |first| signal == libc::SIGINT && now > Duration::from_micros(first) + ECHO;
+    if !HAS_WORK_TO_SAVE.load(Relaxed) || first.is_some_and(is_impatient) {
+        // SAFETY: `_exit` is async-signal-safe. The kernel then kills the ranks.
+        unsafe { libc::_exit(128 + signal) }
+    } else if first.is_none() {
+        request_stop(signal as u8);
     }
+}
+
+/// From now on a signal asks for a checkpoint. Until now it ended a process that had changed nothing.
+pub fn stop_gently() {
+    HAS_WORK_TO_SAVE.store(true, Relaxed);
 }
 
 pub fn catch() {

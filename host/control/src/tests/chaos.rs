@@ -1,0 +1,93 @@
+//! Passing faults, dealt out by a seed.
+
+use trainer_core::{Key, Random};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mishap {
+    Crash,
+    /// What it had sent, and had not arrived, is lost too.
+    CrashUnheard,
+    FailedStart,
+    /// Too short to be a fault.
+    Pause,
+    /// It wakes about when its deadline comes.
+    Freeze,
+    FreezeForGood,
+    /// The step thread alone.
+    Stuck,
+    /// Work that outlasts every deadline, and progresses.
+    Crawl,
+    /// Its sums reach no peer.
+    Mute,
+    Delay,
+    LostCommand,
+    LostReport,
+    Flip,
+    ReadError,
+    NonFinite,
+    /// The sums are finite, and one device finds them not to be.
+    NonFiniteOnOneRank,
+    Stop,
+}
+
+/// With its chance at each opportunity, which for most is every move of every rank.
+pub const MISHAPS: [(Mishap, f32); 17] = [
+    (Mishap::Crash, 0.004),
+    (Mishap::CrashUnheard, 0.004),
+    (Mishap::FailedStart, 0.3),
+    (Mishap::Pause, 0.01),
+    (Mishap::Freeze, 0.002),
+    (Mishap::FreezeForGood, 0.002),
+    (Mishap::Stuck, 0.002),
+    (Mishap::Crawl, 0.001),
+    (Mishap::Mute, 0.002),
+    (Mishap::Delay, 0.05),
+    (Mishap::LostCommand, 0.01),
+    (Mishap::LostReport, 0.01),
+    (Mishap::Flip, 0.002),
+    (Mishap::ReadError, 0.01),
+    (Mishap::NonFinite, 0.03),
+    (Mishap::NonFiniteOnOneRank, 0.03),
+    (Mishap::Stop, 0.002),
+];
+
+pub struct Chaos {
+    pub random: Random,
+    chances: [f32; MISHAPS.len()],
+    /// Mishaps still to come, delays and pauses aside.
+    left: u64,
+    pub fired: Vec<Mishap>,
+}
+
+impl Chaos {
+    /// The seed still picks how long everything takes.
+    pub fn calm(seed: u64) -> Self {
+        Self::of(seed, &[], 0)
+    }
+
+    pub fn of(seed: u64, kinds: &[Mishap], most: u64) -> Self {
+        let mut chances = [0.0; MISHAPS.len()];
+        for (kind, chance) in MISHAPS.into_iter().filter(|(kind, _)| kinds.contains(kind)) {
+            chances[kind as usize] = chance;
+        }
+        Self { random: Key(seed).named("chaos").stream(), chances, left: most, fired: Vec::new() }
+    }
+
+    /// Each seed has only some kinds, since one kind may hide what another would show.
+    pub fn mixed(seed: u64) -> Self {
+        let mut random = Key(seed).named("kinds").stream();
+        let kinds = MISHAPS.into_iter().map(|(kind, _)| kind).filter(|_| random.chance(0.35));
+        Self::of(seed, &kinds.collect::<Vec<_>>(), 1 + random.below(12))
+    }
+
+    /// `is_recovering` makes it likelier, or few faults would land in those short moments.
+    pub fn strikes(&mut self, kind: Mishap, is_recovering: bool) -> bool {
+        let chance = self.chances[kind as usize] * if is_recovering { 4.0 } else { 1.0 };
+        let strikes = self.left > 0 && chance > 0.0 && self.random.chance(chance.min(0.5));
+        if strikes {
+            self.left -= u64::from(!matches!(kind, Mishap::Delay | Mishap::Pause));
+            self.fired.push(kind);
+        }
+        strikes
+    }
+}

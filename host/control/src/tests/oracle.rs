@@ -1,0 +1,158 @@
+//! What must hold of any run, given the same job on one rank with no mishap.
+
+use std::collections::BTreeMap;
+
+use trainer_base::Fault;
+use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
+
+use super::chaos::{Chaos, Mishap};
+use super::scenario::Scenario;
+use super::script::epoch_length;
+use super::world::{Run, run};
+use crate::*;
+
+pub struct Oracle {
+    calm: Run,
+    /// By step.
+    states: Vec<Snapshot>,
+    history: BTreeMap<(u64, bool), Event>,
+}
+
+impl Oracle {
+    pub fn new(scenario: &Scenario) -> Self {
+        let saves = SavePolicy { every_steps: Some(1), ..SavePolicy::default() };
+        let calm = run(&Scenario { ranks: 1, saves, ..scenario.clone() }, Chaos::calm(0));
+        let mut states = vec![scenario.outset()];
+        states.extend(calm.saves.iter().map(|(snapshot, _)| snapshot.clone()));
+        states.dedup_by_key(|snapshot| snapshot.standing.step);
+        Self { states, history: history(&calm), calm }
+    }
+
+    pub fn check(&self, run: &Run) {
+        for (snapshot, _) in &run.saves {
+            self.check_state(snapshot);
+        }
+        let Some(ending) = &run.ending else { return };
+        self.check_state(&run.last);
+        let (history, last) = (history(run), run.last.standing.step);
+        match (ending, self.calm.ending.as_ref().unwrap()) {
+            (Ending::Failed(fault), _) if has_run_out_of_tries(run, fault) => {
+                let agrees = |(at, event)| self.history.get(at) == Some(event);
+                assert!(history.range(..(last, true)).all(agrees));
+                return;
+            }
+            (Ending::Failed(found), Ending::Failed(calm)) => {
+                assert_eq!(
+                    (found.kind, found.step, &found.notes),
+                    (calm.kind, calm.step, &calm.notes)
+                );
+            }
+            (found, calm) => assert_eq!(found, calm),
+        }
+        assert_eq!(last, self.calm.last.standing.step);
+        assert_eq!(history, self.history);
+        check_samples(run);
+        self.check_checkpoints(run);
+    }
+
+    fn check_state(&self, snapshot: &Snapshot) {
+        let calm = &self.states[snapshot.standing.step as usize];
+        assert_eq!(snapshot.standing, calm.standing, "a step has two states");
+        assert_eq!(snapshot.mark, calm.mark);
+    }
+
+    fn check_checkpoints(&self, run: &Run) {
+        let saved = |step, wanted: &Occasion| {
+            run.saves.iter().any(|(it, occasion)| it.standing.step == step && occasion == wanted)
+        };
+        let (policy, last) = (&run.site.scenario.saves, run.last.standing.step);
+        let is_due = |step: u64| policy.every_steps.is_some_and(|it| step.is_multiple_of(it));
+        for step in (1..=last).filter(|&step| step == last || is_due(step)) {
+            assert!(saved(step, &Occasion::Latest), "step {step} was not saved");
+        }
+        let losses = self.history.values().filter_map(|event| match event {
+            Event::Evaluated { evaluation, .. } => {
+                Some((evaluation.step, evaluation.figures[0].value))
+            }
+            _ => None,
+        });
+        let best = losses.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| !policy.best.is_empty());
+        if let Some((step, value)) = best {
+            assert!(
+                saved(step, &Occasion::Best { metric: "loss".into(), value }),
+                "no best at {step}"
+            );
+        }
+    }
+}
+
+/// The last word on each step and each evaluation, less what depends on the ranks.
+fn history(run: &Run) -> BTreeMap<(u64, bool), Event> {
+    let entries = run.events.iter().filter_map(|event| match event {
+        Event::Step(step) => {
+            let loss = if step.skipped { 0.0 } else { step.loss };
+            let step = Step { computed: Vec::new(), loss, gradient_norm: 0.0, ..step.clone() };
+            Some(((step.step, false), Event::Step(step)))
+        }
+        Event::Evaluated { evaluation, .. } => Some(((evaluation.step, true), event.clone())),
+        _ => None,
+    });
+    entries.fold(BTreeMap::new(), |mut history, (at, event)| {
+        history.insert(at, event);
+        history
+    })
+}
+
+fn check_samples(run: &Run) {
+    let (scenario, mark) = (&run.site.scenario, &run.last.mark);
+    let mut first = 1;
+    for (&steps, epoch) in mark.cursor.history.steps_in_epochs.iter().zip(0..) {
+        let taken: Vec<_> = run
+            .site
+            .used
+            .range(first..first + steps)
+            .filter(|it| *it.0 <= mark.cursor.step)
+            .collect();
+        assert!(taken.iter().all(|(_, (of, _))| *of == epoch));
+        let mut used: Vec<_> =
+            taken.iter().flat_map(|(_, (_, indices))| indices).copied().collect();
+        used.sort_unstable();
+        assert!(used.is_sorted_by(|a, b| a < b), "a sample is used twice in epoch {epoch}");
+        if taken.len() as u64 == steps {
+            let all = 0..epoch_length(scenario.script.is_active, epoch);
+            let good = all.filter(|&index| !scenario.bad_samples.contains(&(TRAINING_SET, index)));
+            assert!(good.eq(used), "a sample is lost in epoch {epoch}");
+        }
+        first += steps;
+    }
+}
+
+/// Whether the fault names a limit on retries. If so, the record must bear it out.
+fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
+    let (mut at, mut alike, mut lost) = (0, BTreeMap::new(), vec![0; 5]);
+    let mut last_place = 0;
+    for event in &run.events {
+        match event {
+            Event::Step(Step { step, .. }) | Event::RolledBack { step } => at = *step,
+            Event::Joined { rank } => lost[*rank] = 0,
+            Event::Fault { fault: met, struck, ends_run } => {
+                last_place = met.step.or(struck.as_ref().map(|it| it.steps_before)).unwrap_or(at);
+                *alike.entry(last_place).or_insert(0) += usize::from(met.kind == fault.kind);
+                met.rank.into_iter().for_each(|rank| lost[rank] += 1);
+                if *ends_run {
+                    break;
+                }
+            }
+            _ => {}
+        }
+    }
+    let flips = run.site.chaos.fired.iter().filter(|&&kind| kind == Mishap::Flip).count();
+    let limits = [
+        ("The same work has failed", alike[&last_place] >= TRIES),
+        ("no rank is left", lost[..run.site.scenario.ranks].iter().all(|&it| it >= TRIES)),
+        ("suspect the hardware", flips >= TRIES),
+        ("got no further", run.faults().count() >= FRUITLESS_RECOVERIES),
+    ];
+    let named = limits.iter().find(|(words, _)| fault.notes.iter().any(|it| it.contains(words)));
+    named.inspect(|(_, is_reached)| assert!(is_reached, "it gave up early: {fault}")).is_some()
+}

@@ -1,0 +1,405 @@
+//! A model of a rank process, phase by phase. Its weights are a hash of all that went into them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use trainer_base::memory::Usage;
+use trainer_base::{Fault, FaultKind};
+use trainer_core::{Key, Observation, Revision, Tensor};
+
+use super::chaos::Mishap;
+use super::scenario::{SILENCE, STALL};
+use super::world::Site;
+use crate::*;
+
+const PATIENCE: u64 = 2 * STALL + SILENCE;
+
+/// What a generation reduces through.
+pub struct Exchange {
+    members: Vec<usize>,
+    /// How many meetings each member is seen to have come to.
+    meetings: Vec<u64>,
+    sums: Vec<Sum>,
+    pulsed: u64,
+}
+
+impl Exchange {
+    pub fn new(members: &[usize]) -> Self {
+        let (meetings, sums) = (vec![0; members.len()], vec![Sum::default(); members.len()]);
+        Self { members: members.to_vec(), meetings, sums, pulsed: 0 }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Sum {
+    gradient: u64,
+    indices: Vec<u64>,
+    is_not_finite: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Seat {
+    generation: u64,
+    at: usize,
+    meetings: u64,
+}
+
+struct Assignment {
+    command: Command,
+    revision: Option<Arc<Revision>>,
+    /// The joinings heard before it. A halt cancels all since the last one.
+    term: u64,
+}
+
+/// What the step thread does at its next move.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Start,
+    Idle,
+    Survey,
+    Restore,
+    Load,
+    Compute,
+    Arrive,
+    Meet { since: u64 },
+    Update,
+    Finish,
+}
+
+pub struct Rank {
+    pub rank: usize,
+    pub follower: Follower,
+    pub weights: u64,
+    pub is_mute: bool,
+    pub is_crawling: bool,
+    /// It has taken a copy since this was last cleared.
+    pub has_restored: bool,
+    /// For the world to send.
+    pub said: Vec<Report>,
+    assignments: VecDeque<Assignment>,
+    revision: Option<Arc<Revision>>,
+    term: u64,
+    first_live_term: u64,
+    stage: Stage,
+    seat: Option<Seat>,
+    sum: Sum,
+    busy: u64,
+    progress: u64,
+    progress_told: u64,
+    waiting: u64,
+}
+
+/// What follows a move.
+pub enum Next {
+    /// Another, when this piece of work is done.
+    Work,
+    /// Likewise, and peers that wait should look again.
+    Arrived,
+    Wait,
+    Die,
+}
+
+impl Rank {
+    pub fn new(rank: usize) -> Self {
+        Self {
+            rank,
+            follower: Follower::default(),
+            weights: 0,
+            is_mute: false,
+            is_crawling: false,
+            has_restored: false,
+            said: Vec::new(),
+            assignments: VecDeque::new(),
+            revision: None,
+            term: 0,
+            first_live_term: 0,
+            stage: Stage::Start,
+            seat: None,
+            sum: Sum::default(),
+            busy: 0,
+            progress: 0,
+            progress_told: 0,
+            waiting: 0,
+        }
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.stage == Stage::Start
+    }
+
+    pub fn is_computing(&self) -> bool {
+        self.stage == Stage::Compute
+    }
+
+    pub fn peers(&self, site: &Site) -> usize {
+        self.seat.map_or(0, |seat| site.exchanges[&seat.generation].members.len() - 1)
+    }
+
+    /// The listener thread.
+    pub fn hear(&mut self, command: Command) {
+        match &command {
+            Command::Halt { .. } => self.first_live_term = self.term + 1,
+            Command::Join(membership) => {
+                (self.revision, self.term) = (membership.revision.clone(), self.term + 1);
+            }
+            Command::Order(Order { task: Task::Revise(revision), .. }) => {
+                self.revision = Some(revision.clone());
+            }
+            Command::Order(_) | Command::HandOver { .. } => {}
+        }
+        let (revision, term) = (self.revision.clone(), self.term);
+        self.assignments.push_back(Assignment { command, revision, term });
+    }
+
+    /// The heartbeat thread.
+    pub fn beat(&mut self, site: &mut Site) {
+        self.progress += u64::from(self.is_crawling);
+        let (progress, waiting) = (self.progress, self.waiting);
+        if std::mem::replace(&mut self.progress_told, progress) != progress
+            && let Some(seat) = self.seat
+        {
+            site.exchange(seat.generation).pulsed = site.now;
+        }
+        let phase = match self.stage {
+            Stage::Start => Phase::Starting,
+            Stage::Idle => Phase::Idle,
+            Stage::Survey | Stage::Restore => Phase::Copying,
+            Stage::Load => Phase::Loading,
+            Stage::Compute | Stage::Finish => Phase::Computing,
+            Stage::Arrive | Stage::Meet { .. } => Phase::Reducing,
+            Stage::Update => Phase::Updating,
+        };
+        self.said.push(Report::Heartbeat { phase, progress, waiting, memory: Usage::default() });
+    }
+
+    /// One move of the step thread.
+    pub fn advance(&mut self, site: &mut Site) -> Next {
+        self.is_crawling = false;
+        if self.is_starting() {
+            self.said.push(Report::Ready(Identity::new()));
+            return self.go(Stage::Idle);
+        }
+        let Some(assignment) = self.assignments.pop_front() else { return Next::Wait };
+        let is_cancelled = assignment.term < self.first_live_term;
+        let next = match (&assignment.command, self.stage) {
+            (Command::Halt { .. } | Command::HandOver { .. }, Stage::Idle) => {
+                self.go(Stage::Survey)
+            }
+            (&Command::Halt { generation }, _) => self.halt(generation, site),
+            (&Command::HandOver { into }, _) => {
+                let standing = self.survey(Some(into), site).unwrap_or_default();
+                self.said.push(Report::Handed { into, standing });
+                self.go(Stage::Idle)
+            }
+            (Command::Join(_), Stage::Idle) => self.go(Stage::Restore),
+            (Command::Join(membership), Stage::Restore) => self.join(membership, site),
+            (Command::Join(_), Stage::Update) => {
+                self.said.push(Report::Joined);
+                self.go(Stage::Idle)
+            }
+            (Command::Join(_), _) => self.reduce(None, is_cancelled, site),
+            (Command::Order(order), _) => {
+                self.obey(order, assignment.revision.as_deref(), is_cancelled, site)
+            }
+        };
+        if self.stage != Stage::Idle {
+            self.assignments.push_front(assignment);
+        }
+        next
+    }
+
+    fn go(&mut self, stage: Stage) -> Next {
+        (self.stage, self.progress) = (stage, self.progress + 1);
+        Next::Work
+    }
+
+    fn fail(&mut self, number: Option<u64>, fault: Fault) -> Next {
+        self.follower.pause();
+        if fault.kind != FaultKind::Cancelled {
+            let generation = self.follower.joined.unwrap();
+            self.said.push(Report::Failed { generation, number, fault });
+        }
+        self.go(Stage::Idle)
+    }
+
+    fn survey(&self, into: Option<StateId>, site: &mut Site) -> Option<Standing> {
+        let standing =
+            Standing { step: self.follower.step?, digest: self.weights.into(), finite: true };
+        into.into_iter().for_each(|id| *site.copy(id) = Some(standing));
+        Some(standing)
+    }
+
+    fn absent(&self, seat: Seat, site: &Site) -> Vec<usize> {
+        let Exchange { members, meetings, .. } = &site.exchanges[&seat.generation];
+        let peers = (0..members.len()).filter(|&at| at != seat.at && meetings[at] < seat.meetings);
+        peers.map(|at| members[at]).collect()
+    }
+
+    fn halt(&mut self, generation: u64, site: &mut Site) -> Next {
+        self.follower.pause();
+        let awaited = self.seat.take().map(|seat| self.absent(seat, site)).unwrap_or_default();
+        let (joined, standing) = (self.follower.joined, self.survey(None, site));
+        self.said.push(Report::Halted { generation, joined, standing, awaited });
+        self.go(Stage::Idle)
+    }
+
+    fn join(&mut self, membership: &Membership, site: &mut Site) -> Next {
+        if let Some((id, standing)) = membership.restore {
+            assert_eq!(*site.copy(id), Some(standing), "a rank was given another state");
+            (self.weights, self.has_restored) = (standing.digest as u64, true);
+        }
+        self.follower.join(membership);
+        let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
+        self.seat = Some(Seat { generation: membership.generation, at, meetings: 0 });
+        self.go(Stage::Arrive)
+    }
+
+    /// Two meetings. A rank that is halted at the second leaves, while its peers may go on.
+    fn reduce(&mut self, number: Option<u64>, is_cancelled: bool, site: &mut Site) -> Next {
+        let seat = self.seat.as_mut().unwrap();
+        let Stage::Meet { since } = self.stage else {
+            let exchange = site.exchange(seat.generation);
+            seat.meetings += 1;
+            if !self.is_mute {
+                exchange.meetings[seat.at] = seat.meetings;
+            }
+            if seat.meetings % 2 == 1 {
+                exchange.sums[seat.at] = std::mem::take(&mut self.sum);
+            }
+            self.go(Stage::Meet { since: site.now });
+            return Next::Arrived;
+        };
+        let seat = *seat;
+        let exchange = &site.exchanges[&seat.generation];
+        if !self.absent(seat, site).is_empty() {
+            self.waiting += 1;
+            return if is_cancelled {
+                self.fail(number, Fault::new(FaultKind::Cancelled, "halted"))
+            } else if site.now - since.max(exchange.pulsed) > PATIENCE {
+                self.fail(number, Fault::new(FaultKind::RankStall, "no peer came"))
+            } else {
+                Next::Wait
+            };
+        }
+        if seat.meetings.is_multiple_of(2) {
+            return self.go(Stage::Update);
+        }
+        for sum in &exchange.sums {
+            self.sum.gradient = self.sum.gradient.wrapping_add(sum.gradient);
+            self.sum.indices.extend(&sum.indices);
+            self.sum.is_not_finite |= sum.is_not_finite;
+        }
+        self.go(Stage::Arrive)
+    }
+
+    fn obey(
+        &mut self,
+        order: &Order,
+        revision: Option<&Revision>,
+        is_cancelled: bool,
+        site: &mut Site,
+    ) -> Next {
+        match self.stage {
+            Stage::Idle if is_cancelled || !self.follower.admits(order) => Next::Work,
+            Stage::Idle => {
+                self.busy = site.now;
+                self.go(Stage::Load)
+            }
+            Stage::Load => match Self::load(order, is_cancelled, site) {
+                Ok(()) => self.go(Stage::Compute),
+                Err(fault) => self.fail(Some(order.number), fault),
+            },
+            Stage::Compute => self.compute(order, revision, site),
+            Stage::Update => self.update(order, site),
+            Stage::Finish => {
+                let standing = match order.task {
+                    Task::Verify { hand_over } => self.survey(hand_over, site),
+                    _ => None,
+                };
+                self.finish(order, Outcome { standing, ..Outcome::default() })
+            }
+            _ => self.reduce(Some(order.number), is_cancelled, site),
+        }
+    }
+
+    fn load(order: &Order, is_cancelled: bool, site: &mut Site) -> Result<(), Fault> {
+        let (micro_batches, set) = (&order.work.micro_batches, order.task.set());
+        let mut indices = micro_batches.iter().flat_map(MicroBatch::indices);
+        if micro_batches.is_empty() {
+            Ok(())
+        } else if is_cancelled {
+            Err(Fault::new(FaultKind::Cancelled, "halted"))
+        } else if site.strikes(Mishap::ReadError) {
+            Err(Fault::new(FaultKind::Io, "a read failed"))
+        } else if let Some(index) =
+            indices.find(|&it| site.scenario.bad_samples.contains(&(set, it)))
+        {
+            let mut fault = Fault::new(FaultKind::PluginTrap, "it trapped");
+            (fault.set, fault.index, fault.sample_is_bad) = (Some(set), Some(index), true);
+            Err(fault)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn compute(&mut self, order: &Order, revision: Option<&Revision>, site: &mut Site) -> Next {
+        let Order { generation, number, task, work } = order;
+        let revision = revision.filter(|_| task.set() == TRAINING_SET).into_iter();
+        let bytes = revision.flat_map(|it| &it.bytes).map(|&byte| byte.into());
+        let model = bytes.fold(Key(self.weights), Key::at).at(work.epoch);
+        let mut passes = Vec::new();
+        self.sum = Sum::default();
+        for micro in &work.micro_batches {
+            if micro.leaf == 0 && task.step().is_some() && task.step() == site.scenario.deadly_step
+            {
+                return Next::Die;
+            }
+            let hash = micro.indices().fold(model.at(micro.position), Key::at);
+            self.sum.gradient = self.sum.gradient.wrapping_add(hash.0);
+            self.sum.indices.extend(micro.indices());
+            passes.extend(task.gathers().then(|| pass(task, micro, hash)));
+        }
+        if !passes.is_empty() {
+            self.said.push(Report::Gathered { generation: *generation, number: *number, passes });
+        }
+        self.busy = site.now - self.busy;
+        let &Task::Train { step, .. } = task else { return self.go(Stage::Finish) };
+        self.sum.is_not_finite = site.scenario.non_finite_steps.contains(&step)
+            || site.strikes_once(Mishap::NonFinite, step);
+        self.go(Stage::Arrive)
+    }
+
+    fn update(&mut self, order: &Order, site: &mut Site) -> Next {
+        let &Task::Train { step, ref rates, .. } = &order.task else { unreachable!() };
+        let Sum { gradient, indices, is_not_finite } = std::mem::take(&mut self.sum);
+        if is_not_finite || site.strikes_once(Mishap::NonFiniteOnOneRank, step) {
+            return self.fail(Some(order.number), Fault::new(FaultKind::NonFinite, "not finite"));
+        }
+        self.weights = Key(self.weights).at(step).at(rates[0].to_bits()).at(gradient).0;
+        let totals = vec![(gradient % 1000) as f32, indices.len() as f32];
+        site.used.insert(step, (order.work.epoch, indices));
+        let busy = Duration::from_millis(self.busy);
+        self.finish(order, Outcome { totals, busy, ..Outcome::default() })
+    }
+
+    fn finish(&mut self, order: &Order, outcome: Outcome) -> Next {
+        self.follower.complete(order);
+        self.said.push(Report::Done {
+            generation: order.generation,
+            number: order.number,
+            outcome,
+        });
+        self.go(Stage::Idle)
+    }
+}
+
+fn pass(task: &Task, micro: &MicroBatch, hash: Key) -> Pass {
+    let (indices, loss) = (micro.indices().collect::<Vec<_>>(), (hash.0 % 1000) as f32);
+    if *task == Task::Evaluate {
+        let records = vec![indices.iter().map(|index| format!("{index} {loss}")).collect()];
+        return Pass { totals: vec![loss, indices.len() as f32], records, observation: None };
+    }
+    let tensors = vec![("loss".into(), Tensor::vector(vec![loss; indices.len()]))];
+    Pass { observation: Some(Observation { indices, tensors }), ..Pass::default() }
+}

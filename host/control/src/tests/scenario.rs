@@ -1,0 +1,99 @@
+//! What is to be run: the config, and the troubles that come back however often they are met.
+
+use std::time::Duration;
+
+use trainer_base::Limits;
+use trainer_base::limits::Time;
+use trainer_core::{Form, Key, Objective};
+
+use super::script::Script;
+use crate::*;
+
+/// Times are in milliseconds.
+pub const BEAT: u64 = 100;
+pub const SILENCE: u64 = 600;
+pub const STALL: u64 = 1500;
+const STARTUP: u64 = 2500;
+
+pub const TRAIN_LENGTH: u64 = 68;
+pub const EVAL_LENGTH: u64 = 37;
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub schedule: Schedule,
+    pub length: Length,
+    pub saves: SavePolicy,
+    pub script: Script,
+    pub ranks: usize,
+    /// Each as its dataset and index.
+    pub bad_samples: Vec<(usize, u64)>,
+    pub non_finite_steps: Vec<u64>,
+    /// It kills whichever rank has its first micro-batch.
+    pub deadly_step: Option<u64>,
+    /// Only its first process starts.
+    pub irreplaceable: Option<usize>,
+    pub slow_rank: Option<usize>,
+}
+
+impl Scenario {
+    /// Three epochs of five steps. A full batch has eight micro-batches, and the last has fewer.
+    pub fn plain(ranks: usize) -> Self {
+        let time = |ms| Time(Duration::from_millis(ms));
+        let (silence, stall, startup) = (time(SILENCE), time(STALL), time(STARTUP));
+        let objective = Objective::new(Form::Graph).term("loss", 1.0, "count");
+        Self {
+            schedule: Schedule {
+                key: Key(1),
+                batching: Batching { batch: 15, micro_batch: 2 },
+                eval_length: EVAL_LENGTH,
+                eval_every_epochs: 1,
+                eval_every_steps: 0,
+                groups: 1,
+                tally: Tally { objective, names: vec!["loss".into(), "count".into()] },
+                limits: Limits { silence, stall, startup, bad_samples: 0.05, ..Limits::default() },
+            },
+            length: Length { epochs: Some(3), max_steps: None },
+            saves: SavePolicy::default(),
+            script: Script::default(),
+            ranks,
+            bad_samples: Vec::new(),
+            non_finite_steps: Vec::new(),
+            deadly_step: None,
+            irreplaceable: None,
+            slow_rank: None,
+        }
+    }
+
+    /// Varies all that the result depends on. A few of these overrun a budget.
+    pub fn varied(key: Key) -> Self {
+        let (mut it, mut random) = (Self::plain(1), key.stream());
+        it.schedule.key = key;
+        it.schedule.batching.batch = 13 + random.below(6) as usize;
+        it.schedule.eval_every_epochs = random.below(3);
+        it.schedule.eval_every_steps = [0, 0, 3, 5][random.below(4) as usize];
+        it.schedule.limits.bad_steps = 2;
+        it.length.max_steps = random.chance(0.3).then(|| 8 + random.below(6));
+        it.script.is_active = random.chance(0.7);
+        it.script.stops_at = random.chance(0.15).then(|| 7 + random.below(6));
+        for _ in 0..[0, 0, 1, 1, 2, 2, 3, 4][random.below(8) as usize] {
+            let set = if random.chance(0.7) { TRAINING_SET } else { EVALUATION_SET };
+            it.bad_samples.push((set, random.below(EVAL_LENGTH)));
+        }
+        for _ in 0..[0, 0, 0, 0, 1, 1, 2, 3][random.below(8) as usize] {
+            it.non_finite_steps.push(1 + random.below(14));
+        }
+        it
+    }
+
+    pub fn outset(&self) -> Snapshot {
+        let plugins = self.script.clone().states().unwrap();
+        let cursor = Cursor {
+            length: self.length,
+            train_length: TRAIN_LENGTH,
+            plugins,
+            ..Cursor::default()
+        };
+        let standing = Standing { step: 0, digest: 1, finite: true };
+        Snapshot { id: 0, standing, mark: Mark { cursor, ..Mark::default() } }
+    }
+}

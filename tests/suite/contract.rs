@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use trainer_base::Limits;
-use trainer_core::{Description, Epoch, Key, Observation, Tensor};
-use trainer_sandbox::{Binding, Grants, Sampler, Sandbox};
+use trainer_core::{Description, Epoch, Key, Mode, Observation, Revision, Role, Tensor};
+use trainer_loader::{Load, Pipeline, Source};
+use trainer_sandbox::{Binding, Grants, Index, Sampler, Sandbox};
 
 use crate::support::{Project, number, test_plugin};
 
@@ -47,13 +48,33 @@ fn evaluation_can_come_by_steps() {
     assert_eq!(each("epoch"), [0.0, 1.0, 1.0, 2.0]);
 }
 
-#[test]
-fn saved_state_makes_a_fresh_instance_answer_alike() {
+fn bind_workshop() -> (Sandbox, Binding) {
     let sandbox = Sandbox::new(Limits::default(), Arc::new(|_, _, _| Ok(()))).unwrap();
     let code = sandbox.compile(&test_plugin("workshop")).unwrap();
     // SAFETY: the code has just come from `compile`.
     let plugin = unsafe { sandbox.load("workshop", &code) }.unwrap();
     let binding = Binding { plugin, config: "{}".into(), grants: Grants::default() };
+    (sandbox, binding)
+}
+
+#[test]
+fn a_loader_that_goes_back_past_a_revision_forgets_it() {
+    let (_sandbox, dataset) = bind_workshop();
+    let role = Role { mode: Mode::Train, key: Key(1), training: None };
+    let (index, limits) = (Index::build(&dataset, &role).unwrap(), Limits::default());
+    let source = Source { dataset, role, index, transforms: Vec::new(), limits };
+    let mut pipeline = Pipeline::open(&source).unwrap();
+
+    let revision = Some(Arc::new(Revision { bytes: b"120".to_vec(), length: 120 }));
+    let revised = Load { places: vec![Some(110)], revision, ..Load::default() };
+    pipeline.load(&revised).unwrap();
+    let fault = pipeline.load(&Load { revision: None, ..revised }).unwrap_err();
+    assert!(fault.message.contains("not revealed yet"), "{fault}");
+}
+
+#[test]
+fn saved_state_makes_a_fresh_instance_answer_alike() {
+    let (_sandbox, binding) = bind_workshop();
     let open = || Sampler::open(&binding, &Description::default()).unwrap();
     let epoch = Epoch { number: 0, dataset_length: 1 << 40, key: Key(0) };
 

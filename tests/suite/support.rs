@@ -101,7 +101,8 @@ impl Project {
 
     /// Builds `tests/shims/<name>.c`, and has later runs load it.
     pub fn preload(&mut self, name: &str) {
-        let (source, library) = (repository().join(format!("tests/shims/{name}.c")), self.path("shim.so"));
+        let (source, library) =
+            (repository().join(format!("tests/shims/{name}.c")), self.path("shim.so"));
         let mut compiler = Command::new("cc");
         compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o"]).arg(&library).arg(source);
         assert!(compiler.status().unwrap().success());

@@ -81,8 +81,8 @@ pub const ORDERS_AHEAD: usize = 8;
 pub const TRIES: usize = 3;
 /// Recoveries, from whatever faults, in which the run gets no further than it has been.
 pub const FRUITLESS_RECOVERIES: usize = 30;
-/// More steps in a row that are not finite mean that the run has diverged.
-pub const BAD_STEPS_IN_A_ROW: usize = 10;
+/// This many steps that are not finite, among twice as many, mean that the run has diverged.
+pub const BAD_STEPS_TOGETHER: usize = 10;
 /// The latest faults that can be replayed, and the size of the call kept for each.
 pub const REPLAYS: u64 = 100;
 pub const REPLAY_BYTES: usize = 64 << 20;

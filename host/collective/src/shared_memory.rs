@@ -255,7 +255,7 @@ impl Exchange {
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
         for peer in 0..self.memory.geometry.ranks {
             let theirs = self.memory.meetings(peer);
-            let limit = Some((self.patience, "limits.stall"));
+            let limit = Some((self.patience, "twice limits.stall, plus limits.silence"));
             Wait { name: "peers at the reduction", limit, cancel: &self.cancel }.until(
                 |slice| {
                     if theirs.load(Acquire) != before {

@@ -9,7 +9,7 @@ use crate::Phase;
 /// Of one process.
 #[derive(Clone, Debug)]
 pub(crate) struct Health {
-    pub phase: Phase,
+    phase: Phase,
     started: Duration,
     heard: Duration,
     progress: u64,
@@ -57,8 +57,7 @@ impl Health {
         } else {
             return Ok(());
         };
-        let doing = self.phase.name();
-        let message = format!("the process {what} for {limit} (limits.{setting}); it was {doing}");
+        let message = format!("the process {what} for {limit} (limits.{setting})");
         Err(Fault::new(kind, message))
     }
 }

@@ -14,6 +14,7 @@ use crate::{Advisers, Length, PluginStates, SetAside};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Mark {
     pub cursor: Cursor,
+    pub history: History,
     /// What the sampler will be shown at the end of the epoch.
     pub observed: Vec<Arc<Observation>>,
     pub set_aside: Arc<SetAside>,
@@ -35,14 +36,20 @@ pub struct Cursor {
     pub plugins: PluginStates,
     /// A hash of every rate so far.
     pub rates: Key,
-    pub history: Arc<History>,
 }
 
 /// All that the scheduler has been told, so that another can be led through the same past.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     pub steps_in_epochs: Vec<u64>,
-    pub evaluations: Vec<Evaluation>,
+    pub evaluations: Vec<Arc<Evaluation>>,
+}
+
+impl History {
+    pub(crate) fn extend(&mut self, news: Self) {
+        self.steps_in_epochs.extend(news.steps_in_epochs);
+        self.evaluations.extend(news.evaluations);
+    }
 }
 
 pub(crate) fn with_rates(hash: Key, rates: &[f64]) -> Key {
@@ -60,13 +67,13 @@ impl Cursor {
     pub fn in_run_of(
         &self,
         length: Length,
+        history: &History,
         advisers: &mut impl Advisers,
     ) -> Result<Option<Self>, Fault> {
-        let epochs = self.history.steps_in_epochs.iter().zip(0..);
+        let epochs = history.steps_in_epochs.iter().zip(0..);
         let places =
             epochs.flat_map(|(&steps, epoch)| (0..steps).map(move |nth| (epoch, nth, steps)));
-        let (mut evaluations, mut hash) =
-            (self.history.evaluations.iter().peekable(), Key::default());
+        let (mut evaluations, mut hash) = (history.evaluations.iter().peekable(), Key::default());
         for (step, (epoch, step_in_epoch, steps_in_epoch)) in (0..self.step).zip(places) {
             while let Some(evaluation) = evaluations.next_if(|evaluation| evaluation.step <= step) {
                 advisers.observe_evaluation(evaluation)?;

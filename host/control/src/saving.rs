@@ -10,6 +10,8 @@ use crate::{Mark, Standing, StateId};
 /// States are compared this often, unless that would take more than a hundredth of the time.
 const VERIFY_EVERY: Duration = Duration::from_secs(1);
 const VERIFY_SHARE: u32 = 100;
+/// One that was suspended in the middle seems to have cost any amount.
+const VERIFY_AT_LEAST: Duration = Duration::from_secs(300);
 
 /// A whole run at one step, in memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +93,7 @@ impl Saving {
     }
 
     pub fn on_verified(&mut self, now: Duration, cost: Duration) {
-        self.verify_at = now + VERIFY_EVERY.max(cost * VERIFY_SHARE);
+        self.verify_at = now + (cost * VERIFY_SHARE).clamp(VERIFY_EVERY, VERIFY_AT_LEAST);
     }
 
     /// The work that follows is done again, and asks again.

@@ -97,7 +97,7 @@ impl Checkpoint {
         image: &Image,
         bytes: &[u8],
     ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
-        let Mark { cursor, observed, set_aside, skipped_steps } = &self.mark;
+        let Mark { cursor, history, observed, set_aside, skipped_steps } = &self.mark;
         let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
         holes.sort_unstable();
         let manifest = Manifest {
@@ -123,7 +123,7 @@ impl Checkpoint {
             (SAMPLER, cursor.plugins.sampler.to_vec()),
             (SCHEDULER, cursor.plugins.scheduler.to_vec()),
             (REVISION, cursor.revision.as_ref().map(|it| it.bytes.clone()).unwrap_or_default()),
-            (HISTORY, postcard::to_stdvec(&(&cursor.history, observed)).map_err(unencodable)?),
+            (HISTORY, postcard::to_stdvec(&(history, observed)).map_err(unencodable)?),
         ];
         files.retain(|(_, contents)| !contents.is_empty());
         let sums: String =
@@ -186,22 +186,13 @@ impl Checkpoint {
         let rates =
             Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);
         let revision = manifest.is_revised.then(|| revision.into());
-        let cursor = Cursor {
-            length,
-            step,
-            epoch,
-            plan,
-            position,
-            train_length,
-            revision,
-            plugins,
-            rates,
-            history,
-        };
+        let cursor =
+            Cursor { length, step, epoch, plan, position, train_length, revision, plugins, rates };
         let set_aside =
             SetAside { samples: manifest.set_aside, holes: manifest.holes.into_iter().collect() };
         let mark = Mark {
             cursor,
+            history,
             observed,
             set_aside: set_aside.into(),
             skipped_steps: manifest.skipped_steps,

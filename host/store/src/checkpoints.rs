@@ -100,7 +100,10 @@ impl Checkpoints {
         write().inspect_err(|_| _ = disk.remove(&partial))?;
 
         let is_older = |other: &Entry| other.series == entry.series && other.step <= entry.step;
-        for old in self.list()?.into_iter().filter(is_older).skip(keep).map(|old| self.path(&old)) {
+        let mut series: Vec<_> = self.list()?.into_iter().filter(is_older).collect();
+        // The first step that was not finite tells the most.
+        series.pop_if(|_| entry.series == Series::fault());
+        for old in series.iter().skip(keep).map(|old| self.path(old)) {
             disk.rename(&old, &hidden(&old, "old"))?;
         }
         self.sweep()

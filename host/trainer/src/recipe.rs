@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use trainer_base::Fault;
 use trainer_base::limits::REPLAY_BYTES;
+use trainer_base::{Fault, FaultKind};
 use trainer_control::Struck;
 use trainer_core::{Batch, Mode};
 use trainer_loader::Load;
@@ -70,13 +70,15 @@ pub struct Recipe {
     pub origin: Origin,
     /// The fault, as it was reported.
     pub report: String,
+    pub was_not_finite: bool,
     pub call: Call,
 }
 
 impl Recipe {
     /// `call` is from [`Call::encode`].
-    pub fn encode(origin: &Origin, report: &str, call: &[u8]) -> Option<Vec<u8>> {
-        postcard::to_stdvec(&(FORMAT, origin, report, call)).ok()
+    pub fn encode(origin: &Origin, fault: &Fault, call: &[u8]) -> Option<Vec<u8>> {
+        let was_not_finite = fault.kind == FaultKind::NonFinite;
+        postcard::to_stdvec(&(FORMAT, origin, fault.to_string(), was_not_finite, call)).ok()
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, String> {
@@ -89,8 +91,13 @@ impl Recipe {
                 ));
             }
         }
-        let (_, origin, report, call): (u8, _, _, &[u8]) =
+        let (_, origin, report, was_not_finite, call): (u8, _, _, _, &[u8]) =
             postcard::from_bytes(bytes).map_err(damaged)?;
-        Ok(Self { origin, report, call: postcard::from_bytes(call).map_err(damaged)? })
+        Ok(Self {
+            origin,
+            report,
+            was_not_finite,
+            call: postcard::from_bytes(call).map_err(damaged)?,
+        })
     }
 }

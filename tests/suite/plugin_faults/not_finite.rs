@@ -60,7 +60,14 @@ fn a_run_that_diverges_is_called_so() {
     let run = fail(&project, "scheduler.rate=1 sampler={plugin='shuffle'}");
     assert_has(last_words(&run), &["diverged", "optimizer.lr"]);
     assert!(fatal(&run)["kind"] == "non_finite" && fatal(&run)["rank"].is_null());
-    assert_has(&reproduce(&project, fatal(&run)).exited(3).stderr, &["the run has diverged"]);
+    for fault in [run.events("fault")[0], fatal(&run)] {
+        assert_has(&reproduce(&project, fault).exited(3).stderr, &["the run has diverged"]);
+    }
+}
+
+#[test]
+fn a_finite_step_now_and_then_does_not_hide_it() {
+    assert_has(last_words(&fail(&Project::unruly(), "scheduler.rate=1")), &["diverged"]);
 }
 
 #[test]
@@ -68,7 +75,7 @@ fn a_replay_without_the_steps_own_weights_clears_nobody() {
     let project = Project::unruly();
     let run = fail(&project, "scheduler.rate=1 sampler={plugin='shuffle'}");
     std::fs::remove_dir_all(project.path("out/checkpoints")).unwrap();
-    let replay = reproduce(&project, fatal(&run)).exited(0);
-    assert_has(&replay.stdout, &["may still be the cause"]);
+    let replay = reproduce(&project, fatal(&run)).exited(2);
+    assert_has(&replay.stderr, &["no verdict"]);
     assert!(!replay.stdout.contains("device"), "{}", replay.stdout);
 }

@@ -52,3 +52,35 @@ fn a_save_that_cannot_be_made_ends_the_run_and_spares_the_one_before() {
         resumed.assert_same_bits(&project.train(SAVING));
     }
 }
+
+#[test]
+fn a_status_that_cannot_be_written_stops_nothing() {
+    let project = with_breakable_files(ENDLESS);
+    project.break_files("status.json hold");
+    let running = project.start("--ranks 2 limits.io=1s checkpoint.every=3s");
+    project.await_firing();
+    project.await_events("checkpoint", 1);
+    assert!(stop(running).events("fault").is_empty());
+}
+
+#[test]
+fn a_supervisor_that_is_stuck_on_one_file_saves_what_it_has() {
+    let project = with_breakable_files(ENDLESS);
+    let running = project.start("--ranks 2 limits.io=3s");
+    project.await_more_steps();
+    project.break_files("events.jsonl hold");
+    running.end().exited(3).saying(&["events.jsonl", "limits.io"]);
+    project.mend_files();
+    assert!(project.checkpoints().iter().any(|name| name.as_str() > "step-00000000"));
+}
+
+#[test]
+fn a_signal_before_training_ends_the_job_with_its_status() {
+    let project = with_breakable_files(ENDLESS);
+    project.break_files("train.csv hold");
+    let running = project.start("");
+    project.await_firing();
+    send(running.supervisor(), Signal::TERM);
+    running.end().exited(128 + 15);
+    assert!(!project.path("out").exists());
+}

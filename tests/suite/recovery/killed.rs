@@ -10,7 +10,7 @@ fn any_rank_in_training() {
         ("0 8 kill", 1, 0, "SIGKILL"),
     ] {
         let faults = survive(&[strike], 1, &format!("--ranks {ranks}"));
-        assert_fault(&faults[0], "rank_exit", rank, &[signal, "It is replaced."]);
+        assert_fault(&faults[0], "rank_exit", rank, &[signal, "The rank is replaced."]);
         assert!(faults[0]["step"].is_u64(), "{}", faults[0]);
     }
 }

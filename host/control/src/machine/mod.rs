@@ -191,9 +191,7 @@ impl Machine {
     /// `how` completes "the process …".
     pub fn on_exit(&mut self, now: Duration, rank: usize, how: &str) {
         self.now = now;
-        let Some(process) = self.roster.get(rank) else { return };
-        let message = format!("the process {how}; it was {}", process.health.phase.name());
-        self.lose(rank, Fault::new(FaultKind::RankExit, message));
+        self.lose(rank, Fault::new(FaultKind::RankExit, format_args!("the process {how}")));
     }
 
     /// Checks the deadlines. Call it once the reports that have arrived are all in.

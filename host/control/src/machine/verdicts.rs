@@ -1,6 +1,6 @@
 //! What each fault means for the run: another try, a hole, a new process, a rollback or the end.
 
-use trainer_base::limits::{BAD_STEPS_IN_A_ROW, TRIES};
+use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 use trainer_base::{Fault, FaultKind};
 
 use super::{Action, Complaint, Ending, Machine};
@@ -73,8 +73,8 @@ impl Machine {
         let count = committed.iter().chain(new).filter(|it| it.set == set).count();
         if count > allowed && !committed.contains(&sample) {
             return Err(format!(
-                "It failed again in a fresh instance, and no more than {allowed} may be set aside \
-                 (limits.bad_samples)."
+                "It failed again in a fresh instance, and would be one too many to set aside \
+                 ({allowed} allowed by limits.bad_samples)."
             ));
         }
         found.push(sample);
@@ -92,13 +92,15 @@ impl Machine {
         }
         let (skipped, allowed) =
             (&self.planner.committed.skipped_steps, self.planner.schedule.limits.bad_steps);
-        let before = (0..pending.job.place.0).rev();
-        let in_a_row = 1 + skipped.iter().rev().zip(before).take_while(|(a, b)| *a == b).count();
+        let is_recent = |step: &&u64| **step + 2 * BAD_STEPS_TOGETHER as u64 > pending.job.place.0;
+        let together = 1 + skipped.iter().rev().take_while(is_recent).count();
         let advice = "Try a lower optimizer.lr, optimizer.clip_norm, or normalised inputs.";
         if skipped.len() >= allowed {
             Err(format!("No more than {allowed} steps may be skipped (limits.bad_steps). {advice}"))
-        } else if in_a_row >= BAD_STEPS_IN_A_ROW {
-            Err(format!("That is {in_a_row} steps in a row, so the run has diverged. {advice}"))
+        } else if together >= BAD_STEPS_TOGETHER {
+            Err(format!(
+                "That is {together} of the latest steps, so the run has diverged. {advice}"
+            ))
         } else {
             pending.must_be_skipped = true;
             let count = skipped.len() + 1;
@@ -122,9 +124,9 @@ impl Machine {
             Ok("The run is ending, so it is not replaced.".into())
         } else if process.is_proven {
             let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
-            tries.map(|()| "It is replaced.".into())
+            tries.map(|()| "The rank is replaced.".into())
         } else if failed_starts < TRIES {
-            Ok("It is started again.".into())
+            Ok("The rank is started again.".into())
         } else if left > 0 {
             Ok(format!(
                 "It has failed to start {TRIES} times, so the run goes on with fewer ranks ({left})."

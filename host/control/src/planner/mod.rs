@@ -16,7 +16,7 @@ pub(crate) use self::retire::Done;
 use crate::mark::with_rates;
 use crate::sampling::{EpochOrder, check_range};
 use crate::strikes::Place;
-use crate::{Adviser, Advisers, Cursor, Event, Mark, Schedule, SetAside, Task};
+use crate::{Adviser, Advisers, Cursor, Event, History, Mark, Schedule, SetAside, Task};
 
 /// A task with its whole batch.
 pub(crate) struct Job {
@@ -25,8 +25,9 @@ pub(crate) struct Job {
     pub epoch: u64,
     pub position: u64,
     pub indices: Vec<u64>,
-    /// For a step: the cursor once it is decided, and how many steps are planned.
-    after: Option<(Cursor, u64)>,
+    /// For a step: the cursor once it is decided, the history since the step before, and how many
+    /// steps are planned.
+    after: Option<(Cursor, History, u64)>,
 }
 
 /// The agenda is a stack of these, with the current one on top.
@@ -62,6 +63,8 @@ pub(crate) struct Planner {
     agenda: Vec<Stage>,
     /// As far as jobs are issued.
     pub cursor: Cursor,
+    /// Since the last step was issued.
+    news: History,
     jobs_since_step: u64,
     evaluated_at: Option<u64>,
     /// As of the last step that was retired.
@@ -79,6 +82,7 @@ impl Planner {
         let mut planner = Self {
             agenda: Vec::new(),
             cursor: mark.cursor.clone(),
+            news: History::default(),
             jobs_since_step: 0,
             evaluated_at: None,
             set_aside: mark.set_aside.clone(),
@@ -191,7 +195,7 @@ impl Planner {
             }
             Request::Begin(plan) => {
                 let steps = plan.length.div_ceil(self.schedule.batching.batch as u64);
-                Arc::make_mut(&mut self.cursor.history).steps_in_epochs.push(steps);
+                self.news.steps_in_epochs.push(steps);
                 self.agenda.push(Stage::Train(EpochOrder::new(epoch, plan.into(), 0)));
             }
             Request::Score(scoring) => {
@@ -258,7 +262,7 @@ impl Planner {
         self.jobs_since_step = 0;
 
         let task = Task::Train { step: cursor.step, rates, observe: order.plan.observe.clone() };
-        let after = Some((cursor.clone(), progress.planned_steps));
+        let after = Some((cursor.clone(), mem::take(&mut self.news), progress.planned_steps));
         self.go_on_with(order);
         Ok(Turn::Issue(Job { after, ..self.job(task, position, indices) }.into()))
     }
@@ -320,7 +324,7 @@ impl Planner {
         let evaluation = Evaluation { step: self.cursor.step, epoch: self.cursor.epoch, figures };
         if tell_scheduler {
             advisers.observe_evaluation(&evaluation)?;
-            Arc::make_mut(&mut self.cursor.history).evaluations.push(evaluation.clone());
+            self.news.evaluations.push(evaluation.clone().into());
         }
         let samples = mem::take(&mut self.eval_samples);
         self.events.push_back(Event::Evaluated { evaluation, samples, skipped: length - samples });

@@ -49,7 +49,7 @@ impl Planner {
     /// The step commits even if a fault is returned.
     fn commit_step(&mut self, done: Done, advisers: &impl Advisers) -> Result<(), Fault> {
         let Done { job, outcome, passes, samples, computed, .. } = done;
-        let (Task::Train { step, rates, .. }, Some((cursor, planned_steps))) =
+        let (Task::Train { step, rates, .. }, Some((cursor, news, planned_steps))) =
             (job.task, job.after)
         else {
             unreachable!("a step is issued with its cursor")
@@ -59,6 +59,7 @@ impl Planner {
             (mark.observed, self.observed_bytes) = Default::default();
         }
         (mark.cursor, mark.set_aside) = (cursor, self.set_aside.clone());
+        mark.history.extend(news);
         mark.skipped_steps.extend(outcome.is_none().then_some(step));
         mark.observed
             .extend(observations(passes).inspect(|seen| self.observed_bytes += bytes(seen)));

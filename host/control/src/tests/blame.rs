@@ -107,7 +107,7 @@ fn the_rank_that_waits_is_never_the_one_blamed() {
         (second, fault.kind, fault.rank, fault.step),
         (61, FaultKind::RankStall, Some(1), Some(1))
     );
-    assert!(fault.message.ends_with("it was loading"));
+    assert!(fault.message.ends_with("(limits.stall)"));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Troubles that come back, and where each one's limit lies.
 
-use trainer_base::limits::{BAD_STEPS_IN_A_ROW, TRIES};
+use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 
 use super::chaos::{Chaos, Mishap};
 use super::scenario::Scenario;
@@ -61,7 +61,7 @@ fn bad_samples_leave_holes_within_their_budget() {
     );
 
     let run = with(&[3, 4, 50, 60], 0.05);
-    assert!(run.failure().contains("no more than 3 may be set aside (limits.bad_samples)"));
+    assert!(run.failure().contains("(3 allowed by limits.bad_samples)"));
     assert_eq!(Some(last_saved(&run) + 1), run.faults().last().unwrap().step);
     assert_eq!(with(&[3], 1e-9).ending, Some(Ending::Finished));
     assert!(with(&[3], 0.0).failure().contains("no more than 0"));
@@ -85,6 +85,6 @@ fn steps_that_are_twice_not_finite_are_skipped_within_their_budget() {
     assert_eq!(last_saved(&run), 8);
 
     let run = with((3..15).collect(), 100);
-    assert!(run.failure().contains("steps in a row"));
-    assert_eq!(run.last.mark.skipped_steps.len(), BAD_STEPS_IN_A_ROW - 1);
+    assert!(run.failure().contains("has diverged"));
+    assert_eq!(run.last.mark.skipped_steps.len(), BAD_STEPS_TOGETHER - 1);
 }

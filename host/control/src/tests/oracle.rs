@@ -106,7 +106,7 @@ fn history(run: &Run) -> BTreeMap<(u64, bool), Event> {
 fn check_samples(run: &Run) {
     let (scenario, mark) = (&run.site.scenario, &run.last.mark);
     let mut first = 1;
-    for (&steps, epoch) in mark.cursor.history.steps_in_epochs.iter().zip(0..) {
+    for (&steps, epoch) in mark.history.steps_in_epochs.iter().zip(0..) {
         let taken: Vec<_> = run
             .site
             .used

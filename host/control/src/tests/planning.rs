@@ -56,28 +56,28 @@ fn epochs(count: u64) -> Length {
     Length { epochs: Some(count), max_steps: None }
 }
 
-fn cursor_at_step_12(length: Length, script: &Script) -> Cursor {
+fn mark_at_step_12(length: Length, script: &Script) -> Mark {
     let saves = SavePolicy { every_steps: Some(12), ..SavePolicy::default() };
     let scenario = Scenario { length, saves, script: script.clone(), ..Scenario::plain(2) };
-    run(&scenario, Chaos::calm(0)).saves[0].0.mark.cursor.clone()
+    run(&scenario, Chaos::calm(0)).saves[0].0.mark.clone()
 }
 
 #[test]
 fn a_run_can_be_lengthened_only_if_its_rates_so_far_would_have_been_the_same() {
     let mut script = Script::default();
-    let (short, long) =
-        (cursor_at_step_12(epochs(3), &script), cursor_at_step_12(epochs(5), &script));
-    assert_eq!(short.in_run_of(epochs(5), &mut script.clone()), Ok(Some(long)));
+    let Mark { cursor: short, history, .. } = mark_at_step_12(epochs(3), &script);
+    let long = mark_at_step_12(epochs(5), &script).cursor;
+    assert_eq!(short.in_run_of(epochs(5), &history, &mut script.clone()), Ok(Some(long)));
     assert!(short.lies_within(epochs(3)) && !short.lies_within(epochs(2)));
     let steps = |count| Length { epochs: None, max_steps: Some(count) };
     assert!(short.lies_within(steps(12)) && !short.lies_within(steps(11)));
 
     let mut stopping = script.clone();
     stopping.stops_at = Some(4);
-    assert_eq!(short.in_run_of(epochs(5), &mut stopping), Ok(None));
+    assert_eq!(short.in_run_of(epochs(5), &history, &mut stopping), Ok(None));
 
     script.anneals = true;
-    let annealed = cursor_at_step_12(epochs(3), &script);
-    assert_eq!(annealed.in_run_of(epochs(5), &mut script.clone()), Ok(None));
-    assert!(annealed.in_run_of(steps(15), &mut script).unwrap().is_some());
+    let Mark { cursor: annealed, history, .. } = mark_at_step_12(epochs(3), &script);
+    assert_eq!(annealed.in_run_of(epochs(5), &history, &mut script.clone()), Ok(None));
+    assert!(annealed.in_run_of(steps(15), &history, &mut script).unwrap().is_some());
 }

@@ -166,6 +166,10 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         exchange: Option<Handle>,
         cancel: Cancel,
     ) -> Result<(), Fault> {
+        // First, so that peers who wait for a long copy can see it getting on.
+        let members = membership.members.clone();
+        let exchange = self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
+        self.link.on_progress(Some(Box::new(exchange.pulse())));
         if let Some(((_, standing), copy)) = membership.restore.zip(copy) {
             self.link.enter(Phase::Copying);
             self.follower.step = None;
@@ -178,9 +182,6 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         self.follower.join(membership);
 
         self.link.enter(Phase::Reducing);
-        let members = membership.members.clone();
-        let exchange = self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
-        self.link.on_progress(Some(Box::new(exchange.pulse())));
         self.seat.insert(Seat { exchange, members }).exchange.rehearse()?;
         self.link.report(Report::Joined);
         Ok(())

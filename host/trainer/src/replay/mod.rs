@@ -24,6 +24,7 @@ struct Scene {
     folder: RunView,
     resolved: Resolved,
     run: Run,
+    was_not_finite: bool,
 }
 
 pub fn main(args: &cli::Replay) -> ExitCode {
@@ -65,7 +66,12 @@ fn replay(args: &cli::Replay) -> Result<Result<(), Fault>, Refusal> {
         Ok(())
     })?;
     let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
-    let scene = Scene { run: preflight::check(&resolved, 1)?, resolved, folder };
+    let scene = Scene {
+        run: preflight::check(&resolved, 1)?,
+        resolved,
+        folder,
+        was_not_finite: recipe.was_not_finite,
+    };
     let outcome = scene.make(recipe.call)?;
     if outcome.is_ok() {
         tracing::info!("it does not fail now");

@@ -21,20 +21,56 @@ struct Bench<'a> {
 }
 
 pub fn redo(scene: &Scene, struck: &Struck) -> Result<Result<(), Fault>, Refusal> {
-    let (image, is_exact) = weights(scene, struck.steps_before)?;
     if scene.run.sources.len() <= struck.order.task.set() {
         return Err(Refusal::new("data.eval", "the run's config has no such table"));
     }
-    let outcome = Bench::new(scene, struck, &image).and_then(|mut bench| bench.examine());
-    if outcome.is_ok() && !is_exact {
-        tracing::info!("the run's own weights were not tried, so they may still be the cause");
-    } else if outcome.is_ok() && struck.order.task.step().is_some() {
+    let (image, is_exact) = weights(scene, struck.steps_before)?;
+    let at_step = |fault: Fault| fault.at_step(struck.order.task.step());
+    let is_finite = match Bench::new(scene, struck, &image).and_then(|mut it| it.suspects()) {
+        Ok(suspects) => suspects.is_none(),
+        Err(fault) => return Ok(Err(at_step(fault))),
+    };
+    if is_finite && is_exact && scene.was_not_finite {
         tracing::info!(
-            "every gradient is finite, from the same samples and weights; if the run's was not, \
-             suspect the device that it ran on"
+            "every gradient is finite, from the same samples and weights, so suspect the device that the run was on"
         );
+    } else if is_finite && scene.was_not_finite {
+        let why = "no sample is bad in itself, and the weights that the step had are not kept";
+        return Err(Refusal::new("there is no verdict", why));
     }
-    Ok(outcome.map_err(|fault| fault.at_step(struck.order.task.step())))
+    if is_finite {
+        return Ok(Ok(()));
+    }
+    // Weights that have diverged fail on sound samples too, so a sample is tried on the first ones.
+    let first = first_image(&scene.resolved, &scene.run)?;
+    let bad = Bench::new(scene, struck, &first).and_then(|mut it| it.suspects());
+    Ok(Err(at_step(
+        bad.map_or_else(|fault| fault, |bad| verdict(scene, struck, &bad.unwrap_or_default())),
+    )))
+}
+
+fn verdict(scene: &Scene, Struck { order, revision, .. }: &Struck, bad: &[u64]) -> Fault {
+    let mut fault = Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite");
+    let total: usize = order.work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
+    if bad.is_empty() {
+        let why = "Every sample is finite with the first weights, so the run has diverged.";
+        return fault
+            .noting(format_args!("{why} Try a lower optimizer.lr, or optimizer.clip_norm."));
+    }
+    let load = trainer_loader::Load { revision: revision.clone(), ..Default::default() };
+    for &index in bad.iter().take(SAMPLES_SHOWN) {
+        let name = scene.name(order.task.set(), index, &load).unwrap_or_default();
+        fault = fault.noting(format_args!("sample {index}: {name}"));
+    }
+    let cause = if bad.len() == total && total > 1 {
+        "the model, the loss or all the data"
+    } else {
+        "a bad sample"
+    };
+    fault.noting(format_args!(
+        "The cause is {cause}: {} of {total} failed alone, even with the first weights.",
+        bad.len()
+    ))
 }
 
 /// The image after that many steps, or else the nearest before; and whether it is the very one.
@@ -78,43 +114,21 @@ impl<'a> Bench<'a> {
         Ok(self.sums.iter().all(|sum| sum.is_finite()))
     }
 
-    fn examine(&mut self) -> Result<(), Fault> {
-        let Struck { order, revision, .. } = self.struck;
-        let (mut total, mut bad, mut is_finite) = (0, Vec::new(), true);
-        for micro in &order.work.micro_batches {
-            total += micro.indices().count();
+    /// `None` if the batch is finite, and else the samples that are not finite alone.
+    fn suspects(&mut self) -> Result<Option<Vec<u64>>, Fault> {
+        let mut suspects = None;
+        for micro in &self.struck.order.work.micro_batches {
             if self.is_finite(micro)? {
                 continue;
             }
-            is_finite = false;
-            for nth in (0..micro.places.len()).filter(|&nth| micro.places[nth].is_some()) {
+            let found: &mut Vec<_> = suspects.get_or_insert_default();
+            for (nth, place) in micro.places.iter().enumerate().filter(|(_, it)| it.is_some()) {
                 let mut alone =
                     MicroBatch { places: vec![None; micro.places.len()], ..micro.clone() };
-                alone.places[nth] = micro.places[nth];
-                bad.extend(
-                    micro.places[nth].filter(|_| self.is_finite(&alone).is_ok_and(|it| !it)),
-                );
+                alone.places[nth] = *place;
+                found.extend(place.filter(|_| self.is_finite(&alone).is_ok_and(|it| !it)));
             }
         }
-        if is_finite {
-            return Ok(());
-        }
-        let mut fault = Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite");
-        if bad.is_empty() || 2 * bad.len() > total {
-            let count = bad.len();
-            return Err(fault.noting(format_args!(
-                "No few samples are the cause ({count} of {total} are not finite alone), so the \
-                 run has diverged. Try a lower optimizer.lr, or optimizer.clip_norm."
-            )));
-        }
-        let load = trainer_loader::Load { revision: revision.clone(), ..Default::default() };
-        for &index in bad.iter().take(SAMPLES_SHOWN) {
-            let name = self.scene.name(order.task.set(), index, &load).unwrap_or_default();
-            fault = fault.noting(format_args!("sample {index}: {name}"));
-        }
-        let count = bad.len();
-        Err(fault.noting(format_args!(
-            "The cause is a bad sample: {count} of {total} are not finite alone, and the rest are."
-        )))
+        Ok(suspects)
     }
 }

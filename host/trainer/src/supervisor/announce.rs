@@ -39,14 +39,15 @@ pub fn start(run: &Run, args: &Train) {
 
 pub fn end(summary: &Summary, folder: &Path) {
     let Summary { steps, skipped_samples, skipped_steps, .. } = summary;
+    let steps = counted(*steps as usize, "step", "steps");
     let Some(hash) = &summary.weights_sha256 else {
         return tracing::info!(
-            "stopped after {steps} steps, with a checkpoint; the same command resumes"
+            "stopped after {steps}, with a checkpoint; the same command resumes"
         );
     };
     let speed = summary.samples_per_second.map(|speed| format!(" at {speed:.0} samples/s"));
     let folder = printable(&folder.to_string_lossy());
-    tracing::info!("finished {steps} steps{}; the run is in {folder}", speed.unwrap_or_default());
+    tracing::info!("finished {steps}{}; the run is in {folder}", speed.unwrap_or_default());
     if !skipped_samples.is_empty() || !skipped_steps.is_empty() {
         let samples = counted(skipped_samples.len(), "sample", "samples");
         let steps = counted(skipped_steps.len(), "step", "steps");

@@ -64,6 +64,12 @@ impl Board {
         glances.filter_map(|glance| glance.sample).collect()
     }
 
+    /// What its step thread is doing. A heartbeat's phase may be a tenth of a second old.
+    pub fn phase_of(&self, rank: usize) -> Option<String> {
+        let step_thread = self.posts.get(&rank)?.office.look().into_iter().next()?;
+        step_thread.doing.split(" > ").next().map(str::to_owned)
+    }
+
     /// The last that is known of a rank, a line at a time.
     pub fn last_seen(&self, rank: usize) -> Vec<String> {
         let Some(post) = self.posts.get(&rank) else { return Vec::new() };

@@ -238,6 +238,8 @@ impl Driver<'_> {
         {
             let held = lock(&recorder.board).samples_held_by(rank);
             held.iter().for_each(|&id| _ = self.staff.namer.name(id, NAMING));
+            let phase = lock(&recorder.board).phase_of(rank);
+            fault.message.extend(phase.map(|phase| format!("; it was {phase}")));
             fault.notes.splice(..0, lock(&recorder.board).last_seen(rank));
             let (dealt, key) = (self.dealt.get(&rank), self.staff.run.blueprint.key);
             loads.extend(held.into_iter().filter_map(|id| dealt?.load_with(key, id)));

@@ -59,7 +59,7 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
         if !mark.cursor.lies_within(length) {
             return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
         }
-        let moved = mark.cursor.in_run_of(length, &mut plugins).map_err(refuse)?;
+        let moved = mark.cursor.in_run_of(length, &mark.history, &mut plugins).map_err(refuse)?;
         let why = "the length of its run cannot change, since the rates so far would have differed";
         mark.cursor = moved.ok_or_else(|| refusal(why))?;
     }

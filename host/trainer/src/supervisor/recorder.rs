@@ -9,7 +9,7 @@ use trainer_base::limits::Time;
 use trainer_base::text::{printable, shell_word};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
-use trainer_control::{Ending, Event, Step};
+use trainer_control::{EVALUATION_SET, Ending, Event, Step};
 use trainer_sandbox::Note;
 use trainer_store::{EventLog, Record, RunFolder, Status, StoreError, Summary};
 
@@ -123,15 +123,21 @@ impl Recorder {
     /// ends the run is shown last of all.
     pub fn fault(&self, mut fault: Fault, ends_run: bool) -> Fault {
         let (number, call) = (self.faults.fetch_add(1, Relaxed) + 1, fault.call.take());
-        let recipe = call.and_then(|call| Recipe::encode(&self.origin, &fault.to_string(), &call));
+        if fault.set == Some(EVALUATION_SET) {
+            fault.notes.insert(0, "in evaluation, on data.eval".into());
+        }
+        let recipe = call.and_then(|call| Recipe::encode(&self.origin, &fault, &call));
         // The work that a lost rank had in hand is suspect only if it keeps losing them.
         let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
         if recipe.is_some() && is_suspect {
             let run = shell_word(&self.folder.path().to_string_lossy());
             fault = fault.noting(format_args!("Reproduce: trainer replay {run} --fault {number}"));
         }
+        let data = fault.set.and_then(|set| DATA_KEYS.get(set));
         self.scribe.keep_recipe(number, recipe);
-        self.log(&Record::fault(number, &fault).with("ends_run", ends_run));
+        self.log(
+            &Record::fault(number, &fault).with_known("data", data).with("ends_run", ends_run),
+        );
         if !ends_run {
             tracing::warn!("{fault}");
         }

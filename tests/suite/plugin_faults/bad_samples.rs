@@ -104,7 +104,7 @@ fn past_the_budget_the_run_stops_and_a_larger_one_resumes_it() {
     assert_eq!(whole.summary["skipped_samples"], json!(["item-75", "item-175", "item-275"]));
 
     let run = fail(&project, &format!("limits.bad_samples=0.01 {words}"));
-    assert_has(last_words(&run), &["sample 275: item-275", "than 2 may", "limits.bad_samples"]);
+    assert_has(last_words(&run), &["sample 275: item-275", "2 allowed", "limits.bad_samples"]);
     assert_eq!(run.summary["skipped_samples"], json!(["item-75", "item-175"]));
     let fault = fatal(&run);
     assert!(fault["step"] == 10 && fault["rank"] == 1 && fault["sample"] == "item-275", "{fault}");

@@ -76,7 +76,7 @@ fn a_supervisor_that_is_stuck_on_one_file_saves_what_it_has() {
 
 #[test]
 fn a_signal_before_training_ends_the_job_with_its_status() {
-    let project = with_breakable_files(ENDLESS);
+    let project = with_breakable_files("examples/digits.toml");
     project.break_files("train.csv hold");
     let running = project.start("");
     project.await_firing();

@@ -46,7 +46,6 @@ fn a_mistake_on_the_command_line_is_shown_there() {
     refused(&project, "seed.inner=1", &["--set seed.inner"]);
     refused(&project, "--config trainr.toml", &["did you mean `trainer.toml`?"]);
     refused(&project, "--plugins nowhere", &["--plugins nowhere"]);
-    refused(&project, "--device cuda", &["no CUDA back end"]);
     refused(&project, "--ranks 0", &["--ranks"]);
 }
 

@@ -1,5 +1,6 @@
 //! What every host crate stands on: the limits, the faults, the one way to wait, and shared memory.
 
+pub mod cache;
 pub mod desk;
 mod fault;
 pub mod limits;

@@ -1,6 +1,8 @@
 //! Adds the gradients of a step's micro-batches in one fixed binary tree, whichever ranks hold them.
 
+mod reduction;
 mod shared_memory;
-mod tree;
+pub mod tree;
 
+pub use reduction::Reduction;
 pub use shared_memory::{Exchange, Geometry};

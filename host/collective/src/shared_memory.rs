@@ -18,7 +18,7 @@ use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
 use trainer_base::{Fault, FaultKind, SharedFile};
 
-use crate::tree::{Stack, Subtree, deepest_stack, subtrees};
+use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins};
 
 const LINE: usize = 64;
 const LINE_FLOATS: usize = LINE / size_of::<f32>();
@@ -132,7 +132,7 @@ impl Exchange {
             return Err(io::Error::other("the ranks disagree on the size of the gradient"));
         }
         let (memory, joins) = (Arc::new(Memory { map, geometry }), Vec::new());
-        Ok(Self { memory, rank, stack: Stack::new(), joins, patience, cancel })
+        Ok(Self { memory, rank, stack: Stack::default(), joins, patience, cancel })
     }
 
     /// A function that tells waiting peers that this rank is getting on with its work.
@@ -142,8 +142,8 @@ impl Exchange {
     }
 
     fn top_slot(&self) -> usize {
-        assert!(self.stack.len() < deepest_stack(self.memory.geometry.leaves));
-        self.memory.geometry.first_slot(self.rank) + self.stack.len()
+        assert!(self.stack.depth() < deepest_stack(self.memory.geometry.leaves));
+        self.memory.geometry.first_slot(self.rank) + self.stack.depth()
     }
 
     /// Where the next micro-batch's gradient goes.
@@ -171,7 +171,8 @@ impl Exchange {
     /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let geometry = self.memory.geometry;
-        self.plan_joins(edges);
+        let slot = |rank, nth| geometry.first_slot(rank) + nth;
+        finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
         let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
         let root = geometry.first_slot(first);
         // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
@@ -224,6 +225,17 @@ impl Exchange {
         Ok(())
     }
 
+    /// Gives every rank the first rank's bytes. There must be one for each float of a sum.
+    pub fn broadcast(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
+        if self.rank == 0 {
+            self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
+            self.stack.push(Subtree::leaf(0), self.top_slot());
+        }
+        let edges: Vec<_> = (0..=self.memory.geometry.ranks).map(|rank| rank.min(1)).collect();
+        bytes.iter_mut().zip(self.reduce(&edges)?).for_each(|(byte, &value)| *byte = value as u8);
+        Ok(())
+    }
+
     /// The ranks that have not come to this rank's latest meeting.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
         let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
@@ -231,22 +243,8 @@ impl Exchange {
         ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before)
     }
 
-    fn plan_joins(&mut self, edges: &[usize]) {
-        self.stack.clear();
-        self.joins.clear();
-        for (rank, pair) in edges.windows(2).enumerate() {
-            let slots = self.memory.geometry.first_slot(rank)..;
-            for (subtree, slot) in subtrees(pair[0]..pair[1]).zip(slots) {
-                self.stack.push(subtree, slot);
-                self.joins.extend(std::iter::from_fn(|| self.stack.join_siblings()));
-            }
-        }
-        self.joins.extend(std::iter::from_fn(|| self.stack.join_top()));
-        self.stack.clear();
-    }
-
     /// Returns once every rank has come to this meeting.
-    fn meet(&self) -> Result<(), Fault> {
+    pub fn meet(&self) -> Result<(), Fault> {
         let mine = self.memory.meetings(self.rank);
         let before = mine.fetch_add(1, Release);
         // Waking can fail only on a bad address.

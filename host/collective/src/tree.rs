@@ -8,7 +8,7 @@ use std::ops::Range;
 
 /// The sum of leaves `first..first + size`, where `size` is a power of two that divides `first`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Subtree {
+pub struct Subtree {
     first: usize,
     size: usize,
 }
@@ -20,7 +20,7 @@ impl Subtree {
 }
 
 /// The largest whole subtrees that make up a range of leaves: the stack that its holder ends with.
-pub(crate) fn subtrees(mut leaves: Range<usize>) -> impl Iterator<Item = Subtree> {
+pub fn subtrees(mut leaves: Range<usize>) -> impl Iterator<Item = Subtree> {
     std::iter::from_fn(move || {
         let size = 1 << leaves.len().checked_ilog2()?.min(leaves.start.trailing_zeros());
         let subtree = Subtree { first: leaves.start, size };
@@ -30,19 +30,21 @@ pub(crate) fn subtrees(mut leaves: Range<usize>) -> impl Iterator<Item = Subtree
 }
 
 /// The most sums on a stack, for any range of that many leaves or fewer.
-pub(crate) fn deepest_stack(leaves: usize) -> usize {
+pub fn deepest_stack(leaves: usize) -> usize {
     2 * leaves.max(1).ilog2() as usize + 2
 }
 
 /// Sums that wait for their right-hand neighbour, each with the place `P` where it is kept.
-pub(crate) struct Stack<P>(Vec<(Subtree, P)>);
+pub struct Stack<P>(Vec<(Subtree, P)>);
 
-impl<P: Copy> Stack<P> {
-    pub fn new() -> Self {
+impl<P> Default for Stack<P> {
+    fn default() -> Self {
         Self(Vec::with_capacity(deepest_stack(usize::MAX)))
     }
+}
 
-    pub fn len(&self) -> usize {
+impl<P: Copy> Stack<P> {
+    pub fn depth(&self) -> usize {
         self.0.len()
     }
 
@@ -71,6 +73,26 @@ impl<P: Copy> Stack<P> {
     }
 }
 
+/// The additions that finish the tree once rank `r` holds the subtrees of `edges[r]..edges[r + 1]`,
+/// as (into, from). `place(rank, nth)` says where each is. The sum ends in the first of them all.
+pub fn finishing_joins<P: Copy>(
+    edges: &[usize],
+    place: impl Fn(usize, usize) -> P,
+    joins: &mut Vec<(P, P)>,
+    stack: &mut Stack<P>,
+) {
+    stack.clear();
+    joins.clear();
+    for (rank, pair) in edges.windows(2).enumerate() {
+        for (nth, subtree) in subtrees(pair[0]..pair[1]).enumerate() {
+            stack.push(subtree, place(rank, nth));
+            joins.extend(std::iter::from_fn(|| stack.join_siblings()));
+        }
+    }
+    joins.extend(std::iter::from_fn(|| stack.join_top()));
+    stack.clear();
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,10 +100,10 @@ mod tests {
     #[test]
     fn any_range_ends_as_its_subtrees_within_the_stated_depth() {
         for (start, end) in (0..70).flat_map(|start| (start..70).map(move |end| (start, end))) {
-            let mut stack = Stack::new();
+            let mut stack = Stack::default();
             for leaf in start..end {
                 stack.push(Subtree::leaf(leaf), ());
-                assert!(stack.len() <= deepest_stack(end - start));
+                assert!(stack.depth() <= deepest_stack(end - start));
                 while stack.join_siblings().is_some() {}
             }
             assert!(stack.0.iter().map(|(subtree, ())| *subtree).eq(subtrees(start..end)));

@@ -161,6 +161,11 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn clear(&mut self, sums: &mut [f32]) -> Result<()> {
+        sums.fill(0.0);
+        Ok(())
+    }
+
     fn update(&mut self, sums: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
         check_len("sums", sums, self.layout.sums_len())?;
         check_len("totals", totals, self.layout.total_names().len())?;

@@ -1,8 +1,19 @@
 //! The boundary between the training loop and the hardware.
 
+use serde::{Deserialize, Serialize};
 use trainer_core::{Batch, Key, LossValue, Result, Tensor};
 
 use crate::Plan;
+
+/// How the factors of products and convolutions are rounded. Sums, weights and all else are float32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    #[default]
+    F32,
+    Tf32,
+    Bf16,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepResult {
@@ -40,6 +51,9 @@ pub trait Device {
 
     /// `into += from`.
     fn add(&mut self, into: &mut Self::Sums, from: &Self::Sums) -> Result<()>;
+
+    /// The share of a micro-batch without samples.
+    fn clear(&mut self, sums: &mut Self::Sums) -> Result<()>;
 
     /// Commits a step whole or not at all, with a rate for each parameter group, and copies the
     /// step's totals out of `sums`.

@@ -6,6 +6,7 @@
 mod autodiff;
 mod cache;
 mod device;
+mod fusion;
 mod image;
 mod kernel;
 mod layout;
@@ -16,7 +17,8 @@ mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, StepResult};
+pub use device::{Device, Precision, StepResult};
+pub use fusion::{Chain, Link, Operand, Task};
 pub use image::{Image, Part};
 pub use kernel::{Convolution, Fold, Kernel, Lines, Lookup, Product, Windows};
 pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot};

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
+use trainer_base::cache::CompileCache;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, Module, WasmBacktraceDetails};
 use wit_component::ComponentEncoder;
 
 use crate::bindings::AllKinds;
-use crate::cache::CompileCache;
 use crate::deadline::Ticker;
 use crate::imports::Context;
 
@@ -85,7 +85,7 @@ impl Sandbox {
 
     /// Native code for a component, or for a core module straight from `cargo build`.
     pub fn compile(&self, wasm: &[u8]) -> Result<Vec<u8>, String> {
-        let cache = CompileCache::open(&self.engine, self.limits.io);
+        let cache = CompileCache::open(self.engine.precompile_compatibility_hash(), self.limits.io);
         let digest = Sha256::digest(wasm);
         if let Some(code) = cache.as_ref().and_then(|cache| cache.get(&digest)) {
             return Ok(code);

@@ -4,7 +4,6 @@
 //! that it grants. Each kind ([`Dataset`], [`Model`], …) opens a binding as an instance with a
 //! store of its own, and checks what comes back. Every failure is a `Fault`.
 
-mod cache;
 mod deadline;
 mod engine;
 mod files;

@@ -40,6 +40,8 @@ pub type DataPrints = BTreeMap<String, DataPrint>;
 pub struct Checkpoint {
     pub mark: Mark,
     pub data: DataPrints,
+    /// The kind of device that took its last step.
+    pub device: String,
     /// The value of the metric that it is the best by.
     pub best: Option<f64>,
 }
@@ -76,6 +78,7 @@ struct Manifest {
     holes: Vec<(usize, u64)>,
     skipped_steps: Vec<u64>,
     data: DataPrints,
+    device: String,
     best: Option<f64>,
 }
 
@@ -114,6 +117,7 @@ impl Checkpoint {
             holes,
             skipped_steps: skipped_steps.clone(),
             data: self.data.clone(),
+            device: self.device.clone(),
             best: self.best,
         };
         let mut files = vec![
@@ -197,6 +201,9 @@ impl Checkpoint {
             set_aside: set_aside.into(),
             skipped_steps: manifest.skipped_steps,
         };
-        Ok((Self { mark, data: manifest.data, best: manifest.best }, bytes))
+        Ok((
+            Self { mark, data: manifest.data, device: manifest.device, best: manifest.best },
+            bytes,
+        ))
     }
 }

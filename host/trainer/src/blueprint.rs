@@ -11,6 +11,8 @@ use trainer_graph::{Layout, OptimizerSpec};
 use trainer_loader::Source;
 use trainer_sandbox::{Binding, Grants, Index, Plugin, Sandbox};
 
+use crate::backend::Hardware;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Blueprint {
     pub key: Key,
@@ -24,6 +26,7 @@ pub struct Blueprint {
     pub optimizer: OptimizerSpec,
     pub leaves: usize,
     pub loader_threads: usize,
+    pub hardware: Hardware,
 }
 
 /// The config key of each dataset, by its number.

@@ -1,6 +1,7 @@
 //! The `trainer` command: a supervisor, one of the ranks that a supervisor starts, or a tool for a
 //! run folder.
 
+mod backend;
 mod blueprint;
 mod catalog;
 mod cli;

@@ -4,18 +4,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use trainer_base::text::with_suggestion;
-use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task};
 use trainer_core::{
     Batch, Element, Error, Form, Key, LossValue, Mode, Observation, Revision, Tensor, ensure,
     with_elements,
 };
-use trainer_cpu::Cpu;
-use trainer_graph::Device;
 use trainer_loader::Load;
 use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
 
+use crate::backend::Backend;
 use crate::blueprint::{Blueprint, Library};
 use crate::programs::{Program, Programs, Purpose};
 use crate::recipe::Call;
@@ -35,24 +33,18 @@ pub struct Forward {
     pub pass: Pass,
 }
 
-impl Runner<Cpu> {
-    /// Its variables are all zero until it is given a state.
-    pub fn open(library: &Library, blueprint: &Blueprint, threads: usize) -> Result<Self, Fault> {
-        let Blueprint { key, limits, network, metrics, optimizer, .. } = blueprint;
+impl<D: Backend> Runner<D> {
+    pub fn open(library: &Library, blueprint: &Blueprint, place: &D::Place) -> Result<Self, Fault> {
+        let Blueprint { key, limits, network, metrics, .. } = blueprint;
         let programs = Programs::open(library, network, *limits)?;
         let metrics = metrics.iter().map(|spec| {
             let (binding, data) = (library.bind(spec), network.data.clone());
             Renewable::new(None, move || Metric::open(&binding, &data))
         });
-        let layout = programs.layout().clone();
-        let zeros = vec![0.0; layout.state_len()];
-        let device =
-            Cpu::new(layout, optimizer.clone(), zeros, threads, &PROGRESS).map_err(on_device)?;
+        let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
         Ok(Self { key: *key, programs, metrics: metrics.collect(), device })
     }
-}
 
-impl<D: Device<Sums = [f32]>> Runner<D> {
     pub fn forward(
         &mut self,
         order: &Order,
@@ -112,16 +104,17 @@ impl<D: Device<Sums = [f32]>> Runner<D> {
     }
 
     /// Overwrites `sums` with the micro-batch's share.
-    pub fn backward(&mut self, forward: &Forward, sums: &mut [f32]) -> Result<(), Fault> {
+    pub fn backward(&mut self, forward: &Forward, sums: &mut D::Sums) -> Result<(), Fault> {
         let Some(program) = &forward.program else {
-            sums.fill(0.0);
-            return Ok(());
+            return self.device.clear(sums).map_err(on_device);
         };
         let loss = forward.sandbox_loss.as_ref();
-        self.device.backward(&program.plan, loss, sums).map_err(|error| match loss {
-            Some(_) => self.programs.blame_loss(error),
-            None => on_device(error),
-        })
+        // Checked here first, so that the loss is not blamed for the device, nor the device for it.
+        if let Some(loss) = loss {
+            let accepted = program.plan.accept(self.programs.layout(), loss, &mut []);
+            accepted.map_err(|error| self.programs.blame_loss(error))?;
+        }
+        self.device.backward(&program.plan, loss, sums).map_err(on_device)
     }
 }
 

@@ -40,7 +40,7 @@ pub struct PlanRequest<'a> {
 }
 
 /// Where a buffer starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// So many bytes into the arena: a multiple of 64.
     Arena(usize),
@@ -203,6 +203,10 @@ impl Plan {
     pub fn fetched(&self, name: &str) -> Result<(&[usize], Buffer)> {
         let (shape, buffer) = find(&self.fetches, name).map_err(|error| error.at("fetching"))?;
         Ok((shape, *buffer))
+    }
+
+    pub(crate) fn read_in_pause(&self) -> impl Iterator<Item = Buffer> {
+        self.fetches.iter().map(|(_, (_, buffer))| *buffer).chain(self.totals)
     }
 
     /// Where the totals of a loss in graph form lie, from the pause on.

@@ -18,6 +18,7 @@ pub use difference::Differences;
 pub use optimizer::Optimizer;
 pub use plugin_table::{PluginTable, anchored};
 pub use source::{Refusal, Source, read_file};
+use trainer_graph::Precision;
 use trainer_sandbox::Kind;
 use trainer_store::Pretrained;
 
@@ -63,6 +64,8 @@ pub struct Train {
     /// `false` allows any order of sums. The processor's reduction keeps the exact one regardless.
     #[serde(default = "yes")]
     pub exact: bool,
+    #[serde(default)]
+    pub precision: Precision,
     #[serde(default = "one")]
     pub eval_every_epochs: u64,
     #[serde(default)]

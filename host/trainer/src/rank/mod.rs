@@ -3,6 +3,7 @@
 mod link;
 mod worker;
 
+use std::mem::ManuallyDrop;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -13,11 +14,14 @@ use trainer_base::watch::{self, Cancel, Wait};
 use trainer_base::{Fault, FaultKind, SharedFile};
 use trainer_control::{Command, Phase, Report, Task};
 use trainer_core::Key;
+use trainer_cpu::Cpu;
+use trainer_cuda::Cuda;
 use trainer_loader::{Loader, Pipeline, Request};
 use trainer_sandbox::{Note, Sandbox};
 
 use self::link::Link;
 use self::worker::{Assignment, Worker};
+use crate::backend::{Backend, Hardware};
 use crate::blueprint::{Blueprint, Library, identity};
 use crate::protocol::{KeptFile, Message, Setup};
 use crate::recipe::Call;
@@ -29,11 +33,18 @@ pub fn main() -> ExitCode {
         eprintln!("error: a rank is started by `trainer` itself; see `trainer --help`");
         return ExitCode::from(BAD_INPUT);
     };
-    let Err(fault) = serve(link, &setup);
+    let Err(fault) = match &setup.blueprint.hardware {
+        Hardware::Cpu => serve::<Cpu>(link, &setup, &setup.threads),
+        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(gpus.clone(), setup.rank)),
+    };
     link.fail(fault)
 }
 
-fn serve(link: &'static Link, setup: &Setup) -> Result<std::convert::Infallible, Fault> {
+fn serve<D: Backend>(
+    link: &'static Link,
+    setup: &Setup,
+    place: &D::Place,
+) -> Result<std::convert::Infallible, Fault> {
     let Blueprint { limits, key, code, loader_threads, .. } = &setup.blueprint;
     logging::start(|line| link.send(&Message::Log(line)));
     watch::start_watchdog(|fault| link.fail(fault)).map_err(cannot_start)?;
@@ -49,7 +60,7 @@ fn serve(link: &'static Link, setup: &Setup) -> Result<std::convert::Infallible,
     });
     let library = Library::open(Sandbox::new(*limits, keeper).map_err(cannot_start)?, code)?;
     let sources = library.sources(&setup.blueprint)?;
-    let runner = Runner::open(&library, &setup.blueprint, setup.threads)?;
+    let runner = Runner::<D>::open(&library, &setup.blueprint, place)?;
     let described =
         sources.iter().map(|it| Ok(Pipeline::of_dataset(it)?.raw_description().clone()));
     let identity =
@@ -64,7 +75,8 @@ fn serve(link: &'static Link, setup: &Setup) -> Result<std::convert::Infallible,
     let listener = thread::Builder::new().name("orders".into());
     listener.spawn(move || listen(link, &loader, key, &sender)).map_err(cannot_start)?;
 
-    let mut worker = Worker::new(link, setup, runner);
+    // Never dropped: giving up the memory of a GPU that hangs would hang too.
+    let mut worker = ManuallyDrop::new(Worker::new(link, setup, runner));
     link.enter(Phase::Idle);
     link.report(Report::Ready(identity));
     let wait = Wait { name: "an order", limit: None, cancel: &Cancel::default() };

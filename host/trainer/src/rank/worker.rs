@@ -5,16 +5,17 @@ use std::time::Instant;
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
-use trainer_collective::{Exchange, Geometry};
+use trainer_collective::{Exchange, Reduction};
 use trainer_control::{
     Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
 };
-use trainer_graph::Device;
+use trainer_cuda::Terms;
 use trainer_loader::Loaded;
 use trainer_sandbox::Note;
 
 use super::link::Link;
 use super::{cannot_start, in_loading};
+use crate::backend::Backend;
 use crate::protocol::{Envelope, Message, Setup};
 use crate::runner::{Forward, Runner, on_device};
 use crate::state;
@@ -27,20 +28,20 @@ pub struct Assignment {
 }
 
 /// The rank's part in one generation.
-struct Seat {
-    exchange: Exchange,
+struct Seat<R> {
+    reduction: R,
     members: Vec<usize>,
 }
 
-pub struct Worker<'a, D> {
+pub struct Worker<'a, D: Backend> {
     link: &'static Link,
     setup: &'a Setup,
     runner: Runner<D>,
     follower: Follower,
-    seat: Option<Seat>,
+    seat: Option<Seat<D::Reduction>>,
 }
 
-impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
+impl<'a, D: Backend> Worker<'a, D> {
     pub fn new(link: &'static Link, setup: &'a Setup, runner: Runner<D>) -> Self {
         Self { link, setup, runner, follower: Follower::default(), seat: None }
     }
@@ -85,20 +86,20 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         rates: &[f64],
     ) -> Result<Outcome, Fault> {
         let Self { link, runner, seat, .. } = self;
-        let exchange = &mut seat.as_mut().expect("an admitted order has a seat").exchange;
+        let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
         let (started, mut passes) = (Instant::now(), Vec::new());
         for (micro, loaded) in order.work.micro_batches.iter().zip(batches) {
             let forward = forward(link, runner, order, micro, &loaded)?;
-            runner.backward(&forward, exchange.next_leaf())?;
-            let add = |into: &mut [f32], from: &[f32]| runner.device.add(into, from);
-            exchange.push(micro.leaf, add).map_err(on_device)?;
+            let gradient = reduction.next_leaf(&mut runner.device)?;
+            runner.backward(&forward, gradient)?;
+            reduction.push(micro.leaf, &mut runner.device)?;
             passes.push(forward.pass);
         }
         gather(link, order, passes);
         let busy = started.elapsed();
 
         link.enter(Phase::Reducing);
-        let sums = exchange.reduce(&order.work.edges)?;
+        let sums = reduction.reduce(&order.work.edges, &mut runner.device)?;
 
         link.enter(Phase::Updating);
         let mut totals = vec![0.0; runner.programs.layout().total_names().len()];
@@ -147,7 +148,7 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         let awaited = self
             .seat
             .take()
-            .map(|seat| seat.exchange.absent().map(|at| seat.members[at]).collect());
+            .map(|seat| seat.reduction.awaited().into_iter().map(|at| seat.members[at]).collect());
         let (joined, standing) = (self.follower.joined, self.survey(None)?);
         self.link.report(Report::Halted {
             generation,
@@ -168,8 +169,9 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
     ) -> Result<(), Fault> {
         // First, so that peers who wait for a long copy can see it getting on.
         let members = membership.members.clone();
-        let exchange = self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
-        self.link.on_progress(Some(Box::new(exchange.pulse())));
+        let (hosts, terms) =
+            self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
+        self.link.on_progress(Some(Box::new(hosts.pulse())));
         if let Some(((_, standing), copy)) = membership.restore.zip(copy) {
             self.link.enter(Phase::Copying);
             self.follower.step = None;
@@ -182,7 +184,11 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         self.follower.join(membership);
 
         self.link.enter(Phase::Reducing);
-        self.seat.insert(Seat { exchange, members }).exchange.rehearse()?;
+        let reduction = self.runner.device.join(hosts, terms)?;
+        self.seat
+            .insert(Seat { reduction, members })
+            .reduction
+            .rehearse(&mut self.runner.device)?;
         self.link.report(Report::Joined);
         Ok(())
     }
@@ -192,15 +198,17 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
         members: &[usize],
         handle: Option<Handle>,
         cancel: Cancel,
-    ) -> std::io::Result<Exchange> {
+    ) -> std::io::Result<(Exchange, Terms)> {
         let seat = members.iter().position(|&rank| rank == self.setup.rank);
         let (seat, handle) =
             seat.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
-        let (blueprint, length) = (&self.setup.blueprint, self.runner.programs.layout().sums_len());
-        let geometry = Geometry { ranks: members.len(), length, leaves: blueprint.leaves };
+        let (blueprint, ranks) = (&self.setup.blueprint, members.len());
+        let geometry = blueprint.geometry(self.runner.programs.layout(), ranks);
         // Longer than the supervisor waits, so that it names a late rank before a waiting one gives up.
         let patience = Time(2 * blueprint.limits.stall.0 + blueprint.limits.silence.0);
-        Exchange::join(&SharedFile::open(handle)?, geometry, seat, patience, cancel)
+        let hosts =
+            Exchange::join(&SharedFile::open(handle)?, geometry, seat, patience, cancel.clone())?;
+        Ok((hosts, Terms { rank: seat, ranks, patience, cancel }))
     }
 
     /// `None` if the rank has no state yet.
@@ -212,7 +220,7 @@ impl<'a, D: Device<Sums = [f32]>> Worker<'a, D> {
     }
 }
 
-fn forward<D: Device<Sums = [f32]>>(
+fn forward<D: Backend>(
     link: &Link,
     runner: &mut Runner<D>,
     order: &Order,

@@ -11,6 +11,7 @@ use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::{Metric, Sampler, Scheduler};
 use trainer_store::{CONFIG, RunView};
 
+use crate::backend::Hardware;
 use crate::config::{Refusal, Source};
 use crate::programs::Programs;
 use crate::recipe::{Call, Recipe};
@@ -67,7 +68,7 @@ fn replay(args: &cli::Replay) -> Result<Result<(), Fault>, Refusal> {
     })?;
     let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
     let scene = Scene {
-        run: preflight::check(&resolved, 1)?,
+        run: preflight::check(&resolved, 1, Hardware::Cpu)?,
         resolved,
         folder,
         was_not_finite: recipe.was_not_finite,

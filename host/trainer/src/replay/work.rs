@@ -94,7 +94,7 @@ fn weights(scene: &Scene, step: u64) -> Result<(Vec<u8>, bool), Refusal> {
 
 impl<'a> Bench<'a> {
     fn new(scene: &'a Scene, struck: &'a Struck, mut image: &[u8]) -> Result<Self, Fault> {
-        let mut runner = Runner::open(&scene.resolved.library, &scene.run.blueprint, 1)?;
+        let mut runner = Runner::<Cpu>::open(&scene.resolved.library, &scene.run.blueprint, &1)?;
         let mut fill = |part: &mut [u8]| Ok(std::io::Read::read_exact(&mut image, part)?);
         runner.device.write_image(&mut fill).map_err(on_device)?;
         Ok(Self { scene, struck, runner, sums: vec![0.0; scene.run.layout.sums_len()] })

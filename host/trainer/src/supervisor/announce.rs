@@ -9,6 +9,7 @@ use trainer_core::graph::VariableKind;
 use trainer_store::Summary;
 
 use super::preflight::Run;
+use crate::backend::Hardware;
 use crate::cli::Train;
 
 pub fn start(run: &Run, args: &Train) {
@@ -21,15 +22,20 @@ pub fn start(run: &Run, args: &Train) {
     tracing::info!(
         "{parameters} parameters ({size}); {train_length} samples to train on, {eval_length} to evaluate"
     );
+    let hardware = &run.blueprint.hardware;
     let first_batch = train_length.min(batching.batch as u64) as usize;
     let leaves = first_batch.div_ceil(batching.micro_batch);
     tracing::info!(
-        "global batch {} in {} of up to {}; cpu, {} of {}",
+        "global batch {} in {} of up to {}; {}, {}{}",
         batching.batch,
         counted(batching.leaves(), "micro-batch", "micro-batches"),
         batching.micro_batch,
+        printable(&hardware.kind()),
         counted(args.ranks, "rank", "ranks"),
-        counted(args.threads(), "thread", "threads"),
+        match hardware {
+            Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
+            Hardware::Cuda(gpus) => format!(" in {:?}", gpus.precision).to_lowercase(),
+        },
     );
     if args.ranks > leaves {
         let idle = counted(args.ranks - leaves, "rank", "ranks");

@@ -11,7 +11,6 @@ use trainer_base::desk::Office;
 use trainer_base::text::{nearest, printable};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind, SharedFile};
-use trainer_collective::Geometry;
 use trainer_control::{
     Action, Command, Ending, Event, Machine, Occasion, Report, Snapshot, Start, StateId,
 };
@@ -214,8 +213,7 @@ impl Driver<'_> {
                 .is_none_or(|(generation, _)| *generation != membership.generation)
             {
                 let Run { layout, blueprint, .. } = self.staff.run;
-                let (ranks, length) = (membership.members.len(), layout.sums_len());
-                let memory = Geometry { ranks, length, leaves: blueprint.leaves }.allocate()?;
+                let memory = blueprint.geometry(layout, membership.members.len()).allocate()?;
                 self.exchange = Some((membership.generation, memory));
             }
             exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());

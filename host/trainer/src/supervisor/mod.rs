@@ -9,6 +9,7 @@ pub mod console;
 mod dealt;
 mod driver;
 mod folder;
+mod hardware;
 mod journal;
 mod kept;
 mod namer;
@@ -48,7 +49,7 @@ use self::preflight::Run;
 use self::recorder::Recorder;
 pub use self::resolve::Resolved;
 use self::saver::Saver;
-use crate::cli::{Device, Train};
+use crate::cli::Train;
 use crate::config::{Refusal, Source};
 use crate::recipe::Origin;
 use crate::{BAD_INPUT, FAULT, logging};
@@ -94,12 +95,6 @@ pub fn main(args: &Train) -> ExitCode {
 
 /// `None` if there is nothing left to do.
 fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
-    if args.device == Device::Cuda {
-        return Err(Refusal::new(
-            "--device cuda",
-            "this trainer has no CUDA back end; use --device cpu",
-        ));
-    }
     let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
     let resolved = Resolved::new(source, config, &args.plugins, &kept)?;
     let claim = Claim::new(args, &resolved)?;
@@ -111,7 +106,8 @@ fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
     }
     let loader_threads =
         resolved.config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
-    let run = preflight::check(&resolved, loader_threads)?;
+    let run =
+        preflight::check(&resolved, loader_threads, hardware::choose(args, &resolved.config)?)?;
     let outset = outset::find(&resolved, &run, &claim)?;
     signals::stop_gently();
     Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))
@@ -140,9 +136,7 @@ fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Resu
         recorder.log(&Record::event("resumed").with("step", step).with("path", path));
     }
 
-    let (image, data) = (run.image.clone(), run.data.clone());
-    let saver =
-        Saver::start(recorder.clone(), kept.clone(), image, data, config.checkpoint.keep, office)?;
+    let saver = Saver::start(recorder.clone(), kept.clone(), &run, config.checkpoint.keep, office)?;
     opened.get_or_init(|| (recorder.clone(), saver.clone(), config.limits.io));
     let witness = recorder.clone();
     let plugins =

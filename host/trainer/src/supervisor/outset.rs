@@ -52,6 +52,11 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
     if !changes.is_empty() {
         return Err(claim.another_run("it holds a run on other data", &changes));
     }
+    let (was, now) = (&checkpoint.device, run.blueprint.hardware.kind());
+    if *was != now {
+        let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
+        tracing::warn!("{}", trainer_base::text::printable(&message));
+    }
     let mut mark = checkpoint.mark;
     if mark.cursor.length != length {
         let refusal =

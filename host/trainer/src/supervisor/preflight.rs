@@ -12,6 +12,7 @@ use trainer_sandbox::{Index, Metric, Sampler, Scheduler};
 use trainer_store::{DataPrint, DataPrints};
 
 use super::resolve::Resolved;
+use crate::backend::Hardware;
 use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, identity};
 use crate::config::{PluginTable, Refusal};
 use crate::programs::{Programs, Purpose};
@@ -54,7 +55,11 @@ impl OpenData {
     }
 }
 
-pub fn check(resolved: &Resolved, loader_threads: usize) -> Result<Run, Refusal> {
+pub fn check(
+    resolved: &Resolved,
+    loader_threads: usize,
+    hardware: Hardware,
+) -> Result<Run, Refusal> {
     let config = &resolved.config;
     let train = open_data(resolved, "data.train", &config.data.train, None)?;
     let training = Some(train.pipeline.raw_description());
@@ -116,6 +121,7 @@ pub fn check(resolved: &Resolved, loader_threads: usize) -> Result<Run, Refusal>
         optimizer: config.optimizer.spec(),
         leaves: schedule.batching.leaves(),
         loader_threads,
+        hardware,
     };
     let (identity, image) =
         (identity(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));

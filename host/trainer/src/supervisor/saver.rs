@@ -14,6 +14,7 @@ use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
 use super::board::SAVER_DESK;
 use super::kept::KeptFiles;
+use super::preflight::Run;
 use super::recorder::Recorder;
 use crate::state;
 
@@ -55,6 +56,7 @@ pub struct Saver {
     kept: Arc<KeptFiles>,
     image: Image,
     data: DataPrints,
+    device: String,
     keep: usize,
     queue: Mutex<Queue>,
     /// The latest verified state, in case the supervisor gets stuck.
@@ -69,14 +71,25 @@ impl Saver {
     pub fn start(
         recorder: Arc<Recorder>,
         kept: Arc<KeptFiles>,
-        image: Image,
-        data: DataPrints,
+        run: &Run,
         keep: usize,
         office: Arc<Office>,
     ) -> io::Result<Arc<Self>> {
+        let (image, data, device) =
+            (run.image.clone(), run.data.clone(), run.blueprint.hardware.kind());
         let (queue, reserve, writing, failure) = Default::default();
-        let saver =
-            Arc::new(Self { recorder, kept, image, data, keep, queue, reserve, writing, failure });
+        let saver = Arc::new(Self {
+            recorder,
+            kept,
+            image,
+            data,
+            device,
+            keep,
+            queue,
+            reserve,
+            writing,
+            failure,
+        });
         let this = saver.clone();
         thread::Builder::new().name("checkpoints".into()).spawn(move || {
             office.seat(SAVER_DESK);
@@ -165,8 +178,12 @@ impl Saver {
             Occasion::Best { value, .. } => (Some(value), 1),
             _ => (None, self.keep),
         };
-        let checkpoint =
-            Checkpoint { mark: save.snapshot.mark.clone(), data: self.data.clone(), best };
+        let checkpoint = Checkpoint {
+            mark: save.snapshot.mark.clone(),
+            data: self.data.clone(),
+            device: self.device.clone(),
+            best,
+        };
         let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;
         let checkpoints = self.recorder.folder.checkpoints();
         self.recorder.persist(|| checkpoints.write(&entry, &files, keep))?;

@@ -1,4 +1,4 @@
-//! Compiled plugins, kept between runs. A cache that fails only costs time.
+//! Compiled plugins and kernels, kept between runs. A cache that fails only costs time.
 
 use std::fs::{self, DirBuilder};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,25 +7,26 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::{cmp, env};
 
+use crate::limits::{COMPILE_CACHE_BYTES, Time};
+use crate::watch::blocking;
 use sha2::{Digest, Sha256};
-use trainer_base::limits::{COMPILE_CACHE_BYTES, Time};
-use trainer_base::watch::blocking;
 
 /// An entry is a SHA-256 checksum, then the code.
-pub(crate) struct CompileCache {
+pub struct CompileCache {
     folder: PathBuf,
-    /// Stands for the compiler, its settings and the processor's features.
-    engine: u64,
+    compiler: u64,
     limit: Time,
 }
 
 impl CompileCache {
-    pub fn open(engine: &wasmtime::Engine, limit: Time) -> Option<Self> {
+    /// `compiler` stands for all that the code depends on, beside its source.
+    pub fn open(compiler: impl Hash, limit: Time) -> Option<Self> {
         let variable = |name| env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
         let root = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?;
         let mut hasher = DefaultHasher::new();
-        engine.precompile_compatibility_hash().hash(&mut hasher);
-        let cache = Self { folder: root.join("trainer/compiled"), engine: hasher.finish(), limit };
+        compiler.hash(&mut hasher);
+        let cache =
+            Self { folder: root.join("trainer/compiled"), compiler: hasher.finish(), limit };
 
         let metadata = cache.access(|| {
             DirBuilder::new().recursive(true).mode(0o700).create(&cache.folder)?;
@@ -71,7 +72,7 @@ impl CompileCache {
     }
 
     fn path(&self, digest: &[u8]) -> PathBuf {
-        let name = Sha256::new().chain_update(digest).chain_update(self.engine.to_le_bytes());
+        let name = Sha256::new().chain_update(digest).chain_update(self.compiler.to_le_bytes());
         self.folder.join(format!("{:x}", name.finalize()))
     }
 

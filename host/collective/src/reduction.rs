@@ -1,0 +1,45 @@
+use trainer_base::{Fault, FaultKind};
+use trainer_graph::Device;
+
+use crate::Exchange;
+
+/// One rank's part in adding up a generation's gradients. After an error it can only be dropped.
+pub trait Reduction<D: Device> {
+    /// Proves with a known answer that it delivers.
+    fn rehearse(&mut self, device: &mut D) -> Result<(), Fault>;
+
+    /// Where the next micro-batch's gradient goes.
+    fn next_leaf(&mut self, device: &mut D) -> Result<&mut D::Sums, Fault>;
+
+    /// Takes in what was written there as micro-batch `leaf`.
+    fn push(&mut self, leaf: usize, device: &mut D) -> Result<(), Fault>;
+
+    /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
+    fn reduce(&mut self, edges: &[usize], device: &mut D) -> Result<&D::Sums, Fault>;
+
+    /// The ranks that it was last waiting for.
+    fn awaited(&self) -> Vec<usize>;
+}
+
+impl<D: Device<Sums = [f32]>> Reduction<D> for Exchange {
+    fn rehearse(&mut self, _: &mut D) -> Result<(), Fault> {
+        self.rehearse()
+    }
+
+    fn next_leaf(&mut self, _: &mut D) -> Result<&mut [f32], Fault> {
+        Ok(self.next_leaf())
+    }
+
+    fn push(&mut self, leaf: usize, device: &mut D) -> Result<(), Fault> {
+        self.push(leaf, |into, from| device.add(into, from))
+            .map_err(|error| Fault::new(FaultKind::Device, error))
+    }
+
+    fn reduce(&mut self, edges: &[usize], _: &mut D) -> Result<&[f32], Fault> {
+        self.reduce(edges)
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        self.absent().collect()
+    }
+}

@@ -1,0 +1,69 @@
+// The functions that generated kernels chain together, with the processor's meanings.
+
+INLINE float op_neg(float x) { return -x; }
+INLINE float op_abs(float x) { return fabsf(x); }
+INLINE float op_sign(float x) { return (float)(x > 0.0f) - (float)(x < 0.0f); }
+INLINE float op_floor(float x) { return floorf(x); }
+INLINE float op_exp(float x) { return expf(x); }
+INLINE float op_log(float x) { return logf(x); }
+INLINE float op_sqrt(float x) { return sqrtf(x); }
+INLINE float op_sin(float x) { return sinf(x); }
+INLINE float op_cos(float x) { return cosf(x); }
+INLINE float op_erf(float x) { return erff(x); }
+INLINE float op_tanh(float x) { return tanhf(x); }
+INLINE float op_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+INLINE float op_softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
+INLINE float op_relu(float x) { return maximum(x, 0.0f); }
+INLINE float op_relu_gradient(float gradient, float y) { return y <= 0.0f ? 0.0f : gradient; }
+
+// Integers wrap around.
+template <class T> INLINE T op_add(T a, T b) { return (T)((u64)a + (u64)b); }
+template <class T> INLINE T op_sub(T a, T b) { return (T)((u64)a - (u64)b); }
+template <class T> INLINE T op_mul(T a, T b) { return (T)((u64)a * (u64)b); }
+template <class T> INLINE T op_maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T op_minimum(T a, T b) { return a < b || a != a ? a : b; }
+INLINE float op_add(float a, float b) { return a + b; }
+INLINE float op_sub(float a, float b) { return a - b; }
+INLINE float op_mul(float a, float b) { return a * b; }
+INLINE float op_div(float a, float b) { return a / b; }
+INLINE float op_pow(float base, float exponent) {
+    return exponent == 1.0f ? base : exponent == 2.0f ? base * base : powf(base, exponent);
+}
+
+template <class T> INLINE u8 op_eq(T a, T b) { return a == b; }
+template <class T> INLINE u8 op_ne(T a, T b) { return a != b; }
+template <class T> INLINE u8 op_lt(T a, T b) { return a < b; }
+template <class T> INLINE u8 op_le(T a, T b) { return a <= b; }
+template <class T> INLINE u8 op_gt(T a, T b) { return a > b; }
+template <class T> INLINE u8 op_ge(T a, T b) { return a >= b; }
+template <class T> INLINE T op_select(u8 condition, T a, T b) { return condition ? a : b; }
+
+// A cast saturates, and takes NaN to 0.
+template <class T> INLINE float op_to_float(T x) { return (float)x; }
+template <class T> INLINE u8 op_to_u8(T x) { return x >= 255 ? 255 : x > 0 ? (u8)x : 0; }
+template <class T> INLINE i64 op_to_i64(T x) { return (i64)x; }
+INLINE i64 op_to_i64(float x) {
+    const float edge = 9223372036854775808.0f;
+    const i64 largest = 0x7fffffffffffffffLL;
+    return x != x ? 0 : x >= edge ? largest : x <= -edge ? -largest - 1 : (i64)x;
+}
+
+// The same numbers as `Key::bits`, `Key::uniform` and `Key::normal`.
+INLINE u64 mix(u64 x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+    return x ^ (x >> 31);
+}
+INLINE u64 random_bits(u64 key, u64 counter) {
+    return mix(key ^ mix((counter + 1) * 0x9e3779b97f4a7c15ULL));
+}
+INLINE u64 key_at(u64 key, u64 number) {
+    return mix(random_bits(key, number) + 0x9e3779b97f4a7c15ULL);
+}
+INLINE float unit(u64 bits24) { return (float)(int)bits24 / 16777216.0f; }
+INLINE float op_uniform(u64 key, u32 i) { return unit(random_bits(key, i) >> 40); }
+INLINE float op_normal(u64 key, u32 i) {
+    const u64 bits = random_bits(key, i);
+    const float radius = sqrtf(-2.0f * logf(1.0f - unit(bits >> 40)));
+    return radius * cosf(6.28318530717958647692f * unit(bits & 0xffffff));
+}

@@ -1,0 +1,186 @@
+//! A non-blocking NCCL communicator, whose every wait is ours: polled, cancellable, and under a
+//! deadline. NCCL itself may say nothing of a peer that has died.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use trainer_base::limits::Time;
+use trainer_base::watch::{Cancel, Poll, WAITING, Wait, blocking};
+use trainer_base::{Fault, FaultKind, Limits};
+use trainer_collective::Exchange;
+use trainer_core::Error;
+
+use crate::api::nccl::{self, Comm, Config, FLOAT32, IN_PROGRESS, Nccl, SUM, UniqueId};
+use crate::driver::{Address, Event, Stream, pause};
+
+type Result<T> = std::result::Result<T, Fault>;
+
+pub(crate) fn on_device(error: Error) -> Fault {
+    Fault::new(FaultKind::Device, error)
+}
+
+/// Its size and this rank's place in it, and how long it waits.
+#[derive(Clone)]
+pub struct Terms {
+    pub rank: usize,
+    pub ranks: usize,
+    /// For peers that have all met on the host, so only their GPUs and the transport are awaited.
+    pub patience: Time,
+    pub cancel: Cancel,
+}
+
+pub(crate) struct Communicator {
+    nccl: &'static Nccl,
+    comm: Comm,
+    pub stream: Stream,
+    terms: Terms,
+    limits: Limits,
+}
+
+pub(crate) enum Transfer {
+    Send { from: Address, floats: usize, peer: usize },
+    Receive { to: Address, floats: usize, peer: usize },
+}
+
+impl Communicator {
+    pub fn join(hosts: &mut Exchange, terms: Terms, limits: Limits) -> Result<Self> {
+        let (nccl, mut id) = (nccl::probe().map_err(on_device)?, UniqueId([0; 128]));
+        if terms.rank == 0 {
+            // SAFETY: it writes one id.
+            nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }, "ncclGetUniqueId")
+                .map_err(on_device)?;
+        }
+        hosts.broadcast(&mut id.0)?;
+        let (rank, ranks, mut config) =
+            (terms.rank as c_int, terms.ranks as c_int, Config::non_blocking());
+        let mut this = Self {
+            nccl,
+            comm: null_mut(),
+            stream: Stream::new().map_err(on_device)?,
+            terms,
+            limits,
+        };
+        // SAFETY: it reads the config and writes the handle before it returns.
+        let code = unsafe { (nccl.init_rank)(&mut this.comm, ranks, id, rank, &mut config) };
+        this.settle(code, "ncclCommInitRankConfig")?;
+        Ok(this)
+    }
+
+    /// All at once, since a send ends only when its receive has begun.
+    pub fn exchange(&self, transfers: &[Transfer]) -> Result<()> {
+        let (nccl, comm, stream) = (self.nccl, self.comm, self.stream.0);
+        // SAFETY: the communicator is live and settled, and the addresses are the device's.
+        unsafe {
+            nccl.check((nccl.group_start)(), "ncclGroupStart").map_err(on_device)?;
+            let queued = transfers.iter().try_for_each(|transfer| match *transfer {
+                Transfer::Send { from, floats, peer } => nccl.check(
+                    (nccl.send)(
+                        from as *const c_void,
+                        floats,
+                        FLOAT32,
+                        peer as c_int,
+                        comm,
+                        stream,
+                    ),
+                    "ncclSend",
+                ),
+                Transfer::Receive { to, floats, peer } => nccl.check(
+                    (nccl.receive)(to as *mut c_void, floats, FLOAT32, peer as c_int, comm, stream),
+                    "ncclRecv",
+                ),
+            });
+            let code = (nccl.group_end)();
+            queued.map_err(on_device)?;
+            self.settle(code, "ncclGroupEnd")
+        }
+    }
+
+    /// Rank `r`'s `floats` lie `r * floats` into `all`, and every rank gets them all.
+    pub fn all_gather(&self, all: Address, floats: usize) -> Result<()> {
+        let own = all + (self.terms.rank * floats * size_of::<f32>()) as u64;
+        // SAFETY: the communicator is live and settled, and the addresses are the device's.
+        let code = unsafe {
+            (self.nccl.all_gather)(own as _, all as _, floats, FLOAT32, self.comm, self.stream.0)
+        };
+        self.settle(code, "ncclAllGather")
+    }
+
+    pub fn all_reduce(&self, at: Address, floats: usize) -> Result<()> {
+        // SAFETY: the communicator is live and settled, and the address is the device's.
+        let code = unsafe {
+            (self.nccl.all_reduce)(at as _, at as _, floats, FLOAT32, SUM, self.comm, self.stream.0)
+        };
+        self.settle(code, "ncclAllReduce")
+    }
+
+    /// Until an operation is enqueued, neither NCCL nor its stream may be given another.
+    fn settle(&self, code: c_int, call: &str) -> Result<()> {
+        self.nccl.check(code, call).map_err(on_device)?;
+        if code == IN_PROGRESS { self.poll(call, |state| Ok(state != IN_PROGRESS)) } else { Ok(()) }
+    }
+
+    /// For an event that is recorded behind its operations.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        self.poll("the reduction", |_| event.is_done())
+    }
+
+    fn poll(
+        &self,
+        what: &str,
+        is_done: impl Fn(c_int) -> trainer_core::Result<bool>,
+    ) -> Result<()> {
+        let Terms { ranks, patience, cancel, .. } = &self.terms;
+        let look = || {
+            let mut state = 0;
+            // SAFETY: the communicator is live, and it writes one integer.
+            self.nccl.check(unsafe { (self.nccl.async_error)(self.comm, &mut state) }, what)?;
+            self.nccl.check(state, what).and_then(|()| is_done(state))
+        };
+        let (since, limit) =
+            (Instant::now(), Some((*patience, "twice limits.stall, plus limits.silence")));
+        let waited = Wait { name: what, limit, cancel }.until(|_| {
+            WAITING.fetch_add(1, Relaxed);
+            match look() {
+                Ok(false) => pause(since),
+                done => return Poll::Ready(done),
+            }
+            Poll::Pending
+        });
+        match waited {
+            Ok(Ok(_)) => Ok(()),
+            // A peer that dies may show as an error here first. The supervisor is about to say so.
+            Ok(Err(error)) => Err(self.await_halt().unwrap_or_else(|| on_device(error))),
+            Err(fault) if fault.kind == FaultKind::Cancelled => Err(fault),
+            Err(fault) => {
+                let message =
+                    format!("NCCL does not deliver among {ranks} ranks: {}", fault.message);
+                Err(Fault::new(FaultKind::Device, message))
+            }
+        }
+    }
+
+    fn await_halt(&self) -> Option<Fault> {
+        let limit = Some((self.limits.silence, "limits.silence"));
+        let wait = Wait { name: "the supervisor's word", limit, cancel: &self.terms.cancel };
+        let waited = wait.until(|slice| {
+            WAITING.fetch_add(1, Relaxed);
+            std::thread::sleep(slice);
+            Poll::<()>::Pending
+        });
+        waited.err().filter(|fault| fault.kind == FaultKind::Cancelled)
+    }
+}
+
+/// An abort can hang. The watchdog then ends the process, which is the one sure way out.
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if !self.comm.is_null() {
+            // SAFETY: it is ours, and no other thread is inside NCCL.
+            blocking("aborting the NCCL communicator", self.limits.io, || unsafe {
+                (self.nccl.abort)(self.comm)
+            });
+        }
+    }
+}

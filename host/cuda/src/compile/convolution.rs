@@ -1,0 +1,203 @@
+//! Convolutions: through cuDNN if it has a deterministic way, and else as products of patches.
+
+use trainer_core::{DType, MAX_ELEMENTS, Result, ensure};
+use trainer_graph::{Axis, Convolution, Precision, View, Windows};
+
+use super::Compiler;
+use super::cudnn::Choice;
+use super::product::Matrices;
+use crate::api::int;
+use crate::modules::Family;
+use crate::operation::{At, Operation};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pass {
+    Forward,
+    InputGradient,
+    WeightGradient,
+}
+
+/// The three tensors of any pass, one of which it makes from the other two.
+pub(super) const IMAGES: usize = 0;
+pub(super) const WEIGHT: usize = 1;
+pub(super) const OUTPUT: usize = 2;
+
+impl Pass {
+    /// Which tensor it makes, and which are its inputs, in order.
+    fn roles(self) -> [usize; 3] {
+        match self {
+            Self::Forward => [OUTPUT, IMAGES, WEIGHT],
+            Self::InputGradient => [IMAGES, OUTPUT, WEIGHT],
+            Self::WeightGradient => [WEIGHT, OUTPUT, IMAGES],
+        }
+    }
+}
+
+/// A `Windows` of windows.cu.
+pub(super) fn windows_argument(windows: &Windows, dilation: [usize; 2]) -> Result<[i32; 14]> {
+    let Windows { batch, channels, image, output, size, stride, padding } = *windows;
+    let (pairs, mut words) =
+        ([[batch, channels], image, output, size, stride, padding, dilation], [0; 14]);
+    for (word, &size) in words.iter_mut().zip(pairs.as_flattened()) {
+        *word = int(size)?;
+    }
+    Ok(words)
+}
+
+/// The sizes that follow from a convolution's.
+struct Extents {
+    windows: usize,
+    taps: usize,
+    /// Of each tensor.
+    counts: [usize; 3],
+}
+
+impl Extents {
+    fn new(conv: &Convolution) -> Self {
+        let Windows { batch, channels, image, output, size, .. } = conv.windows;
+        let (windows, taps) = (batch * output[0] * output[1], size[0] * size[1]);
+        let weights = conv.filters * channels / conv.groups * taps;
+        Self {
+            windows,
+            taps,
+            counts: [batch * image[0] * image[1] * channels, weights, windows * conv.filters],
+        }
+    }
+}
+
+impl Compiler<'_> {
+    pub(super) fn convolution(
+        &mut self,
+        pass: Pass,
+        conv: Convolution,
+        to: At,
+        from: &[At],
+    ) -> Result<()> {
+        let mut tensors = [to; 3];
+        pass.roles()[1..].iter().zip(from).for_each(|(&role, &at)| tensors[role] = at);
+        let cudnn = self.context.cudnn.as_ref();
+        match cudnn
+            .map(|cudnn| Choice::find(cudnn, pass, &conv, self.precision))
+            .transpose()?
+            .flatten()
+        {
+            Some(choice) => self.through_cudnn(choice, pass, &conv, tensors)?,
+            None => self.through_patches(pass, &conv, tensors)?,
+        }
+        let rows = Extents::new(&conv).windows;
+        from.get(2).map_or(Ok(()), |&bias| self.add_bias(to, bias, rows, conv.filters))
+    }
+
+    /// cuDNN wants the weight channels-last as well, and all three tensors of one type.
+    fn through_cudnn(
+        &mut self,
+        choice: Choice,
+        pass: Pass,
+        conv: &Convolution,
+        ours: [At; 3],
+    ) -> Result<()> {
+        let (Extents { taps, counts, .. }, [made, inputs @ ..]) =
+            (Extents::new(conv), pass.roles());
+        let depth = conv.windows.channels / conv.groups;
+        // Reads a weight as [filter, outer, inner] that lies as [filter, inner, outer].
+        let view = |role, [outer, inner]: [usize; 2]| match role {
+            WEIGHT => View::new(
+                0,
+                [
+                    Axis::new(conv.filters, outer * inner),
+                    Axis::new(outer, 1),
+                    Axis::new(inner, outer),
+                ],
+            ),
+            _ => View::whole(counts[role]),
+        };
+        let is_narrow = self.precision == Precision::Bf16;
+        // A weight is copied in any case, since one in the state or the sums may not be aligned.
+        let is_usable =
+            |role: usize| !is_narrow && role != WEIGHT && matches!(ours[role], At::Arena(_));
+        let mut theirs = ours;
+        for role in [IMAGES, WEIGHT, OUTPUT].into_iter().filter(|&role| !is_usable(role)) {
+            theirs[role] = self.scratch(
+                counts[role] * if is_narrow { size_of::<u16>() } else { size_of::<f32>() },
+            );
+        }
+
+        for role in inputs.into_iter().filter(|&role| !is_usable(role)) {
+            let view = view(role, [taps, depth]);
+            match is_narrow {
+                true => self.along("read_view_to_bf16", theirs[role], ours[role], &view)?,
+                false => self.read_view(theirs[role], ours[role], &view, DType::Float32)?,
+            }
+        }
+        let workspace = self.scratch(choice.workspace);
+        self.push(Operation::Convolution(choice.on(theirs, workspace).into()))?;
+        let view = view(made, [depth, taps]);
+        match is_narrow {
+            _ if is_usable(made) => Ok(()),
+            true => self.along("read_view_from_bf16", ours[made], theirs[made], &view),
+            false => self.read_view(ours[made], theirs[made], &view, DType::Float32),
+        }
+    }
+
+    fn through_patches(&mut self, pass: Pass, conv: &Convolution, tensors: [At; 3]) -> Result<()> {
+        let (Extents { windows, taps, counts }, groups) = (Extents::new(conv), conv.groups);
+        let (width, filters) = (conv.windows.channels * taps, conv.filters / groups);
+        let (depth, count) = (width / groups, windows.saturating_mul(width));
+        ensure!(
+            count <= MAX_ELEMENTS,
+            "a convolution is too large without cuDNN; lower train.micro_batch"
+        );
+        let (patches, geometry) = (
+            self.scratch(count * size_of::<f32>()),
+            windows_argument(&conv.windows, conv.dilation)?,
+        );
+        if pass != Pass::InputGradient {
+            let launch = self.launch(
+                Family::Windows,
+                "images_to_patches",
+                count,
+                patches,
+                &[tensors[IMAGES]],
+            )?;
+            self.push(Operation::Launch(launch.value(geometry)))?;
+        }
+
+        // A product a group. The patches stand in for the images.
+        let mut matrices = [
+            (patches, width, depth),
+            (tensors[WEIGHT], depth, filters * depth),
+            (tensors[OUTPUT], conv.filters, filters),
+        ]
+        .map(|(at, row_step, batch_step)| Matrices {
+            at,
+            is_transposed: false,
+            row_step,
+            batch_step,
+        });
+        let [made, left, right] = pass.roles();
+        for role in [left, right] {
+            matrices[role].at =
+                self.factor(matrices[role].at, if role == IMAGES { count } else { counts[role] })?;
+        }
+        let sizes = match pass {
+            Pass::Forward => [groups, windows, depth, filters],
+            Pass::InputGradient => [groups, windows, filters, depth],
+            Pass::WeightGradient => [groups, filters, windows, depth],
+        };
+        matrices[WEIGHT].is_transposed = pass == Pass::Forward;
+        matrices[OUTPUT].is_transposed = pass == Pass::WeightGradient;
+        self.gemm(sizes, [matrices[left], matrices[right], matrices[made]])?;
+
+        if pass == Pass::InputGradient {
+            let launch = self.launch(
+                Family::Windows,
+                "patches_to_images",
+                counts[IMAGES],
+                tensors[IMAGES],
+                &[patches],
+            )?;
+            self.push(Operation::Launch(launch.value(geometry)))?;
+        }
+        Ok(())
+    }
+}

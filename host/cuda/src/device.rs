@@ -1,0 +1,381 @@
+//! A GPU as a [`Device`]. A step is enqueued whole, and the host waits once, for its verdict.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use trainer_base::Limits;
+use trainer_base::limits::CACHED_PLANS;
+use trainer_core::{
+    Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
+};
+use trainer_graph::{
+    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, Precision, StepResult,
+};
+
+use crate::compile::program::{Program, Workshop, buckets};
+use crate::compile::{ALIGNMENT, Fixtures};
+use crate::context::Context;
+use crate::driver::{Address, Event, Memory, Stream};
+use crate::modules::{Family, Function, Modules};
+use crate::operation::{At, Bases, Launch};
+use crate::optimizer::{Optimizer, Verdict};
+use crate::transfer::{PIECE, Transfer};
+
+/// A `Stray` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
+type Stray = [i64; 2];
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub ordinal: usize,
+    pub precision: Precision,
+    pub uses_cudnn: bool,
+    /// Whether backward is cut at each bucket, for a reduction to overlap.
+    pub has_peers: bool,
+    /// Without it, the order of the sum over ranks is NCCL's.
+    pub is_exact: bool,
+    pub limits: Limits,
+}
+
+/// The floats that add up over micro-batches, on the device.
+pub struct Sums(pub(crate) Memory);
+
+impl Sums {
+    pub(crate) fn at(&self, float: usize) -> Address {
+        self.0.address + (float * size_of::<f32>()) as u64
+    }
+}
+
+/// Whose results the arena holds.
+enum Stage {
+    Idle,
+    Paused(u64, Rc<Program>),
+    Finished(u64),
+}
+
+/// It must stay on the thread that made it.
+pub struct Cuda {
+    layout: Arc<Layout>,
+    pub(crate) settings: Settings,
+    stage: Stage,
+    programs: PlanCache<u64, Rc<Program>>,
+    state: Memory,
+    /// The variables, as they were last read back.
+    mirror: Vec<f32>,
+    optimizer: Optimizer,
+    arena: Memory,
+    scratch: Memory,
+    fixtures: Fixtures,
+    _words: Memory,
+    pub(crate) buckets: Vec<Range<usize>>,
+    /// For each bucket: the latest backward pass is done with it.
+    pub(crate) finished: Vec<Event>,
+    add: Function,
+    transfer: Transfer,
+    modules: Modules,
+    pub(crate) context: Context,
+}
+
+impl Cuda {
+    /// Its variables are all zero until it is given a state.
+    pub fn new(layout: Arc<Layout>, optimizer: &OptimizerSpec, settings: Settings) -> Result<Self> {
+        let context = Context::new(&settings)?;
+        let mut modules = Modules::new(context.gpu.architecture, settings.limits.io)?;
+        let (stream, mut transfer) = (&context.stream, Transfer::new(settings.limits.stall)?);
+        let (state, words) =
+            (Memory::new(layout.state_len() * size_of::<f32>())?, Memory::new(2 * ALIGNMENT)?);
+        stream.zero(state.address, state.bytes.max(1))?;
+        stream.zero(words.address, words.bytes)?;
+        let buckets = if settings.has_peers {
+            buckets(&layout)
+        } else {
+            std::iter::once(0..layout.sums_len()).collect()
+        };
+        Ok(Self {
+            optimizer: Optimizer::new(
+                &layout,
+                optimizer,
+                state.address,
+                &mut modules,
+                (stream, &mut transfer),
+            )?,
+            fixtures: Fixtures {
+                state: state.address,
+                key: words.address,
+                stray: words.address + ALIGNMENT as u64,
+            },
+            finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
+            add: modules.function(Family::Movement, "add")?,
+            stage: Stage::Idle,
+            programs: PlanCache::new(CACHED_PLANS),
+            mirror: Vec::new(),
+            arena: Memory::default(),
+            scratch: Memory::default(),
+            _words: words,
+            layout,
+            settings,
+            state,
+            buckets,
+            transfer,
+            modules,
+            context,
+        })
+    }
+
+    pub fn new_sums(&self) -> Result<Sums> {
+        Memory::new(self.layout.sums_len() * size_of::<f32>()).map(Sums)
+    }
+
+    pub fn write_sums(&mut self, sums: &mut Sums, values: &[f32]) -> Result<()> {
+        check_len("sums", values, self.layout.sums_len())?;
+        self.transfer.upload_large(&self.context.stream, sums.at(0), cast_slice(values))?;
+        self.finish_buckets()
+    }
+
+    pub fn read_sums(&mut self, sums: &Sums) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.layout.sums_len()];
+        self.read(sums.at(0), cast_slice_mut(&mut values)).map(|()| values)
+    }
+
+    /// Returns once all that is enqueued has run.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.read(0, &mut [])
+    }
+
+    pub(crate) fn sums_len(&self) -> usize {
+        self.layout.sums_len()
+    }
+
+    /// `to += from`, on any stream.
+    pub(crate) fn enqueue_add(
+        &self,
+        stream: &Stream,
+        to: Address,
+        from: Address,
+        count: usize,
+    ) -> Result<()> {
+        // The kernel counts in 32 bits, and sums may be longer than any tensor.
+        const SPAN: usize = 1 << 30;
+        (0..count).step_by(SPAN).try_for_each(|start| {
+            let (count, offset) = (SPAN.min(count - start), (start * size_of::<f32>()) as u64);
+            let launch = Launch::over(self.add, count)
+                .pointer(At::Fixed(to + offset))
+                .pointer(At::Fixed(from + offset));
+            launch.count(count).count(count).enqueue(stream, &Bases::default())
+        })
+    }
+
+    fn finish_buckets(&self) -> Result<()> {
+        self.finished.iter().try_for_each(|event| self.context.stream.record(event))
+    }
+
+    fn bases(&self, sums: Address) -> Bases {
+        Bases { arena: self.arena.address, scratch: self.scratch.address, sums }
+    }
+
+    fn address(&self, program: &Program, buffer: &Buffer) -> Address {
+        match buffer.place {
+            Place::Arena(bytes) => self.arena.address + bytes as u64,
+            Place::State(floats) => self.state.address + (floats * size_of::<f32>()) as u64,
+            Place::Constant(nth) => program.constants[nth],
+            Place::Sums(_) => unreachable!("only the backward part has the sums"),
+        }
+    }
+
+    fn paused(&self, wanted: &Plan) -> Result<Rc<Program>> {
+        match &self.stage {
+            Stage::Paused(plan, program) if *plan == wanted.id() => Ok(program.clone()),
+            _ => bail!("this call must follow the plan's forward pass"),
+        }
+    }
+
+    fn program(&mut self, plan: &Plan) -> Result<Rc<Program>> {
+        let Self {
+            programs, context, modules, transfer, fixtures, layout, buckets, settings, ..
+        } = self;
+        let (fixtures, precision) = (*fixtures, settings.precision);
+        let workshop =
+            Workshop { context, modules, transfer, fixtures, precision, layout, buckets };
+        programs.get_or_try_insert(&plan.id(), || workshop.compile(plan).map(Rc::new)).cloned()
+    }
+
+    /// Waits for the stream, and fails if a kernel has met an index out of range.
+    fn read(&mut self, from: Address, into: &mut [u8]) -> Result<()> {
+        let (head, rest) = into.split_at_mut(into.len().min(PIECE - size_of::<Stray>()));
+        let parts = [(self.fixtures.stray, size_of::<Stray>()), (from, head.len())];
+        let (stray, bytes) =
+            self.transfer.download(&self.context.stream, &parts)?.split_at(size_of::<Stray>());
+        head.copy_from_slice(bytes);
+        let stray = pod_read_unaligned(stray);
+        self.check_stray(stray)?;
+        self.transfer.download_large(&self.context.stream, from + head.len() as u64, rest)
+    }
+
+    fn check_stray(&self, [index, length]: Stray) -> Result<()> {
+        if length != 0 {
+            self.context.stream.zero(self.fixtures.stray, size_of::<Stray>())?;
+            bail!("index {index} is out of range for an axis of {length}");
+        }
+        Ok(())
+    }
+
+    /// The image's parts, in pieces.
+    fn image(&self) -> Vec<(Address, usize)> {
+        let parts = [&self.state].into_iter().chain(&self.optimizer.memory);
+        let pieces = parts.flat_map(|part| {
+            (0..part.bytes)
+                .step_by(PIECE)
+                .map(|start| (part.address + start as u64, PIECE.min(part.bytes - start)))
+        });
+        pieces.collect()
+    }
+}
+
+fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
+    ensure!(floats.len() == wanted, "expected {wanted} floats of {what}, found {}", floats.len());
+    Ok(())
+}
+
+impl Device for Cuda {
+    type Sums = Sums;
+
+    fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
+        ensure!(plan.fits(&self.layout), "the plan was made for another layout");
+        self.stage = Stage::Idle;
+        let program = self.program(plan)?;
+        self.arena.at_least(plan.arena_bytes())?;
+        self.scratch.at_least(program.scratch_bytes)?;
+
+        let mut parts = vec![(self.fixtures.key, bytemuck::bytes_of(&key.0))];
+        for upload in plan.uploads() {
+            let bytes =
+                with_elements!(&upload.source(batch)?.elements, values => cast_slice(values));
+            parts.push((self.address(&program, &upload.buffer), bytes));
+        }
+        self.transfer.upload(&self.context.stream, &parts)?;
+        program.forward.run(&self.context, self.bases(0))?;
+        self.stage = Stage::Paused(plan.id(), program);
+        Ok(())
+    }
+
+    fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor> {
+        let (program, (shape, buffer)) = (self.paused(plan)?, plan.fetched(name)?);
+        with_dtype!(buffer.dtype, T => {
+            let mut values = vec![T::default(); buffer.count];
+            self.read(self.address(&program, &buffer), cast_slice_mut(&mut values))?;
+            Tensor::new(shape, values)
+        })
+    }
+
+    fn totals(&mut self, plan: &Plan, into: &mut [f32]) -> Result<()> {
+        if !matches!(self.stage, Stage::Finished(id) if id == plan.id()) {
+            self.paused(plan)?;
+        }
+        let Some(totals) = plan.totals() else { bail!("the plan has no loss in graph form") };
+        check_len("totals", into, totals.count)?;
+        let program = self.program(plan)?;
+        self.read(self.address(&program, &totals), cast_slice_mut(into))
+    }
+
+    fn backward(
+        &mut self,
+        plan: &Plan,
+        sandbox: Option<&LossValue>,
+        sums: &mut Sums,
+    ) -> Result<()> {
+        ensure!(plan.backward().is_some(), "the plan has no backward pass");
+        let (program, layout) = (self.paused(plan)?, &*self.layout);
+        if let Some(loss) = sandbox {
+            let mut totals = vec![0.0; layout.total_names().len()];
+            plan.accept(layout, loss, &mut totals)?;
+            let mut filled = vec![(sums.at(layout.totals().start), totals)];
+            for seed in plan.seeds() {
+                let mut values = vec![0.0; seed.buffer.count];
+                plan.fill_seed(layout, seed, loss, &mut values)?;
+                filled.push((self.address(&program, &seed.buffer), values));
+            }
+            let parts: Vec<_> =
+                filled.iter().map(|(to, values)| (*to, cast_slice(values))).collect();
+            self.transfer.upload(&self.context.stream, &parts)?;
+        } else {
+            ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
+        }
+
+        self.stage = Stage::Idle;
+        for (sequence, finished) in program.backward.iter().zip(&self.finished) {
+            sequence.run(&self.context, self.bases(sums.at(0)))?;
+            self.context.stream.record(finished)?;
+        }
+        self.stage = Stage::Finished(plan.id());
+        Ok(())
+    }
+
+    fn add(&mut self, into: &mut Sums, from: &Sums) -> Result<()> {
+        self.enqueue_add(&self.context.stream, into.at(0), from.at(0), self.layout.sums_len())
+    }
+
+    fn clear(&mut self, sums: &mut Sums) -> Result<()> {
+        self.context.stream.zero(sums.at(0), sums.0.bytes)?;
+        self.finish_buckets()
+    }
+
+    fn update(&mut self, sums: &Sums, rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
+        check_len("totals", totals, self.layout.total_names().len())?;
+        for parameter in self.layout.parameters() {
+            let group = self.layout.slots()[parameter.slot].group;
+            let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
+            ensure!(usable, "parameter group {group} has no finite rate in {rates:?}");
+        }
+        self.stage = Stage::Idle;
+        let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
+        let Optimizer { rates: place, verdict, .. } = &self.optimizer;
+        self.transfer.upload(stream, &[(place.address, &rates[..rates.len().min(place.bytes)])])?;
+        self.optimizer.enqueue(stream, sums.at(0))?;
+
+        let parts = [
+            (self.fixtures.stray, size_of::<Stray>()),
+            (verdict.address, size_of::<Verdict>()),
+            (sums.at(self.layout.totals().start), size_of_val(totals)),
+        ];
+        let (stray, rest) = self.transfer.download(stream, &parts)?.split_at(size_of::<Stray>());
+        let (verdict, rest) = rest.split_at(size_of::<Verdict>());
+        cast_slice_mut(totals).copy_from_slice(rest);
+        let (stray, Verdict { norm, applied, .. }) =
+            (pod_read_unaligned(stray), pod_read_unaligned(verdict));
+        self.check_stray(stray)?;
+        Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
+    }
+
+    fn state(&mut self) -> Result<&[f32]> {
+        self.mirror.resize(self.layout.state_len(), 0.0);
+        self.transfer.download_large(
+            &self.context.stream,
+            self.state.address,
+            cast_slice_mut(&mut self.mirror),
+        )?;
+        Ok(&self.mirror)
+    }
+
+    fn set_state(&mut self, state: &[f32]) -> Result<()> {
+        check_len("state", state, self.layout.state_len())?;
+        self.stage = Stage::Idle;
+        self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(state))
+    }
+
+    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.image()
+            .into_iter()
+            .try_for_each(|piece| read(self.transfer.download(&self.context.stream, &[piece])?))
+    }
+
+    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.stage = Stage::Idle;
+        let mut piece = Vec::new();
+        self.image().into_iter().try_for_each(|(to, bytes)| {
+            piece.resize(bytes, 0);
+            write(&mut piece)?;
+            self.transfer.upload(&self.context.stream, &[(to, &piece)])
+        })
+    }
+}

@@ -1,0 +1,23 @@
+//! NVIDIA GPUs as a `Device`, and NCCL as their `Reduction`.
+//!
+//! The libraries are found at run time, so this builds and loads without them. No call here blocks
+//! on the device if it can be polled instead; the few that must are under the supervisor's deadline.
+
+pub mod api;
+mod communicator;
+mod compile;
+mod context;
+mod device;
+mod driver;
+mod modules;
+mod operation;
+mod optimizer;
+mod reduction;
+mod survey;
+mod transfer;
+
+pub use communicator::Terms;
+pub use device::{Cuda, Settings, Sums};
+pub use modules::{compile_to_cubin, sources_of, static_sources};
+pub use reduction::{NcclReduction, RENDEZVOUS_FLOATS};
+pub use survey::{Gpu, Library, Survey};

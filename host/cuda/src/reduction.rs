@@ -1,0 +1,220 @@
+//! The fixed tree of sums, over NCCL.
+//!
+//! It is the shared-memory reduction with sends in place of reads: each rank is sent its share of
+//! the columns of every subtree, finishes the tree there, and all gather the shares. That is done a
+//! bucket at a time, on a stream of its own, while the last micro-batch's backward pass still runs.
+
+use std::ops::Range;
+
+use trainer_base::{Fault, FaultKind};
+use trainer_collective::tree::{Stack, Subtree, finishing_joins, subtrees};
+use trainer_collective::{Exchange, Reduction};
+use trainer_graph::Device;
+
+use crate::communicator::{Communicator, Terms, Transfer, on_device};
+use crate::driver::{Address, Event, Memory};
+use crate::{Cuda, Sums};
+
+type Result<T> = std::result::Result<T, Fault>;
+
+/// The length of the sums of the [`Exchange`] through which the hosts meet: NCCL's id, as floats.
+pub const RENDEZVOUS_FLOATS: usize = 128;
+
+/// Shares start on a cache line of the device.
+const SHARE_UNIT: usize = 32;
+
+fn bytes(floats: usize) -> usize {
+    floats * size_of::<f32>()
+}
+
+pub struct NcclReduction {
+    /// `None` for a lone rank. It is aborted first, since freeing memory waits for its kernels.
+    communicator: Option<Communicator>,
+    /// A slow peer is waited for here, where it can show that it is getting on.
+    hosts: Exchange,
+    terms: Terms,
+    is_exact: bool,
+    slots: Vec<Sums>,
+    stack: Stack<usize>,
+    /// Additions of slots, as (into, from), that wait so that they can go bucket by bucket.
+    owed: Vec<(usize, usize)>,
+    /// This rank's share of each subtree of the others, and then all ranks' finished shares.
+    landing: Memory,
+    reduced: Event,
+}
+
+impl NcclReduction {
+    pub fn join(device: &Cuda, mut hosts: Exchange, terms: Terms) -> Result<Self> {
+        let join = || Communicator::join(&mut hosts, terms.clone(), device.settings.limits);
+        Ok(Self {
+            communicator: (terms.ranks > 1).then(join).transpose()?,
+            slots: vec![device.new_sums().map_err(on_device)?],
+            stack: Stack::default(),
+            owed: Vec::new(),
+            landing: Memory::default(),
+            reduced: Event::new().map_err(on_device)?,
+            hosts,
+            terms,
+            is_exact: device.settings.is_exact,
+        })
+    }
+
+    fn pay_owed(&mut self, device: &mut Cuda) -> Result<()> {
+        for (into, from) in self.owed.drain(..) {
+            let (lower, upper) = self.slots.split_at_mut(from);
+            device.add(&mut lower[into], &upper[0]).map_err(on_device)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the sum of everyone's subtrees in the bucket of the first slot.
+    fn reduce_in_order(
+        &self,
+        bucket: &Range<usize>,
+        edges: &[usize],
+        device: &Cuda,
+        nccl: &Communicator,
+    ) -> Result<()> {
+        let Terms { rank, ranks, .. } = self.terms;
+        let share = share_of(bucket, ranks);
+        let columns = |rank: usize| {
+            let edge = |rank: usize| (bucket.start + rank * share).min(bucket.end);
+            edge(rank)..edge(rank + 1)
+        };
+        let held: Vec<_> =
+            edges.windows(2).map(|pair| subtrees(pair[0]..pair[1]).count()).collect();
+        let (own, landing) =
+            (columns(rank), |nth: usize| self.landing.address + bytes(nth * share) as u64);
+        let place = |holder: usize, nth: usize| -> Address {
+            if holder == rank {
+                return self.slots[nth].at(own.start);
+            }
+            landing(ranks + held[..holder].iter().sum::<usize>() + nth)
+        };
+
+        let mut transfers = Vec::new();
+        for peer in (0..ranks).filter(|&peer| peer != rank) {
+            let theirs = columns(peer);
+            let sent = self.slots[..held[rank]].iter().filter(|_| !theirs.is_empty());
+            transfers.extend(sent.map(|slot| Transfer::Send {
+                from: slot.at(theirs.start),
+                floats: theirs.len(),
+                peer,
+            }));
+            let received = (0..held[peer]).filter(|_| !own.is_empty());
+            transfers.extend(received.map(|nth| Transfer::Receive {
+                to: place(peer, nth),
+                floats: own.len(),
+                peer,
+            }));
+        }
+        if !transfers.is_empty() {
+            nccl.exchange(&transfers)?;
+        }
+
+        let (mut joins, stream) = (Vec::new(), &nccl.stream);
+        finishing_joins(edges, place, &mut joins, &mut Stack::default());
+        if !own.is_empty() {
+            let first = held.iter().position(|&count| count > 0).unwrap_or(0);
+            let add = |&(into, from): &(Address, Address)| {
+                device.enqueue_add(stream, into, from, own.len())
+            };
+            joins.iter().try_for_each(add).map_err(on_device)?;
+            stream.copy(landing(rank), place(first, 0), bytes(own.len())).map_err(on_device)?;
+        }
+        nccl.all_gather(landing(0), share)?;
+        stream
+            .copy(self.slots[0].at(bucket.start), landing(0), bytes(bucket.len()))
+            .map_err(on_device)
+    }
+}
+
+/// The columns of a bucket that each rank finishes. The last ranks may have fewer, or none.
+fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
+    bucket.len().div_ceil(ranks).next_multiple_of(SHARE_UNIT)
+}
+
+impl Reduction<Cuda> for NcclReduction {
+    fn rehearse(&mut self, device: &mut Cuda) -> Result<()> {
+        let Terms { rank, ranks, .. } = self.terms;
+        let length = device.sums_len();
+        let pattern =
+            |times: usize| (1..=7).map(move |value| (value * times) as f32).cycle().take(length);
+        let leaf = self.next_leaf(device)?;
+        device.write_sums(leaf, &pattern(rank + 1).collect::<Vec<_>>()).map_err(on_device)?;
+        self.push(rank, device)?;
+        let sums = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
+        if !device
+            .read_sums(sums)
+            .map_err(on_device)?
+            .into_iter()
+            .eq(pattern(ranks * (ranks + 1) / 2))
+        {
+            return Err(Fault::new(
+                FaultKind::Device,
+                "a reduction with a known answer gave another",
+            ));
+        }
+        Ok(())
+    }
+
+    fn next_leaf(&mut self, device: &mut Cuda) -> Result<&mut Sums> {
+        self.pay_owed(device)?;
+        if self.slots.len() == self.stack.depth() {
+            self.slots.push(device.new_sums().map_err(on_device)?);
+        }
+        Ok(&mut self.slots[self.stack.depth()])
+    }
+
+    fn push(&mut self, leaf: usize, _: &mut Cuda) -> Result<()> {
+        self.stack.push(Subtree::leaf(leaf), self.stack.depth());
+        self.owed.extend(std::iter::from_fn(|| self.stack.join_siblings()));
+        Ok(())
+    }
+
+    fn reduce(&mut self, edges: &[usize], device: &mut Cuda) -> Result<&Sums> {
+        let (ranks, is_idle) = (self.terms.ranks, self.stack.depth() == 0);
+        if ranks == 1 || !self.is_exact {
+            self.owed.extend(std::iter::from_fn(|| self.stack.join_top()));
+        }
+        self.stack.clear();
+        if is_idle {
+            device.clear(&mut self.slots[0]).map_err(on_device)?;
+        }
+        if ranks == 1 {
+            return self.pay_owed(device).map(|()| &self.slots[0]);
+        }
+
+        let all_subtrees: usize =
+            edges.windows(2).map(|pair| subtrees(pair[0]..pair[1]).count()).sum();
+        let widest = device.buckets.iter().map(|bucket| share_of(bucket, ranks)).max().unwrap_or(0);
+        self.landing
+            .at_least(bytes((ranks + all_subtrees) * widest * usize::from(self.is_exact)))
+            .map_err(on_device)?;
+        self.hosts.meet()?;
+
+        let nccl = self.communicator.as_ref().expect("several ranks have a communicator");
+        for (bucket, finished) in device.buckets.iter().zip(&device.finished) {
+            nccl.stream.wait_for(finished).map_err(on_device)?;
+            for &(into, from) in &self.owed {
+                let [into, from] = [into, from].map(|slot| self.slots[slot].at(bucket.start));
+                device.enqueue_add(&nccl.stream, into, from, bucket.len()).map_err(on_device)?;
+            }
+            match self.is_exact {
+                true => self.reduce_in_order(bucket, edges, device, nccl)?,
+                false => nccl.all_reduce(self.slots[0].at(bucket.start), bucket.len())?,
+            }
+        }
+        self.owed.clear();
+        nccl.stream.record(&self.reduced).map_err(on_device)?;
+        // Its own GPU first: if that one hangs, this rank is to blame, and not one that waits for it.
+        let stall = device.settings.limits.stall;
+        device.finished.last().map_or(Ok(()), |last| last.wait(stall)).map_err(on_device)?;
+        nccl.wait_for(&self.reduced)?;
+        Ok(&self.slots[0])
+    }
+
+    fn awaited(&self) -> Vec<usize> {
+        self.hosts.absent().collect()
+    }
+}

@@ -1,0 +1,164 @@
+//! Joins neighbouring elementwise instructions into chains, each of which a device can run as one
+//! pass that keeps its intermediate values out of memory.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::{Buffer, Instruction, Kernel, Place, Plan};
+
+/// Keeps a chain within a kernel's registers and parameters.
+const LONGEST_CHAIN: usize = 24;
+
+#[derive(Clone, Debug)]
+pub enum Task<'a> {
+    Single(&'a Instruction),
+    Chain(Chain<'a>),
+}
+
+/// Links that make `count` elements each, element `i` from elements `i` alone.
+#[derive(Clone, Debug)]
+pub struct Chain<'a> {
+    pub count: usize,
+    /// What it reads from memory. Element `i` is at `i / run % count`.
+    pub loads: Vec<Buffer>,
+    pub links: Vec<Link<'a>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Link<'a> {
+    pub instruction: &'a Instruction,
+    pub operands: Vec<Operand>,
+    /// Whether anything outside the chain reads its output.
+    pub is_stored: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    Load(usize),
+    Link(usize),
+}
+
+impl Task<'_> {
+    /// All that it reads or writes in memory.
+    pub fn buffers(&self) -> Vec<Buffer> {
+        match self {
+            Self::Single(one) => one.inputs.iter().copied().chain([one.output]).collect(),
+            Self::Chain(chain) => chain.loads.iter().copied().chain(chain.stores()).collect(),
+        }
+    }
+}
+
+impl Chain<'_> {
+    pub fn stores(&self) -> impl Iterator<Item = Buffer> {
+        self.links.iter().filter(|link| link.is_stored).map(|link| link.instruction.output)
+    }
+
+    /// The arena was planned for one instruction at a time, so a later link may store where an
+    /// earlier one loads. That is safe only if each element stays with its own thread.
+    fn is_safe(&self) -> bool {
+        self.stores().all(|store| {
+            let is_aligned = |load: &Buffer| {
+                load.place == store.place && (load.dtype, load.count) == (store.dtype, store.count)
+            };
+            self.loads.iter().all(|load| !overlap(load, &store) || is_aligned(load))
+        })
+    }
+}
+
+fn overlap(a: &Buffer, b: &Buffer) -> bool {
+    match (a.place, b.place) {
+        (Place::Arena(at), Place::Arena(other)) => at < other + b.bytes() && other < at + a.bytes(),
+        _ => false,
+    }
+}
+
+fn is_elementwise(instruction: &Instruction) -> bool {
+    use Kernel::*;
+    let is_of_kind = matches!(
+        instruction.kernel,
+        Unary(_) | Binary(_) | Compare(_) | Select | Cast | ReluGradient | Random { .. }
+    );
+    is_of_kind && instruction.inputs.iter().all(|input| input.count > 0)
+}
+
+impl Plan {
+    /// The forward part and the backward part, which may be empty.
+    pub fn fused(&self) -> [Vec<Task<'_>>; 2] {
+        let all: Vec<_> =
+            self.forward().iter().chain(self.backward().unwrap_or_default()).collect();
+        let pause = self.forward().len();
+        let flow = Flow::new(self, &all, pause);
+        [0..pause, pause..all.len()].map(|part| flow.tasks(part))
+    }
+}
+
+/// Which instruction made each operand, and when each output is last read.
+struct Flow<'a, 'p> {
+    instructions: &'a [&'p Instruction],
+    makers: Vec<Vec<Option<usize>>>,
+    last_reads: Vec<usize>,
+}
+
+impl<'a, 'p> Flow<'a, 'p> {
+    fn new(plan: &Plan, instructions: &'a [&'p Instruction], pause: usize) -> Self {
+        let (mut latest, mut makers) = (HashMap::<Place, usize>::new(), Vec::new());
+        let mut last_reads = vec![0; instructions.len()];
+        for at in 0..=instructions.len() {
+            if at == pause {
+                let read = plan.read_in_pause().filter_map(|buffer| latest.get(&buffer.place));
+                read.for_each(|&maker| last_reads[maker] = usize::MAX);
+                plan.seeds().iter().for_each(|seed| _ = latest.remove(&seed.buffer.place));
+            }
+            let Some(Instruction { inputs, output, .. }) = instructions.get(at) else { break };
+            let found: Vec<_> =
+                inputs.iter().map(|input| latest.get(&input.place).copied()).collect();
+            found.iter().flatten().for_each(|&maker| last_reads[maker] = last_reads[maker].max(at));
+            makers.push(found);
+            latest.insert(output.place, at);
+            if let Place::Sums(_) = output.place {
+                last_reads[at] = usize::MAX;
+            }
+        }
+        Self { instructions, makers, last_reads }
+    }
+
+    fn tasks(&self, part: Range<usize>) -> Vec<Task<'p>> {
+        let (mut tasks, mut start) = (Vec::new(), part.start);
+        while start < part.end {
+            let first = self.instructions[start];
+            let fits = |&at: &usize| {
+                let next = self.instructions[at];
+                is_elementwise(next) && next.output.count == first.output.count
+            };
+            let longest = (start..part.end).take(LONGEST_CHAIN).take_while(fits).count();
+            let mut chains = (1..=longest).rev().map(|length| self.chain(start..start + length));
+            let chain = chains.find(Chain::is_safe);
+            start += chain.as_ref().map_or(1, |chain| chain.links.len());
+            tasks.push(chain.map_or(Task::Single(first), Task::Chain));
+        }
+        tasks
+    }
+
+    fn chain(&self, span: Range<usize>) -> Chain<'p> {
+        let mut loads = Vec::new();
+        let links = span.clone().map(|at| {
+            let instruction = self.instructions[at];
+            let operands = instruction.inputs.iter().zip(&self.makers[at]).map(|(input, maker)| {
+                if let Some(maker) = maker.filter(|maker| span.contains(maker)) {
+                    return Operand::Link(maker - span.start);
+                }
+                Operand::Load(loads.iter().position(|load| load == input).unwrap_or_else(|| {
+                    loads.push(*input);
+                    loads.len() - 1
+                }))
+            });
+            Link {
+                instruction,
+                operands: operands.collect(),
+                is_stored: self.last_reads[at] >= span.end,
+            }
+        });
+        let links = links.collect();
+        Chain { count: self.instructions[span.start].output.count, loads, links }
+    }
+}

@@ -1,0 +1,66 @@
+//! Which device a run uses.
+
+use trainer_base::text::printable;
+use trainer_base::watch::blocking;
+use trainer_cuda::Survey;
+use trainer_graph::Precision;
+
+use crate::backend::{Gpus, Hardware};
+use crate::cli::{Device, Train};
+use crate::config::{Config, Refusal};
+
+/// The first with TF32 and bf16 arithmetic.
+const AMPERE: u32 = 80;
+
+pub fn choose(args: &Train, config: &Config) -> Result<Hardware, Refusal> {
+    if args.device != Device::Cpu {
+        // A driver in trouble can keep its first caller waiting for ever.
+        match blocking("looking for GPUs", config.limits.io, || gpus(args.ranks, config)) {
+            Ok(gpus) => return Ok(Hardware::Cuda(gpus)),
+            Err(why) if args.device == Device::Cuda => {
+                let advice =
+                    "`trainer doctor` lists what is found; LD_LIBRARY_PATH says where to look";
+                return Err(Refusal::new("--device cuda", why).with_lines([advice.to_owned()]));
+            }
+            Err(why) => tracing::info!("training on the CPU, since {}", printable(&why)),
+        }
+    }
+    if config.train.precision != Precision::F32 {
+        tracing::warn!("train.precision has no effect on the CPU, which computes in float32");
+    }
+    Ok(Hardware::Cpu)
+}
+
+/// An error completes "since …".
+fn gpus(ranks: usize, config: &Config) -> Result<Gpus, String> {
+    let found =
+        Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
+    let (count, first) = (found.len(), found.first().ok_or("the NVIDIA driver finds no GPU")?);
+    let may_share =
+        std::env::var_os("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1");
+    if ranks > count && !may_share {
+        return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
+    }
+    if let Some(other) = found.iter().take(ranks).find(|gpu| gpu.name != first.name) {
+        let (first, other) = (&first.name, &other.name);
+        return Err(format!(
+            "{first} and {other} would give other bits; choose GPUs of one kind with CUDA_VISIBLE_DEVICES"
+        ));
+    }
+    let precision = config.train.precision;
+    if precision != Precision::F32 && first.architecture < AMPERE {
+        return Err(format!("{} has only float32 (train.precision)", first.name));
+    }
+
+    let survey = Survey::take();
+    let needed =
+        [&survey.nvrtc, &survey.cublas].into_iter().chain((ranks > 1).then_some(&survey.nccl));
+    let missing = needed
+        .filter_map(|it| Some(format!("{} cannot be used: {}", it.name, it.found.as_ref().err()?)));
+    let missing: Vec<_> = missing.collect();
+    if !missing.is_empty() {
+        return Err(missing.join("; "));
+    }
+    let (name, uses_cudnn) = (first.name.clone(), survey.cudnn.found.is_ok());
+    Ok(Gpus { name, count, ranks, precision, uses_cudnn, is_exact: config.train.exact })
+}

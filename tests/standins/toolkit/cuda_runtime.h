@@ -1,0 +1,2 @@
+// Only the types of the runtime are needed.
+#include <driver_types.h>

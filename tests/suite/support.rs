@@ -55,6 +55,8 @@ pub struct Project {
     folder: TempDir,
     pub program: PathBuf,
     pub environment: Vec<(&'static str, PathBuf)>,
+    /// For runs that name none. It is the CPU, so that a machine's GPU changes no test.
+    pub device: &'static str,
 }
 
 impl Project {
@@ -62,7 +64,8 @@ impl Project {
     pub fn new(config: &str) -> Self {
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
         let (folder, program) = (TempDir::new().unwrap(), env!("CARGO_BIN_EXE_trainer").into());
-        let project = Self { folder, program, environment: vec![("XDG_CACHE_HOME", cache)] };
+        let environment = vec![("XDG_CACHE_HOME", cache)];
+        let project = Self { folder, program, environment, device: "cpu" };
         let copy = |from: &str, to| project.write(to, fs::read(repository().join(from)).unwrap());
         copy(config, "trainer.toml");
         copy("examples/digits/train.csv", "digits/train.csv");
@@ -117,6 +120,9 @@ impl Project {
             .envs(self.environment.iter().cloned())
             .process_group(0);
         command.args(["--plugins", "plugins", "--out", "out"]);
+        if !words.contains("--device") {
+            command.args(["--device", self.device]);
+        }
         for word in words.split_whitespace() {
             command.args(word.contains('=').then_some("--set")).arg(word);
         }

@@ -1,7 +1,7 @@
 //! A non-blocking NCCL communicator, whose every wait is ours: polled, cancellable, and under a
 //! deadline. NCCL itself may say nothing of a peer that has died.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -73,27 +73,19 @@ impl Communicator {
         let (nccl, comm, stream) = (self.nccl, self.comm, self.stream.0);
         // SAFETY: the communicator is live and settled, and the addresses are the device's.
         unsafe {
-            nccl.check((nccl.group_start)(), "ncclGroupStart").map_err(on_device)?;
+            self.check((nccl.group_start)(), "ncclGroupStart")?;
             let queued = transfers.iter().try_for_each(|transfer| match *transfer {
-                Transfer::Send { from, floats, peer } => nccl.check(
-                    (nccl.send)(
-                        from as *const c_void,
-                        floats,
-                        FLOAT32,
-                        peer as c_int,
-                        comm,
-                        stream,
-                    ),
-                    "ncclSend",
-                ),
-                Transfer::Receive { to, floats, peer } => nccl.check(
-                    (nccl.receive)(to as *mut c_void, floats, FLOAT32, peer as c_int, comm, stream),
-                    "ncclRecv",
-                ),
+                Transfer::Send { from, floats, peer } => {
+                    let code = (nccl.send)(from as _, floats, FLOAT32, peer as _, comm, stream);
+                    self.check(code, "ncclSend")
+                }
+                Transfer::Receive { to, floats, peer } => {
+                    let code = (nccl.receive)(to as _, floats, FLOAT32, peer as _, comm, stream);
+                    self.check(code, "ncclRecv")
+                }
             });
             let code = (nccl.group_end)();
-            queued.map_err(on_device)?;
-            self.settle(code, "ncclGroupEnd")
+            queued.and_then(|()| self.settle(code, "ncclGroupEnd"))
         }
     }
 
@@ -117,48 +109,42 @@ impl Communicator {
 
     /// Until an operation is enqueued, neither NCCL nor its stream may be given another.
     fn settle(&self, code: c_int, call: &str) -> Result<()> {
-        self.nccl.check(code, call).map_err(on_device)?;
+        self.check(code, call)?;
         if code == IN_PROGRESS { self.poll(call, |state| Ok(state != IN_PROGRESS)) } else { Ok(()) }
     }
 
     /// For an event that is recorded behind its operations.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        self.poll("the reduction", |_| event.is_done())
+        self.poll("NCCL's reduction", |_| event.is_done().map_err(on_device))
     }
 
-    fn poll(
-        &self,
-        what: &str,
-        is_done: impl Fn(c_int) -> trainer_core::Result<bool>,
-    ) -> Result<()> {
-        let Terms { ranks, patience, cancel, .. } = &self.terms;
+    /// Running out of patience is a stall and no fault of this device: any rank may be its cause.
+    fn poll(&self, what: &str, is_done: impl Fn(c_int) -> Result<bool>) -> Result<()> {
+        let Terms { patience, cancel, .. } = &self.terms;
         let look = || {
             let mut state = 0;
             // SAFETY: the communicator is live, and it writes one integer.
-            self.nccl.check(unsafe { (self.nccl.async_error)(self.comm, &mut state) }, what)?;
-            self.nccl.check(state, what).and_then(|()| is_done(state))
+            self.check(unsafe { (self.nccl.async_error)(self.comm, &mut state) }, what)?;
+            self.check(state, what).and_then(|()| is_done(state))
         };
         let (since, limit) =
             (Instant::now(), Some((*patience, "twice limits.stall, plus limits.silence")));
-        let waited = Wait { name: what, limit, cancel }.until(|_| {
+        Wait { name: what, limit, cancel }.until(|_| {
             WAITING.fetch_add(1, Relaxed);
             match look() {
                 Ok(false) => pause(since),
-                done => return Poll::Ready(done),
+                done => return Poll::Ready(done.map(drop)),
             }
             Poll::Pending
-        });
-        match waited {
-            Ok(Ok(_)) => Ok(()),
-            // A peer that dies may show as an error here first. The supervisor is about to say so.
-            Ok(Err(error)) => Err(self.await_halt().unwrap_or_else(|| on_device(error))),
-            Err(fault) if fault.kind == FaultKind::Cancelled => Err(fault),
-            Err(fault) => {
-                let message =
-                    format!("NCCL does not deliver among {ranks} ranks: {}", fault.message);
-                Err(Fault::new(FaultKind::Device, message))
-            }
-        }
+        })?
+    }
+
+    /// A peer that dies may show as an error here first, and then the supervisor is about to say so.
+    fn check(&self, code: c_int, call: &str) -> Result<()> {
+        self.nccl.check(code, call).map_err(|error| {
+            let ours = || on_device(error).noting("With NCCL_DEBUG=WARN set, NCCL says why.");
+            self.await_halt().unwrap_or_else(ours)
+        })
     }
 
     fn await_halt(&self) -> Option<Fault> {

@@ -221,13 +221,14 @@ impl Event {
     pub fn wait(&self, stall: Time) -> Result<()> {
         let (since, limit) = (Instant::now(), Some((stall, "limits.stall")));
         let waited = Wait { name: "the GPU", limit, cancel: &Cancel::default() }.until(|_| {
+            // This deadline names the GPU, so the supervisor's must not come first.
+            note_progress();
             match self.is_done() {
                 Ok(false) => pause(since),
                 done => return Poll::Ready(done),
             }
             Poll::Pending
         });
-        note_progress();
         waited.map_err(|fault| Error::new(&fault.message))?.map(drop)
     }
 }

@@ -28,7 +28,8 @@ fn bytes(floats: usize) -> usize {
 }
 
 pub struct NcclReduction {
-    /// `None` for a lone rank. It is aborted first, since freeing memory waits for its kernels.
+    /// Made for the first reduction, so that [`Reduction::awaited`] covers the wait for it. It is
+    /// aborted first, since freeing memory waits for its kernels.
     communicator: Option<Communicator>,
     /// A slow peer is waited for here, where it can show that it is getting on.
     hosts: Exchange,
@@ -41,18 +42,20 @@ pub struct NcclReduction {
     /// This rank's share of each subtree of the others, and then all ranks' finished shares.
     landing: Memory,
     reduced: Event,
+    /// A reduction has begun, and has not delivered.
+    is_waiting: bool,
 }
 
 impl NcclReduction {
-    pub fn join(device: &Cuda, mut hosts: Exchange, terms: Terms) -> Result<Self> {
-        let join = || Communicator::join(&mut hosts, terms.clone(), device.settings.limits);
+    pub fn join(device: &Cuda, hosts: Exchange, terms: Terms) -> Result<Self> {
         Ok(Self {
-            communicator: (terms.ranks > 1).then(join).transpose()?,
+            communicator: None,
             slots: vec![device.new_sums().map_err(on_device)?],
             stack: Stack::default(),
             owed: Vec::new(),
             landing: Memory::default(),
             reduced: Event::new().map_err(on_device)?,
+            is_waiting: false,
             hosts,
             terms,
             is_exact: device.settings.is_exact,
@@ -191,9 +194,14 @@ impl Reduction<Cuda> for NcclReduction {
         self.landing
             .at_least(bytes((ranks + all_subtrees) * widest * usize::from(self.is_exact)))
             .map_err(on_device)?;
+        self.is_waiting = true;
+        if self.communicator.is_none() {
+            let (terms, limits) = (self.terms.clone(), device.settings.limits);
+            self.communicator = Some(Communicator::join(&mut self.hosts, terms, limits)?);
+        }
         self.hosts.meet()?;
 
-        let nccl = self.communicator.as_ref().expect("several ranks have a communicator");
+        let nccl = self.communicator.as_ref().expect("it has just been made");
         for (bucket, finished) in device.buckets.iter().zip(&device.finished) {
             nccl.stream.wait_for(finished).map_err(on_device)?;
             for &(into, from) in &self.owed {
@@ -211,10 +219,16 @@ impl Reduction<Cuda> for NcclReduction {
         let stall = device.settings.limits.stall;
         device.finished.last().map_or(Ok(()), |last| last.wait(stall)).map_err(on_device)?;
         nccl.wait_for(&self.reduced)?;
+        self.is_waiting = false;
         Ok(&self.slots[0])
     }
 
+    /// NCCL does not say whom it waits for, so once the hosts have met, all peers are suspects.
     fn awaited(&self) -> Vec<usize> {
-        self.hosts.absent().collect()
+        let (Terms { rank, ranks, .. }, absent) = (&self.terms, Vec::from_iter(self.hosts.absent()));
+        if absent.is_empty() && self.is_waiting {
+            return (0..*ranks).filter(|peer| peer != rank).collect();
+        }
+        absent
     }
 }

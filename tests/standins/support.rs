@@ -1,5 +1,6 @@
 //! Finds NVIDIA's libraries and builds the stand-ins. Test programs include this by `#[path]`.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -12,7 +13,7 @@ fn repository() -> &'static Path {
 }
 
 /// The `site-packages/nvidia` that PyTorch's wheels bring, with `cu13`, `cudnn` and `nccl` in it.
-pub fn nvidia_folder() -> PathBuf {
+fn nvidia_folder() -> PathBuf {
     const ADVICE: &str = "NVIDIA's libraries come with the Python tools: run `./x test`, \
                           or set TRAINER_TEST_PYTHON to a Python with requirements/pytorch.txt";
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -31,20 +32,46 @@ pub fn nvidia_folder() -> PathBuf {
     FOLDER.get_or_init(find).clone()
 }
 
-/// Brings the stand-ins up to date, and returns the folder to put in `LD_LIBRARY_PATH`.
-pub fn standins(sanitize: bool) -> PathBuf {
+const PARTS: [&str; 3] = ["cu13", "cudnn", "nccl"];
+
+/// The real libraries, as `LD_LIBRARY_PATH` takes them. The driver is not among them.
+pub fn real_libraries() -> OsString {
+    std::env::join_paths(PARTS.map(|part| nvidia_folder().join(part).join("lib"))).unwrap()
+}
+
+/// What the C++ compiler needs to find the real headers.
+pub fn header_flags() -> Vec<OsString> {
+    let folders = PARTS.map(|part| nvidia_folder().join(part).join("include"));
+    let folders = [repository().join("tests/standins/toolkit")].into_iter().chain(folders);
+    folders.flat_map(|folder| ["-isystem".into(), folder.into()]).collect()
+}
+
+/// Brings the stand-ins up to date, and gives their folder.
+pub fn build(sanitize: bool, flags: &[&str]) -> PathBuf {
+    let name = if sanitize { "standins-sanitized" } else { "standins" };
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let output = Command::new(repository().join("tests/standins/build"))
+        .arg(nvidia_folder())
+        .arg(&folder)
+        .args(sanitize.then_some("--sanitize"))
+        .args(flags)
+        .output()
+        .expect("tests/standins/build starts");
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(output.status.success(), "{stdout}{stderr}");
+    folder
+}
+
+/// The environment in which a program finds the stand-ins.
+pub fn standins(sanitize: bool) -> Vec<(&'static str, PathBuf)> {
     static FOLDERS: [OnceLock<PathBuf>; 2] = [OnceLock::new(), OnceLock::new()];
-    let build = || {
-        let name = if sanitize { "standins-sanitized" } else { "standins" };
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-        let status = Command::new(repository().join("tests/standins/build"))
-            .arg(nvidia_folder())
-            .arg(&folder)
-            .args(sanitize.then_some("--sanitize"))
-            .status()
-            .expect("tests/standins/build starts");
-        assert!(status.success(), "the stand-ins did not build");
-        folder
-    };
-    FOLDERS[usize::from(sanitize)].get_or_init(build).clone()
+    let folder = FOLDERS[usize::from(sanitize)].get_or_init(|| build(sanitize, &[]));
+    let mut environment =
+        vec![("LD_LIBRARY_PATH", folder.clone()), ("XDG_CACHE_HOME", folder.join("cache"))];
+    if sanitize {
+        let runtime = Command::new("c++").arg("-print-file-name=libasan.so").output().unwrap();
+        environment.push(("LD_PRELOAD", String::from_utf8_lossy(&runtime.stdout).trim().into()));
+        environment.push(("ASAN_OPTIONS", "detect_leaks=0".into()));
+    }
+    environment
 }

@@ -225,7 +225,8 @@ impl Reduction<Cuda> for NcclReduction {
 
     /// NCCL does not say whom it waits for, so once the hosts have met, all peers are suspects.
     fn awaited(&self) -> Vec<usize> {
-        let (Terms { rank, ranks, .. }, absent) = (&self.terms, Vec::from_iter(self.hosts.absent()));
+        let (Terms { rank, ranks, .. }, absent) =
+            (&self.terms, Vec::from_iter(self.hosts.absent()));
         if absent.is_empty() && self.is_waiting {
             return (0..*ranks).filter(|peer| peer != rank).collect();
         }

@@ -12,7 +12,7 @@ use super::Net;
 
 /// The records of one fixture file.
 pub fn read<T: DeserializeOwned>(name: &str) -> Vec<T> {
-    let path = format!("{}/tests/fixtures/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/fixtures/{name}.jsonl", env!("CARGO_MANIFEST_DIR"));
     let text = fs::read_to_string(&path).unwrap();
     assert!(!text.trim().is_empty(), "{path} is empty");
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

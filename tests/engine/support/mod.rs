@@ -1,9 +1,11 @@
 //! What both test binaries build on.
 
+mod devices;
 mod fixtures;
 mod net;
 mod rig;
 
+pub use devices::DEVICE_VARIABLE;
 pub use fixtures::{Case, Expected, Recipe, cotangent, noise, read};
 pub use net::Net;
 pub use rig::{ADAMW, KEY, Rig, SGD, one_term};

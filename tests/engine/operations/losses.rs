@@ -5,7 +5,7 @@ use std::ops::Range;
 use trainer_core::graph::CheckedGraph;
 use trainer_core::op::Binary;
 use trainer_core::{Batch, Better, Form, LossValue, Objective, Tensor};
-use trainer_graph::{Device, LossSource};
+use trainer_graph::LossSource;
 
 use crate::check::assert_close;
 use crate::support::{KEY, Net, Rig, SGD};
@@ -44,9 +44,9 @@ fn graph_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
     let loss = net.finish(&TOTAL_NAMES.into_iter().zip(totals).collect::<Vec<_>>());
     let plan = rig.training_plan(&model, &loss);
 
-    rig.cpu.forward(&plan, &batch, KEY).unwrap();
+    rig.device.forward(&plan, &batch, KEY).unwrap();
     let mut early = [f32::NAN; 6];
-    rig.cpu.totals(&plan, &mut early).unwrap();
+    rig.device.totals(&plan, &mut early).unwrap();
     let sums = rig.backward(&plan, None);
     assert_eq!(early, sums[rig.layout.totals()]);
     sums
@@ -87,7 +87,7 @@ fn step(form: Form, cuts: &[usize]) -> (f32, Vec<f32>) {
             Form::Graph => graph_share(&mut rig, rows),
             Form::Sandbox => sandbox_share(&mut rig, rows),
         };
-        rig.cpu.add(&mut sums, &share).unwrap();
+        rig.device.add(&mut sums, &share).unwrap();
     }
     let (result, totals) = rig.update(&sums, 1.0);
     assert!(result.applied);

@@ -1,16 +1,13 @@
 //! A device with its layout, driven as a rank drives it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Form, Key, LossValue, Objective, Tensor};
-use trainer_cpu::Cpu;
-use trainer_graph::{
-    Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult,
-};
+use trainer_graph::{Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult};
 
 use super::Net;
+use super::devices::{AnyDevice, open};
 
 pub const KEY: Key = Key(7);
 pub const SGD: OptimizerSpec = OptimizerSpec {
@@ -26,8 +23,6 @@ pub const ADAMW: OptimizerSpec = OptimizerSpec {
     clip_value: None,
 };
 
-static PROGRESS: AtomicU64 = AtomicU64::new(0);
-
 /// The objective `loss / count`.
 pub fn one_term(form: Form) -> Objective {
     Objective::new(form).term("loss", 1.0, "count")
@@ -35,7 +30,7 @@ pub fn one_term(form: Form) -> Objective {
 
 pub struct Rig {
     pub layout: Arc<Layout>,
-    pub cpu: Cpu,
+    pub device: AnyDevice,
 }
 
 impl Rig {
@@ -47,8 +42,7 @@ impl Rig {
     ) -> Self {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
         let state = layout.initial_state(KEY);
-        let cpu = Cpu::new(layout.clone(), optimizer, state, threads, &PROGRESS).unwrap();
-        Self { layout, cpu }
+        Self { device: open(layout.clone(), optimizer, state, threads), layout }
     }
 
     /// One thread, one term in graph form, and plain SGD.
@@ -80,19 +74,19 @@ impl Rig {
     }
 
     pub fn output(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Tensor {
-        self.cpu.forward(plan, batch, key).unwrap();
-        self.cpu.fetch(plan, "y").unwrap()
+        self.device.forward(plan, batch, key).unwrap();
+        self.device.fetch(plan, "y").unwrap()
     }
 
     /// The sums start as NaN, so whatever the device fails to overwrite shows.
     pub fn backward(&mut self, plan: &Plan, sandbox: Option<&LossValue>) -> Vec<f32> {
         let mut sums = vec![f32::NAN; self.layout.sums_len()];
-        self.cpu.backward(plan, sandbox, &mut sums).unwrap();
+        self.device.backward(plan, sandbox, &mut sums).unwrap();
         sums
     }
 
     pub fn sums(&mut self, plan: &Plan, batch: &Batch) -> Vec<f32> {
-        self.cpu.forward(plan, batch, KEY).unwrap();
+        self.device.forward(plan, batch, KEY).unwrap();
         self.backward(plan, None)
     }
 
@@ -107,24 +101,24 @@ impl Rig {
     /// Gives the step's result and its totals.
     pub fn update(&mut self, sums: &[f32], rate: f64) -> (StepResult, Vec<f32>) {
         let mut totals = vec![f32::NAN; self.layout.total_names().len()];
-        (self.cpu.update(sums, &[rate], &mut totals).unwrap(), totals)
+        (self.device.update(sums, &[rate], &mut totals).unwrap(), totals)
     }
 
     pub fn step(&mut self, micro_batches: &[(&Plan, &Batch)], rate: f64) -> (StepResult, Vec<f32>) {
         let mut sums = vec![0.0; self.layout.sums_len()];
         for (plan, batch) in micro_batches {
             let share = self.sums(plan, batch);
-            self.cpu.add(&mut sums, &share).unwrap();
+            self.device.add(&mut sums, &share).unwrap();
         }
         self.update(&sums, rate)
     }
 
     pub fn state(&mut self) -> Vec<f32> {
-        self.cpu.state().unwrap().to_vec()
+        self.device.state().unwrap().to_vec()
     }
 
     pub fn variable(&mut self, name: &str) -> Vec<f32> {
         let slot = self.layout.slots().iter().find(|slot| slot.variable.name == name).unwrap();
-        self.cpu.state().unwrap()[slot.range()].to_vec()
+        self.device.state().unwrap()[slot.range()].to_vec()
     }
 }

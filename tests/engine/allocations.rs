@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use support::{ADAMW, Case, KEY, Net, Rig, one_term};
 use trainer_core::Form;
-use trainer_graph::Device;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -48,12 +47,12 @@ fn a_warmed_up_step_allocates_nothing() {
         let mut sums = [(); 2].map(|()| vec![0.0; rig.layout.sums_len()]);
         let mut step = || {
             for share in &mut sums {
-                rig.cpu.forward(&plan, &batch, KEY).unwrap();
-                rig.cpu.backward(&plan, None, share).unwrap();
+                rig.device.forward(&plan, &batch, KEY).unwrap();
+                rig.device.backward(&plan, None, share).unwrap();
             }
             let [first, second] = &mut sums;
-            rig.cpu.add(first, second).unwrap();
-            rig.cpu.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
+            rig.device.add(first, second).unwrap();
+            rig.device.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
         };
         step();
         if allocations_in(step) > 0 {

@@ -3,6 +3,7 @@
 mod check;
 mod coverage;
 mod differences;
+mod gpu;
 mod losses;
 mod optimizers;
 mod pytorch;

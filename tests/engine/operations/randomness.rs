@@ -13,7 +13,7 @@ const DRAWS: usize = 200_003;
 const DROPOUT: Op = Op::Dropout { probability: 0.3 };
 
 /// Dropout, and a product with each distribution.
-fn kinds() -> impl Iterator<Item = Option<Distribution>> {
+pub fn kinds() -> impl Iterator<Item = Option<Distribution>> {
     Distribution::ALL.iter().copied().map(Some).chain([None])
 }
 
@@ -23,7 +23,7 @@ fn perturb(net: &Net, kind: Option<Distribution>, x: usize, count: usize) -> usi
 }
 
 /// Two rows, each a draw of its own applied to the same ones.
-fn two_draws(kind: Option<Distribution>) -> CheckedGraph {
+pub fn two_draws(kind: Option<Distribution>) -> CheckedGraph {
     let net = Net::new(Vec::new());
     let ones = net.parameter("ones", &vec![1.0; DRAWS]);
     let rows = [(); 2].map(|()| perturb(&net, kind, ones, DRAWS));

@@ -3,7 +3,7 @@
 use trainer_core::graph::CheckedGraph;
 use trainer_core::op::Op;
 use trainer_core::{Batch, Form, LossValue, Tensor};
-use trainer_graph::{Device, LossSource, Plan, PlanRequest};
+use trainer_graph::{LossSource, Plan, PlanRequest};
 
 use crate::support::{KEY, Net, Rig, SGD, noise, one_term};
 
@@ -24,7 +24,9 @@ fn an_index_out_of_range() {
         let mut rig = Rig::plain(&model);
         let plan = rig.plan(&model, LossSource::None);
         for index in [3, -1, 1 << 32, i64::MIN] {
-            let error = rig.cpu.forward(&plan, &indices(&[0, index]), KEY).unwrap_err();
+            // An asynchronous device tells only when it is waited for.
+            let forward = rig.device.forward(&plan, &indices(&[0, index]), KEY);
+            let error = forward.and_then(|()| rig.device.fetch(&plan, "y")).unwrap_err();
             assert!(error.message.contains(&index.to_string()), "{error}");
         }
         assert_eq!(rig.output(&plan, &indices(&[2, 0]), KEY), Tensor::vector(vec![30f32, 10.0]));
@@ -38,7 +40,7 @@ fn a_batch_that_the_plan_was_not_made_for() {
     let plan = rig.plan(&model, LossSource::None);
     let floats = Batch::default().with("at", noise(&[2], 0));
     for batch in [Batch::default(), indices(&[0]), indices(&[0, 0, 0]), floats] {
-        let error = rig.cpu.forward(&plan, &batch, KEY).unwrap_err();
+        let error = rig.device.forward(&plan, &batch, KEY).unwrap_err();
         assert!(error.message.contains("`at`"), "{error}");
     }
 }
@@ -64,8 +66,8 @@ fn a_sandbox_loss_that_does_not_fit_its_objective() {
     let plan = rig.plan(&model, LossSource::Sandbox);
     let mut sums = vec![0.0; rig.layout.sums_len()];
     let mut accepts = |value: LossValue| {
-        rig.cpu.forward(&plan, &indices(&[0, 1]), KEY).unwrap();
-        rig.cpu.backward(&plan, Some(&value), &mut sums).is_ok()
+        rig.device.forward(&plan, &indices(&[0, 1]), KEY).unwrap();
+        rig.device.backward(&plan, Some(&value), &mut sums).is_ok()
     };
     let uncounted = || LossValue::default().total("loss", 1.0);
     let totals = || uncounted().total("count", 2.0);

@@ -2,7 +2,7 @@
 
 use trainer_core::Batch;
 use trainer_core::graph::CheckedGraph;
-use trainer_graph::{Device, LossSource};
+use trainer_graph::LossSource;
 
 use crate::check::each_case;
 use crate::support::{Case, KEY, Net, Rig, cotangent, read};
@@ -23,7 +23,7 @@ pub fn assert_gradient_matches_differences(model: &CheckedGraph, batch: &Batch) 
     let mut moved = |at: usize, by: f32| -> f64 {
         let mut state = start.clone();
         state[at] += by;
-        rig.cpu.set_state(&state).unwrap();
+        rig.device.set_state(&state).unwrap();
         let y = rig.output(&plan, batch, KEY);
         let weights = cotangent(&y.shape);
         let pairs = y.values::<f32>().unwrap().iter().zip(weights.values::<f32>().unwrap());

@@ -1,0 +1,111 @@
+//! The device under test: the CPU, unless the environment names the GPU.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use trainer_core::{Batch, Key, LossValue, Result, Tensor};
+use trainer_cpu::Cpu;
+use trainer_cuda::{Cuda, Settings, Sums};
+use trainer_graph::{Device, Layout, OptimizerSpec, Plan, Precision, StepResult};
+
+/// `cuda`, or `cuda-without-cudnn`.
+pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
+
+pub type AnyDevice = Box<dyn Device<Sums = [f32]>>;
+
+static PROGRESS: AtomicU64 = AtomicU64::new(0);
+
+pub fn open(
+    layout: Arc<Layout>,
+    optimizer: OptimizerSpec,
+    state: Vec<f32>,
+    threads: usize,
+) -> AnyDevice {
+    let uses_cudnn = match std::env::var(DEVICE_VARIABLE).as_deref() {
+        Err(_) => return Box::new(Cpu::new(layout, optimizer, state, threads, &PROGRESS).unwrap()),
+        Ok("cuda") => true,
+        Ok("cuda-without-cudnn") => false,
+        Ok(other) => panic!("there is no device {other}"),
+    };
+    // A GPU has no threads to vary, so whether backward is cut into buckets varies instead.
+    let settings = Settings {
+        ordinal: 0,
+        precision: Precision::F32,
+        uses_cudnn,
+        has_peers: threads > 1,
+        is_exact: true,
+        limits: Default::default(),
+    };
+    let mut cuda = Cuda::new(layout, &optimizer, settings).unwrap();
+    cuda.set_state(&state).unwrap();
+    Box::new(HostSums { sums: [(); 2].map(|()| cuda.new_sums().unwrap()), cuda })
+}
+
+/// A GPU whose sums are copied from and to the host around each call.
+struct HostSums {
+    sums: [Sums; 2],
+    cuda: Cuda,
+}
+
+impl HostSums {
+    fn changing(
+        &mut self,
+        values: &mut [f32],
+        change: impl FnOnce(&mut Cuda, &mut Sums, &Sums) -> Result<()>,
+    ) -> Result<()> {
+        let [sums, other] = &mut self.sums;
+        self.cuda.write_sums(sums, values)?;
+        change(&mut self.cuda, sums, other)?;
+        self.cuda.read_sums(sums).map(|changed| values.copy_from_slice(&changed))
+    }
+}
+
+impl Device for HostSums {
+    type Sums = [f32];
+
+    fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
+        self.cuda.forward(plan, batch, key)
+    }
+
+    fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor> {
+        self.cuda.fetch(plan, name)
+    }
+
+    fn totals(&mut self, plan: &Plan, into: &mut [f32]) -> Result<()> {
+        self.cuda.totals(plan, into)
+    }
+
+    fn backward(&mut self, plan: &Plan, loss: Option<&LossValue>, sums: &mut [f32]) -> Result<()> {
+        self.changing(sums, |cuda, sums, _| cuda.backward(plan, loss, sums))
+    }
+
+    fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
+        self.cuda.write_sums(&mut self.sums[1], from)?;
+        self.changing(into, Cuda::add)
+    }
+
+    fn clear(&mut self, sums: &mut [f32]) -> Result<()> {
+        self.changing(sums, |cuda, sums, _| cuda.clear(sums))
+    }
+
+    fn update(&mut self, sums: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
+        self.cuda.write_sums(&mut self.sums[0], sums)?;
+        self.cuda.update(&self.sums[0], rates, totals)
+    }
+
+    fn state(&mut self) -> Result<&[f32]> {
+        self.cuda.state()
+    }
+
+    fn set_state(&mut self, state: &[f32]) -> Result<()> {
+        self.cuda.set_state(state)
+    }
+
+    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.cuda.read_image(read)
+    }
+
+    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.cuda.write_image(write)
+    }
+}

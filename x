@@ -19,6 +19,7 @@ Usage: ./x TASK [ARGS]
   lint                       Run rustfmt, clippy, ruff and mypy
   test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
   bench [mlp|cnn]            Compare speed and memory with PyTorch
+  bench gpu [mlp|cnn]        The same on a GPU, in each precision
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   dist                       Pack a release under target/dist
 TEXT
@@ -91,7 +92,11 @@ task_bench() {
     fi
     need_python
     task_build
-    "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
+    if [[ ${1:-} == gpu ]]; then
+        "$venv/bin/python" bench/gpu.py --trainer "$trainer" "${@:2}"
+    else
+        "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
+    fi
 }
 
 task_dist() {

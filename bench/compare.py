@@ -19,6 +19,7 @@ NETS = ["mlp", "cnn"]
 
 # A command for each way to use the cores, by its description.
 Setups = dict[str, list[str]]
+Setup = tuple[str, list[str]]
 
 
 def find_data(config: Path) -> Path:
@@ -32,23 +33,31 @@ def find_data(config: Path) -> Path:
     return folder
 
 
-def trainer_setups(trainer: Path, config: Path, data: Path, cores: int) -> Setups:
+def trainer_command(trainer: Path, config: Path, data: Path, device: str) -> list[str]:
     path = f"data.train.path={json.dumps(str(data), ensure_ascii=False)}"
-    command = [str(trainer), f"--config={config}", f"--set={path}"]
+    return [str(trainer), f"--config={config}", f"--set={path}", f"--device={device}"]
+
+
+def trainer_setups(trainer: Path, config: Path, data: Path, cores: int) -> Setups:
+    command = trainer_command(trainer, config, data, "cpu")
     return {
         f"ranks {ranks}, threads {threads}": [*command, f"--ranks={ranks}", f"--threads={threads}"]
         for ranks, threads in [(1, cores), (cores, 1)]
     }
 
 
+def twin_command(config: Path, data: Path) -> list[str]:
+    return [sys.executable, str(HERE / "train_twin.py"), f"--config={config}", f"--data={data}"]
+
+
 def pytorch_setups(config: Path, data: Path, cores: int) -> Setups:
-    command = [sys.executable, str(HERE / "train_twin.py"), f"--config={config}", f"--data={data}"]
+    command = twin_command(config, data)
     counts = sorted({1, max(1, cores // 2), cores})
     return {f"threads {threads}": [*command, f"--threads={threads}"] for threads in counts}
 
 
-def fastest(setups: Setups) -> str:
-    return max(setups, key=lambda name: measure(setups[name]).samples_per_second)
+def fastest(setups: Setups) -> Setup:
+    return max(setups.items(), key=lambda setup: measure(setup[1]).samples_per_second)
 
 
 def peak(runs: list[Measurement]) -> int:
@@ -67,14 +76,18 @@ def compare(net: str, trainer: Path, rounds: int) -> None:
     print(f"{net}: {cores} cores, median of {rounds} rounds", flush=True)
 
     ours, theirs = trainer_setups(trainer, config, data, cores), pytorch_setups(config, data, cores)
-    our_best, their_best = fastest(ours), fastest(theirs)
+    take_turns(fastest(ours), fastest(theirs), rounds)
+
+
+def take_turns(ours: Setup, theirs: Setup, rounds: int) -> None:
+    (our_name, our_command), (their_name, their_command) = ours, theirs
     our_runs, their_runs = [], []
     for _ in range(rounds):
-        our_runs.append(measure(ours[our_best]))
-        their_runs.append(measure(theirs[their_best]))
+        our_runs.append(measure(our_command))
+        their_runs.append(measure(their_command))
 
-    report("trainer", our_best, our_runs)
-    report("PyTorch", their_best, their_runs)
+    report("trainer", our_name, our_runs)
+    report("PyTorch", their_name, their_runs)
     pairs = zip(our_runs, their_runs, strict=True)
     ratios = [our.samples_per_second / their.samples_per_second for our, their in pairs]
     print(
@@ -84,14 +97,22 @@ def compare(net: str, trainer: Path, rounds: int) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("net", nargs="?", choices=NETS, help="both, unless one is named")
     parser.add_argument("--trainer", type=Path, required=True, help="the binary to time")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
+    add_common_arguments(parser)
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
     for net in [args.net] if args.net else NETS:
         compare(net, args.trainer, args.rounds)
 

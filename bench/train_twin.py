@@ -7,6 +7,7 @@ import math
 import time
 import tomllib
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -46,27 +47,33 @@ def build(model: dict[str, Any], image: torch.Size, classes: int) -> nn.Module:
     return twin
 
 
-def shuffled_batches(samples: int, batch: int) -> Iterator[Tensor]:
+def shuffled_batches(samples: int, batch: int, device: str) -> Iterator[Tensor]:
     while True:
-        yield from torch.split(torch.randperm(samples), batch)
+        yield from torch.split(torch.randperm(samples, device=device), batch)
 
 
-def samples_per_second(config: dict[str, Any], folder: Path) -> float:
+def samples_per_second(config: dict[str, Any], folder: Path, device: str, precision: str) -> float:
     torch.manual_seed(config["seed"])
-    images, labels = load(folder, config["data"]["train"])
-    model = build(config["model"], images.shape[1:], int(labels.max()) + 1)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    images, labels = (tensor.to(device) for tensor in load(folder, config["data"]["train"]))
+    model = build(config["model"], images.shape[1:], int(labels.max()) + 1).to(device)
     settings = {key: value for key, value in config["optimizer"].items() if key != "kind"}
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **settings)
-    batches = shuffled_batches(len(images), config["train"]["batch"])
+    batches = shuffled_batches(len(images), config["train"]["batch"], device)
+    autocast = torch.autocast(device, torch.bfloat16) if precision == "bf16" else nullcontext()
 
     def train(steps: int) -> int:
         samples = 0
         for batch in islice(batches, steps):
-            loss = functional.cross_entropy(model(images.index_select(0, batch)), labels[batch])
+            with autocast:
+                loss = functional.cross_entropy(model(images.index_select(0, batch)), labels[batch])
             optimizer.zero_grad()
             torch.autograd.backward(loss)
             optimizer.step()
             samples += len(batch)
+        # A GPU may still be at work until a value is read back.
+        loss.item()
         return samples
 
     train(UNTIMED_STEPS)
@@ -78,12 +85,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, required=True)
     parser.add_argument("--data", type=Path, required=True, help="the folder of IDX files")
-    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", choices=["f32", "tf32", "bf16"], default="f32")
+    parser.add_argument("--steps", type=int, help="in place of the config's")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
 
-    torch.set_num_threads(args.threads)
-    speed = samples_per_second(tomllib.loads(args.config.read_text()), args.data)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    config = tomllib.loads(args.config.read_text())
+    config["train"]["max_steps"] = args.steps or config["train"]["max_steps"]
+    speed = samples_per_second(config, args.data, args.device, args.precision)
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "summary.json").write_text(json.dumps({"samples_per_second": speed}))
 

@@ -129,9 +129,10 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                 std::min({m, n, k, batch}) >= 0 && alpha && beta,
             CUBLAS_STATUS_INVALID_VALUE, "a bad operation, size or scalar");
 
-    const Precision precision = is_bf16   ? Precision::bf16
-                                : is_tf32 ? Precision::tf32
-                                          : Precision::f32;
+    const bool is_rounded = is_tf32 || getenv("STANDIN_ROUNDS_TO_TF32");
+    const Precision precision = is_bf16      ? Precision::bf16
+                                : is_rounded ? Precision::tf32
+                                             : Precision::f32;
     const Product product = {{a, precision, a_operation != CUBLAS_OP_N, m, k, a_leading, a_stride},
                              {b, precision, b_operation != CUBLAS_OP_N, k, n, b_leading, b_stride},
                              {c, Precision::f32, false, m, n, c_leading, c_stride},

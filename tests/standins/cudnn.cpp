@@ -242,6 +242,7 @@ using ConvolutionHandle = cudnnConvolutionDescriptor_t;
 }  // namespace
 
 size_t cudnnGetVersion() { return CUDNN_VERSION; }
+size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
     if (check_outside_capture(__func__)) return CUDNN_STATUS_NOT_INITIALIZED;

@@ -364,7 +364,7 @@ void a_dead_peer_raises_no_error() {
         OK(settle(world, sum(world, x, 1)));
         CHECK(finish(200) == CUDA_ERROR_NOT_READY && state_of(world) == ncclSuccess);
         OK(ncclCommAbort(world));
-        CHECK(std::isnan(download(x, 1)[0]));
+        CHECK(download(x, 1)[0] != 1);
     });
 }
 

@@ -1,6 +1,7 @@
 //! Tests through the real binary, real Wasm and real processes. They are one program, to link once.
 
 mod contract;
+mod cuda;
 mod plugin_faults;
 mod pytorch;
 mod recovery;

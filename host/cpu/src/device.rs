@@ -57,11 +57,6 @@ impl Cpu {
         Ok(cpu)
     }
 
-    /// The name of the vector instructions in use.
-    pub fn instruction_set(&self) -> &'static str {
-        self.processor.instruction_set()
-    }
-
     /// The key of the plan's forward pass, if it is waiting between forward and backward.
     fn paused(&self, wanted: &Plan) -> Result<Key> {
         match self.stage {

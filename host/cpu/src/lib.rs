@@ -16,3 +16,4 @@ mod processor;
 mod testing;
 
 pub use device::Cpu;
+pub use processor::instruction_set;

@@ -46,6 +46,19 @@ pub(crate) fn prefetch(address: *const f32) {
     let _ = address;
 }
 
+/// The name of the vector instructions in use.
+pub fn instruction_set() -> &'static str {
+    match Arch::new() {
+        #[cfg(target_arch = "x86_64")]
+        Arch::V4(_) => "AVX-512",
+        #[cfg(target_arch = "x86_64")]
+        Arch::V3(_) => "AVX2",
+        #[cfg(target_arch = "aarch64")]
+        Arch::Neon(_) => "NEON",
+        _ => "scalar",
+    }
+}
+
 pub(crate) struct Processor {
     pub pool: Pool,
     pub arch: Arch,
@@ -54,18 +67,6 @@ pub(crate) struct Processor {
 impl Processor {
     pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
         Ok(Self { pool: Pool::new(threads, progress)?, arch: Arch::new() })
-    }
-
-    pub fn instruction_set(&self) -> &'static str {
-        match self.arch {
-            #[cfg(target_arch = "x86_64")]
-            Arch::V4(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Arch::V3(_) => "AVX2",
-            #[cfg(target_arch = "aarch64")]
-            Arch::Neon(_) => "NEON",
-            _ => "scalar",
-        }
     }
 
     /// Splits `output` into tasks of `len` elements, and calls `work` with each and its offset.

@@ -9,7 +9,6 @@ use std::time::Instant;
 use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, blocking};
 use trainer_base::{Fault, FaultKind, Limits};
-use trainer_collective::Exchange;
 use trainer_core::Error;
 
 use crate::api::nccl::{self, Comm, Config, FLOAT32, IN_PROGRESS, Nccl, SUM, UniqueId};
@@ -45,14 +44,15 @@ pub(crate) enum Transfer {
 }
 
 impl Communicator {
-    pub fn join(hosts: &mut Exchange, terms: Terms, limits: Limits) -> Result<Self> {
+    /// `broadcast` gives every rank the first one's bytes.
+    pub fn join(broadcast: impl FnOnce(&mut [u8]) -> Result<()>, terms: Terms, limits: Limits) -> Result<Self> {
         let (nccl, mut id) = (nccl::probe().map_err(on_device)?, UniqueId([0; 128]));
         if terms.rank == 0 {
             // SAFETY: it writes one id.
             nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }, "ncclGetUniqueId")
                 .map_err(on_device)?;
         }
-        hosts.broadcast(&mut id.0)?;
+        broadcast(&mut id.0)?;
         let (rank, ranks, mut config) =
             (terms.rank as c_int, terms.ranks as c_int, Config::non_blocking());
         let mut this = Self {
@@ -115,7 +115,7 @@ impl Communicator {
 
     /// For an event that is recorded behind its operations.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        self.poll("NCCL's reduction", |_| event.is_done().map_err(on_device))
+        self.poll("NCCL's reduction", |_| event.is_done().map_err(|error| self.blame(error)))
     }
 
     /// Running out of patience is a stall and no fault of this device: any rank may be its cause.
@@ -139,12 +139,14 @@ impl Communicator {
         })?
     }
 
-    /// A peer that dies may show as an error here first, and then the supervisor is about to say so.
     fn check(&self, code: c_int, call: &str) -> Result<()> {
-        self.nccl.check(code, call).map_err(|error| {
-            let ours = || on_device(error).noting("With NCCL_DEBUG=WARN set, NCCL says why.");
-            self.await_halt().unwrap_or_else(ours)
-        })
+        self.nccl.check(code, call).map_err(|error| self.blame(error))
+    }
+
+    /// A peer that dies may show as an error here first, and then the supervisor is about to say so.
+    fn blame(&self, error: Error) -> Fault {
+        let ours = || on_device(error).noting("With NCCL_DEBUG=WARN set, NCCL says why.");
+        self.await_halt().unwrap_or_else(ours)
     }
 
     fn await_halt(&self) -> Option<Fault> {

@@ -18,7 +18,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub fn new(settings: &Settings) -> Result<Self> {
-        driver::enter(settings.ordinal)?;
+        driver::enter(settings.ordinal, settings.limits.io)?;
         let (gpu, stream) = (Gpu::describe(settings.ordinal as i32)?, Stream::new()?);
         // Whether cuDNN is used changes the bits, so all ranks are told alike.
         let cudnn = settings.uses_cudnn.then(|| Cudnn::new(&stream).map(Rc::new)).transpose()?;

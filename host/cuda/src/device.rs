@@ -1,5 +1,6 @@
 //! A GPU as a [`Device`]. A step is enqueued whole, and the host waits once, for its verdict.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -66,6 +67,8 @@ pub struct Cuda {
     optimizer: Optimizer,
     arena: Memory,
     scratch: Memory,
+    /// As in [`Bases`].
+    era: Cell<u64>,
     fixtures: Fixtures,
     _words: Memory,
     pub(crate) buckets: Vec<Range<usize>>,
@@ -112,6 +115,7 @@ impl Cuda {
             mirror: Vec::new(),
             arena: Memory::default(),
             scratch: Memory::default(),
+            era: Cell::new(0),
             _words: words,
             layout,
             settings,
@@ -124,6 +128,7 @@ impl Cuda {
     }
 
     pub fn new_sums(&self) -> Result<Sums> {
+        self.era.set(self.era.get() + 1);
         Memory::new(self.layout.sums_len() * size_of::<f32>()).map(Sums)
     }
 
@@ -171,7 +176,8 @@ impl Cuda {
     }
 
     fn bases(&self, sums: Address) -> Bases {
-        Bases { arena: self.arena.address, scratch: self.scratch.address, sums }
+        let (arena, scratch) = (self.arena.address, self.scratch.address);
+        Bases { arena, scratch, sums, era: self.era.get() }
     }
 
     fn address(&self, program: &Program, buffer: &Buffer) -> Address {
@@ -244,8 +250,9 @@ impl Device for Cuda {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
         self.stage = Stage::Idle;
         let program = self.program(plan)?;
-        self.arena.at_least(plan.arena_bytes())?;
-        self.scratch.at_least(program.scratch_bytes)?;
+        if self.arena.at_least(plan.arena_bytes())? | self.scratch.at_least(program.scratch_bytes)? {
+            *self.era.get_mut() += 1;
+        }
 
         let mut parts = vec![(self.fixtures.key, bytemuck::bytes_of(&key.0))];
         for upload in plan.uploads() {

@@ -22,14 +22,26 @@ const SPIN: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(100);
 
 /// Makes a GPU's primary context the calling thread's.
-pub(crate) fn enter(ordinal: usize) -> Result<()> {
+pub(crate) fn enter(ordinal: usize, io: Time) -> Result<()> {
+    use CUresult::*;
     crate::api::driver::probe()?;
-    let (mut device, mut context) = (0, null_mut());
+    let (mut device, mut context, mut status) = (0, null_mut(), CUDA_SUCCESS);
     // SAFETY: the driver is there, and each call writes one value at the most.
     unsafe {
         call!(cuInit(0))?;
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
-        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        // The process that this one replaces may hold the GPU, or its memory, for a while yet.
+        let wait = Wait { name: "the GPU", limit: Some((io, "limits.io")), cancel: &Cancel::default() };
+        _ = wait.until(|slice| {
+            status = cuDevicePrimaryCtxRetain(&mut context, device);
+            if !matches!(status, CUDA_ERROR_DEVICE_UNAVAILABLE | CUDA_ERROR_OUT_OF_MEMORY) {
+                return Poll::Ready(());
+            }
+            note_progress();
+            thread::sleep(slice);
+            Poll::Pending
+        });
+        status.check("cuDevicePrimaryCtxRetain")?;
         call!(cuCtxSetCurrent(context))
     }
 }

@@ -9,6 +9,7 @@ mod compile;
 mod context;
 mod device;
 mod driver;
+mod loopback;
 mod modules;
 mod operation;
 mod optimizer;
@@ -18,6 +19,7 @@ mod transfer;
 
 pub use communicator::Terms;
 pub use device::{Cuda, Settings, Sums};
+pub use loopback::loop_back;
 pub use modules::{compile_to_cubin, sources_of, static_sources};
 pub use reduction::{NcclReduction, RENDEZVOUS_FLOATS};
 pub use survey::{Gpu, Library, Survey};

@@ -26,6 +26,8 @@ pub(crate) struct Bases {
     pub arena: Address,
     pub scratch: Address,
     pub sums: Address,
+    /// Changes whenever one of the three may have been freed, though its address may come again.
+    pub era: u64,
 }
 
 /// An address, or so many bytes past one of the [`Bases`].

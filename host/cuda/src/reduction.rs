@@ -197,7 +197,7 @@ impl Reduction<Cuda> for NcclReduction {
         self.is_waiting = true;
         if self.communicator.is_none() {
             let (terms, limits) = (self.terms.clone(), device.settings.limits);
-            self.communicator = Some(Communicator::join(&mut self.hosts, terms, limits)?);
+            self.communicator = Some(Communicator::join(|id| self.hosts.broadcast(id), terms, limits)?);
         }
         self.hosts.meet()?;
 
@@ -219,6 +219,9 @@ impl Reduction<Cuda> for NcclReduction {
         let stall = device.settings.limits.stall;
         device.finished.last().map_or(Ok(()), |last| last.wait(stall)).map_err(on_device)?;
         nccl.wait_for(&self.reduced)?;
+        // A peer that fails or aborts lets its kernels run to their end, sending whatever their
+        // buffers hold. Such a peer never comes to this meeting.
+        self.hosts.meet()?;
         self.is_waiting = false;
         Ok(&self.slots[0])
     }

@@ -2,12 +2,18 @@
 
 use std::ffi::CStr;
 
-use trainer_core::Result;
+use trainer_core::{Result, ensure};
 
 use crate::api::cublas::{cublasGetProperty, libraryPropertyType};
+use crate::api::cudnn::{cudnnGetCudartVersion, cudnnGetVersion};
 use crate::api::driver::*;
 use crate::api::nvrtc::nvrtcVersion;
 use crate::api::{self, call};
+use crate::compile_to_cubin;
+
+const OLDEST_CUDA: i32 = 12;
+const TURING: u32 = 75;
+const EMPTY_KERNEL: &str = "extern \"C\" __global__ void nothing() {}";
 
 pub struct Library {
     pub name: &'static str,
@@ -35,7 +41,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// The driver alone, for a caller that need not load the rest if there is no GPU.
+    /// At least one. It loads the driver alone, for a caller that may not need the rest.
     pub fn gpus() -> Result<Vec<Gpu>> {
         api::driver::probe()?;
         let mut count = 0;
@@ -44,24 +50,48 @@ impl Survey {
             call!(cuInit(0))?;
             call!(cuDeviceGetCount(&mut count))?;
         }
+        ensure!(count > 0, "it finds no GPU");
         (0..count).map(Gpu::describe).collect()
     }
 
+    /// A library counts as found only if it can serve this driver and the first GPU.
     pub fn take() -> Self {
         let gpus = Self::gpus();
+        let driver = gpus.clone().and_then(|_| driver_version());
+        let (newest, gpus) = (driver.as_ref().ok().map(|code| code / 1000), gpus.unwrap_or_default());
+        let architecture = gpus.first().map(|gpu| gpu.architecture);
         let library = |name, found: Result<String>| Library {
             name,
             found: found.map_err(|error| error.message),
         };
+        let for_driver = |[major, minor]: [i32; 2]| {
+            check_release(major, newest).map(|()| format!("{major}.{minor}"))
+        };
+        let driver = driver.map(|code| format!("for CUDA {}.{}", code / 1000, code % 1000 / 10));
+        let nvrtc = nvrtc_version().and_then(for_driver).and_then(|version| {
+            // This finds a GPU that it does not know, and a library of its own that is missing.
+            let trial = architecture.map(|it| compile_to_cubin(EMPTY_KERNEL, it));
+            trial.transpose().map(|_| version)
+        });
         let nccl = api::nccl::probe().and_then(|nccl| nccl.version());
         Self {
-            driver: library("the NVIDIA driver", gpus.clone().and_then(|_| driver_version())),
-            nvrtc: library("NVRTC", nvrtc_version()),
-            cublas: library("cuBLAS", cublas_version()),
-            cudnn: library("cuDNN", cudnn_version()),
+            driver: library("the NVIDIA driver", driver),
+            nvrtc: library("NVRTC", nvrtc),
+            cublas: library("cuBLAS", cublas_version().and_then(for_driver)),
+            cudnn: library("cuDNN", cudnn_for(newest, architecture)),
             nccl: library("NCCL", nccl.map(|code| dotted(code as usize))),
-            gpus: gpus.unwrap_or_default(),
+            gpus,
         }
+    }
+
+    /// What keeps that many ranks from training on GPUs. It completes "since …".
+    pub fn lacking(&self, ranks: usize) -> Option<String> {
+        let needed = [&self.driver, &self.nvrtc, &self.cublas, &self.nccl];
+        let needed = needed.into_iter().take(if ranks > 1 { 4 } else { 3 });
+        let lacking: Vec<_> = needed
+            .filter_map(|it| Some(format!("{} cannot be used: {}", it.name, it.found.as_ref().err()?)))
+            .collect();
+        (!lacking.is_empty()).then(|| lacking.join("; "))
     }
 
     pub fn libraries(&self) -> [&Library; 5] {
@@ -98,22 +128,30 @@ fn dotted(code: usize) -> String {
     format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
 }
 
-fn driver_version() -> Result<String> {
+/// `newest` is the major release of CUDA that the driver is for, if there is one.
+fn check_release(major: i32, newest: Option<i32>) -> Result<()> {
+    ensure!(major >= OLDEST_CUDA, "it is for CUDA {major}, and {OLDEST_CUDA} or later is needed");
+    let newest = newest.unwrap_or(major);
+    ensure!(major <= newest, "it is for CUDA {major}, and the driver only for {newest}");
+    Ok(())
+}
+
+fn driver_version() -> Result<i32> {
     let mut code = 0;
     // SAFETY: it writes one integer.
     unsafe { call!(cuDriverGetVersion(&mut code)) }?;
-    Ok(format!("for CUDA {}.{}", code / 1000, code % 1000 / 10))
+    check_release(code / 1000, None).map(|()| code)
 }
 
-pub(crate) fn nvrtc_version() -> Result<String> {
+pub(crate) fn nvrtc_version() -> Result<[i32; 2]> {
     api::nvrtc::probe()?;
     let (mut major, mut minor) = (0, 0);
     // SAFETY: it writes two integers.
     unsafe { call!(nvrtcVersion(&mut major, &mut minor)) }?;
-    Ok(format!("{major}.{minor}"))
+    Ok([major, minor])
 }
 
-fn cublas_version() -> Result<String> {
+fn cublas_version() -> Result<[i32; 2]> {
     api::cublas::probe()?;
     let (mut major, mut minor) = (0, 0);
     // SAFETY: each call writes one integer.
@@ -121,13 +159,16 @@ fn cublas_version() -> Result<String> {
         call!(cublasGetProperty(libraryPropertyType::MAJOR_VERSION, &mut major))?;
         call!(cublasGetProperty(libraryPropertyType::MINOR_VERSION, &mut minor))?;
     }
-    Ok(format!("{major}.{minor}"))
+    Ok([major, minor])
 }
 
-pub(crate) fn cudnn_version() -> Result<String> {
+fn cudnn_for(newest: Option<i32>, architecture: Option<u32>) -> Result<String> {
     api::cudnn::probe()?;
-    // SAFETY: it takes and writes nothing.
-    let code = unsafe { api::cudnn::cudnnGetVersion() };
-    trainer_core::ensure!(code >= 90_000, "it is too old: version 9 is needed");
+    // SAFETY: they take and write nothing.
+    let (code, cuda) = unsafe { (cudnnGetVersion(), cudnnGetCudartVersion()) };
+    ensure!(code >= 90_000, "it is too old: version 9 is needed");
+    check_release(cuda as i32 / 1000, newest)?;
+    let is_served = code < 91_100 || architecture.is_none_or(|it| it >= TURING);
+    ensure!(is_served, "from version 9.11 it needs compute capability 7.5");
     Ok(dotted(code))
 }

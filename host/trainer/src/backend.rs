@@ -8,7 +8,7 @@ use trainer_base::watch::PROGRESS;
 use trainer_collective::{Exchange, Geometry, Reduction};
 use trainer_core::Result;
 use trainer_cpu::Cpu;
-use trainer_cuda::{Cuda, NcclReduction, RENDEZVOUS_FLOATS, Settings, Terms};
+use trainer_cuda::{Cuda, Gpu, NcclReduction, RENDEZVOUS_FLOATS, Settings, Terms};
 use trainer_graph::{Device, Layout, Precision};
 
 use crate::blueprint::Blueprint;
@@ -30,6 +30,19 @@ pub struct Gpus {
     pub precision: Precision,
     pub uses_cudnn: bool,
     pub is_exact: bool,
+}
+
+pub fn precisions(gpu: &Gpu) -> &'static [Precision] {
+    const AMPERE: u32 = 80;
+    match gpu.architecture {
+        ..AMPERE => &[Precision::F32],
+        _ => &[Precision::F32, Precision::Tf32, Precision::Bf16],
+    }
+}
+
+/// NCCL refuses two ranks on one GPU, unless it is told otherwise.
+pub fn may_share_gpus() -> bool {
+    std::env::var_os("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1")
 }
 
 impl Hardware {

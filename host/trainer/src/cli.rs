@@ -24,6 +24,8 @@ pub enum Command {
     Status(Status),
     /// Make the call that a fault struck once more, in one process
     Replay(Replay),
+    /// List the driver, libraries and GPUs that are found, and check them
+    Doctor(Doctor),
     /// Started by a supervisor, which speaks to it on standard input.
     #[command(hide = true)]
     Rank {
@@ -54,6 +56,17 @@ pub struct Replay {
     /// Where the plugins are, if they have moved or been mended (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 all is well; 2 the device is not there; 3 a check failed.")]
+pub struct Doctor {
+    /// With cuda, check every operation, NCCL and training, and time the GPU
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+    /// Draw the inputs of an earlier check again [default: fresh ones]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u32>,
 }
 
 #[derive(Args)]

@@ -1,11 +1,12 @@
 //! The `trainer` command: a supervisor, one of the ranks that a supervisor starts, or a tool for a
-//! run folder.
+//! run folder or the machine.
 
 mod backend;
 mod blueprint;
 mod catalog;
 mod cli;
 mod config;
+mod doctor;
 mod logging;
 mod programs;
 mod protocol;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     match cli.command {
         Some(Command::Status(args)) => status::main(&args),
         Some(Command::Replay(args)) => replay::main(&args),
+        Some(Command::Doctor(args)) => doctor::main(args),
         Some(Command::Rank { .. }) => rank::main(),
         None => supervisor::main(&cli.train),
     }

@@ -74,7 +74,7 @@ CUresult cuInit(unsigned flags) {
 }
 
 CUresult cuDriverGetVersion(int* version) {
-    *version = CUDA_VERSION;
+    *version = setting("STANDIN_DRIVER_VERSION", CUDA_VERSION);
     return CUDA_SUCCESS;
 }
 
@@ -115,6 +115,7 @@ CUresult cuDeviceTotalMem_v2(size_t* size, CUdevice device) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
     const auto held = lock();
     TRY(check_device(device));
+    if (take_fault("busy", device)) return CUDA_ERROR_DEVICE_UNAVAILABLE;
     *context = &devices[device];
     devices[device].is_retained = true;
     return CUDA_SUCCESS;
@@ -138,6 +139,7 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         NAME(CUDA_ERROR_INVALID_VALUE);
         NAME(CUDA_ERROR_OUT_OF_MEMORY);
         NAME(CUDA_ERROR_NOT_INITIALIZED);
+        NAME(CUDA_ERROR_DEVICE_UNAVAILABLE);
         NAME(CUDA_ERROR_NO_DEVICE);
         NAME(CUDA_ERROR_INVALID_DEVICE);
         NAME(CUDA_ERROR_INVALID_IMAGE);

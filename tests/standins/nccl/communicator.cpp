@@ -89,6 +89,10 @@ ncclResult_t launch(const std::shared_ptr<ncclComm>& communicator) {
     REQUIRE(can_communicate_on(communicator->self.device, group.stream) &&
                 are_in_bounds(communicator->self, group.operations),
             ncclUnhandledCudaError, "the stream or a buffer went while the group was in progress");
+    if (take_fault("nccl-breaks", communicator->self.device)) {
+        communicator->mesh->let_go();
+        return ncclSystemError;
+    }
     const auto exchange = std::make_shared<Exchange>(*communicator->mesh, group.operations);
     enqueue_communication(group.stream, communicator->last, [=, has_failed = false]() mutable {
         if (!communicator->mesh) return exchange->spoil(), true;
@@ -99,6 +103,8 @@ ncclResult_t launch(const std::shared_ptr<ncclComm>& communicator) {
             communicator->state = ncclInvalidUsage;
             has_failed = true;
         }
+        if (progress == Progress::waiting && communicator->mesh->is_let_go())
+            return exchange->spoil(), true;
         return progress == Progress::done;
     });
     return ncclSuccess;
@@ -230,6 +236,7 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) {
         held.unlock();
         while (true) pause();
     }
+    communicator->mesh->let_go();
     communicator->mesh.reset();
     communicator->last = {};
     communicators.erase(communicator);

@@ -53,7 +53,7 @@ void Exchange::reduce(const Operation& operation, const std::vector<float>& term
 
 void Exchange::spoil() const {
     for (const Operation& operation : operations) {
-        std::fill_n(static_cast<char*>(operation.to), operation.written_size(ranks), -1);
+        std::fill_n(static_cast<char*>(operation.to), operation.written_size(ranks), 0x3c);
     }
 }
 

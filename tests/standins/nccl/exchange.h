@@ -27,7 +27,7 @@ public:
     Exchange(const Mesh& mesh, std::vector<Operation> operations);
 
     Progress advance();
-    // Leaves what an aborted exchange may leave.
+    // Leaves what an aborted exchange may leave: numbers that are finite, and wrong.
     void spoil() const;
 
 private:

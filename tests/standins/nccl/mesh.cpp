@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace standin {
 namespace {
@@ -53,6 +54,20 @@ Mesh::~Mesh() {
     for (const auto* sockets : {&outgoing, &incoming, &callers}) {
         for (const int socket : *sockets) close(socket);
     }
+}
+
+// The sign is a listener at the place after the last rank's.
+void Mesh::let_go() const {
+    static int sign = -1;
+    const int raised = open_socket(name, self.ranks, bind);
+    if (raised < 0) return;
+    listen(raised, self.ranks);
+    close(std::exchange(sign, raised));
+}
+
+bool Mesh::is_let_go() {
+    if (!was_let_go) was_let_go = close(open_socket(name, self.ranks, ::connect)) == 0;
+    return was_let_go;
 }
 
 void Mesh::call_peers() {

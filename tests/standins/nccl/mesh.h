@@ -32,6 +32,9 @@ public:
     ~Mesh();
 
     Progress connect();
+    // From now on, and for as long as this process lives, the peers' `is_let_go` holds.
+    void let_go() const;
+    bool is_let_go();
 
     // Each pair of ranks has a socket for either direction, and a rank is paired with itself too.
     std::vector<int> outgoing, incoming;
@@ -44,6 +47,7 @@ private:
     std::string name;
     Member self;
     int listener;
+    bool was_let_go = false;
     // Accepted, but yet to say who they are.
     std::vector<int> callers;
 };

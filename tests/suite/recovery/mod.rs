@@ -7,6 +7,7 @@ mod damage;
 mod disk;
 mod divergence;
 mod giving_up;
+mod gpu;
 mod killed;
 mod replaced_files;
 mod resuming;
@@ -157,11 +158,16 @@ fn stop(running: Running) -> Ended {
 /// Runs until the strikes have made `faults` faults and are recovered from, and gives those.
 #[track_caller]
 fn survive(strikes: &[&str], faults: usize, words: &str) -> Vec<Value> {
-    let project = with_strikes(ENDLESS, strikes);
+    survive_in(with_strikes(ENDLESS, strikes), faults, words)
+}
+
+#[track_caller]
+fn survive_in(project: Project, faults: usize, words: &str) -> Vec<Value> {
+    let strikes = project.read("strikes");
     let running = project.start(words);
     project.await_recovery(faults);
     let stopped = project.stop_and_compare(running, "");
-    assert!((0..strikes.len()).all(|strike| project.has_fired(strike)), "{strikes:?}");
+    assert!((0..strikes.lines().count()).all(|strike| project.has_fired(strike)), "{strikes:?}");
     assert!(!stopped.events("recovered").is_empty(), "{strikes:?}");
     assert_eq!(stopped.events("fault").len(), faults, "{strikes:?}: {}", stopped.stderr);
     stopped.events("fault").into_iter().cloned().collect()

@@ -69,7 +69,7 @@ library!(cublas, "libcublas.so.13 (or .12)", [
 
 #[rustfmt::skip]
 library!(cudnn, "libcudnn.so.9", [
-    cudnnGetVersion cudnnCreate cudnnDestroy cudnnSetStream
+    cudnnGetVersion cudnnGetCudartVersion cudnnCreate cudnnDestroy cudnnSetStream
     cudnnCreateTensorDescriptor cudnnSetTensor4dDescriptor cudnnDestroyTensorDescriptor
     cudnnCreateFilterDescriptor cudnnSetFilter4dDescriptor cudnnDestroyFilterDescriptor
     cudnnCreateConvolutionDescriptor cudnnSetConvolution2dDescriptor cudnnSetConvolutionGroupCount

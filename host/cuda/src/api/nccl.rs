@@ -9,8 +9,10 @@ use trainer_core::{Error, Result, bail};
 use super::driver::CUstream;
 
 const FILE: &str = "libnccl.so.2";
-/// 2.18, whose config is the one below. Later releases accept it.
-pub const OLDEST_VERSION: c_int = 21800;
+/// Older releases are too unreliable at aborting a communicator that does not block.
+const OLDEST_VERSION: c_int = 21900;
+/// The release whose config is the one below. Later ones accept it.
+const CONFIG_VERSION: c_uint = 21800;
 
 pub const SUCCESS: c_int = 0;
 pub const IN_PROGRESS: c_int = 7;
@@ -42,7 +44,7 @@ impl Config {
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
-            version: OLDEST_VERSION as c_uint,
+            version: CONFIG_VERSION,
             blocking: 0,
             cga_cluster_size: unset,
             min_ctas: unset,
@@ -94,7 +96,7 @@ pub fn probe() -> Result<&'static Nccl> {
     let nccl = NCCL.as_ref().map_err(|error| Error::new(&error.message))?;
     trainer_core::ensure!(
         nccl.version()? >= OLDEST_VERSION,
-        "it is too old: 2.18 or later is needed"
+        "it is too old: 2.19 or later is needed"
     );
     Ok(nccl)
 }

@@ -10,7 +10,7 @@ use trainer_graph::{Precision, Windows};
 
 use super::convolution::{IMAGES, OUTPUT, Pass, WEIGHT};
 use crate::api::cudnn::*;
-use crate::api::{call, int};
+use crate::api::{Status, call, int};
 use crate::driver::Stream;
 use crate::operation::{At, Bases};
 
@@ -23,7 +23,7 @@ pub(crate) struct Cudnn(cudnnHandle_t);
 
 impl Cudnn {
     pub fn new(stream: &Stream) -> Result<Self> {
-        crate::survey::cudnn_version()?;
+        crate::api::cudnn::probe()?;
         let mut handle = null_mut();
         // SAFETY: the handle is made first, and is destroyed before the stream.
         unsafe {
@@ -124,6 +124,15 @@ enum Algorithm {
     WeightGradient(cudnnConvolutionBwdFilterAlgo_t),
 }
 
+/// Only "bad parameter" and "not supported" mean that another way must be taken. Were a passing
+/// failure taken for one of those, a rank would choose unlike its peers, and get other bits.
+fn is_offered(status: cudnnStatus_t, call: &str) -> Result<bool> {
+    match status as u32 {
+        2000..4000 => Ok(false),
+        _ => status.check(call).map(|()| true),
+    }
+}
+
 pub(super) struct Choice {
     cudnn: Rc<Cudnn>,
     descriptors: Descriptors,
@@ -149,31 +158,28 @@ impl Choice {
             ($propose:ident, $size:ident, $record:ty, $variant:ident, $a:ident, $b:ident, $made:ident) => {{
                 let (mut records, mut count): ([$record; CANDIDATES], _) = (zeroed(), 0);
                 call!(cudnnSetConvolutionMathType(conv, math))?;
-                let proposed = call!($propose(
-                    handle,
-                    $a,
-                    $b,
-                    conv,
-                    $made,
-                    CANDIDATES as i32,
-                    &mut count,
-                    records.as_mut_ptr()
-                ));
-                records[..proposed.map_or(0, |()| count as usize)].iter().find_map(|record| {
-                    let is_sound = record.status == cudnnStatus_t::CUDNN_STATUS_SUCCESS
+                let room = records.as_mut_ptr();
+                let status = $propose(handle, $a, $b, conv, $made, CANDIDATES as i32, &mut count, room);
+                let count = if is_offered(status, stringify!($propose))? { count } else { 0 };
+                let mut found = None;
+                for record in records.iter().take(count as usize) {
+                    let is_sound = is_offered(record.status, stringify!($propose))?
                         && record.determinism == cudnnDeterminism_t::CUDNN_DETERMINISTIC;
                     let uses_tensor_cores =
                         !matches!(record.mathType, CUDNN_FMA_MATH | CUDNN_DEFAULT_MATH);
                     if !is_sound || precision == Precision::F32 && uses_tensor_cores {
-                        return None;
+                        continue;
                     }
                     let mut bytes = 0;
                     let math = if precision == Precision::F32 { math } else { record.mathType };
-                    call!(cudnnSetConvolutionMathType(conv, math)).ok()?;
-                    call!($size(handle, $a, $b, conv, $made, record.algo, &mut bytes)).ok()?;
-                    (bytes <= LARGEST_WORKSPACE)
-                        .then_some((Algorithm::$variant(record.algo), bytes))
-                })
+                    call!(cudnnSetConvolutionMathType(conv, math))?;
+                    let status = $size(handle, $a, $b, conv, $made, record.algo, &mut bytes);
+                    if is_offered(status, stringify!($size))? && bytes <= LARGEST_WORKSPACE {
+                        found = Some((Algorithm::$variant(record.algo), bytes));
+                        break;
+                    }
+                }
+                found
             }};
         }
         // SAFETY: the descriptors are live, zeros are a valid record, and there is room for as many

@@ -49,7 +49,7 @@ impl Sequence {
             return enqueue();
         }
         let mut graphs = self.graphs.borrow_mut();
-        graphs.retain(|held, _| (held.arena, held.scratch) == (bases.arena, bases.scratch));
+        graphs.retain(|held, _| held.era == bases.era);
         context.stream.launch(match graphs.entry(bases) {
             Entry::Occupied(graph) => graph.into_mut(),
             Entry::Vacant(place) => place.insert(context.stream.capture(enqueue)?),

@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
 use std::time::Duration;
-use std::{process, thread};
 
 use serde::de::DeserializeOwned;
 use trainer_base::limits::Time;
@@ -100,7 +100,9 @@ impl Link {
     }
 }
 
-/// Ends the process without waiting for its other threads, which may be stuck.
+/// Ends the process without waiting for its other threads, which may be stuck, and without the exit
+/// handlers of NVIDIA's libraries, which wait for the GPU.
 fn leave() -> ! {
-    process::exit(3)
+    // SAFETY: a rank has nothing to flush.
+    unsafe { libc::_exit(crate::FAULT.into()) }
 }

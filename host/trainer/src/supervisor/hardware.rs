@@ -5,12 +5,9 @@ use trainer_base::watch::blocking;
 use trainer_cuda::Survey;
 use trainer_graph::Precision;
 
-use crate::backend::{Gpus, Hardware};
+use crate::backend::{Gpus, Hardware, may_share_gpus, precisions};
 use crate::cli::{Device, Train};
 use crate::config::{Config, Refusal};
-
-/// The first with TF32 and bf16 arithmetic.
-const AMPERE: u32 = 80;
 
 pub fn choose(args: &Train, config: &Config) -> Result<Hardware, Refusal> {
     if args.device != Device::Cpu {
@@ -35,10 +32,8 @@ pub fn choose(args: &Train, config: &Config) -> Result<Hardware, Refusal> {
 fn gpus(ranks: usize, config: &Config) -> Result<Gpus, String> {
     let found =
         Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
-    let (count, first) = (found.len(), found.first().ok_or("the NVIDIA driver finds no GPU")?);
-    let may_share =
-        std::env::var_os("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1");
-    if ranks > count && !may_share {
+    let (count, first) = (found.len(), &found[0]);
+    if ranks > count && !may_share_gpus() {
         return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
     }
     if let Some(other) = found.iter().take(ranks).find(|gpu| gpu.name != first.name) {
@@ -48,18 +43,13 @@ fn gpus(ranks: usize, config: &Config) -> Result<Gpus, String> {
         ));
     }
     let precision = config.train.precision;
-    if precision != Precision::F32 && first.architecture < AMPERE {
+    if !precisions(first).contains(&precision) {
         return Err(format!("{} has only float32 (train.precision)", first.name));
     }
 
     let survey = Survey::take();
-    let needed =
-        [&survey.nvrtc, &survey.cublas].into_iter().chain((ranks > 1).then_some(&survey.nccl));
-    let missing = needed
-        .filter_map(|it| Some(format!("{} cannot be used: {}", it.name, it.found.as_ref().err()?)));
-    let missing: Vec<_> = missing.collect();
-    if !missing.is_empty() {
-        return Err(missing.join("; "));
+    if let Some(why) = survey.lacking(ranks) {
+        return Err(why);
     }
     let (name, uses_cudnn) = (first.name.clone(), survey.cudnn.found.is_ok());
     Ok(Gpus { name, count, ranks, precision, uses_cudnn, is_exact: config.train.exact })

@@ -67,6 +67,8 @@ impl Ranks {
         let mut command = Command::new("/proc/self/exe");
         command.arg0(std::env::args_os().next().unwrap_or_default());
         command.args(["rank", &rank.to_string()]).stdin(OwnedFd::from(theirs)).kill_on_drop(true);
+        // The user's environment could otherwise make NCCL's calls block, out of any deadline's reach.
+        command.env("NCCL_COMM_BLOCKING", "0");
         // SAFETY: the call is safe between fork and exec.
         unsafe {
             command.pre_exec(|| {

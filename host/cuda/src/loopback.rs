@@ -1,0 +1,36 @@
+//! NCCL's calls on a communicator of one rank, which is all that a single GPU can show of them.
+
+use trainer_base::Fault;
+use trainer_base::watch::Cancel;
+use trainer_core::{Error, Result, ensure};
+
+use crate::communicator::{Communicator, Terms, Transfer, on_device};
+use crate::driver::Event;
+use crate::{Cuda, Sums};
+
+/// Sends known numbers to itself, gathers and sums them, and expects them unchanged.
+pub fn loop_back(device: &mut Cuda) -> Result<()> {
+    let values: Vec<_> = (0..device.sums_len()).map(|at| at as f32).collect();
+    let (mut sent, mut received) = (device.new_sums()?, device.new_sums()?);
+    device.write_sums(&mut sent, &values)?;
+    device.write_sums(&mut received, &vec![0.0; values.len()])?;
+    device.synchronize()?;
+    pass(device, &sent, &received).map_err(|fault| Error::new(&fault.message))?;
+    ensure!(device.read_sums(&received)? == values, "other numbers came back");
+    Ok(())
+}
+
+fn pass(device: &Cuda, sent: &Sums, received: &Sums) -> std::result::Result<(), Fault> {
+    let (limits, floats) = (device.settings.limits, device.sums_len());
+    let terms = Terms { rank: 0, ranks: 1, patience: limits.stall, cancel: Cancel::default() };
+    let nccl = Communicator::join(|_| Ok(()), terms, limits)?;
+    nccl.exchange(&[
+        Transfer::Send { from: sent.at(0), floats, peer: 0 },
+        Transfer::Receive { to: received.at(0), floats, peer: 0 },
+    ])?;
+    nccl.all_gather(received.at(0), floats)?;
+    nccl.all_reduce(received.at(0), floats)?;
+    let done = Event::new().map_err(on_device)?;
+    nccl.stream.record(&done).map_err(on_device)?;
+    nccl.wait_for(&done)
+}

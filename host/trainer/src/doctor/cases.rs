@@ -1,0 +1,163 @@
+//! A case for every operation, function and optimizer. Sizes are odd, and span several blocks.
+
+use trainer_core::DType;
+use trainer_core::op::{Binary, Compare, Distribution, Op, Pool, Reduce, Unary};
+use trainer_graph::{Method, OptimizerSpec};
+
+/// How an input is drawn. The floats are parameters, so they get gradients.
+#[derive(Clone)]
+pub enum Input {
+    Signed(Vec<usize>),
+    Positive(Vec<usize>),
+    /// Whole numbers below a bound.
+    Indices(Vec<usize>, usize),
+    Flags(Vec<usize>),
+}
+
+pub struct Case {
+    pub name: String,
+    pub op: Op,
+    pub inputs: Vec<Input>,
+    /// Without one, the inputs stay as they are.
+    pub optimizer: Option<OptimizerSpec>,
+}
+
+impl Case {
+    fn new(op: Op, inputs: impl Into<Vec<Input>>) -> Self {
+        let fields = serde_json::json!(op);
+        let words = ["op", "function", "distribution"].map(|key| fields[key].as_str());
+        let name = Vec::from_iter(words.into_iter().flatten()).join(" ");
+        Self { name, op, inputs: inputs.into(), optimizer: None }
+    }
+
+    fn noting(self, note: &str) -> Self {
+        Self { name: format!("{}, {note}", self.name), ..self }
+    }
+}
+
+fn signed<const AXES: usize>(shape: [usize; AXES]) -> Input {
+    Input::Signed(shape.into())
+}
+
+fn block() -> Input {
+    signed([5, 37, 67])
+}
+
+pub fn all() -> Vec<Case> {
+    [elementwise(), along_axes(), shapes(), layers(), optimizers()].into_iter().flatten().collect()
+}
+
+fn elementwise() -> Vec<Case> {
+    let positive = || Input::Positive(vec![37, 1]);
+    let unary = Unary::ALL.iter().map(|&function| {
+        let needs_positive = matches!(function, Unary::Log | Unary::Sqrt);
+        Case::new(Op::Unary { function }, [if needs_positive { positive() } else { block() }])
+    });
+    let binary = Binary::ALL.iter().map(|&function| {
+        let is_power = function == Binary::Pow;
+        let inputs = if is_power { [positive(), block()] } else { [block(), positive()] };
+        Case::new(Op::Binary { function }, inputs)
+    });
+    let compare = Compare::ALL.iter().map(|&function| {
+        let inputs = [vec![37, 67], vec![67]].map(|shape| Input::Indices(shape, 3));
+        Case::new(Op::Compare { function }, inputs)
+    });
+    let random = Distribution::ALL
+        .iter()
+        .map(|&distribution| Case::new(Op::Random { distribution, shape: vec![37, 67] }, []));
+    let others = [
+        Case::new(Op::Select, [Input::Flags(vec![37, 67]), block(), block()]),
+        Case::new(Op::Cast { to: DType::Int64 }, [block()]),
+        Case::new(Op::StopGradient, [block()]),
+        Case::new(Op::Dropout { probability: 0.3 }, [block()]),
+    ];
+    unary.chain(binary).chain(compare).chain(random).chain(others).collect()
+}
+
+/// Lines that lie side by side and contiguous ones have kernels of their own.
+fn along_axes() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (axis, shape, note) in [(0, [301, 7], "down"), (1, [7, 5003], "across")] {
+        let reductions = Reduce::ALL
+            .iter()
+            .map(|&function| Op::Reduce { function, axes: vec![axis], keep_axes: false });
+        let others = [Op::Argmax { axis }, Op::Softmax { axis }, Op::LogSoftmax { axis }];
+        cases.extend(reductions.chain(others).map(|op| Case::new(op, [signed(shape)]).noting(note)));
+    }
+    cases
+}
+
+fn shapes() -> Vec<Case> {
+    let of_one = [
+        Op::Reshape { shape: vec![67, 185] },
+        Op::Permute { axes: vec![2, 0, 1] },
+        Op::Broadcast { shape: vec![3, 5, 37, 67] },
+        Op::Slice { axis: 1, start: 35, count: 11, step: -3 },
+        Op::Pad { axis: 1, before: 2, after: 3, value: 0.5 },
+    ];
+    let of_two = [
+        Case::new(Op::Concat { axis: 1 }, [block(), signed([5, 3, 67])]),
+        Case::new(Op::Gather { axis: 1 }, [block(), Input::Indices(vec![5, 51, 67], 37)]),
+        Case::new(Op::Take { axis: 1 }, [block(), Input::Indices(vec![7, 9], 37)]),
+    ];
+    of_one.map(|op| Case::new(op, [block()])).into_iter().chain(of_two).collect()
+}
+
+fn layers() -> Vec<Case> {
+    let (images, channels) = (|| signed([3, 8, 13, 11]), || signed([8]));
+    let conv = |stride, dilation, groups| {
+        let op = Op::Conv2d { stride, padding: [1, 2], dilation, groups };
+        Case::new(op, [images(), signed([16, 8 / groups, 3, 3]), signed([16])])
+    };
+    let pools = Pool::ALL.iter().map(|&function| {
+        Case::new(Op::Pool2d { function, size: [3, 3], stride: [2, 2], padding: [1, 1] }, [images()])
+    });
+    let others = [
+        Case::new(Op::Matmul, [block(), signed([5, 67, 19])]),
+        Case::new(Op::Linear, [block(), signed([24, 67]), signed([24])]),
+        conv([1, 1], [1, 1], 1),
+        conv([2, 1], [1, 2], 2).noting("irregular"),
+        Case::new(Op::BatchNorm { epsilon: 1e-5 }, [images(), channels(), channels()]),
+    ];
+    pools.chain(others).collect()
+}
+
+fn optimizers() -> Vec<Case> {
+    let sgd = |momentum, nesterov| Method::Sgd { momentum, dampening: 0.0, nesterov };
+    // A large epsilon, so that a gradient that happens to be near zero cannot magnify rounding.
+    let adam = |decoupled| Method::Adam { betas: [0.9, 0.999], eps: 1e-2, decoupled };
+    let methods = [
+        ("sgd", sgd(0.0, false), None),
+        ("sgd, momentum", sgd(0.9, false), None),
+        ("sgd, nesterov, clipped", sgd(0.9, true), Some(50.0)),
+        ("adam", adam(false), None),
+        ("adamw, clipped", adam(true), Some(50.0)),
+    ];
+    let cases = methods.map(|(name, method, clip_norm)| {
+        let clip_value = clip_norm.map(|_| 0.5);
+        Case {
+            name: name.into(),
+            optimizer: Some(OptimizerSpec { method, weight_decay: 0.1, clip_norm, clip_value }),
+            ..Case::new(Op::Binary { function: Binary::Mul }, [block(), block()])
+        }
+    });
+    cases.into()
+}
+
+pub fn linear(side: usize) -> Case {
+    Case::new(Op::Linear, [signed([side, side]), signed([side, side])])
+}
+
+/// The cases that are timed. At a scale of 64 they fill a large GPU.
+pub fn workloads(scale: usize) -> [Case; 5] {
+    let (side, depth) = (64 * scale, 2 * scale);
+    let (matrix, images) = (|| signed([side, side]), || signed([depth, depth, 32, 32]));
+    let conv = Op::Conv2d { stride: [1, 1], padding: [1, 1], dilation: [1, 1], groups: 1 };
+    [
+        linear(side),
+        Case::new(conv, [images(), signed([depth, depth, 3, 3])]),
+        Case::new(Op::BatchNorm { epsilon: 1e-5 }, [images(), signed([depth]), signed([depth])]),
+        Case::new(Op::LogSoftmax { axis: 1 }, [matrix()]),
+        Case::new(Op::Unary { function: Unary::Tanh }, [matrix()]),
+    ]
+}

@@ -1,0 +1,47 @@
+//! Without what a run needs, `auto` says why it takes the CPU, and `cuda` refuses.
+
+use crate::support::Project;
+
+const SHORT: &str = "train.max_steps=2";
+
+fn standins() -> Project {
+    Project::digits().on_standins()
+}
+
+#[test]
+fn what_is_missing_is_named() {
+    let cases = [
+        (standins().without("libcuda"), 1, "libcuda.so.1 is not found"),
+        (standins().with("STANDIN_DEVICES", "0"), 1, "CUDA_ERROR_NO_DEVICE"),
+        (standins().with("STANDIN_DEVICES", "1"), 2, "2 ranks need a GPU each"),
+        (standins().with("STANDIN_DRIVER_VERSION", "11080"), 1, "12 or later is needed"),
+        (standins().with("STANDIN_DRIVER_VERSION", "12040"), 1, "the driver only for 12"),
+        (standins().without("libnvrtc"), 1, "libnvrtc.so.13 (or .12) is not found"),
+        (standins().without("libcublas"), 1, "libcublas.so.13 (or .12) is not found"),
+        (standins().without("libnccl"), 2, "libnccl.so.2 is not found"),
+    ];
+    for (project, ranks, why) in cases {
+        project.run(&format!("--ranks {ranks}")).exited(2).saying(&["--device cuda", why]);
+        assert!(!project.path("out").exists());
+
+        let run = project.train(&format!("--device auto --ranks {ranks} {SHORT}"));
+        let said = run.stdout + &run.stderr;
+        let lines: Vec<_> = said.lines().filter(|line| line.contains(why)).collect();
+        assert!(lines.len() == 1 && lines[0].starts_with("training on the CPU, since"), "{said}");
+    }
+}
+
+#[test]
+fn auto_takes_a_gpu_and_one_rank_needs_neither_nccl_nor_cudnn() {
+    let project = standins().without("libnccl").without("libcudnn");
+    let run = project.train(&format!("--device auto {SHORT}"));
+    assert!((run.stdout + &run.stderr).contains("cuda (Stand-in GPU, without cuDNN), 1 rank"));
+    assert!(project.counted("products") > 0);
+}
+
+#[test]
+fn ranks_share_a_gpu_if_nccl_is_told_to_allow_it() {
+    let project = standins().with("STANDIN_DEVICES", "1").with("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+    project.train(&format!("--ranks 2 {SHORT}"));
+    assert_eq!(project.counted("communicators"), 2);
+}

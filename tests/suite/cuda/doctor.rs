@@ -1,0 +1,78 @@
+//! The doctor finds what there is, leaves no operation out, and can fail.
+
+use serde::Serialize;
+use serde_json::json;
+use trainer_core::op::{Binary, Compare, Distribution, Op, Pool, Reduce, Unary};
+
+use crate::support::Project;
+
+const CHECK: &str = "doctor --device cuda --seed 1";
+
+fn standins() -> Project {
+    Project::digits().on_standins()
+}
+
+fn verdicts<'a>(report: &'a str, verdict: &str) -> Vec<&'a str> {
+    let lines = report.lines().filter_map(|line| line.trim_start().strip_prefix(verdict));
+    lines.filter_map(|rest| rest.trim_start().split("  ").next()).collect()
+}
+
+fn every_operation_and_function() -> Vec<String> {
+    fn each(op: &str, functions: &[impl Serialize]) -> Vec<String> {
+        functions.iter().map(|it| format!("{op} {}", json!(it).as_str().unwrap())).collect()
+    }
+    // Serde lists the variants when it meets an unknown one.
+    let message = serde_json::from_value::<Op>(json!({ "op": "?" })).unwrap_err().to_string();
+    let names = message.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
+    let functions = [
+        each("unary", Unary::ALL),
+        each("binary", Binary::ALL),
+        each("compare", Compare::ALL),
+        each("reduce", Reduce::ALL),
+        each("pool2d", Pool::ALL),
+        each("random", Distribution::ALL),
+    ];
+    names.map(str::to_owned).chain(functions.concat()).collect()
+}
+
+fn assert_all_is_well(project: &Project) {
+    let report = project.tool(CHECK).exited(0).stdout;
+    let (passed, others) = (
+        verdicts(&report, "ok "),
+        ["sgd", "adamw", "linear, bf16", "conv2d, without cuDNN", "a known answer", "a known reduction"],
+    );
+    for name in every_operation_and_function().iter().map(String::as_str).chain(others) {
+        let is_it = |line: &&str| line.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', ',']));
+        assert!(passed.iter().any(is_it), "{name}: {report}");
+    }
+    assert!(passed.contains(&"training in f32, twice"), "{report}");
+    assert!(report.contains("log_softmax [") && report.ends_with(" 0 failed, 0 skipped\n"), "{report}");
+}
+
+#[test]
+fn it_checks_everything_and_finds_a_product_that_is_slightly_off() {
+    assert_all_is_well(&standins().with("STANDIN_DEVICES", "3"));
+
+    let sloppy = standins().with("STANDIN_ROUNDS_TO_TF32", "1").with("STANDIN_DEVICES", "1");
+    let report = sloppy.without("libcudnn").tool(CHECK).exited(3).stdout;
+    assert_eq!(verdicts(&report, "FAILED")[..4], ["matmul", "linear", "conv2d", "conv2d, irregular"]);
+    assert_eq!(verdicts(&report, "skipped"), ["a known reduction and training on 2 ranks"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_real_gpus() {
+    assert_all_is_well(&Project::digits().on_real_gpus());
+}
+
+#[test]
+fn it_lists_what_is_found() {
+    let report = standins().without("libnccl").tool("doctor").exited(0).stdout;
+    for part in ["GPU 3 ", "compute capability 9.0", "libnccl.so.2 is not found", "use the GPUs"] {
+        assert!(report.contains(part), "{part}: {report}");
+    }
+
+    let project = standins().without("libcuda");
+    assert!(project.tool("doctor").exited(0).stdout.contains("use the CPU, since"));
+    project.tool(CHECK).exited(2).saying(&["libcuda.so.1 is not found"]);
+}

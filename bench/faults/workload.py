@@ -51,6 +51,7 @@ class Workload:
         """Starts a new run, or resumes the one in `out`."""
         command = [
             str(self.trainer),
+            "--device=cpu",
             f"--config={self.config}",
             f"--plugins={self.plugins}",
             f"--set=train.max_steps={steps}",

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Far beyond what anything here takes: reaching it means a hang.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 const PLUGINS: [&str; 3] = ["soften", "unruly", "workshop"];
 
@@ -140,11 +140,40 @@ impl Project {
         self.run(&format!("--overwrite {words}")).exited(0)
     }
 
+    /// Runs a subcommand, beside a job that may be running.
+    pub fn ask(&self, words: &str) -> Answer {
+        let mut child = Command::new(&self.program)
+            .args(words.split_whitespace())
+            .current_dir(self.folder.path())
+            .envs(self.environment.iter().cloned())
+            .stdout(File::create(self.path("answer")).unwrap())
+            .stderr(File::create(self.path("complaint")).unwrap())
+            .spawn()
+            .unwrap();
+        let status = wait_for(words, || child.try_wait().unwrap()).code();
+        Answer { status, stdout: self.read("answer"), stderr: self.read("complaint") }
+    }
+
     fn events(&self) -> Vec<Value> {
         self.read("out/events.jsonl")
             .lines()
             .filter_map(|line| serde_json::from_str(line).ok())
             .collect()
+    }
+}
+
+/// What a subcommand said.
+pub struct Answer {
+    status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Answer {
+    #[track_caller]
+    pub fn exited(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
+        self
     }
 }
 

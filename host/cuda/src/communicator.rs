@@ -45,7 +45,11 @@ pub(crate) enum Transfer {
 
 impl Communicator {
     /// `broadcast` gives every rank the first one's bytes.
-    pub fn join(broadcast: impl FnOnce(&mut [u8]) -> Result<()>, terms: Terms, limits: Limits) -> Result<Self> {
+    pub fn join(
+        broadcast: impl FnOnce(&mut [u8]) -> Result<()>,
+        terms: Terms,
+        limits: Limits,
+    ) -> Result<Self> {
         let (nccl, mut id) = (nccl::probe().map_err(on_device)?, UniqueId([0; 128]));
         if terms.rank == 0 {
             // SAFETY: it writes one id.

@@ -250,7 +250,9 @@ impl Device for Cuda {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
         self.stage = Stage::Idle;
         let program = self.program(plan)?;
-        if self.arena.at_least(plan.arena_bytes())? | self.scratch.at_least(program.scratch_bytes)? {
+        if self.arena.at_least(plan.arena_bytes())?
+            | self.scratch.at_least(program.scratch_bytes)?
+        {
             *self.era.get_mut() += 1;
         }
 

@@ -31,7 +31,8 @@ pub(crate) fn enter(ordinal: usize, io: Time) -> Result<()> {
         call!(cuInit(0))?;
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         // The process that this one replaces may hold the GPU, or its memory, for a while yet.
-        let wait = Wait { name: "the GPU", limit: Some((io, "limits.io")), cancel: &Cancel::default() };
+        let wait =
+            Wait { name: "the GPU", limit: Some((io, "limits.io")), cancel: &Cancel::default() };
         _ = wait.until(|slice| {
             status = cuDevicePrimaryCtxRetain(&mut context, device);
             if !matches!(status, CUDA_ERROR_DEVICE_UNAVAILABLE | CUDA_ERROR_OUT_OF_MEMORY) {

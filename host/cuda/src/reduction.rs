@@ -197,7 +197,8 @@ impl Reduction<Cuda> for NcclReduction {
         self.is_waiting = true;
         if self.communicator.is_none() {
             let (terms, limits) = (self.terms.clone(), device.settings.limits);
-            self.communicator = Some(Communicator::join(|id| self.hosts.broadcast(id), terms, limits)?);
+            self.communicator =
+                Some(Communicator::join(|id| self.hosts.broadcast(id), terms, limits)?);
         }
         self.hosts.meet()?;
 

@@ -58,7 +58,8 @@ impl Survey {
     pub fn take() -> Self {
         let gpus = Self::gpus();
         let driver = gpus.clone().and_then(|_| driver_version());
-        let (newest, gpus) = (driver.as_ref().ok().map(|code| code / 1000), gpus.unwrap_or_default());
+        let (newest, gpus) =
+            (driver.as_ref().ok().map(|code| code / 1000), gpus.unwrap_or_default());
         let architecture = gpus.first().map(|gpu| gpu.architecture);
         let library = |name, found: Result<String>| Library {
             name,
@@ -89,7 +90,9 @@ impl Survey {
         let needed = [&self.driver, &self.nvrtc, &self.cublas, &self.nccl];
         let needed = needed.into_iter().take(if ranks > 1 { 4 } else { 3 });
         let lacking: Vec<_> = needed
-            .filter_map(|it| Some(format!("{} cannot be used: {}", it.name, it.found.as_ref().err()?)))
+            .filter_map(|it| {
+                Some(format!("{} cannot be used: {}", it.name, it.found.as_ref().err()?))
+            })
             .collect();
         (!lacking.is_empty()).then(|| lacking.join("; "))
     }

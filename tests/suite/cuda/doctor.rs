@@ -36,17 +36,30 @@ fn every_operation_and_function() -> Vec<String> {
 }
 
 fn assert_all_is_well(project: &Project) {
-    let report = project.tool(CHECK).exited(0).stdout;
+    let report = project.ask(CHECK).exited(0).stdout;
     let (passed, others) = (
         verdicts(&report, "ok "),
-        ["sgd", "adamw", "linear, bf16", "conv2d, without cuDNN", "a known answer", "a known reduction"],
+        [
+            "sgd",
+            "adamw",
+            "linear, bf16",
+            "conv2d, without cuDNN",
+            "a known answer",
+            "a known reduction",
+        ],
     );
     for name in every_operation_and_function().iter().map(String::as_str).chain(others) {
-        let is_it = |line: &&str| line.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', ',']));
+        let is_it = |line: &&str| {
+            line.strip_prefix(name)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', ',']))
+        };
         assert!(passed.iter().any(is_it), "{name}: {report}");
     }
     assert!(passed.contains(&"training in f32, twice"), "{report}");
-    assert!(report.contains("log_softmax [") && report.ends_with(" 0 failed, 0 skipped\n"), "{report}");
+    assert!(
+        report.contains("log_softmax [") && report.ends_with(" 0 failed, 0 skipped\n"),
+        "{report}"
+    );
 }
 
 #[test]
@@ -54,8 +67,11 @@ fn it_checks_everything_and_finds_a_product_that_is_slightly_off() {
     assert_all_is_well(&standins().with("STANDIN_DEVICES", "3"));
 
     let sloppy = standins().with("STANDIN_ROUNDS_TO_TF32", "1").with("STANDIN_DEVICES", "1");
-    let report = sloppy.without("libcudnn").tool(CHECK).exited(3).stdout;
-    assert_eq!(verdicts(&report, "FAILED")[..4], ["matmul", "linear", "conv2d", "conv2d, irregular"]);
+    let report = sloppy.without("libcudnn").ask(CHECK).exited(3).stdout;
+    assert_eq!(
+        verdicts(&report, "FAILED")[..4],
+        ["matmul", "linear", "conv2d", "conv2d, irregular"]
+    );
     assert_eq!(verdicts(&report, "skipped"), ["a known reduction and training on 2 ranks"]);
 }
 
@@ -67,12 +83,12 @@ fn on_real_gpus() {
 
 #[test]
 fn it_lists_what_is_found() {
-    let report = standins().without("libnccl").tool("doctor").exited(0).stdout;
+    let report = standins().without("libnccl").ask("doctor").exited(0).stdout;
     for part in ["GPU 3 ", "compute capability 9.0", "libnccl.so.2 is not found", "use the GPUs"] {
         assert!(report.contains(part), "{part}: {report}");
     }
 
     let project = standins().without("libcuda");
-    assert!(project.tool("doctor").exited(0).stdout.contains("use the CPU, since"));
-    project.tool(CHECK).exited(2).saying(&["libcuda.so.1 is not found"]);
+    assert!(project.ask("doctor").exited(0).stdout.contains("use the CPU, since"));
+    assert!(project.ask(CHECK).exited(2).stderr.contains("libcuda.so.1 is not found"));
 }

@@ -54,8 +54,10 @@ impl Project {
     /// What the stand-ins have counted under a name, in all processes.
     pub fn counted(&self, name: &str) -> u64 {
         let files = fs::read_dir(self.path("trace")).unwrap();
-        let text: String = files.map(|it| fs::read_to_string(it.unwrap().path()).unwrap()).collect();
-        let counts = text.lines().filter_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
+        let text: String =
+            files.map(|it| fs::read_to_string(it.unwrap().path()).unwrap()).collect();
+        let counts =
+            text.lines().filter_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
         counts.reduce(|sum, count| sum + count).expect("it is a name that is counted")
     }
 }

@@ -45,7 +45,8 @@ fn with_cudnn() {
     for used in ["convolutions", "graph_launches", "sends", "all_gathers", "overlaps"] {
         assert!(project.counted(used) > 0, "{used}");
     }
-    for unused in ["nondeterministic_convolutions", "all_reduces", "tf32_products", "bf16_products"] {
+    for unused in ["nondeterministic_convolutions", "all_reduces", "tf32_products", "bf16_products"]
+    {
         assert_eq!(project.counted(unused), 0, "{unused}");
     }
 }

@@ -11,12 +11,11 @@ mod slow_work;
 mod stalled_reads;
 mod status;
 
-use std::fs::{self, File};
-use std::process::Command;
+use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Ended, Project, number, wait_for};
+use crate::support::{Answer, Ended, Project, number, wait_for};
 
 const ENDLESS: &str = "train.epochs=1000000000";
 
@@ -81,39 +80,10 @@ fn variable(project: &Project, name: &str) -> Vec<f64> {
     tensor.data().as_chunks().0.iter().map(|&it| f32::from_le_bytes(it).into()).collect()
 }
 
-/// What a subcommand said.
-struct Answer {
-    status: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
-
-impl Answer {
-    #[track_caller]
-    fn exited(self, status: i32) -> Self {
-        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
-        self
-    }
-}
-
-/// Runs a subcommand, beside a job that may be running.
-fn ask(project: &Project, words: &str) -> Answer {
-    let mut child = Command::new(&project.program)
-        .args(words.split_whitespace())
-        .current_dir(project.path(""))
-        .envs(project.environment.iter().cloned())
-        .stdout(File::create(project.path("answer")).unwrap())
-        .stderr(File::create(project.path("complaint")).unwrap())
-        .spawn()
-        .unwrap();
-    let status = wait_for(words, || child.try_wait().unwrap()).code();
-    Answer { status, stdout: project.read("answer"), stderr: project.read("complaint") }
-}
-
 /// Runs the command that a fault's report offers.
 #[track_caller]
 fn reproduce(project: &Project, fault: &Value) -> Answer {
     let mut notes = fault["notes"].as_array().unwrap().iter().filter_map(Value::as_str);
     let command = notes.find_map(|note| note.strip_prefix("Reproduce: trainer "));
-    ask(project, command.unwrap_or_else(|| panic!("no command in {fault}")))
+    project.ask(command.unwrap_or_else(|| panic!("no command in {fault}")))
 }

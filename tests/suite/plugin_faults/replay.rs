@@ -50,8 +50,8 @@ fn plugins_that_have_moved_can_be_pointed_to() {
     let project = Project::unruly();
     project.train("data.train.does=panic data.train.at=105");
     fs::rename(project.path("plugins"), project.path("moved")).unwrap();
-    ask(&project, "replay out --fault 1").exited(2);
-    let replay = ask(&project, "replay out --fault 1 --plugins moved").exited(3);
+    project.ask("replay out --fault 1").exited(2);
+    let replay = project.ask("replay out --fault 1 --plugins moved").exited(3);
     assert_has(&replay.stderr, &["the sky is falling"]);
 }
 
@@ -59,7 +59,7 @@ fn plugins_that_have_moved_can_be_pointed_to() {
 fn what_cannot_be_replayed_is_refused() {
     let project = Project::unruly();
     project.train("");
-    let refusal = |words| ask(&project, words).exited(2).stderr;
+    let refusal = |words| project.ask(words).exited(2).stderr;
     assert_has(&refusal("replay out --fault 1"), &["--fault 1", "no such fault"]);
     assert_has(&refusal("replay digits --fault 1"), &["digits"]);
 }

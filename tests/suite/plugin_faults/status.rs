@@ -7,7 +7,7 @@ use super::{acting, ask, assert_has, fail};
 use crate::support::{Project, send, wait_for};
 
 fn status(project: &Project) -> Value {
-    serde_json::from_str(&ask(project, "status out --json").stdout).unwrap_or_default()
+    serde_json::from_str(&project.ask("status out --json").stdout).unwrap_or_default()
 }
 
 #[test]
@@ -29,29 +29,29 @@ fn it_shows_what_a_stuck_loader_holds_and_who_waits_for_it() {
     assert!(loader["index"] == 105 && loader["seconds"].as_f64() > Some(0.0), "{loader}");
     let parts =
         ["at step 3 of 20", "rank 1 (pid ", "loader 0", "data.stalls", "sample 105: item-105"];
-    assert_has(&ask(&project, "status out").exited(0).stdout, &parts);
+    assert_has(&project.ask("status out").exited(0).stdout, &parts);
 
     send(running.supervisor(), Signal::TERM);
     running.end().exited(128 + 15);
-    assert_eq!(ask(&project, "status out").exited(0).stdout, "stopped after 3 steps\n");
+    assert_eq!(project.ask("status out").exited(0).stdout, "stopped after 3 steps\n");
 }
 
 #[test]
 fn it_says_how_a_run_ended() {
     let project = Project::unruly();
     let run = project.train("");
-    assert_eq!(ask(&project, "status out").exited(0).stdout, "finished after 20 steps\n");
+    assert_eq!(project.ask("status out").exited(0).stdout, "finished after 20 steps\n");
     assert_eq!(status(&project)["summary"]["weights_sha256"], run.result()["hash"]);
     fail(&project, "scheduler.does=refuse scheduler.at=3");
-    assert_eq!(ask(&project, "status out").exited(0).stdout, "failed after 3 steps\n");
+    assert_eq!(project.ask("status out").exited(0).stdout, "failed after 3 steps\n");
 }
 
 #[test]
 fn it_refuses_what_is_no_run() {
     let project = Project::unruly();
     for path in ["digits", "nowhere"] {
-        let answer = ask(&project, &format!("status {path}")).exited(2);
+        let answer = project.ask(&format!("status {path}")).exited(2);
         assert_has(&answer.stderr, &[path, "not a run folder", "--out"]);
     }
-    assert_has(&ask(&project, "status trainer.toml").exited(2).stderr, &["trainer.toml"]);
+    assert_has(&project.ask("status trainer.toml").exited(2).stderr, &["trainer.toml"]);
 }

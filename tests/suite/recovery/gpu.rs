@@ -25,7 +25,9 @@ fn survive_on_gpus(ranks: usize, injected: &[&str], also: impl FnOnce(&Project))
     project.await_more_steps();
     injected.iter().for_each(|fault| project.inject(fault));
     also(&project);
-    wait_for("each fault to fire", || injected.iter().all(|it| project.has_taken(it)).then_some(()));
+    wait_for("each fault to fire", || {
+        injected.iter().all(|it| project.has_taken(it)).then_some(())
+    });
     project.await_recovery(1);
     let stopped = project.stop_and_compare(running, "");
     assert!(!stopped.events("recovered").is_empty());

@@ -159,7 +159,8 @@ impl Choice {
                 let (mut records, mut count): ([$record; CANDIDATES], _) = (zeroed(), 0);
                 call!(cudnnSetConvolutionMathType(conv, math))?;
                 let room = records.as_mut_ptr();
-                let status = $propose(handle, $a, $b, conv, $made, CANDIDATES as i32, &mut count, room);
+                let status =
+                    $propose(handle, $a, $b, conv, $made, CANDIDATES as i32, &mut count, room);
                 let count = if is_offered(status, stringify!($propose))? { count } else { 0 };
                 let mut found = None;
                 for record in records.iter().take(count as usize) {

@@ -78,11 +78,14 @@ fn elementwise() -> Vec<Case> {
 fn along_axes() -> Vec<Case> {
     let mut cases = Vec::new();
     for (axis, shape, note) in [(0, [301, 7], "down"), (1, [7, 5003], "across")] {
-        let reductions = Reduce::ALL
-            .iter()
-            .map(|&function| Op::Reduce { function, axes: vec![axis], keep_axes: false });
+        let reductions = Reduce::ALL.iter().map(|&function| Op::Reduce {
+            function,
+            axes: vec![axis],
+            keep_axes: false,
+        });
         let others = [Op::Argmax { axis }, Op::Softmax { axis }, Op::LogSoftmax { axis }];
-        cases.extend(reductions.chain(others).map(|op| Case::new(op, [signed(shape)]).noting(note)));
+        cases
+            .extend(reductions.chain(others).map(|op| Case::new(op, [signed(shape)]).noting(note)));
     }
     cases
 }
@@ -110,7 +113,10 @@ fn layers() -> Vec<Case> {
         Case::new(op, [images(), signed([16, 8 / groups, 3, 3]), signed([16])])
     };
     let pools = Pool::ALL.iter().map(|&function| {
-        Case::new(Op::Pool2d { function, size: [3, 3], stride: [2, 2], padding: [1, 1] }, [images()])
+        Case::new(
+            Op::Pool2d { function, size: [3, 3], stride: [2, 2], padding: [1, 1] },
+            [images()],
+        )
     });
     let others = [
         Case::new(Op::Matmul, [block(), signed([5, 67, 19])]),

@@ -34,7 +34,9 @@ fn examine(args: &Doctor, examiner: &mut Examiner, folder: &Path) -> u8 {
     if args.device != Device::Cuda {
         match lacking {
             Some(why) => say(format_args!("\nTraining would use the CPU, since {why}")),
-            None => say("\nTraining would use the GPUs; `trainer doctor --device cuda` checks them"),
+            None => {
+                say("\nTraining would use the GPUs; `trainer doctor --device cuda` checks them")
+            }
         }
         return 0;
     }

@@ -47,7 +47,8 @@ pub fn check(examiner: &mut Examiner, setups: &[Settings], key: Key) {
 
 fn compare(case: &Case, settings: Settings, key: Key) -> Result<String> {
     let trial = Trial::new(case, key)?;
-    let (mut sums, copy) = (vec![0.0; trial.layout.sums_len()], |_: &mut _, sums: &[f32]| Ok(sums.to_vec()));
+    let (mut sums, copy) =
+        (vec![0.0; trial.layout.sums_len()], |_: &mut _, sums: &[f32]| Ok(sums.to_vec()));
     let expected = observe(case, &trial, key, &mut trial.on_cpu()?, &mut sums[..], copy)?;
     let mut gpu = trial.on_gpu(settings)?;
     let mut sums = gpu.new_sums()?;
@@ -90,7 +91,10 @@ fn observe<D: Device>(
         for parameter in layout.parameters() {
             let slot = &layout.slots()[parameter.slot];
             let gradient = &values[layout.gradients()[0].offset + parameter.gradient..];
-            note(&format!("the gradient of {}", slot.variable.name), &gradient[..slot.range().len()]);
+            note(
+                &format!("the gradient of {}", slot.variable.name),
+                &gradient[..slot.range().len()],
+            );
         }
         if case.optimizer.is_some() {
             device.update(sums, &[RATE], &mut vec![0.0; layout.total_names().len()])?;

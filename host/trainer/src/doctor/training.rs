@@ -46,7 +46,8 @@ pub fn check(examiner: &mut Examiner, survey: &Survey, seed: u32, folder: &Path)
         let Some(first) = examiner.attempt(&name, || runs.train("cuda", 1, precision)) else {
             continue;
         };
-        examiner.check(&format!("{name}, twice"), || same(&runs.train("cuda", 1, precision)?, &first));
+        examiner
+            .check(&format!("{name}, twice"), || same(&runs.train("cuda", 1, precision)?, &first));
         if precision == Precision::F32 {
             examiner.check(&format!("{name}, against the CPU"), || follows(&first, &on_cpu));
             alone = Some(first);
@@ -92,7 +93,9 @@ impl Runs<'_> {
         for sample in 0..SAMPLES {
             let class = sample % CLASSES;
             let (picture, noise) = (key.named("class").at(class), key.named("noise").at(sample));
-            table.extend((0..PIXELS).map(|at| format!("{},", picture.uniform(at) + noise.normal(at))));
+            table.extend(
+                (0..PIXELS).map(|at| format!("{},", picture.uniform(at) + noise.normal(at))),
+            );
             table += &format!("{class}\n");
         }
         fs::write(self.folder.join("images.csv"), table)?;

@@ -78,7 +78,9 @@ fn model(case: &Case, key: Key) -> Result<CheckedGraph> {
         inputs.push(graph.push(match input {
             Input::Signed(shape) => parameter(shape, (-2.0, 2.0)),
             Input::Positive(shape) => parameter(shape, (0.5, 2.0)),
-            Input::Indices(shape, bound) => drawn(shape, |at| (key.bits(at) % *bound as u64) as i64)?,
+            Input::Indices(shape, bound) => {
+                drawn(shape, |at| (key.bits(at) % *bound as u64) as i64)?
+            }
             Input::Flags(shape) => drawn(shape, |at| (key.bits(at) % 2) as u8)?,
         })?);
     }
@@ -93,7 +95,8 @@ fn projection(model: &CheckedGraph, key: Key) -> Result<CheckedGraph> {
     let output = graph.push(Node::Input(OUTPUT.to_owned()))?;
     let weights = graph.push(drawn(&shape, |at| key.uniform(at) * 2.0 - 1.0)?)?;
     let weighted = apply(&mut graph, Op::Binary { function: Binary::Mul }, &[output, weights])?;
-    let sum = Op::Reduce { function: Reduce::Sum, axes: (0..shape.len()).collect(), keep_axes: false };
+    let sum =
+        Op::Reduce { function: Reduce::Sum, axes: (0..shape.len()).collect(), keep_axes: false };
     let loss = apply(&mut graph, sum, &[weighted])?;
     let count = graph.push(Node::Constant(Tensor::scalar(1f32)))?;
     graph.set_output("loss", loss)?;

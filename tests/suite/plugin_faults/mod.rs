@@ -15,7 +15,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Answer, Ended, Project, number, wait_for};
+use crate::support::{Answer, Ended, Project, number};
 
 const ENDLESS: &str = "train.epochs=1000000000";
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{acting, ask, assert_has, fail, fatal, reproduce, restless};
+use super::{acting, assert_has, fail, fatal, reproduce, restless};
 use crate::support::Project;
 
 #[test]

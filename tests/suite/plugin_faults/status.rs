@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{acting, ask, assert_has, fail};
+use super::{acting, assert_has, fail};
 use crate::support::{Project, send, wait_for};
 
 fn status(project: &Project) -> Value {

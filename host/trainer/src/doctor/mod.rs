@@ -48,14 +48,15 @@ fn examine(args: &Doctor, examiner: &mut Examiner, folder: &Path) -> u8 {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     let seed = args.seed.unwrap_or(now.subsec_nanos());
     let (key, setups) = (Key(seed.into()), setups(&survey));
-    say(format_args!("\nOperations, forward and backward, against the CPU (--seed {seed})"));
+    // First, since a GPU in exclusive mode serves no other process once this one has used it.
+    say(format_args!("\nTraining (--seed {seed})"));
+    training::check(examiner, &survey, seed, folder);
+    say("\nOperations, forward and backward, against the CPU");
     operations::check(examiner, &setups, key);
-    say("\nNCCL and training");
     match &survey.nccl.found {
         Ok(_) => examiner.check("a known answer through NCCL", || loop_back(setups[0], key)),
         Err(why) => examiner.skip("a known answer through NCCL", why),
     }
-    training::check(examiner, &survey, seed, folder);
     if !examiner.has_failed() {
         say("\nMilliseconds for forward and backward");
         timings::print(examiner, &setups, key);

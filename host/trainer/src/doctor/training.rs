@@ -44,7 +44,8 @@ pub fn check(examiner: &mut Examiner, survey: &Survey, seed: u32, folder: &Path)
     for &precision in precisions(&survey.gpus[0]) {
         let name = format!("training in {}", name_of(precision));
         let Some(first) = examiner.attempt(&name, || runs.train("cuda", 1, precision)) else {
-            continue;
+            // The rest would fail as slowly, and the operations will say more.
+            break;
         };
         examiner
             .check(&format!("{name}, twice"), || same(&runs.train("cuda", 1, precision)?, &first));

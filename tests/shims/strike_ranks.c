@@ -43,8 +43,15 @@ __attribute__((constructor)) static void choose(int count, char **arguments) {
     fclose(strikes);
 }
 
+// NCCL has sockets too.
+static int leads_to_supervisor(int socket) {
+    struct stat its, input;
+    return !fstat(socket, &its) && !fstat(STDIN_FILENO, &input) && its.st_ino == input.st_ino;
+}
+
 ssize_t send(int socket, const void *buffer, size_t count, int flags) {
-    if (gettid() == getpid() && messages_left && !--messages_left) strike();
+    const int counts = messages_left && gettid() == getpid() && leads_to_supervisor(socket);
+    if (counts && !--messages_left) strike();
     return syscall(SYS_sendto, socket, buffer, count, flags, NULL, 0);
 }
 

@@ -27,6 +27,10 @@ struct ncclComm {
     // Null once aborted.
     std::unique_ptr<Mesh> mesh;
     bool is_mute = false;
+    // A peer has let go, so every group ends at once.
+    bool is_spoilt = false;
+    // Groups that are on their stream, and have not delivered.
+    int unfinished = 0;
     ncclResult_t state = ncclInProgress;
     bool was_polled = false;
     // Ended, but not yet on its stream.
@@ -94,17 +98,22 @@ ncclResult_t launch(const std::shared_ptr<ncclComm>& communicator) {
         return ncclSystemError;
     }
     const auto exchange = std::make_shared<Exchange>(*communicator->mesh, group.operations);
+    communicator->unfinished++;
     enqueue_communication(group.stream, communicator->last, [=, has_failed = false]() mutable {
         if (!communicator->mesh) return exchange->spoil(), true;
         if (communicator->is_mute || has_failed) return false;
+        if (communicator->is_spoilt) return exchange->spoil(), true;
         const Progress progress = exchange->advance();
+        if (progress != Progress::done && communicator->mesh->is_let_go()) {
+            communicator->is_spoilt = true;
+            return exchange->spoil(), true;
+        }
         if (progress == Progress::refused) {
             complain("NCCL", "a peer posted another operation, type or count");
             communicator->state = ncclInvalidUsage;
             has_failed = true;
         }
-        if (progress == Progress::waiting && communicator->mesh->is_let_go())
-            return exchange->spoil(), true;
+        if (progress == Progress::done) communicator->unfinished--;
         return progress == Progress::done;
     });
     return ncclSuccess;
@@ -236,7 +245,7 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) {
         held.unlock();
         while (true) pause();
     }
-    communicator->mesh->let_go();
+    if (communicator->unfinished) communicator->mesh->let_go();
     communicator->mesh.reset();
     communicator->last = {};
     communicators.erase(communicator);

@@ -65,10 +65,7 @@ void Mesh::let_go() const {
     close(std::exchange(sign, raised));
 }
 
-bool Mesh::is_let_go() {
-    if (!was_let_go) was_let_go = close(open_socket(name, self.ranks, ::connect)) == 0;
-    return was_let_go;
-}
+bool Mesh::is_let_go() const { return close(open_socket(name, self.ranks, ::connect)) == 0; }
 
 void Mesh::call_peers() {
     for (int peer = 0; peer < self.ranks; peer++) {

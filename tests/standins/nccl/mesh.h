@@ -34,7 +34,7 @@ public:
     Progress connect();
     // From now on, and for as long as this process lives, the peers' `is_let_go` holds.
     void let_go() const;
-    bool is_let_go();
+    bool is_let_go() const;
 
     // Each pair of ranks has a socket for either direction, and a rank is paired with itself too.
     std::vector<int> outgoing, incoming;
@@ -47,7 +47,6 @@ private:
     std::string name;
     Member self;
     int listener;
-    bool was_let_go = false;
     // Accepted, but yet to say who they are.
     std::vector<int> callers;
 };

@@ -187,7 +187,7 @@ fn names_layouts_and_constants_are_those_of_the_headers() {
     for symbol in symbols.concat() {
         // A header may turn a name into that of a later version, which is not the one we call.
         _ = writeln!(source, "#ifdef {symbol}\n#error {symbol} is renamed\n#endif");
-        _ = writeln!(source, "static_assert(sizeof(&{symbol}) > 0);");
+        _ = writeln!(source, "namespace declared {{ using ::{symbol}; }}");
     }
     for (theirs, ours) in claims_on_the_headers() {
         _ = writeln!(source, "static_assert((long long)({theirs}) == {ours}LL);");

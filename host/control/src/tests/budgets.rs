@@ -64,7 +64,7 @@ fn bad_samples_leave_holes_within_their_budget() {
     assert!(run.failure().contains("(3 allowed by limits.bad_samples)"));
     assert_eq!(Some(last_saved(&run) + 1), run.faults().last().unwrap().step);
     assert_eq!(with(&[3], 1e-9).ending, Some(Ending::Finished));
-    assert!(with(&[3], 0.0).failure().contains("no more than 0"));
+    assert!(with(&[3], 0.0).failure().contains("(0 allowed by limits.bad_samples)"));
 }
 
 #[test]

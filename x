@@ -27,6 +27,9 @@ TEXT
 
 # The environment keeps a copy of what it was made from, written only once pip has succeeded.
 need_python() {
+    # PyTorch takes many seconds to import without its bytecode, which is made on first use.
+    unset PYTHONDONTWRITEBYTECODE
+    export PYTHONPYCACHEPREFIX=$PWD/target/tools/bytecode
     cmp -s <(cat requirements/*.txt) "$venv/installed.txt" && return
     echo "Installing the Python tools in $venv" >&2
     python3 -m venv --clear "$venv"

@@ -1,6 +1,6 @@
 """Compares `trainer` with PyTorch, in speed and peak memory, on the cores this process may use.
 
-A trial run of each way to use the cores picks each side's fastest. The sides then take turns, so
+Trial runs of each way to use the cores pick each side's fastest. The sides then take turns, so
 that a machine whose speed drifts slows both alike. The trial runs count in no figure.
 """
 
@@ -16,6 +16,7 @@ from measure import Measurement, measure
 
 HERE = Path(__file__).parent
 NETS = ["mlp", "cnn"]
+TRIALS = 3
 
 # A command for each way to use the cores, by its description.
 Setups = dict[str, list[str]]
@@ -42,7 +43,7 @@ def trainer_setups(trainer: Path, config: Path, data: Path, cores: int) -> Setup
     command = trainer_command(trainer, config, data, "cpu")
     return {
         f"ranks {ranks}, threads {threads}": [*command, f"--ranks={ranks}", f"--threads={threads}"]
-        for ranks, threads in [(1, cores), (cores, 1)]
+        for ranks, threads in [(1, max(1, cores // 2)), (1, cores), (cores, 1)]
     }
 
 
@@ -57,7 +58,11 @@ def pytorch_setups(config: Path, data: Path, cores: int) -> Setups:
 
 
 def fastest(setups: Setups) -> Setup:
-    return max(setups.items(), key=lambda setup: measure(setup[1]).samples_per_second)
+    trials = [
+        {name: measure(command).samples_per_second for name, command in setups.items()}
+        for _ in range(TRIALS)
+    ]
+    return max(setups.items(), key=lambda setup: median(trial[setup[0]] for trial in trials))
 
 
 def peak(runs: list[Measurement]) -> int:
@@ -106,7 +111,7 @@ def positive(text: str) -> int:
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("net", nargs="?", choices=NETS, help="both, unless one is named")
     parser.add_argument("--trainer", type=Path, required=True, help="the binary to time")
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=9)
 
 
 def main() -> None:

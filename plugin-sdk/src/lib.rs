@@ -40,6 +40,8 @@ pub mod graph;
 pub mod host;
 mod kinds;
 mod macros;
+pub mod mixing;
+pub mod regression;
 pub mod schedule;
 pub mod state;
 #[cfg(not(target_arch = "wasm32"))]

@@ -1,11 +1,11 @@
-//! What schedulers share: lengths of time, and warm-up.
+//! What schedulers share: lengths of time, warm-up, and a fall to a lowest rate.
 
 use std::fmt;
 
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::{Decision, Progress};
+use crate::{Decision, Group, Progress, Result, ensure};
 
 /// A length of training, written as `10`, `"10 steps"`, `"2 epochs"` or `"0.5 epochs"`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,6 +88,51 @@ impl WarmUp {
         let factor = ((progress.step as f64 + 1.0) / length).min(1.0);
         Decision::Rates(rates.into_iter().map(|rate| rate * factor).collect())
     }
+}
+
+/// The keys of a scheduler whose rate falls to `min_lr` after a warm-up, and stays there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Fall {
+    /// The rate at the end.
+    pub min_lr: f64,
+    /// From the start of the run, so it includes the warm-up. By default, the planned steps.
+    pub length: Option<Span>,
+    /// What comes before the fall.
+    pub warmup: WarmUp,
+}
+
+impl Fall {
+    /// Refuses a fall that would rise, or that has no length.
+    pub fn check(&self, groups: &[Group]) -> Result<()> {
+        check_min_lr(self.min_lr, groups)?;
+        let empty = matches!(self.length, Some(Span::Steps(0) | Span::Epochs(0.0)));
+        ensure!(!empty, key = "length", "the length must be above 0");
+        Ok(())
+    }
+
+    /// `height` goes from 1 to 0 as the share of the fall that is done goes from 0 to 1.
+    pub fn decide(
+        &self,
+        progress: &Progress,
+        groups: &[Group],
+        height: fn(f64) -> f64,
+    ) -> Decision {
+        let start = self.warmup.0.steps(progress);
+        let end = self.length.map_or(progress.planned_steps, |length| length.steps(progress));
+        let done = progress.step.saturating_sub(start) as f64;
+        let height = height((done / end.saturating_sub(start).max(1) as f64).min(1.0));
+        let rates = groups.iter().map(|group| self.min_lr + (group.rate - self.min_lr) * height);
+        self.warmup.apply(progress, rates)
+    }
+}
+
+/// Refuses a key `min_lr` that is negative, or above every group's rate.
+pub fn check_min_lr(min_lr: f64, groups: &[Group]) -> Result<()> {
+    let highest = groups.iter().map(|group| group.rate).fold(0.0, f64::max);
+    let in_range = (0.0..=highest).contains(&min_lr);
+    ensure!(in_range, key = "min_lr", "{min_lr} is not between 0 and the full rate, {highest}");
+    Ok(())
 }
 
 #[cfg(test)]

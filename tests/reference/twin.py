@@ -15,6 +15,9 @@ from torch.nn import functional
 
 from twins import Cnn, Mlp
 
+REGRESSIONS = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
+BINARY = "binary-cross-entropy"
+
 
 def samples(table):
     header = Path(table["path"]).read_text().splitlines()[0].split(",")
@@ -36,17 +39,24 @@ def options(table):
 
 
 def load_model(config, run):
-    outputs = 1 if config["loss"]["plugin"] == "mse" else 10
+    outputs = 1 if config["loss"]["plugin"] in REGRESSIONS else 10
     table = config["model"]
     kind, size = (Cnn, (1, 8, 8)) if table["plugin"] == "cnn" else (Mlp, 64)
-    model = kind(size, outputs, **options(table))
+    settings = options(table)
+    model = kind(size, settings.pop("outputs", outputs), **settings)
     model.load_state_dict(load_file(run / "model.safetensors"), strict=True)
     return model
 
 
 def loss_sum_and_count(table, output, target):
-    if table["plugin"] == "mse":
-        return functional.mse_loss(output[:, 0], target, reduction="sum"), len(target)
+    if loss := REGRESSIONS.get(table["plugin"]):
+        return loss(output[:, 0], target, reduction="sum", **options(table)), len(target)
+    if table["plugin"] == BINARY:
+        output, target = output[target >= 0, 0], target[target >= 0].float()
+        total = functional.binary_cross_entropy_with_logits(
+            output, target, reduction="sum", pos_weight=torch.tensor(table["pos_weight"])
+        )
+        return total, len(target)
     if table["plugin"] == "focal":
         surprise = functional.cross_entropy(output, target, reduction="none")
         return ((1 - (-surprise).exp()) ** table["gamma"] * surprise).sum(), len(target)
@@ -68,11 +78,25 @@ def make_optimizer(config, model):
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
     table.pop("clip_norm", None)
     optimizer = kind[table.pop("kind")](model.parameters(), **table)
-    schedules = torch.optim.lr_scheduler
-    table = config["scheduler"]
-    if table["plugin"] == "cosine":
-        return optimizer, schedules.CosineAnnealingLR(optimizer, config["train"]["max_steps"])
-    return optimizer, schedules.MultiStepLR(optimizer, table.get("milestones", []))
+    return optimizer, make_scheduler(config["scheduler"], optimizer, config["train"]["max_steps"])
+
+
+def make_scheduler(table, optimizer, steps):
+    schedules, settings = torch.optim.lr_scheduler, options(table)
+    match table["plugin"]:
+        case "cosine":
+            return schedules.CosineAnnealingLR(optimizer, steps)
+        case "linear":
+            return schedules.LinearLR(optimizer, 1.0, 0.0, steps)
+        case "step":
+            return schedules.StepLR(optimizer, table["every"], table["gamma"])
+        case "one-cycle":
+            peak = optimizer.defaults["lr"]
+            return schedules.OneCycleLR(optimizer, peak, steps, cycle_momentum=False, **settings)
+        case "plateau":
+            assert settings.pop("metric") == "accuracy"
+            return schedules.ReduceLROnPlateau(optimizer, "max", **settings)
+    return schedules.MultiStepLR(optimizer, table.get("milestones", []))
 
 
 def step_loss(config, model, inputs, targets):
@@ -106,7 +130,11 @@ def train(config, model):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
         yield {"loss": loss.item(), "lr": scheduler.get_last_lr()[0], "gradient_norm": norm.item()}
         optimizer.step()
-        scheduler.step()
+        if config["scheduler"]["plugin"] != "plateau":
+            scheduler.step()
+        elif (step + 1) % config["train"]["eval_every_steps"] == 0:
+            scheduler.step(evaluate(config, model)["accuracy"])
+            model.train()
 
 
 @torch.no_grad()
@@ -115,7 +143,9 @@ def evaluate(config, model):
     output = model.eval()(inputs)
     total, count = loss_sum_and_count(config["loss"], output, targets)
     figures = {"samples": len(targets), "loss": (total / count).item()}
-    if config["loss"]["plugin"] != "mse":
+    if config["loss"]["plugin"] == BINARY:
+        figures["accuracy"] = ((output[:, 0] > 0) == targets)[targets >= 0].double().mean().item()
+    elif config["loss"]["plugin"] not in REGRESSIONS:
         counted = targets != config["loss"].get("ignore_index", -100)
         predicted = output.argmax(1)
         confusion = torch.bincount(10 * targets + predicted, minlength=100).reshape(10, 10).double()

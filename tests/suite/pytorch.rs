@@ -8,6 +8,18 @@ use crate::support::{Project, number, repository};
 
 const CNN: &str = "model={plugin='cnn',channels=[4,6],kernel=3,hidden=[16],batch_norm=true}";
 
+/// Labels a digit 1 if it is odd, and leaves the nines without a class.
+fn odd_or_even(digits: &str) -> String {
+    let relabel = |line: &str| {
+        let (pixels, digit) = line.rsplit_once(',').unwrap();
+        match digit.parse::<i32>() {
+            Ok(digit) => format!("{pixels},{}\n", if digit == 9 { -100 } else { digit % 2 }),
+            Err(_) => format!("{line}\n"),
+        }
+    };
+    digits.lines().map(relabel).collect()
+}
+
 #[test]
 fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
     let regression = "data.train.task=regression data.eval.task=regression metrics=[]";
@@ -23,8 +35,26 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
          loss.smoothing=0.1 loss.weights=[1.0,2.0,0.5,1.0,1.0,3.0,1.0,1.0,0.2,1.0]"
             .into(),
         format!("{regression} loss.plugin=mse optimizer.lr=0.01"),
+        format!("{regression} loss.plugin=l1 scheduler.plugin=linear"),
+        format!("{regression} loss={{plugin='huber',delta=2.0}} scheduler={{plugin='step',every=6,gamma=0.5}}"),
+        "data.train.path=odd/train.csv data.eval.path=odd/eval.csv model.outputs=1 metrics=[] optimizer.lr=0.5 \
+         loss={plugin='binary-cross-entropy',pos_weight=1.5} scheduler={plugin='one-cycle',pct_start=0.33}"
+            .into(),
+        format!(
+            "{regression} data.train.path=odd/train.csv data.eval.path=odd/eval.csv \
+             loss={{plugin='binary-cross-entropy',pos_weight=[0.7]}}"
+        ),
+        "optimizer.lr=0.3 train.eval_every_steps=1 train.eval_every_epochs=0 \
+         scheduler={plugin='plateau',metric='accuracy',threshold=0.4,patience=1,cooldown=2,factor=0.5,min_lr=0.05}"
+            .into(),
     ];
     let project = Project::new("tests/configs/twin.toml");
+    for set in ["train", "eval"] {
+        project.write(
+            &format!("odd/{set}.csv"),
+            odd_or_even(&project.read(&format!("digits/{set}.csv"))),
+        );
+    }
     let python =
         std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
     let mut twin = Command::new(python);

@@ -1,5 +1,7 @@
 //! The result depends on config, plugins, data and seed alone.
 
+use std::collections::HashSet;
+
 use crate::support::Project;
 
 #[test]
@@ -44,6 +46,22 @@ fn augmentation_differs_from_epoch_to_epoch() {
     };
     assert!(!repeats(""));
     assert!(repeats("data.train.transforms=[]"));
+}
+
+#[test]
+fn samples_are_mixed_alike_at_any_number_of_ranks() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let result = |transforms: &str, ranks| {
+        let words = format!("train.epochs=1 data.train.transforms=[{transforms}] --ranks {ranks}");
+        project.train(&words).result()
+    };
+    let (mixup, cutmix) = ("{plugin='mixup',alpha=0.4}", "{plugin='cutmix',probability=0.5}");
+    let results = ["", mixup, cutmix, &format!("{mixup},{cutmix}")].map(|transforms| {
+        let alone = result(transforms, 1);
+        assert_eq!(result(transforms, 3), alone, "{transforms}");
+        alone["hash"].to_string()
+    });
+    assert_eq!(HashSet::from(results).len(), 4);
 }
 
 #[test]

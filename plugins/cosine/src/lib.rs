@@ -3,43 +3,19 @@
 use std::f64::consts::PI;
 
 use trainer_sdk::prelude::*;
+use trainer_sdk::schedule::Fall;
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Config {
-    min_lr: f64,
-    /// From the start of the run, so it includes the warm-up.
-    length: Option<Span>,
-    warmup: WarmUp,
-}
-
-struct Cosine {
-    config: Config,
-    groups: Vec<Group>,
-}
+struct Cosine(Fall, Vec<Group>);
 
 impl Scheduler for Cosine {
-    type Config = Config;
+    type Config = Fall;
 
-    fn open(config: Config, groups: Vec<Group>) -> Result<Self> {
-        let Config { min_lr, length, .. } = config;
-        let highest = groups.iter().map(|group| group.rate).fold(0.0, f64::max);
-        let in_range = (0.0..=highest).contains(&min_lr);
-        ensure!(in_range, key = "min_lr", "{min_lr} is not between 0 and the full rate, {highest}");
-        let empty = matches!(length, Some(Span::Steps(0) | Span::Epochs(0.0)));
-        ensure!(!empty, key = "length", "the length must be above 0");
-        Ok(Self { config, groups })
+    fn open(fall: Fall, groups: Vec<Group>) -> Result<Self> {
+        fall.check(&groups).map(|()| Self(fall, groups))
     }
 
     fn decide(&mut self, progress: &Progress) -> Result<Decision> {
-        let Config { min_lr, length, warmup } = self.config;
-        let start = warmup.0.steps(progress);
-        let end = length.map_or(progress.planned_steps, |length| length.steps(progress));
-        let done = progress.step.saturating_sub(start) as f64;
-        let share = (done / end.saturating_sub(start).max(1) as f64).min(1.0);
-        let height = (1.0 + (PI * share).cos()) / 2.0;
-        let rates = self.groups.iter().map(|group| min_lr + (group.rate - min_lr) * height);
-        Ok(warmup.apply(progress, rates))
+        Ok(self.0.decide(progress, &self.1, |done| (1.0 + (PI * done).cos()) / 2.0))
     }
 }
 

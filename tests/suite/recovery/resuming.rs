@@ -67,3 +67,18 @@ fn a_length_that_would_have_changed_the_past_is_refused() {
         assert!(refused.summary == first.summary && refused.events == first.events);
     }
 }
+
+#[test]
+fn a_plateau_is_remembered_and_stops_the_run_at_the_same_step() {
+    // No evaluation beats the first by so much.
+    let words = "train.eval_every_steps=5 train.eval_every_epochs=0 checkpoint.every_steps=11 \
+                 scheduler={plugin='plateau',threshold=0.9,patience=1,stop_after=6}";
+    let project = with_breakable_files(ENDLESS);
+    project.die_saving(33, &format!("{words} --ranks 3"));
+    let resumed = project.run(&format!("{words} --ranks 2")).exited(0);
+    assert!(resumed.resumed_at() > Some(0));
+    let calm = project.train(words);
+    resumed.assert_same_weights(&calm);
+    let last_rate = calm.events("step").last().unwrap()["lr"].as_f64().unwrap();
+    assert!(calm.steps() == 35 && (last_rate - 1e-5).abs() < 1e-12, "{}", calm.stdout);
+}

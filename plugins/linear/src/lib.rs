@@ -1,0 +1,20 @@
+//! After an optional warm-up, the rate falls to `min_lr` in a straight line, and stays there.
+
+use trainer_sdk::prelude::*;
+use trainer_sdk::schedule::Fall;
+
+struct Linear(Fall, Vec<Group>);
+
+impl Scheduler for Linear {
+    type Config = Fall;
+
+    fn open(fall: Fall, groups: Vec<Group>) -> Result<Self> {
+        fall.check(&groups).map(|()| Self(fall, groups))
+    }
+
+    fn decide(&mut self, progress: &Progress) -> Result<Decision> {
+        Ok(self.0.decide(progress, &self.1, |done| 1.0 - done))
+    }
+}
+
+scheduler!(Linear);

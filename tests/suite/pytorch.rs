@@ -41,7 +41,7 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
          loss={plugin='binary-cross-entropy',pos_weight=1.5} scheduler={plugin='one-cycle',pct_start=0.33}"
             .into(),
         format!(
-            "{regression} data.train.path=odd/train.csv data.eval.path=odd/eval.csv \
+            "{regression} data.train.path=odd/train.csv data.eval.path=odd/eval.csv model.outputs=1 \
              loss={{plugin='binary-cross-entropy',pos_weight=[0.7]}}"
         ),
         "optimizer.lr=0.3 train.eval_every_steps=1 train.eval_every_epochs=0 \

@@ -1,10 +1,8 @@
 //! Whole runs beside PyTorch: it follows each step, loads the weights, and evaluates them alike.
 
-use std::process::Command;
-
 use serde_json::Value;
 
-use crate::support::{Project, number, repository};
+use crate::support::{Project, number, pytorch, repository};
 
 const CNN: &str = "model={plugin='cnn',channels=[4,6],kernel=3,hidden=[16],batch_norm=true}";
 
@@ -55,11 +53,8 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
             odd_or_even(&project.read(&format!("digits/{set}.csv"))),
         );
     }
-    let python =
-        std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
-    let mut twin = Command::new(python);
-    twin.arg(repository().join("tests/reference/twin.py"))
-        .env("PYTHONPATH", repository().join("bench"));
+    let mut twin = pytorch();
+    twin.arg(repository().join("tests/reference/twin.py"));
 
     let mut runs = Vec::new();
     for (nth, variant) in variants.iter().enumerate() {

@@ -39,6 +39,23 @@ pub fn test_plugin(name: &str) -> Vec<u8> {
     fs::read(BUILT.join(format!("test_plugin_{name}.wasm"))).unwrap()
 }
 
+/// A Python that has PyTorch and the twins.
+pub fn pytorch() -> Command {
+    let python =
+        std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
+    let mut command = Command::new(python);
+    command.env("PYTHONPATH", repository().join("bench"));
+    command
+}
+
+#[track_caller]
+pub fn assert_has(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
 pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
@@ -219,6 +236,12 @@ pub fn send(process: Pid, signal: Signal) {
     kill_process(process, signal).unwrap();
 }
 
+#[track_caller]
+pub fn stop(running: Running) -> Ended {
+    send(running.supervisor(), Signal::TERM);
+    running.end().exited(128 + 15)
+}
+
 /// A dead process that nobody has reaped has no command line.
 fn has_gone(process: Pid) -> bool {
     !fs::read_to_string(format!("/proc/{}/cmdline", process.as_raw_pid()))
@@ -265,11 +288,16 @@ impl Ended {
         named(&self.events, name)
     }
 
+    #[track_caller]
+    pub fn assert_every_rank_computed(&self) {
+        let counts = self.summary["micro_batches"].as_array().unwrap();
+        assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
+    }
+
     /// All that must not depend on ranks, threads or timing.
     #[track_caller]
     pub fn result(&self) -> Value {
-        let counts = self.summary["micro_batches"].as_array().unwrap();
-        assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
+        self.assert_every_rank_computed();
         let steps: Vec<_> =
             self.events("step").iter().map(|step| [&step["loss"], &step["lr"]]).collect();
         let hash = self.summary["weights_sha256"].as_str().unwrap();

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::process::Command;
 
 use half::{bf16, f16};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::support::{Ended, Project, repository};
+use crate::support::{Ended, Project, pytorch};
 
 /// Every file gets this name, so that only its contents can tell its format.
 const START: &str = "start.safetensors";
@@ -112,14 +111,7 @@ fn follow_advice(project: &Project, run: &Ended) {
 }
 
 fn python(project: &Project, script: &str) {
-    let python =
-        std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
-    let output = Command::new(python)
-        .args(["-c", script])
-        .current_dir(project.path(""))
-        .env("PYTHONPATH", repository().join("bench"))
-        .output()
-        .unwrap();
+    let output = pytorch().args(["-c", script]).current_dir(project.path("")).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 use trainer_core::op::{Binary, Compare, Distribution, Op, Pool, Reduce, Unary};
 
-use crate::support::Project;
+use crate::support::{Project, assert_has};
 
 const CHECK: &str = "doctor --device cuda --seed 1";
 
@@ -84,9 +84,10 @@ fn on_real_gpus() {
 #[test]
 fn it_lists_what_is_found() {
     let report = standins().without("libnccl").ask("doctor").exited(0).stdout;
-    for part in ["GPU 3 ", "compute capability 9.0", "libnccl.so.2 is not found", "use the GPUs"] {
-        assert!(report.contains(part), "{part}: {report}");
-    }
+    assert_has(
+        report,
+        &["GPU 3 ", "compute capability 9.0", "libnccl.so.2 is not found", "use the GPUs"],
+    );
 
     let project = standins().without("libcuda");
     assert!(project.ask("doctor").exited(0).stdout.contains("use the CPU, since"));

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 use trainer_base::limits::{LOG_LINES, TEXT_CHARS};
 
 use super::{ENDLESS, acting, assert_has};
-use crate::support::{Project, send, wait_for};
+use crate::support::{Project, stop, wait_for};
 
 #[test]
 fn memory_that_keeps_growing_is_reported_with_its_owner() {
@@ -18,8 +18,7 @@ fn memory_that_keeps_growing_is_reported_with_its_owner() {
     let leak = acting("data.train.transforms.0", "does=leak at=27 every=28");
     let running = project.start(&format!("--ranks 2 {ENDLESS} {pace} {leak}"));
     wait_for("a warning", || project.read("stderr").contains("keeps growing").then_some(()));
-    send(running.supervisor(), Signal::TERM);
-    let run = running.end().exited(128 + 15);
+    let run = stop(running);
     let parts = ["rank 1: its memory keeps growing", "in transform plugin \"unruly\""];
     assert_has(&run.stderr, &parts);
     assert!(!run.stderr.contains("rank 0: its memory"), "{}", run.stderr);

@@ -15,7 +15,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Answer, Ended, Project, number};
+use crate::support::{Answer, Ended, Project, assert_has, number};
 
 const ENDLESS: &str = "train.epochs=1000000000";
 
@@ -35,8 +35,7 @@ fn fail(project: &Project, words: &str) -> Ended {
     let (steps, saved) = (&run.summary["steps"], run.events("checkpoint"));
     assert!(saved.iter().any(|saved| saved["step"] == *steps), "{words}: {saved:?}");
     assert!(run.summary["status"] == "failed" && !project.path("out/model.safetensors").exists());
-    let counts = run.summary["micro_batches"].as_array().unwrap();
-    assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
+    run.assert_every_rank_computed();
     run
 }
 
@@ -50,13 +49,6 @@ fn fatal(run: &Ended) -> &Value {
 #[track_caller]
 fn last_words(run: &Ended) -> &str {
     &run.stderr[run.stderr.find("error: ").unwrap()..]
-}
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in:\n{text}");
-    }
 }
 
 fn each(run: &Ended, event: &str, key: &str) -> Vec<f64> {

@@ -4,10 +4,8 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::process::Signal;
-
 use super::{ENDLESS, acting, assert_has, fail, fatal, last_words, restless};
-use crate::support::{Project, send, wait_for};
+use crate::support::{Project, stop, wait_for};
 
 const LIMITS: &str = "limits.plugin_call=1s limits.stall=2s limits.silence=2s limits.io=2s";
 const PAST_THE_LIMITS: Duration = Duration::from_secs(3);
@@ -56,8 +54,7 @@ fn a_rank_that_is_steadily_slower_gets_a_warning() {
     let words = acting("data.train", "path=granted at=27 every=28 peek=data.crawls");
     let running = project.start(&format!("--ranks 3 {ENDLESS} {words}"));
     wait_for("a warning", || project.read("stderr").contains("slower").then_some(()));
-    send(running.supervisor(), Signal::TERM);
-    let run = running.end().exited(128 + 15);
+    let run = stop(running);
     let is_last = |warning: &&serde_json::Value| warning["rank"] == 2;
     assert!(run.events("warning").iter().any(is_last), "{}", run.stderr);
     assert_has(&run.stderr, &["rank 2: it is steadily", "times slower than the others"]);

@@ -1,10 +1,9 @@
 //! `trainer status` answers whatever state a run is in.
 
-use rustix::process::Signal;
 use serde_json::Value;
 
 use super::{acting, assert_has, fail};
-use crate::support::{Project, send, wait_for};
+use crate::support::{Project, stop, wait_for};
 
 fn status(project: &Project) -> Value {
     serde_json::from_str(&project.ask("status out --json").stdout).unwrap_or_default()
@@ -31,8 +30,7 @@ fn it_shows_what_a_stuck_loader_holds_and_who_waits_for_it() {
         ["at step 3 of 20", "rank 1 (pid ", "loader 0", "data.stalls", "sample 105: item-105"];
     assert_has(&project.ask("status out").exited(0).stdout, &parts);
 
-    send(running.supervisor(), Signal::TERM);
-    running.end().exited(128 + 15);
+    stop(running);
     assert_eq!(project.ask("status out").exited(0).stdout, "stopped after 3 steps\n");
 }
 

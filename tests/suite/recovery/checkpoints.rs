@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use super::*;
-use crate::support::{number, repository};
+use crate::support::{number, pytorch};
 
 #[test]
 fn the_last_few_are_kept() {
@@ -60,11 +60,9 @@ assert all(moments.count(parameter.shape) >= 2 for parameter in model.parameters
 ";
     let project = Project::new("tests/configs/augmented.toml");
     project.train("train.max_steps=3 checkpoint.every_steps=2");
-    let python =
-        std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
     for command in [
         Command::new("sha256sum").args(["--strict", "-c", "SHA256SUMS"]),
-        Command::new(python).args(["-c", LOAD]).env("PYTHONPATH", repository().join("bench")),
+        pytorch().args(["-c", LOAD]),
     ] {
         let output = command.current_dir(project.path(&checkpoint(2))).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

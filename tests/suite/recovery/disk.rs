@@ -80,7 +80,6 @@ fn a_signal_before_training_ends_the_job_with_its_status() {
     project.break_files("train.csv hold");
     let running = project.start("");
     project.await_firing();
-    send(running.supervisor(), Signal::TERM);
-    running.end().exited(128 + 15);
+    stop(running);
     assert!(!project.path("out").exists());
 }

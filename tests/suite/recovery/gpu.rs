@@ -85,23 +85,20 @@ fn the_numbers_that_a_failing_peer_leaves_are_not_applied() {
     assert_fault(&faults[0], "device", 1, &["unhandled system error", "NCCL_DEBUG"]);
 }
 
+fn kill_and_await_second_fault(project: &Project) {
+    send(project.process(1), Signal::KILL);
+    project.await_events("fault", 2);
+}
+
 #[test]
 fn an_abort_that_hangs_ends_its_process() {
-    let kill = |project: &Project| {
-        send(project.process(1), Signal::KILL);
-        project.await_events("fault", 2);
-    };
-    let faults = survive_on_gpus(3, &["nccl-abort-hangs.0"], kill);
+    let faults = survive_on_gpus(3, &["nccl-abort-hangs.0"], kill_and_await_second_fault);
     assert_fault(&faults[1], "io", 0, &["aborting the NCCL communicator", "limits.io"]);
 }
 
 #[test]
 fn a_communicator_that_delivers_nothing_is_made_anew() {
-    let kill = |project: &Project| {
-        send(project.process(1), Signal::KILL);
-        project.await_events("fault", 2);
-    };
-    let faults = survive_on_gpus(2, &["nccl-mute.0"], kill);
+    let faults = survive_on_gpus(2, &["nccl-mute.0"], kill_and_await_second_fault);
     assert_has(&faults[1], &["rank_stall"]);
 }
 

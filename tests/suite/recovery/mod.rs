@@ -20,7 +20,7 @@ use std::fs;
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use crate::support::{Ended, Project, Running, send, wait_for};
+use crate::support::{Ended, Project, Running, assert_has, send, stop, wait_for};
 
 const ENDLESS: &str = "tests/configs/endless.toml";
 const WORKSHOP: &str = "tests/configs/workshop.toml";
@@ -149,12 +149,6 @@ fn checkpoint(step: u64) -> String {
     format!("out/checkpoints/step-{step:08}")
 }
 
-#[track_caller]
-fn stop(running: Running) -> Ended {
-    send(running.supervisor(), Signal::TERM);
-    running.end().exited(128 + 15)
-}
-
 /// Runs until the strikes have made `faults` faults and are recovered from, and gives those.
 #[track_caller]
 fn survive(strikes: &[&str], faults: usize, words: &str) -> Vec<Value> {
@@ -174,12 +168,6 @@ fn survive_in(project: Project, faults: usize, words: &str) -> Vec<Value> {
 }
 
 #[track_caller]
-fn assert_has(text: impl ToString, parts: &[&str]) {
-    let text = text.to_string();
-    assert!(parts.iter().all(|part| text.contains(part)), "{parts:?}: {text}");
-}
-
-#[track_caller]
 fn assert_fault(fault: &Value, kind: &str, rank: usize, parts: &[&str]) {
     assert!(fault["kind"] == kind && fault["rank"] == rank, "{fault}");
     assert_has(fault, parts);
@@ -192,12 +180,6 @@ impl Ended {
 
     fn resumed_at(&self) -> Option<u64> {
         self.events("resumed").last()?["step"].as_u64()
-    }
-
-    #[track_caller]
-    fn assert_every_rank_computed(&self) {
-        let counts = self.summary["micro_batches"].as_array().unwrap();
-        assert!(counts.iter().all(|count| count.as_u64() > Some(0)), "an idle rank: {counts:?}");
     }
 
     /// Enough where a killed supervisor may have taken the last events with it.

@@ -65,10 +65,11 @@ impl Mixer {
             let mut chances = vec![0f32; size * self.classes];
             for (row, &class) in chances.chunks_mut(self.classes).zip(&*target.make_float()) {
                 // A sample without a class has no probability anywhere.
-                row.get_mut(class as usize)
-                    .filter(|_| class >= 0.0)
-                    .into_iter()
-                    .for_each(|it| *it = 1.0);
+                if class >= 0.0
+                    && let Some(chance) = row.get_mut(class as usize)
+                {
+                    *chance = 1.0;
+                }
             }
             *target = Tensor::new([size, self.classes], chances)?;
         }

@@ -23,6 +23,11 @@ impl Default for Span {
 }
 
 impl Span {
+    /// Whether it is no steps, or no epochs.
+    pub fn is_zero(self) -> bool {
+        matches!(self, Self::Steps(0) | Self::Epochs(0.0))
+    }
+
     /// The nearest number of steps, if every epoch is as long as the present one.
     pub fn steps(self, progress: &Progress) -> u64 {
         match self {
@@ -106,7 +111,7 @@ impl Fall {
     /// Refuses a fall that would rise, or that has no length.
     pub fn check(&self, groups: &[Group]) -> Result<()> {
         check_min_lr(self.min_lr, groups)?;
-        let empty = matches!(self.length, Some(Span::Steps(0) | Span::Epochs(0.0)));
+        let empty = self.length.is_some_and(Span::is_zero);
         ensure!(!empty, key = "length", "the length must be above 0");
         Ok(())
     }

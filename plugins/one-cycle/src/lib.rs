@@ -31,7 +31,7 @@ impl Scheduler for OneCycle {
         for (key, divisor) in [("div_factor", div_factor), ("final_div_factor", final_div_factor)] {
             ensure!(divisor >= 1.0, key = key, "a divisor must be at least 1, not {divisor}");
         }
-        let is_empty = matches!(length, Some(Span::Steps(0) | Span::Epochs(0.0)));
+        let is_empty = length.is_some_and(Span::is_zero);
         ensure!(!is_empty, key = "length", "the length must be above 0");
         Ok(Self(config, groups))
     }

@@ -21,10 +21,9 @@ impl Scheduler for Step {
     type Config = Config;
 
     fn open(Config { every, gamma, warmup }: Config, groups: Vec<Group>) -> Result<Self> {
-        let (gamma, is_empty) =
-            (gamma.unwrap_or(0.1), matches!(every, Span::Steps(0) | Span::Epochs(0.0)));
+        let gamma = gamma.unwrap_or(0.1);
         ensure!(gamma > 0.0 && gamma <= 1.0, key = "gamma", "{gamma} is not in (0, 1]");
-        ensure!(!is_empty, key = "every", "the interval must be above 0");
+        ensure!(!every.is_zero(), key = "every", "the interval must be above 0");
         Ok(Self { every, gamma, warmup, groups })
     }
 

@@ -13,12 +13,16 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 /// Small enough to be hashed and copied in one trip through the cache.
 const PIECE: usize = 256 << 10;
 
-/// Buffers and frozen values are left out: a mask may hold infinities.
-fn is_finite(layout: &Layout, variables: &[f32]) -> bool {
+/// `part` is the image from byte `offset` on. Buffers and frozen values are left out: a mask may
+/// hold infinities.
+fn is_finite(layout: &Layout, offset: u64, part: &[u8]) -> bool {
+    let (first, values) = (offset as usize / size_of::<f32>(), part.as_chunks().0);
     layout.parameters().iter().all(|parameter| {
+        let range = layout.slots()[parameter.slot].range();
+        let [start, end] =
+            [range.start, range.end].map(|at| at.saturating_sub(first).min(values.len()));
         // No early exit, so that the loop is vectorised.
-        let values = &variables[layout.slots()[parameter.slot].range()];
-        values.iter().fold(true, |all, value| all & value.is_finite())
+        values[start..end].iter().fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite())
     })
 }
 
@@ -34,9 +38,7 @@ pub fn share(layout: &Layout, step: u64, image: &[u8]) -> io::Result<(SharedFile
     for (piece, offset) in pieces.filter(|(piece, _)| piece.iter().any(|&byte| byte != 0)) {
         shared.file().write_all_at(piece, offset)?;
     }
-    let variables = image.as_chunks().0[..layout.state_len()].iter();
-    let variables: Vec<_> = variables.map(|&value| f32::from_le_bytes(value)).collect();
-    Ok((shared, Standing { step, digest: digest(image), finite: is_finite(layout, &variables) }))
+    Ok((shared, Standing { step, digest: digest(image), finite: is_finite(layout, 0, image) }))
 }
 
 /// Measures a device's state, and copies it out if there is a place for it.
@@ -47,8 +49,9 @@ pub fn survey(
     into: Option<Handle>,
 ) -> Result<Standing> {
     let copy = into.map(SharedFile::open).transpose().map_err(cannot_copy)?;
-    let (mut hash, mut offset) = (Xxh3Default::new(), 0);
+    let (mut hash, mut offset, mut finite) = (Xxh3Default::new(), 0, true);
     device.read_image(&mut |part| {
+        finite &= is_finite(layout, offset, part);
         for piece in part.chunks(PIECE) {
             hash.update(piece);
             if let Some(copy) = &copy {
@@ -59,7 +62,7 @@ pub fn survey(
         }
         Ok(())
     })?;
-    Ok(Standing { step, digest: hash.digest128(), finite: is_finite(layout, device.state()?) })
+    Ok(Standing { step, digest: hash.digest128(), finite })
 }
 
 /// Loads a copy into a device, and gives the digest of what arrived.

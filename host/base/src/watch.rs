@@ -139,6 +139,17 @@ impl Wait<'_> {
     }
 }
 
+/// Waits for a thread of this process whose own waits have the deadlines.
+pub fn await_thread(name: &str, has_ended: impl Fn() -> bool) {
+    _ = Wait { name, limit: None, cancel: &Cancel::default() }.until(|slice| {
+        if has_ended() {
+            return Poll::Ready(());
+        }
+        thread::sleep(slice / 20);
+        Poll::Pending
+    });
+}
+
 /// [`Poll::Progress`] if `counter` has changed since it was `seen`.
 pub fn moved<T>(counter: &AtomicU64, seen: &mut u64) -> Poll<T> {
     let before = std::mem::replace(seen, counter.load(Relaxed));

@@ -1,6 +1,7 @@
 //! Adds the gradients of a step's micro-batches in one fixed binary tree, whichever ranks hold them.
 
 mod reduction;
+pub mod rehearsal;
 mod shared_memory;
 pub mod tree;
 

@@ -16,8 +16,9 @@ use memmap2::MmapRaw;
 use rustix::thread::futex;
 use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
-use trainer_base::{Fault, FaultKind, SharedFile};
+use trainer_base::{Fault, SharedFile};
 
+use crate::rehearsal;
 use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins};
 
 const LINE: usize = 64;
@@ -208,21 +209,13 @@ impl Exchange {
     pub fn rehearse(&mut self) -> Result<(), Fault> {
         let Geometry { ranks, leaves, .. } = self.memory.geometry;
         let leaves = leaves.min(ranks);
-        let pattern = |times: usize| (1..=7).map(move |value| (value * times) as f32).cycle();
         if self.rank < leaves {
-            let values = pattern(self.rank + 1);
+            let values = rehearsal::leaf(self.rank);
             self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
             self.stack.push(Subtree::leaf(self.rank), self.top_slot());
         }
         let edges: Vec<_> = (0..=ranks).map(|rank| rank.min(leaves)).collect();
-        let expected = pattern(leaves * (leaves + 1) / 2);
-        if self.reduce(&edges)?.iter().zip(expected).any(|(sum, expected)| *sum != expected) {
-            return Err(Fault::new(
-                FaultKind::Device,
-                "a reduction with a known answer gave another",
-            ));
-        }
-        Ok(())
+        rehearsal::check(self.reduce(&edges)?, leaves)
     }
 
     /// Gives every rank the first rank's bytes. There must be one for each float of a sum.
@@ -277,6 +270,8 @@ impl Exchange {
 
 #[cfg(test)]
 mod tests {
+    use trainer_base::FaultKind;
+
     use super::*;
 
     const LENGTH: usize = 2 * BLOCK + 37;

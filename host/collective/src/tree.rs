@@ -30,7 +30,7 @@ pub fn subtrees(mut leaves: Range<usize>) -> impl Iterator<Item = Subtree> {
 }
 
 /// The most sums on a stack, for any range of that many leaves or fewer.
-pub fn deepest_stack(leaves: usize) -> usize {
+pub(crate) fn deepest_stack(leaves: usize) -> usize {
     2 * leaves.max(1).ilog2() as usize + 2
 }
 

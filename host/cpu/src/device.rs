@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use trainer_core::{
     Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult};
+use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult, check_len};
 
 use crate::aligned::Aligned;
 use crate::kernels::{self, Workspace};
@@ -69,11 +69,6 @@ impl Cpu {
         let constants = plan.constants();
         Memory { arena: &mut self.arena, sums: &mut [], state: &self.state, constants }
     }
-}
-
-fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
-    ensure!(floats.len() == wanted, "expected {wanted} floats of {what}, found {}", floats.len());
-    Ok(())
 }
 
 impl Device for Cpu {

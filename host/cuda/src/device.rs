@@ -12,7 +12,7 @@ use trainer_core::{
     Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
 use trainer_graph::{
-    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, Precision, StepResult,
+    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, Precision, StepResult, check_len,
 };
 
 use crate::compile::program::{Program, Workshop, buckets};
@@ -238,11 +238,6 @@ impl Cuda {
     }
 }
 
-fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
-    ensure!(floats.len() == wanted, "expected {wanted} floats of {what}, found {}", floats.len());
-    Ok(())
-}
-
 impl Device for Cuda {
     type Sums = Sums;
 
@@ -331,11 +326,7 @@ impl Device for Cuda {
 
     fn update(&mut self, sums: &Sums, rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
         check_len("totals", totals, self.layout.total_names().len())?;
-        for parameter in self.layout.parameters() {
-            let group = self.layout.slots()[parameter.slot].group;
-            let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
-            ensure!(usable, "parameter group {group} has no finite rate in {rates:?}");
-        }
+        self.layout.check_rates(rates)?;
         self.stage = Stage::Idle;
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
         let Optimizer { rates: place, verdict, .. } = &self.optimizer;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use trainer_core::{Result, ensure};
+use trainer_core::Result;
 use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec};
 
 use crate::driver::{Address, Memory, Stream};
@@ -200,11 +200,9 @@ fn rounds_of_moves(layout: &Layout) -> Vec<Vec<Move>> {
 }
 
 fn rule(spec: &OptimizerSpec) -> Result<Rule> {
+    spec.check()?;
     let [clip_norm, clip_value] =
         [spec.clip_norm, spec.clip_value].map(|limit| limit.unwrap_or(f64::INFINITY));
-    for limit in [clip_norm, clip_value] {
-        ensure!(limit >= 0.0, "a gradient cannot be clipped to {limit}");
-    }
     let (method, betas, eps) = match spec.method {
         Method::Sgd { momentum: 0.0, .. } => (0, [0.0; 2], 0.0),
         Method::Sgd { momentum, dampening, nesterov } => {

@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use trainer_base::{Fault, FaultKind};
+use trainer_base::Fault;
 use trainer_collective::tree::{Stack, Subtree, finishing_joins, subtrees};
-use trainer_collective::{Exchange, Reduction};
+use trainer_collective::{Exchange, Reduction, rehearsal};
 use trainer_graph::Device;
 
 use crate::communicator::{Communicator, Terms, Transfer, on_device};
@@ -140,25 +140,12 @@ fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
 impl Reduction<Cuda> for NcclReduction {
     fn rehearse(&mut self, device: &mut Cuda) -> Result<()> {
         let Terms { rank, ranks, .. } = self.terms;
-        let length = device.sums_len();
-        let pattern =
-            |times: usize| (1..=7).map(move |value| (value * times) as f32).cycle().take(length);
+        let values: Vec<_> = rehearsal::leaf(rank).take(device.sums_len()).collect();
         let leaf = self.next_leaf(device)?;
-        device.write_sums(leaf, &pattern(rank + 1).collect::<Vec<_>>()).map_err(on_device)?;
+        device.write_sums(leaf, &values).map_err(on_device)?;
         self.push(rank, device)?;
         let sums = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
-        if !device
-            .read_sums(sums)
-            .map_err(on_device)?
-            .into_iter()
-            .eq(pattern(ranks * (ranks + 1) / 2))
-        {
-            return Err(Fault::new(
-                FaultKind::Device,
-                "a reduction with a known answer gave another",
-            ));
-        }
-        Ok(())
+        rehearsal::check(&device.read_sums(sums).map_err(on_device)?, ranks)
     }
 
     fn next_leaf(&mut self, device: &mut Cuda) -> Result<&mut Sums> {

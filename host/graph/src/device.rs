@@ -1,7 +1,9 @@
 //! The boundary between the training loop and the hardware.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
-use trainer_core::{Batch, Key, LossValue, Result, Tensor};
+use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
 use crate::Plan;
 
@@ -15,12 +17,25 @@ pub enum Precision {
     Bf16,
 }
 
+/// As the config spells it.
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepResult {
     /// The gradient's norm before clipping.
     pub gradient_norm: f64,
     /// False if the gradient, a total or a buffer's statistic is not finite. Then nothing changed.
     pub applied: bool,
+}
+
+/// How every device refuses floats of the wrong number.
+pub fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
+    ensure!(floats.len() == wanted, "expected {wanted} floats of {what}, found {}", floats.len());
+    Ok(())
 }
 
 /// Holds a model's state and runs plans on it.

@@ -214,6 +214,16 @@ impl Layout {
         self.sums_len - self.total_names.len()..self.sums_len
     }
 
+    /// Refuses rates that lack a finite one for some parameter's group.
+    pub fn check_rates(&self, rates: &[f64]) -> Result<()> {
+        for parameter in self.parameters() {
+            let group = self.slots()[parameter.slot].group;
+            let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
+            ensure!(usable, "parameter group {group} has no finite rate in {rates:?}");
+        }
+        Ok(())
+    }
+
     pub fn objective(&self) -> &Objective {
         &self.objective
     }

@@ -17,7 +17,7 @@ mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, Precision, StepResult};
+pub use device::{Device, Precision, StepResult, check_len};
 pub use fusion::{Chain, Link, Operand, Task};
 pub use image::{Image, Part};
 pub use kernel::{Convolution, Fold, Kernel, Lines, Lookup, Product, Windows};

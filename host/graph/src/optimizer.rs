@@ -1,6 +1,7 @@
 //! What a device does with a step's gradient. Each setting means what it means in PyTorch.
 
 use serde::{Deserialize, Serialize};
+use trainer_core::{Result, ensure};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Method {
@@ -36,4 +37,13 @@ pub struct OptimizerSpec {
     pub clip_norm: Option<f64>,
     /// Each element is then limited to this magnitude.
     pub clip_value: Option<f64>,
+}
+
+impl OptimizerSpec {
+    pub fn check(&self) -> Result<()> {
+        for limit in [self.clip_norm, self.clip_value].into_iter().flatten() {
+            ensure!(limit >= 0.0, "a gradient cannot be clipped to {limit}");
+        }
+        Ok(())
+    }
 }

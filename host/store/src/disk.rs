@@ -9,7 +9,7 @@ use trainer_base::watch::blocking;
 use trainer_base::{Fault, FaultKind};
 
 /// A large file goes in pieces, so that `limits.io` measures a stall and not a slow disk.
-pub(crate) const PIECE: usize = 16 << 20;
+const PIECE: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -46,12 +46,15 @@ impl Disk {
     }
 
     pub fn read(self, path: &Path) -> Result<Option<Vec<u8>>> {
+        self.read_into(path, Vec::new())
+    }
+
+    pub fn read_into<W: Write>(self, path: &Path, mut sink: W) -> Result<Option<W>> {
         let opened = self.attempt("read", path, || unless_missing(File::open(path)))?;
-        let (Some(file), mut bytes) = (opened, Vec::new()) else { return Ok(None) };
-        while self.attempt("read", path, || (&file).take(PIECE as u64).read_to_end(&mut bytes))? > 0
-        {
-        }
-        Ok(Some(bytes))
+        let Some(file) = opened else { return Ok(None) };
+        let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut sink);
+        while self.attempt("read", path, &mut piece)? > 0 {}
+        Ok(Some(sink))
     }
 
     pub fn list(self, folder: &Path) -> Result<Vec<String>> {
@@ -121,7 +124,7 @@ pub(crate) fn hidden(path: &Path, state: &str) -> PathBuf {
     path.with_file_name(format!(".{}.{state}", path.file_name().unwrap_or_default().display()))
 }
 
-pub(crate) fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             Ok(None)

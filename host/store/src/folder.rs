@@ -1,6 +1,5 @@
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
-use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -10,7 +9,7 @@ use trainer_base::Limits;
 use trainer_base::limits::{KEPT_FILES, REPLAYS};
 use trainer_base::watch::lock;
 
-use crate::disk::{Disk, PIECE, Result, StoreError, unless_missing};
+use crate::disk::{Disk, Result, StoreError};
 use crate::{Checkpoints, EventLog, Summary};
 
 pub const CONFIG: &str = "config.toml";
@@ -77,12 +76,8 @@ impl RunView {
 
     /// The SHA-256 of the weights, if they are there.
     pub fn weights_hash(&self) -> Result<Option<String>> {
-        let path = self.path.join(WEIGHTS);
-        let opened = self.disk.attempt("read", &path, || unless_missing(File::open(&path)))?;
-        let (Some(file), mut hash) = (opened, Sha256::new()) else { return Ok(None) };
-        let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut hash);
-        while self.disk.attempt("read", &path, &mut piece)? > 0 {}
-        Ok(Some(format!("{:x}", hash.finalize())))
+        let hash = self.disk.read_into(&self.path.join(WEIGHTS), Sha256::new())?;
+        Ok(hash.map(|hash| format!("{:x}", hash.finalize())))
     }
 }
 

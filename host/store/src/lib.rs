@@ -15,5 +15,5 @@ pub use disk::StoreError;
 pub use event_log::EventLog;
 pub use events::{Record, Status, Summary};
 pub use folder::{CONFIG, RunFolder, RunView};
-pub use pretrained::{Loaded, Pretrained, Rejection, Wanted};
+pub use pretrained::{Loaded, Pretrained, Rejection};
 pub use tensors::encode_weights;

@@ -6,7 +6,7 @@ mod rule;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use trainer_core::{Result, ensure};
+use trainer_core::Result;
 use trainer_graph::{Layout, OptimizerSpec, StepResult};
 
 use self::rule::Rule;
@@ -39,9 +39,7 @@ pub(crate) struct Optimizer {
 
 impl Optimizer {
     pub fn new(layout: &Layout, spec: OptimizerSpec) -> Result<Self> {
-        for limit in [spec.clip_norm, spec.clip_value].into_iter().flatten() {
-            ensure!(limit >= 0.0, "a gradient cannot be clipped to {limit}");
-        }
+        spec.check()?;
         let mut pieces = Vec::new();
         for (parameter, each) in layout.parameters().iter().enumerate() {
             let own = layout.slots()[each.slot].range();
@@ -77,11 +75,7 @@ impl Optimizer {
         sums: &[f32],
         rates: &[f64],
     ) -> Result<StepResult> {
-        for parameter in layout.parameters() {
-            let group = layout.slots()[parameter.slot].group;
-            let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
-            ensure!(usable, "parameter group {group} has no finite rate in {rates:?}");
-        }
+        layout.check_rates(rates)?;
         let totals = &sums[layout.totals()];
         let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
         self.shares.clear();

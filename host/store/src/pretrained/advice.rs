@@ -43,7 +43,7 @@ fn likely_changes<'a>(matching: &Matching<'a>) -> Vec<(&'a str, &'a str)> {
     let mut votes = BTreeMap::<(&'a str, &'a str), usize>::new();
     for found in unused {
         for wanted in matching.missing.iter().step_by(stride).filter(|wanted| found.fits(wanted)) {
-            for change in changes(found.name, wanted.name) {
+            for change in changes(found.name, &wanted.variable.name) {
                 *votes.entry(change).or_default() += 1;
             }
         }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use trainer_graph::Slot;
+
+use super::Rejection;
 use super::header::{Stored, Tensors};
 use super::setting::Prefixes;
-use super::{Rejection, Wanted};
 
 /// A tensor under the name that it has in the file.
 #[derive(Clone, Copy)]
@@ -15,15 +17,15 @@ pub(super) struct Found<'a> {
 
 pub(super) struct Pair<'a> {
     pub found: Found<'a>,
-    pub wanted: &'a Wanted<'a>,
+    pub wanted: &'a Slot,
 }
 
 pub(super) struct Matching<'a> {
     tensors: &'a Tensors,
-    wanted: &'a [Wanted<'a>],
+    wanted: &'a [Slot],
     pub taken: Vec<Pair<'a>>,
     pub misshapen: Vec<Pair<'a>>,
-    pub missing: Vec<&'a Wanted<'a>>,
+    pub missing: Vec<&'a Slot>,
     /// By their names after renaming.
     pub extra: BTreeMap<String, Found<'a>>,
 }
@@ -32,15 +34,16 @@ impl<'a> Matching<'a> {
     pub fn new(
         tensors: &'a Tensors,
         prefixes: &Prefixes,
-        wanted: &'a [Wanted<'a>],
+        wanted: &'a [Slot],
     ) -> Result<Self, Rejection> {
         let mut extra = renamed(tensors, prefixes)?;
         let (mut taken, mut misshapen, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         for wanted in wanted {
-            match extra.remove(wanted.name) {
+            match extra.remove(wanted.variable.name.as_str()) {
                 Some(found) if found.fits(wanted) => taken.push(Pair { found, wanted }),
                 Some(found) => misshapen.push(Pair { found, wanted }),
-                None if wanted.is_count => {}
+                // A count, such as `num_batches_tracked`, may be absent, as in PyTorch.
+                None if wanted.counter => {}
                 None => missing.push(wanted),
             }
         }
@@ -63,16 +66,15 @@ impl<'a> Matching<'a> {
 
     /// A line for each of the first `most` of each kind.
     pub fn mismatches(&self, most: usize) -> Vec<String> {
-        let missing = self
-            .missing
-            .iter()
-            .map(|wanted| format!("missing from the file: {} {:?}", wanted.name, wanted.shape));
+        let missing = self.missing.iter().map(|wanted| {
+            format!("missing from the file: {} {:?}", wanted.variable.name, wanted.variable.shape)
+        });
         let extra = self.extra.iter().map(|(name, found)| {
             format!("extra in the file: {} {:?}", found.called(name), found.stored.shape)
         });
         let misshapen = self.misshapen.iter().map(|Pair { found, wanted }| {
             let (name, theirs, ours) =
-                (found.called(wanted.name), &found.stored.shape, wanted.shape);
+                (found.called(&wanted.variable.name), &found.stored.shape, &wanted.variable.shape);
             format!("misshapen: {name} is {theirs:?} in the file and {ours:?} in the model")
         });
         [
@@ -86,8 +88,9 @@ impl<'a> Matching<'a> {
 
 impl Found<'_> {
     /// PyTorch too takes `[1]` for a scalar.
-    pub fn fits(&self, wanted: &Wanted) -> bool {
-        self.stored.shape == wanted.shape || (wanted.shape.is_empty() && self.stored.shape == [1])
+    pub fn fits(&self, wanted: &Slot) -> bool {
+        self.stored.shape == wanted.variable.shape
+            || (wanted.variable.shape.is_empty() && self.stored.shape == [1])
     }
 
     fn called(&self, new_name: &str) -> String {

@@ -9,11 +9,11 @@ mod setting;
 mod values;
 
 use std::fmt::Display;
-use std::ops::Range;
 use std::path::Path;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{clipped, printable};
+use trainer_graph::Slot;
 
 use self::header::Header;
 use self::matching::Matching;
@@ -23,16 +23,6 @@ pub use self::setting::Pretrained;
 /// Names listed of each kind of mismatch. A run that goes on lists more: it has no other record.
 const LISTED_IN_REFUSAL: usize = 10;
 const LISTED_IN_WARNING: usize = 100;
-
-/// One of the model's variables.
-pub struct Wanted<'a> {
-    pub name: &'a str,
-    pub shape: &'a [usize],
-    /// Its place in the state.
-    pub range: Range<usize>,
-    /// A count, such as `num_batches_tracked`, may be an integer or absent, as in PyTorch.
-    pub is_count: bool,
-}
 
 #[derive(Debug)]
 pub struct Loaded {
@@ -71,7 +61,7 @@ impl Pretrained {
     pub fn load(
         &self,
         path: &Path,
-        wanted: &[Wanted],
+        wanted: &[Slot],
         state: &mut [f32],
         io: Time,
     ) -> Result<Loaded, Rejection> {
@@ -86,7 +76,7 @@ impl Pretrained {
     /// Gives the lines on what did not match, if the run may go on without it.
     fn judge(&self, matching: &Matching) -> Result<Vec<String>, Rejection> {
         // Counts have one shape in every model, so they say nothing about the fit.
-        let any_fits = matching.taken.iter().any(|pair| !pair.wanted.is_count);
+        let any_fits = matching.taken.iter().any(|pair| !pair.wanted.counter);
         if any_fits && matching.is_whole() {
             return Ok(Vec::new());
         }

@@ -25,7 +25,7 @@ pub(super) fn read(
     let mut buffer = vec![0; PIECE];
     for (Pair { found, wanted }, (width, decode)) in typed {
         let mut offset = data_start + found.stored.data_offsets.0;
-        for values in state[wanted.range.clone()].chunks_mut(PIECE / width) {
+        for values in state[wanted.range()].chunks_mut(PIECE / width) {
             let bytes = &mut buffer[..values.len() * width];
             file.fill(bytes, offset)?;
             decode(bytes, values).map_err(|value| unusable(found.name, value))?;
@@ -49,7 +49,7 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
         Dtype::BF16 => |from, to| convert(from, to, bf16::from_le_bytes),
         Dtype::F64 => |from, to| convert(from, to, f64::from_le_bytes),
         // Integer weights are quantised, and mean nothing without their scales.
-        _ if !pair.wanted.is_count => return Err(refuse()),
+        _ if !pair.wanted.counter => return Err(refuse()),
         Dtype::I64 => |from, to| convert(from, to, |bytes| i64::from_le_bytes(bytes) as f64),
         Dtype::U64 => |from, to| convert(from, to, |bytes| u64::from_le_bytes(bytes) as f64),
         Dtype::I32 => |from, to| convert(from, to, i32::from_le_bytes),

@@ -15,7 +15,6 @@ use bytesize::ByteSize;
 use trainer_base::text::printable;
 use trainer_core::{Key, Result};
 use trainer_cuda::{Settings, Survey};
-use trainer_graph::Precision;
 
 use self::examination::{Examiner, say};
 use crate::backend::precisions;
@@ -99,8 +98,4 @@ fn setups(survey: &Survey) -> Vec<Settings> {
 fn loop_back(settings: Settings, key: Key) -> Result<String> {
     let trial = trial::Trial::new(&cases::linear(64), key)?;
     trainer_cuda::loop_back(&mut trial.on_gpu(settings)?).map(|()| "one rank, to itself".into())
-}
-
-fn name_of(precision: Precision) -> String {
-    format!("{precision:?}").to_lowercase()
 }

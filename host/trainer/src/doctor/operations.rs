@@ -1,13 +1,12 @@
 //! Holds the GPU's result for each case to the CPU's.
 
 use trainer_core::op::Op;
-use trainer_core::{Key, Named, Result, ensure};
+use trainer_core::{Batch, Key, Named, Result, ensure};
 use trainer_cuda::{Cuda, Settings};
 use trainer_graph::{Device, Precision};
 
 use super::cases::{self, Case};
 use super::examination::Examiner;
-use super::name_of;
 use super::trial::{OUTPUT, Trial};
 
 /// The first is enqueued call by call, the second captured as a graph, and the third replayed.
@@ -35,7 +34,7 @@ pub fn check(examiner: &mut Examiner, setups: &[Settings], key: Key) {
         for &setup in setups.iter().filter(|setup| matters(setup)) {
             let mut name = case.name.clone();
             if setup.precision != first.precision {
-                name = format!("{name}, {}", name_of(setup.precision));
+                name = format!("{name}, {}", setup.precision);
             }
             if setup.uses_cudnn != first.uses_cudnn {
                 name += ", without cuDNN";
@@ -70,7 +69,7 @@ fn compare(case: &Case, settings: Settings, key: Key) -> Result<String> {
 /// Each round's output and gradients, and the inputs after an optimizer's step.
 fn observe<D: Device>(
     case: &Case,
-    Trial { layout, plan, batch, .. }: &Trial,
+    Trial { layout, plan, .. }: &Trial,
     key: Key,
     device: &mut D,
     sums: &mut D::Sums,
@@ -81,7 +80,7 @@ fn observe<D: Device>(
         let mut note = |what: &str, values: &[f32]| {
             seen.push((format!("{what} in round {round}"), values.to_vec()));
         };
-        device.forward(plan, batch, key.at(round))?;
+        device.forward(plan, &Batch::default(), key.at(round))?;
         note("the output", device.fetch(plan, OUTPUT)?.make_float());
         if plan.backward().is_none() {
             continue;

@@ -3,13 +3,12 @@
 use std::time::{Duration, Instant};
 
 use trainer_core::op::Op;
-use trainer_core::{Key, Result};
+use trainer_core::{Batch, Key, Result};
 use trainer_cuda::Settings;
 use trainer_graph::Device;
 
 use super::cases::{Case, Input, workloads};
 use super::examination::{Examiner, say};
-use super::name_of;
 use super::trial::Trial;
 
 /// A workload grows through these until it is slow, so that a small GPU ends in time too.
@@ -20,7 +19,7 @@ const MEASURED: Duration = Duration::from_millis(200);
 pub fn print(examiner: &mut Examiner, setups: &[Settings], key: Key) {
     let setups: Vec<_> =
         setups.iter().copied().filter(|it| it.uses_cudnn == setups[0].uses_cudnn).collect();
-    let heads: String = setups.iter().map(|it| format!("{:>10}", name_of(it.precision))).collect();
+    let heads: String = setups.iter().map(|it| format!("{:>10}", it.precision)).collect();
     say(format_args!("  {:<40}{heads}", ""));
     for (nth, Case { name, .. }) in workloads(1).iter().enumerate() {
         examiner.attempt(&format!("timing {name}"), || row(nth, &setups, key).map(say));
@@ -57,7 +56,7 @@ fn time(trial: &Trial, settings: Settings, key: Key) -> Result<Duration> {
     let mut run = |rounds: u32| -> Result<Duration> {
         let started = Instant::now();
         for _ in 0..rounds {
-            gpu.forward(&trial.plan, &trial.batch, key)?;
+            gpu.forward(&trial.plan, &Batch::default(), key)?;
             gpu.backward(&trial.plan, None, &mut sums)?;
         }
         gpu.synchronize().map(|()| started.elapsed() / rounds)

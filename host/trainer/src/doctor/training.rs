@@ -12,7 +12,6 @@ use trainer_cuda::Survey;
 use trainer_graph::Precision;
 
 use super::examination::Examiner;
-use super::name_of;
 use crate::backend::{may_share_gpus, precisions};
 
 const CONFIG: &str = include_str!("run.toml");
@@ -42,7 +41,7 @@ pub fn check(examiner: &mut Examiner, survey: &Survey, seed: u32, folder: &Path)
 
     let mut alone = None;
     for &precision in precisions(&survey.gpus[0]) {
-        let name = format!("training in {}", name_of(precision));
+        let name = format!("training in {precision}");
         let Some(first) = examiner.attempt(&name, || runs.train("cuda", 1, precision)) else {
             // The rest would fail as slowly, and the operations will say more.
             break;
@@ -108,8 +107,7 @@ impl Runs<'_> {
         let mut command = Command::new("/proc/self/exe");
         let words = format!(
             "--device {device} --ranks {ranks} --threads 1 --set seed={} --set train.precision={}",
-            self.seed,
-            name_of(precision)
+            self.seed, precision
         );
         command.arg0("trainer").args(words.split(' ')).args(["--out", "out", "--overwrite"]);
         // SAFETY: the call is safe between fork and exec.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use trainer_base::watch::PROGRESS;
 use trainer_core::graph::{CheckedGraph, Init, Node, Operation, Variable, VariableKind};
 use trainer_core::op::{Binary, Op, Reduce};
-use trainer_core::{Batch, DType, Form, Key, Objective, Result, Tensor};
+use trainer_core::{DType, Form, Key, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, Settings};
 use trainer_graph::{Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest};
@@ -24,7 +24,6 @@ pub struct Trial {
     pub layout: Arc<Layout>,
     /// It has a backward pass if the output is float32.
     pub plan: Plan,
-    pub batch: Batch,
     optimizer: OptimizerSpec,
     state: Vec<f32>,
 }
@@ -45,7 +44,7 @@ impl Trial {
         })?;
         let (state, optimizer) =
             (layout.initial_state(key), case.optimizer.clone().unwrap_or(PLAIN));
-        Ok(Self { layout: Arc::new(layout), plan, batch: Batch::default(), optimizer, state })
+        Ok(Self { layout: Arc::new(layout), plan, optimizer, state })
     }
 
     pub fn on_cpu(&self) -> Result<Cpu> {

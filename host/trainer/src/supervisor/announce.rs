@@ -34,7 +34,7 @@ pub fn start(run: &Run, args: &Train) {
         counted(args.ranks, "rank", "ranks"),
         match hardware {
             Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
-            Hardware::Cuda(gpus) => format!(" in {:?}", gpus.precision).to_lowercase(),
+            Hardware::Cuda(gpus) => format!(" in {}", gpus.precision),
         },
     );
     if args.ranks > leaves {

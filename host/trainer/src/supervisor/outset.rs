@@ -2,7 +2,7 @@
 
 use trainer_base::Fault;
 use trainer_control::{Advisers, Cursor, Mark, SavePolicy};
-use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable, Wanted};
+use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable};
 
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
@@ -124,14 +124,8 @@ fn data_changes(stored: &DataPrints, found: &DataPrints) -> Vec<String> {
 pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
     let mut variables = run.layout.initial_state(run.schedule.key.named("weights"));
     if let Some((weights, path)) = resolved.weights() {
-        let wanted = run.layout.slots().iter().map(|slot| Wanted {
-            name: &slot.variable.name,
-            shape: &slot.variable.shape,
-            range: slot.range(),
-            is_count: slot.counter,
-        });
-        let (wanted, io) = (wanted.collect::<Vec<_>>(), resolved.config.limits.io);
-        let loaded = weights.load(&path, &wanted, &mut variables, io).map_err(|rejection| {
+        let (wanted, io) = (run.layout.slots(), resolved.config.limits.io);
+        let loaded = weights.load(&path, wanted, &mut variables, io).map_err(|rejection| {
             let cause = format!("{}: {}", path.display(), rejection.why);
             resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
         })?;

@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use trainer_base::desk::{self, Office};
 use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
-use trainer_base::watch::{Cancel, Poll, SLICE, Wait, lock};
+use trainer_base::watch::{SLICE, await_thread, lock};
 use trainer_base::{Fault, FaultKind, SharedFile};
 use trainer_control::{Occasion, Snapshot, StateId};
 use trainer_graph::Image;
@@ -134,13 +134,7 @@ impl Saver {
         while is_urgent && queue.saves.len() > self.keep && queue.drop_one() {}
         queue.is_closing = true;
         drop(queue);
-        _ = Wait { name: "checkpoints", limit: None, cancel: &Cancel::default() }.until(|slice| {
-            if lock(&self.queue).has_closed {
-                return Poll::Ready(());
-            }
-            thread::sleep(slice / 20);
-            Poll::Pending
-        });
+        await_thread("checkpoints", || lock(&self.queue).has_closed);
     }
 
     fn serve(&self) {

@@ -7,7 +7,7 @@ use std::{io, mem};
 
 use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
-use trainer_base::watch::{AwakeClock, Cancel, Poll, SLICE, Wait, lock};
+use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
 use trainer_store::{EventLog, Record, RunFolder};
 
 #[derive(Default)]
@@ -60,15 +60,7 @@ impl Scribe {
     pub fn close(&self) {
         lock(&self.tray).is_closing = true;
         self.thread.get().inspect(|thread| thread.unpark());
-        _ = Wait { name: "the event log", limit: None, cancel: &Cancel::default() }.until(
-            |slice| {
-                if self.has_closed.load(Relaxed) {
-                    return Poll::Ready(());
-                }
-                thread::sleep(slice / 20);
-                Poll::Pending
-            },
-        );
+        await_thread("the event log", || self.has_closed.load(Relaxed));
     }
 
     fn serve(&self, folder: &RunFolder, mut log: EventLog, patience: Time) {

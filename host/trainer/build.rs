@@ -1,10 +1,14 @@
-//! Builds the standard plugins to WebAssembly, and lists them for the binary to carry.
+//! Builds the standard plugins to WebAssembly, and packs them for the binary to carry.
 
 use std::error::Error;
 use std::fmt::Write;
+use std::io::Write as _;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
+
+use flate2::Compression;
+use flate2::write::DeflateEncoder;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
@@ -39,8 +43,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut list = String::from("&[\n");
     for name in names {
         let built = format!("wasm32-unknown-unknown/plugin/plugin_{}.wasm", name.replace('-', "_"));
-        let carried = out.join(format!("{name}.wasm"));
-        fs::copy(target.join(built), &carried)?;
+        let carried = out.join(format!("{name}.wasm.deflated"));
+        let mut deflater = DeflateEncoder::new(Vec::new(), Compression::new(2));
+        deflater.write_all(&fs::read(target.join(built))?)?;
+        fs::write(&carried, deflater.finish()?)?;
         writeln!(list, "    ({name:?}, include_bytes!({carried:?})),")?;
     }
     Ok(fs::write(out.join("standard_plugins.rs"), list + "]")?)

@@ -4,7 +4,7 @@ pub use serde_json::{Value as Json, json};
 pub use trainer_core::graph::CheckedGraph;
 
 use crate::graph::Graph;
-use crate::host::native::{INDEX, KEPT, LOG};
+use crate::host::native::{EARLIER, INDEX, KEPT, LOG};
 use crate::{
     DType, Dataset, Description, Field, Key, Mode, Model, Named, Progress, Result, Role, TensorType,
 };
@@ -29,6 +29,15 @@ pub fn open_dataset<D: Dataset>(table: &Json, role: &Role) -> Result<D> {
     INDEX.take();
     D::build_index(config(table)?, role)?;
     D::open(config(table)?, role)
+}
+
+/// Builds the index again as a rescan does, and opens the dataset on the new one.
+pub fn rescan<D: Dataset>(table: &Json, open: &D) -> Result<D> {
+    let role = Role { training: Some(open.describe()?), ..training() };
+    EARLIER.set(INDEX.take());
+    let built = D::build_index(config(table)?, &role);
+    EARLIER.take();
+    built.and_then(|()| D::open(config(table)?, &training()))
 }
 
 /// Describes 100 samples, each a float32 `input` and a `target` among classes "0", "1" and so on.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use trainer_base::Limits;
 use trainer_core::{Description, Epoch, Key, Mode, Observation, Revision, Role, Tensor};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Binding, Grants, Index, Sampler, Sandbox};
+use trainer_sandbox::{Binding, Grants, Dataset, Sampler, Sandbox};
 
 use crate::support::{Project, number, test_plugin};
 
@@ -61,11 +61,11 @@ fn bind_workshop() -> (Sandbox, Binding) {
 fn a_loader_that_goes_back_past_a_revision_forgets_it() {
     let (_sandbox, dataset) = bind_workshop();
     let role = Role { mode: Mode::Train, key: Key(1), training: None };
-    let (index, limits) = (Index::build(&dataset, &role).unwrap(), Limits::default());
+    let (index, limits) = (Dataset::build_index(&dataset, &role, None).unwrap(), Limits::default());
     let source = Source { dataset, role, index, transforms: Vec::new(), limits };
     let mut pipeline = Pipeline::open(&source).unwrap();
 
-    let revision = Some(Arc::new(Revision { bytes: b"120".to_vec(), length: 120 }));
+    let revision = Some(Arc::new(Revision { index: None, bytes: Some(b"120".to_vec()), length: 120 }));
     let revised = Load { places: vec![Some(110)], revision, ..Load::default() };
     pipeline.load(&revised).unwrap();
     let fault = pipeline.load(&Load { revision: None, ..revised }).unwrap_err();
@@ -76,7 +76,7 @@ fn a_loader_that_goes_back_past_a_revision_forgets_it() {
 fn saved_state_makes_a_fresh_instance_answer_alike() {
     let (_sandbox, binding) = bind_workshop();
     let open = || Sampler::open(&binding, &Description::default()).unwrap();
-    let epoch = Epoch { number: 0, dataset_length: 1 << 40, key: Key(0) };
+    let epoch = Epoch { number: 0, dataset_length: 1 << 40, batch: 1, key: Key(0) };
 
     let (mut used, mut fresh) = (open(), open());
     let tensors = vec![("sample_loss".to_owned(), Tensor::vector(vec![0.5f32]))];

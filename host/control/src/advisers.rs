@@ -25,8 +25,11 @@ pub trait Advisers {
     /// Exactly `count` indices.
     fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>, Fault>;
     fn observe_samples(&mut self, observation: &Arc<Observation>) -> Result<(), Fault>;
-    /// Gives the training set's new length.
-    fn revise(&mut self, revision: &[u8]) -> Result<u64, Fault>;
+    /// Applies a sampler's change to the training set.
+    fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault>;
+    /// Before each epoch: the training set with what its files have gained, if the config asks for
+    /// that and it is news.
+    fn rescan(&mut self) -> Option<Arc<Revision>>;
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault>;
     fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault>;
     /// Takes one micro-batch's records, for each metric.

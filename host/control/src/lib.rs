@@ -36,5 +36,5 @@ pub use order::{
     StateId, Task, Work,
 };
 pub use saving::{Occasion, SavePolicy, Snapshot};
-pub use schedule::{Length, Schedule};
+pub use schedule::{Freeze, Length, Schedule};
 pub use tally::Tally;

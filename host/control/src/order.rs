@@ -78,14 +78,16 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
-    /// Compute, reduce and update, with a rate for each parameter group.
-    Train { step: u64, rates: Vec<f64>, observe: Vec<String> },
+    /// Compute, reduce and update, with a rate for each parameter group. Frozen ones get no gradient.
+    Train { step: u64, rates: Vec<f64>, frozen: Vec<usize>, observe: Vec<String> },
     /// Count a step as done, and change nothing.
     Skip { step: u64 },
     /// The loss and the metrics' records, on the evaluation set.
     Evaluate,
     /// Named per-sample tensors, on the training set.
     Score { tensors: Vec<String> },
+    /// Likewise, but only fields, as the dataset gives them.
+    Read { tensors: Vec<String> },
     /// The metrics' records alone, on the evaluation set, which needs no labels for it.
     Predict,
     /// Later orders see the training set so revised.
@@ -114,7 +116,7 @@ impl Task {
     pub fn gathers(&self) -> bool {
         match self {
             Self::Train { observe, .. } => !observe.is_empty(),
-            Self::Evaluate | Self::Score { .. } | Self::Predict => true,
+            Self::Evaluate | Self::Score { .. } | Self::Read { .. } | Self::Predict => true,
             Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } => false,
         }
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
-use trainer_core::{Key, Progress};
+use trainer_core::{Key, Progress, Span};
 
 use crate::{Batching, Tally};
 
@@ -15,9 +15,28 @@ pub struct Schedule {
     /// 0 for never. The final weights are evaluated in any case.
     pub eval_every_epochs: u64,
     pub eval_every_steps: u64,
-    pub groups: usize,
+    /// For each group of parameters, when it is frozen.
+    pub groups: Vec<Freeze>,
     pub tally: Tally,
     pub limits: Limits,
+}
+
+/// A group trains from the end of `until` to the end of `after`, and is frozen outside that.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Freeze {
+    pub until: Span,
+    pub after: Option<Span>,
+}
+
+impl Schedule {
+    /// The groups that are frozen in the step that follows `progress`.
+    pub(crate) fn frozen(&self, progress: &Progress) -> Vec<usize> {
+        let is_frozen = |&group: &usize| {
+            let Freeze { until, after } = self.groups[group];
+            !until.is_over(progress) || after.is_some_and(|after| after.is_over(progress))
+        };
+        (0..self.groups.len()).filter(is_frozen).collect()
+    }
 }
 
 /// The first of these that is reached ends the run.

@@ -4,6 +4,7 @@
 // A block's part of one parameter.
 struct Piece {
     u64 gradient, state, flag;
+    double decay;
     u32 length, parameter, group, padding;
 };
 
@@ -25,7 +26,7 @@ enum { PLAIN, MOMENTUM, NESTEROV, ADAM, ADAMW };
 
 struct Rule {
     // For SGD the betas are the momentum and the dampening.
-    double betas[2], eps, decay, clip_norm, clip_value;
+    double betas[2], eps, clip_norm, clip_value;
     u32 method, padding;
 };
 
@@ -90,8 +91,8 @@ KERNEL descend(float* state, float* first, float* second, const u64* steps, cons
     const bool is_adam = rule.method >= ADAM;
     const float rate = (float)(is_adam ? given / (1.0 - pow(rule.betas[0], step)) : given);
     const float correction = is_adam ? (float)(1.0 / sqrt(1.0 - pow(rule.betas[1], step))) : 1.0f;
-    const float shrink = rule.method == ADAMW ? (float)(1.0 - given * rule.decay) : 1.0f;
-    const float decay = rule.method == ADAMW ? 0.0f : (float)rule.decay;
+    const float shrink = rule.method == ADAMW ? (float)(1.0 - given * piece.decay) : 1.0f;
+    const float decay = rule.method == ADAMW ? 0.0f : (float)piece.decay;
     const float betas[2] = {(float)rule.betas[0], (float)rule.betas[1]};
     const float gains[2] = {(float)(1.0 - rule.betas[0]), (float)(1.0 - rule.betas[1])};
     const float scale = verdict->scale, limit = (float)rule.clip_value, eps = (float)rule.eps;

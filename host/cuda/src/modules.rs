@@ -25,12 +25,13 @@ pub(crate) enum Family {
     Reduce,
     Lookup,
     Windows,
+    Attention,
     Optimizer,
 }
 
 impl Family {
-    const ALL: [Self; 5] =
-        [Self::Movement, Self::Reduce, Self::Lookup, Self::Windows, Self::Optimizer];
+    const ALL: [Self; 6] =
+        [Self::Movement, Self::Reduce, Self::Lookup, Self::Windows, Self::Attention, Self::Optimizer];
 
     fn source(self) -> &'static str {
         match self {
@@ -38,6 +39,7 @@ impl Family {
             Self::Reduce => include_str!("../kernels/reduce.cu"),
             Self::Lookup => include_str!("../kernels/lookup.cu"),
             Self::Windows => include_str!("../kernels/windows.cu"),
+            Self::Attention => include_str!("../kernels/attention.cu"),
             Self::Optimizer => include_str!("../kernels/optimizer.cu"),
         }
     }

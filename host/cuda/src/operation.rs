@@ -49,6 +49,15 @@ impl At {
         }
     }
 
+    pub fn plus(self, bytes: usize) -> Self {
+        match self {
+            Self::Fixed(address) => Self::Fixed(address + bytes as u64),
+            Self::Arena(offset) => Self::Arena(offset + bytes),
+            Self::Scratch(offset) => Self::Scratch(offset + bytes),
+            Self::Sums(offset) => Self::Sums(offset + bytes),
+        }
+    }
+
     pub fn pointer(self, bases: &Bases) -> *mut c_void {
         self.address(bases) as *mut c_void
     }

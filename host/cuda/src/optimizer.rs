@@ -20,6 +20,7 @@ struct Piece {
     gradient: u64,
     state: u64,
     flag: u64,
+    decay: f64,
     /// The length, the parameter, its group, and padding.
     rest: [u32; 4],
 }
@@ -41,7 +42,6 @@ struct Move {
 struct Rule {
     betas: [f64; 2],
     eps: f64,
-    decay: f64,
     clip_norm: f64,
     clip_value: f64,
     method: u32,
@@ -95,7 +95,7 @@ impl Optimizer {
             let memory = Memory::new(bytes)?;
             stream.zero(memory.address, bytes.max(1)).map(|()| memory)
         };
-        let (pieces, parameters, rule) = (pieces(layout), layout.parameters(), rule(spec)?);
+        let (pieces, parameters, rule) = (pieces(layout, spec), layout.parameters(), rule(spec)?);
         let length: usize = pieces.iter().map(|piece| piece.rest[0] as usize).sum();
         let moment = |nth| {
             zeros(if nth < spec.method.moments().len() { length * size_of::<f32>() } else { 0 })
@@ -152,13 +152,14 @@ fn cut(length: usize) -> impl Iterator<Item = Range<usize>> {
     (0..length).step_by(PIECE).map(move |start| start..length.min(start + PIECE))
 }
 
-fn pieces(layout: &Layout) -> Vec<Piece> {
+fn pieces(layout: &Layout, spec: &OptimizerSpec) -> Vec<Piece> {
     let pieces = layout.parameters().iter().enumerate().flat_map(|(nth, parameter)| {
         let slot = &layout.slots()[parameter.slot];
         cut(slot.range().len()).map(move |part| Piece {
             gradient: (parameter.gradient + part.start) as u64,
             state: (slot.offset + part.start) as u64,
             flag: parameter.flag as u64,
+            decay: slot.weight_decay.unwrap_or(spec.weight_decay),
             rest: [part.len(), nth, slot.group, 0].map(|number| number as u32),
         })
     });
@@ -210,5 +211,5 @@ fn rule(spec: &OptimizerSpec) -> Result<Rule> {
         }
         Method::Adam { betas, eps, decoupled } => (3 + u32::from(decoupled), betas, eps),
     };
-    Ok(Rule { betas, eps, decay: spec.weight_decay, clip_norm, clip_value, method, padding: 0 })
+    Ok(Rule { betas, eps, clip_norm, clip_value, method, padding: 0 })
 }

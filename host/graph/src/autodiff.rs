@@ -6,7 +6,7 @@ use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Pool, Unary};
 
 use crate::tape::{Source, Tape, Value};
-use crate::{Axis, Fold, Kernel, Lines, Product, View};
+use crate::{Axis, Fold, Heads, Kernel, Lines, Product, View};
 
 /// The gradient of each value, if the seeds reach it.
 pub(crate) struct Gradients(Vec<Option<Value>>);
@@ -59,7 +59,7 @@ impl Rule<'_> {
         let parts = match kernel {
             Kernel::Copy(view) => vec![self.copy(x, &view)],
             Kernel::Place(view) => vec![self.tape.copy(gradient, view)],
-            Kernel::Concat { rows } => self.concat(inputs, rows),
+            Kernel::Concat { rows } => self.split(gradient, inputs, rows),
             Kernel::Unary(function) => vec![self.unary(function, x)],
             Kernel::Binary(function) => self.binary(function, x, inputs[1]).to_vec(),
             Kernel::Select => {
@@ -78,6 +78,7 @@ impl Rule<'_> {
                 let [left, right] = self.matmul(product, x, inputs[1]);
                 vec![left, right, self.bias(product.columns)]
             }
+            Kernel::Attention(heads) => self.attention(heads, inputs),
             Kernel::Conv(conv) => {
                 // The bias first, while the output's gradient is still in the cache.
                 let bias = self.bias(conv.filters);
@@ -95,6 +96,7 @@ impl Rule<'_> {
             }
             Kernel::ReluGradient
             | Kernel::ScatterAdd(_)
+            | Kernel::AttentionGradient(_)
             | Kernel::ConvInputGradient(_)
             | Kernel::ConvWeightGradient(_)
             | Kernel::MaxPoolGradient(_)
@@ -123,15 +125,23 @@ impl Rule<'_> {
         self.tape.place(summed, View::new(view.offset(), moving), 0.0, self.tape[x].count)
     }
 
-    fn concat(&mut self, inputs: &[Value], rows: usize) -> Vec<Value> {
+    fn attention(&mut self, heads: Heads, inputs: &[Value]) -> Vec<Value> {
+        let count = inputs.iter().map(|&input| self.tape[input].count).sum();
+        let operands = [&[self.gradient], inputs].concat();
+        let joined = self.tape.run(Kernel::AttentionGradient(heads), &operands, count);
+        self.split(joined, inputs, 1)
+    }
+
+    /// Cuts each row of `joined` into parts as wide as the rows of `inputs`.
+    fn split(&mut self, joined: Value, inputs: &[Value], rows: usize) -> Vec<Value> {
         let width = |tape: &Tape, value: Value| tape[value].count / rows.max(1);
-        let each_row = Axis::new(rows, width(self.tape, self.output));
+        let each_row = Axis::new(rows, width(self.tape, joined));
         let mut offset = 0;
         let parts = inputs.iter().map(|&input| {
             let columns = Axis::new(width(self.tape, input), 1);
             let view = View::new(offset, [each_row, columns]);
             offset += columns.count;
-            self.tape.copy(self.gradient, view)
+            self.tape.copy(joined, view)
         });
         parts.collect()
     }

@@ -31,14 +31,17 @@ impl Image {
             end += shape.iter().product::<usize>() * width;
             Part { name, shape: shape.to_vec(), bytes: start..end, is_count }
         };
-        let variables = layout.slots().iter().map(|slot| {
+        let all = layout.slots().iter().map(|slot| {
             part(slot.variable.name.clone(), &slot.variable.shape, size_of::<f32>(), slot.counter)
         });
-        let variables = variables.collect();
+        // A parameter that has an average is the optimizer's own, and no part of the result.
+        let (mut variables, mut optimizer) = (Vec::new(), Vec::new());
+        for (part, slot) in all.zip(layout.slots()) {
+            if slot.average.is_some() { &mut optimizer } else { &mut variables }.push(part);
+        }
 
         let parameters =
             || layout.parameters().iter().map(|each| &layout.slots()[each.slot].variable);
-        let mut optimizer = Vec::new();
         for moment in method.moments() {
             optimizer.extend(parameters().map(|parameter| {
                 part(

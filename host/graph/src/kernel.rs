@@ -47,6 +47,11 @@ pub enum Kernel {
 
     /// Of the two factors, and optionally a bias for each column.
     Matmul(Product),
+    /// Of queries, keys and values.
+    Attention(Heads),
+    /// Of the output's gradient, queries, keys and values. It gives their three gradients, end to
+    /// end, and computes the scores again.
+    AttentionGradient(Heads),
     /// Of the images, the weight, and optionally a bias.
     Conv(Convolution),
     /// Of the output's gradient and the weight.
@@ -150,6 +155,24 @@ pub struct Product {
     pub columns: usize,
     /// Whether the left and the right factor are stored transposed.
     pub transposed: [bool; 2],
+}
+
+/// `count` attention heads, each with queries `[queries, width]`, and keys and values `[keys, width]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    pub count: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub width: usize,
+    /// Query `i` sees keys `0..=i`.
+    pub causal: bool,
+}
+
+impl Heads {
+    /// The factor of every score.
+    pub fn scale(self) -> f32 {
+        (self.width as f64).sqrt().recip() as f32
+    }
 }
 
 /// Windows that slide over images. Each pair is for height and width.

@@ -3,8 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use trainer_core::graph::{CheckedGraph, Rule, Variable, VariableKind};
+use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
+
+use crate::GroupSpec;
 
 /// Each term can cost a backward pass and a copy of the gradient.
 const MAX_TERMS: usize = 256;
@@ -18,9 +20,18 @@ pub struct Slot {
     pub counter: bool,
     /// Which learning rate a parameter takes.
     pub group: usize,
+    /// Its group's own, in place of the optimizer's.
+    pub weight_decay: Option<f64>,
+    /// The slot of its moving average, which stands in for it outside training and under its name.
+    pub average: Option<usize>,
 }
 
 impl Slot {
+    fn new(variable: Variable, offset: usize) -> Self {
+        let counter = variable.init == Init::Count;
+        Self { variable, offset, counter, group: 0, weight_decay: None, average: None }
+    }
+
     pub fn range(&self) -> Range<usize> {
         self.offset..self.offset + self.variable.shape.iter().product::<usize>()
     }
@@ -111,12 +122,40 @@ impl Layout {
         Ok(layout)
     }
 
+    /// Puts each parameter in the first group that takes it, counted from 1. Group 0 has the rest.
+    pub fn assign_groups(&mut self, groups: &[GroupSpec]) {
+        for parameter in &self.parameters {
+            let slot = &mut self.slots[parameter.slot];
+            if let Some(at) = groups.iter().position(|group| group.takes(&slot.variable.name)) {
+                (slot.group, slot.weight_decay) = (at + 1, groups[at].weight_decay);
+            }
+        }
+    }
+
+    /// Gives each parameter a moving average, which takes its name. It becomes `NAME.trained`.
+    pub fn add_averages(&mut self, momentum: f32) -> Result<()> {
+        for &Parameter { slot, .. } in &self.parameters {
+            let (average, offset) = (self.slots.len(), self.state_len());
+            let trained = &mut self.slots[slot];
+            let variable = Variable { kind: VariableKind::Buffer, ..trained.variable.clone() };
+            trained.average = Some(average);
+            trained.variable.name.push_str(".trained");
+            trained.variable.init = Init::Copy(variable.name.clone());
+            let name = &trained.variable.name;
+            ensure!(!self.slot_by_name.contains_key(name), "averaging needs the name `{name}`");
+            self.slots.push(Slot::new(variable, offset));
+            let rule = BufferRule::Follow { slot, momentum };
+            self.updates.push(BufferUpdate { slot: average, rule });
+        }
+        Ok(())
+    }
+
     /// Returns the length of one gradient.
     fn place_variables(&mut self, model: &CheckedGraph) -> usize {
         let mut gradient = 0;
         for (at, variable) in model.variables().enumerate() {
             let offset = self.state_len();
-            let slot = Slot { variable: variable.clone(), offset, counter: false, group: 0 };
+            let slot = Slot::new(variable.clone(), offset);
             if variable.kind == VariableKind::Parameter {
                 self.parameters.push(Parameter { slot: at, gradient, flag: 0 });
                 gradient += slot.range().len();
@@ -141,7 +180,7 @@ impl Layout {
                 },
                 Rule::Count => BufferRule::Count,
             };
-            self.slots[slot].counter = rule == BufferRule::Count;
+            self.slots[slot].counter |= rule == BufferRule::Count;
             self.updates.push(BufferUpdate { slot, rule });
         }
         Ok(())
@@ -160,7 +199,7 @@ impl Layout {
     }
 
     /// The slot of a variable that a later graph declares, if the two agree.
-    pub(crate) fn slot_of(&self, variable: &Variable) -> Result<&Slot> {
+    pub(crate) fn slot_of(&self, variable: &Variable, is_training: bool) -> Result<&Slot> {
         let Variable { name, kind, shape, .. } = variable;
         let slot = &self.slots[self.slot_index(name)?];
         let first = &slot.variable;
@@ -171,7 +210,7 @@ impl Layout {
             first.kind,
             first.shape
         );
-        Ok(slot)
+        Ok(slot.average.filter(|_| !is_training).map_or(slot, |average| &self.slots[average]))
     }
 
     fn total_index(&self, name: &str) -> Result<usize> {
@@ -196,7 +235,23 @@ impl Layout {
         for slot in &self.slots {
             slot.variable.init.fill(key.named(&slot.variable.name), &mut state[slot.range()]);
         }
+        self.settle_copies(&mut state, &HashSet::new());
         state
+    }
+
+    /// Gives each variable that starts as a copy the values of its source, unless it is `loaded`.
+    pub fn settle_copies(&self, state: &mut [f32], loaded: &HashSet<&str>) {
+        let by_name: HashMap<_, _> = self.slots.iter().map(|it| (&it.variable.name, it)).collect();
+        for slot in &self.slots {
+            // A source is declared before its copy, so the walk ends.
+            let mut source = slot;
+            while let Init::Copy(name) = &source.variable.init
+                && !loaded.contains(source.variable.name.as_str())
+            {
+                source = by_name[name];
+            }
+            state.copy_within(source.range(), slot.offset);
+        }
     }
 
     /// The number of floats that are added up over micro-batches.

@@ -33,6 +33,11 @@ pub(crate) fn collate(samples: &[Sample], description: &Description, most: Size)
     Ok(batch)
 }
 
+/// Whether a micro-batch's tensor of that name comes from that field.
+pub(crate) fn is_made_from(tensor: &str, field: &str) -> bool {
+    matches!(tensor.strip_prefix(field), Some("" | ".lengths" | ".present"))
+}
+
 fn stack<T: Element>(parts: &[Option<&Tensor>], field: &Field, most: Size) -> Result<Tensor> {
     let longest = |axis: usize| parts.iter().flatten().map(|part| part.shape[axis]).max();
     let sizes = field.shape.iter().enumerate().map(|(axis, size)| size.or(longest(axis)));

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::{Batch, Description, Key, Revision, Role, Sample, Stage};
-use trainer_sandbox::{Binding, Dataset, Index, Renewable, Transform};
+use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
 
-use crate::collate::collate;
+use crate::collate::{collate, is_made_from};
 use crate::conform;
 
 /// All that it takes to open a [`Pipeline`].
@@ -30,6 +30,8 @@ pub struct Load {
     pub epoch_key: Key,
     pub position: u64,
     pub revision: Option<Arc<Revision>>,
+    /// The only tensors wanted, as the dataset gives them and with no transform.
+    pub only: Option<Vec<String>>,
 }
 
 impl Load {
@@ -75,7 +77,7 @@ impl Pipeline {
 
     /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
     pub fn of_dataset(source: &Source) -> Result<Self, Fault> {
-        let mut dataset = Dataset::open(&source.dataset, &source.role, &source.index)?;
+        let mut dataset = Dataset::open(&source.dataset, &source.role, source.index.bytes.clone())?;
         let raw = dataset.describe()?;
         if raw.length == 0 {
             return Err(dataset.broke_contract("it has no samples"));
@@ -107,16 +109,34 @@ impl Pipeline {
         self.steps.last().map_or(&self.raw, |step| &step.gives)
     }
 
-    /// Revises the dataset, and gives its new length.
-    pub fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
-        self.revision = None;
-        self.dataset.revise(bytes)?;
+    /// Puts the dataset on a revision, or back on none, and gives its length there.
+    pub fn revise(&mut self, wanted: Option<&Arc<Revision>>) -> Result<u64, Fault> {
+        let unrevised = Revision::default();
+        let held = self.revision.take();
+        let [was, now] = [held.as_ref(), wanted].map(|it| it.map_or(&unrevised, |it| it));
+        // Nothing takes a sampler's change back but a fresh instance.
+        if was.index != now.index || was.bytes.is_some() && now.bytes.is_none() {
+            let Source { dataset, role, .. } = &self.source;
+            self.dataset = Dataset::open(dataset, role, self.index_of(now))?;
+        }
+        now.bytes.iter().try_for_each(|bytes| self.dataset.revise(bytes))?;
         let revised = self.dataset.describe()?;
         if revised.fields != self.raw.fields {
             return Err(self.dataset.broke_contract("a revision changed its fields"));
         }
-        self.raw = revised;
+        (self.raw, self.revision) = (revised, wanted.cloned());
         Ok(self.raw.length)
+    }
+
+    /// Builds the index again, from the files as they are now.
+    pub fn rescan(&self, revision: &Revision) -> Result<Vec<u8>, Fault> {
+        let role = Role { training: Some(self.raw.clone()), ..self.source.role.clone() };
+        let index = Dataset::build_index(&self.source.dataset, &role, Some(self.index_of(revision)))?;
+        Ok((*index.bytes).as_ref().to_vec())
+    }
+
+    pub fn index_of(&self, revision: &Revision) -> IndexBytes {
+        revision.index.clone().map_or_else(|| self.source.index.bytes.clone(), |index| index)
     }
 
     pub fn name(&mut self, index: u64, revision: Option<&Arc<Revision>>) -> Result<String, Fault> {
@@ -135,6 +155,9 @@ impl Pipeline {
             fault
         };
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
+        if let Some(names) = &load.only {
+            return self.peek(&indices, names, at);
+        }
         let samples = self.dataset.get(&indices);
         let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
         if let Some((place, error)) = misfit(&samples, &self.raw) {
@@ -162,8 +185,7 @@ impl Pipeline {
             Some(step) => step.transform.collate(samples, key(on_samples, 0))?,
             None => {
                 let description = done.last().map_or(&self.raw, |step| &step.gives);
-                collate(&samples, description, self.source.limits.plugin_result)
-                    .map_err(|error| Fault::new(FaultKind::Contract, error))?
+                stack(&samples, description, &self.source.limits)?
             }
         };
         for (nth, step) in self.steps.iter_mut().enumerate() {
@@ -174,23 +196,45 @@ impl Pipeline {
         Ok(batch)
     }
 
-    fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
-        // After a rollback. Nothing takes a revision back but a fresh instance.
-        if wanted.is_none() && self.revision.take().is_some() {
-            let Source { dataset, role, index, .. } = &self.source;
-            self.dataset = Dataset::open(dataset, role, index)?;
+    /// `at` gives a fault the sample at a place among `indices`.
+    fn peek(
+        &mut self,
+        indices: &[u64],
+        names: &[String],
+        at: impl Fn(Fault, Option<usize>) -> Fault,
+    ) -> Result<Batch, Fault> {
+        let mut wanted = self.raw.clone();
+        wanted.fields.retain(|field| names.iter().any(|name| is_made_from(name, &field.name)));
+        let fields: Vec<_> = wanted.fields.iter().map(|field| field.name.clone()).collect();
+        let samples = self.dataset.peek(indices, &fields);
+        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
+        for sample in &mut samples {
+            sample.tensors.retain(|(name, _)| fields.contains(name));
+            sample.texts.retain(|(name, _)| fields.contains(name));
         }
-        let is_new =
-            |wanted: &&Arc<_>| !self.revision.as_ref().is_some_and(|r| Arc::ptr_eq(r, wanted));
-        let Some(wanted) = wanted.filter(is_new) else { return Ok(()) };
-        let (here, elsewhere) = (self.revise(&wanted.bytes)?, wanted.length);
-        if here != elsewhere {
-            let how = format!("one revision left {here} samples here, and {elsewhere} elsewhere");
-            return Err(self.dataset.broke_contract(how));
+        match misfit(&samples, &wanted) {
+            Some((place, error)) => Err(at(self.dataset.broke_contract(error), Some(place))),
+            None => stack(&samples, &wanted, &self.source.limits),
         }
-        self.revision = Some(wanted.clone());
-        Ok(())
     }
+
+    fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
+        if self.revision.as_ref().map(Arc::as_ptr) == wanted.map(Arc::as_ptr) {
+            return Ok(());
+        }
+        let here = self.revise(wanted)?;
+        match wanted.map(|it| it.length).filter(|&elsewhere| elsewhere != here) {
+            Some(elsewhere) => Err(self.dataset.broke_contract(format_args!(
+                "one revision left {here} samples here, and {elsewhere} elsewhere"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn stack(samples: &[Sample], description: &Description, limits: &Limits) -> Result<Batch, Fault> {
+    collate(samples, description, limits.plugin_result)
+        .map_err(|error| Fault::new(FaultKind::Contract, error))
 }
 
 fn misfit(samples: &[Sample], description: &Description) -> Option<(usize, trainer_core::Error)> {

@@ -2,8 +2,10 @@
 
 use std::io::Cursor;
 
-use image::imageops::{self, FilterType};
-use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader};
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8;
+use fast_image_resize::{ResizeAlg, ResizeOptions, Resizer};
+use image::{DynamicImage, ImageDecoder, ImageReader};
 use trainer_core::{Result, Tensor, bail, ensure};
 
 fn check_size(height: u32, width: u32, most: u64) -> Result<()> {
@@ -14,7 +16,9 @@ fn check_size(height: u32, width: u32, most: u64) -> Result<()> {
 }
 
 pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
-    let mut decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
+    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
+    ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP or BMP image");
+    let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     check_size(height, width, most_pixels)?;
     let orientation = decoder.orientation()?;
@@ -38,7 +42,7 @@ pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Te
 pub(crate) fn resize(
     image: &Tensor,
     [height, width]: [u32; 2],
-    filter: FilterType,
+    filter: ResizeAlg,
     most_pixels: u64,
 ) -> Result<Tensor> {
     let &[channels @ (1 | 3), old_height, old_width] = &image.shape[..] else {
@@ -46,13 +50,16 @@ pub(crate) fn resize(
     };
     check_size(old_height as u32, old_width as u32, most_pixels)?;
     check_size(height, width, most_pixels)?;
-    // Rows are resized first, into a buffer of the old width.
+    // One axis is resized first, into a buffer that has the other as it was.
     check_size(height, old_width as u32, most_pixels)?;
-    let mut planes = Vec::new();
-    for plane in image.values::<u8>()?.chunks_exact(old_height * old_width) {
-        let plane = GrayImage::from_raw(old_width as u32, old_height as u32, plane.to_vec());
-        planes
-            .extend(imageops::resize(&plane.unwrap_or_default(), width, height, filter).into_raw());
+    check_size(old_height as u32, width, most_pixels)?;
+    let (mut resizer, options) = (Resizer::new(), ResizeOptions::new().resize_alg(filter));
+    let area = height as usize * width as usize;
+    let mut planes = vec![0u8; channels * area];
+    let old_planes = image.values::<u8>()?.chunks_exact(old_height * old_width);
+    for (from, into) in old_planes.zip(planes.chunks_exact_mut(area)) {
+        let from = TypedImageRef::<U8>::from_buffer(old_width as u32, old_height as u32, from)?;
+        resizer.resize_typed(&from, &mut TypedImage::from_buffer(width, height, into)?, &options)?;
     }
     Tensor::new([channels, height as usize, width as usize], planes)
 }
@@ -75,7 +82,7 @@ mod tests {
         let image = decode(&red_and_blue(), 3, 100).unwrap();
         assert_eq!(image, Tensor::new::<u8>([3, 1, 2], vec![255, 0, 0, 0, 0, 255]).unwrap());
         let grey = decode(&red_and_blue(), 1, 100).unwrap();
-        let wide = resize(&grey, [1, 4], FilterType::Nearest, 100).unwrap();
+        let wide = resize(&grey, [1, 4], ResizeAlg::Nearest, 100).unwrap();
         assert_eq!(wide, Tensor::new::<u8>([1, 1, 4], vec![76, 76, 29, 29]).unwrap());
     }
 

@@ -1,28 +1,24 @@
 //! The host's side of `wit/host.wit`, and the state of one instance that it works on.
 
-use std::io::{self, Write};
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use image::imageops::FilterType;
+use fast_image_resize::{FilterType, ResizeAlg};
 use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
 use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
 use trainer_base::watch::{Reader, note_progress};
-use trainer_base::{Fault, FaultKind, Limits, SharedFile, desk};
+use trainer_base::{Fault, FaultKind, Limits, desk};
 use trainer_core::wire::Wire;
 use trainer_core::{Key, Tensor};
 
 use crate::bindings::trainer::plugin::{files, host, images, index, types};
 use crate::deadline::{CallClock, Ticker};
 use crate::files::Files;
-use crate::{Binding, Index, Keeper, Kind};
-
-pub(crate) enum IndexAccess {
-    None,
-    Writing { file: Arc<SharedFile>, size: u64 },
-    Reading(Index),
-}
+use crate::index::{Draft, part};
+use crate::{Binding, IndexBytes, Keeper, Kind};
 
 /// What the host learns in the course of one call.
 pub(crate) struct CallNotes {
@@ -46,7 +42,9 @@ pub(crate) struct Context {
     pub kind: Kind,
     pub limits: Limits,
     pub call: CallNotes,
-    pub index: IndexAccess,
+    /// A dataset has the first while it is open, and the second while it builds that.
+    pub index: Option<IndexBytes>,
+    pub draft: Option<Draft>,
     files: Files,
     keeper: Keeper,
     ticker: Ticker,
@@ -70,7 +68,8 @@ impl Context {
             limits: plugin.limits,
             call: CallNotes::new(&plugin.ticker),
             ticker: plugin.ticker.clone(),
-            index: IndexAccess::None,
+            index: None,
+ draft: None,
             keeper: plugin.keeper.clone(),
             memory: 0,
             table_elements: 0,
@@ -90,6 +89,14 @@ impl Context {
         let result = self.call.clock.excluding(|| call(&mut self.files));
         self.call.file_error = result.as_ref().err().map(io::Error::kind);
         result.map_err(|error| format!("{path}: {error}"))
+    }
+
+    fn draft(&mut self) -> Result<&mut Draft, String> {
+        self.draft.as_mut().ok_or_else(|| "the index can be written only while it is built".into())
+    }
+
+    fn earlier_index(&self) -> Option<&IndexBytes> {
+        self.draft.as_ref()?.earlier.as_ref()
     }
 
     /// The host makes nothing for a guest that could not fit in its memory.
@@ -182,7 +189,8 @@ impl host::Host for Context {
 impl files::Host for Context {
     fn stat(&mut self, path: String) -> Result<files::Metadata, String> {
         let found = self.file_call(&path, |files| files.stat(&path))?;
-        Ok(files::Metadata { is_folder: found.is_dir(), size: found.len() })
+        let stamp = Key(found.mtime() as u64).at(found.mtime_nsec() as u64).0;
+        Ok(files::Metadata { is_folder: found.is_dir(), size: found.len(), stamp })
     }
 
     fn read(&mut self, path: String, offset: u64, length: u32) -> Result<Vec<u8>, String> {
@@ -197,36 +205,38 @@ impl files::Host for Context {
 
 impl index::Host for Context {
     fn append(&mut self, bytes: Vec<u8>) -> Result<(), String> {
-        let IndexAccess::Writing { file, size } = &mut self.index else {
-            return Err("the index can be written only while it is built".into());
-        };
-        let most = self.limits.index_size;
-        if *size + bytes.len() as u64 > most.0 {
-            return Err(format!("the index is larger than {most} (limits.index_size)"));
-        }
-        *size += bytes.len() as u64;
-        file.file().write_all(&bytes).map_err(|error| format!("cannot hold the index: {error}"))
+        self.draft()?.append(&bytes)
+    }
+
+    fn append_stamps(&mut self, bytes: Vec<u8>) -> Result<(), String> {
+        self.draft()?.append_stamps(&bytes)
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<(), String> {
+        self.draft()?.reserve(bytes)
     }
 
     fn size(&mut self) -> u64 {
-        match &self.index {
-            IndexAccess::None => 0,
-            IndexAccess::Writing { size, .. } => *size,
-            IndexAccess::Reading(index) => index.bytes().len() as u64,
-        }
+        self.draft.as_ref().map_or_else(|| size_of_index(self.index.as_ref()), |draft| draft.size)
     }
 
     fn read(&mut self, offset: u64, length: u32) -> Result<Vec<u8>, String> {
-        let length = self.fitting(length)?;
-        let IndexAccess::Reading(index) = &self.index else {
-            return Err("only an open dataset can read its index".into());
-        };
-        let bytes = index.bytes();
-        let part = bytes.get(offset as usize..).and_then(|rest| rest.get(..length));
-        part.map(<[u8]>::to_vec).ok_or_else(|| {
-            format!("{length} bytes at {offset} are outside an index of {}", bytes.len())
-        })
+        let index = self.index.as_ref().ok_or("only an open dataset can read its index")?;
+        part(index, offset, self.fitting(length)?)
     }
+
+    fn earlier_size(&mut self) -> u64 {
+        size_of_index(self.earlier_index())
+    }
+
+    fn read_earlier(&mut self, offset: u64, length: u32) -> Result<Vec<u8>, String> {
+        let index = self.earlier_index().ok_or("only a rescan has an earlier index")?;
+        part(index, offset, self.fitting(length)?)
+    }
+}
+
+fn size_of_index(index: Option<&IndexBytes>) -> u64 {
+    index.map_or(0, |bytes| (**bytes).as_ref().len() as u64)
 }
 
 impl images::Host for Context {
@@ -242,9 +252,9 @@ impl images::Host for Context {
         filter: images::Filter,
     ) -> Result<types::Tensor, String> {
         let filter = match filter {
-            images::Filter::Nearest => FilterType::Nearest,
-            images::Filter::Bilinear => FilterType::Triangle,
-            images::Filter::Bicubic => FilterType::CatmullRom,
+            images::Filter::Nearest => ResizeAlg::Nearest,
+            images::Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+            images::Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
         };
         let most = self.limits.image_pixels;
         image_call(|| crate::images::resize(&Tensor::lift(image)?, [height, width], filter, most))

@@ -1,10 +1,6 @@
 //! The seven kinds of plugin, as plain Rust. Nothing leaves here unchecked.
 
-use std::io;
-use std::sync::Arc;
-
-use memmap2::Mmap;
-use trainer_base::{Fault, FaultKind, Handle, SharedFile};
+use trainer_base::Fault;
 use trainer_core::graph::{CheckedGraph, Graph};
 use trainer_core::wire::Wire;
 use trainer_core::{
@@ -15,9 +11,10 @@ use wasmtime::{Store, component};
 
 use crate::bindings::exports::trainer::plugin as exports;
 use crate::bindings::trainer::plugin::types;
-use crate::imports::{Context, IndexAccess};
+use crate::imports::Context;
+use crate::index::Draft;
 use crate::instance::{Exports, Instance};
-use crate::{Binding, Kind};
+use crate::{Binding, Index, IndexBytes, Kind};
 
 type Result<T> = std::result::Result<T, Fault>;
 
@@ -78,48 +75,20 @@ macro_rules! opened_on_data {
 }
 opened_on_data!(Sampler, Model, Metric);
 
-/// A dataset's index: one read-only copy for all the processes of a machine.
-#[derive(Clone)]
-pub struct Index {
-    file: Arc<SharedFile>,
-    bytes: Arc<Mmap>,
-}
-
-impl Index {
-    pub fn build(binding: &Binding, role: &Role) -> Result<Self> {
-        let file = Arc::new(SharedFile::new("index").map_err(no_room)?);
-        let (mut builder, role) = (Dataset(Instance::new(binding)?), role.clone().lower());
-        builder.0.context().index = IndexAccess::Writing { file: file.clone(), size: 0 };
+impl Dataset {
+    /// `earlier` is the index that a rescan replaces.
+    pub fn build_index(binding: &Binding, role: &Role, earlier: Option<IndexBytes>) -> Result<Index> {
+        let (mut builder, role) = (Self(Instance::new(binding)?), role.clone().lower());
+        let context = builder.0.context();
+        context.draft = Some(Draft::new(earlier, context.limits.index_size)?);
         let config = &binding.config;
         builder.0.call::<_, ()>(|guest, store| guest.call_build_index(store, config, &role))?;
-        Self::freeze(file)
+        builder.0.context().draft.take().expect("it was put there above").finish()
     }
 
-    pub fn handle(&self) -> Handle {
-        self.file.handle()
-    }
-
-    pub fn open(handle: Handle) -> Result<Self> {
-        Self::freeze(Arc::new(SharedFile::open(handle).map_err(no_room)?))
-    }
-
-    fn freeze(file: Arc<SharedFile>) -> Result<Self> {
-        Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file })
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-fn no_room(error: io::Error) -> Fault {
-    Fault::new(FaultKind::Io, format_args!("cannot hold a dataset's index in memory: {error}"))
-}
-
-impl Dataset {
-    pub fn open(binding: &Binding, role: &Role, index: &Index) -> Result<Self> {
+    pub fn open(binding: &Binding, role: &Role, index: IndexBytes) -> Result<Self> {
         let (mut this, role) = (Self(Instance::new(binding)?), role.clone().lower());
-        this.0.context().index = IndexAccess::Reading(index.clone());
+        this.0.context().index = Some(index);
         this.0.call::<_, ()>(|guest, store| guest.call_open(store, &binding.config, &role))?;
         Ok(this)
     }
@@ -134,6 +103,12 @@ impl Dataset {
 
     pub fn get(&mut self, indices: &[u64]) -> Result<Vec<Sample>> {
         let samples = self.0.call(|guest, store| guest.call_get(store, indices))?;
+        self.0.counted(samples, indices.len(), "samples")
+    }
+
+    /// The samples have at least these fields.
+    pub fn peek(&mut self, indices: &[u64], fields: &[String]) -> Result<Vec<Sample>> {
+        let samples = self.0.call(|guest, store| guest.call_peek(store, indices, fields))?;
         self.0.counted(samples, indices.len(), "samples")
     }
 

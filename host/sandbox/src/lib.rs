@@ -9,14 +9,16 @@ mod engine;
 mod files;
 mod images;
 mod imports;
+mod index;
 mod instance;
 mod kinds;
 mod retry;
 
 pub use engine::{Keeper, Kind, Plugin, Sandbox};
 pub use files::Grants;
+pub use index::{Index, IndexBytes};
 pub use instance::Binding;
-pub use kinds::{Dataset, Index, Loss, Metric, Model, Sampler, Scheduler, Transform};
+pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use retry::{Note, Renewable, over_samples, twice};
 
 mod bindings {

@@ -22,6 +22,7 @@ const OPTIMIZER: &str = "optimizer.safetensors";
 const SAMPLER: &str = "sampler.bin";
 const SCHEDULER: &str = "scheduler.bin";
 const REVISION: &str = "revision.bin";
+const INDEX: &str = "index.bin";
 const HISTORY: &str = "history.bin";
 
 /// Enough of a dataset to tell that it has changed.
@@ -72,6 +73,7 @@ struct Manifest {
     epoch_plan: Option<Arc<EpochPlan>>,
     train_length: u64,
     is_revised: bool,
+    is_rescanned: bool,
     length: Length,
     rates_hash: String,
     set_aside: Vec<BadSample>,
@@ -103,6 +105,7 @@ impl Checkpoint {
         let Mark { cursor, history, observed, set_aside, skipped_steps } = &self.mark;
         let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
         holes.sort_unstable();
+        let Revision { index, bytes: change, .. } = cursor.revision.as_deref().cloned().unwrap_or_default();
         let manifest = Manifest {
             format: FORMAT,
             step: cursor.step,
@@ -110,7 +113,8 @@ impl Checkpoint {
             position: cursor.position,
             epoch_plan: cursor.plan.clone(),
             train_length: cursor.train_length,
-            is_revised: cursor.revision.is_some(),
+            is_revised: change.is_some(),
+            is_rescanned: index.is_some(),
             length: cursor.length,
             rates_hash: format!("{:016x}", cursor.rates.0),
             set_aside: set_aside.samples.clone(),
@@ -126,7 +130,8 @@ impl Checkpoint {
             (OPTIMIZER, tensors::encode(&image.optimizer, bytes).map_err(unencodable)?),
             (SAMPLER, cursor.plugins.sampler.to_vec()),
             (SCHEDULER, cursor.plugins.scheduler.to_vec()),
-            (REVISION, cursor.revision.as_ref().map(|it| it.bytes.clone()).unwrap_or_default()),
+            (REVISION, change.unwrap_or_default()),
+            (INDEX, index.map(Arc::unwrap_or_clone).unwrap_or_default()),
             (HISTORY, postcard::to_stdvec(&(history, observed)).map_err(unencodable)?),
         ];
         files.retain(|(_, contents)| !contents.is_empty());
@@ -178,7 +183,11 @@ impl Checkpoint {
             sampler: checked(SAMPLER)?.into(),
             scheduler: checked(SCHEDULER)?.into(),
         };
-        let revision = Revision { bytes: checked(REVISION)?, length: manifest.train_length };
+        let revision = Revision {
+            bytes: manifest.is_revised.then_some(checked(REVISION)?),
+            index: manifest.is_rescanned.then_some(checked(INDEX)?.into()),
+            length: manifest.train_length,
+        };
         let (history, observed) =
             postcard::from_bytes(&checked(HISTORY)?).map_err(|e| unfit(HISTORY, e))?;
 
@@ -189,7 +198,7 @@ impl Checkpoint {
         }
         let rates =
             Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);
-        let revision = manifest.is_revised.then(|| revision.into());
+        let revision = (manifest.is_revised || manifest.is_rescanned).then(|| revision.into());
         let cursor =
             Cursor { length, step, epoch, plan, position, train_length, revision, plugins, rates };
         let set_aside =

@@ -6,6 +6,7 @@ mod disk;
 mod event_log;
 mod events;
 mod folder;
+mod hub;
 mod pretrained;
 mod tensors;
 
@@ -15,5 +16,6 @@ pub use disk::StoreError;
 pub use event_log::EventLog;
 pub use events::{Record, Status, Summary};
 pub use folder::{CONFIG, RunFolder, RunView};
+pub use hub::HubFile;
 pub use pretrained::{Loaded, Pretrained, Rejection};
 pub use tensors::encode_weights;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use trainer_base::{Fault, FaultKind, Handle, Limits, SharedFile};
 use trainer_control::Identity;
 use trainer_core::{Description, Key, Named, Role, TensorType};
-use trainer_graph::{Layout, OptimizerSpec};
+use trainer_graph::{GroupSpec, Layout, OptimizerSpec};
 use trainer_loader::Source;
 use trainer_sandbox::{Binding, Grants, Index, Plugin, Sandbox};
 
@@ -69,6 +69,9 @@ pub struct NetworkSpec {
     pub data: Description,
     /// The micro-batch whose graph says which variables there are.
     pub first_inputs: Named<TensorType>,
+    pub groups: Vec<GroupSpec>,
+    /// The momentum of the parameters' moving average, if there is one.
+    pub average: Option<f32>,
 }
 
 /// The plugins of a run, by name.

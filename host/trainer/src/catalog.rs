@@ -1,10 +1,11 @@
 //! Which file a plugin's name stands for.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use flate2::bufread::DeflateDecoder;
 use trainer_base::limits::{PLUGIN_FILE_BYTES, Time};
 use trainer_base::text::nearest;
 use trainer_base::watch::blocking;
@@ -44,7 +45,7 @@ impl Catalog {
         self.files.get(name).map(PathBuf::as_path)
     }
 
-    pub fn read(&self, name: &str) -> Result<Cow<'static, [u8]>, String> {
+    pub fn read(&self, name: &str) -> Result<Vec<u8>, String> {
         let standard = STANDARD.iter().find(|(other, _)| *other == name);
         match (self.path(name), standard) {
             (Some(path), _) => {
@@ -52,9 +53,13 @@ impl Catalog {
                     tracing::info!("{} replaces the standard plugin {name:?}", path.display());
                 }
                 let bytes = read_file(path, PLUGIN_FILE_BYTES, self.limit);
-                bytes.map(Cow::Owned).map_err(|error| format!("{}: {error}", path.display()))
+                bytes.map_err(|error| format!("{}: {error}", path.display()))
             }
-            (None, Some((_, wasm))) => Ok(Cow::Borrowed(wasm)),
+            (None, Some((_, deflated))) => {
+                let mut wasm = Vec::new();
+                let inflated = DeflateDecoder::new(*deflated).read_to_end(&mut wasm);
+                inflated.map(|_| wasm).map_err(|error| format!("this binary is damaged: {error}"))
+            }
             (None, None) => Err(self.unknown(name)),
         }
     }

@@ -22,6 +22,8 @@ pub struct Purpose {
     pub all_outputs: bool,
     /// Tensors that a sampler asked for. Those that are outputs are read back.
     pub wanted: Vec<String>,
+    /// The groups of parameters that get no gradient.
+    pub frozen: Vec<usize>,
 }
 
 pub struct Program {
@@ -53,7 +55,11 @@ impl Programs {
         let mut model = Model::open(&model_binding, &spec.data)?;
         let (loss, objective) = Loss::open(&loss_binding, &spec.data)?;
         let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
-        let layout = Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
+        let mut layout = Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
+        layout.assign_groups(&spec.groups);
+        if let Some(momentum) = spec.average {
+            layout.add_averages(momentum).map_err(|error| model.broke_contract(error))?;
+        }
         let (bytes, most) = (layout.state_len() * size_of::<f32>(), limits.plan_memory);
         if bytes > most.bytes() {
             let how =
@@ -124,6 +130,7 @@ impl Authors {
                 (None, None) => LossSource::None,
             },
             backward: purpose.mode == Mode::Train,
+            frozen: &purpose.frozen,
             fetch: &fetch,
             max_bytes: self.limits.plan_memory.bytes(),
         });

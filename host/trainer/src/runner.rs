@@ -55,14 +55,21 @@ impl<D: Backend> Runner<D> {
         if batch.size == 0 {
             return Ok(Forward { program: None, sandbox_loss: None, pass: Pass::default() });
         }
+        let indices: Vec<_> = micro.indices().collect();
         let (mode, wanted, for_metrics) = match &order.task {
+            Task::Read { tensors } => {
+                let observation = Some(observe(&batch, tensors, indices).map_err(for_sampler)?);
+                let pass = Pass { observation, ..Pass::default() };
+                return Ok(Forward { program: None, sandbox_loss: None, pass });
+            }
             Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
             Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
             Task::Predict => (Mode::Predict, &[][..], true),
             _ => (Mode::Evaluate, &[][..], true),
         };
         let all_outputs = for_metrics && !self.metrics.is_empty();
-        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec() };
+        let frozen = if let Task::Train { frozen, .. } = &order.task { frozen.clone() } else { Vec::new() };
+        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec(), frozen };
         let program = twice(tell, || {
             self.programs
                 .get(&purpose)
@@ -74,7 +81,6 @@ impl<D: Backend> Runner<D> {
             batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
         }
 
-        let indices: Vec<_> = micro.indices().collect();
         let (mut pass, mut sandbox_loss) = (Pass::default(), None);
         if program.loss == Some(Form::Sandbox) {
             let (value, totals) = over_samples(&indices, tell, |row| {
@@ -130,6 +136,7 @@ pub fn load_for(
         epoch_key: pass_key(key, order).named("transforms"),
         position: micro.position,
         revision: revision.filter(|_| order.task.set() == trainer_control::TRAINING_SET).cloned(),
+        only: if let Task::Read { tensors } = &order.task { Some(tensors.clone()) } else { None },
     }
 }
 

@@ -69,6 +69,12 @@ macro_rules! tensor_access {
 tensor_access!(Sample, Batch);
 
 impl Sample {
+    /// Takes a tensor out, if there is one of that name.
+    pub fn remove(&mut self, name: &str) -> Option<Tensor> {
+        let at = self.tensors.iter().position(|(other, _)| other == name)?;
+        Some(self.tensors.remove(at).1)
+    }
+
     #[must_use]
     pub fn with_text(mut self, name: &str, text: impl Into<String>) -> Self {
         self.texts.push((name.to_owned(), text.into()));
@@ -109,7 +115,18 @@ impl Field {
 
     /// One class a sample, as an int64 scalar.
     pub fn class(name: &str, classes: Vec<String>) -> Self {
-        Self { classes, padding: Self::NO_CLASS as f64, ..Self::tensor(name, DType::Int64, &[]) }
+        Self::tensor(name, DType::Int64, &[]).of_classes(classes)
+    }
+
+    /// A tensor whose size may vary along the axes that are `None`.
+    pub fn varying(name: &str, dtype: DType, shape: &[Option<usize>]) -> Self {
+        Self { dtype: Some(dtype), shape: shape.to_vec(), ..Self::text(name) }
+    }
+
+    /// Makes each element an index into `classes`.
+    #[must_use]
+    pub fn of_classes(self, classes: Vec<String>) -> Self {
+        Self { classes, padding: Self::NO_CLASS as f64, ..self }
     }
 
     pub fn text(name: &str) -> Self {

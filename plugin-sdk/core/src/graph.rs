@@ -15,6 +15,10 @@ pub enum Init {
     /// Mean and standard deviation.
     Normal((f32, f32)),
     Values(Vec<f32>),
+    /// As the earlier variable of that name starts, even if that is from a file of weights.
+    Copy(String),
+    /// Zero. The variable holds whole numbers, and is saved as int64.
+    Count,
 }
 
 impl Init {
@@ -24,6 +28,7 @@ impl Init {
         Self::Uniform((-bound, bound))
     }
 
+    /// A copy gets zeros, until its source is settled.
     pub fn fill(&self, key: Key, values: &mut [f32]) {
         for (at, value) in values.iter_mut().enumerate() {
             *value = match self {
@@ -31,6 +36,7 @@ impl Init {
                 Self::Uniform((low, high)) => low + (high - low) * key.uniform(at as u64),
                 Self::Normal((mean, deviation)) => mean + deviation * key.normal(at as u64),
                 Self::Values(given) => given[at],
+                Self::Copy(_) | Self::Count => 0.0,
             };
         }
     }
@@ -43,6 +49,7 @@ impl Init {
                 ensure!(given.len() == count, "{} starting values for {count}", given.len());
                 given.iter().all(|value| value.is_finite())
             }
+            Self::Copy(_) | Self::Count => true,
         };
         ensure!(finite, "its starting values are not finite");
         Ok(())
@@ -172,6 +179,10 @@ impl CheckedGraph {
         ensure!(count > 0, "it has no elements");
         let same = self.variable(&variable.name).ok().is_none_or(|first| first == variable);
         ensure!(same, "it is declared twice, with another kind, shape or start");
+        if let Init::Copy(source) = &variable.init {
+            let shape = &self.variable(source)?.shape;
+            ensure!(*shape == variable.shape, "it starts as `{source}`, which is {shape:?}");
+        }
         variable.init.check(count)
     }
 

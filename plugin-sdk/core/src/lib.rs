@@ -9,6 +9,7 @@ pub mod graph;
 pub mod op;
 mod random;
 mod shape_rules;
+mod span;
 mod tensor;
 mod training;
 pub mod wire;
@@ -17,6 +18,7 @@ pub use data::{Batch, Description, Field, Mode, Named, Role, Sample, Stage, find
 pub use error::{Error, Result};
 pub use random::{Key, Random};
 pub use shape_rules::broadcast_shapes;
+pub use span::Span;
 pub use tensor::{DType, Element, Elements, MAX_AXES, MAX_ELEMENTS, Tensor, TensorType};
 pub use training::{
     Better, Decision, Epoch, EpochPlan, Evaluation, Figure, Form, Gradient, Group, LossValue,

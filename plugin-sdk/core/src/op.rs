@@ -97,6 +97,19 @@ pub enum Op {
     BatchNorm {
         epsilon: f32,
     },
+    /// Over the last axis: input `[.., features]`, then weight and bias `[features]`.
+    LayerNorm {
+        epsilon: f32,
+    },
+    /// By the error function, or else by its approximation with `tanh`.
+    Gelu {
+        approximate: bool,
+    },
+    /// `scaled_dot_product_attention` of queries `[.., q, d]`, and keys and values `[.., k, d]`.
+    /// If causal, query `i` sees keys `0..=i`. The scores are not kept for the backward pass.
+    Attention {
+        causal: bool,
+    },
     /// Zeroes each element with this probability and scales the rest, in any mode.
     Dropout {
         probability: f32,

@@ -89,6 +89,18 @@ impl Random {
         ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
     }
 
+    /// Uniform between two bounds.
+    pub fn between(&mut self, [low, high]: [f32; 2]) -> f32 {
+        low + (high - low) * self.uniform()
+    }
+
+    /// Puts the items in an order of which all are equally likely.
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last as u64 + 1) as usize);
+        }
+    }
+
     pub fn chance(&mut self, probability: f32) -> bool {
         self.uniform() < probability
     }

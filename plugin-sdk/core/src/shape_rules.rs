@@ -30,7 +30,7 @@ impl Op {
 fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
     let reshaped = |x: &TensorType, shape| TensorType { dtype: x.dtype, shape };
     Ok(match (op, inputs) {
-        (Op::Unary { .. }, [x]) => TensorType::float(floats(x)?),
+        (Op::Unary { .. } | Op::Gelu { .. }, [x]) => TensorType::float(floats(x)?),
         (Op::Binary { function }, [a, b]) => {
             if matches!(function, Binary::Div | Binary::Pow) {
                 floats(a)?;
@@ -110,6 +110,12 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             per_channel(rest, size(x, 1)?)?;
             TensorType::float(floats(x)?)
         }
+        (Op::LayerNorm { epsilon }, [x, affine @ ..]) if affine.len() == 2 => {
+            ensure!(*epsilon > 0.0, "epsilon must be above 0");
+            per_channel(affine, size(x, x.shape.len().saturating_sub(1))?)?;
+            TensorType::float(floats(x)?)
+        }
+        (Op::Attention { .. }, [queries, keys, values]) => attention(queries, keys, values)?,
         (Op::Dropout { probability }, [x]) => {
             ensure!((0.0..1.0).contains(probability), "probability {probability} is not in [0, 1)");
             TensorType::float(floats(x)?)
@@ -215,6 +221,21 @@ fn matmul(a: &[usize], b: &[usize]) -> Result<TensorType> {
     // Each side is expanded to the whole batch before the product.
     checked_count(&[&batch[..], &[*m.max(n), *k]].concat())?;
     Ok(TensorType::float([&batch[..], &[*m, *n]].concat()))
+}
+
+fn attention(queries: &TensorType, keys: &TensorType, values: &TensorType) -> Result<TensorType> {
+    let ([heads @ .., asking, width], [key_heads @ .., asked, key_width]) =
+        (floats(queries)?, floats(keys)?)
+    else {
+        bail!("queries and keys need at least two axes");
+    };
+    ensure!(keys == values, "keys and values must have one shape");
+    ensure!((heads, width) == (key_heads, key_width), "the queries do not fit the keys");
+    ensure!(*asked > 0 && *width > 0, "the keys are empty");
+    // The scores, and the three gradients side by side.
+    checked_count(&[heads, &[*asking, *asked]].concat())?;
+    checked_count(&[heads, &[asking.saturating_add(asked.saturating_mul(2)), *width]].concat())?;
+    Ok(queries.clone())
 }
 
 fn linear(x: &TensorType, weight: &TensorType, bias: &[&TensorType]) -> Result<TensorType> {

@@ -1,6 +1,8 @@
 //! What losses, metrics, samplers and schedulers exchange with the host.
 //! `wit/types.wit` gives each field's meaning.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Key, Named, Tensor};
@@ -152,6 +154,8 @@ pub enum Decision {
 pub struct Epoch {
     pub number: u64,
     pub dataset_length: u64,
+    /// Each step takes this many positions.
+    pub batch: usize,
     pub key: Key,
 }
 
@@ -181,14 +185,18 @@ pub struct Scoring {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     Score(Scoring),
+    Read(Scoring),
     Revise(Vec<u8>),
     Begin(EpochPlan),
 }
 
-/// A sampler's change to the training set. Each replaces the one before.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// How the training set differs from the one that the run began with.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Revision {
-    pub bytes: Vec<u8>,
+    /// The index of the latest rescan.
+    pub index: Option<Arc<Vec<u8>>>,
+    /// The sampler's latest change.
+    pub bytes: Option<Vec<u8>>,
     /// The length that every instance must have afterwards.
     pub length: u64,
 }

@@ -112,7 +112,7 @@ macro_rules! wire_types {
                 Evaluation { step, epoch, figures }
                 Progress { step, epoch, step_in_epoch, steps_in_epoch, planned_steps }
                 Group { name, rate }
-                Epoch { number, dataset_length, key }
+                Epoch { number, dataset_length, batch, key }
                 EpochPlan { length, distinct, observe }
                 Scoring { indices, tensors }
                 Observation { indices, tensors }
@@ -121,14 +121,14 @@ macro_rules! wire_types {
                 DType as Dtype { Float32, Int64, Uint8 }
                 Mode as Mode { Train, Evaluate, Predict }
                 Stage as Stage { Sample, Collate, Batch }
-                Init as Init { Constant(v), Uniform(v), Normal(v), Values(v) }
+                Init as Init { Constant(v), Uniform(v), Normal(v), Values(v), Copy(v), Count }
                 VariableKind as VariableKind { Parameter, Frozen, Buffer }
                 Node as Node { Input(v), Variable(v), Constant(v), Operation(v) }
                 Rule as Rule { Average(v), Follow(v), Count }
                 Better as Better { WhenHigher, WhenLower }
                 Form as Form { Graph, Sandbox }
                 Decision as Decision { Rates(v), Stop }
-                Request as Request { Score(v), Revise(v), Begin(v) }
+                Request as Request { Score(v), Read(v), Revise(v), Begin(v) }
             }
 
             impl Wire<$wit::Operation> for Operation {

@@ -29,20 +29,30 @@ impl<P: crate::Dataset> dataset::exports::trainer::plugin::dataset::Guest for Da
     }
 
     fn get(indices: Vec<u64>) -> Reply<Vec<wit::Sample>> {
-        call(|Self(plugin)| {
-            let mut samples = Vec::with_capacity(indices.len());
-            for (place, index) in (0..).zip(indices) {
-                host::begin_sample(place);
-                let sample = plugin.get(index)?;
-                samples.push(Sample { name: plugin.name(index)?, ..sample });
-            }
-            Ok(samples)
-        })
+        call(|Self(plugin)| named_samples(plugin, indices, |index| plugin.get(index)))
+    }
+
+    fn peek(indices: Vec<u64>, fields: Vec<String>) -> Reply<Vec<wit::Sample>> {
+        call(|Self(plugin)| named_samples(plugin, indices, |index| plugin.peek(index, &fields)))
     }
 
     fn name(index: u64) -> Reply<String> {
         call(|Self(plugin)| plugin.name(index))
     }
+}
+
+fn named_samples(
+    dataset: &impl crate::Dataset,
+    indices: Vec<u64>,
+    get: impl Fn(u64) -> Result<Sample>,
+) -> Result<Vec<Sample>> {
+    let mut samples = Vec::with_capacity(indices.len());
+    for (place, index) in (0..).zip(indices) {
+        host::begin_sample(place);
+        let sample = get(index)?;
+        samples.push(Sample { name: dataset.name(index)?, ..sample });
+    }
+    Ok(samples)
 }
 
 pub struct Transform<P>(P);

@@ -5,7 +5,8 @@ use trainer_core::wire::Wire;
 pub use super::worlds::imports::trainer::plugin::files::{entries, read as read_file};
 pub use super::worlds::imports::trainer::plugin::host::{keep, progress};
 pub use super::worlds::imports::trainer::plugin::index::{
-    append as append_index, read as read_index, size as index_size,
+    append as append_index, append_stamps, earlier_size, read as read_index, read_earlier,
+    reserve as reserve_index, size as index_size,
 };
 use super::worlds::imports::trainer::plugin::{files, host, images};
 use crate::host::Level;
@@ -23,7 +24,8 @@ pub fn log(level: Level, message: &str) {
 }
 
 pub fn stat(path: &str) -> Result<Metadata, String> {
-    files::stat(path).map(|files::Metadata { is_folder, size }| Metadata { is_folder, size })
+    let files::Metadata { is_folder, size, stamp } = files::stat(path)?;
+    Ok(Metadata { is_folder, size, stamp })
 }
 
 pub fn decode_image(bytes: &[u8], channels: usize) -> Result<Tensor> {

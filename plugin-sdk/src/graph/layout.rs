@@ -72,6 +72,21 @@ impl Value<'_> {
         self.strided(axis, place, 1, 1)?.squeeze(axis)
     }
 
+    /// Every place of an axis, each without that axis.
+    pub fn unbind(self, axis: isize) -> Result<Vec<Self>> {
+        // A slice's gradient is as large as what it was cut from, so long axes are cut in stages.
+        const WAYS: usize = 4;
+        let size = self.size(axis)?;
+        if size <= WAYS {
+            return (0..size).map(|place| self.at(axis, place)).collect();
+        }
+        let (part, mut places) = (size.div_ceil(WAYS), Vec::new());
+        for start in (0..size).step_by(part) {
+            places.extend(self.slice(axis, start..size.min(start + part))?.unbind(axis)?);
+        }
+        Ok(places)
+    }
+
     /// Reverses an axis.
     pub fn flip(self, axis: isize) -> Result<Self> {
         let size = self.size(axis)?;

@@ -18,7 +18,9 @@
 mod arithmetic;
 mod layout;
 pub mod nn;
+mod recurrent;
 mod scan;
+mod scope;
 mod value;
 mod weighted;
 
@@ -36,6 +38,7 @@ use trainer_core::op::{Distribution, Op};
 pub use value::Value;
 pub use weighted::{Convolution, Window};
 
+use self::scope::Scope;
 use crate::{Element, Mode, Named, Result, Tensor, TensorType, ensure};
 
 /// A graph under construction.
@@ -45,12 +48,14 @@ pub struct Graph {
     checked: RefCell<CheckedGraph>,
     /// The node of each variable, so that a name used again adds nothing.
     variables: RefCell<HashMap<String, usize>>,
+    scope: RefCell<Scope>,
 }
 
 impl Graph {
     /// An empty graph that may read these inputs.
     pub fn new(mode: Mode, inputs: Named<TensorType>) -> Self {
-        Self { mode, checked: CheckedGraph::new(inputs).into(), variables: RefCell::default() }
+        let (variables, scope) = Default::default();
+        Self { mode, checked: CheckedGraph::new(inputs).into(), variables, scope }
     }
 
     /// What the graph is for. A loss has one graph for every mode, and sees [`Mode::Train`].
@@ -58,9 +63,9 @@ impl Graph {
         self.mode
     }
 
-    /// Whether the mode is [`Mode::Train`].
+    /// Whether the mode is [`Mode::Train`], outside a [frozen part](Self::frozen_part).
     pub fn is_training(&self) -> bool {
-        self.mode == Mode::Train
+        self.mode == Mode::Train && *self.scope.borrow() != Scope::Frozen
     }
 
     /// Whether [`input`](Self::input) knows this name.
@@ -132,8 +137,7 @@ impl Graph {
 
     /// The variable already declared under this name, to use its weights in a second place.
     pub fn tied(&self, name: &str) -> Result<Value<'_>> {
-        self.checked.borrow().variable(name)?;
-        Ok(Value { graph: self, node: self.variables.borrow()[name] })
+        self.declared(&self.scope.borrow().name(name))
     }
 
     /// At each step, moves a buffer by `momentum` toward the mean of `value` over the step's
@@ -179,18 +183,28 @@ impl Graph {
         shape: &[usize],
         init: Init,
     ) -> Result<Value<'_>> {
-        let variable = Variable { name: name.to_owned(), kind, shape: shape.to_vec(), init };
-        if self.checked.borrow().variable(name) == Ok(&variable) {
-            return self.tied(name);
+        let given = Variable { name: name.to_owned(), kind, shape: shape.to_vec(), init };
+        let (variable, rule) = self.scope.borrow().recast(given);
+        let own_name = variable.name.clone();
+        if self.checked.borrow().variable(&own_name) == Ok(&variable) {
+            return self.declared(&own_name);
         }
         let value = self.push(Node::Variable(variable))?;
-        self.variables.borrow_mut().insert(name.to_owned(), value.node);
-        Ok(value)
+        self.variables.borrow_mut().insert(own_name, value.node);
+        rule.map_or(Ok(()), |rule| self.update(name, rule)).map(|()| value)
+    }
+
+    fn declared(&self, name: &str) -> Result<Value<'_>> {
+        self.checked.borrow().variable(name)?;
+        Ok(Value { graph: self, node: self.variables.borrow()[name] })
     }
 
     /// Only a training graph has rules, so the same model code serves every mode.
     fn update(&self, buffer: &str, rule: Rule) -> Result<()> {
-        if self.is_training() { self.checked.borrow_mut().set_update(buffer, rule) } else { Ok(()) }
+        if !self.is_training() {
+            return Ok(());
+        }
+        self.checked.borrow_mut().set_update(&self.scope.borrow().name(buffer), rule)
     }
 
     fn push(&self, node: Node) -> Result<Value<'_>> {

@@ -1,10 +1,11 @@
 //! Layers with PyTorch's variable names, layouts and starting values, so that `load_state_dict`
 //! takes the weights. Sizes in follow from the input. A name used twice shares its weights.
 
+pub use super::recurrent::{Recurrence, length_mask, lstm};
 use super::{Convolution, Init, Value};
 use crate::{DType, Description, Result, bail, ensure};
 
-const BATCH_NORM_EPSILON: f32 = 1e-5;
+const NORM_EPSILON: f32 = 1e-5;
 const BATCH_NORM_MOMENTUM: f32 = 0.1;
 
 /// `nn.Linear` on the last axis, with `<name>.weight` and `<name>.bias`.
@@ -25,6 +26,21 @@ pub fn conv2d<'g>(
     let shape = [channels, x.size(1)? / how.groups, kernel[0], kernel[1]];
     let (weight, bias) = weight_and_bias(x, name, &shape)?;
     x.conv2d(weight, Some(bias), how)
+}
+
+/// A square `nn.Conv2d` without a bias, to go before a batch norm. It is padded by half its
+/// kernel, and `<name>.weight` starts as torchvision's ResNet has it.
+pub fn bare_conv2d<'g>(
+    x: Value<'g>,
+    name: &str,
+    channels: usize,
+    kernel: usize,
+    stride: usize,
+) -> Result<Value<'g>> {
+    let deviation = (2.0 / product(&[channels, kernel, kernel]).max(1) as f32).sqrt();
+    let shape = [channels, x.size(1)?, kernel, kernel];
+    let weight = x.graph.parameter(&format!("{name}.weight"), &shape, Init::Normal((0.0, deviation)))?;
+    x.conv2d(weight, None, Convolution { stride: [stride; 2], ..Convolution::padded(kernel / 2) })
 }
 
 /// `nn.Embedding`: a row of `<name>.weight` for each int64 index.
@@ -51,9 +67,9 @@ pub fn batch_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
         graph.buffer(&mean, &channels, Init::Constant(0.0))?,
         graph.buffer(&variance, &channels, Init::Constant(1.0))?,
     ];
-    graph.buffer(&steps, &[], Init::Constant(0.0))?;
+    graph.buffer(&steps, &[], Init::Count)?;
     if !graph.is_training() {
-        return x.batch_norm(weight, bias, Some(running), BATCH_NORM_EPSILON);
+        return x.batch_norm(weight, bias, Some(running), NORM_EPSILON);
     }
 
     let axes: Vec<_> = (0..x.shape().len() as isize).filter(|&axis| axis != 1).collect();
@@ -64,7 +80,15 @@ pub fn batch_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
     graph.update_average(&mean, x.mean(&axes)?, say, BATCH_NORM_MOMENTUM)?;
     graph.update_average(&variance, (x.variance(&axes)? * bessel)?, say, BATCH_NORM_MOMENTUM)?;
     graph.update_count(&steps)?;
-    x.batch_norm(weight, bias, None, BATCH_NORM_EPSILON)
+    x.batch_norm(weight, bias, None, NORM_EPSILON)
+}
+
+/// `nn.LayerNorm` on the last axis, with `<name>.weight` and `<name>.bias`.
+pub fn layer_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
+    let [weight, bias] = [("weight", 1.0), ("bias", 0.0)].map(|(part, start)| {
+        x.graph.parameter(&format!("{name}.{part}"), &[x.size(-1)?], Init::Constant(start))
+    });
+    x.layer_norm(weight?, bias?, NORM_EPSILON)
 }
 
 /// `nn.Dropout`: it acts in training only.

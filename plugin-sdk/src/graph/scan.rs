@@ -38,11 +38,12 @@ pub fn scan<'g, State>(
     mut state: State,
     mut step: impl FnMut(State, Value<'g>) -> Result<(State, Value<'g>)>,
 ) -> Result<(State, Value<'g>)> {
-    let length = sequence.size(axis)?;
-    let mut outputs = Vec::new();
-    for nth in 0..length {
-        let place = if direction == Direction::Forward { nth } else { length - 1 - nth };
-        let (next, output) = step(state, sequence.at(axis, place)?)?;
+    let (mut places, mut outputs) = (sequence.unbind(axis)?, Vec::new());
+    if direction == Direction::Backward {
+        places.reverse();
+    }
+    for place in places {
+        let (next, output) = step(state, place)?;
         state = next;
         outputs.push(output);
     }

@@ -83,6 +83,11 @@ impl<'g> Value<'g> {
         erf: Erf, tanh: Tanh, sigmoid: Sigmoid, softplus: Softplus, relu: Relu
     }
 
+    /// `gelu` of each element; if `approximate`, by the formula with `tanh`.
+    pub fn gelu(self, approximate: bool) -> Result<Self> {
+        self.apply(Op::Gelu { approximate })
+    }
+
     /// Converts the elements, unless they have that type already.
     pub fn cast(self, to: DType) -> Result<Self> {
         if self.dtype() == to { Ok(self) } else { self.apply(Op::Cast { to }) }

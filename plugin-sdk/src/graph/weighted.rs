@@ -89,6 +89,17 @@ impl Value<'_> {
         self.graph.apply(Op::BatchNorm { epsilon }, &inputs)
     }
 
+    /// Normalises the last axis, then scales and shifts it.
+    pub fn layer_norm(self, weight: Self, bias: Self, epsilon: f32) -> Result<Self> {
+        self.graph.apply(Op::LayerNorm { epsilon }, &[self, weight, bias])
+    }
+
+    /// Scaled dot-product attention of these queries `[.., q, d]` to keys and values `[.., k, d]`.
+    /// If `causal`, no query sees a later key.
+    pub fn attention(self, keys: Self, values: Self, causal: bool) -> Result<Self> {
+        self.graph.apply(Op::Attention { causal }, &[self, keys, values])
+    }
+
     fn pool2d(self, function: Pool, Window { size, stride, padding }: Window) -> Result<Self> {
         self.apply(Op::Pool2d { function, size, stride, padding })
     }

@@ -12,6 +12,8 @@ pub struct Metadata {
     pub is_folder: bool,
     /// A file's size in bytes.
     pub size: u64,
+    /// Changes when the file is written to. In an index, use [`append_stamps`](super::index::Writer::append_stamps).
+    pub stamp: u64,
 }
 
 /// What is at `path`.
@@ -58,7 +60,7 @@ pub struct File {
 impl File {
     /// Opens the file at `path`.
     pub fn open(path: &str) -> Result<Self> {
-        let Metadata { is_folder, size } = stat(path)?;
+        let Metadata { is_folder, size, .. } = stat(path)?;
         ensure!(!is_folder, "{path} is a folder, not a file");
         Ok(Self { path: path.to_owned(), size, start: 0, buffer: Vec::new(), consumed: 0 })
     }

@@ -8,28 +8,64 @@ use serde::de::DeserializeOwned;
 use super::{CHUNK, services};
 use crate::{Error, Result};
 
+/// Which index to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edition {
+    /// The one that the dataset is open on.
+    Current,
+    /// While a rescan builds an index, the one that it replaces. At other times this is empty.
+    Earlier,
+}
+
+impl Edition {
+    /// The number of bytes in it.
+    pub fn size(self) -> u64 {
+        match self {
+            Self::Current => services::index_size(),
+            Self::Earlier => services::earlier_size(),
+        }
+    }
+
+    /// Exactly `length` bytes from `offset`.
+    pub fn read(self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let bytes = match self {
+            Self::Current => services::read_index(offset, length.try_into()?),
+            Self::Earlier => services::read_earlier(offset, length.try_into()?),
+        };
+        bytes.map_err(Error::new)
+    }
+
+    /// The little-endian number at `offset`.
+    pub fn read_u64(self, offset: u64) -> Result<u64> {
+        Ok(u64::from_le_bytes(self.read(offset, 8)?[..].try_into()?))
+    }
+
+    /// The value given to [`Writer::finish_with`].
+    pub fn summary<T: DeserializeOwned>(self) -> Result<T> {
+        let end = self.size().saturating_sub(8);
+        let start = self.read_u64(end)?;
+        Ok(serde_json::from_slice(&self.read(start, end.saturating_sub(start).try_into()?)?)?)
+    }
+}
+
 /// The number of bytes written so far.
 pub fn size() -> u64 {
-    services::index_size()
+    Edition::Current.size()
 }
 
 /// Exactly `length` bytes from `offset`.
 pub fn read(offset: u64, length: usize) -> Result<Vec<u8>> {
-    let bytes = services::read_index(offset, length.try_into()?).map_err(Error::new)?;
-    crate::ensure!(bytes.len() == length, "the index ends before {length} bytes at {offset}");
-    Ok(bytes)
+    Edition::Current.read(offset, length)
 }
 
 /// The little-endian number at `offset`.
 pub fn read_u64(offset: u64) -> Result<u64> {
-    Ok(u64::from_le_bytes(read(offset, 8)?[..].try_into()?))
+    Edition::Current.read_u64(offset)
 }
 
 /// The value given to [`Writer::finish_with`].
 pub fn summary<T: DeserializeOwned>() -> Result<T> {
-    let end = size().saturating_sub(8);
-    let start = read_u64(end)?;
-    Ok(serde_json::from_slice(&read(start, end.saturating_sub(start).try_into()?)?)?)
+    Edition::Current.summary()
 }
 
 /// Appends to the index through a buffer, and reports progress each time that fills.
@@ -54,6 +90,18 @@ impl Writer {
             }
         }
         Ok(())
+    }
+
+    /// Adds bytes that differ between copies of the same data, such as files' stamps. A resumed
+    /// run compares all other bytes with those that it began with.
+    pub fn append_stamps(&mut self, bytes: &[u8]) -> Result<()> {
+        self.send()?;
+        services::append_stamps(bytes).map_err(Error::new)
+    }
+
+    /// Fails if that many more bytes would pass `limits.index_size`.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        services::reserve_index(bytes.saturating_add(self.buffer.len() as u64)).map_err(Error::new)
     }
 
     /// Writes what is still buffered.

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::fs;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::time::UNIX_EPOCH;
 
 pub use codecs::{decode_image, resize_image};
 
@@ -12,6 +13,7 @@ use crate::Named;
 
 thread_local! {
     pub static INDEX: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    pub static EARLIER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     pub static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
     pub static KEPT: RefCell<Named<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
@@ -34,7 +36,9 @@ fn at_path<T>(path: &str, action: impl FnOnce() -> io::Result<T>) -> Result<T, S
 
 pub fn stat(path: &str) -> Result<Metadata, String> {
     let found = at_path(path, || fs::metadata(path))?;
-    Ok(Metadata { is_folder: found.is_dir(), size: found.len() })
+    let since = found.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let stamp = since.unwrap_or_default().as_nanos() as u64;
+    Ok(Metadata { is_folder: found.is_dir(), size: found.len(), stamp })
 }
 
 pub fn read_file(path: &str, offset: u64, length: u32) -> Result<Vec<u8>, String> {
@@ -64,10 +68,28 @@ pub fn index_size() -> u64 {
     INDEX.with_borrow(|index| index.len() as u64)
 }
 
+pub use append_index as append_stamps;
+
+/// No limit holds natively.
+pub fn reserve_index(_bytes: u64) -> Result<(), String> {
+    Ok(())
+}
+
+pub fn earlier_size() -> u64 {
+    EARLIER.with_borrow(|index| index.len() as u64)
+}
+
 pub fn read_index(offset: u64, length: u32) -> Result<Vec<u8>, String> {
-    let bytes = INDEX
-        .with_borrow(|index| Some(index.get(offset as usize..)?.get(..length as usize)?.to_vec()));
-    bytes.ok_or_else(|| format!("the index ends before {length} bytes at {offset}"))
+    INDEX.with_borrow(|index| part(index, offset, length))
+}
+
+pub fn read_earlier(offset: u64, length: u32) -> Result<Vec<u8>, String> {
+    EARLIER.with_borrow(|index| part(index, offset, length))
+}
+
+fn part(index: &[u8], offset: u64, length: u32) -> Result<Vec<u8>, String> {
+    let bytes = index.get(offset as usize..).and_then(|rest| rest.get(..length as usize));
+    bytes.map(<[u8]>::to_vec).ok_or_else(|| format!("the index ends before {length} bytes at {offset}"))
 }
 
 #[cfg(feature = "native-images")]

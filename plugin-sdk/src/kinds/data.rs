@@ -23,6 +23,11 @@ pub trait Dataset: Sized + 'static {
     /// One sample. Its name is filled in from [`name`](Self::name).
     fn get(&self, index: u64) -> Result<Sample>;
 
+    /// As [`get`](Self::get), when only `fields` are wanted. Leave out others that are costly.
+    fn peek(&self, index: u64, _fields: &[String]) -> Result<Sample> {
+        self.get(index)
+    }
+
     /// Tells a person where a sample comes from: a path, a line.
     fn name(&self, index: u64) -> Result<String> {
         Ok(format!("sample {index}"))

@@ -42,6 +42,9 @@ fn functions(op: &Op) -> Vec<Value> {
         | Op::Linear
         | Op::Conv2d { .. }
         | Op::BatchNorm { .. }
+        | Op::LayerNorm { .. }
+        | Op::Gelu { .. }
+        | Op::Attention { .. }
         | Op::Dropout { .. }
         | Op::Random { .. } => Vec::new(),
     }

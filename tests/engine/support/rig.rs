@@ -69,7 +69,7 @@ impl Rig {
 
     fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
         let (layout, backward) = (&*self.layout, !matches!(loss, LossSource::None));
-        Plan::new(&PlanRequest { layout, model, loss, backward, fetch, max_bytes: 1 << 30 })
+        Plan::new(&PlanRequest { layout, model, loss, backward, frozen: &[], fetch, max_bytes: 1 << 30 })
             .unwrap()
     }
 

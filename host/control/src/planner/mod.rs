@@ -38,7 +38,9 @@ enum Stage {
         requests: usize,
     },
     Score {
-        scoring: Scoring,
+        /// What each of its jobs is.
+        task: Task,
+        indices: Vec<u64>,
         position: usize,
     },
     Train(EpochOrder),
@@ -121,7 +123,7 @@ impl Planner {
                 }
                 Stage::Prepare { .. } if !idle => self.wait(stage),
                 Stage::Prepare { requests } => self.prepare(requests, advisers)?,
-                Stage::Score { scoring, position } => self.score(scoring, position, idle),
+                Stage::Score { task, indices, position } => self.score(task, indices, position, idle),
                 Stage::Train(order) => {
                     let step = Some(self.cursor.step + 1);
                     self.train(order, idle, advisers).map_err(|fault| fault.at_step(step))?
@@ -161,7 +163,8 @@ impl Planner {
 
     fn epoch(&self) -> Epoch {
         let Cursor { epoch: number, train_length: dataset_length, .. } = self.cursor;
-        Epoch { number, dataset_length, key: self.schedule.key.named("sampler").at(number) }
+        let (batch, key) = (self.schedule.batching.batch, self.schedule.key.named("sampler"));
+        Epoch { number, dataset_length, batch, key: key.at(number) }
     }
 
     fn is_over(&self) -> bool {
@@ -189,7 +192,10 @@ impl Planner {
             return Err(advisers.blame(Adviser::Sampler, how));
         }
         let (epoch, again) = (self.epoch(), Stage::Prepare { requests: requests + 1 });
-        match advisers.prepare(epoch)? {
+        if let Some(revision) = (requests == 0).then(|| advisers.rescan()).flatten() {
+            return Ok(self.revise(revision, again));
+        }
+        let (task, indices) = match advisers.prepare(epoch)? {
             Request::Begin(plan) if plan.length == 0 => {
                 return Err(advisers.blame(Adviser::Sampler, "it planned an empty epoch".into()));
             }
@@ -197,35 +203,37 @@ impl Planner {
                 let steps = plan.length.div_ceil(self.schedule.batching.batch as u64);
                 self.news.steps_in_epochs.push(steps);
                 self.agenda.push(Stage::Train(EpochOrder::new(epoch, plan.into(), 0)));
+                return Ok(Turn::Moved);
             }
-            Request::Score(scoring) => {
-                check_range(&scoring.indices, epoch.dataset_length, advisers)?;
-                self.agenda.extend([again, Stage::Score { scoring, position: 0 }]);
-            }
-            Request::Revise(bytes) => {
-                let revision = Arc::new(Revision { length: advisers.revise(&bytes)?, bytes });
-                self.cursor.train_length = revision.length;
-                self.cursor.revision = Some(revision.clone());
-                Arc::make_mut(&mut self.set_aside).revise();
-                self.agenda.push(again);
-                return Ok(self.issue(Task::Revise(revision), 0, Vec::new()));
-            }
-        }
+            Request::Revise(change) => return Ok(self.revise(advisers.revise(change)?, again)),
+            Request::Score(Scoring { indices, tensors }) => (Task::Score { tensors }, indices),
+            Request::Read(Scoring { indices, tensors }) => (Task::Read { tensors }, indices),
+        };
+        check_range(&indices, epoch.dataset_length, advisers)?;
+        self.agenda.extend([again, Stage::Score { task, indices, position: 0 }]);
         Ok(Turn::Moved)
     }
 
-    fn score(&mut self, scoring: Scoring, position: usize, idle: bool) -> Turn {
-        let end = scoring.indices.len().min(position + self.schedule.batching.batch);
+    fn revise(&mut self, revision: Arc<Revision>, next: Stage) -> Turn {
+        self.cursor.train_length = revision.length;
+        self.cursor.revision = Some(revision.clone());
+        Arc::make_mut(&mut self.set_aside).revise();
+        self.agenda.push(next);
+        self.issue(Task::Revise(revision), 0, Vec::new())
+    }
+
+    fn score(&mut self, task: Task, indices: Vec<u64>, position: usize, idle: bool) -> Turn {
+        let end = indices.len().min(position + self.schedule.batching.batch);
         if position < end {
-            let task = Task::Score { tensors: scoring.tensors.clone() };
-            let turn = self.issue(task, position as u64, scoring.indices[position..end].to_vec());
-            self.agenda.push(Stage::Score { scoring, position: end });
+            let turn = self.issue(task.clone(), position as u64, indices[position..end].to_vec());
+            self.agenda.push(Stage::Score { task, indices, position: end });
             turn
         } else if idle {
-            self.events.push_back(Event::Scored { samples: end });
+            let is_scored = matches!(task, Task::Score { .. });
+            self.events.extend(is_scored.then_some(Event::Scored { samples: end }));
             Turn::Moved
         } else {
-            self.wait(Stage::Score { scoring, position })
+            self.wait(Stage::Score { task, indices, position })
         }
     }
 
@@ -247,7 +255,7 @@ impl Planner {
         }
         let progress = self.progress(&order);
         let Decision::Rates(rates) = advisers.decide(progress)? else { return Ok(self.finish()) };
-        let groups = self.schedule.groups;
+        let groups = self.schedule.groups.len();
         if rates.len() != groups || !rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0) {
             let how = format!("it gave the rates {rates:?}; {groups} of 0 or more are needed");
             return Err(advisers.blame(Adviser::Scheduler, how));
@@ -261,7 +269,8 @@ impl Planner {
         (cursor.plan, cursor.position) = (Some(order.plan.clone()), order.position);
         self.jobs_since_step = 0;
 
-        let task = Task::Train { step: cursor.step, rates, observe: order.plan.observe.clone() };
+        let (frozen, observe) = (self.schedule.frozen(&progress), order.plan.observe.clone());
+        let task = Task::Train { step: cursor.step, rates, frozen, observe };
         let after = Some((cursor.clone(), mem::take(&mut self.news), progress.planned_steps));
         self.go_on_with(order);
         Ok(Turn::Issue(Job { after, ..self.job(task, position, indices) }.into()))

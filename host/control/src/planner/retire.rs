@@ -35,7 +35,7 @@ impl Planner {
                     advisers.fold(pass.records)?;
                 }
             }
-            Task::Score { .. } => {
+            Task::Score { .. } | Task::Read { .. } => {
                 observations(done.passes).try_for_each(|seen| advisers.observe_samples(&seen))?;
             }
             Task::Revise(revision) => {

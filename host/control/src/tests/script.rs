@@ -74,8 +74,13 @@ impl Advisers for Script {
         Ok(())
     }
 
-    fn revise(&mut self, revision: &[u8]) -> Result<u64, Fault> {
-        Ok(epoch_length(true, revision[0].into()))
+    fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault> {
+        let length = epoch_length(true, change[0].into());
+        Ok(Revision { index: None, bytes: Some(change), length }.into())
+    }
+
+    fn rescan(&mut self) -> Option<Arc<Revision>> {
+        None
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {

@@ -12,6 +12,7 @@ mod tile;
 
 use std::sync::{Mutex, PoisonError};
 
+use pulp::Arch;
 use trainer_core::Result;
 
 pub(crate) use self::grid::{Grid, Walk};
@@ -115,6 +116,29 @@ impl Gemm<'_> {
     }
 }
 
+/// Multiplies on one thread, inside a task of a larger kernel.
+pub(crate) struct Solo<'a> {
+    pub thread: usize,
+    arch: Arch,
+    scratch: &'a mut Scratch,
+}
+
+impl Solo<'_> {
+    pub fn run(&mut self, gemm: &Gemm, output: &mut [f32]) {
+        assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
+        let [rows, _, columns] = gemm.size();
+        let panels = Panels::new(self.arch, columns);
+        let stride = panels.stride_in_place(&gemm.right.grid, rows);
+        let right = stride.map_or(Right::Unpacked, |stride| Right::InPlace { stride });
+        let (arch, block, output) = (self.arch, [ROWS, COLUMNS], Disjoint::new(output));
+        let job = Job { gemm, arch, panels, right, block, output };
+        for task in 0..job.tasks() {
+            // SAFETY: the product is sound, and this thread alone runs its tasks.
+            unsafe { job.run(task, self.scratch) };
+        }
+    }
+}
+
 /// The memory that products need.
 pub(crate) struct Multiplier {
     packed: Aligned,
@@ -126,6 +150,19 @@ impl Multiplier {
     pub fn new(processor: &Processor) -> Result<Self> {
         let scratch = (0..processor.pool.threads()).map(|_| Scratch::new().map(Mutex::new));
         Ok(Self { packed: Aligned::default(), scratch: scratch.collect::<Result<_>>()? })
+    }
+
+    /// Runs `work` for each task, with a way to multiply on the thread that it finds itself on.
+    pub fn for_each(
+        &self,
+        processor: &Processor,
+        tasks: usize,
+        work: &(dyn Fn(usize, Solo) + Sync),
+    ) {
+        processor.pool.run(tasks, &|task, thread| {
+            let scratch = &mut self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
+            work(task, Solo { thread, arch: processor.arch, scratch });
+        });
     }
 
     pub fn run(&mut self, processor: &Processor, gemm: &Gemm, output: &mut [f32]) -> Result<()> {

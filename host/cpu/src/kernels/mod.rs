@@ -1,5 +1,6 @@
 //! Runs instructions, each by the function for its kernel.
 
+mod attention;
 mod conv;
 mod elementwise;
 mod lookup;
@@ -20,7 +21,7 @@ use crate::processor::Processor;
 /// What kernels need beside the arena.
 pub(crate) struct Workspace {
     multiplier: Multiplier,
-    /// Images with a margin of zeros.
+    /// Images with a margin of zeros, or attention's scores.
     padded: Aligned,
 }
 
@@ -103,6 +104,13 @@ fn run_kernel(
         Kernel::Matmul(product) => {
             let gemm = matmul::describe(product, floats(0), floats(1), inputs.optional(2));
             workspace.multiplier.run(processor, &gemm, output.into_slice())?;
+        }
+        Kernel::Attention(heads) => {
+            attention::forward(processor, workspace, heads, [0, 1, 2].map(floats), output.into_slice())?;
+        }
+        Kernel::AttentionGradient(heads) => {
+            let inputs = [0, 1, 2, 3].map(floats);
+            attention::gradient(processor, workspace, heads, inputs, output.into_slice())?;
         }
         Kernel::Conv(conv) => {
             let convolver = Convolver { processor, workspace, conv };

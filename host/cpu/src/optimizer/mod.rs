@@ -135,8 +135,8 @@ impl Optimizer {
             if sums[parameter.flag] <= 0.0 {
                 return;
             }
-            let rate = rates[layout.slots()[parameter.slot].group];
-            let rule = Rule::new(&self.spec, rate, self.steps[piece.parameter], scale);
+            let slot = &layout.slots()[parameter.slot];
+            let rule = Rule::new(&self.spec, slot, rates, self.steps[piece.parameter], scale);
             let moment = |nth: usize| if nth < used { piece.gradient.clone() } else { 0..0 };
             // SAFETY: each piece is run once, and no two overlap in the state or the moments.
             let (values, first, second) = unsafe {

@@ -1,6 +1,6 @@
 //! The arithmetic of PyTorch's SGD, Adam and AdamW.
 
-use trainer_graph::{Method, OptimizerSpec};
+use trainer_graph::{Method, OptimizerSpec, Slot};
 
 /// Smaller moments become zero, before they decay into denormals, which are slow.
 const SMALLEST_MOMENT: f32 = 1e-30;
@@ -25,8 +25,8 @@ enum Descent {
 
 impl Rule {
     /// `step` counts from 1.
-    pub fn new(spec: &OptimizerSpec, mut rate: f64, step: u64, scale: f32) -> Self {
-        let mut decay = spec.weight_decay;
+    pub fn new(spec: &OptimizerSpec, slot: &Slot, rates: &[f64], step: u64, scale: f32) -> Self {
+        let (mut rate, mut decay) = (rates[slot.group], slot.weight_decay.unwrap_or(spec.weight_decay));
         let descent = match spec.method {
             Method::Sgd { momentum: 0.0, .. } => Descent::Plain,
             Method::Sgd { momentum, dampening, nesterov } => {

@@ -1,5 +1,6 @@
 //! Turns a plan's tasks into operations for a stream.
 
+mod attention;
 pub(crate) mod chain;
 mod convolution;
 pub(crate) mod cudnn;
@@ -70,6 +71,8 @@ impl Compiler<'_> {
             Kernel::ScatterAdd(lookup) => self.scatter_add(output, &from, lookup),
 
             Kernel::Matmul(product) => self.matmul(to, &from, product),
+            Kernel::Attention(heads) => self.attention(to, &from, heads),
+            Kernel::AttentionGradient(heads) => self.attention_gradient(to, &from, heads),
             Kernel::Conv(conv) => self.convolution(Pass::Forward, conv, to, &from),
             Kernel::ConvInputGradient(conv) => {
                 self.convolution(Pass::InputGradient, conv, to, &from)

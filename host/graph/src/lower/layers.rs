@@ -1,10 +1,10 @@
-//! Products, convolution and pooling.
+//! Products, attention, convolution and pooling.
 
 use trainer_core::op::Pool;
 
 use super::{Lowering, Order};
 use crate::tape::Value;
-use crate::{Convolution, Kernel, Product, Windows};
+use crate::{Convolution, Heads, Kernel, Product, Windows};
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self) -> Value {
@@ -32,6 +32,14 @@ impl Lowering<'_> {
         let product = Product { batch: 1, rows, depth, columns, transposed: [false, true] };
         let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
         self.kernel(Kernel::Matmul(product), &inputs)
+    }
+
+    pub(super) fn attention(&mut self, causal: bool) -> Value {
+        let (leading, matrix) = self.result.shape.split_at(self.result.shape.len() - 2);
+        let (count, keys) = (leading.iter().product(), self.inputs[1].shape[leading.len()]);
+        let heads = Heads { count, queries: matrix[0], keys, width: matrix[1], causal };
+        let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
+        self.kernel(Kernel::Attention(heads), &inputs)
     }
 
     pub(super) fn conv(

@@ -7,8 +7,10 @@ mod layers;
 mod shaped;
 mod statistics;
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use trainer_core::graph::{CheckedGraph, Node, Variable};
-use trainer_core::op::{Binary, Compare, Distribution, Op};
+use trainer_core::op::{Binary, Compare, Distribution, Op, Unary};
 use trainer_core::{DType, Result, TensorType};
 
 pub(crate) use self::shaped::{Order, Shaped};
@@ -83,6 +85,8 @@ impl Lowering<'_> {
             Op::Softmax { axis } => self.softmax(axis, false),
             Op::LogSoftmax { axis } => self.softmax(axis, true),
             Op::BatchNorm { epsilon } => self.batch_norm(epsilon),
+            Op::LayerNorm { epsilon } => self.layer_norm(epsilon),
+            Op::Gelu { approximate } => self.gelu(approximate),
             Op::Dropout { probability } => self.dropout(probability),
             Op::Random { distribution, .. } => self.random(distribution),
 
@@ -93,6 +97,7 @@ impl Lowering<'_> {
             Op::Gather { axis } => return row_major(self.gather(axis, false)),
             Op::Take { axis } => return row_major(self.gather(axis, true)),
             Op::Matmul => return row_major(self.matmul()),
+            Op::Attention { causal } => return row_major(self.attention(causal)),
             Op::Linear => return row_major(self.linear()),
 
             Op::Conv2d { stride, padding, dilation, groups } => {
@@ -176,6 +181,24 @@ impl Lowering<'_> {
     fn random(&mut self, distribution: Distribution) -> Value {
         let kernel = Kernel::Random { distribution, stream: self.stream };
         self.tape.push(Source::Kernel(kernel), &[], DType::Float32, self.result.count())
+    }
+
+    fn gelu(&mut self, approximate: bool) -> Value {
+        let (tape, x) = (&mut *self.tape, self.inputs[0].value);
+        let squashed = if approximate {
+            let gain = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            let square = tape.mul(x, x);
+            let bend = tape.binary_with(Binary::Mul, square, 0.044715 * gain);
+            let slope = tape.binary_with(Binary::Add, bend, gain);
+            let inner = tape.mul(slope, x);
+            tape.unary(Unary::Tanh, inner)
+        } else {
+            let inner = tape.binary_with(Binary::Mul, x, FRAC_1_SQRT_2);
+            tape.unary(Unary::Erf, inner)
+        };
+        let gate = tape.binary_with(Binary::Add, squashed, 1.0);
+        let half = tape.binary_with(Binary::Mul, x, 0.5);
+        tape.mul(half, gate)
     }
 
     fn dropout(&mut self, probability: f32) -> Value {

@@ -1,6 +1,6 @@
-//! Reductions and batch normalisation.
+//! Reductions and normalisation.
 //!
-//! Both take their mean and variance from the same functions, so a model that keeps running
+//! They take their mean and variance from the same functions, so a model that keeps running
 //! statistics finds them on the tape already.
 
 use trainer_core::op::{Binary, Reduce, Unary};
@@ -37,6 +37,19 @@ impl Lowering<'_> {
         let centred = combine(tape, Binary::Sub, x, &mean);
         let scaled = combine(tape, Binary::Mul, &centred, &per_channel(scale));
         combine(tape, Binary::Add, &scaled, &per_channel(self.inputs[2].value)).value
+    }
+
+    pub(super) fn layer_norm(&mut self, epsilon: f32) -> Value {
+        let (tape, x) = (&mut *self.tape, self.inputs[0]);
+        let axes = [x.shape.len() - 1];
+        let (mean, variance) = (mean(tape, x, &axes), variance(tape, x, &axes));
+        let widened = tape.binary_with(Binary::Add, variance.value, epsilon);
+        let deviation = variance.with(tape.unary(Unary::Sqrt, widened));
+
+        let centred = combine(tape, Binary::Sub, x, &mean);
+        let standard = combine(tape, Binary::Div, &centred, &deviation);
+        let scaled = combine(tape, Binary::Mul, &standard, self.inputs[1]);
+        combine(tape, Binary::Add, &scaled, self.inputs[2]).value
     }
 }
 

@@ -33,6 +33,8 @@ pub struct PlanRequest<'a> {
     pub model: &'a CheckedGraph,
     pub loss: LossSource<'a>,
     pub backward: bool,
+    /// The groups of parameters that get no gradient.
+    pub frozen: &'a [usize],
     /// Outputs to read back. Those of the loss hide those of the model.
     pub fetch: &'a [String],
     /// A plan that needs more memory is refused.

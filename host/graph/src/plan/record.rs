@@ -36,7 +36,7 @@ impl Recording {
     pub fn new(request: &PlanRequest) -> Result<Self> {
         let PlanRequest { layout, model, .. } = *request;
         let mut recording = Self::default();
-        let nodes = recording.model(layout, model).map_err(|error| error.at("the model"))?;
+        let nodes = recording.model(request).map_err(|error| error.at("the model"))?;
         let outputs = outputs_of(model, &nodes);
 
         let (mut visible, mut totals) = (Vec::new(), Vec::new());
@@ -59,17 +59,18 @@ impl Recording {
                 LossSource::Sandbox => recording.sandbox_seeds(layout, &outputs),
             };
             recording.statistics(layout, model, &nodes);
-            recording.gradients(layout, &seeds);
+            recording.gradients(layout, &seeds, request.frozen);
             recording.summands.extend(recording.totals.map(|all| (all, layout.totals().start)));
         }
         Ok(recording)
     }
 
-    fn model(&mut self, layout: &Layout, model: &CheckedGraph) -> Result<Vec<Shaped>> {
+    fn model(&mut self, request: &PlanRequest) -> Result<Vec<Shaped>> {
+        let PlanRequest { layout, model, backward, frozen, .. } = *request;
         lower(&mut self.tape, model, 0, &mut |tape, leaf| match leaf {
             Leaf::Input(name, wanted) => field(tape, &mut self.fields, name, wanted),
             Leaf::Variable(declared) => {
-                let value = variable(tape, layout.slot_of(declared)?);
+                let value = variable(tape, layout.slot_of(declared, backward)?, frozen);
                 Ok(Shaped::new(value, &declared.shape, Order::RowMajor))
             }
         })
@@ -156,14 +157,14 @@ impl Recording {
     }
 
     /// One backward pass for each gradient sum, and the flags of the parameters that they reach.
-    fn gradients(&mut self, layout: &Layout, seeds: &Seeds) {
+    fn gradients(&mut self, layout: &Layout, seeds: &Seeds, frozen: &[usize]) {
         let parameters = layout.parameters();
         let mut flags = vec![0.0f32; parameters.len()];
         for (sum, seeds) in layout.gradients().iter().zip(seeds) {
             let gradients = Gradients::new(&mut self.tape, seeds);
             for (parameter, flag) in parameters.iter().zip(&mut flags) {
                 let slot = &layout.slots()[parameter.slot];
-                let gradient = gradients.of(variable(&mut self.tape, slot));
+                let gradient = gradients.of(variable(&mut self.tape, slot, frozen));
                 if gradient.is_some() {
                     *flag = 1.0;
                 }
@@ -188,8 +189,8 @@ fn type_of(tape: &Tape, x: &Shaped) -> TensorType {
     TensorType::new(tape[x.value].dtype, x.shape.clone())
 }
 
-fn variable(tape: &mut Tape, slot: &Slot) -> Value {
-    let trainable = slot.variable.kind == VariableKind::Parameter;
+fn variable(tape: &mut Tape, slot: &Slot, frozen: &[usize]) -> Value {
+    let trainable = slot.variable.kind == VariableKind::Parameter && !frozen.contains(&slot.group);
     let source = Source::State { offset: slot.offset, trainable };
     tape.push(source, &[], DType::Float32, slot.range().len())
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use trainer_core::graph::Init;
 use trainer_graph::Slot;
+use wildmatch::WildMatch;
 
 use super::Rejection;
 use super::header::{Stored, Tensors};
@@ -23,6 +25,7 @@ pub(super) struct Pair<'a> {
 pub(super) struct Matching<'a> {
     tensors: &'a Tensors,
     wanted: &'a [Slot],
+    ignored: &'a [WildMatch],
     pub taken: Vec<Pair<'a>>,
     pub misshapen: Vec<Pair<'a>>,
     pub missing: Vec<&'a Slot>,
@@ -34,25 +37,29 @@ impl<'a> Matching<'a> {
     pub fn new(
         tensors: &'a Tensors,
         prefixes: &Prefixes,
+        ignored: &'a [WildMatch],
         wanted: &'a [Slot],
     ) -> Result<Self, Rejection> {
         let mut extra = renamed(tensors, prefixes)?;
+        let counts = |name: &str| !ignored.iter().any(|pattern| pattern.matches(name));
+        extra.retain(|name, _| counts(name));
         let (mut taken, mut misshapen, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-        for wanted in wanted {
+        for wanted in wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name)) {
             match extra.remove(wanted.variable.name.as_str()) {
                 Some(found) if found.fits(wanted) => taken.push(Pair { found, wanted }),
                 Some(found) => misshapen.push(Pair { found, wanted }),
                 // A count, such as `num_batches_tracked`, may be absent, as in PyTorch.
                 None if wanted.counter => {}
+                None if matches!(wanted.variable.init, Init::Copy(_)) => {}
                 None => missing.push(wanted),
             }
         }
-        Ok(Self { tensors, wanted, taken, misshapen, missing, extra })
+        Ok(Self { tensors, wanted, ignored, taken, misshapen, missing, extra })
     }
 
     /// How many tensors other prefixes would give, if they are usable.
     pub fn taken_with(&self, prefixes: &Prefixes) -> Option<usize> {
-        Self::new(self.tensors, prefixes, self.wanted).ok().map(|other| other.taken.len())
+        Self::new(self.tensors, prefixes, self.ignored, self.wanted).ok().map(|other| other.taken.len())
     }
 
     pub fn is_whole(&self) -> bool {

@@ -13,7 +13,8 @@ use std::path::Path;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{clipped, printable};
-use trainer_graph::Slot;
+use trainer_graph::Layout;
+use wildmatch::WildMatch;
 
 use self::header::Header;
 use self::matching::Matching;
@@ -61,15 +62,18 @@ impl Pretrained {
     pub fn load(
         &self,
         path: &Path,
-        wanted: &[Slot],
+        layout: &Layout,
         state: &mut [f32],
         io: Time,
     ) -> Result<Loaded, Rejection> {
         let file = Reader::open(path, io)?;
         let header = Header::read(&file)?;
-        let matching = Matching::new(&header.tensors, &self.prefixes, wanted)?;
+        let ignored: Vec<_> = self.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        let matching = Matching::new(&header.tensors, &self.prefixes, &ignored, layout.slots())?;
         let left = self.judge(&matching)?;
         values::read(&file, header.data_start, &matching.taken, state)?;
+        let loaded = matching.taken.iter().map(|pair| pair.wanted.variable.name.as_str());
+        layout.settle_copies(state, &loaded.collect());
         Ok(Loaded { taken: matching.taken.len(), left })
     }
 

@@ -17,6 +17,9 @@ pub struct Pretrained {
     pub strict: bool,
     /// From a prefix of the file's names to what replaces it. The longest one that fits is used.
     pub prefixes: BTreeMap<String, String>,
+    /// Patterns of names, after `prefixes`, that are left out of both the file and the model.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ignore: Vec<String>,
 }
 
 impl Pretrained {
@@ -34,17 +37,22 @@ impl Pretrained {
                 rules.map(|(from, to)| format!("{} = {}", quoted(from), quoted(to))).collect();
             keys.push(format!("prefixes = {{ {} }}", rules.join(", ")));
         }
+        if !self.ignore.is_empty() {
+            keys.push(format!("ignore = {}", serde_json::Value::from(&self.ignore[..])));
+        }
         format!("weights = {{ {} }}", keys.join(", "))
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Table {
     path: String,
     strict: Option<bool>,
     #[serde(default)]
     prefixes: Prefixes,
+    #[serde(default)]
+    ignore: Vec<String>,
 }
 
 /// An untagged enum would hide which key of the table is wrong.
@@ -58,7 +66,7 @@ impl<'de> Visitor<'de> for PathOrTable {
     }
 
     fn visit_str<E: de::Error>(self, path: &str) -> Result<Table, E> {
-        Ok(Table { path: path.to_owned(), strict: None, prefixes: Prefixes::new() })
+        Ok(Table { path: path.to_owned(), ..Table::default() })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Table, A::Error> {
@@ -68,7 +76,7 @@ impl<'de> Visitor<'de> for PathOrTable {
 
 impl<'de> Deserialize<'de> for Pretrained {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Table { path, strict, prefixes } = deserializer.deserialize_any(PathOrTable)?;
-        Ok(Self { path, strict: strict.unwrap_or(true), prefixes })
+        let Table { path, strict, prefixes, ignore } = deserializer.deserialize_any(PathOrTable)?;
+        Ok(Self { path, strict: strict.unwrap_or(true), prefixes, ignore })
     }
 }

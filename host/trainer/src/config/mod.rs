@@ -1,6 +1,7 @@
 //! The config file: its keys, their defaults, and the values that they may take.
 
 mod difference;
+mod groups;
 mod optimizer;
 mod plugin_table;
 mod source;
@@ -15,6 +16,7 @@ use trainer_control::{Batching, Length};
 use trainer_core::{Error, Result, ensure};
 
 pub use difference::Differences;
+pub use groups::{GroupTable, check_patterns};
 pub use optimizer::Optimizer;
 pub use plugin_table::{PluginTable, anchored};
 pub use source::{Refusal, Source, read_file};
@@ -182,6 +184,8 @@ impl Config {
         ensure!(best.iter().all(is_name), key = "checkpoint.best", "a name has 1 to 40 bytes");
         self.weights()?;
         self.visit_plugins(|key, kind, table| {
+            let may_rescan = key == "data.train" || !table.rescan;
+            ensure!(may_rescan, key = &format!("{key}.rescan"), "only the training set has this");
             let key = &format!("{key}.transforms");
             ensure!(
                 kind == Kind::Dataset || table.transforms.is_empty(),

@@ -1,8 +1,11 @@
 //! The `[optimizer]` table, with PyTorch's meanings and defaults.
 
 use serde::{Deserialize, Serialize};
-use trainer_core::{Result, ensure};
+use trainer_control::Freeze;
+use trainer_core::{Group, Result, ensure};
 use trainer_graph::{Method, OptimizerSpec};
+
+use super::groups::GroupTable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -26,6 +29,10 @@ pub struct Optimizer {
     eps: Option<f64>,
     clip_norm: Option<f64>,
     clip_value: Option<f64>,
+    /// The decay of a moving average of the parameters, which then is the run's result.
+    ema_decay: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<GroupTable>,
 }
 
 fn default_rate() -> f64 {
@@ -54,6 +61,21 @@ impl Optimizer {
         }
     }
 
+    /// Each group and when it is frozen, starting with the one that has all other parameters.
+    pub fn all_groups(&self) -> (Vec<Group>, Vec<Freeze>) {
+        let given = self.groups.iter().zip(1..).map(|(table, number)| {
+            let name = table.name.clone().unwrap_or_else(|| format!("group {number}"));
+            (Group { name, rate: table.lr.unwrap_or(self.lr) }, table.freeze())
+        });
+        let rest = (Group { name: "default".into(), rate: self.lr }, Freeze::default());
+        [rest].into_iter().chain(given).unzip()
+    }
+
+    /// How far the average moves toward the parameters at each step.
+    pub fn average_momentum(&self) -> Option<f32> {
+        self.ema_decay.map(|decay| (1.0 - decay) as f32)
+    }
+
     /// Checks the values, and writes the defaults in.
     pub(super) fn settle(&mut self) -> Result<()> {
         let spec = self.spec();
@@ -61,6 +83,14 @@ impl Optimizer {
         not_negative([("lr", self.lr), ("weight_decay", spec.weight_decay)])?;
         for (key, bound) in [("clip_norm", self.clip_norm), ("clip_value", self.clip_value)] {
             ensure!(bound.is_none_or(|bound| bound > 0.0), key = &dotted(key), "must be above 0");
+        }
+        let is_decay = self.ema_decay.is_none_or(|decay| (0.0..1.0).contains(&decay));
+        ensure!(is_decay, key = &dotted("ema_decay"), "must be at least 0 and below 1");
+        for (nth, group) in self.groups.iter().enumerate() {
+            group.check(&dotted(&format!("groups.{nth}")))?;
+            for (key, value) in [("lr", group.lr), ("weight_decay", group.weight_decay)] {
+                not_negative([(&format!("groups.{nth}.{key}"), value.unwrap_or_default())])?;
+            }
         }
         match spec.method {
             Method::Sgd { momentum, dampening, nesterov } => {

@@ -27,6 +27,9 @@ pub struct PluginTable {
     pub read: Vec<String>,
     /// What to tell someone who lacks the files.
     pub if_missing: Option<String>,
+    /// Whether the training set's files are looked at again before each epoch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rescan: bool,
     #[serde(flatten)]
     pub options: Table,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -34,7 +37,7 @@ pub struct PluginTable {
 }
 
 impl PluginTable {
-    pub const HOST_KEYS: [&str; 5] = ["plugin", "sha256", "read", "if_missing", "transforms"];
+    pub const HOST_KEYS: [&str; 6] = ["plugin", "sha256", "read", "if_missing", "rescan", "transforms"];
 
     /// What the plugin is opened with. An error's key is relative to this table.
     pub fn spec(&self, base: &Path, limit: Time) -> Result<PluginSpec> {

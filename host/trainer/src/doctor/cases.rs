@@ -112,6 +112,9 @@ fn layers() -> Vec<Case> {
         let op = Op::Conv2d { stride, padding: [1, 2], dilation, groups };
         Case::new(op, [images(), signed([16, 8 / groups, 3, 3]), signed([16])])
     };
+    let attention = |causal| {
+        Case::new(Op::Attention { causal }, [53, 67, 67].map(|rows| signed([3, rows, 16])))
+    };
     let pools = Pool::ALL.iter().map(|&function| {
         Case::new(
             Op::Pool2d { function, size: [3, 3], stride: [2, 2], padding: [1, 1] },
@@ -124,6 +127,11 @@ fn layers() -> Vec<Case> {
         conv([1, 1], [1, 1], 1),
         conv([2, 1], [1, 2], 2).noting("irregular"),
         Case::new(Op::BatchNorm { epsilon: 1e-5 }, [images(), channels(), channels()]),
+        Case::new(Op::LayerNorm { epsilon: 1e-5 }, [block(), signed([67]), signed([67])]),
+        Case::new(Op::Gelu { approximate: false }, [block()]),
+        Case::new(Op::Gelu { approximate: true }, [block()]).noting("by tanh"),
+        attention(false),
+        attention(true).noting("causal"),
     ];
     pools.chain(others).collect()
 }

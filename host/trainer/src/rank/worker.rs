@@ -118,7 +118,7 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<(), Fault> {
         let outcome = match &order.task {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
-            Task::Evaluate | Task::Score { .. } | Task::Predict => {
+            Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict => {
                 let passes = order.work.micro_batches.iter().zip(batches).map(|(micro, loaded)| {
                     Ok(forward(self.link, &mut self.runner, order, micro, &loaded)?.pass)
                 });

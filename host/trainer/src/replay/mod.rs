@@ -104,7 +104,7 @@ impl Scene {
                 let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
                 match key.as_str() {
                     "sampler" => {
-                        Sampler::open(&resolved.bind(&key), data).and_then(|mut it| ask(&mut it))
+                        Sampler::open(&resolved.bind(&key), &run.raw).and_then(|mut it| ask(&mut it))
                     }
                     "scheduler" => Scheduler::open(&resolved.bind(&key), &run.groups)
                         .and_then(|mut it| ask(&mut it)),

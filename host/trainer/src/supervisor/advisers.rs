@@ -19,6 +19,8 @@ pub struct Plugins {
     scheduler: Journaled<Scheduler>,
     metrics: Vec<Journaled<Metric>>,
     training_set: Renewable<Pipeline>,
+    revision: Option<Arc<Revision>>,
+    rescans: bool,
     namer: Option<Arc<Namer>>,
     sampler_binding: Binding,
     scheduler_binding: Binding,
@@ -36,7 +38,7 @@ impl Plugins {
             let metric = Renewable::new(None, move || Metric::open(&binding, &data));
             Journaled::new(&key, metric, tell.clone(), most)
         });
-        let (binding, data) = (resolved.bind("sampler"), data.clone());
+        let (binding, data) = (resolved.bind("sampler"), run.raw.clone());
         let sampler = Renewable::new(None, move || Sampler::open(&binding, &data));
         let (binding, groups) = (resolved.bind("scheduler"), run.groups.clone());
         let scheduler = Renewable::new(None, move || Scheduler::open(&binding, &groups));
@@ -46,6 +48,8 @@ impl Plugins {
             scheduler: Journaled::new("scheduler", scheduler, tell.clone(), most),
             metrics: metrics.collect(),
             training_set: Renewable::new(None, move || Pipeline::of_dataset(&source)),
+            revision: None,
+            rescans: resolved.config.data.train.rescan,
             namer: None,
             sampler_binding: resolved.bind("sampler"),
             scheduler_binding: resolved.bind("scheduler"),
@@ -64,6 +68,38 @@ impl Plugins {
         self.rewind(states, None);
         self.sampler.read(&Ask::Save, Sampler::save)?;
         self.scheduler.read(&Ask::Save, Scheduler::save).map(drop)
+    }
+
+    fn follow(&mut self, revision: Option<Arc<Revision>>) {
+        self.namer.iter().for_each(|namer| namer.follow(revision.clone()));
+        self.revision = revision;
+    }
+
+    fn current(&self) -> Revision {
+        self.revision.as_deref().cloned().unwrap_or_default()
+    }
+
+    /// Tries a revision on the training set, which gives it its length.
+    fn adopt(&mut self, revision: Revision) -> Result<Arc<Revision>, Fault> {
+        let tried = Arc::new(revision.clone());
+        let length = twice(&*self.tell, || self.training_set.call(|it| it.revise(Some(&tried))))?;
+        let revision = Arc::new(Revision { length, ..revision });
+        self.follow(Some(revision.clone()));
+        Ok(revision)
+    }
+
+    fn take_in_files(&mut self) -> Result<Option<Arc<Revision>>, Fault> {
+        let current = self.current();
+        let index = Some(twice(&*self.tell, || self.training_set.call(|it| it.rescan(&current)))?.into());
+        (index != current.index).then(|| self.adopt(Revision { index, ..current })).transpose()
+    }
+
+    /// Checkpoints hold the index from the first epoch on, since the files may have changed by
+    /// the time that one is resumed.
+    fn hold_first_index(&mut self) -> Result<Arc<Revision>, Fault> {
+        let current = self.current();
+        let index = self.training_set.call(|it| Ok((*it.index_of(&current)).as_ref().to_vec()))?;
+        self.adopt(Revision { index: Some(index.into()), ..current })
     }
 }
 
@@ -85,12 +121,21 @@ impl Advisers for Plugins {
         Ok(())
     }
 
-    fn revise(&mut self, bytes: &[u8]) -> Result<u64, Fault> {
-        let length = twice(&*self.tell, || self.training_set.call(|it| it.revise(bytes)))?;
-        if let Some(namer) = &self.namer {
-            namer.follow(Some(Revision { bytes: bytes.to_vec(), length }.into()));
-        }
-        Ok(length)
+    fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault> {
+        self.adopt(Revision { bytes: Some(change), ..self.current() })
+    }
+
+    /// Files that are half written may be whole by the next epoch, so a failure ends nothing.
+    fn rescan(&mut self) -> Option<Arc<Revision>> {
+        let news = match self.revision.as_ref().is_some_and(|it| it.index.is_some()) {
+            _ if !self.rescans => return None,
+            true => self.take_in_files(),
+            false => self.hold_first_index().map(Some),
+        };
+        news.inspect_err(|fault| {
+            tracing::warn!("data.train.rescan: {fault}\n  The samples stay as they were.");
+        })
+        .ok()?
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {
@@ -128,7 +173,7 @@ impl Advisers for Plugins {
         self.scheduler.rewind(Some(states.scheduler.clone()));
         self.metrics.iter_mut().for_each(|metric| metric.rewind(None));
         self.training_set.discard();
-        self.namer.iter().for_each(|namer| namer.follow(revision.cloned()));
+        self.follow(revision.cloned());
     }
 
     fn blame(&self, adviser: Adviser, how: String) -> Fault {

@@ -1,13 +1,14 @@
 //! Where a run starts from: its newest whole checkpoint, or else its first weights.
 
 use trainer_base::Fault;
-use trainer_control::{Advisers, Cursor, Mark, SavePolicy};
+use trainer_control::{Advisers, Cursor, Mark, SavePolicy, TRAINING_SET};
 use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable};
 
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
 use super::preflight::Run;
 use super::resolve::Resolved;
+use crate::blueprint::DATA_KEYS;
 use crate::config::Refusal;
 
 pub struct Outset {
@@ -48,7 +49,12 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
         return Ok(Outset { mark, image, saves, resumed_from: None });
     };
 
-    let changes = data_changes(&checkpoint.data, &run.data);
+    let mut prints = checkpoint.data;
+    // A rescanned set goes on from the checkpoint's own index.
+    if checkpoint.mark.cursor.revision.as_ref().is_some_and(|it| it.index.is_some()) {
+        prints.remove(DATA_KEYS[TRAINING_SET]);
+    }
+    let changes = data_changes(&prints, &run.data);
     if !changes.is_empty() {
         return Err(claim.another_run("it holds a run on other data", &changes));
     }
@@ -123,9 +129,9 @@ fn data_changes(stored: &DataPrints, found: &DataPrints) -> Vec<String> {
 /// The weights before the first step, and an optimizer that has seen nothing.
 pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
     let mut variables = run.layout.initial_state(run.schedule.key.named("weights"));
-    if let Some((weights, path)) = resolved.weights() {
-        let (wanted, io) = (run.layout.slots(), resolved.config.limits.io);
-        let loaded = weights.load(&path, wanted, &mut variables, io).map_err(|rejection| {
+    if let Some(weights) = resolved.weights() {
+        let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
+        let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
             let cause = format!("{}: {}", path.display(), rejection.why);
             resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
         })?;
@@ -133,7 +139,7 @@ pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
         tracing::info!(
             "{} of the model's {} tensors start from {shown}",
             loaded.taken,
-            wanted.len()
+            run.image.variables.len()
         );
         loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
     }

@@ -8,15 +8,14 @@ use trainer_control::{Identity, Schedule, Tally};
 use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Role, Tensor, with_dtype};
 use trainer_graph::{Image, Layout};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Index, Metric, Sampler, Scheduler};
+use trainer_sandbox::{Dataset, Metric, Sampler, Scheduler};
 use trainer_store::{DataPrint, DataPrints};
 
 use super::resolve::Resolved;
 use crate::backend::Hardware;
 use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, identity};
-use crate::config::{PluginTable, Refusal};
+use crate::config::{GroupTable, PluginTable, Refusal, check_patterns};
 use crate::programs::{Programs, Purpose};
-use crate::state;
 
 /// A run that is ready to start.
 pub struct Run {
@@ -26,6 +25,8 @@ pub struct Run {
     pub layout: Arc<Layout>,
     pub image: Image,
     pub groups: Vec<Group>,
+    /// The training set before any transform, as the sampler sees it.
+    pub raw: Description,
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
     pub data: DataPrints,
@@ -69,10 +70,17 @@ pub fn check(
 
     let data = train.pipeline.description();
     let (model, loss) = (resolved.spec("model").clone(), resolved.spec("loss").clone());
-    let network =
-        NetworkSpec { model, loss, data: data.clone(), first_inputs: train.batch.types() };
+    let network = NetworkSpec {
+        model,
+        loss,
+        data: data.clone(),
+        first_inputs: train.batch.types(),
+        groups: config.optimizer.groups.iter().map(GroupTable::spec).collect(),
+        average: config.optimizer.average_momentum(),
+    };
     let mut programs = check_network(resolved, &network, &train, eval.as_ref())?;
     let layout = programs.layout().clone();
+    check_patterns(&config.optimizer.groups, &layout).map_err(|error| resolved.source.refuse_error("", &error))?;
 
     let metric_keys: Vec<_> =
         (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();
@@ -85,8 +93,8 @@ pub fn check(
             })
         })
     })?;
-    open(resolved, "sampler", |plugin| Sampler::open(plugin, data))?;
-    let groups = vec![Group { name: "default".into(), rate: config.optimizer.lr }];
+    open(resolved, "sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
+    let (groups, freezes) = config.optimizer.all_groups();
     open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
 
     let schedule = Schedule {
@@ -95,7 +103,7 @@ pub fn check(
         eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
-        groups: groups.len(),
+        groups: freezes,
         tally: Tally {
             objective: layout.objective().clone(),
             names: layout.total_names().to_vec(),
@@ -107,7 +115,7 @@ pub fn check(
         sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
     let prints = DATA_KEYS.iter().zip(sets.clone()).map(|(&key, set)| {
         let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
-        let index_xxh3 = format!("{:032x}", state::digest(set.source.index.bytes()));
+        let index_xxh3 = format!("{:032x}", set.source.index.print.unwrap_or_default());
         (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
     });
     let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
@@ -132,6 +140,7 @@ pub fn check(
         layout,
         image,
         groups,
+        raw: train.pipeline.raw_description().clone(),
         sources,
         data: prints.collect(),
     })
@@ -154,7 +163,7 @@ fn open_data(
     let config = &resolved.config;
     let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
     let role = Role { mode, key: Key(config.seed).named(key), training: training.cloned() };
-    let index = open(resolved, key, |plugin| Index::build(plugin, &role))?;
+    let index = open(resolved, key, |plugin| Dataset::build_index(plugin, &role, None))?;
 
     let keys: Vec<_> =
         (0..table.transforms.len()).map(|nth| format!("{key}.transforms.{nth}")).collect();
@@ -224,7 +233,8 @@ fn check_network(
 
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
 fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch, Fault> {
-    let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted: Vec::new() };
+    let (wanted, frozen) = Default::default();
+    let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted, frozen };
     let program = programs.get(&purpose)?;
     let mut batch = fields.clone();
     for (name, output) in &program.outputs {

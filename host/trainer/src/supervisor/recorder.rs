@@ -113,6 +113,7 @@ impl Recorder {
             .with("epoch", epoch)
             .with("loss", loss)
             .with("lr", done.rates.first())
+            .with_known("group_lr", done.rates.get(1..).filter(|rates| !rates.is_empty()))
             .with("samples", done.samples)
             .with("gradient_norm", done.gradient_norm)
             .with_known("skipped", done.skipped.then_some(true))

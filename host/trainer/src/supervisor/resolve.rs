@@ -10,7 +10,7 @@ use trainer_base::text::with_suggestion;
 use trainer_base::watch::blocking;
 use trainer_core::{Error, bail, ensure};
 use trainer_sandbox::{Binding, Kind, Sandbox};
-use trainer_store::Pretrained;
+use trainer_store::{HubFile, Pretrained};
 
 use super::kept::KeptFiles;
 use crate::blueprint::{Library, PluginSpec};
@@ -62,8 +62,10 @@ impl Resolved {
     pub fn stored_form(&self) -> Result<toml::Table, Refusal> {
         let mut config = self.config.clone();
         config.train.micro_batch = Some(config.train.batching().micro_batch);
-        if let Some((mut weights, path)) = self.weights() {
-            weights.path = path.to_string_lossy().into_owned();
+        if let Some(mut weights) = self.weights() {
+            if let Some(path) = self.local_path(&weights) {
+                weights.path = path.to_string_lossy().into_owned();
+            }
             let table =
                 toml::Value::try_from(weights).map_err(|error| self.source.refuse("", error))?;
             config.model.options.insert(WEIGHTS_KEY.into(), table);
@@ -77,18 +79,30 @@ impl Resolved {
         toml::Table::try_from(config).map_err(|error| self.source.refuse("", error))
     }
 
-    /// The starting weights, and where they are.
-    pub fn weights(&self) -> Option<(Pretrained, PathBuf)> {
-        let weights = self.config.weights().ok()??;
-        let find = || anchored(&self.source.base, &weights.path);
-        let path = blocking(format!("looking for {}", weights.path), self.config.limits.io, find);
-        Some((weights, path))
+    pub fn weights(&self) -> Option<Pretrained> {
+        self.config.weights().ok()?
+    }
+
+    /// Where weights are, unless they are on the hub.
+    fn local_path(&self, Pretrained { path, .. }: &Pretrained) -> Option<PathBuf> {
+        let find = || anchored(&self.source.base, path);
+        let is_local = !path.starts_with(HubFile::SCHEME);
+        is_local.then(|| blocking(format!("looking for {path}"), self.config.limits.io, find))
+    }
+
+    /// Where weights are, once any from the hub are in its cache.
+    pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, Refusal> {
+        self.local_path(weights).map(Ok).unwrap_or_else(|| {
+            let name = &weights.path[HubFile::SCHEME.len()..];
+            let fetched = HubFile::parse(name).and_then(|file| file.fetch(self.config.limits.io));
+            fetched.map_err(|error| self.source.refuse("model.weights", error.at(&weights.path)))
+        })
     }
 
     /// Every path that the run may read.
     pub fn inputs(&self) -> Vec<PathBuf> {
         let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone());
-        granted.chain(self.weights().map(|(_, path)| path)).collect()
+        granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
     }
 
     pub fn sha256(&self, key: &str) -> String {

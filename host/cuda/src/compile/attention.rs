@@ -1,0 +1,69 @@
+//! Attention, as cuBLAS products around attention.cu. The scores live in scratch memory, which
+//! all layers share.
+
+use trainer_core::Result;
+use trainer_graph::{Heads, Product};
+
+use super::Compiler;
+use crate::modules::Family;
+use crate::operation::{At, Operation, WARP};
+
+/// The three products that a head takes part in.
+struct Products {
+    /// Each query by each key.
+    score: Product,
+    /// For each row of scores, the keys in those shares.
+    blend: Product,
+    /// For each column of scores, the queries in those shares.
+    spread: Product,
+}
+
+fn products(Heads { count: batch, queries, keys, width, .. }: Heads) -> Products {
+    let product =
+        |[rows, depth, columns]: [usize; 3], transposed| Product { batch, rows, depth, columns, transposed };
+    Products {
+        score: product([queries, width, keys], [false, true]),
+        blend: product([queries, keys, width], [false; 2]),
+        spread: product([keys, queries, width], [true, false]),
+    }
+}
+
+impl Compiler<'_> {
+    /// `from` has the queries, keys and values.
+    pub(super) fn attention(&mut self, to: At, from: &[At], heads: Heads) -> Result<()> {
+        let weights = self.weights(&from[..2], heads)?;
+        self.matmul(to, &[weights, from[2]], products(heads).blend)
+    }
+
+    /// `from` has the output's gradient first.
+    pub(super) fn attention_gradient(&mut self, to: At, from: &[At], heads: Heads) -> Result<()> {
+        let ([given, queries, keys, values], Products { blend, spread, .. }) =
+            ([0, 1, 2, 3].map(|nth| from[nth]), products(heads));
+        let weights = self.weights(&[queries, keys], heads)?;
+        let slopes = self.scores(&[given, values], heads)?;
+        self.over_rows("attention_slopes", slopes, &[weights], heads)?;
+
+        let after = |rows: usize| to.plus(heads.count * rows * heads.width * size_of::<f32>());
+        self.matmul(to, &[slopes, keys], blend)?;
+        self.matmul(after(heads.queries), &[slopes, queries], spread)?;
+        self.matmul(after(heads.queries + heads.keys), &[weights, given], spread)
+    }
+
+    fn weights(&mut self, factors: &[At], heads: Heads) -> Result<At> {
+        let scores = self.scores(factors, heads)?;
+        self.over_rows("attention_weights", scores, &[], heads).map(|()| scores)
+    }
+
+    fn scores(&mut self, factors: &[At], heads: Heads) -> Result<At> {
+        let scores = self.scratch(heads.count * heads.queries * heads.keys * size_of::<f32>());
+        self.matmul(scores, factors, products(heads).score).map(|()| scores)
+    }
+
+    fn over_rows(&mut self, kernel: &str, scores: At, from: &[At], heads: Heads) -> Result<()> {
+        let rows = heads.count * heads.queries;
+        let [count, queries, keys] = [rows, heads.queries, heads.keys].map(|size| size as u32);
+        let shape = [count, queries, keys, heads.causal.into(), heads.scale().to_bits()];
+        let launch = self.launch(Family::Attention, kernel, rows * WARP, scores, from)?;
+        self.push(Operation::Launch(launch.value(shape)))
+    }
+}

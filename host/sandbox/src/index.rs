@@ -1,0 +1,84 @@
+//! A dataset's index: written once, then read by every instance.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use trainer_base::limits::Size;
+use trainer_base::{Fault, FaultKind, Handle, SharedFile};
+use xxhash_rust::xxh3::Xxh3Default;
+
+pub type IndexBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// One read-only copy for all the processes of a machine.
+#[derive(Clone)]
+pub struct Index {
+    file: Arc<SharedFile>,
+    pub bytes: IndexBytes,
+    /// A hash of all but its stamps, in the process that built it.
+    pub print: Option<u128>,
+}
+
+impl Index {
+    pub fn handle(&self) -> Handle {
+        self.file.handle()
+    }
+
+    pub fn open(handle: Handle) -> Result<Self, Fault> {
+        Self::freeze(SharedFile::open(handle).map_err(no_room)?, None)
+    }
+
+    fn freeze(file: SharedFile, print: Option<u128>) -> Result<Self, Fault> {
+        Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file: file.into(), print })
+    }
+}
+
+fn no_room(error: io::Error) -> Fault {
+    Fault::new(FaultKind::Io, format_args!("cannot hold a dataset's index in memory: {error}"))
+}
+
+/// An index that is being written.
+pub(crate) struct Draft {
+    file: SharedFile,
+    pub size: u64,
+    most: Size,
+    print: Xxh3Default,
+    /// The one that it replaces.
+    pub earlier: Option<IndexBytes>,
+}
+
+impl Draft {
+    pub fn new(earlier: Option<IndexBytes>, most: Size) -> Result<Self, Fault> {
+        let file = SharedFile::new("index").map_err(no_room)?;
+        Ok(Self { file, size: 0, most, print: Xxh3Default::new(), earlier })
+    }
+
+    pub fn reserve(&self, bytes: u64) -> Result<(), String> {
+        let (needed, most) = (self.size.saturating_add(bytes), self.most);
+        let fits = needed <= most.0;
+        fits.then_some(()).ok_or_else(|| {
+            format!("the index needs {needed} bytes, and is larger than {most} (limits.index_size)")
+        })
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), String> {
+        self.print.update(bytes);
+        self.append_stamps(bytes)
+    }
+
+    pub fn append_stamps(&mut self, bytes: &[u8]) -> Result<(), String> {
+        self.reserve(bytes.len() as u64)?;
+        self.size += bytes.len() as u64;
+        self.file.file().write_all(bytes).map_err(|error| format!("cannot hold the index: {error}"))
+    }
+
+    pub fn finish(self) -> Result<Index, Fault> {
+        Index::freeze(self.file, Some(self.print.digest128()))
+    }
+}
+
+pub(crate) fn part(index: &IndexBytes, offset: u64, length: usize) -> Result<Vec<u8>, String> {
+    let bytes = (**index).as_ref();
+    let part = bytes.get(offset as usize..).and_then(|rest| rest.get(..length));
+    part.map(<[u8]>::to_vec)
+        .ok_or_else(|| format!("{length} bytes at {offset} are outside an index of {}", bytes.len()))
+}

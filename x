@@ -16,6 +16,7 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
+  data NAME [ARGS]           Make the data of an example: ocr, detect, finetune or gpt
   lint                       Run rustfmt, clippy, ruff and mypy
   test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
   bench [mlp|cnn]            Compare speed and memory with PyTorch
@@ -25,17 +26,21 @@ Usage: ./x TASK [ARGS]
 TEXT
 }
 
-# The environment keeps a copy of what it was made from, written only once pip has succeeded.
+# Makes a virtual environment from files of requirements. It keeps a copy of them, written only once
+# pip has succeeded.
+need_venv() {
+    cmp -s <(cat "${@:2}") "$1/installed.txt" && return
+    echo "Installing Python packages in $1" >&2
+    python3 -m venv --clear "$1"
+    "$1/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile -r <(cat "${@:2}")
+    cat "${@:2}" >"$1/installed.txt"
+}
+
 need_python() {
     # PyTorch takes many seconds to import without its bytecode, which is made on first use.
     unset PYTHONDONTWRITEBYTECODE
     export PYTHONPYCACHEPREFIX=$PWD/target/tools/bytecode
-    cmp -s <(cat requirements/*.txt) "$venv/installed.txt" && return
-    echo "Installing the Python tools in $venv" >&2
-    python3 -m venv --clear "$venv"
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-        -r requirements/lint.txt -r requirements/pytorch.txt
-    cat requirements/*.txt >"$venv/installed.txt"
+    need_venv "$venv" requirements/*.txt
 }
 
 need_rust_linters() {
@@ -68,6 +73,11 @@ task_run() {
 
 task_faults() {
     inject_faults faults.demo "$@"
+}
+
+task_data() {
+    need_venv target/tools/drawing requirements/examples.txt
+    PYTHONPATH=examples target/tools/drawing/bin/python -m make_data "$@"
 }
 
 task_lint() {
@@ -109,13 +119,14 @@ task_dist() {
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
     cp -R "$trainer" README.md LICENSE docs examples "target/dist/$name"
+    rm -rf "target/dist/$name/examples/data"
     tar -C target/dist -czf "target/dist/$name.tar.gz" "$name"
     rm -r "target/dist/$name"
     echo "target/dist/$name.tar.gz"
 }
 
 case ${1:-help} in
-    build | run | faults | lint | test | bench | dist) "task_$1" "${@:2}" ;;
+    build | run | faults | data | lint | test | bench | dist) "task_$1" "${@:2}" ;;
     help | -h | --help) usage ;;
     *)
         usage >&2

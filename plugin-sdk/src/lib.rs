@@ -43,6 +43,7 @@ mod macros;
 pub mod mixing;
 pub mod regression;
 pub mod schedule;
+pub mod sequences;
 pub mod state;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;

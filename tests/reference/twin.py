@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
+from stepping import over_micro_batches
 from twins import Cnn, Mlp
 
 REGRESSIONS = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
@@ -100,21 +101,12 @@ def make_scheduler(table, optimizer, steps):
 
 
 def step_loss(config, model, inputs, targets):
-    """Batch norm sees one micro-batch at a time; its statistics are averaged by sample count."""
-    parts = -(-len(targets) // config["train"]["micro_batch"])
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    after = dict.fromkeys(before, 0.0)
-    total, count = 0.0, 0.0
-    for x, y in zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True):
-        buffers = {name: buffer.clone() for name, buffer in before.items()}
-        output = torch.func.functional_call(model, buffers, x)
-        part_total, part_count = loss_sum_and_count(config["loss"], output, y)
-        total, count = total + part_total, count + part_count
-        for name, buffer in buffers.items():
-            after[name] += buffer.double() * len(y)
-    for name, buffer in model.named_buffers():
-        buffer.copy_(after[name] / len(targets))
-    return total / count
+    def run(call, part):
+        return *loss_sum_and_count(config["loss"], call(part[0]), part[1]), len(part[1])
+
+    count = -(-len(targets) // config["train"]["micro_batch"])
+    parts = zip(inputs.tensor_split(count), targets.tensor_split(count), strict=True)
+    return over_micro_batches(model, parts, run)
 
 
 def train(config, model):

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use trainer_base::Limits;
 use trainer_core::{Description, Epoch, Key, Mode, Observation, Revision, Role, Tensor};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Binding, Grants, Dataset, Sampler, Sandbox};
+use trainer_sandbox::{Binding, Dataset, Grants, Sampler, Sandbox};
 
 use crate::support::{Project, number, test_plugin};
 
@@ -65,7 +65,8 @@ fn a_loader_that_goes_back_past_a_revision_forgets_it() {
     let source = Source { dataset, role, index, transforms: Vec::new(), limits };
     let mut pipeline = Pipeline::open(&source).unwrap();
 
-    let revision = Some(Arc::new(Revision { index: None, bytes: Some(b"120".to_vec()), length: 120 }));
+    let revision =
+        Some(Arc::new(Revision { index: None, bytes: Some(b"120".to_vec()), length: 120 }));
     let revised = Load { places: vec![Some(110)], revision, ..Load::default() };
     pipeline.load(&revised).unwrap();
     let fault = pipeline.load(&Load { revision: None, ..revised }).unwrap_err();

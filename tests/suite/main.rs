@@ -2,13 +2,18 @@
 
 mod contract;
 mod cuda;
+mod files;
+mod hub;
+mod parameters;
 mod plugin_faults;
 mod pytorch;
 mod recovery;
 mod refusals;
 mod run_folder;
 mod same_bits;
+mod samplers;
 mod sandbox;
 mod support;
 mod training;
 mod weights;
+mod workloads;

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 /// Far beyond what anything here takes: reaching it means a hang.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-const PLUGINS: [&str; 3] = ["soften", "unruly", "workshop"];
+const PLUGINS: [&str; 4] = ["soften", "spy", "unruly", "workshop"];
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -44,7 +44,8 @@ pub fn pytorch() -> Command {
     let python =
         std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
     let mut command = Command::new(python);
-    command.env("PYTHONPATH", repository().join("bench"));
+    let folders = ["bench", "examples", "tests/reference"].map(|it| repository().join(it));
+    command.env("PYTHONPATH", std::env::join_paths(folders).unwrap());
     command
 }
 
@@ -169,6 +170,21 @@ impl Project {
             .unwrap();
         let status = wait_for(words, || child.try_wait().unwrap()).code();
         Answer { status, stdout: self.read("answer"), stderr: self.read("complaint") }
+    }
+
+    /// Runs a module of the reference code, or of the examples, in the folder. Gives what it printed.
+    #[track_caller]
+    pub fn python(&self, words: &str) -> String {
+        let mut command = pytorch();
+        command.current_dir(self.folder.path()).envs(self.environment.iter().cloned());
+        let output = command.arg("-m").args(words.split_whitespace()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Moves the latest run to a folder of its own.
+    pub fn keep_run(&self, name: &str) {
+        fs::rename(self.path("out"), self.path(name)).unwrap();
     }
 
     fn events(&self) -> Vec<Value> {

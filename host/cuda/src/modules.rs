@@ -30,8 +30,14 @@ pub(crate) enum Family {
 }
 
 impl Family {
-    const ALL: [Self; 6] =
-        [Self::Movement, Self::Reduce, Self::Lookup, Self::Windows, Self::Attention, Self::Optimizer];
+    const ALL: [Self; 6] = [
+        Self::Movement,
+        Self::Reduce,
+        Self::Lookup,
+        Self::Windows,
+        Self::Attention,
+        Self::Optimizer,
+    ];
 
     fn source(self) -> &'static str {
         match self {

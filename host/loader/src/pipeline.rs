@@ -131,7 +131,8 @@ impl Pipeline {
     /// Builds the index again, from the files as they are now.
     pub fn rescan(&self, revision: &Revision) -> Result<Vec<u8>, Fault> {
         let role = Role { training: Some(self.raw.clone()), ..self.source.role.clone() };
-        let index = Dataset::build_index(&self.source.dataset, &role, Some(self.index_of(revision)))?;
+        let index =
+            Dataset::build_index(&self.source.dataset, &role, Some(self.index_of(revision)))?;
         Ok((*index.bytes).as_ref().to_vec())
     }
 

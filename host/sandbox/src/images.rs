@@ -15,9 +15,23 @@ fn check_size(height: u32, width: u32, most: u64) -> Result<()> {
     Ok(())
 }
 
+/// Whether a JPEG file lacks the marker that ends its scans. The decoder would make the rest grey.
+fn is_cut_jpeg(bytes: &[u8]) -> bool {
+    let Some(mut rest) = bytes.strip_prefix(&[0xff, 0xd8]) else { return false };
+    // The segments before the first scan may hold a whole thumbnail.
+    while let &[0xff, marker, high, low, ..] = rest
+        && marker != 0xda
+    {
+        let length = if marker == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(length..).unwrap_or_default();
+    }
+    !rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9])
+}
+
 pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP or BMP image");
+    ensure!(!is_cut_jpeg(bytes), "the image is cut short");
     let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     check_size(height, width, most_pixels)?;
@@ -59,7 +73,11 @@ pub(crate) fn resize(
     let old_planes = image.values::<u8>()?.chunks_exact(old_height * old_width);
     for (from, into) in old_planes.zip(planes.chunks_exact_mut(area)) {
         let from = TypedImageRef::<U8>::from_buffer(old_width as u32, old_height as u32, from)?;
-        resizer.resize_typed(&from, &mut TypedImage::from_buffer(width, height, into)?, &options)?;
+        resizer.resize_typed(
+            &from,
+            &mut TypedImage::from_buffer(width, height, into)?,
+            &options,
+        )?;
     }
     Tensor::new([channels, height as usize, width as usize], planes)
 }

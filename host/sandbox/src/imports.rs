@@ -69,7 +69,7 @@ impl Context {
             call: CallNotes::new(&plugin.ticker),
             ticker: plugin.ticker.clone(),
             index: None,
- draft: None,
+            draft: None,
             keeper: plugin.keeper.clone(),
             memory: 0,
             table_elements: 0,

@@ -79,6 +79,7 @@ impl Draft {
 pub(crate) fn part(index: &IndexBytes, offset: u64, length: usize) -> Result<Vec<u8>, String> {
     let bytes = (**index).as_ref();
     let part = bytes.get(offset as usize..).and_then(|rest| rest.get(..length));
-    part.map(<[u8]>::to_vec)
-        .ok_or_else(|| format!("{length} bytes at {offset} are outside an index of {}", bytes.len()))
+    part.map(<[u8]>::to_vec).ok_or_else(|| {
+        format!("{length} bytes at {offset} are outside an index of {}", bytes.len())
+    })
 }

@@ -77,7 +77,11 @@ opened_on_data!(Sampler, Model, Metric);
 
 impl Dataset {
     /// `earlier` is the index that a rescan replaces.
-    pub fn build_index(binding: &Binding, role: &Role, earlier: Option<IndexBytes>) -> Result<Index> {
+    pub fn build_index(
+        binding: &Binding,
+        role: &Role,
+        earlier: Option<IndexBytes>,
+    ) -> Result<Index> {
         let (mut builder, role) = (Self(Instance::new(binding)?), role.clone().lower());
         let context = builder.0.context();
         context.draft = Some(Draft::new(earlier, context.limits.index_size)?);

@@ -105,7 +105,8 @@ impl Checkpoint {
         let Mark { cursor, history, observed, set_aside, skipped_steps } = &self.mark;
         let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
         holes.sort_unstable();
-        let Revision { index, bytes: change, .. } = cursor.revision.as_deref().cloned().unwrap_or_default();
+        let Revision { index, bytes: change, .. } =
+            cursor.revision.as_deref().cloned().unwrap_or_default();
         let manifest = Manifest {
             format: FORMAT,
             step: cursor.step,

@@ -3,7 +3,6 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::{env, fs};
 
 use sha2::{Digest, Sha256};
@@ -42,13 +41,19 @@ impl HubFile {
         let file = parts.get(2).copied().unwrap_or(DEFAULT_FILE);
         let is_named = [owner, model, revision].into_iter().chain(file.split('/')).all(is_plain);
         ensure!(is_named, "write it as hf:OWNER/NAME, then @REVISION and /FILE if they are needed");
-        Ok(Self { repository: format!("{owner}/{model}"), revision: revision.into(), file: file.into() })
+        Ok(Self {
+            repository: format!("{owner}/{model}"),
+            revision: revision.into(),
+            file: file.into(),
+        })
     }
 
     /// Its place in the cache. The hub is asked only for what the cache lacks.
     pub fn fetch(&self, io: Time) -> Result<PathBuf> {
         let folder = cache()?.join(format!("models--{}", self.repository.replace('/', "--")));
-        if let Some(path) = blocking(format!("reading {}", folder.display()), io, || self.cached(&folder)) {
+        if let Some(path) =
+            blocking(format!("reading {}", folder.display()), io, || self.cached(&folder))
+        {
             return Ok(path);
         }
         let is_set = |flag: String| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase());
@@ -60,8 +65,10 @@ impl HubFile {
         let download = || self.download(&blob, &etag, io);
         (1..TRIES).fold(download(), |done, _| done.or_else(|_| download()))?;
         let path = folder.join("snapshots").join(&commit).join(&self.file);
-        blocking(format!("writing {}", path.display()), io, || self.link(&folder, &path, &commit, &etag))
-            .map_err(|error| Error::from(error).at(folder.display()))?;
+        blocking(format!("writing {}", path.display()), io, || {
+            self.link(&folder, &path, &commit, &etag)
+        })
+        .map_err(|error| Error::from(error).at(folder.display()))?;
         Ok(path)
     }
 
@@ -99,7 +106,8 @@ impl HubFile {
         let (url, folder) = (self.url(), blob.parent().unwrap_or(blob));
         let at_blob = |error: io::Error| Error::from(error).at(blob.display());
         let activity = format!("downloading {url}");
-        let create = || fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder));
+        let create =
+            || fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder));
         let mut file = blocking(&*activity, io, create).map_err(at_blob)?;
         tracing::info!("{activity}");
         let mut body = request(&url, true, io)?.into_body().into_reader();
@@ -111,7 +119,10 @@ impl HubFile {
             blocking(&*activity, io, || file.write_all(&piece[..count])).map_err(at_blob)?;
         }
         let hash = format!("{:x}", hash.finalize());
-        ensure!(etag.len() != hash.len() || etag == hash, "{url}: what came does not have its SHA-256");
+        ensure!(
+            etag.len() != hash.len() || etag == hash,
+            "{url}: what came does not have its SHA-256"
+        );
         let keep = || {
             file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
             file.as_file().sync_all()?;
@@ -144,10 +155,8 @@ fn is_plain(name: &str) -> bool {
 
 /// The token goes to the hub alone: it is dropped at any redirect to another host.
 fn request(url: &str, wants_body: bool, io: Time) -> Result<Response<Body>> {
-    let cryptography = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(cryptography);
     let agent: Agent = Agent::config_builder()
-        .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .max_redirects(if wants_body { 10 } else { 0 })
         .http_status_as_error(false)
@@ -156,13 +165,20 @@ fn request(url: &str, wants_body: bool, io: Time) -> Result<Response<Body>> {
         .into();
     let response = blocking(format!("waiting for {url}"), io, || {
         let request = if wants_body { agent.get(url) } else { agent.head(url) };
-        token().iter().fold(request, |it, token| it.header("authorization", format!("Bearer {token}"))).call()
+        token()
+            .iter()
+            .fold(request, |it, token| it.header("authorization", format!("Bearer {token}")))
+            .call()
     });
     let response = response.map_err(|error| Error::from(error).at(url))?;
     match response.status().as_u16() {
-        ..400 => Ok(response),
-        401 | 403 => bail!("{url} is refused; check the name, and set HF_TOKEN if the model is private or gated"),
-        404 => bail!("{url} does not exist; check the name, or add /FILE if the weights have another"),
+        ..=399 => Ok(response),
+        401 | 403 => bail!(
+            "{url} is refused; check the name, and set HF_TOKEN if the model is private or gated"
+        ),
+        404 => {
+            bail!("{url} does not exist; check the name, or add /FILE if the weights have another")
+        }
         _ => bail!("{url} answers {}", response.status()),
     }
 }
@@ -174,7 +190,11 @@ fn variable(names: &[&str]) -> Option<String> {
 
 fn path_variable(names: &[&str]) -> Option<PathBuf> {
     let path = variable(names)?;
-    Some(path.strip_prefix("~/").and_then(|rest| Some(env::home_dir()?.join(rest))).unwrap_or(path.into()))
+    Some(
+        path.strip_prefix("~/")
+            .and_then(|rest| Some(env::home_dir()?.join(rest)))
+            .unwrap_or(path.into()),
+    )
 }
 
 fn endpoint() -> String {
@@ -183,7 +203,8 @@ fn endpoint() -> String {
 }
 
 fn home() -> Option<PathBuf> {
-    let caches = || path_variable(&["XDG_CACHE_HOME"]).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let caches =
+        || path_variable(&["XDG_CACHE_HOME"]).or_else(|| Some(env::home_dir()?.join(".cache")));
     path_variable(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
 }
 

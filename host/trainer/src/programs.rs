@@ -55,7 +55,8 @@ impl Programs {
         let mut model = Model::open(&model_binding, &spec.data)?;
         let (loss, objective) = Loss::open(&loss_binding, &spec.data)?;
         let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
-        let mut layout = Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
+        let mut layout =
+            Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
         layout.assign_groups(&spec.groups);
         if let Some(momentum) = spec.average {
             layout.add_averages(momentum).map_err(|error| model.broke_contract(error))?;

@@ -68,8 +68,10 @@ impl<D: Backend> Runner<D> {
             _ => (Mode::Evaluate, &[][..], true),
         };
         let all_outputs = for_metrics && !self.metrics.is_empty();
-        let frozen = if let Task::Train { frozen, .. } = &order.task { frozen.clone() } else { Vec::new() };
-        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec(), frozen };
+        let frozen =
+            if let Task::Train { frozen, .. } = &order.task { frozen.clone() } else { Vec::new() };
+        let purpose =
+            Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec(), frozen };
         let program = twice(tell, || {
             self.programs
                 .get(&purpose)

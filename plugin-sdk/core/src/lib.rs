@@ -7,6 +7,7 @@ mod data;
 mod error;
 pub mod graph;
 pub mod op;
+mod permutation;
 mod random;
 mod shape_rules;
 mod span;

@@ -39,7 +39,8 @@ pub fn bare_conv2d<'g>(
 ) -> Result<Value<'g>> {
     let deviation = (2.0 / product(&[channels, kernel, kernel]).max(1) as f32).sqrt();
     let shape = [channels, x.size(1)?, kernel, kernel];
-    let weight = x.graph.parameter(&format!("{name}.weight"), &shape, Init::Normal((0.0, deviation)))?;
+    let weight =
+        x.graph.parameter(&format!("{name}.weight"), &shape, Init::Normal((0.0, deviation)))?;
     x.conv2d(weight, None, Convolution { stride: [stride; 2], ..Convolution::padded(kernel / 2) })
 }
 

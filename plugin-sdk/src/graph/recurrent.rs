@@ -23,13 +23,15 @@ pub fn lstm<'g>(
     lengths: Option<Value<'g>>,
 ) -> Result<Value<'g>> {
     ensure!(x.shape().len() == 3, "{name}: {:?} is not [batch, steps, features]", x.shape());
-    let inside = lengths.map(|lengths| length_mask(lengths, x.size(1)?)?.unsqueeze(2)).transpose()?;
+    let inside =
+        lengths.map(|lengths| length_mask(lengths, x.size(1)?)?.unsqueeze(2)).transpose()?;
     let directions = [(Direction::Forward, ""), (Direction::Backward, "_reverse")];
     for layer in 0..how.layers {
-        let outputs = directions[..1 + usize::from(how.bidirectional)].iter().map(|(way, suffix)| {
-            let variable = |part: &str| format!("{name}.{part}_l{layer}{suffix}");
-            lstm_pass(x, &variable, how.hidden, *way, inside)
-        });
+        let outputs =
+            directions[..1 + usize::from(how.bidirectional)].iter().map(|(way, suffix)| {
+                let variable = |part: &str| format!("{name}.{part}_l{layer}{suffix}");
+                lstm_pass(x, &variable, how.hidden, *way, inside)
+            });
         x = x.graph.concat(&outputs.collect::<Result<Vec<_>>>()?, 2)?;
     }
     Ok(x)
@@ -49,7 +51,8 @@ fn lstm_pass<'g>(
     inside: Option<Value<'g>>,
 ) -> Result<Value<'g>> {
     let (graph, gates) = (x.graph, hidden.saturating_mul(4));
-    let declare = |part, shape: &[usize]| graph.parameter(&variable(part), shape, Init::fan_in(hidden));
+    let declare =
+        |part, shape: &[usize]| graph.parameter(&variable(part), shape, Init::fan_in(hidden));
     let from_input = declare("weight_ih", &[gates, x.size(2)?])?;
     let from_state = declare("weight_hh", &[gates, hidden])?;
     let bias = (declare("bias_ih", &[gates])? + declare("bias_hh", &[gates]))?;

@@ -46,7 +46,9 @@ pub fn read_at(path: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A file for reading in order, through a large buffer. For scattered reads use [`read_at`].
+const FIRST_READ: usize = 4096;
+
+/// A file for reading in order, through a buffer, which reports progress as it goes. For scattered reads use [`read_at`].
 #[derive(Debug)]
 pub struct File {
     path: String,
@@ -55,6 +57,8 @@ pub struct File {
     start: u64,
     buffer: Vec<u8>,
     consumed: usize,
+    /// Bytes read since progress was last reported.
+    unreported: usize,
 }
 
 impl File {
@@ -62,7 +66,14 @@ impl File {
     pub fn open(path: &str) -> Result<Self> {
         let Metadata { is_folder, size, .. } = stat(path)?;
         ensure!(!is_folder, "{path} is a folder, not a file");
-        Ok(Self { path: path.to_owned(), size, start: 0, buffer: Vec::new(), consumed: 0 })
+        Ok(Self {
+            path: path.to_owned(),
+            size,
+            start: 0,
+            buffer: Vec::new(),
+            consumed: 0,
+            unreported: 0,
+        })
     }
 
     /// The size in bytes, when it was opened.
@@ -79,8 +90,15 @@ impl BufRead for File {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.consumed == self.buffer.len() {
             let start = self.position();
-            let read = services::read_file(&self.path, start, CHUNK as u32);
+            // Reads grow while they follow one another, so a reader that seeks wastes little.
+            let length = (4 * self.buffer.len()).clamp(FIRST_READ, CHUNK);
+            let read = services::read_file(&self.path, start, length as u32);
             (self.buffer, self.start, self.consumed) = (read.map_err(io::Error::other)?, start, 0);
+            self.unreported += self.buffer.len();
+            if self.unreported >= CHUNK {
+                self.unreported = 0;
+                services::progress();
+            }
         }
         Ok(&self.buffer[self.consumed..])
     }

@@ -89,7 +89,9 @@ pub fn read_earlier(offset: u64, length: u32) -> Result<Vec<u8>, String> {
 
 fn part(index: &[u8], offset: u64, length: u32) -> Result<Vec<u8>, String> {
     let bytes = index.get(offset as usize..).and_then(|rest| rest.get(..length as usize));
-    bytes.map(<[u8]>::to_vec).ok_or_else(|| format!("the index ends before {length} bytes at {offset}"))
+    bytes
+        .map(<[u8]>::to_vec)
+        .ok_or_else(|| format!("the index ends before {length} bytes at {offset}"))
 }
 
 #[cfg(feature = "native-images")]

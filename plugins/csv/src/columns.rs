@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use trainer_data::excerpt;
 use trainer_sdk::prelude::*;
 
+use crate::Config;
 use crate::records::Record;
-use crate::{Config, excerpt};
 
 const NAMES_IN_A_MESSAGE: usize = 1000;
 

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
+use trainer_data::lines::Lines;
+use trainer_data::numbers::is_numeric;
 use trainer_sdk::prelude::*;
 
 use crate::Config;
-use crate::lines::Lines;
-use crate::numbers::is_numeric;
 use crate::records::{Record, Records};
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
@@ -59,7 +59,7 @@ pub fn locate(config: &Config, expected: &[&str]) -> Result<Header> {
 
 /// Excel reads a first line such as `sep=;` as the delimiter.
 fn declared_delimiter(path: &str) -> Result<Option<char>> {
-    let first = Lines::open(path)?.next().map_err(|error| error.at(format!("{path}:1")))?;
+    let first = Lines::open(path)?.read().map_err(|error| error.at(format!("{path}:1")))?;
     let first = first.unwrap_or_default().to_ascii_lowercase();
     let declared = first.trim_matches(['"', ' ']).strip_prefix("sep=");
     Ok(declared.and_then(|delimiter| delimiter.parse().ok()))

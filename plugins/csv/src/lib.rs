@@ -5,15 +5,13 @@
 
 mod columns;
 mod header;
-mod labels;
-mod lines;
-mod numbers;
 mod records;
 mod rows;
 #[cfg(test)]
 mod tests;
 
-use labels::{Label, Target, Task};
+use trainer_data::Maskable;
+use trainer_data::labels::{Label, Target, Task};
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize)]
@@ -88,14 +86,4 @@ impl Csv {
     }
 }
 
-dataset!(Csv);
-
-/// A cell or a name, cut short enough for a message.
-fn excerpt(text: &str) -> String {
-    const MOST: usize = 40;
-    let mut short: String = text.chars().take(MOST).collect();
-    if short.len() < text.len() {
-        short.push('…');
-    }
-    short.replace('\n', " ")
-}
+dataset!(Maskable<Csv>);

@@ -2,9 +2,8 @@
 //!
 //! General CSV readers forgive a stray quote by merging rows. This one refuses it.
 
+use trainer_data::lines::{Lines, MAX_LINE_BYTES};
 use trainer_sdk::prelude::*;
-
-use crate::lines::{Lines, MAX_LINE_BYTES};
 
 /// One row. Its cells share a buffer, so reading the next row into it allocates nothing.
 #[derive(Clone, Default)]
@@ -62,7 +61,7 @@ impl<'a> Records<'a> {
     }
 
     fn next_line(&mut self) -> Result<Option<String>> {
-        self.lines.next().map_err(|error| error.at(format!("{}:{}", self.path, self.lines.number)))
+        self.lines.read().map_err(|error| error.at(format!("{}:{}", self.path, self.lines.number)))
     }
 
     fn split(&mut self, mut line: String, record: &mut Record) -> Result<()> {

@@ -1,14 +1,15 @@
 //! One pass over the file, which writes each row to the index.
 
+use trainer_data::labels::{Label, Labels};
+use trainer_data::numbers::Numbers;
+use trainer_data::{excerpt, warn_of_ids};
 use trainer_sdk::MAX_AXES;
 use trainer_sdk::prelude::*;
 
 use crate::columns::Columns;
 use crate::header::{self, Header};
-use crate::labels::{Label, Labels};
-use crate::numbers::Numbers;
 use crate::records::{Record, Records};
-use crate::{Config, Csv, excerpt};
+use crate::{Config, Csv};
 
 const USE_IGNORE: &str = "if this column is not a feature, list it under `ignore`";
 
@@ -27,7 +28,10 @@ pub fn write_index(config: &Config, role: &Role) -> Result<()> {
     }
     let columns = Columns::assign(&header, config, trained_columns, role.mode)?;
     let shape = input_shape(config, trained, columns.features.len())?;
-    let names = columns.features.iter().map(|&at| header.cell(at).to_owned()).collect();
+    let names: Vec<_> = columns.features.iter().map(|&at| header.cell(at).to_owned()).collect();
+    if trained.is_none() {
+        warn_of_ids(path, &names);
+    }
 
     let (numbers, labels) =
         (Numbers::new(config.decimal, delimiter), Labels::new(config.task, role)?);

@@ -72,7 +72,7 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
 
 #[test]
 fn errors_give_the_place_and_the_cause() {
-    let long_line = format!("a,y\n1,0\n{}", "1".repeat(lines::MAX_LINE_BYTES + 1));
+    let long_line = format!("a,y\n1,0\n{}", "1".repeat(trainer_data::lines::MAX_LINE_BYTES + 1));
     for (text, keys, expected) in [
         ("", "{}", "t.csv is empty"),
         ("a,y\n", "{}", "has a header and no rows"),

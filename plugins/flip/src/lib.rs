@@ -1,54 +1,40 @@
 //! Mirrors a field of `[.., height, width]` at random.
 
 use trainer_sdk::prelude::*;
+use trainer_vision::boxes::Move;
+use trainer_vision::geometry;
+use trainer_vision::{FieldTransform, OnFields};
 
 #[derive(Deserialize)]
-#[serde(default)]
 struct Flip {
-    field: String,
-    probability: f32,
+    #[serde(default)]
     axis: Axis,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Axis {
+    #[default]
     Horizontal,
     Vertical,
 }
 
-impl Default for Flip {
-    fn default() -> Self {
-        Self { field: "input".into(), probability: 0.5, axis: Axis::Horizontal }
-    }
-}
-
-impl Transform for Flip {
+impl FieldTransform for Flip {
     type Config = Self;
+    const PROBABILITY: Option<f32> = Some(0.5);
 
-    fn open(config: Self, data: &mut Description) -> Result<Self> {
-        let Self { ref field, probability, .. } = config;
-        let valid = (0.0..=1.0).contains(&probability);
-        ensure!(valid, key = "probability", "{probability} is not in [0, 1]");
-        let field = data.field_mut(field).map_err(|error| Error::config("field", error.message))?;
-        ensure!(
-            field.shape.len() >= 2,
-            "`{}` has no height and width; the csv dataset takes them as `shape`",
-            field.name
-        );
-        field.columns.clear();
-        Ok(config)
+    fn open(config: Self, field: &mut Field) -> Result<Self> {
+        geometry::described_sides(field).map(|_| config)
     }
 
-    fn map_sample(&self, sample: &mut Sample, key: Key) -> Result<()> {
-        // An optional field may be absent.
-        let Ok(image) = sample.tensor_mut(&self.field) else { return Ok(()) };
-        if let [.., height @ (1..), width @ (1..)] = image.shape[..]
-            && key.stream().chance(self.probability)
-        {
-            with_elements!(&mut image.elements, pixels => mirror(pixels, height, width, self.axis));
-        }
-        Ok(())
+    fn apply(&self, image: &mut Tensor, _random: &mut Random) -> Result<Option<Move>> {
+        let [height, width] = geometry::sides(image)?;
+        with_elements!(&mut image.elements, pixels => mirror(pixels, height, width, self.axis));
+        let (scale, shift) = match self.axis {
+            Axis::Horizontal => ([-1.0, 1.0], [width as f32, 0.0]),
+            Axis::Vertical => ([1.0, -1.0], [0.0, height as f32]),
+        };
+        Ok(Some(Move { scale, shift, bounds: None }))
     }
 }
 
@@ -60,7 +46,7 @@ fn mirror<T>(pixels: &mut [T], height: usize, width: usize, axis: Axis) {
     }
 }
 
-transform!(Flip);
+transform!(OnFields<Flip>);
 
 #[cfg(test)]
 mod tests {

@@ -6,6 +6,7 @@ mod locate;
 mod tests;
 
 use format::IdxFile;
+use trainer_data::Maskable;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize)]
@@ -87,7 +88,7 @@ impl Dataset for Idx {
     }
 }
 
-dataset!(Idx);
+dataset!(Maskable<Idx>);
 
 /// Puts the labels in the index, and gives the names of the classes.
 fn copy_labels(

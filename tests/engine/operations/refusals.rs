@@ -53,7 +53,15 @@ fn a_plan_over_its_budget() {
     let rig = Rig::plain(&model);
     let within = |max_bytes| {
         let (layout, fetch, loss) = (&*rig.layout, &["y".to_owned()], LossSource::None);
-        Plan::new(&PlanRequest { layout, model: &model, loss, backward: false, frozen: &[], fetch, max_bytes })
+        Plan::new(&PlanRequest {
+            layout,
+            model: &model,
+            loss,
+            backward: false,
+            frozen: &[],
+            fetch,
+            max_bytes,
+        })
     };
     assert!(within(1 << 29).is_err());
     assert!(within(1 << 33).unwrap().arena_bytes() >= 1 << 30);

@@ -69,8 +69,16 @@ impl Rig {
 
     fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
         let (layout, backward) = (&*self.layout, !matches!(loss, LossSource::None));
-        Plan::new(&PlanRequest { layout, model, loss, backward, frozen: &[], fetch, max_bytes: 1 << 30 })
-            .unwrap()
+        Plan::new(&PlanRequest {
+            layout,
+            model,
+            loss,
+            backward,
+            frozen: &[],
+            fetch,
+            max_bytes: 1 << 30,
+        })
+        .unwrap()
     }
 
     pub fn output(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Tensor {

@@ -39,6 +39,13 @@ fn assert_same_at_any_ranks(project: &Project, words: &str, tolerance: f64) {
 }
 
 #[test]
+fn with_groups_and_an_average() {
+    let groups = "optimizer.ema_decay=0.6 optimizer.groups=[{parameters=['convs.*'],lr=0.2,frozen_until=2},\
+                  {parameters=['layers.0.weight'],weight_decay=2.0}]";
+    assert_same_at_any_ranks(&augmented().on_standins(), groups, 1e-3);
+}
+
+#[test]
 fn with_cudnn() {
     let project = augmented().on_standins();
     assert_same_at_any_ranks(&project, "", 1e-3);

@@ -123,7 +123,9 @@ impl Planner {
                 }
                 Stage::Prepare { .. } if !idle => self.wait(stage),
                 Stage::Prepare { requests } => self.prepare(requests, advisers)?,
-                Stage::Score { task, indices, position } => self.score(task, indices, position, idle),
+                Stage::Score { task, indices, position } => {
+                    self.score(task, indices, position, idle)
+                }
                 Stage::Train(order) => {
                     let step = Some(self.cursor.step + 1);
                     self.train(order, idle, advisers).map_err(|fault| fault.at_step(step))?

@@ -24,7 +24,11 @@ struct Block<'a> {
     values: &'a [f32],
 }
 
-fn blocks<'a>(heads: Heads, head: usize, inputs: [&'a [f32]; 3]) -> impl Iterator<Item = Block<'a>> {
+fn blocks<'a>(
+    heads: Heads,
+    head: usize,
+    inputs: [&'a [f32]; 3],
+) -> impl Iterator<Item = Block<'a>> {
     let Heads { queries, keys, width, causal, .. } = heads;
     (0..queries).step_by(BLOCK).map(move |first| {
         let rows = first..queries.min(first + BLOCK);
@@ -63,7 +67,13 @@ impl Block<'_> {
     /// Adds `[seen, width]` to `sums`: for each column of `scores`, the `rows` in those shares.
     fn spread(&self, solo: &mut Solo, factors: [&[f32]; 2], spare: &mut [f32], sums: &mut [f32]) {
         let spare = &mut spare[..self.keys.len()];
-        multiply(solo, factors, [true, false], [self.seen, self.rows.len(), self.heads.width], spare);
+        multiply(
+            solo,
+            factors,
+            [true, false],
+            [self.seen, self.rows.len(), self.heads.width],
+            spare,
+        );
         sums.iter_mut().zip(spare).for_each(|(sum, part)| *sum += *part);
     }
 
@@ -114,7 +124,9 @@ pub(super) fn forward(
     for_each_head(processor, workspace, heads, BLOCK * heads.keys, |head, solo, memory| {
         // SAFETY: each head is run once, and has its own part of the output.
         let output = unsafe { output.part(head * each..(head + 1) * each) };
-        for (block, output) in blocks(heads, head, inputs).zip(output.chunks_mut(BLOCK * heads.width)) {
+        for (block, output) in
+            blocks(heads, head, inputs).zip(output.chunks_mut(BLOCK * heads.width))
+        {
             let weights = block.weights(solo, memory);
             block.blend(solo, weights, block.values, output);
         }
@@ -142,7 +154,8 @@ pub(super) fn gradient(
         let (slopes, spare) = rest.split_at_mut(scores);
         for block in blocks(heads, head, [queries, keys, values]) {
             let own = block.rows.start * heads.width..block.rows.end * heads.width;
-            let (given, weights) = (&given[head * asking..][own.clone()], block.weights(solo, weights));
+            let (given, weights) =
+                (&given[head * asking..][own.clone()], block.weights(solo, weights));
             let slopes = &mut slopes[..weights.len()];
             block.score(solo, given, block.values, slopes);
             through_softmax(weights, slopes, block.seen, heads.scale());

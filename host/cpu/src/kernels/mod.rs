@@ -106,7 +106,13 @@ fn run_kernel(
             workspace.multiplier.run(processor, &gemm, output.into_slice())?;
         }
         Kernel::Attention(heads) => {
-            attention::forward(processor, workspace, heads, [0, 1, 2].map(floats), output.into_slice())?;
+            attention::forward(
+                processor,
+                workspace,
+                heads,
+                [0, 1, 2].map(floats),
+                output.into_slice(),
+            )?;
         }
         Kernel::AttentionGradient(heads) => {
             let inputs = [0, 1, 2, 3].map(floats);

@@ -26,7 +26,8 @@ enum Descent {
 impl Rule {
     /// `step` counts from 1.
     pub fn new(spec: &OptimizerSpec, slot: &Slot, rates: &[f64], step: u64, scale: f32) -> Self {
-        let (mut rate, mut decay) = (rates[slot.group], slot.weight_decay.unwrap_or(spec.weight_decay));
+        let (mut rate, mut decay) =
+            (rates[slot.group], slot.weight_decay.unwrap_or(spec.weight_decay));
         let descent = match spec.method {
             Method::Sgd { momentum: 0.0, .. } => Descent::Plain,
             Method::Sgd { momentum, dampening, nesterov } => {

@@ -19,8 +19,13 @@ struct Products {
 }
 
 fn products(Heads { count: batch, queries, keys, width, .. }: Heads) -> Products {
-    let product =
-        |[rows, depth, columns]: [usize; 3], transposed| Product { batch, rows, depth, columns, transposed };
+    let product = |[rows, depth, columns]: [usize; 3], transposed| Product {
+        batch,
+        rows,
+        depth,
+        columns,
+        transposed,
+    };
     Products {
         score: product([queries, width, keys], [false, true]),
         blend: product([queries, keys, width], [false; 2]),

@@ -37,7 +37,15 @@ impl Model {
         self.0.set_output("y", output)?;
         let layout = Layout::new(&self.0, &Objective::new(Form::Sandbox).term("loss", 1.0, "n"))?;
         let (model, loss, fetch) = (&self.0, LossSource::Sandbox, &["y".into()]);
-        Plan::new(&PlanRequest { layout: &layout, model, loss, backward: true, frozen: &[], fetch, max_bytes })
+        Plan::new(&PlanRequest {
+            layout: &layout,
+            model,
+            loss,
+            backward: true,
+            frozen: &[],
+            fetch,
+            max_bytes,
+        })
     }
 }
 

@@ -44,7 +44,9 @@ impl<'a> Matching<'a> {
         let counts = |name: &str| !ignored.iter().any(|pattern| pattern.matches(name));
         extra.retain(|name, _| counts(name));
         let (mut taken, mut misshapen, mut missing) = (Vec::new(), Vec::new(), Vec::new());
-        for wanted in wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name)) {
+        for wanted in
+            wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name))
+        {
             match extra.remove(wanted.variable.name.as_str()) {
                 Some(found) if found.fits(wanted) => taken.push(Pair { found, wanted }),
                 Some(found) => misshapen.push(Pair { found, wanted }),
@@ -59,7 +61,9 @@ impl<'a> Matching<'a> {
 
     /// How many tensors other prefixes would give, if they are usable.
     pub fn taken_with(&self, prefixes: &Prefixes) -> Option<usize> {
-        Self::new(self.tensors, prefixes, self.ignored, self.wanted).ok().map(|other| other.taken.len())
+        Self::new(self.tensors, prefixes, self.ignored, self.wanted)
+            .ok()
+            .map(|other| other.taken.len())
     }
 
     pub fn is_whole(&self) -> bool {

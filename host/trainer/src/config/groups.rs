@@ -31,9 +31,14 @@ impl GroupTable {
 
     /// `key` is the table's own.
     pub(super) fn check(&self, key: &str) -> Result<()> {
-        ensure!(!self.parameters.is_empty(), key = &format!("{key}.parameters"), "the list is empty");
+        ensure!(
+            !self.parameters.is_empty(),
+            key = &format!("{key}.parameters"),
+            "the list is empty"
+        );
         let has_stages = self.frozen_until.or(self.frozen_after).is_some();
-        let why = "it is for the whole run, so leave it out beside `frozen_until` and `frozen_after`";
+        let why =
+            "it is for the whole run, so leave it out beside `frozen_until` and `frozen_after`";
         ensure!(!(self.frozen && has_stages), key = &format!("{key}.frozen"), "{why}");
         Ok(())
     }
@@ -53,7 +58,10 @@ pub fn check_patterns(groups: &[GroupTable], layout: &Layout) -> Result<()> {
             if matched.peek().is_none() {
                 let mut names = parameters.clone().map(|(name, _)| name);
                 let example = nearest(pattern, names.clone()).or(names.next()).unwrap_or_default();
-                bail!(key = key, "no parameter matches `{pattern}`; names are whole, such as `{example}`, and `*` stands for any text");
+                bail!(
+                    key = key,
+                    "no parameter matches `{pattern}`; names are whole, such as `{example}`, and `*` stands for any text"
+                );
             }
             let is_own = matched.any(|(_, group)| group == nth + 1);
             ensure!(is_own, key = key, "earlier groups have all that `{pattern}` matches");

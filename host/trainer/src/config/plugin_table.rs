@@ -37,7 +37,8 @@ pub struct PluginTable {
 }
 
 impl PluginTable {
-    pub const HOST_KEYS: [&str; 6] = ["plugin", "sha256", "read", "if_missing", "rescan", "transforms"];
+    pub const HOST_KEYS: [&str; 6] =
+        ["plugin", "sha256", "read", "if_missing", "rescan", "transforms"];
 
     /// What the plugin is opened with. An error's key is relative to this table.
     pub fn spec(&self, base: &Path, limit: Time) -> Result<PluginSpec> {

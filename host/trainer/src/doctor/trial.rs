@@ -35,7 +35,7 @@ impl Trial {
         let loss = is_float.then(|| projection(&model, key.named("weights"))).transpose()?;
         let layout = Layout::new(&model, &Objective::new(Form::Graph).term("loss", 1.0, "count"))?;
         let plan = Plan::new(&PlanRequest {
- frozen: &[],
+            frozen: &[],
             layout: &layout,
             model: &model,
             loss: loss.as_ref().map_or(LossSource::None, LossSource::Graph),

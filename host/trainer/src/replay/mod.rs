@@ -103,9 +103,8 @@ impl Scene {
             Call::Adviser { key, saved, asks } => {
                 let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
                 match key.as_str() {
-                    "sampler" => {
-                        Sampler::open(&resolved.bind(&key), &run.raw).and_then(|mut it| ask(&mut it))
-                    }
+                    "sampler" => Sampler::open(&resolved.bind(&key), &run.raw)
+                        .and_then(|mut it| ask(&mut it)),
                     "scheduler" => Scheduler::open(&resolved.bind(&key), &run.groups)
                         .and_then(|mut it| ask(&mut it)),
                     _ => metric(&key)?.and_then(|mut it| ask(&mut it)),

@@ -90,7 +90,8 @@ impl Plugins {
 
     fn take_in_files(&mut self) -> Result<Option<Arc<Revision>>, Fault> {
         let current = self.current();
-        let index = Some(twice(&*self.tell, || self.training_set.call(|it| it.rescan(&current)))?.into());
+        let index =
+            Some(twice(&*self.tell, || self.training_set.call(|it| it.rescan(&current)))?.into());
         (index != current.index).then(|| self.adopt(Revision { index, ..current })).transpose()
     }
 

@@ -80,7 +80,8 @@ pub fn check(
     };
     let mut programs = check_network(resolved, &network, &train, eval.as_ref())?;
     let layout = programs.layout().clone();
-    check_patterns(&config.optimizer.groups, &layout).map_err(|error| resolved.source.refuse_error("", &error))?;
+    check_patterns(&config.optimizer.groups, &layout)
+        .map_err(|error| resolved.source.refuse_error("", &error))?;
 
     let metric_keys: Vec<_> =
         (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();

@@ -10,7 +10,7 @@ use unicode_normalization::UnicodeNormalization;
 use crate::excerpt;
 use crate::numbers::{Numbers, is_missing};
 
-const MAX_CLASSES: usize = 1 << 18;
+pub const MAX_CLASSES: usize = 1 << 18;
 /// Whole numbers below this are always class numbers. Larger ones are if a tenth of them occur.
 const ALWAYS_CLASS_NUMBERS: usize = 1000;
 /// Above this, an f64 cannot tell neighbouring whole numbers apart.
@@ -28,7 +28,7 @@ pub enum Task {
 }
 
 /// One row's label.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Label {
     /// Which of the distinct labels it is.
     id: u32,
@@ -72,6 +72,30 @@ impl Target {
     }
 }
 
+/// The training set's field of that name, if this is another set.
+pub fn trained<'a>(role: &'a Role, field: &str) -> Option<&'a Field> {
+    role.training.as_ref()?.field(field).ok()
+}
+
+/// The classes "0", "1" and so on.
+pub fn numbered(classes: usize) -> Vec<String> {
+    (0..classes).map(|class| class.to_string()).collect()
+}
+
+/// The classes of a `target` that has a class number at each place: the training set's, or else
+/// as many as the largest needs.
+pub fn classes_up_to(largest: i64, role: &Role) -> Result<Vec<String>> {
+    let known = trained(role, "target").map(|target| target.classes.clone());
+    let most = known.as_ref().map_or(MAX_CLASSES, Vec::len);
+    ensure!(largest < most as i64, "it has class {largest}, and there can be only {most} classes");
+    Ok(known.unwrap_or_else(|| numbered(largest.max(0) as usize + 1)))
+}
+
+/// One spelling for text that looks alike: macOS stores accents apart from their letters.
+pub fn composed(text: &str) -> String {
+    text.nfc().collect()
+}
+
 /// The labels read so far.
 #[derive(Default)]
 pub struct Labels {
@@ -88,7 +112,7 @@ pub struct Labels {
 
 impl Labels {
     pub fn new(task: Task, role: &Role) -> Result<Self> {
-        let Some(target) = role.training.as_ref().and_then(|data| data.field("target").ok()) else {
+        let Some(target) = trained(role, "target") else {
             return Ok(Self { task, ..Self::default() });
         };
         let trained = target.classes.clone();
@@ -126,6 +150,11 @@ impl Labels {
             }
         };
         Ok(Label { id, quantity })
+    }
+
+    /// As [`read`](Self::read), from a format that has no decimal commas to wonder about.
+    pub fn read_plain(&mut self, text: &str, line: u64) -> Result<Label> {
+        self.read(&composed(text.trim()), line, &mut Numbers::new(Some('.'), ','))
     }
 
     /// A fraction settles the task. A word among numbers is more likely a slip than a class.
@@ -207,7 +236,7 @@ fn class_names(mut labels: Vec<String>) -> Vec<String> {
         labels.iter().try_fold(0, |largest: u32, label| Some(largest.max(label.parse().ok()?)));
     let dense_below = (10 * labels.len()).clamp(ALWAYS_CLASS_NUMBERS, MAX_CLASSES);
     if let Some(largest) = largest.filter(|&largest| (largest as usize) < dense_below) {
-        return (0..=largest).map(|class| class.to_string()).collect();
+        return numbered(largest as usize + 1);
     }
     labels.sort_by_cached_key(|label| (label.parse::<i64>().unwrap_or(i64::MAX), label.clone()));
     labels

@@ -6,7 +6,6 @@ use trainer_sdk::prelude::*;
 
 /// Room for a million columns, and little enough that a file without line ends fails fast.
 pub const MAX_LINE_BYTES: usize = 16 << 20;
-const BYTES_BETWEEN_PROGRESS: usize = 1 << 20;
 
 /// Bytes 0x80 to 0x9f. The others are Latin-1.
 #[rustfmt::skip]
@@ -28,7 +27,6 @@ pub struct Lines {
     /// Of the line last read, from 1.
     pub number: u64,
     after_carriage_return: bool,
-    since_progress: usize,
 }
 
 impl Lines {
@@ -37,7 +35,10 @@ impl Lines {
         let encoding = match file.fill_buf()? {
             [0x1f, 0x8b, ..] => bail!(key = "path", "{path} is gzipped; unpack it first"),
             [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
-                bail!(key = "path", "{path} is a workbook or an archive; save the sheet as CSV")
+                bail!(
+                    key = "path",
+                    "{path} is a workbook or an archive; unpack it, or save it as text"
+                )
             }
             [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => Encoding::Utf16(u16::from_le_bytes),
             [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => Encoding::Utf16(u16::from_be_bytes),
@@ -46,11 +47,25 @@ impl Lines {
         if file.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
             file.consume(3);
         }
-        Ok(Self { file, encoding, number: 0, after_carriage_return: false, since_progress: 0 })
+        Ok(Self { file, encoding, number: 0, after_carriage_return: false })
+    }
+
+    /// Calls `visit` with each line and its number. An error gains the file and the line.
+    pub fn for_each(path: &str, mut visit: impl FnMut(&str, u64) -> Result<()>) -> Result<()> {
+        let mut lines = Self::open(path)?;
+        loop {
+            let line = lines.read();
+            let visited =
+                line.and_then(|line| line.map(|line| visit(&line, lines.number)).transpose());
+            if visited.map_err(|error| error.at(format_args!("{path}:{}", lines.number)))?.is_none()
+            {
+                return Ok(());
+            }
+        }
     }
 
     /// The next line, without its end: LF, CRLF or CR.
-    pub fn next(&mut self) -> Result<Option<String>> {
+    pub fn read(&mut self) -> Result<Option<String>> {
         self.number += 1;
         loop {
             let (mut line, end) = match self.encoding {
@@ -66,7 +81,6 @@ impl Lines {
             if line.starts_with('\u{feff}') {
                 line.remove(0);
             }
-            self.report_progress(line.len() + 1);
             return Ok((end.is_some() || !line.is_empty()).then_some(line));
         }
     }
@@ -110,14 +124,6 @@ impl Lines {
         let byte = self.file.fill_buf()?.first().copied();
         self.file.consume(usize::from(byte.is_some()));
         Ok(byte)
-    }
-
-    fn report_progress(&mut self, bytes: usize) {
-        self.since_progress += bytes;
-        if self.since_progress >= BYTES_BETWEEN_PROGRESS {
-            self.since_progress = 0;
-            host::progress();
-        }
     }
 }
 

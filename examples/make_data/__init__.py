@@ -1,0 +1,1 @@
+"""Makes the data that the examples train on."""

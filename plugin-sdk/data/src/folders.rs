@@ -1,0 +1,73 @@
+//! Finding files in folders as people keep them.
+
+use trainer_sdk::host::files::Metadata;
+use trainer_sdk::prelude::*;
+
+/// Only links that lead in a circle go deeper.
+const DEEPEST: usize = 32;
+
+/// Whether a name is one that systems and editors leave behind.
+pub fn is_litter(name: &str) -> bool {
+    let known = ["__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "_SUCCESS"];
+    name.starts_with('.') || known.iter().any(|litter| name.eq_ignore_ascii_case(litter))
+}
+
+/// Whether a path ends in a full stop and one of these, in any case.
+pub fn has_extension(path: &str, extensions: &[&str]) -> bool {
+    let path = path.to_ascii_lowercase();
+    extensions.iter().any(|it| path.strip_suffix(it).is_some_and(|stem| stem.ends_with('.')))
+}
+
+/// Where a path in a config or a list leads, if relative ones start from `folder`.
+pub fn within(folder: &str, path: &str) -> String {
+    if path.starts_with('/') { path.to_owned() } else { files::join(folder, path) }
+}
+
+/// The folder that holds a file.
+pub fn parent(path: &str) -> &str {
+    path.rfind('/').map_or("", |slash| &path[..=slash])
+}
+
+/// The names in a folder that are not litter, in the order of their bytes, with what each is.
+pub fn children(folder: &str) -> Result<impl Iterator<Item = Result<(String, Metadata)>>> {
+    let names = files::entries(folder)?.into_iter().filter(|name| !is_litter(name));
+    Ok(names.map(move |name| {
+        host::progress();
+        files::stat(&files::join(folder, &name)).map(|found| (name, found))
+    }))
+}
+
+/// Shows `visit` the path of every file in and below a folder.
+pub fn walk(folder: &str, visit: &mut dyn FnMut(String, Metadata) -> Result<()>) -> Result<()> {
+    descend(folder, 0, visit)
+}
+
+fn descend(
+    folder: &str,
+    depth: usize,
+    visit: &mut dyn FnMut(String, Metadata) -> Result<()>,
+) -> Result<()> {
+    ensure!(
+        depth <= DEEPEST,
+        "{folder} is over {DEEPEST} folders deep; does a link lead in a circle?"
+    );
+    children(folder)?.try_for_each(|child| {
+        let (name, found) = child?;
+        let path = files::join(folder, &name);
+        if found.is_folder { descend(&path, depth + 1, visit) } else { visit(path, found) }
+    })
+}
+
+/// The file at `path`, or else those in and below that folder which have one of the extensions.
+pub fn files_at(path: &str, extensions: &[&str]) -> Result<Vec<String>> {
+    if !files::stat(path)?.is_folder {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut found = Vec::new();
+    walk(path, &mut |path, _| {
+        found.extend(has_extension(&path, extensions).then_some(path));
+        Ok(())
+    })?;
+    ensure!(!found.is_empty(), key = "path", "{path} has no .{} file", extensions.join(" or ."));
+    Ok(found)
+}

@@ -1,0 +1,43 @@
+//! What the standard datasets and samplers share. It uses only the public API of `trainer-sdk`, and
+//! other plugins are welcome to it.
+
+pub mod drawing;
+pub mod folders;
+pub mod labels;
+pub mod lines;
+mod masking;
+pub mod npy;
+pub mod numbers;
+pub mod pictures;
+pub mod records;
+pub mod shelf;
+pub mod survey;
+pub mod table;
+pub mod windows;
+
+pub use masking::{Mask, Maskable};
+use trainer_sdk::host;
+
+/// A cell or a name, cut short enough for a message.
+pub fn excerpt(text: &str) -> String {
+    const MOST: usize = 40;
+    let mut short: String = text.chars().take(MOST).collect();
+    if short.len() < text.len() {
+        short.push('…');
+    }
+    short.replace('\n', " ")
+}
+
+/// A column of identifiers is a number like any other, and a model will learn it by heart.
+pub fn warn_of_ids(path: &str, features: &[String]) {
+    let is_id = |name: &&String| {
+        let name = name.to_lowercase();
+        ["index", "row"].contains(&&*name) || name.rsplit([' ', '_', '-', '.']).next() == Some("id")
+    };
+    if let Some(name) = features.iter().find(is_id) {
+        let name = excerpt(name);
+        host::warn(format!(
+            "{path}: `{name}` is used as a feature; if it only names a row, list it under `ignore`"
+        ));
+    }
+}

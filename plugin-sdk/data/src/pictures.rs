@@ -1,0 +1,60 @@
+//! What datasets of images share.
+
+use trainer_sdk::prelude::*;
+
+use crate::labels::trained;
+use crate::shelf::Known;
+
+pub const EXTENSIONS: [&str; 7] = ["jpg", "jpeg", "png", "webp", "bmp", "jpe", "jfif"];
+
+/// Whether a file's first bytes are those of an image that the host decodes.
+pub fn is_image(start: &[u8]) -> bool {
+    matches!(
+        start,
+        [0xff, 0xd8, 0xff, ..]
+            | [0x89, b'P', b'N', b'G', ..]
+            | [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..]
+            | [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..]
+    )
+}
+
+/// How many channels images are given: 1 or 3.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Channels(usize);
+
+impl Channels {
+    /// The config's number, or else the training set's, or else 3.
+    pub fn new(given: Option<usize>, role: &Role) -> Result<Self> {
+        let of_training =
+            || trained(role, "input")?.shape.first().copied().flatten().filter(|&it| it == 1);
+        let channels = given.or_else(of_training).unwrap_or(3);
+        ensure!(matches!(channels, 1 | 3), key = "channels", "an image has 1 or 3 channels");
+        Ok(Self(channels))
+    }
+
+    /// The field `input`.
+    pub fn field(self) -> Field {
+        Field::varying("input", DType::Uint8, &[Some(self.0), None, None])
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Result<Tensor> {
+        images::decode(bytes, self.0)
+    }
+
+    pub fn load(self, file: &Known) -> Result<Tensor> {
+        self.decode(&file.read()?).map_err(|error| error.at(&file.path))
+    }
+}
+
+/// Adds `input` to a sample, unless a [`peek`](Dataset::peek) is for other fields.
+pub fn with_input(
+    sample: Sample,
+    fields: &[String],
+    load: impl FnOnce() -> Result<Tensor>,
+) -> Result<Sample> {
+    Ok(if fields.iter().any(|field| field == "input") {
+        sample.with("input", load()?)
+    } else {
+        sample
+    })
+}

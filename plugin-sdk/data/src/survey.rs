@@ -1,0 +1,56 @@
+//! One number for each sample of the training set, read before a sampler's first epoch.
+
+use trainer_sdk::prelude::*;
+
+/// It is the sampler's whole state. A sample that was set aside has NaN.
+pub struct Survey {
+    tensor: String,
+    values: Vec<f32>,
+}
+
+impl Survey {
+    /// `tensor` is a field, or `FIELD.lengths`.
+    pub fn new(tensor: String) -> Self {
+        Self { tensor, values: Vec::new() }
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// What to ask for, unless it is done. When the set's length changes, any sample may have moved.
+    pub fn request(&mut self, epoch: &Epoch) -> Result<Option<Request>> {
+        if self.values.len() as u64 == epoch.dataset_length {
+            return Ok(None);
+        }
+        self.values = vec![f32::NAN; epoch.dataset_length.try_into()?];
+        let (indices, tensors) = ((0..epoch.dataset_length).collect(), vec![self.tensor.clone()]);
+        Ok(Some(Request::Read(Scoring { indices, tensors })))
+    }
+
+    /// `measure` makes a sample's number from its row of the tensor.
+    pub fn observe(&mut self, seen: Observation, measure: impl Fn(&[f32]) -> f32) -> Result<()> {
+        let mut tensor = find(&seen.tensors, &self.tensor)?.clone();
+        let each = (tensor.count() / seen.indices.len().max(1)).max(1);
+        for (index, row) in seen.indices.into_iter().zip(tensor.make_float().chunks(each)) {
+            self.values[index as usize] = measure(row);
+        }
+        Ok(())
+    }
+
+    pub fn save(&self) -> Vec<u8> {
+        self.values.iter().flat_map(|value| value.to_le_bytes()).collect()
+    }
+
+    pub fn restore(&mut self, state: &[u8]) {
+        self.values = state.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    }
+}
+
+/// The names of the classes, if `target` is one class a sample.
+pub fn classes(data: &Description) -> Result<&[String]> {
+    let target = data.field("target")?;
+    let is_class = !target.classes.is_empty() && target.shape.is_empty();
+    ensure!(is_class, "`target` must be one class a sample");
+    Ok(&target.classes)
+}

@@ -1,0 +1,94 @@
+//! One value of a row, and lists of them as tensors.
+
+use trainer_sdk::prelude::*;
+use trainer_sdk::{MAX_AXES, with_dtype};
+
+use crate::excerpt;
+use crate::numbers::Numbers;
+
+pub enum Cell {
+    Missing,
+    Number(f64),
+    Text(String),
+    /// A file's contents.
+    Bytes(Vec<u8>),
+    List(Vec<Cell>),
+    /// What it is, as in "a date".
+    Other(&'static str),
+}
+
+impl Cell {
+    pub(super) fn kind(&self) -> &'static str {
+        match self {
+            Self::Missing => "missing",
+            Self::Number(_) => "a number",
+            Self::Text(_) => "text",
+            Self::Bytes(_) => "bytes",
+            Self::List(_) => "a list",
+            Self::Other(kind) => kind,
+        }
+    }
+
+    /// A finite float32, or text that spells one. `advice` says what to do about anything else.
+    pub(super) fn number(&self, advice: &str) -> Result<f64> {
+        match self {
+            Self::Number(number) if (*number as f32).is_finite() => Ok(*number),
+            Self::Number(number) => bail!("{number} is not a finite float32"),
+            Self::Text(text) => {
+                Numbers::new(Some('.'), ',').read_finite(text.trim(), 0, advice).map(f64::from)
+            }
+            Self::Missing => bail!("the value is missing; fill it in, or remove the row"),
+            other => bail!("it is {}, not a number; {advice}", other.kind()),
+        }
+    }
+
+    /// Lists within lists, all as long as their neighbours.
+    pub(super) fn tensor(&self, dtype: DType) -> Result<Tensor> {
+        let (mut shape, mut first) = (Vec::new(), Some(self));
+        while let Some(Self::List(items)) = first {
+            shape.push(items.len());
+            first = items.first();
+        }
+        ensure!(shape.len() < MAX_AXES, "a sample has at most {} axes", MAX_AXES - 1);
+        with_dtype!(dtype, T => {
+            let mut values = Vec::<T>::new();
+            self.gather(&shape, &mut values)?;
+            Tensor::new(shape, values)
+        })
+    }
+
+    fn gather<T: Element>(&self, shape: &[usize], values: &mut Vec<T>) -> Result<()> {
+        match (self, shape) {
+            (Self::List(items), [size, inner @ ..]) if items.len() == *size => {
+                items.iter().try_for_each(|item| item.gather(inner, values))
+            }
+            (Self::List(_), _) | (_, [_, ..]) => bail!("its lists differ in length or depth"),
+            (_, []) => {
+                let number = self.number("a list may hold only numbers")?;
+                let value = T::from_f64(number);
+                let fits = T::DTYPE == DType::Float32 || value.to_f64() == number;
+                ensure!(fits, "{} cannot hold {}", T::DTYPE, excerpt(&number.to_string()));
+                values.push(value);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// The shape that tensors share, with `None` for an axis along which they differ.
+#[derive(Default)]
+pub(super) struct Extent(pub Option<Vec<Option<usize>>>);
+
+impl Extent {
+    pub fn include(&mut self, shape: &[usize]) -> Result<()> {
+        let common = self.0.get_or_insert_with(|| shape.iter().copied().map(Some).collect());
+        ensure!(
+            common.len() == shape.len(),
+            "it has {} axes, and earlier rows {}",
+            shape.len(),
+            common.len()
+        );
+        common.iter_mut().zip(shape).for_each(|(common, size)| _ = common.take_if(|it| it != size));
+        Ok(())
+    }
+}

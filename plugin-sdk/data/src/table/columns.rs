@@ -1,0 +1,136 @@
+//! Which values of a row are the label, and which the input. The first row settles it.
+
+use std::collections::HashMap;
+
+use trainer_sdk::Named;
+use trainer_sdk::prelude::*;
+
+use super::{Cell, Config};
+use crate::labels::trained;
+use crate::{excerpt, warn_of_ids};
+
+const NAMES_IN_A_MESSAGE: usize = 1000;
+
+/// A row's values by name. Outer spaces do not count, nor does case unless it tells two apart.
+pub struct Values {
+    cells: Named<Cell>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Values {
+    pub fn new(cells: Named<Cell>) -> Self {
+        Self { cells, by_name: HashMap::new() }
+    }
+
+    /// `guess` is where it was in the first row, and nearly always still is.
+    fn place(&mut self, name: &str, guess: usize) -> Option<usize> {
+        if self.cells.get(guess).is_some_and(|(other, _)| other == name) {
+            return Some(guess);
+        }
+        if self.by_name.is_empty() {
+            let names = self.cells.iter().map(|(name, _)| name.trim());
+            let plain = names.clone().map(str::to_lowercase).zip(0..);
+            self.by_name = plain.chain(names.map(str::to_owned).zip(0..)).collect();
+        }
+        let found = self.by_name.get(name.trim());
+        found.or_else(|| self.by_name.get(&name.trim().to_lowercase())).copied()
+    }
+
+    fn require(&mut self, key: &str, name: &str) -> Result<Column> {
+        self.column(name).ok_or_else(|| {
+            let known = self.cells.iter().take(NAMES_IN_A_MESSAGE).map(|(name, _)| excerpt(name));
+            let known = known.collect::<Vec<_>>().join("`, `");
+            Error::config(key, format!("unknown column `{name}`, expected one of `{known}`"))
+        })
+    }
+
+    fn column(&mut self, name: &str) -> Option<Column> {
+        self.place(name, usize::MAX).map(|place| self.column_at(place))
+    }
+
+    fn column_at(&self, place: usize) -> Column {
+        Column { name: self.cells[place].0.clone(), place }
+    }
+
+    /// Takes a column's value out, and puts its name before any error of `read`.
+    pub fn take<T>(&mut self, column: &Column, read: impl FnOnce(Cell) -> Result<T>) -> Result<T> {
+        let place = self.place(&column.name, column.place);
+        let cell = place
+            .map_or(Cell::Missing, |at| std::mem::replace(&mut self.cells[at].1, Cell::Missing));
+        read(cell).map_err(|error| error.at(format_args!("`{}`", excerpt(&column.name))))
+    }
+
+    /// The name of a value that was not taken.
+    pub fn left_over(&self) -> Option<&str> {
+        self.cells.iter().find(|(_, cell)| !matches!(cell, Cell::Missing)).map(|(name, _)| &**name)
+    }
+}
+
+pub struct Column {
+    pub name: String,
+    place: usize,
+}
+
+pub enum Input {
+    /// A number from each.
+    Features(Vec<Column>),
+    /// A list, a text or an image.
+    Whole(Column),
+}
+
+pub struct Columns {
+    pub input: Input,
+    pub label: Option<Column>,
+    /// In a training set of features, where a value that is none of these would be lost.
+    pub ignored: Option<Vec<Column>>,
+}
+
+impl Columns {
+    pub fn assign(first: &mut Values, config: &Config, role: &Role) -> Result<Self> {
+        let label = match &config.label {
+            Some(label) if role.mode == Mode::Predict => first.column(label),
+            Some(label) => Some(first.require("label", label)?),
+            None if role.mode == Mode::Predict => None,
+            None => bail!("missing field `label`: the name of the column to predict"),
+        };
+        let of_training = trained(role, "input").map_or(&[][..], |input| &input.columns);
+        let (input, ignored) = if let Some(name) = &config.input {
+            (Input::Whole(first.require("input", name)?), None)
+        } else if !of_training.is_empty() {
+            let features = of_training.iter().map(|name| first.require("path", name));
+            let features = features
+                .collect::<Result<_>>()
+                .map_err(|error| error.at("the training set's features"))?;
+            (Input::Features(features), None)
+        } else {
+            let absent = |name: &String| Column { name: name.clone(), place: usize::MAX };
+            let ignored: Vec<_> = config
+                .ignore
+                .iter()
+                .map(|name| first.column(name).unwrap_or_else(|| absent(name)))
+                .collect();
+            let is_feature = |&at: &usize| {
+                // pandas saves its index under this name.
+                let is_index = first.cells[at].0.starts_with("__index_level_");
+                !is_index && ignored.iter().chain(&label).all(|other| other.place != at)
+            };
+            let (features, others): (Vec<_>, Vec<_>) = (0..first.cells.len()).partition(is_feature);
+            let ignored =
+                ignored.into_iter().chain(others.into_iter().map(|at| first.column_at(at)));
+            (Self::input_among(first, &features, &config.path)?, Some(ignored.collect()))
+        };
+        Ok(Self { input, label, ignored })
+    }
+
+    fn input_among(first: &Values, features: &[usize], path: &str) -> Result<Input> {
+        ensure!(!features.is_empty(), "no column is left to be a feature");
+        if let [only] = *features
+            && matches!(first.cells[only].1, Cell::List(_) | Cell::Bytes(_))
+        {
+            return Ok(Input::Whole(first.column_at(only)));
+        }
+        let features: Vec<_> = features.iter().map(|&at| first.column_at(at)).collect();
+        warn_of_ids(path, &features.iter().map(|it| it.name.clone()).collect::<Vec<_>>());
+        Ok(Input::Features(features))
+    }
+}

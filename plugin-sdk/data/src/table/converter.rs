@@ -1,0 +1,182 @@
+//! Writes each row to the index, and works out the fields from all of them.
+
+use trainer_sdk::Named;
+use trainer_sdk::prelude::*;
+
+use super::cell::Extent;
+use super::columns::{Columns, Input, Values};
+use super::{Answer, Cell, Config, Row, Stored, Summary};
+use crate::excerpt;
+use crate::labels::{Labels, Task, classes_up_to, trained};
+use crate::pictures::Channels;
+use crate::records::RecordWriter;
+
+const USE_IGNORE: &str = "list the column under `ignore`, or make it the whole `input`";
+
+pub struct Converter<'a> {
+    config: &'a Config,
+    role: &'a Role,
+    writer: index::Writer,
+    rows: RecordWriter,
+    columns: Option<Columns>,
+    inputs: Inputs,
+    answers: Answers,
+}
+
+struct Inputs {
+    dtype: DType,
+    shape: Option<Vec<usize>>,
+    extent: Extent,
+    /// What the first row's whole input was.
+    kind: Option<&'static str>,
+    is_image: bool,
+}
+
+struct Answers {
+    labels: Labels,
+    /// Of lists.
+    dtype: DType,
+    extent: Extent,
+    largest: i64,
+    are_lists: Option<bool>,
+}
+
+impl<'a> Converter<'a> {
+    pub fn new(config: &'a Config, role: &'a Role) -> Result<Self> {
+        let (input, target) = (trained(role, "input"), trained(role, "target"));
+        let with_columns = input.filter(|input| !input.columns.is_empty());
+        let inputs = Inputs {
+            dtype: config.dtype.or(input.and_then(|input| input.dtype)).unwrap_or(DType::Float32),
+            shape: config.shape.clone().or_else(|| with_columns?.fixed_shape()),
+            extent: Extent::default(),
+            kind: None,
+            is_image: false,
+        };
+        let has_classes =
+            target.map_or(config.task == Task::Classification, |it| !it.classes.is_empty());
+        let answers = Answers {
+            labels: Labels::new(config.task, role)?,
+            dtype: if has_classes { DType::Int64 } else { DType::Float32 },
+            extent: Extent::default(),
+            largest: 0,
+            are_lists: None,
+        };
+        let (writer, rows) = Default::default();
+        Ok(Self { config, role, writer, rows, columns: None, inputs, answers })
+    }
+
+    pub fn add(&mut self, cells: Named<Cell>, file: usize, number: u64) -> Result<()> {
+        let (Self { config, role, writer, columns, inputs, answers, .. }, mut values) =
+            (&mut *self, Values::new(cells));
+        let columns = match columns {
+            Some(columns) => columns,
+            None => columns.insert(Columns::assign(&mut values, config, role)?),
+        };
+        let answer = columns
+            .label
+            .as_ref()
+            .map(|label| values.take(label, |cell| answers.read(cell, number, writer)));
+        let answer = answer.unwrap_or(Ok(Answer::None))?;
+        let input = match &columns.input {
+            Input::Whole(column) => values.take(column, |cell| inputs.read_whole(cell))?,
+            Input::Features(features) => {
+                let numbers = features
+                    .iter()
+                    .map(|it| values.take(it, |cell| cell.number(USE_IGNORE).map(Cell::Number)));
+                inputs.read_whole(Cell::List(numbers.collect::<Result<_>>()?))?
+            }
+        };
+        if let Some(ignored) = &columns.ignored {
+            ignored.iter().try_for_each(|column| values.take(column, |_| Ok(())))?;
+            if let Some(name) = values.left_over() {
+                bail!(
+                    "`{}` is not in the first row; add it there, or list it under `ignore`",
+                    excerpt(name)
+                );
+            }
+        }
+        let input = Stored::write(writer, input)?;
+        self.rows.push(&mut self.writer, &Row { file, number, input, answer })
+    }
+
+    pub fn finish(mut self, paths: Vec<String>) -> Result<()> {
+        let (Config { path, channels, .. }, inputs, answers) =
+            (self.config, self.inputs, self.answers);
+        let Some(columns) = self.columns else { bail!("{path} has no rows") };
+        let images = inputs.is_image.then(|| Channels::new(*channels, self.role)).transpose()?;
+        let mut input = Field::varying("input", inputs.dtype, &inputs.extent.0.unwrap_or_default());
+        if let Input::Features(features) = columns.input {
+            input.columns = match trained(self.role, "input") {
+                Some(trained) if !trained.columns.is_empty() => trained.columns.clone(),
+                _ => features.into_iter().map(|it| it.name).collect(),
+            };
+        }
+        let (mut fields, mut target) = (vec![images.map_or(input, Channels::field)], None);
+        match answers.are_lists {
+            Some(true) => {
+                let field =
+                    Field::varying("target", answers.dtype, &answers.extent.0.unwrap_or_default());
+                fields.push(match answers.dtype {
+                    DType::Int64 => field.of_classes(
+                        classes_up_to(answers.largest, self.role).map_err(|it| it.at(path))?,
+                    ),
+                    _ => field,
+                });
+            }
+            Some(false) => {
+                fields.push(target.insert(answers.labels.finish(path, self.rows.length())?).field())
+            }
+            None => {}
+        }
+        let rows = self.rows.finish(&mut self.writer)?;
+        self.writer.finish_with(&Summary { paths, rows, fields, images, target })
+    }
+}
+
+impl Inputs {
+    fn read_whole(&mut self, cell: Cell) -> Result<Tensor> {
+        let (first, own) = (*self.kind.get_or_insert(cell.kind()), cell.kind());
+        ensure!(own == first, "it is {own} here, and {first} in the first row");
+        let mut tensor = match cell {
+            Cell::Bytes(bytes) => {
+                (self.dtype, self.is_image) = (DType::Uint8, true);
+                return Ok(Tensor::vector(bytes));
+            }
+            Cell::Text(text) => {
+                self.dtype = DType::Uint8;
+                Tensor::vector(text.into_bytes())
+            }
+            Cell::List(_) => cell.tensor(self.dtype)?,
+            _ => Cell::List(vec![Cell::Number(cell.number(USE_IGNORE)?)]).tensor(self.dtype)?,
+        };
+        if let Some(shape) = &self.shape {
+            tensor.shape.clone_from(shape);
+            tensor.check().map_err(|error| Error::config("shape", error.message))?;
+        }
+        self.extent.include(&tensor.shape).map(|()| tensor)
+    }
+}
+
+impl Answers {
+    fn read(&mut self, cell: Cell, number: u64, writer: &mut index::Writer) -> Result<Answer> {
+        let is_list = matches!(cell, Cell::List(_));
+        let is_alike = *self.are_lists.get_or_insert(is_list) == is_list;
+        ensure!(is_alike, "some labels are lists, and some are not");
+        let text = match cell {
+            Cell::Missing => String::new(),
+            Cell::Number(number) => format!("{number:?}"),
+            Cell::Text(text) => text,
+            Cell::List(_) => {
+                let tensor = cell.tensor(self.dtype)?;
+                for &class in tensor.values::<i64>().unwrap_or_default() {
+                    ensure!(class >= 0 || class == Field::NO_CLASS, "{class} cannot be a class");
+                    self.largest = self.largest.max(class);
+                }
+                self.extent.include(&tensor.shape)?;
+                return Stored::write(writer, tensor).map(Answer::Many);
+            }
+            other => bail!("it is {}, which cannot be a label", other.kind()),
+        };
+        self.labels.read_plain(&text, number).map(Answer::One)
+    }
+}

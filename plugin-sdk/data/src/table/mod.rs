@@ -1,0 +1,137 @@
+//! A dataset over any format that has rows of named values. They are converted once, into the index.
+
+mod cell;
+mod columns;
+mod converter;
+
+use std::marker::PhantomData;
+
+pub use cell::Cell;
+use trainer_sdk::prelude::*;
+use trainer_sdk::{Named, with_dtype};
+
+use self::converter::Converter;
+use crate::folders::files_at;
+use crate::labels::{Label, Target, Task};
+use crate::pictures::{Channels, with_input};
+use crate::records::Records;
+
+/// Takes a row and its number, from 1.
+pub type Visitor<'a> = &'a mut dyn FnMut(Named<Cell>, u64) -> Result<()>;
+
+pub trait Format: 'static {
+    /// The files that are taken from a folder.
+    const EXTENSIONS: &[&str];
+
+    /// An error of `visit` must come back with the file and the row before it.
+    fn read(path: &str, visit: Visitor) -> Result<()>;
+}
+
+#[derive(Deserialize)]
+pub struct Config {
+    path: String,
+    label: Option<String>,
+    input: Option<String>,
+    #[serde(default)]
+    ignore: Vec<String>,
+    shape: Option<Vec<usize>>,
+    dtype: Option<DType>,
+    channels: Option<usize>,
+    #[serde(default)]
+    task: Task,
+}
+
+/// A tensor's little-endian elements in the index, or an image file's bytes.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    offset: u64,
+    shape: Vec<usize>,
+}
+
+impl Stored {
+    fn write(writer: &mut index::Writer, tensor: Tensor) -> Result<Self> {
+        let offset = writer.position();
+        let bytes: Vec<_> = with_elements!(&tensor.elements, all => all.iter().flat_map(|it| it.to_le_bytes()).collect());
+        writer.append(&bytes).map(|()| Self { offset, shape: tensor.shape })
+    }
+
+    fn read(self, dtype: DType) -> Result<Tensor> {
+        let bytes = index::read(self.offset, self.shape.iter().product::<usize>() * dtype.bytes())?;
+        with_dtype!(dtype, T => Tensor::new(self.shape, bytes.as_chunks().0.iter().map(|it| T::from_le_bytes(*it)).collect()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    None,
+    One(Label),
+    Many(Stored),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    file: usize,
+    number: u64,
+    input: Stored,
+    answer: Answer,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Summary {
+    paths: Vec<String>,
+    rows: Records,
+    /// `input`, and then `target` if there is one.
+    fields: Vec<Field>,
+    images: Option<Channels>,
+    target: Option<Target>,
+}
+
+pub struct Table<F>(Summary, PhantomData<F>);
+
+impl<F: Format> Dataset for Table<F> {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        let (paths, mut converter) =
+            (files_at(&config.path, F::EXTENSIONS)?, Converter::new(&config, role)?);
+        for (file, path) in paths.iter().enumerate() {
+            F::read(path, &mut |cells, number| converter.add(cells, file, number))?;
+        }
+        converter.finish(paths)
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        Ok(Self(index::summary()?, PhantomData))
+    }
+
+    fn describe(&self) -> Result<Description> {
+        Ok(Description { length: self.0.rows.length, fields: self.0.fields.clone() })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        self.peek(index, &["input".into()])
+    }
+
+    fn peek(&self, index: u64, wanted: &[String]) -> Result<Sample> {
+        let Summary { rows, fields, images, target, .. } = &self.0;
+        let (Row { input, answer, .. }, mut sample) = (rows.get(index)?, Sample::default());
+        let dtype = |nth: usize| fields[nth].dtype.unwrap_or(DType::Uint8);
+        match (answer, target) {
+            (Answer::One(label), Some(target)) => sample.set("target", target.tensor(label)),
+            (Answer::Many(stored), _) => sample.set("target", stored.read(dtype(1))?),
+            _ => {}
+        }
+        with_input(sample, wanted, || {
+            let stored = input.read(dtype(0))?;
+            match images {
+                Some(channels) => channels.decode(stored.values()?),
+                None => Ok(stored),
+            }
+        })
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        let Row { file, number, .. } = self.0.rows.get(index)?;
+        Ok(format!("{}:{number}", self.0.paths[file]))
+    }
+}

@@ -1,0 +1,209 @@
+//! The fields that describe the objects in `input`, and how they follow it through a transform.
+
+use trainer_sdk::prelude::*;
+
+/// Float32 `[objects, 4]`: left, top, right and bottom, in pixels.
+pub const BOXES: &str = "boxes";
+/// Int64 `[objects]`: classes.
+pub const LABELS: &str = "labels";
+/// Uint8 `[objects]`: whether a box holds a crowd, and not one object.
+pub const CROWDS: &str = "crowds";
+/// Float32 `[objects]`: areas in the original image.
+pub const AREAS: &str = "areas";
+/// Float32 `[4]`: the [`Move`] from the original image to the present one.
+pub const FRAME: &str = "frame";
+
+/// A coordinate becomes `scale * it + shift`. Pairs are `[x, y]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Move {
+    pub scale: [f32; 2],
+    pub shift: [f32; 2],
+    /// The width and height of a cropped image. Boxes are cut to it, and dropped if nothing is left.
+    pub bounds: Option<[f32; 2]>,
+}
+
+impl Move {
+    pub const NONE: Self = Self { scale: [1.0; 2], shift: [0.0; 2], bounds: None };
+
+    /// Sizes are `[height, width]`.
+    pub fn resize(from: [usize; 2], to: [usize; 2]) -> Self {
+        Self { scale: [1, 0].map(|axis| to[axis] as f32 / from[axis] as f32), ..Self::NONE }
+    }
+
+    /// To a window of `[height, width]` whose corner is at `[top, left]`.
+    pub fn crop(corner: [isize; 2], size: [usize; 2]) -> Self {
+        let (shift, bounds) =
+            ([1, 0].map(|axis| -corner[axis] as f32), [1, 0].map(|axis| size[axis] as f32));
+        Self { shift, bounds: Some(bounds), ..Self::NONE }
+    }
+
+    /// This move, and after it a `next` one that neither crops nor mirrors.
+    #[must_use]
+    pub fn then(self, next: Self) -> Self {
+        let moved =
+            |pair: [f32; 2]| [0, 1].map(|axis| next.scale[axis] * pair[axis] + next.shift[axis]);
+        let scale = [0, 1].map(|axis| next.scale[axis] * self.scale[axis]);
+        Self { scale, shift: moved(self.shift), bounds: self.bounds.map(moved) }
+    }
+
+    pub fn to_tensor(self) -> Tensor {
+        Tensor::vector([self.scale, self.shift].concat())
+    }
+
+    /// From the values of a [`FRAME`].
+    pub fn from_frame(frame: &[f32]) -> Result<Self> {
+        let &[across, down, left, top] = frame else {
+            bail!("`{FRAME}` has {} values, not 4", frame.len())
+        };
+        Ok(Self { scale: [across, down], shift: [left, top], bounds: None })
+    }
+
+    /// Where a box was before the move.
+    pub fn undo(self, corners: [f32; 4]) -> [f64; 4] {
+        let back = |at: usize| {
+            (f64::from(corners[at]) - f64::from(self.shift[at % 2])) / f64::from(self.scale[at % 2])
+        };
+        let [x, y, other_x, other_y] = [0, 1, 2, 3].map(back);
+        [x.min(other_x), y.min(other_y), x.max(other_x), y.max(other_y)]
+    }
+
+    fn moved(self, corners: [f32; 4]) -> [f32; 4] {
+        let [x, y, other_x, other_y] = [0, 1, 2, 3].map(|at| {
+            let moved = self.scale[at % 2] * corners[at] + self.shift[at % 2];
+            self.bounds.map_or(moved, |bounds| moved.clamp(0.0, bounds[at % 2]))
+        });
+        [x.min(other_x), y.min(other_y), x.max(other_x), y.max(other_y)]
+    }
+
+    /// Moves a sample's boxes, if it has any.
+    pub fn apply(self, sample: &mut Sample) -> Result<()> {
+        let Ok(boxes) = sample.tensor_mut(BOXES) else { return Ok(()) };
+        ensure!(
+            matches!(boxes.shape[..], [_, 4]),
+            "`{BOXES}` is {:?}, not [objects, 4]",
+            boxes.shape
+        );
+        let boxes = boxes.values_mut::<f32>()?.as_chunks_mut().0;
+        boxes.iter_mut().for_each(|corners| *corners = self.moved(*corners));
+        let is_left = |[left, top, right, bottom]: &[f32; 4]| {
+            self.bounds.is_none() || left < right && top < bottom
+        };
+        let kept: Vec<_> = boxes.iter().map(is_left).collect();
+        for name in [BOXES, LABELS, CROWDS, AREAS] {
+            if let Ok(tensor) = sample.tensor_mut(name) {
+                ensure!(
+                    tensor.shape.first() == Some(&kept.len()),
+                    "`{name}` has no row for each box"
+                );
+                keep_rows(tensor, &kept);
+            }
+        }
+        if let Ok(frame) = sample.tensor_mut(FRAME) {
+            *frame = Self::from_frame(frame.values()?)?.then(self).to_tensor();
+        }
+        Ok(())
+    }
+}
+
+fn keep_rows(tensor: &mut Tensor, kept: &[bool]) {
+    let each: usize = tensor.shape[1..].iter().product();
+    let mut verdicts = kept.iter().flat_map(|&it| std::iter::repeat_n(it, each));
+    with_elements!(&mut tensor.elements, all => all.retain(|_| verdicts.next() == Some(true)));
+    tensor.shape[0] = kept.iter().filter(|&&it| it).count();
+}
+
+/// One object of a sample in a micro-batch.
+#[derive(Clone, Copy)]
+pub struct Object {
+    pub corners: [f32; 4],
+    pub class: usize,
+    pub is_crowd: bool,
+    pub area: Option<f32>,
+}
+
+/// The objects of a micro-batch's sample, without the padding.
+pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
+    let (boxes, labels) =
+        (row::<f32>(batch, BOXES, sample)?.as_chunks().0, row::<i64>(batch, LABELS, sample)?);
+    ensure!(
+        boxes.len() == labels.len(),
+        "there are {} boxes and {} labels",
+        boxes.len(),
+        labels.len()
+    );
+    let (crowds, areas) = (
+        row::<u8>(batch, CROWDS, sample).unwrap_or_default(),
+        row::<f32>(batch, AREAS, sample).unwrap_or_default(),
+    );
+    let objects = labels.iter().enumerate().filter_map(|(nth, &class)| {
+        let (is_crowd, area) =
+            (crowds.get(nth).is_some_and(|&it| it != 0), areas.get(nth).copied());
+        Some(Object { corners: boxes[nth], class: class.try_into().ok()?, is_crowd, area })
+    });
+    Ok(objects.collect())
+}
+
+/// One sample's part of a micro-batch's tensor.
+pub fn row<'a, T: Element>(batch: &'a Batch, name: &str, sample: usize) -> Result<&'a [T]> {
+    let tensor = batch.tensor(name)?;
+    ensure!(
+        tensor.shape.first() == Some(&batch.size),
+        "`{name}` is {:?}, without a row a sample",
+        tensor.shape
+    );
+    let each = tensor.count() / batch.size;
+    Ok(&tensor.values().map_err(|error| error.at(name))?[sample * each..][..each])
+}
+
+/// What a single-stage detector makes of one sample: a guess at each of its points.
+pub struct Guesses<'a> {
+    pub classes: usize,
+    /// A logit for each point and class.
+    pub scores: &'a [f32],
+    pub boxes: &'a [[f32; 4]],
+}
+
+impl<'a> Guesses<'a> {
+    /// From `output`, `[batch, points, classes]`, and `output.boxes`, `[batch, points, 4]`.
+    pub fn of(batch: &'a Batch, sample: usize, classes: usize) -> Result<Self> {
+        let (scores, boxes) =
+            (&batch.tensor("output")?.shape, &batch.tensor("output.boxes")?.shape);
+        let fits = matches!((&scores[..], &boxes[..]), (&[_, points, scored], &[_, boxed, 4]) if (points, scored) == (boxed, classes));
+        ensure!(
+            fits,
+            "`output` is {scores:?} and `output.boxes` {boxes:?}, not [batch, points, {classes}] and [batch, points, 4]"
+        );
+        Ok(Self {
+            classes,
+            scores: row(batch, "output", sample)?,
+            boxes: row(batch, "output.boxes", sample)?.as_chunks().0,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crop_drops_what_it_misses_and_the_frame_leads_back() -> Result<()> {
+        let boxes =
+            Tensor::new([3, 4], vec![12f32, 22., 16., 30., 0., 0., 10., 50., 25., 35., 99., 99.])?;
+        let mut sample = Sample::default()
+            .with(BOXES, boxes)
+            .with(LABELS, Tensor::vector(vec![7i64, 8, 9]))
+            .with(FRAME, Move::NONE.to_tensor());
+        Move::crop([20, 10], [20, 20]).then(Move::resize([20, 20], [10, 40])).apply(&mut sample)?;
+        Move { scale: [-1.0, 1.0], shift: [40.0, 0.0], bounds: None }.apply(&mut sample)?;
+        assert_eq!(
+            sample.tensor(BOXES)?,
+            &Tensor::new([2, 4], vec![28f32, 1., 36., 5., 0., 7.5, 10., 10.])?
+        );
+        assert_eq!(sample.tensor(LABELS)?.values::<i64>()?, [7, 9]);
+        assert_eq!(
+            Move::from_frame(sample.tensor(FRAME)?.values()?)?.undo([28., 1., 36., 5.]),
+            [12., 22., 16., 30.]
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! The keys and duties that transforms of one tensor have in common.
+
+use serde::de::DeserializeOwned;
+use trainer_sdk::config::{self, OneOrMany};
+use trainer_sdk::prelude::*;
+
+use crate::boxes::Move;
+
+/// Changes one tensor. Export it as [`OnFields`].
+pub trait FieldTransform: Sized + 'static {
+    /// The plugin's table, without `field` and `probability`.
+    type Config: DeserializeOwned;
+
+    /// The default of `probability`, for a transform that may be left out of a sample.
+    const PROBABILITY: Option<f32> = None;
+
+    /// Change `field` to describe what goes out.
+    fn open(config: Self::Config, field: &mut Field) -> Result<Self>;
+
+    /// Gives what became of an image's coordinates, if they changed.
+    fn apply(&self, tensor: &mut Tensor, random: &mut Random) -> Result<Option<Move>>;
+}
+
+/// Applies a transform to each field under the key `field`, with draws of its own. Boxes move with
+/// `input`.
+pub struct OnFields<T> {
+    fields: Vec<(String, T)>,
+    probability: Option<f32>,
+}
+
+#[derive(Deserialize)]
+struct Shared {
+    field: Option<OneOrMany<String>>,
+    probability: Option<f32>,
+}
+
+impl<T: FieldTransform> Transform for OnFields<T> {
+    type Config = serde_json::Map<String, serde_json::Value>;
+
+    fn open(table: Self::Config, data: &mut Description) -> Result<Self> {
+        let is_shared =
+            |key: &str| key == "field" || key == "probability" && T::PROBABILITY.is_some();
+        let (shared, own): (Self::Config, Self::Config) =
+            table.into_iter().partition(|(key, _)| is_shared(key));
+        let Shared { field, probability } = config::parse(&serde_json::to_string(&shared)?)?;
+        let (probability, own) = (probability.or(T::PROBABILITY), serde_json::to_string(&own)?);
+        ensure!(
+            probability.is_none_or(|it| (0.0..=1.0).contains(&it)),
+            key = "probability",
+            "it is not in [0, 1]"
+        );
+
+        let mut fields: Vec<(String, T)> = Vec::new();
+        for name in field.map_or_else(|| vec!["input".into()], |names| names.0) {
+            ensure!(find(&fields, &name).is_err(), key = "field", "`{name}` comes twice");
+            let field =
+                data.field_mut(&name).map_err(|error| Error::config("field", error.message))?;
+            ensure!(field.dtype.is_some(), key = "field", "`{name}` is text");
+            let config = config::parse(&own)
+                .map_err(|error| with_shared_keys(error, probability.is_some()))?;
+            fields.push((name, T::open(config, field)?));
+        }
+        ensure!(!fields.is_empty(), key = "field", "the list is empty");
+        Ok(Self { fields, probability })
+    }
+
+    fn map_sample(&self, sample: &mut Sample, key: Key) -> Result<()> {
+        for ((name, transform), nth) in self.fields.iter().zip(0..) {
+            // An optional field may be absent.
+            let Ok(tensor) = sample.tensor_mut(name) else { continue };
+            let mut random = if nth == 0 { key } else { key.at(nth) }.stream();
+            if self.probability.is_none_or(|probability| random.chance(probability))
+                && let Some(moved) = transform.apply(tensor, &mut random)?
+                && name == "input"
+            {
+                moved.apply(sample)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// So that the host can suggest them for a misspelt key.
+fn with_shared_keys(mut error: Error, has_probability: bool) -> Error {
+    if error.message.starts_with("unknown field") {
+        error.message = error.message.replace("there are no fields", "expected one of ");
+        let comma = if error.message.ends_with('`') { ", " } else { "" };
+        error.message +=
+            &format!("{comma}`field`{}", if has_probability { ", `probability`" } else { "" });
+    }
+    error
+}

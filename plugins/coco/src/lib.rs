@@ -1,0 +1,119 @@
+//! Images with any number of boxes, from a file of COCO's JSON.
+
+mod annotations;
+
+use annotations::{Annotations, Object};
+use trainer_data::folders::{parent, within};
+use trainer_data::pictures::{Channels, with_input};
+use trainer_data::shelf::{Known, Shelf, ShelfWriter};
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::{self, AREAS, BOXES, CROWDS, FRAME, LABELS};
+
+#[derive(Deserialize)]
+struct Config {
+    path: String,
+    annotations: Option<String>,
+    images: Option<String>,
+    channels: Option<usize>,
+}
+
+/// What is beside each file of the shelf.
+#[derive(Serialize, Deserialize)]
+struct Scene {
+    id: i64,
+    /// Height and width, where the file gives them.
+    size: Option<[usize; 2]>,
+    objects: Vec<Object>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Coco {
+    shelf: Shelf,
+    channels: Channels,
+    classes: Vec<String>,
+    /// For each class; -1 if this file has no such category.
+    category_ids: Vec<i64>,
+}
+
+impl Dataset for Coco {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        let (folder, file) = match &config.annotations {
+            Some(file) => (&*config.path, within(&config.path, file)),
+            None if files::stat(&config.path)?.is_folder => {
+                bail!("missing field `annotations`: the JSON file in {}", config.path)
+            }
+            None => (parent(&config.path), config.path.clone()),
+        };
+        let images = within(folder, config.images.as_deref().unwrap_or_default());
+        let channels = Channels::new(config.channels, role)?;
+        let Annotations { scenes, classes, category_ids } =
+            Annotations::read(&file, role).map_err(|error| error.at(&file))?;
+        let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
+        for (name, scene) in scenes {
+            let found = Known::find(&within(&images, &name.replace('\\', "/")));
+            let advised =
+                |error| Error::config("images", format!("{file}: image {}: {error}", scene.id));
+            shelf.push(&mut writer, &found.map_err(advised)?, &scene)?;
+            host::progress();
+        }
+        let shelf = shelf.finish(&mut writer)?;
+        writer.finish_with(&Self { shelf, channels, classes, category_ids })
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        index::summary()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let fields = vec![
+            self.channels.field(),
+            Field::varying(BOXES, DType::Float32, &[None, Some(4)]),
+            Field::varying(LABELS, DType::Int64, &[None]).of_classes(self.classes.clone()),
+            Field::varying(CROWDS, DType::Uint8, &[None]),
+            Field::varying(AREAS, DType::Float32, &[None]),
+            Field::tensor(FRAME, DType::Float32, &[4]),
+            Field::tensor("image_id", DType::Int64, &[]),
+            Field::tensor("category_ids", DType::Int64, &[self.classes.len()]),
+        ];
+        Ok(Description { length: self.shelf.length(), fields })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        self.peek(index, &["input".into()])
+    }
+
+    fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
+        let (file, Scene { id, size, objects }) = self.shelf.get(index)?;
+        let sample = Sample::default()
+            .with(
+                BOXES,
+                Tensor::new(
+                    [objects.len(), 4],
+                    objects.iter().flat_map(|it| it.corners).collect(),
+                )?,
+            )
+            .with(LABELS, Tensor::vector(objects.iter().map(|it| it.class).collect()))
+            .with(CROWDS, Tensor::vector(objects.iter().map(|it| u8::from(it.is_crowd)).collect()))
+            .with(AREAS, Tensor::vector(objects.iter().map(|it| it.area).collect()))
+            .with(FRAME, boxes::Move::NONE.to_tensor())
+            .with("image_id", Tensor::scalar(id))
+            .with("category_ids", Tensor::vector(self.category_ids.clone()));
+        with_input(sample, fields, || {
+            let image = self.channels.load(&file)?;
+            if let Some([height, width]) = size.filter(|size| image.shape[1..] != *size) {
+                let (path, upright) =
+                    (&file.path, format!("{}×{}", image.shape[2], image.shape[1]));
+                bail!("{path} is {upright} when upright, and its boxes are for {width}×{height}");
+            }
+            Ok(image)
+        })
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        Ok(self.shelf.get::<Scene>(index)?.0.path)
+    }
+}
+
+dataset!(Coco);

@@ -1,0 +1,116 @@
+//! torchvision's `ColorJitter`: brightness, contrast, saturation and hue, in a random order.
+
+use trainer_sdk::config::OneOrMany;
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::Move;
+use trainer_vision::{FieldTransform, OnFields};
+use trainer_vision::{colour, geometry};
+
+#[derive(Deserialize)]
+struct Config {
+    brightness: Option<OneOrMany<f32>>,
+    contrast: Option<OneOrMany<f32>>,
+    saturation: Option<OneOrMany<f32>>,
+    hue: Option<OneOrMany<f32>>,
+}
+
+#[derive(Clone, Copy)]
+enum Change {
+    Brightness,
+    Contrast,
+    Saturation,
+    Hue,
+}
+
+/// Each change that is asked for, with the range of its amount.
+struct Jitter(Vec<(Change, [f32; 2])>);
+
+impl FieldTransform for Jitter {
+    type Config = Config;
+    const PROBABILITY: Option<f32> = Some(1.0);
+
+    fn open(config: Config, field: &mut Field) -> Result<Self> {
+        geometry::check_picture(field)?;
+        let mut changes = Vec::new();
+        for (key, change, given) in [
+            ("brightness", Change::Brightness, config.brightness),
+            ("contrast", Change::Contrast, config.contrast),
+            ("saturation", Change::Saturation, config.saturation),
+            ("hue", Change::Hue, config.hue),
+        ] {
+            let (neutral, least, most) =
+                if key == "hue" { (0.0, -0.5, 0.5) } else { (1.0, 0.0, 100.0) };
+            let [low, high] = match given.as_ref().map(|it| &it.0[..]) {
+                None => continue,
+                Some(&[reach]) => [f32::max(neutral - reach, least), neutral + reach],
+                Some(&[low, high]) => [low, high],
+                Some(_) => bail!(key = key, "give one number, or a lower and an upper bound"),
+            };
+            ensure!(
+                least <= low && low <= high && high <= most,
+                key = key,
+                "{low} to {high} is not a range within {least} to {most}"
+            );
+            changes.push((change, [low, high]));
+        }
+        ensure!(
+            !changes.is_empty(),
+            "give at least one of `brightness`, `contrast`, `saturation` and `hue`"
+        );
+        Ok(Self(changes))
+    }
+
+    fn apply(&self, image: &mut Tensor, random: &mut Random) -> Result<Option<Move>> {
+        let (channels, mut changes) = (image.shape[0], self.0.clone());
+        let pixels = image.values_mut::<u8>()?;
+        random.shuffle(&mut changes);
+        for (change, range) in changes {
+            let amount = random.between(range);
+            let blend = |pixel: &mut u8, other: f32| {
+                *pixel = (amount * f32::from(*pixel) + (1.0 - amount) * other) as u8
+            };
+            match change {
+                Change::Brightness => pixels.iter_mut().for_each(|pixel| blend(pixel, 0.0)),
+                Change::Contrast => {
+                    let grey = colour::grey(pixels, channels);
+                    let mean = grey.iter().copied().map(f64::from).sum::<f64>() / grey.len() as f64;
+                    pixels.iter_mut().for_each(|pixel| blend(pixel, mean as f32));
+                }
+                Change::Saturation | Change::Hue if channels == 1 => {}
+                Change::Saturation => {
+                    let grey = colour::grey(pixels, channels);
+                    pixels
+                        .iter_mut()
+                        .zip(grey.iter().cycle())
+                        .for_each(|(pixel, &grey)| blend(pixel, grey.into()));
+                }
+                Change::Hue => turn_hues(pixels, amount),
+            }
+        }
+        Ok(None)
+    }
+}
+
+transform!(OnFields<Jitter>);
+
+/// Turns each pixel of three planes around the colour wheel, by a share of the whole.
+fn turn_hues(pixels: &mut [u8], share: f32) {
+    let area = pixels.len() / 3;
+    for at in 0..area {
+        let [red, green, blue] = [0, 1, 2].map(|plane| f32::from(pixels[plane * area + at]));
+        let brightest = red.max(green).max(blue);
+        let spread = brightest - red.min(green).min(blue);
+        let sixths = match brightest {
+            _ if spread == 0.0 => continue,
+            it if it == red => (green - blue) / spread,
+            it if it == green => 2.0 + (blue - red) / spread,
+            _ => 4.0 + (red - green) / spread,
+        };
+        for (plane, phase) in [5.0, 3.0, 1.0].into_iter().enumerate() {
+            let turned = sixths + 6.0 * share + phase;
+            let turned = turned - 6.0 * (turned / 6.0).floor();
+            pixels[plane * area + at] =
+                (brightest - spread * turned.min(4.0 - turned).clamp(0.0, 1.0) + 0.5) as u8;
+        }
+    }
+}

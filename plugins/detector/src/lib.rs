@@ -1,0 +1,102 @@
+//! A small single-stage detector without anchors: each point of one map of features guesses a class
+//! and a box. This file is the model, and the loss that goes with it.
+
+mod loss;
+
+use trainer_sdk::graph::Convolution;
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::LABELS;
+use trainer_vision::networks;
+
+/// Nearly every point is background, so every class starts at this chance.
+const PRIOR: f32 = 0.01;
+/// Of the logarithm of half a box's side over the stride, which keeps every box finite.
+const LARGEST_GROWTH: f32 = 8.0;
+const MOST_STAGES: usize = 12;
+
+#[derive(Deserialize)]
+#[serde(default)]
+struct Config {
+    channels: Vec<usize>,
+    blocks: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { channels: vec![32, 64, 128], blocks: 4 }
+    }
+}
+
+struct Detector {
+    config: Config,
+    classes: usize,
+}
+
+fn classes(data: &Description) -> Result<usize> {
+    let classes = data.field(LABELS).map_or(0, |labels| labels.classes.len());
+    ensure!(
+        classes > 0,
+        "the samples have no `boxes` and `labels`, as the coco dataset gives them"
+    );
+    Ok(classes)
+}
+
+impl Model for Detector {
+    type Config = Config;
+
+    fn open(config: Config, data: &Description) -> Result<Self> {
+        networks::check_input(data)?;
+        networks::check_sizes("channels", &config.channels)?;
+        ensure!(
+            config.channels.len() <= MOST_STAGES,
+            key = "channels",
+            "there can be {MOST_STAGES} stages"
+        );
+        let is_padded = data.field("input")?.fixed_shape().is_none();
+        ensure!(
+            !is_padded,
+            "`input` varies in size, so padding would count; resize or crop it to one size"
+        );
+        Ok(Self { config, classes: classes(data)? })
+    }
+
+    fn build(&self, graph: &Graph) -> Result<()> {
+        let (Config { channels, blocks }, mut x) = (&self.config, graph.input("input")?.float()?);
+        for (nth, &channels) in channels.iter().enumerate() {
+            x = networks::stage(x, "", nth, channels, 2)?;
+        }
+        for block in 0..*blocks {
+            x = (x + networks::stage(x, "", channels.len() + block, x.size(1)?, 1))?;
+        }
+
+        let (stride, width, size) = ((1 << channels.len()) as f32, x.size(3)?, x.size(0)?);
+        let count = x.size(2)? * width;
+        let points = (0..count)
+            .flat_map(|at| [(at % width) as f32 * stride, (at / width) as f32 * stride, stride]);
+        let points = graph.constant(Tensor::new([count, 3], points.collect())?)?;
+        let guesses = head(x, "boxes", 4, 0.0)?;
+        let centres = ((guesses.slice(2, 0..2)? * stride)? + points.slice(1, 0..2))?;
+        let halves = (guesses.slice(2, 2..4)?.minimum(LARGEST_GROWTH)?.exp()? * stride)?;
+
+        graph.output("output", head(x, "classes", self.classes, (PRIOR / (1.0 - PRIOR)).ln())?)?;
+        graph.output(
+            "output.boxes",
+            graph.concat(&[(centres - halves)?, (centres + halves)?], 2)?,
+        )?;
+        graph.output("output.points", points.broadcast(&[size, count, 3])?)
+    }
+}
+
+/// A 1×1 convolution, as `[batch, points, outputs]`.
+fn head<'g>(x: Value<'g>, name: &str, outputs: usize, bias: f32) -> Result<Value<'g>> {
+    let weight = x.graph().parameter(
+        &format!("{name}.weight"),
+        &[outputs, x.size(1)?, 1, 1],
+        Init::Normal((0.0, 0.01)),
+    )?;
+    let bias = x.graph().parameter(&format!("{name}.bias"), &[outputs], Init::Constant(bias))?;
+    let maps = x.conv2d(weight, Some(bias), Convolution::default())?;
+    maps.permute(&[0, 2, 3, 1])?.reshape(&[x.size(0)?, x.size(2)? * x.size(3)?, outputs])
+}
+
+model!(Detector);

@@ -1,0 +1,126 @@
+//! GPT-2, with the names and layouts of transformers' `GPT2LMHeadModel`.
+
+use trainer_sdk::prelude::*;
+
+/// Of the starting weights.
+const DEVIATION: f32 = 0.02;
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default)]
+struct Gpt {
+    layers: usize,
+    heads: usize,
+    width: usize,
+    context: usize,
+    vocabulary: usize,
+    dropout: f32,
+}
+
+/// A `context` and a `vocabulary` of 0 come from the data.
+impl Default for Gpt {
+    fn default() -> Self {
+        Self { layers: 12, heads: 12, width: 768, context: 0, vocabulary: 0, dropout: 0.0 }
+    }
+}
+
+impl Model for Gpt {
+    type Config = Self;
+
+    fn open(mut config: Self, data: &Description) -> Result<Self> {
+        let (Self { layers, heads, width, dropout, .. }, input) = (config, data.field("input")?);
+        ensure!(layers > 0, key = "layers", "it must be at least 1");
+        ensure!(
+            width > 0 && width.is_multiple_of(heads),
+            key = "heads",
+            "{heads} heads cannot share a width of {width}"
+        );
+        ensure!((0.0..1.0).contains(&dropout), key = "dropout", "{dropout} is not in [0, 1)");
+        let (&[length], Some(DType::Int64 | DType::Uint8)) = (&input.shape[..], input.dtype) else {
+            bail!("`input` is not a row of token ids");
+        };
+        let tokens = data
+            .fields
+            .iter()
+            .filter(|it| ["input", "target"].contains(&&*it.name))
+            .map(|it| it.classes.len())
+            .max();
+        for (key, own, needed) in [
+            ("context", &mut config.context, length),
+            ("vocabulary", &mut config.vocabulary, tokens),
+        ] {
+            let needed = needed.unwrap_or(0);
+            *own = if *own == 0 { needed } else { *own };
+            ensure!(*own > 0, "missing field `{key}`: the data does not say it");
+            ensure!(*own >= needed, key = key, "the data needs {needed}");
+        }
+        Ok(config)
+    }
+
+    fn build(&self, graph: &Graph) -> Result<()> {
+        // Padding comes last, where no real token sees it, so any id will do for it.
+        let ids = graph.input("input")?.cast(DType::Int64)?.maximum(0)?;
+        let length = ids.size(1)?;
+        ensure!(length <= self.context, key = "context", "a sample has {length} tokens");
+        let [tokens, places] =
+            [("wte", self.vocabulary), ("wpe", self.context)].map(|(name, rows)| {
+                graph.parameter(
+                    &format!("transformer.{name}.weight"),
+                    &[rows, self.width],
+                    Init::Normal((0.0, DEVIATION)),
+                )
+            });
+        let tokens = tokens?;
+        let mut x =
+            nn::dropout((tokens.take(0, ids)? + places?.slice(0, 0..length))?, self.dropout)?;
+        for layer in 0..self.layers {
+            x = self.block(x, &format!("transformer.h.{layer}"))?;
+        }
+        let scores = nn::layer_norm(x, "transformer.ln_f")?.linear(tokens, None)?;
+        // Classes come second, as cross-entropy takes them.
+        graph.output("output", scores.transpose(1, 2)?)
+    }
+}
+
+impl Gpt {
+    fn block<'g>(&self, x: Value<'g>, name: &str) -> Result<Value<'g>> {
+        let (shape, width) = (x.shape(), self.width);
+        // What is added to the stream starts smaller, the more often that happens.
+        let onto = |x: Value<'g>, y, part: &str| {
+            let deviation = DEVIATION / (2.0 * self.layers as f32).sqrt();
+            x + nn::dropout(
+                dense(y, &format!("{name}.{part}.c_proj"), width, deviation)?,
+                self.dropout,
+            )
+        };
+
+        let normal = nn::layer_norm(x, &format!("{name}.ln_1"))?;
+        let all =
+            dense(normal, &format!("{name}.attn.c_attn"), width.saturating_mul(3), DEVIATION)?;
+        let all = all
+            .reshape(&[shape[0], shape[1], 3, self.heads, width / self.heads])?
+            .permute(&[2, 0, 3, 1, 4])?;
+        let attended = all.at(0, 0)?.attention(all.at(0, 1)?, all.at(0, 2)?, true)?;
+        let x = onto(x, attended.transpose(1, 2)?.reshape(&shape)?, "attn")?;
+
+        let normal = nn::layer_norm(x, &format!("{name}.ln_2"))?;
+        onto(
+            x,
+            dense(normal, &format!("{name}.mlp.c_fc"), width.saturating_mul(4), DEVIATION)?
+                .gelu(true)?,
+            "mlp",
+        )
+    }
+}
+
+/// transformers' `Conv1D`: a linear layer whose weight is `[in, out]`.
+fn dense<'g>(x: Value<'g>, name: &str, outputs: usize, deviation: f32) -> Result<Value<'g>> {
+    let weight = x.graph().parameter(
+        &format!("{name}.weight"),
+        &[x.size(-1)?, outputs],
+        Init::Normal((0.0, deviation)),
+    )?;
+    x.matmul(weight)?
+        + x.graph().parameter(&format!("{name}.bias"), &[outputs], Init::Constant(0.0))
+}
+
+model!(Gpt);

@@ -1,0 +1,26 @@
+//! Takes the colour out of an image, which keeps its number of channels.
+
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::Move;
+use trainer_vision::{FieldTransform, OnFields};
+use trainer_vision::{colour, geometry};
+
+struct Grayscale;
+
+impl FieldTransform for Grayscale {
+    type Config = ();
+    const PROBABILITY: Option<f32> = Some(1.0);
+
+    fn open((): (), field: &mut Field) -> Result<Self> {
+        geometry::check_picture(field).map(|()| Self)
+    }
+
+    fn apply(&self, image: &mut Tensor, _random: &mut Random) -> Result<Option<Move>> {
+        let channels = image.shape[0];
+        *image =
+            Tensor::new(&*image.shape, colour::grey(image.values()?, channels).repeat(channels))?;
+        Ok(None)
+    }
+}
+
+transform!(OnFields<Grayscale>);

@@ -1,0 +1,133 @@
+//! Images named by the lines of a list, each with a class, a quantity, or the text that it shows.
+
+mod dictionary;
+mod list;
+
+use dictionary::Dictionary;
+use list::Entry;
+use trainer_data::Maskable;
+use trainer_data::folders::{parent, within};
+use trainer_data::labels::{Label, Labels, Target, Task, trained};
+use trainer_data::pictures::{Channels, with_input};
+use trainer_data::shelf::{Shelf, ShelfWriter};
+use trainer_sdk::host::index::Edition;
+use trainer_sdk::prelude::*;
+
+#[derive(Deserialize)]
+struct Config {
+    path: String,
+    list: Option<String>,
+    dictionary: Option<String>,
+    channels: Option<usize>,
+    #[serde(default)]
+    task: Task,
+}
+
+/// What is beside each file of the shelf.
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    None,
+    Label(Label),
+    Text(Vec<i64>),
+}
+
+#[derive(Serialize, Deserialize)]
+struct ImageList {
+    shelf: Shelf,
+    channels: Channels,
+    target: Option<Target>,
+    characters: Option<Vec<String>>,
+}
+
+impl Config {
+    /// The folder that paths start from, and the list.
+    fn places(&self) -> Result<(&str, String)> {
+        match &self.list {
+            Some(list) => Ok((&self.path, within(&self.path, list))),
+            None if files::stat(&self.path)?.is_folder => {
+                bail!("missing field `list`: the file in {} that names the images", self.path)
+            }
+            None => Ok((parent(&self.path), self.path.clone())),
+        }
+    }
+
+    /// The config's own, or else the training set's.
+    fn dictionary(&self, folder: &str, role: &Role) -> Result<Option<Dictionary>> {
+        let of_training =
+            trained(role, "target").filter(|target| target.shape == [None]).map(|it| &it.classes);
+        let Some(path) = &self.dictionary else {
+            return Ok(of_training.cloned().map(Dictionary::new));
+        };
+        let own = Dictionary::read(&within(folder, path))?;
+        ensure!(
+            of_training.is_none_or(|it| *it == own.characters),
+            key = "dictionary",
+            "the training set has another"
+        );
+        Ok(Some(own))
+    }
+}
+
+impl Dataset for ImageList {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        if Edition::Earlier.size() > 0 {
+            Edition::Earlier.summary::<Self>()?.shelf.revisit(|_, _: Answer| Ok(()))?;
+        }
+        let ((folder, list), channels) = (config.places()?, Channels::new(config.channels, role)?);
+        let (dictionary, mut labels) =
+            (config.dictionary(folder, role)?, Labels::new(config.task, role)?);
+        let (mut writer, mut shelf, mut is_labelled) =
+            (index::Writer::default(), ShelfWriter::default(), None);
+        list::for_each(&list, folder, |Entry { file, label, line }| {
+            let is_alike = *is_labelled.get_or_insert(label.is_some()) == label.is_some();
+            ensure!(is_alike, "some lines have a label, and some have none");
+            let answer = match (label, &dictionary) {
+                (None, _) => Answer::None,
+                (Some(text), Some(dictionary)) => Answer::Text(dictionary.spell(&text)?),
+                (Some(text), None) => Answer::Label(labels.read_plain(&text, line)?),
+            };
+            shelf.push(&mut writer, &file, &answer).map(drop)
+        })?;
+
+        let Some(is_labelled) = is_labelled else { bail!("{list} names no image") };
+        let shelf = shelf.finish(&mut writer)?;
+        let target =
+            (is_labelled && dictionary.is_none()).then(|| labels.finish(&list, shelf.length()));
+        let characters = dictionary.filter(|_| is_labelled).map(|it| it.characters);
+        writer.finish_with(&Self { shelf, channels, target: target.transpose()?, characters })
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        index::summary()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let text =
+            |characters| Field::varying("target", DType::Int64, &[None]).of_classes(characters);
+        let target = self.target.as_ref().map(Target::field).or(self.characters.clone().map(text));
+        let fields = [self.channels.field()].into_iter().chain(target).collect();
+        Ok(Description { length: self.shelf.length(), fields })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        self.peek(index, &["input".into()])
+    }
+
+    fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
+        let ((file, answer), mut sample) = (self.shelf.get(index)?, Sample::default());
+        match (answer, &self.target) {
+            (Answer::Label(label), Some(target)) => sample.set("target", target.tensor(label)),
+            (Answer::Text(characters), _) => sample.set("target", Tensor::vector(characters)),
+            _ => {}
+        }
+        with_input(sample, fields, || self.channels.load(&file))
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        Ok(self.shelf.get::<Answer>(index)?.0.path)
+    }
+}
+
+dataset!(Maskable<ImageList>);

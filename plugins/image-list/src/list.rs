@@ -1,0 +1,103 @@
+//! The lines of a list: a path, then a separator and a label if there is one.
+
+use trainer_data::folders::{has_extension, within};
+use trainer_data::lines::Lines;
+use trainer_data::pictures::EXTENSIONS;
+use trainer_data::shelf::Known;
+use trainer_sdk::prelude::*;
+
+const SEPARATORS: [char; 4] = ['\t', ',', ';', ' '];
+
+pub struct Entry {
+    pub file: Known,
+    pub label: Option<String>,
+    pub line: u64,
+}
+
+pub fn for_each(
+    list: &str,
+    folder: &str,
+    mut visit: impl FnMut(Entry) -> Result<()>,
+) -> Result<()> {
+    let mut is_first = true;
+    Lines::for_each(list, |text, line| {
+        if text.chars().all(|it| it.is_whitespace() || SEPARATORS.contains(&it)) {
+            return Ok(());
+        }
+        let (path, label) = split(text);
+        let may_be_header = std::mem::take(&mut is_first) && !path.contains(['.', '/', '\\']);
+        // A list that was made on Windows has its separators in its paths.
+        let found = Known::find(&within(folder, &path)).or_else(|error| {
+            Known::find(&within(folder, &path.replace('\\', "/"))).map_err(|_| error)
+        });
+        match found {
+            Err(_) if may_be_header => {
+                host::info(format!("{list}:{line} names no file, and is taken for a header"))
+            }
+            found => visit(Entry { file: found?, label, line })?,
+        }
+        Ok(())
+    })
+}
+
+/// The path ends at its closing quote; or else at a tab; or else at the first separator after an
+/// image's extension; or else at the first separator.
+fn split(line: &str) -> (String, Option<String>) {
+    let line = line.trim_matches(' ');
+    let end = line
+        .strip_prefix('"')
+        .and_then(|rest| Some(rest.find('"')? + 2))
+        .or_else(|| line.find('\t'))
+        .or_else(|| {
+            let mut places = line.match_indices(SEPARATORS).map(|(at, _)| at).chain([line.len()]);
+            let first = places.clone().next();
+            // No path is longer, and this keeps a long line quick.
+            places.find(|&at| at <= 4096 && has_extension(&line[..at], &EXTENSIONS)).or(first)
+        });
+    let (path, rest) = line.split_at(end.unwrap_or(line.len()));
+    let after_spaces = rest.trim_start_matches(' ');
+    let label = match after_spaces.chars().next() {
+        Some('\t') => Some(after_spaces[1..].trim().to_owned()),
+        Some(',' | ';') if !rest.starts_with(' ') => Some(unquoted(after_spaces[1..].trim())),
+        Some(_) => Some(after_spaces.to_owned()),
+        None => None,
+    };
+    (unquoted(path.trim()), label)
+}
+
+/// As a CSV file quotes a cell.
+fn unquoted(text: &str) -> String {
+    let inner = text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inner.map_or_else(|| text.to_owned(), |inner| inner.replace("\"\"", "\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_path_and_label_come_apart_as_they_were_joined() {
+        for seed in 0..5000 {
+            let mut random = Key(seed).stream();
+            let mut text = |inner: &str| {
+                let inner: Vec<_> = inner.chars().collect();
+                let middle: String = (0..random.below(6))
+                    .map(|_| inner[random.below(inner.len() as u64) as usize])
+                    .collect();
+                format!("é{middle}日")
+            };
+            let (path, label) =
+                (text("a ,;/.") + [".png", ".JPG"][seed as usize % 2], text("b ,;\".g"));
+            let quoted = format!("\"{}\"", label.replace('"', "\"\""));
+            for line in [
+                format!("{path}\t{label}"),
+                format!(" {path}  {label} "),
+                format!("{path};{quoted}"),
+                format!("\"{path}\", {quoted}"),
+            ] {
+                assert_eq!(split(&line), (path.clone(), Some(label.clone())), "{line}");
+            }
+            assert_eq!(split(&path), (path.clone(), None));
+        }
+    }
+}

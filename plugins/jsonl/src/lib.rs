@@ -1,0 +1,101 @@
+//! A sample for each line of JSON Lines files.
+
+use serde_json::Value as Json;
+use trainer_data::Maskable;
+use trainer_data::lines::Lines;
+use trainer_data::table::{Cell, Format, Table, Visitor};
+use trainer_sdk::prelude::*;
+
+struct JsonLines;
+
+impl Format for JsonLines {
+    const EXTENSIONS: &[&str] = &["jsonl", "ndjson"];
+
+    fn read(path: &str, visit: Visitor) -> Result<()> {
+        Lines::for_each(path, |line, number| match line.trim() {
+            "" => Ok(()),
+            line => visit(
+                parse(line)?.into_iter().map(|(key, value)| (key, cell(value))).collect(),
+                number,
+            ),
+        })
+    }
+}
+
+dataset!(Maskable<Table<JsonLines>>);
+
+fn parse(line: &str) -> Result<serde_json::Map<String, Json>> {
+    const FORM: &str = "each line must be one whole JSON object";
+    ensure!(!line.starts_with('['), "this is a JSON list; {FORM}");
+    serde_json::from_str(line).map_err(|error| {
+        // Python writes these for missing values, though JSON has no such words.
+        let is_python = ["NaN", "Infinity"].iter().any(|word| line.contains(word));
+        let cause = error.to_string().replace(" at line 1 column", " at column");
+        Error::new(format!(
+            "{cause}; {}",
+            if is_python { "NaN and Infinity cannot be used" } else { FORM }
+        ))
+    })
+}
+
+fn cell(value: Json) -> Cell {
+    match value {
+        Json::Null => Cell::Missing,
+        Json::Bool(truth) => Cell::Number(truth.into()),
+        Json::Number(number) => number.as_f64().map_or(Cell::Missing, Cell::Number),
+        Json::String(text) => Cell::Text(text),
+        Json::Array(items) => Cell::List(items.into_iter().map(cell).collect()),
+        Json::Object(_) => Cell::Other("an object"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use trainer_sdk::testing::{json, open_dataset, training};
+
+    use super::*;
+
+    #[test]
+    fn rows_are_read_back_whatever_the_order_and_case_of_their_keys() -> Result<()> {
+        let file = tempfile::NamedTempFile::new()?;
+        for seed in 0..200 {
+            let mut random = Key(seed).stream();
+            let rows: Vec<_> =
+                (0..1 + random.below(6)).map(|_| [(); 3].map(|()| random.normal())).collect();
+            let lines = rows.iter().enumerate().map(|(nth, row)| {
+                let mut keys = [
+                    ("a", json!(row[0])),
+                    ("b", json!(row[1].to_string())),
+                    ("c", json!(row[2])),
+                    ("y", json!(nth)),
+                ];
+                random.shuffle(if nth > 0 { &mut keys } else { &mut [] });
+                let spelt = keys.map(|(key, value)| {
+                    (
+                        if random.chance(0.3) {
+                            format!(" {}", key.to_uppercase())
+                        } else {
+                            key.into()
+                        },
+                        value,
+                    )
+                });
+                format!(
+                    "{}{}",
+                    Json::Object(spelt.into_iter().collect()),
+                    ["\n", "\r\n", "\n\n"][random.below(3) as usize]
+                )
+            });
+            std::fs::write(&file, lines.collect::<String>())?;
+            let table: Table<JsonLines> =
+                open_dataset(&json!({"path": file.path(), "label": "y"}), &training())?;
+            assert_eq!(table.describe()?.length, rows.len() as u64);
+            for (nth, row) in rows.iter().enumerate() {
+                let sample = table.get(nth as u64)?;
+                assert_eq!(sample.tensor("input")?.values::<f32>()?, row);
+                assert_eq!(sample.tensor("target")?.values::<i64>()?, [nth as i64]);
+            }
+        }
+        Ok(())
+    }
+}

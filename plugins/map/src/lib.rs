@@ -1,0 +1,156 @@
+//! Turns a single-stage detector's guesses into detections, and scores them as COCO does.
+
+mod precision;
+
+use precision::{Ledger, overlap};
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::{FRAME, Guesses, LABELS, Move, objects, row};
+
+/// Only the best guesses of an image go through suppression, whose cost is their square.
+const MOST_GUESSES: usize = 1000;
+
+#[derive(Deserialize)]
+#[serde(default)]
+struct Config {
+    min_score: f32,
+    nms: f64,
+    max_detections: usize,
+    keep: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { min_score: 0.05, nms: 0.5, max_detections: 100, keep: false }
+    }
+}
+
+struct Map {
+    config: Config,
+    classes: Vec<String>,
+}
+
+/// Left, top, width and height, in the original image.
+type Rectangle = [f64; 4];
+
+#[derive(Serialize, Deserialize)]
+struct Detection {
+    class: String,
+    index: usize,
+    category_id: i64,
+    score: f32,
+    bbox: Rectangle,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Truth {
+    index: usize,
+    bbox: Rectangle,
+    area: f64,
+    is_crowd: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    image_id: Option<i64>,
+    /// The best first.
+    detections: Vec<Detection>,
+    truths: Vec<Truth>,
+}
+
+#[derive(Default)]
+struct Tally {
+    ledger: Ledger,
+    /// COCO's results, as JSON.
+    results: Vec<String>,
+}
+
+impl Map {
+    fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
+        let frame = row(batch, FRAME, sample).map_or(Ok(Move::NONE), Move::from_frame)?;
+        let original = |corners| {
+            let [left, top, right, bottom] = frame.undo(corners);
+            [left, top, right - left, bottom - top]
+        };
+        let truths = objects(batch, sample)?.into_iter().map(|object| {
+            let bbox = original(object.corners);
+            let area = object.area.map_or(bbox[2] * bbox[3], f64::from);
+            Truth { index: object.class, bbox, area, is_crowd: object.is_crowd }
+        });
+
+        let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
+        let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
+        let mut best: Vec<_> =
+            chances.filter(|&(_, chance)| chance > self.config.min_score).collect();
+        best.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let (ids, mut detections) =
+            (row(batch, "category_ids", sample).unwrap_or_default(), Vec::<Detection>::new());
+        for (at, score) in best.into_iter().take(MOST_GUESSES) {
+            let (index, bbox) = (at % classes, original(boxes[at / classes]));
+            let is_repeat = |better: &Detection| {
+                better.index == index && overlap(bbox, better.bbox, false) > self.config.nms
+            };
+            if detections.len() < self.config.max_detections
+                && bbox.iter().all(|it| it.is_finite())
+                && !detections.iter().any(is_repeat)
+            {
+                let category_id = ids.get(index).copied().unwrap_or(index as i64);
+                detections.push(Detection {
+                    class: self.classes[index].clone(),
+                    index,
+                    category_id,
+                    score,
+                    bbox,
+                });
+            }
+        }
+        let image_id = row(batch, "image_id", sample).ok().and_then(|id| id.first().copied());
+        Ok(Record { image_id, detections, truths: truths.collect() })
+    }
+}
+
+impl Metric for Map {
+    type Config = Config;
+    type Record = Record;
+    type Tally = Tally;
+
+    fn open(config: Config, data: &Description) -> Result<Self> {
+        for (key, share) in [("min_score", config.min_score.into()), ("nms", config.nms)] {
+            ensure!((0.0..=1.0).contains(&share), key = key, "{share} is not in [0, 1]");
+        }
+        ensure!(
+            (1..=100).contains(&config.max_detections),
+            key = "max_detections",
+            "it must be 1 to 100"
+        );
+        Ok(Self { config, classes: data.field(LABELS)?.classes.clone() })
+    }
+
+    fn records(&self, batch: &Batch) -> Result<Vec<Record>> {
+        (0..batch.size).map(|sample| self.record(batch, sample)).collect()
+    }
+
+    fn fold(
+        &self,
+        tally: &mut Tally,
+        Record { image_id, detections, truths }: Record,
+    ) -> Result<()> {
+        tally.ledger.add(&detections, &truths);
+        let results = detections.iter().filter(|_| self.config.keep).map(|Detection { category_id, score, bbox, .. }| {
+            serde_json::json!({ "image_id": image_id, "category_id": category_id, "bbox": bbox, "score": score }).to_string()
+        });
+        tally.results.extend(results);
+        Ok(())
+    }
+
+    fn finish(&self, Tally { ledger, results }: Tally) -> Result<Vec<Figure>> {
+        if self.config.keep {
+            host::keep("detections.json", format!("[\n{}\n]\n", results.join(",\n")).as_bytes())?;
+        }
+        Ok(ledger
+            .figures()
+            .map(|(name, value)| Figure::new(name, value, Better::WhenHigher))
+            .into())
+    }
+}
+
+metric!(Map);

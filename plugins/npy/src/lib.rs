@@ -1,0 +1,216 @@
+//! Samples along the first axis of NumPy arrays: in an `.npz` archive, or in `.npy` files.
+
+mod array;
+mod store;
+
+use array::Array;
+use store::Store;
+use trainer_data::Maskable;
+use trainer_data::labels::{Label, Labels, Target, Task, classes_up_to, trained};
+use trainer_data::shelf::{Shelf, ShelfWriter};
+use trainer_sdk::prelude::*;
+
+/// The names that are tried, in any case, when the config gives none.
+const INPUTS: [&str; 7] = ["x", "input", "inputs", "images", "features", "data", "arr_0"];
+const LABELS: [&str; 6] = ["y", "target", "targets", "labels", "label", "arr_1"];
+
+#[derive(Deserialize)]
+struct Config {
+    path: String,
+    input: Option<String>,
+    label: Option<String>,
+    shape: Option<Vec<usize>>,
+    #[serde(default)]
+    channels_last: bool,
+    #[serde(default)]
+    task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answers {
+    None,
+    /// A [`Label`] for each sample, from this offset of the index on.
+    Labels(u64, Target),
+    Arrays(Array, Field),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Npy {
+    shelf: Shelf,
+    input: Array,
+    /// Of a sample, as it is given.
+    shape: Vec<usize>,
+    channels_last: bool,
+    answers: Answers,
+}
+
+impl Dataset for Npy {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        let mut store = Store::open(&config.path)?;
+        let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
+        let Some(name) = store.choose("input", config.input.as_deref(), &INPUTS)? else {
+            bail!("missing field `input`: one of {}", store.listed())
+        };
+        let input = Array::index(&mut store, &name, &mut writer, &mut shelf)?;
+        ensure!(
+            input.encoding.dtype().is_some(),
+            key = "input",
+            "{} holds text, not numbers",
+            input.title
+        );
+        let shape = config.sample_shape(&input)?;
+        let answers = match store
+            .choose("label", config.label.as_deref(), &LABELS)?
+            .filter(|it| *it != name)
+        {
+            Some(name) => {
+                let (title, header) = (store.title(&name), store.read(&name)?.header);
+                let rows = header.shape.first().copied().unwrap_or(0);
+                ensure!(
+                    rows == input.length,
+                    "{title} has {rows} rows, and {} has {}",
+                    input.title,
+                    input.length
+                );
+                if header.shape[1..].iter().all(|&size| size == 1) {
+                    copy_labels(&mut store, &name, Labels::new(config.task, role)?, &mut writer)?
+                } else {
+                    let array = Array::index(&mut store, &name, &mut writer, &mut shelf)?;
+                    let field = target_field(&mut store, &name, &array, config.task, role);
+                    Answers::Arrays(array, field.map_err(|error| error.at(title))?)
+                }
+            }
+            None => Answers::None,
+        };
+        let (shelf, channels_last) = (shelf.finish(&mut writer)?, config.channels_last);
+        writer.finish_with(&Self { shelf, input, shape, channels_last, answers })
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        index::summary()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let dtype = self.input.encoding.dtype().unwrap_or(DType::Float32);
+        let mut fields = vec![Field::tensor("input", dtype, &self.shape)];
+        match &self.answers {
+            Answers::None => {}
+            Answers::Labels(_, target) => fields.push(target.field()),
+            Answers::Arrays(_, field) => fields.push(field.clone()),
+        }
+        Ok(Description { length: self.input.length, fields })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        self.peek(index, &["input".into()])
+    }
+
+    fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
+        ensure!(index < self.input.length, "there are only {} samples", self.input.length);
+        let mut sample = Sample::default();
+        match &self.answers {
+            Answers::None => {}
+            Answers::Labels(start, target) => {
+                let words = index::read(start + 8 * index, 8)?.as_chunks().0.try_into()?;
+                sample.set("target", target.tensor(Label::from_words(words)));
+            }
+            Answers::Arrays(array, field) => {
+                let mut target = array.row(self.shelf, index)?;
+                if field.classes.is_empty() {
+                    target.make_float();
+                } else if let Ok(bytes) = target.values::<u8>() {
+                    target = Tensor::new(
+                        &*target.shape,
+                        bytes.iter().copied().map(i64::from).collect(),
+                    )?;
+                }
+                sample.set("target", target);
+            }
+        }
+        trainer_data::pictures::with_input(sample, fields, || {
+            let mut input = self.input.row(self.shelf, index)?;
+            if let Some(&channels) = input.shape.last().filter(|_| self.channels_last) {
+                with_elements!(&mut input.elements, all => {
+                    *all = (0..channels).flat_map(|first| all[first..].iter().step_by(channels)).copied().collect();
+                });
+            }
+            Ok(Tensor { shape: self.shape.clone(), ..input })
+        })
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        Ok(format!("{}#{index}", self.input.title))
+    }
+}
+
+dataset!(Maskable<Npy>);
+
+impl Config {
+    fn sample_shape(&self, input: &Array) -> Result<Vec<usize>> {
+        let mut own = if input.shape.is_empty() { vec![1] } else { input.shape.clone() };
+        own.rotate_right(self.channels_last.into());
+        let Some(shape) = &self.shape else { return Ok(own) };
+        let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+        ensure!(
+            count == Some(own.iter().product()),
+            key = "shape",
+            "a sample of {} is {own:?}, not {shape:?}",
+            input.title
+        );
+        Ok(shape.clone())
+    }
+}
+
+fn copy_labels(
+    store: &mut Store,
+    name: &str,
+    mut labels: Labels,
+    writer: &mut index::Writer,
+) -> Result<Answers> {
+    let (title, start, mut rows) = (store.title(name), writer.position(), 0);
+    store.read(name)?.for_each_piece(|encoding, piece| {
+        piece.chunks_exact(encoding.bytes).try_for_each(|element| {
+            let label = labels.read_plain(&encoding.text(element), rows);
+            let label = label.map_err(|error| error.at(format_args!("{title}#{rows}")))?;
+            rows += 1;
+            writer.append(label.to_words().as_flattened())
+        })
+    })?;
+    Ok(Answers::Labels(start, labels.finish(&title, rows)?))
+}
+
+/// Whole numbers are a class at each place, unless they could be one-hot or many-label rows.
+fn target_field(
+    store: &mut Store,
+    name: &str,
+    array: &Array,
+    task: Task,
+    role: &Role,
+) -> Result<Field> {
+    ensure!(
+        array.encoding.dtype().is_some(),
+        "it holds text, and can have only one label a sample"
+    );
+    let quantities = Field::tensor("target", DType::Float32, &array.shape);
+    let task = match trained(role, "target") {
+        Some(target) if target.classes.is_empty() => Task::Regression,
+        Some(_) => Task::Classification,
+        None => task,
+    };
+    if task == Task::Regression || task == Task::Auto && !array.encoding.is_whole() {
+        return Ok(quantities);
+    }
+    ensure!(array.encoding.is_whole(), "classes must be saved as whole numbers");
+    let mut largest = 0;
+    store.read(name)?.for_each_piece(|encoding, piece| {
+        largest = encoding.integers(piece).fold(largest, i64::max);
+        Ok(())
+    })?;
+    if task == Task::Auto && array.shape.len() == 1 && largest <= 1 {
+        return Ok(quantities);
+    }
+    Ok(Field::tensor("target", DType::Int64, &array.shape)
+        .of_classes(classes_up_to(largest, role)?))
+}

@@ -1,0 +1,78 @@
+//! A sample for each row of Parquet files.
+
+mod source;
+mod zstd;
+
+use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::record::Field as Stored;
+use parquet::record::reader::TreeBuilder;
+use source::Source;
+use trainer_data::Maskable;
+use trainer_data::table::{Cell, Format, Table, Visitor};
+use trainer_sdk::prelude::*;
+
+/// Few, since a row may hold an image.
+const ROWS_AT_ONCE: usize = 64;
+
+struct Parquet;
+
+impl Format for Parquet {
+    const EXTENSIONS: &[&str] = &["parquet", "pq"];
+
+    fn read(path: &str, visit: Visitor) -> Result<()> {
+        let source = Source::open(path)?;
+        let metadata = ParquetMetaDataReader::new().parse_and_finish(&source);
+        let metadata = metadata.map_err(|error| {
+            Error::from(error).at(format_args!("{path} is not a whole Parquet file"))
+        })?;
+        let mut number = 1;
+        let read = metadata.row_groups().iter().try_for_each(|metadata| {
+            let (group, reader) =
+                (source.row_group(metadata), TreeBuilder::new().with_batch_size(ROWS_AT_ONCE));
+            for row in reader.as_iter(metadata.schema_descr_ptr(), &group)? {
+                visit(
+                    row?.get_column_iter()
+                        .map(|(name, value)| (name.clone(), cell(value)))
+                        .collect(),
+                    number,
+                )?;
+                number += 1;
+            }
+            Ok(())
+        });
+        read.map_err(|error: Error| error.at(format_args!("{path}, row {number}")))
+    }
+}
+
+dataset!(Maskable<Table<Parquet>>);
+
+fn cell(value: &Stored) -> Cell {
+    Cell::Number(match *value {
+        Stored::Bool(truth) => truth.into(),
+        Stored::Byte(number) => number.into(),
+        Stored::Short(number) => number.into(),
+        Stored::Int(number) => number.into(),
+        Stored::Long(number) => number as f64,
+        Stored::UByte(number) => number.into(),
+        Stored::UShort(number) => number.into(),
+        Stored::UInt(number) => number.into(),
+        Stored::ULong(number) => number as f64,
+        Stored::Float16(number) => number.into(),
+        Stored::Float(number) => number.into(),
+        Stored::Double(number) => number,
+        Stored::Decimal(_) => value.to_string().parse().unwrap_or(f64::NAN),
+        Stored::Null => return Cell::Missing,
+        Stored::Str(ref text) => return Cell::Text(text.clone()),
+        Stored::Bytes(ref bytes) => return Cell::Bytes(bytes.data().to_vec()),
+        Stored::ListInternal(ref list) => {
+            return Cell::List(list.elements().iter().map(cell).collect());
+        }
+        // Hugging Face's datasets store an image as its `bytes` and its `path`.
+        Stored::Group(ref parts) => {
+            let bytes = parts.get_column_iter().find(|(name, _)| *name == "bytes");
+            return bytes.map_or(Cell::Other("a struct"), |(_, bytes)| cell(bytes));
+        }
+        Stored::MapInternal(_) => return Cell::Other("a map"),
+        _ => return Cell::Other("a date or time"),
+    })
+}

@@ -1,0 +1,63 @@
+//! Scales a random part of an image to one size, as torchvision's `RandomResizedCrop` does.
+
+use trainer_sdk::config::OneOrMany;
+use trainer_sdk::host::images::Filter;
+use trainer_sdk::prelude::*;
+use trainer_vision::boxes::Move;
+use trainer_vision::geometry;
+use trainer_vision::{FieldTransform, OnFields};
+
+#[derive(Deserialize)]
+struct Config {
+    size: OneOrMany<usize>,
+    scale: Option<[f32; 2]>,
+    ratio: Option<[f32; 2]>,
+    filter: Option<Filter>,
+}
+
+struct ResizedCrop {
+    size: [usize; 2],
+    scale: [f32; 2],
+    ratio: [f32; 2],
+    filter: Filter,
+}
+
+impl FieldTransform for ResizedCrop {
+    type Config = Config;
+
+    fn open(Config { size, scale, ratio, filter }: Config, field: &mut Field) -> Result<Self> {
+        let (scale, ratio) =
+            (scale.unwrap_or([0.08, 1.0]), ratio.unwrap_or([3.0 / 4.0, 4.0 / 3.0]));
+        geometry::check_picture(field)?;
+        geometry::check_range("scale", scale, 1.0)?;
+        geometry::check_range("ratio", ratio, 1000.0)?;
+        let size = geometry::size(&size)?;
+        *geometry::described_sides(field)? = size.map(Some);
+        Ok(Self { size, scale, ratio, filter: filter.unwrap_or(Filter::Bilinear) })
+    }
+
+    fn apply(&self, image: &mut Tensor, random: &mut Random) -> Result<Option<Move>> {
+        let sides = geometry::sides(image)?;
+        let (part, corner) = match geometry::draw_rectangle(sides, self.scale, self.ratio, random) {
+            Some(part) => (part, geometry::draw_corner(sides, part, random)),
+            None => self.middle(sides),
+        };
+        let corner = corner.map(|corner| corner as isize);
+        geometry::cut(image, corner, part)?;
+        geometry::scale(image, self.size, self.filter)?;
+        Ok(Some(Move::crop(corner, part).then(Move::resize(part, self.size))))
+    }
+}
+
+impl ResizedCrop {
+    /// The largest central part of an allowed shape, and its corner.
+    fn middle(&self, sides: [usize; 2]) -> ([usize; 2], [usize; 2]) {
+        let [height, width] = sides.map(|side| side as f32);
+        let ratio = (width / height).clamp(self.ratio[0], self.ratio[1]);
+        let wanted = [width / ratio, height * ratio];
+        let part = [0, 1].map(|axis| (wanted[axis].round() as usize).clamp(1, sides[axis]));
+        (part, [0, 1].map(|axis| (sides[axis] - part[axis]) / 2))
+    }
+}
+
+transform!(OnFields<ResizedCrop>);

@@ -1,0 +1,96 @@
+//! Samples made from the seed, with no file behind them.
+
+use trainer_data::Maskable;
+use trainer_data::labels::{MAX_CLASSES, numbered};
+use trainer_sdk::prelude::*;
+use trainer_sdk::{MAX_AXES, MAX_ELEMENTS};
+
+/// The same in every set, so that what is learnt on one holds on another.
+const PATTERNS: Key = Key(0);
+
+#[derive(Deserialize)]
+#[serde(default)]
+struct Config {
+    length: u64,
+    shape: Vec<usize>,
+    classes: usize,
+    signal: f32,
+    tokens: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { length: 1000, shape: vec![16], classes: 10, signal: 0.5, tokens: false }
+    }
+}
+
+struct Synthetic {
+    config: Config,
+    count: u64,
+    key: Key,
+}
+
+impl Dataset for Synthetic {
+    type Config = Config;
+
+    fn open(config: Config, role: &Role) -> Result<Self> {
+        let Config { length, ref shape, classes, signal, tokens } = config;
+        ensure!(length > 0, key = "length", "it must be at least 1");
+        ensure!(
+            (1..=MAX_CLASSES).contains(&classes),
+            key = "classes",
+            "there must be 1 to {MAX_CLASSES}"
+        );
+        ensure!((0.0..=1.0).contains(&signal), key = "signal", "{signal} is not in [0, 1]");
+        let count = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));
+        let is_sane = shape.len() < MAX_AXES && (1..=MAX_ELEMENTS as u64 / 8).contains(&count);
+        ensure!(is_sane, key = "shape", "{shape:?} is empty, or too large");
+        ensure!(!tokens || shape.len() == 1, key = "shape", "tokens have one axis");
+        Ok(Self { config, count, key: role.key })
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let Config { length, ref shape, classes, tokens, .. } = self.config;
+        let fields = if tokens {
+            ["input", "target"]
+                .map(|name| Field::tensor(name, DType::Int64, shape).of_classes(numbered(classes)))
+        } else {
+            [
+                Field::tensor("input", DType::Float32, shape),
+                Field::class("target", numbered(classes)),
+            ]
+        };
+        Ok(Description { length, fields: fields.into() })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        let (Config { shape, signal, tokens, .. }, classes) =
+            (&self.config, self.config.classes as u64);
+        let mut random = self.key.at(index).stream();
+        let mut class = random.below(classes);
+        let (input, target) = if *tokens {
+            // Each token has a favourite to follow it.
+            let mut ids = vec![class as i64];
+            ids.extend((0..self.count).map(|_| {
+                class = if random.chance(*signal) {
+                    PATTERNS.permute(classes, class)
+                } else {
+                    random.below(classes)
+                };
+                class as i64
+            }));
+            (Tensor::vector(ids[..ids.len() - 1].to_vec()), Tensor::vector(ids[1..].to_vec()))
+        } else {
+            let pattern = PATTERNS.at(class);
+            let value =
+                |at| 2.0 * (signal * pattern.uniform(at) + (1.0 - signal) * random.uniform()) - 1.0;
+            (
+                Tensor::new(&**shape, (0..self.count).map(value).collect())?,
+                Tensor::scalar(class as i64),
+            )
+        };
+        Ok(Sample::default().with("input", input).with("target", target))
+    }
+}
+
+dataset!(Maskable<Synthetic>);

@@ -1,0 +1,211 @@
+//! Images and labels from tar shards, in which the files of a sample share a name up to its first
+//! full stop. Plain shards are read in place; the images of gzipped ones go into the index.
+
+use std::collections::HashMap;
+use std::io::{self, Read};
+
+use flate2::bufread::MultiGzDecoder;
+use tar::{Archive, Entries};
+use trainer_data::Maskable;
+use trainer_data::folders::{files_at, is_litter};
+use trainer_data::labels::{Label, Labels, Target, Task};
+use trainer_data::pictures::{Channels, EXTENSIONS, with_input};
+use trainer_data::records::{RecordWriter, Records};
+use trainer_data::shelf::{Known, Place, Shelf, ShelfWriter};
+use trainer_sdk::prelude::*;
+
+const LONGEST_LABEL: u64 = 1 << 20;
+
+#[derive(Deserialize)]
+struct Config {
+    path: String,
+    input: Option<String>,
+    label: Option<String>,
+    label_key: Option<String>,
+    channels: Option<usize>,
+    #[serde(default)]
+    task: Task,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Entry {
+    shard: u64,
+    key: String,
+    image: Option<(Place, u64)>,
+    label: Option<Label>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct WebDataset {
+    shards: Shelf,
+    entries: Records,
+    channels: Channels,
+    target: Option<Target>,
+}
+
+struct Scan<'a> {
+    config: &'a Config,
+    writer: index::Writer,
+    entries: RecordWriter,
+    labels: Labels,
+    /// Whether the first sample has a label, unless the config says so.
+    is_labelled: Option<bool>,
+}
+
+impl Scan<'_> {
+    /// `size` is that of a shard which is read in place.
+    fn shard(&mut self, members: Entries<impl Read>, shard: u64, size: Option<u64>) -> Result<()> {
+        // `tar` packs a folder in any order, so a sample's files may lie apart.
+        let (mut samples, mut places) = (Vec::<Entry>::new(), HashMap::new());
+        for member in members {
+            let mut member =
+                member.map_err(|error| Error::from(error).at("it is not a whole tar archive"))?;
+            let name =
+                String::from_utf8_lossy(&member.path_bytes()).trim_start_matches("./").to_owned();
+            let is_whole = size.is_none_or(|size| {
+                member.raw_file_position().saturating_add(member.size()) <= size
+            });
+            ensure!(is_whole, "it is cut short, within {name}");
+            let base = name.rfind('/').map_or(0, |slash| slash + 1);
+            let stop = name[base..].find('.').filter(|_| !name.split('/').any(is_litter));
+            let Some(stop) = stop.filter(|_| member.header().entry_type().is_file()) else {
+                continue;
+            };
+            let (key, extension) = (&name[..base + stop], name[base + stop + 1..].to_lowercase());
+            let (is_image, is_label) =
+                (self.config.is_image(&extension), self.config.label() == extension);
+            if !is_image && !is_label {
+                continue;
+            }
+            let at = *places.entry(key.to_owned()).or_insert_with(|| {
+                samples.push(Entry { shard, key: key.to_owned(), ..Entry::default() });
+                samples.len() - 1
+            });
+            if is_label {
+                let label = self.label(&mut member, at as u64).map_err(|error| error.at(&name))?;
+                ensure!(samples[at].label.replace(label).is_none(), "{name} comes twice");
+                continue;
+            }
+            let mut place = Place { file: Some(shard), offset: member.raw_file_position() };
+            if size.is_none() {
+                place = Place::next_in(&self.writer);
+                self.writer.reserve(member.size())?;
+                ensure!(
+                    io::copy(&mut member, &mut self.writer)? == member.size(),
+                    "it is cut short, within {name}"
+                );
+            }
+            let is_first = samples[at].image.replace((place, member.size())).is_none();
+            ensure!(is_first, "{key} has two images; set `input` to the extension of one");
+        }
+        samples.iter().try_for_each(|sample| self.add(sample))
+    }
+
+    fn label(&mut self, member: &mut tar::Entry<impl Read>, nth: u64) -> Result<Label> {
+        ensure!(member.size() <= LONGEST_LABEL, "a label has at most {LONGEST_LABEL} bytes");
+        let text = io::read_to_string(member)?;
+        let text = text.trim_start_matches('\u{feff}');
+        let Some(key) = &self.config.label_key else {
+            let is_object = text.trim_start().starts_with('{');
+            ensure!(!is_object, "it is a JSON object; set `label_key` to the key of the label");
+            return self.labels.read_plain(text, nth);
+        };
+        match &serde_json::from_str::<serde_json::Value>(text)?[key] {
+            serde_json::Value::String(word) => self.labels.read_plain(word, nth),
+            serde_json::Value::Number(number) => self.labels.read_plain(&number.to_string(), nth),
+            _ => bail!("it has no number or text under `{key}`"),
+        }
+    }
+
+    fn add(&mut self, sample: &Entry) -> Result<()> {
+        let (key, has_label) = (&sample.key, sample.label.is_some());
+        ensure!(sample.image.is_some(), "{key} has a label and no image");
+        let is_alike = *self.is_labelled.get_or_insert(has_label) == has_label;
+        let how =
+            if has_label { "has a label, and earlier samples have none" } else { "has no label" };
+        ensure!(is_alike, "{key} {how} (.{})", self.config.label());
+        self.entries.push(&mut self.writer, sample)
+    }
+}
+
+impl Config {
+    fn label(&self) -> String {
+        let usual = if self.label_key.is_some() { "json" } else { "cls" };
+        self.label.as_deref().unwrap_or(usual).trim_start_matches('.').to_lowercase()
+    }
+
+    fn is_image(&self, extension: &str) -> bool {
+        let is_named =
+            |input: &String| input.trim_start_matches('.').eq_ignore_ascii_case(extension);
+        self.input.as_ref().map_or(EXTENSIONS.contains(&extension), is_named)
+    }
+}
+
+impl Dataset for WebDataset {
+    type Config = Config;
+
+    fn build_index(config: Config, role: &Role) -> Result<()> {
+        let (channels, labels) =
+            (Channels::new(config.channels, role)?, Labels::new(config.task, role)?);
+        let is_labelled = (role.mode != Mode::Predict
+            && config.label.as_ref().or(config.label_key.as_ref()).is_some())
+        .then_some(true);
+        let (writer, entries, mut shards): (_, _, ShelfWriter) = Default::default();
+        let mut scan = Scan { config: &config, writer, entries, labels, is_labelled };
+        for path in files_at(&config.path, &["tar", "tar.gz", "tgz"])? {
+            let (known, file) = (Known::find(&path)?, File::open(&path)?);
+            let shard = shards.push(&mut scan.writer, &known, &())?;
+            let scanned = if files::read_at(&path, 0, 2)? == [0x1f, 0x8b] {
+                scan.shard(Archive::new(MultiGzDecoder::new(file)).entries()?, shard, None)
+            } else {
+                scan.shard(Archive::new(file).entries_with_seek()?, shard, Some(known.size))
+            };
+            scanned.map_err(|error| error.at(&path))?;
+        }
+
+        let Scan { mut writer, entries, labels, is_labelled, .. } = scan;
+        let (entries, shards) = (entries.finish(&mut writer)?, shards.finish(&mut writer)?);
+        ensure!(
+            entries.length > 0,
+            key = "path",
+            "{} has no JPEG, PNG, WebP or BMP image",
+            config.path
+        );
+        let target =
+            (is_labelled == Some(true)).then(|| labels.finish(&config.path, entries.length));
+        writer.finish_with(&Self { shards, entries, channels, target: target.transpose()? })
+    }
+
+    fn open(_config: Config, _role: &Role) -> Result<Self> {
+        index::summary()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        let fields =
+            [self.channels.field()].into_iter().chain(self.target.as_ref().map(Target::field));
+        Ok(Description { length: self.entries.length, fields: fields.collect() })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        self.peek(index, &["input".into()])
+    }
+
+    fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
+        let (Entry { image, label, .. }, mut sample) =
+            (self.entries.get(index)?, Sample::default());
+        if let Some((target, label)) = self.target.as_ref().zip(label) {
+            sample.set("target", target.tensor(label));
+        }
+        let Some((place, size)) = image else { return Ok(sample) };
+        with_input(sample, fields, || {
+            self.channels.decode(&place.read(self.shards, 0, size.try_into()?)?)
+        })
+    }
+
+    fn name(&self, index: u64) -> Result<String> {
+        let Entry { shard, key, .. } = self.entries.get(index)?;
+        Ok(format!("{}:{key}", self.shards.get::<()>(shard)?.0.path))
+    }
+}
+
+dataset!(Maskable<WebDataset>);

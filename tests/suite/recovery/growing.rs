@@ -1,0 +1,104 @@
+//! Files that come, change or go in mid-run.
+
+use super::*;
+use crate::workloads::Example;
+
+const TRAIN: &str = "data/finetune/train";
+
+/// An endless run on a folder of 56 images, and a file among them.
+fn on_folder() -> (Project, String) {
+    let project = Example::finetune().project;
+    project.write(
+        "trainer.toml",
+        format!(
+            r#"model = {{ plugin = "mlp", hidden = [8] }}
+               data.train = {{ plugin = "image-folder", path = "{TRAIN}", channels = 1 }}
+               sampler.plugin = "class-balanced"
+               loss.plugin = "cross-entropy"
+               optimizer = {{ kind = "adam", lr = 0.0001 }}
+               train = {{ max_steps = 100_000_000, batch = 28, micro_batch = 4 }}
+               limits.bad_samples = 0.1"#
+        ),
+    );
+    let file = fs::read_dir(project.path(&format!("{TRAIN}/bag"))).unwrap().next().unwrap().unwrap();
+    (project, format!("{TRAIN}/bag/{}", file.file_name().display()))
+}
+
+impl Project {
+    /// The copy appears whole.
+    fn add_copy(&self, from: &str, to: &str) {
+        fs::copy(self.path(from), self.path("copy")).unwrap();
+        fs::rename(self.path("copy"), self.path(&format!("{TRAIN}/{to}"))).unwrap();
+    }
+}
+
+fn samples(run: &Ended) -> Vec<u64> {
+    run.events("step").iter().map(|step| step["samples"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_new_file_is_left_out_even_by_a_rank_that_starts_later() {
+    let (project, file) = on_folder();
+    let running = project.start("--ranks 3");
+    project.await_more_steps();
+    project.add_copy(&file, "bag/0.png");
+    send(project.process(1), Signal::KILL);
+    project.await_recovery(1);
+    let stopped = stop(running);
+    assert!(samples(&stopped).iter().all(|&it| it == 28) && stopped.events("revised").is_empty());
+
+    project.run("").exited(2).saying(&["had 56 samples, and now has 57"]);
+    // Writing a file again, as copying a data set does, makes no other run of it.
+    fs::remove_file(project.path(&format!("{TRAIN}/bag/0.png"))).unwrap();
+    project.write(&file, fs::read(project.path(&file)).unwrap());
+    let (resumed, calm) = project.finish_beside_calm(&stopped, "");
+    resumed.assert_same_bits(&calm);
+}
+
+#[test]
+fn a_rescan_takes_a_new_file_in_at_one_step_for_all_ranks() {
+    let (project, file) = on_folder();
+    let grow = |ranks: usize| {
+        let words = format!("data.train.rescan=true --ranks {ranks}");
+        project.train(&format!("{words} train.max_steps=3"));
+        project.add_copy(&file, "bag/0.png");
+        let run = project.run(&format!("{words} train.max_steps=12")).exited(0);
+        fs::remove_file(project.path(&format!("{TRAIN}/bag/0.png"))).unwrap();
+        run
+    };
+    let alone = grow(1);
+    assert_eq!(samples(&alone), [28, 28, 28, 28, 28, 28, 1, 28, 28, 1, 28, 28]);
+    assert_eq!(grow(3).result(), alone.result());
+
+    let running = project.start("--overwrite data.train.rescan=true --ranks 3");
+    project.await_more_steps();
+    fs::create_dir(project.path(&format!("{TRAIN}/hat"))).unwrap();
+    project.add_copy(&file, "bag/0.png");
+    assert_eq!(project.await_events("revised", 2)[1]["samples"], 57);
+    send(project.process(1), Signal::KILL);
+    project.await_recovery(1);
+    let stopped = stop(running);
+    assert_eq!(stopped.events("fault").len(), 1);
+    assert_has(stopped.stderr, &["hat is left out: a run cannot gain a class"]);
+}
+
+#[test]
+fn a_file_that_changes_or_vanishes_is_named() {
+    for (words, vanishes, parts) in [
+        ("", false, ["has changed since it was indexed", "set aside"]),
+        ("", true, ["a file has vanished", "set aside"]),
+        ("data.train.rescan=true", true, ["files that vanished: 1", "set aside"]),
+    ] {
+        let (project, file) = on_folder();
+        let running = project.start(&format!("--ranks 2 {words}"));
+        project.await_more_steps();
+        if vanishes {
+            fs::remove_file(project.path(&file)).unwrap();
+        } else {
+            project.add_copy(&file, &file[TRAIN.len() + 1..]);
+        }
+        assert_eq!(project.await_events("set_aside", 1)[0]["sample"], file);
+        project.await_more_steps();
+        assert_has(stop(running).stderr, &parts);
+    }
+}

@@ -21,6 +21,7 @@ Usage: ./x TASK [ARGS]
   test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
   bench [mlp|cnn]            Compare speed and memory with PyTorch
   bench gpu [mlp|cnn]        The same on a GPU, in each precision
+  bench scale                Time opening and an epoch on 100,000 and on a million samples
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   dist                       Pack a release under target/dist
 TEXT
@@ -105,8 +106,8 @@ task_bench() {
     fi
     need_python
     task_build
-    if [[ ${1:-} == gpu ]]; then
-        "$venv/bin/python" bench/gpu.py --trainer "$trainer" "${@:2}"
+    if [[ ${1:-} =~ ^(gpu|scale)$ ]]; then
+        "$venv/bin/python" "bench/$1.py" --trainer "$trainer" "${@:2}"
     else
         "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
     fi

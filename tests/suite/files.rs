@@ -11,14 +11,20 @@ use crate::support::{Project, number};
 fn check(project: &Project, case: &Value) -> Result<(), String> {
     let run = project.run(&format!("--overwrite --config {}", case["config"].as_str().unwrap()));
     let said = run.stdout + &run.stderr;
-    let (status, parts) = if case["error"].is_null() { (0, &case["log"]) } else { (2, &case["error"]) };
-    let says_all = parts.as_array().unwrap().iter().all(|part| said.contains(part.as_str().unwrap()));
+    let (status, parts) =
+        if case["error"].is_null() { (0, &case["log"]) } else { (2, &case["error"]) };
+    let says_all =
+        parts.as_array().unwrap().iter().all(|part| said.contains(part.as_str().unwrap()));
     if run.status != Some(status) || !says_all {
-        return Err(format!("expected status {status} and {parts}, found {:?}: {said}", run.status));
+        return Err(format!(
+            "expected status {status} and {parts}, found {:?}: {said}",
+            run.status
+        ));
     }
     let Some(fields) = case["fields"].as_object() else { return Ok(()) };
 
-    let described: Vec<Value> = serde_json::from_str(&project.read("out/kept/spy/fields.json")).unwrap();
+    let described: Vec<Value> =
+        serde_json::from_str(&project.read("out/kept/spy/fields.json")).unwrap();
     let target = described.iter().find(|field| field["name"] == "target");
     if !case["classes"].is_null() && target.map(|it| &it["classes"]) != Some(&case["classes"]) {
         return Err(format!("the target is {target:?}"));
@@ -29,11 +35,16 @@ fn check(project: &Project, case: &Value) -> Result<(), String> {
         if seen.len() != rows.len() {
             return Err(format!("{} samples for {}", seen.len(), rows.len()));
         }
-        for (nth, (found, wanted)) in seen.iter().map(|sample| &sample[name]).zip(rows).enumerate() {
+        for (nth, (found, wanted)) in seen.iter().map(|sample| &sample[name]).zip(rows).enumerate()
+        {
             if found["shape"] != wanted["shape"] {
-                return Err(format!("`{name}` of sample {nth} is {}, not {}", found["shape"], wanted["shape"]));
+                return Err(format!(
+                    "`{name}` of sample {nth} is {}, not {}",
+                    found["shape"], wanted["shape"]
+                ));
             }
-            let [found, wanted] = [found, wanted].map(|it| it["values"].as_array().unwrap().iter().map(number));
+            let [found, wanted] =
+                [found, wanted].map(|it| it["values"].as_array().unwrap().iter().map(number));
             let apart = found.zip(wanted).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
             if apart > number(&case["tolerance"]) {
                 return Err(format!("`{name}` of sample {nth} is {apart} away"));
@@ -45,9 +56,12 @@ fn check(project: &Project, case: &Value) -> Result<(), String> {
 
 fn check_family(family: &str) {
     let project = Project::digits();
-    let cases: Vec<Value> = serde_json::from_str(&project.python(&format!("files {family}"))).unwrap();
+    let cases: Vec<Value> =
+        serde_json::from_str(&project.python(&format!("files {family}"))).unwrap();
     assert!(cases.len() > 20);
-    let failures = cases.iter().filter_map(|case| Some(format!("{}: {}", case["name"], check(&project, case).err()?)));
+    let failures = cases
+        .iter()
+        .filter_map(|case| Some(format!("{}: {}", case["name"], check(&project, case).err()?)));
     let failures: Vec<_> = failures.collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
@@ -76,7 +90,8 @@ fn transforms_follow_torchvision() {
 fn a_row_past_4_gib_is_read() {
     let (project, rows, width) = (Project::digits(), 5000, 1 << 20);
     let header = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': ({rows}, {width})}}");
-    let start = [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat();
+    let start =
+        [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes()].concat();
     project.write("vast.npy", &start);
     let file = File::options().write(true).open(project.path("vast.npy")).unwrap();
     file.write_all_at(&[7], start.len() as u64 + rows * width - 1).unwrap();

@@ -15,9 +15,13 @@ const COMMIT: &str = "0123456789012345678901234567890123456789";
 fn serve(project: &mut Project) -> Arc<Mutex<Vec<String>>> {
     project.train("train.max_steps=3");
     let weights = fs::read(project.path("out/model.safetensors")).unwrap();
-    let (listener, requests) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<_>>>::default());
-    let (endpoint, heard) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
-    project.environment.extend([("HF_ENDPOINT", endpoint.into()), ("HF_HUB_CACHE", project.path("hub"))]);
+    let (listener, requests) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<_>>>::default());
+    let (endpoint, heard) =
+        (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
+    project
+        .environment
+        .extend([("HF_ENDPOINT", endpoint.into()), ("HF_HUB_CACHE", project.path("hub"))]);
     project.environment.extend([("HF_TOKEN", "secret".into()), ("NO_PROXY", "127.0.0.1".into())]);
     std::thread::spawn(move || {
         let mut held = Vec::new();
@@ -35,7 +39,8 @@ fn serve(project: &mut Project) -> Arc<Mutex<Vec<String>>> {
 fn answer(stream: &mut TcpStream, request: &str, weights: &[u8]) {
     let (hash, length) = (format!("{:x}", Sha256::digest(weights)), weights.len());
     let etag = if request.contains("escapes") { "../../outside" } else { &hash };
-    let status = [("absent", 404), ("gated", 403)].into_iter().find(|(name, _)| request.contains(name));
+    let status =
+        [("absent", 404), ("gated", 403)].into_iter().find(|(name, _)| request.contains(name));
     let head = format!(
         "HTTP/1.1 {} \r\nConnection: close\r\nX-Repo-Commit: {COMMIT}\r\nETag: \"{etag}\"\r\nContent-Length: {length}\r\n\r\n",
         status.map_or(200, |(_, status)| status)
@@ -58,8 +63,14 @@ fn weights_come_once_and_then_from_the_cache() {
     let words = "model.weights=hf:us/digits@v1/final/w.safetensors train.max_steps=0";
     project.train(words);
     assert_eq!(project.tensors("out/model.safetensors"), served);
-    assert_eq!(project.tensors(&format!("hub/models--us--digits/snapshots/{COMMIT}/final/w.safetensors")), served);
-    assert_has(&requests.lock().unwrap()[1], &["GET /us/digits/resolve/v1/final/w.safetensors", "Bearer secret"]);
+    assert_eq!(
+        project.tensors(&format!("hub/models--us--digits/snapshots/{COMMIT}/final/w.safetensors")),
+        served
+    );
+    assert_has(
+        &requests.lock().unwrap()[1],
+        &["GET /us/digits/resolve/v1/final/w.safetensors", "Bearer secret"],
+    );
     assert_has(project.read("out/config.toml"), &["hf:us/digits@v1"]);
 
     project.train(words);
@@ -82,7 +93,12 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
         ("us/escapes", "does not answer as the hub does"),
         ("us/../up", "hf:OWNER/NAME"),
     ] {
-        project.run(&format!("--overwrite limits.io=1s model.weights=hf:{name}")).exited(2).saying(&[name, cause]);
-        assert!(!project.path(&format!("hub/models--{}/snapshots", name.replace('/', "--"))).exists());
+        project
+            .run(&format!("--overwrite limits.io=1s model.weights=hf:{name}"))
+            .exited(2)
+            .saying(&[name, cause]);
+        assert!(
+            !project.path(&format!("hub/models--{}/snapshots", name.replace('/', "--"))).exists()
+        );
     }
 }

@@ -26,7 +26,9 @@ fn a_frozen_group_stands_still_for_just_its_stage() {
             project.tensors("out/model.safetensors")
         })
         .collect();
-    let moves = |name: &str| after.windows(2).map(|pair| pair[0][name] != pair[1][name]).collect::<Vec<_>>();
+    let moves = |name: &str| {
+        after.windows(2).map(|pair| pair[0][name] != pair[1][name]).collect::<Vec<_>>()
+    };
     assert_eq!(moves("layers.0.weight"), [false, false, true, true, false]);
     assert_eq!(moves("layers.1.bias"), [false; 5]);
     assert_eq!(moves("layers.1.weight"), [true; 5]);
@@ -58,7 +60,8 @@ fn the_average_is_the_result_and_training_goes_on_from_the_trained_weights() {
     assert_eq!(state["layers.0.weight.trained"], trained["layers.0.weight"]);
 
     project.keep_run("whole");
-    let reloaded = "model.weights=whole/model.safetensors optimizer.ema_decay=0.5 train.max_steps=0";
+    let reloaded =
+        "model.weights=whole/model.safetensors optimizer.ema_decay=0.5 train.max_steps=0";
     assert_eq!(project.train(reloaded).summary["eval"], averaged.summary["eval"]);
     project.train("optimizer.ema_decay=0.9 train.max_steps=7");
     let resumed = project.run("optimizer.ema_decay=0.9 --ranks 3").exited(0);

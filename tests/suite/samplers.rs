@@ -5,7 +5,8 @@ use crate::support::{Project, number};
 /// 900 rows of class 0, 90 of class 1 and 10 of class 2.
 fn skewed() -> Project {
     let project = Project::digits();
-    let rows = [(900, 0), (90, 1), (10, 2)].map(|(count, class)| format!("{class},{class}\n").repeat(count));
+    let rows = [(900, 0), (90, 1), (10, 2)]
+        .map(|(count, class)| format!("{class},{class}\n").repeat(count));
     project.write("skewed.csv", format!("x,class\n{}", rows.concat()));
     project.write(
         "trainer.toml",
@@ -24,13 +25,17 @@ fn draws_follow_their_weights_at_any_number_of_ranks() {
     project.write("weights.txt", "0,5\r\n".repeat(990) + &"49,5\r\n".repeat(10));
     for (sampler, mean) in [
         ("plugin='class-balanced'", 1.0),
-        ("plugin='class-balanced',power=0.5", (90f64.sqrt() + 2.0 * 10f64.sqrt()) / (30.0 + 90f64.sqrt() + 10f64.sqrt())),
+        (
+            "plugin='class-balanced',power=0.5",
+            (90f64.sqrt() + 2.0 * 10f64.sqrt()) / (30.0 + 90f64.sqrt() + 10f64.sqrt()),
+        ),
         ("plugin='weighted',classes={0=0.1,2=2}", 130.0 / 200.0),
         ("plugin='weighted',path='weights.txt'", 1035.0 / 990.0),
         ("plugin='weighted',field='input'", 130.0 / 110.0),
     ] {
         let [alone, three] = [1, 3].map(|ranks| {
-            let run = project.train(&format!("sampler={{{sampler},samples=10000}} --ranks {ranks}"));
+            let run =
+                project.train(&format!("sampler={{{sampler},samples=10000}} --ranks {ranks}"));
             run.assert_every_rank_computed();
             run.events("step").iter().map(|step| number(&step["mean_target"])).collect::<Vec<_>>()
         });
@@ -44,7 +49,11 @@ fn draws_follow_their_weights_at_any_number_of_ranks() {
 fn labels_are_hidden_until_they_are_revealed() {
     let project = skewed();
     let run = project.train("sampler={plugin='active',initial=300,add=200,strategy='random'}");
-    let steps: Vec<_> = run.events("step").iter().map(|it| (it["samples"].clone(), number(&it["mean_target"]) > 0.0)).collect();
+    let steps: Vec<_> = run
+        .events("step")
+        .iter()
+        .map(|it| (it["samples"].clone(), number(&it["mean_target"]) > 0.0))
+        .collect();
     assert_eq!(steps, [(300.into(), true), (500.into(), true)]);
     assert_eq!(project.read("out/kept/active/labelled.csv").lines().count(), 501);
 }
@@ -69,7 +78,11 @@ fn synthetic_classes_can_be_learnt_from_one_set_for_another() {
     let project = Project::digits();
     let accuracy = |signal: f32| {
         let table = format!("{{plugin='synthetic',shape=[2,8],signal={signal:?}}}");
-        number(&project.train(&format!("data.train={table} data.eval={table} train.epochs=10")).summary["eval"]["accuracy"])
+        number(
+            &project
+                .train(&format!("data.train={table} data.eval={table} train.epochs=10"))
+                .summary["eval"]["accuracy"],
+        )
     };
     assert!(accuracy(0.7) > 0.95 && accuracy(0.0) < 0.15);
 }

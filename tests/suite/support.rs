@@ -46,6 +46,8 @@ pub fn pytorch() -> Command {
     let mut command = Command::new(python);
     let folders = ["bench", "examples", "tests/reference"].map(|it| repository().join(it));
     command.env("PYTHONPATH", std::env::join_paths(folders).unwrap());
+    // Tests run side by side, and OpenMP's threads spin for one another when cores are short.
+    command.env("OMP_NUM_THREADS", "1");
     command
 }
 

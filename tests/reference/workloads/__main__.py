@@ -81,8 +81,8 @@ def evaluate(model, batches):
 
 
 def distance(model, state):
-    own = model.network.state_dict()
-    return math.hypot(*((own[name].double() - value).norm().item() for name, value in state.items()))
+    parameters = model.network.named_parameters()
+    return math.hypot(*((own.double() - state[name]).norm().item() for name, own in parameters))
 
 
 start, run = map(Path, sys.argv[1:])

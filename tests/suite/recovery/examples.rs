@@ -27,7 +27,10 @@ fn active_learning() {
 #[test]
 fn ocr() {
     let (project, _) = same_bits(Example::ocr(), 22);
-    assert_has(project.checkpoints().join(" "), &["best-exact_match-step", "best-edit_distance-step"]);
+    assert_has(
+        project.checkpoints().join(" "),
+        &["best-exact_match-step", "best-edit_distance-step"],
+    );
 }
 
 #[test]
@@ -40,11 +43,20 @@ fn byol_stops_early_and_its_probe_leaves_the_encoder_alone() {
 
     let learnt = project.tensors("out/model.safetensors");
     let mut probe = Example::probe();
-    probe.project.write("byol.safetensors", fs::read(project.path("out/model.safetensors")).unwrap());
+    probe
+        .project
+        .write("byol.safetensors", fs::read(project.path("out/model.safetensors")).unwrap());
     probe.words += " model.weights.path=byol.safetensors";
     let (project, _) = same_bits(probe, 8);
-    let (encoder, head): (Vec<_>, Vec<_>) = project.tensors("out/model.safetensors").into_iter().partition(|(name, _)| name.starts_with("encoder."));
-    assert!(encoder.len() == 18 && head.len() == 7 && encoder.iter().all(|(name, it)| learnt[name] == *it));
+    let (encoder, head): (Vec<_>, Vec<_>) = project
+        .tensors("out/model.safetensors")
+        .into_iter()
+        .partition(|(name, _)| name.starts_with("encoder."));
+    assert!(
+        encoder.len() == 18
+            && head.len() == 7
+            && encoder.iter().all(|(name, it)| learnt[name] == *it)
+    );
 }
 
 #[test]

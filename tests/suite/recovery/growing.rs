@@ -12,7 +12,7 @@ fn on_folder() -> (Project, String) {
         "trainer.toml",
         format!(
             r#"model = {{ plugin = "mlp", hidden = [8] }}
-               data.train = {{ plugin = "image-folder", path = "{TRAIN}", channels = 1 }}
+               data.train = {{ plugin = "image-folder", path = "{TRAIN}", channels = 1, transforms = [{{ plugin = "crop", size = 8 }}] }}
                sampler.plugin = "class-balanced"
                loss.plugin = "cross-entropy"
                optimizer = {{ kind = "adam", lr = 0.0001 }}
@@ -20,7 +20,8 @@ fn on_folder() -> (Project, String) {
                limits.bad_samples = 0.1"#
         ),
     );
-    let file = fs::read_dir(project.path(&format!("{TRAIN}/bag"))).unwrap().next().unwrap().unwrap();
+    let file =
+        fs::read_dir(project.path(&format!("{TRAIN}/bag"))).unwrap().next().unwrap().unwrap();
     (project, format!("{TRAIN}/bag/{}", file.file_name().display()))
 }
 

@@ -28,13 +28,18 @@ impl Example {
 
     fn with_data(name: &str, count: usize, words: &str) -> Self {
         let example = Self::new(name, words);
-        example.project.python(&format!("make_data {name} --out data/{name} --count {count} --idx idx"));
+        example
+            .project
+            .python(&format!("make_data {name} --out data/{name} --count {count} --idx idx"));
         example
     }
 
     pub fn active_learning() -> Self {
         let pool = "sampler.initial=40 sampler.add=20 sampler.candidates=280 sampler.samples=140";
-        Self::new("active-learning", &format!("{ON_DIGITS} {pool} train.epochs=3 optimizer.groups.0.frozen_after=8"))
+        Self::new(
+            "active-learning",
+            &format!("{ON_DIGITS} {pool} train.epochs=3 optimizer.groups.0.frozen_after=8"),
+        )
     }
 
     pub fn ocr() -> Self {
@@ -63,14 +68,20 @@ impl Example {
     }
 }
 
-/// The first of the digits stand in for Fashion-MNIST.
+/// The first of the digits stand in for Fashion-MNIST. Without noise, a whole blank region would tip
+/// a ReLU over at once, and no twin could follow.
 fn write_digits_as_idx(project: &Project) {
+    let mut random = trainer_core::Key(0).stream();
     for (set, split, count) in [("train", "train", 560u32), ("eval", "t10k", 84)] {
-        let (mut images, mut labels) = ([0x803, count, 8, 8].map(u32::to_be_bytes).concat(), [0x801, count].map(u32::to_be_bytes).concat());
-        for line in project.read(&format!("digits/{set}.csv")).lines().skip(1).take(count as usize) {
+        let (mut images, mut labels) = (
+            [0x803, count, 8, 8].map(u32::to_be_bytes).concat(),
+            [0x801, count].map(u32::to_be_bytes).concat(),
+        );
+        for line in project.read(&format!("digits/{set}.csv")).lines().skip(1).take(count as usize)
+        {
             let mut cells: Vec<u8> = line.split(',').map(|cell| cell.parse().unwrap()).collect();
             labels.extend(cells.pop());
-            images.extend(cells.iter().map(|pixel| pixel * 15));
+            images.extend(cells.iter().map(|pixel| pixel * 13 + random.below(40) as u8));
         }
         for (name, bytes) in [("images-idx3", images), ("labels-idx1", labels)] {
             let mut file = GzEncoder::new(Vec::new(), Default::default());

@@ -14,13 +14,21 @@ fn resnets_give_torchvisions_logits() {
     let Example { project, .. } = Example::finetune();
     ask(&project, "make_resnets 34 50");
     let spy = "train.max_steps=0 metrics=[{plugin='spy',tensors=['input','output']}]";
-    for (depth, weights) in [(18, "hf:timm/resnet18.a1_in1k model.outputs=1000"), (34, "resnet34.safetensors"), (50, "resnet50.safetensors")] {
+    for (depth, weights) in [
+        (18, "hf:timm/resnet18.a1_in1k model.outputs=1000"),
+        (34, "resnet34.safetensors"),
+        (50, "resnet50.safetensors"),
+    ] {
         project.train(&format!("{spy} model.depth={depth} model.weights={weights}"));
         project.keep_run(&format!("resnet{depth}"));
     }
     let answers = ask(&project, "logits_apart resnet18 resnet34 resnet50");
     println!("{answers:?}");
-    assert!(answers.len() == 3 && answers.iter().all(|it| number(&it["apart"]) < 1e-4 && number(&it["spread"]) > 0.01), "{answers:?}");
+    assert!(
+        answers.len() == 3
+            && answers.iter().all(|it| number(&it["apart"]) < 1e-4 && number(&it["spread"]) > 0.01),
+        "{answers:?}"
+    );
 }
 
 #[test]
@@ -31,7 +39,10 @@ fn distilgpt2_gives_transformers_loss() {
     project.write("ids.json", json!(ids.collect::<Vec<_>>()).to_string());
     let set = "{plugin='tokens',path='ids.json',context=64}";
     let run = project.train(&format!("data.train={set} data.eval={set} train.max_steps=0"));
-    let (ours, theirs) = (number(&run.summary["eval"]["loss"]), number(&ask(&project, "distilgpt2_loss ids.json 64")[0]));
+    let (ours, theirs) = (
+        number(&run.summary["eval"]["loss"]),
+        number(&ask(&project, "distilgpt2_loss ids.json 64")[0]),
+    );
     println!("{ours} {theirs}");
     assert!((ours - theirs).abs() < 1e-3 && ours < 5.0, "{ours}, {theirs}");
 }
@@ -46,10 +57,14 @@ fn map_is_pycocotools() {
     }
     project.write("data/detect/eval.json", truth.to_string());
     let run = project.train("train.epochs=25 train.eval_every_epochs=0 optimizer.ema_decay=0.5 metrics.0.nms=0.8 metrics.0.min_score=0.02");
-    let theirs = ask(&project, "coco_figures data/detect/eval.json out/kept/map/detections.json").remove(0);
+    let theirs =
+        ask(&project, "coco_figures data/detect/eval.json out/kept/map/detections.json").remove(0);
     println!("{theirs}");
     for (name, theirs) in theirs.as_object().unwrap() {
         let (ours, theirs) = (number(&run.summary["eval"][name]), number(theirs));
-        assert!((ours - theirs).abs() < 1e-9 && (0.01..0.99).contains(&theirs), "{name}: {ours}, {theirs}");
+        assert!(
+            (ours - theirs).abs() < 1e-9 && (0.01..0.99).contains(&theirs),
+            "{name}: {ours}, {theirs}"
+        );
     }
 }

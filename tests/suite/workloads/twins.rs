@@ -1,4 +1,8 @@
 //! With randomness off, each example's first twenty steps follow a twin in PyTorch.
+//!
+//! Adam makes a whole step out of a gradient that is only rounding, and a ReLU that tips over moves
+//! the gradient at once. So a twin drifts from a run as far as it drifts from itself on other
+//! kernels: the runs are calmed, and gradients are compared while the weights are still the same.
 
 use serde_json::Value;
 
@@ -6,54 +10,81 @@ use super::Example;
 use crate::support::number;
 
 /// `data` are the keys that make both sets the same samples, with no chance in their transforms.
-fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &str, tolerance: f64) {
+fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &str) {
     let sets = data.iter().flat_map(|key| ["train", "eval"].map(|set| format!("data.{set}.{key}")));
     let sets = sets.collect::<Vec<_>>().join(" ");
-    let words = format!("{words} {sets} sampler.plugin=sequential train.epochs=100 train.eval_every_epochs=0 {more}");
-    project.train(&format!("{words} train.max_steps=0 checkpoint.best=[] metrics=[{{plugin='spy'}}]"));
+    let words = format!(
+        "{words} {sets} sampler.plugin=sequential train.epochs=100 train.eval_every_epochs=0 optimizer.eps=0.001 {more}"
+    );
+    project
+        .train(&format!("{words} train.max_steps=0 checkpoint.best=[] metrics=[{{plugin='spy'}}]"));
     project.keep_run("start");
     let run = project.train(&format!("{words} train.max_steps=20 --ranks 3"));
     run.assert_every_rank_computed();
     let twin: Value = serde_json::from_str(&project.python("workloads start out")).unwrap();
 
     let apart = |ours: &Value, theirs: &Value| {
-        let gaps = theirs.as_object().unwrap().iter().map(|(key, it)| (number(&ours[key]) - number(it)).abs() / number(it).max(1e-9));
-        gaps.fold(0.0, f64::max)
+        (number(ours) - number(theirs)).abs() / number(theirs).max(1e-9)
     };
-    let steps = run.events("step").into_iter().zip(twin["steps"].as_array().unwrap());
-    let steps: Vec<_> = steps.map(|(ours, theirs)| apart(ours, theirs)).collect();
-    let (weights, evaluation) = (number(&twin["apart"]), apart(&run.summary["eval"], &twin["eval"]));
-    let report = format!("steps {steps:.1?}, weights {weights:.1e}, evaluation {evaluation:.1e}").replace("XX", "");
-    println!("{:?} {report}", steps.iter().map(|it| format!("{it:.0e}")).collect::<Vec<_>>());
-    assert!(steps.len() == 20 && steps[0] < 1e-4 && evaluation < 1e-4, "{report}");
-    assert!(steps.iter().chain([&weights]).all(|&it| it < tolerance), "{report}");
+    let steps: Vec<_> =
+        run.events("step").into_iter().zip(twin["steps"].as_array().unwrap()).collect();
+    let worst = |key: &str, count: usize| {
+        steps[..count]
+            .iter()
+            .map(|(ours, theirs)| apart(&ours[key], &theirs[key]))
+            .fold(0.0, f64::max)
+    };
+    let figures = twin["eval"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(key, theirs)| apart(&run.summary["eval"][key], theirs));
+    let gaps = [
+        ("losses", worst("loss", 20), 1e-3),
+        ("rates", worst("lr", 20), 1e-9),
+        ("first gradients", worst("gradient_norm", 2), 1e-3),
+        ("weights, beside how far they moved", number(&twin["apart"]), 2e-2),
+        ("figures of the result, loaded there", figures.fold(0.0, f64::max), 1e-5),
+    ];
+    println!("{gaps:?}");
+    assert!(gaps.iter().all(|(_, gap, most)| gap < most), "{gaps:?}");
 }
 
 #[test]
 fn ocr() {
-    follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2", 1e-3);
+    follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2");
 }
 
 #[test]
 fn byol() {
     let views = "transforms=[{plugin='copy',to='view'},{plugin='flip',field='view',probability=1},\
                  {plugin='resize',field=['input','view'],size=28},{plugin='normalize',field=['input','view'],mean=72.9,std=90}]";
-    follows_its_twin(Example::byol(), &["split=t10k", views], "", 1e-3);
+    follows_its_twin(
+        Example::byol(),
+        &["split=t10k", views],
+        "train.batch=84 train.micro_batch=12",
+    );
 }
 
 #[test]
 fn finetune() {
-    let transforms = "transforms=[{plugin='resize',size=[64,64]},{plugin='normalize',mean=116,std=58}]";
-    follows_its_twin(Example::finetune(), &["path=data/finetune/train", transforms], "", 1e-3);
+    let transforms =
+        "transforms=[{plugin='resize',size=[64,64]},{plugin='normalize',mean=116,std=58}]";
+    follows_its_twin(
+        Example::finetune(),
+        &["path=data/finetune/train", transforms],
+        "train.batch=56 train.micro_batch=8 optimizer.lr=0.00002 optimizer.groups.0.lr=0.0005",
+    );
 }
 
 #[test]
 fn gpt() {
-    follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "", 1e-3);
+    follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "");
 }
 
 #[test]
 fn detect() {
-    let transforms = "transforms=[{plugin='resize',size=[48,64]},{plugin='normalize',mean=90,std=64}]";
-    follows_its_twin(Example::detect(), &["annotations=train.json", transforms], "", 1e-3);
+    let transforms =
+        "transforms=[{plugin='resize',size=[48,64]},{plugin='normalize',mean=90,std=64}]";
+    follows_its_twin(Example::detect(), &["annotations=train.json", transforms], "");
 }

@@ -13,6 +13,7 @@ use trainer_base::limits::{CONFIG_BYTES, Time};
 use trainer_base::text::{nearest, printable, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_core::Error;
+use trainer_store::HubFile;
 
 use super::plugin_table::{explain, from_home};
 use super::{Config, DEFAULT_PLUGINS};
@@ -214,6 +215,7 @@ fn assign(root: &mut Value, assignment: &str) -> Result<String, String> {
     // A path on the command line starts from the current folder, as any other there does.
     if let (true, Value::String(path)) =
         (key.ends_with(".path") || key == "model.weights", &mut value)
+        && !(key.starts_with("model.weights") && path.starts_with(HubFile::SCHEME))
     {
         let absolute: io::Result<_> = path::absolute(from_home(path));
         *path = absolute.map_err(|error| error.to_string())?.to_string_lossy().into_owned();

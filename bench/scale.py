@@ -34,11 +34,27 @@ CASES = {
     "npy": ('plugin = "npy", path = "a.npz"', CLASSIFIER, '"shuffle"'),
     "tokens": ('plugin = "tokens", path = "ids.npy", context = 2', GPT, '"shuffle"'),
     "image-folder": (f'plugin = "image-folder", path = "images", {SIZED}', CLASSIFIER, '"shuffle"'),
-    "image-list, bucket": (f'plugin = "image-list", path = ".", list = "a.txt", {SIZED}', CLASSIFIER, '"bucket"'),
+    "image-list, bucket": (
+        f'plugin = "image-list", path = ".", list = "a.txt", {SIZED}',
+        CLASSIFIER,
+        '"bucket"',
+    ),
     "webdataset": (f'plugin = "webdataset", path = "a.tar", {SIZED}', CLASSIFIER, '"shuffle"'),
-    "coco": (f'plugin = "coco", path = ".", annotations = "a.json", {SIZED}', DETECTOR, '"shuffle"'),
-    "synthetic, class-balanced": ('plugin = "synthetic", length = SIZE', CLASSIFIER, '"class-balanced"'),
-    "synthetic, active": ('plugin = "synthetic", length = SIZE', CLASSIFIER, '"active", initial = 1000, add = 1000'),
+    "coco": (
+        f'plugin = "coco", path = ".", annotations = "a.json", {SIZED}',
+        DETECTOR,
+        '"shuffle"',
+    ),
+    "synthetic, class-balanced": (
+        'plugin = "synthetic", length = SIZE',
+        CLASSIFIER,
+        '"class-balanced"',
+    ),
+    "synthetic, active": (
+        'plugin = "synthetic", length = SIZE',
+        CLASSIFIER,
+        '"active", initial = 1000, add = 1000',
+    ),
 }
 
 
@@ -76,7 +92,9 @@ def write_images(folder: Path, size: int) -> None:
     write_lines(folder / "a.txt", size, lambda nth: f"{name(nth)}\t{nth % CLASSES}")
     scenes = {
         "images": [{"id": nth, "file_name": name(nth)} for nth in range(size)],
-        "annotations": [{"image_id": nth, "category_id": 1, "bbox": [0, 0, 1, 1]} for nth in range(size)],
+        "annotations": [
+            {"image_id": nth, "category_id": 1, "bbox": [0, 0, 1, 1]} for nth in range(size)
+        ],
         "categories": [{"id": 1, "name": "dot"}],
     }
     (folder / "a.json").write_text(json.dumps(scenes))
@@ -86,7 +104,8 @@ def measure(trainer: Path, folder: Path, case: str, size: int) -> tuple[float, f
     """Seconds from the launch to the first step, and from the first epoch's end to the second's."""
     data, network, sampler = CASES[case]
     (folder / "trainer.toml").write_text(
-        f"data.train = {{ {data.replace('SIZE', str(size))} }}\nsampler = {{ plugin = {sampler} }}\n"
+        f"data.train = {{ {data.replace('SIZE', str(size))} }}\n"
+        f"sampler = {{ plugin = {sampler} }}\n"
         f'{network}\noptimizer.kind = "sgd"\ntrain = {{ epochs = 2, batch = 1024 }}\n'
     )
     launch = time.time()

@@ -36,7 +36,9 @@ STROKES = {
 CHARACTERS = LATIN + "".join(STROKES)
 
 
-def draw_strokes(pen: ImageDraw.ImageDraw, strokes: str, box: tuple[int, int, int], ink: int, random: Random) -> None:
+def draw_strokes(
+    pen: ImageDraw.ImageDraw, strokes: str, box: tuple[int, int, int], ink: int, random: Random
+) -> None:
     left, top, side = box
     for stroke in strokes.split():
         steps = [int(digit) + random.uniform(-0.3, 0.3) for digit in stroke]

@@ -63,10 +63,18 @@ def write(out: Path, counts: dict[str, int]) -> None:
         for number in range(1, count + 1):
             (image, objects), name = draw_scene(random), f"{part}/{number:05}.jpg"
             image.save(out / name, quality=90)
-            images.append({"id": number, "file_name": name, "width": image.width, "height": image.height})
+            images.append(
+                {"id": number, "file_name": name, "width": image.width, "height": image.height}
+            )
             for category, box in objects:
-                annotation = {"id": len(annotations) + 1, "image_id": number, "category_id": category}
-                annotations.append({**annotation, "bbox": box, "area": box[2] * box[3], "iscrowd": 0})
+                annotation = {
+                    "id": len(annotations) + 1,
+                    "image_id": number,
+                    "category_id": category,
+                }
+                annotations.append(
+                    {**annotation, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+                )
         categories = [{"id": category, "name": name} for category, name in SHAPES.items()]
         document = {"images": images, "annotations": annotations, "categories": categories}
         (out / f"{part}.json").write_text(json.dumps(document))

@@ -6,7 +6,18 @@ from pathlib import Path
 
 from PIL import Image
 
-CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
+CLASSES = [
+    "t-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "boot",
+]
 SPLITS = {"train": "train", "eval": "t10k"}
 
 
@@ -28,4 +39,6 @@ def write(out: Path, idx: Path, counts: dict[str, int]) -> None:
         for nth, label in enumerate(labels[:count]):
             pixels = images[16 + nth * height * width : 16 + (nth + 1) * height * width]
             (out / part / CLASSES[label]).mkdir(parents=True, exist_ok=True)
-            Image.frombytes("L", (width, height), pixels).save(out / part / CLASSES[label] / f"{nth:05}.png")
+            Image.frombytes("L", (width, height), pixels).save(
+                out / part / CLASSES[label] / f"{nth:05}.png"
+            )

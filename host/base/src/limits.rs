@@ -97,6 +97,8 @@ pub const SAMPLER_PAGE: usize = 4096;
 pub const SAMPLER_REQUESTS: usize = 1000;
 pub const CACHED_PLANS: usize = 64;
 pub const MESSAGE_BYTES: usize = 1 << 30;
+/// A rescanned index goes to each rank in one message.
+pub const RESCANNED_INDEX_BYTES: usize = MESSAGE_BYTES / 2;
 pub const TABLE_ELEMENTS: usize = 1 << 20;
 pub const OPEN_FILES: usize = 16;
 pub const FOLDER_ENTRIES: usize = 1 << 24;

@@ -29,7 +29,7 @@ pub trait Advisers {
     fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault>;
     /// Before each epoch: the training set with what its files have gained, if the config asks for
     /// that and it is news.
-    fn rescan(&mut self) -> Option<Arc<Revision>>;
+    fn rescan(&mut self, epoch: u64) -> Result<Option<Arc<Revision>>, Fault>;
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault>;
     fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault>;
     /// Takes one micro-batch's records, for each metric.

@@ -71,8 +71,9 @@ impl Kernel {
         matches!(self, Self::Binary(_) | Self::Compare(_) | Self::Select | Self::ReluGradient)
     }
 
-    /// The floats in the padded copy of an input that a device may make outside the arena.
-    pub fn padded_floats(&self) -> usize {
+    /// The floats that a device may need outside the arena: for a padded copy of an input, or for
+    /// some rows of attention's scores.
+    pub fn scratch_floats(&self) -> usize {
         match self {
             Self::Conv(conv) | Self::ConvWeightGradient(conv) => {
                 let Windows { batch, image, channels, padding, .. } = conv.windows;
@@ -81,6 +82,9 @@ impl Kernel {
             Self::ConvInputGradient(conv) => {
                 let Windows { batch, output, .. } = conv.windows;
                 padded_floats(batch, output, conv.filters, conv.gradient_margins())
+            }
+            Self::Attention(heads) | Self::AttentionGradient(heads) => {
+                2 * heads.queries.min(64) * heads.keys
             }
             _ => 0,
         }

@@ -124,6 +124,9 @@ impl Pipeline {
         if revised.fields != self.raw.fields {
             return Err(self.dataset.broke_contract("a revision changed its fields"));
         }
+        if revised.length == 0 {
+            return Err(self.dataset.broke_contract("a revision left it no samples"));
+        }
         (self.raw, self.revision) = (revised, wanted.cloned());
         Ok(self.raw.length)
     }

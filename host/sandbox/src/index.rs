@@ -27,6 +27,13 @@ impl Index {
         Self::freeze(SharedFile::open(handle).map_err(no_room)?, None)
     }
 
+    /// An index that a checkpoint has kept.
+    pub fn of_bytes(bytes: &[u8]) -> Result<Self, Fault> {
+        let file = SharedFile::new("index").map_err(no_room)?;
+        file.file().write_all(bytes).map_err(no_room)?;
+        Self::freeze(file, None)
+    }
+
     fn freeze(file: SharedFile, print: Option<u128>) -> Result<Self, Fault> {
         Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file: file.into(), print })
     }

@@ -73,6 +73,7 @@ struct Manifest {
     epoch_plan: Option<Arc<EpochPlan>>,
     train_length: u64,
     is_revised: bool,
+    #[serde(default)]
     is_rescanned: bool,
     length: Length,
     rates_hash: String,
@@ -140,6 +141,14 @@ impl Checkpoint {
             files.iter().map(|(name, contents)| sum_line(name, contents) + "\n").collect();
         files.push((SUMS, sums.into()));
         Ok(files)
+    }
+
+    /// The index of a rescanned training set, if it has one that is whole.
+    pub(crate) fn decode_index(
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<Option<Vec<u8>>, StoreError> {
+        let sums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
+        Ok(read(INDEX)?.filter(|index| sums.contains(&sum_line(INDEX, index))))
     }
 
     pub(crate) fn decode(

@@ -79,6 +79,14 @@ impl Checkpoints {
         Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
     }
 
+    /// The newest whole index that one of them holds.
+    pub fn newest_index(&self) -> Result<Option<Vec<u8>>> {
+        let index = |entry: &Entry| {
+            Checkpoint::decode_index(|name| self.disk.read(&self.path(entry).join(name)))
+        };
+        self.list()?.iter().find_map(|entry| index(entry).transpose()).transpose()
+    }
+
     /// Older ones of the series go only once this one is on the disk, and `keep` are left.
     pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
         let (path, disk) = (self.path(entry), self.disk);

@@ -3,9 +3,11 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
 use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
 use trainer_base::limits::{TRIES, Time};
 use trainer_base::watch::blocking;
 use trainer_core::{Error, Result, bail, ensure};
@@ -13,6 +15,9 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+/// Between two tries.
+const PAUSE: Duration = Duration::from_millis(300);
+const UNFINISHED: &str = ".trainer-download-";
 const DEFAULT_FILE: &str = "model.safetensors";
 
 /// `hf:OWNER/NAME[@REVISION][/FILE]`.
@@ -60,13 +65,22 @@ impl HubFile {
         let is_offline = variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(is_set);
         ensure!(!is_offline, "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
 
+        let attempt = || self.fetch_into(&folder, io);
+        (1..TRIES).fold(attempt(), |fetched, _| {
+            fetched.or_else(|_| {
+                std::thread::sleep(PAUSE);
+                attempt()
+            })
+        })
+    }
+
+    fn fetch_into(&self, folder: &Path, io: Time) -> Result<PathBuf> {
         let Listing { commit, etag } = self.list(io)?;
         let blob = folder.join("blobs").join(&etag);
-        let download = || self.download(&blob, &etag, io);
-        (1..TRIES).fold(download(), |done, _| done.or_else(|_| download()))?;
+        self.download(&blob, &etag, io)?;
         let path = folder.join("snapshots").join(&commit).join(&self.file);
         blocking(format!("writing {}", path.display()), io, || {
-            self.link(&folder, &path, &commit, &etag)
+            self.link(folder, &path, &commit, &etag)
         })
         .map_err(|error| Error::from(error).at(folder.display()))?;
         Ok(path)
@@ -106,9 +120,7 @@ impl HubFile {
         let (url, folder) = (self.url(), blob.parent().unwrap_or(blob));
         let at_blob = |error: io::Error| Error::from(error).at(blob.display());
         let activity = format!("downloading {url}");
-        let create =
-            || fs::create_dir_all(folder).and_then(|()| tempfile::NamedTempFile::new_in(folder));
-        let mut file = blocking(&*activity, io, create).map_err(at_blob)?;
+        let mut file = blocking(&*activity, io, || begin_download(folder)).map_err(at_blob)?;
         tracing::info!("{activity}");
         let mut body = request(&url, true, io)?.into_body().into_reader();
         let (mut hash, mut piece) = (Sha256::new(), vec![0; 1 << 20]);
@@ -145,6 +157,21 @@ impl HubFile {
     fn url(&self) -> String {
         format!("{}/{}/resolve/{}/{}", endpoint(), self.repository, self.revision, self.file)
     }
+}
+
+/// Also removes what killed processes left. A live one holds the lock on its file.
+fn begin_download(folder: &Path) -> io::Result<NamedTempFile> {
+    fs::create_dir_all(folder)?;
+    for entry in fs::read_dir(folder)?.flatten() {
+        let is_unfinished = entry.file_name().to_string_lossy().starts_with(UNFINISHED);
+        if is_unfinished && fs::File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
+    let file = NamedTempFile::with_prefix_in(UNFINISHED, folder)?;
+    // A file system without locks is no reason to refuse a download.
+    _ = file.as_file().try_lock();
+    Ok(file)
 }
 
 /// Names become parts of paths and of addresses.

@@ -128,12 +128,12 @@ impl Labels {
     }
 
     pub fn read(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
+        if self.may_be_absent && is_missing(cell) && !self.ids.contains_key(cell) {
+            return Ok(Label::NONE);
+        }
         if self.task == Task::Regression {
             let quantity = numbers.read_finite(cell, line, "the other labels are quantities")?;
             return Ok(Label { quantity, ..Label::NONE });
-        }
-        if self.may_be_absent && is_missing(cell) && !self.ids.contains_key(cell) {
-            return Ok(Label::NONE);
         }
         ensure!(!cell.is_empty(), "the label is empty; fill it in, or remove the row");
         let number = numbers.read(cell, line)?;

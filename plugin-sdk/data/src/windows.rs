@@ -73,6 +73,8 @@ impl Layout {
             key = "part",
             "give two rising shares from 0 to 1"
         );
+        let would_move = part.is_some() && index::Edition::Earlier.size() > 0;
+        ensure!(!would_move, key = "part", "a rescan would move it, into another set's text");
         let [first, end] = [start, end].map(|share| (share * tokens.count as f64) as u64);
         let Some(slack) = (end - first).checked_sub(context as u64 + 1) else {
             bail!(

@@ -8,8 +8,9 @@ pub const BOXES: &str = "boxes";
 pub const LABELS: &str = "labels";
 /// Uint8 `[objects]`: whether a box holds a crowd, and not one object.
 pub const CROWDS: &str = "crowds";
-/// Float32 `[objects]`: areas in the original image.
-pub const AREAS: &str = "areas";
+/// Float32 `[objects, 7]`, padded with -1: the objects of the original image, which no transform
+/// touches. Each has its box's four sides, its class, whether it is a crowd, and its area.
+pub const TRUTHS: &str = "truths";
 /// Float32 `[4]`: the [`Move`] from the original image to the present one.
 pub const FRAME: &str = "frame";
 
@@ -89,7 +90,7 @@ impl Move {
             self.bounds.is_none() || left < right && top < bottom
         };
         let kept: Vec<_> = boxes.iter().map(is_left).collect();
-        for name in [BOXES, LABELS, CROWDS, AREAS] {
+        for name in [BOXES, LABELS, CROWDS] {
             if let Ok(tensor) = sample.tensor_mut(name) {
                 ensure!(
                     tensor.shape.first() == Some(&kept.len()),
@@ -118,7 +119,6 @@ pub struct Object {
     pub corners: [f32; 4],
     pub class: usize,
     pub is_crowd: bool,
-    pub area: Option<f32>,
 }
 
 /// The objects of a micro-batch's sample, without the padding.
@@ -131,14 +131,10 @@ pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
         boxes.len(),
         labels.len()
     );
-    let (crowds, areas) = (
-        row::<u8>(batch, CROWDS, sample).unwrap_or_default(),
-        row::<f32>(batch, AREAS, sample).unwrap_or_default(),
-    );
+    let crowds = row::<u8>(batch, CROWDS, sample).unwrap_or_default();
     let objects = labels.iter().enumerate().filter_map(|(nth, &class)| {
-        let (is_crowd, area) =
-            (crowds.get(nth).is_some_and(|&it| it != 0), areas.get(nth).copied());
-        Some(Object { corners: boxes[nth], class: class.try_into().ok()?, is_crowd, area })
+        let is_crowd = crowds.get(nth).is_some_and(|&it| it != 0);
+        Some(Object { corners: boxes[nth], class: class.try_into().ok()?, is_crowd })
     });
     Ok(objects.collect())
 }

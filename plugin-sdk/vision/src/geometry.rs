@@ -54,10 +54,10 @@ pub fn check_picture(field: &Field) -> Result<()> {
     Ok(())
 }
 
-/// Refuses config key `key` unless it is a rising range above 0, up to `most`.
+/// Refuses config key `key` unless it is a rising range up to `most`. Only one of shares may start at 0.
 pub fn check_range(key: &str, [low, high]: [f32; 2], most: f32) -> Result<()> {
     ensure!(
-        0.0 < low && low <= high && high <= most,
+        (0.0 < low || low == 0.0 && most == 1.0) && 0.0 < high && low <= high && high <= most,
         key = key,
         "give a lower and an upper bound, above 0 and at most {most}"
     );

@@ -5,7 +5,7 @@ use std::io::BufReader;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use trainer_data::excerpt;
-use trainer_data::labels::{composed, trained};
+use trainer_data::labels::{MAX_CLASSES, composed, trained};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::LABELS;
 
@@ -86,18 +86,27 @@ impl Annotations {
         let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(File::open(path)?);
         let Document { images, annotations, mut categories } =
             serde_json::from_reader(BufReader::new(text))?;
+        ensure!(!annotations.is_empty() || role.mode == Mode::Predict, "it has no annotations");
         categories.sort_by_key(|category| category.id.0);
         categories.iter_mut().for_each(|category| category.name = composed(category.name.trim()));
         let own = || categories.iter().map(|category| category.name.clone()).collect();
         let classes: Vec<_> =
             trained(role, LABELS).map_or_else(own, |labels| labels.classes.clone());
-        ensure!(!classes.is_empty(), "it has no categories");
+        ensure!(
+            (1..=MAX_CLASSES).contains(&classes.len()),
+            "it must have 1 to {MAX_CLASSES} categories"
+        );
+        let mut free = HashMap::<_, Vec<_>>::new();
+        classes
+            .iter()
+            .enumerate()
+            .rev()
+            .for_each(|(class, name)| free.entry(name).or_default().push(class));
 
         let (mut category_ids, mut class_of) = (vec![-1; classes.len()], HashMap::new());
         for Category { id: Id(id), name } in &categories {
             // Of two categories with one name, each takes a class of its own.
-            let class = (0..classes.len())
-                .find(|&class| classes[class] == *name && category_ids[class] < 0);
+            let class = free.get_mut(name).and_then(Vec::pop);
             class.inspect(|&class| category_ids[class] = *id);
             ensure!(
                 class_of.insert(*id, (class, name)).is_none(),

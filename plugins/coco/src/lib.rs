@@ -7,7 +7,7 @@ use trainer_data::folders::{parent, within};
 use trainer_data::pictures::{Channels, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{self, AREAS, BOXES, CROWDS, FRAME, LABELS};
+use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
 
 #[derive(Deserialize)]
 struct Config {
@@ -72,7 +72,7 @@ impl Dataset for Coco {
             Field::varying(BOXES, DType::Float32, &[None, Some(4)]),
             Field::varying(LABELS, DType::Int64, &[None]).of_classes(self.classes.clone()),
             Field::varying(CROWDS, DType::Uint8, &[None]),
-            Field::varying(AREAS, DType::Float32, &[None]),
+            Field { padding: -1.0, ..Field::varying(TRUTHS, DType::Float32, &[None, Some(7)]) },
             Field::tensor(FRAME, DType::Float32, &[4]),
             Field::tensor("image_id", DType::Int64, &[]),
             Field::tensor("category_ids", DType::Int64, &[self.classes.len()]),
@@ -86,6 +86,9 @@ impl Dataset for Coco {
 
     fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
         let (file, Scene { id, size, objects }) = self.shelf.get(index)?;
+        let truths = objects.iter().flat_map(|it| {
+            it.corners.into_iter().chain([it.class as f32, it.is_crowd.into(), it.area])
+        });
         let sample = Sample::default()
             .with(
                 BOXES,
@@ -96,7 +99,7 @@ impl Dataset for Coco {
             )
             .with(LABELS, Tensor::vector(objects.iter().map(|it| it.class).collect()))
             .with(CROWDS, Tensor::vector(objects.iter().map(|it| u8::from(it.is_crowd)).collect()))
-            .with(AREAS, Tensor::vector(objects.iter().map(|it| it.area).collect()))
+            .with(TRUTHS, Tensor::new([objects.len(), 7], truths.collect())?)
             .with(FRAME, boxes::Move::NONE.to_tensor())
             .with("image_id", Tensor::scalar(id))
             .with("category_ids", Tensor::vector(self.category_ids.clone()));

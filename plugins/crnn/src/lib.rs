@@ -58,6 +58,9 @@ impl Model for Crnn {
             Ok(lengths) => lengths.at(1, 2)?.float()?,
             Err(_) => graph.full(&[x.size(0)?], x.size(3)? as f32)?,
         };
+        if let lacking @ 1.. = (1usize << NARROWING).saturating_sub(x.size(3)?) {
+            x = x.pad(3, 0, lacking, 0.0)?;
+        }
         for (nth, &channels) in self.config.channels.iter().enumerate() {
             let size = [2, if nth < NARROWING { 2 } else { 1 }];
             x = networks::stage(x, "", nth, channels, 1)?.max_pool2d(Window {

@@ -40,11 +40,11 @@ impl FieldTransform for Crop {
     fn apply(&self, image: &mut Tensor, random: &mut Random) -> Result<Option<Move>> {
         let padded = self.padded(geometry::sides(image)?)?;
         let corner = if self.center {
-            [0, 1].map(|axis| half_to_even(padded[axis] - self.size[axis]))
+            [0, 1].map(|axis| half(padded[axis] as isize - self.size[axis] as isize))
         } else {
-            geometry::draw_corner(padded, self.size, random)
+            geometry::draw_corner(padded, self.size, random).map(|corner| corner as isize)
         };
-        let corner = corner.map(|corner| corner as isize - self.padding as isize);
+        let corner = corner.map(|corner| corner - self.padding as isize);
         geometry::cut(image, corner, self.size).map(|()| Some(Move::crop(corner, self.size)))
     }
 }
@@ -53,7 +53,7 @@ impl Crop {
     fn padded(&self, image: [usize; 2]) -> Result<[usize; 2]> {
         let padded = image.map(|side| side.saturating_add(2 * self.padding));
         ensure!(
-            self.size[0] <= padded[0] && self.size[1] <= padded[1],
+            self.center || self.size[0] <= padded[0] && self.size[1] <= padded[1],
             key = "size",
             "a window of {:?} does not fit an image of {image:?} with padding {}",
             self.size,
@@ -63,9 +63,9 @@ impl Crop {
     }
 }
 
-/// Rounds as Python does, which places the window where torchvision's `CenterCrop` does.
-fn half_to_even(slack: usize) -> usize {
-    (slack as f64 / 2.0).round_ties_even() as usize
+/// Rounds as torchvision's `CenterCrop` does, which also pads an image that is too small.
+fn half(slack: isize) -> isize {
+    if slack < 0 { slack / 2 } else { (slack as f64 / 2.0).round_ties_even() as isize }
 }
 
 transform!(OnFields<Crop>);

@@ -94,7 +94,7 @@ fn errors_give_the_place_and_the_cause() {
         ("a,y\n1,0\n2,O\n", "{}", "numbers (line 2) and words (line 3)"),
         ("a,y\n1,cat\n2,NA\n", "{}", "t.csv:3, column 2 (`y`): `NA` is missing"),
         ("a,y\n1,0\n2,\0\n", "{}", "t.csv:3: this is not text"),
-        ("PK\x03\x04", "{}", "save the sheet as CSV"),
+        ("PK\x03\x04", "{}", "save it as text"),
         ("a,y\n1,0\n", r#"{"ignore": ["b"]}"#, "unknown column `b`"),
         ("a,y\n1,0\n", r#"{"shape": [2, 2]}"#, "has 1 features, not [2, 2]"),
         (&long_line, r#"{"delimiter": ","}"#, "t.csv:3: the line is longer"),

@@ -27,6 +27,9 @@ impl FieldTransform for Erase {
     fn open(config: Self, field: &mut Field) -> Result<Self> {
         geometry::check_range("scale", config.scale, 1.0)?;
         geometry::check_range("ratio", config.ratio, 1000.0)?;
+        let fits =
+            field.dtype != Some(DType::Uint8) || f64::from(config.value as u8) == config.value;
+        ensure!(fits, key = "value", "uint8 cannot hold {}", config.value);
         let is_float = field.dtype == Some(DType::Float32);
         ensure!(
             is_float || !config.noise,

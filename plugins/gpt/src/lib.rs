@@ -44,6 +44,11 @@ impl Model for Gpt {
             .filter(|it| ["input", "target"].contains(&&*it.name))
             .map(|it| it.classes.len())
             .max();
+        let is_known = config.vocabulary > 0 || !input.classes.is_empty();
+        ensure!(
+            is_known,
+            "missing field `vocabulary`: the data does not say which ids `input` may have"
+        );
         for (key, own, needed) in [
             ("context", &mut config.context, length),
             ("vocabulary", &mut config.vocabulary, tokens),

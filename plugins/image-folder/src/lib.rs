@@ -1,10 +1,10 @@
 //! Images in a folder for each class, or else all in one folder and without classes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use trainer_data::Maskable;
 use trainer_data::folders::{children, has_extension, walk};
-use trainer_data::labels::{composed, trained};
+use trainer_data::labels::{MAX_CLASSES, composed, trained};
 use trainer_data::pictures::{Channels, EXTENSIONS, is_image, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter, Tally};
 use trainer_sdk::host::files::Metadata;
@@ -91,9 +91,12 @@ impl Dataset for ImageFolder {
             None if is_rescan => Vec::new(),
             _ => folders.iter().map(|(name, _)| name.clone()).collect(),
         };
+        ensure!(classes.len() <= MAX_CLASSES, "{path} has over {MAX_CLASSES} classes");
+        let numbers: HashMap<_, _> = classes.iter().zip(0..).collect();
         for (name, folder) in &folders {
-            match classes.iter().position(|class| class == name) {
-                Some(class) => scan.add_class(folder, class as i64)?,
+            match numbers.get(name) {
+                Some(&class) => scan.add_class(folder, class)?,
+                None if role.mode == Mode::Predict => scan.add_class(folder, Field::NO_CLASS)?,
                 None if is_rescan => {
                     host::warn(format!("{folder} is left out: a run cannot gain a class"))
                 }

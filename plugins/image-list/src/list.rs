@@ -24,7 +24,7 @@ pub fn for_each(
         if text.chars().all(|it| it.is_whitespace() || SEPARATORS.contains(&it)) {
             return Ok(());
         }
-        let (path, label) = split(text);
+        let (path, label) = split(text)?;
         let may_be_header = std::mem::take(&mut is_first) && !path.contains(['.', '/', '\\']);
         // A list that was made on Windows has its separators in its paths.
         let found = Known::find(&within(folder, &path)).or_else(|error| {
@@ -42,7 +42,7 @@ pub fn for_each(
 
 /// The path ends at its closing quote; or else at a tab; or else at the first separator after an
 /// image's extension; or else at the first separator.
-fn split(line: &str) -> (String, Option<String>) {
+fn split(line: &str) -> Result<(String, Option<String>)> {
     let line = line.trim_matches(' ');
     let end = line
         .strip_prefix('"')
@@ -55,14 +55,26 @@ fn split(line: &str) -> (String, Option<String>) {
             places.find(|&at| at <= 4096 && has_extension(&line[..at], &EXTENSIONS)).or(first)
         });
     let (path, rest) = line.split_at(end.unwrap_or(line.len()));
-    let after_spaces = rest.trim_start_matches(' ');
-    let label = match after_spaces.chars().next() {
-        Some('\t') => Some(after_spaces[1..].trim().to_owned()),
-        Some(',' | ';') if !rest.starts_with(' ') => Some(unquoted(after_spaces[1..].trim())),
-        Some(_) => Some(after_spaces.to_owned()),
+    let rest = rest.trim_start_matches(' ');
+    let label = match rest.chars().next() {
         None => None,
+        Some('\t') => Some(last_cell(&rest[1..], '\t')?.to_owned()),
+        Some(mark @ (',' | ';')) => Some(unquoted(last_cell(&rest[1..], mark)?)),
+        Some(_) => Some(rest.to_owned()),
     };
-    (unquoted(path.trim()), label)
+    Ok((unquoted(path.trim()), label))
+}
+
+fn last_cell(text: &str, separator: char) -> Result<&str> {
+    let cell = text.trim_end_matches([separator, ' ']).trim();
+    let is_quoted = separator != '\t' && cell.starts_with('"') && cell.ends_with('"');
+    let is_alone = is_quoted && !cell.replace("\"\"", "").trim_matches('"').contains('"')
+        || !cell.contains(separator);
+    ensure!(
+        is_alone,
+        "the line has more than a path and a label; quote a label that has {separator:?} in it"
+    );
+    Ok(cell)
 }
 
 /// As a CSV file quotes a cell.
@@ -95,9 +107,9 @@ mod tests {
                 format!("{path};{quoted}"),
                 format!("\"{path}\", {quoted}"),
             ] {
-                assert_eq!(split(&line), (path.clone(), Some(label.clone())), "{line}");
+                assert_eq!(split(&line).unwrap(), (path.clone(), Some(label.clone())), "{line}");
             }
-            assert_eq!(split(&path), (path.clone(), None));
+            assert_eq!(split(&path).unwrap(), (path.clone(), None));
         }
     }
 }

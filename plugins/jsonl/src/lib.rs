@@ -42,7 +42,11 @@ fn cell(value: Json) -> Cell {
     match value {
         Json::Null => Cell::Missing,
         Json::Bool(truth) => Cell::Number(truth.into()),
-        Json::Number(number) => number.as_f64().map_or(Cell::Missing, Cell::Number),
+        Json::Number(number) => number
+            .as_i128()
+            .map(Cell::whole)
+            .or(number.as_f64().map(Cell::Number))
+            .unwrap_or(Cell::Missing),
         Json::String(text) => Cell::Text(text),
         Json::Array(items) => Cell::List(items.into_iter().map(cell).collect()),
         Json::Object(_) => Cell::Other("an object"),

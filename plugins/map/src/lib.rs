@@ -4,7 +4,7 @@ mod precision;
 
 use precision::{Ledger, overlap};
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{FRAME, Guesses, LABELS, Move, objects, row};
+use trainer_vision::boxes::{FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
 
 /// Only the best guesses of an image go through suppression, whose cost is their square.
 const MOST_GUESSES: usize = 1000;
@@ -64,19 +64,34 @@ struct Tally {
     results: Vec<String>,
 }
 
+fn rectangle([left, top, right, bottom]: [f64; 4]) -> Rectangle {
+    [left, top, right - left, bottom - top]
+}
+
+/// The original ones where the dataset gives them, since an object that a crop lost was still missed.
+fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
+    let Ok(truths) = row::<f32>(batch, TRUTHS, sample) else {
+        let truths = objects(batch, sample)?.into_iter().map(|object| {
+            let bbox = rectangle(frame.undo(object.corners));
+            Truth { index: object.class, bbox, area: bbox[2] * bbox[3], is_crowd: object.is_crowd }
+        });
+        return Ok(truths.collect());
+    };
+    let truths = truths.as_chunks::<7>().0.iter().filter_map(|truth| {
+        let [corners @ .., class, crowd, area] = truth.map(f64::from);
+        (class >= 0.0).then(|| Truth {
+            index: class as usize,
+            bbox: rectangle(corners),
+            area,
+            is_crowd: crowd != 0.0,
+        })
+    });
+    Ok(truths.collect())
+}
+
 impl Map {
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
         let frame = row(batch, FRAME, sample).map_or(Ok(Move::NONE), Move::from_frame)?;
-        let original = |corners| {
-            let [left, top, right, bottom] = frame.undo(corners);
-            [left, top, right - left, bottom - top]
-        };
-        let truths = objects(batch, sample)?.into_iter().map(|object| {
-            let bbox = original(object.corners);
-            let area = object.area.map_or(bbox[2] * bbox[3], f64::from);
-            Truth { index: object.class, bbox, area, is_crowd: object.is_crowd }
-        });
-
         let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
         let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
         let mut best: Vec<_> =
@@ -85,7 +100,7 @@ impl Map {
         let (ids, mut detections) =
             (row(batch, "category_ids", sample).unwrap_or_default(), Vec::<Detection>::new());
         for (at, score) in best.into_iter().take(MOST_GUESSES) {
-            let (index, bbox) = (at % classes, original(boxes[at / classes]));
+            let (index, bbox) = (at % classes, rectangle(frame.undo(boxes[at / classes])));
             let is_repeat = |better: &Detection| {
                 better.index == index && overlap(bbox, better.bbox, false) > self.config.nms
             };
@@ -104,7 +119,7 @@ impl Map {
             }
         }
         let image_id = row(batch, "image_id", sample).ok().and_then(|id| id.first().copied());
-        Ok(Record { image_id, detections, truths: truths.collect() })
+        Ok(Record { image_id, detections, truths: truths(batch, sample, frame)? })
     }
 }
 

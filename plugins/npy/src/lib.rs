@@ -60,7 +60,7 @@ impl Dataset for Npy {
             "{} holds text, not numbers",
             input.title
         );
-        let shape = config.sample_shape(&input)?;
+        let shape = config.sample_shape(&input, role)?;
         let answers = match store
             .choose("label", config.label.as_deref(), &LABELS)?
             .filter(|it| *it != name)
@@ -148,10 +148,21 @@ impl Dataset for Npy {
 dataset!(Maskable<Npy>);
 
 impl Config {
-    fn sample_shape(&self, input: &Array) -> Result<Vec<usize>> {
+    fn sample_shape(&self, input: &Array, role: &Role) -> Result<Vec<usize>> {
         let mut own = if input.shape.is_empty() { vec![1] } else { input.shape.clone() };
         own.rotate_right(self.channels_last.into());
-        let Some(shape) = &self.shape else { return Ok(own) };
+        let Some(shape) = &self.shape else {
+            let trained = trained(role, "input").and_then(Field::fixed_shape);
+            let count = |shape: &Vec<usize>| shape.iter().product::<usize>();
+            return match trained.filter(|trained| *trained != own && count(trained) == count(&own))
+            {
+                Some(trained) => bail!(
+                    "a sample of {} is {own:?}, and the training set's {trained:?}; give both the same `channels_last` and `shape`",
+                    input.title
+                ),
+                None => Ok(own),
+            };
+        };
         let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
         ensure!(
             count == Some(own.iter().product()),

@@ -3,6 +3,7 @@
 mod source;
 mod zstd;
 
+use parquet::basic::LogicalType;
 use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::record::Field as Stored;
 use parquet::record::reader::TreeBuilder;
@@ -13,6 +14,8 @@ use trainer_sdk::prelude::*;
 
 /// Few, since a row may hold an image.
 const ROWS_AT_ONCE: usize = 64;
+
+const TIME: Cell = Cell::Other("a date or time");
 
 struct Parquet;
 
@@ -25,6 +28,17 @@ impl Format for Parquet {
         let metadata = metadata.map_err(|error| {
             Error::from(error).at(format_args!("{path} is not a whole Parquet file"))
         })?;
+        let columns = metadata.file_metadata().schema().get_fields().iter();
+        // Those in nanoseconds would come as plain numbers.
+        let is_time: Vec<_> = columns
+            .map(|it| {
+                matches!(
+                    it.get_basic_info().logical_type_ref(),
+                    Some(LogicalType::Timestamp { .. } | LogicalType::Time { .. })
+                )
+            })
+            .collect();
+
         let mut number = 1;
         let read = metadata.row_groups().iter().try_for_each(|metadata| {
             let (group, reader) =
@@ -32,7 +46,10 @@ impl Format for Parquet {
             for row in reader.as_iter(metadata.schema_descr_ptr(), &group)? {
                 visit(
                     row?.get_column_iter()
-                        .map(|(name, value)| (name.clone(), cell(value)))
+                        .zip(&is_time)
+                        .map(|((name, value), &is_time)| {
+                            (name.clone(), if is_time { TIME } else { cell(value) })
+                        })
                         .collect(),
                     number,
                 )?;
@@ -52,11 +69,11 @@ fn cell(value: &Stored) -> Cell {
         Stored::Byte(number) => number.into(),
         Stored::Short(number) => number.into(),
         Stored::Int(number) => number.into(),
-        Stored::Long(number) => number as f64,
+        Stored::Long(number) => return Cell::whole(number.into()),
         Stored::UByte(number) => number.into(),
         Stored::UShort(number) => number.into(),
         Stored::UInt(number) => number.into(),
-        Stored::ULong(number) => number as f64,
+        Stored::ULong(number) => return Cell::whole(number.into()),
         Stored::Float16(number) => number.into(),
         Stored::Float(number) => number.into(),
         Stored::Double(number) => number,
@@ -73,6 +90,6 @@ fn cell(value: &Stored) -> Cell {
             return bytes.map_or(Cell::Other("a struct"), |(_, bytes)| cell(bytes));
         }
         Stored::MapInternal(_) => return Cell::Other("a map"),
-        _ => return Cell::Other("a date or time"),
+        _ => return TIME,
     })
 }

@@ -84,6 +84,8 @@ impl FieldTransform for Resize {
             "with both sides given, `max_size` and `multiple` have nothing to do"
         );
         let (longest, multiple) = (max_size.unwrap_or(MAX_SIDE), multiple.unwrap_or(1));
+        let least = if let Goal::ShorterSide(side) = goal { side.max(multiple) } else { multiple };
+        ensure!(longest >= least, key = "max_size", "it must be at least {least}");
         let resize = Self { goal, longest, multiple, filter: filter.unwrap_or(Filter::Bilinear) };
         let sides = geometry::described_sides(field)?;
         *sides = match (*sides, goal) {

@@ -9,6 +9,8 @@ use trainer_data::shelf::{Place, Shelf};
 use trainer_data::windows::{Corpus, Cut, Tokens, Windows};
 use trainer_sdk::prelude::*;
 
+const USE_RAW: &str = "set raw = true to train on its bytes as they are";
+
 #[derive(Deserialize)]
 struct Text {
     path: String,
@@ -47,7 +49,6 @@ dataset!(Windows<Text>);
 
 /// The file's encoding, unless it is plain UTF-8 with LF line ends.
 fn needs_converting(path: &str) -> Result<Option<&'static Encoding>> {
-    const USE_RAW: &str = "set raw = true to train on its bytes as they are";
     let mut start = Vec::new();
     File::open(path)?.take(4).read_to_end(&mut start)?;
     match (Encoding::for_bom(&start), &start[..]) {
@@ -59,12 +60,17 @@ fn needs_converting(path: &str) -> Result<Option<&'static Encoding>> {
         }
         _ => {}
     }
-    let mut has_returns = false;
+    let (mut has_returns, mut is_ascii) = (false, true);
     let flaw = decode(path, UTF_8, |text| {
         has_returns |= text.contains('\r');
+        is_ascii &= text.is_ascii();
         Ok(())
     })?;
     if let Some(line) = flaw {
+        ensure!(
+            is_ascii,
+            "{path}:{line}: this is not UTF-8, though earlier lines are; mend it, or {USE_RAW}"
+        );
         host::warn(format!(
             "{path}:{line} is not UTF-8, so the file is read as Windows-1252; or {USE_RAW}"
         ));
@@ -100,6 +106,11 @@ fn decode(
             decoder.decode_to_string_without_replacement(bytes, &mut text, is_last);
         file.consume(read);
         line = line.saturating_add(text.bytes().filter(|&byte| byte == b'\n').count());
+        ensure!(
+            !text.contains('\0'),
+            "{path} has a zero, so it is not text in {}; save it as UTF-8, or {USE_RAW}",
+            encoding.name()
+        );
         visit(&text)?;
         text.clear();
         match result {

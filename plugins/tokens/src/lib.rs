@@ -78,6 +78,9 @@ fn binary_form(file: &mut File, dtype: Option<Width>) -> Result<Option<(Encoding
         );
         return Ok(Some((encoding, start)));
     }
+    let start = file.fill_buf()?;
+    let is_text = start.len() > 16 && start.iter().all(|&byte| is_of_number(byte));
+    ensure!(dtype.is_none() || !is_text, "its ids are written out, so leave `dtype` out");
     let encoding = Encoding::parse(match dtype {
         Some(Width::Uint8) => "u1",
         Some(Width::Uint16) => "<u2",
@@ -100,11 +103,14 @@ fn is_separator(character: char) -> bool {
     character.is_whitespace() || ",;[]".contains(character)
 }
 
+fn is_of_number(byte: u8) -> bool {
+    b"0123456789.e+".contains(&byte) || byte.is_ascii() && is_separator(byte.into())
+}
+
 fn is_written(start: &[u8]) -> bool {
     let is_utf16 = start.starts_with(&[0xff, 0xfe]) || start.starts_with(&[0xfe, 0xff]);
     let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
-    is_utf16
-        || start.iter().take(16).all(|&byte| byte.is_ascii_digit() || is_separator(byte.into()))
+    is_utf16 || start.iter().take(16).all(|&byte| is_of_number(byte))
 }
 
 fn largest(mut file: File, start: u64, encoding: Encoding) -> Result<i64> {
@@ -120,8 +126,14 @@ fn largest(mut file: File, start: u64, encoding: Encoding) -> Result<i64> {
 fn copy_written(path: String, writer: &mut index::Writer) -> Result<(Tokens, i64)> {
     let (place, mut count, mut largest) = (Place::next_in(writer), 0, 0);
     Lines::for_each(&path, |line, _| {
+        ensure!(
+            !line.starts_with(','),
+            "this looks like pandas' header; save with index=False and header=False"
+        );
         line.split(is_separator).filter(|word| !word.is_empty()).try_for_each(|word| {
-            let Ok(id) = word.parse::<u32>() else {
+            // NumPy's `savetxt` writes floats.
+            let id = word.parse::<f64>().ok().filter(|&id| f64::from(id as u32) == id);
+            let Some(id) = id.map(|id| id as u32) else {
                 bail!("`{}` is not a token id", excerpt(word))
             };
             (count, largest) = (count + 1, id.max(largest));

@@ -7,13 +7,14 @@ use std::io::{self, Read};
 use flate2::bufread::MultiGzDecoder;
 use tar::{Archive, Entries};
 use trainer_data::Maskable;
-use trainer_data::folders::{files_at, is_litter};
+use trainer_data::folders::{files_at, has_extension, is_litter};
 use trainer_data::labels::{Label, Labels, Target, Task};
 use trainer_data::pictures::{Channels, EXTENSIONS, with_input};
 use trainer_data::records::{RecordWriter, Records};
-use trainer_data::shelf::{Known, Place, Shelf, ShelfWriter};
+use trainer_data::shelf::{Known, Place, Shelf, ShelfWriter, Tally};
 use trainer_sdk::prelude::*;
 
+const BLOCK: u64 = 512;
 const LONGEST_LABEL: u64 = 1 << 20;
 
 #[derive(Deserialize)]
@@ -48,6 +49,7 @@ struct Scan<'a> {
     writer: index::Writer,
     entries: RecordWriter,
     labels: Labels,
+    others: Tally,
     /// Whether the first sample has a label, unless the config says so.
     is_labelled: Option<bool>,
 }
@@ -56,25 +58,31 @@ impl Scan<'_> {
     /// `size` is that of a shard which is read in place.
     fn shard(&mut self, members: Entries<impl Read>, shard: u64, size: Option<u64>) -> Result<()> {
         // `tar` packs a folder in any order, so a sample's files may lie apart.
-        let (mut samples, mut places) = (Vec::<Entry>::new(), HashMap::new());
+        let (mut samples, mut places, mut end) = (Vec::<Entry>::new(), HashMap::new(), 0);
         for member in members {
             let mut member =
                 member.map_err(|error| Error::from(error).at("it is not a whole tar archive"))?;
             let name =
                 String::from_utf8_lossy(&member.path_bytes()).trim_start_matches("./").to_owned();
-            let is_whole = size.is_none_or(|size| {
-                member.raw_file_position().saturating_add(member.size()) <= size
-            });
-            ensure!(is_whole, "it is cut short, within {name}");
+            end = member.raw_file_position().saturating_add(member.size());
+            ensure!(size.is_none_or(|size| end <= size), "it is cut short, within {name}");
             let base = name.rfind('/').map_or(0, |slash| slash + 1);
             let stop = name[base..].find('.').filter(|_| !name.split('/').any(is_litter));
-            let Some(stop) = stop.filter(|_| member.header().entry_type().is_file()) else {
+            let kind = member.header().entry_type();
+            ensure!(
+                stop.is_none() || !(kind.is_hard_link() || kind.is_symlink()),
+                "{name} is a link; pack with tar's --dereference and --hard-dereference"
+            );
+            let Some(stop) = stop.filter(|_| kind.is_file()) else {
                 continue;
             };
             let (key, extension) = (&name[..base + stop], name[base + stop + 1..].to_lowercase());
             let (is_image, is_label) =
                 (self.config.is_image(&extension), self.config.label() == extension);
             if !is_image && !is_label {
+                if has_extension(&name, &EXTENSIONS) && self.config.input.is_none() {
+                    self.others.add(&name);
+                }
                 continue;
             }
             let at = *places.entry(key.to_owned()).or_insert_with(|| {
@@ -98,6 +106,10 @@ impl Scan<'_> {
             let is_first = samples[at].image.replace((place, member.size())).is_none();
             ensure!(is_first, "{key} has two images; set `input` to the extension of one");
         }
+        ensure!(
+            size.is_none_or(|size| size - end >= BLOCK),
+            "it is cut short: it lacks the zeros that end an archive"
+        );
         samples.iter().try_for_each(|sample| self.add(sample))
     }
 
@@ -151,18 +163,30 @@ impl Dataset for WebDataset {
             && config.label.as_ref().or(config.label_key.as_ref()).is_some())
         .then_some(true);
         let (writer, entries, mut shards): (_, _, ShelfWriter) = Default::default();
-        let mut scan = Scan { config: &config, writer, entries, labels, is_labelled };
+        let mut scan = Scan {
+            config: &config,
+            writer,
+            entries,
+            labels,
+            others: Tally::default(),
+            is_labelled,
+        };
         for path in files_at(&config.path, &["tar", "tar.gz", "tgz"])? {
             let (known, file) = (Known::find(&path)?, File::open(&path)?);
             let shard = shards.push(&mut scan.writer, &known, &())?;
             let scanned = if files::read_at(&path, 0, 2)? == [0x1f, 0x8b] {
-                scan.shard(Archive::new(MultiGzDecoder::new(file)).entries()?, shard, None)
+                let mut archive = Archive::new(MultiGzDecoder::new(file));
+                // The checksum is compared at the very end.
+                scan.shard(archive.entries()?, shard, None).and_then(|()| {
+                    Ok(io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)?)
+                })
             } else {
                 scan.shard(Archive::new(file).entries_with_seek()?, shard, Some(known.size))
             };
             scanned.map_err(|error| error.at(&path))?;
         }
 
+        scan.others.warn("are left out, as their extension starts at their first full stop");
         let Scan { mut writer, entries, labels, is_labelled, .. } = scan;
         let (entries, shards) = (entries.finish(&mut writer)?, shards.finish(&mut writer)?);
         ensure!(

@@ -109,5 +109,6 @@ fn of_classes(given: BTreeMap<String, f64>, classes: &[String]) -> Result<Vec<f6
         ensure!(weight >= 0.0, key = "classes", "a weight cannot be {weight}");
         weights[place] = weight;
     }
+    ensure!(weights.iter().any(|&weight| weight > 0.0), key = "classes", "every weight is 0");
     Ok(weights)
 }

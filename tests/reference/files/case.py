@@ -43,7 +43,9 @@ def gives(name, table, train=None, limits=None, tolerance=0, classes=None, log=(
         field: [{"shape": np.shape(row), "values": np.ravel(row).tolist()} for row in rows]
         for field, rows in fields.items()
     }
-    return case(name, table, train, limits, fields=rows, tolerance=tolerance, classes=classes, log=log)
+    return case(
+        name, table, train, limits, fields=rows, tolerance=tolerance, classes=classes, log=log
+    )
 
 
 def refused(name, table, *error, train=None, limits=None):

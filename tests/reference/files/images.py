@@ -70,13 +70,20 @@ def encodings(random):
             put(f"{name}/a/{file}", contents)
         for channels, mode in [(3, "RGB"), (1, "L")]:
             expected = [planes(files[file], mode) for file in sorted(files)]
-            yield gives(f"{name} as {mode}", folder(name, channels=channels), input=expected, tolerance=tolerance)
+            yield gives(
+                f"{name} as {mode}",
+                folder(name, channels=channels),
+                input=expected,
+                tolerance=tolerance,
+            )
 
     put("deep/a/16.png", encoded(Image.fromarray(np.array(grey).astype(np.uint16) * 257)))
     yield gives("16 bits", folder("deep"), input=[planes(grey)])
 
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + encoded(image)[24:29]
-    bomb = encoded(image)[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(image)[33:]
+    bomb = (
+        encoded(image)[:12] + header + struct.pack(">I", zlib.crc32(header)) + encoded(image)[33:]
+    )
     noisy = encoded(Image.fromarray(random.integers(0, 256, (64, 64, 3), np.uint8)), "JPEG")
     for name, contents, cause in [
         ("vast.png", bomb, "limits.image_pixels"),
@@ -97,11 +104,19 @@ def folders(random):
         for name, image in zip(names, images, strict=True):
             name = unicodedata.normalize("NFD", name) if root == "mac" else name
             put(f"{root}/{name}", encoded(image))
-    for litter in [".DS_Store", "dog/._b.png", "__MACOSX/dog/._b.png", ".ipynb_checkpoints/b.png", "dog/Thumbs.db"]:
+    for litter in [
+        ".DS_Store",
+        "dog/._b.png",
+        "__MACOSX/dog/._b.png",
+        ".ipynb_checkpoints/b.png",
+        "dog/Thumbs.db",
+    ]:
         put(f"mac/{litter}", "litter")
     put("mac/dog/scan.tif", encoded(images[0], "TIFF"))
     classes = ["café", "dog", "犬"]
-    yield gives("from a Mac", folder("mac"), folder("clean"), classes=classes, log=["scan.tif"], **expected)
+    yield gives(
+        "from a Mac", folder("mac"), folder("clean"), classes=classes, log=["scan.tif"], **expected
+    )
 
     Path("linked/dog").rename("linked/.store")
     Path("linked/dog").symlink_to(".store")
@@ -116,7 +131,9 @@ def folders(random):
 
     put("fewer/犬/1.png", encoded(images[0]))
     yield gives("fewer classes", folder("fewer"), folder("clean"), target=[2])
-    yield refused("a new class", folder("clean"), "clean/café", "no class `café`", train=folder("fewer"))
+    yield refused(
+        "a new class", folder("clean"), "clean/café", "no class `café`", train=folder("fewer")
+    )
     yield gives("no classes", folder("fewer/犬"), input=[planes(images[0])])
 
 
@@ -135,15 +152,27 @@ def lists(random):
     for name, contents in {
         "tabs": clean,
         "spaces": clean.replace("\t", " "),
-        "a sheet": ("file;label\n" + clean.replace("\t", ";") + ";\n").replace("\n", "\r\n").encode("utf-8-sig"),
+        "a sheet": ("file;label\n" + clean.replace("\t", ";") + ";\n")
+        .replace("\n", "\r\n")
+        .encode("utf-8-sig"),
         "quotes": '"in/a b.png","dog"\n\n"in/é.png", "cat"',
         "UTF-16 from Windows": clean.replace("/", "\\").encode("utf-16"),
+        "loose commas": "in/a b.png , dog,\nin/é.png , cat,",
         "Windows-1252": clean.encode("cp1252"),
     }.items():
-        yield gives(f"a list with {name}", table(contents), input=inputs, target=[1, 0], classes=["cat", "dog"])
+        yield gives(
+            f"a list with {name}",
+            table(contents),
+            input=inputs,
+            target=[1, 0],
+            classes=["cat", "dog"],
+        )
     yield gives("quantities", table("in/é.png 0.5\nin/é.png 2"), target=[[0.5], [2]])
     yield refused("a missing image", table(clean + "in/c.png\tdog"), ".txt:3", "in/c.png")
     yield refused("a missing label", table(clean + "in/é.png"), ".txt:3", "some have none")
+    yield refused(
+        "a third cell", table("in/é.png,cat,train"), ".txt:1", "more than a path and a label"
+    )
     yield refused("a long line", table("x" * (17 << 20)), ".txt:1", "longer than")
 
     put("list/characters.txt", "\ufeff日\r\n \r\né\r\n1\r\n\r\n")
@@ -152,7 +181,9 @@ def lists(random):
     text = table("in/a b.png\t日 e\u0301\nin/é.png\t\nin/é.png\t11", dictionary="characters.txt")
     yield gives("text", text, target=[[0, 1, 2], [], [3, 3]], classes=["日", " ", "é", "1"])
     put("list/twice.txt", "a\nb\na\n")
-    yield refused("a repeated character", {**text, "dictionary": "twice.txt"}, "twice.txt:3", "line 1")
+    yield refused(
+        "a repeated character", {**text, "dictionary": "twice.txt"}, "twice.txt:3", "line 1"
+    )
 
 
 def tar(members, form=tarfile.PAX_FORMAT):
@@ -170,9 +201,18 @@ def shards(random):
     a, b, c = map(encoded, images)
     expected = {"input": [planes(image) for image in images], "target": [2, 0, 1]}
     long = "v1.0/" + "ü" * 80
-    first = [("./a.PNG", a), ("./._a.cls", b"litter"), (f"{long}.png", b), ("./a.cls", b"2\n"), (f"{long}.cls", b"0")]
+    first = [
+        ("./a.PNG", a),
+        ("./._a.cls", b"litter"),
+        (f"{long}.png", b),
+        ("./a.cls", b"2\n"),
+        (f"{long}.cls", b"0"),
+    ]
     put("shards/0.tar", tar(first))
-    put("shards/1.tar.gz", gzip.compress(tar([("c.cls", b"1"), ("c.txt", b""), ("c.png", c)], tarfile.GNU_FORMAT)))
+    put(
+        "shards/1.tar.gz",
+        gzip.compress(tar([("c.cls", b"1"), ("c.txt", b""), ("c.png", c)], tarfile.GNU_FORMAT)),
+    )
     put("shards/notes.md", "")
 
     def table(path, **keys):
@@ -180,8 +220,27 @@ def shards(random):
 
     yield gives("shards", table("shards"), **expected)
     put("json.tar", tar([("a.png", a), ("a.mask.png", b), ("a.json", b'{"kind": "cat"}')]))
-    yield gives("a label in JSON", table("json.tar", label_key="kind"), input=[planes(a)], classes=["cat"])
-    yield refused("a cut shard", table(put("cut.tar", tar([("a.png", a * 50)])[:2000])), "cut.tar", "cut short")
+    yield gives(
+        "a label in JSON",
+        table("json.tar", label_key="kind"),
+        input=[planes(a)],
+        classes=["cat"],
+        log=["a.mask.png"],
+    )
+    yield refused(
+        "a cut shard",
+        table(put("cut.tar", tar([("a.png", a * 50)])[:2000])),
+        "cut.tar",
+        "cut short",
+    )
+    yield refused(
+        "a shard cut between",
+        table(put("between.tar", tar([("a.png", a), ("b.png", b)])[:1024])),
+        "cut short",
+    )
+    yield refused(
+        "a cut gzip", table(put("cut.tgz", Path("shards/1.tar.gz").read_bytes()[:-4])), "cut.tgz"
+    )
     yield refused("no label", table(put("lacks.tar", tar(first[:-1]))), "lacks.tar", "has no label")
     yield refused("not a shard", table(put("text.tar", "text " * 200)), "text.tar", "tar archive")
 
@@ -206,9 +265,18 @@ def coco(random):
 
     def table(name, document, encoding="utf-8", **keys):
         put(f"coco/{name}.json", json.dumps(document, indent=1).encode(encoding))
-        return {"plugin": "coco", "path": "coco", "annotations": f"{name}.json", "images": "images", **keys}
+        return {
+            "plugin": "coco",
+            "path": "coco",
+            "annotations": f"{name}.json",
+            "images": "images",
+            **keys,
+        }
 
-    none = np.zeros((0, 4))
+    none, truths = (
+        np.zeros((0, 4)),
+        [np.zeros((0, 7)), [[2, 4, 12, 12, 1, 0, 80], [30, 0, 40, 24, 0, 1, 7]]],
+    )
     for encoding in ["utf-8", "utf-8-sig", "utf-16"]:
         yield gives(
             f"boxes in {encoding}",
@@ -217,20 +285,36 @@ def coco(random):
             boxes=[none, [[2, 4, 12, 12], [30, 0, 40, 24]]],
             labels=[[], [1, 0]],
             crowds=[[], [0, 1]],
-            areas=[[], [80, 7]],
+            truths=truths,
         )
     moves = [
         {"plugin": "flip", "probability": 1},
         {"plugin": "crop", "size": [20, 20], "center": True},
         {"plugin": "resize", "size": [10, 40]},
     ]
-    yield gives("moved boxes", table("moved", clean, transforms=moves), boxes=[none, [[36, 1, 40, 5]]], labels=[[], [1]])
+    yield gives(
+        "moved boxes",
+        table("moved", clean, transforms=moves),
+        boxes=[none, [[36, 1, 40, 5]]],
+        labels=[[], [1]],
+        truths=truths,
+    )
     swapped = {**clean, "categories": [{"id": 3, "name": "cat"}, {"id": 90, "name": "dog"}]}
     yield gives("other ids", table("swapped", swapped), table("clean", clean), labels=[[], [0, 1]])
     for name, change, *error in [
-        ("negative", {"annotations": [{**boxes[0], "bbox": [5, 5, -1, 2]}]}, "annotations[0]", "not a box"),
+        (
+            "negative",
+            {"annotations": [{**boxes[0], "bbox": [5, 5, -1, 2]}]},
+            "annotations[0]",
+            "not a box",
+        ),
         ("orphan", {"images": images[1:]}, "annotations[0]", "no image 9"),
-        ("turned", {"images": [{**it, "width": 24, "height": 40} for it in images]}, "a.png is 40\u00d724"),
+        (
+            "turned",
+            {"images": [{**it, "width": 24, "height": 40} for it in images]},
+            "a.png is 40\u00d724",
+        ),
+        ("bare", {"annotations": []}, "no annotations"),
         ("short", {"annotations": [{**boxes[0], "bbox": [1]}]}, "short.json", "line 8"),
     ]:
         yield refused(name, table(name, {**clean, **change}), *error)

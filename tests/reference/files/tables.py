@@ -25,17 +25,34 @@ def csv():
     for encoding in ["utf-8-sig", "utf-16", "cp1252"]:
         yield gives(f"a sheet in {encoding}", table(encoding, sheet.encode(encoding)), **EXPECTED)
     train = table("clean", clean)
-    yield gives("another order", table("order", "kind\tb\ta\nthé\t2\t1.5\ncafé\t0\t-3.25"), train, **EXPECTED)
-    yield gives("an id", table("id", clean.replace("b,", "Row ID,")), log=["`Row ID` is used as a feature"], **EXPECTED)
+    yield gives(
+        "another order",
+        table("order", "kind\tb\ta\nthé\t2\t1.5\ncafé\t0\t-3.25"),
+        train,
+        **EXPECTED,
+    )
+    yield gives(
+        "an id",
+        table("id", clean.replace("b,", "Row ID,")),
+        log=["`Row ID` is used as a feature"],
+        **EXPECTED,
+    )
     yield refused("text", table("text", clean.replace(",0,", ",x,")), "text.csv:3", "`ignore`")
     yield refused("a gap", table("gap", clean.replace(",0,", ",,")), "gap.csv:3", "empty")
-    yield refused("a new class", table("new", clean + "1,1,milk"), "new.csv:4", "`milk`", train=train)
+    yield refused(
+        "a new class", table("new", clean + "1,1,milk"), "new.csv:4", "`milk`", train=train
+    )
 
 
 def json_lines():
     def table(name, rows, encoding="utf-8", **keys):
         text = "".join(json.dumps(row, ensure_ascii=False) + "\r\n" for row in rows)
-        return {"plugin": "jsonl", "path": put(f"{name}.jsonl", text.encode(encoding)), "label": "kind", **keys}
+        return {
+            "plugin": "jsonl",
+            "path": put(f"{name}.jsonl", text.encode(encoding)),
+            "label": "kind",
+            **keys,
+        }
 
     for encoding in ["utf-8", "utf-8-sig", "utf-16", "cp1252"]:
         yield gives(f"lines in {encoding}", table(encoding, ROWS, encoding), **EXPECTED)
@@ -43,10 +60,25 @@ def json_lines():
     others = [{"Kind": row["kind"], "note": "", "B": row["b"], "a": row["a"]} for row in ROWS]
     yield gives("other keys", table("others", others), train, **EXPECTED)
     yield refused("a text key", table("note", others), "note.jsonl:1", "`note`")
-    yield gives("an ignored key", table("ignored", others, ignore=["note"]), input=[[2, 1.5], [0, -3.25]])
+    yield gives(
+        "an ignored key", table("ignored", others, ignore=["note"]), input=[[2, 1.5], [0, -3.25]]
+    )
+    yield refused("a misspelt key", {**train, "ignore": ["c"]}, "unknown column `c`")
+    hashed = [{"a": 1, "kind": 2**60 + nth} for nth in range(2)]
+    yield gives("vast labels", table("hashed", hashed), target=[0, 1])
     ragged = [{"ids": [4, 5, 6], "kind": [0, -100, 2]}, {"ids": [7], "kind": [1]}]
-    yield gives("lists", table("ragged", ragged, dtype="int64", task="classification"), input=[[4, 5, 6], [7]], target=[[0, -100, 2], [1]], classes=["0", "1", "2"])
-    yield gives("text", table("words", ROWS, input="kind", label="b"), input=[list("thé".encode()), list("café".encode())])
+    yield gives(
+        "lists",
+        table("ragged", ragged, dtype="int64", task="classification"),
+        input=[[4, 5, 6], [7]],
+        target=[[0, -100, 2], [1]],
+        classes=["0", "1", "2"],
+    )
+    yield gives(
+        "text",
+        table("words", ROWS, input="kind", label="b"),
+        input=[list("thé".encode()), list("café".encode())],
+    )
     for name, row, cause in [
         ("null", {**ROWS[0], "b": None}, "`b`: the value is missing"),
         ("absent", {"a": 1, "kind": "thé"}, "`b`: the value is missing"),
@@ -55,8 +87,15 @@ def json_lines():
         ("list", ROWS, "one whole JSON object"),
     ]:
         yield refused(name, table(name, [*ROWS, row]), f"{name}.jsonl:3", cause)
-    yield refused("uneven", table("uneven", [{"x": [[1, 2], [3]], "kind": 0}]), "uneven.jsonl:1", "differ in length")
-    yield refused("deep", {**train, "path": put("deep.jsonl", '{"a":' + "[" * 100_000)}, "deep.jsonl:1")
+    yield refused(
+        "uneven",
+        table("uneven", [{"x": [[1, 2], [3]], "kind": 0}]),
+        "uneven.jsonl:1",
+        "differ in length",
+    )
+    yield refused(
+        "deep", {**train, "path": put("deep.jsonl", '{"a":' + "[" * 100_000)}, "deep.jsonl:1"
+    )
 
 
 def columns(random):
@@ -70,8 +109,19 @@ def columns(random):
     nested = pa.table({"x": lists.tolist(), "kind": lists[:, 0, 0]})
     for codec in ["none", "snappy", "gzip", "brotli", "lz4", "zstd"]:
         for version in ["1.0", "2.0"]:
-            options = {"compression": codec, "data_page_version": version, "row_group_size": 100, "data_page_size": 64, "write_batch_size": 16}
-            yield gives(f"{codec} {version}", table(codec + version, nested, options), input=lists, target=lists[:, 0, 0])
+            options = {
+                "compression": codec,
+                "data_page_version": version,
+                "row_group_size": 100,
+                "data_page_size": 64,
+                "write_batch_size": 16,
+            }
+            yield gives(
+                f"{codec} {version}",
+                table(codec + version, nested, options),
+                input=lists,
+                target=lists[:, 0, 0],
+            )
     typed = {
         "a": pa.array([decimal.Decimal("1.50"), decimal.Decimal("-3.25")]),
         "b": pa.array([2, 0], pa.uint8()),
@@ -87,17 +137,32 @@ def columns(random):
     hub = pa.table({"image": [{"bytes": encoded(image), "path": None}], "kind": [3]})
     yield gives("an image", table("hub", hub), input=[planes(image)], target=[3])
 
-    yield refused("a null", table("null", clean.set_column(1, "b", pa.array([1, None]))), "null.parquet, row 2", "`b`")
+    yield refused(
+        "a null",
+        table("null", clean.set_column(1, "b", pa.array([1, None]))),
+        "null.parquet, row 2",
+        "`b`",
+    )
     dated = clean.append_column("day", pa.array([datetime.date(2020, 1, 1)] * 2))
     yield refused("a date", table("date", dated), "date.parquet, row 1", "`day`", "a date")
+    timed = clean.append_column("at", pa.array([1, 2], pa.timestamp("ns")))
+    yield refused("nanoseconds", table("timed", timed), "`at`", "a date")
     cut = put("cut.parquet", Path("clean.parquet").read_bytes()[:-9])
-    yield refused("cut short", {**table("clean", clean), "path": cut}, "cut.parquet is not a whole Parquet file")
+    yield refused(
+        "cut short",
+        {**table("clean", clean), "path": cut},
+        "cut.parquet is not a whole Parquet file",
+    )
 
     wide = random.random((40_000, 100), np.float32)
-    large = pa.table({"x": pa.FixedSizeListArray.from_arrays(wide.ravel(), 100), "kind": np.arange(40_000) % 2})
+    large = pa.table(
+        {"x": pa.FixedSizeListArray.from_arrays(wide.ravel(), 100), "kind": np.arange(40_000) % 2}
+    )
     small, limits = table("small", large[:2]), {"plugin_memory": "12MiB"}
     train = table("large", large, {"use_dictionary": False})
-    yield gives("larger than a plugin's memory", small, train, limits, input=wide[:2], tolerance=1e-7)
+    yield gives(
+        "larger than a plugin's memory", small, train, limits, input=wide[:2], tolerance=1e-7
+    )
 
 
 def cases(random):

@@ -27,12 +27,17 @@ def load(config, fields, run):
 
 
 def make_optimizer(table, model):
-    left, groups = {name: it for name, it in model.network.named_parameters() if it.requires_grad}, []
+    left, groups = (
+        {name: it for name, it in model.network.named_parameters() if it.requires_grad},
+        [],
+    )
     for group in table.get("groups", []):
         names = [name for name in left if any(fnmatchcase(name, it) for it in group["parameters"])]
         groups.append({**group, "params": [left.pop(name) for name in names]})
     groups.insert(0, {"params": list(left.values())})
-    return torch.optim.AdamW(groups, **{key: table[key] for key in ["lr", "betas", "eps", "weight_decay"]})
+    return torch.optim.AdamW(
+        groups, **{key: table[key] for key in ["lr", "betas", "eps", "weight_decay"]}
+    )
 
 
 def rate_factor(config, step):
@@ -48,7 +53,11 @@ def is_frozen(group, step, steps_in_epoch):
         amount, unit = span.split()
         return float(amount) * (steps_in_epoch if unit == "epochs" else 1)
 
-    return not steps(group.get("frozen_until", "0 steps")) <= step < steps(group.get("frozen_after", "inf steps"))
+    return (
+        not steps(group.get("frozen_until", "0 steps"))
+        <= step
+        < steps(group.get("frozen_after", "inf steps"))
+    )
 
 
 def train(config, model, batches):
@@ -64,7 +73,9 @@ def train(config, model, batches):
         optimizer.zero_grad()
         loss = over_micro_batches(network, batches[step % len(batches)], model.loss)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(network.parameters(), table.get("clip_norm", math.inf))
+        norm = torch.nn.utils.clip_grad_norm_(
+            network.parameters(), table.get("clip_norm", math.inf)
+        )
         yield {"loss": loss.item(), "lr": scheduler.get_last_lr()[0], "gradient_norm": norm.item()}
         optimizer.step()
         scheduler.step()

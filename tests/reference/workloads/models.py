@@ -26,7 +26,9 @@ class Stages(nn.Module):
     def __init__(self, inputs, channels, strides):
         super().__init__()
         sizes = zip([inputs, *channels], channels, strides, strict=False)
-        self.convs = nn.ModuleList(nn.Conv2d(a, b, 3, stride, 1, bias=False) for a, b, stride in sizes)
+        self.convs = nn.ModuleList(
+            nn.Conv2d(a, b, 3, stride, 1, bias=False) for a, b, stride in sizes
+        )
         self.norms = nn.ModuleList(map(nn.BatchNorm2d, channels))
 
     def stage(self, nth, x):
@@ -49,7 +51,10 @@ class CrnnNetwork(Stages):
     def forward(self, x, widths):
         for nth in range(len(self.convs)):
             narrowing = 2 if nth < 2 else 1
-            x, widths = functional.max_pool2d(self.stage(nth, x), (2, narrowing)), widths // narrowing
+            x, widths = (
+                functional.max_pool2d(self.stage(nth, x), (2, narrowing)),
+                widths // narrowing,
+            )
             x = x * (torch.arange(x.shape[3]) < widths[:, None])[:, None, None]
         packed = rnn.pack_padded_sequence(x.permute(0, 3, 1, 2).flatten(2), widths, True, False)
         return self.head(rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0]), widths
@@ -81,8 +86,13 @@ class Crnn(Twin):
             scores, frames = self.network(part["input"], part["input.lengths"][:, 2])
             for row, length, target in zip(scores, frames, part["target"], strict=True):
                 path = row[:length].argmax(1).unique_consecutive()
-                distances.append(edit_distance(path[path != self.blank].tolist(), target[target >= 0].tolist()))
-        return {"edit_distance": sum(distances) / len(distances), "exact_match": distances.count(0) / len(distances)}
+                distances.append(
+                    edit_distance(path[path != self.blank].tolist(), target[target >= 0].tolist())
+                )
+        return {
+            "edit_distance": sum(distances) / len(distances),
+            "exact_match": distances.count(0) / len(distances),
+        }
 
 
 class ByolNetwork(nn.Module):
@@ -90,7 +100,12 @@ class ByolNetwork(nn.Module):
         super().__init__()
 
         def head(inputs, hidden=table["hidden"]):
-            return nn.Sequential(nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, table["projection"]))
+            return nn.Sequential(
+                nn.Linear(inputs, hidden),
+                nn.BatchNorm1d(hidden),
+                nn.ReLU(),
+                nn.Linear(hidden, table["projection"]),
+            )
 
         self.encoder = Stages(1, table["channels"], itertools.repeat(2))
         self.projector, self.predictor = head(table["channels"][-1]), head(table["projection"])
@@ -109,7 +124,11 @@ class Byol(Twin):
     def loss(self, call, part):
         prediction, projection = call(torch.cat([part["input"], part["view"]]))
         size = len(part["input"])
-        return (2 - 2 * functional.cosine_similarity(prediction, projection.roll(size, 0))).sum(), 2 * size, size
+        return (
+            (2 - 2 * functional.cosine_similarity(prediction, projection.roll(size, 0))).sum(),
+            2 * size,
+            size,
+        )
 
     @torch.no_grad()
     def after_step(self):
@@ -119,11 +138,17 @@ class Byol(Twin):
 
 class ResNet(Twin):
     def __init__(self, table, fields):
-        self.network = torchvision.models.get_model(f"resnet{table['depth']}", num_classes=len(fields["target"]["classes"]))
+        self.network = torchvision.models.get_model(
+            f"resnet{table['depth']}", num_classes=len(fields["target"]["classes"])
+        )
 
     def loss(self, call, part):
         size = len(part["target"])
-        return functional.cross_entropy(call(part["input"]), part["target"], reduction="sum"), size, size
+        return (
+            functional.cross_entropy(call(part["input"]), part["target"], reduction="sum"),
+            size,
+            size,
+        )
 
 
 class Gpt(Twin):
@@ -132,21 +157,32 @@ class Gpt(Twin):
 
         sizes = {"n_layer": table["layers"], "n_head": table["heads"], "n_embd": table["width"]}
         no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
-        self.network = GPT2LMHeadModel(GPT2Config(vocab_size=256, n_positions=fields["input"]["shape"][0], **sizes, **no_dropout))
+        self.network = GPT2LMHeadModel(
+            GPT2Config(
+                vocab_size=256, n_positions=fields["input"]["shape"][0], **sizes, **no_dropout
+            )
+        )
 
     def load(self, state):
         super().load({**state, "lm_head.weight": state["transformer.wte.weight"]})
 
     def loss(self, call, part):
         scores, target = call(part["input"]).logits.transpose(1, 2), part["target"]
-        return functional.cross_entropy(scores, target, reduction="sum"), target.numel(), len(target)
+        return (
+            functional.cross_entropy(scores, target, reduction="sum"),
+            target.numel(),
+            len(target),
+        )
 
 
 class DetectorNetwork(Stages):
     def __init__(self, table, classes):
         channels, blocks = table["channels"], table["blocks"]
         super().__init__(3, channels + channels[-1:] * blocks, [2] * len(channels) + [1] * blocks)
-        self.boxes, self.classes = nn.Conv2d(channels[-1], 4, 1), nn.Conv2d(channels[-1], classes, 1)
+        self.boxes, self.classes = (
+            nn.Conv2d(channels[-1], 4, 1),
+            nn.Conv2d(channels[-1], classes, 1),
+        )
         self.stages, self.stride = len(channels), 2 ** len(channels)
 
     def forward(self, x):
@@ -155,7 +191,11 @@ class DetectorNetwork(Stages):
         points = torch.cartesian_prod(*map(torch.arange, x.shape[2:])).flip(1) * self.stride
         shifts, growths = self.boxes(x).flatten(2).transpose(1, 2).chunk(2, 2)
         centres, halves = points + self.stride * shifts, self.stride * growths.exp()
-        return self.classes(x).flatten(2).transpose(1, 2), torch.cat([centres - halves, centres + halves], 2), points
+        return (
+            self.classes(x).flatten(2).transpose(1, 2),
+            torch.cat([centres - halves, centres + halves], 2),
+            points,
+        )
 
 
 class Detector(Twin):
@@ -169,7 +209,11 @@ class Detector(Twin):
         claims = (inside & (offsets.abs() < 1.5 * self.network.stride).all(2)).float()
         claims[range(len(boxes)), offsets.square().sum(2).argmin(1)] = 2
         claimed = claims.any(0)
-        merits = claims.double() * 1e6 - ops.box_area(boxes)[:, None] + 1e-6 * torch.arange(len(boxes))[:, None]
+        merits = (
+            claims.double() * 1e6
+            - ops.box_area(boxes)[:, None]
+            + 1e-6 * torch.arange(len(boxes))[:, None]
+        )
         return claimed, merits[:, claimed].argmax(0) if len(boxes) else []
 
     def loss(self, call, part):

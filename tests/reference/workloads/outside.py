@@ -20,7 +20,7 @@ from .samples import read_batches
 
 
 def make_resnets(*depths):
-    """Their statistics are those of a batch, so that every layer counts and the logits stay small."""
+    """Their statistics are those of a batch, so that every layer counts and logits stay small."""
     torch.manual_seed(0)
     for depth in depths:
         model = torchvision.models.get_model(f"resnet{depth}", num_classes=10)
@@ -39,10 +39,18 @@ def logits_apart(*runs):
         [[part]] = read_batches(run, {"batch": 1000, "micro_batch": 1000})
         model = torchvision.models.get_model(run.name, num_classes=part["output"].shape[1]).eval()
         is_hubs = run.name == "resnet18"
-        file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors") if is_hubs else f"{run}.safetensors"
+        file = (
+            hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+            if is_hubs
+            else f"{run}.safetensors"
+        )
         model.load_state_dict(load_file(file))
-        logits = model(part["input"])
-        yield {"apart": (logits - part["output"]).abs().max().item(), "spread": logits.std(0).mean().item()}
+        # In float32 PyTorch's own rounding reaches 6e-5, and depends on the processor.
+        logits = model.double()(part["input"].double())
+        yield {
+            "apart": (logits - part["output"]).abs().max().item(),
+            "spread": logits.std(0).mean().item(),
+        }
 
 
 @torch.no_grad()

@@ -6,7 +6,9 @@ import torch
 
 
 def read_fields(run):
-    return {field["name"]: field for field in json.loads((run / "kept/spy/fields.json").read_text())}
+    return {
+        field["name"]: field for field in json.loads((run / "kept/spy/fields.json").read_text())
+    }
 
 
 def read_batches(run, train):
@@ -16,9 +18,14 @@ def read_batches(run, train):
     def stacked(places):
         rows = [samples[place] for place in places]
         return {
-            name: torch.tensor([row[name]["values"] for row in rows]).reshape(len(rows), *first["shape"])
+            name: torch.tensor([row[name]["values"] for row in rows]).reshape(
+                len(rows), *first["shape"]
+            )
             for name, first in rows[0].items()
         }
 
     batches = torch.arange(len(samples)).split(train["batch"])
-    return [[stacked(part) for part in batch.tensor_split(-(-len(batch) // train["micro_batch"]))] for batch in batches]
+    return [
+        [stacked(part) for part in batch.tensor_split(-(-len(batch) // train["micro_batch"]))]
+        for batch in batches
+    ]

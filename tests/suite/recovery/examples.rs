@@ -38,8 +38,8 @@ fn byol_stops_early_and_its_probe_leaves_the_encoder_alone() {
     let mut example = Example::byol();
     example.words += " train.max_steps=100 train.eval_every_steps=3 scheduler.threshold=0.9";
     let (project, run) = same_bits(example, 18);
-    assert_eq!(run.steps(), 15);
-    assert!(run.events("step")[14]["lr"].as_f64() < run.events("step")[8]["lr"].as_f64());
+    assert_eq!(run.steps(), 12);
+    assert!(run.events("step")[11]["lr"].as_f64() < run.events("step")[8]["lr"].as_f64());
 
     let learnt = project.tensors("out/model.safetensors");
     let mut probe = Example::probe();

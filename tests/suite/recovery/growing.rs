@@ -103,3 +103,29 @@ fn a_file_that_changes_or_vanishes_is_named() {
         assert_has(stop(running).stderr, &parts);
     }
 }
+
+#[test]
+fn a_rescanned_run_resumes_beside_a_new_class_and_rolls_back_to_the_same_files() {
+    let ((mut project, file), words) = (on_folder(), "data.train.rescan=true --ranks 1");
+    let calm = project.train(&format!("{words} train.max_steps=14"));
+
+    project.preload("strike_ranks");
+    project.write("strikes", "0 16 freeze");
+    let running = project.start(&format!("--overwrite {words} limits.silence=1h"));
+    project.await_firing();
+    let reached = project.logged("step").len();
+    project.add_copy(&file, "bag/0.png");
+    fs::create_dir(project.path(&format!("{TRAIN}/hat"))).unwrap();
+    send(project.process(0), Signal::KILL);
+    project.await_recovery(1);
+    let stopped = stop(running);
+    assert!(
+        reached > 4 && stopped.events("step").len() as u64 > stopped.steps(),
+        "nothing was done again"
+    );
+    let last = |run: &Ended| {
+        run.events("step").into_iter().rfind(|it| it["step"] == reached).unwrap()["loss"].clone()
+    };
+    assert_eq!(last(&stopped), last(&calm));
+    project.run(&format!("{words} train.max_steps={}", stopped.steps() + 5)).exited(0);
+}

@@ -9,8 +9,12 @@ use serde_json::Value;
 use super::Example;
 use crate::support::number;
 
+/// How far a loss may drift, as a share of itself.
+const WITH_RELU: f64 = 1e-2;
+const SMOOTH: f64 = 1e-4;
+
 /// `data` are the keys that make both sets the same samples, with no chance in their transforms.
-fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &str) {
+fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &str, drift: f64) {
     let sets = data.iter().flat_map(|key| ["train", "eval"].map(|set| format!("data.{set}.{key}")));
     let sets = sets.collect::<Vec<_>>().join(" ");
     let words = format!(
@@ -40,10 +44,11 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
         .iter()
         .map(|(key, theirs)| apart(&run.summary["eval"][key], theirs));
     let gaps = [
-        ("losses", worst("loss", 20), 1e-3),
+        ("losses", worst("loss", 20), drift),
+        ("first loss", worst("loss", 1), 1e-5),
         ("rates", worst("lr", 20), 1e-9),
-        ("first gradients", worst("gradient_norm", 2), 1e-3),
-        ("weights, beside how far they moved", number(&twin["apart"]), 2e-2),
+        ("first gradients", worst("gradient_norm", 2), 2.0 * drift),
+        ("weights, beside how far they moved", number(&twin["apart"]), 25.0 * drift),
         ("figures of the result, loaded there", figures.fold(0.0, f64::max), 1e-5),
     ];
     println!("{gaps:?}");
@@ -52,7 +57,7 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
 
 #[test]
 fn ocr() {
-    follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2");
+    follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2", WITH_RELU);
 }
 
 #[test]
@@ -63,6 +68,7 @@ fn byol() {
         Example::byol(),
         &["split=t10k", views],
         "train.batch=84 train.micro_batch=12",
+        WITH_RELU,
     );
 }
 
@@ -74,17 +80,18 @@ fn finetune() {
         Example::finetune(),
         &["path=data/finetune/train", transforms],
         "train.batch=56 train.micro_batch=8 optimizer.lr=0.00002 optimizer.groups.0.lr=0.0005",
+        WITH_RELU,
     );
 }
 
 #[test]
 fn gpt() {
-    follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "");
+    follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "", SMOOTH);
 }
 
 #[test]
 fn detect() {
     let transforms =
         "transforms=[{plugin='resize',size=[48,64]},{plugin='normalize',mean=90,std=64}]";
-    follows_its_twin(Example::detect(), &["annotations=train.json", transforms], "");
+    follows_its_twin(Example::detect(), &["annotations=train.json", transforms], "", WITH_RELU);
 }

@@ -194,7 +194,9 @@ impl Planner {
             return Err(advisers.blame(Adviser::Sampler, how));
         }
         let (epoch, again) = (self.epoch(), Stage::Prepare { requests: requests + 1 });
-        if let Some(revision) = (requests == 0).then(|| advisers.rescan()).flatten() {
+        if requests == 0
+            && let Some(revision) = advisers.rescan(epoch.number)?
+        {
             return Ok(self.revise(revision, again));
         }
         let (task, indices) = match advisers.prepare(epoch)? {

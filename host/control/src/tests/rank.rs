@@ -346,7 +346,7 @@ impl Rank {
     fn compute(&mut self, order: &Order, revision: Option<&Revision>, site: &mut Site) -> Next {
         let Order { generation, number, task, work } = order;
         let revision = revision.filter(|_| task.set() == TRAINING_SET).into_iter();
-        let bytes = revision.flat_map(|it| &it.bytes).map(|&byte| byte.into());
+        let bytes = revision.flat_map(|it| it.bytes.iter().flatten()).map(|&byte| byte.into());
         let model = bytes.fold(Key(self.weights), Key::at).at(work.epoch);
         let mut passes = Vec::new();
         self.sum = Sum::default();

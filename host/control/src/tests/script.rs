@@ -79,8 +79,8 @@ impl Advisers for Script {
         Ok(Revision { index: None, bytes: Some(change), length }.into())
     }
 
-    fn rescan(&mut self) -> Option<Arc<Revision>> {
-        None
+    fn rescan(&mut self, _: u64) -> Result<Option<Arc<Revision>>, Fault> {
+        Ok(None)
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {

@@ -96,6 +96,10 @@ impl Block<'_> {
     }
 }
 
+fn block_scores(heads: Heads) -> usize {
+    BLOCK.min(heads.queries) * heads.keys
+}
+
 /// Runs `work` for each head, with `floats` of its thread's own.
 fn for_each_head(
     processor: &Processor,
@@ -121,7 +125,7 @@ pub(super) fn forward(
     output: &mut [f32],
 ) -> Result<()> {
     let (output, each) = (Disjoint::new(output), heads.queries * heads.width);
-    for_each_head(processor, workspace, heads, BLOCK * heads.keys, |head, solo, memory| {
+    for_each_head(processor, workspace, heads, block_scores(heads), |head, solo, memory| {
         // SAFETY: each head is run once, and has its own part of the output.
         let output = unsafe { output.part(head * each..(head + 1) * each) };
         for (block, output) in
@@ -140,7 +144,7 @@ pub(super) fn gradient(
     [given, queries, keys, values]: [&[f32]; 4],
     output: &mut [f32],
 ) -> Result<()> {
-    let (output, scores) = (Disjoint::new(output), BLOCK * heads.keys);
+    let (output, scores) = (Disjoint::new(output), block_scores(heads));
     let [asking, asked] = [heads.queries, heads.keys].map(|rows| rows * heads.width);
     for_each_head(processor, workspace, heads, 2 * scores + asked, |head, solo, memory| {
         let parts = [(0, asking), (queries.len(), asked), (queries.len() + keys.len(), asked)];

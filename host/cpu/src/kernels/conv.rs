@@ -67,7 +67,7 @@ impl Convolver<'_> {
         let filter_len = own_channels * size[0] * size[1];
 
         let gradient = Images::new(gradient, conv.windows.output, conv.filters);
-        let room = workspace.padded.at_least(Kernel::ConvInputGradient(conv).padded_floats())?;
+        let room = workspace.padded.at_least(Kernel::ConvInputGradient(conv).scratch_floats())?;
         let gradient = gradient.padded(processor, conv.gradient_margins(), room);
         let [from, to] = [gradient.strides(), strides(image, channels)];
         if stride != [1, 1] {
@@ -135,7 +135,7 @@ fn patches<'a>(
     room: &'a mut Aligned,
 ) -> Result<Operand<'a>> {
     let Windows { batch, channels, image, output, size, stride, padding } = conv.windows;
-    let room = room.at_least(Kernel::Conv(*conv).padded_floats())?;
+    let room = room.at_least(Kernel::Conv(*conv).scratch_floats())?;
     let images =
         Images::new(images, image, channels).padded(processor, padding.map(|each| [each; 2]), room);
     let ([next_image, down, across], own) = (images.strides(), channels / conv.groups);

@@ -64,7 +64,7 @@ impl Schedule {
     /// The arena, and the largest padded copy that a kernel makes beside it.
     pub fn peak_bytes(&self) -> usize {
         let instructions = self.forward.iter().chain(&self.backward);
-        let padded = instructions.map(|each| each.kernel.padded_floats()).max().unwrap_or(0);
+        let padded = instructions.map(|each| each.kernel.scratch_floats()).max().unwrap_or(0);
         padded.saturating_mul(size_of::<f32>()).saturating_add(self.arena_bytes())
     }
 

@@ -40,6 +40,16 @@ impl GroupTable {
         let why =
             "it is for the whole run, so leave it out beside `frozen_until` and `frozen_after`";
         ensure!(!(self.frozen && has_stages), key = &format!("{key}.frozen"), "{why}");
+        let is_empty = match (self.frozen_until, self.frozen_after) {
+            (Some(Span::Steps(until)), Some(Span::Steps(after))) => after <= until,
+            (Some(Span::Epochs(until)), Some(Span::Epochs(after))) => after <= until,
+            _ => false,
+        };
+        ensure!(
+            !is_empty,
+            key = &format!("{key}.frozen_after"),
+            "it must come after `frozen_until`"
+        );
         Ok(())
     }
 }

@@ -68,7 +68,7 @@ fn replay(args: &cli::Replay) -> Result<Result<(), Fault>, Refusal> {
     })?;
     let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
     let scene = Scene {
-        run: preflight::check(&resolved, 1, Hardware::Cpu)?,
+        run: preflight::check(&resolved, Some(&folder), 1, Hardware::Cpu)?,
         resolved,
         folder,
         was_not_finite: recipe.was_not_finite,

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_control::{Adviser, Advisers, PluginStates, TRAINING_SET};
 use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
 use trainer_loader::Pipeline;
@@ -12,6 +12,7 @@ use trainer_sandbox::{Binding, Kind, Metric, Note, Renewable, Sampler, Scheduler
 use super::journal::{Ask, Journaled};
 use super::namer::Namer;
 use super::preflight::Run;
+use super::rescans::{Rescans, check_rescannable};
 use super::resolve::Resolved;
 
 pub struct Plugins {
@@ -20,7 +21,8 @@ pub struct Plugins {
     metrics: Vec<Journaled<Metric>>,
     training_set: Renewable<Pipeline>,
     revision: Option<Arc<Revision>>,
-    rescans: bool,
+    /// `None` unless the config asks for them.
+    pub rescans: Option<Rescans>,
     namer: Option<Arc<Namer>>,
     sampler_binding: Binding,
     scheduler_binding: Binding,
@@ -49,7 +51,7 @@ impl Plugins {
             metrics: metrics.collect(),
             training_set: Renewable::new(None, move || Pipeline::of_dataset(&source)),
             revision: None,
-            rescans: resolved.config.data.train.rescan,
+            rescans: resolved.config.data.train.rescan.then(Rescans::default),
             namer: None,
             sampler_binding: resolved.bind("sampler"),
             scheduler_binding: resolved.bind("scheduler"),
@@ -88,19 +90,29 @@ impl Plugins {
         Ok(revision)
     }
 
-    fn take_in_files(&mut self) -> Result<Option<Arc<Revision>>, Fault> {
-        let current = self.current();
-        let index =
-            Some(twice(&*self.tell, || self.training_set.call(|it| it.rescan(&current)))?.into());
-        (index != current.index).then(|| self.adopt(Revision { index, ..current })).transpose()
-    }
-
-    /// Checkpoints hold the index from the first epoch on, since the files may have changed by
-    /// the time that one is resumed.
-    fn hold_first_index(&mut self) -> Result<Arc<Revision>, Fault> {
-        let current = self.current();
-        let index = self.training_set.call(|it| Ok((*it.index_of(&current)).as_ref().to_vec()))?;
-        self.adopt(Revision { index: Some(index.into()), ..current })
+    /// The first epoch keeps the index that the run began with, so that checkpoints hold one.
+    /// Files that are half written may be whole by the next epoch, so a failure ends nothing.
+    fn scan(&mut self, current: &Revision) -> Result<Arc<Vec<u8>>, Fault> {
+        let Some(held) = &current.index else {
+            return self
+                .training_set
+                .call(|it| Ok((*it.index_of(current)).as_ref().to_vec().into()));
+        };
+        let scanned = self.training_set.call(|it| {
+            let index = Arc::new(it.rescan(current)?);
+            check_rescannable(&index)?;
+            it.revise(Some(&Revision { index: Some(index.clone()), ..current.clone() }.into()))
+                .map(|_| index)
+        });
+        match scanned {
+            Ok(index) if index != *held => return Ok(index),
+            Err(fault) if fault.kind == FaultKind::Cancelled => return Err(fault),
+            Err(fault) => {
+                tracing::warn!("data.train.rescan: {fault}\n  The samples stay as they were.")
+            }
+            Ok(_) => {}
+        }
+        Ok(held.clone())
     }
 }
 
@@ -126,17 +138,15 @@ impl Advisers for Plugins {
         self.adopt(Revision { bytes: Some(change), ..self.current() })
     }
 
-    /// Files that are half written may be whole by the next epoch, so a failure ends nothing.
-    fn rescan(&mut self) -> Option<Arc<Revision>> {
-        let news = match self.revision.as_ref().is_some_and(|it| it.index.is_some()) {
-            _ if !self.rescans => return None,
-            true => self.take_in_files(),
-            false => self.hold_first_index().map(Some),
+    fn rescan(&mut self, epoch: u64) -> Result<Option<Arc<Revision>>, Fault> {
+        let Some(known) = self.rescans.as_ref().map(|rescans| rescans.of(epoch)) else {
+            return Ok(None);
         };
-        news.inspect_err(|fault| {
-            tracing::warn!("data.train.rescan: {fault}\n  The samples stay as they were.");
-        })
-        .ok()?
+        let current = self.current();
+        let index = known.map_or_else(|| self.scan(&current), Ok)?;
+        self.rescans.iter_mut().for_each(|rescans| rescans.remember(epoch, index.clone()));
+        let is_news = current.index.as_ref() != Some(&index);
+        is_news.then(|| self.adopt(Revision { index: Some(index), ..current })).transpose()
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {

@@ -109,6 +109,9 @@ impl Driver<'_> {
             }
             self.staff.saver.hold_in_reserve(self.machine.verified(), &self.copies);
             self.copies.retain(|&id, _| self.machine.needs(id));
+            if let Some(rescans) = &mut self.plugins.rescans {
+                rescans.forget_before(self.machine.verified().mark.cursor.epoch);
+            }
             tokio::select! {
                 biased;
                 Some((rank, delivery)) = self.ranks.receive() => self.hear(rank, delivery),

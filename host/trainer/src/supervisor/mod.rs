@@ -17,6 +17,7 @@ mod outset;
 pub mod preflight;
 mod processes;
 mod recorder;
+mod rescans;
 mod resolve;
 mod saver;
 mod scribe;
@@ -106,8 +107,12 @@ fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
     }
     let loader_threads =
         resolved.config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
-    let run =
-        preflight::check(&resolved, loader_threads, hardware::choose(args, &resolved.config)?)?;
+    let run = preflight::check(
+        &resolved,
+        claim.earlier(),
+        loader_threads,
+        hardware::choose(args, &resolved.config)?,
+    )?;
     let outset = outset::find(&resolved, &run, &claim)?;
     signals::stop_gently();
     Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))

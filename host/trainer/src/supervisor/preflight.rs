@@ -8,9 +8,10 @@ use trainer_control::{Identity, Schedule, Tally};
 use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Role, Tensor, with_dtype};
 use trainer_graph::{Image, Layout};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Dataset, Metric, Sampler, Scheduler};
-use trainer_store::{DataPrint, DataPrints};
+use trainer_sandbox::{Dataset, Index, Metric, Sampler, Scheduler};
+use trainer_store::{DataPrint, DataPrints, RunView};
 
+use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
 use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, identity};
@@ -56,16 +57,25 @@ impl OpenData {
     }
 }
 
+/// `earlier` is the folder of a run that this one goes on from.
 pub fn check(
     resolved: &Resolved,
+    earlier: Option<&RunView>,
     loader_threads: usize,
     hardware: Hardware,
 ) -> Result<Run, Refusal> {
     let config = &resolved.config;
-    let train = open_data(resolved, "data.train", &config.data.train, None)?;
+    // A rescanned set is as the run last saw it, whatever has come since.
+    let held =
+        earlier.filter(|_| config.data.train.rescan).map(|it| it.checkpoints().newest_index());
+    let held = held.transpose().map_err(super::folder::refuse)?.flatten();
+    let train = open_data(resolved, "data.train", &config.data.train, None, held)?;
     let training = Some(train.pipeline.raw_description());
-    let eval =
-        config.data.eval.as_ref().map(|table| open_data(resolved, "data.eval", table, training));
+    let eval = config
+        .data
+        .eval
+        .as_ref()
+        .map(|table| open_data(resolved, "data.eval", table, training, None));
     let eval = eval.transpose()?;
 
     let data = train.pipeline.description();
@@ -160,11 +170,19 @@ fn open_data(
     key: &str,
     table: &PluginTable,
     training: Option<&Description>,
+    held_index: Option<Vec<u8>>,
 ) -> Result<OpenData, Refusal> {
     let config = &resolved.config;
     let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
     let role = Role { mode, key: Key(config.seed).named(key), training: training.cloned() };
-    let index = open(resolved, key, |plugin| Dataset::build_index(plugin, &role, None))?;
+    let index = open(resolved, key, |plugin| match &held_index {
+        Some(bytes) => Index::of_bytes(bytes),
+        None => Dataset::build_index(plugin, &role, None),
+    })?;
+    if table.rescan {
+        let fits = check_rescannable((*index.bytes).as_ref());
+        fits.map_err(|fault| resolved.source.refuse("data.train.rescan", &fault.message))?;
+    }
 
     let keys: Vec<_> =
         (0..table.transforms.len()).map(|nth| format!("{key}.transforms.{nth}")).collect();

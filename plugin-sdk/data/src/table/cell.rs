@@ -3,7 +3,6 @@
 use trainer_sdk::prelude::*;
 use trainer_sdk::{MAX_AXES, with_dtype};
 
-use crate::excerpt;
 use crate::numbers::Numbers;
 
 pub enum Cell {
@@ -18,6 +17,12 @@ pub enum Cell {
 }
 
 impl Cell {
+    /// One that a float cannot hold stays exact, as text.
+    pub fn whole(number: i128) -> Self {
+        let is_exact = number.unsigned_abs() < 1 << f64::MANTISSA_DIGITS;
+        if is_exact { Self::Number(number as f64) } else { Self::Text(number.to_string()) }
+    }
+
     pub(super) fn kind(&self) -> &'static str {
         match self {
             Self::Missing => "missing",
@@ -66,8 +71,14 @@ impl Cell {
             (_, []) => {
                 let number = self.number("a list may hold only numbers")?;
                 let value = T::from_f64(number);
-                let fits = T::DTYPE == DType::Float32 || value.to_f64() == number;
-                ensure!(fits, "{} cannot hold {}", T::DTYPE, excerpt(&number.to_string()));
+                let is_exact = match self {
+                    Self::Text(text) => {
+                        text.trim().parse::<i32>().is_ok_and(|it| f64::from(it) == number)
+                    }
+                    _ => true,
+                };
+                let fits = T::DTYPE == DType::Float32 || is_exact && value.to_f64() == number;
+                ensure!(fits, "{number} cannot be read exactly as {}", T::DTYPE);
                 values.push(value);
                 Ok(())
             }

@@ -60,6 +60,10 @@ impl Values {
         read(cell).map_err(|error| error.at(format_args!("`{}`", excerpt(&column.name))))
     }
 
+    pub fn has(&mut self, column: &Column) -> bool {
+        self.place(&column.name, column.place).is_some()
+    }
+
     /// The name of a value that was not taken.
     pub fn left_over(&self) -> Option<&str> {
         self.cells.iter().find(|(_, cell)| !matches!(cell, Cell::Missing)).map(|(name, _)| &**name)
@@ -69,6 +73,12 @@ impl Values {
 pub struct Column {
     pub name: String,
     place: usize,
+}
+
+impl Column {
+    fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), place: usize::MAX }
+    }
 }
 
 pub enum Input {
@@ -83,6 +93,8 @@ pub struct Columns {
     pub label: Option<Column>,
     /// In a training set of features, where a value that is none of these would be lost.
     pub ignored: Option<Vec<Column>>,
+    /// For each name under `ignore` that no row has had so far, the error that it is.
+    pub unmet: Vec<(Column, Error)>,
 }
 
 impl Columns {
@@ -103,11 +115,10 @@ impl Columns {
                 .map_err(|error| error.at("the training set's features"))?;
             (Input::Features(features), None)
         } else {
-            let absent = |name: &String| Column { name: name.clone(), place: usize::MAX };
             let ignored: Vec<_> = config
                 .ignore
                 .iter()
-                .map(|name| first.column(name).unwrap_or_else(|| absent(name)))
+                .map(|name| first.column(name).unwrap_or_else(|| Column::named(name)))
                 .collect();
             let is_feature = |&at: &usize| {
                 // pandas saves its index under this name.
@@ -119,7 +130,10 @@ impl Columns {
                 ignored.into_iter().chain(others.into_iter().map(|at| first.column_at(at)));
             (Self::input_among(first, &features, &config.path)?, Some(ignored.collect()))
         };
-        Ok(Self { input, label, ignored })
+        let checked = config.ignore.iter().filter(|_| role.training.is_none());
+        let unmet = checked
+            .filter_map(|name| Some((Column::named(name), first.require("ignore", name).err()?)));
+        Ok(Self { input, label, ignored, unmet: unmet.collect() })
     }
 
     fn input_among(first: &Values, features: &[usize], path: &str) -> Result<Input> {

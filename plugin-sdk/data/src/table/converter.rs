@@ -72,6 +72,7 @@ impl<'a> Converter<'a> {
             Some(columns) => columns,
             None => columns.insert(Columns::assign(&mut values, config, role)?),
         };
+        columns.unmet.retain(|(column, _)| !values.has(column));
         let answer = columns
             .label
             .as_ref()
@@ -103,6 +104,9 @@ impl<'a> Converter<'a> {
         let (Config { path, channels, .. }, inputs, answers) =
             (self.config, self.inputs, self.answers);
         let Some(columns) = self.columns else { bail!("{path} has no rows") };
+        if let Some((_, unknown)) = columns.unmet.into_iter().next() {
+            return Err(unknown.at(path));
+        }
         let images = inputs.is_image.then(|| Channels::new(*channels, self.role)).transpose()?;
         let mut input = Field::varying("input", inputs.dtype, &inputs.extent.0.unwrap_or_default());
         if let Input::Features(features) = columns.input {

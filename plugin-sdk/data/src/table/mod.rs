@@ -11,7 +11,7 @@ use trainer_sdk::prelude::*;
 use trainer_sdk::{Named, with_dtype};
 
 use self::converter::Converter;
-use crate::folders::files_at;
+use crate::folders::{files_at, parent};
 use crate::labels::{Label, Target, Task};
 use crate::pictures::{Channels, with_input};
 use crate::records::Records;
@@ -95,6 +95,14 @@ impl<F: Format> Dataset for Table<F> {
         let (paths, mut converter) =
             (files_at(&config.path, F::EXTENSIONS)?, Converter::new(&config, role)?);
         for (file, path) in paths.iter().enumerate() {
+            let inner = path.strip_prefix(&config.path).unwrap_or(path);
+            if let Some(part) =
+                parent(inner).split('/').find(|part| file == 0 && part.contains('='))
+            {
+                host::warn(format!(
+                    "{path}: a folder's name, such as `{part}`, is not read as a column"
+                ));
+            }
             F::read(path, &mut |cells, number| converter.add(cells, file, number))?;
         }
         converter.finish(paths)

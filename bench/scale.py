@@ -5,6 +5,7 @@ import io
 import json
 import os
 import subprocess
+import sys
 import tarfile
 import tempfile
 import time
@@ -131,6 +132,7 @@ def main() -> None:
                 # The first run of all also compiles the plugins.
                 runs = [measure(trainer, Path(name), case, size) for _ in range(1 + (not found))]
                 found.append(runs[-1])
+                print(f"{case}: {size:,} samples done", file=sys.stderr)
     print("| Case | Opening, s | Ratio | An epoch, s | Ratio |\n|---|---|---|---|---|")
     for case, (few, many) in times.items():
         cells = [f"{a:.2f} to {b:.2f} | {b / a:.1f}" for a, b in zip(few, many, strict=True)]

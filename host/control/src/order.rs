@@ -225,7 +225,7 @@ pub struct Outcome {
     pub gradient_norm: f64,
     /// After a verification.
     pub standing: Option<Standing>,
-    /// How long it took, less the wait for peers.
+    /// The time spent on it, by loader threads too. No waiting counts.
     pub busy: Duration,
 }
 

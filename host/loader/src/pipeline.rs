@@ -140,7 +140,10 @@ impl Pipeline {
     }
 
     pub fn index_of(&self, revision: &Revision) -> IndexBytes {
-        revision.index.clone().map_or_else(|| self.source.index.bytes.clone(), |index| index)
+        match &revision.index {
+            Some(rescanned) => rescanned.clone(),
+            None => self.source.index.bytes.clone(),
+        }
     }
 
     pub fn name(&mut self, index: u64, revision: Option<&Arc<Revision>>) -> Result<String, Fault> {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use trainer_base::desk::{self, Office};
@@ -27,8 +28,10 @@ pub struct Request {
 
 struct Job {
     request: Arc<Request>,
-    reply: SyncSender<Result<(Batch, Lease), Fault>>,
+    reply: SyncSender<Reply>,
 }
+
+type Reply = Result<((Batch, Lease), Duration), Fault>;
 
 #[derive(Default)]
 struct Queue {
@@ -56,7 +59,7 @@ pub struct Loader(Arc<Shared>);
 /// A micro-batch on its way. Take or drop these in the order they were asked for.
 pub struct Loaded {
     pub request: Arc<Request>,
-    reply: Receiver<Result<(Batch, Lease), Fault>>,
+    reply: Receiver<Reply>,
     limits: Limits,
 }
 
@@ -100,11 +103,12 @@ impl Drop for Loader {
 }
 
 impl Loaded {
-    pub fn take(&self) -> Result<Batch, Fault> {
+    /// The batch, and how long its thread worked on it.
+    pub fn take(&self) -> Result<(Batch, Duration), Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
-        let (batch, _lease) =
+        let ((batch, _lease), cost) =
             Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)??;
-        Ok(batch)
+        Ok((batch, cost))
     }
 }
 
@@ -129,13 +133,14 @@ impl Shared {
             }
             request.cancel.govern_thread();
             desk::begin("loading");
+            let started = Instant::now();
             let attempt =
                 AssertUnwindSafe(|| load(&mut pipelines[request.set], &request, &witness));
             let died = |_| Err(Fault::new(FaultKind::RankExit, "a loader thread panicked"));
             let loaded = catch_unwind(attempt).unwrap_or_else(died);
             desk::begin("idle");
             // Nobody waits for it if its generation has ended.
-            _ = reply.send(loaded.map(|batch| self.leased(batch)));
+            _ = reply.send(loaded.map(|batch| (self.leased(batch), started.elapsed())));
         }
     }
 

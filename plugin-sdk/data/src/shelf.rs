@@ -4,7 +4,9 @@ use serde::de::DeserializeOwned;
 use trainer_sdk::host::files::Metadata;
 use trainer_sdk::host::index::{Edition, Writer};
 use trainer_sdk::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
+use crate::folders::within;
 use crate::records::{RecordWriter, Records};
 
 /// A file as it was when the index was built.
@@ -23,6 +25,16 @@ impl Known {
         let found = files::stat(path)?;
         ensure!(!found.is_folder, "{path} is a folder, not a file");
         Ok(Self::new(path.to_owned(), found))
+    }
+
+    /// Finds a file by a name from a list, which may come from another system: Windows has its
+    /// own separator, and macOS stores accents apart from their letters.
+    pub fn find_listed(folder: &str, name: &str) -> Result<Self> {
+        Self::find(&within(folder, name)).or_else(|error| {
+            let name = name.replace('\\', "/");
+            let spellings = [name.clone(), name.nfc().collect(), name.nfd().collect()];
+            spellings.iter().find_map(|name| Self::find(&within(folder, name)).ok()).ok_or(error)
+        })
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {

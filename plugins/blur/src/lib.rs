@@ -29,9 +29,9 @@ impl FieldTransform for Blur {
             key = "kernel",
             "it must be odd, and at most {LARGEST_KERNEL}"
         );
-        let sigma = match sigma.as_ref().map_or(&[0.1, 2.0][..], |it| &it.0) {
-            &[only] => [only; 2],
-            &[low, high] => [low, high],
+        let sigma = match *sigma.as_ref().map_or(&[0.1, 2.0][..], |it| &it.0) {
+            [only] => [only; 2],
+            [low, high] => [low, high],
             _ => bail!(key = "sigma", "give one number, or a lower and an upper bound"),
         };
         geometry::check_range("sigma", sigma, 1000.0)?;

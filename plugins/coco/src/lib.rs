@@ -52,7 +52,7 @@ impl Dataset for Coco {
             Annotations::read(&file, role).map_err(|error| error.at(&file))?;
         let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
         for (name, scene) in scenes {
-            let found = Known::find(&within(&images, &name.replace('\\', "/")));
+            let found = Known::find_listed(&images, &name);
             let advised =
                 |error| Error::config("images", format!("{file}: image {}: {error}", scene.id));
             shelf.push(&mut writer, &found.map_err(advised)?, &scene)?;

@@ -1,6 +1,6 @@
 //! The lines of a list: a path, then a separator and a label if there is one.
 
-use trainer_data::folders::{has_extension, within};
+use trainer_data::folders::has_extension;
 use trainer_data::lines::Lines;
 use trainer_data::pictures::EXTENSIONS;
 use trainer_data::shelf::Known;
@@ -26,13 +26,12 @@ pub fn for_each(
         }
         let (path, label) = split(text)?;
         let may_be_header = std::mem::take(&mut is_first) && !path.contains(['.', '/', '\\']);
-        // A list that was made on Windows has its separators in its paths.
-        let found = Known::find(&within(folder, &path)).or_else(|error| {
-            Known::find(&within(folder, &path.replace('\\', "/"))).map_err(|_| error)
-        });
-        match found {
+        match Known::find_listed(folder, &path) {
             Err(_) if may_be_header => {
                 host::info(format!("{list}:{line} names no file, and is taken for a header"))
+            }
+            Err(error) if text.contains(SEPARATORS) && has_extension(text, &EXTENSIONS) => {
+                bail!("{error}; a line is a path and then its label, in that order")
             }
             found => visit(Entry { file: found?, label, line })?,
         }

@@ -84,6 +84,10 @@ impl Scheduler for Plateau {
         } else {
             (history.since_best, history.waited) = (history.since_best + 1, history.waited + 1);
         }
+        if self.config.stop_after == Some(history.since_best) {
+            let count = history.since_best;
+            host::info(format!("stopping early: {count} evaluations without a better `{metric}`"));
+        }
         if history.cooling > 0 {
             (history.cooling, history.waited) = (history.cooling - 1, 0);
         } else if history.waited > *patience {

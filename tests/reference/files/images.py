@@ -159,6 +159,7 @@ def lists(random):
         "UTF-16 from Windows": clean.replace("/", "\\").encode("utf-16"),
         "loose commas": "in/a b.png , dog,\nin/é.png , cat,",
         "Windows-1252": clean.encode("cp1252"),
+        "accents from macOS": clean.replace("é", "e\u0301"),
     }.items():
         yield gives(
             f"a list with {name}",
@@ -169,6 +170,7 @@ def lists(random):
         )
     yield gives("quantities", table("in/é.png 0.5\nin/é.png 2"), target=[[0.5], [2]])
     yield refused("a missing image", table(clean + "in/c.png\tdog"), ".txt:3", "in/c.png")
+    yield refused("the label first", table("label,file\ncat,in/é.png"), ".txt:2", "in that order")
     yield refused("a missing label", table(clean + "in/é.png"), ".txt:3", "some have none")
     yield refused(
         "a third cell", table("in/é.png,cat,train"), ".txt:1", "more than a path and a label"

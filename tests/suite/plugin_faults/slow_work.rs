@@ -60,3 +60,15 @@ fn a_rank_that_is_steadily_slower_gets_a_warning() {
     assert_has(&run.stderr, &["rank 2: it is steadily", "times slower than the others"]);
     assert!(run.events("fault").is_empty(), "{}", run.stderr);
 }
+
+#[test]
+fn ranks_that_all_load_slowly_get_no_warning() {
+    let mut project = Project::unruly();
+    project.write("granted/data.crawls", ".");
+    project.preload("stall_reads");
+    // One slow sample in each micro-batch. The rank that has four of the seven does all the waiting.
+    let words = acting("data.train", "path=granted at=0 every=4 peek=data.crawls");
+    let run = project.train(&format!("--ranks 2 loader.threads=1 train.epochs=4 {words}"));
+    assert_has(&run.stdout, &["peeked at ."]);
+    assert!(!run.stderr.contains("slower"), "{}", run.stderr);
+}

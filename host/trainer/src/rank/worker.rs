@@ -1,6 +1,6 @@
 //! The step loop, and the other things that a rank can be told to do.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
@@ -9,6 +9,7 @@ use trainer_collective::{Exchange, Reduction};
 use trainer_control::{
     Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
 };
+use trainer_core::Batch;
 use trainer_cuda::Terms;
 use trainer_loader::Loaded;
 use trainer_sandbox::Note;
@@ -87,16 +88,19 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<Outcome, Fault> {
         let Self { link, runner, seat, .. } = self;
         let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
-        let (started, mut passes) = (Instant::now(), Vec::new());
+        let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
         for (micro, loaded) in order.work.micro_batches.iter().zip(batches) {
-            let forward = forward(link, runner, order, micro, &loaded)?;
+            // Not the wait for it: when loading sets the pace, all of that falls to the rank that is
+            // a little behind.
+            let ((batch, loading), started) = (take(link, &loaded)?, Instant::now());
+            let forward = forward(link, runner, order, micro, batch)?;
             let gradient = reduction.next_leaf(&mut runner.device)?;
             runner.backward(&forward, gradient)?;
             reduction.push(micro.leaf, &mut runner.device)?;
             passes.push(forward.pass);
+            busy += loading + started.elapsed();
         }
         gather(link, order, passes);
-        let busy = started.elapsed();
 
         link.enter(Phase::Reducing);
         let sums = reduction.reduce(&order.work.edges, &mut runner.device)?;
@@ -120,7 +124,8 @@ impl<'a, D: Backend> Worker<'a, D> {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict => {
                 let passes = order.work.micro_batches.iter().zip(batches).map(|(micro, loaded)| {
-                    Ok(forward(self.link, &mut self.runner, order, micro, &loaded)?.pass)
+                    let (batch, _) = take(self.link, &loaded)?;
+                    Ok(forward(self.link, &mut self.runner, order, micro, batch)?.pass)
                 });
                 gather(self.link, order, passes.collect::<Result<_, Fault>>()?);
                 Outcome::default()
@@ -220,15 +225,18 @@ impl<'a, D: Backend> Worker<'a, D> {
     }
 }
 
+fn take(link: &Link, loaded: &Loaded) -> Result<(Batch, Duration), Fault> {
+    link.enter(Phase::Loading);
+    loaded.take().map_err(|fault| in_loading(fault, &loaded.request))
+}
+
 fn forward<D: Backend>(
     link: &Link,
     runner: &mut Runner<D>,
     order: &Order,
     micro: &MicroBatch,
-    loaded: &Loaded,
+    batch: Batch,
 ) -> Result<Forward, Fault> {
-    link.enter(Phase::Loading);
-    let batch = loaded.take().map_err(|fault| in_loading(fault, &loaded.request))?;
     link.enter(Phase::Computing);
     let placed = |mut fault: Fault| {
         fault.set = Some(order.task.set());

@@ -1,14 +1,47 @@
 //! A plugin's table as a Rust type.
 
+use std::borrow::Cow;
 use std::fmt;
 
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{SeqDeserializer, StrDeserializer};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
-use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
-use serde_json::Value as Json;
+use serde::{Deserialize, Deserializer, Serialize, forward_to_deserialize_any};
+use serde_json::{Value as Json, json};
 use serde_path_to_error::Segment;
 
 use crate::{Error, Result};
+
+/// A type that a plugin's table can be read as: derive `Deserialize` and `JsonSchema`.
+///
+/// `trainer plugin inspect` shows each field's doc comment as the key's meaning, and its
+/// `#[serde(default)]` as the default. Give a required key a `#[schemars(example = ..)]`, so that
+/// `trainer plugin check` can open the plugin without a config.
+pub trait Table: DeserializeOwned + JsonSchema {}
+
+impl<T: DeserializeOwned + JsonSchema> Table for T {}
+
+/// A table's JSON Schema, as the host asks for it.
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+///
+/// #[derive(Deserialize, JsonSchema)]
+/// struct Config {
+///     /// Units in the layer.
+///     width: u32,
+/// }
+///
+/// let schema = trainer_sdk::config::schema::<Config>();
+/// assert_eq!(schema["properties"]["width"]["description"], "Units in the layer.");
+/// ```
+pub fn schema<T: JsonSchema>() -> Json {
+    let settings = SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true);
+    let schema = T::json_schema(&mut settings.into_generator()).to_value();
+    // `()` reads an empty table.
+    if schema["type"] == "null" { json!({ "type": "object", "properties": {} }) } else { schema }
+}
 
 /// Reads a table from its JSON form. `()` reads a table that must be empty.
 ///
@@ -42,6 +75,25 @@ pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
 /// A list that may be written as its only element: `mean = 0.5` or `mean = [0.5, 0.4, 0.4]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OneOrMany<T>(pub Vec<T>);
+
+impl<T: Serialize> Serialize for OneOrMany<T> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0[..] {
+            [one] => one.serialize(serializer),
+            many => many.serialize(serializer),
+        }
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for OneOrMany<T> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("OneOrMany_{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [generator.subschema_for::<T>(), Vec::<T>::json_schema(generator)] })
+    }
+}
 
 impl<'de, T: DeserializeOwned> Deserialize<'de> for OneOrMany<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -4,8 +4,9 @@
 //! ```
 //! use trainer_sdk::prelude::*;
 //!
-//! #[derive(Deserialize)]
+//! #[derive(Deserialize, JsonSchema)]
 //! struct Noise {
+//!     /// Of the normal noise that is added to each element.
 //!     deviation: f32,
 //! }
 //!
@@ -58,6 +59,7 @@ pub use trainer_core::{
 
 /// What most plugins need.
 pub mod prelude {
+    pub use schemars::{self, JsonSchema};
     pub use serde::{Deserialize, Serialize};
 
     pub use crate::graph::{Graph, Init, Value, nn};

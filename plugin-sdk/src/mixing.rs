@@ -1,11 +1,12 @@
 //! What transforms share that mix each sample of a micro-batch with the one before it.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{Batch, DType, Description, Error, Random, Result, Tensor, ensure};
 
 /// The keys of such a transform.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Config {
     /// What is mixed, beside `target`.

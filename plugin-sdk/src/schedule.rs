@@ -1,12 +1,13 @@
 //! What schedulers share: lengths of time, warm-up, and a fall to a lowest rate.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 pub use trainer_core::Span;
 
 use crate::{Decision, Group, Progress, Result, ensure};
 
 /// A linear rise to the full rate over a [`Span`]. By default there is none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 pub struct WarmUp(pub Span);
 
 impl WarmUp {
@@ -19,7 +20,7 @@ impl WarmUp {
 }
 
 /// The keys of a scheduler whose rate falls to `min_lr` after a warm-up, and stays there.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Fall {
     /// The rate at the end.

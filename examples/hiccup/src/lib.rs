@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use trainer_sdk::prelude::*;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     does: Mischief,
@@ -15,7 +15,7 @@ struct Config {
     every: u64,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Mischief {
     #[default]

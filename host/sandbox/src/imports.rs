@@ -11,10 +11,11 @@ use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
 use trainer_base::watch::{Reader, note_progress};
 use trainer_base::{Fault, FaultKind, Limits, desk};
+use trainer_core::op::Op;
 use trainer_core::wire::Wire;
-use trainer_core::{Key, Tensor};
+use trainer_core::{Key, Tensor, TensorType};
 
-use crate::bindings::trainer::plugin::{files, host, images, index, types};
+use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
 use crate::deadline::{CallClock, Ticker};
 use crate::files::Files;
 use crate::index::{Draft, part};
@@ -268,5 +269,21 @@ fn image_call(
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map(Wire::lower).map_err(|error| error.message),
         Err(_) => Err("the image is damaged".into()),
+    }
+}
+
+impl shapes::Host for Context {
+    fn infer(
+        &mut self,
+        json: String,
+        inputs: Vec<types::TensorType>,
+    ) -> Result<types::TensorType, String> {
+        let infer = || {
+            let (op, inputs): (Op, Vec<TensorType>) = (Wire::lift(json)?, Wire::lift(inputs)?);
+            // The rules take their inputs to be of a size that a graph can hold.
+            inputs.iter().try_for_each(TensorType::check)?;
+            op.infer(&inputs.iter().collect::<Vec<_>>())
+        };
+        infer().map(Wire::lower).map_err(|error| error.message)
     }
 }

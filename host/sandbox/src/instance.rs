@@ -16,6 +16,8 @@ use crate::imports::Context;
 use crate::{Grants, Kind, Plugin};
 
 const FRAMES_SHOWN: usize = 4;
+/// Of a trace that a plugin gives itself, as Python's do.
+const TRACE_SHOWN: usize = 20;
 
 /// A plugin with its config table, as JSON, and the paths that the table grants.
 #[derive(Clone)]
@@ -83,13 +85,14 @@ impl<E: Exports> Instance<E> {
         let context = self.store.data();
         match outcome {
             Ok(Ok(wire)) => T::lift(wire).map_err(|error| self.broke_contract(error)),
-            Ok(Err(types::Error { message, key })) => {
+            Ok(Err(types::Error { message, key, trace })) => {
                 let kind = match context.call.file_error {
                     None | Some(ErrorKind::PermissionDenied) => FaultKind::PluginError,
                     Some(_) => FaultKind::Io,
                 };
                 let mut fault = blame(&context.plugin, E::KIND, kind, format!(": {message}"));
                 fault.key = key.map(clipped);
+                fault.backtrace = trace.into_iter().take(TRACE_SHOWN).map(clipped).collect();
                 fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
                 Err(fault)
             }

@@ -6,10 +6,7 @@ use std::sync::Arc;
 use trainer_base::text::with_suggestion;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task};
-use trainer_core::{
-    Batch, Element, Error, Form, Key, LossValue, Mode, Observation, Revision, Tensor, ensure,
-    with_elements,
-};
+use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, Observation, Revision, ensure};
 use trainer_loader::Load;
 use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
 
@@ -152,23 +149,9 @@ fn pass_key(key: Key, order: &Order) -> Key {
     }
 }
 
-/// The whole batch, or one sample of it. A tensor without a row a sample stays whole.
+/// The whole batch, or one sample of it.
 fn rows(batch: &Batch, row: Option<usize>) -> Batch {
-    let Some(row) = row else { return batch.clone() };
-    let cut = |tensor: &Tensor| match &tensor.shape[..] {
-        [size, rest @ ..] if *size == batch.size => {
-            let each = rest.iter().product();
-            let elements = with_elements!(&tensor.elements, all => Element::wrap(all[row * each..][..each].to_vec()));
-            Tensor { shape: [&[1], rest].concat(), elements }
-        }
-        _ => tensor.clone(),
-    };
-    let tensors = batch.tensors.iter().map(|(name, tensor)| (name.clone(), cut(tensor)));
-    let texts = batch
-        .texts
-        .iter()
-        .map(|(name, all)| (name.clone(), all.get(row).into_iter().cloned().collect()));
-    Batch { size: 1, tensors: tensors.collect(), texts: texts.collect() }
+    row.map_or_else(|| batch.clone(), |row| batch.rows(row..row + 1))
 }
 
 fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Observation, Error> {

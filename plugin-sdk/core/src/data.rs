@@ -1,8 +1,10 @@
 //! Samples, micro-batches and their descriptions. `wit/types.wit` gives each field's meaning.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Error, Result, Tensor, TensorType};
+use crate::{DType, Element, Error, Result, Tensor, TensorType, with_elements};
 
 /// Values by name, in a fixed order.
 pub type Named<T> = Vec<(String, T)>;
@@ -85,6 +87,30 @@ impl Sample {
 impl Batch {
     pub fn types(&self) -> Named<TensorType> {
         self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.tensor_type())).collect()
+    }
+
+    /// Some of the samples. A tensor without a row a sample stays whole.
+    ///
+    /// # Panics
+    /// If `rows` reaches past the batch.
+    #[must_use]
+    pub fn rows(&self, rows: Range<usize>) -> Self {
+        let cut = |tensor: &Tensor| match &tensor.shape[..] {
+            [size, rest @ ..] if *size == self.size => {
+                let each: usize = rest.iter().product();
+                let kept = rows.start * each..rows.end * each;
+                let elements =
+                    with_elements!(&tensor.elements, all => Element::wrap(all[kept].to_vec()));
+                Tensor { shape: [&[rows.len()], rest].concat(), elements }
+            }
+            _ => tensor.clone(),
+        };
+        let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), cut(tensor)));
+        let texts = self
+            .texts
+            .iter()
+            .map(|(name, all)| (name.clone(), all.get(rows.clone()).unwrap_or_default().to_vec()));
+        Self { size: rows.len(), tensors: tensors.collect(), texts: texts.collect() }
     }
 }
 

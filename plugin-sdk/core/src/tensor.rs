@@ -1,5 +1,6 @@
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, ensure};
@@ -8,7 +9,7 @@ pub const MAX_AXES: usize = 8;
 /// Every element of a tensor can be addressed by a signed 32-bit index.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DType {
     Float32,
@@ -50,6 +51,11 @@ impl TensorType {
 
     pub fn float(shape: impl Into<Vec<usize>>) -> Self {
         Self::new(DType::Float32, shape)
+    }
+
+    /// Fails if it has more axes or elements than a tensor may.
+    pub fn check(&self) -> Result<()> {
+        checked_count(&self.shape).map(drop)
     }
 
     pub fn count(&self) -> usize {

@@ -92,7 +92,6 @@ macro_rules! wire_types {
             use $crate::*;
 
             $crate::wire_types! { @records $wit
-                Error { message, key }
                 TensorType { dtype, shape }
                 Sample { name, tensors, texts }
                 Batch { size, tensors, texts }
@@ -129,6 +128,16 @@ macro_rules! wire_types {
                 Form as Form { Graph, Sandbox }
                 Decision as Decision { Rates(v), Stop }
                 Request as Request { Score(v), Read(v), Revise(v), Begin(v) }
+            }
+
+            // A Rust plugin's errors carry no trace; its panics have a backtrace.
+            impl Wire<$wit::Error> for Error {
+                fn lower(self) -> $wit::Error {
+                    $wit::Error { message: self.message, key: self.key, trace: Vec::new() }
+                }
+                fn lift(wire: $wit::Error) -> Result<Self> {
+                    Ok(Self { message: wire.message, key: wire.key })
+                }
             }
 
             impl Wire<$wit::Operation> for Operation {

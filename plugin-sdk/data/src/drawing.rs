@@ -2,14 +2,14 @@
 
 use std::cell::OnceCell;
 
-use serde::de::DeserializeOwned;
+use trainer_sdk::config::Table;
 use trainer_sdk::prelude::*;
 
 use crate::survey::Survey;
 
 /// What gives each sample its weight.
 pub trait Weigher: Sized + 'static {
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
 

@@ -18,7 +18,7 @@ const MAX_WHOLE: f64 = (1u64 << 53) as f64;
 const USE_REGRESSION: &str = "if the label is a quantity, set task = \"regression\"";
 const USE_CLASSIFICATION: &str = "if the labels name classes, set task = \"classification\"";
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {
     #[default]

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use serde::de::DeserializeOwned;
+use trainer_sdk::config::Table;
 use trainer_sdk::prelude::*;
 
 use crate::labels::numbered;
@@ -32,7 +32,7 @@ pub struct Tokens {
 
 /// A format that holds tokens.
 pub trait Corpus: 'static {
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// Finds the tokens, and may copy them into the index.
     fn index(

@@ -5,13 +5,17 @@ use trainer_core::wire::Wire;
 use super::instance::{Reply, call, keep, reply};
 use super::worlds::imports::trainer::plugin::{host, types as wit};
 use super::worlds::{dataset, loss, metric, model, sampler, scheduler, transform};
-use crate::config::parse;
+use crate::config::{parse, schema};
 use crate::graph::Graph;
 use crate::{Form, Key, Mode, Named, Objective, Result, Sample, bail, ensure};
 
 pub struct Dataset<P>(P);
 
 impl<P: crate::Dataset> dataset::exports::trainer::plugin::dataset::Guest for Dataset<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn build_index(config: String, role: wit::Role) -> Reply<()> {
         reply(|| P::build_index(parse(&config)?, &Wire::lift(role)?))
     }
@@ -58,6 +62,10 @@ fn named_samples(
 pub struct Transform<P>(P);
 
 impl<P: crate::Transform> transform::exports::trainer::plugin::transform::Guest for Transform<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<(wit::Stage, wit::Description)> {
         reply(|| {
             let mut data = Wire::lift(data)?;
@@ -93,6 +101,10 @@ impl<P: crate::Transform> transform::exports::trainer::plugin::transform::Guest 
 pub struct Sampler<P>(P);
 
 impl<P: crate::Sampler> sampler::exports::trainer::plugin::sampler::Guest for Sampler<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<()> {
         reply(|| P::open(parse(&config)?, &Wire::lift(data)?).map(Self).map(keep))
     }
@@ -125,6 +137,10 @@ impl<P: crate::Sampler> sampler::exports::trainer::plugin::sampler::Guest for Sa
 pub struct Model<P>(P);
 
 impl<P: crate::Model> model::exports::trainer::plugin::model::Guest for Model<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<()> {
         reply(|| P::open(parse(&config)?, &Wire::lift(data)?).map(Self).map(keep))
     }
@@ -140,6 +156,10 @@ impl<P: crate::Model> model::exports::trainer::plugin::model::Guest for Model<P>
 pub struct GraphLoss<P>(P);
 
 impl<P: crate::GraphLoss> loss::exports::trainer::plugin::loss::Guest for GraphLoss<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<wit::Objective> {
         reply(|| {
             let plugin = P::open(parse(&config)?, &Wire::lift(data)?)?;
@@ -164,6 +184,10 @@ impl<P: crate::GraphLoss> loss::exports::trainer::plugin::loss::Guest for GraphL
 pub struct SandboxLoss<P>(P);
 
 impl<P: crate::SandboxLoss> loss::exports::trainer::plugin::loss::Guest for SandboxLoss<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<wit::Objective> {
         reply(|| {
             let plugin = P::open(parse(&config)?, &Wire::lift(data)?)?;
@@ -185,6 +209,10 @@ impl<P: crate::SandboxLoss> loss::exports::trainer::plugin::loss::Guest for Sand
 pub struct Metric<P: crate::Metric>(P, P::Tally);
 
 impl<P: crate::Metric> metric::exports::trainer::plugin::metric::Guest for Metric<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, data: wit::Description) -> Reply<()> {
         reply(|| {
             keep(Self(P::open(parse(&config)?, &Wire::lift(data)?)?, Default::default()));
@@ -213,6 +241,10 @@ impl<P: crate::Metric> metric::exports::trainer::plugin::metric::Guest for Metri
 pub struct Scheduler<P>(P);
 
 impl<P: crate::Scheduler> scheduler::exports::trainer::plugin::scheduler::Guest for Scheduler<P> {
+    fn schema() -> String {
+        schema::<P::Config>().to_string()
+    }
+
     fn open(config: String, groups: Vec<wit::Group>) -> Reply<()> {
         reply(|| P::open(parse(&config)?, Wire::lift(groups)?).map(Self).map(keep))
     }

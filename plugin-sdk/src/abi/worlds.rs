@@ -5,7 +5,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, clippy::too_many_arguments)]
 
 pub mod imports {
-    wit_bindgen::generate!({ path: "../wit", world: "imports", generate_unused_types: true });
+    wit_bindgen::generate!({ path: "wit", world: "imports", generate_unused_types: true });
 }
 
 use imports::trainer::plugin::types;
@@ -15,7 +15,7 @@ macro_rules! kind_worlds {
     ($($kind:ident: $world:literal),*) => {$(
         pub mod $kind {
             wit_bindgen::generate!({
-                path: "../wit",
+                path: "wit",
                 world: $world,
                 pub_export_macro: true,
                 with: {
@@ -24,6 +24,7 @@ macro_rules! kind_worlds {
                     "trainer:plugin/files@0.1.0": crate::abi::worlds::imports::trainer::plugin::files,
                     "trainer:plugin/index@0.1.0": crate::abi::worlds::imports::trainer::plugin::index,
                     "trainer:plugin/images@0.1.0": crate::abi::worlds::imports::trainer::plugin::images,
+                    "trainer:plugin/shapes@0.1.0": crate::abi::worlds::imports::trainer::plugin::shapes,
                 },
             });
         }

@@ -5,7 +5,9 @@ use super::services;
 use crate::{Result, Tensor};
 
 /// How [`resize`] interpolates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Filter {
     /// The nearest pixel.

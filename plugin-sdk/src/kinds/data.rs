@@ -1,13 +1,12 @@
 //! The kinds that make samples.
 
-use serde::de::DeserializeOwned;
-
+use crate::config::Table;
 use crate::{Batch, Description, Key, Result, Role, Sample, Stage, bail};
 
 /// Samples by index. Export it with [`dataset!`](crate::dataset).
 pub trait Dataset: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// Does the slow work once a machine, and leaves the result in the [`index`](crate::host::index).
     fn build_index(_config: Self::Config, _role: &Role) -> Result<()> {
@@ -42,7 +41,7 @@ pub trait Dataset: Sized + 'static {
 /// Changes samples or micro-batches. Export it with [`transform!`](crate::transform).
 pub trait Transform: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// Which of `map_sample`, `collate` and `map_batch` the host calls.
     const STAGE: Stage = Stage::Sample;

@@ -3,13 +3,14 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::config::Table;
 use crate::graph::Graph;
 use crate::{Batch, Description, Figure, Form, LossValue, Objective, Result};
 
 /// A graph from fields to named outputs. Export it with [`model!`](crate::model).
 pub trait Model: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -23,7 +24,7 @@ pub trait Model: Sized + 'static {
 /// Export it with [`graph_loss!`](crate::graph_loss).
 pub trait GraphLoss: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -42,7 +43,7 @@ pub trait GraphLoss: Sized + 'static {
 /// Export it with [`sandbox_loss!`](crate::sandbox_loss).
 pub trait SandboxLoss: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -60,7 +61,7 @@ pub trait SandboxLoss: Sized + 'static {
 /// Figures over a whole evaluation. Export it with [`metric!`](crate::metric).
 pub trait Metric: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
     /// What is kept of one sample. `trainer predict` writes it as JSON.
     type Record: Serialize + DeserializeOwned;
     /// What the records add up to.

@@ -1,7 +1,6 @@
 //! The kinds that steer a run. Each has one instance, whose state is part of a checkpoint.
 
-use serde::de::DeserializeOwned;
-
+use crate::config::Table;
 use crate::{
     Decision, Description, Epoch, EpochPlan, Evaluation, Group, Observation, Progress, Request,
     Result,
@@ -10,7 +9,7 @@ use crate::{
 /// The order of an epoch's samples. Export it with [`sampler!`](crate::sampler).
 pub trait Sampler: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// `data` describes the training set.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -43,7 +42,7 @@ pub trait Sampler: Sized + 'static {
 /// The learning rates of each step. Export it with [`scheduler!`](crate::scheduler).
 pub trait Scheduler: Sized + 'static {
     /// The plugin's table in the config file.
-    type Config: DeserializeOwned;
+    type Config: Table;
 
     /// `groups` are the groups of parameters, with the rates that the config gives them.
     fn open(config: Self::Config, groups: Vec<Group>) -> Result<Self>;

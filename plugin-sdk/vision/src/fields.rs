@@ -1,6 +1,10 @@
 //! The keys and duties that transforms of one tensor have in common.
 
-use serde::de::DeserializeOwned;
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use schemars::{Schema, SchemaGenerator};
+use serde_json::{Map, Value as Json, json};
 use trainer_sdk::config::{self, OneOrMany};
 use trainer_sdk::prelude::*;
 
@@ -9,7 +13,7 @@ use crate::boxes::Move;
 /// Changes one tensor. Export it as [`OnFields`].
 pub trait FieldTransform: Sized + 'static {
     /// The plugin's table, without `field` and `probability`.
-    type Config: DeserializeOwned;
+    type Config: config::Table;
 
     /// The default of `probability`, for a transform that may be left out of a sample.
     const PROBABILITY: Option<f32> = None;
@@ -28,20 +32,53 @@ pub struct OnFields<T> {
     probability: Option<f32>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Shared {
-    field: Option<OneOrMany<String>>,
+    /// The fields to change, each with draws of its own.
+    #[serde(default = "only_input")]
+    field: OneOrMany<String>,
+    /// The chance that a sample is changed.
     probability: Option<f32>,
 }
 
+fn only_input() -> OneOrMany<String> {
+    OneOrMany(vec!["input".into()])
+}
+
+/// The table of an [`OnFields`]: the transform's own keys, `field`, and perhaps `probability`.
+#[derive(Deserialize)]
+#[serde(transparent, bound = "")]
+pub struct FieldsTable<T> {
+    keys: Map<String, Json>,
+    #[serde(skip)]
+    transform: PhantomData<T>,
+}
+
+impl<T: FieldTransform> JsonSchema for FieldsTable<T> {
+    fn schema_name() -> Cow<'static, str> {
+        T::Config::schema_name()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        let (mut own, mut shared) = (config::schema::<T::Config>(), config::schema::<Shared>());
+        own["type"] = json!("object");
+        own["properties"]["field"] = shared["properties"]["field"].take();
+        if let Some(default) = T::PROBABILITY {
+            own["properties"]["probability"] = shared["properties"]["probability"].take();
+            own["properties"]["probability"]["default"] = json!(default);
+        }
+        own.try_into().unwrap_or_default()
+    }
+}
+
 impl<T: FieldTransform> Transform for OnFields<T> {
-    type Config = serde_json::Map<String, serde_json::Value>;
+    type Config = FieldsTable<T>;
 
     fn open(table: Self::Config, data: &mut Description) -> Result<Self> {
         let is_shared =
             |key: &str| key == "field" || key == "probability" && T::PROBABILITY.is_some();
-        let (shared, own): (Self::Config, Self::Config) =
-            table.into_iter().partition(|(key, _)| is_shared(key));
+        let (shared, own): (Map<_, _>, Map<_, _>) =
+            table.keys.into_iter().partition(|(key, _)| is_shared(key));
         let Shared { field, probability } = config::parse(&serde_json::to_string(&shared)?)?;
         let (probability, own) = (probability.or(T::PROBABILITY), serde_json::to_string(&own)?);
         ensure!(
@@ -51,7 +88,7 @@ impl<T: FieldTransform> Transform for OnFields<T> {
         );
 
         let mut fields: Vec<(String, T)> = Vec::new();
-        for name in field.map_or_else(|| vec!["input".into()], |names| names.0) {
+        for name in field.0 {
             ensure!(find(&fields, &name).is_err(), key = "field", "`{name}` comes twice");
             let field =
                 data.field_mut(&name).map_err(|error| Error::config("field", error.message))?;

@@ -7,4 +7,4 @@ mod fields;
 pub mod geometry;
 pub mod networks;
 
-pub use fields::{FieldTransform, OnFields};
+pub use fields::{FieldTransform, FieldsTable, OnFields};

@@ -32,7 +32,7 @@ pub fn stage<'g>(
 }
 
 /// A ResNet without its head, with torchvision's and timm's names.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(try_from = "usize")]
 pub struct ResNet {
     blocks: [usize; 4],

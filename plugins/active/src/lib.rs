@@ -8,7 +8,7 @@ use trainer_data::Mask;
 use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 enum Strategy {
     #[default]
@@ -18,7 +18,7 @@ enum Strategy {
     Random,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     initial: usize,
     add: usize,

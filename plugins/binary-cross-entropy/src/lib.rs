@@ -4,7 +4,7 @@ use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 use trainer_sdk::regression::{check_target, output_and_target};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     pos_weight: Option<OneOrMany<f32>>,
 }

@@ -8,7 +8,7 @@ use trainer_vision::{FieldTransform, OnFields};
 
 const LARGEST_KERNEL: usize = 255;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     kernel: usize,
     sigma: Option<OneOrMany<f32>>,

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use trainer_data::survey::Survey;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     field: String,

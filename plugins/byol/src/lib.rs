@@ -5,7 +5,7 @@ use trainer_sdk::graph::op::Reduce;
 use trainer_sdk::prelude::*;
 use trainer_vision::networks::{self, ResNet};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     channels: Vec<usize>,

@@ -4,7 +4,7 @@ use trainer_data::drawing::{Drawing, Weigher, by_class};
 use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     samples: Option<u64>,
     power: Option<f64>,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     top_k: Option<OneOrMany<usize>>,
 }

@@ -3,7 +3,7 @@
 use trainer_sdk::graph::{Convolution, Window};
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     channels: Vec<usize>,

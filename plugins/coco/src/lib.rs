@@ -9,7 +9,7 @@ use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     annotations: Option<String>,

@@ -6,7 +6,7 @@ use trainer_vision::boxes::Move;
 use trainer_vision::{FieldTransform, OnFields};
 use trainer_vision::{colour, geometry};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     brightness: Option<OneOrMany<f32>>,
     contrast: Option<OneOrMany<f32>>,

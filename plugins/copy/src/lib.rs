@@ -2,7 +2,7 @@
 
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     field: Option<String>,
     to: String,

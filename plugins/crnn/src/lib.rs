@@ -9,7 +9,7 @@ use trainer_vision::networks;
 /// The stages that halve the width. All of them halve the height.
 const NARROWING: usize = 2;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     channels: Vec<usize>,

@@ -6,7 +6,7 @@ use trainer_vision::boxes::Move;
 use trainer_vision::geometry::{self, MAX_SIDE};
 use trainer_vision::{FieldTransform, OnFields};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     size: OneOrMany<usize>,
     #[serde(default)]

@@ -14,7 +14,7 @@ use trainer_data::Maskable;
 use trainer_data::labels::{Label, Target, Task};
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     label: Option<String>,

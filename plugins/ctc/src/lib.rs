@@ -3,7 +3,7 @@
 use trainer_sdk::prelude::*;
 use trainer_sdk::sequences::{Sequence, characters, sequences};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     #[serde(default)]
     zero_infinity: bool,

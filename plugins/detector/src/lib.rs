@@ -14,7 +14,7 @@ const PRIOR: f32 = 0.01;
 const LARGEST_GROWTH: f32 = 8.0;
 const MOST_STAGES: usize = 12;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     channels: Vec<usize>,

@@ -6,7 +6,7 @@ use trainer_vision::boxes::{Guesses, Object, objects, row};
 /// Keeps the ratios of boxes without area finite.
 const TINY: f64 = 1e-7;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     alpha: f64,

@@ -5,7 +5,7 @@ use trainer_vision::boxes::Move;
 use trainer_vision::geometry;
 use trainer_vision::{FieldTransform, OnFields};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Erase {
     scale: [f32; 2],

@@ -5,13 +5,13 @@ use trainer_vision::boxes::Move;
 use trainer_vision::geometry;
 use trainer_vision::{FieldTransform, OnFields};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Flip {
     #[serde(default)]
     axis: Axis,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Axis {
     #[default]

@@ -3,7 +3,7 @@
 
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Focal {
     gamma: f64,

@@ -5,7 +5,7 @@ use trainer_sdk::prelude::*;
 /// Of the starting weights.
 const DEVIATION: f32 = 0.02;
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Gpt {
     layers: usize,

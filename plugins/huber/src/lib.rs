@@ -3,7 +3,7 @@
 use trainer_sdk::prelude::*;
 use trainer_sdk::regression::{check_target, output_and_target, report_mean};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Huber {
     delta: f32,

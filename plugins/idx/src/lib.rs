@@ -9,7 +9,7 @@ use format::IdxFile;
 use trainer_data::Maskable;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     split: Option<String>,

@@ -11,7 +11,7 @@ use trainer_sdk::host::files::Metadata;
 use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     channels: Option<usize>,

@@ -13,7 +13,7 @@ use trainer_data::shelf::{Shelf, ShelfWriter};
 use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     list: Option<String>,

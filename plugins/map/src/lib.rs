@@ -9,7 +9,7 @@ use trainer_vision::boxes::{FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
 /// Only the best guesses of an image go through suppression, whose cost is their square.
 const MOST_GUESSES: usize = 1000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     min_score: f32,

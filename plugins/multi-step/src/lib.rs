@@ -2,7 +2,7 @@
 
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     milestones: Vec<Span>,
     gamma: Option<f64>,

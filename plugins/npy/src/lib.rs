@@ -14,7 +14,7 @@ use trainer_sdk::prelude::*;
 const INPUTS: [&str; 7] = ["x", "input", "inputs", "images", "features", "data", "arr_0"];
 const LABELS: [&str; 6] = ["y", "target", "targets", "labels", "label", "arr_1"];
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     input: Option<String>,

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     pct_start: f64,

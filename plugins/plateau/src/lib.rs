@@ -3,7 +3,7 @@
 use trainer_sdk::prelude::*;
 use trainer_sdk::schedule::check_min_lr;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     metric: String,

@@ -7,7 +7,7 @@ use trainer_vision::boxes::Move;
 use trainer_vision::geometry;
 use trainer_vision::{FieldTransform, OnFields};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     size: OneOrMany<usize>,
     scale: Option<[f32; 2]>,

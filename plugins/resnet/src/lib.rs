@@ -3,7 +3,7 @@
 use trainer_sdk::prelude::*;
 use trainer_vision::networks::{self, ResNet};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     depth: Option<ResNet>,
     outputs: Option<usize>,

@@ -8,7 +8,7 @@ use trainer_sdk::{MAX_AXES, MAX_ELEMENTS};
 /// The same in every set, so that what is learnt on one holds on another.
 const PATTERNS: Key = Key(0);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
     length: u64,

@@ -11,7 +11,7 @@ use trainer_sdk::prelude::*;
 
 const USE_RAW: &str = "set raw = true to train on its bytes as they are";
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Text {
     path: String,
     context: Option<usize>,

@@ -12,7 +12,7 @@ use trainer_sdk::prelude::*;
 
 const PIECE: u64 = 1 << 20;
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Width {
     Uint8,
@@ -22,7 +22,7 @@ enum Width {
     Int64,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Ids {
     path: String,
     dtype: Option<Width>,

@@ -17,7 +17,7 @@ use trainer_sdk::prelude::*;
 const BLOCK: u64 = 512;
 const LONGEST_LABEL: u64 = 1 << 20;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     path: String,
     input: Option<String>,

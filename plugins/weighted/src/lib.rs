@@ -8,7 +8,7 @@ use trainer_data::numbers::Numbers;
 use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Config {
     samples: Option<u64>,
     path: Option<String>,

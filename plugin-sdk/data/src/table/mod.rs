@@ -27,7 +27,7 @@ pub trait Format: 'static {
     fn read(path: &str, visit: Visitor) -> Result<()>;
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Config {
     path: String,
     label: Option<String>,

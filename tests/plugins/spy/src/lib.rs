@@ -50,7 +50,7 @@ impl GraphLoss for Watcher {
 
 graph_loss!(Watcher);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Spy {
     /// By default all but `output`.
     tensors: Option<Vec<String>>,

@@ -10,7 +10,7 @@ use std::hint::black_box;
 
 use trainer_sdk::prelude::*;
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 enum Act {
     #[default]
@@ -36,7 +36,7 @@ enum Act {
 }
 
 /// The method that misbehaves.
-#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 enum Method {
     /// The one that each kind is there for.
@@ -49,7 +49,7 @@ enum Method {
     Finish,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Unruly {
     does: Act,

@@ -43,7 +43,7 @@ impl Dataset for Strings {
 }
 
 /// Gives each sample of a micro-batch a random weight.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 struct Weigh {
     /// It panics on a micro-batch with this among its inputs.
     chokes_on: Option<f32>,

@@ -12,7 +12,9 @@ use flate2::write::DeflateEncoder;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
-    for input in ["plugins", "plugin-sdk", "wit", "scripts/wasm-cargo", "Cargo.lock"] {
+    let sdk = ["src", "core", "data", "vision", "Cargo.toml"].map(|it| format!("plugin-sdk/{it}"));
+    let others = ["plugins", "wit", "scripts/wasm-cargo", "Cargo.lock"];
+    for input in sdk.iter().map(String::as_str).chain(others) {
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
     println!("cargo::rerun-if-env-changed=TRAINER_WASM_TOOLCHAIN");

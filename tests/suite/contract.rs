@@ -50,9 +50,7 @@ fn evaluation_can_come_by_steps() {
 
 fn bind_workshop() -> (Sandbox, Binding) {
     let sandbox = Sandbox::new(Limits::default(), Arc::new(|_, _, _| Ok(()))).unwrap();
-    let code = sandbox.compile(&test_plugin("workshop")).unwrap();
-    // SAFETY: the code has just come from `compile`.
-    let plugin = unsafe { sandbox.load("workshop", &code) }.unwrap();
+    let plugin = sandbox.admit("workshop", &test_plugin("workshop")).unwrap();
     let binding = Binding { plugin, config: "{}".into(), grants: Grants::default() };
     (sandbox, binding)
 }

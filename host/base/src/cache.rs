@@ -1,8 +1,8 @@
 //! Compiled plugins and kernels, kept between runs. A cache that fails only costs time.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::{cmp, env};
@@ -11,7 +11,7 @@ use crate::limits::{COMPILE_CACHE_BYTES, Time};
 use crate::watch::blocking;
 use sha2::{Digest, Sha256};
 
-/// An entry is a SHA-256 checksum, then the code.
+/// An entry is a checksum, then the code.
 pub struct CompileCache {
     folder: PathBuf,
     compiler: u64,
@@ -32,8 +32,7 @@ impl CompileCache {
             DirBuilder::new().recursive(true).mode(0o700).create(&cache.folder)?;
             fs::metadata(&cache.folder)
         })?;
-        // Entries are native code: whoever can write here can run anything as this user.
-        if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
+        if !is_private(&metadata) {
             tracing::warn!("others can write to {}, so it is not used", cache.folder.display());
             return None;
         }
@@ -41,15 +40,22 @@ impl CompileCache {
     }
 
     pub fn get(&self, digest: &[u8]) -> Option<Vec<u8>> {
-        let entry = self.access(|| fs::read(self.path(digest)))?;
+        let entry = self.access(|| {
+            // The open file is asked too, since the folder may have been swapped for another's.
+            let (mut file, mut entry) = (File::open(self.path(digest))?, Vec::new());
+            if is_private(&file.metadata()?) {
+                file.read_to_end(&mut entry)?;
+            }
+            Ok(entry)
+        })?;
         let (checksum, code) = entry.split_at_checked(Sha256::output_size())?;
-        (*Sha256::digest(code) == *checksum).then(|| code.to_vec())
+        (*checksum_of(digest, code) == *checksum).then(|| code.to_vec())
     }
 
     pub fn put(&self, digest: &[u8], code: &[u8]) {
         self.access(|| {
             let mut entry = tempfile::NamedTempFile::new_in(&self.folder)?;
-            entry.write_all(&Sha256::digest(code))?;
+            entry.write_all(&checksum_of(digest, code))?;
             entry.write_all(code)?;
             entry.persist(self.path(digest))?;
             self.drop_oldest()
@@ -80,4 +86,14 @@ impl CompileCache {
         blocking(format!("using the compile cache {}", self.folder.display()), self.limit, call)
             .ok()
     }
+}
+
+/// Entries are native code: whoever can write them can run anything as this user.
+fn is_private(metadata: &fs::Metadata) -> bool {
+    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o022 == 0
+}
+
+/// It covers the source's digest, so that one entry cannot stand in for another.
+fn checksum_of(digest: &[u8], code: &[u8]) -> Vec<u8> {
+    Sha256::new().chain_update(digest).chain_update(code).finalize().to_vec()
 }

@@ -101,6 +101,8 @@ pub const MESSAGE_BYTES: usize = 1 << 30;
 pub const RESCANNED_INDEX_BYTES: usize = MESSAGE_BYTES / 2;
 pub const TABLE_ELEMENTS: usize = 1 << 20;
 pub const OPEN_FILES: usize = 16;
+/// Files, streams and timers that one instance holds through WASI.
+pub const WASI_HANDLES: usize = 4096;
 pub const FOLDER_ENTRIES: usize = 1 << 24;
 pub const KEPT_FILES: usize = 10_000;
 /// Lines that one plugin instance may log.

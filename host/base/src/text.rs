@@ -17,6 +17,13 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// Text as editors save it: UTF-8 or UTF-16 with a byte-order mark, or else Windows-1252.
+pub fn decode(bytes: &[u8]) -> String {
+    let unmarked =
+        if str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
+    unmarked.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// Cuts a plugin's text to a length worth reading.
 pub fn clipped(mut text: String) -> String {
     if let Some((end, _)) = text.char_indices().nth(TEXT_CHARS) {

@@ -1,24 +1,26 @@
 //! From a plugin's bytes to code that is ready to instantiate.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
 use trainer_base::cache::CompileCache;
+use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
-use wasmtime::{Config, Engine, Module, WasmBacktraceDetails};
-use wit_component::ComponentEncoder;
+use wasmtime::{Config, Engine, WasmBacktraceDetails};
 
+use crate::admission::{Manifest, Unfit, as_component};
 use crate::bindings::AllKinds;
 use crate::deadline::Ticker;
 use crate::imports::Context;
+use crate::wasi;
 
-const PACKAGE: &str = "trainer:plugin/";
-const CONTRACT: &str = "0.1";
+/// The size from which a file, such as one with Python in it, takes many seconds.
+const SLOW_TO_COMPILE: usize = 12 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     Dataset,
     Transform,
@@ -30,7 +32,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 7] = {
+    pub const ALL: [Self; 7] = {
         use Kind::*;
         [Dataset, Transform, Sampler, Model, Loss, Metric, Scheduler]
     };
@@ -62,7 +64,7 @@ pub struct Sandbox {
 #[derive(Clone)]
 pub struct Plugin {
     pub name: String,
-    pub kinds: Vec<Kind>,
+    pub manifest: Arc<Manifest>,
     pub(crate) code: InstancePre<Context>,
     pub(crate) limits: Limits,
     pub(crate) keeper: Keeper,
@@ -83,73 +85,60 @@ impl Sandbox {
         Ok(Self { engine, linker, limits, keeper, ticker })
     }
 
-    /// Native code for a component, or for a core module straight from `cargo build`.
-    pub fn compile(&self, wasm: &[u8]) -> Result<Vec<u8>, String> {
+    /// What a file says of itself, without the cost of compiling it.
+    pub fn survey(&self, wasm: &[u8]) -> Result<Manifest, Unfit> {
+        Manifest::of_bytes(&as_component(&self.engine, wasm)?)
+    }
+
+    /// Native code for a component, or for a core module as a compiler left it.
+    pub fn compile(&self, name: &str, wasm: &[u8]) -> Result<Vec<u8>, Unfit> {
         let cache = CompileCache::open(self.engine.precompile_compatibility_hash(), self.limits.io);
         let digest = Sha256::digest(wasm);
         if let Some(code) = cache.as_ref().and_then(|cache| cache.get(&digest)) {
             return Ok(code);
         }
-        let code = self
-            .engine
-            .precompile_component(&as_component(&self.engine, wasm)?)
-            .map_err(invalid)?;
+        let component = as_component(&self.engine, wasm)?;
+        Manifest::of_bytes(&component)?;
+        if wasm.len() > SLOW_TO_COMPILE {
+            tracing::info!("compiling plugin {name:?}, which takes a while the first time");
+        }
+        let code = self.engine.precompile_component(&component).map_err(Unfit::invalid)?;
         if let Some(cache) = cache {
             cache.put(&digest, &code);
         }
         Ok(code)
     }
 
+    /// Compiles and loads.
+    pub fn admit(&self, name: &str, wasm: &[u8]) -> Result<Plugin, Unfit> {
+        // SAFETY: the code comes straight from `compile`.
+        unsafe { self.load(name, &self.compile(name, wasm)?) }
+    }
+
     /// # Safety
     /// `code` is run as it is, so it must have come from [`compile`](Self::compile).
-    pub unsafe fn load(&self, name: &str, code: &[u8]) -> Result<Plugin, String> {
+    pub unsafe fn load(&self, name: &str, code: &[u8]) -> Result<Plugin, Unfit> {
         // SAFETY: the caller vouches for the bytes.
-        let component = unsafe { Component::deserialize(&self.engine, code) }.map_err(causes)?;
-        let kinds = self.kinds(&component)?;
-        let code = self.linker.instantiate_pre(&component).map_err(|error| {
-            format!("it imports what the sandbox does not offer: {}", causes(error))
-        })?;
+        let component = unsafe { Component::deserialize(&self.engine, code) };
+        let component = component.map_err(Unfit::invalid)?;
+        let manifest = Manifest::of_compiled(&component)?.into();
+        let code = self.link(&component).map_err(|error| Unfit::Import(causes(error)))?;
         let (limits, keeper, ticker) = (self.limits, self.keeper.clone(), self.ticker.clone());
-        Ok(Plugin { name: name.to_owned(), kinds, code, limits, keeper, ticker })
+        Ok(Plugin { name: name.to_owned(), manifest, code, limits, keeper, ticker })
     }
 
-    fn kinds(&self, component: &Component) -> Result<Vec<Kind>, String> {
-        let mut kinds = Vec::new();
-        for (export, _) in component.component_type().exports(&self.engine) {
-            let Some((interface, version)) =
-                export.strip_prefix(PACKAGE).and_then(|rest| rest.split_once('@'))
-            else {
-                continue;
-            };
-            if version.rsplit_once('.').is_none_or(|(release, _)| release != CONTRACT) {
-                return Err(format!(
-                    "it is built for contract {version}; this trainer has {CONTRACT}"
-                ));
+    fn link(&self, component: &Component) -> wasmtime::Result<InstancePre<Context>> {
+        let mut linker = self.linker.clone();
+        linker.allow_shadowing(true);
+        for (import, item) in component.component_type().imports(&self.engine) {
+            if let ComponentItem::ComponentInstance(wanted) = item.ty
+                && wasi::interface_of(import).is_some()
+            {
+                wasi::link(&mut linker, &self.engine, import, &wanted)?;
             }
-            kinds.extend(Kind::ALL.into_iter().find(|kind| kind.to_string() == interface));
         }
-        if kinds.is_empty() {
-            return Err("it is WebAssembly, but exports no plugin interface of trainer's".into());
-        }
-        Ok(kinds)
+        linker.instantiate_pre(component)
     }
-}
-
-fn as_component<'a>(engine: &Engine, wasm: &'a [u8]) -> Result<Cow<'a, [u8]>, String> {
-    match wasm {
-        [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => {
-            // The encoder trusts the lengths of sections, and panics on a file that is cut short.
-            Module::validate(engine, wasm).map_err(invalid)?;
-            let mut encoder = ComponentEncoder::default().module(wasm).map_err(invalid)?;
-            encoder.encode().map(Cow::Owned).map_err(invalid)
-        }
-        [0, b'a', b's', b'm', ..] => Ok(Cow::Borrowed(wasm)),
-        _ => Err("it is not WebAssembly; build it with `--target wasm32-unknown-unknown`".into()),
-    }
-}
-
-fn invalid(error: impl fmt::Display) -> String {
-    format!("it is not a valid WebAssembly plugin: {}", causes(error))
 }
 
 /// An error with its chain of causes.

@@ -19,6 +19,7 @@ use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types
 use crate::deadline::{CallClock, Ticker};
 use crate::files::Files;
 use crate::index::{Draft, part};
+use crate::wasi::Wasi;
 use crate::{Binding, IndexBytes, Keeper, Kind};
 
 /// What the host learns in the course of one call.
@@ -28,12 +29,14 @@ pub(crate) struct CallNotes {
     pub last_words: Option<String>,
     /// How the latest file call failed, if it did.
     pub file_error: Option<io::ErrorKind>,
+    /// The path that WASI last failed to open, and why.
+    pub unopened: Option<String>,
 }
 
 impl CallNotes {
     fn new(ticker: &Ticker) -> Self {
         let clock = CallClock::start(ticker);
-        Self { clock, sample_in_hand: None, last_words: None, file_error: None }
+        Self { clock, sample_in_hand: None, last_words: None, file_error: None, unopened: None }
     }
 }
 
@@ -46,10 +49,11 @@ pub(crate) struct Context {
     /// A dataset has the first while it is open, and the second while it builds that.
     pub index: Option<IndexBytes>,
     pub draft: Option<Draft>,
-    files: Files,
+    pub files: Files,
+    pub wasi: Wasi,
     keeper: Keeper,
     ticker: Ticker,
-    memory: usize,
+    pub memory: usize,
     holding: Holding,
     table_elements: usize,
     lines_logged: usize,
@@ -62,6 +66,7 @@ impl Context {
         let reader = Reader { plugin: plugin.name.clone(), title: title.clone() };
         Self {
             files: Files::new(binding.grants.clone(), reader, plugin.limits.io),
+            wasi: Wasi::default(),
             holding: Holding::new(&title),
             title: title.into(),
             kind,
@@ -78,18 +83,23 @@ impl Context {
         }
     }
 
-    pub fn begin_call(&mut self) {
+    /// `marks` key WASI's randomness: a number for each sample, or one for the whole call.
+    pub fn begin_call(&mut self, marks: &[u64]) {
         self.call = CallNotes::new(&self.ticker);
+        self.wasi.entropy.begin_call(marks);
     }
 
-    fn file_call<T>(
+    pub fn file_call<T>(
         &mut self,
-        path: &str,
         call: impl FnOnce(&mut Files) -> io::Result<T>,
-    ) -> Result<T, String> {
+    ) -> io::Result<T> {
         let result = self.call.clock.excluding(|| call(&mut self.files));
         self.call.file_error = result.as_ref().err().map(io::Error::kind);
-        result.map_err(|error| format!("{path}: {error}"))
+        result
+    }
+
+    pub fn has_logged_enough(&self) -> bool {
+        self.lines_logged > LOG_LINES
     }
 
     fn draft(&mut self) -> Result<&mut Draft, String> {
@@ -101,9 +111,9 @@ impl Context {
     }
 
     /// The host makes nothing for a guest that could not fit in its memory.
-    fn fitting(&self, bytes: u32) -> Result<usize, String> {
-        let most = self.limits.plugin_memory;
-        let fits = u64::from(bytes) <= most.0;
+    pub fn fitting(&self, bytes: impl Into<u64>) -> Result<usize, String> {
+        let (bytes, most) = (bytes.into(), self.limits.plugin_memory);
+        let fits = bytes <= most.0;
         fits.then_some(bytes as usize)
             .ok_or_else(|| format!("{bytes} bytes do not fit in {most} (limits.plugin_memory)"))
     }
@@ -164,6 +174,7 @@ impl host::Host for Context {
 
     fn begin_sample(&mut self, place: u32) {
         self.call.sample_in_hand = Some(place as usize);
+        self.wasi.entropy.begin_sample(place as usize);
         desk::take_up(place as usize);
         self.call.clock.report_progress();
     }
@@ -189,19 +200,23 @@ impl host::Host for Context {
 
 impl files::Host for Context {
     fn stat(&mut self, path: String) -> Result<files::Metadata, String> {
-        let found = self.file_call(&path, |files| files.stat(&path))?;
+        let found = self.file_call(|files| files.stat(&path)).map_err(naming(&path))?;
         let stamp = Key(found.mtime() as u64).at(found.mtime_nsec() as u64).0;
         Ok(files::Metadata { is_folder: found.is_dir(), size: found.len(), stamp })
     }
 
     fn read(&mut self, path: String, offset: u64, length: u32) -> Result<Vec<u8>, String> {
         let length = self.fitting(length)?;
-        self.file_call(&path, |files| files.read(&path, offset, length))
+        self.file_call(|files| files.read(&path, offset, length)).map_err(naming(&path))
     }
 
     fn entries(&mut self, path: String) -> Result<Vec<String>, String> {
-        self.file_call(&path, |files| files.entries(&path))
+        self.file_call(|files| files.entries(&path)).map_err(naming(&path))
     }
+}
+
+fn naming(path: &str) -> impl Fn(io::Error) -> String {
+    move |error| format!("{path}: {error}")
 }
 
 impl index::Host for Context {

@@ -77,11 +77,21 @@ impl<E: Exports> Instance<E> {
         &mut self,
         export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
     ) -> Result<T, Fault> {
-        self.context().begin_call();
+        self.call_keyed(&[], export)
+    }
+
+    /// As [`call`](Self::call), with a number for each sample, or one for all, to key its randomness.
+    pub fn call_keyed<W, T: Wire<W>>(
+        &mut self,
+        marks: &[u64],
+        export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
+    ) -> Result<T, Fault> {
+        self.context().begin_call(marks);
         self.store.set_epoch_deadline(1);
         let title = self.store.data().title.clone();
         let outcome = desk::within(&title, || export(&self.exports, &mut self.store));
         note_progress();
+        self.context().flush_output();
         let context = self.store.data();
         match outcome {
             Ok(Ok(wire)) => T::lift(wire).map_err(|error| self.broke_contract(error)),
@@ -94,10 +104,18 @@ impl<E: Exports> Instance<E> {
                 fault.key = key.map(clipped);
                 fault.backtrace = trace.into_iter().take(TRACE_SHOWN).map(clipped).collect();
                 fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
+                let unopened = context.call.unopened.clone();
+                fault
+                    .notes
+                    .extend(unopened.filter(|_| context.call.file_error.is_some()).map(clipped));
                 Err(fault)
             }
             Err(error) => Err(trapped(context, &error)),
         }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.store.data().memory
     }
 
     /// The place, in the last call's list, of the sample that the guest said it was working on.
@@ -157,9 +175,10 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
 fn authors_frames(frame: &FrameInfo) -> Vec<String> {
     let lines = frame.symbols().iter().filter_map(|symbol| {
         let (file, line) = (symbol.file()?, symbol.line()?);
-        let is_plumbing = ["/rustc/", "/rust/deps/", "library/", "plugin-sdk/", "trainer-sdk"]
-            .iter()
-            .any(|part| file.contains(part));
+        let is_plumbing =
+            ["/rustc/", "/rust/deps/", "library/", "plugin-sdk/", "trainer-sdk", "trainer_sdk/"]
+                .iter()
+                .any(|part| file.contains(part));
         let function = symbol.name().or(frame.func_name()).unwrap_or("?");
         let name = rustc_demangle::demangle(function);
         let is_generated =

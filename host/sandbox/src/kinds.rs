@@ -14,7 +14,7 @@ use crate::bindings::trainer::plugin::types;
 use crate::imports::Context;
 use crate::index::Draft;
 use crate::instance::{Exports, Instance};
-use crate::{Binding, Index, IndexBytes, Kind};
+use crate::{Binding, Index, IndexBytes, Kind, Plugin};
 
 type Result<T> = std::result::Result<T, Fault>;
 
@@ -39,8 +39,25 @@ macro_rules! kinds {
             pub fn broke_contract(&self, how: impl std::fmt::Display) -> Fault {
                 self.0.broke_contract(how)
             }
+
+            /// The size of its memories, in bytes.
+            pub fn memory(&self) -> usize {
+                self.0.memory()
+            }
+        })*
+
+        impl Plugin {
+            /// The JSON Schema of the table that it takes as a `kind`, as it gives it.
+            pub fn schema(&self, kind: Kind) -> Result<String> {
+                let (config, grants) = Default::default();
+                let binding = Binding { plugin: self.clone(), config, grants };
+                match kind {$(
+                    Kind::$kind => Instance::<exports::$interface::Guest>::new(&binding)?
+                        .call(|guest, store| guest.call_schema(store).map(Ok)),
+                )*}
+            }
         }
-    )*};
+    };
 }
 kinds!(
     Dataset: dataset, Transform: transform, Sampler: sampler, Model: model,
@@ -76,13 +93,19 @@ macro_rules! opened_on_data {
 opened_on_data!(Sampler, Model, Metric);
 
 impl Dataset {
+    fn unopened(binding: &Binding, role: &Role) -> Result<Self> {
+        let mut this = Self(Instance::new(binding)?);
+        this.0.context().wasi.entropy.base = role.key;
+        Ok(this)
+    }
+
     /// `earlier` is the index that a rescan replaces.
     pub fn build_index(
         binding: &Binding,
         role: &Role,
         earlier: Option<IndexBytes>,
     ) -> Result<Index> {
-        let (mut builder, role) = (Self(Instance::new(binding)?), role.clone().lower());
+        let (mut builder, role) = (Self::unopened(binding, role)?, role.clone().lower());
         let context = builder.0.context();
         context.draft = Some(Draft::new(earlier, context.limits.index_size)?);
         let config = &binding.config;
@@ -91,7 +114,7 @@ impl Dataset {
     }
 
     pub fn open(binding: &Binding, role: &Role, index: IndexBytes) -> Result<Self> {
-        let (mut this, role) = (Self(Instance::new(binding)?), role.clone().lower());
+        let (mut this, role) = (Self::unopened(binding, role)?, role.clone().lower());
         this.0.context().index = Some(index);
         this.0.call::<_, ()>(|guest, store| guest.call_open(store, &binding.config, &role))?;
         Ok(this)
@@ -106,13 +129,14 @@ impl Dataset {
     }
 
     pub fn get(&mut self, indices: &[u64]) -> Result<Vec<Sample>> {
-        let samples = self.0.call(|guest, store| guest.call_get(store, indices))?;
+        let samples = self.0.call_keyed(indices, |guest, store| guest.call_get(store, indices))?;
         self.0.counted(samples, indices.len(), "samples")
     }
 
     /// The samples have at least these fields.
     pub fn peek(&mut self, indices: &[u64], fields: &[String]) -> Result<Vec<Sample>> {
-        let samples = self.0.call(|guest, store| guest.call_peek(store, indices, fields))?;
+        let samples =
+            self.0.call_keyed(indices, |guest, store| guest.call_peek(store, indices, fields))?;
         self.0.counted(samples, indices.len(), "samples")
     }
 
@@ -137,19 +161,25 @@ impl Transform {
 
     pub fn map_samples(&mut self, samples: Vec<Sample>, keys: &[u64]) -> Result<Vec<Sample>> {
         let samples: Vec<types::Sample> = samples.lower();
-        let mapped = self.0.call(|guest, store| guest.call_map_samples(store, &samples, keys))?;
+        let mapped = self
+            .0
+            .call_keyed(keys, |guest, store| guest.call_map_samples(store, &samples, keys))?;
         self.0.counted(mapped, samples.len(), "samples")
     }
 
     pub fn collate(&mut self, samples: Vec<Sample>, key: Key) -> Result<Batch> {
         let samples: Vec<types::Sample> = samples.lower();
-        let batch = self.0.call(|guest, store| guest.call_collate(store, &samples, key.0))?;
+        let batch = self
+            .0
+            .call_keyed(&[key.0], |guest, store| guest.call_collate(store, &samples, key.0))?;
         self.of_size(batch, samples.len())
     }
 
     pub fn map_batch(&mut self, batch: Batch, key: Key) -> Result<Batch> {
         let (size, batch) = (batch.size, batch.lower());
-        let mapped = self.0.call(|guest, store| guest.call_map_batch(store, &batch, key.0))?;
+        let mapped = self
+            .0
+            .call_keyed(&[key.0], |guest, store| guest.call_map_batch(store, &batch, key.0))?;
         self.of_size(mapped, size)
     }
 
@@ -168,12 +198,14 @@ impl Transform {
 
 impl Sampler {
     pub fn prepare(&mut self, epoch: Epoch) -> Result<Request> {
-        self.0.call(|guest, store| guest.call_prepare(store, epoch.lower()))
+        self.0.call_keyed(&[epoch.key.0], |guest, store| guest.call_prepare(store, epoch.lower()))
     }
 
     pub fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>> {
         let (epoch, wanted) = (epoch.lower(), count.lower());
-        let indices = self.0.call(|guest, store| guest.call_page(store, epoch, first, wanted))?;
+        let indices = self.0.call_keyed(&[epoch.key], |guest, store| {
+            guest.call_page(store, epoch, first, wanted)
+        })?;
         self.0.counted(indices, count, "indices")
     }
 
@@ -247,7 +279,8 @@ impl Scheduler {
     }
 
     pub fn decide(&mut self, progress: Progress) -> Result<Decision> {
-        self.0.call(|guest, store| guest.call_decide(store, progress.lower()))
+        self.0
+            .call_keyed(&[progress.step], |guest, store| guest.call_decide(store, progress.lower()))
     }
 
     pub fn observe(&mut self, evaluation: Evaluation) -> Result<()> {

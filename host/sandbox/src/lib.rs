@@ -4,6 +4,7 @@
 //! that it grants. Each kind ([`Dataset`], [`Model`], …) opens a binding as an instance with a
 //! store of its own, and checks what comes back. Every failure is a `Fault`.
 
+mod admission;
 mod deadline;
 mod engine;
 mod files;
@@ -13,7 +14,9 @@ mod index;
 mod instance;
 mod kinds;
 mod retry;
+mod wasi;
 
+pub use admission::{CONTRACT, Manifest, Unfit};
 pub use engine::{Keeper, Kind, Plugin, Sandbox};
 pub use files::Grants;
 pub use index::{Index, IndexBytes};

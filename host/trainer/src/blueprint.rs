@@ -99,7 +99,7 @@ impl Library {
     /// Compiles a plugin, unless it is here already.
     pub fn add(&mut self, name: &str, wasm: &[u8]) -> Result<&Plugin, String> {
         if !self.plugins.contains_key(name) {
-            let code = self.sandbox.compile(wasm)?;
+            let code = self.sandbox.compile(name, wasm).map_err(|unfit| unfit.to_string())?;
             let share = || -> io::Result<_> {
                 let shared = SharedFile::new("plugin")?;
                 shared.file().write_all(&code).map(|()| shared)
@@ -113,7 +113,8 @@ impl Library {
         let code = file.freeze().map_err(|error| error.to_string())?;
         // SAFETY: the file holds what `compile` made, in this process or in the supervisor that
         // started it, and is sealed against writing.
-        let plugin = unsafe { self.sandbox.load(name, &code) }?;
+        let plugin =
+            unsafe { self.sandbox.load(name, &code) }.map_err(|unfit| unfit.to_string())?;
         self.plugins.insert(name.to_owned(), (plugin, file));
         Ok(())
     }

@@ -10,7 +10,7 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 use trainer_base::Limits;
 use trainer_base::limits::{CONFIG_BYTES, Time};
-use trainer_base::text::{nearest, printable, with_suggestion};
+use trainer_base::text::{decode, nearest, printable, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_core::Error;
 use trainer_store::HubFile;
@@ -157,13 +157,6 @@ impl Source {
         let (line, column) = self.line_and_column(offset);
         format!("{}:{line}:{column}", self.path.display())
     }
-}
-
-/// Text as editors save it: UTF-8 or UTF-16 with a byte-order mark, or else Windows-1252.
-fn decode(bytes: &[u8]) -> String {
-    let unmarked =
-        if str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-    unmarked.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 fn typed(root: Value) -> Result<Config, Error> {

@@ -154,8 +154,8 @@ fn admit(
     );
     let plugin =
         library.add(name, wasm).map_err(|why| Error::config("plugin", format!("{file}: {why}")))?;
-    if !plugin.kinds.contains(&kind) {
-        let kinds: Vec<_> = plugin.kinds.iter().map(ToString::to_string).collect();
+    if !plugin.manifest.kinds.contains(&kind) {
+        let kinds: Vec<_> = plugin.manifest.kinds.iter().map(ToString::to_string).collect();
         bail!(
             key = "plugin",
             "{file} is a {} plugin, and a {kind} is needed here",

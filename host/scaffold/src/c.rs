@@ -1,0 +1,86 @@
+//! C projects: bindings generated for their kinds, and any clang that has a WASI library.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use trainer_core::{Error, Result, bail};
+use wit_bindgen_core::Files;
+use wit_bindgen_core::wit_parser::Resolve;
+
+use crate::Project;
+use crate::carried::{self, Tree, at};
+use crate::project::SDK;
+use crate::tools::{Tool, run};
+
+const FLAGS: [&str; 5] = ["-O2", "-g", "-msimd128", "-mexec-model=reactor", "-Wall"];
+
+pub fn sdk(project: &Project) -> Result<Tree> {
+    let bindings = bindings(&project.worlds());
+    let bindings = bindings.map_err(|why| Error::new(why).at("generating the bindings"))?;
+    Ok([carried::tree("plugin-sdk/c", ""), bindings].concat())
+}
+
+/// `contract.h`, `contract.c`, and the object file that tells the host their types.
+fn bindings(worlds: &[String]) -> Result<Tree, String> {
+    // As one text, the package is declared once.
+    let texts = carried::under("wit").enumerate().map(|(nth, (_, text))| match nth {
+        0 => text,
+        _ => text.split_once(';').map_or(text, |(_, rest)| rest),
+    });
+    let includes: String = worlds.iter().map(|world| format!("include {world};")).collect();
+    let wit = format!("{} world contract {{ {includes} }}", texts.collect::<String>());
+
+    let (mut resolve, mut files) = (Resolve::default(), Files::default());
+    let generated = resolve.push_str("contract.wit", &wit).and_then(|package| {
+        let world = resolve.select_world(&[package], Some("contract"))?;
+        wit_bindgen_c::Opts::default().build().generate(&mut resolve, world, &mut files)
+    });
+    generated.map_err(|error| format!("{error:#}"))?;
+    Ok(files.iter().map(|(name, contents)| (name.into(), contents.into())).collect())
+}
+
+pub fn build(project: &Project, into: &Path) -> Result<()> {
+    let folder = &project.folder;
+    let mut command = compiler(folder)?.command(folder);
+    command.args(FLAGS).args(["-I", SDK]);
+    for part in ["src", SDK] {
+        command.args(inputs(folder, part)?);
+    }
+    run("the C compiler", command.arg("-o").arg(into))
+}
+
+fn compiler(folder: &Path) -> Result<Tool> {
+    let works = |tool: &Tool| tool.ask(folder, &["--version"]).is_some();
+    if let Some(sdk) = env::var_os("WASI_SDK_PATH").filter(|path| !path.is_empty()) {
+        let clang = std::path::absolute(Path::new(&sdk).join("bin/clang"))?;
+        let tool = Tool::new([clang.as_os_str(), "--target=wasm32-wasip1".as_ref()]);
+        if !works(&tool) {
+            bail!("WASI_SDK_PATH is set, but {} does not run", clang.display());
+        }
+        return Ok(tool);
+    }
+    let zigs: [&[&str]; 2] = [&["zig"], &["python3", "-m", "ziglang"]];
+    let mut zigs =
+        zigs.iter().map(|zig| Tool::new(zig.iter().chain(&["cc", "-target", "wasm32-wasi"])));
+    zigs.find(works).ok_or_else(|| {
+        Error::new(
+            "no C compiler for WebAssembly was found. Run `python3 -m pip install ziglang`, or \
+             set WASI_SDK_PATH to a wasi-sdk",
+        )
+    })
+}
+
+/// The sources and objects in one folder of the project, by their paths from its top.
+fn inputs(project: &Path, part: &str) -> Result<Vec<PathBuf>> {
+    let folder = project.join(part);
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(&folder).map_err(at(&folder))? {
+        let name = entry.map_err(at(&folder))?.file_name();
+        let text = name.to_string_lossy();
+        if !text.starts_with('.') && (text.ends_with(".c") || text.ends_with(".o")) {
+            paths.push(Path::new(part).join(name));
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}

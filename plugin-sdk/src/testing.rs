@@ -4,9 +4,10 @@ pub use serde_json::{Value as Json, json};
 pub use trainer_core::graph::CheckedGraph;
 
 use crate::graph::Graph;
-use crate::host::native::{EARLIER, INDEX, KEPT, LOG};
+use crate::host::native::{EARLIER, FILES, INDEX, KEPT, LOG};
 use crate::{
-    DType, Dataset, Description, Field, Key, Mode, Model, Named, Progress, Result, Role, TensorType,
+    Batch, Better, DType, Dataset, Description, Epoch, Evaluation, Field, Figure, GraphLoss, Key,
+    Metric, Mode, Model, Named, Progress, Result, Role, Tensor, TensorType,
 };
 
 /// Reads a config as the host would hand it over.
@@ -22,6 +23,12 @@ pub fn training() -> Role {
 /// The role of a set that is evaluated beside the given training set.
 pub fn evaluation(training: Description) -> Role {
     Role { mode: Mode::Evaluate, key: Key(1), training: Some(training) }
+}
+
+/// Makes a file in memory, which [`host::File`](crate::host::File) and
+/// [`host::files`](crate::host::files) on this thread find at `path`. No folder lists it.
+pub fn put_file(path: &str, contents: impl Into<Vec<u8>>) {
+    FILES.with_borrow_mut(|files| files.insert(path.to_owned(), contents.into()));
 }
 
 /// Builds a dataset's index, which replaces this thread's last one, and opens the dataset.
@@ -46,6 +53,14 @@ pub fn classification_data(input: &[usize], classes: usize) -> Description {
     Description { length: 100, fields: vec![Field::tensor("input", DType::Float32, input), target] }
 }
 
+/// A micro-batch as a loss or a metric gets it: a row of `output` and a `target` for each sample.
+pub fn scored_batch<const CLASSES: usize>(samples: &[([f32; CLASSES], i64)]) -> Batch {
+    let scores = samples.iter().flat_map(|(scores, _)| *scores).collect();
+    Batch { size: samples.len(), ..Batch::default() }
+        .with("output", Tensor { shape: vec![samples.len(), CLASSES], ..Tensor::vector(scores) })
+        .with("target", Tensor::vector(samples.iter().map(|(_, target)| *target).collect()))
+}
+
 /// A model's graph for a micro-batch of `size` samples, from the fields of a fixed shape.
 pub fn build_model(
     model: &impl Model,
@@ -59,6 +74,31 @@ pub fn build_model(
     });
     let graph = Graph::new(mode, inputs.collect());
     model.build(&graph).map(|()| graph.finish())
+}
+
+/// A loss's graph for micro-batches shaped like this one. Only the host can compute its values.
+pub fn build_loss(loss: &impl GraphLoss, batch: &Batch) -> Result<CheckedGraph> {
+    let graph = Graph::new(Mode::Train, batch.types());
+    loss.build(&graph).map(|()| graph.finish())
+}
+
+/// A metric's figures over one micro-batch. Its records pass through JSON, as they do in a run.
+pub fn figures(metric: &impl Metric, batch: &Batch) -> Result<Named<f64>> {
+    let mut tally = Default::default();
+    for record in metric.records(batch)? {
+        metric.fold(&mut tally, serde_json::from_str(&serde_json::to_string(&record)?)?)?;
+    }
+    Ok(metric.finish(tally)?.into_iter().map(|figure| (figure.name, figure.value)).collect())
+}
+
+/// An epoch with a key of its own, in which each step takes one sample.
+pub fn epoch(number: u64, dataset_length: u64) -> Epoch {
+    Epoch { number, dataset_length, batch: 1, key: Key(0).at(number) }
+}
+
+/// An evaluation whose only figure is `loss`, for a scheduler to observe.
+pub fn evaluated(loss: f64) -> Evaluation {
+    Evaluation { step: 0, epoch: 0, figures: vec![Figure::new("loss", loss, Better::WhenLower)] }
 }
 
 /// Where a run with epochs of equal length stands after `step` steps.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Element, Error, Result, Tensor, TensorType, with_elements};
+use crate::{DType, Element, Error, Result, Tensor, TensorType, ensure, with_elements};
 
 /// Values by name, in a fixed order.
 pub type Named<T> = Vec<(String, T)>;
@@ -19,7 +19,7 @@ fn position<T>(named: &[(String, T)], name: &str) -> Result<usize> {
     found.ok_or_else(|| unknown(name, named.iter().map(|(name, _)| name)))
 }
 
-fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Error {
+pub(crate) fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Error {
     let known: Vec<_> = known.map(|name| format!("`{name}`")).collect();
     Error::new(format!("unknown name `{name}`, expected one of {}", known.join(", ")))
 }
@@ -178,6 +178,14 @@ impl Description {
 
     pub fn field_mut(&mut self, name: &str) -> Result<&mut Field> {
         self.position(name).map(|at| &mut self.fields[at])
+    }
+
+    /// The class names of a field that holds one class a sample. Any other field is an error.
+    pub fn classes(&self, name: &str) -> Result<&[String]> {
+        let field = self.field(name)?;
+        let is_class = field.shape.is_empty() && !field.classes.is_empty();
+        ensure!(is_class, "`{name}` must hold one class a sample");
+        Ok(&field.classes)
     }
 
     fn position(&self, name: &str) -> Result<usize> {

@@ -1,9 +1,10 @@
 use std::fmt;
+use std::slice::ChunksExact;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, ensure};
+use crate::{Error, Result, bail, ensure};
 
 pub const MAX_AXES: usize = 8;
 /// Every element of a tensor can be addressed by a signed 32-bit index.
@@ -217,6 +218,21 @@ impl Tensor {
     pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         let dtype = self.dtype();
         T::view_mut(&mut self.elements).ok_or_else(|| wrong_type(T::DTYPE, dtype))
+    }
+
+    /// Each row of a tensor with two axes, such as one sample's scores out of `[batch, classes]`.
+    ///
+    /// ```
+    /// let scores = trainer_core::Tensor::new([2, 2], vec![1i64, 2, 3, 4])?;
+    /// assert!(scores.each_row::<i64>()?.eq([[1, 2], [3, 4]]));
+    /// assert!(scores.each_row::<f32>().is_err());
+    /// # trainer_core::Result::<()>::Ok(())
+    /// ```
+    pub fn each_row<T: Element>(&self) -> Result<ChunksExact<'_, T>> {
+        let [_, columns @ (1..)] = self.shape[..] else {
+            bail!("expected a tensor of [rows, columns], found {:?}", self.shape);
+        };
+        Ok(self.values()?.chunks_exact(columns))
     }
 
     /// Converts the tensor to float32 if it is not, and gives its values.

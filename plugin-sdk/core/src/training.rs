@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, Named, Tensor};
+use crate::data::unknown;
+use crate::{Key, Named, Result, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Better {
@@ -124,6 +125,14 @@ pub struct Evaluation {
     pub step: u64,
     pub epoch: u64,
     pub figures: Vec<Figure>,
+}
+
+impl Evaluation {
+    /// The figure of that name, or an error that lists the names there are.
+    pub fn figure(&self, name: &str) -> Result<&Figure> {
+        let found = self.figures.iter().find(|figure| figure.name == name);
+        found.ok_or_else(|| unknown(name, self.figures.iter().map(|figure| &figure.name)))
+    }
 }
 
 /// Where the run stands before a step. `step` and `epoch` count what is done, from 0.

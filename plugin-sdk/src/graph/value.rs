@@ -5,7 +5,7 @@ use std::fmt;
 use trainer_core::op::{Op, Reduce, Unary};
 
 use super::Graph;
-use crate::{DType, Result, TensorType, ensure};
+use crate::{DType, Result, Tensor, TensorType, ensure};
 
 /// A tensor in a [`Graph`]. Its methods mean what PyTorch's of the same name mean, and a negative
 /// axis counts from the end.
@@ -140,6 +140,13 @@ impl<'g> Value<'g> {
     /// The first place of the largest value along an axis, as int64.
     pub fn argmax(self, axis: isize) -> Result<Self> {
         self.apply(Op::Argmax { axis: self.axis(axis)? })
+    }
+
+    /// Int64 classes as float32 rows along a new last axis, each with a 1 at its class. One outside
+    /// `0..classes`, such as [`Field::NO_CLASS`](crate::Field::NO_CLASS), gives a row of zeros.
+    pub fn one_hot(self, classes: usize) -> Result<Self> {
+        let all = self.graph.constant(Tensor::vector((0..classes as i64).collect()))?;
+        self.unsqueeze(-1)?.eq(all)?.float()
     }
 
     /// Probabilities along an axis.

@@ -40,6 +40,12 @@ impl Edition {
         Ok(u64::from_le_bytes(self.read(offset, 8)?[..].try_into()?))
     }
 
+    /// `count` little-endian floats from `offset`.
+    pub fn read_f32s(self, offset: u64, count: usize) -> Result<Vec<f32>> {
+        let bytes = self.read(offset, count.saturating_mul(4))?;
+        Ok(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+    }
+
     /// The value given to [`Writer::finish_with`].
     pub fn summary<T: DeserializeOwned>(self) -> Result<T> {
         let end = self.size().saturating_sub(8);
@@ -61,6 +67,11 @@ pub fn read(offset: u64, length: usize) -> Result<Vec<u8>> {
 /// The little-endian number at `offset`.
 pub fn read_u64(offset: u64) -> Result<u64> {
     Edition::Current.read_u64(offset)
+}
+
+/// `count` little-endian floats from `offset`.
+pub fn read_f32s(offset: u64, count: usize) -> Result<Vec<f32>> {
+    Edition::Current.read_f32s(offset, count)
 }
 
 /// The value given to [`Writer::finish_with`].
@@ -90,6 +101,16 @@ impl Writer {
             }
         }
         Ok(())
+    }
+
+    /// Adds 8 bytes, for [`read_u64`].
+    pub fn append_u64(&mut self, number: u64) -> Result<()> {
+        self.append(&number.to_le_bytes())
+    }
+
+    /// Adds 4 bytes for each value, for [`read_f32s`].
+    pub fn append_f32s(&mut self, values: &[f32]) -> Result<()> {
+        values.iter().try_for_each(|value| self.append(&value.to_le_bytes()))
     }
 
     /// Adds bytes that differ between copies of the same data, such as files' stamps. A resumed

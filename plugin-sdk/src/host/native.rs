@@ -1,7 +1,9 @@
 //! The host's services outside a sandbox, for unit tests. Each thread is a host of its own.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::time::UNIX_EPOCH;
 
@@ -16,6 +18,7 @@ thread_local! {
     pub static EARLIER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     pub static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
     pub static KEPT: RefCell<Named<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+    pub static FILES: RefCell<BTreeMap<String, Vec<u8>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 pub fn log(level: Level, message: &str) {
@@ -34,7 +37,15 @@ fn at_path<T>(path: &str, action: impl FnOnce() -> io::Result<T>) -> Result<T, S
     action().map_err(|error| format!("{path}: {error}"))
 }
 
+fn in_memory(contents: &[u8]) -> Metadata {
+    let stamp = BuildHasherDefault::<DefaultHasher>::new().hash_one(contents);
+    Metadata { is_folder: false, size: contents.len() as u64, stamp }
+}
+
 pub fn stat(path: &str) -> Result<Metadata, String> {
+    if let Some(metadata) = FILES.with_borrow(|files| files.get(path).map(|it| in_memory(it))) {
+        return Ok(metadata);
+    }
     let found = at_path(path, || fs::metadata(path))?;
     let since = found.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     let stamp = since.unwrap_or_default().as_nanos() as u64;
@@ -43,11 +54,18 @@ pub fn stat(path: &str) -> Result<Metadata, String> {
 
 pub fn read_file(path: &str, offset: u64, length: u32) -> Result<Vec<u8>, String> {
     at_path(path, || {
-        let (mut file, mut bytes) = (fs::File::open(path)?, Vec::new());
-        file.seek(SeekFrom::Start(offset))?;
-        file.take(length.into()).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        FILES.with_borrow(|files| match files.get(path) {
+            Some(contents) => read_part(io::Cursor::new(contents), offset, length),
+            None => read_part(fs::File::open(path)?, offset, length),
+        })
     })
+}
+
+fn read_part(mut file: impl Read + Seek, offset: u64, length: u32) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(length.into()).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 pub fn entries(path: &str) -> Result<Vec<String>, String> {

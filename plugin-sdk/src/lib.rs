@@ -31,7 +31,23 @@
 //! transform!(Noise);
 //! ```
 //!
-//! The same code builds natively, where the `testing` module stands in for the host.
+//! `trainer plugin new KIND NAME --lang rust` makes a project with such a file and a unit test.
+//!
+//! | Trait | Macro | Decides |
+//! |---|---|---|
+//! | [`Dataset`] | [`dataset!`] | What the samples are |
+//! | [`Transform`] | [`transform!`] | How a sample or a micro-batch is changed |
+//! | [`Sampler`] | [`sampler!`] | Which samples an epoch has, and in what order |
+//! | [`Model`] | [`model!`] | The outputs, as a [`graph`] |
+//! | [`GraphLoss`] | [`graph_loss!`] | What is minimised, as a graph |
+//! | [`SandboxLoss`] | [`sandbox_loss!`] | What is minimised, and its gradient, in plain Rust |
+//! | [`Metric`] | [`metric!`] | The figures of an evaluation |
+//! | [`Scheduler`] | [`scheduler!`] | The learning rates, and when to stop |
+//!
+//! [`config`] says how a plugin's keys are read, and [`host`] has files, images and the log. The
+//! same code builds natively, where the `testing` module stands in for the host.
+
+#![warn(missing_docs)]
 
 #[cfg(target_arch = "wasm32")]
 #[doc(hidden)]
@@ -56,6 +72,10 @@ pub use trainer_core::{
     Named, Objective, Observation, Progress, Random, Ratio, Request, Result, Role, Sample, Scoring,
     Stage, Tensor, TensorType, Term, bail, ensure, find, with_dtype, with_elements,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 /// What most plugins need.
 pub mod prelude {

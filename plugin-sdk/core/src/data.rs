@@ -1,4 +1,4 @@
-//! Samples, micro-batches and their descriptions. `wit/types.wit` gives each field's meaning.
+//! Samples, micro-batches and their descriptions.
 
 use std::ops::Range;
 
@@ -29,25 +29,33 @@ pub(crate) fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -
 pub struct Sample {
     /// Where it came from, for reports.
     pub name: String,
+    /// The fields that hold numbers, without an axis for the batch.
     pub tensors: Named<Tensor>,
+    /// The fields that hold text. A graph cannot read them.
     pub texts: Named<String>,
 }
 
 /// A micro-batch. The first axis of each tensor runs over its samples.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
+    /// The number of samples.
     pub size: usize,
+    /// The fields and, for a loss or a metric, the model's outputs, which hide fields of their
+    /// names.
     pub tensors: Named<Tensor>,
+    /// Each text field, with a string for each sample.
     pub texts: Named<Vec<String>>,
 }
 
 macro_rules! tensor_access {
     ($($holder:ty),*) => {$(
         impl $holder {
+            /// The tensor of that name, or an error that lists the names there are.
             pub fn tensor(&self, name: &str) -> Result<&Tensor> {
                 find(&self.tensors, name)
             }
 
+            /// As [`tensor`](Self::tensor), to change it in place.
             pub fn tensor_mut(&mut self, name: &str) -> Result<&mut Tensor> {
                 position(&self.tensors, name).map(|at| &mut self.tensors[at].1)
             }
@@ -60,6 +68,7 @@ macro_rules! tensor_access {
                 }
             }
 
+            /// [`set`](Self::set), for a chain of calls.
             #[must_use]
             pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
                 self.set(name, tensor);
@@ -77,6 +86,7 @@ impl Sample {
         Some(self.tensors.remove(at).1)
     }
 
+    /// Adds a text field, which must not be there already.
     #[must_use]
     pub fn with_text(mut self, name: &str, text: impl Into<String>) -> Self {
         self.texts.push((name.to_owned(), text.into()));
@@ -85,6 +95,7 @@ impl Sample {
 }
 
 impl Batch {
+    /// The type of each tensor: the inputs of a graph for this micro-batch.
     pub fn types(&self) -> Named<TensorType> {
         self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.tensor_type())).collect()
     }
@@ -117,12 +128,17 @@ impl Batch {
 /// One named part of every sample.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Field {
+    /// What samples and graphs call it. By convention a model reads `input`, and a loss `target`.
     pub name: String,
     /// `None` for text.
     pub dtype: Option<DType>,
-    /// `None` where the size varies from sample to sample.
+    /// One sample's axes; `None` where the size varies. The host then pads, and adds
+    /// `<name>.lengths`: int64 `[batch, axes]`.
     pub shape: Vec<Option<usize>>,
+    /// Samples may lack it. The host then fills it with padding, and adds `<name>.present`: uint8
+    /// `[batch]`.
     pub optional: bool,
+    /// What the host fills in where a sample is short of elements.
     pub padding: f64,
     /// If not empty, each element is an index into these names, or the padding.
     pub classes: Vec<String>,
@@ -134,6 +150,7 @@ impl Field {
     /// The label of a sample that has none; PyTorch's default `ignore_index`.
     pub const NO_CLASS: i64 = -100;
 
+    /// A tensor of the same shape in every sample.
     pub fn tensor(name: &str, dtype: DType, shape: &[usize]) -> Self {
         let shape = shape.iter().copied().map(Some).collect();
         Self { dtype: Some(dtype), shape, ..Self::text(name) }
@@ -155,6 +172,7 @@ impl Field {
         Self { classes, padding: Self::NO_CLASS as f64, ..self }
     }
 
+    /// A string in each sample, such as a caption that a transform will tokenise.
     pub fn text(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
     }
@@ -165,17 +183,22 @@ impl Field {
     }
 }
 
+/// What a set holds. A dataset gives it, and each transform amends it for the plugins after it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Description {
+    /// The number of samples, whose indices are `0..length`.
     pub length: u64,
+    /// All the tensors and texts that a sample may have.
     pub fields: Vec<Field>,
 }
 
 impl Description {
+    /// The field of that name, or an error that lists the names there are.
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.position(name).map(|at| &self.fields[at])
     }
 
+    /// As [`field`](Self::field), for a transform to say what it changes.
     pub fn field_mut(&mut self, name: &str) -> Result<&mut Field> {
         self.position(name).map(|at| &mut self.fields[at])
     }
@@ -194,26 +217,36 @@ impl Description {
     }
 }
 
+/// What a set or a graph is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Mode {
+    /// Variables change, and dropout acts.
     Train,
+    /// Outputs are compared with targets, and nothing changes.
     Evaluate,
+    /// As evaluation, for samples that may have no targets.
     Predict,
 }
 
 /// What a dataset is opened for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Role {
+    /// Whether this is the training set, an evaluated one, or one to predict.
     pub mode: Mode,
+    /// Follows from the seed and the mode, for datasets that generate their samples.
     pub key: crate::Key,
-    /// The training set, when this is another: its classes and columns are the ones to use.
+    /// The training set, when this is another: its classes and columns are the ones to use. During
+    /// a rescan, `build_index` finds the set's own description here.
     pub training: Option<Description>,
 }
 
 /// What a transform takes and gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
+    /// One sample to one sample, before they are joined.
     Sample,
+    /// Samples to a micro-batch, in place of the host's padding and stacking.
     Collate,
+    /// A micro-batch to a micro-batch.
     Batch,
 }

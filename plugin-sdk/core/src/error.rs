@@ -3,14 +3,17 @@ use std::fmt;
 /// Why a plugin's call failed. Any standard error converts to it with `?`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Error {
+    /// What the user reads. Say what is wrong and where; the host names the plugin.
     pub message: String,
     /// The dotted config key at fault, so that the host can point at its line.
     pub key: Option<String>,
 }
 
+/// A result whose error is by default an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// An error that blames no config key.
     pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), key: None }
     }

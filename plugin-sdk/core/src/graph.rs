@@ -9,11 +9,13 @@ use crate::{Error, Key, Named, Result, Tensor, TensorType, bail, ensure, find};
 /// How a variable starts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Init {
+    /// This value throughout.
     Constant(f32),
     /// Lower and upper bound.
     Uniform((f32, f32)),
     /// Mean and standard deviation.
     Normal((f32, f32)),
+    /// Every element, in row-major order.
     Values(Vec<f32>),
     /// As the earlier variable of that name starts, even if that is from a file of weights.
     Copy(String),
@@ -28,7 +30,7 @@ impl Init {
         Self::Uniform((-bound, bound))
     }
 
-    /// A copy gets zeros, until its source is settled.
+    /// Writes the starting values. A copy gets zeros, until its source is settled.
     pub fn fill(&self, key: Key, values: &mut [f32]) {
         for (at, value) in values.iter_mut().enumerate() {
             *value = match self {
@@ -56,64 +58,91 @@ impl Init {
     }
 }
 
+/// What changes a variable. All kinds are saved with the weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VariableKind {
+    /// The optimizer changes it.
     Parameter,
+    /// Nothing changes it.
     Frozen,
+    /// Its [`Rule`] changes it.
     Buffer,
 }
 
 /// A float32 tensor that outlives a step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Variable {
+    /// Its name in files of weights. Nodes with one name are one variable.
     pub name: String,
+    /// What changes it.
     pub kind: VariableKind,
+    /// The same in every mode, and for any size of micro-batch.
     pub shape: Vec<usize>,
+    /// Its values, unless a file of weights gives them.
     pub init: Init,
 }
 
+/// An operation applied to earlier nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Operation {
+    /// What is computed, with its attributes.
     pub op: Op,
+    /// Indices into [`Graph::nodes`], in the order that the [`Op`] gives.
     pub inputs: Vec<usize>,
 }
 
+/// One tensor of a graph.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Node {
+    /// The field of that name or, in a loss, the model's output.
     Input(String),
+    /// A variable's values at the start of the step.
     Variable(Variable),
+    /// Values that never change and are not saved.
     Constant(Tensor),
+    /// The result of an operation.
     Operation(Operation),
 }
 
 /// The mean of node `value` over a step's micro-batches, each counted `weight` times.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Average {
+    /// The index of a float32 node in the buffer's shape.
     pub value: usize,
+    /// This micro-batch's say in the mean, such as its number of samples. 0 leaves it out.
     pub weight: f32,
+    /// The share of the way that the buffer moves at each step, in `[0, 1]`.
     pub momentum: f32,
 }
 
 /// The variable of that name, after the optimizer has run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Follow {
+    /// Another variable, in the buffer's shape.
     pub variable: String,
+    /// The share of the way that the buffer moves at each step, in `[0, 1]`.
     pub momentum: f32,
 }
 
 /// At each committed step, `buffer += momentum * (target - buffer)`; `Count` adds one.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
+    /// Toward a value of the graph, as batch norm's running statistics move.
     Average(Average),
+    /// Toward another variable, as a teacher's weights move.
     Follow(Follow),
+    /// The buffer counts the steps.
     Count,
 }
 
 /// A graph as a plugin hands it over, before any check.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
+    /// Each refers only to nodes before it.
     pub nodes: Vec<Node>,
+    /// The index of each node that the host gets back.
     pub outputs: Named<usize>,
+    /// Buffers by name, each with its rule. Only a training graph has any.
     pub updates: Named<Rule>,
 }
 
@@ -132,6 +161,7 @@ impl CheckedGraph {
         Self { graph: Graph::default(), inputs, types: Vec::new(), variables: HashMap::new() }
     }
 
+    /// Checks a whole graph. The error names the node, output or update at fault.
     pub fn check(graph: Graph, inputs: Named<TensorType>) -> Result<Self> {
         let mut checked = Self::new(inputs);
         for (at, node) in graph.nodes.into_iter().enumerate() {
@@ -146,6 +176,7 @@ impl CheckedGraph {
         Ok(checked)
     }
 
+    /// Adds a node if it fits those before it, and gives its index.
     pub fn push(&mut self, node: Node) -> Result<usize> {
         let id = self.types.len();
         let tensor_type = match &node {
@@ -186,6 +217,7 @@ impl CheckedGraph {
         variable.init.check(count)
     }
 
+    /// Makes a node an output, under a name that no other has.
     pub fn set_output(&mut self, name: &str, node: usize) -> Result<()> {
         self.type_of(node).map_err(|error| error.at(format_args!("output `{name}`")))?;
         let taken = self.graph.outputs.iter().any(|(other, _)| other == name);
@@ -194,6 +226,7 @@ impl CheckedGraph {
         Ok(())
     }
 
+    /// Gives a declared buffer its one rule.
     pub fn set_update(&mut self, buffer: &str, rule: Rule) -> Result<()> {
         let place = format_args!("the update of `{buffer}`");
         self.check_update(buffer, &rule).map_err(|error| error.at(place))?;
@@ -222,6 +255,7 @@ impl CheckedGraph {
         Ok(())
     }
 
+    /// The declaration of that name, or an error if there is none.
     pub fn variable(&self, name: &str) -> Result<&Variable> {
         match self.variables.get(name).map(|&id| &self.graph.nodes[id]) {
             Some(Node::Variable(variable)) => Ok(variable),
@@ -237,6 +271,7 @@ impl CheckedGraph {
         })
     }
 
+    /// The type of the node at that index, or an error if there is none yet.
     pub fn type_of(&self, node: usize) -> Result<&TensorType> {
         self.types.get(node).ok_or_else(|| Error::new(format!("node {node} does not come before")))
     }
@@ -246,19 +281,23 @@ impl CheckedGraph {
         &self.types
     }
 
+    /// All that it may read, whether it does or not.
     pub fn inputs(&self) -> &Named<TensorType> {
         &self.inputs
     }
 
+    /// The type of each output, in the order they were set.
     pub fn output_types(&self) -> Named<TensorType> {
         let outputs = self.graph.outputs.iter();
         outputs.map(|(name, node)| (name.clone(), self.types[*node].clone())).collect()
     }
 
+    /// Its nodes, outputs and updates.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
 
+    /// Drops the types, which leaves what crosses the sandbox's boundary.
     pub fn into_graph(self) -> Graph {
         self.graph
     }

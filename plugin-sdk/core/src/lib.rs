@@ -3,6 +3,8 @@
 //!
 //! Plugin authors reach all of this through `trainer-sdk`.
 
+#![warn(missing_docs)]
+
 mod data;
 mod error;
 pub mod graph;
@@ -13,6 +15,7 @@ mod shape_rules;
 mod span;
 mod tensor;
 mod training;
+#[doc(hidden)]
 pub mod wire;
 
 pub use data::{Batch, Description, Field, Mode, Named, Role, Sample, Stage, find};

@@ -4,119 +4,191 @@ use serde::{Deserialize, Serialize};
 
 use crate::DType;
 
-/// An operation with its attributes. Its JSON form is part of the plugin contract.
+/// An operation with its attributes. It has one result, and every attribute is required.
+///
+/// Axes count from 0 and are never negative, and pairs are `[vertical, horizontal]`. The JSON form
+/// is part of the plugin contract, in every language: `op` holds the variant's name in snake case,
+/// and the attributes stand beside it.
+///
+/// ```
+/// # use trainer_core::TensorType;
+/// # use trainer_core::op::Op;
+/// let json = r#"{"op": "reduce", "function": "mean", "axes": [1], "keep_axes": false}"#;
+/// let mean: Op = serde_json::from_str(json)?;
+/// assert_eq!(mean.infer(&[&TensorType::float([32, 8])])?, TensorType::float([32]));
+/// # trainer_core::Result::<()>::Ok(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Op {
+    /// A function of each element of one float32 input.
     Unary {
+        /// Which function.
         function: Unary,
     },
-    /// Two inputs of one type, broadcast together.
+    /// A function of two inputs of one type, broadcast together by NumPy's rule.
     Binary {
+        /// Which function. The first input is its left side.
         function: Binary,
     },
+    /// Compares two inputs of one type, broadcast together. It gives uint8: 1 if true, 0 if not.
     Compare {
+        /// Which comparison. The first input is its left side.
         function: Compare,
     },
-    /// Condition, value where it is not 0, value where it is.
+    /// `torch.where` of a uint8 condition, the value where it is not 0, and the value where it is.
+    /// The two values have one type, and all three broadcast together.
     Select,
+    /// Converts the elements of one input. Floats become integers by rounding toward zero.
     Cast {
+        /// The result's type: `"float32"`, `"int64"` or `"uint8"`.
         to: DType,
     },
+    /// One input as it is, through which no gradient flows: PyTorch's `detach`.
     StopGradient,
 
+    /// Reduces some axes of one float32 input.
     Reduce {
+        /// Which reduction. Only a sum may be taken over an empty axis.
         function: Reduce,
+        /// The axes to reduce, each named once.
         axes: Vec<usize>,
+        /// Whether they stay in the result, with a size of 1.
         keep_axes: bool,
     },
-    /// The first place of the largest value.
+    /// The first place of the largest value of one float32 input, as int64.
     Argmax {
+        /// The axis searched, which the result lacks.
         axis: usize,
     },
+    /// Turns one float32 input into probabilities.
     Softmax {
+        /// The axis along which they add up to 1.
         axis: usize,
     },
+    /// The logarithm of the softmax of one float32 input, computed stably.
     LogSoftmax {
+        /// The axis along which the probabilities add up to 1.
         axis: usize,
     },
 
+    /// The elements of one input, in the same row-major order and another shape.
     Reshape {
+        /// The result's shape, with as many elements. Every size is given: there is no -1.
         shape: Vec<usize>,
     },
+    /// Reorders the axes of one input.
     Permute {
+        /// For each axis of the result, the input's axis that it is.
         axes: Vec<usize>,
     },
+    /// Repeats one input along its axes of size 1 and along new leading ones.
     Broadcast {
+        /// The result's shape.
         shape: Vec<usize>,
     },
-    /// `count` elements from `start`, `step` apart. A negative step runs backward.
+    /// Evenly spaced places of one input, all of which must lie inside it.
     Slice {
+        /// The axis that is cut.
         axis: usize,
+        /// The first place taken.
         start: usize,
+        /// The number of places, which is the axis's size in the result.
         count: usize,
+        /// The distance from one to the next; not 0. A negative step runs backward.
         step: isize,
     },
+    /// Joins one or more inputs of one type, in order.
     Concat {
+        /// The only axis on which their sizes may differ.
         axis: usize,
     },
+    /// Lengthens one input at both ends with a constant.
     Pad {
+        /// The axis that grows.
         axis: usize,
+        /// The number of places added at its start.
         before: usize,
+        /// The number of places added at its end.
         after: usize,
+        /// What the new places hold.
         value: f32,
     },
-    /// Values and int64 indices with as many axes: `torch.gather`.
+    /// `torch.gather` of values and int64 indices. The result has the indices' shape.
     Gather {
+        /// The axis that the indices count along, from 0. On all others the two shapes match.
         axis: usize,
     },
-    /// Values and int64 indices of any shape, which replaces the axis: an embedding look-up.
+    /// Looks up values by int64 indices of any shape, as an embedding does.
     Take {
+        /// The axis of the values that the indices count along, from 0. Their shape replaces it.
         axis: usize,
     },
 
-    /// `[.., m, k]` by `[.., k, n]`; the leading axes broadcast.
+    /// Float32 `[.., m, k]` by `[.., k, n]`, which gives `[.., m, n]`. The leading axes broadcast.
     Matmul,
-    /// Input `[.., in]`, weight `[out, in]`, and optionally bias `[out]`.
+    /// Float32 input `[.., in]`, weight `[out, in]`, and optionally bias `[out]`. It gives `[..,
+    /// out]`.
     Linear,
-    /// Input `[n, in, h, w]`, weight `[out, in / groups, kh, kw]`, and optionally bias `[out]`.
+    /// Float32 input `[n, in, h, w]`, weight `[out, in / groups, kh, kw]`, and optionally bias
+    /// `[out]`. It gives `[n, out, rows, columns]`, with a place for each whole window.
     Conv2d {
+        /// The distance between two places of the kernel.
         stride: [usize; 2],
+        /// The zeros added on each side.
         padding: [usize; 2],
+        /// The distance between the kernel's taps; 1 for a dense kernel.
         dilation: [usize; 2],
+        /// The number of groups of channels that do not mix. It divides `in` and `out`.
         groups: usize,
     },
-    /// Padding counts as zeros in an average, and never wins a maximum.
+    /// One number for each whole window of one float32 input `[n, c, h, w]`, channel by channel.
     Pool2d {
+        /// What is taken of a window.
         function: Pool,
+        /// The window's height and width.
         size: [usize; 2],
+        /// The distance between two places of the window.
         stride: [usize; 2],
+        /// Added on each side, up to half the window. It counts as zeros in an average, and never
+        /// wins a maximum.
         padding: [usize; 2],
     },
-    /// Input `[n, c, ..]`, weight and bias; then mean and variance, or else the input's own are used.
+    /// Normalises each channel of a float32 input `[n, c, ..]`, then applies a weight and a bias
+    /// `[c]`. A mean and a variance `[c]` may follow as inputs; or else the input's own are used.
     BatchNorm {
+        /// Added to the variance before its root is taken; above 0.
         epsilon: f32,
     },
-    /// Over the last axis: input `[.., features]`, then weight and bias `[features]`.
+    /// Normalises the last axis of a float32 input `[.., features]`, then applies a weight and a
+    /// bias `[features]`.
     LayerNorm {
+        /// Added to the variance before its root is taken; above 0.
         epsilon: f32,
     },
-    /// By the error function, or else by its approximation with `tanh`.
+    /// `x` times the standard normal distribution function at `x`, for each element of one float32
+    /// input.
     Gelu {
+        /// Whether to use the formula with `tanh` in place of the error function.
         approximate: bool,
     },
-    /// `scaled_dot_product_attention` of queries `[.., q, d]`, and keys and values `[.., k, d]`.
-    /// If causal, query `i` sees keys `0..=i`. The scores are not kept for the backward pass.
+    /// `scaled_dot_product_attention` of float32 queries `[.., q, d]`, keys `[.., k, d]` and values
+    /// `[.., k, d]`. It gives `[.., q, d]`. The scores are not kept for the backward pass.
     Attention {
+        /// Whether query `i` sees only keys `0..=i`.
         causal: bool,
     },
-    /// Zeroes each element with this probability and scales the rest, in any mode.
+    /// Zeroes elements of one float32 input at random, and divides the rest by `1 - probability`.
+    /// It acts in any mode, so leave it out of graphs that are not for training.
     Dropout {
+        /// The chance that an element is zeroed, in `[0, 1)`.
         probability: f32,
     },
-    /// Fresh numbers for each micro-batch.
+    /// Fresh float32 numbers for each micro-batch. It takes no inputs.
     Random {
+        /// What they are drawn from.
         distribution: Distribution,
+        /// The result's shape.
         shape: Vec<usize>,
     },
 }
@@ -129,27 +201,101 @@ macro_rules! functions {
         pub enum $name { $($(#[$case_doc])* $case),* }
 
         impl $name {
+            /// Every variant, in the order of declaration.
             pub const ALL: &[Self] = &[$(Self::$case),*];
         }
     )*};
 }
 
 functions! {
-    /// Functions of float32.
-    Unary { Neg, Abs, Sign, Floor, Exp, Log, Sqrt, Sin, Cos, Erf, Tanh, Sigmoid, Softplus, Relu }
-    /// `Div` and `Pow` take float32 alone; integers wrap around.
-    Binary { Add, Sub, Mul, Div, Pow, Maximum, Minimum }
-    Compare { Eq, Ne, Lt, Le, Gt, Ge }
+    /// Functions of a float32 `x`.
+    Unary {
+        /// `-x`.
+        Neg,
+        /// `x` without its sign.
+        Abs,
+        /// -1, 0 or 1.
+        Sign,
+        /// The largest whole number that is not above `x`, still as float32.
+        Floor,
+        /// `e` to the power `x`.
+        Exp,
+        /// The natural logarithm.
+        Log,
+        /// The square root; NaN below 0.
+        Sqrt,
+        /// The sine of `x` radians.
+        Sin,
+        /// The cosine of `x` radians.
+        Cos,
+        /// The error function, from -1 to 1.
+        Erf,
+        /// The hyperbolic tangent, from -1 to 1.
+        Tanh,
+        /// `1 / (1 + exp(-x))`.
+        Sigmoid,
+        /// `log(1 + exp(x))`, and `x` itself above 20.
+        Softplus,
+        /// `max(x, 0)`.
+        Relu
+    }
+    /// Functions of `a` and `b`. Integers wrap around.
+    Binary {
+        /// `a + b`.
+        Add,
+        /// `a - b`.
+        Sub,
+        /// `a * b`.
+        Mul,
+        /// `a / b`, of float32 alone.
+        Div,
+        /// `a` to the power `b`, of float32 alone.
+        Pow,
+        /// The larger, or NaN if either is.
+        Maximum,
+        /// The smaller, or NaN if either is.
+        Minimum
+    }
+    /// Comparisons of `a` with `b`. Only `Ne` holds where either is NaN.
+    Compare {
+        /// `a == b`.
+        Eq,
+        /// `a != b`.
+        Ne,
+        /// `a < b`.
+        Lt,
+        /// `a <= b`.
+        Le,
+        /// `a > b`.
+        Gt,
+        /// `a >= b`.
+        Ge
+    }
     /// Reductions of float32.
     Reduce {
-        Sum, Mean, Max, Min,
+        /// The sum, which is 0 over an empty axis.
+        Sum,
+        /// The sum over the number of elements.
+        Mean,
+        /// The largest value; [`Op::Argmax`] gives its place.
+        Max,
+        /// The smallest value.
+        Min,
         /// The mean squared deviation, without Bessel's correction.
         Variance
     }
-    Pool { Max, Average }
+    /// What [`Op::Pool2d`] takes of a window.
+    Pool {
+        /// The largest value.
+        Max,
+        /// The mean over the whole window, padding included.
+        Average
+    }
+    /// What [`Op::Random`] draws from.
     Distribution {
         /// On [0, 1).
         Uniform,
+        /// With mean 0 and deviation 1.
         Normal
     }
 }

@@ -4,6 +4,21 @@ use serde::{Deserialize, Serialize};
 
 /// Names a stream of random numbers. Keys are derived by hashing, never by adding, so that
 /// neighbouring seeds share no stream.
+///
+/// ```
+/// # use trainer_core::Key;
+/// let key = Key(7);
+/// assert_eq!(key.stream().uniform(), key.uniform(0));
+///
+/// // With a key for each purpose, one more draw for the crop does not change the flip.
+/// let (crop, flip) = (key.named("crop"), key.named("flip"));
+/// assert_ne!(crop.bits(0), flip.bits(0));
+///
+/// // A shuffle of any length, in no memory.
+/// let mut order: Vec<_> = (0..5).map(|position| key.permute(5, position)).collect();
+/// order.sort();
+/// assert_eq!(order, [0, 1, 2, 3, 4]);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(pub u64);
 
@@ -30,6 +45,7 @@ impl Key {
         purpose.bytes().fold(self.at(purpose.len() as u64), |key, byte| key.at(byte.into()))
     }
 
+    /// The stream's number at `counter`: 64 random bits, the same each time it is asked for.
     #[inline(always)]
     pub fn bits(self, counter: u64) -> u64 {
         mix(self.0 ^ mix(counter.wrapping_add(1).wrapping_mul(GOLDEN_RATIO)))
@@ -48,6 +64,7 @@ impl Key {
         radius * libm::cosf(std::f32::consts::TAU * unit(bits & 0xff_ffff))
     }
 
+    /// Draws from this key without counting by hand. Each call starts again at counter 0.
     pub fn stream(self) -> Random {
         Random { key: self, counter: 0 }
     }
@@ -71,6 +88,7 @@ impl Random {
         self.counter - 1
     }
 
+    /// The next 64 random bits.
     pub fn bits(&mut self) -> u64 {
         self.key.bits(self.advance())
     }
@@ -80,6 +98,7 @@ impl Random {
         self.key.uniform(self.advance())
     }
 
+    /// Normal, with mean 0 and deviation 1.
     pub fn normal(&mut self) -> f32 {
         self.key.normal(self.advance())
     }
@@ -101,6 +120,7 @@ impl Random {
         }
     }
 
+    /// True with this probability: never at 0, and always at 1.
     pub fn chance(&mut self, probability: f32) -> bool {
         self.uniform() < probability
     }

@@ -6,20 +6,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, bail, ensure};
 
+/// The longest that a tensor's shape may be, counting the axis of the batch.
 pub const MAX_AXES: usize = 8;
 /// Every element of a tensor can be addressed by a signed 32-bit index.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 
+/// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DType {
+    /// The only type that has gradients.
     Float32,
+    /// Classes, indices and lengths.
     Int64,
     /// Bytes, and the truth values 0 and 1.
     Uint8,
 }
 
 impl DType {
+    /// The size of one element.
     pub fn bytes(self) -> usize {
         match self {
             Self::Float32 => 4,
@@ -39,17 +44,22 @@ impl fmt::Display for DType {
     }
 }
 
+/// All that a graph knows of a tensor while it is built. It displays as `float32 [32, 8]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorType {
+    /// The type of its elements.
     pub dtype: DType,
+    /// The size of each axis, outermost first. A scalar has none.
     pub shape: Vec<usize>,
 }
 
 impl TensorType {
+    /// Takes any shape; [`check`](Self::check) says whether it is within bounds.
     pub fn new(dtype: DType, shape: impl Into<Vec<usize>>) -> Self {
         Self { dtype, shape: shape.into() }
     }
 
+    /// Float32 elements in this shape.
     pub fn float(shape: impl Into<Vec<usize>>) -> Self {
         Self::new(DType::Float32, shape)
     }
@@ -59,10 +69,12 @@ impl TensorType {
         checked_count(&self.shape).map(drop)
     }
 
+    /// The number of elements, which is 1 for a scalar.
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
 
+    /// The size of all its elements together.
     pub fn bytes(&self) -> usize {
         self.count() * self.dtype.bytes()
     }
@@ -85,10 +97,14 @@ pub(crate) fn checked_count(shape: &[usize]) -> Result<usize> {
     Ok(shape.iter().product())
 }
 
+/// A tensor's values. [`with_elements!`](crate::with_elements) runs the same code on any of them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Elements {
+    /// Of [`DType::Float32`].
     Float32(Vec<f32>),
+    /// Of [`DType::Int64`].
     Int64(Vec<i64>),
+    /// Of [`DType::Uint8`].
     Uint8(Vec<u8>),
 }
 
@@ -125,14 +141,19 @@ macro_rules! with_dtype {
     };
 }
 
-/// A Rust type that tensors can hold.
+/// A Rust type that tensors can hold: `f32`, `i64` or `u8`.
 pub trait Element: Copy + Default + PartialOrd + Send + Sync + 'static {
+    /// The type of a tensor that holds it.
     const DTYPE: DType;
+    /// Takes the vector over, without a copy.
     fn wrap(values: Vec<Self>) -> Elements;
+    /// `None` if the elements are of another type.
     fn view(elements: &Elements) -> Option<&[Self]>;
+    /// As [`view`](Self::view), to change them in place.
     fn view_mut(elements: &mut Elements) -> Option<&mut [Self]>;
     /// Rounds toward zero and saturates, where `Self` is an integer.
     fn from_f64(value: f64) -> Self;
+    /// Exact, except for an `i64` beyond 2⁵³.
     fn to_f64(self) -> f64;
 }
 
@@ -165,21 +186,26 @@ element!(f32: Float32, i64: Int64, u8: Uint8);
 /// A dense tensor in row-major order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tensor {
+    /// The size of each axis, outermost first. A scalar has none.
     pub shape: Vec<usize>,
+    /// As many values as the shape's product. The last axis varies fastest.
     pub elements: Elements,
 }
 
 impl Tensor {
+    /// Fails unless the values fill the shape exactly.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
         let tensor = Self { shape: shape.into(), elements: T::wrap(values) };
         tensor.check()?;
         Ok(tensor)
     }
 
+    /// One value and no axes, as a sample's class is.
     pub fn scalar<T: Element>(value: T) -> Self {
         Self { shape: Vec::new(), elements: T::wrap(vec![value]) }
     }
 
+    /// One axis, as long as `values`.
     pub fn vector<T: Element>(values: Vec<T>) -> Self {
         Self { shape: vec![values.len()], elements: T::wrap(values) }
     }
@@ -191,10 +217,12 @@ impl Tensor {
         Ok(())
     }
 
+    /// The number of elements that it holds.
     pub fn count(&self) -> usize {
         with_elements!(&self.elements, values => values.len())
     }
 
+    /// The type of its elements.
     pub fn dtype(&self) -> DType {
         match self.elements {
             Elements::Float32(_) => DType::Float32,
@@ -203,18 +231,22 @@ impl Tensor {
         }
     }
 
+    /// Its element type and shape.
     pub fn tensor_type(&self) -> TensorType {
         TensorType::new(self.dtype(), self.shape.clone())
     }
 
+    /// The size of all its elements together.
     pub fn bytes(&self) -> usize {
         self.count() * self.dtype().bytes()
     }
 
+    /// All elements, or an error if they are not of type `T`. Nothing is converted.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         T::view(&self.elements).ok_or_else(|| wrong_type(T::DTYPE, self.dtype()))
     }
 
+    /// As [`values`](Self::values), to change them in place.
     pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         let dtype = self.dtype();
         T::view_mut(&mut self.elements).ok_or_else(|| wrong_type(T::DTYPE, dtype))

@@ -83,6 +83,7 @@ impl<V, W, A: Wire<V>, B: Wire<W>> Wire<(V, W)> for (A, B) {
 }
 
 /// Implements [`Wire`] for every type of the contract, given the module generated for `types`.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! wire_types {
     ($wit:ident) => {

@@ -42,6 +42,23 @@ use self::scope::Scope;
 use crate::{Element, Mode, Named, Result, Tensor, TensorType, ensure};
 
 /// A graph under construction.
+///
+/// A model or a loss gets one in `build`. Its [`Value`]s have types and shapes but no numbers: the
+/// host computes those.
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+///
+/// let graph = Graph::new(Mode::Train, vec![("input".into(), TensorType::float([32, 8]))]);
+/// let x = graph.input("input")?;
+/// let gain = graph.parameter("gain", &[8], Init::Constant(1.0))?;
+/// graph.output("output", (x * gain)?)?;
+///
+/// let error = x.matmul(x).unwrap_err();
+/// assert!(error.message.ends_with("8 columns cannot meet 32 rows"));
+/// assert_eq!(graph.finish().variables().count(), 1);
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct Graph {
     mode: Mode,

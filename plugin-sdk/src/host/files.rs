@@ -48,7 +48,8 @@ pub fn read_at(path: &str, offset: u64, length: usize) -> Result<Vec<u8>> {
 
 const FIRST_READ: usize = 4096;
 
-/// A file for reading in order, through a buffer, which reports progress as it goes. For scattered reads use [`read_at`].
+/// A file for reading in order, through a buffer, which reports progress as it goes. For scattered
+/// reads use [`read_at`].
 #[derive(Debug)]
 pub struct File {
     path: String,

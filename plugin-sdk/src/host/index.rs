@@ -1,4 +1,23 @@
 //! A dataset's index: bytes written once in `build_index`, then shared by every instance.
+//!
+//! A dataset is opened once for each loader thread. What it parses in `open` is parsed and held
+//! that many times; what it puts here, once.
+//!
+//! ```
+//! use trainer_sdk::prelude::*;
+//!
+//! // In `build_index`: records of one size, so that a sample's number gives its offset.
+//! let mut writer = index::Writer::default();
+//! for point in [[0.0, 0.5], [1.0, 1.5], [2.0, 2.5]] {
+//!     writer.append_f32s(&point)?;
+//! }
+//! writer.finish_with(&3u64)?;
+//!
+//! // In `open`, and in `get` for sample 2.
+//! assert_eq!(index::summary::<u64>()?, 3);
+//! assert_eq!(index::read_f32s(2 * 8, 2)?, [2.0, 2.5]);
+//! # Result::<()>::Ok(())
+//! ```
 
 use std::io;
 

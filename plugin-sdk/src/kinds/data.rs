@@ -4,6 +4,42 @@ use crate::config::Table;
 use crate::{Batch, Description, Key, Result, Role, Sample, Stage, bail};
 
 /// Samples by index. Export it with [`dataset!`](crate::dataset).
+///
+/// The host calls any of many instances, so a sample must depend only on the config, the role and
+/// its index. To read files, see [`host::index`](crate::host::index).
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+/// use trainer_sdk::testing::{json, open_dataset, training};
+///
+/// /// Points of a parabola, made on demand.
+/// struct Parabola(Key);
+///
+/// impl Dataset for Parabola {
+///     type Config = ();
+///
+///     fn open(_config: (), role: &Role) -> Result<Self> {
+///         Ok(Self(role.key))
+///     }
+///
+///     fn describe(&self) -> Result<Description> {
+///         let fields = ["input", "target"].map(|name| Field::tensor(name, DType::Float32, &[1]));
+///         Ok(Description { length: 1000, fields: fields.into() })
+///     }
+///
+///     fn get(&self, index: u64) -> Result<Sample> {
+///         let x = self.0.normal(index);
+///         let sample = Sample::default().with("input", Tensor::vector(vec![x]));
+///         Ok(sample.with("target", Tensor::vector(vec![x * x])))
+///     }
+/// }
+///
+/// dataset!(Parabola);
+///
+/// let open = || open_dataset::<Parabola>(&json!({}), &training());
+/// assert_eq!(open()?.get(7)?, open()?.get(7)?);
+/// # Result::<()>::Ok(())
+/// ```
 pub trait Dataset: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
@@ -39,6 +75,38 @@ pub trait Dataset: Sized + 'static {
 }
 
 /// Changes samples or micro-batches. Export it with [`transform!`](crate::transform).
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+/// use trainer_sdk::testing::classification_data;
+///
+/// /// Makes the input its own target, for an autoencoder.
+/// struct Echo;
+///
+/// impl Transform for Echo {
+///     type Config = ();
+///
+///     fn open(_config: (), data: &mut Description) -> Result<Self> {
+///         let target = Field { name: "target".into(), ..data.field("input")?.clone() };
+///         *data.field_mut("target")? = target;
+///         Ok(Self)
+///     }
+///
+///     fn map_sample(&self, sample: &mut Sample, _key: Key) -> Result<()> {
+///         sample.set("target", sample.tensor("input")?.clone());
+///         Ok(())
+///     }
+/// }
+///
+/// transform!(Echo);
+///
+/// let mut data = classification_data(&[2], 10);
+/// let mut sample = Sample::default().with("input", Tensor::vector(vec![0.5f32, 2.0]));
+/// Echo::open((), &mut data)?.map_sample(&mut sample, Key(0))?;
+/// assert_eq!(data.field("target")?.shape, [Some(2)]);
+/// assert_eq!(sample.tensor("target")?.values::<f32>()?, [0.5, 2.0]);
+/// # Result::<()>::Ok(())
+/// ```
 pub trait Transform: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;

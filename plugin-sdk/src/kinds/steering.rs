@@ -7,6 +7,35 @@ use crate::{
 };
 
 /// The order of an epoch's samples. Export it with [`sampler!`](crate::sampler).
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+/// use trainer_sdk::testing::epoch;
+///
+/// /// A curriculum: the first epoch is in the set's own order, and the rest are shuffled.
+/// struct EasyFirst;
+///
+/// impl Sampler for EasyFirst {
+///     type Config = ();
+///
+///     fn open(_config: (), _data: &Description) -> Result<Self> {
+///         Ok(Self)
+///     }
+///
+///     fn index(&self, epoch: &Epoch, position: u64) -> Result<u64> {
+///         match epoch.number {
+///             0 => Ok(position),
+///             _ => Ok(epoch.key.permute(epoch.dataset_length, position)),
+///         }
+///     }
+/// }
+///
+/// sampler!(EasyFirst);
+///
+/// let start = |number| [0, 1, 2].map(|position| EasyFirst.index(&epoch(number, 100), position));
+/// assert_eq!(start(0), [Ok(0), Ok(1), Ok(2)]);
+/// assert_ne!(start(1), start(0));
+/// ```
 pub trait Sampler: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
@@ -40,6 +69,33 @@ pub trait Sampler: Sized + 'static {
 }
 
 /// The learning rates of each step. Export it with [`scheduler!`](crate::scheduler).
+///
+/// ```
+/// use trainer_sdk::prelude::*;
+/// use trainer_sdk::testing::progress;
+///
+/// /// Each rate falls with the inverse square root of the step.
+/// struct InverseRoot(Vec<Group>);
+///
+/// impl Scheduler for InverseRoot {
+///     type Config = ();
+///
+///     fn open(_config: (), groups: Vec<Group>) -> Result<Self> {
+///         Ok(Self(groups))
+///     }
+///
+///     fn decide(&mut self, progress: &Progress) -> Result<Decision> {
+///         let root = (progress.step as f64 + 1.0).sqrt();
+///         Ok(Decision::Rates(self.0.iter().map(|group| group.rate / root).collect()))
+///     }
+/// }
+///
+/// scheduler!(InverseRoot);
+///
+/// let mut scheduler = InverseRoot::open((), vec![Group { name: "default".into(), rate: 0.1 }])?;
+/// assert_eq!(scheduler.decide(&progress(3, 10, 100))?, Decision::Rates(vec![0.05]));
+/// # Result::<()>::Ok(())
+/// ```
 pub trait Scheduler: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;

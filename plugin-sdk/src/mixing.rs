@@ -9,9 +9,10 @@ use crate::{Batch, DType, Description, Error, Random, Result, Tensor, ensure};
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Config {
-    /// What is mixed, beside `target`.
+    /// The field that is mixed, beside `target`.
     pub field: String,
-    /// The share that a sample keeps is drawn from Beta(`alpha`, `alpha`).
+    /// The share that a sample keeps is drawn from Beta(`alpha`, `alpha`); a small `alpha` mixes
+    /// little.
     pub alpha: f32,
     /// The chance that a micro-batch is mixed at all.
     pub probability: f32,

@@ -1,13 +1,14 @@
 //! What schedulers share: lengths of time, warm-up, and a fall to a lowest rate.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 pub use trainer_core::Span;
 
 use crate::{Decision, Group, Progress, Result, ensure};
 
-/// A linear rise to the full rate over a [`Span`]. By default there is none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+/// The span of a linear rise to the full rate, during which the rate is multiplied by
+/// `(step + 1) / warmup`, with steps from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WarmUp(pub Span);
 
 impl WarmUp {
@@ -23,11 +24,12 @@ impl WarmUp {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Fall {
-    /// The rate at the end.
+    /// The rate at the end, and after it.
     pub min_lr: f64,
-    /// From the start of the run, so it includes the warm-up. By default, the planned steps.
+    /// The span to the end, warm-up included. By default, the planned steps.
     pub length: Option<Span>,
-    /// What comes before the fall.
+    /// The span of a linear rise before the fall, during which the rate is multiplied by
+    /// `(step + 1) / warmup`, with steps from 0.
     pub warmup: WarmUp,
 }
 

@@ -10,12 +10,13 @@ use trainer_sdk::prelude::*;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// What a hiccup is: an endless loop, or a panic.
     does: Mischief,
-    /// Samples from one hiccup to the next; 0 for never.
-    every: u64,
+    /// The number of samples from one hiccup to the next. By default, there is none.
+    every: Option<u64>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Mischief {
     #[default]
@@ -38,7 +39,7 @@ impl Transform for Hiccup {
     fn map_sample(&self, _: &mut Sample, _: Key) -> Result<()> {
         let seen = self.seen.get() + 1;
         self.seen.set(seen);
-        if seen != self.config.every {
+        if Some(seen) != self.config.every {
             return Ok(());
         }
         match self.config.does {

@@ -18,6 +18,8 @@ const MAX_WHOLE: f64 = (1u64 << 53) as f64;
 const USE_REGRESSION: &str = "if the label is a quantity, set task = \"regression\"";
 const USE_CLASSIFICATION: &str = "if the labels name classes, set task = \"classification\"";
 
+/// Whether labels are classes (`"classification"`) or quantities (`"regression"`). `"auto"` decides
+/// by the labels that occur.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {

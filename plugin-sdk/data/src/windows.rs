@@ -11,6 +11,9 @@ use crate::shelf::{Place, Shelf};
 
 const LONGEST_CONTEXT: usize = 1 << 24;
 
+/// The default of `part`, which is an `Option` because a rescan refuses the key.
+pub const WHOLE: [f64; 2] = [0.0, 1.0];
+
 /// How the run is cut, as a config says.
 pub struct Cut {
     pub context: Option<usize>,
@@ -66,7 +69,7 @@ impl Layout {
             key = "context",
             "it must be 1 to {LONGEST_CONTEXT}"
         );
-        let (stride, [start, end]) = (stride.unwrap_or(context as u64), part.unwrap_or([0.0, 1.0]));
+        let (stride, [start, end]) = (stride.unwrap_or(context as u64), part.unwrap_or(WHOLE));
         ensure!(stride > 0, key = "stride", "it must be at least 1");
         ensure!(
             0.0 <= start && start < end && end <= 1.0,

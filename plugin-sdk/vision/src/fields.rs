@@ -34,7 +34,7 @@ pub struct OnFields<T> {
 
 #[derive(Deserialize, JsonSchema)]
 struct Shared {
-    /// The fields to change, each with draws of its own.
+    /// The field to change, or a list of fields, each of which gets its own draws.
     #[serde(default = "only_input")]
     field: OneOrMany<String>,
     /// The chance that a sample is changed.

@@ -31,26 +31,25 @@ pub fn stage<'g>(
     nn::batch_norm(x, &format!("{prefix}norms.{nth}"))?.relu()
 }
 
-/// A ResNet without its head, with torchvision's and timm's names.
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
+/// A ResNet without its head, with torchvision's and timm's names. A config gives its depth.
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "usize")]
-pub struct ResNet {
-    blocks: [usize; 4],
-    has_bottlenecks: bool,
+pub struct ResNet(usize);
+
+impl Default for ResNet {
+    fn default() -> Self {
+        Self(18)
+    }
 }
 
 impl TryFrom<usize> for ResNet {
     type Error = &'static str;
 
     fn try_from(depth: usize) -> Result<Self, Self::Error> {
-        let blocks = match depth {
-            18 => [2; 4],
-            34 | 50 => [3, 4, 6, 3],
-            101 => [3, 4, 23, 3],
-            152 => [3, 8, 36, 3],
-            _ => return Err("the depth is 18, 34, 50, 101 or 152"),
-        };
-        Ok(Self { blocks, has_bottlenecks: depth >= 50 })
+        match depth {
+            18 | 34 | 50 | 101 | 152 => Ok(Self(depth)),
+            _ => Err("the depth is 18, 34, 50, 101 or 152"),
+        }
     }
 }
 
@@ -61,7 +60,7 @@ impl ResNet {
         // ReLU commutes with max pooling, and has fewer values to visit after it.
         let mut x =
             x.max_pool2d(Window { size: [3; 2], stride: [2; 2], padding: [1; 2] })?.relu()?;
-        for (layer, blocks) in self.blocks.into_iter().enumerate() {
+        for (layer, blocks) in self.blocks().into_iter().enumerate() {
             for block in 0..blocks {
                 let stride = if layer > 0 && block == 0 { 2 } else { 1 };
                 x = self.block(
@@ -75,9 +74,19 @@ impl ResNet {
         Ok(x)
     }
 
+    /// For each layer.
+    fn blocks(self) -> [usize; 4] {
+        match self.0 {
+            18 => [2; 4],
+            34 | 50 => [3, 4, 6, 3],
+            101 => [3, 4, 23, 3],
+            _ => [3, 8, 36, 3],
+        }
+    }
+
     fn block<'g>(self, x: Value<'g>, name: &str, width: usize, stride: usize) -> Result<Value<'g>> {
         // Each convolution's channels, kernel and stride.
-        let convolutions: &[_] = if self.has_bottlenecks {
+        let convolutions: &[_] = if self.0 >= 50 {
             &[(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         } else {
             &[(width, 3, stride), (width, 3, 1)]

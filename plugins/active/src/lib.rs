@@ -8,7 +8,7 @@ use trainer_data::Mask;
 use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 enum Strategy {
     #[default]
@@ -20,11 +20,21 @@ enum Strategy {
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The number of labels in the first epoch, chosen at random.
+    #[schemars(example = 16)]
     initial: usize,
+    /// The number of labels revealed before each later epoch.
+    #[schemars(example = 8)]
     add: usize,
+    /// The most labels to reveal in all. By default, there is no limit.
     budget: Option<usize>,
+    /// How many unlabelled samples are scored in a round, drawn at random. By default, all of them.
     candidates: Option<usize>,
+    /// The length of an epoch. By default, each labelled sample comes once.
     samples: Option<u64>,
+    /// Which samples get labels: those with the smallest gap between their two likeliest classes
+    /// (`"margin"`), the highest entropy, or the lowest top probability (`"least-confident"`), or
+    /// any at random.
     #[serde(default)]
     strategy: Strategy,
 }

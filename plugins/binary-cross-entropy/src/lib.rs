@@ -5,8 +5,16 @@ use trainer_sdk::prelude::*;
 use trainer_sdk::regression::{check_target, output_and_target};
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(default)]
 struct Config {
-    pos_weight: Option<OneOrMany<f32>>,
+    /// The weight of a yes: a number, or a list with one for each label.
+    pos_weight: OneOrMany<f32>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { pos_weight: OneOrMany(vec![1.0]) }
+    }
 }
 
 struct BinaryCrossEntropy {
@@ -18,7 +26,7 @@ impl GraphLoss for BinaryCrossEntropy {
     type Config = Config;
 
     fn open(config: Config, data: &Description) -> Result<Self> {
-        let pos_weight = config.pos_weight.map_or(vec![1.0], |weights| weights.0);
+        let pos_weight = config.pos_weight.0;
         let is_valid = pos_weight.iter().all(|weight| (0.0..f32::INFINITY).contains(weight));
         ensure!(is_valid, key = "pos_weight", "a weight must be finite, and 0 or more");
         let classes = data.field("target")?.classes.len();

@@ -10,8 +10,16 @@ const LARGEST_KERNEL: usize = 255;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The Gaussian's side in pixels: odd, and at most 255.
+    #[schemars(example = 3)]
     kernel: usize,
-    sigma: Option<OneOrMany<f32>>,
+    /// Its standard deviation: one number, or the bounds to draw it from.
+    #[serde(default = "usual_sigma")]
+    sigma: OneOrMany<f32>,
+}
+
+fn usual_sigma() -> OneOrMany<f32> {
+    OneOrMany(vec![0.1, 2.0])
 }
 
 struct Blur {
@@ -29,7 +37,7 @@ impl FieldTransform for Blur {
             key = "kernel",
             "it must be odd, and at most {LARGEST_KERNEL}"
         );
-        let sigma = match *sigma.as_ref().map_or(&[0.1, 2.0][..], |it| &it.0) {
+        let sigma = match sigma.0[..] {
             [only] => [only; 2],
             [low, high] => [low, high],
             _ => bail!(key = "sigma", "give one number, or a lower and an upper bound"),

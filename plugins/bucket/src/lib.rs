@@ -11,7 +11,10 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The field whose first varying axis is a sample's length. An image goes by its width over its
+    /// height.
     field: String,
+    /// The number of batches that are sorted together.
     pool: u64,
 }
 

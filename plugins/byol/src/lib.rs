@@ -8,11 +8,18 @@ use trainer_vision::networks::{self, ResNet};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The channels of the encoder's stages, each of stride 2. Their last map is averaged.
     channels: Vec<usize>,
+    /// The depth of a ResNet encoder in place of those stages: 18, 34, 50, 101 or 152.
     resnet: Option<ResNet>,
+    /// The hidden width of the projector and the predictor.
     hidden: usize,
+    /// The output width of the projector and the predictor.
     projection: usize,
+    /// The share of the target's moving average that each step keeps. It is constant.
     decay: f32,
+    /// Builds a classifier instead: the frozen encoder, then batch norm and a linear layer,
+    /// `probe`.
     probe: bool,
 }
 

@@ -5,9 +5,19 @@ use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(default)]
 struct Config {
+    /// The draws in an epoch. By default, as many as the set has samples.
     samples: Option<u64>,
-    power: Option<f64>,
+    /// A sample's weight is its class's count to the minus this power, from 0 to 1. At 1, all
+    /// classes are equally frequent.
+    power: f64,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { samples: None, power: 1.0 }
+    }
 }
 
 struct Balanced {
@@ -20,7 +30,6 @@ impl Weigher for Balanced {
     type Config = Config;
 
     fn open(Config { samples, power }: Config, data: &Description) -> Result<Self> {
-        let power = power.unwrap_or(1.0);
         ensure!((0.0..=1.0).contains(&power), key = "power", "{power} is not in [0, 1]");
         Ok(Self { samples, power, classes: classes(data)?.len() })
     }

@@ -6,8 +6,17 @@ use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(default)]
 struct Config {
-    top_k: Option<OneOrMany<usize>>,
+    /// Each `k` to report `top_<k>` for: the share of samples whose target is among the `k` highest
+    /// scores.
+    top_k: OneOrMany<usize>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { top_k: OneOrMany(vec![1]) }
+    }
 }
 
 struct Classification {
@@ -53,7 +62,7 @@ impl Metric for Classification {
     type Tally = Tally;
 
     fn open(config: Config, data: &Description) -> Result<Self> {
-        let mut top_k = config.top_k.map_or(vec![1], |given| given.0);
+        let mut top_k = config.top_k.0;
         ensure!(!top_k.contains(&0), key = "top_k", "k must be at least 1");
         top_k.sort_unstable();
         top_k.dedup();

@@ -6,12 +6,20 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The channels of each stage.
     channels: Vec<usize>,
+    /// The kernel's side. The padding is `kernel / 2`, rounded down.
     kernel: usize,
+    /// The pooling window's side and stride; 1 turns pooling off.
     pool: usize,
+    /// The widths of the hidden dense layers.
     hidden: Vec<usize>,
+    /// The probability of dropping a unit after each hidden dense layer, below 1.
     dropout: f32,
+    /// Normalises each convolution over the micro-batch.
     batch_norm: bool,
+    /// The number of outputs. By default, a score for each class of `target`, or else `target`'s
+    /// shape.
     outputs: Option<usize>,
 }
 

@@ -10,10 +10,18 @@ use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "coco", "annotations": "train.json" }]))]
 struct Config {
+    /// The folder that holds the annotations and the images.
+    #[schemars(example = &"coco")]
     path: String,
+    /// The JSON file, in that folder. Without it `path` is the file, and the images must be under
+    /// `read`.
     annotations: Option<String>,
+    /// The folder that each `file_name` starts from, within that folder. By default, that folder
+    /// itself.
     images: Option<String>,
+    /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
 }
 

@@ -7,10 +7,19 @@ use trainer_vision::{FieldTransform, OnFields};
 use trainer_vision::{colour, geometry};
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1 }]))]
 struct Config {
+    /// How far the brightness may change: a reach around a factor of 1, or the bounds of the
+    /// factor. By default, it stays.
     brightness: Option<OneOrMany<f32>>,
+    /// How far the contrast may change: a reach around a factor of 1, or the bounds of the factor.
+    /// By default, it stays.
     contrast: Option<OneOrMany<f32>>,
+    /// How far the saturation may change: a reach around a factor of 1, or the bounds of the
+    /// factor. By default, it stays.
     saturation: Option<OneOrMany<f32>>,
+    /// How far the hue may turn: a reach of up to 0.5 of the colour wheel, or bounds. By default,
+    /// it stays.
     hue: Option<OneOrMany<f32>>,
 }
 

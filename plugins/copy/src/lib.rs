@@ -4,8 +4,16 @@ use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    field: Option<String>,
+    /// The field to copy.
+    #[serde(default = "input")]
+    field: String,
+    /// The name of the copy. It replaces any field of that name.
+    #[schemars(example = &"view")]
     to: String,
+}
+
+fn input() -> String {
+    "input".into()
 }
 
 struct Duplicate {
@@ -16,8 +24,7 @@ struct Duplicate {
 impl Transform for Duplicate {
     type Config = Config;
 
-    fn open(Config { field, to }: Config, data: &mut Description) -> Result<Self> {
-        let from = field.unwrap_or_else(|| "input".into());
+    fn open(Config { field: from, to }: Config, data: &mut Description) -> Result<Self> {
         let field =
             data.field(&from).map_err(|error| Error::config("field", error.message))?.clone();
         ensure!(field.dtype.is_some(), key = "field", "`{from}` is text");

@@ -12,8 +12,11 @@ const NARROWING: usize = 2;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The channels of each stage.
     channels: Vec<usize>,
+    /// The LSTM's width in each direction.
     hidden: usize,
+    /// The LSTM's depth.
     layers: usize,
 }
 

@@ -8,9 +8,14 @@ use trainer_vision::{FieldTransform, OnFields};
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The window: one number for both sides, or `[height, width]`.
+    #[schemars(example = 8)]
     size: OneOrMany<usize>,
+    /// Zeros added on all four sides first.
     #[serde(default)]
     padding: usize,
+    /// Takes the middle, as `CenterCrop` does, and not a random place. Zeros fill what a small
+    /// image lacks.
     #[serde(default)]
     center: bool,
 }

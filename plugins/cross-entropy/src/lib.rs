@@ -7,8 +7,11 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// Label smoothing, from 0 to 1.
     smoothing: f32,
+    /// A weight for each class. By default, all are 1.
     weights: Option<Vec<f32>>,
+    /// A class that counts in neither loss nor accuracy. `-100` never counts, whatever this is.
     ignore_index: i64,
 }
 

@@ -15,15 +15,25 @@ use trainer_data::labels::{Label, Target, Task};
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "train.csv", "label": "label" }]))]
 struct Config {
+    /// The file.
+    #[schemars(example = &"train.csv")]
     path: String,
+    /// The column to predict; required in training and evaluation. Outer spaces do not count, nor
+    /// does case unless it tells two columns apart.
     label: Option<String>,
+    /// Columns to leave out.
     #[serde(default)]
     ignore: Vec<String>,
+    /// The shape of `input`, such as `[1, 8, 8]`. By default, the training set's, or else flat.
     shape: Option<Vec<usize>>,
     #[serde(default)]
     task: Task,
+    /// The one character between cells. By default, it is found among comma, semicolon, tab and
+    /// vertical bar.
     delimiter: Option<char>,
+    /// The decimal mark: `"."` or `","`. By default, the first mark in the file.
     decimal: Option<char>,
 }
 

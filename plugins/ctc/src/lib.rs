@@ -5,6 +5,7 @@ use trainer_sdk::sequences::{Sequence, characters, sequences};
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// Counts a sample with too few frames for its text as 0. Otherwise it is a bad sample.
     #[serde(default)]
     zero_infinity: bool,
 }

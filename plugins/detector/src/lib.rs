@@ -17,7 +17,9 @@ const MOST_STAGES: usize = 12;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The channels of each stage of stride 2.
     channels: Vec<usize>,
+    /// The number of residual stages after those.
     blocks: usize,
 }
 

@@ -9,9 +9,14 @@ const TINY: f64 = 1e-7;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The focal loss's weight for a class that is there, from 0 to 1. One that is not has
+    /// `1 - alpha`.
     alpha: f64,
+    /// How far the focal loss discounts easy guesses.
     gamma: f64,
+    /// The weight of `box_loss`, where `class_loss` has 1.
     box_weight: f32,
+    /// How near to an object's centre a point must be to take it, in strides.
     radius: f32,
 }
 

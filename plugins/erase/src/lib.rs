@@ -8,9 +8,13 @@ use trainer_vision::{FieldTransform, OnFields};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Erase {
+    /// The bounds of the share of the image's area that is blanked.
     scale: [f32; 2],
+    /// The bounds of that part's height over its width.
     ratio: [f32; 2],
+    /// What the part is filled with.
     value: f64,
+    /// Fills it with standard normal numbers instead; float32 only.
     noise: bool,
 }
 

@@ -7,11 +7,12 @@ use trainer_vision::{FieldTransform, OnFields};
 
 #[derive(Deserialize, JsonSchema)]
 struct Flip {
+    /// `"horizontal"` mirrors left to right, and `"vertical"` top to bottom.
     #[serde(default)]
     axis: Axis,
 }
 
-#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Axis {
     #[default]

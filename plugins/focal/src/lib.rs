@@ -6,7 +6,9 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Focal {
+    /// How far easy samples are discounted; 0 is cross-entropy.
     gamma: f64,
+    /// A weight for each class. By default, all are 1.
     alpha: Option<Vec<f32>>,
 }
 

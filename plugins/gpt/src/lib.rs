@@ -5,8 +5,33 @@ use trainer_sdk::prelude::*;
 /// Of the starting weights.
 const DEVIATION: f32 = 0.02;
 
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(extend("examples" = [{ "layers": 2, "heads": 2, "width": 16 }]))]
+struct Config {
+    /// The number of transformer blocks.
+    layers: usize,
+    /// The attention heads in a block. They must divide `width`.
+    heads: usize,
+    /// The size of a token's embedding.
+    width: usize,
+    /// The most tokens in a sample: the rows of the position embedding. By default, the length of
+    /// `input`.
+    context: Option<usize>,
+    /// The number of token ids: the rows of the token embedding. By default, as many as the data
+    /// has.
+    vocabulary: Option<usize>,
+    /// The probability of dropout on the embeddings, and on what each block adds. Attention's
+    /// weights have none.
+    dropout: f32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { layers: 12, heads: 12, width: 768, context: None, vocabulary: None, dropout: 0.0 }
+    }
+}
+
 struct Gpt {
     layers: usize,
     heads: usize,
@@ -16,18 +41,12 @@ struct Gpt {
     dropout: f32,
 }
 
-/// A `context` and a `vocabulary` of 0 come from the data.
-impl Default for Gpt {
-    fn default() -> Self {
-        Self { layers: 12, heads: 12, width: 768, context: 0, vocabulary: 0, dropout: 0.0 }
-    }
-}
-
 impl Model for Gpt {
-    type Config = Self;
+    type Config = Config;
 
-    fn open(mut config: Self, data: &Description) -> Result<Self> {
-        let (Self { layers, heads, width, dropout, .. }, input) = (config, data.field("input")?);
+    fn open(config: Config, data: &Description) -> Result<Self> {
+        let Config { layers, heads, width, context, vocabulary, dropout } = config;
+        let input = data.field("input")?;
         ensure!(layers > 0, key = "layers", "it must be at least 1");
         ensure!(
             width > 0 && width.is_multiple_of(heads),
@@ -44,21 +63,21 @@ impl Model for Gpt {
             .filter(|it| ["input", "target"].contains(&&*it.name))
             .map(|it| it.classes.len())
             .max();
-        let is_known = config.vocabulary > 0 || !input.classes.is_empty();
+        let is_known = vocabulary.is_some_and(|it| it > 0) || !input.classes.is_empty();
         ensure!(
             is_known,
             "missing field `vocabulary`: the data does not say which ids `input` may have"
         );
-        for (key, own, needed) in [
-            ("context", &mut config.context, length),
-            ("vocabulary", &mut config.vocabulary, tokens),
-        ] {
+        let rows = |key: &str, given: Option<usize>, needed: Option<usize>| -> Result<usize> {
             let needed = needed.unwrap_or(0);
-            *own = if *own == 0 { needed } else { *own };
-            ensure!(*own > 0, "missing field `{key}`: the data does not say it");
-            ensure!(*own >= needed, key = key, "the data needs {needed}");
-        }
-        Ok(config)
+            let own = given.filter(|&it| it > 0).unwrap_or(needed);
+            ensure!(own > 0, "missing field `{key}`: the data does not say it");
+            ensure!(own >= needed, key = key, "the data needs {needed}");
+            Ok(own)
+        };
+        let context = rows("context", context, length)?;
+        let vocabulary = rows("vocabulary", vocabulary, tokens)?;
+        Ok(Self { layers, heads, width, context, vocabulary, dropout })
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {

@@ -6,6 +6,7 @@ use trainer_sdk::regression::{check_target, output_and_target, report_mean};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Huber {
+    /// The error at which the loss turns from quadratic to linear.
     delta: f32,
 }
 

@@ -11,9 +11,17 @@ use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The folder that holds the files.
+    #[schemars(example = &"fashion-mnist")]
     path: String,
+    /// Picks `<split>-images-idx3-ubyte` and `<split>-labels-idx1-ubyte`, also spelt `.idx3-ubyte`
+    /// and `.idx1-ubyte`, with or without `.gz`. By default, `"train"` for training, and else
+    /// `"t10k"`.
     split: Option<String>,
+    /// The name of the file of images in the folder. By default, it follows from `split`.
     images: Option<String>,
+    /// The name of the file of labels in the folder, which `images` needs beside it except in
+    /// prediction. By default, it follows from `split`.
     labels: Option<String>,
 }
 

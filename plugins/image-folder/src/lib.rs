@@ -13,7 +13,10 @@ use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The folder that holds a folder for each class.
+    #[schemars(example = &"train")]
     path: String,
+    /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
 }
 

@@ -14,10 +14,18 @@ use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "images", "list": "train.txt" }]))]
 struct Config {
+    /// The folder that the list's paths start from.
+    #[schemars(example = &"images")]
     path: String,
+    /// The list, in that folder. Without it `path` is the list, and the images must be under
+    /// `read`.
     list: Option<String>,
+    /// A file of one character a line, in that folder; labels are then text, and `target` is a row
+    /// of classes. By default, the training set's, if it has one.
     dictionary: Option<String>,
+    /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
     #[serde(default)]
     task: Task,

@@ -12,9 +12,13 @@ const MOST_GUESSES: usize = 1000;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// Guesses with a lower score are dropped, as are all but an image's best 1,000.
     min_score: f32,
+    /// The overlap above which the weaker of two boxes of one class is dropped.
     nms: f64,
+    /// The most detections in an image, up to 100.
     max_detections: usize,
+    /// Writes the last evaluation's detections to `kept/map/detections.json`, as COCO's results.
     keep: bool,
 }
 

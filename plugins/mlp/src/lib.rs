@@ -5,9 +5,14 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The widths of the hidden layers; `[]` is a linear model.
     hidden: Vec<usize>,
+    /// The probability of dropping a hidden unit, below 1.
     dropout: f32,
+    /// Normalises each hidden layer over the micro-batch.
     batch_norm: bool,
+    /// The number of outputs. By default, a score for each class of `target`, or else `target`'s
+    /// shape.
     outputs: Option<usize>,
 }
 

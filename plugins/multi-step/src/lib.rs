@@ -4,10 +4,18 @@ use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The spans after which the rate drops.
+    #[schemars(example = vec!["2 epochs", "4 epochs"])]
     milestones: Vec<Span>,
-    gamma: Option<f64>,
+    /// The factor of each drop, above 0. One above 1 raises the rate.
+    #[serde(default = "a_tenth")]
+    gamma: f64,
     #[serde(default)]
     warmup: WarmUp,
+}
+
+fn a_tenth() -> f64 {
+    0.1
 }
 
 struct MultiStep {
@@ -21,7 +29,6 @@ impl Scheduler for MultiStep {
     type Config = Config;
 
     fn open(Config { milestones, gamma, warmup }: Config, groups: Vec<Group>) -> Result<Self> {
-        let gamma = gamma.unwrap_or(0.1);
         ensure!(gamma > 0.0, key = "gamma", "gamma must be above 0, not {gamma}");
         Ok(Self { milestones, gamma, warmup, groups })
     }

@@ -8,8 +8,12 @@ use trainer_vision::{FieldTransform, OnFields};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Normalize {
+    /// What values are multiplied by first. `0.00392156862745098` takes bytes to the range from 0
+    /// to 1.
     scale: f32,
+    /// What is subtracted next: one number, or one for each channel or column.
     mean: OneOrMany<f32>,
+    /// What the result is divided by, above 0: one number, or one for each channel or column.
     std: OneOrMany<f32>,
 }
 

@@ -16,10 +16,18 @@ const LABELS: [&str; 6] = ["y", "target", "targets", "labels", "label", "arr_1"]
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// An `.npz`, a folder of `.npy` files, or one such file.
+    #[schemars(example = &"train.npz")]
     path: String,
+    /// The name of the array of inputs. By default, the only array, or else `x`, `input`, `inputs`,
+    /// `images`, `features`, `data` or `arr_0`.
     input: Option<String>,
+    /// The name of the array of labels; beside a lone file, another file, which must be under
+    /// `read`. By default, `y`, `target`, `targets`, `labels`, `label` or `arr_1`, if there is one.
     label: Option<String>,
+    /// Another shape for a sample. By default, it is as saved.
     shape: Option<Vec<usize>>,
+    /// Moves the last axis of a sample to the front.
     #[serde(default)]
     channels_last: bool,
     #[serde(default)]

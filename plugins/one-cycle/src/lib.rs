@@ -7,9 +7,13 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The share of the length in which the rate rises to the full one.
     pct_start: f64,
+    /// The full rate over the first one.
     div_factor: f64,
+    /// The first rate over the last one.
     final_div_factor: f64,
+    /// The span to the end, the rise included. By default, the planned steps.
     length: Option<Span>,
 }
 

@@ -9,10 +9,30 @@ use trainer_vision::{FieldTransform, OnFields};
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The size of the result: one number for both sides, or `[height, width]`.
+    #[schemars(example = 8)]
     size: OneOrMany<usize>,
-    scale: Option<[f32; 2]>,
-    ratio: Option<[f32; 2]>,
-    filter: Option<Filter>,
+    /// The bounds of the share of the image's area that is taken.
+    #[serde(default = "usual_scale")]
+    scale: [f32; 2],
+    /// The bounds of that part's width over its height.
+    #[serde(default = "usual_ratio")]
+    ratio: [f32; 2],
+    /// How pixels are interpolated. `"bilinear"` and `"bicubic"` are antialiased.
+    #[serde(default = "bilinear")]
+    filter: Filter,
+}
+
+fn usual_scale() -> [f32; 2] {
+    [0.08, 1.0]
+}
+
+fn usual_ratio() -> [f32; 2] {
+    [3.0 / 4.0, 4.0 / 3.0]
+}
+
+fn bilinear() -> Filter {
+    Filter::Bilinear
 }
 
 struct ResizedCrop {
@@ -26,14 +46,12 @@ impl FieldTransform for ResizedCrop {
     type Config = Config;
 
     fn open(Config { size, scale, ratio, filter }: Config, field: &mut Field) -> Result<Self> {
-        let (scale, ratio) =
-            (scale.unwrap_or([0.08, 1.0]), ratio.unwrap_or([3.0 / 4.0, 4.0 / 3.0]));
         geometry::check_picture(field)?;
         geometry::check_range("scale", scale, 1.0)?;
         geometry::check_range("ratio", ratio, 1000.0)?;
         let size = geometry::size(&size)?;
         *geometry::described_sides(field)? = size.map(Some);
-        Ok(Self { size, scale, ratio, filter: filter.unwrap_or(Filter::Bilinear) })
+        Ok(Self { size, scale, ratio, filter })
     }
 
     fn apply(&self, image: &mut Tensor, random: &mut Random) -> Result<Option<Move>> {

@@ -7,13 +7,30 @@ use trainer_vision::boxes::Move;
 use trainer_vision::geometry::{self, MAX_SIDE};
 use trainer_vision::{FieldTransform, OnFields};
 
+/// The default of `multiple`, which is an `Option` because some sizes refuse the key.
+const MULTIPLE: usize = 1;
+
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "size": [8, 8] }]))]
 struct Config {
+    /// One number for the shorter side, or `[height, width]`. Give either this or `height`.
     size: Option<OneOrMany<usize>>,
+    /// In place of `size`: the height, with the width in proportion.
     height: Option<usize>,
+    /// Bounds the side that follows from the image's shape. With `size` the whole image shrinks;
+    /// with `height` it is squeezed.
     max_size: Option<usize>,
+    /// Rounds that side down to a multiple of this. Each shape of micro-batch needs a plan, so this
+    /// makes fewer.
+    #[schemars(extend("default" = MULTIPLE))]
     multiple: Option<usize>,
-    filter: Option<Filter>,
+    /// How pixels are interpolated. `"bilinear"` and `"bicubic"` are antialiased.
+    #[serde(default = "bilinear")]
+    filter: Filter,
+}
+
+fn bilinear() -> Filter {
+    Filter::Bilinear
 }
 
 #[derive(Clone, Copy)]
@@ -83,10 +100,10 @@ impl FieldTransform for Resize {
             key = "size",
             "with both sides given, `max_size` and `multiple` have nothing to do"
         );
-        let (longest, multiple) = (max_size.unwrap_or(MAX_SIDE), multiple.unwrap_or(1));
+        let (longest, multiple) = (max_size.unwrap_or(MAX_SIDE), multiple.unwrap_or(MULTIPLE));
         let least = if let Goal::ShorterSide(side) = goal { side.max(multiple) } else { multiple };
         ensure!(longest >= least, key = "max_size", "it must be at least {least}");
-        let resize = Self { goal, longest, multiple, filter: filter.unwrap_or(Filter::Bilinear) };
+        let resize = Self { goal, longest, multiple, filter };
         let sides = geometry::described_sides(field)?;
         *sides = match (*sides, goal) {
             ([Some(height @ 1..), Some(width @ 1..)], _) => {

@@ -5,7 +5,11 @@ use trainer_vision::networks::{self, ResNet};
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    depth: Option<ResNet>,
+    /// The number of layers: 18, 34, 50, 101 or 152.
+    #[serde(default)]
+    depth: ResNet,
+    /// The size of the last layer, `fc`. By default, a score for each class of `target`, or else
+    /// `target`'s shape.
     outputs: Option<usize>,
 }
 
@@ -24,8 +28,7 @@ impl Model for Classifier {
             !is_padded,
             "`input` varies in size, so padding would count; resize or crop it to one size"
         );
-        let body = depth.map_or_else(|| ResNet::try_from(18), Ok).map_err(Error::new)?;
-        Ok(Self { body, output_shape: nn::output_shape(outputs, data)? })
+        Ok(Self { body: depth, output_shape: nn::output_shape(outputs, data)? })
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {

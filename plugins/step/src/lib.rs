@@ -4,10 +4,18 @@ use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// The span between drops.
+    #[schemars(example = &"2 epochs")]
     every: Span,
-    gamma: Option<f64>,
+    /// The factor of each drop, above 0. One above 1 raises the rate.
+    #[serde(default = "a_tenth")]
+    gamma: f64,
     #[serde(default)]
     warmup: WarmUp,
+}
+
+fn a_tenth() -> f64 {
+    0.1
 }
 
 struct Step {
@@ -21,8 +29,7 @@ impl Scheduler for Step {
     type Config = Config;
 
     fn open(Config { every, gamma, warmup }: Config, groups: Vec<Group>) -> Result<Self> {
-        let gamma = gamma.unwrap_or(0.1);
-        ensure!(gamma > 0.0 && gamma <= 1.0, key = "gamma", "{gamma} is not in (0, 1]");
+        ensure!(gamma > 0.0, key = "gamma", "gamma must be above 0, not {gamma}");
         ensure!(!every.is_zero(), key = "every", "the interval must be above 0");
         Ok(Self { every, gamma, warmup, groups })
     }
@@ -39,3 +46,21 @@ impl Scheduler for Step {
 }
 
 scheduler!(Step);
+
+#[cfg(test)]
+mod tests {
+    use trainer_sdk::testing::{config, json, progress};
+
+    use super::*;
+
+    #[test]
+    fn takes_any_gamma_above_0() -> Result<()> {
+        let open = |gamma: f64| {
+            let groups = vec![Group { name: "all".into(), rate: 1.0 }];
+            Step::open(config(&json!({"every": 2, "gamma": gamma}))?, groups)
+        };
+        assert_eq!(open(2.0)?.decide(&progress(4, 6, 100))?, Decision::Rates(vec![4.0]));
+        assert_eq!(open(0.0).err().and_then(|error| error.key).as_deref(), Some("gamma"));
+        Ok(())
+    }
+}

@@ -11,10 +11,16 @@ const PATTERNS: Key = Key(0);
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
+    /// The number of samples.
     length: u64,
+    /// The shape of `input`.
     shape: Vec<usize>,
+    /// The number of classes.
     classes: usize,
+    /// The pattern's share of a sample, from 0 to 1. At 0 there is nothing to learn.
     signal: f32,
+    /// Gives windows of ids below `classes` instead, each of which has its favourite successor with
+    /// the chance `signal`.
     tokens: bool,
 }
 

@@ -6,17 +6,26 @@ use std::io::{BufRead, Read};
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use trainer_data::npy;
 use trainer_data::shelf::{Place, Shelf};
-use trainer_data::windows::{Corpus, Cut, Tokens, Windows};
+use trainer_data::windows::{Corpus, Cut, Tokens, WHOLE, Windows};
 use trainer_sdk::prelude::*;
 
 const USE_RAW: &str = "set raw = true to train on its bytes as they are";
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "train.txt", "context": 16 }]))]
 struct Text {
+    /// The text file.
+    #[schemars(example = &"train.txt")]
     path: String,
+    /// The number of tokens in a sample. The training set needs it, and other sets have the
+    /// training set's by default.
     context: Option<usize>,
+    /// The number of tokens from one window's start to the next. By default, `context`.
     stride: Option<u64>,
+    /// The shares of the run to start and end at, so that one file can give both sets.
+    #[schemars(extend("default" = WHOLE))]
     part: Option<[f64; 2]>,
+    /// Takes the bytes as they are. Otherwise they are those of UTF-8 with LF line ends.
     #[serde(default)]
     raw: bool,
 }

@@ -7,7 +7,7 @@ use trainer_data::labels::{MAX_CLASSES, trained};
 use trainer_data::lines::Lines;
 use trainer_data::npy::{Encoding, Header, MAGIC};
 use trainer_data::shelf::{Place, Shelf};
-use trainer_data::windows::{Corpus, Cut, Tokens, Windows};
+use trainer_data::windows::{Corpus, Cut, Tokens, WHOLE, Windows};
 use trainer_sdk::prelude::*;
 
 const PIECE: u64 = 1 << 20;
@@ -23,12 +23,24 @@ enum Width {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "train.npy", "context": 16 }]))]
 struct Ids {
+    /// The file of ids: an `.npy` array, bare binary, or numbers written out.
+    #[schemars(example = &"train.npy")]
     path: String,
+    /// The type of an id in bare little-endian binary. An `.npy` array, or numbers written out,
+    /// need none.
     dtype: Option<Width>,
+    /// The number of ids, up to 262,144; giving it saves a pass over the file. By default, the
+    /// training set's, or else the largest id plus one.
     vocabulary: Option<usize>,
+    /// The number of tokens in a sample. The training set needs it, and other sets have the
+    /// training set's by default.
     context: Option<usize>,
+    /// The number of tokens from one window's start to the next. By default, `context`.
     stride: Option<u64>,
+    /// The shares of the run to start and end at, so that one file can give both sets.
+    #[schemars(extend("default" = WHOLE))]
     part: Option<[f64; 2]>,
 }
 

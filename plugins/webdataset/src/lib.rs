@@ -19,10 +19,16 @@ const LONGEST_LABEL: u64 = 1 << 20;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
+    /// A `.tar`, `.tar.gz` or `.tgz`, or a folder of them.
+    #[schemars(example = &"shards")]
     path: String,
+    /// The extension of a sample's image. By default, that of any image.
     input: Option<String>,
+    /// The extension of a sample's label. By default, `"cls"`, or `"json"` with `label_key`.
     label: Option<String>,
+    /// The label's key, if its file is a JSON object.
     label_key: Option<String>,
+    /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
     #[serde(default)]
     task: Task,

@@ -9,10 +9,15 @@ use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "classes": { "0": 3.0 } }]))]
 struct Config {
+    /// The draws in an epoch. By default, as many as the set has samples.
     samples: Option<u64>,
+    /// A file with a weight for each sample, one a line. Give one of `path`, `classes` and `field`.
     path: Option<String>,
+    /// Weights by class name, such as `{ cat = 3.0 }`. Other classes have 1.
     classes: Option<BTreeMap<String, f64>>,
+    /// A field that holds each sample's weight as one number, from a dataset of your own.
     field: Option<String>,
 }
 

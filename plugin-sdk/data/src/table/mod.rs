@@ -28,14 +28,27 @@ pub trait Format: 'static {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[schemars(extend("examples" = [{ "path": "train", "label": "label" }]))]
 pub struct Config {
+    /// A file, or a folder of such files.
+    #[schemars(example = &"train")]
     path: String,
+    /// The column to predict; required in training and evaluation. A list becomes a float32
+    /// tensor, or a class at each place with `task = "classification"`.
     label: Option<String>,
+    /// The one column that is the input: nested lists of numbers, text (as its UTF-8 bytes), or an
+    /// image file's bytes. By default, every other column is a feature.
     input: Option<String>,
+    /// Columns to leave out.
     #[serde(default)]
     ignore: Vec<String>,
+    /// The shape of `input`, such as `[1, 8, 8]`. By default, lists keep their own, and features
+    /// have the training set's or else are flat.
     shape: Option<Vec<usize>>,
+    /// The type that numbers in `input` are given. By default, the training set's, or else
+    /// `"float32"`.
     dtype: Option<DType>,
+    /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
     #[serde(default)]
     task: Task,

@@ -1,0 +1,1 @@
+"""What joins a plugin to the contract inside a component."""

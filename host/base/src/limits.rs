@@ -1,20 +1,23 @@
 //! Every bound in one place: the settings of `[limits]`, then the ones that no run should need to move.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize, Serializer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     /// A plugin's own running time since it last began a sample or reported progress.
     pub plugin_call: Time,
-    /// One call's running time, whatever progress it reports.
+    /// One call's running time, its file reads included, whatever progress it reports.
     pub plugin_total: Time,
+    /// One instance's memory.
     pub plugin_memory: Size,
-    /// What one call may return, and one micro-batch may hold.
+    /// What one call returns, and one padded field of a micro-batch.
     pub plugin_result: Size,
     /// A rank that sends nothing.
     pub silence: Time,
@@ -26,18 +29,22 @@ pub struct Limits {
     pub startup: Time,
     /// How long a write to the run folder is tried again, as when the disk is full.
     pub save: Time,
-    /// The share of a dataset's samples that may be set aside.
+    /// The share of each dataset that may be set aside, and at least one sample; 0 stops at the
+    /// first.
     pub bad_samples: f64,
     /// Steps that may be skipped because they are not finite.
     pub bad_steps: usize,
+    /// A dataset's index, which is held in memory.
     pub index_size: Size,
+    /// An image that the host decodes or resizes.
     pub image_pixels: u64,
+    /// A model's or loss's graph.
     pub graph_nodes: usize,
     /// A model's variables, and the intermediate values of one micro-batch.
     pub plan_memory: Size,
     /// Micro-batches that a rank has loaded and not yet used.
     pub prefetch: Size,
-    /// What a sampler gathers in one epoch of training.
+    /// What a sampler gathers in an epoch, and the records kept to retry a metric.
     pub observed: Size,
     /// All the files that plugins keep in the run folder.
     pub kept_files: Size,
@@ -174,6 +181,16 @@ macro_rules! as_text {
         impl Serialize for $type {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
+            }
+        }
+
+        impl JsonSchema for $type {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($type).to_lowercase().into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({ "title": Self::schema_name(), "type": "string" })
             }
         }
 

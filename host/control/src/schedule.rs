@@ -54,7 +54,7 @@ impl Length {
     }
 
     /// Fills in the planned steps. Later epochs are taken to be as long as this one.
-    pub(crate) fn plan(&self, progress: Progress) -> Progress {
+    pub fn plan(&self, progress: Progress) -> Progress {
         let Progress { step, epoch, step_in_epoch, steps_in_epoch, .. } = progress;
         let by_epochs = self.epochs.map(|epochs| {
             (epochs - epoch).saturating_mul(steps_in_epoch).saturating_add(step - step_in_epoch)

@@ -269,6 +269,16 @@ impl Layout {
         self.sums_len - self.total_names.len()..self.sums_len
     }
 
+    /// Refuses variables that take more than `most` bytes, before any room is made for them.
+    pub fn check_size(&self, most: usize) -> Result<()> {
+        let bytes = self.state_len() * size_of::<f32>();
+        ensure!(
+            bytes <= most,
+            "its variables take {bytes} bytes, more than {most} (limits.plan_memory)"
+        );
+        Ok(())
+    }
+
     /// Refuses rates that lack a finite one for some parameter's group.
     pub fn check_rates(&self, rates: &[f64]) -> Result<()> {
         for parameter in self.parameters() {
@@ -314,7 +324,7 @@ fn total_names(objective: &Objective) -> Vec<String> {
     ratios(objective).flatten().filter(|&name| seen.insert(name)).cloned().collect()
 }
 
-fn check_objective(objective: &Objective) -> Result<()> {
+pub fn check_objective(objective: &Objective) -> Result<()> {
     ensure!(!objective.terms.is_empty(), "the objective has no term");
     ensure!(objective.terms.len() <= MAX_TERMS, "the objective has more than {MAX_TERMS} terms");
     for term in &objective.terms {

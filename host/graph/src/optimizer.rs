@@ -47,3 +47,13 @@ impl OptimizerSpec {
         Ok(())
     }
 }
+
+impl OptimizerSpec {
+    /// Gradient descent and no more, which keeps no moments.
+    pub const PLAIN: Self = Self {
+        method: Method::Sgd { momentum: 0.0, dampening: 0.0, nesterov: false },
+        weight_decay: 0.0,
+        clip_norm: None,
+        clip_value: None,
+    };
+}

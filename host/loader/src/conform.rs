@@ -1,7 +1,9 @@
 //! Whether a sample is what its description says, so that the device never meets one that is not.
 
 use trainer_core::Element;
-use trainer_core::{Description, Field, Result, Sample, Tensor, bail, ensure, with_elements};
+use trainer_core::{
+    Batch, DType, Description, Field, Result, Sample, Tensor, bail, ensure, with_elements,
+};
 
 pub(crate) fn lookup<'a, T>(named: &'a [(String, T)], name: &str) -> Option<&'a T> {
     named.iter().find(|(other, _)| other == name).map(|(_, value)| value)
@@ -19,6 +21,20 @@ pub(crate) fn check(sample: &Sample, description: &Description) -> Result<()> {
     let tensors = sample.tensors.iter().map(|(name, _)| name);
     for name in tensors.chain(sample.texts.iter().map(|(name, _)| name)) {
         ensure!(description.field(name).is_ok(), "field `{name}` is not in its description");
+    }
+    Ok(())
+}
+
+/// As [`check`], for a micro-batch. It may hold more than is described, such as lengths.
+pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
+    for field in description.fields.iter().filter(|field| field.dtype.is_some()) {
+        let shape = [&[Some(batch.size)], &field.shape[..]].concat();
+        let tensor = lookup(&batch.tensors, &field.name);
+        let Some(tensor) = tensor else { bail!("field `{}` is missing", field.name) };
+        // Mixing turns a class into the probability of each.
+        let is_soft = field.dtype == Some(DType::Float32);
+        let classes = if is_soft { Vec::new() } else { field.classes.clone() };
+        check_tensor(tensor, &Field { shape, classes, ..field.clone() })?;
     }
     Ok(())
 }

@@ -6,5 +6,6 @@ mod conform;
 mod pipeline;
 mod prefetch;
 
+pub use conform::check_batch;
 pub use pipeline::{Load, Pipeline, Source};
 pub use prefetch::{Loaded, Loader, Request};

@@ -47,6 +47,17 @@ impl Load {
         filled.filter(|&(other, _)| other != nth).for_each(|(_, place)| *place = None);
         alone
     }
+
+    /// By position, not index: a sample drawn twice in an epoch is augmented in two ways.
+    fn key(&self, step: usize, place: usize) -> Key {
+        self.epoch_key.at(self.position + place as u64).at(step as u64)
+    }
+
+    /// Gives a fault the `nth` of the samples.
+    fn at(&self, mut fault: Fault, nth: Option<usize>) -> Fault {
+        fault.index = nth.and_then(|nth| self.places.iter().flatten().nth(nth).copied());
+        fault
+    }
 }
 
 struct Step {
@@ -153,43 +164,16 @@ impl Pipeline {
 
     /// A fault has the index of the sample in hand, if there was one. All holes give an empty batch.
     pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
-        let indices = load.indices();
-        if indices.is_empty() {
+        if load.places.iter().all(Option::is_none) {
             return Ok(Batch::default());
         }
-        let at = |mut fault: Fault, place: Option<usize>| {
-            fault.index = place.and_then(|place| indices.get(place).copied());
-            fault
-        };
-        self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
         if let Some(names) = &load.only {
-            return self.peek(&indices, names, at);
+            return self.peek(load, names);
         }
-        let samples = self.dataset.get(&indices);
-        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
-        if let Some((place, error)) = misfit(&samples, &self.raw) {
-            return Err(at(self.dataset.broke_contract(error), Some(place)));
-        }
-
-        // By position, not index: a sample drawn twice in an epoch is augmented in two ways.
-        let key = |step: usize, place: usize| {
-            load.epoch_key.at(load.position + place as u64).at(step as u64)
-        };
-        let filled = (0..load.places.len()).filter(|&place| load.places[place].is_some());
-        let on_samples = self.steps.iter().take_while(|step| step.stage == Stage::Sample).count();
-        for (nth, Step { transform, gives, .. }) in self.steps[..on_samples].iter_mut().enumerate()
-        {
-            let keys: Vec<_> = filled.clone().map(|place| key(nth, place).0).collect();
-            let mapped = transform.map_samples(samples, &keys);
-            samples = mapped.map_err(|fault| at(fault, transform.sample_in_hand()))?;
-            if let Some((place, error)) = misfit(&samples, gives) {
-                return Err(at(transform.broke_contract(error), Some(place)));
-            }
-        }
-
+        let (samples, on_samples) = (self.samples(load)?, self.steps_on_samples());
         let (done, rest) = self.steps.split_at_mut(on_samples);
         let mut batch = match rest.first_mut().filter(|step| step.stage == Stage::Collate) {
-            Some(step) => step.transform.collate(samples, key(on_samples, 0))?,
+            Some(step) => step.transform.collate(samples, load.key(on_samples, 0))?,
             None => {
                 let description = done.last().map_or(&self.raw, |step| &step.gives);
                 stack(&samples, description, &self.source.limits)?
@@ -197,30 +181,52 @@ impl Pipeline {
         };
         for (nth, step) in self.steps.iter_mut().enumerate() {
             if step.stage == Stage::Batch {
-                batch = step.transform.map_batch(batch, key(nth, 0))?;
+                batch = step.transform.map_batch(batch, load.key(nth, 0))?;
             }
         }
         Ok(batch)
     }
 
-    /// `at` gives a fault the sample at a place among `indices`.
-    fn peek(
-        &mut self,
-        indices: &[u64],
-        names: &[String],
-        at: impl Fn(Fault, Option<usize>) -> Fault,
-    ) -> Result<Batch, Fault> {
+    /// The samples as they leave the last transform that works on samples.
+    pub fn samples(&mut self, load: &Load) -> Result<Vec<Sample>, Fault> {
+        self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
+        let samples = self.dataset.get(&load.indices());
+        let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))?;
+        if let Some((place, error)) = misfit(&samples, &self.raw) {
+            return Err(load.at(self.dataset.broke_contract(error), Some(place)));
+        }
+
+        let filled = (0..load.places.len()).filter(|&place| load.places[place].is_some());
+        let on_samples = self.steps_on_samples();
+        for (nth, Step { transform, gives, .. }) in self.steps[..on_samples].iter_mut().enumerate()
+        {
+            let keys: Vec<_> = filled.clone().map(|place| load.key(nth, place).0).collect();
+            let mapped = transform.map_samples(samples, &keys);
+            samples = mapped.map_err(|fault| load.at(fault, transform.sample_in_hand()))?;
+            if let Some((place, error)) = misfit(&samples, gives) {
+                return Err(load.at(transform.broke_contract(error), Some(place)));
+            }
+        }
+        Ok(samples)
+    }
+
+    fn steps_on_samples(&self) -> usize {
+        self.steps.iter().take_while(|step| step.stage == Stage::Sample).count()
+    }
+
+    fn peek(&mut self, load: &Load, names: &[String]) -> Result<Batch, Fault> {
+        self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
         let mut wanted = self.raw.clone();
         wanted.fields.retain(|field| names.iter().any(|name| is_made_from(name, &field.name)));
         let fields: Vec<_> = wanted.fields.iter().map(|field| field.name.clone()).collect();
-        let samples = self.dataset.peek(indices, &fields);
-        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
+        let samples = self.dataset.peek(&load.indices(), &fields);
+        let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))?;
         for sample in &mut samples {
             sample.tensors.retain(|(name, _)| fields.contains(name));
             sample.texts.retain(|(name, _)| fields.contains(name));
         }
         match misfit(&samples, &wanted) {
-            Some((place, error)) => Err(at(self.dataset.broke_contract(error), Some(place))),
+            Some((place, error)) => Err(load.at(self.dataset.broke_contract(error), Some(place))),
             None => stack(&samples, &wanted, &self.source.limits),
         }
     }

@@ -1,5 +1,6 @@
 //! C projects: bindings generated for their kinds, and any clang that has a WASI library.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -12,7 +13,9 @@ use crate::carried::{self, Tree, at};
 use crate::project::SDK;
 use crate::tools::{Tool, run};
 
-const FLAGS: [&str; 5] = ["-O2", "-g", "-msimd128", "-mexec-model=reactor", "-Wall"];
+/// Debug information gives a crash its files and lines.
+const FLAGS: &str = "-O2 -g -msimd128 -mexec-model=reactor -Wall -fno-sanitize=undefined \
+                     -fdebug-compilation-dir=. -Wl,-z,stack-size=1048576";
 
 pub fn sdk(project: &Project) -> Result<Tree> {
     let bindings = bindings(&project.worlds());
@@ -42,7 +45,7 @@ fn bindings(worlds: &[String]) -> Result<Tree, String> {
 pub fn build(project: &Project, into: &Path) -> Result<()> {
     let folder = &project.folder;
     let mut command = compiler(folder)?.command(folder);
-    command.args(FLAGS).args(["-I", SDK]);
+    command.args(FLAGS.split(' ')).args(["-I", SDK]);
     for part in ["src", SDK] {
         command.args(inputs(folder, part)?);
     }
@@ -53,7 +56,9 @@ fn compiler(folder: &Path) -> Result<Tool> {
     let works = |tool: &Tool| tool.ask(folder, &["--version"]).is_some();
     if let Some(sdk) = env::var_os("WASI_SDK_PATH").filter(|path| !path.is_empty()) {
         let clang = std::path::absolute(Path::new(&sdk).join("bin/clang"))?;
-        let tool = Tool::new([clang.as_os_str(), "--target=wasm32-wasip1".as_ref()]);
+        // With the stack first, as zig has it, an overflow traps.
+        let flags = ["--target=wasm32-wasip1", "-Wl,--stack-first"].map(OsStr::new);
+        let tool = Tool::new([clang.as_os_str()].iter().chain(&flags));
         if !works(&tool) {
             bail!("WASI_SDK_PATH is set, but {} does not run", clang.display());
         }

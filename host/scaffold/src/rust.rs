@@ -36,8 +36,8 @@ fn manifest() -> Result<Table> {
 
 pub fn build(project: &Project, into: &Path) -> Result<()> {
     let folder = &project.folder;
-    let tool = |variable, name: &str| Tool::new([env::var_os(variable).unwrap_or(name.into())]);
-    let (cargo, rustc) = (tool("CARGO", "cargo"), tool("RUSTC", "rustc"));
+    let (cargo, rustc) =
+        (Tool::new(["cargo"]), Tool::new([env::var_os("RUSTC").unwrap_or("rustc".into())]));
     let libraries = rustc.ask(folder, &["--print", "target-libdir", "--target", TARGET]);
     let (Some(_), Some(libraries)) = (cargo.ask(folder, &["--version"]), libraries) else {
         bail!(

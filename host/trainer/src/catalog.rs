@@ -40,6 +40,21 @@ impl Catalog {
         Ok(Self { files, limit })
     }
 
+    /// Adds one file, in place of any other of its name.
+    #[must_use]
+    pub fn with_file(mut self, path: &Path) -> Self {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        self.files.insert(name.into_owned(), path.into());
+        self
+    }
+
+    /// The user's plugins, then the standard ones that they do not replace.
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        let standard = STANDARD.iter().map(|(name, _)| *name);
+        let standard = standard.filter(|name| !self.files.contains_key(*name));
+        self.files.keys().map(String::as_str).chain(standard)
+    }
+
     /// The user's file of that name, if there is one.
     pub fn path(&self, name: &str) -> Option<&Path> {
         self.files.get(name).map(PathBuf::as_path)
@@ -65,8 +80,7 @@ impl Catalog {
     }
 
     fn unknown(&self, name: &str) -> String {
-        let known =
-            self.files.keys().map(String::as_str).chain(STANDARD.iter().map(|(name, _)| *name));
+        let known = self.names();
         let advice = match nearest(name, known.clone()) {
             Some(near) => format!("did you mean `{near}`?"),
             None => format!(

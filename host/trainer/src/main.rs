@@ -1,5 +1,5 @@
 //! The `trainer` command: a supervisor, one of the ranks that a supervisor starts, or a tool for a
-//! run folder or the machine.
+//! run folder, a plugin or the machine.
 
 mod backend;
 mod blueprint;
@@ -7,7 +7,10 @@ mod catalog;
 mod cli;
 mod config;
 mod doctor;
+mod init;
+mod keys;
 mod logging;
+mod plugin;
 mod programs;
 mod protocol;
 mod rank;
@@ -17,10 +20,12 @@ mod runner;
 mod state;
 mod status;
 mod supervisor;
+mod tool;
 
+use std::io::{Write, stdout};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
 
@@ -33,6 +38,18 @@ fn main() -> ExitCode {
         Some(Command::Status(args)) => status::main(&args),
         Some(Command::Replay(args)) => replay::main(&args),
         Some(Command::Doctor(args)) => doctor::main(args),
+        Some(Command::Init(args)) => tool::run(|| init::main(&args).map(|()| 0)),
+        Some(Command::Plugin(command)) => tool::run(|| plugin::main(command)),
+        Some(Command::Keys { json }) => {
+            config::say_keys(json);
+            ExitCode::SUCCESS
+        }
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "trainer", &mut script);
+            _ = stdout().write_all(&script);
+            ExitCode::SUCCESS
+        }
         Some(Command::Rank { .. }) => rank::main(),
         None => supervisor::main(&cli.train),
     }

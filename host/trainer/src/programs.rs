@@ -61,12 +61,9 @@ impl Programs {
         if let Some(momentum) = spec.average {
             layout.add_averages(momentum).map_err(|error| model.broke_contract(error))?;
         }
-        let (bytes, most) = (layout.state_len() * size_of::<f32>(), limits.plan_memory);
-        if bytes > most.bytes() {
-            let how =
-                format!("its variables take {bytes} bytes, more than {most} (limits.plan_memory)");
-            return Err(model.broke_contract(how));
-        }
+        layout
+            .check_size(limits.plan_memory.bytes())
+            .map_err(|error| model.broke_contract(error))?;
         let data = spec.data.clone();
         let model = Renewable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());

@@ -154,7 +154,7 @@ fn rows(batch: &Batch, row: Option<usize>) -> Batch {
     row.map_or_else(|| batch.clone(), |row| batch.rows(row..row + 1))
 }
 
-fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Observation, Error> {
+pub fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Observation, Error> {
     let mut tensors = Vec::new();
     for name in wanted {
         let tensor = batch.tensor(name)?;

@@ -1,21 +1,29 @@
 //! `[[optimizer.groups]]`: parameters that have their own rate or decay, or are frozen for a time.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use trainer_base::text::nearest;
 use trainer_control::Freeze;
 use trainer_core::{Result, Span, bail, ensure};
 use trainer_graph::{GroupSpec, Layout};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GroupTable {
+    /// For schedulers. By default `group N`.
     pub name: Option<String>,
+    /// Whole names, in which `*` is any text and `?` one character: `["layer4.*", "*.bias"]`.
     parameters: Vec<String>,
+    /// By default the optimizer's.
     pub lr: Option<f64>,
+    /// By default the optimizer's.
     pub weight_decay: Option<f64>,
+    /// Freezes the group for the whole run.
     #[serde(default)]
     frozen: bool,
+    /// The group starts to train after this span, such as `"2 epochs"`.
     frozen_until: Option<Span>,
+    /// The group stops training after this span.
     frozen_after: Option<Span>,
 }
 

@@ -4,10 +4,12 @@ mod difference;
 mod groups;
 mod optimizer;
 mod plugin_table;
+mod reference;
 mod source;
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::{BATCH, THREADS, Time};
@@ -19,29 +21,45 @@ pub use difference::Differences;
 pub use groups::{GroupTable, check_patterns};
 pub use optimizer::Optimizer;
 pub use plugin_table::{PluginTable, anchored};
+pub use reference::say_keys;
 pub use source::{Refusal, Source, read_file};
 use trainer_graph::Precision;
 use trainer_sandbox::Kind;
 use trainer_store::Pretrained;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
+    /// Keys the first weights, shuffles, augmentation and dropout.
     #[serde(default)]
     pub seed: u64,
+    /// The model. Its `weights` names starting weights, in a safetensors file or on the Hugging
+    /// Face hub.
     pub model: PluginTable,
+    /// The datasets.
     pub data: Data,
+    /// The order of samples; by default `shuffle`.
+    #[schemars(with = "Option<PluginTable>")]
     pub sampler: PluginTable,
+    /// The loss.
     pub loss: PluginTable,
+    /// Run in evaluation, beside the loss's own metrics.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub metrics: Vec<PluginTable>,
+    /// The learning rate of each step; by default `constant`.
+    #[schemars(with = "Option<PluginTable>")]
     pub scheduler: PluginTable,
+    /// How weights are updated, with PyTorch's meanings and defaults.
     pub optimizer: Optimizer,
+    /// The length of the run, and its batches.
     pub train: Train,
+    /// How samples are loaded.
     #[serde(default)]
     pub loader: Loader,
+    /// When checkpoints are made, and which stay.
     #[serde(default)]
     pub checkpoint: Checkpoint,
+    /// Deadlines and bounds.
     #[serde(default)]
     pub limits: Limits,
 }
@@ -49,27 +67,36 @@ pub struct Config {
 /// Tables whose `plugin` may be left out.
 const DEFAULT_PLUGINS: [(&str, &str); 2] = [("sampler", "shuffle"), ("scheduler", "constant")];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Data {
+    /// The training set.
     pub train: PluginTable,
+    /// The evaluation set. It has its own `transforms`.
     pub eval: Option<PluginTable>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Train {
+    /// Ends the run after this many epochs. Give this, `max_steps` or both.
     pub epochs: Option<u64>,
+    /// Ends the run after this many steps, if that comes first.
     pub max_steps: Option<u64>,
+    /// Samples a step, over all ranks. An epoch's short last batch is kept.
     pub batch: usize,
+    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more.
     pub micro_batch: Option<usize>,
-    /// `false` allows any order of sums. The processor's reduction keeps the exact one regardless.
+    /// `false` allows any order of sums; on the processor the exact order is kept regardless.
     #[serde(default = "yes")]
     pub exact: bool,
+    /// How the factors of products are rounded, on a GPU.
     #[serde(default)]
     pub precision: Precision,
+    /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
     #[serde(default = "one")]
     pub eval_every_epochs: u64,
+    /// Steps between evaluations; 0 for never.
     #[serde(default)]
     pub eval_every_steps: u64,
 }
@@ -82,19 +109,23 @@ fn one() -> u64 {
     1
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Loader {
+    /// Loader threads a rank. By default half a rank's cores, from 1 to 8.
     pub threads: Option<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Checkpoint {
+    /// The steps between checkpoints; 0 for never.
     pub every_steps: Option<u64>,
+    /// The time between checkpoints. By default `"5m"`, unless `every_steps` is given.
     pub every: Option<Time>,
+    /// How many of the latest stay.
     pub keep: usize,
-    /// Metrics, each of which keeps the checkpoint where it was best.
+    /// Metrics, such as `["accuracy", "loss"]`. Each keeps the checkpoint of its best evaluation.
     pub best: Vec<String>,
 }
 

@@ -1,5 +1,6 @@
 //! The `[optimizer]` table, with PyTorch's meanings and defaults.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use trainer_control::Freeze;
 use trainer_core::{Group, Result, ensure};
@@ -7,7 +8,7 @@ use trainer_graph::{Method, OptimizerSpec};
 
 use super::groups::GroupTable;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Sgd,
@@ -15,25 +16,44 @@ enum Kind {
     Adamw,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Optimizer {
+    /// The method.
     kind: Kind,
+    /// The learning rate.
     #[serde(default = "default_rate")]
     pub lr: f64,
+    /// By default 0, and 0.01 for `adamw`.
     weight_decay: Option<f64>,
+    /// For `sgd`.
+    #[schemars(extend("default" = 0.0))]
     momentum: Option<f64>,
+    /// For `sgd`: damps what momentum takes in.
+    #[schemars(extend("default" = 0.0))]
     dampening: Option<f64>,
+    /// For `sgd`: Nesterov's momentum.
+    #[schemars(extend("default" = false))]
     nesterov: Option<bool>,
+    /// For `adam` and `adamw`: the decay of the two moments.
+    #[schemars(extend("default" = BETAS))]
     betas: Option<[f64; 2]>,
+    /// For `adam` and `adamw`: added to the divisor.
+    #[schemars(extend("default" = EPS))]
     eps: Option<f64>,
+    /// As `clip_grad_norm_`.
     clip_norm: Option<f64>,
+    /// As `clip_grad_value_`.
     clip_value: Option<f64>,
-    /// The decay of a moving average of the parameters, which then is the run's result.
+    /// Keeps a moving average of the parameters, which then is the run's result.
     ema_decay: Option<f64>,
+    /// Parameters that have their own rate or decay, or are frozen.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupTable>,
 }
+
+const BETAS: [f64; 2] = [0.9, 0.999];
+const EPS: f64 = 1e-8;
 
 fn default_rate() -> f64 {
     1e-3
@@ -50,8 +70,8 @@ impl Optimizer {
                     nesterov: self.nesterov.unwrap_or(false),
                 },
                 Kind::Adam | Kind::Adamw => Method::Adam {
-                    betas: self.betas.unwrap_or([0.9, 0.999]),
-                    eps: self.eps.unwrap_or(1e-8),
+                    betas: self.betas.unwrap_or(BETAS),
+                    eps: self.eps.unwrap_or(EPS),
                     decoupled,
                 },
             },

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 use trainer_base::limits::Time;
@@ -13,27 +14,39 @@ use trainer_sandbox::Grants;
 
 use crate::blueprint::PluginSpec;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(expecting = "a table with a `plugin` key")]
+#[schemars(title = "plugin table")]
 pub struct PluginTable {
+    /// A standard plugin's name, or the stem of a file under `--plugins`.
     pub plugin: String,
-    /// If given, the plugin's file must have this hash.
+    /// Refuses the plugin unless its file has this hash.
     pub sha256: Option<String>,
-    /// In a stored config: it was a standard plugin, so another release may have another hash.
+    /// Written in a stored config for a standard plugin, whose `sha256` is then a record and not a
+    /// demand.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub built_in: bool,
-    /// Paths that the plugin may read, beside its `path`.
+    /// Files and folders that the plugin may read, beside its `path`. A link that leads outside all
+    /// of them is refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub read: Vec<String>,
-    /// What to tell someone who lacks the files.
+    /// Text to add to the error when files are missing, such as where to get them.
     pub if_missing: Option<String>,
-    /// Whether the training set's files are looked at again before each epoch.
+    /// `[data.train]` only: takes in new files before each epoch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rescan: bool,
     #[serde(flatten)]
+    #[schemars(skip)]
     pub options: Table,
+    /// Datasets only: transforms, applied in order.
+    #[schemars(schema_with = "list_of_tables")]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub transforms: Vec<PluginTable>,
+}
+
+/// The type holds itself, which a schema without references cannot say.
+fn list_of_tables(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({ "type": "array", "items": { "title": "plugin table" } })
 }
 
 impl PluginTable {

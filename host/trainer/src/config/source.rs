@@ -64,9 +64,17 @@ impl Source {
             read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| refuse(&why))?;
         let mut base = path::absolute(path).map_err(|error| refuse(&error))?;
         base.pop();
-        let mut source =
-            Self { path: path.into(), text: decode(&bytes), overridden: Vec::new(), base };
+        Self::of_text(path, decode(&bytes), base, overrides)
+    }
 
+    /// As [`load`](Self::load), for a config that need not be on disk. Refusals name it `path`.
+    pub fn of_text(
+        path: &Path,
+        text: String,
+        base: PathBuf,
+        overrides: &[String],
+    ) -> Result<(Self, Config), Refusal> {
+        let mut source = Self { path: path.into(), text, overridden: Vec::new(), base };
         let mut root = Value::Table(source.parse()?);
         for (table, plugin) in DEFAULT_PLUGINS {
             if let Some(Value::Table(table)) = child(&mut root, table) {

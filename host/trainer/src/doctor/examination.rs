@@ -1,7 +1,5 @@
 //! Runs checks on a thread of their own, so that one that hangs is named, and the doctor still ends.
 
-use std::fmt::Display;
-use std::io::{Write, stdout};
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
@@ -11,17 +9,11 @@ use trainer_base::text::printable;
 use trainer_core::Result;
 
 use crate::FAULT;
+use crate::tool::say;
 
 const LONGEST_CHECK: Duration = Duration::from_secs(90);
 /// Under five minutes.
 const LONGEST_EXAMINATION: Duration = Duration::from_secs(290);
-
-/// A reader that has gone, as `head` does, is no reason to panic.
-pub fn say(text: impl Display) {
-    for line in text.to_string().split('\n') {
-        _ = writeln!(stdout(), "{}", printable(line));
-    }
-}
 
 pub struct Examiner {
     begun: Sender<String>,

@@ -16,9 +16,10 @@ use trainer_base::text::printable;
 use trainer_core::{Key, Result};
 use trainer_cuda::{Settings, Survey};
 
-use self::examination::{Examiner, say};
+use self::examination::Examiner;
 use crate::backend::precisions;
 use crate::cli::{Device, Doctor};
+use crate::tool::say;
 use crate::{BAD_INPUT, FAULT};
 
 pub fn main(args: Doctor) -> ExitCode {

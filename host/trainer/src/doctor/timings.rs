@@ -8,8 +8,9 @@ use trainer_cuda::Settings;
 use trainer_graph::Device;
 
 use super::cases::{Case, Input, workloads};
-use super::examination::{Examiner, say};
+use super::examination::Examiner;
 use super::trial::Trial;
+use crate::tool::say;
 
 /// A workload grows through these until it is slow, so that a small GPU ends in time too.
 const SCALES: [usize; 4] = [1, 4, 16, 64];

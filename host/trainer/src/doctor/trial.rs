@@ -8,17 +8,11 @@ use trainer_core::op::{Binary, Op, Reduce};
 use trainer_core::{DType, Form, Key, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, Settings};
-use trainer_graph::{Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest};
+use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanRequest};
 
 use super::cases::{Case, Input};
 
 pub const OUTPUT: &str = "y";
-const PLAIN: OptimizerSpec = OptimizerSpec {
-    method: Method::Sgd { momentum: 0.0, dampening: 0.0, nesterov: false },
-    weight_decay: 0.0,
-    clip_norm: None,
-    clip_value: None,
-};
 
 pub struct Trial {
     pub layout: Arc<Layout>,
@@ -44,7 +38,7 @@ impl Trial {
             max_bytes: 4 << 30,
         })?;
         let (state, optimizer) =
-            (layout.initial_state(key), case.optimizer.clone().unwrap_or(PLAIN));
+            (layout.initial_state(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
         Ok(Self { layout: Arc::new(layout), plan, optimizer, state })
     }
 

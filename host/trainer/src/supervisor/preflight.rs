@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use trainer_base::Fault;
 use trainer_control::{Identity, Schedule, Tally};
-use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Role, Tensor, with_dtype};
+use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Tensor, with_dtype};
 use trainer_graph::{Image, Layout};
 use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Dataset, Index, Metric, Sampler, Scheduler};
@@ -173,8 +173,7 @@ fn open_data(
     held_index: Option<Vec<u8>>,
 ) -> Result<OpenData, Refusal> {
     let config = &resolved.config;
-    let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
-    let role = Role { mode, key: Key(config.seed).named(key), training: training.cloned() };
+    let role = resolved.role(key, training);
     let index = open(resolved, key, |plugin| match &held_index {
         Some(bytes) => Index::of_bytes(bytes),
         None => Dataset::build_index(plugin, &role, None),

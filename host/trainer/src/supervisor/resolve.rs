@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use trainer_base::Fault;
 use trainer_base::text::with_suggestion;
 use trainer_base::watch::blocking;
-use trainer_core::{Error, bail, ensure};
+use trainer_core::{Description, Error, Key, Mode, Role, bail, ensure};
 use trainer_sandbox::{Binding, Kind, Sandbox};
 use trainer_store::{HubFile, Pretrained};
 
@@ -28,12 +28,21 @@ pub struct Resolved {
 impl Resolved {
     pub fn new(
         source: Source,
-        mut config: Config,
+        config: Config,
         plugins: &[PathBuf],
         kept: &Arc<KeptFiles>,
     ) -> Result<Self, Refusal> {
+        let catalog = Catalog::new(plugins, config.limits.io)?;
+        Self::with_catalog(source, config, &catalog, kept)
+    }
+
+    pub fn with_catalog(
+        source: Source,
+        mut config: Config,
+        catalog: &Catalog,
+        kept: &Arc<KeptFiles>,
+    ) -> Result<Self, Refusal> {
         let limits = config.limits;
-        let catalog = Catalog::new(plugins, limits.io)?;
         let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
         let mut library =
             Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
@@ -51,7 +60,7 @@ impl Resolved {
                 files.insert(name.clone(), wasm);
             }
             let wasm = &files[name];
-            admit(table, kind, wasm, &catalog, &mut library).map_err(refuse)?;
+            admit(table, kind, wasm, catalog, &mut library).map_err(refuse)?;
             tables.push((key.to_owned(), table.clone(), spec));
             Ok(())
         })?;
@@ -103,6 +112,12 @@ impl Resolved {
     pub fn inputs(&self) -> Vec<PathBuf> {
         let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone());
         granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
+    }
+
+    /// What the dataset at `key` is opened for. `training` is the training set, if this is another.
+    pub fn role(&self, key: &str, training: Option<&Description>) -> Role {
+        let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
+        Role { mode, key: Key(self.config.seed).named(key), training: training.cloned() }
     }
 
     pub fn sha256(&self, key: &str) -> String {

@@ -1,0 +1,100 @@
+//! A starting config for a CSV file: a small MLP, on columns that are brought to one scale.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use trainer_base::Limits;
+use trainer_base::text::decode;
+use trainer_base::watch::blocking;
+use trainer_loader::{Load, Pipeline};
+
+use super::{HEAD, data_tables, open, quoted, quoted_path, recipe};
+use crate::cli::Init;
+use crate::config::Refusal;
+use crate::tool::say;
+
+/// The rows from which each column's mean and deviation are taken.
+const ROWS: u64 = 2000;
+const HEADER_BYTES: u64 = 16 << 20;
+
+pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
+    let label = args.label.clone().map_or_else(|| guess_label(data, &args.ignore), Ok)?;
+    let lines = |path: &Path| {
+        let ignored: Vec<_> = args.ignore.iter().map(|column| quoted(column)).collect();
+        let ignore = (!ignored.is_empty()).then(|| format!("ignore = [{}]\n", ignored.join(", ")));
+        let (path, label, ignore) =
+            (quoted_path(path)?, quoted(&label), ignore.unwrap_or_default());
+        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{ignore}"))
+    };
+    let (train, eval) = (lines(data)?, args.eval.as_deref().map(lines).transpose()?);
+    let mut pipeline = open(&train, eval.as_deref()).map_err(|refusal| {
+        let advice = format!(
+            "The label is {label:?}. --label names another, and --ignore leaves a column out."
+        );
+        refusal.with_lines([advice])
+    })?;
+
+    let [mean, std] = moments(&mut pipeline).map_err(|why| Refusal::new(data.display(), why))?;
+    let scaled = |set: &str| {
+        format!(
+            "\n[[data.{set}.transforms]]\nplugin = \"normalize\"\nmean = {mean:?}\nstd = {std:?}\n"
+        )
+    };
+    let description = pipeline.description();
+    let classes = description.field("target").map_or(0, |target| target.classes.len());
+    let (loss, aim) = match classes {
+        0 => ("mse", "a quantity".into()),
+        _ => ("cross-entropy", format!("{classes} classes")),
+    };
+    let (rows, features) = (description.length, mean.len());
+    say(format_args!("Found {rows} rows of {features} features. The label is {label:?}: {aim}."));
+    let data = data_tables(&train, eval.as_deref(), [&scaled("train"), &scaled("eval")]);
+    Ok(format!(
+        "{HEAD}\n[model]\nplugin = \"mlp\"\nhidden = [128, 64]\n\n{data}{}",
+        recipe(loss, 20)
+    ))
+}
+
+/// Only a guess: the `csv` plugin reads the file, and refuses a column that it lacks.
+fn guess_label(path: &Path, ignored: &[String]) -> Result<String, Refusal> {
+    let mut start = Vec::new();
+    let read = || File::open(path)?.take(HEADER_BYTES).read_to_end(&mut start);
+    blocking(format!("reading {}", path.display()), Limits::default().io, read)
+        .map_err(|error| Refusal::new(path.display(), error))?;
+    let text = decode(&start);
+    let is_header = |line: &&str| !line.trim().is_empty() && !line.starts_with("sep=");
+    let header = text.lines().find(is_header).unwrap_or_default();
+    let delimiter = ['|', '\t', ';', ','].into_iter().max_by_key(|&it| header.matches(it).count());
+    let cells =
+        header.split(delimiter.unwrap_or(',')).map(|cell| cell.trim().trim_matches('"').trim());
+    let names: Vec<_> =
+        cells.filter(|it| !it.is_empty() && !ignored.iter().any(|other| other == it)).collect();
+    let is_usual = |name: &&&str| ["label", "target", "class"].contains(&&*name.to_lowercase());
+    let label = names.iter().find(is_usual).or(names.last());
+    label
+        .map(ToString::to_string)
+        .ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
+}
+
+/// Each feature's mean and standard deviation, to four digits of the deviation.
+fn moments(pipeline: &mut Pipeline) -> Result<[Vec<f32>; 2], String> {
+    let length = pipeline.description().length;
+    let count = length.min(ROWS);
+    let places = (0..count).map(|nth| Some(nth * length / count)).collect();
+    let batch = pipeline.load(&Load { places, ..Load::default() }).map_err(|it| it.to_string())?;
+    let values =
+        batch.tensor("input").and_then(|it| it.values::<f32>()).map_err(|it| it.message)?;
+    let width = values.len() / batch.size;
+    let of_column = |column: usize| {
+        let cells = || values.iter().skip(column).step_by(width).map(|&cell| f64::from(cell));
+        let mean = cells().sum::<f64>() / count as f64;
+        let std = (cells().map(|cell| (cell - mean).powi(2)).sum::<f64>() / count as f64).sqrt();
+        let std = if (std as f32).is_normal() { std } else { 1.0 };
+        let unit = 10f64.powf(std.log10().floor() - 3.0);
+        [mean, std].map(|value| ((value / unit).round() * unit) as f32).into()
+    };
+    let (means, deviations) =
+        (0..width).map(of_column).collect::<Vec<(_, _)>>().into_iter().unzip();
+    Ok([means, deviations])
+}

@@ -1,0 +1,223 @@
+//! What every kind is held to: answers that do not depend on the instance or on the order of
+//! calls, state that survives, memory that stays flat, and calls that end.
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use trainer_base::Fault;
+
+use super::report::{Check, Exam, Flaw, Verdict, demand};
+
+/// The first stretch of the watch on memory ends at either of these.
+const WARM_UP_CALLS: usize = 2000;
+const WARM_UP_TIME: Duration = Duration::from_millis(100);
+/// Memory may settle, as a heap or a cache does. A leak grows it in each of this many stretches.
+const STRETCHES: usize = 4;
+/// The most times that state is handed to a fresh instance.
+const RELAYS: usize = 250;
+
+type Result<T, E = Fault> = std::result::Result<T, E>;
+type Ask<'a, I> = Box<dyn Fn(&mut I) -> Result<Box<dyn Debug>> + 'a>;
+
+/// A call that can be made again, on any instance.
+pub struct Probe<'a, I> {
+    title: String,
+    ask: Ask<'a, I>,
+    /// The same question, put in other calls.
+    otherwise: Option<Ask<'a, I>>,
+}
+
+fn boxed<'a, I, T: Debug + 'static>(ask: impl Fn(&mut I) -> Result<T> + 'a) -> Ask<'a, I> {
+    Box::new(move |instance| Ok(Box::new(ask(instance)?)))
+}
+
+impl<'a, I> Probe<'a, I> {
+    pub fn new<T: Debug + 'static>(title: String, ask: impl Fn(&mut I) -> Result<T> + 'a) -> Self {
+        Self { title, ask: boxed(ask), otherwise: None }
+    }
+
+    /// A call for `count` things, which must give what it does for each alone, last one first.
+    pub fn divisible<T: Debug + 'static>(
+        title: String,
+        count: usize,
+        ask: impl Fn(&mut I, std::ops::Range<usize>) -> Result<Vec<T>> + Clone + 'a,
+    ) -> Self {
+        let whole = ask.clone();
+        Self::new(title, move |it| whole(it, 0..count)).or_else(move |it| {
+            let backward = (0..count).rev().map(|nth| ask(it, nth..nth + 1));
+            Ok(backward
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .rev()
+                .flatten()
+                .collect::<Vec<_>>())
+        })
+    }
+
+    #[must_use]
+    pub fn or_else<T: Debug + 'static>(self, ask: impl Fn(&mut I) -> Result<T> + 'a) -> Self {
+        Self { otherwise: Some(boxed(ask)), ..self }
+    }
+}
+
+/// As text, in which one NaN equals another and each float has its own spelling.
+fn answer<I>(ask: &Ask<I>, instance: &mut I) -> Result<String> {
+    ask(instance).map(|answer| format!("{answer:?}"))
+}
+
+/// How a kind with state saves and restores it.
+pub struct Keeping<I> {
+    pub save: fn(&mut I) -> Result<Vec<u8>>,
+    pub restore: fn(&mut I, &[u8]) -> Result<()>,
+}
+
+pub struct Habits<'a, I> {
+    pub open: &'a dyn Fn() -> Result<I>,
+    pub memory: fn(&I) -> usize,
+    /// With this, the probes are a script, whose order matters.
+    pub keeping: Option<Keeping<I>>,
+    pub probes: Vec<Probe<'a, I>>,
+}
+
+impl<I> Habits<'_, I> {
+    pub fn examine(&self, exam: &mut Exam) {
+        let first = std::cell::OnceCell::new();
+        let first = || first.get_or_init(|| self.in_order()).as_deref().map_err(Clone::clone);
+        match &self.keeping {
+            None => {
+                exam.check(Check::Fresh, || self.in_fresh_instances(first()?));
+                exam.check(Check::Order, || self.backward(first()?));
+            }
+            Some(keeping) => {
+                exam.check(Check::State, || self.in_relay(keeping, first()?));
+                exam.check(Check::Order, || self.with_saves(keeping, first()?));
+            }
+        }
+        exam.check(Check::Memory, || self.watch_memory());
+        exam.check(Check::Time, || self.time());
+    }
+
+    fn in_order(&self) -> Result<Vec<String>> {
+        let mut instance = (self.open)()?;
+        self.probes.iter().map(|probe| answer(&probe.ask, &mut instance)).collect()
+    }
+
+    fn in_fresh_instances(&self, first: &[String]) -> Verdict {
+        for (probe, first) in self.probes.iter().zip(first) {
+            let again = answer(&probe.ask, &mut (self.open)()?)?;
+            same(probe, first, &again, "in a fresh instance")?;
+        }
+        Ok(format!("{} calls answer in a fresh instance as in a used one", first.len()))
+    }
+
+    fn backward(&self, first: &[String]) -> Verdict {
+        let mut instance = (self.open)()?;
+        for (probe, first) in self.probes.iter().zip(first).rev() {
+            same(probe, first, &answer(&probe.ask, &mut instance)?, "in another order")?;
+            if let Some(otherwise) = &probe.otherwise {
+                same(probe, first, &answer(otherwise, &mut instance)?, "in pieces")?;
+            }
+        }
+        Ok(format!("{} calls answer alike backward", first.len()))
+    }
+
+    fn in_relay(&self, Keeping { save, restore }: &Keeping<I>, first: &[String]) -> Verdict {
+        let (mut instance, stride) = ((self.open)()?, first.len().div_ceil(RELAYS));
+        for (nth, (probe, first)) in self.probes.iter().zip(first).enumerate() {
+            if nth % stride == 0 {
+                let saved = save(&mut instance)?;
+                instance = (self.open)()?;
+                restore(&mut instance, &saved)?;
+            }
+            let again = answer(&probe.ask, &mut instance)?;
+            same(probe, first, &again, "after a save, and a restore in a fresh instance,")?;
+        }
+        Ok(format!("handed to a fresh instance {} times", first.len().div_ceil(stride)))
+    }
+
+    /// A run saves when the clock says so, and asks for pages as it has room.
+    fn with_saves(&self, keeping: &Keeping<I>, first: &[String]) -> Verdict {
+        let (mut instance, stride) = ((self.open)()?, first.len().div_ceil(RELAYS));
+        for (nth, (probe, first)) in self.probes.iter().zip(first).enumerate() {
+            if nth % stride == 0 {
+                (keeping.save)(&mut instance)?;
+            }
+            let again = answer(probe.otherwise.as_ref().unwrap_or(&probe.ask), &mut instance)?;
+            same(probe, first, &again, "with saves between calls, and pages cut otherwise,")?;
+        }
+        Ok(format!("{} calls answer alike with saves between them", first.len()))
+    }
+
+    /// Each stretch is as long as all before it, so a list that doubles its room grows in each.
+    fn watch_memory(&self) -> Verdict {
+        let mut instance = (self.open)()?;
+        let start = self.keeping.as_ref().map(|it| (it.save)(&mut instance)).transpose()?;
+        let round = |instance: &mut I| {
+            if let (Some(keeping), Some(start)) = (&self.keeping, &start) {
+                (keeping.restore)(instance, start)?;
+            }
+            self.probes.iter().try_for_each(|probe| (probe.ask)(instance).map(drop))
+        };
+        let (began, mut rounds) = (Instant::now(), 0);
+        let calls = |rounds| rounds * self.probes.len();
+        while rounds == 0 || calls(rounds) < WARM_UP_CALLS && began.elapsed() < WARM_UP_TIME {
+            round(&mut instance)?;
+            rounds += 1;
+        }
+        let (warm, mut sizes) = ((self.memory)(&instance), Vec::new());
+        // The first two are allowed to be flat, since a small leak fills the heap's spare room first.
+        while sizes.len() < 2 + STRETCHES {
+            let before = (self.memory)(&instance);
+            (0..rounds).try_for_each(|_| round(&mut instance))?;
+            rounds *= 2;
+            sizes.push((self.memory)(&instance));
+            if sizes.len() > 2 && sizes.last() == Some(&before) {
+                return Ok(format!("steady at {} after {} calls", size(before), calls(rounds)));
+            }
+        }
+        let (from, to, calls) = (size(warm), size((self.memory)(&instance)), calls(rounds));
+        Err(Flaw::Wrong(format!("it keeps growing: from {from} to {to} in {calls} calls")))
+    }
+
+    /// It fails by `limits.plugin_call`, in whichever check meets that. Here it is only measured.
+    fn time(&self) -> Verdict {
+        let (began, mut best) = (Instant::now(), vec![Duration::MAX; self.probes.len()]);
+        let mut instance = (self.open)()?;
+        let opening = began.elapsed();
+        for _ in 0..3 {
+            for (probe, best) in self.probes.iter().zip(&mut best) {
+                let began = Instant::now();
+                (probe.ask)(&mut instance)?;
+                *best = began.elapsed().min(*best);
+            }
+            if self.keeping.is_some() {
+                instance = (self.open)()?;
+            }
+        }
+        let slowest = best.into_iter().zip(&self.probes).max_by_key(|(time, _)| *time);
+        let (time, probe) = slowest.ok_or(Flaw::Skip("there is no call to time"))?;
+        Ok(format!("{opening:.1?} to open; the slowest call, {}, takes {time:.1?}", probe.title))
+    }
+}
+
+fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+fn same<I>(probe: &Probe<I>, first: &str, again: &str, how: &str) -> Result<(), Flaw> {
+    demand!(first == again, "{} gave {}", probe.title, contrast(first, again, how));
+    Ok(())
+}
+
+/// The two answers, around the first place where they differ.
+fn contrast(first: &str, again: &str, how: &str) -> String {
+    let alike = first.bytes().zip(again.bytes()).take_while(|(one, other)| one == other).count();
+    let around = |text: &str| {
+        let [start, end] =
+            [alike.saturating_sub(30), alike + 20].map(|it| text.floor_char_boundary(it));
+        let dots = |is_cut| if is_cut { "…" } else { "" };
+        format!("`{}{}{}`", dots(start > 0), &text[start..end], dots(end < text.len()))
+    };
+    format!("{}, and {how} {}", around(first), around(again))
+}

@@ -1,0 +1,133 @@
+//! `trainer plugin check`: the conformance suite. It makes the calls that a run would, and then
+//! those that a run makes only after a fault or on another thread.
+
+mod dataset;
+mod habits;
+mod loss;
+mod metric;
+mod model;
+mod network;
+mod report;
+mod rig;
+mod sampler;
+mod scheduler;
+mod table;
+mod transform;
+
+use serde_json::json;
+use trainer_base::{Fault, Limits};
+use trainer_sandbox::{Kind, Plugin, Unfit};
+
+use self::report::{Check, Exam, Flaw, Status};
+use self::rig::{Rig, Rigs};
+use super::{PluginFile, sandbox};
+use crate::config::Refusal;
+use crate::keys::Keys;
+use crate::tool::{say, say_json};
+use crate::{FAULT, cli};
+
+pub fn main(args: &cli::Check) -> Result<u8, Refusal> {
+    let (file, sandbox) = (PluginFile::find(&args.file)?, sandbox(Limits::default())?);
+    let mut findings = Vec::new();
+    let mut record = |title: String, exam: Exam| {
+        if !args.json {
+            say(trainer_base::text::printable(&title));
+            exam.findings.iter().for_each(report::Finding::say);
+        }
+        findings.extend(exam.findings);
+    };
+
+    let (whole, plugin) = examine_file(sandbox.admit(&file.name, &file.wasm));
+    record(format!("{} ({})", file.name, file.origin()), whole);
+    if let Some(plugin) = &plugin {
+        let (rigs, kinds) = (Rigs::find(&file, args)?, &plugin.manifest.kinds);
+        if let Some(kind) = args.kind.iter().find(|kind| !kinds.contains(kind)) {
+            return Err(Refusal::new(format_args!("--kind {kind}"), "the plugin is not one"));
+        }
+        for &kind in kinds.iter().filter(|kind| args.kind.is_empty() || args.kind.contains(kind)) {
+            let (setting, exam) = examine_kind(plugin, kind, &rigs)?;
+            record(format!("as a {kind}{setting}"), exam);
+        }
+    }
+
+    let count = |status| findings.iter().filter(|it| it.status == status).count();
+    let [passed, failed, skipped] = [Status::Passed, Status::Failed, Status::Skipped].map(count);
+    if args.json {
+        let (name, hash) = (&file.name, file.sha256());
+        say_json(
+            &json!({ "name": name, "sha256": hash, "passed": failed == 0, "checks": findings }),
+        );
+    } else {
+        say(format_args!("{passed} passed, {failed} failed, {skipped} skipped"));
+    }
+    Ok(if failed == 0 { 0 } else { FAULT })
+}
+
+fn examine_file(admitted: Result<Plugin, Unfit>) -> (Exam, Option<Plugin>) {
+    let mut exam = Exam::new(None);
+    match &admitted {
+        Ok(Plugin { manifest, .. }) => {
+            let wasi = manifest.imports.iter().filter(|it| it.starts_with("wasi:")).count();
+            let ours = manifest.imports.len() - wasi;
+            exam.check(Check::Contract, || Ok(manifest.contract.clone()));
+            exam.check(Check::Imports, || Ok(format!("{ours} of trainer's, {wasi} of WASI's")));
+        }
+        Err(unfit) => {
+            let check = if let Unfit::Import(_) = unfit { Check::Imports } else { Check::Contract };
+            exam.check(check, || Err(Flaw::Wrong(unfit.to_string())));
+        }
+    }
+    (exam, admitted.ok())
+}
+
+/// Also says where the plugin's table and data came from.
+fn examine_kind(plugin: &Plugin, kind: Kind, rigs: &Rigs) -> Result<(String, Exam), Refusal> {
+    let begin = || {
+        let mut exam = Exam::new(Some(kind));
+        let keys = exam.obtain(Check::Keys, || table::read_keys(plugin, kind));
+        (exam, keys)
+    };
+    let (exam, keys) = begin();
+    let Some(keys) = keys else { return Ok((String::new(), exam)) };
+    let on = |rig: Rig| -> Result<_, Refusal> {
+        let (mut exam, _) = begin();
+        examine_on(&rig, kind, &keys, &mut exam).map_err(|fault| rig.refuse(&fault))?;
+        Ok((format!(", {}", rig.title), exam))
+    };
+    if let Some(rig) = rigs.of_config(kind)? {
+        return on(rig);
+    }
+
+    // A plugin may well be for one sort of data, so it is judged on the first that it takes.
+    let mut declined = Vec::new();
+    for rig in rigs.synthetic(kind, &keys) {
+        match rig.and_then(on) {
+            Ok((title, exam)) if exam.was_declined() => declined.push(Ok((title, exam))),
+            Ok(examined) => return Ok(examined),
+            Err(refusal) => declined.push(Err(refusal)),
+        }
+    }
+    let opened = declined.iter().flatten().position(|(_, exam)| exam.has_passed(Check::Opens));
+    let why = match &declined[0] {
+        Ok((_, exam)) => exam.halted_by.iter().map(|fault| fault.message.clone()).collect(),
+        Err(refusal) => refusal.to_string(),
+    };
+    opened.and_then(|nth| declined.into_iter().flatten().nth(nth)).ok_or_else(|| {
+        let advice = "it does not open on synthetic data, so pass a --config that uses it";
+        Refusal::new(format_args!("{} as a {kind}", plugin.name), advice).with_lines([why])
+    })
+}
+
+/// A fault is one of the rig's other plugins.
+fn examine_on(rig: &Rig, kind: Kind, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
+    let examine = match kind {
+        Kind::Dataset => dataset::examine,
+        Kind::Transform => transform::examine,
+        Kind::Sampler => sampler::examine,
+        Kind::Model => model::examine,
+        Kind::Loss => loss::examine,
+        Kind::Metric => metric::examine,
+        Kind::Scheduler => scheduler::examine,
+    };
+    examine(rig, keys, exam)
+}

@@ -1,0 +1,68 @@
+//! What the commands that do not train have in common: plain output, and the watchdog.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::io::{Write, stderr, stdout};
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use trainer_base::text::printable;
+use trainer_base::watch::{self, lock};
+
+use crate::config::Refusal;
+use crate::{BAD_INPUT, FAULT, logging};
+
+/// Plugins are opened and called many times over here, and would say the same each time.
+const LINES_LOGGED: usize = 20;
+
+/// A reader that has gone, as `head` does, is no reason to panic.
+pub fn say(text: impl Display) {
+    for line in text.to_string().split('\n') {
+        _ = writeln!(stdout(), "{}", printable(line));
+    }
+}
+
+pub fn say_json(value: &impl serde::Serialize) {
+    let text = serde_json::to_string_pretty(value).unwrap_or_default();
+    // JSON leaves these control characters as they are, and a terminal obeys some of them.
+    let escape = |c: char| match c {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
+        other => other.into(),
+    };
+    _ = writeln!(stdout(), "{}", text.chars().map(escape).collect::<String>());
+}
+
+/// Prints rows with their columns in line. The last column is not padded.
+pub fn say_table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let width = |nth: usize| rows.iter().map(|row| row[nth].chars().count().min(40)).max();
+    let widths: [usize; N] = std::array::from_fn(|nth| width(nth).unwrap_or(0));
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        say(format_args!("{indent}{}", cells.collect::<String>().trim_end()));
+    }
+}
+
+/// Runs a command, which gives its exit status. Logs go to standard error.
+pub fn run(command: impl FnOnce() -> Result<u8, Refusal>) -> ExitCode {
+    let logged = Mutex::new(HashSet::new());
+    logging::start(move |line| {
+        let mut logged = lock(&logged);
+        if logged.len() < LINES_LOGGED && logged.insert(line.text.clone()) {
+            _ = writeln!(
+                stderr(),
+                "{}{}",
+                if line.is_warning { "warning: " } else { "" },
+                line.text
+            );
+        }
+    });
+    _ = watch::start_watchdog(|fault| {
+        _ = writeln!(stderr(), "error: {fault}");
+        std::process::exit(FAULT.into());
+    });
+    ExitCode::from(command().unwrap_or_else(|refusal| {
+        _ = writeln!(stderr(), "error: {refusal}");
+        BAD_INPUT
+    }))
+}

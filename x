@@ -8,6 +8,7 @@ readonly trainer=${CARGO_TARGET_DIR:-target}/release/trainer
 readonly example_plugins=target/example-plugins
 # Every task builds with the same flags, so that they share one build of wasmtime.
 readonly shared=(--release --locked --workspace)
+readonly published=(--package trainer-core --package trainer-sdk)
 
 usage() {
     cat <<'TEXT'
@@ -23,6 +24,8 @@ Usage: ./x TASK [ARGS]
   bench gpu [mlp|cnn]        The same on a GPU, in each precision
   bench scale                Time opening and an epoch on 100,000 and on a million samples
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
+  bench guests               Compare what a plugin costs in Rust, C and Python
+  docs                       Write the manual's tables of keys from the code
   dist                       Pack a release under target/dist
 TEXT
 }
@@ -88,7 +91,11 @@ task_lint() {
     "$venv/bin/ruff" check
     "$venv/bin/ruff" format --check
     "$venv/bin/mypy"
+    for scaffold in plugin-sdk/templates/python/*/plugin.py; do
+        "$venv/bin/mypy" --no-error-summary "$scaffold"
+    done
     cargo clippy "${shared[@]}" --all-targets -- -D warnings
+    RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps "${published[@]}"
 }
 
 task_test() {
@@ -96,7 +103,22 @@ task_test() {
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
     if (($# == 0)); then
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+        test_sdks
+        tests/newcomer "$(task_dist)"
     fi
+}
+
+test_sdks() {
+    PATH=$venv/bin:$PATH python -m unittest discover -s plugin-sdk/python/tests -t plugin-sdk/python
+    make -C plugin-sdk/c/tests
+    # In a folder that was used before, cargo would verify the SDK against an old trainer-core.
+    rm -rf target/packaging
+    cargo package --locked --allow-dirty --target-dir target/packaging "${published[@]}"
+    tar -tf target/packaging/package/trainer-sdk-*.crate --wildcards '*/wit/worlds.wit'
+}
+
+task_docs() {
+    TRAINER_WRITE_DOCS=1 cargo test "${shared[@]}" --test suite the_manual_has_every_key
 }
 
 task_bench() {
@@ -106,7 +128,9 @@ task_bench() {
     fi
     need_python
     task_build
-    if [[ ${1:-} =~ ^(gpu|scale)$ ]]; then
+    if [[ ${1:-} == guests ]]; then
+        PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
+    elif [[ ${1:-} =~ ^(gpu|scale)$ ]]; then
         "$venv/bin/python" "bench/$1.py" --trainer "$trainer" "${@:2}"
     else
         "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
@@ -119,7 +143,11 @@ task_dist() {
     name=$("$trainer" --version | tr ' ' -)-$(rustc --print host-tuple)
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
-    cp -R "$trainer" README.md LICENSE docs examples "target/dist/$name"
+    cp -R "$trainer" README.md LICENSE docs examples wit "target/dist/$name"
+    mkdir "target/dist/$name/completions"
+    for shell in bash fish zsh; do
+        "$trainer" completions "$shell" >"target/dist/$name/completions/trainer.$shell"
+    done
     rm -rf "target/dist/$name/examples/data"
     tar -C target/dist -czf "target/dist/$name.tar.gz" "$name"
     rm -r "target/dist/$name"
@@ -127,7 +155,7 @@ task_dist() {
 }
 
 case ${1:-help} in
-    build | run | faults | data | lint | test | bench | dist) "task_$1" "${@:2}" ;;
+    build | run | faults | data | lint | test | bench | docs | dist) "task_$1" "${@:2}" ;;
     help | -h | --help) usage ;;
     *)
         usage >&2

@@ -42,6 +42,6 @@ fn gather(path: PathBuf, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
     if path.is_dir() {
         return fs::read_dir(path)?.try_for_each(|entry| gather(entry?.path(), files));
     }
-    files.extend(path.exists().then_some(path));
+    files.push(path);
     Ok(())
 }

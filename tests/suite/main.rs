@@ -1,5 +1,6 @@
 //! Tests through the real binary, real Wasm and real processes. They are one program, to link once.
 
+mod authors;
 mod contract;
 mod cuda;
 mod files;

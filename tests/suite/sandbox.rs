@@ -78,6 +78,14 @@ fn the_compile_cache_is_reused_mended_and_trusted_only_when_private() {
     project.train("");
     assert!(fs::read(&entry).unwrap() == whole);
 
+    // An entry that is cut short, and a whole one that others could have written.
+    fs::write(&entry, &whole[..10]).unwrap();
+    project.train("");
+    assert!(fs::read(&entry).unwrap() == whole);
+    fs::set_permissions(&entry, fs::Permissions::from_mode(0o666)).unwrap();
+    project.train("");
+    assert_eq!(entry.metadata().unwrap().permissions().mode() & 0o077, 0);
+
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
     assert!(project.train("").stderr.contains("others can write to"));
 }

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 /// Far beyond what anything here takes: reaching it means a hang.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-const PLUGINS: [&str; 4] = ["soften", "spy", "unruly", "workshop"];
+const PLUGINS: [&str; 6] = ["flawed", "forged", "soften", "spy", "unruly", "workshop"];
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -80,12 +80,15 @@ pub struct Project {
 }
 
 impl Project {
-    /// `config` is a path in the repository.
-    pub fn new(config: &str) -> Self {
+    pub fn empty() -> Self {
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
         let (folder, program) = (TempDir::new().unwrap(), env!("CARGO_BIN_EXE_trainer").into());
-        let environment = vec![("XDG_CACHE_HOME", cache)];
-        let project = Self { folder, program, environment, device: "cpu" };
+        Self { folder, program, environment: vec![("XDG_CACHE_HOME", cache)], device: "cpu" }
+    }
+
+    /// `config` is a path in the repository.
+    pub fn new(config: &str) -> Self {
+        let project = Self::empty();
         let copy = |from: &str, to| project.write(to, fs::read(repository().join(from)).unwrap());
         copy(config, "trainer.toml");
         copy("examples/digits/train.csv", "digits/train.csv");
@@ -132,7 +135,7 @@ impl Project {
         self.environment.push(("LD_PRELOAD", library));
     }
 
-    /// `words` are split at spaces; one with `=` in it is a `--set`.
+    /// `words` are as [`arguments`] reads them.
     pub fn start(&self, words: &str) -> Running<'_> {
         let mut command = Command::new(&self.program);
         command
@@ -143,9 +146,7 @@ impl Project {
         if !words.contains("--device") {
             command.args(["--device", self.device]);
         }
-        for word in words.split_whitespace() {
-            command.args(word.contains('=').then_some("--set")).arg(word);
-        }
+        command.args(arguments(words));
         command.stdout(File::create(self.path("stdout")).unwrap());
         command.stderr(File::create(self.path("stderr")).unwrap());
         Running { project: self, child: command.spawn().unwrap() }
@@ -163,7 +164,7 @@ impl Project {
     /// Runs a subcommand, beside a job that may be running.
     pub fn ask(&self, words: &str) -> Answer {
         let mut child = Command::new(&self.program)
-            .args(words.split_whitespace())
+            .args(arguments(words))
             .current_dir(self.folder.path())
             .envs(self.environment.iter().cloned())
             .stdout(File::create(self.path("answer")).unwrap())
@@ -197,9 +198,16 @@ impl Project {
     }
 }
 
+/// Words are split at spaces, and one with `=` in it is a `--set`.
+fn arguments(words: &str) -> impl Iterator<Item = &str> {
+    words
+        .split_whitespace()
+        .flat_map(|word| word.contains('=').then_some("--set").into_iter().chain([word]))
+}
+
 /// What a subcommand said.
 pub struct Answer {
-    status: Option<i32>,
+    pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -209,6 +217,12 @@ impl Answer {
     pub fn exited(self, status: i32) -> Self {
         assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
         self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|_| panic!("{}{}", self.stdout, self.stderr))
     }
 }
 

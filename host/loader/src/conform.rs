@@ -28,13 +28,18 @@ pub(crate) fn check(sample: &Sample, description: &Description) -> Result<()> {
 /// As [`check`], for a micro-batch. It may hold more than is described, such as lengths.
 pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
     for field in description.fields.iter().filter(|field| field.dtype.is_some()) {
-        let shape = [&[Some(batch.size)], &field.shape[..]].concat();
         let tensor = lookup(&batch.tensors, &field.name);
         let Some(tensor) = tensor else { bail!("field `{}` is missing", field.name) };
+        let mut stacked = field.clone();
         // Mixing turns a class into the probability of each.
-        let is_soft = field.dtype == Some(DType::Float32);
-        let classes = if is_soft { Vec::new() } else { field.classes.clone() };
-        check_tensor(tensor, &Field { shape, classes, ..field.clone() })?;
+        let is_soft =
+            tensor.dtype() == DType::Float32 && tensor.shape.len() == field.shape.len() + 2;
+        if is_soft && !field.classes.is_empty() {
+            stacked.shape.insert(0, Some(std::mem::take(&mut stacked.classes).len()));
+            stacked.dtype = Some(DType::Float32);
+        }
+        stacked.shape.insert(0, Some(batch.size));
+        check_tensor(tensor, &stacked)?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use trainer_base::text::{clipped, printable};
 use trainer_base::watch::{Reader, note_progress};
 use trainer_base::{Fault, FaultKind, Limits, desk};
 use trainer_core::op::Op;
-use trainer_core::wire::Wire;
+use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
 
 use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
@@ -152,6 +152,9 @@ impl types::Host for Context {}
 
 impl host::Host for Context {
     fn log(&mut self, level: host::Level, message: String) {
+        if level == host::Level::Debug && !tracing::enabled!(tracing::Level::DEBUG) {
+            return;
+        }
         self.lines_logged += 1;
         let title = &self.title;
         if self.lines_logged == LOG_LINES + 1 {
@@ -258,6 +261,10 @@ fn size_of_index(index: Option<&IndexBytes>) -> u64 {
 impl images::Host for Context {
     fn decode(&mut self, bytes: Vec<u8>, channels: u32) -> Result<types::Tensor, String> {
         image_call(|| crate::images::decode(&bytes, channels, self.limits.image_pixels))
+    }
+
+    fn decode_latin1(&mut self, bytes: String, channels: u32) -> Result<types::Tensor, String> {
+        self.decode(from_latin1(&bytes).map_err(|error| error.message)?, channels)
     }
 
     fn resize(

@@ -174,7 +174,7 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
 /// A frame's source lines, inlined ones too, less those of Rust's own libraries and of the SDK.
 fn authors_frames(frame: &FrameInfo) -> Vec<String> {
     let lines = frame.symbols().iter().filter_map(|symbol| {
-        let (file, line) = (symbol.file()?, symbol.line()?);
+        let (file, line) = (symbol.file()?.trim_start_matches("./"), symbol.line()?);
         let is_plumbing =
             ["/rustc/", "/rust/deps/", "library/", "plugin-sdk/", "trainer-sdk", "trainer_sdk/"]
                 .iter()

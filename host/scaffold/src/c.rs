@@ -6,36 +6,33 @@ use std::{env, fs};
 
 use trainer_core::{Error, Result, bail};
 use wit_bindgen_core::Files;
-use wit_bindgen_core::wit_parser::Resolve;
+use wit_bindgen_core::wit_parser::{Resolve, SourceMap};
 
 use crate::Project;
 use crate::carried::{self, Tree, at};
-use crate::project::SDK;
-use crate::tools::{Tool, run};
+use crate::project::{SDK, WORLD};
+use crate::tools::{Tool, succeeded};
 
-/// Debug information gives a crash its files and lines.
-const FLAGS: &str = "-O2 -g -msimd128 -mexec-model=reactor -Wall -fno-sanitize=undefined \
+/// Debug information gives a crash its files and lines, and zig would turn `assert` off.
+const FLAGS: &str = "-O2 -g -msimd128 -mexec-model=reactor -Wall -UNDEBUG -fno-sanitize=undefined \
                      -fdebug-compilation-dir=. -Wl,-z,stack-size=1048576";
 
-pub fn sdk(project: &Project) -> Result<Tree> {
-    let bindings = bindings(&project.worlds());
-    let bindings = bindings.map_err(|why| Error::new(why).at("generating the bindings"))?;
+pub fn sdk(contract: &Tree) -> Result<Tree> {
+    let bindings =
+        bindings(contract).map_err(|why| Error::new(why).at("generating the bindings"))?;
     Ok([carried::tree("plugin-sdk/c", ""), bindings].concat())
 }
 
 /// `contract.h`, `contract.c`, and the object file that tells the host their types.
-fn bindings(worlds: &[String]) -> Result<Tree, String> {
-    // As one text, the package is declared once.
-    let texts = carried::under("wit").enumerate().map(|(nth, (_, text))| match nth {
-        0 => text,
-        _ => text.split_once(';').map_or(text, |(_, rest)| rest),
-    });
-    let includes: String = worlds.iter().map(|world| format!("include {world};")).collect();
-    let wit = format!("{} world contract {{ {includes} }}", texts.collect::<String>());
-
+fn bindings(contract: &Tree) -> Result<Tree, String> {
+    let mut sources = SourceMap::new();
+    for (path, text) in contract {
+        sources.push(Path::new(path), String::from_utf8_lossy(text));
+    }
     let (mut resolve, mut files) = (Resolve::default(), Files::default());
-    let generated = resolve.push_str("contract.wit", &wit).and_then(|package| {
-        let world = resolve.select_world(&[package], Some("contract"))?;
+    let group = sources.parse().map_err(|(_, error)| error.to_string())?;
+    let package = resolve.push_group(group).map_err(|error| error.to_string())?;
+    let generated = resolve.select_world(&[package], Some(WORLD)).and_then(|world| {
         wit_bindgen_c::Opts::default().build().generate(&mut resolve, world, &mut files)
     });
     generated.map_err(|error| format!("{error:#}"))?;
@@ -46,10 +43,12 @@ pub fn build(project: &Project, into: &Path) -> Result<()> {
     let folder = &project.folder;
     let mut command = compiler(folder)?.command(folder);
     command.args(FLAGS.split(' ')).args(["-I", SDK]);
+    command.args(env::var("CFLAGS").unwrap_or_default().split_whitespace());
     for part in ["src", SDK] {
         command.args(inputs(folder, part)?);
     }
-    run("the C compiler", command.arg("-o").arg(into))
+    let status = command.arg("-o").arg(into).status();
+    succeeded("the C compiler", status.map_err(|error| Error::from(error).at("the C compiler"))?)
 }
 
 fn compiler(folder: &Path) -> Result<Tool> {

@@ -15,15 +15,13 @@ pub fn file(path: &str) -> &'static str {
     FILES.iter().find(|(other, _)| *other == path).expect("the build script lists it").1
 }
 
-/// What lies under `folder`, by its path from there.
-pub fn under(folder: &str) -> impl Iterator<Item = (&'static str, &'static str)> {
-    let within = move |path: &'static str| path.strip_prefix(folder)?.strip_prefix('/');
-    FILES.iter().filter_map(move |&(path, text)| Some((within(path)?, text)))
-}
-
 /// What lies under `folder`, with `prefix` in its place.
 pub fn tree(folder: &str, prefix: &str) -> Tree {
-    under(folder).map(|(path, text)| (format!("{prefix}{path}"), text.into())).collect()
+    let moved = FILES.iter().filter_map(|&(path, text)| {
+        let within = path.strip_prefix(folder)?.strip_prefix('/')?;
+        Some((format!("{prefix}{within}"), text.into()))
+    });
+    moved.collect()
 }
 
 /// Leaves alone a file that is right already, so that nothing is compiled again for it.

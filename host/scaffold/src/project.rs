@@ -1,5 +1,6 @@
 //! A plugin's folder: its `plugin.toml`, its copy of the SDK, and the file that is built from it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{self, Path, PathBuf};
 
@@ -13,6 +14,7 @@ use crate::{c, python, rust};
 const MANIFEST: &str = "plugin.toml";
 /// The project's copy of the SDK.
 pub(crate) const SDK: &str = "trainer_sdk";
+pub(crate) const WORLD: &str = "contract";
 /// Lists the files of that copy, so that one which a later release lacks can be taken away.
 const INVENTORY: &str = "files.txt";
 
@@ -130,22 +132,24 @@ impl Project {
         Ok(built)
     }
 
-    /// The worlds of the contract that it implements.
-    pub(crate) fn worlds(&self) -> Vec<String> {
+    /// The contract's files, and one more with [`WORLD`], which has the project's kinds.
+    fn contract(&self) -> Tree {
         let kinds = self.kinds.iter().map(|&kind| word(kind).replace("graph-", ""));
-        let mut worlds: Vec<_> = kinds.map(|kind| format!("{kind}-plugin")).collect();
-        worlds.sort();
-        worlds.dedup();
-        worlds
+        let includes: BTreeSet<_> = kinds.map(|kind| format!("include {kind}-plugin; ")).collect();
+        let package = carried::file("wit/worlds.wit").lines().next().unwrap_or_default();
+        let world = format!("{package}\n\nworld {WORLD} {{ {}}}\n", String::from_iter(includes));
+        let own =
+            (self.language != Language::Rust).then(|| (format!("wit/{WORLD}.wit"), world.into()));
+        carried::tree("wit", "wit/").into_iter().chain(own).collect()
     }
 
     fn renew_sdk(&self) -> Result<()> {
         let mut files: Tree = match self.language {
             Language::Rust => rust::sdk()?,
             Language::Python => carried::tree("plugin-sdk/python/trainer_sdk", ""),
-            Language::C => c::sdk(self)?,
+            Language::C => c::sdk(&self.contract())?,
         };
-        files.extend(carried::tree("wit", "wit/"));
+        files.extend(self.contract());
         files.push(("LICENSE".into(), carried::file("LICENSE").into()));
 
         let sdk = self.folder.join(SDK);

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 
-use trainer_core::{Error, Result, ensure};
+use trainer_core::{Result, ensure};
 
 /// A program, and the words that come before its own arguments.
 pub struct Tool(Vec<std::ffi::OsString>);
@@ -25,11 +25,6 @@ impl Tool {
         let output = self.command(folder).args(arguments).output().ok()?;
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
     }
-}
-
-/// Runs a compiler, whose messages go straight to the terminal.
-pub fn run(title: &str, command: &mut Command) -> Result<()> {
-    succeeded(title, command.status().map_err(|error| Error::from(error).at(title))?)
 }
 
 pub fn succeeded(title: &str, status: ExitStatus) -> Result<()> {

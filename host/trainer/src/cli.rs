@@ -168,7 +168,7 @@ pub struct Doctor {
 #[derive(Args)]
 pub struct Train {
     /// The run's config
-    #[arg(long, value_name = "FILE", default_value = "trainer.toml")]
+    #[arg(long, value_name = "FILE", default_value = crate::config::DEFAULT_FILE)]
     pub config: PathBuf,
     /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
     #[arg(long, value_name = "DIR")]

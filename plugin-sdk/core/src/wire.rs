@@ -82,6 +82,12 @@ impl<V, W, A: Wire<V>, B: Wire<W>> Wire<(V, W)> for (A, B) {
     }
 }
 
+/// The bytes that a guest has spelt as characters.
+pub fn from_latin1(text: &str) -> Result<Vec<u8>> {
+    let bytes: Result<_, _> = text.chars().map(u8::try_from).collect();
+    bytes.map_err(|_| crate::Error::new("a `latin1` text has a character past U+00FF"))
+}
+
 /// Implements [`Wire`] for every type of the contract, given the module generated for `types`.
 #[doc(hidden)]
 #[macro_export]
@@ -166,6 +172,7 @@ macro_rules! wire_types {
                         $wit::Elements::Float32(values) => Self::new(shape, values),
                         $wit::Elements::Int64(values) => Self::new(shape, values),
                         $wit::Elements::Uint8(values) => Self::new(shape, values),
+                        $wit::Elements::Latin1(text) => Self::new(shape, wire::from_latin1(&text)?),
                     }
                 }
             }

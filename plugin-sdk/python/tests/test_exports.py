@@ -99,7 +99,8 @@ class ExportsTest(unittest.TestCase):
         ]
         batch = wit.Batch(1, tensors, [("t", ["a"])])
         export = opened(exports.Transform, sdk.Transform, map_batch=lambda batch, _: batch)
-        self.assertEqual(export.map_batch(batch, 1), batch)
+        spelt = [*tensors[:2], ("u", wit.Tensor([1], wit.Elements_Latin1("\xff")))]
+        self.assertEqual(export.map_batch(batch, 1), wit.Batch(1, spelt, batch.texts))
 
         def collate(samples, _):
             return sdk.Batch(1, samples[0].tensors, {"t": [samples[0].texts["t"]]})

@@ -22,11 +22,16 @@ struct Config {
     /// Gives windows of ids below `classes` instead, each of which has its favourite successor with
     /// the chance `signal`.
     tokens: bool,
+    /// Gives `input` as uint8 from 0 to 255, as an image is decoded, and not as float32 from -1 to 1.
+    bytes: bool,
+    /// Gives `target` as a quantity, the class's number, for regression.
+    quantity: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { length: 1000, shape: vec![16], classes: 10, signal: 0.5, tokens: false }
+        let (tokens, bytes, quantity) = Default::default();
+        Self { length: 1000, shape: vec![16], classes: 10, signal: 0.5, tokens, bytes, quantity }
     }
 }
 
@@ -40,7 +45,7 @@ impl Dataset for Synthetic {
     type Config = Config;
 
     fn open(config: Config, role: &Role) -> Result<Self> {
-        let Config { length, ref shape, classes, signal, tokens } = config;
+        let Config { length, ref shape, classes, signal, tokens, bytes, quantity } = config;
         ensure!(length > 0, key = "length", "it must be at least 1");
         ensure!(
             (1..=MAX_CLASSES).contains(&classes),
@@ -52,25 +57,33 @@ impl Dataset for Synthetic {
         let is_sane = shape.len() < MAX_AXES && (1..=MAX_ELEMENTS as u64 / 8).contains(&count);
         ensure!(is_sane, key = "shape", "{shape:?} is empty, or too large");
         ensure!(!tokens || shape.len() == 1, key = "shape", "tokens have one axis");
+        ensure!(
+            !(tokens && (bytes || quantity)),
+            key = "tokens",
+            "they are ids, not bytes or quantities"
+        );
         Ok(Self { config, count, key: role.key })
     }
 
     fn describe(&self) -> Result<Description> {
-        let Config { length, ref shape, classes, tokens, .. } = self.config;
+        let Config { length, ref shape, classes, tokens, bytes, quantity, .. } = self.config;
         let fields = if tokens {
             ["input", "target"]
                 .map(|name| Field::tensor(name, DType::Int64, shape).of_classes(numbered(classes)))
         } else {
             [
-                Field::tensor("input", DType::Float32, shape),
-                Field::class("target", numbered(classes)),
+                Field::tensor("input", if bytes { DType::Uint8 } else { DType::Float32 }, shape),
+                match quantity {
+                    true => Field::tensor("target", DType::Float32, &[1]),
+                    false => Field::class("target", numbered(classes)),
+                },
             ]
         };
         Ok(Description { length, fields: fields.into() })
     }
 
     fn get(&self, index: u64) -> Result<Sample> {
-        let (Config { shape, signal, tokens, .. }, classes) =
+        let (Config { shape, signal, tokens, bytes, quantity, .. }, classes) =
             (&self.config, self.config.classes as u64);
         let mut random = self.key.at(index).stream();
         let mut class = random.below(classes);
@@ -90,10 +103,18 @@ impl Dataset for Synthetic {
             let pattern = PATTERNS.at(class);
             let value =
                 |at| 2.0 * (signal * pattern.uniform(at) + (1.0 - signal) * random.uniform()) - 1.0;
-            (
-                Tensor::new(&**shape, (0..self.count).map(value).collect())?,
-                Tensor::scalar(class as i64),
-            )
+            let values = (0..self.count).map(value);
+            let input = match bytes {
+                true => {
+                    Tensor::new(&**shape, values.map(|it| (128.0 * (it + 1.0)) as u8).collect())
+                }
+                false => Tensor::new(&**shape, values.collect()),
+            };
+            let target = match quantity {
+                true => Tensor::vector(vec![class as f32]),
+                false => Tensor::scalar(class as i64),
+            };
+            (input?, target)
         };
         Ok(Sample::default().with("input", input).with("target", target))
     }

@@ -64,6 +64,8 @@ pub struct Config {
     pub limits: Limits,
 }
 
+pub const DEFAULT_FILE: &str = "trainer.toml";
+
 /// Tables whose `plugin` may be left out.
 const DEFAULT_PLUGINS: [(&str, &str); 2] = [("sampler", "shuffle"), ("scheduler", "constant")];
 

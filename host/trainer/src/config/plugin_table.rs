@@ -117,6 +117,8 @@ fn existing(path: &Path) -> Result<PathBuf, String> {
     path.canonicalize().map_err(|error| format!("{}: {}", path.display(), explain(path, &error)))
 }
 
+pub(super) const NOT_FOUND: &str = "no such file or folder";
+
 /// Why a path cannot be opened, with the nearest name beside it if it does not exist.
 pub(super) fn explain(path: &Path, error: &std::io::Error) -> String {
     if error.kind() != std::io::ErrorKind::NotFound {
@@ -127,8 +129,8 @@ pub(super) fn explain(path: &Path, error: &std::io::Error) -> String {
     let names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     let wanted = path.file_name().unwrap_or_default().to_string_lossy();
     match nearest(&wanted, names.iter().map(String::as_str)).filter(|near| *near != wanted) {
-        Some(near) => format!("no such file or folder (did you mean `{near}`?)"),
-        None => "no such file or folder".into(),
+        Some(near) => format!("{NOT_FOUND} (did you mean `{near}`?)"),
+        None => NOT_FOUND.into(),
     }
 }
 

@@ -15,8 +15,8 @@ use trainer_base::watch::blocking;
 use trainer_core::Error;
 use trainer_store::HubFile;
 
-use super::plugin_table::{explain, from_home};
-use super::{Config, DEFAULT_PLUGINS};
+use super::plugin_table::{NOT_FOUND, explain, from_home};
+use super::{Config, DEFAULT_FILE, DEFAULT_PLUGINS};
 
 /// Bad input, found before training.
 #[derive(Debug, thiserror::Error)]
@@ -60,8 +60,10 @@ impl Source {
     pub fn load(path: &Path, overrides: &[String]) -> Result<(Self, Config), Refusal> {
         let refuse =
             |cause: &dyn Display| Refusal::new(format_args!("config {}", path.display()), cause);
-        let bytes =
-            read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| refuse(&why))?;
+        let bytes = read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| {
+            let is_new_here = path == Path::new(DEFAULT_FILE) && why.starts_with(NOT_FOUND);
+            refuse(&why).with_lines(is_new_here.then(|| "`trainer init` writes one.".into()))
+        })?;
         let mut base = path::absolute(path).map_err(|error| refuse(&error))?;
         base.pop();
         Self::of_text(path, decode(&bytes), base, overrides)
@@ -88,6 +90,12 @@ impl Source {
         let config = typed(root).and_then(|mut config| config.settle().map(|()| config));
         let config = config.map_err(|error| source.refuse_error("", &error))?;
         Ok((source, config))
+    }
+
+    /// For a text that nobody can look at: refusals then give no line.
+    #[must_use]
+    pub fn without_lines(self) -> Self {
+        Self { text: String::new(), ..self }
     }
 
     fn parse(&self) -> Result<Table, Refusal> {

@@ -14,10 +14,8 @@ use trainer_sandbox::{Binding, Dataset};
 
 use crate::catalog::Catalog;
 use crate::cli::Init;
-use crate::config::{PluginTable, Refusal};
+use crate::config::{DEFAULT_FILE, PluginTable, Refusal};
 use crate::tool::say;
-
-const CONFIG: &str = "trainer.toml";
 
 macro_rules! example {
     ($path:literal) => {
@@ -37,7 +35,7 @@ pub fn main(args: &Init) -> Result<(), Refusal> {
     let lacking =
         carried.iter().filter(|(path, text)| !fs::read(path).is_ok_and(|it| it == text.as_bytes()));
     let lacking: Vec<_> = lacking.copied().collect();
-    let paths = [CONFIG].into_iter().chain(lacking.iter().map(|(path, _)| *path));
+    let paths = [DEFAULT_FILE].into_iter().chain(lacking.iter().map(|(path, _)| *path));
     if let Some(path) = paths.clone().find(|path| fs::symlink_metadata(path).is_ok()) {
         return Err(Refusal::new(path, "it exists; move it away, or run this in another folder"));
     }
@@ -47,7 +45,7 @@ pub fn main(args: &Init) -> Result<(), Refusal> {
         Some(data) if data.is_dir() => images::config(data, args)?,
         Some(data) => table::config(data, args)?,
     };
-    for (path, text) in lacking.iter().copied().chain([(CONFIG, &*config)]) {
+    for (path, text) in lacking.iter().copied().chain([(DEFAULT_FILE, &*config)]) {
         let folder = Path::new(".").join(path);
         let written = folder.parent().map_or(Ok(()), fs::create_dir_all);
         let written = written.and_then(|()| File::create_new(path)?.write_all(text.as_bytes()));

@@ -65,16 +65,25 @@ fn guess_label(path: &Path, ignored: &[String]) -> Result<String, Refusal> {
     let text = decode(&start);
     let is_header = |line: &&str| !line.trim().is_empty() && !line.starts_with("sep=");
     let header = text.lines().find(is_header).unwrap_or_default();
-    let delimiter = ['|', '\t', ';', ','].into_iter().max_by_key(|&it| header.matches(it).count());
-    let cells =
-        header.split(delimiter.unwrap_or(',')).map(|cell| cell.trim().trim_matches('"').trim());
-    let names: Vec<_> =
-        cells.filter(|it| !it.is_empty() && !ignored.iter().any(|other| other == it)).collect();
-    let is_usual = |name: &&&str| ["label", "target", "class"].contains(&&*name.to_lowercase());
+    let rows = ['|', '\t', ';', ','].map(|delimiter| cells(header, delimiter));
+    let mut names = rows.into_iter().max_by_key(Vec::len).unwrap_or_default();
+    names.retain(|name| !name.is_empty() && !ignored.contains(name));
+    let is_usual = |name: &&String| ["label", "target", "class"].contains(&&*name.to_lowercase());
     let label = names.iter().find(is_usual).or(names.last());
-    label
-        .map(ToString::to_string)
-        .ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
+    label.cloned().ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
+}
+
+fn cells(row: &str, delimiter: char) -> Vec<String> {
+    let mut is_quoted = false;
+    let cells = row.split(|character| {
+        is_quoted ^= character == '"';
+        character == delimiter && !is_quoted
+    });
+    let bare = |cell: &str| match cell.strip_prefix('"').and_then(|it| it.strip_suffix('"')) {
+        Some(inner) => inner.trim().replace("\"\"", "\""),
+        None => cell.to_owned(),
+    };
+    cells.map(|cell| bare(cell.trim())).collect()
 }
 
 /// Each feature's mean and standard deviation, to four digits of the deviation.

@@ -28,6 +28,11 @@ def tensor_type(it: TensorType) -> wit.TensorType:
     return wit.TensorType(case(it.dtype, wit.Dtype, "a dtype"), each(it.shape, u32, "the sizes"))
 
 
+def latin1(data: bytes) -> str:
+    """Bytes as text. componentize-py 0.25 frees its copy of a text, but never that of bytes."""
+    return data.decode("latin-1")
+
+
 def tensor(value: object, what: str) -> wit.Tensor:
     it = instance(value, Tensor, what)
     it.check()
@@ -37,7 +42,7 @@ def tensor(value: object, what: str) -> wit.Tensor:
         case "int64":
             elements = wit.Elements_Int64(it.values.tolist())
         case "uint8":
-            elements = wit.Elements_Uint8(it.values.tobytes())
+            elements = wit.Elements_Latin1(latin1(it.values.tobytes()))
     return wit.Tensor(each(it.shape, u32, "Tensor.shape"), elements)
 
 

@@ -42,8 +42,8 @@ def read_index(offset: int, length: int, *, of_earlier: bool) -> bytes:
 
 
 def decode_image(data: bytes, channels: int) -> Tensor:
-    arguments = binary(data, "the data"), u32(channels, "the channels")
-    return lift.tensor(_ask(ValueError, images.decode, *arguments))
+    arguments = lower.latin1(binary(data, "the data")), u32(channels, "the channels")
+    return lift.tensor(_ask(ValueError, images.decode_latin1, *arguments))
 
 
 def resize_image(image: Tensor, height: int, width: int, filter: str) -> Tensor:

@@ -12,8 +12,11 @@ use super::report::{Check, Exam, Flaw, Verdict, demand};
 /// The first stretch of the watch on memory ends at either of these.
 const WARM_UP_CALLS: usize = 2000;
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
-/// Memory may settle, as a heap or a cache does. A leak grows it in each of this many stretches.
-const STRETCHES: usize = 4;
+/// These tell nothing: a cache may still be filling, or a small leak using up the heap's spare room.
+const SETTLING_STRETCHES: usize = 2;
+/// Then a leak grows memory in each of this many, or by this much in one.
+const GROWING_STRETCHES: usize = 4;
+const PLAIN_LEAK: usize = 64 << 20;
 /// The most times that state is handed to a fresh instance.
 const RELAYS: usize = 250;
 
@@ -82,6 +85,8 @@ pub struct Habits<'a, I> {
 
 impl<I> Habits<'_, I> {
     pub fn examine(&self, exam: &mut Exam) {
+        // These calls are repeats, and so is whatever they log.
+        let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         let first = std::cell::OnceCell::new();
         let first = || first.get_or_init(|| self.in_order()).as_deref().map_err(Clone::clone);
         match &self.keeping {
@@ -165,15 +170,19 @@ impl<I> Habits<'_, I> {
             round(&mut instance)?;
             rounds += 1;
         }
-        let (warm, mut sizes) = ((self.memory)(&instance), Vec::new());
-        // The first two are allowed to be flat, since a small leak fills the heap's spare room first.
-        while sizes.len() < 2 + STRETCHES {
+        let warm = (self.memory)(&instance);
+        for stretch in 0..SETTLING_STRETCHES + GROWING_STRETCHES {
             let before = (self.memory)(&instance);
             (0..rounds).try_for_each(|_| round(&mut instance))?;
             rounds *= 2;
-            sizes.push((self.memory)(&instance));
-            if sizes.len() > 2 && sizes.last() == Some(&before) {
-                return Ok(format!("steady at {} after {} calls", size(before), calls(rounds)));
+            let growth = (self.memory)(&instance) - before;
+            match growth {
+                _ if stretch < SETTLING_STRETCHES => {}
+                0 => {
+                    return Ok(format!("steady at {} after {} calls", size(before), calls(rounds)));
+                }
+                PLAIN_LEAK.. => break,
+                _ => {}
             }
         }
         let (from, to, calls) = (size(warm), size((self.memory)(&instance)), calls(rounds));

@@ -150,8 +150,8 @@ impl Slope<'_> {
             let agrees = |found: &f64| (found - claim).abs() <= TOLERANCE * claim.abs() + noise;
             demand!(
                 estimates.iter().flatten().any(agrees),
-                "for element {place} of `{output}`, it gives `{term}` a gradient of {claim:.4e}, \
-                 and finite differences give {:.4e}",
+                "for element {place} of `{output}`, it gives `{term}` a gradient of {claim:.2e}, \
+                 and finite differences give {:.2e}",
                 estimates[1][0]
             );
         }

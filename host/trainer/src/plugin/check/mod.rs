@@ -99,23 +99,20 @@ fn examine_kind(plugin: &Plugin, kind: Kind, rigs: &Rigs) -> Result<(String, Exa
     }
 
     // A plugin may well be for one sort of data, so it is judged on the first that it takes.
-    let mut declined = Vec::new();
+    let mut first_reason = None;
     for rig in rigs.synthetic(kind, &keys) {
-        match rig.and_then(on) {
-            Ok((title, exam)) if exam.was_declined() => declined.push(Ok((title, exam))),
-            Ok(examined) => return Ok(examined),
-            Err(refusal) => declined.push(Err(refusal)),
-        }
+        let reason = match rig.and_then(on) {
+            Ok((title, exam)) => match exam.declined() {
+                Some(fault) => [fault.message.clone()].into_iter().chain(fault.details()).collect(),
+                None => return Ok((title, exam)),
+            },
+            Err(refusal) => vec![refusal.to_string()],
+        };
+        first_reason.get_or_insert(reason);
     }
-    let opened = declined.iter().flatten().position(|(_, exam)| exam.has_passed(Check::Opens));
-    let why = match &declined[0] {
-        Ok((_, exam)) => exam.halted_by.iter().map(|fault| fault.message.clone()).collect(),
-        Err(refusal) => refusal.to_string(),
-    };
-    opened.and_then(|nth| declined.into_iter().flatten().nth(nth)).ok_or_else(|| {
-        let advice = "it does not open on synthetic data, so pass a --config that uses it";
-        Refusal::new(format_args!("{} as a {kind}", plugin.name), advice).with_lines([why])
-    })
+    let advice = "it does not work on synthetic data, so pass a --config that uses it";
+    let refusal = Refusal::new(format_args!("{} as a {kind}", plugin.name), advice);
+    Err(refusal.with_lines(first_reason.unwrap_or_default()))
 }
 
 /// A fault is one of the rig's other plugins.

@@ -221,10 +221,14 @@ impl Exam {
         value
     }
 
-    /// Whether the plugin returned an error of its own, which says that this use does not suit it.
-    pub fn was_declined(&self) -> bool {
-        let is_own = |fault: &Fault| matches!(fault.kind, FaultKind::PluginError | FaultKind::Io);
-        self.halted_by.as_ref().is_some_and(is_own)
+    /// The plugin's own error, if that may only say that its table or data do not suit it.
+    pub fn declined(&self) -> Option<&Fault> {
+        let takes_data = !matches!(self.kind, Some(Kind::Dataset | Kind::Scheduler));
+        let is_own = |fault: &&Fault| matches!(fault.kind, FaultKind::PluginError | FaultKind::Io);
+        self.halted_by
+            .as_ref()
+            .filter(is_own)
+            .filter(|_| takes_data || !self.has_passed(Check::Opens))
     }
 
     pub fn has_passed(&self, check: Check) -> bool {

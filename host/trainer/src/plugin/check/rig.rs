@@ -11,12 +11,11 @@ use trainer_sandbox::{Binding, Dataset, Kind};
 
 use crate::catalog::Catalog;
 use crate::cli;
-use crate::config::{Config, Refusal, Source};
+use crate::config::{Config, DEFAULT_FILE, Refusal, Source};
 use crate::keys::{Keys, to_toml};
 use crate::plugin::PluginFile;
 use crate::supervisor::Resolved;
 
-const CONFIG: &str = "trainer.toml";
 pub const TRAIN: &str = "data.train";
 
 const SYNTHETIC: &str = r#"
@@ -31,9 +30,11 @@ const SYNTHETIC: &str = r#"
 "#;
 
 /// Each sort of synthetic data, and what makes it.
-const SORTS: [(&str, &str); 3] = [
+const SORTS: [(&str, &str); 5] = [
     ("images", "shape = [3, 16, 16]"),
+    ("images of bytes", "shape = [3, 16, 16]\nbytes = true"),
     ("vectors", "shape = [16]"),
+    ("quantities", "shape = [16]\nquantity = true"),
     ("tokens", "shape = [16]\ntokens = true"),
 ];
 
@@ -61,7 +62,8 @@ impl<'a> Rigs<'a> {
     /// In the current folder, or beside the file, or beside the folder that the file is in.
     fn nearby_config(&self) -> Result<Option<PathBuf>, Refusal> {
         let above = self.file.path.iter().flat_map(|path| path.ancestors().skip(1).take(2));
-        for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(CONFIG)) {
+        for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(DEFAULT_FILE))
+        {
             if path.is_file() && self.is_used_by(&path)? {
                 return Ok(Some(path));
             }
@@ -102,14 +104,14 @@ impl<'a> Rigs<'a> {
             table.insert("plugin".into(), self.file.name.clone().into());
             let table = to_toml(&table.into()).expect("an object is a table");
             let (key, text) = inserted(&format!("{SYNTHETIC}{data}"), kind, table);
-            let (name, here) = (Path::new("its example"), std::env::current_dir());
+            let (name, here) = (Path::new("the example in its schema"), std::env::current_dir());
             let (source, config) =
                 Source::of_text(name, text, here.unwrap_or_default(), &self.args.set)?;
             let title = match sorts {
                 1 => "with no config".into(),
                 _ => format!("on synthetic {sort}"),
             };
-            self.rig(source, config, &self.args.plugins, key.into(), title)
+            self.rig(source.without_lines(), config, &self.args.plugins, key.into(), title)
         })
     }
 

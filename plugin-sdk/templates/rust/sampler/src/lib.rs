@@ -25,7 +25,7 @@ impl Sampler for Stretch {
     }
 
     fn prepare(&mut self, epoch: &Epoch) -> Result<Request> {
-        let length = (self.share * epoch.dataset_length as f64).round().max(1.0) as u64;
+        let length = (self.share * epoch.dataset_length as f64).ceil() as u64;
         Ok(Request::Begin(EpochPlan { length, distinct: true, observe: Vec::new() }))
     }
 

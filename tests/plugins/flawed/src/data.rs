@@ -1,0 +1,41 @@
+use trainer_sdk::prelude::*;
+
+use crate::{Flaw, Flawed};
+
+impl Dataset for Flawed {
+    type Config = Self;
+
+    fn open(config: Self, _role: &Role) -> Result<Self> {
+        config.opened()
+    }
+
+    fn describe(&self) -> Result<Description> {
+        Ok(Description { length: 50, fields: vec![Field::tensor("input", DType::Float32, &[2])] })
+    }
+
+    fn get(&self, index: u64) -> Result<Sample> {
+        let width = if self.flaw == Flaw::Misdescribed && index == 49 { 3 } else { 2 };
+        let input = Tensor::vector(vec![index as f32 + self.call(); width]);
+        Ok(Sample::default().with("input", input))
+    }
+
+    fn peek(&self, index: u64, _fields: &[String]) -> Result<Sample> {
+        self.get(if self.flaw == Flaw::PeeksOtherwise { 0 } else { index })
+    }
+}
+
+impl Transform for Flawed {
+    type Config = Self;
+
+    fn open(config: Self, data: &mut Description) -> Result<Self> {
+        if config.flaw == Flaw::Misdescribed {
+            data.field_mut("input")?.dtype = Some(DType::Uint8);
+        }
+        config.opened()
+    }
+
+    fn map_sample(&self, sample: &mut Sample, _key: Key) -> Result<()> {
+        sample.tensor_mut("input")?.make_float()[0] += self.call();
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Each check of `plugin check` has a plugin that fails it.
+
+use std::collections::BTreeSet;
+
+use super::{assert_conforms, failures};
+use crate::support::{Project, assert_has, test_plugin};
+
+/// A kind, its flaw, the checks that fail, and some of what the first one says.
+const FLAWS: &[(&str, &str, &str, &str)] = &[
+    ("loss", "unopenable", "opens", "the door is stuck"),
+    ("model", "trusting", "config", "with `size = 0`, model plugin \"flawed\" crashed"),
+    ("dataset", "misdescribed", "samples", "is float32 [3], and is described as float32 [2]"),
+    ("dataset", "peeks-otherwise", "samples", "`peek` and `get` differ"),
+    ("dataset", "crashes", "samples", "the floor gave way"),
+    ("dataset", "counts", "samples fresh order", "differ"),
+    ("dataset", "remembers", "memory", "keeps growing"),
+    ("transform", "misdescribed", "samples", "described as uint8"),
+    ("transform", "counts", "fresh order", "in a fresh instance"),
+    ("transform", "leaks", "memory", "keeps growing"),
+    ("transform", "hoards", "memory", "limits.plugin_memory"),
+    ("transform", "spins", "time", "limits.plugin_call"),
+    ("sampler", "out-of-range", "indices", "index 67, and the dataset has 67"),
+    ("sampler", "repeats", "indices", "gave 1 twice in epoch 2"),
+    ("sampler", "forgets", "state", "a restore in a fresh instance"),
+    ("sampler", "counts", "order", "`page` of 67"),
+    ("sampler", "leaks", "memory", "keeps growing"),
+    ("model", "elastic", "graph", "`bias`"),
+    ("model", "not-finite", "graph", "`output` has a NaN"),
+    ("model", "unreached", "parameters", "spare.weight"),
+    ("model", "counts", "fresh order", "`build`"),
+    ("loss", "no-count", "totals", "`count`"),
+    ("loss", "not-finite", "totals", "`loss` is NaN"),
+    ("loss", "half-gradient", "gradient", "finite differences give"),
+    ("loss", "near-gradient", "gradient", "finite differences give"),
+    ("loss", "no-gradient", "gradient", "a gradient of 0.00e0"),
+    ("loss", "mean", "sums", "in three parts"),
+    ("loss", "counts", "fresh order", "`compute`"),
+    ("metric", "not-finite", "records", "`sum` is inf"),
+    ("metric", "neighbourly", "order", "in pieces"),
+    ("metric", "counts", "fresh order", "`records`"),
+    ("scheduler", "not-finite", "rates", "for step 90 of 90 it gave the rates [inf]"),
+    ("scheduler", "negative", "rates", "[-1.0]"),
+    ("scheduler", "forgets", "state", "`decide` for step 6"),
+    ("scheduler", "save-counts", "order", "with saves between calls"),
+    ("scheduler", "leaks", "memory", "keeps growing"),
+];
+
+fn with_test_plugins() -> Project {
+    let project = Project::empty();
+    for name in ["flawed", "forged"] {
+        project.write(&format!("{name}.wasm"), test_plugin(name));
+    }
+    project
+}
+
+fn flawed(kind: &str, flaw: &str) -> String {
+    let table = match kind {
+        "dataset" => "data.train",
+        "transform" => "data.train.transforms.0",
+        "metric" => "metrics.0",
+        other => other,
+    };
+    let limit = match flaw {
+        "spins" => "limits.plugin_call=200ms",
+        "hoards" => "limits.plugin_memory=64MiB",
+        _ => "",
+    };
+    format!("flawed.wasm --kind {kind} {table}.flaw={flaw} {limit}")
+}
+
+#[test]
+fn each_flaw_fails_its_own_checks_and_no_other() {
+    let project = with_test_plugins();
+    assert_conforms(&project, "flawed.wasm");
+    assert_conforms(&project, &flawed("loss", "coupled"));
+    for (kind, flaw, checks, says) in FLAWS {
+        let failed = failures(&project, &flawed(kind, flaw));
+        let names: Vec<_> = failed.iter().map(|it| it["check"].as_str().unwrap()).collect();
+        assert_eq!(names.join(" "), *checks, "{kind} {flaw}: {failed:#?}");
+        assert_has(failed[0]["message"].as_str().unwrap(), &[says]);
+        assert!(failed.iter().all(|it| it["kind"] == *kind && it["advice"].is_string()));
+    }
+}
+
+#[test]
+fn every_check_has_a_plugin_that_fails_it() {
+    let report = with_test_plugins().ask("plugin check --json flawed.wasm").json();
+    let checks = report["checks"].as_array().unwrap().iter();
+    let run: BTreeSet<_> = checks.map(|it| it["check"].as_str().unwrap()).collect();
+    let of_flaws = FLAWS.iter().flat_map(|(_, _, checks, _)| checks.split(' '));
+    // The next test fails these three.
+    assert_eq!(run, of_flaws.chain(["contract", "imports", "keys"]).collect());
+}
+
+/// The same file, with one text for another of its length.
+pub fn patched(wasm: &[u8], from: &str, to: &str) -> Vec<u8> {
+    let mut wasm = wasm.to_vec();
+    let places: Vec<_> =
+        (0..wasm.len()).filter(|&at| wasm[at..].starts_with(from.as_bytes())).collect();
+    assert!(!places.is_empty());
+    places.iter().for_each(|&at| wasm[at..][..from.len()].copy_from_slice(to.as_bytes()));
+    wasm
+}
+
+#[test]
+fn a_file_that_is_unfit_fails_before_any_call() {
+    let (project, forged) = (with_test_plugins(), test_plugin("forged"));
+    let calls_javascript = b"\0asm\x01\0\0\0\x01\x04\x01\x60\0\0\x02\x0a\x01\x02js\x03now\0\0";
+    let foreign = patched(&test_plugin("flawed"), "trainer:plugin/host", "trainer:plugin/http");
+    for (wasm, check, says) in [
+        (b"MZ".to_vec(), "contract", "not WebAssembly"),
+        (forged[..forged.len() / 2].to_vec(), "contract", "not a valid"),
+        (patched(&forged, "@0.1.0", "@0.2.0"), "contract", "built for contract 0.2.0"),
+        (calls_javascript.to_vec(), "imports", "`now` from `js`"),
+        (foreign, "imports", "trainer:plugin/http"),
+        (patched(&forged, r#"{"type": "object""#, r#"{"type"; "object""#), "keys", "not JSON"),
+        (patched(&forged, r#""nods""#, r#""read""#), "keys", "the host keeps the key `read`"),
+        (forged, "config", "it opens with `no_such_key = 1`"),
+    ] {
+        project.write("unfit.wasm", wasm);
+        let failed = failures(&project, "unfit.wasm");
+        assert_eq!(failed[0]["check"], check, "{failed:#?}");
+        assert_has(failed[0]["message"].as_str().unwrap(), &[says]);
+    }
+}
+
+#[test]
+fn a_person_is_told_where_it_failed_and_how_to_mend_it() {
+    let project = with_test_plugins();
+    let said =
+        project.ask(&format!("plugin check {}", flawed("dataset", "crashes"))).exited(3).stdout;
+    let parts = ["FAILED  samples", "sample 0", "tests/plugins/flawed/src/lib.rs:", "To mend it, "];
+    assert_has(&said, &parts);
+    assert_has(&said, &["skipped fresh", "1 failed, 4 skipped"]);
+}
+
+#[test]
+fn what_cannot_be_checked_is_no_pass() {
+    let project = Project::digits();
+    for (words, cause) in [
+        ("absent.wasm", "no such file"),
+        ("cosin", "did you mean `cosine`?"),
+        ("ctc", "pass a --config"),
+        ("ctc --config trainer.toml", "no table in it has `plugin = \"ctc\"`"),
+        ("mlp --kind loss", "the plugin is not one"),
+        ("mlp data.train.label=absent", "the rest of the config fails"),
+    ] {
+        assert_has(project.ask(&format!("plugin check {words}")).exited(2).stderr, &[cause]);
+    }
+}

@@ -1,0 +1,68 @@
+//! Every standard plugin passes the conformance suite.
+
+use serde_json::Value;
+
+use super::assert_conforms;
+use crate::support::Project;
+use crate::workloads::Example;
+
+/// By the family of tests/reference/files that has files for them.
+const ON_FILES: [(&str, &[&str]); 3] = [
+    ("images", &["image-folder", "image-list", "webdataset"]),
+    ("arrays", &["npy", "tokens"]),
+    ("tables", &["jsonl", "parquet"]),
+];
+
+type Workload = (fn() -> Example, &'static [&'static str]);
+const IN_WORKLOADS: [Workload; 5] = [
+    (Example::active_learning, &["active", "idx"]),
+    (Example::byol, &["byol"]),
+    (Example::detect, &["coco", "detector", "map"]),
+    (Example::gpt, &["gpt", "text"]),
+    (Example::ocr, &["bucket", "crnn", "ctc", "edit-distance"]),
+];
+
+#[test]
+fn on_files_of_their_formats() {
+    for (family, plugins) in ON_FILES {
+        let project = Project::digits();
+        let cases: Vec<Value> =
+            serde_json::from_str(&project.python(&format!("files {family}"))).unwrap();
+        let sound = cases.iter().filter(|case| case["error"].is_null());
+        let configs = sound.map(|case| case["config"].as_str().unwrap());
+        for plugin in plugins {
+            let uses_it =
+                |path: &&str| project.read(path).contains(&format!("plugin = {plugin:?}"));
+            let config = configs.clone().find(uses_it).unwrap_or_else(|| panic!("{plugin}"));
+            assert_conforms(&project, &format!("{plugin} --config {config} --plugins plugins"));
+        }
+    }
+}
+
+#[test]
+fn in_their_workloads() {
+    for (example, plugins) in IN_WORKLOADS {
+        let Example { project, words } = example();
+        for plugin in plugins {
+            assert_conforms(&project, &format!("{plugin} --config trainer.toml {words}"));
+        }
+    }
+}
+
+#[test]
+fn all_others_on_the_digits_or_on_synthetic_data() {
+    let project = Project::digits();
+    std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
+    let elsewhere = [&ON_FILES.map(|it| it.1)[..], &IN_WORKLOADS.map(|it| it.1)].concat().concat();
+    let listed = project.ask("plugin list --json").exited(0).json();
+    let names = listed.as_array().unwrap().iter().map(|plugin| plugin["name"].as_str().unwrap());
+    assert!(names.len() > 50);
+    for name in names.filter(|name| !elsewhere.contains(name)) {
+        let words = match name {
+            "binary-cross-entropy" => "data.train.classes=2 model.outputs=1",
+            "csv" => "--config digits.toml",
+            _ => "",
+        };
+        assert_conforms(&project, &format!("{name} {words}"));
+    }
+}

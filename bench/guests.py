@@ -29,7 +29,9 @@ class Project:
     def run(self, *words: str) -> tuple[float, str]:
         """The seconds that a command takes, and what it prints."""
         start = time.perf_counter()
-        done = subprocess.run([self.trainer, *words], cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(
+            [self.trainer, *words], cwd=self.folder, capture_output=True, text=True
+        )
         if done.returncode:
             raise SystemExit(done.stdout + done.stderr)
         return time.perf_counter() - start, done.stdout

@@ -40,6 +40,7 @@ class Prying(Dataset):
         attempt("large", lambda: len((folder / "deep/large.bin").read_bytes()))
         attempt("by its whole path", (Path(self.outside).parent / folder / "open.txt").read_text)
         attempt("walk", lambda: [str(it.relative_to(folder)) for it in folder.rglob("*.bin")])
+        attempt("long", Path(self.path + "/a" * 500_000).stat)
         attempt("absent", (folder / "absent.txt").read_text)
         attempt("dots", (folder / "../private.txt").read_text)
         attempt("dots to nothing", (folder / "../absent.txt").read_text)

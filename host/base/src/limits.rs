@@ -110,6 +110,8 @@ pub const TABLE_ELEMENTS: usize = 1 << 20;
 pub const OPEN_FILES: usize = 16;
 /// Files, streams and timers that one instance holds through WASI.
 pub const WASI_HANDLES: usize = 4096;
+/// As the kernel has it.
+pub const PATH_BYTES: usize = 4096;
 pub const FOLDER_ENTRIES: usize = 1 << 24;
 pub const KEPT_FILES: usize = 10_000;
 /// Lines that one plugin instance may log.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::OFlags;
-use trainer_base::limits::{FOLDER_ENTRIES, OPEN_FILES, Time};
+use trainer_base::limits::{FOLDER_ENTRIES, OPEN_FILES, PATH_BYTES, Time};
 use trainer_base::watch::{Reader, blocking_for};
 
 /// A large read goes in pieces, so that `limits.io` measures a stall and not a slow disk.
@@ -25,6 +25,10 @@ pub struct Grants {
 impl Grants {
     /// The real place of `path`, if that is granted. Links are followed first, so none leads out.
     fn resolve(&self, path: &str) -> io::Result<PathBuf> {
+        if path.len() > PATH_BYTES {
+            let why = format!("a path of more than {PATH_BYTES} bytes");
+            return Err(io::Error::new(ErrorKind::InvalidFilename, why));
+        }
         let granted = |real: &Path| self.roots.iter().any(|root| real.starts_with(root));
         let asked = self.base.join(path);
         match asked.canonicalize() {
@@ -62,6 +66,7 @@ impl Files {
     }
 
     fn activity(&self, path: &str) -> Arc<str> {
+        let path = &path[..path.floor_char_boundary(PATH_BYTES)];
         format!("reading {}", self.grants.base.join(path).display()).into()
     }
 

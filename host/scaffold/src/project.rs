@@ -67,12 +67,20 @@ pub struct Project {
 impl Project {
     /// Writes a project into `folder`, which is new or empty, and whose name it takes.
     pub fn create(folder: &Path, template: Template, language: Language) -> Result<Self> {
-        let name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let whole = fs::canonicalize(folder).unwrap_or(folder.into());
+        let name = whole.file_name().unwrap_or_default().to_string_lossy().into_owned();
         check_name(&name)?;
         let (kind, tongue) = (word(template), word(language));
         let own = format!("{tongue}/{kind}");
         let files = |part: &str| carried::tree(&format!("plugin-sdk/templates/{part}"), "");
         ensure!(!files(&own).is_empty(), "there is no {kind} in {tongue}; start from `loss`");
+        let config = carried::file(&format!("plugin-sdk/templates/configs/{kind}/trainer.toml"));
+        let is_needed = config.contains(&format!("plugin = {name:?}"))
+            || ["shuffle", "constant"].contains(&&*name);
+        ensure!(
+            !is_needed,
+            "the project's config needs the standard plugin `{name}`; choose another name"
+        );
         let is_in_use = fs::read_dir(folder).map_or(folder.exists(), |mut it| it.next().is_some());
         ensure!(!is_in_use, "{} exists, and is not an empty folder", folder.display());
 

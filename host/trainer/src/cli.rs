@@ -63,6 +63,9 @@ pub struct Init {
     /// A CSV column to leave out (repeatable)
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub ignore: Vec<String>,
+    /// What the CSV's label is [default: classes, unless it has fractions]
+    #[arg(long, requires = "data", value_parser = ["classification", "regression"])]
+    pub task: Option<String>,
 }
 
 #[derive(Subcommand)]

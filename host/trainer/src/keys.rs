@@ -1,5 +1,7 @@
 //! The keys of a table, read from its JSON Schema, for people and for the conformance suite.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use serde_json::{Map, Value as Json};
 use trainer_base::text::clipped;
@@ -8,6 +10,7 @@ use crate::tool::say_table;
 
 /// A plugin that lists more is not describing a table that people write.
 const MOST_KEYS: usize = 1000;
+const SCHEMA_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 pub struct Key {
@@ -21,17 +24,22 @@ pub struct Key {
     pub meaning: String,
     /// The JSON types that it takes. If there is none, it takes any.
     #[serde(skip)]
-    pub takes: Vec<String>,
+    pub takes: BTreeSet<String>,
 }
 
 pub struct Keys {
     pub all: Vec<Key>,
     /// The schema's own example, or else one of each required key that has one.
     pub example: Map<String, Json>,
+    /// The schema says that it takes keys beyond these.
+    pub is_open: bool,
 }
 
 impl Keys {
     pub fn parse(schema: &str) -> Result<Self, String> {
+        if schema.len() > SCHEMA_BYTES {
+            return Err(format!("its schema has more than {SCHEMA_BYTES} bytes"));
+        }
         let schema: Json =
             serde_json::from_str(schema).map_err(|why| format!("its schema is not JSON: {why}"))?;
         if schema["type"] != "object" {
@@ -50,7 +58,9 @@ impl Keys {
             required.filter_map(|(name, it)| Some((name.clone(), it["examples"].get(0)?.clone())))
         };
         let whole = schema["examples"][0].as_object().cloned();
-        Self { all, example: whole.unwrap_or_else(|| of_required().collect()) }
+        let is_open =
+            schema["additionalProperties"] == true || schema["additionalProperties"].is_object();
+        Self { all, is_open, example: whole.unwrap_or_else(|| of_required().collect()) }
     }
 
     pub fn say(&self, indent: &str) {
@@ -78,7 +88,10 @@ fn is_required(table: &Json, name: &str) -> bool {
 
 /// A type with a `title` is described elsewhere, so its keys are not listed.
 fn gather(table: &Json, prefix: &str, keys: &mut Vec<Key>) {
-    for (name, schema) in properties(table).take(MOST_KEYS + 1) {
+    for (name, schema) in properties(table) {
+        if keys.len() > MOST_KEYS {
+            return;
+        }
         let words = schema["description"].as_str().unwrap_or_default().split_whitespace();
         keys.push(Key {
             name: clipped(format!("{prefix}{name}")),
@@ -103,7 +116,7 @@ fn own_types(schema: &Json) -> impl Iterator<Item = &str> {
     list(named).iter().chain([named]).filter_map(Json::as_str).filter(|&name| name != "null")
 }
 
-fn json_types(schema: &Json) -> Vec<String> {
+fn json_types(schema: &Json) -> BTreeSet<String> {
     own_types(schema).map(String::from).chain(choices(schema).flat_map(json_types)).collect()
 }
 

@@ -48,7 +48,9 @@ pub fn run(command: impl FnOnce() -> Result<u8, Refusal>) -> ExitCode {
     let logged = Mutex::new(HashSet::new());
     logging::start(move |line| {
         let mut logged = lock(&logged);
-        if logged.len() < LINES_LOGGED && logged.insert(line.text.clone()) {
+        if logged.len() == LINES_LOGGED && logged.insert(line.text.clone()) {
+            _ = writeln!(stderr(), "(further lines of the plugins' logs are left out)");
+        } else if logged.len() < LINES_LOGGED && logged.insert(line.text.clone()) {
             _ = writeln!(
                 stderr(),
                 "{}{}",

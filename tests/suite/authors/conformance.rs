@@ -12,7 +12,10 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("dataset", "misdescribed", "samples", "is float32 [3], and is described as float32 [2]"),
     ("dataset", "peeks-otherwise", "samples", "`peek` and `get` differ"),
     ("dataset", "crashes", "samples", "the floor gave way"),
-    ("dataset", "counts", "samples fresh order", "differ"),
+    ("dataset", "counts", "fresh order", "in a fresh instance"),
+    ("dataset", "caches", "memory", "keeps growing"),
+    ("sampler", "unrestorable", "state", "the state is too short"),
+    ("loss", "far-gradient", "gradient", "finite differences give"),
     ("dataset", "remembers", "memory", "keeps growing"),
     ("transform", "misdescribed", "samples", "described as uint8"),
     ("transform", "counts", "fresh order", "in a fresh instance"),
@@ -147,4 +150,44 @@ fn what_cannot_be_checked_is_no_pass() {
     ] {
         assert_has(project.ask(&format!("plugin check {words}")).exited(2).stderr, &[cause]);
     }
+}
+
+#[test]
+fn a_gradient_that_cannot_be_judged_is_skipped_and_not_passed() {
+    let said = with_test_plugins().ask(&format!("plugin check {}", flawed("loss", "swamped")));
+    assert_has(said.stdout, &["skipped gradient"]);
+}
+
+#[test]
+fn neither_a_plugin_nor_a_config_that_came_with_it_grants_itself_a_path() {
+    let project = with_test_plugins();
+    let grasping = patched(
+        &patched(&test_plugin("forged"), r#""Read""#, r#""read""#),
+        r#""Path": ".""#,
+        r#""path": "?""#,
+    );
+    project.write("grasping.wasm", patched(&grasping, r#""read": ["."]"#, r#""read": ["?"]"#));
+    // Either path, if it were granted, would be refused as missing.
+    assert_has(
+        project.ask("plugin check grasping.wasm").exited(3).stdout,
+        &["opens       with {}"],
+    );
+
+    project.write("download/flawed.wasm", test_plugin("flawed"));
+    project.write(
+        "download/trainer.toml",
+        r#"model.plugin = "mlp"
+           loss = { plugin = "flawed", read = [".."] }
+           data.train.plugin = "synthetic"
+           optimizer.kind = "sgd"
+           train = { epochs = 1, batch = 8 }"#,
+    );
+    // One that is broken, and is about other plugins, is in nobody's way.
+    project.write("trainer.toml", "not TOML");
+    let words = "download/flawed.wasm --kind loss";
+    assert_has(
+        project.ask(&format!("plugin check {words}")).exited(2).stderr,
+        &["it grants", "--config"],
+    );
+    assert_conforms(&project, &format!("{words} --config download/trainer.toml"));
 }

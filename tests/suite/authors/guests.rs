@@ -55,7 +55,7 @@ fn it_reads_its_grant_and_reaches_nothing_else() {
         (&["walk"], "['deep/large.bin']"),
         (&["absent"], "FileNotFoundError"),
         (&["dots", "dots to nothing", "absolute", "link", "linked folder", "stat", "root"], denied),
-        (&["pipe"], "OSError"),
+        (&["pipe", "long"], "OSError"),
         (&["overwrite", "append", "create", "mkdir", "unlink", "rename"], read_only),
         (&["tcp", "udp"], denied),
         (&["secret"], "None"),
@@ -67,6 +67,7 @@ fn it_reads_its_grant_and_reaches_nothing_else() {
             .for_each(|title| assert_has(&run.stdout, &[&format!("\": {title}: {outcome}")]));
     }
     assert!(!run.stdout.contains("private file"));
+    assert_has(&run.stderr, &["cannot read ./granted/link.txt: outside the plugin's `path`"]);
     assert_eq!(project.read("granted/open.txt"), "the open file");
     assert_eq!(fs::read_dir(project.path("granted")).unwrap().count(), 5);
     listener.set_nonblocking(true).unwrap();

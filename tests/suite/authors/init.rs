@@ -64,6 +64,23 @@ fn a_csv_file_gets_its_label_loss_and_scales() {
 }
 
 #[test]
+fn a_doubtful_label_is_pointed_out() {
+    let rows = |label: fn(u32) -> u32| {
+        (0..40).fold("x,y\n".to_owned(), |text, x| text + &format!("{x},{}\n", label(x)))
+    };
+    for (label, words, status, says) in [
+        ((|_| 0) as fn(u32) -> u32, "", 2, "every row has \"0\""),
+        (|x| x % 5, "", 0, "5 classes (for a quantity, pass --task regression)"),
+        (|x| 1000 * x, "--task regression", 0, "bring that column near 1"),
+    ] {
+        let project = Project::empty();
+        project.write("a.csv", rows(label));
+        let said = project.ask(&format!("init a.csv {words}")).exited(status);
+        assert_has(said.stdout + &said.stderr, &[says]);
+    }
+}
+
+#[test]
 fn a_folder_of_images_gets_its_splits() {
     let project = Project::empty();
     let mut random = Key(0).stream();
@@ -79,6 +96,7 @@ fn a_folder_of_images_gets_its_splits() {
             project.write(&format!("pets/{split}/{class}/{nth}.bmp"), bitmap);
         }
     }
+    project.write("pets/eval/unlabelled.bmp", super::bitmap(4, 1, vec![0; 12]));
     assert_has(project.ask("init pets/train/red").exited(2).stderr, &["two or more classes"]);
     assert_has(project.ask("init pets").exited(0).stdout, &["140 images of 2 classes"]);
     let eval = &train(&project)["eval"];

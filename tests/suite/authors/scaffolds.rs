@@ -118,6 +118,7 @@ fn nothing_is_overwritten_and_slips_are_named() {
         ("new loss taken", "taken exists"),
         ("new loss taken/notes.txt", "cannot name a plugin"),
         ("new loss a\"b", "cannot name a plugin"),
+        ("new loss mlp", "needs the standard plugin `mlp`"),
         ("new graph-loss mine --lang c", "start from `loss`"),
         ("new losss mine", "similar value exists: 'loss'"),
         ("build", "no plugin.toml"),

@@ -13,6 +13,7 @@ use super::file_types::{
 };
 use super::streams::PIECE;
 use super::{Handle, Held, Interface, wrong_sort};
+use crate::bindings::trainer::plugin::host::{Host, Level};
 use crate::imports::Context;
 
 /// The path of the one folder that a guest starts with. It stands for both the config's folder and
@@ -35,7 +36,7 @@ impl Context {
             self.call.clock.excluding(|| self.files.stat(&path)).map(|found| (path, found))
         };
         if folder != ROOT {
-            return stat(format!("{folder}/{name}"));
+            return stat(inside(folder, name));
         }
         let is_denied = |error: &io::Error| error.kind() == ErrorKind::PermissionDenied;
         stat(format!("./{name}")).or_else(|relative| {
@@ -57,6 +58,7 @@ impl Context {
             Err(error) => {
                 // The guest learns only a code, so its report would lack the advice.
                 self.call.unopened = Some(format!("{name}: {error}"));
+                self.warn_of_denial(name, &error);
                 return Ok(Err(error.into()));
             }
         };
@@ -81,11 +83,25 @@ impl Context {
             return wrong_sort();
         };
         let (folder, name) = (folder.clone(), names.next());
-        Ok(Ok(name.map(|name| {
-            let found = self.stat_at(&folder, &name);
-            Entry { file_type: found.map_or(FileType::Unknown, |it| it.file_type), name }
-        })))
+        let Some(name) = name else { return Ok(Ok(None)) };
+        let found = self.look_up(&folder, &name);
+        let found = found.inspect_err(|error| self.warn_of_denial(&inside(&folder, &name), error));
+        let file_type = found.map_or(FileType::Unknown, |(_, found)| described(&found).file_type);
+        Ok(Ok(Some(Entry { file_type, name })))
     }
+
+    /// Once an instance. Python's `glob` and `os.walk` pass over what is denied without a word, and
+    /// a run would train on a part of its data.
+    fn warn_of_denial(&mut self, path: &str, error: &io::Error) {
+        let is_denial = error.kind() == ErrorKind::PermissionDenied;
+        if is_denial && !std::mem::replace(&mut self.wasi.has_warned, true) {
+            self.log(Level::Warn, format!("cannot read {path}: {error}"));
+        }
+    }
+}
+
+fn inside(folder: &str, name: &str) -> String {
+    format!("{}/{name}", folder.trim_end_matches('/'))
 }
 
 fn described(found: &Metadata) -> Stat {

@@ -73,6 +73,7 @@ pub(crate) struct Wasi {
     /// In nanoseconds.
     now: u64,
     unfinished: Unfinished,
+    has_warned: bool,
 }
 
 impl Context {

@@ -1,6 +1,7 @@
 //! A starting config for a folder of images: a small convolutional net.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use super::{HEAD, data_tables, open, quoted_path, recipe};
 use crate::cli::Init;
@@ -24,13 +25,19 @@ const TRANSFORMS: &str = r#"transforms = [
 "#;
 
 pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
-    if args.label.is_some() || !args.ignore.is_empty() {
-        let why = "--label and --ignore are for a CSV file; an image's class is its folder";
+    if args.label.is_some() || args.task.is_some() || !args.ignore.is_empty() {
+        let why = "--label, --ignore and --task are for a CSV file; an image's class is its folder";
         return Err(Refusal::new(data.display(), why));
     }
-    let part = |names: &[&str]| names.iter().map(|name| data.join(name)).find(|it| it.is_dir());
+    // A `test` with no folders in it has no labels.
+    let has_classes = |part: &PathBuf| {
+        fs::read_dir(part).into_iter().flatten().flatten().any(|it| it.path().is_dir())
+    };
+    let part = |names: &[&str]| names.iter().map(|name| data.join(name)).find(has_classes);
     let (train, eval) = match part(&["train", "Train", "training"]) {
-        Some(train) => (train, part(&["eval", "val", "valid", "validation", "test", "Test"])),
+        Some(train) => {
+            (train, part(&["eval", "val", "valid", "validation", "test", "Test", "testing"]))
+        }
         None => (data.into(), None),
     };
     let lines =

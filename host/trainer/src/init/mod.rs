@@ -84,7 +84,11 @@ fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
         open(lines, Role { mode: Mode::Train, key: Key(0), training: None }).map_err(refuse)?;
     if let Some(lines) = eval_lines {
         let training = Some(train.description().clone());
-        open(lines, Role { mode: Mode::Evaluate, key: Key(0), training }).map_err(refuse)?;
+        let eval =
+            open(lines, Role { mode: Mode::Evaluate, key: Key(0), training }).map_err(refuse)?;
+        eval.description()
+            .field("target")
+            .map_err(|_| Refusal::new("--eval", "it has no labels"))?;
     }
     Ok(train)
 }

@@ -16,36 +16,58 @@ use crate::tool::say;
 
 /// The rows from which each column's mean and deviation are taken.
 const ROWS: u64 = 2000;
+const LARGEST_TARGET: f32 = 100.0;
 const HEADER_BYTES: u64 = 16 << 20;
 
 pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
     let label = args.label.clone().map_or_else(|| guess_label(data, &args.ignore), Ok)?;
+    let task =
+        args.task.as_ref().map(|task| format!("task = {}\n", quoted(task))).unwrap_or_default();
     let lines = |path: &Path| {
         let ignored: Vec<_> = args.ignore.iter().map(|column| quoted(column)).collect();
         let ignore = (!ignored.is_empty()).then(|| format!("ignore = [{}]\n", ignored.join(", ")));
         let (path, label, ignore) =
             (quoted_path(path)?, quoted(&label), ignore.unwrap_or_default());
-        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{ignore}"))
+        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{ignore}{task}"))
     };
     let (train, eval) = (lines(data)?, args.eval.as_deref().map(lines).transpose()?);
     let mut pipeline = open(&train, eval.as_deref()).map_err(|refusal| {
-        let advice = format!(
-            "The label is {label:?}. --label names another, and --ignore leaves a column out."
-        );
+        let advice =
+            format!("The label is {label:?}. --label, --ignore and --task set those keys.");
         refusal.with_lines([advice])
     })?;
 
-    let [mean, std] = moments(&mut pipeline).map_err(|why| Refusal::new(data.display(), why))?;
+    let refuse = |why: String| Refusal::new(data.display(), why);
+    let [mean, std] = moments(&mut pipeline, "input").map_err(refuse)?;
     let scaled = |set: &str| {
         format!(
             "\n[[data.{set}.transforms]]\nplugin = \"normalize\"\nmean = {mean:?}\nstd = {std:?}\n"
         )
     };
-    let description = pipeline.description();
-    let classes = description.field("target").map_or(0, |target| target.classes.len());
+    let description = pipeline.description().clone();
+    let classes = description.field("target").map_or(&[][..], |target| &target.classes);
     let (loss, aim) = match classes {
-        0 => ("mse", "a quantity".into()),
-        _ => ("cross-entropy", format!("{classes} classes")),
+        [] => {
+            let [mean, std] = moments(&mut pipeline, "target").map_err(refuse)?.map(|it| it[0]);
+            if mean.abs() + std > LARGEST_TARGET {
+                tracing::warn!(
+                    "the label has a mean of {mean} and a deviation of {std}, and a network learns \
+                     to reach such values very slowly; bring that column near 1 in the file"
+                );
+            }
+            ("mse", "a quantity".into())
+        }
+        [only] => return Err(refuse(format!("every row has {only:?} as its label, {label:?}"))),
+        _ => {
+            let are_numbers =
+                classes.len() > 2 && classes.iter().all(|it| it.parse::<f64>().is_ok());
+            let doubt = if are_numbers && args.task.is_none() {
+                " (for a quantity, pass --task regression)"
+            } else {
+                ""
+            };
+            ("cross-entropy", format!("{} classes{doubt}", classes.len()))
+        }
     };
     let (rows, features) = (description.length, mean.len());
     say(format_args!("Found {rows} rows of {features} features. The label is {label:?}: {aim}."));
@@ -86,14 +108,13 @@ fn cells(row: &str, delimiter: char) -> Vec<String> {
     cells.map(|cell| bare(cell.trim())).collect()
 }
 
-/// Each feature's mean and standard deviation, to four digits of the deviation.
-fn moments(pipeline: &mut Pipeline) -> Result<[Vec<f32>; 2], String> {
+/// Each column's mean and standard deviation, to four digits of the deviation.
+fn moments(pipeline: &mut Pipeline, field: &str) -> Result<[Vec<f32>; 2], String> {
     let length = pipeline.description().length;
     let count = length.min(ROWS);
     let places = (0..count).map(|nth| Some(nth * length / count)).collect();
     let batch = pipeline.load(&Load { places, ..Load::default() }).map_err(|it| it.to_string())?;
-    let values =
-        batch.tensor("input").and_then(|it| it.values::<f32>()).map_err(|it| it.message)?;
+    let values = batch.tensor(field).and_then(|it| it.values::<f32>()).map_err(|it| it.message)?;
     let width = values.len() / batch.size;
     let of_column = |column: usize| {
         let cells = || values.iter().skip(column).step_by(width).map(|&cell| f64::from(cell));

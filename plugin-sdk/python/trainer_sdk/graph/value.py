@@ -17,7 +17,7 @@ Operand: TypeAlias = "Value | float"
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor in a graph. Its methods mean what PyTorch's of the same name mean.
+    """A tensor in a graph. Its methods are named after PyTorch's, with `axis` for `dim`.
 
     A negative axis counts from the end, and a reduction with no axes takes them all. A number
     beside a value takes its element type. Comparisons give uint8 tensors of 0 and 1.

@@ -10,10 +10,14 @@ impl Dataset for Flawed {
     }
 
     fn describe(&self) -> Result<Description> {
-        Ok(Description { length: 50, fields: vec![Field::tensor("input", DType::Float32, &[2])] })
+        let length = if self.flaw == Flaw::Caches { 1 << 30 } else { 50 };
+        Ok(Description { length, fields: vec![Field::tensor("input", DType::Float32, &[2])] })
     }
 
     fn get(&self, index: u64) -> Result<Sample> {
+        if self.flaw == Flaw::Caches {
+            self.cache.borrow_mut().insert(index);
+        }
         let width = if self.flaw == Flaw::Misdescribed && index == 49 { 3 } else { 2 };
         let input = Tensor::vector(vec![index as f32 + self.call(); width]);
         Ok(Sample::default().with("input", input))

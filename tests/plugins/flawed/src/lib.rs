@@ -5,6 +5,7 @@ mod network;
 mod steering;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::hint::black_box;
 
 use trainer_sdk::prelude::*;
@@ -46,6 +47,14 @@ enum Flaw {
     /// The gradient is 3% too large.
     NearGradient,
     NoGradient,
+    /// The gradient is wrong only far from 0.
+    FarGradient,
+    /// The loss has a vast constant, and no gradient.
+    Swamped,
+    /// Keeps every sample that it has given.
+    Caches,
+    /// Cannot read what it saved.
+    Unrestorable,
     /// Returns the mean, and a count of 1.
     Mean,
     /// As `Mean`, and says that it couples samples.
@@ -61,6 +70,8 @@ struct Flawed {
     calls: Cell<u64>,
     #[serde(skip)]
     history: RefCell<Vec<u64>>,
+    #[serde(skip)]
+    cache: RefCell<BTreeSet<u64>>,
 }
 
 impl Flawed {

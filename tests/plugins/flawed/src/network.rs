@@ -49,14 +49,20 @@ impl SandboxLoss for Flawed {
         let values = output.values::<f32>()?;
         let sum: f32 = values.iter().map(|x| x * x + x.abs()).sum();
         let sum = if self.flaw == Flaw::NotFinite { f32::NAN } else { sum };
-        let slopes = values.iter().map(|x| slip * (2.0 * x + x.signum()) / per).collect();
+        let sum = if self.flaw == Flaw::Swamped { sum + 1e7 * size } else { sum };
+        let far = if self.flaw == Flaw::FarGradient { 1.0 } else { f32::INFINITY };
+        let slopes = values
+            .iter()
+            .map(|x| x.clamp(-far, far))
+            .map(|x| slip * (2.0 * x + x.signum()) / per)
+            .collect();
 
         let mut value = LossValue::default().total("loss", sum / per);
         value = value.per_sample("calls", Tensor::vector(vec![self.call(); batch.size]));
         if self.flaw != Flaw::NoCount {
             value = value.total("count", size / per);
         }
-        if self.flaw != Flaw::NoGradient {
+        if !matches!(self.flaw, Flaw::NoGradient | Flaw::Swamped) {
             value = value.gradient("loss", "output", Tensor::new(output.shape.clone(), slopes)?);
         }
         Ok(value)

@@ -16,6 +16,7 @@ impl Flawed {
     }
 
     fn restored(&mut self, saved: &[u8]) -> Result<()> {
+        ensure!(self.flaw != Flaw::Unrestorable, "the state is too short");
         state::restore(saved).map(|turns| self.size = Some(turns))
     }
 }

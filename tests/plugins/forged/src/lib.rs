@@ -33,7 +33,9 @@ static FORGED: OnceLock<Forged> = OnceLock::new();
 
 impl model::exports::trainer::plugin::model::Guest for Forged {
     fn schema() -> String {
-        r#"{"type": "object", "properties": {"nods": {"description": "\u001b[2J"}}}"#.into()
+        r#"{"type": "object", "properties": {"nods": {"description": "\u001b[2J"}},
+            "examples": [{"Read": ["."], "Path": "."}]}"#
+            .into()
     }
 
     fn open(config: String, _data: wit::Description) -> Result<(), wit::Error> {

@@ -1,6 +1,6 @@
 //! A dataset's samples are as it describes them, whichever call they come by.
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_core::Description;
 use trainer_loader::{Pipeline, Source};
 use trainer_sandbox::{Binding, Dataset};
@@ -40,7 +40,18 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
         Probe::divisible(title, indices.len(), |it: &mut Dataset, part| it.get(&indices[part]))
     });
     let probes = gets.chain([Probe::new("`describe`".into(), Dataset::describe)]).collect();
-    Habits { open: &open, memory: Dataset::memory, keeping: None, probes }.examine(exam);
+    // Ever new samples, so that a cache of them shows as growth.
+    let next = std::cell::Cell::new(0);
+    let roam = Probe::new(String::new(), |it: &mut Dataset| {
+        let first = next.replace(next.get() + 16);
+        let indices: Vec<_> = (first..first + 16).map(|index| index % length).collect();
+        // A bad sample is not this check's to report.
+        it.get(&indices)
+            .map(drop)
+            .or_else(|fault| if fault.kind == FaultKind::PluginError { Ok(()) } else { Err(fault) })
+    });
+    Habits { open: &open, memory: Dataset::memory, keeping: None, probes }
+        .examine_with(Some(roam), exam);
     Ok(())
 }
 
@@ -66,6 +77,10 @@ pub fn as_described(rig: &Rig, pipeline: &mut Pipeline) -> Verdict {
 fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
     for index in spread(description.length, &[3]).concat() {
         let sample = dataset.get(&[index])?.remove(0);
+        if format!("{sample:?}") != format!("{:?}", dataset.get(&[index])?[0]) {
+            // It does not agree with itself, which `fresh` will say.
+            return Ok(());
+        }
         let (named, name) = (&sample.name, dataset.name(index)?);
         demand!(*named == name, "`get` calls sample {index} {named:?}, and `name` {name:?}");
         for (field, tensor) in &sample.tensors {

@@ -85,6 +85,11 @@ pub struct Habits<'a, I> {
 
 impl<I> Habits<'_, I> {
     pub fn examine(&self, exam: &mut Exam) {
+        self.examine_with(None, exam);
+    }
+
+    /// `roam` is a call that differs each time, for the watch on memory alone.
+    pub fn examine_with(&self, roam: Option<Probe<I>>, exam: &mut Exam) {
         // These calls are repeats, and so is whatever they log.
         let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         let first = std::cell::OnceCell::new();
@@ -99,7 +104,7 @@ impl<I> Habits<'_, I> {
                 exam.check(Check::Order, || self.with_saves(keeping, first()?));
             }
         }
-        exam.check(Check::Memory, || self.watch_memory());
+        exam.check(Check::Memory, || self.watch_memory(roam.as_ref()));
         exam.check(Check::Time, || self.time());
     }
 
@@ -155,13 +160,14 @@ impl<I> Habits<'_, I> {
     }
 
     /// Each stretch is as long as all before it, so a list that doubles its room grows in each.
-    fn watch_memory(&self) -> Verdict {
+    fn watch_memory(&self, roam: Option<&Probe<I>>) -> Verdict {
         let mut instance = (self.open)()?;
         let start = self.keeping.as_ref().map(|it| (it.save)(&mut instance)).transpose()?;
         let round = |instance: &mut I| {
             if let (Some(keeping), Some(start)) = (&self.keeping, &start) {
                 (keeping.restore)(instance, start)?;
             }
+            roam.map(|probe| (probe.ask)(instance)).transpose()?;
             self.probes.iter().try_for_each(|probe| (probe.ask)(instance).map(drop))
         };
         let (began, mut rounds) = (Instant::now(), 0);

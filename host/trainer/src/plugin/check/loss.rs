@@ -1,6 +1,6 @@
 //! A loss's gradient is that of its value, and its totals add up as the host will add them.
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_core::graph::Node;
 use trainer_core::op::Op;
 use trainer_core::{Batch, Form, Key, LossValue, Mode, Objective, find};
@@ -17,6 +17,7 @@ use crate::keys::Keys;
 const ELEMENTS: usize = 8;
 /// From one above float32's noise, to one that seldom straddles a kink.
 const STEPS: [f32; 3] = [1.0 / 32.0, 1.0 / 256.0, 1.0 / 2048.0];
+const MAGNIFICATION: f32 = 4.0;
 const TOLERANCE: f64 = 0.01;
 
 pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
@@ -28,11 +29,16 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
     };
     let mut network = Network::open(rig, &data, &fields[0])?;
     let [small, large] = [0, 1].map(|nth| network.run(Mode::Train, &fields[nth]));
+    // Near 0 every margin is violated and nothing saturates, which hides half of many a loss.
+    let bold = network
+        .magnify(MAGNIFICATION)
+        .ok()
+        .and_then(|()| network.run(Mode::Train, &fields[0]).ok());
     let (small, large, learned) = (small?, large?, &network.learned);
 
     exam.check(Check::Totals, || totals(&mut judge, &small, learned));
     if exam.has_passed(Check::Totals) {
-        exam.check(Check::Gradient, || gradients(&mut judge, &small, learned));
+        exam.check(Check::Gradient, || gradients(&mut judge, &small, bold.as_ref(), learned));
         exam.check(Check::Sums, || sums(&mut judge, &large));
     }
 
@@ -79,7 +85,12 @@ fn totals(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
     Ok(format!("{} are finite", names.join(", ")))
 }
 
-fn gradients(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
+fn gradients(
+    judge: &mut Judge,
+    batch: &Batch,
+    bold: Option<&Batch>,
+    learned: &[String],
+) -> Verdict {
     if learned.is_empty() {
         return Err(Flaw::Skip("the config's model has no output that trains"));
     }
@@ -93,7 +104,37 @@ fn gradients(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
             return Err(Flaw::Skip("its graph stops a gradient on purpose"));
         }
     }
-    let (value, terms) = (judge.judge(batch, learned)?, judge.objective.terms.clone());
+    let value = judge.judge(batch, learned)?;
+    let mut tried = gradients_at(judge, batch, &value, learned)?;
+    if let Some(bold) = bold
+        && let Some(value) = unless_refused(judge.judge(bold, learned))?
+        && value.totals.iter().all(|(_, total)| total.is_finite())
+    {
+        tried += gradients_at(judge, bold, &value, learned)?;
+    }
+    if tried == 0 {
+        return Err(Flaw::Skip(
+            "beside totals this large, float32 cannot show a gradient this small",
+        ));
+    }
+    Ok(format!("it agrees with finite differences at {tried} elements"))
+}
+
+/// A loss may well refuse outputs that no model would give, such as a probability below 0.
+fn unless_refused(value: Result<LossValue, Fault>) -> Result<Option<LossValue>, Fault> {
+    value
+        .map(Some)
+        .or_else(|fault| if fault.kind == FaultKind::PluginError { Ok(None) } else { Err(fault) })
+}
+
+/// Gives the number of elements at which a wrong gradient would have shown.
+fn gradients_at(
+    judge: &mut Judge,
+    batch: &Batch,
+    value: &LossValue,
+    learned: &[String],
+) -> Result<usize, Flaw> {
+    let terms = judge.objective.terms.clone();
     for given in &value.gradients {
         let (term, output) = (&given.term, &given.output);
         demand!(terms.iter().any(|it| it.name == *term), "it gave a gradient of `{term}`, no term");
@@ -111,10 +152,10 @@ fn gradients(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
             claimed.iter_mut().zip(parts).for_each(|(sum, &part)| *sum += f64::from(part));
         }
         let mut slope =
-            Slope { judge, batch: batch.clone(), term, output, at: total(&value, term)? };
+            Slope { judge, batch: batch.clone(), term, output, at: total(value, term)? };
         tried += slope.compare(&claimed)?;
     }
-    Ok(format!("it agrees with finite differences at {tried} elements"))
+    Ok(tried)
 }
 
 /// One term as a function of one output.
@@ -128,7 +169,6 @@ struct Slope<'a> {
 }
 
 impl Slope<'_> {
-    /// Gives the number of elements that it tried.
     fn compare(&mut self, claimed: &[f64]) -> Result<usize, Flaw> {
         let (term, output) = (self.term, self.output);
         let is_finite = claimed.iter().all(|slope| slope.is_finite());
@@ -145,6 +185,7 @@ impl Slope<'_> {
 
         // What rounding the total to float32 does to a difference over the longest step.
         let noise = 4.0 * f64::from(f32::EPSILON / STEPS[0]) * self.at.abs() + 1e-3 * largest;
+        let mut telling = 0;
         for &place in &places {
             let (claim, estimates) = (claimed[place], self.estimates(place)?);
             let agrees = |found: &f64| (found - claim).abs() <= TOLERANCE * claim.abs() + noise;
@@ -154,8 +195,9 @@ impl Slope<'_> {
                  and finite differences give {:.2e}",
                 estimates[1][0]
             );
+            telling += usize::from(claim.abs() > 10.0 * noise);
         }
-        Ok(places.len())
+        Ok(telling)
     }
 
     /// For each step, the central difference and both one-sided ones: beside a kink, one is right.
@@ -173,7 +215,8 @@ impl Slope<'_> {
 
     fn moved(&mut self, place: usize, to: f32) -> Result<f64, Flaw> {
         self.batch.tensor_mut(self.output)?.values_mut()?[place] = to;
-        total(&self.judge.judge(&self.batch, &[])?, self.term)
+        let value = unless_refused(self.judge.judge(&self.batch, &[]))?;
+        value.map_or(Ok(f64::NAN), |value| total(&value, self.term))
     }
 }
 

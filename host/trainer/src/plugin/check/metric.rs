@@ -12,7 +12,7 @@ use super::table;
 use crate::keys::Keys;
 
 pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let (data, fields) = rig.batches(&[5, 8])?;
+    let (data, fields) = rig.batches(&[5, 59])?;
     let Some(mut metric) = table::open(exam, &rig.subject, keys, |it| Metric::open(it, &data))
     else {
         return Ok(());

@@ -82,15 +82,12 @@ fn examine_file(admitted: Result<Plugin, Unfit>) -> (Exam, Option<Plugin>) {
 
 /// Also says where the plugin's table and data came from.
 fn examine_kind(plugin: &Plugin, kind: Kind, rigs: &Rigs) -> Result<(String, Exam), Refusal> {
-    let begin = || {
-        let mut exam = Exam::new(Some(kind));
-        let keys = exam.obtain(Check::Keys, || table::read_keys(plugin, kind));
-        (exam, keys)
+    let mut begun = Exam::new(Some(kind));
+    let Some(keys) = begun.obtain(Check::Keys, || table::read_keys(plugin, kind)) else {
+        return Ok((String::new(), begun));
     };
-    let (exam, keys) = begin();
-    let Some(keys) = keys else { return Ok((String::new(), exam)) };
     let on = |rig: Rig| -> Result<_, Refusal> {
-        let (mut exam, _) = begin();
+        let mut exam = begun.clone();
         examine_on(&rig, kind, &keys, &mut exam).map_err(|fault| rig.refuse(&fault))?;
         Ok((format!(", {}", rig.title), exam))
     };

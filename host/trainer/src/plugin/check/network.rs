@@ -41,6 +41,17 @@ impl Network {
         Ok(Self { model, layout, cpu, limits, learned: learned_outputs(&graph) })
     }
 
+    /// Multiplies the parameters, so that the outputs are as far from 0 as a trained model's.
+    pub fn magnify(&mut self, factor: f32) -> Result<(), Error> {
+        let mut state = self.cpu.state()?.to_vec();
+        for parameter in self.layout.parameters() {
+            state[self.layout.slots()[parameter.slot].range()]
+                .iter_mut()
+                .for_each(|it| *it *= factor);
+        }
+        self.cpu.set_state(&state)
+    }
+
     /// A training plan has a backward pass from every output.
     pub fn plan(&mut self, mode: Mode, fields: &Batch) -> Result<(Plan, Vec<String>), Fault> {
         let graph = self.model.build(mode, fields.types())?;

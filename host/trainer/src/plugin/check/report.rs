@@ -140,7 +140,7 @@ pub enum Status {
     Skipped,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Finding {
     /// `None` for a check of the whole file.
     pub kind: Option<Kind>,
@@ -169,6 +169,7 @@ impl Finding {
 }
 
 /// The checks of one kind, or of the whole file.
+#[derive(Clone)]
 pub struct Exam {
     pub kind: Option<Kind>,
     pub findings: Vec<Finding>,
@@ -216,19 +217,27 @@ impl Exam {
                 (Status::Failed, message)
             }
         };
-        let advice = (status == Status::Failed).then(|| check.advice());
+        // A call that fails by itself is not mended by what the check was after.
+        let is_own = |fault: &Fault| {
+            matches!(fault.kind, FaultKind::PluginError | FaultKind::PluginTrap | FaultKind::Io)
+        };
+        let advice = (status == Status::Failed).then(|| match &self.halted_by {
+            Some(fault) if is_own(fault) && check != Check::Opens => "find why that call fails",
+            _ => check.advice(),
+        });
         self.findings.push(Finding { kind: self.kind, check, status, message, details, advice });
         value
     }
 
     /// The plugin's own error, if that may only say that its table or data do not suit it.
     pub fn declined(&self) -> Option<&Fault> {
+        use Check::{Graph, Indices, Opens, Records, Samples, Totals};
         let takes_data = !matches!(self.kind, Some(Kind::Dataset | Kind::Scheduler));
+        let first = self.findings.iter().find(|it| it.status == Status::Failed)?.check;
+        let is_early = first == Opens
+            || takes_data && matches!(first, Samples | Indices | Graph | Totals | Records);
         let is_own = |fault: &&Fault| matches!(fault.kind, FaultKind::PluginError | FaultKind::Io);
-        self.halted_by
-            .as_ref()
-            .filter(is_own)
-            .filter(|_| takes_data || !self.has_passed(Check::Opens))
+        self.halted_by.as_ref().filter(is_own).filter(|_| is_early)
     }
 
     pub fn has_passed(&self, check: Check) -> bool {

@@ -4,14 +4,17 @@ use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
 use toml::{Table, Value};
+use trainer_base::limits::CONFIG_BYTES;
+use trainer_base::text::decode;
 use trainer_base::{Fault, Limits};
 use trainer_core::{Batch, Description, Key, Role};
 use trainer_loader::{Load, Pipeline, Source as DataSource};
 use trainer_sandbox::{Binding, Dataset, Kind};
 
+use super::table::is_the_hosts;
 use crate::catalog::Catalog;
 use crate::cli;
-use crate::config::{Config, DEFAULT_FILE, Refusal, Source};
+use crate::config::{Config, DEFAULT_FILE, Refusal, Source, read_file};
 use crate::keys::{Keys, to_toml};
 use crate::plugin::PluginFile;
 use crate::supervisor::Resolved;
@@ -64,7 +67,8 @@ impl<'a> Rigs<'a> {
         let above = self.file.path.iter().flat_map(|path| path.ancestors().skip(1).take(2));
         for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(DEFAULT_FILE))
         {
-            if path.is_file() && self.is_used_by(&path)? {
+            let text = read_file(&path, CONFIG_BYTES, Limits::default().io).unwrap_or_default();
+            if decode(&text).contains(&self.file.name) && self.is_used_by(&path)? {
                 return Ok(Some(path));
             }
         }
@@ -93,7 +97,21 @@ impl<'a> Rigs<'a> {
         let folders =
             if self.args.plugins.is_empty() { beside.as_slice() } else { &self.args.plugins };
         let title = format!("at {key} of {}", path.display());
-        self.rig(source, config, folders, key, title).map(Some)
+        let rig = self.rig(source, config, folders, key, title)?;
+
+        // A config that came with the file, and that nobody has named, grants only its own folder.
+        let home = rig.resolved.source.base.canonicalize().unwrap_or_default();
+        let is_unasked = self.args.config.is_none() && path != Path::new(DEFAULT_FILE);
+        match rig.resolved.inputs().iter().find(|input| is_unasked && !input.starts_with(&home)) {
+            Some(input) => {
+                let why = format_args!(
+                    "it grants {}; to allow that, pass it as --config",
+                    input.display()
+                );
+                Err(Refusal::new(path.display(), why))
+            }
+            None => Ok(Some(rig)),
+        }
     }
 
     /// The plugin's table there is the example that its schema gives.
@@ -101,6 +119,8 @@ impl<'a> Rigs<'a> {
         let sorts = if matches!(kind, Kind::Dataset | Kind::Scheduler) { 1 } else { SORTS.len() };
         SORTS.into_iter().take(sorts).map(move |(sort, data)| {
             let mut table = keys.example.clone();
+            // The plugin wrote it, and must not grant itself a path.
+            table.retain(|key, _| key != "path" && !is_the_hosts(key, kind));
             table.insert("plugin".into(), self.file.name.clone().into());
             let table = to_toml(&table.into()).expect("an object is a table");
             let (key, text) = inserted(&format!("{SYNTHETIC}{data}"), kind, table);

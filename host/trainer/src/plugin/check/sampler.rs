@@ -23,6 +23,8 @@ const EPOCHS: u64 = 4;
 const CHECKED: u64 = 1 << 22;
 const ASKED_AGAIN: u64 = 100;
 const OBSERVED: usize = 256;
+/// A sampler that has more scored at once would keep the check waiting for minutes.
+const SCORED: usize = 20_000;
 
 pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
     let pipeline = rig.training()?;
@@ -67,6 +69,11 @@ impl Run<'_> {
             self.script.push(Probe::new(title, move |it: &mut Sampler| it.prepare(epoch)));
             match self.sampler.prepare(epoch)? {
                 Request::Begin(plan) => return self.train(epoch, &plan).map(|()| plan),
+                Request::Score(scoring) if scoring.indices.len() > SCORED => {
+                    return Err(Flaw::Skip(
+                        "it has too many samples scored; check it on a smaller set",
+                    ));
+                }
                 Request::Score(scoring) => self.show(&scoring, Some(Mode::Evaluate))?,
                 Request::Read(scoring) => self.show(&scoring, None)?,
                 Request::Revise(bytes) => {

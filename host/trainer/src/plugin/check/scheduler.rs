@@ -1,6 +1,6 @@
 //! A scheduler gives usable rates through a run whose evaluations get better, stall and get worse.
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_core::{Better, Decision, Evaluation, Figure, Mode, Progress};
 use trainer_sandbox::{Metric, Scheduler};
 
@@ -14,6 +14,7 @@ use crate::keys::Keys;
 
 /// Of the config's own run, the steps that are tried.
 const MOST_STEPS: u64 = 100_000;
+const MOST_REPEATED: usize = 2000;
 /// A run with many evaluations, so that patience runs out.
 const SHORT_RUN: Course = Course { steps_in_epoch: 5, planned_steps: 200 };
 
@@ -34,10 +35,14 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
     let (own_run, figures) = foresee(rig)?;
     let open = || Scheduler::open(&rig.subject, &groups);
     let script = exam.obtain(Check::Rates, || {
-        let own = follow(&mut open()?, own_run, &figures, groups.len())?.len();
-        let short = follow(&mut open()?, SHORT_RUN, &figures, groups.len())?;
-        let told = format!("finite and not negative, in runs of {own} and {} steps", short.len());
-        Ok((short, told))
+        let mut own = follow(&mut open()?, own_run, &figures, groups.len())?;
+        let told = format!("finite and not negative, through a run of {} steps", own.len());
+        own.truncate(MOST_REPEATED);
+        match follow(&mut open()?, SHORT_RUN, &figures, groups.len()) {
+            // Its config need not suit a run of another length.
+            Err(Flaw::Fault(fault)) if fault.kind == FaultKind::PluginError => Ok((own, told)),
+            short => Ok((short?, told)),
+        }
     });
     let Some(script) = script else { return Ok(()) };
 

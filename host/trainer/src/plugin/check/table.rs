@@ -10,13 +10,19 @@ use crate::keys::{Key, Keys};
 
 type Table = Map<String, Json>;
 
+pub fn is_the_hosts(key: &str, kind: Kind) -> bool {
+    PluginTable::HOST_KEYS.contains(&key)
+        || key == "built_in"
+        || kind == Kind::Model && key == WEIGHTS_KEY
+}
+
 pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Flaw> {
     let keys = Keys::parse(&plugin.schema(kind)?).map_err(Flaw::Wrong)?;
     for Key { name, .. } in &keys.all {
-        let is_the_hosts = PluginTable::HOST_KEYS.contains(&name.as_str())
-            || name == "built_in"
-            || kind == Kind::Model && name == WEIGHTS_KEY;
-        demand!(!is_the_hosts, "the host keeps the key `{name}`, so the plugin would never get it");
+        demand!(
+            !is_the_hosts(name, kind),
+            "the host keeps the key `{name}`, so the plugin would never get it"
+        );
     }
     let names: Vec<_> = keys.all.iter().map(|key| key.name.as_str()).collect();
     let listed = if names.is_empty() { "none".into() } else { names.join(", ") };
@@ -51,7 +57,7 @@ pub fn refusals<T>(
     open: impl Fn(&Binding) -> Result<T, Fault>,
 ) -> Verdict {
     let good: Table = serde_json::from_str(&subject.config).unwrap_or_default();
-    let mut changes = vec![("no_such_key", Some(json!(1)), true)];
+    let mut changes = vec![("no_such_key", Some(json!(1)), !keys.is_open)];
     for key in keys.all.iter().filter(|key| !key.name.contains('.')) {
         changes.extend(key.required.then_some((&*key.name, None, true)));
         changes.extend(mistyped(key).map(|value| (&*key.name, Some(value), true)));
@@ -72,6 +78,8 @@ pub fn refusals<T>(
         };
         match open(&Binding { config: Json::Object(table).to_string(), ..subject.clone() }) {
             Err(fault) if matches!(fault.kind, FaultKind::PluginError | FaultKind::Io) => {}
+            // Such as a dataset that is left with no samples, which the host refuses.
+            Err(fault) if fault.kind == FaultKind::Contract && !must_refuse => {}
             Err(fault) => {
                 let place = fault.backtrace.first().map(|frame| format!(", at {frame}"));
                 let (what, place) = (&fault.message, place.unwrap_or_default());
@@ -86,7 +94,7 @@ pub fn refusals<T>(
 }
 
 fn mistyped(key: &Key) -> Option<Json> {
-    let takes = |name: &str| key.takes.iter().any(|taken| taken == name);
+    let takes = |name: &str| key.takes.contains(name);
     let others = [("string", json!("text")), ("boolean", json!(true)), ("array", json!([[]]))];
     let (_, value) = others.into_iter().find(|(name, _)| !takes(name))?;
     (!key.takes.is_empty()).then_some(value)

@@ -20,10 +20,11 @@ Usage: ./x TASK [ARGS]
   data NAME [ARGS]           Make the data of an example: ocr, detect, finetune or gpt
   lint                       Run rustfmt, clippy, ruff and mypy
   test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
-  bench [mlp|cnn]            Compare speed and memory with PyTorch
+  bench [mlp|cnn]            Compare speed and memory with PyTorch; with no name, the reduction too
   bench gpu [mlp|cnn]        The same on a GPU, in each precision
   bench scale                Time opening and an epoch on 100,000 and on a million samples
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
+  bench reduce [--ranks N]   Compare the reduction with Gloo's all-reduce, on one machine and over TCP
   bench guests               Compare what a plugin costs in Rust, C and Python
   docs                       Write the manual's tables of keys from the code
   dist                       Pack a release under target/dist
@@ -45,6 +46,13 @@ need_python() {
     unset PYTHONDONTWRITEBYTECODE
     export PYTHONPYCACHEPREFIX=$PWD/target/tools/bytecode
     need_venv "$venv" requirements/*.txt
+}
+
+need_debian() {
+    dpkg --status "$@" &>/dev/null && return
+    echo "Installing Debian's $*" >&2
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$@" >/dev/null
 }
 
 need_rust_linters() {
@@ -103,9 +111,22 @@ task_test() {
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
     if (($# == 0)); then
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+        test_clusters
         test_sdks
         tests/newcomer "$(task_dist)"
     fi
+}
+
+# Network namespaces and Slurm need root, which may also install them.
+test_clusters() {
+    if ((EUID != 0)); then
+        echo "SKIPPED, for lack of root: the tests on network namespaces, and under Slurm" >&2
+    else
+        need_debian iproute2 nftables openmpi-bin slurm-client slurmctld slurmd
+        export TRAINER_TEST_REQUIRE_LAUNCHERS=1
+        TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" --test suite -- --ignored namespaces::
+    fi
+    TRAINER=$(realpath "$trainer") "$venv/bin/python" -m unittest discover -s tests/launchers -v
 }
 
 test_sdks() {
@@ -130,11 +151,19 @@ task_bench() {
     task_build
     if [[ ${1:-} == guests ]]; then
         PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
+    elif [[ ${1:-} == reduce ]]; then
+        bench_reduce "${@:2}"
     elif [[ ${1:-} =~ ^(gpu|scale)$ ]]; then
         "$venv/bin/python" "bench/$1.py" --trainer "$trainer" "${@:2}"
     else
         "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
+        (($# > 0)) || bench_reduce
     fi
+}
+
+bench_reduce() {
+    cargo build "${shared[@]}" --example reduce
+    "$venv/bin/python" bench/reduce.py --program "$(dirname "$trainer")/examples/reduce" "$@"
 }
 
 task_dist() {

@@ -137,7 +137,14 @@ impl Project {
 
     /// `words` are as [`arguments`] reads them.
     pub fn start(&self, words: &str) -> Running<'_> {
-        let mut command = Command::new(&self.program);
+        self.start_under(&[], words)
+    }
+
+    /// `wrapper` is a command that becomes the program, as `ip netns exec NAME` does.
+    pub fn start_under(&self, wrapper: &[&str], words: &str) -> Running<'_> {
+        let mut all = wrapper.iter().map(Path::new).chain([&*self.program]);
+        let mut command = Command::new(all.next().unwrap());
+        command.args(all);
         command
             .current_dir(self.folder.path())
             .envs(self.environment.iter().cloned())

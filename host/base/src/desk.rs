@@ -32,6 +32,7 @@ pub struct Office {
     _shared: SharedFile,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Glance {
     /// From the broad to the narrow: "loading > dataset plugin "csv" > reading train.csv".
     pub doing: String,

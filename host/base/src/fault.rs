@@ -29,6 +29,8 @@ pub enum FaultKind {
     Mismatch,
     /// A wait was given up on purpose.
     Cancelled,
+    /// A machine of the job has gone, or cannot be reached.
+    NodeLost,
 }
 
 /// Something that went wrong, and as much as is known of where. Boxed, to keep `Result`s small.

@@ -19,13 +19,13 @@ pub struct Limits {
     pub plugin_memory: Size,
     /// What one call returns, and one padded field of a micro-batch.
     pub plugin_result: Size,
-    /// A rank that sends nothing.
+    /// A rank or a machine that sends nothing.
     pub silence: Time,
     /// A rank that answers, but finishes no piece of work.
     pub stall: Time,
     /// A read or write that makes no progress.
     pub io: Time,
-    /// Ranks that have not joined.
+    /// Ranks and machines that have not joined, and the wait for a lost machine that is needed.
     pub startup: Time,
     /// How long a write to the run folder is tried again, as when the disk is full.
     pub save: Time,
@@ -120,6 +120,12 @@ pub const LOG_LINES: usize = 1000;
 pub const TEXT_CHARS: usize = 4000;
 /// Lines waiting for a slow terminal; more are dropped.
 pub const LOG_QUEUE: usize = 4096;
+/// For a connection between machines to be made, and again for it to prove the secret.
+pub const HANDSHAKE: Duration = Duration::from_secs(5);
+/// Connections to one port that have yet to prove it.
+pub const CALLERS: usize = 128;
+/// The least that a job's secret has.
+pub const SECRET_BYTES: usize = 16;
 /// How long an ending process waits for its ranks, and for its last lines to be written.
 pub const SHUTDOWN: Duration = Duration::from_secs(2);
 

@@ -1,9 +1,11 @@
-//! The reduction among the ranks of one machine.
+//! The reduction among the ranks of one machine, which with several goes on over a [`Bridge`].
 //!
 //! Each rank keeps its stack of sums in slots of its own. A reduction is: meet; each rank finishes
 //! the tree for its share of the columns, across all ranks' slots, into the result; meet again.
 //! So outside a reduction a slot has one user, inside it a column has one, and the result is
-//! written only when every rank has come back from reading the last one.
+//! written only when every rank has come back from reading the last one. With several
+//! machines the ranks make their machine's subtrees instead, and the first takes those abroad while
+//! the others wait at a third meeting.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,19 +20,22 @@ use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
 use trainer_base::{Fault, SharedFile};
 
-use crate::rehearsal;
-use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins};
+use crate::bridge::Bridge;
+use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins, sibling_joins};
+use crate::{Switchboard, Wiring, rehearsal};
 
 const LINE: usize = 64;
 const LINE_FLOATS: usize = LINE / size_of::<f32>();
 /// Columns taken through the whole tree at once, so that they stay in the cache.
-const BLOCK: usize = 2048;
+pub(crate) const BLOCK: usize = 2048;
 /// Ranks in step arrive this close together, and sleeping would cost more than the wait.
-const SPIN: Duration = Duration::from_micros(200);
+pub(crate) const SPIN: Duration = Duration::from_micros(200);
+pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
 
 /// The size of an exchange, which all its ranks must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
+    /// On this machine.
     pub ranks: usize,
     /// Floats in one sum.
     pub length: usize,
@@ -111,7 +116,15 @@ impl Memory {
 /// One rank's end of the reduction. After an error it must not be used again.
 pub struct Exchange {
     memory: Arc<Memory>,
+    /// Among this machine's.
     rank: usize,
+    /// The seat of this machine's first rank, and the number of seats on all machines.
+    first_seat: usize,
+    seats: usize,
+    /// With several machines, the first rank of each has it.
+    bridge: Option<Bridge>,
+    /// It waits for that rank, which is not to blame for being away.
+    is_minding_home: bool,
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
     joins: Vec<(usize, usize)>,
@@ -133,7 +146,51 @@ impl Exchange {
             return Err(io::Error::other("the ranks disagree on the size of the gradient"));
         }
         let (memory, joins) = (Arc::new(Memory { map, geometry }), Vec::new());
-        Ok(Self { memory, rank, stack: Stack::default(), joins, patience, cancel })
+        Ok(Self {
+            memory,
+            rank,
+            first_seat: 0,
+            seats: geometry.ranks,
+            bridge: None,
+            is_minding_home: false,
+            stack: Stack::default(),
+            joins,
+            patience,
+            cancel,
+        })
+    }
+
+    /// Makes it one machine's part of a larger exchange. A broken connection is a fault once no
+    /// cancel has explained it for `grace`.
+    pub fn across(
+        mut self,
+        switchboard: &Switchboard,
+        wiring: Wiring,
+        grace: Time,
+    ) -> io::Result<Self> {
+        (self.first_seat, self.seats) =
+            (wiring.own_seats().start, wiring.seats[wiring.addresses.len()]);
+        if self.rank == 0 && self.has_neighbours() {
+            let (times, cancel) = ([self.patience, grace], self.cancel.clone());
+            self.bridge = Some(Bridge::open(switchboard, wiring, times, cancel)?);
+        }
+        Ok(self)
+    }
+
+    fn has_neighbours(&self) -> bool {
+        self.seats > self.memory.geometry.ranks
+    }
+
+    /// The bytes of sums that this rank has sent to other machines.
+    pub fn bytes_sent(&self) -> u64 {
+        self.bridge.as_ref().map_or(0, |bridge| bridge.bytes_sent)
+    }
+
+    /// Tells the ranks that wait in `shared` that one on another machine is getting on.
+    pub fn relay_pulse(shared: &SharedFile) -> io::Result<()> {
+        let geometry = Geometry { ranks: 0, length: 0, leaves: 0 };
+        Memory { map: shared.map_shared()?, geometry }.pulse().fetch_add(1, Relaxed);
+        Ok(())
     }
 
     /// A function that tells waiting peers that this rank is getting on with its work.
@@ -169,17 +226,40 @@ impl Exchange {
         Ok(())
     }
 
-    /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
+    /// The sum of all leaves. Seat `s` must have pushed leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let geometry = self.memory.geometry;
-        let slot = |rank, nth| geometry.first_slot(rank) + nth;
-        finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
-        let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
-        let root = geometry.first_slot(first);
-        // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
-        let result = if geometry.ranks == 1 { root } else { geometry.result_slot() };
+        let (all, slot) = (0..geometry.length, |rank, nth| geometry.first_slot(rank) + nth);
+        let mut result = geometry.result_slot();
+        if self.has_neighbours() {
+            let own_edges = &edges[self.first_seat..][..=geometry.ranks];
+            sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
+            self.add_up(None)?;
+            let own: Vec<_> = self.stack.places().collect();
+            self.stack.clear();
+            self.abroad(|bridge, memory| {
+                // SAFETY: the slots all differ, and the machine's other ranks wait for this one.
+                let write = |&slot: &usize| unsafe { memory.write(slot, &all) };
+                let mut own: Vec<_> = own.iter().map(write).collect();
+                bridge.reduce(edges, &mut own, write(&result), memory.pulse())
+            })?;
+        } else {
+            finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
+            let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
+            let root = geometry.first_slot(first);
+            // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
+            result = if geometry.ranks == 1 { root } else { result };
+            self.add_up((result != root).then_some(root))?;
+        }
+        // SAFETY: the result is next written after this rank comes to another meeting, or pushes
+        // another leaf; the borrow of `self` rules out both.
+        Ok(unsafe { self.memory.read(result, &all) })
+    }
 
-        self.meet()?;
+    /// Makes the joins in this rank's columns, and copies `root` to the result.
+    fn add_up(&self, root: Option<usize>) -> Result<(), Fault> {
+        self.meet_here()?;
+        let geometry = self.memory.geometry;
         let columns = geometry.columns(self.rank);
         for start in columns.clone().step_by(BLOCK) {
             let block = start..columns.end.min(start + BLOCK);
@@ -190,54 +270,72 @@ impl Exchange {
                     let from = self.memory.read(from, &block);
                     self.memory.write(into, &block).iter_mut().zip(from).for_each(|(a, b)| *a += b);
                 }
-                if result != root {
-                    self.memory
-                        .write(result, &block)
-                        .copy_from_slice(self.memory.read(root, &block));
+                if let Some(root) = root {
+                    let result = self.memory.write(geometry.result_slot(), &block);
+                    result.copy_from_slice(self.memory.read(root, &block));
                 }
             }
         }
         note_progress();
-        self.meet()?;
-        // SAFETY: the result is next written after this rank comes to another meeting, or pushes
-        // another leaf; the borrow of `self` rules out both.
-        Ok(unsafe { self.memory.read(result, &(0..geometry.length)) })
+        self.meet_here()
+    }
+
+    /// The machine's first rank does `errand`, and the others wait for it.
+    fn abroad(
+        &mut self,
+        errand: impl FnOnce(&mut Bridge, &Memory) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        self.bridge.as_mut().map_or(Ok(()), |bridge| errand(bridge, &self.memory))?;
+        self.is_minding_home = self.bridge.is_none();
+        self.meet_here()?;
+        self.is_minding_home = false;
+        Ok(())
     }
 
     /// A reduction whose answer is known, to prove that the exchange delivers before a step
     /// relies on it.
     pub fn rehearse(&mut self) -> Result<(), Fault> {
-        let Geometry { ranks, leaves, .. } = self.memory.geometry;
-        let leaves = leaves.min(ranks);
-        if self.rank < leaves {
-            let values = rehearsal::leaf(self.rank);
+        let (seat, leaves) =
+            (self.first_seat + self.rank, self.memory.geometry.leaves.min(self.seats));
+        if seat < leaves {
+            let values = rehearsal::leaf(seat);
             self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
-            self.stack.push(Subtree::leaf(self.rank), self.top_slot());
+            self.stack.push(Subtree::leaf(seat), self.top_slot());
         }
-        let edges: Vec<_> = (0..=ranks).map(|rank| rank.min(leaves)).collect();
+        let edges: Vec<_> = (0..=self.seats).map(|seat| seat.min(leaves)).collect();
         rehearsal::check(self.reduce(&edges)?, leaves)
     }
 
-    /// Gives every rank the first rank's bytes. There must be one for each float of a sum.
+    /// Gives every rank the first seat's bytes. There must be one for each float of a sum.
     pub fn broadcast(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
-        if self.rank == 0 {
+        if self.first_seat + self.rank == 0 {
             self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
             self.stack.push(Subtree::leaf(0), self.top_slot());
         }
-        let edges: Vec<_> = (0..=self.memory.geometry.ranks).map(|rank| rank.min(1)).collect();
+        let edges: Vec<_> = (0..=self.seats).map(|seat| seat.min(1)).collect();
         bytes.iter_mut().zip(self.reduce(&edges)?).for_each(|(byte, &value)| *byte = value as u8);
         Ok(())
     }
 
-    /// The ranks that have not come to this rank's latest meeting.
+    /// The seats that have not come to this rank's latest meeting. A machine stands as its first.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
         let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
-        let ranks = 0..self.memory.geometry.ranks;
-        ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before)
+        let ranks = (0..self.memory.geometry.ranks).filter(|_| !self.is_minding_home);
+        let here = ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before);
+        let abroad = self.bridge.iter().flat_map(|bridge| bridge.awaited.iter().copied());
+        here.map(|peer| self.first_seat + peer).chain(abroad)
     }
 
-    /// Returns once every rank has come to this meeting.
-    pub fn meet(&self) -> Result<(), Fault> {
+    /// Returns once every rank of every machine has come to this meeting.
+    pub fn meet(&mut self) -> Result<(), Fault> {
+        self.meet_here()?;
+        match self.has_neighbours() {
+            true => self.abroad(|bridge, memory| bridge.meet(memory.pulse())),
+            false => Ok(()),
+        }
+    }
+
+    fn meet_here(&self) -> Result<(), Fault> {
         let mine = self.memory.meetings(self.rank);
         let before = mine.fetch_add(1, Release);
         // Waking can fail only on a bad address.
@@ -246,7 +344,7 @@ impl Exchange {
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
         for peer in 0..self.memory.geometry.ranks {
             let theirs = self.memory.meetings(peer);
-            let limit = Some((self.patience, "twice limits.stall, plus limits.silence"));
+            let limit = Some((self.patience, PATIENCE_SETTING));
             Wait { name: "peers at the reduction", limit, cancel: &self.cancel }.until(
                 |slice| {
                     if theirs.load(Acquire) != before {
@@ -265,79 +363,5 @@ impl Exchange {
             )?;
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use trainer_base::FaultKind;
-
-    use super::*;
-
-    const LENGTH: usize = 2 * BLOCK + 37;
-    const PATIENT: Time = Time(Duration::from_secs(60));
-
-    /// Values so unlike in size that any other order of addition rounds differently.
-    fn value(leaf: usize, column: usize) -> f32 {
-        ((leaf * 7919 + column * 31) as f32).sin() * 10f32.powi(((leaf + column) % 7) as i32)
-    }
-
-    fn tree_sum(leaves: Range<usize>, column: usize) -> f32 {
-        if leaves.len() == 1 {
-            return value(leaves.start, column);
-        }
-        let middle = leaves.start + leaves.len().next_power_of_two() / 2;
-        tree_sum(leaves.start..middle, column) + tree_sum(middle..leaves.end, column)
-    }
-
-    fn take_part(mut exchange: Exchange, Geometry { ranks, leaves: most, .. }: Geometry) {
-        exchange.rehearse().unwrap();
-        for leaves in 1..=most {
-            let edges: Vec<_> = (0..=ranks).map(|rank| rank * leaves / ranks).collect();
-            for leaf in edges[exchange.rank]..edges[exchange.rank + 1] {
-                exchange.next_leaf().iter_mut().zip(0..).for_each(|(v, at)| *v = value(leaf, at));
-                let add = |into: &mut [f32], from: &[f32]| {
-                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
-                    Ok::<_, ()>(())
-                };
-                exchange.push(leaf, add).unwrap();
-            }
-            let expected = (0..LENGTH).map(|column| tree_sum(0..leaves, column));
-            assert!(exchange.reduce(&edges).unwrap().iter().copied().eq(expected), "{edges:?}");
-        }
-    }
-
-    #[test]
-    fn any_number_of_ranks_gives_the_trees_bits() {
-        for ranks in 1..=5 {
-            let geometry = Geometry { ranks, length: LENGTH, leaves: 19 };
-            let shared = geometry.allocate().unwrap();
-            thread::scope(|scope| {
-                for rank in 0..ranks {
-                    let exchange =
-                        Exchange::join(&shared, geometry, rank, PATIENT, Cancel::default());
-                    scope.spawn(move || take_part(exchange.unwrap(), geometry));
-                }
-            });
-        }
-    }
-
-    #[test]
-    fn a_wait_for_an_absent_peer_ends_and_names_it() {
-        let alone = |patience, cancel| {
-            let geometry = Geometry { ranks: 2, length: 1, leaves: 1 };
-            let exchange =
-                Exchange::join(&geometry.allocate().unwrap(), geometry, 0, patience, cancel);
-            let mut exchange = exchange.unwrap();
-            let fault = exchange.reduce(&[0, 0, 1]).unwrap_err();
-            assert!(exchange.absent().eq([1]));
-            fault
-        };
-        let fault = alone(Time(Duration::from_millis(50)), Cancel::default());
-        assert_eq!(fault.kind, FaultKind::RankStall);
-
-        let cancel = Cancel::default();
-        cancel.cancel();
-        assert_eq!(alone(PATIENT, cancel).kind, FaultKind::Cancelled);
     }
 }

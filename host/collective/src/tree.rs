@@ -52,6 +52,11 @@ impl<P: Copy> Stack<P> {
         self.0.clear();
     }
 
+    /// Where each sum is, from the first leaf's on.
+    pub fn places(&self) -> impl Iterator<Item = P> {
+        self.0.iter().map(|(_, place)| *place)
+    }
+
     pub fn push(&mut self, subtree: Subtree, place: P) {
         self.0.push((subtree, place));
     }
@@ -73,9 +78,10 @@ impl<P: Copy> Stack<P> {
     }
 }
 
-/// The additions that finish the tree once rank `r` holds the subtrees of `edges[r]..edges[r + 1]`,
-/// as (into, from). `place(rank, nth)` says where each is. The sum ends in the first of them all.
-pub fn finishing_joins<P: Copy>(
+/// The additions, as (into, from), that join what can be joined once rank `r` holds the subtrees of
+/// `edges[r]..edges[r + 1]`. `place(rank, nth)` says where each is. The stack is left with the
+/// subtrees of the whole range.
+pub fn sibling_joins<P: Copy>(
     edges: &[usize],
     place: impl Fn(usize, usize) -> P,
     joins: &mut Vec<(P, P)>,
@@ -89,6 +95,16 @@ pub fn finishing_joins<P: Copy>(
             joins.extend(std::iter::from_fn(|| stack.join_siblings()));
         }
     }
+}
+
+/// As [`sibling_joins`], for ranks that hold every leaf. The sum ends in the first place of all.
+pub fn finishing_joins<P: Copy>(
+    edges: &[usize],
+    place: impl Fn(usize, usize) -> P,
+    joins: &mut Vec<(P, P)>,
+    stack: &mut Stack<P>,
+) {
+    sibling_joins(edges, place, joins, stack);
     joins.extend(std::iter::from_fn(|| stack.join_top()));
     stack.clear();
 }

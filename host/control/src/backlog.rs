@@ -72,12 +72,14 @@ pub(crate) struct Backlog {
     /// The generation of the latest deal, and its ranks.
     pub generation: u64,
     members: Vec<usize>,
+    /// Ranks below this are on the driver's own machine.
+    home: usize,
     dealt: u64,
 }
 
 impl Backlog {
-    pub fn new(batching: Batching) -> Self {
-        Self { batching, jobs: VecDeque::new(), generation: 0, members: Vec::new(), dealt: 0 }
+    pub fn new(batching: Batching, home: usize) -> Self {
+        Self { batching, jobs: VecDeque::new(), generation: 0, members: Vec::new(), home, dealt: 0 }
     }
 
     /// Gives its place, for [`deal`](Self::deal).
@@ -110,15 +112,16 @@ impl Backlog {
         if let Task::Verify { hand_over } = &mut pending.job.task {
             *hand_over = Some(copy);
         }
+        // The last member has the least to compute, but a copy from home crosses no network.
+        let copier = self.members.iter().rfind(|&&rank| rank < self.home).or(self.members.last());
         let orders = self.members.iter().zip(parts).map(|(&rank, work)| {
             let micro_batches = work.micro_batches.len();
             let samples = work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
             let passes = (!task.gathers() || micro_batches == 0).then(Vec::new);
             pending.shares.push(Share { rank, micro_batches, samples, passes, outcome: None });
             let task = match &task {
-                // The last member, since it is the one with the least to compute.
                 Task::Verify { .. } => {
-                    Task::Verify { hand_over: (self.members.last() == Some(&rank)).then_some(copy) }
+                    Task::Verify { hand_over: (copier == Some(&rank)).then_some(copy) }
                 }
                 task => task.clone(),
             };

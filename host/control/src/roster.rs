@@ -43,6 +43,7 @@ impl Roster {
     }
 
     pub fn start(&mut self, rank: usize, now: Duration) {
+        self.0.resize_with(self.0.len().max(rank + 1), Place::default);
         self.0[rank].process = Some(Process {
             health: Health::new(now),
             growth: Growth::default(),
@@ -63,6 +64,11 @@ impl Roster {
         let process = place.process.take()?;
         place.failed_starts = if process.is_proven { 0 } else { place.failed_starts + 1 };
         Some((process, place.failed_starts))
+    }
+
+    /// As [`remove`](Self::remove), for a rank whose machine has gone: a later start is a first.
+    pub fn vacate(&mut self, rank: usize) -> Option<Process> {
+        std::mem::take(self.0.get_mut(rank)?).process
     }
 
     pub fn processes(&self) -> impl Iterator<Item = (usize, &Process)> {

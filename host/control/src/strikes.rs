@@ -24,15 +24,28 @@ impl Strikes {
 
     /// Notes a fault, and says why the run must end, if it must.
     pub fn add(&mut self, place: Place, kind: FaultKind, generation: u64) -> Result<(), String> {
+        let in_all = self.add_passing(place, kind, generation);
+        if self.faults.iter().filter(|fault| (fault.0, fault.1) == (place, kind)).count() >= TRIES {
+            return Err(format!("The same work has failed in this way {TRIES} times."));
+        }
+        in_all
+    }
+
+    /// As [`add`](Self::add), for a fault that the work in hand cannot have caused.
+    pub fn add_passing(
+        &mut self,
+        place: Place,
+        kind: FaultKind,
+        generation: u64,
+    ) -> Result<(), String> {
         if !self.faults.contains(&(place, kind, generation)) {
             self.faults.push((place, kind, generation));
         }
-        if self.faults.iter().filter(|fault| (fault.0, fault.1) == (place, kind)).count() >= TRIES {
-            Err(format!("The same work has failed in this way {TRIES} times."))
-        } else if self.faults.len() >= FRUITLESS_RECOVERIES {
-            Err(format!("The run has got no further through {FRUITLESS_RECOVERIES} faults."))
-        } else {
-            Ok(())
+        if self.faults.len() >= FRUITLESS_RECOVERIES {
+            return Err(format!(
+                "The run has got no further through {FRUITLESS_RECOVERIES} faults."
+            ));
         }
+        Ok(())
     }
 }

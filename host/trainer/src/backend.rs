@@ -24,9 +24,9 @@ pub enum Hardware {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Gpus {
     pub name: String,
-    /// Rank `r` has GPU `r % count`.
+    /// A machine's rank `r` has GPU `r % count`.
     pub count: usize,
-    pub ranks: usize,
+    pub has_peers: bool,
     pub precision: Precision,
     pub uses_cudnn: bool,
     pub is_exact: bool,
@@ -94,7 +94,7 @@ impl Backend for Cpu {
 
 impl Backend for Cuda {
     type Reduction = NcclReduction;
-    /// With the rank.
+    /// With the rank's place on its machine.
     type Place = (Gpus, usize);
 
     fn open(
@@ -102,8 +102,8 @@ impl Backend for Cuda {
         blueprint: &Blueprint,
         (gpus, rank): &Self::Place,
     ) -> Result<Self> {
-        let Gpus { count, ranks, precision, uses_cudnn, is_exact, .. } = *gpus;
-        let (ordinal, has_peers, limits) = (rank % count, ranks > 1, blueprint.limits);
+        let Gpus { count, has_peers, precision, uses_cudnn, is_exact, .. } = *gpus;
+        let (ordinal, limits) = (rank % count, blueprint.limits);
         let settings = Settings { ordinal, precision, uses_cudnn, has_peers, is_exact, limits };
         Self::new(layout, &blueprint.optimizer, settings)
     }

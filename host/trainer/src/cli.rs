@@ -176,7 +176,7 @@ pub struct Train {
     /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
-    /// Processes that share each batch; the result is the same for any number
+    /// Processes here that share each batch; the result is the same for any number
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
     pub ranks: usize,
     /// Compute threads a rank [default: the cores, divided among the ranks]
@@ -194,6 +194,33 @@ pub struct Train {
     /// Replace the run that is in the run folder
     #[arg(long)]
     pub overwrite: bool,
+    #[command(flatten)]
+    pub machines: Machines,
+}
+
+#[derive(Args)]
+#[command(
+    next_help_heading = "Several machines (a launcher such as srun or torchrun sets what it can)"
+)]
+pub struct Machines {
+    /// How many start the job, each with its own --ranks
+    #[arg(long, value_name = "N", env = "TRAINER_NODES", value_parser = up_to(RANKS))]
+    pub nodes: Option<usize>,
+    /// Which of them this is. Number 0 coordinates, and has the run folder
+    #[arg(long, value_name = "I", env = "TRAINER_NODE_RANK")]
+    pub node_rank: Option<usize>,
+    /// Where number 0 listens
+    #[arg(long, value_name = "HOST:PORT", env = "TRAINER_COORDINATOR")]
+    pub coordinator: Option<String>,
+    /// The fewest that may train [default: all to start with, and then 1]
+    #[arg(long, value_name = "N", env = "TRAINER_MIN_NODES", value_parser = up_to(RANKS))]
+    pub min_nodes: Option<usize>,
+    /// A file with the job's secret [default: the variable TRAINER_SECRET itself]
+    #[arg(long, value_name = "FILE", env = "TRAINER_SECRET_FILE")]
+    pub secret_file: Option<PathBuf>,
+    /// What the launcher has started on this machine.
+    #[arg(skip)]
+    pub tasks: crate::cluster::Tasks,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -209,7 +236,11 @@ fn up_to(most: usize) -> RangedU64ValueParser<usize> {
 
 impl Train {
     fn cores_a_rank(&self) -> usize {
-        (std::thread::available_parallelism().map_or(1, usize::from) / self.ranks).max(1)
+        // A launcher may have given this task its own cores already, or all of them to each task.
+        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+        // SAFETY: it only reads a number.
+        let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+        (allowed.min(online / self.machines.tasks.count) / self.ranks).max(1)
     }
 
     pub fn threads(&self) -> usize {

@@ -5,6 +5,7 @@ mod backend;
 mod blueprint;
 mod catalog;
 mod cli;
+mod cluster;
 mod config;
 mod doctor;
 mod init;
@@ -51,6 +52,6 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Some(Command::Rank { .. }) => rank::main(),
-        None => supervisor::main(&cli.train),
+        None => supervisor::main(cli.train),
     }
 }

@@ -2,12 +2,15 @@
 //! The supervisor sends one [`Setup`] and then [`Envelope`]s; the rank sends [`Message`]s.
 
 use std::io;
+use std::net::IpAddr;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use trainer_base::Handle;
 use trainer_base::limits::MESSAGE_BYTES;
+use trainer_collective::Wiring;
 use trainer_control::{Command, Report};
+use trainer_net::Secret;
 use trainer_sandbox::Note;
 
 use crate::blueprint::Blueprint;
@@ -16,7 +19,11 @@ use crate::logging::Line;
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
     pub rank: usize,
+    /// Its place among this machine's ranks, which picks its GPU.
+    pub local_rank: usize,
     pub threads: usize,
+    /// In a job on several machines: where its switchboard listens, and the secret of that.
+    pub switchboard: Option<(IpAddr, Secret)>,
     pub blueprint: Blueprint,
     /// Where its threads say what they are doing.
     pub office: Handle,
@@ -29,6 +36,7 @@ pub struct Envelope {
     pub state: Option<Handle>,
     /// Each generation reduces through memory of its own, which no former member can reach.
     pub exchange: Option<Handle>,
+    pub wiring: Option<Wiring>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +45,8 @@ pub enum Message {
     Note(Note),
     Log(Line),
     Keep(KeptFile),
+    /// The port of its switchboard.
+    Listening(u16),
 }
 
 #[derive(Serialize, Deserialize)]

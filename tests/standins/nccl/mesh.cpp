@@ -16,7 +16,11 @@ constexpr int SOCKET_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC;
 // Returns a new socket once `join`, which is `bind` or `connect`, has succeeded on it, or -1.
 int open_socket(const std::string& name, int rank, int (*join)(int, const sockaddr*, socklen_t)) {
     sockaddr_un address = {AF_UNIX, {}};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s-%d", name.c_str(), rank);
+    // A name with no file stays inside its network namespace.
+    if (const char* folder = getenv("STANDIN_SOCKETS"))
+        snprintf(address.sun_path, sizeof address.sun_path, "%s/%s-%d", folder, name.c_str(), rank);
+    else
+        snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s-%d", name.c_str(), rank);
     const int opened = socket(AF_UNIX, SOCK_STREAM | SOCKET_FLAGS, 0);
     if (join(opened, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0)
         return opened;

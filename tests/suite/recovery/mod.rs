@@ -11,6 +11,7 @@ mod giving_up;
 mod gpu;
 mod growing;
 mod killed;
+mod machines;
 mod replaced_files;
 mod resuming;
 mod stopping;

@@ -3,6 +3,7 @@
 //! Every disturbance has one cure: halt the generation, agree on a state, and deal the same jobs
 //! again. [`verdicts`] decides what a fault means, and [`regroup`] applies the cure.
 
+mod machines;
 mod regroup;
 mod verdicts;
 
@@ -57,6 +58,7 @@ pub enum Ending {
 pub struct Start {
     pub schedule: Schedule,
     pub saves: SavePolicy,
+    /// On the driver's own machine.
     pub ranks: usize,
     pub identity: Identity,
     pub snapshot: Snapshot,
@@ -95,6 +97,8 @@ pub struct Machine {
     complaint: Option<Complaint>,
     planner_fault: Option<Fault>,
     is_recovering: bool,
+    /// Too few machines are there for a generation to begin.
+    is_held: bool,
     ending: Option<Ending>,
     has_ended: bool,
     actions: VecDeque<Action>,
@@ -103,7 +107,7 @@ pub struct Machine {
 impl Machine {
     pub fn new(Start { schedule, saves, ranks, identity, snapshot }: Start) -> Self {
         let mut machine = Self {
-            backlog: Backlog::new(schedule.batching),
+            backlog: Backlog::new(schedule.batching, ranks),
             planner: Planner::new(schedule, snapshot.mark.clone()),
             roster: Roster::new(ranks),
             saving: Saving::new(saves),
@@ -120,6 +124,7 @@ impl Machine {
             complaint: None,
             planner_fault: None,
             is_recovering: false,
+            is_held: false,
             ending: None,
             has_ended: false,
             actions: VecDeque::new(),

@@ -84,7 +84,8 @@ impl Machine {
             return true;
         }
         let is_first = self.backlog.generation == 0;
-        if self.roster.members().next().is_none() || is_first && self.roster.is_gathering() {
+        let is_empty = self.roster.members().next().is_none();
+        if self.is_held || is_empty || is_first && self.roster.is_gathering() {
             return false;
         }
         self.begin_generation();

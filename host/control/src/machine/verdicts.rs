@@ -199,7 +199,7 @@ impl Machine {
         Some(Struck { order, steps_before, revision: self.planner.cursor.revision.clone() })
     }
 
-    fn pronounce(&mut self, fault: Fault, struck: Option<Struck>, verdict: Verdict) {
+    pub(super) fn pronounce(&mut self, fault: Fault, struck: Option<Struck>, verdict: Verdict) {
         match verdict {
             Ok(remedy) => {
                 self.is_recovering = true;

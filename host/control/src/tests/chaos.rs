@@ -28,10 +28,16 @@ pub enum Mishap {
     /// The sums are finite, and one device finds them not to be.
     NonFiniteOnOneRank,
     Stop,
+    /// Its ranks die together, and its connection is closed. It may return.
+    MachineCrash,
+    /// Likewise, but the driver learns of it only from the silence.
+    MachineSilence,
+    /// One that the job did not start with.
+    NewMachine,
 }
 
 /// With its chance at each opportunity, which for most is every move of every rank.
-pub const MISHAPS: [(Mishap, f32); 17] = [
+pub const MISHAPS: [(Mishap, f32); 20] = [
     (Mishap::Crash, 0.004),
     (Mishap::CrashUnheard, 0.004),
     (Mishap::FailedStart, 0.3),
@@ -49,6 +55,9 @@ pub const MISHAPS: [(Mishap, f32); 17] = [
     (Mishap::NonFinite, 0.03),
     (Mishap::NonFiniteOnOneRank, 0.03),
     (Mishap::Stop, 0.002),
+    (Mishap::MachineCrash, 0.004),
+    (Mishap::MachineSilence, 0.004),
+    (Mishap::NewMachine, 0.004),
 ];
 
 pub struct Chaos {

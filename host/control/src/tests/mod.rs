@@ -3,6 +3,7 @@
 //! [`world`] runs a [`scenario`], [`chaos`] disturbs it, and [`oracle`] judges it.
 
 mod chaos;
+mod meter;
 mod oracle;
 mod rank;
 mod scenario;
@@ -13,5 +14,6 @@ mod blame;
 mod budgets;
 mod checkpoints;
 mod planning;
+mod scale;
 mod simulation;
 mod warnings;

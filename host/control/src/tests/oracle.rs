@@ -119,7 +119,7 @@ fn check_samples(run: &Run) {
         used.sort_unstable();
         assert!(used.is_sorted_by(|a, b| a < b), "a sample is used twice in epoch {epoch}");
         if taken.len() as u64 == steps {
-            let all = 0..epoch_length(scenario.script.is_active, epoch);
+            let all = 0..epoch_length(scenario.train_length, scenario.script.is_active, epoch);
             let good = all.filter(|&index| !scenario.bad_samples.contains(&(TRAINING_SET, index)));
             assert!(good.eq(used), "a sample is lost in epoch {epoch}");
         }
@@ -129,17 +129,17 @@ fn check_samples(run: &Run) {
 
 /// Whether the fault names a limit on retries. If so, the record must bear it out.
 fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
-    let (mut at, mut alike, mut lost) = (0, BTreeMap::new(), vec![0; 5]);
+    let (mut at, mut alike, mut lost) = (0, BTreeMap::new(), vec![0; run.site.scenario.ranks]);
     let mut last_place = 0;
     for event in &run.events {
         match event {
             Event::Step(Step { step, .. }) | Event::RolledBack { step } => at = *step,
-            Event::Joined { rank } => lost[*rank] = 0,
+            Event::Joined { rank } if *rank < lost.len() => lost[*rank] = 0,
             Event::Fault { fault: met, struck, ends_run } => {
                 last_place = met.step.or(struck.as_ref().map(|it| it.steps_before)).unwrap_or(at);
                 *alike.entry(last_place).or_insert(0) += usize::from(met.kind == fault.kind);
-                met.rank.into_iter().for_each(|rank| lost[rank] += 1);
-                if *ends_run {
+                met.rank.and_then(|rank| lost.get_mut(rank)).into_iter().for_each(|it| *it += 1);
+                if *ends_run && met == fault {
                     break;
                 }
             }
@@ -147,9 +147,12 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
         }
     }
     let flips = run.site.chaos.fired.iter().filter(|&&kind| kind == Mishap::Flip).count();
+    // Only the coordinator's own ranks cannot go with their machine.
+    let has_no_rank = lost.iter().all(|&it| it >= TRIES);
     let limits = [
         ("The same work has failed", alike[&last_place] >= TRIES),
-        ("no rank is left", lost[..run.site.scenario.ranks].iter().all(|&it| it >= TRIES)),
+        ("no rank is left", has_no_rank),
+        ("No rank is left", has_no_rank),
         ("suspect the hardware", flips >= TRIES),
         ("got no further", run.faults().count() >= FRUITLESS_RECOVERIES),
     ];

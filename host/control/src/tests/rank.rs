@@ -230,15 +230,17 @@ impl Rank {
         Some(standing)
     }
 
-    fn absent(&self, seat: Seat, site: &Site) -> Vec<usize> {
+    fn absent(seat: Seat, site: &Site) -> impl Iterator<Item = usize> {
         let Exchange { members, meetings, .. } = &site.exchanges[&seat.generation];
-        let peers = (0..members.len()).filter(|&at| at != seat.at && meetings[at] < seat.meetings);
-        peers.map(|at| members[at]).collect()
+        let peers =
+            (0..members.len()).filter(move |&at| at != seat.at && meetings[at] < seat.meetings);
+        peers.map(|at| members[at])
     }
 
     fn halt(&mut self, generation: u64, site: &mut Site) -> Next {
         self.follower.pause();
-        let awaited = self.seat.take().map(|seat| self.absent(seat, site)).unwrap_or_default();
+        let awaited =
+            self.seat.take().map(|seat| Self::absent(seat, site).collect()).unwrap_or_default();
         let (joined, standing) = (self.follower.joined, self.survey(None, site));
         self.said.push(Report::Halted { generation, joined, standing, awaited });
         self.go(Stage::Idle)
@@ -250,6 +252,7 @@ impl Rank {
             (self.weights, self.has_restored) = (standing.digest as u64, true);
         }
         self.follower.join(membership);
+        self.sum = Sum::default();
         let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
         self.seat = Some(Seat { generation: membership.generation, at, meetings: 0 });
         self.go(Stage::Arrive)
@@ -272,7 +275,7 @@ impl Rank {
         };
         let seat = *seat;
         let exchange = &site.exchanges[&seat.generation];
-        if !self.absent(seat, site).is_empty() {
+        if Self::absent(seat, site).next().is_some() {
             self.waiting += 1;
             return if is_cancelled {
                 self.fail(number, Fault::new(FaultKind::Cancelled, "halted"))

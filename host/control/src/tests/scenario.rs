@@ -1,5 +1,6 @@
 //! What is to be run: the config, and the troubles that come back however often they are met.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use trainer_base::Limits;
@@ -13,10 +14,30 @@ use crate::*;
 pub const BEAT: u64 = 100;
 pub const SILENCE: u64 = 600;
 pub const STALL: u64 = 1500;
-const STARTUP: u64 = 2500;
+pub const STARTUP: u64 = 2500;
 
 pub const TRAIN_LENGTH: u64 = 68;
 pub const EVAL_LENGTH: u64 = 37;
+
+/// The machines besides the coordinator's, which is machine 0.
+#[derive(Clone, Copy, Default)]
+pub struct Agents {
+    /// The first step waits for these.
+    pub expected: usize,
+    /// These may join later.
+    pub spare: usize,
+    /// With fewer, the run is held.
+    pub least: usize,
+    pub ranks_each: usize,
+}
+
+/// A mishap that is not left to chance.
+#[derive(Clone, Copy)]
+pub enum Blow {
+    KillRank(usize),
+    KillMachine(usize),
+    ReturnMachine(usize),
+}
 
 #[derive(Clone)]
 pub struct Scenario {
@@ -24,7 +45,10 @@ pub struct Scenario {
     pub length: Length,
     pub saves: SavePolicy,
     pub script: Script,
+    pub train_length: u64,
+    /// On the coordinator's machine.
     pub ranks: usize,
+    pub agents: Agents,
     /// Each as its dataset and index.
     pub bad_samples: Vec<(usize, u64)>,
     pub non_finite_steps: Vec<u64>,
@@ -33,6 +57,9 @@ pub struct Scenario {
     /// Only its first process starts.
     pub irreplaceable: Option<usize>,
     pub slow_rank: Option<usize>,
+    /// In order, each with the step that it follows.
+    pub blows: VecDeque<(u64, Blow)>,
+    pub is_metered: bool,
 }
 
 impl Scenario {
@@ -55,12 +82,16 @@ impl Scenario {
             length: Length { epochs: Some(3), max_steps: None },
             saves: SavePolicy::default(),
             script: Script::default(),
+            train_length: TRAIN_LENGTH,
             ranks,
+            agents: Agents::default(),
             bad_samples: Vec::new(),
             non_finite_steps: Vec::new(),
             deadly_step: None,
             irreplaceable: None,
             slow_rank: None,
+            blows: VecDeque::new(),
+            is_metered: false,
         }
     }
 
@@ -89,7 +120,7 @@ impl Scenario {
         let plugins = self.script.clone().states().unwrap();
         let cursor = Cursor {
             length: self.length,
-            train_length: TRAIN_LENGTH,
+            train_length: self.train_length,
             plugins,
             ..Cursor::default()
         };

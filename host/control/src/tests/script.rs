@@ -36,8 +36,8 @@ pub struct Script {
 }
 
 /// Each revision takes one sample away.
-pub fn epoch_length(is_active: bool, epoch: u64) -> u64 {
-    TRAIN_LENGTH - if is_active { epoch } else { 0 }
+pub fn epoch_length(train_length: u64, is_active: bool, epoch: u64) -> u64 {
+    train_length - if is_active { epoch } else { 0 }
 }
 
 impl Advisers for Script {
@@ -75,7 +75,7 @@ impl Advisers for Script {
     }
 
     fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault> {
-        let length = epoch_length(true, change[0].into());
+        let length = epoch_length(TRAIN_LENGTH, true, change[0].into());
         Ok(Revision { index: None, bytes: Some(change), length }.into())
     }
 

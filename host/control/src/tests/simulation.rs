@@ -8,8 +8,8 @@ use trainer_core::Key;
 
 use super::chaos::{Chaos, MISHAPS};
 use super::oracle::Oracle;
-use super::scenario::Scenario;
-use super::world::{Run, run};
+use super::scenario::{Agents, Scenario};
+use super::world::{Run, Turn, run};
 use crate::*;
 
 const SEEDS: u64 = if cfg!(debug_assertions) { 1000 } else { 10_000 };
@@ -19,7 +19,15 @@ const MOST_SHOWN: usize = 5;
 /// The job, with all that must not change its result picked by the seed.
 fn staged(job: &Scenario, seed: u64) -> Scenario {
     let mut random = Key(seed).named("staging").stream();
-    let ranks = 1 + random.below(5) as usize;
+    let has_agents = random.chance(0.3);
+    let mut up_to = |most: usize| 1 + random.below(most as u64) as usize;
+    let (ranks, agents) = if has_agents {
+        let expected = up_to(3);
+        let least = up_to(expected + 1) - 1;
+        (up_to(2), Agents { expected, spare: 1, least, ranks_each: up_to(2) })
+    } else {
+        (up_to(5), Agents::default())
+    };
     let saves = SavePolicy {
         every_steps: random.chance(0.5).then(|| 1 + random.below(5)),
         every: random.chance(0.2).then_some(Duration::from_millis(300)),
@@ -27,10 +35,10 @@ fn staged(job: &Scenario, seed: u64) -> Scenario {
         saved: None,
     };
     let irreplaceable = random.chance(0.15).then(|| random.below(ranks as u64) as usize);
-    Scenario { ranks, saves, irreplaceable, ..job.clone() }
+    Scenario { ranks, agents, saves, irreplaceable, ..job.clone() }
 }
 
-fn sights(run: &Run) -> [(&'static str, bool); 13] {
+fn sights(run: &Run) -> [(&'static str, bool); 22] {
     let says = |words| run.faults().any(|fault| fault.to_string().contains(words));
     [
         ("finished", run.ending == Some(Ending::Finished)),
@@ -46,6 +54,15 @@ fn sights(run: &Run) -> [(&'static str, bool); 13] {
         ("reduction timed out", says("did not reach")),
         ("out of tries", says("The same work has failed")),
         ("no rank left", says("no rank is left")),
+        ("machine hung up", says("its connection was closed")),
+        ("machine silent", says("its connection was quiet")),
+        ("machine back before it was missed", says("it has joined again")),
+        ("last rank gone with its machine", says("No rank is left")),
+        ("vain wait for machines", says("too few machines")),
+        ("step without a machine", run.turns.contains(&Turn::WentOnWithout)),
+        ("step with a returned machine", run.turns.contains(&Turn::Returned)),
+        ("step with a new machine", run.turns.contains(&Turn::Grew)),
+        ("step after a hold", run.turns.contains(&Turn::WentOnAfterHold)),
     ]
 }
 

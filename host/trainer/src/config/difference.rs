@@ -22,13 +22,7 @@ pub struct Differences {
 
 impl Differences {
     pub fn between(stored: &Table, given: &Table) -> Self {
-        let [stored, given] = [stored, given].map(|config| {
-            let mut leaves = BTreeMap::new();
-            for (key, value) in config.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
-                flatten(key.clone(), value, &mut leaves);
-            }
-            leaves
-        });
+        let [stored, given] = [stored, given].map(leaves);
         let is_built_in = |table: &str| {
             [&stored, &given].iter().all(|config| config.contains_key(&format!("{table}.built_in")))
         };
@@ -48,6 +42,21 @@ impl Differences {
         }
         differences
     }
+}
+
+/// The keys that a step's result depends on, by dotted name, each with its value as TOML.
+pub fn result_keys(config: &Table) -> BTreeMap<String, String> {
+    let matters = |key: &str| !LENGTH.contains(&key) && !key.ends_with(".if_missing");
+    let kept = leaves(config).into_iter().filter(|(key, _)| matters(key));
+    kept.map(|(key, value)| (key, value.to_string())).collect()
+}
+
+fn leaves(config: &Table) -> BTreeMap<String, &Value> {
+    let mut leaves = BTreeMap::new();
+    for (key, value) in config.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
+        flatten(key.clone(), value, &mut leaves);
+    }
+    leaves
 }
 
 fn flatten<'a>(key: String, value: &'a Value, leaves: &mut BTreeMap<String, &'a Value>) {

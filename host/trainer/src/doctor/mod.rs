@@ -17,6 +17,7 @@ use trainer_core::{Key, Result};
 use trainer_cuda::{Settings, Survey};
 
 use self::examination::Examiner;
+pub use self::operations::arithmetic_hash;
 use crate::backend::precisions;
 use crate::cli::{Device, Doctor};
 use crate::tool::say;

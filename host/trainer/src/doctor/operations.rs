@@ -44,11 +44,26 @@ pub fn check(examiner: &mut Examiner, setups: &[Settings], key: Key) {
     }
 }
 
+/// A hash of what the processor makes of every case. Machines that differ in it would drift apart.
+pub fn arithmetic_hash() -> Result<u64> {
+    let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
+    for case in cases::all() {
+        let trial = Trial::new(&case, Key(0))?;
+        for (_, values) in on_cpu(&case, &trial, Key(0))? {
+            hash.update(bytemuck::cast_slice(&values));
+        }
+    }
+    Ok(hash.digest())
+}
+
+fn on_cpu(case: &Case, trial: &Trial, key: Key) -> Result<Named<Vec<f32>>> {
+    let mut sums = vec![0.0; trial.layout.sums_len()];
+    observe(case, trial, key, &mut trial.on_cpu()?, &mut sums[..], |_, sums| Ok(sums.to_vec()))
+}
+
 fn compare(case: &Case, settings: Settings, key: Key) -> Result<String> {
     let trial = Trial::new(case, key)?;
-    let (mut sums, copy) =
-        (vec![0.0; trial.layout.sums_len()], |_: &mut _, sums: &[f32]| Ok(sums.to_vec()));
-    let expected = observe(case, &trial, key, &mut trial.on_cpu()?, &mut sums[..], copy)?;
+    let expected = on_cpu(case, &trial, key)?;
     let mut gpu = trial.on_gpu(settings)?;
     let mut sums = gpu.new_sums()?;
     let found = observe(case, &trial, key, &mut gpu, &mut sums, Cuda::read_sums)?;

@@ -12,6 +12,7 @@ use std::thread;
 use trainer_base::desk::Office;
 use trainer_base::watch::{self, Cancel, Wait};
 use trainer_base::{Fault, FaultKind, SharedFile};
+use trainer_collective::Switchboard;
 use trainer_control::{Command, Phase, Report, Task};
 use trainer_core::Key;
 use trainer_cpu::Cpu;
@@ -35,7 +36,7 @@ pub fn main() -> ExitCode {
     };
     let Err(fault) = match &setup.blueprint.hardware {
         Hardware::Cpu => serve::<Cpu>(link, &setup, &setup.threads),
-        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(gpus.clone(), setup.rank)),
+        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(gpus.clone(), setup.local_rank)),
     };
     link.fail(fault)
 }
@@ -75,8 +76,12 @@ fn serve<D: Backend>(
     let listener = thread::Builder::new().name("orders".into());
     listener.spawn(move || listen(link, &loader, key, &sender)).map_err(cannot_start)?;
 
+    let switchboard = setup.switchboard.clone().map(|(ip, secret)| Switchboard::open(ip, secret));
+    let switchboard = switchboard.transpose().map_err(cannot_start)?;
+    switchboard.iter().for_each(|it| link.send(&Message::Listening(it.port)));
+
     // Never dropped: giving up the memory of a GPU that hangs would hang too.
-    let mut worker = ManuallyDrop::new(Worker::new(link, setup, runner));
+    let mut worker = ManuallyDrop::new(Worker::new(link, setup, runner, switchboard));
     link.enter(Phase::Idle);
     link.report(Report::Ready(identity));
     let wait = Wait { name: "an order", limit: None, cancel: &Cancel::default() };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
-use trainer_collective::{Exchange, Reduction};
+use trainer_collective::{Exchange, Reduction, Switchboard, Wiring};
 use trainer_control::{
     Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
 };
@@ -38,13 +38,19 @@ pub struct Worker<'a, D: Backend> {
     link: &'static Link,
     setup: &'a Setup,
     runner: Runner<D>,
+    switchboard: Option<Switchboard>,
     follower: Follower,
     seat: Option<Seat<D::Reduction>>,
 }
 
 impl<'a, D: Backend> Worker<'a, D> {
-    pub fn new(link: &'static Link, setup: &'a Setup, runner: Runner<D>) -> Self {
-        Self { link, setup, runner, follower: Follower::default(), seat: None }
+    pub fn new(
+        link: &'static Link,
+        setup: &'a Setup,
+        runner: Runner<D>,
+        switchboard: Option<Switchboard>,
+    ) -> Self {
+        Self { link, setup, runner, switchboard, follower: Follower::default(), seat: None }
     }
 
     /// A fault from here ends the process.
@@ -52,7 +58,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         &mut self,
         Assignment { envelope, batches, cancel }: Assignment,
     ) -> Result<(), Fault> {
-        let Envelope { command, state, exchange } = envelope;
+        let Envelope { command, state, exchange, wiring } = envelope;
         cancel.govern_thread();
         let (generation, number, result) = match command {
             Command::Halt { generation } => return self.halt(generation),
@@ -61,9 +67,11 @@ impl<'a, D: Backend> Worker<'a, D> {
                 self.link.report(Report::Handed { into, standing });
                 return Ok(());
             }
-            Command::Join(membership) => {
-                (membership.generation, None, self.join(&membership, state, exchange, cancel))
-            }
+            Command::Join(membership) => (
+                membership.generation,
+                None,
+                self.join(&membership, state, exchange, wiring, cancel),
+            ),
             Command::Order(order) if self.follower.admits(&order) && !cancel.is_cancelled() => {
                 (order.generation, Some(order.number), self.carry_out(&order, batches, state))
             }
@@ -170,12 +178,13 @@ impl<'a, D: Backend> Worker<'a, D> {
         membership: &Membership,
         copy: Option<Handle>,
         exchange: Option<Handle>,
+        wiring: Option<Wiring>,
         cancel: Cancel,
     ) -> Result<(), Fault> {
         // First, so that peers who wait for a long copy can see it getting on.
         let members = membership.members.clone();
         let (hosts, terms) =
-            self.open_exchange(&members, exchange, cancel).map_err(cannot_start)?;
+            self.open_exchange(&members, exchange, wiring, cancel).map_err(cannot_start)?;
         self.link.on_progress(Some(Box::new(hosts.pulse())));
         if let Some(((_, standing), copy)) = membership.restore.zip(copy) {
             self.link.enter(Phase::Copying);
@@ -202,17 +211,23 @@ impl<'a, D: Backend> Worker<'a, D> {
         &self,
         members: &[usize],
         handle: Option<Handle>,
+        wiring: Option<Wiring>,
         cancel: Cancel,
     ) -> std::io::Result<(Exchange, Terms)> {
         let seat = members.iter().position(|&rank| rank == self.setup.rank);
         let (seat, handle) =
             seat.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
         let (blueprint, ranks) = (&self.setup.blueprint, members.len());
-        let geometry = blueprint.geometry(self.runner.programs.layout(), ranks);
+        let here = wiring.as_ref().map_or(0..ranks, Wiring::own_seats);
+        let geometry = blueprint.geometry(self.runner.programs.layout(), here.len());
         // Longer than the supervisor waits, so that it names a late rank before a waiting one gives up.
         let patience = Time(2 * blueprint.limits.stall.0 + blueprint.limits.silence.0);
-        let hosts =
-            Exchange::join(&SharedFile::open(handle)?, geometry, seat, patience, cancel.clone())?;
+        let memory = SharedFile::open(handle)?;
+        let mut hosts =
+            Exchange::join(&memory, geometry, seat - here.start, patience, cancel.clone())?;
+        if let Some((switchboard, wiring)) = self.switchboard.as_ref().zip(wiring) {
+            hosts = hosts.across(switchboard, wiring, Time(2 * blueprint.limits.silence.0))?;
+        }
         Ok((hosts, Terms { rank: seat, ranks, patience, cancel }))
     }
 

@@ -36,9 +36,11 @@ impl Account {
         match event {
             Event::Step(step) => {
                 summary.steps = step.step;
-                step.computed
-                    .iter()
-                    .for_each(|&(rank, count)| summary.micro_batches[rank] += count as u64);
+                for &(rank, count) in &step.computed {
+                    let counts = &mut summary.micro_batches;
+                    counts.resize(counts.len().max(rank + 1), 0);
+                    counts[rank] += count as u64;
+                }
                 self.steps_taken += 1;
                 if self.steps_taken > WARM_UP_STEPS {
                     self.timed += self.last_work.elapsed();

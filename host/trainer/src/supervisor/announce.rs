@@ -12,7 +12,7 @@ use super::preflight::Run;
 use crate::backend::Hardware;
 use crate::cli::Train;
 
-pub fn start(run: &Run, args: &Train) {
+pub fn start(run: &Run, args: &Train, nodes: usize) {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.blueprint.network.data.length);
     let slots = run.layout.slots().iter();
@@ -26,7 +26,7 @@ pub fn start(run: &Run, args: &Train) {
     let first_batch = train_length.min(batching.batch as u64) as usize;
     let leaves = first_batch.div_ceil(batching.micro_batch);
     tracing::info!(
-        "global batch {} in {} of up to {}; {}, {}{}",
+        "global batch {} in {} of up to {}; {}, {}{}{}",
         batching.batch,
         counted(batching.leaves(), "micro-batch", "micro-batches"),
         batching.micro_batch,
@@ -36,9 +36,10 @@ pub fn start(run: &Run, args: &Train) {
             Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
             Hardware::Cuda(gpus) => format!(" in {}", gpus.precision),
         },
+        if nodes > 1 { format!(" on this one of {nodes} machines") } else { String::new() },
     );
-    if args.ranks > leaves {
-        let idle = counted(args.ranks - leaves, "rank", "ranks");
+    if args.ranks * nodes > leaves {
+        let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
         tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");
     }
 }

@@ -25,9 +25,25 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 pub const CONTROL_DESK: usize = 0;
 pub const SAVER_DESK: usize = 1;
 
+/// What a rank's threads are doing.
+pub enum Desks {
+    Here(Arc<Office>),
+    /// As the agent of its machine last told.
+    Told(Vec<Glance>),
+}
+
+impl Desks {
+    fn look(&self) -> Vec<Glance> {
+        match self {
+            Self::Here(office) => office.look(),
+            Self::Told(glances) => glances.clone(),
+        }
+    }
+}
+
 struct Post {
     pid: Option<u32>,
-    office: Arc<Office>,
+    desks: Desks,
     heard: Instant,
     memory: Option<Usage>,
 }
@@ -45,8 +61,12 @@ impl Board {
         Self { step, planned_steps: None, own, posts: BTreeMap::new(), namer }
     }
 
-    pub fn add(&mut self, rank: usize, pid: Option<u32>, office: Arc<Office>) {
-        self.posts.insert(rank, Post { pid, office, heard: Instant::now(), memory: None });
+    pub fn add(&mut self, rank: usize, pid: Option<u32>, desks: Desks) {
+        self.posts.insert(rank, Post { pid, desks, heard: Instant::now(), memory: None });
+    }
+
+    pub fn tell(&mut self, rank: usize, glances: Vec<Glance>) {
+        self.posts.entry(rank).and_modify(|post| post.desks = Desks::Told(glances));
     }
 
     pub fn remove(&mut self, rank: usize) {
@@ -60,13 +80,13 @@ impl Board {
     }
 
     pub fn samples_held_by(&self, rank: usize) -> Vec<SampleId> {
-        let glances = self.posts.get(&rank).into_iter().flat_map(|post| post.office.look());
+        let glances = self.posts.get(&rank).into_iter().flat_map(|post| post.desks.look());
         glances.filter_map(|glance| glance.sample).collect()
     }
 
     /// What its step thread is doing. A heartbeat's phase may be a tenth of a second old.
     pub fn phase_of(&self, rank: usize) -> Option<String> {
-        let step_thread = self.posts.get(&rank)?.office.look().into_iter().next()?;
+        let step_thread = self.posts.get(&rank)?.desks.look().into_iter().next()?;
         step_thread.doing.split(" > ").next().map(str::to_owned)
     }
 
@@ -111,7 +131,7 @@ impl Board {
 
     fn threads(&self, post: &Post) -> Vec<Activity> {
         let names = ["step".to_owned()].into_iter().chain((0..).map(|nth| format!("loader {nth}")));
-        names.zip(post.office.look()).map(|(name, glance)| self.activity(name, glance)).collect()
+        names.zip(post.desks.look()).map(|(name, glance)| self.activity(name, glance)).collect()
     }
 
     fn activity(&self, thread: String, Glance { doing, time, sample }: Glance) -> Activity {

@@ -9,10 +9,10 @@ use crate::backend::{Gpus, Hardware, may_share_gpus, precisions};
 use crate::cli::{Device, Train};
 use crate::config::{Config, Refusal};
 
-pub fn choose(args: &Train, config: &Config) -> Result<Hardware, Refusal> {
+pub fn choose(args: &Train, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
     if args.device != Device::Cpu {
         // A driver in trouble can keep its first caller waiting for ever.
-        match blocking("looking for GPUs", config.limits.io, || gpus(args.ranks, config)) {
+        match blocking("looking for GPUs", config.limits.io, || gpus(args, config, is_alone)) {
             Ok(gpus) => return Ok(Hardware::Cuda(gpus)),
             Err(why) if args.device == Device::Cuda => {
                 let advice =
@@ -29,10 +29,12 @@ pub fn choose(args: &Train, config: &Config) -> Result<Hardware, Refusal> {
 }
 
 /// An error completes "since …".
-fn gpus(ranks: usize, config: &Config) -> Result<Gpus, String> {
+fn gpus(args: &Train, config: &Config, is_alone: bool) -> Result<Gpus, String> {
     let found =
         Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
     let (count, first) = (found.len(), &found[0]);
+    // Tasks that see one GPU each have most likely been given their own.
+    let ranks = args.ranks * if count > args.ranks { args.machines.tasks.count } else { 1 };
     if ranks > count && !may_share_gpus() {
         return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
     }
@@ -47,10 +49,10 @@ fn gpus(ranks: usize, config: &Config) -> Result<Gpus, String> {
         return Err(format!("{} has only float32 (train.precision)", first.name));
     }
 
-    let survey = Survey::take();
-    if let Some(why) = survey.lacking(ranks) {
+    let (survey, has_peers) = (Survey::take(), ranks > 1 || !is_alone);
+    if let Some(why) = survey.lacking(1 + usize::from(has_peers)) {
         return Err(why);
     }
     let (name, uses_cudnn) = (first.name.clone(), survey.cudnn.found.is_ok());
-    Ok(Gpus { name, count, ranks, precision, uses_cudnn, is_exact: config.train.exact })
+    Ok(Gpus { name, count, has_peers, precision, uses_cudnn, is_exact: config.train.exact })
 }

@@ -22,6 +22,7 @@ mod resolve;
 mod saver;
 mod scribe;
 mod signals;
+mod site;
 
 use std::io;
 use std::process::ExitCode;
@@ -33,7 +34,7 @@ use trainer_base::text::printable;
 use trainer_base::watch::lock;
 use trainer_base::{Fault, watch};
 use trainer_control::Ending;
-use trainer_store::{EventLog, Record, RunFolder};
+use trainer_store::{EventLog, Record, RunFolder, RunView};
 
 use self::account::Account;
 use self::advisers::Plugins;
@@ -47,10 +48,13 @@ use self::namer::Namer;
 use self::outset::Outset;
 pub use self::outset::first_image;
 use self::preflight::Run;
+pub use self::processes::Delivery;
 use self::recorder::Recorder;
 pub use self::resolve::Resolved;
 use self::saver::Saver;
+pub use self::site::{Site, runtime};
 use crate::cli::Train;
+use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
 use crate::config::{Refusal, Source};
 use crate::recipe::Origin;
 use crate::{BAD_INPUT, FAULT, logging};
@@ -67,7 +71,7 @@ struct Job {
     kept: Arc<KeptFiles>,
 }
 
-pub fn main(args: &Train) -> ExitCode {
+pub fn main(args: Train) -> ExitCode {
     signals::catch();
     let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
     let sink = console.clone();
@@ -76,28 +80,84 @@ pub fn main(args: &Train) -> ExitCode {
     let opened = Opened::default();
     let (stuck_console, stuck_run) = (console.clone(), opened.clone());
     let watchdog = watch::start_watchdog(move |fault| abandon(fault, &stuck_console, &stuck_run));
-    let job = watchdog
+    let mut cluster = None;
+    let ended = watchdog
         .map_err(|error| Refusal::new("cannot start a thread", error))
-        .and_then(|()| prepare(args));
-    let ending = job.map(|job| {
-        let ending = job.map_or(Ok(Ending::Finished), |job| train(job, args, &console, &opened));
-        ending.unwrap_or_else(|error| Ending::Failed(cannot_go_on(error)))
-    });
+        .and_then(|()| take_part(args, &mut cluster, &console, &opened));
+    let farewell = ended.unwrap_or_else(|refusal| Farewell::Refused(refusal.to_string()));
 
-    let (status, error) = match ending {
-        Ok(Ending::Finished) => (0, None),
-        Ok(Ending::Stopped) => (128 + watch::stop_signal().unwrap_or_default(), None),
-        Ok(Ending::Failed(fault)) => (FAULT, Some(fault.to_string())),
-        Err(refusal) => (BAD_INPUT, Some(refusal.to_string())),
+    let (status, error) = match &farewell {
+        Farewell::Finished => (0, None),
+        Farewell::Stopped { signal } => (128 + signal, None),
+        Farewell::Failed(report) => (FAULT, Some(report.clone())),
+        Farewell::Refused(report) => (BAD_INPUT, Some(report.clone())),
     };
     console.close(error);
+    // Last of all, since a launcher kills every task once one has ended badly.
+    match cluster {
+        Some(cluster) if opened.get().is_none() && status == 0 => cluster.turn_away(&farewell),
+        Some(cluster) => cluster.close(&farewell.for_agents()),
+        None => {}
+    }
     ExitCode::from(status)
 }
 
-/// `None` if there is nothing left to do.
-fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
+/// Trains alone, or coordinates `cluster`, or serves the machine that does.
+fn take_part(
+    mut args: Train,
+    cluster: &mut Option<Cluster>,
+    console: &Console,
+    opened: &Opened,
+) -> Result<Farewell, Refusal> {
+    let launch = Launch::find(&args.machines)?;
+    args.machines.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
     let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
+    if launch.is_some() && config.data.train.rescan {
+        let why = "machines would not find the same files, so this is for a run on one";
+        return Err(source.refuse("data.train.rescan", why));
+    }
+    let (agent_of, own) = match launch {
+        Some(launch) if launch.node > 0 => (Some(launch), None),
+        other => (None, other),
+    };
+    *cluster = own.map(|launch| Cluster::open(launch, args.ranks, config.limits)).transpose()?;
     let resolved = Resolved::new(source, config, &args.plugins, &kept)?;
+    if let Some(launch) = agent_of {
+        let run = check(&args, &resolved, None, false)?;
+        let fingerprint = Fingerprint::take(&resolved, &run)?;
+        signals::stop_gently();
+        return Ok(agent::serve(&run, &args, &launch, &fingerprint));
+    }
+
+    let Some(job) = prepare(&args, resolved, kept, cluster.as_mut())? else {
+        return Ok(Farewell::Finished);
+    };
+    let ending = train(job, &args, cluster.as_mut(), console, opened);
+    Ok(match ending.unwrap_or_else(|error| Ending::Failed(cannot_go_on(error))) {
+        Ending::Finished => Farewell::Finished,
+        Ending::Stopped => Farewell::Stopped { signal: watch::stop_signal().unwrap_or_default() },
+        Ending::Failed(fault) => Farewell::Failed(fault.to_string()),
+    })
+}
+
+fn check(
+    args: &Train,
+    resolved: &Resolved,
+    earlier: Option<&RunView>,
+    is_alone: bool,
+) -> Result<Run, Refusal> {
+    let config = &resolved.config;
+    let loader_threads = config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
+    preflight::check(resolved, earlier, loader_threads, hardware::choose(args, config, is_alone)?)
+}
+
+/// `None` if there is nothing left to do.
+fn prepare(
+    args: &Train,
+    resolved: Resolved,
+    kept: Arc<KeptFiles>,
+    cluster: Option<&mut Cluster>,
+) -> Result<Option<Job>, Refusal> {
     let claim = Claim::new(args, &resolved)?;
     if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
         let out = printable(&args.out().to_string_lossy());
@@ -105,22 +165,24 @@ fn prepare(args: &Train) -> Result<Option<Job>, Refusal> {
         announce::end(&summary, &args.out());
         return Ok(None);
     }
-    let loader_threads =
-        resolved.config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
-    let run = preflight::check(
-        &resolved,
-        claim.earlier(),
-        loader_threads,
-        hardware::choose(args, &resolved.config)?,
-    )?;
+    let run = check(args, &resolved, claim.earlier(), cluster.is_none())?;
+    if let Some(cluster) = cluster {
+        cluster.fingerprint = Fingerprint::take(&resolved, &run)?;
+    }
     let outset = outset::find(&resolved, &run, &claim)?;
     signals::stop_gently();
     Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))
 }
 
-fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Result<Ending> {
+fn train(
+    job: Job,
+    args: &Train,
+    cluster: Option<&mut Cluster>,
+    console: &Console,
+    opened: &Opened,
+) -> io::Result<Ending> {
     let Job { resolved, run, outset, folder, kept } = job;
-    announce::start(&run, args);
+    announce::start(&run, args, cluster.as_ref().map_or(1, |it| it.launch.nodes));
     let office = Office::open(Office::allocate(SAVER_DESK + 1)?)?;
     office.seat(CONTROL_DESK);
 
@@ -147,7 +209,7 @@ fn train(job: Job, args: &Train, console: &Console, opened: &Opened) -> io::Resu
     let plugins =
         Plugins::new(&resolved, &run, move |note| witness.note(note)).leading(namer.clone());
     let staff = Staff { run: &run, args, recorder, saver: &saver, kept: &kept, namer: &namer };
-    let ending = driver::drive(staff, plugins, outset)
+    let ending = driver::drive(staff, plugins, outset, cluster)
         .unwrap_or_else(|error| Ending::Failed(recorder.fault(cannot_go_on(error), true)));
     saver.close(ending != Ending::Finished);
     let ending = recorder.close(recorder.overrule(ending, saver.failure.get().cloned()));

@@ -22,6 +22,7 @@ use crate::protocol::{self, Header, Message};
 /// Messages read and not yet handled. Past this, ranks wait.
 const INBOX: usize = 256;
 
+#[derive(Serialize, serde::Deserialize)]
 pub enum Delivery {
     Message(Message),
     /// It completes "the process …".

@@ -1,15 +1,22 @@
 //! The driver, the processes and their sockets, as a queue of things that happen.
 
+mod machines;
+mod processes;
+
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::time::{Duration, Instant};
 
 use trainer_base::limits::ORDERS_AHEAD;
 use trainer_base::{Fault, FaultKind};
 
+pub use self::machines::Turn;
+use self::machines::{Cluster, TOO_FEW};
+use self::processes::Process;
 use super::chaos::{Chaos, Mishap};
-use super::rank::{Exchange, Next, Rank};
-use super::scenario::{BEAT, SILENCE, STALL, Scenario};
+use super::meter::{Call, Meter};
+use super::rank::Exchange;
+use super::scenario::{BEAT, Blow, SILENCE, Scenario};
 use super::script::Script;
 use crate::*;
 
@@ -69,23 +76,9 @@ enum Happening {
     Command,
     Report,
     Exit,
-}
-
-struct Process {
-    model: Rank,
-    commands: VecDeque<Command>,
-    reports: VecDeque<Report>,
-    last_command: u64,
-    last_report: u64,
-    will_move: bool,
-    frozen_until: u64,
-    is_stuck: bool,
-    is_dead: bool,
-    /// Something has befallen it, so it may be blamed.
-    is_suspect: bool,
-    is_doomed: bool,
-    /// The last state that the machine heard it to have, since it was told to join.
-    told: Option<Standing>,
+    /// These two are of a machine, where the others are of a process.
+    Arrival,
+    Hangup,
 }
 
 /// What came of a scenario, over all its resumes.
@@ -99,6 +92,8 @@ pub struct Run {
     pub site: Site,
     /// Steps committed that some rank had not applied.
     pub salvages: usize,
+    pub turns: BTreeSet<Turn>,
+    pub meter: Option<Meter>,
 }
 
 impl Run {
@@ -136,7 +131,8 @@ impl Drop for Run {
     }
 }
 
-/// Runs to the end. After a stop it resumes from the latest checkpoint, with another rank count.
+/// Runs to the end. After a stop, or a vain wait for machines, it resumes from the latest
+/// checkpoint, with another rank count.
 pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
     let site = Site {
         scenario: scenario.clone(),
@@ -157,10 +153,13 @@ pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
         script,
         site,
         salvages: 0,
+        turns: BTreeSet::new(),
+        meter: scenario.is_metered.then(Meter::default),
     };
     loop {
         World::new(&mut run).live();
-        if run.ending != Some(Ending::Stopped) {
+        let is_short = matches!(&run.ending, Some(Ending::Failed(it)) if it.message == TOO_FEW);
+        if run.ending != Some(Ending::Stopped) && !is_short {
             return run;
         }
         let latest = run.saves.iter().rfind(|(_, occasion)| *occasion == Occasion::Latest);
@@ -177,6 +176,7 @@ pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
 struct World<'a> {
     run: &'a mut Run,
     machine: Machine,
+    cluster: Cluster,
     agenda: BinaryHeap<Reverse<(u64, u64, Happening, usize)>>,
     planned: u64,
     /// Every process ever started, and the present one of each rank.
@@ -195,6 +195,7 @@ impl<'a> World<'a> {
         site.exchanges.clear();
         let Scenario { schedule, saves, ranks, .. } = site.scenario.clone();
         let (committed, identity) = (snapshot.standing.step, Identity::new());
+        let cluster = Cluster::new(&site.scenario);
         run.ending = None;
         Self {
             run,
@@ -202,7 +203,8 @@ impl<'a> World<'a> {
             agenda: BinaryHeap::new(),
             planned: 0,
             processes: Vec::new(),
-            present: vec![None; ranks],
+            present: vec![None; cluster.ranks()],
+            cluster,
             committed,
             flipped: None,
             is_blind: false,
@@ -211,12 +213,17 @@ impl<'a> World<'a> {
 
     fn live(mut self) {
         self.plan(0, Happening::Tick, 0);
+        self.launch_machines();
         while self.run.ending.is_none() && !self.is_blind {
             let Reverse((now, _, happening, id)) = self.agenda.pop().unwrap();
             assert!(now < LONGEST_RUN, "the run does not end");
             self.run.site.now = now;
             match happening {
-                Happening::Tick | Happening::Report | Happening::Exit => self.drive(happening, id),
+                Happening::Tick
+                | Happening::Report
+                | Happening::Exit
+                | Happening::Arrival
+                | Happening::Hangup => self.drive(happening, id),
                 _ if self.processes[id].is_dead => {}
                 _ if now < self.processes[id].frozen_until => {
                     self.plan(self.processes[id].frozen_until, happening, id);
@@ -237,14 +244,22 @@ impl<'a> World<'a> {
     fn drive(&mut self, happening: Happening, id: usize) {
         let now = Duration::from_millis(self.run.site.now);
         if happening == Happening::Tick {
-            self.machine.on_time(now);
+            self.watch_machines(now);
+            self.timed(Call::OnTime, |machine, _| machine.on_time(now));
             self.plan(self.run.site.now + BEAT, Happening::Tick, 0);
+        } else if happening == Happening::Arrival {
+            self.admit_machine(now, id);
+        } else if happening == Happening::Hangup {
+            self.hear_hangup(now, id);
         } else {
             let process = &mut self.processes[id];
             let rank = process.model.rank;
             if self.present[rank] != Some(id) {
                 return;
             } else if happening == Happening::Exit {
+                if self.cluster.is_down(rank) {
+                    return;
+                }
                 self.machine.on_exit(now, rank, "died");
             } else if let Some(report) = process.reports.pop_front() {
                 if let Report::Halted { standing, .. }
@@ -252,19 +267,28 @@ impl<'a> World<'a> {
                 {
                     process.told = standing.or(process.told);
                 }
-                self.machine.on_report(now, rank, report);
+                self.run.meter.iter_mut().for_each(|meter| meter.count_report(&report));
+                self.timed(Call::OnReport, |machine, _| machine.on_report(now, rank, report));
             }
         }
         if self.run.site.strikes(Mishap::Stop) {
             self.machine.stop();
         }
-        while let Some(action) = self.machine.poll(&mut self.run.script) {
+        self.afflict_machines();
+        while let Some(action) = self.timed(Call::Poll, Machine::poll) {
             self.note_verified();
             self.carry_out(action);
         }
         self.note_verified();
         self.run.site.copies.retain(|&id, _| self.machine.needs(id));
         assert!(self.run.site.copies.len() <= 2 * ORDERS_AHEAD, "copies pile up");
+    }
+
+    fn timed<T>(&mut self, call: Call, make: impl FnOnce(&mut Machine, &mut Script) -> T) -> T {
+        let started = self.run.meter.as_mut().map(|meter| (meter, Instant::now()));
+        let answer = make(&mut self.machine, &mut self.run.script);
+        started.into_iter().for_each(|(meter, since)| meter.count_time(call, since.elapsed()));
+        answer
     }
 
     fn note_verified(&mut self) {
@@ -290,9 +314,15 @@ impl<'a> World<'a> {
                 self.processes[id].is_dead = true;
                 self.is_blind |= self.flipped == Some(id);
             }
-            Action::Send { rank, command } => self.command(self.present[rank].unwrap(), command),
+            Action::Send { rank, command } => {
+                let is_work = matches!(command, Command::Join(_) | Command::Order(_));
+                assert!(!(is_work && self.cluster.is_short()), "too few machines are given work");
+                self.run.meter.iter_mut().for_each(|meter| meter.count_command(&command));
+                self.command(self.present[rank].unwrap(), command);
+            }
             Action::Record(event) => {
                 self.witness(&event);
+                self.deal_blows();
                 self.run.events.push(event);
             }
             Action::Save { snapshot, occasion } => {
@@ -311,6 +341,18 @@ impl<'a> World<'a> {
         }
     }
 
+    fn deal_blows(&mut self) {
+        while let Some((_, blow)) =
+            self.run.site.scenario.blows.pop_front_if(|it| it.0 == self.committed)
+        {
+            match blow {
+                Blow::KillRank(rank) => self.crash(self.present[rank].unwrap()),
+                Blow::KillMachine(node) => self.kill_machine(node, 0),
+                Blow::ReturnMachine(node) => self.plan(self.run.site.now, Happening::Arrival, node),
+            }
+        }
+    }
+
     /// Checks what can be checked only at the moment.
     fn witness(&mut self, event: &Event) {
         match event {
@@ -320,6 +362,7 @@ impl<'a> World<'a> {
                 let mut steps = ids.map(|id| self.processes[id].model.follower.step);
                 self.run.salvages += usize::from(steps.any(|it| it == Some(self.committed)));
                 self.committed = step.step;
+                self.run.turns.extend(self.cluster.turns(step));
             }
             Event::RolledBack { step } => (self.committed, self.flipped) = (*step, None),
             Event::Fault { fault, .. } => {
@@ -347,149 +390,5 @@ impl<'a> World<'a> {
         let seated = self.present.iter().flatten().map(|&id| &self.processes[id]);
         let peers = seated.filter(|it| !it.model.is_mute && it.model.follower.joined.is_some());
         peers.count() == 1 && mute.any(|it| fault.message.starts_with(&accuses(it)))
-    }
-
-    fn start(&mut self, rank: usize) {
-        let (id, site) = (self.processes.len(), &mut self.run.site);
-        assert!(self.present[rank].replace(id).is_none(), "a rank has two processes");
-        let is_replacement = self.processes.iter().any(|it| it.model.rank == rank);
-        self.processes.push(Process {
-            model: Rank::new(rank),
-            commands: VecDeque::new(),
-            reports: VecDeque::new(),
-            last_command: 0,
-            last_report: 0,
-            will_move: true,
-            frozen_until: 0,
-            is_stuck: false,
-            is_dead: false,
-            is_suspect: false,
-            is_doomed: is_replacement && site.scenario.irreplaceable == Some(rank),
-            told: None,
-        });
-        let (now, beat, ready) = (site.now, site.below(10), 10 + site.below(200));
-        self.plan(now + beat, Happening::Beat, id);
-        self.plan(now + ready, Happening::Move, id);
-    }
-
-    fn command(&mut self, id: usize, command: Command) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        command.state().into_iter().for_each(|copy| _ = site.copies.entry(copy).or_default());
-        match &command {
-            Command::Halt { .. } => site.is_recovering = true,
-            Command::Join(Membership { generation, members, .. }) => {
-                site.exchanges.entry(*generation).or_insert_with(|| Exchange::new(members));
-                process.told = None;
-            }
-            Command::Order(order) => site.is_recovering &= order.number < ORDERS_AHEAD as u64,
-            Command::HandOver { .. } => {}
-        }
-        if site.strikes(Mishap::LostCommand) {
-            process.is_suspect = true;
-            return;
-        }
-        process.commands.push_back(command);
-        let time = site.arrival(&mut process.last_command);
-        self.plan(time, Happening::Command, id);
-    }
-
-    /// Lets one of a process's threads run.
-    fn animate(&mut self, happening: Happening, id: usize) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        match happening {
-            Happening::Command => process.model.hear(process.commands.pop_front().unwrap()),
-            Happening::Beat => {
-                process.model.beat(site);
-                self.plan(self.run.site.now + BEAT, Happening::Beat, id);
-            }
-            _ => self.step(id),
-        }
-        if happening != Happening::Move {
-            self.wake(id, 0);
-        }
-        for report in std::mem::take(&mut self.processes[id].model.said) {
-            let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-            if site.strikes(Mishap::LostReport) {
-                process.is_suspect |= !matches!(report, Report::Heartbeat { .. });
-                continue;
-            }
-            process.reports.push_back(report);
-            let time = site.arrival(&mut process.last_report);
-            self.plan(time, Happening::Report, id);
-        }
-    }
-
-    fn wake(&mut self, id: usize, after: u64) {
-        if !std::mem::replace(&mut self.processes[id].will_move, true) {
-            self.plan(self.run.site.now + after, Happening::Move, id);
-        }
-    }
-
-    fn step(&mut self, id: usize) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        if process.is_stuck {
-            return;
-        }
-        if process.model.is_starting() && (process.is_doomed || site.strikes(Mishap::FailedStart)) {
-            return self.crash(id);
-        }
-        process.will_move = false;
-        let next = process.model.advance(site);
-        self.is_blind |=
-            std::mem::take(&mut process.model.has_restored) && self.flipped == Some(id);
-        let is_slow = site.scenario.slow_rank == Some(process.model.rank);
-        let mut time = site.below(4);
-        if process.model.is_computing() {
-            time += if is_slow { 250 } else { 20 + site.below(20) };
-            if site.strikes(Mishap::Crawl) {
-                (process.model.is_crawling, time) = (true, 4 * STALL);
-            }
-        }
-        match next {
-            Next::Wait => return,
-            Next::Die => return self.crash(id),
-            Next::Work => self.wake(id, time),
-            Next::Arrived => (0..self.processes.len()).for_each(|id| self.wake(id, time)),
-        }
-        self.afflict(id);
-    }
-
-    fn afflict(&mut self, id: usize) {
-        let has_mute = self.processes.iter().any(|it| it.model.is_mute && !it.is_dead);
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        let has_peers = process.model.peers(site) > 0;
-        if site.strikes(Mishap::Crash) {
-            process.reports.extend(process.model.said.iter().cloned());
-            let time = site.arrival(&mut process.last_report);
-            for _ in std::mem::take(&mut process.model.said) {
-                self.plan(time, Happening::Report, id);
-            }
-            self.crash(id);
-        } else if site.strikes(Mishap::CrashUnheard) {
-            process.model.said.clear();
-            process.reports.truncate(site.below(1 + process.reports.len() as u64) as usize);
-            self.crash(id);
-        } else if site.now > process.frozen_until + BEAT && site.strikes(Mishap::Pause) {
-            process.frozen_until = site.now + site.below(SILENCE / 4);
-        } else if site.strikes(Mishap::Freeze) {
-            let time = SILENCE - BEAT + site.below(2 * BEAT);
-            (process.frozen_until, process.is_suspect) = (site.now + time, true);
-        } else if site.strikes(Mishap::FreezeForGood) {
-            (process.frozen_until, process.is_suspect) = (2 * LONGEST_RUN, true);
-        } else if site.strikes(Mishap::Stuck) {
-            (process.is_stuck, process.is_suspect, process.model.is_crawling) = (true, true, false);
-        } else if has_peers && !has_mute && site.strikes(Mishap::Mute) {
-            (process.model.is_mute, process.is_suspect) = (true, true);
-        } else if has_peers && self.flipped.is_none() && site.strikes(Mishap::Flip) {
-            process.model.weights ^= 1 << site.below(64);
-            self.flipped = Some(id);
-        }
-    }
-
-    fn crash(&mut self, id: usize) {
-        let process = &mut self.processes[id];
-        (process.is_dead, process.is_suspect) = (true, true);
-        let time = self.run.site.arrival(&mut process.last_report);
-        self.plan(time, Happening::Exit, id);
     }
 }

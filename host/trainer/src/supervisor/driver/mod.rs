@@ -1,33 +1,36 @@
 //! The thin shell around the control machine: sockets, signals and time in; orders and records out.
 
-use std::collections::hash_map::{Entry, HashMap};
+mod machines;
+
+use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use tokio::time::{MissedTickBehavior, interval};
-use trainer_base::desk::Office;
 use trainer_base::text::{nearest, printable};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
-use trainer_base::{Fault, FaultKind, SharedFile};
-use trainer_control::{
-    Action, Command, Ending, Event, Machine, Occasion, Report, Snapshot, Start, StateId,
-};
+use trainer_base::{Fault, FaultKind};
+use trainer_control::{Action, Command, Ending, Event, Machine, Occasion, Report, Snapshot, Start};
 use trainer_core::Evaluation;
 use trainer_store::{Record, encode_weights};
 
+use self::machines::Muster;
 use super::advisers::Plugins;
+use super::board::Desks;
 use super::dealt::Dealt;
 use super::kept::KeptFiles;
 use super::namer::Namer;
 use super::outset::Outset;
 use super::preflight::Run;
-use super::processes::{Delivery, Ranks};
+use super::processes::Delivery;
 use super::recorder::Recorder;
 use super::saver::{Save, Saver, verified_bytes};
+use super::site::{Site, runtime};
 use crate::cli::Train;
-use crate::protocol::{Envelope, Message, Setup};
+use crate::cluster::{Cluster, Heard};
+use crate::protocol::Message;
 use crate::recipe::Call;
 use crate::state;
 
@@ -49,22 +52,30 @@ struct Driver<'a> {
     staff: Staff<'a>,
     machine: Machine,
     plugins: Plugins,
-    ranks: Ranks,
+    site: Site<'a>,
+    /// The other machines, if the job has any.
+    cluster: Option<&'a mut Cluster>,
+    muster: Muster,
     dealt: HashMap<usize, Dealt>,
     clock: AwakeClock,
-    copies: HashMap<StateId, Arc<SharedFile>>,
-    /// The latest generation, and the memory that it reduces through.
-    exchange: Option<(u64, SharedFile)>,
     /// Of `checkpoint.best`, until an evaluation has shown whether they exist.
     unchecked_metrics: Vec<String>,
     /// The fault that ends the run, as it was recorded.
     fatal: Option<Fault>,
 }
 
-pub fn drive(staff: Staff, plugins: Plugins, outset: Outset) -> io::Result<Ending> {
+pub fn drive<'a>(
+    staff: Staff<'a>,
+    plugins: Plugins,
+    outset: Outset,
+    cluster: Option<&'a mut Cluster>,
+) -> io::Result<Ending> {
     let (Staff { run, args, .. }, Outset { mark, image, saves, .. }) = (staff, outset);
     let (copy, standing) = state::share(&run.layout, mark.cursor.step, &image)?;
     drop(image);
+    let mut site = Site::new(run, args);
+    site.copies.insert(0, copy.into());
+    cluster.iter().for_each(|it| site.join_job(&it.launch, 0, &it.session));
     let mut driver = Driver {
         staff,
         unchecked_metrics: saves.best.iter().map(|(metric, _)| metric.clone()).collect(),
@@ -76,17 +87,18 @@ pub fn drive(staff: Staff, plugins: Plugins, outset: Outset) -> io::Result<Endin
             snapshot: Snapshot { id: 0, standing, mark },
         }),
         plugins,
-        ranks: Ranks::new(),
+        site,
+        cluster,
+        muster: Muster::default(),
         dealt: HashMap::new(),
         clock: AwakeClock::start(),
-        copies: [(0, copy.into())].into(),
-        exchange: None,
         fatal: None,
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let ending = runtime.block_on(async {
+    driver.count_machines();
+    let ending = runtime()?.block_on(async {
         let ending = driver.supervise().await;
-        driver.ranks.end().await;
+        driver.cluster.iter_mut().for_each(|cluster| cluster.kill_all());
+        driver.site.ranks.end().await;
         ending
     });
     Ok(driver.conclude(ending))
@@ -107,14 +119,20 @@ impl Driver<'_> {
                     Err(error) => return self.salvage(error),
                 }
             }
-            self.staff.saver.hold_in_reserve(self.machine.verified(), &self.copies);
-            self.copies.retain(|&id, _| self.machine.needs(id));
+            self.staff.saver.hold_in_reserve(self.machine.verified(), &self.site.copies);
+            self.site.copies.retain(|&id, _| self.machine.needs(id));
+            self.cluster.iter_mut().for_each(|it| it.retain_copies(|id| self.machine.needs(id)));
             if let Some(rescans) = &mut self.plugins.rescans {
                 rescans.forget_before(self.machine.verified().mark.cursor.epoch);
             }
             tokio::select! {
                 biased;
-                Some((rank, delivery)) = self.ranks.receive() => self.hear(rank, delivery),
+                Some((rank, delivery)) = self.site.ranks.receive() => self.hear(rank, delivery),
+                heard = next(&mut self.cluster) => {
+                    if let Err(error) = self.hear_machine(heard) {
+                        return self.salvage(error);
+                    }
+                }
                 _ = ticks.tick() => self.tick(),
             }
         }
@@ -126,7 +144,10 @@ impl Driver<'_> {
             Delivery::Exit(how) => self.machine.on_exit(now, rank, &how),
             Delivery::Message(Message::Report(mut report)) => {
                 match &mut report {
-                    Report::Heartbeat { memory, .. } => lock(&recorder.board).hear(rank, memory),
+                    Report::Heartbeat { memory, progress, .. } => {
+                        lock(&recorder.board).hear(rank, memory);
+                        self.muster.note_progress(rank, *progress);
+                    }
                     Report::Failed { fault, .. } | Report::Broken(fault) => {
                         self.name_sample_of(fault)
                     }
@@ -138,6 +159,9 @@ impl Driver<'_> {
                 self.name_sample_of(&mut fault);
                 fault.on_rank(rank)
             })),
+            Delivery::Message(Message::Listening(port)) => {
+                self.cluster.iter_mut().for_each(|cluster| _ = cluster.ports.insert(rank, port));
+            }
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
             Delivery::Message(Message::Keep(file)) => {
                 if let Err(why) = kept.add(file, run.blueprint.limits.kept_files) {
@@ -149,6 +173,7 @@ impl Driver<'_> {
     }
 
     fn tick(&mut self) {
+        self.watch_machines();
         self.machine.on_time(self.clock.read());
         let failure = self.staff.saver.failure.get().or(self.staff.recorder.failure());
         if let Some(fault) = failure.filter(|_| self.fatal.is_none()) {
@@ -169,17 +194,17 @@ impl Driver<'_> {
                 }
             }
             Action::Kill { rank } => {
-                self.ranks.kill(rank);
+                self.site.ranks.kill(rank);
+                self.cluster.iter_mut().try_for_each(|cluster| cluster.kill(rank))?;
                 lock(&self.staff.recorder.board).remove(rank);
             }
             Action::Send { rank, command } => {
-                let envelope = self.envelope(command)?;
-                self.ranks.send(rank, &envelope)?;
-                self.dealt.entry(rank).or_default().note(envelope.command);
+                self.send(rank, command.clone())?;
+                self.dealt.entry(rank).or_default().note(command);
             }
             Action::Record(event) => self.record(event),
             Action::Save { snapshot, occasion } => {
-                let copy = self.copies[&snapshot.id].clone();
+                let copy = self.site.copies[&snapshot.id].clone();
                 self.staff.saver.save(Save { snapshot: *snapshot, occasion, copy });
             }
             Action::End(ending) => {
@@ -190,38 +215,29 @@ impl Driver<'_> {
     }
 
     fn start(&mut self, rank: usize) -> io::Result<()> {
-        let Staff { run, args, recorder, .. } = self.staff;
-        let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
-        let (threads, blueprint) = (args.threads(), run.blueprint.clone());
-        let (setup, office) =
-            (Setup { rank, threads, blueprint, office: desks.handle() }, Office::open(desks)?);
-        let pid = self.ranks.start(rank)?;
-        lock(&recorder.board).add(rank, pid, office);
-        recorder.log(&Record::event("rank_started").with("rank", rank).with("pid", pid));
-        self.ranks.send(rank, &setup)
+        if let Some(cluster) = self.cluster.as_mut().filter(|_| !self.site.has(rank)) {
+            return cluster.start(rank);
+        }
+        let (pid, office) = self.site.start(rank)?;
+        self.note_start(rank, pid, Desks::Here(office), self.cluster.is_some().then_some(0));
+        Ok(())
     }
 
-    fn envelope(&mut self, command: Command) -> io::Result<Envelope> {
-        let state = command.state().map(|id| -> io::Result<_> {
-            Ok(match self.copies.entry(id) {
-                Entry::Occupied(copy) => copy.get().handle(),
-                Entry::Vacant(place) => place.insert(SharedFile::new("state")?.into()).handle(),
-            })
-        });
-        let (state, mut exchange) = (state.transpose()?, None);
-        if let Command::Join(membership) = &command {
-            if self
-                .exchange
-                .as_ref()
-                .is_none_or(|(generation, _)| *generation != membership.generation)
-            {
-                let Run { layout, blueprint, .. } = self.staff.run;
-                let memory = blueprint.geometry(layout, membership.members.len()).allocate()?;
-                self.exchange = Some((membership.generation, memory));
-            }
-            exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
+    fn note_start(&self, rank: usize, pid: Option<u32>, desks: Desks, node: Option<usize>) {
+        let (recorder, event) = (self.staff.recorder, Record::event("rank_started"));
+        lock(&recorder.board).add(rank, pid, desks);
+        recorder.log(&event.with("rank", rank).with("pid", pid).with_known("node", node));
+    }
+
+    fn send(&mut self, rank: usize, command: Command) -> io::Result<()> {
+        let Some(cluster) = &mut self.cluster else { return self.site.send(rank, command, None) };
+        if self.site.has(rank) {
+            // This machine has the first seats, and the first calls nobody.
+            let seating = cluster.seating(&command).map(|it| (it, Ipv4Addr::LOCALHOST.into()));
+            return self.site.send(rank, command, seating);
         }
-        Ok(Envelope { command, state, exchange })
+        let copy = command.state().map(|id| self.site.copy(id)).transpose()?;
+        cluster.send(rank, command, copy)
     }
 
     fn record(&mut self, event: Event) {
@@ -280,7 +296,7 @@ impl Driver<'_> {
     /// The supervisor is out of memory or descriptors. It can still save what it holds.
     fn salvage(&mut self, error: io::Error) -> Ending {
         let snapshot = self.machine.verified().clone();
-        let copy = self.copies[&snapshot.id].clone();
+        let copy = self.site.copies[&snapshot.id].clone();
         self.staff.saver.save(Save { snapshot, occasion: Occasion::Latest, copy });
         Ending::Failed(self.staff.recorder.fault(cannot_go_on(error), true))
     }
@@ -289,7 +305,7 @@ impl Driver<'_> {
     fn conclude(&self, ending: Ending) -> Ending {
         let (Staff { recorder, run, .. }, snapshot) = (self.staff, self.machine.verified());
         let write_weights = || {
-            let bytes = verified_bytes(&self.copies[&snapshot.id], snapshot)?;
+            let bytes = verified_bytes(&self.site.copies[&snapshot.id], snapshot)?;
             let file = encode_weights(&run.image, &bytes).map_err(cannot_go_on)?;
             recorder.persist(|| recorder.folder.write_weights(&file))
         };
@@ -302,6 +318,13 @@ impl Driver<'_> {
         summary.skipped_steps.clone_from(&snapshot.mark.skipped_steps);
         summary.weights_sha256 = hash.clone().ok().flatten();
         recorder.overrule(ending, hash.err())
+    }
+}
+
+async fn next(cluster: &mut Option<&mut Cluster>) -> Heard {
+    match cluster {
+        Some(cluster) => cluster.next().await,
+        None => std::future::pending().await,
     }
 }
 

@@ -1,0 +1,277 @@
+//! The fixed tree of sums between machines, over TCP. One rank of each machine takes part.
+//!
+//! Each machine is sent its share of the columns of every subtree, finishes the tree there, and
+//! sends the result to all. So what one sends and receives does not grow with their number. It goes
+//! a bucket at a time, and each bucket's results travel beside the next one's subtrees.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rustix::event::{PollFd, PollFlags, poll};
+use trainer_base::limits::Time;
+use trainer_base::watch::{AwakeClock, Cancel, Poll, WAITING, Wait, moved, note_progress};
+use trainer_base::{Fault, FaultKind};
+use trainer_net::Channel;
+
+use crate::shared_memory::{PATIENCE_SETTING, SPIN};
+use crate::tree::{Stack, finishing_joins, subtrees};
+use crate::{Switchboard, Wiring};
+
+/// The floats of a bucket, which stays in the cache from the wire to the sum.
+const BUCKET: usize = 1 << 17;
+/// But with many machines a share is at least this, to be worth a call to the kernel.
+const SMALLEST_SHARE: usize = 1 << 12;
+
+enum Line {
+    Awaited,
+    Open(Box<Channel>),
+    /// Its rank has most likely died or been halted, and then this one is halted too.
+    Broken(AwakeClock, io::Error),
+}
+
+/// What is still to go to one machine, and to come from it, each with its last part first.
+#[derive(Default)]
+struct Traffic<'a> {
+    outgoing: Vec<&'a [u8]>,
+    incoming: Vec<&'a mut [u8]>,
+    is_unflushed: bool,
+}
+
+impl Traffic<'_> {
+    fn is_sending(&self) -> bool {
+        self.is_unflushed || !self.outgoing.is_empty()
+    }
+
+    fn is_done(&self) -> bool {
+        !self.is_sending() && self.incoming.is_empty()
+    }
+
+    /// Sends a little and takes a little, where the socket allows. Says whether it did either.
+    fn advance(&mut self, Channel { reader, writer }: &mut Channel) -> io::Result<bool> {
+        let mut has_moved = false;
+        if let Some(part) = self.outgoing.last_mut()
+            && let Some(count) = unless_blocked(writer.write(part))?
+        {
+            (*part, self.is_unflushed, has_moved) = (&part[count..], true, true);
+            self.outgoing.pop_if(|part| part.is_empty());
+        }
+        self.is_unflushed = self.is_unflushed && unless_blocked(writer.flush())?.is_none();
+        if let Some(part) = self.incoming.last_mut()
+            && let Some(count) = unless_blocked(reader.read(part))?
+        {
+            if count == 0 {
+                return Err(io::Error::new(ErrorKind::UnexpectedEof, "it was closed"));
+            }
+            (*part, has_moved) = (&mut std::mem::take(part)[count..], true);
+            self.incoming.pop_if(|part| part.is_empty());
+        }
+        Ok(has_moved)
+    }
+}
+
+fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    let is_passing = |kind| matches!(kind, ErrorKind::WouldBlock | ErrorKind::Interrupted);
+    result.map(Some).or_else(|error| if is_passing(error.kind()) { Ok(None) } else { Err(error) })
+}
+
+pub(crate) struct Bridge {
+    wiring: Wiring,
+    lines: Vec<Line>,
+    take_line: Box<dyn Fn(usize) -> Option<Channel> + Send>,
+    /// This machine's share of a bucket of each subtree of the others.
+    landing: Vec<f32>,
+    /// The first seat of each machine that it was last waiting for.
+    pub awaited: Vec<usize>,
+    pub bytes_sent: u64,
+    patience: Time,
+    /// How long after a connection breaks a halt may take to come.
+    grace: Duration,
+    cancel: Cancel,
+}
+
+impl Bridge {
+    pub fn open(
+        switchboard: &Switchboard,
+        wiring: Wiring,
+        [patience, grace]: [Time; 2],
+        cancel: Cancel,
+    ) -> io::Result<Self> {
+        switchboard.call_round(&wiring, &cancel)?;
+        Ok(Self {
+            lines: wiring.addresses.iter().map(|_| Line::Awaited).collect(),
+            take_line: Box::new(switchboard.lines_of(wiring.generation)),
+            wiring,
+            landing: Vec::new(),
+            awaited: Vec::new(),
+            bytes_sent: 0,
+            patience,
+            grace: grace.0,
+            cancel,
+        })
+    }
+
+    fn no_traffic<'a>(&self) -> Vec<Traffic<'a>> {
+        self.lines.iter().map(|_| Traffic::default()).collect()
+    }
+
+    /// Returns once every machine has come to this meeting.
+    pub fn meet(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
+        let (mut heard, mut traffic) = (vec![0; self.lines.len()], self.no_traffic());
+        for (traffic, byte) in traffic.iter_mut().zip(heard.chunks_mut(1)) {
+            (traffic.outgoing, traffic.incoming) = (vec![&[0u8][..]], vec![byte]);
+        }
+        self.carry(traffic, pulse)
+    }
+
+    /// Leaves the sum of all leaves in `result`. `own` has this machine's subtrees, and is spoilt.
+    /// Seat `s` holds leaves `edges[s]..edges[s + 1]`.
+    pub fn reduce(
+        &mut self,
+        edges: &[usize],
+        own: &mut [&mut [f32]],
+        result: &mut [f32],
+        pulse: &AtomicU64,
+    ) -> Result<(), Fault> {
+        let (me, machines) = (self.wiring.machine, self.lines.len());
+        let edges: Vec<_> = self.wiring.seats.iter().map(|&seat| edges[seat]).collect();
+        let held: Vec<_> = edges.windows(2).map(|it| subtrees(it[0]..it[1]).count()).collect();
+        // Subtrees are numbered from the first machine's first.
+        let firsts: Vec<_> =
+            held.iter().scan(0, |sum, count| Some(std::mem::replace(sum, *sum + count))).collect();
+        let mut joins = Vec::new();
+        finishing_joins(
+            &edges,
+            |machine, nth| firsts[machine] + nth,
+            &mut joins,
+            &mut Stack::default(),
+        );
+
+        let length = result.len();
+        let share = (BUCKET / machines).max(SMALLEST_SHARE).min(length.div_ceil(machines));
+        let columns = |bucket: usize, machine: usize| -> Range<usize> {
+            let edge = |machine: usize| ((bucket * machines + machine) * share).min(length);
+            edge(machine)..edge(machine + 1)
+        };
+        let mut landing = std::mem::take(&mut self.landing);
+        landing.resize(held.iter().sum::<usize>() * share, 0.0);
+
+        for bucket in 0..=length.div_ceil(share * machines) {
+            let (mine, mut traffic) = (columns(bucket, me), self.no_traffic());
+            let mut rooms = landing.chunks_mut(share).map(|room| &mut room[..mine.len()]);
+            for (machine, traffic) in traffic.iter_mut().enumerate() {
+                traffic
+                    .outgoing
+                    .extend(own.iter().map(|it| cast_slice(&it[columns(bucket, machine)])));
+                traffic.incoming.extend(rooms.by_ref().take(held[machine]).map(cast_slice_mut));
+            }
+            if let Some(last) = bucket.checked_sub(1) {
+                let finished = &mut result[columns(last, 0).start..columns(last, machines - 1).end];
+                let mut shares: Vec<&mut [u8]> =
+                    finished.chunks_mut(share).map(cast_slice_mut).collect();
+                shares.resize_with(machines, Default::default);
+                let ours = &*std::mem::take(&mut shares[me]);
+                for (traffic, theirs) in traffic.iter_mut().zip(shares) {
+                    traffic.outgoing.push(ours);
+                    traffic.incoming.push(theirs);
+                }
+            }
+            self.carry(traffic, pulse)?;
+
+            let mut places: Vec<_> =
+                landing.chunks_mut(share).map(|it| &mut it[..mine.len()]).collect();
+            for (place, subtree) in places[firsts[me]..].iter_mut().zip(&mut *own) {
+                *place = &mut subtree[mine.clone()];
+            }
+            for &(into, from) in &joins {
+                let (lower, upper) = places.split_at_mut(from);
+                lower[into].iter_mut().zip(&*upper[0]).for_each(|(sum, part)| *sum += part);
+            }
+            result[mine].copy_from_slice(places[0]);
+        }
+        self.landing = landing;
+        Ok(())
+    }
+
+    /// Sends and receives all of it, with every machine at once.
+    fn carry(&mut self, mut traffic: Vec<Traffic>, pulse: &AtomicU64) -> Result<(), Fault> {
+        traffic[self.wiring.machine] = Traffic::default();
+        for Traffic { outgoing, incoming, .. } in &mut traffic {
+            outgoing.retain(|part| !part.is_empty());
+            incoming.retain(|part| !part.is_empty());
+            outgoing.reverse();
+            incoming.reverse();
+            self.bytes_sent += outgoing.iter().map(|part| part.len() as u64).sum::<u64>();
+        }
+        let (cancel, limit) = (self.cancel.clone(), Some((self.patience, PATIENCE_SETTING)));
+        let (mut last_move, mut seen) = (Instant::now(), pulse.load(Relaxed));
+        let wait = Wait { name: "other machines at the reduction", limit, cancel: &cancel };
+        let carried = wait.until(|slice| {
+            match self.advance(&mut traffic) {
+                Err(fault) => return Poll::Ready(Err(fault)),
+                Ok(_) if traffic.iter().all(Traffic::is_done) => return Poll::Ready(Ok(())),
+                Ok(true) => {
+                    note_progress();
+                    last_move = Instant::now();
+                    return Poll::Progress;
+                }
+                Ok(false) if last_move.elapsed() < SPIN => thread::yield_now(),
+                Ok(false) => self.sleep(&traffic, slice),
+            }
+            WAITING.fetch_add(1, Relaxed);
+            moved(pulse, &mut seen)
+        });
+        let unfinished = traffic.iter().enumerate().filter(|(_, traffic)| !traffic.is_done());
+        self.awaited = unfinished.map(|(machine, _)| self.wiring.seats[machine]).collect();
+        carried?
+    }
+
+    fn advance(&mut self, traffic: &mut [Traffic]) -> Result<bool, Fault> {
+        let mut has_moved = false;
+        for (machine, (line, traffic)) in self.lines.iter_mut().zip(traffic).enumerate() {
+            let moved = match line {
+                _ if traffic.is_done() => continue,
+                Line::Awaited => (self.take_line)(machine).map_or(Ok(false), |channel| {
+                    channel.socket().set_nonblocking(true)?;
+                    *line = Line::Open(channel.into());
+                    Ok(true)
+                }),
+                Line::Open(channel) => traffic.advance(channel),
+                Line::Broken(since, why) => {
+                    if since.read() < self.grace {
+                        continue;
+                    }
+                    let address = self.wiring.addresses[machine];
+                    let message = format_args!("the connection to {address} broke: {why}");
+                    return Err(Fault::new(FaultKind::RankStall, message));
+                }
+            };
+            match moved {
+                Ok(moved) => has_moved |= moved,
+                Err(why) => *line = Line::Broken(AwakeClock::start(), why),
+            }
+        }
+        Ok(has_moved)
+    }
+
+    /// Until a socket is ready, or for `slice`.
+    fn sleep(&self, traffic: &[Traffic], mut slice: Duration) {
+        let mut sockets = Vec::new();
+        for (line, traffic) in self.lines.iter().zip(traffic).filter(|(_, it)| !it.is_done()) {
+            let mut wanted = PollFlags::empty();
+            wanted.set(PollFlags::OUT, traffic.is_sending());
+            wanted.set(PollFlags::IN, !traffic.incoming.is_empty());
+            match line {
+                Line::Open(channel) => sockets.push(PollFd::new(&**channel.socket(), wanted)),
+                // Another thread brings it, which no socket here would tell.
+                Line::Awaited => slice = slice.min(Duration::from_millis(1)),
+                Line::Broken(..) => {}
+            }
+        }
+        // Timed out, interrupted or ready: the next advance tells.
+        _ = poll(&mut sockets, slice.try_into().ok().as_ref());
+    }
+}

@@ -1,0 +1,100 @@
+//! How the first ranks of the machines find one another, in each generation.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::limits::HANDSHAKE;
+use trainer_base::watch::{Cancel, lock};
+use trainer_net::{Channel, Door, Secret, dial, listen};
+
+const REDIAL: Duration = Duration::from_millis(200);
+
+/// How one generation's ranks lie across machines.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wiring {
+    pub generation: u64,
+    /// Machine `m` has the seats `seats[m]..seats[m + 1]`.
+    pub seats: Vec<usize>,
+    /// The switchboard of each machine's first rank.
+    pub addresses: Vec<SocketAddr>,
+    /// This machine.
+    pub machine: usize,
+}
+
+impl Wiring {
+    pub fn own_seats(&self) -> Range<usize> {
+        self.seats[self.machine]..self.seats[self.machine + 1]
+    }
+}
+
+/// By generation and machine.
+type Lines = Mutex<HashMap<(u64, u64), Channel>>;
+
+/// A rank's port, and the connections that wait there for their generation.
+pub struct Switchboard {
+    pub port: u16,
+    secret: Secret,
+    lines: Arc<Lines>,
+}
+
+impl Switchboard {
+    pub fn open(ip: IpAddr, secret: Secret) -> io::Result<Self> {
+        let lines = Arc::<Lines>::default();
+        let held = lines.clone();
+        let door = Door::open(listen(ip, 0)?, secret.clone(), move |_, caller| {
+            if let Ok((place, channel)) = caller.and_then(introduced) {
+                lock(&held).insert(place, channel);
+            }
+        })?;
+        Ok(Self { port: door.port, secret, lines })
+    }
+
+    /// Starts calling the machines before this one, until they answer. Those after it call here.
+    pub(crate) fn call_round(&self, wiring: &Wiring, cancel: &Cancel) -> io::Result<()> {
+        let Wiring { generation, machine, .. } = *wiring;
+        lock(&self.lines).retain(|&(other, _), _| other >= generation);
+        for (peer, &address) in (0..).zip(&wiring.addresses[..machine]) {
+            let (secret, lines, cancel) = (self.secret.clone(), self.lines.clone(), cancel.clone());
+            let call = move || {
+                let mut channel = dial(address, &secret)?;
+                channel
+                    .writer
+                    .write_all([generation, machine as u64].map(u64::to_le_bytes).as_flattened())?;
+                channel.writer.flush().map(|()| channel)
+            };
+            thread::Builder::new().name("dialling".into()).spawn(move || {
+                while !cancel.is_cancelled() {
+                    match call() {
+                        Ok(channel) => {
+                            return drop(lock(&lines).insert((generation, peer), channel));
+                        }
+                        Err(_) => thread::sleep(REDIAL),
+                    }
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// A function that takes a machine's connection, once that is made.
+    pub(crate) fn lines_of(
+        &self,
+        generation: u64,
+    ) -> impl Fn(usize) -> Option<Channel> + Send + use<> {
+        let lines = self.lines.clone();
+        move |machine| lock(&lines).remove(&(generation, machine as u64))
+    }
+}
+
+fn introduced(mut channel: Channel) -> io::Result<((u64, u64), Channel)> {
+    let mut words = [[0; 8]; 2];
+    channel.socket().set_read_timeout(Some(HANDSHAKE))?;
+    channel.reader.read_exact(words.as_flattened_mut())?;
+    Ok((words.map(u64::from_le_bytes).into(), channel))
+}

@@ -1,0 +1,129 @@
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::thread;
+use std::time::Duration;
+
+use trainer_base::FaultKind;
+use trainer_base::limits::Time;
+use trainer_base::watch::Cancel;
+use trainer_net::Secret;
+
+use crate::shared_memory::BLOCK;
+use crate::*;
+
+const PATIENT: Time = Time(Duration::from_secs(60));
+const BRIEF: Time = Time(Duration::from_millis(50));
+
+/// Values so unlike in size that any other order of addition rounds differently.
+fn value(leaf: usize, column: usize) -> f32 {
+    ((leaf * 7919 + column * 31) as f32).sin() * 10f32.powi(((leaf + column) % 7) as i32)
+}
+
+fn tree_sum(leaves: Range<usize>, column: usize) -> f32 {
+    if leaves.len() == 1 {
+        return value(leaves.start, column);
+    }
+    let middle = leaves.start + leaves.len().next_power_of_two() / 2;
+    tree_sum(leaves.start..middle, column) + tree_sum(middle..leaves.end, column)
+}
+
+/// Every seat's end, for machines with these numbers of ranks.
+fn seated(
+    machines: &[usize],
+    length: usize,
+    leaves: usize,
+    [patience, grace]: [Time; 2],
+) -> Vec<Exchange> {
+    let (ip, secret) = (Ipv4Addr::LOCALHOST.into(), Secret::new(&[7; 16]).unwrap());
+    let boards: Vec<_> =
+        machines.iter().map(|_| Switchboard::open(ip, secret.clone()).unwrap()).collect();
+    let addresses: Vec<_> = boards.iter().map(|it| SocketAddr::new(ip, it.port)).collect();
+    let seats: Vec<_> = (0..=machines.len()).map(|nth| machines[..nth].iter().sum()).collect();
+    let mut ends = Vec::new();
+    for (machine, &ranks) in machines.iter().enumerate() {
+        let geometry = Geometry { ranks, length, leaves };
+        let shared = geometry.allocate().unwrap();
+        ends.extend((0..ranks).map(|rank| {
+            let (seats, addresses) = (seats.clone(), addresses.clone());
+            let end = Exchange::join(&shared, geometry, rank, patience, Cancel::default()).unwrap();
+            end.across(&boards[machine], Wiring { generation: 1, seats, addresses, machine }, grace)
+                .unwrap()
+        }));
+    }
+    ends
+}
+
+/// Reduces each number of leaves in turn, and gives the most bytes that a rank sent.
+fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
+    let mut ends = seated(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
+    let seats = ends.len();
+    let sums = counts.iter().map(|&leaves| (0..length).map(|at| tree_sum(0..leaves, at)).collect());
+    let sums: Vec<Vec<_>> = sums.collect();
+    let take_part = |seat: usize, end: &mut Exchange| {
+        end.rehearse().and_then(|()| end.meet()).unwrap();
+        let before = end.bytes_sent();
+        for (leaves, expected) in counts.iter().zip(&sums) {
+            let edges: Vec<_> = (0..=seats).map(|seat| seat * leaves / seats).collect();
+            for leaf in edges[seat]..edges[seat + 1] {
+                end.next_leaf().iter_mut().zip(0..).for_each(|(it, at)| *it = value(leaf, at));
+                let add = |into: &mut [f32], from: &[f32]| {
+                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
+                    Ok::<_, ()>(())
+                };
+                end.push(leaf, add).unwrap();
+            }
+            assert!(end.reduce(&edges).unwrap() == expected, "{machines:?}: {edges:?}");
+        }
+        end.bytes_sent() - before
+    };
+    thread::scope(|scope| {
+        let ends = ends.iter_mut().enumerate();
+        let threads: Vec<_> =
+            ends.map(|(seat, end)| scope.spawn(move || take_part(seat, end))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).max().unwrap()
+    })
+}
+
+#[test]
+fn any_ranks_on_any_machines_give_the_trees_bits() {
+    let counts: Vec<_> = (1..=19).collect();
+    for machines in [&[1][..], &[2], &[3], &[5], &[1, 1], &[2, 1], &[1, 3, 2], &[1; 7]] {
+        reduce_all(machines, 2 * BLOCK + 37, &counts);
+    }
+    // Fewer columns than machines, and many buckets.
+    reduce_all(&[1, 2, 1], 2, &counts);
+    reduce_all(&[1, 2, 1], 700_001, &[7]);
+}
+
+#[test]
+fn what_a_rank_sends_does_not_grow_with_the_machines() {
+    const LENGTH: usize = 1 << 14;
+    for machines in [2, 4, 16] {
+        let (sent, size) = (reduce_all(&vec![1; machines], LENGTH, &[2 * machines]), 4 * LENGTH);
+        assert_eq!(sent as usize, 2 * size * (machines - 1) / machines);
+    }
+}
+
+#[test]
+fn a_wait_for_an_absent_peer_ends_and_names_it() {
+    for machines in [&[2][..], &[1, 1]] {
+        let mut ends = seated(machines, 2, 1, [BRIEF, PATIENT]);
+        assert_eq!(ends[0].reduce(&[0, 0, 1]).unwrap_err().kind, FaultKind::RankStall);
+        assert!(ends[0].absent().eq([1]));
+    }
+
+    let (geometry, cancel) = (Geometry { ranks: 2, length: 1, leaves: 1 }, Cancel::default());
+    let end = Exchange::join(&geometry.allocate().unwrap(), geometry, 0, PATIENT, cancel.clone());
+    cancel.cancel();
+    assert_eq!(end.unwrap().reduce(&[0, 0, 1]).unwrap_err().kind, FaultKind::Cancelled);
+}
+
+#[test]
+fn a_connection_that_breaks_is_named_after_the_grace() {
+    let [mut first, mut second] = seated(&[1, 1], 2, 1, [PATIENT, BRIEF]).try_into().ok().unwrap();
+    let leaving = thread::spawn(move || second.meet());
+    first.meet().and(leaving.join().unwrap()).unwrap();
+    let fault = first.meet().unwrap_err();
+    assert!(fault.message.contains("the connection to 127.0.0.1:"), "{fault}");
+    assert!(first.absent().eq([1]));
+}

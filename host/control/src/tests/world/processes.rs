@@ -1,0 +1,175 @@
+//! The ranks' processes, their sockets, and what befalls them one at a time.
+
+use std::collections::VecDeque;
+
+use trainer_base::limits::ORDERS_AHEAD;
+
+use super::{Happening, LONGEST_RUN, World};
+use crate::tests::chaos::Mishap;
+use crate::tests::rank::{Exchange, Next, Rank};
+use crate::tests::scenario::{BEAT, SILENCE, STALL};
+use crate::*;
+
+pub(super) struct Process {
+    pub model: Rank,
+    commands: VecDeque<Command>,
+    pub reports: VecDeque<Report>,
+    last_command: u64,
+    last_report: u64,
+    will_move: bool,
+    pub frozen_until: u64,
+    is_stuck: bool,
+    pub is_dead: bool,
+    /// Something has befallen it, so it may be blamed.
+    pub is_suspect: bool,
+    is_doomed: bool,
+    /// The last state that the machine heard it to have, since it was told to join.
+    pub told: Option<Standing>,
+}
+
+impl World<'_> {
+    pub(super) fn start(&mut self, rank: usize) {
+        let is_dead = self.cluster.is_down(rank);
+        let (id, site) = (self.processes.len(), &mut self.run.site);
+        assert!(self.present[rank].replace(id).is_none(), "a rank has two processes");
+        let is_replacement = self.processes.iter().any(|it| it.model.rank == rank);
+        self.processes.push(Process {
+            model: Rank::new(rank),
+            commands: VecDeque::new(),
+            reports: VecDeque::new(),
+            last_command: 0,
+            last_report: 0,
+            will_move: true,
+            frozen_until: 0,
+            is_stuck: false,
+            is_dead,
+            is_suspect: false,
+            is_doomed: is_replacement && site.scenario.irreplaceable == Some(rank),
+            told: None,
+        });
+        let (now, beat, ready) = (site.now, site.below(10), 10 + site.below(200));
+        self.plan(now + beat, Happening::Beat, id);
+        self.plan(now + ready, Happening::Move, id);
+    }
+
+    pub(super) fn command(&mut self, id: usize, command: Command) {
+        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        command.state().into_iter().for_each(|copy| _ = site.copies.entry(copy).or_default());
+        match &command {
+            Command::Halt { .. } => site.is_recovering = true,
+            Command::Join(Membership { generation, members, .. }) => {
+                site.exchanges.entry(*generation).or_insert_with(|| Exchange::new(members));
+                process.told = None;
+            }
+            Command::Order(order) => site.is_recovering &= order.number < ORDERS_AHEAD as u64,
+            Command::HandOver { .. } => {}
+        }
+        if site.strikes(Mishap::LostCommand) {
+            process.is_suspect = true;
+            return;
+        }
+        process.commands.push_back(command);
+        let time = site.arrival(&mut process.last_command);
+        self.plan(time, Happening::Command, id);
+    }
+
+    /// Lets one of a process's threads run.
+    pub(super) fn animate(&mut self, happening: Happening, id: usize) {
+        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        match happening {
+            Happening::Command => process.model.hear(process.commands.pop_front().unwrap()),
+            Happening::Beat => {
+                process.model.beat(site);
+                self.plan(self.run.site.now + BEAT, Happening::Beat, id);
+            }
+            _ => self.step(id),
+        }
+        if happening != Happening::Move {
+            self.wake(id, 0);
+        }
+        for report in std::mem::take(&mut self.processes[id].model.said) {
+            let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+            if site.strikes(Mishap::LostReport) {
+                process.is_suspect |= !matches!(report, Report::Heartbeat { .. });
+                continue;
+            }
+            process.reports.push_back(report);
+            let time = site.arrival(&mut process.last_report);
+            self.plan(time, Happening::Report, id);
+        }
+    }
+
+    fn wake(&mut self, id: usize, after: u64) {
+        if !std::mem::replace(&mut self.processes[id].will_move, true) {
+            self.plan(self.run.site.now + after, Happening::Move, id);
+        }
+    }
+
+    fn step(&mut self, id: usize) {
+        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        if process.is_stuck {
+            return;
+        }
+        if process.model.is_starting() && (process.is_doomed || site.strikes(Mishap::FailedStart)) {
+            return self.crash(id);
+        }
+        process.will_move = false;
+        let next = process.model.advance(site);
+        self.is_blind |=
+            std::mem::take(&mut process.model.has_restored) && self.flipped == Some(id);
+        let is_slow = site.scenario.slow_rank == Some(process.model.rank);
+        let mut time = site.below(4);
+        if process.model.is_computing() {
+            time += if is_slow { 250 } else { 20 + site.below(20) };
+            if site.strikes(Mishap::Crawl) {
+                (process.model.is_crawling, time) = (true, 4 * STALL);
+            }
+        }
+        match next {
+            Next::Wait => return,
+            Next::Die => return self.crash(id),
+            Next::Work => self.wake(id, time),
+            Next::Arrived => (0..self.processes.len()).for_each(|id| self.wake(id, time)),
+        }
+        self.afflict(id);
+    }
+
+    fn afflict(&mut self, id: usize) {
+        let has_mute = self.processes.iter().any(|it| it.model.is_mute && !it.is_dead);
+        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        let has_peers = process.model.peers(site) > 0;
+        if site.strikes(Mishap::Crash) {
+            process.reports.extend(process.model.said.iter().cloned());
+            let time = site.arrival(&mut process.last_report);
+            for _ in std::mem::take(&mut process.model.said) {
+                self.plan(time, Happening::Report, id);
+            }
+            self.crash(id);
+        } else if site.strikes(Mishap::CrashUnheard) {
+            process.model.said.clear();
+            process.reports.truncate(site.below(1 + process.reports.len() as u64) as usize);
+            self.crash(id);
+        } else if site.now > process.frozen_until + BEAT && site.strikes(Mishap::Pause) {
+            process.frozen_until = site.now + site.below(SILENCE / 4);
+        } else if site.strikes(Mishap::Freeze) {
+            let time = SILENCE - BEAT + site.below(2 * BEAT);
+            (process.frozen_until, process.is_suspect) = (site.now + time, true);
+        } else if site.strikes(Mishap::FreezeForGood) {
+            (process.frozen_until, process.is_suspect) = (2 * LONGEST_RUN, true);
+        } else if site.strikes(Mishap::Stuck) {
+            (process.is_stuck, process.is_suspect, process.model.is_crawling) = (true, true, false);
+        } else if has_peers && !has_mute && site.strikes(Mishap::Mute) {
+            (process.model.is_mute, process.is_suspect) = (true, true);
+        } else if has_peers && self.flipped.is_none() && site.strikes(Mishap::Flip) {
+            process.model.weights ^= 1 << site.below(64);
+            self.flipped = Some(id);
+        }
+    }
+
+    pub(super) fn crash(&mut self, id: usize) {
+        let process = &mut self.processes[id];
+        (process.is_dead, process.is_suspect) = (true, true);
+        let time = self.run.site.arrival(&mut process.last_report);
+        self.plan(time, Happening::Exit, id);
+    }
+}

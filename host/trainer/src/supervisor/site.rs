@@ -1,0 +1,111 @@
+//! This machine's ranks, and the memory that they share with their supervisor.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use trainer_base::SharedFile;
+use trainer_base::desk::Office;
+use trainer_collective::{Exchange, Wiring};
+use trainer_control::{Command, StateId};
+use trainer_net::Secret;
+
+use super::preflight::Run;
+use super::processes::Ranks;
+use crate::cli::Train;
+use crate::cluster::{Launch, Seating};
+use crate::protocol::{Envelope, Setup};
+
+pub struct Site<'a> {
+    run: &'a Run,
+    args: &'a Train,
+    pub ranks: Ranks,
+    pub copies: HashMap<StateId, Arc<SharedFile>>,
+    /// The latest generation, and the memory that it reduces through.
+    exchange: Option<(u64, SharedFile)>,
+    first_rank: usize,
+    switchboard: Option<(IpAddr, Secret)>,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(run: &'a Run, args: &'a Train) -> Self {
+        let (ranks, copies) = (Ranks::new(), HashMap::new());
+        Self { run, args, ranks, copies, exchange: None, first_rank: 0, switchboard: None }
+    }
+
+    /// Makes it one of several machines. Its ranks answer only those of the same `session`.
+    pub fn join_job(&mut self, launch: &Launch, first_rank: usize, session: &str) {
+        self.first_rank = first_rank;
+        self.switchboard = Some((launch.listening_ip(), launch.secret.derived(session)));
+    }
+
+    pub fn has(&self, rank: usize) -> bool {
+        (self.first_rank..self.first_rank + self.args.ranks).contains(&rank)
+    }
+
+    /// Gives the process's id, and where its threads say what they are doing.
+    pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<Office>)> {
+        let Self { run, args, .. } = self;
+        let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
+        let setup = Setup {
+            rank,
+            local_rank: args.machines.tasks.own * args.ranks + rank - self.first_rank,
+            threads: args.threads(),
+            switchboard: self.switchboard.clone(),
+            blueprint: run.blueprint.clone(),
+            office: desks.handle(),
+        };
+        let (office, pid) = (Office::open(desks)?, self.ranks.start(rank)?);
+        self.ranks.send(rank, &setup).map(|()| (pid, office))
+    }
+
+    /// A copy of the state, which is empty until it is written.
+    pub fn copy(&mut self, id: StateId) -> io::Result<Arc<SharedFile>> {
+        Ok(match self.copies.entry(id) {
+            Entry::Occupied(copy) => copy.get().clone(),
+            Entry::Vacant(place) => place.insert(SharedFile::new("state")?.into()).clone(),
+        })
+    }
+
+    /// Sends a command with the memory that it speaks of. A seating comes with the address of the
+    /// coordinator's machine.
+    pub fn send(
+        &mut self,
+        rank: usize,
+        command: Command,
+        seating: Option<(Seating, IpAddr)>,
+    ) -> io::Result<()> {
+        let state = command.state().map(|id| self.copy(id)).transpose()?.map(|it| it.handle());
+        let (mut exchange, mut wiring) = (None, None);
+        if let Command::Join(membership) = &command {
+            let (generation, members) = (membership.generation, &membership.members);
+            wiring = seating.map(|(Seating { seats, ports }, coordinator)| {
+                let seat = members.iter().position(|&member| member == rank).unwrap_or_default();
+                let address =
+                    |&(ip, port): &(Option<_>, _)| SocketAddr::new(ip.unwrap_or(coordinator), port);
+                let (addresses, machine) = (
+                    ports.iter().map(address).collect(),
+                    seats.partition_point(|&first| first <= seat) - 1,
+                );
+                Wiring { generation, seats, addresses, machine }
+            });
+            if self.exchange.as_ref().is_none_or(|(latest, _)| *latest != generation) {
+                let here = members.iter().filter(|&&member| self.has(member)).count();
+                let Run { layout, blueprint, .. } = self.run;
+                self.exchange = Some((generation, blueprint.geometry(layout, here).allocate()?));
+            }
+            exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
+        }
+        self.ranks.send(rank, &Envelope { command, state, exchange, wiring })
+    }
+
+    /// Tells the ranks that wait here that one elsewhere is getting on.
+    pub fn relay_pulse(&self) -> io::Result<()> {
+        self.exchange.as_ref().map_or(Ok(()), |(_, memory)| Exchange::relay_pulse(memory))
+    }
+}
+
+pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

@@ -81,7 +81,7 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub(crate) struct Bridge {
     wiring: Wiring,
     lines: Vec<Line>,
-    take_line: Box<dyn Fn(usize) -> Option<Channel> + Send>,
+    take_line: Box<dyn Fn(usize) -> Option<io::Result<Channel>> + Send>,
     /// This machine's share of a bucket of each subtree of the others.
     landing: Vec<f32>,
     /// The first seat of each machine that it was last waiting for.
@@ -235,6 +235,7 @@ impl Bridge {
             let moved = match line {
                 _ if traffic.is_done() => continue,
                 Line::Awaited => (self.take_line)(machine).map_or(Ok(false), |channel| {
+                    let channel = channel?;
                     channel.socket().set_nonblocking(true)?;
                     *line = Line::Open(channel.into());
                     Ok(true)
@@ -245,7 +246,7 @@ impl Bridge {
                         continue;
                     }
                     let address = self.wiring.addresses[machine];
-                    let message = format_args!("the connection to {address} broke: {why}");
+                    let message = format_args!("the connection to {address} failed: {why}");
                     return Err(Fault::new(FaultKind::RankStall, message));
                 }
             };

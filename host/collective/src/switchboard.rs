@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use trainer_base::limits::HANDSHAKE;
+use trainer_base::limits::{HANDSHAKE, TRIES};
 use trainer_base::watch::{Cancel, lock};
 use trainer_net::{Channel, Door, Secret, dial, listen};
 
@@ -33,8 +33,8 @@ impl Wiring {
     }
 }
 
-/// By generation and machine.
-type Lines = Mutex<HashMap<(u64, u64), Channel>>;
+/// By generation and machine. An error is why the calls to that machine were given up.
+type Lines = Mutex<HashMap<(u64, u64), io::Result<Channel>>>;
 
 /// A rank's port, and the connections that wait there for their generation.
 pub struct Switchboard {
@@ -49,13 +49,13 @@ impl Switchboard {
         let held = lines.clone();
         let door = Door::open(listen(ip, 0)?, secret.clone(), move |_, caller| {
             if let Ok((place, channel)) = caller.and_then(introduced) {
-                lock(&held).insert(place, channel);
+                lock(&held).insert(place, Ok(channel));
             }
         })?;
         Ok(Self { port: door.port, secret, lines })
     }
 
-    /// Starts calling the machines before this one, until they answer. Those after it call here.
+    /// Starts calling the machines before this one. Those after it call here.
     pub(crate) fn call_round(&self, wiring: &Wiring, cancel: &Cancel) -> io::Result<()> {
         let Wiring { generation, machine, .. } = *wiring;
         lock(&self.lines).retain(|&(other, _), _| other >= generation);
@@ -66,17 +66,20 @@ impl Switchboard {
                 channel
                     .writer
                     .write_all([generation, machine as u64].map(u64::to_le_bytes).as_flattened())?;
-                channel.writer.flush().map(|()| channel)
+                channel.writer.flush()?;
+                // Until it is answered, the other end may yet drop it.
+                channel.socket().set_read_timeout(Some(HANDSHAKE))?;
+                channel.reader.read_exact(&mut [0]).map(|()| channel)
             };
             thread::Builder::new().name("dialling".into()).spawn(move || {
-                while !cancel.is_cancelled() {
-                    match call() {
-                        Ok(channel) => {
-                            return drop(lock(&lines).insert((generation, peer), channel));
-                        }
-                        Err(_) => thread::sleep(REDIAL),
+                let mut line = call();
+                for _ in 1..TRIES {
+                    if line.is_err() && !cancel.is_cancelled() {
+                        thread::sleep(REDIAL);
+                        line = call();
                     }
                 }
+                lock(&lines).insert((generation, peer), line);
             })?;
         }
         Ok(())
@@ -86,7 +89,7 @@ impl Switchboard {
     pub(crate) fn lines_of(
         &self,
         generation: u64,
-    ) -> impl Fn(usize) -> Option<Channel> + Send + use<> {
+    ) -> impl Fn(usize) -> Option<io::Result<Channel>> + Send + use<> {
         let lines = self.lines.clone();
         move |machine| lock(&lines).remove(&(generation, machine as u64))
     }
@@ -96,5 +99,6 @@ fn introduced(mut channel: Channel) -> io::Result<((u64, u64), Channel)> {
     let mut words = [[0; 8]; 2];
     channel.socket().set_read_timeout(Some(HANDSHAKE))?;
     channel.reader.read_exact(words.as_flattened_mut())?;
+    channel.writer.write_all(&[0]).and_then(|()| channel.writer.flush())?;
     Ok((words.map(u64::from_le_bytes).into(), channel))
 }

@@ -127,3 +127,19 @@ fn a_connection_that_breaks_is_named_after_the_grace() {
     assert!(fault.message.contains("the connection to 127.0.0.1:"), "{fault}");
     assert!(first.absent().eq([1]));
 }
+
+#[test]
+fn a_port_that_cannot_be_reached_is_named_with_the_cause() {
+    let (ip, geometry) = (Ipv4Addr::LOCALHOST.into(), Geometry { ranks: 1, length: 1, leaves: 1 });
+    let [ours, other] =
+        [7, 8].map(|byte| Switchboard::open(ip, Secret::new(&[byte; 16]).unwrap()).unwrap());
+    let addresses = [&other, &ours].map(|it| SocketAddr::new(ip, it.port)).into();
+    let wiring = Wiring { generation: 1, seats: vec![0, 1, 2], addresses, machine: 1 };
+    let end =
+        Exchange::join(&geometry.allocate().unwrap(), geometry, 0, PATIENT, Cancel::default());
+    let fault = end.unwrap().across(&ours, wiring, BRIEF).unwrap().meet().unwrap_err();
+    assert!(
+        fault.message.ends_with(&format!(":{} failed: it has another secret", other.port)),
+        "{fault}"
+    );
+}

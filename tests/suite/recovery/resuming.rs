@@ -82,3 +82,23 @@ fn a_plateau_is_remembered_and_stops_the_run_at_the_same_step() {
     let last_rate = calm.events("step").last().unwrap()["lr"].as_f64().unwrap();
     assert!(calm.steps() == 35 && (last_rate - 1e-5).abs() < 1e-12, "{}", calm.stdout);
 }
+
+#[test]
+fn a_run_stored_in_format_1_resumes() {
+    let project = Project::empty();
+    let archive = crate::support::repository().join("tests/fixtures/run-format-1.tar.gz");
+    let mut unpack = std::process::Command::new("tar");
+    assert!(
+        unpack.arg("-xzf").arg(archive).current_dir(project.path("")).status().unwrap().success()
+    );
+    fs::create_dir(project.path("plugins")).unwrap();
+    assert_eq!(project.ask("status out --json").exited(0).json()["summary"]["steps"], 25);
+
+    let resumed = project.run("train.max_steps=40").exited(0);
+    assert_eq!((resumed.resumed_at(), resumed.steps()), (Some(25), 40));
+    // Another build may round otherwise, but a lost moment or position would show.
+    let calm = project.train("train.max_steps=40");
+    let [ours, theirs] =
+        [&resumed, &calm].map(|run| run.events("step")[39]["loss"].as_f64().unwrap());
+    assert!((ours - theirs).abs() < 1e-4 * theirs, "{ours} and {theirs}");
+}

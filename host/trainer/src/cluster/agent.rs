@@ -93,7 +93,8 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
         }
         match tries.recv_timeout(SLICE) {
             Ok(Ok(channel)) => return Ok(channel),
-            Ok(Err(why)) if why.kind() == WRONG_SECRET => {
+            // That answer proves nothing, so it does not end a machine that has once been let in.
+            Ok(Err(why)) if why.kind() == WRONG_SECRET && lost.is_none() => {
                 let why = format!("the coordinator at {} has another secret", printable(&address));
                 return Err(Farewell::Refused(why));
             }
@@ -186,6 +187,8 @@ impl Agent<'_> {
             Frame::Beat | Frame::Message(Down::Farewell(_)) => {}
             Frame::Piece { id, offset, bytes } => {
                 self.site.copy(id)?.file().write_all_at(&bytes, offset)?;
+                // The coordinator's own pulses wait behind the copy.
+                self.site.relay_pulse()?;
                 self.link.send(&Up::Receiving)?;
             }
             Frame::Message(Down::Welcome { first_rank, session }) => {

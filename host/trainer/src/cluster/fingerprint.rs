@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io;
+use std::io::Read;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use trainer_base::limits::Time;
 use trainer_base::watch::blocking;
 use trainer_loader::{Load, Pipeline, Source};
+use trainer_sandbox::Kind;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::backend::Hardware;
@@ -34,11 +37,18 @@ impl Fingerprint {
         facts.retain(|key, _| ![".path", ".read"].iter().any(|end| key.ends_with(end)));
         facts.retain(|key, _| !key.starts_with("model.weights"));
 
-        let binary = blocking("reading this program", resolved.config.limits.io, binary_hash);
-        facts.insert(
-            "the binary".into(),
-            binary.map_err(|error| Refusal::new("this program", error))?,
-        );
+        let limit = resolved.config.limits.io;
+        // Such as a vocabulary. A dataset's own files show in its index and samples.
+        resolved.config.clone().visit_plugins(|key, kind, _| {
+            let roots = resolved.spec(key).grants.roots.iter().filter(|_| kind != Kind::Dataset);
+            for (path, nth) in roots.filter(|path| path.is_file()).zip(1..) {
+                facts.insert(format!("file {nth} of {key}"), file_hash(path, limit)?);
+            }
+            Ok(())
+        })?;
+        let (version, build) =
+            (env!("CARGO_PKG_VERSION"), file_hash("/proc/self/exe".as_ref(), limit)?);
+        facts.insert("the binary".into(), format!("{version} (build {build})"));
         facts.insert("the device".into(), run.blueprint.hardware.kind());
         if let Hardware::Cpu = run.blueprint.hardware {
             let hash = crate::doctor::arithmetic_hash()
@@ -77,13 +87,15 @@ impl Fingerprint {
     }
 }
 
-fn binary_hash() -> io::Result<String> {
+fn file_hash(path: &Path, limit: Time) -> Result<String, Refusal> {
     let (mut hash, mut piece) = (Xxh3Default::new(), vec![0; 1 << 20]);
-    let mut file = File::open("/proc/self/exe")?;
-    while let count @ 1.. = io::Read::read(&mut file, &mut piece)? {
+    let name = format!("reading {}", path.display());
+    let refuse = |error| Refusal::new(path.display(), error);
+    let mut file = blocking(&*name, limit, || File::open(path)).map_err(refuse)?;
+    while let count @ 1.. = blocking(&*name, limit, || file.read(&mut piece)).map_err(refuse)? {
         hash.update(&piece[..count]);
     }
-    Ok(format!("{} (build {:016x})", env!("CARGO_PKG_VERSION"), hash.digest()))
+    Ok(format!("{:016x}", hash.digest()))
 }
 
 fn sample_hashes(source: &Source) -> impl Iterator<Item = (u64, u64)> + use<> {

@@ -23,11 +23,20 @@ const fn launcher([count, own, local_count, local_own]: [&'static str; 4]) -> La
     Launcher { count, own, local_count, local_own }
 }
 
+const SLURM: Launcher = launcher([
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_PROCID",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_LOCALID",
+]);
+const KUBEFLOW: Launcher = launcher(["PET_NNODES", "PET_NODE_RANK", "", ""]);
+
 /// The innermost first, since `srun` may have started any of the others. A batch script has no
 /// step, so a `trainer` that it runs without `srun` is alone.
 const LAUNCHERS: [Launcher; 5] = [
+    // Its WORLD_SIZE counts the processes that torchrun would start in each pod.
+    KUBEFLOW,
     launcher(["WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"]),
-    launcher(["PET_NNODES", "PET_NODE_RANK", "", ""]),
     launcher([
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_RANK",
@@ -35,16 +44,9 @@ const LAUNCHERS: [Launcher; 5] = [
         "OMPI_COMM_WORLD_LOCAL_RANK",
     ]),
     launcher(["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"]),
-    launcher([
-        "SLURM_STEP_NUM_TASKS",
-        "SLURM_PROCID",
-        "SLURM_STEP_TASKS_PER_NODE",
-        "SLURM_LOCALID",
-    ]),
+    SLURM,
 ];
 
-/// What tells one job from another, to give each a port of its own.
-const JOB_NAMES: [&str; 4] = ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "PMI_JOBID"];
 /// Below the ports that the kernel hands out.
 const PORTS: std::ops::Range<u64> = 20_000..30_000;
 
@@ -52,12 +54,21 @@ const PORTS: std::ops::Range<u64> = 20_000..30_000;
 #[derive(Clone, Copy)]
 pub struct Tasks {
     pub count: usize,
-    pub own: usize,
+    own: usize,
+    /// Each has been given GPUs that the others do not see.
+    has_own_gpus: bool,
+}
+
+impl Tasks {
+    /// Those that see the same GPUs, and this one's place among them.
+    pub fn sharing_gpus(self) -> (usize, usize) {
+        if self.has_own_gpus { (1, 0) } else { (self.count, self.own) }
+    }
 }
 
 impl Default for Tasks {
     fn default() -> Self {
-        Self { count: 1, own: 0 }
+        Self { count: 1, own: 0, has_own_gpus: false }
     }
 }
 
@@ -76,22 +87,43 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-/// Slurm's lists, such as `2(x3),1`, count by their first number.
 fn number(name: &str) -> Result<Option<usize>, Refusal> {
     let parse = |text: String| {
-        let first = text.split(['(', ',']).next().unwrap_or_default();
-        first
-            .parse()
-            .map_err(|_| Refusal::new(name, format_args!("{text:?} is not a whole number")))
+        let own = if name == SLURM.local_count { entry_of_node(&text) } else { text.parse().ok() };
+        own.ok_or_else(|| Refusal::new(name, format_args!("{text:?} is not a whole number")))
     };
     variable(name).map(parse).transpose()
+}
+
+/// This machine's entry in a list of Slurm's, in which `2(x3),1` is 2, 2, 2 and 1.
+fn entry_of_node(list: &str) -> Option<usize> {
+    let mut before: usize = variable("SLURM_NODEID").map_or(Some(0), |it| it.parse().ok())?;
+    for run in list.split(',') {
+        let (entry, times) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
+        match before.checked_sub(times.parse().ok()?) {
+            Some(rest) => before = rest,
+            None => return entry.parse().ok(),
+        }
+    }
+    None
+}
+
+/// The launcher that numbers the tasks, and the one that numbers those of this machine. They differ
+/// where `srun` speaks PMI, or a script has made `RANK` from Slurm's number.
+fn launchers() -> [Option<&'static Launcher>; 2] {
+    let is_under_torchrun = variable("LOCAL_RANK").is_some();
+    let is_set = |it: &&Launcher| variable(it.count).and(variable(it.own)).is_some();
+    let mut all = LAUNCHERS
+        .iter()
+        .filter(is_set)
+        .filter(|it| it.count != KUBEFLOW.count || !is_under_torchrun);
+    [all.clone().next(), all.find(|it| variable(it.local_own).is_some())]
 }
 
 impl Launch {
     /// `None` for a run on one machine, which opens no port.
     pub fn find(given: &Machines) -> Result<Option<Self>, Refusal> {
-        let is_set = |it: &&Launcher| variable(it.count).and(variable(it.own)).is_some();
-        let launcher = LAUNCHERS.iter().find(is_set);
+        let [launcher, local] = launchers();
         let told = |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(pick(it)));
         let (nodes, node) = match given.nodes {
             Some(1) if given.coordinator.is_none() => return Ok(None),
@@ -112,11 +144,15 @@ impl Launch {
             return Err(Refusal::new("--min-nodes", format_args!("the job starts with {nodes}")));
         }
 
-        let count = told(|it| it.local_count)?.unwrap_or(1).max(1);
-        let tasks = Tasks { count, own: told(|it| it.local_own)?.unwrap_or(0) };
+        let here = |pick: fn(&Launcher) -> &str| local.map_or(Ok(None), |it| number(pick(it)));
+        let (count, own) =
+            (here(|it| it.local_count)?.unwrap_or(1).max(1), here(|it| it.local_own)?);
+        let has_own_gpus = variable("SLURM_GPUS_PER_TASK").is_some();
+        let tasks = Tasks { count, own: own.unwrap_or(0), has_own_gpus };
+        let is_step = local.is_some_and(|it| it.count == SLURM.count);
         let (host, port) = match &given.coordinator {
             Some(address) => split_address(address)?,
-            None => launchers_address(count >= nodes)?,
+            None => launchers_address(count >= nodes, is_step)?,
         };
         Ok(Some(Self {
             nodes,
@@ -154,10 +190,12 @@ fn split_address(address: &str) -> Result<(String, u16), Refusal> {
     parts.ok_or_else(|| Refusal::new("--coordinator", why))
 }
 
-fn launchers_address(is_all_here: bool) -> Result<(String, u16), Refusal> {
+/// Only the tasks of a step may go by it: mpirun starts some of its own in one, and others outside.
+fn launchers_address(is_all_here: bool, is_step: bool) -> Result<(String, u16), Refusal> {
     let host = is_all_here.then(|| Ipv4Addr::LOCALHOST.to_string());
     let host = host.or_else(|| variable("MASTER_ADDR")).or_else(|| variable("PET_MASTER_ADDR"));
-    let slurms = || variable("SLURM_STEP_NODELIST").or_else(|| variable("SLURM_JOB_NODELIST"));
+    let of_step = |name| variable(name).filter(|_| is_step);
+    let slurms = || of_step("SLURM_STEP_NODELIST").or_else(|| variable("SLURM_JOB_NODELIST"));
     let Some(host) = host.or_else(|| slurms().map(|list| first_host(&list))) else {
         let why = "give the first machine's HOST:PORT, here or as TRAINER_COORDINATOR";
         return Err(Refusal::new("--coordinator", why));
@@ -165,8 +203,9 @@ fn launchers_address(is_all_here: bool) -> Result<(String, u16), Refusal> {
     // torchrun's own store holds MASTER_PORT.
     let beside =
         number("MASTER_PORT")?.or(number("PET_MASTER_PORT")?).map(|port| port as u64 % 65_536 + 1);
-    let of_job =
-        || JOB_NAMES.map(variable).iter().flatten().fold(Key(0), |key, it| key.named(it)).0;
+    // What tells one job from another gives each a port of its own.
+    let names = [variable("SLURM_JOB_ID"), of_step("SLURM_STEP_ID"), variable("PMIX_NAMESPACE")];
+    let of_job = || names.iter().flatten().fold(Key(0), |key, it| key.named(it)).0;
     Ok((host, (PORTS.start + beside.unwrap_or_else(of_job) % (PORTS.end - PORTS.start)) as u16))
 }
 

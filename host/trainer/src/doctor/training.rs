@@ -110,6 +110,8 @@ impl Runs<'_> {
             self.seed, precision
         );
         command.arg0("trainer").args(words.split(' ')).args(["--out", "out", "--overwrite"]);
+        // Alone, even if a launcher has started the doctor.
+        command.args(["--nodes", "1"]).env_remove("TRAINER_COORDINATOR");
         // SAFETY: the call is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         let output = command.current_dir(self.folder).stdin(Stdio::null()).output()?;

@@ -34,7 +34,8 @@ fn gpus(args: &Train, config: &Config, is_alone: bool) -> Result<Gpus, String> {
         Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
     let (count, first) = (found.len(), &found[0]);
     // Tasks that see one GPU each have most likely been given their own.
-    let ranks = args.ranks * if count > args.ranks { args.machines.tasks.count } else { 1 };
+    let ranks =
+        args.ranks * if count > args.ranks { args.machines.tasks.sharing_gpus().0 } else { 1 };
     if ranks > count && !may_share_gpus() {
         return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
     }

@@ -28,6 +28,7 @@ use std::io;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use trainer_base::desk::Office;
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
@@ -115,6 +116,11 @@ fn take_part(
     if launch.is_some() && config.data.train.rescan {
         let why = "machines would not find the same files, so this is for a run on one";
         return Err(source.refuse("data.train.rescan", why));
+    }
+    if launch.is_some() {
+        // Each machine takes a descriptor here, and one in every rank that is a bridge.
+        let most = getrlimit(Resource::Nofile).maximum;
+        _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     }
     let (agent_of, own) = match launch {
         Some(launch) if launch.node > 0 => (Some(launch), None),

@@ -50,7 +50,7 @@ impl<'a> Site<'a> {
         let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
         let setup = Setup {
             rank,
-            local_rank: args.machines.tasks.own * args.ranks + rank - self.first_rank,
+            local_rank: args.machines.tasks.sharing_gpus().1 * args.ranks + rank - self.first_rank,
             threads: args.threads(),
             switchboard: self.switchboard.clone(),
             blueprint: run.blueprint.clone(),

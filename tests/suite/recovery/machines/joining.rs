@@ -85,6 +85,13 @@ fn files_that_are_read_in_place_are_compared_by_their_samples() {
     let first = job.start(0, "");
     job.start(1, "").end().exited(2).saying(&["sample 0 of data.train differs"]);
     stop(first);
+
+    let job = Job::new(ENDLESS).with("loss.read=['weights.txt']");
+    job.first().write("weights.txt", "1 2");
+    job.machines[1].write("weights.txt", "2 1");
+    let first = job.start(0, "");
+    job.start(1, "").end().exited(2).saying(&["file 1 of loss is"]);
+    stop(first);
 }
 
 #[test]
@@ -111,6 +118,17 @@ fn flags_and_variables_that_make_no_job_are_refused() {
         (&[secret], "--nodes 2 --node-rank 1 --coordinator node1", "HOST:PORT"),
         (&[secret], &format!("{two} --min-nodes 3"), "the job starts with 2"),
         (&[secret], &format!("{two} data.train.rescan=true"), "data.train.rescan"),
+        (
+            &[
+                secret,
+                ("WORLD_SIZE", "16"),
+                ("RANK", "1"),
+                ("PET_NNODES", "2"),
+                ("PET_NODE_RANK", "1"),
+            ],
+            "--min-nodes 3",
+            "starts with 2",
+        ),
         (&[secret, ("WORLD_SIZE", "two"), ("RANK", "0")], "", "WORLD_SIZE: \"two\""),
     ] {
         let mut project = Project::new(ENDLESS);
@@ -121,8 +139,8 @@ fn flags_and_variables_that_make_no_job_are_refused() {
 
 #[test]
 fn a_launchers_variables_say_where_the_coordinator_is() {
-    let slurm =
-        "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_LOCALID=1";
+    let slurm = "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=3 SLURM_STEP_TASKS_PER_NODE=9(x2),2 SLURM_NODEID=2 SLURM_LOCALID=1";
+    let mpi = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1";
     for (variables, address) in [
         // As Kubeflow's two operators set them.
         ("WORLD_SIZE=2 RANK=1 MASTER_ADDR=127.9.0.1 MASTER_PORT=23456", "127.9.0.1:23457"),
@@ -135,6 +153,17 @@ fn a_launchers_variables_say_where_the_coordinator_is() {
             "127.9.0.3:21001",
         ),
         (&format!("{slurm} SLURM_STEP_NODELIST=127.9.[4-5].[7,9],127.9.0.1"), "127.9.4.7:2"),
+        (
+            &format!(
+                "{slurm} PMI_SIZE=4 PMI_RANK=3 SLURM_STEP_NODELIST=127.9.0.7 SLURM_JOB_NODELIST=127.9.0.8"
+            ),
+            "127.9.0.7:2",
+        ),
+        // The step is that of mpirun's helpers, which leaves out the first host.
+        (
+            &format!("{slurm} {mpi} SLURM_STEP_NODELIST=127.9.0.7 SLURM_JOB_NODELIST=127.9.0.8"),
+            "127.9.0.8:2",
+        ),
         (&format!("{slurm} SLURM_STEP_NODELIST=127.9.0.5,127.9.[4-5].1"), "127.9.0.5:2"),
     ] {
         let mut project = Project::new(ENDLESS);

@@ -217,14 +217,11 @@ fn a_rank_is_replaced_wherever_it_was_and_its_state_comes_from_any_machine() {
             &["loader 0: ", "replaced"],
         );
     }
-    let status = job.first().ask("status out --json").exited(0).json();
-    assert!(
-        status["job"]["ranks"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|it| it["threads"][0]["thread"] == "step")
-    );
+    wait_for("the status to show every rank's threads", || {
+        let status = job.first().ask("status out --json").exited(0).json();
+        let ranks = status["job"]["ranks"].as_array()?.iter();
+        (ranks.filter(|it| it["threads"][0]["thread"] == "step").count() == 5).then_some(())
+    });
     let stopped = job.stop_and_compare(first, [second, third], 2);
     assert!(stopped.events("rolled_back").is_empty());
 }

@@ -100,13 +100,14 @@ class ExportsTest(unittest.TestCase):
         batch = wit.Batch(1, tensors, [("t", ["a"])])
         export = opened(exports.Transform, sdk.Transform, map_batch=lambda batch, _: batch)
         spelt = [*tensors[:2], ("u", wit.Tensor([1], wit.Elements_Latin1("\xff")))]
-        self.assertEqual(export.map_batch(batch, 1), wit.Batch(1, spelt, batch.texts))
+        returned = wit.Batch(1, spelt, batch.texts)
+        self.assertEqual(export.map_batch(batch, 1), returned)
 
         def collate(samples, _):
             return sdk.Batch(1, samples[0].tensors, {"t": [samples[0].texts["t"]]})
 
         export = opened(exports.Transform, sdk.Transform, collate=collate)
-        self.assertEqual(export.collate([wit.Sample("s", tensors, [("t", "a")])], 1), batch)
+        self.assertEqual(export.collate([wit.Sample("s", tensors, [("t", "a")])], 1), returned)
 
     def test_each_request_has_its_variant(self):
         for request, expected in [

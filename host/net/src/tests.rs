@@ -1,11 +1,15 @@
 use std::io::{self, ErrorKind, Read, Write};
+use std::iter;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use trainer_base::limits::CALLERS;
 
 use crate::*;
+
+const PATIENCE: Duration = Duration::from_secs(60);
 
 fn secret() -> Secret {
     Secret::new(b"correct horse battery\n").unwrap()
@@ -15,19 +19,30 @@ fn local() -> TcpListener {
     listen(Ipv4Addr::LOCALHOST.into(), 0).unwrap()
 }
 
-fn door() -> (SocketAddr, Receiver<io::Result<Channel>>) {
+fn bound_waits(socket: &TcpStream) {
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_write_timeout(Some(PATIENCE)).unwrap();
+}
+
+/// Its address, and a function that waits for its next caller.
+fn door() -> (SocketAddr, impl Fn() -> io::Result<Channel>) {
     let (listener, (sender, arrivals)) = (local(), mpsc::channel());
     let address = listener.local_addr().unwrap();
     Door::open(listener, secret(), move |_, channel| _ = sender.send(channel)).unwrap();
-    (address, arrivals)
+    let next_arrival = move || {
+        let arrival = arrivals.recv_timeout(PATIENCE).expect("nobody came to the door");
+        arrival.inspect(|channel| bound_waits(channel.socket()))
+    };
+    (address, next_arrival)
 }
 
 #[test]
 fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
-    let (address, arrivals) = door();
-    let mut writer =
-        dial(address, &Secret::new(b" correct horse battery").unwrap()).unwrap().writer;
-    let mut reader = arrivals.recv().unwrap().unwrap().reader;
+    let (address, next_arrival) = door();
+    let channel = dial(address, &Secret::new(b" correct horse battery").unwrap()).unwrap();
+    bound_waits(channel.socket());
+    let mut writer = channel.writer;
+    let mut reader = next_arrival().unwrap().reader;
     let sent: Vec<u8> = (0..3_000_000u32).map(|nth| (nth % 251) as u8).collect();
     let sizes = |first: usize| (first..).map(|nth| if nth % 700 == 0 { 200_000 } else { nth % 97 });
     thread::scope(|scope| {
@@ -50,56 +65,60 @@ fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
 
 #[test]
 fn another_secret_or_purpose_is_refused_at_both_ends() {
-    let (address, arrivals) = door();
+    let (address, next_arrival) = door();
     for other in [Secret::new(b"incorrect horse battery").unwrap(), secret().derived("sums")] {
         assert_eq!(dial(address, &other).err().unwrap().kind(), WRONG_SECRET);
-        assert_eq!(arrivals.recv().unwrap().err().unwrap().kind(), WRONG_SECRET);
+        assert_eq!(next_arrival().err().unwrap().kind(), WRONG_SECRET);
     }
     assert!(Secret::new(b"  short          \n").is_err());
 }
 
 #[test]
 fn what_is_overheard_is_unreadable_and_cannot_be_played_back() {
-    let ((address, arrivals), tap) = (door(), local());
+    let ((address, next_arrival), tap) = (door(), local());
     let tapped = tap.local_addr().unwrap();
-    let caller = thread::spawn(move || {
-        let mut writer = dial(tapped, &secret()).unwrap().writer;
-        writer.write_all(b"plain words").and_then(|()| writer.flush()).unwrap();
+    let (report, overheard) = mpsc::channel();
+    thread::spawn(move || {
+        let (near, far, mut heard) =
+            (tap.accept().unwrap().0, TcpStream::connect(address).unwrap(), Vec::new());
+        let (mut back, mut forth) = (far.try_clone().unwrap(), near.try_clone().unwrap());
+        thread::spawn(move || io::copy(&mut back, &mut forth));
+        let mut piece = [0; 256];
+        while let count @ 1.. = (&near).read(&mut piece).unwrap() {
+            heard.extend(&piece[..count]);
+            (&far).write_all(&piece[..count]).unwrap();
+        }
+        report.send(heard).unwrap();
     });
-    let (near, far, mut heard) =
-        (tap.accept().unwrap().0, TcpStream::connect(address).unwrap(), Vec::new());
-    let (mut back, mut forth) = (far.try_clone().unwrap(), near.try_clone().unwrap());
-    thread::spawn(move || io::copy(&mut back, &mut forth));
-    let mut piece = [0; 256];
-    while let count @ 1.. = (&near).read(&mut piece).unwrap() {
-        heard.extend(&piece[..count]);
-        (&far).write_all(&piece[..count]).unwrap();
-    }
-    caller.join().unwrap();
+    let mut writer = dial(tapped, &secret()).unwrap().writer;
+    writer.write_all(b"plain words").and_then(|()| writer.flush()).unwrap();
+    drop(writer);
+    let heard = overheard.recv_timeout(PATIENCE).unwrap();
     let mut words = [0; 11];
-    arrivals.recv().unwrap().unwrap().reader.read_exact(&mut words).unwrap();
+    next_arrival().unwrap().reader.read_exact(&mut words).unwrap();
     assert!(words == *b"plain words" && !heard.windows(5).any(|it| it == b"plain"));
 
     let mut impostor = TcpStream::connect(address).unwrap();
     impostor.write_all(&heard).unwrap();
-    assert_eq!(arrivals.recv().unwrap().err().unwrap().kind(), ErrorKind::InvalidData);
+    assert_eq!(next_arrival().err().unwrap().kind(), ErrorKind::InvalidData);
 }
 
 #[test]
 fn a_forged_record_ends_the_channel() {
-    let (address, arrivals) = door();
+    let (address, next_arrival) = door();
     let channel = dial(address, &secret()).unwrap();
     (&**channel.socket()).write_all(&[&[20, 0][..], &[7; 20]].concat()).unwrap();
-    let read = arrivals.recv().unwrap().unwrap().reader.read(&mut [0; 64]);
+    let read = next_arrival().unwrap().reader.read(&mut [0; 64]);
     assert_eq!(read.unwrap_err().kind(), ErrorKind::InvalidData);
 }
 
 #[test]
 fn callers_that_stall_keep_nobody_out() {
-    let (address, arrivals) = door();
+    let (address, next_arrival) = door();
     let stalled: Vec<_> = (0..CALLERS + 5).map(|_| TcpStream::connect(address).unwrap()).collect();
     dial(address, &secret()).unwrap();
-    let refusals = arrivals.iter().map_while(Result::err);
+    let refusals = iter::repeat_with(next_arrival).map_while(Result::err);
     assert!(refusals.map(|error| error.kind()).all(|kind| kind == ErrorKind::UnexpectedEof));
+    bound_waits(&stalled[0]);
     assert_eq!((&stalled[0]).read(&mut [0]).unwrap(), 0);
 }

@@ -10,19 +10,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use rustix::event::{PollFd, PollFlags, poll};
 use trainer_base::limits::Time;
 use trainer_base::watch::{AwakeClock, Cancel, Poll, WAITING, Wait, moved, note_progress};
 use trainer_base::{Fault, FaultKind};
-use trainer_net::Channel;
+use trainer_net::{Channel, RECORD, Writer};
 
 use crate::shared_memory::{PATIENCE_SETTING, SPIN};
 use crate::tree::{Stack, finishing_joins, subtrees};
 use crate::{Switchboard, Wiring};
 
 /// The floats of a bucket, which stays in the cache from the wire to the sum.
-const BUCKET: usize = 1 << 17;
+const BUCKET: usize = 8 * RECORD / size_of::<f32>();
 /// But with many machines a share is at least this, to be worth a call to the kernel.
 const SMALLEST_SHARE: usize = 1 << 12;
 
@@ -33,10 +33,37 @@ enum Line {
     Broken(AwakeClock, io::Error),
 }
 
+enum Part<'a> {
+    Kept(&'a [u8]),
+    /// Nothing needs it once it is sent.
+    Spent(&'a mut [u8]),
+}
+
+impl Part<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Kept(bytes) => bytes.len(),
+            Self::Spent(bytes) => bytes.len(),
+        }
+    }
+
+    /// Leaves what the writer did not take.
+    fn write_to(&mut self, writer: &mut Writer) -> io::Result<()> {
+        match self {
+            Self::Kept(bytes) => _ = bytes.split_off(..writer.write(bytes)?),
+            Self::Spent(bytes) => {
+                let taken = writer.write_spoiling(bytes)?;
+                _ = bytes.split_off_mut(..taken);
+            }
+        }
+        Ok(())
+    }
+}
+
 /// What is still to go to one machine, and to come from it, each with its last part first.
 #[derive(Default)]
 struct Traffic<'a> {
-    outgoing: Vec<&'a [u8]>,
+    outgoing: Vec<Part<'a>>,
     incoming: Vec<&'a mut [u8]>,
     is_unflushed: bool,
 }
@@ -54,10 +81,10 @@ impl Traffic<'_> {
     fn advance(&mut self, Channel { reader, writer }: &mut Channel) -> io::Result<bool> {
         let mut has_moved = false;
         if let Some(part) = self.outgoing.last_mut()
-            && let Some(count) = unless_blocked(writer.write(part))?
+            && unless_blocked(part.write_to(writer))?.is_some()
         {
-            (*part, self.is_unflushed, has_moved) = (&part[count..], true, true);
-            self.outgoing.pop_if(|part| part.is_empty());
+            (self.is_unflushed, has_moved) = (true, true);
+            self.outgoing.pop_if(|part| part.len() == 0);
         }
         self.is_unflushed = self.is_unflushed && unless_blocked(writer.flush())?.is_none();
         if let Some(part) = self.incoming.last_mut()
@@ -76,6 +103,19 @@ impl Traffic<'_> {
 fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     let is_passing = |kind| matches!(kind, ErrorKind::WouldBlock | ErrorKind::Interrupted);
     result.map(Some).or_else(|error| if is_passing(error.kind()) { Ok(None) } else { Err(error) })
+}
+
+/// Makes the joins. The sum ends in the memory that was at `home`, which is then the first place.
+fn add_up(places: &mut [&mut [f32]], joins: &[(usize, usize)], mut home: usize) {
+    for &(into, from) in joins {
+        // Addition commutes, so either side can take the sum.
+        if from == home {
+            places.swap(into, from);
+            home = into;
+        }
+        let (lower, upper) = places.split_at_mut(from);
+        lower[into].iter_mut().zip(&*upper[0]).for_each(|(sum, part)| *sum += part);
+    }
 }
 
 pub(crate) struct Bridge {
@@ -122,18 +162,18 @@ impl Bridge {
     pub fn meet(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
         let (mut heard, mut traffic) = (vec![0; self.lines.len()], self.no_traffic());
         for (traffic, byte) in traffic.iter_mut().zip(heard.chunks_mut(1)) {
-            (traffic.outgoing, traffic.incoming) = (vec![&[0u8][..]], vec![byte]);
+            (traffic.outgoing, traffic.incoming) = (vec![Part::Kept(&[0])], vec![byte]);
         }
         self.carry(traffic, pulse)
     }
 
-    /// Leaves the sum of all leaves in `result`. `own` has this machine's subtrees, and is spoilt.
+    /// Leaves the sum of all leaves in `own[0]`, and spoils the rest. `own` has this machine's
+    /// subtrees, or just room for the sum if it holds none.
     /// Seat `s` holds leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(
         &mut self,
         edges: &[usize],
         own: &mut [&mut [f32]],
-        result: &mut [f32],
         pulse: &AtomicU64,
     ) -> Result<(), Fault> {
         let (me, machines) = (self.wiring.machine, self.lines.len());
@@ -150,7 +190,7 @@ impl Bridge {
             &mut Stack::default(),
         );
 
-        let length = result.len();
+        let length = own[0].len();
         let share = (BUCKET / machines).max(SMALLEST_SHARE).min(length.div_ceil(machines));
         let columns = |bucket: usize, machine: usize| -> Range<usize> {
             let edge = |machine: usize| ((bucket * machines + machine) * share).min(length);
@@ -161,36 +201,40 @@ impl Bridge {
 
         for bucket in 0..=length.div_ceil(share * machines) {
             let (mine, mut traffic) = (columns(bucket, me), self.no_traffic());
+            let (start, before) = (columns(bucket, 0).start, bucket.checked_sub(1));
             let mut rooms = landing.chunks_mut(share).map(|room| &mut room[..mine.len()]);
-            for (machine, traffic) in traffic.iter_mut().enumerate() {
-                traffic
-                    .outgoing
-                    .extend(own.iter().map(|it| cast_slice(&it[columns(bucket, machine)])));
-                traffic.incoming.extend(rooms.by_ref().take(held[machine]).map(cast_slice_mut));
+            for (traffic, &count) in traffic.iter_mut().zip(&held) {
+                traffic.incoming.extend(rooms.by_ref().take(count).map(cast_slice_mut));
             }
-            if let Some(last) = bucket.checked_sub(1) {
-                let finished = &mut result[columns(last, 0).start..columns(last, machines - 1).end];
-                let mut shares: Vec<&mut [u8]> =
-                    finished.chunks_mut(share).map(cast_slice_mut).collect();
-                shares.resize_with(machines, Default::default);
-                let ours = &*std::mem::take(&mut shares[me]);
-                for (traffic, theirs) in traffic.iter_mut().zip(shares) {
-                    traffic.outgoing.push(ours);
-                    traffic.incoming.push(theirs);
+            let mut finished: &mut [f32] = &mut [];
+            for (nth, subtree) in own.iter_mut().enumerate() {
+                let (behind, ahead) = subtree.split_at_mut(start);
+                if let (0, Some(before)) = (nth, before) {
+                    finished = &mut behind[columns(before, 0).start..];
                 }
+                let takers = traffic.iter_mut().filter(|_| nth < held[me]);
+                for (traffic, theirs) in takers.zip(ahead.chunks_mut(share)) {
+                    traffic.outgoing.push(Part::Spent(cast_slice_mut(theirs)));
+                }
+            }
+            let mut shares: Vec<&mut [u8]> =
+                finished.chunks_mut(share).map(cast_slice_mut).collect();
+            shares.resize_with(machines, Default::default);
+            let ours = &*std::mem::take(&mut shares[me]);
+            for (traffic, theirs) in traffic.iter_mut().zip(shares) {
+                traffic.outgoing.push(Part::Kept(ours));
+                traffic.incoming.push(theirs);
             }
             self.carry(traffic, pulse)?;
 
             let mut places: Vec<_> =
                 landing.chunks_mut(share).map(|it| &mut it[..mine.len()]).collect();
-            for (place, subtree) in places[firsts[me]..].iter_mut().zip(&mut *own) {
-                *place = &mut subtree[mine.clone()];
+            let mut own = own.iter_mut().map(|subtree| &mut subtree[mine.clone()]);
+            for (place, subtree) in places[firsts[me]..][..held[me]].iter_mut().zip(&mut own) {
+                *place = subtree;
             }
-            for &(into, from) in &joins {
-                let (lower, upper) = places.split_at_mut(from);
-                lower[into].iter_mut().zip(&*upper[0]).for_each(|(sum, part)| *sum += part);
-            }
-            result[mine].copy_from_slice(places[0]);
+            add_up(&mut places, &joins, firsts[me]);
+            own.for_each(|room| room.copy_from_slice(places[0]));
         }
         self.landing = landing;
         Ok(())
@@ -200,7 +244,7 @@ impl Bridge {
     fn carry(&mut self, mut traffic: Vec<Traffic>, pulse: &AtomicU64) -> Result<(), Fault> {
         traffic[self.wiring.machine] = Traffic::default();
         for Traffic { outgoing, incoming, .. } in &mut traffic {
-            outgoing.retain(|part| !part.is_empty());
+            outgoing.retain(|part| part.len() > 0);
             incoming.retain(|part| !part.is_empty());
             outgoing.reverse();
             incoming.reverse();

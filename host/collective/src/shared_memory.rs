@@ -230,36 +230,36 @@ impl Exchange {
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let geometry = self.memory.geometry;
         let (all, slot) = (0..geometry.length, |rank, nth| geometry.first_slot(rank) + nth);
-        let mut result = geometry.result_slot();
+        let result;
         if self.has_neighbours() {
             let own_edges = &edges[self.first_seat..][..=geometry.ranks];
             sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
-            self.add_up(None)?;
-            let own: Vec<_> = self.stack.places().collect();
+            let mut own: Vec<_> = self.stack.places().collect();
             self.stack.clear();
+            result = self.add_up(own.first().copied())?;
+            own.splice(..own.len().min(1), [result]);
             self.abroad(|bridge, memory| {
                 // SAFETY: the slots all differ, and the machine's other ranks wait for this one.
                 let write = |&slot: &usize| unsafe { memory.write(slot, &all) };
                 let mut own: Vec<_> = own.iter().map(write).collect();
-                bridge.reduce(edges, &mut own, write(&result), memory.pulse())
+                bridge.reduce(edges, &mut own, memory.pulse())
             })?;
         } else {
             finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
             let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
-            let root = geometry.first_slot(first);
-            // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
-            result = if geometry.ranks == 1 { root } else { result };
-            self.add_up((result != root).then_some(root))?;
+            result = self.add_up(Some(geometry.first_slot(first)))?;
         }
         // SAFETY: the result is next written after this rank comes to another meeting, or pushes
         // another leaf; the borrow of `self` rules out both.
         Ok(unsafe { self.memory.read(result, &all) })
     }
 
-    /// Makes the joins in this rank's columns, and copies `root` to the result.
-    fn add_up(&self, root: Option<usize>) -> Result<(), Fault> {
+    /// Makes the joins in this rank's columns, and gives a slot with `root`'s sum that all may read.
+    fn add_up(&self, root: Option<usize>) -> Result<usize, Fault> {
         self.meet_here()?;
         let geometry = self.memory.geometry;
+        // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
+        let result = root.filter(|_| geometry.ranks == 1).unwrap_or(geometry.result_slot());
         let columns = geometry.columns(self.rank);
         for start in columns.clone().step_by(BLOCK) {
             let block = start..columns.end.min(start + BLOCK);
@@ -270,14 +270,15 @@ impl Exchange {
                     let from = self.memory.read(from, &block);
                     self.memory.write(into, &block).iter_mut().zip(from).for_each(|(a, b)| *a += b);
                 }
-                if let Some(root) = root {
-                    let result = self.memory.write(geometry.result_slot(), &block);
-                    result.copy_from_slice(self.memory.read(root, &block));
+                if let Some(root) = root.filter(|&root| root != result) {
+                    self.memory
+                        .write(result, &block)
+                        .copy_from_slice(self.memory.read(root, &block));
                 }
             }
         }
         note_progress();
-        self.meet_here()
+        self.meet_here().map(|()| result)
     }
 
     /// The machine's first rank does `errand`, and the others wait for it.

@@ -44,13 +44,13 @@ impl Secret {
         Self(Sha256::new().chain_update(self.0).chain_update(purpose).finalize().into())
     }
 
-    fn noise(&self) -> io::Result<Builder<'_>> {
+    pub(crate) fn noise(&self) -> io::Result<Builder<'_>> {
         let builder = Builder::new(NOISE.parse().map_err(broken)?).psk(0, &self.0);
         builder.and_then(|it| it.prologue(&GREETING)).map_err(broken)
     }
 }
 
-pub(crate) fn broken(error: snow::Error) -> io::Error {
+fn broken(error: snow::Error) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, error.to_string())
 }
 
@@ -87,9 +87,9 @@ pub(crate) fn answer(stream: &Arc<TcpStream>, secret: &Secret) -> io::Result<Cha
         return Err(wrong_secret());
     }
     talk.say(&[WELCOME], &mut noise)?;
-    let proof = talk.hear::<{ crate::channel::sealed_size(1) }>()?;
+    let mut proof = talk.hear::<{ crate::channel::sealed_size(1) }>()?;
     let mut channel = talk.into_channel(noise)?;
-    channel.reader.open_first(&proof).map(|()| channel)
+    channel.reader.open_first(&mut proof).map(|()| channel)
 }
 
 fn wrong_secret() -> io::Error {
@@ -137,11 +137,12 @@ impl<'a> Talk<'a> {
         Ok(bytes)
     }
 
-    fn into_channel(self, noise: HandshakeState) -> io::Result<Channel> {
+    fn into_channel(self, mut noise: HandshakeState) -> io::Result<Channel> {
         self.stream.set_read_timeout(None)?;
-        Ok(Channel::new(
-            self.stream.clone(),
-            noise.into_stateless_transport_mode().map_err(broken)?,
-        ))
+        let (callers, answerers) = noise.dangerously_get_raw_split();
+        match noise.is_initiator() {
+            true => Channel::new(self.stream, &callers, &answerers),
+            false => Channel::new(self.stream, &answerers, &callers),
+        }
     }
 }

@@ -4,11 +4,12 @@
 //! door, and nothing there waits for one.
 
 mod channel;
+mod cipher;
 mod door;
 mod handshake;
 #[cfg(test)]
 mod tests;
 
-pub use channel::{Channel, Reader, Writer};
+pub use channel::{Channel, RECORD, Reader, Writer};
 pub use door::{Door, listen};
 pub use handshake::{Secret, WRONG_SECRET, dial};

@@ -1,12 +1,13 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::iter;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use trainer_base::limits::CALLERS;
 
+use crate::cipher::{Cipher, RECORDS_A_KEY};
 use crate::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -47,11 +48,15 @@ fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
     let sizes = |first: usize| (first..).map(|nth| if nth % 700 == 0 { 200_000 } else { nth % 97 });
     thread::scope(|scope| {
         scope.spawn(|| {
-            let mut rest = &sent[..];
+            let mut rest = &mut sent.clone()[..];
             for size in sizes(0).take(3000) {
-                writer.write_all(rest.split_off(..size).unwrap()).unwrap();
+                writer.write_all(rest.split_off_mut(..size).unwrap()).unwrap();
             }
-            writer.write_all(rest).and_then(|()| writer.flush()).unwrap();
+            while !rest.is_empty() {
+                let taken = writer.write_spoiling(rest).unwrap();
+                rest = &mut rest[taken..];
+            }
+            writer.flush().unwrap();
         });
         let mut received = vec![0; sent.len()];
         let mut rest = &mut received[..];
@@ -61,6 +66,53 @@ fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
         reader.read_exact(rest).unwrap();
         assert!(received == sent);
     });
+}
+
+#[test]
+fn records_are_those_of_noise() {
+    let (secret, mut message) = (secret(), [0; 96]);
+    let mut caller = secret.noise().unwrap().build_initiator().unwrap();
+    let mut answerer = secret.noise().unwrap().build_responder().unwrap();
+    let size = caller.write_message(&[], &mut message).unwrap();
+    answerer.read_message(&message[..size], &mut []).unwrap();
+    let size = answerer.write_message(&[], &mut message).unwrap();
+    caller.read_message(&message[..size], &mut []).unwrap();
+    let mut ours = Cipher::new(&caller.dangerously_get_raw_split().0).unwrap();
+    let mut snows = caller.into_transport_mode().unwrap();
+    for record in 1..=2 * RECORDS_A_KEY + 1 {
+        let mut body = *b"plain words";
+        let size = snows.write_message(&body, &mut message).unwrap();
+        let tag = ours.seal(&mut body).unwrap();
+        assert_eq!([&body[..], &tag].concat(), message[..size]);
+        if record.is_multiple_of(RECORDS_A_KEY) {
+            snows.rekey_outgoing();
+        }
+    }
+}
+
+#[test]
+fn a_large_record_may_arrive_cut_anywhere() {
+    let (listener, key) = (local(), [7; 32]);
+    let mut wire = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    wire.set_nodelay(true).unwrap();
+    let far = Arc::new(listener.accept().unwrap().0);
+    far.set_nonblocking(true).unwrap();
+    let (mut reader, mut cipher) =
+        (Channel::new(&far, &key, &key).unwrap().reader, Cipher::new(&key).unwrap());
+    let sent: Vec<u8> = (0..5000u32).map(|nth| (nth % 251) as u8).collect();
+    for cut in [1, 2, 3, 1024, 1500, 4500, 5002, 5003, 5017] {
+        let (mut body, mut received) = (sent.clone(), vec![0; 6000]);
+        let tag = cipher.seal(&mut body).unwrap();
+        let record = [&5016u16.to_le_bytes()[..], &body, &tag].concat();
+        wire.write_all(&record[..cut]).unwrap();
+        assert_eq!(reader.read(&mut received).unwrap_err().kind(), ErrorKind::WouldBlock);
+        wire.write_all(&record[cut..]).unwrap();
+        far.set_nonblocking(false).and_then(|()| far.set_read_timeout(Some(PATIENCE))).unwrap();
+        received.fill(0);
+        let count = reader.read(&mut received).unwrap();
+        assert!(received[..count] == sent, "cut at {cut}");
+        far.set_nonblocking(true).unwrap();
+    }
 }
 
 #[test]

@@ -118,6 +118,18 @@ pub const KEPT_FILES: usize = 10_000;
 pub const LOG_LINES: usize = 1000;
 /// Characters of a plugin's text that reach a log or a report.
 pub const TEXT_CHARS: usize = 4000;
+/// In `report.html`: points of a curve, past which neighbours are merged.
+pub const REPORT_POINTS: usize = 400;
+/// Its figures of training, of evaluation, its parameter groups, plugins and ranks shown, each.
+pub const REPORT_SERIES: usize = 32;
+/// Its timeline's entries, and its warnings. The earliest and the latest stay.
+pub const REPORT_ENTRIES: usize = 80;
+/// Its lines of one backtrace, and the bytes of such a line or of a name.
+pub const REPORT_LINES: usize = 24;
+pub const REPORT_LINE_BYTES: usize = 400;
+/// Its confusion matrix's classes, and its hyperparameters.
+pub const REPORT_CLASSES: usize = 128;
+pub const REPORT_SETTINGS: usize = 500;
 /// Lines waiting for a slow terminal; more are dropped.
 pub const LOG_QUEUE: usize = 4096;
 /// For a connection between machines to be made, and again for it to prove the secret.

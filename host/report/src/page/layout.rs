@@ -1,0 +1,111 @@
+//! The page, from top to bottom. The templates escape every value that they are given.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::chart::along;
+use super::curve::Curve;
+use super::{Report, Start, words};
+
+const STYLE: PreEscaped<&str> = PreEscaped(include_str!("style.css"));
+/// No script runs, and nothing is fetched.
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
+const RELOAD_SECONDS: u32 = 5;
+/// Of the evaluation's figures, those that are headlines.
+const HEADLINES: usize = 3;
+
+pub fn page(report: &Report) -> Markup {
+    let Report { title, start, elapsed, timeline, warnings, .. } = report;
+    let (tone, status) = report.ending.unwrap_or(("live", "Running"));
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                @if report.ending.is_none() { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
+                title { (title) " · " (status) }
+                style { (STYLE) }
+            }
+            body {
+                header class=(tone) {
+                    h1 { bdi { (title) } " " span.status { (status) } }
+                    p.aside { (facts(report)) }
+                    @if let Some(planned @ 1..) = start.planned_steps {
+                        @let done = (report.step as f64 / planned as f64).min(1.0);
+                        .progress { div style={ "width:" (along(done)) } {} }
+                    }
+                }
+                @if let Some(cause) = &report.cause { ol.card.entries.cause { (cause.draw()) } }
+                (headlines(report))
+                (report.figures.draw(report.step))
+                (report.usage.draw(*elapsed, start.memory_planned))
+                @if let Some(confusion) = &report.confusion { (confusion.draw()) }
+                @if !warnings.is_empty() {
+                    h2 { "Warnings" }
+                    .card { (warnings.draw()) }
+                }
+                @if !timeline.is_empty() {
+                    h2 { "Faults and recoveries " small { (words::several(report.faults, "fault")) } }
+                    .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
+                }
+                @if !start.settings.is_empty() { (settings(start)) }
+            }
+        }
+    }
+}
+
+fn facts(Report { start, time, .. }: &Report) -> String {
+    let facts = [
+        start.parameters.map(|count| words::several(count, "parameter")),
+        start.ranks.map(|count| words::several(count, "rank")),
+        start.device.clone(),
+        time.map(|time| format!("as of {}", words::date(time))),
+    ];
+    Vec::from_iter(facts.into_iter().flatten()).join(" · ")
+}
+
+fn headlines(report: &Report) -> Markup {
+    let tile = |name: &str, value: String, remark: Option<String>| {
+        html! { .card { dt title=(name) { (name) } dd { (value) } dd.aside { (remark.unwrap_or_default()) } } }
+    };
+    let latest = |name: &str, curve: &Curve| {
+        let at = |step| Some(format!("at step {}", words::count(step)));
+        html! { @if let Some(it) = curve.last() { (tile(name, words::figure(it.latest), at(it.last))) } }
+    };
+    let planned = report.start.planned_steps;
+    let position = [
+        planned.map(|steps| format!("of {}", words::count(steps))),
+        report.epoch.map(|epoch| format!("epoch {}", words::count(epoch))),
+    ];
+    let position = Vec::from_iter(position.into_iter().flatten()).join(", ");
+    let steps_left = planned.filter(|_| report.ending.is_none());
+    let left = steps_left.and_then(|it| report.pace.seconds_for(it.saturating_sub(report.step)));
+    let left = left.map(|seconds| format!("about {} left", words::duration(seconds)));
+    html! {
+        dl.headlines {
+            (tile("Step", words::count(report.step), Some(position)))
+            @if let Some(loss) = report.figures.training.get("loss") { (latest("Training loss", loss)) }
+            @for (name, curve) in report.figures.evaluation.iter().take(HEADLINES) {
+                (latest(&format!("Eval {}", words::line(name)), curve))
+            }
+            @if let Some(speed) = report.pace.samples_per_second() {
+                (tile("Samples a second", words::figure(speed), Some("on average".into())))
+            }
+            (tile("Time", words::duration(report.elapsed), left))
+        }
+    }
+}
+
+fn settings(start: &Start) -> Markup {
+    html! {
+        h2 { "Hyperparameters" }
+        dl.card.settings {
+            @for (key, value) in &start.settings { div { dt { (key) } dd { (value) } } }
+        }
+        @if start.settings_left_out > 0 {
+            p.aside { (start.settings_left_out) " left out. config.toml has them all." }
+        }
+    }
+}

@@ -61,7 +61,7 @@ impl TensorBoard {
                 self.summarize(time, 0, [trial("session_start_info", Trial { start, end: None })]);
             }
             "rolled_back" => self.purge_after(time, step),
-            // TensorBoard keeps the first ending that it reads, and a run may go on after any other.
+            // TensorBoard keeps the first ending it reads, and a run may go on after any other.
             "ended" if event.text("status") == Some("finished") => {
                 let end = Some(Status { status: wire::STATUS_SUCCESS });
                 self.summarize(time, 0, [trial("session_end_info", Trial { start: None, end })]);

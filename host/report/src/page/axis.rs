@@ -31,7 +31,7 @@ impl Unit {
         let base = match self {
             Self::Bytes => 1024f64.powf(rough.log(1024.0).floor()),
             Self::Milliseconds => {
-                [864e5, 36e5, 6e4].into_iter().find(|unit| rough > unit / 2.0).unwrap_or(1.0)
+                [864e5, 36e5, 6e4].into_iter().find(|unit| rough > unit / 3.0).unwrap_or(1.0)
             }
             _ => 1.0,
         };

@@ -3,18 +3,19 @@
 use maud::{Markup, html};
 
 use super::axis::{Axis, Unit};
-use super::curve::{Bucket, Curve, coarser};
+use super::curve::{Bucket, Curve, merged_runs};
 
+/// The style sheet's, for series.
+pub const COLOURS: usize = 6;
 /// The width and height of the space that lines are drawn in.
 const GRID: f64 = 1000.0;
 /// A curve with no more points than this has a dot on each.
 const DOTS: usize = 40;
 /// Strips that tell their values when pointed at.
-const READINGS: usize = 40;
+const STRIPS: usize = 41;
 
 pub struct Series<'a> {
     pub label: String,
-    /// Which of the style sheet's colours.
     pub colour: usize,
     pub curve: &'a Curve,
 }
@@ -56,7 +57,9 @@ impl Chart<'_> {
                     ul.legend {
                         @for Series { label, colour, curve } in &self.series {
                             @if let Some(last) = curve.last() {
-                                li class={ "c" (colour) } { (label) " " b { (self.unit.show(last.latest)) } }
+                                li class={ "c" (colour) } {
+                                    (label) " " b { (self.unit.show(last.latest)) }
+                                }
                             }
                         }
                         @if let Some((name, level)) = self.level {
@@ -112,22 +115,25 @@ impl Chart<'_> {
     /// Tooltips, which need no script.
     fn readings(&self) -> Markup {
         let (across, show) = (self.across, |value| self.unit.show(value));
-        let mut series: Vec<_> = self.series.iter().collect();
-        // The points of a sparse curve lie over the strips of a dense one.
-        series.sort_by_key(|it| std::cmp::Reverse(it.curve.buckets().len()));
+        let strip_of =
+            |it: &Bucket| (across.place(it.middle()) * (STRIPS - 1) as f64).round() as usize;
+        let mut strips = vec![Vec::new(); STRIPS];
+        for Series { label, curve, .. } in &self.series {
+            for it in merged_runs(curve.buckets().chunk_by(|a, b| strip_of(a) == strip_of(b))) {
+                let [first, last] = [it.first, it.last].map(|at| across.unit.show(at as f64));
+                let [mean, low, high] = [it.mean, it.low, it.high].map(show);
+                strips[strip_of(&it).min(STRIPS - 1)].push(match it.count {
+                    1 => format!("{label} at {first}: {mean}"),
+                    _ => format!("{label} at {first}–{last}: {mean} ({low} to {high})"),
+                });
+            }
+        }
+        let width = 1.0 / (STRIPS - 1) as f64;
         html! {
-            @for Series { label, curve, .. } in series.into_iter().take(2) {
-                @for it in coarser(curve.buckets(), curve.buckets().len().div_ceil(READINGS)) {
-                    @let (first, last) = (it.first as f64, it.last as f64);
-                    @let width = (across.place(last) - across.place(first)).max(0.015);
-                    rect.reading x=(along(across.place(it.middle()) - width / 2.0)) width=(along(width)) height="100%" {
-                        title {
-                            (label) " at " (across.unit.show(first))
-                            @if it.count > 1 { "–" (across.unit.show(last)) }
-                            ": " (show(it.mean))
-                            @if it.low < it.high { " (" (show(it.low)) " to " (show(it.high)) ")" }
-                        }
-                    }
+            @for (index, lines) in strips.iter().enumerate().filter(|(_, it)| !it.is_empty()) {
+                @let x = along((index as f64 - 0.5) * width);
+                rect.reading x=(x) width=(along(width)) height="100%" {
+                    title { (lines.join("\n")) }
                 }
             }
         }

@@ -69,16 +69,24 @@ impl Confusion {
             h2 { "Confusion matrix " small { "at step " (words::count(self.step)) } }
             .card.confusion {
                 figure {
-                    @if self.classes.len() <= TABLE_CLASSES { (self.table()) } @else { (self.picture()) }
+                    @if self.classes.len() <= TABLE_CLASSES {
+                        (self.table())
+                    } @else {
+                        (self.picture())
+                    }
                     figcaption.aside {
                         "Rows are the true class, and columns the predicted one."
-                        @if self.omitted > 0 { " Rarer classes left out: " (words::count(self.omitted)) "." }
+                        @if self.omitted > 0 {
+                            " Rarer classes left out: " (words::count(self.omitted)) "."
+                        }
                     }
                 }
                 @if !mistakes.is_empty() {
                     table.mistakes {
                         caption { h3 { "Commonest mistakes" } }
-                        tr { th { "True" } th { "Predicted" } th { "Samples" } th { "Of the class" } }
+                        tr {
+                            th { "True" } th { "Predicted" } th { "Samples" } th title="Of the true class" { "Share" }
+                        }
                         @for &(truth, guess, count) in mistakes.iter().take(MISTAKES) {
                             tr {
                                 td { (self.classes[truth]) }
@@ -97,7 +105,9 @@ impl Confusion {
         let is_upright = self.classes.iter().any(|name| name.chars().count() > 3);
         html! {
             .scrolls { table.matrix.upright[is_upright] {
-                tr { td {} @for name in &self.classes { th scope="col" title=(name) { div { (name) } } } }
+                tr {
+                    td {} @for name in &self.classes { th scope="col" title=(name) { div { (name) } } }
+                }
                 @for (truth, name) in self.classes.iter().enumerate() {
                     tr {
                         th scope="row" title=(name) { div { (name) } }
@@ -119,13 +129,17 @@ impl Confusion {
                 @for shade in 1..=SHADES {
                     path class={ "s" (shade) } d={
                         @for (truth, guess, count) in self.cells() {
-                            @if self.shade(truth, count) == shade { "M" (guess) " " (truth) "h1v1h-1z" }
+                            @if self.shade(truth, count) == shade {
+                                "M" (guess) " " (truth) "h1v1h-1z"
+                            }
                         }
                     } {}
                 }
                 @for (truth, name) in self.classes.iter().enumerate() {
                     rect.reading y=(truth) width=(size) height="1" {
-                        title { (name) ": " (words::percent(self.share(truth, self.counts[truth][truth]))) " right" }
+                        title {
+                            (name) ": " (words::percent(self.share(truth, self.counts[truth][truth]))) " right"
+                        }
                     }
                 }
             }

@@ -55,7 +55,7 @@ impl Curve {
             self.buckets.pop();
         }
         if self.buckets.len() >= REPORT_POINTS {
-            self.buckets = coarser(&self.buckets, 2).collect();
+            self.buckets = merged_runs(self.buckets.chunks(2)).collect();
             self.fit_capacity();
         }
         let (mean, low, high, latest) = (value, value, value, value);
@@ -79,7 +79,7 @@ impl Curve {
     }
 }
 
-/// Merges each run of `together` buckets.
-pub fn coarser(buckets: &[Bucket], together: usize) -> impl Iterator<Item = Bucket> {
-    buckets.chunks(together.max(1)).filter_map(|run| run.iter().copied().reduce(Bucket::merged))
+/// Makes one bucket of each run of neighbours.
+pub fn merged_runs<'a>(runs: impl Iterator<Item = &'a [Bucket]>) -> impl Iterator<Item = Bucket> {
+    runs.filter_map(|run| run.iter().copied().reduce(Bucket::merged))
 }

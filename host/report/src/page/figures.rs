@@ -4,7 +4,7 @@ use maud::{Markup, html};
 use trainer_base::limits::REPORT_SERIES;
 
 use super::axis::{Axis, Unit};
-use super::chart::{Chart, Series};
+use super::chart::{COLOURS, Chart, Series};
 use super::curve::Curve;
 use super::words;
 use crate::event::Event;
@@ -12,6 +12,7 @@ use crate::event::Event;
 const LOSS: &str = "loss";
 const RATE: &str = "lr";
 const NORM: &str = "gradient_norm";
+const OURS: [&str; 3] = [LOSS, RATE, NORM];
 
 /// Curves by name, in the order that they first came.
 #[derive(Default)]
@@ -93,25 +94,38 @@ impl Figures {
         };
         let mut rates = both(RATE);
         rates.extend(
-            (1..).zip(&self.group_rates).map(|(group, curve)| {
-                series(&format!("group {group}"), 1 + (group - 1) % 5, curve)
-            }),
+            (1..)
+                .zip(&self.group_rates)
+                .map(|(group, curve)| series(&format!("group {group}"), group % COLOURS, curve)),
         );
         let only_evaluated = evaluation.iter().filter(|(name, _)| training.get(name).is_none());
-        let names = training.iter().chain(only_evaluated).map(|(name, _)| name);
+        let only_evaluated = only_evaluated.filter(|(name, _)| !OURS.contains(name));
+        // Figures from 0 to 1, such as precision and recall, can share an axis.
+        let (shares, others): (Vec<_>, Vec<_>) = only_evaluated.partition(|(_, curve)| {
+            curve.buckets().iter().all(|it| it.low >= 0.0 && it.high <= 1.0)
+        });
+        let names = training.iter().chain(others).map(|(name, _)| name);
         html! {
             h2 { "Curves " small { "by step" } }
             .charts {
                 (chart("Loss", Unit::Figure, both(LOSS)))
-                @for name in names.filter(|name| ![LOSS, RATE, NORM].contains(name)) {
+                @for name in names.filter(|name| !OURS.contains(name)) {
                     (chart(name, Unit::Figure, both(name)))
+                }
+                @for shares in shares.chunks(COLOURS) {
+                    @let named = shares.iter().enumerate().map(|(colour, (name, curve))| {
+                        series(&words::line(name), colour, curve)
+                    });
+                    (chart("Evaluation", Unit::Figure, named.collect()))
                 }
                 (chart("Learning rate", Unit::Rate, rates))
                 (chart("Gradient norm", Unit::Figure, both(NORM)))
                 (chart("Samples a second", Unit::Rate, vec![series("training", 0, &self.speed)]))
             }
             @if training.has_left_out || evaluation.has_left_out {
-                p.aside { "Figures after the first " (REPORT_SERIES) " are left out. events.jsonl has them all." }
+                p.aside {
+                    "Figures after the first " (REPORT_SERIES) " are left out. events.jsonl has them all."
+                }
             }
         }
     }

@@ -12,7 +12,7 @@ const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 const RELOAD_SECONDS: u32 = 5;
 /// Of the evaluation's figures, those that are headlines.
-const HEADLINES: usize = 3;
+const HEADLINES: usize = 2;
 
 pub fn page(report: &Report) -> Markup {
     let Report { title, start, elapsed, timeline, warnings, .. } = report;
@@ -47,7 +47,9 @@ pub fn page(report: &Report) -> Markup {
                     .card { (warnings.draw()) }
                 }
                 @if !timeline.is_empty() {
-                    h2 { "Faults and recoveries " small { (words::several(report.faults, "fault")) } }
+                    h2 {
+                        "Faults and recoveries " small { (words::several(report.faults, "fault")) }
+                    }
                     .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
                 }
                 @if !start.settings.is_empty() { (settings(start)) }
@@ -68,11 +70,15 @@ fn facts(Report { start, time, .. }: &Report) -> String {
 
 fn headlines(report: &Report) -> Markup {
     let tile = |name: &str, value: String, remark: Option<String>| {
-        html! { .card { dt title=(name) { (name) } dd { (value) } dd.aside { (remark.unwrap_or_default()) } } }
+        html! {
+            .card { dt title=(name) { (name) } dd { (value) } dd.aside { (remark.unwrap_or_default()) } }
+        }
     };
     let latest = |name: &str, curve: &Curve| {
         let at = |step| Some(format!("at step {}", words::count(step)));
-        html! { @if let Some(it) = curve.last() { (tile(name, words::figure(it.latest), at(it.last))) } }
+        html! {
+            @if let Some(it) = curve.last() { (tile(name, words::figure(it.latest), at(it.last))) }
+        }
     };
     let planned = report.start.planned_steps;
     let position = [
@@ -82,11 +88,13 @@ fn headlines(report: &Report) -> Markup {
     let position = Vec::from_iter(position.into_iter().flatten()).join(", ");
     let steps_left = planned.filter(|_| report.ending.is_none());
     let left = steps_left.and_then(|it| report.pace.seconds_for(it.saturating_sub(report.step)));
-    let left = left.map(|seconds| format!("about {} left", words::duration(seconds)));
+    let left = left.map(|seconds| format!("about {} left", words::duration(seconds.ceil())));
     html! {
         dl.headlines {
             (tile("Step", words::count(report.step), Some(position)))
-            @if let Some(loss) = report.figures.training.get("loss") { (latest("Training loss", loss)) }
+            @if let Some(loss) = report.figures.training.get("loss") {
+                (latest("Training loss", loss))
+            }
             @for (name, curve) in report.figures.evaluation.iter().take(HEADLINES) {
                 (latest(&format!("Eval {}", words::line(name)), curve))
             }
@@ -94,6 +102,9 @@ fn headlines(report: &Report) -> Markup {
                 (tile("Samples a second", words::figure(speed), Some("on average".into())))
             }
             (tile("Time", words::duration(report.elapsed), left))
+            @if report.faults > 0 {
+                (tile("Faults", words::count(report.faults), Some("listed below".into())))
+            }
         }
     }
 }

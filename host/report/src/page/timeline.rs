@@ -132,9 +132,9 @@ impl Timeline {
                 (labels_below(&axis))
                 @for entry in &self.entries {
                     // A recovery follows its fault so closely that it would hide it.
-                    @let (top, bottom) = if entry.tone == "bad" { ("0", "50%") } else { ("50%", "100%") };
+                    @let tip = if entry.tone == "bad" { "0" } else { "100%" };
                     @let x = along(axis.place(entry.elapsed * 1e3));
-                    line class={ "mark " (entry.tone) } x1=(x) x2=(x) y1=(top) y2=(bottom) {
+                    line class={ "mark " (entry.tone) } x1=(x) x2=(x) y1="50%" y2=(tip) {
                         title { (entry.heading) }
                     }
                 }
@@ -147,7 +147,9 @@ impl Timeline {
             ol.entries {
                 @for (index, entry) in self.entries.iter().enumerate() {
                     @if index == EARLIEST && self.left_out > 0 {
-                        li.aside { (words::count(self.left_out)) " left out here. events.jsonl has them all." }
+                        li.aside {
+                            (words::count(self.left_out)) " left out here. events.jsonl has them all."
+                        }
                     }
                     (entry.draw())
                 }

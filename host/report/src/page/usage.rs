@@ -100,26 +100,33 @@ impl Usage {
             figure.card {
                 figcaption {
                     h3 { "Each rank's time" }
-                    ul.legend { @for phase in PHASES { li class=(phase) { (phase) } } }
+                    ul.legend {
+                        @for phase in PHASES { li class=(phase) { (phase) } }
+                        li.column { "memory" }
+                    }
                 }
                 table.bars {
                     @for (number, rank) in &shown {
                         tr {
                             th { "rank " (number) }
                             td { .bar {
-                                @for ((phase, seconds), share) in PHASES.iter().zip(rank.seconds).zip(rank.shares()) {
+                                @for (index, phase) in PHASES.iter().enumerate() {
+                                    @let seconds = words::duration(rank.seconds[index]);
+                                    @let share = rank.shares()[index];
                                     span class=(phase) style={ "width:" (along(share)) }
-                                        title={ (phase) " " (words::duration(seconds)) ", " (words::percent(share)) } {
+                                        title={ (phase) " " (seconds) ", " (words::percent(share)) } {
                                         @if share >= 0.15 { (words::percent(share)) }
                                     }
                                 }
                             } }
-                            td title="Its memory at most" { (words::bytes(rank.peak_memory)) }
+                            td title="Its peak memory" { (words::bytes(rank.peak_memory)) }
                         }
                     }
                 }
                 @if shown.len() < self.ranks.len() {
-                    p.aside { "Of " (self.ranks.len()) " ranks, the " (shown.len()) " that wait least." }
+                    p.aside {
+                        "Of " (self.ranks.len()) " ranks, the " (shown.len()) " that wait least."
+                    }
                 }
             }
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::SharedFile;
+use crate::{SharedFile, timesheet};
 
 const TEXT_BYTES: usize = 992;
 
@@ -123,6 +123,7 @@ fn at_desk<T>(note: impl FnOnce(&Desk, &mut Vec<u64>) -> T) -> Option<T> {
 
 /// Clears the desk for a new activity.
 pub fn begin(activity: &str) {
+    timesheet::begin(activity);
     at_desk(|desk, _| {
         desk.set.store(0, Relaxed);
         desk.write(0, &[activity]);
@@ -136,7 +137,7 @@ pub fn within<T>(detail: &str, work: impl FnOnce() -> T) -> T {
         desk.write(outer, &[" > ", detail]);
         outer
     });
-    let result = work();
+    let result = if outer.is_some() { timesheet::span(detail, work) } else { work() };
     outer.map(|outer| at_desk(|desk, _| desk.write(outer, &[])));
     result
 }

@@ -7,6 +7,7 @@ pub mod limits;
 pub mod memory;
 mod shared;
 pub mod text;
+pub mod timesheet;
 pub mod watch;
 
 pub use fault::{Fault, FaultKind};

@@ -48,6 +48,8 @@ pub struct Limits {
     pub observed: Size,
     /// All the files that plugins keep in the run folder.
     pub kept_files: Size,
+    /// The trace that `--profile` writes. What comes later is left out.
+    pub trace_size: Size,
 }
 
 impl Default for Limits {
@@ -72,6 +74,7 @@ impl Default for Limits {
             prefetch: Size(256 << 20),
             observed: Size(4 << 30),
             kept_files: Size(1 << 30),
+            trace_size: Size(256 << 20),
         }
     }
 }
@@ -98,6 +101,12 @@ pub const WAITING_SAVES: usize = 64;
 pub const WAITING_SAVE_BYTES: usize = 1 << 30;
 /// Events waiting for a slow or full disk; more are dropped.
 pub const WAITING_EVENT_BYTES: usize = 64 << 20;
+/// Spans of a trace that wait in one process; more are dropped.
+pub const WAITING_SPANS: usize = 1 << 17;
+/// The commonest classes, which a confusion matrix shows.
+pub const CONFUSED_CLASSES: usize = 100;
+/// Columns of predictions in CSV.
+pub const PREDICTION_COLUMNS: usize = 1 << 16;
 /// Indices asked of a sampler at once.
 pub const SAMPLER_PAGE: usize = 4096;
 /// Scoring passes and revisions that a sampler may ask for before one epoch.

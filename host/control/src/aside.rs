@@ -38,7 +38,7 @@ impl SetAside {
 }
 
 /// How many of a dataset's samples may be set aside.
-pub(crate) fn allowance(share: f64, length: u64) -> usize {
+pub fn allowance(share: f64, length: u64) -> usize {
     // The nudge keeps 0.29 of 100 from rounding down to 28.
     let count = (share * length as f64 * (1.0 + 1e-12)) as usize;
     count.max(usize::from(share > 0.0))

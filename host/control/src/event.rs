@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Fault;
 use trainer_core::{Evaluation, Figure, Revision};
 
-use crate::{BadSample, Order};
+use crate::{BadSample, Confusion, Order};
 
 /// What has become true.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +15,7 @@ pub enum Event {
         samples: u64,
         /// Samples that are set aside, and so not among `samples`.
         skipped: u64,
+        confusion: Confusion,
     },
     Scored {
         samples: usize,

@@ -25,16 +25,16 @@ mod tests;
 mod trends;
 
 pub use advisers::{Adviser, Advisers, PluginStates};
-pub use aside::{BadSample, EVALUATION_SET, SetAside, TRAINING_SET};
+pub use aside::{BadSample, EVALUATION_SET, SetAside, TRAINING_SET, allowance};
 pub use cut::Batching;
 pub use event::{Event, Step, Struck};
 pub use follower::Follower;
 pub use machine::{Action, Ending, Machine, Start};
 pub use mark::{Cursor, History, Mark};
 pub use order::{
-    Command, Identity, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing,
-    StateId, Task, Work,
+    Command, Confusion, Identity, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report,
+    Standing, StateId, Task, Work,
 };
 pub use saving::{Occasion, SavePolicy, Snapshot};
 pub use schedule::{Freeze, Length, Schedule};
-pub use tally::Tally;
+pub use tally::{Subtotals, Tally};

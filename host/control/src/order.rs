@@ -88,8 +88,8 @@ pub enum Task {
     Score { tensors: Vec<String> },
     /// Likewise, but only fields, as the dataset gives them.
     Read { tensors: Vec<String> },
-    /// The metrics' records alone, on the evaluation set, which needs no labels for it.
-    Predict,
+    /// The metrics' records and named outputs, on the evaluation set, which needs no labels for it.
+    Predict { tensors: Vec<String> },
     /// Later orders see the training set so revised.
     Revise(Arc<Revision>),
     /// Report the state's digest. One rank also copies the state.
@@ -107,7 +107,7 @@ impl Task {
     /// The dataset that its samples are of.
     pub fn set(&self) -> usize {
         match self {
-            Self::Evaluate | Self::Predict => EVALUATION_SET,
+            Self::Evaluate | Self::Predict { .. } => EVALUATION_SET,
             _ => TRAINING_SET,
         }
     }
@@ -116,7 +116,7 @@ impl Task {
     pub fn gathers(&self) -> bool {
         match self {
             Self::Train { observe, .. } => !observe.is_empty(),
-            Self::Evaluate | Self::Score { .. } | Self::Read { .. } | Self::Predict => true,
+            Self::Evaluate | Self::Score { .. } | Self::Read { .. } | Self::Predict { .. } => true,
             Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } => false,
         }
     }
@@ -237,4 +237,8 @@ pub struct Pass {
     /// For each metric, a record a sample.
     pub records: Vec<Vec<String>>,
     pub observation: Option<Observation>,
+    pub confusion: Confusion,
 }
+
+/// How often each true class was taken for each class, in an evaluation of a model that classifies.
+pub type Confusion = BTreeMap<[usize; 2], u64>;

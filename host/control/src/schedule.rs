@@ -18,6 +18,8 @@ pub struct Schedule {
     /// For each group of parameters, when it is frozen.
     pub groups: Vec<Freeze>,
     pub tally: Tally,
+    /// For a dry run: the step that it ends after, with the rates of the whole run.
+    pub cut_short_at: Option<u64>,
     pub limits: Limits,
 }
 

@@ -1,5 +1,31 @@
 use trainer_core::{Better, Figure, Objective};
 
+use crate::{Confusion, Pass};
+
+/// An evaluation's passes so far, added in the order of their samples.
+#[derive(Default)]
+pub struct Subtotals {
+    totals: Vec<f64>,
+    pub samples: u64,
+    pub confusion: Confusion,
+}
+
+impl Subtotals {
+    pub fn add(&mut self, pass: &Pass) {
+        self.totals.resize(self.totals.len().max(pass.totals.len()), 0.0);
+        self.totals.iter_mut().zip(&pass.totals).for_each(|(sum, &part)| *sum += f64::from(part));
+        for (&pair, count) in &pass.confusion {
+            *self.confusion.entry(pair).or_default() += count;
+        }
+    }
+
+    /// The loss, and then its other figures.
+    pub fn figures(&self, tally: &Tally) -> Vec<Figure> {
+        let loss = Figure::new("loss", tally.loss(&self.totals), Better::WhenLower);
+        [vec![loss], tally.figures(&self.totals)].concat()
+    }
+}
+
 /// Turns a loss's totals into its figures: the one place where sums are divided by counts.
 #[derive(Clone, Debug)]
 pub struct Tally {

@@ -90,7 +90,8 @@ impl Paces {
             *pace = Pace { slow_windows, ..Pace::default() };
             if slow_windows == SLOW_WINDOWS {
                 let message = format!(
-                    "it is steadily {times:.1} times slower than the others, which wait for it"
+                    "it is steadily {times:.1} times slower than the others, which wait for it; look \
+                     for other work on its cores or GPU, or for a slower disk"
                 );
                 warning = Some((rank, message));
             }

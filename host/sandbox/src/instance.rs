@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use trainer_base::text::clipped;
+use trainer_base::timesheet::{self, Payee};
 use trainer_base::watch::note_progress;
 use trainer_base::{Fault, FaultKind, desk};
 use trainer_core::wire::Wire;
@@ -47,6 +49,7 @@ pub(crate) trait Exports: Sized {
 pub(crate) struct Instance<E> {
     store: Store<Context>,
     exports: E,
+    payee: Arc<Payee>,
 }
 
 impl<E: Exports> Instance<E> {
@@ -63,7 +66,10 @@ impl<E: Exports> Instance<E> {
         store.set_epoch_deadline(1);
         let instance = code.instantiate(&mut store);
         match instance.and_then(|instance| E::find(code, &mut store, &instance)) {
-            Ok(exports) => Ok(Self { store, exports }),
+            Ok(exports) => {
+                let (kind, plugin) = (E::KIND.to_string(), store.data().plugin.to_string());
+                Ok(Self { store, exports, payee: Payee { kind, plugin }.into() })
+            }
             Err(error) => Err(trapped(store.data(), &error)),
         }
     }
@@ -89,7 +95,8 @@ impl<E: Exports> Instance<E> {
         self.context().begin_call(marks);
         self.store.set_epoch_deadline(1);
         let title = self.store.data().title.clone();
-        let outcome = desk::within(&title, || export(&self.exports, &mut self.store));
+        let call = || desk::within(&title, || export(&self.exports, &mut self.store));
+        let outcome = timesheet::charge(&self.payee, call);
         note_progress();
         self.context().flush_output();
         let context = self.store.data();

@@ -22,7 +22,7 @@ const OPTIMIZER: &str = "optimizer.safetensors";
 const SAMPLER: &str = "sampler.bin";
 const SCHEDULER: &str = "scheduler.bin";
 const REVISION: &str = "revision.bin";
-const INDEX: &str = "index.bin";
+pub(crate) const INDEX: &str = "index.bin";
 const HISTORY: &str = "history.bin";
 
 /// Enough of a dataset to tell that it has changed.
@@ -143,12 +143,13 @@ impl Checkpoint {
         Ok(files)
     }
 
-    /// The index of a rescanned training set, if it has one that is whole.
-    pub(crate) fn decode_index(
+    /// One of its files, if that is there and whole.
+    pub(crate) fn whole_file(
+        name: &str,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let sums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
-        Ok(read(INDEX)?.filter(|index| sums.contains(&sum_line(INDEX, index))))
+        Ok(read(name)?.filter(|contents| sums.contains(&sum_line(name, contents))))
     }
 
     pub(crate) fn decode(

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use trainer_graph::Image;
 
+use crate::checkpoint::INDEX;
 use crate::disk::{Disk, Result, hidden};
+use crate::folder::WEIGHTS;
 use crate::{Checkpoint, Unusable};
 
 /// Checkpoints that replace one another.
@@ -36,7 +38,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         format!("{}step-{:08}", self.series.0, self.step)
     }
 
@@ -81,10 +83,16 @@ impl Checkpoints {
 
     /// The newest whole index that one of them holds.
     pub fn newest_index(&self) -> Result<Option<Vec<u8>>> {
-        let index = |entry: &Entry| {
-            Checkpoint::decode_index(|name| self.disk.read(&self.path(entry).join(name)))
-        };
-        self.list()?.iter().find_map(|entry| index(entry).transpose()).transpose()
+        self.list()?.iter().find_map(|entry| self.whole_file(entry, INDEX).transpose()).transpose()
+    }
+
+    /// Its weights, unless they are damaged.
+    pub fn weights(&self, entry: &Entry) -> Result<Option<Vec<u8>>> {
+        self.whole_file(entry, WEIGHTS)
+    }
+
+    fn whole_file(&self, entry: &Entry, name: &str) -> Result<Option<Vec<u8>>> {
+        Checkpoint::whole_file(name, |name| self.disk.read(&self.path(entry).join(name)))
     }
 
     /// Older ones of the series go only once this one is on the disk, and `keep` are left.

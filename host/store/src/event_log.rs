@@ -1,17 +1,18 @@
 //! The file `events.jsonl`.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 
+use crate::Appender;
 use crate::disk::{Disk, Result};
 
 pub struct EventLog {
-    path: PathBuf,
-    file: File,
-    disk: Disk,
+    pub file: Appender,
     /// The number of the last fault that was there when it was opened.
     pub faults: u64,
+    /// Its size then.
+    pub earlier_bytes: u64,
 }
 
 #[derive(serde::Deserialize)]
@@ -22,43 +23,49 @@ struct FaultLine {
 impl EventLog {
     /// A last line that a crash cut short is dropped, so that every line parses.
     pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
-        let mut options = File::options();
-        let file = disk
-            .attempt("open", &path, || options.create(true).read(true).append(true).open(&path))?;
-        let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
-        let (mut whole, mut faults) = (0, 0);
-        let mut read_lines = || {
-            for _ in 0..1000 {
-                line.clear();
-                reader.read_until(b'\n', &mut line)?;
-                if !line.ends_with(b"\n") {
-                    return Ok(false);
-                }
-                whole += line.len() as u64;
-                if str::from_utf8(&line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
-                    faults =
-                        serde_json::from_slice(&line).map_or(faults, |it: FaultLine| it.number);
-                }
+        let file = Appender::open(path.clone(), disk)?;
+        let (mut follower, mut faults) = (Follower::open(path, disk)?, 0);
+        while follower.read_some(|_, line| {
+            if str::from_utf8(line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
+                faults = serde_json::from_slice(line).map_or(faults, |it: FaultLine| it.number);
             }
-            Ok(true)
-        };
-        while disk.attempt("read", &path, &mut read_lines)? {}
-        if !line.is_empty() {
-            disk.attempt("write", &path, || file.set_len(whole))?;
+        })? {}
+        if !follower.line.is_empty() {
+            disk.attempt("write", &file.path, || file.file.set_len(follower.whole))?;
         }
-        Ok(Self { path, file, disk, faults })
+        Ok(Self { file, faults, earlier_bytes: follower.whole })
+    }
+}
+
+/// Reads whole lines from a file that may still grow.
+pub struct Follower {
+    path: PathBuf,
+    reader: BufReader<File>,
+    disk: Disk,
+    /// The bytes of the lines so far, and the start of the next.
+    whole: u64,
+    line: Vec<u8>,
+}
+
+impl Follower {
+    pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
+        let reader = BufReader::new(disk.attempt("read", &path, || File::open(&path))?);
+        Ok(Self { path, reader, disk, whole: 0, line: Vec::new() })
     }
 
-    /// Takes from `lines` what it writes, so that after an error the rest can follow.
-    pub fn append(&mut self, lines: &mut Vec<u8>) -> Result<()> {
-        while !lines.is_empty() {
-            let write = || match self.file.write(lines) {
-                Ok(0) => Err(io::ErrorKind::WriteZero.into()),
-                other => other,
-            };
-            let written = self.disk.attempt("write", &self.path, write)?;
-            lines.drain(..written);
-        }
-        Ok(())
+    /// Shows `take` some lines, each with its offset, and says whether there may be more.
+    pub fn read_some(&mut self, mut take: impl FnMut(u64, &[u8])) -> Result<bool> {
+        self.disk.attempt("read", &self.path, || {
+            for _ in 0..1000 {
+                self.reader.read_until(b'\n', &mut self.line)?;
+                if !self.line.ends_with(b"\n") {
+                    return Ok(false);
+                }
+                take(self.whole, &self.line);
+                self.whole += self.line.len() as u64;
+                self.line.clear();
+            }
+            Ok(true)
+        })
     }
 }

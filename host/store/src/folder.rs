@@ -3,6 +3,7 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
@@ -10,7 +11,7 @@ use trainer_base::limits::{KEPT_FILES, REPLAYS};
 use trainer_base::watch::lock;
 
 use crate::disk::{Disk, Result, StoreError};
-use crate::{Checkpoints, EventLog, Summary};
+use crate::{Appender, Checkpoints, EventLog, Follower, Summary};
 
 pub const CONFIG: &str = "config.toml";
 const EVENTS: &str = "events.jsonl";
@@ -20,8 +21,25 @@ pub(crate) const WEIGHTS: &str = "model.safetensors";
 const CHECKPOINTS: &str = "checkpoints";
 const FAULTS: &str = "faults";
 const KEPT: &str = "kept";
+const DESCRIPTION: &str = "description.json";
+const REPORT: &str = "report.html";
+const BOARDS: &str = "tensorboard";
+const TRACE: &str = "trace.json";
 /// In the order of removal. The config goes last: it says whose the others are.
-const OURS: [&str; 8] = [SUMMARY, STATUS, WEIGHTS, CHECKPOINTS, FAULTS, EVENTS, KEPT, CONFIG];
+const OURS: [&str; 12] = [
+    SUMMARY,
+    STATUS,
+    REPORT,
+    BOARDS,
+    TRACE,
+    WEIGHTS,
+    CHECKPOINTS,
+    FAULTS,
+    EVENTS,
+    KEPT,
+    DESCRIPTION,
+    CONFIG,
+];
 
 /// A run folder, as anyone may read it while a job runs there.
 pub struct RunView {
@@ -47,6 +65,19 @@ impl RunView {
     pub fn summary(&self) -> Result<Option<Summary>> {
         let bytes = self.disk.read(&self.path.join(SUMMARY))?;
         Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    pub fn description(&self) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.path.join(DESCRIPTION))
+    }
+
+    /// Reads `events.jsonl` from its start, and on as it grows.
+    pub fn follow_events(&self) -> Result<Follower> {
+        Follower::open(self.path.join(EVENTS), self.disk)
+    }
+
+    pub fn weights(&self) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.path.join(WEIGHTS))
     }
 
     pub fn status(&self) -> Result<Option<Vec<u8>>> {
@@ -133,9 +164,10 @@ impl RunFolder {
     }
 
     /// Marks the start of an attempt: an earlier summary no longer holds.
-    pub fn begin(&self, config: &str) -> Result<EventLog> {
+    pub fn begin(&self, config: &str, description: &[u8]) -> Result<EventLog> {
         self.disk.remove(&self.path.join(SUMMARY))?;
         self.disk.replace(&self.path.join(CONFIG), config.as_bytes())?;
+        self.disk.replace(&self.path.join(DESCRIPTION), description)?;
         EventLog::open(self.path.join(EVENTS), self.disk)
     }
 
@@ -150,6 +182,25 @@ impl RunFolder {
         let text =
             self.disk.attempt("write", &path, || Ok(serde_json::to_string_pretty(summary)?))?;
         self.disk.replace(&path, (text + "\n").as_bytes())
+    }
+
+    pub fn write_report(&self, html: &str) -> Result<()> {
+        self.disk.replace_unsynced(&self.path.join(REPORT), html.as_bytes())
+    }
+
+    /// A file for this attempt. TensorBoard reads them in the order of their names.
+    pub fn new_board(&self) -> Result<Appender> {
+        let folder = self.path.join(BOARDS);
+        self.disk.create_folder(&folder)?;
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let name = format!("events.out.tfevents.{}.{:09}", time.as_secs(), time.subsec_nanos());
+        Appender::open(folder.join(name), self.disk)
+    }
+
+    /// In place of an earlier attempt's.
+    pub fn new_trace(&self) -> Result<Appender> {
+        self.disk.remove(&self.path.join(TRACE))?;
+        Appender::open(self.path.join(TRACE), self.disk)
     }
 
     /// `None` says that the job has ended.

@@ -1,5 +1,6 @@
 //! The run folder. Every read and write is under `limits.io`, and every whole file appears at once.
 
+mod appender;
 mod checkpoint;
 mod checkpoints;
 mod disk;
@@ -10,12 +11,13 @@ mod hub;
 mod pretrained;
 mod tensors;
 
+pub use appender::Appender;
 pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Unusable};
 pub use checkpoints::{Checkpoints, Entry, Series};
 pub use disk::StoreError;
-pub use event_log::EventLog;
+pub use event_log::{EventLog, Follower};
 pub use events::{Record, Status, Summary};
 pub use folder::{CONFIG, RunFolder, RunView};
 pub use hub::HubFile;
 pub use pretrained::{Loaded, Pretrained, Rejection};
-pub use tensors::encode_weights;
+pub use tensors::{decode_weights, encode_weights, select_weights};

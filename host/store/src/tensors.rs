@@ -46,12 +46,30 @@ pub fn encode_weights(image: &Image, bytes: &[u8]) -> Result<Vec<u8>, SafeTensor
     encode(&image.variables, bytes)
 }
 
+/// Fills in the variables, which come first in an image.
+pub fn decode_weights(image: &Image, file: &[u8], state: &mut [u8]) -> Result<(), String> {
+    decode(&image.variables, file, state)
+}
+
+/// A file of those tensors to which `rename` gives a name.
+pub fn select_weights(
+    file: &[u8],
+    mut rename: impl FnMut(&str) -> Option<String>,
+) -> Result<Vec<u8>, SafeTensorError> {
+    let tensors = SafeTensors::deserialize(file)?;
+    serialize(tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor))))
+}
+
 pub(crate) fn encode(parts: &[Part], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+    let stored = |part| Stored { part, bytes: &image[part.bytes.clone()] };
+    serialize(parts.iter().map(|part| (part.name.clone(), stored(part))))
+}
+
+fn serialize(
+    tensors: impl Iterator<Item = (String, impl View)>,
+) -> Result<Vec<u8>, SafeTensorError> {
     // One key only: the order of several would vary from run to run.
-    let metadata = [("format".to_owned(), "pt".to_owned())].into();
-    let tensors =
-        parts.iter().map(|part| (&part.name, Stored { part, bytes: &image[part.bytes.clone()] }));
-    safetensors::serialize(tensors, Some(metadata))
+    safetensors::serialize(tensors, Some([("format".to_owned(), "pt".to_owned())].into()))
 }
 
 /// The file must hold exactly these parts.

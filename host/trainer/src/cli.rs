@@ -23,6 +23,12 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Evaluate a run's weights, on its own evaluation set or on other labelled data
+    Eval(Eval),
+    /// Write what a run's model makes of some data, which needs no labels
+    Predict(Predict),
+    /// Write a run's weights, or those under one prefix, to a safetensors file
+    Export(Export),
     /// Show what each rank and loader thread of a run is doing now
     Status(Status),
     /// Make the call that a fault struck once more, in one process
@@ -48,6 +54,85 @@ pub enum Command {
         /// For people who read the process list.
         number: usize,
     },
+}
+
+#[derive(Args)]
+pub struct Weights {
+    /// The run folder
+    pub run: PathBuf,
+    /// Which weights: last, best, best-METRIC, a step's number or a checkpoint's name
+    #[arg(long, value_name = "WHICH", default_value = "last")]
+    pub checkpoint: String,
+}
+
+/// What `eval` and `predict` have in common.
+#[derive(Args)]
+pub struct Inference {
+    #[command(flatten)]
+    pub weights: Weights,
+    /// A file or folder of the sort that the run read [default: its evaluation set]
+    #[arg(long, value_name = "PATH")]
+    pub input: Option<PathBuf>,
+    /// Where the plugins are, if they have moved (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+    /// Override a key of the run's config, as in --set data.eval.delimiter=";" (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    #[command(flatten)]
+    pub compute: Compute,
+}
+
+const INFERENCE_STATUS: &str = "Exit status: 0 done; 2 bad run, input or plugin; 3 a fault.";
+
+#[derive(Args)]
+#[command(after_help = INFERENCE_STATUS)]
+pub struct Eval {
+    #[command(flatten)]
+    pub inference: Inference,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = INFERENCE_STATUS)]
+pub struct Predict {
+    #[command(flatten)]
+    pub inference: Inference,
+    /// The file to write [default: standard output]
+    #[arg(long, value_name = "FILE", alias = "output")]
+    pub out: Option<PathBuf>,
+    /// [default: jsonl if the file's name ends in .jsonl, .ndjson or .json, and else csv]
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+    /// Add the model's outputs, as they are
+    #[arg(long)]
+    pub raw: bool,
+    /// Replace the file, if it is there
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Csv,
+    Jsonl,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub weights: Weights,
+    /// The file to write
+    #[arg(long, value_name = "FILE", alias = "output")]
+    pub out: PathBuf,
+    /// Only the tensors of this module, such as encoder, with the prefix taken off their names
+    #[arg(long, value_name = "NAME")]
+    pub prefix: Option<String>,
+    /// Replace the file, if it is there
+    #[arg(long)]
+    pub overwrite: bool,
 }
 
 #[derive(Args)]
@@ -176,15 +261,8 @@ pub struct Train {
     /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
-    /// Processes here that share each batch; the result is the same for any number
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
-    pub ranks: usize,
-    /// Compute threads a rank [default: the cores, divided among the ranks]
-    #[arg(long, value_name = "N", value_parser = up_to(THREADS))]
-    pub threads: Option<usize>,
-    /// Where to compute
-    #[arg(long, value_enum, default_value_t = Device::Auto)]
-    pub device: Device,
+    #[command(flatten)]
+    pub compute: Compute,
     /// The run folder [default: runs/ and the config's name]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -194,8 +272,30 @@ pub struct Train {
     /// Replace the run that is in the run folder
     #[arg(long)]
     pub overwrite: bool,
+    /// Check everything and take one step, but leave the run folder as it is
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Write trace.json in the run folder, for ui.perfetto.dev
+    #[arg(long, conflicts_with = "dry_run")]
+    pub profile: bool,
     #[command(flatten)]
     pub machines: Machines,
+}
+
+#[derive(Args)]
+pub struct Compute {
+    /// How many share each batch here, such as one a GPU; the result is the same for any number
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
+    pub ranks: usize,
+    /// Compute threads a rank [default: the cores, divided among the ranks]
+    #[arg(long, value_name = "N", value_parser = up_to(THREADS))]
+    pub threads: Option<usize>,
+    /// Where to compute
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+    /// What a launcher has started on this machine.
+    #[arg(skip)]
+    pub tasks: crate::cluster::Tasks,
 }
 
 #[derive(Args)]
@@ -218,9 +318,6 @@ pub struct Machines {
     /// A file with the job's secret [default: the variable TRAINER_SECRET itself]
     #[arg(long, value_name = "FILE", env = "TRAINER_SECRET_FILE")]
     pub secret_file: Option<PathBuf>,
-    /// What the launcher has started on this machine.
-    #[arg(skip)]
-    pub tasks: crate::cluster::Tasks,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -234,13 +331,13 @@ fn up_to(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
 }
 
-impl Train {
+impl Compute {
     fn cores_a_rank(&self) -> usize {
         // A launcher may have given this task its own cores already, or all of them to each task.
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: it only reads a number.
         let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        (allowed.min(online / self.machines.tasks.count) / self.ranks).max(1)
+        (allowed.min(online / self.tasks.count) / self.ranks).max(1)
     }
 
     pub fn threads(&self) -> usize {
@@ -251,7 +348,9 @@ impl Train {
     pub fn default_loader_threads(&self) -> usize {
         (self.cores_a_rank() / 2).clamp(1, 8)
     }
+}
 
+impl Train {
     pub fn out(&self) -> PathBuf {
         let named = || PathBuf::from("runs").join(self.config.file_stem().unwrap_or_default());
         self.out.clone().unwrap_or_else(named)

@@ -7,6 +7,8 @@ mod catalog;
 mod cli;
 mod cluster;
 mod config;
+mod confusion;
+mod description;
 mod doctor;
 mod init;
 mod keys;
@@ -17,6 +19,7 @@ mod protocol;
 mod rank;
 mod recipe;
 mod replay;
+mod result;
 mod runner;
 mod state;
 mod status;
@@ -36,6 +39,9 @@ const FAULT: u8 = 3;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     match cli.command {
+        Some(Command::Eval(args)) => tool::run(|| result::eval(&args)),
+        Some(Command::Predict(args)) => tool::run(|| result::predict(&args)),
+        Some(Command::Export(args)) => tool::run(|| result::export(&args)),
         Some(Command::Status(args)) => status::main(&args),
         Some(Command::Replay(args)) => replay::main(&args),
         Some(Command::Doctor(args)) => doctor::main(args),

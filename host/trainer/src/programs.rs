@@ -47,6 +47,8 @@ struct Authors {
 pub struct Programs {
     authors: Authors,
     cache: PlanCache<Purpose, Rc<Program>>,
+    /// Of any plan so far.
+    pub largest_arena: usize,
 }
 
 impl Programs {
@@ -69,7 +71,7 @@ impl Programs {
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
         let loss = Renewable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
         let authors = Authors { model, loss, loss_binding, layout: Arc::new(layout), limits };
-        Ok(Self { authors, cache: PlanCache::new(CACHED_PLANS) })
+        Ok(Self { authors, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 })
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -77,7 +79,10 @@ impl Programs {
     }
 
     pub fn get(&mut self, purpose: &Purpose) -> Result<Rc<Program>, Fault> {
-        self.cache.get_or_try_insert(purpose, || self.authors.write(purpose).map(Rc::new)).cloned()
+        let write = || self.authors.write(purpose).map(Rc::new);
+        let program = self.cache.get_or_try_insert(purpose, write)?;
+        self.largest_arena = self.largest_arena.max(program.plan.arena_bytes());
+        Ok(program.clone())
     }
 
     /// Runs a loss in sandbox form. Its totals come back in the layout's order.

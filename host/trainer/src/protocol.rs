@@ -8,9 +8,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use trainer_base::Handle;
 use trainer_base::limits::MESSAGE_BYTES;
+use trainer_base::timesheet::Timesheet;
 use trainer_collective::Wiring;
 use trainer_control::{Command, Report};
 use trainer_net::Secret;
+use trainer_report::Picture;
 use trainer_sandbox::Note;
 
 use crate::blueprint::Blueprint;
@@ -22,6 +24,7 @@ pub struct Setup {
     /// Its place among this machine's ranks, which picks its GPU.
     pub local_rank: usize,
     pub threads: usize,
+    pub is_profiled: bool,
     /// In a job on several machines: where its switchboard listens, and the secret of that.
     pub switchboard: Option<(IpAddr, Secret)>,
     pub blueprint: Blueprint,
@@ -47,6 +50,17 @@ pub enum Message {
     Keep(KeptFile),
     /// The port of its switchboard.
     Listening(u16),
+    /// Since the last.
+    Timesheet(Timesheet),
+    Glimpse(Glimpse),
+}
+
+/// Some images of a micro-batch, as the model is given them.
+#[derive(Serialize, Deserialize)]
+pub struct Glimpse {
+    pub step: u64,
+    pub field: String,
+    pub picture: Picture,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -66,6 +66,14 @@ pub struct Origin {
     pub plugins: Vec<PathBuf>,
 }
 
+impl Origin {
+    /// Text holds only Unicode, and a path that is not must be given again by whoever needs it.
+    pub fn as_text(&self) -> Self {
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned().into();
+        Self { base: text(&self.base), plugins: self.plugins.iter().map(text).collect() }
+    }
+}
+
 pub struct Recipe {
     pub origin: Origin,
     /// The fault, as it was reported.

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use trainer_base::text::with_suggestion;
+use trainer_base::timesheet::span;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task};
 use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, Observation, Revision, ensure};
@@ -12,11 +13,14 @@ use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
 
 use crate::backend::Backend;
 use crate::blueprint::{Blueprint, Library};
+use crate::confusion;
 use crate::programs::{Program, Programs, Purpose};
 use crate::recipe::Call;
 
 pub struct Runner<D> {
     key: Key,
+    /// How many there are, for a confusion matrix.
+    classes: Option<usize>,
     pub programs: Programs,
     pub metrics: Vec<Renewable<Metric>>,
     pub device: D,
@@ -39,7 +43,8 @@ impl<D: Backend> Runner<D> {
             Renewable::new(None, move || Metric::open(&binding, &data))
         });
         let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
-        Ok(Self { key: *key, programs, metrics: metrics.collect(), device })
+        let classes = confusion::classes(&network.data).map(<[_]>::len);
+        Ok(Self { key: *key, classes, programs, metrics: metrics.collect(), device })
     }
 
     pub fn forward(
@@ -61,21 +66,23 @@ impl<D: Backend> Runner<D> {
             }
             Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
             Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
-            Task::Predict => (Mode::Predict, &[][..], true),
+            Task::Predict { tensors } => (Mode::Predict, &tensors[..], true),
             _ => (Mode::Evaluate, &[][..], true),
         };
         let all_outputs = for_metrics && !self.metrics.is_empty();
         let frozen =
             if let Task::Train { frozen, .. } = &order.task { frozen.clone() } else { Vec::new() };
+        let classes = self.classes.filter(|_| order.task == Task::Evaluate);
+        let fetched = wanted.iter().cloned().chain(classes.map(|_| confusion::OUTPUT.into()));
         let purpose =
-            Purpose { mode, inputs: batch.types(), all_outputs, wanted: wanted.to_vec(), frozen };
+            Purpose { mode, inputs: batch.types(), all_outputs, wanted: fetched.collect(), frozen };
         let program = twice(tell, || {
             self.programs
                 .get(&purpose)
                 .map_err(|fault| Call::Build(purpose.clone()).attach_to(fault))
         })?;
         let key = pass_key(self.key, order).named("graph").at(micro.position);
-        self.device.forward(&program.plan, &batch, key).map_err(on_device)?;
+        span("forward", || self.device.forward(&program.plan, &batch, key)).map_err(on_device)?;
         for name in &program.fetch {
             batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
         }
@@ -92,6 +99,7 @@ impl<D: Backend> Runner<D> {
             pass.totals = vec![0.0; self.programs.layout().total_names().len()];
             self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
         }
+        pass.confusion = classes.and_then(|it| confusion::count(&batch, it)).unwrap_or_default();
         for (metric, plugin) in self.metrics.iter_mut().enumerate().filter(|_| for_metrics) {
             pass.records.push(over_samples(&indices, tell, |row| {
                 let records = plugin.call(|plugin| plugin.records(rows(&batch, row)));
@@ -119,7 +127,7 @@ impl<D: Backend> Runner<D> {
             let accepted = program.plan.accept(self.programs.layout(), loss, &mut []);
             accepted.map_err(|error| self.programs.blame_loss(error))?;
         }
-        self.device.backward(&program.plan, loss, sums).map_err(on_device)
+        span("backward", || self.device.backward(&program.plan, loss, sums)).map_err(on_device)
     }
 }
 

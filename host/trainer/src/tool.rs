@@ -24,12 +24,16 @@ pub fn say(text: impl Display) {
 
 pub fn say_json(value: &impl serde::Serialize) {
     let text = serde_json::to_string_pretty(value).unwrap_or_default();
-    // JSON leaves these control characters as they are, and a terminal obeys some of them.
+    _ = writeln!(stdout(), "{}", harmless_json(&text));
+}
+
+/// JSON leaves some control characters as they are, and a terminal obeys them.
+pub fn harmless_json(json: &str) -> String {
     let escape = |c: char| match c {
         '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
         other => other.into(),
     };
-    _ = writeln!(stdout(), "{}", text.chars().map(escape).collect::<String>());
+    json.chars().map(escape).collect()
 }
 
 /// Prints rows with their columns in line. The last column is not padded.

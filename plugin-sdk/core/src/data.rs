@@ -139,11 +139,40 @@ pub struct Field {
     /// `[batch]`.
     pub optional: bool,
     /// What the host fills in where a sample is short of elements.
+    #[serde(with = "any_float")]
     pub padding: f64,
     /// If not empty, each element is an index into these names, or the padding.
     pub classes: Vec<String>,
     /// If not empty, the names of the elements.
     pub columns: Vec<String>,
+}
+
+/// JSON has no NaN and no infinity, so there they go as text.
+mod any_float {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Number(f64),
+        Text(String),
+    }
+
+    pub fn serialize<S: Serializer>(value: &f64, to: S) -> Result<S::Ok, S::Error> {
+        let is_text = to.is_human_readable() && !value.is_finite();
+        if is_text { to.collect_str(value) } else { value.serialize(to) }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+        if !from.is_human_readable() {
+            return f64::deserialize(from);
+        }
+        match Written::deserialize(from)? {
+            Written::Number(value) => Ok(value),
+            Written::Text(text) => text.parse().map_err(D::Error::custom),
+        }
+    }
 }
 
 impl Field {

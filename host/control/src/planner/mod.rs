@@ -8,15 +8,13 @@ use std::sync::Arc;
 
 use trainer_base::Fault;
 use trainer_base::limits::SAMPLER_REQUESTS;
-use trainer_core::{
-    Better, Decision, Epoch, Evaluation, Figure, Progress, Request, Revision, Scoring,
-};
+use trainer_core::{Decision, Epoch, Evaluation, Progress, Request, Revision, Scoring};
 
 pub(crate) use self::retire::Done;
 use crate::mark::with_rates;
 use crate::sampling::{EpochOrder, check_range};
 use crate::strikes::Place;
-use crate::{Adviser, Advisers, Cursor, Event, History, Mark, Schedule, SetAside, Task};
+use crate::{Adviser, Advisers, Cursor, Event, History, Mark, Schedule, SetAside, Subtotals, Task};
 
 /// A task with its whole batch.
 pub(crate) struct Job {
@@ -74,8 +72,7 @@ pub(crate) struct Planner {
     /// As of the last job of any kind that was retired.
     pub set_aside: Arc<SetAside>,
     observed_bytes: usize,
-    eval_totals: Vec<f64>,
-    eval_samples: u64,
+    evaluated: Subtotals,
     pub events: VecDeque<Event>,
 }
 
@@ -90,8 +87,7 @@ impl Planner {
             set_aside: mark.set_aside.clone(),
             observed_bytes: mark.observed.iter().map(|seen| retire::bytes(seen)).sum(),
             committed: mark,
-            eval_totals: vec![0.0; schedule.tally.names.len()],
-            eval_samples: 0,
+            evaluated: Subtotals::default(),
             events: VecDeque::new(),
             schedule,
         };
@@ -170,7 +166,8 @@ impl Planner {
     }
 
     fn is_over(&self) -> bool {
-        self.cursor.length.is_reached(self.cursor.step, self.cursor.epoch)
+        let Cursor { length, step, epoch, .. } = self.cursor;
+        length.is_reached(step, epoch) || self.schedule.cut_short_at == Some(step)
     }
 
     fn finish(&mut self) -> Turn {
@@ -329,18 +326,16 @@ impl Planner {
         if !idle {
             return Ok(self.wait(Stage::Evaluate { position, tell_scheduler }));
         }
-        let tally = &self.schedule.tally;
-        let totals = mem::replace(&mut self.eval_totals, vec![0.0; tally.names.len()]);
-        let mut figures = vec![Figure::new("loss", tally.loss(&totals), Better::WhenLower)];
-        figures.extend(tally.figures(&totals));
+        let mut figures = self.evaluated.figures(&self.schedule.tally);
+        let Subtotals { samples, confusion, .. } = mem::take(&mut self.evaluated);
         figures.extend(advisers.figures()?);
         let evaluation = Evaluation { step: self.cursor.step, epoch: self.cursor.epoch, figures };
         if tell_scheduler {
             advisers.observe_evaluation(&evaluation)?;
             self.news.evaluations.push(evaluation.clone().into());
         }
-        let samples = mem::take(&mut self.eval_samples);
-        self.events.push_back(Event::Evaluated { evaluation, samples, skipped: length - samples });
+        let skipped = length - samples;
+        self.events.push_back(Event::Evaluated { evaluation, samples, skipped, confusion });
         Ok(Turn::Moved)
     }
 }

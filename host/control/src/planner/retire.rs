@@ -27,11 +27,10 @@ impl Planner {
         }
         match &done.job.task {
             Task::Train { .. } => return self.commit_step(done, advisers),
-            Task::Evaluate | Task::Predict => {
-                self.eval_samples += done.samples as u64;
+            Task::Evaluate => {
+                self.evaluated.samples += done.samples as u64;
                 for pass in done.passes {
-                    let sums = self.eval_totals.iter_mut().zip(&pass.totals);
-                    sums.for_each(|(sum, &part)| *sum += f64::from(part));
+                    self.evaluated.add(&pass);
                     advisers.fold(pass.records)?;
                 }
             }
@@ -41,7 +40,7 @@ impl Planner {
             Task::Revise(revision) => {
                 self.events.push_back(Event::Revised { length: revision.length });
             }
-            Task::Skip { .. } | Task::Verify { .. } => {}
+            Task::Predict { .. } | Task::Skip { .. } | Task::Verify { .. } => {}
         }
         Ok(())
     }

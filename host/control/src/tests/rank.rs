@@ -401,7 +401,7 @@ fn pass(task: &Task, micro: &MicroBatch, hash: Key) -> Pass {
     let (indices, loss) = (micro.indices().collect::<Vec<_>>(), (hash.0 % 1000) as f32);
     if *task == Task::Evaluate {
         let records = vec![indices.iter().map(|index| format!("{index} {loss}")).collect()];
-        return Pass { totals: vec![loss, indices.len() as f32], records, observation: None };
+        return Pass { totals: vec![loss, indices.len() as f32], records, ..Pass::default() };
     }
     let tensors = vec![("loss".into(), Tensor::vector(vec![loss; indices.len()]))];
     Pass { observation: Some(Observation { indices, tensors }), ..Pass::default() }

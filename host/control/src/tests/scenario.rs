@@ -70,6 +70,7 @@ impl Scenario {
         let objective = Objective::new(Form::Graph).term("loss", 1.0, "count");
         Self {
             schedule: Schedule {
+                cut_short_at: None,
                 key: Key(1),
                 batching: Batching { batch: 15, micro_batch: 2 },
                 eval_length: EVAL_LENGTH,

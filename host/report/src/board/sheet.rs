@@ -8,7 +8,7 @@ const SIDE: usize = 256;
 /// White pixels between samples.
 const GAP: usize = 2;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Picture {
     pub width: usize,
     pub height: usize,

@@ -42,7 +42,7 @@ pub fn serve(run: &Run, args: &Train, launch: &Launch, fingerprint: &Fingerprint
             Ok(channel) => channel,
             Err(farewell) => return farewell,
         };
-        let (node, ranks, fingerprint) = (launch.node, args.ranks, fingerprint.clone());
+        let (node, ranks, fingerprint) = (launch.node, args.compute.ranks, fingerprint.clone());
         let hello = Hello { node, ranks, host: status::host(), fingerprint };
         let why = match attend(run, args, launch, channel, hello) {
             Ok(Ok(farewell)) => return farewell,

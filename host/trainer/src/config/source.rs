@@ -52,6 +52,8 @@ pub struct Source {
     text: String,
     /// The keys given by `--set`.
     overridden: Vec<String>,
+    /// Refusals of the table at this key name this flag instead.
+    stand_in: Option<(&'static str, String)>,
     /// The folder that the file's paths start from.
     pub base: PathBuf,
 }
@@ -76,7 +78,8 @@ impl Source {
         base: PathBuf,
         overrides: &[String],
     ) -> Result<(Self, Config), Refusal> {
-        let mut source = Self { path: path.into(), text, overridden: Vec::new(), base };
+        let mut source =
+            Self { path: path.into(), text, overridden: Vec::new(), stand_in: None, base };
         let mut root = Value::Table(source.parse()?);
         for (table, plugin) in DEFAULT_PLUGINS {
             if let Some(Value::Table(table)) = child(&mut root, table) {
@@ -98,6 +101,12 @@ impl Source {
         Self { text: String::new(), ..self }
     }
 
+    /// For a table whose `path` a flag has given.
+    #[must_use]
+    pub fn blaming(self, table: &'static str, flag: String) -> Self {
+        Self { stand_in: Some((table, flag)), ..self }
+    }
+
     fn parse(&self) -> Result<Table, Refusal> {
         self.text.parse().map_err(|error: toml::de::Error| {
             let offset = error.span().map_or(0, |span| span.start);
@@ -111,6 +120,11 @@ impl Source {
         let covers = |outer: &str, inner: &str| {
             inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
+        if let Some((table, flag)) = &self.stand_in
+            && matches!(key.strip_prefix(table), Some("" | ".path"))
+        {
+            return Refusal::new(flag, cause);
+        }
         let (offset, is_written) = self.find(key);
         let by_flag =
             self.overridden.iter().rfind(|set| covers(set, key) || !is_written && covers(key, set));

@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use trainer_base::limits::Time;
 use trainer_base::memory::Usage;
+use trainer_base::timesheet::{self, Account};
 use trainer_base::watch::{PROGRESS, WAITING, lock};
 use trainer_base::{Fault, FaultKind, desk};
 use trainer_control::{Phase, Report};
@@ -76,6 +77,16 @@ impl Link {
     pub fn enter(&self, phase: Phase) {
         *lock(&self.phase) = phase;
         desk::begin(phase.name());
+        timesheet::turn_to(match phase {
+            Phase::Starting => None,
+            Phase::Loading => Some(Account::Loading),
+            Phase::Computing | Phase::Updating | Phase::Copying => Some(Account::Compute),
+            Phase::Idle | Phase::Reducing => Some(Account::Waiting),
+        });
+    }
+
+    pub fn hand_in_timesheet(&self) {
+        self.send(&Message::Timesheet(timesheet::take()));
     }
 
     /// Has `call` called at each heartbeat before which something got done.
@@ -90,6 +101,7 @@ impl Link {
                 let (phase, progress) = (*lock(&self.phase), PROGRESS.load(Relaxed));
                 let (waiting, memory) = (WAITING.load(Relaxed), Usage::measure());
                 self.report(Report::Heartbeat { phase, progress, waiting, memory });
+                self.hand_in_timesheet();
                 if std::mem::replace(&mut before, progress) != progress {
                     lock(&self.on_progress).as_ref().inspect(|call| call());
                 }

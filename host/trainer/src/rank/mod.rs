@@ -1,5 +1,6 @@
 //! A rank process. It decides nothing: it loads ahead for the orders it has, and carries them out.
 
+mod glimpses;
 mod link;
 mod worker;
 
@@ -11,7 +12,7 @@ use std::thread;
 
 use trainer_base::desk::Office;
 use trainer_base::watch::{self, Cancel, Wait};
-use trainer_base::{Fault, FaultKind, SharedFile};
+use trainer_base::{Fault, FaultKind, SharedFile, timesheet};
 use trainer_collective::Switchboard;
 use trainer_control::{Command, Phase, Report, Task};
 use trainer_core::Key;
@@ -52,6 +53,9 @@ fn serve<D: Backend>(
     link.start_heartbeat(limits.silence).map_err(cannot_start)?;
     let office = SharedFile::open(setup.office).and_then(Office::open);
     let office = office.map_err(cannot_start)?;
+    if setup.is_profiled {
+        timesheet::start_tracing();
+    }
     office.seat(0);
     link.enter(Phase::Starting);
 

@@ -14,6 +14,7 @@ use trainer_cuda::Terms;
 use trainer_loader::Loaded;
 use trainer_sandbox::Note;
 
+use super::glimpses::Glimpses;
 use super::link::Link;
 use super::{cannot_start, in_loading};
 use crate::backend::Backend;
@@ -40,6 +41,7 @@ pub struct Worker<'a, D: Backend> {
     runner: Runner<D>,
     switchboard: Option<Switchboard>,
     follower: Follower,
+    glimpses: Glimpses,
     seat: Option<Seat<D::Reduction>>,
 }
 
@@ -50,7 +52,8 @@ impl<'a, D: Backend> Worker<'a, D> {
         runner: Runner<D>,
         switchboard: Option<Switchboard>,
     ) -> Self {
-        Self { link, setup, runner, switchboard, follower: Follower::default(), seat: None }
+        let (follower, glimpses) = Default::default();
+        Self { link, setup, runner, switchboard, follower, glimpses, seat: None }
     }
 
     /// A fault from here ends the process.
@@ -94,13 +97,14 @@ impl<'a, D: Backend> Worker<'a, D> {
         batches: Vec<Loaded>,
         rates: &[f64],
     ) -> Result<Outcome, Fault> {
-        let Self { link, runner, seat, .. } = self;
+        let Self { link, runner, seat, glimpses, .. } = self;
         let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
         let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
         for (micro, loaded) in order.work.micro_batches.iter().zip(batches) {
             // Not the wait for it: when loading sets the pace, all of that falls to the rank that is
             // a little behind.
             let ((batch, loading), started) = (take(link, &loaded)?, Instant::now());
+            glimpses.offer(link, order, micro, &batch);
             let forward = forward(link, runner, order, micro, batch)?;
             let gradient = reduction.next_leaf(&mut runner.device)?;
             runner.backward(&forward, gradient)?;
@@ -130,7 +134,7 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<(), Fault> {
         let outcome = match &order.task {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
-            Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict => {
+            Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
                 let passes = order.work.micro_batches.iter().zip(batches).map(|(micro, loaded)| {
                     let (batch, _) = take(self.link, &loaded)?;
                     Ok(forward(self.link, &mut self.runner, order, micro, batch)?.pass)
@@ -163,6 +167,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             .take()
             .map(|seat| seat.reduction.awaited().into_iter().map(|at| seat.members[at]).collect());
         let (joined, standing) = (self.follower.joined, self.survey(None)?);
+        self.link.hand_in_timesheet();
         self.link.report(Report::Halted {
             generation,
             joined,

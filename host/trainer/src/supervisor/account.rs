@@ -49,7 +49,7 @@ impl Account {
                         Some(self.timed_samples as f64 / self.timed.as_secs_f64());
                 }
             }
-            Event::Evaluated { evaluation, samples, skipped } => {
+            Event::Evaluated { evaluation, samples, skipped, .. } => {
                 summary.eval =
                     Some(with_evaluation(Record::default(), evaluation, *samples, *skipped));
             }

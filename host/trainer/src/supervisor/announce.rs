@@ -6,13 +6,14 @@ use bytesize::ByteSize;
 use trainer_base::text::printable;
 use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
-use trainer_store::Summary;
+use trainer_store::{Record, Status, Summary};
 
 use super::preflight::Run;
 use crate::backend::Hardware;
-use crate::cli::Train;
+use crate::cli::Compute;
 
-pub fn start(run: &Run, args: &Train, nodes: usize) {
+/// Gives the `started` event.
+pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.blueprint.network.data.length);
     let slots = run.layout.slots().iter();
@@ -38,10 +39,24 @@ pub fn start(run: &Run, args: &Train, nodes: usize) {
         },
         if nodes > 1 { format!(" on this one of {nodes} machines") } else { String::new() },
     );
+    // A rank keeps a gradient for each level of its part of the tree of sums.
+    let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
+    let parts = [run.image.bytes, sums * run.layout.sums_len() * size_of::<f32>(), run.arena_bytes];
+    let planned = parts.iter().sum::<usize>() as u64;
+    let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
+    tracing::info!(
+        "memory planned a rank: {} (weights and optimizer {state}, gradients {gradients}, activations {activations})",
+        ByteSize(planned)
+    );
     if args.ranks * nodes > leaves {
         let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
         tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");
     }
+    Record::event("started")
+        .with("parameters", parameters)
+        .with("ranks", args.ranks * nodes)
+        .with("device", hardware.kind())
+        .with("memory_planned", planned)
 }
 
 pub fn end(summary: &Summary, folder: &Path) {
@@ -61,6 +76,15 @@ pub fn end(summary: &Summary, folder: &Path) {
         tracing::warn!("{samples} set aside and {steps} skipped; summary.json lists them");
     }
     tracing::info!("weights_sha256 {}", printable(hash));
+}
+
+pub fn end_of_dry_run(summary: &Summary) {
+    let outcome = match summary.status {
+        Status::Finished if summary.skipped_steps.is_empty() => "passed",
+        Status::Finished => "had a step that was not finite",
+        _ => "was stopped",
+    };
+    tracing::info!("the dry run {outcome}, and has written nothing");
 }
 
 fn counted(count: usize, one: &str, many: &str) -> String {

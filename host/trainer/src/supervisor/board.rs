@@ -79,6 +79,10 @@ impl Board {
         }
     }
 
+    pub fn memory_of(&self, rank: usize) -> Option<u64> {
+        Some(self.posts.get(&rank)?.memory.as_ref()?.resident)
+    }
+
     pub fn samples_held_by(&self, rank: usize) -> Vec<SampleId> {
         let glances = self.posts.get(&rank).into_iter().flat_map(|post| post.desks.look());
         glances.filter_map(|glance| glance.sample).collect()

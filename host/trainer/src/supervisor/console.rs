@@ -9,21 +9,19 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use trainer_base::limits::{LOG_QUEUE, SHUTDOWN, Time};
 use trainer_base::watch::{Cancel, Wait};
 
+use super::progress::{Position, wrapped};
 use crate::logging::Line;
 
 /// How often a step gets a line where there is no progress bar.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
-
-pub struct Position {
-    pub step: u64,
-    pub planned_steps: u64,
-    pub epoch: u64,
-    pub loss: f64,
-}
+/// Below the bar. The whole evaluation has been printed above it.
+const EVALUATION_LINES: usize = 2;
 
 enum Update {
     Line(Line),
     Position(Position),
+    /// The latest, to keep in sight.
+    Evaluation(Vec<String>),
     /// Answered by dropping it, once all before it is written.
     Close(SyncSender<()>),
 }
@@ -44,6 +42,10 @@ impl Console {
 
     pub fn advance(&self, position: Position) {
         _ = self.0.try_send(Update::Position(position));
+    }
+
+    pub fn pin_evaluation(&self, parts: Vec<String>) {
+        _ = self.0.try_send(Update::Evaluation(parts));
     }
 
     /// Writes what is queued, then the error that ends the run, if there is one.
@@ -83,7 +85,7 @@ pub fn wait_briefly(name: &str, limit: Time, done: &Receiver<()>) {
 /// Write errors are ignored: a closed pipe is no reason to lose a run.
 fn show(updates: Receiver<Update>) {
     let is_terminal = io::stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden();
-    let (mut bar, mut last_plain) = (None::<ProgressBar>, Instant::now());
+    let (mut bar, mut last_plain, mut evaluation) = (None::<ProgressBar>, None::<Instant>, vec![]);
     for update in updates {
         match update {
             Update::Line(Line { is_warning, text }) => {
@@ -93,19 +95,16 @@ fn show(updates: Receiver<Update>) {
                 };
                 bar.as_ref().map_or_else(write, |bar| bar.suspend(write));
             }
-            Update::Position(Position { step, planned_steps, epoch, loss }) if is_terminal => {
-                let bar = bar.get_or_insert_with(new_bar);
-                bar.set_length(planned_steps);
-                bar.set_position(step);
-                bar.set_message(format!("epoch {epoch}  loss {loss:.4}"));
+            Update::Evaluation(parts) => evaluation = parts,
+            Update::Position(position) if is_terminal => {
+                draw(bar.get_or_insert_with(new_bar), &position, &evaluation);
             }
-            Update::Position(Position { step, planned_steps, epoch, loss }) => {
-                if last_plain.elapsed() >= PLAIN_INTERVAL {
-                    last_plain = Instant::now();
-                    _ = writeln!(
-                        io::stdout(),
-                        "epoch {epoch}, step {step}/{planned_steps}: loss {loss:.4}"
-                    );
+            Update::Position(Position { step, planned_steps, parts }) => {
+                if step == planned_steps
+                    || last_plain.is_none_or(|it| it.elapsed() >= PLAIN_INTERVAL)
+                {
+                    last_plain = Some(Instant::now());
+                    _ = writeln!(io::stdout(), "{}", parts.join(", "));
                 }
             }
             Update::Close(_done) => bar.take().iter().for_each(ProgressBar::finish_and_clear),
@@ -113,8 +112,21 @@ fn show(updates: Receiver<Update>) {
     }
 }
 
+/// The `console` crate leaves its colour out under `NO_COLOR`.
 fn new_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
+    let style = ProgressStyle::with_template("{wide_bar:.cyan} {percent:>3}%\n{msg}");
     ProgressBar::with_draw_target(None, ProgressDrawTarget::stdout())
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+fn draw(bar: &ProgressBar, position: &Position, evaluation: &[String]) {
+    let width = console::Term::stdout().size().1.into();
+    let last = wrapped(evaluation, width).into_iter().take(EVALUATION_LINES);
+    let lines: Vec<_> = wrapped(&position.parts, width).into_iter().chain(last).collect();
+    bar.update(|state| {
+        state.set_len(position.planned_steps);
+        state.set_pos(position.step);
+    });
+    bar.set_message(lines.join("\n"));
+    bar.force_draw();
 }

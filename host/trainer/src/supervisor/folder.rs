@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use tempfile::TempDir;
 use trainer_base::Limits;
 use trainer_base::watch::blocking;
 use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
@@ -9,11 +10,12 @@ use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
 use super::resolve::Resolved;
 use crate::cli::Train;
 use crate::config::{Differences, Refusal};
+use crate::description::RunDescription;
 
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).
 pub struct Claim {
     path: PathBuf,
-    config: toml::Table,
+    pub config: toml::Table,
     limits: Limits,
     overwrite: bool,
     folder: Option<RunFolder>,
@@ -80,12 +82,21 @@ impl Claim {
         self.refusal(why).with_lines(differences.iter().cloned().chain(advice))
     }
 
-    pub fn take(mut self) -> Result<(RunFolder, EventLog), Refusal> {
+    /// Gives the run folder up for an empty one, which goes when the result is dropped.
+    pub fn move_to_scratch(&mut self) -> Result<TempDir, Refusal> {
+        let scratch = blocking("making a temporary folder", self.limits.io, TempDir::new);
+        let scratch = scratch.map_err(|error| Refusal::new("--dry-run", error))?;
+        (self.path, self.folder) = (scratch.path().into(), None);
+        Ok(scratch)
+    }
+
+    pub fn take(mut self, description: &RunDescription) -> Result<(RunFolder, EventLog), Refusal> {
+        let description = description.encode().map_err(|error| Refusal::new("--out", error))?;
         let folder = self.folder.take().map_or_else(|| self.open(), Ok)?;
         if self.overwrite {
             folder.clear().map_err(refuse)?;
         }
-        let events = folder.begin(&self.config.to_string()).map_err(refuse)?;
+        let events = folder.begin(&self.config.to_string(), &description).map_err(refuse)?;
         Ok((folder, events))
     }
 

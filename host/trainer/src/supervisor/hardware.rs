@@ -6,10 +6,10 @@ use trainer_cuda::Survey;
 use trainer_graph::Precision;
 
 use crate::backend::{Gpus, Hardware, may_share_gpus, precisions};
-use crate::cli::{Device, Train};
+use crate::cli::{Compute, Device};
 use crate::config::{Config, Refusal};
 
-pub fn choose(args: &Train, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
+pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
     if args.device != Device::Cpu {
         // A driver in trouble can keep its first caller waiting for ever.
         match blocking("looking for GPUs", config.limits.io, || gpus(args, config, is_alone)) {
@@ -29,13 +29,12 @@ pub fn choose(args: &Train, config: &Config, is_alone: bool) -> Result<Hardware,
 }
 
 /// An error completes "since …".
-fn gpus(args: &Train, config: &Config, is_alone: bool) -> Result<Gpus, String> {
+fn gpus(args: &Compute, config: &Config, is_alone: bool) -> Result<Gpus, String> {
     let found =
         Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
     let (count, first) = (found.len(), &found[0]);
     // Tasks that see one GPU each have most likely been given their own.
-    let ranks =
-        args.ranks * if count > args.ranks { args.machines.tasks.sharing_gpus().0 } else { 1 };
+    let ranks = args.ranks * if count > args.ranks { args.tasks.sharing_gpus().0 } else { 1 };
     if ranks > count && !may_share_gpus() {
         return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
     }

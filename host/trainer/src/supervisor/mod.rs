@@ -8,14 +8,16 @@ mod board;
 pub mod console;
 mod dealt;
 mod driver;
+mod exhibit;
 mod folder;
-mod hardware;
+pub mod hardware;
 mod journal;
 mod kept;
 mod namer;
 mod outset;
 pub mod preflight;
 mod processes;
+mod progress;
 mod recorder;
 mod rescans;
 mod resolve;
@@ -23,40 +25,46 @@ mod saver;
 mod scribe;
 mod signals;
 mod site;
+mod timekeeper;
+mod trace;
 
 use std::io;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::TempDir;
 use trainer_base::desk::Office;
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
 use trainer_base::watch::lock;
-use trainer_base::{Fault, watch};
-use trainer_control::Ending;
+use trainer_base::{Fault, timesheet, watch};
+use trainer_control::{Ending, Schedule};
 use trainer_store::{EventLog, Record, RunFolder, RunView};
 
 use self::account::Account;
+pub use self::account::with_evaluation;
 use self::advisers::Plugins;
 use self::board::{Board, Bulletin, CONTROL_DESK, SAVER_DESK};
 use self::console::Console;
 use self::driver::{Staff, cannot_go_on};
 use self::folder::Claim;
-pub use self::journal::{Ask, Stateful};
+pub use self::journal::{Ask, Journaled, Stateful};
 use self::kept::KeptFiles;
 use self::namer::Namer;
 use self::outset::Outset;
 pub use self::outset::first_image;
 use self::preflight::Run;
 pub use self::processes::Delivery;
+pub use self::progress::figure;
 use self::recorder::Recorder;
 pub use self::resolve::Resolved;
 use self::saver::Saver;
 pub use self::site::{Site, runtime};
 use crate::cli::Train;
 use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
-use crate::config::{Refusal, Source};
+use crate::config::{Refusal, Source, hyperparameters};
+use crate::description::RunDescription;
 use crate::recipe::Origin;
 use crate::{BAD_INPUT, FAULT, logging};
 
@@ -70,6 +78,10 @@ struct Job {
     outset: Outset,
     folder: (RunFolder, EventLog),
     kept: Arc<KeptFiles>,
+    origin: Origin,
+    config: toml::Table,
+    /// The folder of a dry run.
+    scratch: Option<TempDir>,
 }
 
 pub fn main(args: Train) -> ExitCode {
@@ -111,7 +123,7 @@ fn take_part(
     opened: &Opened,
 ) -> Result<Farewell, Refusal> {
     let launch = Launch::find(&args.machines)?;
-    args.machines.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
+    args.compute.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
     let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
     if launch.is_some() && config.data.train.rescan {
         let why = "machines would not find the same files, so this is for a run on one";
@@ -126,7 +138,8 @@ fn take_part(
         Some(launch) if launch.node > 0 => (Some(launch), None),
         other => (None, other),
     };
-    *cluster = own.map(|launch| Cluster::open(launch, args.ranks, config.limits)).transpose()?;
+    *cluster =
+        own.map(|launch| Cluster::open(launch, args.compute.ranks, config.limits)).transpose()?;
     let resolved = Resolved::new(source, config, &args.plugins, &kept)?;
     if let Some(launch) = agent_of {
         let run = check(&args, &resolved, None, false)?;
@@ -153,8 +166,14 @@ fn check(
     is_alone: bool,
 ) -> Result<Run, Refusal> {
     let config = &resolved.config;
-    let loader_threads = config.loader.threads.unwrap_or_else(|| args.default_loader_threads());
-    preflight::check(resolved, earlier, loader_threads, hardware::choose(args, config, is_alone)?)
+    let loader_threads =
+        config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads());
+    preflight::check(
+        resolved,
+        earlier,
+        loader_threads,
+        hardware::choose(&args.compute, config, is_alone)?,
+    )
 }
 
 /// `None` if there is nothing left to do.
@@ -164,20 +183,37 @@ fn prepare(
     kept: Arc<KeptFiles>,
     cluster: Option<&mut Cluster>,
 ) -> Result<Option<Job>, Refusal> {
-    let claim = Claim::new(args, &resolved)?;
+    let mut claim = Claim::new(args, &resolved)?;
     if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
         let out = printable(&args.out().to_string_lossy());
         tracing::info!("{out} is finished already; pass --overwrite to train again");
         announce::end(&summary, &args.out());
         return Ok(None);
     }
-    let run = check(args, &resolved, claim.earlier(), cluster.is_none())?;
+    let mut run = check(args, &resolved, claim.earlier(), cluster.is_none())?;
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run)?;
     }
     let outset = outset::find(&resolved, &run, &claim)?;
     signals::stop_gently();
-    Ok(Some(Job { folder: claim.take()?, resolved, run, outset, kept }))
+    let scratch = args.dry_run.then(|| claim.move_to_scratch()).transpose()?;
+    if args.dry_run {
+        tracing::info!("this is a dry run, of one step and one batch of evaluation");
+        let Schedule { cut_short_at, eval_length, batching, .. } = &mut run.schedule;
+        *cut_short_at = Some(outset.mark.cursor.step + 1);
+        *eval_length = (batching.batch as u64).min(*eval_length);
+    }
+    let plugins = args.plugins.iter().map(std::path::absolute).collect::<Result<_, _>>();
+    let plugins = plugins.map_err(|error| Refusal::new("--plugins", error))?;
+    let (origin, config) =
+        (Origin { base: resolved.source.base.clone(), plugins }, claim.config.clone());
+    let folder = claim.take(&RunDescription {
+        origin: origin.as_text(),
+        dataset: run.raw.clone(),
+        transformed: run.blueprint.network.data.clone(),
+        first_inputs: run.blueprint.network.first_inputs.clone(),
+    })?;
+    Ok(Some(Job { resolved, run, outset, folder, kept, origin, config, scratch }))
 }
 
 fn train(
@@ -187,20 +223,25 @@ fn train(
     console: &Console,
     opened: &Opened,
 ) -> io::Result<Ending> {
-    let Job { resolved, run, outset, folder, kept } = job;
-    announce::start(&run, args, cluster.as_ref().map_or(1, |it| it.launch.nodes));
+    let Job { resolved, run, outset, folder, kept, origin, config, scratch: _scratch } = job;
+    let started =
+        announce::start(&run, &args.compute, cluster.as_ref().map_or(1, |it| it.launch.nodes));
+    let started = started.with("hyperparameters", hyperparameters(&config));
+    if args.profile {
+        timesheet::start_tracing();
+    }
     let office = Office::open(Office::allocate(SAVER_DESK + 1)?)?;
     office.seat(CONTROL_DESK);
 
     let (config, step) = (&resolved.config, outset.mark.cursor.step);
-    let plugins = args.plugins.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
-    let origin = Origin { base: resolved.source.base.clone(), plugins };
     let namer = Namer::start(run.sources.clone())?;
-    let (board, account) =
-        (Board::new(office.clone(), namer.clone(), step), Account::new(args.ranks, &outset.mark));
-    let recorder =
-        Recorder::start(folder, console.clone(), board, account, origin, config.limits.save)?;
+    let (board, account) = (
+        Board::new(office.clone(), namer.clone(), step),
+        Account::new(args.compute.ranks, &outset.mark),
+    );
+    let recorder = Recorder::start(folder, console.clone(), board, account, origin, (&run, args))?;
     let recorder = &Arc::new(recorder);
+    recorder.log(&started.with("step", step));
     let bulletin = Bulletin::start(recorder.board.clone(), recorder.folder.clone())?;
     if let Some(entry) = &outset.resumed_from {
         let path = recorder.folder.checkpoints().path(entry);

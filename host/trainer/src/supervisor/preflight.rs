@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use trainer_base::Fault;
 use trainer_control::{Identity, Schedule, Tally};
-use trainer_core::{Batch, Description, Element, Form, Group, Key, Mode, Tensor, with_dtype};
+use trainer_core::{
+    Batch, Description, Element, Form, Group, Key, Mode, Named, Role, Tensor, TensorType,
+    with_dtype,
+};
 use trainer_graph::{Image, Layout};
 use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Dataset, Index, Metric, Sampler, Scheduler};
@@ -14,7 +17,7 @@ use trainer_store::{DataPrint, DataPrints, RunView};
 use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
-use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, identity};
+use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, PluginSpec, identity};
 use crate::config::{GroupTable, PluginTable, Refusal, check_patterns};
 use crate::programs::{Programs, Purpose};
 
@@ -25,6 +28,8 @@ pub struct Run {
     pub identity: Identity,
     pub layout: Arc<Layout>,
     pub image: Image,
+    /// The working memory of a full micro-batch like the first.
+    pub arena_bytes: usize,
     pub groups: Vec<Group>,
     /// The training set before any transform, as the sampler sees it.
     pub raw: Description,
@@ -33,10 +38,10 @@ pub struct Run {
     pub data: DataPrints,
 }
 
-struct OpenData {
+pub struct OpenData {
     spec: DataSpec,
-    source: Source,
-    pipeline: Pipeline,
+    pub source: Source,
+    pub pipeline: Pipeline,
     /// A full micro-batch.
     batch: Batch,
     /// Samples to try if a plugin fails on the first, which may then be set aside in its turn.
@@ -69,13 +74,10 @@ pub fn check(
     let held =
         earlier.filter(|_| config.data.train.rescan).map(|it| it.checkpoints().newest_index());
     let held = held.transpose().map_err(super::folder::refuse)?.flatten();
-    let train = open_data(resolved, "data.train", &config.data.train, None, held)?;
-    let training = Some(train.pipeline.raw_description());
-    let eval = config
-        .data
-        .eval
-        .as_ref()
-        .map(|table| open_data(resolved, "data.eval", table, training, None));
+    let role = resolved.role("data.train", None);
+    let train = open_data(resolved, "data.train", &config.data.train, role, held)?;
+    let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
+    let eval = config.data.eval.as_ref().map(|it| open_data(resolved, "data.eval", it, role, None));
     let eval = eval.transpose()?;
 
     let data = train.pipeline.description();
@@ -93,17 +95,8 @@ pub fn check(
     check_patterns(&config.optimizer.groups, &layout)
         .map_err(|error| resolved.source.refuse_error("", &error))?;
 
-    let metric_keys: Vec<_> =
-        (0..config.metrics.len()).map(|nth| format!("metrics.{nth}")).collect();
-    metric_keys.iter().try_for_each(|key| {
-        open(resolved, key, |plugin| {
-            let Some(eval) = &eval else { return Metric::open(plugin, data).map(drop) };
-            eval.try_out(|fields| {
-                let batch = rehearse(&mut programs, Mode::Evaluate, fields)?;
-                Metric::open(plugin, data)?.records(batch).map(drop)
-            })
-        })
-    })?;
+    let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
+    let metrics = check_metrics(resolved, &mut programs, data, evaluated)?;
     open(resolved, "sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
     let (groups, freezes) = config.optimizer.all_groups();
     open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
@@ -119,6 +112,7 @@ pub fn check(
             objective: layout.objective().clone(),
             names: layout.total_names().to_vec(),
         },
+        cut_short_at: None,
         limits: config.limits,
     };
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
@@ -136,7 +130,7 @@ pub fn check(
         code: resolved.library.code(),
         data,
         network,
-        metrics: metric_keys.iter().map(|key| resolved.spec(key).clone()).collect(),
+        metrics,
         optimizer: config.optimizer.spec(),
         leaves: schedule.batching.leaves(),
         loader_threads,
@@ -150,6 +144,7 @@ pub fn check(
         identity,
         layout,
         image,
+        arena_bytes: programs.largest_arena,
         groups,
         raw: train.pipeline.raw_description().clone(),
         sources,
@@ -165,15 +160,14 @@ fn open<T>(
     open(&resolved.bind(key)).map_err(|fault| resolved.refuse(key, &fault))
 }
 
-fn open_data(
+pub fn open_data(
     resolved: &Resolved,
     key: &str,
     table: &PluginTable,
-    training: Option<&Description>,
+    role: Role,
     held_index: Option<Vec<u8>>,
 ) -> Result<OpenData, Refusal> {
     let config = &resolved.config;
-    let role = resolved.role(key, training);
     let index = open(resolved, key, |plugin| match &held_index {
         Some(bytes) => Index::of_bytes(bytes),
         None => Dataset::build_index(plugin, &role, None),
@@ -239,18 +233,52 @@ fn check_network(
     }
 
     train.try_out(|fields| rehearse(&mut programs, Mode::Train, fields)).map_err(refuse)?;
-    let evaluated =
-        eval.map(|eval| eval.try_out(|fields| rehearse(&mut programs, Mode::Evaluate, fields)));
-    evaluated.transpose().map_err(|mut fault| {
-        fault.key = None;
-        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
-        resolved.refuse("data.eval", &fault)
-    })?;
+    eval.map(|eval| check_fit(resolved, &mut programs, Mode::Evaluate, eval)).transpose()?;
     Ok(programs)
 }
 
+/// Gives the model's outputs for a micro-batch of the evaluation set.
+pub fn check_fit(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    mode: Mode,
+    eval: &OpenData,
+) -> Result<Named<TensorType>, Refusal> {
+    let rehearsed = eval.try_out(|fields| rehearse(programs, mode, fields));
+    rehearsed.map(|(_, outputs)| outputs).map_err(|mut fault| {
+        fault.key = None;
+        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
+        resolved.refuse("data.eval", &fault)
+    })
+}
+
+/// Opens each metric, and tries it on the evaluation set if there is one.
+pub fn check_metrics(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    data: &Description,
+    eval: Option<(Mode, &OpenData)>,
+) -> Result<Vec<PluginSpec>, Refusal> {
+    let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
+    let specs = keys.map(|key| {
+        open(resolved, &key, |plugin| {
+            let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
+            eval.try_out(|fields| {
+                let (batch, _) = rehearse(programs, mode, fields)?;
+                Metric::open(plugin, data)?.records(batch).map(drop)
+            })
+        })?;
+        Ok(resolved.spec(&key).clone())
+    });
+    specs.collect()
+}
+
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
-fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch, Fault> {
+fn rehearse(
+    programs: &mut Programs,
+    mode: Mode,
+    fields: &Batch,
+) -> Result<(Batch, Named<TensorType>), Fault> {
     let (wanted, frozen) = Default::default();
     let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted, frozen };
     let program = programs.get(&purpose)?;
@@ -265,5 +293,5 @@ fn rehearse(programs: &mut Programs, mode: Mode, fields: &Batch) -> Result<Batch
     if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
         tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
     }
-    Ok(batch)
+    Ok((batch, program.outputs.clone()))
 }

@@ -7,18 +7,26 @@ use std::time::Duration;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{printable, shell_word};
+use trainer_base::timesheet::{self, Timesheet};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{EVALUATION_SET, Ending, Event, Step};
+use trainer_core::Evaluation;
 use trainer_sandbox::Note;
 use trainer_store::{EventLog, Record, RunFolder, Status, StoreError, Summary};
 
 use super::account::{Account, with_evaluation};
 use super::announce;
 use super::board::Board;
-use super::console::{Console, Position};
+use super::console::Console;
+use super::exhibit::{Exhibit, Subject};
+use super::preflight::Run;
+use super::progress::{Odometer, figure};
 use super::scribe::Scribe;
-use crate::blueprint::DATA_KEYS;
+use super::timekeeper::Timekeeper;
+use crate::blueprint::{Blueprint, DATA_KEYS};
+use crate::cli::Train;
+use crate::confusion;
 use crate::logging::Line;
 use crate::recipe::{Origin, Recipe};
 
@@ -29,9 +37,14 @@ pub struct Recorder {
     pub folder: Arc<RunFolder>,
     pub board: Arc<Mutex<Board>>,
     pub account: Mutex<Account>,
+    pub exhibit: Arc<Exhibit>,
     scribe: Arc<Scribe>,
+    odometer: Mutex<Odometer>,
+    timekeeper: Mutex<Timekeeper>,
     console: Console,
-    origin: Origin,
+    /// `None` in a dry run, which leaves nothing to replay.
+    origin: Option<Origin>,
+    classes: Vec<String>,
     /// The number of the latest fault.
     faults: AtomicU64,
     patience: Time,
@@ -46,13 +59,30 @@ impl Recorder {
         board: Board,
         account: Account,
         origin: Origin,
-        patience: Time,
+        (run, args): (&Run, &Train),
     ) -> io::Result<Self> {
-        let (folder, board, faults) =
-            (Arc::new(folder), Arc::new(Mutex::new(board)), log.faults.into());
-        let scribe = Scribe::start(folder.clone(), log, patience)?;
-        let (account, has_given_up) = (account.into(), false.into());
-        Ok(Self { folder, board, account, scribe, console, origin, faults, patience, has_given_up })
+        let (folder, Blueprint { limits, network, .. }) = (Arc::new(folder), &run.blueprint);
+        let exhibit = Exhibit::start(Subject {
+            folder: folder.clone(),
+            earlier_bytes: log.earlier_bytes,
+            variables: run.image.variables.clone(),
+            trace_size: args.profile.then_some(limits.trace_size),
+        })?;
+        Ok(Self {
+            scribe: Scribe::start(folder.clone(), log.file, limits.save)?,
+            folder,
+            board: Arc::new(board.into()),
+            account: account.into(),
+            exhibit,
+            odometer: Mutex::default(),
+            timekeeper: Timekeeper::new(run.blueprint.loader_threads).into(),
+            console,
+            origin: (!args.dry_run).then_some(origin),
+            classes: confusion::classes(&network.data).unwrap_or_default().into(),
+            faults: log.faults.into(),
+            patience: limits.save,
+            has_given_up: false.into(),
+        })
     }
 
     pub fn log(&self, record: &Record) {
@@ -72,12 +102,12 @@ impl Recorder {
         lock(&self.account).add(event);
         self.log(&match event {
             Event::Step(step) => self.show_step(step),
-            Event::Evaluated { evaluation, samples, skipped } => {
-                let (step, figures) = (evaluation.step, evaluation.figures.iter());
-                let mut shown: Vec<_> =
-                    figures.map(|it| format!("{} {:.4}", it.name, it.value)).collect();
-                shown.extend((*skipped > 0).then(|| format!("without {skipped} set aside")));
-                tracing::info!("eval at step {step}: {}", printable(&shown.join(", ")));
+            Event::Evaluated { evaluation, samples, skipped, confusion } => {
+                let step = evaluation.step;
+                if !confusion.is_empty() {
+                    self.log(&confusion::record(step, confusion, &self.classes));
+                }
+                self.show_evaluation(evaluation, *skipped);
                 let record =
                     Record::event("eval").with("step", step).with("epoch", evaluation.epoch);
                 with_evaluation(record, evaluation, *samples, *skipped)
@@ -101,11 +131,40 @@ impl Recorder {
             }
             Event::Fault { .. } => return,
         });
+        if lock(&self.timekeeper).is_due() {
+            self.record_usage();
+        }
+    }
+
+    /// The supervisor has no rank.
+    pub fn take_timesheet(&self, rank: Option<usize>, sheet: Timesheet) {
+        lock(&self.timekeeper).add(rank, &sheet);
+        self.exhibit.show_spans(rank, sheet.spans);
+    }
+
+    fn record_usage(&self) {
+        self.take_timesheet(None, timesheet::take());
+        let board = lock(&self.board);
+        let (usage, advice) = lock(&self.timekeeper).close(board.step, |it| board.memory_of(it));
+        self.log(&usage);
+        if let Some(message) = advice {
+            tracing::warn!("{}", printable(&message));
+            self.log(&Record::event("warning").with("message", message));
+        }
+    }
+
+    fn show_evaluation(&self, Evaluation { step, figures, .. }: &Evaluation, skipped: u64) {
+        let shown =
+            figures.iter().map(|it| format!("{} {}", printable(&it.name), figure(it.value)));
+        let mut shown: Vec<_> = shown.collect();
+        shown.extend((skipped > 0).then(|| format!("without {skipped} set aside")));
+        tracing::info!("eval at step {step}: {}", shown.join(", "));
+        self.console.pin_evaluation([vec!["last eval:".into()], shown].concat());
     }
 
     fn show_step(&self, done: &Step) -> Record {
         let Step { step, planned_steps, epoch, loss, .. } = *done;
-        self.console.advance(Position { step, planned_steps, epoch, loss });
+        lock(&self.odometer).count(done).into_iter().for_each(|it| self.console.advance(it));
         let mut board = lock(&self.board);
         (board.step, board.planned_steps) = (step, Some(planned_steps));
         Record::event("step")
@@ -127,7 +186,8 @@ impl Recorder {
         if fault.set == Some(EVALUATION_SET) {
             fault.notes.insert(0, "in evaluation, on data.eval".into());
         }
-        let recipe = call.and_then(|call| Recipe::encode(&self.origin, &fault, &call));
+        let recipe = call.and_then(|call| Recipe::encode(self.origin.as_ref()?, &fault, &call));
+        lock(&self.timekeeper).disturb();
         // The work that a lost rank had in hand is suspect only if it keeps losing them.
         let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
         if recipe.is_some() && is_suspect {
@@ -213,13 +273,18 @@ impl Recorder {
     pub fn close(&self, ending: Ending) -> Ending {
         let written = self.persist(|| self.folder.write_summary(&self.summary(&ending)));
         let ending = self.overrule(ending, written.err());
+        self.record_usage();
+        let Summary { status, steps, .. } = self.summary(&ending);
+        self.log(&Record::event("ended").with("status", status).with("step", steps));
         self.scribe.close();
+        self.exhibit.close();
         let ending = self.overrule(ending, self.failure().cloned());
         match ending {
             Ending::Failed(_) if self.failure().is_some() => {
                 _ = self.folder.write_summary(&self.summary(&ending))
             }
             Ending::Failed(_) => {}
+            _ if self.origin.is_none() => announce::end_of_dry_run(&self.summary(&ending)),
             _ => announce::end(&self.summary(&ending), self.folder.path()),
         }
         ending

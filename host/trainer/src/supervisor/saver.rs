@@ -1,6 +1,6 @@
 //! Writes checkpoints and plugins' files on a thread of its own, while training goes on.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, thread};
 
@@ -8,7 +8,7 @@ use trainer_base::desk::{self, Office};
 use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
 use trainer_base::watch::{SLICE, await_thread, lock};
 use trainer_base::{Fault, FaultKind, SharedFile};
-use trainer_control::{Occasion, Snapshot, StateId};
+use trainer_control::{Occasion, Snapshot};
 use trainer_graph::Image;
 use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
@@ -113,12 +113,15 @@ impl Saver {
         }
     }
 
-    pub fn hold_in_reserve(&self, snapshot: &Snapshot, copies: &HashMap<StateId, Arc<SharedFile>>) {
+    /// Says whether the snapshot is a new one.
+    pub fn hold_in_reserve(&self, snapshot: &Snapshot, copy: &Arc<SharedFile>) -> bool {
         let mut reserve = lock(&self.reserve);
-        if reserve.as_ref().is_none_or(|held| held.snapshot.id != snapshot.id) {
-            let copy = copies[&snapshot.id].clone();
-            *reserve = Some(Save { snapshot: snapshot.clone(), occasion: Occasion::Latest, copy });
+        let is_new = reserve.as_ref().is_none_or(|held| held.snapshot.id != snapshot.id);
+        if is_new {
+            let (snapshot, copy) = (snapshot.clone(), copy.clone());
+            *reserve = Some(Save { snapshot, occasion: Occasion::Latest, copy });
         }
+        is_new
     }
 
     /// Writes the reserve on the calling thread, and gives its step. It does not if a checkpoint is

@@ -8,7 +8,7 @@ use std::{io, mem};
 use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
 use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
-use trainer_store::{EventLog, Record, RunFolder};
+use trainer_store::{Appender, Record, RunFolder};
 
 #[derive(Default)]
 struct Tray {
@@ -29,7 +29,7 @@ pub struct Scribe {
 }
 
 impl Scribe {
-    pub fn start(folder: Arc<RunFolder>, log: EventLog, patience: Time) -> io::Result<Arc<Self>> {
+    pub fn start(folder: Arc<RunFolder>, log: Appender, patience: Time) -> io::Result<Arc<Self>> {
         let scribe = Arc::new(Self::default());
         let this = scribe.clone();
         let serve = move || this.serve(&folder, log, patience);
@@ -63,7 +63,7 @@ impl Scribe {
         await_thread("the event log", || self.has_closed.load(Relaxed));
     }
 
-    fn serve(&self, folder: &RunFolder, mut log: EventLog, patience: Time) {
+    fn serve(&self, folder: &RunFolder, mut log: Appender, patience: Time) {
         let (mut lines, mut failing) = (Vec::new(), None);
         loop {
             let (recipes, is_last) = {

@@ -41,7 +41,7 @@ impl<'a> Site<'a> {
     }
 
     pub fn has(&self, rank: usize) -> bool {
-        (self.first_rank..self.first_rank + self.args.ranks).contains(&rank)
+        (self.first_rank..self.first_rank + self.args.compute.ranks).contains(&rank)
     }
 
     /// Gives the process's id, and where its threads say what they are doing.
@@ -50,8 +50,10 @@ impl<'a> Site<'a> {
         let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
         let setup = Setup {
             rank,
-            local_rank: args.machines.tasks.sharing_gpus().1 * args.ranks + rank - self.first_rank,
-            threads: args.threads(),
+            local_rank: args.compute.tasks.sharing_gpus().1 * args.compute.ranks + rank
+                - self.first_rank,
+            threads: args.compute.threads(),
+            is_profiled: args.profile,
             switchboard: self.switchboard.clone(),
             blueprint: run.blueprint.clone(),
             office: desks.handle(),

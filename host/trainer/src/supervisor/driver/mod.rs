@@ -82,7 +82,7 @@ pub fn drive<'a>(
         machine: Machine::new(Start {
             schedule: run.schedule.clone(),
             saves,
-            ranks: args.ranks,
+            ranks: args.compute.ranks,
             identity: run.identity.clone(),
             snapshot: Snapshot { id: 0, standing, mark },
         }),
@@ -119,7 +119,7 @@ impl Driver<'_> {
                     Err(error) => return self.salvage(error),
                 }
             }
-            self.staff.saver.hold_in_reserve(self.machine.verified(), &self.site.copies);
+            self.share_verified();
             self.site.copies.retain(|&id, _| self.machine.needs(id));
             self.cluster.iter_mut().for_each(|it| it.retain_copies(|id| self.machine.needs(id)));
             if let Some(rescans) = &mut self.plugins.rescans {
@@ -135,6 +135,14 @@ impl Driver<'_> {
                 }
                 _ = ticks.tick() => self.tick(),
             }
+        }
+    }
+
+    fn share_verified(&self) {
+        let (Staff { saver, recorder, .. }, snapshot) = (self.staff, self.machine.verified());
+        let copy = &self.site.copies[&snapshot.id];
+        if saver.hold_in_reserve(snapshot, copy) {
+            recorder.exhibit.show_weights(snapshot.standing.step, copy);
         }
     }
 
@@ -162,6 +170,8 @@ impl Driver<'_> {
             Delivery::Message(Message::Listening(port)) => {
                 self.cluster.iter_mut().for_each(|cluster| _ = cluster.ports.insert(rank, port));
             }
+            Delivery::Message(Message::Timesheet(it)) => recorder.take_timesheet(Some(rank), it),
+            Delivery::Message(Message::Glimpse(glimpse)) => recorder.exhibit.show_glimpse(glimpse),
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
             Delivery::Message(Message::Keep(file)) => {
                 if let Err(why) = kept.add(file, run.blueprint.limits.kept_files) {
@@ -203,6 +213,7 @@ impl Driver<'_> {
                 self.dealt.entry(rank).or_default().note(command);
             }
             Action::Record(event) => self.record(event),
+            Action::Save { .. } if self.staff.args.dry_run => {}
             Action::Save { snapshot, occasion } => {
                 let copy = self.site.copies[&snapshot.id].clone();
                 self.staff.saver.save(Save { snapshot: *snapshot, occasion, copy });
@@ -303,13 +314,14 @@ impl Driver<'_> {
 
     /// Completes the summary, and writes the weights of a finished run.
     fn conclude(&self, ending: Ending) -> Ending {
-        let (Staff { recorder, run, .. }, snapshot) = (self.staff, self.machine.verified());
+        self.share_verified();
+        let (Staff { recorder, run, args, .. }, snapshot) = (self.staff, self.machine.verified());
         let write_weights = || {
             let bytes = verified_bytes(&self.site.copies[&snapshot.id], snapshot)?;
             let file = encode_weights(&run.image, &bytes).map_err(cannot_go_on)?;
             recorder.persist(|| recorder.folder.write_weights(&file))
         };
-        let hash = (ending == Ending::Finished).then(write_weights).transpose();
+        let hash = (ending == Ending::Finished && !args.dry_run).then(write_weights).transpose();
         let mut account = lock(&recorder.account);
         let summary = &mut account.summary;
         summary.steps = snapshot.standing.step;

@@ -1,0 +1,117 @@
+//! Where a process's time goes: totals that are always kept, and spans while a trace is wanted.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{mem, thread};
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::WAITING_SPANS;
+use crate::watch::lock;
+
+/// What a rank's step thread spends its time on.
+#[derive(Clone, Copy)]
+pub enum Account {
+    Loading,
+    Compute,
+    Waiting,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Payee {
+    pub kind: String,
+    pub plugin: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Span {
+    pub thread: String,
+    pub name: String,
+    /// Since the Unix epoch.
+    pub start: Duration,
+    pub length: Duration,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Timesheet {
+    /// By [`Account`].
+    pub accounts: [Duration; 3],
+    /// Over all threads.
+    pub plugins: BTreeMap<Arc<Payee>, Duration>,
+    pub spans: Vec<Span>,
+}
+
+#[derive(Default)]
+struct Books {
+    sheet: Timesheet,
+    open: Option<(Account, Instant)>,
+}
+
+impl Books {
+    fn turn_to(&mut self, account: Option<Account>) {
+        let now = Instant::now();
+        if let Some((closed, since)) = mem::replace(&mut self.open, account.map(|it| (it, now))) {
+            self.sheet.accounts[closed as usize] += now - since;
+        }
+    }
+}
+
+static BOOKS: LazyLock<Mutex<Books>> = LazyLock::new(Mutex::default);
+static IS_TRACING: AtomicBool = AtomicBool::new(false);
+/// Read once, so that spans nest even if the clock is set.
+static ORIGIN: LazyLock<(Instant, Duration)> = LazyLock::new(|| {
+    (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
+});
+
+thread_local! {
+    static ACTIVITY: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) };
+}
+
+/// All since the last call.
+pub fn take() -> Timesheet {
+    let mut books = lock(&BOOKS);
+    let open = books.open.map(|(account, _)| account);
+    books.turn_to(open);
+    mem::take(&mut books.sheet)
+}
+
+pub fn turn_to(account: Option<Account>) {
+    lock(&BOOKS).turn_to(account);
+}
+
+pub fn charge<T>(payee: &Arc<Payee>, work: impl FnOnce() -> T) -> T {
+    let (start, result) = (Instant::now(), work());
+    *lock(&BOOKS).sheet.plugins.entry(payee.clone()).or_default() += start.elapsed();
+    result
+}
+
+pub fn start_tracing() {
+    LazyLock::force(&ORIGIN);
+    IS_TRACING.store(true, Relaxed);
+}
+
+/// Makes a span of `work`.
+pub fn span<T>(name: &str, work: impl FnOnce() -> T) -> T {
+    let (start, result) = (IS_TRACING.load(Relaxed).then(Instant::now), work());
+    start.inspect(|&start| note_span(name.into(), start));
+    result
+}
+
+/// Makes a span of what the calling thread has done since it last said, unless it was idle.
+pub(crate) fn begin(activity: &str) {
+    if IS_TRACING.load(Relaxed) {
+        ACTIVITY.take().into_iter().for_each(|(name, start)| note_span(name, start));
+        ACTIVITY.set((activity != "idle").then(|| (activity.into(), Instant::now())));
+    }
+}
+
+fn note_span(name: String, start: Instant) {
+    let (length, thread) = (start.elapsed(), thread::current().name().unwrap_or("other").into());
+    let spans = &mut lock(&BOOKS).sheet.spans;
+    if spans.len() < WAITING_SPANS {
+        spans.push(Span { thread, name, start: ORIGIN.1 + (start - ORIGIN.0), length });
+    }
+}

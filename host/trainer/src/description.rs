@@ -1,0 +1,42 @@
+//! `description.json`: what it takes to use a run's weights, once its training data is gone.
+
+use serde::{Deserialize, Serialize};
+use trainer_core::{Description, Named, TensorType};
+
+use crate::recipe::Origin;
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct RunDescription {
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// The training samples as the dataset gives them, and as they leave the last transform.
+    pub dataset: Description,
+    pub transformed: Description,
+    /// The micro-batch whose graph says which variables there are.
+    pub first_inputs: Named<TensorType>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    rest: T,
+}
+
+impl RunDescription {
+    pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Versioned { format: FORMAT, rest: self })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, String> {
+        let damaged = |error| format!("it is damaged: {error}");
+        let Versioned::<serde_json::Value> { format, rest } =
+            serde_json::from_slice(bytes).map_err(damaged)?;
+        if format != FORMAT {
+            return Err(format!("it is of format {format}, and this trainer reads {FORMAT}"));
+        }
+        serde_json::from_value(rest).map_err(damaged)
+    }
+}

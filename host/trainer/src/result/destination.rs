@@ -1,0 +1,97 @@
+//! A file that appears whole or not at all, and replaces another only when asked to.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write, stdout};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use trainer_base::limits::Time;
+use trainer_base::watch::blocking;
+use trainer_base::{Fault, FaultKind};
+
+use crate::config::Refusal;
+
+/// So that `limits.io` measures a stall, and not a slow disk.
+const PIECE: usize = 16 << 20;
+
+/// A file whose reads and writes have a deadline.
+pub struct Watched<F> {
+    pub file: F,
+    pub name: String,
+    pub limit: Time,
+}
+
+impl<F: Write> Write for Watched<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(PIECE)];
+        blocking(format!("writing {}", self.name), self.limit, || self.file.write(piece))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl<F: Read> Read for Watched<F> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        blocking(format!("reading {}", self.name), self.limit, || self.file.read(into))
+    }
+}
+
+pub struct Destination {
+    /// A pipe or a terminal, whose reader may take its time.
+    stream: Option<Box<dyn Write>>,
+    path: PathBuf,
+    limit: Time,
+}
+
+impl Destination {
+    /// With no path it is standard output.
+    pub fn open(path: Option<&Path>, overwrite: bool, limit: Time) -> Result<Self, Refusal> {
+        let Some(path) = path.filter(|&path| path != "-") else {
+            return Ok(Self { stream: Some(Box::new(stdout())), path: "the output".into(), limit });
+        };
+        let open = || match path.metadata() {
+            Ok(found) if !found.is_file() => Ok(Some(Box::new(File::create(path)?) as _)),
+            Ok(_) if !overwrite => Err(io::Error::other("it exists; --overwrite replaces it")),
+            _ => {
+                fs::create_dir_all(folder_of(path))?;
+                tempfile::tempfile_in(folder_of(path)).map(|_| None)
+            }
+        };
+        let stream = blocking(format!("opening {}", path.display()), limit, open);
+        let refuse = |why| Refusal::new(format_args!("--out {}", path.display()), why);
+        Ok(Self { stream: stream.map_err(refuse)?, path: path.into(), limit })
+    }
+
+    /// Has `fill` write all of it. A reader that has gone, as `head` does, is no fault.
+    pub fn fill(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Fault> {
+        let Self { stream, path, limit } = self;
+        let name = path.display().to_string();
+        let filled = match stream {
+            Some(mut stream) => fill(&mut stream).and_then(|()| stream.flush()),
+            None => {
+                let mut builder = tempfile::Builder::new();
+                builder.permissions(Permissions::from_mode(0o666)).suffix(".partial");
+                let writing = format!("writing {name}");
+                blocking(&*writing, limit, || builder.tempfile_in(folder_of(&path))).and_then(
+                    |file| {
+                        let mut watched = Watched { file, name: name.clone(), limit };
+                        fill(&mut watched)?;
+                        blocking(writing, limit, || Ok(drop(watched.file.persist(&path)?)))
+                    },
+                )
+            }
+        };
+        match filled {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                Err(Fault::new(FaultKind::Io, format_args!("cannot write {name}: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn folder_of(path: &Path) -> PathBuf {
+    Path::new(".").join(path).with_file_name("")
+}

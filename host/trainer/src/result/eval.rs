@@ -1,0 +1,57 @@
+use std::rc::Rc;
+use std::sync::Arc;
+
+use trainer_base::Fault;
+use trainer_control::{Subtotals, Task};
+use trainer_core::{Evaluation, Mode};
+use trainer_sandbox::{Metric, Renewable};
+use trainer_store::Record;
+
+use super::exit_status;
+use super::passes::{Passes, tell};
+use super::trained::Trained;
+use crate::cli;
+use crate::config::Refusal;
+use crate::supervisor::{Ask, Journaled, figure, with_evaluation};
+use crate::tool::{say_json, say_table};
+
+pub fn main(args: &cli::Eval) -> Result<u8, Refusal> {
+    let trained = Trained::open(&args.inference, Mode::Evaluate)?;
+    let evaluated = evaluate(&trained, &args.inference.compute);
+    Ok(exit_status(evaluated.map(|(evaluation, samples)| {
+        let skipped = trained.length - samples;
+        if args.json {
+            let record = Record::default().with("step", evaluation.step);
+            return say_json(&with_evaluation(record, &evaluation, samples, skipped));
+        }
+        let counts = [("samples", samples), ("skipped", skipped)];
+        let counts = counts.map(|(name, count)| [name.into(), count.to_string()]);
+        let figures = evaluation.figures.into_iter().map(|it| [it.name, figure(it.value)]);
+        say_table("", counts.into_iter().chain(figures));
+    })))
+}
+
+/// With the number of samples that it is of.
+fn evaluate(trained: &Trained, compute: &cli::Compute) -> Result<(Evaluation, u64), Fault> {
+    let blueprint = &trained.blueprint;
+    let metrics = blueprint.metrics.iter().map(|spec| {
+        let (binding, data) = (trained.resolved.library.bind(spec), blueprint.network.data.clone());
+        let metric = Renewable::new(None, move || Metric::open(&binding, &data));
+        Journaled::new("metrics", metric, Rc::new(tell), blueprint.limits.observed)
+    });
+    let (mut metrics, mut subtotals) = (metrics.collect::<Vec<_>>(), Subtotals::default());
+    Passes { trained, compute, task: Task::Evaluate }.run(|done, _| {
+        subtotals.add(&done.pass);
+        subtotals.samples +=
+            done.samples.iter().filter(|(_, fault)| fault.is_none()).count() as u64;
+        metrics.iter_mut().zip(done.pass.records).try_for_each(|(metric, records)| {
+            let records: Arc<[String]> = records.into();
+            metric.change(Ask::Fold(records.clone()), |it| it.fold(&records))
+        })
+    })?;
+    let mut figures = subtotals.figures(&trained.tally);
+    for metric in &mut metrics {
+        figures.extend(metric.read(&Ask::Finish, Metric::finish)?);
+    }
+    Ok((Evaluation { step: trained.step, epoch: 0, figures }, subtotals.samples))
+}

@@ -1,0 +1,183 @@
+//! A run's model, with its weights, opened for some data. The training data is not needed.
+
+use std::sync::Arc;
+
+use toml::{Table, Value};
+use trainer_base::Fault;
+use trainer_base::text::shell_word;
+use trainer_control::Tally;
+use trainer_core::{Key, Mode, Named, Role, TensorType};
+use trainer_graph::Image;
+use trainer_loader::{Load, Pipeline, Source as DataSource};
+use trainer_store::{CONFIG, RunView, decode_weights};
+
+use super::weights;
+use crate::blueprint::{Blueprint, NetworkSpec};
+use crate::config::{Config, GroupTable, PluginTable, Refusal, Source};
+use crate::description::RunDescription;
+use crate::programs::Programs;
+use crate::supervisor::{Resolved, hardware, preflight};
+use crate::{cli, confusion};
+
+const DATA: &str = "data.eval";
+
+pub struct Trained {
+    pub resolved: Resolved,
+    pub blueprint: Blueprint,
+    pub source: DataSource,
+    pub length: u64,
+    pub state: Vec<f32>,
+    pub step: u64,
+    pub tally: Tally,
+    pub outputs: Named<TensorType>,
+}
+
+impl Trained {
+    pub fn open(args: &cli::Inference, mode: Mode) -> Result<Self, Refusal> {
+        let (_, stored) = Source::load(&args.weights.run.join(CONFIG), &[])?;
+        let chosen = weights::choose(&args.weights, &stored)?;
+        let described = describe(args, &stored)?;
+        let resolved = resolve(args, mode, &stored, &described)?;
+        let config = &resolved.config;
+
+        let role = Role { mode, ..resolved.role(DATA, Some(&described.dataset)) };
+        let table = config.data.eval.as_ref().expect("`resolve` gives it one");
+        let data = preflight::open_data(&resolved, DATA, table, role, None)?;
+        let length = data.pipeline.description().length;
+        if stored.data.eval.is_none() && !sets(args, "data.eval.transforms") {
+            check_steady(&stored, &data.source, length)?;
+        }
+
+        let network = NetworkSpec {
+            model: resolved.spec("model").clone(),
+            loss: resolved.spec("loss").clone(),
+            data: described.transformed,
+            first_inputs: described.first_inputs,
+            groups: config.optimizer.groups.iter().map(GroupTable::spec).collect(),
+            average: config.optimizer.average_momentum(),
+        };
+        let refuse = |it: Fault| resolved.refuse(it.plugin_kind.as_deref().unwrap_or("model"), &it);
+        let mut programs =
+            Programs::open(&resolved.library, &network, config.limits).map_err(refuse)?;
+        let outputs = preflight::check_fit(&resolved, &mut programs, mode, &data)?;
+        let (layout, optimizer) = (programs.layout().clone(), config.optimizer.spec());
+        let (image, mut state) =
+            (Image::new(&layout, &optimizer.method), vec![0.0; layout.state_len()]);
+        decode_weights(&image, &chosen.file, bytemuck::cast_slice_mut(&mut state))
+            .map_err(|why| Refusal::new("the weights do not fit the model", why))?;
+
+        let is_guessed =
+            mode == Mode::Predict && stored.metrics.is_empty() && !sets(args, "metrics");
+        let classes = confusion::classes(&network.data).map(<[_]>::len);
+        let scores_classes = |(name, output): &(String, TensorType)| {
+            name == confusion::OUTPUT && output.shape.get(1..) == Some(classes.as_slice())
+        };
+        let metrics = match is_guessed && !outputs.iter().any(scores_classes) {
+            true => Vec::new(),
+            false => preflight::check_metrics(
+                &resolved,
+                &mut programs,
+                &network.data,
+                Some((mode, &data)),
+            )?,
+        };
+        let blueprint = Blueprint {
+            key: Key(config.seed),
+            limits: config.limits,
+            code: Vec::new(),
+            data: Vec::new(),
+            network,
+            metrics,
+            optimizer,
+            leaves: 1,
+            loader_threads: config.loader.threads.unwrap_or(args.compute.default_loader_threads()),
+            hardware: hardware::choose(&args.compute, config, true)?,
+        };
+        let (objective, names) = (layout.objective().clone(), layout.total_names().to_vec());
+        let (tally, step) = (Tally { objective, names }, chosen.step);
+        Ok(Self { resolved, blueprint, source: data.source, length, state, step, tally, outputs })
+    }
+}
+
+/// Whether a `--set` is of that key, of one inside it, or of a table around it.
+fn sets(args: &cli::Inference, key: &str) -> bool {
+    let mut keys = args.set.iter().filter_map(|set| Some(set.split_once('=')?.0.trim()));
+    keys.any(|set| set.split('.').zip(key.split('.')).all(|(one, other)| one == other))
+}
+
+fn describe(args: &cli::Inference, stored: &Config) -> Result<RunDescription, Refusal> {
+    let run = &args.weights.run;
+    let refuse = |why: String| Refusal::new(run.join("description.json").display(), why);
+    let bytes =
+        RunView::new(run, &stored.limits).description().map_err(|it| refuse(it.to_string()))?;
+    RunDescription::decode(&bytes.ok_or_else(|| refuse("it is missing".into()))?).map_err(refuse)
+}
+
+/// The stored config, less what only training needs, with the data to be read as its `data.eval`.
+fn resolve(
+    args: &cli::Inference,
+    mode: Mode,
+    stored: &Config,
+    described: &RunDescription,
+) -> Result<Resolved, Refusal> {
+    let (mut config, path) = (stored.clone(), args.weights.run.join(CONFIG));
+    let mut data = config.data.eval.clone().unwrap_or_else(|| config.data.train.clone());
+    data.rescan = false;
+    if let Some(input) = &args.input {
+        let input = std::path::absolute(input).map_err(|error| Refusal::new("--input", error))?;
+        data.options.insert("path".into(), input.to_string_lossy().as_ref().into());
+        data.if_missing = None;
+        data.read.retain(|path| std::path::Path::new(path).exists());
+        if mode == Mode::Evaluate && !data.read.is_empty() && !sets(args, DATA) {
+            tracing::warn!("--input replaces only `path`, so {:?} is still read", data.read);
+        }
+    } else if config.data.eval.is_none() && !sets(args, DATA) {
+        return Err(Refusal::new(
+            args.weights.run.display(),
+            "it has no [data.eval], so give --input",
+        ));
+    }
+    config.data.eval = Some(data);
+
+    let mut table = Table::try_from(config).map_err(|error| Refusal::new(path.display(), error))?;
+    table.retain(|key, _| !matches!(key, "sampler" | "scheduler"));
+    if mode == Mode::Predict && confusion::classes(&described.transformed).is_some() {
+        let metric = Table::from_iter([("plugin".to_owned(), "classification".into())]);
+        table.entry("metrics").or_insert(Value::Array(vec![metric.into()]));
+    }
+    let base = described.origin.base.clone();
+    let (source, mut config) = Source::of_text(&path, table.to_string(), base, &args.set)?;
+    let source = args.input.iter().fold(source.without_lines(), |source, input| {
+        source.blaming(DATA, format!("--input {}", input.display()))
+    });
+    // The training set is never opened, and its files may be gone.
+    let PluginTable { options, read, transforms, rescan, .. } = &mut config.data.train;
+    (*options, *read, *transforms, *rescan) = Default::default();
+
+    let mut plugins = args.plugins.clone();
+    if plugins.is_empty() {
+        plugins.extend(described.origin.plugins.iter().filter(|it| it.exists()).cloned());
+    }
+    Resolved::new(source, config, &plugins, &Arc::default())
+}
+
+/// A run with no evaluation set has only its training transforms, which may augment.
+fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(), Refusal> {
+    const PLACES: u64 = 32;
+    const DRAWS: u64 = 8;
+    let places: Vec<_> = (0..PLACES).map(|place| Some(place % length)).collect();
+    let draws_at_random = |&count: &usize| {
+        let source = DataSource { transforms: source.transforms[..count].into(), ..source.clone() };
+        let Ok(mut pipeline) = Pipeline::open(&source) else { return false };
+        let mut draws = (0..DRAWS).filter_map(|draw| {
+            let load = Load { places: places.clone(), epoch_key: Key(draw), ..Load::default() };
+            postcard::to_stdvec(&pipeline.load(&load).ok()?).ok()
+        });
+        draws.next().is_some_and(|first| draws.any(|other| other != first))
+    };
+    let Some(count) = (1..=source.transforms.len()).find(draws_at_random) else { return Ok(()) };
+    let name = &stored.data.train.transforms[count - 1].plugin;
+    let example = shell_word(r#"data.eval.transforms=[{plugin="normalize", mean=0.5, std=0.5}]"#);
+    let why = format!("the run has none, and its training transform {name:?} draws at random");
+    Err(Refusal::new(DATA, why).with_lines([format!("Say which to apply, as in --set {example}")]))
+}

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Batch, DType, Description, Error, Random, Result, Tensor, ensure};
+use crate::{Batch, DType, Description, Error, Random, Result, Tensor, ensure, host};
 
 /// The keys of such a transform.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -40,14 +40,21 @@ impl Mixer {
         let is_chance = (0.0..=1.0).contains(&probability);
         ensure!(is_chance, key = "probability", "{probability} is not in [0, 1]");
         let field = data.field(field).map_err(|error| Error::config("field", error.message))?;
-        let target = data.field("target")?;
+        let Ok(target) = data.field("target") else {
+            // Samples to predict have none.
+            host::warn("the samples have no `target`, so they are not mixed");
+            return Ok(Self { config: Config { probability: 0.0, ..config }, classes: 0 });
+        };
+        let is_plain = target.classes.is_empty() || target.shape.is_empty();
+        ensure!(
+            is_plain,
+            "`target` has many classes a sample, as a mask does; only one can be mixed"
+        );
         for field in [field, target] {
             let is_regular =
                 field.dtype.is_some() && !field.optional && field.fixed_shape().is_some();
             ensure!(is_regular, "`{}` must be numbers of one shape in every sample", field.name);
         }
-        let is_plain = target.classes.is_empty() || target.shape.is_empty();
-        ensure!(is_plain, "`target` has many classes a sample, and only one can be mixed");
         Ok(Self { config, classes: target.classes.len() })
     }
 
@@ -62,7 +69,8 @@ impl Mixer {
 
     /// Classes become probabilities, even if all is kept, so that a run needs one plan.
     pub fn mix_targets(&self, batch: &mut Batch, kept: f32) -> Result<()> {
-        let (size, target) = (batch.size, batch.tensor_mut("target")?);
+        let size = batch.size;
+        let Ok(target) = batch.tensor_mut("target") else { return Ok(()) };
         if self.classes > 0 && target.dtype() != DType::Float32 {
             let mut chances = vec![0f32; size * self.classes];
             for (row, &class) in chances.chunks_mut(self.classes).zip(&*target.make_float()) {

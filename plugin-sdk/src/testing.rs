@@ -25,6 +25,11 @@ pub fn evaluation(training: Description) -> Role {
     Role { mode: Mode::Evaluate, key: Key(1), training: Some(training) }
 }
 
+/// The role of a set that is predicted by a model of the given training set.
+pub fn prediction(training: Description) -> Role {
+    Role { mode: Mode::Predict, ..evaluation(training) }
+}
+
 /// Makes a file in memory, which [`host::File`](crate::host::File) and
 /// [`host::files`](crate::host::files) on this thread find at `path`. No folder lists it.
 pub fn put_file(path: &str, contents: impl Into<Vec<u8>>) {

@@ -21,6 +21,12 @@ fn check(project: &Project, case: &Value) -> Result<(), String> {
             run.status
         ));
     }
+    for (name, wanted) in case["figures"].as_object().into_iter().flatten() {
+        let found = &run.summary["eval"][name];
+        if !found.as_f64().is_some_and(|found| (found - number(wanted)).abs() < 1e-5) {
+            return Err(format!("`{name}` is {found}, not {wanted}"));
+        }
+    }
     let Some(fields) = case["fields"].as_object() else { return Ok(()) };
 
     let described: Vec<Value> =
@@ -31,6 +37,15 @@ fn check(project: &Project, case: &Value) -> Result<(), String> {
     }
     let seen = project.read("out/kept/spy/samples.jsonl");
     let seen: Vec<Value> = seen.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    if let Some(names) = case["alike"].as_array() {
+        let [first, second] = [0, 1].map(|nth| {
+            let name = names[nth].as_str().unwrap();
+            seen.iter().map(|sample| &sample[name]["values"]).collect::<Vec<_>>()
+        });
+        if first != second || first.iter().all(|values| *values == first[0]) {
+            return Err(format!("{names:?} differ, or every sample had the same draw"));
+        }
+    }
     for (name, rows) in fields.iter().map(|(name, rows)| (name, rows.as_array().unwrap())) {
         if seen.len() != rows.len() {
             return Err(format!("{} samples for {}", seen.len(), rows.len()));
@@ -69,6 +84,11 @@ fn check_family(family: &str) {
 #[test]
 fn images() {
     check_family("images");
+}
+
+#[test]
+fn masks() {
+    check_family("masks");
 }
 
 #[test]

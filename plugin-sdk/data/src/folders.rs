@@ -23,6 +23,13 @@ pub fn within(folder: &str, path: &str) -> String {
     if path.starts_with('/') { path.to_owned() } else { files::join(folder, path) }
 }
 
+/// The path of `name` in `folder`, if it is there. In prediction, a config's names may be left over
+/// from another set, so one that leads out of the folder is not followed.
+pub fn found_in(folder: &str, name: &str) -> Option<String> {
+    let stays = !name.starts_with('/') && name.split('/').all(|part| part != "..");
+    Some(files::join(folder, name)).filter(|path| stays && files::stat(path).is_ok())
+}
+
 /// The folder that holds a file.
 pub fn parent(path: &str) -> &str {
     path.rfind('/').map_or("", |slash| &path[..=slash])

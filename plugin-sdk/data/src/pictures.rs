@@ -2,8 +2,9 @@
 
 use trainer_sdk::prelude::*;
 
+use crate::folders::{has_extension, walk};
 use crate::labels::trained;
-use crate::shelf::Known;
+use crate::shelf::{Known, Tally};
 
 pub const EXTENSIONS: [&str; 7] = ["jpg", "jpeg", "png", "webp", "bmp", "jpe", "jfif"];
 
@@ -16,6 +17,32 @@ pub fn is_image(start: &[u8]) -> bool {
             | [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..]
             | [b'B', b'M', _, _, _, _, 0, 0, 0, 0, ..]
     )
+}
+
+/// Whether a file is an image. A name without a known extension is no proof against.
+pub fn is_image_file(path: &str, size: u64) -> Result<bool> {
+    Ok(has_extension(path, &EXTENSIONS)
+        || is_image(&files::read_at(path, 0, size.min(12) as usize)?))
+}
+
+/// The image at `path`, or else those in and below that folder, in the order of their names.
+pub fn all_at(path: &str) -> Result<Vec<Known>> {
+    let (mut images, mut others) = (Vec::new(), Tally::default());
+    let mut add = |path: String, found: files::Metadata| {
+        if is_image_file(&path, found.size)? {
+            images.push(Known::new(path, found));
+        } else {
+            others.add(&path);
+        }
+        Ok(())
+    };
+    match files::stat(path)? {
+        found if found.is_folder => walk(path, &mut add)?,
+        found => add(path.to_owned(), found)?,
+    }
+    ensure!(!images.is_empty(), key = "path", "{path} holds no JPEG, PNG, WebP or BMP image");
+    others.warn("are left out, as they are not JPEG, PNG, WebP or BMP");
+    Ok(images)
 }
 
 /// How many channels images are given: 1 or 3.

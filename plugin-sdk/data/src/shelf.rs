@@ -10,6 +10,7 @@ use crate::folders::within;
 use crate::records::{RecordWriter, Records};
 
 /// A file as it was when the index was built.
+#[derive(Clone)]
 pub struct Known {
     pub path: String,
     pub size: u64,
@@ -93,6 +94,18 @@ impl ShelfWriter {
 }
 
 impl Shelf {
+    /// A shelf of these files, each with its record.
+    pub fn of<'a>(
+        files: impl IntoIterator<Item = (&'a Known, impl Serialize)>,
+        writer: &mut Writer,
+    ) -> Result<Self> {
+        let mut shelf = ShelfWriter::default();
+        for (file, about) in files {
+            shelf.push(writer, file, &about)?;
+        }
+        shelf.finish(writer)
+    }
+
     pub fn length(self) -> u64 {
         self.records.length
     }

@@ -76,8 +76,11 @@ impl Move {
         [x.min(other_x), y.min(other_y), x.max(other_x), y.max(other_y)]
     }
 
-    /// Moves a sample's boxes, if it has any.
+    /// Moves a sample's frame and boxes, if it has them.
     pub fn apply(self, sample: &mut Sample) -> Result<()> {
+        if let Ok(frame) = sample.tensor_mut(FRAME) {
+            *frame = Self::from_frame(frame.values()?)?.then(self).to_tensor();
+        }
         let Ok(boxes) = sample.tensor_mut(BOXES) else { return Ok(()) };
         ensure!(
             matches!(boxes.shape[..], [_, 4]),
@@ -98,9 +101,6 @@ impl Move {
                 );
                 keep_rows(tensor, &kept);
             }
-        }
-        if let Ok(frame) = sample.tensor_mut(FRAME) {
-            *frame = Self::from_frame(frame.values()?)?.then(self).to_tensor();
         }
         Ok(())
     }

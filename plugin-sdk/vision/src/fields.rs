@@ -9,6 +9,8 @@ use trainer_sdk::config::{self, OneOrMany};
 use trainer_sdk::prelude::*;
 
 use crate::boxes::Move;
+use crate::geometry;
+use crate::masks::{self, MASK};
 
 /// Changes one tensor. Export it as [`OnFields`].
 pub trait FieldTransform: Sized + 'static {
@@ -25,11 +27,12 @@ pub trait FieldTransform: Sized + 'static {
     fn apply(&self, tensor: &mut Tensor, random: &mut Random) -> Result<Option<Move>>;
 }
 
-/// Applies a transform to each field under the key `field`, with draws of its own. Boxes move with
-/// `input`.
+/// Applies a transform to each field under the key `field`, with draws of its own. Boxes and masks
+/// move with `input`.
 pub struct OnFields<T> {
     fields: Vec<(String, T)>,
     probability: Option<f32>,
+    has_mask: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -87,8 +90,21 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             "it is not in [0, 1]"
         );
 
+        ensure!(!field.0.is_empty(), key = "field", "the list is empty");
+        let is_listed = |name: &str| field.0.iter().any(|it| it == name);
+        let has_mask = is_listed("input") && masks::is_described(data);
+        ensure!(
+            !has_mask || !is_listed(MASK),
+            key = "field",
+            "`{MASK}` is a mask, which moves with `input` by itself; leave it out"
+        );
+
         let mut fields: Vec<(String, T)> = Vec::new();
         for name in field.0 {
+            // Samples to predict have none.
+            if name == "target" && data.field(&name).is_err() {
+                continue;
+            }
             ensure!(find(&fields, &name).is_err(), key = "field", "`{name}` comes twice");
             let field =
                 data.field_mut(&name).map_err(|error| Error::config("field", error.message))?;
@@ -97,8 +113,10 @@ impl<T: FieldTransform> Transform for OnFields<T> {
                 .map_err(|error| with_shared_keys(error, probability.is_some()))?;
             fields.push((name, T::open(config, field)?));
         }
-        ensure!(!fields.is_empty(), key = "field", "the list is empty");
-        Ok(Self { fields, probability })
+        if has_mask && let Some(&sides) = data.field("input")?.shape.last_chunk::<2>() {
+            data.field_mut(MASK)?.shape = sides.into();
+        }
+        Ok(Self { fields, probability, has_mask })
     }
 
     fn map_sample(&self, sample: &mut Sample, key: Key) -> Result<()> {
@@ -106,10 +124,16 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             // An optional field may be absent.
             let Ok(tensor) = sample.tensor_mut(name) else { continue };
             let mut random = if nth == 0 { key } else { key.at(nth) }.stream();
+            let before = tensor.shape.last_chunk().copied();
             if self.probability.is_none_or(|probability| random.chance(probability))
                 && let Some(moved) = transform.apply(tensor, &mut random)?
                 && name == "input"
             {
+                if let Some(before) = before.filter(|_| self.has_mask) {
+                    let sizes = [before, geometry::sides(tensor)?];
+                    let mask = sample.tensor_mut(MASK);
+                    mask.map_or(Ok(()), |mask| masks::follow(mask, moved, sizes))?;
+                }
                 moved.apply(sample)?;
             }
         }

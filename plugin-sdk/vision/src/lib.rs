@@ -5,6 +5,7 @@ pub mod boxes;
 pub mod colour;
 mod fields;
 pub mod geometry;
+pub mod masks;
 pub mod networks;
 
 pub use fields::{FieldTransform, FieldsTable, OnFields};

@@ -24,8 +24,8 @@ impl SandboxLoss for Focal {
     fn open(config: Self, data: &Description) -> Result<Self> {
         let (gamma, target) = (config.gamma, data.field("target")?);
         ensure!(gamma >= 0.0, key = "gamma", "gamma must be 0 or more, not {gamma}");
-        let one_class = target.dtype == Some(DType::Int64) && target.shape.is_empty();
-        ensure!(one_class, "focal needs a `target` of one class a sample; for quantities, use mse");
+        let has_classes = target.dtype == Some(DType::Int64);
+        ensure!(has_classes, "focal needs a `target` of classes; for quantities, use mse");
         if let Some(alpha) = &config.alpha {
             let valid = alpha.iter().all(|weight| (0.0..f32::INFINITY).contains(weight));
             ensure!(valid, key = "alpha", "weights must be 0 or more");
@@ -41,32 +41,43 @@ impl SandboxLoss for Focal {
     }
 
     fn compute(&self, batch: &Batch, want_gradients: bool) -> Result<LossValue> {
-        let (output, targets) = (batch.tensor("output")?, batch.tensor("target")?.values::<i64>()?);
-        let classes = match output.shape[..] {
-            [size, classes @ (2..)] if size == targets.len() => classes,
-            _ => bail!("`output` has shape {:?}, not [batch, two classes or more]", output.shape),
+        let (output, target) = (batch.tensor("output")?, batch.tensor("target")?);
+        let [size, classes @ (2..), ref rest @ ..] = output.shape[..] else {
+            bail!("`output` has shape {:?}, not [batch, two classes or more, ..]", output.shape)
         };
+        let (found, wanted) = (&target.shape, [&[size], rest].concat());
+        ensure!(
+            *found == wanted,
+            "`target` is {found:?}, and a class at each place would be {wanted:?}"
+        );
         let weights = self.alpha.as_ref().map_or(classes, Vec::len);
         ensure!(weights == classes, key = "alpha", "{weights} weights for {classes} classes");
 
-        let (mut losses, mut gradient) = (vec![0.0; targets.len()], vec![0.0; output.count()]);
-        let (mut count, mut correct) = (0.0, 0.0);
-        let rows = output.values::<f32>()?.chunks(classes).zip(gradient.chunks_mut(classes));
-        for (((scores, gradient), loss), &target) in rows.zip(&mut losses).zip(targets) {
+        let (mut losses, mut gradient) = (vec![0.0; size], vec![0.0; output.count()]);
+        let (mut count, mut correct) = (0f64, 0.0);
+        let (all, places) = (output.values::<f32>()?, rest.iter().product::<usize>());
+        let (mut scores, mut slopes) = (vec![0.0; classes], vec![0.0; classes]);
+        for (nth, &target) in target.values::<i64>()?.iter().enumerate() {
             if target == Field::NO_CLASS {
                 continue;
             }
             let scored = (0..classes as i64).contains(&target);
             ensure!(scored, "`output` scores {classes} classes, and a `target` is {target}");
-            *loss = self.loss_and_gradient(scores, target as usize, gradient);
+            let sample = nth / places;
+            let at = |class: usize| (sample * classes + class) * places + nth % places;
+            (0..classes).for_each(|class| scores[class] = all[at(class)]);
+            losses[sample] +=
+                f64::from(self.loss_and_gradient(&scores, target as usize, &mut slopes));
+            (0..classes).for_each(|class| gradient[at(class)] = slopes[class]);
             count += 1.0;
-            correct += f32::from(first_largest(scores) == target as usize);
+            correct += f64::from(first_largest(&scores) == target as usize);
         }
 
+        let losses: Vec<_> = losses.into_iter().map(|loss| loss as f32).collect();
         let mut value = LossValue::default()
             .total("loss", losses.iter().sum())
-            .total("accuracy", correct)
-            .total("count", count)
+            .total("accuracy", correct as f32)
+            .total("count", count as f32)
             .per_sample("sample_loss", Tensor::vector(losses));
         if want_gradients {
             value = value.gradient("loss", "output", Tensor::new(output.shape.clone(), gradient)?);

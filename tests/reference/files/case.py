@@ -31,10 +31,10 @@ def put(path, contents):
     return path
 
 
-def case(name, table, train=None, limits=None, **expected):
+def case(name, table, train=None, limits=None, rest=REST, **expected):
     tables = {"data.train": train or table, "data.eval": table, "limits": limits or {}}
     text = "".join(f"{key} = {toml(value)}\n" for key, value in tables.items())
-    return {"name": name, "config": put(f"case{next(NUMBERS)}.toml", text + REST), **expected}
+    return {"name": name, "config": put(f"case{next(NUMBERS)}.toml", text + rest), **expected}
 
 
 def gives(name, table, train=None, limits=None, tolerance=0, classes=None, log=(), **fields):
@@ -46,6 +46,12 @@ def gives(name, table, train=None, limits=None, tolerance=0, classes=None, log=(
     return case(
         name, table, train, limits, fields=rows, tolerance=tolerance, classes=classes, log=log
     )
+
+
+def scores(name: str, table: dict, rest: dict, figures: dict[str, float]) -> dict:
+    """A run with the other tables in `rest` ends with these figures."""
+    text = "".join(f"{key} = {toml(value)}\n" for key, value in rest.items())
+    return case(name, table, rest=text, figures=figures, log=())
 
 
 def refused(name, table, *error, train=None, limits=None):

@@ -7,8 +7,9 @@ use crate::support::Project;
 use crate::workloads::Example;
 
 /// By the family of tests/reference/files that has files for them.
-const ON_FILES: [(&str, &[&str]); 3] = [
+const ON_FILES: [(&str, &[&str]); 4] = [
     ("images", &["image-folder", "image-list", "webdataset"]),
+    ("masks", &["image-masks", "iou"]),
     ("arrays", &["npy", "tokens"]),
     ("tables", &["jsonl", "parquet"]),
 ];

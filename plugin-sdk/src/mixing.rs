@@ -144,6 +144,15 @@ mod tests {
     }
 
     #[test]
+    fn samples_without_a_target_are_left_alone() -> Result<()> {
+        let mut data = classification_data(&[1], 3);
+        data.fields.pop();
+        let mixer = Mixer::new(Config::default(), &data)?;
+        assert_eq!(mixer.draw(&mut Key(1).stream()), 1.0);
+        mixer.mix_targets(&mut Batch::default(), 1.0)
+    }
+
+    #[test]
     fn classes_become_probabilities() -> Result<()> {
         let classes = Tensor::vector(vec![2i64, 0, -100]);
         let mut batch = Batch { size: 3, ..Batch::default() }.with("target", classes);

@@ -129,10 +129,13 @@ impl Labels {
         Ok(Self { task: own, trained, may_be_absent, ids, ..Self::default() })
     }
 
+    /// In prediction, a label that is missing or new is none, and no error.
     pub fn read(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
-        if self.may_be_absent && is_missing(cell) && !self.ids.contains_key(cell) {
-            return Ok(Label::NONE);
-        }
+        let label = self.read_strictly(cell, line, numbers);
+        if self.may_be_absent { label.or(Ok(Label::NONE)) } else { label }
+    }
+
+    fn read_strictly(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
         if self.task == Task::Regression {
             let quantity = numbers.read_finite(cell, line, "the other labels are quantities")?;
             return Ok(Label { quantity, ..Label::NONE });

@@ -13,6 +13,8 @@ pub mod records;
 pub mod shelf;
 pub mod survey;
 pub mod table;
+#[cfg(not(target_arch = "wasm32"))]
+pub mod testing;
 pub mod windows;
 
 pub use masking::{Mask, Maskable};

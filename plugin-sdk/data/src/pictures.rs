@@ -2,7 +2,7 @@
 
 use trainer_sdk::prelude::*;
 
-use crate::folders::{has_extension, walk};
+use crate::folders::{files_at, found_in, has_extension, walk};
 use crate::labels::trained;
 use crate::shelf::{Known, Tally};
 
@@ -43,6 +43,29 @@ pub fn all_at(path: &str) -> Result<Vec<Known>> {
     ensure!(!images.is_empty(), key = "path", "{path} holds no JPEG, PNG, WebP or BMP image");
     others.warn("are left out, as they are not JPEG, PNG, WebP or BMP");
     Ok(images)
+}
+
+/// The plain images that a model of images is to predict, if `path` holds those and no file of the
+/// dataset's own format, which has these extensions.
+pub fn instead_of(path: &str, extensions: &[&str], role: &Role) -> Result<Option<Vec<Known>>> {
+    let is_picture = |input: &Field| {
+        input.dtype == Some(DType::Uint8) && matches!(input.shape[..], [Some(1 | 3), None, None])
+    };
+    if role.mode != Mode::Predict || !trained(role, "input").is_some_and(is_picture) {
+        return Ok(None);
+    }
+    let are_plain = match files::stat(path)? {
+        found if found.is_folder => files_at(path, extensions).is_err(),
+        found => is_image_file(path, found.size)?,
+    };
+    are_plain.then(|| all_at(path)).transpose()
+}
+
+/// For a dataset whose images are named in a file: the plain images to predict, unless `path` is
+/// such a file, or a folder that has the one called `listing`.
+pub fn unlisted(path: &str, listing: Option<&str>, role: &Role) -> Result<Option<Vec<Known>>> {
+    let is_listed = listing.is_some_and(|name| found_in(path, name).is_some());
+    if is_listed { Ok(None) } else { instead_of(path, &[], role) }
 }
 
 /// How many channels images are given: 1 or 3.

@@ -55,6 +55,8 @@ struct Layout {
     context: usize,
     stride: u64,
     length: u64,
+    /// Then every token is in one window, of which the last may be short, and there is no target.
+    is_prediction: bool,
 }
 
 impl Layout {
@@ -69,6 +71,11 @@ impl Layout {
             key = "context",
             "it must be 1 to {LONGEST_CONTEXT}"
         );
+        if role.mode == Mode::Predict {
+            ensure!(tokens.count > 0, "{} is empty", tokens.path);
+            let (stride, length) = (context as u64, tokens.count.div_ceil(context as u64));
+            return Ok(Self { tokens, first: 0, context, stride, length, is_prediction: true });
+        }
         let (stride, [start, end]) = (stride.unwrap_or(context as u64), part.unwrap_or(WHOLE));
         ensure!(stride > 0, key = "stride", "it must be at least 1");
         ensure!(
@@ -87,7 +94,14 @@ impl Layout {
                 context + 1
             )
         };
-        Ok(Self { tokens, first, context, stride, length: slack / stride + 1 })
+        Ok(Self {
+            tokens,
+            first,
+            context,
+            stride,
+            length: slack / stride + 1,
+            is_prediction: false,
+        })
     }
 
     fn start(&self, index: u64) -> Result<u64> {
@@ -110,21 +124,30 @@ impl<C: Corpus> Dataset for Windows<C> {
     }
 
     fn describe(&self) -> Result<Description> {
-        let Layout { ref tokens, context, length, .. } = self.0;
+        let Layout { ref tokens, context, length, is_prediction, .. } = self.0;
         let field = |name| {
             Field::tensor(name, DType::Int64, &[context]).of_classes(numbered(tokens.vocabulary))
         };
+        if is_prediction {
+            // The padding is an id that any embedding has.
+            let input = Field { shape: vec![None], padding: 0.0, ..field("input") };
+            return Ok(Description { length, fields: vec![input] });
+        }
         Ok(Description { length, fields: ["input", "target"].map(field).into() })
     }
 
     fn get(&self, index: u64) -> Result<Sample> {
         let Layout { tokens: Tokens { shelf, place, encoding, vocabulary, .. }, context, .. } =
             self.0;
-        let skipped = self.0.start(index)? * encoding.bytes as u64;
-        let bytes = place.read(shelf, skipped, (context + 1) * encoding.bytes)?;
+        let (start, wanted) = (self.0.start(index)?, context + usize::from(!self.0.is_prediction));
+        let count = (self.0.tokens.count - start).min(wanted as u64) as usize;
+        let bytes = place.read(shelf, start * encoding.bytes as u64, count * encoding.bytes)?;
         let ids: Vec<_> = encoding.integers(&bytes).collect();
         if let Some(id) = ids.iter().find(|id| !(0..vocabulary as i64).contains(id)) {
             bail!("token {id} is outside a vocabulary of {vocabulary}");
+        }
+        if self.0.is_prediction {
+            return Ok(Sample::default().with("input", Tensor::vector(ids)));
         }
         let [input, target] = [&ids[..context], &ids[1..]].map(|ids| Tensor::vector(ids.to_vec()));
         Ok(Sample::default().with("input", input).with("target", target))

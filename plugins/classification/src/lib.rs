@@ -1,7 +1,12 @@
 //! Top-k accuracy, and precision, recall and F1 as scikit-learn's macro averages.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
+use serde::Serializer;
+use trainer_sdk::Named;
 use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 
@@ -11,28 +16,53 @@ struct Config {
     /// Each `k` to report `top_<k>` for: the share of samples whose target is among the `k` highest
     /// scores.
     top_k: OneOrMany<usize>,
+    /// Puts every class's probability in each record.
+    probabilities: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { top_k: OneOrMany(vec![1]) }
+        Self { top_k: OneOrMany(vec![1]), probabilities: false }
     }
 }
 
 struct Classification {
     top_k: Vec<usize>,
+    probabilities: bool,
     names: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+#[serde(untagged)]
+enum Record {
+    One(Verdict),
+    /// For a sequence. `text` is the predicted classes, with spaces between.
+    Row {
+        text: String,
+        places: Vec<Verdict>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Verdict {
     /// The name of the predicted class.
     class: String,
     index: usize,
     /// JSON has no NaN, so scores that are not finite give `null`.
     probability: Option<f32>,
+    /// Each class's, by its name.
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        skip_deserializing,
+        serialize_with = "as_object"
+    )]
+    probabilities: Named<f32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     target: Option<Target>,
+}
+
+fn as_object<S: Serializer>(named: &Named<f32>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(named.iter().map(|(name, value)| (name, value)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +86,17 @@ struct Counts {
     correct: f64,
 }
 
+impl Tally {
+    fn add(&mut self, verdict: Verdict) {
+        let Some(target) = verdict.target else { return };
+        *self.samples_by_rank.entry(target.rank).or_default() += 1.0;
+        self.classes.entry(verdict.index).or_default().predicted += 1.0;
+        let counts = self.classes.entry(target.index).or_default();
+        counts.actual += 1.0;
+        counts.correct += f64::from(verdict.index == target.index);
+    }
+}
+
 impl Metric for Classification {
     type Config = Config;
     type Record = Record;
@@ -71,25 +112,46 @@ impl Metric for Classification {
             target.dtype == Some(DType::Float32) && matches!(target.shape[..], [] | [Some(1)])
         });
         ensure!(!quantity, "`target` is a quantity, and this metric needs classes");
-        Ok(Self { top_k, names: target.map(|target| target.classes.clone()).unwrap_or_default() })
+        let names = target.map(|target| target.classes.clone()).unwrap_or_default();
+        Ok(Self { top_k, probabilities: config.probabilities, names })
     }
 
     fn records(&self, batch: &Batch) -> Result<Vec<Record>> {
         let output = batch.tensor("output")?;
-        let [size, classes @ (1..)] = output.shape[..] else {
-            bail!("`output` has shape {:?}, not [batch, classes]", output.shape);
+        let (size, classes, places) = match output.shape[..] {
+            [size, classes @ (1..)] => (size, classes, None),
+            [size, classes @ (1..), places @ (1..)] => (size, classes, Some(places)),
+            _ => bail!(
+                "`output` has shape {:?}, not [batch, classes] or [batch, classes, places]",
+                output.shape
+            ),
         };
-        let rows = output.values::<f32>()?.chunks(classes).zip(targets(batch, size, classes)?);
-        Ok(rows.map(|(scores, target)| self.record(scores, target)).collect())
+        let shape: Vec<_> = [size].into_iter().chain(places).collect();
+        let (targets, each) = (targets(batch, &shape, classes.max(2))?, places.unwrap_or(1));
+        let records =
+            output.values::<f32>()?.chunks(classes * each).enumerate().map(|(nth, all)| {
+                let verdict = |place: usize| {
+                    // A lone score is the second class's, against 0.
+                    let scores = all[place..].iter().step_by(each).copied();
+                    let scores: Vec<_> =
+                        (classes == 1).then_some(0.0).into_iter().chain(scores).collect();
+                    self.verdict(&scores, targets[nth * each + place])
+                };
+                if places.is_none() {
+                    return Record::One(verdict(0));
+                }
+                let places: Vec<_> = (0..unpadded(batch, nth, each)).map(verdict).collect();
+                let text = places.iter().map(|it| &*it.class).collect::<Vec<_>>().join(" ");
+                Record::Row { text, places }
+            });
+        Ok(records.collect())
     }
 
     fn fold(&self, tally: &mut Tally, record: Record) -> Result<()> {
-        let Some(target) = record.target else { return Ok(()) };
-        *tally.samples_by_rank.entry(target.rank).or_default() += 1.0;
-        tally.classes.entry(record.index).or_default().predicted += 1.0;
-        let counts = tally.classes.entry(target.index).or_default();
-        counts.actual += 1.0;
-        counts.correct += f64::from(record.index == target.index);
+        match record {
+            Record::One(verdict) => tally.add(verdict),
+            Record::Row { places, .. } => places.into_iter().for_each(|it| tally.add(it)),
+        }
         Ok(())
     }
 
@@ -117,28 +179,44 @@ impl Metric for Classification {
 }
 
 impl Classification {
-    fn record(&self, scores: &[f32], target: Option<usize>) -> Record {
+    fn verdict(&self, scores: &[f32], target: Option<usize>) -> Verdict {
         let name =
             |index: usize| self.names.get(index).cloned().unwrap_or_else(|| index.to_string());
         let index = best(scores);
-        let probability =
-            1.0 / scores.iter().map(|score| (score - scores[index]).exp()).sum::<f32>();
+        let odds = scores.iter().map(|score| (score - scores[index]).exp());
+        let probability = 1.0 / odds.clone().sum::<f32>();
+        let wanted = odds.enumerate().take(if self.probabilities { scores.len() } else { 0 });
+        let probabilities = wanted.map(|(class, odds)| (name(class), odds * probability)).collect();
         let target = target.map(|index| {
             let ahead = (0..scores.len()).filter(|&other| beats(scores, other, index)).count();
             Target { class: name(index), index, rank: ahead + 1 }
         });
         let probability = probability.is_finite().then_some(probability);
-        Record { class: name(index), index, probability, target }
+        Verdict { class: name(index), index, probability, probabilities, target }
     }
 }
 
-/// Each sample's class, if it has one. That of a soft target is its most probable.
-fn targets(batch: &Batch, size: usize, classes: usize) -> Result<Vec<Option<usize>>> {
+/// How many of a sample's places lie over its own input, where the micro-batch is padded.
+fn unpadded(batch: &Batch, nth: usize, places: usize) -> usize {
+    let own = || {
+        let lengths = batch.tensor("input.lengths").ok()?.each_row::<i64>().ok()?.nth(nth)?;
+        (batch.tensor("input").ok()?.shape.get(1) == Some(&places)).then(|| lengths[0] as usize)
+    };
+    own().map_or(places, |own| own.min(places))
+}
+
+/// Each place's class, if it has one. That of a soft target is its most probable.
+fn targets(batch: &Batch, shape: &[usize], classes: usize) -> Result<Vec<Option<usize>>> {
+    let size = shape.iter().product();
     let Ok(target) = batch.tensor("target") else { return Ok(vec![None; size]) };
     if target.dtype() == DType::Float32 && target.shape == [size, classes] {
         return Ok(target.values::<f32>()?.chunks(classes).map(|row| Some(best(row))).collect());
     }
-    ensure!(target.shape == [size], "`target` is {}, not one class a sample", target.tensor_type());
+    ensure!(
+        target.shape == shape,
+        "`target` is {}, not classes of {shape:?}",
+        target.tensor_type()
+    );
     let class = |&target: &i64| match target {
         Field::NO_CLASS => Ok(None),
         _ if (0..classes as i64).contains(&target) => Ok(Some(target as usize)),
@@ -159,54 +237,3 @@ fn best(scores: &[f32]) -> usize {
 }
 
 metric!(Classification);
-
-#[cfg(test)]
-mod tests {
-    use trainer_sdk::testing::{classification_data, config, json};
-
-    use super::*;
-
-    fn figures(metric: &Classification, batch: &Batch) -> Result<Vec<(String, f64)>> {
-        let mut tally = Tally::default();
-        for record in metric.records(batch)? {
-            metric.fold(&mut tally, config(&json!(record))?)?;
-        }
-        let rounded = |figure: Figure| (figure.name, (figure.value * 1e4).round() / 1e4);
-        Ok(metric.finish(tally)?.into_iter().map(rounded).collect())
-    }
-
-    #[test]
-    fn averages_run_over_the_classes_seen() -> Result<()> {
-        let data = classification_data(&[1], 4);
-        let metric = Classification::open(config(&json!({"top_k": [2, 1]}))?, &data)?;
-        let one_hot = |best| (0..4).map(move |class| f32::from(class == best));
-        let scores = [0, 2, 1, 0, 0, 1, 3].into_iter().flat_map(one_hot).collect();
-        let batch = Batch::default()
-            .with("output", Tensor::new([7, 4], scores)?)
-            .with("target", Tensor::vector(vec![0, 1, 2, 0, 1, 2, Field::NO_CLASS]));
-        let expected = [
-            ("top_1", 0.3333),
-            ("top_2", 0.5),
-            ("f1", 0.2667),
-            ("precision", 0.2222),
-            ("recall", 0.3333),
-        ];
-        assert_eq!(
-            figures(&metric, &batch)?,
-            expected.map(|(name, value)| (name.to_owned(), value))
-        );
-        Ok(())
-    }
-
-    #[test]
-    fn predictions_need_no_target() -> Result<()> {
-        let metric = Classification { top_k: vec![1], names: vec!["cat".into(), "dog".into()] };
-        let batch =
-            Batch::default().with("output", Tensor::new([2, 2], vec![1.0, 1.0, f32::NAN, 0.0])?);
-        let records = json!(metric.records(&batch)?);
-        assert_eq!(records[0], json!({"class": "cat", "index": 0, "probability": 0.5}));
-        assert!(records[1]["probability"].is_null());
-        assert_eq!(figures(&metric, &batch)?, []);
-        Ok(())
-    }
-}

@@ -4,7 +4,8 @@ mod annotations;
 
 use annotations::{Annotations, Object};
 use trainer_data::folders::{parent, within};
-use trainer_data::pictures::{Channels, with_input};
+use trainer_data::labels::trained;
+use trainer_data::pictures::{self, Channels, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
@@ -43,10 +44,30 @@ struct Coco {
     category_ids: Vec<i64>,
 }
 
+impl Coco {
+    /// Images without annotations. Their ids count from 0.
+    fn index_plain(images: &[Known], channels: Channels, role: &Role) -> Result<()> {
+        let (scenes, mut writer) =
+            ((0..).map(|id| Scene { id, size: None, objects: vec![] }), index::Writer::default());
+        let shelf = Shelf::of(images.iter().zip(scenes), &mut writer)?;
+        let classes = trained(role, LABELS).map(|it| it.classes.clone()).unwrap_or_default();
+        let category_ids = vec![-1; classes.len()];
+        writer.finish_with(&Self { shelf, channels, classes, category_ids })
+    }
+}
+
 impl Dataset for Coco {
     type Config = Config;
 
-    fn build_index(config: Config, role: &Role) -> Result<()> {
+    fn build_index(mut config: Config, role: &Role) -> Result<()> {
+        let channels = Channels::new(config.channels, role)?;
+        if let Some(images) = pictures::unlisted(&config.path, config.annotations.as_deref(), role)?
+        {
+            return Self::index_plain(&images, channels, role);
+        }
+        if role.mode == Mode::Predict && !files::stat(&config.path)?.is_folder {
+            config.annotations = None;
+        }
         let (folder, file) = match &config.annotations {
             Some(file) => (&*config.path, within(&config.path, file)),
             None if files::stat(&config.path)?.is_folder => {
@@ -55,7 +76,6 @@ impl Dataset for Coco {
             None => (parent(&config.path), config.path.clone()),
         };
         let images = within(folder, config.images.as_deref().unwrap_or_default());
-        let channels = Channels::new(config.channels, role)?;
         let Annotations { scenes, classes, category_ids } =
             Annotations::read(&file, role).map_err(|error| error.at(&file))?;
         let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
@@ -128,3 +148,33 @@ impl Dataset for Coco {
 }
 
 dataset!(Coco);
+
+#[cfg(test)]
+mod tests {
+    use trainer_data::testing::{lay_out, names_in, predicting_pets};
+    use trainer_sdk::testing::{json, open_dataset};
+
+    use super::*;
+
+    #[test]
+    fn prediction_takes_plain_images_or_annotations() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let (root, role) = (folder.path(), predicting_pets(LABELS)?);
+        let listed = r#"{"images": [{"id": 7, "file_name": "b.png"}]}"#;
+        lay_out(root, &[("new/a.png", ""), ("new/b.png", ""), ("val.json", listed)])?;
+        for (path, expected) in [
+            ("new", &["new/a.png", "new/b.png"][..]),
+            ("new/a.png", &["new/a.png"]),
+            ("val.json", &["new/b.png"]),
+            ("", &["new/b.png"]),
+        ] {
+            let table =
+                json!({"path": root.join(path), "annotations": "val.json", "images": "new"});
+            let set: Coco = open_dataset(&table, &role)?;
+            assert_eq!(names_in(root, &set)?, expected);
+            assert_eq!(set.describe()?.field(LABELS)?.classes, ["cat", "dog"]);
+            assert_eq!(set.peek(0, &[])?.tensor(FRAME)?, &boxes::Move::NONE.to_tensor());
+        }
+        Ok(())
+    }
+}

@@ -25,6 +25,11 @@ impl Transform for Duplicate {
     type Config = Config;
 
     fn open(Config { field: from, to }: Config, data: &mut Description) -> Result<Self> {
+        // Samples to predict have none.
+        if from == "target" && data.field(&from).is_err() {
+            data.fields.retain(|other| other.name != to);
+            return Ok(Self { from, to });
+        }
         let field =
             data.field(&from).map_err(|error| Error::config("field", error.message))?.clone();
         ensure!(field.dtype.is_some(), key = "field", "`{from}` is text");
@@ -44,3 +49,21 @@ impl Transform for Duplicate {
 }
 
 transform!(Duplicate);
+
+#[cfg(test)]
+mod tests {
+    use trainer_sdk::testing::{classification_data, config, json};
+
+    use super::*;
+
+    #[test]
+    fn only_a_target_may_be_lacking() -> Result<()> {
+        let mut data = classification_data(&[1], 2);
+        data.fields.pop();
+        let mut open =
+            |field| Duplicate::open(config(&json!({"field": field, "to": "b"}))?, &mut data);
+        assert!(open("target").is_ok() && open("other").is_err());
+        assert!(data.field("b").is_err());
+        Ok(())
+    }
+}

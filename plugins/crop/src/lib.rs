@@ -84,6 +84,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn samples_to_predict_may_lack_a_target_that_is_named() -> Result<()> {
+        let mut data = classification_data(&[1, 3, 3], 2);
+        data.fields.pop();
+        let mut open =
+            |field| OnFields::<Crop>::open(config(&json!({"size": 1, "field": field}))?, &mut data);
+        assert!(open("target").is_ok() && open("other").is_err());
+        Ok(())
+    }
+
+    #[test]
     fn a_random_window_reaches_every_place_and_a_centred_one_stays() -> Result<()> {
         for (center, expected) in [(false, HashSet::from_iter(0..9)), (true, HashSet::from([4]))] {
             let mut data = classification_data(&[1, 3, 3], 2);

@@ -141,8 +141,14 @@ fn other_sets_follow_the_training_set() -> Result<()> {
     ] {
         assert!(load_as(text, "{}", &role).unwrap_err().message.ends_with(expected));
     }
-    let (table, _) = load_as("b,a\n2,1\n", "{}", &Role { mode: Mode::Predict, ..role })?;
+    let role = Role { mode: Mode::Predict, ..role };
+    let (table, _) = load_as("b,a\n2,1\n", "{}", &role)?;
     assert_eq!((table.inputs, table.targets), (vec![1., 2.], vec![]));
+    let (table, _) = load_as("b,y,a\n2,,1\n4,unheard of,3\n", "{}", &role)?;
+    assert_eq!(
+        (table.inputs, table.targets),
+        (vec![1., 2., 3., 4.], vec![Field::NO_CLASS as _; 2])
+    );
     Ok(())
 }
 

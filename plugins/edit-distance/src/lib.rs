@@ -78,9 +78,12 @@ impl Metric for EditDistance {
     }
 
     fn finish(&self, Tally { lines, exact, edits, characters }: Tally) -> Result<Vec<Figure>> {
+        if lines == 0.0 {
+            return Ok(Vec::new());
+        }
         Ok(vec![
-            Figure::new("exact_match", exact / lines.max(1.0), Better::WhenHigher),
-            Figure::new("edit_distance", edits / lines.max(1.0), Better::WhenLower),
+            Figure::new("exact_match", exact / lines, Better::WhenHigher),
+            Figure::new("edit_distance", edits / lines, Better::WhenLower),
             Figure::new("character_error_rate", edits / characters.max(1.0), Better::WhenLower),
         ])
     }

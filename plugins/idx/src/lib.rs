@@ -20,8 +20,8 @@ struct Config {
     split: Option<String>,
     /// The name of the file of images in the folder. By default, it follows from `split`.
     images: Option<String>,
-    /// The name of the file of labels in the folder, which `images` needs beside it except in
-    /// prediction. By default, it follows from `split`.
+    /// The name of the file of labels in the folder, which `images` needs beside it. By default, it
+    /// follows from `split`.
     labels: Option<String>,
 }
 

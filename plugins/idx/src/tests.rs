@@ -2,7 +2,9 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use trainer_sdk::testing::{classification_data, evaluation, json, open_dataset, training};
+use trainer_sdk::testing::{
+    classification_data, evaluation, json, open_dataset, prediction, put_file, training,
+};
 
 use super::*;
 
@@ -98,5 +100,18 @@ fn damage_to_a_gzipped_file_is_never_misread() -> Result<()> {
             assert_eq!(read, clean, "seed {seed}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn prediction_takes_one_file_whatever_the_other_keys_name() -> Result<()> {
+    put_file("new.gz", gzip(&images()));
+    let table = json!({"path": "new.gz", "images": IMAGES, "labels": LABELS});
+    let set: Idx = open_dataset(&table, &prediction(classification_data(&[1, 2, 3], 4)))?;
+    let image = Tensor::new([1, 2, 3], b"ghijkl".to_vec())?;
+    assert_eq!(
+        (set.get(1)?, set.name(1)?),
+        (Sample::default().with("input", image), "new.gz#1".into())
+    );
     Ok(())
 }

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use trainer_data::Maskable;
-use trainer_data::folders::{children, has_extension, walk};
+use trainer_data::folders::{children, walk};
 use trainer_data::labels::{MAX_CLASSES, composed, trained};
-use trainer_data::pictures::{Channels, EXTENSIONS, is_image, with_input};
+use trainer_data::pictures::{self, Channels, is_image_file, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter, Tally};
 use trainer_sdk::host::files::Metadata;
 use trainer_sdk::host::index::Edition;
@@ -38,10 +38,9 @@ struct Scan {
 }
 
 impl Scan {
-    /// Gives whether the file is an image. A name without a known extension is no proof against.
+    /// Gives whether the file is an image.
     fn add(&mut self, path: String, found: Metadata, class: i64) -> Result<bool> {
-        let start = || files::read_at(&path, 0, found.size.min(12) as usize);
-        if !has_extension(&path, &EXTENSIONS) && !is_image(&start()?) {
+        if !is_image_file(&path, found.size)? {
             self.others.add(&path);
             return Ok(false);
         }
@@ -61,16 +60,38 @@ impl Scan {
     }
 }
 
+impl ImageFolder {
+    /// Every image at `path`. Those in a folder that is named for a class have that class.
+    fn index_to_predict(path: &str, channels: Channels, role: &Role) -> Result<()> {
+        let known = trained(role, "target").map_or(&[][..], |target| &target.classes);
+        let numbers: HashMap<_, _> = known.iter().zip(0..).collect();
+        let class_of = |image: &Known| {
+            let inner = image.path.strip_prefix(path)?.trim_start_matches('/');
+            numbers.get(&composed(inner.split_once('/')?.0)).copied()
+        };
+        let (images, mut writer) = (pictures::all_at(path)?, index::Writer::default());
+        let classed = images.iter().map(|it| (it, class_of(it).unwrap_or(Field::NO_CLASS)));
+        let shelf = Shelf::of(classed, &mut writer)?;
+        let has_classes = images.iter().any(|image| class_of(image).is_some());
+        let classes = if has_classes { known.to_vec() } else { Vec::new() };
+        writer.finish_with(&Self { shelf, channels, classes })
+    }
+}
+
 impl Dataset for ImageFolder {
     type Config = Config;
 
     fn build_index(Config { path, channels }: Config, role: &Role) -> Result<()> {
+        let channels = Channels::new(channels, role)?;
+        if role.mode == Mode::Predict {
+            return Self::index_to_predict(&path, channels, role);
+        }
         ensure!(
             files::stat(&path)?.is_folder,
             key = "path",
             "{path} is a file; give the folder that holds the classes"
         );
-        let (channels, mut scan) = (Channels::new(channels, role)?, Scan::default());
+        let mut scan = Scan::default();
         let is_rescan = Edition::Earlier.size() > 0;
         if is_rescan {
             Edition::Earlier.summary::<Self>()?.shelf.revisit(|file, class: i64| {
@@ -99,7 +120,6 @@ impl Dataset for ImageFolder {
         for (name, folder) in &folders {
             match numbers.get(name) {
                 Some(&class) => scan.add_class(folder, class)?,
-                None if role.mode == Mode::Predict => scan.add_class(folder, Field::NO_CLASS)?,
                 None if is_rescan => {
                     host::warn(format!("{folder} is left out: a run cannot gain a class"))
                 }
@@ -152,3 +172,29 @@ impl Dataset for ImageFolder {
 }
 
 dataset!(Maskable<ImageFolder>);
+
+#[cfg(test)]
+mod tests {
+    use trainer_data::testing::{lay_out, names_in, predicting_pets};
+    use trainer_sdk::testing::{json, open_dataset};
+
+    use super::*;
+
+    #[test]
+    fn prediction_takes_every_image_wherever_it_lies() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let (root, role) = (folder.path(), predicting_pets("target")?);
+        lay_out(root, &["b.png", "dog/a.jpg", "new/c.png", "notes.txt"].map(|name| (name, "")))?;
+        let open = |path| open_dataset::<ImageFolder>(&json!({"path": root.join(path)}), &role);
+        let all = open("")?;
+        assert_eq!(names_in(root, &all)?, ["b.png", "dog/a.jpg", "new/c.png"]);
+        for (class, index) in [Field::NO_CLASS, 1, Field::NO_CLASS].into_iter().zip(0..) {
+            assert_eq!(all.peek(index, &[])?.tensor("target")?, &Tensor::scalar(class));
+        }
+        let one = open("b.png")?;
+        assert_eq!(names_in(root, &one)?, ["b.png"]);
+        assert!(one.describe()?.field("target").is_err());
+        assert!(open("notes.txt").is_err_and(|error| error.message.contains("no JPEG")));
+        Ok(())
+    }
+}

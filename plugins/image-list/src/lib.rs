@@ -8,8 +8,8 @@ use list::Entry;
 use trainer_data::Maskable;
 use trainer_data::folders::{parent, within};
 use trainer_data::labels::{Label, Labels, Target, Task, trained};
-use trainer_data::pictures::{Channels, with_input};
-use trainer_data::shelf::{Shelf, ShelfWriter};
+use trainer_data::pictures::{self, Channels, with_input};
+use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
 
@@ -59,6 +59,23 @@ impl Config {
         }
     }
 
+    /// The images to predict: plain ones, or those of a list, whose labels are not read.
+    fn into_images(mut self, role: &Role) -> Result<Vec<Known>> {
+        if let Some(images) = pictures::unlisted(&self.path, self.list.as_deref(), role)? {
+            return Ok(images);
+        }
+        if !files::stat(&self.path)?.is_folder {
+            self.list = None;
+        }
+        let ((folder, list), mut images) = (self.places()?, Vec::new());
+        list::for_each(&list, folder, |entry| {
+            images.push(entry.file);
+            Ok(())
+        })?;
+        ensure!(!images.is_empty(), "{list} names no image");
+        Ok(images)
+    }
+
     /// The config's own, or else the training set's.
     fn dictionary(&self, folder: &str, role: &Role) -> Result<Option<Dictionary>> {
         let of_training =
@@ -80,10 +97,16 @@ impl Dataset for ImageList {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
+        let channels = Channels::new(config.channels, role)?;
+        if role.mode == Mode::Predict {
+            let (images, mut writer) = (config.into_images(role)?, index::Writer::default());
+            let shelf = Shelf::of(images.iter().map(|image| (image, Answer::None)), &mut writer)?;
+            return writer.finish_with(&Self { shelf, channels, target: None, characters: None });
+        }
         if Edition::Earlier.size() > 0 {
             Edition::Earlier.summary::<Self>()?.shelf.revisit(|_, _: Answer| Ok(()))?;
         }
-        let ((folder, list), channels) = (config.places()?, Channels::new(config.channels, role)?);
+        let (folder, list) = config.places()?;
         let (dictionary, mut labels) =
             (config.dictionary(folder, role)?, Labels::new(config.task, role)?);
         let (mut writer, mut shelf, mut is_labelled) =
@@ -139,3 +162,33 @@ impl Dataset for ImageList {
 }
 
 dataset!(Maskable<ImageList>);
+
+#[cfg(test)]
+mod tests {
+    use trainer_data::testing::{lay_out, names_in, predicting_pets};
+    use trainer_sdk::testing::{json, open_dataset};
+
+    use super::*;
+
+    #[test]
+    fn prediction_takes_plain_images_or_a_list() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let (root, role) = (folder.path(), predicting_pets("target")?);
+        lay_out(
+            root,
+            &[("new/a.png", ""), ("new/b.png", ""), ("new/own.txt", "b.png owl\na.png")],
+        )?;
+        lay_out(root, &[("val.txt", "new/b.png cat")])?;
+        for (path, expected) in [
+            ("new", &["new/a.png", "new/b.png"][..]),
+            ("new/a.png", &["new/a.png"]),
+            ("new/own.txt", &["new/b.png", "new/a.png"]),
+            ("", &["new/b.png"]),
+        ] {
+            let table =
+                json!({"path": root.join(path), "list": "val.txt", "dictionary": "gone.txt"});
+            assert_eq!(names_in(root, &open_dataset::<ImageList>(&table, &role)?)?, expected);
+        }
+        Ok(())
+    }
+}

@@ -1,6 +1,5 @@
-use std::fs;
-
 use png::{BitDepth, ColorType};
+use trainer_data::testing::{lay_out, names_in};
 use trainer_sdk::testing::{json, open_dataset, prediction, training};
 
 use super::*;
@@ -24,12 +23,8 @@ fn grey(row: &[u8]) -> Vec<u8> {
 
 fn folder(files: &[(&str, &[u8])]) -> Result<tempfile::TempDir> {
     let folder = tempfile::tempdir()?;
-    for (name, row) in files {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap())?;
-        fs::write(path, grey(row))?;
-    }
-    Ok(folder)
+    let files: Vec<_> = files.iter().map(|&(name, row)| (name, grey(row))).collect();
+    lay_out(folder.path(), &files).map(|()| folder)
 }
 
 #[test]
@@ -96,11 +91,8 @@ fn prediction_takes_images_alone_whatever_the_other_keys_name() -> Result<()> {
         let path = folder.path().join(path);
         let table = json!({"path": path, "images": "pics", "masks": "gt", "list": "val.txt"});
         let set: ImageMasks = open_dataset(&table, &prediction(Description::default()))?;
-        let data = set.describe()?;
-        assert_eq!((data.length, data.fields.len()), (expected.len() as u64, 1));
-        for (name, index) in expected.iter().zip(0..) {
-            assert!(set.name(index)?.ends_with(&format!("pics/{name}")));
-        }
+        assert!(set.describe()?.field("target").is_err());
+        assert_eq!(names_in(&folder.path().join("pics"), &set)?, expected);
     }
     Ok(())
 }

@@ -55,9 +55,45 @@ fn cell(value: Json) -> Cell {
 
 #[cfg(test)]
 mod tests {
-    use trainer_sdk::testing::{json, open_dataset, training};
+    use trainer_data::testing::{lay_out, names_in, predicting_pets};
+    use trainer_sdk::testing::{json, open_dataset, prediction, put_file, training};
 
     use super::*;
+
+    #[test]
+    fn prediction_needs_no_labels_and_passes_over_other_columns() -> Result<()> {
+        for (trained, new) in [
+            (
+                r#"{"a": 1, "b": 2, "y": "cat"}"#,
+                [r#"{"b": 2, "id": "x", "a": 1, "y": "owl"}"#, r#"{"a": 3, "b": 4}"#],
+            ),
+            (
+                r#"{"v": [1, 2], "y": [0, 1]}"#,
+                [r#"{"id": "x", "v": [1, 2], "y": [9]}"#, r#"{"v": [3, 4]}"#],
+            ),
+        ] {
+            let table = json!({"path": "rows.jsonl", "label": "y"});
+            put_file("rows.jsonl", trained);
+            let role =
+                prediction(open_dataset::<Table<JsonLines>>(&table, &training())?.describe()?);
+            put_file("rows.jsonl", new.join("\n"));
+            let rows: Table<JsonLines> = open_dataset(&table, &role)?;
+            for (input, index) in [[1.0, 2.0], [3.0, 4.0]].into_iter().zip(0..) {
+                assert_eq!(rows.get(index)?.tensor("input")?.values::<f32>()?, input);
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_model_of_images_predicts_plain_ones() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        lay_out(folder.path(), &[("b.png", ""), ("a.png", "")])?;
+        let table = json!({"path": folder.path(), "input": "image", "label": "y"});
+        let rows: Table<JsonLines> = open_dataset(&table, &predicting_pets("target")?)?;
+        assert_eq!(names_in(folder.path(), &rows)?, ["a.png", "b.png"]);
+        Ok(())
+    }
 
     #[test]
     fn rows_are_read_back_whatever_the_order_and_case_of_their_keys() -> Result<()> {

@@ -4,7 +4,7 @@ mod precision;
 
 use precision::{Ledger, overlap};
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
+use trainer_vision::boxes::{BOXES, FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
 
 /// Only the best guesses of an image go through suppression, whose cost is their square.
 const MOST_GUESSES: usize = 1000;
@@ -58,6 +58,7 @@ struct Record {
     image_id: Option<i64>,
     /// The best first.
     detections: Vec<Detection>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     truths: Vec<Truth>,
 }
 
@@ -75,6 +76,9 @@ fn rectangle([left, top, right, bottom]: [f64; 4]) -> Rectangle {
 /// The original ones where the dataset gives them, since an object that a crop lost was still missed.
 fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
     let Ok(truths) = row::<f32>(batch, TRUTHS, sample) else {
+        if batch.tensor(BOXES).is_err() {
+            return Ok(Vec::new());
+        }
         let truths = objects(batch, sample)?.into_iter().map(|object| {
             let bbox = rectangle(frame.undo(object.corners));
             Truth { index: object.class, bbox, area: bbox[2] * bbox[3], is_crowd: object.is_crowd }

@@ -58,7 +58,10 @@ impl Dataset for Npy {
     fn build_index(config: Config, role: &Role) -> Result<()> {
         let mut store = Store::open(&config.path)?;
         let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
-        let Some(name) = store.choose("input", config.input.as_deref(), &INPUTS)? else {
+        // The keys may then be left over from another set.
+        let is_prediction = role.mode == Mode::Predict;
+        let given = config.input.as_deref().filter(|name| !is_prediction || store.has(name));
+        let Some(name) = store.choose("input", given, &INPUTS)? else {
             bail!("missing field `input`: one of {}", store.listed())
         };
         let input = Array::index(&mut store, &name, &mut writer, &mut shelf)?;
@@ -69,10 +72,12 @@ impl Dataset for Npy {
             input.title
         );
         let shape = config.sample_shape(&input, role)?;
-        let answers = match store
-            .choose("label", config.label.as_deref(), &LABELS)?
-            .filter(|it| *it != name)
-        {
+        let label = if is_prediction {
+            None
+        } else {
+            store.choose("label", config.label.as_deref(), &LABELS)?
+        };
+        let answers = match label.filter(|it| *it != name) {
             Some(name) => {
                 let (title, header) = (store.title(&name), store.read(&name)?.header);
                 let rows = header.shape.first().copied().unwrap_or(0);
@@ -162,6 +167,17 @@ impl Config {
         let Some(shape) = &self.shape else {
             let trained = trained(role, "input").and_then(Field::fixed_shape);
             let count = |shape: &Vec<usize>| shape.iter().product::<usize>();
+            let is_lone = |trained: &Vec<usize>| {
+                input.shape.len() < trained.len()
+                    && count(trained) as u64 == count(&own) as u64 * input.length
+            };
+            ensure!(
+                role.mode != Mode::Predict
+                    || input.length == 1
+                    || !trained.as_ref().is_some_and(is_lone),
+                "{} looks like one sample; save it with a first axis of 1",
+                input.title
+            );
             return match trained.filter(|trained| *trained != own && count(trained) == count(&own))
             {
                 Some(trained) => bail!(
@@ -232,4 +248,30 @@ fn target_field(
     }
     Ok(Field::tensor("target", DType::Int64, &array.shape)
         .of_classes(classes_up_to(largest, role)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use trainer_sdk::testing::{classification_data, json, open_dataset, prediction, put_file};
+
+    use super::*;
+
+    fn predicted(shape: &str, trained: &[usize]) -> Result<Npy> {
+        let header = format!("{{'descr': '|u1', 'fortran_order': False, 'shape': {shape}}}");
+        let start = [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes()];
+        put_file("new.npy", [&start.concat(), &b"abcdef"[..]].concat());
+        let table = json!({"path": "new.npy", "input": "x", "label": "old-labels.npy"});
+        open_dataset(&table, &prediction(classification_data(trained, 2)))
+    }
+
+    #[test]
+    fn prediction_takes_a_lone_file_whatever_the_other_keys_name() -> Result<()> {
+        let set = predicted("(2, 3)", &[3])?;
+        assert_eq!(set.get(1)?, Sample::default().with("input", Tensor::vector(b"def".to_vec())));
+        assert_eq!(set.name(1)?, "new.npy#1");
+        for (shape, trained) in [("(2, 3)", &[2, 3][..]), ("(6,)", &[6])] {
+            assert!(predicted(shape, trained).is_err_and(|it| it.message.contains("one sample")));
+        }
+        Ok(())
+    }
 }

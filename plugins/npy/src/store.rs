@@ -61,6 +61,11 @@ impl Store {
         format!("`{}`", self.names.iter().map(|name| stem(name)).collect::<Vec<_>>().join("`, `"))
     }
 
+    /// Whether an archive or a folder has an array of that name.
+    pub fn has(&self, name: &str) -> bool {
+        !matches!(self.form, Form::Lone) && self.choose("", Some(name), &[]).is_ok()
+    }
+
     /// The array that config key `key` names, or else the first of the `usual` ones.
     pub fn choose(&self, key: &str, given: Option<&str>, usual: &[&str]) -> Result<Option<String>> {
         let like = |wanted: &str| {

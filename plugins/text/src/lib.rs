@@ -132,9 +132,21 @@ fn decode(
 
 #[cfg(test)]
 mod tests {
-    use trainer_sdk::testing::{json, open_dataset, training};
+    use trainer_sdk::testing::{json, open_dataset, prediction, put_file, training};
 
     use super::*;
+
+    #[test]
+    fn prediction_covers_the_whole_text() -> Result<()> {
+        put_file("new.txt", "abcde");
+        let table = json!({"path": "new.txt", "context": 3, "stride": 1, "part": [0.9, 1.0]});
+        let windows: Windows<Text> = open_dataset(&table, &prediction(Description::default()))?;
+        assert_eq!(windows.describe()?.length, 2);
+        for (ids, index) in [vec![97i64, 98, 99], vec![100, 101]].into_iter().zip(0..) {
+            assert_eq!(windows.get(index)?, Sample::default().with("input", Tensor::vector(ids)));
+        }
+        Ok(())
+    }
 
     #[test]
     fn any_text_gives_the_same_bytes_however_it_is_saved() -> Result<()> {

@@ -9,11 +9,12 @@ use tar::{Archive, Entries};
 use trainer_data::Maskable;
 use trainer_data::folders::{files_at, has_extension, is_litter};
 use trainer_data::labels::{Label, Labels, Target, Task};
-use trainer_data::pictures::{Channels, EXTENSIONS, with_input};
+use trainer_data::pictures::{self, Channels, EXTENSIONS, with_input};
 use trainer_data::records::{RecordWriter, Records};
 use trainer_data::shelf::{Known, Place, Shelf, ShelfWriter, Tally};
 use trainer_sdk::prelude::*;
 
+const SHARDS: [&str; 3] = ["tar", "tar.gz", "tgz"];
 const BLOCK: u64 = 512;
 const LONGEST_LABEL: u64 = 1 << 20;
 
@@ -37,6 +38,7 @@ struct Config {
 #[derive(Default, Serialize, Deserialize)]
 struct Entry {
     shard: u64,
+    /// Empty for a plain image, which is a shard of its own.
     key: String,
     image: Option<(Place, u64)>,
     label: Option<Label>,
@@ -58,6 +60,8 @@ struct Scan<'a> {
     others: Tally,
     /// Whether the first sample has a label, unless the config says so.
     is_labelled: Option<bool>,
+    /// Then labels are not read.
+    is_prediction: bool,
 }
 
 impl Scan<'_> {
@@ -83,8 +87,8 @@ impl Scan<'_> {
                 continue;
             };
             let (key, extension) = (&name[..base + stop], name[base + stop + 1..].to_lowercase());
-            let (is_image, is_label) =
-                (self.config.is_image(&extension), self.config.label() == extension);
+            let is_image = self.config.is_image(&extension);
+            let is_label = !self.is_prediction && self.config.label() == extension;
             if !is_image && !is_label {
                 if has_extension(&name, &EXTENSIONS) && self.config.input.is_none() {
                     self.others.add(&name);
@@ -159,13 +163,30 @@ impl Config {
     }
 }
 
+impl WebDataset {
+    fn index_plain(images: &[Known], channels: Channels) -> Result<()> {
+        let (mut writer, mut entries): (index::Writer, RecordWriter) = Default::default();
+        for (image, shard) in images.iter().zip(0..) {
+            let image = Some((Place { file: Some(shard), offset: 0 }, image.size));
+            entries.push(&mut writer, &Entry { shard, image, ..Entry::default() })?;
+        }
+        let entries = entries.finish(&mut writer)?;
+        let shards = Shelf::of(images.iter().map(|image| (image, ())), &mut writer)?;
+        writer.finish_with(&Self { shards, entries, channels, target: None })
+    }
+}
+
 impl Dataset for WebDataset {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
         let (channels, labels) =
             (Channels::new(config.channels, role)?, Labels::new(config.task, role)?);
-        let is_labelled = (role.mode != Mode::Predict
+        if let Some(images) = pictures::instead_of(&config.path, &SHARDS, role)? {
+            return Self::index_plain(&images, channels);
+        }
+        let is_prediction = role.mode == Mode::Predict;
+        let is_labelled = (!is_prediction
             && config.label.as_ref().or(config.label_key.as_ref()).is_some())
         .then_some(true);
         let (writer, entries, mut shards): (_, _, ShelfWriter) = Default::default();
@@ -176,8 +197,9 @@ impl Dataset for WebDataset {
             labels,
             others: Tally::default(),
             is_labelled,
+            is_prediction,
         };
-        for path in files_at(&config.path, &["tar", "tar.gz", "tgz"])? {
+        for path in files_at(&config.path, &SHARDS)? {
             let (known, file) = (Known::find(&path)?, File::open(&path)?);
             let shard = shards.push(&mut scan.writer, &known, &())?;
             let scanned = if files::read_at(&path, 0, 2)? == [0x1f, 0x8b] {
@@ -234,8 +256,34 @@ impl Dataset for WebDataset {
 
     fn name(&self, index: u64) -> Result<String> {
         let Entry { shard, key, .. } = self.entries.get(index)?;
-        Ok(format!("{}:{key}", self.shards.get::<()>(shard)?.0.path))
+        let path = self.shards.get::<()>(shard)?.0.path;
+        Ok(if key.is_empty() { path } else { format!("{path}:{key}") })
     }
 }
 
 dataset!(Maskable<WebDataset>);
+
+#[cfg(test)]
+mod tests {
+    use trainer_data::testing::{lay_out, names_in, predicting_pets};
+    use trainer_sdk::testing::{json, open_dataset};
+
+    use super::*;
+
+    #[test]
+    fn prediction_takes_plain_images_or_shards_with_any_labels() -> Result<()> {
+        let (folder, mut shard) = (tempfile::tempdir()?, tar::Builder::new(Vec::new()));
+        let (root, role) = (folder.path(), predicting_pets("target")?);
+        for name in ["z.png", "z.cls", "y.png"] {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(3);
+            shard.append_data(&mut header, name, &b"owl"[..])?;
+        }
+        lay_out(root, &[("new/a.png", vec![]), ("0.tar", shard.into_inner()?)])?;
+        for (path, expected) in [("new", &["new/a.png"][..]), ("", &["0.tar:z", "0.tar:y"])] {
+            let table = json!({"path": root.join(path), "label": "cls"});
+            assert_eq!(names_in(root, &open_dataset::<WebDataset>(&table, &role)?)?, expected);
+        }
+        Ok(())
+    }
+}

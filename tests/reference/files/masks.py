@@ -113,7 +113,7 @@ def layouts(random: np.random.Generator) -> Cases:
     yield refused("out of range", table("grey", classes=two), "masks/a.1.png", "is 2", "2 classes")
     yield refused("a new class", table("grey"), "is 2", train=table("one bit"))
     lay_out("sizes/images/{}.png", "sizes/masks/{}.png", plain[::-1])
-    yield refused("another size", table("sizes"), "masks/a.1.png is 10×8", "is 9×8")
+    yield refused("another size", table("sizes"), "masks/a.1.png is 10", "image is 9")
 
 
 def transforms(random: np.random.Generator) -> Cases:

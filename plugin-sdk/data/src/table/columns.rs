@@ -52,6 +52,17 @@ impl Values {
         Column { name: self.cells[place].0.clone(), place }
     }
 
+    fn is_whole(&self, place: usize) -> bool {
+        matches!(self.cells[place].1, Cell::List(_) | Cell::Bytes(_))
+    }
+
+    /// The column of lists or images, if there is just one beside the label.
+    fn only_whole(&self, label: Option<&Column>) -> Option<Column> {
+        let is_input = |&at: &usize| self.is_whole(at) && label.is_none_or(|it| it.place != at);
+        let mut places = (0..self.cells.len()).filter(is_input);
+        places.next().filter(|_| places.next().is_none()).map(|at| self.column_at(at))
+    }
+
     /// Takes a column's value out, and puts its name before any error of `read`.
     pub fn take<T>(&mut self, column: &Column, read: impl FnOnce(Cell) -> Result<T>) -> Result<T> {
         let place = self.place(&column.name, column.place);
@@ -99,10 +110,11 @@ pub struct Columns {
 
 impl Columns {
     pub fn assign(first: &mut Values, config: &Config, role: &Role) -> Result<Self> {
+        let is_prediction = role.mode == Mode::Predict;
         let label = match &config.label {
-            Some(label) if role.mode == Mode::Predict => first.column(label),
+            Some(label) if is_prediction => first.column(label),
             Some(label) => Some(first.require("label", label)?),
-            None if role.mode == Mode::Predict => None,
+            None if is_prediction => None,
             None => bail!("missing field `label`: the name of the column to predict"),
         };
         let of_training = trained(role, "input").map_or(&[][..], |input| &input.columns);
@@ -114,6 +126,8 @@ impl Columns {
                 .collect::<Result<_>>()
                 .map_err(|error| error.at("the training set's features"))?;
             (Input::Features(features), None)
+        } else if is_prediction && let Some(only) = first.only_whole(label.as_ref()) {
+            (Input::Whole(only), None)
         } else {
             let ignored: Vec<_> = config
                 .ignore
@@ -133,13 +147,19 @@ impl Columns {
         let checked = config.ignore.iter().filter(|_| role.training.is_none());
         let unmet = checked
             .filter_map(|name| Some((Column::named(name), first.require("ignore", name).err()?)));
+        // Where labels are lists, a row to predict could not do without one.
+        let are_lists = trained(role, "target").is_some_and(|target| {
+            !target.shape.is_empty() && (target.shape != [Some(1)] || !target.classes.is_empty())
+        });
+        let label = label.filter(|_| !(is_prediction && are_lists));
+        let ignored = ignored.filter(|_| !is_prediction);
         Ok(Self { input, label, ignored, unmet: unmet.collect() })
     }
 
     fn input_among(first: &Values, features: &[usize], path: &str) -> Result<Input> {
         ensure!(!features.is_empty(), "no column is left to be a feature");
         if let [only] = *features
-            && matches!(first.cells[only].1, Cell::List(_) | Cell::Bytes(_))
+            && first.is_whole(only)
         {
             return Ok(Input::Whole(first.column_at(only)));
         }

@@ -13,7 +13,7 @@ use trainer_sdk::{Named, with_dtype};
 use self::converter::Converter;
 use crate::folders::{files_at, parent};
 use crate::labels::{Label, Target, Task};
-use crate::pictures::{Channels, with_input};
+use crate::pictures::{self, Channels, with_input};
 use crate::records::Records;
 
 /// Takes a row and its number, from 1.
@@ -84,6 +84,7 @@ enum Answer {
 #[derive(Serialize, Deserialize)]
 struct Row {
     file: usize,
+    /// 0 for an image that is a file of its own.
     number: u64,
     input: Stored,
     answer: Answer,
@@ -105,8 +106,15 @@ impl<F: Format> Dataset for Table<F> {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
-        let (paths, mut converter) =
-            (files_at(&config.path, F::EXTENSIONS)?, Converter::new(&config, role)?);
+        let mut converter = Converter::new(&config, role)?;
+        if let Some(images) = pictures::instead_of(&config.path, F::EXTENSIONS, role)? {
+            let column = config.input.clone().unwrap_or_default();
+            for (file, image) in images.iter().enumerate() {
+                converter.add(vec![(column.clone(), Cell::Bytes(image.read()?))], file, 0)?;
+            }
+            return converter.finish(images.into_iter().map(|image| image.path).collect());
+        }
+        let paths = files_at(&config.path, F::EXTENSIONS)?;
         for (file, path) in paths.iter().enumerate() {
             let inner = path.strip_prefix(&config.path).unwrap_or(path);
             if let Some(part) =
@@ -153,6 +161,7 @@ impl<F: Format> Dataset for Table<F> {
 
     fn name(&self, index: u64) -> Result<String> {
         let Row { file, number, .. } = self.0.rows.get(index)?;
-        Ok(format!("{}:{number}", self.0.paths[file]))
+        let path = &self.0.paths[file];
+        Ok(if number == 0 { path.clone() } else { format!("{path}:{number}") })
     }
 }

@@ -15,6 +15,7 @@ mod same_bits;
 mod samplers;
 mod sandbox;
 mod support;
+mod torch_files;
 mod training;
 mod weights;
 mod workloads;

@@ -16,13 +16,13 @@ const RESULT: &str = "out/model.safetensors";
 const BATCH_NORM: &str = "model.batch_norm=true";
 
 #[derive(Clone, Debug, PartialEq)]
-struct Tensor {
+pub struct Tensor {
     dtype: Dtype,
     shape: Vec<usize>,
     bytes: Vec<u8>,
 }
 
-type Tensors = BTreeMap<String, Tensor>;
+pub type Tensors = BTreeMap<String, Tensor>;
 
 fn filled(dtype: Dtype, shape: &[usize], value: &[u8]) -> Tensor {
     Tensor { dtype, shape: shape.into(), bytes: value.repeat(shape.iter().product()) }
@@ -32,7 +32,7 @@ fn ones(shape: &[usize]) -> Tensor {
     filled(Dtype::F32, shape, &1f32.to_le_bytes())
 }
 
-fn read(project: &Project, name: &str) -> Tensors {
+pub fn read(project: &Project, name: &str) -> Tensors {
     let bytes = fs::read(project.path(name)).unwrap();
     let views = SafeTensors::deserialize(&bytes).unwrap().tensors();
     let owned = |view: TensorView| Tensor {
@@ -62,7 +62,7 @@ fn raw(header: &str, data_bytes: usize) -> Vec<u8> {
 }
 
 /// Layers of 64, 32, 16 and 10 units, on the digits.
-fn project() -> Project {
+pub fn project() -> Project {
     Project::new("tests/configs/twin.toml")
 }
 
@@ -78,13 +78,13 @@ fn start(project: &Project, words: &str) -> Ended {
 }
 
 #[track_caller]
-fn loaded(project: &Project, words: &str) -> Tensors {
+pub fn loaded(project: &Project, words: &str) -> Tensors {
     start(project, words).exited(0);
     read(project, RESULT)
 }
 
 #[track_caller]
-fn refused(project: &Project, words: &str, parts: &[&str]) -> Ended {
+pub fn refused(project: &Project, words: &str, parts: &[&str]) -> Ended {
     let run = start(project, words).exited(2).saying(parts).saying(&["model.weights"]);
     assert!(!project.path("out").exists(), "a refused run leaves no folder");
     run
@@ -97,7 +97,7 @@ fn refused_file(project: &Project, contents: impl AsRef<[u8]>, parts: &[&str]) -
 }
 
 /// Puts a `weights = …` line under `[model]`, in place of any that is there.
-fn configure(project: &Project, line: &str) {
+pub fn configure(project: &Project, line: &str) {
     let config = project.read("trainer.toml");
     let others: Vec<_> = config.lines().filter(|line| !line.starts_with("weights =")).collect();
     project.write("trainer.toml", others.join("\n"));
@@ -105,7 +105,7 @@ fn configure(project: &Project, line: &str) {
 }
 
 #[track_caller]
-fn follow_advice(project: &Project, run: &Ended) {
+pub fn follow_advice(project: &Project, run: &Ended) {
     let advice = run.stderr.lines().map(str::trim).find(|line| line.starts_with("weights ="));
     configure(project, advice.expect(&run.stderr));
 }
@@ -307,25 +307,23 @@ fn what_python_saves_in_other_formats_is_refused_by_name() {
     python(
         &project,
         r#"
-import gzip, pickle, zipfile
+import gzip, pickle, tarfile, zipfile
 from pathlib import Path
-import numpy, torch
+import numpy
 
-state = torch.nn.Linear(3, 2).state_dict()
-torch.save(state, "new.pt")
-torch.save(state, "old.pt", _use_new_zipfile_serialization=False)
 Path("plain.pkl").write_bytes(pickle.dumps({"bias": [0.0]}))
 numpy.save("one.npy", numpy.zeros(3))
 numpy.savez("many.npz", bias=numpy.zeros(3))
 Path("packed.gz").write_bytes(gzip.compress(b"weights", mtime=0))
+with tarfile.open("oldest.pth", "w") as archive:
+    archive.add("plain.pkl")
 with zipfile.ZipFile("other.zip", "w") as archive:
     archive.writestr("model.safetensors", b"weights")
 "#,
     );
     for (name, format, advice) in [
-        ("new.pt", "a torch.save zip archive", "save_file(torch.load("),
-        ("old.pt", "legacy torch.save", "save_file(torch.load("),
-        ("plain.pkl", "a Python pickle", "save_file("),
+        ("plain.pkl", "a Python pickle", "torch.save a dict"),
+        ("oldest.pth", "a tar archive", "torch.load("),
         ("one.npy", "NumPy .npy", "numpy.load("),
         ("many.npz", "NumPy .npz", "numpy.load("),
         ("packed.gz", "a gzip file", "gunzip"),

@@ -81,6 +81,13 @@ pub const THREADS: usize = 1024;
 pub const BATCH: usize = 1 << 24;
 pub const CONFIG_BYTES: u64 = 16 << 20;
 pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
+/// A `torch.save` file: its zip directory, its pickle, and the dictionary that has the weights.
+pub const ZIP_DIRECTORY_BYTES: u64 = 32 << 20;
+pub const PICKLE_BYTES: u64 = 256 << 20;
+pub const PICKLE_OPERATIONS: usize = 5_000_000;
+pub const WEIGHT_NAMES: usize = 100_000;
+pub const WEIGHT_NAME_BYTES: usize = 1000;
+pub const WEIGHT_AXES: usize = 64;
 pub const COMPILE_CACHE_BYTES: u64 = 1 << 30;
 /// Orders sent and not yet carried out, which is how far loaders can see.
 pub const ORDERS_AHEAD: usize = 8;

@@ -1,20 +1,19 @@
-//! What a file is, when it is not safetensors. Its first bytes decide, since extensions lie.
+//! What a file is, when it cannot be read. Its first bytes decide, since extensions lie.
 
 use super::Rejection;
 
 /// Enough for every signature here.
 pub(super) const START_BYTES: u64 = 4096;
 
-/// A format's name, and the way from it to safetensors.
+/// A format's name, and the way from it to one that is read.
 type Format = (&'static str, &'static str);
 
-const FROM_TORCH: &str =
-    "Convert it: safetensors.torch.save_file(torch.load(OLD, map_location=\"cpu\"), NEW)";
+pub(super) const NEITHER: &str = "not safetensors or a torch.save file";
 
 /// A refusal that names the format, if it is a known one.
 pub(super) fn foreign(start: &[u8]) -> Option<Rejection> {
     let (name, advice) = binary(start).or_else(|| text(start))?;
-    let why = format!("it is {name}, not safetensors");
+    let why = format!("it is {name}, {NEITHER}");
     Some(Rejection::new(why).with_lines([advice.to_owned()]))
 }
 
@@ -22,7 +21,10 @@ fn binary(start: &[u8]) -> Option<Format> {
     Some(match start {
         [] => ("an empty file", "Download or save it again."),
         [b'P', b'K', 3, 4, ..] => zip(start),
-        [0x80, 2..=5, ..] => ("a Python pickle, such as a legacy torch.save file", FROM_TORCH),
+        [0x80, 2..=5, ..] => (
+            "a Python pickle",
+            "If you trust the file, load it in Python, and torch.save a dict of its tensors.",
+        ),
         _ if start.starts_with(b"\x93NUMPY") => (
             "a NumPy .npy array",
             "Convert it: safetensors.numpy.save_file({NAME: numpy.load(OLD)}, NEW)",
@@ -36,6 +38,11 @@ fn binary(start: &[u8]) -> Option<Format> {
             "Use the weights that it was made from, or dequantise it with the gguf package.",
         ),
         [0x1f, 0x8b, ..] => ("a gzip file", "Unpack it with gunzip."),
+        _ if start.get(257..262) == Some(b"ustar") => (
+            "a tar archive",
+            "Unpack it. If it is from PyTorch 0.1 and you trust it: \
+             torch.save(torch.load(OLD, \"cpu\", weights_only=False), NEW)",
+        ),
         // Protocol buffers have no signature: this is the IR version, then another field's tag.
         [0x08, 1..=31, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42, ..] => (
             "an ONNX model",
@@ -45,16 +52,16 @@ fn binary(start: &[u8]) -> Option<Format> {
     })
 }
 
-/// The name of the first entry tells who wrote the archive.
-fn zip(start: &[u8]) -> Format {
-    let name = match start.get(26..) {
-        Some([low, high, _, _, rest @ ..]) => {
-            rest.get(..usize::from(u16::from_le_bytes([*low, *high])))
-        }
-        _ => None,
+/// Its name tells who wrote the archive.
+pub(super) fn first_zip_entry(start: &[u8]) -> Option<&[u8]> {
+    let [low, high, _, _, rest @ ..] = start.strip_prefix(b"PK\x03\x04")?.get(22..)? else {
+        return None;
     };
-    match name {
-        Some(name) if name.ends_with(b"data.pkl") => ("a torch.save zip archive", FROM_TORCH),
+    rest.get(..usize::from(u16::from_le_bytes([*low, *high])))
+}
+
+fn zip(start: &[u8]) -> Format {
+    match first_zip_entry(start) {
         Some(name) if name.ends_with(b".npy") => (
             "a NumPy .npz archive",
             "Convert it: safetensors.numpy.save_file(dict(numpy.load(OLD)), NEW)",

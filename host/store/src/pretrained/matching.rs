@@ -7,8 +7,8 @@ use trainer_graph::Slot;
 use wildmatch::WildMatch;
 
 use super::Rejection;
-use super::header::{Stored, Tensors};
 use super::setting::Prefixes;
+use super::stored::{Stored, Tensors};
 
 /// A tensor under the name that it has in the file.
 #[derive(Clone, Copy)]
@@ -48,7 +48,10 @@ impl<'a> Matching<'a> {
             wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name))
         {
             match extra.remove(wanted.variable.name.as_str()) {
-                Some(found) if found.fits(wanted) => taken.push(Pair { found, wanted }),
+                // What is no tensor is refused by name when it is to be read.
+                Some(found) if found.fits(wanted) || found.stored.view.is_err() => {
+                    taken.push(Pair { found, wanted })
+                }
                 Some(found) => misshapen.push(Pair { found, wanted }),
                 // A count, such as `num_batches_tracked`, may be absent, as in PyTorch.
                 None if wanted.counter => {}
@@ -56,6 +59,7 @@ impl<'a> Matching<'a> {
                 None => missing.push(wanted),
             }
         }
+        extra.retain(|_, found| found.stored.view.is_ok());
         Ok(Self { tensors, wanted, ignored, taken, misshapen, missing, extra })
     }
 

@@ -1,4 +1,4 @@
-//! Starting weights: a safetensors file, matched to the model by name and shape.
+//! Starting weights: a safetensors or `torch.save` file, matched to the model by name and shape.
 
 mod advice;
 mod formats;
@@ -6,24 +6,36 @@ mod header;
 mod matching;
 mod reader;
 mod setting;
+mod stored;
+mod torch;
 mod values;
+mod walk;
 
 use std::fmt::Display;
 use std::path::Path;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{clipped, printable};
-use trainer_graph::Layout;
+use trainer_graph::{Layout, Slot};
 use wildmatch::WildMatch;
 
-use self::header::Header;
 use self::matching::Matching;
 use self::reader::Reader;
 pub use self::setting::Pretrained;
+use self::stored::Tensors;
 
 /// Names listed of each kind of mismatch. A run that goes on lists more: it has no other record.
 const LISTED_IN_REFUSAL: usize = 10;
 const LISTED_IN_WARNING: usize = 100;
+
+const COPY_AGAIN: &str = "Download or copy it again.";
+
+/// What a file has at the setting's `key`.
+struct Contents {
+    tensors: Tensors,
+    /// Lines on a likelier key, if there is one.
+    elsewhere: Vec<String>,
+}
 
 #[derive(Debug)]
 pub struct Loaded {
@@ -43,6 +55,19 @@ pub struct Rejection {
 impl Rejection {
     fn new(why: impl Display) -> Self {
         Self { why: shown(why.to_string()), lines: Vec::new() }
+    }
+
+    fn damaged(how: impl Display) -> Self {
+        Self::new(format_args!("it is damaged: {how}"))
+    }
+
+    fn cut_short(how: impl Display) -> Self {
+        Self::new(format_args!("it is cut short: {how}")).with_lines([COPY_AGAIN.to_owned()])
+    }
+
+    fn wrong_checksum(name: &str) -> Self {
+        Self::damaged(format_args!("`{name}` fails its checksum"))
+            .with_lines([COPY_AGAIN.to_owned()])
     }
 
     fn with_lines(mut self, lines: impl IntoIterator<Item = String>) -> Self {
@@ -67,25 +92,42 @@ impl Pretrained {
         io: Time,
     ) -> Result<Loaded, Rejection> {
         let file = Reader::open(path, io)?;
-        let header = Header::read(&file)?;
+        let Contents { tensors, elsewhere } = self.contents(&file, layout.slots())?;
         let ignored: Vec<_> = self.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
-        let matching = Matching::new(&header.tensors, &self.prefixes, &ignored, layout.slots())?;
-        let left = self.judge(&matching)?;
-        values::read(&file, header.data_start, &matching.taken, state)?;
+        let matching = Matching::new(&tensors, &self.prefixes, &ignored, layout.slots())?;
+        let left = self.judge(&matching, elsewhere)?;
+        values::read(&file, &matching.taken, state)?;
         let loaded = matching.taken.iter().map(|pair| pair.wanted.variable.name.as_str());
         layout.settle_copies(state, &loaded.collect());
         Ok(Loaded { taken: matching.taken.len(), left })
     }
 
+    fn contents(&self, file: &Reader, wanted: &[Slot]) -> Result<Contents, Rejection> {
+        let start = file.read(0, file.length.min(formats::START_BYTES))?;
+        if let Some(contents) = torch::read(file, &start, self, wanted)? {
+            return Ok(contents);
+        }
+        let tensors = header::read(file, &start)?;
+        if self.key.is_some() {
+            let advice = "Leave it out. `prefixes` takes a prefix off the names.".to_owned();
+            return Err(
+                Rejection::new("it is safetensors, which has no `key`").with_lines([advice])
+            );
+        }
+        Ok(Contents { tensors, elsewhere: Vec::new() })
+    }
+
     /// Gives the lines on what did not match, if the run may go on without it.
-    fn judge(&self, matching: &Matching) -> Result<Vec<String>, Rejection> {
+    fn judge(&self, matching: &Matching, elsewhere: Vec<String>) -> Result<Vec<String>, Rejection> {
         // Counts have one shape in every model, so they say nothing about the fit.
         let any_fits = matching.taken.iter().any(|pair| !pair.wanted.counter);
         if any_fits && matching.is_whole() {
             return Ok(Vec::new());
         }
         let mut advice = Vec::new();
-        if let Some((prefixes, gain)) = advice::better_prefixes(matching, &self.prefixes) {
+        if !any_fits && !elsewhere.is_empty() {
+            advice = elsewhere;
+        } else if let Some((prefixes, gain)) = advice::better_prefixes(matching, &self.prefixes) {
             advice.push(format!("To match {gain} more by prefix, write under [model]:"));
             advice.push(Self { prefixes, ..self.clone() }.to_toml());
         } else if any_fits && self.strict {

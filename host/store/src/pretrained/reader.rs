@@ -28,7 +28,7 @@ impl Reader {
             // Asked first, since opening a pipe waits for a writer.
             let kind = fs::metadata(path).map_err(failed)?.file_type();
             if kind.is_dir() {
-                let advice = "Give the path of the .safetensors file in it.".to_owned();
+                let advice = "Give the path of the file of weights in it.".to_owned();
                 return Err(Rejection::new("it is a folder").with_lines([advice]));
             }
             if !kind.is_file() {
@@ -50,6 +50,31 @@ impl Reader {
             offset += piece.len() as u64;
         }
         Ok(())
+    }
+
+    pub fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>, Rejection> {
+        let mut bytes = vec![0; length as usize];
+        self.fill(&mut bytes, offset).map(|()| bytes)
+    }
+
+    pub fn check_reaches(&self, end: u64) -> Result<(), Rejection> {
+        let length = self.length;
+        if end > length {
+            return Err(Rejection::cut_short(format_args!(
+                "it has {length} bytes, and needs {end}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Bytes too many may have come in anywhere, and moved all that follows them.
+    pub fn check_length(&self, end: u64, source: &str) -> Result<(), Rejection> {
+        let length = self.length;
+        if end < length {
+            let how = format!("it has {length} bytes, and its {source} says {end}");
+            return Err(Rejection::damaged(how));
+        }
+        self.check_reaches(end)
     }
 }
 

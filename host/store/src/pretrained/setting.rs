@@ -13,6 +13,9 @@ pub(super) type Prefixes = BTreeMap<String, String>;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Pretrained {
     pub path: String,
+    /// Where in a `torch.save` checkpoint the weights are. Dots lead further in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     /// Whether a missing, extra or misshapen tensor refuses the run.
     pub strict: bool,
     /// From a prefix of the file's names to what replaces it. The longest one that fits is used.
@@ -28,6 +31,7 @@ impl Pretrained {
         // TOML reads JSON's escapes.
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let mut keys = vec![format!("path = {}", quoted(&self.path))];
+        keys.extend(self.key.as_deref().map(|key| format!("key = {}", quoted(key))));
         if !self.strict {
             keys.push("strict = false".into());
         }
@@ -48,6 +52,7 @@ impl Pretrained {
 #[serde(deny_unknown_fields)]
 struct Table {
     path: String,
+    key: Option<String>,
     strict: Option<bool>,
     #[serde(default)]
     prefixes: Prefixes,
@@ -76,7 +81,8 @@ impl<'de> Visitor<'de> for PathOrTable {
 
 impl<'de> Deserialize<'de> for Pretrained {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Table { path, strict, prefixes, ignore } = deserializer.deserialize_any(PathOrTable)?;
-        Ok(Self { path, strict: strict.unwrap_or(true), prefixes, ignore })
+        let Table { path, key, strict, prefixes, ignore } =
+            deserializer.deserialize_any(PathOrTable)?;
+        Ok(Self { path, key, strict: strict.unwrap_or(true), prefixes, ignore })
     }
 }

@@ -1,35 +1,81 @@
 //! Reads the matched tensors into the state, as `f32`.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 use safetensors::Dtype;
+use trainer_core::graph::VariableKind;
 
 use super::Rejection;
 use super::matching::{Found, Pair};
 use super::reader::{PIECE, Reader};
+use super::stored::{Span, known_dtype};
+use super::walk::Walk;
 
 /// Fails with the first value that cannot be a weight.
 type Decode = fn(&[u8], &mut [f32]) -> Result<(), f64>;
 
-pub(super) fn read(
-    file: &Reader,
-    data_start: u64,
-    pairs: &[Pair],
-    state: &mut [f32],
-) -> Result<(), Rejection> {
-    // Every type is checked before anything large is read.
-    let typed = pairs.iter().map(|pair| decoder(pair).map(|decoder| (pair, decoder)));
-    let mut typed = typed.collect::<Result<Vec<_>, _>>()?;
-    // In the file's order, which read-ahead serves best.
-    typed.sort_by_key(|(pair, _)| pair.found.stored.data_offsets);
+/// A tensor on its way from a storage to its place in the state.
+struct Transfer<'a> {
+    name: &'a str,
+    storage: Span,
+    walk: Walk,
+    width: usize,
+    decode: Decode,
+    place: Range<usize>,
+}
 
-    let mut buffer = vec![0; PIECE];
-    for (Pair { found, wanted }, (width, decode)) in typed {
-        let mut offset = data_start + found.stored.data_offsets.0;
-        for values in state[wanted.range()].chunks_mut(PIECE / width) {
-            let bytes = &mut buffer[..values.len() * width];
-            file.fill(bytes, offset)?;
-            decode(bytes, values).map_err(|value| unusable(found.name, value))?;
-            offset += bytes.len() as u64;
+impl<'a> Transfer<'a> {
+    fn new(pair: &Pair<'a>) -> Result<Self, Rejection> {
+        let Found { name, stored } = pair.found;
+        let refuse = |what: &str| Rejection::new(format_args!("`{name}` is {what}"));
+        let view =
+            stored.view.as_ref().map_err(|it| refuse(&format!("{it}, not a plain tensor")))?;
+        let (width, decode) = decoder(pair)?;
+        let walk = Walk::new(&stored.shape, view)
+            .ok_or_else(|| refuse("a view whose rows overlap; save its .contiguous()"))?;
+        Ok(Self { name, storage: view.storage, walk, width, decode, place: pair.wanted.range() })
+    }
+
+    /// `piece` is the next one of the storage, and starts at its byte `start`.
+    fn take_from(
+        &mut self,
+        piece: &[u8],
+        start: usize,
+        state: &mut [f32],
+    ) -> Result<(), Rejection> {
+        let (values, width) = (&mut state[self.place.clone()], self.width);
+        while let Some((from, to)) = self.walk.next_before((start + piece.len()) / width) {
+            let bytes = &piece[from * width - start..][..to.len() * width];
+            (self.decode)(bytes, &mut values[to]).map_err(|value| unusable(self.name, value))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn read(file: &Reader, pairs: &[Pair], state: &mut [f32]) -> Result<(), Rejection> {
+    // Every type is checked before anything large is read.
+    let mut transfers = pairs.iter().map(Transfer::new).collect::<Result<Vec<_>, _>>()?;
+    // In the file's order, which read-ahead serves best.
+    transfers.sort_by_key(|transfer| transfer.storage);
+
+    let (mut buffer, mut reached) = (vec![0; PIECE], 0);
+    for sharing in transfers.chunk_by_mut(|a, b| a.storage == b.storage) {
+        let Transfer { name, storage: Span { start, length, crc }, .. } = sharing[0];
+        // Otherwise a small file could have its bytes read over and over.
+        if start < reached {
+            return Err(Rejection::damaged(format_args!("`{name}` overlaps another storage")));
+        }
+        reached = start + length;
+        let mut checksum = crc32fast::Hasher::new();
+        for done in (0..length as usize).step_by(PIECE) {
+            let piece = &mut buffer[..PIECE.min(length as usize - done)];
+            file.fill(piece, start + done as u64)?;
+            checksum.update(piece);
+            sharing.iter_mut().try_for_each(|transfer| transfer.take_from(piece, done, state))?;
+        }
+        if crc.is_some_and(|crc| crc != checksum.finalize()) {
+            return Err(Rejection::wrong_checksum(name));
         }
     }
     Ok(())
@@ -42,12 +88,15 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
         let dtype = &stored.dtype;
         Rejection::new(format_args!("`{name}` is {dtype}; weights must be F32, F16, BF16 or F64"))
     };
-    let dtype = stored.known_dtype().ok_or_else(refuse)?;
+    let dtype = known_dtype(&stored.dtype).ok_or_else(refuse)?;
     let decode: Decode = match dtype {
         Dtype::F32 => |from, to| convert(from, to, f32::from_le_bytes),
         Dtype::F16 => |from, to| convert(from, to, f16::from_le_bytes),
         Dtype::BF16 => |from, to| convert(from, to, bf16::from_le_bytes),
         Dtype::F64 => |from, to| convert(from, to, f64::from_le_bytes),
+        Dtype::BOOL if pair.wanted.variable.kind == VariableKind::Buffer => {
+            |from, to| convert(from, to, |[byte]: [u8; 1]| u8::from(byte != 0))
+        }
         // Integer weights are quantised, and mean nothing without their scales.
         _ if !pair.wanted.counter => return Err(refuse()),
         Dtype::I64 => |from, to| convert(from, to, |bytes| i64::from_le_bytes(bytes) as f64),

@@ -77,6 +77,11 @@ fn arrays_and_tokens() {
 }
 
 #[test]
+fn shards_written_from_pytorch_datasets() {
+    check_family("datasets");
+}
+
+#[test]
 fn tables() {
     check_family("tables");
 }

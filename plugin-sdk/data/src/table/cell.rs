@@ -88,7 +88,7 @@ impl Cell {
 
 /// The shape that tensors share, with `None` for an axis along which they differ.
 #[derive(Default)]
-pub(super) struct Extent(pub Option<Vec<Option<usize>>>);
+pub struct Extent(pub Option<Vec<Option<usize>>>);
 
 impl Extent {
     pub fn include(&mut self, shape: &[usize]) -> Result<()> {

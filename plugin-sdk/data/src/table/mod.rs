@@ -6,7 +6,7 @@ mod converter;
 
 use std::marker::PhantomData;
 
-pub use cell::Cell;
+pub use cell::{Cell, Extent};
 use trainer_sdk::prelude::*;
 use trainer_sdk::{Named, with_dtype};
 

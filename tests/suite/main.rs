@@ -16,6 +16,7 @@ mod same_bits;
 mod samplers;
 mod sandbox;
 mod support;
+mod torch_files;
 mod training;
 mod watching;
 mod weights;

@@ -33,8 +33,8 @@ pub struct Config {
     /// Keys the first weights, shuffles, augmentation and dropout.
     #[serde(default)]
     pub seed: u64,
-    /// The model. Its `weights` names starting weights, in a safetensors file or on the Hugging
-    /// Face hub.
+    /// The model. Its `weights` names starting weights, in a safetensors or `torch.save` file, or
+    /// on the Hugging Face hub.
     pub model: PluginTable,
     /// The datasets.
     pub data: Data,

@@ -85,6 +85,13 @@ impl Rule<'_> {
                 let weight = self.by(Kernel::ConvWeightGradient(conv), &[x], inputs[1]);
                 vec![self.by(Kernel::ConvInputGradient(conv), &[inputs[1]], x), weight, bias]
             }
+            // A transposed convolution, in which the images and the output trade places.
+            Kernel::ConvInputGradient(conv) => {
+                let (kernel, count) =
+                    (Kernel::ConvWeightGradient(conv), self.tape[inputs[1]].count);
+                let weight = self.tape.run(kernel, &[x, gradient], count);
+                vec![self.by(Kernel::Conv(conv), &[inputs[1]], x), weight]
+            }
             Kernel::Pool(Pool::Max, windows) => {
                 vec![self.by(Kernel::MaxPoolGradient(windows), &[x, self.output], x)]
             }
@@ -97,7 +104,6 @@ impl Rule<'_> {
             Kernel::ReluGradient
             | Kernel::ScatterAdd(_)
             | Kernel::AttentionGradient(_)
-            | Kernel::ConvInputGradient(_)
             | Kernel::ConvWeightGradient(_)
             | Kernel::MaxPoolGradient(_)
             | Kernel::AveragePoolGradient(_) => {

@@ -54,7 +54,7 @@ pub enum Kernel {
     AttentionGradient(Heads),
     /// Of the images, the weight, and optionally a bias.
     Conv(Convolution),
-    /// Of the output's gradient and the weight.
+    /// Of the output's gradient and the weight. It is the transposed convolution too.
     ConvInputGradient(Convolution),
     /// Of the output's gradient and the images.
     ConvWeightGradient(Convolution),

@@ -29,7 +29,7 @@ impl Grants {
             let why = format!("a path of more than {PATH_BYTES} bytes");
             return Err(io::Error::new(ErrorKind::InvalidFilename, why));
         }
-        let granted = |real: &Path| self.roots.iter().any(|root| real.starts_with(root));
+        let granted = |real: &Path| self.roots.iter().any(|root| covers(root, real));
         let asked = self.base.join(path);
         match asked.canonicalize() {
             Ok(real) if granted(&real) => return Ok(real),
@@ -45,6 +45,12 @@ impl Grants {
         let advice = "outside the plugin's `path`; list it under `read` in the plugin's table";
         Err(io::Error::new(ErrorKind::PermissionDenied, advice))
     }
+}
+
+/// `NAME.onnx.data` is the second half of `NAME.onnx`, in which exporters put the weights.
+fn covers(root: &Path, real: &Path) -> bool {
+    let has_two_halves = root.extension().is_some_and(|it| it == "onnx");
+    real.starts_with(root) || has_two_halves && real == root.with_added_extension("data")
 }
 
 struct OpenFile {

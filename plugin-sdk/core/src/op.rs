@@ -142,6 +142,20 @@ pub enum Op {
         /// The number of groups of channels that do not mix. It divides `in` and `out`.
         groups: usize,
     },
+    /// Spreads each pixel over a window, as the gradient of [`Op::Conv2d`] does. Float32 input `[n,
+    /// in, h, w]`, weight `[in, out / groups, kh, kw]`, and optionally bias `[out]`.
+    ConvTranspose2d {
+        /// The distance between the windows of two neighbouring pixels.
+        stride: [usize; 2],
+        /// The rows and columns cut from each side of the result.
+        padding: [usize; 2],
+        /// The rows and columns that the result gains at its end; less than the stride.
+        output_padding: [usize; 2],
+        /// The distance between the kernel's taps; 1 for a dense kernel.
+        dilation: [usize; 2],
+        /// The number of groups of channels that do not mix. It divides `in`.
+        groups: usize,
+    },
     /// One number for each whole window of one float32 input `[n, c, h, w]`, channel by channel.
     Pool2d {
         /// What is taken of a window.

@@ -98,6 +98,29 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             checked_count(&[batch, out.max(channels), height, width])?;
             TensorType::float([batch, out, height, width])
         }
+        (
+            &Op::ConvTranspose2d { stride, padding, output_padding, dilation, groups },
+            [x, weight, bias @ ..],
+        ) if bias.len() <= 1 => {
+            let ([batch, channels, height, width], [taken, each, rows, columns]) =
+                (four_axes(x)?, four_axes(weight)?);
+            ensure!(weight.count() > 0, "the weight is empty");
+            ensure!(
+                taken == channels && channels.checked_rem(groups) == Some(0),
+                "the weight does not fit {channels} channels in {groups} groups"
+            );
+            let out = each * groups;
+            per_channel(bias, out)?;
+            let [height, width] = spread(
+                [height, width],
+                [rows, columns],
+                stride,
+                padding,
+                output_padding,
+                dilation,
+            )?;
+            TensorType::float([batch, out, height, width])
+        }
         (&Op::Pool2d { size, stride, padding, .. }, [x]) => {
             let [batch, channels, height, width] = four_axes(x)?;
             let fits = padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2;
@@ -256,12 +279,7 @@ fn windows(
     padding: [usize; 2],
     dilation: [usize; 2],
 ) -> Result<[usize; 2]> {
-    const MOST: usize = 1 << 12;
-    let sane = [window, stride, dilation].as_flattened().iter().all(|n| (1..=MOST).contains(n));
-    ensure!(
-        sane && padding.iter().all(|&n| n <= MOST),
-        "window, stride and dilation must be 1 to {MOST}, and padding 0 to {MOST}"
-    );
+    check_window([window, stride, dilation], padding)?;
     let mut counts = [0; 2];
     for axis in 0..2 {
         let reach = (window[axis] - 1) * dilation[axis] + 1;
@@ -273,4 +291,35 @@ fn windows(
         counts[axis] = (padded - reach) / stride[axis] + 1;
     }
     Ok(counts)
+}
+
+/// The size of the image that has a window for each of these pixels.
+fn spread(
+    pixels: [usize; 2],
+    window: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    output_padding: [usize; 2],
+    dilation: [usize; 2],
+) -> Result<[usize; 2]> {
+    check_window([window, stride, dilation], padding)?;
+    let mut image = [0; 2];
+    for axis in 0..2 {
+        ensure!(output_padding[axis] < stride[axis], "output padding must be less than the stride");
+        let reach = (window[axis] - 1) * dilation[axis] + 1 + output_padding[axis];
+        let whole = pixels[axis].saturating_sub(1).saturating_mul(stride[axis]);
+        image[axis] = whole.saturating_add(reach).saturating_sub(2 * padding[axis]);
+        ensure!(pixels[axis] > 0 && image[axis] > 0, "nothing is left of {pixels:?}");
+    }
+    Ok(image)
+}
+
+fn check_window(steps: [[usize; 2]; 3], padding: [usize; 2]) -> Result<()> {
+    const MOST: usize = 1 << 12;
+    let sane = steps.as_flattened().iter().all(|n| (1..=MOST).contains(n));
+    ensure!(
+        sane && padding.iter().all(|&n| n <= MOST),
+        "window, stride and dilation must be 1 to {MOST}, and padding 0 to {MOST}"
+    );
+    Ok(())
 }

@@ -63,6 +63,12 @@ class BuilderTest(unittest.TestCase):
         )
         self.assertEqual(found["fc.bias"].init, init.Uniform(-0.2, 0.2))
 
+    def test_a_transposed_convolution_has_its_inputs_first(self):
+        x = start((8, 4, 5, 25))
+        nn.conv_transpose2d(x, "up", 6, (3, 1), stride=2, groups=2)
+        shapes = {name: variable.shape for name, variable in variables(x.graph).items()}
+        self.assertEqual(shapes, {"up.weight": (4, 3, 3, 1), "up.bias": (6,)})
+
     def test_only_training_updates_and_drops(self):
         train, evaluate = start((8, 4)), start((8, 4), "evaluate")
         for x in train, evaluate:

@@ -10,7 +10,7 @@ const BATCH_NORM_MOMENTUM: f32 = 0.1;
 
 /// `nn.Linear` on the last axis, with `<name>.weight` and `<name>.bias`.
 pub fn linear<'g>(x: Value<'g>, name: &str, outputs: usize) -> Result<Value<'g>> {
-    let (weight, bias) = weight_and_bias(x, name, &[outputs, x.size(-1)?])?;
+    let (weight, bias) = weight_and_bias(x, name, &[outputs, x.size(-1)?], outputs)?;
     x.linear(weight, Some(bias))
 }
 
@@ -24,8 +24,23 @@ pub fn conv2d<'g>(
 ) -> Result<Value<'g>> {
     ensure!(how.groups > 0, "{name}: a convolution needs at least one group");
     let shape = [channels, x.size(1)? / how.groups, kernel[0], kernel[1]];
-    let (weight, bias) = weight_and_bias(x, name, &shape)?;
+    let (weight, bias) = weight_and_bias(x, name, &shape, channels)?;
     x.conv2d(weight, Some(bias), how)
+}
+
+/// `nn.ConvTranspose2d` with a kernel of `[height, width]`, and `<name>.weight` and `<name>.bias`.
+pub fn conv_transpose2d<'g>(
+    x: Value<'g>,
+    name: &str,
+    channels: usize,
+    kernel: [usize; 2],
+    how: Convolution,
+    output_padding: [usize; 2],
+) -> Result<Value<'g>> {
+    ensure!(how.groups > 0, "{name}: a convolution needs at least one group");
+    let shape = [x.size(1)?, channels / how.groups, kernel[0], kernel[1]];
+    let (weight, bias) = weight_and_bias(x, name, &shape, channels)?;
+    x.conv_transpose2d(weight, Some(bias), how, output_padding)
 }
 
 /// A square `nn.Conv2d` without a bias, to go before a batch norm. It is padded by half its
@@ -73,15 +88,21 @@ pub fn batch_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
         return x.batch_norm(weight, bias, Some(running), NORM_EPSILON);
     }
 
+    track_statistics(x, [&mean, &variance], BATCH_NORM_MOMENTUM)?;
+    graph.update_count(&steps)?;
+    x.batch_norm(weight, bias, None, NORM_EPSILON)
+}
+
+/// Has two buffers follow the mean and the variance of each channel of `[n, c, ..]`, as a batch
+/// norm's running statistics do.
+pub fn track_statistics(x: Value<'_>, [mean, variance]: [&str; 2], momentum: f32) -> Result<()> {
     let axes: Vec<_> = (0..x.shape().len() as isize).filter(|&axis| axis != 1).collect();
-    let values = (x.count() / channels[0]) as f64;
+    let values = (x.count() / x.size(1)?.max(1)) as f64;
     // One value has no spread, so such a micro-batch has no say in the running statistics.
     let (say, bessel) =
         if values > 1.0 { (x.size(0)? as f32, values / (values - 1.0)) } else { (0.0, 1.0) };
-    graph.update_average(&mean, x.mean(&axes)?, say, BATCH_NORM_MOMENTUM)?;
-    graph.update_average(&variance, (x.variance(&axes)? * bessel)?, say, BATCH_NORM_MOMENTUM)?;
-    graph.update_count(&steps)?;
-    x.batch_norm(weight, bias, None, NORM_EPSILON)
+    x.graph.update_average(mean, x.mean(&axes)?, say, momentum)?;
+    x.graph.update_average(variance, (x.variance(&axes)? * bessel)?, say, momentum)
 }
 
 /// `nn.LayerNorm` on the last axis, with `<name>.weight` and `<name>.bias`.
@@ -126,10 +147,11 @@ fn weight_and_bias<'g>(
     x: Value<'g>,
     name: &str,
     shape: &[usize],
+    outputs: usize,
 ) -> Result<(Value<'g>, Value<'g>)> {
     let init = Init::fan_in(product(&shape[1..]));
     let weight = x.graph.parameter(&format!("{name}.weight"), shape, init.clone())?;
-    Ok((weight, x.graph.parameter(&format!("{name}.bias"), &shape[..1], init)?))
+    Ok((weight, x.graph.parameter(&format!("{name}.bias"), &[outputs], init)?))
 }
 
 #[cfg(test)]
@@ -162,6 +184,17 @@ mod tests {
         assert_eq!(train.output_types()[0].1.shape, [8, 2, 5]);
         let evaluate = network(Mode::Evaluate, [1, 3, 4, 4])?;
         assert!(evaluate.variables().eq(train.variables()) && evaluate.graph().updates.is_empty());
+        Ok(())
+    }
+
+    #[test]
+    fn a_transposed_convolution_has_pytorchs_shapes() -> Result<()> {
+        let graph = Graph::new(Mode::Train, vec![("x".into(), TensorType::float([2, 4, 5, 3]))]);
+        let how = Convolution { stride: [2, 3], groups: 2, ..Convolution::padded(1) };
+        let up = |extra| conv_transpose2d(graph.input("x")?, "up", 6, [3, 2], how, extra);
+        assert_eq!(up([1, 0])?.shape(), [2, 6, 10, 6]);
+        assert!(up([2, 0]).unwrap_err().message.ends_with("less than the stride"));
+        assert_eq!(graph.tied("up.weight")?.shape(), [4, 3, 3, 2]);
         Ok(())
     }
 

@@ -67,6 +67,20 @@ impl Value<'_> {
         self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
     }
 
+    /// `[n, in, h, w]` spread by a weight `[in, out / groups, kh, kw]`, plus a bias `[out]`. The
+    /// padding is cut from the result, which then gains `output_padding` at its end.
+    pub fn conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Option<Self>,
+        how: Convolution,
+        output_padding: [usize; 2],
+    ) -> Result<Self> {
+        let Convolution { stride, padding, dilation, groups } = how;
+        let op = Op::ConvTranspose2d { stride, padding, output_padding, dilation, groups };
+        self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
+    }
+
     /// The largest value in each window of `[n, c, h, w]`.
     pub fn max_pool2d(self, window: Window) -> Result<Self> {
         self.pool2d(Pool::Max, window)

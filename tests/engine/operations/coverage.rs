@@ -41,6 +41,7 @@ fn functions(op: &Op) -> Vec<Value> {
         | Op::Matmul
         | Op::Linear
         | Op::Conv2d { .. }
+        | Op::ConvTranspose2d { .. }
         | Op::BatchNorm { .. }
         | Op::LayerNorm { .. }
         | Op::Gelu { .. }

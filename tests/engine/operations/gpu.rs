@@ -34,7 +34,8 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
 
 /// All tests with cuDNN, and then those that hold its replacement to PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command) {
-    assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(["--skip", "gpu::"]), 25);
+    let skipped = ["--skip", "gpu::", "--skip", "onnx::"];
+    assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25);
     assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
 }
 

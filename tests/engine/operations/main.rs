@@ -5,6 +5,7 @@ mod coverage;
 mod differences;
 mod gpu;
 mod losses;
+mod onnx;
 mod optimizers;
 mod pytorch;
 mod randomness;

@@ -67,7 +67,7 @@ impl Rig {
         self.training_plan(model, &loss)
     }
 
-    fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
+    pub fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
         let (layout, backward) = (&*self.layout, !matches!(loss, LossSource::None));
         Plan::new(&PlanRequest {
             layout,

@@ -1,8 +1,8 @@
 //! Products, attention, convolution and pooling.
 
-use trainer_core::op::Pool;
+use trainer_core::op::{Binary, Pool};
 
-use super::{Lowering, Order};
+use super::{Lowering, Order, Shaped};
 use crate::tape::Value;
 use crate::{Convolution, Heads, Kernel, Product, Windows};
 
@@ -55,6 +55,27 @@ impl Lowering<'_> {
         let mut inputs = vec![self.inputs[0].in_order(self.tape, Order::ChannelsLast)];
         inputs.extend(self.inputs[1..].iter().map(|x| x.row_major(self.tape)));
         self.kernel(Kernel::Conv(conv), &inputs)
+    }
+
+    /// The input's gradient in the convolution that would take the result to the input.
+    pub(super) fn transposed_conv(
+        &mut self,
+        stride: [usize; 2],
+        padding: [usize; 2],
+        dilation: [usize; 2],
+        groups: usize,
+    ) -> Value {
+        let (x, weight, result) = (self.inputs[0], self.inputs[1], &self.result.shape);
+        let [image, output, size] = [result, &x.shape, &weight.shape].map(|it| [it[2], it[3]]);
+        let (batch, channels) = (result[0], result[1]);
+        let windows = Windows { batch, channels, image, output, size, stride, padding };
+        let conv = Convolution { windows, filters: x.shape[1], dilation, groups };
+        let inputs = [x.in_order(self.tape, Order::ChannelsLast), weight.row_major(self.tape)];
+        let images = self.kernel(Kernel::ConvInputGradient(conv), &inputs);
+        let Some(bias) = self.inputs.get(2) else { return images };
+        let bias = Shaped::new(bias.value, &[channels, 1, 1], Order::RowMajor);
+        let bias = bias.arranged(self.tape, result, Order::ChannelsLast);
+        self.tape.binary(Binary::Add, images, bias)
     }
 
     pub(super) fn pool(

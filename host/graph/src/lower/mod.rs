@@ -103,6 +103,10 @@ impl Lowering<'_> {
             Op::Conv2d { stride, padding, dilation, groups } => {
                 return (self.conv(stride, padding, dilation, groups), Order::ChannelsLast);
             }
+            Op::ConvTranspose2d { stride, padding, dilation, groups, .. } => {
+                let images = self.transposed_conv(stride, padding, dilation, groups);
+                return (images, Order::ChannelsLast);
+            }
             Op::Pool2d { function, size, stride, padding } => {
                 return (self.pool(function, size, stride, padding), Order::ChannelsLast);
             }

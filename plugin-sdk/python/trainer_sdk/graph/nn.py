@@ -45,6 +45,32 @@ def conv2d(
     )
 
 
+def conv_transpose2d(
+    x: Value,
+    name: str,
+    channels: int,
+    kernel: Size,
+    *,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Value:
+    """`nn.ConvTranspose2d` on `[n, c, h, w]`, with `<name>.weight` and `<name>.bias`."""
+    shape = (x.shape[1], channels // groups, *_pair(kernel))
+    return x.graph.apply(
+        "conv_transpose2d",
+        x,
+        *_weight_and_bias(x, name, *shape, outputs=channels),
+        stride=_pair(stride),
+        padding=_pair(padding),
+        output_padding=_pair(output_padding),
+        dilation=_pair(dilation),
+        groups=groups,
+    )
+
+
 def max_pool2d(x: Value, size: Size, *, stride: Size | None = None, padding: Size = 0) -> Value:
     """`nn.MaxPool2d`. Without a stride, the windows do not overlap."""
     return _pool2d(x, "max", size, stride, padding)
@@ -117,11 +143,11 @@ def _pool2d(x: Value, function: str, size: Size, stride: Size | None, padding: S
     return x.graph.apply("pool2d", x, function=function, **window)
 
 
-def _weight_and_bias(x: Value, name: str, outputs: int, *inputs: int) -> tuple[Value, Value]:
-    start = init.fan_in(math.prod(inputs))
+def _weight_and_bias(x: Value, name: str, *shape: int, outputs: int = 0) -> tuple[Value, Value]:
+    start = init.fan_in(math.prod(shape[1:]))
     return (
-        x.graph.parameter(f"{name}.weight", [outputs, *inputs], start),
-        x.graph.parameter(f"{name}.bias", [outputs], start),
+        x.graph.parameter(f"{name}.weight", shape, start),
+        x.graph.parameter(f"{name}.bias", [outputs or shape[0]], start),
     )
 
 

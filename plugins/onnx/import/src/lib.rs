@@ -1,0 +1,156 @@
+//! A model from an ONNX file, such as `torch.onnx.export` writes.
+//!
+//! The file is read once, into nodes and the places of its weights. Each `build` then walks the
+//! nodes with the shapes of one micro-batch, so all arithmetic on shapes is done by then.
+
+mod call;
+mod chunks;
+mod convert;
+mod fold;
+mod nodes;
+mod operators;
+mod ports;
+mod proto;
+mod pytorch;
+mod stored;
+mod variables;
+mod warnings;
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use prost::bytes::Bytes;
+use trainer_sdk::prelude::*;
+
+use crate::convert::{Conversion, Norm};
+use crate::nodes::Node;
+use crate::ports::Ports;
+use crate::pytorch::Source;
+use crate::stored::Origin;
+use crate::variables::Variables;
+
+/// The call that keeps all that training needs.
+const EXPORT: &str = "torch.onnx.export(model.train(), (x,), \"net.onnx\", optimize=False, \
+                      dynamic_shapes=({0: \"batch\"},))";
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Config {
+    /// The `.onnx` file.
+    #[schemars(example = &"net.onnx")]
+    path: String,
+    /// The field that an input of the file reads, such as `{ mask = "input.present" }`. By default,
+    /// the one of its name, or `input` for an only input.
+    #[serde(default)]
+    inputs: BTreeMap<String, String>,
+    /// New names for outputs of the file, such as `{ logits = "output" }`. By default, an only
+    /// output is `output`.
+    #[serde(default)]
+    outputs: BTreeMap<String, String>,
+    /// Names of weights that never change, with `*` for any text. A batch norm whose
+    /// `running_mean` is among them always acts as in evaluation.
+    #[serde(default)]
+    frozen: Vec<String>,
+    /// Further names to save a weight under, such as `{ "head.weight" = "words.weight" }`.
+    #[serde(default)]
+    tied: BTreeMap<String, String>,
+}
+
+pub struct Onnx {
+    path: String,
+    opset: i64,
+    nodes: Vec<Node>,
+    ports: Ports,
+    variables: Variables,
+}
+
+/// The names of the operators that a file may use.
+pub fn operators() -> impl Iterator<Item = &'static str> {
+    operators::all().map(|(name, ..)| *name).chain([nodes::IF])
+}
+
+impl Model for Onnx {
+    type Config = Config;
+
+    fn open(config: Config, _data: &Description) -> Result<Self> {
+        Self::read(&config).map_err(|error| Error {
+            key: error.key.clone().or(Some("path".into())),
+            ..error.at(&config.path)
+        })
+    }
+
+    fn build(&self, graph: &Graph) -> Result<()> {
+        self.write(graph).map_err(|error| error.at(&self.path))
+    }
+}
+
+impl Onnx {
+    fn read(config: &Config) -> Result<Self> {
+        let bytes = Bytes::from(files::read(&config.path)?);
+        let origin = Origin { path: &config.path, bytes: &bytes };
+        let (model, mut file) = parse(bytes.clone())?;
+        let standard = model.opset_import.iter().find(|set| proto::is_standard(&set.domain));
+        let Some(opset) = standard.map(|set| set.version) else {
+            bail!("it names no version of ONNX's operators, so it may be cut short")
+        };
+
+        let (ports, source) =
+            (Ports::new(&file, config)?, Source::new(&model.producer_name, &file));
+        pytorch::rewire_batch_norms(&mut file.node);
+        let lookalikes = match source {
+            Source::Traced => pytorch::take_lookalikes(&mut file),
+            _ => Vec::new(),
+        };
+        let initializers = std::mem::take(&mut file.initializer);
+        let mut nodes = nodes::read(file, origin)?;
+        let stored = stored::by_name(initializers, lookalikes, origin)?;
+        let is_for_inference = !nodes.iter().any(|node| node.learns_statistics);
+        let variables = Variables::new(stored, &mut nodes, &source, config)?;
+        warnings::give(&config.path, &source, &variables, &nodes, is_for_inference);
+        Ok(Self { path: config.path.clone(), opset, nodes, ports, variables })
+    }
+
+    fn write(&self, graph: &Graph) -> Result<()> {
+        let (outputs, norms) = match self.ports.fixed_batch(graph)? {
+            None => self.convert(graph)?,
+            Some(size) => chunks::convert(self, graph, size)?,
+        };
+        self.variables.add_rules(graph, &norms)?;
+        self.ports.output_names().zip(outputs).try_for_each(|(name, it)| graph.output(name, it))
+    }
+
+    /// The outputs, and the batch norms that learn.
+    fn convert<'g>(&'g self, graph: &'g Graph) -> Result<(Vec<Value<'g>>, Vec<Norm<'g>>)> {
+        let mut conversion = Conversion::new(graph, self.opset);
+        conversion.items.extend(self.ports.read(graph)?);
+        conversion.items.extend(self.variables.declare(graph)?);
+        conversion.run(&self.nodes)?;
+        let outputs = self.ports.sources().map(|name| conversion.item(name)?.value(graph));
+        Ok((outputs.collect::<Result<_>>()?, conversion.norms))
+    }
+}
+
+fn parse(bytes: Bytes) -> Result<(proto::Model, proto::Graph)> {
+    ensure!(
+        !bytes.starts_with(b"PK\x03\x04"),
+        "it is an archive, as `torch.save` writes, and no ONNX file. Make one with {EXPORT}"
+    );
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        "it only points to the file; run `git lfs pull`"
+    );
+    let Ok(mut model) = proto::Model::decode(bytes) else {
+        bail!("it is no ONNX file, or is damaged or cut short")
+    };
+    let Some(graph) = model.graph.take() else { bail!("it holds no ONNX graph") };
+    Ok((model, graph))
+}
+
+/// The first few names, and how many more there are.
+fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names.by_ref().take(4).map(|it| format!("`{:.80}`", it.as_ref())).collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,125 @@
+//! Arithmetic, comparisons and casts. Truth values are uint8: 0 or 1.
+
+use trainer_sdk::prelude::*;
+
+use super::Rule::{Many, One};
+use super::{Operator, as_float, live, zeros};
+use crate::call::{Call, Item};
+use crate::fold;
+use crate::stored::Format;
+
+pub const OPERATORS: &[Operator] = &[
+    ("Add", "", One(|it| it.input(0)? + it.input(1))),
+    ("Sub", "", One(|it| it.input(0)? - it.input(1))),
+    ("Mul", "", One(|it| it.input(0)? * it.input(1))),
+    ("Div", "", Many(divide)),
+    ("Mod", "fmod", Many(remainder)),
+    ("Pow", "", One(power)),
+    ("Neg", "", One(|it| negated(it.input(0)?))),
+    ("Abs", "", One(|it| absolute(it.input(0)?))),
+    ("Sign", "", One(|it| as_float(it.input(0)?, Value::sign))),
+    ("Reciprocal", "", One(|it| 1.0 / it.input(0)?)),
+    ("Floor", "", One(|it| it.input(0)?.floor())),
+    ("Ceil", "", One(|it| negated(negated(it.input(0)?)?.floor()?))),
+    ("Sqrt", "", One(|it| it.input(0)?.sqrt())),
+    ("Exp", "", One(|it| it.input(0)?.exp())),
+    ("Log", "", One(|it| it.input(0)?.log())),
+    ("Sin", "", One(|it| it.input(0)?.sin())),
+    ("Cos", "", One(|it| it.input(0)?.cos())),
+    ("Erf", "", One(|it| it.input(0)?.erf())),
+    ("Sum", "", One(|it| joined(it, |a, b| a + b))),
+    ("Mean", "", One(|it| joined(it, |a, b| a + b)? / it.inputs.len() as f32)),
+    ("Max", "", One(|it| joined(it, Value::maximum))),
+    ("Min", "", One(|it| joined(it, Value::minimum))),
+    ("Equal", "", One(|it| it.input(0)?.eq(it.input(1)))),
+    ("Less", "", One(|it| it.input(0)?.lt(it.input(1)))),
+    ("LessOrEqual", "", One(|it| it.input(0)?.le(it.input(1)))),
+    ("Greater", "", One(|it| it.input(0)?.gt(it.input(1)))),
+    ("GreaterOrEqual", "", One(|it| it.input(0)?.ge(it.input(1)))),
+    ("IsNaN", "", One(|it| it.input(0).and_then(|x| x.ne(x)))),
+    ("IsInf", "detect_negative detect_positive", One(is_infinite)),
+    ("Not", "", One(|it| it.input(0)?.eq(0))),
+    ("And", "", One(|it| it.input(0)?.minimum(it.input(1)))),
+    ("Or", "", One(|it| it.input(0)?.maximum(it.input(1)))),
+    ("Xor", "", One(|it| it.input(0)?.ne(it.input(1)))),
+    ("Where", "", One(|it| it.input(0)?.select(it.input(1)?, it.input(2)))),
+    // The other attributes are for 8-bit floats, which are refused.
+    ("Cast", "to saturate round_mode", One(cast)),
+    ("CastLike", "saturate round_mode", One(cast_like)),
+];
+
+fn joined<'g>(
+    call: &Call<'g>,
+    join: fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
+) -> Result<Value<'g>> {
+    let all = call.all()?;
+    all[1..].iter().copied().try_fold(all[0], join)
+}
+
+fn negated(x: Value<'_>) -> Result<Value<'_>> {
+    if x.dtype() == DType::Float32 { -x } else { zeros(x, &[])? - x }
+}
+
+fn absolute(x: Value<'_>) -> Result<Value<'_>> {
+    if x.dtype() == DType::Int64 { x.maximum(negated(x)) } else { as_float(x, Value::abs) }
+}
+
+/// Of two known int64 inputs, such as sizes, which may be too large for a float.
+fn exactly<'g>(call: &Call, function: impl Fn(i64, i64) -> Option<i64>) -> Option<Vec<Item<'g>>> {
+    fold::zip(call.known(0).ok()?, call.known(1).ok()?, function).map(|it| vec![it.into()])
+}
+
+fn divide<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
+    let on_device = || live([as_float(call.input(0)?, |x| x / call.input(1)?.float())?]);
+    exactly(call, i64::checked_div).map_or_else(on_device, Ok)
+}
+
+fn remainder<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
+    let has_dividends_sign = call.flag("fmod")?;
+    let exact = exactly(call, |a, b| {
+        let rest = a.checked_rem(b)?;
+        Some(if has_dividends_sign || rest == 0 || (rest < 0) == (b < 0) { rest } else { rest + b })
+    });
+    if let Some(exact) = exact {
+        return Ok(exact);
+    }
+    let (a, b) = (call.input(0)?, call.input(1)?);
+    ensure!(a.dtype() != DType::Float32, "the remainder of floats is not supported");
+    let quotient = as_float(a, |a| {
+        let quotient = (a / b.float())?;
+        if has_dividends_sign { Ok(quotient) } else { quotient.floor() }
+    });
+    live([(a - quotient? * b)?])
+}
+
+fn power<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let (base, exponent) = (call.input(0)?, call.input(1)?);
+    let power = base.float()?.pow(exponent.float())?;
+    if base.dtype() == DType::Float32 {
+        return Ok(power);
+    }
+    // A whole power that comes out a little short must not be cut to the number below.
+    (power * (1.0 + 4.0 * f32::EPSILON))?.cast(base.dtype())
+}
+
+fn is_infinite<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let x = call.input(0)?;
+    let is = |name, infinity: f32| x.eq(infinity)? * i32::from(call.int_or(name, 1)? != 0);
+    is("detect_negative", f32::NEG_INFINITY)?.maximum(is("detect_positive", f32::INFINITY))
+}
+
+fn cast<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    match Format::from_code(call.int_or("to", 0)?)? {
+        Format::Bool => call.input(0)?.ne(0),
+        format => call.input(0)?.cast(format.dtype()),
+    }
+}
+
+fn cast_like<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let (x, to) = (call.input(0)?, call.item(1)?.tensor_type()?.dtype);
+    // Bytes and truth values have one type here, and agree on these two numbers alone.
+    let is_plain = || matches!(call.known_number(0), Ok(Some(0.0 | 1.0)));
+    let is_clear = to != DType::Uint8 || x.dtype() == to || is_plain();
+    ensure!(is_clear, "a cast to the type of a bool or uint8 tensor is not supported");
+    x.cast(to)
+}

@@ -1,0 +1,38 @@
+//! Products of matrices.
+
+use trainer_sdk::prelude::*;
+
+use super::Operator;
+use super::Rule::One;
+use crate::call::Call;
+
+pub const OPERATORS: &[Operator] =
+    &[("MatMul", "", One(matmul)), ("Gemm", "alpha beta transA transB", One(gemm))];
+
+fn matmul<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let (left, right) = (call.input(0)?, call.input(1)?);
+    match [left, right].map(|factor| factor.shape().len() == 1) {
+        [false, false] => left.matmul(right),
+        [true, false] => left.unsqueeze(0)?.matmul(right)?.squeeze(-2),
+        [_, true] => left.linear(right.unsqueeze(0)?, None)?.squeeze(-1),
+    }
+}
+
+fn gemm<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let scaled = |x: Value<'g>, by: f32| if by == 1.0 { Ok(x) } else { x * by };
+    let (mut left, right, alpha) = (call.input(0)?, call.input(1)?, call.float_or("alpha", 1.0)?);
+    if call.flag("transA")? {
+        left = left.transpose(0, 1)?;
+    }
+    let bias = call.optional(2)?.map(|it| scaled(it, call.float_or("beta", 1.0)?)).transpose()?;
+    let product = if call.flag("transB")? {
+        let columns = [right.size(0)?];
+        if alpha == 1.0 && bias.is_some_and(|bias| bias.shape() == columns) {
+            return left.linear(right, bias);
+        }
+        left.linear(right, None)?
+    } else {
+        left.matmul(right)?
+    };
+    bias.into_iter().try_fold(scaled(product, alpha)?, |product, bias| product + bias)
+}

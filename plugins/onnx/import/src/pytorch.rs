@@ -1,0 +1,140 @@
+//! What PyTorch's exporters leave in a file, beside ONNX, of the model that it was.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::nodes::BATCH_NORM;
+use crate::proto;
+
+pub enum Source {
+    /// Through `torch.export`, which is the default.
+    Exported(Signature),
+    /// With `dynamo=False`. Every initializer that has a name is from the state dictionary.
+    Traced,
+    Unknown,
+}
+
+/// The model's state dictionary, with all that the exporter then left out.
+#[derive(Default)]
+pub struct Signature {
+    pub entries: Vec<Entry>,
+    /// The buffers that the model's `forward` changes.
+    pub changed: Vec<String>,
+}
+
+pub struct Entry {
+    pub name: String,
+    /// What a [`Trace`] calls it.
+    pub argument: String,
+    pub is_parameter: bool,
+}
+
+impl Source {
+    pub fn new(producer: &str, graph: &proto::Graph) -> Self {
+        const KEY: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+        match proto::look_up(&graph.metadata_props, KEY).map(Signature::parse) {
+            Some(signature) if !signature.entries.is_empty() => Self::Exported(signature),
+            _ if producer == "pytorch" => Self::Traced,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+impl Signature {
+    /// Its lines read `p_fc_weight: PARAMETER target='fc.weight'`.
+    fn parse(text: &str) -> Self {
+        let mut signature = Self::default();
+        for line in text.lines() {
+            let Some((argument, rest)) = line.split_once(": ") else { continue };
+            let Some((kind, rest)) = rest.split_once(" target='") else { continue };
+            let Some((name, rest)) = rest.rsplit_once('\'') else { continue };
+            let (name, argument) = (name.to_owned(), argument.to_owned());
+            match (kind, rest) {
+                ("PARAMETER", _) | ("BUFFER", " persistent=True") => {
+                    let is_parameter = kind == "PARAMETER";
+                    signature.entries.push(Entry { name, argument, is_parameter });
+                }
+                ("BUFFER_MUTATION", _) => signature.changed.push(name),
+                _ => {}
+            }
+        }
+        signature
+    }
+}
+
+/// The call in PyTorch that a node came from. It is empty unless the source is `Exported`.
+#[derive(Default)]
+pub struct Trace {
+    /// Such as `aten.embedding.default`.
+    function: String,
+    arguments: Vec<String>,
+    /// The module that made the call, such as `encoder.words`.
+    pub module: String,
+}
+
+impl Trace {
+    pub fn read(node: &proto::Node) -> Self {
+        let note = |key| proto::look_up(&node.metadata_props, key);
+        let parse = || {
+            let call = note("pkg.torch.onnx.fx_node")?.split_once("[target=torch.ops.")?.1;
+            let (function, rest) = call.split_once("](args = (")?;
+            let arguments = rest.rsplit_once("), kwargs")?.0.split(',').take(16);
+            // A list of quoted names, which ends with the module's and the node's own.
+            let module = note("pkg.torch.onnx.name_scopes")?.rsplit('\'').nth(3)?;
+            let arguments = arguments.map(|it| it.trim_matches([' ', '%']).to_owned()).collect();
+            Some(Self { function: function.into(), arguments, module: module.into() })
+        };
+        parse().unwrap_or_default()
+    }
+
+    /// The exporter clears `training_mode` when nothing reads the new statistics.
+    pub fn is_training_batch_norm(&self) -> bool {
+        self.function.contains("batch_norm") && self.takes("True")
+    }
+
+    /// The row of an embedding that gets no gradient.
+    pub fn padding_index(&self) -> Option<i64> {
+        self.arguments.get(2).filter(|_| self.function == "aten.embedding.default")?.parse().ok()
+    }
+
+    pub fn is_detach(&self) -> bool {
+        self.function == "aten.detach.default"
+    }
+
+    pub fn takes(&self, argument: &str) -> bool {
+        self.arguments.iter().any(|it| it == argument)
+    }
+}
+
+/// A batch norm that is called again gets the statistics that its last call left. This gives it
+/// the buffers, which evaluation needs.
+pub fn rewire_batch_norms(nodes: &mut [proto::Node]) {
+    let mut buffers = HashMap::<String, [String; 2]>::new();
+    for node in nodes.iter_mut().filter(|node| node.op_type == BATCH_NORM) {
+        let [_, _, _, mean, variance] = &mut node.input[..] else { continue };
+        if let Some(first) = buffers.get(mean) {
+            [*mean, *variance] = first.clone();
+        }
+        if let Some(new_mean) = node.output.get(1) {
+            buffers.insert(new_mean.clone(), [mean.clone(), variance.clone()]);
+        }
+    }
+}
+
+/// Tracing for inference keeps one of all weights that start alike, and an `Identity` of it under
+/// the name of each other. This takes those nodes out, and gives each name with the one kept.
+pub fn take_lookalikes(graph: &mut proto::Graph) -> Vec<(String, String)> {
+    let stored: HashSet<_> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
+    let is_lookalike = |node: &mut proto::Node| match (&node.input[..], &node.output[..]) {
+        ([kept], [_]) => {
+            node.op_type == "Identity" && stored.contains(kept) && !node.name.contains('/')
+        }
+        _ => false,
+    };
+    let nodes = graph.node.extract_if(.., is_lookalike);
+    nodes.map(|mut node| (node.output.remove(0), node.input.remove(0))).collect()
+}
+
+/// Whether tracing made the name up, for something that it computed from weights.
+pub fn is_made_up(name: &str) -> bool {
+    name.contains("::") || name.starts_with("val_") || name.bytes().all(|it| it.is_ascii_digit())
+}

@@ -1,0 +1,95 @@
+//! Says where a file will not train, or load back, as the model that it was.
+
+use std::collections::HashSet;
+
+use trainer_sdk::prelude::*;
+
+use crate::nodes::Node;
+use crate::pytorch::{Signature, Source, is_made_up};
+use crate::variables::{Kind, Variables};
+use crate::{EXPORT, listed};
+
+const FOLDED: &str = "it was exported for inference, with batch norm folded into the layers \
+                      before it. It will train without batch norm, and `load_state_dict` will not \
+                      take the result";
+
+/// `is_for_inference` says that the file marks no batch norm as training.
+pub fn give(
+    path: &str,
+    source: &Source,
+    variables: &Variables,
+    nodes: &[Node],
+    is_for_inference: bool,
+) {
+    let mut warnings = match source {
+        Source::Exported(signature) => of_exported(signature, variables),
+        Source::Traced => of_traced(variables),
+        Source::Unknown => Vec::new(),
+    };
+    if is_for_inference && nodes.iter().any(|node| node.learns_statistics) {
+        warnings.push(
+            "it was exported for inference, so any dropout may be gone. Its batch norms will \
+             learn as in `model.train()`, unless you set `frozen = [\"*.running_*\"]`"
+                .into(),
+        );
+    }
+    warnings.iter().for_each(|warning| host::warn(format!("{path}: {warning}")));
+}
+
+fn names(variables: &Variables, kind: Kind) -> impl Iterator<Item = &String> {
+    variables.initializers.iter().filter(move |it| it.kind == kind).map(|it| &it.name)
+}
+
+fn of_exported(signature: &Signature, variables: &Variables) -> Vec<String> {
+    let kept = variables.initializers.iter().map(|it| &it.name);
+    let kept: HashSet<_> =
+        kept.chain(variables.counters.values()).chain(variables.tied.keys()).collect();
+    let all = signature.entries.iter().map(|it| &it.name);
+    let lost: Vec<_> = all.filter(|name| !kept.contains(name)).collect();
+    let frozen: HashSet<_> = names(variables, Kind::Frozen).collect();
+    let is_stuck = |name: &&String| frozen.contains(name) && !name.contains("running_");
+    let stuck: Vec<_> = signature.changed.iter().filter(is_stuck).collect();
+
+    let mut warnings = Vec::new();
+    if lost.iter().any(|name| name.ends_with("running_mean")) {
+        warnings.push(format!("{FOLDED}. Export it with {EXPORT}"));
+    } else if !lost.is_empty() {
+        warnings.push(format!(
+            "the exporter left out {}, so the result will lack them. Unless they are unused, or \
+             belong under `tied`, they were folded or merged with others: export with {EXPORT}",
+            listed(lost)
+        ));
+    }
+    if !stuck.is_empty() {
+        warnings.push(format!("the model changes {}, which stay as they are here", listed(stuck)));
+    }
+    warnings
+}
+
+fn of_traced(variables: &Variables) -> Vec<String> {
+    let (made_up, named): (Vec<_>, Vec<_>) =
+        names(variables, Kind::Parameter).partition(|name| is_made_up(name));
+    let is_usual = |name: &&String| {
+        name.rsplit('.').next().is_some_and(|it| it.contains("weight") || it.contains("bias"))
+    };
+    let unusual: Vec<_> = named.into_iter().filter(|name| !is_usual(name)).collect();
+
+    let mut warnings = Vec::new();
+    if made_up.iter().any(|name| name.starts_with("onnx::Conv")) {
+        warnings.push(format!("{FOLDED}. Export it with {EXPORT}"));
+    } else if !made_up.is_empty() {
+        warnings.push(format!(
+            "the exporter rearranged weights into {}, which `load_state_dict` will not take. \
+             Export it with {EXPORT}",
+            listed(made_up)
+        ));
+    }
+    if !unusual.is_empty() {
+        warnings.push(format!(
+            "it does not tell buffers from parameters, so {} will be trained. List any buffer \
+             under `frozen`",
+            listed(unusual)
+        ));
+    }
+    warnings
+}

@@ -1,0 +1,138 @@
+"""Models as PyTorch's users write them, each with the samples that it takes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+CLASSES, WORDS = 5, 30
+
+
+def block(inputs, outputs):
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList([block(3, 4), block(4, 8), block(8, 16)])
+        self.grow = nn.ModuleList(
+            [nn.ConvTranspose2d(16, 8, 2, 2), nn.ConvTranspose2d(8, 4, 3, 2, 1, output_padding=1)]
+        )
+        self.up = nn.ModuleList([block(16, 8), block(8, 4)])
+        self.head = nn.Conv2d(4, CLASSES, 1)
+
+    def forward(self, x):
+        skips = [self.down[0](x)]
+        for down in self.down[1:]:
+            skips.append(down(functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for grow, up in zip(self.grow, self.up, strict=True):
+            x = up(torch.cat([skips.pop(), grow(x)], 1))
+        return self.head(x)
+
+
+class Encoder(nn.Module):
+    """Word 0 is padding. The layers start as copies of one another."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.words = nn.Embedding(WORDS, 16)
+        self.register_buffer("places", torch.randn(64, 16))
+        layer = nn.TransformerEncoderLayer(16, 4, 32, dropout, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(16, CLASSES)
+
+    def forward(self, words):
+        x = self.words(words) * math.sqrt(16) + self.places[: words.size(1)]
+        return self.head(self.encoder(x, src_key_padding_mask=words == 0).mean(1))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(WORDS, 8, padding_idx=0)
+        self.lstm = nn.LSTM(8, 12, num_layers=2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(24, CLASSES)
+
+    def forward(self, words):
+        return self.head(self.lstm(self.words(words))[0]).transpose(1, 2)
+
+
+class Oddities(nn.Module):
+    """All that a state dictionary can hold, or leave out, beside plain parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(WORDS, 8)
+        self.fixed = nn.Linear(8, 8).requires_grad_(False)
+        self.unused = nn.Linear(2, 2)
+        self.norm = nn.BatchNorm1d(8, momentum=0.3)
+        self.bare = nn.BatchNorm1d(8, affine=False)
+        self.gru = nn.GRU(8, 8, batch_first=True)
+        self.head = nn.Linear(8, WORDS, bias=False)
+        self.head.weight = self.words.weight
+        self.register_buffer("gain", torch.rand(8) + 0.5)
+        self.register_buffer("order", torch.randperm(8))
+        self.register_buffer("unsaved", torch.randn(8), persistent=False)
+        self.plain = torch.randn(8)
+        self.norm.num_batches_tracked += 7
+
+    def forward(self, words):
+        x = self.fixed(self.words(words)) * self.gain + self.unsaved + self.plain
+        x = self.bare(self.norm(x[..., self.order].transpose(1, 2)).tanh()).transpose(1, 2)
+        return self.head(self.gru(x)[0]).transpose(1, 2)
+
+
+def resnet18():
+    from torchvision import models
+
+    return models.resnet18(num_classes=CLASSES)
+
+
+def mobilenet_v2():
+    from torchvision import models
+
+    return models.mobilenet_v2(num_classes=CLASSES, dropout=0.0)
+
+
+def vit():
+    from torchvision import models
+
+    model = models.VisionTransformer(16, 4, 2, 2, 16, 32, num_classes=CLASSES)
+    # It starts at zero, which would leave all else without a first gradient.
+    nn.init.normal_(model.heads.head.weight, std=0.3)
+    return model
+
+
+@dataclass
+class Job:
+    model: Callable[[], nn.Module]
+    # One sample's shapes. An input with one axis holds words.
+    input: tuple[int, ...]
+    target: tuple[int, ...] = ()
+
+    def samples(self, count):
+        targets = torch.randint(CLASSES, (count, *self.target))
+        targets.view(-1)[:CLASSES] = torch.arange(CLASSES)[: targets.numel()]
+        if len(self.input) > 1:
+            return torch.randn(count, *self.input), targets
+        words = torch.randint(1, WORDS, (count, *self.input))
+        words[::2, -2:] = 0
+        return words, targets
+
+
+JOBS = {
+    "resnet18": Job(resnet18, (3, 40, 40)),
+    "mobilenet_v2": Job(mobilenet_v2, (3, 40, 40)),
+    "vit": Job(vit, (3, 16, 16)),
+    "unet": Job(UNet, (3, 16, 12), (16, 12)),
+    "encoder": Job(Encoder, (7,)),
+    "tagger": Job(Tagger, (7,), (7,)),
+    "oddities": Job(Oddities, (7,), (7,)),
+}

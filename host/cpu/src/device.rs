@@ -85,7 +85,7 @@ impl Device for Cpu {
                 memory.write(&upload.buffer).copy_from_slice(values);
             });
         }
-        kernels::run(&self.processor, &mut self.workspace, &mut memory, plan.forward(), key)?;
+        kernels::run(&self.processor, &mut self.workspace, &mut memory, &plan.fused()[0], key)?;
         self.stage = Stage::Paused { plan: plan.id(), key };
         Ok(())
     }
@@ -113,7 +113,7 @@ impl Device for Cpu {
         sandbox: Option<&LossValue>,
         sums: &mut [f32],
     ) -> Result<()> {
-        let Some(instructions) = plan.backward() else { bail!("the plan has no backward pass") };
+        ensure!(plan.backward().is_some(), "the plan has no backward pass");
         let (key, layout) = (self.paused(plan)?, &*self.layout);
         check_len("sums", sums, layout.sums_len())?;
         match sandbox {
@@ -131,7 +131,7 @@ impl Device for Cpu {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
             }
         }
-        kernels::run(&self.processor, &mut self.workspace, &mut memory, instructions, key)?;
+        kernels::run(&self.processor, &mut self.workspace, &mut memory, &plan.fused()[1], key)?;
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
     }

@@ -2,12 +2,13 @@
 //!
 //! Results have the same bits for any number of threads, any alignment and any instruction set:
 //! the order of each sum follows from shapes and constants alone, products are fused on every
-//! target, and transcendental functions come from `libm`.
+//! target, and transcendental functions are our own or `libm`'s.
 
 mod aligned;
 mod device;
 mod gemm;
 mod kernels;
+mod math;
 mod memory;
 mod optimizer;
 mod pool;

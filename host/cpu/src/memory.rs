@@ -29,6 +29,26 @@ impl Memory<'_> {
         (Inputs { memory, buffers: &instruction.inputs }, output)
     }
 
+    /// Where each buffer starts, for a kernel that writes several. Only those in the arena and the
+    /// sums may be written through.
+    pub fn addresses(&mut self) -> impl Fn(&Buffer) -> *mut u8 {
+        let (arena, sums) = (self.arena.as_mut_ptr_range(), self.sums.as_mut_ptr_range());
+        let (state, constants) = (self.state, self.constants);
+        move |buffer| {
+            let all = match buffer.place {
+                Place::Arena(_) => arena.start.cast_const().cast()..arena.end.cast_const().cast(),
+                Place::Sums(_) => sums.start.cast_const().cast()..sums.end.cast_const().cast(),
+                Place::State(_) => cast_slice::<_, u8>(state).as_ptr_range(),
+                Place::Constant(at) => {
+                    with_elements!(&constants[at].elements, it => cast_slice(it).as_ptr_range())
+                }
+            };
+            let bytes = byte_range(buffer);
+            assert!(bytes.end <= all.end.addr() - all.start.addr(), "a buffer is out of bounds");
+            all.start.wrapping_add(bytes.start).cast_mut()
+        }
+    }
+
     fn split_at(&mut self, buffer: &Buffer) -> (Readable<'_>, Output<'_>) {
         let (arena, sums, bytes) = if let Place::Sums(_) = buffer.place {
             let (sums, bytes) = Around::cut(self.sums, byte_range(buffer));

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use trainer_core::Result;
@@ -21,21 +21,31 @@ const NUMBER_SHIFT: u32 = 32;
 /// Takes the number of a task, and that of the thread it runs on.
 pub(crate) type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
+/// How many tasks of one thread's share are taken. It has a cache line to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Taken(AtomicUsize);
+
 struct Job<'a> {
     tasks: usize,
-    next: AtomicUsize,
+    shares: &'a [Taken],
     work: Work<'a>,
     progress: &'a AtomicU64,
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
+    /// Its own share first, so that from kernel to kernel a thread meets the data in its own cache.
     fn take_part(&self, thread: usize) {
-        let claim = || Some(self.next.fetch_add(1, Relaxed)).filter(|&task| task < self.tasks);
+        let count = self.shares.len();
         let finished = catch_unwind(AssertUnwindSafe(|| {
-            while let Some(task) = claim() {
-                (self.work)(task, thread);
-                self.progress.fetch_add(1, Relaxed);
+            for share in (thread..count).chain(0..thread) {
+                let [start, end] = [share, share + 1].map(|it| (it * self.tasks).div_ceil(count));
+                let claim = || Some(start + self.shares[share].0.fetch_add(1, Relaxed));
+                while let Some(task) = claim().filter(|&task| task < end) {
+                    (self.work)(task, thread);
+                    self.progress.fetch_add(1, Relaxed);
+                }
             }
         }));
         self.panicked.fetch_or(finished.is_err(), Relaxed);
@@ -81,15 +91,15 @@ pub(crate) struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
     /// Held while the helpers have a job.
-    turn: Mutex<()>,
+    shares: Mutex<Vec<Taken>>,
     progress: &'static AtomicU64,
 }
 
 impl Pool {
     /// The caller of [`run`](Self::run) counts as one of the threads.
     pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
-        let mut pool =
-            Self { shared: Arc::default(), helpers: Vec::new(), turn: Mutex::new(()), progress };
+        let shares = Mutex::new((0..threads).map(|_| Taken::default()).collect());
+        let mut pool = Self { shared: Arc::default(), helpers: Vec::new(), shares, progress };
         let (starting, all_started) = mpsc::channel::<()>();
         for thread in 1..threads {
             let (shared, starting) = (Arc::clone(&pool.shared), starting.clone());
@@ -116,18 +126,19 @@ impl Pool {
     /// Runs each task once, on whichever thread is free. A helper that is slow to wake is not
     /// waited for. Tasks must not use the pool themselves.
     pub fn run(&self, tasks: usize, work: Work) {
-        let (next, panicked) = (AtomicUsize::new(0), AtomicBool::new(false));
-        let job = Job { tasks, next, work, progress: self.progress, panicked };
-        if tasks <= 1 || self.helpers.is_empty() {
-            job.take_part(0);
+        let mut all = self.shares.lock().unwrap_or_else(PoisonError::into_inner);
+        all.fill_with(Taken::default);
+        let shares = if tasks > 1 { &all[..] } else { &all[..1] };
+        let job = Job { tasks, shares, work, progress: self.progress, panicked: false.into() };
+        if shares.len() == 1 {
+            job.take_part(0)
         } else {
-            self.share(&job);
+            self.share(&job)
         }
         assert!(!job.panicked.into_inner(), "a kernel panicked");
     }
 
     fn share(&self, job: &Job) {
-        let _turn = self.turn.lock();
         let gate = &self.shared.gate;
         self.shared.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
         gate.fetch_add((1 << NUMBER_SHIFT) + OPEN, Release);

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use pulp::{Arch, Simd, WithSimd};
 use trainer_core::Result;
 
+use crate::aligned::{Aligned, LINE};
 use crate::pool::Pool;
 
 /// The elements that make a task of a memory-bound kernel worth handing to another thread.
@@ -44,6 +45,13 @@ pub(crate) fn prefetch(address: *const f32) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+#[inline(always)]
+pub(crate) fn prefetch_lines(start: *const f32, floats: usize) {
+    for offset in (0..floats).step_by(LINE) {
+        prefetch(start.wrapping_add(offset));
+    }
 }
 
 /// The name of the vector instructions in use.
@@ -84,6 +92,22 @@ impl Processor {
         });
     }
 
+    /// Runs `work` for each task, with `floats` of `memory` that are its thread's own.
+    pub fn with_scratch(
+        &self,
+        tasks: usize,
+        (memory, floats): (&mut Aligned, usize),
+        work: &(dyn Fn(usize, usize, &mut [f32]) + Sync),
+    ) -> Result<()> {
+        let each = floats.next_multiple_of(LINE);
+        let memory = Disjoint::new(memory.at_least(self.pool.threads() * each)?);
+        self.pool.run(tasks, &|task, thread| {
+            // SAFETY: each thread has its own part, and runs one task at a time.
+            work(task, thread, unsafe { memory.part(thread * each..thread * each + floats) });
+        });
+        Ok(())
+    }
+
     /// Like [`chunks`](Self::chunks), with `work` [`vectorised`].
     pub fn vector_chunks<T: Send>(
         &self,
@@ -114,6 +138,10 @@ unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(slice: &'a mut [T]) -> Self {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    pub fn as_raw(&self) -> *mut [T] {
+        std::ptr::slice_from_raw_parts_mut(self.start, self.len)
     }
 
     pub fn as_ptr(&self) -> *mut T {

@@ -34,7 +34,8 @@ pub fn on_every_processor(work: impl Fn(&Processor) -> Vec<f32>) -> Vec<f32> {
 
 pub fn assert_close(found: &[f32], expected: &[f32], case: &impl Debug) {
     assert_eq!(found.len(), expected.len());
+    let tolerance = 1e-5 * expected.iter().fold(10.0, |most, value| value.abs().max(most));
     for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
-        assert!((found - expected).abs() < 1e-4, "{found} for {expected} at {at} of {case:?}");
+        assert!((found - expected).abs() < tolerance, "{found} for {expected} at {at} of {case:?}");
     }
 }

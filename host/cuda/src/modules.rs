@@ -66,8 +66,8 @@ pub fn static_sources() -> Vec<String> {
 
 /// The source of every kernel that is generated for a plan.
 pub fn sources_of(plan: &Plan) -> Vec<String> {
-    let chains = plan.fused().into_iter().flatten().filter_map(|task| match task {
-        Task::Chain(chain) => Some(whole_chain(&chain::source(&chain))),
+    let chains = plan.fused().iter().flatten().filter_map(|task| match task {
+        Task::Chain(chain) => Some(whole_chain(&chain::source(chain))),
         Task::Single(_) => None,
     });
     chains.collect()

@@ -1,60 +1,23 @@
-//! Reverse-mode differentiation of a tape. At a kink or a tie, the gradient is PyTorch's.
+//! The gradient of each kernel. At a kink or a tie, it is PyTorch's.
 
 use std::f32::consts::FRAC_2_SQRT_PI;
 
 use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Pool, Unary};
 
-use crate::tape::{Source, Tape, Value};
+use crate::tape::{Tape, Value};
 use crate::{Axis, Fold, Heads, Kernel, Lines, Product, View};
 
-/// The gradient of each value, if the seeds reach it.
-pub(crate) struct Gradients(Vec<Option<Value>>);
-
-impl Gradients {
-    /// Extends the tape by one backward pass from `seeds`: values, each with its gradient.
-    ///
-    /// The gradient of every input is written down; the schedule leaves out those nobody reads.
-    pub fn new(tape: &mut Tape, seeds: &[(Value, Value)]) -> Self {
-        let end = seeds.iter().map(|(value, _)| value.0 + 1).max().unwrap_or(0);
-        let mut gradients = Self(vec![None; end]);
-        for &(value, gradient) in seeds {
-            gradients.accumulate(tape, value, gradient);
-        }
-        for output in (0..end).rev().map(Value) {
-            let Some(gradient) = gradients.of(output) else { continue };
-            let entry = tape[output].clone();
-            let Source::Kernel(kernel) = entry.source else { continue };
-            let parts = Rule { tape, output, gradient }.kernel(kernel, &entry.inputs);
-            for (input, part) in parts {
-                gradients.accumulate(tape, input, part);
-            }
-        }
-        gradients
-    }
-
-    pub fn of(&self, value: Value) -> Option<Value> {
-        self.0.get(value.0).copied().flatten()
-    }
-
-    fn accumulate(&mut self, tape: &mut Tape, value: Value, part: Value) {
-        if tape.is_differentiable(value) {
-            let sum = self.of(value).map_or(part, |sum| tape.binary(Binary::Add, sum, part));
-            self.0[value.0] = Some(sum);
-        }
-    }
-}
-
 /// Carries the gradient of one kernel's output back to its inputs.
-struct Rule<'a> {
-    tape: &'a mut Tape,
-    output: Value,
-    gradient: Value,
+pub(crate) struct Rule<'a> {
+    pub tape: &'a mut Tape,
+    pub output: Value,
+    pub gradient: Value,
 }
 
 impl Rule<'_> {
     /// Inputs, each with its gradient.
-    fn kernel(&mut self, kernel: Kernel, inputs: &[Value]) -> Vec<(Value, Value)> {
+    pub fn kernel(&mut self, kernel: Kernel, inputs: &[Value]) -> Vec<(Value, Value)> {
         let (x, gradient) = (inputs[0], self.gradient);
         let parts = match kernel {
             Kernel::Copy(view) => vec![self.copy(x, &view)],
@@ -246,13 +209,10 @@ impl Rule<'_> {
 
     fn softmax(&mut self, log: bool, lines: Lines) -> Value {
         let tape = &mut *self.tape;
-        let (chances, weighted) = if log {
-            (tape.unary(Unary::Exp, self.output), self.gradient)
-        } else {
-            (self.output, tape.mul(self.gradient, self.output))
-        };
+        let weighted = if log { self.gradient } else { tape.mul(self.gradient, self.output) };
         let total = tape.reduce(Fold::Sum, weighted, lines);
         let total = tape.copy(total, lines.spread());
+        let chances = if log { tape.unary(Unary::Exp, self.output) } else { self.output };
         let expected = tape.mul(chances, total);
         tape.binary(Binary::Sub, weighted, expected)
     }

@@ -7,26 +7,26 @@ use std::ops::Range;
 use crate::{Buffer, Instruction, Kernel, Place, Plan};
 
 /// Keeps a chain within a kernel's registers and parameters.
-const LONGEST_CHAIN: usize = 24;
+pub const LONGEST_CHAIN: usize = 24;
 
 #[derive(Clone, Debug)]
-pub enum Task<'a> {
-    Single(&'a Instruction),
-    Chain(Chain<'a>),
+pub enum Task {
+    Single(Instruction),
+    Chain(Chain),
 }
 
 /// Links that make `count` elements each, element `i` from elements `i` alone.
 #[derive(Clone, Debug)]
-pub struct Chain<'a> {
+pub struct Chain {
     pub count: usize,
     /// What it reads from memory. Element `i` is at `i / run % count`.
     pub loads: Vec<Buffer>,
-    pub links: Vec<Link<'a>>,
+    pub links: Vec<Link>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Link<'a> {
-    pub instruction: &'a Instruction,
+pub struct Link {
+    pub instruction: Instruction,
     pub operands: Vec<Operand>,
     /// Whether anything outside the chain reads its output.
     pub is_stored: bool,
@@ -38,7 +38,7 @@ pub enum Operand {
     Link(usize),
 }
 
-impl Task<'_> {
+impl Task {
     /// All that it reads or writes in memory.
     pub fn buffers(&self) -> Vec<Buffer> {
         match self {
@@ -48,7 +48,7 @@ impl Task<'_> {
     }
 }
 
-impl Chain<'_> {
+impl Chain {
     pub fn stores(&self) -> impl Iterator<Item = Buffer> {
         self.links.iter().filter(|link| link.is_stored).map(|link| link.instruction.output)
     }
@@ -82,8 +82,7 @@ fn is_elementwise(instruction: &Instruction) -> bool {
 }
 
 impl Plan {
-    /// The forward part and the backward part, which may be empty.
-    pub fn fused(&self) -> [Vec<Task<'_>>; 2] {
+    pub(crate) fn fuse(&self) -> [Vec<Task>; 2] {
         let all: Vec<_> =
             self.forward().iter().chain(self.backward().unwrap_or_default()).collect();
         let pause = self.forward().len();
@@ -122,7 +121,7 @@ impl<'a, 'p> Flow<'a, 'p> {
         Self { instructions, makers, last_reads }
     }
 
-    fn tasks(&self, part: Range<usize>) -> Vec<Task<'p>> {
+    fn tasks(&self, part: Range<usize>) -> Vec<Task> {
         let (mut tasks, mut start) = (Vec::new(), part.start);
         while start < part.end {
             let first = self.instructions[start];
@@ -134,12 +133,12 @@ impl<'a, 'p> Flow<'a, 'p> {
             let mut chains = (1..=longest).rev().map(|length| self.chain(start..start + length));
             let chain = chains.find(Chain::is_safe);
             start += chain.as_ref().map_or(1, |chain| chain.links.len());
-            tasks.push(chain.map_or(Task::Single(first), Task::Chain));
+            tasks.push(chain.map_or_else(|| Task::Single(first.clone()), Task::Chain));
         }
         tasks
     }
 
-    fn chain(&self, span: Range<usize>) -> Chain<'p> {
+    fn chain(&self, span: Range<usize>) -> Chain {
         let mut loads = Vec::new();
         let links = span.clone().map(|at| {
             let instruction = self.instructions[at];
@@ -153,7 +152,7 @@ impl<'a, 'p> Flow<'a, 'p> {
                 }))
             });
             Link {
-                instruction,
+                instruction: instruction.clone(),
                 operands: operands.collect(),
                 is_stored: self.last_reads[at] >= span.end,
             }

@@ -7,6 +7,7 @@ mod autodiff;
 mod cache;
 mod device;
 mod fusion;
+mod gradients;
 mod groups;
 mod image;
 mod kernel;
@@ -19,7 +20,7 @@ mod view;
 
 pub use cache::PlanCache;
 pub use device::{Device, Precision, StepResult, check_len};
-pub use fusion::{Chain, Link, Operand, Task};
+pub use fusion::{Chain, LONGEST_CHAIN, Link, Operand, Task};
 pub use groups::GroupSpec;
 pub use image::{Image, Part};
 pub use kernel::{Convolution, Fold, Heads, Kernel, Lines, Lookup, Product, Windows};

@@ -1,6 +1,7 @@
 //! A straight-line program of kernels, in which nothing is computed twice.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use trainer_core::op::{Binary, Compare, Unary};
 use trainer_core::{DType, Element, Tensor, with_dtype};
@@ -27,8 +28,14 @@ pub(crate) enum Source {
     },
     /// The same buffer as its input, through which no gradient flows.
     Detached,
+    /// The same buffer as its first input. Its gradient flows to the others, by this [`Shortcut`].
+    Composite(usize),
     Kernel(Kernel),
 }
+
+/// From the gradient of a composite's result, those of its inputs. It stands in for the rules of
+/// the kernels that made the result, which would keep and read far more.
+pub(crate) type Shortcut = Rc<dyn Fn(&mut Tape, Value) -> Vec<Value>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Entry {
@@ -46,6 +53,7 @@ pub(crate) struct Tape {
     known: HashMap<Entry, Value>,
     constants: Vec<Tensor>,
     scalars: HashMap<(DType, u32), Value>,
+    pub shortcuts: Vec<Shortcut>,
 }
 
 impl std::ops::Index<Value> for Tape {
@@ -75,24 +83,51 @@ impl Tape {
         if let Some(&value) = self.known.get(&entry) {
             return value;
         }
+        self.known.insert(entry.clone(), Value(self.len()));
+        self.append(entry)
+    }
+
+    fn append(&mut self, entry: Entry) -> Value {
+        let Entry { ref inputs, dtype, .. } = entry;
         self.differentiable.push(match entry.source {
             Source::State { trainable, .. } => trainable,
-            Source::Kernel(_) => {
+            Source::Kernel(_) | Source::Composite(_) => {
                 dtype == DType::Float32 && inputs.iter().any(|&input| self.is_differentiable(input))
             }
             Source::Field(_) | Source::Constant(_) | Source::Seed { .. } | Source::Detached => {
                 false
             }
         });
-        let value = Value(self.len());
-        self.known.insert(entry.clone(), value);
         self.entries.push(entry);
-        value
+        Value(self.len() - 1)
     }
 
     /// A kernel whose result has the element type of its first input.
     pub fn run(&mut self, kernel: Kernel, inputs: &[Value], count: usize) -> Value {
         self.push(Source::Kernel(kernel), inputs, self[inputs[0]].dtype, count)
+    }
+
+    pub fn composite(
+        &mut self,
+        result: Value,
+        inputs: &[Value],
+        shortcut: impl Fn(&mut Self, Value) -> Vec<Value> + 'static,
+    ) -> Value {
+        self.shortcuts.push(Rc::new(shortcut));
+        let source = Source::Composite(self.shortcuts.len() - 1);
+        self.push(source, &[&[result], inputs].concat(), DType::Float32, self[result].count)
+    }
+
+    /// An elementwise kernel that is computed here, even if it is elsewhere too. So is all that
+    /// follows from it.
+    pub fn afresh(&mut self, kernel: Kernel, inputs: &[Value]) -> Value {
+        let Entry { dtype, count, .. } = self[inputs[0]];
+        self.append(Entry { source: Source::Kernel(kernel), inputs: inputs.into(), dtype, count })
+    }
+
+    /// The same entry again, at the end of the tape.
+    pub fn repeat(&mut self, value: Value) -> Value {
+        self.append(self[value].clone())
     }
 
     pub fn constant(&mut self, tensor: Tensor) -> Value {
@@ -132,8 +167,25 @@ impl Tape {
         if view == View::whole(count) {
             return x;
         }
+        if let Some(inverse) = view.inverse(count) {
+            return self.copy(x, inverse);
+        }
         let fill = self.scalar(self[x].dtype, fill);
         self.run(Kernel::Place(view), &[x, fill], count)
+    }
+
+    /// Joins the parts row by row. Consecutive cuts of one buffer give that buffer back.
+    pub fn concat(&mut self, parts: &[Value], rows: usize) -> Value {
+        let (count, mut offset) = (parts.iter().map(|&part| self[part].count).sum(), 0);
+        let whole = self[parts[0]].inputs.first().copied().filter(|&it| self[it].count == count);
+        let is_cut = |part: &Value| {
+            let Entry { source, inputs, count, .. } = &self[*part];
+            let cut = View::new(offset, [Axis::new(*count, 1)]);
+            offset += count;
+            *source == Source::Kernel(Kernel::Copy(cut)) && Some(inputs[0]) == whole
+        };
+        let whole = whole.filter(|_| rows == 1 && parts.iter().all(is_cut));
+        whole.unwrap_or_else(|| self.run(Kernel::Concat { rows }, parts, count))
     }
 
     pub fn unary(&mut self, function: Unary, x: Value) -> Value {

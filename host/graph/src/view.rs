@@ -60,6 +60,16 @@ impl View {
         self.axes.iter().map(|axis| axis.count).product()
     }
 
+    /// The view that undoes this one, if this visits each of `len` elements once, forward.
+    pub(crate) fn inverse(&self, len: usize) -> Option<Self> {
+        let inside = |at: usize| self.axes[at + 1..].iter().map(|axis| axis.count).product();
+        let mut order: Vec<_> = (0..self.axes.len()).collect();
+        order.sort_by_key(|&at| std::cmp::Reverse(self.axes[at].stride));
+        let sorted = Self::new(self.offset, order.iter().map(|&at| self.axes[at]));
+        let undoing = order.iter().map(|&at| Axis::new(self.axes[at].count, inside(at)));
+        (sorted == Self::whole(len)).then(|| Self::new(0, undoing))
+    }
+
     /// The `run` for which element `i` of this view is element `i / run % len` of a buffer of
     /// `len` elements, if there is one.
     pub(crate) fn run_of_repeat(&self, len: usize) -> Option<usize> {

@@ -33,6 +33,11 @@ impl Walk {
         (self.levels[1].0 == 1).then_some(self.levels[0].1)
     }
 
+    /// The distance between the first two.
+    pub fn step(&self) -> isize {
+        self.levels[0].1
+    }
+
     pub fn is_contiguous(&self) -> bool {
         self.stride() == Some(1)
     }

@@ -1,6 +1,6 @@
 //! The one matrix product behind dense layers and convolutions.
 //!
-//! The left factor is read where it lies, through tables of offsets. The right one is read in
+//! The left factor is read through tables of offsets, where it lies unless it is transposed. The right one is read in
 //! narrow panels of contiguous rows, and is packed into those unless it lies that way already.
 //! Each element of the result adds up blocks of products, in order, whose length follows from
 //! the shapes; how the work is cut into tasks and tiles leaves no trace in it.
@@ -10,7 +10,7 @@ mod pack;
 mod task;
 mod tile;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pulp::Arch;
 use trainer_core::Result;
@@ -18,12 +18,13 @@ use trainer_core::Result;
 pub(crate) use self::grid::{Grid, Walk};
 use self::pack::Panels;
 use self::task::{Job, Right, Scratch};
-use self::tile::ROW_GROUP;
+pub(crate) use self::tile::panel_width;
+use self::tile::{Addend, Panel, ROW_GROUP, TILE_ROWS};
 use crate::aligned::Aligned;
 use crate::processor::{Disjoint, Processor};
 
 /// The most products that are summed in registers at a time.
-const DEPTH: usize = 128;
+const DEPTH: usize = 256;
 /// The most rows and columns of the result in a task.
 const ROWS: usize = 8 * ROW_GROUP;
 const COLUMNS: usize = 512;
@@ -46,11 +47,13 @@ impl Operand<'_> {
     }
 }
 
-/// A number for each row or each column of each matrix in the batch.
+/// A number for each row or each column of each matrix in the batch, or for each element.
 #[derive(Clone, Copy)]
 pub(crate) enum Bias<'a> {
     Rows(&'a [f32]),
     Columns(&'a [f32]),
+    /// What the output holds. Its rows must be contiguous.
+    Output,
 }
 
 /// `output = left * right + bias`, for each of a batch.
@@ -68,6 +71,7 @@ impl Gemm<'_> {
         let bias = self.bias.map(|bias| match bias {
             Bias::Rows(bias) => Bias::Columns(bias),
             Bias::Columns(bias) => Bias::Rows(bias),
+            Bias::Output => Bias::Output,
         });
         let (left, right) = (self.right.transposed(), self.left.transposed());
         Self { batch: self.batch, left, right, output: self.output.transposed(), bias }
@@ -86,24 +90,20 @@ impl Gemm<'_> {
             && right.grid.fits(batch, right.values.len())
             && output.fits(batch, output_len)
             && output.is_nested(batch)
+            && (output.columns.is_contiguous() || !matches!(self.bias, Some(Bias::Output)))
     }
 
     /// The rows and columns of a task, if the tasks need not pack the right factor themselves.
     fn block(&self, threads: usize) -> [usize; 2] {
         let [rows, depth, columns] = self.size();
-        let columns = columns.min(COLUMNS);
-        let least = TASK_WORK.div_ceil(depth * columns);
+        let (across, width) = (self.batch * columns.div_ceil(COLUMNS), columns.min(COLUMNS));
         // A task that streams a large matrix follows few rows of it at once, for the prefetcher.
-        let streams_left = self.left.grid.columns.is_contiguous() && depth > 4 * DEPTH;
-        let streams_output = depth <= DEPTH / 2;
-        let wanted = if streams_left || streams_output {
-            least
-        } else if threads > 1 {
-            (self.batch * rows / (4 * threads)).max(least)
-        } else {
-            ROWS
-        };
-        [wanted.min(ROWS).next_multiple_of(ROW_GROUP), COLUMNS]
+        let streams_left = self.left.grid.columns.is_contiguous() && width <= 32 && depth > DEPTH;
+        let most = if streams_left || depth <= 64 { ROW_GROUP } else { ROWS };
+        let for_threads = if threads > 1 { (2 * threads).div_ceil(across) } else { 1 };
+        let down = rows.div_ceil(most).next_multiple_of(for_threads);
+        let least = TASK_WORK.div_ceil(depth * width);
+        [rows.div_ceil(down).max(least).next_multiple_of(TILE_ROWS).min(ROWS), COLUMNS]
     }
 
     /// The rows and columns of a task that packs what it needs of the right factor.
@@ -118,23 +118,59 @@ impl Gemm<'_> {
 
 /// Multiplies on one thread, inside a task of a larger kernel.
 pub(crate) struct Solo<'a> {
-    pub thread: usize,
-    arch: Arch,
-    scratch: &'a mut Scratch,
+    pub arch: Arch,
+    scratch: MutexGuard<'a, Scratch>,
 }
 
 impl Solo<'_> {
     pub fn run(&mut self, gemm: &Gemm, output: &mut [f32]) {
         assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
-        let [rows, _, columns] = gemm.size();
-        let panels = Panels::new(self.arch, columns);
+        let [rows, depth, columns] = gemm.size();
+        let panels = Panels::new(self.arch, depth, columns);
         let stride = panels.stride_in_place(&gemm.right.grid, rows);
         let right = stride.map_or(Right::Unpacked, |stride| Right::InPlace { stride });
         let (arch, block, output) = (self.arch, [ROWS, COLUMNS], Disjoint::new(output));
         let job = Job { gemm, arch, panels, right, block, output };
         for task in 0..job.tasks() {
             // SAFETY: the product is sound, and this thread alone runs its tasks.
-            unsafe { job.run(task, self.scratch) };
+            unsafe { job.run(task, &mut self.scratch) };
+        }
+    }
+
+    /// As [`run`](Self::run), with less work between the matrices of the batch. The right factor
+    /// must be one whole panel, the output's rows contiguous, and any bias the output itself.
+    pub fn run_panels(&mut self, gemm: &Gemm, output: &mut [f32]) {
+        let ([rows, depth, width], Gemm { left, right, .. }) = (gemm.size(), gemm);
+        let is_panel = right.grid.columns.is_contiguous()
+            && width <= panel_width(self.arch)
+            && width == tile::read_width(width, panel_width(self.arch));
+        let right_stride = right.grid.rows.stride().filter(|_| is_panel).expect("one whole panel");
+        assert!(gemm.is_sound(output.len()) && gemm.output.columns.is_contiguous());
+        let Scratch { left_rows, left_depth, output_rows, .. } = &mut *self.scratch;
+        let left_rows = left.grid.rows.offsets(0, rows, left_rows);
+        let output_rows = gemm.output.rows.offsets(0, rows, output_rows);
+        for first in (0..depth).step_by(DEPTH) {
+            let left_depth = left.grid.columns.offsets(first, DEPTH.min(depth - first), left_depth);
+            let adds = first > 0 || gemm.bias.is_some();
+            for nth in 0..gemm.batch {
+                let panel = Panel {
+                    left: left.values.as_ptr().wrapping_add(left.grid.origin(nth)),
+                    left_rows,
+                    left_depth,
+                    right: right
+                        .values
+                        .as_ptr()
+                        .wrapping_add(right.grid.origin(nth))
+                        .wrapping_offset(first as isize * right_stride),
+                    right_stride,
+                    output: output.as_mut_ptr().wrapping_add(gemm.output.origin(nth)),
+                    output_rows,
+                    width,
+                    addend: if adds { Addend::Output } else { Addend::Nothing },
+                };
+                // SAFETY: the product is sound, the panel needs no padding, and the output is ours.
+                unsafe { panel.multiply(self.arch) };
+            }
         }
     }
 }
@@ -152,23 +188,15 @@ impl Multiplier {
         Ok(Self { packed: Aligned::default(), scratch: scratch.collect::<Result<_>>()? })
     }
 
-    /// Runs `work` for each task, with a way to multiply on the thread that it finds itself on.
-    pub fn for_each(
-        &self,
-        processor: &Processor,
-        tasks: usize,
-        work: &(dyn Fn(usize, Solo) + Sync),
-    ) {
-        processor.pool.run(tasks, &|task, thread| {
-            let scratch = &mut self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-            work(task, Solo { thread, arch: processor.arch, scratch });
-        });
+    pub fn solo(&self, processor: &Processor, thread: usize) -> Solo<'_> {
+        let scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
+        Solo { arch: processor.arch, scratch }
     }
 
     pub fn run(&mut self, processor: &Processor, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
         assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
         let ([rows, depth, columns], threads) = (gemm.size(), processor.pool.threads());
-        let panels = Panels::new(processor.arch, columns);
+        let panels = Panels::new(processor.arch, depth, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
 
         let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid, rows) {

@@ -1,4 +1,4 @@
-//! Lays the right factor out in panels.
+//! Lays the factors out as tiles read them best.
 //!
 //! A packed block of rows holds its panels one after another, each with its rows contiguous, and
 //! padded with zeros to the width that a tile reads.
@@ -8,9 +8,12 @@ use std::ops::Range;
 use pulp::Arch;
 
 use super::tile::{WIDEST, panel_width, read_width};
-use super::{COLUMNS, DEPTH, FEW_ROWS, Grid, Operand};
+use super::{COLUMNS, DEPTH, FEW_ROWS, Grid, Operand, ROWS};
 use crate::aligned::LINE;
-use crate::processor::{Processor, vectorised};
+use crate::processor::{Processor, prefetch_lines, vectorised};
+
+/// The rows of a packed left factor that lie side by side.
+pub(super) const LEFT_GROUP: usize = 8;
 
 /// How the columns of a right factor are cut into panels.
 #[derive(Clone, Copy)]
@@ -32,9 +35,8 @@ pub(super) struct Span {
 }
 
 impl Panels {
-    pub fn new(arch: Arch, columns: usize) -> Self {
-        // Either way, the widest panel fills half of a first-level cache.
-        let depth = if columns > WIDEST / 2 { DEPTH / 2 } else { DEPTH };
+    pub fn new(arch: Arch, rows: usize, columns: usize) -> Self {
+        let depth = rows.div_ceil(rows.div_ceil(DEPTH));
         Self { arch, columns, width: panel_width(arch), depth }
     }
 
@@ -147,6 +149,47 @@ impl Panels {
             }
         }
     }
+}
+
+/// Copies a block of a left factor that is transposed, whose tiles would else use a sliver of each
+/// line that they read, and few sets of the cache.
+#[inline(always)]
+pub(super) fn pack_left(
+    values: &[f32],
+    origin: usize,
+    rows: &[isize],
+    depth: &[isize],
+    packed: &mut [f32],
+) {
+    let (groups, rest) = rows.as_chunks::<LEFT_GROUP>();
+    let mut are_runs = [false; ROWS / LEFT_GROUP];
+    for (is_run, group) in are_runs.iter_mut().zip(groups) {
+        *is_run = group.iter().zip(group[0]..).all(|(&row, next)| row == next);
+    }
+    let (packed, stride) = (packed.as_chunks_mut::<LEFT_GROUP>().0, left_group_stride(depth.len()));
+    for (at, &column) in depth.iter().enumerate() {
+        let place = |row: isize| origin.wrapping_add_signed(row + column);
+        if let Some(&ahead) = depth.get(at + 4) {
+            let start = values.as_ptr().wrapping_add(origin.wrapping_add_signed(rows[0] + ahead));
+            prefetch_lines(start, rows.len());
+        }
+        for (nth, (group, &is_run)) in groups.iter().zip(&are_runs).enumerate() {
+            let to = &mut packed[nth * stride + at];
+            if is_run {
+                to.copy_from_slice(&values[place(group[0])..][..LEFT_GROUP]);
+            } else {
+                to.iter_mut().zip(group).for_each(|(to, &row)| *to = values[place(row)]);
+            }
+        }
+        for (nth, &row) in rest.iter().enumerate() {
+            packed[groups.len() * stride + at][nth] = values[place(row)];
+        }
+    }
+}
+
+/// In groups' widths. It is odd in lines, so that the groups fall in different sets of the cache.
+pub(super) const fn left_group_stride(depth: usize) -> usize {
+    (depth.div_ceil(2) | 1) * 2
 }
 
 /// Copies a few vectors without the call that `copy_from_slice` would make.

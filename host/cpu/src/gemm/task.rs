@@ -5,11 +5,11 @@ use std::ops::Range;
 use pulp::Arch;
 use trainer_core::Result;
 
-use super::pack::Panels;
-use super::tile::{Addend, Panel};
-use super::{Bias, COLUMNS, DEPTH, Gemm, ROWS};
+use super::pack::{LEFT_GROUP, Panels, left_group_stride, pack_left};
+use super::tile::{Addend, Panel, WIDEST};
+use super::{Bias, COLUMNS, DEPTH, Gemm, ROWS, Walk};
 use crate::aligned::Aligned;
-use crate::processor::Disjoint;
+use crate::processor::{Disjoint, vectorised};
 
 /// Where tiles find the right factor.
 pub(super) enum Right<'a> {
@@ -24,11 +24,12 @@ pub(super) enum Right<'a> {
 /// A thread's own memory.
 pub(super) struct Scratch {
     packed: Aligned,
+    packed_left: Aligned,
     /// The task's block, if tiles cannot write it where it belongs.
     staged: Aligned,
-    left_rows: [isize; ROWS],
-    left_depth: [isize; DEPTH],
-    output_rows: [isize; ROWS],
+    pub left_rows: [isize; ROWS],
+    pub left_depth: [isize; DEPTH],
+    pub output_rows: [isize; ROWS],
     output_columns: [isize; COLUMNS],
 }
 
@@ -36,6 +37,7 @@ impl Scratch {
     pub fn new() -> Result<Self> {
         Ok(Self {
             packed: Aligned::zeros(DEPTH * COLUMNS)?,
+            packed_left: Aligned::zeros(ROWS * left_group_stride(DEPTH))?,
             staged: Aligned::zeros(ROWS * COLUMNS)?,
             left_rows: [0; ROWS],
             left_depth: [0; DEPTH],
@@ -126,11 +128,28 @@ impl Job<'_> {
     unsafe fn multiply(&self, block: &Block, output: *mut f32, scratch: &mut Scratch) {
         let (Gemm { left, right, bias, .. }, Block { nth, rows, columns }) = (self.gemm, block);
         let ([_, depth, all_columns], padded) = (self.gemm.size(), self.panels.padded_columns());
-        let left_rows = left.grid.rows.offsets(rows.start, rows.len(), &mut scratch.left_rows);
+        let is_transposed =
+            left.grid.columns.step().unsigned_abs() > WIDEST && left.grid.rows.step() == 1;
+        let packs_left = is_transposed && columns.len() > WIDEST / 2;
 
         for first in (0..depth).step_by(self.panels.depth) {
             let len = self.panels.depth.min(depth - first);
+            let left_rows = left.grid.rows.offsets(rows.start, rows.len(), &mut scratch.left_rows);
             let left_depth = left.grid.columns.offsets(first, len, &mut scratch.left_depth);
+            let mut left_start = left.values.as_ptr().wrapping_add(left.grid.origin(*nth));
+            if packs_left {
+                let (origin, packed) = (left.grid.origin(*nth), &mut scratch.packed_left[..]);
+                vectorised(
+                    self.arch,
+                    #[inline(always)]
+                    || pack_left(left.values, origin, left_rows, left_depth, packed),
+                );
+                let group = (LEFT_GROUP * left_group_stride(len)) as isize;
+                let packed_rows = Walk::new([(ROWS / LEFT_GROUP, group), (LEFT_GROUP, 1)]);
+                packed_rows.offsets(0, rows.len(), &mut scratch.left_rows);
+                Walk::new([(len, LEFT_GROUP as isize)]).offsets(0, len, &mut scratch.left_depth);
+                left_start = packed.as_ptr();
+            }
             if let Right::Unpacked = self.right {
                 self.panels.pack(right, *nth, &(first..first + len), columns, &mut scratch.packed);
             }
@@ -170,9 +189,9 @@ impl Job<'_> {
                     _ => Addend::Output,
                 };
                 let panel = Panel {
-                    left: left.values.as_ptr().wrapping_add(left.grid.origin(*nth)),
-                    left_rows,
-                    left_depth,
+                    left: left_start,
+                    left_rows: &scratch.left_rows[..rows.len()],
+                    left_depth: &scratch.left_depth[..len],
                     right: panel,
                     right_stride,
                     output: output.wrapping_add(span.start - columns.start),

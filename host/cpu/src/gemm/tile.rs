@@ -2,10 +2,15 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
+use crate::aligned::LINE;
+use crate::processor::prefetch;
+
 /// No instruction set has a wider panel.
 pub(super) const WIDEST: usize = 64;
 /// Every tile's height divides this.
 pub(super) const ROW_GROUP: usize = 24;
+/// The height of the tiles of a wide panel.
+pub(super) const TILE_ROWS: usize = 6;
 
 /// What is added to a product as it is written.
 #[derive(Clone, Copy)]
@@ -34,7 +39,7 @@ pub(super) struct Panel<'a> {
 }
 
 /// The most columns in a panel.
-pub(super) fn panel_width(arch: Arch) -> usize {
+pub(crate) fn panel_width(arch: Arch) -> usize {
     struct Width;
     impl WithSimd for Width {
         type Output = usize;
@@ -84,7 +89,7 @@ impl Checked<'_> {
     #[inline(always)]
     fn tiles<S: Simd, const TALL: usize, const SHORT: usize, const VECTORS: usize>(&self, simd: S) {
         let (mut row, rows) = (0, self.0.left_rows.len());
-        while row + (TALL - SHORT) < rows {
+        while row + TALL <= rows && rows - row != 2 * SHORT.min(TALL) || row + TALL == rows + 1 {
             self.tile::<S, TALL, VECTORS>(simd, row);
             row += TALL;
         }
@@ -103,6 +108,12 @@ impl Checked<'_> {
         let mut rows = [panel.left; ROWS];
         for (nth, row) in rows.iter_mut().enumerate() {
             *row = row.wrapping_offset(panel.left_rows[last.min(first + nth)]);
+        }
+
+        for &row in panel.output_rows.iter().skip(first).take(ROWS) {
+            for line in 0..(VECTORS * S::F32_LANES).div_ceil(LINE) {
+                prefetch(panel.output.wrapping_offset(row).wrapping_add(line * LINE));
+            }
         }
 
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];

@@ -6,10 +6,12 @@ use std::ops::Range;
 use trainer_core::Result;
 use trainer_graph::{Heads, Product};
 
-use super::elementwise::maximum;
+use super::reduce::sum;
+use super::softmax::exponentiate;
 use super::{Workspace, matmul};
-use crate::gemm::Solo;
-use crate::processor::{Disjoint, Processor};
+use crate::aligned::LINE;
+use crate::gemm::{Bias, Gemm, Solo};
+use crate::processor::{Disjoint, Processor, vectorised};
 
 /// The queries that are scored together.
 const BLOCK: usize = 48;
@@ -65,33 +67,37 @@ impl Block<'_> {
     }
 
     /// Adds `[seen, width]` to `sums`: for each column of `scores`, the `rows` in those shares.
-    fn spread(&self, solo: &mut Solo, factors: [&[f32]; 2], spare: &mut [f32], sums: &mut [f32]) {
-        let spare = &mut spare[..self.keys.len()];
-        multiply(
-            solo,
-            factors,
-            [true, false],
-            [self.seen, self.rows.len(), self.heads.width],
-            spare,
-        );
-        sums.iter_mut().zip(spare).for_each(|(sum, part)| *sum += *part);
+    fn spread(&self, solo: &mut Solo, [scores, rows]: [&[f32]; 2], sums: &mut [f32]) {
+        let (depth, columns) = (self.rows.len(), self.heads.width);
+        let product =
+            Product { batch: 1, rows: self.seen, depth, columns, transposed: [true, false] };
+        let gemm = matmul::describe(product, scores, rows, None);
+        solo.run(&Gemm { bias: Some(Bias::Output), ..gemm }, sums);
     }
 
     /// How much each query attends to each key.
     fn weights<'m>(&self, solo: &mut Solo, memory: &'m mut [f32]) -> &'m [f32] {
         let (weights, scale) = (&mut memory[..self.rows.len() * self.seen], self.heads.scale());
         self.score(solo, self.queries, self.keys, weights);
-        for (row, query) in weights.chunks_exact_mut(self.seen).zip(self.rows.clone()) {
-            let visible = if self.heads.causal { self.seen.min(query + 1) } else { self.seen };
-            let (row, hidden) = row.split_at_mut(visible);
-            let (largest, mut sum) = (row.iter().copied().fold(f32::NEG_INFINITY, maximum), 0.0);
-            for score in row.iter_mut() {
-                *score = libm::expf((*score - largest) * scale);
-                sum += f64::from(*score);
-            }
-            row.iter_mut().for_each(|weight| *weight /= sum as f32);
-            hidden.fill(0.0);
-        }
+        vectorised(
+            solo.arch,
+            #[inline(always)]
+            || {
+                for (row, query) in weights.chunks_exact_mut(self.seen).zip(self.rows.clone()) {
+                    let visible =
+                        if self.heads.causal { self.seen.min(query + 1) } else { self.seen };
+                    // Up to a whole vector, which costs less than the odd ones alone.
+                    let (row, hidden) =
+                        row.split_at_mut(visible.next_multiple_of(LINE).min(self.seen));
+                    row[visible..].fill(f32::NEG_INFINITY);
+                    let share = exponentiate(row, scale).1.recip();
+                    for weight in row {
+                        *weight *= share;
+                    }
+                    hidden.fill(0.0);
+                }
+            },
+        );
         weights
     }
 }
@@ -108,13 +114,10 @@ fn for_each_head(
     floats: usize,
     work: impl Fn(usize, &mut Solo, &mut [f32]) + Sync,
 ) -> Result<()> {
-    let memory = Disjoint::new(workspace.padded.at_least(processor.pool.threads() * floats)?);
-    workspace.multiplier.for_each(processor, heads.count, &|head, mut solo| {
-        // SAFETY: each thread has its own part, and runs one task at a time.
-        let own = unsafe { memory.part(solo.thread * floats..(solo.thread + 1) * floats) };
-        work(head, &mut solo, own);
-    });
-    Ok(())
+    let Workspace { multiplier, own, .. } = workspace;
+    processor.with_scratch(heads.count, (own, floats), &|head, thread, own| {
+        work(head, &mut multiplier.solo(processor, thread), own);
+    })
 }
 
 pub(super) fn forward(
@@ -146,7 +149,7 @@ pub(super) fn gradient(
 ) -> Result<()> {
     let (output, scores) = (Disjoint::new(output), block_scores(heads));
     let [asking, asked] = [heads.queries, heads.keys].map(|rows| rows * heads.width);
-    for_each_head(processor, workspace, heads, 2 * scores + asked, |head, solo, memory| {
+    for_each_head(processor, workspace, heads, 2 * scores, |head, solo, memory| {
         let parts = [(0, asking), (queries.len(), asked), (queries.len() + keys.len(), asked)];
         let [of_queries, of_keys, of_values] = parts.map(|(start, each)| {
             // SAFETY: each head is run once, and has its own part of each of the three gradients.
@@ -154,28 +157,35 @@ pub(super) fn gradient(
         });
         of_keys.fill(0.0);
         of_values.fill(0.0);
-        let (weights, rest) = memory.split_at_mut(scores);
-        let (slopes, spare) = rest.split_at_mut(scores);
+        let (weights, slopes) = memory.split_at_mut(scores);
         for block in blocks(heads, head, [queries, keys, values]) {
             let own = block.rows.start * heads.width..block.rows.end * heads.width;
             let (given, weights) =
                 (&given[head * asking..][own.clone()], block.weights(solo, weights));
             let slopes = &mut slopes[..weights.len()];
             block.score(solo, given, block.values, slopes);
-            through_softmax(weights, slopes, block.seen, heads.scale());
+            vectorised(
+                solo.arch,
+                #[inline(always)]
+                || through_softmax(weights, slopes, block.seen, heads.scale()),
+            );
             block.blend(solo, slopes, block.keys, &mut of_queries[own]);
-            block.spread(solo, [slopes, block.queries], spare, of_keys);
-            block.spread(solo, [weights, given], spare, of_values);
+            block.spread(solo, [slopes, block.queries], of_keys);
+            block.spread(solo, [weights, given], of_values);
         }
     })
 }
 
 /// Turns the gradient of the weights into that of the unscaled scores.
+#[inline(always)]
 fn through_softmax(weights: &[f32], slopes: &mut [f32], columns: usize, scale: f32) {
     for (weights, slopes) in weights.chunks_exact(columns).zip(slopes.chunks_exact_mut(columns)) {
-        let mean: f32 = weights.iter().zip(&*slopes).map(|(weight, slope)| weight * slope).sum();
         for (slope, weight) in slopes.iter_mut().zip(weights) {
-            *slope = weight * (*slope - mean) * scale;
+            *slope *= weight;
+        }
+        let mean = sum(slopes);
+        for (slope, weight) in slopes.iter_mut().zip(weights) {
+            *slope = (*slope - weight * mean) * scale;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Convolution and its gradients as matrix products.
+//! Convolution and its gradients as matrix products, unless a faster way suits their shape.
 //!
 //! The matrix of patches is never built: an element of it lies in the padded images at the sum of
 //! an offset for its pixel and an offset for its tap. The groups are the batch of the product.
@@ -6,10 +6,11 @@
 use trainer_core::Result;
 use trainer_graph::{Convolution, Kernel, Windows};
 
-use super::Workspace;
+use super::winograd::Winograd;
+use super::{Workspace, depthwise};
 use crate::aligned::Aligned;
 use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
-use crate::processor::{Processor, task_len};
+use crate::processor::{Processor, TASK, task_len};
 
 pub(super) struct Convolver<'a> {
     pub processor: &'a Processor,
@@ -25,10 +26,15 @@ impl Convolver<'_> {
         bias: Option<&[f32]>,
         output: &mut [f32],
     ) -> Result<()> {
+        if let Some(winograd) = Winograd::choose(&self.conv) {
+            return winograd.forward(self, [images, weight], bias, output);
+        } else if depthwise::suits(&self.conv) {
+            return depthwise::forward(self, [images, weight], bias, output);
+        }
         let Self { processor, workspace, conv } = self;
         let gemm = Gemm {
             batch: conv.groups,
-            left: patches(processor, &conv, images, &mut workspace.padded)?,
+            left: patches(processor, &conv, images, &mut workspace.shared)?,
             right: Operand { values: weight, grid: taps_by_filters(&conv) },
             output: pixels_by_filters(&conv),
             bias: bias.map(Bias::Columns),
@@ -42,10 +48,15 @@ impl Convolver<'_> {
         images: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
+        if let Some(winograd) = Winograd::choose(&self.conv) {
+            return winograd.weight_gradient(self, [gradient, images], output);
+        } else if depthwise::suits(&self.conv) {
+            return depthwise::weight_gradient(self, [gradient, images], output);
+        }
         let Self { processor, workspace, conv } = self;
         let gemm = Gemm {
             batch: conv.groups,
-            left: patches(processor, &conv, images, &mut workspace.padded)?.transposed(),
+            left: patches(processor, &conv, images, &mut workspace.shared)?.transposed(),
             right: Operand { values: gradient, grid: pixels_by_filters(&conv) },
             output: taps_by_filters(&conv),
             bias: None,
@@ -61,18 +72,23 @@ impl Convolver<'_> {
         weight: &[f32],
         output: &mut [f32],
     ) -> Result<()> {
+        if let Some(winograd) = Winograd::choose(&self.conv) {
+            return winograd.input_gradient(self, [gradient, weight], output);
+        } else if depthwise::suits(&self.conv) {
+            return depthwise::input_gradient(self, [gradient, weight], output);
+        }
         let Self { processor, workspace, conv } = self;
         let Windows { batch, channels, image, size, stride, .. } = conv.windows;
         let (own_channels, own_filters) = (channels / conv.groups, conv.filters / conv.groups);
         let filter_len = own_channels * size[0] * size[1];
 
         let gradient = Images::new(gradient, conv.windows.output, conv.filters);
-        let room = workspace.padded.at_least(Kernel::ConvInputGradient(conv).scratch_floats())?;
+        let room = workspace.shared.at_least(Kernel::ConvInputGradient(conv).scratch_floats())?;
         let gradient = gradient.padded(processor, conv.gradient_margins(), room);
         let [from, to] = [gradient.strides(), strides(image, channels)];
         if stride != [1, 1] {
             // Some phases may lie under no tap at all.
-            output.fill(0.0);
+            processor.chunks(output, TASK, &|_, chunk| chunk.fill(0.0));
         }
 
         let phases = |axis: usize| {
@@ -276,6 +292,27 @@ mod tests {
         Convolution { windows, filters: groups * from(1, 18), dilation, groups }
     }
 
+    /// Batch, height, width, channels, filters, taps and padding: each scheme, with many tiles and
+    /// with few, in one round and in several, and with more channels than one block sums.
+    const TILED: [[usize; 7]; 7] = [
+        [3, 11, 15, 32, 48, 3, 1],
+        [2, 6, 6, 64, 128, 3, 1],
+        [9, 5, 8, 272, 32, 3, 0],
+        [3, 9, 7, 64, 64, 5, 2],
+        [3, 6, 9, 48, 32, 3, 2],
+        [4, 42, 45, 16, 16, 3, 1],
+        [2, 40, 41, 32, 16, 5, 3],
+    ];
+
+    fn tiled([batch, height, width, channels, filters, taps, padding]: [usize; 7]) -> Convolution {
+        let (image, size, stride, padding) = ([height, width], [taps; 2], [1; 2], [padding; 2]);
+        let output = image.map(|side| side + 2 * padding[0] + 1 - taps);
+        let windows = Windows { batch, channels, image, output, size, stride, padding };
+        let conv = Convolution { windows, filters, dilation: [1; 2], groups: 1 };
+        assert!(Winograd::choose(&conv).is_some(), "{conv:?}");
+        conv
+    }
+
     /// Calls `visit` for each product in the convolution, with its input, weight and output.
     fn for_each_product(conv: &Convolution, mut visit: impl FnMut(usize, usize, usize)) {
         let Windows { batch, channels, image, output, size, stride, padding } = conv.windows;
@@ -301,8 +338,14 @@ mod tests {
     #[test]
     fn all_three_kernels_match_plain_loops() {
         let mut random = Key(3).stream();
-        for _ in 0..120 {
-            let conv = any_convolution(&mut random);
+        let mut cases: Vec<_> = (0..120).map(|_| any_convolution(&mut random)).collect();
+        for nth in 0..30 {
+            let (conv, groups) = (cases[nth], 2 + 3 * nth);
+            let windows = Windows { channels: groups, ..conv.windows };
+            cases.push(Convolution { windows, filters: groups, groups, ..conv });
+        }
+        cases.extend(TILED.map(tiled));
+        for conv in cases {
             let Windows { batch, channels, image, output, size, .. } = conv.windows;
             let [x, w, g, bias] = [
                 batch * image[0] * image[1] * channels,

@@ -1,16 +1,11 @@
 //! Kernels in which each element of the output depends on one element of each input.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::op::{Binary, Compare, Distribution, Unary};
 use trainer_core::{DType, Element, Key, with_dtype};
+use trainer_graph::{Instruction, Kernel};
 
-use crate::memory::{Inputs, Output};
-use crate::processor::{Processor, TASK};
-
-/// A broadcast input is spelled out this many elements at a time.
-const BLOCK: usize = 512;
-/// The elements in a task that calls a transcendental function for each.
-const SLOW_TASK: usize = TASK / 8;
+use crate::math;
 
 /// The larger number, or NaN if either is.
 #[inline(always)]
@@ -23,51 +18,134 @@ pub(super) fn minimum(a: f32, b: f32) -> f32 {
     if a < b || a.is_nan() { a } else { b }
 }
 
-pub(super) fn unary(processor: &Processor, function: Unary, x: &[f32], output: &mut [f32]) {
-    let slow: fn(f32) -> f32 = match function {
-        Unary::Neg => return map(processor, x, output, |x| -x),
-        Unary::Abs => return map(processor, x, output, f32::abs),
-        Unary::Floor => return map(processor, x, output, f32::floor),
-        Unary::Sqrt => return map(processor, x, output, f32::sqrt),
-        Unary::Relu => return map(processor, x, output, |x| maximum(x, 0.0)),
-        Unary::Sign => {
-            return map(processor, x, output, |x| f32::from(x > 0.0) - f32::from(x < 0.0));
-        }
-        Unary::Exp => libm::expf,
-        Unary::Log => libm::logf,
-        Unary::Sin => libm::sinf,
-        Unary::Cos => libm::cosf,
-        Unary::Erf => libm::erff,
-        Unary::Tanh => libm::tanhf,
-        Unary::Sigmoid => |x| 1.0 / (1.0 + libm::expf(-x)),
-        Unary::Softplus => |x| if x > 20.0 { x } else { libm::log1pf(libm::expf(x)) },
-    };
-    processor.chunks(output, SLOW_TASK, &|start, chunk| {
-        chunk.iter_mut().zip(&x[start..]).for_each(|(y, &x)| *y = slow(x));
-    });
+/// The same elements of an instruction's inputs and of its output.
+pub(super) struct Block<'a> {
+    pub inputs: [&'a [u8]; 3],
+    pub output: &'a mut [u8],
 }
 
-pub(super) fn binary(processor: &Processor, function: Binary, inputs: &Inputs, output: Output) {
-    match output.dtype {
-        DType::Float32 => float_binary(processor, function, inputs, output.into_slice()),
-        DType::Int64 => {
-            zip(processor, inputs, output.into_slice(), |a, b| integer_binary(function, a, b));
+/// A closure that is inlined into its vectorised loop.
+macro_rules! inlined {
+    ($($closure:tt)*) => { std::convert::identity(#[inline(always)] $($closure)*) };
+}
+
+impl Block<'_> {
+    /// `start` is the number of its first element.
+    #[inline(always)]
+    pub fn compute(
+        self,
+        Instruction { kernel, inputs, output }: &Instruction,
+        start: usize,
+        key: Key,
+    ) {
+        match *kernel {
+            Kernel::Unary(function) => self.unary(function),
+            Kernel::Binary(function) => match output.dtype {
+                DType::Float32 => self.float_binary(function),
+                DType::Int64 => self.zip(|a, b| integer_binary(function, a, b)),
+                DType::Uint8 => {
+                    self.zip(|a: u8, b| integer_binary(function, a.into(), b.into()) as u8)
+                }
+            },
+            Kernel::Compare(function) => {
+                with_dtype!(inputs[0].dtype, T => self.compare::<T>(function))
+            }
+            Kernel::Select => with_dtype!(output.dtype, T => self.select::<T>()),
+            Kernel::Cast => with_dtype!(inputs[0].dtype, From => with_dtype!(output.dtype, To => {
+                self.map(|x: From| To::from_f64(x.to_f64()));
+            })),
+            Kernel::ReluGradient => {
+                self.zip(|gradient: f32, y| if y <= 0.0 { 0.0 } else { gradient })
+            }
+            Kernel::Random { distribution, stream } => {
+                self.random(distribution, key.at(stream), start)
+            }
+            _ => unreachable!("{kernel:?} is not elementwise"),
         }
-        DType::Uint8 => zip(processor, inputs, output.into_slice(), |a: u8, b: u8| {
-            integer_binary(function, a.into(), b.into()) as u8
-        }),
     }
-}
 
-fn float_binary(processor: &Processor, function: Binary, inputs: &Inputs, output: &mut [f32]) {
-    match function {
-        Binary::Add => zip(processor, inputs, output, |a: f32, b| a + b),
-        Binary::Sub => zip(processor, inputs, output, |a: f32, b| a - b),
-        Binary::Mul => zip(processor, inputs, output, |a: f32, b| a * b),
-        Binary::Div => zip(processor, inputs, output, |a: f32, b| a / b),
-        Binary::Pow => zip(processor, inputs, output, power),
-        Binary::Maximum => zip(processor, inputs, output, maximum),
-        Binary::Minimum => zip(processor, inputs, output, minimum),
+    #[inline(always)]
+    fn unary(self, function: Unary) {
+        let slow: fn(f32) -> f32 = match function {
+            Unary::Neg => return self.map(|x: f32| -x),
+            Unary::Abs => return self.map(f32::abs),
+            Unary::Floor => return self.map(inlined!(|x: f32| x.floor())),
+            Unary::Sqrt => return self.map(f32::sqrt),
+            Unary::Relu => return self.map(|x| maximum(x, 0.0)),
+            Unary::Sign => return self.map(|x: f32| f32::from(x > 0.0) - f32::from(x < 0.0)),
+            Unary::Exp => return self.map(inlined!(|x| math::exp(x))),
+            Unary::Erf => return self.map(inlined!(|x| math::erf(x))),
+            Unary::Tanh => return self.map(inlined!(|x| math::tanh(x))),
+            Unary::Sigmoid => return self.map(inlined!(|x| math::sigmoid(x))),
+            Unary::Log => libm::logf,
+            Unary::Sin => libm::sinf,
+            Unary::Cos => libm::cosf,
+            Unary::Softplus => |x| if x > 20.0 { x } else { libm::log1pf(libm::expf(x)) },
+        };
+        self.map(slow);
+    }
+
+    #[inline(always)]
+    fn float_binary(self, function: Binary) {
+        match function {
+            Binary::Add => self.zip(|a: f32, b| a + b),
+            Binary::Sub => self.zip(|a: f32, b| a - b),
+            Binary::Mul => self.zip(|a: f32, b| a * b),
+            Binary::Div => self.zip(|a: f32, b| a / b),
+            Binary::Pow => self.zip(power),
+            Binary::Maximum => self.zip(maximum),
+            Binary::Minimum => self.zip(minimum),
+        }
+    }
+
+    #[inline(always)]
+    fn compare<T: Pod + PartialOrd>(self, function: Compare) {
+        // What the comparison gives for less, equal and greater; `Ne` is `Eq` turned over, for NaN.
+        let ([less, equal, greater], negated) = match function {
+            Compare::Eq => ([false, true, false], false),
+            Compare::Ne => ([false, true, false], true),
+            Compare::Lt => ([true, false, false], false),
+            Compare::Le => ([true, true, false], false),
+            Compare::Gt => ([false, false, true], false),
+            Compare::Ge => ([false, true, true], false),
+        };
+        self.zip(inlined!(|a: T, b: T| {
+            u8::from(((less & (a < b)) | (equal & (a == b)) | (greater & (a > b))) ^ negated)
+        }));
+    }
+
+    #[inline(always)]
+    fn select<T: Pod>(self) {
+        let choices = cast_slice::<_, T>(self.inputs[1]).iter().zip(cast_slice(self.inputs[2]));
+        let outputs = cast_slice_mut(self.output).iter_mut().zip(self.inputs[0]);
+        for ((y, &condition), (&a, &b)) in outputs.zip(choices) {
+            *y = if condition != 0 { a } else { b };
+        }
+    }
+
+    #[inline(always)]
+    fn random(self, distribution: Distribution, key: Key, start: usize) {
+        for (nth, number) in cast_slice_mut(self.output).iter_mut().enumerate() {
+            *number = match distribution {
+                Distribution::Uniform => key.uniform((start + nth) as u64),
+                Distribution::Normal => key.normal((start + nth) as u64),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn map<T: Pod, U: Pod>(self, function: impl Fn(T) -> U) {
+        for (y, &x) in cast_slice_mut(self.output).iter_mut().zip(cast_slice(self.inputs[0])) {
+            *y = function(x);
+        }
+    }
+
+    #[inline(always)]
+    fn zip<T: Pod, U: Pod>(self, function: impl Fn(T, T) -> U) {
+        let pairs = cast_slice(self.inputs[0]).iter().zip(cast_slice(self.inputs[1]));
+        for (y, (&a, &b)) in cast_slice_mut(self.output).iter_mut().zip(pairs) {
+            *y = function(a, b);
+        }
     }
 }
 
@@ -90,175 +168,5 @@ fn integer_binary(function: Binary, a: i64, b: i64) -> i64 {
         Binary::Maximum => a.max(b),
         Binary::Minimum => a.min(b),
         Binary::Div | Binary::Pow => unreachable!("the shape rules allow these for floats alone"),
-    }
-}
-
-pub(super) fn compare(
-    processor: &Processor,
-    function: Compare,
-    inputs: &Inputs,
-    output: &mut [u8],
-) {
-    // What the comparison gives for less, equal and greater; `Ne` is `Eq` turned over, for NaN.
-    let ([less, equal, greater], negated) = match function {
-        Compare::Eq => ([false, true, false], false),
-        Compare::Ne => ([false, true, false], true),
-        Compare::Lt => ([true, false, false], false),
-        Compare::Le => ([true, true, false], false),
-        Compare::Gt => ([false, false, true], false),
-        Compare::Ge => ([false, true, true], false),
-    };
-    with_dtype!(inputs.buffers[0].dtype, T => zip(processor, inputs, output, move |a: T, b: T| {
-        u8::from(((less & (a < b)) | (equal & (a == b)) | (greater & (a > b))) ^ negated)
-    }));
-}
-
-pub(super) fn relu_gradient(processor: &Processor, inputs: &Inputs, output: &mut [f32]) {
-    zip(processor, inputs, output, |gradient: f32, y| if y <= 0.0 { 0.0 } else { gradient });
-}
-
-pub(super) fn select(processor: &Processor, inputs: &Inputs, output: Output) {
-    with_dtype!(output.dtype, T => select_among::<T>(processor, inputs, output.into_slice()));
-}
-
-fn select_among<T: Pod + Element>(processor: &Processor, inputs: &Inputs, output: &mut [T]) {
-    let len = output.len();
-    processor.vector_chunks(
-        output,
-        TASK,
-        #[inline(always)]
-        |start, chunk| {
-            let mut conditions = Reader::<u8>::new(inputs, 0, len);
-            let (mut a, mut b) = (Reader::<T>::new(inputs, 1, len), Reader::new(inputs, 2, len));
-            for (block, at) in chunk.chunks_mut(BLOCK).zip((start..).step_by(BLOCK)) {
-                let choices = a.block(at, block.len()).iter().zip(b.block(at, block.len()));
-                let conditions = conditions.block(at, block.len());
-                for ((y, &condition), (&a, &b)) in block.iter_mut().zip(conditions).zip(choices) {
-                    *y = if condition != 0 { a } else { b };
-                }
-            }
-        },
-    );
-}
-
-pub(super) fn cast(processor: &Processor, inputs: &Inputs, output: Output) {
-    with_dtype!(inputs.buffers[0].dtype, From => with_dtype!(output.dtype, To => {
-        let x = inputs.get::<From>(0);
-        processor.chunks(output.into_slice(), TASK, &|start, chunk| {
-            chunk.iter_mut().zip(&x[start..]).for_each(|(y, x)| *y = To::from_f64(x.to_f64()));
-        });
-    }));
-}
-
-pub(super) fn random(
-    processor: &Processor,
-    distribution: Distribution,
-    key: Key,
-    output: &mut [f32],
-) {
-    match distribution {
-        Distribution::Uniform => processor.vector_chunks(
-            output,
-            TASK,
-            #[inline(always)]
-            |start, chunk| {
-                for (nth, number) in chunk.iter_mut().enumerate() {
-                    *number = key.uniform((start + nth) as u64);
-                }
-            },
-        ),
-        Distribution::Normal => processor.chunks(output, SLOW_TASK, &|start, chunk| {
-            chunk.iter_mut().zip(start as u64..).for_each(|(number, at)| *number = key.normal(at));
-        }),
-    }
-}
-
-fn map(processor: &Processor, x: &[f32], output: &mut [f32], function: impl Fn(f32) -> f32 + Sync) {
-    processor.vector_chunks(
-        output,
-        TASK,
-        #[inline(always)]
-        |start, chunk| {
-            for (y, &x) in chunk.iter_mut().zip(&x[start..]) {
-                *y = function(x);
-            }
-        },
-    );
-}
-
-fn zip<T: Pod + Element, U: Send>(
-    processor: &Processor,
-    inputs: &Inputs,
-    output: &mut [U],
-    function: impl Fn(T, T) -> U + Sync,
-) {
-    let len = output.len();
-    processor.vector_chunks(
-        output,
-        TASK,
-        #[inline(always)]
-        |start, chunk| {
-            let (mut a, mut b) = (Reader::new(inputs, 0, len), Reader::new(inputs, 1, len));
-            for (block, at) in chunk.chunks_mut(BLOCK).zip((start..).step_by(BLOCK)) {
-                let pairs = a.block(at, block.len()).iter().zip(b.block(at, block.len()));
-                for (y, (&a, &b)) in block.iter_mut().zip(pairs) {
-                    *y = function(a, b);
-                }
-            }
-        },
-    );
-}
-
-/// Reads an input as if it were as long as the output.
-struct Reader<'a, T> {
-    values: &'a [T],
-    run: usize,
-    broadcast: bool,
-    /// A block of the broadcast, and where in its period that starts.
-    spelled: [T; BLOCK],
-    phase: Option<usize>,
-}
-
-impl<'a, T: Pod> Reader<'a, T> {
-    #[inline(always)]
-    fn new(inputs: &Inputs<'a>, at: usize, output_len: usize) -> Self {
-        let (values, run) = (inputs.get(at), inputs.buffers[at].run);
-        let broadcast = values.len() != output_len;
-        // A lone value has a period of one, so it is spelled out once.
-        let run = if values.len() == 1 { 1 } else { run };
-        Self { values, run, broadcast, spelled: [T::zeroed(); BLOCK], phase: None }
-    }
-
-    #[inline(always)]
-    fn block(&mut self, start: usize, len: usize) -> &[T] {
-        if !self.broadcast {
-            return &self.values[start..][..len];
-        }
-        let phase = start % (self.values.len() * self.run);
-        if self.phase != Some(phase) {
-            self.spell(phase);
-        }
-        &self.spelled[..len]
-    }
-
-    fn spell(&mut self, phase: usize) {
-        self.phase = Some(phase);
-        if let [value] = *self.values {
-            return self.spelled.fill(value);
-        }
-        let (mut index, mut done) = (phase / self.run, phase % self.run);
-        let mut rest = &mut self.spelled[..];
-        while !rest.is_empty() {
-            let alike = if self.run == 1 { self.values.len() - index } else { self.run - done };
-            let (part, after) = rest.split_at_mut(alike.min(rest.len()));
-            if self.run == 1 {
-                part.copy_from_slice(&self.values[index..][..part.len()]);
-                index = 0;
-            } else {
-                part.fill(self.values[index]);
-                (index, done) = (if index + 1 == self.values.len() { 0 } else { index + 1 }, 0);
-            }
-            rest = after;
-        }
     }
 }

@@ -1,16 +1,20 @@
 //! Runs instructions, each by the function for its kernel.
 
 mod attention;
+mod chain;
 mod conv;
+mod depthwise;
 mod elementwise;
 mod lookup;
 mod matmul;
 mod movement;
 mod pooling;
 mod reduce;
+mod softmax;
+mod winograd;
 
 use trainer_core::{Key, Result, with_dtype};
-use trainer_graph::{Instruction, Kernel};
+use trainer_graph::{Kernel, Task};
 
 use self::conv::Convolver;
 use crate::aligned::Aligned;
@@ -21,13 +25,16 @@ use crate::processor::Processor;
 /// What kernels need beside the arena.
 pub(crate) struct Workspace {
     multiplier: Multiplier,
-    /// Images with a margin of zeros, or attention's scores.
-    padded: Aligned,
+    /// What one stage of a kernel leaves for the next, such as images with a margin of zeros.
+    shared: Aligned,
+    /// A part for each thread.
+    own: Aligned,
 }
 
 impl Workspace {
     pub fn new(processor: &Processor) -> Result<Self> {
-        Ok(Self { multiplier: Multiplier::new(processor)?, padded: Aligned::default() })
+        let (shared, own) = Default::default();
+        Ok(Self { multiplier: Multiplier::new(processor)?, shared, own })
     }
 }
 
@@ -35,12 +42,17 @@ pub(crate) fn run(
     processor: &Processor,
     workspace: &mut Workspace,
     memory: &mut Memory,
-    instructions: &[Instruction],
+    tasks: &[Task],
     key: Key,
 ) -> Result<()> {
-    for instruction in instructions {
-        let (inputs, output) = memory.operands(instruction);
-        run_kernel(processor, workspace, &instruction.kernel, &inputs, output, key)?;
+    for task in tasks {
+        match task {
+            Task::Chain(chain) => chain::run(processor, &mut workspace.own, memory, chain, key)?,
+            Task::Single(instruction) => {
+                let (inputs, output) = memory.operands(instruction);
+                run_kernel(processor, workspace, &instruction.kernel, &inputs, output)?;
+            }
+        }
         processor.pool.note_progress();
     }
     Ok(())
@@ -52,7 +64,6 @@ fn run_kernel(
     kernel: &Kernel,
     inputs: &Inputs,
     output: Output,
-    key: Key,
 ) -> Result<()> {
     // Any other kernel that makes something out of an empty input is a sum of nothing.
     let moves = matches!(kernel, Kernel::Place(_) | Kernel::Concat { .. });
@@ -69,28 +80,27 @@ fn run_kernel(
             let fill = inputs.get::<T>(1)[0];
             movement::place(processor, view, inputs.get(0), fill, output.into_slice());
         }),
-        Kernel::Concat { rows } => movement::concat(rows, inputs, output.into_slice()),
+        Kernel::Concat { rows } => movement::concat(processor, rows, inputs, output.into_slice()),
 
-        Kernel::Unary(function) => {
-            elementwise::unary(processor, function, floats(0), output.into_slice())
-        }
-        Kernel::Binary(function) => elementwise::binary(processor, function, inputs, output),
-        Kernel::Compare(function) => {
-            elementwise::compare(processor, function, inputs, output.into_slice())
-        }
-        Kernel::Select => elementwise::select(processor, inputs, output),
-        Kernel::Cast => elementwise::cast(processor, inputs, output),
-        Kernel::ReluGradient => elementwise::relu_gradient(processor, inputs, output.into_slice()),
-        Kernel::Random { distribution, stream } => {
-            elementwise::random(processor, distribution, key.at(stream), output.into_slice());
-        }
+        Kernel::Unary(_)
+        | Kernel::Binary(_)
+        | Kernel::Compare(_)
+        | Kernel::Select
+        | Kernel::Cast
+        | Kernel::ReluGradient
+        | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
 
-        Kernel::Reduce(fold, lines) => {
-            reduce::reduce(processor, fold, lines, floats(0), output.into_slice())
-        }
+        Kernel::Reduce(fold, lines) => reduce::reduce(
+            processor,
+            &mut workspace.shared,
+            fold,
+            lines,
+            floats(0),
+            output.into_slice(),
+        )?,
         Kernel::Argmax(lines) => reduce::argmax(processor, lines, floats(0), output.into_slice()),
         Kernel::Softmax { log, lines } => {
-            reduce::softmax(processor, log, lines, floats(0), output.into_slice());
+            softmax::softmax(processor, log, lines, floats(0), output.into_slice());
         }
 
         Kernel::Gather(lookup) => with_dtype!(output.dtype, T => {

@@ -6,7 +6,7 @@ use trainer_core::{Element, MAX_AXES};
 use trainer_graph::{Axis, View};
 
 use crate::memory::Inputs;
-use crate::processor::{Processor, TASK};
+use crate::processor::{Processor, TASK, task_len};
 
 pub(super) fn copy<T: Element>(processor: &Processor, view: &View, input: &[T], output: &mut [T]) {
     let stride = innermost(view).stride;
@@ -52,16 +52,19 @@ pub(super) fn place<T: Element>(
     }
 }
 
-pub(super) fn concat(rows: usize, inputs: &Inputs, output: &mut [u8]) {
-    let (width, mut start) = (output.len() / rows, 0);
-    let parts = (0..inputs.buffers.len()).map(|at| inputs.get::<u8>(at));
-    for part in parts.filter(|part| !part.is_empty()) {
-        let columns = part.len() / rows;
-        for (row, piece) in output.chunks_exact_mut(width).zip(part.chunks_exact(columns)) {
-            row[start..][..columns].copy_from_slice(piece);
+pub(super) fn concat(processor: &Processor, rows: usize, inputs: &Inputs, output: &mut [u8]) {
+    let width = output.len() / rows;
+    processor.chunks(output, task_len(width, width / size_of::<f32>()), &|first, chunk| {
+        let (parts, mut start) = ((0..inputs.buffers.len()).map(|at| inputs.get::<u8>(at)), 0);
+        for part in parts.filter(|part| !part.is_empty()) {
+            let columns = part.len() / rows;
+            let pieces = part.chunks_exact(columns).skip(first / width);
+            for (row, piece) in chunk.chunks_exact_mut(width).zip(pieces) {
+                row[start..][..columns].copy_from_slice(piece);
+            }
+            start += columns;
         }
-        start += columns;
-    }
+    });
 }
 
 fn innermost(view: &View) -> Axis {

@@ -1,49 +1,72 @@
-//! Kernels that work along lines.
+//! Kernels that fold lines.
 //!
-//! Long sums are taken in two levels of fixed length. That bounds the rounding error, and leaves
-//! the order the same whatever the width of a vector.
+//! Long sums are taken in levels of fixed length. That bounds the rounding error, and leaves the
+//! order the same whatever the width of a vector or the number of threads.
 
+use trainer_core::Result;
 use trainer_graph::{Fold, Lines};
 
 use super::elementwise::{maximum, minimum};
-use crate::aligned::LINE;
+use crate::aligned::{Aligned, LINE};
 use crate::processor::{Processor, task_len};
 
-/// How many numbers a lane folds before it hands its result to the second level.
+/// How many numbers a lane folds before it hands its result to the next level.
 const STRETCH: usize = 128;
-/// The fewest neighbouring lines that a task takes, so that it reads rows in long runs.
+/// The neighbouring lines that are folded together in registers.
 const COLUMNS: usize = 4 * LINE;
 
 pub(super) fn reduce(
     processor: &Processor,
+    scratch: &mut Aligned,
     fold: Fold,
     lines: Lines,
     x: &[f32],
     output: &mut [f32],
-) {
-    match fold {
-        Fold::Sum => Folder { start: 0.0, join: |a, b| a + b }.run(processor, lines, x, output),
-        Fold::Max => {
-            Folder { start: f32::NEG_INFINITY, join: maximum }.run(processor, lines, x, output)
-        }
-        Fold::Min => {
-            Folder { start: f32::INFINITY, join: minimum }.run(processor, lines, x, output)
-        }
+) -> Result<()> {
+    let stretches = if lines.inner > 1 { lines.length.div_ceil(STRETCH) } else { 1 };
+    let run = |lines, stretch, x: &[f32], output: &mut [f32]| match fold {
+        Fold::Sum => Folder(0.0, |a, b| a + b).run(processor, lines, stretch, x, output),
+        Fold::Max => Folder(f32::NEG_INFINITY, maximum).run(processor, lines, stretch, x, output),
+        Fold::Min => Folder(f32::INFINITY, minimum).run(processor, lines, stretch, x, output),
+    };
+    if stretches == 1 {
+        run(lines, lines.length, x, output);
+    } else {
+        let partial = scratch.at_least(stretches * output.len())?;
+        run(lines, STRETCH, x, partial);
+        run(Lines { length: stretches, ..lines }, stretches, partial, output);
     }
+    Ok(())
 }
 
-struct Folder<F> {
-    start: f32,
-    join: F,
+#[inline(always)]
+pub(super) fn sum(line: &[f32]) -> f32 {
+    Folder(0.0, |a, b| a + b).contiguous(line)
 }
+
+#[inline(always)]
+pub(super) fn largest(line: &[f32]) -> f32 {
+    Folder(f32::NEG_INFINITY, maximum).contiguous(line)
+}
+
+/// What a fold starts from, and how it joins two numbers.
+struct Folder<F>(f32, F);
 
 impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
-    fn run(&self, processor: &Processor, lines: Lines, x: &[f32], output: &mut [f32]) {
+    /// Folds each `stretch` of each line, which must be all of a contiguous one.
+    fn run(
+        &self,
+        processor: &Processor,
+        lines: Lines,
+        stretch: usize,
+        x: &[f32],
+        output: &mut [f32],
+    ) {
         let Lines { length, inner, .. } = lines;
-        let unit = inner.min(COLUMNS);
+        let (unit, stretches) = (inner.min(16 * COLUMNS), length.div_ceil(stretch));
         processor.vector_chunks(
             output,
-            task_len(unit, unit * length),
+            task_len(unit, unit * stretch),
             #[inline(always)]
             |mut start, mut chunk| {
                 if inner == 1 {
@@ -54,10 +77,12 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
                     return;
                 }
                 while !chunk.is_empty() {
-                    let (outer, column) = (start / inner, start % inner);
+                    let (nth, column) = (start / inner, start % inner);
+                    let (outer, first) = (nth / stretches, nth % stretches * stretch);
                     let (part, rest) = chunk.split_at_mut(chunk.len().min(inner - column));
-                    let matrix = &x[outer * length * inner..][..length * inner];
-                    self.columns(&matrix[column..], inner, part);
+                    let rows = &x[(outer * length + first) * inner..]
+                        [..stretch.min(length - first) * inner];
+                    self.columns(&rows[column..], inner, part);
                     (start, chunk) = (start + part.len(), rest);
                 }
             },
@@ -67,47 +92,61 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
     #[inline(always)]
     fn contiguous(&self, line: &[f32]) -> f32 {
         let (whole, tail) = line.split_at(line.len() - line.len() % LINE);
-        let mut result = self.start;
-        if !whole.is_empty() {
-            let mut lanes = [self.start; LINE];
-            for rows in whole.chunks(STRETCH * LINE) {
-                self.stretch(rows, LINE, &mut lanes);
-            }
-            result = lanes.into_iter().fold(result, &self.join);
+        let mut lanes = [self.0; LINE];
+        for rows in whole.chunks(STRETCH * LINE) {
+            self.join_rows(rows, LINE, &mut lanes);
         }
-        tail.iter().copied().fold(result, &self.join)
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] = self.1(lanes[lane], lanes[lane + half]);
+            }
+        }
+        let mut result = lanes[0];
+        for &value in tail {
+            result = self.1(result, value);
+        }
+        result
     }
 
-    /// Folds the first columns of rows that start `stride` apart.
+    /// Folds the first columns of rows that start `stride` apart, a few rows at a time, so that
+    /// the processor foresees the reads.
     #[inline(always)]
     fn columns(&self, rows: &[f32], stride: usize, output: &mut [f32]) {
-        output.fill(self.start);
-        let (vectors, tail) = output.as_chunks_mut::<LINE>();
-        for rows in rows.chunks(STRETCH * stride) {
-            for (at, lanes) in vectors.iter_mut().enumerate() {
-                self.stretch(&rows[at * LINE..], stride, lanes);
-            }
-            for (at, lane) in tail.iter_mut().enumerate() {
-                self.stretch(
-                    &rows[vectors.len() * LINE + at..],
-                    stride,
-                    std::array::from_mut(lane),
-                );
-            }
+        output.fill(self.0);
+        let (wide, rest) = output.as_chunks_mut::<COLUMNS>();
+        let (narrow, tail) = rest.as_chunks_mut::<4>();
+        for rows in rows.chunks(8 * stride) {
+            let rows = self.join_columns(rows, stride, wide);
+            let rows = self.join_columns(rows, stride, narrow);
+            self.join_columns(rows, stride, tail.as_chunks_mut::<1>().0);
         }
     }
 
+    /// Gives the rows from the next column on.
     #[inline(always)]
-    fn stretch<const N: usize>(&self, rows: &[f32], stride: usize, into: &mut [f32; N]) {
-        let (mut lanes, mut at) = ([self.start; N], 0);
+    fn join_columns<'a, const N: usize>(
+        &self,
+        rows: &'a [f32],
+        stride: usize,
+        into: &mut [[f32; N]],
+    ) -> &'a [f32] {
+        for (nth, lanes) in into.iter_mut().enumerate() {
+            self.join_rows(&rows[nth * N..], stride, lanes);
+        }
+        &rows[into.len() * N..]
+    }
+
+    #[inline(always)]
+    fn join_rows<const N: usize>(&self, rows: &[f32], stride: usize, into: &mut [f32; N]) {
+        let (mut lanes, mut at) = ([self.0; N], 0);
         while let Some(row) = rows.get(at..at + N) {
             for lane in 0..N {
-                lanes[lane] = (self.join)(lanes[lane], row[lane]);
+                lanes[lane] = self.1(lanes[lane], row[lane]);
             }
             at += stride;
         }
         for lane in 0..N {
-            into[lane] = (self.join)(into[lane], lanes[lane]);
+            into[lane] = self.1(into[lane], lanes[lane]);
         }
     }
 }
@@ -126,37 +165,4 @@ pub(super) fn argmax(processor: &Processor, lines: Lines, x: &[f32], output: &mu
             }
         }
     });
-}
-
-pub(super) fn softmax(
-    processor: &Processor,
-    log: bool,
-    lines: Lines,
-    x: &[f32],
-    output: &mut [f32],
-) {
-    let (inner, matrix) = (lines.inner, lines.length * lines.inner);
-    processor.chunks(output, task_len(matrix, 8 * matrix), &|start, chunk| {
-        for (y, x) in chunk.chunks_exact_mut(matrix).zip(x[start..].chunks_exact(matrix)) {
-            for column in 0..inner {
-                softmax_line(log, &x[column..], inner, &mut y[column..]);
-            }
-        }
-    });
-}
-
-fn softmax_line(log: bool, x: &[f32], stride: usize, y: &mut [f32]) {
-    let places = (0..x.len()).step_by(stride);
-    let largest = places.clone().map(|at| x[at]).fold(f32::NEG_INFINITY, maximum);
-    let mut sum = 0.0;
-    for at in places.clone() {
-        y[at] = libm::expf(x[at] - largest);
-        sum += f64::from(y[at]);
-    }
-    if log {
-        let logarithm = libm::logf(sum as f32);
-        places.for_each(|at| y[at] = x[at] - largest - logarithm);
-    } else {
-        places.for_each(|at| y[at] /= sum as f32);
-    }
 }

@@ -3,7 +3,7 @@
 use trainer_core::op::Pool;
 
 use super::{Lowering, Order};
-use crate::tape::Value;
+use crate::tape::{Entry, Source, Value};
 use crate::{Convolution, Heads, Kernel, Product, Windows};
 
 impl Lowering<'_> {
@@ -24,6 +24,20 @@ impl Lowering<'_> {
             factor.arranged(self.tape, &[leading, &matrix].concat(), Order::RowMajor)
         });
         self.kernel(Kernel::Matmul(product), &factors)
+    }
+
+    /// A product plus a number for each of its columns, as one kernel.
+    pub(super) fn biased_product(&mut self) -> Option<Value> {
+        let (x, bias) = (self.inputs[0], self.inputs[1]);
+        let Entry { source: Source::Kernel(Kernel::Matmul(product)), inputs, .. } =
+            &self.tape[x.value]
+        else {
+            return None;
+        };
+        let (product, &[left, right]) = (*product, &inputs[..]) else { return None };
+        let fits = product.batch == 1 && product.depth > 0 && x.order == Order::RowMajor;
+        let is_bias = bias.shape == [product.columns] && x.shape.ends_with(&bias.shape);
+        (fits && is_bias).then(|| self.kernel(Kernel::Matmul(product), &[left, right, bias.value]))
     }
 
     pub(super) fn linear(&mut self) -> Value {

@@ -3,14 +3,14 @@
 //! Convolution and pooling leave their results channels-last, and whatever can work in either
 //! order keeps that of its inputs, so that no transpose comes between the layers of a network.
 
+mod gelu;
 mod layers;
+mod norms;
 mod shaped;
 mod statistics;
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use trainer_core::graph::{CheckedGraph, Node, Variable};
-use trainer_core::op::{Binary, Compare, Distribution, Op, Unary};
+use trainer_core::op::{Binary, Compare, Distribution, Op};
 use trainer_core::{DType, Result, TensorType};
 
 pub(crate) use self::shaped::{Order, Shaped};
@@ -64,6 +64,7 @@ impl Lowering<'_> {
         let row_major = |value| (value, Order::RowMajor);
         let value = match *op {
             Op::Unary { function } => self.tape.unary(function, inputs[0].value),
+            Op::Binary { function: Binary::Add } if let Some(sum) = self.biased_product() => sum,
             Op::Binary { function } => {
                 let [a, b] = self.broadcast_inputs();
                 self.tape.binary(function, a, b)
@@ -86,7 +87,7 @@ impl Lowering<'_> {
             Op::LogSoftmax { axis } => self.softmax(axis, true),
             Op::BatchNorm { epsilon } => self.batch_norm(epsilon),
             Op::LayerNorm { epsilon } => self.layer_norm(epsilon),
-            Op::Gelu { approximate } => self.gelu(approximate),
+            Op::Gelu { approximate } => gelu::gelu(self.tape, inputs[0].value, approximate),
             Op::Dropout { probability } => self.dropout(probability),
             Op::Random { distribution, .. } => self.random(distribution),
 
@@ -181,24 +182,6 @@ impl Lowering<'_> {
     fn random(&mut self, distribution: Distribution) -> Value {
         let kernel = Kernel::Random { distribution, stream: self.stream };
         self.tape.push(Source::Kernel(kernel), &[], DType::Float32, self.result.count())
-    }
-
-    fn gelu(&mut self, approximate: bool) -> Value {
-        let (tape, x) = (&mut *self.tape, self.inputs[0].value);
-        let squashed = if approximate {
-            let gain = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-            let square = tape.mul(x, x);
-            let bend = tape.binary_with(Binary::Mul, square, 0.044715 * gain);
-            let slope = tape.binary_with(Binary::Add, bend, gain);
-            let inner = tape.mul(slope, x);
-            tape.unary(Unary::Tanh, inner)
-        } else {
-            let inner = tape.binary_with(Binary::Mul, x, FRAC_1_SQRT_2);
-            tape.unary(Unary::Erf, inner)
-        };
-        let gate = tape.binary_with(Binary::Add, squashed, 1.0);
-        let half = tape.binary_with(Binary::Mul, x, 0.5);
-        tape.mul(half, gate)
     }
 
     fn dropout(&mut self, probability: f32) -> Value {

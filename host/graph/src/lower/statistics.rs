@@ -1,9 +1,6 @@
-//! Reductions and normalisation.
-//!
-//! They take their mean and variance from the same functions, so a model that keeps running
-//! statistics finds them on the tape already.
+//! Reductions.
 
-use trainer_core::op::{Binary, Reduce, Unary};
+use trainer_core::op::{Binary, Reduce};
 
 use super::{Lowering, Shaped};
 use crate::tape::{Tape, Value};
@@ -21,69 +18,39 @@ impl Lowering<'_> {
         };
         reduced.row_major(tape)
     }
-
-    pub(super) fn batch_norm(&mut self, epsilon: f32) -> Value {
-        let (tape, x) = (&mut *self.tape, self.inputs[0]);
-        let axes: Vec<_> = (0..x.shape.len()).filter(|&axis| axis != 1).collect();
-        let per_channel = |value| Shaped::new(value, &kept_shape(x, &axes), x.order);
-        let (mean, variance) = match self.inputs[3..] {
-            [mean, variance] => (per_channel(mean.value), variance.value),
-            _ => (mean(tape, x, &axes), variance(tape, x, &axes).value),
-        };
-        let widened = tape.binary_with(Binary::Add, variance, epsilon);
-        let deviation = tape.unary(Unary::Sqrt, widened);
-        let scale = tape.binary(Binary::Div, self.inputs[1].value, deviation);
-
-        let centred = combine(tape, Binary::Sub, x, &mean);
-        let scaled = combine(tape, Binary::Mul, &centred, &per_channel(scale));
-        combine(tape, Binary::Add, &scaled, &per_channel(self.inputs[2].value)).value
-    }
-
-    pub(super) fn layer_norm(&mut self, epsilon: f32) -> Value {
-        let (tape, x) = (&mut *self.tape, self.inputs[0]);
-        let axes = [x.shape.len() - 1];
-        let (mean, variance) = (mean(tape, x, &axes), variance(tape, x, &axes));
-        let widened = tape.binary_with(Binary::Add, variance.value, epsilon);
-        let deviation = variance.with(tape.unary(Unary::Sqrt, widened));
-
-        let centred = combine(tape, Binary::Sub, x, &mean);
-        let standard = combine(tape, Binary::Div, &centred, &deviation);
-        let scaled = combine(tape, Binary::Mul, &standard, self.inputs[1]);
-        combine(tape, Binary::Add, &scaled, self.inputs[2]).value
-    }
 }
 
 /// The shape with these axes shrunk to 1, which every reduction here gives its result.
-fn kept_shape(x: &Shaped, axes: &[usize]) -> Vec<usize> {
+pub(super) fn kept_shape(x: &Shaped, axes: &[usize]) -> Vec<usize> {
     let sizes = x.shape.iter().enumerate();
     sizes.map(|(axis, &size)| if axes.contains(&axis) { 1 } else { size }).collect()
 }
 
-fn count_along(x: &Shaped, axes: &[usize]) -> usize {
+pub(super) fn count_along(x: &Shaped, axes: &[usize]) -> usize {
     axes.iter().map(|&axis| x.shape[axis]).product()
 }
 
 /// `x` with `other` broadcast to it.
-fn combine(tape: &mut Tape, function: Binary, x: &Shaped, other: &Shaped) -> Shaped {
+pub(super) fn combine(tape: &mut Tape, function: Binary, x: &Shaped, other: &Shaped) -> Shaped {
     let other = other.arranged(tape, &x.shape, x.order);
     x.with(tape.binary(function, x.value, other))
 }
 
-fn sum(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
+pub(super) fn sum(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
     let sizes = x.shape.iter().enumerate();
     let marked: Vec<_> = sizes.map(|(axis, &size)| (size, axes.contains(&axis))).collect();
     let value = tape.sum_axes(x.value, &x.order.stored(&marked));
     Shaped::new(value, &kept_shape(x, axes), x.order)
 }
 
-fn mean(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
+pub(super) fn mean(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
     let total = sum(tape, x, axes);
     // Only the statistics of an empty batch have nothing to divide by; they come out as zero.
     let count = count_along(x, axes).max(1);
     total.with(tape.binary_with(Binary::Div, total.value, count as f32))
 }
 
-fn variance(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
+pub(super) fn variance(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
     let centre = mean(tape, x, axes);
     let centred = combine(tape, Binary::Sub, x, &centre).value;
     let squares = x.with(tape.mul(centred, centred));

@@ -7,6 +7,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use trainer_core::graph::CheckedGraph;
@@ -16,7 +17,7 @@ use self::record::Recording;
 pub use self::sandbox::Seed;
 use self::schedule::Schedule;
 use crate::tape::Source;
-use crate::{Kernel, Layout};
+use crate::{Kernel, Layout, Task};
 
 #[derive(Clone, Copy, Debug)]
 pub enum LossSource<'a> {
@@ -122,6 +123,7 @@ pub struct Plan {
     seeds: Vec<Seed>,
     backward: Option<Vec<Instruction>>,
     unreached: Vec<String>,
+    fused: OnceLock<[Vec<Task>; 2]>,
 }
 
 impl Plan {
@@ -166,6 +168,7 @@ impl Plan {
             forward: schedule.forward,
             backward: request.backward.then_some(schedule.backward),
             unreached: recording.unreached,
+            fused: OnceLock::new(),
             constants: recording.tape.into_constants(),
         })
     }
@@ -199,6 +202,11 @@ impl Plan {
 
     pub fn forward(&self) -> &[Instruction] {
         &self.forward
+    }
+
+    /// The forward part and the backward part, which may be empty, as a device runs them.
+    pub fn fused(&self) -> &[Vec<Task>; 2] {
+        self.fused.get_or_init(|| self.fuse())
     }
 
     /// The shape of a fetched output, and where it lies during the pause.

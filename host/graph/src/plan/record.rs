@@ -7,7 +7,7 @@ use trainer_core::op::Binary;
 use trainer_core::{DType, Named, Result, Tensor, TensorType, bail, ensure, find};
 
 use super::{LossSource, PlanRequest};
-use crate::autodiff::Gradients;
+use crate::gradients::Gradients;
 use crate::lower::{Leaf, Order, Shaped, lower};
 use crate::tape::{Source, Tape, Value};
 use crate::{BufferRule, Kernel, Layout, Slot};

@@ -20,7 +20,7 @@ enum LastUse {
 pub(super) struct Schedule {
     pub forward: Vec<Instruction>,
     pub backward: Vec<Instruction>,
-    /// For each value, the one whose buffer it shares: itself, unless it is detached.
+    /// For each value, the one whose buffer it shares: itself, unless it is detached or composite.
     owners: Vec<Value>,
     last_uses: Vec<LastUse>,
     buffers: Vec<Option<Buffer>>,
@@ -153,7 +153,7 @@ impl Schedule {
                     Source::Field(_) | Source::Seed { .. } => self.allocate(value, entry),
                     Source::State { offset, .. } => self.place(value, entry, Place::State(offset)),
                     Source::Constant(index) => self.place(value, entry, Place::Constant(index)),
-                    Source::Detached | Source::Kernel(_) => {}
+                    Source::Detached | Source::Composite(_) | Source::Kernel(_) => {}
                 }
             }
         }
@@ -209,7 +209,8 @@ fn owners(tape: &Tape) -> Vec<Value> {
     let mut owners: Vec<Value> = Vec::with_capacity(tape.len());
     for value in (0..tape.len()).map(Value) {
         let Entry { source, inputs, .. } = &tape[value];
-        owners.push(if *source == Source::Detached { owners[inputs[0].0] } else { value });
+        let is_alias = matches!(source, Source::Detached | Source::Composite(_));
+        owners.push(if is_alias { owners[inputs[0].0] } else { value });
     }
     owners
 }

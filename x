@@ -173,6 +173,7 @@ task_dist() {
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
     cp -R "$trainer" README.md LICENSE docs examples wit "target/dist/$name"
+    install -D scripts/write_shards.py "target/dist/$name/scripts/write_shards.py"
     mkdir "target/dist/$name/completions"
     for shell in bash fish zsh; do
         "$trainer" completions "$shell" >"target/dist/$name/completions/trainer.$shell"

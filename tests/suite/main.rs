@@ -4,6 +4,7 @@ mod authors;
 mod contract;
 mod cuda;
 mod files;
+mod from_pytorch;
 mod hub;
 mod parameters;
 mod plugin_faults;

@@ -20,9 +20,12 @@ Usage: ./x TASK [ARGS]
   data NAME [ARGS]           Make the data of an example: ocr, detect, finetune or gpt
   lint                       Run rustfmt, clippy, ruff and mypy
   test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
-  bench [mlp|cnn]            Compare speed and memory with PyTorch; with no name, the reduction too
-  bench gpu [mlp|cnn]        The same on a GPU, in each precision
-  bench scale                Time opening and an epoch on 100,000 and on a million samples
+  bench [PART...]            Measure these parts; with none, all of them and the reduction. See --help
+        mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
+        loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
+        costs                  What exact mode, the sandbox and supervision cost
+        ranks scale            Two ranks against one; ten times the data, and the parameters
+  bench gpu [mlp|cnn]        Compare speed with PyTorch on a GPU, in each precision
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the reduction with Gloo's all-reduce, on one machine and over TCP
   bench guests               Compare what a plugin costs in Rust, C and Python
@@ -153,10 +156,12 @@ task_bench() {
         PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
     elif [[ ${1:-} == reduce ]]; then
         bench_reduce "${@:2}"
-    elif [[ ${1:-} =~ ^(gpu|scale)$ ]]; then
-        "$venv/bin/python" "bench/$1.py" --trainer "$trainer" "${@:2}"
+    elif [[ ${1:-} == gpu ]]; then
+        "$venv/bin/python" bench/gpu.py --trainer "$trainer" "${@:2}"
     else
-        "$venv/bin/python" bench/compare.py --trainer "$trainer" "$@"
+        cargo build "${shared[@]}" --bin bench-native
+        "$venv/bin/python" bench/run.py --trainer "$trainer" \
+            --native "$(dirname "$trainer")/bench-native" "$@"
         (($# > 0)) || bench_reduce
     fi
 }

@@ -1,7 +1,7 @@
-"""Compares `trainer` with PyTorch, in speed and peak memory, on the cores this process may use.
+"""What all comparisons share: their settings, trials, rounds and tables.
 
-Trial runs of each way to use the cores pick each side's fastest. The sides then take turns, so
-that a machine whose speed drifts slows both alike. The trial runs count in no figure.
+Trial runs pick each side's fastest way to use the cores, and count in no speed. The sides then take
+turns, so that a machine whose speed drifts slows all alike.
 """
 
 import argparse
@@ -9,18 +9,54 @@ import json
 import os
 import sys
 import tomllib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
-from measure import Measurement, measure
+from stretch import Side, Stretch
 
-HERE = Path(__file__).parent
-NETS = ["mlp", "cnn"]
+HERE = Path(__file__).resolve().parent
+CORES = len(os.sched_getaffinity(0))
 TRIALS = 3
+# A way that is slower than this share of the best gets no more trials.
+CONTENDING = 2 / 3
 
-# A command for each way to use the cores, by its description.
-Setups = dict[str, list[str]]
-Setup = tuple[str, list[str]]
+Name = TypeVar("Name", bound=Hashable)
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Bench:
+    trainer: Path
+    rounds: int
+    seconds: float
+
+    def command(self, config: Path, *flags: str, device: str = "cpu") -> list[str]:
+        command = [str(self.trainer), f"--config={config}", f"--device={device}"]
+        return [*command, *data_flags(config), *flags]
+
+    def trials(self, sides: Mapping[Name, Side]) -> dict[Name, list[Stretch]]:
+        """The sides that are in contention, fastest first."""
+        runs: dict[Name, list[Stretch]] = {name: [] for name in sides}
+        for _ in range(min(TRIALS, self.rounds)):
+            for name, found in runs.items():
+                found.append(sides[name](self.seconds / 3))
+                note(f"trial of {name}: {found[-1].samples_per_second:,.1f} samples/s")
+            ranked = sorted(runs.items(), key=lambda it: -speed(it[1]))
+            runs = {name: it for name, it in ranked if speed(it) > CONTENDING * speed(ranked[0][1])}
+            if len(runs) == 1:
+                break
+        return runs
+
+    def fastest(self, sides: Mapping[Name, Side]) -> Name:
+        return next(iter(self.trials(sides) if len(sides) > 1 else sides))
+
+    def take_turns(self, *sides: Side) -> list[list[Stretch]]:
+        """Each side's stretches, one a round."""
+        rounds = [[side(self.seconds) for side in sides] for _ in range(self.rounds)]
+        return [list(runs) for runs in zip(*rounds, strict=True)]
 
 
 def find_data(config: Path) -> Path:
@@ -34,93 +70,73 @@ def find_data(config: Path) -> Path:
     return folder
 
 
-def trainer_command(trainer: Path, config: Path, data: Path, device: str) -> list[str]:
-    path = f"data.train.path={json.dumps(str(data), ensure_ascii=False)}"
-    return [str(trainer), f"--config={config}", f"--set={path}", f"--device={device}"]
+def data_flags(config: Path) -> list[str]:
+    if tomllib.loads(config.read_text())["data"]["train"]["plugin"] != "idx":
+        return []
+    return [f"--set=data.train.path={json.dumps(str(find_data(config)), ensure_ascii=False)}"]
 
 
-def trainer_setups(trainer: Path, config: Path, data: Path, cores: int) -> Setups:
-    command = trainer_command(trainer, config, data, "cpu")
-    return {
-        f"ranks {ranks}, threads {threads}": [*command, f"--ranks={ranks}", f"--threads={threads}"]
-        for ranks, threads in [(1, max(1, cores // 2)), (1, cores), (cores, 1)]
-    }
+def layout(ranks: int, threads: int) -> list[str]:
+    return [f"--ranks={ranks}", f"--threads={threads}"]
 
 
-def twin_command(config: Path, data: Path) -> list[str]:
-    return [sys.executable, str(HERE / "train_twin.py"), f"--config={config}", f"--data={data}"]
+def speed(runs: Sequence[Stretch]) -> float:
+    return median(run.samples_per_second for run in runs)
 
 
-def pytorch_setups(config: Path, data: Path, cores: int) -> Setups:
-    command = twin_command(config, data)
-    counts = sorted({1, max(1, cores // 2), cores})
-    return {f"threads {threads}": [*command, f"--threads={threads}"] for threads in counts}
-
-
-def fastest(setups: Setups) -> Setup:
-    trials = [
-        {name: measure(command).samples_per_second for name, command in setups.items()}
-        for _ in range(TRIALS)
-    ]
-    return max(setups.items(), key=lambda setup: median(trial[setup[0]] for trial in trials))
-
-
-def peak(runs: list[Measurement]) -> int:
+def peak(runs: Sequence[Stretch]) -> int:
     return max(run.peak_bytes for run in runs)
 
 
-def report(side: str, setup: str, runs: list[Measurement]) -> None:
-    speed = median(run.samples_per_second for run in runs)
-    print(f"  {side:<8}{speed:>10,.0f} samples/s{peak(runs) / 2**20:>8,.0f} MiB   {setup}")
+def ratios(these: Sequence[Stretch], those: Sequence[Stretch]) -> list[float]:
+    """Of speed, round by round."""
+    pairs = zip(these, those, strict=True)
+    return [this.samples_per_second / that.samples_per_second for this, that in pairs]
 
 
-def compare(net: str, trainer: Path, rounds: int) -> None:
-    config = HERE / f"{net}.toml"
-    data = find_data(config)
-    cores = len(os.sched_getaffinity(0))
-    print(f"{net}: {cores} cores, median of {rounds} rounds", flush=True)
-
-    ours, theirs = trainer_setups(trainer, config, data, cores), pytorch_setups(config, data, cores)
-    take_turns(fastest(ours), fastest(theirs), rounds)
+def spread(
+    values: Sequence[float], form: str = ".2f", unit: str = "\N{MULTIPLICATION SIGN}"
+) -> str:
+    return f"{median(values):{form}}{unit} ({min(values):{form}} to {max(values):{form}})"
 
 
-def take_turns(ours: Setup, theirs: Setup, rounds: int) -> None:
-    (our_name, our_command), (their_name, their_command) = ours, theirs
-    our_runs, their_runs = [], []
-    for _ in range(rounds):
-        our_runs.append(measure(our_command))
-        their_runs.append(measure(their_command))
-
-    report("trainer", our_name, our_runs)
-    report("PyTorch", their_name, their_runs)
-    pairs = zip(our_runs, their_runs, strict=True)
-    ratios = [our.samples_per_second / their.samples_per_second for our, their in pairs]
-    print(
-        f"  speed {median(ratios):.2f}x PyTorch's (from {min(ratios):.2f} to {max(ratios):.2f}),"
-        f" peak memory {peak(our_runs) / peak(their_runs):.2f}x",
-        flush=True,
-    )
+def rate(runs: Sequence[Stretch]) -> str:
+    return f"{speed(runs):,.{1 if speed(runs) < 100 else 0}f}"
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("it must be at least 1")
-    return int(text)
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def note(text: str) -> None:
+    """Progress goes to standard error, so that standard output is Markdown alone."""
+    print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|", flush=True)
+
+
+def positive(kind: type[Number]) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        if not 0 < kind(text) < float("inf"):
+            raise argparse.ArgumentTypeError("it must be above 0")
+        return kind(text)
+
+    return number
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("net", nargs="?", choices=NETS, help="both, unless one is named")
     parser.add_argument("--trainer", type=Path, required=True, help="the binary to time")
-    parser.add_argument("--rounds", type=positive, default=9)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
-    add_common_arguments(parser)
-    args = parser.parse_args()
-    for net in [args.net] if args.net else NETS:
-        compare(net, args.trainer, args.rounds)
-
-
-if __name__ == "__main__":
-    main()
+    parser.add_argument("--rounds", type=positive(int), default=5)
+    parser.add_argument("--seconds", type=positive(float), default=3, help="of a timed stretch")

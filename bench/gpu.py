@@ -12,8 +12,23 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from compare import HERE, NETS, add_common_arguments, take_turns, trainer_command, twin_command
+from compare import (
+    CORES,
+    HERE,
+    Bench,
+    add_common_arguments,
+    heading,
+    mebibytes,
+    peak,
+    rate,
+    ratios,
+    row,
+    spread,
+)
+from ours import trainer_side
+from theirs import serving
 
+NETS = ["mlp", "cnn"]
 PRECISIONS = ["f32", "tf32", "bf16"]
 SAMPLES, SIDE, CLASSES = 60_000, 28, 10
 
@@ -37,30 +52,33 @@ def lend_libraries() -> None:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
+def compare_net(bench: Bench, net: str, precision: str, device: str = "cuda") -> None:
+    config = HERE / f"{net}.toml"
+    command = bench.command(config, f"--set=train.precision={precision}", device=device)
+    flags = [f"--device={device}", f"--precision={precision}"]
+    with serving("train_twin.py", str(config), *flags) as twin:
+        ours, theirs = bench.take_turns(trainer_side(command), twin.side(threads=CORES))
+    memory = f"{mebibytes(peak(ours))} to {mebibytes(peak(theirs))}"
+    row(f"{net} in {precision}", rate(ours), rate(theirs), spread(ratios(ours, theirs)), memory)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./x bench gpu", description=__doc__)
+    parser.add_argument("net", nargs="?", choices=NETS, help="both, unless one is named")
     add_common_arguments(parser)
     parser.add_argument("--precision", choices=PRECISIONS, help="all, unless one is named")
-    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
 
+    bench = Bench(args.trainer.resolve(), args.rounds, args.seconds)
     lend_libraries()
-    subprocess.run([args.trainer, "doctor"], check=True)
+    subprocess.run([bench.trainer, "doctor"], check=True)
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder)
-        write_noise(data)
+        write_noise(Path(folder))
+        os.environ["FASHION_MNIST_DIR"] = folder
+        heading("Workload", "trainer, samples/s", "PyTorch", "Ratio (spread)", "Peak host memory")
         for net in [args.net] if args.net else NETS:
-            config = HERE / f"{net}.toml"
             for precision in [args.precision] if args.precision else PRECISIONS:
-                print(f"\n{net} in {precision}: median of {args.rounds} rounds", flush=True)
-                ours = trainer_command(args.trainer, config, data, "cuda")
-                ours += [
-                    f"--set=train.precision={precision}",
-                    f"--set=train.max_steps={args.steps}",
-                ]
-                theirs = twin_command(config, data)
-                theirs += ["--device=cuda", f"--precision={precision}", f"--steps={args.steps}"]
-                take_turns(("host memory", ours), ("host memory", theirs), args.rounds)
+                compare_net(bench, net, precision)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,17 @@
-"""Runs one training command, and measures its speed and the memory of its whole process tree."""
+"""Reads the memory and processor time of a whole process tree from /proc."""
 
-import json
-import subprocess
-import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 # Reading PSS walks a process's page tables. The pause after a reading grows with its cost, so that
 # sampling takes at most this share of one core.
 SAMPLING_SHARE = 0.01
 SHORTEST_PAUSE_SECONDS = 0.1
-DEADLINE_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class Measurement:
-    samples_per_second: float
-    peak_bytes: int
 
 
 def process_tree(root: int) -> Iterator[int]:
@@ -45,29 +37,38 @@ def proportional_bytes(pid: int) -> int:
     return 0
 
 
-def peak_until_exit(process: subprocess.Popen[bytes]) -> int:
-    peak = 0
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while process.poll() is None:
-        if time.monotonic() > deadline:
-            process.kill()
-            raise TimeoutError(f"{process.args!r} did not end within {DEADLINE_SECONDS} s")
-        start = time.process_time()
-        peak = max(peak, sum(map(proportional_bytes, process_tree(process.pid))))
-        time.sleep(max(SHORTEST_PAUSE_SECONDS, (time.process_time() - start) / SAMPLING_SHARE))
-    return peak
+def thread_nanoseconds(pid: int) -> Counter[str]:
+    """The processor time of a process's threads so far, by name. The first is `main`."""
+    times: Counter[str] = Counter()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            name = "main" if thread.name == str(pid) else (thread / "comm").read_text()
+            times[name.rstrip("0123456789- \n")] += int(
+                (thread / "schedstat").read_text().split()[0]
+            )
+    return times
 
 
-def measure(command: Sequence[str]) -> Measurement:
-    """Runs a command that takes `--out` and leaves `summary.json` there."""
-    with tempfile.TemporaryDirectory() as scratch:
-        out, log = Path(scratch, "run"), Path(scratch, "log")
-        with (
-            log.open("wb") as sink,
-            subprocess.Popen([*command, "--out", out], stdout=sink, stderr=sink) as process,
-        ):
-            peak = peak_until_exit(process)
-        if process.returncode != 0:
-            raise SystemExit(f"{' '.join(command)} failed:\n{log.read_text()}")
-        summary = json.loads((out / "summary.json").read_text())
-    return Measurement(summary["samples_per_second"], peak)
+class PeakMemory:
+    """Samples a process tree for as long as its `with` block lasts."""
+
+    def __init__(self, root: int) -> None:
+        self.bytes = 0
+        self._root = root
+        self._done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample)
+
+    def __enter__(self) -> Self:
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._done.set()
+        self._sampler.join()
+
+    def _sample(self) -> None:
+        pause = SHORTEST_PAUSE_SECONDS
+        while not self._done.wait(pause):
+            start = time.thread_time()
+            self.bytes = max(self.bytes, sum(map(proportional_bytes, process_tree(self._root))))
+            pause = max(SHORTEST_PAUSE_SECONDS, (time.thread_time() - start) / SAMPLING_SHARE)

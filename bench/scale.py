@@ -1,26 +1,37 @@
-"""Times opening and one epoch on 100,000 and on 1,000,000 tiny samples, for each kind of file."""
+"""Time and memory at ten times the data, for each kind of file, and ten times the parameters."""
 
-import argparse
 import io
 import json
 import os
-import subprocess
-import sys
 import tarfile
 import tempfile
-import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-SIZES = [100_000, 1_000_000]
+from compare import CORES, HERE, Bench, heading, layout, note, row
+from measure import PeakMemory
+from ours import ENDLESS, running, trainer_side
+from training import WORKLOADS
+
 CLASSES = 10
 # File systems bound the links to one file.
 LINKS = 50_000
+# A run goes on for this long at least, so that its memory is sampled.
+SHORTEST_SECONDS = 1
+TIMED_EPOCHS = 3
+
+# A setting, and two values of it, of which the second gives ten times the parameters.
+WIDTHS: dict[str, tuple[str, list[object]]] = {
+    "mlp": ("hidden", [[1000, 1000], [3860, 3860]]),
+    "gpt": ("width", [96, 320]),
+}
 
 CLASSIFIER = 'model = { plugin = "mlp", hidden = [] }\nloss.plugin = "cross-entropy"'
 DETECTOR = 'model = { plugin = "detector", channels = [1], blocks = 0 }\nloss.plugin = "detector"'
@@ -101,43 +112,67 @@ def write_images(folder: Path, size: int) -> None:
     (folder / "a.json").write_text(json.dumps(scenes))
 
 
-def measure(trainer: Path, folder: Path, case: str, size: int) -> tuple[float, float]:
-    """Seconds from the launch to the first step, and from the first epoch's end to the second's."""
+def write_config(folder: Path, case: str, size: int) -> Path:
     data, network, sampler = CASES[case]
-    (folder / "trainer.toml").write_text(
+    config = folder / "trainer.toml"
+    config.write_text(
         f"data.train = {{ {data.replace('SIZE', str(size))} }}\n"
         f"sampler = {{ plugin = {sampler} }}\n"
-        f'{network}\noptimizer.kind = "sgd"\ntrain = {{ epochs = 2, batch = 1024 }}\n'
+        f'{network}\noptimizer.kind = "sgd"\ntrain.batch = 1024\n'
     )
-    launch = time.time()
-    command = [str(trainer), "--ranks", "2", "--device", "cpu", "--out", "run", "--overwrite"]
-    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    events = map(json.loads, (folder / "run/events.jsonl").read_text().splitlines())
-    steps = [event for event in events if event["event"] == "step"]
-    ends = {step["epoch"]: step["time"] for step in steps}
-    return steps[0]["time"] - launch, ends[2] - ends[1]
+    return config
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trainer", type=Path, required=True)
-    trainer = parser.parse_args().trainer.resolve()
-    times: dict[str, list[tuple[float, float]]] = {case: [] for case in CASES}
-    for size in SIZES:
+def measure_data(command: list[str]) -> list[float]:
+    """Seconds from the launch to the first step, and between epochs' ends; and the peak MiB."""
+    with running(command) as run, PeakMemory(run.process.pid) as peak:
+        steps = run.steps_until(
+            lambda steps: steps[-1].epoch > 2 and steps[-1].time > steps[0].time + SHORTEST_SECONDS
+        )
+    # The last epoch is still under way.
+    *ends, _ = {step.epoch: step.time for step in steps}.values()
+    epoch = median(end - start for start, end in pairwise(ends[: TIMED_EPOCHS + 1]))
+    return [steps[0].time - run.launched, epoch, peak.bytes / 2**20]
+
+
+def growth_row(name: str, forms: list[str], small: list[float], large: list[float]) -> None:
+    figures = zip(forms, small, large, strict=True)
+    row(name, *(f"{a:{form}} to {b:{form}} | {b / a:.1f}" for form, a, b in figures))
+
+
+def show_data(bench: Bench, samples: int) -> None:
+    found: dict[str, list[list[float]]] = {case: [] for case in CASES}
+    for size in (samples, 10 * samples):
         with tempfile.TemporaryDirectory() as name:
             write_tables(Path(name), size)
             write_images(Path(name), size)
             os.sync()
-            for case, found in times.items():
-                # The first run of all also compiles the plugins.
-                runs = [measure(trainer, Path(name), case, size) for _ in range(1 + (not found))]
-                found.append(runs[-1])
-                print(f"{case}: {size:,} samples done", file=sys.stderr)
-    print("| Case | Opening, s | Ratio | An epoch, s | Ratio |\n|---|---|---|---|---|")
-    for case, (few, many) in times.items():
-        cells = [f"{a:.2f} to {b:.2f} | {b / a:.1f}" for a, b in zip(few, many, strict=True)]
-        print(f"| {case} | {' | '.join(cells)} |")
+            for case, figures in found.items():
+                note(f"{case}: {size:,} samples")
+                command = bench.command(write_config(Path(name), case, size), "--ranks=2", ENDLESS)
+                if not figures:
+                    # So that compiling the plugins is not timed.
+                    with running(command) as run:
+                        run.steps_until(bool)
+                figures.append(measure_data(command))
+    title = f"{samples:,} to {10 * samples:,} samples"
+    heading(title, "Opening, s", "Ratio", "An epoch, s", "Ratio", "Peak memory, MiB", "Ratio")
+    for case, figures in found.items():
+        growth_row(case, [".2f", ".2f", ",.0f"], *figures)
 
 
-if __name__ == "__main__":
-    main()
+def show_parameters(bench: Bench) -> None:
+    heading("Model", "Parameters", "Ratio", "A sample, ms", "Ratio", "Peak memory, MiB", "Ratio")
+    for name, (key, values) in WIDTHS.items():
+        command = bench.command(HERE / f"{name}.toml", *layout(1, CORES))
+        runs = [trainer_side([*command, f"--set=model.{key}={it}"])(bench.seconds) for it in values]
+        figures = [
+            [it.parameters, 1e3 / it.samples_per_second, it.peak_bytes / 2**20] for it in runs
+        ]
+        title = f"{WORKLOADS[name]}, `{key}` {values[0]} to {values[1]}"
+        growth_row(title, [",", ",.2f", ",.0f"], *figures)
+
+
+def show_scale(bench: Bench, samples: int) -> None:
+    show_data(bench, samples)
+    show_parameters(bench)

@@ -1,25 +1,25 @@
-"""Trains the PyTorch twin of a benchmark config, and writes `summary.json` as `trainer` does."""
+"""The PyTorch twin of a benchmark config, which trains for as long as it is asked to."""
 
 import argparse
+import csv
 import gzip
-import json
 import math
-import time
+import os
 import tomllib
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from compare import HERE, find_data
+from gpt_twin import Gpt
+from stretch import serve, time_steps
 from twins import Cnn, Mlp
-
-# `trainer` leaves the same steps out of its own figure.
-UNTIMED_STEPS = 3
 
 
 def read_idx(folder: Path, name: str) -> Tensor:
@@ -30,74 +30,130 @@ def read_idx(folder: Path, name: str) -> Tensor:
         return torch.frombuffer(bytearray(file.read()), dtype=torch.uint8).view(shape)
 
 
-def load(folder: Path, data: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The whole split in one tensor, normalized before the clock starts."""
+def read_csv(path: Path, label: str) -> tuple[Tensor, Tensor]:
+    rows = list(csv.DictReader(path.read_text().splitlines()))
+    labels = torch.tensor([int(row.pop(label)) for row in rows])
+    return torch.tensor([[float(cell) for cell in row.values()] for row in rows]), labels
+
+
+def make_up(data: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    length, shape, classes = data["length"], data["shape"], data["classes"]
+    if data.get("tokens"):
+        return torch.randint(classes, (length, *shape)), torch.randint(classes, (length, *shape))
+    images = torch.empty(length, *shape, memory_format=torch.channels_last).uniform_(-1, 1)
+    return images, torch.randint(classes, (length,))
+
+
+def load(config: Path, data: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The whole set in one tensor, normalized before the clock starts."""
+    if data["plugin"] == "synthetic":
+        return make_up(data)
+    if data["plugin"] == "csv":
+        inputs, labels = read_csv(config.parent / data["path"], data["label"])
+    else:
+        folder = find_data(config)
+        inputs = read_idx(folder, f"{data['split']}-images-idx3-ubyte").unsqueeze(1).float()
+        labels = read_idx(folder, f"{data['split']}-labels-idx1-ubyte").long()
     (normalize,) = data["transforms"]
-    images = read_idx(folder, f"{data['split']}-images-idx3-ubyte").unsqueeze(1).float()
-    labels = read_idx(folder, f"{data['split']}-labels-idx1-ubyte").long()
-    return images.sub_(normalize["mean"]).div_(normalize["std"]), labels
+    return inputs.sub_(normalize["mean"]).div_(normalize["std"]), labels
 
 
-def build(model: dict[str, Any], image: torch.Size, classes: int) -> nn.Module:
+def build(model: dict[str, Any], shape: torch.Size, classes: int) -> nn.Module:
     settings = {key: value for key, value in model.items() if key != "plugin"}
-    if model["plugin"] == "mlp":
-        return Mlp(math.prod(image), classes, **settings)
-    twin = Cnn(image, classes, **settings)
+    twin: nn.Module
+    match model["plugin"]:
+        case "mlp":
+            return Mlp(math.prod(shape), classes, **settings)
+        case "gpt":
+            return Gpt(shape[0], classes, **settings)
+        case "cnn":
+            twin = Cnn(shape, classes, **settings)
+        case _:
+            # Only here, since it would add to the others' memory and launch.
+            from torchvision import models
+
+            twin = models.get_model(f"resnet{settings['depth']}", num_classes=classes)
     twin.to(memory_format=torch.channels_last)
     return twin
 
 
-def shuffled_batches(samples: int, batch: int, device: str) -> Iterator[Tensor]:
-    while True:
-        yield from torch.split(torch.randperm(samples, device=device), batch)
+class Training:
+    def __init__(self, path: Path, device: str = "cpu", precision: str = "f32") -> None:
+        config = tomllib.loads(path.read_text())
+        torch.manual_seed(config["seed"])
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        self.inputs, self.targets = (it.to(device) for it in load(path, config["data"]["train"]))
+        classes = int(self.targets.max()) + 1
+        self.model = build(config["model"], self.inputs.shape[1:], classes).to(device)
+        settings = {key: value for key, value in config["optimizer"].items() if key != "kind"}
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True, **settings)
+        self.batch: int = config["train"]["batch"]
+        is_bf16 = precision == "bf16"
+        self.autocast = torch.autocast(device, torch.bfloat16) if is_bf16 else nullcontext()
+        self.loss = self.eager_loss
 
+    def eager_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(self.model(inputs), targets.flatten())
 
-def samples_per_second(config: dict[str, Any], folder: Path, device: str, precision: str) -> float:
-    torch.manual_seed(config["seed"])
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
-    images, labels = (tensor.to(device) for tensor in load(folder, config["data"]["train"]))
-    model = build(config["model"], images.shape[1:], int(labels.max()) + 1).to(device)
-    settings = {key: value for key, value in config["optimizer"].items() if key != "kind"}
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **settings)
-    batches = shuffled_batches(len(images), config["train"]["batch"], device)
-    autocast = torch.autocast(device, torch.bfloat16) if precision == "bf16" else nullcontext()
+    def backward(self, batch: Tensor) -> None:
+        # Of the two, `index_select` is the faster, but it does not keep images channels-last.
+        is_plain = self.inputs.is_contiguous()
+        inputs = self.inputs.index_select(0, batch) if is_plain else self.inputs[batch]
+        with self.autocast:
+            loss = self.loss(inputs, self.targets[batch])
+        self.optimizer.zero_grad()
+        torch.autograd.backward(loss)
 
-    def train(steps: int) -> int:
-        samples = 0
-        for batch in islice(batches, steps):
-            with autocast:
-                loss = functional.cross_entropy(model(images.index_select(0, batch)), labels[batch])
-            optimizer.zero_grad()
-            torch.autograd.backward(loss)
-            optimizer.step()
-            samples += len(batch)
-        # A GPU may still be at work until a value is read back.
-        loss.item()
-        return samples
+    def steps(self) -> Iterator[int]:
+        while True:
+            order = torch.randperm(len(self.inputs), device=self.inputs.device)
+            # Without an epoch's short last batch, there is one shape to compile.
+            for batch in order.unfold(0, self.batch, self.batch):
+                self.backward(batch)
+                self.optimizer.step()
+                yield len(batch)
 
-    train(UNTIMED_STEPS)
-    start = time.perf_counter()
-    return train(config["train"]["max_steps"] - UNTIMED_STEPS) / (time.perf_counter() - start)
+    def speed(self, seconds: float, threads: int) -> float:
+        torch.set_num_threads(threads)
+        return time_steps(self.steps(), seconds, self.settle)
+
+    def settle(self) -> None:
+        """A GPU may still be at work until a value is read back."""
+        if not next(self.model.parameters()).sum().isfinite():
+            raise SystemExit("the twin's weights are not finite")
+
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def flop_per_sample(self) -> float:
+        from torch.utils.flop_counter import FlopCounterMode
+
+        # The counter knows the products of plain attention, and not the CPU's fused kernel.
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            self.backward(torch.arange(2))
+        return counter.get_total_flops() / 2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--config", type=Path, required=True)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of IDX files")
-    parser.add_argument("--threads", type=int)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--compile-for", type=int, metavar="THREADS")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["f32", "tf32", "bf16"], default="f32")
-    parser.add_argument("--steps", type=int, help="in place of the config's")
-    parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
 
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    config = tomllib.loads(args.config.read_text())
-    config["train"]["max_steps"] = args.steps or config["train"]["max_steps"]
-    speed = samples_per_second(config, args.data, args.device, args.precision)
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "summary.json").write_text(json.dumps({"samples_per_second": speed}))
+    if args.compile_for:
+        # The number of threads is written into the compiled code.
+        cache = HERE.parent / f"target/inductor/threads-{args.compile_for}"
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    # A twin trains for long, and the tiny gradients that it comes to must not slow it.
+    torch.set_flush_denormal(True)
+    training = Training(args.config, args.device, args.precision)
+    if args.compile_for:
+        training.loss = torch.compile(training.eager_loss, fullgraph=True, dynamic=False)
+    serve(training.speed, training.parameters, training.flop_per_sample)
 
 
 if __name__ == "__main__":

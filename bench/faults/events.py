@@ -9,6 +9,8 @@ class Event(NamedTuple):
     time: float
     event: str
     step: int = 0
+    epoch: int = 0
+    samples: int = 0
     rank: int = -1
     pid: int = 0
     kind: str = ""

@@ -1,0 +1,56 @@
+"""Measures `trainer` on the cores this process may use, and prints tables in Markdown."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from compare import Bench, add_common_arguments, note, positive
+from costs import show_costs
+from launch import compare_launch
+from loading import compare_loading
+from ranks import compare_ranks
+from scale import show_scale
+from training import WORKLOADS, compare_training
+
+PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default {', '.join(PARTS)}")
+    add_common_arguments(parser)
+    parser.add_argument("--native", type=Path, help="for `costs`: the program of bench/native")
+    parser.add_argument(
+        "--samples", type=positive(int), default=10_000, help="for `scale`: the smaller size"
+    )
+    args = parser.parse_args()
+    parts = args.parts or PARTS
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    if "costs" in parts and not args.native:
+        parser.error("`costs` needs --native")
+
+    bench = Bench(args.trainer.resolve(), args.rounds, args.seconds)
+    # What is not a contest with PyTorch in speed gets three rounds for every five.
+    brief = replace(bench, rounds=args.rounds // 2 + 1)
+    tasks: dict[str, Callable[[], None]] = {
+        "loading": partial(compare_loading, bench),
+        "launch": partial(compare_launch, brief),
+        "costs": partial(show_costs, brief, args.native),
+        "ranks": partial(compare_ranks, brief),
+        "scale": partial(show_scale, bench, args.samples),
+    }
+    tasks = {part: task for part, task in tasks.items() if part in parts}
+    if workloads := [name for name in WORKLOADS if name in parts]:
+        tasks = {"training": partial(compare_training, bench, workloads), **tasks}
+    for part, task in tasks.items():
+        start = time.monotonic()
+        task()
+        note(f"{part} took {time.monotonic() - start:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Training beside PyTorch: speed, peak memory, and GFLOP/s against the FMA peak."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from compare import (
+    CORES,
+    HERE,
+    Bench,
+    counted,
+    heading,
+    layout,
+    mebibytes,
+    note,
+    peak,
+    rate,
+    ratios,
+    row,
+    speed,
+    spread,
+)
+from ours import trainer_side
+from stretch import Side
+from theirs import serving
+
+WORKLOADS = {"mlp": "MLP", "cnn": "CNN", "resnet18": "ResNet-18", "gpt": "GPT"}
+THREADS = sorted({1, max(1, CORES // 2), CORES})
+PEAK_TRIES = 5
+
+
+def fma_peak() -> float:
+    """GFLOP/s of all cores at once, at the best of a few tries."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "fma_peak")
+        flags = ["-O2", "-march=native", "-ffp-contract=fast"]
+        subprocess.run(["cc", *flags, HERE / "fma_peak.c", "-o", program], check=True)
+
+        def together() -> float:
+            copies = [subprocess.Popen(program, stdout=subprocess.PIPE) for _ in range(CORES)]
+            return sum(float(copy.communicate()[0]) for copy in copies)
+
+        return max(together() for _ in range(PEAK_TRIES))
+
+
+def our_fastest(bench: Bench, config: Path) -> tuple[str, Side]:
+    layouts = {(1, max(1, CORES // 2)), *((CORES // threads, threads) for threads in THREADS)}
+    sides = {
+        f"{counted(ranks, 'rank')} of {counted(threads, 'thread')}": trainer_side(
+            bench.command(config, *layout(ranks, threads))
+        )
+        for ranks, threads in sorted(layouts)
+    }
+    best = bench.fastest(sides)
+    return best, sides[best]
+
+
+def compare_workload(bench: Bench, name: str, most_gflops: float) -> None:
+    config = HERE / f"{name}.toml"
+    note(f"{name}: trainer")
+    our_setup, our_side = our_fastest(bench, config)
+    with ExitStack() as stack:
+        note(f"{name}: eager PyTorch, by threads")
+        eager = stack.enter_context(serving("train_twin.py", str(config)))
+        trials = bench.trials({threads: eager.side(threads=threads) for threads in THREADS})
+        eager_threads = next(iter(trials))
+        # Taken now, since a second twin would share the libraries' pages and halve their count.
+        their_peak = peak(trials[eager_threads])
+
+        note(f"{name}: compiled PyTorch, by threads; the first time takes minutes")
+        compiled = {
+            threads: stack.enter_context(
+                serving("train_twin.py", str(config), f"--compile-for={threads}")
+            ).side(threads=threads)
+            for threads in trials
+        }
+        compiled_threads = bench.fastest(compiled)
+
+        note(f"{name}: {counted(bench.rounds, 'round')}")
+        ours, *theirs = bench.take_turns(
+            our_side, eager.side(threads=eager_threads), compiled[compiled_threads]
+        )
+        parameters, gflop = eager.ask("parameters"), eager.ask("flop_per_sample") / 1e9
+    if parameters != ours[0].parameters:
+        raise SystemExit(f"{name} has {ours[0].parameters} parameters, its twin {parameters:.0f}")
+
+    best = max(theirs, key=speed)
+    our_gflops, their_gflops = (gflop * speed(runs) for runs in (ours, best))
+    row(
+        f"[{WORKLOADS[name]}](../bench/{config.name})",
+        f"{rate(ours)} ({our_setup})",
+        f"{rate(theirs[0])} ({counted(eager_threads, 'thread')})",
+        f"{rate(theirs[1])} ({counted(compiled_threads, 'thread')})",
+        spread(ratios(ours, best)),
+        f"{our_gflops:.0f} ({our_gflops / most_gflops:.0%}) to {their_gflops:.0f}",
+        f"{mebibytes(peak(ours))} to {mebibytes(their_peak)} ({peak(ours) / their_peak:.2f})",
+    )
+
+
+def compare_training(bench: Bench, names: Sequence[str]) -> None:
+    most_gflops = fma_peak()
+    print(f"\nThe FMA peak of {counted(CORES, 'core')} is {most_gflops:.0f} GFLOP/s.")
+    heading(
+        "Workload",
+        "trainer, samples/s",
+        "PyTorch, eager",
+        "Compiled",
+        "Ratio to the better (spread)",
+        "GFLOP/s (of the peak), to PyTorch's",
+        "Peak memory, to eager PyTorch's",
+    )
+    for name in names:
+        compare_workload(bench, name, most_gflops)

@@ -48,10 +48,28 @@ pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Te
             let grey = |[r, g, b]: [u32; 3]| (r * 19_595 + g * 38_470 + b * 7_471 + 0x8000) >> 16;
             rgb.pixels().map(|pixel| grey(pixel.0.map(u32::from)) as u8).collect()
         }
-        3 => (0..3).flat_map(|channel| rgb.pixels().map(move |pixel| pixel[channel])).collect(),
+        3 => pulp::Arch::new().dispatch(Planes(rgb.as_chunks().0)),
         _ => bail!("an image has 1 or 3 channels, not {channels}"),
     };
     Tensor::new::<u8>(shape, planes)
+}
+
+/// Pixels, to be parted into a plane for each colour with the processor's best shuffles.
+struct Planes<'a>(&'a [[u8; 3]]);
+
+impl pulp::WithSimd for Planes<'_> {
+    type Output = Vec<u8>;
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) -> Vec<u8> {
+        let mut planes = vec![0; self.0.as_flattened().len()];
+        let (reds, rest) = planes.split_at_mut(self.0.len());
+        let (greens, blues) = rest.split_at_mut(self.0.len());
+        for (((red, green), blue), pixel) in reds.iter_mut().zip(greens).zip(blues).zip(self.0) {
+            [*red, *green, *blue] = *pixel;
+        }
+        planes
+    }
 }
 
 pub(crate) fn resize(

@@ -1,5 +1,4 @@
 use std::collections::BTreeSet;
-use std::io::Write;
 
 use trainer_base::text::printable;
 use trainer_store::{CONFIG, select_weights};

@@ -6,6 +6,7 @@ import time
 import tomllib
 from collections import Counter
 from pathlib import Path
+from statistics import median
 
 from compare import CORES, HERE, Bench, counted, heading, layout, note, rate, ratios, row, spread
 from measure import thread_nanoseconds
@@ -51,7 +52,6 @@ def digest_share(command: list[str], seconds: float) -> tuple[float, int]:
         run.stop()
         trace = json.loads((run.out / "trace.json").read_text())
         spans = [it for it in trace if it["name"] == "copying its state"]
-        # The stop itself makes one.
         if not spans:
             raise run.failure("traced no digest")
     start, end = (1e6 * step.time for step in (steps[0], steps[-1]))
@@ -66,17 +66,29 @@ def micro_batches(command: list[str]) -> int:
         return sum(json.loads((run.out / "summary.json").read_text())["micro_batches"])
 
 
+def cutting_costs(bench: Bench, command: list[str], a_rank: int) -> tuple[list[float], list[str]]:
+    """The share of a step that one micro-batch a rank would save, by round; and both speeds."""
+    uncut = [*command, f"--set=train.micro_batch={a_rank}"]
+    runs = bench.take_turns(trainer_side(command), trainer_side(uncut))
+    return [1 - ratio for ratio in ratios(*runs)], [rate(it) for it in runs]
+
+
+def exact_share(bench: Bench, command: list[str]) -> tuple[float, str]:
+    if (count := micro_batches(command)) == 1:
+        return 0.0, "The batch is one micro-batch, so nothing is cut or added"
+    costs, _ = cutting_costs(bench, command, tomllib.loads(RESNET.read_text())["train"]["batch"])
+    return median(costs), f"{count} micro-batches against one: {spread(costs, '.1%', '')}"
+
+
 def show_shares(bench: Bench, native: Path) -> None:
     command, seconds = bench.command(RESNET, *layout(1, CORES)), WATCHED_STRETCHES * bench.seconds
-    if micro_batches(command) != 1:
-        raise SystemExit(f"exact mode now cuts the batch of {RESNET}, so its cost must be timed")
     threads = watch_threads(command, seconds)
     note(", ".join(f"{name} {1e6 * it:,.1f}" for name, it in threads.items()) + " µs a sample")
     whole, loading, unboxed = sum(threads.values()), threads["loader"], native_seconds(native)
     watching = sum(it for name, it in threads.items() if name not in WORKERS)
     digests, count = digest_share(command, seconds)
     costs = {
-        "Exact mode": (0.0, "The batch is one micro-batch, so nothing is cut or added"),
+        "Exact mode": exact_share(bench, command),
         "The sandbox": (
             (loading - unboxed) / whole,
             f"Loaders take {1e6 * loading:.0f} µs a sample; the native plugin, {1e6 * unboxed:.0f}",
@@ -99,14 +111,12 @@ def show_cut_batches(bench: Bench) -> None:
         threads = max(1, CORES // ranks)
         cut = bench.command(HERE / f"{name}.toml", *layout(ranks, threads))
         cut.append(f"--set=train.batch={batch}")
-        whole = [*cut, f"--set=train.micro_batch={batch // ranks}"]
-        cut_runs, whole_runs = bench.take_turns(trainer_side(cut), trainer_side(whole))
+        costs, speeds = cutting_costs(bench, cut, batch // ranks)
         row(
             f"{WORKLOADS[name]}, batch {batch}, "
             f"{counted(ranks, 'rank')} of {counted(threads, 'thread')}",
-            rate(cut_runs),
-            rate(whole_runs),
-            spread([1 - ratio for ratio in ratios(cut_runs, whole_runs)], ".1%", ""),
+            *speeds,
+            spread(costs, ".1%", ""),
         )
 
 

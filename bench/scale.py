@@ -158,7 +158,7 @@ def show_data(bench: Bench, samples: int) -> None:
     title = f"{samples:,} to {10 * samples:,} samples"
     heading(title, "Opening, s", "Ratio", "An epoch, s", "Ratio", "Peak memory, MiB", "Ratio")
     for case, figures in found.items():
-        growth_row(case, [".2f", ".2f", ",.0f"], *figures)
+        growth_row(case, [".2f", ".3f", ",.0f"], *figures)
 
 
 def show_parameters(bench: Bench) -> None:

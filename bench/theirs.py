@@ -39,7 +39,8 @@ class Twin:
 
 @contextmanager
 def serving(script: str, *arguments: str) -> Iterator[Twin]:
-    command, pipe = [sys.executable, Path(__file__).with_name(script), *arguments], subprocess.PIPE
+    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, process_group=0) as process:
         try:
             yield Twin(process)

@@ -133,7 +133,7 @@ class Training:
         # The counter knows the products of plain attention, and not the CPU's fused kernel.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.backward(torch.arange(2))
-        return counter.get_total_flops() / 2
+        return float(counter.get_total_flops() / 2)
 
 
 def main() -> None:

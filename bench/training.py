@@ -74,7 +74,7 @@ def compare_workload(bench: Bench, name: str, most_gflops: float) -> None:
             threads: stack.enter_context(
                 serving("train_twin.py", str(config), f"--compile-for={threads}")
             ).side(threads=threads)
-            for threads in trials
+            for threads in sorted({*trials, CORES})
         }
         compiled_threads = bench.fastest(compiled)
 

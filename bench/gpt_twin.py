@@ -25,7 +25,8 @@ class Block(nn.Module):
         query, key, value = (it.unflatten(-1, (self.heads, -1)).transpose(1, 2) for it in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        output: Tensor = x + self.mlp(x)
+        return output
 
 
 class Gpt(nn.Module):

@@ -27,7 +27,7 @@ fn what_is_missing_is_named() {
         let run = project.train(&format!("--device auto --ranks {ranks} {SHORT}"));
         let said = run.stdout + &run.stderr;
         let lines: Vec<_> = said.lines().filter(|line| line.contains(why)).collect();
-        assert!(lines.len() == 1 && lines[0].starts_with("training on the CPU, since"), "{said}");
+        assert!(lines.len() == 1 && lines[0].starts_with("computing on the CPU, since"), "{said}");
     }
 }
 

@@ -19,7 +19,7 @@ pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardwar
                     "`trainer doctor` lists what is found; LD_LIBRARY_PATH says where to look";
                 return Err(Refusal::new("--device cuda", why).with_lines([advice.to_owned()]));
             }
-            Err(why) => tracing::info!("training on the CPU, since {}", printable(&why)),
+            Err(why) => tracing::info!("computing on the CPU, since {}", printable(&why)),
         }
     }
     if config.train.precision != Precision::F32 {

@@ -131,7 +131,7 @@ fn text_cannot_become_a_formula_and_a_quantity_is_a_number() {
         let table = format!("{{plugin='csv',path='table.csv',label='{label}',ignore=['{other}']}}");
         format!("data={{train={table}}} train.epochs=100")
     };
-    project.train(&data("kind", "amount"));
+    project.train(&format!("{} data.train.task=classification", data("kind", "amount")));
     let predicted = csv_rows(&project.ask("predict out --input table.csv").exited(0).stdout);
     for (nth, (row, class)) in predicted[1..].iter().zip(classes).enumerate() {
         assert_eq!(row[1], format!("{}{class}", if nth < 4 { "'" } else { "" }));

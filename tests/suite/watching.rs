@@ -29,7 +29,10 @@ fn a_pipe_gets_plain_lines_and_a_terminal_what_fits_its_window() {
         &["\x1b[36m", "epoch 20  step 460/460  loss", "left", "last eval:  loss"],
     );
     let narrow = on_terminal(&project, 24, "NO_COLOR=1");
-    assert!(!narrow.contains("\x1b[36m") && !narrow.contains("460  loss"));
+    assert!(
+        !narrow.contains("\x1b[36m")
+            && narrow.contains(&format!("{:24}loss", "epoch 1  step 1/460"))
+    );
     assert_has(&narrow, &["epoch 20  step 460/460", " samples/s", "last eval:"]);
 }
 

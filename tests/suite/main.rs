@@ -5,6 +5,7 @@ mod contract;
 mod cuda;
 mod files;
 mod hub;
+mod onnx;
 mod parameters;
 mod plugin_faults;
 mod pytorch;

@@ -34,6 +34,23 @@ fn a_plugin_reads_only_what_its_table_grants() {
 }
 
 #[test]
+fn an_onnx_file_brings_its_data_file_and_no_other() {
+    let project = Project::unruly();
+    let others = ["net.onnx.data2", "other.onnx.data", "notes.txt.data", "folder.onnx.data/file"];
+    let granted = ["net.onnx", "link.onnx", "folder.onnx", "notes.txt", "granted/open.txt"];
+    for name in others.iter().chain(&granted).chain(&["net.onnx.data", "private.txt"]) {
+        project.write(name, format!("what {name} holds"));
+    }
+    symlink("private.txt", project.path("link.onnx.data")).unwrap();
+    let read = format!(" data.train.read={granted:?}").replace(", ", ",");
+    let peek = |name: &str| project.run(&(peeking(&format!("../{name}")) + &read));
+    assert!(peek("net.onnx.data").exited(0).stdout.contains("what net.onnx.data holds"));
+    for name in others.iter().chain(&["link.onnx.data"]) {
+        peek(name).exited(3).saying(&["outside the plugin's `path`"]);
+    }
+}
+
+#[test]
 fn a_pipe_in_place_of_a_file_hangs_nothing() {
     let project = Project::digits();
     for pipe in ["pipe.csv", "plugins/pipe.wasm"] {

@@ -1,23 +1,30 @@
 //! ONNX's own node test cases, through the `onnx` plugin's conversion and the engine.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::{env, fs};
 
 use serde::Deserialize;
 use serde_json::json;
+use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, DType, Description, Elements, Mode, Named, Result, Tensor};
 use trainer_graph::LossSource;
 use trainer_onnx::Onnx;
-use trainer_sdk::Model;
 use trainer_sdk::graph::Graph;
+use trainer_sdk::{Model, testing};
 
 use crate::support::{KEY, Rig};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-/// They have no case of their own. The suite's models use them.
+/// No case that passes uses them.
 const WITHOUT_CASES: [&str; 0] = [];
+const DAMAGED_COPIES: usize = 20;
+
+static FOLDER: LazyLock<PathBuf> =
+    LazyLock::new(|| Path::new(env!("CARGO_TARGET_TMPDIR")).join("onnx-cases"));
+static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases);
 
 #[derive(Deserialize)]
 struct Case {
@@ -48,28 +55,37 @@ impl Numbers {
     }
 }
 
-fn cases(folder: &Path) -> Vec<Case> {
+fn cases() -> Vec<Case> {
+    fs::create_dir_all(&*FOLDER).unwrap();
     let python = env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up ONNX for this test");
     let mut command = Command::new(python);
-    command.arg(format!("{ROOT}/tests/engine/fixtures/onnx_cases.py")).arg(folder);
+    command.arg(format!("{ROOT}/tests/engine/fixtures/onnx_cases.py")).arg(&*FOLDER);
     let output = command.args(trainer_onnx::operators()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
 }
 
 impl Case {
-    /// The outputs, or the plugin's refusal.
-    fn run(&self, folder: &Path, form: &str) -> Result<Vec<Tensor>> {
-        let path = folder.join(format!("{}.{form}.onnx", self.name));
-        let config = trainer_sdk::testing::config(&json!({ "path": path }))?;
-        let model = Onnx::open(config, &Description::default())?;
-        let tensors = self.inputs.iter().map(|(name, it)| (name.clone(), it.tensor())).collect();
-        let batch = Batch { tensors, ..Batch::default() };
-        let mode = if self.name.contains("training") { Mode::Train } else { Mode::Evaluate };
-        let graph = Graph::new(mode, batch.types());
-        model.build(&graph)?;
+    fn file(&self, form: &str) -> Vec<u8> {
+        fs::read(FOLDER.join(format!("{}.{form}.onnx", self.name))).unwrap()
+    }
 
-        let graph = graph.finish();
+    fn batch(&self) -> Batch {
+        let tensors = self.inputs.iter().map(|(name, it)| (name.clone(), it.tensor())).collect();
+        Batch { tensors, ..Batch::default() }
+    }
+
+    fn convert(&self, file: Vec<u8>) -> Result<CheckedGraph> {
+        testing::put_file("case.onnx", file);
+        let config = testing::config(&json!({ "path": "case.onnx" }))?;
+        let mode = if self.name.contains("training") { Mode::Train } else { Mode::Evaluate };
+        let graph = Graph::new(mode, self.batch().types());
+        Onnx::open(config, &Description::default())?.build(&graph).map(|()| graph.finish())
+    }
+
+    /// The outputs, or the plugin's refusal.
+    fn run(&self, form: &str) -> Result<Vec<Tensor>> {
+        let (graph, batch) = (self.convert(self.file(form))?, self.batch());
         let names: Vec<_> = graph.output_types().into_iter().map(|(name, _)| name).collect();
         let mut rig = Rig::plain(&graph);
         let plan = rig.plan_fetching(&graph, LossSource::None, &names);
@@ -79,7 +95,8 @@ impl Case {
 
     /// Its expected outputs hold NumPy's draws.
     fn is_random(&self) -> bool {
-        self.name.starts_with("test_training_dropout") && !self.name.contains("zero_ratio")
+        let drops = self.name.starts_with("test_training_dropout") && !self.name.contains("zero");
+        drops || self.operators.iter().any(|name| name.starts_with("Random"))
     }
 
     fn is_answered_by(&self, outputs: &[Tensor]) -> bool {
@@ -102,12 +119,11 @@ impl Case {
 
 #[test]
 fn each_case_of_a_claimed_operator_passes_or_is_refused_as_the_manual_counts() {
-    let folder = tempfile::tempdir().unwrap();
-    let (cases, mut wrong) = (cases(folder.path()), Vec::new());
+    let (cases, mut wrong) = (&*CASES, Vec::new());
     let (mut passed, mut random, mut refused) = (Vec::new(), 0, 0);
-    for case in &cases {
+    for case in cases {
         // With every input a constant, the plugin computes what it can by itself.
-        let [live, known] = ["live", "known"].map(|form| case.run(folder.path(), form));
+        let [live, known] = ["live", "known"].map(|form| case.run(form));
         for outcome in [&live, &known] {
             match outcome {
                 Ok(outputs) if case.is_answered_by(outputs) => {}
@@ -119,7 +135,7 @@ fn each_case_of_a_claimed_operator_passes_or_is_refused_as_the_manual_counts() {
             Ok(_) if case.is_random() => random += 1,
             Ok(_) => passed.push(case),
             Err(error) => {
-                println!("refused: {error}");
+                println!("{} is refused: {error}", case.name);
                 refused += 1;
             }
         }
@@ -140,4 +156,19 @@ fn each_case_of_a_claimed_operator_passes_or_is_refused_as_the_manual_counts() {
         format!("| {refused} | Are refused"),
     ];
     assert!(facts.iter().all(|fact| manual.contains(fact)), "docs/onnx.md must say {facts:#?}");
+}
+
+#[test]
+fn a_damaged_file_gives_a_graph_or_a_message() {
+    let (mut random, mut outcomes) = (KEY.stream(), [0; 2]);
+    for (case, form) in CASES.iter().flat_map(|case| ["live", "known"].map(|form| (case, form))) {
+        let file = case.file(form);
+        for _ in (0..DAMAGED_COPIES).filter(|_| file.len() < 2000) {
+            let mut damaged = file.clone();
+            let byte = &mut damaged[random.below(file.len() as u64) as usize];
+            *byte = [0, 0x7f, 0xff, byte.wrapping_add(1), *byte ^ 3][random.below(5) as usize];
+            outcomes[usize::from(case.convert(damaged).is_ok())] += 1;
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 5000), "{outcomes:?}");
 }

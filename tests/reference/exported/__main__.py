@@ -2,6 +2,7 @@
 
 Usage: `export JOB WAY...` writes the samples and each `WAY.onnx`. `follow JOB WAY...` prints how
 far from PyTorch each way's two runs are: `WAY-1`, of one step at a rate of 1, and `WAY-10`.
+`evaluate JOB` does so for the outputs of the run in `out`, and names the statistics that it moved.
 """
 
 import json
@@ -78,53 +79,62 @@ def apart(ours, theirs, floor=1e-12):
 
 def worst(ours, theirs):
     """Tensor by tensor. One that hardly moves is mostly rounding, and is judged beside the rest."""
-    floor = 1e-3 * max(it.norm().item() for it in theirs.values())
+    floor = 1e-3 * max(it.norm().item() for it in theirs.values()) + 1e-12
     return max(apart(ours[name], it, floor) for name, it in theirs.items())
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def outputs_apart(run, model, inputs):
+    outputs = [it["output"]["values"] for it in lines(run / "kept/spy/samples.jsonl")]
+    return apart(torch.tensor(outputs), model.eval()(inputs).flatten(1))
 
 
 def follow(ways):
     _, stepped = train(Path(f"{ways[0]}-1"))
     losses, twin = train(Path(f"{ways[0]}-10"))
     model, inputs, _ = torch.load("start.pt", weights_only=False)
-    start = {name: it.clone() for name, it in model.state_dict().items()}
+    start = {name: it.double() for name, it in model.state_dict().items()}
     counts = [name for name in start if name.endswith("num_batches_tracked")]
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     buffers = [name for name in start if name not in parameters + counts]
 
     def gap(ours, theirs, names):
-        ours, theirs = (
-            {it: state[it].double() - start[it].double() for it in names}
-            for state in [ours, theirs]
-        )
-        return worst(ours, theirs) if names else 0
-
-    def lines(path):
-        return [json.loads(line) for line in path.read_text().splitlines()]
+        moves = [{name: it[name] - start[name] for name in names} for it in [ours, theirs]]
+        return worst(*moves) if names else 0
 
     for way in ways:
         run = Path(f"{way}-10")
-        result = load_file(run / "model.safetensors")
-        model.load_state_dict(result, strict=True)
+        first, last = (load_file(f"{way}-{steps}/model.safetensors") for steps in [1, 10])
+        model.load_state_dict(last, strict=True)
         # PyTorch fills in the counts that a dictionary lacks, even when strict.
-        assert result.keys() == start.keys() and all(result[name] == 10 for name in counts)
-        outputs = [it["output"]["values"] for it in lines(run / "kept/spy/samples.jsonl")]
+        assert last.keys() == start.keys() and all(last[name] == 10 for name in counts)
         ours = [it["loss"] for it in lines(run / "events.jsonl") if it["event"] == "step"]
-        first = load_file(f"{way}-1/model.safetensors")
-        yield (
-            way,
-            {
-                "outputs": apart(torch.tensor(outputs), model.eval()(inputs).flatten(1)),
-                "gradients": gap(first, stepped.state_dict(), parameters),
-                "first loss": apart(torch.tensor(ours[0]), losses[0]),
-                "losses": apart(torch.tensor(ours), losses),
-                "parameters": gap(result, twin.state_dict(), parameters),
-                "buffers": gap(result, twin.state_dict(), buffers),
-            },
-        )
+        gaps = {
+            "outputs": outputs_apart(run, model, inputs),
+            "gradients": gap(first, stepped.state_dict(), parameters),
+            "first loss": apart(torch.tensor(ours[0]), losses[0]),
+            "losses": apart(torch.tensor(ours), losses),
+            "parameters": gap(last, twin.state_dict(), parameters),
+            "buffers": gap(last, twin.state_dict(), buffers),
+        }
+        yield way, gaps
+
+
+def evaluate(run):
+    model, inputs, _ = torch.load("start.pt", weights_only=False)
+    result = load_file(run / "model.safetensors")
+    statistics = [(name, it) for name, it in model.named_buffers() if "running_" in name]
+    moved = [name for name, it in statistics if not it.equal(result[name])]
+    missing, unexpected = model.load_state_dict(result, strict=False)
+    assert not unexpected and all(name.startswith("spare.") for name in missing), missing
+    return {"outputs": outputs_apart(run, model, inputs), "moved": moved}
 
 
 task, job, *ways = sys.argv[1:]
 if task == "export":
     export(JOBS[job], ways)
 else:
-    print(json.dumps(dict(follow(ways))))
+    print(json.dumps(dict(follow(ways)) if task == "follow" else evaluate(Path("out"))))

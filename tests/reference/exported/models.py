@@ -40,11 +40,11 @@ class UNet(nn.Module):
 class Encoder(nn.Module):
     """Word 0 is padding. The layers start as copies of one another."""
 
-    def __init__(self, dropout=0.0):
+    def __init__(self):
         super().__init__()
         self.words = nn.Embedding(WORDS, 16)
         self.register_buffer("places", torch.randn(64, 16))
-        layer = nn.TransformerEncoderLayer(16, 4, 32, dropout, batch_first=True)
+        layer = nn.TransformerEncoderLayer(16, 4, 32, 0.0, batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
         self.head = nn.Linear(16, CLASSES)
 
@@ -54,9 +54,9 @@ class Encoder(nn.Module):
 
 
 class Tagger(nn.Module):
-    def __init__(self):
+    def __init__(self, padding=0):
         super().__init__()
-        self.words = nn.Embedding(WORDS, 8, padding_idx=0)
+        self.words = nn.Embedding(WORDS, 8, padding_idx=padding)
         self.lstm = nn.LSTM(8, 12, num_layers=2, batch_first=True, bidirectional=True)
         self.head = nn.Linear(24, CLASSES)
 
@@ -71,7 +71,6 @@ class Oddities(nn.Module):
         super().__init__()
         self.words = nn.Embedding(WORDS, 8)
         self.fixed = nn.Linear(8, 8).requires_grad_(False)
-        self.unused = nn.Linear(2, 2)
         self.norm = nn.BatchNorm1d(8, momentum=0.3)
         self.bare = nn.BatchNorm1d(8, affine=False)
         self.gru = nn.GRU(8, 8, batch_first=True)
@@ -89,16 +88,93 @@ class Oddities(nn.Module):
         return self.head(self.gru(x)[0]).transpose(1, 2)
 
 
+class Medley(nn.Module):
+    """Everyday functions, each of which is exported as a chain of operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3, padding="same", padding_mode="reflect")
+        self.groups, self.slope = nn.GroupNorm(2, 8), nn.PReLU()
+        self.each = nn.InstanceNorm2d(8, affine=True)
+        self.head = nn.LazyLinear(CLASSES)
+        self(torch.randn(2, 3, 6, 6))
+
+    def forward(self, x):
+        x = functional.silu(self.groups(self.conv(x)))
+        assigned = x.clone()
+        assigned[:, :2] = x[:, 2:4] * x[:, 4:6].detach()
+        parts = [
+            assigned,
+            *x.chunk(2, 1),
+            self.slope(self.each(x)),
+            x.roll(1, 2).flip(3).cumsum(1).std(1),
+            x.gather(1, x.argmax(1, keepdim=True)),
+            torch.einsum("bchw,bdhw->bcd", x, x) / 36,
+            functional.interpolate(x, scale_factor=2, mode="bilinear"),
+            functional.interpolate(x, size=(5, 4)),
+            functional.pixel_shuffle(functional.normalize(x, dim=1), 2),
+            functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            functional.max_pool2d(x, 3, 2, ceil_mode=True),
+            functional.scaled_dot_product_attention(x, x, x, is_causal=True),
+        ]
+        return self.head(torch.cat([part.flatten(1) for part in parts], 1) / 10).log_softmax(1)
+
+
+class Moody(nn.Module):
+    """Layers that differ between the modes. `spare` is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4)
+        self.fixed, self.spare = nn.BatchNorm2d(4), nn.Linear(2, 2)
+        self.attention = nn.MultiheadAttention(4, 2, dropout=0.5, batch_first=True)
+        self.head = nn.Linear(4, CLASSES)
+
+    def train(self, mode=True):
+        super().train(mode).fixed.eval()
+        return self
+
+    def forward(self, x):
+        x = self.norm(self.conv(x)) + self.norm(self.conv(x.flip(2)))
+        x = functional.dropout2d(self.fixed(x), 0.3, self.training).flatten(2).transpose(1, 2)
+        x = self.attention(x, x, x, need_weights=False)[0].mean(1)
+        return self.head(functional.dropout(x, 0.4, self.training))
+
+
+def small():
+    return nn.Sequential(
+        block(3, 4), block(4, 4), nn.Flatten(), nn.Dropout(), nn.Linear(144, CLASSES)
+    )
+
+
+def attention_dropout():
+    model = Encoder()
+    model.encoder.layers[0].self_attn.dropout = 0.5
+    return model
+
+
+def channel_dropout():
+    return nn.Sequential(nn.Dropout2d(), nn.Flatten(), nn.Linear(108, CLASSES))
+
+
+def calmed(model):
+    """On so few pixels, a fresh deep net magnifies rounding until PyTorch cannot follow itself."""
+    for norm in filter(lambda it: isinstance(it, nn.BatchNorm2d), model.modules()):
+        nn.init.uniform_(norm.weight, 0.5, 1)
+        nn.init.uniform_(norm.bias, 1, 2)
+    return model
+
+
 def resnet18():
     from torchvision import models
 
-    return models.resnet18(num_classes=CLASSES)
+    return calmed(models.resnet18(num_classes=CLASSES))
 
 
 def mobilenet_v2():
     from torchvision import models
 
-    return models.mobilenet_v2(num_classes=CLASSES, dropout=0.0)
+    return calmed(models.mobilenet_v2(num_classes=CLASSES, dropout=0.0))
 
 
 def vit():
@@ -134,5 +210,11 @@ JOBS = {
     "unet": Job(UNet, (3, 16, 12), (16, 12)),
     "encoder": Job(Encoder, (7,)),
     "tagger": Job(Tagger, (7,), (7,)),
+    "plain-tagger": Job(lambda: Tagger(None), (7,), (7,)),
+    "medley": Job(Medley, (3, 6, 6)),
+    "attention-dropout": Job(attention_dropout, (7,)),
+    "channel-dropout": Job(channel_dropout, (3, 6, 6)),
+    "moody": Job(Moody, (3, 6, 6)),
+    "small": Job(small, (3, 6, 6)),
     "oddities": Job(Oddities, (7,), (7,)),
 }

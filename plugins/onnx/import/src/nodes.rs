@@ -93,6 +93,8 @@ impl Reader<'_> {
     }
 
     fn node(&mut self, mut given: proto::Node) -> Result<Option<Node>> {
+        // Before `training_mode`, further outputs marked a batch norm as training.
+        let gives_more = given.output.iter().skip(1).any(|name| !name.is_empty());
         given.output.iter_mut().filter(|name| !self.needed.contains(*name)).for_each(String::clear);
         let Some(first) = given.output.iter().find(|name| !name.is_empty()) else {
             return Ok(None);
@@ -109,9 +111,8 @@ impl Reader<'_> {
 
         let trace = Trace::read(&given);
         let is_marked = given.attribute.iter().any(|it| it.name == "training_mode" && it.i != 0);
-        // Before that attribute, further outputs were the mark.
         let learns_statistics = given.op_type == BATCH_NORM
-            && (is_marked || given.output.len() > 1 || trace.is_training_batch_norm());
+            && (is_marked || gives_more || trace.is_training_batch_norm());
         let proto::Node { op_type: operator, input: inputs, output: outputs, .. } = given;
         let attributes = Vec::new();
         let mut node =

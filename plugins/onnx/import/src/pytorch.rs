@@ -96,6 +96,10 @@ impl Trace {
         self.arguments.get(2).filter(|_| self.function == "aten.embedding.default")?.parse().ok()
     }
 
+    pub fn is_bernoulli(&self) -> bool {
+        self.function == "aten.bernoulli.p"
+    }
+
     pub fn is_detach(&self) -> bool {
         self.function == "aten.detach.default"
     }
@@ -108,15 +112,19 @@ impl Trace {
 /// A batch norm that is called again gets the statistics that its last call left. This gives it
 /// the buffers, which evaluation needs.
 pub fn rewire_batch_norms(nodes: &mut [proto::Node]) {
-    let mut buffers = HashMap::<String, [String; 2]>::new();
-    for node in nodes.iter_mut().filter(|node| node.op_type == BATCH_NORM) {
-        let [_, _, _, mean, variance] = &mut node.input[..] else { continue };
-        if let Some(first) = buffers.get(mean) {
-            [*mean, *variance] = first.clone();
+    let mut buffers = HashMap::<String, String>::new();
+    for node in nodes {
+        // The inputs and outputs that come before the statistics.
+        let (inputs, outputs) = match &*node.op_type {
+            BATCH_NORM => (3, 1),
+            "Identity" if Trace::read(node).is_training_batch_norm() => (0, 0),
+            _ => continue,
+        };
+        for name in node.input.iter_mut().skip(inputs) {
+            *name = buffers.get(name).unwrap_or(name).clone();
         }
-        if let Some(new_mean) = node.output.get(1) {
-            buffers.insert(new_mean.clone(), [mean.clone(), variance.clone()]);
-        }
+        let results = node.output.iter().skip(outputs).cloned();
+        buffers.extend(results.zip(node.input.iter().skip(inputs).cloned()));
     }
 }
 

@@ -184,7 +184,13 @@ fn external(entries: &[proto::Entry], length: u64, model: &str) -> Result<Place>
     ensure!(held == length, "its shape needs {length} bytes, not {held}");
 
     let path = files::join(&model[..model.rfind('/').map_or(0, |slash| slash + 1)], location);
-    let size = File::open(&path).map_err(|error| error.at("its data cannot be read"))?.size();
+    let Ok(size) = File::open(&path).map(|file| file.size()) else {
+        let advice =
+            if path == format!("{model}.data") { "" } else { ", and list it under `read`" };
+        bail!(
+            "its data is in {path}, which cannot be read. Keep that file beside the model{advice}"
+        )
+    };
     let fits = offset.checked_add(length).is_some_and(|end| end <= size);
     ensure!(fits, "{path} ends before the {length} bytes at offset {offset}");
     Ok(Place::File { path, offset })

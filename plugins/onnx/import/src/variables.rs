@@ -178,9 +178,11 @@ fn kinds(
         let entry = match source {
             Source::Exported(_) => entries.get(name).copied(),
             Source::Traced => (!is_made_up(name)).then_some(true),
-            Source::Unknown => (is_float && !stored.shape.is_empty()).then_some(true),
+            Source::Unknown => {
+                (is_float && !stored.shape.is_empty() && !settings.contains(name)).then_some(true)
+            }
         };
-        match entry.filter(|_| !entries.is_empty() || !settings.contains(name)) {
+        match entry {
             _ if stored.count() == 0 => Kind::Constant,
             Some(true) if is_float => Kind::Parameter,
             Some(_) => Kind::Frozen,

@@ -33,6 +33,13 @@ pub fn give(
                 .into(),
         );
     }
+    let is_random =
+        |node: &&Node| node.operator.starts_with("Random") && !node.trace.is_bernoulli();
+    if let random @ [_, ..] =
+        &nodes.iter().filter(is_random).map(|it| &it.name).collect::<Vec<_>>()[..]
+    {
+        warnings.push(format!("it draws random numbers in evaluation too, at {}", listed(random)));
+    }
     warnings.iter().for_each(|warning| host::warn(format!("{path}: {warning}")));
 }
 

@@ -1,6 +1,7 @@
 //! Activations and dropout. At a kink, the gradient is that of PyTorch's layer.
 
 use trainer_sdk::graph::Operand;
+use trainer_sdk::graph::op::Reduce;
 use trainer_sdk::prelude::*;
 
 use super::Rule::{Many, One};
@@ -25,7 +26,7 @@ pub const OPERATORS: &[Operator] = &[
     ("HardSwish", "", One(|it| it.input(0).and_then(|x| x * ramp(x, 1.0 / 6.0, 0.5)))),
     ("Clip", "", One(clip)),
     ("Softmax", "axis", One(|it| softmax(it, Value::softmax))),
-    ("LogSoftmax", "axis", One(|it| softmax(it, Value::log_softmax))),
+    ("LogSoftmax", "axis", One(|it| softmax(it, log_softmax))),
     ("Dropout", "ratio seed", Many(dropout)),
 ];
 
@@ -90,6 +91,14 @@ fn softmax<'g>(
         return function(x, call.axis(x, -1)?);
     }
     function(super::layout::as_matrix(x, call.axis(x, 1)? as usize)?, 1)?.reshape(&x.shape())
+}
+
+/// Where the logarithm of nearly 1 has rounded to 0, it is minus the other probabilities.
+fn log_softmax(x: Value<'_>, axis: isize) -> Result<Value<'_>> {
+    let logarithms = x.log_softmax(axis)?;
+    let is_exact = logarithms.ne(0)?;
+    let others = is_exact.select(logarithms.stop_gradient()?.exp()?, 0)?;
+    is_exact.select(logarithms, logarithms - others.reduce(Reduce::Sum, &[axis], true))
 }
 
 fn dropout<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {

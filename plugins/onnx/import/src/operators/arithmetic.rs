@@ -21,6 +21,7 @@ pub const OPERATORS: &[Operator] = &[
     ("Reciprocal", "", One(|it| 1.0 / it.input(0)?)),
     ("Floor", "", One(|it| it.input(0)?.floor())),
     ("Ceil", "", One(|it| negated(negated(it.input(0)?)?.floor()?))),
+    ("Round", "", One(|it| rounded(it.input(0)?))),
     ("Sqrt", "", One(|it| it.input(0)?.sqrt())),
     ("Exp", "", One(|it| it.input(0)?.exp())),
     ("Log", "", One(|it| it.input(0)?.log())),
@@ -32,7 +33,7 @@ pub const OPERATORS: &[Operator] = &[
     ("Max", "", One(|it| joined(it, Value::maximum))),
     ("Min", "", One(|it| joined(it, Value::minimum))),
     ("Equal", "", One(|it| it.input(0)?.eq(it.input(1)))),
-    ("Less", "", One(|it| it.input(0)?.lt(it.input(1)))),
+    ("Less", "", One(less)),
     ("LessOrEqual", "", One(|it| it.input(0)?.le(it.input(1)))),
     ("Greater", "", One(|it| it.input(0)?.gt(it.input(1)))),
     ("GreaterOrEqual", "", One(|it| it.input(0)?.ge(it.input(1)))),
@@ -62,6 +63,22 @@ fn negated(x: Value<'_>) -> Result<Value<'_>> {
 
 fn absolute(x: Value<'_>) -> Result<Value<'_>> {
     if x.dtype() == DType::Int64 { x.maximum(negated(x)) } else { as_float(x, Value::abs) }
+}
+
+/// A half goes to the even side.
+fn rounded(x: Value<'_>) -> Result<Value<'_>> {
+    let below = x.floor()?;
+    let (rest, half) = ((x - below)?, (below / 2.0)?);
+    let is_up = half.ne(half.floor())?.select(rest.ge(0.5)?, rest.gt(0.5))?;
+    below + is_up.float()
+}
+
+/// `Dropout2d` and stochastic depth are exported as random numbers that are compared with the
+/// chance of being kept. Outside training, the chance itself stands in, and they do nothing.
+fn less<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let (a, b) = (call.input(0)?, call.input(1)?);
+    let is_off = call.node.trace.is_bernoulli() && !call.graph.is_training();
+    if is_off { b.broadcast(&a.shape()) } else { a.lt(b) }
 }
 
 /// Of two known int64 inputs, such as sizes, which may be too large for a float.

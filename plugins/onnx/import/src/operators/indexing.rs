@@ -11,6 +11,7 @@ pub const OPERATORS: &[Operator] = &[
     ("Gather", "axis", One(gather)),
     ("GatherElements", "axis", One(gather_elements)),
     ("GatherND", "batch_dims", One(gather_nd)),
+    ("ScatterND", "reduction", One(scatter_nd)),
     ("Pad", "mode", One(pad)),
     ("Trilu", "upper", One(triangle)),
 ];
@@ -96,6 +97,27 @@ fn gather_nd<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     x.reshape(&[&[shape[..picked].iter().product()], &shape[picked..]].concat())?.take(0, rows)
 }
 
+/// As an assignment to a slice is exported. Each row is taken from the updates or from the input.
+fn scatter_nd<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    call.choice("reduction", &["none"])?;
+    let (x, indices) = (call.input(0)?, call.known(1)?);
+    let (shape, depth) = (x.shape(), indices.shape.last().copied().unwrap_or_default());
+    ensure!((1..=shape.len()).contains(&depth), "indices of {:?} do not fit", indices.shape);
+    let x = super::layout::as_matrix(x, depth)?;
+    let mut sources = Vec::from_iter(0..few(x.size(0)?, MOST_INDICES, "rows")? as i64);
+    let places = indices.values::<i64>()?.chunks(depth);
+    let updates = call.input(2)?.reshape(&[places.len(), x.size(1)?])?;
+    for (place, update) in places.zip(sources.len() as i64..) {
+        let row = place.iter().zip(&shape).try_fold(0, |row, (&index, &size)| {
+            crate::call::axis(index, size).ok().map(|index| row * size + index as usize)
+        });
+        let Some(row) = row else { bail!("{place:?} is outside {shape:?}") };
+        sources[row] = update;
+    }
+    let sources = call.indices(sources.into_iter())?;
+    call.graph.concat(&[x, updates], 0)?.take(0, sources)?.reshape(&shape)
+}
+
 fn pad<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (mut x, amounts) = (call.input(0)?, call.known(1)?.values::<i64>()?);
     let mode = call.choice("mode", &["constant", "edge", "reflect", "wrap"])?;
@@ -103,13 +125,16 @@ fn pad<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     ensure!(befores.len() == afters.len(), "{amounts:?} are not pairs");
     for (nth, axis) in named_axes(call, 3, befores.len(), x)?.into_iter().enumerate() {
         let ends = [befores[nth], afters[nth]];
+        let margins = [size(ends[0].max(0))?, size(ends[1].max(0))?];
         let [front, back] = ends.map(|amount| size(amount.saturating_neg().max(0)));
-        x = x.slice(axis, front?..x.size(axis)?.saturating_sub(back?))?;
-        let [before, after] = ends.map(|amount| size(amount.max(0)));
-        x = match ([before?, after?], mode) {
-            ([0, 0], _) => x,
-            (margins, "constant") => surround(x, axis, margins, call.optional(2)?)?,
-            (margins, _) => x.take(axis, continuation(call, mode, x.size(axis)?, margins)?)?,
+        let cropped = |x: Value<'g>| x.slice(axis, front?..x.size(axis)?.saturating_sub(back?));
+        x = match (margins, mode) {
+            ([0, 0], _) => cropped(x)?,
+            (_, "constant") => cropped(surround(x, axis, margins, call.optional(2)?)?)?,
+            _ => {
+                let x = cropped(x)?;
+                x.take(axis, continuation(call, mode, x.size(axis)?, margins)?)?
+            }
         };
     }
     Ok(x)

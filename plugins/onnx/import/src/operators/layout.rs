@@ -17,7 +17,7 @@ pub const OPERATORS: &[Operator] = &[
     ("Expand", "", One(expand)),
     ("Tile", "", One(tile)),
     ("DepthToSpace", "blocksize mode", One(depth_to_space)),
-    ("SpaceToDepth", "blocksize", One(space_to_depth)),
+    ("SpaceToDepth", "blocksize mode", One(space_to_depth)),
     ("Concat", "axis", One(|it| concat(it, &it.all()?))),
     ("Split", "axis num_outputs split", Many(split)),
     ("SplitToSequence", "axis keepdims", Many(split_to_sequence)),
@@ -126,7 +126,11 @@ fn space_to_depth<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (x, [batch, channels, height, width], side) = blocks(call)?;
     let (rows, columns) = (height / side, width / side);
     let x = x.reshape(&[batch, channels, rows, side, columns, side])?;
-    x.permute(&[0, 3, 5, 1, 2, 4])?.reshape(&[batch, channels * side * side, rows, columns])
+    let order = match call.choice("mode", &["DCR", "CRD"])? {
+        "DCR" => [0, 3, 5, 1, 2, 4],
+        _ => [0, 1, 3, 5, 2, 4],
+    };
+    x.permute(&order)?.reshape(&[batch, channels * side * side, rows, columns])
 }
 
 fn concat<'g>(call: &Call<'g>, parts: &[Value<'g>]) -> Result<Value<'g>> {

@@ -2,6 +2,7 @@
 
 mod activations;
 mod arithmetic;
+mod einsum;
 mod indexing;
 mod layout;
 mod norms;
@@ -30,9 +31,10 @@ pub enum Rule {
 /// Its name, the attributes that it understands with spaces between, and its rule.
 pub type Operator = (&'static str, &'static str, Rule);
 
-const FAMILIES: [&[Operator]; 11] = [
+const FAMILIES: [&[Operator]; 12] = [
     activations::OPERATORS,
     arithmetic::OPERATORS,
+    einsum::OPERATORS,
     indexing::OPERATORS,
     layout::OPERATORS,
     norms::OPERATORS,

@@ -48,15 +48,16 @@ fn reduce<'g>(
 }
 
 fn kept<'g>(mut x: Value<'g>, function: Reduce, axes: &[isize]) -> Result<Value<'g>> {
-    let neutral = match function {
-        Reduce::Max => Some(f32::NEG_INFINITY),
-        Reduce::Min => Some(f32::INFINITY),
+    let neutral = match (function, x.dtype()) {
+        (Reduce::Max, DType::Float32) => Some(f32::NEG_INFINITY),
+        (Reduce::Min, DType::Float32) => Some(f32::INFINITY),
+        (Reduce::Max, DType::Uint8) => Some(0.0),
         _ => None,
     };
-    if let Some(neutral) = neutral.filter(|_| x.count() == 0 && x.dtype() == DType::Float32) {
+    if let Some(neutral) = neutral.filter(|_| x.count() == 0) {
         let sizes =
             (0..).zip(x.shape()).map(|(at, size)| if axes.contains(&at) { 1 } else { size });
-        x = x.graph().full(&sizes.collect::<Vec<_>>(), neutral)?;
+        x = x.graph().full(&sizes.collect::<Vec<_>>(), neutral)?.cast(x.dtype())?;
     }
     as_float(x, |x| x.reduce(function, axes, true))
 }

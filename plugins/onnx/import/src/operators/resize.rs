@@ -51,7 +51,7 @@ fn old_places(call: &Call, old: f64, new: usize, scale: f64) -> Result<Vec<f64>>
         match mapping {
             "asymmetric" => place / scale,
             "align_corners" | "pytorch_half_pixel" if new == 1 => 0.0,
-            "align_corners" => place * (old - 1.0) / (unrounded - 1.0),
+            "align_corners" => place * (old - 1.0) / (new as f64 - 1.0),
             "half_pixel_symmetric" => centre + old / 2.0 * (1.0 - new as f64 / unrounded),
             _ => centre,
         }

@@ -1,0 +1,150 @@
+//! Models that PyTorch exports train as they do there, and their weights load back.
+
+mod files;
+
+use serde_json::Value;
+
+use crate::authors::assert_conforms;
+use crate::support::{Ended, Project, assert_has, number};
+
+const KEEPING_OUTPUTS: &str = "metrics=[{plugin='spy',tensors=['output']}]";
+/// How far each may be from PyTorch's, as a share of its size. For weights, of how far they moved.
+const MOST_APART: [(&str, f64); 6] = [
+    ("outputs", 1e-5),
+    ("gradients", 1e-3),
+    ("first loss", 1e-5),
+    ("losses", 1e-4),
+    ("parameters", 1e-2),
+    ("buffers", 1e-3),
+];
+
+/// `job` and `ways` are as tests/reference/exported names them.
+fn exported(job: &str, ways: &str) -> Project {
+    let project = Project::new("tests/configs/exported.toml");
+    project.python(&format!("exported export {job} {ways}"));
+    project
+}
+
+fn warnings(run: &Ended) -> String {
+    run.stderr.lines().filter(|line| line.starts_with("warning: ")).collect()
+}
+
+fn follows_pytorch(job: &str, ways: &str, words: &str) -> Project {
+    let project = exported(job, ways);
+    for way in ways.split(' ') {
+        let words = format!("model.path={way}.onnx {words}");
+        project.train(&format!("{words} train.max_steps=1 optimizer.lr=1"));
+        project.keep_run(&format!("{way}-1"));
+        let run = project.train(&format!("{words} {KEEPING_OUTPUTS}"));
+        assert!(way.starts_with("traced") || warnings(&run).is_empty(), "{}", run.stderr);
+        project.keep_run(&format!("{way}-10"));
+    }
+    let gaps = project.python(&format!("exported follow {job} {ways}"));
+    println!("{gaps}");
+    let gaps: Value = serde_json::from_str(&gaps).unwrap();
+    for way in ways.split(' ') {
+        let is_near = |(what, most): &(&str, f64)| number(&gaps[way][what]) < *most;
+        assert!(MOST_APART.iter().all(is_near), "{way}: {}", gaps[way]);
+    }
+    project
+}
+
+#[test]
+fn resnet_18() {
+    follows_pytorch("resnet18", "advised", "optimizer.lr=0.001");
+}
+
+#[test]
+fn mobilenet_v2() {
+    follows_pytorch("mobilenet_v2", "advised", "optimizer.lr=0.001");
+}
+
+#[test]
+fn a_vision_transformer() {
+    follows_pytorch("vit", "traced-two-samples advised", "");
+}
+
+#[test]
+fn a_u_net_with_the_same_bits_on_two_ranks() {
+    let project = follows_pytorch("unet", "traced-two-samples advised one-sample", "");
+    assert_eq!(project.train("--ranks 2").result(), project.train("--ranks 1").result());
+    assert_conforms(&project, "onnx --config trainer.toml");
+}
+
+#[test]
+fn a_transformer_encoder() {
+    let project =
+        follows_pytorch("encoder", "traced-one-sample advised", "model.frozen=['places']");
+    let unfrozen = project.train("model.path=traced-one-sample.onnx");
+    assert_has(warnings(&unfrozen), &["`places` will be trained", "`frozen`"]);
+    project.run("model.frozen=['place']").exited(2).saying(&["no weight's name matches"]);
+}
+
+#[test]
+fn an_lstm_tagger() {
+    follows_pytorch("tagger", "any-length", "");
+}
+
+#[test]
+fn an_lstm_tagger_traced() {
+    follows_pytorch("plain-tagger", "traced-one-sample", "");
+}
+
+#[test]
+fn buffers_and_tied_weights() {
+    follows_pytorch("oddities", "advised", "model.frozen=['fixed.*']");
+}
+
+#[test]
+fn buffers_and_tied_weights_traced() {
+    let words = "model.frozen=['fixed.*','gain'] model.tied={'head.weight'='words.weight'}";
+    follows_pytorch("oddities", "traced", words);
+}
+
+#[test]
+fn everyday_functions() {
+    follows_pytorch("medley", "two-samples", "");
+}
+
+#[test]
+fn layers_act_by_the_mode() {
+    let project = exported("moody", "advised");
+    let run = project.train(KEEPING_OUTPUTS);
+    assert_has(warnings(&run), &["left out `spare.weight`, `spare.bias`"]);
+    let found: Value = serde_json::from_str(&project.python("exported evaluate moody")).unwrap();
+    assert!(number(&found["outputs"]) < 1e-5, "{found}");
+    assert_eq!(found["moved"], serde_json::json!(["norm.running_mean", "norm.running_var"]));
+}
+
+#[test]
+fn each_kind_of_dropout_acts_in_training() {
+    for (job, way) in [("attention-dropout", "traced"), ("channel-dropout", "advised")] {
+        let project = exported(job, way);
+        let [first, second] = [1, 2].map(|seed| {
+            let run = project.train(&format!("model.path={way}.onnx optimizer.lr=0 seed={seed}"));
+            (run.events("step")[0]["loss"].clone(), run.summary["eval"].clone())
+        });
+        assert!(first.0 != second.0 && first.1 == second.1, "{job}: {first:?}, {second:?}");
+    }
+}
+
+#[test]
+fn a_file_for_inference_trains_with_a_warning() {
+    let project = exported("small", "inference traced-inference traced-unfolded");
+    for way in ["inference", "traced-inference"] {
+        let run = project.train(&format!("model.path={way}.onnx"));
+        assert_has(warnings(&run), &["for inference, with batch norm folded", "optimize=False"]);
+    }
+
+    let moved = |words: &str| {
+        let run =
+            project.train(&format!("model.path=traced-unfolded.onnx {words} {KEEPING_OUTPUTS}"));
+        let found: Value =
+            serde_json::from_str(&project.python("exported evaluate small")).unwrap();
+        assert!(number(&found["outputs"]) < 1e-5, "{found}");
+        (warnings(&run), found["moved"].as_array().unwrap().len())
+    };
+    let (warning, count) = moved("");
+    assert!(warning.contains("Its batch norms will learn") && count == 4, "{warning}: {count}");
+    assert_eq!(moved("model.frozen=['*.running_*']"), (String::new(), 0));
+}

@@ -18,8 +18,15 @@ use trainer_sdk::{Model, testing};
 use crate::support::{KEY, Rig};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-/// No case that passes uses them.
-const WITHOUT_CASES: [&str; 0] = [];
+/// ONNX has no numbers to compare for these, so tests/suite/onnx has cases of its own.
+const WITHOUT_CASES: [&str; 6] = [
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "SequenceAt",
+    "SplitToSequence",
+];
 const DAMAGED_COPIES: usize = 20;
 
 static FOLDER: LazyLock<PathBuf> =

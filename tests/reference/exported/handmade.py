@@ -56,6 +56,17 @@ FILES = {
         inputs=["x", "input"],
         outputs=["z", "y"],
     ),
+    "random": model(
+        [
+            SCORES,
+            node("RandomNormalLike", ["x"], ["normal"], mean=3.0, scale=2.0),
+            node("RandomUniformLike", ["x"], ["uniform"], low=1.0, high=7.0),
+            node("RandomNormal", [], ["shaped_normal"], shape=[1, 64]),
+            node("RandomUniform", [], ["shaped_uniform"], shape=[1, 64]),
+        ],
+        outputs=["y", "normal", "uniform", "shaped_normal", "shaped_uniform"],
+        shape=(1, 64),
+    ),
     "unsupported": model(
         [
             node("Tan", ["x"], ["a"], "first"),

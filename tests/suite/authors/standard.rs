@@ -54,7 +54,7 @@ fn all_others_on_the_digits_or_on_synthetic_data() {
     let project = Project::digits();
     std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
     let elsewhere = [&ON_FILES.map(|it| it.1)[..], &IN_WORKLOADS.map(|it| it.1)].concat().concat();
-    // `crate::onnx` checks that one, on a file that it exports.
+    // `crate::onnx` checks that one, on a file that it writes.
     let elsewhere = [elsewhere, vec!["onnx"]].concat();
     let listed = project.ask("plugin list --json").exited(0).json();
     let names = listed.as_array().unwrap().iter().map(|plugin| plugin["name"].as_str().unwrap());

@@ -4,7 +4,6 @@ mod files;
 
 use serde_json::Value;
 
-use crate::authors::assert_conforms;
 use crate::support::{Ended, Project, assert_has, number};
 
 const KEEPING_OUTPUTS: &str = "metrics=[{plugin='spy',tensors=['output']}]";
@@ -66,9 +65,9 @@ fn a_vision_transformer() {
 
 #[test]
 fn a_u_net_with_the_same_bits_on_two_ranks() {
-    let project = follows_pytorch("unet", "traced-two-samples advised one-sample", "");
-    assert_eq!(project.train("--ranks 2").result(), project.train("--ranks 1").result());
-    assert_conforms(&project, "onnx --config trainer.toml");
+    let project = follows_pytorch("unet", "traced-two-samples one-sample", "");
+    let on = |ranks| project.train(&format!("model.path=one-sample.onnx --ranks {ranks}")).result();
+    assert_eq!(on(2), on(1));
 }
 
 #[test]
@@ -77,7 +76,10 @@ fn a_transformer_encoder() {
         follows_pytorch("encoder", "traced-one-sample advised", "model.frozen=['places']");
     let unfrozen = project.train("model.path=traced-one-sample.onnx");
     assert_has(warnings(&unfrozen), &["`places` will be trained", "`frozen`"]);
-    project.run("model.frozen=['place']").exited(2).saying(&["no weight's name matches"]);
+    project
+        .run("--overwrite model.frozen=['place']")
+        .exited(2)
+        .saying(&["no weight's name matches"]);
 }
 
 #[test]

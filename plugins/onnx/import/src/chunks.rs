@@ -62,7 +62,7 @@ pub fn convert<'g>(
     };
     widen().map_err(|error: Error| {
         Error::new(format!(
-            "it takes {size} samples, not {samples}: {error}. Export it with {EXPORT}"
+            "its batch is fixed at {size}, and cannot be made {samples}: {error}. Export it with {EXPORT}"
         ))
     })
 }

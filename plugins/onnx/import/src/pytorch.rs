@@ -144,5 +144,5 @@ pub fn take_lookalikes(graph: &mut proto::Graph) -> Vec<(String, String)> {
 
 /// Whether tracing made the name up, for something that it computed from weights.
 pub fn is_made_up(name: &str) -> bool {
-    name.contains("::") || name.starts_with("val_") || name.bytes().all(|it| it.is_ascii_digit())
+    name.contains("::") || name.trim_start_matches("val_").bytes().all(|it| it.is_ascii_digit())
 }

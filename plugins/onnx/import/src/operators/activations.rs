@@ -101,11 +101,12 @@ fn log_softmax(x: Value<'_>, axis: isize) -> Result<Value<'_>> {
     is_exact.select(logarithms, logarithms - others.reduce(Reduce::Sum, &[axis], true))
 }
 
+/// It acts in training unless `training_mode` is false: PyTorch gives attention's dropout none.
 fn dropout<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     let x = call.input(0)?;
     let (ratio, is_on) = match call.opset {
         ..12 => (call.float_or("ratio", 0.5)?, true),
-        _ => (call.known_number(1)?.unwrap_or(0.5) as f32, call.known_number(2)? > Some(0.0)),
+        _ => (call.known_number(1)?.unwrap_or(0.5) as f32, call.known_number(2)? != Some(0.0)),
     };
     let ratio = if is_on { ratio } else { 0.0 };
     if !call.wants(1) {

@@ -18,12 +18,10 @@ pub const OPERATORS: &[Operator] = &[
     ("Tile", "", One(tile)),
     ("DepthToSpace", "blocksize mode", One(depth_to_space)),
     ("SpaceToDepth", "blocksize mode", One(space_to_depth)),
-    ("Concat", "axis", One(|it| concat(it, &it.all()?))),
+    ("Concat", "axis", One(concat)),
     ("Split", "axis num_outputs split", Many(split)),
     ("SplitToSequence", "axis keepdims", Many(split_to_sequence)),
-    ("SequenceConstruct", "", Many(|it| Ok(vec![Item::Sequence(it.all()?.into())]))),
     ("SequenceAt", "", One(sequence_at)),
-    ("ConcatFromSequence", "axis new_axis", One(|it| concat(it, sequence(it)?))),
 ];
 
 fn identity<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
@@ -133,11 +131,9 @@ fn space_to_depth<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     x.permute(&order)?.reshape(&[batch, channels * side * side, rows, columns])
 }
 
-fn concat<'g>(call: &Call<'g>, parts: &[Value<'g>]) -> Result<Value<'g>> {
-    let Some(first) = parts.first() else { bail!("there is nothing to join") };
-    let is_new = call.flag("new_axis")?;
-    let axis = axis(call.int_or("axis", 0)?, first.shape().len() + usize::from(is_new))?;
-    if is_new { call.graph.stack(parts, axis) } else { call.graph.concat(parts, axis) }
+fn concat<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    let parts = call.all()?;
+    call.graph.concat(&parts, call.axis(parts[0], 0)?)
 }
 
 fn cut<'g>(x: Value<'g>, axis: isize, lengths: &[i64]) -> Result<Vec<Value<'g>>> {
@@ -181,13 +177,9 @@ fn split_to_sequence<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     Ok(vec![Item::Sequence(parts.into())])
 }
 
-fn sequence<'a, 'g>(call: &'a Call<'g>) -> Result<&'a [Value<'g>]> {
-    let Item::Sequence(parts) = call.item(0)? else { bail!("expected a sequence") };
-    Ok(parts)
-}
-
 fn sequence_at<'g>(call: &Call<'g>) -> Result<Value<'g>> {
-    let (parts, place) = (sequence(call)?, call.known_number(1)?.unwrap_or_default() as i64);
+    let Item::Sequence(parts) = call.item(0)? else { bail!("expected a sequence") };
+    let place = call.known_number(1)?.unwrap_or_default() as i64;
     let Ok(at) = axis(place, parts.len()) else { bail!("{} parts have no {place}", parts.len()) };
     Ok(parts[at as usize])
 }

@@ -1,6 +1,7 @@
 //! Activations and dropout. At a kink, the gradient is that of PyTorch's layer.
 
 use trainer_sdk::graph::Operand;
+use trainer_sdk::graph::op::Reduce;
 use trainer_sdk::prelude::*;
 
 use super::Rule::{Many, One};
@@ -25,7 +26,7 @@ pub const OPERATORS: &[Operator] = &[
     ("HardSwish", "", One(|it| it.input(0).and_then(|x| x * ramp(x, 1.0 / 6.0, 0.5)))),
     ("Clip", "", One(clip)),
     ("Softmax", "axis", One(|it| softmax(it, Value::softmax))),
-    ("LogSoftmax", "axis", One(|it| softmax(it, Value::log_softmax))),
+    ("LogSoftmax", "axis", One(|it| softmax(it, log_softmax))),
     ("Dropout", "ratio seed", Many(dropout)),
 ];
 
@@ -92,11 +93,20 @@ fn softmax<'g>(
     function(super::layout::as_matrix(x, call.axis(x, 1)? as usize)?, 1)?.reshape(&x.shape())
 }
 
+/// Where the logarithm of nearly 1 has rounded to 0, it is minus the other probabilities.
+fn log_softmax(x: Value<'_>, axis: isize) -> Result<Value<'_>> {
+    let logarithms = x.log_softmax(axis)?;
+    let is_exact = logarithms.ne(0)?;
+    let others = is_exact.select(logarithms.stop_gradient()?.exp()?, 0)?;
+    is_exact.select(logarithms, logarithms - others.reduce(Reduce::Sum, &[axis], true))
+}
+
+/// It acts in training unless `training_mode` is false: PyTorch gives attention's dropout none.
 fn dropout<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     let x = call.input(0)?;
     let (ratio, is_on) = match call.opset {
         ..12 => (call.float_or("ratio", 0.5)?, true),
-        _ => (call.known_number(1)?.unwrap_or(0.5) as f32, call.known_number(2)? > Some(0.0)),
+        _ => (call.known_number(1)?.unwrap_or(0.5) as f32, call.known_number(2)? != Some(0.0)),
     };
     let ratio = if is_on { ratio } else { 0.0 };
     if !call.wants(1) {

@@ -112,6 +112,13 @@ fn layers() -> Vec<Case> {
         let op = Op::Conv2d { stride, padding: [1, 2], dilation, groups };
         Case::new(op, [images(), signed([16, 8 / groups, 3, 3]), signed([16])])
     };
+    let spread = Op::ConvTranspose2d {
+        stride: [2, 2],
+        padding: [1, 0],
+        output_padding: [1, 0],
+        dilation: [1, 1],
+        groups: 2,
+    };
     let attention = |causal| {
         Case::new(Op::Attention { causal }, [53, 67, 67].map(|rows| signed([3, rows, 16])))
     };
@@ -126,6 +133,7 @@ fn layers() -> Vec<Case> {
         Case::new(Op::Linear, [block(), signed([24, 67]), signed([24])]),
         conv([1, 1], [1, 1], 1),
         conv([2, 1], [1, 2], 2).noting("irregular"),
+        Case::new(spread, [images(), signed([8, 3, 3, 3]), signed([6])]),
         Case::new(Op::BatchNorm { epsilon: 1e-5 }, [images(), channels(), channels()]),
         Case::new(Op::LayerNorm { epsilon: 1e-5 }, [block(), signed([67]), signed([67])]),
         Case::new(Op::Gelu { approximate: false }, [block()]),

@@ -27,7 +27,7 @@ pub fn check(examiner: &mut Examiner, setups: &[Settings], key: Key) {
     for case in cases::all() {
         // A case is run again for each setting that it depends on.
         let matters = |setup: &Settings| match case.op {
-            Op::Conv2d { .. } => true,
+            Op::Conv2d { .. } | Op::ConvTranspose2d { .. } => true,
             Op::Matmul | Op::Linear => setup.uses_cudnn == first.uses_cudnn,
             _ => setup.uses_cudnn == first.uses_cudnn && setup.precision == first.precision,
         };

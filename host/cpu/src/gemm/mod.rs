@@ -26,12 +26,14 @@ use crate::processor::{Disjoint, Processor};
 /// The most products that are summed in registers at a time.
 const DEPTH: usize = 256;
 /// The most rows and columns of the result in a task.
-const ROWS: usize = 8 * ROW_GROUP;
+const ROWS: usize = 11 * ROW_GROUP;
 const COLUMNS: usize = 512;
 /// The multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 18;
 /// A larger right factor is never packed whole.
 const MOST_PACKED: usize = 1 << 22;
+/// Nor is a larger one than this if one task covers all the rows, and so packs its part only once.
+const CACHED: usize = 1 << 18;
 /// With no more rows than this, the right factor is read too seldom to pack it ahead.
 const FEW_ROWS: usize = 2 * ROW_GROUP;
 
@@ -99,7 +101,7 @@ impl Gemm<'_> {
         let (across, width) = (self.batch * columns.div_ceil(COLUMNS), columns.min(COLUMNS));
         // A task that streams a large matrix follows few rows of it at once, for the prefetcher.
         let streams_left = self.left.grid.columns.is_contiguous() && width <= 32 && depth > DEPTH;
-        let most = if streams_left || depth <= 64 { ROW_GROUP } else { ROWS };
+        let most = if streams_left || depth <= 64 { ROW_GROUP } else { 8 * ROW_GROUP };
         let for_threads = if threads > 1 { (2 * threads).div_ceil(across) } else { 1 };
         let down = rows.div_ceil(most).next_multiple_of(for_threads);
         let least = TASK_WORK.div_ceil(depth * width);
@@ -110,8 +112,10 @@ impl Gemm<'_> {
     fn packing_block(&self, threads: usize) -> [usize; 2] {
         let [rows, depth, columns] = self.size();
         let least = TASK_WORK.div_ceil(rows * depth);
-        let wanted =
-            if threads > 1 { (self.batch * columns / (2 * threads)).max(least) } else { COLUMNS };
+        // Both packed factors are to stay in the second-level cache.
+        let most = if rows > FEW_ROWS { COLUMNS / 2 } else { COLUMNS };
+        let across = columns.div_ceil(most).next_multiple_of(threads.div_ceil(self.batch));
+        let wanted = columns.div_ceil(across).max(least);
         [ROWS, wanted.min(COLUMNS).next_multiple_of(tile::WIDEST)]
     }
 }
@@ -201,7 +205,7 @@ impl Multiplier {
 
         let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid, rows) {
             (Right::InPlace { stride }, gemm.block(threads))
-        } else if rows > FEW_ROWS && packed_len <= MOST_PACKED {
+        } else if rows > FEW_ROWS && packed_len <= if rows > ROWS { MOST_PACKED } else { CACHED } {
             let packed = self.packed.at_least(packed_len)?;
             panels.pack_whole(processor, &gemm.right, packed);
             (Right::Packed(packed), gemm.block(threads))

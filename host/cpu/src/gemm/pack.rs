@@ -119,6 +119,10 @@ impl Panels {
                 #[inline(always)]
                 || {
                     for (at, &row) in rows.iter().enumerate() {
+                        if let Some(&ahead) = rows.get(at + 4) {
+                            let start = origin.wrapping_add_signed(ahead) + columns.start;
+                            prefetch_lines(values.as_ptr().wrapping_add(start), columns.len());
+                        }
                         let mut from = &values[origin.wrapping_add_signed(row)..][columns.clone()];
                         let mut to = at * width;
                         while from.len() > last.width {

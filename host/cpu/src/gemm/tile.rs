@@ -89,7 +89,8 @@ impl Checked<'_> {
     #[inline(always)]
     fn tiles<S: Simd, const TALL: usize, const SHORT: usize, const VECTORS: usize>(&self, simd: S) {
         let (mut row, rows) = (0, self.0.left_rows.len());
-        while row + TALL <= rows && rows - row != 2 * SHORT.min(TALL) || row + TALL == rows + 1 {
+        // Where short ones come out even, a tall one would leave an odd rest.
+        while row + TALL <= rows + 1 && (rows - row != 2 * SHORT || 2 * SHORT <= TALL) {
             self.tile::<S, TALL, VECTORS>(simd, row);
             row += TALL;
         }

@@ -4,17 +4,17 @@
 use std::slice;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use trainer_core::{Key, Result, with_dtype};
+use trainer_core::{DType, Key, Result, with_dtype};
 use trainer_graph::{Buffer, Chain, LONGEST_CHAIN, Operand};
 
 use super::elementwise::Block;
-use crate::aligned::Aligned;
+use crate::aligned::{Aligned, LINE};
 use crate::memory::Memory;
-use crate::processor::{Processor, TASK, vectorised};
+use crate::processor::{Processor, TASK, prefetch_lines, vectorised};
 
 const BLOCK: usize = 512;
 /// The floats that hold a block of any type. The odd line keeps registers out of one cache set.
-const REGISTER: usize = 2 * BLOCK + 16;
+const REGISTER: usize = 2 * BLOCK + LINE;
 const MOST_LOADS: usize = 3 * LONGEST_CHAIN;
 
 /// Where an operand's current block is.
@@ -30,6 +30,11 @@ struct Homes {
     loads: [Home; MOST_LOADS],
     links: [Home; LONGEST_CHAIN],
     registers: usize,
+    /// The first few buffers of floats that are read or written in full.
+    streams: [*const f32; 6],
+    stream_count: usize,
+    /// The floats of a block, over the links.
+    share: usize,
 }
 
 // SAFETY: through its addresses, each task writes only its own elements.
@@ -38,8 +43,21 @@ unsafe impl Sync for Homes {}
 impl Homes {
     fn new(chain: &Chain, address: impl Fn(&Buffer) -> *mut u8) -> Self {
         let nowhere = Home::Register(0);
-        let mut homes =
-            Self { loads: [nowhere; MOST_LOADS], links: [nowhere; LONGEST_CHAIN], registers: 0 };
+        let mut homes = Self {
+            loads: [nowhere; MOST_LOADS],
+            links: [nowhere; LONGEST_CHAIN],
+            registers: 0,
+            streams: [std::ptr::null(); 6],
+            stream_count: 0,
+            share: BLOCK.div_ceil(chain.links.len()).next_multiple_of(LINE),
+        };
+        let is_stream = |it: &Buffer| it.count == chain.count && it.dtype == DType::Float32;
+        let streams = chain.loads.iter().copied().chain(chain.stores()).filter(is_stream);
+        for (place, stream) in
+            homes.streams.iter_mut().zip(streams).filter(|_| chain.links.len() > 2)
+        {
+            (*place, homes.stream_count) = (address(&stream).cast(), homes.stream_count + 1);
+        }
         let mut last_reads = [0; LONGEST_CHAIN];
         for (reader, link) in chain.links.iter().enumerate() {
             for operand in &link.operands {
@@ -120,6 +138,15 @@ impl Pass<'_> {
         (start, self.len * width)
     }
 
+    /// Asks for a link's share of the next block, so that memory is busy while the links compute.
+    #[inline(always)]
+    fn fetch_ahead(&self, link: usize) {
+        let Homes { streams, stream_count, share, .. } = *self.homes;
+        for stream in &streams[..stream_count] {
+            prefetch_lines(stream.wrapping_add(self.start + BLOCK + link * share), share);
+        }
+    }
+
     /// `phases` says where in its period each broadcast's register starts.
     ///
     /// # Safety
@@ -146,7 +173,8 @@ impl Pass<'_> {
                 });
             }
         }
-        for (link, &home) in chain.links.iter().zip(&homes.links) {
+        for (nth, (link, &home)) in chain.links.iter().zip(&homes.links).enumerate() {
+            self.fetch_ahead(nth);
             let (instruction, mut inputs) = (&link.instruction, [&[][..]; 3]);
             for ((input, operand), buffer) in
                 inputs.iter_mut().zip(&link.operands).zip(&instruction.inputs)

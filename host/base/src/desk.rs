@@ -46,6 +46,7 @@ struct Seat {
     office: Arc<Office>,
     number: usize,
     samples: Vec<u64>,
+    first: usize,
 }
 
 thread_local! {
@@ -69,7 +70,7 @@ impl Office {
 
     /// Gives the calling thread a desk. For a thread without one, the notes below do nothing.
     pub fn seat(self: &Arc<Self>, number: usize) {
-        SEAT.set(Some(Seat { office: self.clone(), number, samples: Vec::new() }));
+        SEAT.set(Some(Seat { office: self.clone(), number, samples: Vec::new(), first: 0 }));
         begin("idle");
     }
 
@@ -116,7 +117,7 @@ fn micros() -> u64 {
 
 fn at_desk<T>(note: impl FnOnce(&Desk, &mut Vec<u64>) -> T) -> Option<T> {
     SEAT.with_borrow_mut(|seat| {
-        let Seat { office, number, samples } = seat.as_mut()?;
+        let Seat { office, number, samples, .. } = seat.as_mut()?;
         Some(note(office.desks().get(*number)?, samples))
     })
 }
@@ -148,10 +149,17 @@ pub fn hold(set: usize, indices: &[u64]) {
         indices.clone_into(samples);
         desk.set.store(set + 1, Relaxed);
     });
+    narrow(0);
+}
+
+/// Has [`take_up`] count from that one of the samples held.
+pub fn narrow(first: usize) {
+    SEAT.with_borrow_mut(|seat| seat.iter_mut().for_each(|seat| seat.first = first));
     take_up(0);
 }
 
 pub fn take_up(place: usize) {
+    let place = place + SEAT.with_borrow(|seat| seat.as_ref().map_or(0, |seat| seat.first));
     at_desk(|desk, samples| {
         if let Some(&index) = samples.get(place) {
             desk.index.store(index, Relaxed);

@@ -55,3 +55,13 @@ fn resident() -> Option<u64> {
     // SAFETY: `sysconf` only reads a setting.
     Some(pages * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64)
 }
+
+/// Has the allocator keep what is freed. A loader frees megabytes with each batch, and to be given
+/// them anew by the kernel costs a quarter of its time.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TOP_PAD, 64 << 20)] {
+        // SAFETY: it only changes the allocator's settings, under its own lock.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
+}

@@ -1,15 +1,19 @@
 //! One thread's instances of a dataset and its transforms.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::text::clipped;
-use trainer_base::{Fault, FaultKind, Limits};
-use trainer_core::{Batch, Description, Key, Revision, Role, Sample, Stage};
+use trainer_base::{Fault, FaultKind, Limits, desk};
+use trainer_core::{Batch, DType, Description, Field, Key, Revision, Role, Sample, Stage};
 use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
 
 use crate::collate::{collate, is_made_from};
 use crate::conform;
+
+/// Samples go through the plugins in groups of about this size, so that they stay in the cache.
+const GROUP_BYTES: usize = 256 << 10;
 
 /// All that it takes to open a [`Pipeline`].
 #[derive(Clone)]
@@ -72,6 +76,8 @@ pub struct Pipeline {
     revision: Option<Arc<Revision>>,
     raw: Description,
     steps: Vec<Step>,
+    /// Of the largest in the last group. Until then, what the description says, if it does.
+    sample_bytes: Option<usize>,
 }
 
 impl Pipeline {
@@ -93,7 +99,14 @@ impl Pipeline {
         if raw.length == 0 {
             return Err(dataset.broke_contract("it has no samples"));
         }
-        Ok(Self { source: source.clone(), dataset, revision: None, raw, steps: Vec::new() })
+        let bytes = |field: &Field| {
+            let width = field.dtype.map_or(0, DType::bytes);
+            Some(field.fixed_shape()?.into_iter().fold(width, usize::saturating_mul))
+        };
+        let sample_bytes =
+            raw.fields.iter().try_fold(0, |sum, it| Some(bytes(it)?.saturating_add(sum)));
+        let (source, steps) = (source.clone(), Vec::new());
+        Ok(Self { source, dataset, revision: None, raw, steps, sample_bytes })
     }
 
     pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
@@ -190,21 +203,42 @@ impl Pipeline {
     /// The samples as they leave the last transform that works on samples.
     pub fn samples(&mut self, load: &Load) -> Result<Vec<Sample>, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
-        let samples = self.dataset.get(&load.indices());
-        let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))?;
-        if let Some((place, error)) = misfit(&samples, &self.raw) {
-            return Err(load.at(self.dataset.broke_contract(error), Some(place)));
+        let (indices, mut samples) = (load.indices(), Vec::new());
+        while samples.len() < indices.len() {
+            let together = self.sample_bytes.map_or(1, |bytes| GROUP_BYTES.div_ceil(bytes.max(1)));
+            let group = samples.len()..indices.len().min(samples.len() + together);
+            samples.extend(self.group(load, &indices, group)?);
         }
+        Ok(samples)
+    }
+
+    /// Some of them, by their numbers among the load's `indices`.
+    fn group(
+        &mut self,
+        load: &Load,
+        indices: &[u64],
+        group: Range<usize>,
+    ) -> Result<Vec<Sample>, Fault> {
+        let at = |fault, nth: Option<usize>| load.at(fault, nth.map(|nth| group.start + nth));
+        desk::narrow(group.start);
+        let samples = self.dataset.get(&indices[group.clone()]);
+        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
+        if let Some((place, error)) = misfit(&samples, &self.raw) {
+            return Err(at(self.dataset.broke_contract(error), Some(place)));
+        }
+        let bytes = |it: &Sample| it.tensors.iter().map(|(_, tensor)| tensor.bytes()).sum();
+        self.sample_bytes = samples.iter().map(bytes).max();
 
         let filled = (0..load.places.len()).filter(|&place| load.places[place].is_some());
+        let filled = filled.skip(group.start).take(group.len());
         let on_samples = self.steps_on_samples();
         for (nth, Step { transform, gives, .. }) in self.steps[..on_samples].iter_mut().enumerate()
         {
             let keys: Vec<_> = filled.clone().map(|place| load.key(nth, place).0).collect();
             let mapped = transform.map_samples(samples, &keys);
-            samples = mapped.map_err(|fault| load.at(fault, transform.sample_in_hand()))?;
+            samples = mapped.map_err(|fault| at(fault, transform.sample_in_hand()))?;
             if let Some((place, error)) = misfit(&samples, gives) {
-                return Err(load.at(transform.broke_contract(error), Some(place)));
+                return Err(at(transform.broke_contract(error), Some(place)));
             }
         }
         Ok(samples)

@@ -1,12 +1,13 @@
 //! The terminal, on a thread of its own: a reader who stops reading loses lines, but stops no step.
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use trainer_base::limits::{LOG_QUEUE, SHUTDOWN, Time};
+use trainer_base::limits::{LOG_LINES, LOG_QUEUE, SHUTDOWN, Time};
 use trainer_base::watch::{Cancel, Wait};
 
 use super::progress::{Position, wrapped};
@@ -18,7 +19,8 @@ const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
 const EVALUATION_LINES: usize = 2;
 
 enum Update {
-    Line(Line),
+    /// With the rank that it is from, if any.
+    Line(Option<usize>, Line),
     Position(Position),
     /// The latest, to keep in sight.
     Evaluation(Vec<String>),
@@ -37,7 +39,12 @@ impl Console {
     }
 
     pub fn print(&self, line: Line) {
-        _ = self.0.try_send(Update::Line(line));
+        _ = self.0.try_send(Update::Line(None, line));
+    }
+
+    /// A warning that a plugin gave when the run was checked is not shown again for each rank.
+    pub fn relay(&self, rank: usize, line: Line) {
+        _ = self.0.try_send(Update::Line(Some(rank), line));
     }
 
     pub fn advance(&self, position: Position) {
@@ -86,9 +93,18 @@ pub fn wait_briefly(name: &str, limit: Time, done: &Receiver<()>) {
 fn show(updates: Receiver<Update>) {
     let is_terminal = io::stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden();
     let (mut bar, mut last_plain, mut evaluation) = (None::<ProgressBar>, None::<Instant>, vec![]);
+    let mut warned = HashSet::new();
     for update in updates {
         match update {
-            Update::Line(Line { is_warning, text }) => {
+            Update::Line(Some(_), line) if warned.contains(&line.text) => {}
+            Update::Line(rank, Line { is_warning, mut text }) => {
+                match rank {
+                    Some(rank) => text = format!("rank {rank}: {text}"),
+                    None if is_warning && warned.len() < LOG_LINES => {
+                        _ = warned.insert(text.clone())
+                    }
+                    None => {}
+                }
                 let write = || match is_warning {
                     true => _ = writeln!(io::stderr(), "warning: {text}"),
                     false => _ = writeln!(io::stdout(), "{text}"),

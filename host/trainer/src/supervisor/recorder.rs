@@ -94,7 +94,7 @@ impl Recorder {
     }
 
     pub fn relay(&self, rank: usize, line: Line) {
-        self.console.print(Line { text: format!("rank {rank}: {}", line.text), ..line });
+        self.console.relay(rank, line);
     }
 
     /// For every event but a fault.

@@ -1,4 +1,4 @@
-"""terminal.py COLUMNS NAME=VALUE COMMAND...: runs it in a terminal, and prints what that is sent."""
+"""terminal.py COLUMNS NAME=VALUE COMMAND...: runs it in a terminal, and prints what it shows."""
 
 import os
 import pty

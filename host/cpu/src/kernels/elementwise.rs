@@ -65,6 +65,7 @@ impl Block<'_> {
     }
 
     #[inline(always)]
+    #[expect(clippy::redundant_closure, reason = "a function by itself is not always inlined")]
     fn unary(self, function: Unary) {
         let slow: fn(f32) -> f32 = match function {
             Unary::Neg => return self.map(|x: f32| -x),

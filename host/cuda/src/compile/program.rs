@@ -109,8 +109,7 @@ impl Workshop<'_> {
         };
 
         let [forward, tasks] = plan.fused();
-        let (forward, mut backward, mut start) =
-            (Sequence::new(sequence(&forward)?), Vec::new(), 0);
+        let (forward, mut backward, mut start) = (Sequence::new(sequence(forward)?), Vec::new(), 0);
         for (nth, bucket) in buckets.iter().enumerate() {
             let end =
                 tasks.iter().rposition(|task| touches(task, bucket)).map_or(0, |last| last + 1);

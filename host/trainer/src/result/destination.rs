@@ -78,7 +78,9 @@ impl Destination {
                     |file| {
                         let mut watched = Watched { file, name: name.clone(), limit };
                         fill(&mut watched)?;
-                        blocking(writing, limit, || Ok(drop(watched.file.persist(&path)?)))
+                        blocking(writing, limit, || {
+                            watched.file.persist(&path).map(drop).map_err(Into::into)
+                        })
                     },
                 )
             }

@@ -51,13 +51,13 @@ impl Passes<'_> {
         thread::scope(|scope| {
             let start = |rank| {
                 let ((sender, results), cancel) = (mpsc::sync_channel(ORDERS_AHEAD), &cancel);
-                let work =
-                    move || self.serve(rank, cancel, &sender).map_err(|it| sender.send(Err(it)));
+                let work = move || {
+                    if let Err(fault) = self.serve(rank, cancel, &sender) {
+                        _ = sender.send(Err(fault));
+                    }
+                };
                 let thread = thread::Builder::new().name(format!("rank {rank}"));
-                thread
-                    .spawn_scoped(scope, move || _ = work())
-                    .map(|_| results)
-                    .map_err(cannot_start)
+                thread.spawn_scoped(scope, work).map(|_| results).map_err(cannot_start)
             };
             let ranks = (0..self.compute.ranks).map(start).collect::<Result<Vec<_>, _>>()?;
             let limit = Some((blueprint.limits.stall, "limits.stall"));

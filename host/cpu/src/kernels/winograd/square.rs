@@ -76,6 +76,7 @@ impl<T: Transform, From: Places, To: Places> WithSimd for Vouched<'_, T, From, T
     type Output = ();
 
     #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices name places in the square too")]
     fn with_simd<S: Simd>(self, simd: S) {
         let zero = simd.splat_f32s(0.0);
         let mut halfway = [[[MaybeUninit::<S::f32s>::uninit(); SIDE]; SIDE]; LINE];

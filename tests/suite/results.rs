@@ -63,6 +63,8 @@ fn the_best_or_any_other_checkpoint_can_be_chosen() {
         let figures = evaluated(which).exited(0).json();
         assert_eq!([&figures["step"], &figures["loss"]], [&best["step"], &best["loss"]]);
     }
+    evaluated("out/checkpoints/step-00000069").exited(0);
+    evaluated("other/checkpoints/step-00000069").exited(2);
     assert_has(evaluated("best-f1").exited(2).stderr, &["there is best-loss-step-"]);
 
     project.write("out/model.safetensors", "cut short");
@@ -207,4 +209,39 @@ fn a_damaged_or_later_description_is_named() {
         project.write("out/description.json", text);
         assert_has(project.ask("predict out").exited(2).stderr, &["description.json", cause]);
     }
+}
+
+#[test]
+fn an_output_that_is_not_finite_is_no_prediction() {
+    let project = Project::digits();
+    project.train("train.epochs=1");
+    let (_, mut lines) = unlabelled_digits(&project);
+    lines[3] = ["3e38"; 64].join(",");
+    project.write("new.csv", lines.join("\n"));
+    let huge = "data.eval.transforms.0.std=0.001";
+    let answer =
+        project.ask(&format!("predict out --input new.csv --format jsonl {huge}")).exited(0);
+    assert_has(&answer.stderr, &["`output` is not finite", "new.csv:4"]);
+    let failed = json_lines(&answer.stdout).into_iter().map(|row| row["error"].is_string());
+    assert!(failed.eq((0..359).map(|nth| nth == 2)));
+}
+
+#[test]
+fn all_of_another_text_is_evaluated_and_padding_is_told_apart() {
+    let project = Project::digits();
+    project.write("a.txt", "0123456789".repeat(80) + "\n");
+    let data = |part| format!("{{plugin='text',path='a.txt',context=16,part={part}}}");
+    let model = "model={plugin='gpt',layers=1,heads=1,width=8} metrics=[] train.epochs=2";
+    let run = project.train(&format!(
+        "{model} data.train={} data.eval={}",
+        data("[0,0.9]"),
+        data("[0.9,1]")
+    ));
+    let whole = project.ask("eval out --json --input a.txt").exited(0).json();
+    assert!(number(&run.summary["eval"]["samples"]) < 6.0 && whole["samples"] == 50, "{whole}");
+
+    project.write("b.txt", "01234567890123456789012");
+    let rows =
+        json_lines(&project.ask("predict out --input b.txt --format jsonl").exited(0).stdout);
+    assert_eq!([&rows[0]["input.lengths"], &rows[1]["input.lengths"]], [16, 7]);
 }

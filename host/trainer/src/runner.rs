@@ -87,6 +87,10 @@ impl<D: Backend> Runner<D> {
             batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
         }
 
+        if mode == Mode::Predict {
+            check_finite(&batch, &program.fetch, &indices)?;
+        }
+
         let (mut pass, mut sandbox_loss) = (Pass::default(), None);
         if program.loss == Some(Form::Sandbox) {
             let (value, totals) = over_samples(&indices, tell, |row| {
@@ -155,6 +159,22 @@ fn pass_key(key: Key, order: &Order) -> Key {
         Task::Score { .. } => key.named("score").at(order.work.epoch),
         _ => key.named("evaluate"),
     }
+}
+
+/// A prediction made from NaN would look like any other. Minus infinity is a score, of a masked class.
+fn check_finite(batch: &Batch, outputs: &[String], indices: &[u64]) -> Result<(), Fault> {
+    for name in outputs {
+        let tensor = batch.tensor(name).ok().filter(|it| it.shape.first() == Some(&batch.size));
+        let Some(rows) = tensor.and_then(|it| it.each_row::<f32>().ok()) else { continue };
+        let is_spoilt = |row: &[f32]| row.iter().any(|&it| it.is_nan() || it == f32::INFINITY);
+        if let Some((_, &index)) = rows.zip(indices).find(|(row, _)| is_spoilt(row)) {
+            let message = format_args!("the model's `{name}` is not finite");
+            let mut fault = Fault::new(FaultKind::NonFinite, message);
+            (fault.index, fault.sample_is_bad) = (Some(index), true);
+            return Err(fault);
+        }
+    }
+    Ok(())
 }
 
 /// The whole batch, or one sample of it.

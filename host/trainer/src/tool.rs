@@ -22,6 +22,11 @@ pub fn say(text: impl Display) {
     }
 }
 
+/// A line for standard error that is never left out, as a plugin's may be.
+pub fn remark(text: impl Display) {
+    _ = writeln!(stderr(), "{text}");
+}
+
 pub fn say_json(value: &impl serde::Serialize) {
     let text = serde_json::to_string_pretty(value).unwrap_or_default();
     _ = writeln!(stdout(), "{}", harmless_json(&text));

@@ -94,6 +94,9 @@ fn a_run_stored_in_format_1_resumes() {
     fs::create_dir(project.path("plugins")).unwrap();
     assert_eq!(project.ask("status out --json").exited(0).json()["summary"]["steps"], 25);
 
+    let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
+    assert_eq!(project.ask("eval out --json").exited(0).json()["accuracy"], stored);
+
     let resumed = project.run("train.max_steps=40").exited(0);
     assert_eq!((resumed.resumed_at(), resumed.steps()), (Some(25), 40));
     // Another build may round otherwise, but a lost moment or position would show.

@@ -142,13 +142,13 @@ impl Solo<'_> {
     }
 
     /// As [`run`](Self::run), with less work between the matrices of the batch. The right factor
-    /// must be one whole panel, the output's rows contiguous, and any bias the output itself.
+    /// must be whole panels, the output's rows contiguous, and any bias the output itself.
     pub fn run_panels(&mut self, gemm: &Gemm, output: &mut [f32]) {
-        let ([rows, depth, width], Gemm { left, right, .. }) = (gemm.size(), gemm);
-        let is_panel = right.grid.columns.is_contiguous()
-            && width <= panel_width(self.arch)
-            && width == tile::read_width(width, panel_width(self.arch));
-        let right_stride = right.grid.rows.stride().filter(|_| is_panel).expect("one whole panel");
+        let ([rows, depth, columns], Gemm { left, right, .. }) = (gemm.size(), gemm);
+        let width = columns.min(panel_width(self.arch));
+        let is_whole = right.grid.columns.is_contiguous()
+            && columns.is_multiple_of(tile::read_width(width, panel_width(self.arch)));
+        let right_stride = right.grid.rows.stride().filter(|_| is_whole).expect("whole panels");
         assert!(gemm.is_sound(output.len()) && gemm.output.columns.is_contiguous());
         let Scratch { left_rows, left_depth, output_rows, .. } = &mut *self.scratch;
         let left_rows = left.grid.rows.offsets(0, rows, left_rows);
@@ -156,7 +156,8 @@ impl Solo<'_> {
         for first in (0..depth).step_by(DEPTH) {
             let left_depth = left.grid.columns.offsets(first, DEPTH.min(depth - first), left_depth);
             let adds = first > 0 || gemm.bias.is_some();
-            for nth in 0..gemm.batch {
+            let starts = |nth| (0..columns).step_by(width).map(move |start| (nth, start));
+            for (nth, start) in (0..gemm.batch).flat_map(starts) {
                 let panel = Panel {
                     left: left.values.as_ptr().wrapping_add(left.grid.origin(nth)),
                     left_rows,
@@ -164,10 +165,10 @@ impl Solo<'_> {
                     right: right
                         .values
                         .as_ptr()
-                        .wrapping_add(right.grid.origin(nth))
+                        .wrapping_add(right.grid.origin(nth) + start)
                         .wrapping_offset(first as isize * right_stride),
                     right_stride,
-                    output: output.as_mut_ptr().wrapping_add(gemm.output.origin(nth)),
+                    output: output.as_mut_ptr().wrapping_add(gemm.output.origin(nth) + start),
                     output_rows,
                     width,
                     addend: if adds { Addend::Output } else { Addend::Nothing },

@@ -9,15 +9,14 @@ mod rows;
 mod trained;
 mod weights;
 
-use std::io::{Write, stderr};
-
 use trainer_base::Fault;
 
 pub use self::eval::main as eval;
 pub use self::export::main as export;
 pub use self::predict::main as predict;
 use crate::FAULT;
+use crate::tool::remark;
 
 fn exit_status(outcome: Result<(), Fault>) -> u8 {
-    outcome.inspect_err(|fault| _ = writeln!(stderr(), "error: {fault}")).map_or(FAULT, |()| 0)
+    outcome.inspect_err(|fault| remark(format_args!("error: {fault}"))).map_or(FAULT, |()| 0)
 }

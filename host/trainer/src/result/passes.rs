@@ -20,6 +20,7 @@ use super::trained::Trained;
 use crate::backend::{Backend, Hardware};
 use crate::cli::Compute;
 use crate::runner::{Runner, load_for, on_device};
+use crate::tool::remark;
 
 /// A micro-batch that is done.
 pub struct Done {
@@ -67,10 +68,10 @@ impl Passes<'_> {
                     let Some(fault) = fault else { continue };
                     (fault.sample, bad) = (name(*index).ok(), bad + 1);
                     if bad > allowed {
-                        let note = format!("No more than {allowed} may be left out; to allow more, pass --set limits.bad_samples=0.1");
+                        let note = format!("No more than {allowed} may be left out; --set limits.bad_samples=1 allows any number.");
                         return Err(fault.clone().noting(note));
                     }
-                    tracing::warn!("{}", fault.clone().noting("It is left out."));
+                    remark(format_args!("warning: {}", fault.clone().noting("It is left out.")));
                 }
                 take(done, &mut name)
             });

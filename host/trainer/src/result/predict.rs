@@ -13,6 +13,7 @@ use super::rows::Rows;
 use super::trained::Trained;
 use crate::cli::{self, Format};
 use crate::config::Refusal;
+use crate::tool::remark;
 
 pub fn main(args: &cli::Predict) -> Result<u8, Refusal> {
     let trained = Trained::open(&args.inference, Mode::Predict)?;
@@ -39,7 +40,11 @@ pub fn main(args: &cli::Predict) -> Result<u8, Refusal> {
         destination.fill(|out| rows.write(format, is_for_terminal, out))
     });
     if let (Ok(()), Some(out)) = (&written, out) {
-        tracing::info!("wrote {} rows to {}", trained.length, printable(&out.to_string_lossy()));
+        remark(format_args!(
+            "wrote {} rows to {}",
+            trained.length,
+            printable(&out.to_string_lossy())
+        ));
     }
     Ok(exit_status(written))
 }

@@ -29,6 +29,7 @@ pub struct Trained {
     pub state: Vec<f32>,
     pub step: u64,
     pub tally: Tally,
+    /// The model's, and the lengths of padded fields, which tell how much of those is real.
     pub outputs: Named<TensorType>,
 }
 
@@ -59,7 +60,14 @@ impl Trained {
         let refuse = |it: Fault| resolved.refuse(it.plugin_kind.as_deref().unwrap_or("model"), &it);
         let mut programs =
             Programs::open(&resolved.library, &network, config.limits).map_err(refuse)?;
-        let outputs = preflight::check_fit(&resolved, &mut programs, mode, &data)?;
+        let fit = preflight::check_fit(&resolved, &mut programs, mode, &data);
+        let lacks_labels =
+            mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
+        let advice = lacks_labels
+            .then(|| "They have no labels, which `trainer predict` does without.".into());
+        let mut outputs = fit.map_err(|refusal| refusal.with_lines(advice))?;
+        outputs
+            .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
         let (layout, optimizer) = (programs.layout().clone(), config.optimizer.spec());
         let (image, mut state) =
             (Image::new(&layout, &optimizer.method), vec![0.0; layout.state_len()]);
@@ -126,12 +134,14 @@ fn resolve(
     if let Some(input) = &args.input {
         let input = std::path::absolute(input).map_err(|error| Refusal::new("--input", error))?;
         data.options.insert("path".into(), input.to_string_lossy().as_ref().into());
+        // It chose among the samples of another file.
+        data.options.remove("part");
         data.if_missing = None;
         data.read.retain(|path| std::path::Path::new(path).exists());
         if mode == Mode::Evaluate && !data.read.is_empty() && !sets(args, DATA) {
             tracing::warn!("--input replaces only `path`, so {:?} is still read", data.read);
         }
-    } else if config.data.eval.is_none() && !sets(args, DATA) {
+    } else if config.data.eval.is_none() && !sets(args, "data.eval.path") {
         return Err(Refusal::new(
             args.weights.run.display(),
             "it has no [data.eval], so give --input",
@@ -154,18 +164,27 @@ fn resolve(
     let PluginTable { options, read, transforms, rescan, .. } = &mut config.data.train;
     (*options, *read, *transforms, *rescan) = Default::default();
 
-    let mut plugins = args.plugins.clone();
-    if plugins.is_empty() {
-        plugins.extend(described.origin.plugins.iter().filter(|it| it.exists()).cloned());
-    }
-    Resolved::new(source, config, &plugins, &Arc::default())
+    let (found, gone): (Vec<_>, Vec<_>) =
+        described.origin.plugins.iter().cloned().partition(|it| it.exists());
+    let plugins = if args.plugins.is_empty() { &found } else { &args.plugins };
+    Resolved::new(source, config, plugins, &Arc::default()).map_err(|refusal| {
+        let gone = gone.iter().filter(|_| args.plugins.is_empty()).map(|it| it.display());
+        refusal.with_lines(
+            gone.map(|it| format!("The run had plugins in {it}, which is gone; see --plugins.")),
+        )
+    })
 }
 
 /// A run with no evaluation set has only its training transforms, which may augment.
 fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(), Refusal> {
     const PLACES: u64 = 32;
     const DRAWS: u64 = 8;
-    let places: Vec<_> = (0..PLACES).map(|place| Some(place % length)).collect();
+    let mut whole = Pipeline::renewable(source.clone());
+    let loads = |&index: &u64| {
+        whole.call(|it| it.load(&Load { places: vec![Some(index)], ..Load::default() })).is_ok()
+    };
+    let sound: Vec<_> = (0..length.min(PLACES)).filter(loads).collect();
+    let places: Vec<_> = sound.into_iter().cycle().take(PLACES as usize).map(Some).collect();
     let draws_at_random = |&count: &usize| {
         let source = DataSource { transforms: source.transforms[..count].into(), ..source.clone() };
         let Ok(mut pipeline) = Pipeline::open(&source) else { return false };

@@ -1,5 +1,7 @@
 //! The weights that `--checkpoint` asks for.
 
+use std::path::Path;
+
 use sha2::{Digest, Sha256};
 use trainer_base::text::printable;
 use trainer_store::{Entry, RunView, Series};
@@ -36,13 +38,14 @@ pub fn choose(args: &cli::Weights, config: &Config) -> Result<Chosen, Refusal> {
         })?)),
         other => other.strip_prefix("best-").map(Series::best),
     };
+    let real = |path: &Path| which.contains('/').then(|| path.canonicalize().ok())?;
     let is_wanted = |entry: &&Entry| {
-        let name = std::path::Path::new(which).file_name().unwrap_or_default();
         // The latest state of a killed run may be in a checkpoint of any series.
         which == "last"
             || series.as_ref() == Some(&entry.series)
             || which.parse() == Ok(entry.step)
-            || *name == *entry.name()
+            || which == entry.name()
+            || real(which.as_ref()).is_some_and(|it| real(&checkpoints.path(entry)) == Some(it))
     };
     for entry in entries.iter().filter(is_wanted) {
         let shown = printable(&checkpoints.path(entry).to_string_lossy());

@@ -79,11 +79,7 @@ pub fn end(summary: &Summary, folder: &Path) {
 }
 
 pub fn end_of_dry_run(summary: &Summary) {
-    let outcome = match summary.status {
-        Status::Finished if summary.skipped_steps.is_empty() => "passed",
-        Status::Finished => "had a step that was not finite",
-        _ => "was stopped",
-    };
+    let outcome = if summary.status == Status::Finished { "passed" } else { "was stopped" };
     tracing::info!("the dry run {outcome}, and has written nothing");
 }
 

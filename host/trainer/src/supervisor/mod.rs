@@ -186,6 +186,12 @@ fn prepare(
     let mut claim = Claim::new(args, &resolved)?;
     if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
         let out = printable(&args.out().to_string_lossy());
+        if args.dry_run {
+            tracing::info!(
+                "{out} is finished already, so no step is left to try; with --overwrite a dry run starts afresh, and still changes nothing"
+            );
+            return Ok(None);
+        }
         tracing::info!("{out} is finished already; pass --overwrite to train again");
         announce::end(&summary, &args.out());
         return Ok(None);
@@ -199,7 +205,8 @@ fn prepare(
     let scratch = args.dry_run.then(|| claim.move_to_scratch()).transpose()?;
     if args.dry_run {
         tracing::info!("this is a dry run, of one step and one batch of evaluation");
-        let Schedule { cut_short_at, eval_length, batching, .. } = &mut run.schedule;
+        let Schedule { cut_short_at, eval_length, batching, limits, .. } = &mut run.schedule;
+        limits.bad_steps = 0;
         *cut_short_at = Some(outset.mark.cursor.step + 1);
         *eval_length = (batching.batch as u64).min(*eval_length);
     }
@@ -244,7 +251,7 @@ fn train(
     recorder.log(&started.with("step", step));
     let bulletin = Bulletin::start(recorder.board.clone(), recorder.folder.clone())?;
     if let Some(entry) = &outset.resumed_from {
-        let path = recorder.folder.checkpoints().path(entry);
+        let path = RunView::new(&args.out(), &config.limits).checkpoints().path(entry);
         let path = path.to_string_lossy();
         tracing::info!("resuming after step {step}, from {}", printable(&path));
         recorder.log(&Record::event("resumed").with("step", step).with("path", path));

@@ -43,7 +43,7 @@ pub struct OpenData {
     pub source: Source,
     pub pipeline: Pipeline,
     /// A full micro-batch.
-    batch: Batch,
+    pub batch: Batch,
     /// Samples to try if a plugin fails on the first, which may then be set aside in its turn.
     others: Vec<u64>,
 }

@@ -1,5 +1,7 @@
 //! Text for people: safe to print, and helpful about misspellings.
 
+use sha2::{Digest, Sha256};
+
 use crate::limits::TEXT_CHARS;
 
 /// Spells out control characters, so that a name from a file or plugin cannot drive the terminal
@@ -38,6 +40,20 @@ pub fn shell_word(path: &str) -> String {
     let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
     let is_plain = path.chars().all(|c| c.is_alphanumeric() || "/._-+@,:".contains(c));
     if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) }
+}
+
+/// As `sha256sum` writes it.
+pub fn sha256(bytes: &[u8]) -> String {
+    format!("{:x}", Sha256::digest(bytes))
+}
+
+/// Plugins choose names, so one that is taken gets underscores after it.
+pub fn unused_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut name = name.to_owned();
+    while is_taken(&name) {
+        name.push('_');
+    }
+    name
 }
 
 /// The known name that `wrong` most likely stands for.

@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits::WAITING_SPANS;
-use crate::watch::lock;
+use crate::watch::{lock, wall_clock};
 
 /// What a rank's step thread spends its time on.
 #[derive(Clone, Copy)]
@@ -62,9 +62,7 @@ impl Books {
 static BOOKS: LazyLock<Mutex<Books>> = LazyLock::new(Mutex::default);
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
 /// Read once, so that spans nest even if the clock is set.
-static ORIGIN: LazyLock<(Instant, Duration)> = LazyLock::new(|| {
-    (Instant::now(), SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
-});
+static ORIGIN: LazyLock<(Instant, Duration)> = LazyLock::new(|| (Instant::now(), wall_clock()));
 
 thread_local! {
     static ACTIVITY: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) };

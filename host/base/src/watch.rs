@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
 use crate::limits::Time;
@@ -31,6 +31,11 @@ pub fn request_stop(signal: u8) {
 
 pub fn stop_signal() -> Option<u8> {
     Some(STOP_SIGNAL.load(Relaxed)).filter(|&signal| signal != 0)
+}
+
+/// Since the Unix epoch.
+pub fn wall_clock() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 /// The longest that anything sleeps before it looks at its deadline again.

@@ -7,111 +7,26 @@
 //! machines the ranks make their machine's subtrees instead, and the first takes those abroad while
 //! the others wait at a third meeting.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
-use std::{io, slice, thread};
+use std::{io, thread};
 
-use memmap2::MmapRaw;
 use rustix::thread::futex;
 use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
 use trainer_base::{Fault, SharedFile};
 
 use crate::bridge::Bridge;
+use crate::memory::{Geometry, Memory};
 use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins, sibling_joins};
 use crate::{Switchboard, Wiring, rehearsal};
 
-const LINE: usize = 64;
-const LINE_FLOATS: usize = LINE / size_of::<f32>();
 /// Columns taken through the whole tree at once, so that they stay in the cache.
 pub(crate) const BLOCK: usize = 2048;
 /// Ranks in step arrive this close together, and sleeping would cost more than the wait.
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
 pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
-
-/// The size of an exchange, which all its ranks must agree on.
-#[derive(Clone, Copy, Debug)]
-pub struct Geometry {
-    /// On this machine.
-    pub ranks: usize,
-    /// Floats in one sum.
-    pub length: usize,
-    /// The most micro-batches in a step.
-    pub leaves: usize,
-}
-
-/// The memory holds a line for the pulse, a line a rank for its meetings, each rank's slots, and
-/// then the result.
-impl Geometry {
-    pub fn allocate(&self) -> io::Result<SharedFile> {
-        SharedFile::zeroed("gradients", self.bytes() as u64)
-    }
-
-    fn first_slot(&self, rank: usize) -> usize {
-        rank * deepest_stack(self.leaves)
-    }
-
-    fn result_slot(&self) -> usize {
-        self.first_slot(self.ranks)
-    }
-
-    fn offset(&self, slot: usize) -> usize {
-        (1 + self.ranks + slot * self.length.div_ceil(LINE_FLOATS)) * LINE
-    }
-
-    fn bytes(&self) -> usize {
-        self.offset(self.result_slot() + 1)
-    }
-
-    fn columns(&self, rank: usize) -> Range<usize> {
-        let lines = self.length.div_ceil(LINE_FLOATS);
-        let edge = |rank: usize| (lines * rank / self.ranks * LINE_FLOATS).min(self.length);
-        edge(rank)..edge(rank + 1)
-    }
-}
-
-struct Memory {
-    map: MmapRaw,
-    geometry: Geometry,
-}
-
-impl Memory {
-    fn pulse(&self) -> &AtomicU64 {
-        // SAFETY: the first line is mapped and aligned, and is only ever used as this atomic.
-        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) }
-    }
-
-    /// How many meetings a rank has come to.
-    fn meetings(&self, rank: usize) -> &AtomicU32 {
-        assert!(rank < self.geometry.ranks);
-        // SAFETY: as for the pulse; each rank has a line of its own.
-        unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add((1 + rank) * LINE).cast()) }
-    }
-
-    fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
-        assert!(slot <= self.geometry.result_slot() && columns.end <= self.geometry.length);
-        let bytes = self.geometry.offset(slot) + columns.start * size_of::<f32>();
-        self.map.as_mut_ptr().wrapping_add(bytes).cast()
-    }
-
-    /// # Safety
-    /// No process may write these columns of the slot while the slice lives.
-    unsafe fn read(&self, slot: usize, columns: &Range<usize>) -> &[f32] {
-        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps writers out.
-        unsafe { slice::from_raw_parts(self.start(slot, columns), columns.len()) }
-    }
-
-    /// # Safety
-    /// Nothing else, in any process, may use these columns of the slot while the slice lives.
-    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
-    unsafe fn write(&self, slot: usize, columns: &Range<usize>) -> &mut [f32] {
-        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps others out.
-        unsafe { slice::from_raw_parts_mut(self.start(slot, columns), columns.len()) }
-    }
-}
 
 /// One rank's end of the reduction. After an error it must not be used again.
 pub struct Exchange {

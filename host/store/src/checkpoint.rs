@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use trainer_base::text::sha256;
 use trainer_control::{BadSample, Cursor, Length, Mark, PluginStates, SetAside};
 use trainer_core::{EpochPlan, Key, Revision};
 use trainer_graph::Image;
@@ -86,7 +86,7 @@ struct Manifest {
 }
 
 fn sum_line(name: &str, contents: &[u8]) -> String {
-    format!("{:x}  {name}", Sha256::digest(contents))
+    format!("{}  {name}", sha256(contents))
 }
 
 fn unencodable(error: impl Display) -> StoreError {

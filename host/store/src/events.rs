@@ -1,10 +1,10 @@
 //! The shapes of `events.jsonl` and `summary.json`.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use trainer_base::Fault;
+use trainer_base::text::unused_name;
+use trainer_base::watch::wall_clock;
 use trainer_core::Figure;
 
 /// A JSON object whose keys keep their order.
@@ -14,7 +14,7 @@ pub struct Record(Map<String, Value>);
 impl Record {
     /// A line of `events.jsonl`, stamped now.
     pub fn event(name: &str) -> Self {
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let time = wall_clock();
         Self::default().with("time", time.as_micros() as f64 / 1e6).with("event", name)
     }
 
@@ -56,14 +56,10 @@ impl Record {
         value.into_iter().fold(self, |record, value| record.with(key, value))
     }
 
-    /// Plugins choose these names, so one that is taken gets underscores after it.
     #[must_use]
     pub fn with_figures(self, figures: &[Figure]) -> Self {
         figures.iter().fold(self, |record, figure| {
-            let mut key = figure.name.clone();
-            while record.0.contains_key(&key) {
-                key.push('_');
-            }
+            let key = unused_name(&figure.name, |key| record.0.contains_key(key));
             record.with(&key, figure.value)
         })
     }

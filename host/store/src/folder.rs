@@ -3,12 +3,12 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
 use trainer_base::limits::{KEPT_FILES, REPLAYS};
-use trainer_base::watch::lock;
+use trainer_base::text::sha256;
+use trainer_base::watch::{lock, wall_clock};
 
 use crate::disk::{Disk, Result, StoreError};
 use crate::{Appender, Checkpoints, EventLog, Follower, Summary};
@@ -174,7 +174,7 @@ impl RunFolder {
     /// Gives the file's SHA-256.
     pub fn write_weights(&self, encoded: &[u8]) -> Result<String> {
         self.disk.replace(&self.path.join(WEIGHTS), encoded)?;
-        Ok(format!("{:x}", Sha256::digest(encoded)))
+        Ok(sha256(encoded))
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
@@ -192,7 +192,7 @@ impl RunFolder {
     pub fn new_board(&self) -> Result<Appender> {
         let folder = self.path.join(BOARDS);
         self.disk.create_folder(&folder)?;
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let time = wall_clock();
         let name = format!("events.out.tfevents.{}.{:09}", time.as_secs(), time.subsec_nanos());
         Appender::open(folder.join(name), self.disk)
     }

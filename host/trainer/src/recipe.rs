@@ -10,8 +10,8 @@ use trainer_control::Struck;
 use trainer_core::{Batch, Mode};
 use trainer_loader::Load;
 
+use crate::journal::Ask;
 use crate::programs::Purpose;
-use crate::supervisor::Ask;
 
 /// The first byte of the file. The rest is postcard, so a change to any type in it is a new format.
 const FORMAT: u8 = 1;

@@ -5,11 +5,11 @@ use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use trainer_base::text::printable;
+use trainer_base::watch::wall_clock;
 use trainer_base::{Limits, watch};
 use trainer_store::{RunView, Summary};
 
@@ -56,7 +56,7 @@ impl fmt::Display for Activity {
 }
 
 pub fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+    wall_clock().as_secs_f64()
 }
 
 pub fn host() -> String {

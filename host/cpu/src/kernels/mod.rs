@@ -3,7 +3,6 @@
 mod attention;
 mod chain;
 mod conv;
-mod depthwise;
 mod elementwise;
 mod lookup;
 mod matmul;
@@ -11,7 +10,6 @@ mod movement;
 mod pooling;
 mod reduce;
 mod softmax;
-mod winograd;
 
 use trainer_core::{Key, Result, with_dtype};
 use trainer_graph::{Kernel, Task};

@@ -6,9 +6,8 @@ mod sheet;
 mod tests;
 mod wire;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use serde_json::{Map, Value};
+use trainer_base::watch::wall_clock;
 
 pub use self::sheet::{Picture, contact_sheet};
 use self::wire::{
@@ -115,7 +114,7 @@ impl TensorBoard {
 }
 
 fn now() -> f64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+    wall_clock().as_secs_f64()
 }
 
 fn entry(tag: String, datum: Datum) -> Entry {

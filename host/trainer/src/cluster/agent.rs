@@ -22,8 +22,8 @@ use super::messages::{Down, Farewell, Hello, Life, Up};
 use super::{Fingerprint, Launch};
 use crate::cli::Train;
 use crate::protocol::Message;
+use crate::setup::preflight::Run;
 use crate::status;
-use crate::supervisor::preflight::Run;
 use crate::supervisor::{Delivery, Site, runtime};
 
 const REDIAL: Duration = Duration::from_millis(200);

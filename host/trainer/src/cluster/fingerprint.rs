@@ -15,8 +15,8 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use crate::backend::Hardware;
 use crate::blueprint::DATA_KEYS;
 use crate::config::{Refusal, result_keys};
-use crate::supervisor::Resolved;
-use crate::supervisor::preflight::Run;
+use crate::setup::Resolved;
+use crate::setup::preflight::Run;
 
 /// Of each dataset, since an index need not cover the contents of files that are read in place.
 const SAMPLES: u64 = 16;

@@ -9,10 +9,10 @@ mod trial;
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
 use trainer_base::text::printable;
+use trainer_base::watch::wall_clock;
 use trainer_core::{Key, Result};
 use trainer_cuda::{Settings, Survey};
 
@@ -46,7 +46,7 @@ fn examine(args: &Doctor, examiner: &mut Examiner, folder: &Path) -> u8 {
         return BAD_INPUT;
     }
 
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let now = wall_clock();
     let seed = args.seed.unwrap_or(now.subsec_nanos());
     let (key, setups) = (Key(seed.into()), setups(&survey));
     // First, since a GPU in exclusive mode serves no other process once this one has used it.

@@ -6,8 +6,8 @@ mod inspect;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
 use trainer_base::Limits;
+use trainer_base::text::sha256;
 use trainer_base::text::shell_word;
 use trainer_sandbox::Sandbox;
 use trainer_scaffold::Project;
@@ -68,7 +68,7 @@ impl PluginFile {
     }
 
     fn sha256(&self) -> String {
-        format!("{:x}", Sha256::digest(&self.wasm))
+        sha256(&self.wasm)
     }
 
     fn origin(&self) -> String {

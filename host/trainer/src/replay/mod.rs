@@ -13,11 +13,12 @@ use trainer_store::{CONFIG, RunView};
 
 use crate::backend::Hardware;
 use crate::config::{Refusal, Source};
+use crate::journal::Stateful;
 use crate::programs::Programs;
 use crate::recipe::{Call, Recipe};
+use crate::setup::Resolved;
+use crate::setup::preflight::{self, Run};
 use crate::supervisor::console::Console;
-use crate::supervisor::preflight::{self, Run};
-use crate::supervisor::{Resolved, Stateful};
 use crate::{BAD_INPUT, FAULT, cli, logging};
 
 /// A run's plugins and data, opened as they were.

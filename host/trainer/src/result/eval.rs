@@ -12,7 +12,8 @@ use super::passes::{Passes, tell};
 use super::trained::Trained;
 use crate::cli;
 use crate::config::Refusal;
-use crate::supervisor::{Ask, Journaled, figure, with_evaluation};
+use crate::journal::{Ask, Journaled};
+use crate::supervisor::{figure, with_evaluation};
 use crate::tool::{say_json, say_table};
 
 pub fn main(args: &cli::Eval) -> Result<u8, Refusal> {

@@ -1,7 +1,7 @@
 use std::io::{IsTerminal, stdout};
 
 use serde_json::{Map, Value};
-use trainer_base::text::printable;
+use trainer_base::text::{printable, unused_name};
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Pass, Task};
 use trainer_core::{Element, Elements, Mode, Tensor, with_elements};
@@ -73,13 +73,8 @@ fn gather(passes: &Passes) -> Result<Rows, Fault> {
     Ok(rows)
 }
 
-/// Plugins choose these names, so one that is taken gets underscores after it.
 fn add(row: &mut Map<String, Value>, name: &str, value: Value) {
-    let mut name = name.to_owned();
-    while row.contains_key(&name) {
-        name.push('_');
-    }
-    row.insert(name, value);
+    row.insert(unused_name(name, |name| row.contains_key(name)), value);
 }
 
 fn add_results(row: &mut Map<String, Value>, pass: &Pass, nth: usize) {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use toml::{Table, Value};
-use trainer_base::Fault;
 use trainer_base::text::shell_word;
 use trainer_control::Tally;
 use trainer_core::{Key, Mode, Named, Role, TensorType};
@@ -12,11 +11,11 @@ use trainer_loader::{Load, Pipeline, Source as DataSource};
 use trainer_store::{CONFIG, RunView, decode_weights};
 
 use super::weights;
-use crate::blueprint::{Blueprint, NetworkSpec};
-use crate::config::{Config, GroupTable, PluginTable, Refusal, Source};
+use crate::blueprint::Blueprint;
+use crate::config::{Config, PluginTable, Refusal, Source};
 use crate::description::RunDescription;
 use crate::programs::Programs;
-use crate::supervisor::{Resolved, hardware, preflight};
+use crate::setup::{Resolved, hardware, preflight};
 use crate::{cli, confusion};
 
 const DATA: &str = "data.eval";
@@ -49,15 +48,8 @@ impl Trained {
             check_steady(&stored, &data.source, length)?;
         }
 
-        let network = NetworkSpec {
-            model: resolved.spec("model").clone(),
-            loss: resolved.spec("loss").clone(),
-            data: described.transformed,
-            first_inputs: described.first_inputs,
-            groups: config.optimizer.groups.iter().map(GroupTable::spec).collect(),
-            average: config.optimizer.average_momentum(),
-        };
-        let refuse = |it: Fault| resolved.refuse(it.plugin_kind.as_deref().unwrap_or("model"), &it);
+        let network = resolved.network(described.transformed, described.first_inputs);
+        let refuse = |fault| resolved.refuse_network(&fault);
         let mut programs =
             Programs::open(&resolved.library, &network, config.limits).map_err(refuse)?;
         let fit = preflight::check_fit(&resolved, &mut programs, mode, &data);

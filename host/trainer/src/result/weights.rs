@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use sha2::{Digest, Sha256};
-use trainer_base::text::printable;
+use trainer_base::text::{printable, sha256};
 use trainer_store::{Entry, RunView, Series};
 
 use crate::cli;
@@ -21,7 +20,7 @@ pub fn choose(args: &cli::Weights, config: &Config) -> Result<Chosen, Refusal> {
     let summary = folder.summary().map_err(|error| refuse(&error))?.unwrap_or_default();
     if let ("last", Some(hash)) = (which, &summary.weights_sha256) {
         match folder.weights().map_err(|error| refuse(&error))? {
-            Some(file) if format!("{:x}", Sha256::digest(&file)) == *hash => {
+            Some(file) if sha256(&file) == *hash => {
                 tracing::info!("using the final weights, of step {}", summary.steps);
                 return Ok(Chosen { file, step: summary.steps });
             }

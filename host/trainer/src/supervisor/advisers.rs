@@ -9,11 +9,11 @@ use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, R
 use trainer_loader::Pipeline;
 use trainer_sandbox::{Binding, Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
 
-use super::journal::{Ask, Journaled};
 use super::namer::Namer;
-use super::preflight::Run;
-use super::rescans::{Rescans, check_rescannable};
-use super::resolve::Resolved;
+use crate::journal::{Ask, Journaled};
+use crate::setup::Resolved;
+use crate::setup::preflight::Run;
+use crate::setup::rescans::{Rescans, check_rescannable};
 
 pub struct Plugins {
     sampler: Journaled<Sampler>,

@@ -8,9 +8,9 @@ use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
 use trainer_store::{Record, Status, Summary};
 
-use super::preflight::Run;
 use crate::backend::Hardware;
 use crate::cli::Compute;
+use crate::setup::preflight::Run;
 
 /// Gives the `started` event.
 pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {

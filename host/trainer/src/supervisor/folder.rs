@@ -7,10 +7,10 @@ use trainer_base::Limits;
 use trainer_base::watch::blocking;
 use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
 
-use super::resolve::Resolved;
 use crate::cli::Train;
 use crate::config::{Differences, Refusal};
 use crate::description::RunDescription;
+use crate::setup::Resolved;
 
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).
 pub struct Claim {

@@ -6,10 +6,10 @@ use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable
 
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
-use super::preflight::Run;
-use super::resolve::Resolved;
 use crate::blueprint::DATA_KEYS;
 use crate::config::Refusal;
+use crate::setup::Resolved;
+use crate::setup::preflight::Run;
 
 pub struct Outset {
     pub mark: Mark,

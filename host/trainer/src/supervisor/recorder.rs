@@ -20,7 +20,6 @@ use super::announce;
 use super::board::Board;
 use super::console::Console;
 use super::exhibit::{Exhibit, Subject};
-use super::preflight::Run;
 use super::progress::{Odometer, figure};
 use super::scribe::Scribe;
 use super::timekeeper::Timekeeper;
@@ -29,6 +28,7 @@ use crate::cli::Train;
 use crate::confusion;
 use crate::logging::Line;
 use crate::recipe::{Origin, Recipe};
+use crate::setup::preflight::Run;
 
 /// Between two tries of a write that fails.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);

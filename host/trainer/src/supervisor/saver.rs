@@ -13,9 +13,9 @@ use trainer_graph::Image;
 use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
 use super::board::SAVER_DESK;
-use super::kept::KeptFiles;
-use super::preflight::Run;
 use super::recorder::Recorder;
+use crate::setup::kept::KeptFiles;
+use crate::setup::preflight::Run;
 use crate::state;
 
 pub struct Save {

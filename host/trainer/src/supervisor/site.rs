@@ -11,11 +11,11 @@ use trainer_collective::{Exchange, Wiring};
 use trainer_control::{Command, StateId};
 use trainer_net::Secret;
 
-use super::preflight::Run;
 use super::processes::Ranks;
 use crate::cli::Train;
 use crate::cluster::{Launch, Seating};
 use crate::protocol::{Envelope, Setup};
+use crate::setup::preflight::Run;
 
 pub struct Site<'a> {
     run: &'a Run,

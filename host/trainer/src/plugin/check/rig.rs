@@ -17,7 +17,7 @@ use crate::cli;
 use crate::config::{Config, DEFAULT_FILE, Refusal, Source, read_file};
 use crate::keys::{Keys, to_toml};
 use crate::plugin::PluginFile;
-use crate::supervisor::Resolved;
+use crate::setup::Resolved;
 
 pub const TRAIN: &str = "data.train";
 

@@ -20,10 +20,8 @@ use self::machines::Muster;
 use super::advisers::Plugins;
 use super::board::Desks;
 use super::dealt::Dealt;
-use super::kept::KeptFiles;
 use super::namer::Namer;
 use super::outset::Outset;
-use super::preflight::Run;
 use super::processes::Delivery;
 use super::recorder::Recorder;
 use super::saver::{Save, Saver, verified_bytes};
@@ -32,6 +30,8 @@ use crate::cli::Train;
 use crate::cluster::{Cluster, Heard};
 use crate::protocol::Message;
 use crate::recipe::Call;
+use crate::setup::kept::KeptFiles;
+use crate::setup::preflight::Run;
 use crate::state;
 
 /// How long a report waits for the name of its sample.

@@ -4,18 +4,17 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
 use trainer_base::Fault;
-use trainer_base::text::with_suggestion;
+use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
-use trainer_core::{Description, Error, Key, Mode, Role, bail, ensure};
+use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_sandbox::{Binding, Kind, Sandbox};
 use trainer_store::{HubFile, Pretrained};
 
 use super::kept::KeptFiles;
-use crate::blueprint::{Library, PluginSpec};
+use crate::blueprint::{Library, NetworkSpec, PluginSpec};
 use crate::catalog::Catalog;
-use crate::config::{Config, PluginTable, Refusal, Source, WEIGHTS_KEY, anchored};
+use crate::config::{Config, GroupTable, PluginTable, Refusal, Source, WEIGHTS_KEY, anchored};
 
 pub struct Resolved {
     pub config: Config,
@@ -120,6 +119,19 @@ impl Resolved {
         Role { mode, key: Key(self.config.seed).named(key), training: training.cloned() }
     }
 
+    /// `data` describes the training samples as they leave the last transform.
+    pub fn network(&self, data: Description, first_inputs: Named<TensorType>) -> NetworkSpec {
+        let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
+        let groups = self.config.optimizer.groups.iter().map(GroupTable::spec).collect();
+        let average = self.config.optimizer.average_momentum();
+        NetworkSpec { model, loss, data, first_inputs, groups, average }
+    }
+
+    /// A fault of the model or the loss, whose tables are named after their kinds.
+    pub fn refuse_network(&self, fault: &Fault) -> Refusal {
+        self.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), fault)
+    }
+
     pub fn sha256(&self, key: &str) -> String {
         self.entry(key).1.sha256.clone().unwrap_or_default()
     }
@@ -156,7 +168,7 @@ fn admit(
     catalog: &Catalog,
     library: &mut Library,
 ) -> Result<(), Error> {
-    let (name, hash) = (&table.plugin, format!("{:x}", Sha256::digest(wasm)));
+    let (name, hash) = (&table.plugin, sha256(wasm));
     let file =
         catalog.path(name).map_or_else(|| format!("`{name}`"), |path| path.display().to_string());
     let is_standard = catalog.path(name).is_none();

@@ -6,8 +6,8 @@ use std::ops::Range;
 use trainer_core::Result;
 use trainer_graph::{Convolution, Fold, Lines, Windows};
 
-use super::conv::Convolver;
-use super::reduce;
+use super::Convolver;
+use crate::kernels::reduce;
 use crate::processor::task_len;
 
 pub(super) fn suits(conv: &Convolution) -> bool {

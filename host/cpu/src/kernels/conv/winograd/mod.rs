@@ -14,7 +14,7 @@ use trainer_graph::{Convolution, Windows};
 use self::filtering::Filtering;
 use self::tiles::Tiling;
 use self::weight_gradient::WeightGradient;
-use super::conv::Convolver;
+use super::Convolver;
 use crate::aligned::LINE;
 
 /// Outputs along a tile's side, and taps along the kernel's.

@@ -18,7 +18,7 @@ use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
 use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, PluginSpec, identity};
-use crate::config::{GroupTable, PluginTable, Refusal, check_patterns};
+use crate::config::{PluginTable, Refusal, check_patterns};
 use crate::programs::{Programs, Purpose};
 
 /// A run that is ready to start.
@@ -73,7 +73,7 @@ pub fn check(
     // A rescanned set is as the run last saw it, whatever has come since.
     let held =
         earlier.filter(|_| config.data.train.rescan).map(|it| it.checkpoints().newest_index());
-    let held = held.transpose().map_err(super::folder::refuse)?.flatten();
+    let held = held.transpose().map_err(|error| Refusal::new("--out", error))?.flatten();
     let role = resolved.role("data.train", None);
     let train = open_data(resolved, "data.train", &config.data.train, role, held)?;
     let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
@@ -81,15 +81,7 @@ pub fn check(
     let eval = eval.transpose()?;
 
     let data = train.pipeline.description();
-    let (model, loss) = (resolved.spec("model").clone(), resolved.spec("loss").clone());
-    let network = NetworkSpec {
-        model,
-        loss,
-        data: data.clone(),
-        first_inputs: train.batch.types(),
-        groups: config.optimizer.groups.iter().map(GroupTable::spec).collect(),
-        average: config.optimizer.average_momentum(),
-    };
+    let network = resolved.network(data.clone(), train.batch.types());
     let mut programs = check_network(resolved, &network, &train, eval.as_ref())?;
     let layout = programs.layout().clone();
     check_patterns(&config.optimizer.groups, &layout)
@@ -222,9 +214,7 @@ fn check_network(
     train: &OpenData,
     eval: Option<&OpenData>,
 ) -> Result<Programs, Refusal> {
-    // The tables of the model and the loss are named after their kinds.
-    let refuse =
-        |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), &fault);
+    let refuse = |fault| resolved.refuse_network(&fault);
     let config = &resolved.config;
     let mut programs = Programs::open(&resolved.library, network, config.limits).map_err(refuse)?;
     if programs.layout().objective().coupled && config.train.micro_batch.is_none() {

@@ -1,0 +1,94 @@
+//! How the memory that a machine's ranks share is laid out.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::{io, slice};
+
+use memmap2::MmapRaw;
+use trainer_base::SharedFile;
+
+use crate::tree::deepest_stack;
+
+const LINE: usize = 64;
+const LINE_FLOATS: usize = LINE / size_of::<f32>();
+
+/// The size of an exchange, which all its ranks must agree on.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// On this machine.
+    pub ranks: usize,
+    /// Floats in one sum.
+    pub length: usize,
+    /// The most micro-batches in a step.
+    pub leaves: usize,
+}
+
+/// The memory holds a line for the pulse, a line a rank for its meetings, each rank's slots, and
+/// then the result.
+impl Geometry {
+    pub fn allocate(&self) -> io::Result<SharedFile> {
+        SharedFile::zeroed("gradients", self.bytes() as u64)
+    }
+
+    pub(crate) fn first_slot(&self, rank: usize) -> usize {
+        rank * deepest_stack(self.leaves)
+    }
+
+    pub(crate) fn result_slot(&self) -> usize {
+        self.first_slot(self.ranks)
+    }
+
+    fn offset(&self, slot: usize) -> usize {
+        (1 + self.ranks + slot * self.length.div_ceil(LINE_FLOATS)) * LINE
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.offset(self.result_slot() + 1)
+    }
+
+    pub(crate) fn columns(&self, rank: usize) -> Range<usize> {
+        let lines = self.length.div_ceil(LINE_FLOATS);
+        let edge = |rank: usize| (lines * rank / self.ranks * LINE_FLOATS).min(self.length);
+        edge(rank)..edge(rank + 1)
+    }
+}
+
+pub(crate) struct Memory {
+    pub map: MmapRaw,
+    pub geometry: Geometry,
+}
+
+impl Memory {
+    pub(crate) fn pulse(&self) -> &AtomicU64 {
+        // SAFETY: the first line is mapped and aligned, and is only ever used as this atomic.
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) }
+    }
+
+    /// How many meetings a rank has come to.
+    pub(crate) fn meetings(&self, rank: usize) -> &AtomicU32 {
+        assert!(rank < self.geometry.ranks);
+        // SAFETY: as for the pulse; each rank has a line of its own.
+        unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add((1 + rank) * LINE).cast()) }
+    }
+
+    fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
+        assert!(slot <= self.geometry.result_slot() && columns.end <= self.geometry.length);
+        let bytes = self.geometry.offset(slot) + columns.start * size_of::<f32>();
+        self.map.as_mut_ptr().wrapping_add(bytes).cast()
+    }
+
+    /// # Safety
+    /// No process may write these columns of the slot while the slice lives.
+    pub(crate) unsafe fn read(&self, slot: usize, columns: &Range<usize>) -> &[f32] {
+        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps writers out.
+        unsafe { slice::from_raw_parts(self.start(slot, columns), columns.len()) }
+    }
+
+    /// # Safety
+    /// Nothing else, in any process, may use these columns of the slot while the slice lives.
+    #[expect(clippy::mut_from_ref, reason = "the protocol, not the borrow, makes it exclusive")]
+    pub(crate) unsafe fn write(&self, slot: usize, columns: &Range<usize>) -> &mut [f32] {
+        // SAFETY: `start` checks the bounds, any bits are floats, and the caller keeps others out.
+        unsafe { slice::from_raw_parts_mut(self.start(slot, columns), columns.len()) }
+    }
+}

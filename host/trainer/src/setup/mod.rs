@@ -1,0 +1,9 @@
+//! From a config to a run that is ready to start, for training and for the tools alike.
+
+pub mod hardware;
+pub mod kept;
+pub mod preflight;
+pub mod rescans;
+mod resolve;
+
+pub use self::resolve::Resolved;

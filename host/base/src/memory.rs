@@ -60,7 +60,9 @@ fn resident() -> Option<u64> {
 /// them anew by the kernel costs a quarter of its time.
 pub fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
-    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TOP_PAD, 64 << 20)] {
+    for (setting, bytes) in
+        [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 256 << 20)]
+    {
         // SAFETY: it only changes the allocator's settings, under its own lock.
         unsafe { libc::mallopt(setting, bytes) };
     }

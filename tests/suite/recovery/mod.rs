@@ -101,7 +101,7 @@ impl Project {
             let lines = log.lines().filter(|line| line.contains(r#""rank":"#));
             for event in lines.filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
                 let is_in = event["event"] == "rank_joined" || event["kind"] == "divergence";
-                if event["event"] != "warning" {
+                if event["event"] != "warning" && event["rank"].is_u64() {
                     has_joined.insert(event["rank"].as_u64(), is_in);
                 }
             }

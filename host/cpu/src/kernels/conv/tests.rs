@@ -1,4 +1,3 @@
-
 use trainer_core::{Key, Random};
 
 use trainer_graph::Windows;

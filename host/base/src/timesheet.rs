@@ -51,8 +51,8 @@ struct Books {
 }
 
 impl Books {
-    fn turn_to(&mut self, account: Option<Account>) {
-        let now = Instant::now();
+    /// The clock is read before the lock is taken: a heartbeat takes it too, and must not be held up.
+    fn turn_to(&mut self, account: Option<Account>, now: Instant) {
         if let Some((closed, since)) = mem::replace(&mut self.open, account.map(|it| (it, now))) {
             self.sheet.accounts[closed as usize] += now - since;
         }
@@ -70,19 +70,21 @@ thread_local! {
 
 /// All since the last call.
 pub fn take() -> Timesheet {
-    let mut books = lock(&BOOKS);
+    let (now, mut books) = (Instant::now(), lock(&BOOKS));
     let open = books.open.map(|(account, _)| account);
-    books.turn_to(open);
+    books.turn_to(open, now);
     mem::take(&mut books.sheet)
 }
 
 pub fn turn_to(account: Option<Account>) {
-    lock(&BOOKS).turn_to(account);
+    let now = Instant::now();
+    lock(&BOOKS).turn_to(account, now);
 }
 
 pub fn charge<T>(payee: &Arc<Payee>, work: impl FnOnce() -> T) -> T {
     let (start, result) = (Instant::now(), work());
-    *lock(&BOOKS).sheet.plugins.entry(payee.clone()).or_default() += start.elapsed();
+    let spent = start.elapsed();
+    *lock(&BOOKS).sheet.plugins.entry(payee.clone()).or_default() += spent;
     result
 }
 

@@ -135,10 +135,12 @@ test_clusters() {
 test_sdks() {
     PATH=$venv/bin:$PATH python -m unittest discover -s plugin-sdk/python/tests -t plugin-sdk/python
     make -C plugin-sdk/c/tests
-    # In a folder that was used before, cargo would verify the SDK against an old trainer-core.
-    rm -rf target/packaging
-    cargo package --locked --allow-dirty --target-dir target/packaging "${published[@]}"
-    tar -tf target/packaging/package/trainer-sdk-*.crate --wildcards '*/wit/worlds.wit'
+    # At a path that was used before, cargo would verify the SDK against an old trainer-core.
+    local folder
+    rm -rf target/packaging*
+    folder=$(mktemp -d target/packaging.XXXXXX)
+    cargo package --locked --allow-dirty --target-dir "$folder" "${published[@]}"
+    tar -tf "$folder"/package/trainer-sdk-*.crate --wildcards '*/wit/worlds.wit'
 }
 
 task_docs() {

@@ -186,6 +186,19 @@ fn a_bad_sample_keeps_its_row_and_too_many_end_it_with_nothing_written() {
 }
 
 #[test]
+fn a_rank_that_is_stuck_is_not_waited_for() {
+    let mut project = Project::unruly();
+    project.train("");
+    project.preload("stick_thread");
+    let stalled = project.ask("eval out --ranks 2 limits.stall=1s");
+    assert_has(stalled.exited(3).stderr, &["waiting for a rank", "limits.stall"]);
+    // Nor once the other rank has ended the command.
+    let failing = "data.eval.does=panic data.eval.at=1 data.eval.span=2 limits.stall=1h";
+    let failed = project.ask(&format!("eval out --ranks 2 {failing}"));
+    assert_has(failed.exited(3).stderr, &["sample 2", "limits.bad_samples"]);
+}
+
+#[test]
 fn one_module_is_exported_under_its_own_names() {
     let project = Project::digits();
     project.train("train.epochs=1");

@@ -9,7 +9,7 @@ use trainer_control::Identity;
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_graph::{GroupSpec, Layout, OptimizerSpec};
 use trainer_loader::Source;
-use trainer_sandbox::{Binding, Grants, Index, Plugin, Sandbox};
+use trainer_sandbox::{Binding, Grants, Index, Metric, Plugin, Renewable, Sandbox};
 
 use crate::backend::Hardware;
 
@@ -127,6 +127,15 @@ impl Library {
     pub fn bind(&self, spec: &PluginSpec) -> Binding {
         let plugin = self.plugins[&spec.name].0.clone();
         Binding { plugin, config: spec.config.clone(), grants: spec.grants.clone() }
+    }
+
+    /// The blueprint's metrics, each opened when it is first called.
+    pub fn metrics(&self, blueprint: &Blueprint) -> Vec<Renewable<Metric>> {
+        let metric = |spec| {
+            let (binding, data) = (self.bind(spec), blueprint.network.data.clone());
+            Renewable::new(None, move || Metric::open(&binding, &data))
+        };
+        blueprint.metrics.iter().map(metric).collect()
     }
 
     pub fn sources(&self, blueprint: &Blueprint) -> Result<Vec<Source>, Fault> {

@@ -282,7 +282,7 @@ pub struct Train {
     pub machines: Machines,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 pub struct Compute {
     /// How many share each batch here, such as one a GPU; the result is the same for any number
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]

@@ -23,6 +23,8 @@ mod replay;
 mod result;
 mod runner;
 mod setup;
+mod signals;
+mod site;
 mod state;
 mod status;
 mod supervisor;

@@ -36,15 +36,11 @@ pub struct Forward {
 
 impl<D: Backend> Runner<D> {
     pub fn open(library: &Library, blueprint: &Blueprint, place: &D::Place) -> Result<Self, Fault> {
-        let Blueprint { key, limits, network, metrics, .. } = blueprint;
+        let Blueprint { key, limits, network, .. } = blueprint;
         let programs = Programs::open(library, network, *limits)?;
-        let metrics = metrics.iter().map(|spec| {
-            let (binding, data) = (library.bind(spec), network.data.clone());
-            Renewable::new(None, move || Metric::open(&binding, &data))
-        });
         let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
         let classes = confusion::classes(&network.data).map(<[_]>::len);
-        Ok(Self { key: *key, classes, programs, metrics: metrics.collect(), device })
+        Ok(Self { key: *key, classes, programs, metrics: library.metrics(blueprint), device })
     }
 
     pub fn forward(
@@ -206,4 +202,8 @@ fn for_sampler(error: Error) -> Fault {
 
 pub fn on_device(error: Error) -> Fault {
     Fault::new(FaultKind::Device, error)
+}
+
+pub fn cannot_start(cause: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::Startup, format_args!("the rank cannot start: {cause}"))
 }

@@ -23,8 +23,8 @@ use super::{Fingerprint, Launch};
 use crate::cli::Train;
 use crate::protocol::Message;
 use crate::setup::preflight::Run;
+use crate::site::{Delivery, Site, runtime};
 use crate::status;
-use crate::supervisor::{Delivery, Site, runtime};
 
 const REDIAL: Duration = Duration::from_millis(200);
 const DESKS_INTERVAL: Duration = Duration::from_millis(250);
@@ -192,7 +192,7 @@ impl Agent<'_> {
                 self.link.send(&Up::Receiving)?;
             }
             Frame::Message(Down::Welcome { first_rank, session }) => {
-                self.site.join_job(self.launch, first_rank, &session);
+                self.site.join_job(first_rank, self.launch.switchboard(&session));
                 let (node, address) = (self.launch.node, printable(&self.launch.address()));
                 tracing::info!(
                     "machine {node} has joined the coordinator at {address}, which reports on the run"

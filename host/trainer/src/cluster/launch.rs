@@ -179,6 +179,11 @@ impl Launch {
             _ => Ipv6Addr::UNSPECIFIED.into(),
         }
     }
+
+    /// Where its ranks listen, and a secret that only those of the same `session` have.
+    pub fn switchboard(&self, session: &str) -> (IpAddr, Secret) {
+        (self.listening_ip(), self.secret.derived(session))
+    }
 }
 
 fn split_address(address: &str) -> Result<(String, u16), Refusal> {

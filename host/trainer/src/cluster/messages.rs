@@ -7,7 +7,7 @@ use trainer_base::desk::Glance;
 use trainer_control::{Command, StateId};
 
 use super::Fingerprint;
-use crate::supervisor::Delivery;
+use crate::site::{Delivery, Seating};
 
 /// One process of a rank. What an earlier one said may still be on its way.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -70,15 +70,6 @@ pub enum Down {
     Keep(Vec<StateId>),
     /// The whole run is stopping, so its ranks should stay until that is done.
     Stopping,
-}
-
-/// The machines of a generation, in the order of their seats.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Seating {
-    /// As in `Wiring`.
-    pub seats: Vec<usize>,
-    /// With no address, it is on the coordinator's machine, which each agent reaches in its own way.
-    pub ports: Vec<(Option<IpAddr>, u16)>,
 }
 
 /// Why an agent's work is over.

@@ -10,5 +10,5 @@ mod nodes;
 
 pub use fingerprint::Fingerprint;
 pub use launch::{Launch, Tasks};
-pub use messages::{Farewell, Seating};
+pub use messages::Farewell;
 pub use nodes::{Cluster, Heard, News};

@@ -17,10 +17,10 @@ use trainer_control::{Command, StateId};
 
 use self::reception::{Event, Reception};
 use super::link::{Frame, Link};
-use super::messages::{Down, Farewell, Hello, Life, Seating, Up};
+use super::messages::{Down, Farewell, Hello, Life, Up};
 use super::{Fingerprint, Launch};
 use crate::config::Refusal;
-use crate::supervisor::Delivery;
+use crate::site::{Delivery, Seating};
 
 /// How long a run that is finished already waits to tell its machines so.
 const LAST_CALL: Duration = Duration::from_secs(20);

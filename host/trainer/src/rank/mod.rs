@@ -12,7 +12,7 @@ use std::thread;
 
 use trainer_base::desk::Office;
 use trainer_base::watch::{self, Cancel, Wait};
-use trainer_base::{Fault, FaultKind, SharedFile, memory, timesheet};
+use trainer_base::{Fault, SharedFile, memory, timesheet};
 use trainer_collective::Switchboard;
 use trainer_control::{Command, Phase, Report, Task};
 use trainer_core::Key;
@@ -27,7 +27,7 @@ use crate::backend::{Backend, Hardware};
 use crate::blueprint::{Blueprint, Library, identity};
 use crate::protocol::{KeptFile, Message, Setup};
 use crate::recipe::Call;
-use crate::runner::{Runner, load_for};
+use crate::runner::{Runner, cannot_start, load_for};
 use crate::{BAD_INPUT, logging};
 
 pub fn main() -> ExitCode {
@@ -129,8 +129,4 @@ fn in_loading(mut fault: Fault, request: &Request) -> Fault {
     fault.set = Some(request.set);
     Call::Load { set: request.set, load: request.load.clone() }
         .attach_to(fault.at_step(request.step))
-}
-
-fn cannot_start(cause: impl std::fmt::Display) -> Fault {
-    Fault::new(FaultKind::Startup, format_args!("the rank cannot start: {cause}"))
 }

@@ -15,11 +15,11 @@ use trainer_loader::Loaded;
 use trainer_sandbox::Note;
 
 use super::glimpses::Glimpses;
+use super::in_loading;
 use super::link::Link;
-use super::{cannot_start, in_loading};
 use crate::backend::Backend;
 use crate::protocol::{Envelope, Message, Setup};
-use crate::runner::{Forward, Runner, on_device};
+use crate::runner::{Forward, Runner, cannot_start, on_device};
 use crate::state;
 
 pub struct Assignment {

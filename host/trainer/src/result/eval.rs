@@ -4,7 +4,7 @@ use std::sync::Arc;
 use trainer_base::Fault;
 use trainer_control::{Subtotals, Task};
 use trainer_core::{Evaluation, Mode};
-use trainer_sandbox::{Metric, Renewable};
+use trainer_sandbox::Metric;
 use trainer_store::Record;
 
 use super::exit_status;
@@ -17,7 +17,7 @@ use crate::supervisor::{figure, with_evaluation};
 use crate::tool::{say_json, say_table};
 
 pub fn main(args: &cli::Eval) -> Result<u8, Refusal> {
-    let trained = Trained::open(&args.inference, Mode::Evaluate)?;
+    let trained = Arc::new(Trained::open(&args.inference, Mode::Evaluate)?);
     let evaluated = evaluate(&trained, &args.inference.compute);
     Ok(exit_status(evaluated.map(|(evaluation, samples)| {
         let skipped = trained.length - samples;
@@ -33,23 +33,23 @@ pub fn main(args: &cli::Eval) -> Result<u8, Refusal> {
 }
 
 /// With the number of samples that it is of.
-fn evaluate(trained: &Trained, compute: &cli::Compute) -> Result<(Evaluation, u64), Fault> {
+fn evaluate(trained: &Arc<Trained>, compute: &cli::Compute) -> Result<(Evaluation, u64), Fault> {
     let blueprint = &trained.blueprint;
-    let metrics = blueprint.metrics.iter().map(|spec| {
-        let (binding, data) = (trained.resolved.library.bind(spec), blueprint.network.data.clone());
-        let metric = Renewable::new(None, move || Metric::open(&binding, &data));
-        Journaled::new("metrics", metric, Rc::new(tell), blueprint.limits.observed)
-    });
+    let metrics = trained.resolved.library.metrics(blueprint).into_iter();
+    let metrics =
+        metrics.map(|it| Journaled::new("metrics", it, Rc::new(tell), blueprint.limits.observed));
     let (mut metrics, mut subtotals) = (metrics.collect::<Vec<_>>(), Subtotals::default());
-    Passes { trained, compute, task: Task::Evaluate }.run(|done, _| {
-        subtotals.add(&done.pass);
-        subtotals.samples +=
-            done.samples.iter().filter(|(_, fault)| fault.is_none()).count() as u64;
-        metrics.iter_mut().zip(done.pass.records).try_for_each(|(metric, records)| {
-            let records: Arc<[String]> = records.into();
-            metric.change(Ask::Fold(records.clone()), |it| it.fold(&records))
-        })
-    })?;
+    Passes { trained: trained.clone(), compute: *compute, task: Task::Evaluate }.run(
+        |done, _| {
+            subtotals.add(&done.pass);
+            subtotals.samples +=
+                done.samples.iter().filter(|(_, fault)| fault.is_none()).count() as u64;
+            metrics.iter_mut().zip(done.pass.records).try_for_each(|(metric, records)| {
+                let records: Arc<[String]> = records.into();
+                metric.change(Ask::Fold(records.clone()), |it| it.fold(&records))
+            })
+        },
+    )?;
     let mut figures = subtotals.figures(&trained.tally);
     for metric in &mut metrics {
         figures.extend(metric.read(&Ask::Finish, Metric::finish)?);

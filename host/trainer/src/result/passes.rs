@@ -3,13 +3,14 @@
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
+use trainer_base::Fault;
 use trainer_base::desk::Office;
 use trainer_base::limits::ORDERS_AHEAD;
 use trainer_base::watch::{Cancel, Wait};
-use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
@@ -19,7 +20,7 @@ use trainer_sandbox::{Note, twice};
 use super::trained::Trained;
 use crate::backend::{Backend, Hardware};
 use crate::cli::Compute;
-use crate::runner::{Runner, load_for, on_device};
+use crate::runner::{Runner, cannot_start, load_for, on_device};
 use crate::tool::remark;
 
 /// A micro-batch that is done.
@@ -29,19 +30,20 @@ pub struct Done {
     pub pass: Pass,
 }
 
-pub struct Passes<'a> {
-    pub trained: &'a Trained,
-    pub compute: &'a Compute,
+#[derive(Clone)]
+pub struct Passes {
+    pub trained: Arc<Trained>,
+    pub compute: Compute,
     pub task: Task,
 }
 
-impl Passes<'_> {
+impl Passes {
     /// Shows `take` each micro-batch in order, with a function that names a sample.
     pub fn run(
         &self,
         mut take: impl FnMut(Done, &mut dyn FnMut(u64) -> Result<String, Fault>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let Trained { blueprint, source, length, .. } = self.trained;
+        let Trained { blueprint, source, length, .. } = &*self.trained;
         trainer_base::memory::keep_freed_memory();
         let source = source.clone();
         let mut dataset =
@@ -49,40 +51,37 @@ impl Passes<'_> {
         let mut name = |index| twice(tell, || dataset.call(|it| it.name(index, None)));
         let (allowed, mut bad) = (allowance(blueprint.limits.bad_samples, *length), 0);
         let cancel = Cancel::default();
-        thread::scope(|scope| {
-            let start = |rank| {
-                let ((sender, results), cancel) = (mpsc::sync_channel(ORDERS_AHEAD), &cancel);
-                let work = move || {
-                    if let Err(fault) = self.serve(rank, cancel, &sender) {
-                        _ = sender.send(Err(fault));
-                    }
-                };
-                let thread = thread::Builder::new().name(format!("rank {rank}"));
-                thread.spawn_scoped(scope, work).map(|_| results).map_err(cannot_start)
-            };
-            let ranks = (0..self.compute.ranks).map(start).collect::<Result<Vec<_>, _>>()?;
-            let limit = Some((blueprint.limits.stall, "limits.stall"));
-            let outcome = self.micro_batches().zip(ranks.iter().cycle()).try_for_each(|(_, rank)| {
-                let mut done = Wait { name: "a rank", limit, cancel: &cancel }.receive(rank)??;
-                for (index, fault) in &mut done.samples {
-                    let Some(fault) = fault else { continue };
-                    (fault.sample, bad) = (name(*index).ok(), bad + 1);
-                    if bad > allowed {
-                        let note = format!("No more than {allowed} may be left out; --set limits.bad_samples=1 allows any number.");
-                        return Err(fault.clone().noting(note));
-                    }
-                    remark(format_args!("warning: {}", fault.clone().noting("It is left out.")));
+        let ranks = (0..self.compute.ranks).map(|rank| self.start(rank, cancel.clone()));
+        let ranks = ranks.collect::<Result<Vec<_>, _>>()?;
+        let limit = Some((blueprint.limits.stall, "limits.stall"));
+        let outcome = self.micro_batches().zip(ranks.iter().cycle()).try_for_each(|(_, rank)| {
+            let mut done = Wait { name: "a rank", limit, cancel: &cancel }.receive(rank)??;
+            for (index, fault) in &mut done.samples {
+                let Some(fault) = fault else { continue };
+                (fault.sample, bad) = (name(*index).ok(), bad + 1);
+                if bad > allowed {
+                    let advice = "--set limits.bad_samples=1 allows any number";
+                    let note = format!("No more than {allowed} may be left out; {advice}.");
+                    return Err(fault.clone().noting(note));
                 }
-                take(done, &mut name)
-            });
-            cancel.cancel();
-            // A rank that is stuck would never end, and the scope would wait for it.
-            if let Some(stall) = outcome.as_ref().err().filter(|it| it.kind == FaultKind::RankStall)
-            {
-                std::process::exit(super::exit_status(Err(stall.clone())).into());
+                remark(format_args!("warning: {}", fault.clone().noting("It is left out.")));
             }
-            outcome
-        })
+            take(done, &mut name)
+        });
+        cancel.cancel();
+        outcome
+    }
+
+    /// The thread is abandoned, not joined: one that is stuck would never end.
+    fn start(&self, rank: usize, cancel: Cancel) -> Result<Receiver<Result<Done, Fault>>, Fault> {
+        let (this, (sender, results)) = (self.clone(), mpsc::sync_channel(ORDERS_AHEAD));
+        let work = move || {
+            if let Err(fault) = this.serve(rank, &cancel, &sender) {
+                _ = sender.send(Err(fault));
+            }
+        };
+        let thread = thread::Builder::new().name(format!("rank {rank}"));
+        thread.spawn(work).map(|_| results).map_err(cannot_start)
     }
 
     fn micro_batches(&self) -> impl Iterator<Item = MicroBatch> {
@@ -111,7 +110,7 @@ impl Passes<'_> {
         cancel: &Cancel,
         results: &Results,
     ) -> Result<(), Fault> {
-        let Trained { resolved, blueprint, source, state, .. } = self.trained;
+        let Trained { resolved, blueprint, source, state, .. } = &*self.trained;
         // Never dropped: giving up the memory of a GPU that hangs would hang too.
         let mut runner = ManuallyDrop::new(Runner::<D>::open(&resolved.library, blueprint, place)?);
         runner.device.set_state(state).map_err(on_device)?;
@@ -163,8 +162,4 @@ pub fn tell(note: Note) {
     if let Note::Mended(fault) = note {
         tracing::warn!("{}", fault.noting("It passed in a fresh instance."));
     }
-}
-
-fn cannot_start(error: std::io::Error) -> Fault {
-    Fault::new(FaultKind::Startup, format_args!("a rank cannot start: {error}"))
 }

@@ -1,4 +1,5 @@
 use std::io::{IsTerminal, stdout};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use trainer_base::text::{printable, unused_name};
@@ -16,7 +17,7 @@ use crate::config::Refusal;
 use crate::tool::remark;
 
 pub fn main(args: &cli::Predict) -> Result<u8, Refusal> {
-    let trained = Trained::open(&args.inference, Mode::Predict)?;
+    let trained = Arc::new(Trained::open(&args.inference, Mode::Predict)?);
     let (out, limit) = (args.out.as_deref(), trained.blueprint.limits.io);
     let destination = Destination::open(out, args.overwrite, limit)?;
     let extension = out.and_then(|path| Some(path.extension()?.to_ascii_lowercase()));
@@ -30,8 +31,8 @@ pub fn main(args: &cli::Predict) -> Result<u8, Refusal> {
         trained.outputs.iter().filter(|(_, it)| it.shape.first() == Some(&(size as usize)));
     let tensors = by_sample.filter(|_| is_raw).map(|(name, _)| name.clone()).collect();
     let passes = Passes {
-        trained: &trained,
-        compute: &args.inference.compute,
+        trained: trained.clone(),
+        compute: args.inference.compute,
         task: Task::Predict { tensors },
     };
 

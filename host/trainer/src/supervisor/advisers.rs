@@ -33,13 +33,9 @@ impl Plugins {
     /// `tell` hears of each call that is tried again.
     pub fn new(resolved: &Resolved, run: &Run, tell: impl Fn(Note) + 'static) -> Self {
         let (tell, most): (Rc<dyn Fn(Note)>, _) = (Rc::new(tell), resolved.config.limits.observed);
-        let data = &run.blueprint.network.data;
-        let metrics = (0..resolved.config.metrics.len()).map(|nth| {
-            let (key, data) = (format!("metrics.{nth}"), data.clone());
-            let binding = resolved.bind(&key);
-            let metric = Renewable::new(None, move || Metric::open(&binding, &data));
-            Journaled::new(&key, metric, tell.clone(), most)
-        });
+        let metrics = resolved.library.metrics(&run.blueprint).into_iter().enumerate();
+        let metrics = metrics
+            .map(|(nth, it)| Journaled::new(&format!("metrics.{nth}"), it, tell.clone(), most));
         let (binding, data) = (resolved.bind("sampler"), run.raw.clone());
         let sampler = Renewable::new(None, move || Sampler::open(&binding, &data));
         let (binding, groups) = (resolved.bind("scheduler"), run.groups.clone());

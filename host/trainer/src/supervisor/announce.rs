@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytesize::ByteSize;
-use trainer_base::text::printable;
+use trainer_base::text::{counted, printable};
 use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
 use trainer_store::{Record, Status, Summary};
@@ -81,8 +81,4 @@ pub fn end(summary: &Summary, folder: &Path) {
 pub fn end_of_dry_run(summary: &Summary) {
     let outcome = if summary.status == Status::Finished { "passed" } else { "was stopped" };
     tracing::info!("the dry run {outcome}, and has written nothing");
-}
-
-fn counted(count: usize, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }

@@ -27,7 +27,6 @@ const WAITING_GLIMPSES: usize = 16;
 
 #[derive(Default)]
 struct Tray {
-    weights: Option<(u64, Arc<SharedFile>)>,
     glimpses: Vec<Glimpse>,
     spans: Vec<(Option<usize>, Span)>,
 }
@@ -35,6 +34,8 @@ struct Tray {
 #[derive(Default)]
 pub struct Exhibit {
     tray: Mutex<Tray>,
+    /// The latest, with their step, until their histograms are made.
+    weights: Mutex<Option<(u64, Arc<SharedFile>)>>,
     thread: OnceLock<Thread>,
     progress: AtomicU64,
     wants_spans: AtomicBool,
@@ -70,7 +71,7 @@ impl Exhibit {
 
     /// `copy` is a verified image.
     pub fn show_weights(&self, step: u64, copy: &Arc<SharedFile>) {
-        lock(&self.tray).weights = Some((step, copy.clone()));
+        *lock(&self.weights) = Some((step, copy.clone()));
         self.wake();
     }
 
@@ -134,8 +135,6 @@ struct Curator<'a> {
     board_file: Appender,
     unwritten: Vec<u8>,
     trace: Option<(Trace, Appender)>,
-    /// The latest, until their histograms are made.
-    weights: Option<(u64, Arc<SharedFile>)>,
 }
 
 impl<'a> Curator<'a> {
@@ -152,7 +151,6 @@ impl<'a> Curator<'a> {
             board_file: folder.new_board()?,
             unwritten: Vec::new(),
             trace: trace.transpose()?,
-            weights: None,
             subject,
         })
     }
@@ -166,7 +164,7 @@ impl<'a> Curator<'a> {
             let reported =
                 report.run(is_last, || self.subject.folder.write_report(&self.report.html()));
             self.empty_tray();
-            if self.weights.is_some() {
+            if lock(&self.exhibit.weights).is_some() {
                 histograms.run(is_last, || self.make_histograms());
             }
             let outcome = self.write(is_last).and(read).and(reported.unwrap_or(Ok(())));
@@ -196,8 +194,7 @@ impl<'a> Curator<'a> {
     }
 
     fn empty_tray(&mut self) {
-        let Tray { weights, glimpses, spans } = mem::take(&mut *lock(&self.exhibit.tray));
-        self.weights = weights.or(self.weights.take());
+        let Tray { glimpses, spans } = mem::take(&mut *lock(&self.exhibit.tray));
         for Glimpse { step, field, picture } in glimpses {
             let Picture { width, height, channels, pixels } = picture;
             self.board.image(step, &format!("samples/{field}"), width, height, channels, &pixels);
@@ -209,7 +206,7 @@ impl<'a> Curator<'a> {
     }
 
     fn make_histograms(&mut self) {
-        let Some((step, copy)) = self.weights.take() else { return };
+        let Some((step, copy)) = lock(&self.exhibit.weights).take() else { return };
         let Ok(image) = copy.freeze() else { return };
         for part in self.subject.variables.iter().filter(|part| !part.is_count) {
             let values =

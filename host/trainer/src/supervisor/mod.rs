@@ -12,13 +12,10 @@ mod exhibit;
 mod folder;
 mod namer;
 mod outset;
-mod processes;
 mod progress;
 mod recorder;
 mod saver;
 mod scribe;
-mod signals;
-mod site;
 mod timekeeper;
 mod trace;
 
@@ -46,11 +43,9 @@ use self::folder::Claim;
 use self::namer::Namer;
 use self::outset::Outset;
 pub use self::outset::first_image;
-pub use self::processes::Delivery;
 pub use self::progress::figure;
 use self::recorder::Recorder;
 use self::saver::Saver;
-pub use self::site::{Site, runtime};
 use crate::cli::Train;
 use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
 use crate::config::{Refusal, Source, hyperparameters};
@@ -59,6 +54,7 @@ use crate::recipe::Origin;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
 use crate::setup::{Resolved, hardware, preflight};
+use crate::signals;
 use crate::{BAD_INPUT, FAULT, logging};
 
 /// Set once the run folder is taken, for the watchdog to close the run with, and `limits.io`.

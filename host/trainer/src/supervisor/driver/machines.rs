@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use trainer_base::text::printable;
+use trainer_base::text::{counted, printable};
 use trainer_base::watch::{lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
 use trainer_store::Record;
@@ -88,10 +88,8 @@ impl Driver<'_> {
         self.machine.hold(present < needed);
         if present >= needed {
             (self.muster.has_begun, self.muster.shortage) = (true, None);
-            let machines = if present == 1 { "machine" } else { "machines" };
-            return format!(
-                "The run goes on with {present} {machines}, and takes it back if it returns."
-            );
+            let machines = counted(present, "machine", "machines");
+            return format!("The run goes on with {machines}, and takes it back if it returns.");
         }
         self.muster.shortage.get_or_insert((now, Duration::ZERO));
         let patience = self.staff.run.blueprint.limits.startup;

@@ -22,16 +22,15 @@ use super::board::Desks;
 use super::dealt::Dealt;
 use super::namer::Namer;
 use super::outset::Outset;
-use super::processes::Delivery;
 use super::recorder::Recorder;
 use super::saver::{Save, Saver, verified_bytes};
-use super::site::{Site, runtime};
 use crate::cli::Train;
 use crate::cluster::{Cluster, Heard};
 use crate::protocol::Message;
 use crate::recipe::Call;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
+use crate::site::{Delivery, Site, runtime};
 use crate::state;
 
 /// How long a report waits for the name of its sample.
@@ -75,7 +74,7 @@ pub fn drive<'a>(
     drop(image);
     let mut site = Site::new(run, args);
     site.copies.insert(0, copy.into());
-    cluster.iter().for_each(|it| site.join_job(&it.launch, 0, &it.session));
+    cluster.iter().for_each(|it| site.join_job(0, it.launch.switchboard(&it.session)));
     let mut driver = Driver {
         staff,
         unchecked_metrics: saves.best.iter().map(|(metric, _)| metric.clone()).collect(),

@@ -16,8 +16,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use trainer_base::limits::SHUTDOWN;
 
-use super::signals;
 use crate::protocol::{self, Header, Message};
+use crate::signals;
 
 /// Messages read and not yet handled. Past this, ranks wait.
 const INBOX: usize = 256;

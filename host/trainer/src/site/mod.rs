@@ -1,21 +1,33 @@
 //! This machine's ranks, and the memory that they share with their supervisor.
 
+mod processes;
+
 use std::collections::hash_map::{Entry, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use trainer_base::SharedFile;
 use trainer_base::desk::Office;
 use trainer_collective::{Exchange, Wiring};
 use trainer_control::{Command, StateId};
 use trainer_net::Secret;
 
-use super::processes::Ranks;
+pub use self::processes::Delivery;
+use self::processes::Ranks;
 use crate::cli::Train;
-use crate::cluster::{Launch, Seating};
 use crate::protocol::{Envelope, Setup};
 use crate::setup::preflight::Run;
+
+/// The machines of a generation, in the order of their seats.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seating {
+    /// As in `Wiring`.
+    pub seats: Vec<usize>,
+    /// With no address, it is on the coordinator's machine, which each agent reaches in its own way.
+    pub ports: Vec<(Option<IpAddr>, u16)>,
+}
 
 pub struct Site<'a> {
     run: &'a Run,
@@ -34,10 +46,9 @@ impl<'a> Site<'a> {
         Self { run, args, ranks, copies, exchange: None, first_rank: 0, switchboard: None }
     }
 
-    /// Makes it one of several machines. Its ranks answer only those of the same `session`.
-    pub fn join_job(&mut self, launch: &Launch, first_rank: usize, session: &str) {
-        self.first_rank = first_rank;
-        self.switchboard = Some((launch.listening_ip(), launch.secret.derived(session)));
+    /// Makes it one of several machines. Its ranks listen there, for those that have the secret.
+    pub fn join_job(&mut self, first_rank: usize, switchboard: (IpAddr, Secret)) {
+        (self.first_rank, self.switchboard) = (first_rank, Some(switchboard));
     }
 
     pub fn has(&self, rank: usize) -> bool {

@@ -51,6 +51,10 @@ fn a_warmed_up_step_allocates_nothing() {
                 rig.device.backward(&plan, None, share).unwrap();
             }
             let [first, second] = &mut sums;
+            if rig.device.most_abreast(&plan) > 1 {
+                rig.device.forward_abreast(&plan, &[(&batch, KEY); 2]).unwrap();
+                rig.device.backward(&plan, None, second).unwrap();
+            }
             rig.device.add(first, second).unwrap();
             rig.device.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
         };

@@ -18,6 +18,20 @@ fn ranks_and_threads_change_no_bit() {
 }
 
 #[test]
+fn normalizing_a_micro_batch_at_once_changes_no_bit() {
+    let project = Project::new("tests/configs/augmented.toml");
+    let result = |last: &str| {
+        let normalize = "{plugin='normalize',mean=[4,5,3,6],std=[6,5,7,4]}";
+        let transforms = format!("transforms=[{normalize}{last}] ");
+        let keys =
+            ["data.train", "data.eval"].map(|it| format!("{it}.shape=[4,4,4] {it}.{transforms}"));
+        project.train(&format!("train.epochs=1 model.channels=[8] {}", keys.concat())).result()
+    };
+    // A later transform of samples, which changes none, makes it work on samples too.
+    assert_eq!(result(""), result(",{plugin='flip',probability=0}"));
+}
+
+#[test]
 fn each_source_of_chance_is_in_play() {
     let project = Project::new("tests/configs/augmented.toml");
     let hash = |change: &str| {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use trainer_base::SharedFile;
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
+use trainer_collective::tree::Subtree;
 use trainer_collective::{Exchange, Geometry, Switchboard, Wiring};
 use trainer_net::Secret;
 
@@ -67,7 +68,7 @@ fn median_seconds(
     let (edges, mut times): (Vec<_>, _) = ((0..=ranks).collect(), Vec::new());
     for _ in 0..repeats {
         exchange.next_leaf().fill(1.0);
-        exchange.push(rank, |_, _| Err("one leaf needs no sum"))?;
+        exchange.push(Subtree::leaf(rank), |_, _| Err("one leaf needs no sum"))?;
         exchange.meet()?;
         let start = Instant::now();
         let last = exchange.reduce(&edges)?.last().copied();

@@ -2,6 +2,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_graph::Device;
 
 use crate::Exchange;
+use crate::tree::Subtree;
 
 /// One rank's part in adding up a generation's gradients. After an error it can only be dropped.
 pub trait Reduction<D: Device> {
@@ -11,8 +12,8 @@ pub trait Reduction<D: Device> {
     /// Where the next micro-batch's gradient goes.
     fn next_leaf(&mut self, device: &mut D) -> Result<&mut D::Sums, Fault>;
 
-    /// Takes in what was written there as micro-batch `leaf`.
-    fn push(&mut self, leaf: usize, device: &mut D) -> Result<(), Fault>;
+    /// Takes in what was written there as the sum of these micro-batches.
+    fn push(&mut self, subtree: Subtree, device: &mut D) -> Result<(), Fault>;
 
     /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
     fn reduce(&mut self, edges: &[usize], device: &mut D) -> Result<&D::Sums, Fault>;
@@ -30,8 +31,8 @@ impl<D: Device<Sums = [f32]>> Reduction<D> for Exchange {
         Ok(self.next_leaf())
     }
 
-    fn push(&mut self, leaf: usize, device: &mut D) -> Result<(), Fault> {
-        self.push(leaf, |into, from| device.add(into, from))
+    fn push(&mut self, subtree: Subtree, device: &mut D) -> Result<(), Fault> {
+        self.push(subtree, |into, from| device.add(into, from))
             .map_err(|error| Fault::new(FaultKind::Device, error))
     }
 

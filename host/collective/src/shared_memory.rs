@@ -125,14 +125,14 @@ impl Exchange {
         unsafe { self.memory.write(self.top_slot(), &(0..self.memory.geometry.length)) }
     }
 
-    /// Takes in what was written to [`next_leaf`](Self::next_leaf) as micro-batch `leaf`, calling
-    /// `add(into, from)` for each subtree that it completes.
+    /// Takes in what was written to [`next_leaf`](Self::next_leaf) as the sum of `subtree`, calling
+    /// `add(into, from)` for each larger one that it completes.
     pub fn push<E>(
         &mut self,
-        leaf: usize,
+        subtree: Subtree,
         mut add: impl FnMut(&mut [f32], &[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.stack.push(Subtree::leaf(leaf), self.top_slot());
+        self.stack.push(subtree, self.top_slot());
         let all = 0..self.memory.geometry.length;
         while let Some((into, from)) = self.stack.join_siblings() {
             // SAFETY: two different slots of this rank's, outside a reduction.
@@ -175,20 +175,30 @@ impl Exchange {
         let geometry = self.memory.geometry;
         // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
         let result = root.filter(|_| geometry.ranks == 1).unwrap_or(geometry.result_slot());
-        let columns = geometry.columns(self.rank);
+        let (columns, moved) = (geometry.columns(self.rank), root.filter(|&root| root != result));
+        // The root's last addition writes straight to the result.
+        let (earlier, last) = match &self.joins[..] {
+            [earlier @ .., (into, from)] if Some(*into) == moved => (earlier, Some(*from)),
+            all => (all, None),
+        };
         for start in columns.clone().step_by(BLOCK) {
             let block = start..columns.end.min(start + BLOCK);
             // SAFETY: between the two meetings these columns are this rank's, in every slot; and
-            // each pair of slices below is of two different slots.
+            // the slices that live together below are of different slots.
             unsafe {
-                for &(into, from) in &self.joins {
+                for &(into, from) in earlier {
                     let from = self.memory.read(from, &block);
                     self.memory.write(into, &block).iter_mut().zip(from).for_each(|(a, b)| *a += b);
                 }
-                if let Some(root) = root.filter(|&root| root != result) {
-                    self.memory
-                        .write(result, &block)
-                        .copy_from_slice(self.memory.read(root, &block));
+                let Some(root) = moved else { continue };
+                let (sums, left) =
+                    (self.memory.write(result, &block), self.memory.read(root, &block));
+                match last {
+                    Some(right) => {
+                        let parts = left.iter().zip(self.memory.read(right, &block));
+                        sums.iter_mut().zip(parts).for_each(|(sum, (a, b))| *sum = a + b);
+                    }
+                    None => sums.copy_from_slice(left),
                 }
             }
         }

@@ -9,6 +9,7 @@ use trainer_base::watch::Cancel;
 use trainer_net::Secret;
 
 use crate::shared_memory::BLOCK;
+use crate::tree::Subtree;
 use crate::*;
 
 const PATIENT: Time = Time(Duration::from_secs(60));
@@ -70,7 +71,7 @@ fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
                     into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
                     Ok::<_, ()>(())
                 };
-                end.push(leaf, add).unwrap();
+                end.push(Subtree::leaf(leaf), add).unwrap();
             }
             assert!(end.reduce(&edges).unwrap() == expected, "{machines:?}: {edges:?}");
         }

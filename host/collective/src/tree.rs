@@ -17,6 +17,10 @@ impl Subtree {
     pub fn leaf(index: usize) -> Self {
         Self { first: index, size: 1 }
     }
+
+    pub fn size(self) -> usize {
+        self.size
+    }
 }
 
 /// The largest whole subtrees that make up a range of leaves: the stack that its holder ends with.

@@ -3,22 +3,28 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use bytemuck::cast_slice;
 use trainer_core::{
     Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult, check_len};
+use trainer_graph::{Device, Layout, OptimizerSpec, Plan, PlanCache, StepResult, check_len};
 
+use crate::abreast::{Abreast, Stride};
 use crate::aligned::Aligned;
+use crate::gemm::MOST_LEAVES;
 use crate::kernels::{self, Workspace};
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
-use crate::processor::{Processor, TASK};
+use crate::processor::{Processor, TASK, task_len};
+
+const CACHED_PLANS: usize = 64;
 
 /// Whose results the arena holds, by the id of the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Idle,
     Paused { plan: u64, key: Key },
+    PausedAbreast { plan: u64, leaves: usize, keys: [Key; MOST_LEAVES] },
     Finished { plan: u64 },
 }
 
@@ -31,6 +37,9 @@ pub struct Cpu {
     workspace: Workspace,
     arena: Aligned,
     stage: Stage,
+    /// By the id of a plan, and then by that and a number of micro-batches.
+    most_abreast: PlanCache<u64, usize>,
+    abreast: PlanCache<(u64, usize), Arc<Abreast>>,
 }
 
 impl Cpu {
@@ -50,6 +59,8 @@ impl Cpu {
             workspace: Workspace::new(&processor)?,
             arena: Aligned::default(),
             stage: Stage::Idle,
+            most_abreast: PlanCache::new(CACHED_PLANS),
+            abreast: PlanCache::new(CACHED_PLANS),
             processor,
             layout,
         };
@@ -63,6 +74,24 @@ impl Cpu {
             Stage::Paused { plan, key } if plan == wanted.id() => Ok(key),
             _ => bail!("this call must follow the plan's forward pass"),
         }
+    }
+
+    fn abreast(&mut self, plan: &Plan, leaves: usize) -> Result<Arc<Abreast>> {
+        let make = || Ok(Arc::new(Abreast::new(plan, leaves)));
+        self.abreast.get_or_try_insert(&(plan.id(), leaves), make).cloned()
+    }
+
+    fn run_abreast(
+        &mut self,
+        plan: &Plan,
+        strides: &[Stride],
+        keys: &[Key],
+        sums: &mut [f32],
+    ) -> Result<()> {
+        let Self { processor, workspace, arena, state, .. } = self;
+        let mut memory = Memory { arena, sums, state, constants: plan.constants() };
+        let run = |stride| kernels::run_abreast(processor, workspace, &mut memory, stride, keys);
+        strides.iter().try_for_each(run)
     }
 
     fn memory<'a>(&'a mut self, plan: &'a Plan) -> Memory<'a> {
@@ -85,8 +114,43 @@ impl Device for Cpu {
                 memory.write(&upload.buffer).copy_from_slice(values);
             });
         }
-        kernels::run(&self.processor, &mut self.workspace, &mut memory, &plan.fused()[0], key)?;
+        for task in &plan.fused()[0] {
+            kernels::run(&self.processor, &mut self.workspace, &mut memory, task, key)?;
+        }
         self.stage = Stage::Paused { plan: plan.id(), key };
+        Ok(())
+    }
+
+    fn most_abreast(&mut self, plan: &Plan) -> usize {
+        let most = || Ok::<_, ()>(Abreast::most(plan, self.layout.sums_len()));
+        self.most_abreast.get_or_try_insert(&plan.id(), most).map_or(1, |&most| most)
+    }
+
+    fn forward_abreast(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
+        ensure!(plan.fits(&self.layout), "the plan was made for another layout");
+        ensure!(!plan.takes_loss_value(), "a loss in sandbox form takes one micro-batch at a time");
+        let (leaves, mut keys) = (batches.len(), [Key::default(); MOST_LEAVES]);
+        ensure!(leaves.is_power_of_two() && leaves <= keys.len(), "{leaves} cannot run abreast");
+        keys.iter_mut().zip(batches).for_each(|(key, (_, own))| *key = *own);
+
+        self.stage = Stage::Idle;
+        let abreast = self.abreast(plan, leaves)?;
+        let arena = self.arena.at_least(abreast.arena_bytes / size_of::<f32>())?;
+        let mut memory = Memory { arena, sums: &mut [], state: &[], constants: &[] };
+        for upload in plan.uploads() {
+            let mut sources = [&[][..]; MOST_LEAVES];
+            for (bytes, (batch, _)) in sources.iter_mut().zip(batches) {
+                *bytes = with_elements!(&upload.source(batch)?.elements, it => cast_slice(it));
+            }
+            let each = upload.buffer.bytes();
+            let all = memory.write::<u8>(&abreast.all(upload.buffer));
+            self.processor.chunks(all, task_len(each.max(1), each / 4), &|start, chunk| {
+                let parts = chunk.chunks_exact_mut(each).zip(&sources[start / each..]);
+                parts.for_each(|(part, source)| part.copy_from_slice(source));
+            });
+        }
+        self.run_abreast(plan, &abreast.parts[0], &keys[..leaves], &mut [])?;
+        self.stage = Stage::PausedAbreast { plan: plan.id(), leaves, keys };
         Ok(())
     }
 
@@ -114,8 +178,15 @@ impl Device for Cpu {
         sums: &mut [f32],
     ) -> Result<()> {
         ensure!(plan.backward().is_some(), "the plan has no backward pass");
+        check_len("sums", sums, self.layout.sums_len())?;
+        if let Stage::PausedAbreast { plan: id, leaves, keys } = self.stage
+            && id == plan.id()
+        {
+            self.stage = Stage::Idle;
+            let abreast = self.abreast(plan, leaves)?;
+            return self.run_abreast(plan, &abreast.parts[1], &keys[..leaves], sums);
+        }
         let (key, layout) = (self.paused(plan)?, &*self.layout);
-        check_len("sums", sums, layout.sums_len())?;
         match sandbox {
             Some(loss) => plan.accept(layout, loss, &mut sums[layout.totals()])?,
             None => {
@@ -131,7 +202,9 @@ impl Device for Cpu {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
             }
         }
-        kernels::run(&self.processor, &mut self.workspace, &mut memory, &plan.fused()[1], key)?;
+        for task in &plan.fused()[1] {
+            kernels::run(&self.processor, &mut self.workspace, &mut memory, task, key)?;
+        }
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! the order of each sum follows from shapes and constants alone, products are fused on every
 //! target, and transcendental functions are our own or `libm`'s.
 
+mod abreast;
 mod aligned;
 mod device;
 mod gemm;

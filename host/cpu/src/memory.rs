@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::{DType, Tensor, with_elements};
-use trainer_graph::{Buffer, Instruction, Place};
+use trainer_graph::{Buffer, Place};
 
 /// Everything that a plan's buffers can lie in.
 pub(crate) struct Memory<'a> {
@@ -24,9 +24,13 @@ impl Memory<'_> {
         self.split_at(buffer).1.into_slice()
     }
 
-    pub fn operands<'a>(&'a mut self, instruction: &'a Instruction) -> (Inputs<'a>, Output<'a>) {
-        let (memory, output) = self.split_at(&instruction.output);
-        (Inputs { memory, buffers: &instruction.inputs }, output)
+    pub fn operands<'a>(
+        &'a mut self,
+        inputs: &'a [Buffer],
+        output: &Buffer,
+    ) -> (Inputs<'a>, Output<'a>) {
+        let (memory, output) = self.split_at(output);
+        (Inputs { memory, buffers: inputs }, output)
     }
 
     /// Where each buffer starts, for a kernel that writes several. Only those in the arena and the

@@ -16,6 +16,23 @@ INLINE float op_softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
 INLINE float op_relu(float x) { return maximum(x, 0.0f); }
 INLINE float op_relu_gradient(float gradient, float y) { return y <= 0.0f ? 0.0f : gradient; }
 
+// The root of 2 over pi.
+#define GELU_GAIN 0.7978845608f
+#define GELU_BEND 0.044715f
+
+// The normal distribution function, or its stand-in: (1 + tanh(u)) / 2 is the sigmoid of 2u.
+template <bool APPROXIMATE> INLINE float gelu_gate(float x) {
+    return APPROXIMATE ? op_sigmoid(2.0f * GELU_GAIN * (1.0f + GELU_BEND * x * x) * x)
+                       : 0.5f * erff(x * 0.7071067812f) + 0.5f;
+}
+template <bool APPROXIMATE> INLINE float op_gelu(float x) { return gelu_gate<APPROXIMATE>(x) * x; }
+template <bool APPROXIMATE> INLINE float op_gelu_gradient(float gradient, float x) {
+    const float gate = gelu_gate<APPROXIMATE>(x);
+    const float density = APPROXIMATE ? gate * (1.0f - gate) * 2.0f * GELU_GAIN * (1.0f + 3.0f * GELU_BEND * x * x)
+                                      : 0.5f * GELU_GAIN * expf(-0.5f * x * x);
+    return gradient * (gate + density * x);
+}
+
 // Integers wrap around.
 template <class T> INLINE T op_add(T a, T b) { return (T)((u64)a + (u64)b); }
 template <class T> INLINE T op_sub(T a, T b) { return (T)((u64)a - (u64)b); }

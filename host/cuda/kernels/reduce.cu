@@ -91,3 +91,67 @@ KERNEL softmax_by_thread(float* to, const float* from, Lines lines, u32 is_log) 
 KERNEL softmax_by_warp(float* to, const float* from, Lines lines, u32 is_log) {
     softmax<WARP>(to, from, lines, is_log);
 }
+
+// Layer norm. A warp takes a row.
+
+#define FOR_EACH_WARP(i, count) \
+    for (u32 i = (blockIdx.x * BLOCK + threadIdx.x) / WARP; i < (count); i += gridDim.x * (BLOCK / WARP))
+#define FOR_EACH_LANE(at, count) for (u32 at = threadIdx.x % WARP; at < (count); at += WARP)
+
+struct Rows {
+    u32 count, width;
+    float epsilon;
+};
+
+// What takes a row to a mean of 0 and a deviation of 1.
+struct Standard {
+    float mean, sharpness;
+
+    __device__ Standard(const float* x, Rows rows) {
+        float sum = 0.0f, squares = 0.0f;
+        FOR_EACH_LANE(at, rows.width) sum += x[at];
+        mean = across_warp(sum, Sum()) / rows.width;
+        FOR_EACH_LANE(at, rows.width) squares += (x[at] - mean) * (x[at] - mean);
+        sharpness = 1.0f / sqrtf(across_warp(squares, Sum()) / rows.width + rows.epsilon);
+    }
+    __device__ float operator()(float x) const { return (x - mean) * sharpness; }
+};
+
+KERNEL layer_norm(float* to, const float* from, const float* weight, const float* bias, Rows rows) {
+    FOR_EACH_WARP(row, rows.count) {
+        const float* x = from + row * rows.width;
+        const Standard standard(x, rows);
+        FOR_EACH_LANE(at, rows.width) to[row * rows.width + at] = standard(x[at]) * weight[at] + bias[at];
+    }
+}
+
+KERNEL layer_norm_gradient(float* to, const float* gradient, const float* from, const float* weight, Rows rows) {
+    FOR_EACH_WARP(row, rows.count) {
+        const float *x = from + row * rows.width, *given = gradient + row * rows.width;
+        const Standard standard(x, rows);
+        float level = 0.0f, tilt = 0.0f;
+        FOR_EACH_LANE(at, rows.width) {
+            level += given[at] * weight[at];
+            tilt += given[at] * weight[at] * standard(x[at]);
+        }
+        level = across_warp(level, Sum()) / rows.width;
+        tilt = across_warp(tilt, Sum()) / rows.width;
+        FOR_EACH_LANE(at, rows.width) {
+            const float explained = standard(x[at]) * tilt + level;
+            to[row * rows.width + at] = (given[at] * weight[at] - explained) * standard.sharpness;
+        }
+    }
+}
+
+// A warp takes a group of rows.
+KERNEL layer_norm_weight_gradient(float* to, const float* gradient, const float* from, Rows rows, u32 group) {
+    FOR_EACH_WARP(i, (rows.count + group - 1) / group) {
+        float* sums = to + i * rows.width;
+        FOR_EACH_LANE(at, rows.width) sums[at] = 0.0f;
+        for (u32 row = i * group; row < rows.count && row < (i + 1) * group; row++) {
+            const float *x = from + row * rows.width, *given = gradient + row * rows.width;
+            const Standard standard(x, rows);
+            FOR_EACH_LANE(at, rows.width) sums[at] += given[at] * standard(x[at]);
+        }
+    }
+}

@@ -143,7 +143,7 @@ impl Reduction<Cuda> for NcclReduction {
         let values: Vec<_> = rehearsal::leaf(rank).take(device.sums_len()).collect();
         let leaf = self.next_leaf(device)?;
         device.write_sums(leaf, &values).map_err(on_device)?;
-        self.push(rank, device)?;
+        self.push(Subtree::leaf(rank), device)?;
         let sums = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
         rehearsal::check(&device.read_sums(sums).map_err(on_device)?, ranks)
     }
@@ -156,8 +156,8 @@ impl Reduction<Cuda> for NcclReduction {
         Ok(&mut self.slots[self.stack.depth()])
     }
 
-    fn push(&mut self, leaf: usize, _: &mut Cuda) -> Result<()> {
-        self.stack.push(Subtree::leaf(leaf), self.stack.depth());
+    fn push(&mut self, subtree: Subtree, _: &mut Cuda) -> Result<()> {
+        self.stack.push(subtree, self.stack.depth());
         self.owed.extend(std::iter::from_fn(|| self.stack.join_siblings()));
         Ok(())
     }

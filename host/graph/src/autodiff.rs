@@ -6,7 +6,7 @@ use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Pool, Unary};
 
 use crate::tape::{Tape, Value};
-use crate::{Axis, Fold, Heads, Kernel, Lines, Product, View};
+use crate::{Axis, Fold, Heads, Kernel, Lines, Product, Rows, View};
 
 /// Carries the gradient of one kernel's output back to its inputs.
 pub(crate) struct Rule<'a> {
@@ -25,6 +25,9 @@ impl Rule<'_> {
             Kernel::Concat { rows } => self.split(gradient, inputs, rows),
             Kernel::Unary(function) => vec![self.unary(function, x)],
             Kernel::Binary(function) => self.binary(function, x, inputs[1]).to_vec(),
+            Kernel::Gelu { approximate } => {
+                vec![self.by(Kernel::GeluGradient { approximate }, &[x], x)]
+            }
             Kernel::Select => {
                 let zeros = self.filled(0.0);
                 let chosen = self.tape.select(x, gradient, zeros);
@@ -36,6 +39,7 @@ impl Rule<'_> {
             Kernel::Reduce(Fold::Sum, lines) => vec![self.tape.copy(gradient, lines.spread())],
             Kernel::Reduce(Fold::Max | Fold::Min, lines) => vec![self.extremum(x, lines)],
             Kernel::Softmax { log, lines } => vec![self.softmax(log, lines)],
+            Kernel::LayerNorm(rows) => self.layer_norm(rows, x, inputs[1]).to_vec(),
             Kernel::Gather(lookup) => vec![self.by(Kernel::ScatterAdd(lookup), &inputs[1..], x)],
             Kernel::Matmul(product) => {
                 let [left, right] = self.matmul(product, x, inputs[1]);
@@ -65,6 +69,9 @@ impl Rule<'_> {
                 unreachable!("{kernel:?} does not take floats to floats")
             }
             Kernel::ReluGradient
+            | Kernel::GeluGradient { .. }
+            | Kernel::LayerNormGradient(_)
+            | Kernel::LayerNormWeightGradient(_)
             | Kernel::ScatterAdd(_)
             | Kernel::AttentionGradient(_)
             | Kernel::ConvWeightGradient(_)
@@ -221,6 +228,15 @@ impl Rule<'_> {
         let chances = if log { tape.unary(Unary::Exp, self.output) } else { self.output };
         let expected = tape.mul(chances, total);
         tape.binary(Binary::Sub, weighted, expected)
+    }
+
+    fn layer_norm(&mut self, rows: Rows, x: Value, weight: Value) -> [Value; 3] {
+        let (of_bias, groups) = (self.bias(rows.width), rows.groups());
+        let kernel = Kernel::LayerNormWeightGradient(rows);
+        let parts = self.tape.run(kernel, &[self.gradient, x], groups * rows.width);
+        let lines = Lines { outer: 1, length: groups, inner: rows.width };
+        let of_weight = self.tape.reduce(Fold::Sum, parts, lines);
+        [self.by(Kernel::LayerNormGradient(rows), &[x, weight], x), of_weight, of_bias]
     }
 
     fn matmul(&mut self, product: Product, left: Value, right: Value) -> [Value; 2] {

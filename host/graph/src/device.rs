@@ -4,7 +4,7 @@ use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
+use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure};
 
 use crate::Plan;
 
@@ -48,6 +48,19 @@ pub trait Device {
 
     /// Uploads the inputs that the plan reads, and runs the model and a loss in graph form.
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()>;
+
+    /// The most micro-batches of this plan that [`forward_abreast`](Self::forward_abreast) should
+    /// be given: a power of two.
+    fn most_abreast(&mut self, _plan: &Plan) -> usize {
+        1
+    }
+
+    /// As `forward`, for a power of two of micro-batches that train on a loss in graph form. Only
+    /// `backward` may follow. It gives their sum in the binary tree, with the very bits that they
+    /// would give one by one.
+    fn forward_abreast(&mut self, _plan: &Plan, _batches: &[(&Batch, Key)]) -> Result<()> {
+        bail!("this device takes one micro-batch at a time")
+    }
 
     /// One of the outputs that the plan was asked to fetch; between `forward` and `backward`.
     fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor>;

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Buffer, Instruction, Kernel, Place, Plan};
+use crate::{Buffer, Instruction, Place, Plan};
 
 /// Keeps a chain within a kernel's registers and parameters.
 pub const LONGEST_CHAIN: usize = 24;
@@ -46,6 +46,32 @@ impl Task {
             Self::Chain(chain) => chain.loads.iter().copied().chain(chain.stores()).collect(),
         }
     }
+
+    /// All that it writes in memory.
+    pub fn outputs(&self) -> impl Iterator<Item = Buffer> {
+        let (single, chain) = match self {
+            Self::Single(one) => (Some(one.output), None),
+            Self::Chain(chain) => (None, Some(chain)),
+        };
+        single.into_iter().chain(chain.into_iter().flat_map(Chain::stores))
+    }
+
+    /// The same work on other buffers.
+    #[must_use]
+    pub fn moved(&self, to: impl Fn(Buffer) -> Buffer) -> Self {
+        let shift = |Instruction { inputs, output, .. }: &mut Instruction| {
+            inputs.iter_mut().chain([output]).for_each(|buffer| *buffer = to(*buffer));
+        };
+        let mut task = self.clone();
+        match &mut task {
+            Self::Single(one) => shift(one),
+            Self::Chain(Chain { loads, links, .. }) => {
+                loads.iter_mut().for_each(|load| *load = to(*load));
+                links.iter_mut().for_each(|link| shift(&mut link.instruction));
+            }
+        }
+        task
+    }
 }
 
 impl Chain {
@@ -73,12 +99,7 @@ fn overlap(a: &Buffer, b: &Buffer) -> bool {
 }
 
 fn is_elementwise(instruction: &Instruction) -> bool {
-    use Kernel::*;
-    let is_of_kind = matches!(
-        instruction.kernel,
-        Unary(_) | Binary(_) | Compare(_) | Select | Cast | ReluGradient | Random { .. }
-    );
-    is_of_kind && instruction.inputs.iter().all(|input| input.count > 0)
+    instruction.kernel.is_elementwise() && instruction.inputs.iter().all(|input| input.count > 0)
 }
 
 impl Plan {

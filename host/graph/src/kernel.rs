@@ -27,6 +27,13 @@ pub enum Kernel {
     Cast,
     /// Of the output's gradient and the output.
     ReluGradient,
+    Gelu {
+        approximate: bool,
+    },
+    /// Of the output's gradient and the input.
+    GeluGradient {
+        approximate: bool,
+    },
     /// Element `i` is number `i` of `key.at(stream)`.
     Random {
         distribution: Distribution,
@@ -39,6 +46,14 @@ pub enum Kernel {
         log: bool,
         lines: Lines,
     },
+
+    /// Of the input, the weight and the bias.
+    LayerNorm(Rows),
+    /// The input's, of the output's gradient, the input and the weight.
+    LayerNormGradient(Rows),
+    /// Of the output's gradient and the input. It gives a row for each [`Rows::GROUP`] of theirs,
+    /// and those add up to the weight's gradient.
+    LayerNormWeightGradient(Rows),
 
     /// Of values and indices. An index that is out of range is an error.
     Gather(Lookup),
@@ -66,6 +81,13 @@ pub enum Kernel {
 }
 
 impl Kernel {
+    /// Whether element `i` of its output follows from elements `i` of its inputs alone.
+    pub(crate) fn is_elementwise(&self) -> bool {
+        use Kernel::*;
+        self.broadcasts()
+            || matches!(self, Unary(_) | Cast | Gelu { .. } | GeluGradient { .. } | Random { .. })
+    }
+
     /// Whether its inputs may be shorter than its output; see [`Buffer::run`](crate::Buffer::run).
     pub(crate) fn broadcasts(&self) -> bool {
         matches!(self, Self::Binary(_) | Self::Compare(_) | Self::Select | Self::ReluGradient)
@@ -84,7 +106,7 @@ impl Kernel {
                 padded_floats(batch, output, conv.filters, conv.gradient_margins())
             }
             Self::Attention(heads) | Self::AttentionGradient(heads) => {
-                2 * heads.queries.min(64) * heads.keys
+                2 * heads.queries.clamp(32, 64) * heads.keys
             }
             _ => 0,
         }
@@ -138,6 +160,31 @@ impl Lines {
     pub(crate) fn spread(self) -> View {
         let Self { outer, length, inner } = self;
         View::new(0, [Axis::new(outer, inner), Axis::new(length, 0), Axis::new(inner, 1)])
+    }
+}
+
+/// `count` rows of `width`, each of which is normalised by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rows {
+    pub count: usize,
+    pub width: usize,
+    /// The bits of a float, which could not be hashed.
+    epsilon: u32,
+}
+
+impl Rows {
+    pub const GROUP: usize = 16;
+
+    pub(crate) fn new(count: usize, width: usize, epsilon: f32) -> Self {
+        Self { count, width, epsilon: epsilon.to_bits() }
+    }
+
+    pub fn epsilon(self) -> f32 {
+        f32::from_bits(self.epsilon)
+    }
+
+    pub fn groups(self) -> usize {
+        self.count.div_ceil(Self::GROUP)
     }
 }
 

@@ -23,7 +23,7 @@ pub use device::{Device, Precision, StepResult, check_len};
 pub use fusion::{Chain, LONGEST_CHAIN, Link, Operand, Task};
 pub use groups::GroupSpec;
 pub use image::{Image, Part};
-pub use kernel::{Convolution, Fold, Heads, Kernel, Lines, Lookup, Product, Windows};
+pub use kernel::{Convolution, Fold, Heads, Kernel, Lines, Lookup, Product, Rows, Windows};
 pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot, check_objective};
 pub use optimizer::{Method, OptimizerSpec};
 pub use plan::{Buffer, Instruction, LossSource, Place, Plan, PlanRequest, Seed, Upload};

@@ -70,6 +70,12 @@ struct Step {
     gives: Description,
 }
 
+impl Step {
+    fn takes_samples(&self) -> bool {
+        matches!(self.stage, Stage::Sample | Stage::Either)
+    }
+}
+
 pub struct Pipeline {
     source: Source,
     dataset: Dataset,
@@ -99,21 +105,14 @@ impl Pipeline {
         if raw.length == 0 {
             return Err(dataset.broke_contract("it has no samples"));
         }
-        let bytes = |field: &Field| {
-            let width = field.dtype.map_or(0, DType::bytes);
-            Some(field.fixed_shape()?.into_iter().fold(width, usize::saturating_mul))
-        };
-        let sample_bytes =
-            raw.fields.iter().try_fold(0, |sum, it| Some(bytes(it)?.saturating_add(sum)));
+        let sample_bytes = fixed_bytes(&raw);
         let (source, steps) = (source.clone(), Vec::new());
         Ok(Self { source, dataset, revision: None, raw, steps, sample_bytes })
     }
 
     pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
         let (transform, stage, gives) = Transform::open(binding, self.description())?;
-        if stage != Stage::Batch
-            && self.steps.last().is_some_and(|last| last.stage != Stage::Sample)
-        {
+        if stage != Stage::Batch && self.steps.last().is_some_and(|last| !last.takes_samples()) {
             let how =
                 "it works on samples, so it must come before any transform that makes batches";
             return Err(transform.broke_contract(how));
@@ -183,7 +182,8 @@ impl Pipeline {
         if let Some(names) = &load.only {
             return self.peek(load, names);
         }
-        let (samples, on_samples) = (self.samples(load)?, self.steps_on_samples());
+        let on_samples = self.steps_before_stacking(load.places.len());
+        let samples = self.samples_after(on_samples, load)?;
         let (done, rest) = self.steps.split_at_mut(on_samples);
         let mut batch = match rest.first_mut().filter(|step| step.stage == Stage::Collate) {
             Some(step) => step.transform.collate(samples, load.key(on_samples, 0))?,
@@ -192,9 +192,13 @@ impl Pipeline {
                 stack(&samples, description, &self.source.limits)?
             }
         };
-        for (nth, step) in self.steps.iter_mut().enumerate() {
-            if step.stage == Stage::Batch {
+        for (nth, step) in self.steps.iter_mut().enumerate().skip(on_samples) {
+            if step.stage != Stage::Collate {
                 batch = step.transform.map_batch(batch, load.key(nth, 0))?;
+            }
+            if step.stage == Stage::Either {
+                let checked = conform::check_batch(&batch, &step.gives);
+                checked.map_err(|error| step.transform.broke_contract(error))?;
             }
         }
         Ok(batch)
@@ -202,12 +206,16 @@ impl Pipeline {
 
     /// The samples as they leave the last transform that works on samples.
     pub fn samples(&mut self, load: &Load) -> Result<Vec<Sample>, Fault> {
+        self.samples_after(self.steps_on_samples(), load)
+    }
+
+    fn samples_after(&mut self, steps: usize, load: &Load) -> Result<Vec<Sample>, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
         let (indices, mut samples) = (load.indices(), Vec::new());
         while samples.len() < indices.len() {
             let together = self.sample_bytes.map_or(1, |bytes| GROUP_BYTES.div_ceil(bytes.max(1)));
             let group = samples.len()..indices.len().min(samples.len() + together);
-            samples.extend(self.group(load, &indices, group)?);
+            samples.extend(self.group(steps, load, &indices, group)?);
         }
         Ok(samples)
     }
@@ -215,6 +223,7 @@ impl Pipeline {
     /// Some of them, by their numbers among the load's `indices`.
     fn group(
         &mut self,
+        steps: usize,
         load: &Load,
         indices: &[u64],
         group: Range<usize>,
@@ -231,9 +240,7 @@ impl Pipeline {
 
         let filled = (0..load.places.len()).filter(|&place| load.places[place].is_some());
         let filled = filled.skip(group.start).take(group.len());
-        let on_samples = self.steps_on_samples();
-        for (nth, Step { transform, gives, .. }) in self.steps[..on_samples].iter_mut().enumerate()
-        {
+        for (nth, Step { transform, gives, .. }) in self.steps[..steps].iter_mut().enumerate() {
             let keys: Vec<_> = filled.clone().map(|place| load.key(nth, place).0).collect();
             let mapped = transform.map_samples(samples, &keys);
             samples = mapped.map_err(|fault| at(fault, transform.sample_in_hand()))?;
@@ -245,7 +252,27 @@ impl Pipeline {
     }
 
     fn steps_on_samples(&self) -> usize {
-        self.steps.iter().take_while(|step| step.stage == Stage::Sample).count()
+        self.steps.iter().take_while(|step| step.takes_samples()).count()
+    }
+
+    /// Small samples cross into the sandbox far faster as one micro-batch, so the last transforms
+    /// wait for that if they can.
+    fn steps_before_stacking(&self, samples: usize) -> usize {
+        let mut count = self.steps_on_samples();
+        if self.steps.get(count).is_some_and(|next| next.stage == Stage::Collate) {
+            return count;
+        }
+        let is_plain = |data: &Description| {
+            data.fields.iter().all(|field| !field.optional)
+                && fixed_bytes(data).is_some_and(|it| it.saturating_mul(samples) <= GROUP_BYTES)
+        };
+        while let [earlier @ .., last] = &self.steps[..count]
+            && last.stage == Stage::Either
+            && is_plain(earlier.last().map_or(&self.raw, |step| &step.gives))
+        {
+            count -= 1;
+        }
+        count
     }
 
     fn peek(&mut self, load: &Load, names: &[String]) -> Result<Batch, Fault> {
@@ -277,6 +304,15 @@ impl Pipeline {
             None => Ok(()),
         }
     }
+}
+
+/// The size of a sample's tensors, if it does not vary.
+fn fixed_bytes(description: &Description) -> Option<usize> {
+    let bytes = |field: &Field| {
+        let width = field.dtype.map_or(0, DType::bytes);
+        Some(field.fixed_shape()?.into_iter().fold(width, usize::saturating_mul))
+    };
+    description.fields.iter().try_fold(0, |sum, it| Some(bytes(it)?.saturating_add(sum)))
 }
 
 fn stack(samples: &[Sample], description: &Description, limits: &Limits) -> Result<Batch, Fault> {

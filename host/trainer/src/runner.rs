@@ -34,6 +34,26 @@ pub struct Forward {
     pub pass: Pass,
 }
 
+/// What a task asks of the model.
+struct Demands<'a> {
+    mode: Mode,
+    /// The tensors that go back to the supervisor.
+    wanted: &'a [String],
+    for_metrics: bool,
+}
+
+impl<'a> Demands<'a> {
+    fn of(task: &'a Task) -> Self {
+        let (mode, wanted, for_metrics) = match task {
+            Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
+            Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
+            Task::Predict { tensors } => (Mode::Predict, &tensors[..], true),
+            _ => (Mode::Evaluate, &[][..], true),
+        };
+        Self { mode, wanted, for_metrics }
+    }
+}
+
 impl<D: Backend> Runner<D> {
     pub fn open(library: &Library, blueprint: &Blueprint, place: &D::Place) -> Result<Self, Fault> {
         let Blueprint { key, limits, network, .. } = blueprint;
@@ -41,6 +61,40 @@ impl<D: Backend> Runner<D> {
         let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
         let classes = confusion::classes(&network.data).map(<[_]>::len);
         Ok(Self { key: *key, classes, programs, metrics: library.metrics(blueprint), device })
+    }
+
+    /// How many micro-batches like this one [`forward_all`](Self::forward_all) may be given.
+    pub fn most_abreast(
+        &mut self,
+        order: &Order,
+        batch: &Batch,
+        tell: &impl Fn(Note),
+    ) -> Result<usize, Fault> {
+        if batch.size == 0 || order.task.gathers() || order.work.micro_batches.len() == 1 {
+            return Ok(1);
+        }
+        let program = self.program(&order.task, batch, tell)?;
+        let is_on_device = program.loss == Some(Form::Graph);
+        Ok(if is_on_device { self.device.most_abreast(&program.plan) } else { 1 })
+    }
+
+    /// As [`forward`](Self::forward), for one micro-batch or several of one shape.
+    pub fn forward_all(
+        &mut self,
+        order: &Order,
+        mut members: Vec<(&MicroBatch, Batch)>,
+        tell: &impl Fn(Note),
+    ) -> Result<Forward, Fault> {
+        if members.len() == 1 {
+            let (micro, batch) = members.remove(0);
+            return self.forward(order, micro, batch, tell);
+        }
+        let program = self.program(&order.task, &members[0].1, tell)?;
+        let keyed: Vec<_> =
+            members.iter().map(|(micro, batch)| (batch, self.graph_key(order, micro))).collect();
+        span("forward", || self.device.forward_abreast(&program.plan, &keyed))
+            .map_err(on_device)?;
+        Ok(Forward { program: Some(program), sandbox_loss: None, pass: Pass::default() })
     }
 
     pub fn forward(
@@ -54,30 +108,15 @@ impl<D: Backend> Runner<D> {
             return Ok(Forward { program: None, sandbox_loss: None, pass: Pass::default() });
         }
         let indices: Vec<_> = micro.indices().collect();
-        let (mode, wanted, for_metrics) = match &order.task {
-            Task::Read { tensors } => {
-                let observation = Some(observe(&batch, tensors, indices).map_err(for_sampler)?);
-                let pass = Pass { observation, ..Pass::default() };
-                return Ok(Forward { program: None, sandbox_loss: None, pass });
-            }
-            Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
-            Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
-            Task::Predict { tensors } => (Mode::Predict, &tensors[..], true),
-            _ => (Mode::Evaluate, &[][..], true),
-        };
-        let all_outputs = for_metrics && !self.metrics.is_empty();
-        let frozen =
-            if let Task::Train { frozen, .. } = &order.task { frozen.clone() } else { Vec::new() };
-        let classes = self.classes.filter(|_| order.task == Task::Evaluate);
-        let fetched = wanted.iter().cloned().chain(classes.map(|_| confusion::OUTPUT.into()));
-        let purpose =
-            Purpose { mode, inputs: batch.types(), all_outputs, wanted: fetched.collect(), frozen };
-        let program = twice(tell, || {
-            self.programs
-                .get(&purpose)
-                .map_err(|fault| Call::Build(purpose.clone()).attach_to(fault))
-        })?;
-        let key = pass_key(self.key, order).named("graph").at(micro.position);
+        if let Task::Read { tensors } = &order.task {
+            let observation = Some(observe(&batch, tensors, indices).map_err(for_sampler)?);
+            let pass = Pass { observation, ..Pass::default() };
+            return Ok(Forward { program: None, sandbox_loss: None, pass });
+        }
+        let (Demands { mode, wanted, for_metrics }, classes) =
+            (Demands::of(&order.task), self.classes_for(&order.task));
+        let program = self.program(&order.task, &batch, tell)?;
+        let key = self.graph_key(order, micro);
         span("forward", || self.device.forward(&program.plan, &batch, key)).map_err(on_device)?;
         for name in &program.fetch {
             batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
@@ -116,7 +155,7 @@ impl<D: Backend> Runner<D> {
         Ok(Forward { program: Some(program), sandbox_loss, pass })
     }
 
-    /// Overwrites `sums` with the micro-batch's share.
+    /// Overwrites `sums` with the share of what went forward.
     pub fn backward(&mut self, forward: &Forward, sums: &mut D::Sums) -> Result<(), Fault> {
         let Some(program) = &forward.program else {
             return self.device.clear(sums).map_err(on_device);
@@ -128,6 +167,31 @@ impl<D: Backend> Runner<D> {
             accepted.map_err(|error| self.programs.blame_loss(error))?;
         }
         span("backward", || self.device.backward(&program.plan, loss, sums)).map_err(on_device)
+    }
+
+    fn program(
+        &mut self,
+        task: &Task,
+        batch: &Batch,
+        tell: &impl Fn(Note),
+    ) -> Result<Rc<Program>, Fault> {
+        let Demands { mode, wanted, for_metrics } = Demands::of(task);
+        let all_outputs = for_metrics && !self.metrics.is_empty();
+        let frozen =
+            if let Task::Train { frozen, .. } = task { frozen.clone() } else { Vec::new() };
+        let scores = self.classes_for(task).map(|_| confusion::OUTPUT.into());
+        let wanted = wanted.iter().cloned().chain(scores).collect();
+        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted, frozen };
+        let blame = |fault| Call::Build(purpose.clone()).attach_to(fault);
+        twice(tell, || self.programs.get(&purpose).map_err(blame))
+    }
+
+    fn classes_for(&self, task: &Task) -> Option<usize> {
+        self.classes.filter(|_| *task == Task::Evaluate)
+    }
+
+    fn graph_key(&self, order: &Order, micro: &MicroBatch) -> Key {
+        pass_key(self.key, order).named("graph").at(micro.position)
     }
 }
 

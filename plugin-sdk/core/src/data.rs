@@ -278,4 +278,7 @@ pub enum Stage {
     Collate,
     /// A micro-batch to a micro-batch.
     Batch,
+    /// As `Sample`, with a `map_batch` that gives each sample the very same, so it cannot draw from
+    /// its key. The host may make that one call instead, where samples are small and need no padding.
+    Either,
 }

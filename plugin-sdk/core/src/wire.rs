@@ -126,7 +126,7 @@ macro_rules! wire_types {
             $crate::wire_types! { @variants $wit
                 DType as Dtype { Float32, Int64, Uint8 }
                 Mode as Mode { Train, Evaluate, Predict }
-                Stage as Stage { Sample, Collate, Batch }
+                Stage as Stage { Sample, Collate, Batch, Either }
                 Init as Init { Constant(v), Uniform(v), Normal(v), Values(v), Copy(v), Count }
                 VariableKind as VariableKind { Parameter, Frozen, Buffer }
                 Node as Node { Input(v), Variable(v), Constant(v), Operation(v) }

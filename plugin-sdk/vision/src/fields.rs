@@ -20,11 +20,19 @@ pub trait FieldTransform: Sized + 'static {
     /// The default of `probability`, for a transform that may be left out of a sample.
     const PROBABILITY: Option<f32> = None;
 
+    /// [`Stage::Either`] for one that draws nothing, and has [`apply_to_batch`](Self::apply_to_batch).
+    const STAGE: Stage = Stage::Sample;
+
     /// Change `field` to describe what goes out.
     fn open(config: Self::Config, field: &mut Field) -> Result<Self>;
 
     /// Gives what became of an image's coordinates, if they changed.
     fn apply(&self, tensor: &mut Tensor, random: &mut Random) -> Result<Option<Move>>;
+
+    /// Does to each row of a micro-batch's tensor what `apply` does.
+    fn apply_to_batch(&self, _tensor: &mut Tensor) -> Result<()> {
+        bail!("it works on samples only")
+    }
 }
 
 /// Applies a transform to each field under the key `field`, with draws of its own. Boxes and masks
@@ -76,6 +84,8 @@ impl<T: FieldTransform> JsonSchema for FieldsTable<T> {
 
 impl<T: FieldTransform> Transform for OnFields<T> {
     type Config = FieldsTable<T>;
+
+    const STAGE: Stage = T::STAGE;
 
     fn open(table: Self::Config, data: &mut Description) -> Result<Self> {
         let is_shared =
@@ -138,6 +148,11 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             }
         }
         Ok(())
+    }
+
+    fn map_batch(&self, batch: &mut Batch, _key: Key) -> Result<()> {
+        let apply = |(name, it): &(String, T)| it.apply_to_batch(batch.tensor_mut(name)?);
+        self.fields.iter().try_for_each(apply)
     }
 }
 

@@ -27,6 +27,8 @@ impl Default for Normalize {
 impl FieldTransform for Normalize {
     type Config = Self;
 
+    const STAGE: Stage = Stage::Either;
+
     fn open(config: Self, field: &mut Field) -> Result<Self> {
         let Self { scale, mean: OneOrMany(mean), std: OneOrMany(std) } = &config;
         ensure!(scale.is_normal(), key = "scale", "the scale must be finite, and not 0");
@@ -48,16 +50,28 @@ impl FieldTransform for Normalize {
     }
 
     fn apply(&self, tensor: &mut Tensor, _random: &mut Random) -> Result<Option<Move>> {
+        self.normalize(tensor, 1);
+        Ok(None)
+    }
+
+    fn apply_to_batch(&self, tensor: &mut Tensor) -> Result<()> {
+        self.normalize(tensor, tensor.shape.first().copied().unwrap_or(1));
+        Ok(())
+    }
+}
+
+impl Normalize {
+    fn normalize(&self, tensor: &mut Tensor, samples: usize) {
         let (scale, means, deviations) = (self.scale, &self.mean.0, &self.std.0);
         let values = tensor.make_float();
-        let channel_size = (values.len() / means.len().max(deviations.len())).max(1);
+        let channels = samples.max(1) * means.len().max(deviations.len());
+        let channel_size = (values.len() / channels).max(1);
         let statistics = means.iter().cycle().zip(deviations.iter().cycle());
         for (channel, (&mean, &std)) in values.chunks_mut(channel_size).zip(statistics) {
             for value in channel {
                 *value = (*value * scale - mean) / std;
             }
         }
-        Ok(None)
     }
 }
 

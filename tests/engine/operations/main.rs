@@ -1,5 +1,6 @@
 //! The engine through its public interface, held to PyTorch, to finite differences and to itself.
 
+mod abreast;
 mod check;
 mod coverage;
 mod differences;

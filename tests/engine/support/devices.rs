@@ -15,6 +15,15 @@ pub type AnyDevice = Box<dyn Device<Sums = [f32]>>;
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
+pub fn open_cpu(
+    layout: Arc<Layout>,
+    optimizer: OptimizerSpec,
+    state: Vec<f32>,
+    threads: usize,
+) -> AnyDevice {
+    Box::new(Cpu::new(layout, optimizer, state, threads, &PROGRESS).unwrap())
+}
+
 pub fn open(
     layout: Arc<Layout>,
     optimizer: OptimizerSpec,
@@ -22,7 +31,7 @@ pub fn open(
     threads: usize,
 ) -> AnyDevice {
     let uses_cudnn = match std::env::var(DEVICE_VARIABLE).as_deref() {
-        Err(_) => return Box::new(Cpu::new(layout, optimizer, state, threads, &PROGRESS).unwrap()),
+        Err(_) => return open_cpu(layout, optimizer, state, threads),
         Ok("cuda") => true,
         Ok("cuda-without-cudnn") => false,
         Ok(other) => panic!("there is no device {other}"),

@@ -5,7 +5,7 @@ use std::fs;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use trainer_core::graph::{CheckedGraph, Node, VariableKind};
-use trainer_core::op::Op;
+use trainer_core::op::{Binary, Op};
 use trainer_core::{Batch, Elements, Tensor};
 
 use super::Net;
@@ -58,6 +58,13 @@ enum Leaf {
     Constant(Source),
 }
 
+/// What a model makes of a recipe's parameter.
+enum Role {
+    Parameter,
+    Field,
+    Scaled,
+}
+
 /// A graph with its data. Leaves are numbered first, and the last node is the result.
 #[derive(Deserialize)]
 pub struct Recipe {
@@ -68,36 +75,51 @@ pub struct Recipe {
 impl Recipe {
     /// A model whose output `y` is the result, and the batch that it reads.
     pub fn model(&self) -> (CheckedGraph, Batch) {
-        self.build(false)
+        self.build(|_| Role::Parameter)
     }
 
     /// The same, with the parameters moved into the batch.
     pub fn model_without_variables(&self) -> (CheckedGraph, Batch) {
-        self.build(true)
+        self.build(|_| Role::Field)
     }
 
-    fn build(&self, upload_parameters: bool) -> (CheckedGraph, Batch) {
+    /// The same, with some of the parameters, by their number, multiplied by ones in the batch.
+    pub fn model_scaled_by_batch(&self, is_scaled: fn(usize) -> bool) -> (CheckedGraph, Batch) {
+        self.build(|at| if is_scaled(at) { Role::Scaled } else { Role::Parameter })
+    }
+
+    fn build(&self, role: impl Fn(usize) -> Role) -> (CheckedGraph, Batch) {
         let mut batch = Batch { size: 1, ..Batch::default() };
         for (at, leaf) in self.leaves.iter().enumerate() {
-            if let (Leaf::Field(source), _) | (Leaf::Parameter(source), true) =
-                (leaf, upload_parameters)
-            {
-                batch.set(&format!("leaf{at}"), source.tensor());
+            let (Leaf::Field(source) | Leaf::Parameter(source)) = leaf else { continue };
+            let mut tensor = source.tensor();
+            match (leaf, role(at)) {
+                (Leaf::Parameter(_), Role::Parameter) => continue,
+                (Leaf::Parameter(_), Role::Scaled) => tensor.make_float().fill(1.0),
+                _ => {}
             }
+            batch.set(&format!("leaf{at}"), tensor);
         }
         let net = Net::new(batch.types());
-        for (at, leaf) in self.leaves.iter().enumerate() {
+        let leaves = self.leaves.iter().enumerate().map(|(at, leaf)| {
             let name = format!("leaf{at}");
-            match leaf {
-                Leaf::Parameter(source) if !upload_parameters => {
-                    net.variable(&name, VariableKind::Parameter, &source.tensor())
+            let parameter =
+                |it: &Source| net.variable(&name, VariableKind::Parameter, &it.tensor());
+            match (leaf, role(at)) {
+                (Leaf::Parameter(source), Role::Parameter) => parameter(source),
+                (Leaf::Parameter(source), Role::Scaled) => {
+                    net.binary(Binary::Mul, parameter(source), net.input(&name))
                 }
-                Leaf::Parameter(_) | Leaf::Field(_) => net.input(&name),
-                Leaf::Constant(source) => net.push(Node::Constant(source.tensor())),
-            };
+                (Leaf::Parameter(_) | Leaf::Field(_), _) => net.input(&name),
+                (Leaf::Constant(source), _) => net.push(Node::Constant(source.tensor())),
+            }
+        });
+        let mut nodes: Vec<_> = leaves.collect();
+        for (op, inputs) in &self.nodes {
+            let inputs: Vec<_> = inputs.iter().map(|&input| nodes[input]).collect();
+            nodes.push(net.op(op.clone(), &inputs));
         }
-        let result = self.nodes.iter().map(|(op, inputs)| net.op(op.clone(), inputs)).last();
-        (net.finish(&[("y", result.unwrap())]), batch)
+        (net.finish(&[("y", *nodes.last().unwrap())]), batch)
     }
 }
 

@@ -7,7 +7,7 @@ use trainer_core::{Batch, Form, Key, LossValue, Objective, Tensor};
 use trainer_graph::{Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult};
 
 use super::Net;
-use super::devices::{AnyDevice, open};
+use super::devices::{AnyDevice, open, open_cpu};
 
 pub const KEY: Key = Key(7);
 pub const SGD: OptimizerSpec = OptimizerSpec {
@@ -43,6 +43,18 @@ impl Rig {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
         let state = layout.initial_state(KEY);
         Self { device: open(layout.clone(), optimizer, state, threads), layout }
+    }
+
+    /// On the processor, whichever device is under test.
+    pub fn on_cpu(
+        model: &CheckedGraph,
+        objective: &Objective,
+        optimizer: OptimizerSpec,
+        threads: usize,
+    ) -> Self {
+        let layout = Arc::new(Layout::new(model, objective).unwrap());
+        let state = layout.initial_state(KEY);
+        Self { device: open_cpu(layout.clone(), optimizer, state, threads), layout }
     }
 
     /// One thread, one term in graph form, and plain SGD.

@@ -9,6 +9,7 @@ mod grid;
 mod pack;
 mod task;
 mod tile;
+mod transpose;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -24,7 +25,9 @@ use crate::aligned::Aligned;
 use crate::processor::{Disjoint, Processor};
 
 /// The most products that are summed in registers at a time.
-const DEPTH: usize = 256;
+pub(crate) const DEPTH: usize = 256;
+/// The most parts of the depth that are added up in a tree.
+pub(crate) const MOST_LEAVES: usize = 8;
 /// The most rows and columns of the result in a task.
 const ROWS: usize = 11 * ROW_GROUP;
 const COLUMNS: usize = 512;
@@ -134,7 +137,7 @@ impl Solo<'_> {
         let stride = panels.stride_in_place(&gemm.right.grid, rows);
         let right = stride.map_or(Right::Unpacked, |stride| Right::InPlace { stride });
         let (arch, block, output) = (self.arch, [ROWS, COLUMNS], Disjoint::new(output));
-        let job = Job { gemm, arch, panels, right, block, output };
+        let job = Job { gemm, leaves: 1, arch, panels, right, block, output };
         for task in 0..job.tasks() {
             // SAFETY: the product is sound, and this thread alone runs its tasks.
             unsafe { job.run(task, &mut self.scratch) };
@@ -162,6 +165,7 @@ impl Solo<'_> {
                     left: left.values.as_ptr().wrapping_add(left.grid.origin(nth)),
                     left_rows,
                     left_depth,
+                    leaves: 1,
                     right: right
                         .values
                         .as_ptr()
@@ -199,8 +203,22 @@ impl Multiplier {
     }
 
     pub fn run(&mut self, processor: &Processor, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
+        self.run_in_tree(processor, gemm, 1, output)
+    }
+
+    /// The sum, in a binary tree, of the products of `leaves` equal parts of the depth. If there are
+    /// several, all of the depth is one block.
+    pub fn run_in_tree(
+        &mut self,
+        processor: &Processor,
+        gemm: &Gemm,
+        leaves: usize,
+        output: &mut [f32],
+    ) -> Result<()> {
         assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
         let ([rows, depth, columns], threads) = (gemm.size(), processor.pool.threads());
+        assert!(leaves.is_power_of_two() && leaves <= MOST_LEAVES && depth.is_multiple_of(leaves));
+        assert!(leaves == 1 || depth <= DEPTH);
         let panels = Panels::new(processor.arch, depth, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
 
@@ -214,7 +232,7 @@ impl Multiplier {
             (Right::Unpacked, gemm.packing_block(threads))
         };
         let output = Disjoint::new(output);
-        let job = Job { gemm, arch: processor.arch, panels, right, block, output };
+        let job = Job { gemm, leaves, arch: processor.arch, panels, right, block, output };
         processor.pool.run(job.tasks(), &|task, thread| {
             let mut scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the product is sound, and the pool runs each task once.

@@ -8,12 +8,16 @@ use std::ops::Range;
 use pulp::Arch;
 
 use super::tile::{WIDEST, panel_width, read_width};
+use super::transpose::transpose;
 use super::{COLUMNS, DEPTH, FEW_ROWS, Grid, Operand, ROWS};
 use crate::aligned::LINE;
 use crate::processor::{Processor, prefetch_lines, vectorised};
 
 /// The rows of a packed left factor that lie side by side.
 pub(super) const LEFT_GROUP: usize = 8;
+
+/// How many rows ahead of the one that is packed are asked for.
+const AHEAD: usize = 8;
 
 /// How the columns of a right factor are cut into panels.
 #[derive(Clone, Copy)]
@@ -102,6 +106,8 @@ impl Panels {
         packed: &mut [f32],
     ) {
         let (Operand { values, grid }, mut table) = (right, [0; DEPTH]);
+        assert!(grid.fits(nth + 1, values.len()) && rows.end <= grid.rows.len());
+        assert!(columns.end <= grid.columns.len());
         let (origin, rows) =
             (grid.origin(nth), grid.rows.offsets(rows.start, rows.len(), &mut table));
         let panel_start = |span: &Span| (span.start - columns.start) * rows.len();
@@ -119,7 +125,7 @@ impl Panels {
                 #[inline(always)]
                 || {
                     for (at, &row) in rows.iter().enumerate() {
-                        if let Some(&ahead) = rows.get(at + 4) {
+                        if let Some(&ahead) = rows.get(at + AHEAD) {
                             let start = origin.wrapping_add_signed(ahead) + columns.start;
                             prefetch_lines(values.as_ptr().wrapping_add(start), columns.len());
                         }
@@ -138,16 +144,19 @@ impl Panels {
         for span in self.spans(columns) {
             let offsets = grid.columns.offsets(span.start, span.width, &mut table);
             let panel = &mut packed[panel_start(&span)..][..rows.len() * span.padded_width];
-            let mut done = 0;
             if grid.rows.is_contiguous() {
-                for four in offsets.as_chunks::<4>().0 {
-                    let column = |offset| &values[origin.wrapping_add_signed(rows[0] + offset)..];
-                    interleave(four.map(column), &mut panel[done..], span.padded_width);
-                    done += 4;
-                }
+                let from = values.as_ptr().wrapping_add(origin).wrapping_offset(rows[0]);
+                let to = (panel.as_mut_ptr(), |row: usize| (row * span.padded_width) as isize);
+                vectorised(
+                    self.arch,
+                    // SAFETY: the factor fits its buffer, and the panel holds these rows of it.
+                    #[inline(always)]
+                    || unsafe { transpose(self.arch, (from, offsets), to, rows.len()) },
+                );
+                continue;
             }
             for (to, &row) in panel.chunks_exact_mut(span.padded_width).zip(rows) {
-                for (to, &column) in to[done..].iter_mut().zip(&offsets[done..]) {
+                for (to, &column) in to.iter_mut().zip(offsets) {
                     *to = values[origin.wrapping_add_signed(row + column)];
                 }
             }
@@ -173,7 +182,7 @@ pub(super) fn pack_left(
     let (packed, stride) = (packed.as_chunks_mut::<LEFT_GROUP>().0, left_group_stride(depth.len()));
     for (at, &column) in depth.iter().enumerate() {
         let place = |row: isize| origin.wrapping_add_signed(row + column);
-        if let Some(&ahead) = depth.get(at + 4) {
+        if let Some(&ahead) = depth.get(at + AHEAD) {
             let start = values.as_ptr().wrapping_add(origin.wrapping_add_signed(rows[0] + ahead));
             prefetch_lines(start, rows.len());
         }
@@ -203,12 +212,5 @@ fn copy_short(from: &[f32], to: &mut [f32]) {
         (WIDEST, WIDEST) => to[..WIDEST].copy_from_slice(&from[..WIDEST]),
         (LINE, LINE) => to[..LINE].copy_from_slice(&from[..LINE]),
         _ => to.copy_from_slice(from),
-    }
-}
-
-/// Writes four columns side by side, at the start of rows that are `stride` apart.
-fn interleave([a, b, c, d]: [&[f32]; 4], rows: &mut [f32], stride: usize) {
-    for (row, (((&a, &b), &c), &d)) in rows.chunks_mut(stride).zip(a.iter().zip(b).zip(c).zip(d)) {
-        row[..4].copy_from_slice(&[a, b, c, d]);
     }
 }

@@ -7,6 +7,7 @@ use trainer_core::Result;
 
 use super::pack::{LEFT_GROUP, Panels, left_group_stride, pack_left};
 use super::tile::{Addend, Panel, WIDEST};
+use super::transpose::transpose;
 use super::{Bias, COLUMNS, DEPTH, Gemm, ROWS, Walk};
 use crate::aligned::Aligned;
 use crate::processor::{Disjoint, vectorised};
@@ -49,6 +50,8 @@ impl Scratch {
 
 pub(super) struct Job<'a> {
     pub gemm: &'a Gemm<'a>,
+    /// As in [`Panel`].
+    pub leaves: usize,
     pub arch: Arch,
     pub panels: Panels,
     pub right: Right<'a>,
@@ -111,8 +114,18 @@ impl Job<'_> {
         // SAFETY: the staged block holds these rows, and `multiply` does not use it otherwise.
         unsafe { self.multiply(&block, staged.as_mut_ptr(), scratch) };
 
-        let rows = grid.rows.offsets(block.rows.start, height, &mut scratch.output_rows);
         let columns = grid.columns.offsets(block.columns.start, width, &mut scratch.output_columns);
+        if grid.rows.is_contiguous() {
+            let staged = (scratch.staged.as_ptr(), &scratch.output_rows[..height]);
+            let output = (origin.wrapping_add(block.rows.start), |column: usize| columns[column]);
+            return vectorised(
+                self.arch,
+                // SAFETY: the staged block goes to the task's own block of the output.
+                #[inline(always)]
+                || unsafe { transpose(self.arch, staged, output, width) },
+            );
+        }
+        let rows = grid.rows.offsets(block.rows.start, height, &mut scratch.output_rows);
         for (at, &column) in columns.iter().enumerate() {
             for (&row, staged) in rows.iter().zip(scratch.staged.chunks_exact(width)) {
                 // SAFETY: this is an element of the task's own block of the output.
@@ -192,6 +205,7 @@ impl Job<'_> {
                     left: left_start,
                     left_rows: &scratch.left_rows[..rows.len()],
                     left_depth: &scratch.left_depth[..len],
+                    leaves: self.leaves,
                     right: panel,
                     right_stride,
                     output: output.wrapping_add(span.start - columns.start),

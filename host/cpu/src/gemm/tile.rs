@@ -1,7 +1,10 @@
 //! The innermost loops of a product: tiles of the result that stay in registers.
 
+use std::ops::Range;
+
 use pulp::{Arch, Simd, WithSimd};
 
+use super::MOST_LEAVES;
 use crate::aligned::LINE;
 use crate::processor::prefetch;
 
@@ -28,6 +31,8 @@ pub(super) struct Panel<'a> {
     pub left: *const f32,
     pub left_rows: &'a [isize],
     pub left_depth: &'a [isize],
+    /// The depth is cut in this many, whose products are added up in a binary tree.
+    pub leaves: usize,
     /// Element `[k, j]` is at `right + k * right_stride + j`.
     pub right: *const f32,
     pub right_stride: isize,
@@ -63,14 +68,17 @@ impl Panel<'_> {
     /// and of each row of `right` the [`read_width`]; those of `output` must be this thread's
     /// alone.
     pub unsafe fn multiply(&self, arch: Arch) {
-        arch.dispatch(Checked(self));
+        match self.leaves {
+            1 => arch.dispatch(Checked::<0>(self)),
+            _ => arch.dispatch(Checked::<{ MOST_LEAVES.ilog2() as usize }>(self)),
+        }
     }
 }
 
-/// A panel for which the caller of [`Panel::multiply`] has vouched.
-struct Checked<'a>(&'a Panel<'a>);
+/// A panel for which the caller of [`Panel::multiply`] has vouched. Its tree has at most `LEVELS`.
+struct Checked<'a, const LEVELS: usize>(&'a Panel<'a>);
 
-impl WithSimd for Checked<'_> {
+impl<const LEVELS: usize> WithSimd for Checked<'_, LEVELS> {
     type Output = ();
 
     #[inline(always)]
@@ -84,25 +92,32 @@ impl WithSimd for Checked<'_> {
     }
 }
 
-impl Checked<'_> {
+impl<const LEVELS: usize> Checked<'_, LEVELS> {
     /// Covers the rows with tiles of `TALL`, and what is left over with tiles of `SHORT`.
     #[inline(always)]
     fn tiles<S: Simd, const TALL: usize, const SHORT: usize, const VECTORS: usize>(&self, simd: S) {
         let (mut row, rows) = (0, self.0.left_rows.len());
+        let mut tall = [[[simd.splat_f32s(0.0); VECTORS]; TALL]; LEVELS];
+        let mut short = [[[simd.splat_f32s(0.0); VECTORS]; SHORT]; LEVELS];
         // Where short ones come out even, a tall one would leave an odd rest.
         while row + TALL <= rows + 1 && (rows - row != 2 * SHORT || 2 * SHORT <= TALL) {
-            self.tile::<S, TALL, VECTORS>(simd, row);
+            self.tile(simd, row, &mut tall);
             row += TALL;
         }
         while row < rows {
-            self.tile::<S, SHORT, VECTORS>(simd, row);
+            self.tile(simd, row, &mut short);
             row += SHORT;
         }
     }
 
-    /// Each element is one chain of fused multiply-adds, so its bits do not depend on the tile.
+    /// `waiting` holds the sum at each level of the tree that lacks its right-hand neighbour.
     #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, first: usize) {
+    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        waiting: &mut [[[S::f32s; VECTORS]; ROWS]; LEVELS],
+    ) {
         let panel = self.0;
         // A tile that hangs over the edge computes the last row again, and drops it.
         let last = panel.left_rows.len() - 1;
@@ -117,20 +132,22 @@ impl Checked<'_> {
             }
         }
 
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-        let mut right = panel.right;
-        for &depth in panel.left_depth {
-            // SAFETY: the tile is no wider than the read width of the panel's rows.
-            let factors = unsafe { right.cast::<[S::f32s; VECTORS]>().read_unaligned() };
-            for (sums, row) in sums.iter_mut().zip(rows) {
-                // SAFETY: this is an element of the left factor.
-                let scale = simd.splat_f32s(unsafe { *row.wrapping_offset(depth) });
-                for (sum, factor) in sums.iter_mut().zip(factors) {
-                    *sum = simd.mul_add_f32s(scale, factor, *sum);
+        let (mut leaf, leaves) = (0, if LEVELS == 0 { 1 } else { panel.leaves });
+        let each = panel.left_depth.len() >> leaves.trailing_zeros();
+        let sums = loop {
+            let mut sums = self.products(simd, rows, leaf * each..(leaf + 1) * each);
+            let joins = leaf.trailing_ones() as usize;
+            for earlier in &waiting[..joins] {
+                for (sums, earlier) in sums.iter_mut().zip(earlier) {
+                    add_vectors(simd, sums, *earlier);
                 }
             }
-            right = right.wrapping_offset(panel.right_stride);
-        }
+            leaf += 1;
+            if leaf == leaves {
+                break sums;
+            }
+            waiting[joins] = sums;
+        };
 
         if first + ROWS <= last + 1 && panel.width == VECTORS * S::F32_LANES {
             self.write_whole(simd, first, sums);
@@ -142,6 +159,32 @@ impl Checked<'_> {
                 VECTORS * S::F32_LANES,
             );
         }
+    }
+
+    /// Each element is one chain of fused multiply-adds, so its bits do not depend on the tile.
+    #[inline(always)]
+    fn products<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        simd: S,
+        rows: [*const f32; ROWS],
+        depth: Range<usize>,
+    ) -> [[S::f32s; VECTORS]; ROWS] {
+        let Panel { left_depth, right, right_stride, .. } = *self.0;
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        let mut right = right.wrapping_offset(depth.start as isize * right_stride);
+        for &depth in &left_depth[depth] {
+            // SAFETY: the tile is no wider than the read width of the panel's rows.
+            let factors = unsafe { right.cast::<[S::f32s; VECTORS]>().read_unaligned() };
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                // SAFETY: this is an element of the left factor.
+                let scale = simd.splat_f32s(unsafe { *row.wrapping_offset(depth) });
+                for (sum, factor) in sums.iter_mut().zip(factors) {
+                    *sum = simd.mul_add_f32s(scale, factor, *sum);
+                }
+            }
+            right = right.wrapping_offset(right_stride);
+        }
+        sums
     }
 
     /// Writes a tile that lies within the panel.

@@ -1,20 +1,26 @@
 //! Attention in one pass: a task takes a head, and a few queries of it at a time, so that their
 //! scores stay in the cache. A causal head computes no score beyond its block's last query.
+//!
+//! The scores lie in a row for each key and a lane for each query, so that the softmax never has
+//! to add across a vector.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use trainer_core::Result;
-use trainer_graph::{Heads, Product};
+use trainer_graph::Heads;
 
-use super::reduce::sum;
-use super::softmax::exponentiate;
-use super::{Workspace, matmul};
-use crate::aligned::LINE;
-use crate::gemm::{Bias, Gemm, Solo};
+use super::Workspace;
+use super::elementwise::maximum;
+use crate::gemm::{Bias, Gemm, Grid, Operand, Solo, Walk};
+use crate::math::exp;
 use crate::processor::{Disjoint, Processor, vectorised};
 
 /// The queries that are scored together.
-const BLOCK: usize = 48;
+const BLOCK: usize = 32;
+
+/// A number for each of a block's queries. Lanes past the last query hold nothing of use.
+type Lanes = [f32; BLOCK];
 
 /// One head's keys and values, as far as a block of its queries sees them.
 struct Block<'a> {
@@ -41,82 +47,72 @@ fn blocks<'a>(
     })
 }
 
-/// `[rows, depth, columns]` are those of the product, after any transposition.
-fn multiply(
-    solo: &mut Solo,
-    [left, right]: [&[f32]; 2],
-    transposed: [bool; 2],
-    [rows, depth, columns]: [usize; 3],
-    output: &mut [f32],
-) {
-    let product = Product { batch: 1, rows, depth, columns, transposed };
-    solo.run(&matmul::describe(product, left, right, None), output);
+fn matrix(rows: usize, stride: usize, columns: usize) -> Grid {
+    let (rows, columns) = (Walk::new([(rows, stride as isize)]), Walk::new([(columns, 1)]));
+    Grid { offset: 0, batch_stride: 0, rows, columns }
 }
 
 impl Block<'_> {
-    /// `[rows, seen]`: each of `rows` by each of the keys or values.
-    fn score(&self, solo: &mut Solo, rows: &[f32], others: &[f32], scores: &mut [f32]) {
-        let size = [self.rows.len(), self.heads.width, self.seen];
-        multiply(solo, [rows, others], [false, true], size, scores);
+    /// Queries, keys, values, or the gradient of any.
+    fn vectors<'v>(&self, values: &'v [f32]) -> Operand<'v> {
+        let width = self.heads.width;
+        Operand { values, grid: matrix(values.len() / width, width, width) }
     }
 
-    /// `[rows, width]`: for each row of `scores`, the keys or values in those shares.
-    fn blend(&self, solo: &mut Solo, scores: &[f32], others: &[f32], output: &mut [f32]) {
-        let size = [self.rows.len(), self.seen, self.heads.width];
-        multiply(solo, [scores, others], [false; 2], size, output);
+    fn scores<'v>(&self, scores: &'v [Lanes]) -> Operand<'v> {
+        Operand { values: scores.as_flattened(), grid: matrix(self.seen, BLOCK, self.rows.len()) }
     }
 
-    /// Adds `[seen, width]` to `sums`: for each column of `scores`, the `rows` in those shares.
-    fn spread(&self, solo: &mut Solo, [scores, rows]: [&[f32]; 2], sums: &mut [f32]) {
-        let (depth, columns) = (self.rows.len(), self.heads.width);
-        let product =
-            Product { batch: 1, rows: self.seen, depth, columns, transposed: [true, false] };
-        let gemm = matmul::describe(product, scores, rows, None);
-        solo.run(&Gemm { bias: Some(Bias::Output), ..gemm }, sums);
+    /// Each of the keys or values by each of the block's `rows`.
+    fn score(&self, solo: &mut Solo, rows: &[f32], others: &[f32], scores: &mut [Lanes]) {
+        let (left, right) = (self.vectors(others), self.vectors(rows).transposed());
+        let gemm = Gemm { batch: 1, left, right, output: self.scores(&[]).grid, bias: None };
+        solo.run(&gemm, scores.as_flattened_mut());
+    }
+
+    /// For each query, the keys or values in the shares of its scores.
+    fn blend(&self, solo: &mut Solo, scores: &[Lanes], others: &[f32], sums: &mut [f32]) {
+        let (left, right) = (self.scores(scores).transposed(), self.vectors(others));
+        let output = self.vectors(self.queries).grid;
+        solo.run(&Gemm { batch: 1, left, right, output, bias: None }, sums);
+    }
+
+    /// Adds to each key's sum the block's `rows`, in the shares of its scores.
+    fn spread(&self, solo: &mut Solo, scores: &[Lanes], rows: &[f32], sums: &mut [f32]) {
+        let (left, right) = (self.scores(scores), self.vectors(rows));
+        let output = self.vectors(self.keys).grid;
+        solo.run(&Gemm { batch: 1, left, right, output, bias: Some(Bias::Output) }, sums);
     }
 
     /// How much each query attends to each key.
-    fn weights<'m>(&self, solo: &mut Solo, memory: &'m mut [f32]) -> &'m [f32] {
-        let (weights, scale) = (&mut memory[..self.rows.len() * self.seen], self.heads.scale());
+    fn weights<'m>(&self, solo: &mut Solo, memory: &'m mut [Lanes]) -> &'m [Lanes] {
+        let weights = &mut memory[..self.seen];
         self.score(solo, self.queries, self.keys, weights);
+        if self.heads.causal {
+            for (earlier, scores) in weights.iter_mut().skip(self.rows.start).enumerate() {
+                scores[..earlier].fill(f32::NEG_INFINITY);
+            }
+        }
         vectorised(
             solo.arch,
             #[inline(always)]
-            || {
-                for (row, query) in weights.chunks_exact_mut(self.seen).zip(self.rows.clone()) {
-                    let visible =
-                        if self.heads.causal { self.seen.min(query + 1) } else { self.seen };
-                    // Up to a whole vector, which costs less than the odd ones alone.
-                    let (row, hidden) =
-                        row.split_at_mut(visible.next_multiple_of(LINE).min(self.seen));
-                    row[visible..].fill(f32::NEG_INFINITY);
-                    let share = exponentiate(row, scale).1.recip();
-                    for weight in row {
-                        *weight *= share;
-                    }
-                    hidden.fill(0.0);
-                }
-            },
+            || softmax(weights, self.heads.scale()),
         );
         weights
     }
 }
 
-fn block_scores(heads: Heads) -> usize {
-    BLOCK.min(heads.queries) * heads.keys
-}
-
-/// Runs `work` for each head, with `floats` of its thread's own.
+/// Runs `work` for each head, with `tables` of scores that are its thread's own.
 fn for_each_head(
     processor: &Processor,
     workspace: &mut Workspace,
     heads: Heads,
-    floats: usize,
-    work: impl Fn(usize, &mut Solo, &mut [f32]) + Sync,
+    tables: usize,
+    work: impl Fn(usize, &mut Solo, &mut [Lanes]) + Sync,
 ) -> Result<()> {
     let Workspace { multiplier, own, .. } = workspace;
-    processor.with_scratch(heads.count, (own, floats), &|head, thread, own| {
-        work(head, &mut multiplier.solo(processor, thread), own);
+    processor.with_scratch(heads.count, (own, tables * heads.keys * BLOCK), &|head, thread, own| {
+        work(head, &mut multiplier.solo(processor, thread), own.as_chunks_mut().0);
     })
 }
 
@@ -128,7 +124,7 @@ pub(super) fn forward(
     output: &mut [f32],
 ) -> Result<()> {
     let (output, each) = (Disjoint::new(output), heads.queries * heads.width);
-    for_each_head(processor, workspace, heads, block_scores(heads), |head, solo, memory| {
+    for_each_head(processor, workspace, heads, 1, |head, solo, memory| {
         // SAFETY: each head is run once, and has its own part of the output.
         let output = unsafe { output.part(head * each..(head + 1) * each) };
         for (block, output) in
@@ -147,9 +143,9 @@ pub(super) fn gradient(
     [given, queries, keys, values]: [&[f32]; 4],
     output: &mut [f32],
 ) -> Result<()> {
-    let (output, scores) = (Disjoint::new(output), block_scores(heads));
+    let output = Disjoint::new(output);
     let [asking, asked] = [heads.queries, heads.keys].map(|rows| rows * heads.width);
-    for_each_head(processor, workspace, heads, 2 * scores, |head, solo, memory| {
+    for_each_head(processor, workspace, heads, 2, |head, solo, memory| {
         let parts = [(0, asking), (queries.len(), asked), (queries.len() + keys.len(), asked)];
         let [of_queries, of_keys, of_values] = parts.map(|(start, each)| {
             // SAFETY: each head is run once, and has its own part of each of the three gradients.
@@ -157,7 +153,7 @@ pub(super) fn gradient(
         });
         of_keys.fill(0.0);
         of_values.fill(0.0);
-        let (weights, slopes) = memory.split_at_mut(scores);
+        let (weights, slopes) = memory.split_at_mut(heads.keys);
         for block in blocks(heads, head, [queries, keys, values]) {
             let own = block.rows.start * heads.width..block.rows.end * heads.width;
             let (given, weights) =
@@ -167,25 +163,57 @@ pub(super) fn gradient(
             vectorised(
                 solo.arch,
                 #[inline(always)]
-                || through_softmax(weights, slopes, block.seen, heads.scale()),
+                || through_softmax(weights, slopes, heads.scale()),
             );
             block.blend(solo, slopes, block.keys, &mut of_queries[own]);
-            block.spread(solo, [slopes, block.queries], of_keys);
-            block.spread(solo, [weights, given], of_values);
+            block.spread(solo, slopes, block.queries, of_keys);
+            block.spread(solo, weights, given, of_values);
         }
     })
 }
 
+/// Hides from the compiler that the rows are neighbours, or it would gather its vectors across them.
+#[inline(always)]
+fn one_by_one<T>(rows: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    rows.into_iter().map(black_box)
+}
+
+#[inline(always)]
+fn softmax(scores: &mut [Lanes], scale: f32) {
+    let (mut tops, mut totals) = ([f32::NEG_INFINITY; BLOCK], [0.0; BLOCK]);
+    for row in one_by_one(&*scores) {
+        for lane in 0..BLOCK {
+            tops[lane] = maximum(tops[lane], row[lane]);
+        }
+    }
+    for row in one_by_one(&mut *scores) {
+        for lane in 0..BLOCK {
+            row[lane] = exp((row[lane] - tops[lane]) * scale);
+            totals[lane] += row[lane];
+        }
+    }
+    for total in &mut totals {
+        *total = total.recip();
+    }
+    for row in one_by_one(scores) {
+        for lane in 0..BLOCK {
+            row[lane] *= totals[lane];
+        }
+    }
+}
+
 /// Turns the gradient of the weights into that of the unscaled scores.
 #[inline(always)]
-fn through_softmax(weights: &[f32], slopes: &mut [f32], columns: usize, scale: f32) {
-    for (weights, slopes) in weights.chunks_exact(columns).zip(slopes.chunks_exact_mut(columns)) {
-        for (slope, weight) in slopes.iter_mut().zip(weights) {
-            *slope *= weight;
+fn through_softmax(weights: &[Lanes], slopes: &mut [Lanes], scale: f32) {
+    let mut means = [0.0; BLOCK];
+    for (weights, slopes) in one_by_one(weights).zip(one_by_one(&*slopes)) {
+        for lane in 0..BLOCK {
+            means[lane] += weights[lane] * slopes[lane];
         }
-        let mean = sum(slopes);
-        for (slope, weight) in slopes.iter_mut().zip(weights) {
-            *slope = (*slope - weight * mean) * scale;
+    }
+    for (weights, slopes) in one_by_one(weights).zip(one_by_one(slopes)) {
+        for lane in 0..BLOCK {
+            slopes[lane] = (slopes[lane] - means[lane]) * weights[lane] * scale;
         }
     }
 }

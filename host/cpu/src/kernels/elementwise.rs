@@ -5,6 +5,7 @@ use trainer_core::op::{Binary, Compare, Distribution, Unary};
 use trainer_core::{DType, Element, Key, with_dtype};
 use trainer_graph::{Instruction, Kernel};
 
+use super::gelu;
 use crate::math;
 
 /// The larger number, or NaN if either is.
@@ -56,6 +57,14 @@ impl Block<'_> {
             })),
             Kernel::ReluGradient => {
                 self.zip(|gradient: f32, y| if y <= 0.0 { 0.0 } else { gradient })
+            }
+            Kernel::Gelu { approximate: true } => self.map(inlined!(|x| gelu::tanh_form(x).value)),
+            Kernel::Gelu { approximate: false } => self.map(inlined!(|x| gelu::exact(x).value)),
+            Kernel::GeluGradient { approximate: true } => {
+                self.zip(inlined!(|gradient: f32, x| gradient * gelu::tanh_form(x).slope))
+            }
+            Kernel::GeluGradient { approximate: false } => {
+                self.zip(inlined!(|gradient: f32, x| gradient * gelu::exact(x).slope))
             }
             Kernel::Random { distribution, stream } => {
                 self.random(distribution, key.at(stream), start)

@@ -40,6 +40,8 @@ fn dense(rows: usize, columns: usize, transposed: bool) -> Grid {
 
 #[cfg(test)]
 mod tests {
+    use std::iter::zip;
+
     use trainer_core::Key;
 
     use super::*;
@@ -86,6 +88,33 @@ mod tests {
                 output
             });
             assert_close(&found, &plain_product(product, &left, &right, &bias), &product);
+        }
+    }
+
+    #[test]
+    fn a_product_in_a_tree_has_the_bits_of_its_parts_added_in_pairs() {
+        let mut random = Key(3).stream();
+        for leaves in [2, 4, 8].repeat(6) {
+            let [rows, depth, columns] = [70, 32, 150].map(|most| 1 + random.below(most) as usize);
+            let part = Product { batch: 1, rows, depth, columns, transposed: [true, false] };
+            let [left, right] = [rows, columns].map(|it| numbers(&mut random, leaves * depth * it));
+            let multiply = |gemm, leaves| {
+                on_every_processor(|processor| {
+                    let mut output = vec![f32::NAN; rows * columns];
+                    let mut multiplier = Multiplier::new(processor).unwrap();
+                    multiplier.run_in_tree(processor, &gemm, leaves, &mut output).unwrap();
+                    output
+                })
+            };
+            let parts = left.chunks(depth * rows).zip(right.chunks(depth * columns));
+            let mut sums: Vec<_> =
+                parts.map(|(left, right)| multiply(describe(part, left, right, None), 1)).collect();
+            while sums.len() > 1 {
+                let add = |pair: &[Vec<f32>]| zip(&pair[0], &pair[1]).map(|(a, b)| a + b).collect();
+                sums = sums.chunks(2).map(add).collect();
+            }
+            let whole = Product { depth: leaves * depth, ..part };
+            assert_eq!(multiply(describe(whole, &left, &right, None), leaves), sums[0]);
         }
     }
 }

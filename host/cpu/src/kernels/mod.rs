@@ -4,6 +4,8 @@ mod attention;
 mod chain;
 mod conv;
 mod elementwise;
+mod gelu;
+mod layer_norm;
 mod lookup;
 mod matmul;
 mod movement;
@@ -15,6 +17,7 @@ use trainer_core::{Key, Result, with_dtype};
 use trainer_graph::{Kernel, Task};
 
 use self::conv::Convolver;
+use crate::abreast::Stride;
 use crate::aligned::Aligned;
 use crate::gemm::Multiplier;
 use crate::memory::{Inputs, Memory, Output};
@@ -40,20 +43,40 @@ pub(crate) fn run(
     processor: &Processor,
     workspace: &mut Workspace,
     memory: &mut Memory,
-    tasks: &[Task],
+    task: &Task,
     key: Key,
 ) -> Result<()> {
-    for task in tasks {
-        match task {
-            Task::Chain(chain) => chain::run(processor, &mut workspace.own, memory, chain, key)?,
-            Task::Single(instruction) => {
-                let (inputs, output) = memory.operands(instruction);
-                run_kernel(processor, workspace, &instruction.kernel, &inputs, output)?;
-            }
+    processor.pool.note_progress();
+    match task {
+        Task::Chain(chain) => chain::run(processor, &mut workspace.own, memory, chain, key),
+        Task::Single(instruction) => {
+            let (inputs, output) = memory.operands(&instruction.inputs, &instruction.output);
+            run_kernel(processor, workspace, &instruction.kernel, &inputs, output)
         }
-        processor.pool.note_progress();
     }
-    Ok(())
+}
+
+/// `keys` has one for each micro-batch.
+pub(crate) fn run_abreast(
+    processor: &Processor,
+    workspace: &mut Workspace,
+    memory: &mut Memory,
+    stride: &Stride,
+    keys: &[Key],
+) -> Result<()> {
+    match stride {
+        Stride::Task { task, leaf } => run(processor, workspace, memory, task, keys[*leaf]),
+        Stride::Product { product, factors, output } => {
+            let (inputs, output) = memory.operands(factors, output);
+            let gemm = matmul::describe(*product, inputs.get(0), inputs.get(1), None);
+            workspace.multiplier.run_in_tree(processor, &gemm, keys.len(), output.into_slice())
+        }
+        Stride::Sum { summands, output } => {
+            let (inputs, output) = memory.operands(std::slice::from_ref(summands), output);
+            reduce::in_tree(processor, inputs.get(0), output.into_slice());
+            Ok(())
+        }
+    }
 }
 
 fn run_kernel(
@@ -86,6 +109,8 @@ fn run_kernel(
         | Kernel::Select
         | Kernel::Cast
         | Kernel::ReluGradient
+        | Kernel::Gelu { .. }
+        | Kernel::GeluGradient { .. }
         | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
 
         Kernel::Reduce(fold, lines) => reduce::reduce(
@@ -99,6 +124,15 @@ fn run_kernel(
         Kernel::Argmax(lines) => reduce::argmax(processor, lines, floats(0), output.into_slice()),
         Kernel::Softmax { log, lines } => {
             softmax::softmax(processor, log, lines, floats(0), output.into_slice());
+        }
+        Kernel::LayerNorm(rows) => {
+            layer_norm::forward(processor, rows, [0, 1, 2].map(floats), output.into_slice());
+        }
+        Kernel::LayerNormGradient(rows) => {
+            layer_norm::gradient(processor, rows, [0, 1, 2].map(floats), output.into_slice());
+        }
+        Kernel::LayerNormWeightGradient(rows) => {
+            layer_norm::weight_gradient(processor, rows, [0, 1].map(floats), output.into_slice());
         }
 
         Kernel::Gather(lookup) => with_dtype!(output.dtype, T => {

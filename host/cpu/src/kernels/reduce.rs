@@ -3,11 +3,15 @@
 //! Long sums are taken in levels of fixed length. That bounds the rounding error, and leaves the
 //! order the same whatever the width of a vector or the number of threads.
 
+use std::array;
+use std::hint::black_box;
+
 use trainer_core::Result;
 use trainer_graph::{Fold, Lines};
 
 use super::elementwise::{maximum, minimum};
 use crate::aligned::{Aligned, LINE};
+use crate::gemm::MOST_LEAVES;
 use crate::processor::{Processor, task_len};
 
 /// How many numbers a lane folds before it hands its result to the next level.
@@ -96,6 +100,8 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
         for rows in whole.chunks(STRETCH * LINE) {
             self.join_rows(rows, LINE, &mut lanes);
         }
+        // Else the compiler cuts the loop above into the odd pieces that the one below takes.
+        let mut lanes = black_box(lanes);
         for half in [8, 4, 2, 1] {
             for lane in 0..half {
                 lanes[lane] = self.1(lanes[lane], lanes[lane + half]);
@@ -149,6 +155,31 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
             into[lane] = self.1(into[lane], lanes[lane]);
         }
     }
+}
+
+/// Adds up a power of two of summands, which lie end to end, in a binary tree.
+pub(super) fn in_tree(processor: &Processor, summands: &[f32], output: &mut [f32]) {
+    let (len, leaves) = (output.len(), summands.len() / output.len());
+    processor.vector_chunks(
+        output,
+        task_len(COLUMNS, COLUMNS * leaves),
+        #[inline(always)]
+        |start, chunk| {
+            let mut sums = [[0.0; COLUMNS]; MOST_LEAVES];
+            for (part, start) in chunk.chunks_mut(COLUMNS).zip((start..).step_by(COLUMNS)) {
+                for (sum, summand) in sums.iter_mut().zip(summands.chunks_exact(len)) {
+                    sum[..part.len()].copy_from_slice(&summand[start..][..part.len()]);
+                }
+                for pairs in (0..leaves.ilog2()).rev().map(|level| 1 << level) {
+                    for pair in 0..pairs {
+                        sums[pair] =
+                            array::from_fn(|at| sums[2 * pair][at] + sums[2 * pair + 1][at]);
+                    }
+                }
+                part.copy_from_slice(&sums[0][..part.len()]);
+            }
+        },
+    );
 }
 
 pub(super) fn argmax(processor: &Processor, lines: Lines, x: &[f32], output: &mut [i64]) {

@@ -34,8 +34,11 @@ pub(super) fn softmax(
                     }
                     continue;
                 }
-                y.copy_from_slice(x);
-                let (top, total) = exponentiate(y, 1.0);
+                let top = largest(x);
+                for (y, x) in y.iter_mut().zip(x) {
+                    *y = exp(x - top);
+                }
+                let total = sum(y);
                 let logarithm = if log { libm::logf(total) } else { 0.0 };
                 for (y, x) in y.iter_mut().zip(x) {
                     *y = if log { x - top - logarithm } else { *y / total };
@@ -43,16 +46,6 @@ pub(super) fn softmax(
             }
         },
     );
-}
-
-/// Makes each score `exp((score - top) * scale)`. Gives the top score, and the sum of the results.
-#[inline(always)]
-pub(super) fn exponentiate(scores: &mut [f32], scale: f32) -> (f32, f32) {
-    let top = largest(scores);
-    for score in scores.iter_mut() {
-        *score = exp((*score - top) * scale);
-    }
-    (top, sum(scores))
 }
 
 /// Of the first `width` columns of rows that start `stride` apart.

@@ -64,6 +64,8 @@ fn expression(nth: usize, link: &Link) -> String {
         Kernel::Compare(function) => format!("{function:?}"),
         Kernel::Select => "select".into(),
         Kernel::ReluGradient => "relu_gradient".into(),
+        Kernel::Gelu { approximate } => format!("gelu<{approximate}>"),
+        Kernel::GeluGradient { approximate } => format!("gelu_gradient<{approximate}>"),
         Kernel::Cast => format!("to_{}", type_name(link.instruction.output.dtype)),
         Kernel::Random { distribution, .. } => {
             return format!("op_{distribution:?}(key_at(*key, stream{nth}), i)").to_lowercase();

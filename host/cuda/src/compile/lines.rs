@@ -1,7 +1,7 @@
-//! Reductions and softmax. How a line is shared among threads follows from its shape alone.
+//! Reductions, softmax and layer norm. How a line is shared among threads follows from its shape alone.
 
 use trainer_core::Result;
-use trainer_graph::{Fold, Lines};
+use trainer_graph::{Fold, Lines, Rows};
 
 use super::Compiler;
 use crate::modules::Family;
@@ -12,6 +12,10 @@ const STRETCH: usize = 128;
 
 fn argument(Lines { outer, length, inner }: Lines) -> [u32; 3] {
     [outer, length, inner].map(|size| size as u32)
+}
+
+fn rows_argument(rows: Rows) -> [u32; 3] {
+    [rows.count as u32, rows.width as u32, rows.epsilon().to_bits()]
 }
 
 /// A warp reads a contiguous line in whole cache lines, if it is long enough to share.
@@ -53,5 +57,21 @@ impl Compiler<'_> {
         let launch =
             self.launch(Family::Reduce, name, lines.count() * lanes(lines), to, &[from])?;
         self.push(Operation::Launch(launch.value(argument(lines)).value(u32::from(log))))
+    }
+
+    pub(super) fn layer_norm(&mut self, name: &str, to: At, from: &[At], rows: Rows) -> Result<()> {
+        let launch = self.launch(Family::Reduce, name, rows.count * WARP, to, from)?;
+        self.push(Operation::Launch(launch.value(rows_argument(rows))))
+    }
+
+    pub(super) fn layer_norm_weight_gradient(
+        &mut self,
+        to: At,
+        from: &[At],
+        rows: Rows,
+    ) -> Result<()> {
+        let (name, threads) = ("layer_norm_weight_gradient", rows.groups() * WARP);
+        let launch = self.launch(Family::Reduce, name, threads, to, from)?;
+        self.push(Operation::Launch(launch.value(rows_argument(rows)).count(Rows::GROUP)))
     }
 }

@@ -67,6 +67,13 @@ impl Compiler<'_> {
             Kernel::Reduce(fold, lines) => self.reduce(to, from[0], fold, lines),
             Kernel::Argmax(lines) => self.argmax(to, from[0], lines),
             Kernel::Softmax { log, lines } => self.softmax(to, from[0], log, lines),
+            Kernel::LayerNorm(rows) => self.layer_norm("layer_norm", to, &from, rows),
+            Kernel::LayerNormGradient(rows) => {
+                self.layer_norm("layer_norm_gradient", to, &from, rows)
+            }
+            Kernel::LayerNormWeightGradient(rows) => {
+                self.layer_norm_weight_gradient(to, &from, rows)
+            }
             Kernel::Gather(lookup) => self.gather(output, &from, lookup),
             Kernel::ScatterAdd(lookup) => self.scatter_add(output, &from, lookup),
 
@@ -99,6 +106,8 @@ impl Compiler<'_> {
             | Kernel::Select
             | Kernel::Cast
             | Kernel::ReluGradient
+            | Kernel::Gelu { .. }
+            | Kernel::GeluGradient { .. }
             | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
         }
     }

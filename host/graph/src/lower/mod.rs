@@ -3,7 +3,6 @@
 //! Convolution and pooling leave their results channels-last, and whatever can work in either
 //! order keeps that of its inputs, so that no transpose comes between the layers of a network.
 
-mod gelu;
 mod layers;
 mod norms;
 mod shaped;
@@ -86,8 +85,9 @@ impl Lowering<'_> {
             Op::Softmax { axis } => self.softmax(axis, false),
             Op::LogSoftmax { axis } => self.softmax(axis, true),
             Op::BatchNorm { epsilon } => self.batch_norm(epsilon),
-            Op::LayerNorm { epsilon } => self.layer_norm(epsilon),
-            Op::Gelu { approximate } => gelu::gelu(self.tape, inputs[0].value, approximate),
+            Op::Gelu { approximate } => {
+                self.kernel(Kernel::Gelu { approximate }, &[inputs[0].value])
+            }
             Op::Dropout { probability } => self.dropout(probability),
             Op::Random { distribution, .. } => self.random(distribution),
 
@@ -99,6 +99,7 @@ impl Lowering<'_> {
             Op::Take { axis } => return row_major(self.gather(axis, true)),
             Op::Matmul => return row_major(self.matmul()),
             Op::Attention { causal } => return row_major(self.attention(causal)),
+            Op::LayerNorm { epsilon } => return row_major(self.layer_norm(epsilon)),
             Op::Linear => return row_major(self.linear()),
 
             Op::Conv2d { stride, padding, dilation, groups } => {

@@ -1,4 +1,4 @@
-//! Batch norm and layer norm. They take their mean and variance as a reduction does, so a model that
+//! Batch norm and layer norm. The first takes its mean and variance as a reduction does, so a model that
 //! keeps running statistics finds them on the tape already.
 //!
 //! What is computed for each element is written with nothing else in between, so that it is fused.
@@ -8,8 +8,8 @@ use trainer_core::op::Unary;
 
 use super::statistics::{combine, count_along, kept_shape, mean, sum, variance};
 use super::{Lowering, Shaped};
-use crate::Kernel;
 use crate::tape::{Tape, Value};
+use crate::{Kernel, Rows};
 
 impl Lowering<'_> {
     pub(super) fn batch_norm(&mut self, epsilon: f32) -> Value {
@@ -50,36 +50,10 @@ impl Lowering<'_> {
     }
 
     pub(super) fn layer_norm(&mut self, epsilon: f32) -> Value {
-        let [x, weight, bias] = [0, 1, 2].map(|at| self.inputs[at].clone());
-        let (tape, last) = (&mut *self.tape, [x.shape.len() - 1]);
-        let (centre, variance) = (mean(tape, &x, &last), variance(tape, &x, &last));
-        let sharpness = variance.with(inverse_deviation(tape, variance.value, epsilon));
-        let (like, inputs) = (x.clone(), [x.value, weight.value, bias.value]);
-        let factor = sharpness.clone();
-        let standardise = move |tape: &mut Tape| {
-            let centred = centre_afresh(tape, &x, &centre);
-            combine(tape, Mul, &centred, &factor)
-        };
-        let standard = standardise(tape);
-        let scaled = combine(tape, Mul, &standard, &weight);
-        let result = combine(tape, Add, &scaled, &bias).value;
-
-        tape.composite(result, &inputs, move |tape, gradient| {
-            let (gradient, others) = (like.with(gradient), Vec::from_iter(0..last[0]));
-            let standard = standardise(tape);
-            let products = combine(tape, Mul, &gradient, &standard);
-            let leaning = combine(tape, Mul, &products, &weight);
-            let weighted = combine(tape, Mul, &gradient, &weight);
-            let [tilt, level] = [&leaning, &weighted].map(|it| mean(tape, it, &last));
-            let [of_weight, of_bias] =
-                [&products, &gradient].map(|it| sum(tape, it, &others).value);
-
-            let standard = standardise(tape);
-            let explained = combine(tape, Mul, &standard, &tilt);
-            let explained = combine(tape, Add, &explained, &level);
-            let rest = combine(tape, Sub, &weighted, &explained);
-            vec![combine(tape, Mul, &rest, &sharpness).value, of_weight, of_bias]
-        })
+        let (&width, leading) = self.result.shape.split_last().expect("a checked norm has an axis");
+        let rows = Rows::new(leading.iter().product(), width, epsilon);
+        let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
+        self.kernel(Kernel::LayerNorm(rows), &inputs)
     }
 }
 

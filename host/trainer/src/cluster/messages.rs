@@ -1,7 +1,5 @@
 //! What the coordinator and an agent say to each other.
 
-use std::net::IpAddr;
-
 use serde::{Deserialize, Serialize};
 use trainer_base::desk::Glance;
 use trainer_control::{Command, StateId};

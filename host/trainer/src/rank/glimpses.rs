@@ -20,7 +20,7 @@ pub struct Glimpses {
 }
 
 impl Glimpses {
-    pub fn offer(&mut self, link: &Link, order: &Order, micro: &MicroBatch, batch: &Batch) {
+    pub fn offer(&mut self, link: &Link, order: &Order, (micro, batch): &(&MicroBatch, Batch)) {
         if micro.leaf > 0 || self.last.is_some_and(|last| last.elapsed() < INTERVAL) {
             return;
         }

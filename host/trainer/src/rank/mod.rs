@@ -1,6 +1,7 @@
 //! A rank process. It decides nothing: it loads ahead for the orders it has, and carries them out.
 
 mod glimpses;
+mod intake;
 mod link;
 mod worker;
 

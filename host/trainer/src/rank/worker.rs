@@ -7,19 +7,18 @@ use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_collective::{Exchange, Reduction, Switchboard, Wiring};
 use trainer_control::{
-    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
+    Command, Follower, Membership, Order, Outcome, Pass, Phase, Report, Standing, Task,
 };
-use trainer_core::Batch;
 use trainer_cuda::Terms;
 use trainer_loader::Loaded;
 use trainer_sandbox::Note;
 
 use super::glimpses::Glimpses;
-use super::in_loading;
+use super::intake::{Group, Intake};
 use super::link::Link;
 use crate::backend::Backend;
 use crate::protocol::{Envelope, Message, Setup};
-use crate::runner::{Forward, Runner, cannot_start, on_device};
+use crate::runner::{Runner, cannot_start, on_device};
 use crate::state;
 
 pub struct Assignment {
@@ -99,18 +98,19 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<Outcome, Fault> {
         let Self { link, runner, seat, glimpses, .. } = self;
         let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
-        let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
-        for (micro, loaded) in order.work.micro_batches.iter().zip(batches) {
-            // Not the wait for it: when loading sets the pace, all of that falls to the rank that is
-            // a little behind.
-            let ((batch, loading), started) = (take(link, &loaded)?, Instant::now());
-            glimpses.offer(link, order, micro, &batch);
-            let forward = forward(link, runner, order, micro, batch)?;
+        let (mut intake, mut busy, mut passes) =
+            (Intake::new(link, order, batches), Duration::ZERO, Vec::new());
+        while let Some(Group { subtree, members }) = intake
+            .next(|batch| computing(link, order, |tell| runner.most_abreast(order, batch, &tell)))?
+        {
+            let started = Instant::now();
+            glimpses.offer(link, order, &members[0]);
+            let forward = computing(link, order, |tell| runner.forward_all(order, members, &tell))?;
             let gradient = reduction.next_leaf(&mut runner.device)?;
             runner.backward(&forward, gradient)?;
-            reduction.push(micro.leaf, &mut runner.device)?;
+            reduction.push(subtree, &mut runner.device)?;
             passes.push(forward.pass);
-            busy += loading + started.elapsed();
+            busy += started.elapsed();
         }
         gather(link, order, passes);
 
@@ -123,6 +123,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         if !result.applied {
             return Err(Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite"));
         }
+        busy += intake.loading;
         Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, standing: None })
     }
 
@@ -135,11 +136,14 @@ impl<'a, D: Backend> Worker<'a, D> {
         let outcome = match &order.task {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
-                let passes = order.work.micro_batches.iter().zip(batches).map(|(micro, loaded)| {
-                    let (batch, _) = take(self.link, &loaded)?;
-                    Ok(forward(self.link, &mut self.runner, order, micro, batch)?.pass)
-                });
-                gather(self.link, order, passes.collect::<Result<_, Fault>>()?);
+                let (mut intake, mut passes) = (Intake::new(self.link, order, batches), Vec::new());
+                while let Some(Group { members, .. }) = intake.next(|_| Ok(1))? {
+                    let forward = computing(self.link, order, |tell| {
+                        self.runner.forward_all(order, members, &tell)
+                    });
+                    passes.push(forward?.pass);
+                }
+                gather(self.link, order, passes);
                 Outcome::default()
             }
             // The loader applies a revision, to the orders that follow.
@@ -245,25 +249,19 @@ impl<'a, D: Backend> Worker<'a, D> {
     }
 }
 
-fn take(link: &Link, loaded: &Loaded) -> Result<(Batch, Duration), Fault> {
-    link.enter(Phase::Loading);
-    loaded.take().map_err(|fault| in_loading(fault, &loaded.request))
-}
-
-fn forward<D: Backend>(
+/// Places the faults of `work`, and what it tells of those that it mends, in the order's step.
+fn computing<T>(
     link: &Link,
-    runner: &mut Runner<D>,
     order: &Order,
-    micro: &MicroBatch,
-    batch: Batch,
-) -> Result<Forward, Fault> {
+    work: impl FnOnce(&dyn Fn(Note)) -> Result<T, Fault>,
+) -> Result<T, Fault> {
     link.enter(Phase::Computing);
     let placed = |mut fault: Fault| {
         fault.set = Some(order.task.set());
         fault.at_step(order.task.step())
     };
     let tell = |note: Note| link.send(&Message::Note(note.map(placed)));
-    runner.forward(order, micro, batch, &tell).map_err(placed)
+    work(&tell).map_err(placed)
 }
 
 fn gather(link: &Link, order: &Order, passes: Vec<Pass>) {

@@ -31,6 +31,8 @@ impl Dataset for Flawed {
 impl Transform for Flawed {
     type Config = Self;
 
+    const STAGE: Stage = Stage::Either;
+
     fn open(config: Self, data: &mut Description) -> Result<Self> {
         if config.flaw == Flaw::Misdescribed {
             data.field_mut("input")?.dtype = Some(DType::Uint8);
@@ -40,6 +42,14 @@ impl Transform for Flawed {
 
     fn map_sample(&self, sample: &mut Sample, _key: Key) -> Result<()> {
         sample.tensor_mut("input")?.make_float()[0] += self.call();
+        Ok(())
+    }
+
+    fn map_batch(&self, batch: &mut Batch, _key: Key) -> Result<()> {
+        let (size, values) = (batch.size, batch.tensor_mut("input")?.make_float());
+        for row in values.chunks_mut(values.len() / size) {
+            row[0] += self.call() + f32::from(self.flaw == Flaw::TwoMinded);
+        }
         Ok(())
     }
 }

@@ -31,6 +31,8 @@ enum Flaw {
     Neighbourly,
     Misdescribed,
     PeeksOtherwise,
+    /// Gives a sample something else in a micro-batch.
+    TwoMinded,
     OutOfRange,
     Repeats,
     /// Leaves its state out of `save`.

@@ -7,7 +7,7 @@ use trainer_sandbox::Transform;
 
 use super::dataset::as_described;
 use super::habits::{Habits, Probe};
-use super::report::{Check, Exam};
+use super::report::{Check, Exam, Flaw, demand};
 use super::rig::{Rig, spread};
 use super::table;
 use crate::keys::Keys;
@@ -23,11 +23,40 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
     };
     let probes = probes(rig, &mut before, stage)?;
     exam.check(Check::Samples, || {
+        if stage == Stage::Either {
+            stages_agree(rig, &mut before)?;
+        }
         before.push(&rig.subject)?;
         as_described(rig, &mut before)
     });
     let open = || Ok(Transform::open(&rig.subject, &data)?.0);
     Habits { open: &open, memory: Transform::memory, keeping: None, probes }.examine(exam);
+    Ok(())
+}
+
+/// A micro-batch gets the same from `map_batch` as from `map_samples`, where the host may choose.
+fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
+    let data = before.description().clone();
+    if data.fields.iter().any(|field| field.optional || field.fixed_shape().is_none()) {
+        return Ok(());
+    }
+    let open = || Transform::open(&rig.subject, &data).map(|(transform, ..)| transform);
+    for (indices, nth) in spread(data.length, &[4; 4]).into_iter().zip(0..) {
+        let (load, key) = (rig.load(&indices), rig.seed().at(nth));
+        let keys: Vec<_> = (0..indices.len() as u64).map(|place| key.at(place).0).collect();
+        let samples = open()?.map_samples(before.samples(&load)?, &keys)?;
+        let batch = open()?.map_batch(before.load(&load)?, key)?;
+        for ((sample, index), row) in samples.iter().zip(indices).zip(0..) {
+            for (name, alone) in &sample.tensors {
+                let stacked = batch.rows(row..row + 1).tensor(name)?.elements.clone();
+                let is_same = format!("{stacked:?}") == format!("{:?}", alone.elements);
+                demand!(
+                    is_same,
+                    "`map_batch` and `map_samples` differ in `{name}` of sample {index}"
+                );
+            }
+        }
+    }
     Ok(())
 }
 

@@ -1,0 +1,171 @@
+//! Runs several micro-batches of one plan abreast, to the bits that they give one by one.
+//!
+//! Small micro-batches make small kernels, and each writes a whole gradient. Here every buffer holds
+//! all the micro-batches end to end, so most kernels take them in one call, and a dense layer's
+//! gradients are added up in the tree before they leave the registers.
+
+use std::collections::{HashMap, HashSet};
+
+use trainer_core::MAX_AXES;
+use trainer_graph::{
+    Axis, Buffer, Chain, Instruction, Kernel, Lines, Lookup, Place, Plan, Product, Task, View,
+};
+
+use crate::aligned::LINE;
+use crate::gemm::{DEPTH, MOST_LEAVES};
+
+/// Past this much working memory kernels are large already, unless the gradient is larger still.
+const CACHED_BYTES: usize = 8 << 20;
+
+pub(crate) enum Stride {
+    /// For all the micro-batches, or for the one whose key it takes.
+    Task { task: Task, leaf: usize },
+    /// A product whose depth runs over all the micro-batches, with the tree's sum for its result.
+    Product { product: Product, factors: [Buffer; 2], output: Buffer },
+    /// The tree's sum of a summand from each micro-batch.
+    Sum { summands: Buffer, output: Buffer },
+}
+
+/// A plan for `leaves` micro-batches, which are a whole subtree.
+pub(crate) struct Abreast {
+    pub leaves: usize,
+    pub arena_bytes: usize,
+    /// The forward part and the backward part.
+    pub parts: [Vec<Stride>; 2],
+    /// By a summand's place in the sums: where the micro-batches' own wait in the arena.
+    summands: HashMap<usize, usize>,
+}
+
+impl Abreast {
+    /// The most micro-batches for which it pays.
+    pub fn most(plan: &Plan, sums_len: usize) -> usize {
+        let budget = CACHED_BYTES.max(sums_len * size_of::<f32>());
+        let widths = (1..=MOST_LEAVES.ilog2()).rev().map(|level| 1 << level);
+        let mut widths = widths.filter(|leaves| leaves * plan.arena_bytes() <= budget);
+        widths.find(|&leaves| Self::new(plan, leaves).arena_bytes <= budget).unwrap_or(1)
+    }
+
+    pub fn new(plan: &Plan, leaves: usize) -> Self {
+        let (parts, summands) = Default::default();
+        let mut this = Self { leaves, arena_bytes: leaves * plan.arena_bytes(), parts, summands };
+        let inputs = plan.backward().unwrap_or_default().iter().flat_map(|it| &it.inputs);
+        let read: HashSet<_> = inputs.map(|input| input.place).collect();
+        let mut sums = Vec::new();
+        for (part, tasks) in plan.fused().iter().enumerate() {
+            for task in tasks {
+                if let Some(product) = this.summed_product(task, &read) {
+                    this.parts[part].push(product);
+                    continue;
+                }
+                sums.extend(task.outputs().filter_map(|output| this.reserve(output)));
+                let strides = match this.widened(task) {
+                    Some(task) => vec![Stride::Task { task, leaf: 0 }],
+                    None => (0..leaves).map(|leaf| this.alone(task, leaf)).collect(),
+                };
+                this.parts[part].extend(strides);
+            }
+        }
+        this.parts[1].extend(sums);
+        this
+    }
+
+    /// All the micro-batches' values of a buffer. They share what is in the state, or constant.
+    pub fn all(&self, buffer: Buffer) -> Buffer {
+        let start = match buffer.place {
+            Place::Arena(start) => start * self.leaves,
+            // One that is empty was never written.
+            Place::Sums(offset) => self.summands.get(&offset).copied().unwrap_or(0),
+            Place::State(_) | Place::Constant(_) => return buffer,
+        };
+        Buffer { place: Place::Arena(start), count: buffer.count * self.leaves, ..buffer }
+    }
+
+    fn alone(&self, task: &Task, leaf: usize) -> Stride {
+        let own = |buffer: Buffer| match self.all(buffer).place {
+            Place::Arena(start) => {
+                Buffer { place: Place::Arena(start + leaf * buffer.bytes()), ..buffer }
+            }
+            _ => buffer,
+        };
+        Stride::Task { task: task.moved(own), leaf }
+    }
+
+    /// Makes room for a summand, and gives what adds it up.
+    fn reserve(&mut self, output: Buffer) -> Option<Stride> {
+        let Place::Sums(offset) = output.place else { return None };
+        self.summands.insert(offset, self.arena_bytes);
+        self.arena_bytes += (self.leaves * output.count).next_multiple_of(LINE) * size_of::<f32>();
+        Some(Stride::Sum { summands: self.all(output), output })
+    }
+
+    /// A weight's gradient, if no later instruction reads a micro-batch's own.
+    fn summed_product(&self, task: &Task, read: &HashSet<Place>) -> Option<Stride> {
+        let Task::Single(Instruction { kernel, inputs, output }) = task else { return None };
+        let (&Kernel::Matmul(one), &[left, right]) = (kernel, &inputs[..]) else { return None };
+        let product = Product { depth: one.depth * self.leaves, ..one };
+        let fits = (product.batch, product.transposed) == (1, [true, false])
+            && (1..=DEPTH).contains(&product.depth)
+            && inputs.iter().all(is_own)
+            && matches!(output.place, Place::Sums(_))
+            && !read.contains(&output.place);
+        let factors = [left, right].map(|factor| self.all(factor));
+        fits.then_some(Stride::Product { product, factors, output: *output })
+    }
+
+    /// The task for all the micro-batches at once, if that changes the order of no sum.
+    fn widened(&self, task: &Task) -> Option<Task> {
+        let mut wide = task.moved(|buffer| self.all(buffer));
+        match (task, &mut wide) {
+            (Task::Single(one), Task::Single(all)) => all.kernel = self.kernel(one)?,
+            (Task::Chain(one), Task::Chain(all)) if repeats(one) => all.count *= self.leaves,
+            _ => return None,
+        }
+        Some(wide)
+    }
+
+    fn kernel(&self, Instruction { kernel, inputs, .. }: &Instruction) -> Option<Kernel> {
+        let leaves = self.leaves;
+        let more = |lines: Lines| Lines { outer: lines.outer * leaves, ..lines };
+        let each = |it: Lookup| (!it.shared).then(|| Lookup { lines: more(it.lines), ..it });
+        let own = inputs.iter().take_while(|input| is_own(input)).count();
+        let is_layer = own == 1 && !inputs[1..].iter().any(is_own);
+        Some(match *kernel {
+            Kernel::Matmul(it) if is_layer && it.batch == 1 && !it.transposed[0] => {
+                Kernel::Matmul(Product { rows: it.rows * leaves, ..it })
+            }
+            Kernel::Copy(ref view) if view.axes().len() < MAX_AXES => {
+                let outer = Axis::new(leaves, own * inputs[0].count);
+                let axes = [outer].into_iter().chain(view.axes().iter().copied());
+                Kernel::Copy(View::new(view.offset(), axes))
+            }
+            Kernel::LayerNorm(mut rows) if is_layer => {
+                rows.count *= leaves;
+                Kernel::LayerNorm(rows)
+            }
+            _ if own < inputs.len() => return None,
+            Kernel::Matmul(it) => Kernel::Matmul(Product { batch: it.batch * leaves, ..it }),
+            Kernel::Concat { rows } => Kernel::Concat { rows: rows * leaves },
+            Kernel::Reduce(fold, lines) => Kernel::Reduce(fold, more(lines)),
+            Kernel::Argmax(lines) => Kernel::Argmax(more(lines)),
+            Kernel::Softmax { log, lines } => Kernel::Softmax { log, lines: more(lines) },
+            Kernel::Gather(lookup) => Kernel::Gather(each(lookup)?),
+            Kernel::ScatterAdd(lookup) => Kernel::ScatterAdd(each(lookup)?),
+            _ => return None,
+        })
+    }
+}
+
+/// Whether each micro-batch has its own.
+fn is_own(buffer: &Buffer) -> bool {
+    matches!(buffer.place, Place::Arena(_) | Place::Sums(_))
+}
+
+/// Whether the chain, run on past its end, does the same for the next micro-batch.
+fn repeats(chain: &Chain) -> bool {
+    let follows = |load: &Buffer| match (is_own(load), load.count * load.run) {
+        (true, period) => period == chain.count,
+        (false, period) => load.count == 1 || chain.count.is_multiple_of(period),
+    };
+    let draws = |kernel: &Kernel| matches!(kernel, Kernel::Random { .. });
+    chain.loads.iter().all(follows) && !chain.links.iter().any(|it| draws(&it.instruction.kernel))
+}

@@ -65,34 +65,38 @@ def compare_workload(bench: Bench, name: str, most_gflops: float) -> None:
         note(f"{name}: eager PyTorch, by threads")
         eager = stack.enter_context(serving("train_twin.py", str(config)))
         trials = bench.trials({threads: eager.side(threads=threads) for threads in THREADS})
-        eager_threads = next(iter(trials))
         # Taken now, since a second twin would share the libraries' pages and halve their count.
-        their_peak = peak(trials[eager_threads])
+        their_peak = peak(next(iter(trials.values())))
 
-        note(f"{name}: compiled PyTorch, by threads; the first time takes minutes")
-        compiled = {
-            threads: stack.enter_context(
-                serving("train_twin.py", str(config), f"--compile-for={threads}")
-            ).side(threads=threads)
-            for threads in sorted({*trials, CORES})
-        }
-        compiled_threads = bench.fastest(compiled)
+        note(f"{name}: compiled PyTorch; the first time takes minutes")
+        # Short trials may err, which must never be in our favour. So the rounds choose for PyTorch.
+        contenders = sorted({*trials, CORES})
+        compiled = [
+            stack.enter_context(serving("train_twin.py", str(config), f"--compile-for={threads}"))
+            for threads in contenders
+        ]
+        sides = [eager.side(threads=threads) for threads in contenders]
+        sides += [twin.side(threads=n) for twin, n in zip(compiled, contenders, strict=True)]
+        for side in sides[len(contenders) :]:
+            side(bench.seconds / 3)
 
         note(f"{name}: {counted(bench.rounds, 'round')}")
-        ours, *theirs = bench.take_turns(
-            our_side, eager.side(threads=eager_threads), compiled[compiled_threads]
-        )
+        ours, *runs = bench.take_turns(our_side, *sides)
         parameters, gflop = eager.ask("parameters"), eager.ask("flop_per_sample") / 1e9
     if parameters != ours[0].parameters:
         raise SystemExit(f"{name} has {ours[0].parameters} parameters, its twin {parameters:.0f}")
 
-    best = max(theirs, key=speed)
+    (eager_threads, eager_runs), (compiled_threads, compiled_runs) = (
+        max(zip(contenders, runs[start:], strict=False), key=lambda it: speed(it[1]))
+        for start in (0, len(contenders))
+    )
+    best = max(eager_runs, compiled_runs, key=speed)
     our_gflops, their_gflops = (gflop * speed(runs) for runs in (ours, best))
     row(
         f"[{WORKLOADS[name]}](../bench/{config.name})",
         f"{rate(ours)} ({our_setup})",
-        f"{rate(theirs[0])} ({counted(eager_threads, 'thread')})",
-        f"{rate(theirs[1])} ({counted(compiled_threads, 'thread')})",
+        f"{rate(eager_runs)} ({counted(eager_threads, 'thread')})",
+        f"{rate(compiled_runs)} ({counted(compiled_threads, 'thread')})",
         spread(ratios(ours, best)),
         f"{our_gflops:.0f} ({our_gflops / most_gflops:.0%}) to {their_gflops:.0f}",
         f"{mebibytes(peak(ours))} to {mebibytes(their_peak)} ({peak(ours) / their_peak:.2f})",

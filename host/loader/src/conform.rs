@@ -44,6 +44,27 @@ pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
     Ok(())
 }
 
+/// A dataset's own stack, with a row of each tensor for each sample, if it is just what collating
+/// would make. Otherwise the samples that it is made of.
+pub(crate) fn accept_stack(
+    mut batch: Batch,
+    description: &Description,
+) -> Result<Batch, Vec<Sample>> {
+    batch
+        .tensors
+        .sort_by_key(|(name, _)| description.fields.iter().position(|it| it.name == *name));
+    let sample = |row: usize| {
+        let mut tensors = batch.rows(row..row + 1).tensors;
+        tensors.iter_mut().for_each(|(_, tensor)| _ = tensor.shape.remove(0));
+        Sample { tensors, ..Sample::default() }
+    };
+    let names = batch.tensors.iter().map(|(name, _)| name);
+    let is_sound = names.eq(description.fields.iter().map(|field| &field.name))
+        && check(&sample(0), description).is_ok()
+        && check_batch(&batch, description).is_ok();
+    if is_sound { Ok(batch) } else { Err((0..batch.size).map(sample).collect()) }
+}
+
 fn check_tensor(tensor: &Tensor, field: &Field) -> Result<()> {
     let name = &field.name;
     let fits = tensor.shape.len() == field.shape.len()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits, desk};
-use trainer_core::{Batch, DType, Description, Field, Key, Revision, Role, Sample, Stage};
+use trainer_core::{Batch, DType, Description, Field, Joined, Key, Revision, Role, Sample, Stage};
 use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
 
 use crate::collate::{collate, is_made_from};
@@ -129,7 +129,11 @@ impl Pipeline {
 
     /// The samples as they leave the last transform.
     pub fn description(&self) -> &Description {
-        self.steps.last().map_or(&self.raw, |step| &step.gives)
+        self.description_after(self.steps.len())
+    }
+
+    fn description_after(&self, steps: usize) -> &Description {
+        self.steps[..steps].last().map_or(&self.raw, |step| &step.gives)
     }
 
     /// Puts the dataset on a revision, or back on none, and gives its length there.
@@ -183,15 +187,7 @@ impl Pipeline {
             return self.peek(load, names);
         }
         let on_samples = self.steps_before_stacking(load.places.len());
-        let samples = self.samples_after(on_samples, load)?;
-        let (done, rest) = self.steps.split_at_mut(on_samples);
-        let mut batch = match rest.first_mut().filter(|step| step.stage == Stage::Collate) {
-            Some(step) => step.transform.collate(samples, load.key(on_samples, 0))?,
-            None => {
-                let description = done.last().map_or(&self.raw, |step| &step.gives);
-                stack(&samples, description, &self.source.limits)?
-            }
-        };
+        let mut batch = self.joined_after(on_samples, load)?;
         for (nth, step) in self.steps.iter_mut().enumerate().skip(on_samples) {
             if step.stage != Stage::Collate {
                 batch = step.transform.map_batch(batch, load.key(nth, 0))?;
@@ -202,6 +198,45 @@ impl Pipeline {
             }
         }
         Ok(batch)
+    }
+
+    /// The samples in one micro-batch, once so many transforms have had them.
+    fn joined_after(&mut self, steps: usize, load: &Load) -> Result<Batch, Fault> {
+        let collates = self.steps.get(steps).is_some_and(|next| next.stage == Stage::Collate);
+        if steps == 0 && !collates && crosses_stacked(&self.raw, load.places.len()) {
+            return self.stacked_by_dataset(load);
+        }
+        let samples = self.samples_after(steps, load)?;
+        match collates {
+            true => self.steps[steps].transform.collate(samples, load.key(steps, 0)),
+            false => stack(&samples, self.description_after(steps), &self.source.limits),
+        }
+    }
+
+    fn stacked_by_dataset(&mut self, load: &Load) -> Result<Batch, Fault> {
+        self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
+        desk::narrow(0);
+        let joined = self.dataset.get_joined(&load.indices());
+        let samples = match joined.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))? {
+            Joined::Loose(samples) => samples,
+            Joined::Stacked(batch) => match conform::accept_stack(batch, &self.raw) {
+                Ok(batch) => return Ok(batch),
+                Err(samples) => samples,
+            },
+        };
+        self.checked_and_stacked(&samples, &self.raw, load)
+    }
+
+    fn checked_and_stacked(
+        &self,
+        samples: &[Sample],
+        description: &Description,
+        load: &Load,
+    ) -> Result<Batch, Fault> {
+        match misfit(samples, description) {
+            Some((place, error)) => Err(load.at(self.dataset.broke_contract(error), Some(place))),
+            None => stack(samples, description, &self.source.limits),
+        }
     }
 
     /// The samples as they leave the last transform that works on samples.
@@ -255,20 +290,14 @@ impl Pipeline {
         self.steps.iter().take_while(|step| step.takes_samples()).count()
     }
 
-    /// Small samples cross into the sandbox far faster as one micro-batch, so the last transforms
-    /// wait for that if they can.
+    /// The last transforms wait for the micro-batch if they can, and if that is faster.
     fn steps_before_stacking(&self, samples: usize) -> usize {
         let mut count = self.steps_on_samples();
         if self.steps.get(count).is_some_and(|next| next.stage == Stage::Collate) {
             return count;
         }
-        let is_plain = |data: &Description| {
-            data.fields.iter().all(|field| !field.optional)
-                && fixed_bytes(data).is_some_and(|it| it.saturating_mul(samples) <= GROUP_BYTES)
-        };
-        while let [earlier @ .., last] = &self.steps[..count]
-            && last.stage == Stage::Either
-            && is_plain(earlier.last().map_or(&self.raw, |step| &step.gives))
+        while self.steps[..count].last().is_some_and(|last| last.stage == Stage::Either)
+            && crosses_stacked(self.description_after(count - 1), samples)
         {
             count -= 1;
         }
@@ -286,10 +315,7 @@ impl Pipeline {
             sample.tensors.retain(|(name, _)| fields.contains(name));
             sample.texts.retain(|(name, _)| fields.contains(name));
         }
-        match misfit(&samples, &wanted) {
-            Some((place, error)) => Err(load.at(self.dataset.broke_contract(error), Some(place))),
-            None => stack(&samples, &wanted, &self.source.limits),
-        }
+        self.checked_and_stacked(&samples, &wanted, load)
     }
 
     fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
@@ -304,6 +330,13 @@ impl Pipeline {
             None => Ok(()),
         }
     }
+}
+
+/// Samples that need no padding cross the sandbox's boundary far faster as one micro-batch, while
+/// that stays in the cache.
+fn crosses_stacked(description: &Description, samples: usize) -> bool {
+    description.fields.iter().all(|field| !field.optional)
+        && fixed_bytes(description).is_some_and(|it| it.saturating_mul(samples) <= GROUP_BYTES)
 }
 
 /// The size of a sample's tensors, if it does not vary.

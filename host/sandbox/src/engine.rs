@@ -11,7 +11,7 @@ use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, WasmBacktraceDetails};
 
 use crate::admission::{Manifest, Unfit, as_component};
-use crate::bindings::AllKinds;
+use crate::bindings::AllExports;
 use crate::deadline::Ticker;
 use crate::imports::Context;
 use crate::wasi;
@@ -80,7 +80,8 @@ impl Sandbox {
             .wasm_backtrace_details(WasmBacktraceDetails::Enable);
         let engine = Engine::new(&config).map_err(causes)?;
         let mut linker = Linker::new(&engine);
-        AllKinds::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context).map_err(causes)?;
+        AllExports::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)
+            .map_err(causes)?;
         let ticker = Ticker::start(&engine).map_err(causes)?;
         Ok(Self { engine, linker, limits, keeper, ticker })
     }

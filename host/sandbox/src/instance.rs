@@ -12,6 +12,7 @@ use trainer_core::wire::Wire;
 use wasmtime::component::{self, InstancePre};
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
 
+use crate::bindings::exports::trainer::plugin::stacks;
 use crate::bindings::trainer::plugin::types;
 use crate::engine::causes;
 use crate::imports::Context;
@@ -49,6 +50,8 @@ pub(crate) trait Exports: Sized {
 pub(crate) struct Instance<E> {
     store: Store<Context>,
     exports: E,
+    /// A dataset may have it.
+    pub stacks: Option<Arc<stacks::Guest>>,
     payee: Arc<Payee>,
 }
 
@@ -65,10 +68,15 @@ impl<E: Exports> Instance<E> {
         });
         store.set_epoch_deadline(1);
         let instance = code.instantiate(&mut store);
-        match instance.and_then(|instance| E::find(code, &mut store, &instance)) {
-            Ok(exports) => {
+        let found = instance.and_then(|instance| {
+            let stacks = stacks::GuestIndices::new(code).ok().filter(|_| E::KIND == Kind::Dataset);
+            let stacks = stacks.map(|it| it.load(&mut store, &instance)).transpose()?;
+            Ok((E::find(code, &mut store, &instance)?, stacks.map(Arc::new)))
+        });
+        match found {
+            Ok((exports, stacks)) => {
                 let (kind, plugin) = (E::KIND.to_string(), store.data().plugin.to_string());
-                Ok(Self { store, exports, payee: Payee { kind, plugin }.into() })
+                Ok(Self { store, exports, stacks, payee: Payee { kind, plugin }.into() })
             }
             Err(error) => Err(trapped(store.data(), &error)),
         }

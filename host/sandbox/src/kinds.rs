@@ -4,8 +4,8 @@ use trainer_base::Fault;
 use trainer_core::graph::{CheckedGraph, Graph};
 use trainer_core::wire::Wire;
 use trainer_core::{
-    Batch, Decision, Description, Epoch, Evaluation, Figure, Group, Key, LossValue, Mode, Named,
-    Objective, Observation, Progress, Request, Role, Sample, Stage, TensorType,
+    Batch, Decision, Description, Epoch, Evaluation, Figure, Group, Joined, Key, LossValue, Mode,
+    Named, Objective, Observation, Progress, Request, Role, Sample, Stage, Tensor, TensorType,
 };
 use wasmtime::{Store, component};
 
@@ -131,6 +131,29 @@ impl Dataset {
     pub fn get(&mut self, indices: &[u64]) -> Result<Vec<Sample>> {
         let samples = self.0.call_keyed(indices, |guest, store| guest.call_get(store, indices))?;
         self.0.counted(samples, indices.len(), "samples")
+    }
+
+    /// As [`get`](Self::get), joined by the plugin if it can.
+    pub fn get_joined(&mut self, indices: &[u64]) -> Result<Joined> {
+        let Some(stacks) = self.0.stacks.clone() else {
+            return self.get(indices).map(Joined::Loose);
+        };
+        match self.0.call_keyed(indices, |_, store| stacks.call_get(store, indices))? {
+            Joined::Loose(samples) => {
+                self.0.counted(samples, indices.len(), "samples").map(Joined::Loose)
+            }
+            Joined::Stacked(batch) => {
+                let has_rows = |(_, it): &(_, Tensor)| it.shape.first() == Some(&batch.size);
+                if batch.size == indices.len()
+                    && batch.tensors.iter().all(has_rows)
+                    && batch.texts.is_empty()
+                {
+                    return Ok(Joined::Stacked(batch));
+                }
+                Err(self
+                    .broke_contract(format_args!("it gave no stack of {} samples", indices.len())))
+            }
+        }
     }
 
     /// The samples have at least these fields.

@@ -25,7 +25,7 @@ pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use retry::{Note, Renewable, over_samples, twice};
 
 mod bindings {
-    wasmtime::component::bindgen!({ path: "../../wit", world: "all-kinds" });
+    wasmtime::component::bindgen!({ path: "../../wit", world: "all-exports" });
 
     use trainer::plugin::types;
     trainer_core::wire_types!(types);

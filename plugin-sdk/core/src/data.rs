@@ -100,6 +100,33 @@ impl Batch {
         self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.tensor_type())).collect()
     }
 
+    /// The samples' tensors, row after row. `None` unless there are some samples, without texts, and
+    /// alike in the names, order, types and shapes of their tensors.
+    pub fn stack(samples: &[Sample]) -> Option<Self> {
+        let first = &samples.first()?.tensors;
+        if samples.iter().any(|it| !it.texts.is_empty() || it.tensors.len() != first.len()) {
+            return None;
+        }
+        let tensors = first.iter().enumerate().map(|(nth, (name, like))| {
+            let elements = with_elements!(&like.elements, row => {
+                let mut rows = row[..0].to_vec();
+                rows.reserve_exact(samples.len() * row.len());
+                for (other, tensor) in samples.iter().map(|sample| &sample.tensors[nth]) {
+                    let is_alike = other == name && tensor.shape == like.shape;
+                    let values = tensor.values().ok().filter(|it| is_alike && it.len() == row.len());
+                    rows.extend_from_slice(values?);
+                }
+                Element::wrap(rows)
+            });
+            Some((name.clone(), Tensor { shape: [&[samples.len()], &like.shape[..]].concat(), elements }))
+        });
+        Some(Self {
+            size: samples.len(),
+            tensors: tensors.collect::<Option<_>>()?,
+            texts: Vec::new(),
+        })
+    }
+
     /// Some of the samples. A tensor without a row a sample stays whole.
     ///
     /// # Panics
@@ -267,6 +294,15 @@ pub struct Role {
     /// The training set, when this is another: its classes and columns are the ones to use. During
     /// a rescan, `build_index` finds the set's own description here.
     pub training: Option<Description>,
+}
+
+/// A dataset's samples as they cross to the host. The SDK joins them; no plugin has to.
+#[doc(hidden)]
+pub enum Joined {
+    /// As [`Batch::stack`] gives them.
+    Stacked(Batch),
+    /// They cannot be stacked.
+    Loose(Vec<Sample>),
 }
 
 /// What a transform takes and gives.

@@ -18,7 +18,7 @@ mod training;
 #[doc(hidden)]
 pub mod wire;
 
-pub use data::{Batch, Description, Field, Mode, Named, Role, Sample, Stage, find};
+pub use data::{Batch, Description, Field, Joined, Mode, Named, Role, Sample, Stage, find};
 pub use error::{Error, Result};
 pub use random::{Key, Random};
 pub use shape_rules::broadcast_shapes;

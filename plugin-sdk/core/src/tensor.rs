@@ -272,13 +272,23 @@ impl Tensor {
         let floats = match &self.elements {
             Elements::Float32(_) => None,
             Elements::Int64(values) => Some(values.iter().map(|&v| v as f32).collect()),
-            Elements::Uint8(values) => Some(values.iter().map(|&v| f32::from(v)).collect()),
+            Elements::Uint8(values) => Some(floats_of_bytes(values)),
         };
         if let Some(floats) = floats {
             self.elements = Elements::Float32(floats);
         }
         f32::view_mut(&mut self.elements).unwrap_or_default()
     }
+}
+
+/// In runs, since a sandboxed loop looks at its deadline in each round.
+fn floats_of_bytes(bytes: &[u8]) -> Vec<f32> {
+    let (runs, rest) = bytes.as_chunks::<16>();
+    let mut floats = Vec::with_capacity(bytes.len().div_ceil(16));
+    floats.extend(runs.iter().map(|run| run.map(f32::from)));
+    let mut floats = floats.into_flattened();
+    floats.extend(rest.iter().map(|&byte| f32::from(byte)));
+    floats
 }
 
 fn wrong_type(wanted: DType, found: DType) -> Error {

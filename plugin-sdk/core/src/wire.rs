@@ -125,6 +125,7 @@ macro_rules! wire_types {
             }
             $crate::wire_types! { @variants $wit
                 DType as Dtype { Float32, Int64, Uint8 }
+                Joined as Joined { Stacked(v), Loose(v) }
                 Mode as Mode { Train, Evaluate, Predict }
                 Stage as Stage { Sample, Collate, Batch, Either }
                 Init as Init { Constant(v), Uniform(v), Normal(v), Values(v), Copy(v), Count }

@@ -1,5 +1,6 @@
 //! Each kind's interface, implemented for any type that has the kind's trait.
 
+use trainer_core::Joined;
 use trainer_core::wire::Wire;
 
 use super::instance::{Reply, call, keep, reply};
@@ -7,7 +8,7 @@ use super::worlds::imports::trainer::plugin::{host, types as wit};
 use super::worlds::{dataset, loss, metric, model, sampler, scheduler, transform};
 use crate::config::{parse, schema};
 use crate::graph::Graph;
-use crate::{Form, Key, Mode, Named, Objective, Result, Sample, bail, ensure};
+use crate::{Batch, Form, Key, Mode, Named, Objective, Result, Sample, bail, ensure};
 
 pub struct Dataset<P>(P);
 
@@ -45,16 +46,31 @@ impl<P: crate::Dataset> dataset::exports::trainer::plugin::dataset::Guest for Da
     }
 }
 
+impl<P: crate::Dataset> dataset::exports::trainer::plugin::stacks::Guest for Dataset<P> {
+    fn get(indices: Vec<u64>) -> Reply<wit::Joined> {
+        call(|Self(plugin)| {
+            let samples = each_sample(indices, |index| plugin.get(index))?;
+            Ok(Batch::stack(&samples).map_or_else(|| Joined::Loose(samples), Joined::Stacked))
+        })
+    }
+}
+
 fn named_samples(
     dataset: &impl crate::Dataset,
     indices: Vec<u64>,
     get: impl Fn(u64) -> Result<Sample>,
 ) -> Result<Vec<Sample>> {
+    each_sample(indices, |index| {
+        let sample = get(index)?;
+        Ok(Sample { name: dataset.name(index)?, ..sample })
+    })
+}
+
+fn each_sample(indices: Vec<u64>, get: impl Fn(u64) -> Result<Sample>) -> Result<Vec<Sample>> {
     let mut samples = Vec::with_capacity(indices.len());
     for (place, index) in (0..).zip(indices) {
         host::begin_sample(place);
-        let sample = get(index)?;
-        samples.push(Sample { name: dataset.name(index)?, ..sample });
+        samples.push(get(index)?);
     }
     Ok(samples)
 }

@@ -32,7 +32,7 @@ macro_rules! kind_worlds {
 }
 
 kind_worlds! {
-    dataset: "dataset-plugin",
+    dataset: "stacking-dataset-plugin",
     transform: "transform-plugin",
     sampler: "sampler-plugin",
     model: "model-plugin",

@@ -68,9 +68,11 @@ impl Normalize {
         let channel_size = (values.len() / channels).max(1);
         let statistics = means.iter().cycle().zip(deviations.iter().cycle());
         for (channel, (&mean, &std)) in values.chunks_mut(channel_size).zip(statistics) {
-            for value in channel {
-                *value = (*value * scale - mean) / std;
-            }
+            let normalize = |value: &mut f32| *value = (*value * scale - mean) / std;
+            // Each round of a loop looks at the deadline, so a round does much.
+            let (runs, rest) = channel.as_chunks_mut::<16>();
+            runs.iter_mut().for_each(|run| run.iter_mut().for_each(normalize));
+            rest.iter_mut().for_each(normalize);
         }
     }
 }

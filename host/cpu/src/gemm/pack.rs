@@ -9,7 +9,7 @@ use pulp::Arch;
 
 use super::tile::{WIDEST, panel_width, read_width};
 use super::transpose::transpose;
-use super::{COLUMNS, DEPTH, FEW_ROWS, Grid, Operand, ROWS};
+use super::{COLUMNS, DEPTH, Grid, Operand, ROWS};
 use crate::aligned::LINE;
 use crate::processor::{Processor, prefetch_lines, vectorised};
 
@@ -63,12 +63,12 @@ impl Panels {
     }
 
     /// The stride of the rows, if packing them would not pay: they need no padding, and either lie
-    /// as close as in a panel, or are few and are met by few rows of the left factor.
+    /// as close as in a panel, or are few and are met by one task's rows of the left factor.
     pub fn stride_in_place(&self, grid: &Grid, left_rows: usize) -> Option<isize> {
         let whole = grid.columns.is_contiguous() && self.padded_columns() == self.columns;
         let stride = grid.rows.stride().filter(|_| whole)?;
         let small = grid.rows.len() * stride.unsigned_abs() <= DEPTH * COLUMNS;
-        (stride.unsigned_abs() <= WIDEST || (small && left_rows <= FEW_ROWS)).then_some(stride)
+        (stride.unsigned_abs() <= WIDEST || (small && left_rows <= ROWS)).then_some(stride)
     }
 
     /// Packs each matrix of the batch, block by block.

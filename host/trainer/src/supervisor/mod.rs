@@ -75,6 +75,7 @@ struct Job {
 
 pub fn main(args: Train) -> ExitCode {
     signals::catch();
+    run_as_batch_work();
     let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
@@ -275,4 +276,16 @@ fn abandon(fault: Fault, console: &Console, opened: &Opened) {
     }
     console.close(Some(report));
     std::process::exit(if opened.get().is_some() { FAULT } else { BAD_INPUT }.into());
+}
+
+/// A thread that wakes then waits for its turn. It would else displace one in the middle of a
+/// kernel, which all the others wait for. Threads and ranks inherit this; a user's own choice stays.
+fn run_as_batch_work() {
+    // SAFETY: the calls concern this thread alone, and the parameter outlives them. Zeros are a
+    // valid one.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, Thread};
+use std::time::Instant;
 use std::{io, mem};
 
 use trainer_base::Fault;
@@ -16,6 +17,7 @@ struct Tray {
     /// By the fault's number.
     recipes: Vec<(u64, Option<Vec<u8>>)>,
     has_overflowed: bool,
+    woken: Option<Instant>,
     is_closing: bool,
 }
 
@@ -45,8 +47,12 @@ impl Scribe {
         } else if !mem::replace(&mut tray.has_overflowed, true) {
             tracing::warn!("too many events wait for the disk, so some are dropped");
         }
-        drop(tray);
-        self.thread.get().inspect(|thread| thread.unpark());
+        // Steps may come a thousand a second, and the thread looks every slice anyway.
+        if tray.woken.is_none_or(|woken| woken.elapsed() > SLICE / 2) {
+            tray.woken = Some(Instant::now());
+            drop(tray);
+            self.thread.get().inspect(|thread| thread.unpark());
+        }
     }
 
     /// It is written before any event that is logged after it.

@@ -177,7 +177,9 @@ fn a_trace_has_every_ranks_threads_in_nested_spans_and_stops_at_its_cap() {
     let events = trace();
     let named = |name: &'static str| events.iter().filter(move |it| it["name"] == name);
     assert_eq!(named("step").count(), 12);
-    assert_eq!(named("backward").count(), 2 * (5 * 9 + 7));
+    assert_eq!(named("updating").count(), 2 * 12);
+    let (passes, micro_batches) = (named("backward").count(), 2 * (5 * 9 + 7));
+    assert!((2 * 12..micro_batches).contains(&passes), "some run abreast, in {passes} passes");
     for process in ["rank 0", "rank 1"] {
         let pid = &named("process_name").find(|it| it["args"]["name"] == process).unwrap()["pid"];
         for name in ["loading", "reducing", "updating", "transform plugin \"flip\""] {

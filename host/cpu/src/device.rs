@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::cast_slice;
+use trainer_base::limits::CACHED_PLANS;
 use trainer_core::{
     Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
@@ -16,8 +17,6 @@ use crate::kernels::{self, Workspace};
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::processor::{Processor, TASK, task_len};
-
-const CACHED_PLANS: usize = 64;
 
 /// Whose results the arena holds, by the id of the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]

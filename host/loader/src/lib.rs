@@ -3,9 +3,11 @@
 
 mod collate;
 mod conform;
+mod load;
 mod pipeline;
 mod prefetch;
 
 pub use conform::check_batch;
-pub use pipeline::{Load, Pipeline, Source};
+pub use load::Load;
+pub use pipeline::{Pipeline, Source};
 pub use prefetch::{Loaded, Loader, Request};

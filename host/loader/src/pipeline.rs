@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits, desk};
-use trainer_core::{Batch, DType, Description, Field, Joined, Key, Revision, Role, Sample, Stage};
+use trainer_core::{Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage};
 use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
 
 use crate::collate::{collate, is_made_from};
-use crate::conform;
+use crate::{Load, conform};
 
 /// Samples go through the plugins in groups of about this size, so that they stay in the cache.
 const GROUP_BYTES: usize = 256 << 10;
@@ -23,45 +22,6 @@ pub struct Source {
     pub index: Index,
     pub transforms: Vec<Binding>,
     pub limits: Limits,
-}
-
-/// A micro-batch to load.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Load {
-    /// A sample's index, or a hole. A hole changes no other sample's position.
-    pub places: Vec<Option<u64>>,
-    /// With the position of the first place in its epoch, this keys every transform.
-    pub epoch_key: Key,
-    pub position: u64,
-    pub revision: Option<Arc<Revision>>,
-    /// The only tensors wanted, as the dataset gives them and with no transform.
-    pub only: Option<Vec<String>>,
-}
-
-impl Load {
-    pub fn indices(&self) -> Vec<u64> {
-        self.places.iter().flatten().copied().collect()
-    }
-
-    /// The same, with holes for all its samples but the `nth`.
-    #[must_use]
-    pub fn alone(&self, nth: usize) -> Self {
-        let mut alone = self.clone();
-        let filled = alone.places.iter_mut().filter(|place| place.is_some()).enumerate();
-        filled.filter(|&(other, _)| other != nth).for_each(|(_, place)| *place = None);
-        alone
-    }
-
-    /// By position, not index: a sample drawn twice in an epoch is augmented in two ways.
-    fn key(&self, step: usize, place: usize) -> Key {
-        self.epoch_key.at(self.position + place as u64).at(step as u64)
-    }
-
-    /// Gives a fault the `nth` of the samples.
-    fn at(&self, mut fault: Fault, nth: Option<usize>) -> Fault {
-        fault.index = nth.and_then(|nth| self.places.iter().flatten().nth(nth).copied());
-        fault
-    }
 }
 
 struct Step {

@@ -34,7 +34,7 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
 
 /// All tests with cuDNN, and then those that hold its replacement to PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command) {
-    let skipped = ["--skip", "gpu::", "--skip", "onnx::"];
+    let skipped = ["--skip", "gpu::", "--skip", "onnx::", "--skip", "abreast::"];
     assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25);
     assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
 }

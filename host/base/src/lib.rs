@@ -8,6 +8,7 @@ pub mod memory;
 mod shared;
 pub mod text;
 pub mod timesheet;
+pub mod tuning;
 pub mod watch;
 
 pub use fault::{Fault, FaultKind};

@@ -1,4 +1,5 @@
-//! Every bound in one place: the settings of `[limits]`, then the ones that no run should need to move.
+//! A run's bounds in one place: the settings of `[limits]`, then the ones that no run should need to
+//! move. A bound of one format, such as the length of a header, stands beside its reader.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -52,18 +52,5 @@ impl Usage {
 fn resident() -> Option<u64> {
     let figures = fs::read_to_string("/proc/self/statm").ok()?;
     let pages: u64 = figures.split(' ').nth(1)?.parse().ok()?;
-    // SAFETY: `sysconf` only reads a setting.
-    Some(pages * unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64)
-}
-
-/// Has the allocator keep what is freed. A loader frees megabytes with each batch, and to be given
-/// them anew by the kernel costs a quarter of its time.
-pub fn keep_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    for (setting, bytes) in
-        [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 256 << 20)]
-    {
-        // SAFETY: it only changes the allocator's settings, under its own lock.
-        unsafe { libc::mallopt(setting, bytes) };
-    }
+    Some(pages * rustix::param::page_size() as u64)
 }

@@ -2,7 +2,7 @@
 
 use trainer_core::Element;
 use trainer_core::{
-    Batch, DType, Description, Field, Result, Sample, Tensor, bail, ensure, with_elements,
+    Batch, DType, Description, Error, Field, Result, Sample, Tensor, bail, ensure, with_elements,
 };
 
 pub(crate) fn lookup<'a, T>(named: &'a [(String, T)], name: &str) -> Option<&'a T> {
@@ -44,25 +44,29 @@ pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
     Ok(())
 }
 
-/// A dataset's own stack, with a row of each tensor for each sample, if it is just what collating
-/// would make. Otherwise the samples that it is made of.
+/// Checks a dataset's own stack, with a row of each tensor for each sample, and makes it just what
+/// collating would. An error comes with the place of the sample that is its cause, if one is.
 pub(crate) fn accept_stack(
     mut batch: Batch,
     description: &Description,
-) -> Result<Batch, Vec<Sample>> {
+) -> Result<Batch, (Option<usize>, Error)> {
     batch
         .tensors
         .sort_by_key(|(name, _)| description.fields.iter().position(|it| it.name == *name));
-    let sample = |row: usize| {
+    let check_row = |row: usize| {
         let mut tensors = batch.rows(row..row + 1).tensors;
         tensors.iter_mut().for_each(|(_, tensor)| _ = tensor.shape.remove(0));
-        Sample { tensors, ..Sample::default() }
+        check(&Sample { tensors, ..Sample::default() }, description).map_err(|it| (Some(row), it))
     };
-    let names = batch.tensors.iter().map(|(name, _)| name);
-    let is_sound = names.eq(description.fields.iter().map(|field| &field.name))
-        && check(&sample(0), description).is_ok()
-        && check_batch(&batch, description).is_ok();
-    if is_sound { Ok(batch) } else { Err((0..batch.size).map(sample).collect()) }
+    check_row(0)?;
+    if batch.tensors.len() != description.fields.len() {
+        return Err((None, Error::new("its stack has a field twice")));
+    }
+    if let Err(error) = check_batch(&batch, description) {
+        (1..batch.size).try_for_each(check_row)?;
+        return Err((None, error));
+    }
+    Ok(batch)
 }
 
 fn check_tensor(tensor: &Tensor, field: &Field) -> Result<()> {

@@ -140,13 +140,21 @@ impl Pipeline {
 
     /// A fault has the index of the sample in hand, if there was one. All holes give an empty batch.
     pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
+        self.load_joining(self.steps_before_stacking(load.places.len()), load)
+    }
+
+    /// The same batch, by the way that gives each sample a deadline and can blame one.
+    pub fn load_carefully(&mut self, load: &Load) -> Result<Batch, Fault> {
+        self.load_joining(self.steps_on_samples(), load)
+    }
+
+    fn load_joining(&mut self, on_samples: usize, load: &Load) -> Result<Batch, Fault> {
         if load.places.iter().all(Option::is_none) {
             return Ok(Batch::default());
         }
         if let Some(names) = &load.only {
             return self.peek(load, names);
         }
-        let on_samples = self.steps_before_stacking(load.places.len());
         let mut batch = self.joined_after(on_samples, load)?;
         for (nth, step) in self.steps.iter_mut().enumerate().skip(on_samples) {
             if step.stage != Stage::Collate {
@@ -177,14 +185,11 @@ impl Pipeline {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
         desk::narrow(0);
         let joined = self.dataset.get_joined(&load.indices());
-        let samples = match joined.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))? {
-            Joined::Loose(samples) => samples,
-            Joined::Stacked(batch) => match conform::accept_stack(batch, &self.raw) {
-                Ok(batch) => return Ok(batch),
-                Err(samples) => samples,
-            },
-        };
-        self.checked_and_stacked(&samples, &self.raw, load)
+        match joined.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))? {
+            Joined::Loose(samples) => self.checked_and_stacked(&samples, &self.raw, load),
+            Joined::Stacked(batch) => conform::accept_stack(batch, &self.raw)
+                .map_err(|(place, error)| load.at(self.dataset.broke_contract(error), place)),
+        }
     }
 
     fn checked_and_stacked(
@@ -256,7 +261,9 @@ impl Pipeline {
         if self.steps.get(count).is_some_and(|next| next.stage == Stage::Collate) {
             return count;
         }
-        while self.steps[..count].last().is_some_and(|last| last.stage == Stage::Either)
+        while let Some(last) = self.steps[..count].last()
+            && last.stage == Stage::Either
+            && last.gives.is_uniform()
             && crosses_stacked(self.description_after(count - 1), samples)
         {
             count -= 1;
@@ -295,7 +302,7 @@ impl Pipeline {
 /// Samples that need no padding cross the sandbox's boundary far faster as one micro-batch, while
 /// that stays in the cache.
 fn crosses_stacked(description: &Description, samples: usize) -> bool {
-    description.fields.iter().all(|field| !field.optional)
+    description.is_uniform()
         && fixed_bytes(description).is_some_and(|it| it.saturating_mul(samples) <= GROUP_BYTES)
 }
 

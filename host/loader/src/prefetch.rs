@@ -173,10 +173,13 @@ fn load(
     witness: impl Fn(Note, &Request),
 ) -> Result<Batch, Fault> {
     let tell = |note| witness(note, request);
+    let mut is_retry = false;
     over_samples(&request.load.indices(), tell, |place| {
         let alone = place.map(|place| request.load.alone(place));
         let load = alone.as_ref().unwrap_or(&request.load);
         desk::hold(request.set, &load.indices());
-        pipeline.call(|pipeline| pipeline.load(load))
+        let way = if is_retry { Pipeline::load_carefully } else { Pipeline::load };
+        is_retry = true;
+        pipeline.call(|pipeline| way(pipeline, load))
     })
 }

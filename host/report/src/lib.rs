@@ -8,4 +8,5 @@ mod pace;
 mod page;
 
 pub use board::{Picture, TensorBoard, contact_sheet};
+pub use pace::WARM_UP_STEPS;
 pub use page::Report;

@@ -3,7 +3,7 @@
 use crate::event::Event;
 
 /// Steps left out of the speed: they make the plans and touch the memory for the first time.
-const WARM_UP_STEPS: u64 = 3;
+pub const WARM_UP_STEPS: u64 = 3;
 /// The least seconds that one reading covers, since quick steps are logged in bursts.
 const WINDOW: f64 = 0.05;
 

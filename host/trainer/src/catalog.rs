@@ -10,7 +10,8 @@ use trainer_base::limits::{PLUGIN_FILE_BYTES, Time};
 use trainer_base::text::nearest;
 use trainer_base::watch::blocking;
 
-use crate::config::{Refusal, read_file};
+use crate::config::read_file;
+use crate::refusal::Refusal;
 
 const STANDARD: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/standard_plugins.rs"));
 

@@ -19,6 +19,7 @@ mod programs;
 mod protocol;
 mod rank;
 mod recipe;
+mod refusal;
 mod replay;
 mod result;
 mod runner;

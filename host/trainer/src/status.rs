@@ -13,7 +13,7 @@ use trainer_base::watch::wall_clock;
 use trainer_base::{Limits, watch};
 use trainer_store::{RunView, Summary};
 
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::{BAD_INPUT, cli};
 
 /// Seconds. The file is written four times a second, and a rank is heard ten times.

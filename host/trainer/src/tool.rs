@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use trainer_base::text::printable;
 use trainer_base::watch::{self, lock};
 
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::{BAD_INPUT, FAULT, logging};
 
 /// Plugins are opened and called many times over here, and would say the same each time.

@@ -249,6 +249,11 @@ pub struct Description {
 }
 
 impl Description {
+    /// Whether every sample has every field, and in one shape, so that none is ever padded.
+    pub fn is_uniform(&self) -> bool {
+        self.fields.iter().all(|field| !field.optional && !field.shape.contains(&None))
+    }
+
     /// The field of that name, or an error that lists the names there are.
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.position(name).map(|at| &self.fields[at])

@@ -18,7 +18,7 @@ pub mod testing;
 pub mod windows;
 
 pub use masking::{Mask, Maskable};
-use trainer_sdk::host;
+use trainer_sdk::{Error, host};
 
 /// A cell or a name, cut short enough for a message.
 pub fn excerpt(text: &str) -> String {
@@ -28,6 +28,13 @@ pub fn excerpt(text: &str) -> String {
         short.push('…');
     }
     short.replace('\n', " ")
+}
+
+/// The refusal of the config's `key`, which names a column that is not among the `known`.
+pub fn unknown_column<'a>(key: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+    const MOST: usize = 1000;
+    let known = known.take(MOST).map(excerpt).collect::<Vec<_>>().join("`, `");
+    Error::config(key, format!("unknown column `{name}`, expected one of `{known}`"))
 }
 
 /// A column of identifiers is a number like any other, and a model will learn it by heart.

@@ -7,7 +7,8 @@ use trainer_sdk::prelude::*;
 /// Room for a million columns, and little enough that a file without line ends fails fast.
 pub const MAX_LINE_BYTES: usize = 16 << 20;
 
-/// Bytes 0x80 to 0x9f. The others are Latin-1.
+/// Bytes 0x80 to 0x9f. The others are Latin-1. `encoding_rs` would bring all its other tables into
+/// every plugin that reads lines.
 #[rustfmt::skip]
 const WINDOWS_1252: [char; 32] = [
     '€', '\u{81}', '‚', 'ƒ', '„', '…', '†', '‡', 'ˆ', '‰', 'Š', '‹', 'Œ', '\u{8d}', 'Ž', '\u{8f}',

@@ -2,13 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use trainer_data::excerpt;
+use trainer_data::{excerpt, unknown_column};
 use trainer_sdk::prelude::*;
 
 use crate::Config;
 use crate::records::Record;
-
-const NAMES_IN_A_MESSAGE: usize = 1000;
 
 /// Columns by their place in a row.
 pub struct Columns {
@@ -140,8 +138,6 @@ impl<'a> Names<'a> {
     }
 
     fn unknown(&self, key: &str, name: &str) -> Error {
-        let known: Vec<_> = self.header.filled().take(NAMES_IN_A_MESSAGE).map(excerpt).collect();
-        let cause = format!("unknown column `{name}`, expected one of `{}`", known.join("`, `"));
-        Error::config(key, cause).at(&self.place)
+        unknown_column(key, name, self.header.filled()).at(&self.place)
     }
 }

@@ -11,6 +11,7 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("model", "trusting", "config", "with `size = 0`, model plugin \"flawed\" crashed"),
     ("dataset", "misdescribed", "samples", "is float32 [3], and is described as float32 [2]"),
     ("dataset", "peeks-otherwise", "samples", "`peek` and `get` differ"),
+    ("dataset", "stacks-otherwise", "samples", "`stacks` and `get` differ"),
     ("dataset", "crashes", "samples", "the floor gave way"),
     ("dataset", "counts", "fresh order", "in a fresh instance"),
     ("dataset", "caches", "memory", "keeps growing"),
@@ -77,6 +78,7 @@ fn each_flaw_fails_its_own_checks_and_no_other() {
     let project = with_test_plugins();
     assert_conforms(&project, "flawed.wasm");
     assert_conforms(&project, &flawed("loss", "coupled"));
+    assert_conforms(&project, &flawed("transform", "ragged"));
     for (kind, flaw, checks, says) in FLAWS {
         let failed = failures(&project, &flawed(kind, flaw));
         let names: Vec<_> = failed.iter().map(|it| it["check"].as_str().unwrap()).collect();

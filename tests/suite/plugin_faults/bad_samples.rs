@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{acting, assert_has, each, fail, fatal, last_words, restless, seen};
-use crate::support::Project;
+use crate::support::{Project, test_plugin};
 
 /// Each makes a plugin panic on the training sample `at`. The last two see many samples at once.
 fn choking(at: u64) -> [String; 4] {
@@ -31,6 +31,19 @@ fn the_result_is_the_same_whichever_plugin_meets_it_at_whatever_rank_count() {
         results.push(run.result());
         assert_eq!(run.result(), results[0], "{words} at {ranks} ranks");
     }
+}
+
+#[test]
+fn a_transform_that_is_given_whole_micro_batches_still_has_its_sample_named() {
+    let project = restless();
+    project.write("plugins/flawed.wasm", test_plugin("flawed"));
+    // It fails on a whole micro-batch, so no sample there is left to pass alone.
+    let run = project.train(
+        "train.max_steps=2 limits.bad_samples=0.1 \
+         data.train.transforms=[{plugin='flawed',flaw='chokes'}]",
+    );
+    let names: Vec<_> = (36..40).map(|index| format!("item-{index}")).collect();
+    assert_eq!(run.summary["skipped_samples"], json!(names));
 }
 
 #[test]

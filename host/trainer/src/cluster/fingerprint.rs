@@ -14,7 +14,8 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::backend::Hardware;
 use crate::blueprint::DATA_KEYS;
-use crate::config::{Refusal, result_keys};
+use crate::config::result_keys;
+use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::Run;
 

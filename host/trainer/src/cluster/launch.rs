@@ -9,7 +9,8 @@ use trainer_core::Key;
 use trainer_net::Secret;
 
 use crate::cli::Machines;
-use crate::config::{Refusal, read_file};
+use crate::config::read_file;
+use crate::refusal::Refusal;
 
 /// A launcher's variables, for the number of tasks and this one's, in all and on this machine.
 struct Launcher {

@@ -19,7 +19,7 @@ use self::reception::{Event, Reception};
 use super::link::{Frame, Link};
 use super::messages::{Down, Farewell, Hello, Life, Up};
 use super::{Fingerprint, Launch};
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::site::{Delivery, Seating};
 
 /// How long a run that is finished already waits to tell its machines so.

@@ -22,7 +22,7 @@ pub use groups::{GroupTable, check_patterns};
 pub use optimizer::Optimizer;
 pub use plugin_table::{PluginTable, anchored};
 pub use reference::say_keys;
-pub use source::{Refusal, Source, read_file};
+pub use source::{Source, read_file};
 use trainer_graph::Precision;
 use trainer_sandbox::Kind;
 use trainer_store::Pretrained;

@@ -10,29 +10,14 @@ use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 use trainer_base::Limits;
 use trainer_base::limits::{CONFIG_BYTES, Time};
-use trainer_base::text::{decode, nearest, printable, with_suggestion};
+use trainer_base::text::{decode, nearest, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_core::Error;
 use trainer_store::HubFile;
 
 use super::plugin_table::{NOT_FOUND, explain, from_home};
 use super::{Config, DEFAULT_FILE, DEFAULT_PLUGINS};
-
-/// Bad input, found before training.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(String);
-
-impl Refusal {
-    pub fn new(place: impl Display, cause: impl Display) -> Self {
-        Self(printable(&format!("{place}: {cause}")))
-    }
-
-    #[must_use]
-    pub fn with_lines(self, lines: impl IntoIterator<Item = String>) -> Self {
-        Self(lines.into_iter().fold(self.0, |text, line| text + "\n  " + &printable(&line)))
-    }
-}
+use crate::refusal::Refusal;
 
 /// Reads a whole file of at most `most` bytes.
 pub fn read_file(path: &Path, most: u64, limit: Time) -> Result<Vec<u8>, String> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{HEAD, data_tables, open, quoted_path, recipe};
 use crate::cli::Init;
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::tool::say;
 
 const MODEL: &str = r#"

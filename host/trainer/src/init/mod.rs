@@ -14,7 +14,8 @@ use trainer_sandbox::{Binding, Dataset};
 
 use crate::catalog::Catalog;
 use crate::cli::Init;
-use crate::config::{DEFAULT_FILE, PluginTable, Refusal};
+use crate::config::{DEFAULT_FILE, PluginTable};
+use crate::refusal::Refusal;
 use crate::tool::say;
 
 macro_rules! example {

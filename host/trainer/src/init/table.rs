@@ -11,7 +11,7 @@ use trainer_loader::{Load, Pipeline};
 
 use super::{HEAD, data_tables, open, quoted, quoted_path, recipe};
 use crate::cli::Init;
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::tool::say;
 
 /// The rows from which each column's mean and deviation are taken.

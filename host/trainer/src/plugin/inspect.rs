@@ -9,8 +9,8 @@ use trainer_sandbox::Manifest;
 
 use super::{PluginFile, sandbox};
 use crate::catalog::Catalog;
-use crate::config::Refusal;
 use crate::keys::Keys;
+use crate::refusal::Refusal;
 use crate::tool::{say, say_json, say_table};
 
 pub fn inspect(file: &Path, as_json: bool) -> Result<(), Refusal> {

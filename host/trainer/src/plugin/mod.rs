@@ -14,7 +14,7 @@ use trainer_scaffold::Project;
 
 use crate::catalog::Catalog;
 use crate::cli::PluginCommand;
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::tool::say;
 
 pub fn main(command: PluginCommand) -> Result<u8, Refusal> {

@@ -13,7 +13,7 @@ use std::thread;
 
 use trainer_base::desk::Office;
 use trainer_base::watch::{self, Cancel, Wait};
-use trainer_base::{Fault, SharedFile, memory, timesheet};
+use trainer_base::{Fault, SharedFile, timesheet, tuning};
 use trainer_collective::Switchboard;
 use trainer_control::{Command, Phase, Report, Task};
 use trainer_core::Key;
@@ -49,7 +49,7 @@ fn serve<D: Backend>(
     place: &D::Place,
 ) -> Result<std::convert::Infallible, Fault> {
     let Blueprint { limits, key, code, loader_threads, .. } = &setup.blueprint;
-    memory::keep_freed_memory();
+    tuning::keep_freed_memory();
     logging::start(|line| link.send(&Message::Log(line)));
     watch::start_watchdog(|fault| link.fail(fault)).map_err(cannot_start)?;
     link.start_heartbeat(limits.silence).map_err(cannot_start)?;

@@ -12,10 +12,11 @@ use trainer_sandbox::{Metric, Sampler, Scheduler};
 use trainer_store::{CONFIG, RunView};
 
 use crate::backend::Hardware;
-use crate::config::{Refusal, Source};
+use crate::config::Source;
 use crate::journal::Stateful;
 use crate::programs::Programs;
 use crate::recipe::{Call, Recipe};
+use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::{self, Run};
 use crate::supervisor::console::Console;

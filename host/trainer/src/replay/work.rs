@@ -7,7 +7,7 @@ use trainer_cpu::Cpu;
 use trainer_graph::Device;
 
 use super::Scene;
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::runner::{Runner, load_for, on_device};
 use crate::supervisor::first_image;
 

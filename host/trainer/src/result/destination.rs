@@ -10,7 +10,7 @@ use trainer_base::limits::Time;
 use trainer_base::watch::blocking;
 use trainer_base::{Fault, FaultKind};
 
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 
 /// So that `limits.io` measures a stall, and not a slow disk.
 const PIECE: usize = 16 << 20;

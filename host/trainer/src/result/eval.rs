@@ -11,8 +11,8 @@ use super::exit_status;
 use super::passes::{Passes, tell};
 use super::trained::Trained;
 use crate::cli;
-use crate::config::Refusal;
 use crate::journal::{Ask, Journaled};
+use crate::refusal::Refusal;
 use crate::supervisor::{figure, with_evaluation};
 use crate::tool::{say_json, say_table};
 

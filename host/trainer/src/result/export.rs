@@ -6,7 +6,8 @@ use trainer_store::{CONFIG, select_weights};
 use super::destination::Destination;
 use super::{exit_status, weights};
 use crate::cli;
-use crate::config::{Refusal, Source};
+use crate::config::Source;
+use crate::refusal::Refusal;
 
 pub fn main(args: &cli::Export) -> Result<u8, Refusal> {
     let (_, config) = Source::load(&args.weights.run.join(CONFIG), &[])?;

@@ -44,7 +44,7 @@ impl Passes {
         mut take: impl FnMut(Done, &mut dyn FnMut(u64) -> Result<String, Fault>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let Trained { blueprint, source, length, .. } = &*self.trained;
-        trainer_base::memory::keep_freed_memory();
+        trainer_base::tuning::keep_freed_memory();
         let source = source.clone();
         let mut dataset =
             trainer_sandbox::Renewable::new(None, move || Pipeline::of_dataset(&source));

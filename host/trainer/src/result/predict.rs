@@ -13,7 +13,7 @@ use super::passes::Passes;
 use super::rows::Rows;
 use super::trained::Trained;
 use crate::cli::{self, Format};
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::tool::remark;
 
 pub fn main(args: &cli::Predict) -> Result<u8, Refusal> {

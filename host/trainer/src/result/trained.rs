@@ -12,9 +12,10 @@ use trainer_store::{CONFIG, RunView, decode_weights};
 
 use super::weights;
 use crate::blueprint::Blueprint;
-use crate::config::{Config, PluginTable, Refusal, Source};
+use crate::config::{Config, PluginTable, Source};
 use crate::description::RunDescription;
 use crate::programs::Programs;
+use crate::refusal::Refusal;
 use crate::setup::{Resolved, hardware, preflight};
 use crate::{cli, confusion};
 

@@ -6,7 +6,8 @@ use trainer_base::text::{printable, sha256};
 use trainer_store::{Entry, RunView, Series};
 
 use crate::cli;
-use crate::config::{Config, Refusal};
+use crate::config::Config;
+use crate::refusal::Refusal;
 
 pub struct Chosen {
     /// As `model.safetensors` holds them.

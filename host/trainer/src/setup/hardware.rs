@@ -7,7 +7,8 @@ use trainer_graph::Precision;
 
 use crate::backend::{Gpus, Hardware, may_share_gpus, precisions};
 use crate::cli::{Compute, Device};
-use crate::config::{Config, Refusal};
+use crate::config::Config;
+use crate::refusal::Refusal;
 
 pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
     if args.device != Device::Cpu {

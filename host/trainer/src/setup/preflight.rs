@@ -18,8 +18,9 @@ use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
 use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, PluginSpec, identity};
-use crate::config::{PluginTable, Refusal, check_patterns};
+use crate::config::{PluginTable, check_patterns};
 use crate::programs::{Programs, Purpose};
+use crate::refusal::Refusal;
 
 /// A run that is ready to start.
 pub struct Run {

@@ -14,7 +14,8 @@ use trainer_store::{HubFile, Pretrained};
 use super::kept::KeptFiles;
 use crate::blueprint::{Library, NetworkSpec, PluginSpec};
 use crate::catalog::Catalog;
-use crate::config::{Config, GroupTable, PluginTable, Refusal, Source, WEIGHTS_KEY, anchored};
+use crate::config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
+use crate::refusal::Refusal;
 
 pub struct Resolved {
     pub config: Config,

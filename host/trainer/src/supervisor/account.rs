@@ -4,10 +4,8 @@ use std::time::{Duration, Instant};
 
 use trainer_control::{Event, Mark};
 use trainer_core::Evaluation;
+use trainer_report::WARM_UP_STEPS;
 use trainer_store::{Record, Summary};
-
-/// Steps left out of the speed: they make the plans and touch the memory for the first time.
-const WARM_UP_STEPS: u64 = 3;
 
 pub struct Account {
     pub summary: Summary,

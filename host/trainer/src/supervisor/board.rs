@@ -12,8 +12,8 @@ use trainer_base::memory::Usage;
 use trainer_base::watch::{self, lock};
 use trainer_store::RunFolder;
 
-use super::console;
 use super::namer::{Namer, SampleId};
+use super::parting;
 use crate::status::{self, Activity, Process, Snapshot};
 
 /// A sample is worth naming once it has been held this long.
@@ -173,6 +173,6 @@ impl Bulletin {
 
     pub fn close(self) {
         drop(self.running);
-        console::wait_briefly("the status file", Time(SHUTDOWN), &self.removed);
+        parting::wait_briefly("the status file", Time(SHUTDOWN), &self.removed);
     }
 }

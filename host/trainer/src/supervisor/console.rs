@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use trainer_base::limits::{LOG_LINES, LOG_QUEUE, SHUTDOWN, Time};
-use trainer_base::watch::{Cancel, Wait};
 
+use super::parting::{briefly, wait_briefly};
 use super::progress::{Position, wrapped};
 use crate::logging::Line;
 
@@ -67,26 +67,6 @@ impl Console {
             });
         }
     }
-}
-
-/// Runs `work` on a thread that is abandoned if it keeps an ending process waiting.
-pub fn briefly(name: &str, limit: Time, work: impl FnOnce() + Send + 'static) {
-    let (done, finished) = sync_channel(1);
-    let worker = thread::Builder::new().spawn(move || {
-        work();
-        _ = done.send(());
-    });
-    if worker.is_ok() {
-        wait_briefly(name, limit, &finished);
-    }
-}
-
-pub fn wait_briefly(name: &str, limit: Time, done: &Receiver<()>) {
-    let wait = Wait { name, limit: Some((limit, "shutdown")), cancel: &Cancel::default() };
-    _ = wait.until(|slice| match done.recv_timeout(slice) {
-        Err(std::sync::mpsc::RecvTimeoutError::Timeout) => trainer_base::watch::Poll::Pending,
-        _ => trainer_base::watch::Poll::Ready(()),
-    });
 }
 
 /// Write errors are ignored: a closed pipe is no reason to lose a run.

@@ -8,8 +8,9 @@ use trainer_base::watch::blocking;
 use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
 
 use crate::cli::Train;
-use crate::config::{Differences, Refusal};
+use crate::config::Differences;
 use crate::description::RunDescription;
+use crate::refusal::Refusal;
 use crate::setup::Resolved;
 
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).

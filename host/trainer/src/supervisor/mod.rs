@@ -12,6 +12,7 @@ mod exhibit;
 mod folder;
 mod namer;
 mod outset;
+mod parting;
 mod progress;
 mod recorder;
 mod saver;
@@ -48,9 +49,10 @@ use self::recorder::Recorder;
 use self::saver::Saver;
 use crate::cli::Train;
 use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
-use crate::config::{Refusal, Source, hyperparameters};
+use crate::config::{Source, hyperparameters};
 use crate::description::RunDescription;
 use crate::recipe::Origin;
+use crate::refusal::Refusal;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
 use crate::setup::{Resolved, hardware, preflight};
@@ -75,7 +77,7 @@ struct Job {
 
 pub fn main(args: Train) -> ExitCode {
     signals::catch();
-    run_as_batch_work();
+    trainer_base::tuning::run_as_batch_work();
     let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
@@ -267,25 +269,13 @@ fn abandon(fault: Fault, console: &Console, opened: &Opened) {
     // On threads of their own, as the run folder may be the very thing that is stuck.
     if let Some((recorder, saver, patience)) = opened.get().cloned() {
         let (fault, witness) = (recorder.fault(fault, true), recorder.clone());
-        console::briefly("a last checkpoint", patience, move || {
+        parting::briefly("a last checkpoint", patience, move || {
             saver.save_reserve().inspect(|&step| lock(&witness.account).summary.steps = step);
         });
-        console::briefly("the run folder", Time(SHUTDOWN), move || {
+        parting::briefly("the run folder", Time(SHUTDOWN), move || {
             _ = recorder.close(Ending::Failed(fault))
         });
     }
     console.close(Some(report));
     std::process::exit(if opened.get().is_some() { FAULT } else { BAD_INPUT }.into());
-}
-
-/// A thread that wakes then waits for its turn. It would else displace one in the middle of a
-/// kernel, which all the others wait for. Threads and ranks inherit this; a user's own choice stays.
-fn run_as_batch_work() {
-    // SAFETY: the calls concern this thread alone, and the parameter outlives them. Zeros are a
-    // valid one.
-    unsafe {
-        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
-            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
-        }
-    }
 }

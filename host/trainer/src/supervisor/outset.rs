@@ -7,7 +7,7 @@ use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
 use crate::blueprint::DATA_KEYS;
-use crate::config::Refusal;
+use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::Run;
 

@@ -7,9 +7,7 @@ use trainer_sdk::prelude::*;
 
 use super::{Cell, Config};
 use crate::labels::trained;
-use crate::{excerpt, warn_of_ids};
-
-const NAMES_IN_A_MESSAGE: usize = 1000;
+use crate::{excerpt, unknown_column, warn_of_ids};
 
 /// A row's values by name. Outer spaces do not count, nor does case unless it tells two apart.
 pub struct Values {
@@ -37,11 +35,8 @@ impl Values {
     }
 
     fn require(&mut self, key: &str, name: &str) -> Result<Column> {
-        self.column(name).ok_or_else(|| {
-            let known = self.cells.iter().take(NAMES_IN_A_MESSAGE).map(|(name, _)| excerpt(name));
-            let known = known.collect::<Vec<_>>().join("`, `");
-            Error::config(key, format!("unknown column `{name}`, expected one of `{known}`"))
-        })
+        let column = self.column(name);
+        column.ok_or_else(|| unknown_column(key, name, self.cells.iter().map(|(name, _)| &**name)))
     }
 
     fn column(&mut self, name: &str) -> Option<Column> {

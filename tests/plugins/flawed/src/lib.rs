@@ -19,6 +19,8 @@ enum Flaw {
     /// Divides by `size` unchecked.
     Trusting,
     Crashes,
+    /// The transform refuses the inputs that start with 36 to 39.
+    Chokes,
     Spins,
     Hoards,
     /// Loses a few bytes a call.
@@ -31,8 +33,12 @@ enum Flaw {
     Neighbourly,
     Misdescribed,
     PeeksOtherwise,
+    /// Gives something else after a sample whose name was not asked for, as in a stack.
+    StacksOtherwise,
     /// Gives a sample something else in a micro-batch.
     TwoMinded,
+    /// Says that its samples need padding, and so refuses a micro-batch. That is no mistake.
+    Ragged,
     OutOfRange,
     Repeats,
     /// Leaves its state out of `save`.
@@ -70,6 +76,8 @@ struct Flawed {
     size: Option<u64>,
     #[serde(skip)]
     calls: Cell<u64>,
+    #[serde(skip)]
+    has_unnamed: Cell<bool>,
     #[serde(skip)]
     history: RefCell<Vec<u64>>,
     #[serde(skip)]

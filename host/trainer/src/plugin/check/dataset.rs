@@ -1,7 +1,7 @@
 //! A dataset's samples are as it describes them, whichever call they come by.
 
 use trainer_base::{Fault, FaultKind};
-use trainer_core::Description;
+use trainer_core::{Batch, Description, Joined, Named};
 use trainer_loader::{Pipeline, Source};
 use trainer_sandbox::{Binding, Dataset};
 
@@ -73,9 +73,10 @@ pub fn as_described(rig: &Rig, pipeline: &mut Pipeline) -> Verdict {
     Ok(format!("{} of {length} are as described", length.min(8 * groups.len() as u64)))
 }
 
-/// `name` and `peek` give what `get` does.
+/// `name`, `peek` and `stacks` give what `get` does.
 fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
-    for index in spread(description.length, &[3]).concat() {
+    let indices = spread(description.length, &[3]).concat();
+    for &index in &indices {
         let sample = dataset.get(&[index])?.remove(0);
         if format!("{sample:?}") != format!("{:?}", dataset.get(&[index])?[0]) {
             // It does not agree with itself, which `fresh` will say.
@@ -90,5 +91,29 @@ fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
             demand!(is_same, "`peek` and `get` differ in field `{field}` of sample {index}");
         }
     }
+    let expected = contents(Joined::Loose(dataset.get(&indices)?));
+    let is_same = contents(dataset.get_joined(&indices)?) == expected;
+    demand!(is_same, "`stacks` and `get` differ in samples {indices:?}");
     Ok(())
+}
+
+/// The fields by name, stacked if they can be, and written out so that a NaN equals itself.
+fn contents(joined: Joined) -> String {
+    fn sort<T>(fields: &mut Named<T>) {
+        fields.sort_by(|left, right| left.0.cmp(&right.0));
+    }
+    match joined {
+        Joined::Stacked(mut batch) => {
+            sort(&mut batch.tensors);
+            format!("{batch:?}")
+        }
+        Joined::Loose(mut samples) => {
+            for sample in &mut samples {
+                sample.name.clear();
+                sort(&mut sample.tensors);
+                sort(&mut sample.texts);
+            }
+            Batch::stack(&samples).map_or_else(|| format!("{samples:?}"), |it| format!("{it:?}"))
+        }
+    }
 }

@@ -21,8 +21,8 @@ use trainer_sandbox::{Kind, Plugin, Unfit};
 use self::report::{Check, Exam, Flaw, Status};
 use self::rig::{Rig, Rigs};
 use super::{PluginFile, sandbox};
-use crate::config::Refusal;
 use crate::keys::Keys;
+use crate::refusal::Refusal;
 use crate::tool::{say, say_json};
 use crate::{FAULT, cli};
 

@@ -14,9 +14,10 @@ use trainer_sandbox::{Binding, Dataset, Kind};
 use super::table::is_the_hosts;
 use crate::catalog::Catalog;
 use crate::cli;
-use crate::config::{Config, DEFAULT_FILE, Refusal, Source, read_file};
+use crate::config::{Config, DEFAULT_FILE, Source, read_file};
 use crate::keys::{Keys, to_toml};
 use crate::plugin::PluginFile;
+use crate::refusal::Refusal;
 use crate::setup::Resolved;
 
 pub const TRAIN: &str = "data.train";

@@ -16,14 +16,14 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
     let (set, nth) = rig.key.split_once(".transforms.").expect("the key of a transform");
     let mut before = rig.pipeline(set, nth.parse().expect("the key of a transform"))?;
     let data = before.description().clone();
-    let Some((_, stage, _)) =
+    let Some((_, stage, gives)) =
         table::open(exam, &rig.subject, keys, |it| Transform::open(it, &data))
     else {
         return Ok(());
     };
     let probes = probes(rig, &mut before, stage)?;
     exam.check(Check::Samples, || {
-        if stage == Stage::Either {
+        if stage == Stage::Either && data.is_uniform() && gives.is_uniform() {
             stages_agree(rig, &mut before)?;
         }
         before.push(&rig.subject)?;
@@ -37,9 +37,6 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
 /// A micro-batch gets the same from `map_batch` as from `map_samples`, where the host may choose.
 fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
     let data = before.description().clone();
-    if data.fields.iter().any(|field| field.optional || field.fixed_shape().is_none()) {
-        return Ok(());
-    }
     let open = || Transform::open(&rig.subject, &data).map(|(transform, ..)| transform);
     for (indices, nth) in spread(data.length, &[4; 4]).into_iter().zip(0..) {
         let (load, key) = (rig.load(&indices), rig.seed().at(nth));

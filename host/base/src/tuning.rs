@@ -1,0 +1,25 @@
+//! Settings of the allocator and the scheduler that suit training. They change no result.
+
+/// Has the allocator keep what is freed. A loader frees megabytes with each batch, and to be given
+/// them anew by the kernel costs a quarter of its time.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in
+        [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 256 << 20)]
+    {
+        // SAFETY: it only changes the allocator's settings, under its own lock.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
+}
+
+/// A thread that wakes then waits for its turn. It would else displace one in the middle of a
+/// kernel, which all the others wait for. Threads and ranks inherit this; a user's own choice stays.
+pub fn run_as_batch_work() {
+    // SAFETY: the calls concern this thread alone, and the parameter outlives them. Zeros are a
+    // valid one.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
+    }
+}

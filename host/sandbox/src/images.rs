@@ -3,8 +3,8 @@
 use std::io::Cursor;
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8;
-use fast_image_resize::{ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::pixels::{U8, U8x4};
+use fast_image_resize::{PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use trainer_core::{Result, Tensor, bail, ensure};
 
@@ -48,25 +48,25 @@ pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Te
             let grey = |[r, g, b]: [u32; 3]| (r * 19_595 + g * 38_470 + b * 7_471 + 0x8000) >> 16;
             rgb.pixels().map(|pixel| grey(pixel.0.map(u32::from)) as u8).collect()
         }
-        3 => pulp::Arch::new().dispatch(Planes(rgb.as_chunks().0)),
+        3 => pulp::Arch::new().dispatch(Planes::<3>(rgb.as_chunks().0)),
         _ => bail!("an image has 1 or 3 channels, not {channels}"),
     };
     Tensor::new::<u8>(shape, planes)
 }
 
 /// Pixels, to be parted into a plane for each colour with the processor's best shuffles.
-struct Planes<'a>(&'a [[u8; 3]]);
+struct Planes<'a, const BYTES: usize>(&'a [[u8; BYTES]]);
 
-impl pulp::WithSimd for Planes<'_> {
+impl<const BYTES: usize> pulp::WithSimd for Planes<'_, BYTES> {
     type Output = Vec<u8>;
 
     #[inline(always)]
     fn with_simd<S: pulp::Simd>(self, _: S) -> Vec<u8> {
-        let mut planes = vec![0; self.0.as_flattened().len()];
+        let mut planes = vec![0; 3 * self.0.len()];
         let (reds, rest) = planes.split_at_mut(self.0.len());
         let (greens, blues) = rest.split_at_mut(self.0.len());
         for (((red, green), blue), pixel) in reds.iter_mut().zip(greens).zip(blues).zip(self.0) {
-            [*red, *green, *blue] = *pixel;
+            [*red, *green, *blue] = [pixel[0], pixel[1], pixel[2]];
         }
         planes
     }
@@ -86,19 +86,51 @@ pub(crate) fn resize(
     // One axis is resized first, into a buffer that has the other as it was.
     check_size(height, old_width as u32, most_pixels)?;
     check_size(old_height as u32, width, most_pixels)?;
-    let (mut resizer, options) = (Resizer::new(), ResizeOptions::new().resize_alg(filter));
-    let area = height as usize * width as usize;
-    let mut planes = vec![0u8; channels * area];
-    let old_planes = image.values::<u8>()?.chunks_exact(old_height * old_width);
-    for (from, into) in old_planes.zip(planes.chunks_exact_mut(area)) {
-        let from = TypedImageRef::<U8>::from_buffer(old_width as u32, old_height as u32, from)?;
-        resizer.resize_typed(
-            &from,
-            &mut TypedImage::from_buffer(width, height, into)?,
-            &options,
-        )?;
-    }
+    let (old, sizes) =
+        (image.values::<u8>()?, [[old_width as u32, old_height as u32], [width, height]]);
+    let planes = if channels == 1 {
+        resized::<U8>(old, sizes, filter)?
+    } else {
+        // Along a row, whole pixels resize several times as fast as their planes do.
+        let pixels = pulp::Arch::new().dispatch(Pixels(old));
+        let pixels = resized::<U8x4>(pixels.as_flattened(), sizes, filter)?;
+        pulp::Arch::new().dispatch(Planes::<4>(pixels.as_chunks().0))
+    };
     Tensor::new([channels, height as usize, width as usize], planes)
+}
+
+fn resized<P: PixelTrait>(
+    old: &[u8],
+    [[old_width, old_height], [width, height]]: [[u32; 2]; 2],
+    filter: ResizeAlg,
+) -> Result<Vec<u8>> {
+    let mut new = vec![0; width as usize * height as usize * size_of::<P>()];
+    Resizer::new().resize_typed(
+        &TypedImageRef::<P>::from_buffer(old_width, old_height, old)?,
+        &mut TypedImage::from_buffer(width, height, &mut new)?,
+        &ResizeOptions::new().resize_alg(filter).use_alpha(false),
+    )?;
+    Ok(new)
+}
+
+/// Three planes, to be joined into pixels with a byte to spare.
+struct Pixels<'a>(&'a [u8]);
+
+impl pulp::WithSimd for Pixels<'_> {
+    type Output = Vec<[u8; 4]>;
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) -> Vec<[u8; 4]> {
+        let mut pixels = vec![[0; 4]; self.0.len() / 3];
+        let (reds, rest) = self.0.split_at(pixels.len());
+        let (greens, blues) = rest.split_at(pixels.len());
+        for (((&red, &green), &blue), pixel) in reds.iter().zip(greens).zip(blues).zip(&mut pixels)
+        {
+            *pixel =
+                u32::to_le_bytes(u32::from(red) | u32::from(green) << 8 | u32::from(blue) << 16);
+        }
+        pixels
+    }
 }
 
 #[cfg(test)]
@@ -121,6 +153,21 @@ mod tests {
         let grey = decode(&red_and_blue(), 1, 100).unwrap();
         let wide = resize(&grey, [1, 4], ResizeAlg::Nearest, 100).unwrap();
         assert_eq!(wide, Tensor::new::<u8>([1, 1, 4], vec![76, 76, 29, 29]).unwrap());
+    }
+
+    #[test]
+    fn colours_resize_as_their_planes_do() {
+        let mut random = trainer_core::Key(1).stream();
+        let planes: Vec<_> = (0..3 * 37 * 53).map(|_| random.below(256) as u8).collect();
+        let filter = ResizeAlg::Convolution(fast_image_resize::FilterType::Bilinear);
+        for size in [[20, 31], [64, 90], [37, 8]] {
+            let resize = |channels, planes: &[u8]| {
+                let image = Tensor::new([channels, 37, 53], planes.to_vec()).unwrap();
+                resize(&image, size, filter, 10_000).unwrap().values::<u8>().unwrap().to_vec()
+            };
+            let apart: Vec<_> = planes.chunks(37 * 53).flat_map(|plane| resize(1, plane)).collect();
+            assert_eq!(resize(3, &planes), apart);
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use trainer_graph::{
 use crate::aligned::LINE;
 use crate::gemm::{DEPTH, MOST_LEAVES};
 
-/// Past this much working memory kernels are large already, unless the gradient is larger still.
+/// Past this much working memory kernels are large already, and going abreast must cost no more.
 const CACHED_BYTES: usize = 8 << 20;
 
 pub(crate) enum Stride {
@@ -39,10 +39,14 @@ pub(crate) struct Abreast {
 impl Abreast {
     /// The most micro-batches for which it pays.
     pub fn most(plan: &Plan, sums_len: usize) -> usize {
-        let budget = CACHED_BYTES.max(sums_len * size_of::<f32>());
-        let widths = (1..=MOST_LEAVES.ilog2()).rev().map(|level| 1 << level);
-        let mut widths = widths.filter(|leaves| leaves * plan.arena_bytes() <= budget);
-        widths.find(|&leaves| Self::new(plan, leaves).arena_bytes <= budget).unwrap_or(1)
+        let pays = |&levels: &usize| {
+            // One by one, a gradient would wait at each level of the tree.
+            let one_by_one = plan.arena_bytes() + levels * sums_len * size_of::<f32>();
+            let budget = CACHED_BYTES.max(one_by_one);
+            plan.arena_bytes() << levels <= budget
+                && Self::new(plan, 1 << levels).arena_bytes <= budget
+        };
+        1 << (1..=MOST_LEAVES.ilog2() as usize).rev().find(pays).unwrap_or(0)
     }
 
     pub fn new(plan: &Plan, leaves: usize) -> Self {

@@ -35,7 +35,7 @@ const COLUMNS: usize = 512;
 const TASK_WORK: usize = 1 << 18;
 /// A larger right factor is never packed whole.
 const MOST_PACKED: usize = 1 << 22;
-/// Nor is a larger one than this if one task covers all the rows, and so packs its part only once.
+/// A right factor of this size stays near the cores.
 const CACHED: usize = 1 << 18;
 /// With no more rows than this, the right factor is read too seldom to pack it ahead.
 const FEW_ROWS: usize = 2 * ROW_GROUP;
@@ -104,7 +104,13 @@ impl Gemm<'_> {
         let (across, width) = (self.batch * columns.div_ceil(COLUMNS), columns.min(COLUMNS));
         // A task that streams a large matrix follows few rows of it at once, for the prefetcher.
         let streams_left = self.left.grid.columns.is_contiguous() && width <= 32 && depth > DEPTH;
-        let most = if streams_left || depth <= 64 { ROW_GROUP } else { 8 * ROW_GROUP };
+        // Long rows fall in few sets of the cache, so fewer stay there.
+        let has_long_rows = self.left.grid.rows.step().unsigned_abs() > DEPTH;
+        let most = match streams_left || depth <= 64 {
+            true => ROW_GROUP,
+            false if has_long_rows && depth * columns <= CACHED => 2 * ROW_GROUP,
+            false => 8 * ROW_GROUP,
+        };
         let for_threads = if threads > 1 { (2 * threads).div_ceil(across) } else { 1 };
         let down = rows.div_ceil(most).next_multiple_of(for_threads);
         let least = TASK_WORK.div_ceil(depth * width);
@@ -221,10 +227,12 @@ impl Multiplier {
         assert!(leaves == 1 || depth <= DEPTH);
         let panels = Panels::new(processor.arch, depth, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
+        // Where one task covers all the rows, it packs its part only once, and into its own cache.
+        let is_shared = rows > ROWS || (packed_len <= CACHED && columns < threads * tile::WIDEST);
 
         let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid, rows) {
             (Right::InPlace { stride }, gemm.block(threads))
-        } else if rows > FEW_ROWS && packed_len <= if rows > ROWS { MOST_PACKED } else { CACHED } {
+        } else if rows > FEW_ROWS && is_shared && packed_len <= MOST_PACKED {
             let packed = self.packed.at_least(packed_len)?;
             panels.pack_whole(processor, &gemm.right, packed);
             (Right::Packed(packed), gemm.block(threads))

@@ -19,3 +19,9 @@ class Torchrun(LauncherTest):
         ]
         self.assert_exit(0, *launchers)
         self.assert_trained(nodes=2, ranks=4)
+
+    def test_two_launchers_that_meet_through_c10d(self):
+        job = ["--nnodes=2", "--rdzv-endpoint=localhost:29500", "--rdzv-backend=c10d"]
+        launchers = [self.torchrun(f"torchrun{node}", job) for node in range(2)]
+        self.assert_exit(0, *launchers)
+        self.assert_trained(nodes=2, ranks=2)

@@ -9,6 +9,8 @@ readonly example_plugins=target/example-plugins
 # Every task builds with the same flags, so that they share one build of wasmtime.
 readonly shared=(--release --locked --workspace)
 readonly published=(--package trainer-core --package trainer-sdk)
+# With huge pages for its allocator, rustc is a tenth faster.
+export MALLOC_CONF=${MALLOC_CONF:-thp:always}
 
 usage() {
     cat <<'TEXT'
@@ -95,22 +97,36 @@ task_data() {
     PYTHONPATH=examples target/tools/drawing/bin/python -m make_data "$@"
 }
 
-task_lint() {
-    need_rust_linters
+lint_python() {
     need_python
-    cargo fmt --all --check
     "$venv/bin/ruff" check
     "$venv/bin/ruff" format --check
     "$venv/bin/mypy"
     for scaffold in plugin-sdk/templates/python/*/plugin.py; do
         "$venv/bin/mypy" --no-error-summary "$scaffold"
     done
+}
+
+lint_rust() {
+    need_rust_linters
+    cargo fmt --all --check
     cargo clippy "${shared[@]}" --all-targets -- -D warnings
     RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps "${published[@]}"
 }
 
+# Side by side, since installing Python's packages keeps only one core busy.
+task_lint() {
+    lint_python &
+    local python=$! status=0
+    lint_rust &
+    wait $! || status=$?
+    wait "$python" || status=$?
+    return "$status"
+}
+
 task_test() {
     task_lint
+    need_python
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
     if (($# == 0)); then
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml

@@ -1,4 +1,5 @@
 // Device and pinned memory. Both come from the heap, where AddressSanitizer watches them.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -10,6 +11,8 @@ namespace {
 
 constexpr int HOST = -1;
 constexpr size_t ALIGNMENT = 256;
+// Touching every page of each cuBLAS workspace would take most of a test's time.
+constexpr size_t MOST_SPOILED = 2 << 20;
 
 struct Allocation {
     size_t size;
@@ -25,7 +28,7 @@ void* allocate(size_t size, int device) {
     void* start = nullptr;
     if (posix_memalign(&start, ALIGNMENT, size) != 0) return nullptr;
     allocations[uintptr_t(start)] = {size, device};
-    return memset(start, 0xff, size);
+    return memset(start, 0xff, std::min(size, MOST_SPOILED));
 }
 
 CUresult release(const char* call, void* start, bool is_host) {

@@ -5,7 +5,6 @@ use std::os::unix::fs::MetadataExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use fast_image_resize::{FilterType, ResizeAlg};
 use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
 use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
@@ -14,6 +13,7 @@ use trainer_base::{Fault, FaultKind, Limits, desk};
 use trainer_core::op::Op;
 use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
+use trainer_images::Filter;
 
 use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
 use crate::deadline::{CallClock, Ticker};
@@ -260,7 +260,7 @@ fn size_of_index(index: Option<&IndexBytes>) -> u64 {
 
 impl images::Host for Context {
     fn decode(&mut self, bytes: Vec<u8>, channels: u32) -> Result<types::Tensor, String> {
-        image_call(|| crate::images::decode(&bytes, channels, self.limits.image_pixels))
+        image_call(|| trainer_images::decode(&bytes, channels, self.limits.image_pixels))
     }
 
     fn decode_latin1(&mut self, bytes: String, channels: u32) -> Result<types::Tensor, String> {
@@ -275,12 +275,12 @@ impl images::Host for Context {
         filter: images::Filter,
     ) -> Result<types::Tensor, String> {
         let filter = match filter {
-            images::Filter::Nearest => ResizeAlg::Nearest,
-            images::Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
-            images::Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+            images::Filter::Nearest => Filter::Nearest,
+            images::Filter::Bilinear => Filter::Bilinear,
+            images::Filter::Bicubic => Filter::Bicubic,
         };
         let most = self.limits.image_pixels;
-        image_call(|| crate::images::resize(&Tensor::lift(image)?, [height, width], filter, most))
+        image_call(|| trainer_images::resize(&Tensor::lift(image)?, [height, width], filter, most))
     }
 }
 

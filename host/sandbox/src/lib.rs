@@ -8,7 +8,6 @@ mod admission;
 mod deadline;
 mod engine;
 mod files;
-mod images;
 mod imports;
 mod index;
 mod instance;

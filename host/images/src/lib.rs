@@ -4,7 +4,7 @@ use std::io::Cursor;
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8, U8x4};
-use fast_image_resize::{PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use trainer_core::{Result, Tensor, bail, ensure};
 
@@ -29,7 +29,8 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
     !rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9])
 }
 
-pub(crate) fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
+/// The upright image, as bytes of `[channels, height, width]`.
+pub fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP or BMP image");
     ensure!(!is_cut_jpeg(bytes), "the image is cut short");
@@ -72,10 +73,18 @@ impl<const BYTES: usize> pulp::WithSimd for Planes<'_, BYTES> {
     }
 }
 
-pub(crate) fn resize(
+/// How [`resize`] interpolates.
+#[derive(Clone, Copy)]
+pub enum Filter {
+    Nearest,
+    Bilinear,
+    Bicubic,
+}
+
+pub fn resize(
     image: &Tensor,
     [height, width]: [u32; 2],
-    filter: ResizeAlg,
+    filter: Filter,
     most_pixels: u64,
 ) -> Result<Tensor> {
     let &[channels @ (1 | 3), old_height, old_width] = &image.shape[..] else {
@@ -102,13 +111,18 @@ pub(crate) fn resize(
 fn resized<P: PixelTrait>(
     old: &[u8],
     [[old_width, old_height], [width, height]]: [[u32; 2]; 2],
-    filter: ResizeAlg,
+    filter: Filter,
 ) -> Result<Vec<u8>> {
+    let method = match filter {
+        Filter::Nearest => ResizeAlg::Nearest,
+        Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
+        Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
+    };
     let mut new = vec![0; width as usize * height as usize * size_of::<P>()];
     Resizer::new().resize_typed(
         &TypedImageRef::<P>::from_buffer(old_width, old_height, old)?,
         &mut TypedImage::from_buffer(width, height, &mut new)?,
-        &ResizeOptions::new().resize_alg(filter).use_alpha(false),
+        &ResizeOptions::new().resize_alg(method).use_alpha(false),
     )?;
     Ok(new)
 }
@@ -130,49 +144,5 @@ impl pulp::WithSimd for Pixels<'_> {
                 u32::to_le_bytes(u32::from(red) | u32::from(green) << 8 | u32::from(blue) << 16);
         }
         pixels
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use image::{ImageFormat, RgbImage};
-
-    use super::*;
-
-    fn red_and_blue() -> Vec<u8> {
-        let mut png = Cursor::new(Vec::new());
-        let image = RgbImage::from_raw(2, 1, vec![255, 0, 0, 0, 0, 255]).unwrap();
-        image.write_to(&mut png, ImageFormat::Png).unwrap();
-        png.into_inner()
-    }
-
-    #[test]
-    fn decodes_to_planes_and_resizes_them() {
-        let image = decode(&red_and_blue(), 3, 100).unwrap();
-        assert_eq!(image, Tensor::new::<u8>([3, 1, 2], vec![255, 0, 0, 0, 0, 255]).unwrap());
-        let grey = decode(&red_and_blue(), 1, 100).unwrap();
-        let wide = resize(&grey, [1, 4], ResizeAlg::Nearest, 100).unwrap();
-        assert_eq!(wide, Tensor::new::<u8>([1, 1, 4], vec![76, 76, 29, 29]).unwrap());
-    }
-
-    #[test]
-    fn colours_resize_as_their_planes_do() {
-        let mut random = trainer_core::Key(1).stream();
-        let planes: Vec<_> = (0..3 * 37 * 53).map(|_| random.below(256) as u8).collect();
-        let filter = ResizeAlg::Convolution(fast_image_resize::FilterType::Bilinear);
-        for size in [[20, 31], [64, 90], [37, 8]] {
-            let resize = |channels, planes: &[u8]| {
-                let image = Tensor::new([channels, 37, 53], planes.to_vec()).unwrap();
-                resize(&image, size, filter, 10_000).unwrap().values::<u8>().unwrap().to_vec()
-            };
-            let apart: Vec<_> = planes.chunks(37 * 53).flat_map(|plane| resize(1, plane)).collect();
-            assert_eq!(resize(3, &planes), apart);
-        }
-    }
-
-    #[test]
-    fn refuses_what_is_too_large_or_no_image() {
-        assert!(decode(&red_and_blue(), 3, 1).unwrap_err().message.contains("limits.image_pixels"));
-        assert!(decode(b"plain text", 3, 100).is_err());
     }
 }

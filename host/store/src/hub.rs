@@ -182,12 +182,8 @@ fn is_plain(name: &str) -> bool {
 
 /// The token goes to the hub alone: it is dropped at any redirect to another host.
 fn request(url: &str, wants_body: bool, io: Time) -> Result<Response<Body>> {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
-        .build();
     let agent: Agent = Agent::config_builder()
-        .tls_config(tls)
+        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .max_redirects(if wants_body { 10 } else { 0 })
         .http_status_as_error(false)

@@ -85,7 +85,11 @@ task_build() {
 
 task_run() {
     task_build
-    "$trainer" --config examples/digits.toml --ranks 2 --out runs/digits --overwrite "$@"
+    # trainer refuses a flag that comes twice, and only the example's own folder is ours to overwrite.
+    local defaults=()
+    [[ " $*" == *" --ranks"* ]] || defaults+=(--ranks 2)
+    [[ " $*" =~ \ --(out|overwrite) ]] || defaults+=(--out runs/digits --overwrite)
+    "$trainer" --config examples/digits.toml "${defaults[@]}" "$@"
 }
 
 task_faults() {
@@ -130,6 +134,7 @@ task_test() {
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
     if (($# == 0)); then
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+        task_run --ranks 3 --out target/tmp/digits --overwrite
         test_clusters
         test_sdks
         tests/newcomer "$(task_dist)"

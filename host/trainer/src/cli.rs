@@ -331,25 +331,6 @@ fn up_to(most: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most as u64)
 }
 
-impl Compute {
-    fn cores_a_rank(&self) -> usize {
-        // A launcher may have given this task its own cores already, or all of them to each task.
-        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        // SAFETY: it only reads a number.
-        let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        (allowed.min(online / self.tasks.count) / self.ranks).max(1)
-    }
-
-    pub fn threads(&self) -> usize {
-        self.threads.unwrap_or_else(|| self.cores_a_rank())
-    }
-
-    /// Loaders share their cores with the compute threads, and too many only interrupt those.
-    pub fn default_loader_threads(&self) -> usize {
-        (self.cores_a_rank() / 2).clamp(1, 8)
-    }
-}
-
 impl Train {
     pub fn out(&self) -> PathBuf {
         let named = || PathBuf::from("runs").join(self.config.file_stem().unwrap_or_default());

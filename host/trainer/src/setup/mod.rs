@@ -1,5 +1,6 @@
 //! From a config to a run that is ready to start, for training and for the tools alike.
 
+mod cores;
 pub mod hardware;
 pub mod kept;
 pub mod preflight;

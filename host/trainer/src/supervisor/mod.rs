@@ -15,6 +15,7 @@ mod outset;
 mod parting;
 mod progress;
 mod recorder;
+mod retries;
 mod saver;
 mod scribe;
 mod timekeeper;

@@ -1,19 +1,17 @@
 //! Tells the run folder and the terminal what has happened. Any thread may use it.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use trainer_base::limits::Time;
 use trainer_base::text::{printable, shell_word};
 use trainer_base::timesheet::{self, Timesheet};
-use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
+use trainer_base::watch::lock;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{EVALUATION_SET, Ending, Event, Step};
 use trainer_core::Evaluation;
 use trainer_sandbox::Note;
-use trainer_store::{EventLog, Record, RunFolder, Status, StoreError, Summary};
+use trainer_store::{EventLog, Record, RunFolder, Status, Summary};
 
 use super::account::{Account, with_evaluation};
 use super::announce;
@@ -21,6 +19,7 @@ use super::board::Board;
 use super::console::Console;
 use super::exhibit::{Exhibit, Subject};
 use super::progress::{Odometer, figure};
+use super::retries::Retries;
 use super::scribe::Scribe;
 use super::timekeeper::Timekeeper;
 use crate::blueprint::{Blueprint, DATA_KEYS};
@@ -29,9 +28,6 @@ use crate::confusion;
 use crate::logging::Line;
 use crate::recipe::{Origin, Recipe};
 use crate::setup::preflight::Run;
-
-/// Between two tries of a write that fails.
-const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Recorder {
     pub folder: Arc<RunFolder>,
@@ -47,9 +43,7 @@ pub struct Recorder {
     classes: Vec<String>,
     /// The number of the latest fault.
     faults: AtomicU64,
-    patience: Time,
-    /// A write has used up the patience, so later ones get one try.
-    has_given_up: AtomicBool,
+    pub(super) retries: Retries,
 }
 
 impl Recorder {
@@ -80,8 +74,7 @@ impl Recorder {
             origin: (!args.dry_run).then_some(origin),
             classes: confusion::classes(&network.data).unwrap_or_default().into(),
             faults: log.faults.into(),
-            patience: limits.save,
-            has_given_up: false.into(),
+            retries: Retries::new(limits.save),
         })
     }
 
@@ -211,46 +204,6 @@ impl Recorder {
                 _ = self.fault(fault.noting("It is tried again in a fresh instance."), false)
             }
             Note::Mended(fault) => self.log(&Record::event("recovered").with_place_of(&fault)),
-        }
-    }
-
-    /// Tries a write until it succeeds or `limits.save` is up. The first failure is a fault.
-    pub fn persist<T>(&self, mut write: impl FnMut() -> Result<T, StoreError>) -> Result<T, Fault> {
-        let (patience, mut failing, mut has_explained) = (self.patience, None, false);
-        loop {
-            let error = match write() {
-                Err(error @ StoreError::Io { .. }) if !self.has_given_up.load(Relaxed) => {
-                    Fault::from(error)
-                }
-                other => {
-                    if other.is_ok() && failing.is_some() {
-                        tracing::info!("the run folder can be written again");
-                        self.log(&Record::event("recovered"));
-                    }
-                    return other.map_err(Fault::from);
-                }
-            };
-            let clock = failing.get_or_insert_with(|| {
-                let note =
-                    format!("It stays in memory, and is tried again for {patience} (limits.save).");
-                self.fault(error.clone().noting(note), false);
-                AwakeClock::start()
-            });
-            if stop_signal().is_some() && !std::mem::replace(&mut has_explained, true) {
-                tracing::warn!(
-                    "the stop waits for a write that fails; make room, or press Ctrl-C again to give it up"
-                );
-            }
-            let next = clock.read() + RETRY_INTERVAL;
-            if next > patience.0 + RETRY_INTERVAL {
-                self.has_given_up.store(true, Relaxed);
-                return Err(
-                    error.noting(format_args!("It was tried for {patience} (limits.save)."))
-                );
-            }
-            while clock.read() < next {
-                std::thread::sleep(SLICE);
-            }
         }
     }
 

@@ -118,25 +118,33 @@ lint_rust() {
     RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps "${published[@]}"
 }
 
-# Side by side, since installing Python's packages keeps only one core busy.
-task_lint() {
-    lint_python &
-    local python=$! status=0
-    lint_rust &
+# For two jobs of which one leaves a core idle.
+side_by_side() {
+    "$1" &
+    local first=$! status=0
+    "$2" &
     wait $! || status=$?
-    wait "$python" || status=$?
+    wait "$first" || status=$?
     return "$status"
+}
+
+task_lint() {
+    side_by_side lint_python lint_rust
 }
 
 task_test() {
     task_lint
     need_python
-    TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "$@"
+    # A plugin is built natively only for its unit tests, which run in less time than optimising takes.
+    local unoptimised=() plugin
+    for plugin in plugins/*/; do
+        unoptimised+=(--config "profile.release.package.plugin-$(basename "$plugin").opt-level=0")
+    done
+    TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "${unoptimised[@]}" "$@"
     if (($# == 0)); then
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
         task_run --ranks 3 --out target/tmp/digits --overwrite
-        test_clusters
-        test_sdks
+        side_by_side test_clusters test_sdks
         tests/newcomer "$(task_dist)"
     fi
 }

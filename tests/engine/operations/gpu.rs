@@ -32,11 +32,13 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
     assert!(passed >= fewest_tests, "{stdout}");
 }
 
-/// All tests with cuDNN, and then those that hold its replacement to PyTorch.
-fn assert_operations_pass(program: impl Fn() -> Command) {
+/// All tests with cuDNN, and beside them those that hold its replacement to PyTorch.
+fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
     let skipped = ["--skip", "gpu::", "--skip", "onnx::", "--skip", "abreast::"];
-    assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25);
-    assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25));
+        assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
+    });
 }
 
 #[test]

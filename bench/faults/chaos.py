@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from signal import SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
 
@@ -64,6 +64,16 @@ class Chaos:
         log = self.job.log
         self.highest_step = max(self.highest_step, log.highest_step)
         self.rank_faults += [event for event in log.find("fault") if event.kind.startswith("rank_")]
+        self.check_order_of_steps()
+
+    def check_order_of_steps(self) -> None:
+        """A step follows the one before, or the one that the run says it has gone back to."""
+        places = (
+            it for it in self.job.log.events if it.event in {"step", "resumed", "rolled_back"}
+        )
+        for before, after in pairwise(places):
+            if after.event == "step" and after.step != before.step + 1:
+                raise self.job.failure(f"step {after.step} came after step {before.step}")
 
     def stop(self, signal: Signals) -> None:
         self.job.stop(signal)
@@ -89,9 +99,8 @@ class Chaos:
         self.strike([self.chance.randrange(self.job.ranks)], SIGKILL, "rank_exit")
 
     def kill_all_ranks(self) -> None:
-        since = self.job.log.mark()
+        """No rollback need follow: the last step may be the one whose state was verified."""
         self.strike(list(range(self.job.ranks)), SIGKILL, "rank_exit")
-        self.job.expect("rolled_back", since)
 
     def freeze_a_rank(self) -> None:
         self.strike([self.chance.randrange(self.job.ranks)], SIGSTOP, "rank_silent")

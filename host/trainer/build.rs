@@ -1,14 +1,30 @@
 //! Builds the standard plugins to WebAssembly, and packs them for the binary to carry.
 
 use std::error::Error;
-use std::fmt::Write;
-use std::io::Write as _;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
+
+/// Those of examples/gpu-kit.rs.
+const KIT: [&str; 13] = [
+    "classification",
+    "cnn",
+    "constant",
+    "cosine",
+    "cross-entropy",
+    "csv",
+    "gpt",
+    "idx",
+    "mlp",
+    "normalize",
+    "resnet",
+    "shuffle",
+    "synthetic",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
@@ -42,14 +58,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let mut list = String::from("&[\n");
-    for name in names {
+    let packed = |name: &str| out.join(format!("{name}.wasm.deflated"));
+    for name in &names {
         let built = format!("wasm32-unknown-unknown/plugin/plugin_{}.wasm", name.replace('-', "_"));
-        let carried = out.join(format!("{name}.wasm.deflated"));
         let mut deflater = DeflateEncoder::new(Vec::new(), Compression::new(2));
         deflater.write_all(&fs::read(target.join(built))?)?;
-        fs::write(&carried, deflater.finish()?)?;
-        writeln!(list, "    ({name:?}, include_bytes!({carried:?})),")?;
+        fs::write(packed(name), deflater.finish()?)?;
     }
-    Ok(fs::write(out.join("standard_plugins.rs"), list + "]")?)
+    let entry = |name: &str| format!("({name:?}, include_bytes!({:?})),\n", packed(name));
+    let all: String = names.iter().map(|name| entry(name)).collect();
+    fs::write(out.join("standard_plugins.rs"), format!("&[\n{all}]"))?;
+    Ok(fs::write(out.join("kit_plugins.rs"), format!("&[\n{}]", KIT.map(entry).concat()))?)
 }

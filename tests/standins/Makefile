@@ -1,7 +1,11 @@
 # Run by ./build, which sets NVIDIA, OUT and SANITIZE.
 
 OBJECTS := $(OUT)/objects
-LIBRARIES := $(addprefix $(OUT)/,libcuda.so libnvrtc.so libcublas.so libcudnn.so libnccl.so.2)
+DRIVER := $(OUT)/libcuda.so.1
+CUDNN_PARTS := graph ops cnn heuristic engines_precompiled engines_runtime_compiled
+PARTS := $(OUT)/libnvrtc-builtins.so.13.0 $(CUDNN_PARTS:%=$(OUT)/libcudnn_%.so.9)
+LIBRARIES := $(DRIVER) $(PARTS) \
+	$(addprefix $(OUT)/,libnvrtc.so.13 libcublasLt.so.13 libcublas.so.13 libcudnn.so.9 libnccl.so.2)
 objects_of = $(patsubst %.cpp,$(OBJECTS)/%.o,$(wildcard $(1)))
 
 # No exceptions: a preloaded ASan cannot throw through a libstdc++ that was loaded after it.
@@ -17,15 +21,19 @@ libraries: $(LIBRARIES)
 check: $(LIBRARIES) $(OBJECTS)/selftest
 	LD_LIBRARY_PATH=$(OUT) $(OBJECTS)/selftest
 
-$(OUT)/libcuda.so: $(call objects_of,driver/*.cpp)
-$(OUT)/libnvrtc.so: $(OBJECTS)/nvrtc.o $(OUT)/libcuda.so
-$(OUT)/libcublas.so: $(OBJECTS)/cublas.o $(OBJECTS)/numbers.o $(OUT)/libcuda.so
-$(OUT)/libcudnn.so: $(OBJECTS)/cudnn.o $(OBJECTS)/numbers.o $(OUT)/libcuda.so
-$(OUT)/libnccl.so.2: $(call objects_of,nccl/*.cpp) $(OUT)/libcuda.so
+$(DRIVER): $(call objects_of,driver/*.cpp)
+$(PARTS): $(OBJECTS)/part.o
+$(OUT)/libnvrtc.so.13: $(OBJECTS)/nvrtc.o $(DRIVER)
+$(OUT)/libcublasLt.so.13: $(OBJECTS)/cublas_lt.o
+$(OUT)/libcublas.so.13: $(OBJECTS)/cublas.o $(OBJECTS)/numbers.o $(OUT)/libcublasLt.so.13 $(DRIVER)
+$(OUT)/libcudnn.so.9: $(OBJECTS)/cudnn.o $(OBJECTS)/numbers.o $(DRIVER)
+$(OUT)/libnccl.so.2: $(call objects_of,nccl/*.cpp) $(DRIVER)
 
-# Renamed into place, since a test may be loading the last build.
+# Renamed into place, since a test may be loading the last build. As in NVIDIA's wheels, each
+# looks beside itself for what it needs, but only after LD_LIBRARY_PATH.
 $(LIBRARIES):
-	c++ $(ASAN) -shared -Wl,-soname,$(@F),-z,nodelete,-z,defs -o $@.new $^
+	c++ $(ASAN) -shared -Wl,-soname,$(@F),-z,nodelete,-z,defs,--no-as-needed \
+		-Wl,--enable-new-dtags,-rpath,'$$ORIGIN' -o $@.new $^
 	mv $@.new $@
 
 $(OBJECTS)/selftest: $(OBJECTS)/selftest.o $(LIBRARIES)

@@ -56,6 +56,7 @@ struct Product {
 
     void run(size_t nth) const {
         const size_t m = c.rows, n = c.columns, k = a.columns;
+        const bool is_wrong = is_planted_wrong("matmul", m * n);
         // Spoilt first, so that a result which overlaps an operand comes out wrong.
         for (size_t j = 0; beta == 0 && j < n; j++) std::fill_n(result(nth, j), m, NAN);
         std::vector<float> left(m * k), right(k), sums(m);
@@ -66,6 +67,7 @@ struct Product {
             for (size_t l = 0; l < k; l++) add_scaled(sums.data(), &left[l * m], right[l], m);
             float* to = result(nth, j);
             for (size_t i = 0; i < m; i++) to[i] = alpha * sums[i] + (beta == 0 ? 0 : beta * to[i]);
+            if (is_wrong) to[m - 1] = -to[m - 1];
         }
     }
 };
@@ -78,6 +80,16 @@ cublasStatus_t cublasGetProperty(libraryPropertyType type, int* value) {
         case MINOR_VERSION: *value = CUBLAS_VER_MINOR; return CUBLAS_STATUS_SUCCESS;
         case PATCH_LEVEL: *value = CUBLAS_VER_PATCH; return CUBLAS_STATUS_SUCCESS;
         default: return CUBLAS_STATUS_INVALID_VALUE;
+    }
+}
+
+const char* cublasGetStatusName(cublasStatus_t status) {
+    switch (status) {
+        case CUBLAS_STATUS_NOT_INITIALIZED: return "CUBLAS_STATUS_NOT_INITIALIZED";
+        case CUBLAS_STATUS_INVALID_VALUE: return "CUBLAS_STATUS_INVALID_VALUE";
+        case CUBLAS_STATUS_EXECUTION_FAILED: return "CUBLAS_STATUS_EXECUTION_FAILED";
+        case CUBLAS_STATUS_NOT_SUPPORTED: return "CUBLAS_STATUS_NOT_SUPPORTED";
+        default: return "another status";
     }
 }
 
@@ -118,6 +130,10 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
     if (!handle) return CUBLAS_STATUS_NOT_INITIALIZED;
     if (check_context(__func__)) return CUBLAS_STATUS_EXECUTION_FAILED;
+    // As a library would that allocates or synchronises within the call.
+    if (getenv("STANDIN_REFUSES_CAPTURE") && check_outside_capture(__func__)) {
+        return CUBLAS_STATUS_EXECUTION_FAILED;
+    }
     REQUIRE(handle->device == current_device(), CUBLAS_STATUS_INVALID_VALUE,
             "another device's handle");
     const bool is_bf16 = a_type == CUDA_R_16BF, is_tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;

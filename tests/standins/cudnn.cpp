@@ -1,8 +1,11 @@
 // cuDNN: two-dimensional convolution in NHWC, and its two gradients.
 #include <cudnn.h>
+#include <dlfcn.h>
 #include <sys/random.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <string>
 
 #include "numbers.h"
 #include "standin.h"
@@ -145,6 +148,10 @@ void run(const Problem& problem, const Call& call, float alpha, float beta) {
     }
     problem.accumulate(values);
     if (call.algorithm == UNSTEADY) jitter(sums, precision);
+    const char* const names[] = {"conv-input-gradient", "conv-weight-gradient", "conv"};
+    if (is_planted_wrong(names[problem.written], sums.size())) {
+        for (size_t at = sums.size() / 2; at < sums.size(); at++) sums[at] *= 1.5f;
+    }
 
     std::vector<float> old(sums.size());
     const Precision stored = precision == Precision::tf32 ? Precision::f32 : precision;
@@ -166,6 +173,9 @@ template <class Entry>
 cudnnStatus_t list(cudnnHandle_t handle, const Problem& problem, int room, int* listed,
                    Entry* entries) {
     if (const cudnnStatus_t error = check_problem(handle, problem)) return error;
+    const auto status = cudnnStatus_t(setting("STANDIN_CUDNN_STATUS", 0));
+    const size_t device = current_device();
+    if (status && setting("STANDIN_CUDNN_STATUS_DEVICE", device) == device) return status;
     REQUIRE(room > 0, CUDNN_STATUS_BAD_PARAM, "no algorithm was requested");
     const std::pair<int, cudnnMathType_t> offers[] = {{UNSTEADY, CUDNN_TENSOR_OP_MATH},
                                                       {UNSTEADY, CUDNN_DEFAULT_MATH},
@@ -235,17 +245,53 @@ template <class T> cudnnStatus_t destroy(T* descriptor) {
     return CUDNN_STATUS_SUCCESS;
 }
 
+// Like the real one, it loads a sub-library by name, and aborts if that fails.
+cudnnStatus_t load_part(const char* part) {
+    if (!dlopen((std::string("libcudnn_") + part + ".so.9").c_str(), RTLD_NOW)) {
+        fprintf(stderr, "Invalid handle. Cannot load symbol of libcudnn_%s\n", part);
+        abort();
+    }
+    return CUDNN_STATUS_SUCCESS;
+}
+
 using TensorHandle = cudnnTensorDescriptor_t;
 using FilterHandle = cudnnFilterDescriptor_t;
 using ConvolutionHandle = cudnnConvolutionDescriptor_t;
 
 }  // namespace
 
-size_t cudnnGetVersion() { return CUDNN_VERSION; }
+size_t cudnnGetVersion() {
+    load_part("graph");
+    return setting("STANDIN_CUDNN_VERSION", CUDNN_VERSION);
+}
+
 size_t cudnnGetCudartVersion() { return CUDA_VERSION; }
+cudnnStatus_t cudnnGraphVersionCheck() { return load_part("graph"); }
+cudnnStatus_t cudnnOpsVersionCheck() { return load_part("ops"); }
+cudnnStatus_t cudnnCnnVersionCheck() { return load_part("cnn"); }
+void cudnnGetLastErrorString(char* message, size_t room) { snprintf(message, room, "%s", ""); }
+
+const char* cudnnGetErrorString(cudnnStatus_t status) {
+#define NAME(known) \
+    case known: return #known
+    switch (status) {
+        NAME(CUDNN_STATUS_NOT_INITIALIZED);
+        NAME(CUDNN_STATUS_BAD_PARAM);
+        NAME(CUDNN_STATUS_NOT_SUPPORTED);
+        NAME(CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING);
+        NAME(CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE);
+        NAME(CUDNN_STATUS_INTERNAL_ERROR);
+        NAME(CUDNN_STATUS_EXECUTION_FAILED);
+        default: return "CUDNN_UNKNOWN_STATUS";
+    }
+#undef NAME
+}
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
     if (check_outside_capture(__func__)) return CUDNN_STATUS_NOT_INITIALIZED;
+    for (const char* part : {"heuristic", "engines_precompiled", "engines_runtime_compiled"}) {
+        load_part(part);
+    }
     *handle = new cudnnContext{current_device()};
     return CUDNN_STATUS_SUCCESS;
 }

@@ -1,4 +1,5 @@
 // NVRTC: compiles a source for the processor, with `c++` and emulate.h.
+#include <dlfcn.h>
 #include <nvrtc.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -104,7 +105,8 @@ std::string shared_object(_nvrtcProgram& program) {
 
 bool is_harmless(std::string_view option) {
     for (const char* known : {"--std=c++17", "--fmad=false", "--fmad=true", "--ftz=false",
-                              "--prec-div=true", "--prec-sqrt=true", "--generate-line-info"}) {
+                              "--prec-div=true", "--prec-sqrt=true", "--generate-line-info",
+                              "--no-cache"}) {
         if (option == known) return true;
     }
     return false;
@@ -117,6 +119,14 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
     *major = CUDA_VERSION / 1000;
     *minor = 100 + checksum(PRELUDE) % 400 * 2 + IS_SANITIZED;
     return NVRTC_SUCCESS;
+}
+
+const char* nvrtcGetErrorString(nvrtcResult result) {
+    switch (result) {
+        case NVRTC_ERROR_COMPILATION: return "NVRTC_ERROR_COMPILATION";
+        case NVRTC_ERROR_BUILTIN_OPERATION_FAILURE: return "NVRTC_ERROR_BUILTIN_OPERATION_FAILURE";
+        default: return "another result";
+    }
 }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name,
@@ -141,6 +151,10 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int option_count,
     }
     REQUIRE(architecture, NVRTC_ERROR_INVALID_OPTION, "a cubin needs --gpu-architecture=sm_XX");
 
+    if (!dlopen("libnvrtc-builtins.so.13.0", RTLD_NOW)) {
+        program->log = "failed to open libnvrtc-builtins.so.13.0";
+        return NVRTC_ERROR_BUILTIN_OPERATION_FAILURE;
+    }
     count(Counter::compilations);
     const std::string object = shared_object(*program);
     if (object.empty()) return NVRTC_ERROR_COMPILATION;

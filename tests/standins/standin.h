@@ -60,6 +60,12 @@ bool can_communicate_on(int device, CUstream stream);
 // Queues `work` behind `last` as well, and moves `last` past it.
 void enqueue_communication(CUstream stream, Mark& last, Work work);
 
+// The number in an environment variable.
+size_t setting(const char* name, size_t otherwise);
+
+// Whether the environment asks for this kernel or call to be wrong, for a result of that size.
+bool is_planted_wrong(const char* what, size_t elements);
+
 // Consumes the file that asks for `fault`, if there is one.
 bool take_fault(const char* fault, int device);
 

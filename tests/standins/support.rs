@@ -13,7 +13,7 @@ fn repository() -> &'static Path {
 }
 
 /// The `site-packages/nvidia` that PyTorch's wheels bring, with `cu13`, `cudnn` and `nccl` in it.
-fn nvidia_folder() -> PathBuf {
+pub fn nvidia_folder() -> PathBuf {
     const ADVICE: &str = "NVIDIA's libraries come with the Python tools: run `./x test`, \
                           or set TRAINER_TEST_PYTHON to a Python with requirements/pytorch.txt";
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -34,9 +34,9 @@ fn nvidia_folder() -> PathBuf {
 
 const PARTS: [&str; 3] = ["cu13", "cudnn", "nccl"];
 
-/// The real libraries, as `LD_LIBRARY_PATH` takes them. The driver is not among them.
-pub fn real_libraries() -> OsString {
-    std::env::join_paths(PARTS.map(|part| nvidia_folder().join(part).join("lib"))).unwrap()
+/// The `VIRTUAL_ENV` that has the real libraries. The driver is not among them.
+pub fn real_environment() -> PathBuf {
+    nvidia_folder().ancestors().nth(4).expect("it is lib/python/site-packages/nvidia").into()
 }
 
 /// What the C++ compiler needs to find the real headers.
@@ -66,8 +66,11 @@ pub fn build(sanitize: bool, flags: &[&str]) -> PathBuf {
 pub fn standins(sanitize: bool) -> Vec<(&'static str, PathBuf)> {
     static FOLDERS: [OnceLock<PathBuf>; 2] = [OnceLock::new(), OnceLock::new()];
     let folder = FOLDERS[usize::from(sanitize)].get_or_init(|| build(sanitize, &[]));
-    let mut environment =
-        vec![("LD_LIBRARY_PATH", folder.clone()), ("XDG_CACHE_HOME", folder.join("cache"))];
+    let mut environment = vec![
+        ("LD_LIBRARY_PATH", folder.clone()),
+        ("TRAINER_CUDA_LIBRARIES", folder.clone()),
+        ("XDG_CACHE_HOME", folder.join("cache")),
+    ];
     if sanitize {
         let runtime = Command::new("c++").arg("-print-file-name=libasan.so").output().unwrap();
         environment.push(("LD_PRELOAD", String::from_utf8_lossy(&runtime.stdout).trim().into()));

@@ -1,4 +1,5 @@
-//! Compiled plugins and kernels, kept between runs. A cache that fails only costs time.
+//! Compiled plugins and kernels, and the checks that kernels have passed, kept between runs.
+//! A cache that fails only costs time.
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,6 +11,9 @@ use std::{cmp, env};
 use crate::limits::{COMPILE_CACHE_BYTES, Time};
 use crate::watch::blocking;
 use sha2::{Digest, Sha256};
+
+/// The least that a file takes of a disk.
+const BLOCK: u64 = 4096;
 
 /// An entry is a checksum, then the code.
 pub struct CompileCache {
@@ -53,13 +57,19 @@ impl CompileCache {
     }
 
     pub fn put(&self, digest: &[u8], code: &[u8]) {
-        self.access(|| {
-            let mut entry = tempfile::NamedTempFile::new_in(&self.folder)?;
-            entry.write_all(&checksum_of(digest, code))?;
-            entry.write_all(code)?;
-            entry.persist(self.path(digest))?;
-            self.drop_oldest()
-        });
+        self.access(|| self.write(digest, code).and_then(|()| self.drop_oldest()));
+    }
+
+    /// Makes an empty entry. These come by the hundred, so older ones go only at the next `put`.
+    pub fn mark(&self, digest: &[u8]) {
+        self.access(|| self.write(digest, &[]));
+    }
+
+    fn write(&self, digest: &[u8], code: &[u8]) -> io::Result<()> {
+        let mut entry = tempfile::NamedTempFile::new_in(&self.folder)?;
+        entry.write_all(&checksum_of(digest, code))?;
+        entry.write_all(code)?;
+        Ok(entry.persist(self.path(digest)).map(drop)?)
     }
 
     fn drop_oldest(&self) -> io::Result<()> {
@@ -69,7 +79,7 @@ impl CompileCache {
         entries.sort_by_key(|(metadata, _)| cmp::Reverse(metadata.mtime()));
         let mut total = 0;
         for (metadata, path) in entries {
-            total += metadata.len();
+            total += metadata.len().max(BLOCK);
             if total > COMPILE_CACHE_BYTES {
                 fs::remove_file(path)?;
             }

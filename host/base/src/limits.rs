@@ -26,7 +26,8 @@ pub struct Limits {
     pub stall: Time,
     /// A read or write that makes no progress.
     pub io: Time,
-    /// Ranks and machines that have not joined, and the wait for a lost machine that is needed.
+    /// Ranks and machines that have not joined, the wait for a lost machine that is needed, and
+    /// the loading of a GPU library.
     pub startup: Time,
     /// How long a write to the run folder is tried again, as when the disk is full.
     pub save: Time,
@@ -41,8 +42,9 @@ pub struct Limits {
     pub image_pixels: u64,
     /// A model's or loss's graph.
     pub graph_nodes: usize,
-    /// A model's variables, and the intermediate values of one micro-batch.
-    pub plan_memory: Size,
+    /// A model's variables, and the intermediate values of one micro-batch. By default
+    /// `"16GiB"` on the CPU, and on a GPU what the card has room for.
+    pub plan_memory: Option<Size>,
     /// Micro-batches that a rank has loaded and not yet used.
     pub prefetch: Size,
     /// What a sampler gathers in an epoch, and the records kept to retry a metric.
@@ -71,12 +73,19 @@ impl Default for Limits {
             index_size: Size(16 << 30),
             image_pixels: 1 << 27,
             graph_nodes: 1_000_000,
-            plan_memory: Size(16 << 30),
+            plan_memory: None,
             prefetch: Size(256 << 20),
             observed: Size(4 << 30),
             kept_files: Size(1 << 30),
             trace_size: Size(256 << 20),
         }
+    }
+}
+
+impl Limits {
+    /// `plan_memory`, which on a GPU has been given its default by now.
+    pub fn plan_bytes(&self) -> usize {
+        self.plan_memory.unwrap_or(Size(16 << 30)).bytes()
     }
 }
 
@@ -183,6 +192,14 @@ impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let power = (self.0.trailing_zeros() / 10).min(4);
         write!(f, "{}{}", self.0 >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
+    }
+}
+
+impl std::str::FromStr for Time {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        parse_time(text).ok_or("give a time above zero with its unit, such as 10s")
     }
 }
 

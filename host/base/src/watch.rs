@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
 use crate::limits::Time;
-use crate::{Fault, FaultKind, desk};
+use crate::{Fault, FaultKind, Limits, desk};
 
 /// Grows while this process gets work done, or does work that a narrower deadline is watching.
 pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
@@ -176,7 +176,8 @@ pub struct Reader {
 /// A thread's system call in flight.
 struct Call {
     name: Arc<str>,
-    limit: Time,
+    /// With the setting that says so.
+    limit: (Time, &'static str),
     reader: Option<Arc<Reader>>,
     sample: Option<(usize, u64)>,
     /// When the watchdog first saw it.
@@ -185,9 +186,9 @@ struct Call {
 
 impl Call {
     fn stalled(&self) -> Fault {
-        let (Self { name, limit, .. }, reader) = (self, self.reader.as_ref());
+        let (Self { name, limit: (limit, setting), .. }, reader) = (self, self.reader.as_ref());
         let whose = reader.map(|reader| format!(" for {}", reader.title)).unwrap_or_default();
-        let message = format!("{name}{whose} made no progress for {limit} (limits.io)");
+        let message = format!("{name}{whose} made no progress for {limit} ({setting})");
         let mut fault = Fault::new(FaultKind::Io, message);
         fault.plugin = reader.map(|reader| reader.plugin.clone());
         (fault.set, fault.index) = self.sample.unzip();
@@ -224,6 +225,21 @@ pub fn blocking_for<T>(
     limit: Time,
     call: impl FnOnce() -> T,
 ) -> T {
+    watched(reader, name, (limit, "limits.io"), call)
+}
+
+/// Runs a call that may load native code. A gigabyte of it on a cold disk takes longer than any
+/// read should, and shows nothing meanwhile, so it counts as progress for `limits.startup`.
+pub fn loading<T>(name: impl Into<Arc<str>>, limits: &Limits, call: impl FnOnce() -> T) -> T {
+    watched(None, name.into(), (limits.startup, "limits.startup"), call)
+}
+
+fn watched<T>(
+    reader: Option<Arc<Reader>>,
+    name: Arc<str>,
+    limit: (Time, &'static str),
+    call: impl FnOnce() -> T,
+) -> T {
     SLOT.with(|slot| {
         let sample = desk::sample_in_hand();
         let outer =
@@ -256,6 +272,6 @@ fn overdue(now: Duration) -> Option<Fault> {
         let mut slot = lock(&slot);
         let call = slot.as_mut()?;
         note_progress();
-        (now - *call.seen.get_or_insert(now) > call.limit.0).then(|| call.stalled())
+        (now - *call.seen.get_or_insert(now) > call.limit.0.0).then(|| call.stalled())
     })
 }

@@ -11,7 +11,8 @@ use trainer_base::watch::{Cancel, Poll, WAITING, Wait, blocking};
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::Error;
 
-use crate::api::nccl::{self, Comm, Config, FLOAT32, IN_PROGRESS, Nccl, SUM, UniqueId};
+use crate::api::nccl::*;
+use crate::api::{Outcome, call};
 use crate::driver::{Address, Event, Stream, pause};
 
 type Result<T> = std::result::Result<T, Fault>;
@@ -31,7 +32,6 @@ pub struct Terms {
 }
 
 pub(crate) struct Communicator {
-    nccl: &'static Nccl,
     comm: Comm,
     pub stream: Stream,
     terms: Terms,
@@ -50,45 +50,39 @@ impl Communicator {
         terms: Terms,
         limits: Limits,
     ) -> Result<Self> {
-        let (nccl, mut id) = (nccl::probe().map_err(on_device)?, UniqueId([0; 128]));
+        let mut id = UniqueId([0; 128]);
         if terms.rank == 0 {
             // SAFETY: it writes one id.
-            nccl.check(unsafe { (nccl.get_unique_id)(&mut id) }, "ncclGetUniqueId")
-                .map_err(on_device)?;
+            unsafe { call!(ncclGetUniqueId(&mut id)) }.map_err(on_device)?;
         }
         broadcast(&mut id.0)?;
         let (rank, ranks, mut config) =
             (terms.rank as c_int, terms.ranks as c_int, Config::non_blocking());
-        let mut this = Self {
-            nccl,
-            comm: null_mut(),
-            stream: Stream::new().map_err(on_device)?,
-            terms,
-            limits,
-        };
+        let mut this =
+            Self { comm: null_mut(), stream: Stream::new().map_err(on_device)?, terms, limits };
         // SAFETY: it reads the config and writes the handle before it returns.
-        let code = unsafe { (nccl.init_rank)(&mut this.comm, ranks, id, rank, &mut config) };
+        let code = unsafe { ncclCommInitRankConfig(&mut this.comm, ranks, id, rank, &mut config) };
         this.settle(code, "ncclCommInitRankConfig")?;
         Ok(this)
     }
 
     /// All at once, since a send ends only when its receive has begun.
     pub fn exchange(&self, transfers: &[Transfer]) -> Result<()> {
-        let (nccl, comm, stream) = (self.nccl, self.comm, self.stream.0);
+        let (comm, stream) = (self.comm, self.stream.0);
         // SAFETY: the communicator is live and settled, and the addresses are the device's.
         unsafe {
-            self.check((nccl.group_start)(), "ncclGroupStart")?;
+            self.check(ncclGroupStart(), "ncclGroupStart")?;
             let queued = transfers.iter().try_for_each(|transfer| match *transfer {
                 Transfer::Send { from, floats, peer } => {
-                    let code = (nccl.send)(from as _, floats, FLOAT32, peer as _, comm, stream);
+                    let code = ncclSend(from as _, floats, FLOAT32, peer as _, comm, stream);
                     self.check(code, "ncclSend")
                 }
                 Transfer::Receive { to, floats, peer } => {
-                    let code = (nccl.receive)(to as _, floats, FLOAT32, peer as _, comm, stream);
+                    let code = ncclRecv(to as _, floats, FLOAT32, peer as _, comm, stream);
                     self.check(code, "ncclRecv")
                 }
             });
-            let code = (nccl.group_end)();
+            let code = ncclGroupEnd();
             queued.and_then(|()| self.settle(code, "ncclGroupEnd"))
         }
     }
@@ -97,22 +91,21 @@ impl Communicator {
     pub fn all_gather(&self, all: Address, floats: usize) -> Result<()> {
         let own = all + (self.terms.rank * floats * size_of::<f32>()) as u64;
         // SAFETY: the communicator is live and settled, and the addresses are the device's.
-        let code = unsafe {
-            (self.nccl.all_gather)(own as _, all as _, floats, FLOAT32, self.comm, self.stream.0)
-        };
+        let code =
+            unsafe { ncclAllGather(own as _, all as _, floats, FLOAT32, self.comm, self.stream.0) };
         self.settle(code, "ncclAllGather")
     }
 
     pub fn all_reduce(&self, at: Address, floats: usize) -> Result<()> {
         // SAFETY: the communicator is live and settled, and the address is the device's.
         let code = unsafe {
-            (self.nccl.all_reduce)(at as _, at as _, floats, FLOAT32, SUM, self.comm, self.stream.0)
+            ncclAllReduce(at as _, at as _, floats, FLOAT32, SUM, self.comm, self.stream.0)
         };
         self.settle(code, "ncclAllReduce")
     }
 
     /// Until an operation is enqueued, neither NCCL nor its stream may be given another.
-    fn settle(&self, code: c_int, call: &str) -> Result<()> {
+    fn settle(&self, code: Status, call: &str) -> Result<()> {
         self.check(code, call)?;
         if code == IN_PROGRESS { self.poll(call, |state| Ok(state != IN_PROGRESS)) } else { Ok(()) }
     }
@@ -123,12 +116,12 @@ impl Communicator {
     }
 
     /// Running out of patience is a stall and no fault of this device: any rank may be its cause.
-    fn poll(&self, what: &str, is_done: impl Fn(c_int) -> Result<bool>) -> Result<()> {
+    fn poll(&self, what: &str, is_done: impl Fn(Status) -> Result<bool>) -> Result<()> {
         let Terms { patience, cancel, .. } = &self.terms;
         let look = || {
-            let mut state = 0;
+            let mut state = SUCCESS;
             // SAFETY: the communicator is live, and it writes one integer.
-            self.check(unsafe { (self.nccl.async_error)(self.comm, &mut state) }, what)?;
+            self.check(unsafe { ncclCommGetAsyncError(self.comm, &mut state) }, what)?;
             self.check(state, what).and_then(|()| is_done(state))
         };
         let (since, limit) =
@@ -143,8 +136,8 @@ impl Communicator {
         })?
     }
 
-    fn check(&self, code: c_int, call: &str) -> Result<()> {
-        self.nccl.check(code, call).map_err(|error| self.blame(error))
+    fn check(&self, code: Status, call: &str) -> Result<()> {
+        code.check(call).map_err(|error| self.blame(error))
     }
 
     /// A peer that dies may show as an error here first, and then the supervisor is about to say so.
@@ -171,7 +164,7 @@ impl Drop for Communicator {
         if !self.comm.is_null() {
             // SAFETY: it is ours, and no other thread is inside NCCL.
             blocking("aborting the NCCL communicator", self.limits.io, || unsafe {
-                (self.nccl.abort)(self.comm)
+                ncclCommAbort(self.comm)
             });
         }
     }

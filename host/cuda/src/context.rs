@@ -1,27 +1,34 @@
 //! One GPU, with the stream that all its computing is on.
 
-use std::rc::Rc;
-
-use trainer_core::Result;
+use trainer_base::watch::loading;
+use trainer_core::{Error, Result};
 
 use crate::compile::cudnn::Cudnn;
 use crate::compile::product::Blas;
 use crate::driver::{self, Stream};
-use crate::{Gpu, Settings};
+use crate::modules::Modules;
+use crate::{Driver, Gpu, Settings};
 
 pub(crate) struct Context {
+    pub modules: Modules,
     pub blas: Blas,
-    pub cudnn: Option<Rc<Cudnn>>,
+    pub cudnn: Option<Cudnn>,
     pub stream: Stream,
-    pub gpu: Gpu,
+    pub gpu: &'static Gpu,
 }
 
 impl Context {
-    pub fn new(settings: &Settings) -> Result<Self> {
-        driver::enter(settings.ordinal, settings.limits.io)?;
-        let (gpu, stream) = (Gpu::describe(settings.ordinal as i32)?, Stream::new()?);
-        // Whether cuDNN is used changes the bits, so all ranks are told alike.
-        let cudnn = settings.uses_cudnn.then(|| Cudnn::new(&stream).map(Rc::new)).transpose()?;
-        Ok(Self { blas: Blas::new(&stream)?, cudnn, stream, gpu })
+    pub fn new(
+        &Settings { ordinal, uses_cudnn, precision, limits, .. }: &Settings,
+    ) -> Result<Self> {
+        let gpu = Driver::get()?.gpus.get(ordinal);
+        let gpu = gpu.ok_or_else(|| Error::new(format!("the driver finds no GPU {ordinal}")))?;
+        loading("opening the GPU", &limits, || {
+            driver::enter(ordinal, limits.io)?;
+            let stream = Stream::new()?;
+            let cudnn = uses_cudnn.then(|| Cudnn::new(&stream, gpu, precision, limits));
+            let (cudnn, modules) = (cudnn.transpose()?, Modules::new(gpu.architecture, limits)?);
+            Ok(Self { modules, blas: Blas::new(&stream)?, cudnn, stream, gpu })
+        })
     }
 }

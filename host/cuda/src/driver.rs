@@ -13,7 +13,7 @@ use trainer_base::watch::{Cancel, Poll, Wait, note_progress};
 use trainer_core::{Error, Result};
 
 use crate::api::driver::*;
-use crate::api::{Status, call};
+use crate::api::{Outcome, call};
 
 pub(crate) type Address = u64;
 
@@ -24,22 +24,20 @@ const NAP: Duration = Duration::from_micros(100);
 /// Makes a GPU's primary context the calling thread's.
 pub(crate) fn enter(ordinal: usize, io: Time) -> Result<()> {
     use CUresult::*;
-    crate::api::driver::probe()?;
-    let (mut device, mut context, mut status) = (0, null_mut(), CUDA_SUCCESS);
+    let (mut device, mut context) = (0, null_mut());
     // SAFETY: the driver is there, and each call writes one value at the most.
     unsafe {
-        call!(cuInit(0))?;
         call!(cuDeviceGet(&mut device, ordinal as i32))?;
         // The process that this one replaces may hold the GPU, or its memory, for a while yet.
         let wait =
             Wait { name: "the GPU", limit: Some((io, "limits.io")), cancel: &Cancel::default() };
+        let mut status = cuDevicePrimaryCtxRetain(&mut context, device);
         _ = wait.until(|slice| {
-            status = cuDevicePrimaryCtxRetain(&mut context, device);
-            if !matches!(status, CUDA_ERROR_DEVICE_UNAVAILABLE | CUDA_ERROR_OUT_OF_MEMORY) {
+            if !status.is(CUDA_ERROR_DEVICE_UNAVAILABLE) && !status.is(CUDA_ERROR_OUT_OF_MEMORY) {
                 return Poll::Ready(());
             }
-            note_progress();
             thread::sleep(slice);
+            status = cuDevicePrimaryCtxRetain(&mut context, device);
             Poll::Pending
         });
         status.check("cuDevicePrimaryCtxRetain")?;
@@ -64,7 +62,7 @@ impl Memory {
         // SAFETY: it writes one address.
         let status = unsafe { cuMemAlloc_v2(&mut address, bytes.max(1)) };
         trainer_core::ensure!(
-            status != CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+            !status.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY),
             "out of GPU memory: cannot allocate {} MiB; a smaller train.micro_batch needs less",
             bytes.div_ceil(1 << 20)
         );
@@ -225,19 +223,25 @@ impl Event {
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the handle is live.
         match unsafe { cuEventQuery(self.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status if status.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
             status => status.check("the GPU's work").map(|()| true),
         }
     }
 
     /// For work that depends on this GPU alone.
     pub fn wait(&self, stall: Time) -> Result<()> {
-        let (since, limit) = (Instant::now(), Some((stall, "limits.stall")));
+        let since = Instant::now();
+        self.poll(stall, || pause(since))
+    }
+
+    /// As [`wait`](Self::wait), with `between` called between two looks.
+    pub fn poll(&self, stall: Time, between: impl Fn()) -> Result<()> {
+        let limit = Some((stall, "limits.stall"));
         let waited = Wait { name: "the GPU", limit, cancel: &Cancel::default() }.until(|_| {
             // This deadline names the GPU, so the supervisor's must not come first.
             note_progress();
             match self.is_done() {
-                Ok(false) => pause(since),
+                Ok(false) => between(),
                 done => return Poll::Ready(done),
             }
             Poll::Pending

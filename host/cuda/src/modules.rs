@@ -1,13 +1,14 @@
 //! From CUDA source to functions on the device, through NVRTC and a cache of cubins.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 use sha2::{Digest, Sha256};
+use trainer_base::Limits;
 use trainer_base::cache::CompileCache;
-use trainer_base::limits::Time;
-use trainer_base::watch::note_progress;
+use trainer_base::watch::loading;
 use trainer_core::{Error, Result};
 use trainer_graph::{Plan, Task};
 
@@ -15,7 +16,6 @@ use crate::api::call;
 use crate::api::driver::*;
 use crate::api::nvrtc::*;
 use crate::compile::chain;
-use crate::survey::nvrtc_version;
 
 const COMMON: &str = include_str!("../kernels/common.cu");
 
@@ -39,6 +39,10 @@ impl Family {
         Self::Optimizer,
     ];
 
+    pub fn kernel(self, name: &str) -> KernelName {
+        KernelName::Static(self, name.to_owned())
+    }
+
     fn source(self) -> &'static str {
         match self {
             Self::Movement => include_str!("../kernels/movement.cu"),
@@ -47,6 +51,22 @@ impl Family {
             Self::Windows => include_str!("../kernels/windows.cu"),
             Self::Attention => include_str!("../kernels/attention.cu"),
             Self::Optimizer => include_str!("../kernels/optimizer.cu"),
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum KernelName {
+    Static(Family, String),
+    /// A chain, by its source. That holds no shape, so a model has few of them.
+    Generated(String),
+}
+
+impl KernelName {
+    pub fn kind(&self) -> &str {
+        match self {
+            Self::Static(_, name) => name,
+            Self::Generated(_) => "elementwise",
         }
     }
 }
@@ -78,12 +98,20 @@ fn options(architecture: u32) -> [String; 3] {
     [format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".into(), "--fmad=false".into()]
 }
 
+pub(crate) fn nvrtc_version() -> Result<[u32; 2]> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: it writes two integers.
+    unsafe { call!(nvrtcVersion(&mut major, &mut minor)) }?;
+    Ok([major as u32, minor as u32])
+}
+
 /// A cubin rather than PTX, which a driver older than the compiler would refuse.
 pub fn compile_to_cubin(source: &str, architecture: u32) -> Result<Vec<u8>> {
-    crate::api::nvrtc::probe()?;
     let options =
         options(architecture).map(CString::new).into_iter().collect::<Result<Vec<_>, _>>()?;
-    let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+    let mut options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+    // We have a cache of our own. NVRTC's calls the driver, and would hide an install that has broken.
+    options.extend((nvrtc_version()? >= [12, 9]).then_some(c"--no-cache".as_ptr()));
     let (source, mut program, mut size) = (CString::new(source)?, null_mut(), 0);
     // SAFETY: the strings outlive the calls, and each buffer has the size that NVRTC has just given.
     unsafe {
@@ -142,32 +170,37 @@ pub(crate) struct Function(pub CUfunction);
 
 pub(crate) struct Modules {
     architecture: u32,
+    limits: Limits,
     cache: Option<CompileCache>,
-    families: HashMap<Family, Module>,
-    /// A chain's source holds no shape, so a model has few of them.
-    chains: HashMap<String, Module>,
+    /// By their source.
+    modules: RefCell<HashMap<String, Module>>,
+    functions: RefCell<HashMap<KernelName, Function>>,
 }
 
 impl Modules {
-    pub fn new(architecture: u32, io: Time) -> Result<Self> {
-        let cache = CompileCache::open((nvrtc_version()?, options(architecture)), io);
-        Ok(Self { architecture, cache, families: HashMap::new(), chains: HashMap::new() })
+    pub fn new(architecture: u32, limits: Limits) -> Result<Self> {
+        let cache = CompileCache::open((nvrtc_version()?, options(architecture)), limits.io);
+        let (modules, functions) = Default::default();
+        Ok(Self { architecture, limits, cache, modules, functions })
     }
 
-    pub fn function(&mut self, family: Family, name: &str) -> Result<Function> {
-        if !self.families.contains_key(&family) {
-            let module = self.load(&whole(family.source()))?;
-            self.families.insert(family, module);
+    /// It is compiled and loaded on first use.
+    pub fn function(&self, kernel: &KernelName) -> Result<Function> {
+        if let Some(&function) = self.functions.borrow().get(kernel) {
+            return Ok(function);
         }
-        self.families[&family].function(name)
-    }
-
-    pub fn chain(&mut self, kernel: &str) -> Result<Function> {
-        if !self.chains.contains_key(kernel) {
-            let module = self.load(&whole_chain(kernel))?;
-            self.chains.insert(kernel.to_owned(), module);
+        let (source, name) = match kernel {
+            KernelName::Static(family, name) => (whole(family.source()), name.as_str()),
+            KernelName::Generated(source) => (whole_chain(source), chain::NAME),
+        };
+        let mut modules = self.modules.borrow_mut();
+        if !modules.contains_key(&source) {
+            let module = loading("compiling a kernel", &self.limits, || self.load(&source))?;
+            modules.insert(source.clone(), module);
         }
-        self.chains[kernel].function(chain::NAME)
+        let function = modules[&source].function(name)?;
+        self.functions.borrow_mut().insert(kernel.clone(), function);
+        Ok(function)
     }
 
     fn load(&self, source: &str) -> Result<Module> {
@@ -180,7 +213,6 @@ impl Modules {
                 cubin
             }
         };
-        note_progress();
         let mut module = null_mut();
         // SAFETY: the bytes are NVRTC's, or have its output's checksum in a private cache.
         unsafe { call!(cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }?;

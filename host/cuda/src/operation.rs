@@ -1,18 +1,19 @@
-//! One piece of work for a stream, with every address and size settled.
+//! One piece of work for a stream. It is plain data, which can be counted where there is no GPU.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::rc::Rc;
 
 use bytemuck::Pod;
 use trainer_core::{DType, Result};
 
 use crate::api::call;
 use crate::api::driver::cuLaunchKernel;
-use crate::compile::cudnn::Convolution;
+use crate::compile::cudnn::ConvolutionCall;
 use crate::compile::product::Gemm;
 use crate::context::Context;
 use crate::driver::{Address, Stream};
-use crate::modules::Function;
+use crate::modules::{KernelName, Modules};
 
 /// As in common.cu.
 pub(crate) const BLOCK: usize = 256;
@@ -30,84 +31,177 @@ pub(crate) struct Bases {
     pub era: u64,
 }
 
-/// An address, or so many bytes past one of the [`Bases`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum At {
-    Fixed(Address),
-    Arena(usize),
-    Scratch(usize),
-    Sums(usize),
+#[derive(Clone, Copy)]
+pub(crate) enum Base {
+    Zero,
+    Arena,
+    Scratch,
+    Sums,
 }
 
-impl At {
-    pub fn address(self, bases: &Bases) -> Address {
-        match self {
-            Self::Fixed(address) => address,
-            Self::Arena(offset) => bases.arena + offset as u64,
-            Self::Scratch(offset) => bases.scratch + offset as u64,
-            Self::Sums(offset) => bases.sums + offset as u64,
-        }
+/// Device memory that an operation uses: where it starts, and how much of it is touched.
+#[derive(Clone, Copy)]
+pub(crate) struct Slice {
+    base: Base,
+    offset: u64,
+    pub bytes: usize,
+}
+
+impl Slice {
+    pub fn new(base: Base, offset: usize, bytes: usize) -> Self {
+        Self { base, offset: offset as u64, bytes }
     }
 
-    pub fn plus(self, bytes: usize) -> Self {
-        match self {
-            Self::Fixed(address) => Self::Fixed(address + bytes as u64),
-            Self::Arena(offset) => Self::Arena(offset + bytes),
-            Self::Scratch(offset) => Self::Scratch(offset + bytes),
-            Self::Sums(offset) => Self::Sums(offset + bytes),
-        }
+    pub fn at(address: Address, bytes: usize) -> Self {
+        Self { base: Base::Zero, offset: address, bytes }
+    }
+
+    pub fn address(self, bases: &Bases) -> Address {
+        self.offset
+            + match self.base {
+                Base::Zero => 0,
+                Base::Arena => bases.arena,
+                Base::Scratch => bases.scratch,
+                Base::Sums => bases.sums,
+            }
     }
 
     pub fn pointer(self, bases: &Bases) -> *mut c_void {
         self.address(bases) as *mut c_void
     }
+
+    /// Every base is aligned to [`ALIGNMENT`](crate::compile::ALIGNMENT).
+    pub fn is_aligned_to(self, bytes: u64) -> bool {
+        self.offset.is_multiple_of(bytes)
+    }
+
+    pub fn part(self, start: usize, bytes: usize) -> Self {
+        Self { offset: self.offset + start as u64, bytes, ..self }
+    }
+
+    /// For a kernel that touches no more than this much of it.
+    pub fn at_most(self, bytes: usize) -> Self {
+        self.part(0, bytes.min(self.bytes))
+    }
 }
 
-pub(crate) enum Operation {
+pub(crate) enum Call {
     Launch(Launch),
-    Zero { at: At, bytes: usize },
-    Copy { to: At, from: At, bytes: usize },
+    Zero(Slice),
+    Copy { to: Slice, from: Slice },
     Gemm(Gemm),
-    Convolution(Box<Convolution>),
+    Convolution(ConvolutionCall),
+}
+
+pub(crate) struct Operation {
+    pub call: Call,
+    /// The task that it is a part of, with its shapes.
+    pub task: Rc<str>,
+}
+
+/// What an operation asks of the card.
+#[derive(Clone, Debug, Default)]
+pub struct Cost {
+    /// The kernel, or the library's call.
+    pub kind: String,
+    /// The task that it is a part of, with its shapes.
+    pub task: String,
+    /// The library's, where it lets us choose one.
+    pub algorithm: Option<String>,
+    /// Each operand counts once, as if nothing were read again.
+    pub read: usize,
+    pub written: usize,
+    /// Of matmuls and convolutions alone.
+    pub flops: usize,
+}
+
+impl Cost {
+    pub(crate) fn new(kind: &str, read: usize, written: usize) -> Self {
+        Self { kind: kind.into(), read, written, ..Self::default() }
+    }
 }
 
 impl Operation {
+    /// Compiles and loads its kernel, which must not wait for a capture or a reduction to begin.
+    pub fn prepare(&self, modules: &Modules) -> Result<()> {
+        match &self.call {
+            Call::Launch(launch) => modules.function(&launch.kernel).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     pub fn enqueue(&self, context: &Context, bases: &Bases) -> Result<()> {
         let stream = &context.stream;
-        match self {
-            Self::Launch(launch) => launch.enqueue(stream, bases),
-            Self::Zero { at, bytes } => stream.zero(at.address(bases), *bytes),
-            Self::Copy { to, from, bytes } => {
-                stream.copy(to.address(bases), from.address(bases), *bytes)
+        let enqueued = match &self.call {
+            Call::Launch(launch) => launch.enqueue(&context.modules, stream, bases),
+            Call::Zero(at) => stream.zero(at.address(bases), at.bytes),
+            Call::Copy { to, from } => {
+                stream.copy(to.address(bases), from.address(bases), to.bytes)
             }
-            Self::Gemm(gemm) => gemm.enqueue(&context.blas, bases),
-            Self::Convolution(convolution) => convolution.enqueue(bases),
-        }
+            Call::Gemm(gemm) => gemm.enqueue(&context.blas, bases),
+            Call::Convolution(call) => {
+                context.cudnn.as_ref().expect("it chose the algorithm").enqueue(call, bases)
+            }
+        };
+        enqueued.map_err(|error| error.at(&self.task))
+    }
+
+    pub fn cost(&self) -> Cost {
+        let cost = match &self.call {
+            Call::Launch(launch) => Cost::new(launch.kernel.kind(), launch.read, launch.written),
+            Call::Zero(at) => Cost::new("memset", 0, at.bytes),
+            Call::Copy { to, .. } => Cost::new("memcpy", to.bytes, to.bytes),
+            Call::Gemm(gemm) => gemm.cost(),
+            Call::Convolution(call) => call.cost(),
+        };
+        Cost { task: self.task.to_string(), ..cost }
     }
 }
 
 /// A kernel with its arguments, which must be of the types and in the order that it declares.
 pub(crate) struct Launch {
-    function: Function,
+    kernel: KernelName,
     blocks: usize,
     /// Each argument starts a word.
     words: Vec<u64>,
     starts: Vec<usize>,
-    pointers: Vec<(usize, At)>,
+    pointers: Vec<(usize, Slice)>,
+    read: usize,
+    written: usize,
 }
 
 impl Launch {
     /// For a kernel that loops over its grid, with work for that many threads.
-    pub fn over(function: Function, threads: usize) -> Self {
-        Self::of_blocks(function, threads.div_ceil(BLOCK).min(MOST_BLOCKS))
+    pub fn over(kernel: KernelName, threads: usize) -> Self {
+        Self::of_blocks(kernel, threads.div_ceil(BLOCK).min(MOST_BLOCKS))
     }
 
-    pub fn of_blocks(function: Function, blocks: usize) -> Self {
-        Self { function, blocks, words: Vec::new(), starts: Vec::new(), pointers: Vec::new() }
+    pub fn of_blocks(kernel: KernelName, blocks: usize) -> Self {
+        let (words, starts, pointers) = Default::default();
+        Self { kernel, blocks, words, starts, pointers, read: 0, written: 0 }
     }
 
-    pub fn pointer(mut self, at: At) -> Self {
-        self.pointers.push((self.words.len(), at));
+    pub fn is_empty(&self) -> bool {
+        self.blocks == 0
+    }
+
+    pub fn reads(mut self, slice: Slice) -> Self {
+        self.read += slice.bytes;
+        self.pointer(slice)
+    }
+
+    pub fn writes(mut self, slice: Slice) -> Self {
+        self.written += slice.bytes;
+        self.pointer(slice)
+    }
+
+    pub fn updates(mut self, slice: Slice) -> Self {
+        self.read += slice.bytes;
+        self.writes(slice)
+    }
+
+    fn pointer(mut self, slice: Slice) -> Self {
+        self.pointers.push((self.words.len(), slice));
         self.value(0u64)
     }
 
@@ -124,11 +218,8 @@ impl Launch {
         self.value(count as u32)
     }
 
-    pub fn enqueue(&self, stream: &Stream, bases: &Bases) -> Result<()> {
-        if self.blocks == 0 {
-            return Ok(());
-        }
-        let mut words = self.words.clone();
+    pub fn enqueue(&self, modules: &Modules, stream: &Stream, bases: &Bases) -> Result<()> {
+        let (function, mut words) = (modules.function(&self.kernel)?, self.words.clone());
         self.pointers.iter().for_each(|&(word, at)| words[word] = at.address(bases));
         let first = words.as_mut_ptr();
         let mut arguments: Vec<*mut c_void> =
@@ -137,7 +228,7 @@ impl Launch {
         // SAFETY: the driver copies the arguments, which are as the kernel declares them.
         unsafe {
             call!(cuLaunchKernel(
-                self.function.0,
+                function.0,
                 blocks,
                 1,
                 1,

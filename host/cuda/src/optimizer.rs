@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast_slice};
 use trainer_core::Result;
 use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec};
 
-use crate::driver::{Address, Memory, Stream};
-use crate::modules::{Family, Modules};
-use crate::operation::{At, Bases, Launch};
-use crate::transfer::Transfer;
+use crate::driver::Address;
+use crate::modules::Family;
+use crate::operation::{Base, Call, Launch, Operation, Slice};
 
 /// The elements that one block takes.
 const PIECE: usize = 16 << 10;
@@ -66,13 +65,16 @@ macro_rules! plain_data {
 }
 plain_data!(Piece, Move, Rule, Verdict);
 
+/// Gives the address of so many bytes of device memory, which hold these and then zeros.
+pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
+
 pub(crate) struct Optimizer {
     /// Its parts of the image, in order: two moments, which may be empty, and the step counts.
-    pub memory: [Memory; 3],
-    pub rates: Memory,
-    pub verdict: Memory,
-    launches: Vec<Launch>,
-    _tables: Vec<Memory>,
+    pub image: [Slice; 3],
+    /// They must be in place before the operations run.
+    pub rates: Slice,
+    pub verdict: Slice,
+    pub operations: Vec<Operation>,
 }
 
 impl Optimizer {
@@ -80,71 +82,56 @@ impl Optimizer {
         layout: &Layout,
         spec: &OptimizerSpec,
         state: Address,
-        modules: &mut Modules,
-        (stream, transfer): (&Stream, &mut Transfer),
+        allocate: Allocate,
     ) -> Result<Self> {
-        let mut tables = Vec::new();
-        let mut table = |bytes: &[u8]| -> Result<At> {
-            let memory = Memory::new(bytes.len())?;
-            transfer.upload_large(stream, memory.address, bytes)?;
-            let at = At::Fixed(memory.address);
-            tables.push(memory);
-            Ok(at)
-        };
-        let zeros = |bytes| -> Result<Memory> {
-            let memory = Memory::new(bytes)?;
-            stream.zero(memory.address, bytes.max(1)).map(|()| memory)
-        };
         let (pieces, parameters, rule) = (pieces(layout, spec), layout.parameters(), rule(spec)?);
         let length: usize = pieces.iter().map(|piece| piece.rest[0] as usize).sum();
-        let moment = |nth| {
-            zeros(if nth < spec.method.moments().len() { length * size_of::<f32>() } else { 0 })
-        };
-        let memory = [moment(0)?, moment(1)?, zeros(parameters.len() * size_of::<u64>())?];
         let groups = 1 + layout.slots().iter().map(|slot| slot.group).max().unwrap_or(0);
-        let (rates, verdict) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<Verdict>())?);
-
         let total = |per| (layout.totals().start + per) as u64;
         let shares: Vec<_> =
             layout.gradients().iter().map(|sum| [sum.offset as u64, total(sum.per)]).collect();
-        let (share_table, piece_table) =
-            (table(bytemuck::cast_slice(&shares))?, table(bytemuck::cast_slice(&pieces))?);
-        let squares = table(&vec![0; pieces.len() * size_of::<f64>()])?;
-        let [first, second, steps, rate_table, outcome] =
-            [&memory[0], &memory[1], &memory[2], &rates, &verdict].map(|it| At::Fixed(it.address));
-        let (sums, state, floats) =
-            (At::Sums(0), At::Fixed(state), |at: usize| At::Sums(at * size_of::<f32>()));
+
+        let float = size_of::<f32>();
+        let mut zeros = |bytes| allocate(bytes, &[]).map(|at| Slice::at(at, bytes));
+        let moment = |nth| if nth < spec.method.moments().len() { length * float } else { 0 };
+        let image @ [first, second, steps] =
+            [zeros(moment(0))?, zeros(moment(1))?, zeros(parameters.len() * size_of::<u64>())?];
+        let (rates, verdict) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<Verdict>())?);
+        let squares = zeros(pieces.len() * size_of::<f64>())?;
+        let mut table =
+            |bytes: &[u8]| allocate(bytes.len(), bytes).map(|at| Slice::at(at, bytes.len()));
+        let (share_table, piece_table) = (table(cast_slice(&shares))?, table(cast_slice(&pieces))?);
+
+        let sums =
+            |start: usize, floats: usize| Slice::new(Base::Sums, start * float, floats * float);
         let (rest, flags) =
             (length * shares.len(), parameters.first().map_or(0, |first| first.flag));
-
-        let mut launch = |name, blocks, pointers: &[At]| -> Result<Launch> {
-            let launch = Launch::of_blocks(modules.function(Family::Optimizer, name)?, blocks);
-            Ok(pointers.iter().copied().fold(launch, Launch::pointer))
+        let launch = |name, blocks| Launch::of_blocks(Family::Optimizer.kernel(name), blocks);
+        let of_gradients = |launch: Launch| {
+            launch.reads(sums(0, rest)).reads(piece_table).reads(share_table).count(shares.len())
         };
-        let measure = launch("measure", pieces.len(), &[squares, sums, piece_table, share_table])?;
-        let decide = launch("decide", 1, &[outcome, steps, squares])?.count(pieces.len());
-        let decide = decide.pointer(floats(rest)).count(layout.sums_len() - rest);
-        let descend = launch(
-            "descend",
-            pieces.len(),
-            &[state, first, second, steps, sums, piece_table, share_table],
-        )?;
+        let decide = launch("decide", 1).writes(verdict).updates(steps).reads(squares);
+        let decide = decide.count(pieces.len()).reads(sums(rest, layout.sums_len() - rest));
+        let decide = decide.count(layout.sums_len() - rest).reads(sums(flags, parameters.len()));
+        let descend = launch("descend", pieces.len()).updates(Slice::at(state, length * float));
+        let descend = descend.updates(first).updates(second).reads(steps);
         let mut launches = vec![
-            measure.count(shares.len()),
-            decide.pointer(floats(flags)).count(parameters.len()).value(rule),
-            descend.count(shares.len()).pointer(rate_table).pointer(outcome).value(rule),
+            of_gradients(launch("measure", pieces.len()).writes(squares)),
+            decide.count(parameters.len()).value(rule),
+            of_gradients(descend).reads(rates).reads(verdict).value(rule),
         ];
         for moves in rounds_of_moves(layout) {
-            let pointers = [state, sums, table(bytemuck::cast_slice(&moves))?, outcome];
-            launches.push(launch("move_buffers", moves.len(), &pointers)?);
+            let moved: usize = moves.iter().map(|it| it.length as usize).sum();
+            let launch =
+                launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
+            launches.push(
+                launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(verdict),
+            );
         }
-        Ok(Self { memory, rates, verdict, launches, _tables: tables })
-    }
-
-    /// The rates must be in place.
-    pub fn enqueue(&self, stream: &Stream, sums: Address) -> Result<()> {
-        let bases = Bases { sums, ..Bases::default() };
-        self.launches.iter().try_for_each(|launch| launch.enqueue(stream, &bases))
+        let launches = launches.into_iter().filter(|launch| !launch.is_empty());
+        let operations =
+            launches.map(|it| Operation { call: Call::Launch(it), task: "the optimizer".into() });
+        Ok(Self { image, rates, verdict, operations: operations.collect() })
     }
 }
 

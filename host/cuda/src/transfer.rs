@@ -9,6 +9,12 @@ use crate::driver::{Address, Event, Memory, Pinned, Stream};
 pub(crate) const PIECE: usize = 8 << 20;
 const ALIGNMENT: usize = 256;
 
+/// The device memory that the two lanes come to hold, for uploads of these parts and of a state.
+pub(crate) fn landing_bytes(parts: impl Iterator<Item = usize>, state: usize) -> usize {
+    let batch: usize = parts.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
+    2 * batch.max(state.min(PIECE)).next_power_of_two()
+}
+
 /// One of the two ways by which bytes reach the device.
 struct Lane {
     pinned: Pinned,

@@ -13,18 +13,26 @@ impl<K: PartialEq + Clone, V> PlanCache<K, V> {
         Self { capacity: capacity.max(1), entries: Vec::new() }
     }
 
+    pub fn get(&mut self, key: &K) -> Option<&V> {
+        let at = self.entries.iter().position(|(other, _)| other == key)?;
+        self.entries[..=at].rotate_right(1);
+        Some(&self.entries[0].1)
+    }
+
+    /// For a key that it does not hold.
+    pub fn insert(&mut self, key: K, value: V) {
+        self.entries.truncate(self.capacity - 1);
+        self.entries.insert(0, (key, value));
+    }
+
     /// The value for `key`. If `make` has to be called and fails, the cache stays as it was.
     pub fn get_or_try_insert<E>(
         &mut self,
         key: &K,
         make: impl FnOnce() -> Result<V, E>,
     ) -> Result<&V, E> {
-        if let Some(at) = self.entries.iter().position(|(other, _)| other == key) {
-            self.entries[..=at].rotate_right(1);
-        } else {
-            let value = make()?;
-            self.entries.truncate(self.capacity - 1);
-            self.entries.insert(0, (key.clone(), value));
+        if self.get(key).is_none() {
+            self.insert(key.clone(), make()?);
         }
         Ok(&self.entries[0].1)
     }

@@ -5,6 +5,7 @@
 
 mod autodiff;
 mod cache;
+mod describe;
 mod device;
 mod fusion;
 mod gradients;

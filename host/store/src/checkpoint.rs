@@ -43,6 +43,8 @@ pub struct Checkpoint {
     pub data: DataPrints,
     /// The kind of device that took its last step.
     pub device: String,
+    /// The versions of that device's libraries, by name.
+    pub libraries: BTreeMap<String, String>,
     /// The value of the metric that it is the best by.
     pub best: Option<f64>,
 }
@@ -82,6 +84,8 @@ struct Manifest {
     skipped_steps: Vec<u64>,
     data: DataPrints,
     device: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    libraries: BTreeMap<String, String>,
     best: Option<f64>,
 }
 
@@ -124,6 +128,7 @@ impl Checkpoint {
             skipped_steps: skipped_steps.clone(),
             data: self.data.clone(),
             device: self.device.clone(),
+            libraries: self.libraries.clone(),
             best: self.best,
         };
         let mut files = vec![
@@ -222,7 +227,13 @@ impl Checkpoint {
             skipped_steps: manifest.skipped_steps,
         };
         Ok((
-            Self { mark, data: manifest.data, device: manifest.device, best: manifest.best },
+            Self {
+                mark,
+                data: manifest.data,
+                device: manifest.device,
+                libraries: manifest.libraries,
+                best: manifest.best,
+            },
             bytes,
         ))
     }

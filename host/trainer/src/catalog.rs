@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use flate2::bufread::DeflateDecoder;
 use trainer_base::limits::{PLUGIN_FILE_BYTES, Time};
@@ -13,7 +14,18 @@ use trainer_base::watch::blocking;
 use crate::config::read_file;
 use crate::refusal::Refusal;
 
-const STANDARD: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/standard_plugins.rs"));
+/// Each one's name, and its Wasm, deflated.
+pub type StandardPlugins = &'static [(&'static str, &'static [u8])];
+
+static STANDARD: OnceLock<StandardPlugins> = OnceLock::new();
+
+pub fn carry(plugins: StandardPlugins) {
+    STANDARD.get_or_init(|| plugins);
+}
+
+fn standard() -> StandardPlugins {
+    STANDARD.get().copied().unwrap_or_default()
+}
 
 pub struct Catalog {
     /// The user's plugins by name.
@@ -51,7 +63,7 @@ impl Catalog {
 
     /// The user's plugins, then the standard ones that they do not replace.
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        let standard = STANDARD.iter().map(|(name, _)| *name);
+        let standard = standard().iter().map(|(name, _)| *name);
         let standard = standard.filter(|name| !self.files.contains_key(*name));
         self.files.keys().map(String::as_str).chain(standard)
     }
@@ -62,7 +74,7 @@ impl Catalog {
     }
 
     pub fn read(&self, name: &str) -> Result<Vec<u8>, String> {
-        let standard = STANDARD.iter().find(|(other, _)| *other == name);
+        let standard = standard().iter().find(|(other, _)| *other == name);
         match (self.path(name), standard) {
             (Some(path), _) => {
                 if standard.is_some() {

@@ -3,7 +3,8 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use trainer_base::limits::{RANKS, THREADS};
+use serde::{Deserialize, Serialize};
+use trainer_base::limits::{RANKS, THREADS, Time};
 use trainer_sandbox::Kind;
 use trainer_scaffold::{Language, Template};
 
@@ -35,6 +36,8 @@ pub enum Command {
     Replay(Replay),
     /// List the driver, libraries and GPUs that are found, and check them
     Doctor(Doctor),
+    /// Count the launches, bytes and memory of one step on a GPU, with or without one
+    GpuPlan(GpuPlan),
     /// Write a starting config, for the carried digits or for your own data
     Init(Init),
     /// Make, build, check and look into plugins
@@ -54,6 +57,12 @@ pub enum Command {
         /// For people who read the process list.
         number: usize,
     },
+    /// Tries one of NVIDIA's libraries.
+    #[command(hide = true)]
+    Probe { probe: String },
+    /// Runs the doctor's checks, from one on.
+    #[command(hide = true)]
+    DoctorWorker { suite: String, first: usize },
 }
 
 #[derive(Args)]
@@ -251,6 +260,42 @@ pub struct Doctor {
     /// Draw the inputs of an earlier check again [default: fresh ones]
     #[arg(long, value_name = "N")]
     pub seed: Option<u32>,
+    /// Run only these checks (repeatable)
+    #[arg(long, value_enum, value_name = "PART")]
+    pub only: Vec<DoctorPart>,
+    /// How long one check may take
+    #[arg(long, value_name = "TIME", default_value = "90s")]
+    pub timeout: Time,
+    /// Print a line of JSON for what is found, and one for each check
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum DoctorPart {
+    Operations,
+    Training,
+    Peaks,
+    Timings,
+}
+
+#[derive(Args)]
+pub struct GpuPlan {
+    /// The run's config
+    #[arg(long, value_name = "FILE", default_value = crate::config::DEFAULT_FILE)]
+    pub config: PathBuf,
+    /// A folder of NAME.wasm plugins (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+    /// Override a config key, as in --set train.precision=bf16 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Run the step on the first GPU, and list its costliest launches
+    #[arg(long)]
+    pub time: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

@@ -1,5 +1,7 @@
 //! `description.json`: what it takes to use a run's weights, once its training data is gone.
 
+use std::num::NonZeroUsize;
+
 use serde::{Deserialize, Serialize};
 use trainer_core::{Description, Named, TensorType};
 
@@ -16,6 +18,9 @@ pub struct RunDescription {
     pub transformed: Description,
     /// The micro-batch whose graph says which variables there are.
     pub first_inputs: Named<TensorType>,
+    /// The default micro-batch, if it was halved to fit a GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fitted_micro_batch: Option<NonZeroUsize>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -26,6 +26,14 @@ pub struct Purpose {
     pub frozen: Vec<usize>,
 }
 
+impl Purpose {
+    /// With every output read back, and nothing frozen: the most that a mode can need.
+    pub fn whole(mode: Mode, fields: &Batch) -> Self {
+        let (wanted, frozen) = Default::default();
+        Self { mode, inputs: fields.types(), all_outputs: true, wanted, frozen }
+    }
+}
+
 pub struct Program {
     pub plan: Plan,
     /// The outputs to read back after the forward pass.
@@ -63,9 +71,7 @@ impl Programs {
         if let Some(momentum) = spec.average {
             layout.add_averages(momentum).map_err(|error| model.broke_contract(error))?;
         }
-        layout
-            .check_size(limits.plan_memory.bytes())
-            .map_err(|error| model.broke_contract(error))?;
+        layout.check_size(limits.plan_bytes()).map_err(|error| model.broke_contract(error))?;
         let data = spec.data.clone();
         let model = Renewable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
@@ -135,7 +141,7 @@ impl Authors {
             backward: purpose.mode == Mode::Train,
             frozen: &purpose.frozen,
             fetch: &fetch,
-            max_bytes: self.limits.plan_memory.bytes(),
+            max_bytes: self.limits.plan_bytes(),
         });
         let plan = plan.map_err(|error| {
             Fault::new(

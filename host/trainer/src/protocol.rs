@@ -11,6 +11,7 @@ use trainer_base::limits::MESSAGE_BYTES;
 use trainer_base::timesheet::Timesheet;
 use trainer_collective::Wiring;
 use trainer_control::{Command, Report};
+use trainer_cuda::ConvMethod;
 use trainer_net::Secret;
 use trainer_report::Picture;
 use trainer_sandbox::Note;
@@ -53,6 +54,7 @@ pub enum Message {
     /// Since the last.
     Timesheet(Timesheet),
     Glimpse(Glimpse),
+    ConvMethod(ConvMethod),
 }
 
 /// Some images of a micro-batch, as the model is given them.

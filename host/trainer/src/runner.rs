@@ -17,13 +17,14 @@ use crate::confusion;
 use crate::programs::{Program, Programs, Purpose};
 use crate::recipe::Call;
 
-pub struct Runner<D> {
+pub struct Runner<D: Backend> {
     key: Key,
     /// How many there are, for a confusion matrix.
     classes: Option<usize>,
     pub programs: Programs,
     pub metrics: Vec<Renewable<Metric>>,
     pub device: D,
+    checks: D::Checks,
 }
 
 /// A micro-batch that has been through the model and the loss.
@@ -60,7 +61,9 @@ impl<D: Backend> Runner<D> {
         let programs = Programs::open(library, network, *limits)?;
         let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
         let classes = confusion::classes(&network.data).map(<[_]>::len);
-        Ok(Self { key: *key, classes, programs, metrics: library.metrics(blueprint), device })
+        let (checks, metrics) =
+            (device.checks(blueprint, place).map_err(on_device)?, library.metrics(blueprint));
+        Ok(Self { key: *key, classes, programs, metrics, device, checks })
     }
 
     /// How many micro-batches like this one [`forward_all`](Self::forward_all) may be given.
@@ -183,7 +186,8 @@ impl<D: Backend> Runner<D> {
         let wanted = wanted.iter().cloned().chain(scores).collect();
         let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted, frozen };
         let blame = |fault| Call::Build(purpose.clone()).attach_to(fault);
-        twice(tell, || self.programs.get(&purpose).map_err(blame))
+        let program = twice(tell, || self.programs.get(&purpose).map_err(blame))?;
+        self.device.check(&mut self.checks, &program.plan).map(|()| program)
     }
 
     fn classes_for(&self, task: &Task) -> Option<usize> {

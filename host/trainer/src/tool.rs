@@ -32,6 +32,10 @@ pub fn say_json(value: &impl serde::Serialize) {
     _ = writeln!(stdout(), "{}", harmless_json(&text));
 }
 
+pub fn say_json_line(value: &impl serde::Serialize) {
+    _ = writeln!(stdout(), "{}", harmless_json(&serde_json::to_string(value).unwrap_or_default()));
+}
+
 /// JSON leaves some control characters as they are, and a terminal obeys them.
 pub fn harmless_json(json: &str) -> String {
     let escape = |c: char| match c {

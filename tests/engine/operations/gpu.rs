@@ -2,22 +2,23 @@
 //! libraries and headers. A process finds its libraries as it starts, so each test starts another.
 
 #[path = "../../standins/support.rs"]
-mod nvidia;
+pub mod nvidia;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::mem::offset_of;
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
 use trainer_core::Batch;
 use trainer_core::graph::CheckedGraph;
 use trainer_cuda::api::{cublas, cudnn, driver, nccl, nvrtc};
-use trainer_cuda::{Survey, compile_to_cubin, sources_of, static_sources};
+use trainer_cuda::{LibraryKind, compile_to_cubin, sources_of, static_sources};
 use trainer_graph::LossSource;
 
 use crate::randomness::{kinds, two_draws};
-use crate::support::{Case, DEVICE_VARIABLE, Net, Rig};
+use crate::support::{Case, DEVICE_VARIABLE, Net, Rig, survey};
 
 fn this_program() -> Command {
     Command::new(env::current_exe().unwrap())
@@ -34,7 +35,8 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
 
 /// All tests with cuDNN, and beside them those that hold its replacement to PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
-    let skipped = ["--skip", "gpu::", "--skip", "onnx::", "--skip", "abreast::"];
+    let skipped =
+        ["--skip", "gpu::", "--skip", "first_use::", "--skip", "onnx::", "--skip", "abreast::"];
     std::thread::scope(|scope| {
         scope.spawn(|| assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25));
         assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
@@ -55,7 +57,7 @@ fn the_kernels_pass_every_test_under_address_sanitizer() {
 fn the_kernels_pass_every_test_on_a_real_gpu() {
     assert_operations_pass(|| {
         let mut program = this_program();
-        program.env("LD_LIBRARY_PATH", nvidia::real_libraries());
+        program.env("VIRTUAL_ENV", nvidia::real_environment());
         program
     });
 }
@@ -65,14 +67,21 @@ fn the_standins_catch_what_they_claim_to() {
     nvidia::build(false, &["--check"]);
 }
 
-/// Runs `body` in a process that finds NVIDIA's libraries: the calling test's, started anew.
-fn with_real_libraries(body: impl FnOnce()) {
-    let libraries = nvidia::real_libraries();
-    if env::var_os("LD_LIBRARY_PATH").is_some_and(|path| path == libraries) {
+/// Runs `body` in the calling test's process, started anew with these variables.
+pub fn in_own_process(variables: Vec<(&str, PathBuf)>, body: impl FnOnce()) {
+    const MARK: &str = "TRAINER_TEST_IS_CHILD";
+    if env::var_os(MARK).is_some() {
         return body();
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    assert_passes(this_program().env("LD_LIBRARY_PATH", libraries).args(["--exact", &test]), 1);
+    assert_passes(this_program().envs(variables).env(MARK, "1").args(["--exact", &test]), 1);
+}
+
+fn with_real_libraries(body: impl FnOnce()) {
+    in_own_process(vec![("VIRTUAL_ENV", nvidia::real_environment())], || {
+        survey();
+        body();
+    });
 }
 
 fn generated_sources((model, _): (CheckedGraph, Batch), has_gradient: bool) -> Vec<String> {
@@ -107,9 +116,8 @@ fn nvrtc_compiles_every_kernel_for_ampere_and_hopper() {
 fn the_real_libraries_have_every_function_that_is_called() {
     with_real_libraries(|| {
         // A library counts as found only if all the symbols listed for it are.
-        let Survey { nvrtc, cublas, cudnn, nccl, .. } = Survey::take();
-        for library in [nvrtc, cublas, cudnn, nccl] {
-            assert!(library.found.is_ok(), "{}: {:?}", library.name, library.found);
+        for finding in LibraryKind::ALL.map(|kind| survey().finding(kind)) {
+            assert!(finding.usable().is_some(), "{finding}");
         }
     });
 }
@@ -146,8 +154,9 @@ fn claims_on_the_headers() -> Vec<(String, i64)> {
         cublas::cublasComputeType_t: CUBLAS_COMPUTE_32F CUBLAS_COMPUTE_32F_FAST_TF32;
         cublas::cublasGemmAlgo_t: CUBLAS_GEMM_DEFAULT;
         cublas::cudaDataType: CUDA_R_32F CUDA_R_16BF;
-        cublas::libraryPropertyType: MAJOR_VERSION MINOR_VERSION;
-        cudnn::cudnnStatus_t: CUDNN_STATUS_SUCCESS;
+        cublas::libraryPropertyType: MAJOR_VERSION MINOR_VERSION PATCH_LEVEL;
+        cudnn::cudnnStatus_t: CUDNN_STATUS_SUCCESS CUDNN_STATUS_NOT_SUPPORTED
+            CUDNN_STATUS_NOT_SUPPORTED_SHAPE CUDNN_STATUS_NOT_SUPPORTED_BAD_LAUNCH_PARAM;
         cudnn::cudnnDataType_t: CUDNN_DATA_FLOAT CUDNN_DATA_BFLOAT16;
         cudnn::cudnnTensorFormat_t: CUDNN_TENSOR_NHWC;
         cudnn::cudnnMathType_t: CUDNN_DEFAULT_MATH CUDNN_FMA_MATH CUDNN_TENSOR_OP_MATH;
@@ -171,8 +180,8 @@ fn claims_on_the_headers() -> Vec<(String, i64)> {
     claims.extend(fields);
     let config = nccl::Config::non_blocking();
     let numbers = [
-        ("ncclSuccess", nccl::SUCCESS.into()),
-        ("ncclInProgress", nccl::IN_PROGRESS.into()),
+        ("ncclSuccess", nccl::SUCCESS.0.into()),
+        ("ncclInProgress", nccl::IN_PROGRESS.0.into()),
         ("ncclFloat32", nccl::FLOAT32.into()),
         ("ncclSum", nccl::SUM.into()),
         ("NCCL_CONFIG_UNDEF_INT", config.max_ctas.into()),
@@ -184,7 +193,8 @@ fn claims_on_the_headers() -> Vec<(String, i64)> {
 
 #[test]
 fn names_layouts_and_constants_are_those_of_the_headers() {
-    let headers = ["cstddef", "cuda.h", "nvrtc.h", "cublas_v2.h", "cudnn.h", "nccl.h"];
+    let headers =
+        ["cstddef", "cuda.h", "nvrtc.h", "cublas_v2.h", "cublasLt.h", "cudnn.h", "nccl.h"];
     let mut source: String = headers.map(|name| format!("#include <{name}>\n")).concat();
     let symbols = [driver::SYMBOLS, nvrtc::SYMBOLS, cublas::SYMBOLS, cudnn::SYMBOLS, nccl::SYMBOLS];
     for symbol in symbols.concat() {

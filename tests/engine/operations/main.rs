@@ -4,6 +4,7 @@ mod abreast;
 mod check;
 mod coverage;
 mod differences;
+mod first_use;
 mod gpu;
 mod losses;
 mod onnx;

@@ -1,12 +1,12 @@
 //! The device under test: the CPU, unless the environment names the GPU.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, LazyLock};
 
 use trainer_core::{Batch, Key, LossValue, Result, Tensor};
 use trainer_cpu::Cpu;
-use trainer_cuda::{Cuda, Settings, Sums};
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, Precision, StepResult};
+use trainer_cuda::{Cuda, Probe, Settings, Sums, Survey};
+use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult};
 
 /// `cuda`, or `cuda-without-cudnn`.
 pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
@@ -14,6 +14,13 @@ pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
 pub type AnyDevice = Box<dyn Device<Sums = [f32]>>;
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
+
+/// It leaves the libraries that it finds loaded in this process.
+pub fn survey() -> &'static Survey {
+    static SURVEY: LazyLock<Survey> =
+        LazyLock::new(|| Survey::take(&Default::default(), Probe::run));
+    &SURVEY
+}
 
 pub fn open_cpu(
     layout: Arc<Layout>,
@@ -37,14 +44,8 @@ pub fn open(
         Ok(other) => panic!("there is no device {other}"),
     };
     // A GPU has no threads to vary, so whether backward is cut into buckets varies instead.
-    let settings = Settings {
-        ordinal: 0,
-        precision: Precision::F32,
-        uses_cudnn,
-        has_peers: threads > 1,
-        is_exact: true,
-        limits: Default::default(),
-    };
+    let settings = Settings { uses_cudnn, has_peers: threads > 1, ..Settings::default() };
+    survey().libraries(false).unwrap();
     let mut cuda = Cuda::new(layout, &optimizer, settings).unwrap();
     cuda.set_state(&state).unwrap();
     Box::new(HostSums { sums: [(); 2].map(|()| cuda.new_sums().unwrap()), cuda })

@@ -5,7 +5,7 @@ mod fixtures;
 mod net;
 mod rig;
 
-pub use devices::DEVICE_VARIABLE;
+pub use devices::{DEVICE_VARIABLE, survey};
 pub use fixtures::{Case, Expected, Recipe, cotangent, noise, read};
 pub use net::Net;
 pub use rig::{ADAMW, KEY, Rig, SGD, one_term};

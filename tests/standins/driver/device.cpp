@@ -1,6 +1,7 @@
 // Devices, their contexts, and the ways in which they fail.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 
 #include "driver.h"
@@ -12,11 +13,6 @@ namespace {
 // Empty until `cuInit`.
 auto& devices = *new std::vector<CUctx_st>;
 thread_local CUcontext current = nullptr;
-
-size_t setting(const char* name, size_t otherwise) {
-    const char* text = getenv(name);
-    return text ? strtoull(text, nullptr, 10) : otherwise;
-}
 
 CUresult check_device(CUdevice device) {
     const auto held = lock();
@@ -33,6 +29,16 @@ Lock standin::lock() {
 
 void standin::complain(const char* call, const char* why) {
     fprintf(stderr, "stand-in %s: %s\n", call, why);
+}
+
+size_t standin::setting(const char* name, size_t otherwise) {
+    const char* text = getenv(name);
+    return text ? strtoull(text, nullptr, 10) : otherwise;
+}
+
+bool standin::is_planted_wrong(const char* what, size_t elements) {
+    const char* wrong = getenv("STANDIN_WRONG");
+    return wrong && strcmp(wrong, what) == 0 && elements >= setting("STANDIN_WRONG_FROM", 0);
 }
 
 CUcontext standin::current_context() { return current; }
@@ -94,6 +100,18 @@ CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
     TRY(check_device(device));
     REQUIRE(capacity > 0, CUDA_ERROR_INVALID_VALUE, "there is no room for the name");
     snprintf(name, capacity, "Stand-in GPU");
+    return CUDA_SUCCESS;
+}
+
+// A card that computes otherwise is another card, of which no earlier check says anything.
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
+    TRY(check_device(device));
+    std::string card;
+    for (const char* name : {"STANDIN_SERIAL", "STANDIN_WRONG", "STANDIN_ROUNDS_TO_TF32"}) {
+        card += std::string(getenv(name) ? getenv(name) : "") + "/";
+    }
+    const uint64_t halves[] = {std::hash<std::string>()(card), uint64_t(device)};
+    memcpy(uuid, halves, sizeof halves);
     return CUDA_SUCCESS;
 }
 

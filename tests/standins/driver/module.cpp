@@ -58,7 +58,12 @@ void run(const CUfunc_st& function, Dim grid, Dim block, const Arguments& argume
         addresses.push_back(address);
     }
     const char* error = run_grid(function.kernel, grid, block, addresses.data());
-    if (error) fail(CUDA_ERROR_LAUNCH_FAILED, error);
+    if (error) return fail(CUDA_ERROR_LAUNCH_FAILED, error);
+    if (is_planted_wrong(function.name.c_str(), SIZE_MAX)) {
+        // An output comes first, or in a generated kernel last.
+        const bool is_first = function.kernel.parameters[0].is_pointer;
+        **static_cast<float**>(is_first ? addresses.front() : addresses.back()) += 1;
+    }
 }
 
 }  // namespace
@@ -143,6 +148,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     }
     REQUIRE(total <= MAX_ARGUMENT_BYTES, CUDA_ERROR_INVALID_VALUE, "the arguments are too large");
     count(Counter::kernel_launches);
+    const char* hanging = getenv("STANDIN_HANGS");
+    while (hanging && function->name == hanging) pause();
     const auto shared = live<CUfunc_st>()[function];
     return enqueue(__func__, stream, {},
                    [=, arguments = std::move(arguments)] { run(*shared, grid, block, arguments); });

@@ -47,6 +47,8 @@ auto& communicators = *new std::map<ncclComm_t, std::shared_ptr<ncclComm>>;
 thread_local int group_depth = 0;
 thread_local Group open_group;
 
+int own_version() { return setting("STANDIN_NCCL_VERSION", NCCL_VERSION_CODE); }
+
 size_t size_of(ncclDataType_t type) {
     switch (type) {
         case ncclInt8:
@@ -78,7 +80,9 @@ ncclResult_t connect(ncclComm& communicator) {
     if (progress == Progress::waiting) return ncclInProgress;
     REQUIRE(progress == Progress::done, ncclInvalidUsage, "the ranks disagree on who they are");
     const char* sharing = getenv("NCCL_MULTI_RANK_GPU_ENABLE");
-    if (sharing && strcmp(sharing, "1") == 0) return ncclSuccess;
+    if (sharing && strcmp(sharing, "1") == 0 && own_version() >= NCCL_VERSION(2, 30, 0)) {
+        return ncclSuccess;
+    }
     for (const Member& one : communicator.mesh->members) {
         for (const Member& other : communicator.mesh->members) {
             REQUIRE(one.rank == other.rank || one.device != other.device || one.host != other.host,
@@ -166,7 +170,7 @@ ncclResult_t post(const Operation& operation, ncclComm_t communicator, CUstream 
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-    *version = NCCL_VERSION_CODE;
+    *version = own_version();
     return ncclSuccess;
 }
 

@@ -43,6 +43,11 @@ fn assert_all_is_well(project: &Project) {
             "sgd",
             "adamw",
             "linear, bf16",
+            "attention, causal, bf16",
+            "conv2d, large, tf32",
+            "linear, large, bf16",
+            "copy bandwidth",
+            "time of log_softmax",
             "conv2d, without cuDNN",
             "a known answer",
             "a known reduction",
@@ -56,10 +61,7 @@ fn assert_all_is_well(project: &Project) {
         assert!(passed.iter().any(is_it), "{name}: {report}");
     }
     assert!(passed.contains(&"training in f32, twice"), "{report}");
-    assert!(
-        report.contains("log_softmax [") && report.ends_with(" 0 failed, 0 skipped\n"),
-        "{report}"
-    );
+    assert!(report.ends_with(" 0 failed, 0 skipped\n"), "{report}");
 }
 
 #[test]
@@ -67,12 +69,23 @@ fn it_checks_everything_and_finds_a_product_that_is_slightly_off() {
     assert_all_is_well(&standins().with("STANDIN_DEVICES", "3"));
 
     let sloppy = standins().with("STANDIN_ROUNDS_TO_TF32", "1").with("STANDIN_DEVICES", "1");
-    let report = sloppy.without("libcudnn").ask(CHECK).exited(3).stdout;
-    assert_eq!(
-        verdicts(&report, "FAILED")[..4],
-        ["matmul", "linear", "conv2d", "conv2d, irregular"]
-    );
+    let report = sloppy.without("libcudnn.so.9").ask(CHECK).exited(3).stdout;
+    let failed = verdicts(&report, "FAILED");
+    assert_eq!(failed[..4], ["matmul", "linear", "conv2d", "conv2d, irregular"]);
+    assert_eq!(failed.last(), Some(&"training in f32"));
     assert_eq!(verdicts(&report, "skipped"), ["a known reduction and training on 2 ranks"]);
+    assert!(verdicts(&report, "ok ").contains(&"time of linear"), "{report}");
+}
+
+#[test]
+fn a_hang_or_a_lost_context_costs_one_check() {
+    let project = standins().with("STANDIN_HANGS", "average_pool_gradient");
+    project.write("faults/sticky.0", "");
+    let words = format!("{CHECK} --only operations --timeout 20s");
+    let report = project.ask(&words).exited(3).stdout;
+    assert_eq!(verdicts(&report, "FAILED"), ["unary neg", "pool2d average"], "{report}");
+    assert_has(&report, &["CUDA_ERROR_ILLEGAL_ADDRESS", "no answer within 20s", " 0 skipped"]);
+    assert_eq!(verdicts(&report, "ok ").last(), Some(&"a known answer through NCCL"));
 }
 
 #[test]
@@ -83,13 +96,13 @@ fn on_real_gpus() {
 
 #[test]
 fn it_lists_what_is_found() {
-    let report = standins().without("libnccl").ask("doctor").exited(0).stdout;
+    let report = standins().without("libnccl.so.2").ask("doctor").exited(0).stdout;
     assert_has(
         report,
         &["GPU 3 ", "compute capability 9.0", "libnccl.so.2 is not found", "use the GPUs"],
     );
 
-    let project = standins().without("libcuda");
+    let project = standins().without_driver();
     assert!(project.ask("doctor").exited(0).stdout.contains("use the CPU, since"));
-    assert!(project.ask(CHECK).exited(2).stderr.contains("libcuda.so.1 is not found"));
+    assert!(project.ask(CHECK).exited(2).stderr.contains("libcuda.so.1: file too short"));
 }

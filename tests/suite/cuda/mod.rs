@@ -2,6 +2,10 @@
 
 mod choosing;
 mod doctor;
+mod fallbacks;
+mod first_use;
+mod installs;
+mod memory;
 #[path = "../../standins/support.rs"]
 #[expect(dead_code, reason = "only the engine's tests read the headers")]
 mod nvidia;
@@ -9,8 +13,18 @@ mod training;
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use crate::support::Project;
+
+/// A small convolutional net with batch norm, for two steps of nine micro-batches.
+fn small_cnn() -> Project {
+    let project = Project::new("tests/configs/augmented.toml").on_standins();
+    project.edit("trainer.toml", "[16, 32]", "[4, 8]");
+    project.edit("trainer.toml", "[256]", "[24]");
+    project.edit("trainer.toml", "epochs = 2", "max_steps = 2");
+    project
+}
 
 impl Project {
     pub fn on_standins(mut self) -> Self {
@@ -25,30 +39,43 @@ impl Project {
 
     pub fn on_real_gpus(mut self) -> Self {
         self.device = "cuda";
-        let libraries = nvidia::real_libraries().into();
-        self.environment.extend([("LD_LIBRARY_PATH", libraries)]);
+        self.environment.push(("VIRTUAL_ENV", nvidia::real_environment()));
         self.with("NCCL_MULTI_RANK_GPU_ENABLE", "1")
     }
 
-    fn with(mut self, variable: &'static str, value: &str) -> Self {
+    pub fn with(mut self, variable: &'static str, value: &str) -> Self {
         self.environment.push((variable, value.into()));
         self
     }
 
-    /// Hides a stand-in, such as `libcudnn`. An empty file keeps the machine's own from being found.
-    fn without(mut self, library: &str) -> Self {
-        let folder = self.path(&format!("without-{library}"));
-        fs::create_dir(&folder).unwrap();
-        let (_, all) = self.environment.iter().rfind(|it| it.0 == "LD_LIBRARY_PATH").unwrap();
+    /// Links those of the stand-ins that start with one of `prefixes` into a folder.
+    fn install(&self, folder: &str, prefixes: &[&str]) -> PathBuf {
+        let (folder, all) = (self.path(folder), &nvidia::standins(false)[0].1);
+        fs::create_dir_all(&folder).unwrap();
         for entry in fs::read_dir(all).unwrap().map(Result::unwrap) {
-            let place = folder.join(entry.file_name());
-            match entry.file_name().to_string_lossy().starts_with(&format!("{library}.")) {
-                true => fs::write(place, "").unwrap(),
-                false => symlink(entry.path(), place).unwrap(),
+            if prefixes.iter().any(|it| entry.file_name().to_string_lossy().starts_with(it)) {
+                symlink(entry.path(), folder.join(entry.file_name())).unwrap();
             }
         }
-        self.environment.push(("LD_LIBRARY_PATH", folder));
+        folder
+    }
+
+    /// Takes a file of the stand-ins away, such as `libcudnn.so.9`.
+    fn without(mut self, file: &str) -> Self {
+        if !self.path("own").exists() {
+            let own = self.install("own", &["lib"]);
+            let variables = ["LD_LIBRARY_PATH", "TRAINER_CUDA_LIBRARIES"];
+            self.environment.extend(variables.map(|name| (name, own.clone())));
+        }
+        fs::remove_file(self.path("own").join(file)).unwrap();
         self
+    }
+
+    /// An empty file keeps the machine's own driver from being found.
+    fn without_driver(self) -> Self {
+        let project = self.without("libcuda.so.1");
+        project.write("own/libcuda.so.1", "");
+        project
     }
 
     /// What the stand-ins have counted under a name, in all processes.

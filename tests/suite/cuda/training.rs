@@ -60,7 +60,7 @@ fn with_cudnn() {
 
 #[test]
 fn without_cudnn_and_with_a_sandbox_loss() {
-    let project = augmented().on_standins().without("libcudnn");
+    let project = augmented().on_standins().without("libcudnn.so.9");
     assert_same_at_any_ranks(&project, "loss={plugin='focal'}", 1e-3);
     assert_eq!(project.counted("convolutions"), 0);
 }

@@ -103,9 +103,8 @@ fn a_communicator_that_delivers_nothing_is_made_anew() {
 }
 
 #[test]
-fn a_model_that_cannot_fit_ends_the_run() {
-    let mut project = Project::new(ENDLESS).on_standins();
-    project.environment.push(("STANDIN_MEMORY", "1000".into()));
+fn a_micro_batch_that_cannot_fit_ends_the_run() {
+    let project = Project::new(ENDLESS).on_standins().with("STANDIN_MEMORY", "1000000");
     let run = project.run("--ranks 2").exited(3);
     assert_has(run.stderr, &["out of GPU memory"]);
 }

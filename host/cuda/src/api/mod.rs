@@ -1,132 +1,110 @@
 //! The vendors' functions that this crate calls, and no others.
 //!
-//! cudarc panics on a library or a symbol that is missing. So a function is visible here only if it
-//! is listed, and [`probe`] looks up all that are listed before any is called.
+//! cudarc lends its types, and its declarations to check ours against. Its loader is not used: it
+//! takes no path, and panics on a library or a symbol that is missing.
 
+pub mod cublas;
+pub mod cudnn;
+pub mod driver;
 pub mod nccl;
+pub mod nvrtc;
 
-use libloading::Library;
-use trainer_core::{Result, ensure};
+use std::ffi::{CStr, c_char};
+use std::ops::Deref;
+use std::sync::OnceLock;
 
-fn find_all(library: &Library, symbols: &[&str]) -> Result<()> {
-    // SAFETY: the addresses are not used.
-    let is_missing = |name: &&&str| unsafe { library.get::<*const ()>(**name) }.is_err();
-    let missing: Vec<_> = symbols.iter().filter(is_missing).copied().collect();
-    ensure!(missing.is_empty(), "it is too old: it lacks {}", missing.join(", "));
-    Ok(())
+use trainer_core::{Error, Result};
+
+/// A function, which may be called once its module's `bind` has succeeded.
+pub(crate) struct Symbol<F>(OnceLock<F>);
+
+impl<F> Deref for Symbol<F> {
+    type Target = F;
+
+    fn deref(&self) -> &F {
+        self.0.get().expect("a library is bound before it is called")
+    }
 }
 
-macro_rules! library {
-    ($module:ident, $file:literal, [$($symbol:ident)*], [$($type:ident)*]) => {
-        pub mod $module {
-            use cudarc::$module::sys;
-            pub use cudarc::$module::sys::{$($symbol,)* $($type,)*};
+/// Declares a library's functions. The arguments of those `like` a module of cudarc's must be as it
+/// has them. A status is a plain number here, since a later release may return one that no enum has.
+macro_rules! functions {
+    (
+        $(like $sys:ident { $($checked:ident $arguments:tt $(-> $returns:ty)?;)* })?
+        own { $($own:ident $own_arguments:tt $(-> $own_returns:ty)?;)* }
+    ) => {
+        $(const _: () = { $(let _: unsafe fn $arguments -> _ = $sys::$checked;)* };)?
+        super::functions! {
+            @all $($($checked $arguments $(-> $returns)?;)*)? $($own $own_arguments $(-> $own_returns)?;)*
+        }
+    };
+    (@all $($name:ident($($argument:ty),*) $(-> $returns:ty)?;)*) => {
+        pub const SYMBOLS: &[&str] = &[$(stringify!($name)),*];
 
-            pub const SYMBOLS: &[&str] = &[$(stringify!($symbol)),*];
+        $(
+            #[allow(non_upper_case_globals)]
+            pub(crate) static $name: super::Symbol<unsafe extern "C" fn($($argument),*) $(-> $returns)?> =
+                super::Symbol(std::sync::OnceLock::new());
+        )*
 
-            /// Nothing else in this module may be called unless this succeeds.
-            pub fn probe() -> trainer_core::Result<()> {
-                // SAFETY: loading a vendor's library runs only its initialisers.
-                let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
-                let Some(library) = library else { trainer_core::bail!("{} is not found", $file) };
-                super::find_all(library, SYMBOLS)
-            }
+        /// Finds all of the functions, or none. The first library to be bound stays.
+        pub(crate) fn bind(library: &'static libloading::Library) -> trainer_core::Result<()> {
+            super::find_all(library, SYMBOLS)?;
+            // SAFETY: the library is never unloaded, and the types are those of its header.
+            $(_ = $name.0.set(*unsafe { library.get(stringify!($name)) }?);)*
+            Ok(())
         }
     };
 }
+use functions;
 
-#[rustfmt::skip]
-library!(driver, "libcuda.so.1", [
-    cuInit cuDriverGetVersion cuGetErrorName
-    cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
-    cuDevicePrimaryCtxRetain cuCtxSetCurrent
-    cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost
-    cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async
-    cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
-    cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel
-    cuStreamBeginCapture_v2 cuStreamEndCapture
-    cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
-], [
-    CUresult CUdevice CUdevice_attribute CUstream CUevent CUmodule CUfunction CUgraphExec
-    CUstreamCaptureMode CUstream_flags CUevent_flags
-]);
+fn find_all(library: &libloading::Library, symbols: &[&str]) -> Result<()> {
+    // SAFETY: the addresses are not used.
+    let is_missing = |name: &&&str| unsafe { library.get::<*const ()>(**name) }.is_err();
+    let missing: Vec<_> = symbols.iter().filter(is_missing).copied().collect();
+    match missing[..] {
+        [] => Ok(()),
+        [first, ..] => {
+            Err(Error::new(format!("it is too old, or another library: it lacks {first}")))
+        }
+    }
+}
 
-#[rustfmt::skip]
-library!(nvrtc, "libnvrtc.so.13 (or .12)", [
-    nvrtcVersion nvrtcCreateProgram nvrtcCompileProgram nvrtcDestroyProgram
-    nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN
-], [nvrtcResult nvrtcProgram]);
-
-#[rustfmt::skip]
-library!(cublas, "libcublas.so.13 (or .12)", [
-    cublasGetProperty cublasCreate_v2 cublasDestroy_v2 cublasSetStream_v2 cublasSetWorkspace_v2
-    cublasGemmStridedBatchedEx
-], [
-    cublasHandle_t cublasStatus_t cublasOperation_t cublasComputeType_t cublasGemmAlgo_t
-    cudaDataType libraryPropertyType
-]);
-
-#[rustfmt::skip]
-library!(cudnn, "libcudnn.so.9", [
-    cudnnGetVersion cudnnGetCudartVersion cudnnCreate cudnnDestroy cudnnSetStream
-    cudnnCreateTensorDescriptor cudnnSetTensor4dDescriptor cudnnDestroyTensorDescriptor
-    cudnnCreateFilterDescriptor cudnnSetFilter4dDescriptor cudnnDestroyFilterDescriptor
-    cudnnCreateConvolutionDescriptor cudnnSetConvolution2dDescriptor cudnnSetConvolutionGroupCount
-    cudnnSetConvolutionMathType cudnnDestroyConvolutionDescriptor
-    cudnnGetConvolutionForwardAlgorithm_v7 cudnnGetConvolutionForwardWorkspaceSize
-    cudnnGetConvolutionBackwardDataAlgorithm_v7 cudnnGetConvolutionBackwardDataWorkspaceSize
-    cudnnGetConvolutionBackwardFilterAlgorithm_v7 cudnnGetConvolutionBackwardFilterWorkspaceSize
-    cudnnConvolutionForward cudnnConvolutionBackwardData cudnnConvolutionBackwardFilter
-], [
-    cudnnHandle_t cudnnStatus_t cudnnDataType_t cudnnTensorFormat_t cudnnMathType_t
-    cudnnDeterminism_t cudnnConvolutionMode_t
-    cudnnTensorDescriptor_t cudnnFilterDescriptor_t cudnnConvolutionDescriptor_t
-    cudnnConvolutionFwdAlgo_t cudnnConvolutionBwdDataAlgo_t cudnnConvolutionBwdFilterAlgo_t
-    cudnnConvolutionFwdAlgoPerf_t cudnnConvolutionBwdDataAlgoPerf_t cudnnConvolutionBwdFilterAlgoPerf_t
-]);
+/// Loads a shared object for good.
+pub(crate) fn open(path: &std::path::Path) -> Result<&'static libloading::Library> {
+    // SAFETY: loading a vendor's library runs only its initialisers.
+    let library = unsafe { libloading::Library::new(path) }.map_err(|error| {
+        // The loader's own words are in the source.
+        let cause = std::error::Error::source(&error).map(ToString::to_string);
+        Error::new(cause.unwrap_or_else(|| error.to_string()))
+    })?;
+    Ok(Box::leak(Box::new(library)))
+}
 
 /// What a vendor's function returns.
-pub(crate) trait Status {
-    fn check(self, call: &str) -> Result<()>;
-}
+pub(crate) trait Outcome: Copy {
+    /// The library's words for it, unless it is a success.
+    fn failure(self) -> Option<String>;
 
-macro_rules! status {
-    ($($type:ty),*) => {$(
-        impl Status for $type {
-            fn check(self, call: &str) -> Result<()> {
-                ensure!(self as u32 == 0, "{call} failed: {self:?}");
-                Ok(())
-            }
-        }
-    )*};
-}
-status!(nvrtc::nvrtcResult, cublas::cublasStatus_t, cudnn::cudnnStatus_t);
-
-impl Status for driver::CUresult {
     fn check(self, call: &str) -> Result<()> {
-        if self == Self::CUDA_SUCCESS {
-            return Ok(());
-        }
-        // The driver knows its own codes, which may be newer than these bindings.
-        let mut name = c"an unknown error".as_ptr();
-        // SAFETY: it points `name` at a static string, or else at null.
-        let name = unsafe {
-            driver::cuGetErrorName(self, &mut name);
-            std::ffi::CStr::from_ptr(if name.is_null() {
-                c"an unknown error".as_ptr()
-            } else {
-                name
-            })
-        };
-        trainer_core::bail!("{call} failed: {}", name.to_string_lossy())
+        self.failure().map_or(Ok(()), |why| Err(Error::new(format!("{call} failed: {why}"))))
     }
+}
+
+/// # Safety
+/// It is null, or points at a string.
+unsafe fn text(pointer: *const c_char) -> String {
+    if pointer.is_null() {
+        return "an unknown error".into();
+    }
+    // SAFETY: the caller says so.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned()
 }
 
 /// Calls a vendor's function, and names it if it fails. It must stand in an `unsafe` block.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::api::Status::check($function($($argument),*), stringify!($function))
+        $crate::api::Outcome::check($function($($argument),*), stringify!($function))
     };
 }
 pub(crate) use call;
@@ -134,5 +112,5 @@ pub(crate) use call;
 /// A size as the libraries take it.
 pub(crate) fn int(size: usize) -> Result<i32> {
     i32::try_from(size)
-        .map_err(|_| trainer_core::Error::new(format!("a size of {size} is too large for the GPU")))
+        .map_err(|_| Error::new(format!("a size of {size} is too large for the GPU")))
 }

@@ -6,7 +6,7 @@ use trainer_graph::{Heads, Product};
 
 use super::Compiler;
 use crate::modules::Family;
-use crate::operation::{At, Operation, WARP};
+use crate::operation::{Call, Launch, Slice, WARP};
 
 /// The three products that a head takes part in.
 struct Products {
@@ -35,40 +35,51 @@ fn products(Heads { count: batch, queries, keys, width, .. }: Heads) -> Products
 
 impl Compiler<'_> {
     /// `from` has the queries, keys and values.
-    pub(super) fn attention(&mut self, to: At, from: &[At], heads: Heads) -> Result<()> {
+    pub(super) fn attention(&mut self, to: Slice, from: &[Slice], heads: Heads) -> Result<()> {
         let weights = self.weights(&from[..2], heads)?;
         self.matmul(to, &[weights, from[2]], products(heads).blend)
     }
 
     /// `from` has the output's gradient first.
-    pub(super) fn attention_gradient(&mut self, to: At, from: &[At], heads: Heads) -> Result<()> {
+    pub(super) fn attention_gradient(
+        &mut self,
+        to: Slice,
+        from: &[Slice],
+        heads: Heads,
+    ) -> Result<()> {
         let ([given, queries, keys, values], Products { blend, spread, .. }) =
             ([0, 1, 2, 3].map(|nth| from[nth]), products(heads));
         let weights = self.weights(&[queries, keys], heads)?;
         let slopes = self.scores(&[given, values], heads)?;
         self.over_rows("attention_slopes", slopes, &[weights], heads)?;
 
-        let after = |rows: usize| to.plus(heads.count * rows * heads.width * size_of::<f32>());
-        self.matmul(to, &[slopes, keys], blend)?;
-        self.matmul(after(heads.queries), &[slopes, queries], spread)?;
-        self.matmul(after(heads.queries + heads.keys), &[weights, given], spread)
+        self.matmul(to.part(0, queries.bytes), &[slopes, keys], blend)?;
+        self.matmul(to.part(queries.bytes, keys.bytes), &[slopes, queries], spread)?;
+        self.matmul(to.part(queries.bytes + keys.bytes, values.bytes), &[weights, given], spread)
     }
 
-    fn weights(&mut self, factors: &[At], heads: Heads) -> Result<At> {
+    fn weights(&mut self, factors: &[Slice], heads: Heads) -> Result<Slice> {
         let scores = self.scores(factors, heads)?;
         self.over_rows("attention_weights", scores, &[], heads).map(|()| scores)
     }
 
-    fn scores(&mut self, factors: &[At], heads: Heads) -> Result<At> {
+    fn scores(&mut self, factors: &[Slice], heads: Heads) -> Result<Slice> {
         let scores = self.scratch(heads.count * heads.queries * heads.keys * size_of::<f32>());
         self.matmul(scores, factors, products(heads).score).map(|()| scores)
     }
 
-    fn over_rows(&mut self, kernel: &str, scores: At, from: &[At], heads: Heads) -> Result<()> {
+    fn over_rows(
+        &mut self,
+        kernel: &str,
+        scores: Slice,
+        from: &[Slice],
+        heads: Heads,
+    ) -> Result<()> {
         let rows = heads.count * heads.queries;
         let [count, queries, keys] = [rows, heads.queries, heads.keys].map(|size| size as u32);
         let shape = [count, queries, keys, heads.causal.into(), heads.scale().to_bits()];
-        let launch = self.launch(Family::Attention, kernel, rows * WARP, scores, from)?;
-        self.push(Operation::Launch(launch.value(shape)))
+        let launch = Launch::over(Family::Attention.kernel(kernel), rows * WARP).updates(scores);
+        let launch = from.iter().copied().fold(launch, Launch::reads);
+        self.push(Call::Launch(launch.value(shape)))
     }
 }

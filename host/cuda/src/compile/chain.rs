@@ -7,7 +7,8 @@ use trainer_core::{DType, Result};
 use trainer_graph::{Buffer, Chain, Kernel, Link, Operand};
 
 use super::Compiler;
-use crate::operation::{At, Launch, Operation};
+use crate::modules::KernelName;
+use crate::operation::{Call, Launch, Slice};
 
 pub(crate) const NAME: &str = "chain";
 
@@ -81,16 +82,17 @@ fn expression(nth: usize, link: &Link) -> String {
 
 impl Compiler<'_> {
     pub(super) fn chain(&mut self, chain: &Chain) -> Result<()> {
-        let launch = Launch::over(self.modules.chain(&source(chain))?, chain.count);
-        let mut launch = launch.count(chain.count).pointer(At::Fixed(self.fixtures.key));
+        let launch = Launch::over(KernelName::Generated(source(chain)), chain.count);
+        let key = Slice::at(self.target.fixtures.key, size_of::<u64>());
+        let mut launch = launch.count(chain.count).reads(key);
         for load in &chain.loads {
-            launch = launch.pointer(self.at(load));
+            launch = launch.reads(self.at(load));
             if is_repeated(load, chain) {
                 launch = launch.count(load.run).count(load.count);
             }
         }
         let launch = streams(chain).fold(launch, |launch, (_, stream)| launch.value(stream));
-        let launch = chain.stores().fold(launch, |launch, store| launch.pointer(self.at(&store)));
-        self.push(Operation::Launch(launch))
+        let launch = chain.stores().fold(launch, |launch, store| launch.writes(self.at(&store)));
+        self.push(Call::Launch(launch))
     }
 }

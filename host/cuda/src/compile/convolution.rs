@@ -1,17 +1,17 @@
 //! Convolutions: through cuDNN if it has a deterministic way, and else as products of patches.
 
 use trainer_core::{DType, MAX_ELEMENTS, Result, ensure};
-use trainer_graph::{Axis, Convolution, Precision, View, Windows};
+use trainer_graph::{Axis, Convolution, Kernel, Precision, View, Windows};
 
-use super::Compiler;
-use super::cudnn::Choice;
+use super::cudnn::{Algorithm, ConvolutionCall};
 use super::product::Matrices;
+use super::{Compiler, launch};
 use crate::api::int;
 use crate::modules::Family;
-use crate::operation::{At, Operation};
+use crate::operation::{Call, Slice};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Pass {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Pass {
     Forward,
     InputGradient,
     WeightGradient,
@@ -24,11 +24,19 @@ pub(super) const OUTPUT: usize = 2;
 
 impl Pass {
     /// Which tensor it makes, and which are its inputs, in order.
-    fn roles(self) -> [usize; 3] {
+    pub(super) fn roles(self) -> [usize; 3] {
         match self {
             Self::Forward => [OUTPUT, IMAGES, WEIGHT],
             Self::InputGradient => [IMAGES, OUTPUT, WEIGHT],
             Self::WeightGradient => [WEIGHT, OUTPUT, IMAGES],
+        }
+    }
+
+    pub(super) fn kernel(self, conv: Convolution) -> Kernel {
+        match self {
+            Self::Forward => Kernel::Conv(conv),
+            Self::InputGradient => Kernel::ConvInputGradient(conv),
+            Self::WeightGradient => Kernel::ConvWeightGradient(conv),
         }
     }
 }
@@ -65,23 +73,24 @@ impl Extents {
     }
 }
 
+/// Of any one pass.
+pub(super) fn flops(conv: &Convolution) -> usize {
+    let Extents { windows, counts, .. } = Extents::new(conv);
+    2 * windows * counts[WEIGHT]
+}
+
 impl Compiler<'_> {
     pub(super) fn convolution(
         &mut self,
         pass: Pass,
         conv: Convolution,
-        to: At,
-        from: &[At],
+        to: Slice,
+        from: &[Slice],
     ) -> Result<()> {
         let mut tensors = [to; 3];
         pass.roles()[1..].iter().zip(from).for_each(|(&role, &at)| tensors[role] = at);
-        let cudnn = self.context.cudnn.as_ref();
-        match cudnn
-            .map(|cudnn| Choice::find(cudnn, pass, &conv, self.precision))
-            .transpose()?
-            .flatten()
-        {
-            Some(choice) => self.through_cudnn(choice, pass, &conv, tensors)?,
+        match (self.target.choose)(pass, &conv)? {
+            Some(algorithm) => self.through_cudnn(algorithm, pass, &conv, tensors)?,
             None => self.through_patches(pass, &conv, tensors)?,
         }
         let rows = Extents::new(&conv).windows;
@@ -91,10 +100,10 @@ impl Compiler<'_> {
     /// cuDNN wants the weight channels-last as well, and all three tensors of one type.
     fn through_cudnn(
         &mut self,
-        choice: Choice,
+        algorithm: Algorithm,
         pass: Pass,
         conv: &Convolution,
-        ours: [At; 3],
+        ours: [Slice; 3],
     ) -> Result<()> {
         let (Extents { taps, counts, .. }, [made, inputs @ ..]) =
             (Extents::new(conv), pass.roles());
@@ -111,10 +120,9 @@ impl Compiler<'_> {
             ),
             _ => View::whole(counts[role]),
         };
-        let is_narrow = self.precision == Precision::Bf16;
-        // A weight is copied in any case, since one in the state or the sums may not be aligned.
-        let is_usable =
-            |role: usize| !is_narrow && role != WEIGHT && matches!(ours[role], At::Arena(_));
+        let is_narrow = self.target.precision == Precision::Bf16;
+        // What lies in the state or the sums may not be aligned.
+        let is_usable = |role: usize| !is_narrow && role != WEIGHT && ours[role].is_aligned_to(64);
         let mut theirs = ours;
         for role in [IMAGES, WEIGHT, OUTPUT].into_iter().filter(|&role| !is_usable(role)) {
             theirs[role] = self.scratch(
@@ -129,8 +137,10 @@ impl Compiler<'_> {
                 false => self.read_view(theirs[role], ours[role], &view, DType::Float32)?,
             }
         }
-        let workspace = self.scratch(choice.workspace);
-        self.push(Operation::Convolution(choice.on(theirs, workspace).into()))?;
+        let workspace = self.scratch(algorithm.workspace);
+        let (conv, precision) = (*conv, self.target.precision);
+        let call = ConvolutionCall { pass, conv, precision, algorithm, tensors: theirs, workspace };
+        self.push(Call::Convolution(call))?;
         let view = view(made, [depth, taps]);
         match is_narrow {
             _ if is_usable(made) => Ok(()),
@@ -139,27 +149,27 @@ impl Compiler<'_> {
         }
     }
 
-    fn through_patches(&mut self, pass: Pass, conv: &Convolution, tensors: [At; 3]) -> Result<()> {
+    fn through_patches(
+        &mut self,
+        pass: Pass,
+        conv: &Convolution,
+        tensors: [Slice; 3],
+    ) -> Result<()> {
         let (Extents { windows, taps, counts }, groups) = (Extents::new(conv), conv.groups);
         let (width, filters) = (conv.windows.channels * taps, conv.filters / groups);
         let (depth, count) = (width / groups, windows.saturating_mul(width));
         ensure!(
             count <= MAX_ELEMENTS,
-            "a convolution is too large without cuDNN; lower train.micro_batch"
+            "without cuDNN it has more than {MAX_ELEMENTS} elements; lower train.micro_batch"
         );
         let (patches, geometry) = (
             self.scratch(count * size_of::<f32>()),
             windows_argument(&conv.windows, conv.dilation)?,
         );
         if pass != Pass::InputGradient {
-            let launch = self.launch(
-                Family::Windows,
-                "images_to_patches",
-                count,
-                patches,
-                &[tensors[IMAGES]],
-            )?;
-            self.push(Operation::Launch(launch.value(geometry)))?;
+            let launch =
+                launch(Family::Windows, "images_to_patches", count, patches, &[tensors[IMAGES]]);
+            self.push(Call::Launch(launch.value(geometry)))?;
         }
 
         // A product a group. The patches stand in for the images.
@@ -176,8 +186,7 @@ impl Compiler<'_> {
         });
         let [made, left, right] = pass.roles();
         for role in [left, right] {
-            matrices[role].at =
-                self.factor(matrices[role].at, if role == IMAGES { count } else { counts[role] })?;
+            matrices[role].at = self.factor(matrices[role].at)?;
         }
         let sizes = match pass {
             Pass::Forward => [groups, windows, depth, filters],
@@ -189,14 +198,14 @@ impl Compiler<'_> {
         self.gemm(sizes, [matrices[left], matrices[right], matrices[made]])?;
 
         if pass == Pass::InputGradient {
-            let launch = self.launch(
+            let launch = launch(
                 Family::Windows,
                 "patches_to_images",
                 counts[IMAGES],
                 tensors[IMAGES],
                 &[patches],
-            )?;
-            self.push(Operation::Launch(launch.value(geometry)))?;
+            );
+            self.push(Call::Launch(launch.value(geometry)))?;
         }
         Ok(())
     }

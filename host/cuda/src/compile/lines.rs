@@ -3,9 +3,9 @@
 use trainer_core::Result;
 use trainer_graph::{Fold, Lines, Rows};
 
-use super::Compiler;
+use super::{Compiler, launch};
 use crate::modules::Family;
-use crate::operation::{At, Operation, WARP};
+use crate::operation::{Call, Slice, WARP};
 
 /// The numbers that one thread folds in a pass. A longer line takes further passes.
 const STRETCH: usize = 128;
@@ -24,7 +24,13 @@ fn lanes(lines: Lines) -> usize {
 }
 
 impl Compiler<'_> {
-    pub(super) fn reduce(&mut self, to: At, from: At, fold: Fold, lines: Lines) -> Result<()> {
+    pub(super) fn reduce(
+        &mut self,
+        to: Slice,
+        from: Slice,
+        fold: Fold,
+        lines: Lines,
+    ) -> Result<()> {
         let (lanes, stretch) = (lanes(lines), lanes(lines) * STRETCH);
         let parts = lines.length.div_ceil(stretch);
         let partial =
@@ -35,9 +41,8 @@ impl Compiler<'_> {
             Fold::Max => 1,
             Fold::Min => 2,
         };
-        let launch =
-            self.launch(Family::Reduce, name, lines.count() * parts * lanes, partial, &[from])?;
-        self.push(Operation::Launch(
+        let launch = launch(Family::Reduce, name, lines.count() * parts * lanes, partial, &[from]);
+        self.push(Call::Launch(
             launch.value(argument(lines)).value(kind).count(parts).count(stretch),
         ))?;
         if parts == 1 {
@@ -47,31 +52,42 @@ impl Compiler<'_> {
         }
     }
 
-    pub(super) fn argmax(&mut self, to: At, from: At, lines: Lines) -> Result<()> {
-        let launch = self.launch(Family::Reduce, "argmax", lines.count(), to, &[from])?;
-        self.push(Operation::Launch(launch.value(argument(lines))))
+    pub(super) fn argmax(&mut self, to: Slice, from: Slice, lines: Lines) -> Result<()> {
+        let launch = launch(Family::Reduce, "argmax", lines.count(), to, &[from]);
+        self.push(Call::Launch(launch.value(argument(lines))))
     }
 
-    pub(super) fn softmax(&mut self, to: At, from: At, log: bool, lines: Lines) -> Result<()> {
+    pub(super) fn softmax(
+        &mut self,
+        to: Slice,
+        from: Slice,
+        log: bool,
+        lines: Lines,
+    ) -> Result<()> {
         let name = if lanes(lines) == 1 { "softmax_by_thread" } else { "softmax_by_warp" };
-        let launch =
-            self.launch(Family::Reduce, name, lines.count() * lanes(lines), to, &[from])?;
-        self.push(Operation::Launch(launch.value(argument(lines)).value(u32::from(log))))
+        let launch = launch(Family::Reduce, name, lines.count() * lanes(lines), to, &[from]);
+        self.push(Call::Launch(launch.value(argument(lines)).value(u32::from(log))))
     }
 
-    pub(super) fn layer_norm(&mut self, name: &str, to: At, from: &[At], rows: Rows) -> Result<()> {
-        let launch = self.launch(Family::Reduce, name, rows.count * WARP, to, from)?;
-        self.push(Operation::Launch(launch.value(rows_argument(rows))))
+    pub(super) fn layer_norm(
+        &mut self,
+        name: &str,
+        to: Slice,
+        from: &[Slice],
+        rows: Rows,
+    ) -> Result<()> {
+        let launch = launch(Family::Reduce, name, rows.count * WARP, to, from);
+        self.push(Call::Launch(launch.value(rows_argument(rows))))
     }
 
     pub(super) fn layer_norm_weight_gradient(
         &mut self,
-        to: At,
-        from: &[At],
+        to: Slice,
+        from: &[Slice],
         rows: Rows,
     ) -> Result<()> {
         let (name, threads) = ("layer_norm_weight_gradient", rows.groups() * WARP);
-        let launch = self.launch(Family::Reduce, name, threads, to, from)?;
-        self.push(Operation::Launch(launch.value(rows_argument(rows)).count(Rows::GROUP)))
+        let launch = launch(Family::Reduce, name, threads, to, from);
+        self.push(Call::Launch(launch.value(rows_argument(rows)).count(Rows::GROUP)))
     }
 }

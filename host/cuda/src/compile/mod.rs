@@ -2,54 +2,84 @@
 
 mod attention;
 pub(crate) mod chain;
-mod convolution;
+pub(crate) mod convolution;
 pub(crate) mod cudnn;
+mod descriptors;
 mod lines;
 mod movement;
 pub(crate) mod product;
 pub(crate) mod program;
 
+use std::rc::Rc;
+
 use trainer_core::Result;
 use trainer_core::op::Pool;
-use trainer_graph::{Buffer, Instruction, Kernel, Place, Precision, Task};
+use trainer_graph::{Buffer, Convolution, Instruction, Kernel, Place, Precision, Task};
 
 use self::convolution::{Pass, windows_argument};
-use crate::context::Context;
+use self::cudnn::Algorithm;
 use crate::driver::Address;
-use crate::modules::{Family, Modules};
-use crate::operation::{At, Launch, Operation};
+use crate::modules::Family;
+use crate::operation::{Base, Call, Launch, Operation, Slice};
 
 /// What the libraries want of any address, and what the best of their kernels need.
 pub(crate) const ALIGNMENT: usize = 256;
 
+/// A `Stray` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
+pub(crate) type Stray = [i64; 2];
+
 /// Where a device keeps what does not move.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Fixtures {
     pub state: Address,
     /// The micro-batch's random key, which is no argument so that a graph can be launched again.
     pub key: Address,
-    /// A `Stray` of lookup.cu.
     pub stray: Address,
 }
 
-pub(crate) struct Compiler<'a> {
-    pub context: &'a Context,
-    pub modules: &'a mut Modules,
+impl Fixtures {
+    fn stray(self) -> Slice {
+        Slice::at(self.stray, size_of::<Stray>())
+    }
+}
+
+/// All that compiling needs to know of a device.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
     pub fixtures: Fixtures,
     pub constants: &'a [Address],
     pub precision: Precision,
-    pub operations: Vec<Operation>,
-    /// The scratch memory that the current task has taken, and the most that any has.
-    pub scratch: [usize; 2],
+    /// cuDNN's way to do a convolution, if it has one.
+    pub choose: &'a dyn Fn(Pass, &Convolution) -> Result<Option<Algorithm>>,
 }
 
-impl Compiler<'_> {
-    pub fn task(&mut self, task: &Task) -> Result<()> {
-        self.scratch[0] = 0;
-        match task {
-            Task::Chain(chain) => self.chain(chain),
-            Task::Single(instruction) => self.instruction(instruction),
+pub(crate) struct Compiler<'a> {
+    target: Target<'a>,
+    calls: Vec<Call>,
+    /// The scratch memory that the current task has taken, and the most that any has.
+    scratch: usize,
+    pub most_scratch: usize,
+}
+
+impl<'a> Compiler<'a> {
+    pub fn new(target: Target<'a>) -> Self {
+        Self { target, calls: Vec::new(), scratch: 0, most_scratch: 0 }
+    }
+
+    pub fn compile(&mut self, tasks: &[Task]) -> Result<Vec<Operation>> {
+        let mut operations = Vec::new();
+        for task in tasks {
+            let name = Rc::<str>::from(task.to_string());
+            self.scratch = 0;
+            let compiled = match task {
+                Task::Chain(chain) => self.chain(chain),
+                Task::Single(instruction) => self.instruction(instruction),
+            };
+            compiled.map_err(|error| error.at(&name))?;
+            operations
+                .extend(self.calls.drain(..).map(|call| Operation { call, task: name.clone() }));
         }
+        Ok(operations)
     }
 
     fn instruction(&mut self, Instruction { kernel, inputs, output }: &Instruction) -> Result<()> {
@@ -59,9 +89,7 @@ impl Compiler<'_> {
             Kernel::Place(ref view) => self.place(view, inputs, output),
             Kernel::Concat { rows } => self.concat(rows, inputs, output),
             // Any other kernel that makes something out of an empty input is a sum of nothing.
-            _ if inputs.iter().any(|input| input.count == 0) => {
-                self.push(Operation::Zero { at: to, bytes: output.bytes() })
-            }
+            _ if inputs.iter().any(|input| input.count == 0) => self.push(Call::Zero(to)),
             Kernel::Copy(ref view) => self.read_view(to, from[0], view, output.dtype),
 
             Kernel::Reduce(fold, lines) => self.reduce(to, from[0], fold, lines),
@@ -89,15 +117,15 @@ impl Compiler<'_> {
             }
 
             Kernel::Pool(function, windows) => {
-                let launch = self.launch(Family::Windows, "pool", output.count, to, &from)?;
+                let launch = launch(Family::Windows, "pool", output.count, to, &from);
                 let launch = launch.value(windows_argument(&windows, [1, 1])?);
-                self.push(Operation::Launch(launch.value(u32::from(function == Pool::Max))))
+                self.push(Call::Launch(launch.value(u32::from(function == Pool::Max))))
             }
             Kernel::MaxPoolGradient(windows) | Kernel::AveragePoolGradient(windows) => {
                 let is_max = matches!(kernel, Kernel::MaxPoolGradient(_));
                 let name = if is_max { "max_pool_gradient" } else { "average_pool_gradient" };
-                let launch = self.launch(Family::Windows, name, output.count, to, &from)?;
-                self.push(Operation::Launch(launch.value(windows_argument(&windows, [1, 1])?)))
+                let launch = launch(Family::Windows, name, output.count, to, &from);
+                self.push(Call::Launch(launch.value(windows_argument(&windows, [1, 1])?)))
             }
 
             Kernel::Unary(_)
@@ -112,40 +140,35 @@ impl Compiler<'_> {
         }
     }
 
-    pub fn at(&self, buffer: &Buffer) -> At {
+    fn at(&self, buffer: &Buffer) -> Slice {
+        let (Target { fixtures, constants, .. }, bytes) = (self.target, buffer.bytes());
         match buffer.place {
-            Place::Arena(bytes) => At::Arena(bytes),
+            Place::Arena(start) => Slice::new(Base::Arena, start, bytes),
             Place::State(floats) => {
-                At::Fixed(self.fixtures.state + (floats * size_of::<f32>()) as u64)
+                Slice::at(fixtures.state + (floats * size_of::<f32>()) as u64, bytes)
             }
-            Place::Sums(floats) => At::Sums(floats * size_of::<f32>()),
-            Place::Constant(nth) => At::Fixed(self.constants[nth]),
+            Place::Sums(floats) => Slice::new(Base::Sums, floats * size_of::<f32>(), bytes),
+            Place::Constant(nth) => Slice::at(constants[nth], bytes),
         }
     }
 
     /// Memory that lasts to the end of the task.
-    fn scratch(&mut self, bytes: usize) -> At {
-        let start = self.scratch[0];
-        let end = start + bytes.next_multiple_of(ALIGNMENT);
-        self.scratch = [end, self.scratch[1].max(end)];
-        At::Scratch(start)
+    fn scratch(&mut self, bytes: usize) -> Slice {
+        let start = self.scratch;
+        self.scratch += bytes.next_multiple_of(ALIGNMENT);
+        self.most_scratch = self.most_scratch.max(self.scratch);
+        Slice::new(Base::Scratch, start, bytes)
     }
 
-    /// Every kernel of a plan begins with its output and its inputs.
-    fn launch(
-        &mut self,
-        family: Family,
-        name: &str,
-        threads: usize,
-        to: At,
-        from: &[At],
-    ) -> Result<Launch> {
-        let launch = Launch::over(self.modules.function(family, name)?, threads).pointer(to);
-        Ok(from.iter().copied().fold(launch, Launch::pointer))
-    }
-
-    fn push(&mut self, operation: Operation) -> Result<()> {
-        self.operations.push(operation);
+    fn push(&mut self, call: Call) -> Result<()> {
+        if !matches!(&call, Call::Launch(launch) if launch.is_empty()) {
+            self.calls.push(call);
+        }
         Ok(())
     }
+}
+
+/// Every kernel of a plan begins with its output and its inputs.
+fn launch(family: Family, name: &str, threads: usize, to: Slice, from: &[Slice]) -> Launch {
+    from.iter().copied().fold(Launch::over(family.kernel(name), threads).writes(to), Launch::reads)
 }

@@ -3,9 +3,9 @@
 use trainer_core::{DType, MAX_AXES, Result};
 use trainer_graph::{Axis, Buffer, Lines, Lookup, View};
 
-use super::Compiler;
+use super::{Compiler, launch};
 use crate::modules::Family;
-use crate::operation::{At, Operation, for_width};
+use crate::operation::{Call, Launch, Slice, for_width};
 
 /// Enough threads to fill a large GPU.
 const THREADS_WANTED: usize = 1 << 17;
@@ -28,22 +28,35 @@ fn lookup_argument(lookup: Lookup) -> [u32; 5] {
 
 impl Compiler<'_> {
     /// For any kernel of movement.cu that takes a view.
-    pub(super) fn along(&mut self, name: &str, to: At, from: At, view: &View) -> Result<()> {
-        let launch = self.launch(Family::Movement, name, view.count(), to, &[from])?;
-        self.push(Operation::Launch(launch.value(view_argument(view)).count(view.count())))
+    pub(super) fn along(&mut self, name: &str, to: Slice, from: Slice, view: &View) -> Result<()> {
+        let launch = launch(Family::Movement, name, view.count(), to, &[from]);
+        self.push(Call::Launch(launch.value(view_argument(view)).count(view.count())))
     }
 
-    pub(super) fn read_view(&mut self, to: At, from: At, view: &View, dtype: DType) -> Result<()> {
+    pub(super) fn read_view(
+        &mut self,
+        to: Slice,
+        from: Slice,
+        view: &View,
+        dtype: DType,
+    ) -> Result<()> {
         if *view == View::whole(view.count()) {
-            return self.push(Operation::Copy { to, from, bytes: view.count() * dtype.bytes() });
+            return self.push(Call::Copy { to, from });
         }
-        self.along(&for_width("read_view", dtype), to, from, view)
+        self.along(&for_width("read_view", dtype), to, from.at_most(to.bytes), view)
     }
 
     /// Adds a bias to each of the output's rows.
-    pub(super) fn add_bias(&mut self, to: At, bias: At, rows: usize, columns: usize) -> Result<()> {
-        let launch = self.launch(Family::Movement, "add", rows * columns, to, &[bias])?;
-        self.push(Operation::Launch(launch.count(columns).count(rows * columns)))
+    pub(super) fn add_bias(
+        &mut self,
+        to: Slice,
+        bias: Slice,
+        rows: usize,
+        columns: usize,
+    ) -> Result<()> {
+        let launch =
+            Launch::over(Family::Movement.kernel("add"), rows * columns).updates(to).reads(bias);
+        self.push(Call::Launch(launch.count(columns).count(rows * columns)))
     }
 
     pub(super) fn place(&mut self, view: &View, inputs: &[Buffer], output: &Buffer) -> Result<()> {
@@ -52,7 +65,8 @@ impl Compiler<'_> {
             let everywhere = View::new(0, [Axis::new(output.count, 0)]);
             self.read_view(to, self.at(&inputs[1]), &everywhere, output.dtype)?;
         }
-        self.along(&for_width("write_view", output.dtype), to, self.at(&inputs[0]), view)
+        let from = self.at(&inputs[0]);
+        self.along(&for_width("write_view", output.dtype), to.at_most(from.bytes), from, view)
     }
 
     pub(super) fn concat(&mut self, rows: usize, inputs: &[Buffer], output: &Buffer) -> Result<()> {
@@ -61,30 +75,32 @@ impl Compiler<'_> {
             let columns = input.count / rows;
             let view =
                 View::new(start, [Axis::new(rows, output.count / rows), Axis::new(columns, 1)]);
-            self.along(&name, self.at(output), self.at(input), &view)?;
+            self.along(&name, self.at(output).at_most(input.bytes()), self.at(input), &view)?;
             start += columns;
         }
         Ok(())
     }
 
-    pub(super) fn gather(&mut self, output: &Buffer, from: &[At], lookup: Lookup) -> Result<()> {
+    pub(super) fn gather(&mut self, output: &Buffer, from: &[Slice], lookup: Lookup) -> Result<()> {
         let name = for_width("gather", output.dtype);
-        let launch = self.launch(Family::Lookup, &name, output.count, self.at(output), from)?;
-        let launch = launch.value(lookup_argument(lookup)).pointer(At::Fixed(self.fixtures.stray));
-        self.push(Operation::Launch(launch))
+        let from = [from[0].at_most(output.bytes()), from[1]];
+        let launch = launch(Family::Lookup, &name, output.count, self.at(output), &from);
+        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.stray());
+        self.push(Call::Launch(launch))
     }
 
     pub(super) fn scatter_add(
         &mut self,
         output: &Buffer,
-        from: &[At],
+        from: &[Slice],
         lookup: Lookup,
     ) -> Result<()> {
         let (to, lines) = (self.at(output), lookup.lines.count());
         let parts = (THREADS_WANTED / lines).clamp(1, lookup.lines.length.min(lookup.picks).max(1));
-        self.push(Operation::Zero { at: to, bytes: output.bytes() })?;
-        let launch = self.launch(Family::Lookup, "scatter_add", lines * parts, to, from)?;
-        let launch = launch.value(lookup_argument(lookup)).pointer(At::Fixed(self.fixtures.stray));
-        self.push(Operation::Launch(launch.count(parts)))
+        self.push(Call::Zero(to))?;
+        let launch = Launch::over(Family::Lookup.kernel("scatter_add"), lines * parts);
+        let launch = launch.updates(to.at_most(from[0].bytes)).reads(from[0]).reads(from[1]);
+        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.stray());
+        self.push(Call::Launch(launch.count(parts)))
     }
 }

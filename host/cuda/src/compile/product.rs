@@ -9,11 +9,11 @@ use super::Compiler;
 use crate::api::cublas::*;
 use crate::api::{call, int};
 use crate::driver::{Memory, Stream};
-use crate::operation::{At, Bases, Operation};
+use crate::operation::{Bases, Call, Cost, Slice};
 
 /// What NVIDIA advises for Hopper. With a workspace of its own on one stream, cuBLAS repeats its
 /// results, and allocates nothing while a graph is captured.
-const WORKSPACE: usize = 32 << 20;
+pub(crate) const WORKSPACE: usize = 32 << 20;
 
 pub(crate) struct Blas {
     handle: cublasHandle_t,
@@ -22,7 +22,6 @@ pub(crate) struct Blas {
 
 impl Blas {
     pub fn new(stream: &Stream) -> Result<Self> {
-        crate::api::cublas::probe()?;
         let (workspace, mut handle) = (Memory::new(WORKSPACE)?, null_mut());
         // SAFETY: the handle is made first, and is destroyed before the stream and the workspace.
         unsafe {
@@ -46,14 +45,14 @@ impl Drop for Blas {
 /// A batch of row-major matrices. Steps are in elements.
 #[derive(Clone, Copy)]
 pub(super) struct Matrices {
-    pub at: At,
+    pub at: Slice,
     pub is_transposed: bool,
     pub row_step: usize,
     pub batch_step: usize,
 }
 
 impl Matrices {
-    fn dense(at: At, rows: usize, columns: usize, is_transposed: bool) -> Self {
+    fn dense(at: Slice, rows: usize, columns: usize, is_transposed: bool) -> Self {
         Self {
             at,
             is_transposed,
@@ -72,6 +71,15 @@ pub(crate) struct Gemm {
 }
 
 impl Gemm {
+    pub fn cost(&self) -> Cost {
+        let [left, right, result] = self.matrices.map(|matrices| matrices.at.bytes);
+        let kind = format!("cuBLAS matmul, {}", self.precision);
+        Cost {
+            flops: 2 * self.sizes.iter().product::<usize>(),
+            ..Cost::new(&kind, left + right, result)
+        }
+    }
+
     pub fn enqueue(&self, blas: &Blas, bases: &Bases) -> Result<()> {
         use cublasComputeType_t::*;
         use cublasOperation_t::*;
@@ -117,10 +125,9 @@ impl Gemm {
 }
 
 impl Compiler<'_> {
-    pub(super) fn matmul(&mut self, to: At, from: &[At], product: Product) -> Result<()> {
+    pub(super) fn matmul(&mut self, to: Slice, from: &[Slice], product: Product) -> Result<()> {
         let Product { batch, rows, depth, columns, transposed } = product;
-        let left = self.factor(from[0], batch * rows * depth)?;
-        let right = self.factor(from[1], batch * depth * columns)?;
+        let (left, right) = (self.factor(from[0])?, self.factor(from[1])?);
         self.gemm(
             [batch, rows, depth, columns],
             [
@@ -132,16 +139,17 @@ impl Compiler<'_> {
         from.get(2).map_or(Ok(()), |&bias| self.add_bias(to, bias, batch * rows, columns))
     }
 
-    /// That many floats, in the type that products take.
-    pub(super) fn factor(&mut self, floats: At, count: usize) -> Result<At> {
-        if self.precision != Precision::Bf16 {
+    /// These floats, in the type that products take.
+    pub(super) fn factor(&mut self, floats: Slice) -> Result<Slice> {
+        if self.target.precision != Precision::Bf16 {
             return Ok(floats);
         }
+        let count = floats.bytes / size_of::<f32>();
         let narrow = self.scratch(count * size_of::<u16>());
         self.along("read_view_to_bf16", narrow, floats, &View::whole(count)).map(|()| narrow)
     }
 
     pub(super) fn gemm(&mut self, sizes: [usize; 4], matrices: [Matrices; 3]) -> Result<()> {
-        self.push(Operation::Gemm(Gemm { sizes, matrices, precision: self.precision }))
+        self.push(Call::Gemm(Gemm { sizes, matrices, precision: self.target.precision }))
     }
 }

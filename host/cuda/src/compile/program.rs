@@ -1,18 +1,14 @@
-//! A plan as the GPU runs it.
+//! A whole plan as operations, cut where a reduction can begin.
 
-use std::cell::{Cell, RefCell};
-use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 
 use trainer_core::{Result, with_elements};
-use trainer_graph::{Layout, Place, Plan, Precision, Task};
+use trainer_graph::{Layout, Place, Plan, Task};
 
-use super::{ALIGNMENT, Compiler, Fixtures};
-use crate::context::Context;
-use crate::driver::{Graph, Memory};
-use crate::modules::{Family, Modules};
-use crate::operation::{At, Bases, Launch, Operation};
-use crate::transfer::Transfer;
+use super::{ALIGNMENT, Compiler, Target};
+use crate::driver::Address;
+use crate::modules::Family;
+use crate::operation::{Base, Call, Launch, Operation, Slice};
 
 /// A bucket has about this many floats, and the gradient is cut in two at the least.
 const BUCKET: usize = 2 << 20;
@@ -29,99 +25,56 @@ pub(crate) fn buckets(layout: &Layout) -> Vec<Range<usize>> {
     parts.chain(std::iter::once(gradients..layout.sums_len())).collect()
 }
 
-/// Operations that run one after another: as a captured graph, from their second run on.
-pub(crate) struct Sequence {
-    operations: Vec<Operation>,
-    has_run: Cell<bool>,
-    /// A graph holds its addresses, so there is one for each of the sums that it writes.
-    graphs: RefCell<HashMap<Bases, Graph>>,
+/// The one bucket of a rank that has no peers.
+pub(crate) fn whole_sums(layout: &Layout) -> Vec<Range<usize>> {
+    std::iter::once(0..layout.sums_len()).collect()
 }
 
-impl Sequence {
-    fn new(operations: Vec<Operation>) -> Self {
-        Self { operations, has_run: Cell::new(false), graphs: RefCell::default() }
+/// The plan's constants end to end, and where each starts.
+pub(crate) fn pack_constants(plan: &Plan) -> (Vec<u8>, Vec<Address>) {
+    let (mut bytes, mut starts) = (Vec::<u8>::new(), Vec::new());
+    for constant in plan.constants() {
+        starts.push(bytes.len() as u64);
+        with_elements!(&constant.elements, values => bytes.extend(bytemuck::cast_slice::<_, u8>(values)));
+        bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
     }
-
-    pub fn run(&self, context: &Context, bases: Bases) -> Result<()> {
-        let enqueue = || self.operations.iter().try_for_each(|it| it.enqueue(context, &bases));
-        // A shape that comes once is not worth a graph, and the libraries may allocate on first use.
-        if !self.has_run.replace(true) || self.operations.is_empty() {
-            return enqueue();
-        }
-        let mut graphs = self.graphs.borrow_mut();
-        graphs.retain(|held, _| held.era == bases.era);
-        context.stream.launch(match graphs.entry(bases) {
-            Entry::Occupied(graph) => graph.into_mut(),
-            Entry::Vacant(place) => place.insert(context.stream.capture(enqueue)?),
-        })
-    }
+    (bytes, starts)
 }
 
-pub(crate) struct Program {
-    pub forward: Sequence,
+pub(crate) struct Compiled {
+    pub forward: Vec<Operation>,
     /// Once the `n`th has run, nothing touches the `n`th bucket again.
-    pub backward: Vec<Sequence>,
+    pub backward: Vec<Vec<Operation>>,
     pub scratch_bytes: usize,
-    pub constants: Vec<u64>,
-    _memory: Memory,
 }
 
-pub(crate) struct Workshop<'a> {
-    pub context: &'a Context,
-    pub modules: &'a mut Modules,
-    pub transfer: &'a mut Transfer,
-    pub fixtures: Fixtures,
-    pub precision: Precision,
-    pub layout: &'a Layout,
-    pub buckets: &'a [Range<usize>],
-}
-
-impl Workshop<'_> {
-    pub fn compile(self, plan: &Plan) -> Result<Program> {
-        let (mut bytes, mut starts) = (Vec::<u8>::new(), Vec::new());
-        for constant in plan.constants() {
-            starts.push(bytes.len() as u64);
-            with_elements!(&constant.elements, values => bytes.extend(bytemuck::cast_slice::<_, u8>(values)));
-            bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
-        }
-        let memory = Memory::new(bytes.len())?;
-        self.transfer.upload_large(&self.context.stream, memory.address, &bytes)?;
-        let constants: Vec<_> = starts.iter().map(|start| memory.address + start).collect();
-
-        let Self { context, modules, fixtures, precision, layout, buckets, .. } = self;
-        let spoil = Launch::over(modules.function(Family::Lookup, "spoil_if_stray")?, 1);
-        let spoil = spoil
-            .pointer(At::Sums(layout.totals().start * size_of::<f32>()))
-            .pointer(At::Fixed(fixtures.stray));
-        let (operations, scratch) = Default::default();
-        let mut compiler = Compiler {
-            context,
-            modules,
-            fixtures,
-            constants: &constants,
-            precision,
-            operations,
-            scratch,
-        };
-        let mut sequence = |tasks: &[Task]| -> Result<Vec<Operation>> {
-            tasks.iter().try_for_each(|task| compiler.task(task))?;
-            Ok(std::mem::take(&mut compiler.operations))
-        };
-
-        let [forward, tasks] = plan.fused();
-        let (forward, mut backward, mut start) = (Sequence::new(sequence(forward)?), Vec::new(), 0);
-        for (nth, bucket) in buckets.iter().enumerate() {
+impl Compiled {
+    pub fn new(
+        target: Target,
+        plan: &Plan,
+        layout: &Layout,
+        buckets: &[Range<usize>],
+    ) -> Result<Self> {
+        let (mut compiler, [forward, tasks]) = (Compiler::new(target), plan.fused());
+        let (forward, mut backward, mut start) = (compiler.compile(forward)?, Vec::new(), 0);
+        for (nth, bucket) in buckets.iter().enumerate().filter(|_| plan.backward().is_some()) {
             let end =
                 tasks.iter().rposition(|task| touches(task, bucket)).map_or(0, |last| last + 1);
             let end = if nth + 1 == buckets.len() { tasks.len() } else { end.max(start) };
-            backward.push(sequence(&tasks[std::mem::replace(&mut start, end)..end])?);
+            backward.push(compiler.compile(&tasks[std::mem::replace(&mut start, end)..end])?);
         }
         if let Some(last) = backward.last_mut() {
-            last.push(Operation::Launch(spoil));
+            let float = size_of::<f32>();
+            let total = Slice::new(Base::Sums, layout.totals().start * float, float);
+            let spoil = Launch::over(Family::Lookup.kernel("spoil_if_stray"), 1);
+            let call = Call::Launch(spoil.writes(total).reads(target.fixtures.stray()));
+            last.push(Operation { call, task: "the check of indices".into() });
         }
-        let (backward, scratch_bytes) =
-            (backward.into_iter().map(Sequence::new).collect(), compiler.scratch[1]);
-        Ok(Program { forward, backward, scratch_bytes, constants, _memory: memory })
+        Ok(Self { forward, backward, scratch_bytes: compiler.most_scratch })
+    }
+
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.forward.iter().chain(self.backward.iter().flatten())
     }
 }
 

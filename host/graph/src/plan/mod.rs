@@ -4,6 +4,7 @@ mod arena;
 mod record;
 mod sandbox;
 mod schedule;
+mod standalone;
 #[cfg(test)]
 mod tests;
 
@@ -111,7 +112,8 @@ fn has_type(tensor: &Tensor, wanted: &TensorType) -> bool {
 #[derive(Debug)]
 pub struct Plan {
     id: u64,
-    extents: [usize; 2],
+    /// The lengths of the state and the sums, unless it is standalone.
+    extents: Option<[usize; 2]>,
     arena_bytes: usize,
     constants: Vec<Tensor>,
     uploads: Vec<Upload>,
@@ -126,10 +128,13 @@ pub struct Plan {
     fused: OnceLock<[Vec<Task>; 2]>,
 }
 
+fn next_id() -> u64 {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    NEXT_ID.fetch_add(1, Ordering::Relaxed)
+}
+
 impl Plan {
     pub fn new(request: &PlanRequest) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-
         let recording = Recording::new(request)?;
         let schedule = Schedule::new(&recording);
         let needed = schedule.peak_bytes();
@@ -157,8 +162,8 @@ impl Plan {
             .map(|(name, shape, value)| (name.clone(), (shape.clone(), schedule.buffer(*value))));
         let from_sandbox = request.backward && matches!(request.loss, LossSource::Sandbox);
         Ok(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            extents: [request.layout.state_len(), request.layout.sums_len()],
+            id: next_id(),
+            extents: Some([request.layout.state_len(), request.layout.sums_len()]),
             arena_bytes: schedule.arena_bytes(),
             uploads,
             fetches: fetches.collect(),
@@ -180,7 +185,7 @@ impl Plan {
 
     /// Whether the plan stays within the state and the sums of this layout.
     pub fn fits(&self, layout: &Layout) -> bool {
-        self.extents == [layout.state_len(), layout.sums_len()]
+        self.extents.is_none_or(|it| it == [layout.state_len(), layout.sums_len()])
     }
 
     pub fn arena_bytes(&self) -> usize {

@@ -51,8 +51,11 @@ impl Fingerprint {
             (env!("CARGO_PKG_VERSION"), file_hash("/proc/self/exe".as_ref(), limit)?);
         facts.insert("the binary".into(), format!("{version} (build {build})"));
         facts.insert("the device".into(), run.blueprint.hardware.kind());
+        let versions = run.blueprint.hardware.versions().into_iter();
+        facts.extend(versions.map(|(name, version)| (format!("the version of {name}"), version)));
+        facts.insert("train.micro_batch".into(), run.schedule.batching.micro_batch.to_string());
         if let Hardware::Cpu = run.blueprint.hardware {
-            let hash = crate::doctor::arithmetic_hash()
+            let hash = trainer_diagnostics::operations::arithmetic_hash()
                 .map_err(|why| Refusal::new("the processor", why))?;
             facts.insert("the processor's arithmetic".into(), format!("{hash:016x}"));
         }

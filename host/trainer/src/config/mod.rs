@@ -87,8 +87,12 @@ pub struct Train {
     pub max_steps: Option<u64>,
     /// Samples a step, over all ranks. An epoch's short last batch is kept.
     pub batch: usize,
-    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more.
+    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more; on a
+    /// GPU, halved until a step fits the card.
     pub micro_batch: Option<usize>,
+    /// What that default has come to for this run, once it is known.
+    #[serde(skip)]
+    pub default_micro_batch: Option<usize>,
     /// `false` allows any order of sums; on the processor the exact order is kept regardless.
     #[serde(default = "yes")]
     pub exact: bool,
@@ -150,9 +154,14 @@ impl Train {
         Length { epochs: self.epochs, max_steps: self.max_steps }
     }
 
+    /// Whether the device may yet choose the micro-batch.
+    pub fn is_micro_batch_open(&self) -> bool {
+        self.micro_batch.or(self.default_micro_batch).is_none()
+    }
+
     /// By default a batch is cut in at most 8, but never finer than it takes to get down to 32 samples.
     pub fn batching(&self) -> Batching {
-        let default = self.batch.div_ceil(8).max(32);
+        let default = self.default_micro_batch.unwrap_or(self.batch.div_ceil(8).max(32));
         Batching {
             batch: self.batch,
             micro_batch: self.micro_batch.unwrap_or(default).min(self.batch),

@@ -1,18 +1,16 @@
 //! Short runs of this very binary, on made-up images.
 
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::Value;
+use trainer_base::limits::Time;
+use trainer_base::process;
 use trainer_core::{Error, Key, Result, bail, ensure};
-use trainer_cuda::Survey;
+use trainer_cuda::{Finding, Gpu, Libraries};
 use trainer_graph::Precision;
 
-use super::examination::Examiner;
-use crate::backend::{may_share_gpus, precisions};
+use super::report::{self, Report, Status};
 
 const CONFIG: &str = include_str!("run.toml");
 const SAMPLES: u64 = 280;
@@ -26,6 +24,7 @@ const TOLERANCE: f64 = 1e-2;
 struct Runs<'a> {
     folder: &'a Path,
     seed: u32,
+    timeout: Time,
 }
 
 #[derive(PartialEq)]
@@ -34,39 +33,50 @@ struct Outcome {
     weights: String,
 }
 
-pub fn check(examiner: &mut Examiner, survey: &Survey, seed: u32, folder: &Path) {
-    let runs = Runs { folder, seed };
-    let on_cpu = || runs.prepare().and_then(|()| runs.train("cpu", 1, Precision::F32));
-    let Some(on_cpu) = examiner.attempt("training on the CPU", on_cpu) else { return };
+pub fn check(
+    report: &mut Report,
+    gpus: &[Gpu],
+    nccl: &Finding,
+    seed: u32,
+    timeout: Time,
+) -> Result<()> {
+    let folder = tempfile::Builder::new().prefix("trainer-doctor-").tempdir()?;
+    let runs = Runs { folder: folder.path(), seed, timeout };
+    runs.prepare()?;
+    let on_cpu = runs.train("cpu", 1, Precision::F32).map_err(|it| it.at("training on the CPU"))?;
 
     let mut alone = None;
-    for &precision in precisions(&survey.gpus[0]) {
-        let name = format!("training in {precision}");
-        let Some(first) = examiner.attempt(&name, || runs.train("cuda", 1, precision)) else {
-            // The rest would fail as slowly, and the operations will say more.
-            break;
+    for &precision in gpus[0].precisions() {
+        let (name, train) =
+            (format!("training in {precision}"), || runs.train("cuda", 1, precision));
+        let first = match train() {
+            Ok(first) => first,
+            Err(why) => {
+                report.add(&name, Err(why));
+                continue;
+            }
         };
-        examiner
-            .check(&format!("{name}, twice"), || same(&runs.train("cuda", 1, precision)?, &first));
+        report.add(&format!("{name}, twice"), train().and_then(|again| same(&again, &first)));
         if precision == Precision::F32 {
-            examiner.check(&format!("{name}, against the CPU"), || follows(&first, &on_cpu));
+            report.add(&format!("{name}, against the CPU"), follows(&first, &on_cpu));
             alone = Some(first);
         }
     }
 
     // Ranks begin with a reduction whose answer is known, and another answer is a fault.
-    let ranks = survey.gpus.len().clamp(2, MOST_RANKS);
-    let name = format!("a known reduction and training on {ranks} ranks");
-    match (alone, &survey.nccl.found) {
-        (None, _) => examiner.skip(&name, "one rank has failed"),
-        (_, Err(why)) => examiner.skip(&name, why),
-        _ if ranks > survey.gpus.len() && !may_share_gpus() => {
-            examiner.skip(&name, "there is one GPU; NCCL_MULTI_RANK_GPU_ENABLE=1 shares it");
+    let ranks = gpus.len().clamp(2, MOST_RANKS);
+    let sharing = Libraries(Vec::from_iter(nccl.usable().cloned())).allow_sharing();
+    let skipped = |why: String| report::Outcome::new(Status::Skipped, why);
+    let outcome = match (alone, nccl.usable(), sharing) {
+        (None, ..) => skipped("one rank has failed".into()),
+        (_, None, _) => skipped(nccl.to_string()),
+        (.., Err(why)) if ranks > gpus.len() => skipped(format!("there is one GPU; {why}")),
+        (Some(alone), ..) => {
+            runs.train("cuda", ranks, Precision::F32).and_then(|all| same(&all, &alone)).into()
         }
-        (Some(alone), _) => {
-            examiner.check(&name, || same(&runs.train("cuda", ranks, Precision::F32)?, &alone));
-        }
-    }
+    };
+    report.add(&format!("a known reduction and training on {ranks} ranks"), outcome);
+    Ok(())
 }
 
 fn same(found: &Outcome, expected: &Outcome) -> Result<String> {
@@ -104,17 +114,16 @@ impl Runs<'_> {
 
     /// A fault fails the check, even one that the run survives.
     fn train(&self, device: &str, ranks: usize, precision: Precision) -> Result<Outcome> {
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = process::this_program();
         let words = format!(
             "--device {device} --ranks {ranks} --threads 1 --set seed={} --set train.precision={}",
             self.seed, precision
         );
-        command.arg0("trainer").args(words.split(' ')).args(["--out", "out", "--overwrite"]);
+        command.args(words.split(' ')).args(["--out", "out", "--overwrite"]);
         // Alone, even if a launcher has started the doctor.
         command.args(["--nodes", "1"]).env_remove("TRAINER_COORDINATOR");
-        // SAFETY: the call is safe between fork and exec.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        let output = command.current_dir(self.folder).stdin(Stdio::null()).output()?;
+        let output =
+            process::output(command.current_dir(self.folder), (self.timeout, "--timeout"))?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "the run ended with {}:\n{}", output.status, said.trim());
 

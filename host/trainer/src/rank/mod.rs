@@ -38,7 +38,7 @@ pub fn main() -> ExitCode {
     };
     let Err(fault) = match &setup.blueprint.hardware {
         Hardware::Cpu => serve::<Cpu>(link, &setup, &setup.threads),
-        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(gpus.clone(), setup.local_rank)),
+        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(*gpus.clone(), setup.local_rank)),
     };
     link.fail(fault)
 }

@@ -7,8 +7,9 @@ use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_collective::{Exchange, Reduction, Switchboard, Wiring};
 use trainer_control::{
-    Command, Follower, Membership, Order, Outcome, Pass, Phase, Report, Standing, Task,
+    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
 };
+use trainer_core::Batch;
 use trainer_cuda::Terms;
 use trainer_loader::Loaded;
 use trainer_sandbox::Note;
@@ -18,7 +19,7 @@ use super::intake::{Group, Intake};
 use super::link::Link;
 use crate::backend::Backend;
 use crate::protocol::{Envelope, Message, Setup};
-use crate::runner::{Runner, cannot_start, on_device};
+use crate::runner::{Forward, Runner, cannot_start, on_device};
 use crate::state;
 
 pub struct Assignment {
@@ -105,7 +106,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         {
             let started = Instant::now();
             glimpses.offer(link, order, &members[0]);
-            let forward = computing(link, order, |tell| runner.forward_all(order, members, &tell))?;
+            let forward = forward(link, order, runner, members)?;
             let gradient = reduction.next_leaf(&mut runner.device)?;
             runner.backward(&forward, gradient)?;
             reduction.push(subtree, &mut runner.device)?;
@@ -138,10 +139,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
                 let (mut intake, mut passes) = (Intake::new(self.link, order, batches), Vec::new());
                 while let Some(Group { members, .. }) = intake.next(|_| Ok(1))? {
-                    let forward = computing(self.link, order, |tell| {
-                        self.runner.forward_all(order, members, &tell)
-                    });
-                    passes.push(forward?.pass);
+                    passes.push(forward(self.link, order, &mut self.runner, members)?.pass);
                 }
                 gather(self.link, order, passes);
                 Outcome::default()
@@ -247,6 +245,18 @@ impl<'a, D: Backend> Worker<'a, D> {
         let survey = |step| state::survey(device, programs.layout(), step, into).map_err(on_device);
         self.follower.step.map(survey).transpose()
     }
+}
+
+fn forward<D: Backend>(
+    link: &Link,
+    order: &Order,
+    runner: &mut Runner<D>,
+    members: Vec<(&MicroBatch, Batch)>,
+) -> Result<Forward, Fault> {
+    let forward = computing(link, order, |tell| runner.forward_all(order, members, &tell));
+    let methods = runner.device.new_conv_methods().into_iter();
+    methods.for_each(|method| link.send(&Message::ConvMethod(method)));
+    forward
 }
 
 /// Places the faults of `work`, and what it tells of those that it mends, in the order's step.

@@ -10,7 +10,7 @@ use std::thread;
 use trainer_base::Fault;
 use trainer_base::desk::Office;
 use trainer_base::limits::ORDERS_AHEAD;
-use trainer_base::watch::{Cancel, Wait};
+use trainer_base::watch::{Cancel, Wait, lock};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
@@ -98,7 +98,7 @@ impl Passes {
         match &self.trained.blueprint.hardware {
             Hardware::Cpu => self.serve_on::<Cpu>(rank, &self.compute.threads(), cancel, results),
             Hardware::Cuda(gpus) => {
-                self.serve_on::<Cuda>(rank, &(gpus.clone(), rank), cancel, results)
+                self.serve_on::<Cuda>(rank, &(*gpus.clone(), rank), cancel, results)
             }
         }
     }
@@ -148,6 +148,8 @@ impl Passes {
                 loaded = request(&micro);
                 ahead.extend(later.into_iter().map(|micro| (micro.clone(), request(&micro))));
             };
+            let mut methods = runner.device.new_conv_methods().into_iter();
+            methods.try_for_each(|method| lock(&self.trained.conv_methods).note(rank, method))?;
             if results.send(Ok(Done { samples, pass })).is_err() {
                 return Ok(());
             }

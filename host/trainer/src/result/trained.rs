@@ -1,6 +1,6 @@
 //! A run's model, with its weights, opened for some data. The training data is not needed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use toml::{Table, Value};
 use trainer_base::text::shell_word;
@@ -13,6 +13,7 @@ use trainer_store::{CONFIG, RunView, decode_weights};
 use super::weights;
 use crate::blueprint::Blueprint;
 use crate::config::{Config, PluginTable, Source};
+use crate::conv_methods::ConvMethods;
 use crate::description::RunDescription;
 use crate::programs::Programs;
 use crate::refusal::Refusal;
@@ -31,6 +32,7 @@ pub struct Trained {
     pub tally: Tally,
     /// The model's, and the lengths of padded fields, which tell how much of those is real.
     pub outputs: Named<TensorType>,
+    pub conv_methods: Mutex<ConvMethods>,
 }
 
 impl Trained {
@@ -49,10 +51,11 @@ impl Trained {
             check_steady(&stored, &data.source, length)?;
         }
 
+        let hardware = hardware::choose(&args.compute, config, true)?;
+        let limits = hardware.limits(config.limits);
         let network = resolved.network(described.transformed, described.first_inputs);
         let refuse = |fault| resolved.refuse_network(&fault);
-        let mut programs =
-            Programs::open(&resolved.library, &network, config.limits).map_err(refuse)?;
+        let mut programs = Programs::open(&resolved.library, &network, limits).map_err(refuse)?;
         let fit = preflight::check_fit(&resolved, &mut programs, mode, &data);
         let lacks_labels =
             mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
@@ -84,7 +87,7 @@ impl Trained {
         };
         let blueprint = Blueprint {
             key: Key(config.seed),
-            limits: config.limits,
+            limits,
             code: Vec::new(),
             data: Vec::new(),
             network,
@@ -92,11 +95,12 @@ impl Trained {
             optimizer,
             leaves: 1,
             loader_threads: config.loader.threads.unwrap_or(args.compute.default_loader_threads()),
-            hardware: hardware::choose(&args.compute, config, true)?,
+            hardware,
         };
         let (objective, names) = (layout.objective().clone(), layout.total_names().to_vec());
         let (tally, step) = (Tally { objective, names }, chosen.step);
-        Ok(Self { resolved, blueprint, source: data.source, length, state, step, tally, outputs })
+        let (source, conv_methods) = (data.source, Mutex::default());
+        Ok(Self { resolved, blueprint, source, length, state, step, tally, outputs, conv_methods })
     }
 }
 

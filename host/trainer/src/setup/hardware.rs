@@ -1,23 +1,22 @@
 //! Which device a run uses.
 
 use trainer_base::text::printable;
-use trainer_base::watch::blocking;
-use trainer_cuda::Survey;
+use trainer_base::watch::loading;
+use trainer_cuda::{Driver, Finding, LibraryKind, Settings, no_driver};
 use trainer_graph::Precision;
 
-use crate::backend::{Gpus, Hardware, may_share_gpus, precisions};
+use super::libraries;
+use crate::backend::{Gpus, Hardware};
 use crate::cli::{Compute, Device};
 use crate::config::Config;
 use crate::refusal::Refusal;
 
 pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
     if args.device != Device::Cpu {
-        // A driver in trouble can keep its first caller waiting for ever.
-        match blocking("looking for GPUs", config.limits.io, || gpus(args, config, is_alone)) {
-            Ok(gpus) => return Ok(Hardware::Cuda(gpus)),
+        match gpus(args, config, is_alone) {
+            Ok(gpus) => return Ok(Hardware::Cuda(gpus.into())),
             Err(why) if args.device == Device::Cuda => {
-                let advice =
-                    "`trainer doctor` lists what is found; LD_LIBRARY_PATH says where to look";
+                let advice = "`trainer doctor` lists what is found. `pip install torch` brings all but the driver.";
                 return Err(Refusal::new("--device cuda", why).with_lines([advice.to_owned()]));
             }
             Err(why) => tracing::info!("computing on the CPU, since {}", printable(&why)),
@@ -31,14 +30,12 @@ pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardwar
 
 /// An error completes "since …".
 fn gpus(args: &Compute, config: &Config, is_alone: bool) -> Result<Gpus, String> {
-    let found =
-        Survey::gpus().map_err(|error| format!("the NVIDIA driver cannot be used: {error}"))?;
-    let (count, first) = (found.len(), &found[0]);
+    // Before the survey, which a machine with no GPU need not wait for.
+    let driver = loading("looking for GPUs", &config.limits, Driver::get);
+    let driver = driver.map_err(|error| no_driver(&error))?;
+    let (found, count, first) = (&driver.gpus, driver.gpus.len(), &driver.gpus[0]);
     // Tasks that see one GPU each have most likely been given their own.
     let ranks = args.ranks * if count > args.ranks { args.tasks.sharing_gpus().0 } else { 1 };
-    if ranks > count && !may_share_gpus() {
-        return Err(format!("{ranks} ranks need a GPU each, and the driver finds {count}"));
-    }
     if let Some(other) = found.iter().take(ranks).find(|gpu| gpu.name != first.name) {
         let (first, other) = (&first.name, &other.name);
         return Err(format!(
@@ -46,14 +43,24 @@ fn gpus(args: &Compute, config: &Config, is_alone: bool) -> Result<Gpus, String>
         ));
     }
     let precision = config.train.precision;
-    if !precisions(first).contains(&precision) {
+    if !first.precisions().contains(&precision) {
         return Err(format!("{} has only float32 (train.precision)", first.name));
     }
 
-    let (survey, has_peers) = (Survey::take(), ranks > 1 || !is_alone);
-    if let Some(why) = survey.lacking(1 + usize::from(has_peers)) {
-        return Err(why);
+    let (survey, has_peers) = (libraries::survey(&config.limits), ranks > 1 || !is_alone);
+    let libraries = survey.libraries(has_peers)?;
+    if ranks > count {
+        let few =
+            |why| format!("{ranks} ranks need a GPU each, and the driver finds {count}; {why}");
+        libraries.allow_sharing().map_err(few)?;
     }
-    let (name, uses_cudnn) = (first.name.clone(), survey.cudnn.found.is_ok());
-    Ok(Gpus { name, count, has_peers, precision, uses_cudnn, is_exact: config.train.exact })
+    survey.passed_over.iter().for_each(|why| tracing::warn!("passed over: {}", printable(why)));
+    let cudnn = survey.finding(LibraryKind::Cudnn);
+    if let Finding::Unusable { .. } = cudnn {
+        let why = printable(&cudnn.to_string());
+        tracing::warn!("convolutions use im2col and cuBLAS, since cuDNN {why}");
+    }
+    let (uses_cudnn, is_exact) = (cudnn.usable().is_some(), config.train.exact);
+    let settings = Settings { precision, uses_cudnn, has_peers, is_exact, ..Settings::default() };
+    Ok(Gpus { gpu: first.clone(), count, settings, libraries, driver: driver.description() })
 }

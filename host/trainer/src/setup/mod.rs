@@ -3,6 +3,8 @@
 mod cores;
 pub mod hardware;
 pub mod kept;
+pub mod libraries;
+mod micro_batch;
 pub mod preflight;
 pub mod rescans;
 mod resolve;

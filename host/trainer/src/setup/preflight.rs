@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use trainer_base::Fault;
+use trainer_base::{Fault, Limits};
 use trainer_control::{Identity, Schedule, Tally};
 use trainer_core::{
     Batch, Description, Element, Form, Group, Key, Mode, Named, Role, Tensor, TensorType,
@@ -14,6 +14,7 @@ use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Dataset, Index, Metric, Sampler, Scheduler};
 use trainer_store::{DataPrint, DataPrints, RunView};
 
+use super::micro_batch;
 use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
@@ -29,7 +30,7 @@ pub struct Run {
     pub identity: Identity,
     pub layout: Arc<Layout>,
     pub image: Image,
-    /// The working memory of a full micro-batch like the first.
+    /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
     pub arena_bytes: usize,
     pub groups: Vec<Group>,
     /// The training set before any transform, as the sampler sees it.
@@ -50,6 +51,12 @@ pub struct OpenData {
 }
 
 impl OpenData {
+    fn keep_rows(&mut self, most: usize) {
+        if self.batch.size > most {
+            self.batch = self.batch.rows(0..most);
+        }
+    }
+
     fn try_out<T>(&self, mut call: impl FnMut(&Batch) -> Result<T, Fault>) -> Result<T, Fault> {
         call(&self.batch).or_else(|fault| {
             let mut others = self.others.iter().filter(|_| fault.may_be_the_inputs());
@@ -70,20 +77,35 @@ pub fn check(
     loader_threads: usize,
     hardware: Hardware,
 ) -> Result<Run, Refusal> {
-    let config = &resolved.config;
+    check_with_batch(resolved, earlier, loader_threads, hardware).map(|(run, _)| run)
+}
+
+/// Also gives the full micro-batch that it has planned for.
+pub fn check_with_batch(
+    resolved: &Resolved,
+    earlier: Option<&RunView>,
+    loader_threads: usize,
+    hardware: Hardware,
+) -> Result<(Run, Batch), Refusal> {
+    let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
     // A rescanned set is as the run last saw it, whatever has come since.
     let held =
         earlier.filter(|_| config.data.train.rescan).map(|it| it.checkpoints().newest_index());
     let held = held.transpose().map_err(|error| Refusal::new("--out", error))?.flatten();
     let role = resolved.role("data.train", None);
-    let train = open_data(resolved, "data.train", &config.data.train, role, held)?;
+    let mut train = open_data(resolved, "data.train", &config.data.train, role, held)?;
     let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
     let eval = config.data.eval.as_ref().map(|it| open_data(resolved, "data.eval", it, role, None));
-    let eval = eval.transpose()?;
+    let mut eval = eval.transpose()?;
 
+    let mut batching = config.train.batching();
+    if let Some(gpus) = hardware.gpus().filter(|_| config.train.is_micro_batch_open()) {
+        batching = micro_batch::fit(resolved, gpus, train.pipeline.description(), &train.batch)?;
+        eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
+    }
     let data = train.pipeline.description();
     let network = resolved.network(data.clone(), train.batch.types());
-    let mut programs = check_network(resolved, &network, &train, eval.as_ref())?;
+    let mut programs = check_network(resolved, &network, limits, &train, eval.as_ref())?;
     let layout = programs.layout().clone();
     check_patterns(&config.optimizer.groups, &layout)
         .map_err(|error| resolved.source.refuse_error("", &error))?;
@@ -96,7 +118,7 @@ pub fn check(
 
     let schedule = Schedule {
         key: Key(config.seed),
-        batching: config.train.batching(),
+        batching,
         eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
@@ -106,7 +128,7 @@ pub fn check(
             names: layout.total_names().to_vec(),
         },
         cut_short_at: None,
-        limits: config.limits,
+        limits,
     };
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
     let described: Vec<_> =
@@ -119,7 +141,7 @@ pub fn check(
     let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
     let blueprint = Blueprint {
         key: schedule.key,
-        limits: config.limits,
+        limits,
         code: resolved.library.code(),
         data,
         network,
@@ -131,18 +153,25 @@ pub fn check(
     };
     let (identity, image) =
         (identity(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
-    Ok(Run {
+    let workspaces = blueprint.hardware.gpus().map_or(Ok(0), |gpus| {
+        let program = programs.get(&Purpose::whole(Mode::Train, &train.batch));
+        let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
+        let estimate = gpus.estimate((&layout, &blueprint.optimizer, plan));
+        estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))
+    })?;
+    let run = Run {
         blueprint,
         schedule,
         identity,
         layout,
         image,
-        arena_bytes: programs.largest_arena,
+        arena_bytes: programs.largest_arena + workspaces,
         groups,
         raw: train.pipeline.raw_description().clone(),
         sources,
         data: prints.collect(),
-    })
+    };
+    Ok((run, train.batch))
 }
 
 fn open<T>(
@@ -212,12 +241,13 @@ fn trial_batch(source: &Source, size: usize, others: &[u64]) -> Result<Batch, Fa
 fn check_network(
     resolved: &Resolved,
     network: &NetworkSpec,
+    limits: Limits,
     train: &OpenData,
     eval: Option<&OpenData>,
 ) -> Result<Programs, Refusal> {
     let refuse = |fault| resolved.refuse_network(&fault);
     let config = &resolved.config;
-    let mut programs = Programs::open(&resolved.library, network, config.limits).map_err(refuse)?;
+    let mut programs = Programs::open(&resolved.library, network, limits).map_err(refuse)?;
     if programs.layout().objective().coupled && config.train.micro_batch.is_none() {
         let why = "this loss couples the samples of a micro-batch, so set `micro_batch`";
         return Err(resolved.source.refuse("train", why));
@@ -270,9 +300,7 @@ fn rehearse(
     mode: Mode,
     fields: &Batch,
 ) -> Result<(Batch, Named<TensorType>), Fault> {
-    let (wanted, frozen) = Default::default();
-    let purpose = Purpose { mode, inputs: fields.types(), all_outputs: true, wanted, frozen };
-    let program = programs.get(&purpose)?;
+    let program = programs.get(&Purpose::whole(mode, fields))?;
     let mut batch = fields.clone();
     for (name, output) in &program.outputs {
         let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));

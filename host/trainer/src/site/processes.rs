@@ -64,9 +64,7 @@ impl Ranks {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        // This very binary, even if the file has been replaced since the run began.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0(std::env::args_os().next().unwrap_or_default());
+        let mut command = Command::from(trainer_base::process::this_program());
         command.args(["rank", &rank.to_string()]).stdin(OwnedFd::from(theirs)).kill_on_drop(true);
         // The user's environment could otherwise make NCCL's calls block, out of any deadline's reach.
         command.env("NCCL_COMM_BLOCKING", "0");

@@ -35,18 +35,24 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
         counted(args.ranks, "rank", "ranks"),
         match hardware {
             Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
-            Hardware::Cuda(gpus) => format!(" in {}", gpus.precision),
+            Hardware::Cuda(gpus) => format!(" in {}", gpus.settings.precision),
         },
         if nodes > 1 { format!(" on this one of {nodes} machines") } else { String::new() },
     );
+    let libraries = hardware.gpus().map(|_| hardware.versions());
+    if let Some(versions) = &libraries {
+        let each = versions.iter().map(|(name, version)| format!("{name} {version}"));
+        tracing::info!("with {}", Vec::from_iter(each).join(", "));
+    }
     // A rank keeps a gradient for each level of its part of the tree of sums.
     let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
     let parts = [run.image.bytes, sums * run.layout.sums_len() * size_of::<f32>(), run.arena_bytes];
     let planned = parts.iter().sum::<usize>() as u64;
     let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
     tracing::info!(
-        "memory planned a rank: {} (weights and optimizer {state}, gradients {gradients}, activations {activations})",
-        ByteSize(planned)
+        "memory planned a rank: {} (weights and optimizer {state}, gradients {gradients}, activations{} {activations})",
+        ByteSize(planned),
+        hardware.gpus().map_or("", |_| " and workspaces")
     );
     if args.ranks * nodes > leaves {
         let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
@@ -56,6 +62,8 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
         .with("parameters", parameters)
         .with("ranks", args.ranks * nodes)
         .with("device", hardware.kind())
+        .with_known("driver", hardware.gpus().map(|gpus| &gpus.driver))
+        .with_known("libraries", libraries)
         .with("memory_planned", planned)
 }
 

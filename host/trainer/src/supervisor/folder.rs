@@ -1,5 +1,6 @@
 //! Whether this job may use the run folder.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
@@ -22,16 +23,31 @@ pub struct Claim {
     folder: Option<RunFolder>,
     /// From the run that the folder holds.
     pub differences: Differences,
+    /// As in the description of that run.
+    pub fitted_micro_batch: Option<NonZeroUsize>,
 }
 
 impl Claim {
-    pub fn new(args: &Train, resolved: &Resolved) -> Result<Self, Refusal> {
+    /// A run that the folder holds keeps its default micro-batch, whatever the device is now.
+    pub fn new(args: &Train, resolved: &mut Resolved) -> Result<Self, Refusal> {
         let (path, limits) = (args.out(), resolved.config.limits);
         let exists =
             blocking(format!("looking for {}", path.display()), limits.io, || path.exists());
+        let mut fitted_micro_batch = None;
+        if exists
+            && !args.overwrite
+            && let Some(bytes) = RunView::new(&path, &limits).description().map_err(refuse)?
+        {
+            fitted_micro_batch =
+                RunDescription::decode(&bytes).ok().and_then(|it| it.fitted_micro_batch);
+            let train = &mut resolved.config.train;
+            let usual = train.batching().micro_batch;
+            train.default_micro_batch = Some(fitted_micro_batch.map_or(usual, usize::from));
+        }
         let config = resolved.stored_form()?;
         let (overwrite, differences) = (args.overwrite, Differences::default());
-        let mut claim = Self { path, config, limits, overwrite, folder: None, differences };
+        let mut claim =
+            Self { path, config, limits, overwrite, folder: None, differences, fitted_micro_batch };
         if exists {
             let (folder, mut inputs) = (claim.open()?, resolved.inputs());
             inputs.push(args.config.clone());

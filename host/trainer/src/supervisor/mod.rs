@@ -22,6 +22,7 @@ mod timekeeper;
 mod trace;
 
 use std::io;
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
@@ -172,11 +173,11 @@ fn check(
 /// `None` if there is nothing left to do.
 fn prepare(
     args: &Train,
-    resolved: Resolved,
+    mut resolved: Resolved,
     kept: Arc<KeptFiles>,
     cluster: Option<&mut Cluster>,
 ) -> Result<Option<Job>, Refusal> {
-    let mut claim = Claim::new(args, &resolved)?;
+    let mut claim = Claim::new(args, &mut resolved)?;
     if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
         let out = printable(&args.out().to_string_lossy());
         if args.dry_run {
@@ -190,6 +191,13 @@ fn prepare(
         return Ok(None);
     }
     let mut run = check(args, &resolved, claim.earlier(), cluster.is_none())?;
+    let [from, to] =
+        [resolved.config.train.batching(), run.schedule.batching].map(|it| it.micro_batch);
+    if to != from {
+        tracing::info!("train.micro_batch is {to}, since {from} would not fit the GPU");
+        resolved.config.train.default_micro_batch = Some(to);
+        (claim.config, claim.fitted_micro_batch) = (resolved.stored_form()?, NonZeroUsize::new(to));
+    }
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run)?;
     }
@@ -207,11 +215,13 @@ fn prepare(
     let plugins = plugins.map_err(|error| Refusal::new("--plugins", error))?;
     let (origin, config) =
         (Origin { base: resolved.source.base.clone(), plugins }, claim.config.clone());
+    let fitted_micro_batch = claim.fitted_micro_batch;
     let folder = claim.take(&RunDescription {
         origin: origin.as_text(),
         dataset: run.raw.clone(),
         transformed: run.blueprint.network.data.clone(),
         first_inputs: run.blueprint.network.first_inputs.clone(),
+        fitted_micro_batch,
     })?;
     Ok(Some(Job { resolved, run, outset, folder, kept, origin, config, scratch }))
 }

@@ -63,6 +63,13 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
         let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
         tracing::warn!("{}", trainer_base::text::printable(&message));
     }
+    for (name, now) in run.blueprint.hardware.versions() {
+        if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
+            let message =
+                format!("the run had {name} {was}, and goes on with {now}, whose bits may differ");
+            tracing::warn!("{}", trainer_base::text::printable(&message));
+        }
+    }
     let mut mark = checkpoint.mark;
     if mark.cursor.length != length {
         let refusal =

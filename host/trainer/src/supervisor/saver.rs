@@ -14,6 +14,7 @@ use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
 use super::board::SAVER_DESK;
 use super::recorder::Recorder;
+use crate::backend::Hardware;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
 use crate::state;
@@ -56,7 +57,7 @@ pub struct Saver {
     kept: Arc<KeptFiles>,
     image: Image,
     data: DataPrints,
-    device: String,
+    hardware: Hardware,
     keep: usize,
     queue: Mutex<Queue>,
     /// The latest verified state, in case the supervisor gets stuck.
@@ -75,15 +76,15 @@ impl Saver {
         keep: usize,
         office: Arc<Office>,
     ) -> io::Result<Arc<Self>> {
-        let (image, data, device) =
-            (run.image.clone(), run.data.clone(), run.blueprint.hardware.kind());
+        let (image, data, hardware) =
+            (run.image.clone(), run.data.clone(), run.blueprint.hardware.clone());
         let (queue, reserve, writing, failure) = Default::default();
         let saver = Arc::new(Self {
             recorder,
             kept,
             image,
             data,
-            device,
+            hardware,
             keep,
             queue,
             reserve,
@@ -178,7 +179,8 @@ impl Saver {
         let checkpoint = Checkpoint {
             mark: save.snapshot.mark.clone(),
             data: self.data.clone(),
-            device: self.device.clone(),
+            device: self.hardware.kind(),
+            libraries: self.hardware.versions(),
             best,
         };
         let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;

@@ -75,6 +75,19 @@ fn a_machine_that_differs_is_refused_with_the_difference() {
 }
 
 #[test]
+fn a_machine_with_other_gpu_libraries_is_refused() {
+    let mut job = Job::new(ENDLESS).on_standins();
+    job.machines[1].environment.push(("STANDIN_CUDNN_VERSION", "91002".into()));
+    job.machines[2].environment.push(("STANDIN_NCCL_VERSION", "22809".into()));
+    let first = job.start(0, "");
+    for (node, why) in [(1, "cuDNN is 9.10.2"), (2, "NCCL is 2.28.9")] {
+        let why = format!("the version of {why}, and on the coordinator");
+        job.start(node, "").end().exited(2).saying(&[&why]);
+    }
+    stop(first);
+}
+
+#[test]
 fn files_that_are_read_in_place_are_compared_by_their_samples() {
     let job = Job::new(ENDLESS).with(
         "data.train={plugin='tokens',path='ids',dtype='uint8',context=4,vocabulary=9} \

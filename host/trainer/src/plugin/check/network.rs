@@ -34,7 +34,7 @@ impl Network {
         let objective = Objective::new(Form::Sandbox).term("loss", 1.0, "count");
         let prepare = || {
             let layout = Arc::new(Layout::new(&graph, &objective)?);
-            layout.check_size(limits.plan_memory.bytes())?;
+            layout.check_size(limits.plan_bytes())?;
             Ok((processor(&layout, layout.initial_state(rig.seed()))?, layout))
         };
         let (cpu, layout) = prepare().map_err(|error: Error| model.broke_contract(error))?;
@@ -63,7 +63,7 @@ impl Network {
             backward: mode == Mode::Train,
             frozen: &[],
             fetch: &fetch,
-            max_bytes: self.limits.plan_memory.bytes(),
+            max_bytes: self.limits.plan_bytes(),
         });
         Ok((plan.map_err(|error| self.model.broke_contract(error))?, fetch))
     }
@@ -159,7 +159,7 @@ impl Judge {
             backward: !learned.is_empty(),
             frozen: &[],
             fetch: &fetch,
-            max_bytes: self.limits.plan_memory.bytes(),
+            max_bytes: self.limits.plan_bytes(),
         })?;
 
         let (mut cpu, mut value) = (processor(&layout, state)?, LossValue::default());

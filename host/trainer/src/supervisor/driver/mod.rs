@@ -26,6 +26,7 @@ use super::recorder::Recorder;
 use super::saver::{Save, Saver, verified_bytes};
 use crate::cli::Train;
 use crate::cluster::{Cluster, Heard};
+use crate::conv_methods::ConvMethods;
 use crate::protocol::Message;
 use crate::recipe::Call;
 use crate::setup::kept::KeptFiles;
@@ -56,6 +57,7 @@ struct Driver<'a> {
     cluster: Option<&'a mut Cluster>,
     muster: Muster,
     dealt: HashMap<usize, Dealt>,
+    conv_methods: ConvMethods,
     clock: AwakeClock,
     /// Of `checkpoint.best`, until an evaluation has shown whether they exist.
     unchecked_metrics: Vec<String>,
@@ -90,6 +92,7 @@ pub fn drive<'a>(
         cluster,
         muster: Muster::default(),
         dealt: HashMap::new(),
+        conv_methods: ConvMethods::default(),
         clock: AwakeClock::start(),
         fatal: None,
     };
@@ -172,6 +175,11 @@ impl Driver<'_> {
             Delivery::Message(Message::Timesheet(it)) => recorder.take_timesheet(Some(rank), it),
             Delivery::Message(Message::Glimpse(glimpse)) => recorder.exhibit.show_glimpse(glimpse),
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
+            Delivery::Message(Message::ConvMethod(method)) => {
+                if let (Err(fault), None) = (self.conv_methods.note(rank, method), &self.fatal) {
+                    self.machine.abort(fault);
+                }
+            }
             Delivery::Message(Message::Keep(file)) => {
                 if let Err(why) = kept.add(file, run.blueprint.limits.kept_files) {
                     self.machine
@@ -272,7 +280,8 @@ impl Driver<'_> {
             loads.extend(held.into_iter().filter_map(|id| dealt?.load_with(key, id)));
         }
         let call = if loads.is_empty() {
-            struck.map(Call::Work)
+            // A replay is on the CPU, and could not show how a GPU differs from it.
+            struck.filter(|_| fault.kind != FaultKind::Mismatch).map(Call::Work)
         } else {
             Some(Call::Lost { loads, struck })
         };

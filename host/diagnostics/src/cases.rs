@@ -14,6 +14,7 @@ pub enum Input {
     Flags(Vec<usize>),
 }
 
+#[derive(Clone)]
 pub struct Case {
     pub name: String,
     pub op: Op,
@@ -44,6 +45,10 @@ fn block() -> Input {
 }
 
 pub fn all() -> Vec<Case> {
+    small().into_iter().chain(large()).collect()
+}
+
+pub(crate) fn small() -> Vec<Case> {
     [elementwise(), along_axes(), shapes(), layers(), optimizers()].into_iter().flatten().collect()
 }
 
@@ -144,26 +149,56 @@ fn layers() -> Vec<Case> {
     pools.chain(others).collect()
 }
 
+/// Sizes that the libraries give to tensor cores, in the shapes that large models have.
+fn large() -> Vec<Case> {
+    let conv = |[channels, side, filters, size]: [usize; 4], stride, groups| {
+        let (stride, padding) = ([stride; 2], [size / 2; 2]);
+        let op = Op::Conv2d { stride, padding, dilation: [1, 1], groups };
+        let weight = signed([filters, channels / groups, size, size]);
+        Case::new(op, [signed([2, channels, side, side]), weight])
+    };
+    let heads = || signed([2, 128, 64]);
+    let cases = [
+        linear(256),
+        Case::new(Op::Linear, [signed([128, 256]), signed([257, 256]), signed([257])])
+            .noting("odd"),
+        Case::new(Op::Matmul, [heads(), signed([2, 64, 128])]),
+        conv([64, 14, 64, 3], 1, 1),
+        conv([64, 14, 128, 1], 2, 1).noting("1×1"),
+        conv([3, 32, 64, 7], 2, 1).noting("7×7"),
+        conv([64, 14, 64, 3], 1, 64).noting("depthwise"),
+        Case::new(Op::Attention { causal: true }, [heads(), heads(), heads()]),
+    ];
+    cases.map(|case| case.noting("large")).into()
+}
+
 fn optimizers() -> Vec<Case> {
     let sgd = |momentum, nesterov| Method::Sgd { momentum, dampening: 0.0, nesterov };
-    // A large epsilon, so that a gradient that happens to be near zero cannot magnify rounding.
-    let adam = |decoupled| Method::Adam { betas: [0.9, 0.999], eps: 1e-2, decoupled };
-    let methods = [
-        ("sgd", sgd(0.0, false), None),
-        ("sgd, momentum", sgd(0.9, false), None),
-        ("sgd, nesterov, clipped", sgd(0.9, true), Some(50.0)),
-        ("adam", adam(false), None),
-        ("adamw, clipped", adam(true), Some(50.0)),
-    ];
-    let cases = methods.map(|(name, method, clip_norm)| {
-        let clip_value = clip_norm.map(|_| 0.5);
-        Case {
-            name: name.into(),
-            optimizer: Some(OptimizerSpec { method, weight_decay: 0.1, clip_norm, clip_value }),
-            ..Case::new(Op::Binary { function: Binary::Mul }, [block(), block()])
+    let adam = |decoupled| Method::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled };
+    let methods = [sgd(0.0, false), sgd(0.9, false), sgd(0.9, true), adam(false), adam(true)];
+    methods.iter().map(optimizer).collect()
+}
+
+/// A case that takes the same way through the optimizer as this method.
+pub(crate) fn optimizer(like: &Method) -> Case {
+    let (name, method) = match *like {
+        Method::Sgd { momentum: 0.0, .. } => ("sgd", OptimizerSpec::PLAIN.method),
+        Method::Sgd { nesterov, .. } => {
+            let name = if nesterov { "sgd, nesterov" } else { "sgd, momentum" };
+            (name, Method::Sgd { momentum: 0.9, dampening: 0.0, nesterov })
         }
-    });
-    cases.into()
+        // A large epsilon, so that a gradient that happens to be near zero cannot magnify rounding.
+        Method::Adam { decoupled, .. } => {
+            let name = if decoupled { "adamw" } else { "adam" };
+            (name, Method::Adam { betas: [0.9, 0.999], eps: 1e-2, decoupled })
+        }
+    };
+    let (clip_norm, clip_value) = (Some(50.0), Some(0.5));
+    Case {
+        name: name.into(),
+        optimizer: Some(OptimizerSpec { method, weight_decay: 0.1, clip_norm, clip_value }),
+        ..Case::new(Op::Binary { function: Binary::Mul }, [block(), block()])
+    }
 }
 
 pub fn linear(side: usize) -> Case {

@@ -6,28 +6,28 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::CACHED_PLANS;
-use trainer_core::{
-    Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
-};
+use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype};
 use trainer_graph::{
     Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, Precision, StepResult, check_len,
 };
 
-use crate::compile::program::{Program, Workshop, buckets};
-use crate::compile::{ALIGNMENT, Fixtures};
+use crate::compile::program::{buckets, whole_sums};
+use crate::compile::{ALIGNMENT, Fixtures, Stray};
 use crate::context::Context;
 use crate::driver::{Address, Event, Memory, Stream};
-use crate::modules::{Family, Function, Modules};
-use crate::operation::{At, Bases, Launch};
+use crate::modules::Family;
+use crate::operation::{Bases, Launch, Slice};
 use crate::optimizer::{Optimizer, Verdict};
+use crate::program::Program;
 use crate::transfer::{PIECE, Transfer};
 
-/// A `Stray` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
-type Stray = [i64; 2];
+mod inspect;
+mod prepare;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Settings {
     pub ordinal: usize,
     pub precision: Precision,
@@ -37,6 +37,14 @@ pub struct Settings {
     /// Without it, the order of the sum over ranks is NCCL's.
     pub is_exact: bool,
     pub limits: Limits,
+}
+
+/// For a lone rank on the first GPU.
+impl Default for Settings {
+    fn default() -> Self {
+        let (precision, limits) = Default::default();
+        Self { ordinal: 0, precision, uses_cudnn: true, has_peers: false, is_exact: true, limits }
+    }
 }
 
 /// The floats that add up over micro-batches, on the device.
@@ -70,59 +78,51 @@ pub struct Cuda {
     /// As in [`Bases`].
     era: Cell<u64>,
     fixtures: Fixtures,
-    _words: Memory,
+    /// What `fixtures` and the optimizer point at.
+    _memory: Vec<Memory>,
     pub(crate) buckets: Vec<Range<usize>>,
     /// For each bucket: the latest backward pass is done with it.
     pub(crate) finished: Vec<Event>,
-    add: Function,
     transfer: Transfer,
-    modules: Modules,
     pub(crate) context: Context,
 }
 
 impl Cuda {
-    /// Its variables are all zero until it is given a state.
+    /// The [`Libraries`](crate::Libraries) must be loaded. Its variables are all zero until it is
+    /// given a state.
     pub fn new(layout: Arc<Layout>, optimizer: &OptimizerSpec, settings: Settings) -> Result<Self> {
         let context = Context::new(&settings)?;
-        let mut modules = Modules::new(context.gpu.architecture, settings.limits.io)?;
         let (stream, mut transfer) = (&context.stream, Transfer::new(settings.limits.stall)?);
-        let (state, words) =
-            (Memory::new(layout.state_len() * size_of::<f32>())?, Memory::new(2 * ALIGNMENT)?);
+        let state = Memory::new(layout.state_len() * size_of::<f32>())?;
         stream.zero(state.address, state.bytes.max(1))?;
-        stream.zero(words.address, words.bytes)?;
-        let buckets = if settings.has_peers {
-            buckets(&layout)
-        } else {
-            std::iter::once(0..layout.sums_len()).collect()
+        let mut memory = Vec::new();
+        let mut allocate = |bytes: usize, contents: &[u8]| {
+            let address = memory.push_mut(Memory::new(bytes)?).address;
+            stream.zero(address, bytes.max(1))?;
+            transfer.upload_large(stream, address, contents).map(|()| address)
         };
+        let (key, stray) = (allocate(ALIGNMENT, &[])?, allocate(ALIGNMENT, &[])?);
+        let optimizer = Optimizer::new(&layout, optimizer, state.address, &mut allocate)?;
+        optimizer.operations.iter().try_for_each(|it| it.prepare(&context.modules))?;
+        // Loading a kernel may wait for all that runs, and this one is first used beside NCCL's.
+        context.modules.function(&Family::Movement.kernel("add"))?;
+        let buckets = if settings.has_peers { buckets(&layout) } else { whole_sums(&layout) };
         Ok(Self {
-            optimizer: Optimizer::new(
-                &layout,
-                optimizer,
-                state.address,
-                &mut modules,
-                (stream, &mut transfer),
-            )?,
-            fixtures: Fixtures {
-                state: state.address,
-                key: words.address,
-                stray: words.address + ALIGNMENT as u64,
-            },
+            optimizer,
+            fixtures: Fixtures { state: state.address, key, stray },
             finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
-            add: modules.function(Family::Movement, "add")?,
             stage: Stage::Idle,
             programs: PlanCache::new(CACHED_PLANS),
             mirror: Vec::new(),
             arena: Memory::default(),
             scratch: Memory::default(),
             era: Cell::new(0),
-            _words: words,
+            _memory: memory,
             layout,
             settings,
             state,
             buckets,
             transfer,
-            modules,
             context,
         })
     }
@@ -164,10 +164,14 @@ impl Cuda {
         const SPAN: usize = 1 << 30;
         (0..count).step_by(SPAN).try_for_each(|start| {
             let (count, offset) = (SPAN.min(count - start), (start * size_of::<f32>()) as u64);
-            let launch = Launch::over(self.add, count)
-                .pointer(At::Fixed(to + offset))
-                .pointer(At::Fixed(from + offset));
-            launch.count(count).count(count).enqueue(stream, &Bases::default())
+            let [to, from] = [to, from].map(|it| Slice::at(it + offset, count * size_of::<f32>()));
+            let launch =
+                Launch::over(Family::Movement.kernel("add"), count).updates(to).reads(from);
+            launch.count(count).count(count).enqueue(
+                &self.context.modules,
+                stream,
+                &Bases::default(),
+            )
         })
     }
 
@@ -196,16 +200,6 @@ impl Cuda {
         }
     }
 
-    fn program(&mut self, plan: &Plan) -> Result<Rc<Program>> {
-        let Self {
-            programs, context, modules, transfer, fixtures, layout, buckets, settings, ..
-        } = self;
-        let (fixtures, precision) = (*fixtures, settings.precision);
-        let workshop =
-            Workshop { context, modules, transfer, fixtures, precision, layout, buckets };
-        programs.get_or_try_insert(&plan.id(), || workshop.compile(plan).map(Rc::new)).cloned()
-    }
-
     /// Waits for the stream, and fails if a kernel has met an index out of range.
     fn read(&mut self, from: Address, into: &mut [u8]) -> Result<()> {
         let (head, rest) = into.split_at_mut(into.len().min(PIECE - size_of::<Stray>()));
@@ -228,11 +222,11 @@ impl Cuda {
 
     /// The image's parts, in pieces.
     fn image(&self) -> Vec<(Address, usize)> {
-        let parts = [&self.state].into_iter().chain(&self.optimizer.memory);
-        let pieces = parts.flat_map(|part| {
-            (0..part.bytes)
-                .step_by(PIECE)
-                .map(|start| (part.address + start as u64, PIECE.min(part.bytes - start)))
+        let state = Slice::at(self.state.address, self.state.bytes);
+        let pieces = [state].into_iter().chain(self.optimizer.image).flat_map(|part| {
+            let (address, starts) =
+                (part.address(&Bases::default()), (0..part.bytes).step_by(PIECE));
+            starts.map(move |start| (address + start as u64, PIECE.min(part.bytes - start)))
         });
         pieces.collect()
     }
@@ -242,23 +236,8 @@ impl Device for Cuda {
     type Sums = Sums;
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
-        ensure!(plan.fits(&self.layout), "the plan was made for another layout");
-        self.stage = Stage::Idle;
-        let program = self.program(plan)?;
-        if self.arena.at_least(plan.arena_bytes())?
-            | self.scratch.at_least(program.scratch_bytes)?
-        {
-            *self.era.get_mut() += 1;
-        }
-
-        let mut parts = vec![(self.fixtures.key, bytemuck::bytes_of(&key.0))];
-        for upload in plan.uploads() {
-            let bytes =
-                with_elements!(&upload.source(batch)?.elements, values => cast_slice(values));
-            parts.push((self.address(&program, &upload.buffer), bytes));
-        }
-        self.transfer.upload(&self.context.stream, &parts)?;
-        program.forward.run(&self.context, self.bases(0))?;
+        let program = self.stage(plan, batch, key)?;
+        program.forward.run(&self.context, self.bases(0), &self.settings.limits)?;
         self.stage = Stage::Paused(plan.id(), program);
         Ok(())
     }
@@ -308,7 +287,7 @@ impl Device for Cuda {
 
         self.stage = Stage::Idle;
         for (sequence, finished) in program.backward.iter().zip(&self.finished) {
-            sequence.run(&self.context, self.bases(sums.at(0)))?;
+            sequence.run(&self.context, self.bases(sums.at(0)), &self.settings.limits)?;
             self.context.stream.record(finished)?;
         }
         self.stage = Stage::Finished(plan.id());
@@ -329,13 +308,15 @@ impl Device for Cuda {
         self.layout.check_rates(rates)?;
         self.stage = Stage::Idle;
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
-        let Optimizer { rates: place, verdict, .. } = &self.optimizer;
-        self.transfer.upload(stream, &[(place.address, &rates[..rates.len().min(place.bytes)])])?;
-        self.optimizer.enqueue(stream, sums.at(0))?;
+        let (Optimizer { rates: place, verdict, operations, .. }, bases) =
+            (&self.optimizer, self.bases(sums.at(0)));
+        let rates = &rates[..rates.len().min(place.bytes)];
+        self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
+        operations.iter().try_for_each(|it| it.enqueue(&self.context, &bases))?;
 
         let parts = [
             (self.fixtures.stray, size_of::<Stray>()),
-            (verdict.address, size_of::<Verdict>()),
+            (verdict.address(&bases), size_of::<Verdict>()),
             (sums.at(self.layout.totals().start), size_of_val(totals)),
         ];
         let (stray, rest) = self.transfer.download(stream, &parts)?.split_at(size_of::<Stray>());

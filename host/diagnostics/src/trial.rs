@@ -7,10 +7,10 @@ use trainer_core::graph::{CheckedGraph, Init, Node, Operation, Variable, Variabl
 use trainer_core::op::{Binary, Op, Reduce};
 use trainer_core::{DType, Form, Key, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
-use trainer_cuda::{Cuda, Settings};
+use trainer_cuda::{Cuda, Estimate, Gpu, Settings};
 use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanRequest};
 
-use super::cases::{Case, Input};
+use crate::cases::{Case, Input};
 
 pub const OUTPUT: &str = "y";
 
@@ -27,7 +27,12 @@ impl Trial {
         let model = model(case, key.named("inputs"))?;
         let is_float = model.output_types()[0].1.dtype == DType::Float32;
         let loss = is_float.then(|| projection(&model, key.named("weights"))).transpose()?;
-        let layout = Layout::new(&model, &Objective::new(Form::Graph).term("loss", 1.0, "count"))?;
+        let objective = Objective::new(Form::Graph).term("loss", 1.0, "count");
+        let mut layout = Layout::new(&model, &objective)?;
+        if case.optimizer.is_some() {
+            // So that the kernel which updates buffers has some.
+            layout.add_averages(0.25)?;
+        }
         let plan = Plan::new(&PlanRequest {
             frozen: &[],
             layout: &layout,
@@ -40,6 +45,13 @@ impl Trial {
         let (state, optimizer) =
             (layout.initial_state(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
         Ok(Self { layout: Arc::new(layout), plan, optimizer, state })
+    }
+
+    /// The kinds of launch that it would make.
+    pub fn kernels(&self, gpu: &Gpu, settings: &Settings) -> Result<Vec<String>> {
+        let step = (&*self.layout, &self.optimizer, &self.plan);
+        let estimate = Estimate::new(step, gpu, settings)?;
+        Ok(estimate.launches.into_iter().map(|cost| cost.kind).collect())
     }
 
     pub fn on_cpu(&self) -> Result<Cpu> {

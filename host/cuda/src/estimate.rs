@@ -1,0 +1,84 @@
+//! What a step would launch and allocate, read off the compiled step itself. It needs no GPU.
+
+use serde::Serialize;
+use trainer_core::Result;
+use trainer_graph::{Layout, OptimizerSpec, Plan};
+
+use crate::compile::cudnn::Algorithm;
+use crate::compile::product::WORKSPACE;
+use crate::compile::program::{Compiled, pack_constants, whole_sums};
+use crate::compile::{Fixtures, Target};
+use crate::operation::{Cost, Operation};
+use crate::optimizer::Optimizer;
+use crate::{Gpu, Settings, transfer};
+
+/// One micro-batch, and then the update if it trains.
+pub struct Estimate {
+    pub launches: Vec<Cost>,
+    pub memory: DeviceMemory,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct DeviceMemory {
+    pub weights: usize,
+    pub optimizer: usize,
+    /// One copy. A rank has several if it adds up micro-batches.
+    pub gradients: usize,
+    pub activations: usize,
+    /// Scratch memory, the libraries' workspaces, constants, and batches on their way in.
+    pub workspaces: usize,
+}
+
+impl DeviceMemory {
+    pub fn total(&self, gradient_copies: usize) -> usize {
+        let Self { weights, optimizer, gradients, activations, workspaces } = self;
+        weights + optimizer + gradient_copies * gradients + activations + workspaces
+    }
+}
+
+impl Estimate {
+    /// cuDNN answers only on a card, so it is taken to serve every convolution, with the largest
+    /// workspace that it would be allowed.
+    pub fn new(
+        (layout, optimizer, plan): (&Layout, &OptimizerSpec, &Plan),
+        gpu: &Gpu,
+        &Settings { precision, uses_cudnn, .. }: &Settings,
+    ) -> Result<Self> {
+        let (packed, constants) = pack_constants(plan);
+        let choose =
+            |pass, _: &_| Ok(uses_cudnn.then(|| Algorithm::any(pass, gpu.largest_workspace())));
+        let target = Target {
+            fixtures: Fixtures::default(),
+            constants: &constants,
+            precision,
+            choose: &choose,
+        };
+        let compiled = Compiled::new(target, plan, layout, &whole_sums(layout))?;
+        let mut optimizer_bytes = 0;
+        let optimizer = Optimizer::new(layout, optimizer, 0, &mut |bytes, _| {
+            optimizer_bytes += bytes;
+            Ok(0)
+        })?;
+
+        let uploads =
+            || plan.uploads().iter().map(|it| it.buffer.bytes()).chain([size_of::<u64>()]);
+        let copies = uploads()
+            .map(|bytes| Cost { task: "the batch".into(), ..Cost::new("memcpy", bytes, bytes) });
+        let update = optimizer.operations.iter().filter(|_| plan.backward().is_some());
+        let operations = compiled.operations().chain(update);
+        Ok(Self {
+            launches: copies.chain(operations.map(Operation::cost)).collect(),
+            memory: DeviceMemory {
+                weights: layout.state_len() * size_of::<f32>(),
+                optimizer: optimizer_bytes,
+                gradients: layout.sums_len() * size_of::<f32>(),
+                activations: plan.arena_bytes(),
+                workspaces: compiled.scratch_bytes
+                    + WORKSPACE
+                    + packed.len()
+                    + transfer::landing_bytes(uploads(), layout.state_len() * size_of::<f32>()),
+            },
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! The check on first use raises no false alarm, and runs every kernel that a plan would.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use trainer_cuda::{Cuda, Settings};
+use trainer_diagnostics::{FirstUse, trials};
+use trainer_graph::{Precision, Task};
+
+use crate::gpu::{in_own_process, nvidia};
+use crate::support::{Case, Net, Rig, SGD, survey};
+
+#[test]
+fn every_fixture_passes_and_no_kernel_is_left_out() {
+    let mut variables = nvidia::standins(false);
+    let serial = tempfile::tempdir().unwrap();
+    variables.push(("STANDIN_SERIAL", serial.path().into()));
+    in_own_process(variables, || {
+        let (libraries, mut checked) = (survey().libraries(false).unwrap(), BTreeSet::new());
+        let setups = [(Precision::F32, true), (Precision::Tf32, true), (Precision::Bf16, true)];
+        for (precision, uses_cudnn) in setups.into_iter().chain([(Precision::Bf16, false)]) {
+            for case in Case::all() {
+                let (model, _) = case.graph.model();
+                let rig = Rig::plain(&model);
+                let plan = match case.gradients.is_empty() {
+                    true => rig.plan(&model, trainer_graph::LossSource::None),
+                    false => rig.training_plan(&model, &Net::projection(&model)),
+                };
+                let settings = Settings { precision, uses_cudnn, ..Settings::default() };
+                let mut gpu = Cuda::new(Arc::clone(&rig.layout), &SGD, settings).unwrap();
+                let mut checks = FirstUse::new(&gpu, &libraries, &SGD.method).unwrap();
+                checks.check(&mut gpu, &plan).unwrap();
+
+                let kernels =
+                    |task: &Task| gpu.launches(task).unwrap().into_iter().map(|it| it.kind);
+                for task in plan.fused().iter().flatten() {
+                    let tried: BTreeSet<_> = trials(task).iter().flat_map(kernels).collect();
+                    for kernel in kernels(task).filter(|it| !it.starts_with("mem")) {
+                        assert!(
+                            tried.contains(&kernel),
+                            "{task} launches {kernel}, and its trials do not"
+                        );
+                        checked.insert(kernel);
+                    }
+                }
+            }
+        }
+        assert!(checked.len() > 35, "{checked:?}");
+    });
+}

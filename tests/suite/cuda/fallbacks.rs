@@ -1,0 +1,49 @@
+//! What follows when cuDNN, or the capture of a graph, says no.
+
+use super::small_cnn;
+use crate::support::assert_has;
+
+const LOWERED: &str = "uses im2col and cuBLAS: cuDNN supports no deterministic algorithm";
+
+#[test]
+fn not_supported_lowers_a_convolution_on_every_rank_and_says_so_once() {
+    let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
+    let run = project.train("--ranks 3");
+    let first = "conv2d of [28, 1, 8, 8], kernel [3, 3], stride [1, 1], padding [1, 1], 4 filters";
+    assert_eq!(run.stdout.matches(&format!("{first} {LOWERED}")).count(), 1, "{}", run.stdout);
+    assert_eq!(project.counted("convolutions"), 0);
+    assert_eq!(run.result(), small_cnn().without("libcudnn.so.9").train("").result());
+    assert_has(project.ask("eval out --device cuda").exited(0).stderr, &[LOWERED]);
+}
+
+#[test]
+fn any_other_status_is_a_fault() {
+    for (status, name) in [
+        ("2000", "CUDNN_STATUS_BAD_PARAM"),
+        ("3008", "CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING"),
+        ("3009", "CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE"),
+        ("4000", "CUDNN_STATUS_INTERNAL_ERROR"),
+        ("3999", "CUDNN_UNKNOWN_STATUS"),
+    ] {
+        let project = small_cnn().with("STANDIN_CUDNN_STATUS", status);
+        let run = project.run("").exited(3).saying(&[name, "conv2d of [28, 1, 8, 8]"]);
+        assert!(run.events("step").is_empty());
+    }
+}
+
+#[test]
+fn ranks_that_are_answered_differently_end_the_run() {
+    let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
+    let project = project.with("STANDIN_CUDNN_STATUS_DEVICE", "1");
+    let why = ["im2col and cuBLAS", "CUDNN_CONVOLUTION_", "the bits would depend on the rank"];
+    project.run("--ranks 2 train.max_steps=50").exited(3).saying(&why);
+}
+
+#[test]
+fn a_plan_that_cannot_be_captured_is_launched_kernel_by_kernel() {
+    let project = small_cnn().with("STANDIN_REFUSES_CAPTURE", "1");
+    let run = project.train("--ranks 2");
+    assert_has(&run.stdout, &["launching kernel by kernel", "cublasGemmStridedBatchedEx failed"]);
+    assert!(run.events("fault").is_empty(), "{}", run.stderr);
+    assert_eq!(run.result(), small_cnn().train("").result());
+}

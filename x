@@ -27,10 +27,11 @@ Usage: ./x TASK [ARGS]
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
         costs                  What exact mode, the sandbox and supervision cost
         ranks scale            Two ranks against one; ten times the data, and the parameters
-  bench gpu [mlp|cnn]        Compare speed with PyTorch on a GPU, in each precision
+  bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the reduction with Gloo's all-reduce, on one machine and over TCP
   bench guests               Compare what a plugin costs in Rust, C and Python
+  gpu-kit                    Leave .gpu/, which checks and times a GPU wherever it is copied to
   docs                       Write the manual's tables of keys from the code
   dist                       Pack a release under target/dist
 TEXT
@@ -145,6 +146,7 @@ task_test() {
         inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
         task_run --ranks 3 --out target/tmp/digits --overwrite
         side_by_side test_clusters test_sdks
+        test_gpu_kit
         tests/newcomer "$(task_dist)"
     fi
 }
@@ -159,6 +161,16 @@ test_clusters() {
         TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" --test suite -- --ignored namespaces::
     fi
     TRAINER=$(realpath "$trainer") "$venv/bin/python" -m unittest discover -s tests/launchers -v
+}
+
+# It carries some of Fashion-MNIST, which only root may install.
+test_gpu_kit() {
+    if ((EUID != 0)) && [[ ! -d ${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist} ]]; then
+        echo "SKIPPED, for lack of Fashion-MNIST: the tests of the GPU kit" >&2
+        return
+    fi
+    task_gpu-kit
+    PATH=$venv/bin:$PATH python -m unittest discover -s tests/gpu_kit -v
 }
 
 test_sdks() {
@@ -181,14 +193,16 @@ task_bench() {
         inject_faults faults "${@:2}"
         return
     fi
-    need_python
     task_build
+    if [[ ${1:-} == gpu-plan ]]; then
+        python3 bench/gpu_plan.py --trainer "$trainer" "${@:2}"
+        return
+    fi
+    need_python
     if [[ ${1:-} == guests ]]; then
         PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
     elif [[ ${1:-} == reduce ]]; then
         bench_reduce "${@:2}"
-    elif [[ ${1:-} == gpu ]]; then
-        "$venv/bin/python" bench/gpu.py --trainer "$trainer" "${@:2}"
     else
         cargo build "${shared[@]}" --bin bench-native
         "$venv/bin/python" bench/run.py --trainer "$trainer" \
@@ -202,13 +216,23 @@ bench_reduce() {
     "$venv/bin/python" bench/reduce.py --program "$(dirname "$trainer")/examples/reduce" "$@"
 }
 
+task_gpu-kit() {
+    if [[ -z ${FASHION_MNIST_DIR:-} ]] && ((EUID == 0)); then
+        need_debian dataset-fashion-mnist
+    fi
+    cargo build "${shared[@]}" --example gpu-kit
+    need_hiccup
+    PYTHONPATH=bench python3 -m gpu_kit.pack --trainer "$(dirname "$trainer")/examples/gpu-kit" \
+        --hiccup "$example_plugins/hiccup.wasm"
+}
+
 task_dist() {
     task_build
     local name
     name=$("$trainer" --version | tr ' ' -)-$(rustc --print host-tuple)
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
-    cp -R "$trainer" README.md LICENSE docs examples wit "target/dist/$name"
+    cp -R "$trainer" README.md CHANGELOG.md LICENSE docs examples wit "target/dist/$name"
     install -D scripts/write_shards.py "target/dist/$name/scripts/write_shards.py"
     mkdir "target/dist/$name/completions"
     for shell in bash fish zsh; do
@@ -221,7 +245,7 @@ task_dist() {
 }
 
 case ${1:-help} in
-    build | run | faults | data | lint | test | bench | docs | dist) "task_$1" "${@:2}" ;;
+    build | run | faults | data | lint | test | bench | gpu-kit | docs | dist) "task_$1" "${@:2}" ;;
     help | -h | --help) usage ;;
     *)
         usage >&2

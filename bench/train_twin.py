@@ -21,6 +21,9 @@ from gpt_twin import Gpt
 from stretch import serve, time_steps
 from twins import Cnn, Mlp
 
+# A longer set is gone through more often, which takes no longer.
+MOST_MADE_UP = 1024
+
 
 def read_idx(folder: Path, name: str) -> Tensor:
     plain = folder / name
@@ -37,7 +40,7 @@ def read_csv(path: Path, label: str) -> tuple[Tensor, Tensor]:
 
 
 def make_up(data: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    length, shape, classes = data["length"], data["shape"], data["classes"]
+    length, shape, classes = min(data["length"], MOST_MADE_UP), data["shape"], data["classes"]
     if data.get("tokens"):
         return torch.randint(classes, (length, *shape)), torch.randint(classes, (length, *shape))
     images = torch.empty(length, *shape, memory_format=torch.channels_last).uniform_(-1, 1)
@@ -85,7 +88,7 @@ class Training:
         torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         torch.backends.cudnn.allow_tf32 = precision == "tf32"
         self.inputs, self.targets = (it.to(device) for it in load(path, config["data"]["train"]))
-        classes = int(self.targets.max()) + 1
+        classes = config["data"]["train"].get("classes") or int(self.targets.max()) + 1
         self.model = build(config["model"], self.inputs.shape[1:], classes).to(device)
         settings = {key: value for key, value in config["optimizer"].items() if key != "kind"}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True, **settings)
@@ -124,6 +127,20 @@ class Training:
         if not next(self.model.parameters()).sum().isfinite():
             raise SystemExit("the twin's weights are not finite")
 
+    def release(self) -> int:
+        """Leaves the GPU's memory to others, and gives its tensors' peak since the last call."""
+        if not self.inputs.is_cuda:
+            return 0
+        peak = torch.cuda.max_memory_allocated()
+        self.optimizer.zero_grad()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+    def free_memory(self) -> int:
+        """Of the whole GPU."""
+        return torch.cuda.mem_get_info()[0] if self.inputs.is_cuda else 0
+
     def parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
@@ -140,6 +157,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", type=Path)
     parser.add_argument("--compile-for", type=int, metavar="THREADS")
+    parser.add_argument("--compile-mode", help="compile in this mode, for a GPU")
+    parser.add_argument("--compile-backend", default="inductor")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=["f32", "tf32", "bf16"], default="f32")
     args = parser.parse_args()
@@ -151,9 +170,21 @@ def main() -> None:
     # A twin trains for long, and the tiny gradients that it comes to must not slow it.
     torch.set_flush_denormal(True)
     training = Training(args.config, args.device, args.precision)
-    if args.compile_for:
-        training.loss = torch.compile(training.eager_loss, fullgraph=True, dynamic=False)
-    serve(training.speed, training.parameters, training.flop_per_sample)
+    if args.compile_for or args.compile_mode:
+        training.loss = torch.compile(
+            training.eager_loss,
+            fullgraph=True,
+            dynamic=False,
+            mode=args.compile_mode,
+            backend=args.compile_backend,
+        )
+    serve(
+        training.speed,
+        training.parameters,
+        training.flop_per_sample,
+        training.release,
+        training.free_memory,
+    )
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ class Event(NamedTuple):
     step: int = 0
     epoch: int = 0
     samples: int = 0
+    loss: float = 0
     rank: int = -1
     pid: int = 0
     kind: str = ""

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, Signals
 from signal import signal as on_signal
@@ -44,8 +44,16 @@ def clean_up_on_signals() -> None:
 class Job:
     """Use it in `with`, which kills whatever is left of it."""
 
-    def __init__(self, command: Sequence[str], out: Path, ranks: int, echo: bool = False) -> None:
-        self.out, self.ranks = out, ranks
+    def __init__(
+        self,
+        command: Sequence[str],
+        out: Path,
+        ranks: int,
+        echo: bool = False,
+        variables: Mapping[str, str] | None = None,
+        patience: float = PATIENCE_SECONDS,
+    ) -> None:
+        self.out, self.ranks, self.patience = out, ranks, patience
         self.log = EventLog(out / "events.jsonl")
         self.lines: list[Line] = []
         self._command = [*command, f"--out={out}", f"--ranks={ranks}"]
@@ -54,6 +62,7 @@ class Job:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env={**os.environ, **(variables or {})},
             text=True,
             errors="replace",
             start_new_session=True,
@@ -105,7 +114,7 @@ class Job:
 
     def wait(self, what: str, found: Callable[[], T | None], poll: float = POLL_SECONDS) -> T:
         """Waits until `found` gives something true."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + self.patience
         while True:
             running = self._is_running()
             if result := found():
@@ -114,7 +123,7 @@ class Job:
                 self._reader.join(1)
                 raise self.failure(f"exit status {self._process.returncode} while awaiting {what}")
             if time.monotonic() > deadline:
-                raise self.failure(f"waited {PATIENCE_SECONDS} s in vain for {what}")
+                raise self.failure(f"waited {self.patience} s in vain for {what}")
             time.sleep(poll)
 
     def expect(self, name: str, since: int = 0, **fields: int | str) -> Event:
@@ -136,8 +145,8 @@ class Job:
             now = time.monotonic()
             if self.log.highest_step > self._progress[0]:
                 self._progress = (self.log.highest_step, now)
-            elif now - self._progress[1] > PATIENCE_SECONDS:
-                raise self.failure(f"no new step and no exit for {PATIENCE_SECONDS} s")
+            elif now - self._progress[1] > self.patience:
+                raise self.failure(f"no new step and no exit for {self.patience} s")
             if now >= end:
                 return True
             time.sleep(min(end - now, 0.25))

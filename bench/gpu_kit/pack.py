@@ -1,0 +1,72 @@
+"""Puts the kit together in a folder."""
+
+import argparse
+import gzip
+import shutil
+import subprocess
+from pathlib import Path
+
+from compare import HERE, find_data
+
+from . import idx
+
+ROOT = HERE.parent
+LARGEST = 50 << 20
+IMAGES = {"train": 3000, "t10k": 1000}
+FILES = [
+    *(f"bench/{name}.py" for name in ["compare", "measure", "stretch", "theirs"]),
+    *(f"bench/{name}.py" for name in ["gpt_twin", "train_twin", "twins"]),
+    *(f"bench/faults/{name}.py" for name in ["__init__", "events", "job", "session"]),
+    *(f"bench/{name}.toml" for name in ["gpt2", "mlp", "resnet50"]),
+    *(f"examples/{name}.toml" for name in ["digits", "fashion-cnn", "fashion-mlp"]),
+    "LICENSE",
+]
+CREDIT = """The first images of Fashion-MNIST, by Han Xiao, Kashif Rasul and Roland Vollgraf.
+Copyright 2017 Zalando SE, under the MIT licence: https://github.com/zalandoresearch/fashion-mnist
+"""
+
+
+def read(folder: Path, name: str) -> bytes:
+    plain, packed = folder / name, folder / f"{name}.gz"
+    return plain.read_bytes() if plain.exists() else gzip.decompress(packed.read_bytes())
+
+
+def pack_images(into: Path) -> None:
+    source = find_data(HERE / "mlp.toml")
+    into.mkdir()
+    (into / "README").write_text(CREDIT)
+    for split, count in IMAGES.items():
+        images = read(source, f"{split}-images-idx3-ubyte")[16:][: count * idx.SIDE**2]
+        labels = read(source, f"{split}-labels-idx1-ubyte")[8:][:count]
+        idx.write(into, split, images, labels, level=9)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./x gpu-kit", description=__doc__)
+    parser.add_argument("--trainer", type=Path, required=True)
+    parser.add_argument("--hiccup", type=Path, required=True)
+    args, kit = parser.parse_args(), ROOT / ".gpu"
+
+    shutil.rmtree(kit, ignore_errors=True)
+    left_out = shutil.ignore_patterns("__pycache__", "pack.py", "run")
+    for folder in ["bench/gpu_kit", "examples/digits"]:
+        shutil.copytree(ROOT / folder, kit / folder, ignore=left_out)
+    for name in FILES:
+        (kit / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, kit / name)
+    subprocess.run(["strip", "-o", kit / "trainer", args.trainer], check=True)
+    (kit / "hiccup.wasm.gz").write_bytes(gzip.compress(args.hiccup.read_bytes(), mtime=0))
+    pack_images(kit / "fashion-mnist")
+
+    size = sum(path.stat().st_size for path in kit.rglob("*"))
+    if size >= LARGEST:
+        raise SystemExit(
+            f"error: the kit takes {size / 2**20:.1f} MiB, and may take {LARGEST >> 20}"
+        )
+    # Last, so that a kit that is not whole cannot be run.
+    shutil.copy(HERE / "gpu_kit/run", kit)
+    print(f"{kit.name}: {size / 2**20:.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Whole runs on real data: as accurate as on the CPU, and twice with the same bits."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from .stage import KIT, Record, Stage, require, require_no_fault, summary
+
+# Rounding sends a run its own way, much as another seed would.
+MARGIN = 0.03
+
+
+class Workload(NamedTuple):
+    config: Path
+    flags: list[str]
+    precisions: list[str]
+    # Below this the CPU has not learnt either, and a comparison would say nothing.
+    least_accuracy: float
+
+
+def workloads(is_small: bool) -> dict[str, Workload]:
+    digits, fashion = KIT / "examples/digits.toml", KIT / "examples/fashion-cnn.toml"
+    images = json.dumps(str(KIT / "fashion-mnist"), ensure_ascii=False)
+    paths = [f"--set=data.{name}.path={images}" for name in ("train", "eval")]
+    if not is_small:
+        return {
+            "digits": Workload(digits, [], ["f32"], 0.95),
+            "fashion-mnist": Workload(fashion, paths, ["f32", "bf16"], 0.8),
+        }
+    small = "model.channels=[2] model.hidden=[16] model.dropout=0 train.epochs=1 train.batch=32"
+    small += " train.max_steps=16 optimizer.lr=0.01 scheduler={plugin='constant'}"
+    return {
+        "digits": Workload(
+            digits, ["--set=train.epochs=2", "--set=model.hidden=[32]"], ["f32"], 0.7
+        ),
+        "fashion-mnist": Workload(
+            fashion, [*paths, *(f"--set={it}" for it in small.split())], ["bf16"], 0.3
+        ),
+    }
+
+
+def finish(stage: Stage, workload: Workload, out: str, *flags: str) -> Record:
+    with stage.train(workload.config, out, *workload.flags, *flags) as job:
+        job.finish()
+        require_no_fault(job)
+        return summary(job)
+
+
+def run(stage: Stage) -> None:
+    for name, workload in workloads(stage.is_stand_in).items():
+        # Side by side, since starting takes most of their time.
+        with ThreadPoolExecutor() as pool:
+            on_cpu = pool.submit(finish, stage, workload, f"{name}-cpu", "--device=cpu")
+            for precision in workload.precisions:
+                flags = ["--device=cuda", f"--set=train.precision={precision}"]
+                outs = [f"{name}-{precision}-{nth}" for nth in (1, 2)]
+                first, second = (pool.submit(finish, stage, workload, it, *flags) for it in outs)
+                with stage.check(f"{name} in {precision}, to the CPU's accuracy") as record:
+                    gpu, cpu = (it.result()["eval"]["accuracy"] for it in (first, on_cpu))
+                    remark = f"{gpu:.4f}, and on the CPU {cpu:.4f}"
+                    record |= {"accuracy": gpu, "accuracy_on_cpu": cpu, "remark": remark}
+                    require(cpu >= workload.least_accuracy and gpu >= cpu - MARGIN, remark)
+                with stage.check(f"{name} in {precision}, twice") as record:
+                    one, other = (it.result()["weights_sha256"] for it in (first, second))
+                    require(one == other, f"the weights differ: {one} and {other}")
+                    record |= {"weights_sha256": one, "remark": "the same bits"}

@@ -139,14 +139,15 @@ def evaluate(config, model):
         figures["accuracy"] = ((output[:, 0] > 0) == targets)[targets >= 0].double().mean().item()
     elif config["loss"]["plugin"] not in REGRESSIONS:
         counted = targets != config["loss"].get("ignore_index", -100)
+        output, targets = output[counted], targets[counted]
         predicted = output.argmax(1)
         confusion = torch.bincount(10 * targets + predicted, minlength=100).reshape(10, 10).double()
         f1 = 2 * confusion.diag() / (confusion.sum(0) + confusion.sum(1))
-        figures["accuracy"] = (predicted == targets)[counted].double().mean().item()
+        figures["accuracy"] = (predicted == targets).double().mean().item()
         figures["top_3"] = (
             (output.topk(3).indices == targets[:, None]).any(1).double().mean().item()
         )
-        figures["f1"] = f1.mean().item()
+        figures["f1"] = f1.nanmean().item()
     return figures
 
 

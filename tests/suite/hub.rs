@@ -28,7 +28,16 @@ fn serve(project: &mut Project) -> Arc<Mutex<Vec<String>>> {
         for mut stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok);
             let request = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
+            let is_first = heard.lock().unwrap().is_empty();
             heard.lock().unwrap().push(request.clone());
+            if is_first && request.contains("busy") || request.contains("swamped") {
+                let seconds = if request.contains("busy") { 1 } else { 9999 };
+                _ = write!(
+                    stream,
+                    "HTTP/1.1 429 \r\nRetry-After: {seconds}\r\nContent-Length: 0\r\n\r\n"
+                );
+                continue;
+            }
             answer(&mut stream, &request, &weights);
             held.extend(request.contains("stalls").then_some(stream));
         }
@@ -41,13 +50,19 @@ fn answer(stream: &mut TcpStream, request: &str, weights: &[u8]) {
     let etag = if request.contains("escapes") { "../../outside" } else { &hash };
     let status =
         [("absent", 404), ("gated", 403)].into_iter().find(|(name, _)| request.contains(name));
+    let range = request.split_once("range: bytes=").filter(|_| request.contains("drops"));
+    let first = range.map_or(0, |(_, range)| range.split('-').next().unwrap().parse().unwrap());
+    let (weights, length) = (&weights[first..], length - first);
     let head = format!(
         "HTTP/1.1 {} \r\nConnection: close\r\nX-Repo-Commit: {COMMIT}\r\nETag: \"{etag}\"\r\nContent-Length: {length}\r\n\r\n",
-        status.map_or(200, |(_, status)| status)
+        status.map_or(if first > 0 { 206 } else { 200 }, |(_, status)| status)
     );
     let mut body = if request.starts_with("GET") { weights.to_vec() } else { Vec::new() };
     if request.contains("stalls") || request.contains("breaks") {
         body.truncate(length / 2);
+    }
+    if request.contains("drops") {
+        body.truncate((first + length) / 5);
     }
     if request.contains("corrupts") {
         body.reverse();
@@ -88,6 +103,7 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
         ("us/absent", "does not exist"),
         ("us/gated", "HF_TOKEN"),
         ("us/stalls", "limits.io"),
+        ("us/swamped", "limits.startup"),
         ("us/breaks", "/resolve/main/"),
         ("us/corrupts", "SHA-256"),
         ("us/escapes", "does not answer as the hub does"),
@@ -101,4 +117,32 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
             !project.path(&format!("hub/models--{}/snapshots", name.replace('/', "--"))).exists()
         );
     }
+}
+
+#[test]
+fn a_download_waits_when_asked_and_goes_on_from_where_it_was_cut() {
+    let mut project = Project::digits();
+    let requests = serve(&mut project);
+    let served = project.tensors("out/model.safetensors");
+    let run = project.train("model.weights=hf:us/busy-and-drops train.max_steps=0");
+    assert_has(run.stdout, &["asks for a wait of 1s"]);
+    assert_eq!(project.tensors("out/model.safetensors"), served);
+    assert!(requests.lock().unwrap().iter().filter(|it| it.contains("range: bytes=")).count() >= 4);
+}
+
+#[test]
+fn revisions_and_variables_mean_what_they_do_to_the_hubs_own_client() {
+    let mut project = Project::digits();
+    let requests = serve(&mut project);
+    project.environment.extend([
+        ("HF_HUB_CACHE", "".into()),
+        ("SCRATCH", project.path("scratch")),
+        ("HF_HOME", "$SCRATCH/hf".into()),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1".into()),
+    ]);
+    project.train("model.weights=hf:us/digits@refs/pr/1/w.safetensors train.max_steps=0");
+    let heard = requests.lock().unwrap().join("\n");
+    assert_has(&heard, &["GET /us/digits/resolve/refs%2Fpr%2F1/w.safetensors"]);
+    assert!(!heard.contains("secret"));
+    assert_eq!(project.read("scratch/hf/hub/models--us--digits/refs/refs/pr/1"), COMMIT);
 }

@@ -6,6 +6,7 @@ mod cuda;
 mod files;
 mod from_pytorch;
 mod hub;
+mod intent;
 mod onnx;
 mod parameters;
 mod plugin_faults;

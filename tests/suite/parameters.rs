@@ -63,7 +63,7 @@ fn the_average_is_the_result_and_training_goes_on_from_the_trained_weights() {
     let reloaded =
         "model.weights=whole/model.safetensors optimizer.ema_decay=0.5 train.max_steps=0";
     assert_eq!(project.train(reloaded).summary["eval"], averaged.summary["eval"]);
-    project.train("optimizer.ema_decay=0.9 train.max_steps=7");
+    project.train("optimizer.ema_decay=0.9 train.max_steps=8");
     let resumed = project.run("optimizer.ema_decay=0.9 --ranks 3").exited(0);
     assert_eq!(resumed.result()["hash"], averaged.result()["hash"]);
 }

@@ -68,7 +68,7 @@ fn a_file_that_is_no_plugin_is_named() {
 #[test]
 fn data_and_models_that_cannot_work_are_found_before_training() {
     let project = Project::digits();
-    refused(&project, "loss.plugin=mse", &["loss", "regression"]);
+    refused(&project, "loss.plugin=mse data.train.task=classification", &["loss", "regression"]);
     refused(&project, "model.outputs=3 loss.plugin=focal", &["loss plugin \"focal\""]);
     refused(&project, "metrics=[{plugin='workshop'}]", &["metrics.0", "`spelt`"]);
     refused(&project, "model={plugin='cnn'}", &["model plugin \"cnn\""]);

@@ -59,14 +59,16 @@ fn augmentation_differs_from_epoch_to_epoch() {
         run.events("step")[0]["loss"] == run.events("step")[6]["loss"]
     };
     assert!(!repeats(""));
-    assert!(repeats("data.train.transforms=[]"));
+    assert!(repeats("data.train.transforms=[] data.eval.transforms=[]"));
 }
 
 #[test]
 fn samples_are_mixed_alike_at_any_number_of_ranks() {
     let project = Project::new("tests/configs/augmented.toml");
     let result = |transforms: &str, ranks| {
-        let words = format!("train.epochs=1 data.train.transforms=[{transforms}] --ranks {ranks}");
+        let words = format!(
+            "train.epochs=1 data.train.transforms=[{transforms}] data.eval.transforms=[] --ranks {ranks}"
+        );
         project.train(&words).result()
     };
     let (mixup, cutmix) = ("{plugin='mixup',alpha=0.4}", "{plugin='cutmix',probability=0.5}");

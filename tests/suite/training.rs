@@ -67,9 +67,10 @@ fn a_config_means_the_same_however_it_was_saved() {
     let text = fs::read_to_string(repository().join("examples/digits.toml")).unwrap();
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let latin: Vec<u8> = text.chars().map(|character| character as u8).collect();
-    for saved in [windows.into_bytes(), utf16, latin] {
+    for saved in [windows.into_bytes(), utf16] {
         project.write("trainer.toml", saved);
         assert_eq!(project.train("train.max_steps=3").result(), clean);
     }
+    project.write("trainer.toml", [b"\n# caf\xe9\n", text.as_bytes()].concat());
+    project.run("").exited(2).saying(&["trainer.toml", "line 2 is not UTF-8"]);
 }

@@ -44,7 +44,10 @@ fn a_dry_run_takes_the_first_step_and_writes_nothing() {
     let dry = project.run("--dry-run --ranks 2").exited(0);
     assert!(!project.path("out").exists() && !dry.stdout.contains("step 2/"));
     assert_eq!(fs::read_dir(project.path("temporary")).unwrap().count(), 0);
-    project.run("--dry-run data.train.transforms.0.scale=3e38").exited(3).saying(&["not finite"]);
+    project
+        .run("--dry-run data.train.transforms.0.scale=3e38 data.eval.transforms.0.scale=3e38")
+        .exited(3)
+        .saying(&["not finite"]);
     project.run("--dry-run model.hiden=[3]").exited(2).saying(&["`hidden`"]);
 
     let real = project.train("");

@@ -31,6 +31,8 @@ pub enum FaultKind {
     Cancelled,
     /// A machine of the job has gone, or cannot be reached.
     NodeLost,
+    /// A thread of the host's own has panicked.
+    Panic,
 }
 
 /// Something that went wrong, and as much as is known of where. Boxed, to keep `Result`s small.

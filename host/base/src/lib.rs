@@ -5,6 +5,7 @@ pub mod desk;
 mod fault;
 pub mod limits;
 pub mod memory;
+pub mod panics;
 pub mod process;
 mod shared;
 pub mod text;

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize, Serializer};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// A plugin's own running time since it last began a sample or reported progress.
+    /// A plugin's own time, computing or asleep, since it last began a sample or reported
+    /// progress. Waiting for a CPU does not count.
     pub plugin_call: Time,
     /// One call's running time, its file reads included, whatever progress it reports.
     pub plugin_total: Time,
@@ -92,6 +93,8 @@ impl Limits {
 pub const RANKS: usize = 1024;
 pub const THREADS: usize = 1024;
 pub const BATCH: usize = 1 << 24;
+/// The paths that a pattern in a config may stand for.
+pub const PATTERN_MATCHES: usize = 1 << 20;
 pub const CONFIG_BYTES: u64 = 16 << 20;
 pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
 /// A `torch.save` file: its zip directory, its pickle, and the dictionary that has the weights.

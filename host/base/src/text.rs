@@ -19,11 +19,15 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
-/// Text as editors save it: UTF-8 or UTF-16 with a byte-order mark, or else Windows-1252.
-pub fn decode(bytes: &[u8]) -> String {
-    let unmarked =
-        if str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
-    unmarked.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+/// One of our own files, such as a config: UTF-8, or what its byte-order mark says.
+pub fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    if !is_malformed {
+        return Ok(text);
+    }
+    let line = 1 + text.lines().take_while(|line| !line.contains('\u{fffd}')).count();
+    Err(format!("line {line} is not {}; save the file as UTF-8", encoding.name()))
 }
 
 /// Cuts a plugin's text to a length worth reading.

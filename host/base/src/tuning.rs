@@ -12,6 +12,15 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// The allocator reserves 64 MiB for each thread's arena, which `ulimit -v` counts.
+pub fn spare_address_space() {
+    #[cfg(target_env = "gnu")]
+    if let Some(most) = rustix::process::getrlimit(rustix::process::Resource::As).current {
+        // SAFETY: it only changes the allocator's settings, under its own lock.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, (most >> 30).clamp(1, 64) as i32) };
+    }
+}
+
 /// A thread that wakes then waits for its turn. It would else displace one in the middle of a
 /// kernel, which all the others wait for. Threads and ranks inherit this; a user's own choice stays.
 pub fn run_as_batch_work() {

@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
@@ -250,19 +250,30 @@ fn watched<T>(
     })
 }
 
-/// Starts the thread that calls `on_stuck` when a [`blocking`] call outlasts its limit.
-/// Such a call cannot be got back, so `on_stuck` must end the process.
+static WATCHDOG: OnceLock<thread::ThreadId> = OnceLock::new();
+static ALERT: OnceLock<Fault> = OnceLock::new();
+
+/// Has the watchdog end the process for `fault`. Says whether there is one that can.
+pub(crate) fn alert_watchdog(fault: &Fault) -> bool {
+    ALERT.get_or_init(|| fault.clone());
+    WATCHDOG.get().is_some_and(|&watchdog| watchdog != thread::current().id())
+}
+
+/// Starts the thread that calls `on_stuck` when a [`blocking`] call outlasts its limit, or a thread
+/// panics. Neither can be got back, so `on_stuck` must end the process.
 pub fn start_watchdog(on_stuck: impl FnOnce(Fault) + Send + 'static) -> io::Result<()> {
     let watch = move || {
         let mut clock = AwakeClock::start();
         loop {
             thread::sleep(SLICE);
-            if let Some(fault) = overdue(clock.read()) {
+            if let Some(fault) = ALERT.get().cloned().or_else(|| overdue(clock.read())) {
                 return on_stuck(fault);
             }
         }
     };
-    thread::Builder::new().name("watchdog".into()).spawn(watch).map(drop)
+    let watchdog = thread::Builder::new().name("watchdog".into()).spawn(watch)?;
+    WATCHDOG.get_or_init(|| watchdog.thread().id());
+    Ok(())
 }
 
 fn overdue(now: Duration) -> Option<Fault> {

@@ -28,7 +28,7 @@ pub(crate) const BLOCK: usize = 2048;
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
 pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
 
-/// One rank's end of the reduction. After an error it must not be used again.
+/// One rank's end of the reduction. After an error it panics if it is used again.
 pub struct Exchange {
     memory: Arc<Memory>,
     /// Among this machine's.
@@ -40,6 +40,8 @@ pub struct Exchange {
     bridge: Option<Bridge>,
     /// It waits for that rank, which is not to blame for being away.
     is_minding_home: bool,
+    /// A reduction has begun and not ended, so peers may still be at this rank's slots.
+    is_reducing: bool,
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
     joins: Vec<(usize, usize)>,
@@ -68,6 +70,7 @@ impl Exchange {
             seats: geometry.ranks,
             bridge: None,
             is_minding_home: false,
+            is_reducing: false,
             stack: Stack::default(),
             joins,
             patience,
@@ -115,6 +118,7 @@ impl Exchange {
     }
 
     fn top_slot(&self) -> usize {
+        assert!(!self.is_reducing, "an exchange is used after a reduction that failed");
         assert!(self.stack.depth() < deepest_stack(self.memory.geometry.leaves));
         self.memory.geometry.first_slot(self.rank) + self.stack.depth()
     }
@@ -143,6 +147,8 @@ impl Exchange {
 
     /// The sum of all leaves. Seat `s` must have pushed leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
+        let has_failed = std::mem::replace(&mut self.is_reducing, true);
+        assert!(!has_failed, "an exchange is used after a reduction that failed");
         let geometry = self.memory.geometry;
         let (all, slot) = (0..geometry.length, |rank, nth| geometry.first_slot(rank) + nth);
         let result;
@@ -164,6 +170,7 @@ impl Exchange {
             let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
             result = self.add_up(Some(geometry.first_slot(first)))?;
         }
+        self.is_reducing = false;
         // SAFETY: the result is next written after this rank comes to another meeting, or pushes
         // another leaf; the borrow of `self` rules out both.
         Ok(unsafe { self.memory.read(result, &all) })

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::Standing;
 use crate::health::Health;
+use crate::strikes;
 use crate::trends::Growth;
 
 pub(crate) struct Process {
@@ -29,6 +30,8 @@ struct Place {
     /// `None` once the rank is given up.
     process: Option<Process>,
     failed_starts: usize,
+    /// The work at which it was last lost, and how many times.
+    losses: (strikes::Place, usize),
 }
 
 pub(crate) struct Roster(Vec<Place>);
@@ -64,6 +67,13 @@ impl Roster {
         let process = place.process.take()?;
         place.failed_starts = if process.is_proven { 0 } else { place.failed_starts + 1 };
         Some((process, place.failed_starts))
+    }
+
+    /// Notes the loss of a process that was at work, and gives the rank's count for that work.
+    pub fn count_loss(&mut self, rank: usize, work: strikes::Place) -> usize {
+        let losses = &mut self.0[rank].losses;
+        *losses = (work, if losses.0 == work { losses.1 + 1 } else { 1 });
+        losses.1
     }
 
     /// As [`remove`](Self::remove), for a rank whose machine has gone: a later start is a first.

@@ -29,6 +29,22 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
     !rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9])
 }
 
+/// Scanners store 10 or 12 bits in 16, and little would be left of those in a byte.
+fn check_depth(image: &DynamicImage) -> Result<()> {
+    const FEWEST_LEVELS: u16 = 16;
+    if image.color().bytes_per_pixel() == image.color().channel_count() {
+        return Ok(());
+    }
+    let ends = |(low, high): (u16, u16), &value| (low.min(value), high.max(value));
+    let (low, high) = image.to_rgb16().iter().fold((u16::MAX, 0), ends);
+    ensure!(
+        low == high || (high - low) >> 8 >= FEWEST_LEVELS,
+        "its 16-bit values lie between {low} and {high}, and would be lost in the 8 bits that images \
+         have here; stretch them, or save them as arrays for the `npy` or `webdataset` plugin"
+    );
+    Ok(())
+}
+
 /// The upright image, as bytes of `[channels, height, width]`.
 pub fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
@@ -42,6 +58,7 @@ pub fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
     image.apply_orientation(orientation);
 
     let shape = [channels, image.height(), image.width()].map(|size| size as usize);
+    check_depth(&image)?;
     let rgb = image.into_rgb8();
     let planes = match channels {
         // ITU-R 601 weights, as Pillow uses.

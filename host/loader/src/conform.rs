@@ -13,7 +13,9 @@ pub(crate) fn check(sample: &Sample, description: &Description) -> Result<()> {
     for field in &description.fields {
         let present = match (field.dtype, lookup(&sample.tensors, &field.name)) {
             (None, _) => lookup(&sample.texts, &field.name).is_some(),
-            (Some(_), Some(tensor)) => check_tensor(tensor, field).map(|()| true)?,
+            (Some(_), Some(tensor)) => {
+                check_tensor(tensor, field, field.classes.len()).map(|()| true)?
+            }
             (Some(_), None) => false,
         };
         ensure!(present || field.optional, "field `{}` is missing", field.name);
@@ -30,16 +32,19 @@ pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
     for field in description.fields.iter().filter(|field| field.dtype.is_some()) {
         let tensor = lookup(&batch.tensors, &field.name);
         let Some(tensor) = tensor else { bail!("field `{}` is missing", field.name) };
-        let mut stacked = field.clone();
+        let (mut shape, mut dtype, mut classes) =
+            (field.shape.clone(), field.dtype, field.classes.len());
         // Mixing turns a class into the probability of each.
         let is_soft =
             tensor.dtype() == DType::Float32 && tensor.shape.len() == field.shape.len() + 2;
-        if is_soft && !field.classes.is_empty() {
-            stacked.shape.insert(0, Some(std::mem::take(&mut stacked.classes).len()));
-            stacked.dtype = Some(DType::Float32);
+        if is_soft && classes > 0 {
+            shape.insert(0, Some(std::mem::take(&mut classes)));
+            dtype = Some(DType::Float32);
         }
-        stacked.shape.insert(0, Some(batch.size));
-        check_tensor(tensor, &stacked)?;
+        shape.insert(0, Some(batch.size));
+        // Without the names of classes and columns, which may be very many.
+        let stacked = Field { dtype, shape, padding: field.padding, ..Field::text(&field.name) };
+        check_tensor(tensor, &stacked, classes)?;
     }
     Ok(())
 }
@@ -69,7 +74,7 @@ pub(crate) fn accept_stack(
     Ok(batch)
 }
 
-fn check_tensor(tensor: &Tensor, field: &Field) -> Result<()> {
+fn check_tensor(tensor: &Tensor, field: &Field, classes: usize) -> Result<()> {
     let name = &field.name;
     let fits = tensor.shape.len() == field.shape.len()
         && field
@@ -82,7 +87,7 @@ fn check_tensor(tensor: &Tensor, field: &Field) -> Result<()> {
         let shape = field.shape.iter().map(size).collect::<Vec<_>>().join(", ");
         bail!("field `{name}` is {}, and is described as {dtype} [{shape}]", tensor.tensor_type());
     }
-    if let Some(last) = field.classes.len().checked_sub(1) {
+    if let Some(last) = classes.checked_sub(1) {
         let wrong = |class: &f64| !(0.0..=last as f64).contains(class) && *class != field.padding;
         let found = with_elements!(&tensor.elements, values => values.iter().map(|v| v.to_f64()).find(wrong));
         if let Some(class) = found {

@@ -1,6 +1,7 @@
 //! From sample indices to micro-batches: dataset, transforms and collation, on threads that work
 //! ahead of the device.
 
+mod class_order;
 mod collate;
 mod conform;
 mod load;

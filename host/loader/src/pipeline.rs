@@ -8,6 +8,7 @@ use trainer_base::{Fault, FaultKind, Limits, desk};
 use trainer_core::{Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage};
 use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
 
+use crate::class_order::ClassOrder;
 use crate::collate::{collate, is_made_from};
 use crate::{Load, conform};
 
@@ -41,6 +42,9 @@ pub struct Pipeline {
     dataset: Dataset,
     revision: Option<Arc<Revision>>,
     raw: Description,
+    class_order: ClassOrder,
+    /// The names last peeked at, and the fields that they need. Those may have very many classes.
+    peeked: Option<(Vec<String>, Arc<Description>)>,
     steps: Vec<Step>,
     /// Of the largest in the last group. Until then, what the description says, if it does.
     sample_bytes: Option<usize>,
@@ -61,13 +65,22 @@ impl Pipeline {
     /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
     pub fn of_dataset(source: &Source) -> Result<Self, Fault> {
         let mut dataset = Dataset::open(&source.dataset, &source.role, source.index.bytes.clone())?;
-        let raw = dataset.describe()?;
+        let (raw, class_order) = describe(&mut dataset, &source.role)?;
         if raw.length == 0 {
             return Err(dataset.broke_contract("it has no samples"));
         }
         let sample_bytes = fixed_bytes(&raw);
         let (source, steps) = (source.clone(), Vec::new());
-        Ok(Self { source, dataset, revision: None, raw, steps, sample_bytes })
+        Ok(Self {
+            source,
+            dataset,
+            revision: None,
+            raw,
+            class_order,
+            peeked: None,
+            steps,
+            sample_bytes,
+        })
     }
 
     pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
@@ -107,7 +120,7 @@ impl Pipeline {
             self.dataset = Dataset::open(dataset, role, self.index_of(now))?;
         }
         now.bytes.iter().try_for_each(|bytes| self.dataset.revise(bytes))?;
-        let revised = self.dataset.describe()?;
+        let (revised, _) = describe(&mut self.dataset, &self.source.role)?;
         if revised.fields != self.raw.fields {
             return Err(self.dataset.broke_contract("a revision changed its fields"));
         }
@@ -186,21 +199,25 @@ impl Pipeline {
         desk::narrow(0);
         let joined = self.dataset.get_joined(&load.indices());
         match joined.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))? {
-            Joined::Loose(samples) => self.checked_and_stacked(&samples, &self.raw, load),
-            Joined::Stacked(batch) => conform::accept_stack(batch, &self.raw)
-                .map_err(|(place, error)| load.at(self.dataset.broke_contract(error), place)),
+            Joined::Loose(samples) => self.checked_and_stacked(samples, &self.raw, load),
+            Joined::Stacked(mut batch) => {
+                self.class_order.apply(&mut batch.tensors);
+                conform::accept_stack(batch, &self.raw)
+                    .map_err(|(place, error)| load.at(self.dataset.broke_contract(error), place))
+            }
         }
     }
 
     fn checked_and_stacked(
         &self,
-        samples: &[Sample],
+        mut samples: Vec<Sample>,
         description: &Description,
         load: &Load,
     ) -> Result<Batch, Fault> {
-        match misfit(samples, description) {
+        samples.iter_mut().for_each(|sample| self.class_order.apply(&mut sample.tensors));
+        match misfit(&samples, description) {
             Some((place, error)) => Err(load.at(self.dataset.broke_contract(error), Some(place))),
-            None => stack(samples, description, &self.source.limits),
+            None => stack(&samples, description, &self.source.limits),
         }
     }
 
@@ -232,6 +249,7 @@ impl Pipeline {
         desk::narrow(group.start);
         let samples = self.dataset.get(&indices[group.clone()]);
         let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
+        samples.iter_mut().for_each(|sample| self.class_order.apply(&mut sample.tensors));
         if let Some((place, error)) = misfit(&samples, &self.raw) {
             return Err(at(self.dataset.broke_contract(error), Some(place)));
         }
@@ -273,8 +291,13 @@ impl Pipeline {
 
     fn peek(&mut self, load: &Load, names: &[String]) -> Result<Batch, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
-        let mut wanted = self.raw.clone();
-        wanted.fields.retain(|field| names.iter().any(|name| is_made_from(name, &field.name)));
+        self.peeked.take_if(|(earlier, _)| earlier != names);
+        let (_, wanted) = self.peeked.get_or_insert_with(|| {
+            let mut wanted = self.raw.clone();
+            wanted.fields.retain(|field| names.iter().any(|name| is_made_from(name, &field.name)));
+            (names.to_vec(), wanted.into())
+        });
+        let wanted = wanted.clone();
         let fields: Vec<_> = wanted.fields.iter().map(|field| field.name.clone()).collect();
         let samples = self.dataset.peek(&load.indices(), &fields);
         let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))?;
@@ -282,7 +305,7 @@ impl Pipeline {
             sample.tensors.retain(|(name, _)| fields.contains(name));
             sample.texts.retain(|(name, _)| fields.contains(name));
         }
-        self.checked_and_stacked(&samples, &wanted, load)
+        self.checked_and_stacked(samples, &wanted, load)
     }
 
     fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
@@ -297,6 +320,12 @@ impl Pipeline {
             None => Ok(()),
         }
     }
+}
+
+fn describe(dataset: &mut Dataset, role: &Role) -> Result<(Description, ClassOrder), Fault> {
+    let mut described = dataset.describe()?;
+    let order = ClassOrder::align(&mut described, role);
+    Ok((described, order.map_err(|error| dataset.broke_contract(error))?))
 }
 
 /// Samples that need no padding cross the sandbox's boundary far faster as one micro-batch, while

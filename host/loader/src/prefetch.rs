@@ -1,7 +1,6 @@
 //! Threads that load micro-batches ahead of need, and hand them over in the order asked.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,12 +8,17 @@ use std::{io, thread};
 
 use trainer_base::desk::{self, Office};
 use trainer_base::memory::Holding;
-use trainer_base::watch::{Cancel, Poll, Wait, lock};
-use trainer_base::{Fault, FaultKind, Limits};
+use trainer_base::watch::{Cancel, Poll, Wait, interrupted, lock};
+use trainer_base::{Fault, Limits};
 use trainer_core::Batch;
 use trainer_sandbox::{Note, Renewable, over_samples};
 
 use crate::{Load, Pipeline, Source};
+
+/// How long a file may be away, as while it is replaced or its mount recovers, before its sample is
+/// blamed.
+const ABSENCE: Duration = Duration::from_secs(2);
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
 pub struct Request {
     /// Which of the loader's sources.
@@ -134,10 +138,7 @@ impl Shared {
             request.cancel.govern_thread();
             desk::begin("loading");
             let started = Instant::now();
-            let attempt =
-                AssertUnwindSafe(|| load(&mut pipelines[request.set], &request, &witness));
-            let died = |_| Err(Fault::new(FaultKind::RankExit, "a loader thread panicked"));
-            let loaded = catch_unwind(attempt).unwrap_or_else(died);
+            let loaded = load(&mut pipelines[request.set], &request, &witness);
             desk::begin("idle");
             // Nobody waits for it if its generation has ended.
             _ = reply.send(loaded.map(|batch| (self.leased(batch), started.elapsed())));
@@ -173,13 +174,23 @@ fn load(
     witness: impl Fn(Note, &Request),
 ) -> Result<Batch, Fault> {
     let tell = |note| witness(note, request);
-    let mut is_retry = false;
+    let (mut is_retry, mut patience) = (false, ABSENCE);
     over_samples(&request.load.indices(), tell, |place| {
         let alone = place.map(|place| request.load.alone(place));
         let load = alone.as_ref().unwrap_or(&request.load);
         desk::hold(request.set, &load.indices());
         let way = if is_retry { Pipeline::load_carefully } else { Pipeline::load };
         is_retry = true;
-        pipeline.call(|pipeline| way(pipeline, load))
+        loop {
+            match pipeline.call(|pipeline| way(pipeline, load)) {
+                Err(fault) if fault.missing_file && !patience.is_zero() && !interrupted() => {
+                    desk::within("waiting for a file that is missing", || {
+                        thread::sleep(LOOK_AGAIN)
+                    });
+                    patience = patience.saturating_sub(LOOK_AGAIN);
+                }
+                loaded => return loaded,
+            }
+        }
     })
 }

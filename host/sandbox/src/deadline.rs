@@ -1,10 +1,13 @@
-//! A guest's running time. A suspension never counts, and file calls count only toward the total.
+//! A guest's own time: what it computes and what it sleeps. Waiting for a CPU and being suspended
+//! never count, so load on the machine drops no sample. File calls count only toward the total.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use rustix::time::{ClockId, clock_gettime};
 use trainer_base::watch::{self, AwakeClock, note_progress};
 use trainer_base::{Fault, FaultKind, Limits};
 
@@ -31,43 +34,74 @@ impl Ticker {
     }
 }
 
+/// How old a reading of the CPU time may be. Each takes a system call, and samples may come faster.
+const STALE: Duration = Duration::from_millis(1);
+
+fn thread_cpu_time() -> Duration {
+    thread_local! {
+        static READING: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+    }
+    let fresh = READING.get().filter(|(taken, _)| taken.elapsed() < STALE);
+    let reading = fresh.unwrap_or_else(|| {
+        (Instant::now(), clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default())
+    });
+    READING.set(Some(reading));
+    reading.1
+}
+
+/// It stays on the thread that makes the call.
 pub(crate) struct CallClock {
     ticker: Ticker,
-    started: Duration,
-    /// When the guest last made progress, moved on by the time it has since spent in file calls.
-    progressed: Duration,
+    /// The thread's CPU time, as far as it has been counted.
+    counted: Duration,
+    total: Duration,
+    since_progress: Duration,
 }
 
 impl CallClock {
     pub fn start(ticker: &Ticker) -> Self {
-        let started = ticker.now();
-        Self { ticker: ticker.clone(), started, progressed: started }
+        let (total, since_progress) = Default::default();
+        Self { ticker: ticker.clone(), counted: thread_cpu_time(), total, since_progress }
+    }
+
+    fn count_cpu_time(&mut self) {
+        let before = std::mem::replace(&mut self.counted, thread_cpu_time());
+        self.count(self.counted.saturating_sub(before));
+    }
+
+    /// For time that is the guest's own, though it takes no CPU.
+    pub fn count(&mut self, time: Duration) {
+        self.total += time;
+        self.since_progress += time;
     }
 
     pub fn report_progress(&mut self) {
-        self.progressed = self.ticker.now();
+        self.count_cpu_time();
+        self.since_progress = Duration::ZERO;
     }
 
     /// Runs a host call that `limits.io` covers.
     pub fn excluding<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        self.count_cpu_time();
         let before = self.ticker.now();
         let result = call();
-        self.progressed += self.ticker.now() - before;
+        self.total += self.ticker.now() - before;
+        self.counted = thread_cpu_time();
         result
     }
 
     /// Called at each epoch while the guest runs.
-    pub fn check(&self, limits: &Limits) -> Result<(), Fault> {
+    pub fn check(&mut self, limits: &Limits) -> Result<(), Fault> {
         if watch::interrupted() {
             return Err(Fault::new(FaultKind::Cancelled, "was interrupted"));
         }
         // While this deadline watches, `limits.stall` must not blame the whole rank.
         note_progress();
-        // A start is known only to within a tick, and no call gets less than its limit.
-        let now = self.ticker.now();
-        let (limit, setting) = if now - self.progressed > limits.plugin_call.0 + watch::SLICE {
+        self.count_cpu_time();
+        // Times are known only to within a tick, and no call gets less than its limit.
+        let (limit, setting) = if self.since_progress > limits.plugin_call.0 + watch::SLICE {
             (limits.plugin_call, "plugin_call")
-        } else if now - self.started > limits.plugin_total.0 + watch::SLICE {
+        } else if self.total > limits.plugin_total.0 + watch::SLICE {
             (limits.plugin_total, "plugin_total")
         } else {
             return Ok(());

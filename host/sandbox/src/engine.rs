@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
 use trainer_base::cache::CompileCache;
@@ -18,6 +19,9 @@ use crate::wasi;
 
 /// The size from which a file, such as one with Python in it, takes many seconds.
 const SLOW_TO_COMPILE: usize = 12 << 20;
+/// Where address space is limited: how far a memory grows before it has to move, and its guard.
+pub const ROOM_TO_GROW: u64 = 32 << 20;
+const SMALL_GUARD: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -78,6 +82,13 @@ impl Sandbox {
             .epoch_interruption(true)
             .relaxed_simd_deterministic(true)
             .wasm_backtrace_details(WasmBacktraceDetails::Enable);
+        // Reserving 4 GiB an instance spares a bounds check at each access, but `ulimit -v` counts it.
+        if getrlimit(Resource::As).current.is_some() {
+            config
+                .memory_reservation(0)
+                .memory_reservation_for_growth(ROOM_TO_GROW)
+                .memory_guard_size(SMALL_GUARD);
+        }
         let engine = Engine::new(&config).map_err(causes)?;
         let mut linker = Linker::new(&engine);
         AllExports::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)

@@ -1,6 +1,6 @@
 //! Read-only access to the paths that a plugin's config table names.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -20,16 +20,42 @@ pub struct Grants {
     pub base: PathBuf,
     /// Files and folders, with every link resolved.
     pub roots: Vec<PathBuf>,
+    pub pattern: Option<Arc<Pattern>>,
+}
+
+/// A `path` that stands for several. Only those are granted, and not the folder that they are in.
+#[derive(Debug, serde::Serialize, serde::Deserialize)]
+pub struct Pattern {
+    pub text: String,
+    /// As the plugin is to spell them, and with every link resolved.
+    pub matches: Vec<String>,
+    pub roots: HashSet<PathBuf>,
 }
 
 impl Grants {
+    pub fn all_roots(&self) -> impl Iterator<Item = &PathBuf> {
+        self.roots.iter().chain(self.pattern.iter().flat_map(|pattern| &pattern.roots))
+    }
+
+    fn matches(&self, path: &str) -> Option<&[String]> {
+        self.pattern.as_ref().filter(|it| it.text == path).map(|it| &it.matches[..])
+    }
+
     /// The real place of `path`, if that is granted. Links are followed first, so none leads out.
     fn resolve(&self, path: &str) -> io::Result<PathBuf> {
         if path.len() > PATH_BYTES {
             let why = format!("a path of more than {PATH_BYTES} bytes");
             return Err(io::Error::new(ErrorKind::InvalidFilename, why));
         }
-        let granted = |real: &Path| self.roots.iter().any(|root| covers(root, real));
+        if let Some(matches) = self.matches(path) {
+            let why = format!("it matches {} paths, and this plugin reads one", matches.len());
+            return Err(io::Error::new(ErrorKind::InvalidFilename, why));
+        }
+        let is_matched =
+            |path: &Path| self.pattern.as_ref().is_some_and(|it| it.roots.contains(path));
+        let granted = |real: &Path| {
+            self.roots.iter().any(|root| covers(root, real)) || real.ancestors().any(is_matched)
+        };
         let asked = self.base.join(path);
         match asked.canonicalize() {
             Ok(real) if granted(&real) => return Ok(real),
@@ -85,6 +111,9 @@ impl Files {
     }
 
     pub fn entries(&self, path: &str) -> io::Result<Vec<String>> {
+        if let Some(matches) = self.grants.matches(path) {
+            return Ok(matches.to_vec());
+        }
         let activity = self.activity(path);
         let mut entries = self.watched(&activity, || fs::read_dir(self.grants.resolve(path)?))?;
         let mut names = Vec::new();

@@ -2,14 +2,13 @@
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
 use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
 use trainer_base::watch::{Reader, note_progress};
-use trainer_base::{Fault, FaultKind, Limits, desk};
+use trainer_base::{Fault, FaultKind, Limits, desk, panics};
 use trainer_core::op::Op;
 use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
@@ -288,10 +287,8 @@ impl images::Host for Context {
 fn image_call(
     call: impl FnOnce() -> trainer_core::Result<Tensor>,
 ) -> Result<types::Tensor, String> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map(Wire::lower).map_err(|error| error.message),
-        Err(_) => Err("the image is damaged".into()),
-    }
+    let result = panics::contain(call).ok_or("the image is damaged")?;
+    result.map(Wire::lower).map_err(|error| error.message)
 }
 
 impl shapes::Host for Context {

@@ -31,6 +31,13 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// For a trial: the files that the plugin asks the host to keep are thrown away.
+    #[must_use]
+    pub fn without_keeping(mut self) -> Self {
+        self.plugin.keeper = Arc::new(|_, _, _| Ok(()));
+        self
+    }
+
     /// A fault that blames the plugin, as a `kind`, for something it returned.
     pub fn broke_contract(&self, kind: Kind, how: impl Display) -> Fault {
         blame(&self.plugin.name, kind, FaultKind::Contract, format!(" broke its contract: {how}"))

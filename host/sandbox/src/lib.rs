@@ -16,8 +16,8 @@ mod retry;
 mod wasi;
 
 pub use admission::{CONTRACT, Manifest, Unfit};
-pub use engine::{Keeper, Kind, Plugin, Sandbox};
-pub use files::Grants;
+pub use engine::{Keeper, Kind, Plugin, ROOM_TO_GROW, Sandbox};
+pub use files::{Grants, Pattern};
 pub use index::{Index, IndexBytes};
 pub use instance::Binding;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};

@@ -111,6 +111,7 @@ impl Project {
         };
         let path = folder.join(MANIFEST);
         let text = trainer_base::text::decode(&fs::read(&path).map_err(at(&path))?);
+        let text = text.map_err(|why| Error::new(why).at(path.display()))?;
         let project: Self = toml::from_str(&text).map_err(|error: toml::de::Error| {
             let before = &text[..text.floor_char_boundary(error.span().map_or(0, |it| it.start))];
             let why = trainer_base::text::with_suggestion(error.message(), &[]);

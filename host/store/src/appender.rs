@@ -1,6 +1,6 @@
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::disk::{Disk, Result};
 
@@ -13,18 +13,18 @@ pub struct Appender {
 
 impl Appender {
     pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
-        let open = || File::options().create(true).append(true).open(&path);
-        Ok(Self { file: disk.attempt("open", &path, open)?, path, disk })
+        let open = |path: &Path| File::options().create(true).append(true).open(path);
+        Ok(Self { file: disk.change("open", &path, open)?, path, disk })
     }
 
     /// Takes from `bytes` what it writes, so that after an error the rest can follow.
     pub fn append(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
         while !bytes.is_empty() {
-            let write = || match self.file.write(bytes) {
+            let write = |_: &Path| match self.file.write(bytes) {
                 Ok(0) => Err(ErrorKind::WriteZero.into()),
                 other => other,
             };
-            let written = self.disk.attempt("write", &self.path, write)?;
+            let written = self.disk.change("write", &self.path, write)?;
             bytes.drain(..written);
         }
         Ok(())

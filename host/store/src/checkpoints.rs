@@ -97,7 +97,7 @@ impl Checkpoints {
 
     /// Older ones of the series go only once this one is on the disk, and `keep` are left.
     pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
-        let (path, disk) = (self.path(entry), self.disk);
+        let (path, disk) = (self.path(entry), &self.disk);
         let partial = hidden(&path, "partial");
         let write = || {
             disk.create_folder(&self.folder)?;

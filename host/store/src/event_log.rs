@@ -23,8 +23,8 @@ struct FaultLine {
 impl EventLog {
     /// A last line that a crash cut short is dropped, so that every line parses.
     pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
-        let file = Appender::open(path.clone(), disk)?;
-        let (mut follower, mut faults) = (Follower::open(path, disk)?, 0);
+        let file = Appender::open(path.clone(), disk.clone())?;
+        let (mut follower, mut faults) = (Follower::open(path, disk.clone())?, 0);
         while follower.read_some(|_, line| {
             if str::from_utf8(line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
                 faults = serde_json::from_slice(line).map_or(faults, |it: FaultLine| it.number);

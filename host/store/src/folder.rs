@@ -1,8 +1,7 @@
 use std::collections::HashMap;
-use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
@@ -11,6 +10,7 @@ use trainer_base::text::sha256;
 use trainer_base::watch::{lock, wall_clock};
 
 use crate::disk::{Disk, Result, StoreError};
+use crate::owner::Owner;
 use crate::{Appender, Checkpoints, EventLog, Follower, Summary};
 
 pub const CONFIG: &str = "config.toml";
@@ -49,7 +49,7 @@ pub struct RunView {
 
 impl RunView {
     pub fn new(path: &Path, limits: &Limits) -> Self {
-        Self { path: path.to_owned(), disk: Disk(limits.io) }
+        Self { path: path.to_owned(), disk: Disk { limit: limits.io, owner: None } }
     }
 
     pub fn path(&self) -> &Path {
@@ -73,7 +73,7 @@ impl RunView {
 
     /// Reads `events.jsonl` from its start, and on as it grows.
     pub fn follow_events(&self) -> Result<Follower> {
-        Follower::open(self.path.join(EVENTS), self.disk)
+        Follower::open(self.path.join(EVENTS), self.disk.clone())
     }
 
     pub fn weights(&self) -> Result<Option<Vec<u8>>> {
@@ -102,7 +102,7 @@ impl RunView {
     }
 
     pub fn checkpoints(&self) -> Checkpoints {
-        Checkpoints::new(self.path.join(CHECKPOINTS), self.disk)
+        Checkpoints::new(self.path.join(CHECKPOINTS), self.disk.clone())
     }
 
     /// The SHA-256 of the weights, if they are there.
@@ -116,8 +116,7 @@ impl RunView {
 pub struct RunFolder {
     view: RunView,
     limits: Limits,
-    /// The folder itself, which carries the lock.
-    _lock: File,
+    owner: Arc<Owner>,
     kept_sizes: Mutex<HashMap<PathBuf, usize>>,
 }
 
@@ -131,15 +130,12 @@ impl std::ops::Deref for RunFolder {
 
 impl RunFolder {
     pub fn open(path: &Path, limits: Limits) -> Result<Self> {
-        let view = RunView::new(path, &limits);
+        let mut view = RunView::new(path, &limits);
         view.disk.create_folder(path)?;
-        let folder = view.disk.attempt("open", path, || File::open(path))?;
-        // A file system without locks is no reason to refuse a run.
-        let locked = view.disk.attempt("lock", path, || Ok(folder.try_lock()))?;
-        if let Err(TryLockError::WouldBlock) = locked {
-            return Err(StoreError::Busy(path.to_owned()));
-        }
-        Ok(Self { view, limits, _lock: folder, kept_sizes: Mutex::default() })
+        let owner = view.disk.attempt("open", path, || Owner::open(path))?;
+        let owner = Arc::new(owner.ok_or_else(|| StoreError::Busy(path.to_owned()))?);
+        view.disk.owner = Some(owner.clone());
+        Ok(Self { view, limits, owner, kept_sizes: Mutex::default() })
     }
 
     /// The name of a file that a run would write, if one is there already.
@@ -158,17 +154,24 @@ impl RunFolder {
         })
     }
 
+    fn take(&self) -> Result<()> {
+        let is_taken = self.disk.attempt("write", &self.path, || self.owner.take())?;
+        if is_taken { Ok(()) } else { Err(StoreError::Busy(self.path.clone())) }
+    }
+
     /// Removes what a run writes, and nothing else.
     pub fn clear(&self) -> Result<()> {
+        self.take()?;
         OURS.into_iter().try_for_each(|name| self.disk.remove(&self.path.join(name)))
     }
 
     /// Marks the start of an attempt: an earlier summary no longer holds.
     pub fn begin(&self, config: &str, description: &[u8]) -> Result<EventLog> {
+        self.take()?;
         self.disk.remove(&self.path.join(SUMMARY))?;
         self.disk.replace(&self.path.join(CONFIG), config.as_bytes())?;
         self.disk.replace(&self.path.join(DESCRIPTION), description)?;
-        EventLog::open(self.path.join(EVENTS), self.disk)
+        EventLog::open(self.path.join(EVENTS), self.disk.clone())
     }
 
     /// Gives the file's SHA-256.
@@ -194,13 +197,13 @@ impl RunFolder {
         self.disk.create_folder(&folder)?;
         let time = wall_clock();
         let name = format!("events.out.tfevents.{}.{:09}", time.as_secs(), time.subsec_nanos());
-        Appender::open(folder.join(name), self.disk)
+        Appender::open(folder.join(name), self.disk.clone())
     }
 
     /// In place of an earlier attempt's.
     pub fn new_trace(&self) -> Result<Appender> {
         self.disk.remove(&self.path.join(TRACE))?;
-        Appender::open(self.path.join(TRACE), self.disk)
+        Appender::open(self.path.join(TRACE), self.disk.clone())
     }
 
     /// `None` says that the job has ended.

@@ -8,6 +8,7 @@ mod event_log;
 mod events;
 mod folder;
 mod hub;
+mod owner;
 mod pretrained;
 mod tensors;
 

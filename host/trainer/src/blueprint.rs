@@ -74,6 +74,13 @@ pub struct NetworkSpec {
     pub average: Option<f32>,
 }
 
+impl NetworkSpec {
+    /// The loss's `ignore_index`, if its table has one.
+    pub fn ignored_class(&self) -> Option<i64> {
+        serde_json::from_str::<serde_json::Value>(&self.loss.config).ok()?["ignore_index"].as_i64()
+    }
+}
+
 /// The plugins of a run, by name.
 pub struct Library {
     sandbox: Sandbox,

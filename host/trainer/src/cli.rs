@@ -157,6 +157,12 @@ pub struct Init {
     /// A CSV column to leave out (repeatable)
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub ignore: Vec<String>,
+    /// A CSV column that is a feature, though it looks like an identifier (repeatable)
+    #[arg(long, value_name = "COLUMN", requires = "data")]
+    pub keep: Vec<String>,
+    /// The CSV's encoding, such as windows-1252 or gbk [default: UTF-8, or its byte-order mark's]
+    #[arg(long, value_name = "LABEL", requires = "data")]
+    pub encoding: Option<String>,
     /// What the CSV's label is [default: classes, unless it has fractions]
     #[arg(long, requires = "data", value_parser = ["classification", "regression"])]
     pub task: Option<String>,

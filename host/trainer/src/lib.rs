@@ -33,7 +33,6 @@ mod status;
 mod supervisor;
 mod tool;
 
-use std::io::{Write, stdout};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -46,6 +45,8 @@ const FAULT: u8 = 3;
 
 /// `standard_plugins` are those that the binary carries.
 pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
+    trainer_base::panics::end_process_on_panic(FAULT);
+    trainer_base::tuning::spare_address_space();
     catalog::carry(standard_plugins);
     let cli = Cli::parse();
     match cli.command {
@@ -60,13 +61,13 @@ pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
         Some(Command::Plugin(command)) => tool::run(|| plugin::main(command)),
         Some(Command::Keys { json }) => {
             config::say_keys(json);
-            ExitCode::SUCCESS
+            tool::exit_with(Ok(0))
         }
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "trainer", &mut script);
-            _ = stdout().write_all(&script);
-            ExitCode::SUCCESS
+            tool::write_out(script);
+            tool::exit_with(Ok(0))
         }
         Some(Command::Rank { .. }) => rank::main(),
         Some(Command::Probe { probe }) => setup::libraries::answer_probe(&probe),

@@ -7,7 +7,10 @@ use trainer_base::text::with_suggestion;
 use trainer_base::timesheet::span;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task};
-use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, Observation, Revision, ensure};
+use trainer_core::{
+    Batch, DType, Element, Error, Field, Form, Key, LossValue, Mode, Observation, Revision, ensure,
+    with_elements,
+};
 use trainer_loader::Load;
 use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
 
@@ -21,6 +24,7 @@ pub struct Runner<D: Backend> {
     key: Key,
     /// How many there are, for a confusion matrix.
     classes: Option<usize>,
+    ignored_class: Option<i64>,
     pub programs: Programs,
     pub metrics: Vec<Renewable<Metric>>,
     pub device: D,
@@ -63,7 +67,8 @@ impl<D: Backend> Runner<D> {
         let classes = confusion::classes(&network.data).map(<[_]>::len);
         let (checks, metrics) =
             (device.checks(blueprint, place).map_err(on_device)?, library.metrics(blueprint));
-        Ok(Self { key: *key, classes, programs, metrics, device, checks })
+        let ignored_class = network.ignored_class();
+        Ok(Self { key: *key, classes, ignored_class, programs, metrics, device, checks })
     }
 
     /// How many micro-batches like this one [`forward_all`](Self::forward_all) may be given.
@@ -140,6 +145,9 @@ impl<D: Backend> Runner<D> {
         } else if order.task == Task::Evaluate {
             pass.totals = vec![0.0; self.programs.layout().total_names().len()];
             self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
+        }
+        if let Some(class) = self.ignored_class.filter(|_| for_metrics) {
+            unlabel(&mut batch, class);
         }
         pass.confusion = classes.and_then(|it| confusion::count(&batch, it)).unwrap_or_default();
         for (metric, plugin) in self.metrics.iter_mut().enumerate().filter(|_| for_metrics) {
@@ -239,6 +247,19 @@ fn check_finite(batch: &Batch, outputs: &[String], indices: &[u64]) -> Result<()
         }
     }
     Ok(())
+}
+
+/// What the loss ignores has no class for any metric either.
+fn unlabel(batch: &mut Batch, class: i64) {
+    let Ok(target) = batch.tensor_mut("target") else { return };
+    let labels = match target.dtype() {
+        DType::Float32 => return,
+        _ => {
+            with_elements!(&target.elements, all => Vec::from_iter(all.iter().map(|it| it.to_f64() as i64)))
+        }
+    };
+    let labels = labels.into_iter().map(|it| if it == class { Field::NO_CLASS } else { it });
+    target.elements = i64::wrap(labels.collect());
 }
 
 /// The whole batch, or one sample of it.

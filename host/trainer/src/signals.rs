@@ -1,11 +1,15 @@
-//! SIGINT and SIGTERM. The handler is our own, since the runtime sees no signal while its thread is
-//! inside a plugin.
+//! The signals that stop a run. The handler is our own, since the runtime sees no signal while its
+//! thread is inside a plugin.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use trainer_base::watch::request_stop;
+
+/// The last four are a closed terminal, and the warnings that cluster schedulers send before a kill.
+const STOPPING: [libc::c_int; 6] =
+    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXCPU];
 
 /// A wrapper such as `timeout` signals its child and then the group, which is one request.
 const ECHO: Duration = Duration::from_millis(20);
@@ -34,7 +38,9 @@ pub fn stop_gently() {
 }
 
 pub fn catch() {
-    for signal in [libc::SIGINT, libc::SIGTERM] {
+    // SAFETY: ignoring a signal runs no code.
+    let is_under_nohup = unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
+    for signal in STOPPING.into_iter().filter(|&it| it != libc::SIGHUP || !is_under_nohup) {
         // SAFETY: the handler only reads the clock, uses atomics and exits.
         unsafe { libc::signal(signal, on_signal as *const () as libc::sighandler_t) };
     }
@@ -45,7 +51,7 @@ pub fn catch() {
 /// Terminals and schedulers signal the whole job. Stopping is the supervisor's to decide.
 /// This is safe between fork and exec.
 pub fn ignore_in_rank() {
-    for signal in [libc::SIGINT, libc::SIGTERM] {
+    for signal in STOPPING {
         // SAFETY: ignoring a signal runs no code, and `signal` is async-signal-safe.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }

@@ -2,7 +2,6 @@
 //! any process, and works from another machine that shares the folder.
 
 use std::fmt::{self, Write as _};
-use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -14,7 +13,7 @@ use trainer_base::{Limits, watch};
 use trainer_store::{RunView, Summary};
 
 use crate::refusal::Refusal;
-use crate::{BAD_INPUT, cli};
+use crate::{BAD_INPUT, cli, tool};
 
 /// Seconds. The file is written four times a second, and a rank is heard ten times.
 const OVERDUE: f64 = 2.0;
@@ -79,17 +78,10 @@ pub fn main(args: &cli::Status) -> ExitCode {
         eprintln!("error: {fault}");
         std::process::exit(BAD_INPUT.into());
     });
-    match read(&args.run) {
-        Ok(state) => {
-            let text = if args.json { format!("{}\n", state.json()) } else { state.text() };
-            _ = io::stdout().write_all(text.as_bytes());
-            ExitCode::SUCCESS
-        }
-        Err(refusal) => {
-            eprintln!("error: {refusal}");
-            ExitCode::from(BAD_INPUT)
-        }
-    }
+    tool::exit_with(read(&args.run).map(|state| {
+        tool::write_out(if args.json { format!("{}\n", state.json()) } else { state.text() });
+        0
+    }))
 }
 
 fn read(path: &Path) -> Result<State, Refusal> {

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 use std::fmt::Display;
-use std::io::{Write, stderr, stdout};
+use std::io::{self, ErrorKind, Write, stderr, stdout};
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use trainer_base::text::printable;
 use trainer_base::watch::{self, lock};
@@ -15,10 +15,21 @@ use crate::{BAD_INPUT, FAULT, logging};
 /// Plugins are opened and called many times over here, and would say the same each time.
 const LINES_LOGGED: usize = 20;
 
-/// A reader that has gone, as `head` does, is no reason to panic.
+/// The first failure to write to standard output.
+static UNWRITTEN: OnceLock<io::Error> = OnceLock::new();
+
+/// A reader that has gone, as `head` does, has all that it wants. Any other failure shows in
+/// the exit status.
+pub fn write_out(bytes: impl AsRef<[u8]>) {
+    let written = stdout().write_all(bytes.as_ref()).and_then(|()| stdout().flush());
+    if let Some(error) = written.err().filter(|it| it.kind() != ErrorKind::BrokenPipe) {
+        UNWRITTEN.get_or_init(|| error);
+    }
+}
+
 pub fn say(text: impl Display) {
     for line in text.to_string().split('\n') {
-        _ = writeln!(stdout(), "{}", printable(line));
+        write_out(printable(line) + "\n");
     }
 }
 
@@ -29,11 +40,11 @@ pub fn remark(text: impl Display) {
 
 pub fn say_json(value: &impl serde::Serialize) {
     let text = serde_json::to_string_pretty(value).unwrap_or_default();
-    _ = writeln!(stdout(), "{}", harmless_json(&text));
+    write_out(harmless_json(&text) + "\n");
 }
 
 pub fn say_json_line(value: &impl serde::Serialize) {
-    _ = writeln!(stdout(), "{}", harmless_json(&serde_json::to_string(value).unwrap_or_default()));
+    write_out(harmless_json(&serde_json::to_string(value).unwrap_or_default()) + "\n");
 }
 
 /// JSON leaves some control characters as they are, and a terminal obeys them.
@@ -76,8 +87,16 @@ pub fn run(command: impl FnOnce() -> Result<u8, Refusal>) -> ExitCode {
         _ = writeln!(stderr(), "error: {fault}");
         std::process::exit(FAULT.into());
     });
-    ExitCode::from(command().unwrap_or_else(|refusal| {
-        _ = writeln!(stderr(), "error: {refusal}");
-        BAD_INPUT
-    }))
+    exit_with(command())
+}
+
+/// For a command that needs neither logs nor the watchdog of [`run`].
+pub fn exit_with(outcome: Result<u8, Refusal>) -> ExitCode {
+    let (status, error) = match (outcome, UNWRITTEN.get()) {
+        (Err(refusal), _) => (BAD_INPUT, refusal.to_string()),
+        (Ok(_), Some(error)) => (FAULT, format!("cannot write the output: {error}")),
+        (Ok(status), None) => return status.into(),
+    };
+    remark(format_args!("error: {error}"));
+    status.into()
 }

@@ -8,7 +8,7 @@ const DEEPEST: usize = 32;
 
 /// Whether a name is one that systems and editors leave behind.
 pub fn is_litter(name: &str) -> bool {
-    let known = ["__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "_SUCCESS"];
+    let known = ["__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "_SUCCESS", "_temporary"];
     name.starts_with('.') || known.iter().any(|litter| name.eq_ignore_ascii_case(litter))
 }
 
@@ -66,15 +66,26 @@ fn descend(
 }
 
 /// The file at `path`, or else those in and below that folder which have one of the extensions.
+/// A pattern gives that for each path that it matches.
 pub fn files_at(path: &str, extensions: &[&str]) -> Result<Vec<String>> {
-    if !files::stat(path)?.is_folder {
-        return Ok(vec![path.to_owned()]);
-    }
+    let matched = match files::stat(path) {
+        Ok(_) => vec![path.to_owned()],
+        Err(error) => files::entries(path).map_err(|_| error)?,
+    };
     let mut found = Vec::new();
-    walk(path, &mut |path, _| {
-        found.extend(has_extension(&path, extensions).then_some(path));
-        Ok(())
-    })?;
+    for each in matched {
+        if each != path && each.rsplit('/').next().is_some_and(is_litter) {
+            continue;
+        }
+        if !files::stat(&each)?.is_folder {
+            found.push(each);
+            continue;
+        }
+        walk(&each, &mut |path, _| {
+            found.extend(has_extension(&path, extensions).then_some(path));
+            Ok(())
+        })?;
+    }
     ensure!(!found.is_empty(), key = "path", "{path} has no .{} file", extensions.join(" or ."));
     Ok(found)
 }

@@ -95,19 +95,21 @@ pub fn classes_up_to(largest: i64, role: &Role) -> Result<Vec<String>> {
 
 /// One spelling for text that looks alike: macOS stores accents apart from their letters.
 pub fn composed(text: &str) -> String {
-    text.nfc().collect()
+    if text.is_ascii() { text.to_owned() } else { text.nfc().collect() }
 }
 
 /// The labels read so far.
 #[derive(Default)]
 pub struct Labels {
     task: Task,
-    /// The training set's classes, if this is another set. Their places are the ids.
+    /// The training set's classes, if this is another set or its file names them. Their places are the ids.
     trained: Vec<String>,
     may_be_absent: bool,
     ids: HashMap<String, u32>,
     /// Each word among the labels, by its [`plain_spelling`].
     spellings: HashMap<String, String>,
+    /// Set where a training set's file names its classes: whether any row has had one.
+    has_named_class: Option<bool>,
     first_number_line: Option<u64>,
     first_word_line: Option<u64>,
 }
@@ -131,7 +133,11 @@ impl Labels {
 
     /// In prediction, a label that is missing or new is none, and no error.
     pub fn read(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
-        let label = self.read_strictly(cell, line, numbers);
+        let label = if cell.is_ascii() {
+            self.read_strictly(cell, line, numbers)
+        } else {
+            self.read_strictly(&composed(cell), line, numbers)
+        };
         if self.may_be_absent { label.or(Ok(Label::NONE)) } else { label }
     }
 
@@ -159,7 +165,34 @@ impl Labels {
 
     /// As [`read`](Self::read), from a format that has no decimal commas to wonder about.
     pub fn read_plain(&mut self, text: &str, line: u64) -> Result<Label> {
-        self.read(&composed(text.trim()), line, &mut Numbers::new(Some('.'), ','))
+        self.read(text.trim(), line, &mut Numbers::new(Some('.'), ','))
+    }
+
+    /// A label that is a place among `names`, which its file gives; -1 is none.
+    pub fn read_named(&mut self, number: f64, names: &[String], line: u64) -> Result<Label> {
+        if self.trained.is_empty() && self.ids.is_empty() && self.task != Task::Regression {
+            ensure!(names.len() <= MAX_CLASSES, "there are over {MAX_CLASSES} classes");
+            (self.task, self.has_named_class) = (Task::Classification, Some(false));
+            (self.trained, self.ids) = (names.to_vec(), names.iter().cloned().zip(0..).collect());
+        }
+        if [-1, Field::NO_CLASS].contains(&(number as i64)) && self.task != Task::Regression {
+            return Ok(Label::NONE);
+        }
+        let (place, as_text) = (number as usize, format!("{number:?}"));
+        let name = names.get(place).filter(|_| place as f64 == number);
+        self.has_named_class = self.has_named_class.map(|_| true);
+        match name {
+            _ if self.task == Task::Regression => self.read_plain(&as_text, line),
+            // Two classes may have one name, as in ImageNet.
+            Some(name) if self.trained.get(place) == Some(name) => {
+                Ok(Label { id: place as u32, ..Label::NONE })
+            }
+            Some(name) if self.ids.contains_key(name) => self.read_plain(name, line),
+            // The training set's file named no classes.
+            Some(_) if self.ids.contains_key(&place.to_string()) => self.read_plain(&as_text, line),
+            Some(name) => self.read_plain(name, line),
+            None => bail!("it has class {number}, and the file names only {}", names.len()),
+        }
     }
 
     /// A fraction settles the task. A word among numbers is more likely a slip than a class.
@@ -210,6 +243,7 @@ impl Labels {
         if self.task == Task::Regression {
             return Ok(Target::Quantity);
         }
+        ensure!(self.has_named_class != Some(false), "{path}: no row has a class");
         if !self.trained.is_empty() {
             let class_of_id = (0..self.trained.len() as i64).collect();
             return Ok(Target::Classes { names: self.trained, class_of_id });

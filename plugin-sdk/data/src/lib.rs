@@ -3,6 +3,7 @@
 
 pub mod drawing;
 pub mod folders;
+pub mod identifiers;
 pub mod labels;
 pub mod lines;
 mod masking;
@@ -11,14 +12,16 @@ pub mod numbers;
 pub mod pictures;
 pub mod records;
 pub mod shelf;
+pub mod splits;
 pub mod survey;
 pub mod table;
 #[cfg(not(target_arch = "wasm32"))]
 pub mod testing;
+pub mod text;
 pub mod windows;
 
 pub use masking::{Mask, Maskable};
-use trainer_sdk::{Error, host};
+use trainer_sdk::Error;
 
 /// A cell or a name, cut short enough for a message.
 pub fn excerpt(text: &str) -> String {
@@ -35,18 +38,4 @@ pub fn unknown_column<'a>(key: &str, name: &str, known: impl Iterator<Item = &'a
     const MOST: usize = 1000;
     let known = known.take(MOST).map(excerpt).collect::<Vec<_>>().join("`, `");
     Error::config(key, format!("unknown column `{name}`, expected one of `{known}`"))
-}
-
-/// A column of identifiers is a number like any other, and a model will learn it by heart.
-pub fn warn_of_ids(path: &str, features: &[String]) {
-    let is_id = |name: &&String| {
-        let name = name.to_lowercase();
-        ["index", "row"].contains(&&*name) || name.rsplit([' ', '_', '-', '.']).next() == Some("id")
-    };
-    if let Some(name) = features.iter().find(is_id) {
-        let name = excerpt(name);
-        host::warn(format!(
-            "{path}: `{name}` is used as a feature; if it only names a row, list it under `ignore`"
-        ));
-    }
 }

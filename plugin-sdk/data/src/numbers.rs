@@ -55,7 +55,7 @@ impl Numbers {
         Ok(Some(number))
     }
 
-    /// A cell that must hold a finite float32. `advice` says what to do about text.
+    /// A cell that must hold a finite float32, or a truth value. `advice` says what to do about text.
     pub fn read_finite(&mut self, cell: &str, line: u64, advice: &str) -> Result<f32> {
         match self.read(cell, line)?.map(|number| number as f32) {
             Some(number) if number.is_finite() => Ok(number),
@@ -63,6 +63,8 @@ impl Numbers {
             _ if is_missing(cell) => {
                 bail!("`{cell}` is a missing value; fill it in, or remove the row")
             }
+            None if cell.eq_ignore_ascii_case("true") => Ok(1.0),
+            None if cell.eq_ignore_ascii_case("false") => Ok(0.0),
             Some(_) => bail!("`{}` is not a finite float32", excerpt(cell)),
             None => bail!("`{}` is not a number; {advice}", excerpt(cell)),
         }

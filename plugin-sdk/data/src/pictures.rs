@@ -54,9 +54,11 @@ pub fn instead_of(path: &str, extensions: &[&str], role: &Role) -> Result<Option
     if role.mode != Mode::Predict || !trained(role, "input").is_some_and(is_picture) {
         return Ok(None);
     }
-    let are_plain = match files::stat(path)? {
-        found if found.is_folder => files_at(path, extensions).is_err(),
-        found => is_image_file(path, found.size)?,
+    let are_plain = match files::stat(path) {
+        Ok(found) if found.is_folder => files_at(path, extensions).is_err(),
+        Ok(found) => is_image_file(path, found.size)?,
+        // It may be a pattern.
+        Err(_) => false,
     };
     are_plain.then(|| all_at(path)).transpose()
 }

@@ -21,7 +21,8 @@ pub fn stat(path: &str) -> Result<Metadata> {
     services::stat(path).map_err(Error::new)
 }
 
-/// The names in a folder, sorted by their bytes.
+/// The names in a folder, sorted by their bytes. For the table's `path`, if that is a pattern with
+/// several matches, their whole paths.
 pub fn entries(path: &str) -> Result<Vec<String>> {
     services::entries(path).map_err(Error::new)
 }

@@ -1,14 +1,17 @@
 //! Images with any number of boxes, from a file of COCO's JSON.
 
 mod annotations;
+mod units;
 
 use annotations::{Annotations, Object};
 use trainer_data::folders::{parent, within};
 use trainer_data::labels::trained;
 use trainer_data::pictures::{self, Channels, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter};
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
+use units::BoxFormat;
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "path": "coco", "annotations": "train.json" }]))]
@@ -24,6 +27,13 @@ struct Config {
     images: Option<String>,
     /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
+    /// What a `bbox` holds: left, top, width and height, as in COCO; two corners; or the centre,
+    /// width and height. Without it they are COCO's, and a file that looks otherwise is refused.
+    box_format: Option<BoxFormat>,
+    /// Whether a `bbox` is in shares of the image's width and height, and not in pixels.
+    relative: Option<bool>,
+    #[serde(default)]
+    encoding: Encoding,
 }
 
 /// What is beside each file of the shelf.
@@ -77,7 +87,7 @@ impl Dataset for Coco {
         };
         let images = within(folder, config.images.as_deref().unwrap_or_default());
         let Annotations { scenes, classes, category_ids } =
-            Annotations::read(&file, role).map_err(|error| error.at(&file))?;
+            Annotations::read(&file, &config, role).map_err(|error| error.at(&file))?;
         let (mut writer, mut shelf) = (index::Writer::default(), ShelfWriter::default());
         for (name, scene) in scenes {
             let found = Known::find_listed(&images, &name);

@@ -11,7 +11,7 @@ struct Config {
     smoothing: f32,
     /// A weight for each class. By default, all are 1.
     weights: Option<Vec<f32>>,
-    /// A class that counts in neither loss nor accuracy. `-100` never counts, whatever this is.
+    /// A class that counts in neither the loss nor any metric. `-100` never counts, whatever this is.
     ignore_index: i64,
 }
 

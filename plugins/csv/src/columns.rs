@@ -19,14 +19,15 @@ pub struct Columns {
 }
 
 impl Columns {
-    /// `trained` are the training set's features, if this is another set.
+    /// `trained` are the training set's features, unless this is its first file.
     pub fn assign(
+        path: &str,
         header: &Record,
         config: &Config,
         trained: &[String],
         mode: Mode,
     ) -> Result<Self> {
-        let names = Names::new(header, &config.path);
+        let names = Names::new(header, path);
         let label = match &config.label {
             Some(label) if mode == Mode::Predict => names.find(label)?,
             Some(label) => Some(names.require("label", label)?),

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use trainer_data::lines::Lines;
 use trainer_data::numbers::is_numeric;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 use crate::Config;
@@ -30,15 +31,14 @@ struct Evidence {
 }
 
 /// `expected` are names that the header should have: the label's, and the training set's columns.
-pub fn locate(config: &Config, expected: &[&str]) -> Result<Header> {
-    let path = &config.path;
-    let declared = declared_delimiter(path)?;
+pub fn locate(path: &str, config: &Config, expected: &[&str]) -> Result<Header> {
+    let declared = declared_delimiter(path, &config.encoding)?;
     let delimiters = config.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |one| vec![one]);
     let expected = expected.iter().map(|name| name.trim().to_lowercase()).collect();
     let mut best: Option<(Evidence, Header)> = None;
     let mut first_error = None;
     for delimiter in delimiters {
-        let (mut rows, error) = top_rows(path, delimiter)?;
+        let (mut rows, error) = top_rows(path, &config.encoding, delimiter)?;
         first_error = first_error.or(error);
         rows.retain(|row| declared.is_none() || row.line > 1);
         let Some((titles, evidence)) = header_among(&rows, &expected) else { continue };
@@ -58,16 +58,20 @@ pub fn locate(config: &Config, expected: &[&str]) -> Result<Header> {
 }
 
 /// Excel reads a first line such as `sep=;` as the delimiter.
-fn declared_delimiter(path: &str) -> Result<Option<char>> {
-    let first = Lines::open(path)?.read().map_err(|error| error.at(format!("{path}:1")))?;
+fn declared_delimiter(path: &str, encoding: &Encoding) -> Result<Option<char>> {
+    let first = Lines::open(path, encoding)?.read()?;
     let first = first.unwrap_or_default().to_ascii_lowercase();
     let declared = first.trim_matches(['"', ' ']).strip_prefix("sep=");
     Ok(declared.and_then(|delimiter| delimiter.parse().ok()))
 }
 
 /// The first rows, and the error that cut them short, which may only mean a wrong delimiter.
-fn top_rows(path: &str, delimiter: char) -> Result<(Vec<Record>, Option<Error>)> {
-    let (mut records, mut row) = (Records::open(path, delimiter)?, Record::default());
+fn top_rows(
+    path: &str,
+    encoding: &Encoding,
+    delimiter: char,
+) -> Result<(Vec<Record>, Option<Error>)> {
+    let (mut records, mut row) = (Records::open(path, encoding, delimiter)?, Record::default());
     let (mut rows, mut cells) = (Vec::new(), 0);
     while rows.len() < ROWS_EXAMINED && cells < CELLS_EXAMINED {
         match records.read(&mut row) {

@@ -1,6 +1,6 @@
 //! A sample for each row of a table: one column is the label, and the others are features.
 //!
-//! The file is parsed once, into rows of one size in the host's index. Whatever cannot be read
+//! Each file is parsed once, into rows of one size in the host's index. Whatever cannot be read
 //! with certainty is an error that names the line and the column.
 
 mod columns;
@@ -11,13 +11,16 @@ mod rows;
 mod tests;
 
 use trainer_data::Maskable;
+use trainer_data::identifiers::Keep;
 use trainer_data::labels::{Label, Target, Task};
+use trainer_data::splits::AllSplits;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "path": "train.csv", "label": "label" }]))]
 struct Config {
-    /// The file.
+    /// A file, a folder of such files, or a pattern.
     #[schemars(example = &"train.csv")]
     path: String,
     /// The column to predict; required in training and evaluation. Outer spaces do not count, nor
@@ -26,6 +29,8 @@ struct Config {
     /// Columns to leave out.
     #[serde(default)]
     ignore: Vec<String>,
+    #[serde(default)]
+    keep: Keep,
     /// The shape of `input`, such as `[1, 8, 8]`. By default, the training set's, or else flat.
     shape: Option<Vec<usize>>,
     #[serde(default)]
@@ -35,12 +40,19 @@ struct Config {
     delimiter: Option<char>,
     /// The decimal mark: `"."` or `","`. By default, the first mark in the file.
     decimal: Option<char>,
+    #[serde(default)]
+    encoding: Encoding,
+    #[serde(default)]
+    all_splits: AllSplits,
 }
 
-/// The index holds the rows, and then this. A row is made of little-endian words: its line as a
-/// u64, its [`Label`] in two words, and an f32 for each column.
+/// The index holds the rows, and then this; a run that rescans keeps both in its checkpoints.
+///
+/// A row is made of little-endian words: its file's
+/// number and its line as a u64, its [`Label`] in two words, and an f32 for each column.
 #[derive(Serialize, Deserialize)]
 struct Csv {
+    /// Its files', with [`BETWEEN_PATHS`] between.
     path: String,
     length: u64,
     columns: Vec<String>,
@@ -49,6 +61,9 @@ struct Csv {
 }
 
 const WORDS_BEFORE_FEATURES: usize = 4;
+const BETWEEN_PATHS: &str = "\0";
+/// A row's line is in the lower bits of its first u64.
+const LINE_BITS: u32 = 40;
 
 impl Dataset for Csv {
     type Config = Config;
@@ -81,7 +96,9 @@ impl Dataset for Csv {
     }
 
     fn name(&self, index: u64) -> Result<String> {
-        Ok(format!("{}:{}", self.path, index::read_u64(self.row_offset(index)?)?))
+        let place = index::read_u64(self.row_offset(index)?)?;
+        let path = self.path.split(BETWEEN_PATHS).nth((place >> LINE_BITS) as usize);
+        Ok(format!("{}:{}", path.unwrap_or_default(), place % (1 << LINE_BITS)))
     }
 }
 
@@ -91,7 +108,7 @@ impl Csv {
     }
 
     fn row_offset(&self, index: u64) -> Result<u64> {
-        ensure!(index < self.length, "{} has only {} rows", self.path, self.length);
+        ensure!(index < self.length, "there are only {} rows", self.length);
         Ok(index * self.row_size() as u64)
     }
 }

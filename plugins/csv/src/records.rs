@@ -1,8 +1,11 @@
 //! Lines as rows of cells. A quoted cell may hold delimiters, line ends and doubled quotes.
 //!
-//! General CSV readers forgive a stray quote by merging rows. This one refuses it.
+//! The `csv` crate's parser is asked for one cell at a time. Left to itself it would forgive a stray
+//! quote by merging rows, and take a quote after a space for text.
 
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use trainer_data::lines::{Lines, MAX_LINE_BYTES};
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 /// One row. Its cells share a buffer, so reading the next row into it allocates nothing.
@@ -35,24 +38,47 @@ impl Record {
     }
 }
 
+/// What the parser is shown for a delimiter that is more than a byte. No text has a zero.
+const STAND_IN: char = '\0';
+
 pub struct Records<'a> {
     path: &'a str,
     lines: Lines,
     delimiter: char,
+    parser: Reader,
+    /// The line in hand, with its end, and how much of it the parser has had.
+    line: String,
+    parsed: usize,
+    /// Room for the parser's output.
+    unquoted: Vec<u8>,
 }
 
 impl<'a> Records<'a> {
-    pub fn open(path: &'a str, delimiter: char) -> Result<Self> {
-        Ok(Self { path, lines: Lines::open(path)?, delimiter })
+    pub fn open(path: &'a str, encoding: &Encoding, delimiter: char) -> Result<Self> {
+        let byte = if delimiter.is_ascii() { delimiter } else { STAND_IN } as u8;
+        let parser = ReaderBuilder::new().delimiter(byte).build();
+        let (line, parsed, unquoted) = Default::default();
+        Ok(Self {
+            path,
+            lines: Lines::open(path, encoding)?,
+            delimiter,
+            parser,
+            line,
+            parsed,
+            unquoted,
+        })
     }
 
     /// Reads the next row that is not blank. False at the end of the file.
     pub fn read(&mut self, record: &mut Record) -> Result<bool> {
-        while let Some(line) = self.next_line()? {
+        while self.next_line()? {
             record.line = self.lines.number;
             record.text.clear();
             record.ends.clear();
-            self.split(line, record)?;
+            let mut has_ended = self.line.trim().is_empty();
+            while !has_ended {
+                has_ended = self.read_cell(record)?;
+            }
             if record.filled().next().is_some() {
                 return Ok(true);
             }
@@ -60,59 +86,56 @@ impl<'a> Records<'a> {
         Ok(false)
     }
 
-    fn next_line(&mut self) -> Result<Option<String>> {
-        self.lines.read().map_err(|error| error.at(format!("{}:{}", self.path, self.lines.number)))
+    fn next_line(&mut self) -> Result<bool> {
+        let Some(mut line) = self.lines.read()? else { return Ok(false) };
+        if !self.delimiter.is_ascii() {
+            line = line.replace(self.delimiter, STAND_IN.encode_utf8(&mut [0; 4]));
+        }
+        (self.line, self.parsed) = (line + "\n", 0);
+        self.unquoted.resize(self.unquoted.len().max(self.line.len() + 1), 0);
+        Ok(true)
     }
 
-    fn split(&mut self, mut line: String, record: &mut Record) -> Result<()> {
-        let delimiter = self.delimiter;
-        let is_padding = |character: char| character != delimiter && character.is_whitespace();
-        let mut rest = line.as_str();
+    /// Says whether the cell ends its row.
+    fn read_cell(&mut self, record: &mut Record) -> Result<bool> {
+        let is_padding = |it: char| it != self.delimiter && it != '\n' && it.is_whitespace();
+        let rest = self.line[self.parsed..].trim_start_matches(is_padding);
+        let (is_quoted, start, mut quotes) = (rest.starts_with('"'), record.text.len(), 0);
+        self.parsed = self.line.len() - rest.len();
         loop {
-            rest = rest.trim_start_matches(is_padding);
-            if let Some(mut quoted) = rest.strip_prefix('"') {
-                rest = loop {
-                    if let Some(after) = unquote(quoted, &mut record.text) {
-                        break after.trim_start_matches(is_padding);
-                    }
-                    line = match self.next_line()? {
-                        Some(line) if record.text.len() <= MAX_LINE_BYTES => line,
-                        _ => return Err(self.fault(record, "a quote is opened and never closed")),
-                    };
-                    quoted = &line;
-                };
-            } else {
-                let (cell, after) = rest.split_at(rest.find(delimiter).unwrap_or(rest.len()));
-                record.text.push_str(cell);
-                rest = after;
-            }
-            if !rest.is_empty() && !rest.starts_with(delimiter) {
+            let rest = &self.line[self.parsed..];
+            let (result, read, written) =
+                self.parser.read_field(rest.as_bytes(), &mut self.unquoted);
+            self.parsed += read;
+            record.text += str::from_utf8(&self.unquoted[..written])?;
+            quotes += if is_quoted { rest[..read].matches('"').count() } else { 0 };
+            let ReadFieldResult::Field { record_end } = result else {
+                if record.text.len() > MAX_LINE_BYTES || !self.next_line()? {
+                    return Err(self.fault(record, "a quote is opened and never closed"));
+                }
+                continue;
+            };
+            let is_well_quoted = || {
+                rest[..read - 1].trim_end().ends_with('"')
+                    && quotes == 2 + 2 * record.text[start..].matches('"').count()
+            };
+            if is_quoted && !is_well_quoted() {
                 let cause = "text follows a closing quote; a quote inside quotes is written twice";
                 return Err(self.fault(record, cause));
+            }
+            if is_quoted && !self.delimiter.is_ascii() {
+                let cell = record.text.split_off(start);
+                record.text += &cell.replace(STAND_IN, self.delimiter.encode_utf8(&mut [0; 4]));
             }
             record.ends.push(record.text.len());
             if record.text.len() + record.width() > 2 * MAX_LINE_BYTES {
                 return Err(self.fault(record, "the row is too long"));
             }
-            let Some(next) = rest.strip_prefix(delimiter) else { return Ok(()) };
-            rest = next;
+            return Ok(record_end);
         }
     }
 
     fn fault(&self, record: &Record, cause: &str) -> Error {
         Error::new(format!("{}:{}, column {}: {cause}", self.path, record.line, record.width() + 1))
     }
-}
-
-/// Adds quoted text to `cell`. Gives what follows the closing quote, if this line has it.
-fn unquote<'a>(mut quoted: &'a str, cell: &mut String) -> Option<&'a str> {
-    while let Some((text, after)) = quoted.split_once('"') {
-        cell.push_str(text);
-        let Some(after_pair) = after.strip_prefix('"') else { return Some(after) };
-        cell.push('"');
-        quoted = after_pair;
-    }
-    cell.push_str(quoted);
-    cell.push('\n');
-    None
 }

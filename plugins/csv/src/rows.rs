@@ -1,53 +1,93 @@
-//! One pass over the file, which writes each row to the index.
+//! One pass over the files, which writes each row to the index.
 
-use trainer_data::labels::{Label, Labels};
+use trainer_data::excerpt;
+use trainer_data::folders::files_at;
+use trainer_data::identifiers::Identifiers;
+use trainer_data::labels::{Label, Labels, trained};
 use trainer_data::numbers::Numbers;
-use trainer_data::{excerpt, warn_of_ids};
+use trainer_data::splits::Splits;
 use trainer_sdk::MAX_AXES;
 use trainer_sdk::prelude::*;
 
 use crate::columns::Columns;
 use crate::header::{self, Header};
 use crate::records::{Record, Records};
-use crate::{Config, Csv};
+use crate::{BETWEEN_PATHS, Config, Csv, LINE_BITS};
 
 const USE_IGNORE: &str = "if this column is not a feature, list it under `ignore`";
 
 pub fn write_index(config: &Config, role: &Role) -> Result<()> {
     check_marks(config)?;
-    let path = &config.path;
-    let trained = role.training.as_ref().and_then(|data| data.field("input").ok());
-    let trained_columns = trained.map_or(&[][..], |input| &input.columns);
-    let expected: Vec<_> = config.label.iter().chain(trained_columns).map(String::as_str).collect();
-    let Header { delimiter, names: header, titles } = header::locate(config, &expected)?;
-    if titles > 0 {
-        host::info(format!(
-            "{path}: the header is on line {}; rows above it are left out",
-            header.line
-        ));
-    }
-    let columns = Columns::assign(&header, config, trained_columns, role.mode)?;
-    let shape = input_shape(config, trained, columns.features.len())?;
-    let names: Vec<_> = columns.features.iter().map(|&at| header.cell(at).to_owned()).collect();
-    if trained.is_none() {
-        warn_of_ids(path, &names);
-    }
+    let paths = files_at(&config.path, &["csv", "tsv"])?;
+    let mut splits = Splits::new(config.all_splits, role);
+    splits.see_shards(&config.path, &paths);
+    splits.check(&config.path)?;
 
-    let (numbers, labels) =
-        (Numbers::new(config.decimal, delimiter), Labels::new(config.task, role)?);
-    let mut rows = Rows { path, header, columns, numbers, labels };
-    let (mut records, mut record) = (Records::open(path, delimiter)?, Record::default());
-    let (mut writer, mut length) = (index::Writer::default(), 0);
-    while records.read(&mut record)? {
-        if record.line > rows.header.line {
-            rows.write(&record, &mut writer)?;
-            length += 1;
+    let trained = trained(role, "input");
+    let mut table = Table {
+        config,
+        mode: role.mode,
+        writer: index::Writer::default(),
+        length: 0,
+        features: trained.map(|input| input.columns.clone()).unwrap_or_default(),
+        labels: Labels::new(config.task, role)?,
+        has_labels: false,
+        identifiers: Identifiers::default(),
+    };
+    paths.iter().zip(0..).try_for_each(|(path, file)| table.add_file(path, file))?;
+    let Table { writer, length, features: columns, labels, has_labels, identifiers, .. } = table;
+    let shape = input_shape(config, trained, columns.len())?;
+    ensure!(length > 0, "{} has a header and no rows", config.path);
+    identifiers.check(&config.path)?;
+    let target = has_labels.then(|| labels.finish(&config.path, length)).transpose()?;
+    writer.finish_with(&Csv { path: paths.join(BETWEEN_PATHS), length, columns, shape, target })
+}
+
+/// What all of a set's files share.
+struct Table<'a> {
+    config: &'a Config,
+    mode: Mode,
+    writer: index::Writer,
+    length: u64,
+    /// The training set's, or else the first file's.
+    features: Vec<String>,
+    labels: Labels,
+    has_labels: bool,
+    identifiers: Identifiers,
+}
+
+impl Table<'_> {
+    fn add_file(&mut self, path: &str, file: u64) -> Result<()> {
+        let config = self.config;
+        let expected: Vec<_> =
+            config.label.iter().chain(&self.features).map(String::as_str).collect();
+        let Header { delimiter, names: header, titles } = header::locate(path, config, &expected)?;
+        if titles > 0 {
+            host::info(format!(
+                "{path}: the header is on line {}; rows above it are left out",
+                header.line
+            ));
         }
+        let columns = Columns::assign(path, &header, config, &self.features, self.mode)?;
+        if self.features.is_empty() {
+            self.features = columns.features.iter().map(|&at| header.cell(at).to_owned()).collect();
+            self.identifiers = Identifiers::new(&self.features, &config.keep)?;
+        }
+        self.has_labels |= columns.label.is_some();
+
+        let numbers = Numbers::new(config.decimal, delimiter);
+        let mut rows = Rows { path, file, header, columns, numbers, values: Vec::new() };
+        let (mut records, mut record) =
+            (Records::open(path, &config.encoding, delimiter)?, Record::default());
+        while records.read(&mut record)? {
+            if record.line > rows.header.line {
+                rows.write(&record, &mut self.labels, &mut self.writer)?;
+                self.identifiers.see(|place| rows.values[place].into());
+                self.length += 1;
+            }
+        }
+        rows.numbers.finish(path)
     }
-    ensure!(length > 0, "{path} has a header and no rows");
-    rows.numbers.finish(path)?;
-    let target = rows.columns.label.map(|_| rows.labels.finish(path, length)).transpose()?;
-    writer.finish_with(&Csv { path: path.clone(), length, columns: names, shape, target })
 }
 
 fn check_marks(&Config { delimiter, decimal, .. }: &Config) -> Result<()> {
@@ -75,31 +115,37 @@ fn input_shape(config: &Config, trained: Option<&Field>, features: usize) -> Res
 
 struct Rows<'a> {
     path: &'a str,
+    file: u64,
     header: Record,
     columns: Columns,
     numbers: Numbers,
-    labels: Labels,
+    /// The features of the row last written.
+    values: Vec<f32>,
 }
 
 impl Rows<'_> {
-    fn write(&mut self, record: &Record, writer: &mut index::Writer) -> Result<()> {
+    fn write(
+        &mut self,
+        record: &Record,
+        labels: &mut Labels,
+        writer: &mut index::Writer,
+    ) -> Result<()> {
         self.check_width(record)?;
         let label = match self.columns.label {
             Some(at) => {
-                let label = self.labels.read(record.cell(at), record.line, &mut self.numbers);
+                let label = labels.read(record.cell(at), record.line, &mut self.numbers);
                 label.map_err(|error| error.at(self.place(record, at)))?
             }
             None => Label::NONE,
         };
-        writer.append(&record.line.to_le_bytes())?;
+        writer.append(&(self.file << LINE_BITS | record.line).to_le_bytes())?;
         writer.append(label.to_words().as_flattened())?;
+        self.values.clear();
         for &at in &self.columns.features {
             let feature = self.numbers.read_finite(record.cell(at), record.line, USE_IGNORE);
-            writer.append(
-                &feature.map_err(|error| error.at(self.place(record, at)))?.to_le_bytes(),
-            )?;
+            self.values.push(feature.map_err(|error| error.at(self.place(record, at)))?);
         }
-        Ok(())
+        self.values.iter().try_for_each(|value| writer.append(&value.to_le_bytes()))
     }
 
     fn check_width(&self, record: &Record) -> Result<()> {

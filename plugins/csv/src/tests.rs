@@ -61,12 +61,42 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
     let encoded = [
         utf16(&format!("\u{feff}{CLEAN}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{CLEAN}"), u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
-        b"\xe9\x80,b,y\n1.5,2,0\n-3,0.25,1\n".to_vec(),
     ];
     for bytes in texts.map(Vec::from).into_iter().chain(encoded) {
         assert_eq!(load(&bytes, "{}").as_ref(), Ok(&clean), "{}", String::from_utf8_lossy(&bytes));
     }
+    for (bytes, encoding) in [
+        (utf16(CLEAN, u16::to_le_bytes), "utf-16le"),
+        (b"\xe9\x80,b,y\n1.5,2,0\n-3,0.25,1\n".to_vec(), "windows-1252"),
+        (b"\xa8\xa6\x80,b,y\n1.5,2,0\n-3,0.25,1\n".to_vec(), "GBK"),
+    ] {
+        let refusal = load(&bytes, "{}").unwrap_err().message;
+        assert!(refusal.contains("t.csv:1") && refusal.contains("`encoding`"), "{refusal}");
+        assert_eq!(load(&bytes, &json!({"encoding": encoding}).to_string()).as_ref(), Ok(&clean));
+    }
+    // A byte-order mark outranks the key.
+    assert_eq!(load(format!("\u{feff}{CLEAN}"), r#"{"encoding": "gbk"}"#).as_ref(), Ok(&clean));
+    let wide = load("a¦y\n1¦ \"x¦z\"\n2¦w\n", r#"{"delimiter": "¦"}"#)?;
+    assert_eq!(wide.description.field("target")?.classes, ["w", "x¦z"]);
+    Ok(())
+}
+
+#[test]
+fn truth_values_are_numbers() -> Result<()> {
+    assert_eq!(load("a,b,y\nTrue,FALSE,0\nfalse,1,1\n", "{}")?.inputs, [1., 0., 0., 1.]);
+    Ok(())
+}
+
+#[test]
+fn an_identifier_is_a_feature_only_if_it_is_kept() -> Result<()> {
+    for name in ["id", "Row ID", "user_id", "PassengerId", "index"] {
+        let text = format!("{name},a,y\n7,0.5,0\n8,1.5,1\n");
+        let refusal = load(&text, "{}").unwrap_err().message;
+        assert!(refusal.contains(&format!("ignore = [\"{name}\"]")), "{refusal}");
+        assert_eq!(load(&text, &json!({"ignore": [name]}).to_string())?.inputs, [0.5, 1.5]);
+        assert_eq!(load(&text, &json!({"keep": [name]}).to_string())?.inputs, [7., 0.5, 8., 1.5]);
+    }
+    assert_eq!(load("paid,COVID,index,y\n1,0,1,0\n0,1,1.5,1\n", "{}")?.inputs.len(), 6);
     Ok(())
 }
 
@@ -89,6 +119,9 @@ fn errors_give_the_place_and_the_cause() {
         ("a,,y\n1,2,0\n", "{}", "t.csv:2, column 2: the header has no name"),
         ("a,y\n1,\"cat\n2,dog\n", "{}", "t.csv:2, column 2: a quote is opened"),
         ("a,y\n1,\"cat\n2,\"dog\"\n", "{}", "t.csv:2, column 2: text follows"),
+        ("a,y\n1,\"c\"a\"t\"\n", "{}", "t.csv:2, column 2: text follows"),
+        ("a,y\n1,0\n", r#"{"encoding": "klingon"}"#, "no WHATWG label"),
+        ("a,y\n1,0\n", r#"{"keep": ["b"]}"#, "unknown column `b`"),
         ("a;y\n1,5;0\n1.234;1\n", "{}", "t.csv:3, column 1 (`a`): `1.234` has `.`"),
         ("a,y\n\"1,234\",0\n", "{}", "t.csv:2: the `,` in `1,234` could be"),
         ("a,y\n1,0\n2,O\n", "{}", "numbers (line 2) and words (line 3)"),
@@ -215,12 +248,14 @@ fn damaged_files_give_finite_numbers_or_an_error_that_names_the_file() {
 
 #[test]
 fn one_label_spelt_in_two_ways_is_not_silently_two_classes() -> Result<()> {
-    for other in ["Émeu", "émeu.", "e\u{301}meu", "éｍｅｕ"] {
+    for other in ["Émeu", "émeu.", "éｍｅｕ"] {
         let text = format!("x,y\n1,émeu\n2,{other}\n");
         let refusal = load(&text, "{}").unwrap_err().message;
         assert!(refusal.contains("t.csv:3") && refusal.contains("two ways"), "{refusal}");
         let kept_apart = load(&text, r#"{"task": "classification"}"#)?;
         assert_eq!(kept_apart.description.field("target")?.classes.len(), 2);
     }
+    let accents_apart = load("x,y\n1,émeu\n2,e\u{301}meu\n", "{}")?;
+    assert_eq!(accents_apart.description.field("target")?.classes, ["émeu"]);
     Ok(())
 }

@@ -7,6 +7,7 @@ use trainer_data::folders::{children, walk};
 use trainer_data::labels::{MAX_CLASSES, composed, trained};
 use trainer_data::pictures::{self, Channels, is_image_file, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter, Tally};
+use trainer_data::splits::{AllSplits, Splits};
 use trainer_sdk::host::files::Metadata;
 use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
@@ -18,6 +19,8 @@ struct Config {
     path: String,
     /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
+    #[serde(default)]
+    all_splits: AllSplits,
 }
 
 /// Each file of the shelf has its class beside it.
@@ -50,9 +53,13 @@ impl Scan {
         Ok(true)
     }
 
-    fn add_class(&mut self, folder: &str, class: i64) -> Result<()> {
+    /// `see` is shown the path of each file.
+    fn add_class(&mut self, folder: &str, class: i64, mut see: impl FnMut(&str)) -> Result<()> {
         let mut has_any = false;
-        walk(folder, &mut |path, found| self.add(path, found, class).map(|it| has_any |= it))?;
+        walk(folder, &mut |path, found| {
+            see(&path);
+            self.add(path, found, class).map(|it| has_any |= it)
+        })?;
         if !has_any {
             host::warn(format!("{folder} has no image, and is a class all the same"));
         }
@@ -81,7 +88,7 @@ impl ImageFolder {
 impl Dataset for ImageFolder {
     type Config = Config;
 
-    fn build_index(Config { path, channels }: Config, role: &Role) -> Result<()> {
+    fn build_index(Config { path, channels, all_splits }: Config, role: &Role) -> Result<()> {
         let channels = Channels::new(channels, role)?;
         if role.mode == Mode::Predict {
             return Self::index_to_predict(&path, channels, role);
@@ -117,15 +124,19 @@ impl Dataset for ImageFolder {
         };
         ensure!(classes.len() <= MAX_CLASSES, "{path} has over {MAX_CLASSES} classes");
         let numbers: HashMap<_, _> = classes.iter().zip(0..).collect();
+        let mut splits = Splits::new(all_splits, role);
         for (name, folder) in &folders {
             match numbers.get(name) {
-                Some(&class) => scan.add_class(folder, class)?,
+                Some(&class) => {
+                    scan.add_class(folder, class, |file| splits.see_sample(&file[path.len()..]))?
+                }
                 None if is_rescan => {
                     host::warn(format!("{folder} is left out: a run cannot gain a class"))
                 }
                 None => bail!("{folder}: the training set has no class `{name}`"),
             }
         }
+        splits.check(&path)?;
         for (name, found) in loose {
             let file = files::join(&path, &name);
             if classes.is_empty() {

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use trainer_data::excerpt;
 use trainer_data::labels::{MAX_CLASSES, composed};
 use trainer_data::lines::Lines;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 pub struct Dictionary {
@@ -20,9 +21,9 @@ impl Dictionary {
     }
 
     /// A line of one space is the space. Around any other character, spaces do not count.
-    pub fn read(path: &str) -> Result<Self> {
+    pub fn read(path: &str, encoding: &Encoding) -> Result<Self> {
         let (mut characters, mut lines) = (Vec::new(), HashMap::new());
-        Lines::for_each(path, |line, number| {
+        Lines::for_each(path, encoding, |line, number| {
             let character = match line.trim() {
                 _ if line.is_empty() => return Ok(()),
                 "" if line.starts_with(' ') => " ".to_owned(),

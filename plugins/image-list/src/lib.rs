@@ -10,6 +10,7 @@ use trainer_data::folders::{parent, within};
 use trainer_data::labels::{Label, Labels, Target, Task, trained};
 use trainer_data::pictures::{self, Channels, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter};
+use trainer_data::text::Encoding;
 use trainer_sdk::host::index::Edition;
 use trainer_sdk::prelude::*;
 
@@ -29,6 +30,8 @@ struct Config {
     channels: Option<usize>,
     #[serde(default)]
     task: Task,
+    #[serde(default)]
+    encoding: Encoding,
 }
 
 /// What is beside each file of the shelf.
@@ -68,7 +71,7 @@ impl Config {
             self.list = None;
         }
         let ((folder, list), mut images) = (self.places()?, Vec::new());
-        list::for_each(&list, folder, |entry| {
+        list::for_each(&list, &self.encoding, folder, |entry| {
             images.push(entry.file);
             Ok(())
         })?;
@@ -83,7 +86,7 @@ impl Config {
         let Some(path) = &self.dictionary else {
             return Ok(of_training.cloned().map(Dictionary::new));
         };
-        let own = Dictionary::read(&within(folder, path))?;
+        let own = Dictionary::read(&within(folder, path), &self.encoding)?;
         ensure!(
             of_training.is_none_or(|it| *it == own.characters),
             key = "dictionary",
@@ -111,7 +114,7 @@ impl Dataset for ImageList {
             (config.dictionary(folder, role)?, Labels::new(config.task, role)?);
         let (mut writer, mut shelf, mut is_labelled) =
             (index::Writer::default(), ShelfWriter::default(), None);
-        list::for_each(&list, folder, |Entry { file, label, line }| {
+        list::for_each(&list, &config.encoding, folder, |Entry { file, label, line }| {
             let is_alike = *is_labelled.get_or_insert(label.is_some()) == label.is_some();
             ensure!(is_alike, "some lines have a label, and some have none");
             let answer = match (label, &dictionary) {

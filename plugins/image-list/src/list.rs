@@ -4,6 +4,7 @@ use trainer_data::folders::has_extension;
 use trainer_data::lines::Lines;
 use trainer_data::pictures::EXTENSIONS;
 use trainer_data::shelf::Known;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 const SEPARATORS: [char; 4] = ['\t', ',', ';', ' '];
@@ -16,11 +17,12 @@ pub struct Entry {
 
 pub fn for_each(
     list: &str,
+    encoding: &Encoding,
     folder: &str,
     mut visit: impl FnMut(Entry) -> Result<()>,
 ) -> Result<()> {
     let mut is_first = true;
-    Lines::for_each(list, |text, line| {
+    Lines::for_each(list, encoding, |text, line| {
         if text.chars().all(|it| it.is_whitespace() || SEPARATORS.contains(&it)) {
             return Ok(());
         }

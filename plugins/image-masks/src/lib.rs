@@ -10,6 +10,8 @@ use legend::Legend;
 use trainer_data::labels::trained;
 use trainer_data::pictures::{self, Channels, with_input};
 use trainer_data::shelf::{Known, Shelf};
+use trainer_data::splits::AllSplits;
+use trainer_data::text::Encoding;
 use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 
@@ -44,6 +46,10 @@ struct Config {
     ignore_others: bool,
     /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
+    #[serde(default)]
+    encoding: Encoding,
+    #[serde(default)]
+    all_splits: AllSplits,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,7 +73,7 @@ impl Dataset for ImageMasks {
         let (images, masks) = if role.mode == Mode::Predict {
             (pictures::all_at(&pairs::images_to_predict(&config))?, None)
         } else {
-            let (images, masks): (_, Vec<_>) = pairs::find(&config)?.into_iter().unzip();
+            let (images, masks): (_, Vec<_>) = pairs::find(&config, role)?.into_iter().unzip();
             let known = trained(role, "target").map(|target| &target.classes[..]);
             let legend = Legend::new(&config, known, &masks)?;
             (images, Some((shelve(&masks, &mut writer)?, legend)))

@@ -8,6 +8,8 @@ use trainer_data::labels::composed;
 use trainer_data::lines::Lines;
 use trainer_data::pictures::{self, EXTENSIONS};
 use trainer_data::shelf::Known;
+use trainer_data::splits::Splits;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 use crate::Config;
@@ -26,7 +28,7 @@ pub fn images_to_predict(Config { path, images, .. }: &Config) -> String {
 }
 
 /// Each image with its mask, in the order of the list or else of the images' names.
-pub fn find(config: &Config) -> Result<Vec<(Known, Known)>> {
+pub fn find(config: &Config, role: &Role) -> Result<Vec<(Known, Known)>> {
     let path = &config.path;
     ensure!(
         files::stat(path)?.is_folder,
@@ -37,7 +39,11 @@ pub fn find(config: &Config) -> Result<Vec<(Known, Known)>> {
     let mask_folder = folder(path, "masks", config.masks.as_deref(), &MASKS)?;
     let mut images = pictures::all_at(&image_folder)?;
     if let Some(list) = &config.list {
-        images = listed(&within(path, list), &image_folder, &images)?;
+        images = listed(&within(path, list), &config.encoding, &image_folder, &images)?;
+    } else {
+        let mut splits = Splits::new(config.all_splits, role);
+        images.iter().for_each(|image| splits.see_sample(&image.path[image_folder.len()..]));
+        splits.check(&image_folder).map_err(|error| Error::config("images", error.message))?;
     }
 
     let masks = masks_by_stem(&mask_folder)?;
@@ -108,10 +114,10 @@ fn masks_by_stem(folder: &str) -> Result<HashMap<String, Known>> {
 }
 
 /// A line is a name, with or without its extension. Oxford's pets have more after it, and comments.
-fn listed(list: &str, folder: &str, images: &[Known]) -> Result<Vec<Known>> {
+fn listed(list: &str, encoding: &Encoding, folder: &str, images: &[Known]) -> Result<Vec<Known>> {
     let by_stem: HashMap<_, _> = images.iter().map(|it| (stem(folder, &it.path), it)).collect();
     let mut chosen = Vec::new();
-    Lines::for_each(list, |line, _| {
+    Lines::for_each(list, encoding, |line, _| {
         let line = line.trim().replace('\\', "/");
         let first = line.split([' ', '\t', ',', ';']).next().unwrap_or_default();
         if !first.is_empty() && !first.starts_with('#') {

@@ -4,6 +4,7 @@ use serde_json::Value as Json;
 use trainer_data::Maskable;
 use trainer_data::lines::Lines;
 use trainer_data::table::{Cell, Format, Table, Visitor};
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 struct JsonLines;
@@ -11,8 +12,8 @@ struct JsonLines;
 impl Format for JsonLines {
     const EXTENSIONS: &[&str] = &["jsonl", "ndjson"];
 
-    fn read(path: &str, visit: Visitor) -> Result<()> {
-        Lines::for_each(path, |line, number| match line.trim() {
+    fn read(path: &str, encoding: &Encoding, visit: Visitor) -> Result<()> {
+        Lines::for_each(path, encoding, |line, number| match line.trim() {
             "" => Ok(()),
             line => visit(
                 parse(line)?.into_iter().map(|(key, value)| (key, cell(value))).collect(),

@@ -4,12 +4,15 @@ mod source;
 mod zstd;
 
 use parquet::basic::LogicalType;
-use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::record::Field as Stored;
 use parquet::record::reader::TreeBuilder;
+use serde_json::Value as Json;
 use source::Source;
 use trainer_data::Maskable;
-use trainer_data::table::{Cell, Format, Table, Visitor};
+use trainer_data::labels::composed;
+use trainer_data::table::{Cell, Format, Notes, Table, Visitor};
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 /// Few, since a row may hold an image.
@@ -22,12 +25,27 @@ struct Parquet;
 impl Format for Parquet {
     const EXTENSIONS: &[&str] = &["parquet", "pq"];
 
-    fn read(path: &str, visit: Visitor) -> Result<()> {
-        let source = Source::open(path)?;
-        let metadata = ParquetMetaDataReader::new().parse_and_finish(&source);
-        let metadata = metadata.map_err(|error| {
-            Error::from(error).at(format_args!("{path} is not a whole Parquet file"))
-        })?;
+    fn notes(path: &str) -> Result<Notes> {
+        let (_, metadata) = open(path)?;
+        let written_by = |library: &str| {
+            let mut all = metadata.file_metadata().key_value_metadata().into_iter().flatten();
+            let text = all.find(|it| it.key == library).and_then(|it| it.value.as_deref());
+            text.and_then(|text| text.parse::<Json>().ok()).unwrap_or_default()
+        };
+        let (hub, pandas) = (written_by("huggingface"), written_by("pandas"));
+        let features = hub["info"]["features"].as_object().into_iter().flatten();
+        let classes =
+            features.filter(|(_, it)| it["_type"] == "ClassLabel").filter_map(|(column, it)| {
+                let names = it["names"].as_array()?.iter().map(|name| name.as_str().map(composed));
+                Some((column.clone(), names.collect::<Option<_>>()?))
+            });
+        let index = pandas["index_columns"].as_array().into_iter().flatten();
+        let index = index.filter_map(Json::as_str).map(str::to_owned);
+        Ok(Notes { classes: classes.collect(), index: index.collect() })
+    }
+
+    fn read(path: &str, _: &Encoding, visit: Visitor) -> Result<()> {
+        let (source, metadata) = open(path)?;
         let columns = metadata.file_metadata().schema().get_fields().iter();
         // Those in nanoseconds would come as plain numbers.
         let is_time: Vec<_> = columns
@@ -62,6 +80,13 @@ impl Format for Parquet {
 }
 
 dataset!(Maskable<Table<Parquet>>);
+
+fn open(path: &str) -> Result<(Source, ParquetMetaData)> {
+    let source = Source::open(path)?;
+    let metadata = ParquetMetaDataReader::new().parse_and_finish(&source);
+    let damaged = |error| Error::from(error).at(format_args!("{path} is not a whole Parquet file"));
+    Ok((source, metadata.map_err(damaged)?))
+}
 
 fn cell(value: &Stored) -> Cell {
     Cell::Number(match *value {

@@ -1,11 +1,11 @@
 //! The bytes of a text file, as UTF-8 with LF line ends, cut into windows for a language model.
 //! A file that is saved that way is read in place; any other is converted into the index.
 
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use trainer_data::npy;
 use trainer_data::shelf::{Place, Shelf};
+use trainer_data::text::{self, Encoding};
 use trainer_data::windows::{Corpus, Cut, Tokens, WHOLE, Windows};
 use trainer_sdk::prelude::*;
 
@@ -28,23 +28,23 @@ struct Text {
     /// Takes the bytes as they are. Otherwise they are those of UTF-8 with LF line ends.
     #[serde(default)]
     raw: bool,
+    #[serde(default)]
+    encoding: Encoding,
 }
 
 impl Corpus for Text {
     type Config = Self;
 
     fn index(config: Self, _role: &Role, writer: &mut index::Writer) -> Result<(Tokens, Cut)> {
-        let Self { path, context, stride, part, raw } = config;
-        let (place, shelf, count) = match if raw { None } else { needs_converting(&path)? } {
-            None => {
-                let (place, shelf) = Place::in_lone_file(&path, 0, writer)?;
-                (place, shelf, files::stat(&path)?.size)
-            }
-            Some(encoding) => {
-                let place = Place::next_in(writer);
-                convert(&path, encoding, writer)?;
-                (place, Shelf::default(), writer.position() - place.offset)
-            }
+        let Self { path, context, stride, part, raw, encoding } = config;
+        let advised = |error: Error| Error { message: format!("{error}; or {USE_RAW}"), ..error };
+        let (place, shelf, count) = if raw || is_verbatim(&path, &encoding).map_err(advised)? {
+            let (place, shelf) = Place::in_lone_file(&path, 0, writer)?;
+            (place, shelf, files::stat(&path)?.size)
+        } else {
+            let place = Place::next_in(writer);
+            convert(&path, &encoding, writer).map_err(advised)?;
+            (place, Shelf::default(), writer.position() - place.offset)
         };
         let encoding = npy::Encoding::parse("u1")?;
         Ok((
@@ -56,78 +56,25 @@ impl Corpus for Text {
 
 dataset!(Windows<Text>);
 
-/// The file's encoding, unless it is plain UTF-8 with LF line ends.
-fn needs_converting(path: &str) -> Result<Option<&'static Encoding>> {
-    let mut start = Vec::new();
-    File::open(path)?.take(4).read_to_end(&mut start)?;
-    match (Encoding::for_bom(&start), &start[..]) {
-        (Some((encoding, _)), _) => return Ok(Some(encoding)),
-        (_, [1..=0xff, 0, ..]) => return Ok(Some(UTF_16LE)),
-        (_, [0, 1..=0xff, ..]) => return Ok(Some(UTF_16BE)),
-        (_, [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4]) => {
-            bail!(key = "path", "{path} is compressed; unpack it, or {USE_RAW}")
-        }
-        _ => {}
+/// Whether the file is UTF-8 with LF line ends, and no byte-order mark.
+fn is_verbatim(path: &str, encoding: &Encoding) -> Result<bool> {
+    let mut text = text::Text::open(path, encoding)?;
+    while text.is_verbatim()
+        && let count @ 1.. = text.fill_buf()?.len()
+    {
+        text.consume(count);
     }
-    let (mut has_returns, mut is_ascii) = (false, true);
-    let flaw = decode(path, UTF_8, |text| {
-        has_returns |= text.contains('\r');
-        is_ascii &= text.is_ascii();
-        Ok(())
-    })?;
-    if let Some(line) = flaw {
-        ensure!(
-            is_ascii,
-            "{path}:{line}: this is not UTF-8, though earlier lines are; mend it, or {USE_RAW}"
-        );
-        host::warn(format!(
-            "{path}:{line} is not UTF-8, so the file is read as Windows-1252; or {USE_RAW}"
-        ));
-    }
-    Ok(flaw.map(|_| WINDOWS_1252).or(has_returns.then_some(UTF_8)))
+    Ok(text.is_verbatim())
 }
 
-fn convert(path: &str, encoding: &'static Encoding, writer: &mut index::Writer) -> Result<()> {
-    let mut after_return = false;
-    let flaw = decode(path, encoding, |text| {
-        let kept = text.bytes().filter_map(|byte| {
-            let is_inside_crlf =
-                std::mem::replace(&mut after_return, byte == b'\r') && byte == b'\n';
-            (!is_inside_crlf).then_some(if byte == b'\r' { b'\n' } else { byte })
-        });
-        writer.append(&kept.collect::<Vec<_>>())
-    })?;
-    flaw.map_or(Ok(()), |line| bail!("{path}:{line}: this is not {}", encoding.name()))
-}
-
-/// Shows `visit` the text, up to the first bytes that are not in the encoding. Gives their line.
-fn decode(
-    path: &str,
-    encoding: &'static Encoding,
-    mut visit: impl FnMut(&str) -> Result<()>,
-) -> Result<Option<usize>> {
-    let (mut file, mut decoder) = (File::open(path)?, encoding.new_decoder_with_bom_removal());
-    let (mut text, mut line) = (String::with_capacity(1 << 20), 1usize);
-    loop {
-        let bytes = file.fill_buf()?;
-        let is_last = bytes.is_empty();
-        let (result, read) =
-            decoder.decode_to_string_without_replacement(bytes, &mut text, is_last);
-        file.consume(read);
-        line = line.saturating_add(text.bytes().filter(|&byte| byte == b'\n').count());
-        ensure!(
-            !text.contains('\0'),
-            "{path} has a zero, so it is not text in {}; save it as UTF-8, or {USE_RAW}",
-            encoding.name()
-        );
-        visit(&text)?;
-        text.clear();
-        match result {
-            DecoderResult::Malformed(..) => return Ok(Some(line)),
-            _ if is_last => return Ok(None),
-            _ => {}
-        }
+fn convert(path: &str, encoding: &Encoding, writer: &mut index::Writer) -> Result<()> {
+    let mut text = text::Text::open(path, encoding)?;
+    while let piece @ [_, ..] = text.fill_buf()? {
+        let count = piece.len();
+        writer.append(piece)?;
+        text.consume(count);
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -159,15 +106,16 @@ mod tests {
             let clean: String = "Né ".chars().chain(rest).collect();
             let text = clean.replace('\n', ["\n", "\r\n", "\r"][seed as usize % 3]);
             let marked = format!("\u{feff}{text}");
-            for bytes in [
-                text.clone().into_bytes(),
-                marked.clone().into_bytes(),
-                WINDOWS_1252.encode(&text).0.into(),
-                marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-                text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            for (bytes, encoding) in [
+                (text.clone().into_bytes(), "utf-8"),
+                (marked.clone().into_bytes(), "gbk"),
+                (encoding_rs::WINDOWS_1252.encode(&text).0.into(), "windows-1252"),
+                (marked.encode_utf16().flat_map(u16::to_be_bytes).collect(), "utf-8"),
+                (text.encode_utf16().flat_map(u16::to_le_bytes).collect(), "utf-16le"),
             ] {
                 std::fs::write(&file, bytes)?;
-                let table = json!({"path": file.path(), "context": clean.len() - 1, "stride": 1});
+                let (path, context) = (file.path(), clean.len() - 1);
+                let table = json!({"path": path, "context": context, "encoding": encoding});
                 let windows: Windows<Text> = open_dataset(&table, &training())?;
                 assert_eq!(windows.describe()?.length, 1);
                 let expected: Vec<_> = clean.bytes().skip(1).map(i64::from).collect();

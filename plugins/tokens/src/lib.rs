@@ -7,6 +7,7 @@ use trainer_data::labels::{MAX_CLASSES, trained};
 use trainer_data::lines::Lines;
 use trainer_data::npy::{Encoding, Header, MAGIC};
 use trainer_data::shelf::{Place, Shelf};
+use trainer_data::text;
 use trainer_data::windows::{Corpus, Cut, Tokens, WHOLE, Windows};
 use trainer_sdk::prelude::*;
 
@@ -42,13 +43,15 @@ struct Ids {
     /// The shares of the run to start and end at, so that one file can give both sets.
     #[schemars(extend("default" = WHOLE))]
     part: Option<[f64; 2]>,
+    #[serde(default)]
+    encoding: text::Encoding,
 }
 
 impl Corpus for Ids {
     type Config = Self;
 
     fn index(config: Self, role: &Role, writer: &mut index::Writer) -> Result<(Tokens, Cut)> {
-        let Self { path, dtype, vocabulary, context, stride, part } = config;
+        let Self { path, dtype, vocabulary, context, stride, part, encoding } = config;
         let vocabulary = vocabulary.or(trained(role, "target").map(|target| target.classes.len()));
         let mut file = File::open(&path)?;
         let (mut tokens, largest) =
@@ -60,7 +63,7 @@ impl Corpus for Ids {
                         if vocabulary.is_some() { 0 } else { largest(file, start, encoding)? };
                     (Tokens { path, shelf, place, encoding, count, vocabulary: 0 }, largest)
                 }
-                None => copy_written(path, writer)?,
+                None => copy_written(path, &encoding, writer)?,
             };
         tokens.vocabulary =
             vocabulary.unwrap_or(largest.try_into().unwrap_or(MAX_CLASSES).saturating_add(1));
@@ -135,9 +138,13 @@ fn largest(mut file: File, start: u64, encoding: Encoding) -> Result<i64> {
     Ok(largest)
 }
 
-fn copy_written(path: String, writer: &mut index::Writer) -> Result<(Tokens, i64)> {
+fn copy_written(
+    path: String,
+    encoding: &text::Encoding,
+    writer: &mut index::Writer,
+) -> Result<(Tokens, i64)> {
     let (place, mut count, mut largest) = (Place::next_in(writer), 0, 0);
-    Lines::for_each(&path, |line, _| {
+    Lines::for_each(&path, encoding, |line, _| {
         ensure!(
             !line.starts_with(','),
             "this looks like pandas' header; save with index=False and header=False"

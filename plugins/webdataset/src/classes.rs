@@ -18,7 +18,8 @@ pub struct Classes {
 impl Classes {
     /// Samples to predict may come without the file.
     pub fn read(shards: &str, file: &str, role: &Role) -> Result<Option<Self>> {
-        let folder = if files::stat(shards)?.is_folder { shards } else { parent(shards) };
+        let folder =
+            if files::stat(shards).is_ok_and(|it| it.is_folder) { shards } else { parent(shards) };
         let path = within(folder, file);
         if role.mode == Mode::Predict && files::stat(&path).is_err() {
             return Ok(None);

@@ -12,11 +12,12 @@ use trainer_data::labels::{Label, Target, Task};
 use trainer_data::pictures::Channels;
 use trainer_data::records::Records;
 use trainer_data::shelf::Shelf;
+use trainer_data::splits::AllSplits;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    /// A `.tar`, `.tar.gz` or `.tgz`, or a folder of them.
+    /// A `.tar`, `.tar.gz` or `.tgz`, a folder of them, or a pattern.
     #[schemars(example = &"shards")]
     path: String,
     /// The extension of a sample's input: an image, an array (`npy`), or text (`txt`), which is
@@ -36,6 +37,8 @@ struct Config {
     channels: Option<usize>,
     #[serde(default)]
     task: Task,
+    #[serde(default)]
+    all_splits: AllSplits,
 }
 
 impl Config {
@@ -49,6 +52,7 @@ impl Config {
         let Some(key) = &self.label_key else {
             let is_object = text.trim_start().starts_with('{');
             ensure!(!is_object, "it is a JSON object; set `label_key` to the key of the label");
+            ensure!(!text.trim_start().starts_with('['), "it is a list, and a label is one value");
             return Ok(text.to_owned());
         };
         match &serde_json::from_str::<serde_json::Value>(text)?[key] {

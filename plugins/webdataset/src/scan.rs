@@ -11,6 +11,7 @@ use trainer_data::labels::{Labels, Task, classes_up_to, trained};
 use trainer_data::pictures::{self, Channels, EXTENSIONS};
 use trainer_data::records::RecordWriter;
 use trainer_data::shelf::{Known, Place, ShelfWriter, Tally};
+use trainer_data::splits::Splits;
 use trainer_sdk::prelude::*;
 
 use crate::classes::Classes;
@@ -20,6 +21,15 @@ use crate::{Answer, Config, Entry, WebDataset, bare};
 const SHARDS: [&str; 3] = ["tar", "tar.gz", "tgz"];
 const BLOCK: u64 = 512;
 const LONGEST_LABEL: u64 = 1 << 20;
+
+/// `tar` keeps the path that it was given, so a sample may well lie under `..` or `.cache`.
+fn is_litter_in_archive(path: &str) -> bool {
+    const OF_TOOLS: [&str; 5] =
+        [".AppleDouble", ".git", ".ipynb_checkpoints", ".thumbnails", ".Trashes"];
+    let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));
+    let is_of_tool = |it: &str| OF_TOOLS.contains(&it) || !it.starts_with('.') && is_litter(it);
+    is_litter(name) || folders.split('/').any(is_of_tool)
+}
 
 pub struct Scan<'a> {
     config: &'a Config,
@@ -33,6 +43,7 @@ pub struct Scan<'a> {
     /// Among arrays of classes that nothing else counts.
     largest_class: i64,
     others: Tally,
+    splits: Splits,
     /// Whether the first sample has a label that is no array, unless the config says so.
     is_labelled: Option<bool>,
 }
@@ -74,6 +85,7 @@ impl<'a> Scan<'a> {
             classes,
             largest_class,
             others,
+            splits: Splits::new(config.all_splits, role),
             is_labelled,
         })
     }
@@ -92,6 +104,8 @@ impl<'a> Scan<'a> {
             self.entries.push(&mut self.writer, &entry)?;
         }
         let archives = if plain.is_some() { Vec::new() } else { files_at(&config.path, &SHARDS)? };
+        self.splits.see_shards(&config.path, &archives);
+        self.splits.check(&config.path)?;
         for path in archives {
             let (known, file) = (Known::find(&path)?, File::open(&path)?);
             let shard = shards.push(&mut self.writer, &known, &())?;
@@ -107,6 +121,7 @@ impl<'a> Scan<'a> {
             scanned.map_err(|error| error.at(&path))?;
         }
 
+        self.splits.check(&config.path)?;
         self.others.warn("are left out, as their extension starts at their first full stop");
         let (path, length) = (&config.path, self.entries.length());
         let sought = config.input.as_ref().map(|input| format!(".{} file", bare(input)));
@@ -169,7 +184,7 @@ impl<'a> Scan<'a> {
             end = member.raw_file_position().saturating_add(member.size());
             ensure!(size.is_none_or(|size| end <= size), "it is cut short, within {name}");
             let base = name.rfind('/').map_or(0, |slash| slash + 1);
-            let stop = name[base..].find('.').filter(|_| !name.split('/').any(is_litter));
+            let stop = name[base..].find('.').filter(|_| !is_litter_in_archive(&name));
             let kind = member.header().entry_type();
             ensure!(
                 stop.is_none() || !(kind.is_hard_link() || kind.is_symlink()),
@@ -188,6 +203,7 @@ impl<'a> Scan<'a> {
                 continue;
             }
             let at = *places.entry(key.to_owned()).or_insert_with(|| {
+                self.splits.see_sample(key);
                 let members = vec![None; self.parts.len()];
                 samples.push(Entry { shard, key: key.to_owned(), members, answer: None });
                 samples.len() - 1

@@ -6,6 +6,7 @@ use trainer_data::drawing::{Drawing, Weigher, by_class};
 use trainer_data::lines::Lines;
 use trainer_data::numbers::Numbers;
 use trainer_data::survey::classes;
+use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
@@ -19,6 +20,8 @@ struct Config {
     classes: Option<BTreeMap<String, f64>>,
     /// A field that holds each sample's weight as one number, from a dataset of your own.
     field: Option<String>,
+    #[serde(default)]
+    encoding: Encoding,
 }
 
 enum Weights {
@@ -37,7 +40,9 @@ impl Weigher for Weighted {
 
     fn open(config: Config, data: &Description) -> Result<Self> {
         let weights = match (config.path, config.classes, config.field) {
-            (Some(path), None, None) => Weights::Listed(read_list(&path, data.length)?),
+            (Some(path), None, None) => {
+                Weights::Listed(read_list(&path, &config.encoding, data.length)?)
+            }
             (None, Some(given), None) => Weights::ByClass(of_classes(given, classes(data)?)?),
             (None, None, Some(name)) => {
                 let field =
@@ -79,9 +84,9 @@ impl Weigher for Weighted {
 
 sampler!(Drawing<Weighted>);
 
-fn read_list(path: &str, samples: u64) -> Result<Vec<f64>> {
+fn read_list(path: &str, encoding: &Encoding, samples: u64) -> Result<Vec<f64>> {
     let (mut weights, mut numbers) = (Vec::new(), Numbers::new(None, ','));
-    Lines::for_each(path, |line, number| {
+    Lines::for_each(path, encoding, |line, number| {
         if !line.trim().is_empty() {
             let weight = numbers.read_finite(line.trim(), number, "each line has one weight")?;
             ensure!(weight >= 0.0, "a weight cannot be {weight}");

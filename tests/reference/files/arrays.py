@@ -135,14 +135,14 @@ def tokens(random):
     yield refused(
         "UTF-32",
         {**text, "path": put("wide.txt", "some text".encode("utf-32"))},
-        "wide.txt",
-        "zero",
+        "wide.txt:1",
+        "`encoding`",
     )
     yield refused(
         "cut text",
         {**text, "path": put("cut.txt", "né\nvoilà".encode()[:-1])},
         "cut.txt:2",
-        "not UTF-8",
+        "not text in UTF-8",
     )
     yield gives("text from Notepad", text, target=[list("é\nà".encode())])
 

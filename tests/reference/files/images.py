@@ -158,7 +158,6 @@ def lists(random):
         "quotes": '"in/a b.png","dog"\n\n"in/é.png", "cat"',
         "UTF-16 from Windows": clean.replace("/", "\\").encode("utf-16"),
         "loose commas": "in/a b.png , dog,\nin/é.png , cat,",
-        "Windows-1252": clean.encode("cp1252"),
         "accents from macOS": clean.replace("é", "e\u0301"),
     }.items():
         yield gives(
@@ -168,6 +167,9 @@ def lists(random):
             target=[1, 0],
             classes=["cat", "dog"],
         )
+    western = table(clean.encode("cp1252"))
+    yield refused("a list in an unnamed encoding", western, ".txt:2", "`encoding`")
+    yield gives("a list in a named encoding", {**western, "encoding": "cp1252"}, input=inputs)
     yield gives("quantities", table("in/é.png 0.5\nin/é.png 2"), target=[[0.5], [2]])
     yield refused("a missing image", table(clean + "in/c.png\tdog"), ".txt:3", "in/c.png")
     yield refused("the label first", table("label,file\ncat,in/é.png"), ".txt:2", "in that order")
@@ -221,6 +223,14 @@ def shards(random):
         return {"plugin": "webdataset", "path": path, **keys}
 
     yield gives("shards", table("shards"), **expected)
+    yield gives("a range of shards", table("shards/{0..1}.tar*"), **expected)
+    hidden = [("../a.png", a), ("../a.cls", b"1"), ("u/.cache/b.png", b), ("u/.cache/b.cls", b"0")]
+    litter = [("__MACOSX/c.png", c), (".ipynb_checkpoints/c.png", c)]
+    yield gives("dot folders", table(put("dots.tar", tar(hidden + litter))), target=[1, 0])
+    parted = [("train/a.png", a), ("train/a.cls", b"1"), ("val/b.png", b), ("val/b.cls", b"0")]
+    yield refused("splits in a shard", table(put("parted.tar", tar(parted))), "several splits")
+    listed = put("listed.tar", tar([("a.png", a), ("a.cls", b"[1, 2]")]))
+    yield refused("a list as a label", table(listed), "a.cls", "a list")
     put("json.tar", tar([("a.png", a), ("a.mask.png", b), ("a.json", b'{"kind": "cat"}')]))
     yield gives(
         "a label in JSON",
@@ -301,6 +311,19 @@ def coco(random):
         labels=[[], [1]],
         truths=truths,
     )
+    named = {
+        **clean,
+        "images": [{**it, "id": f"clip_{it['id']}"} for it in images],
+        "annotations": [{**it, "image_id": "clip_9"} for it in boxes],
+    }
+    yield gives("ids that are names", table("named", named), labels=[[], [1, 0]], image_id=[1, 0])
+    for name, bbox, keys, asked in [
+        ("corners", [20, 6, 30, 18], {"box_format": "xyxy"}, 'box_format = "xyxy"'),
+        ("yolo", [0.625, 0.5, 0.25, 0.5], {"box_format": "cxcywh", "relative": True}, "relative"),
+    ]:
+        other = table(name, {**clean, "annotations": [{**boxes[0], "bbox": bbox}]})
+        yield refused(f"boxes as {name}", other, f"{name}.json", asked)
+        yield gives(f"boxes that are {name}", {**other, **keys}, boxes=[none, [[20, 6, 30, 18]]])
     swapped = {**clean, "categories": [{"id": 3, "name": "cat"}, {"id": 90, "name": "dog"}]}
     yield gives("other ids", table("swapped", swapped), table("clean", clean), labels=[[], [0, 1]])
     for name, change, *error in [
@@ -322,6 +345,27 @@ def coco(random):
         yield refused(name, table(name, {**clean, **change}), *error)
 
 
+def mislaid(random):
+    def table(path, **keys):
+        return {"plugin": "image-folder", "path": path, **keys}
+
+    image = picture(random)
+    for name in ["parted/train/cat", "parted/val/cat", "vehicles/train", "vehicles/test_tube"]:
+        put(f"{name}/0.png", encoded(image))
+    yield refused("splits as classes", table("parted"), "train/cat/0.png", "all_splits")
+    yield gives(
+        "a class named train", table("vehicles"), classes=["test_tube", "train"], target=[0, 1]
+    )
+    Path("gifs/cat").mkdir(parents=True)
+    Image.open(io.BytesIO(encoded(image))).save("gifs/cat/0.jpg", "GIF")
+    yield gives(
+        "a GIF named .jpg", table("gifs"), input=[planes(Path("gifs/cat/0.jpg").read_bytes())]
+    )
+    Path("scans/lung").mkdir(parents=True)
+    Image.fromarray(random.integers(1000, 1100, (8, 8), np.uint16)).save("scans/lung/0.png")
+    yield refused("12 bits in 16", table("scans"), "0.png", "16-bit")
+
+
 def cases(random):
-    for family in [encodings, folders, lists, shards, coco]:
+    for family in [encodings, folders, mislaid, lists, shards, coco]:
         yield from family(random)

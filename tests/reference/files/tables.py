@@ -22,8 +22,16 @@ def csv():
 
     clean = "a,b,kind\n1.5,2,thé\n-3.25,0,café\n"
     sheet = 'Drinks;;\r\n\r\n A ;b;Kind\r\n"1,5";2;thé\r\n;;\r\n-3,25;0;"café"\r\n'
-    for encoding in ["utf-8-sig", "utf-16", "cp1252"]:
+    for encoding in ["utf-8-sig", "utf-16"]:
         yield gives(f"a sheet in {encoding}", table(encoding, sheet.encode(encoding)), **EXPECTED)
+    western = table("western", sheet.encode("cp1252"))
+    yield refused("an unnamed encoding", western, "western.csv:4", "`encoding`")
+    yield gives("a named encoding", {**western, "encoding": "cp1252"}, **EXPECTED)
+    japanese = table("japanese", "a,kind\n1,表\n2,ソ\n".encode("shift_jis"), encoding="shift_jis")
+    yield gives("Shift-JIS", japanese, classes=["ソ", "表"], target=[1, 0])
+    table("shards/part-0", clean[: clean.index("-")])
+    table("shards/part-1", "kind;b;a\ncafé;0;-3,25\n")
+    yield gives("shards", {**table("clean", clean), "path": "shards/part-*.csv"}, **EXPECTED)
     train = table("clean", clean)
     yield gives(
         "another order",
@@ -31,12 +39,9 @@ def csv():
         train,
         **EXPECTED,
     )
-    yield gives(
-        "an id",
-        table("id", clean.replace("b,", "Row ID,")),
-        log=["`Row ID` is used as a feature"],
-        **EXPECTED,
-    )
+    with_id = table("id", clean.replace("b,", "Row ID,"))
+    yield refused("an id", with_id, 'ignore = ["Row ID"]', 'keep = ["Row ID"]')
+    yield gives("an id that is kept", {**with_id, "keep": ["Row ID"]}, **EXPECTED)
     yield refused("text", table("text", clean.replace(",0,", ",x,")), "text.csv:3", "`ignore`")
     yield refused("a gap", table("gap", clean.replace(",0,", ",,")), "gap.csv:3", "empty")
     yield refused(
@@ -51,6 +56,7 @@ def json_lines():
             "plugin": "jsonl",
             "path": put(f"{name}.jsonl", text.encode(encoding)),
             "label": "kind",
+            **({"encoding": encoding} if encoding == "cp1252" else {}),
             **keys,
         }
 
@@ -64,6 +70,7 @@ def json_lines():
         "an ignored key", table("ignored", others, ignore=["note"]), input=[[2, 1.5], [0, -3.25]]
     )
     yield refused("a misspelt key", {**train, "ignore": ["c"]}, "unknown column `c`")
+    yield refused("an id in JSON", table("id", [{"user_id": 7, **ROWS[0]}]), "`user_id`")
     hashed = [{"a": 1, "kind": 2**60 + nth} for nth in range(2)]
     yield gives("vast labels", table("hashed", hashed), target=[0, 1])
     ragged = [{"ids": [4, 5, 6], "kind": [0, -100, 2]}, {"ids": [7], "kind": [1]}]
@@ -132,6 +139,7 @@ def columns(random):
     table("parts/0", clean[:1])
     table("parts/1", clean[1:].select([2, 1, 0]))
     put("parts/_SUCCESS", "")
+    table("parts/_temporary/0", clean)
     yield gives("a folder", {**table("clean", clean), "path": "parts"}, **EXPECTED)
     image = picture(random)
     hub = pa.table({"image": [{"bytes": encoded(image), "path": None}], "kind": [3]})
@@ -165,7 +173,45 @@ def columns(random):
     )
 
 
+def hub_folder():
+    """As Hugging Face's `datasets` lays it out and describes it."""
+    names = ["entailment", "neutral", "contradiction"]
+
+    def write(name, labels, names=names, **notes):
+        features = {"kind": {"names": names, "_type": "ClassLabel"}}
+        notes["huggingface"] = {"info": {"features": features}}
+        rows = pa.table({"a": [0.5 + it for it in labels], "key": labels, "kind": labels})
+        Path(name).parent.mkdir(exist_ok=True)
+        notes = {key: json.dumps(value) for key, value in notes.items()}
+        parquet.write_table(rows.replace_schema_metadata(notes), f"{name}.parquet")
+        return table(f"{name}.parquet")
+
+    def table(path, **keys):
+        return {"plugin": "parquet", "path": path, "label": "kind", **keys}
+
+    write("data/train-00000-of-00002", [2, -1])
+    write("data/train-00001-of-00002", [0])
+    write("data/validation-00000-of-00001", [1])
+    train, none = {"target": [2, -100, 0], "classes": names}, write("test", [-1, -1])
+    for path in ["data", "data/*.parquet"]:
+        yield refused(f"splits in {path}", table(path), "validation-00000", '"data/train*"')
+    for path in ["data/train*", "data/train-{00000..00001}-of-00002.parquet"]:
+        yield gives(f"the split {path}", table(path), **train)
+    for both in [table("data", all_splits=True), table("data/{train,validation}-*")]:
+        yield gives("two splits that are asked for", both, target=[2, -100, 0, 1])
+    yield refused("a missing shard", table("data/train-{00000..00002}-*"), "train-00002-*")
+    yield refused("a vast range", table("data/{0..99999999999}"), "stands for over")
+    yield refused("one file", {"plugin": "npy", "path": "data/train*"}, "matches 2 paths")
+    yield refused("no labels", none, "no row has a class")
+    turned = write("turned", [0, 1], names[::-1])
+    yield gives("classes in another order", turned, table("data/train*"), target=[2, 1])
+    indexed = write("indexed", [1], pandas={"index_columns": ["key"]})
+    yield gives("a named index", indexed, input=[[1.5]])
+    yield gives("an index that is kept", {**indexed, "keep": ["key"]}, input=[[1.5, 1]])
+
+
 def cases(random):
+    yield from hub_folder()
     yield from csv()
     yield from json_lines()
     yield from columns(random)

@@ -64,6 +64,16 @@ fn a_csv_file_gets_its_label_loss_and_scales() {
 }
 
 #[test]
+fn a_csv_file_in_another_encoding_or_with_an_identifier_needs_its_flag() {
+    let project = Project::empty();
+    project.write("a.csv", b"id,x,\xc0\xe0\n1,0.5,\xc3\xa8\n2,1.5,\xb9\xb7\n");
+    assert_has(project.ask("init a.csv").exited(2).stderr, &["a.csv:1", "--encoding"]);
+    assert_has(project.ask("init a.csv --encoding gbk").exited(2).stderr, &["`id`", "--keep"]);
+    let said = project.ask("init a.csv --encoding gbk --keep id").exited(0).stdout;
+    assert_has(said, &["2 features", "\"类\": 2 classes"]);
+}
+
+#[test]
 fn a_doubtful_label_is_pointed_out() {
     let rows = |label: fn(u32) -> u32| {
         (0..40).fold("x,y\n".to_owned(), |text, x| text + &format!("{x},{}\n", label(x)))
@@ -71,6 +81,7 @@ fn a_doubtful_label_is_pointed_out() {
     for (label, words, status, says) in [
         ((|_| 0) as fn(u32) -> u32, "", 2, "every row has \"0\""),
         (|x| x % 5, "", 0, "5 classes (for a quantity, pass --task regression)"),
+        (|x| 20 * x, "", 2, "pass --task regression or --task classification"),
         (|x| 1000 * x, "--task regression", 0, "bring that column near 1"),
     ] {
         let project = Project::empty();

@@ -55,3 +55,24 @@ fn a_sample_that_crashes_the_process_gets_three_tries() {
     assert_has(said(&reproduce(&project, &failed, "")), &["it does not fail now"]);
     project.run(&words).exited(0).assert_same_bits(&project.train(&words));
 }
+
+#[test]
+fn a_rank_that_keeps_dying_is_given_up_while_another_is_healthy() {
+    // Rank 0 is held at one step, while rank 1 is lost each time that it has joined.
+    let project = with_breakable_files(ENDLESS);
+    let words = format!("--ranks 2 train.max_steps=20 {}", project.probe("data.train", 225));
+    project.break_files("extra/probe hold");
+    let running = project.start(&format!("{words} limits.io=1h"));
+    project.await_firing();
+    project.await_events("step", 8);
+    for loss in 1..=3 {
+        let joined = || project.logged("rank_joined").iter().filter(|it| it["rank"] == 1).count();
+        wait_for("rank 1 to join", || (joined() == loss).then_some(()));
+        send(project.process(1), Signal::KILL);
+        project.await_events("fault", loss);
+    }
+    project.mend_files();
+    let finished = running.end().exited(0);
+    assert_has(&finished.stderr, &["3 times at this work", "fewer ranks (1)"]);
+    finished.assert_same_bits(&project.train(&words));
+}

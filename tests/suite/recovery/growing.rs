@@ -111,21 +111,39 @@ fn a_rescanned_run_resumes_beside_a_new_class_and_rolls_back_to_the_same_files()
 
     project.preload("strike_ranks");
     project.write("strikes", "0 16 freeze");
-    let running = project.start(&format!("--overwrite {words} limits.silence=1h"));
-    project.await_firing();
-    let reached = project.logged("step").len();
-    project.add_copy(&file, "bag/0.png");
-    fs::create_dir(project.path(&format!("{TRAIN}/hat"))).unwrap();
-    send(project.process(0), Signal::KILL);
-    project.await_recovery(1);
-    let stopped = stop(running);
-    assert!(
-        reached > 4 && stopped.events("step").len() as u64 > stopped.steps(),
-        "nothing was done again"
-    );
+    // States are verified by the clock, and after a verification nothing may be left to do again.
+    let attempt = |_| {
+        _ = fs::remove_dir(project.path("fired-0"));
+        _ = fs::remove_dir(project.path(&format!("{TRAIN}/hat")));
+        _ = fs::remove_file(project.path(&format!("{TRAIN}/bag/0.png")));
+        let running = project.start(&format!("--overwrite {words} limits.silence=1h"));
+        project.await_firing();
+        let reached = project.await_events("step", 5).len();
+        project.add_copy(&file, "bag/0.png");
+        fs::create_dir(project.path(&format!("{TRAIN}/hat"))).unwrap();
+        send(project.process(0), Signal::KILL);
+        project.await_recovery(1);
+        let stopped = stop(running);
+        (stopped.events("step").len() as u64 > stopped.steps()).then_some((stopped, reached))
+    };
+    let (stopped, reached) = (0..5).find_map(attempt).expect("nothing was done again");
     let last = |run: &Ended| {
         run.events("step").into_iter().rfind(|it| it["step"] == reached).unwrap()["loss"].clone()
     };
     assert_eq!(last(&stopped), last(&calm));
     project.run(&format!("{words} train.max_steps={}", stopped.steps() + 5)).exited(0);
+}
+
+#[test]
+fn a_file_that_is_away_for_a_moment_loses_nothing() {
+    let (project, file) = on_folder();
+    let running = project.start("--ranks 2");
+    project.await_more_steps();
+    fs::rename(project.path(&file), project.path("away")).unwrap();
+    wait_for("a loader to miss it", || {
+        project.read("out/status.json").contains("a file that is missing").then_some(())
+    });
+    fs::rename(project.path("away"), project.path(&file)).unwrap();
+    project.await_more_steps();
+    assert!(project.stop_and_compare(running, "").events("fault").is_empty());
 }

@@ -3,6 +3,7 @@
 //! A fault lands where a shim puts it, or in a run that does not end until the test stops it.
 
 mod checkpoints;
+mod clusters;
 mod damage;
 mod disk;
 mod divergence;

@@ -83,15 +83,38 @@ fn a_plateau_is_remembered_and_stops_the_run_at_the_same_step() {
     assert!(calm.steps() == 35 && (last_rate - 1e-5).abs() < 1e-12, "{}", calm.stdout);
 }
 
-#[test]
-fn a_run_stored_in_format_1_resumes() {
+fn unpacked(fixture: &str) -> Project {
     let project = Project::empty();
-    let archive = crate::support::repository().join("tests/fixtures/run-format-1.tar.gz");
+    let archive = crate::support::repository().join(format!("tests/fixtures/{fixture}.tar.gz"));
     let mut unpack = std::process::Command::new("tar");
     assert!(
         unpack.arg("-xzf").arg(archive).current_dir(project.path("")).status().unwrap().success()
     );
     fs::create_dir(project.path("plugins")).unwrap();
+    project
+}
+
+#[test]
+fn a_stored_index_opens_and_a_stored_run_takes_the_keys_that_it_now_needs() {
+    let project = unpacked("run-format-1-rescan");
+    let data = format!("{:?}", project.path("t.csv").canonicalize().unwrap());
+    project.write("out/config.toml", project.read("out/config.toml").replace("\"t.csv\"", &data));
+    project.ask("export out --out weights.safetensors").exited(0);
+    let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
+    let evaluated = project.ask("eval out --json data.eval.encoding=cp1252").exited(0);
+    assert_eq!(evaluated.json()["accuracy"], stored);
+
+    let words = "data.train.encoding=cp1252 data.eval.encoding=cp1252 data.train.keep=['id'] \
+                 train.max_steps=14";
+    let (resumed, calm) = (project.run(words).exited(0), project.train(words));
+    assert_eq!(resumed.resumed_at(), Some(7));
+    let [ours, theirs] = [&resumed, &calm].map(|run| run.summary["eval"]["loss"].as_f64().unwrap());
+    assert!((ours - theirs).abs() < 1e-4 * theirs, "{ours} and {theirs}");
+}
+
+#[test]
+fn a_run_stored_in_format_1_resumes() {
+    let project = unpacked("run-format-1");
     assert_eq!(project.ask("status out --json").exited(0).json()["summary"]["steps"], 25);
 
     let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();

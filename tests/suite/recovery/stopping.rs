@@ -1,4 +1,4 @@
-//! SIGTERM and Ctrl-C, at any moment.
+//! Signals that stop a run, at any moment.
 
 use std::time::Duration;
 
@@ -23,9 +23,14 @@ fn a_run_stopped_again_and_again_loses_no_step_and_repeats_none() {
     let mut stopped = interrupt(starting, Signal::INT);
     assert_eq!(stopped.steps(), 0);
 
-    for (ranks, signal) in
-        [(3, Signal::TERM), (1, Signal::INT), (2, Signal::INT), (4, Signal::TERM)]
-    {
+    for (ranks, signal) in [
+        (3, Signal::TERM),
+        (1, Signal::INT),
+        (2, Signal::HUP),
+        (4, Signal::USR1),
+        (2, Signal::USR2),
+        (2, Signal::XCPU),
+    ] {
         let running = project.start(&format!("--ranks {ranks}"));
         project.await_more_steps();
         stopped = interrupt(running, signal);
@@ -58,7 +63,8 @@ fn an_evaluation_that_is_cut_short_is_done_after_the_resume() {
 fn a_signal_reaches_a_job_that_is_inside_a_stuck_plugin() {
     let project = Project::new(ENDLESS);
     let words = "--ranks 2 sampler.plugin=sequential scheduler.plugin=unruly \
-                 metrics=[{plugin='unruly'}] data.eval.transforms=[] limits.plugin_total=1h";
+                 metrics=[{plugin='unruly'}] data.eval.transforms=[] data.eval.own_transforms=true \
+                 limits.plugin_total=1h";
     // On a loader thread, on a step thread, and in the supervisor.
     for (table, at, steps, signal) in [
         ("data.train", 105, 3, Signal::TERM),

@@ -64,7 +64,7 @@ impl Example {
     }
 
     pub fn detect() -> Self {
-        Self::with_data("detect", 84, "train.epochs=4 scheduler.warmup=5")
+        Self::with_data("detect", 84, "train.epochs=4 scheduler.warmup=5 optimizer.ema_decay=0.9")
     }
 }
 

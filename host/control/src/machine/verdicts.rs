@@ -120,8 +120,19 @@ impl Machine {
         let left = self.roster.processes().count();
         // A run that is only finishing may yet have to go back, and then needs its ranks.
         let is_wanted = matches!(self.ending, None | Some(Ending::Finished));
+        // If the work is the cause after all, it ends the run with the next rank that it takes.
+        let is_given_up = process.is_proven
+            && self.roster.count_loss(rank, place) >= TRIES
+            && self.roster.processes().any(|(_, other)| other.is_proven);
         let verdict = if !is_wanted {
             Ok("The run is ending, so it is not replaced.".into())
+        } else if is_given_up {
+            self.strikes.add_passing(place, fault.kind, self.backlog.generation).map(|()| {
+                format!(
+                    "It has been lost {TRIES} times at this work, so the run goes on with fewer \
+                     ranks ({left})."
+                )
+            })
         } else if process.is_proven {
             let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
             tries.map(|()| "The rank is replaced.".into())
@@ -134,7 +145,7 @@ impl Machine {
         } else {
             Err(format!("It has failed to start {TRIES} times, and no rank is left."))
         };
-        let is_replaced = is_wanted && verdict.is_ok() && failed_starts < TRIES;
+        let is_replaced = is_wanted && !is_given_up && verdict.is_ok() && failed_starts < TRIES;
         self.pronounce(fault, owed.and_then(|at| self.struck(at)), verdict);
         self.actions.push_back(Action::Kill { rank });
         if process.is_ready {

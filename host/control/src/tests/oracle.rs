@@ -138,7 +138,12 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
             Event::Fault { fault: met, struck, ends_run } => {
                 last_place = met.step.or(struck.as_ref().map(|it| it.steps_before)).unwrap_or(at);
                 *alike.entry(last_place).or_insert(0) += usize::from(met.kind == fault.kind);
-                met.rank.and_then(|rank| lost.get_mut(rank)).into_iter().for_each(|it| *it += 1);
+                let is_given_up = met.notes.iter().any(|it| it.contains("times at this work"));
+                let tries = if is_given_up { TRIES } else { 1 };
+                met.rank
+                    .and_then(|rank| lost.get_mut(rank))
+                    .into_iter()
+                    .for_each(|it| *it += tries);
                 if *ends_run && met == fault {
                     break;
                 }

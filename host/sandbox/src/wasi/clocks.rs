@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use trainer_base::watch::{AwakeClock, SLICE};
+use trainer_base::watch::SLICE;
 use wasmtime::component::{ComponentType, Lower};
 use wasmtime::{Result, bail};
 
@@ -43,10 +43,12 @@ impl Context {
 
     /// Really sleeps, and then the guest's clock shows exactly `time`.
     fn sleep_until(&mut self, time: u64) -> Result<()> {
-        let length = Duration::from_nanos(time.saturating_sub(self.wasi.now));
-        let mut slept = AwakeClock::start();
-        while let Some(rest) = length.checked_sub(slept.read()).filter(|rest| !rest.is_zero()) {
-            thread::sleep(rest.min(SLICE));
+        let mut rest = Duration::from_nanos(time.saturating_sub(self.wasi.now));
+        while !rest.is_zero() {
+            let slice = rest.min(SLICE);
+            thread::sleep(slice);
+            rest -= slice;
+            self.call.clock.count(slice);
             self.call.clock.check(&self.limits)?;
         }
         self.wasi.now = self.wasi.now.max(time);

@@ -23,11 +23,14 @@ pub struct Pretrained {
     /// Patterns of names, after `prefixes`, that are left out of both the file and the model.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub ignore: Vec<String>,
+    /// Takes the head of an earlier run as it is, though its classes had other names or another order.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub any_classes: bool,
 }
 
 impl Pretrained {
     /// One line to paste under `[model]`.
-    pub(super) fn to_toml(&self) -> String {
+    pub fn to_toml(&self) -> String {
         // TOML reads JSON's escapes.
         let quoted = |text: &str| serde_json::Value::from(text).to_string();
         let mut keys = vec![format!("path = {}", quoted(&self.path))];
@@ -44,6 +47,9 @@ impl Pretrained {
         if !self.ignore.is_empty() {
             keys.push(format!("ignore = {}", serde_json::Value::from(&self.ignore[..])));
         }
+        if self.any_classes {
+            keys.push("any_classes = true".into());
+        }
         format!("weights = {{ {} }}", keys.join(", "))
     }
 }
@@ -58,6 +64,8 @@ struct Table {
     prefixes: Prefixes,
     #[serde(default)]
     ignore: Vec<String>,
+    #[serde(default)]
+    any_classes: bool,
 }
 
 /// An untagged enum would hide which key of the table is wrong.
@@ -81,8 +89,8 @@ impl<'de> Visitor<'de> for PathOrTable {
 
 impl<'de> Deserialize<'de> for Pretrained {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Table { path, key, strict, prefixes, ignore } =
+        let Table { path, key, strict, prefixes, ignore, any_classes } =
             deserializer.deserialize_any(PathOrTable)?;
-        Ok(Self { path, key, strict: strict.unwrap_or(true), prefixes, ignore })
+        Ok(Self { path, key, strict: strict.unwrap_or(true), prefixes, ignore, any_classes })
     }
 }

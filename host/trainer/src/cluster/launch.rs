@@ -30,6 +30,7 @@ const SLURM: Launcher = launcher([
     "SLURM_STEP_TASKS_PER_NODE",
     "SLURM_LOCALID",
 ]);
+const PMI: Launcher = launcher(["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"]);
 const KUBEFLOW: Launcher = launcher(["PET_NNODES", "PET_NODE_RANK", "", ""]);
 
 /// The innermost first, since `srun` may have started any of the others. A batch script has no
@@ -44,7 +45,7 @@ const LAUNCHERS: [Launcher; 5] = [
         "OMPI_COMM_WORLD_LOCAL_SIZE",
         "OMPI_COMM_WORLD_LOCAL_RANK",
     ]),
-    launcher(["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"]),
+    PMI,
     SLURM,
 ];
 
@@ -117,8 +118,17 @@ fn launchers() -> [Option<&'static Launcher>; 2] {
     let mut all = LAUNCHERS
         .iter()
         .filter(is_set)
-        .filter(|it| it.count != KUBEFLOW.count || !is_under_torchrun);
+        .filter(|it| it.count != KUBEFLOW.count || !is_under_torchrun)
+        .filter(|it| ![PMI.count, SLURM.count].contains(&it.count) || !is_in_slurm_shell());
     [all.clone().next(), all.find(|it| variable(it.local_own).is_some())]
+}
+
+/// `srun -n4 --pty bash` numbers four tasks, but a command typed there runs once. The tasks of an
+/// `srun` that is typed there inherit the variable, and have no terminal.
+fn is_in_slurm_shell() -> bool {
+    variable("SLURM_PTY_PORT").is_some()
+        && variable("SLURM_TASK_PID") != Some(std::process::id().to_string())
+        && std::fs::File::open("/dev/tty").is_ok()
 }
 
 impl Launch {
@@ -148,7 +158,9 @@ impl Launch {
         let here = |pick: fn(&Launcher) -> &str| local.map_or(Ok(None), |it| number(pick(it)));
         let (count, own) =
             (here(|it| it.local_count)?.unwrap_or(1).max(1), here(|it| it.local_own)?);
-        let has_own_gpus = variable("SLURM_GPUS_PER_TASK").is_some();
+        // Processes that torchrun or mpirun starts within one of Slurm's tasks share its GPUs.
+        let has_own_gpus = variable("SLURM_GPUS_PER_TASK").is_some()
+            && number(SLURM.local_count)?.is_some_and(|slurms| slurms >= count);
         let tasks = Tasks { count, own: own.unwrap_or(0), has_own_gpus };
         let is_step = local.is_some_and(|it| it.count == SLURM.count);
         let (host, port) = match &given.coordinator {

@@ -10,6 +10,11 @@ const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 /// Whether these may change depends on the scheduler.
 const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
+/// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
+/// changes the samples, the dataset's index shows it.
+const SAYS_WHAT_WAS_ASSUMED: [&str; 6] =
+    ["encoding", "keep", "all_splits", "box_format", "relative", "as_exported"];
+
 /// A phrase for each key that does not have the value that it had.
 #[derive(Default)]
 pub struct Differences {
@@ -33,7 +38,14 @@ impl Differences {
             let (was, now) = (stored.get(key), given.get(key));
             let list = match key.rsplit_once('.') {
                 _ if was == now => continue,
-                Some((_, "if_missing" | "built_in")) => continue,
+                Some((_, "if_missing" | "built_in" | "own_transforms")) => continue,
+                Some((table, name))
+                    if was.is_none()
+                        && SAYS_WHAT_WAS_ASSUMED.contains(&name)
+                        && is_built_in(table) =>
+                {
+                    continue;
+                }
                 Some((table, "sha256")) if is_built_in(table) => &mut differences.in_build,
                 _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
                 _ => &mut differences.in_result,

@@ -3,6 +3,7 @@
 mod difference;
 mod groups;
 mod optimizer;
+mod patterns;
 mod plugin_table;
 mod reference;
 mod source;
@@ -228,6 +229,11 @@ impl Config {
         self.visit_plugins(|key, kind, table| {
             let may_rescan = key == "data.train" || !table.rescan;
             ensure!(may_rescan, key = &format!("{key}.rescan"), "only the training set has this");
+            ensure!(
+                key == "data.eval" || !table.own_transforms,
+                key = &format!("{key}.own_transforms"),
+                "only the evaluation set has this"
+            );
             let key = &format!("{key}.transforms");
             ensure!(
                 kind == Kind::Dataset || table.transforms.is_empty(),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -10,8 +11,9 @@ use trainer_base::limits::Time;
 use trainer_base::text::nearest;
 use trainer_base::watch::blocking;
 use trainer_core::{Error, Result, bail, ensure};
-use trainer_sandbox::Grants;
+use trainer_sandbox::{Grants, Pattern};
 
+use super::patterns;
 use crate::blueprint::PluginSpec;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -35,6 +37,10 @@ pub struct PluginTable {
     /// `[data.train]` only: takes in new files before each epoch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rescan: bool,
+    /// `[data.eval]` only: its transforms are meant to normalize otherwise than the training set's,
+    /// or to draw at random.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own_transforms: bool,
     #[serde(flatten)]
     #[schemars(skip)]
     pub options: Table,
@@ -50,35 +56,57 @@ fn list_of_tables(_: &mut SchemaGenerator) -> Schema {
 }
 
 impl PluginTable {
-    pub const HOST_KEYS: [&str; 6] =
-        ["plugin", "sha256", "read", "if_missing", "rescan", "transforms"];
+    pub const HOST_KEYS: [&str; 7] =
+        ["plugin", "sha256", "read", "if_missing", "rescan", "own_transforms", "transforms"];
+
+    /// Whether it names the standard plugin `name`, and no file of the user's has taken its place.
+    pub fn is_standard(&self, name: &str) -> bool {
+        self.built_in && self.plugin == name
+    }
 
     /// What the plugin is opened with. An error's key is relative to this table.
     pub fn spec(&self, base: &Path, limit: Time) -> Result<PluginSpec> {
         let mut options = self.options.clone();
-        let mut roots = Vec::new();
-        let mut grant = |key: &str, path: &str| {
-            let path = base.join(from_home(path));
-            let root =
-                blocking(format!("looking for {}", path.display()), limit, || existing(&path));
-            root.map(|root| roots.push(root)).map_err(|why| Error::config(key, self.advised(why)))
+        let find = |key: &str, path: &Path| {
+            let path = base.join(path);
+            blocking(format!("looking for {}", path.display()), limit, || existing(&path))
+                .map_err(|why| Error::config(key, self.advised(why)))
         };
+        let mut grants = Grants { base: base.into(), ..Grants::default() };
         match options.get_mut("path") {
             Some(Value::String(path)) => {
-                grant("path", path)?;
-                *path = from_home(path).to_string_lossy().into_owned();
+                let given = from_home(path);
+                let matched = patterns::matches(base, &given, limit)
+                    .map_err(|why| Error::config("path", self.advised(why)))?;
+                let is_growing = matched.is_some() && self.rescan;
+                ensure!(!is_growing, key = "rescan", "a pattern is matched once; give its folder");
+                let text = |path: &Path| path.to_string_lossy().into_owned();
+                match matched.as_deref().unwrap_or(std::slice::from_ref(&given)) {
+                    [only] => {
+                        grants.roots.push(find("path", only)?);
+                        *path = text(only);
+                    }
+                    several => {
+                        *path = text(&given);
+                        let roots = several.iter().map(|it| find("path", it));
+                        grants.pattern = Some(Arc::new(Pattern {
+                            text: path.clone(),
+                            matches: several.iter().map(|it| text(it)).collect(),
+                            roots: roots.collect::<Result<_>>()?,
+                        }));
+                    }
+                }
             }
             Some(other) => bail!(key = "path", "expected a path in quotes, found {other}"),
             None => {}
         }
         for (nth, path) in self.read.iter().enumerate() {
-            grant(&format!("read.{nth}"), path)?;
+            grants.roots.push(find(&format!("read.{nth}"), &from_home(path))?);
         }
         for (key, value) in &options {
             ensure!(fits_json(value), key = key, "plugins take no dates, `inf` or `nan`");
         }
-        let (config, grants) =
-            (serde_json::to_string(&options)?, Grants { base: base.into(), roots });
+        let config = serde_json::to_string(&options)?;
         Ok(PluginSpec { name: self.plugin.clone(), config, grants })
     }
 

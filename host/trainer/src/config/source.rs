@@ -53,7 +53,7 @@ impl Source {
         })?;
         let mut base = path::absolute(path).map_err(|error| refuse(&error))?;
         base.pop();
-        Self::of_text(path, decode(&bytes), base, overrides)
+        Self::of_text(path, decode(&bytes).map_err(|why| refuse(&why))?, base, overrides)
     }
 
     /// As [`load`](Self::load), for a config that need not be on disk. Refusals name it `path`.

@@ -25,8 +25,10 @@ const TRANSFORMS: &str = r#"transforms = [
 "#;
 
 pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
-    if args.label.is_some() || args.task.is_some() || !args.ignore.is_empty() {
-        let why = "--label, --ignore and --task are for a CSV file; an image's class is its folder";
+    if [&args.label, &args.task, &args.encoding].iter().any(|flag| flag.is_some())
+        || args.ignore.len() + args.keep.len() > 0
+    {
+        let why = "flags other than --eval are for a CSV file; an image's class is its folder";
         return Err(Refusal::new(data.display(), why));
     }
     // A `test` with no folders in it has no labels.

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use encoding_rs::{Encoding, UTF_8};
 use trainer_base::Limits;
-use trainer_base::text::decode;
 use trainer_base::watch::blocking;
 use trainer_loader::{Load, Pipeline};
 
@@ -16,24 +16,33 @@ use crate::tool::say;
 
 /// The rows from which each column's mean and deviation are taken.
 const ROWS: u64 = 2000;
+/// Whole numbers are not taken for more classes than this, or than a tenth of the rows.
+const MANY_CLASSES: usize = 20;
 const LARGEST_TARGET: f32 = 100.0;
 const HEADER_BYTES: u64 = 16 << 20;
 
 pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
-    let label = args.label.clone().map_or_else(|| guess_label(data, &args.ignore), Ok)?;
-    let task =
-        args.task.as_ref().map(|task| format!("task = {}\n", quoted(task))).unwrap_or_default();
+    let label = args.label.clone().map_or_else(|| guess_label(data, args), Ok)?;
+    let text =
+        |key: &str, value: &Option<String>| Some(format!("{key} = {}\n", quoted(value.as_ref()?)));
+    let list = |key: &str, names: &[String]| {
+        (!names.is_empty()).then(|| format!("{key} = {}\n", toml::Value::from(names.to_vec())))
+    };
+    let options = [
+        list("ignore", &args.ignore),
+        list("keep", &args.keep),
+        text("task", &args.task),
+        text("encoding", &args.encoding),
+    ];
+    let options: String = options.into_iter().flatten().collect();
     let lines = |path: &Path| {
-        let ignored: Vec<_> = args.ignore.iter().map(|column| quoted(column)).collect();
-        let ignore = (!ignored.is_empty()).then(|| format!("ignore = [{}]\n", ignored.join(", ")));
-        let (path, label, ignore) =
-            (quoted_path(path)?, quoted(&label), ignore.unwrap_or_default());
-        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{ignore}{task}"))
+        let (path, label) = (quoted_path(path)?, quoted(&label));
+        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{options}"))
     };
     let (train, eval) = (lines(data)?, args.eval.as_deref().map(lines).transpose()?);
     let mut pipeline = open(&train, eval.as_deref()).map_err(|refusal| {
         let advice =
-            format!("The label is {label:?}. --label, --ignore and --task set those keys.");
+            format!("The label is {label:?}. --label, --ignore, --keep, --task and --encoding set those keys.");
         refusal.with_lines([advice])
     })?;
 
@@ -61,6 +70,14 @@ pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
         _ => {
             let are_numbers =
                 classes.len() > 2 && classes.iter().all(|it| it.parse::<f64>().is_ok());
+            let is_many = classes.len() > MANY_CLASSES.max(description.length as usize / 10);
+            if are_numbers && is_many && args.task.is_none() {
+                return Err(refuse(format!(
+                    "{label:?} could be a quantity, or one of {} classes; pass --task regression \
+                     or --task classification",
+                    classes.len()
+                )));
+            }
             let doubt = if are_numbers && args.task.is_none() {
                 " (for a quantity, pass --task regression)"
             } else {
@@ -78,34 +95,34 @@ pub fn config(data: &Path, args: &Init) -> Result<String, Refusal> {
     ))
 }
 
-/// Only a guess: the `csv` plugin reads the file, and refuses a column that it lacks.
-fn guess_label(path: &Path, ignored: &[String]) -> Result<String, Refusal> {
+/// Only a guess: the `csv` plugin reads the file, and refuses what is wrong with it.
+fn guess_label(path: &Path, args: &Init) -> Result<String, Refusal> {
     let mut start = Vec::new();
     let read = || File::open(path)?.take(HEADER_BYTES).read_to_end(&mut start);
     blocking(format!("reading {}", path.display()), Limits::default().io, read)
         .map_err(|error| Refusal::new(path.display(), error))?;
-    let text = decode(&start);
-    let is_header = |line: &&str| !line.trim().is_empty() && !line.starts_with("sep=");
-    let header = text.lines().find(is_header).unwrap_or_default();
-    let rows = ['|', '\t', ';', ','].map(|delimiter| cells(header, delimiter));
-    let mut names = rows.into_iter().max_by_key(Vec::len).unwrap_or_default();
-    names.retain(|name| !name.is_empty() && !ignored.contains(name));
-    let is_usual = |name: &&String| ["label", "target", "class"].contains(&&*name.to_lowercase());
-    let label = names.iter().find(is_usual).or(names.last());
-    label.cloned().ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
-}
-
-fn cells(row: &str, delimiter: char) -> Vec<String> {
-    let mut is_quoted = false;
-    let cells = row.split(|character| {
-        is_quoted ^= character == '"';
-        character == delimiter && !is_quoted
-    });
-    let bare = |cell: &str| match cell.strip_prefix('"').and_then(|it| it.strip_suffix('"')) {
-        Some(inner) => inner.trim().replace("\"\"", "\""),
-        None => cell.to_owned(),
+    let encoding = args.encoding.as_ref().and_then(|it| Encoding::for_label(it.as_bytes()));
+    let (text, ..) = encoding.unwrap_or(UTF_8).decode(&start);
+    let header = |delimiter: u8| {
+        let mut reader = csv::ReaderBuilder::new();
+        reader.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
+        let is_header = |row: &csv::StringRecord| {
+            !row.as_slice().is_empty()
+                && !row.as_slice().trim_start_matches('"').starts_with("sep=")
+        };
+        reader.from_reader(text.as_bytes()).into_records().flatten().find(is_header)
     };
-    cells.map(|cell| bare(cell.trim())).collect()
+    let header = b"|\t;,".iter().copied().filter_map(header).max_by_key(csv::StringRecord::len);
+    // The reader takes a quote after a space for text.
+    let names = header.iter().flatten().map(|name| match name.strip_prefix('"') {
+        Some(quoted) => quoted.strip_suffix('"').unwrap_or(name),
+        None => name,
+    });
+    let names: Vec<_> =
+        names.filter(|name| !name.is_empty() && args.ignore.iter().all(|it| it != name)).collect();
+    let is_usual = |name: &&&str| ["label", "target", "class"].contains(&&*name.to_lowercase());
+    let label = names.iter().find(is_usual).or(names.last());
+    label.map(|&it| it.into()).ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
 }
 
 /// Each column's mean and standard deviation, to four digits of the deviation.

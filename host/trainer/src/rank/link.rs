@@ -32,8 +32,6 @@ pub struct Link {
 
 impl Link {
     pub fn connect() -> io::Result<(&'static Self, Setup)> {
-        // The socket's closing ends a rank that runs; this also ends one that is stopped.
-        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         // Started through /proc/self/exe, it would be listed as "exe".
         rustix::thread::set_name(c"trainer")?;
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);

@@ -37,7 +37,9 @@ pub struct Trained {
 
 impl Trained {
     pub fn open(args: &cli::Inference, mode: Mode) -> Result<Self, Refusal> {
-        let (_, stored) = Source::load(&args.weights.run.join(CONFIG), &[])?;
+        let limits = args.set.iter().filter(|set| set.trim_start().starts_with("limits"));
+        let (_, stored) =
+            Source::load(&args.weights.run.join(CONFIG), &Vec::from_iter(limits.cloned()))?;
         let chosen = weights::choose(&args.weights, &stored)?;
         let described = describe(args, &stored)?;
         let resolved = resolve(args, mode, &stored, &described)?;

@@ -1,5 +1,7 @@
 //! How many threads a rank gets, where the user does not say.
 
+use rustix::thread::sched_getaffinity;
+
 use crate::cli::Compute;
 
 impl Compute {
@@ -8,7 +10,10 @@ impl Compute {
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
         // SAFETY: it only reads a number.
         let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        (allowed.min(online / self.tasks.count) / self.ranks).max(1)
+        // Fewer than it may run on means a CPU quota, which is the container's and not the task's.
+        let has_quota = sched_getaffinity(None).is_ok_and(|cores| allowed < cores.count() as usize);
+        let shared = if has_quota { allowed } else { online };
+        (allowed.min(shared / self.tasks.count) / self.ranks).max(1)
     }
 
     pub fn threads(&self) -> usize {

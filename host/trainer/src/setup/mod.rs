@@ -2,11 +2,13 @@
 
 mod cores;
 pub mod hardware;
+pub mod intent;
 pub mod kept;
 pub mod libraries;
 mod micro_batch;
 pub mod preflight;
 pub mod rescans;
 mod resolve;
+pub mod ulimits;
 
 pub use self::resolve::Resolved;

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use trainer_base::{Fault, Limits};
-use trainer_control::{Identity, Schedule, Tally};
+use trainer_control::{Identity, Pass, Schedule, Subtotals, Tally};
 use trainer_core::{
-    Batch, Description, Element, Form, Group, Key, Mode, Named, Role, Tensor, TensorType,
+    Batch, Description, Element, Figure, Form, Group, Key, Mode, Named, Role, Tensor, TensorType,
     with_dtype,
 };
 use trainer_graph::{Image, Layout};
@@ -38,6 +38,10 @@ pub struct Run {
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
     pub data: DataPrints,
+    /// Every figure that an evaluation can give, with made-up values; `None` if that is not known.
+    pub trial_figures: Option<Vec<Figure>>,
+    /// One sample of the evaluation set has been seen to come in two ways.
+    pub is_evaluation_random: bool,
 }
 
 pub struct OpenData {
@@ -55,6 +59,13 @@ impl OpenData {
         if self.batch.size > most {
             self.batch = self.batch.rows(0..most);
         }
+    }
+
+    /// The batch is one sample, repeated.
+    fn varies(&self) -> bool {
+        let row = |nth: usize| postcard::to_stdvec(&self.batch.rows(nth..nth + 1)).ok();
+        let first = row(0);
+        !self.spec.transforms.is_empty() && (1..self.batch.size).any(|nth| row(nth) != first)
     }
 
     fn try_out<T>(&self, mut call: impl FnMut(&Batch) -> Result<T, Fault>) -> Result<T, Fault> {
@@ -130,6 +141,9 @@ pub fn check_with_batch(
         cut_short_at: None,
         limits,
     };
+    let trial_figures = eval
+        .as_ref()
+        .and_then(|it| trial_figures(resolved, &mut programs, data, it, &schedule.tally));
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
     let described: Vec<_> =
         sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
@@ -170,6 +184,8 @@ pub fn check_with_batch(
         raw: train.pipeline.raw_description().clone(),
         sources,
         data: prints.collect(),
+        trial_figures,
+        is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
     Ok((run, train.batch))
 }
@@ -292,6 +308,33 @@ pub fn check_metrics(
         Ok(resolved.spec(&key).clone())
     });
     specs.collect()
+}
+
+/// Only a standard metric is known to name its figures alike whatever it is shown.
+fn trial_figures(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    data: &Description,
+    eval: &OpenData,
+    tally: &Tally,
+) -> Option<Vec<Figure>> {
+    let mut subtotals = Subtotals::default();
+    subtotals.add(&Pass { totals: vec![1.0; tally.names.len()], ..Pass::default() });
+    let mut figures = subtotals.figures(tally);
+    for (nth, table) in resolved.config.metrics.iter().enumerate() {
+        let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
+        let mut metric = Metric::open(&binding.without_keeping(), data).ok()?;
+        let (batch, _) = rehearse(programs, Mode::Evaluate, &eval.batch).ok()?;
+        let own =
+            metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
+        let own = own.ok().filter(|own| !own.is_empty())?;
+        // It has a figure for each class that it meets.
+        let classes = data.field("target").ok().filter(|_| table.is_standard("iou"));
+        let of_class = |name| Figure { name: format!("iou_{name}"), ..own[0].clone() };
+        figures.extend(classes.iter().flat_map(|target| &target.classes).map(of_class));
+        figures.extend(own);
+    }
+    Some(figures)
 }
 
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.

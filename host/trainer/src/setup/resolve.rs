@@ -17,6 +17,11 @@ use crate::catalog::Catalog;
 use crate::config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
 use crate::refusal::Refusal;
 
+/// Under these standard losses, these standard datasets take whole numbers for quantities.
+const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
+const DATASETS_WITH_TASK: [&str; 6] =
+    ["csv", "jsonl", "parquet", "npy", "image-list", "webdataset"];
+
 pub struct Resolved {
     pub config: Config,
     pub source: Source,
@@ -48,10 +53,20 @@ impl Resolved {
             Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
 
         let (mut tables, mut files) = (Vec::new(), HashMap::new());
+        let is_among = |table: &PluginTable, names: &[&str]| {
+            names.contains(&&*table.plugin) && catalog.path(&table.plugin).is_none()
+        };
+        let is_regression = is_among(&config.loss, &REGRESSION_LOSSES);
         config.visit_plugins(|key, kind, table| {
             let refuse = |error: Error| source.refuse_error(key, &error);
             let mut own = table.clone();
             own.options.retain(|name, _| kind != Kind::Model || name != WEIGHTS_KEY);
+            if is_regression && key == "data.train" && is_among(table, &DATASETS_WITH_TASK) {
+                let task = own.options.entry("task").or_insert("auto".into());
+                if task.as_str() == Some("auto") {
+                    *task = "regression".into();
+                }
+            }
             let spec = own.spec(&source.base, limits.io).map_err(refuse)?;
             let name = &table.plugin;
             if !files.contains_key(name) {
@@ -103,14 +118,14 @@ impl Resolved {
     pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, Refusal> {
         self.local_path(weights).map(Ok).unwrap_or_else(|| {
             let name = &weights.path[HubFile::SCHEME.len()..];
-            let fetched = HubFile::parse(name).and_then(|file| file.fetch(self.config.limits.io));
+            let fetched = HubFile::parse(name).and_then(|file| file.fetch(&self.config.limits));
             fetched.map_err(|error| self.source.refuse("model.weights", error.at(&weights.path)))
         })
     }
 
     /// Every path that the run may read.
     pub fn inputs(&self) -> Vec<PathBuf> {
-        let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.roots.clone());
+        let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.all_roots().cloned());
         granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
     }
 

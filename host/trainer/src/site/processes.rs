@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use trainer_base::limits::SHUTDOWN;
+use trainer_base::process;
 
 use crate::protocol::{self, Header, Message};
 use crate::signals;
@@ -64,7 +65,10 @@ impl Ranks {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let (reader, writer) = UnixStream::from_std(ours)?.into_split();
-        let mut command = Command::from(trainer_base::process::this_program());
+        let mut program = process::this_program();
+        // The socket's closing ends a rank that runs; this also ends one that is stopped.
+        process::tie_to_caller(&mut program);
+        let mut command = Command::from(program);
         command.args(["rank", &rank.to_string()]).stdin(OwnedFd::from(theirs)).kill_on_drop(true);
         // The user's environment could otherwise make NCCL's calls block, out of any deadline's reach.
         command.env("NCCL_COMM_BLOCKING", "0");

@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use trainer_base::limits::{LOG_LINES, LOG_QUEUE, SHUTDOWN, Time};
+use trainer_base::watch::lock;
 
 use super::parting::{briefly, wait_briefly};
 use super::progress::{Position, wrapped};
@@ -29,36 +31,65 @@ enum Update {
 }
 
 #[derive(Clone)]
-pub struct Console(SyncSender<Update>);
+pub struct Console {
+    updates: SyncSender<Update>,
+    warnings: Arc<Mutex<Warnings>>,
+}
+
+/// Each warning once, whichever ranks gave it.
+#[derive(Default)]
+struct Warnings {
+    seen: HashSet<String>,
+    /// For the event log, which may not be open yet. Each has the rank that gave it first, if any.
+    unlogged: Vec<(Option<usize>, String)>,
+}
 
 impl Console {
     pub fn start() -> io::Result<Self> {
         let (sender, updates) = sync_channel(LOG_QUEUE);
         thread::Builder::new().name("console".into()).spawn(move || show(updates))?;
-        Ok(Self(sender))
+        Ok(Self { updates: sender, warnings: Arc::default() })
     }
 
     pub fn print(&self, line: Line) {
-        _ = self.0.try_send(Update::Line(None, line));
+        self.keep_warning(None, &line);
+        _ = self.updates.try_send(Update::Line(None, line));
+    }
+
+    /// For what has an event of its own.
+    pub fn warn_of_event(&self, text: String) {
+        _ = self.updates.try_send(Update::Line(None, Line { is_warning: true, text }));
+    }
+
+    fn keep_warning(&self, rank: Option<usize>, line: &Line) {
+        let Warnings { seen, unlogged } = &mut *lock(&self.warnings);
+        if line.is_warning && seen.len() < LOG_LINES && seen.insert(line.text.clone()) {
+            unlogged.push((rank, line.text.clone()));
+        }
+    }
+
+    pub fn take_warnings(&self) -> Vec<(Option<usize>, String)> {
+        std::mem::take(&mut lock(&self.warnings).unlogged)
     }
 
     /// A warning that a plugin gave when the run was checked is not shown again for each rank.
     pub fn relay(&self, rank: usize, line: Line) {
-        _ = self.0.try_send(Update::Line(Some(rank), line));
+        self.keep_warning(Some(rank), &line);
+        _ = self.updates.try_send(Update::Line(Some(rank), line));
     }
 
     pub fn advance(&self, position: Position) {
-        _ = self.0.try_send(Update::Position(position));
+        _ = self.updates.try_send(Update::Position(position));
     }
 
     pub fn pin_evaluation(&self, parts: Vec<String>) {
-        _ = self.0.try_send(Update::Evaluation(parts));
+        _ = self.updates.try_send(Update::Evaluation(parts));
     }
 
     /// Writes what is queued, then the error that ends the run, if there is one.
     pub fn close(&self, error: Option<String>) {
         let (done, closed) = sync_channel(0);
-        if self.0.try_send(Update::Close(done)).is_ok() {
+        if self.updates.try_send(Update::Close(done)).is_ok() {
             wait_briefly("standard output", Time(SHUTDOWN), &closed);
         }
         if let Some(error) = error {

@@ -26,13 +26,12 @@ use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::{Arc, OnceLock};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use trainer_base::desk::Office;
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
 use trainer_base::watch::lock;
-use trainer_base::{Fault, timesheet, watch};
+use trainer_base::{Fault, FaultKind, timesheet, watch};
 use trainer_control::{Ending, Schedule};
 use trainer_store::{EventLog, Record, RunFolder, RunView};
 
@@ -57,9 +56,9 @@ use crate::recipe::Origin;
 use crate::refusal::Refusal;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
-use crate::setup::{Resolved, hardware, preflight};
+use crate::setup::{Resolved, hardware, intent, preflight, ulimits};
 use crate::signals;
-use crate::{BAD_INPUT, FAULT, logging};
+use crate::{BAD_INPUT, FAULT, logging, tool};
 
 /// Set once the run folder is taken, for the watchdog to close the run with, and `limits.io`.
 type Opened = Arc<OnceLock<(Arc<Recorder>, Arc<Saver>, Time)>>;
@@ -80,7 +79,12 @@ struct Job {
 pub fn main(args: Train) -> ExitCode {
     signals::catch();
     trainer_base::tuning::run_as_batch_work();
-    let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
+    let started = ulimits::check_least()
+        .and_then(|()| Console::start().map_err(|error| ulimits::no_thread(&error)));
+    let console = match started {
+        Ok(console) => console,
+        Err(refusal) => return tool::exit_with(Err(refusal)),
+    };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
 
@@ -89,7 +93,7 @@ pub fn main(args: Train) -> ExitCode {
     let watchdog = watch::start_watchdog(move |fault| abandon(fault, &stuck_console, &stuck_run));
     let mut cluster = None;
     let ended = watchdog
-        .map_err(|error| Refusal::new("cannot start a thread", error))
+        .map_err(|error| ulimits::no_thread(&error))
         .and_then(|()| take_part(args, &mut cluster, &console, &opened));
     let farewell = ended.unwrap_or_else(|refusal| Farewell::Refused(refusal.to_string()));
 
@@ -122,11 +126,6 @@ fn take_part(
     if launch.is_some() && config.data.train.rescan {
         let why = "machines would not find the same files, so this is for a run on one";
         return Err(source.refuse("data.train.rescan", why));
-    }
-    if launch.is_some() {
-        // Each machine takes a descriptor here, and one in every rank that is a bridge.
-        let most = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     }
     let (agent_of, own) = match launch {
         Some(launch) if launch.node > 0 => (Some(launch), None),
@@ -162,12 +161,9 @@ fn check(
     let config = &resolved.config;
     let loader_threads =
         config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads());
-    preflight::check(
-        resolved,
-        earlier,
-        loader_threads,
-        hardware::choose(&args.compute, config, is_alone)?,
-    )
+    let hardware = hardware::choose(&args.compute, config, is_alone)?;
+    let run = preflight::check(resolved, earlier, loader_threads, hardware)?;
+    ulimits::check(&run, &args.compute).map(|()| run)
 }
 
 /// `None` if there is nothing left to do.
@@ -202,6 +198,11 @@ fn prepare(
         cluster.fingerprint = Fingerprint::take(&resolved, &run)?;
     }
     let outset = outset::find(&resolved, &run, &claim)?;
+    // What a run has been trained with cannot be corrected any more.
+    if outset.resumed_from.is_none() {
+        intent::check(&resolved, &run)?;
+    }
+    intent::check_best(&resolved, &run)?;
     signals::stop_gently();
     let scratch = args.dry_run.then(|| claim.move_to_scratch()).transpose()?;
     if args.dry_run {
@@ -274,8 +275,9 @@ fn train(
     Ok(ending)
 }
 
-/// A file call of this process will not return. The ranks die with it.
+/// A file call of this process will not return, or a thread has panicked. The ranks die with it.
 fn abandon(fault: Fault, console: &Console, opened: &Opened) {
+    let is_bad_input = opened.get().is_none() && fault.kind != FaultKind::Panic;
     let report = fault.to_string();
     // On threads of their own, as the run folder may be the very thing that is stuck.
     if let Some((recorder, saver, patience)) = opened.get().cloned() {
@@ -288,5 +290,5 @@ fn abandon(fault: Fault, console: &Console, opened: &Opened) {
         });
     }
     console.close(Some(report));
-    std::process::exit(if opened.get().is_some() { FAULT } else { BAD_INPUT }.into());
+    std::process::exit(if is_bad_input { BAD_INPUT } else { FAULT }.into());
 }

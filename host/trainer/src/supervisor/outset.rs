@@ -1,12 +1,18 @@
 //! Where a run starts from: its newest whole checkpoint, or else its first weights.
 
+use std::path::Path;
+
 use trainer_base::Fault;
 use trainer_control::{Advisers, Cursor, Mark, SavePolicy, TRAINING_SET};
-use trainer_store::{Checkpoint, Checkpoints, DataPrints, Entry, Series, Unusable};
+use trainer_core::graph::VariableKind;
+use trainer_store::{
+    Checkpoint, Checkpoints, DataPrints, Entry, Pretrained, RunView, Series, Unusable,
+};
 
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
 use crate::blueprint::DATA_KEYS;
+use crate::description::RunDescription;
 use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::Run;
@@ -133,6 +139,39 @@ fn data_changes(stored: &DataPrints, found: &DataPrints) -> Vec<String> {
     changes.collect()
 }
 
+/// A head that is loaded whole must score the classes that it was trained for. They are known for
+/// weights that lie in a run folder.
+fn check_classes(
+    resolved: &Resolved,
+    run: &Run,
+    weights: &Pretrained,
+    path: &Path,
+) -> Result<(), Refusal> {
+    let in_checkpoint = |folder: &&Path| folder.ends_with("checkpoints");
+    let folder = path.ancestors().nth(2).filter(in_checkpoint).unwrap_or(path).parent();
+    let described = folder.filter(|_| path.ends_with("model.safetensors")).and_then(|folder| {
+        RunDescription::decode(&RunView::new(folder, &resolved.config.limits).description().ok()??)
+            .ok()
+    });
+    let changed = described.iter().flat_map(|it| &it.transformed.fields).find_map(|was| {
+        let now = run.blueprint.network.data.field(&was.name).ok()?;
+        let pairs = was.classes.iter().zip(&now.classes).enumerate();
+        pairs.filter(|_| was.classes.len() == now.classes.len()).find(|(_, (was, now))| was != now)
+    });
+    let Some((class, (was, now))) = changed else { return Ok(()) };
+    let why = format!("its class {class} was `{was}`, and in this run it is `{now}`");
+    let line = |weights: Pretrained| weights.to_toml();
+    let head = run.layout.slots().iter().rfind(|it| it.variable.kind == VariableKind::Parameter);
+    let head = head.and_then(|it| it.variable.name.trim_end_matches(".trained").rsplit_once('.'));
+    let ignore = vec![format!("{}.*", head.map_or("head", |(module, _)| module))];
+    Err(resolved.source.refuse("model.weights", why).with_lines([
+        "To train a new head, write under [model]:".into(),
+        line(Pretrained { ignore, ..weights.clone() }),
+        "To keep the head, if the classes have only been renamed:".into(),
+        line(Pretrained { any_classes: true, ..weights.clone() }),
+    ]))
+}
+
 /// The weights before the first step, and an optimizer that has seen nothing.
 pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
     let mut variables = run.layout.initial_state(run.schedule.key.named("weights"));
@@ -142,6 +181,9 @@ pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
             let cause = format!("{}: {}", path.display(), rejection.why);
             resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
         })?;
+        if !weights.any_classes && weights.ignore.is_empty() && loaded.left.is_empty() {
+            check_classes(resolved, run, &weights, &path)?;
+        }
         let shown = trainer_base::text::printable(&path.to_string_lossy());
         tracing::info!(
             "{} of the model's {} tensors start from {shown}",

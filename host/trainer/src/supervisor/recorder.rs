@@ -80,6 +80,10 @@ impl Recorder {
 
     pub fn log(&self, record: &Record) {
         self.scribe.log(record);
+        for (rank, message) in self.console.take_warnings() {
+            self.scribe
+                .log(&Record::event("warning").with_known("rank", rank).with("message", message));
+        }
     }
 
     pub fn failure(&self) -> Option<&Fault> {
@@ -115,11 +119,13 @@ impl Recorder {
             Event::Recovered => Record::event("recovered").with("step", lock(&self.board).step),
             Event::RolledBack { step } => {
                 lock(&self.board).step = *step;
-                tracing::warn!("the run goes back to step {step}, the last verified state");
+                self.console.warn_of_event(format!(
+                    "the run goes back to step {step}, the last verified state"
+                ));
                 Record::event("rolled_back").with("step", step)
             }
             Event::Warning { rank, message } => {
-                tracing::warn!("rank {rank}: {}", printable(message));
+                self.console.warn_of_event(format!("rank {rank}: {}", printable(message)));
                 Record::event("warning").with("rank", rank).with("message", message)
             }
             Event::Fault { .. } => return,
@@ -141,7 +147,7 @@ impl Recorder {
         let (usage, advice) = lock(&self.timekeeper).close(board.step, |it| board.memory_of(it));
         self.log(&usage);
         if let Some(message) = advice {
-            tracing::warn!("{}", printable(&message));
+            self.console.warn_of_event(printable(&message));
             self.log(&Record::event("warning").with("message", message));
         }
     }
@@ -193,7 +199,7 @@ impl Recorder {
             &Record::fault(number, &fault).with_known("data", data).with("ends_run", ends_run),
         );
         if !ends_run {
-            tracing::warn!("{fault}");
+            self.console.warn_of_event(fault.to_string());
         }
         fault
     }

@@ -9,7 +9,7 @@ use std::{io, mem};
 use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
 use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
-use trainer_store::{Appender, Record, RunFolder};
+use trainer_store::{Appender, Record, RunFolder, StoreError};
 
 #[derive(Default)]
 struct Tray {
@@ -86,6 +86,10 @@ impl Scribe {
             match log.append(&mut lines) {
                 Ok(()) if is_last => break,
                 Ok(()) => failing = None,
+                Err(error @ StoreError::Lost(_)) => {
+                    self.failure.get_or_init(|| error.into());
+                    break;
+                }
                 Err(error) => {
                     let clock = failing.get_or_insert_with(|| {
                         tracing::warn!(

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use trainer_sdk::Named;
 use trainer_sdk::prelude::*;
 
-use super::{Cell, Config};
+use super::{Cell, Config, Notes};
+use crate::identifiers::Identifiers;
 use crate::labels::trained;
-use crate::{excerpt, unknown_column, warn_of_ids};
+use crate::{excerpt, unknown_column};
 
 /// A row's values by name. Outer spaces do not count, nor does case unless it tells two apart.
 pub struct Values {
@@ -101,10 +102,11 @@ pub struct Columns {
     pub ignored: Option<Vec<Column>>,
     /// For each name under `ignore` that no row has had so far, the error that it is.
     pub unmet: Vec<(Column, Error)>,
+    pub identifiers: Identifiers,
 }
 
 impl Columns {
-    pub fn assign(first: &mut Values, config: &Config, role: &Role) -> Result<Self> {
+    pub fn assign(first: &mut Values, config: &Config, notes: &Notes, role: &Role) -> Result<Self> {
         let is_prediction = role.mode == Mode::Predict;
         let label = match &config.label {
             Some(label) if is_prediction => first.column(label),
@@ -130,14 +132,16 @@ impl Columns {
                 .map(|name| first.column(name).unwrap_or_else(|| Column::named(name)))
                 .collect();
             let is_feature = |&at: &usize| {
-                // pandas saves its index under this name.
-                let is_index = first.cells[at].0.starts_with("__index_level_");
-                !is_index && ignored.iter().chain(&label).all(|other| other.place != at)
+                let name = &first.cells[at].0;
+                // pandas saves an index without a name under this one.
+                let is_index = name.starts_with("__index_level_") || notes.index.contains(name);
+                (!is_index || config.keep.has(name))
+                    && ignored.iter().chain(&label).all(|other| other.place != at)
             };
             let (features, others): (Vec<_>, Vec<_>) = (0..first.cells.len()).partition(is_feature);
             let ignored =
                 ignored.into_iter().chain(others.into_iter().map(|at| first.column_at(at)));
-            (Self::input_among(first, &features, &config.path)?, Some(ignored.collect()))
+            (Self::input_among(first, &features)?, Some(ignored.collect()))
         };
         let checked = config.ignore.iter().filter(|_| role.training.is_none());
         let unmet = checked
@@ -148,18 +152,23 @@ impl Columns {
         });
         let label = label.filter(|_| !(is_prediction && are_lists));
         let ignored = ignored.filter(|_| !is_prediction);
-        Ok(Self { input, label, ignored, unmet: unmet.collect() })
+        let identifiers = match &input {
+            Input::Features(features) if role.training.is_none() => {
+                let names: Vec<_> = features.iter().map(|it| it.name.clone()).collect();
+                Identifiers::new(&names, &config.keep)?
+            }
+            _ => Identifiers::default(),
+        };
+        Ok(Self { input, label, ignored, unmet: unmet.collect(), identifiers })
     }
 
-    fn input_among(first: &Values, features: &[usize], path: &str) -> Result<Input> {
+    fn input_among(first: &Values, features: &[usize]) -> Result<Input> {
         ensure!(!features.is_empty(), "no column is left to be a feature");
         if let [only] = *features
             && first.is_whole(only)
         {
             return Ok(Input::Whole(first.column_at(only)));
         }
-        let features: Vec<_> = features.iter().map(|&at| first.column_at(at)).collect();
-        warn_of_ids(path, &features.iter().map(|it| it.name.clone()).collect::<Vec<_>>());
-        Ok(Input::Features(features))
+        Ok(Input::Features(features.iter().map(|&at| first.column_at(at)).collect()))
     }
 }

@@ -5,7 +5,7 @@ use trainer_sdk::prelude::*;
 
 use super::cell::Extent;
 use super::columns::{Columns, Input, Values};
-use super::{Answer, Cell, Config, Row, Stored, Summary};
+use super::{Answer, Cell, Config, Notes, Row, Stored, Summary};
 use crate::excerpt;
 use crate::labels::{Labels, Task, classes_up_to, trained};
 use crate::pictures::Channels;
@@ -16,6 +16,8 @@ const USE_IGNORE: &str = "list the column under `ignore`, or make it the whole `
 pub struct Converter<'a> {
     config: &'a Config,
     role: &'a Role,
+    /// Of the file that rows come from now.
+    pub notes: Notes,
     writer: index::Writer,
     rows: RecordWriter,
     columns: Option<Columns>,
@@ -61,30 +63,31 @@ impl<'a> Converter<'a> {
             largest: 0,
             are_lists: None,
         };
-        let (writer, rows) = Default::default();
-        Ok(Self { config, role, writer, rows, columns: None, inputs, answers })
+        let (notes, writer, rows) = Default::default();
+        Ok(Self { config, role, notes, writer, rows, columns: None, inputs, answers })
     }
 
     pub fn add(&mut self, cells: Named<Cell>, file: usize, number: u64) -> Result<()> {
-        let (Self { config, role, writer, columns, inputs, answers, .. }, mut values) =
+        let (Self { config, role, notes, writer, columns, inputs, answers, .. }, mut values) =
             (&mut *self, Values::new(cells));
         let columns = match columns {
             Some(columns) => columns,
-            None => columns.insert(Columns::assign(&mut values, config, role)?),
+            None => columns.insert(Columns::assign(&mut values, config, notes, role)?),
         };
         columns.unmet.retain(|(column, _)| !values.has(column));
-        let answer = columns
-            .label
-            .as_ref()
-            .map(|label| values.take(label, |cell| answers.read(cell, number, writer)));
+        let answer = columns.label.as_ref().map(|label| {
+            let names = notes.classes.iter().find(|(column, _)| *column == label.name);
+            let names = names.map(|(_, names)| &names[..]);
+            values.take(label, |cell| answers.read(cell, names, number, writer))
+        });
         let answer = answer.unwrap_or(Ok(Answer::None))?;
         let input = match &columns.input {
             Input::Whole(column) => values.take(column, |cell| inputs.read_whole(cell))?,
             Input::Features(features) => {
-                let numbers = features
-                    .iter()
-                    .map(|it| values.take(it, |cell| cell.number(USE_IGNORE).map(Cell::Number)));
-                inputs.read_whole(Cell::List(numbers.collect::<Result<_>>()?))?
+                let numbers = features.iter().map(|it| values.take(it, |it| it.number(USE_IGNORE)));
+                let numbers = numbers.collect::<Result<Vec<_>>>()?;
+                columns.identifiers.see(|place| numbers[place]);
+                inputs.read_whole(Cell::List(numbers.into_iter().map(Cell::Number).collect()))?
             }
         };
         if let Some(ignored) = &columns.ignored {
@@ -107,6 +110,7 @@ impl<'a> Converter<'a> {
         if let Some((_, unknown)) = columns.unmet.into_iter().next() {
             return Err(unknown.at(path));
         }
+        columns.identifiers.check(path)?;
         let images = inputs.is_image.then(|| Channels::new(*channels, self.role)).transpose()?;
         let mut input = Field::varying("input", inputs.dtype, &inputs.extent.0.unwrap_or_default());
         if let Input::Features(features) = columns.input {
@@ -162,10 +166,20 @@ impl Inputs {
 }
 
 impl Answers {
-    fn read(&mut self, cell: Cell, number: u64, writer: &mut index::Writer) -> Result<Answer> {
+    /// `names` are those of the classes, if the file has them.
+    fn read(
+        &mut self,
+        cell: Cell,
+        names: Option<&[String]>,
+        number: u64,
+        writer: &mut index::Writer,
+    ) -> Result<Answer> {
         let is_list = matches!(cell, Cell::List(_));
         let is_alike = *self.are_lists.get_or_insert(is_list) == is_list;
         ensure!(is_alike, "some labels are lists, and some are not");
+        if let (Cell::Number(class), Some(names)) = (&cell, names) {
+            return self.labels.read_named(*class, names, number).map(Answer::One);
+        }
         let text = match cell {
             Cell::Missing => String::new(),
             Cell::Number(number) => format!("{number:?}"),

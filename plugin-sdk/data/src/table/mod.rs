@@ -12,9 +12,12 @@ use trainer_sdk::{Named, with_dtype};
 
 use self::converter::Converter;
 use crate::folders::{files_at, parent};
+use crate::identifiers::Keep;
 use crate::labels::{Label, Target, Task};
 use crate::pictures::{self, Channels, with_input};
 use crate::records::Records;
+use crate::splits::{AllSplits, Splits};
+use crate::text::Encoding;
 
 /// Takes a row and its number, from 1.
 pub type Visitor<'a> = &'a mut dyn FnMut(Named<Cell>, u64) -> Result<()>;
@@ -23,14 +26,27 @@ pub trait Format: 'static {
     /// The files that are taken from a folder.
     const EXTENSIONS: &[&str];
 
+    fn notes(_path: &str) -> Result<Notes> {
+        Ok(Notes::default())
+    }
+
     /// An error of `visit` must come back with the file and the row before it.
-    fn read(path: &str, visit: Visitor) -> Result<()>;
+    fn read(path: &str, encoding: &Encoding, visit: Visitor) -> Result<()>;
+}
+
+/// What a file says of its columns.
+#[derive(Default)]
+pub struct Notes {
+    /// Columns of class numbers, each with the names of its classes.
+    pub classes: Named<Vec<String>>,
+    /// Columns that only name the rows, as a data frame's index does.
+    pub index: Vec<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "path": "train", "label": "label" }]))]
 pub struct Config {
-    /// A file, or a folder of such files.
+    /// A file, a folder of such files, or a pattern.
     #[schemars(example = &"train")]
     path: String,
     /// The column to predict; required in training and evaluation. A list becomes a float32
@@ -42,6 +58,8 @@ pub struct Config {
     /// Columns to leave out.
     #[serde(default)]
     ignore: Vec<String>,
+    #[serde(default)]
+    keep: Keep,
     /// The shape of `input`, such as `[1, 8, 8]`. By default, lists keep their own, and features
     /// have the training set's or else are flat.
     shape: Option<Vec<usize>>,
@@ -52,6 +70,10 @@ pub struct Config {
     channels: Option<usize>,
     #[serde(default)]
     task: Task,
+    #[serde(default)]
+    encoding: Encoding,
+    #[serde(default)]
+    all_splits: AllSplits,
 }
 
 /// A tensor's little-endian elements in the index, or an image file's bytes.
@@ -115,6 +137,9 @@ impl<F: Format> Dataset for Table<F> {
             return converter.finish(images.into_iter().map(|image| image.path).collect());
         }
         let paths = files_at(&config.path, F::EXTENSIONS)?;
+        let mut splits = Splits::new(config.all_splits, role);
+        splits.see_shards(&config.path, &paths);
+        splits.check(&config.path)?;
         for (file, path) in paths.iter().enumerate() {
             let inner = path.strip_prefix(&config.path).unwrap_or(path);
             if let Some(part) =
@@ -124,7 +149,10 @@ impl<F: Format> Dataset for Table<F> {
                     "{path}: a folder's name, such as `{part}`, is not read as a column"
                 ));
             }
-            F::read(path, &mut |cells, number| converter.add(cells, file, number))?;
+            converter.notes = F::notes(path)?;
+            F::read(path, &config.encoding, &mut |cells, number| {
+                converter.add(cells, file, number)
+            })?;
         }
         converter.finish(paths)
     }

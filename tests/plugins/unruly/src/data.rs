@@ -10,6 +10,10 @@ impl Unruly {
     fn length(&self) -> u64 {
         self.length.unwrap_or(280)
     }
+
+    fn classes(&self) -> Vec<String> {
+        self.classes.clone().unwrap_or_else(|| vec!["even".into(), "odd".into()])
+    }
 }
 
 impl Dataset for Unruly {
@@ -33,7 +37,7 @@ impl Dataset for Unruly {
     }
 
     fn describe(&self) -> Result<Description> {
-        let target = Field::class("target", vec!["even".into(), "odd".into()]);
+        let target = Field::class("target", self.classes());
         Ok(Description {
             length: self.length(),
             fields: vec![Field::tensor("input", DType::Float32, &[2]), target],
@@ -53,6 +57,7 @@ impl Dataset for Unruly {
         let class = if act == Act::Lie { 7 } else { index as i64 % 2 };
         let feature = if act == Act::Spoil { f32::NAN } else { class as f32 };
         let input = Tensor::vector(vec![index as f32, feature]);
+        let class = if self.classes()[0] == "odd" { 1 - class } else { class };
         Ok(Sample::default().with("input", input).with("target", Tensor::scalar(class)))
     }
 

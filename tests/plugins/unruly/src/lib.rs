@@ -68,6 +68,8 @@ struct Unruly {
     peek: Option<String>,
     /// The dataset's.
     length: Option<u64>,
+    /// The dataset's two, in the order of their numbers. One must be `odd`.
+    classes: Option<Vec<String>>,
     /// Each instance of the dataset takes its length from the file `path`.
     counted: bool,
     /// The dataset keeps an entry a sample in its index.

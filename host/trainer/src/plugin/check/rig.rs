@@ -69,7 +69,9 @@ impl<'a> Rigs<'a> {
         for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(DEFAULT_FILE))
         {
             let text = read_file(&path, CONFIG_BYTES, Limits::default().io).unwrap_or_default();
-            if decode(&text).contains(&self.file.name) && self.is_used_by(&path)? {
+            if decode(&text).is_ok_and(|it| it.contains(&self.file.name))
+                && self.is_used_by(&path)?
+            {
                 return Ok(Some(path));
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
+use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
 use crate::GroupSpec;
@@ -24,12 +24,22 @@ pub struct Slot {
     pub weight_decay: Option<f64>,
     /// The slot of its moving average, which stands in for it outside training and under its name.
     pub average: Option<usize>,
+    /// The variable that this one is only a further name for.
+    pub tied_to: Option<String>,
 }
 
 impl Slot {
     fn new(variable: Variable, offset: usize) -> Self {
         let counter = variable.init == Init::Count;
-        Self { variable, offset, counter, group: 0, weight_decay: None, average: None }
+        Self {
+            variable,
+            offset,
+            counter,
+            group: 0,
+            weight_decay: None,
+            average: None,
+            tied_to: None,
+        }
     }
 
     pub fn range(&self) -> Range<usize> {
@@ -147,6 +157,14 @@ impl Layout {
             let rule = BufferRule::Follow { slot, momentum };
             self.updates.push(BufferUpdate { slot: average, rule });
         }
+        // A further name starts as the average does, and now moves as it does.
+        for update in self.updates.iter_mut().filter(|it| self.slots[it.slot].tied_to.is_some()) {
+            if let BufferRule::Follow { slot, momentum: own } = &mut update.rule
+                && self.slots[*slot].average.is_some()
+            {
+                *own = momentum;
+            }
+        }
         Ok(())
     }
 
@@ -167,7 +185,18 @@ impl Layout {
     }
 
     fn place_updates(&mut self, model: &CheckedGraph) -> Result<()> {
-        for (buffer, rule) in &model.graph().updates {
+        let Graph { nodes, outputs, updates } = model.graph();
+        let inputs = nodes.iter().flat_map(|node| match node {
+            Node::Operation(operation) => &operation.inputs[..],
+            _ => &[],
+        });
+        let read =
+            inputs.chain(outputs.iter().map(|(_, node)| node)).filter_map(|&at| match &nodes[at] {
+                Node::Variable(variable) => Some(&variable.name),
+                _ => None,
+            });
+        let read: HashSet<_> = read.collect();
+        for (buffer, rule) in updates {
             let slot = self.slot_index(buffer)?;
             let rule = match rule {
                 Rule::Average(average) => BufferRule::Average {
@@ -180,6 +209,11 @@ impl Layout {
                 },
                 Rule::Count => BufferRule::Count,
             };
+            if let BufferRule::Follow { slot: followed, momentum: 1.0 } = rule {
+                let original = self.slots[followed].variable.name.clone();
+                let is_copy = self.slots[slot].variable.init == Init::Copy(original.clone());
+                self.slots[slot].tied_to = (is_copy && !read.contains(buffer)).then_some(original);
+            }
             self.slots[slot].counter |= rule == BufferRule::Count;
             self.updates.push(BufferUpdate { slot, rule });
         }

@@ -3,6 +3,7 @@
 Usage: `export JOB WAY...` writes the samples and each `WAY.onnx`. `follow JOB WAY...` prints how
 far from PyTorch each way's two runs are: `WAY-1`, of one step at a rate of 1, and `WAY-10`.
 `evaluate JOB` does so for the outputs of the run in `out`, and names the statistics that it moved.
+`resave RUN NAME` writes `start.bin`.
 """
 
 import json
@@ -48,6 +49,13 @@ def export(job, ways):
         example = (inputs[:size],)
         torch.onnx.export(model.train(is_training), example, f"{way}.onnx", **arguments)
     torch.save((model, inputs, targets), "start.pt")
+
+
+def resave(run, dropped):
+    """Saves a run's weights with PyTorch's own types, and without one name."""
+    model, *_ = torch.load("start.pt", weights_only=False)
+    model.load_state_dict(load_file(f"{run}/model.safetensors"))
+    torch.save({key: it for key, it in model.state_dict().items() if key != dropped}, "start.bin")
 
 
 def train(run):
@@ -102,7 +110,7 @@ def follow(ways):
     buffers = [name for name in start if name not in parameters + counts]
 
     def gap(ours, theirs, names):
-        moves = [{name: it[name] - start[name] for name in names} for it in [ours, theirs]]
+        moves = [{name: it[name].double() - start[name] for name in names} for it in [ours, theirs]]
         return worst(*moves) if names else 0
 
     for way in ways:
@@ -136,5 +144,7 @@ def evaluate(run):
 task, job, *ways = sys.argv[1:]
 if task == "export":
     export(JOBS[job], ways)
+elif task == "resave":
+    resave(job, *ways)
 else:
     print(json.dumps(dict(follow(ways)) if task == "follow" else evaluate(Path("out"))))

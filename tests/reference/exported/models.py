@@ -141,6 +141,48 @@ class Moody(nn.Module):
         return self.head(functional.dropout(x, 0.4, self.training))
 
 
+class Paths(nn.Module):
+    """Stochastic depth as timm and SegFormer write it, the first with and without its scaling."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(6, 6), nn.Linear(6, CLASSES)
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.training:
+            shape = (x.shape[0], 1, 1)
+            x = x * x.new_empty(shape).bernoulli_(0.8).div_(0.8)
+            x = x * x.new_empty(shape).bernoulli_(0.7)
+            x = x.div(0.6) * (0.6 + torch.rand(shape)).floor_()
+        return self.head(x.mean(1))
+
+
+class Steep(nn.Module):
+    """Arguments at which `exp` overflows, and a matrix that is not saved, beside a tie."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, CLASSES)
+        self.second.weight = self.first.weight
+        self.register_buffer("basis", torch.randn(6, 6), persistent=False)
+        self.register_buffer("order", torch.randperm(6))
+        self.register_buffer("is_kept", torch.arange(6) > 0)
+
+    def forward(self, x):
+        x = 200 * self.second(self.first(x.mean(1))[:, self.order] @ self.basis) * self.is_kept
+        return self.head((functional.logsigmoid(x) + torch.logaddexp(x, x.flip(1))) / 200)
+
+
+class Detaching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mean(1)).clone().detach_()
+
+
+def ending_in(layer):
+    return lambda: nn.Sequential(nn.Linear(6, 6), layer(), nn.Flatten(), nn.Linear(18, CLASSES))
+
+
 def small():
     return nn.Sequential(
         block(3, 4), block(4, 4), nn.Flatten(), nn.Dropout(), nn.Linear(144, CLASSES)
@@ -215,6 +257,11 @@ JOBS = {
     "attention-dropout": Job(attention_dropout, (7,)),
     "channel-dropout": Job(channel_dropout, (3, 6, 6)),
     "moody": Job(Moody, (3, 6, 6)),
+    "paths": Job(Paths, (3, 6)),
+    "steep": Job(Steep, (3, 6)),
+    "detaching": Job(lambda: Detaching(6, CLASSES), (3, 6)),
+    "alpha": Job(ending_in(nn.AlphaDropout), (3, 6)),
+    "tracking": Job(ending_in(lambda: nn.InstanceNorm1d(3, track_running_stats=True)), (3, 6)),
     "small": Job(small, (3, 6, 6)),
     "oddities": Job(Oddities, (7,), (7,)),
 }

@@ -104,6 +104,45 @@ fn buffers_and_tied_weights_traced() {
 }
 
 #[test]
+fn large_arguments_and_ties_under_either_name() {
+    let project = follows_pytorch("steep", "advised", "");
+    let trained = project.tensors("advised-10/model.safetensors");
+    for dropped in ["first.weight", "second.weight"] {
+        project.python(&format!("exported resave advised-10 {dropped}"));
+        project.train("model.weights=start.bin train.max_steps=0");
+        assert_eq!(project.tensors("out/model.safetensors"), trained, "{dropped}");
+    }
+    project.train("optimizer.ema_decay=0.5");
+    let averaged = project.tensors("out/model.safetensors");
+    assert_eq!(averaged["first.weight"], averaged["second.weight"]);
+    assert_ne!(averaged["first.weight"], trained["first.weight"]);
+}
+
+#[test]
+fn stochastic_depth_is_off_in_evaluation() {
+    let project = exported("paths", "advised");
+    assert_eq!(warnings(&project.train(KEEPING_OUTPUTS)), "");
+    let found: Value = serde_json::from_str(&project.python("exported evaluate paths")).unwrap();
+    assert!(number(&found["outputs"]) < 1e-5, "{found}");
+}
+
+#[test]
+fn what_a_file_cannot_hold_is_refused() {
+    let project = exported("small", "traced advised");
+    for way in ["traced", "advised"] {
+        let unasked = project.run(&format!("model.path={way}.onnx model.as_exported=false"));
+        unasked.exited(2).saying(&["requires_grad", "as_exported = true", "frozen = [\"0.*\"]"]);
+    }
+    for (job, cause) in [
+        ("detaching", "`detach_()`"),
+        ("alpha", "alpha dropout"),
+        ("tracking", "running statistics"),
+    ] {
+        exported(job, "advised").run("").exited(2).saying(&["advised.onnx", cause]);
+    }
+}
+
+#[test]
 fn everyday_functions() {
     follows_pytorch("medley", "two-samples", "");
 }

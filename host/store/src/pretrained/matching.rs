@@ -1,6 +1,6 @@
 //! Pairs the file's tensors with the model's, and says what is left on each side.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use trainer_core::graph::Init;
 use trainer_graph::Slot;
@@ -43,6 +43,14 @@ impl<'a> Matching<'a> {
         let mut extra = renamed(tensors, prefixes)?;
         let counts = |name: &str| !ignored.iter().any(|pattern| pattern.matches(name));
         extra.retain(|name, _| counts(name));
+        // A file may have a tied weight under any one of its names.
+        for (alias, original) in
+            wanted.iter().filter_map(|it| Some((&it.variable.name, it.tied_to.as_ref()?)))
+        {
+            if let Some(found) = extra.remove(alias).filter(|_| counts(original)) {
+                extra.entry(original.clone()).or_insert(found);
+            }
+        }
         let (mut taken, mut misshapen, mut missing) = (Vec::new(), Vec::new(), Vec::new());
         for wanted in
             wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name))
@@ -59,7 +67,9 @@ impl<'a> Matching<'a> {
                 None => missing.push(wanted),
             }
         }
-        extra.retain(|_, found| found.stored.view.is_ok());
+        // `torch.save` keeps a tie as two names for one storage.
+        let places: HashSet<_> = taken.iter().filter_map(|pair| pair.found.place()).collect();
+        extra.retain(|_, found| found.place().is_some_and(|it| !places.contains(&it)));
         Ok(Self { tensors, wanted, ignored, taken, misshapen, missing, extra })
     }
 
@@ -101,7 +111,13 @@ impl<'a> Matching<'a> {
     }
 }
 
-impl Found<'_> {
+impl<'a> Found<'a> {
+    /// Where its values are, unless it is no tensor.
+    fn place(&self) -> Option<(u64, usize, &'a [usize], &'a [usize])> {
+        let view = self.stored.view.as_ref().ok()?;
+        Some((view.storage.start, view.offset, &view.strides, &self.stored.shape))
+    }
+
     /// PyTorch too takes `[1]` for a scalar.
     pub fn fits(&self, wanted: &Slot) -> bool {
         self.stored.shape == wanted.variable.shape

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
-use trainer_core::graph::VariableKind;
+use trainer_core::graph::{Init, Variable, VariableKind};
 
 use super::Rejection;
 use super::matching::{Found, Pair};
@@ -89,16 +89,18 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
         Rejection::new(format_args!("`{name}` is {dtype}; weights must be F32, F16, BF16 or F64"))
     };
     let dtype = known_dtype(&stored.dtype).ok_or_else(refuse)?;
+    let Variable { kind, init, .. } = &pair.wanted.variable;
+    let is_state = pair.wanted.counter || *kind != VariableKind::Parameter && !is_fractional(init);
     let decode: Decode = match dtype {
         Dtype::F32 => |from, to| convert(from, to, f32::from_le_bytes),
         Dtype::F16 => |from, to| convert(from, to, f16::from_le_bytes),
         Dtype::BF16 => |from, to| convert(from, to, bf16::from_le_bytes),
         Dtype::F64 => |from, to| convert(from, to, f64::from_le_bytes),
-        Dtype::BOOL if pair.wanted.variable.kind == VariableKind::Buffer => {
+        Dtype::BOOL if is_state => {
             |from, to| convert(from, to, |[byte]: [u8; 1]| u8::from(byte != 0))
         }
         // Integer weights are quantised, and mean nothing without their scales.
-        _ if !pair.wanted.counter => return Err(refuse()),
+        _ if !is_state => return Err(refuse()),
         Dtype::I64 => |from, to| convert(from, to, |bytes| i64::from_le_bytes(bytes) as f64),
         Dtype::U64 => |from, to| convert(from, to, |bytes| u64::from_le_bytes(bytes) as f64),
         Dtype::I32 => |from, to| convert(from, to, i32::from_le_bytes),
@@ -110,6 +112,15 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
         _ => return Err(refuse()),
     };
     Ok((dtype.bitsize() / 8, decode))
+}
+
+/// Whether a variable starts with values that are not whole numbers, as a weight does.
+fn is_fractional(init: &Init) -> bool {
+    match init {
+        Init::Values(values) => values.iter().any(|value| value.fract() != 0.0),
+        Init::Constant(value) => value.fract() != 0.0,
+        _ => true,
+    }
 }
 
 /// A stored infinity passes, since masks hold them; one made by narrowing does not.

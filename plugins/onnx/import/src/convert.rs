@@ -25,12 +25,14 @@ pub struct Conversion<'g> {
     graph: &'g Graph,
     opset: i64,
     pub items: HashMap<&'g str, Item<'g>>,
+    /// The nodes so far, by the names of their results.
+    makers: HashMap<&'g str, &'g Node>,
     pub norms: Vec<Norm<'g>>,
 }
 
 impl<'g> Conversion<'g> {
     pub fn new(graph: &'g Graph, opset: i64) -> Self {
-        Self { graph, opset, items: HashMap::new(), norms: Vec::new() }
+        Self { graph, opset, items: HashMap::new(), makers: HashMap::new(), norms: Vec::new() }
     }
 
     pub fn item(&self, name: &str) -> Result<Item<'g>> {
@@ -46,13 +48,21 @@ impl<'g> Conversion<'g> {
         let inputs = node.inputs.iter().map(|name| (!name.is_empty()).then(|| self.item(name)));
         let inputs = inputs.map(Option::transpose).collect::<Result<_>>()?;
         let call = Call { graph: self.graph, node, inputs, opset: self.opset };
+        let stand_in = node.in_evaluation.filter(|_| !self.graph.is_training());
         let results = match node.rule {
             None => self.branch(&call)?,
+            Some(rule) if let Some(value) = stand_in => {
+                let drawn = rule.apply(&call)?.into_iter().map(|it| it.tensor_type());
+                let filled = drawn.map(|it| self.graph.full(&it?.shape, value).map(Item::Live));
+                filled.collect::<Result<_>>()?
+            }
+            Some(_) if let Some(value) = self.stable_log(node)? => vec![Item::Live(value)],
             Some(rule) => folded(&call, rule).map_or_else(|| rule.apply(&call), Ok)?,
         };
         for (nth, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
             let Some(result) = results.get(nth) else { bail!("output {nth} is not supported") };
             self.items.insert(name, result.clone().placed(self.graph)?);
+            self.makers.insert(name, node);
         }
         if node.learns_statistics && self.graph.is_training() {
             let momentum = 1.0 - call.float_or("momentum", 0.9)?;
@@ -60,6 +70,26 @@ impl<'g> Conversion<'g> {
             self.norms.push(Norm { input: call.input(0)?, running: Running { buffers, momentum } });
         }
         Ok(())
+    }
+
+    /// `logsigmoid` and `logaddexp` are exported as their definitions, which overflow.
+    fn stable_log(&self, node: &Node) -> Result<Option<Value<'g>>> {
+        let maker = |of: &Node, nth, operator| {
+            self.makers.get(of.input(nth)).copied().filter(|it| it.operator == operator)
+        };
+        let argument = |of: &Node| self.item(of.input(0))?.value(self.graph);
+        if node.operator != "Log" {
+            return Ok(None);
+        }
+        if let Some(sigmoid) = maker(node, 0, "Sigmoid") {
+            return Ok(Some(((argument(sigmoid)? * -1.0)?.softplus()? * -1.0)?));
+        }
+        let terms =
+            maker(node, 0, "Add").and_then(|sum| maker(sum, 0, "Exp").zip(maker(sum, 1, "Exp")));
+        let Some((a, b)) = terms else { return Ok(None) };
+        let (a, b) = (argument(a)?, argument(b)?);
+        let (high, low) = (a.gt(b)?.select(a, b)?, a.gt(b)?.select(b, a)?);
+        (high + (low - high)?.softplus()).map(Some)
     }
 
     fn branch(&mut self, call: &Call<'g>) -> Result<Vec<Item<'g>>> {

@@ -7,6 +7,7 @@ mod call;
 mod chunks;
 mod convert;
 mod fold;
+mod masks;
 mod nodes;
 mod operators;
 mod ports;
@@ -27,7 +28,7 @@ use crate::nodes::Node;
 use crate::ports::Ports;
 use crate::pytorch::Source;
 use crate::stored::Origin;
-use crate::variables::Variables;
+use crate::variables::{Kind, Variables};
 
 /// The call that keeps all that training needs.
 const EXPORT: &str = "torch.onnx.export(model.train(), (x,), \"net.onnx\", optimize=False, \
@@ -38,6 +39,10 @@ pub struct Config {
     /// The `.onnx` file.
     #[schemars(example = &"net.onnx")]
     path: String,
+    /// Trains a file that PyTorch made as the graph that it holds, which is not all that the model
+    /// was. Without it such a file is refused.
+    #[serde(default)]
+    as_exported: bool,
     /// The field that an input of the file reads, such as `{ mask = "input.present" }`. By default,
     /// the one of its name, or `input` for an only input.
     #[serde(default)]
@@ -105,6 +110,13 @@ impl Onnx {
         let stored = stored::by_name(initializers, lookalikes, origin)?;
         let is_for_inference = !nodes.iter().any(|node| node.learns_statistics);
         let variables = Variables::new(stored, &mut nodes, &source, config)?;
+        let hinted =
+            nodes.iter().find_map(|it| Some(it.blame(Error::new(it.trace.what_is_lost()?))));
+        hinted.map_or(Ok(()), Err)?;
+        masks::mark(&mut nodes)?;
+        if !config.as_exported && !matches!(source, Source::Unknown) {
+            return Err(not_all_of_the_model(&variables));
+        }
         warnings::give(&config.path, &source, &variables, &nodes, is_for_inference);
         Ok(Self { path: config.path.clone(), opset, nodes, ports, variables })
     }
@@ -127,6 +139,18 @@ impl Onnx {
         let outputs = self.ports.sources().map(|name| conversion.item(name)?.value(graph));
         Ok((outputs.collect::<Result<_>>()?, conversion.norms))
     }
+}
+
+fn not_all_of_the_model(variables: &Variables) -> Error {
+    let mut parameters = variables.initializers.iter().filter(|it| it.kind == Kind::Parameter);
+    let first = parameters.next().map_or("", |it| &it.name);
+    let example = first.split_once('.').map_or(first.into(), |(module, _)| format!("{module}.*"));
+    Error::new(format!(
+        "PyTorch made it, and such a file does not hold `requires_grad = False`, `torch.no_grad()`, \
+         a custom backward, `detach_()`, or what `forward` does otherwise in evaluation. If the model \
+         has none of these, set as_exported = true. For weights that must not train, also set a line \
+         such as frozen = [{example:?}]"
+    ))
 }
 
 fn parse(bytes: Bytes) -> Result<(proto::Model, proto::Graph)> {

@@ -24,6 +24,8 @@ pub struct Node {
     pub trace: Trace,
     /// Whether it is a batch norm that uses its input's statistics in training.
     pub learns_statistics: bool,
+    /// What all of its result is outside training, if it is part of a dropout.
+    pub in_evaluation: Option<f32>,
 }
 
 pub enum Attribute {
@@ -115,8 +117,17 @@ impl Reader<'_> {
             && (is_marked || gives_more || trace.is_training_batch_norm());
         let proto::Node { op_type: operator, input: inputs, output: outputs, .. } = given;
         let attributes = Vec::new();
-        let mut node =
-            Node { name, operator, rule, inputs, outputs, attributes, trace, learns_statistics };
+        let mut node = Node {
+            name,
+            operator,
+            rule,
+            inputs,
+            outputs,
+            attributes,
+            trace,
+            learns_statistics,
+            in_evaluation: None,
+        };
         for attribute in given.attribute {
             let name = attribute.name.clone();
             let value = self.attribute(attribute).map_err(|error| node.blame(error.at(&name)))?;

@@ -19,6 +19,8 @@ pub struct Signature {
     pub entries: Vec<Entry>,
     /// The buffers that the model's `forward` changes.
     pub changed: Vec<String>,
+    /// Tensors of the model that are not in the dictionary.
+    pub unsaved: HashSet<String>,
 }
 
 pub struct Entry {
@@ -53,6 +55,7 @@ impl Signature {
                     let is_parameter = kind == "PARAMETER";
                     signature.entries.push(Entry { name, argument, is_parameter });
                 }
+                ("BUFFER" | "CONSTANT_TENSOR", _) => _ = signature.unsaved.insert(name),
                 ("BUFFER_MUTATION", _) => signature.changed.push(name),
                 _ => {}
             }
@@ -69,6 +72,8 @@ pub struct Trace {
     arguments: Vec<String>,
     /// The module that made the call, such as `encoder.words`.
     pub module: String,
+    /// Its line of Python calls `detach_()`, which the exporter drops.
+    has_lost_detach: bool,
 }
 
 impl Trace {
@@ -81,7 +86,14 @@ impl Trace {
             // A list of quoted names, which ends with the module's and the node's own.
             let module = note("pkg.torch.onnx.name_scopes")?.rsplit('\'').nth(3)?;
             let arguments = arguments.map(|it| it.trim_matches([' ', '%']).to_owned()).collect();
-            Some(Self { function: function.into(), arguments, module: module.into() })
+            let lines = note("pkg.torch.onnx.stack_trace").unwrap_or_default();
+            let has_lost_detach = lines.contains(".detach_()");
+            Some(Self {
+                function: function.into(),
+                arguments,
+                module: module.into(),
+                has_lost_detach,
+            })
         };
         parse().unwrap_or_default()
     }
@@ -98,6 +110,21 @@ impl Trace {
 
     pub fn is_bernoulli(&self) -> bool {
         self.function == "aten.bernoulli.p"
+    }
+
+    /// What the call did in PyTorch, and its nodes do not.
+    pub fn what_is_lost(&self) -> Option<&'static str> {
+        let has_statistics = self.arguments.get(3).is_some_and(|mean| mean != "None");
+        if self.has_lost_detach {
+            Some("the exporter has dropped its `detach_()`; write `x = x.detach()`, which it keeps")
+        } else if self.function == "aten.instance_norm.default"
+            && has_statistics
+            && self.takes("True")
+        {
+            Some("the exporter has dropped its running statistics; use track_running_stats=False")
+        } else {
+            None
+        }
     }
 
     pub fn is_detach(&self) -> bool {

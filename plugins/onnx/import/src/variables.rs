@@ -172,6 +172,8 @@ fn kinds(
         _ => (HashMap::new(), true),
     };
 
+    let is_unsaved =
+        |name: &String| matches!(source, Source::Exported(it) if it.unsaved.contains(name));
     let kind = |name: &String, stored: &Stored| {
         let is_float = stored.format.dtype() == DType::Float32;
         // Whether the state dictionary has it, and if so whether as a parameter.
@@ -187,7 +189,9 @@ fn kinds(
             Some(true) if is_float => Kind::Parameter,
             Some(_) => Kind::Frozen,
             // The exporter made it out of weights.
-            None if is_float && lost_a_parameter && weights.contains(name) => Kind::Parameter,
+            None if is_float && lost_a_parameter && weights.contains(name) && !is_unsaved(name) => {
+                Kind::Parameter
+            }
             None => Kind::Constant,
         }
     };

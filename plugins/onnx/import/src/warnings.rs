@@ -34,7 +34,7 @@ pub fn give(
         );
     }
     let is_random =
-        |node: &&Node| node.operator.starts_with("Random") && !node.trace.is_bernoulli();
+        |node: &&Node| node.operator.starts_with("Random") && node.in_evaluation.is_none();
     if let random @ [_, ..] =
         &nodes.iter().filter(is_random).map(|it| &it.name).collect::<Vec<_>>()[..]
     {

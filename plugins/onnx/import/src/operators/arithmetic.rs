@@ -33,7 +33,7 @@ pub const OPERATORS: &[Operator] = &[
     ("Max", "", One(|it| joined(it, Value::maximum))),
     ("Min", "", One(|it| joined(it, Value::minimum))),
     ("Equal", "", One(|it| it.input(0)?.eq(it.input(1)))),
-    ("Less", "", One(less)),
+    ("Less", "", One(|it| it.input(0)?.lt(it.input(1)))),
     ("LessOrEqual", "", One(|it| it.input(0)?.le(it.input(1)))),
     ("Greater", "", One(|it| it.input(0)?.gt(it.input(1)))),
     ("GreaterOrEqual", "", One(|it| it.input(0)?.ge(it.input(1)))),
@@ -71,14 +71,6 @@ fn rounded(x: Value<'_>) -> Result<Value<'_>> {
     let (rest, half) = ((x - below)?, (below / 2.0)?);
     let is_up = half.ne(half.floor())?.select(rest.ge(0.5)?, rest.gt(0.5))?;
     below + is_up.float()
-}
-
-/// `Dropout2d` and stochastic depth are exported as random numbers that are compared with the
-/// chance of being kept. Outside training, the chance itself stands in, and they do nothing.
-fn less<'g>(call: &Call<'g>) -> Result<Value<'g>> {
-    let (a, b) = (call.input(0)?, call.input(1)?);
-    let is_off = call.node.trace.is_bernoulli() && !call.graph.is_training();
-    if is_off { b.broadcast(&a.shape()) } else { a.lt(b) }
 }
 
 /// Of two known int64 inputs, such as sizes, which may be too large for a float.

@@ -1,0 +1,135 @@
+//! Dropout that is exported as random numbers, as `Dropout2d` and stochastic depth are. In
+//! evaluation PyTorch leaves it out, which the file does not say.
+
+use std::collections::HashMap;
+
+use trainer_sdk::prelude::*;
+
+use crate::nodes::{Attribute, Node};
+
+/// Operators that pass a mask's values on as they are.
+const PASSING: [&str; 6] = ["Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"];
+
+/// Marks each node that draws a mask with what stands in for it in evaluation: the chance of being
+/// kept if the result is divided by that, and else 1.
+pub fn mark(nodes: &mut [Node]) -> Result<()> {
+    let wiring = Wiring::new(nodes);
+    let mut marks = Vec::new();
+    for (at, node) in nodes.iter().enumerate() {
+        let Some((draw, keep)) = wiring.drawn_mask(node) else { continue };
+        if wiring.users(&nodes[draw]).len() > 1 {
+            continue;
+        }
+        let is_surely_dropout = node.trace.is_bernoulli() || node.operator == "Floor";
+        match wiring.is_rescaled(node, keep) {
+            Some(true) => marks.push((at, draw, keep)),
+            Some(false) if is_surely_dropout => marks.push((at, draw, 1.0)),
+            None if node.trace.is_bernoulli() => {
+                return Err(node.blame(Error::new(
+                    "its random mask does more than drop values, as in alpha dropout, and the file \
+                     does not say what evaluation does there",
+                )));
+            }
+            _ => {}
+        }
+    }
+    for (at, draw, value) in marks {
+        (nodes[at].in_evaluation, nodes[draw].in_evaluation) = (Some(value), Some(0.0));
+    }
+    Ok(())
+}
+
+struct Wiring<'a> {
+    nodes: &'a [Node],
+    makers: HashMap<&'a str, usize>,
+    readers: HashMap<&'a str, Vec<&'a Node>>,
+}
+
+impl<'a> Wiring<'a> {
+    fn new(nodes: &'a [Node]) -> Self {
+        let (mut makers, mut readers) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        for (at, node) in nodes.iter().enumerate() {
+            // Reading only what is already made keeps a file that leads in a circle from being followed.
+            for input in node.inputs.iter().filter(|it| makers.contains_key(it.as_str())) {
+                readers.entry(input.as_str()).or_default().push(node);
+            }
+            makers.extend(
+                node.outputs.iter().take(1).filter(|it| !it.is_empty()).map(|it| (it.as_str(), at)),
+            );
+        }
+        Self { nodes, makers, readers }
+    }
+
+    /// The node that computes a value, behind any that only pass it on.
+    fn source(&self, name: &str) -> Option<(usize, &'a Node)> {
+        let mut at = *self.makers.get(name)?;
+        while PASSING.contains(&&*self.nodes[at].operator) {
+            at = *self.makers.get(self.nodes[at].input(0)).filter(|&&earlier| earlier < at)?;
+        }
+        Some((at, &self.nodes[at]))
+    }
+
+    fn number(&self, name: &str) -> Option<f32> {
+        let (_, node) = self.source(name).filter(|(_, node)| node.operator == "Constant")?;
+        match node.attribute("value").or(node.attribute("value_float"))? {
+            Attribute::Float(number) => Some(*number),
+            Attribute::Tensor(one) if one.count() == 1 => Some(one.clone().make_float()[0]),
+            _ => None,
+        }
+    }
+
+    /// For `rand < keep` and `floor(rand + keep)`: the node that draws, and the chance of a 1.
+    fn drawn_mask(&self, node: &Node) -> Option<(usize, f32)> {
+        let pair = |draw: &str, keep: &str| {
+            let (at, _) =
+                self.source(draw).filter(|(_, it)| it.operator.starts_with("RandomUniform"))?;
+            Some((at, self.number(keep).filter(|keep| (0.0..=1.0).contains(keep))?))
+        };
+        match &*node.operator {
+            "Less" => pair(node.input(0), node.input(1)),
+            "Floor" => {
+                let (_, sum) = self.source(node.input(0)).filter(|(_, it)| it.operator == "Add")?;
+                pair(sum.input(0), sum.input(1)).or_else(|| pair(sum.input(1), sum.input(0)))
+            }
+            _ => None,
+        }
+    }
+
+    /// The nodes that compute with a node's result.
+    fn users(&self, node: &'a Node) -> Vec<&'a Node> {
+        let (mut passing, mut users) = (vec![node], Vec::new());
+        // Each node is met once, unless a file gives two results one name.
+        for _ in 0..self.nodes.len() {
+            let Some(output) = passing.pop().and_then(|it| it.outputs.first()) else { break };
+            for &reader in self.readers.get(output.as_str()).into_iter().flatten() {
+                match PASSING.contains(&&*reader.operator) {
+                    true if reader.input(0) == output => passing.push(reader),
+                    true => {}
+                    false => users.push(reader),
+                }
+            }
+        }
+        users
+    }
+
+    /// `None` unless the mask is only multiplied by.
+    fn is_rescaled(&self, mask: &'a Node, keep: f32) -> Option<bool> {
+        let rescales = |node: &Node| {
+            let is = |nth, wanted: f32| {
+                self.number(node.input(nth)).is_some_and(|it| (it - wanted).abs() < 1e-6 * wanted)
+            };
+            match &*node.operator {
+                "Div" => is(1, keep),
+                "Mul" => is(0, 1.0 / keep) || is(1, 1.0 / keep),
+                _ => false,
+            }
+        };
+        let of_user = |user: &&'a Node| {
+            let before = user.inputs.iter().filter_map(|it| Some(self.source(it)?.1));
+            let is_beside = before.chain(self.users(user)).any(rescales);
+            if rescales(user) { Some(true) } else { (user.operator == "Mul").then_some(is_beside) }
+        };
+        let verdicts: Vec<_> = self.users(mask).iter().map(of_user).collect::<Option<_>>()?;
+        verdicts.first().copied().filter(|first| verdicts.iter().all(|it| it == first))
+    }
+}

@@ -107,8 +107,12 @@ impl<'a> Records<'a> {
             let (result, read, written) =
                 self.parser.read_field(rest.as_bytes(), &mut self.unquoted);
             self.parsed += read;
-            record.text += str::from_utf8(&self.unquoted[..written])?;
-            quotes += if is_quoted { rest[..read].matches('"').count() } else { 0 };
+            if is_quoted {
+                record.text += str::from_utf8(&self.unquoted[..written])?;
+                quotes += rest[..read].matches('"').count();
+            } else {
+                record.text += &rest[..written];
+            }
             let ReadFieldResult::Field { record_end } = result else {
                 if record.text.len() > MAX_LINE_BYTES || !self.next_line()? {
                     return Err(self.fault(record, "a quote is opened and never closed"));

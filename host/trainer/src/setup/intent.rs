@@ -54,16 +54,17 @@ fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
     let Field { classes, padding, shape, .. } = target;
     // A mask's 255 has become "no class" by now, which is what the key asks for.
     let is_met = ignored as f64 == *padding || ignored == 255 && shape.len() == 2;
+    if is_met || classes.is_empty() || (0..classes.len() as i64).contains(&ignored) {
+        return Ok(());
+    }
     let spelt = classes.iter().position(|name| *name == ignored.to_string());
-    let why = match (usize::try_from(ignored).ok().filter(|&it| it < classes.len()), spelt) {
-        _ if classes.is_empty() || is_met => return Ok(()),
-        (Some(_), _) => return Ok(()),
-        (None, Some(class)) => format!(
+    let why = match spelt {
+        Some(class) => format!(
             "the label {ignored} is read as a class, number {class}; write {} for a row that has \
              none, or set ignore_index = {class}",
             Field::NO_CLASS
         ),
-        (None, None) => format!(
+        None => format!(
             "there is no class {ignored}, so nothing would be ignored; the classes are 0 to {}",
             classes.len() - 1
         ),

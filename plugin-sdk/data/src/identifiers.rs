@@ -10,8 +10,12 @@ pub struct Keep(Vec<String>);
 
 impl Keep {
     pub fn has(&self, column: &str) -> bool {
-        self.0.iter().any(|name| name.trim().to_lowercase() == column.trim().to_lowercase())
+        self.0.iter().any(|name| is_same_name(name, column))
     }
+}
+
+fn is_same_name(one: &str, other: &str) -> bool {
+    one.trim().to_lowercase() == other.trim().to_lowercase()
 }
 
 /// The features that are named like identifiers, and have had only whole numbers so far.
@@ -21,7 +25,7 @@ pub struct Identifiers(Vec<(usize, String)>);
 impl Identifiers {
     /// `features` are a training set's.
     pub fn new(features: &[String], keep: &Keep) -> Result<Self> {
-        let is_feature = |name: &String| features.iter().any(|it| Keep(vec![name.clone()]).has(it));
+        let is_feature = |name: &String| features.iter().any(|it| is_same_name(name, it));
         if let Some(name) = keep.0.iter().find(|name| !is_feature(name)) {
             return Err(unknown_column("keep", name, features.iter().map(String::as_str)));
         }

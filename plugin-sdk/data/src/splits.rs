@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use trainer_sdk::prelude::*;
 
-use crate::folders::parent;
+use crate::folders::{files_at, parent};
 
 /// The words by which Hugging Face's `datasets` tells splits apart.
 const SPLITS: [&[&str]; 3] = [
@@ -57,8 +57,9 @@ impl Splits {
         }
     }
 
-    /// For files that hold many samples each, as the config's `path` gave them.
-    pub fn see_shards(&mut self, path: &str, shards: &[String]) {
+    /// As [`files_at`], for files that hold many samples each. Refuses them if they mix splits.
+    pub fn shards_at(&mut self, path: &str, extensions: &[&str]) -> Result<Vec<String>> {
+        let shards = files_at(path, extensions)?;
         let by_words = shards
             .iter()
             .map(|shard| (in_words(shard.strip_prefix(folder_of(path)).unwrap_or(shard)), shard));
@@ -68,6 +69,7 @@ impl Splits {
             let unasked = std::array::from_fn(|nth| splits[nth] && !asked[nth]);
             self.seen.entry(unasked).or_insert_with(|| shard.clone());
         }
+        self.check(path).map(|()| shards)
     }
 
     /// Refuses what has been seen, if it mixes splits, and forgets it.

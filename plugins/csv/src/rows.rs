@@ -1,7 +1,6 @@
 //! One pass over the files, which writes each row to the index.
 
 use trainer_data::excerpt;
-use trainer_data::folders::files_at;
 use trainer_data::identifiers::Identifiers;
 use trainer_data::labels::{Label, Labels, trained};
 use trainer_data::numbers::Numbers;
@@ -18,10 +17,7 @@ const USE_IGNORE: &str = "if this column is not a feature, list it under `ignore
 
 pub fn write_index(config: &Config, role: &Role) -> Result<()> {
     check_marks(config)?;
-    let paths = files_at(&config.path, &["csv", "tsv"])?;
-    let mut splits = Splits::new(config.all_splits, role);
-    splits.see_shards(&config.path, &paths);
-    splits.check(&config.path)?;
+    let paths = Splits::new(config.all_splits, role).shards_at(&config.path, &["csv", "tsv"])?;
 
     let trained = trained(role, "input");
     let mut table = Table {

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use flate2::bufread::MultiGzDecoder;
 use tar::{Archive, Entries};
 use trainer_data::excerpt;
-use trainer_data::folders::{files_at, has_extension, is_litter};
+use trainer_data::folders::{has_extension, is_litter};
 use trainer_data::labels::{Labels, Task, classes_up_to, trained};
 use trainer_data::pictures::{self, Channels, EXTENSIONS};
 use trainer_data::records::RecordWriter;
@@ -103,9 +103,11 @@ impl<'a> Scan<'a> {
             let entry = Entry { shard, key: String::new(), members, answer: None };
             self.entries.push(&mut self.writer, &entry)?;
         }
-        let archives = if plain.is_some() { Vec::new() } else { files_at(&config.path, &SHARDS)? };
-        self.splits.see_shards(&config.path, &archives);
-        self.splits.check(&config.path)?;
+        let archives = if plain.is_some() {
+            Vec::new()
+        } else {
+            self.splits.shards_at(&config.path, &SHARDS)?
+        };
         for path in archives {
             let (known, file) = (Known::find(&path)?, File::open(&path)?);
             let shard = shards.push(&mut self.writer, &known, &())?;

@@ -160,15 +160,14 @@ fn check_classes(
     });
     let Some((class, (was, now))) = changed else { return Ok(()) };
     let why = format!("its class {class} was `{was}`, and in this run it is `{now}`");
-    let line = |weights: Pretrained| weights.to_toml();
     let head = run.layout.slots().iter().rfind(|it| it.variable.kind == VariableKind::Parameter);
     let head = head.and_then(|it| it.variable.name.trim_end_matches(".trained").rsplit_once('.'));
     let ignore = vec![format!("{}.*", head.map_or("head", |(module, _)| module))];
     Err(resolved.source.refuse("model.weights", why).with_lines([
         "To train a new head, write under [model]:".into(),
-        line(Pretrained { ignore, ..weights.clone() }),
+        Pretrained { ignore, ..weights.clone() }.to_toml(),
         "To keep the head, if the classes have only been renamed:".into(),
-        line(Pretrained { any_classes: true, ..weights.clone() }),
+        Pretrained { any_classes: true, ..weights.clone() }.to_toml(),
     ]))
 }
 

@@ -11,7 +11,7 @@ use trainer_sdk::prelude::*;
 use trainer_sdk::{Named, with_dtype};
 
 use self::converter::Converter;
-use crate::folders::{files_at, parent};
+use crate::folders::parent;
 use crate::identifiers::Keep;
 use crate::labels::{Label, Target, Task};
 use crate::pictures::{self, Channels, with_input};
@@ -136,10 +136,7 @@ impl<F: Format> Dataset for Table<F> {
             }
             return converter.finish(images.into_iter().map(|image| image.path).collect());
         }
-        let paths = files_at(&config.path, F::EXTENSIONS)?;
-        let mut splits = Splits::new(config.all_splits, role);
-        splits.see_shards(&config.path, &paths);
-        splits.check(&config.path)?;
+        let paths = Splits::new(config.all_splits, role).shards_at(&config.path, F::EXTENSIONS)?;
         for (file, path) in paths.iter().enumerate() {
             let inner = path.strip_prefix(&config.path).unwrap_or(path);
             if let Some(part) =

@@ -51,7 +51,7 @@ fn evaluation_can_come_by_steps() {
 fn bind_workshop() -> (Sandbox, Binding) {
     let sandbox = Sandbox::new(Limits::default(), Arc::new(|_, _, _| Ok(()))).unwrap();
     let plugin = sandbox.admit("workshop", &test_plugin("workshop")).unwrap();
-    let binding = Binding { plugin, config: "{}".into(), grants: Grants::default() };
+    let binding = Binding::new(plugin, "{}".into(), Grants::default());
     (sandbox, binding)
 }
 

@@ -100,6 +100,35 @@ fn the_head_of_an_earlier_run_is_not_taken_for_other_classes() {
         assert_eq!(Vec::from_iter(heads), [false, true]);
         std::fs::remove_dir_all(project.path("out")).unwrap();
     }
+    let partly = "model.weights={path='first/model.safetensors',ignore=['layers.0.*']}";
+    project.run(&format!("{letters} {partly}")).exited(2).saying(&["its class 0 was `0`"]);
+
+    project.train(letters);
+    project.ask("export out --out letters.safetensors").exited(0);
+    let exported = "model.weights=letters.safetensors";
+    project.train(&format!("{letters} {exported}"));
+    assert_eq!(project.tensors("out/model.safetensors"), project.tensors("letters.safetensors"));
+    project.run(&format!("--overwrite {exported}")).exited(2).saying(&["its class 0 was `a`"]);
+}
+
+#[test]
+fn a_negative_label_that_the_loss_ignores_is_no_class() {
+    let project = Project::digits();
+    let train = |label: &str, words: &str| {
+        for set in ["train", "eval"] {
+            let rows =
+                project.read(&format!("digits/{set}.csv")).replace(",9\n", &format!(",{label}\n"));
+            project.write(&format!("{set}.csv"), rows);
+        }
+        project
+            .train(&format!(
+                "data.train.path=train.csv data.eval.path=eval.csv train.epochs=1 {words}"
+            ))
+            .result()
+    };
+    let unlabelled = train("-100", "");
+    assert_eq!(train("-1", "loss.ignore_index=-1"), unlabelled);
+    assert_ne!(train("-1", ""), unlabelled);
 }
 
 #[test]
@@ -119,6 +148,19 @@ fn any_plugins_classes_are_matched_by_name() {
     let alike = project.train(words).result();
     let turned = project.train(&format!("{words} data.eval.classes=['odd','even']"));
     assert_eq!(turned.result(), alike);
+    let classes = |train, eval, more| {
+        project
+            .train(&format!("{words} data.train.classes={train} data.eval.classes={eval} {more}"))
+            .result()
+    };
+    assert_eq!(classes("['0','1']", "['1','0']", ""), alike);
+    assert_eq!(
+        classes("['even','odd']", "['pair','impair']", "data.eval.class_order=by-number"),
+        alike
+    );
+    let turned = classes("['1','0']", "['1','0']", "");
+    assert_eq!(classes("['1','0']", "['0','1']", "data.eval.class_order=by-name"), turned);
+    assert_ne!(classes("['1','0']", "['0','1']", ""), turned);
     let other = project.run(&format!("--overwrite {words} data.eval.classes=['odd','prime']"));
     other.exited(2).saying(&["data.eval", "the class `prime`"]);
 }

@@ -25,7 +25,7 @@ pub enum FaultKind {
     RankSilent,
     RankStall,
     Startup,
-    /// A rank's data or model is not the run's.
+    /// A file, or a rank's data or model, is not the run's.
     Mismatch,
     /// A wait was given up on purpose.
     Cancelled,
@@ -56,8 +56,10 @@ pub struct Facts {
     pub sample: Option<String>,
     /// The key of the plugin's config table that is at fault.
     pub key: Option<String>,
-    /// The plugin failed after a file that it asked for was not found.
+    /// A file that the plugin asked for was not found, or not with the bytes that the run has used.
     pub missing_file: bool,
+    /// That file holds more than the sample in hand.
+    pub file_is_shared: bool,
     /// It came while an instance was made ready, before any sample.
     pub is_in_opening: bool,
     /// The sample failed again on its own, in a fresh instance, so it may be set aside.
@@ -83,6 +85,7 @@ impl Fault {
             sample: None,
             key: None,
             missing_file: false,
+            file_is_shared: false,
             is_in_opening: false,
             sample_is_bad: false,
             backtrace: Vec::new(),
@@ -116,13 +119,15 @@ impl Fault {
         self
     }
 
-    /// Whether what a plugin was given could be the cause. A file that is not there is its
-    /// sample's fault; one that cannot be read is the file system's.
+    /// Whether what a plugin was given could be the cause. A sample's own file that is not there
+    /// is its fault; one that cannot be read is the file system's.
     pub fn may_be_the_inputs(&self) -> bool {
+        !self.is_in_opening && (self.is_the_plugins() || self.missing_file && !self.file_is_shared)
+    }
+
+    pub fn is_the_plugins(&self) -> bool {
         use FaultKind::*;
-        let is_the_plugins =
-            matches!(self.kind, PluginError | PluginTrap | PluginTimeout | PluginMemory | Contract);
-        !self.is_in_opening && (is_the_plugins || self.missing_file)
+        matches!(self.kind, PluginError | PluginTrap | PluginTimeout | PluginMemory | Contract)
     }
 
     /// The lines that follow the message in a report.

@@ -135,6 +135,13 @@ pub const CACHED_PLANS: usize = 64;
 pub const MESSAGE_BYTES: usize = 1 << 30;
 /// A rescanned index goes to each rank in one message.
 pub const RESCANNED_INDEX_BYTES: usize = MESSAGE_BYTES / 2;
+/// So that a failed sample can be repaired, the run folder keeps each of its reads from a shared
+/// file up to the first size, or else its dataset's index up to the second; and the third in all.
+pub const PATCH_BYTES: u64 = 16 << 20;
+pub const KEPT_INDEX_BYTES: usize = 512 << 20;
+pub const REPAIR_BYTES: usize = 1 << 30;
+/// Files or facts that a refusal lists.
+pub const DIFFERENCES_SHOWN: usize = 5;
 pub const TABLE_ELEMENTS: usize = 1 << 20;
 pub const OPEN_FILES: usize = 16;
 /// Files, streams and timers that one instance holds through WASI.

@@ -25,10 +25,29 @@ pub struct SetAside {
 impl SetAside {
     /// Says whether the sample is new to the list.
     pub(crate) fn add(&mut self, sample: &BadSample) -> bool {
+        let is_new = self.list(sample);
         self.holes.insert((sample.set, sample.index));
-        let is_new = !self.samples.contains(sample);
-        self.samples.extend(is_new.then(|| sample.clone()));
         is_new
+    }
+
+    /// As [`add`](Self::add), but it leaves a hole only once it has failed again.
+    pub fn list(&mut self, sample: &BadSample) -> bool {
+        let place = self.place_of(sample);
+        match place {
+            Some(at) => self.samples[at].index = sample.index,
+            None => self.samples.push(sample.clone()),
+        }
+        place.is_none()
+    }
+
+    /// One that has not been met since a revision may have another number by now.
+    pub(crate) fn place_of(&self, sample: &BadSample) -> Option<usize> {
+        let has_moved = |it: &BadSample| {
+            (it.set, &it.name) == (sample.set, &sample.name)
+                && !self.holes.contains(&(it.set, it.index))
+        };
+        let exact = self.samples.iter().position(|it| it == sample);
+        exact.or_else(|| self.samples.iter().position(has_moved))
     }
 
     /// After a revision an index may mean another sample, so each bad one has to be met again.

@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use trainer_base::Fault;
+
 use crate::planner::{Done, Job};
 use crate::{BadSample, Batching, Occasion, Order, Outcome, Pass, SetAside, StateId, Task, Work};
 
@@ -13,11 +15,23 @@ pub(crate) struct Pending {
     /// Samples that have failed in this job. They are left out from here on.
     pub bad_samples: Vec<BadSample>,
     pub was_not_finite: bool,
-    pub must_be_skipped: bool,
+    pub remedy: Remedy,
     /// In the latest deal. Until it is dealt again, some rank may yet turn out to have applied it.
     is_skipped: bool,
+    /// Likewise. Its ranks then take no later order.
+    pub is_probed: bool,
     pub number: u64,
     pub shares: Vec<Share>,
+}
+
+/// What is dealt in place of a step that is not finite.
+#[derive(Default)]
+pub(crate) enum Remedy {
+    #[default]
+    None,
+    /// With the fault that awaits its verdict.
+    Probe(Fault),
+    Skip,
 }
 
 /// One rank's part, in the latest deal.
@@ -44,6 +58,7 @@ impl Pending {
     /// Whether one rank has applied this step, and all that the others knew of it is here.
     pub fn can_be_salvaged(&self) -> bool {
         self.job.task.step().is_some()
+            && !self.is_probed
             && self.shares.iter().all(|share| share.passes.is_some())
             && self.shares.iter().any(|share| share.outcome.is_some())
     }
@@ -89,8 +104,9 @@ impl Backlog {
             occasions,
             bad_samples: Vec::new(),
             was_not_finite: false,
-            must_be_skipped: false,
+            remedy: Remedy::None,
             is_skipped: false,
+            is_probed: false,
             number: 0,
             shares: Vec::new(),
         });
@@ -104,10 +120,16 @@ impl Backlog {
 
     /// Each member's order for a job. `copy` is where a verification puts the state.
     pub fn deal(&mut self, at: usize, aside: &SetAside, copy: StateId) -> Vec<(usize, Order)> {
-        let (task, parts) = self.cut(at, aside, self.members.len());
+        let (task, parts) = match (self.cut(at, aside, self.members.len()), &self.jobs[at].remedy) {
+            ((Task::Train { step, rates, frozen, .. }, parts), Remedy::Probe(_)) => {
+                (Task::Probe { step, rates, frozen }, parts)
+            }
+            (cut, _) => cut,
+        };
         let (generation, number, pending) = (self.generation, self.dealt, &mut self.jobs[at]);
         self.dealt += 1;
-        (pending.number, pending.is_skipped) = (number, pending.must_be_skipped);
+        (pending.number, pending.is_skipped) = (number, matches!(task, Task::Skip { .. }));
+        pending.is_probed = matches!(task, Task::Probe { .. });
         pending.shares.clear();
         if let Task::Verify { hand_over } = &mut pending.job.task {
             *hand_over = Some(copy);
@@ -137,8 +159,8 @@ impl Backlog {
     }
 
     fn cut(&self, at: usize, aside: &SetAside, ranks: usize) -> (Task, Vec<Work>) {
-        let Pending { job, must_be_skipped, .. } = &self.jobs[at];
-        if let (true, Some(step)) = (must_be_skipped, job.task.step()) {
+        let Pending { job, remedy, .. } = &self.jobs[at];
+        if let (Remedy::Skip, Some(step)) = (remedy, job.task.step()) {
             return (Task::Skip { step }, vec![Work::default(); ranks]);
         }
         let set = job.task.set();

@@ -1,6 +1,6 @@
 //! A rank's side of the protocol: which orders it may carry out.
 
-use crate::{Membership, Order};
+use crate::{Membership, Order, Task};
 
 #[derive(Clone, Debug, Default)]
 pub struct Follower {
@@ -26,7 +26,7 @@ impl Follower {
 
     pub fn complete(&mut self, order: &Order) {
         self.step = order.task.step().or(self.step);
-        self.next = Some(order.number + 1);
+        self.next = (!matches!(order.task, Task::Probe { .. })).then_some(order.number + 1);
     }
 
     /// Admits nothing more of this generation.

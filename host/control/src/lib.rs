@@ -32,8 +32,8 @@ pub use follower::Follower;
 pub use machine::{Action, Ending, Machine, Start};
 pub use mark::{Cursor, History, Mark};
 pub use order::{
-    Command, Confusion, Identity, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report,
-    Standing, StateId, Task, Work,
+    Command, Confusion, FIRST_WEIGHTS, Membership, MicroBatch, Order, Outcome, Pass, Phase,
+    RankFacts, Report, Standing, StateId, Task, Work,
 };
 pub use saving::{Occasion, SavePolicy, Snapshot};
 pub use schedule::{Freeze, Length, Schedule};

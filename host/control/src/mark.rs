@@ -46,6 +46,20 @@ pub struct History {
 }
 
 impl History {
+    /// Where the run stood before each of its first steps. None says how many are planned.
+    pub(crate) fn steps(&self, count: u64) -> impl Iterator<Item = Progress> {
+        let epochs = self.steps_in_epochs.iter().zip(0..);
+        let places =
+            epochs.flat_map(|(&steps, epoch)| (0..steps).map(move |nth| (epoch, nth, steps)));
+        (0..count).zip(places).map(|(step, (epoch, step_in_epoch, steps_in_epoch))| Progress {
+            step,
+            epoch,
+            step_in_epoch,
+            steps_in_epoch,
+            planned_steps: 0,
+        })
+    }
+
     pub(crate) fn extend(&mut self, news: Self) {
         self.steps_in_epochs.extend(news.steps_in_epochs);
         self.evaluations.extend(news.evaluations);
@@ -70,16 +84,11 @@ impl Cursor {
         history: &History,
         advisers: &mut impl Advisers,
     ) -> Result<Option<Self>, Fault> {
-        let epochs = history.steps_in_epochs.iter().zip(0..);
-        let places =
-            epochs.flat_map(|(&steps, epoch)| (0..steps).map(move |nth| (epoch, nth, steps)));
         let (mut evaluations, mut hash) = (history.evaluations.iter().peekable(), Key::default());
-        for (step, (epoch, step_in_epoch, steps_in_epoch)) in (0..self.step).zip(places) {
-            while let Some(evaluation) = evaluations.next_if(|evaluation| evaluation.step <= step) {
+        for progress in history.steps(self.step) {
+            while let Some(evaluation) = evaluations.next_if(|it| it.step <= progress.step) {
                 advisers.observe_evaluation(evaluation)?;
             }
-            let progress =
-                Progress { step, epoch, step_in_epoch, steps_in_epoch, planned_steps: 0 };
             let Decision::Rates(rates) = advisers.decide(length.plan(progress))? else {
                 return Ok(None);
             };

@@ -17,8 +17,11 @@ use crate::{EVALUATION_SET, TRAINING_SET};
 /// Names a copy of a device's state, which the driver keeps.
 pub type StateId = u64;
 
+/// The state before the first step, which the driver makes again when it is named.
+pub const FIRST_WEIGHTS: StateId = StateId::MAX;
+
 /// What every rank must have alike, by name.
-pub type Identity = BTreeMap<String, String>;
+pub type RankFacts = BTreeMap<String, String>;
 
 /// Which state a rank or a copy holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +54,7 @@ impl Command {
             Self::HandOver { into } => Some(*into),
             Self::Join(membership) => membership.restore.map(|(id, _)| id),
             Self::Order(Order { task: Task::Verify { hand_over }, .. }) => *hand_over,
+            Self::Order(Order { task: Task::Probe { .. }, .. }) => Some(FIRST_WEIGHTS),
             Self::Order(_) => None,
         }
     }
@@ -94,6 +98,9 @@ pub enum Task {
     Revise(Arc<Revision>),
     /// Report the state's digest. One rank also copies the state.
     Verify { hand_over: Option<StateId> },
+    /// Find the samples of a step that are not finite alone, with [`FIRST_WEIGHTS`] too. Change
+    /// nothing, and take no later order.
+    Probe { step: u64, rates: Vec<f64>, frozen: Vec<usize> },
 }
 
 impl Task {
@@ -117,7 +124,7 @@ impl Task {
         match self {
             Self::Train { observe, .. } => !observe.is_empty(),
             Self::Evaluate | Self::Score { .. } | Self::Read { .. } | Self::Predict { .. } => true,
-            Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } => false,
+            Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } | Self::Probe { .. } => false,
         }
     }
 }
@@ -175,7 +182,7 @@ impl Phase {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Report {
-    Ready(Identity),
+    Ready(RankFacts),
     Heartbeat {
         phase: Phase,
         /// Changes whenever the rank gets something done.
@@ -225,6 +232,9 @@ pub struct Outcome {
     pub gradient_norm: f64,
     /// After a verification.
     pub standing: Option<Standing>,
+    /// After a probe: a fault for each sample that it has found, and whether any passed.
+    pub not_finite: Vec<Fault>,
+    pub has_finite_sample: bool,
     /// The time spent on it, by loader threads too. No waiting counts.
     pub busy: Duration,
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
-use crate::{Batching, Tally};
+use crate::{Batching, Cursor, Mark, Tally};
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -30,14 +30,31 @@ pub struct Freeze {
     pub after: Option<Span>,
 }
 
+impl Freeze {
+    /// In the step that follows `progress`.
+    fn holds(&self, progress: &Progress) -> bool {
+        !self.until.is_over(progress) || self.after.is_some_and(|after| after.is_over(progress))
+    }
+}
+
 impl Schedule {
     /// The groups that are frozen in the step that follows `progress`.
     pub(crate) fn frozen(&self, progress: &Progress) -> Vec<usize> {
-        let is_frozen = |&group: &usize| {
-            let Freeze { until, after } = self.groups[group];
-            !until.is_over(progress) || after.is_some_and(|after| after.is_over(progress))
-        };
-        (0..self.groups.len()).filter(is_frozen).collect()
+        (0..self.groups.len()).filter(|&group| self.groups[group].holds(progress)).collect()
+    }
+
+    /// Whether its last groups would have been frozen in the same steps so far as `others` were.
+    pub fn froze_as(&self, others: &[Freeze], Mark { cursor, history, .. }: &Mark) -> bool {
+        history.steps(cursor.step).map(|it| cursor.length.plan(it)).all(|progress| {
+            let mut pairs = self.groups.iter().rev().zip(others.iter().rev());
+            pairs.all(|(one, other)| one.holds(&progress) == other.holds(&progress))
+        })
+    }
+
+    /// Whether an evaluation would have come before that step.
+    pub fn evaluates_before(&self, cursor: &Cursor) -> bool {
+        let by_steps = (1..cursor.step).contains(&self.eval_every_steps);
+        self.eval_length > 0 && (by_steps || (1..=cursor.epoch).contains(&self.eval_every_epochs))
     }
 }
 

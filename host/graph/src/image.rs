@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use trainer_core::attributes::SavedType;
+
 use crate::{Layout, Method};
 
 /// The variables; then each of the optimizer's moments, laid out like a gradient; then, for each
@@ -19,20 +21,25 @@ pub struct Part {
     pub name: String,
     pub shape: Vec<usize>,
     pub bytes: Range<usize>,
-    /// It holds whole numbers: as floats among the variables, and as integers in the optimizer.
-    pub is_count: bool,
+    /// In a file. Here, whole numbers are floats among the variables, and integers in the optimizer.
+    pub dtype: SavedType,
+    /// What is saved, in place of floats that could not hold it.
+    pub values: Option<Vec<i64>>,
 }
 
 impl Image {
     pub fn new(layout: &Layout, method: &Method) -> Self {
         let mut end = 0;
-        let mut part = |name: String, shape: &[usize], width: usize, is_count: bool| {
+        let mut part = |name: String, shape: &[usize], width: usize, dtype: SavedType| {
             let start = end;
             end += shape.iter().product::<usize>() * width;
-            Part { name, shape: shape.to_vec(), bytes: start..end, is_count }
+            Part { name, shape: shape.to_vec(), bytes: start..end, dtype, values: None }
         };
         let all = layout.slots().iter().map(|slot| {
-            part(slot.variable.name.clone(), &slot.variable.shape, size_of::<f32>(), slot.counter)
+            let dtype = if slot.counter { SavedType::Int64 } else { slot.attributes.dtype };
+            let part =
+                part(slot.variable.name.clone(), &slot.variable.shape, size_of::<f32>(), dtype);
+            Part { values: slot.attributes.values.clone(), ..part }
         });
         // A parameter that has an average is the optimizer's own, and no part of the result.
         let (mut variables, mut optimizer) = (Vec::new(), Vec::new());
@@ -48,14 +55,13 @@ impl Image {
                     format!("{}.{moment}", parameter.name),
                     &parameter.shape,
                     size_of::<f32>(),
-                    false,
+                    SavedType::Float32,
                 )
             }));
         }
-        optimizer.extend(
-            parameters()
-                .map(|each| part(format!("{}.step", each.name), &[], size_of::<u64>(), true)),
-        );
+        optimizer.extend(parameters().map(|each| {
+            part(format!("{}.step", each.name), &[], size_of::<u64>(), SavedType::Int64)
+        }));
         Self { variables, optimizer, bytes: end }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use trainer_core::attributes::VariableAttributes;
 use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
@@ -18,6 +19,7 @@ pub struct Slot {
     pub offset: usize,
     /// It counts steps, and is exported as int64.
     pub counter: bool,
+    pub attributes: VariableAttributes,
     /// Which learning rate a parameter takes.
     pub group: usize,
     /// Its group's own, in place of the optimizer's.
@@ -35,6 +37,7 @@ impl Slot {
             variable,
             offset,
             counter,
+            attributes: VariableAttributes::default(),
             group: 0,
             weight_decay: None,
             average: None,
@@ -173,7 +176,8 @@ impl Layout {
         let mut gradient = 0;
         for (at, variable) in model.variables().enumerate() {
             let offset = self.state_len();
-            let slot = Slot::new(variable.clone(), offset);
+            let attributes = model.attributes(&variable.name);
+            let slot = Slot { attributes, ..Slot::new(variable.clone(), offset) };
             if variable.kind == VariableKind::Parameter {
                 self.parameters.push(Parameter { slot: at, gradient, flag: 0 });
                 gradient += slot.range().len();

@@ -3,9 +3,9 @@
 use std::io::Cursor;
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x4};
+use fast_image_resize::pixels::{F32, U8, U8x4};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::{DynamicImage, ImageDecoder, ImageReader, Rgb};
 use trainer_core::{Result, Tensor, bail, ensure};
 
 fn check_size(height: u32, width: u32, most: u64) -> Result<()> {
@@ -32,23 +32,45 @@ fn is_cut_jpeg(bytes: &[u8]) -> bool {
 /// Scanners store 10 or 12 bits in 16, and little would be left of those in a byte.
 fn check_depth(image: &DynamicImage) -> Result<()> {
     const FEWEST_LEVELS: u16 = 16;
-    if image.color().bytes_per_pixel() == image.color().channel_count() {
+    if !is_deep(image) {
         return Ok(());
     }
     let ends = |(low, high): (u16, u16), &value| (low.min(value), high.max(value));
     let (low, high) = image.to_rgb16().iter().fold((u16::MAX, 0), ends);
     ensure!(
         low == high || (high - low) >> 8 >= FEWEST_LEVELS,
-        "its 16-bit values lie between {low} and {high}, and would be lost in the 8 bits that images \
-         have here; stretch them, or save them as arrays for the `npy` or `webdataset` plugin"
+        "its 16-bit values lie between {low} and {high}, and would be lost in the 8 bits that this \
+         set's images have; save all of them with one depth"
     );
     Ok(())
 }
 
 /// The upright image, as bytes of `[channels, height, width]`.
 pub fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
+    let image = upright(bytes, most_pixels)?;
+    check_depth(&image).and_then(|()| as_bytes(image, channels))
+}
+
+/// As [`decode`], but an image of more than 8 bits is float32, on the same scale.
+pub fn decode_exact(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
+    let image = upright(bytes, most_pixels)?;
+    if !is_deep(&image) || !matches!(channels, 1 | 3) {
+        return as_bytes(image, channels);
+    }
+    let shape = [channels, image.height(), image.width()].map(|size| size as usize);
+    let (has_colour, rgb) = (image.color().has_color(), image.into_rgb32f());
+    let plane = |nth: usize| rgb.pixels().map(move |pixel| 255.0 * pixel[nth]);
+    let grey = |&Rgb([r, g, b]): &Rgb<f32>| 255.0 * (0.299 * r + 0.587 * g + 0.114 * b);
+    let planes: Vec<_> = match channels {
+        1 if has_colour => rgb.pixels().map(grey).collect(),
+        _ => (0..shape[0]).flat_map(plane).collect(),
+    };
+    Tensor::new(shape, planes)
+}
+
+fn upright(bytes: &[u8], most_pixels: u64) -> Result<DynamicImage> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
-    ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP or BMP image");
+    ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image");
     ensure!(!is_cut_jpeg(bytes), "the image is cut short");
     let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
@@ -56,9 +78,15 @@ pub fn decode(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Tensor> {
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
+    Ok(image)
+}
 
+fn is_deep(image: &DynamicImage) -> bool {
+    image.color().bytes_per_pixel() > image.color().channel_count()
+}
+
+fn as_bytes(image: DynamicImage, channels: u32) -> Result<Tensor> {
     let shape = [channels, image.height(), image.width()].map(|size| size as usize);
-    check_depth(&image)?;
     let rgb = image.into_rgb8();
     let planes = match channels {
         // ITU-R 601 weights, as Pillow uses.
@@ -112,33 +140,42 @@ pub fn resize(
     // One axis is resized first, into a buffer that has the other as it was.
     check_size(height, old_width as u32, most_pixels)?;
     check_size(old_height as u32, width, most_pixels)?;
-    let (old, sizes) =
-        (image.values::<u8>()?, [[old_width as u32, old_height as u32], [width, height]]);
+    let sizes = [[old_width as u32, old_height as u32], [width, height]];
+    let shape = [channels, height as usize, width as usize];
+    if let Ok(old) = image.values::<f32>() {
+        let mut planes = Vec::<f32>::new();
+        for plane in old.chunks(old_height * old_width) {
+            planes.extend(resized::<F32, f32>(plane, sizes, filter)?);
+        }
+        return Tensor::new(shape, planes);
+    }
+    let old = image.values::<u8>()?;
     let planes = if channels == 1 {
-        resized::<U8>(old, sizes, filter)?
+        resized::<U8, _>(old, sizes, filter)?
     } else {
         // Along a row, whole pixels resize several times as fast as their planes do.
         let pixels = pulp::Arch::new().dispatch(Pixels(old));
-        let pixels = resized::<U8x4>(pixels.as_flattened(), sizes, filter)?;
+        let pixels = resized::<U8x4, _>(pixels.as_flattened(), sizes, filter)?;
         pulp::Arch::new().dispatch(Planes::<4>(pixels.as_chunks().0))
     };
-    Tensor::new([channels, height as usize, width as usize], planes)
+    Tensor::new(shape, planes)
 }
 
-fn resized<P: PixelTrait>(
-    old: &[u8],
+fn resized<P: PixelTrait, T: bytemuck::Pod>(
+    old: &[T],
     [[old_width, old_height], [width, height]]: [[u32; 2]; 2],
     filter: Filter,
-) -> Result<Vec<u8>> {
+) -> Result<Vec<T>> {
     let method = match filter {
         Filter::Nearest => ResizeAlg::Nearest,
         Filter::Bilinear => ResizeAlg::Convolution(FilterType::Bilinear),
         Filter::Bicubic => ResizeAlg::Convolution(FilterType::CatmullRom),
     };
-    let mut new = vec![0; width as usize * height as usize * size_of::<P>()];
+    let mut new =
+        vec![T::zeroed(); width as usize * height as usize * size_of::<P>() / size_of::<T>()];
     Resizer::new().resize_typed(
-        &TypedImageRef::<P>::from_buffer(old_width, old_height, old)?,
-        &mut TypedImage::from_buffer(width, height, &mut new)?,
+        &TypedImageRef::<P>::from_buffer(old_width, old_height, bytemuck::cast_slice(old))?,
+        &mut TypedImage::from_buffer(width, height, bytemuck::cast_slice_mut(&mut new))?,
         &ResizeOptions::new().resize_alg(method).use_alpha(false),
     )?;
     Ok(new)

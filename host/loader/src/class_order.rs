@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use trainer_core::attributes;
 use trainer_core::{
     Description, Element, Field, Mode, Named, Result, Role, Tensor, bail, with_elements,
 };
+use trainer_sandbox::FieldsAttributes;
 
 /// For each field whose classes are in another order: the training set's number for each.
 #[derive(Default)]
@@ -12,12 +14,27 @@ pub(crate) struct ClassOrder(Vec<(Field, Vec<i64>)>);
 
 impl ClassOrder {
     /// Also gives `described` the training set's classes.
-    pub fn align(described: &mut Description, role: &Role) -> Result<Self> {
+    pub fn align(
+        described: &mut Description,
+        role: &Role,
+        attributes: &FieldsAttributes,
+    ) -> Result<Self> {
         let mut reordered = Vec::new();
         for field in &mut described.fields {
             let trained = role.training.as_ref().and_then(|it| it.field(&field.name).ok());
             let Some(Field { classes: known, .. }) = trained else { continue };
-            if field.classes == *known || is_counting(known) || is_counting(&field.classes) {
+            let is_by_name = match attributes.get(&field.name).and_then(|it| it.class_order) {
+                Some(order) => order == attributes::ClassOrder::ByName,
+                None => {
+                    !is_counting(&field.classes)
+                        && (!is_counting(known) || are_numbers(&field.classes))
+                }
+            };
+            if field.classes == *known
+                || known.is_empty()
+                || field.classes.is_empty()
+                || !is_by_name
+            {
                 continue;
             }
             let places: HashMap<_, _> = known.iter().zip(0..).collect();
@@ -53,6 +70,10 @@ impl ClassOrder {
             }
         }
     }
+}
+
+fn are_numbers(classes: &[String]) -> bool {
+    classes.iter().all(|name| name.parse::<u64>().is_ok())
 }
 
 /// "0", "1" and so on only stand in for names that a file does not have.

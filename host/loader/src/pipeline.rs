@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits, desk};
-use trainer_core::{Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage};
-use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, Transform};
+use trainer_core::{
+    Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
+};
+use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, SampleRead, Transform};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::class_order::ClassOrder;
 use crate::collate::{collate, is_made_from};
@@ -84,7 +87,12 @@ impl Pipeline {
     }
 
     pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
-        let (transform, stage, gives) = Transform::open(binding, self.description())?;
+        let fields = match self.steps.last_mut() {
+            Some(last) => last.transform.field_attributes().clone(),
+            None => self.dataset.field_attributes().clone(),
+        };
+        let binding = Binding { fields, ..binding.clone() };
+        let (transform, stage, gives) = Transform::open(&binding, self.description())?;
         if stage != Stage::Batch && self.steps.last().is_some_and(|last| !last.takes_samples()) {
             let how =
                 "it works on samples, so it must come before any transform that makes batches";
@@ -144,6 +152,11 @@ impl Pipeline {
             Some(rescanned) => rescanned.clone(),
             None => self.source.index.bytes.clone(),
         }
+    }
+
+    /// What the dataset has read for samples since this was last asked.
+    pub fn take_reads(&mut self) -> Vec<SampleRead> {
+        self.dataset.take_reads()
     }
 
     pub fn name(&mut self, index: u64, revision: Option<&Arc<Revision>>) -> Result<String, Fault> {
@@ -291,6 +304,9 @@ impl Pipeline {
 
     fn peek(&mut self, load: &Load, names: &[String]) -> Result<Batch, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
+        if names == [Field::SAMPLE_HASH] {
+            return self.hashes(load);
+        }
         self.peeked.take_if(|(earlier, _)| earlier != names);
         let (_, wanted) = self.peeked.get_or_insert_with(|| {
             let mut wanted = self.raw.clone();
@@ -306,6 +322,22 @@ impl Pipeline {
             sample.texts.retain(|(name, _)| fields.contains(name));
         }
         self.checked_and_stacked(samples, &wanted, load)
+    }
+
+    /// The label is left out, since a revision may hide it.
+    fn hashes(&mut self, load: &Load) -> Result<Batch, Fault> {
+        let hash = |mut sample: Sample| {
+            sample.remove("target");
+            let mut hash = Xxh3Default::new();
+            for (_, Tensor { elements, .. }) in &sample.tensors {
+                with_elements!(elements, all => hash.update(bytemuck::cast_slice(all)));
+            }
+            sample.texts.iter().for_each(|(_, text)| hash.update(text.as_bytes()));
+            hash.digest() as i64
+        };
+        let hashes: Vec<_> = self.samples_after(0, load)?.into_iter().map(hash).collect();
+        let batch = Batch { size: hashes.len(), ..Batch::default() };
+        Ok(batch.with(Field::SAMPLE_HASH, Tensor::vector(hashes)))
     }
 
     fn catch_up(&mut self, wanted: Option<&Arc<Revision>>) -> Result<(), Fault> {
@@ -324,7 +356,7 @@ impl Pipeline {
 
 fn describe(dataset: &mut Dataset, role: &Role) -> Result<(Description, ClassOrder), Fault> {
     let mut described = dataset.describe()?;
-    let order = ClassOrder::align(&mut described, role);
+    let order = ClassOrder::align(&mut described, role, dataset.field_attributes());
     Ok((described, order.map_err(|error| dataset.broke_contract(error))?))
 }
 

@@ -11,7 +11,7 @@ use trainer_base::memory::Holding;
 use trainer_base::watch::{Cancel, Poll, Wait, interrupted, lock};
 use trainer_base::{Fault, Limits};
 use trainer_core::Batch;
-use trainer_sandbox::{Note, Renewable, over_samples};
+use trainer_sandbox::{Note, Renewable, SampleRead, over_samples};
 
 use crate::{Load, Pipeline, Source};
 
@@ -35,7 +35,15 @@ struct Job {
     reply: SyncSender<Reply>,
 }
 
-type Reply = Result<((Batch, Lease), Duration), Fault>;
+type Reply = (Result<(Batch, Lease), Fault>, Effort);
+
+/// What it took to load a micro-batch, or to fail to.
+#[derive(Default)]
+pub struct Effort {
+    /// How long its thread worked on it.
+    pub time: Duration,
+    pub reads: Vec<SampleRead>,
+}
 
 #[derive(Default)]
 struct Queue {
@@ -107,12 +115,14 @@ impl Drop for Loader {
 }
 
 impl Loaded {
-    /// The batch, and how long its thread worked on it.
-    pub fn take(&self) -> Result<(Batch, Duration), Fault> {
+    /// Adds to `effort`.
+    pub fn take(&self, effort: &mut Effort) -> Result<Batch, Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
-        let ((batch, _lease), cost) =
-            Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)??;
-        Ok((batch, cost))
+        let (loaded, Effort { time, reads }) =
+            Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)?;
+        effort.time += time;
+        effort.reads.extend(reads);
+        loaded.map(|(batch, _lease)| batch)
     }
 }
 
@@ -137,11 +147,14 @@ impl Shared {
             }
             request.cancel.govern_thread();
             desk::begin("loading");
-            let started = Instant::now();
-            let loaded = load(&mut pipelines[request.set], &request, &witness);
+            let (started, mut reads) = (Instant::now(), Vec::new());
+            let loaded = load(&mut pipelines[request.set], &request, &witness, &mut reads);
             desk::begin("idle");
             // Nobody waits for it if its generation has ended.
-            _ = reply.send(loaded.map(|batch| (self.leased(batch), started.elapsed())));
+            _ = reply.send((
+                loaded.map(|it| self.leased(it)),
+                Effort { time: started.elapsed(), reads },
+            ));
         }
     }
 
@@ -172,6 +185,7 @@ fn load(
     pipeline: &mut Renewable<Pipeline>,
     request: &Request,
     witness: impl Fn(Note, &Request),
+    reads: &mut Vec<SampleRead>,
 ) -> Result<Batch, Fault> {
     let tell = |note| witness(note, request);
     let (mut is_retry, mut patience) = (false, ABSENCE);
@@ -182,9 +196,17 @@ fn load(
         let way = if is_retry { Pipeline::load_carefully } else { Pipeline::load };
         is_retry = true;
         loop {
-            match pipeline.call(|pipeline| way(pipeline, load)) {
+            if place.is_none() {
+                reads.clear();
+            }
+            let loaded = pipeline.call(|pipeline| {
+                let loaded = way(pipeline, load);
+                reads.extend(pipeline.take_reads());
+                loaded
+            });
+            match loaded {
                 Err(fault) if fault.missing_file && !patience.is_zero() && !interrupted() => {
-                    desk::within("waiting for a file that is missing", || {
+                    desk::within("waiting for a file that is missing or changed", || {
                         thread::sleep(LOOK_AGAIN)
                     });
                     patience = patience.saturating_sub(LOOK_AGAIN);

@@ -73,6 +73,7 @@ pub struct Plugin {
     pub(crate) limits: Limits,
     pub(crate) keeper: Keeper,
     pub(crate) ticker: Ticker,
+    pub(crate) is_muted: bool,
 }
 
 impl Sandbox {
@@ -136,7 +137,15 @@ impl Sandbox {
         let manifest = Manifest::of_compiled(&component)?.into();
         let code = self.link(&component).map_err(|error| Unfit::Import(causes(error)))?;
         let (limits, keeper, ticker) = (self.limits, self.keeper.clone(), self.ticker.clone());
-        Ok(Plugin { name: name.to_owned(), manifest, code, limits, keeper, ticker })
+        Ok(Plugin {
+            name: name.to_owned(),
+            manifest,
+            code,
+            limits,
+            keeper,
+            ticker,
+            is_muted: false,
+        })
     }
 
     fn link(&self, component: &Component) -> wasmtime::Result<InstancePre<Context>> {

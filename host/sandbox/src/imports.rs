@@ -1,7 +1,6 @@
 //! The host's side of `wit/host.wit`, and the state of one instance that it works on.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
@@ -14,9 +13,10 @@ use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
 use trainer_images::Filter;
 
+use crate::attributes::Attributes;
 use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
 use crate::deadline::{CallClock, Ticker};
-use crate::files::Files;
+use crate::files::{FileKind, Files, Found, Purpose};
 use crate::index::{Draft, part};
 use crate::wasi::Wasi;
 use crate::{Binding, IndexBytes, Keeper, Kind};
@@ -49,6 +49,7 @@ pub(crate) struct Context {
     pub index: Option<IndexBytes>,
     pub draft: Option<Draft>,
     pub files: Files,
+    pub attributes: Attributes,
     pub wasi: Wasi,
     keeper: Keeper,
     ticker: Ticker,
@@ -64,7 +65,8 @@ impl Context {
         let title = kind.title(&plugin.name);
         let reader = Reader { plugin: plugin.name.clone(), title: title.clone() };
         Self {
-            files: Files::new(binding.grants.clone(), reader, plugin.limits.io),
+            files: Files::new(binding, reader),
+            attributes: Attributes { fields: binding.fields.clone(), ..Attributes::default() },
             wasi: Wasi::default(),
             holding: Holding::new(&title),
             title: title.into(),
@@ -78,7 +80,7 @@ impl Context {
             keeper: plugin.keeper.clone(),
             memory: 0,
             table_elements: 0,
-            lines_logged: 0,
+            lines_logged: if plugin.is_muted { LOG_LINES + 1 } else { 0 },
         }
     }
 
@@ -86,6 +88,7 @@ impl Context {
     pub fn begin_call(&mut self, marks: &[u64]) {
         self.call = CallNotes::new(&self.ticker);
         self.wasi.entropy.begin_call(marks);
+        (self.files.changed, self.files.misses_part) = (None, false);
     }
 
     pub fn file_call<T>(
@@ -177,6 +180,9 @@ impl host::Host for Context {
     fn begin_sample(&mut self, place: u32) {
         self.call.sample_in_hand = Some(place as usize);
         self.wasi.entropy.begin_sample(place as usize);
+        if let Purpose::Samples { in_hand } = &mut self.files.purpose {
+            *in_hand = self.call.sample_in_hand;
+        }
         desk::take_up(place as usize);
         self.call.clock.report_progress();
     }
@@ -202,9 +208,9 @@ impl host::Host for Context {
 
 impl files::Host for Context {
     fn stat(&mut self, path: String) -> Result<files::Metadata, String> {
-        let found = self.file_call(|files| files.stat(&path)).map_err(naming(&path))?;
-        let stamp = Key(found.mtime() as u64).at(found.mtime_nsec() as u64).0;
-        Ok(files::Metadata { is_folder: found.is_dir(), size: found.len(), stamp })
+        let Found { kind, size, stamp } =
+            self.file_call(|files| files.stat(&path)).map_err(naming(&path))?;
+        Ok(files::Metadata { is_folder: kind == FileKind::Folder, size, stamp })
     }
 
     fn read(&mut self, path: String, offset: u64, length: u32) -> Result<Vec<u8>, String> {
@@ -260,6 +266,10 @@ fn size_of_index(index: Option<&IndexBytes>) -> u64 {
 impl images::Host for Context {
     fn decode(&mut self, bytes: Vec<u8>, channels: u32) -> Result<types::Tensor, String> {
         image_call(|| trainer_images::decode(&bytes, channels, self.limits.image_pixels))
+    }
+
+    fn decode_exact(&mut self, bytes: Vec<u8>, channels: u32) -> Result<types::Tensor, String> {
+        image_call(|| trainer_images::decode_exact(&bytes, channels, self.limits.image_pixels))
     }
 
     fn decode_latin1(&mut self, bytes: String, channels: u32) -> Result<types::Tensor, String> {

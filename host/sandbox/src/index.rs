@@ -1,11 +1,14 @@
 //! A dataset's index: written once, then read by every instance.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use trainer_base::limits::Size;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::FileName;
 
 pub type IndexBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
@@ -16,6 +19,8 @@ pub struct Index {
     pub bytes: IndexBytes,
     /// A hash of all but its stamps, in the process that built it.
     pub print: Option<u128>,
+    /// There too: the sizes of the files that it was built from, by their ids.
+    sizes: Arc<HashMap<u64, u64>>,
 }
 
 impl Index {
@@ -23,19 +28,25 @@ impl Index {
         self.file.handle()
     }
 
+    /// The size that a file had, if the plugin saw it.
+    pub fn size_of(&self, file: &FileName) -> Option<u64> {
+        self.sizes.get(&file.id()).copied()
+    }
+
     pub fn open(handle: Handle) -> Result<Self, Fault> {
-        Self::freeze(SharedFile::open(handle).map_err(no_room)?, None)
+        Self::freeze(SharedFile::open(handle).map_err(no_room)?)
     }
 
     /// An index that a checkpoint has kept.
     pub fn of_bytes(bytes: &[u8]) -> Result<Self, Fault> {
         let file = SharedFile::new("index").map_err(no_room)?;
         file.file().write_all(bytes).map_err(no_room)?;
-        Self::freeze(file, None)
+        Self::freeze(file)
     }
 
-    fn freeze(file: SharedFile, print: Option<u128>) -> Result<Self, Fault> {
-        Ok(Self { bytes: Arc::new(file.freeze().map_err(no_room)?), file: file.into(), print })
+    fn freeze(file: SharedFile) -> Result<Self, Fault> {
+        let bytes = Arc::new(file.freeze().map_err(no_room)?);
+        Ok(Self { bytes, file: file.into(), print: None, sizes: Arc::default() })
     }
 }
 
@@ -78,8 +89,9 @@ impl Draft {
         self.file.file().write_all(bytes).map_err(|error| format!("cannot hold the index: {error}"))
     }
 
-    pub fn finish(self) -> Result<Index, Fault> {
-        Index::freeze(self.file, Some(self.print.digest128()))
+    pub fn finish(self, sizes: HashMap<u64, u64>) -> Result<Index, Fault> {
+        let print = Some(self.print.digest128());
+        Ok(Index { print, sizes: sizes.into(), ..Index::freeze(self.file)? })
     }
 }
 

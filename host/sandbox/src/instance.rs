@@ -7,7 +7,7 @@ use std::sync::Arc;
 use trainer_base::text::clipped;
 use trainer_base::timesheet::{self, Payee};
 use trainer_base::watch::note_progress;
-use trainer_base::{Fault, FaultKind, desk};
+use trainer_base::{Fault, FaultKind, Limits, desk};
 use trainer_core::wire::Wire;
 use wasmtime::component::{self, InstancePre};
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
@@ -16,11 +16,14 @@ use crate::bindings::exports::trainer::plugin::stacks;
 use crate::bindings::trainer::plugin::types;
 use crate::engine::causes;
 use crate::imports::Context;
-use crate::{Grants, Kind, Plugin};
+use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin};
 
 const FRAMES_SHOWN: usize = 4;
 /// Of a trace that a plugin gives itself, as Python's do.
 const TRACE_SHOWN: usize = 20;
+
+/// What an export gives, unless it traps.
+pub(crate) type Returned<W> = wasmtime::Result<Result<W, types::Error>>;
 
 /// A plugin with its config table, as JSON, and the paths that the table grants.
 #[derive(Clone)]
@@ -28,13 +31,26 @@ pub struct Binding {
     pub plugin: Plugin,
     pub config: String,
     pub grants: Grants,
+    /// What its reads are held to, and add to.
+    pub digests: Option<Arc<Digests>>,
+    /// What it is told of the fields.
+    pub fields: FieldsAttributes,
 }
 
 impl Binding {
-    /// For a trial: the files that the plugin asks the host to keep are thrown away.
+    pub fn new(plugin: Plugin, config: String, grants: Grants) -> Self {
+        Self { plugin, config, grants, digests: None, fields: FieldsAttributes::new() }
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.plugin.limits
+    }
+
+    /// For a trial: what the plugin logs, or asks the host to keep, is thrown away.
     #[must_use]
-    pub fn without_keeping(mut self) -> Self {
+    pub fn muted(mut self) -> Self {
         self.plugin.keeper = Arc::new(|_, _, _| Ok(()));
+        self.plugin.is_muted = true;
         self
     }
 
@@ -96,7 +112,7 @@ impl<E: Exports> Instance<E> {
     /// Calls an export under a fresh deadline, and lifts its result.
     pub fn call<W, T: Wire<W>>(
         &mut self,
-        export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
+        export: impl FnOnce(&E, &mut Store<Context>) -> Returned<W>,
     ) -> Result<T, Fault> {
         self.call_keyed(&[], export)
     }
@@ -105,7 +121,7 @@ impl<E: Exports> Instance<E> {
     pub fn call_keyed<W, T: Wire<W>>(
         &mut self,
         marks: &[u64],
-        export: impl FnOnce(&E, &mut Store<Context>) -> wasmtime::Result<Result<W, types::Error>>,
+        export: impl FnOnce(&E, &mut Store<Context>) -> Returned<W>,
     ) -> Result<T, Fault> {
         self.context().begin_call(marks);
         self.store.set_epoch_deadline(1);
@@ -115,6 +131,15 @@ impl<E: Exports> Instance<E> {
         note_progress();
         self.context().flush_output();
         let context = self.store.data();
+        if let Some((path, file)) = &context.files.changed {
+            let predicate = format!(": {path} has changed since the run first read it");
+            let mut fault = blame(&context.plugin, E::KIND, FaultKind::Mismatch, predicate);
+            (fault.missing_file, fault.file_is_shared) = (true, !context.files.is_one_sample(file));
+            return Err(match fault.file_is_shared {
+                true => fault.noting("Put the file back as it was, and the run can go on."),
+                false => fault,
+            });
+        }
         match outcome {
             Ok(Ok(wire)) => T::lift(wire).map_err(|error| self.broke_contract(error)),
             Ok(Err(types::Error { message, key, trace })) => {
@@ -126,6 +151,7 @@ impl<E: Exports> Instance<E> {
                 fault.key = key.map(clipped);
                 fault.backtrace = trace.into_iter().take(TRACE_SHOWN).map(clipped).collect();
                 fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
+                fault.file_is_shared = context.files.misses_part;
                 let unopened = context.call.unopened.clone();
                 fault
                     .notes

@@ -11,10 +11,11 @@ use wasmtime::{Store, component};
 
 use crate::bindings::exports::trainer::plugin as exports;
 use crate::bindings::trainer::plugin::types;
+use crate::files::Purpose;
 use crate::imports::Context;
 use crate::index::Draft;
-use crate::instance::{Exports, Instance};
-use crate::{Binding, Index, IndexBytes, Kind, Plugin};
+use crate::instance::{Exports, Instance, Returned};
+use crate::{Binding, FieldsAttributes, FileSizes, Index, IndexBytes, Kind, Plugin, SampleRead};
 
 type Result<T> = std::result::Result<T, Fault>;
 
@@ -40,6 +41,11 @@ macro_rules! kinds {
                 self.0.broke_contract(how)
             }
 
+            /// Those that it was given, with what it has set since.
+            pub fn field_attributes(&mut self) -> &FieldsAttributes {
+                &self.0.context().attributes.fields
+            }
+
             /// The size of its memories, in bytes.
             pub fn memory(&self) -> usize {
                 self.0.memory()
@@ -49,8 +55,7 @@ macro_rules! kinds {
         impl Plugin {
             /// The JSON Schema of the table that it takes as a `kind`, as it gives it.
             pub fn schema(&self, kind: Kind) -> Result<String> {
-                let (config, grants) = Default::default();
-                let binding = Binding { plugin: self.clone(), config, grants };
+                let binding = Binding::new(self.clone(), String::new(), Default::default());
                 match kind {$(
                     Kind::$kind => Instance::<exports::$interface::Guest>::new(&binding)?
                         .call(|guest, store| guest.call_schema(store).map(Ok)),
@@ -105,12 +110,27 @@ impl Dataset {
         role: &Role,
         earlier: Option<IndexBytes>,
     ) -> Result<Index> {
+        Self::build_index_showing(binding, role, earlier, FileSizes::new())
+    }
+
+    /// The plugin finds the files of `shown` with those sizes, whatever has become of them.
+    pub fn build_index_showing(
+        binding: &Binding,
+        role: &Role,
+        earlier: Option<IndexBytes>,
+        shown: FileSizes,
+    ) -> Result<Index> {
         let (mut builder, role) = (Self::unopened(binding, role)?, role.clone().lower());
         let context = builder.0.context();
         context.draft = Some(Draft::new(earlier, context.limits.index_size)?);
+        context.files.purpose = Purpose::index(shown);
         let config = &binding.config;
         builder.0.call::<_, ()>(|guest, store| guest.call_build_index(store, config, &role))?;
-        builder.0.context().draft.take().expect("it was put there above").finish()
+        let Context { draft, files, .. } = builder.0.context();
+        let (Some(draft), Purpose::Index { sizes, .. }) = (draft.take(), &mut files.purpose) else {
+            unreachable!("both were put there above")
+        };
+        draft.finish(std::mem::take(sizes))
     }
 
     pub fn open(binding: &Binding, role: &Role, index: IndexBytes) -> Result<Self> {
@@ -128,8 +148,31 @@ impl Dataset {
         self.0.call(|guest, store| guest.call_revise(store, revision))
     }
 
+    /// Makes a call for samples, and keeps what it reads for [`take_reads`](Self::take_reads).
+    fn call_for<W, T: Wire<W>>(
+        &mut self,
+        indices: &[u64],
+        export: impl FnOnce(&exports::dataset::Guest, &mut Store<Context>) -> Returned<W>,
+    ) -> Result<T> {
+        let files = &mut self.0.context().files;
+        let (earlier, in_hand) = (files.sample_reads.len(), (indices.len() == 1).then_some(0));
+        files.purpose = Purpose::Samples { in_hand };
+        let reply = self.0.call_keyed(indices, export);
+        let files = &mut self.0.context().files;
+        files.purpose = Purpose::Other;
+        for read in files.sample_reads.iter_mut().skip(earlier) {
+            read.sample = read.sample.and_then(|place| indices.get(place as usize).copied());
+        }
+        reply
+    }
+
+    /// What it has read for samples since this was last asked.
+    pub fn take_reads(&mut self) -> Vec<SampleRead> {
+        std::mem::take(&mut self.0.context().files.sample_reads)
+    }
+
     pub fn get(&mut self, indices: &[u64]) -> Result<Vec<Sample>> {
-        let samples = self.0.call_keyed(indices, |guest, store| guest.call_get(store, indices))?;
+        let samples = self.call_for(indices, |guest, store| guest.call_get(store, indices))?;
         self.0.counted(samples, indices.len(), "samples")
     }
 
@@ -138,7 +181,7 @@ impl Dataset {
         let Some(stacks) = self.0.stacks.clone() else {
             return self.get(indices).map(Joined::Loose);
         };
-        match self.0.call_keyed(indices, |_, store| stacks.call_get(store, indices))? {
+        match self.call_for(indices, |_, store| stacks.call_get(store, indices))? {
             Joined::Loose(samples) => {
                 self.0.counted(samples, indices.len(), "samples").map(Joined::Loose)
             }
@@ -159,7 +202,7 @@ impl Dataset {
     /// The samples have at least these fields.
     pub fn peek(&mut self, indices: &[u64], fields: &[String]) -> Result<Vec<Sample>> {
         let samples =
-            self.0.call_keyed(indices, |guest, store| guest.call_peek(store, indices, fields))?;
+            self.call_for(indices, |guest, store| guest.call_peek(store, indices, fields))?;
         self.0.counted(samples, indices.len(), "samples")
     }
 
@@ -241,7 +284,16 @@ impl Model {
     pub fn build(&mut self, mode: Mode, inputs: Named<TensorType>) -> Result<CheckedGraph> {
         let types: Named<types::TensorType> = inputs.clone().lower();
         let graph = self.0.call(|guest, store| guest.call_build(store, mode.lower(), &types))?;
-        checked(&mut self.0, graph, inputs)
+        let mut graph = checked(&mut self.0, graph, inputs)?;
+        let attributes = &mut self.0.context().attributes;
+        attributes.bytes = 0;
+        for (name, attributes) in std::mem::take(&mut attributes.variables) {
+            // Only the training graph need declare every variable.
+            if mode == Mode::Train {
+                graph.set_attributes(&name, attributes).map_err(|it| self.broke_contract(it))?;
+            }
+        }
+        Ok(graph)
     }
 }
 

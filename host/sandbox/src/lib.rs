@@ -5,22 +5,30 @@
 //! store of its own, and checks what comes back. Every failure is a `Fault`.
 
 mod admission;
+mod attributes;
 mod deadline;
+mod digests;
 mod engine;
 mod files;
+mod grants;
 mod imports;
 mod index;
 mod instance;
 mod kinds;
+mod open_file;
 mod retry;
 mod wasi;
 
 pub use admission::{CONTRACT, Manifest, Unfit};
+pub use attributes::FieldsAttributes;
+pub use digests::{BLOCK, Conflict, Digests, FileDigests, Version};
 pub use engine::{Keeper, Kind, Plugin, ROOM_TO_GROW, Sandbox};
-pub use files::{Grants, Pattern};
+pub use files::{Extent, FileSizes, SampleRead};
+pub use grants::{FileName, Grants, Pattern};
 pub use index::{Index, IndexBytes};
 pub use instance::Binding;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
+pub use open_file::OpenFile;
 pub use retry::{Note, Renewable, over_samples, twice};
 
 mod bindings {

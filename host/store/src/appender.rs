@@ -29,4 +29,8 @@ impl Appender {
         }
         Ok(())
     }
+
+    pub fn sync(&self) -> Result<()> {
+        self.disk.attempt("write", &self.path, || self.file.sync_data())
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::text::sha256;
-use trainer_control::{BadSample, Cursor, Length, Mark, PluginStates, SetAside};
+use trainer_control::{BadSample, Cursor, History, Length, Mark, PluginStates, SetAside};
 use trainer_core::{EpochPlan, Key, Revision};
 use trainer_graph::Image;
 
@@ -41,12 +41,23 @@ pub type DataPrints = BTreeMap<String, DataPrint>;
 pub struct Checkpoint {
     pub mark: Mark,
     pub data: DataPrints,
+    /// A hash of the settings that its scheduler's state is of, if it was recorded.
+    pub schedule: Option<String>,
     /// The kind of device that took its last step.
     pub device: String,
     /// The versions of that device's libraries, by name.
     pub libraries: BTreeMap<String, String>,
     /// The value of the metric that it is the best by.
     pub best: Option<f64>,
+}
+
+/// How far a checkpoint's run had come, which can be read before its model is known.
+pub struct Reach {
+    pub step: u64,
+    pub is_at_epoch_end: bool,
+    /// An evaluation has been shown to the scheduler.
+    pub has_evaluated: bool,
+    pub data: DataPrints,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -83,6 +94,8 @@ struct Manifest {
     holes: Vec<(usize, u64)>,
     skipped_steps: Vec<u64>,
     data: DataPrints,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    schedule: Option<String>,
     device: String,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     libraries: BTreeMap<String, String>,
@@ -127,6 +140,7 @@ impl Checkpoint {
             holes,
             skipped_steps: skipped_steps.clone(),
             data: self.data.clone(),
+            schedule: self.schedule.clone(),
             device: self.device.clone(),
             libraries: self.libraries.clone(),
             best: self.best,
@@ -155,6 +169,20 @@ impl Checkpoint {
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let sums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
         Ok(read(name)?.filter(|contents| sums.contains(&sum_line(name, contents))))
+    }
+
+    /// `None` if the files that tell are not whole.
+    pub(crate) fn reach(
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<Option<Reach>, StoreError> {
+        let files = Self::whole_file(MANIFEST, &read)?.zip(Self::whole_file(HISTORY, &read)?);
+        Ok(files.and_then(|(manifest, history)| {
+            let Manifest { step, position, epoch_plan, data, .. } =
+                serde_json::from_slice(&manifest).ok()?;
+            let History { evaluations, .. } = postcard::from_bytes(&history).ok()?;
+            let is_at_epoch_end = epoch_plan.is_none_or(|plan| position == plan.length);
+            Some(Reach { step, is_at_epoch_end, has_evaluated: !evaluations.is_empty(), data })
+        }))
     }
 
     pub(crate) fn decode(
@@ -230,6 +258,7 @@ impl Checkpoint {
             Self {
                 mark,
                 data: manifest.data,
+                schedule: manifest.schedule,
                 device: manifest.device,
                 libraries: manifest.libraries,
                 best: manifest.best,

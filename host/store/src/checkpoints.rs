@@ -8,7 +8,7 @@ use trainer_graph::Image;
 use crate::checkpoint::INDEX;
 use crate::disk::{Disk, Result, hidden};
 use crate::folder::WEIGHTS;
-use crate::{Checkpoint, Unusable};
+use crate::{Checkpoint, Reach, Unusable};
 
 /// Checkpoints that replace one another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +28,10 @@ impl Series {
 
     pub fn fault() -> Self {
         Self("fault-".into())
+    }
+
+    fn is_best(&self) -> bool {
+        self.0.starts_with("best-")
     }
 }
 
@@ -79,6 +83,15 @@ impl Checkpoints {
         image: &Image,
     ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
         Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
+    }
+
+    /// That of the newest which can tell. A run that has a best checkpoint has evaluated.
+    pub fn newest_reach(&self) -> Result<Option<Reach>> {
+        let entries = self.list()?;
+        let reach = |entry| Checkpoint::reach(|name| self.disk.read(&self.path(entry).join(name)));
+        let newest = entries.iter().find_map(|entry| reach(entry).transpose()).transpose()?;
+        let has_best = entries.iter().any(|entry| entry.series.is_best());
+        Ok(newest.map(|it| Reach { has_evaluated: it.has_evaluated || has_best, ..it }))
     }
 
     /// The newest whole index that one of them holds.

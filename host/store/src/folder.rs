@@ -22,11 +22,12 @@ const CHECKPOINTS: &str = "checkpoints";
 const FAULTS: &str = "faults";
 const KEPT: &str = "kept";
 const DESCRIPTION: &str = "description.json";
+const DIGESTS: &str = "digests.bin";
 const REPORT: &str = "report.html";
 const BOARDS: &str = "tensorboard";
 const TRACE: &str = "trace.json";
 /// In the order of removal. The config goes last: it says whose the others are.
-const OURS: [&str; 12] = [
+const OURS: [&str; 13] = [
     SUMMARY,
     STATUS,
     REPORT,
@@ -37,6 +38,7 @@ const OURS: [&str; 12] = [
     FAULTS,
     EVENTS,
     KEPT,
+    DIGESTS,
     DESCRIPTION,
     CONFIG,
 ];
@@ -69,6 +71,10 @@ impl RunView {
 
     pub fn description(&self) -> Result<Option<Vec<u8>>> {
         self.disk.read(&self.path.join(DESCRIPTION))
+    }
+
+    pub fn digests(&self) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.path.join(DIGESTS))
     }
 
     /// Reads `events.jsonl` from its start, and on as it grows.
@@ -163,6 +169,21 @@ impl RunFolder {
     pub fn clear(&self) -> Result<()> {
         self.take()?;
         OURS.into_iter().try_for_each(|name| self.disk.remove(&self.path.join(name)))
+    }
+
+    /// For a run that starts again from its first weights.
+    pub fn clear_checkpoints(&self) -> Result<()> {
+        self.take()?;
+        let checkpoints = self.checkpoints();
+        checkpoints.list()?.iter().try_for_each(|it| self.disk.remove(&checkpoints.path(it)))?;
+        self.disk.remove(&self.path.join(DIGESTS))
+    }
+
+    /// Replaces `digests.bin`, unless there is nothing to keep of it, and opens it to add more.
+    pub fn open_digests(&self, kept: Option<&[u8]>) -> Result<Appender> {
+        let path = self.path.join(DIGESTS);
+        kept.map_or_else(|| self.disk.remove(&path), |bytes| self.disk.replace(&path, bytes))?;
+        Appender::open(path, self.disk.clone())
     }
 
     /// Marks the start of an attempt: an earlier summary no longer holds.

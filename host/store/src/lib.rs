@@ -13,7 +13,7 @@ mod pretrained;
 mod tensors;
 
 pub use appender::Appender;
-pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Unusable};
+pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Reach, Unusable};
 pub use checkpoints::{Checkpoints, Entry, Series};
 pub use disk::StoreError;
 pub use event_log::{EventLog, Follower};

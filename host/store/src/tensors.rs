@@ -3,20 +3,37 @@
 use std::borrow::Cow;
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
+use trainer_core::attributes::SavedType;
 use trainer_graph::{Image, Part};
+
+/// Among a file's metadata: the names of the classes, as a JSON list.
+pub(crate) const CLASSES_KEY: &str = "classes";
+/// How the crate begins a header.
+const METADATA_START: &str = r#"{"__metadata__":{"#;
 
 struct Stored<'a> {
     part: &'a Part,
     bytes: &'a [u8],
 }
 
-/// PyTorch keeps a count such as `num_batches_tracked` as int64, where a variable is a float.
-fn is_widened(part: &Part) -> bool {
-    part.is_count && part.bytes.len() == part.shape.iter().product::<usize>() * size_of::<f32>()
+/// Whether it is a variable, and so of floats, that a file holds as whole numbers.
+fn is_converted(part: &Part) -> bool {
+    let count: usize = part.shape.iter().product();
+    part.dtype != SavedType::Float32 && part.bytes.len() == count * size_of::<f32>()
 }
 
 fn dtype(part: &Part) -> Dtype {
-    if part.is_count { Dtype::I64 } else { Dtype::F32 }
+    match part.dtype {
+        SavedType::Float32 => Dtype::F32,
+        SavedType::Int64 => Dtype::I64,
+        SavedType::Int32 => Dtype::I32,
+        SavedType::Uint8 => Dtype::U8,
+        SavedType::Bool => Dtype::BOOL,
+    }
+}
+
+fn width(part: &Part) -> usize {
+    dtype(part).bitsize() / 8
 }
 
 impl View for Stored<'_> {
@@ -29,15 +46,19 @@ impl View for Stored<'_> {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        if !is_widened(self.part) {
+        if !is_converted(self.part) {
             return self.bytes.into();
         }
-        let counts = self.bytes.as_chunks().0.iter().map(|&count| f32::from_le_bytes(count));
-        counts.flat_map(|count| (count as i64).to_le_bytes()).collect()
+        let floats = self.bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
+        let held = floats.map(|it| {
+            if self.part.dtype == SavedType::Bool { (it != 0.0).into() } else { it.round() as i64 }
+        });
+        let wholes = self.part.values.clone().unwrap_or_else(|| held.collect());
+        wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(width(self.part))).collect()
     }
 
     fn data_len(&self) -> usize {
-        self.bytes.len() << usize::from(is_widened(self.part))
+        self.part.shape.iter().product::<usize>() * width(self.part)
     }
 }
 
@@ -51,13 +72,31 @@ pub fn decode_weights(image: &Image, file: &[u8], state: &mut [u8]) -> Result<()
     decode(&image.variables, file, state)
 }
 
-/// A file of those tensors to which `rename` gives a name.
+/// A file of those tensors to which `rename` gives a name, with the names of their classes.
 pub fn select_weights(
     file: &[u8],
+    classes: Option<&[String]>,
     mut rename: impl FnMut(&str) -> Option<String>,
 ) -> Result<Vec<u8>, SafeTensorError> {
     let tensors = SafeTensors::deserialize(file)?;
-    serialize(tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor))))
+    let mut file =
+        serialize(tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor))))?;
+    if let Some(classes) = classes {
+        // Put in afterwards, so that the keys have one order.
+        let entry = format!(
+            "{CLASSES_KEY:?}:{},",
+            serde_json::to_string(&serde_json::to_string(classes)?)?
+        );
+        let entry = format!(
+            "{entry:width$}",
+            width = entry.chars().count() + entry.len().wrapping_neg() % 8
+        );
+        let (length, at) =
+            (SafeTensors::read_metadata(&file)?.0 + entry.len(), 8 + METADATA_START.len());
+        file.splice(at..at, entry.into_bytes());
+        file[..8].copy_from_slice(&(length as u64).to_le_bytes());
+    }
+    Ok(file)
 }
 
 pub(crate) fn encode(parts: &[Part], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
@@ -84,18 +123,25 @@ pub(crate) fn decode(parts: &[Part], file: &[u8], image: &mut [u8]) -> Result<()
     }
     for part in parts {
         let found = tensors.tensor(&part.name).ok();
-        let found = found.filter(|it| it.dtype() == dtype(part) && it.shape() == part.shape);
+        // Runs that an earlier release began hold every buffer but the counts as float32.
+        let fits = |given| given == dtype(part) || given == Dtype::F32 && is_converted(part);
+        let found = found.filter(|it| fits(it.dtype()) && it.shape() == part.shape);
         let found =
             found.ok_or_else(|| format!("it has no `{}` of {:?}", part.name, part.shape))?;
         let place = &mut image[part.bytes.clone()];
-        if is_widened(part) {
-            for (place, &count) in
-                place.as_chunks_mut().0.iter_mut().zip(found.data().as_chunks().0)
-            {
-                *place = (i64::from_le_bytes(count) as f32).to_le_bytes();
-            }
-        } else {
+        if found.dtype() == Dtype::F32 || !is_converted(part) {
             place.copy_from_slice(found.data());
+            continue;
+        }
+        for (place, bytes) in
+            place.as_chunks_mut().0.iter_mut().zip(found.data().chunks(width(part)))
+        {
+            let value = match *bytes {
+                [byte] => f32::from(byte),
+                [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as f32,
+                _ => bytes.try_into().map_or(0, i64::from_le_bytes) as f32,
+            };
+            *place = value.to_le_bytes();
         }
     }
     Ok(())

@@ -2,14 +2,17 @@
 
 use std::collections::HashMap;
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::{Fault, FaultKind, Handle, Limits, SharedFile};
-use trainer_control::Identity;
+use trainer_control::RankFacts;
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_graph::{GroupSpec, Layout, OptimizerSpec};
 use trainer_loader::Source;
-use trainer_sandbox::{Binding, Grants, Index, Metric, Plugin, Renewable, Sandbox};
+use trainer_sandbox::{
+    Binding, Digests, FieldsAttributes, Grants, Index, Metric, Plugin, Renewable, Sandbox,
+};
 
 use crate::backend::Hardware;
 
@@ -34,7 +37,7 @@ pub const DATA_KEYS: [&str; 2] = ["data.train", "data.eval"];
 
 /// What a process works out for itself, from files that may have changed since the run began. The
 /// binary, config, plugins and indexes need no comparing: a rank is given the supervisor's own.
-pub fn identity(data: &[Description], layout: &Layout) -> Identity {
+pub fn rank_facts(data: &[Description], layout: &Layout) -> RankFacts {
     let hash = |text: String| Key(0).named(&text).0 as u32;
     let data = DATA_KEYS.iter().zip(data).map(|(key, Description { length, fields })| {
         (key.to_string(), format!("{length} samples (fields {:08x})", hash(format!("{fields:?}"))))
@@ -51,6 +54,7 @@ pub struct PluginSpec {
     pub name: String,
     pub config: String,
     pub grants: Grants,
+    pub fields: FieldsAttributes,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -85,11 +89,13 @@ impl NetworkSpec {
 pub struct Library {
     sandbox: Sandbox,
     plugins: HashMap<String, (Plugin, SharedFile)>,
+    /// What the plugins that are bound from now on hold their reads to.
+    pub digests: Option<Arc<Digests>>,
 }
 
 impl Library {
     pub fn new(sandbox: Sandbox) -> Self {
-        Self { sandbox, plugins: HashMap::new() }
+        Self { sandbox, plugins: HashMap::new(), digests: None }
     }
 
     pub fn open(sandbox: Sandbox, code: &Named<Handle>) -> Result<Self, Fault> {
@@ -133,7 +139,14 @@ impl Library {
     /// The plugin must have been added.
     pub fn bind(&self, spec: &PluginSpec) -> Binding {
         let plugin = self.plugins[&spec.name].0.clone();
-        Binding { plugin, config: spec.config.clone(), grants: spec.grants.clone() }
+        let (config, grants) = (spec.config.clone(), spec.grants.clone());
+        Binding {
+            plugin,
+            config,
+            grants,
+            digests: self.digests.clone(),
+            fields: spec.fields.clone(),
+        }
     }
 
     /// The blueprint's metrics, each opened when it is first called.

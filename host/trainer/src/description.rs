@@ -23,6 +23,12 @@ pub struct RunDescription {
     pub fitted_micro_batch: Option<NonZeroUsize>,
 }
 
+/// Those of `target`, or else of the first field that has any, such as a box's label.
+pub fn class_names(data: &Description) -> Option<&[String]> {
+    let fields = data.field("target").into_iter().chain(&data.fields);
+    fields.map(|field| &field.classes[..]).find(|classes| !classes.is_empty())
+}
+
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     format: u32,

@@ -34,7 +34,8 @@ pub fn main(args: &GpuPlan) -> Result<u8, Refusal> {
         false => Hardware::Cuda(an_h100(config.train.precision).into()),
     };
     let resolved = Resolved::new(source, config, &args.plugins, &Arc::default())?;
-    let (run, batch) = preflight::check_with_batch(&resolved, None, 1, hardware)?;
+    let (run, batch) =
+        preflight::check_with_batch(&resolved, &mut Default::default(), 1, hardware)?;
     let (blueprint, refuse) = (&run.blueprint, |fault| resolved.refuse_network(&fault));
     let gpus = blueprint.hardware.gpus().expect("a GPU was asked for");
     let programs = Programs::open(&resolved.library, &blueprint.network, blueprint.limits);

@@ -12,6 +12,7 @@ mod conv_methods;
 mod description;
 mod doctor;
 mod gpu_plan;
+mod identity;
 mod init;
 mod journal;
 mod keys;

@@ -1,5 +1,5 @@
 //! The socket between a supervisor and a rank. A frame is a 32-bit length, then postcard.
-//! The supervisor sends one [`Setup`] and then [`Envelope`]s; the rank sends [`Message`]s.
+//! The supervisor sends one [`Setup`] and then [`Input`]s; the rank sends [`Message`]s.
 
 use std::io;
 use std::net::IpAddr;
@@ -14,9 +14,10 @@ use trainer_control::{Command, Report};
 use trainer_cuda::ConvMethod;
 use trainer_net::Secret;
 use trainer_report::Picture;
-use trainer_sandbox::Note;
+use trainer_sandbox::{FileDigests, Note};
 
 use crate::blueprint::Blueprint;
+use crate::identity::FailedSample;
 use crate::logging::Line;
 
 #[derive(Serialize, Deserialize)]
@@ -31,6 +32,17 @@ pub struct Setup {
     pub blueprint: Blueprint,
     /// Where its threads say what they are doing.
     pub office: Handle,
+    /// What the machine knows of the files that plugins have read, until the rank is ready.
+    pub digests: Handle,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Input {
+    Command(Box<Envelope>),
+    /// What another rank of the machine has read, so that this one need not digest it too.
+    Digests(Vec<FileDigests>),
+    /// The training set's files are taken anew.
+    Rescanned,
 }
 
 /// A command, with the shared memory that it speaks of.
@@ -55,6 +67,13 @@ pub enum Message {
     Timesheet(Timesheet),
     Glimpse(Glimpse),
     ConvMethod(ConvMethod),
+    /// Blocks that are new to the rank. They come before the work that uses them is done.
+    Read {
+        step: Option<u64>,
+        files: Vec<FileDigests>,
+    },
+    /// It comes before the fault that names the sample.
+    SampleFailed(FailedSample),
 }
 
 /// Some images of a micro-batch, as the model is given them.

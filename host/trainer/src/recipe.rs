@@ -6,10 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::REPLAY_BYTES;
 use trainer_base::{Fault, FaultKind};
-use trainer_control::Struck;
+use trainer_control::{Struck, Task};
 use trainer_core::{Batch, Mode};
 use trainer_loader::Load;
 
+use crate::blueprint::DATA_KEYS;
 use crate::journal::Ask;
 use crate::programs::Purpose;
 
@@ -50,6 +51,25 @@ pub enum Call {
 impl Call {
     pub fn encode(&self) -> Option<Vec<u8>> {
         postcard::to_stdvec(self).ok().filter(|bytes| bytes.len() <= REPLAY_BYTES)
+    }
+
+    /// Whether making it again involves the plugin of the table with that key.
+    pub fn uses(&self, table: &str) -> bool {
+        let of_set = |set: usize| DATA_KEYS.get(set).is_some_and(|key| table.starts_with(key));
+        let of_work = |Struck { order, .. }: &Struck| {
+            let has_metrics = order.task == Task::Evaluate && table.starts_with("metrics");
+            of_set(order.task.set()) || matches!(table, "model" | "loss") || has_metrics
+        };
+        match self {
+            Self::Load { set, .. } => of_set(*set),
+            Self::Build(_) | Self::Loss { .. } => matches!(table, "model" | "loss"),
+            Self::Records { metric, .. } => table == format!("metrics.{metric}"),
+            Self::Adviser { key, .. } => table == key,
+            Self::Work(struck) => of_work(struck),
+            Self::Lost { loads, struck } => {
+                loads.iter().any(|&(set, _)| of_set(set)) || struck.as_ref().is_some_and(of_work)
+            }
+        }
     }
 
     pub fn attach_to(&self, mut fault: Fault) -> Fault {

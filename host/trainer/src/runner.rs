@@ -21,7 +21,7 @@ use crate::programs::{Program, Programs, Purpose};
 use crate::recipe::Call;
 
 pub struct Runner<D: Backend> {
-    key: Key,
+    pub key: Key,
     /// How many there are, for a confusion matrix.
     classes: Option<usize>,
     ignored_class: Option<i64>,

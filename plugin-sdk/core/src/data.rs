@@ -205,6 +205,9 @@ mod any_float {
 impl Field {
     /// The label of a sample that has none; PyTorch's default `ignore_index`.
     pub const NO_CLASS: i64 = -100;
+    /// A sampler is told of this field if the training set is rescanned, and may `read` it, alone:
+    /// an int64 hash of all of a sample but its label, which finds it under another number.
+    pub const SAMPLE_HASH: &str = "sample.hash";
 
     /// A tensor of the same shape in every sample.
     pub fn tensor(name: &str, dtype: DType, shape: &[usize]) -> Self {

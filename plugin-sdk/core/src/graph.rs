@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::attributes::{SavedType, VariableAttributes};
 use crate::op::Op;
 use crate::tensor::checked_count;
 use crate::{Error, Key, Named, Result, Tensor, TensorType, bail, ensure, find};
@@ -43,13 +44,14 @@ impl Init {
         }
     }
 
-    fn check(&self, count: usize) -> Result<()> {
+    /// A mask may hold infinities, if nothing changes it.
+    fn check(&self, count: usize, is_frozen: bool) -> Result<()> {
         let finite = match self {
             Self::Constant(constant) => constant.is_finite(),
             Self::Uniform((a, b)) | Self::Normal((a, b)) => (a - b).is_finite(),
             Self::Values(given) => {
                 ensure!(given.len() == count, "{} starting values for {count}", given.len());
-                given.iter().all(|value| value.is_finite())
+                given.iter().all(|value| value.is_finite() || is_frozen && value.is_infinite())
             }
             Self::Copy(_) | Self::Count => true,
         };
@@ -153,12 +155,14 @@ pub struct CheckedGraph {
     inputs: Named<TensorType>,
     types: Vec<TensorType>,
     variables: HashMap<String, usize>,
+    attributes: HashMap<String, VariableAttributes>,
 }
 
 impl CheckedGraph {
     /// An empty graph that may read these inputs.
     pub fn new(inputs: Named<TensorType>) -> Self {
-        Self { graph: Graph::default(), inputs, types: Vec::new(), variables: HashMap::new() }
+        let (graph, types, variables, attributes) = Default::default();
+        Self { graph, inputs, types, variables, attributes }
     }
 
     /// Checks a whole graph. The error names the node, output or update at fault.
@@ -214,7 +218,7 @@ impl CheckedGraph {
             let shape = &self.variable(source)?.shape;
             ensure!(*shape == variable.shape, "it starts as `{source}`, which is {shape:?}");
         }
-        variable.init.check(count)
+        variable.init.check(count, variable.kind == VariableKind::Frozen)
     }
 
     /// Makes a node an output, under a name that no other has.
@@ -253,6 +257,30 @@ impl CheckedGraph {
         let own = TensorType::float(buffer.shape.clone());
         ensure!(target == own, "the buffer is {own}, and its target {target}");
         Ok(())
+    }
+
+    /// Gives a declared variable its attributes.
+    pub fn set_attributes(&mut self, name: &str, attributes: VariableAttributes) -> Result<()> {
+        let Variable { kind, shape, .. } = self.variable(name)?;
+        let is_whole = attributes.dtype != SavedType::Float32;
+        ensure!(
+            !is_whole || *kind != VariableKind::Parameter,
+            "parameter `{name}` must be float32"
+        );
+        let fits = |values: &Vec<_>| {
+            is_whole
+                && *kind == VariableKind::Frozen
+                && values.len() == shape.iter().product::<usize>()
+        };
+        let why = "must be frozen, have a `dtype` of whole numbers, and an element for each";
+        ensure!(attributes.values.as_ref().is_none_or(fits), "`{name}` has `values`, so it {why}");
+        self.attributes.insert(name.to_owned(), attributes);
+        Ok(())
+    }
+
+    /// Those of a variable.
+    pub fn attributes(&self, name: &str) -> VariableAttributes {
+        self.attributes.get(name).cloned().unwrap_or_default()
     }
 
     /// The declaration of that name, or an error if there is none.

@@ -5,6 +5,7 @@
 
 #![warn(missing_docs)]
 
+pub mod attributes;
 mod data;
 mod error;
 pub mod graph;

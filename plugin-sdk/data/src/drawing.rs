@@ -51,7 +51,7 @@ impl<W: Weigher> Sampler for Drawing<W> {
     fn open(config: W::Config, data: &Description) -> Result<Self> {
         let weigher = W::open(config, data)?;
         ensure!(weigher.samples() != Some(0), key = "samples", "it must be at least 1");
-        let survey = Survey::new(weigher.field().unwrap_or_default().to_owned());
+        let survey = Survey::new(weigher.field().unwrap_or_default().to_owned(), data);
         Ok(Self { weigher, survey, sums: OnceCell::new() })
     }
 

@@ -105,6 +105,8 @@ pub struct Labels {
     /// The training set's classes, if this is another set or its file names them. Their places are the ids.
     trained: Vec<String>,
     may_be_absent: bool,
+    /// The label that the loss ignores.
+    ignored: Option<i64>,
     ids: HashMap<String, u32>,
     /// Each word among the labels, by its [`plain_spelling`].
     spellings: HashMap<String, String>,
@@ -116,8 +118,9 @@ pub struct Labels {
 
 impl Labels {
     pub fn new(task: Task, role: &Role) -> Result<Self> {
+        let ignored = host::attributes::of_field("target").ignore_index;
         let Some(target) = trained(role, "target") else {
-            return Ok(Self { task, ..Self::default() });
+            return Ok(Self { task, ignored, ..Self::default() });
         };
         let trained = target.classes.clone();
         let own = if trained.is_empty() { Task::Regression } else { Task::Classification };
@@ -128,7 +131,7 @@ impl Labels {
         );
         let ids = trained.iter().cloned().zip(0..).collect();
         let may_be_absent = role.mode == Mode::Predict;
-        Ok(Self { task: own, trained, may_be_absent, ids, ..Self::default() })
+        Ok(Self { task: own, trained, may_be_absent, ignored, ids, ..Self::default() })
     }
 
     /// In prediction, a label that is missing or new is none, and no error.
@@ -151,7 +154,9 @@ impl Labels {
         let whole = number.filter(|number| number.fract() == 0.0 && number.abs() < MAX_WHOLE);
         let quantity = number.unwrap_or_default() as f32;
         let id = match whole.map(|whole| whole as i64) {
-            Some(Field::NO_CLASS) => Label::NONE.id,
+            Some(whole) if whole == Field::NO_CLASS || self.ignored == Some(whole) => {
+                Label::NONE.id
+            }
             whole => {
                 if self.task == Task::Auto {
                     self.infer_task(cell, number, line)?;

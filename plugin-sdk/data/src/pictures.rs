@@ -1,12 +1,14 @@
 //! What datasets of images share.
 
+use trainer_sdk::host::attributes::{self, FieldAttributes};
 use trainer_sdk::prelude::*;
 
 use crate::folders::{files_at, found_in, has_extension, walk};
 use crate::labels::trained;
 use crate::shelf::{Known, Tally};
 
-pub const EXTENSIONS: [&str; 7] = ["jpg", "jpeg", "png", "webp", "bmp", "jpe", "jfif"];
+pub const EXTENSIONS: [&str; 11] =
+    ["jpg", "jpeg", "png", "webp", "bmp", "jpe", "jfif", "tif", "tiff", "ppm", "pgm"];
 
 /// Whether a file's first bytes are those of an image that the host decodes.
 pub fn is_image(start: &[u8]) -> bool {
@@ -40,8 +42,12 @@ pub fn all_at(path: &str) -> Result<Vec<Known>> {
         found if found.is_folder => walk(path, &mut add)?,
         found => add(path.to_owned(), found)?,
     }
-    ensure!(!images.is_empty(), key = "path", "{path} holds no JPEG, PNG, WebP or BMP image");
-    others.warn("are left out, as they are not JPEG, PNG, WebP or BMP");
+    ensure!(
+        !images.is_empty(),
+        key = "path",
+        "{path} holds no JPEG, PNG, WebP, BMP, TIFF or PNM image"
+    );
+    others.warn("are left out, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM");
     Ok(images)
 }
 
@@ -70,27 +76,76 @@ pub fn unlisted(path: &str, listing: Option<&str>, role: &Role) -> Result<Option
     if is_listed { Ok(None) } else { instead_of(path, &[], role) }
 }
 
-/// How many channels images are given: 1 or 3.
+/// Enough of a file to tell a PNG's depth.
+pub const HEAD_BYTES: u64 = 26;
+
+/// The first images of a set, whose depth is looked at.
+pub const LOOKED_AT: u64 = 4;
+
+/// How many channels images are given, 1 or 3, and whether they have more than 8 bits.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Channels(usize);
+#[serde(untagged)]
+pub enum Channels {
+    Bytes(usize),
+    Deep { deep: usize },
+}
 
 impl Channels {
     /// The config's number, or else the training set's, or else 3.
     pub fn new(given: Option<usize>, role: &Role) -> Result<Self> {
-        let of_training =
-            || trained(role, "input")?.shape.first().copied().flatten().filter(|&it| it == 1);
-        let channels = given.or_else(of_training).unwrap_or(3);
-        ensure!(matches!(channels, 1 | 3), key = "channels", "an image has 1 or 3 channels");
-        Ok(Self(channels))
+        let input = trained(role, "input");
+        let of_training = || input?.shape.first().copied().flatten().filter(|&it| it == 1);
+        let count = given.or_else(of_training).unwrap_or(3);
+        ensure!(matches!(count, 1 | 3), key = "channels", "an image has 1 or 3 channels");
+        let is_deep = input.is_some_and(|it| it.dtype == Some(DType::Float32));
+        Ok(if is_deep { Self::Deep { deep: count } } else { Self::Bytes(count) })
     }
 
-    /// The field `input`.
+    fn count(self) -> usize {
+        let (Self::Bytes(count) | Self::Deep { deep: count }) = self;
+        count
+    }
+
+    /// A training set has the depth of its first images; any other, the training set's. `whole`
+    /// reads the image that begins with `head`.
+    pub fn fit(&mut self, role: &Role, head: &[u8], whole: impl FnOnce() -> Result<Vec<u8>>) {
+        let is_deep = match head {
+            _ if role.training.is_some() || matches!(self, Self::Deep { .. }) => return,
+            [0x89, b'P', b'N', b'G', ..] => head.get(24) == Some(&16),
+            [b'I', b'I', 42 | 43, 0, ..]
+            | [b'M', b'M', 0, 42 | 43, ..]
+            | [b'P', b'1'..=b'7', ..] => {
+                let image = whole().and_then(|bytes| images::decode_exact(&bytes, 1));
+                image.is_ok_and(|image| image.dtype() == DType::Float32)
+            }
+            _ => false,
+        };
+        if is_deep {
+            *self = Self::Deep { deep: self.count() };
+        }
+    }
+
+    /// As [`fit`](Self::fit), for the file of that number. One that cannot be read says nothing.
+    pub fn fit_file(&mut self, role: &Role, nth: u64, file: &Known) {
+        if nth < LOOKED_AT && role.training.is_none() {
+            let head = files::read_at(&file.path, 0, file.size.min(HEAD_BYTES) as usize);
+            self.fit(role, &head.unwrap_or_default(), || file.read());
+        }
+    }
+
+    /// The field `input`. It also tells the host of its units, so `describe` must call it.
     pub fn field(self) -> Field {
-        Field::varying("input", DType::Uint8, &[Some(self.0), None, None])
+        let dtype = if let Self::Bytes(_) = self { DType::Uint8 } else { DType::Float32 };
+        let units = Some(attributes::Units::Levels);
+        _ = attributes::set_field("input", &FieldAttributes { units, ..Default::default() });
+        Field::varying("input", dtype, &[Some(self.count()), None, None])
     }
 
     pub fn decode(self, bytes: &[u8]) -> Result<Tensor> {
-        images::decode(bytes, self.0)
+        let Self::Deep { deep } = self else { return images::decode(bytes, self.count()) };
+        let mut image = images::decode_exact(bytes, deep)?;
+        image.make_float();
+        Ok(image)
     }
 
     pub fn load(self, file: &Known) -> Result<Tensor> {

@@ -1,4 +1,4 @@
-//! Files that are read where they lie, and must stay as they were found.
+//! Files that are read where they lie.
 
 use serde::de::DeserializeOwned;
 use trainer_sdk::host::files::Metadata;
@@ -38,22 +38,17 @@ impl Known {
         })
     }
 
+    /// The whole file, as it is now. The host holds it to what the run has read of it.
     pub fn read(&self) -> Result<Vec<u8>> {
-        ensure!(
-            self.size <= i32::MAX as u64,
-            "{} has {} bytes, too many to read at once",
-            self.path,
-            self.size
-        );
-        self.read_at(0, self.size as usize)
+        files::read(&self.path)
     }
 
     /// The file is looked at afterwards, so that no change can come between.
     pub fn read_at(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
-        let bytes = files::read_at(&self.path, offset, length);
-        let now = files::stat(&self.path).map_err(|error| error.at("a file has vanished"))?;
-        ensure!(self.is_like(now), "{} has changed since it was indexed", self.path);
-        bytes
+        let bytes = files::read_at(&self.path, offset, length)?;
+        let has_its_size = files::stat(&self.path)?.size == self.size;
+        ensure!(has_its_size, "{} has changed since it was indexed", self.path);
+        Ok(bytes)
     }
 
     fn is_like(&self, now: Metadata) -> bool {
@@ -85,6 +80,10 @@ impl ShelfWriter {
         self.stamps.extend(file.stamp.to_le_bytes());
         self.records.push(writer, &(&file.path, file.size, about))?;
         Ok(self.records.length() - 1)
+    }
+
+    pub fn length(&self) -> u64 {
+        self.records.length()
     }
 
     pub fn finish(self, writer: &mut Writer) -> Result<Shelf> {

@@ -6,12 +6,17 @@ use trainer_sdk::prelude::*;
 pub struct Survey {
     tensor: String,
     values: Vec<f32>,
+    /// The set is rescanned, so the values are read before each epoch.
+    may_move: bool,
+    /// They have been asked for, and the epoch has yet to begin.
+    is_fresh: bool,
 }
 
 impl Survey {
     /// `tensor` is a field, or `FIELD.lengths`.
-    pub fn new(tensor: String) -> Self {
-        Self { tensor, values: Vec::new() }
+    pub fn new(tensor: String, data: &Description) -> Self {
+        let may_move = data.field(Field::SAMPLE_HASH).is_ok();
+        Self { tensor, values: Vec::new(), may_move, is_fresh: false }
     }
 
     pub fn values(&self) -> &[f32] {
@@ -20,9 +25,11 @@ impl Survey {
 
     /// What to ask for, unless it is done. When the set's length changes, any sample may have moved.
     pub fn request(&mut self, epoch: &Epoch) -> Result<Option<Request>> {
-        if self.values.len() as u64 == epoch.dataset_length {
+        let is_fresh = std::mem::take(&mut self.is_fresh);
+        if self.values.len() as u64 == epoch.dataset_length && (is_fresh || !self.may_move) {
             return Ok(None);
         }
+        self.is_fresh = self.may_move;
         self.values = vec![f32::NAN; epoch.dataset_length.try_into()?];
         let (indices, tensors) = ((0..epoch.dataset_length).collect(), vec![self.tensor.clone()]);
         Ok(Some(Request::Read(Scoring { indices, tensors })))
@@ -39,11 +46,17 @@ impl Survey {
     }
 
     pub fn save(&self) -> Vec<u8> {
-        self.values.iter().flat_map(|value| value.to_le_bytes()).collect()
+        self.values
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .chain(self.is_fresh.then_some(1))
+            .collect()
     }
 
     pub fn restore(&mut self, state: &[u8]) {
-        self.values = state.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        let (values, flag) = state.as_chunks();
+        self.values = values.iter().copied().map(f32::from_le_bytes).collect();
+        self.is_fresh = !flag.is_empty();
     }
 }
 

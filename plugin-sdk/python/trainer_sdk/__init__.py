@@ -1,6 +1,6 @@
 """Write a trainer plugin in Python: subclass a kind in `plugin.py`."""
 
-from . import host, images, index
+from . import attributes, host, images, index
 from .config import ConfigError, Example
 from .data import NO_CLASS, Batch, Description, Field, Mode, Role, Sample
 from .graph import Graph, Value, init, nn
@@ -73,6 +73,7 @@ __all__ = [
     "Term",
     "Transform",
     "Value",
+    "attributes",
     "host",
     "images",
     "index",

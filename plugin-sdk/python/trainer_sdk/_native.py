@@ -9,6 +9,7 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING
 
 kept: dict[str, bytes] = {}
 index = bytearray()
+attributes: dict[tuple[str, str], str] = {}
 
 
 def log(level: str, message: str) -> None:
@@ -40,6 +41,14 @@ def read_index(offset: int, length: int, *, of_earlier: bool) -> bytes:
     if not 0 <= offset <= offset + length <= len(edition):
         raise OSError(f"{length} bytes at {offset} are outside an index of {len(edition)}")
     return bytes(edition[offset : offset + length])
+
+
+def set_attributes(subject: str, name: str, json: str) -> None:
+    attributes[subject, name] = json
+
+
+def field_attributes(name: str) -> str:
+    return attributes.get(("field", name), "{}")
 
 
 def decode_image(data: bytes, channels: int) -> Tensor:

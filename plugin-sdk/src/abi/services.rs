@@ -8,10 +8,10 @@ pub use super::worlds::imports::trainer::plugin::index::{
     append as append_index, append_stamps, earlier_size, read as read_index, read_earlier,
     reserve as reserve_index, size as index_size,
 };
-use super::worlds::imports::trainer::plugin::{files, host, images};
-use crate::host::Level;
+use super::worlds::imports::trainer::plugin::{attributes, files, host, images};
 use crate::host::files::Metadata;
 use crate::host::images::Filter;
+use crate::host::{Level, Subject};
 use crate::{Error, Result, Tensor};
 
 pub fn log(level: Level, message: &str) {
@@ -26,6 +26,22 @@ pub fn log(level: Level, message: &str) {
 pub fn stat(path: &str) -> Result<Metadata, String> {
     let files::Metadata { is_folder, size, stamp } = files::stat(path)?;
     Ok(Metadata { is_folder, size, stamp })
+}
+
+pub fn set_attributes(subject: Subject, name: &str, json: &str) -> Result<(), String> {
+    let subject = match subject {
+        Subject::Variable => attributes::Subject::Variable,
+        Subject::Field => attributes::Subject::Field,
+    };
+    attributes::set(subject, name, json)
+}
+
+pub fn field_attributes(name: &str) -> String {
+    attributes::get(attributes::Subject::Field, name)
+}
+
+pub fn decode_exact_image(bytes: &[u8], channels: usize) -> Result<Tensor> {
+    Wire::lift(images::decode_exact(bytes, channels.lower()).map_err(Error::new)?)
 }
 
 pub fn decode_image(bytes: &[u8], channels: usize) -> Result<Tensor> {

@@ -25,6 +25,7 @@ macro_rules! kind_worlds {
                     "trainer:plugin/index@0.1.0": crate::abi::worlds::imports::trainer::plugin::index,
                     "trainer:plugin/images@0.1.0": crate::abi::worlds::imports::trainer::plugin::images,
                     "trainer:plugin/shapes@0.1.0": crate::abi::worlds::imports::trainer::plugin::shapes,
+                    "trainer:plugin/attributes@0.1.0": crate::abi::worlds::imports::trainer::plugin::attributes,
                 },
             });
         }

@@ -95,14 +95,39 @@ pub fn batch_norm<'g>(x: Value<'g>, name: &str) -> Result<Value<'g>> {
 
 /// Has two buffers follow the mean and the variance of each channel of `[n, c, ..]`, as a batch
 /// norm's running statistics do.
-pub fn track_statistics(x: Value<'_>, [mean, variance]: [&str; 2], momentum: f32) -> Result<()> {
+pub fn track_statistics(x: Value<'_>, buffers: [&str; 2], momentum: f32) -> Result<()> {
+    track_statistics_of_calls(&[x], buffers, momentum)
+}
+
+/// As [`track_statistics`], for a batch norm that is called on each of these in turn.
+pub fn track_statistics_of_calls(
+    inputs: &[Value<'_>],
+    buffers: [&str; 2],
+    momentum: f32,
+) -> Result<()> {
+    let Some((&first, later)) = inputs.split_first() else { return Ok(()) };
+    let (mut targets, say) = statistics(first)?;
+    let mut moved = momentum;
+    // Moves toward one target after another are one move, toward a mean of them.
+    for &x in later {
+        moved += momentum * (1.0 - moved);
+        let share = f64::from(momentum / moved.max(f32::MIN_POSITIVE));
+        for (target, next) in targets.iter_mut().zip(statistics(x)?.0) {
+            *target = ((*target * (1.0 - share))? + next * share)?;
+        }
+    }
+    let mut pairs = buffers.into_iter().zip(targets);
+    pairs.try_for_each(|(buffer, target)| first.graph.update_average(buffer, target, say, moved))
+}
+
+/// Each channel's mean and unbiased variance, and how much they count.
+fn statistics(x: Value<'_>) -> Result<([Value<'_>; 2], f32)> {
     let axes: Vec<_> = (0..x.shape().len() as isize).filter(|&axis| axis != 1).collect();
     let values = (x.count() / x.size(1)?.max(1)) as f64;
     // One value has no spread, so such a micro-batch has no say in the running statistics.
     let (say, bessel) =
         if values > 1.0 { (x.size(0)? as f32, values / (values - 1.0)) } else { (0.0, 1.0) };
-    x.graph.update_average(mean, x.mean(&axes)?, say, momentum)?;
-    x.graph.update_average(variance, (x.variance(&axes)? * bessel)?, say, momentum)
+    Ok(([x.mean(&axes)?, (x.variance(&axes)? * bessel)?], say))
 }
 
 /// `nn.LayerNorm` on the last axis, with `<name>.weight` and `<name>.bias`.

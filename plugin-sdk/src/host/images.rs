@@ -1,5 +1,5 @@
-//! Image work at native speed. An image is a uint8 tensor of `[channels, height, width]`, with
-//! 1 or 3 channels. Native unit tests need this crate's `native-images` feature.
+//! Image work at native speed. An image is a tensor of `[channels, height, width]`, with 1 or 3
+//! channels and values from 0 to 255. Native unit tests need this crate's `native-images` feature.
 
 use super::services;
 use crate::{Result, Tensor};
@@ -18,12 +18,17 @@ pub enum Filter {
     Bicubic,
 }
 
-/// Decodes JPEG, PNG, WebP or BMP, and turns it upright as its EXIF data says.
+/// Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM to uint8, and turns it upright as its EXIF data says.
 pub fn decode(bytes: &[u8], channels: usize) -> Result<Tensor> {
     services::decode_image(bytes, channels)
 }
 
-/// Scales an image to `[height, width]`.
+/// As [`decode`], but to float32 for an image of more than 8 bits.
+pub fn decode_exact(bytes: &[u8], channels: usize) -> Result<Tensor> {
+    services::decode_exact_image(bytes, channels)
+}
+
+/// Scales an image of uint8 or float32 to `[height, width]`.
 pub fn resize(image: Tensor, size: [usize; 2], filter: Filter) -> Result<Tensor> {
     services::resize_image(image, size, filter)
 }

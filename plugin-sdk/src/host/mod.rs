@@ -1,6 +1,7 @@
 //! What the host lends a plugin. In a native build these reach the real file system and state
 //! kept for each thread, so that unit tests need no host.
 
+pub mod attributes;
 pub mod files;
 pub mod images;
 pub mod index;
@@ -23,6 +24,12 @@ pub(crate) enum Level {
     Debug,
     Info,
     Warn,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Subject {
+    Variable,
+    Field,
 }
 
 /// Logs a detail for the plugin's author.

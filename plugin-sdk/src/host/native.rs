@@ -77,6 +77,24 @@ pub fn entries(path: &str) -> Result<Vec<String>, String> {
     })
 }
 
+thread_local! {
+    static FIELDS: std::cell::RefCell<std::collections::HashMap<String, String>> = Default::default();
+}
+
+pub fn set_attributes(subject: super::Subject, name: &str, json: &str) -> Result<(), String> {
+    if subject == super::Subject::Field {
+        FIELDS.with_borrow_mut(|fields| fields.insert(name.into(), json.into()));
+    }
+    Ok(())
+}
+
+pub fn field_attributes(name: &str) -> String {
+    FIELDS.with_borrow(|fields| fields.get(name).cloned()).unwrap_or_else(|| "{}".into())
+}
+
+/// Natively, every image has 8 bits.
+pub use codecs::decode_image as decode_exact_image;
+
 pub fn append_index(bytes: &[u8]) -> Result<(), String> {
     INDEX.with_borrow_mut(|index| index.extend_from_slice(bytes));
     Ok(())

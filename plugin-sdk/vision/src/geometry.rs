@@ -1,6 +1,7 @@
 //! The last two axes of a tensor, as an image's height and width. Pairs are `[vertical, horizontal]`.
 
 use trainer_sdk::config::OneOrMany;
+use trainer_sdk::host::attributes;
 use trainer_sdk::prelude::*;
 
 /// Keeps the area of an image within 32 bits.
@@ -40,15 +41,16 @@ pub fn size(OneOrMany(given): &OneOrMany<usize>) -> Result<[usize; 2]> {
     Ok(size)
 }
 
-/// Refuses a field that is not bytes of `[1 or 3, height, width]`.
+/// Refuses a field that is not levels from 0 to 255, of `[1 or 3, height, width]`.
 pub fn check_picture(field: &Field) -> Result<()> {
     let name = &field.name;
     ensure!(
         matches!(field.shape[..], [Some(1 | 3), _, _]),
         "`{name}` is not an image of [1 or 3, height, width]"
     );
+    let is_levels = attributes::of_field(name).units == Some(attributes::Units::Levels);
     ensure!(
-        field.dtype == Some(DType::Uint8),
+        field.dtype == Some(DType::Uint8) || is_levels && field.dtype == Some(DType::Float32),
         "`{name}` is not uint8; this transform must come before `normalize`"
     );
     Ok(())

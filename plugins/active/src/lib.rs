@@ -1,12 +1,16 @@
 //! Active learning. Each epoch is a round: unlabelled samples are scored, those that the model is
 //! least sure of get their labels, and all the labelled ones are trained on.
 
+mod following;
+
 use std::collections::HashSet;
 use std::fmt::Write;
 
 use trainer_data::Mask;
 use trainer_data::survey::classes;
 use trainer_sdk::prelude::*;
+
+use crate::following::Following;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -45,6 +49,10 @@ struct Choice {
     epoch: u64,
     /// `None` if it was chosen at random.
     doubt: Option<f32>,
+    /// In a set that is rescanned: the sample's hash, and whether that has yet to be read.
+    hash: Option<i64>,
+    #[serde(default)]
+    is_new: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -54,11 +62,14 @@ struct State {
     rounds: u64,
     /// While a scoring pass is under way, the most doubtful so far.
     scored: Option<Vec<(f32, u64)>>,
+    #[serde(default)]
+    following: Following,
 }
 
 struct Active {
     config: Config,
     state: State,
+    is_rescanned: bool,
 }
 
 impl Strategy {
@@ -94,7 +105,8 @@ impl Active {
     /// How many labels this round may add.
     fn allowance(&self, epoch: &Epoch) -> usize {
         let (Config { initial, add, budget, .. }, held) = (&self.config, self.state.labelled.len());
-        let budget = epoch.dataset_length.min(budget.unwrap_or(usize::MAX) as u64) as usize;
+        let budget = budget.unwrap_or(usize::MAX).saturating_sub(self.state.following.lost);
+        let budget = epoch.dataset_length.min(budget as u64) as usize;
         budget.saturating_sub(held).min(if held == 0 { *initial } else { *add })
     }
 
@@ -108,11 +120,17 @@ impl Active {
             index,
             epoch: epoch.number + 1,
             doubt,
+            hash: None,
+            is_new: self.is_rescanned,
         }));
         *rounds = epoch.number + 1;
         host::info(format!("{} samples are labelled for epoch {rounds}", labelled.len()));
-        let mut list = String::from("index,epoch,doubt\n");
-        for Choice { index, epoch, doubt } in &*labelled {
+        self.show_labels()
+    }
+
+    fn show_labels(&self) -> Result<Request> {
+        let (labelled, mut list) = (&self.state.labelled, String::from("index,epoch,doubt\n"));
+        for Choice { index, epoch, doubt, .. } in labelled {
             writeln!(
                 list,
                 "{index},{epoch},{}",
@@ -138,10 +156,20 @@ impl Sampler for Active {
             "they are fewer than `add`"
         );
         ensure!(samples != Some(0), key = "samples", "it must be at least 1");
-        Ok(Self { config, state: State::default() })
+        let is_rescanned = data.field(Field::SAMPLE_HASH).is_ok();
+        Ok(Self { config, state: State::default(), is_rescanned })
     }
 
     fn prepare(&mut self, epoch: &Epoch) -> Result<Request> {
+        let State { following, labelled, .. } = &mut self.state;
+        if self.is_rescanned
+            && let Some(request) = following.request(epoch, labelled)
+        {
+            return Ok(request);
+        }
+        if std::mem::take(&mut following.has_moved) {
+            return self.show_labels();
+        }
         let (count, held) = (self.allowance(epoch), self.state.labelled.len() as u64);
         if self.state.rounds > epoch.number || count == 0 {
             let length = self.config.samples.unwrap_or(held);
@@ -175,6 +203,9 @@ impl Sampler for Active {
     }
 
     fn observe(&mut self, seen: Observation) -> Result<()> {
+        if self.state.following.observe(&seen)? {
+            return Ok(());
+        }
         let output = find(&seen.tensors, "output")?;
         let [_, classes @ (2..)] = output.shape[..] else {
             bail!("`output` is {:?}, not a score for each class", output.shape)

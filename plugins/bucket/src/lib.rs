@@ -50,7 +50,7 @@ impl Sampler for Bucket {
         Ok(Self {
             pool,
             axis,
-            lengths: Survey::new(format!("{field}.lengths")),
+            lengths: Survey::new(format!("{field}.lengths"), data),
             sorted: RefCell::default(),
         })
     }

@@ -70,7 +70,7 @@ impl Dataset for Coco {
     type Config = Config;
 
     fn build_index(mut config: Config, role: &Role) -> Result<()> {
-        let channels = Channels::new(config.channels, role)?;
+        let mut channels = Channels::new(config.channels, role)?;
         if let Some(images) = pictures::unlisted(&config.path, config.annotations.as_deref(), role)?
         {
             return Self::index_plain(&images, channels, role);
@@ -93,7 +93,8 @@ impl Dataset for Coco {
             let found = Known::find_listed(&images, &name);
             let advised =
                 |error| Error::config("images", format!("{file}: image {}: {error}", scene.id));
-            shelf.push(&mut writer, &found.map_err(advised)?, &scene)?;
+            let found = found.map_err(advised)?;
+            channels.fit_file(role, shelf.push(&mut writer, &found, &scene)?, &found);
             host::progress();
         }
         let shelf = shelf.finish(&mut writer)?;

@@ -3,6 +3,7 @@
 use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::Move;
+use trainer_vision::colour::Level;
 use trainer_vision::{FieldTransform, OnFields};
 use trainer_vision::{colour, geometry};
 
@@ -70,19 +71,29 @@ impl FieldTransform for Jitter {
     }
 
     fn apply(&self, image: &mut Tensor, random: &mut Random) -> Result<Option<Move>> {
-        let (channels, mut changes) = (image.shape[0], self.0.clone());
-        let pixels = image.values_mut::<u8>()?;
+        let channels = image.shape[0];
+        match image.dtype() {
+            DType::Uint8 => self.jitter::<u8>(image.values_mut()?, channels, random),
+            _ => self.jitter::<f32>(image.values_mut()?, channels, random),
+        }
+        Ok(None)
+    }
+}
+
+impl Jitter {
+    fn jitter<T: Level>(&self, pixels: &mut [T], channels: usize, random: &mut Random) {
+        let mut changes = self.0.clone();
         random.shuffle(&mut changes);
         for (change, range) in changes {
             let amount = random.between(range);
-            let blend = |pixel: &mut u8, other: f32| {
-                *pixel = (amount * f32::from(*pixel) + (1.0 - amount) * other) as u8
+            let blend = |pixel: &mut T, other: f32| {
+                *pixel = T::within(amount * (*pixel).into() + (1.0 - amount) * other)
             };
             match change {
                 Change::Brightness => pixels.iter_mut().for_each(|pixel| blend(pixel, 0.0)),
                 Change::Contrast => {
                     let grey = colour::grey(pixels, channels);
-                    let mean = grey.iter().copied().map(f64::from).sum::<f64>() / grey.len() as f64;
+                    let mean = grey.iter().copied().map(T::to_f64).sum::<f64>() / grey.len() as f64;
                     pixels.iter_mut().for_each(|pixel| blend(pixel, mean as f32));
                 }
                 Change::Saturation | Change::Hue if channels == 1 => {}
@@ -96,17 +107,16 @@ impl FieldTransform for Jitter {
                 Change::Hue => turn_hues(pixels, amount),
             }
         }
-        Ok(None)
     }
 }
 
 transform!(OnFields<Jitter>);
 
 /// Turns each pixel of three planes around the colour wheel, by a share of the whole.
-fn turn_hues(pixels: &mut [u8], share: f32) {
+fn turn_hues<T: Level>(pixels: &mut [T], share: f32) {
     let area = pixels.len() / 3;
     for at in 0..area {
-        let [red, green, blue] = [0, 1, 2].map(|plane| f32::from(pixels[plane * area + at]));
+        let [red, green, blue]: [f32; 3] = [0, 1, 2].map(|plane| pixels[plane * area + at].into());
         let brightest = red.max(green).max(blue);
         let spread = brightest - red.min(green).min(blue);
         let sixths = match brightest {
@@ -119,7 +129,7 @@ fn turn_hues(pixels: &mut [u8], share: f32) {
             let turned = sixths + 6.0 * share + phase;
             let turned = turned - 6.0 * (turned / 6.0).floor();
             pixels[plane * area + at] =
-                (brightest - spread * turned.min(4.0 - turned).clamp(0.0, 1.0) + 0.5) as u8;
+                T::within(brightest - spread * turned.min(4.0 - turned).clamp(0.0, 1.0) + T::HALF);
         }
     }
 }

@@ -19,13 +19,14 @@ pub struct Columns {
 }
 
 impl Columns {
-    /// `trained` are the training set's features, unless this is its first file.
+    /// `trained` are the training set's features, unless this is its first file. `is_later` says
+    /// whether a later file has a column.
     pub fn assign(
         path: &str,
         header: &Record,
         config: &Config,
-        trained: &[String],
-        mode: Mode,
+        (trained, mode): (&[String], Mode),
+        is_later: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let names = Names::new(header, path);
         let label = match &config.label {
@@ -34,7 +35,7 @@ impl Columns {
             None if mode == Mode::Predict => None,
             None => bail!("missing field `label`: the name of the column to predict"),
         };
-        let ignored = ignored(&names, config, trained.is_empty())?;
+        let ignored = ignored(&names, config, |name| trained.is_empty() && !is_later(name))?;
         let clash = label.is_some_and(|label| ignored.contains(&label));
         ensure!(!clash, key = "ignore", "the label's column cannot be ignored");
 
@@ -54,7 +55,7 @@ impl Columns {
                 .iter()
                 .map(|&at| names.require("ignore", header.cell(at)))
                 .collect::<Result<_>>()?,
-            _ => as_in_training(&names, trained, &own)?,
+            _ => as_in_training(&names, trained, &own, mode)?,
         };
         ensure!(!features.is_empty(), "{}: no column is left to be a feature", names.place);
         Ok(Self { features, label, width, nameless })
@@ -67,11 +68,15 @@ fn is_row_number(header: &Record, at: usize) -> bool {
 }
 
 /// Only the training set must have every ignored column: elsewhere a misspelling does no harm.
-fn ignored(names: &Names<'_>, config: &Config, must_exist: bool) -> Result<HashSet<usize>> {
+fn ignored(
+    names: &Names<'_>,
+    config: &Config,
+    must_exist: impl Fn(&str) -> bool,
+) -> Result<HashSet<usize>> {
     let mut ignored = HashSet::new();
     for name in &config.ignore {
         let places = names.places(name);
-        if places.is_empty() && must_exist {
+        if places.is_empty() && must_exist(name) {
             return Err(names.unknown("ignore", name));
         }
         ignored.extend(places);
@@ -79,7 +84,12 @@ fn ignored(names: &Names<'_>, config: &Config, must_exist: bool) -> Result<HashS
     Ok(ignored)
 }
 
-fn as_in_training(names: &Names<'_>, trained: &[String], own: &[usize]) -> Result<Vec<usize>> {
+fn as_in_training(
+    names: &Names<'_>,
+    trained: &[String],
+    own: &[usize],
+    mode: Mode,
+) -> Result<Vec<usize>> {
     let mut unused: HashSet<_> = own.iter().copied().collect();
     let mut features = Vec::new();
     for name in trained {
@@ -89,11 +99,14 @@ fn as_in_training(names: &Names<'_>, trained: &[String], own: &[usize]) -> Resul
         features.push(at);
     }
     if let Some(&first) = unused.iter().min() {
+        let (place, name) = (&names.place, excerpt(names.header.cell(first)));
+        ensure!(
+            mode != Mode::Train,
+            "{place}: `{name}` is not among the features so far; add it to every file, or list it under `ignore`"
+        );
         host::info(format!(
-            "{}: columns that the training set lacks are left out: {}, the first being `{}`",
-            names.place,
+            "{place}: columns that the training set lacks are left out: {}, the first being `{name}`",
             unused.len(),
-            excerpt(names.header.cell(first))
         ));
     }
     Ok(features)

@@ -30,7 +30,7 @@ pub fn write_index(config: &Config, role: &Role) -> Result<()> {
         has_labels: false,
         identifiers: Identifiers::default(),
     };
-    paths.iter().zip(0..).try_for_each(|(path, file)| table.add_file(path, file))?;
+    paths.iter().zip(0..).try_for_each(|(path, file)| table.add_file(path, file, &paths[1..]))?;
     let Table { writer, length, features: columns, labels, has_labels, identifiers, .. } = table;
     let shape = input_shape(config, trained, columns.len())?;
     ensure!(length > 0, "{} has a header and no rows", config.path);
@@ -53,7 +53,7 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
-    fn add_file(&mut self, path: &str, file: u64) -> Result<()> {
+    fn add_file(&mut self, path: &str, file: u64, later: &[String]) -> Result<()> {
         let config = self.config;
         let expected: Vec<_> =
             config.label.iter().chain(&self.features).map(String::as_str).collect();
@@ -64,7 +64,13 @@ impl Table<'_> {
                 header.line
             ));
         }
-        let columns = Columns::assign(path, &header, config, &self.features, self.mode)?;
+        let has_column = |path: &String, name: &str| {
+            let header = header::locate(path, config, &expected);
+            header.is_ok_and(|it| it.names.cells().any(|it| it.eq_ignore_ascii_case(name.trim())))
+        };
+        let is_later = |name: &str| later.iter().any(|path| has_column(path, name));
+        let columns =
+            Columns::assign(path, &header, config, (&self.features, self.mode), is_later)?;
         if self.features.is_empty() {
             self.features = columns.features.iter().map(|&at| header.cell(at).to_owned()).collect();
             self.identifiers = Identifiers::new(&self.features, &config.keep)?;

@@ -17,8 +17,12 @@ impl FieldTransform for Grayscale {
 
     fn apply(&self, image: &mut Tensor, _random: &mut Random) -> Result<Option<Move>> {
         let channels = image.shape[0];
-        *image =
-            Tensor::new(&*image.shape, colour::grey(image.values()?, channels).repeat(channels))?;
+        image.elements = match image.values::<u8>() {
+            Ok(bytes) => Element::wrap(colour::grey(bytes, channels).repeat(channels)),
+            Err(_) => {
+                Element::wrap(colour::grey::<f32>(image.values()?, channels).repeat(channels))
+            }
+        };
         Ok(None)
     }
 }

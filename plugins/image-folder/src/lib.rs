@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use trainer_data::Maskable;
 use trainer_data::folders::{children, walk};
 use trainer_data::labels::{MAX_CLASSES, composed, trained};
-use trainer_data::pictures::{self, Channels, is_image_file, with_input};
+use trainer_data::pictures::{self, Channels, LOOKED_AT, is_image_file, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter, Tally};
 use trainer_data::splits::{AllSplits, Splits};
 use trainer_sdk::host::files::Metadata;
@@ -38,6 +38,7 @@ struct Scan {
     /// The files of the index that a rescan replaces. They keep their places.
     earlier: HashSet<String>,
     others: Tally,
+    first: Vec<Known>,
 }
 
 impl Scan {
@@ -48,7 +49,10 @@ impl Scan {
             return Ok(false);
         }
         if !self.earlier.contains(&path) {
-            self.shelf.push(&mut self.writer, &Known::new(path, found), &class)?;
+            let file = Known::new(path, found);
+            if self.shelf.push(&mut self.writer, &file, &class)? < LOOKED_AT {
+                self.first.push(file);
+            }
         }
         Ok(true)
     }
@@ -89,7 +93,7 @@ impl Dataset for ImageFolder {
     type Config = Config;
 
     fn build_index(Config { path, channels, all_splits }: Config, role: &Role) -> Result<()> {
-        let channels = Channels::new(channels, role)?;
+        let mut channels = Channels::new(channels, role)?;
         if role.mode == Mode::Predict {
             return Self::index_to_predict(&path, channels, role);
         }
@@ -146,10 +150,16 @@ impl Dataset for ImageFolder {
             }
         }
 
-        scan.others
-            .warn("are left out, as they are not JPEG, PNG, WebP or BMP in a class's folder");
+        scan.others.warn(
+            "are left out, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM in a class's folder",
+        );
         let shelf = scan.shelf.finish(&mut scan.writer)?;
-        ensure!(shelf.length() > 0, key = "path", "{path} has no JPEG, PNG, WebP or BMP image");
+        ensure!(
+            shelf.length() > 0,
+            key = "path",
+            "{path} has no JPEG, PNG, WebP, BMP, TIFF or PNM image"
+        );
+        scan.first.iter().for_each(|file| channels.fit_file(role, 0, file));
         scan.writer.finish_with(&Self { shelf, channels, classes })
     }
 

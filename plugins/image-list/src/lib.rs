@@ -100,7 +100,7 @@ impl Dataset for ImageList {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
-        let channels = Channels::new(config.channels, role)?;
+        let mut channels = Channels::new(config.channels, role)?;
         if role.mode == Mode::Predict {
             let (images, mut writer) = (config.into_images(role)?, index::Writer::default());
             let shelf = Shelf::of(images.iter().map(|image| (image, Answer::None)), &mut writer)?;
@@ -122,6 +122,7 @@ impl Dataset for ImageList {
                 (Some(text), Some(dictionary)) => Answer::Text(dictionary.spell(&text)?),
                 (Some(text), None) => Answer::Label(labels.read_plain(&text, line)?),
             };
+            channels.fit_file(role, shelf.length(), &file);
             shelf.push(&mut writer, &file, &answer).map(drop)
         })?;
 

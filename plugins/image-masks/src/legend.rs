@@ -11,6 +11,8 @@ use crate::Config;
 use crate::stored::{Stored, is_jpeg, packed, unpacked};
 
 const WHITE: u32 = 255;
+/// So many values between black and white may be the edges of shapes.
+const FEWEST_GREYS: usize = 8;
 /// With two classes, so many masks of only black and white settle that white is the second.
 const ENOUGH_MASKS: usize = 100;
 
@@ -20,6 +22,8 @@ pub struct Legend {
     class_of: BTreeMap<u32, i64>,
     is_of_colours: bool,
     ignore_others: bool,
+    #[serde(default)]
+    threshold: Option<u16>,
 }
 
 impl Legend {
@@ -33,6 +37,10 @@ impl Legend {
         }
         let ignored = config.ignore.as_ref().map(|given| widened(&given.0));
         let (key, values) = match (&config.values, &config.colors) {
+            (None, None) if config.threshold.is_some() => ("threshold", vec![0, WHITE]),
+            _ if config.threshold.is_some() => {
+                bail!(key = "threshold", "it stands in place of `values` and `colors`")
+            }
             (Some(_), Some(_)) => bail!(key = "colors", "give `values` or `colors`, not both"),
             (Some(values), None) => ("values", widened(values)),
             (None, Some(colours)) => {
@@ -56,7 +64,8 @@ impl Legend {
             class_of.entry(WHITE).or_insert(Field::NO_CLASS);
         }
         class_of.extend(ignored.into_iter().flatten().map(|value| (value, Field::NO_CLASS)));
-        Ok(Self { classes, class_of, is_of_colours, ignore_others: config.ignore_others })
+        let Config { ignore_others, threshold, .. } = *config;
+        Ok(Self { classes, class_of, is_of_colours, ignore_others, threshold })
     }
 
     /// A mask as int64 `[height, width]`.
@@ -75,6 +84,8 @@ impl Legend {
         for run in pixels.chunk_by(|a, b| a == b) {
             let (value, at) = (run[0], classes.len());
             let class = self.class_of.get(&value).copied();
+            let class = class.filter(|&it| it == Field::NO_CLASS || self.threshold.is_none());
+            let class = class.or(self.threshold.map(|least| (value >= least.into()).into()));
             let Some(class) = class.or(self.ignore_others.then_some(Field::NO_CLASS)) else {
                 let (x, y) = (at % size[1], at / size[1]);
                 bail!("the pixel at x = {x}, y = {y} {}", self.complaint(value))
@@ -114,13 +125,26 @@ fn usual_values(
         Some(2) => &masks[..masks.len().min(ENOUGH_MASKS)],
         Some(_) => &[],
     };
-    let mut seen = BTreeSet::new();
+    let mut pixels = BTreeMap::<u32, usize>::new();
     for file in sample {
         let mask = Stored::values(&file.read()?).map_err(|error| error.at(&file.path))?;
-        seen.extend(mask.pixels.chunk_by(|a, b| a == b).map(|run| run[0]));
+        mask.pixels
+            .chunk_by(|a, b| a == b)
+            .for_each(|run| *pixels.entry(run[0]).or_default() += run.len());
         host::progress();
     }
-    seen.retain(|value| !ignored.unwrap_or_default().contains(value));
+    pixels.retain(|value, _| !ignored.unwrap_or_default().contains(value));
+    let mut seen: BTreeSet<_> = pixels.keys().copied().collect();
+    let (greys, whites) =
+        (pixels.range(1..WHITE), pixels.get(&WHITE).filter(|_| ignored.is_none()));
+    let are_edges = greys.clone().count() >= FEWEST_GREYS
+        && whites.is_some_and(|&whites| greys.clone().all(|(_, &count)| 4 * count < whites))
+        && greys.clone().any(|(&value, _)| value > 200);
+    ensure!(
+        !are_edges,
+        "the masks are black and white with greys between. For soft edges, set threshold = 128. If \
+         each grey is a class, and white is none, set ignore = 255"
+    );
     if seen.iter().filter(|&&value| value != 0).eq([&WHITE]) {
         host::info("the masks are black and white, so 255 is the second class");
         return Ok(vec![0, WHITE]);
@@ -128,10 +152,16 @@ fn usual_values(
     if let Some(classes) = classes {
         return Ok((0..classes as u32).collect());
     }
-    seen.retain(|&value| ignored.is_some() || value != WHITE);
+    let values = Vec::from_iter(seen.clone());
+    let may_be_class = ignored.is_none() && seen.remove(&WHITE);
     let count = seen.last().map_or(0, |largest| largest + 1);
     ensure!(count >= 2, "no mask has a class other than 0");
     if count as usize > 4 * seen.len() {
+        ensure!(
+            !may_be_class || count < 64,
+            "the masks have few values, far apart. If each is a class, set values = {values:?}. If \
+             they are classes' numbers, and 255 is none, set ignore = 255"
+        );
         host::warn(format!(
             "the masks' {} values make {count} classes; list those that are meant under `values`",
             seen.len()

@@ -39,6 +39,8 @@ struct Config {
     values: Option<Vec<u16>>,
     /// In place of `values`: each class's red, green and blue.
     colors: Option<Vec<[u8; 3]>>,
+    /// In place of `values`, for two classes in masks with soft edges: the least value of the second.
+    threshold: Option<u16>,
     /// Values whose pixels have no class. By default, 255, unless that is a class.
     ignore: Option<OneOrMany<u16>>,
     /// Pixels of any value or colour that is no class's have no class. Otherwise they are an error.
@@ -68,7 +70,7 @@ impl Dataset for ImageMasks {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
-        let (channels, mut writer) =
+        let (mut channels, mut writer) =
             (Channels::new(config.channels, role)?, index::Writer::default());
         let (images, masks) = if role.mode == Mode::Predict {
             (pictures::all_at(&pairs::images_to_predict(&config))?, None)
@@ -78,6 +80,7 @@ impl Dataset for ImageMasks {
             let legend = Legend::new(&config, known, &masks)?;
             (images, Some((shelve(&masks, &mut writer)?, legend)))
         };
+        images.iter().zip(0..).for_each(|(file, nth)| channels.fit_file(role, nth, file));
         let images = shelve(&images, &mut writer)?;
         writer.finish_with(&Self { images, channels, masks })
     }

@@ -46,6 +46,7 @@ impl FieldTransform for Normalize {
         }
         field.dtype = Some(DType::Float32);
         field.classes.clear();
+        host::attributes::set_field(&field.name, &Default::default())?;
         Ok(config)
     }
 

@@ -74,6 +74,10 @@ impl RowGroupReader for RowGroup<'_> {
 
     fn get_column_page_reader(&self, nth: usize) -> Result<Box<dyn PageReader>> {
         let (column, rows) = (self.metadata.column(nth), self.metadata.num_rows().try_into()?);
+        // Some writers give 0 for "no dictionary", where the file's magic number is.
+        let dictionary = column.dictionary_page_offset().filter(|&offset| offset > 0);
+        let column =
+            &column.clone().into_builder().set_dictionary_page_offset(dictionary).build()?;
         let pages = |column| SerializedPageReader::new(self.source.clone(), column, rows, None);
         if !matches!(column.compression(), Compression::ZSTD(_)) {
             return Ok(Box::new(pages(column)?));

@@ -8,9 +8,9 @@ use tar::{Archive, Entries};
 use trainer_data::excerpt;
 use trainer_data::folders::{has_extension, is_litter};
 use trainer_data::labels::{Labels, Task, classes_up_to, trained};
-use trainer_data::pictures::{self, Channels, EXTENSIONS};
+use trainer_data::pictures::{self, Channels, EXTENSIONS, LOOKED_AT};
 use trainer_data::records::RecordWriter;
-use trainer_data::shelf::{Known, Place, ShelfWriter, Tally};
+use trainer_data::shelf::{Known, Place, ShelfWriter};
 use trainer_data::splits::Splits;
 use trainer_sdk::prelude::*;
 
@@ -20,6 +20,7 @@ use crate::{Answer, Config, Entry, WebDataset, bare};
 
 const SHARDS: [&str; 3] = ["tar", "tar.gz", "tgz"];
 const BLOCK: u64 = 512;
+const LARGEST_LOOKED_AT: u64 = 256 << 20;
 const LONGEST_LABEL: u64 = 1 << 20;
 
 /// `tar` keeps the path that it was given, so a sample may well lie under `..` or `.cache`.
@@ -42,7 +43,9 @@ pub struct Scan<'a> {
     classes: Option<Classes>,
     /// Among arrays of classes that nothing else counts.
     largest_class: i64,
-    others: Tally,
+    channels: Channels,
+    /// The images whose depth is known.
+    looked_at: u64,
     splits: Splits,
     /// Whether the first sample has a label that is no array, unless the config says so.
     is_labelled: Option<bool>,
@@ -74,7 +77,7 @@ impl<'a> Scan<'a> {
         );
         let classes = config.classes.as_ref().map(|file| Classes::read(&config.path, file, role));
         let (labels, classes) = (Labels::new(config.task, role)?, classes.transpose()?.flatten());
-        let (writer, entries, others, largest_class) = Default::default();
+        let (writer, entries, largest_class) = Default::default();
         Ok(Self {
             config,
             role,
@@ -84,7 +87,8 @@ impl<'a> Scan<'a> {
             labels,
             classes,
             largest_class,
-            others,
+            channels: Channels::new(config.channels, role)?,
+            looked_at: 0,
             splits: Splits::new(config.all_splits, role),
             is_labelled,
         })
@@ -92,7 +96,6 @@ impl<'a> Scan<'a> {
 
     pub fn run(mut self) -> Result<()> {
         let (config, mut shards) = (self.config, ShelfWriter::default());
-        let channels = Channels::new(config.channels, self.role)?;
         let takes_images = self.parts[0].form == Form::Image;
         let plain = takes_images.then(|| pictures::instead_of(&config.path, &SHARDS, self.role));
         let plain = plain.transpose()?.flatten();
@@ -124,7 +127,7 @@ impl<'a> Scan<'a> {
         }
 
         self.splits.check(&config.path)?;
-        self.others.warn("are left out, as their extension starts at their first full stop");
+        let channels = self.channels;
         let (path, length) = (&config.path, self.entries.length());
         let sought = config.input.as_ref().map(|input| format!(".{} file", bare(input)));
         let sought = sought.as_deref().unwrap_or("JPEG, PNG, WebP or BMP image");
@@ -178,6 +181,7 @@ impl<'a> Scan<'a> {
     fn shard(&mut self, members: Entries<impl Read>, shard: u64, size: Option<u64>) -> Result<()> {
         // `tar` packs a folder in any order, so a sample's files may lie apart.
         let (mut samples, mut places, mut end) = (Vec::<Entry>::new(), HashMap::new(), 0);
+        let mut others = Vec::new();
         for member in members {
             let mut member =
                 member.map_err(|error| Error::from(error).at("it is not a whole tar archive"))?;
@@ -200,7 +204,7 @@ impl<'a> Scan<'a> {
             let is_label = self.role.mode != Mode::Predict && self.config.label() == extension;
             if part.is_none() && !is_label {
                 if has_extension(&name, &EXTENSIONS) && self.config.input.is_none() {
-                    self.others.add(&name);
+                    others.push((key.to_owned(), name.clone()));
                 }
                 continue;
             }
@@ -225,6 +229,12 @@ impl<'a> Scan<'a> {
             size.is_none_or(|size| size - end >= BLOCK),
             "it is cut short: it lacks the zeros that end an archive"
         );
+        if let Some((key, name)) = others.iter().find(|(key, _)| !places.contains_key(key)) {
+            bail!(
+                "{name} would be left out, since its key is `{key}` and its extension all the rest; \
+                 rename it, or set `input` to the extension that is meant"
+            );
+        }
         samples.into_iter().try_for_each(|sample| self.add(sample))
     }
 
@@ -253,6 +263,14 @@ impl<'a> Scan<'a> {
                 self.largest_class =
                     header.encoding.integers(&elements).fold(self.largest_class, i64::max);
             }
+        }
+        if self.parts[part].form == Form::Image
+            && self.looked_at < LOOKED_AT
+            && member.size < LARGEST_LOOKED_AT
+        {
+            file.read_to_end(&mut elements)?;
+            self.looked_at += 1;
+            self.channels.fit(self.role, &elements, || Ok(elements.clone()));
         }
         if shard.is_none() {
             member.place = Place::next_in(&self.writer);

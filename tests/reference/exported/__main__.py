@@ -107,7 +107,12 @@ def follow(ways):
     start = {name: it.double() for name, it in model.state_dict().items()}
     counts = [name for name in start if name.endswith("num_batches_tracked")]
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    buffers = [name for name in start if name not in parameters + counts]
+    exact = [
+        name
+        for name, it in model.state_dict().items()
+        if not it.is_floating_point() or it.isinf().any()
+    ]
+    buffers = [name for name in start if name not in parameters + exact]
 
     def gap(ours, theirs, names):
         moves = [{name: it[name].double() - start[name] for name in names} for it in [ours, theirs]]
@@ -118,7 +123,12 @@ def follow(ways):
         first, last = (load_file(f"{way}-{steps}/model.safetensors") for steps in [1, 10])
         model.load_state_dict(last, strict=True)
         # PyTorch fills in the counts that a dictionary lacks, even when strict.
-        assert last.keys() == start.keys() and all(last[name] == 10 for name in counts)
+        assert last.keys() == start.keys()
+        for name, theirs in twin.state_dict().items():
+            assert last[name].dtype == theirs.dtype, name
+            # The file has no counts, so they start from 0.
+            assert name not in counts or last[name] == (20 if job == "twice" else 10), name
+            assert name in counts or name not in exact or last[name].equal(theirs), name
         ours = [it["loss"] for it in lines(run / "events.jsonl") if it["event"] == "step"]
         gaps = {
             "outputs": outputs_apart(run, model, inputs),

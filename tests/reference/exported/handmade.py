@@ -18,12 +18,14 @@ def weight(dims=(64, 10), **external):
     return tensor
 
 
-def model(nodes=(SCORES,), stored=None, inputs=("x",), outputs=("y",), shape=("batch", 64)):
+def model(
+    nodes=(SCORES,), stored=None, inputs=("x",), outputs=("y",), shape=("batch", 64), more=()
+):
     def ports(names, shape):
         return [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in names]
 
     graph = helper.make_graph(
-        nodes, "", ports(inputs, shape), ports(outputs, None), [stored or weight()]
+        nodes, "", ports(inputs, shape), ports(outputs, None), [stored or weight(), *more]
     )
     return helper.make_model(graph).SerializeToString()
 
@@ -75,6 +77,13 @@ FILES = {
             node("Relu", ["c"], ["y"], "fourth", leak=0.1),
             node("Det", ["x"], ["unread"], "fifth"),
         ]
+    ),
+    "centring": model(
+        [node("Sub", ["x", "mean"], ["z"]), node("MatMul", ["z", "w"], ["y"])],
+        more=[numpy_helper.from_array(np.ones(64, "float32"), "mean")],
+    ),
+    "masking": model(
+        [node("Mul", ["x", "mask"], ["y"])], inputs=["x", "mask"], shape=("batch", "length")
     ),
     "narrow": model(shape=("batch", 63)),
     "unbatched": model([node("ReduceSum", ["x"], ["y"], keepdims=0)], shape=(1, 64)),

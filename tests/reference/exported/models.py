@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -168,10 +169,55 @@ class Steep(nn.Module):
         self.register_buffer("basis", torch.randn(6, 6), persistent=False)
         self.register_buffer("order", torch.randperm(6))
         self.register_buffer("is_kept", torch.arange(6) > 0)
+        self.register_buffer("hashes", (torch.arange(6) - 2) * 3**37 + 5)
+        self.register_buffer("floor", torch.full((CLASSES,), -math.inf))
 
     def forward(self, x):
         x = 200 * self.second(self.first(x.mean(1))[:, self.order] @ self.basis) * self.is_kept
-        return self.head((functional.logsigmoid(x) + torch.logaddexp(x, x.flip(1))) / 200)
+        gains = self.hashes % 7 + self.hashes.fmod(-3) + self.hashes // 1_000_003 % 2
+        x = (functional.logsigmoid(x) + torch.logaddexp(x, x.flip(1))) * gains / 1000
+        return self.head(x).maximum(self.floor)
+
+
+class Twice(nn.Module):
+    """One batch norm on two views."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.BatchNorm1d(3, momentum=0.3), nn.Linear(18, CLASSES)
+
+    def forward(self, x):
+        return self.head((self.norm(x) * self.norm(2 * x + 1)).flatten(1))
+
+
+class Around(nn.Module):
+    """A function whose lines the file does not have, between two layers."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.head = nn.Linear(6, 6), nn.Linear(6, CLASSES)
+        self.function = function
+        self.register_buffer("centre", torch.zeros(6))
+
+    def forward(self, x):
+        return self.head(self.function(self, self.first(x.mean(1))))
+
+
+def hidden_detach(_, x):
+    return x * x.clone().detach_()
+
+
+def counting(module, x):
+    module.centre.add_(1)
+    return x - module.centre
+
+
+def centred(_, x):
+    return x - x.mean(0)
+
+
+def attending(_, x):
+    return (x @ x.T).softmax(1) @ x
 
 
 class Detaching(nn.Linear):
@@ -262,6 +308,11 @@ JOBS = {
     "detaching": Job(lambda: Detaching(6, CLASSES), (3, 6)),
     "alpha": Job(ending_in(nn.AlphaDropout), (3, 6)),
     "tracking": Job(ending_in(lambda: nn.InstanceNorm1d(3, track_running_stats=True)), (3, 6)),
+    "twice": Job(Twice, (3, 6)),
+    **{
+        it.__name__: Job(partial(Around, it), (3, 6))
+        for it in [hidden_detach, counting, centred, attending]
+    },
     "small": Job(small, (3, 6, 6)),
     "oddities": Job(Oddities, (7,), (7,)),
 }

@@ -78,7 +78,7 @@ def encodings(random):
             )
 
     put("deep/a/16.png", encoded(Image.fromarray(np.array(grey).astype(np.uint16) * 257)))
-    yield gives("16 bits", folder("deep"), input=[planes(grey)])
+    yield gives("16 bits", folder("deep"), input=[planes(grey)], tolerance=1e-4)
 
     header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + encoded(image)[24:29]
     bomb = (
@@ -112,10 +112,10 @@ def folders(random):
         "dog/Thumbs.db",
     ]:
         put(f"mac/{litter}", "litter")
-    put("mac/dog/scan.tif", encoded(images[0], "TIFF"))
+    put("mac/dog/notes.txt", "good dogs")
     classes = ["café", "dog", "犬"]
     yield gives(
-        "from a Mac", folder("mac"), folder("clean"), classes=classes, log=["scan.tif"], **expected
+        "from a Mac", folder("mac"), folder("clean"), classes=classes, log=["notes.txt"], **expected
     )
 
     Path("linked/dog").rename("linked/.store")
@@ -223,6 +223,8 @@ def shards(random):
         return {"plugin": "webdataset", "path": path, **keys}
 
     yield gives("shards", table("shards"), **expected)
+    dotted = tar([*first, ("v2.1.png", c), ("v2.1.cls", b"1")])
+    yield refused("a full stop in a key", table(put("dotted.tar", dotted)), "v2.1.png", "`v2`")
     yield gives("a range of shards", table("shards/{0..1}.tar*"), **expected)
     hidden = [("../a.png", a), ("../a.cls", b"1"), ("u/.cache/b.png", b), ("u/.cache/b.cls", b"0")]
     litter = [("__MACOSX/c.png", c), (".ipynb_checkpoints/c.png", c)]
@@ -237,7 +239,6 @@ def shards(random):
         table("json.tar", label_key="kind"),
         input=[planes(a)],
         classes=["cat"],
-        log=["a.mask.png"],
     )
     yield refused(
         "a cut shard",
@@ -361,11 +362,41 @@ def mislaid(random):
     yield gives(
         "a GIF named .jpg", table("gifs"), input=[planes(Path("gifs/cat/0.jpg").read_bytes())]
     )
-    Path("scans/lung").mkdir(parents=True)
-    Image.fromarray(random.integers(1000, 1100, (8, 8), np.uint16)).save("scans/lung/0.png")
-    yield refused("12 bits in 16", table("scans"), "0.png", "16-bit")
+    for extension, kind in {"tif": "TIFF", "ppm": "PPM"}.items():
+        put(f"{extension}/cat/0.{extension}", encoded(image, kind))
+        yield gives(f"a .{extension} file", table(extension), input=[planes(image)])
+
+
+def depths(random):
+    """A scanner's 12 bits in 16, of which a byte would keep nothing."""
+    values = random.integers(1000, 1100, (8, 8), np.uint16)
+    scan, levels = Image.fromarray(values), (values / 257).astype("f4")
+    put("scans/lung/0.png", encoded(scan))
+    put("stacks/lung/0.tif", encoded(scan, "TIFF"))
+    put("scans.tar", tar([("0.png", encoded(scan)), ("0.cls", b"0")]))
+    put("scans.txt", "scans/lung/0.png lung\n")
+    for table in [
+        folder("scans"),
+        folder("stacks"),
+        {"plugin": "webdataset", "path": "scans.tar"},
+        {"plugin": "image-list", "path": "scans.txt", "read": ["scans"]},
+    ]:
+        yield gives(f"12 bits in {table['path']}", table, input=[[levels] * 3], tolerance=1e-5)
+
+    steps = [
+        {"plugin": "resize", "size": [4, 4]},
+        {"plugin": "color-jitter", "brightness": [2, 2]},
+        {"plugin": "grayscale"},
+    ]
+    changed = 2 * np.array(Image.fromarray(levels).resize((4, 4), Image.BILINEAR))
+    table = folder("scans", channels=1, transforms=steps)
+    yield gives("12 bits, transformed", table, input=[[changed]], tolerance=1e-4)
+    late = folder("scans", transforms=[{"plugin": "normalize"}, steps[1]])
+    yield refused("12 bits, normalized first", late, "before `normalize`")
+    put("bytes/lung/0.png", encoded(picture(random)))
+    yield refused("12 bits beside 8", folder("scans"), "0.png", "16-bit", train=folder("bytes"))
 
 
 def cases(random):
-    for family in [encodings, folders, mislaid, lists, shards, coco]:
+    for family in [encodings, folders, mislaid, depths, lists, shards, coco]:
         yield from family(random)

@@ -213,6 +213,19 @@ def losses(random: np.random.Generator) -> Cases:
         yield scores(str(keys), table("scored", channels=1, transforms=steps), rest, expected)
 
 
+def doubtful_values(random: np.random.Generator) -> Cases:
+    soft = np.repeat([[0] * 8 + list(range(15, 255, 20)) + [255] * 8], 4, 0)
+    sparse = np.repeat([[0] * 9 + [128] * 9 + [255] * 10], 4, 0)
+    for name, mask in {"soft": soft, "sparse": sparse}.items():
+        put(f"{name}/images/0.png", picture(random, 4, 28))
+        put(f"{name}/masks/0.png", grey(mask))
+    for keys in [{}, {"classes": ["off", "on"]}]:
+        yield refused(f"soft edges with {keys}", table("soft", **keys), "threshold = 128")
+    yield gives("a threshold", table("soft", threshold=128), target=[(soft >= 128).astype(int)])
+    yield refused("values far apart", table("sparse"), "values = [0, 128, 255]", "ignore = 255")
+    yield gives("listed values", table("sparse", values=[0, 128, 255]), target=[sparse // 127])
+
+
 def cases(random: np.random.Generator) -> Cases:
-    for part in [layouts, transforms, losses]:
+    for part in [layouts, doubtful_values, transforms, losses]:
         yield from part(random)

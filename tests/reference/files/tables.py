@@ -210,7 +210,23 @@ def hub_folder():
     yield gives("an index that is kept", {**indexed, "keep": ["key"]}, input=[[1.5, 1]])
 
 
+def parts():
+    """Tables in several files."""
+    rows = pa.table({"a": [1.5, -3.25], "b": [2, 0], "kind": ["thé", "café"]})
+    parquet.write_to_dataset(rows, "by", partition_cols=["kind", "b"])
+    table = {"plugin": "parquet", "path": "by", "label": "kind"}
+    in_order = {"input": EXPECTED["input"][::-1], "target": [0, 1]}
+    yield gives("partitions", table, classes=EXPECTED["classes"], **in_order)
+
+    put("wider/0.csv", "a,kind\n1,x\n")
+    put("wider/1.csv", "a,b,kind\n2,3,y\n")
+    table = {"plugin": "csv", "path": "wider", "label": "kind"}
+    yield refused("a later file with more columns", table, "1.csv", "`b`", "`ignore`")
+    yield gives("a later column that is ignored", {**table, "ignore": ["b"]}, input=[[1], [2]])
+
+
 def cases(random):
+    yield from parts()
     yield from hub_folder()
     yield from csv()
     yield from json_lines()

@@ -1,12 +1,14 @@
 //! Files that no exporter made: sound ones train, and others get a message that says what is wrong.
 
+use rustix::process::Signal;
 use serde_json::Value;
 
 use super::warnings;
 use crate::authors::assert_conforms;
-use crate::support::{Project, assert_has, number};
+use crate::support::{Project, assert_has, number, send, stop, wait_for};
 
-const REFUSED: [(&str, &[&str]); 19] = [
+const REFUSED: [(&str, &[&str]); 20] = [
+    ("centring", &["frozen = [\"mean\"]", "accept = [\"mean\"]"]),
     (
         "unsupported",
         &["Relu with `leak` at `fourth`; Tan at `first`, `second`; org.example.Fused at `third`\n"],
@@ -61,6 +63,48 @@ fn each_trains_or_is_refused_by_name() {
     assert_eq!(result("other", ",read=['weights.bin']"), sound);
     assert_eq!(result("image", "")["eval"]["accuracy"], sound["eval"]["accuracy"]);
     assert_ne!(result("ports", ",inputs={x='input'},outputs={y='output'}"), sound);
+}
+
+#[test]
+fn a_tensor_of_no_layer_is_trained_only_if_the_config_says_so() {
+    let project = handmade();
+    let ones = 1f32.to_le_bytes().repeat(64);
+    for (key, stays) in [("frozen", true), ("accept", false)] {
+        project.train(&using("centring", &format!(",{key}=['mean']")));
+        assert_eq!(project.tensors("out/model.safetensors")["mean"] == ones, stays);
+    }
+}
+
+#[test]
+fn a_padded_field_has_a_mask() {
+    let project = handmade();
+    project.write("rows.jsonl", "{\"x\": [1, 2, 3], \"y\": 0}\n{\"x\": [4], \"y\": 1}\n");
+    let data = "{plugin='jsonl',path='rows.jsonl',label='y',transforms=[]}";
+    let model = using("masking", ",inputs={x='input.present',mask='input.present'}");
+    let spy = "loss={plugin='spy'} metrics=[{plugin='spy',tensors=['output']}] train.max_steps=0";
+    project.train(&format!("data.train={data} data.eval={data} {model} {spy}"));
+    let seen = project.read("out/kept/spy/samples.jsonl");
+    let masks = seen.lines().map(|line| line.parse::<Value>().unwrap()["output"]["values"].clone());
+    assert_eq!(Value::from_iter(masks), serde_json::json!([[1.0, 1.0, 1.0], [1.0, 0.0, 0.0]]));
+}
+
+#[test]
+fn a_file_that_has_changed_is_named_by_eval_and_by_a_new_rank() {
+    let project = handmade();
+    let words = using("image", "");
+    let running = project
+        .start(&format!("{words} train.max_steps=100000000 train.epochs=10000000 --ranks 2"));
+    let ranks = running.next_step();
+    std::fs::copy(project.path("sound.onnx"), project.path("image.onnx")).unwrap();
+    send(ranks[1], Signal::KILL);
+    wait_for("the new rank to be given up", || {
+        project.read("stderr").contains("fewer ranks").then_some(())
+    });
+    assert_has(stop(running).stderr, &["image.onnx has changed since the run first read it"]);
+    assert_has(
+        project.ask("eval out --device cpu").exited(2).stderr,
+        &["image.onnx, which model reads"],
+    );
 }
 
 #[test]

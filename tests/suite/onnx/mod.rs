@@ -60,7 +60,11 @@ fn mobilenet_v2() {
 
 #[test]
 fn a_vision_transformer() {
-    follows_pytorch("vit", "traced-two-samples advised", "");
+    follows_pytorch(
+        "vit",
+        "traced-two-samples advised",
+        "model.accept=['class_token','*embedding']",
+    );
 }
 
 #[test]
@@ -74,8 +78,8 @@ fn a_u_net_with_the_same_bits_on_two_ranks() {
 fn a_transformer_encoder() {
     let project =
         follows_pytorch("encoder", "traced-one-sample advised", "model.frozen=['places']");
-    let unfrozen = project.train("model.path=traced-one-sample.onnx");
-    assert_has(warnings(&unfrozen), &["`places` will be trained", "`frozen`"]);
+    let unsaid = project.run("model.path=traced-one-sample.onnx").exited(2);
+    unsaid.saying(&["frozen = [\"places\"]", "accept = [\"places\"]"]);
     project
         .run("--overwrite model.frozen=['place']")
         .exited(2)
@@ -137,9 +141,30 @@ fn what_a_file_cannot_hold_is_refused() {
         ("detaching", "`detach_()`"),
         ("alpha", "alpha dropout"),
         ("tracking", "running statistics"),
+        ("hidden_detach", "`clone().detach_()`"),
     ] {
-        exported(job, "advised").run("").exited(2).saying(&["advised.onnx", cause]);
+        let project = exported(job, "advised");
+        project.run("").exited(2).saying(&["advised.onnx", cause, "accept = [\"n"]);
+        project.train("model.accept=['n*'] train.max_steps=0");
     }
+    let project = exported("counting", "advised");
+    project.run("").exited(2).saying(&["changes the buffers `centre`", "`frozen`"]);
+    project.train("model.frozen=['centre']");
+}
+
+#[test]
+fn a_fixed_batch_whose_samples_meet_is_not_widened() {
+    for (job, way) in
+        [("centred", "one-sample"), ("centred", "two-samples"), ("attending", "two-samples")]
+    {
+        let refused = exported(job, way).run(&format!("model.path={way}.onnx")).exited(2);
+        refused.saying(&["its samples meet outside batch norm"]);
+    }
+}
+
+#[test]
+fn a_batch_norm_that_is_called_twice() {
+    follows_pytorch("twice", "advised", "");
 }
 
 #[test]
@@ -162,7 +187,9 @@ fn each_kind_of_dropout_acts_in_training() {
     for (job, way) in [("attention-dropout", "traced"), ("channel-dropout", "advised")] {
         let project = exported(job, way);
         let [first, second] = [1, 2].map(|seed| {
-            let run = project.train(&format!("model.path={way}.onnx optimizer.lr=0 seed={seed}"));
+            let run = project.train(&format!(
+                "model.path={way}.onnx model.accept=['places'] optimizer.lr=0 seed={seed}"
+            ));
             (run.events("step")[0]["loss"].clone(), run.summary["eval"].clone())
         });
         assert!(first.0 != second.0 && first.1 == second.1, "{job}: {first:?}, {second:?}");

@@ -86,8 +86,8 @@ fn a_rescan_takes_a_new_file_in_at_one_step_for_all_ranks() {
 #[test]
 fn a_file_that_changes_or_vanishes_is_named() {
     for (words, vanishes, parts) in [
-        ("", false, ["has changed since it was indexed", "set aside"]),
-        ("", true, ["a file has vanished", "set aside"]),
+        ("", false, ["has changed since the run first read it", "set aside"]),
+        ("", true, ["No such file", "set aside"]),
         ("data.train.rescan=true", true, ["files that vanished: 1", "set aside"]),
     ] {
         let (project, file) = on_folder();
@@ -96,7 +96,8 @@ fn a_file_that_changes_or_vanishes_is_named() {
         if vanishes {
             fs::remove_file(project.path(&file)).unwrap();
         } else {
-            project.add_copy(&file, &file[TRAIN.len() + 1..]);
+            project.write("other", [fs::read(project.path(&file)).unwrap(), vec![0]].concat());
+            project.add_copy("other", &file[TRAIN.len() + 1..]);
         }
         assert_eq!(project.await_events("set_aside", 1)[0]["sample"], file);
         project.await_more_steps();
@@ -110,7 +111,7 @@ fn a_rescanned_run_resumes_beside_a_new_class_and_rolls_back_to_the_same_files()
     let calm = project.train(&format!("{words} train.max_steps=14"));
 
     project.preload("strike_ranks");
-    project.write("strikes", "0 16 freeze");
+    project.write("strikes", "0 36 freeze");
     // States are verified by the clock, and after a verification nothing may be left to do again.
     let attempt = |_| {
         _ = fs::remove_dir(project.path("fired-0"));

@@ -11,6 +11,7 @@ mod examples;
 mod giving_up;
 mod gpu;
 mod growing;
+mod identity;
 mod killed;
 mod machines;
 mod replaced_files;

@@ -55,7 +55,7 @@ fn a_replacement_that_sees_other_data_is_refused_and_the_rest_go_on() {
     project.write("length", "280");
     project.stop_and_compare(running, words);
 
-    let parts = ["its data.train has 300 samples", "the run's has 280 samples"];
+    let parts = ["length has changed since the run first read it"];
     faults[1..].iter().for_each(|fault| assert_fault(fault, "mismatch", 1, &parts));
     assert_has(&faults[3], &["goes on with fewer ranks (2)"]);
 }
@@ -66,10 +66,11 @@ fn a_resume_on_changed_data_is_refused() {
     project.train("train.max_steps=5");
     for (file, table) in [("digits/train.csv", "data.train"), ("digits/eval.csv", "data.eval")] {
         let rows = project.read(file);
-        project.write(file, rows.trim_end().rsplit_once('\n').unwrap().0);
-        project.run("").exited(2).saying(&["other data", &format!("{table} had ")]);
         project.write(file, rows.replacen(",16,", ",15,", 1));
-        project.run("").exited(2).saying(&[table, "they have changed"]);
+        project
+            .run("")
+            .exited(2)
+            .saying(&["other data", &format!("{file}, which {table} reads, has changed")]);
         project.write(file, rows);
     }
     assert_eq!(project.run("").exited(0).resumed_at(), Some(5));

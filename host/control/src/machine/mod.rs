@@ -21,8 +21,8 @@ use crate::saving::Saving;
 use crate::strikes::Strikes;
 use crate::trends::Paces;
 use crate::{
-    Advisers, Command, Event, Identity, Occasion, Report, SavePolicy, Schedule, SetAside, Snapshot,
-    StateId, Task,
+    Advisers, Command, Event, FIRST_WEIGHTS, Occasion, RankFacts, Report, SavePolicy, Schedule,
+    SetAside, Snapshot, StateId, Task,
 };
 
 /// What the driver must do, in this order.
@@ -60,7 +60,7 @@ pub struct Start {
     pub saves: SavePolicy,
     /// On the driver's own machine.
     pub ranks: usize,
-    pub identity: Identity,
+    pub rank_facts: RankFacts,
     pub snapshot: Snapshot,
 }
 
@@ -79,7 +79,7 @@ pub struct Machine {
     saving: Saving,
     strikes: Strikes,
     paces: Paces,
-    identity: Identity,
+    rank_facts: RankFacts,
     now: Duration,
     generation: u64,
     /// `None` while a generation is at work.
@@ -105,7 +105,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(Start { schedule, saves, ranks, identity, snapshot }: Start) -> Self {
+    pub fn new(Start { schedule, saves, ranks, rank_facts, snapshot }: Start) -> Self {
         let mut machine = Self {
             backlog: Backlog::new(schedule.batching, ranks),
             planner: Planner::new(schedule, snapshot.mark.clone()),
@@ -113,7 +113,7 @@ impl Machine {
             saving: Saving::new(saves),
             strikes: Strikes::default(),
             paces: Paces::default(),
-            identity,
+            rank_facts,
             now: Duration::ZERO,
             generation: 1,
             regrouping: Some(Regrouping::default()),
@@ -137,13 +137,24 @@ impl Machine {
         &self.verified
     }
 
+    pub fn committed_steps(&self) -> u64 {
+        self.planner.committed.cursor.step
+    }
+
     pub fn set_aside(&self) -> &SetAside {
         &self.planner.set_aside
     }
 
     /// Whether a copy may still be read or written. Ask once the actions are all carried out.
     pub fn needs(&self, copy: StateId) -> bool {
-        copy == self.verified.id || copy > self.verified.id.max(self.last_settled_copy)
+        match copy {
+            FIRST_WEIGHTS => self.is_probing(),
+            _ => copy == self.verified.id || copy > self.verified.id.max(self.last_settled_copy),
+        }
+    }
+
+    fn is_probing(&self) -> bool {
+        self.backlog.jobs.front().is_some_and(|pending| pending.is_probed)
     }
 
     pub fn on_report(&mut self, now: Duration, rank: usize, report: Report) {
@@ -154,7 +165,7 @@ impl Machine {
             process.health.note_progress(now);
         }
         match report {
-            Report::Ready(identity) => self.admit(rank, &identity),
+            Report::Ready(rank_facts) => self.admit(rank, &rank_facts),
             Report::Heartbeat { phase, progress, waiting, memory } => {
                 process.health.beat(now, phase, progress, waiting);
                 if let Some(message) = process.growth.note(&memory) {
@@ -206,7 +217,8 @@ impl Machine {
             let is_copying = self.regrouping.as_ref().map(|it| it.donor() == Some(rank));
             // While a complaint waits for its turn, its rank stands still through no fault of its own.
             let owed = self.backlog.owed_by(rank).next();
-            let has_orders = owed.is_some_and(|at| at == 0 || self.complaint.is_none());
+            let is_held_up = self.complaint.is_some() || self.is_probing();
+            let has_orders = owed.is_some_and(|at| at == 0 || !is_held_up);
             let Some(process) = self.roster.get(rank) else { continue };
             let owes_work = process.is_ready
                 && match is_copying {
@@ -232,6 +244,13 @@ impl Machine {
         self.give_up(fault, None);
     }
 
+    /// As [`abort`](Self::abort), for a fault that may have got into the steps since the verified
+    /// state.
+    pub fn distrust(&mut self, fault: Fault) {
+        self.give_up(fault, None);
+        self.roll_back();
+    }
+
     /// The next thing to do, or `None` until another input comes.
     pub fn poll(&mut self, advisers: &mut impl Advisers) -> Option<Action> {
         while self.actions.is_empty() && !self.has_ended && self.advance(advisers) {}
@@ -246,7 +265,7 @@ impl Machine {
             self.ending.is_none() || matches!(job.task, Task::Train { .. } | Task::Verify { .. })
         };
         if let Some(pending) =
-            self.backlog.jobs.pop_front_if(|it| it.is_done() && is_wanted(&it.job))
+            self.backlog.jobs.pop_front_if(|it| it.is_done() && !it.is_probed && is_wanted(&it.job))
         {
             self.commit(pending, advisers);
             return true;
@@ -255,7 +274,9 @@ impl Machine {
             return self.regroup(advisers);
         }
         let first = self.backlog.jobs.front().map(|pending| pending.number);
-        if let Some(complaint) = self.complaint.take_if(|it| Some(it.number) == first) {
+        if self.backlog.jobs.front().is_some_and(|it| it.is_probed && it.is_done()) {
+            self.judge_probe();
+        } else if let Some(complaint) = self.complaint.take_if(|it| Some(it.number) == first) {
             self.judge(complaint);
         } else if let Some(fault) = self.planner_fault.take_if(|_| first.is_none()) {
             self.give_up(fault, None);

@@ -5,17 +5,19 @@ use trainer_base::{Fault, FaultKind};
 
 use super::{Action, Complaint, Ending, Machine};
 use crate::aside::allowance;
+use crate::backlog::Remedy;
 use crate::roster::named;
-use crate::{BadSample, Event, Identity, Struck, TRAINING_SET, Task};
+use crate::{BadSample, Event, RankFacts, Struck, TRAINING_SET, Task};
 
 /// What is done about a fault, or why nothing more can be; a sentence either way.
 type Verdict = Result<String, String>;
 
 impl Machine {
-    pub(super) fn admit(&mut self, rank: usize, identity: &Identity) {
-        let differing = self.identity.iter().find(|&(field, it)| identity.get(field) != Some(it));
+    pub(super) fn admit(&mut self, rank: usize, rank_facts: &RankFacts) {
+        let differing =
+            self.rank_facts.iter().find(|&(field, it)| rank_facts.get(field) != Some(it));
         let Some((field, expected)) = differing else { return self.enlist(rank) };
-        let found = identity.get(field).map_or("nothing", String::as_str);
+        let found = rank_facts.get(field).map_or("nothing", String::as_str);
         let message =
             format!("it is refused: its {field} has {found}, and the run's has {expected}");
         self.lose(rank, Fault::new(FaultKind::Mismatch, message));
@@ -40,8 +42,20 @@ impl Machine {
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
         let verdict = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
-            (_, Some(index)) => self.leave_out(index, fault.sample.as_deref()),
-            (FaultKind::NonFinite, _) => self.redo_or_skip(),
+            (_, Some(index)) => self.leave_out(
+                index,
+                fault.sample.as_deref(),
+                "It failed again in a fresh instance",
+            ),
+            (FaultKind::NonFinite, _) if self.backlog.jobs[0].was_not_finite => {
+                self.backlog.jobs[0].remedy = Remedy::Probe(fault);
+                self.halt();
+                return;
+            }
+            (FaultKind::NonFinite, _) => {
+                (self.backlog.jobs[0].was_not_finite, self.halt().keeps_evidence) = (true, true);
+                Ok("The step is computed once more.".into())
+            }
             (FaultKind::Io, _) => return self.try_again(fault),
             // The rank has tried a fresh instance already.
             _ => return self.give_up(fault, struck),
@@ -60,36 +74,60 @@ impl Machine {
         self.halt();
     }
 
-    fn leave_out(&mut self, index: u64, name: Option<&str>) -> Verdict {
+    /// `proof` says how the sample is known to be at fault.
+    fn leave_out(&mut self, index: u64, name: Option<&str>, proof: &str) -> Verdict {
         let (set, schedule) = (self.backlog.jobs[0].job.task.set(), &self.planner.schedule);
         let sample = BadSample { set, index, name: name.map_or(index.to_string(), str::to_owned) };
         let train_length = self.planner.cursor.train_length;
         let length = if set == TRAINING_SET { train_length } else { schedule.eval_length };
         let allowed = allowance(schedule.limits.bad_samples, length);
 
-        let (committed, found) =
-            (&self.planner.set_aside.samples, &mut self.backlog.jobs[0].bad_samples);
-        let new = found.iter().chain([&sample]).filter(|it| !committed.contains(it));
-        let count = committed.iter().chain(new).filter(|it| it.set == set).count();
-        if count > allowed && !committed.contains(&sample) {
+        let (committed, found) = (&self.planner.set_aside, &mut self.backlog.jobs[0].bad_samples);
+        let new = found.iter().chain([&sample]).map(|it| (it.set, it.index));
+        let holes =
+            new.filter(|it| !committed.holes.contains(it)).chain(committed.holes.iter().copied());
+        let count = holes.filter(|hole| hole.0 == set).count();
+        if count > allowed && committed.place_of(&sample).is_none() {
             return Err(format!(
-                "It failed again in a fresh instance, and would be one too many to set aside \
-                 ({allowed} allowed by limits.bad_samples)."
+                "{proof}, and would be one too many to set aside ({allowed} allowed by \
+                 limits.bad_samples)."
             ));
         }
         found.push(sample);
         Ok(format!(
-            "It failed again in a fresh instance, so it is set aside ({count} of {allowed} \
-             allowed). Training continues."
+            "{proof}, so it is set aside ({count} of {allowed} allowed). Training continues."
         ))
     }
 
-    fn redo_or_skip(&mut self) -> Verdict {
-        let pending = &mut self.backlog.jobs[0];
-        if !std::mem::replace(&mut pending.was_not_finite, true) {
-            self.halt().keeps_evidence = true;
-            return Ok("The step is computed once more.".into());
+    /// For the oldest job, whose samples have all been tried alone. Unless another is finite alone,
+    /// it may be the model or the loss that fails.
+    pub(super) fn judge_probe(&mut self) {
+        let (struck, pending) = (self.struck(0), &mut self.backlog.jobs[0]);
+        let Remedy::Probe(fault) = std::mem::take(&mut pending.remedy) else { return };
+        let has_control = pending.outcomes().any(|(_, it)| it.has_finite_sample);
+        let suspects = pending.outcomes().flat_map(|(_, it)| it.not_finite.clone());
+        let mut suspects: Vec<_> = suspects.filter(|_| has_control).collect();
+        suspects.sort_by_key(|suspect| suspect.index);
+        suspects.dedup_by_key(|suspect| suspect.index);
+        if suspects.is_empty() {
+            let verdict = self.skip_step();
+            self.pronounce(fault.clone(), struck.clone(), verdict);
         }
+        for suspect in suspects {
+            let proof = "It is so alone, and with the first weights too";
+            let index = suspect.index.unwrap_or_default();
+            let verdict = self.leave_out(index, suspect.sample.as_deref(), proof);
+            let ends_run = verdict.is_err();
+            self.pronounce(suspect.at_step(fault.step), struck.clone(), verdict);
+            if ends_run {
+                break;
+            }
+        }
+        self.halt();
+    }
+
+    fn skip_step(&mut self) -> Verdict {
+        let pending = &mut self.backlog.jobs[0];
         let (skipped, allowed) =
             (&self.planner.committed.skipped_steps, self.planner.schedule.limits.bad_steps);
         let is_recent = |step: &&u64| **step + 2 * BAD_STEPS_TOGETHER as u64 > pending.job.place.0;
@@ -102,7 +140,7 @@ impl Machine {
                 "That is {together} of the latest steps, so the run has diverged. {advice}"
             ))
         } else {
-            pending.must_be_skipped = true;
+            pending.remedy = Remedy::Skip;
             let count = skipped.len() + 1;
             Ok(format!("It is so again, and the step is skipped ({count} of {allowed} allowed)."))
         }
@@ -199,8 +237,7 @@ impl Machine {
             "the weights have overflowed, so the run has diverged",
         );
         let step = Some(self.planner.committed.cursor.step);
-        self.give_up(fault.at_step(step).noting("Try a lower optimizer.lr."), None);
-        self.roll_back();
+        self.distrust(fault.at_step(step).noting("Try a lower optimizer.lr."));
     }
 
     fn struck(&self, at: usize) -> Option<Struck> {

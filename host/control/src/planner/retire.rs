@@ -40,7 +40,8 @@ impl Planner {
             Task::Revise(revision) => {
                 self.events.push_back(Event::Revised { length: revision.length });
             }
-            Task::Predict { .. } | Task::Skip { .. } | Task::Verify { .. } => {}
+            Task::Predict { .. } | Task::Skip { .. } | Task::Verify { .. } | Task::Probe { .. } => {
+            }
         }
         Ok(())
     }

@@ -19,10 +19,10 @@ impl Pair {
     /// Both have joined, and have their first orders.
     pub fn new() -> Self {
         let scenario = Scenario::plain(2);
-        let (snapshot, identity) = (scenario.outset(), [("data".into(), "a".into())].into());
+        let (snapshot, rank_facts) = (scenario.outset(), [("data".into(), "a".into())].into());
         let schedule = Schedule { limits: Limits::default(), ..scenario.schedule };
         let machine =
-            Machine::new(Start { schedule, saves: scenario.saves, ranks: 2, identity, snapshot });
+            Machine::new(Start { schedule, saves: scenario.saves, ranks: 2, rank_facts, snapshot });
         let mut pair = Self { machine, script: scenario.script, generation: 1 };
         pair.both(&Report::Ready([("data".into(), "a".into())].into()));
         pair.both(&Report::Joined);

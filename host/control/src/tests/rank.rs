@@ -177,7 +177,7 @@ impl Rank {
     pub fn advance(&mut self, site: &mut Site) -> Next {
         self.is_crawling = false;
         if self.is_starting() {
-            self.said.push(Report::Ready(Identity::new()));
+            self.said.push(Report::Ready(RankFacts::new()));
             return self.go(Stage::Idle);
         }
         let Some(assignment) = self.assignments.pop_front() else { return Next::Wait };

@@ -1,7 +1,6 @@
 //! The granted paths, read-only, by the names that the config gives them. Links are followed, and
 //! never seen.
 
-use std::fs::Metadata;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path};
 
@@ -14,6 +13,7 @@ use super::file_types::{
 use super::streams::PIECE;
 use super::{Handle, Held, Interface, wrong_sort};
 use crate::bindings::trainer::plugin::host::{Host, Level};
+use crate::files::{FileKind, Found};
 use crate::imports::Context;
 
 /// The path of the one folder that a guest starts with. It stands for both the config's folder and
@@ -31,7 +31,7 @@ impl Context {
     }
 
     /// The granted path that `name` stands for inside `folder`, and what is there.
-    fn look_up(&mut self, folder: &str, name: &str) -> io::Result<(String, Metadata)> {
+    fn look_up(&mut self, folder: &str, name: &str) -> io::Result<(String, Found)> {
         let mut stat = |path: String| {
             self.call.clock.excluding(|| self.files.stat(&path)).map(|found| (path, found))
         };
@@ -62,9 +62,9 @@ impl Context {
                 return Ok(Err(error.into()));
             }
         };
-        Ok(match (found.is_dir(), found.is_file()) {
+        Ok(match (found.kind == FileKind::Folder, found.kind) {
             (false, _) if only_a_folder => Err(ErrorCode::NotDirectory),
-            (false, false) => Err(ErrorCode::Unsupported),
+            (_, FileKind::Other) => Err(ErrorCode::Unsupported),
             (is_folder, _) => Ok(self.hand_out(Handle::Descriptor { path, is_folder })?),
         })
     }
@@ -104,11 +104,11 @@ fn inside(folder: &str, name: &str) -> String {
     format!("{}/{name}", folder.trim_end_matches('/'))
 }
 
-fn described(found: &Metadata) -> Stat {
-    match found.file_type() {
-        sort if sort.is_file() => Stat::new(FileType::RegularFile, found.len()),
-        sort if sort.is_dir() => Stat::new(FileType::Directory, 0),
-        _ => Stat::new(FileType::Unknown, 0),
+fn described(found: &Found) -> Stat {
+    match found.kind {
+        FileKind::File => Stat::new(FileType::RegularFile, found.size),
+        FileKind::Folder => Stat::new(FileType::Directory, 0),
+        FileKind::Other => Stat::new(FileType::Unknown, 0),
     }
 }
 

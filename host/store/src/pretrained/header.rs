@@ -11,6 +11,7 @@ use super::formats::NEITHER;
 use super::reader::Reader;
 use super::stored::{Span, Stored, Tensors, View, dense_strides, known_dtype};
 use super::{Rejection, formats};
+use crate::tensors::CLASSES_KEY;
 
 const LENGTH_BYTES: u64 = 8;
 /// The format's own bound.
@@ -53,6 +54,18 @@ pub(super) fn read(file: &Reader, start: &[u8]) -> Result<Tensors, Rejection> {
         .map_err(|error| Rejection::damaged(format_args!("in its header, {error}")))?;
     file.check_length(data_start.saturating_add(data_length(&listing)?), "header")?;
     Ok(listing.into_iter().map(|(name, listed)| (name, listed.stored(data_start))).collect())
+}
+
+/// The names of the classes, if the header has them.
+pub(super) fn classes(file: &Reader, start: &[u8]) -> Option<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Header {
+        #[serde(rename = "__metadata__")]
+        metadata: BTreeMap<String, String>,
+    }
+    let json = file.read(LENGTH_BYTES, json_length(start).ok()?).ok()?;
+    let Header { metadata } = serde_json::from_slice(&json).ok()?;
+    serde_json::from_str(metadata.get(CLASSES_KEY)?).ok()
 }
 
 fn json_length(start: &[u8]) -> Result<u64, Rejection> {

@@ -11,6 +11,7 @@ mod torch;
 mod values;
 mod walk;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::path::Path;
 
@@ -39,8 +40,10 @@ struct Contents {
 
 #[derive(Debug)]
 pub struct Loaded {
-    /// How many tensors came from the file.
-    pub taken: usize,
+    /// The variables that came from the file.
+    pub taken: HashSet<String>,
+    /// The names of the classes, if the file has them.
+    pub classes: Option<Vec<String>>,
     /// Printable lines on what did not match. There are none in strict mode.
     pub left: Vec<String>,
 }
@@ -98,8 +101,9 @@ impl Pretrained {
         let left = self.judge(&matching, elsewhere)?;
         values::read(&file, &matching.taken, state)?;
         let loaded = matching.taken.iter().map(|pair| pair.wanted.variable.name.as_str());
-        layout.settle_copies(state, &loaded.collect());
-        Ok(Loaded { taken: matching.taken.len(), left })
+        layout.settle_copies(state, &loaded.clone().collect());
+        let classes = header::classes(&file, &file.read(0, file.length.min(formats::START_BYTES))?);
+        Ok(Loaded { taken: loaded.map(str::to_owned).collect(), classes, left })
     }
 
     fn contents(&self, file: &Reader, wanted: &[Slot]) -> Result<Contents, Rejection> {

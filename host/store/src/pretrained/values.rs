@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
+use trainer_core::attributes::SavedType;
 use trainer_core::graph::{Init, Variable, VariableKind};
 
 use super::Rejection;
@@ -90,7 +91,8 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
     };
     let dtype = known_dtype(&stored.dtype).ok_or_else(refuse)?;
     let Variable { kind, init, .. } = &pair.wanted.variable;
-    let is_state = pair.wanted.counter || *kind != VariableKind::Parameter && !is_fractional(init);
+    let is_whole = pair.wanted.counter || pair.wanted.attributes.dtype != SavedType::Float32;
+    let is_state = is_whole || *kind != VariableKind::Parameter && !is_fractional(init);
     let decode: Decode = match dtype {
         Dtype::F32 => |from, to| convert(from, to, f32::from_le_bytes),
         Dtype::F16 => |from, to| convert(from, to, f16::from_le_bytes),

@@ -14,7 +14,7 @@ use trainer_base::desk::Office;
 use trainer_base::limits::Time;
 use trainer_base::text::printable;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
-use trainer_control::{Command, Order, Report, StateId};
+use trainer_control::{Command, FIRST_WEIGHTS, Order, Report, StateId};
 use trainer_net::{Channel, WRONG_SECRET, dial};
 
 use super::link::{Frame, Link};
@@ -169,7 +169,7 @@ impl Agent<'_> {
                     Ok(frame) => self.obey(frame)?,
                     Err(why) => return Ok(stop_signal().map(|signal| Farewell::Stopped { signal }).ok_or(why)),
                 },
-                Some((rank, delivery)) = self.site.ranks.receive() => self.pass_on(rank, delivery)?,
+                Some((rank, delivery)) = self.site.receive() => self.pass_on(rank, delivery)?,
                 _ = ticks.tick() => {
                     self.processes.values().try_for_each(|process| self.show_desks(process))?;
                     signalled += DESKS_INTERVAL * u32::from(stop_signal().is_some());
@@ -217,6 +217,7 @@ impl Agent<'_> {
             }
             Frame::Message(Down::Send { rank, command, seating }) => {
                 if let (Command::Order(order), Some(id)) = (&command, command.state())
+                    && id != FIRST_WEIGHTS
                     && let Some(process) = self.processes.get_mut(&rank)
                 {
                     let Order { generation, number, .. } = *order;

@@ -3,35 +3,56 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-use trainer_base::limits::Time;
+use serde::{Deserialize, Deserializer, Serialize};
+use trainer_base::limits::{DIFFERENCES_SHOWN, Time};
 use trainer_base::watch::blocking;
+use trainer_core::Key;
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::Kind;
+use trainer_sandbox::{Digests, FileDigests};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::backend::Hardware;
 use crate::blueprint::DATA_KEYS;
 use crate::config::result_keys;
+use crate::identity::Places;
 use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::Run;
 
-/// Of each dataset, since an index need not cover the contents of files that are read in place.
-const SAMPLES: u64 = 16;
-const DIFFERENCES_SHOWN: usize = 5;
+/// Of each dataset, as many of its samples are read as these allow, and at least the first number.
+/// The others are compared when two machines have read them.
+const SAMPLES: Range<u64> = 16..4096;
+const SAMPLING: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Fingerprint {
     facts: BTreeMap<String, String>,
     /// By dataset and index. One that cannot be read now is left to the step that meets it.
     samples: BTreeMap<(usize, u64), u64>,
+    /// What its plugins have read so far.
+    #[serde(deserialize_with = "unless_absent")]
+    files: Vec<FileDigests>,
+    /// On the coordinator: all that those are held to, and where it has them.
+    #[serde(skip)]
+    known: (Vec<Arc<Digests>>, Places),
+}
+
+/// So that a machine of an earlier release is told that it is one.
+fn unless_absent<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<FileDigests>, D::Error> {
+    Ok(Vec::deserialize(from).unwrap_or_default())
 }
 
 impl Fingerprint {
-    pub fn take(resolved: &Resolved, run: &Run) -> Result<Self, Refusal> {
+    pub fn take(
+        resolved: &Resolved,
+        run: &Run,
+        mut files: Vec<FileDigests>,
+    ) -> Result<Self, Refusal> {
         let config = toml::Table::try_from(&resolved.config);
         let mut facts = result_keys(&config.map_err(|error| resolved.source.refuse("", error))?);
         // Machines may keep the data in different places. It is the data that is compared.
@@ -39,14 +60,6 @@ impl Fingerprint {
         facts.retain(|key, _| !key.starts_with("model.weights"));
 
         let limit = resolved.config.limits.io;
-        // Such as a vocabulary. A dataset's own files show in its index and samples.
-        resolved.config.clone().visit_plugins(|key, kind, _| {
-            let roots = resolved.spec(key).grants.roots.iter().filter(|_| kind != Kind::Dataset);
-            for (path, nth) in roots.filter(|path| path.is_file()).zip(1..) {
-                facts.insert(format!("file {nth} of {key}"), file_hash(path, limit)?);
-            }
-            Ok(())
-        })?;
         let (version, build) =
             (env!("CARGO_PKG_VERSION"), file_hash("/proc/self/exe".as_ref(), limit)?);
         facts.insert("the binary".into(), format!("{version} (build {build})"));
@@ -65,9 +78,18 @@ impl Fingerprint {
                 format!("{} samples (index {:.8})", print.samples, print.index_xxh3),
             );
         }
-        let of_set =
-            |(set, source)| sample_hashes(source).map(move |(index, hash)| ((set, index), hash));
-        Ok(Self { facts, samples: run.sources.iter().enumerate().flat_map(of_set).collect() })
+        // These reads are no step's, so they stay out of the run's own digests.
+        let sampled = Arc::new(Digests::default());
+        let of_set = |(set, source)| {
+            sample_hashes(source, sampled.clone()).map(move |(index, hash)| ((set, index), hash))
+        };
+        let samples = run.sources.iter().enumerate().flat_map(of_set).collect();
+        files.extend(sampled.take_news());
+        Ok(Self { facts, samples, files, known: (vec![sampled], resolved.places()) })
+    }
+
+    pub fn hold_to(&mut self, digests: Arc<Digests>) {
+        self.known.0.push(digests);
     }
 
     /// How `theirs` differs from this one, the coordinator's, if it does.
@@ -86,7 +108,12 @@ impl Fingerprint {
         let sample = self.samples.iter().map(|(&place, hash)| (place, hash)).find(differs);
         let sample =
             sample.map(|((set, index), _)| format!("sample {index} of {} differs", DATA_KEYS[set]));
-        let all: Vec<_> = facts.chain(sample).take(DIFFERENCES_SHOWN).collect();
+        let (known, places) = &self.known;
+        let files = theirs.files.iter().filter(|seen| known.iter().any(|it| it.contradict(seen)));
+        let files: BTreeSet<_> = files.map(|seen| &seen.file).collect();
+        let files =
+            files.into_iter().map(|it| format!("its copy of {}, differs", places.describe(it)));
+        let all: Vec<_> = facts.chain(files).chain(sample).take(DIFFERENCES_SHOWN).collect();
         (!all.is_empty()).then(|| all.join("; "))
     }
 }
@@ -102,13 +129,21 @@ fn file_hash(path: &Path, limit: Time) -> Result<String, Refusal> {
     Ok(format!("{:016x}", hash.digest()))
 }
 
-fn sample_hashes(source: &Source) -> impl Iterator<Item = (u64, u64)> + use<> {
-    let mut pipeline = Pipeline::of_dataset(source).ok();
+fn sample_hashes(
+    source: &Source,
+    digests: Arc<Digests>,
+) -> impl Iterator<Item = (u64, u64)> + use<> {
+    let mut source = source.clone();
+    source.dataset.digests = Some(digests.clone());
+    let (mut pipeline, began) = (Pipeline::of_dataset(&source).ok(), Instant::now());
     let length = pipeline.as_ref().map_or(0, |it| it.description().length);
+    let has_time = move |&nth: &u64| nth < SAMPLES.start || began.elapsed() < SAMPLING;
     // The first failure ends it, as each may take a deadline.
-    (0..length.min(SAMPLES)).map_while(move |nth| {
-        let index = length / length.min(SAMPLES) * nth;
-        let batch = pipeline.as_mut()?.load(&Load { places: vec![Some(index)], ..Load::default() });
-        Some((index, xxh3_64(&postcard::to_stdvec(&batch.ok()?).ok()?)))
+    (0..length.min(SAMPLES.end)).take_while(has_time).map_while(move |nth| {
+        let (index, pipeline) = (Key(0).permute(length, nth), pipeline.as_mut()?);
+        let batch = pipeline.load(&Load { places: vec![Some(index)], ..Load::default() }).ok()?;
+        let seen = pipeline.take_reads().into_iter().flat_map(|read| read.digests);
+        seen.for_each(|seen| _ = digests.add(seen));
+        Some((index, xxh3_64(&postcard::to_stdvec(&batch).ok()?)))
     })
 }

@@ -13,7 +13,7 @@ use trainer_base::desk::Glance;
 use trainer_base::limits::RANKS;
 use trainer_base::text::printable;
 use trainer_base::{Fault, FaultKind, Limits, SharedFile};
-use trainer_control::{Command, StateId};
+use trainer_control::{Command, FIRST_WEIGHTS, StateId};
 
 use self::reception::{Event, Reception};
 use super::link::{Frame, Link};
@@ -300,7 +300,7 @@ impl Cluster {
         let Some(node) = node else { return Ok(()) };
         if let Some((id, copy)) = command.state().zip(copy)
             && node.copies.insert(id)
-            && seating.is_some()
+            && (seating.is_some() || id == FIRST_WEIGHTS)
         {
             node.link.send_copy(id, copy);
         }

@@ -7,20 +7,27 @@ use toml::{Table, Value};
 /// Tables that cannot change the result.
 const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 
-/// Whether these may change depends on the scheduler.
 const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
 /// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
 /// changes the samples, the dataset's index shows it.
-const SAYS_WHAT_WAS_ASSUMED: [&str; 6] =
-    ["encoding", "keep", "all_splits", "box_format", "relative", "as_exported"];
+const SAYS_WHAT_WAS_ASSUMED: [&str; 8] =
+    ["encoding", "keep", "all_splits", "box_format", "relative", "as_exported", "accept", "ignore"];
 
-/// A phrase for each key that does not have the value that it had.
+/// A phrase for each key that does not have the value that it had. All but the first kind leave it
+/// the same run, if they would have changed nothing so far.
 #[derive(Default)]
 pub struct Differences {
-    /// Those that make it another run.
     pub in_result: Vec<String>,
     pub in_length: Vec<String>,
+    /// The scheduler, and the learning rates that it starts from.
+    pub in_rates: Vec<String>,
+    /// When groups of parameters are frozen.
+    pub in_freezes: Vec<String>,
+    /// The evaluation set, the metrics, and when they are used.
+    pub in_evaluation: Vec<String>,
+    /// Where a standard plugin's files are.
+    pub in_place: Vec<String>,
     /// A standard plugin is of another release.
     pub in_build: Vec<String>,
 }
@@ -31,29 +38,55 @@ impl Differences {
         let is_built_in = |table: &str| {
             [&stored, &given].iter().all(|config| config.contains_key(&format!("{table}.built_in")))
         };
+        // A rescanned set's index, which checkpoints hold, has its paths.
+        let may_move =
+            |table: &str| is_built_in(table) && !given.contains_key(&format!("{table}.rescan"));
         let shown =
             |value: Option<&&Value>| value.map_or("not set".to_owned(), ToString::to_string);
         let mut differences = Self::default();
         for key in stored.keys().chain(given.keys()).collect::<BTreeSet<_>>() {
             let (was, now) = (stored.get(key), given.get(key));
-            let list = match key.rsplit_once('.') {
+            let (table, name) = key.rsplit_once('.').unwrap_or(("", key));
+            let is_group = table.starts_with("optimizer.groups.");
+            let list = match name {
                 _ if was == now => continue,
-                Some((_, "if_missing" | "built_in" | "own_transforms")) => continue,
-                Some((table, name))
-                    if was.is_none()
-                        && SAYS_WHAT_WAS_ASSUMED.contains(&name)
-                        && is_built_in(table) =>
+                "if_missing" | "built_in" | "own_transforms" => continue,
+                _ if was.is_none()
+                    && SAYS_WHAT_WAS_ASSUMED.contains(&name)
+                    && is_built_in(table) =>
                 {
                     continue;
                 }
-                Some((table, "sha256")) if is_built_in(table) => &mut differences.in_build,
+                "sha256" if is_built_in(table) => &mut differences.in_build,
+                "path" | "read" if was.and(now).is_some() && may_move(table) => {
+                    &mut differences.in_place
+                }
                 _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
+                _ if key.starts_with("scheduler.") => &mut differences.in_rates,
+                "lr" if is_group || table == "optimizer" => &mut differences.in_rates,
+                "frozen_until" | "frozen_after" if is_group => &mut differences.in_freezes,
+                _ if is_of_evaluation(key) => &mut differences.in_evaluation,
                 _ => &mut differences.in_result,
             };
             list.push(format!("{key} was {}, and is now {}", shown(was), shown(now)));
         }
         differences
     }
+
+    /// Those that would show in the steps to come.
+    pub fn in_settings(&self) -> Vec<String> {
+        let Self { in_result, in_length, in_rates, in_freezes, in_evaluation, .. } = self;
+        [in_result, in_length, in_rates, in_freezes, in_evaluation]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .collect()
+    }
+}
+
+/// For a dotted key, or that of a table.
+pub fn is_of_evaluation(key: &str) -> bool {
+    ["data.eval", "metrics", "train.eval_every_"].iter().any(|start| key.starts_with(start))
 }
 
 /// The keys that a step's result depends on, by dotted name, each with its value as TOML.

@@ -18,7 +18,7 @@ use trainer_base::text::with_suggestion;
 use trainer_control::{Batching, Length};
 use trainer_core::{Error, Result, ensure};
 
-pub use difference::{Differences, hyperparameters, result_keys};
+pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
 pub use groups::{GroupTable, check_patterns};
 pub use optimizer::Optimizer;
 pub use plugin_table::{PluginTable, anchored};

@@ -72,7 +72,9 @@ impl PluginTable {
             blocking(format!("looking for {}", path.display()), limit, || existing(&path))
                 .map_err(|why| Error::config(key, self.advised(why)))
         };
-        let mut grants = Grants { base: base.into(), ..Grants::default() };
+        let mut grants =
+            Grants { base: base.into(), is_rescanned: self.rescan, ..Grants::default() };
+        let spelt = |path: &Path| base.join(path).components().collect();
         match options.get_mut("path") {
             Some(Value::String(path)) => {
                 let given = from_home(path);
@@ -84,10 +86,13 @@ impl PluginTable {
                 match matched.as_deref().unwrap_or(std::slice::from_ref(&given)) {
                     [only] => {
                         grants.roots.push(find("path", only)?);
+                        grants.origins.push(spelt(only));
                         *path = text(only);
                     }
                     several => {
                         *path = text(&given);
+                        let holds_all = |it: &&Path| several.iter().all(|one| one.starts_with(it));
+                        grants.origins.extend(several[0].ancestors().find(holds_all).map(spelt));
                         let roots = several.iter().map(|it| find("path", it));
                         grants.pattern = Some(Arc::new(Pattern {
                             text: path.clone(),
@@ -102,12 +107,13 @@ impl PluginTable {
         }
         for (nth, path) in self.read.iter().enumerate() {
             grants.roots.push(find(&format!("read.{nth}"), &from_home(path))?);
+            grants.origins.push(spelt(&from_home(path)));
         }
         for (key, value) in &options {
             ensure!(fits_json(value), key = key, "plugins take no dates, `inf` or `nan`");
         }
         let config = serde_json::to_string(&options)?;
-        Ok(PluginSpec { name: self.plugin.clone(), config, grants })
+        Ok(PluginSpec { name: self.plugin.clone(), config, grants, fields: Default::default() })
     }
 
     /// Adds `if_missing` to a message about a missing file.

@@ -75,7 +75,7 @@ fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
         let table: PluginTable = toml::from_str(lines)?;
         let spec = table.spec(&std::env::current_dir()?, limits.io).map_err(|it| it.message)?;
         let plugin = sandbox.admit(&spec.name, &catalog.read(&spec.name)?)?;
-        let dataset = Binding { plugin, config: spec.config, grants: spec.grants };
+        let dataset = Binding::new(plugin, spec.config, spec.grants);
         let index = Dataset::build_index(&dataset, &role, None).map_err(|it| it.message.clone())?;
         let source = Source { dataset, role, index, transforms: Vec::new(), limits };
         Ok(Pipeline::open(&source).map_err(|it| it.message.clone())?)

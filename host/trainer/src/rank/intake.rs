@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::iter::Zip;
-use std::time::Duration;
 use std::{slice, vec};
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_collective::tree::{Subtree, subtrees};
 use trainer_control::{MicroBatch, Order, Phase};
 use trainer_core::Batch;
-use trainer_loader::Loaded;
+use trainer_loader::{Effort, Loaded};
+use trainer_sandbox::Digests;
 
 use super::in_loading;
 use super::link::Link;
@@ -24,15 +24,21 @@ pub struct Intake<'a> {
     link: &'a Link,
     coming: Zip<slice::Iter<'a, MicroBatch>, vec::IntoIter<Loaded>>,
     taken: VecDeque<(&'a MicroBatch, Batch)>,
+    digests: &'a Digests,
     /// The loaders' work on those, and not the wait for them: when loading sets the pace, all of
     /// that falls to the rank that is a little behind.
-    pub loading: Duration,
+    pub loading: &'a mut Effort,
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(link: &'a Link, order: &'a Order, batches: Vec<Loaded>) -> Self {
+    pub fn new(
+        link: &'a Link,
+        order: &'a Order,
+        batches: Vec<Loaded>,
+        (digests, loading): (&'a Digests, &'a mut Effort),
+    ) -> Self {
         let coming = order.work.micro_batches.iter().zip(batches);
-        Self { link, coming, taken: VecDeque::new(), loading: Duration::ZERO }
+        Self { link, coming, taken: VecDeque::new(), digests, loading }
     }
 
     /// `most` says how many micro-batches like that one a group may have.
@@ -54,8 +60,13 @@ impl<'a> Intake<'a> {
     fn take_up_to(&mut self, count: usize) -> Result<(), Fault> {
         for (micro, loaded) in self.coming.by_ref().take(count.saturating_sub(self.taken.len())) {
             self.link.enter(Phase::Loading);
-            let (batch, cost) = loaded.take().map_err(|it| in_loading(it, &loaded.request))?;
-            self.loading += cost;
+            let earlier = self.loading.reads.len();
+            let batch = loaded.take(self.loading).map_err(|it| in_loading(it, &loaded.request))?;
+            let reads = self.loading.reads[earlier..].iter_mut();
+            // Another try finds the file changed, and knows whether that costs only a sample.
+            reads.flat_map(|read| read.digests.drain(..)).try_for_each(|it| self.digests.add(it)).map_err(
+                |_| Fault::new(FaultKind::Io, "a file has changed between two reads of it"),
+            )?;
             self.taken.push_back((micro, batch));
         }
         Ok(())

@@ -15,8 +15,9 @@ use trainer_base::timesheet::{self, Account};
 use trainer_base::watch::{PROGRESS, WAITING, lock};
 use trainer_base::{Fault, FaultKind, desk};
 use trainer_control::{Phase, Report};
+use trainer_sandbox::Digests;
 
-use crate::protocol::{self, Envelope, Header, Message, Setup};
+use crate::protocol::{self, Header, Input, Message, Setup};
 
 const LONGEST_BEAT: Duration = Duration::from_millis(100);
 
@@ -49,7 +50,7 @@ impl Link {
         protocol::decode(&body)
     }
 
-    pub fn next_envelope(&self) -> Envelope {
+    pub fn next_input(&self) -> Input {
         self.receive().unwrap_or_else(|_| leave())
     }
 
@@ -81,6 +82,14 @@ impl Link {
             Phase::Computing | Phase::Updating | Phase::Copying => Some(Account::Compute),
             Phase::Idle | Phase::Reducing => Some(Account::Waiting),
         });
+    }
+
+    /// Sends what this process has newly read.
+    pub fn hand_in_digests(&self, digests: &Digests, step: Option<u64>) {
+        let files = digests.take_news();
+        if !files.is_empty() {
+            self.send(&Message::Read { step, files });
+        }
     }
 
     pub fn hand_in_timesheet(&self) {

@@ -3,6 +3,7 @@
 mod glimpses;
 mod intake;
 mod link;
+mod probe;
 mod worker;
 
 use std::mem::ManuallyDrop;
@@ -15,21 +16,21 @@ use trainer_base::desk::Office;
 use trainer_base::watch::{self, Cancel, Wait};
 use trainer_base::{Fault, SharedFile, timesheet, tuning};
 use trainer_collective::Switchboard;
-use trainer_control::{Command, Phase, Report, Task};
+use trainer_control::{Command, Order, Phase, Report, TRAINING_SET, Task};
 use trainer_core::Key;
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
 use trainer_loader::{Loader, Pipeline, Request};
-use trainer_sandbox::{Note, Sandbox};
+use trainer_sandbox::{Digests, Note, Sandbox};
 
 use self::link::Link;
 use self::worker::{Assignment, Worker};
 use crate::backend::{Backend, Hardware};
-use crate::blueprint::{Blueprint, Library, identity};
-use crate::protocol::{KeptFile, Message, Setup};
+use crate::blueprint::{Blueprint, DATA_KEYS, Library, rank_facts};
+use crate::protocol::{Input, KeptFile, Message, Setup};
 use crate::recipe::Call;
 use crate::runner::{Runner, cannot_start, load_for};
-use crate::{BAD_INPUT, logging};
+use crate::{BAD_INPUT, logging, protocol};
 
 pub fn main() -> ExitCode {
     let Ok((link, setup)) = Link::connect() else {
@@ -65,13 +66,15 @@ fn serve<D: Backend>(
         link.send(&Message::Keep(KeptFile { plugin: plugin.into(), name: name.into(), contents }));
         Ok(())
     });
-    let library = Library::open(Sandbox::new(*limits, keeper).map_err(cannot_start)?, code)?;
+    let mut library = Library::open(Sandbox::new(*limits, keeper).map_err(cannot_start)?, code)?;
+    let digests = SharedFile::open(setup.digests).and_then(|it| protocol::decode(&it.freeze()?));
+    let digests = library.digests.insert(Arc::new(digests.map_err(cannot_start)?)).clone();
     let sources = library.sources(&setup.blueprint)?;
     let runner = Runner::<D>::open(&library, &setup.blueprint, place)?;
     let described =
         sources.iter().map(|it| Ok(Pipeline::of_dataset(it)?.raw_description().clone()));
-    let identity =
-        identity(&described.collect::<Result<Vec<_>, Fault>>()?, runner.programs.layout());
+    let facts =
+        rank_facts(&described.collect::<Result<Vec<_>, Fault>>()?, runner.programs.layout());
 
     let witness = move |note: Note, request: &Request| {
         link.send(&Message::Note(note.map(|fault| in_loading(fault, request))));
@@ -80,16 +83,18 @@ fn serve<D: Backend>(
     let (loader, key) = (loader.map_err(cannot_start)?, *key);
     let (sender, assignments) = mpsc::channel();
     let listener = thread::Builder::new().name("orders".into());
-    listener.spawn(move || listen(link, &loader, key, &sender)).map_err(cannot_start)?;
+    let known = digests.clone();
+    listener.spawn(move || listen(link, &loader, key, &known, &sender)).map_err(cannot_start)?;
 
     let switchboard = setup.switchboard.clone().map(|(ip, secret)| Switchboard::open(ip, secret));
     let switchboard = switchboard.transpose().map_err(cannot_start)?;
     switchboard.iter().for_each(|it| link.send(&Message::Listening(it.port)));
 
     // Never dropped: giving up the memory of a GPU that hangs would hang too.
-    let mut worker = ManuallyDrop::new(Worker::new(link, setup, runner, switchboard));
+    let mut worker =
+        ManuallyDrop::new(Worker::new(link, setup, runner, (sources, digests), switchboard));
     link.enter(Phase::Idle);
-    link.report(Report::Ready(identity));
+    link.report(Report::Ready(facts));
     let wait = Wait { name: "an order", limit: None, cancel: &Cancel::default() };
     loop {
         worker.obey(wait.receive(&assignments)?)?;
@@ -99,13 +104,30 @@ fn serve<D: Backend>(
 
 /// Starts loading for each order as it comes, which is well before its turn. A halt takes effect
 /// here, at once, whatever the step thread is waiting for.
-fn listen(link: &Link, loader: &Loader, key: Key, assignments: &Sender<Assignment>) {
+fn listen(
+    link: &Link,
+    loader: &Loader,
+    key: Key,
+    digests: &Digests,
+    assignments: &Sender<Assignment>,
+) {
     let (mut revision, mut cancel) = (None, Cancel::default());
     loop {
-        let (envelope, mut batches) = (link.next_envelope(), Vec::new());
+        let envelope = match link.next_input() {
+            Input::Command(envelope) => *envelope,
+            Input::Digests(files) => {
+                files.into_iter().for_each(|seen| _ = digests.merge(seen));
+                continue;
+            }
+            Input::Rescanned => {
+                digests.forget(DATA_KEYS[TRAINING_SET]);
+                continue;
+            }
+        };
+        let mut batches = Vec::new();
         match &envelope.command {
             Command::Halt { .. } => cancel.cancel(),
-            Command::HandOver { .. } => {}
+            Command::HandOver { .. } | Command::Order(Order { task: Task::Probe { .. }, .. }) => {}
             Command::Join(membership) => {
                 (revision, cancel) = (membership.revision.clone(), Cancel::default());
             }

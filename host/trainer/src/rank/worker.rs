@@ -1,5 +1,6 @@
 //! The step loop, and the other things that a rank can be told to do.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use trainer_base::limits::Time;
@@ -7,17 +8,20 @@ use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_collective::{Exchange, Reduction, Switchboard, Wiring};
 use trainer_control::{
-    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing, Task,
+    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing,
+    TRAINING_SET, Task,
 };
-use trainer_core::Batch;
+use trainer_core::{Batch, Revision};
 use trainer_cuda::Terms;
-use trainer_loader::Loaded;
-use trainer_sandbox::Note;
+use trainer_loader::{Effort, Loaded, Pipeline, Source};
+use trainer_sandbox::{Digests, Note};
 
 use super::glimpses::Glimpses;
 use super::intake::{Group, Intake};
 use super::link::Link;
+use super::probe::Probe;
 use crate::backend::Backend;
+use crate::identity::FailedSample;
 use crate::protocol::{Envelope, Message, Setup};
 use crate::runner::{Forward, Runner, cannot_start, on_device};
 use crate::state;
@@ -39,8 +43,13 @@ pub struct Worker<'a, D: Backend> {
     link: &'static Link,
     setup: &'a Setup,
     runner: Runner<D>,
+    sources: Vec<Source>,
+    digests: Arc<Digests>,
+    /// For the order in hand.
+    loading: Effort,
     switchboard: Option<Switchboard>,
     follower: Follower,
+    revision: Option<Arc<Revision>>,
     glimpses: Glimpses,
     seat: Option<Seat<D::Reduction>>,
 }
@@ -50,10 +59,23 @@ impl<'a, D: Backend> Worker<'a, D> {
         link: &'static Link,
         setup: &'a Setup,
         runner: Runner<D>,
+        (sources, digests): (Vec<Source>, Arc<Digests>),
         switchboard: Option<Switchboard>,
     ) -> Self {
-        let (follower, glimpses) = Default::default();
-        Self { link, setup, runner, switchboard, follower, glimpses, seat: None }
+        let (loading, follower, glimpses) = Default::default();
+        Self {
+            link,
+            setup,
+            runner,
+            sources,
+            digests,
+            loading,
+            switchboard,
+            follower,
+            glimpses,
+            revision: None,
+            seat: None,
+        }
     }
 
     /// A fault from here ends the process.
@@ -80,14 +102,30 @@ impl<'a, D: Backend> Worker<'a, D> {
             }
             Command::Order(_) => return Ok(()),
         };
-        let Err(fault) = result else { return Ok(()) };
+        let Err(mut fault) = result else { return Ok(()) };
         self.follower.pause();
         match fault.kind {
             FaultKind::Cancelled => {}
             FaultKind::Device | FaultKind::RankExit => return Err(fault),
-            _ => self.link.report(Report::Failed { generation, number, fault }),
+            _ => {
+                self.identify_sample(&mut fault);
+                self.link.report(Report::Failed { generation, number, fault });
+            }
         }
         Ok(())
+    }
+
+    /// Names the sample that a fault blames, and says where it lies, so that it may be repaired there.
+    fn identify_sample(&self, fault: &mut Fault) {
+        if let Some(id @ (set, index)) = fault.set.zip(fault.index).filter(|_| fault.sample_is_bad)
+        {
+            let revision = self.revision.as_ref().filter(|_| set == TRAINING_SET);
+            let dataset = Pipeline::of_dataset(&self.sources[set]);
+            fault.sample = dataset.and_then(|mut it| it.name(index, revision)).ok();
+            let (grants, io) = (&self.sources[set].dataset.grants, self.setup.blueprint.limits.io);
+            let sample = FailedSample::new(id, &self.loading.reads, grants, io);
+            self.link.send(&Message::SampleFailed(sample));
+        }
     }
 
     /// Nothing that outlives the step changes before `update`, and that changes all or nothing.
@@ -97,10 +135,10 @@ impl<'a, D: Backend> Worker<'a, D> {
         batches: Vec<Loaded>,
         rates: &[f64],
     ) -> Result<Outcome, Fault> {
-        let Self { link, runner, seat, glimpses, .. } = self;
+        let Self { link, runner, seat, glimpses, digests, loading, .. } = self;
         let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
         let (mut intake, mut busy, mut passes) =
-            (Intake::new(link, order, batches), Duration::ZERO, Vec::new());
+            (Intake::new(link, order, batches, (digests, loading)), Duration::ZERO, Vec::new());
         while let Some(Group { subtree, members }) = intake
             .next(|batch| computing(link, order, |tell| runner.most_abreast(order, batch, &tell)))?
         {
@@ -113,6 +151,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             passes.push(forward.pass);
             busy += started.elapsed();
         }
+        link.hand_in_digests(digests, order.task.step());
         gather(link, order, passes);
 
         link.enter(Phase::Reducing);
@@ -124,8 +163,8 @@ impl<'a, D: Backend> Worker<'a, D> {
         if !result.applied {
             return Err(Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite"));
         }
-        busy += intake.loading;
-        Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, standing: None })
+        busy += loading.time;
+        Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, ..Outcome::default() })
     }
 
     fn carry_out(
@@ -134,18 +173,39 @@ impl<'a, D: Backend> Worker<'a, D> {
         batches: Vec<Loaded>,
         copy: Option<Handle>,
     ) -> Result<(), Fault> {
+        self.loading = Effort::default();
         let outcome = match &order.task {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
-                let (mut intake, mut passes) = (Intake::new(self.link, order, batches), Vec::new());
+                let loading = (&*self.digests, &mut self.loading);
+                let (mut intake, mut passes) =
+                    (Intake::new(self.link, order, batches, loading), Vec::new());
                 while let Some(Group { members, .. }) = intake.next(|_| Ok(1))? {
                     passes.push(forward(self.link, order, &mut self.runner, members)?.pass);
                 }
+                self.link.hand_in_digests(&self.digests, None);
                 gather(self.link, order, passes);
                 Outcome::default()
             }
+            Task::Probe { .. } => {
+                self.link.enter(Phase::Computing);
+                let Self { runner, seat, sources, revision, loading, .. } = self;
+                let sums = seat
+                    .as_mut()
+                    .expect("an admitted order has a seat")
+                    .reduction
+                    .next_leaf(&mut runner.device)?;
+                let data = (&sources[TRAINING_SET], revision.as_ref(), &mut loading.reads);
+                let mut outcome = Probe::new(order, runner, sums, data).run(copy)?;
+                outcome.not_finite.iter_mut().for_each(|fault| self.identify_sample(fault));
+                outcome
+            }
             // The loader applies a revision, to the orders that follow.
-            Task::Revise(_) | Task::Skip { .. } => Outcome::default(),
+            Task::Revise(revision) => {
+                self.revision = Some(revision.clone());
+                Outcome::default()
+            }
+            Task::Skip { .. } => Outcome::default(),
             Task::Verify { .. } => {
                 let started = Instant::now();
                 let standing = self.survey(copy)?;
@@ -203,6 +263,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             }
         }
         self.follower.join(membership);
+        self.revision.clone_from(&membership.revision);
 
         self.link.enter(Phase::Reducing);
         let reduction = self.runner.device.join(hosts, terms)?;

@@ -13,6 +13,7 @@ use trainer_store::{CONFIG, RunView};
 
 use crate::backend::Hardware;
 use crate::config::Source;
+use crate::identity::Identity;
 use crate::journal::Stateful;
 use crate::programs::Programs;
 use crate::recipe::{Call, Recipe};
@@ -69,8 +70,18 @@ fn replay(args: &cli::Replay) -> Result<Result<(), Fault>, Refusal> {
         Ok(())
     })?;
     let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
+    let mut identity = Identity::read(&folder, u64::MAX).map_err(|error| refuse(&error))?;
+    let mut places = resolved.places();
+    places.0.retain(|table, _| recipe.call.uses(table));
+    let changes = identity.verify(&places, resolved.config.limits.io);
+    if !changes.is_empty() {
+        return Err(refuse(&"its files are not as the run read them").with_lines(changes));
+    }
+    if resolved.config.data.train.rescan {
+        identity.hold_index(&folder).map_err(|error| refuse(&error))?;
+    }
     let scene = Scene {
-        run: preflight::check(&resolved, Some(&folder), 1, Hardware::Cpu)?,
+        run: preflight::check(&resolved, &mut identity, 1, Hardware::Cpu)?,
         resolved,
         folder,
         was_not_finite: recipe.was_not_finite,
@@ -105,7 +116,7 @@ impl Scene {
             Call::Adviser { key, saved, asks } => {
                 let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
                 match key.as_str() {
-                    "sampler" => Sampler::open(&resolved.bind(&key), &run.raw)
+                    "sampler" => Sampler::open(&resolved.bind(&key), &run.sampler_data(resolved))
                         .and_then(|mut it| ask(&mut it)),
                     "scheduler" => Scheduler::open(&resolved.bind(&key), &run.groups)
                         .and_then(|mut it| ask(&mut it)),

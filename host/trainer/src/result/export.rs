@@ -1,12 +1,13 @@
 use std::collections::BTreeSet;
 
 use trainer_base::text::printable;
-use trainer_store::{CONFIG, select_weights};
+use trainer_store::{CONFIG, RunView, select_weights};
 
 use super::destination::Destination;
 use super::{exit_status, weights};
 use crate::cli;
 use crate::config::Source;
+use crate::description::{RunDescription, class_names};
 use crate::refusal::Refusal;
 
 pub fn main(args: &cli::Export) -> Result<u8, Refusal> {
@@ -14,8 +15,13 @@ pub fn main(args: &cli::Export) -> Result<u8, Refusal> {
     let chosen = weights::choose(&args.weights, &config)?;
     let module = args.prefix.as_deref().unwrap_or_default().trim_end_matches('.');
     let prefix = if module.is_empty() { String::new() } else { format!("{module}.") };
+    let described = RunView::new(&args.weights.run, &config.limits).description();
+    let described = described.ok().flatten().and_then(|it| RunDescription::decode(&it).ok());
+    let are_names =
+        |classes: &&[String]| classes.iter().zip(0u64..).any(|(it, at)| it.parse() != Ok(at));
+    let classes = described.as_ref().and_then(|it| class_names(&it.transformed)).filter(are_names);
     let (mut taken, mut modules) = (0, BTreeSet::new());
-    let file = select_weights(&chosen.file, |name| {
+    let file = select_weights(&chosen.file, classes, |name| {
         modules.extend(name.match_indices('.').take(2).map(|(end, _)| name[..end].to_owned()));
         name.strip_prefix(&prefix).inspect(|_| taken += 1).map(str::to_owned)
     });

@@ -14,7 +14,7 @@ use trainer_base::watch::{Cancel, Wait, lock};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
-use trainer_loader::{Loaded, Loader, Pipeline, Request};
+use trainer_loader::{Effort, Loaded, Loader, Pipeline, Request};
 use trainer_sandbox::{Note, twice};
 
 use super::trained::Trained;
@@ -134,8 +134,9 @@ impl Passes {
             let Some((mut micro, mut loaded)) = ahead.pop_front() else { return Ok(()) };
             let mut samples: Vec<_> = micro.indices().map(|index| (index, None)).collect();
             let pass = loop {
-                let forward =
-                    loaded.take().and_then(|(it, _)| runner.forward(&order, &micro, it, &tell));
+                let forward = loaded
+                    .take(&mut Effort::default())
+                    .and_then(|it| runner.forward(&order, &micro, it, &tell));
                 let fault = match forward {
                     Ok(forward) => break forward.pass,
                     Err(fault) => fault,

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use toml::{Table, Value};
 use trainer_base::text::shell_word;
-use trainer_control::Tally;
+use trainer_control::{EVALUATION_SET, Tally};
 use trainer_core::{Key, Mode, Named, Role, TensorType};
 use trainer_graph::Image;
 use trainer_loader::{Load, Pipeline, Source as DataSource};
@@ -12,9 +12,10 @@ use trainer_store::{CONFIG, RunView, decode_weights};
 
 use super::weights;
 use crate::blueprint::Blueprint;
-use crate::config::{Config, PluginTable, Source};
+use crate::config::{Config, PluginTable, Source, is_of_evaluation};
 use crate::conv_methods::ConvMethods;
 use crate::description::RunDescription;
+use crate::identity::Identity;
 use crate::programs::Programs;
 use crate::refusal::Refusal;
 use crate::setup::{Resolved, hardware, preflight};
@@ -42,12 +43,13 @@ impl Trained {
             Source::load(&args.weights.run.join(CONFIG), &Vec::from_iter(limits.cloned()))?;
         let chosen = weights::choose(&args.weights, &stored)?;
         let described = describe(args, &stored)?;
-        let resolved = resolve(args, mode, &stored, &described)?;
+        let mut resolved = resolve(args, mode, &stored, &described)?;
+        resolved.keep_classes(&described.dataset);
         let config = &resolved.config;
+        check_files(args, &stored, &resolved)?;
 
         let role = Role { mode, ..resolved.role(DATA, Some(&described.dataset)) };
-        let table = config.data.eval.as_ref().expect("`resolve` gives it one");
-        let data = preflight::open_data(&resolved, DATA, table, role, None)?;
+        let data = preflight::open_data(&resolved, EVALUATION_SET, role, &mut Identity::default())?;
         let length = data.pipeline.description().length;
         if stored.data.eval.is_none() && !sets(args, "data.eval.transforms") {
             check_steady(&stored, &data.source, length)?;
@@ -103,6 +105,33 @@ impl Trained {
         let (tally, step) = (Tally { objective, names }, chosen.step);
         let (source, conv_methods) = (data.source, Mutex::default());
         Ok(Self { resolved, blueprint, source, length, state, step, tally, outputs, conv_methods })
+    }
+}
+
+/// The tables that the command line leaves as they were must find the files that the run read.
+fn check_files(args: &cli::Inference, stored: &Config, resolved: &Resolved) -> Result<(), Refusal> {
+    let (run, mut places) = (&args.weights.run, resolved.places());
+    let is_replaced = |table: &str| match table {
+        DATA => args.input.is_some() || sets(args, "data.eval.path") || stored.data.eval.is_none(),
+        "model" => sets(args, "model.plugin"),
+        _ => sets(args, table),
+    };
+    let is_used = |table: &str| is_of_evaluation(table) || matches!(table, "model" | "loss");
+    places.0.retain(|table, _| is_used(table) && !is_replaced(table));
+    if stored.data.eval.is_none() {
+        let own = |table: String| table.replacen(DATA, "data.train", 1);
+        places.0 = places.0.into_iter().map(|(table, grants)| (own(table), grants)).collect();
+    }
+    let identity = Identity::read(&RunView::new(run, &stored.limits), u64::MAX);
+    let mut identity = identity.map_err(|error| Refusal::new(run.display(), error))?;
+    let changes = identity.verify(&places, resolved.config.limits.io);
+    let is_of_data = changes.iter().any(|line| line.contains("data.eval reads"));
+    let advice =
+        is_of_data.then(|| "To take the samples as they are now, name them with --input.".into());
+    match changes.is_empty() {
+        true => Ok(()),
+        false => Err(Refusal::new(run.display(), "its files are not as the run read them")
+            .with_lines(changes.into_iter().chain(advice))),
     }
 }
 

@@ -54,10 +54,14 @@ fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
     let Field { classes, padding, shape, .. } = target;
     // A mask's 255 has become "no class" by now, which is what the key asks for.
     let is_met = ignored as f64 == *padding || ignored == 255 && shape.len() == 2;
-    if is_met || classes.is_empty() || (0..classes.len() as i64).contains(&ignored) {
+    let spelt = classes.iter().position(|name| *name == ignored.to_string());
+    // A dataset is told of a negative one, and makes no class of it.
+    if is_met
+        || classes.is_empty()
+        || ignored < classes.len() as i64 && (ignored >= 0 || spelt.is_none())
+    {
         return Ok(());
     }
-    let spelt = classes.iter().position(|name| *name == ignored.to_string());
     let why = match spelt {
         Some(class) => format!(
             "the label {ignored} is read as a class, number {class}; write {} for a row that has \

@@ -4,22 +4,23 @@
 use std::sync::Arc;
 
 use trainer_base::{Fault, Limits};
-use trainer_control::{Identity, Pass, Schedule, Subtotals, Tally};
+use trainer_control::{EVALUATION_SET, Pass, RankFacts, Schedule, Subtotals, TRAINING_SET, Tally};
 use trainer_core::{
-    Batch, Description, Element, Figure, Form, Group, Key, Mode, Named, Role, Tensor, TensorType,
-    with_dtype,
+    Batch, DType, Description, Element, Field, Figure, Form, Group, Key, Mode, Named, Role, Tensor,
+    TensorType, with_dtype,
 };
 use trainer_graph::{Image, Layout};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Dataset, Index, Metric, Sampler, Scheduler};
-use trainer_store::{DataPrint, DataPrints, RunView};
+use trainer_sandbox::{Digests, Metric, Sampler, Scheduler};
+use trainer_store::{DataPrint, DataPrints};
 
 use super::micro_batch;
 use super::rescans::check_rescannable;
 use super::resolve::Resolved;
 use crate::backend::Hardware;
-use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, PluginSpec, identity};
-use crate::config::{PluginTable, check_patterns};
+use crate::blueprint::{Blueprint, DATA_KEYS, DataSpec, NetworkSpec, PluginSpec, rank_facts};
+use crate::config::check_patterns;
+use crate::identity::Identity;
 use crate::programs::{Programs, Purpose};
 use crate::refusal::Refusal;
 
@@ -27,13 +28,15 @@ use crate::refusal::Refusal;
 pub struct Run {
     pub blueprint: Blueprint,
     pub schedule: Schedule,
-    pub identity: Identity,
+    pub rank_facts: RankFacts,
+    /// What this machine knows of the files that plugins have read.
+    pub digests: Arc<Digests>,
     pub layout: Arc<Layout>,
     pub image: Image,
     /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
     pub arena_bytes: usize,
     pub groups: Vec<Group>,
-    /// The training set before any transform, as the sampler sees it.
+    /// The training set before any transform.
     pub raw: Description,
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
@@ -42,6 +45,16 @@ pub struct Run {
     pub trial_figures: Option<Vec<Figure>>,
     /// One sample of the evaluation set has been seen to come in two ways.
     pub is_evaluation_random: bool,
+}
+
+impl Run {
+    /// The training set as its sampler is told of it.
+    pub fn sampler_data(&self, resolved: &Resolved) -> Description {
+        let mut data = self.raw.clone();
+        let hash = Field::tensor(Field::SAMPLE_HASH, DType::Int64, &[]);
+        data.fields.extend(resolved.config.data.train.rescan.then_some(hash));
+        data
+    }
 }
 
 pub struct OpenData {
@@ -81,10 +94,10 @@ impl OpenData {
     }
 }
 
-/// `earlier` is the folder of a run that this one goes on from.
+/// `earlier` is of the run that this one goes on from, if there is one.
 pub fn check(
     resolved: &Resolved,
-    earlier: Option<&RunView>,
+    earlier: &mut Identity,
     loader_threads: usize,
     hardware: Hardware,
 ) -> Result<Run, Refusal> {
@@ -94,20 +107,12 @@ pub fn check(
 /// Also gives the full micro-batch that it has planned for.
 pub fn check_with_batch(
     resolved: &Resolved,
-    earlier: Option<&RunView>,
+    earlier: &mut Identity,
     loader_threads: usize,
     hardware: Hardware,
 ) -> Result<(Run, Batch), Refusal> {
     let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
-    // A rescanned set is as the run last saw it, whatever has come since.
-    let held =
-        earlier.filter(|_| config.data.train.rescan).map(|it| it.checkpoints().newest_index());
-    let held = held.transpose().map_err(|error| Refusal::new("--out", error))?.flatten();
-    let role = resolved.role("data.train", None);
-    let mut train = open_data(resolved, "data.train", &config.data.train, role, held)?;
-    let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
-    let eval = config.data.eval.as_ref().map(|it| open_data(resolved, "data.eval", it, role, None));
-    let mut eval = eval.transpose()?;
+    let (mut train, mut eval) = open_sets(resolved, earlier)?;
 
     let mut batching = config.train.batching();
     if let Some(gpus) = hardware.gpus().filter(|_| config.train.is_micro_batch_open()) {
@@ -147,11 +152,6 @@ pub fn check_with_batch(
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
     let described: Vec<_> =
         sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
-    let prints = DATA_KEYS.iter().zip(sets.clone()).map(|(&key, set)| {
-        let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
-        let index_xxh3 = format!("{:032x}", set.source.index.print.unwrap_or_default());
-        (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
-    });
     let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
     let blueprint = Blueprint {
         key: schedule.key,
@@ -165,8 +165,8 @@ pub fn check_with_batch(
         loader_threads,
         hardware,
     };
-    let (identity, image) =
-        (identity(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
+    let (rank_facts, image) =
+        (rank_facts(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
     let workspaces = blueprint.hardware.gpus().map_or(Ok(0), |gpus| {
         let program = programs.get(&Purpose::whole(Mode::Train, &train.batch));
         let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
@@ -176,14 +176,15 @@ pub fn check_with_batch(
     let run = Run {
         blueprint,
         schedule,
-        identity,
+        rank_facts,
+        digests: resolved.library.digests.clone().unwrap_or_default(),
         layout,
         image,
         arena_bytes: programs.largest_arena + workspaces,
         groups,
         raw: train.pipeline.raw_description().clone(),
         sources,
-        data: prints.collect(),
+        data: prints(resolved, &train, eval.as_ref()),
         trial_figures,
         is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
@@ -198,18 +199,41 @@ fn open<T>(
     open(&resolved.bind(key)).map_err(|fault| resolved.refuse(key, &fault))
 }
 
+fn open_sets(
+    resolved: &Resolved,
+    earlier: &mut Identity,
+) -> Result<(OpenData, Option<OpenData>), Refusal> {
+    let train = open_data(resolved, TRAINING_SET, resolved.role("data.train", None), earlier)?;
+    let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
+    let eval = resolved.config.data.eval.as_ref();
+    let eval = eval.map(|_| open_data(resolved, EVALUATION_SET, role, earlier)).transpose()?;
+    Ok((train, eval))
+}
+
+/// Opens the datasets alone.
+pub fn data_prints(resolved: &Resolved, earlier: &mut Identity) -> Result<DataPrints, Refusal> {
+    open_sets(resolved, earlier).map(|(train, eval)| prints(resolved, &train, eval.as_ref()))
+}
+
+fn prints(resolved: &Resolved, train: &OpenData, eval: Option<&OpenData>) -> DataPrints {
+    let prints = DATA_KEYS.iter().zip([train].into_iter().chain(eval)).map(|(&key, set)| {
+        let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
+        let index_xxh3 = format!("{:032x}", set.source.index.print.unwrap_or_default());
+        (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
+    });
+    prints.collect()
+}
+
+/// The config must have that dataset.
 pub fn open_data(
     resolved: &Resolved,
-    key: &str,
-    table: &PluginTable,
+    set: usize,
     role: Role,
-    held_index: Option<Vec<u8>>,
+    earlier: &mut Identity,
 ) -> Result<OpenData, Refusal> {
-    let config = &resolved.config;
-    let index = open(resolved, key, |plugin| match &held_index {
-        Some(bytes) => Index::of_bytes(bytes),
-        None => Dataset::build_index(plugin, &role, None),
-    })?;
+    let (config, key) = (&resolved.config, DATA_KEYS[set]);
+    let table = resolved.table(key);
+    let index = open(resolved, key, |plugin| earlier.index(set, plugin, &role))?;
     if table.rescan {
         let fits = check_rescannable((*index.bytes).as_ref());
         fits.map_err(|fault| resolved.source.refuse("data.train.rescan", &fault.message))?;
@@ -323,7 +347,7 @@ fn trial_figures(
     let mut figures = subtotals.figures(tally);
     for (nth, table) in resolved.config.metrics.iter().enumerate() {
         let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
-        let mut metric = Metric::open(&binding.without_keeping(), data).ok()?;
+        let mut metric = Metric::open(&binding.muted(), data).ok()?;
         let (batch, _) = rehearse(programs, Mode::Evaluate, &eval.batch).ok()?;
         let own =
             metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());

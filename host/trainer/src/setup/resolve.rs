@@ -7,6 +7,7 @@ use std::sync::Arc;
 use trainer_base::Fault;
 use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
+use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_sandbox::{Binding, Kind, Sandbox};
 use trainer_store::{HubFile, Pretrained};
@@ -15,6 +16,7 @@ use super::kept::KeptFiles;
 use crate::blueprint::{Library, NetworkSpec, PluginSpec};
 use crate::catalog::Catalog;
 use crate::config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
+use crate::identity::Places;
 use crate::refusal::Refusal;
 
 /// Under these standard losses, these standard datasets take whole numbers for quantities.
@@ -57,6 +59,9 @@ impl Resolved {
             names.contains(&&*table.plugin) && catalog.path(&table.plugin).is_none()
         };
         let is_regression = is_among(&config.loss, &REGRESSION_LOSSES);
+        let ignored = config.loss.options.get("ignore_index").and_then(toml::Value::as_integer);
+        let target =
+            FieldAttributes { ignore_index: ignored.filter(|&it| it < 0), ..Default::default() };
         config.visit_plugins(|key, kind, table| {
             let refuse = |error: Error| source.refuse_error(key, &error);
             let mut own = table.clone();
@@ -67,7 +72,9 @@ impl Resolved {
                     *task = "regression".into();
                 }
             }
-            let spec = own.spec(&source.base, limits.io).map_err(refuse)?;
+            let mut spec = own.spec(&source.base, limits.io).map_err(refuse)?;
+            spec.grants.table = key.to_owned();
+            spec.fields.extend((kind == Kind::Dataset).then(|| ("target".into(), target.clone())));
             let name = &table.plugin;
             if !files.contains_key(name) {
                 let wasm =
@@ -129,6 +136,27 @@ impl Resolved {
         granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
     }
 
+    /// A label that a run has begun with as a class stays one, whatever the loss ignores.
+    pub fn keep_classes(&mut self, begun: &Description) {
+        let is_class = |label: &mut i64| {
+            begun.field("target").is_ok_and(|it| it.classes.contains(&label.to_string()))
+        };
+        let targets = self.tables.iter_mut().filter_map(|(.., spec)| spec.fields.get_mut("target"));
+        targets.for_each(|target| _ = target.ignore_index.take_if(is_class));
+    }
+
+    pub fn places(&self) -> Places {
+        Places(self.tables.iter().map(|(key, _, it)| (key.clone(), it.grants.clone())).collect())
+    }
+
+    /// A hash of all that the scheduler is opened with.
+    pub fn schedule_hash(&self) -> String {
+        let (PluginSpec { name, config, .. }, (groups, _)) =
+            (self.spec("scheduler"), self.config.optimizer.all_groups());
+        let rates: Vec<_> = groups.iter().map(|group| (&group.name, group.rate)).collect();
+        sha256(serde_json::json!([name, config, rates]).to_string().as_bytes())
+    }
+
     /// What the dataset at `key` is opened for. `training` is the training set, if this is another.
     pub fn role(&self, key: &str, training: Option<&Description>) -> Role {
         let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
@@ -146,6 +174,10 @@ impl Resolved {
     /// A fault of the model or the loss, whose tables are named after their kinds.
     pub fn refuse_network(&self, fault: &Fault) -> Refusal {
         self.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), fault)
+    }
+
+    pub fn table(&self, key: &str) -> &PluginTable {
+        &self.entry(key).1
     }
 
     pub fn sha256(&self, key: &str) -> String {

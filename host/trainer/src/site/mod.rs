@@ -3,7 +3,7 @@
 mod processes;
 
 use std::collections::hash_map::{Entry, HashMap};
-use std::io;
+use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -11,13 +11,14 @@ use serde::{Deserialize, Serialize};
 use trainer_base::SharedFile;
 use trainer_base::desk::Office;
 use trainer_collective::{Exchange, Wiring};
-use trainer_control::{Command, StateId};
+use trainer_control::{Command, Report, StateId, TRAINING_SET};
 use trainer_net::Secret;
 
 pub use self::processes::Delivery;
 use self::processes::Ranks;
+use crate::blueprint::DATA_KEYS;
 use crate::cli::Train;
-use crate::protocol::{Envelope, Setup};
+use crate::protocol::{Envelope, Input, Message, Setup};
 use crate::setup::preflight::Run;
 
 /// The machines of a generation, in the order of their seats.
@@ -36,14 +37,16 @@ pub struct Site<'a> {
     pub copies: HashMap<StateId, Arc<SharedFile>>,
     /// The latest generation, and the memory that it reduces through.
     exchange: Option<(u64, SharedFile)>,
+    /// The digests that each rank is to start with.
+    handed: HashMap<usize, SharedFile>,
     first_rank: usize,
     switchboard: Option<(IpAddr, Secret)>,
 }
 
 impl<'a> Site<'a> {
     pub fn new(run: &'a Run, args: &'a Train) -> Self {
-        let (ranks, copies) = (Ranks::new(), HashMap::new());
-        Self { run, args, ranks, copies, exchange: None, first_rank: 0, switchboard: None }
+        let (ranks, (copies, handed)) = (Ranks::new(), Default::default());
+        Self { run, args, ranks, copies, handed, exchange: None, first_rank: 0, switchboard: None }
     }
 
     /// Makes it one of several machines. Its ranks listen there, for those that have the secret.
@@ -59,6 +62,8 @@ impl<'a> Site<'a> {
     pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<Office>)> {
         let Self { run, args, .. } = self;
         let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
+        let digests = SharedFile::new("digests")?;
+        digests.file().write_all(&postcard::to_stdvec(&*run.digests).map_err(io::Error::other)?)?;
         let setup = Setup {
             rank,
             local_rank: args.compute.tasks.sharing_gpus().1 * args.compute.ranks + rank
@@ -68,9 +73,39 @@ impl<'a> Site<'a> {
             switchboard: self.switchboard.clone(),
             blueprint: run.blueprint.clone(),
             office: desks.handle(),
+            digests: digests.handle(),
         };
+        self.handed.insert(rank, digests);
         let (office, pid) = (Office::open(desks)?, self.ranks.start(rank)?);
         self.ranks.send(rank, &setup).map(|()| (pid, office))
+    }
+
+    /// The next thing that a rank says. Nothing is lost if the wait is given up.
+    pub async fn receive(&mut self) -> Option<(usize, Delivery)> {
+        let (rank, delivery) = self.ranks.receive().await?;
+        match &delivery {
+            Delivery::Message(Message::Report(Report::Ready(_))) => _ = self.handed.remove(&rank),
+            Delivery::Message(Message::Read { files, .. }) => {
+                // A conflict is for the coordinator to find.
+                let merge = |seen: &_| self.run.digests.merge(Clone::clone(seen)).ok()?;
+                let news: Vec<_> = files.iter().filter_map(merge).collect();
+                if !news.is_empty() {
+                    self.tell_all(&Input::Digests(news), Some(rank));
+                }
+            }
+            _ => {}
+        }
+        Some((rank, delivery))
+    }
+
+    pub fn note_rescan(&self) {
+        self.run.digests.forget(DATA_KEYS[TRAINING_SET]);
+        self.tell_all(&Input::Rescanned, None);
+    }
+
+    fn tell_all(&self, input: &Input, but: Option<usize>) {
+        let ranks = self.first_rank..self.first_rank + self.args.compute.ranks;
+        ranks.filter(|&rank| Some(rank) != but).for_each(|rank| _ = self.ranks.send(rank, input));
     }
 
     /// A copy of the state, which is empty until it is written.
@@ -110,7 +145,7 @@ impl<'a> Site<'a> {
             }
             exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
         }
-        self.ranks.send(rank, &Envelope { command, state, exchange, wiring })
+        self.ranks.send(rank, &Input::Command(Envelope { command, state, exchange, wiring }.into()))
     }
 
     /// Tells the ranks that wait here that one elsewhere is getting on.

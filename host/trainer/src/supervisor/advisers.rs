@@ -7,8 +7,9 @@ use trainer_base::{Fault, FaultKind};
 use trainer_control::{Adviser, Advisers, PluginStates, TRAINING_SET};
 use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
 use trainer_loader::Pipeline;
-use trainer_sandbox::{Binding, Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
+use trainer_sandbox::{Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
 
+use super::audited::Audited;
 use super::namer::Namer;
 use crate::journal::{Ask, Journaled};
 use crate::setup::Resolved;
@@ -16,16 +17,16 @@ use crate::setup::preflight::Run;
 use crate::setup::rescans::{Rescans, check_rescannable};
 
 pub struct Plugins {
-    sampler: Journaled<Sampler>,
-    scheduler: Journaled<Scheduler>,
+    sampler: Audited<Sampler>,
+    scheduler: Audited<Scheduler>,
+    /// How often the scheduler has been asked for rates.
+    decided: u64,
     metrics: Vec<Journaled<Metric>>,
     training_set: Renewable<Pipeline>,
     revision: Option<Arc<Revision>>,
     /// `None` unless the config asks for them.
     pub rescans: Option<Rescans>,
     namer: Option<Arc<Namer>>,
-    sampler_binding: Binding,
-    scheduler_binding: Binding,
     tell: Rc<dyn Fn(Note)>,
 }
 
@@ -36,21 +37,22 @@ impl Plugins {
         let metrics = resolved.library.metrics(&run.blueprint).into_iter().enumerate();
         let metrics = metrics
             .map(|(nth, it)| Journaled::new(&format!("metrics.{nth}"), it, tell.clone(), most));
-        let (binding, data) = (resolved.bind("sampler"), run.raw.clone());
-        let sampler = Renewable::new(None, move || Sampler::open(&binding, &data));
-        let (binding, groups) = (resolved.bind("scheduler"), run.groups.clone());
-        let scheduler = Renewable::new(None, move || Scheduler::open(&binding, &groups));
+        let (data, groups) = (run.sampler_data(resolved), run.groups.clone());
+        let (sampler, scheduler) = (resolved.bind("sampler"), resolved.bind("scheduler"));
         let source = run.sources[TRAINING_SET].clone();
         Self {
-            sampler: Journaled::new("sampler", sampler, tell.clone(), most),
-            scheduler: Journaled::new("scheduler", scheduler, tell.clone(), most),
+            sampler: Audited::new((sampler, Kind::Sampler), tell.clone(), move |it| {
+                Sampler::open(it, &data)
+            }),
+            scheduler: Audited::new((scheduler, Kind::Scheduler), tell.clone(), move |it| {
+                Scheduler::open(it, &groups)
+            }),
+            decided: 0,
             metrics: metrics.collect(),
             training_set: Renewable::new(None, move || Pipeline::of_dataset(&source)),
             revision: None,
             rescans: resolved.config.data.train.rescan.then(Rescans::default),
             namer: None,
-            sampler_binding: resolved.bind("sampler"),
-            scheduler_binding: resolved.bind("scheduler"),
             tell,
         }
     }
@@ -64,8 +66,8 @@ impl Plugins {
     /// Restores both states now, so that one which is refused is found before training.
     pub fn try_states(&mut self, states: &PluginStates) -> Result<(), Fault> {
         self.rewind(states, None);
-        self.sampler.read(&Ask::Save, Sampler::save)?;
-        self.scheduler.read(&Ask::Save, Scheduler::save).map(drop)
+        self.sampler.own.read(&Ask::Save, Sampler::save)?;
+        self.scheduler.own.read(&Ask::Save, Scheduler::save).map(drop)
     }
 
     fn follow(&mut self, revision: Option<Arc<Revision>>) {
@@ -114,7 +116,12 @@ impl Plugins {
 
 impl Advisers for Plugins {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault> {
-        self.sampler.change(Ask::Prepare(epoch), |it| it.prepare(epoch))
+        let request = self.sampler.change(Ask::Prepare(epoch), |it| it.prepare(epoch))?;
+        // Now, so that the epoch's first page is compared before a step uses it.
+        if matches!(request, Request::Begin(_)) {
+            self.sampler.state(Sampler::save, self.decided)?;
+        }
+        Ok(request)
     }
 
     fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>, Fault> {
@@ -124,8 +131,8 @@ impl Advisers for Plugins {
     fn observe_samples(&mut self, seen: &Arc<Observation>) -> Result<(), Fault> {
         let ask = Ask::ObserveSamples(seen.clone());
         self.sampler.change(ask, |it| it.observe(Observation::clone(seen)))?;
-        if self.sampler.is_worth_saving() {
-            self.sampler.state(Sampler::save)?;
+        if self.sampler.own.is_worth_saving() {
+            self.sampler.save(Sampler::save)?;
         }
         Ok(())
     }
@@ -146,6 +153,7 @@ impl Advisers for Plugins {
     }
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {
+        self.decided += 1;
         self.scheduler.change(Ask::Decide(progress), |it| it.decide(progress))
     }
 
@@ -171,13 +179,16 @@ impl Advisers for Plugins {
     }
 
     fn states(&mut self) -> Result<PluginStates, Fault> {
-        let sampler = self.sampler.state(Sampler::save)?;
-        Ok(PluginStates { sampler, scheduler: self.scheduler.state(Scheduler::save)? })
+        let sampler = self.sampler.state(Sampler::save, self.decided)?;
+        Ok(PluginStates {
+            sampler,
+            scheduler: self.scheduler.state(Scheduler::save, self.decided)?,
+        })
     }
 
     fn rewind(&mut self, states: &PluginStates, revision: Option<&Arc<Revision>>) {
-        self.sampler.rewind(Some(states.sampler.clone()));
-        self.scheduler.rewind(Some(states.scheduler.clone()));
+        self.sampler.rewind(states.sampler.clone());
+        self.scheduler.rewind(states.scheduler.clone());
         self.metrics.iter_mut().for_each(|metric| metric.rewind(None));
         self.training_set.discard();
         self.follow(revision.cloned());
@@ -185,8 +196,8 @@ impl Advisers for Plugins {
 
     fn blame(&self, adviser: Adviser, how: String) -> Fault {
         match adviser {
-            Adviser::Sampler => self.sampler_binding.broke_contract(Kind::Sampler, how),
-            Adviser::Scheduler => self.scheduler_binding.broke_contract(Kind::Scheduler, how),
+            Adviser::Sampler => self.sampler.broke_contract(how),
+            Adviser::Scheduler => self.scheduler.broke_contract(how),
         }
     }
 }

@@ -11,6 +11,7 @@ use trainer_base::SharedFile;
 use trainer_base::limits::{SHUTDOWN, Size, Time, WAITING_EVENT_BYTES, WAITING_SPANS};
 use trainer_base::timesheet::Span;
 use trainer_base::watch::{self, Cancel, Poll, Wait, lock, moved, stop_signal};
+use trainer_core::attributes::SavedType;
 use trainer_graph::Part;
 use trainer_report::{Picture, Report, TensorBoard};
 use trainer_store::{Appender, Follower, RunFolder, StoreError};
@@ -208,7 +209,7 @@ impl<'a> Curator<'a> {
     fn make_histograms(&mut self) {
         let Some((step, copy)) = lock(&self.exhibit.weights).take() else { return };
         let Ok(image) = copy.freeze() else { return };
-        for part in self.subject.variables.iter().filter(|part| !part.is_count) {
+        for part in self.subject.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
             let values =
                 image.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
             self.board.histogram(

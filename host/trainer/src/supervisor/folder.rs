@@ -6,11 +6,15 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 use trainer_base::Limits;
 use trainer_base::watch::blocking;
-use trainer_store::{EventLog, RunFolder, RunView, Status, StoreError, Summary};
+use trainer_control::{Freeze, TRAINING_SET};
+use trainer_store::{DataPrints, EventLog, Reach, RunFolder, RunView, Status, StoreError, Summary};
 
+use super::ledger::Ledger;
+use crate::blueprint::DATA_KEYS;
 use crate::cli::Train;
-use crate::config::Differences;
+use crate::config::{Differences, GroupTable, is_of_evaluation};
 use crate::description::RunDescription;
+use crate::identity::{Identity, data_changes};
 use crate::refusal::Refusal;
 use crate::setup::Resolved;
 
@@ -23,6 +27,12 @@ pub struct Claim {
     folder: Option<RunFolder>,
     /// From the run that the folder holds.
     pub differences: Differences,
+    pub former_freezes: Vec<Freeze>,
+    /// The step of that run's newest checkpoint. At 0 there is nothing to go on from.
+    pub saved_step: u64,
+    reach: Option<Reach>,
+    /// Whether it has finished, or an evaluation has had a say in it.
+    pub has_evaluated: bool,
     /// As in the description of that run.
     pub fitted_micro_batch: Option<NonZeroUsize>,
 }
@@ -38,16 +48,27 @@ impl Claim {
             && !args.overwrite
             && let Some(bytes) = RunView::new(&path, &limits).description().map_err(refuse)?
         {
-            fitted_micro_batch =
-                RunDescription::decode(&bytes).ok().and_then(|it| it.fitted_micro_batch);
+            let described = RunDescription::decode(&bytes).ok();
+            described.iter().for_each(|it| resolved.keep_classes(&it.dataset));
+            fitted_micro_batch = described.and_then(|it| it.fitted_micro_batch);
             let train = &mut resolved.config.train;
             let usual = train.batching().micro_batch;
             train.default_micro_batch = Some(fitted_micro_batch.map_or(usual, usize::from));
         }
         let config = resolved.stored_form()?;
-        let (overwrite, differences) = (args.overwrite, Differences::default());
-        let mut claim =
-            Self { path, config, limits, overwrite, folder: None, differences, fitted_micro_batch };
+        let mut claim = Self {
+            path,
+            config,
+            limits,
+            overwrite: args.overwrite,
+            folder: None,
+            differences: Differences::default(),
+            former_freezes: Vec::new(),
+            saved_step: 0,
+            reach: None,
+            has_evaluated: false,
+            fitted_micro_batch,
+        };
         if exists {
             let (folder, mut inputs) = (claim.open()?, resolved.inputs());
             inputs.push(args.config.clone());
@@ -80,6 +101,47 @@ impl Claim {
         Ok(Some(summary))
     }
 
+    /// What the folder's run has read, once that is found to be unchanged.
+    pub fn identity(&self, resolved: &Resolved, is_over: bool) -> Result<Identity, Refusal> {
+        let Some(folder) = self.earlier().filter(|_| is_over || self.saved_step > 0) else {
+            return Ok(Identity::default());
+        };
+        let last_step = if is_over { u64::MAX } else { self.saved_step };
+        let mut identity = Identity::read(folder, last_step).map_err(refuse)?;
+        let Differences { in_place, in_rates, .. } = &self.differences;
+        if !identity.is_recorded && !in_place.is_empty() {
+            return Err(self.another_run("it holds another run", in_place));
+        }
+        if resolved.config.data.train.rescan {
+            identity.hold_index(folder).map_err(refuse)?;
+            if is_over || self.reach.as_ref().is_some_and(|reach| reach.is_at_epoch_end) {
+                identity.forget(|table| table == DATA_KEYS[TRAINING_SET]);
+            }
+        }
+        identity.forget(|table| !self.has_evaluated && is_of_evaluation(table));
+        identity.forget(|table| !in_rates.is_empty() && table == "scheduler");
+        self.unless_changed(identity.verify(&resolved.places(), self.limits.io)).map(|()| identity)
+    }
+
+    /// Holds the datasets' indexes to those of the newest checkpoint.
+    pub fn check_data(&self, resolved: &Resolved, found: &DataPrints) -> Result<(), Refusal> {
+        let mut stored = self.reach.iter().flat_map(|it| it.data.clone()).collect::<DataPrints>();
+        // A rescanned set goes on from the checkpoint's own index.
+        stored.retain(|key, _| match is_of_evaluation(key) {
+            true => self.has_evaluated,
+            false => !resolved.config.data.train.rescan,
+        });
+        self.unless_changed(data_changes(&stored, found))
+    }
+
+    fn unless_changed(&self, changes: Vec<String>) -> Result<(), Refusal> {
+        if changes.is_empty() {
+            return Ok(());
+        }
+        let lines = [changes, self.differences.in_place.clone()].concat();
+        Err(self.another_run("it holds a run on other data", &lines))
+    }
+
     pub fn refusal(&self, why: &str) -> Refusal {
         let advice = "pass --overwrite to replace it, or choose another --out";
         Refusal::new(format_args!("--out {}", self.path.display()), format_args!("{why}; {advice}"))
@@ -107,14 +169,21 @@ impl Claim {
         Ok(scratch)
     }
 
-    pub fn take(mut self, description: &RunDescription) -> Result<(RunFolder, EventLog), Refusal> {
+    pub fn take(
+        mut self,
+        description: &RunDescription,
+        identity: Identity,
+    ) -> Result<(RunFolder, EventLog, Ledger), Refusal> {
         let description = description.encode().map_err(|error| Refusal::new("--out", error))?;
         let folder = self.folder.take().map_or_else(|| self.open(), Ok)?;
         if self.overwrite {
             folder.clear().map_err(refuse)?;
+        } else if self.saved_step == 0 {
+            folder.clear_checkpoints().map_err(refuse)?;
         }
         let events = folder.begin(&self.config.to_string(), &description).map_err(refuse)?;
-        Ok((folder, events))
+        let ledger = Ledger::open(&folder, identity).map_err(refuse)?;
+        Ok((folder, events, ledger))
     }
 
     fn open(&mut self) -> Result<RunFolder, Refusal> {
@@ -127,11 +196,33 @@ impl Claim {
             return Err(self.refusal(&format!("it holds a {file} that is of no run")));
         };
         self.differences = Differences::between(&stored, &self.config);
-        match &self.differences.in_result[..] {
-            [] => Ok(folder),
-            some => Err(self.another_run("it holds another run", some)),
+        self.former_freezes = freezes(&stored);
+        let (checkpoints, summary) = (folder.checkpoints(), folder.summary().map_err(refuse)?);
+        self.saved_step = checkpoints.list().map_err(refuse)?.first().map_or(0, |it| it.step);
+        self.reach = checkpoints.newest_reach().map_err(refuse)?.filter(|it| it.step > 0);
+        let is_finished = summary.as_ref().is_some_and(|it| it.status == Status::Finished);
+        self.has_evaluated = is_finished || self.reach.as_ref().is_some_and(|it| it.has_evaluated);
+
+        let took_no_step =
+            !is_finished && summary.is_some_and(|it| it.steps + self.saved_step == 0);
+        let Differences { in_result, in_evaluation, .. } = &self.differences;
+        let is_other = !in_result.is_empty() || self.has_evaluated && !in_evaluation.is_empty();
+        match is_other && !took_no_step {
+            true => Err(self.with_other_settings()),
+            false => Ok(folder),
         }
     }
+
+    pub fn with_other_settings(&self) -> Refusal {
+        let lines = [self.differences.in_settings(), self.differences.in_place.clone()].concat();
+        self.another_run("it holds another run", &lines)
+    }
+}
+
+fn freezes(config: &toml::Table) -> Vec<Freeze> {
+    let groups: Option<Vec<GroupTable>> =
+        config.get("optimizer").and_then(|it| it.get("groups")?.clone().try_into().ok());
+    groups.iter().flatten().map(GroupTable::freeze).collect()
 }
 
 pub fn refuse(error: StoreError) -> Refusal {

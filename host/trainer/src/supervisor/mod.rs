@@ -4,12 +4,14 @@
 mod account;
 mod advisers;
 mod announce;
+mod audited;
 mod board;
 pub mod console;
 mod dealt;
 mod driver;
 mod exhibit;
 mod folder;
+mod ledger;
 mod namer;
 mod outset;
 mod parting;
@@ -42,6 +44,7 @@ use self::board::{Board, Bulletin, CONTROL_DESK, SAVER_DESK};
 use self::console::Console;
 use self::driver::{Staff, cannot_go_on};
 use self::folder::Claim;
+use self::ledger::Ledger;
 use self::namer::Namer;
 use self::outset::Outset;
 pub use self::outset::first_image;
@@ -52,6 +55,7 @@ use crate::cli::Train;
 use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
 use crate::config::{Source, hyperparameters};
 use crate::description::RunDescription;
+use crate::identity::Identity;
 use crate::recipe::Origin;
 use crate::refusal::Refusal;
 use crate::setup::kept::KeptFiles;
@@ -68,7 +72,7 @@ struct Job {
     resolved: Resolved,
     run: Run,
     outset: Outset,
-    folder: (RunFolder, EventLog),
+    folder: (RunFolder, EventLog, Ledger),
     kept: Arc<KeptFiles>,
     origin: Origin,
     config: toml::Table,
@@ -133,10 +137,15 @@ fn take_part(
     };
     *cluster =
         own.map(|launch| Cluster::open(launch, args.compute.ranks, config.limits)).transpose()?;
-    let resolved = Resolved::new(source, config, &args.plugins, &kept)?;
+    let mut resolved = Resolved::new(source, config, &args.plugins, &kept)?;
+    resolved.library.digests = Some(Arc::default());
     if let Some(launch) = agent_of {
-        let run = check(&args, &resolved, None, false)?;
-        let fingerprint = Fingerprint::take(&resolved, &run)?;
+        // Where it can see the run folder, it learns from there of samples that have been repaired.
+        let folder = RunView::new(&args.out(), &resolved.config.limits);
+        let earlier = Identity::of_newest_checkpoint(&folder).ok().filter(|_| !args.overwrite);
+        let mut earlier = earlier.unwrap_or_default();
+        let run = check(&args, &resolved, &mut earlier, false)?;
+        let fingerprint = Fingerprint::take(&resolved, &run, run.digests.take_news())?;
         signals::stop_gently();
         return Ok(agent::serve(&run, &args, &launch, &fingerprint));
     }
@@ -155,7 +164,7 @@ fn take_part(
 fn check(
     args: &Train,
     resolved: &Resolved,
-    earlier: Option<&RunView>,
+    earlier: &mut Identity,
     is_alone: bool,
 ) -> Result<Run, Refusal> {
     let config = &resolved.config;
@@ -174,7 +183,11 @@ fn prepare(
     cluster: Option<&mut Cluster>,
 ) -> Result<Option<Job>, Refusal> {
     let mut claim = Claim::new(args, &mut resolved)?;
-    if let Some(summary) = claim.finished()?.filter(|_| claim.differences.in_length.is_empty()) {
+    let finished = claim.finished()?.filter(|_| claim.differences.in_settings().is_empty());
+    let mut identity = claim.identity(&resolved, finished.is_some())?;
+    resolved.library.digests.iter().for_each(|digests| identity.teach(digests));
+    if let Some(summary) = finished {
+        claim.check_data(&resolved, &preflight::data_prints(&resolved, &mut identity)?)?;
         let out = printable(&args.out().to_string_lossy());
         if args.dry_run {
             tracing::info!(
@@ -186,7 +199,8 @@ fn prepare(
         announce::end(&summary, &args.out());
         return Ok(None);
     }
-    let mut run = check(args, &resolved, claim.earlier(), cluster.is_none())?;
+    let mut run = check(args, &resolved, &mut identity, cluster.is_none())?;
+    claim.check_data(&resolved, &run.data)?;
     let [from, to] =
         [resolved.config.train.batching(), run.schedule.batching].map(|it| it.micro_batch);
     if to != from {
@@ -195,9 +209,9 @@ fn prepare(
         (claim.config, claim.fitted_micro_batch) = (resolved.stored_form()?, NonZeroUsize::new(to));
     }
     if let Some(cluster) = cluster {
-        cluster.fingerprint = Fingerprint::take(&resolved, &run)?;
+        cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;
     }
-    let outset = outset::find(&resolved, &run, &claim)?;
+    let outset = outset::find(&resolved, &run, &claim, &identity.removed)?;
     // What a run has been trained with cannot be corrected any more.
     if outset.resumed_from.is_none() {
         intent::check(&resolved, &run)?;
@@ -217,13 +231,14 @@ fn prepare(
     let (origin, config) =
         (Origin { base: resolved.source.base.clone(), plugins }, claim.config.clone());
     let fitted_micro_batch = claim.fitted_micro_batch;
-    let folder = claim.take(&RunDescription {
+    let description = RunDescription {
         origin: origin.as_text(),
         dataset: run.raw.clone(),
         transformed: run.blueprint.network.data.clone(),
         first_inputs: run.blueprint.network.first_inputs.clone(),
         fitted_micro_batch,
-    })?;
+    };
+    let folder = claim.take(&description, identity)?;
     Ok(Some(Job { resolved, run, outset, folder, kept, origin, config, scratch }))
 }
 
@@ -235,6 +250,7 @@ fn train(
     opened: &Opened,
 ) -> io::Result<Ending> {
     let Job { resolved, run, outset, folder, kept, origin, config, scratch: _scratch } = job;
+    let (folder, events, ledger) = folder;
     let started =
         announce::start(&run, &args.compute, cluster.as_ref().map_or(1, |it| it.launch.nodes));
     let started = started.with("hyperparameters", hyperparameters(&config));
@@ -250,7 +266,8 @@ fn train(
         Board::new(office.clone(), namer.clone(), step),
         Account::new(args.compute.ranks, &outset.mark),
     );
-    let recorder = Recorder::start(folder, console.clone(), board, account, origin, (&run, args))?;
+    let recorder =
+        Recorder::start((folder, events), console.clone(), board, account, origin, (&run, args))?;
     let recorder = &Arc::new(recorder);
     recorder.log(&started.with("step", step));
     let bulletin = Bulletin::start(recorder.board.clone(), recorder.folder.clone())?;
@@ -261,12 +278,20 @@ fn train(
         recorder.log(&Record::event("resumed").with("step", step).with("path", path));
     }
 
-    let saver = Saver::start(recorder.clone(), kept.clone(), &run, config.checkpoint.keep, office)?;
+    let saver = Saver::start(recorder.clone(), kept.clone(), ledger, (&resolved, &run), office)?;
     opened.get_or_init(|| (recorder.clone(), saver.clone(), config.limits.io));
     let witness = recorder.clone();
     let plugins =
         Plugins::new(&resolved, &run, move |note| witness.note(note)).leading(namer.clone());
-    let staff = Staff { run: &run, args, recorder, saver: &saver, kept: &kept, namer: &namer };
+    let staff = Staff {
+        resolved: &resolved,
+        run: &run,
+        args,
+        recorder,
+        saver: &saver,
+        kept: &kept,
+        namer: &namer,
+    };
     let ending = driver::drive(staff, plugins, outset, cluster)
         .unwrap_or_else(|error| Ending::Failed(recorder.fault(cannot_go_on(error), true)));
     saver.close(ending != Ending::Finished);

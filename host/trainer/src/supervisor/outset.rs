@@ -1,18 +1,19 @@
 //! Where a run starts from: its newest whole checkpoint, or else its first weights.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use trainer_base::Fault;
-use trainer_control::{Advisers, Cursor, Mark, SavePolicy, TRAINING_SET};
+use trainer_control::{Advisers, BadSample, Cursor, Mark, SavePolicy, TRAINING_SET};
 use trainer_core::graph::VariableKind;
+use trainer_loader::Pipeline;
 use trainer_store::{
-    Checkpoint, Checkpoints, DataPrints, Entry, Pretrained, RunView, Series, Unusable,
+    Checkpoint, Checkpoints, Entry, Loaded, Pretrained, RunView, Series, Unusable,
 };
 
 use super::advisers::Plugins;
 use super::folder::{self, Claim};
-use crate::blueprint::DATA_KEYS;
-use crate::description::RunDescription;
+use crate::description::{RunDescription, class_names};
 use crate::refusal::Refusal;
 use crate::setup::Resolved;
 use crate::setup::preflight::Run;
@@ -25,7 +26,13 @@ pub struct Outset {
     pub resumed_from: Option<Entry>,
 }
 
-pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Refusal> {
+/// `removed` are samples that faults have named, and that are gone since.
+pub fn find(
+    resolved: &Resolved,
+    run: &Run,
+    claim: &Claim,
+    removed: &[(usize, u64)],
+) -> Result<Outset, Refusal> {
     let settings = &resolved.config.checkpoint;
     let mut saves = SavePolicy {
         every_steps: settings.every_steps,
@@ -39,11 +46,11 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
         |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("sampler"), &fault);
     let length = resolved.config.train.length();
 
-    let checkpoints = claim.earlier().map(|folder| folder.checkpoints());
+    let checkpoints = claim.earlier().filter(|_| claim.saved_step > 0).map(RunView::checkpoints);
     let newest =
         checkpoints.as_ref().map(|it| newest_whole(it, run, claim, |_| true)).transpose()?;
     let Some((checkpoints, (entry, checkpoint, image))) = checkpoints.zip(newest.flatten()) else {
-        if claim.finished()?.is_some() {
+        if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
             return Err(
                 claim.refusal("it holds this run finished, with no checkpoint to go on from")
             );
@@ -55,15 +62,6 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
         return Ok(Outset { mark, image, saves, resumed_from: None });
     };
 
-    let mut prints = checkpoint.data;
-    // A rescanned set goes on from the checkpoint's own index.
-    if checkpoint.mark.cursor.revision.as_ref().is_some_and(|it| it.index.is_some()) {
-        prints.remove(DATA_KEYS[TRAINING_SET]);
-    }
-    let changes = data_changes(&prints, &run.data);
-    if !changes.is_empty() {
-        return Err(claim.another_run("it holds a run on other data", &changes));
-    }
     let (was, now) = (&checkpoint.device, run.blueprint.hardware.kind());
     if *was != now {
         let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
@@ -76,17 +74,27 @@ pub fn find(resolved: &Resolved, run: &Run, claim: &Claim) -> Result<Outset, Ref
             tracing::warn!("{}", trainer_base::text::printable(&message));
         }
     }
-    let mut mark = checkpoint.mark;
-    if mark.cursor.length != length {
-        let refusal =
-            |why: &str| claim.refusal(why).with_lines(claim.differences.in_length.clone());
+    let (mut mark, differences) = (checkpoint.mark, &claim.differences);
+    let is_rescheduled = !differences.in_rates.is_empty()
+        || checkpoint.schedule.is_some_and(|was| was != resolved.schedule_hash());
+    if !differences.in_evaluation.is_empty() && run.schedule.evaluates_before(&mark.cursor)
+        || !differences.in_freezes.is_empty()
+            && !run.schedule.froze_as(&claim.former_freezes, &mark)
+    {
+        return Err(claim.with_other_settings());
+    }
+    if mark.cursor.length != length || is_rescheduled {
+        let refusal = |why: &str| claim.refusal(why).with_lines(differences.in_length.clone());
         if !mark.cursor.lies_within(length) {
             return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
         }
         let moved = mark.cursor.in_run_of(length, &mark.history, &mut plugins).map_err(refuse)?;
         let why = "the length of its run cannot change, since the rates so far would have differed";
-        mark.cursor = moved.ok_or_else(|| refusal(why))?;
+        mark.cursor = moved.ok_or_else(|| {
+            if is_rescheduled { claim.with_other_settings() } else { refusal(why) }
+        })?;
     }
+    excuse(&mut mark, run, removed);
     plugins.try_states(&mark.cursor.plugins).map_err(refuse)?;
 
     saves.saved = (entry.series == Series::latest()).then_some(entry.step);
@@ -127,25 +135,28 @@ fn newest_whole(
     Ok(None)
 }
 
-fn data_changes(stored: &DataPrints, found: &DataPrints) -> Vec<String> {
-    let pairs = stored.iter().filter_map(|(key, was)| Some((key, was, found.get(key)?)));
-    let changes = pairs.filter_map(|(key, was, now)| {
-        if was.samples != now.samples {
-            return Some(format!("{key} had {} samples, and now has {}", was.samples, now.samples));
-        }
-        let differs = was.plugin_sha256 == now.plugin_sha256 && was.index_xxh3 != now.index_xxh3;
-        differs.then(|| format!("{key} has as many samples as it had, but they have changed"))
-    });
-    changes.collect()
+/// A sample that the user has removed is skipped when it comes, whatever `limits.bad_samples` is.
+fn excuse(Mark { cursor, set_aside, .. }: &mut Mark, run: &Run, removed: &[(usize, u64)]) {
+    for (set, source) in run.sources.iter().enumerate() {
+        let mut indices = removed.iter().filter(|it| it.0 == set).map(|it| it.1).peekable();
+        let Some(Ok(mut dataset)) = indices.peek().map(|_| Pipeline::of_dataset(source)) else {
+            continue;
+        };
+        let revision = cursor.revision.as_ref().filter(|_| set == TRAINING_SET);
+        let named = indices.filter_map(|it| Some((it, dataset.name(it, revision).ok()?)));
+        named.for_each(|(index, name)| {
+            _ = Arc::make_mut(set_aside).list(&BadSample { set, index, name })
+        });
+    }
 }
 
-/// A head that is loaded whole must score the classes that it was trained for. They are known for
-/// weights that lie in a run folder.
+/// A head that is loaded must score the classes that it was trained for. They are known for weights
+/// that lie in a run folder, or were exported from one.
 fn check_classes(
     resolved: &Resolved,
     run: &Run,
     weights: &Pretrained,
-    path: &Path,
+    (path, loaded): (&Path, &Loaded),
 ) -> Result<(), Refusal> {
     let in_checkpoint = |folder: &&Path| folder.ends_with("checkpoints");
     let folder = path.ancestors().nth(2).filter(in_checkpoint).unwrap_or(path).parent();
@@ -153,16 +164,19 @@ fn check_classes(
         RunDescription::decode(&RunView::new(folder, &resolved.config.limits).description().ok()??)
             .ok()
     });
-    let changed = described.iter().flat_map(|it| &it.transformed.fields).find_map(|was| {
-        let now = run.blueprint.network.data.field(&was.name).ok()?;
-        let pairs = was.classes.iter().zip(&now.classes).enumerate();
-        pairs.filter(|_| was.classes.len() == now.classes.len()).find(|(_, (was, now))| was != now)
-    });
-    let Some((class, (was, now))) = changed else { return Ok(()) };
+    let was = loaded.classes.as_deref().or_else(|| class_names(&described.as_ref()?.transformed));
+    let Some((was, now)) = was.zip(class_names(&run.blueprint.network.data)) else { return Ok(()) };
+    let changed = was.iter().zip(now).enumerate().find(|(_, (was, now))| was != now);
+
+    let parameters = run.layout.slots().iter().map(|it| &it.variable);
+    let mut parameters = parameters.filter(|it| it.kind == VariableKind::Parameter);
+    let scores = parameters.clone().rfind(|it| it.shape.contains(&now.len()));
+    let head = scores.or(parameters.next_back()).map(|it| it.name.trim_end_matches(".trained"));
+    let head = head.filter(|&name| was.len() == now.len() && loaded.taken.contains(name));
+    let Some((head, (class, (was, now)))) = head.zip(changed) else { return Ok(()) };
     let why = format!("its class {class} was `{was}`, and in this run it is `{now}`");
-    let head = run.layout.slots().iter().rfind(|it| it.variable.kind == VariableKind::Parameter);
-    let head = head.and_then(|it| it.variable.name.trim_end_matches(".trained").rsplit_once('.'));
-    let ignore = vec![format!("{}.*", head.map_or("head", |(module, _)| module))];
+    let head = head.rsplit_once('.').map_or(head.into(), |(module, _)| format!("{module}.*"));
+    let ignore = [weights.ignore.clone(), vec![head]].concat();
     Err(resolved.source.refuse("model.weights", why).with_lines([
         "To train a new head, write under [model]:".into(),
         Pretrained { ignore, ..weights.clone() }.to_toml(),
@@ -173,26 +187,34 @@ fn check_classes(
 
 /// The weights before the first step, and an optimizer that has seen nothing.
 pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
-    let mut variables = run.layout.initial_state(run.schedule.key.named("weights"));
-    if let Some(weights) = resolved.weights() {
-        let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
-        let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
-            let cause = format!("{}: {}", path.display(), rejection.why);
-            resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
-        })?;
-        if !weights.any_classes && weights.ignore.is_empty() && loaded.left.is_empty() {
-            check_classes(resolved, run, &weights, &path)?;
-        }
-        let shown = trainer_base::text::printable(&path.to_string_lossy());
-        tracing::info!(
-            "{} of the model's {} tensors start from {shown}",
-            loaded.taken,
-            run.image.variables.len()
-        );
-        loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
+    let Some(weights) = resolved.weights() else { return Ok(drawn_image(run)) };
+    let mut variables = drawn_variables(run);
+    let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
+    let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
+        let cause = format!("{}: {}", path.display(), rejection.why);
+        resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
+    })?;
+    if !weights.any_classes {
+        check_classes(resolved, run, &weights, (&path, &loaded))?;
     }
-    let mut image = vec![0; run.image.bytes];
-    let variables: &[u8] = bytemuck::cast_slice(&variables);
+    let shown = trainer_base::text::printable(&path.to_string_lossy());
+    let count = run.image.variables.len();
+    tracing::info!("{} of the model's {count} tensors start from {shown}", loaded.taken.len());
+    loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
+    Ok(image_of(run, &variables))
+}
+
+/// As [`first_image`], without `model.weights`.
+pub fn drawn_image(run: &Run) -> Vec<u8> {
+    image_of(run, &drawn_variables(run))
+}
+
+fn drawn_variables(run: &Run) -> Vec<f32> {
+    run.layout.initial_state(run.schedule.key.named("weights"))
+}
+
+fn image_of(run: &Run, variables: &[f32]) -> Vec<u8> {
+    let (mut image, variables) = (vec![0; run.image.bytes], bytemuck::cast_slice(variables));
     image[..variables.len()].copy_from_slice(variables);
-    Ok(image)
+    image
 }

@@ -13,8 +13,10 @@ use trainer_graph::Image;
 use trainer_store::{Checkpoint, DataPrints, Entry, Record, Series};
 
 use super::board::SAVER_DESK;
+use super::ledger::Ledger;
 use super::recorder::Recorder;
 use crate::backend::Hardware;
+use crate::setup::Resolved;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
 use crate::state;
@@ -55,7 +57,9 @@ impl Queue {
 pub struct Saver {
     recorder: Arc<Recorder>,
     kept: Arc<KeptFiles>,
+    pub ledger: Ledger,
     image: Image,
+    schedule: String,
     data: DataPrints,
     hardware: Hardware,
     keep: usize,
@@ -72,8 +76,8 @@ impl Saver {
     pub fn start(
         recorder: Arc<Recorder>,
         kept: Arc<KeptFiles>,
-        run: &Run,
-        keep: usize,
+        ledger: Ledger,
+        (resolved, run): (&Resolved, &Run),
         office: Arc<Office>,
     ) -> io::Result<Arc<Self>> {
         let (image, data, hardware) =
@@ -82,10 +86,12 @@ impl Saver {
         let saver = Arc::new(Self {
             recorder,
             kept,
+            ledger,
             image,
+            schedule: resolved.schedule_hash(),
             data,
             hardware,
-            keep,
+            keep: resolved.config.checkpoint.keep,
             queue,
             reserve,
             writing,
@@ -156,7 +162,10 @@ impl Saver {
                     let _turn = lock(&self.writing);
                     self.note(self.write(&save));
                 }
-                None if is_closing => return lock(&self.queue).has_closed = true,
+                None if is_closing => {
+                    self.note(self.recorder.persist(|| self.ledger.write()));
+                    return lock(&self.queue).has_closed = true;
+                }
                 None => thread::sleep(SLICE),
             }
         }
@@ -179,13 +188,16 @@ impl Saver {
         let checkpoint = Checkpoint {
             mark: save.snapshot.mark.clone(),
             data: self.data.clone(),
+            schedule: Some(self.schedule.clone()),
             device: self.hardware.kind(),
             libraries: self.hardware.versions(),
             best,
         };
         let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;
         let checkpoints = self.recorder.folder.checkpoints();
-        self.recorder.persist(|| checkpoints.write(&entry, &files, keep))?;
+        self.recorder.persist(|| {
+            self.ledger.write().and_then(|()| checkpoints.write(&entry, &files, keep))
+        })?;
 
         let path = checkpoints.path(&entry);
         let path = std::path::absolute(&path).unwrap_or(path);

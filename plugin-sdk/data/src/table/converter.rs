@@ -8,7 +8,7 @@ use super::columns::{Columns, Input, Values};
 use super::{Answer, Cell, Config, Notes, Row, Stored, Summary};
 use crate::excerpt;
 use crate::labels::{Labels, Task, classes_up_to, trained};
-use crate::pictures::Channels;
+use crate::pictures::{Channels, LOOKED_AT};
 use crate::records::RecordWriter;
 
 const USE_IGNORE: &str = "list the column under `ignore`, or make it the whole `input`";
@@ -32,6 +32,7 @@ struct Inputs {
     /// What the first row's whole input was.
     kind: Option<&'static str>,
     is_image: bool,
+    channels: Channels,
 }
 
 struct Answers {
@@ -53,6 +54,7 @@ impl<'a> Converter<'a> {
             extent: Extent::default(),
             kind: None,
             is_image: false,
+            channels: Channels::new(config.channels, role)?,
         };
         let has_classes =
             target.map_or(config.task == Task::Classification, |it| !it.classes.is_empty());
@@ -68,7 +70,7 @@ impl<'a> Converter<'a> {
     }
 
     pub fn add(&mut self, cells: Named<Cell>, file: usize, number: u64) -> Result<()> {
-        let (Self { config, role, notes, writer, columns, inputs, answers, .. }, mut values) =
+        let (Self { config, role, notes, writer, columns, inputs, answers, rows }, mut values) =
             (&mut *self, Values::new(cells));
         let columns = match columns {
             Some(columns) => columns,
@@ -90,6 +92,10 @@ impl<'a> Converter<'a> {
                 inputs.read_whole(Cell::List(numbers.into_iter().map(Cell::Number).collect()))?
             }
         };
+        if inputs.is_image && rows.length() < LOOKED_AT {
+            let bytes = input.values::<u8>()?;
+            inputs.channels.fit(role, bytes, || Ok(bytes.to_vec()));
+        }
         if let Some(ignored) = &columns.ignored {
             ignored.iter().try_for_each(|column| values.take(column, |_| Ok(())))?;
             if let Some(name) = values.left_over() {
@@ -104,14 +110,13 @@ impl<'a> Converter<'a> {
     }
 
     pub fn finish(mut self, paths: Vec<String>) -> Result<()> {
-        let (Config { path, channels, .. }, inputs, answers) =
-            (self.config, self.inputs, self.answers);
+        let (Config { path, .. }, inputs, answers) = (self.config, self.inputs, self.answers);
         let Some(columns) = self.columns else { bail!("{path} has no rows") };
         if let Some((_, unknown)) = columns.unmet.into_iter().next() {
             return Err(unknown.at(path));
         }
         columns.identifiers.check(path)?;
-        let images = inputs.is_image.then(|| Channels::new(*channels, self.role)).transpose()?;
+        let images = inputs.is_image.then_some(inputs.channels);
         let mut input = Field::varying("input", inputs.dtype, &inputs.extent.0.unwrap_or_default());
         if let Input::Features(features) = columns.input {
             input.columns = match trained(self.role, "input") {

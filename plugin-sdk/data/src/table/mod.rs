@@ -7,6 +7,7 @@ mod converter;
 use std::marker::PhantomData;
 
 pub use cell::{Cell, Extent};
+use percent_encoding::percent_decode_str;
 use trainer_sdk::prelude::*;
 use trainer_sdk::{Named, with_dtype};
 
@@ -122,6 +123,13 @@ struct Summary {
     target: Option<Target>,
 }
 
+/// Spark and pandas move a column that they partition by into folders named `COLUMN=VALUE`.
+fn partition_column(folder: &str) -> Option<(String, String)> {
+    let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let (name, value) = folder.split_once('=')?;
+    Some((decoded(name), decoded(value.trim_start_matches("__HIVE_DEFAULT_PARTITION__"))))
+}
+
 pub struct Table<F>(Summary, PhantomData<F>);
 
 impl<F: Format> Dataset for Table<F> {
@@ -139,15 +147,17 @@ impl<F: Format> Dataset for Table<F> {
         let paths = Splits::new(config.all_splits, role).shards_at(&config.path, F::EXTENSIONS)?;
         for (file, path) in paths.iter().enumerate() {
             let inner = path.strip_prefix(&config.path).unwrap_or(path);
-            if let Some(part) =
-                parent(inner).split('/').find(|part| file == 0 && part.contains('='))
-            {
-                host::warn(format!(
-                    "{path}: a folder's name, such as `{part}`, is not read as a column"
-                ));
-            }
+            let partition: Named<_> =
+                parent(inner).split('/').filter_map(partition_column).collect();
             converter.notes = F::notes(path)?;
-            F::read(path, &config.encoding, &mut |cells, number| {
+            F::read(path, &config.encoding, &mut |mut cells, number| {
+                for (name, value) in &partition {
+                    if cells.iter().all(|(other, _)| other != name) {
+                        let cell =
+                            value.parse().map_or_else(|_| Cell::Text(value.clone()), Cell::Number);
+                        cells.push((name.clone(), cell));
+                    }
+                }
                 converter.add(cells, file, number)
             })?;
         }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from componentize_py_types import Err
-from wit_world.imports import host, images, index, shapes
+from wit_world.imports import attributes, host, images, index, shapes
 
 from ..tensor import Tensor, TensorType
 from . import lift, lower
@@ -39,6 +39,15 @@ def index_size(*, of_earlier: bool) -> int:
 def read_index(offset: int, length: int, *, of_earlier: bool) -> bytes:
     read = index.read_earlier if of_earlier else index.read
     return bytes(_ask(OSError, read, u64(offset, "the offset"), u32(length, "the length")))
+
+
+def set_attributes(subject: str, name: str, json: str) -> None:
+    which = case(subject, attributes.Subject, "the subject")
+    _ask(ValueError, attributes.set, which, text(name, "the name"), json)
+
+
+def field_attributes(name: str) -> str:
+    return str(attributes.get(attributes.Subject.FIELD, text(name, "the name")))
 
 
 def decode_image(data: bytes, channels: int) -> Tensor:

@@ -9,7 +9,7 @@ use trainer_core::op::Op;
 use trainer_sdk::prelude::*;
 
 use crate::convert::Norm;
-use crate::{EXPORT, Onnx};
+use crate::{EXPORT, Onnx, samples};
 
 /// A tensor of the chunk's graph.
 #[derive(Clone)]
@@ -36,7 +36,8 @@ pub fn convert<'g>(
     size: usize,
 ) -> Result<(Vec<Value<'g>>, Vec<Norm<'g>>)> {
     let (mut fields, mut samples) = (Vec::new(), 0);
-    for name in model.ports.fields(graph) {
+    for name in model.ports.fields_read(graph) {
+        let name = &*name;
         let field = graph.input(name)?;
         samples = field.size(0)?;
         let shape = [&[size], &field.shape()[1..]].concat();
@@ -51,7 +52,11 @@ pub fn convert<'g>(
 
     let widener = Widener { graph, size, samples, chunks: samples.div_ceil(size) };
     let widen = || {
-        let mut outputs = widener.widen(chunk.finish())?;
+        let chunk = chunk.finish();
+        if !model.accepts_batch {
+            samples::check_apart(&chunk, size)?;
+        }
+        let mut outputs = widener.widen(chunk)?;
         let norms = outputs.split_off(count).into_iter().zip(norms);
         let norms = norms.map(|(x, running)| Ok(Norm { input: widener.real_rows(&x)?, running }));
         let outputs = outputs.iter().map(|output| {

@@ -6,6 +6,7 @@
 mod call;
 mod chunks;
 mod convert;
+mod doubts;
 mod fold;
 mod masks;
 mod nodes;
@@ -13,6 +14,7 @@ mod operators;
 mod ports;
 mod proto;
 mod pytorch;
+mod samples;
 mod stored;
 mod variables;
 mod warnings;
@@ -22,6 +24,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use prost::bytes::Bytes;
 use trainer_sdk::prelude::*;
+use wildmatch::WildMatch;
 
 use crate::convert::{Conversion, Norm};
 use crate::nodes::Node;
@@ -43,8 +46,9 @@ pub struct Config {
     /// was. Without it such a file is refused.
     #[serde(default)]
     as_exported: bool,
-    /// The field that an input of the file reads, such as `{ mask = "input.present" }`. By default,
-    /// the one of its name, or `input` for an only input.
+    /// The field that an input of the file reads, such as `{ mask = "input.present" }`, which for a
+    /// padded field is 1 up to each sample's length. By default, the one of its name, or `input`
+    /// for an only input.
     #[serde(default)]
     inputs: BTreeMap<String, String>,
     /// New names for outputs of the file, such as `{ logits = "output" }`. By default, an only
@@ -58,6 +62,20 @@ pub struct Config {
     /// Further names to save a weight under, such as `{ "head.weight" = "words.weight" }`.
     #[serde(default)]
     tied: BTreeMap<String, String>,
+    /// Names that a refusal has given, with `*` for any text. Such a node is taken as the file has
+    /// it, and such a weight is trained.
+    #[serde(default)]
+    accept: Vec<String>,
+}
+
+impl Config {
+    fn accepts(&self, name: &str) -> bool {
+        self.accept.iter().any(|pattern| pattern == name || WildMatch::new(pattern).matches(name))
+    }
+
+    fn freezes(&self, name: &str) -> bool {
+        self.frozen.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+    }
 }
 
 pub struct Onnx {
@@ -66,6 +84,7 @@ pub struct Onnx {
     nodes: Vec<Node>,
     ports: Ports,
     variables: Variables,
+    accepts_batch: bool,
 }
 
 /// The names of the operators that a file may use.
@@ -110,15 +129,16 @@ impl Onnx {
         let stored = stored::by_name(initializers, lookalikes, origin)?;
         let is_for_inference = !nodes.iter().any(|node| node.learns_statistics);
         let variables = Variables::new(stored, &mut nodes, &source, config)?;
-        let hinted =
-            nodes.iter().find_map(|it| Some(it.blame(Error::new(it.trace.what_is_lost()?))));
-        hinted.map_or(Ok(()), Err)?;
-        masks::mark(&mut nodes)?;
+        doubts::check_nodes(&nodes, &variables, config)?;
+        masks::mark(&mut nodes, config)?;
+        let warnings = warnings::list(&source, &variables, &nodes, is_for_inference);
         if !config.as_exported && !matches!(source, Source::Unknown) {
-            return Err(not_all_of_the_model(&variables));
+            return Err(not_all_of_the_model(&source, &variables, &warnings));
         }
-        warnings::give(&config.path, &source, &variables, &nodes, is_for_inference);
-        Ok(Self { path: config.path.clone(), opset, nodes, ports, variables })
+        doubts::check_weights(&source, &nodes, &variables, config)?;
+        warnings.iter().for_each(|warning| host::warn(format!("{}: {warning}", config.path)));
+        let (path, accepts_batch) = (config.path.clone(), config.accepts(samples::BATCH));
+        Ok(Self { path, opset, nodes, ports, variables, accepts_batch })
     }
 
     fn write(&self, graph: &Graph) -> Result<()> {
@@ -141,15 +161,20 @@ impl Onnx {
     }
 }
 
-fn not_all_of_the_model(variables: &Variables) -> Error {
+fn not_all_of_the_model(source: &Source, variables: &Variables, warnings: &[String]) -> Error {
+    let detach = match source {
+        Source::Traced => "`detach()`, `padding_idx`",
+        _ => "`detach_()`",
+    };
+    let besides: String = warnings.iter().map(|warning| format!(". Also, {warning}")).collect();
     let mut parameters = variables.initializers.iter().filter(|it| it.kind == Kind::Parameter);
     let first = parameters.next().map_or("", |it| &it.name);
     let example = first.split_once('.').map_or(first.into(), |(module, _)| format!("{module}.*"));
     Error::new(format!(
         "PyTorch made it, and such a file does not hold `requires_grad = False`, `torch.no_grad()`, \
-         a custom backward, `detach_()`, or what `forward` does otherwise in evaluation. If the model \
+         a custom backward, {detach}, or what `forward` does otherwise in evaluation. If the model \
          has none of these, set as_exported = true. For weights that must not train, also set a line \
-         such as frozen = [{example:?}]"
+         such as frozen = [{example:?}]{besides}"
     ))
 }
 

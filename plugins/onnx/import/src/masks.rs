@@ -5,6 +5,8 @@ use std::collections::HashMap;
 
 use trainer_sdk::prelude::*;
 
+use crate::Config;
+use crate::doubts::refusal;
 use crate::nodes::{Attribute, Node};
 
 /// Operators that pass a mask's values on as they are.
@@ -12,7 +14,7 @@ const PASSING: [&str; 6] = ["Cast", "CastLike", "Expand", "Identity", "Reshape",
 
 /// Marks each node that draws a mask with what stands in for it in evaluation: the chance of being
 /// kept if the result is divided by that, and else 1.
-pub fn mark(nodes: &mut [Node]) -> Result<()> {
+pub fn mark(nodes: &mut [Node], config: &Config) -> Result<()> {
     let wiring = Wiring::new(nodes);
     let mut marks = Vec::new();
     for (at, node) in nodes.iter().enumerate() {
@@ -24,11 +26,12 @@ pub fn mark(nodes: &mut [Node]) -> Result<()> {
         match wiring.is_rescaled(node, keep) {
             Some(true) => marks.push((at, draw, keep)),
             Some(false) if is_surely_dropout => marks.push((at, draw, 1.0)),
-            None if node.trace.is_bernoulli() => {
-                return Err(node.blame(Error::new(
+            None if node.trace.is_bernoulli() && !config.accepts(&node.name) => {
+                return Err(refusal(
+                    node,
                     "its random mask does more than drop values, as in alpha dropout, and the file \
                      does not say what evaluation does there",
-                )));
+                ));
             }
             _ => {}
         }

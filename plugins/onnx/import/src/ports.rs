@@ -1,6 +1,6 @@
 //! Joins a file's inputs to the fields of the data, and names its outputs.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use trainer_sdk::prelude::*;
 
@@ -58,7 +58,7 @@ impl Ports {
     }
 
     /// The field that each input reads.
-    pub fn fields(&self, graph: &Graph) -> Vec<&str> {
+    fn fields(&self, graph: &Graph) -> Vec<&str> {
         let is_alone = self.inputs.len() == 1;
         let fields = self.inputs.iter().map(|Input { name, field, .. }| {
             let usual = if is_alone && !graph.has_input(name) { "input" } else { name };
@@ -67,12 +67,26 @@ impl Ports {
         fields.collect()
     }
 
+    /// All the fields that go into the inputs, each once.
+    pub fn fields_read(&self, graph: &Graph) -> BTreeSet<String> {
+        let parts = |field: &str| match padded(graph, field) {
+            Some(name) => vec![name.to_owned(), format!("{name}.lengths")],
+            None => vec![field.to_owned()],
+        };
+        self.fields(graph).into_iter().flat_map(parts).collect()
+    }
+
     fn values<'g>(&self, graph: &'g Graph) -> Result<Vec<Value<'g>>> {
         let values = self.inputs.iter().zip(self.fields(graph)).map(|(input, field)| {
-            graph.input(field).map_err(|error| {
-                let name = &input.name;
-                Error::config("inputs", format!("set `inputs` to give `{name}` a field: {error}"))
-            })
+            padded(graph, field)
+                .map_or_else(|| graph.input(field), |it| mask_of(graph, it))
+                .map_err(|error| {
+                    let name = &input.name;
+                    Error::config(
+                        "inputs",
+                        format!("set `inputs` to give `{name}` a field: {error}"),
+                    )
+                })
         });
         values.collect()
     }
@@ -124,6 +138,19 @@ impl Input {
             sizes.collect::<Vec<_>>().join(", ")
         )
     }
+}
+
+/// For `NAME.present`, where the host gives only `NAME.lengths`: that name.
+fn padded<'a>(graph: &Graph, field: &'a str) -> Option<&'a str> {
+    let name = field.strip_suffix(".present").filter(|_| !graph.has_input(field))?;
+    graph.has_input(&format!("{name}.lengths")).then_some(name)
+}
+
+/// `[batch, length]`: 1 where a field's first axis is not padding.
+fn mask_of<'g>(graph: &'g Graph, name: &str) -> Result<Value<'g>> {
+    let places = (0..graph.input(name)?.size(1)? as i64).collect();
+    let lengths = graph.input(&format!("{name}.lengths"))?.slice(1, 0..1)?;
+    graph.constant(Tensor::vector(places))?.lt(lengths)
 }
 
 fn check_names(

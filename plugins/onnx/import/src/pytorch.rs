@@ -74,6 +74,8 @@ pub struct Trace {
     pub module: String,
     /// Its line of Python calls `detach_()`, which the exporter drops.
     has_lost_detach: bool,
+    /// It is a plain `clone()`, in a function whose lines the file does not have.
+    pub is_hidden_clone: bool,
 }
 
 impl Trace {
@@ -93,6 +95,9 @@ impl Trace {
                 arguments,
                 module: module.into(),
                 has_lost_detach,
+                is_hidden_clone: function == "aten.clone.default"
+                    && rest.ends_with("kwargs = {})")
+                    && !["clone", "dropout"].iter().any(|call| lines.contains(call)),
             })
         };
         parse().unwrap_or_default()

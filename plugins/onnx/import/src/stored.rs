@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use trainer_sdk::host::attributes::SavedType;
 use trainer_sdk::prelude::*;
 
 use crate::proto;
@@ -49,6 +50,16 @@ impl Format {
             Self::Float | Self::Double => DType::Float32,
             Self::Int32 | Self::Int64 => DType::Int64,
             Self::Uint8 | Self::Bool => DType::Uint8,
+        }
+    }
+
+    pub fn saved_type(self) -> SavedType {
+        match self {
+            Self::Float | Self::Double => SavedType::Float32,
+            Self::Int32 => SavedType::Int32,
+            Self::Int64 => SavedType::Int64,
+            Self::Uint8 => SavedType::Uint8,
+            Self::Bool => SavedType::Bool,
         }
     }
 

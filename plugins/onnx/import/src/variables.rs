@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use trainer_sdk::Elements;
+use trainer_sdk::host::attributes::{VariableAttributes, set_variable};
 use trainer_sdk::prelude::*;
 use wildmatch::WildMatch;
 
@@ -94,12 +95,30 @@ impl Variables {
             graph.buffer(counter, &[], Init::Count)?;
         }
         let statistics = self.initializers.iter().filter(|it| it.kind == Kind::Statistic);
-        let mut unruled: HashSet<_> = statistics.map(|it| &*it.name).collect();
-        for Norm { input, running } in norms {
+        let statistics: HashSet<_> = statistics.map(|it| &it.name).collect();
+        let mut calls = Vec::<Vec<&Norm>>::new();
+        for norm in
+            norms.iter().filter(|it| it.running.buffers.iter().all(|it| statistics.contains(it)))
+        {
+            match calls.iter_mut().find(|calls| calls[0].running.buffers == norm.running.buffers) {
+                Some(calls) => calls.push(norm),
+                None => calls.push(vec![norm]),
+            }
+        }
+        for calls in calls {
+            let (inputs, running) =
+                (Vec::from_iter(calls.iter().map(|it| it.input)), &calls[0].running);
             let buffers = running.buffers.each_ref().map(String::as_str);
-            if buffers.iter().all(|name| unruled.remove(name)) {
-                nn::track_statistics(*input, buffers, running.momentum)?;
-                self.counters.get(buffers[0]).map_or(Ok(()), |it| graph.update_count(it))?;
+            nn::track_statistics_of_calls(&inputs, buffers, running.momentum)?;
+            match (self.counters.get(buffers[0]), calls.len()) {
+                (None, _) => {}
+                (Some(counter), 1) => graph.update_count(counter)?,
+                (Some(counter), count) => graph.update_average(
+                    counter,
+                    (graph.tied(counter)? + count as f64)?,
+                    1.0,
+                    1.0,
+                )?,
             }
         }
         Ok(())
@@ -118,7 +137,7 @@ impl Initializer {
             Kind::Constant => Item::from(self.stored.read()?).placed(graph)?,
             Kind::Parameter => Item::Live(graph.parameter(name, shape, start()?)?),
             Kind::Statistic => Item::Live(graph.buffer(name, shape, start()?)?),
-            Kind::Frozen => Item::Live(frozen(graph, name, self.stored.read()?)?),
+            Kind::Frozen => Item::Live(frozen(graph, name, &self.stored)?),
         })
     }
 }
@@ -129,18 +148,17 @@ fn values(mut tensor: Tensor) -> Init {
     Init::Values(values)
 }
 
-/// A variable is float32 and finite. A buffer that is not, such as a mask with infinities, is
-/// computed with as it is, and saved as nearly as can be.
-fn frozen<'g>(graph: &'g Graph, name: &str, tensor: Tensor) -> Result<Value<'g>> {
-    let (shape, dtype) = (tensor.shape.clone(), tensor.dtype());
-    let fits = |it: f64| it.is_finite() && f64::from(it as f32) == it;
-    if with_elements!(&tensor.elements, all => all.iter().all(|it| fits(it.to_f64()))) {
-        return graph.frozen(name, &shape, values(tensor))?.cast(dtype);
-    }
-    let mut nearest = tensor.clone();
-    nearest.make_float().iter_mut().for_each(|it| *it = it.clamp(f32::MIN, f32::MAX));
-    graph.frozen(name, &shape, values(nearest))?;
-    graph.constant(tensor)
+/// A variable is float32. Whole numbers that it cannot hold are computed with as they are, and
+/// saved so.
+fn frozen<'g>(graph: &'g Graph, name: &str, stored: &Stored) -> Result<Value<'g>> {
+    let (tensor, shape) = (stored.read()?, &stored.shape);
+    let wholes = tensor.values::<i64>().ok();
+    let exact =
+        wholes.filter(|all| all.iter().any(|&it| it.unsigned_abs() > 1 << 24)).map(Vec::from);
+    let is_exact = exact.is_none();
+    set_variable(name, &VariableAttributes { dtype: stored.format.saved_type(), values: exact })?;
+    let variable = graph.frozen(name, shape, values(tensor.clone()))?;
+    if is_exact { variable.cast(tensor.dtype()) } else { graph.constant(tensor) }
 }
 
 fn kinds(

@@ -2,8 +2,6 @@
 
 use std::collections::HashSet;
 
-use trainer_sdk::prelude::*;
-
 use crate::nodes::Node;
 use crate::pytorch::{Signature, Source, is_made_up};
 use crate::variables::{Kind, Variables};
@@ -14,13 +12,12 @@ const FOLDED: &str = "it was exported for inference, with batch norm folded into
                       take the result";
 
 /// `is_for_inference` says that the file marks no batch norm as training.
-pub fn give(
-    path: &str,
+pub fn list(
     source: &Source,
     variables: &Variables,
     nodes: &[Node],
     is_for_inference: bool,
-) {
+) -> Vec<String> {
     let mut warnings = match source {
         Source::Exported(signature) => of_exported(signature, variables),
         Source::Traced => of_traced(variables),
@@ -40,10 +37,10 @@ pub fn give(
     {
         warnings.push(format!("it draws random numbers in evaluation too, at {}", listed(random)));
     }
-    warnings.iter().for_each(|warning| host::warn(format!("{path}: {warning}")));
+    warnings
 }
 
-fn names(variables: &Variables, kind: Kind) -> impl Iterator<Item = &String> {
+pub fn names(variables: &Variables, kind: Kind) -> impl Iterator<Item = &String> {
     variables.initializers.iter().filter(move |it| it.kind == kind).map(|it| &it.name)
 }
 
@@ -53,9 +50,6 @@ fn of_exported(signature: &Signature, variables: &Variables) -> Vec<String> {
         kept.chain(variables.counters.values()).chain(variables.tied.keys()).collect();
     let all = signature.entries.iter().map(|it| &it.name);
     let lost: Vec<_> = all.filter(|name| !kept.contains(name)).collect();
-    let frozen: HashSet<_> = names(variables, Kind::Frozen).collect();
-    let is_stuck = |name: &&String| frozen.contains(name) && !name.contains("running_");
-    let stuck: Vec<_> = signature.changed.iter().filter(is_stuck).collect();
 
     let mut warnings = Vec::new();
     if lost.iter().any(|name| name.ends_with("running_mean")) {
@@ -67,19 +61,11 @@ fn of_exported(signature: &Signature, variables: &Variables) -> Vec<String> {
             listed(lost)
         ));
     }
-    if !stuck.is_empty() {
-        warnings.push(format!("the model changes {}, which stay as they are here", listed(stuck)));
-    }
     warnings
 }
 
 fn of_traced(variables: &Variables) -> Vec<String> {
-    let (made_up, named): (Vec<_>, Vec<_>) =
-        names(variables, Kind::Parameter).partition(|name| is_made_up(name));
-    let is_usual = |name: &&String| {
-        name.rsplit('.').next().is_some_and(|it| it.contains("weight") || it.contains("bias"))
-    };
-    let unusual: Vec<_> = named.into_iter().filter(|name| !is_usual(name)).collect();
+    let made_up: Vec<_> = names(variables, Kind::Parameter).filter(|it| is_made_up(it)).collect();
 
     let mut warnings = Vec::new();
     if made_up.iter().any(|name| name.starts_with("onnx::Conv")) {
@@ -89,13 +75,6 @@ fn of_traced(variables: &Variables) -> Vec<String> {
             "the exporter rearranged weights into {}, which `load_state_dict` will not take. \
              Export it with {EXPORT}",
             listed(made_up)
-        ));
-    }
-    if !unusual.is_empty() {
-        warnings.push(format!(
-            "it does not tell buffers from parameters, so {} will be trained. List any buffer \
-             under `frozen`",
-            listed(unusual)
         ));
     }
     warnings

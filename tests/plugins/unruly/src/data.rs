@@ -1,5 +1,6 @@
 //! A sample's input is its index and its class, so every later plugin can tell which one it has.
 
+use trainer_sdk::host::attributes::FieldAttributes;
 use trainer_sdk::prelude::*;
 
 use crate::{Act, Method, Unruly};
@@ -37,6 +38,11 @@ impl Dataset for Unruly {
     }
 
     fn describe(&self) -> Result<Description> {
+        let class_order =
+            self.class_order.as_deref().map(|it| state::restore(format!("{it:?}").as_bytes()));
+        let attributes =
+            FieldAttributes { class_order: class_order.transpose()?, ..Default::default() };
+        host::attributes::set_field("target", &attributes)?;
         let target = Field::class("target", self.classes());
         Ok(Description {
             length: self.length(),
@@ -57,7 +63,7 @@ impl Dataset for Unruly {
         let class = if act == Act::Lie { 7 } else { index as i64 % 2 };
         let feature = if act == Act::Spoil { f32::NAN } else { class as f32 };
         let input = Tensor::vector(vec![index as f32, feature]);
-        let class = if self.classes()[0] == "odd" { 1 - class } else { class };
+        let class = if ["odd", "1"].contains(&&*self.classes()[0]) { 1 - class } else { class };
         Ok(Sample::default().with("input", input).with("target", Tensor::scalar(class)))
     }
 

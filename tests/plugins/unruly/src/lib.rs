@@ -68,7 +68,7 @@ struct Unruly {
     peek: Option<String>,
     /// The dataset's.
     length: Option<u64>,
-    /// The dataset's two, in the order of their numbers. One must be `odd`.
+    /// The dataset's two, in the order of their numbers. The odd samples' comes first if it is `odd` or `1`.
     classes: Option<Vec<String>>,
     /// Each instance of the dataset takes its length from the file `path`.
     counted: bool,
@@ -80,6 +80,10 @@ struct Unruly {
     spares: bool,
     /// The sampler or scheduler goes by all that it has seen.
     adapts: bool,
+    /// And saves none of it.
+    forgets: bool,
+    /// The dataset's attribute of that name, for `target`.
+    class_order: Option<String>,
     /// The sampler or loss logs the inputs of each training micro-batch.
     tells: bool,
     /// The scheduler's.

@@ -18,7 +18,7 @@ pub struct Memory {
 impl Unruly {
     fn save_memory(&self) -> Result<Vec<u8>> {
         self.act(Method::Save, &[self.memory.turns])?;
-        if self.adapts { state::save(&self.memory) } else { Ok(Vec::new()) }
+        if self.adapts && !self.forgets { state::save(&self.memory) } else { Ok(Vec::new()) }
     }
 
     fn restore_memory(&mut self, saved: &[u8]) -> Result<()> {

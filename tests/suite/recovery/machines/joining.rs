@@ -88,7 +88,7 @@ fn a_machine_with_other_gpu_libraries_is_refused() {
 }
 
 #[test]
-fn files_that_are_read_in_place_are_compared_by_their_samples() {
+fn files_that_are_read_in_place_are_compared_and_named() {
     let job = Job::new(ENDLESS).with(
         "data.train={plugin='tokens',path='ids',dtype='uint8',context=4,vocabulary=9} \
         data.eval={plugin='tokens',path='ids',dtype='uint8',context=4,vocabulary=9}",
@@ -96,15 +96,43 @@ fn files_that_are_read_in_place_are_compared_by_their_samples() {
     job.first().write("ids", [1; 200]);
     job.machines[1].write("ids", [2; 200]);
     let first = job.start(0, "");
-    job.start(1, "").end().exited(2).saying(&["sample 0 of data.train differs"]);
+    job.start(1, "").end().exited(2).saying(&["ids, which data.train reads, differs"]);
     stop(first);
 
-    let job = Job::new(ENDLESS).with("loss.read=['weights.txt']");
-    job.first().write("weights.txt", "1 2");
-    job.machines[1].write("weights.txt", "2 1");
+    let job = Job::new(ENDLESS).with("sampler={plugin='weighted',path='weights.txt'}");
+    job.first().write("weights.txt", "1\n2\n".repeat(140));
+    job.machines[1].write("weights.txt", "2\n1\n".repeat(140));
     let first = job.start(0, "");
-    job.start(1, "").end().exited(2).saying(&["file 1 of loss is"]);
+    job.start(1, "").end().exited(2).saying(&["weights.txt, which sampler reads, differs"]);
     stop(first);
+}
+
+#[test]
+fn a_file_that_differs_past_the_first_look_ends_the_run_once_both_copies_are_read() {
+    let words = "data.train.path=extra data.train.peek=probe data.train.at=100 data.train.span=28";
+    let job = Job::new(ENDLESS).with(words);
+    let [first, second] = [0, 1].map(|node| {
+        job.machines[node].write("extra/probe", "alike");
+        job.start(node, "")
+    });
+    wait_for("the second machine", || {
+        job.machines[1].read("stdout").contains("has joined").then_some(())
+    });
+    job.machines[1].write("extra/probe", "other");
+    job.machines[2].write("extra/probe", "alike");
+    let third = job.start(2, "");
+    first.end().exited(3).saying(&["extra/probe, which data.train reads, has other bytes"]);
+    [second, third].into_iter().for_each(|it| _ = it.end().exited(3));
+}
+
+#[test]
+fn a_sample_that_is_not_finite_is_found_on_any_machine() {
+    let words =
+        "data.train.does=spoil data.train.at=26 sampler.plugin=sequential train.max_steps=12";
+    let job = Job::new(ENDLESS).with(words);
+    let [run, ..] = [0, 1, 2].map(|node| job.start(node, "")).map(|it| it.end().exited(0));
+    assert_eq!(run.summary["skipped_samples"], serde_json::json!(["item-26"]));
+    assert_eq!(run.result(), job.first().train(words).result());
 }
 
 #[test]

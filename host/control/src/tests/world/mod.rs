@@ -194,12 +194,12 @@ impl<'a> World<'a> {
         (site.now, site.copies) = (0, [(snapshot.id, Some(snapshot.standing))].into());
         site.exchanges.clear();
         let Scenario { schedule, saves, ranks, .. } = site.scenario.clone();
-        let (committed, identity) = (snapshot.standing.step, Identity::new());
+        let (committed, rank_facts) = (snapshot.standing.step, RankFacts::new());
         let cluster = Cluster::new(&site.scenario);
         run.ending = None;
         Self {
             run,
-            machine: Machine::new(Start { schedule, saves, ranks, identity, snapshot }),
+            machine: Machine::new(Start { schedule, saves, ranks, rank_facts, snapshot }),
             agenda: BinaryHeap::new(),
             planned: 0,
             processes: Vec::new(),

@@ -1,6 +1,7 @@
 //! The thin shell around the control machine: sockets, signals and time in; orders and records out.
 
 mod machines;
+mod reads;
 
 use std::collections::HashMap;
 use std::io;
@@ -29,6 +30,7 @@ use crate::cluster::{Cluster, Heard};
 use crate::conv_methods::ConvMethods;
 use crate::protocol::Message;
 use crate::recipe::Call;
+use crate::setup::Resolved;
 use crate::setup::kept::KeptFiles;
 use crate::setup::preflight::Run;
 use crate::site::{Delivery, Site, runtime};
@@ -40,6 +42,7 @@ const NAMING: Duration = Duration::from_secs(1);
 /// The rest of the supervisor.
 #[derive(Clone, Copy)]
 pub struct Staff<'a> {
+    pub resolved: &'a Resolved,
     pub run: &'a Run,
     pub args: &'a Train,
     pub recorder: &'a Recorder,
@@ -58,6 +61,8 @@ struct Driver<'a> {
     muster: Muster,
     dealt: HashMap<usize, Dealt>,
     conv_methods: ConvMethods,
+    /// With `rescan`: the epoch whose files the digests are of.
+    digested_epoch: Option<u64>,
     clock: AwakeClock,
     /// Of `checkpoint.best`, until an evaluation has shown whether they exist.
     unchecked_metrics: Vec<String>,
@@ -72,6 +77,7 @@ pub fn drive<'a>(
     cluster: Option<&'a mut Cluster>,
 ) -> io::Result<Ending> {
     let (Staff { run, args, .. }, Outset { mark, image, saves, .. }) = (staff, outset);
+    let digested_epoch = staff.resolved.config.data.train.rescan.then_some(mark.cursor.epoch);
     let (copy, standing) = state::share(&run.layout, mark.cursor.step, &image)?;
     drop(image);
     let mut site = Site::new(run, args);
@@ -84,7 +90,7 @@ pub fn drive<'a>(
             schedule: run.schedule.clone(),
             saves,
             ranks: args.compute.ranks,
-            identity: run.identity.clone(),
+            rank_facts: run.rank_facts.clone(),
             snapshot: Snapshot { id: 0, standing, mark },
         }),
         plugins,
@@ -93,9 +99,15 @@ pub fn drive<'a>(
         muster: Muster::default(),
         dealt: HashMap::new(),
         conv_methods: ConvMethods::default(),
+        digested_epoch,
         clock: AwakeClock::start(),
         fatal: None,
     };
+    driver.hear_own_reads();
+    driver
+        .cluster
+        .iter_mut()
+        .for_each(|it| it.fingerprint.hold_to(staff.saver.ledger.known.clone()));
     driver.count_machines();
     let ending = runtime()?.block_on(async {
         let ending = driver.supervise().await;
@@ -129,7 +141,7 @@ impl Driver<'_> {
             }
             tokio::select! {
                 biased;
-                Some((rank, delivery)) = self.site.ranks.receive() => self.hear(rank, delivery),
+                Some((rank, delivery)) = self.site.receive() => self.hear(rank, delivery),
                 heard = next(&mut self.cluster) => {
                     if let Err(error) = self.hear_machine(heard) {
                         return self.salvage(error);
@@ -174,6 +186,13 @@ impl Driver<'_> {
             }
             Delivery::Message(Message::Timesheet(it)) => recorder.take_timesheet(Some(rank), it),
             Delivery::Message(Message::Glimpse(glimpse)) => recorder.exhibit.show_glimpse(glimpse),
+            Delivery::Message(Message::Read { step, files }) => {
+                self.hear_read(Some(rank), step, files)
+            }
+            Delivery::Message(Message::SampleFailed(sample)) => {
+                let source = run.sources.get(sample.set);
+                source.inspect(|it| self.staff.saver.ledger.add_failed(sample, &it.index));
+            }
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
             Delivery::Message(Message::ConvMethod(method)) => {
                 if let (Err(fault), None) = (self.conv_methods.note(rank, method), &self.fatal) {
@@ -216,12 +235,14 @@ impl Driver<'_> {
                 lock(&self.staff.recorder.board).remove(rank);
             }
             Action::Send { rank, command } => {
+                self.prepare_for(&command)?;
                 self.send(rank, command.clone())?;
                 self.dealt.entry(rank).or_default().note(command);
             }
             Action::Record(event) => self.record(event),
             Action::Save { .. } if self.staff.args.dry_run => {}
             Action::Save { snapshot, occasion } => {
+                self.hear_own_reads();
                 let copy = self.site.copies[&snapshot.id].clone();
                 self.staff.saver.save(Save { snapshot: *snapshot, occasion, copy });
             }
@@ -291,11 +312,8 @@ impl Driver<'_> {
     }
 
     fn name_sample_of(&self, fault: &mut Fault) {
-        // A sample that is set aside keeps its name, which should not depend on a busy moment.
-        let limits = self.staff.run.blueprint.limits;
-        let patience = if fault.sample_is_bad { limits.io.0 } else { NAMING };
-        fault.sample =
-            fault.set.zip(fault.index).and_then(|id| self.staff.namer.name(id, patience));
+        let asked = || self.staff.namer.name(fault.set.zip(fault.index)?, NAMING);
+        fault.sample = fault.sample.clone().or_else(asked);
     }
 
     fn check_metrics(&mut self, evaluation: &Evaluation) {

@@ -78,8 +78,32 @@ fn exactly<'g>(call: &Call, function: impl Fn(i64, i64) -> Option<i64>) -> Optio
     fold::zip(call.known(0).ok()?, call.known(1).ok()?, function).map(|it| vec![it.into()])
 }
 
+/// The quotient and the remainder, exactly. Only floats can be divided, so each of three rounds
+/// finds over twenty more bits. The quotient goes toward 0 if `truncates`, and else down.
+fn divide_whole<'g>(a: Value<'g>, b: Value<'g>, truncates: bool) -> Result<[Value<'g>; 2]> {
+    let whole = |x: Result<Value<'g>>| x?.cast(DType::Int64);
+    let (dtype, a, b) = (a.dtype(), whole(Ok(a))?, whole(Ok(b))?);
+    let (mut quotient, mut rest) = (zeros(a, &[])?, a);
+    let mut advance = |step: &dyn Fn(Value<'g>) -> Result<Value<'g>>| {
+        let step = step(rest)?;
+        (quotient, rest) = ((quotient + step)?, (rest - step * b)?);
+        Ok::<_, Error>(())
+    };
+    (0..3).try_for_each(|_| advance(&|rest| whole(rest.float()? / b.float())))?;
+    let is_against = |x: Value<'g>| x.lt(0)?.ne(b.lt(0))?.minimum(x.ne(0));
+    (0..2).try_for_each(|_| advance(&|rest| negated(whole(is_against(rest))?)))?;
+    advance(&|rest| whole(absolute(rest)?.ge(absolute(b))))?;
+    if truncates {
+        advance(&|rest| whole(is_against(a)?.minimum(rest.ne(0))))?;
+    }
+    Ok([quotient.cast(dtype)?, rest.cast(dtype)?])
+}
+
 fn divide<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
-    let on_device = || live([as_float(call.input(0)?, |x| x / call.input(1)?.float())?]);
+    let on_device = || match (call.input(0)?, call.input(1)?) {
+        (a, b) if a.dtype() == DType::Float32 => live([(a / b.float())?]),
+        (a, b) => live([divide_whole(a, b, true)?[0]]),
+    };
     exactly(call, i64::checked_div).map_or_else(on_device, Ok)
 }
 
@@ -94,11 +118,7 @@ fn remainder<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     }
     let (a, b) = (call.input(0)?, call.input(1)?);
     ensure!(a.dtype() != DType::Float32, "the remainder of floats is not supported");
-    let quotient = as_float(a, |a| {
-        let quotient = (a / b.float())?;
-        if has_dividends_sign { Ok(quotient) } else { quotient.floor() }
-    });
-    live([(a - quotient? * b)?])
+    live([divide_whole(a, b, has_dividends_sign)?[1]])
 }
 
 fn power<'g>(call: &Call<'g>) -> Result<Value<'g>> {

@@ -1,0 +1,58 @@
+//! What the contract's records cannot say of a variable or a field. It crosses as JSON, so a new
+//! key needs no new contract.
+
+use serde::{Deserialize, Serialize};
+
+/// What is known of a variable beyond its declaration.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct VariableAttributes {
+    /// Its type in files of weights. It is computed with as float32 all the same.
+    pub dtype: SavedType,
+    /// For a frozen variable of whole numbers that float32 cannot hold: what is saved.
+    pub values: Option<Vec<i64>>,
+}
+
+/// A type of element in a file of weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum SavedType {
+    #[default]
+    Float32,
+    Int64,
+    Int32,
+    Uint8,
+    Bool,
+}
+
+/// What is known of a field beyond its description.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FieldAttributes {
+    /// How its classes are matched to the training set's. By default, by name, unless its own are
+    /// "0", "1" and so on, or the training set's are and its own are words.
+    pub class_order: Option<ClassOrder>,
+    /// What its values are.
+    pub units: Option<Units>,
+    /// From the host, for a dataset: a negative label that the loss ignores, and so is no class.
+    pub ignore_index: Option<i64>,
+}
+
+/// What tells two sets' classes to be the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ClassOrder {
+    /// Their names, even if those look like numbers.
+    ByName,
+    /// Their places in the list, whatever they are called.
+    ByNumber,
+}
+
+/// What a field's values measure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Units {
+    /// An image's brightness from 0 to 255, as a uint8 field's always is.
+    Levels,
+}

@@ -8,9 +8,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::{cmp, env};
 
+use sha2::{Digest, Sha256};
+
 use crate::limits::{COMPILE_CACHE_BYTES, Time};
 use crate::watch::blocking;
-use sha2::{Digest, Sha256};
 
 /// The least that a file takes of a disk.
 const BLOCK: u64 = 4096;

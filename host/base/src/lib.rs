@@ -1,18 +1,25 @@
 //! What every host crate stands on: the limits, the faults, the one way to wait, and shared memory.
 
 pub mod cache;
+pub mod command;
+mod config_error;
 pub mod desk;
 mod fault;
+pub mod files;
 pub mod limits;
+pub mod logging;
 pub mod memory;
+pub mod output;
 pub mod panics;
 pub mod process;
 mod shared;
+pub mod shutdown;
 pub mod text;
 pub mod timesheet;
 pub mod tuning;
 pub mod watch;
 
+pub use config_error::Refusal;
 pub use fault::{Fault, FaultKind};
 pub use limits::Limits;
 pub use shared::{Handle, SharedFile};

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use crate::Standing;
 use crate::health::Health;
-use crate::strikes;
 use crate::trends::Growth;
+use crate::{Standing, strikes};
 
 pub(crate) struct Process {
     pub health: Health,

@@ -1,28 +1,8 @@
-//! Holds a GPU's kernels to the CPU's, on first use and for `trainer doctor`, and counts and times
-//! what a step launches.
+//! The commands that look for trouble: `trainer doctor`, `gpu-plan` and `replay`.
 
-pub mod cases;
-mod first_use;
-pub mod operations;
-pub mod report;
-mod standalone;
-pub mod timings;
-mod trial;
+mod args;
+pub mod doctor;
+pub mod gpu_plan;
+pub mod replay;
 
-pub use first_use::{FirstUse, trials};
-use trainer_core::Error;
-
-/// Why a check has failed.
-#[derive(Debug)]
-pub enum Failure {
-    /// The GPU works, and gives other numbers than the CPU.
-    Mismatch(String),
-    /// After this the GPU may be of no more use to the process.
-    Device(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Device(error)
-    }
-}
+pub use args::{DoctorArgs, GpuPlanArgs, ReplayArgs};

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use trainer_core::attributes;
 use trainer_core::{
-    Description, Element, Field, Mode, Named, Result, Role, Tensor, bail, with_elements,
+    Description, Element, Field, Mode, Named, Result, Role, Tensor, attributes, bail, with_elements,
 };
 use trainer_sandbox::FieldsAttributes;
 

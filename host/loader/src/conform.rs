@@ -1,8 +1,8 @@
 //! Whether a sample is what its description says, so that the device never meets one that is not.
 
-use trainer_core::Element;
 use trainer_core::{
-    Batch, DType, Description, Error, Field, Result, Sample, Tensor, bail, ensure, with_elements,
+    Batch, DType, Description, Element, Error, Field, Result, Sample, Tensor, bail, ensure,
+    with_elements,
 };
 
 pub(crate) fn lookup<'a, T>(named: &'a [(String, T)], name: &str) -> Option<&'a T> {

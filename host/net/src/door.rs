@@ -1,10 +1,9 @@
 //! A port that lets in whoever proves the secret.
 
 use std::collections::VecDeque;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
-use std::thread;
+use std::{io, thread};
 
 use trainer_base::limits::CALLERS;
 use trainer_base::watch::SLICE;

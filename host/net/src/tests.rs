@@ -1,9 +1,8 @@
 use std::io::{self, ErrorKind, Read, Write};
-use std::iter;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{iter, thread};
 
 use trainer_base::limits::CALLERS;
 

@@ -17,6 +17,7 @@ mod instance;
 mod kinds;
 mod open_file;
 mod retry;
+mod spec;
 mod wasi;
 
 pub use admission::{CONTRACT, Manifest, Unfit};
@@ -30,6 +31,7 @@ pub use instance::Binding;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use open_file::OpenFile;
 pub use retry::{Note, Renewable, over_samples, twice};
+pub use spec::PluginSpec;
 
 mod bindings {
     wasmtime::component::bindgen!({ path: "../../wit", world: "all-exports" });

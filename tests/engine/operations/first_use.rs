@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use trainer_cuda::{Cuda, Settings};
-use trainer_diagnostics::{FirstUse, trials};
 use trainer_graph::{Precision, Task};
+use trainer_kernel_checks::{FirstUse, trials};
 
 use crate::gpu::{in_own_process, nvidia};
 use crate::support::{Case, Net, Rig, SGD, survey};

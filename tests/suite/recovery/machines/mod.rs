@@ -4,7 +4,8 @@ mod joining;
 mod namespaces;
 mod strangers;
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::kill_process_group;
 

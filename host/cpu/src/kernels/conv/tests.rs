@@ -1,5 +1,4 @@
 use trainer_core::{Key, Random};
-
 use trainer_graph::Windows;
 
 use super::*;

@@ -1,0 +1,60 @@
+//! Plain output for the commands that do not train. Text from users and plugins stays text.
+
+use std::fmt::Display;
+use std::io;
+use std::io::{ErrorKind, Write, stderr, stdout};
+use std::sync::OnceLock;
+
+use crate::text::printable;
+
+/// The first failure to write to standard output.
+pub(crate) static UNWRITTEN: OnceLock<io::Error> = OnceLock::new();
+
+/// A reader that has gone, as `head` does, has all that it wants. Any other failure shows in
+/// the exit status.
+pub fn write_out(bytes: impl AsRef<[u8]>) {
+    let written = stdout().write_all(bytes.as_ref()).and_then(|()| stdout().flush());
+    if let Some(error) = written.err().filter(|it| it.kind() != ErrorKind::BrokenPipe) {
+        UNWRITTEN.get_or_init(|| error);
+    }
+}
+
+pub fn say(text: impl Display) {
+    for line in text.to_string().split('\n') {
+        write_out(printable(line) + "\n");
+    }
+}
+
+/// A line for standard error that is never left out, as a plugin's may be.
+pub fn remark(text: impl Display) {
+    _ = writeln!(stderr(), "{text}");
+}
+
+pub fn say_json(value: &impl serde::Serialize) {
+    let text = serde_json::to_string_pretty(value).unwrap_or_default();
+    write_out(harmless_json(&text) + "\n");
+}
+
+pub fn say_json_line(value: &impl serde::Serialize) {
+    write_out(harmless_json(&serde_json::to_string(value).unwrap_or_default()) + "\n");
+}
+
+/// JSON leaves some control characters as they are, and a terminal obeys them.
+pub fn harmless_json(json: &str) -> String {
+    let escape = |c: char| match c {
+        '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
+        other => other.into(),
+    };
+    json.chars().map(escape).collect()
+}
+
+/// Prints rows with their columns in line. The last column is not padded.
+pub fn say_table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let width = |nth: usize| rows.iter().map(|row| row[nth].chars().count().min(40)).max();
+    let widths: [usize; N] = std::array::from_fn(|nth| width(nth).unwrap_or(0));
+    for row in &rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        say(format_args!("{indent}{}", cells.collect::<String>().trim_end()));
+    }
+}

@@ -1,0 +1,270 @@
+//! The files of one checkpoint, as docs/run-folder.md describes them.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::text::sha256;
+use trainer_control::{BadSample, Cursor, History, Length, Mark, PluginStates, SetAside};
+use trainer_core::{EpochPlan, Key, Revision};
+use trainer_graph::Image;
+
+use crate::disk::StoreError;
+use crate::folder::WEIGHTS;
+use crate::tensors;
+
+const FORMAT: u32 = 1;
+
+/// These two keep their names and the `format` key in every format.
+const SUMS: &str = "SHA256SUMS";
+const MANIFEST: &str = "checkpoint.json";
+const OPTIMIZER: &str = "optimizer.safetensors";
+const SAMPLER: &str = "sampler.bin";
+const SCHEDULER: &str = "scheduler.bin";
+const REVISION: &str = "revision.bin";
+pub(crate) const INDEX: &str = "index.bin";
+const HISTORY: &str = "history.bin";
+
+/// Enough of a dataset to tell that it has changed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataPrint {
+    pub samples: u64,
+    /// Two indexes can be compared only if one plugin built both.
+    pub plugin_sha256: String,
+    pub index_xxh3: String,
+}
+
+/// By config key.
+pub type DataPrints = BTreeMap<String, DataPrint>;
+
+/// All but the device's image.
+pub struct Checkpoint {
+    pub mark: Mark,
+    pub data: DataPrints,
+    /// A hash of the settings that its scheduler's state is of, if it was recorded.
+    pub schedule: Option<String>,
+    /// The kind of device that took its last step.
+    pub device: String,
+    /// The versions of that device's libraries, by name.
+    pub libraries: BTreeMap<String, String>,
+    /// The value of the metric that it is the best by.
+    pub best: Option<f64>,
+}
+
+/// How far a checkpoint's run had come, which can be read before its model is known.
+pub struct Reach {
+    pub step: u64,
+    pub is_at_epoch_end: bool,
+    /// An evaluation has been shown to the scheduler.
+    pub has_evaluated: bool,
+    pub data: DataPrints,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    /// Another checkpoint may serve.
+    #[error("{0}")]
+    Damaged(String),
+    /// It is whole, so passing over it would lose its work.
+    #[error("{0}")]
+    Unfit(String),
+    #[error(transparent)]
+    Unread(#[from] StoreError),
+}
+
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: u32,
+    step: u64,
+    epoch: u64,
+    position: u64,
+    epoch_plan: Option<Arc<EpochPlan>>,
+    train_length: u64,
+    is_revised: bool,
+    #[serde(default)]
+    is_rescanned: bool,
+    length: Length,
+    rates_hash: String,
+    set_aside: Vec<BadSample>,
+    holes: Vec<(usize, u64)>,
+    skipped_steps: Vec<u64>,
+    data: DataPrints,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    schedule: Option<String>,
+    device: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    libraries: BTreeMap<String, String>,
+    best: Option<f64>,
+}
+
+fn sum_line(name: &str, contents: &[u8]) -> String {
+    format!("{}  {name}", sha256(contents))
+}
+
+fn unencodable(error: impl Display) -> StoreError {
+    StoreError::Encoding(error.to_string())
+}
+
+fn unfit(name: &str, error: impl Display) -> Unusable {
+    Unusable::Unfit(format!("{name}: {error}"))
+}
+
+impl Checkpoint {
+    pub fn encode(
+        &self,
+        image: &Image,
+        bytes: &[u8],
+    ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
+        let Mark { cursor, history, observed, set_aside, skipped_steps } = &self.mark;
+        let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
+        holes.sort_unstable();
+        let Revision { index, bytes: change, .. } =
+            cursor.revision.as_deref().cloned().unwrap_or_default();
+        let manifest = Manifest {
+            format: FORMAT,
+            step: cursor.step,
+            epoch: cursor.epoch,
+            position: cursor.position,
+            epoch_plan: cursor.plan.clone(),
+            train_length: cursor.train_length,
+            is_revised: change.is_some(),
+            is_rescanned: index.is_some(),
+            length: cursor.length,
+            rates_hash: format!("{:016x}", cursor.rates.0),
+            set_aside: set_aside.samples.clone(),
+            holes,
+            skipped_steps: skipped_steps.clone(),
+            data: self.data.clone(),
+            schedule: self.schedule.clone(),
+            device: self.device.clone(),
+            libraries: self.libraries.clone(),
+            best: self.best,
+        };
+        let mut files = vec![
+            (MANIFEST, serde_json::to_vec_pretty(&manifest).map_err(unencodable)?),
+            (WEIGHTS, tensors::encode(&image.variables, bytes).map_err(unencodable)?),
+            (OPTIMIZER, tensors::encode(&image.optimizer, bytes).map_err(unencodable)?),
+            (SAMPLER, cursor.plugins.sampler.to_vec()),
+            (SCHEDULER, cursor.plugins.scheduler.to_vec()),
+            (REVISION, change.unwrap_or_default()),
+            (INDEX, index.map(Arc::unwrap_or_clone).unwrap_or_default()),
+            (HISTORY, postcard::to_stdvec(&(history, observed)).map_err(unencodable)?),
+        ];
+        files.retain(|(_, contents)| !contents.is_empty());
+        let sums: String =
+            files.iter().map(|(name, contents)| sum_line(name, contents) + "\n").collect();
+        files.push((SUMS, sums.into()));
+        Ok(files)
+    }
+
+    /// One of its files, if that is there and whole.
+    pub(crate) fn whole_file(
+        name: &str,
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<Option<Vec<u8>>, StoreError> {
+        let sums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
+        Ok(read(name)?.filter(|contents| sums.contains(&sum_line(name, contents))))
+    }
+
+    /// `None` if the files that tell are not whole.
+    pub(crate) fn reach(
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<Option<Reach>, StoreError> {
+        let files = Self::whole_file(MANIFEST, &read)?.zip(Self::whole_file(HISTORY, &read)?);
+        Ok(files.and_then(|(manifest, history)| {
+            let Manifest { step, position, epoch_plan, data, .. } =
+                serde_json::from_slice(&manifest).ok()?;
+            let History { evaluations, .. } = postcard::from_bytes(&history).ok()?;
+            let is_at_epoch_end = epoch_plan.is_none_or(|plan| position == plan.length);
+            Some(Reach { step, is_at_epoch_end, has_evaluated: !evaluations.is_empty(), data })
+        }))
+    }
+
+    pub(crate) fn decode(
+        image: &Image,
+        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
+    ) -> Result<(Self, Vec<u8>), Unusable> {
+        let sums = read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
+        let mut lines = sums.split_inclusive(|&byte| byte == b'\n').peekable();
+        // A file that would be empty is left out. The others are listed in the order they are read.
+        let mut checked = |name: &str| {
+            let (contents, is_listed) =
+                (read(name)?, |line: &&[u8]| line.ends_with(format!("  {name}\n").as_bytes()));
+            let why = match (contents, lines.next_if(is_listed)) {
+                (None, None) if ![MANIFEST, WEIGHTS, OPTIMIZER, HISTORY].contains(&name) => {
+                    return Ok(Vec::new());
+                }
+                (None, _) => format!("{name} is missing"),
+                (Some(contents), Some(line))
+                    if line.starts_with(sum_line(name, &contents).as_bytes()) =>
+                {
+                    return Ok(contents);
+                }
+                (Some(_), _) => format!("{name} does not match its checksum"),
+            };
+            Err(Unusable::Damaged(why))
+        };
+
+        let manifest = checked(MANIFEST)?;
+        let Version { format } =
+            serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
+        if format != FORMAT {
+            let why = format!("it is of format {format}, and this trainer reads format {FORMAT}");
+            return Err(Unusable::Unfit(why));
+        }
+        let manifest: Manifest =
+            serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
+        let mut bytes = vec![0; image.bytes];
+        for (name, parts) in [(WEIGHTS, &image.variables), (OPTIMIZER, &image.optimizer)] {
+            tensors::decode(parts, &checked(name)?, &mut bytes).map_err(|why| unfit(name, why))?;
+        }
+        let plugins = PluginStates {
+            sampler: checked(SAMPLER)?.into(),
+            scheduler: checked(SCHEDULER)?.into(),
+        };
+        let revision = Revision {
+            bytes: manifest.is_revised.then_some(checked(REVISION)?),
+            index: manifest.is_rescanned.then_some(checked(INDEX)?.into()),
+            length: manifest.train_length,
+        };
+        let (history, observed) =
+            postcard::from_bytes(&checked(HISTORY)?).map_err(|e| unfit(HISTORY, e))?;
+
+        let Manifest { step, epoch, position, epoch_plan: plan, train_length, length, .. } =
+            manifest;
+        if !plan.as_ref().map_or(step == 0, |plan| position <= plan.length && step > 0) {
+            return Err(unfit(MANIFEST, "its position is outside its epoch"));
+        }
+        let rates =
+            Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);
+        let revision = (manifest.is_revised || manifest.is_rescanned).then(|| revision.into());
+        let cursor =
+            Cursor { length, step, epoch, plan, position, train_length, revision, plugins, rates };
+        let set_aside =
+            SetAside { samples: manifest.set_aside, holes: manifest.holes.into_iter().collect() };
+        let mark = Mark {
+            cursor,
+            history,
+            observed,
+            set_aside: set_aside.into(),
+            skipped_steps: manifest.skipped_steps,
+        };
+        Ok((
+            Self {
+                mark,
+                data: manifest.data,
+                schedule: manifest.schedule,
+                device: manifest.device,
+                libraries: manifest.libraries,
+                best: manifest.best,
+            },
+            bytes,
+        ))
+    }
+}

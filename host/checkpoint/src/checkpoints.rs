@@ -1,0 +1,151 @@
+//! The folder of checkpoints: their names, and how one appears and goes, whole or not at all.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+
+use trainer_graph::Image;
+
+use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable};
+use crate::disk::{Disk, Result, hidden};
+use crate::folder::WEIGHTS;
+
+/// Checkpoints that replace one another.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Series(String);
+
+impl Series {
+    pub fn latest() -> Self {
+        Self(String::new())
+    }
+
+    pub fn best(metric: &str) -> Self {
+        let is_plain = |c: char| c.is_alphanumeric() || "_.-@".contains(c);
+        let spelt =
+            |c: char| if is_plain(c) { c.to_string() } else { format!("%{:x}", u32::from(c)) };
+        Self(format!("best-{}-", metric.chars().map(spelt).collect::<String>()))
+    }
+
+    pub fn fault() -> Self {
+        Self("fault-".into())
+    }
+
+    fn is_best(&self) -> bool {
+        self.0.starts_with("best-")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub series: Series,
+    pub step: u64,
+}
+
+impl Entry {
+    pub fn name(&self) -> String {
+        format!("{}step-{:08}", self.series.0, self.step)
+    }
+
+    fn parse(name: &str) -> Option<Self> {
+        let (series, step) = name.rsplit_once("step-")?;
+        let entry = Self { series: Series(series.into()), step: step.parse().ok()? };
+        let is_ours = matches!(series, "" | "fault-") || series.starts_with("best-");
+        (is_ours && entry.name() == name).then_some(entry)
+    }
+}
+
+pub struct Checkpoints {
+    folder: PathBuf,
+    disk: Disk,
+}
+
+impl Checkpoints {
+    pub(crate) fn new(folder: PathBuf, disk: Disk) -> Self {
+        Self { folder, disk }
+    }
+
+    pub fn path(&self, entry: &Entry) -> PathBuf {
+        self.folder.join(entry.name())
+    }
+
+    /// The newest first.
+    pub fn list(&self) -> Result<Vec<Entry>> {
+        let names = self.disk.list(&self.folder)?;
+        let mut entries: Vec<_> = names.iter().filter_map(|name| Entry::parse(name)).collect();
+        entries.sort_by_key(|entry| (Reverse(entry.step), entry.series.clone()));
+        Ok(entries)
+    }
+
+    /// Also gives the bytes of the image.
+    pub fn read(
+        &self,
+        entry: &Entry,
+        image: &Image,
+    ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
+        Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
+    }
+
+    /// That of the newest which can tell. A run that has a best checkpoint has evaluated.
+    pub fn newest_reach(&self) -> Result<Option<Reach>> {
+        let entries = self.list()?;
+        let reach = |entry| Checkpoint::reach(|name| self.disk.read(&self.path(entry).join(name)));
+        let newest = entries.iter().find_map(|entry| reach(entry).transpose()).transpose()?;
+        let has_best = entries.iter().any(|entry| entry.series.is_best());
+        Ok(newest.map(|it| Reach { has_evaluated: it.has_evaluated || has_best, ..it }))
+    }
+
+    /// The newest whole index that one of them holds.
+    pub fn newest_index(&self) -> Result<Option<Vec<u8>>> {
+        self.list()?.iter().find_map(|entry| self.whole_file(entry, INDEX).transpose()).transpose()
+    }
+
+    /// Its weights, unless they are damaged.
+    pub fn weights(&self, entry: &Entry) -> Result<Option<Vec<u8>>> {
+        self.whole_file(entry, WEIGHTS)
+    }
+
+    fn whole_file(&self, entry: &Entry, name: &str) -> Result<Option<Vec<u8>>> {
+        Checkpoint::whole_file(name, |name| self.disk.read(&self.path(entry).join(name)))
+    }
+
+    /// Older ones of the series go only once this one is on the disk, and `keep` are left.
+    pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
+        let (path, disk) = (self.path(entry), &self.disk);
+        let partial = hidden(&path, "partial");
+        let write = || {
+            disk.create_folder(&self.folder)?;
+            self.sweep()?;
+            disk.create_folder(&partial)?;
+            for (name, contents) in files {
+                disk.write(&partial.join(name), &path.join(name), contents)?;
+            }
+            disk.sync_folder(&partial)?;
+            if self.list()?.contains(entry) {
+                disk.rename(&path, &hidden(&path, "old"))?;
+            }
+            disk.rename(&partial, &path)?;
+            self.folder.parent().map_or(Ok(()), |run| disk.sync_folder(run))
+        };
+        write().inspect_err(|_| _ = disk.remove(&partial))?;
+
+        let is_older = |other: &Entry| other.series == entry.series && other.step <= entry.step;
+        let mut series: Vec<_> = self.list()?.into_iter().filter(is_older).collect();
+        // The first step that was not finite tells the most.
+        series.pop_if(|_| entry.series == Series::fault());
+        for old in series.iter().skip(keep).map(|old| self.path(old)) {
+            disk.rename(&old, &hidden(&old, "old"))?;
+        }
+        self.sweep()
+    }
+
+    /// Removes what is half written or half removed.
+    fn sweep(&self) -> Result<()> {
+        let is_litter = |name: &String| {
+            let parts = name.strip_prefix('.').and_then(|name| name.rsplit_once('.'));
+            parts.is_some_and(|(name, state)| {
+                matches!(state, "partial" | "old") && Entry::parse(name).is_some()
+            })
+        };
+        let mut litter = self.disk.list(&self.folder)?.into_iter().filter(is_litter);
+        litter.try_for_each(|name| self.disk.remove(&self.folder.join(name)))
+    }
+}

@@ -1,0 +1,71 @@
+//! The file `events.jsonl`.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+
+use crate::appender::Appender;
+use crate::disk::{Disk, Result};
+
+pub struct EventLog {
+    pub file: Appender,
+    /// The number of the last fault that was there when it was opened.
+    pub faults: u64,
+    /// Its size then.
+    pub earlier_bytes: u64,
+}
+
+#[derive(serde::Deserialize)]
+struct FaultLine {
+    number: u64,
+}
+
+impl EventLog {
+    /// A last line that a crash cut short is dropped, so that every line parses.
+    pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
+        let file = Appender::open(path.clone(), disk.clone())?;
+        let (mut follower, mut faults) = (Follower::open(path, disk.clone())?, 0);
+        while follower.read_some(|_, line| {
+            if str::from_utf8(line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
+                faults = serde_json::from_slice(line).map_or(faults, |it: FaultLine| it.number);
+            }
+        })? {}
+        if !follower.line.is_empty() {
+            disk.attempt("write", &file.path, || file.file.set_len(follower.whole))?;
+        }
+        Ok(Self { file, faults, earlier_bytes: follower.whole })
+    }
+}
+
+/// Reads whole lines from a file that may still grow.
+pub struct Follower {
+    path: PathBuf,
+    reader: BufReader<File>,
+    disk: Disk,
+    /// The bytes of the lines so far, and the start of the next.
+    whole: u64,
+    line: Vec<u8>,
+}
+
+impl Follower {
+    pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
+        let reader = BufReader::new(disk.attempt("read", &path, || File::open(&path))?);
+        Ok(Self { path, reader, disk, whole: 0, line: Vec::new() })
+    }
+
+    /// Shows `take` some lines, each with its offset, and says whether there may be more.
+    pub fn read_some(&mut self, mut take: impl FnMut(u64, &[u8])) -> Result<bool> {
+        self.disk.attempt("read", &self.path, || {
+            for _ in 0..1000 {
+                self.reader.read_until(b'\n', &mut self.line)?;
+                if !self.line.ends_with(b"\n") {
+                    return Ok(false);
+                }
+                take(self.whole, &self.line);
+                self.whole += self.line.len() as u64;
+                self.line.clear();
+            }
+            Ok(true)
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! The run folder. Every read and write is under `limits.io`, and every whole file appears at once.
+
+mod appender;
+mod checkpoint;
+mod checkpoints;
+mod description;
+mod disk;
+mod event_log;
+mod folder;
+mod owner;
+mod summary;
+mod tensors;
+
+pub use appender::Appender;
+pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Reach, Unusable};
+pub use checkpoints::{Checkpoints, Entry, Series};
+pub use description::{Origin, RunDescription, class_names};
+pub use disk::StoreError;
+pub use event_log::{EventLog, Follower};
+pub use folder::{CONFIG, RunFolder, RunView};
+pub use summary::{Record, Status, Summary};
+pub use tensors::{CLASSES_KEY, decode_weights, encode_weights, select_weights};

@@ -1,0 +1,148 @@
+//! A device's image as safetensors files, with PyTorch's names and types.
+
+use std::borrow::Cow;
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
+use trainer_core::attributes::SavedType;
+use trainer_graph::{Image, Part};
+
+/// Among a file's metadata: the names of the classes, as a JSON list.
+pub const CLASSES_KEY: &str = "classes";
+/// How the crate begins a header.
+const METADATA_START: &str = r#"{"__metadata__":{"#;
+
+struct Stored<'a> {
+    part: &'a Part,
+    bytes: &'a [u8],
+}
+
+/// Whether it is a variable, and so of floats, that a file holds as whole numbers.
+fn is_converted(part: &Part) -> bool {
+    let count: usize = part.shape.iter().product();
+    part.dtype != SavedType::Float32 && part.bytes.len() == count * size_of::<f32>()
+}
+
+fn dtype(part: &Part) -> Dtype {
+    match part.dtype {
+        SavedType::Float32 => Dtype::F32,
+        SavedType::Int64 => Dtype::I64,
+        SavedType::Int32 => Dtype::I32,
+        SavedType::Uint8 => Dtype::U8,
+        SavedType::Bool => Dtype::BOOL,
+    }
+}
+
+fn width(part: &Part) -> usize {
+    dtype(part).bitsize() / 8
+}
+
+impl View for Stored<'_> {
+    fn dtype(&self) -> Dtype {
+        dtype(self.part)
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.part.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        if !is_converted(self.part) {
+            return self.bytes.into();
+        }
+        let floats = self.bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
+        let held = floats.map(|it| {
+            if self.part.dtype == SavedType::Bool { (it != 0.0).into() } else { it.round() as i64 }
+        });
+        let wholes = self.part.values.clone().unwrap_or_else(|| held.collect());
+        wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(width(self.part))).collect()
+    }
+
+    fn data_len(&self) -> usize {
+        self.part.shape.iter().product::<usize>() * width(self.part)
+    }
+}
+
+/// `model.safetensors`, whose bytes depend on the weights alone.
+pub fn encode_weights(image: &Image, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+    encode(&image.variables, bytes)
+}
+
+/// Fills in the variables, which come first in an image.
+pub fn decode_weights(image: &Image, file: &[u8], state: &mut [u8]) -> Result<(), String> {
+    decode(&image.variables, file, state)
+}
+
+/// A file of those tensors to which `rename` gives a name, with the names of their classes.
+pub fn select_weights(
+    file: &[u8],
+    classes: Option<&[String]>,
+    mut rename: impl FnMut(&str) -> Option<String>,
+) -> Result<Vec<u8>, SafeTensorError> {
+    let tensors = SafeTensors::deserialize(file)?;
+    let mut file =
+        serialize(tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor))))?;
+    if let Some(classes) = classes {
+        // Put in afterwards, so that the keys have one order.
+        let entry = format!(
+            "{CLASSES_KEY:?}:{},",
+            serde_json::to_string(&serde_json::to_string(classes)?)?
+        );
+        let entry = format!(
+            "{entry:width$}",
+            width = entry.chars().count() + entry.len().wrapping_neg() % 8
+        );
+        let (length, at) =
+            (SafeTensors::read_metadata(&file)?.0 + entry.len(), 8 + METADATA_START.len());
+        file.splice(at..at, entry.into_bytes());
+        file[..8].copy_from_slice(&(length as u64).to_le_bytes());
+    }
+    Ok(file)
+}
+
+pub(crate) fn encode(parts: &[Part], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+    let stored = |part| Stored { part, bytes: &image[part.bytes.clone()] };
+    serialize(parts.iter().map(|part| (part.name.clone(), stored(part))))
+}
+
+fn serialize(
+    tensors: impl Iterator<Item = (String, impl View)>,
+) -> Result<Vec<u8>, SafeTensorError> {
+    // One key only: the order of several would vary from run to run.
+    safetensors::serialize(tensors, Some([("format".to_owned(), "pt".to_owned())].into()))
+}
+
+/// The file must hold exactly these parts.
+pub(crate) fn decode(parts: &[Part], file: &[u8], image: &mut [u8]) -> Result<(), String> {
+    let tensors = SafeTensors::deserialize(file).map_err(|error| error.to_string())?;
+    if tensors.len() != parts.len() {
+        return Err(format!(
+            "it has {} tensors, and the model needs {}",
+            tensors.len(),
+            parts.len()
+        ));
+    }
+    for part in parts {
+        let found = tensors.tensor(&part.name).ok();
+        // Runs that an earlier release began hold every buffer but the counts as float32.
+        let fits = |given| given == dtype(part) || given == Dtype::F32 && is_converted(part);
+        let found = found.filter(|it| fits(it.dtype()) && it.shape() == part.shape);
+        let found =
+            found.ok_or_else(|| format!("it has no `{}` of {:?}", part.name, part.shape))?;
+        let place = &mut image[part.bytes.clone()];
+        if found.dtype() == Dtype::F32 || !is_converted(part) {
+            place.copy_from_slice(found.data());
+            continue;
+        }
+        for (place, bytes) in
+            place.as_chunks_mut().0.iter_mut().zip(found.data().chunks(width(part)))
+        {
+            let value = match *bytes {
+                [byte] => f32::from(byte),
+                [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as f32,
+                _ => bytes.try_into().map_or(0, i64::from_le_bytes) as f32,
+            };
+            *place = value.to_le_bytes();
+        }
+    }
+    Ok(())
+}

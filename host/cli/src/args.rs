@@ -1,0 +1,98 @@
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use clap_complete::Shell;
+use trainer_diagnostics::{DoctorArgs, GpuPlanArgs, ReplayArgs};
+use trainer_inference::{EvalArgs, ExportArgs, PredictArgs};
+use trainer_plugin_tools::PluginCommand;
+use trainer_supervisor::TrainArgs;
+
+#[derive(Parser)]
+#[command(version, about, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
+#[command(
+    after_help = "Exit status: 0 finished; 2 bad config, data, weights or plugin, found before \
+                        training; 3 a fault that could not be recovered; 128 + the signal \
+                        after a stop. The same command again resumes a run."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub train: TrainArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Evaluate a run's weights, on its own evaluation set or on other labelled data
+    Eval(EvalArgs),
+    /// Write what a run's model makes of some data, which needs no labels
+    Predict(PredictArgs),
+    /// Write a run's weights, or those under one prefix, to a safetensors file
+    Export(ExportArgs),
+    /// Show what each rank and loader thread of a run is doing now
+    Status(StatusArgs),
+    /// Make the call that a fault struck once more, in one process
+    Replay(ReplayArgs),
+    /// List the driver, libraries and GPUs that are found, and check them
+    Doctor(DoctorArgs),
+    /// Count the launches, bytes and memory of one step on a GPU, with or without one
+    GpuPlan(GpuPlanArgs),
+    /// Write a starting config, for the carried digits or for your own data
+    Init(InitArgs),
+    /// Make, build, check and look into plugins
+    #[command(subcommand)]
+    Plugin(PluginCommand),
+    /// List the keys of the config, each with its type, default and meaning
+    Keys {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the completions for a shell
+    Completions { shell: Shell },
+    /// Started by a supervisor, which speaks to it on standard input.
+    #[command(hide = true)]
+    Rank {
+        /// For people who read the process list.
+        number: usize,
+    },
+    /// Tries one of NVIDIA's libraries.
+    #[command(hide = true)]
+    Probe { probe: String },
+    /// Runs the doctor's checks, from one on.
+    #[command(hide = true)]
+    DoctorWorker { suite: String, first: usize },
+}
+
+#[derive(Args)]
+pub struct InitArgs {
+    /// A CSV file, or a folder with a folder of images for each class [default: the carried digits]
+    pub data: Option<PathBuf>,
+    /// Data of the same sort, to evaluate on [default: a folder's own eval, val or test]
+    #[arg(long, value_name = "PATH", requires = "data")]
+    pub eval: Option<PathBuf>,
+    /// The CSV column to predict [default: one named label, target or class, or else the last]
+    #[arg(long, value_name = "COLUMN", requires = "data")]
+    pub label: Option<String>,
+    /// A CSV column to leave out (repeatable)
+    #[arg(long, value_name = "COLUMN", requires = "data")]
+    pub ignore: Vec<String>,
+    /// A CSV column that is a feature, though it looks like an identifier (repeatable)
+    #[arg(long, value_name = "COLUMN", requires = "data")]
+    pub keep: Vec<String>,
+    /// The CSV's encoding, such as windows-1252 or gbk [default: UTF-8, or its byte-order mark's]
+    #[arg(long, value_name = "LABEL", requires = "data")]
+    pub encoding: Option<String>,
+    /// What the CSV's label is [default: classes, unless it has fractions]
+    #[arg(long, requires = "data", value_parser = ["classification", "regression"])]
+    pub task: Option<String>,
+}
+
+#[derive(Args)]
+pub struct StatusArgs {
+    /// The run folder
+    pub run: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}

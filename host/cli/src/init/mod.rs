@@ -1,0 +1,129 @@
+//! `trainer init`: a config to start from, for the carried digits or for the user's own data.
+
+mod images;
+mod table;
+
+use std::fs;
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use trainer_base::output::say;
+use trainer_base::{Limits, Refusal};
+use trainer_config::{DEFAULT_FILE, PluginTable};
+use trainer_core::{Key, Mode, Role};
+use trainer_loader::{Pipeline, Source};
+use trainer_sandbox::{Binding, Dataset};
+use trainer_setup::catalog::Catalog;
+use trainer_setup::sandbox;
+
+use crate::args::InitArgs;
+
+macro_rules! example {
+    ($path:literal) => {
+        include_str!(concat!("../../../../examples/", $path))
+    };
+}
+const DIGITS_CONFIG: &str = example!("digits.toml");
+const DIGITS: [(&str, &str); 3] = [
+    ("digits/train.csv", example!("digits/train.csv")),
+    ("digits/eval.csv", example!("digits/eval.csv")),
+    ("digits/README.md", example!("digits/README.md")),
+];
+
+pub fn main(args: &InitArgs) -> Result<(), Refusal> {
+    let carried = if args.data.is_none() { &DIGITS[..] } else { &[] };
+    // A file that is there already, and the same, is as good as written.
+    let lacking =
+        carried.iter().filter(|(path, text)| !fs::read(path).is_ok_and(|it| it == text.as_bytes()));
+    let lacking: Vec<_> = lacking.copied().collect();
+    let paths = [DEFAULT_FILE].into_iter().chain(lacking.iter().map(|(path, _)| *path));
+    if let Some(path) = paths.clone().find(|path| fs::symlink_metadata(path).is_ok()) {
+        return Err(Refusal::new(path, "it exists; move it away, or run this in another folder"));
+    }
+
+    let config = match &args.data {
+        None => DIGITS_CONFIG.to_owned(),
+        Some(data) if data.is_dir() => images::config(data, args)?,
+        Some(data) => table::config(data, args)?,
+    };
+    for (path, text) in lacking.iter().copied().chain([(DEFAULT_FILE, &*config)]) {
+        let folder = Path::new(".").join(path);
+        let written = folder.parent().map_or(Ok(()), fs::create_dir_all);
+        let written = written.and_then(|()| File::create_new(path)?.write_all(text.as_bytes()));
+        written.map_err(|error| Refusal::new(path, error))?;
+    }
+    say(format_args!("Wrote {}. Run `trainer` to train.", paths.collect::<Vec<_>>().join(", ")));
+    Ok(())
+}
+
+/// Any text, as a string of TOML.
+fn quoted(text: &str) -> String {
+    toml::Value::from(text).to_string()
+}
+
+fn quoted_path(path: &Path) -> Result<String, Refusal> {
+    let text =
+        path.to_str().ok_or_else(|| Refusal::new(path.display(), "its name is not UTF-8"))?;
+    Ok(quoted(text))
+}
+
+/// Opens the training set whose table is `lines`, and then the evaluation set, as a run would.
+fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
+    let limits = Limits::default();
+    let (catalog, sandbox) = (Catalog::new(&[], limits.io)?, sandbox(limits)?);
+    let open = |lines: &str, role: Role| -> Result<_, Box<dyn std::error::Error>> {
+        let table: PluginTable = toml::from_str(lines)?;
+        let spec = table.spec(&std::env::current_dir()?, limits.io).map_err(|it| it.message)?;
+        let plugin = sandbox.admit(&spec.name, &catalog.read(&spec.name)?)?;
+        let dataset = Binding::new(plugin, spec.config, spec.grants);
+        let index = Dataset::build_index(&dataset, &role, None).map_err(|it| it.message.clone())?;
+        let source = Source { dataset, role, index, transforms: Vec::new(), limits };
+        Ok(Pipeline::open(&source).map_err(|it| it.message.clone())?)
+    };
+    let refuse = |why| Refusal::new("init", why);
+    let train =
+        open(lines, Role { mode: Mode::Train, key: Key(0), training: None }).map_err(refuse)?;
+    if let Some(lines) = eval_lines {
+        let training = Some(train.description().clone());
+        let eval =
+            open(lines, Role { mode: Mode::Evaluate, key: Key(0), training }).map_err(refuse)?;
+        eval.description()
+            .field("target")
+            .map_err(|_| Refusal::new("--eval", "it has no labels"))?;
+    }
+    Ok(train)
+}
+
+/// The tables of both datasets.
+fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2]) -> String {
+    let [for_training, for_evaluation] = transforms;
+    let eval = match eval {
+        Some(eval) => format!("[data.eval]\n{eval}{for_evaluation}"),
+        None => "# To evaluate after each epoch, add a [data.eval] like the table above.\n".into(),
+    };
+    format!("[data.train]\n{train}{for_training}\n{eval}")
+}
+
+/// What follows the data, in any starting config.
+fn recipe(loss: &str, epochs: u64) -> String {
+    format!(
+        r#"
+[loss]
+plugin = "{loss}"
+
+[optimizer]
+kind = "adamw"
+lr = 0.003
+
+[scheduler]
+plugin = "cosine"
+
+[train]
+epochs = {epochs}
+batch = 64    # over all ranks
+"#
+    )
+}
+
+const HEAD: &str = "# `trainer keys` lists every key, and `trainer plugin inspect NAME` a plugin's own.\nseed = 1\n";

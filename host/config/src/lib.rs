@@ -1,0 +1,16 @@
+//! Reads and checks a config. It runs no plugin.
+
+mod difference;
+mod groups;
+mod optimizer;
+mod patterns;
+mod plugin_table;
+pub mod schema;
+mod source;
+mod tables;
+
+pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
+pub use groups::{GroupTable, check_patterns};
+pub use plugin_table::{PluginTable, anchored};
+pub use source::Source;
+pub use tables::{Config, DEFAULT_FILE, WEIGHTS_KEY};

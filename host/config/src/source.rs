@@ -1,0 +1,232 @@
+//! Where each key came from, a line of the file or a `--set`, so that a refusal can point there.
+
+use std::fmt::Display;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::{io, path};
+
+use serde_path_to_error::Segment;
+use toml::de::{DeTable, DeValue};
+use toml::{Table, Value};
+use trainer_base::files::{NOT_FOUND, read_file};
+use trainer_base::limits::CONFIG_BYTES;
+use trainer_base::text::{decode, nearest, with_suggestion};
+use trainer_base::{Limits, Refusal};
+use trainer_core::Error;
+use trainer_weights::HubFile;
+
+use crate::plugin_table::from_home;
+use crate::tables::{Config, DEFAULT_FILE, DEFAULT_PLUGINS};
+
+pub struct Source {
+    path: PathBuf,
+    text: String,
+    /// The keys given by `--set`.
+    overridden: Vec<String>,
+    /// Refusals of the table at this key name this flag instead.
+    stand_in: Option<(&'static str, String)>,
+    /// The folder that the file's paths start from.
+    pub base: PathBuf,
+}
+
+impl Source {
+    pub fn load(path: &Path, overrides: &[String]) -> Result<(Self, Config), Refusal> {
+        let refuse =
+            |cause: &dyn Display| Refusal::new(format_args!("config {}", path.display()), cause);
+        let bytes = read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| {
+            let is_new_here = path == Path::new(DEFAULT_FILE) && why.starts_with(NOT_FOUND);
+            refuse(&why).with_lines(is_new_here.then(|| "`trainer init` writes one.".into()))
+        })?;
+        let mut base = path::absolute(path).map_err(|error| refuse(&error))?;
+        base.pop();
+        Self::of_text(path, decode(&bytes).map_err(|why| refuse(&why))?, base, overrides)
+    }
+
+    /// As [`load`](Self::load), for a config that need not be on disk. Refusals name it `path`.
+    pub fn of_text(
+        path: &Path,
+        text: String,
+        base: PathBuf,
+        overrides: &[String],
+    ) -> Result<(Self, Config), Refusal> {
+        let mut source =
+            Self { path: path.into(), text, overridden: Vec::new(), stand_in: None, base };
+        let mut root = Value::Table(source.parse()?);
+        for (table, plugin) in DEFAULT_PLUGINS {
+            if let Some(Value::Table(table)) = child(&mut root, table) {
+                table.entry("plugin").or_insert(plugin.into());
+            }
+        }
+        for assignment in overrides {
+            let refuse = |why| Refusal::new(format_args!("--set {assignment}"), why);
+            source.overridden.push(assign(&mut root, assignment).map_err(refuse)?);
+        }
+        let config = typed(root).and_then(|mut config| config.settle().map(|()| config));
+        let config = config.map_err(|error| source.refuse_error("", &error))?;
+        Ok((source, config))
+    }
+
+    /// For a text that nobody can look at: refusals then give no line.
+    #[must_use]
+    pub fn without_lines(self) -> Self {
+        Self { text: String::new(), ..self }
+    }
+
+    /// For a table whose `path` a flag has given.
+    #[must_use]
+    pub fn blaming(self, table: &'static str, flag: String) -> Self {
+        Self { stand_in: Some((table, flag)), ..self }
+    }
+
+    fn parse(&self) -> Result<Table, Refusal> {
+        self.text.parse().map_err(|error: toml::de::Error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = self.text.lines().nth(self.line_and_column(offset).0 - 1);
+            let shown = line.map(|line| line.trim().chars().take(200).collect());
+            Refusal::new(self.position(offset), error.message().trim()).with_lines(shown)
+        })
+    }
+
+    pub fn refuse(&self, key: &str, cause: impl Display) -> Refusal {
+        let covers = |outer: &str, inner: &str| {
+            inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        if let Some((table, flag)) = &self.stand_in
+            && matches!(key.strip_prefix(table), Some("" | ".path"))
+        {
+            return Refusal::new(flag, cause);
+        }
+        let (offset, is_written) = self.find(key);
+        let by_flag =
+            self.overridden.iter().rfind(|set| covers(set, key) || !is_written && covers(key, set));
+        let place = match (by_flag, offset) {
+            (Some(set), _) if set == key => {
+                return Refusal::new(format_args!("--set {key}"), cause);
+            }
+            (Some(set), _) => format!("--set {set}"),
+            (None, Some(offset)) => self.position(offset),
+            (None, None) => self.path.display().to_string(),
+        };
+        if key.is_empty() {
+            Refusal::new(place, cause)
+        } else {
+            Refusal::new(format_args!("{place}: {key}"), cause)
+        }
+    }
+
+    /// For an error whose key is relative to the table `table`.
+    pub fn refuse_error(&self, table: &str, error: &Error) -> Refusal {
+        self.refuse(&Self::key_within(table, error.key.as_deref()), &error.message)
+    }
+
+    pub fn key_within(table: &str, key: Option<&str>) -> String {
+        let key = key.unwrap_or_default().replace('[', ".").replace(']', "");
+        format!("{table}.{key}").trim_matches('.').to_owned()
+    }
+
+    /// Where the file has the longest part of a dotted key, and whether that is all of it.
+    fn find(&self, key: &str) -> (Option<usize>, bool) {
+        let Ok(root) = DeTable::parse(&self.text) else { return (None, false) };
+        let root = DeValue::Table(root.into_inner());
+        let (mut value, mut offset) = (&root, None);
+        for part in key.split('.') {
+            let found = match value {
+                DeValue::Table(table) => {
+                    let entry = table.iter().find(|(name, _)| name.get_ref() == part);
+                    entry.map(|(name, value)| (name.span(), value))
+                }
+                DeValue::Array(items) => part
+                    .parse()
+                    .ok()
+                    .and_then(|nth| items.get::<usize>(nth))
+                    .map(|item| (item.span(), item)),
+                _ => None,
+            };
+            let Some((span, inner)) = found else { return (offset, false) };
+            (value, offset) = (inner.get_ref(), Some(span.start));
+        }
+        (offset, true)
+    }
+
+    fn line_and_column(&self, offset: usize) -> (usize, usize) {
+        let before = &self.text[..self.text.floor_char_boundary(offset)];
+        let column = before.chars().rev().take_while(|&character| character != '\n').count();
+        (before.matches('\n').count() + 1, column + 1)
+    }
+
+    fn position(&self, offset: usize) -> String {
+        let (line, column) = self.line_and_column(offset);
+        format!("{}:{line}:{column}", self.path.display())
+    }
+}
+
+fn typed(root: Value) -> Result<Config, Error> {
+    serde_path_to_error::deserialize(root.clone()).map_err(|error| {
+        let mut key: Vec<_> = error.path().iter().filter_map(segment_name).collect();
+        let mut message = with_suggestion(error.inner().message(), &[]);
+        // A plugin's table takes any key, so a misspelt `plugin` shows only as a missing one.
+        if message == "missing field `plugin`" {
+            let mut root = root;
+            let table = key.iter().try_fold(&mut root, |value, part| child(value, part));
+            let keys = table.iter().filter_map(|table| table.as_table()).flat_map(Table::keys);
+            if let Some(near) = nearest("plugin", keys.map(String::as_str)) {
+                message = format!("unknown field `{near}`; did you mean `plugin`?");
+                key.push(near.to_owned());
+            }
+        }
+        Error::config(&key.join("."), message)
+    })
+}
+
+fn segment_name(segment: &Segment) -> Option<String> {
+    match segment {
+        Segment::Seq { index } => Some(index.to_string()),
+        Segment::Map { key } => Some(key.clone()),
+        Segment::Enum { .. } | Segment::Unknown => None,
+    }
+}
+
+/// An item of a list, or an entry of a table, which starts as an empty table.
+fn child<'a>(value: &'a mut Value, part: &str) -> Option<&'a mut Value> {
+    match value {
+        Value::Table(table) => Some(table.entry(part).or_insert(Table::new().into())),
+        Value::Array(items) => items.get_mut(part.parse::<usize>().ok()?),
+        _ => None,
+    }
+}
+
+/// Applies `KEY=VALUE`, and gives the key.
+fn assign(root: &mut Value, assignment: &str) -> Result<String, String> {
+    let (key, text) = assignment.split_once('=').ok_or("expected KEY=VALUE")?;
+    let (key, text) = (Source::key_within("", Some(key.trim())), text.trim());
+    let mut value = match text.parse::<Value>() {
+        Ok(value) if !value.is_datetime() => value,
+        Err(error) if text.starts_with(['[', '{', '"']) => {
+            return Err(error.message().trim().into());
+        }
+        _ => text.into(),
+    };
+    // A path on the command line starts from the current folder, as any other there does.
+    if let (true, Value::String(path)) =
+        (key.ends_with(".path") || key == "model.weights", &mut value)
+        && !(key.starts_with("model.weights") && path.starts_with(HubFile::SCHEME))
+    {
+        let absolute: io::Result<_> = path::absolute(from_home(path));
+        *path = absolute.map_err(|error| error.to_string())?.to_string_lossy().into_owned();
+    }
+    if key.split('.').count() > 32 {
+        return Err("the key has too many parts".into());
+    }
+    // `weights = "file"` is short for a table.
+    if key.starts_with("model.weights.")
+        && let Some(weights) = root.get_mut("model").and_then(|model| model.get_mut("weights"))
+        && weights.is_str()
+    {
+        *weights = Table::from_iter([("path".to_owned(), weights.clone())]).into();
+    }
+    let place = key.split('.').try_fold(root, |value, part| {
+        child(value, part).ok_or_else(|| format!("there is no `{part}` there to set"))
+    })?;
+    *place = value;
+    Ok(key)
+}

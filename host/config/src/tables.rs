@@ -1,0 +1,235 @@
+//! The config file: its keys, their defaults, and the values that they may take.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use trainer_base::Limits;
+use trainer_base::limits::{BATCH, THREADS, Time};
+use trainer_base::text::with_suggestion;
+use trainer_control::{Batching, Length};
+use trainer_core::{Error, Result, ensure};
+use trainer_graph::Precision;
+use trainer_sandbox::Kind;
+use trainer_weights::Pretrained;
+
+use crate::optimizer::Optimizer;
+use crate::plugin_table::PluginTable;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    /// Keys the first weights, shuffles, augmentation and dropout.
+    #[serde(default)]
+    pub seed: u64,
+    /// The model. Its `weights` names starting weights, in a safetensors or `torch.save` file, or
+    /// on the Hugging Face hub.
+    pub model: PluginTable,
+    /// The datasets.
+    pub data: Data,
+    /// The order of samples; by default `shuffle`.
+    #[schemars(with = "Option<PluginTable>")]
+    pub sampler: PluginTable,
+    /// The loss.
+    pub loss: PluginTable,
+    /// Run in evaluation, beside the loss's own metrics.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub metrics: Vec<PluginTable>,
+    /// The learning rate of each step; by default `constant`.
+    #[schemars(with = "Option<PluginTable>")]
+    pub scheduler: PluginTable,
+    /// How weights are updated, with PyTorch's meanings and defaults.
+    pub optimizer: Optimizer,
+    /// The length of the run, and its batches.
+    pub train: Train,
+    /// How samples are loaded.
+    #[serde(default)]
+    pub loader: Loader,
+    /// When checkpoints are made, and which stay.
+    #[serde(default)]
+    pub checkpoint: Checkpoint,
+    /// Deadlines and bounds.
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+pub const DEFAULT_FILE: &str = "trainer.toml";
+
+/// Tables whose `plugin` may be left out.
+pub const DEFAULT_PLUGINS: [(&str, &str); 2] = [("sampler", "shuffle"), ("scheduler", "constant")];
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Data {
+    /// The training set.
+    pub train: PluginTable,
+    /// The evaluation set. It has its own `transforms`.
+    pub eval: Option<PluginTable>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Train {
+    /// Ends the run after this many epochs. Give this, `max_steps` or both.
+    pub epochs: Option<u64>,
+    /// Ends the run after this many steps, if that comes first.
+    pub max_steps: Option<u64>,
+    /// Samples a step, over all ranks. An epoch's short last batch is kept.
+    pub batch: usize,
+    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more; on a
+    /// GPU, halved until a step fits the card.
+    pub micro_batch: Option<usize>,
+    /// What that default has come to for this run, once it is known.
+    #[serde(skip)]
+    pub default_micro_batch: Option<usize>,
+    /// `false` allows any order of sums; on the processor the exact order is kept regardless.
+    #[serde(default = "yes")]
+    pub exact: bool,
+    /// How the factors of products are rounded, on a GPU.
+    #[serde(default)]
+    pub precision: Precision,
+    /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
+    #[serde(default = "one")]
+    pub eval_every_epochs: u64,
+    /// Steps between evaluations; 0 for never.
+    #[serde(default)]
+    pub eval_every_steps: u64,
+}
+
+fn yes() -> bool {
+    true
+}
+
+fn one() -> u64 {
+    1
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Loader {
+    /// Loader threads a rank. By default half a rank's cores, from 1 to 8.
+    pub threads: Option<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Checkpoint {
+    /// The steps between checkpoints; 0 for never.
+    pub every_steps: Option<u64>,
+    /// The time between checkpoints. By default `"5m"`, unless `every_steps` is given.
+    pub every: Option<Time>,
+    /// How many of the latest stay.
+    pub keep: usize,
+    /// Metrics, such as `["accuracy", "loss"]`. Each keeps the checkpoint of its best evaluation.
+    pub best: Vec<String>,
+}
+
+impl Default for Checkpoint {
+    fn default() -> Self {
+        Self { every_steps: None, every: None, keep: 3, best: Vec::new() }
+    }
+}
+
+impl Checkpoint {
+    /// By default checkpoints come by time, unless they come by steps.
+    pub fn interval(&self) -> Option<Duration> {
+        let default = self.every_steps.is_none().then_some(Duration::from_secs(300));
+        self.every.map(|time| time.0).or(default)
+    }
+}
+
+impl Train {
+    pub fn length(&self) -> Length {
+        Length { epochs: self.epochs, max_steps: self.max_steps }
+    }
+
+    /// Whether the device may yet choose the micro-batch.
+    pub fn is_micro_batch_open(&self) -> bool {
+        self.micro_batch.or(self.default_micro_batch).is_none()
+    }
+
+    /// By default a batch is cut in at most 8, but never finer than it takes to get down to 32 samples.
+    pub fn batching(&self) -> Batching {
+        let default = self.default_micro_batch.unwrap_or(self.batch.div_ceil(8).max(32));
+        Batching {
+            batch: self.batch,
+            micro_batch: self.micro_batch.unwrap_or(default).min(self.batch),
+        }
+    }
+}
+
+/// A key of the model's table that is the host's, though other kinds of plugin may have one.
+pub const WEIGHTS_KEY: &str = "weights";
+
+impl Config {
+    pub fn weights(&self) -> Result<Option<Pretrained>> {
+        let Some(value) = self.model.options.get(WEIGHTS_KEY) else { return Ok(None) };
+        serde_path_to_error::deserialize(value.clone()).map(Some).map_err(|error| {
+            let key = format!("model.{WEIGHTS_KEY}.{}", error.path());
+            Error::config(key.trim_end_matches('.'), with_suggestion(error.inner().message(), &[]))
+        })
+    }
+
+    /// Every plugin table, with its dotted key and the kind that it needs. A dataset's transforms
+    /// follow it.
+    pub fn visit_plugins<E>(
+        &mut self,
+        mut visit: impl FnMut(&str, Kind, &mut PluginTable) -> Result<(), E>,
+    ) -> Result<(), E> {
+        visit("model", Kind::Model, &mut self.model)?;
+        for (key, data) in
+            [("data.train", Some(&mut self.data.train)), ("data.eval", self.data.eval.as_mut())]
+        {
+            let Some(data) = data else { continue };
+            visit(key, Kind::Dataset, data)?;
+            for (nth, transform) in data.transforms.iter_mut().enumerate() {
+                visit(&format!("{key}.transforms.{nth}"), Kind::Transform, transform)?;
+            }
+        }
+        visit("sampler", Kind::Sampler, &mut self.sampler)?;
+        visit("loss", Kind::Loss, &mut self.loss)?;
+        for (nth, metric) in self.metrics.iter_mut().enumerate() {
+            visit(&format!("metrics.{nth}"), Kind::Metric, metric)?;
+        }
+        visit("scheduler", Kind::Scheduler, &mut self.scheduler)
+    }
+
+    /// Checks what types cannot, and fills in the defaults that depend on other keys.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        let Train { epochs, max_steps, batch, micro_batch, .. } = self.train;
+        ensure!(
+            epochs.or(max_steps).is_some(),
+            key = "train",
+            "give `epochs`, `max_steps` or both"
+        );
+        ensure!((1..=BATCH).contains(&batch), key = "train.batch", "must be 1 to {BATCH}");
+        ensure!(micro_batch != Some(0), key = "train.micro_batch", "must be at least 1");
+        let (threads, share) = (self.loader.threads.unwrap_or(1), self.limits.bad_samples);
+        ensure!((1..=THREADS).contains(&threads), key = "loader.threads", "must be 1 to {THREADS}");
+        ensure!((0.0..=1.0).contains(&share), key = "limits.bad_samples", "must be 0 to 1");
+        let Checkpoint { keep, best, .. } = &self.checkpoint;
+        ensure!(*keep > 0, key = "checkpoint.keep", "must be at least 1");
+        let can_rank = best.is_empty() || self.data.eval.is_some();
+        ensure!(can_rank, key = "checkpoint.best", "needs an evaluation set, [data.eval]");
+        let is_name = |name: &String| (1..=40).contains(&name.len());
+        ensure!(best.iter().all(is_name), key = "checkpoint.best", "a name has 1 to 40 bytes");
+        self.weights()?;
+        self.visit_plugins(|key, kind, table| {
+            let may_rescan = key == "data.train" || !table.rescan;
+            ensure!(may_rescan, key = &format!("{key}.rescan"), "only the training set has this");
+            ensure!(
+                key == "data.eval" || !table.own_transforms,
+                key = &format!("{key}.own_transforms"),
+                "only the evaluation set has this"
+            );
+            let key = &format!("{key}.transforms");
+            ensure!(
+                kind == Kind::Dataset || table.transforms.is_empty(),
+                key = key,
+                "only a dataset has these"
+            );
+            Ok(())
+        })?;
+        self.optimizer.settle()
+    }
+}

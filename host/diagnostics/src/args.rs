@@ -1,0 +1,71 @@
+//! The arguments of `replay`, `doctor` and `gpu-plan`.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde::{Deserialize, Serialize};
+use trainer_base::limits::Time;
+use trainer_config::DEFAULT_FILE;
+use trainer_setup::Device;
+
+#[derive(Args)]
+#[command(
+    after_help = "Exit status: 0 the call succeeded; 2 it cannot be made; 3 it failed again."
+)]
+pub struct ReplayArgs {
+    /// The run folder
+    pub run: PathBuf,
+    /// The fault's number, as its report and its event give it
+    #[arg(long, value_name = "N")]
+    pub fault: u64,
+    /// Where the plugins are, if they have moved or been mended (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 all is well; 2 the device is not there; 3 a check failed.")]
+pub struct DoctorArgs {
+    /// With cuda, check every operation, NCCL and training, and time the GPU
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    pub device: Device,
+    /// Draw the inputs of an earlier check again [default: fresh ones]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u32>,
+    /// Run only these checks (repeatable)
+    #[arg(long, value_enum, value_name = "PART")]
+    pub only: Vec<DoctorPart>,
+    /// How long one check may take
+    #[arg(long, value_name = "TIME", default_value = "90s")]
+    pub timeout: Time,
+    /// Print a line of JSON for what is found, and one for each check
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum DoctorPart {
+    Operations,
+    Training,
+    Peaks,
+    Timings,
+}
+
+#[derive(Args)]
+pub struct GpuPlanArgs {
+    /// The run's config
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
+    pub config: PathBuf,
+    /// A folder of NAME.wasm plugins (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+    /// Override a config key, as in --set train.precision=bf16 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Run the step on the first GPU, and list its costliest launches
+    #[arg(long)]
+    pub time: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}

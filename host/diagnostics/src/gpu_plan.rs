@@ -1,0 +1,122 @@
+//! `trainer gpu-plan`: what one step of a config launches on a GPU, counted or timed.
+
+use std::sync::Arc;
+
+use trainer_base::Refusal;
+use trainer_base::command::FAULT;
+use trainer_base::output::{remark, say, say_json, say_table};
+use trainer_base::text::printable;
+use trainer_config::Source;
+use trainer_core::Mode;
+use trainer_cuda::{Cuda, Gpu, Settings};
+use trainer_executor::{Backend, Gpus, Hardware, Programs, Purpose};
+use trainer_graph::{Device as _, Precision};
+use trainer_kernel_checks::report::{Count, Profile, Totals};
+use trainer_setup::{Compute, Device, Resolved, hardware, preflight};
+
+use crate::args::GpuPlanArgs;
+
+const ROUNDS: usize = 4;
+
+pub fn main(args: &GpuPlanArgs) -> Result<u8, Refusal> {
+    let (source, config) = Source::load(&args.config, &args.set)?;
+    let hardware = match args.time {
+        true => {
+            let alone = Compute {
+                ranks: 1,
+                threads: None,
+                device: Device::Cuda,
+                tasks: Default::default(),
+            };
+            hardware::choose(&alone, &config, true)?
+        }
+        false => Hardware::Cuda(an_h100(config.train.precision).into()),
+    };
+    let resolved = Resolved::new(source, config, &args.plugins, &Arc::default())?;
+    let (run, batch) =
+        preflight::check_with_batch(&resolved, &mut Default::default(), 1, hardware)?;
+    let (blueprint, refuse) = (&run.blueprint, |fault| resolved.refuse_network(&fault));
+    let gpus = blueprint.hardware.gpus().expect("a GPU was asked for");
+    let programs = Programs::open(&resolved.library, &blueprint.network, blueprint.limits);
+    let purpose = Purpose { all_outputs: false, ..Purpose::whole(Mode::Train, &batch) };
+    let plan = &programs.and_then(|mut it| it.get(&purpose)).map_err(refuse)?.plan;
+
+    if !args.time {
+        let estimate = gpus.estimate((&run.layout, &blueprint.optimizer, plan));
+        let count =
+            Count::new(&estimate.map_err(|why| resolved.source.refuse("model", why))?, batch.size);
+        if args.json {
+            say_json(&count)
+        } else {
+            show_count(&count)
+        }
+        return Ok(0);
+    }
+    let timed =
+        Cuda::open(run.layout.clone(), blueprint, &(gpus.clone(), 0)).and_then(|mut gpu| {
+            gpu.set_state(&run.layout.initial_state(run.schedule.key))?;
+            let timed = gpu.time_launches(plan, &batch, ROUNDS);
+            // Giving up the memory of a GPU that hangs would hang too.
+            std::mem::forget(gpu);
+            timed
+        });
+    match timed.map(Profile::new) {
+        Ok(profile) if args.json => say_json(&profile),
+        Ok(profile) => show_profile(&profile),
+        Err(error) => {
+            remark(format_args!("error: {}", printable(&error.message)));
+            return Ok(FAULT);
+        }
+    }
+    Ok(0)
+}
+
+/// The card whose peaks the floor is taken at.
+fn an_h100(precision: Precision) -> Gpus {
+    let gpu =
+        Gpu { name: "an H100".into(), architecture: 90, memory: 85_017_493_504, uuid: [0; 16] };
+    let settings = Settings { precision, ..Settings::default() };
+    Gpus { gpu, count: 1, settings, libraries: Default::default(), driver: Default::default() }
+}
+
+fn gigabytes(bytes: usize) -> String {
+    format!("{:.2}", bytes as f64 / 1e9)
+}
+
+fn show_count(count: &Count) {
+    let row = |name: &str, it: &Totals| {
+        let [read, written] = [it.bytes_read, it.bytes_written].map(gigabytes);
+        let (flops, floor) =
+            (format!("{:.2}", it.flops as f64 / 1e12), format!("{:.2}", it.floor_ms));
+        [name.to_owned(), it.launches.to_string(), read, written, flops, floor]
+    };
+    let mut kernels: Vec<_> = count.kernels.iter().collect();
+    kernels.sort_by(|a, b| b.1.floor_ms.total_cmp(&a.1.floor_ms));
+    let heading = ["Kernel", "Launches", "GB read", "GB written", "TFLOP", "Floor, ms"];
+    let rows = kernels.into_iter().map(|(name, totals)| row(name, totals));
+    say(format_args!("One micro-batch of {}, and the update", count.micro_batch));
+    say_table(
+        "",
+        [heading.map(str::to_owned)].into_iter().chain(rows).chain([row("All", &count.totals)]),
+    );
+
+    let it = count.memory;
+    let [all, weights, optimizer, gradients, activations, workspaces] =
+        [count.memory_bytes, it.weights, it.optimizer, it.gradients, it.activations, it.workspaces]
+            .map(gigabytes);
+    say(format_args!(
+        "Memory, GB: {all} (weights {weights}, optimizer {optimizer}, gradients {gradients}, \
+         activations {activations}, workspaces {workspaces})"
+    ));
+}
+
+fn show_profile(profile: &Profile) {
+    let rows = profile.costliest.iter().map(|it| {
+        let [ms, over] = [it.ms, it.over_floor].map(|number| format!("{number:.2}"));
+        let flops = format!("{:.1}", it.flops as f64 / 1e9);
+        [ms, over, gigabytes(it.bytes), flops, it.kernel.clone(), it.operation.clone()]
+    });
+    let heading = ["ms", "Over floor", "GB", "GFLOP", "Kernel", "Operation"].map(str::to_owned);
+    say_table("", [heading].into_iter().chain(rows));
+    say(format_args!("All launches, one at a time: {:.1} ms", profile.total_ms));
+}

@@ -1,0 +1,148 @@
+//! `trainer replay`: the call that a fault struck, made once more in this one process.
+
+mod work;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use trainer_base::command::{BAD_INPUT, FAULT};
+use trainer_base::text::printable;
+use trainer_base::{Fault, Limits, Refusal, logging, watch};
+use trainer_checkpoint::{CONFIG, RunView};
+use trainer_config::Source;
+use trainer_executor::{Call, Hardware, Programs, Recipe, Stateful};
+use trainer_loader::{Load, Pipeline};
+use trainer_sandbox::{Metric, Sampler, Scheduler};
+use trainer_setup::identity::Identity;
+use trainer_setup::preflight::Run;
+use trainer_setup::{Resolved, preflight};
+use trainer_telemetry::Console;
+
+use crate::args::ReplayArgs;
+
+/// A run's plugins and data, opened as they were.
+struct Scene {
+    folder: RunView,
+    resolved: Resolved,
+    run: Run,
+    was_not_finite: bool,
+}
+
+pub fn main(args: &ReplayArgs) -> ExitCode {
+    let Ok(console) = Console::start() else { return ExitCode::from(FAULT) };
+    let (sink, stuck) = (console.clone(), console.clone());
+    logging::start(move |line| sink.print(line));
+    _ = watch::start_watchdog(move |fault| {
+        stuck.close(Some(fault.to_string()));
+        std::process::exit(FAULT.into());
+    });
+    let (status, error) = match replay(args) {
+        Ok(Ok(())) => (0, None),
+        Ok(Err(fault)) => (FAULT, Some(fault.to_string())),
+        Err(refusal) => (BAD_INPUT, Some(refusal.to_string())),
+    };
+    console.close(error);
+    ExitCode::from(status)
+}
+
+/// Gives what came of the call, if it could be made.
+fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, Refusal> {
+    let refuse =
+        |why: &dyn std::fmt::Display| Refusal::new(format_args!("--fault {}", args.fault), why);
+    let folder = RunView::new(&args.run, &Limits::default());
+    let (mut source, mut config) = Source::load(&args.run.join(CONFIG), &[])?;
+    let bytes = folder.recipe(args.fault).map_err(|error| refuse(&error))?;
+    let missing =
+        "there is no call to replay: no such fault, one that struck no call, or too old a one";
+    let recipe =
+        Recipe::decode(&bytes.ok_or_else(|| refuse(&missing))?).map_err(|why| refuse(&why))?;
+    tracing::info!("fault {} was:", args.fault);
+    recipe.report.lines().for_each(|line| tracing::info!("  {}", printable(line)));
+
+    source.base = recipe.origin.base;
+    let plugins = if args.plugins.is_empty() { &recipe.origin.plugins } else { &args.plugins };
+    // The plugins that are named here may be mended ones.
+    config.visit_plugins(|_, _, table| {
+        table.sha256.take_if(|_| !args.plugins.is_empty());
+        Ok(())
+    })?;
+    let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
+    let mut identity = Identity::read(&folder, u64::MAX).map_err(|error| refuse(&error))?;
+    let mut places = resolved.places();
+    places.0.retain(|table, _| recipe.call.uses(table));
+    let changes = identity.verify(&places, resolved.config.limits.io);
+    if !changes.is_empty() {
+        return Err(refuse(&"its files are not as the run read them").with_lines(changes));
+    }
+    if resolved.config.data.train.rescan {
+        identity.hold_index(&folder).map_err(|error| refuse(&error))?;
+    }
+    let scene = Scene {
+        run: preflight::check(&resolved, &mut identity, 1, Hardware::Cpu)?,
+        resolved,
+        folder,
+        was_not_finite: recipe.was_not_finite,
+    };
+    let outcome = scene.make(recipe.call)?;
+    if outcome.is_ok() {
+        tracing::info!("it does not fail now");
+    }
+    Ok(outcome)
+}
+
+impl Scene {
+    fn make(&self, call: Call) -> Result<Result<(), Fault>, Refusal> {
+        let (Self { resolved, run, .. }, data) = (self, &self.run.blueprint.network.data);
+        let programs =
+            || Programs::open(&resolved.library, &run.blueprint.network, run.blueprint.limits);
+        let metric = |key: &str| {
+            let is_known =
+                (0..run.blueprint.metrics.len()).any(|nth| key == format!("metrics.{nth}"));
+            let unknown = || Refusal::new(key, "the run's config has no such table");
+            is_known.then(|| Metric::open(&resolved.bind(key), data)).ok_or_else(unknown)
+        };
+        Ok(match call {
+            Call::Load { set, load } => self.load(set, &load)?.map(drop),
+            Call::Build(purpose) => programs().and_then(|mut it| it.get(&purpose)).map(drop),
+            Call::Loss { batch, mode } => {
+                programs().and_then(|mut it| it.compute_loss(batch, mode)).map(drop)
+            }
+            Call::Records { metric: nth, batch } => {
+                metric(&format!("metrics.{nth}"))?.and_then(|mut it| it.records(batch)).map(drop)
+            }
+            Call::Adviser { key, saved, asks } => {
+                let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
+                match key.as_str() {
+                    "sampler" => Sampler::open(&resolved.bind(&key), &run.sampler_data(resolved))
+                        .and_then(|mut it| ask(&mut it)),
+                    "scheduler" => Scheduler::open(&resolved.bind(&key), &run.groups)
+                        .and_then(|mut it| ask(&mut it)),
+                    _ => metric(&key)?.and_then(|mut it| ask(&mut it)),
+                }
+            }
+            Call::Work(struck) => work::redo(self, &struck)?,
+            Call::Lost { loads, struck } => {
+                for (set, load) in loads {
+                    if let Err(fault) = self.load(set, &load)? {
+                        return Ok(Err(fault));
+                    }
+                }
+                struck.map_or(Ok(Ok(())), |struck| work::redo(self, &struck))?
+            }
+        })
+    }
+
+    fn load(&self, set: usize, load: &Load) -> Result<Result<trainer_core::Batch, Fault>, Refusal> {
+        let source = self.run.sources.get(set);
+        let source = source
+            .ok_or_else(|| Refusal::new("data.eval", "the run's config has no such table"))?;
+        Ok(Pipeline::open(source).and_then(|mut it| it.load(load)).map_err(|mut fault| {
+            fault.sample = fault.index.and_then(|index| self.name(set, index, load));
+            fault
+        }))
+    }
+
+    fn name(&self, set: usize, index: u64, load: &Load) -> Option<String> {
+        Pipeline::of_dataset(&self.run.sources[set]).ok()?.name(index, load.revision.as_ref()).ok()
+    }
+}

@@ -1,0 +1,147 @@
+//! A plugin with state, and what it takes to bring a fresh instance to that state.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use trainer_base::Fault;
+use trainer_base::limits::Size;
+use trainer_core::Observation;
+use trainer_sandbox::{Metric, Note, Renewable, Sampler, Scheduler, twice};
+
+use crate::replay_record::{Ask, Call};
+
+type Result<T> = std::result::Result<T, Fault>;
+
+pub trait Stateful {
+    fn restore_from(&mut self, saved: &[u8]) -> Result<()>;
+    /// Makes the call, and drops the answer. One that is for another kind does nothing.
+    fn redo(&mut self, ask: &Ask) -> Result<()>;
+
+    fn catch_up(&mut self, saved: Option<&[u8]>, asks: &[Ask]) -> Result<()> {
+        saved.map(|saved| self.restore_from(saved)).transpose()?;
+        asks.iter().try_for_each(|ask| self.redo(ask))
+    }
+}
+
+impl Stateful for Sampler {
+    fn restore_from(&mut self, saved: &[u8]) -> Result<()> {
+        self.restore(saved)
+    }
+
+    fn redo(&mut self, ask: &Ask) -> Result<()> {
+        match ask {
+            Ask::Save => self.save().map(drop),
+            Ask::Prepare(epoch) => self.prepare(*epoch).map(drop),
+            Ask::Page(epoch, first, count) => self.page(*epoch, *first, *count).map(drop),
+            Ask::ObserveSamples(seen) => self.observe(Observation::clone(seen)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Stateful for Scheduler {
+    fn restore_from(&mut self, saved: &[u8]) -> Result<()> {
+        self.restore(saved)
+    }
+
+    fn redo(&mut self, ask: &Ask) -> Result<()> {
+        match ask {
+            Ask::Save => self.save().map(drop),
+            Ask::Decide(progress) => self.decide(*progress).map(drop),
+            Ask::ObserveEvaluation(evaluation) => self.observe(evaluation.clone()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A tally is never saved: it lasts for one evaluation, whose records are remembered instead.
+impl Stateful for Metric {
+    fn restore_from(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn redo(&mut self, ask: &Ask) -> Result<()> {
+        match ask {
+            Ask::Fold(records) => self.fold(records),
+            Ask::Finish => self.finish().map(drop),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub struct Journaled<T> {
+    /// Its table in the config.
+    key: String,
+    instance: Renewable<T>,
+    tell: Rc<dyn Fn(Note)>,
+    saved: Option<Arc<[u8]>>,
+    /// The calls that have changed its state since, and their size.
+    journal: Vec<Ask>,
+    bytes: usize,
+    most: Size,
+}
+
+impl<T: Stateful> Journaled<T> {
+    /// Past `most`, calls are no longer remembered, and so not tried again.
+    pub fn new(key: &str, instance: Renewable<T>, tell: Rc<dyn Fn(Note)>, most: Size) -> Self {
+        Self { key: key.into(), instance, tell, saved: None, journal: Vec::new(), bytes: 0, most }
+    }
+
+    /// `call` must be what `ask` describes.
+    pub fn read<R>(&mut self, ask: &Ask, call: impl Fn(&mut T) -> Result<R>) -> Result<R> {
+        let Self { key, instance, tell, saved, journal, bytes, most } = self;
+        if *bytes > most.bytes() {
+            let why = format!("More than {most} would have to be replayed (limits.observed).");
+            return instance.call(call).map_err(|fault| fault.noting(why));
+        }
+        twice(&**tell, || {
+            let is_fresh = !instance.is_open();
+            let reply = instance.call(|plugin| {
+                if is_fresh {
+                    plugin.catch_up(saved.as_deref(), journal)?;
+                }
+                call(plugin)
+            });
+            reply.map_err(|fault| {
+                let asks = journal.iter().chain([ask]).cloned().collect();
+                let step =
+                    if let Ask::Decide(progress) = ask { Some(progress.step + 1) } else { None };
+                Call::Adviser { key: key.clone(), saved: saved.clone(), asks }
+                    .attach_to(fault.at_step(step))
+            })
+        })
+    }
+
+    /// Likewise, for a call that changes the state.
+    pub fn change<R>(&mut self, ask: Ask, call: impl Fn(&mut T) -> Result<R>) -> Result<R> {
+        let reply = self.read(&ask, call)?;
+        self.bytes += ask.bytes();
+        self.journal.extend((self.bytes <= self.most.bytes()).then_some(ask));
+        Ok(reply)
+    }
+
+    pub fn state(&mut self, save: fn(&mut T) -> Result<Vec<u8>>) -> Result<Arc<[u8]>> {
+        if let Some(saved) = self.saved.clone().filter(|_| self.bytes == 0) {
+            return Ok(saved);
+        }
+        let saved: Arc<[u8]> = self.read(&Ask::Save, save)?.into();
+        self.begin_from(Some(saved.clone()));
+        Ok(saved)
+    }
+
+    /// Whether saving costs less than the calls since have. So a large state is saved seldom.
+    pub fn is_worth_saving(&self) -> bool {
+        self.bytes >= self.saved.as_ref().map_or(0, |saved| saved.len())
+    }
+
+    /// Says that the instance's state is `saved`, or else that of a fresh one.
+    pub fn begin_from(&mut self, saved: Option<Arc<[u8]>>) {
+        (self.saved, self.bytes) = (saved, 0);
+        self.journal.clear();
+    }
+
+    pub fn rewind(&mut self, saved: Option<Arc<[u8]>>) {
+        self.instance.discard();
+        self.begin_from(saved);
+    }
+}

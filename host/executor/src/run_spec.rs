@@ -1,0 +1,83 @@
+//! A checked run, in the form in which ranks receive it.
+
+use serde::{Deserialize, Serialize};
+use trainer_base::{Handle, Limits};
+use trainer_collective::Geometry;
+use trainer_control::RankFacts;
+use trainer_core::{Description, Key, Named, Role, TensorType};
+use trainer_cuda::RENDEZVOUS_FLOATS;
+use trainer_graph::{GroupSpec, Layout, OptimizerSpec};
+use trainer_sandbox::PluginSpec;
+
+use crate::hardware::Hardware;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Blueprint {
+    pub key: Key,
+    pub limits: Limits,
+    /// Each plugin's native code, compiled once and shared.
+    pub code: Named<Handle>,
+    /// The training set, then the evaluation set if there is one.
+    pub data: Vec<DataSpec>,
+    pub network: NetworkSpec,
+    pub metrics: Vec<PluginSpec>,
+    pub optimizer: OptimizerSpec,
+    pub leaves: usize,
+    pub loader_threads: usize,
+    pub hardware: Hardware,
+}
+
+/// The config key of each dataset, by its number.
+pub const DATA_KEYS: [&str; 2] = ["data.train", "data.eval"];
+
+/// What a process works out for itself, from files that may have changed since the run began. The
+/// binary, config, plugins and indexes need no comparing: a rank is given the supervisor's own.
+pub fn rank_facts(data: &[Description], layout: &Layout) -> RankFacts {
+    let hash = |text: String| Key(0).named(&text).0 as u32;
+    let data = DATA_KEYS.iter().zip(data).map(|(key, Description { length, fields })| {
+        (key.to_string(), format!("{length} samples (fields {:08x})", hash(format!("{fields:?}"))))
+    });
+    let variables: Vec<_> =
+        layout.slots().iter().map(|it| (&it.variable.name, &it.variable.shape)).collect();
+    let names = hash(format!("{variables:?}{:?}", layout.objective()));
+    data.chain([("model".into(), format!("{} values (layout {names:08x})", layout.state_len()))])
+        .collect()
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DataSpec {
+    pub dataset: PluginSpec,
+    pub transforms: Vec<PluginSpec>,
+    pub role: Role,
+    pub index: Handle,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NetworkSpec {
+    pub model: PluginSpec,
+    pub loss: PluginSpec,
+    /// The training samples, as they leave the last transform.
+    pub data: Description,
+    /// The micro-batch whose graph says which variables there are.
+    pub first_inputs: Named<TensorType>,
+    pub groups: Vec<GroupSpec>,
+    /// The momentum of the parameters' moving average, if there is one.
+    pub average: Option<f32>,
+}
+
+impl NetworkSpec {
+    /// The loss's `ignore_index`, if its table has one.
+    pub fn ignored_class(&self) -> Option<i64> {
+        serde_json::from_str::<serde_json::Value>(&self.loss.config).ok()?["ignore_index"].as_i64()
+    }
+}
+
+impl Blueprint {
+    /// The shared memory in which a generation's hosts meet. On GPUs no gradient goes through it.
+    pub fn geometry(&self, layout: &Layout, ranks: usize) -> Geometry {
+        match self.hardware {
+            Hardware::Cpu => Geometry { ranks, length: layout.sums_len(), leaves: self.leaves },
+            Hardware::Cuda(_) => Geometry { ranks, length: RENDEZVOUS_FLOATS, leaves: 1 },
+        }
+    }
+}

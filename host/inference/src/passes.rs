@@ -1,0 +1,167 @@
+//! Takes a dataset through a trained model, cut and keyed as an evaluation in training is. Each rank
+//! is a thread here, since there is no state that a crash could lose.
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use trainer_base::Fault;
+use trainer_base::desk::Office;
+use trainer_base::limits::ORDERS_AHEAD;
+use trainer_base::output::remark;
+use trainer_base::watch::{Cancel, Wait, lock};
+use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
+use trainer_cpu::Cpu;
+use trainer_cuda::Cuda;
+use trainer_executor::{Backend, Hardware, Runner, cannot_start, load_for, on_device};
+use trainer_loader::{Effort, Loaded, Loader, Pipeline, Request};
+use trainer_sandbox::{Note, twice};
+use trainer_setup::Compute;
+
+use crate::trained::Trained;
+
+/// A micro-batch that is done.
+pub struct Done {
+    /// Each sample's index, with its fault if it was left out. The pass is of the others.
+    pub samples: Vec<(u64, Option<Fault>)>,
+    pub pass: Pass,
+}
+
+#[derive(Clone)]
+pub struct Passes {
+    pub trained: Arc<Trained>,
+    pub compute: Compute,
+    pub task: Task,
+}
+
+impl Passes {
+    /// Shows `take` each micro-batch in order, with a function that names a sample.
+    pub fn run(
+        &self,
+        mut take: impl FnMut(Done, &mut dyn FnMut(u64) -> Result<String, Fault>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let Trained { blueprint, source, length, .. } = &*self.trained;
+        trainer_base::tuning::keep_freed_memory();
+        let source = source.clone();
+        let mut dataset =
+            trainer_sandbox::Renewable::new(None, move || Pipeline::of_dataset(&source));
+        let mut name = |index| twice(tell, || dataset.call(|it| it.name(index, None)));
+        let (allowed, mut bad) = (allowance(blueprint.limits.bad_samples, *length), 0);
+        let cancel = Cancel::default();
+        let ranks = (0..self.compute.ranks).map(|rank| self.start(rank, cancel.clone()));
+        let ranks = ranks.collect::<Result<Vec<_>, _>>()?;
+        let limit = Some((blueprint.limits.stall, "limits.stall"));
+        let outcome = self.micro_batches().zip(ranks.iter().cycle()).try_for_each(|(_, rank)| {
+            let mut done = Wait { name: "a rank", limit, cancel: &cancel }.receive(rank)??;
+            for (index, fault) in &mut done.samples {
+                let Some(fault) = fault else { continue };
+                (fault.sample, bad) = (name(*index).ok(), bad + 1);
+                if bad > allowed {
+                    let advice = "--set limits.bad_samples=1 allows any number";
+                    let note = format!("No more than {allowed} may be left out; {advice}.");
+                    return Err(fault.clone().noting(note));
+                }
+                remark(format_args!("warning: {}", fault.clone().noting("It is left out.")));
+            }
+            take(done, &mut name)
+        });
+        cancel.cancel();
+        outcome
+    }
+
+    /// The thread is abandoned, not joined: one that is stuck would never end.
+    fn start(&self, rank: usize, cancel: Cancel) -> Result<Receiver<Result<Done, Fault>>, Fault> {
+        let (this, (sender, results)) = (self.clone(), mpsc::sync_channel(ORDERS_AHEAD));
+        let work = move || {
+            if let Err(fault) = this.serve(rank, &cancel, &sender) {
+                _ = sender.send(Err(fault));
+            }
+        };
+        let thread = thread::Builder::new().name(format!("rank {rank}"));
+        thread.spawn(work).map(|_| results).map_err(cannot_start)
+    }
+
+    fn micro_batches(&self) -> impl Iterator<Item = MicroBatch> {
+        let (batching, length) =
+            (self.trained.resolved.config.train.batching(), self.trained.length);
+        (0..length).step_by(batching.batch).flat_map(move |position| {
+            let places: Vec<_> = (position..length).take(batching.batch).map(Some).collect();
+            batching.deal(0, position, &places, 1).remove(0).micro_batches
+        })
+    }
+
+    fn serve(&self, rank: usize, cancel: &Cancel, results: &Results) -> Result<(), Fault> {
+        cancel.govern_thread();
+        match &self.trained.blueprint.hardware {
+            Hardware::Cpu => self.serve_on::<Cpu>(rank, &self.compute.threads(), cancel, results),
+            Hardware::Cuda(gpus) => {
+                self.serve_on::<Cuda>(rank, &(*gpus.clone(), rank), cancel, results)
+            }
+        }
+    }
+
+    fn serve_on<D: Backend>(
+        &self,
+        rank: usize,
+        place: &D::Place,
+        cancel: &Cancel,
+        results: &Results,
+    ) -> Result<(), Fault> {
+        let Trained { resolved, blueprint, source, state, .. } = &*self.trained;
+        // Never dropped: giving up the memory of a GPU that hangs would hang too.
+        let mut runner = ManuallyDrop::new(Runner::<D>::open(&resolved.library, blueprint, place)?);
+        runner.device.set_state(state).map_err(on_device)?;
+        let threads = blueprint.loader_threads;
+        let office = Office::allocate(1 + threads).and_then(Office::open).map_err(cannot_start)?;
+        let sources = std::slice::from_ref(source);
+        let loader = Loader::start(sources, threads, blueprint.limits, &office, |it, _| tell(it));
+        let loader = loader.map_err(cannot_start)?;
+
+        let order =
+            Order { generation: 0, number: 0, task: self.task.clone(), work: Work::default() };
+        let request = |micro: &MicroBatch| {
+            let load = load_for(blueprint.key, &order, micro, None);
+            loader.request(Request { set: 0, load, step: None, cancel: cancel.clone() })
+        };
+        let mut own = self.micro_batches().skip(rank).step_by(self.compute.ranks);
+        let mut ahead = VecDeque::<(MicroBatch, Loaded)>::new();
+        loop {
+            let more = own.by_ref().take(ORDERS_AHEAD + threads - ahead.len());
+            ahead.extend(more.map(|micro| (micro.clone(), request(&micro))));
+            let Some((mut micro, mut loaded)) = ahead.pop_front() else { return Ok(()) };
+            let mut samples: Vec<_> = micro.indices().map(|index| (index, None)).collect();
+            let pass = loop {
+                let forward = loaded
+                    .take(&mut Effort::default())
+                    .and_then(|it| runner.forward(&order, &micro, it, &tell));
+                let fault = match forward {
+                    Ok(forward) => break forward.pass,
+                    Err(fault) => fault,
+                };
+                let place = micro.places.iter().position(|it| it.is_some() && *it == fault.index);
+                let Some(place) = place.filter(|_| fault.sample_is_bad) else { return Err(fault) };
+                (micro.places[place], samples[place].1) = (None, Some(fault));
+                // The later ones hold the prefetch's budget, so they go behind this one again.
+                let later: Vec<_> = ahead.drain(..).map(|(micro, _)| micro).collect();
+                loaded = request(&micro);
+                ahead.extend(later.into_iter().map(|micro| (micro.clone(), request(&micro))));
+            };
+            let mut methods = runner.device.new_conv_methods().into_iter();
+            methods.try_for_each(|method| lock(&self.trained.conv_methods).note(rank, method))?;
+            if results.send(Ok(Done { samples, pass })).is_err() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+type Results = SyncSender<Result<Done, Fault>>;
+
+/// A failure that is not mended is told in full later.
+pub fn tell(note: Note) {
+    if let Note::Mended(fault) = note {
+        tracing::warn!("{}", fault.noting("It passed in a fresh instance."));
+    }
+}

@@ -1,0 +1,119 @@
+//! A dataset's samples are as it describes them, whichever call they come by.
+
+use trainer_base::{Fault, FaultKind};
+use trainer_config::schema::Keys;
+use trainer_core::{Batch, Description, Joined, Named};
+use trainer_loader::{Pipeline, Source};
+use trainer_sandbox::{Binding, Dataset};
+
+use super::habits::{Habits, Probe};
+use super::report::{Check, Exam, Flaw, Verdict, demand};
+use super::rig::{Rig, spread};
+use super::table;
+
+/// A larger set is not indexed again for each value that it may well take.
+const SMALL_SET: u64 = 10_000;
+
+pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
+    let role = rig.role(&rig.key)?;
+    let open = |dataset: &Binding| {
+        let index = Dataset::build_index(dataset, &role, None)?;
+        let (dataset, role, limits) = (dataset.clone(), role.clone(), rig.limits());
+        let source = Source { dataset, role, index, transforms: Vec::new(), limits };
+        Pipeline::of_dataset(&source).map(|pipeline| (source, pipeline))
+    };
+    let Some((source, mut pipeline)) = table::open_once(exam, &rig.subject, open) else {
+        return Ok(());
+    };
+    let length = pipeline.description().length;
+    exam.check(Check::Config, || table::refusals(&rig.subject, keys, length <= SMALL_SET, open));
+
+    let open = || Dataset::open(&source.dataset, &role, source.index.bytes.clone());
+    exam.check(Check::Samples, || {
+        let tried = as_described(rig, &mut pipeline)?;
+        agree(&mut open()?, pipeline.description()).map(|()| tried)
+    });
+
+    let groups = spread(length, &[4; 4]);
+    let gets = groups.iter().map(|indices| {
+        let title = format!("`get` of {indices:?}");
+        Probe::divisible(title, indices.len(), |it: &mut Dataset, part| it.get(&indices[part]))
+    });
+    let probes = gets.chain([Probe::new("`describe`".into(), Dataset::describe)]).collect();
+    // Ever new samples, so that a cache of them shows as growth.
+    let next = std::cell::Cell::new(0);
+    let roam = Probe::new(String::new(), |it: &mut Dataset| {
+        let first = next.replace(next.get() + 16);
+        let indices: Vec<_> = (first..first + 16).map(|index| index % length).collect();
+        // A bad sample is not this check's to report.
+        it.get(&indices)
+            .map(drop)
+            .or_else(|fault| if fault.kind == FaultKind::PluginError { Ok(()) } else { Err(fault) })
+    });
+    Habits { open: &open, memory: Dataset::memory, keeping: None, probes }
+        .examine_with(Some(roam), exam);
+    Ok(())
+}
+
+/// Loads micro-batches from all over the set, as a run would.
+pub fn as_described(rig: &Rig, pipeline: &mut Pipeline) -> Verdict {
+    let Description { length, fields } = pipeline.description().clone();
+    for (nth, field) in fields.iter().enumerate() {
+        let is_new = fields[..nth].iter().all(|other| other.name != field.name);
+        demand!(is_new, "two fields are named `{}`", field.name);
+    }
+    let groups = spread(length, &vec![8; length.div_ceil(8).min(32) as usize]);
+    for indices in &groups {
+        let batch = pipeline.load(&rig.load(indices)).map_err(|mut fault| {
+            fault.sample = fault.index.and_then(|index| pipeline.name(index, None).ok());
+            fault
+        })?;
+        trainer_loader::check_batch(&batch, pipeline.description())?;
+    }
+    Ok(format!("{} of {length} are as described", length.min(8 * groups.len() as u64)))
+}
+
+/// `name`, `peek` and `stacks` give what `get` does.
+fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
+    let indices = spread(description.length, &[3]).concat();
+    for &index in &indices {
+        let sample = dataset.get(&[index])?.remove(0);
+        if format!("{sample:?}") != format!("{:?}", dataset.get(&[index])?[0]) {
+            // It does not agree with itself, which `fresh` will say.
+            return Ok(());
+        }
+        let (named, name) = (&sample.name, dataset.name(index)?);
+        demand!(*named == name, "`get` calls sample {index} {named:?}, and `name` {name:?}");
+        for (field, tensor) in &sample.tensors {
+            let peeked = dataset.peek(&[index], std::slice::from_ref(field))?.remove(0);
+            let is_same =
+                format!("{:?}", peeked.tensor(field).ok()) == format!("{:?}", Some(tensor));
+            demand!(is_same, "`peek` and `get` differ in field `{field}` of sample {index}");
+        }
+    }
+    let expected = contents(Joined::Loose(dataset.get(&indices)?));
+    let is_same = contents(dataset.get_joined(&indices)?) == expected;
+    demand!(is_same, "`stacks` and `get` differ in samples {indices:?}");
+    Ok(())
+}
+
+/// The fields by name, stacked if they can be, and written out so that a NaN equals itself.
+fn contents(joined: Joined) -> String {
+    fn sort<T>(fields: &mut Named<T>) {
+        fields.sort_by(|left, right| left.0.cmp(&right.0));
+    }
+    match joined {
+        Joined::Stacked(mut batch) => {
+            sort(&mut batch.tensors);
+            format!("{batch:?}")
+        }
+        Joined::Loose(mut samples) => {
+            for sample in &mut samples {
+                sample.name.clear();
+                sort(&mut sample.tensors);
+                sort(&mut sample.texts);
+            }
+            Batch::stack(&samples).map_or_else(|| format!("{samples:?}"), |it| format!("{it:?}"))
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! A metric makes a record of each sample, and the same figures however the records reach it.
+
+use trainer_base::Fault;
+use trainer_config::schema::Keys;
+use trainer_core::{Batch, Figure, Mode};
+use trainer_sandbox::Metric;
+
+use super::habits::{Habits, Probe};
+use super::network::Network;
+use super::report::{Check, Exam, Flaw, demand};
+use super::rig::Rig;
+use super::table;
+
+pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
+    let (data, fields) = rig.batches(&[5, 59])?;
+    let Some(mut metric) = table::open(exam, &rig.subject, keys, |it| Metric::open(it, &data))
+    else {
+        return Ok(());
+    };
+    let mut network = Network::open(rig, &data, &fields[0])?;
+    let batches = fields.iter().map(|fields| network.run(Mode::Evaluate, fields));
+    let batches = batches.collect::<Result<Vec<_>, _>>()?;
+    let Some(records) = exam.obtain(Check::Records, || evaluate(&mut metric, &batches)) else {
+        return Ok(());
+    };
+
+    let recordings = batches.iter().map(|batch| {
+        let title = format!("`records` of {} samples", batch.size);
+        Probe::divisible(title, batch.size, |it: &mut Metric, part| it.records(batch.rows(part)))
+    });
+    // Different tallies, so that one which outlives `finish` shows in a mean as well as in a count.
+    let (early, late) = records.split_at(batches[0].size);
+    let tallies = [early, late, &records].map(|records| {
+        let title = format!("`finish` after {} records", records.len());
+        Probe::new(title, |it| tally(it, records, records.len()))
+            .or_else(|it| tally(it, records, 1))
+    });
+    let (open, probes) =
+        (|| Metric::open(&rig.subject, &data), recordings.chain(tallies).collect());
+    Habits { open: &open, memory: Metric::memory, keeping: None, probes }.examine(exam);
+    Ok(())
+}
+
+pub fn tally(metric: &mut Metric, records: &[String], each: usize) -> Result<Vec<Figure>, Fault> {
+    records.chunks(each).try_for_each(|some| metric.fold(some))?;
+    metric.finish()
+}
+
+fn evaluate(metric: &mut Metric, batches: &[Batch]) -> Result<(Vec<String>, String), Flaw> {
+    let mut records = Vec::new();
+    for batch in batches {
+        records.extend(metric.records(batch.clone())?);
+    }
+    for record in &records {
+        let is_json = serde_json::from_str::<serde::de::IgnoredAny>(record).is_ok();
+        demand!(is_json, "a record is not JSON: {}", trainer_base::text::clipped(record.clone()));
+    }
+    let mut names = Vec::new();
+    for Figure { name, value, .. } in tally(metric, &records, records.len())? {
+        demand!(value.is_finite(), "its figure `{name}` is {value}");
+        demand!(!names.contains(&name), "it gave two figures named `{name}`");
+        names.push(name);
+    }
+    let told = format!("{} give the figures [{}]", records.len(), names.join(", "));
+    Ok((records, told))
+}

@@ -1,0 +1,85 @@
+//! A transform gives what its description says, from its input and key alone.
+
+use trainer_base::Fault;
+use trainer_config::schema::Keys;
+use trainer_core::Stage;
+use trainer_loader::Pipeline;
+use trainer_sandbox::Transform;
+
+use super::dataset::as_described;
+use super::habits::{Habits, Probe};
+use super::report::{Check, Exam, Flaw, demand};
+use super::rig::{Rig, spread};
+use super::table;
+
+pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
+    let (set, nth) = rig.key.split_once(".transforms.").expect("the key of a transform");
+    let mut before = rig.pipeline(set, nth.parse().expect("the key of a transform"))?;
+    let data = before.description().clone();
+    let Some((_, stage, gives)) =
+        table::open(exam, &rig.subject, keys, |it| Transform::open(it, &data))
+    else {
+        return Ok(());
+    };
+    let probes = probes(rig, &mut before, stage)?;
+    exam.check(Check::Samples, || {
+        if stage == Stage::Either && data.is_uniform() && gives.is_uniform() {
+            stages_agree(rig, &mut before)?;
+        }
+        before.push(&rig.subject)?;
+        as_described(rig, &mut before)
+    });
+    let open = || Ok(Transform::open(&rig.subject, &data)?.0);
+    Habits { open: &open, memory: Transform::memory, keeping: None, probes }.examine(exam);
+    Ok(())
+}
+
+/// A micro-batch gets the same from `map_batch` as from `map_samples`, where the host may choose.
+fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
+    let data = before.description().clone();
+    let open = || Transform::open(&rig.subject, &data).map(|(transform, ..)| transform);
+    for (indices, nth) in spread(data.length, &[4; 4]).into_iter().zip(0..) {
+        let (load, key) = (rig.load(&indices), rig.seed().at(nth));
+        let keys: Vec<_> = (0..indices.len() as u64).map(|place| key.at(place).0).collect();
+        let samples = open()?.map_samples(before.samples(&load)?, &keys)?;
+        let batch = open()?.map_batch(before.load(&load)?, key)?;
+        for ((sample, index), row) in samples.iter().zip(indices).zip(0..) {
+            for (name, alone) in &sample.tensors {
+                let stacked = batch.rows(row..row + 1).tensor(name)?.elements.clone();
+                let is_same = format!("{stacked:?}") == format!("{:?}", alone.elements);
+                demand!(
+                    is_same,
+                    "`map_batch` and `map_samples` differ in `{name}` of sample {index}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn probes<'a>(
+    rig: &Rig,
+    before: &mut Pipeline,
+    stage: Stage,
+) -> Result<Vec<Probe<'a, Transform>>, Fault> {
+    let groups = spread(before.description().length, &[4; 4]);
+    let probe = |(indices, nth): (Vec<u64>, u64)| {
+        let (load, key) = (rig.load(&indices), rig.seed().at(nth));
+        let title = |call: &str| format!("`{call}` of {indices:?}");
+        if stage == Stage::Batch {
+            let batch = before.load(&load)?;
+            let map = move |it: &mut Transform| it.map_batch(batch.clone(), key);
+            return Ok(Probe::new(title("map_batch"), map));
+        }
+        let samples = before.samples(&load)?;
+        if stage == Stage::Collate {
+            let collate = move |it: &mut Transform| it.collate(samples.clone(), key);
+            return Ok(Probe::new(title("collate"), collate));
+        }
+        let keys: Vec<_> = (0..samples.len() as u64).map(|place| key.at(place).0).collect();
+        Ok(Probe::divisible(title("map_samples"), keys.len(), move |it: &mut Transform, part| {
+            it.map_samples(samples[part.clone()].to_vec(), &keys[part])
+        }))
+    };
+    groups.into_iter().zip(0..).map(probe).collect()
+}

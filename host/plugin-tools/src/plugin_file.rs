@@ -1,0 +1,41 @@
+//! The plugin that a command is about.
+
+use std::path::{Path, PathBuf};
+
+use trainer_base::text::sha256;
+use trainer_base::{Limits, Refusal};
+use trainer_setup::catalog::Catalog;
+
+/// A plugin's bytes, from a file or from the binary.
+pub struct PluginFile {
+    pub name: String,
+    /// `None` for a standard plugin.
+    pub path: Option<PathBuf>,
+    pub wasm: Vec<u8>,
+}
+
+impl PluginFile {
+    /// A bare word that is no file names a standard plugin.
+    pub fn find(given: &Path) -> Result<Self, Refusal> {
+        let is_word = given.extension().is_none() && given.components().count() == 1;
+        let io = Limits::default().io;
+        let catalog = match is_word && !given.is_file() {
+            true => Catalog::new(&[], io)?,
+            false => Catalog::new(&[], io)?.with_file(given),
+        };
+        Self::read(&catalog, &given.file_stem().unwrap_or_default().to_string_lossy())
+    }
+
+    pub fn read(catalog: &Catalog, name: &str) -> Result<Self, Refusal> {
+        let wasm = catalog.read(name).map_err(|why| Refusal::new("plugin", why))?;
+        Ok(Self { name: name.into(), path: catalog.path(name).map(Into::into), wasm })
+    }
+
+    pub fn sha256(&self) -> String {
+        sha256(&self.wasm)
+    }
+
+    pub fn origin(&self) -> String {
+        self.path.as_ref().map_or("built in".into(), |path| path.display().to_string())
+    }
+}

@@ -1,0 +1,80 @@
+//! Takes a step's micro-batches from the loader, in the groups that the device computes at once.
+
+use std::collections::VecDeque;
+use std::iter::Zip;
+use std::{slice, vec};
+
+use trainer_base::{Fault, FaultKind};
+use trainer_collective::tree::{Subtree, subtrees};
+use trainer_control::{MicroBatch, Order, Phase};
+use trainer_core::Batch;
+use trainer_executor::Call;
+use trainer_loader::{Effort, Loaded, Request};
+use trainer_sandbox::Digests;
+
+use crate::link::Link;
+
+/// Micro-batches of one shape that make a whole subtree of the sum.
+pub struct Group<'a> {
+    pub subtree: Subtree,
+    pub members: Vec<(&'a MicroBatch, Batch)>,
+}
+
+pub struct Intake<'a> {
+    link: &'a Link,
+    coming: Zip<slice::Iter<'a, MicroBatch>, vec::IntoIter<Loaded>>,
+    taken: VecDeque<(&'a MicroBatch, Batch)>,
+    digests: &'a Digests,
+    /// The loaders' work on those, and not the wait for them: when loading sets the pace, all of
+    /// that falls to the rank that is a little behind.
+    pub loading: &'a mut Effort,
+}
+
+impl<'a> Intake<'a> {
+    pub fn new(
+        link: &'a Link,
+        order: &'a Order,
+        batches: Vec<Loaded>,
+        (digests, loading): (&'a Digests, &'a mut Effort),
+    ) -> Self {
+        let coming = order.work.micro_batches.iter().zip(batches);
+        Self { link, coming, taken: VecDeque::new(), digests, loading }
+    }
+
+    /// `most` says how many micro-batches like that one a group may have.
+    pub fn next(
+        &mut self,
+        most: impl FnOnce(&Batch) -> Result<usize, Fault>,
+    ) -> Result<Option<Group<'a>>, Fault> {
+        self.take_up_to(1)?;
+        let Some((micro, batch)) = self.taken.front() else { return Ok(None) };
+        let (first, types) = (micro.leaf, batch.types());
+        let largest = |count| subtrees(first..first + count).next().expect("it has a leaf");
+        let most = most(batch)?.min(self.taken.len() + self.coming.len());
+        self.take_up_to(largest(most).size())?;
+        let alike = self.taken.iter().take(most).take_while(|(_, it)| it.types() == types);
+        let subtree = largest(alike.count());
+        Ok(Some(Group { subtree, members: self.taken.drain(..subtree.size()).collect() }))
+    }
+
+    fn take_up_to(&mut self, count: usize) -> Result<(), Fault> {
+        for (micro, loaded) in self.coming.by_ref().take(count.saturating_sub(self.taken.len())) {
+            self.link.enter(Phase::Loading);
+            let earlier = self.loading.reads.len();
+            let batch = loaded.take(self.loading).map_err(|it| in_loading(it, &loaded.request))?;
+            let reads = self.loading.reads[earlier..].iter_mut();
+            // Another try finds the file changed, and knows whether that costs only a sample.
+            reads.flat_map(|read| read.digests.drain(..)).try_for_each(|it| self.digests.add(it)).map_err(
+                |_| Fault::new(FaultKind::Io, "a file has changed between two reads of it"),
+            )?;
+            self.taken.push_back((micro, batch));
+        }
+        Ok(())
+    }
+}
+
+pub fn in_loading(mut fault: Fault, request: &Request) -> Fault {
+    fault.set = Some(request.set);
+    Call::Load { set: request.set, load: request.load.clone() }
+        .attach_to(fault.at_step(request.step))
+}

@@ -1,0 +1,36 @@
+//! Now and then shows the supervisor the images that a step trains on.
+
+use std::time::{Duration, Instant};
+
+use trainer_control::{MicroBatch, Order};
+use trainer_core::Batch;
+use trainer_telemetry::{Glimpse, contact_sheet};
+
+use crate::link::Link;
+use crate::protocol::Message;
+
+const INTERVAL: Duration = Duration::from_secs(60);
+const FIELDS: usize = 4;
+/// As many as a sheet shows.
+const SAMPLES: usize = 16;
+
+#[derive(Default)]
+pub struct Glimpses {
+    last: Option<Instant>,
+}
+
+impl Glimpses {
+    pub fn offer(&mut self, link: &Link, order: &Order, (micro, batch): &(&MicroBatch, Batch)) {
+        if micro.leaf > 0 || self.last.is_some_and(|last| last.elapsed() < INTERVAL) {
+            return;
+        }
+        self.last = Some(Instant::now());
+        let step = order.task.step().unwrap_or_default();
+        let tensors = batch.rows(0..batch.size.min(SAMPLES)).tensors.into_iter();
+        let glimpses = tensors.filter_map(|(field, mut tensor)| {
+            let picture = contact_sheet(&tensor.shape.clone(), tensor.make_float())?;
+            Some(Message::Glimpse(Glimpse { step, field, picture }))
+        });
+        glimpses.take(FIELDS).for_each(|glimpse| link.send(&glimpse));
+    }
+}

@@ -1,0 +1,145 @@
+//! A rank process. It decides nothing: it loads ahead for the orders it has, and carries them out.
+
+use std::mem::ManuallyDrop;
+use std::process::ExitCode;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use trainer_base::command::BAD_INPUT;
+use trainer_base::desk::Office;
+use trainer_base::watch::{Cancel, Wait};
+use trainer_base::{Fault, SharedFile, logging, timesheet, tuning, watch};
+use trainer_collective::Switchboard;
+use trainer_control::{Command, Order, Phase, Report, TRAINING_SET, Task};
+use trainer_core::Key;
+use trainer_cpu::Cpu;
+use trainer_cuda::Cuda;
+use trainer_executor::{
+    Backend, Blueprint, DATA_KEYS, Hardware, Library, Runner, cannot_start, load_for, rank_facts,
+};
+use trainer_loader::{Loader, Pipeline, Request};
+use trainer_sandbox::{Digests, Note, Sandbox};
+use trainer_setup::KeptFile;
+
+use crate::link::Link;
+use crate::micro_batches::in_loading;
+use crate::protocol;
+use crate::protocol::{Input, Message, Setup};
+use crate::worker::{Assignment, Worker};
+
+pub fn main() -> ExitCode {
+    let Ok((link, setup)) = Link::connect() else {
+        eprintln!("error: a rank is started by `trainer` itself; see `trainer --help`");
+        return ExitCode::from(BAD_INPUT);
+    };
+    let Err(fault) = match &setup.blueprint.hardware {
+        Hardware::Cpu => serve::<Cpu>(link, &setup, &setup.threads),
+        Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(*gpus.clone(), setup.local_rank)),
+    };
+    link.fail(fault)
+}
+
+fn serve<D: Backend>(
+    link: &'static Link,
+    setup: &Setup,
+    place: &D::Place,
+) -> Result<std::convert::Infallible, Fault> {
+    let Blueprint { limits, key, code, loader_threads, .. } = &setup.blueprint;
+    tuning::keep_freed_memory();
+    logging::start(|line| link.send(&Message::Log(line)));
+    watch::start_watchdog(|fault| link.fail(fault)).map_err(cannot_start)?;
+    link.start_heartbeat(limits.silence).map_err(cannot_start)?;
+    let office = SharedFile::open(setup.office).and_then(Office::open);
+    let office = office.map_err(cannot_start)?;
+    if setup.is_profiled {
+        timesheet::start_tracing();
+    }
+    office.seat(0);
+    link.enter(Phase::Starting);
+
+    let keeper = Arc::new(move |plugin: &str, name: &str, contents| {
+        link.send(&Message::Keep(KeptFile { plugin: plugin.into(), name: name.into(), contents }));
+        Ok(())
+    });
+    let mut library = Library::open(Sandbox::new(*limits, keeper).map_err(cannot_start)?, code)?;
+    let digests = SharedFile::open(setup.digests).and_then(|it| protocol::decode(&it.freeze()?));
+    let digests = library.digests.insert(Arc::new(digests.map_err(cannot_start)?)).clone();
+    let sources = library.sources(&setup.blueprint)?;
+    let runner = Runner::<D>::open(&library, &setup.blueprint, place)?;
+    let described =
+        sources.iter().map(|it| Ok(Pipeline::of_dataset(it)?.raw_description().clone()));
+    let facts =
+        rank_facts(&described.collect::<Result<Vec<_>, Fault>>()?, runner.programs.layout());
+
+    let witness = move |note: Note, request: &Request| {
+        link.send(&Message::Note(note.map(|fault| in_loading(fault, request))));
+    };
+    let loader = Loader::start(&sources, *loader_threads, *limits, &office, witness);
+    let (loader, key) = (loader.map_err(cannot_start)?, *key);
+    let (sender, assignments) = mpsc::channel();
+    let listener = thread::Builder::new().name("orders".into());
+    let known = digests.clone();
+    listener.spawn(move || listen(link, &loader, key, &known, &sender)).map_err(cannot_start)?;
+
+    let switchboard = setup.switchboard.clone().map(|(ip, secret)| Switchboard::open(ip, secret));
+    let switchboard = switchboard.transpose().map_err(cannot_start)?;
+    switchboard.iter().for_each(|it| link.send(&Message::Listening(it.port)));
+
+    // Never dropped: giving up the memory of a GPU that hangs would hang too.
+    let mut worker =
+        ManuallyDrop::new(Worker::new(link, setup, runner, (sources, digests), switchboard));
+    link.enter(Phase::Idle);
+    link.report(Report::Ready(facts));
+    let wait = Wait { name: "an order", limit: None, cancel: &Cancel::default() };
+    loop {
+        worker.obey(wait.receive(&assignments)?)?;
+        link.enter(Phase::Idle);
+    }
+}
+
+/// Starts loading for each order as it comes, which is well before its turn. A halt takes effect
+/// here, at once, whatever the step thread is waiting for.
+fn listen(
+    link: &Link,
+    loader: &Loader,
+    key: Key,
+    digests: &Digests,
+    assignments: &Sender<Assignment>,
+) {
+    let (mut revision, mut cancel) = (None, Cancel::default());
+    loop {
+        let envelope = match link.next_input() {
+            Input::Command(envelope) => *envelope,
+            Input::Digests(files) => {
+                files.into_iter().for_each(|seen| _ = digests.merge(seen));
+                continue;
+            }
+            Input::Rescanned => {
+                digests.forget(DATA_KEYS[TRAINING_SET]);
+                continue;
+            }
+        };
+        let mut batches = Vec::new();
+        match &envelope.command {
+            Command::Halt { .. } => cancel.cancel(),
+            Command::HandOver { .. } | Command::Order(Order { task: Task::Probe { .. }, .. }) => {}
+            Command::Join(membership) => {
+                (revision, cancel) = (membership.revision.clone(), Cancel::default());
+            }
+            Command::Order(order) => {
+                if let Task::Revise(revised) = &order.task {
+                    revision = Some(revised.clone());
+                }
+                batches.extend(order.work.micro_batches.iter().map(|micro| {
+                    let load = load_for(key, order, micro, revision.as_ref());
+                    let (set, step) = (order.task.set(), order.task.step());
+                    loader.request(Request { set, load, step, cancel: cancel.clone() })
+                }));
+            }
+        }
+        if assignments.send(Assignment { envelope, batches, cancel: cancel.clone() }).is_err() {
+            return;
+        }
+    }
+}

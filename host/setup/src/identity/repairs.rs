@@ -1,0 +1,132 @@
+//! A dataset's index for a run that goes on, after samples that faults named have been repaired or
+//! removed. Every sample keeps its number, and the index its hash.
+
+use std::collections::BTreeSet;
+
+use trainer_base::watch::{blocking, note_progress};
+use trainer_base::{Fault, FaultKind};
+use trainer_control::TRAINING_SET;
+use trainer_core::{Description, Role, Sample};
+use trainer_executor::DATA_KEYS;
+use trainer_sandbox::{Binding, Dataset, FileSizes, Index, Renewable};
+
+use super::Identity;
+use super::record::Share;
+
+impl Identity {
+    pub fn index(&mut self, set: usize, dataset: &Binding, role: &Role) -> Result<Index, Fault> {
+        if let Some(bytes) = self.rescanned.as_ref().filter(|_| set == TRAINING_SET) {
+            return Index::of_bytes(bytes);
+        }
+        let (mut gone, mut indexed, mut is_resized) = (FileSizes::new(), FileSizes::new(), false);
+        for sample in self.failed.iter().filter(|sample| sample.set == set) {
+            for part in sample.parts.iter().filter(|it| !matches!(it.share, Share::Bytes(..))) {
+                let Some((size, path)) = part.indexed_size.zip(dataset.grants.locate(&part.file))
+                else {
+                    continue;
+                };
+                let size = *indexed.entry(part.file.clone()).or_insert(size);
+                let activity = format!("looking for {}", path.display());
+                match blocking(activity, dataset.limits().io, || path.metadata()) {
+                    Ok(found) => is_resized |= found.len() != size,
+                    Err(_) => {
+                        gone.insert(part.file.clone(), size);
+                        self.removed.push((set, sample.index));
+                    }
+                }
+            }
+        }
+        let mut index = Dataset::build_index_showing(dataset, role, None, gone)?;
+        if is_resized && let Ok(former) = Dataset::build_index_showing(dataset, role, None, indexed)
+        {
+            index.print = former.print;
+        }
+        self.unless_rows_changed(set, (dataset, role), index)
+    }
+
+    /// For samples that lie in the index, which is compared with the one that was kept.
+    fn unless_rows_changed(
+        &mut self,
+        set: usize,
+        (dataset, role): (&Binding, &Role),
+        fresh: Index,
+    ) -> Result<Index, Fault> {
+        let doubts = self.doubts.remove(DATA_KEYS[set]);
+        let kept = self.kept.iter().find(|kept| kept.set == set);
+        let Some(kept) = kept.filter(|it| doubts.is_some() || fresh.print != Some(it.print)) else {
+            return Ok(fresh);
+        };
+        let failed = self.failed.iter().filter(|sample| sample.set == set);
+        let failed: BTreeSet<_> = failed.map(|sample| sample.index).collect();
+        let former = Index::of_bytes(&kept.bytes)?;
+        let [mut was, mut now] = [&former, &fresh].map(|index| Rows::new(dataset, role, index));
+        let mut index = match removed_rows(&mut was, &mut now, &failed) {
+            Some(0) => fresh,
+            // The later samples have moved up, so the run goes on with the index that it had.
+            Some(_) => {
+                self.removed.extend(failed.iter().map(|&index| (set, index)));
+                former
+            }
+            None => {
+                let Some(notes) = doubts else { return Ok(fresh) };
+                let why = "it has changed since the run read it, in more than the samples that faults named";
+                let mut fault = Fault::new(FaultKind::Mismatch, why);
+                fault.notes = notes;
+                return Err(fault);
+            }
+        };
+        index.print = Some(kept.print);
+        Ok(index)
+    }
+}
+
+/// A dataset's samples, as bytes to compare.
+struct Rows {
+    dataset: Renewable<Dataset>,
+    /// A sample has been read from a file, whose earlier bytes no index has.
+    reads_files: bool,
+}
+
+impl Rows {
+    fn new(dataset: &Binding, role: &Role, index: &Index) -> Self {
+        let (dataset, role, bytes) = (dataset.clone(), role.clone(), index.bytes.clone());
+        let open = move || Dataset::open(&dataset, &role, bytes.clone());
+        Self { dataset: Renewable::new(None, open), reads_files: false }
+    }
+
+    fn describe(&mut self) -> Option<Description> {
+        self.dataset.call(Dataset::describe).ok()
+    }
+
+    /// `None` if it fails. Its name is left out, since that may be a line's number.
+    fn get(&mut self, index: u64) -> Option<Vec<u8>> {
+        note_progress();
+        let samples = self.dataset.call(|dataset| {
+            let samples = dataset.get(&[index]);
+            self.reads_files |= !dataset.take_reads().is_empty();
+            samples
+        });
+        let Sample { tensors, texts, .. } = samples.ok()?.pop()?;
+        postcard::to_stdvec(&(tensors, texts)).ok()
+    }
+}
+
+/// How many of the `failed` samples are gone, if all the others are as they were.
+fn removed_rows(was: &mut Rows, now: &mut Rows, failed: &BTreeSet<u64>) -> Option<u64> {
+    let (former, fresh) = (was.describe()?, now.describe()?);
+    let removed =
+        former.length.checked_sub(fresh.length).filter(|_| former.fields == fresh.fields)?;
+    // Each stretch of sound samples has moved up by those that are gone before it.
+    let (mut start, mut least) = (0, 0);
+    let ends = failed.range(..former.length).copied().chain([former.length]);
+    for (passed, end) in (0..).zip(ends) {
+        let mut is_alike = |gone: &u64| {
+            let is_same = |at| !was.reads_files && was.get(at) == now.get(at - gone);
+            (start..end).all(is_same)
+        };
+        let fewest = if end == former.length { removed } else { least };
+        least = (fewest..=removed.min(passed)).find(&mut is_alike)?;
+        start = end + 1;
+    }
+    (!was.reads_files).then_some(removed)
+}

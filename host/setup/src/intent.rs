@@ -1,0 +1,167 @@
+//! Settings that are each valid, but that together would not do what their author means.
+
+use toml::Value;
+use trainer_base::text::nearest;
+use trainer_base::{Fault, Refusal};
+use trainer_config::PluginTable;
+use trainer_core::{Evaluation, Field};
+use trainer_sandbox::Scheduler;
+
+use crate::preflight::Run;
+use crate::resolve::Resolved;
+
+/// The most that the first weights may make up of the final average.
+const FIRST_WEIGHTS_SHARE: f64 = 0.5;
+
+/// For a run that has yet to take a step.
+pub fn check(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    check_average(resolved, run)?;
+    check_ignored_class(resolved, run)?;
+    check_scheduler(resolved, run)?;
+    check_preprocessing(resolved, run)
+}
+
+fn check_average(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    let (train, length) = (&resolved.config.train, run.blueprint.network.data.length);
+    let by_epochs = train.epochs.map(|it| it.saturating_mul(length.div_ceil(train.batch as u64)));
+    let steps = by_epochs.into_iter().chain(train.max_steps).min().unwrap_or_default();
+    let Some(momentum) = resolved.config.optimizer.average_momentum() else { return Ok(()) };
+    let share = (1.0 - f64::from(momentum)).powf(steps as f64);
+    // A sampler may make an epoch of any length.
+    let has_own_epochs = train.max_steps != Some(steps)
+        && (!resolved.config.sampler.built_in
+            || resolved.config.sampler.options.contains_key("samples"));
+    if steps == 0 || has_own_epochs || share <= FIRST_WEIGHTS_SHARE {
+        return Ok(());
+    }
+    let why = format!(
+        "after the run's {steps} steps the average, which is its result, would still be {:.0}% the \
+         first weights",
+        100.0 * share
+    );
+    let fitting = (1000.0 * 0.01f64.powf(1.0 / steps as f64)).floor() / 1000.0;
+    let advice = format!("Train for longer, leave the key out, or set ema_decay = {fitting}");
+    Err(resolved.source.refuse("optimizer.ema_decay", why).with_lines([advice]))
+}
+
+fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    let network = &run.blueprint.network;
+    let Some((ignored, target)) = network.ignored_class().zip(network.data.field("target").ok())
+    else {
+        return Ok(());
+    };
+    let Field { classes, padding, shape, .. } = target;
+    // A mask's 255 has become "no class" by now, which is what the key asks for.
+    let is_met = ignored as f64 == *padding || ignored == 255 && shape.len() == 2;
+    let spelt = classes.iter().position(|name| *name == ignored.to_string());
+    // A dataset is told of a negative one, and makes no class of it.
+    if is_met
+        || classes.is_empty()
+        || ignored < classes.len() as i64 && (ignored >= 0 || spelt.is_none())
+    {
+        return Ok(());
+    }
+    let why = match spelt {
+        Some(class) => format!(
+            "the label {ignored} is read as a class, number {class}; write {} for a row that has \
+             none, or set ignore_index = {class}",
+            Field::NO_CLASS
+        ),
+        None => format!(
+            "there is no class {ignored}, so nothing would be ignored; the classes are 0 to {}",
+            classes.len() - 1
+        ),
+    };
+    Err(resolved.source.refuse("loss.ignore_index", why))
+}
+
+fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    let config = &resolved.config;
+    let is_evaluated = config.data.eval.is_some()
+        && config.train.eval_every_epochs.max(config.train.eval_every_steps) > 0;
+    if config.scheduler.is_standard("plateau") && !is_evaluated {
+        let why = "`plateau` watches evaluations, and this run has none before its end; it needs \
+                   [data.eval], and train.eval_every_epochs or train.eval_every_steps";
+        return Err(resolved.source.refuse("scheduler", why));
+    }
+    let Some(figures) = run.trial_figures.clone().filter(|_| is_evaluated) else { return Ok(()) };
+    let observed = Scheduler::open(&resolved.bind("scheduler"), &run.groups)
+        .and_then(|mut it| it.observe(Evaluation { step: 1, epoch: 1, figures }));
+    // Only a complaint about its own table is sure to come again at a real evaluation.
+    let is_of_table = |fault: &Fault| fault.key.is_some();
+    observed.err().filter(is_of_table).map_or(Ok(()), |it| Err(resolved.refuse("scheduler", &it)))
+}
+
+/// `[checkpoint]` may change at any start, so this is for a resumed run too.
+pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    let Some(figures) = &run.trial_figures else { return Ok(()) };
+    let known = || figures.iter().map(|figure| figure.name.as_str());
+    let mut best = resolved.config.checkpoint.best.iter();
+    let Some(unknown) = best.find(|name| known().all(|known| known != *name)) else {
+        return Ok(());
+    };
+    let advice = nearest(unknown, known()).map_or_else(
+        || format!("there are {}", Vec::from_iter(known().take(20)).join(", ")),
+        |near| format!("did you mean `{near}`?"),
+    );
+    let why = format!("there is no metric `{unknown}`; {advice}");
+    Err(resolved.source.refuse("checkpoint.best", why))
+}
+
+fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+    const IF_MEANT: &str = "if this is meant, set own_transforms = true in [data.eval]";
+    let data = &resolved.config.data;
+    let Some(eval) = data.eval.as_ref().filter(|eval| !eval.own_transforms) else { return Ok(()) };
+    for field in ["input", "target"] {
+        let both = [&data.train, eval].map(|set| value_transforms(set, field));
+        if both[0] != both[1] {
+            let [trained, evaluated] =
+                both.map(|all| if all.is_empty() { "none".into() } else { all.join(", then ") });
+            let why = format!("its `{field}` would not be preprocessed as it is in training");
+            return Err(resolved.source.refuse("data.eval", why).with_lines([
+                format!("training has {trained}"),
+                format!("evaluation has {evaluated}"),
+                format!("Make them alike; or {IF_MEANT}"),
+            ]));
+        }
+    }
+    if run.is_evaluation_random {
+        tracing::warn!(
+            "data.eval: a transform draws at random, so the metrics are of augmented samples; {IF_MEANT}"
+        );
+    }
+    Ok(())
+}
+
+/// The standard transforms that change the values of `field` in every sample, and always alike.
+/// Each is spelt in one way, so that `mean = 1` equals `mean = [1.0, 1.0, 1.0]`.
+fn value_transforms(data: &PluginTable, field: &str) -> Vec<String> {
+    let spell = |table: &PluginTable| {
+        let values = |key: &str| match table.options.get(key) {
+            Some(Value::Array(many)) => &many[..],
+            one => one.map(std::slice::from_ref).unwrap_or_default(),
+        };
+        let numbers = |key: &str, default: f32| {
+            let all: Vec<f32> =
+                values(key).iter().filter_map(|it| it.clone().try_into().ok()).collect();
+            let first = all.first().copied().unwrap_or(default);
+            if all.iter().all(|&it| it == first) { vec![first] } else { all }
+        };
+        let is_applied = match values("field") {
+            [] => field == "input",
+            named => named.iter().any(|it| it.as_str() == Some(field)),
+        };
+        if !is_applied || numbers("probability", 1.0) != [1.0] {
+            return None;
+        }
+        if table.is_standard("grayscale") {
+            return Some("`grayscale`".into());
+        }
+        table.is_standard("normalize").then(|| {
+            let (scale, mean, std) =
+                (numbers("scale", 1.0), numbers("mean", 0.0), numbers("std", 1.0));
+            format!("`normalize` with scale {}, mean {mean:?} and std {std:?}", scale[0])
+        })
+    };
+    data.transforms.iter().filter_map(spell).collect()
+}

@@ -1,0 +1,21 @@
+//! From a config to a run that is ready to start: plugins resolved, data checked, identity compared.
+
+pub mod catalog;
+mod compute;
+pub mod hardware;
+pub mod identity;
+mod initial_state;
+pub mod intent;
+mod kept;
+pub mod libraries;
+mod micro_batch;
+pub mod preflight;
+mod rescans;
+mod resolve;
+pub mod ulimits;
+
+pub use compute::{Compute, Device, Tasks, up_to};
+pub use initial_state::{drawn_image, first_image};
+pub use kept::{KeptFile, KeptFiles};
+pub use rescans::{Rescans, check_rescannable};
+pub use resolve::{Resolved, sandbox};

@@ -1,0 +1,382 @@
+//! Opens every plugin, loads a sample and plans a step, so that bad input is found before any rank
+//! starts, and is reported once.
+
+use std::sync::Arc;
+
+use trainer_base::{Fault, Limits, Refusal};
+use trainer_checkpoint::{DataPrint, DataPrints};
+use trainer_config::check_patterns;
+use trainer_control::{EVALUATION_SET, Pass, RankFacts, Schedule, Subtotals, TRAINING_SET, Tally};
+use trainer_core::{
+    Batch, DType, Description, Element, Field, Figure, Form, Group, Key, Mode, Named, Role, Tensor,
+    TensorType, with_dtype,
+};
+use trainer_executor::{
+    Blueprint, DATA_KEYS, DataSpec, Hardware, NetworkSpec, Programs, Purpose, rank_facts,
+};
+use trainer_graph::{Image, Layout};
+use trainer_loader::{Load, Pipeline, Source};
+use trainer_sandbox::{Digests, Metric, PluginSpec, Sampler, Scheduler};
+
+use crate::identity::Identity;
+use crate::micro_batch;
+use crate::rescans::check_rescannable;
+use crate::resolve::Resolved;
+
+/// A run that is ready to start.
+pub struct Run {
+    pub blueprint: Blueprint,
+    pub schedule: Schedule,
+    pub rank_facts: RankFacts,
+    /// What this machine knows of the files that plugins have read.
+    pub digests: Arc<Digests>,
+    pub layout: Arc<Layout>,
+    pub image: Image,
+    /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
+    pub arena_bytes: usize,
+    pub groups: Vec<Group>,
+    /// The training set before any transform.
+    pub raw: Description,
+    /// By dataset. They also hold the indexes for the ranks.
+    pub sources: Vec<Source>,
+    pub data: DataPrints,
+    /// Every figure that an evaluation can give, with made-up values; `None` if that is not known.
+    pub trial_figures: Option<Vec<Figure>>,
+    /// One sample of the evaluation set has been seen to come in two ways.
+    pub is_evaluation_random: bool,
+}
+
+impl Run {
+    /// The training set as its sampler is told of it.
+    pub fn sampler_data(&self, resolved: &Resolved) -> Description {
+        let mut data = self.raw.clone();
+        let hash = Field::tensor(Field::SAMPLE_HASH, DType::Int64, &[]);
+        data.fields.extend(resolved.config.data.train.rescan.then_some(hash));
+        data
+    }
+}
+
+pub struct OpenData {
+    spec: DataSpec,
+    pub source: Source,
+    pub pipeline: Pipeline,
+    /// A full micro-batch.
+    pub batch: Batch,
+    /// Samples to try if a plugin fails on the first, which may then be set aside in its turn.
+    others: Vec<u64>,
+}
+
+impl OpenData {
+    fn keep_rows(&mut self, most: usize) {
+        if self.batch.size > most {
+            self.batch = self.batch.rows(0..most);
+        }
+    }
+
+    /// The batch is one sample, repeated.
+    fn varies(&self) -> bool {
+        let row = |nth: usize| postcard::to_stdvec(&self.batch.rows(nth..nth + 1)).ok();
+        let first = row(0);
+        !self.spec.transforms.is_empty() && (1..self.batch.size).any(|nth| row(nth) != first)
+    }
+
+    fn try_out<T>(&self, mut call: impl FnMut(&Batch) -> Result<T, Fault>) -> Result<T, Fault> {
+        call(&self.batch).or_else(|fault| {
+            let mut others = self.others.iter().filter(|_| fault.may_be_the_inputs());
+            let passed = others.find_map(|&index| {
+                let batch =
+                    Pipeline::open(&self.source).ok()?.load(&repeated(index, self.batch.size));
+                call(&batch.ok()?).ok()
+            });
+            passed.ok_or(fault)
+        })
+    }
+}
+
+/// `earlier` is of the run that this one goes on from, if there is one.
+pub fn check(
+    resolved: &Resolved,
+    earlier: &mut Identity,
+    loader_threads: usize,
+    hardware: Hardware,
+) -> Result<Run, Refusal> {
+    check_with_batch(resolved, earlier, loader_threads, hardware).map(|(run, _)| run)
+}
+
+/// Also gives the full micro-batch that it has planned for.
+pub fn check_with_batch(
+    resolved: &Resolved,
+    earlier: &mut Identity,
+    loader_threads: usize,
+    hardware: Hardware,
+) -> Result<(Run, Batch), Refusal> {
+    let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
+    let (mut train, mut eval) = open_sets(resolved, earlier)?;
+
+    let mut batching = config.train.batching();
+    if let Some(gpus) = hardware.gpus().filter(|_| config.train.is_micro_batch_open()) {
+        batching = micro_batch::fit(resolved, gpus, train.pipeline.description(), &train.batch)?;
+        eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
+    }
+    let data = train.pipeline.description();
+    let network = resolved.network(data.clone(), train.batch.types());
+    let mut programs = check_network(resolved, &network, limits, &train, eval.as_ref())?;
+    let layout = programs.layout().clone();
+    check_patterns(&config.optimizer.groups, &layout)
+        .map_err(|error| resolved.source.refuse_error("", &error))?;
+
+    let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
+    let metrics = check_metrics(resolved, &mut programs, data, evaluated)?;
+    open(resolved, "sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
+    let (groups, freezes) = config.optimizer.all_groups();
+    open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
+
+    let schedule = Schedule {
+        key: Key(config.seed),
+        batching,
+        eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
+        eval_every_epochs: config.train.eval_every_epochs,
+        eval_every_steps: config.train.eval_every_steps,
+        groups: freezes,
+        tally: Tally {
+            objective: layout.objective().clone(),
+            names: layout.total_names().to_vec(),
+        },
+        cut_short_at: None,
+        limits,
+    };
+    let trial_figures = eval
+        .as_ref()
+        .and_then(|it| trial_figures(resolved, &mut programs, data, it, &schedule.tally));
+    let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
+    let described: Vec<_> =
+        sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
+    let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
+    let blueprint = Blueprint {
+        key: schedule.key,
+        limits,
+        code: resolved.library.code(),
+        data,
+        network,
+        metrics,
+        optimizer: config.optimizer.spec(),
+        leaves: schedule.batching.leaves(),
+        loader_threads,
+        hardware,
+    };
+    let (rank_facts, image) =
+        (rank_facts(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
+    let workspaces = blueprint.hardware.gpus().map_or(Ok(0), |gpus| {
+        let program = programs.get(&Purpose::whole(Mode::Train, &train.batch));
+        let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
+        let estimate = gpus.estimate((&layout, &blueprint.optimizer, plan));
+        estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))
+    })?;
+    let run = Run {
+        blueprint,
+        schedule,
+        rank_facts,
+        digests: resolved.library.digests.clone().unwrap_or_default(),
+        layout,
+        image,
+        arena_bytes: programs.largest_arena + workspaces,
+        groups,
+        raw: train.pipeline.raw_description().clone(),
+        sources,
+        data: prints(resolved, &train, eval.as_ref()),
+        trial_figures,
+        is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
+    };
+    Ok((run, train.batch))
+}
+
+fn open<T>(
+    resolved: &Resolved,
+    key: &str,
+    open: impl FnOnce(&trainer_sandbox::Binding) -> Result<T, Fault>,
+) -> Result<T, Refusal> {
+    open(&resolved.bind(key)).map_err(|fault| resolved.refuse(key, &fault))
+}
+
+fn open_sets(
+    resolved: &Resolved,
+    earlier: &mut Identity,
+) -> Result<(OpenData, Option<OpenData>), Refusal> {
+    let train = open_data(resolved, TRAINING_SET, resolved.role("data.train", None), earlier)?;
+    let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
+    let eval = resolved.config.data.eval.as_ref();
+    let eval = eval.map(|_| open_data(resolved, EVALUATION_SET, role, earlier)).transpose()?;
+    Ok((train, eval))
+}
+
+/// Opens the datasets alone.
+pub fn data_prints(resolved: &Resolved, earlier: &mut Identity) -> Result<DataPrints, Refusal> {
+    open_sets(resolved, earlier).map(|(train, eval)| prints(resolved, &train, eval.as_ref()))
+}
+
+fn prints(resolved: &Resolved, train: &OpenData, eval: Option<&OpenData>) -> DataPrints {
+    let prints = DATA_KEYS.iter().zip([train].into_iter().chain(eval)).map(|(&key, set)| {
+        let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
+        let index_xxh3 = format!("{:032x}", set.source.index.print.unwrap_or_default());
+        (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
+    });
+    prints.collect()
+}
+
+/// The config must have that dataset.
+pub fn open_data(
+    resolved: &Resolved,
+    set: usize,
+    role: Role,
+    earlier: &mut Identity,
+) -> Result<OpenData, Refusal> {
+    let (config, key) = (&resolved.config, DATA_KEYS[set]);
+    let table = resolved.table(key);
+    let index = open(resolved, key, |plugin| earlier.index(set, plugin, &role))?;
+    if table.rescan {
+        let fits = check_rescannable((*index.bytes).as_ref());
+        fits.map_err(|fault| resolved.source.refuse("data.train.rescan", &fault.message))?;
+    }
+
+    let keys: Vec<_> =
+        (0..table.transforms.len()).map(|nth| format!("{key}.transforms.{nth}")).collect();
+    let transforms = keys.iter().map(|key| resolved.spec(key).clone()).collect();
+    let spec =
+        DataSpec { dataset: resolved.spec(key).clone(), transforms, role, index: index.handle() };
+    let source = resolved.library.source(&spec, index, config.limits);
+    let mut pipeline =
+        Pipeline::of_dataset(&source).map_err(|fault| resolved.refuse(key, &fault))?;
+    keys.iter().try_for_each(|key| open(resolved, key, |plugin| pipeline.push(plugin)))?;
+
+    let length = pipeline.description().length;
+    let size = length.min(config.train.batching().micro_batch as u64) as usize;
+    let others = [length / 2, length - 1].into_iter().filter(|_| config.limits.bad_samples > 0.0);
+    let others: Vec<_> = others.collect();
+    let batch =
+        trial_batch(&source, size, &others).map_err(|fault| resolved.refuse(key, &fault))?;
+    Ok(OpenData { spec, source, pipeline, batch, others })
+}
+
+fn repeated(index: u64, size: usize) -> Load {
+    Load { places: vec![Some(index); size], ..Load::default() }
+}
+
+/// One sample, repeated: a fault in any other belongs to the step that meets it. So does a fault in
+/// the first, unless the `others` fail as well.
+fn trial_batch(source: &Source, size: usize, others: &[u64]) -> Result<Batch, Fault> {
+    let mut pipeline = Pipeline::renewable(source.clone());
+    let mut load = |index| pipeline.call(|it| it.load(&repeated(index, size)));
+    let mut fault = match load(0) {
+        Ok(batch) => return Ok(batch),
+        Err(fault) => fault,
+    };
+    if let Some(batch) = others.iter().find_map(|&index| load(index).ok()) {
+        return Ok(batch);
+    }
+    fault.sample = fault.index.and_then(|index| pipeline.call(|it| it.name(index, None)).ok());
+    Err(fault)
+}
+
+fn check_network(
+    resolved: &Resolved,
+    network: &NetworkSpec,
+    limits: Limits,
+    train: &OpenData,
+    eval: Option<&OpenData>,
+) -> Result<Programs, Refusal> {
+    let refuse = |fault| resolved.refuse_network(&fault);
+    let config = &resolved.config;
+    let mut programs = Programs::open(&resolved.library, network, limits).map_err(refuse)?;
+    if programs.layout().objective().coupled && config.train.micro_batch.is_none() {
+        let why = "this loss couples the samples of a micro-batch, so set `micro_batch`";
+        return Err(resolved.source.refuse("train", why));
+    }
+
+    train.try_out(|fields| rehearse(&mut programs, Mode::Train, fields)).map_err(refuse)?;
+    eval.map(|eval| check_fit(resolved, &mut programs, Mode::Evaluate, eval)).transpose()?;
+    Ok(programs)
+}
+
+/// Gives the model's outputs for a micro-batch of the evaluation set.
+pub fn check_fit(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    mode: Mode,
+    eval: &OpenData,
+) -> Result<Named<TensorType>, Refusal> {
+    let rehearsed = eval.try_out(|fields| rehearse(programs, mode, fields));
+    rehearsed.map(|(_, outputs)| outputs).map_err(|mut fault| {
+        fault.key = None;
+        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
+        resolved.refuse("data.eval", &fault)
+    })
+}
+
+/// Opens each metric, and tries it on the evaluation set if there is one.
+pub fn check_metrics(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    data: &Description,
+    eval: Option<(Mode, &OpenData)>,
+) -> Result<Vec<PluginSpec>, Refusal> {
+    let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
+    let specs = keys.map(|key| {
+        open(resolved, &key, |plugin| {
+            let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
+            eval.try_out(|fields| {
+                let (batch, _) = rehearse(programs, mode, fields)?;
+                Metric::open(plugin, data)?.records(batch).map(drop)
+            })
+        })?;
+        Ok(resolved.spec(&key).clone())
+    });
+    specs.collect()
+}
+
+/// Only a standard metric is known to name its figures alike whatever it is shown.
+fn trial_figures(
+    resolved: &Resolved,
+    programs: &mut Programs,
+    data: &Description,
+    eval: &OpenData,
+    tally: &Tally,
+) -> Option<Vec<Figure>> {
+    let mut subtotals = Subtotals::default();
+    subtotals.add(&Pass { totals: vec![1.0; tally.names.len()], ..Pass::default() });
+    let mut figures = subtotals.figures(tally);
+    for (nth, table) in resolved.config.metrics.iter().enumerate() {
+        let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
+        let mut metric = Metric::open(&binding.muted(), data).ok()?;
+        let (batch, _) = rehearse(programs, Mode::Evaluate, &eval.batch).ok()?;
+        let own =
+            metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
+        let own = own.ok().filter(|own| !own.is_empty())?;
+        // It has a figure for each class that it meets.
+        let classes = data.field("target").ok().filter(|_| table.is_standard("iou"));
+        let of_class = |name| Figure { name: format!("iou_{name}"), ..own[0].clone() };
+        figures.extend(classes.iter().flat_map(|target| &target.classes).map(of_class));
+        figures.extend(own);
+    }
+    Some(figures)
+}
+
+/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
+fn rehearse(
+    programs: &mut Programs,
+    mode: Mode,
+    fields: &Batch,
+) -> Result<(Batch, Named<TensorType>), Fault> {
+    let program = programs.get(&Purpose::whole(mode, fields))?;
+    let mut batch = fields.clone();
+    for (name, output) in &program.outputs {
+        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
+        batch.set(name, Tensor { shape: output.shape.clone(), elements });
+    }
+    if program.loss == Some(Form::Sandbox) {
+        programs.compute_loss(batch.clone(), mode)?;
+    }
+    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
+        tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
+    }
+    Ok((batch, program.outputs.clone()))
+}

@@ -1,0 +1,246 @@
+//! From the command line to a config whose every plugin is found, compiled and of the right kind.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use trainer_base::text::{sha256, with_suggestion};
+use trainer_base::watch::blocking;
+use trainer_base::{Fault, Limits, Refusal};
+use trainer_config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
+use trainer_core::attributes::FieldAttributes;
+use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
+use trainer_executor::{Library, NetworkSpec};
+use trainer_sandbox::{Binding, Kind, PluginSpec, Sandbox};
+use trainer_weights::{HubFile, Pretrained};
+
+use crate::catalog::Catalog;
+use crate::identity::Places;
+use crate::kept::KeptFiles;
+
+/// Under these standard losses, these standard datasets take whole numbers for quantities.
+const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
+const DATASETS_WITH_TASK: [&str; 6] =
+    ["csv", "jsonl", "parquet", "npy", "image-list", "webdataset"];
+
+pub struct Resolved {
+    pub config: Config,
+    pub source: Source,
+    pub library: Library,
+    /// By dotted key, in the order of [`Config::visit_plugins`].
+    tables: Vec<(String, PluginTable, PluginSpec)>,
+}
+
+impl Resolved {
+    pub fn new(
+        source: Source,
+        config: Config,
+        plugins: &[PathBuf],
+        kept: &Arc<KeptFiles>,
+    ) -> Result<Self, Refusal> {
+        let catalog = Catalog::new(plugins, config.limits.io)?;
+        Self::with_catalog(source, config, &catalog, kept)
+    }
+
+    pub fn with_catalog(
+        source: Source,
+        mut config: Config,
+        catalog: &Catalog,
+        kept: &Arc<KeptFiles>,
+    ) -> Result<Self, Refusal> {
+        let limits = config.limits;
+        let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
+        let mut library =
+            Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
+
+        let (mut tables, mut files) = (Vec::new(), HashMap::new());
+        let is_among = |table: &PluginTable, names: &[&str]| {
+            names.contains(&&*table.plugin) && catalog.path(&table.plugin).is_none()
+        };
+        let is_regression = is_among(&config.loss, &REGRESSION_LOSSES);
+        let ignored = config.loss.options.get("ignore_index").and_then(toml::Value::as_integer);
+        let target =
+            FieldAttributes { ignore_index: ignored.filter(|&it| it < 0), ..Default::default() };
+        config.visit_plugins(|key, kind, table| {
+            let refuse = |error: Error| source.refuse_error(key, &error);
+            let mut own = table.clone();
+            own.options.retain(|name, _| kind != Kind::Model || name != WEIGHTS_KEY);
+            if is_regression && key == "data.train" && is_among(table, &DATASETS_WITH_TASK) {
+                let task = own.options.entry("task").or_insert("auto".into());
+                if task.as_str() == Some("auto") {
+                    *task = "regression".into();
+                }
+            }
+            let mut spec = own.spec(&source.base, limits.io).map_err(refuse)?;
+            spec.grants.table = key.to_owned();
+            spec.fields.extend((kind == Kind::Dataset).then(|| ("target".into(), target.clone())));
+            let name = &table.plugin;
+            if !files.contains_key(name) {
+                let wasm =
+                    catalog.read(name).map_err(|why| refuse(Error::config("plugin", why)))?;
+                files.insert(name.clone(), wasm);
+            }
+            let wasm = &files[name];
+            admit(table, kind, wasm, catalog, &mut library).map_err(refuse)?;
+            tables.push((key.to_owned(), table.clone(), spec));
+            Ok(())
+        })?;
+        Ok(Self { config, source, library, tables })
+    }
+
+    /// The config as the run folder keeps it: every default, hash and path written out.
+    pub fn stored_form(&self) -> Result<toml::Table, Refusal> {
+        let mut config = self.config.clone();
+        config.train.micro_batch = Some(config.train.batching().micro_batch);
+        if let Some(mut weights) = self.weights() {
+            if let Some(path) = self.local_path(&weights) {
+                weights.path = path.to_string_lossy().into_owned();
+            }
+            let table =
+                toml::Value::try_from(weights).map_err(|error| self.source.refuse("", error))?;
+            config.model.options.insert(WEIGHTS_KEY.into(), table);
+        }
+        blocking("resolving the config's paths", config.limits.io, || {
+            config.visit_plugins(|_, _, table| {
+                table.anchor(&self.source.base);
+                Ok(())
+            })
+        })?;
+        toml::Table::try_from(config).map_err(|error| self.source.refuse("", error))
+    }
+
+    pub fn weights(&self) -> Option<Pretrained> {
+        self.config.weights().ok()?
+    }
+
+    /// Where weights are, unless they are on the hub.
+    fn local_path(&self, Pretrained { path, .. }: &Pretrained) -> Option<PathBuf> {
+        let find = || anchored(&self.source.base, path);
+        let is_local = !path.starts_with(HubFile::SCHEME);
+        is_local.then(|| blocking(format!("looking for {path}"), self.config.limits.io, find))
+    }
+
+    /// Where weights are, once any from the hub are in its cache.
+    pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, Refusal> {
+        self.local_path(weights).map(Ok).unwrap_or_else(|| {
+            let name = &weights.path[HubFile::SCHEME.len()..];
+            let fetched = HubFile::parse(name).and_then(|file| file.fetch(&self.config.limits));
+            fetched.map_err(|error| self.source.refuse("model.weights", error.at(&weights.path)))
+        })
+    }
+
+    /// Every path that the run may read.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        let granted = self.tables.iter().flat_map(|(.., spec)| spec.grants.all_roots().cloned());
+        granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
+    }
+
+    /// A label that a run has begun with as a class stays one, whatever the loss ignores.
+    pub fn keep_classes(&mut self, begun: &Description) {
+        let is_class = |label: &mut i64| {
+            begun.field("target").is_ok_and(|it| it.classes.contains(&label.to_string()))
+        };
+        let targets = self.tables.iter_mut().filter_map(|(.., spec)| spec.fields.get_mut("target"));
+        targets.for_each(|target| _ = target.ignore_index.take_if(is_class));
+    }
+
+    pub fn places(&self) -> Places {
+        Places(self.tables.iter().map(|(key, _, it)| (key.clone(), it.grants.clone())).collect())
+    }
+
+    /// A hash of all that the scheduler is opened with.
+    pub fn schedule_hash(&self) -> String {
+        let (PluginSpec { name, config, .. }, (groups, _)) =
+            (self.spec("scheduler"), self.config.optimizer.all_groups());
+        let rates: Vec<_> = groups.iter().map(|group| (&group.name, group.rate)).collect();
+        sha256(serde_json::json!([name, config, rates]).to_string().as_bytes())
+    }
+
+    /// What the dataset at `key` is opened for. `training` is the training set, if this is another.
+    pub fn role(&self, key: &str, training: Option<&Description>) -> Role {
+        let mode = if training.is_some() { Mode::Evaluate } else { Mode::Train };
+        Role { mode, key: Key(self.config.seed).named(key), training: training.cloned() }
+    }
+
+    /// `data` describes the training samples as they leave the last transform.
+    pub fn network(&self, data: Description, first_inputs: Named<TensorType>) -> NetworkSpec {
+        let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
+        let groups = self.config.optimizer.groups.iter().map(GroupTable::spec).collect();
+        let average = self.config.optimizer.average_momentum();
+        NetworkSpec { model, loss, data, first_inputs, groups, average }
+    }
+
+    /// A fault of the model or the loss, whose tables are named after their kinds.
+    pub fn refuse_network(&self, fault: &Fault) -> Refusal {
+        self.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), fault)
+    }
+
+    pub fn table(&self, key: &str) -> &PluginTable {
+        &self.entry(key).1
+    }
+
+    pub fn sha256(&self, key: &str) -> String {
+        self.entry(key).1.sha256.clone().unwrap_or_default()
+    }
+
+    /// The plugin of the table at a dotted key, which must be one of the config's.
+    pub fn spec(&self, key: &str) -> &PluginSpec {
+        &self.entry(key).2
+    }
+
+    pub fn bind(&self, key: &str) -> Binding {
+        self.library.bind(self.spec(key))
+    }
+
+    fn entry(&self, key: &str) -> &(String, PluginTable, PluginSpec) {
+        self.tables.iter().find(|(other, ..)| other == key).expect("a key of the config")
+    }
+
+    /// A fault of the plugin at `key`, as bad input at that place in the config.
+    pub fn refuse(&self, key: &str, fault: &Fault) -> Refusal {
+        let mut message = with_suggestion(&fault.message, &PluginTable::HOST_KEYS);
+        if fault.missing_file {
+            message = self.entry(key).1.advised(message);
+        }
+        let place = Source::key_within(key, fault.key.as_deref());
+        self.source.refuse(&place, message).with_lines(fault.details())
+    }
+}
+
+/// Compiles a table's plugin, checks it, and writes its hash into the table.
+fn admit(
+    table: &mut PluginTable,
+    kind: Kind,
+    wasm: &[u8],
+    catalog: &Catalog,
+    library: &mut Library,
+) -> Result<(), Error> {
+    let (name, hash) = (&table.plugin, sha256(wasm));
+    let file =
+        catalog.path(name).map_or_else(|| format!("`{name}`"), |path| path.display().to_string());
+    let is_standard = catalog.path(name).is_none();
+    let was_standard = std::mem::replace(&mut table.built_in, is_standard);
+    let pinned = table.sha256.replace(hash.clone()).filter(|_| !(was_standard && is_standard));
+    ensure!(
+        pinned.is_none_or(|pinned| pinned.eq_ignore_ascii_case(&hash)),
+        key = "sha256",
+        "{file} has the hash {hash}"
+    );
+    let plugin =
+        library.add(name, wasm).map_err(|why| Error::config("plugin", format!("{file}: {why}")))?;
+    if !plugin.manifest.kinds.contains(&kind) {
+        let kinds: Vec<_> = plugin.manifest.kinds.iter().map(ToString::to_string).collect();
+        bail!(
+            key = "plugin",
+            "{file} is a {} plugin, and a {kind} is needed here",
+            kinds.join(" and ")
+        );
+    }
+    Ok(())
+}
+
+/// Files that plugins keep in it are dropped.
+pub fn sandbox(limits: Limits) -> Result<Sandbox, Refusal> {
+    let sandbox = Sandbox::new(limits, Arc::new(|_, _, _| Ok(())));
+    sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))
+}

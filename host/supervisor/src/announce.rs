@@ -1,0 +1,91 @@
+//! The lines that open and close a run.
+
+use std::path::Path;
+
+use bytesize::ByteSize;
+use trainer_base::text::{counted, printable};
+use trainer_checkpoint::{Record, Status, Summary};
+use trainer_control::Schedule;
+use trainer_core::graph::VariableKind;
+use trainer_executor::Hardware;
+use trainer_setup::Compute;
+use trainer_setup::preflight::Run;
+
+/// Gives the `started` event.
+pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
+    let (Schedule { batching, eval_length, .. }, train_length) =
+        (&run.schedule, run.blueprint.network.data.length);
+    let slots = run.layout.slots().iter();
+    let parameters: usize =
+        slots.filter(|s| s.variable.kind == VariableKind::Parameter).map(|s| s.range().len()).sum();
+    let size = ByteSize((run.layout.state_len() * size_of::<f32>()) as u64);
+    tracing::info!(
+        "{parameters} parameters ({size}); {train_length} samples to train on, {eval_length} to evaluate"
+    );
+    let hardware = &run.blueprint.hardware;
+    let first_batch = train_length.min(batching.batch as u64) as usize;
+    let leaves = first_batch.div_ceil(batching.micro_batch);
+    tracing::info!(
+        "global batch {} in {} of up to {}; {}, {}{}{}",
+        batching.batch,
+        counted(batching.leaves(), "micro-batch", "micro-batches"),
+        batching.micro_batch,
+        printable(&hardware.kind()),
+        counted(args.ranks, "rank", "ranks"),
+        match hardware {
+            Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
+            Hardware::Cuda(gpus) => format!(" in {}", gpus.settings.precision),
+        },
+        if nodes > 1 { format!(" on this one of {nodes} machines") } else { String::new() },
+    );
+    let libraries = hardware.gpus().map(|_| hardware.versions());
+    if let Some(versions) = &libraries {
+        let each = versions.iter().map(|(name, version)| format!("{name} {version}"));
+        tracing::info!("with {}", Vec::from_iter(each).join(", "));
+    }
+    // A rank keeps a gradient for each level of its part of the tree of sums.
+    let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
+    let parts = [run.image.bytes, sums * run.layout.sums_len() * size_of::<f32>(), run.arena_bytes];
+    let planned = parts.iter().sum::<usize>() as u64;
+    let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
+    tracing::info!(
+        "memory planned a rank: {} (weights and optimizer {state}, gradients {gradients}, activations{} {activations})",
+        ByteSize(planned),
+        hardware.gpus().map_or("", |_| " and workspaces")
+    );
+    if args.ranks * nodes > leaves {
+        let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
+        tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");
+    }
+    Record::event("started")
+        .with("parameters", parameters)
+        .with("ranks", args.ranks * nodes)
+        .with("device", hardware.kind())
+        .with_known("driver", hardware.gpus().map(|gpus| &gpus.driver))
+        .with_known("libraries", libraries)
+        .with("memory_planned", planned)
+}
+
+pub fn end(summary: &Summary, folder: &Path) {
+    let Summary { steps, skipped_samples, skipped_steps, .. } = summary;
+    let steps = counted(*steps as usize, "step", "steps");
+    let Some(hash) = &summary.weights_sha256 else {
+        return tracing::info!(
+            "stopped after {steps}, with a checkpoint; the same command resumes"
+        );
+    };
+    let speed = summary.samples_per_second.map(|speed| format!(" at {speed:.0} samples/s"));
+    let folder = printable(&folder.to_string_lossy());
+    tracing::info!("finished {steps}{}; the run is in {folder}", speed.unwrap_or_default());
+    if !skipped_samples.is_empty() || !skipped_steps.is_empty() {
+        let samples = counted(skipped_samples.len(), "sample", "samples");
+        let steps = counted(skipped_steps.len(), "step", "steps");
+        tracing::warn!("{samples} set aside and {steps} skipped; summary.json lists them");
+    }
+    tracing::info!("weights_sha256 {}", printable(hash));
+}
+
+pub fn end_of_dry_run(summary: &Summary) {
+    let outcome = if summary.status == Status::Finished { "passed" } else { "was stopped" };
+    tracing::info!("the dry run {outcome}, and has written nothing");
+}

@@ -1,0 +1,66 @@
+//! The arguments of a training run.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use trainer_base::limits::RANKS;
+use trainer_config::DEFAULT_FILE;
+use trainer_setup::{Compute, up_to};
+
+#[derive(Args)]
+pub struct TrainArgs {
+    /// The run's config
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
+    pub config: PathBuf,
+    /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub plugins: Vec<PathBuf>,
+    #[command(flatten)]
+    pub compute: Compute,
+    /// The run folder [default: runs/ and the config's name]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Override a config key, as in --set optimizer.lr=0.1 (repeatable)
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Replace the run that is in the run folder
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Check everything and take one step, but leave the run folder as it is
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Write trace.json in the run folder, for ui.perfetto.dev
+    #[arg(long, conflicts_with = "dry_run")]
+    pub profile: bool,
+    #[command(flatten)]
+    pub machines: MachinesArgs,
+}
+
+impl TrainArgs {
+    pub fn out(&self) -> PathBuf {
+        let named = || PathBuf::from("runs").join(self.config.file_stem().unwrap_or_default());
+        self.out.clone().unwrap_or_else(named)
+    }
+}
+
+#[derive(Args)]
+#[command(
+    next_help_heading = "Several machines (a launcher such as srun or torchrun sets what it can)"
+)]
+pub struct MachinesArgs {
+    /// How many start the job, each with its own --ranks
+    #[arg(long, value_name = "N", env = "TRAINER_NODES", value_parser = up_to(RANKS))]
+    pub nodes: Option<usize>,
+    /// Which of them this is. Number 0 coordinates, and has the run folder
+    #[arg(long, value_name = "I", env = "TRAINER_NODE_RANK")]
+    pub node_rank: Option<usize>,
+    /// Where number 0 listens
+    #[arg(long, value_name = "HOST:PORT", env = "TRAINER_COORDINATOR")]
+    pub coordinator: Option<String>,
+    /// The fewest that may train [default: all to start with, and then 1]
+    #[arg(long, value_name = "N", env = "TRAINER_MIN_NODES", value_parser = up_to(RANKS))]
+    pub min_nodes: Option<usize>,
+    /// A file with the job's secret [default: the variable TRAINER_SECRET itself]
+    #[arg(long, value_name = "FILE", env = "TRAINER_SECRET_FILE")]
+    pub secret_file: Option<PathBuf>,
+}

@@ -1,0 +1,223 @@
+//! Writes checkpoints and plugins' files on a thread of its own, while training goes on.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::{io, thread};
+
+use trainer_base::desk::Office;
+use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
+use trainer_base::watch::{SLICE, await_thread, lock};
+use trainer_base::{Fault, FaultKind, SharedFile, desk};
+use trainer_checkpoint::{Checkpoint, DataPrints, Entry, Record, Series};
+use trainer_control::{Occasion, Snapshot};
+use trainer_executor::{Hardware, state};
+use trainer_graph::Image;
+use trainer_setup::preflight::Run;
+use trainer_setup::{KeptFiles, Resolved};
+
+use crate::digest_log::Ledger;
+use crate::job_status::SAVER_DESK;
+use crate::recorder::Recorder;
+
+pub struct Save {
+    pub snapshot: Snapshot,
+    pub occasion: Occasion,
+    pub copy: Arc<SharedFile>,
+}
+
+impl Save {
+    fn series(&self) -> Series {
+        match &self.occasion {
+            Occasion::Latest => Series::latest(),
+            Occasion::Best { metric, .. } => Series::best(metric),
+            Occasion::Fault => Series::fault(),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    saves: VecDeque<Save>,
+    is_closing: bool,
+    has_closed: bool,
+    has_dropped: bool,
+}
+
+impl Queue {
+    /// Drops the oldest save that a later one of its series replaces, if there is one.
+    fn drop_one(&mut self) -> bool {
+        let series: Vec<_> = self.saves.iter().map(Save::series).collect();
+        let replaced = (0..series.len()).find(|&at| series[at + 1..].contains(&series[at]));
+        replaced.and_then(|at| self.saves.remove(at)).is_some()
+    }
+}
+
+pub struct Saver {
+    recorder: Arc<Recorder>,
+    kept: Arc<KeptFiles>,
+    pub ledger: Ledger,
+    image: Image,
+    schedule: String,
+    data: DataPrints,
+    hardware: Hardware,
+    keep: usize,
+    queue: Mutex<Queue>,
+    /// The latest verified state, in case the supervisor gets stuck.
+    reserve: Mutex<Option<Save>>,
+    /// Held while a checkpoint is written.
+    writing: Mutex<()>,
+    /// The first write that was given up.
+    pub failure: OnceLock<Fault>,
+}
+
+impl Saver {
+    pub fn start(
+        recorder: Arc<Recorder>,
+        kept: Arc<KeptFiles>,
+        ledger: Ledger,
+        (resolved, run): (&Resolved, &Run),
+        office: Arc<Office>,
+    ) -> io::Result<Arc<Self>> {
+        let (image, data, hardware) =
+            (run.image.clone(), run.data.clone(), run.blueprint.hardware.clone());
+        let (queue, reserve, writing, failure) = Default::default();
+        let saver = Arc::new(Self {
+            recorder,
+            kept,
+            ledger,
+            image,
+            schedule: resolved.schedule_hash(),
+            data,
+            hardware,
+            keep: resolved.config.checkpoint.keep,
+            queue,
+            reserve,
+            writing,
+            failure,
+        });
+        let this = saver.clone();
+        thread::Builder::new().name("checkpoints".into()).spawn(move || {
+            office.seat(SAVER_DESK);
+            this.serve();
+        })?;
+        Ok(saver)
+    }
+
+    /// Never waits. If the disk cannot keep up, checkpoints that would soon be replaced are dropped.
+    pub fn save(&self, save: Save) {
+        let mut queue = lock(&self.queue);
+        queue.saves.push_back(save);
+        let room = WAITING_SAVES.min(WAITING_SAVE_BYTES / self.image.bytes.max(1));
+        if queue.saves.len() > room
+            && queue.drop_one()
+            && !std::mem::replace(&mut queue.has_dropped, true)
+        {
+            tracing::warn!(
+                "checkpoints come faster than the disk takes them, so some are left out"
+            );
+        }
+    }
+
+    /// Says whether the snapshot is a new one.
+    pub fn hold_in_reserve(&self, snapshot: &Snapshot, copy: &Arc<SharedFile>) -> bool {
+        let mut reserve = lock(&self.reserve);
+        let is_new = reserve.as_ref().is_none_or(|held| held.snapshot.id != snapshot.id);
+        if is_new {
+            let (snapshot, copy) = (snapshot.clone(), copy.clone());
+            *reserve = Some(Save { snapshot, occasion: Occasion::Latest, copy });
+        }
+        is_new
+    }
+
+    /// Writes the reserve on the calling thread, and gives its step. It does not if a checkpoint is
+    /// being written, since that may be what is stuck.
+    pub fn save_reserve(&self) -> Option<u64> {
+        let (_turn, save) = (self.writing.try_lock().ok()?, lock(&self.reserve).take()?);
+        self.write(&save).ok().map(|()| save.snapshot.standing.step)
+    }
+
+    /// Returns once all is written or given up. The thread's own waits have the deadlines.
+    pub fn close(&self, is_urgent: bool) {
+        let mut queue = lock(&self.queue);
+        while is_urgent && queue.saves.len() > self.keep && queue.drop_one() {}
+        queue.is_closing = true;
+        drop(queue);
+        await_thread("checkpoints", || lock(&self.queue).has_closed);
+    }
+
+    fn serve(&self) {
+        loop {
+            let (save, is_closing) = {
+                let mut queue = lock(&self.queue);
+                (queue.saves.pop_front(), queue.is_closing)
+            };
+            for file in self.kept.take() {
+                let write = || self.recorder.folder.keep(&file.plugin, &file.name, &file.contents);
+                self.note(self.recorder.persist(write));
+            }
+            match save {
+                Some(save) => {
+                    let _turn = lock(&self.writing);
+                    self.note(self.write(&save));
+                }
+                None if is_closing => {
+                    self.note(self.recorder.persist(|| self.ledger.write()));
+                    return lock(&self.queue).has_closed = true;
+                }
+                None => thread::sleep(SLICE),
+            }
+        }
+    }
+
+    fn note(&self, written: Result<(), Fault>) {
+        desk::begin("idle");
+        if let Err(fault) = written {
+            self.failure.get_or_init(|| fault);
+        }
+    }
+
+    fn write(&self, save: &Save) -> Result<(), Fault> {
+        let entry = Entry { series: save.series(), step: save.snapshot.standing.step };
+        desk::begin(&format!("saving step {}", entry.step));
+        let (best, keep) = match save.occasion {
+            Occasion::Best { value, .. } => (Some(value), 1),
+            _ => (None, self.keep),
+        };
+        let checkpoint = Checkpoint {
+            mark: save.snapshot.mark.clone(),
+            data: self.data.clone(),
+            schedule: Some(self.schedule.clone()),
+            device: self.hardware.kind(),
+            libraries: self.hardware.versions(),
+            best,
+        };
+        let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;
+        let checkpoints = self.recorder.folder.checkpoints();
+        self.recorder.persist(|| {
+            self.ledger.write().and_then(|()| checkpoints.write(&entry, &files, keep))
+        })?;
+
+        let path = checkpoints.path(&entry);
+        let path = std::path::absolute(&path).unwrap_or(path);
+        let record = Record::event("checkpoint")
+            .with("step", entry.step)
+            .with("path", path.to_string_lossy());
+        let metric =
+            if let Occasion::Best { metric, .. } = &save.occasion { Some(metric) } else { None };
+        self.recorder.log(&record.with_known("best", metric));
+        Ok(())
+    }
+}
+
+/// The copy's image, checked against the digest that the ranks agreed on.
+pub fn verified_bytes(
+    copy: &SharedFile,
+    snapshot: &Snapshot,
+) -> Result<impl std::ops::Deref<Target = [u8]> + use<>, Fault> {
+    let bytes = copy.freeze().ok().filter(|bytes| state::digest(bytes) == snapshot.standing.digest);
+    bytes.ok_or_else(|| {
+        let message =
+            "the copy of the state in memory does not have its digest, so it is not saved";
+        Fault::new(FaultKind::Divergence, message).at_step(Some(snapshot.standing.step))
+    })
+}

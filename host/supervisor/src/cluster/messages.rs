@@ -1,0 +1,94 @@
+//! What the coordinator and an agent say to each other.
+
+use serde::{Deserialize, Serialize};
+use trainer_base::desk::Glance;
+use trainer_control::{Command, StateId};
+
+use super::Fingerprint;
+use crate::local_ranks::{Delivery, Seating};
+
+/// One process of a rank. What an earlier one said may still be on its way.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Life {
+    pub rank: usize,
+    pub serial: u64,
+}
+
+/// It stays first, and as it is, so that another release can be told that it is one.
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub node: usize,
+    pub ranks: usize,
+    pub host: String,
+    pub fingerprint: Fingerprint,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Up {
+    Hello(Hello),
+    Started {
+        life: Life,
+        pid: Option<u32>,
+    },
+    Said {
+        life: Life,
+        delivery: Delivery,
+    },
+    /// What each of its threads is doing.
+    Desks {
+        life: Life,
+        glances: Vec<Glance>,
+    },
+    /// A piece of a copy of the state has come.
+    Receiving,
+    /// It has been told to stop.
+    Leaving,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Down {
+    Farewell(Farewell),
+    /// The number of its first rank, and what tells this coordinator's ranks from an earlier one's.
+    Welcome {
+        first_rank: usize,
+        session: String,
+    },
+    Start(Life),
+    Kill {
+        rank: usize,
+    },
+    Send {
+        rank: usize,
+        command: Command,
+        seating: Option<Seating>,
+    },
+    /// Some rank of the job is getting on.
+    Pulse,
+    /// Of the copies that it holds, these are still needed.
+    Keep(Vec<StateId>),
+    /// The whole run is stopping, so its ranks should stay until that is done.
+    Stopping,
+}
+
+/// Why an agent's work is over.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Farewell {
+    Refused(String),
+    Finished,
+    Stopped { signal: u8 },
+    Failed(String),
+}
+
+impl Farewell {
+    /// The coordinator's own ending, as the other machines should tell it.
+    #[must_use]
+    pub fn for_agents(&self) -> Self {
+        match self {
+            Self::Refused(why) => Self::Refused(format!("the coordinator cannot start: {why}")),
+            Self::Failed(why) => {
+                Self::Failed(format!("the run has failed on the coordinator: {why}"))
+            }
+            other => other.clone(),
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The coordinator's port: each machine that proves the secret gets a link, and strangers a line in
+//! the log.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Barrier, Mutex, Once};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use tokio::sync::mpsc;
+use trainer_base::limits::Time;
+use trainer_base::watch::{SLICE, lock, stop_signal};
+use trainer_net::{Channel, Door, listen};
+
+use crate::cluster::Launch;
+use crate::cluster::link::{Frame, Link};
+use crate::cluster::messages::Up;
+
+/// Frames read and not yet handled. Past this, machines wait.
+const INBOX: usize = 256;
+const STRANGERS_LOGGED: usize = 5;
+
+pub enum Event {
+    Called(Link, SocketAddr),
+    Heard(Frame<Up>),
+    /// It completes "it …".
+    Ended(String),
+}
+
+pub struct Reception {
+    /// Each with the number of its connection.
+    inbox: mpsc::Receiver<(u64, Event)>,
+    last_stranger: Arc<Mutex<Option<String>>>,
+}
+
+impl Reception {
+    pub fn open(launch: &Launch, silence: Time) -> io::Result<Self> {
+        let ((sender, inbox), last_stranger) = (mpsc::channel(INBOX), Arc::<Mutex<_>>::default());
+        let (lines, strangers, noted) =
+            (AtomicU64::new(0), AtomicUsize::new(0), last_stranger.clone());
+        let listener = listen(launch.listening_ip(), launch.port)?;
+        Door::open(listener, launch.secret.clone(), move |from, caller| {
+            let line = lines.fetch_add(1, Relaxed);
+            let Err(why) = caller.and_then(|it| receive(line, from, it, silence, &sender)) else {
+                return;
+            };
+            *lock(&noted) = Some(format!("The last call to be dropped was from {from}: {why}."));
+            match strangers.fetch_add(1, Relaxed) {
+                ..STRANGERS_LOGGED => tracing::warn!("a call from {from} is dropped: {why}"),
+                STRANGERS_LOGGED => tracing::warn!("more calls are dropped, and not logged"),
+                _ => {}
+            }
+        })?;
+        Ok(Self { inbox, last_stranger })
+    }
+
+    pub async fn next(&mut self) -> (u64, Event) {
+        self.inbox.recv().await.expect("the door keeps a sender")
+    }
+
+    pub fn last_stranger(&self) -> Option<String> {
+        lock(&self.last_stranger).clone()
+    }
+
+    /// The callers that wait, once there are `expected` of them or `patience` is up.
+    pub fn close(mut self, expected: usize, patience: Duration) -> Vec<Link> {
+        let (mut links, began) = (Vec::new(), Instant::now());
+        let is_worth_waiting =
+            |count| count < expected && began.elapsed() < patience && stop_signal().is_none();
+        // No more than is there now, since the machines go on talking.
+        let mut left = self.inbox.len();
+        while left > 0 || is_worth_waiting(links.len()) {
+            left = left.saturating_sub(1);
+            match self.inbox.try_recv() {
+                Ok((_, Event::Called(link, _))) => links.push(link),
+                Ok(_) => {}
+                Err(_) => thread::sleep(SLICE),
+            }
+        }
+        links
+    }
+}
+
+fn receive(
+    line: u64,
+    from: SocketAddr,
+    channel: Channel,
+    silence: Time,
+    inbox: &mpsc::Sender<(u64, Event)>,
+) -> io::Result<()> {
+    // The link must be in the inbox before anything that is heard on it.
+    let (sender, is_known, once) = (inbox.clone(), Arc::new(Barrier::new(2)), Once::new());
+    let known = is_known.clone();
+    let link = Link::start(channel, silence, move |heard| {
+        once.call_once(|| _ = known.wait());
+        _ = sender.blocking_send((line, heard.map_or_else(Event::Ended, Event::Heard)));
+    })?;
+    _ = inbox.blocking_send((line, Event::Called(link, from)));
+    is_known.wait();
+    Ok(())
+}

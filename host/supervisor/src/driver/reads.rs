@@ -1,0 +1,61 @@
+//! The driver's part in the run's identity, and the first weights that a probe needs.
+
+use std::io;
+
+use trainer_base::{Fault, FaultKind};
+use trainer_control::{Command, FIRST_WEIGHTS, Task};
+use trainer_executor::state;
+use trainer_sandbox::{Conflict, FileDigests};
+use trainer_setup::{drawn_image, first_image};
+
+use super::{Driver, Staff};
+
+impl Driver<'_> {
+    /// Ranks notice most changes themselves. These are the files that two machines have different
+    /// copies of, or that changed just between two ranks' first reads.
+    pub(super) fn hear_read(
+        &mut self,
+        rank: Option<usize>,
+        step: Option<u64>,
+        files: Vec<FileDigests>,
+    ) {
+        let Staff { resolved, saver, .. } = self.staff;
+        if let (Err(Conflict(file)), None) = (saver.ledger.add_read(step, files), &self.fatal) {
+            let file = resolved.places().describe(&file);
+            let message = format!("{file}, has other bytes than another rank has read from it");
+            let mut fault = Fault::new(FaultKind::Mismatch, message).at_step(step);
+            fault.rank = rank;
+            self.machine
+                .distrust(fault.noting("Give every machine the same file, and the run can go on."));
+        }
+    }
+
+    pub(super) fn hear_own_reads(&mut self) {
+        self.hear_read(None, None, self.staff.run.digests.take_news());
+    }
+
+    pub(super) fn prepare_for(&mut self, command: &Command) -> io::Result<()> {
+        let (Staff { resolved, run, saver, .. }, Command::Order(order)) = (self.staff, command)
+        else {
+            return Ok(());
+        };
+        match order.task {
+            Task::Probe { .. } if !self.site.copies.contains_key(&FIRST_WEIGHTS) => {
+                // The file that the run started from may be gone by now.
+                let image = first_image(resolved, run).unwrap_or_else(|_| drawn_image(run));
+                let (copy, _) = state::share(&run.layout, 0, &image)?;
+                self.site.copies.insert(FIRST_WEIGHTS, copy.into());
+            }
+            // No order of an epoch is sent before all those of the last are done.
+            Task::Train { .. } | Task::Score { .. } | Task::Read { .. }
+                if self.digested_epoch.is_some_and(|epoch| epoch != order.work.epoch) =>
+            {
+                self.digested_epoch = Some(order.work.epoch);
+                saver.ledger.add_rescan(self.machine.committed_steps() + 1);
+                self.site.note_rescan();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! This machine's ranks, and the memory that they share with their supervisor.
+
+mod processes;
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::io;
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use trainer_base::SharedFile;
+use trainer_base::desk::Office;
+use trainer_collective::{Exchange, Wiring};
+use trainer_control::{Command, Report, StateId, TRAINING_SET};
+use trainer_executor::DATA_KEYS;
+use trainer_net::Secret;
+use trainer_rank::protocol::{Envelope, Input, Message, Setup};
+use trainer_setup::preflight::Run;
+
+pub use self::processes::Delivery;
+use self::processes::Ranks;
+use crate::args::TrainArgs;
+
+/// The machines of a generation, in the order of their seats.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Seating {
+    /// As in `Wiring`.
+    pub seats: Vec<usize>,
+    /// With no address, it is on the coordinator's machine, which each agent reaches in its own way.
+    pub ports: Vec<(Option<IpAddr>, u16)>,
+}
+
+pub struct Site<'a> {
+    run: &'a Run,
+    args: &'a TrainArgs,
+    pub ranks: Ranks,
+    pub copies: HashMap<StateId, Arc<SharedFile>>,
+    /// The latest generation, and the memory that it reduces through.
+    exchange: Option<(u64, SharedFile)>,
+    /// The digests that each rank is to start with.
+    handed: HashMap<usize, SharedFile>,
+    first_rank: usize,
+    switchboard: Option<(IpAddr, Secret)>,
+}
+
+impl<'a> Site<'a> {
+    pub fn new(run: &'a Run, args: &'a TrainArgs) -> Self {
+        let (ranks, (copies, handed)) = (Ranks::new(), Default::default());
+        Self { run, args, ranks, copies, handed, exchange: None, first_rank: 0, switchboard: None }
+    }
+
+    /// Makes it one of several machines. Its ranks listen there, for those that have the secret.
+    pub fn join_job(&mut self, first_rank: usize, switchboard: (IpAddr, Secret)) {
+        (self.first_rank, self.switchboard) = (first_rank, Some(switchboard));
+    }
+
+    pub fn has(&self, rank: usize) -> bool {
+        (self.first_rank..self.first_rank + self.args.compute.ranks).contains(&rank)
+    }
+
+    /// Gives the process's id, and where its threads say what they are doing.
+    pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<Office>)> {
+        let Self { run, args, .. } = self;
+        let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
+        let digests = SharedFile::new("digests")?;
+        digests.file().write_all(&postcard::to_stdvec(&*run.digests).map_err(io::Error::other)?)?;
+        let setup = Setup {
+            rank,
+            local_rank: args.compute.tasks.sharing_gpus().1 * args.compute.ranks + rank
+                - self.first_rank,
+            threads: args.compute.threads(),
+            is_profiled: args.profile,
+            switchboard: self.switchboard.clone(),
+            blueprint: run.blueprint.clone(),
+            office: desks.handle(),
+            digests: digests.handle(),
+        };
+        self.handed.insert(rank, digests);
+        let (office, pid) = (Office::open(desks)?, self.ranks.start(rank)?);
+        self.ranks.send(rank, &setup).map(|()| (pid, office))
+    }
+
+    /// The next thing that a rank says. Nothing is lost if the wait is given up.
+    pub async fn receive(&mut self) -> Option<(usize, Delivery)> {
+        let (rank, delivery) = self.ranks.receive().await?;
+        match &delivery {
+            Delivery::Message(Message::Report(Report::Ready(_))) => _ = self.handed.remove(&rank),
+            Delivery::Message(Message::Read { files, .. }) => {
+                // A conflict is for the coordinator to find.
+                let merge = |seen: &_| self.run.digests.merge(Clone::clone(seen)).ok()?;
+                let news: Vec<_> = files.iter().filter_map(merge).collect();
+                if !news.is_empty() {
+                    self.tell_all(&Input::Digests(news), Some(rank));
+                }
+            }
+            _ => {}
+        }
+        Some((rank, delivery))
+    }
+
+    pub fn note_rescan(&self) {
+        self.run.digests.forget(DATA_KEYS[TRAINING_SET]);
+        self.tell_all(&Input::Rescanned, None);
+    }
+
+    fn tell_all(&self, input: &Input, but: Option<usize>) {
+        let ranks = self.first_rank..self.first_rank + self.args.compute.ranks;
+        ranks.filter(|&rank| Some(rank) != but).for_each(|rank| _ = self.ranks.send(rank, input));
+    }
+
+    /// A copy of the state, which is empty until it is written.
+    pub fn copy(&mut self, id: StateId) -> io::Result<Arc<SharedFile>> {
+        Ok(match self.copies.entry(id) {
+            Entry::Occupied(copy) => copy.get().clone(),
+            Entry::Vacant(place) => place.insert(SharedFile::new("state")?.into()).clone(),
+        })
+    }
+
+    /// Sends a command with the memory that it speaks of. A seating comes with the address of the
+    /// coordinator's machine.
+    pub fn send(
+        &mut self,
+        rank: usize,
+        command: Command,
+        seating: Option<(Seating, IpAddr)>,
+    ) -> io::Result<()> {
+        let state = command.state().map(|id| self.copy(id)).transpose()?.map(|it| it.handle());
+        let (mut exchange, mut wiring) = (None, None);
+        if let Command::Join(membership) = &command {
+            let (generation, members) = (membership.generation, &membership.members);
+            wiring = seating.map(|(Seating { seats, ports }, coordinator)| {
+                let seat = members.iter().position(|&member| member == rank).unwrap_or_default();
+                let address =
+                    |&(ip, port): &(Option<_>, _)| SocketAddr::new(ip.unwrap_or(coordinator), port);
+                let (addresses, machine) = (
+                    ports.iter().map(address).collect(),
+                    seats.partition_point(|&first| first <= seat) - 1,
+                );
+                Wiring { generation, seats, addresses, machine }
+            });
+            if self.exchange.as_ref().is_none_or(|(latest, _)| *latest != generation) {
+                let here = members.iter().filter(|&&member| self.has(member)).count();
+                let Run { layout, blueprint, .. } = self.run;
+                self.exchange = Some((generation, blueprint.geometry(layout, here).allocate()?));
+            }
+            exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
+        }
+        self.ranks.send(rank, &Input::Command(Envelope { command, state, exchange, wiring }.into()))
+    }
+
+    /// Tells the ranks that wait here that one elsewhere is getting on.
+    pub fn relay_pulse(&self) -> io::Result<()> {
+        self.exchange.as_ref().map_or(Ok(()), |(_, memory)| Exchange::relay_pulse(memory))
+    }
+}
+
+pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

@@ -1,0 +1,146 @@
+//! Where a run starts from: its newest whole checkpoint, or else its first weights.
+
+use std::sync::Arc;
+
+use trainer_base::{Fault, Refusal};
+use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable};
+use trainer_control::{Advisers, BadSample, Cursor, Mark, SavePolicy, TRAINING_SET};
+use trainer_loader::Pipeline;
+use trainer_setup::preflight::Run;
+use trainer_setup::{Resolved, first_image};
+
+use crate::control_plugins::Plugins;
+use crate::folder_claim;
+use crate::folder_claim::Claim;
+
+pub struct Outset {
+    pub mark: Mark,
+    /// The bytes of the device's image.
+    pub image: Vec<u8>,
+    pub saves: SavePolicy,
+    pub resumed_from: Option<Entry>,
+}
+
+/// `removed` are samples that faults have named, and that are gone since.
+pub fn find(
+    resolved: &Resolved,
+    run: &Run,
+    claim: &Claim,
+    removed: &[(usize, u64)],
+) -> Result<Outset, Refusal> {
+    let settings = &resolved.config.checkpoint;
+    let mut saves = SavePolicy {
+        every_steps: settings.every_steps,
+        every: settings.interval(),
+        best: settings.best.iter().map(|metric| (metric.clone(), None)).collect(),
+        saved: None,
+    };
+    // Whatever fails here is refused, so a second try has nothing to tell.
+    let mut plugins = Plugins::new(resolved, run, drop);
+    let refuse =
+        |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("sampler"), &fault);
+    let length = resolved.config.train.length();
+
+    let checkpoints = claim.earlier().filter(|_| claim.saved_step > 0).map(RunView::checkpoints);
+    let newest =
+        checkpoints.as_ref().map(|it| newest_whole(it, run, claim, |_| true)).transpose()?;
+    let Some((checkpoints, (entry, checkpoint, image))) = checkpoints.zip(newest.flatten()) else {
+        if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
+            return Err(
+                claim.refusal("it holds this run finished, with no checkpoint to go on from")
+            );
+        }
+        let (train_length, states) =
+            (run.blueprint.network.data.length, plugins.states().map_err(refuse)?);
+        let cursor = Cursor { length, train_length, plugins: states, ..Cursor::default() };
+        let (mark, image) = (Mark { cursor, ..Mark::default() }, first_image(resolved, run)?);
+        return Ok(Outset { mark, image, saves, resumed_from: None });
+    };
+
+    let (was, now) = (&checkpoint.device, run.blueprint.hardware.kind());
+    if *was != now {
+        let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
+        tracing::warn!("{}", trainer_base::text::printable(&message));
+    }
+    for (name, now) in run.blueprint.hardware.versions() {
+        if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
+            let message =
+                format!("the run had {name} {was}, and goes on with {now}, whose bits may differ");
+            tracing::warn!("{}", trainer_base::text::printable(&message));
+        }
+    }
+    let (mut mark, differences) = (checkpoint.mark, &claim.differences);
+    let is_rescheduled = !differences.in_rates.is_empty()
+        || checkpoint.schedule.is_some_and(|was| was != resolved.schedule_hash());
+    if !differences.in_evaluation.is_empty() && run.schedule.evaluates_before(&mark.cursor)
+        || !differences.in_freezes.is_empty()
+            && !run.schedule.froze_as(&claim.former_freezes, &mark)
+    {
+        return Err(claim.with_other_settings());
+    }
+    if mark.cursor.length != length || is_rescheduled {
+        let refusal = |why: &str| claim.refusal(why).with_lines(differences.in_length.clone());
+        if !mark.cursor.lies_within(length) {
+            return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
+        }
+        let moved = mark.cursor.in_run_of(length, &mark.history, &mut plugins).map_err(refuse)?;
+        let why = "the length of its run cannot change, since the rates so far would have differed";
+        mark.cursor = moved.ok_or_else(|| {
+            if is_rescheduled { claim.with_other_settings() } else { refusal(why) }
+        })?;
+    }
+    excuse(&mut mark, run, removed);
+    plugins.try_states(&mark.cursor.plugins).map_err(refuse)?;
+
+    saves.saved = (entry.series == Series::latest()).then_some(entry.step);
+    for (metric, value) in &mut saves.best {
+        let best = newest_whole(&checkpoints, run, claim, |it| it.series == Series::best(metric))?;
+        *value = best.and_then(|(_, checkpoint, _)| checkpoint.best);
+    }
+    if !claim.differences.in_build.is_empty() {
+        tracing::warn!(
+            "the run was begun by another build of trainer, whose bits may differ from this one's"
+        );
+    }
+    Ok(Outset { mark, image, saves, resumed_from: Some(entry) })
+}
+
+fn newest_whole(
+    checkpoints: &Checkpoints,
+    run: &Run,
+    claim: &Claim,
+    is_wanted: impl Fn(&Entry) -> bool,
+) -> Result<Option<(Entry, Checkpoint, Vec<u8>)>, Refusal> {
+    for entry in checkpoints.list().map_err(folder_claim::refuse)?.into_iter().filter(is_wanted) {
+        let path = checkpoints.path(&entry);
+        let shown = trainer_base::text::printable(&path.to_string_lossy());
+        match checkpoints.read(&entry, &run.image) {
+            Ok((checkpoint, image)) => return Ok(Some((entry, checkpoint, image))),
+            Err(Unusable::Damaged(why)) => {
+                tracing::warn!("checkpoint {shown} is damaged, and is passed over: {why}");
+            }
+            Err(Unusable::Unfit(why)) => {
+                return Err(claim
+                    .refusal(&format!("checkpoint {shown} cannot be used"))
+                    .with_lines([why]));
+            }
+            Err(Unusable::Unread(error)) => return Err(folder_claim::refuse(error)),
+        }
+    }
+    Ok(None)
+}
+
+/// A sample that the user has removed is skipped when it comes, whatever `limits.bad_samples` is.
+fn excuse(Mark { cursor, set_aside, .. }: &mut Mark, run: &Run, removed: &[(usize, u64)]) {
+    for (set, source) in run.sources.iter().enumerate() {
+        let mut indices = removed.iter().filter(|it| it.0 == set).map(|it| it.1).peekable();
+        let Some(Ok(mut dataset)) = indices.peek().map(|_| Pipeline::of_dataset(source)) else {
+            continue;
+        };
+        let revision = cursor.revision.as_ref().filter(|_| set == TRAINING_SET);
+        let named = indices.filter_map(|it| Some((it, dataset.name(it, revision).ok()?)));
+        named.for_each(|(index, name)| {
+            _ = Arc::make_mut(set_aside).list(&BadSample { set, index, name })
+        });
+    }
+}

@@ -1,0 +1,25 @@
+//! One typed event, and its readers: the log, the terminal, the summary, the report, TensorBoard
+//! and the trace.
+
+mod console;
+mod event;
+mod event_writer;
+mod progress;
+mod report;
+mod report_writer;
+pub mod status;
+mod summary;
+mod tensorboard;
+#[cfg(test)]
+mod test_events;
+mod throughput;
+mod trace;
+mod usage;
+
+pub use console::Console;
+pub use event_writer::Scribe;
+pub use progress::{Odometer, figure};
+pub use report_writer::{Exhibit, Glimpse, Subject};
+pub use summary::{Account, with_evaluation};
+pub use tensorboard::contact_sheet;
+pub use usage::Timekeeper;

@@ -1,0 +1,247 @@
+//! Keeps the files that people watch: `report.html`, `tensorboard/` and the trace. Its thread reads
+//! `events.jsonl` as that grows. No step waits for it, and the run goes on if it fails or stalls.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+use std::{io, mem, thread};
+
+use serde::{Deserialize, Serialize};
+use trainer_base::limits::{SHUTDOWN, Size, Time, WAITING_EVENT_BYTES, WAITING_SPANS};
+use trainer_base::timesheet::Span;
+use trainer_base::watch::{Cancel, Poll, Wait, lock, moved, stop_signal};
+use trainer_base::{SharedFile, watch};
+use trainer_checkpoint::{Appender, Follower, RunFolder, StoreError};
+use trainer_core::attributes::SavedType;
+use trainer_graph::Part;
+
+use crate::report::Report;
+use crate::tensorboard::{Picture, TensorBoard};
+use crate::trace::Trace;
+
+const ROUND: Duration = Duration::from_millis(500);
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+const HISTOGRAM_INTERVAL: Duration = Duration::from_secs(10);
+/// Neither takes more than one part in this many of the time.
+const THRIFT: u32 = 200;
+const WAITING_GLIMPSES: usize = 16;
+
+#[derive(Default)]
+struct Tray {
+    glimpses: Vec<Glimpse>,
+    spans: Vec<(Option<usize>, Span)>,
+}
+
+#[derive(Default)]
+pub struct Exhibit {
+    tray: Mutex<Tray>,
+    /// The latest, with their step, until their histograms are made.
+    weights: Mutex<Option<(u64, Arc<SharedFile>)>>,
+    thread: OnceLock<Thread>,
+    progress: AtomicU64,
+    wants_spans: AtomicBool,
+    is_closing: AtomicBool,
+    has_closed: AtomicBool,
+}
+
+pub struct Subject {
+    pub folder: Arc<RunFolder>,
+    /// The part of `events.jsonl` that earlier attempts wrote.
+    pub earlier_bytes: u64,
+    pub variables: Vec<Part>,
+    /// `None` unless a trace is wanted.
+    pub trace_size: Option<Size>,
+}
+
+impl Exhibit {
+    pub fn start(subject: Subject) -> io::Result<Arc<Self>> {
+        let wants_spans = subject.trace_size.is_some().into();
+        let exhibit = Arc::new(Self { wants_spans, ..Self::default() });
+        let this = exhibit.clone();
+        let handle = thread::Builder::new().name("report".into()).spawn(move || {
+            watch::make_thread_expendable();
+            if let Err(error) = Curator::open(&this, subject).map(Curator::serve) {
+                tracing::warn!("{error}; the run goes on without its report");
+            }
+            this.wants_spans.store(false, Relaxed);
+            this.has_closed.store(true, Relaxed);
+        })?;
+        exhibit.thread.get_or_init(|| handle.thread().clone());
+        Ok(exhibit)
+    }
+
+    /// `copy` is a verified image.
+    pub fn show_weights(&self, step: u64, copy: &Arc<SharedFile>) {
+        *lock(&self.weights) = Some((step, copy.clone()));
+        self.wake();
+    }
+
+    pub fn show_glimpse(&self, glimpse: Glimpse) {
+        let glimpses = &mut lock(&self.tray).glimpses;
+        glimpses.extend((glimpses.len() < WAITING_GLIMPSES).then_some(glimpse));
+    }
+
+    pub fn show_spans(&self, rank: Option<usize>, more: Vec<Span>) {
+        let spans = &mut lock(&self.tray).spans;
+        if spans.len() < WAITING_SPANS && self.wants_spans.load(Relaxed) {
+            spans.extend(more.into_iter().map(|span| (rank, span)));
+        }
+    }
+
+    /// Waits for the last of it, while that gets on.
+    pub fn close(&self) {
+        self.is_closing.store(true, Relaxed);
+        self.wake();
+        let (limit, mut seen) = (Some((Time(SHUTDOWN), "shutdown")), 0);
+        _ = Wait { name: "the report", limit, cancel: &Cancel::default() }.until(|slice| {
+            if self.has_closed.load(Relaxed) {
+                return Poll::Ready(());
+            }
+            thread::sleep(slice / 20);
+            // A job that is told to stop may have little time left.
+            if stop_signal().is_some() { Poll::Pending } else { moved(&self.progress, &mut seen) }
+        });
+    }
+
+    fn wake(&self) {
+        self.thread.get().inspect(|thread| thread.unpark());
+    }
+}
+
+/// A task that is done again once an interval is up, or later if it is costly.
+struct Chore {
+    interval: Duration,
+    due: Instant,
+}
+
+impl Chore {
+    fn every(interval: Duration) -> Self {
+        Self { interval, due: Instant::now() }
+    }
+
+    fn run<T>(&mut self, is_forced: bool, task: impl FnOnce() -> T) -> Option<T> {
+        let start = Some(Instant::now()).filter(|&now| is_forced || now >= self.due)?;
+        let result = task();
+        self.due = start + self.interval.max(start.elapsed() * THRIFT);
+        Some(result)
+    }
+}
+
+struct Curator<'a> {
+    exhibit: &'a Exhibit,
+    subject: Subject,
+    events: Follower,
+    report: Report,
+    board: TensorBoard,
+    board_file: Appender,
+    unwritten: Vec<u8>,
+    trace: Option<(Trace, Appender)>,
+}
+
+impl<'a> Curator<'a> {
+    fn open(exhibit: &'a Exhibit, subject: Subject) -> Result<Self, StoreError> {
+        let folder = &subject.folder;
+        let path = std::path::absolute(folder.path()).unwrap_or_default();
+        let trace =
+            subject.trace_size.map(|most| folder.new_trace().map(|it| (Trace::new(most), it)));
+        Ok(Self {
+            exhibit,
+            events: folder.follow_events()?,
+            report: Report::new(&path.file_name().unwrap_or_default().to_string_lossy()),
+            board: TensorBoard::new(),
+            board_file: folder.new_board()?,
+            unwritten: Vec::new(),
+            trace: trace.transpose()?,
+            subject,
+        })
+    }
+
+    fn serve(mut self) {
+        let [mut report, mut histograms] = [REPORT_INTERVAL, HISTOGRAM_INTERVAL].map(Chore::every);
+        let mut has_warned = false;
+        loop {
+            let is_last = self.exhibit.is_closing.load(Relaxed);
+            let read = self.read_events();
+            let reported =
+                report.run(is_last, || self.subject.folder.write_report(&self.report.html()));
+            self.empty_tray();
+            if lock(&self.exhibit.weights).is_some() {
+                histograms.run(is_last, || self.make_histograms());
+            }
+            let outcome = self.write(is_last).and(read).and(reported.unwrap_or(Ok(())));
+            if let Some(error) = outcome.err().filter(|_| !mem::replace(&mut has_warned, true)) {
+                tracing::warn!("{error}; the report and TensorBoard may fall behind");
+            }
+            if is_last {
+                return;
+            }
+            thread::park_timeout(ROUND);
+        }
+    }
+
+    fn read_events(&mut self) -> Result<(), StoreError> {
+        let Self { exhibit, subject, events, report, board, trace, .. } = self;
+        while events.read_some(|offset, line| {
+            let Ok(event) = serde_json::from_slice(line) else { return };
+            report.note(&event);
+            if offset >= subject.earlier_bytes {
+                board.note(&event);
+                trace.iter_mut().for_each(|(trace, _)| trace.mark(&event));
+            }
+        })? {
+            exhibit.progress.fetch_add(1, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn empty_tray(&mut self) {
+        let Tray { glimpses, spans } = mem::take(&mut *lock(&self.exhibit.tray));
+        for Glimpse { step, field, picture } in glimpses {
+            let Picture { width, height, channels, pixels } = picture;
+            self.board.image(step, &format!("samples/{field}"), width, height, channels, &pixels);
+        }
+        if let Some((trace, _)) = &mut self.trace {
+            spans.into_iter().for_each(|(rank, span)| trace.add(rank, span));
+            self.exhibit.wants_spans.store(!trace.is_full(), Relaxed);
+        }
+    }
+
+    fn make_histograms(&mut self) {
+        let Some((step, copy)) = lock(&self.exhibit.weights).take() else { return };
+        let Ok(image) = copy.freeze() else { return };
+        for part in self.subject.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
+            let values =
+                image.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
+            self.board.histogram(
+                step,
+                &format!("weights/{}", part.name),
+                values.unwrap_or_default(),
+            );
+            self.exhibit.progress.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn write(&mut self, is_last: bool) -> Result<(), StoreError> {
+        let records = self.board.take();
+        if self.unwritten.len() < WAITING_EVENT_BYTES {
+            self.unwritten.extend(records);
+        }
+        let traced = self.trace.as_mut().map_or(Ok(()), |(trace, file)| {
+            if is_last {
+                trace.close();
+            }
+            file.append(&mut trace.bytes)
+        });
+        self.board_file.append(&mut self.unwritten).and(traced)
+    }
+}
+
+/// Some images of a micro-batch, as the model is given them.
+#[derive(Serialize, Deserialize)]
+pub struct Glimpse {
+    pub step: u64,
+    pub field: String,
+    pub picture: Picture,
+}

@@ -1,0 +1,114 @@
+//! Adds up the ranks' timesheets into `usage` events, and notices when loading sets the pace.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use trainer_base::timesheet::{Account, Payee, Timesheet};
+use trainer_checkpoint::Record;
+
+const WINDOW: Duration = Duration::from_secs(2);
+/// With many ranks windows are longer, so that the log grows no faster.
+const WINDOW_A_RANK: Duration = Duration::from_millis(100);
+/// Ranks that wait for samples this much of their time, so many windows running, are held back.
+const HELD_BACK_SHARE: f64 = 0.3;
+const HELD_BACK_WINDOWS: u32 = 2;
+const LOADING_KINDS: [&str; 2] = ["dataset", "transform"];
+
+#[derive(Default)]
+struct Window {
+    ranks: BTreeMap<usize, [Duration; 3]>,
+    plugins: BTreeMap<Arc<Payee>, Duration>,
+    /// A fault's waits say nothing of the usual pace.
+    is_disturbed: bool,
+}
+
+pub struct Timekeeper {
+    window: Window,
+    opened: Instant,
+    slow_windows: u32,
+    has_advised: bool,
+    loader_threads: usize,
+}
+
+impl Timekeeper {
+    pub fn new(loader_threads: usize) -> Self {
+        let (window, opened) = (Window::default(), Instant::now());
+        Self { window, opened, slow_windows: 0, has_advised: false, loader_threads }
+    }
+
+    /// The supervisor has no rank.
+    pub fn add(&mut self, rank: Option<usize>, sheet: &Timesheet) {
+        if let Some(rank) = rank {
+            let accounts = self.window.ranks.entry(rank).or_default().iter_mut();
+            accounts.zip(sheet.accounts).for_each(|(total, more)| *total += more);
+        }
+        for (payee, time) in &sheet.plugins {
+            *self.window.plugins.entry(payee.clone()).or_default() += *time;
+        }
+    }
+
+    pub fn disturb(&mut self) {
+        self.window.is_disturbed = true;
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.opened.elapsed() >= WINDOW.max(WINDOW_A_RANK * self.window.ranks.len() as u32)
+    }
+
+    /// Ends the window. Gives its event and, once a run, advice.
+    pub fn close(
+        &mut self,
+        step: u64,
+        memory: impl Fn(usize) -> Option<u64>,
+    ) -> (Record, Option<String>) {
+        let (is_full, window) = (self.is_due(), mem::take(&mut self.window));
+        self.opened = Instant::now();
+        let ranks = window.ranks.iter().map(|(&rank, accounts)| {
+            let [loading, compute, waiting] = accounts.map(seconds);
+            json!({ "rank": rank, "loading": loading, "compute": compute, "waiting": waiting,
+                    "memory": memory(rank) })
+        });
+        let plugins = window.plugins.iter().map(|(payee, &time)| {
+            json!({ "plugin": payee.plugin, "kind": payee.kind, "seconds": seconds(time) })
+        });
+        let record = Record::event("usage")
+            .with("step", step)
+            .with("ranks", ranks.collect::<Vec<_>>())
+            .with("plugins", plugins.collect::<Vec<_>>());
+
+        let advice = self.advice(&window).filter(|_| is_full && !window.is_disturbed);
+        self.slow_windows = if advice.is_some() { self.slow_windows + 1 } else { 0 };
+        let is_news = self.slow_windows >= HELD_BACK_WINDOWS;
+        (record, advice.filter(|_| is_news && !mem::replace(&mut self.has_advised, true)))
+    }
+
+    fn advice(&self, window: &Window) -> Option<String> {
+        // Ranks that wait for a peer which waits for samples are held back by loading too.
+        let shares = window.ranks.values().map(|accounts| {
+            accounts[Account::Loading as usize].div_duration_f64(accounts.iter().sum())
+        });
+        let share = shares.reduce(f64::max).filter(|&share| share >= HELD_BACK_SHARE)?;
+        let loaders = window.plugins.iter().filter(|(it, _)| LOADING_KINDS.contains(&&*it.kind));
+        let (payee, time) = loaders.clone().max_by_key(|(_, time)| **time)?;
+        let (Payee { kind, plugin }, threads) = (&**payee, self.loader_threads);
+        let its_share = time.div_duration_f64(loaders.map(|(_, time)| time).sum());
+        let remedy = match &**kind {
+            "dataset" => "keep its files smaller or on a faster disk",
+            _ => "make it cheaper, or apply it to the files beforehand",
+        };
+        Some(format!(
+            "loading holds the run back: a rank waits for samples {:.0}% of the time, and {kind} \
+             plugin {plugin:?} takes {:.0}% of the loading; try more loader.threads (now \
+             {threads}), or {remedy}",
+            100.0 * share,
+            100.0 * its_share,
+        ))
+    }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}

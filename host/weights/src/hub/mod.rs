@@ -1,0 +1,167 @@
+//! Weights on the Hugging Face hub, through the cache and the variables that its own clients use.
+//! Those clients are not used here, since their reads have no deadline that measures progress.
+
+mod download;
+mod request;
+mod settings;
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use trainer_base::Limits;
+use trainer_base::limits::TRIES;
+use trainer_base::watch::blocking;
+use trainer_core::{Error, Result, bail, ensure};
+
+use self::download::Download;
+use self::request::{Want, request};
+use self::settings::{cache, endpoint, is_offline};
+
+/// Between two tries.
+const PAUSE: Duration = Duration::from_millis(300);
+const DEFAULT_FILE: &str = "model.safetensors";
+
+/// `hf:OWNER/NAME[@REVISION][/FILE]`.
+#[derive(Debug, PartialEq)]
+pub struct HubFile {
+    repository: String,
+    revision: String,
+    file: String,
+}
+
+/// What the hub says of a file.
+struct Listing {
+    commit: String,
+    /// The SHA-256 of a large file.
+    etag: String,
+}
+
+impl HubFile {
+    pub const SCHEME: &str = "hf:";
+
+    /// `name` is what follows the scheme.
+    pub fn parse(name: &str) -> Result<Self> {
+        let parts: Vec<_> = name.trim_start_matches("//").split('/').collect();
+        let (owner, rest) = (parts[0], parts.get(1).copied().unwrap_or_default());
+        let (model, revision) = rest.split_once('@').unwrap_or((rest, "main"));
+        // Only these revisions have slashes as they are. Any other writes `%2F`.
+        let (more, file) = match (revision, parts.get(2..).unwrap_or_default()) {
+            ("refs", rest @ ["pr" | "convert", _, ..]) => rest.split_at(2),
+            (_, file) => (&[][..], file),
+        };
+        let revision = [&[revision], more].concat().join("/").replace("%2F", "/");
+        let file = if file.is_empty() { DEFAULT_FILE.into() } else { file.join("/") };
+        let is_named =
+            [owner, model, &revision, &file].iter().all(|it| it.split('/').all(is_plain));
+        ensure!(is_named, "write it as hf:OWNER/NAME, then @REVISION and /FILE if they are needed");
+        Ok(Self { repository: format!("{owner}/{model}"), revision, file })
+    }
+
+    /// Its place in the cache. The hub is asked only for what the cache lacks.
+    pub fn fetch(&self, limits: &Limits) -> Result<PathBuf> {
+        let io = limits.io;
+        let folder = cache()?.join(format!("models--{}", self.repository.replace('/', "--")));
+        if let Some(path) =
+            blocking(format!("reading {}", folder.display()), io, || self.cached(&folder))
+        {
+            return Ok(path);
+        }
+        ensure!(!is_offline(), "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
+
+        let Listing { commit, etag } = retrying(|| self.list(limits).map_err(|it| (it, false)))?;
+        self.download(&folder.join("blobs").join(&etag), &etag, limits)?;
+        let path = folder.join("snapshots").join(&commit).join(&self.file);
+        blocking(format!("writing {}", path.display()), io, || {
+            self.link(&folder, &path, &commit, &etag)
+        })
+        .map_err(|error| Error::from(error).at(folder.display()))?;
+        Ok(path)
+    }
+
+    fn cached(&self, folder: &Path) -> Option<PathBuf> {
+        let commit = fs::read_to_string(folder.join("refs").join(&self.revision));
+        let commit = commit.as_deref().unwrap_or(&self.revision).trim();
+        Some(folder.join("snapshots").join(commit).join(&self.file)).filter(|path| path.is_file())
+    }
+
+    /// The answer to the first request has the hub's headers, and a redirect's target does not.
+    fn list(&self, limits: &Limits) -> Result<Listing> {
+        let mut url = self.url();
+        for _ in 0..TRIES {
+            let response = request(&url, Want::Headers, limits)?;
+            let header = |name: &str| response.headers().get(name)?.to_str().ok();
+            if let Some(moved) = header("location").filter(|place| place.starts_with('/'))
+                && header("x-linked-etag").is_none()
+            {
+                url = format!("{}{moved}", endpoint());
+                continue;
+            }
+            let etag = header("x-linked-etag").or(header("etag"));
+            let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+            return match header("x-repo-commit").zip(etag) {
+                Some((commit, etag)) if is_plain(commit) && is_plain(etag) => {
+                    Ok(Listing { commit: commit.into(), etag: etag.into() })
+                }
+                _ => bail!("{url} does not answer as the hub does"),
+            };
+        }
+        bail!("{url} keeps moving")
+    }
+
+    fn download(&self, blob: &Path, etag: &str, limits: &Limits) -> Result<()> {
+        let url = self.url();
+        let mut download = Download::open(&url, blob, etag, limits)?;
+        tracing::info!("downloading {url}");
+        let mut furthest = download.length;
+        retrying(|| {
+            download.go_on().map_err(|error| {
+                let is_further = download.length > furthest;
+                furthest = furthest.max(download.length);
+                (error, is_further)
+            })
+        })
+    }
+
+    fn link(&self, folder: &Path, path: &Path, commit: &str, etag: &str) -> io::Result<()> {
+        fs::create_dir_all(path.parent().unwrap_or(folder))?;
+        let up = "../".repeat(1 + self.file.split('/').count());
+        match std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ if commit == self.revision => return Ok(()),
+            _ => {}
+        }
+        let reference = folder.join("refs").join(&self.revision);
+        fs::create_dir_all(reference.parent().unwrap_or(folder))?;
+        fs::write(reference, commit)
+    }
+
+    fn url(&self) -> String {
+        let revision = self.revision.replace('/', "%2F");
+        format!("{}/{}/resolve/{revision}/{}", endpoint(), self.repository, self.file)
+    }
+}
+
+/// Tries up to [`TRIES`] times. `attempt` gives with its error whether it has got further than
+/// ever before, and such a try is not counted.
+fn retrying<T>(mut attempt: impl FnMut() -> Result<T, (Error, bool)>) -> Result<T> {
+    let mut tries = 0;
+    loop {
+        let (error, is_further) = match attempt() {
+            Ok(value) => return Ok(value),
+            Err(failure) => failure,
+        };
+        tries += usize::from(!is_further);
+        if tries == TRIES {
+            return Err(error);
+        }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+/// Names become parts of paths and of addresses.
+fn is_plain(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(is_allowed)
+}

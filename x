@@ -139,7 +139,7 @@ task_test() {
     need_python
     # A plugin is built natively only for its unit tests, which run in less time than optimising takes.
     local unoptimised=() plugin
-    for plugin in plugins/*/; do
+    for plugin in plugins/*/*/; do
         unoptimised+=(--config "profile.release.package.plugin-$(basename "$plugin").opt-level=0")
     done
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "${unoptimised[@]}" "$@"

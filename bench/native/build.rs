@@ -5,7 +5,7 @@ use std::error::Error;
 use std::path::Path;
 use std::{env, fs};
 
-const SOURCE: &str = "../../plugins/synthetic/src/lib.rs";
+const SOURCE: &str = "../../plugins/datasets/synthetic/src/lib.rs";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={SOURCE}");

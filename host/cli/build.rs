@@ -36,10 +36,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed=TRAINER_WASM_TOOLCHAIN");
 
     let mut names = Vec::new();
-    for entry in fs::read_dir(root.join("plugins"))? {
-        let folder = entry?;
-        if folder.path().join("Cargo.toml").exists() {
-            names.push(folder.file_name().to_string_lossy().into_owned());
+    for kind in fs::read_dir(root.join("plugins"))? {
+        for entry in fs::read_dir(kind?.path()).into_iter().flatten() {
+            let folder = entry?;
+            if folder.path().join("Cargo.toml").exists() {
+                names.push(folder.file_name().to_string_lossy().into_owned());
+            }
         }
     }
     names.sort();

@@ -44,15 +44,15 @@ fn a_warmed_up_step_allocates_nothing() {
         let (model, batch) = case.graph.model();
         let mut rig = Rig::new(&model, &one_term(Form::Graph), ADAMW, 2);
         let plan = rig.training_plan(&model, &Net::projection(&model));
-        let mut sums = [(); 2].map(|()| vec![0.0; rig.layout.sums_len()]);
+        let mut grads = [(); 2].map(|()| vec![0.0; rig.layout.grad_len()]);
         let mut step = || {
-            for share in &mut sums {
+            for share in &mut grads {
                 rig.device.forward(&plan, &batch, KEY).unwrap();
                 rig.device.backward(&plan, None, share).unwrap();
             }
-            let [first, second] = &mut sums;
-            if rig.device.most_abreast(&plan) > 1 {
-                rig.device.forward_abreast(&plan, &[(&batch, KEY); 2]).unwrap();
+            let [first, second] = &mut grads;
+            if rig.device.max_fused(&plan) > 1 {
+                rig.device.forward_fused(&plan, &[(&batch, KEY); 2]).unwrap();
                 rig.device.backward(&plan, None, second).unwrap();
             }
             rig.device.add(first, second).unwrap();

@@ -5,8 +5,8 @@ use std::io::{Write, stderr};
 use std::process::ExitCode;
 use std::sync::Mutex;
 
-use crate::config_error::Refusal;
-use crate::output::{UNWRITTEN, remark};
+use crate::config_error::ConfigError;
+use crate::output::{UNWRITTEN, print_error};
 use crate::watch::lock;
 use crate::{logging, watch};
 
@@ -14,7 +14,7 @@ use crate::{logging, watch};
 const LINES_LOGGED: usize = 20;
 
 /// Runs a command, which gives its exit status. Logs go to standard error.
-pub fn run(command: impl FnOnce() -> Result<u8, Refusal>) -> ExitCode {
+pub fn run(command: impl FnOnce() -> Result<u8, ConfigError>) -> ExitCode {
     let logged = Mutex::new(HashSet::new());
     logging::start(move |line| {
         let mut logged = lock(&logged);
@@ -37,13 +37,13 @@ pub fn run(command: impl FnOnce() -> Result<u8, Refusal>) -> ExitCode {
 }
 
 /// For a command that needs neither logs nor the watchdog of [`run`].
-pub fn exit_with(outcome: Result<u8, Refusal>) -> ExitCode {
+pub fn exit_with(outcome: Result<u8, ConfigError>) -> ExitCode {
     let (status, error) = match (outcome, UNWRITTEN.get()) {
         (Err(refusal), _) => (BAD_INPUT, refusal.to_string()),
         (Ok(_), Some(error)) => (FAULT, format!("cannot write the output: {error}")),
         (Ok(status), None) => return status.into(),
     };
-    remark(format_args!("error: {error}"));
+    print_error(format_args!("error: {error}"));
     status.into()
 }
 

@@ -6,9 +6,9 @@ use crate::text::printable;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Refusal(String);
+pub struct ConfigError(String);
 
-impl Refusal {
+impl ConfigError {
     pub fn new(place: impl Display, cause: impl Display) -> Self {
         Self(printable(&format!("{place}: {cause}")))
     }

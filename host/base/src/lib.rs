@@ -3,7 +3,6 @@
 pub mod cache;
 pub mod command;
 mod config_error;
-pub mod desk;
 mod fault;
 pub mod files;
 pub mod limits;
@@ -12,14 +11,15 @@ pub mod memory;
 pub mod output;
 pub mod panics;
 pub mod process;
+pub mod profile;
 mod shared;
 pub mod shutdown;
 pub mod text;
-pub mod timesheet;
+pub mod thread_status;
 pub mod tuning;
 pub mod watch;
 
-pub use config_error::Refusal;
+pub use config_error::ConfigError;
 pub use fault::{Fault, FaultKind};
 pub use limits::Limits;
 pub use shared::{Handle, SharedFile};

@@ -19,28 +19,28 @@ pub fn write_out(bytes: impl AsRef<[u8]>) {
     }
 }
 
-pub fn say(text: impl Display) {
+pub fn print_line(text: impl Display) {
     for line in text.to_string().split('\n') {
         write_out(printable(line) + "\n");
     }
 }
 
 /// A line for standard error that is never left out, as a plugin's may be.
-pub fn remark(text: impl Display) {
+pub fn print_error(text: impl Display) {
     _ = writeln!(stderr(), "{text}");
 }
 
-pub fn say_json(value: &impl serde::Serialize) {
+pub fn print_json(value: &impl serde::Serialize) {
     let text = serde_json::to_string_pretty(value).unwrap_or_default();
-    write_out(harmless_json(&text) + "\n");
+    write_out(escape_controls(&text) + "\n");
 }
 
-pub fn say_json_line(value: &impl serde::Serialize) {
-    write_out(harmless_json(&serde_json::to_string(value).unwrap_or_default()) + "\n");
+pub fn print_json_line(value: &impl serde::Serialize) {
+    write_out(escape_controls(&serde_json::to_string(value).unwrap_or_default()) + "\n");
 }
 
 /// JSON leaves some control characters as they are, and a terminal obeys them.
-pub fn harmless_json(json: &str) -> String {
+pub fn escape_controls(json: &str) -> String {
     let escape = |c: char| match c {
         '\u{7f}'..='\u{9f}' => format!("\\u{:04x}", c as u32),
         other => other.into(),
@@ -49,12 +49,12 @@ pub fn harmless_json(json: &str) -> String {
 }
 
 /// Prints rows with their columns in line. The last column is not padded.
-pub fn say_table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
+pub fn print_table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
     let width = |nth: usize| rows.iter().map(|row| row[nth].chars().count().min(40)).max();
     let widths: [usize; N] = std::array::from_fn(|nth| width(nth).unwrap_or(0));
     for row in &rows {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        say(format_args!("{indent}{}", cells.collect::<String>().trim_end()));
+        print_line(format_args!("{indent}{}", cells.collect::<String>().trim_end()));
     }
 }

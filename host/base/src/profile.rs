@@ -15,14 +15,14 @@ use crate::watch::{lock, wall_clock};
 
 /// What a rank's step thread spends its time on.
 #[derive(Clone, Copy)]
-pub enum Account {
+pub enum TimeCategory {
     Loading,
     Compute,
     Waiting,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Payee {
+pub struct PluginId {
     pub kind: String,
     pub plugin: String,
 }
@@ -37,30 +37,30 @@ pub struct Span {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Timesheet {
-    /// By [`Account`].
-    pub accounts: [Duration; 3],
+pub struct Profile {
+    /// By [`TimeCategory`].
+    pub categories: [Duration; 3],
     /// Over all threads.
-    pub plugins: BTreeMap<Arc<Payee>, Duration>,
+    pub plugins: BTreeMap<Arc<PluginId>, Duration>,
     pub spans: Vec<Span>,
 }
 
 #[derive(Default)]
-struct Books {
-    sheet: Timesheet,
-    open: Option<(Account, Instant)>,
+struct Profiler {
+    profile: Profile,
+    open: Option<(TimeCategory, Instant)>,
 }
 
-impl Books {
+impl Profiler {
     /// The clock is read before the lock is taken: a heartbeat takes it too, and must not be held up.
-    fn turn_to(&mut self, account: Option<Account>, now: Instant) {
-        if let Some((closed, since)) = mem::replace(&mut self.open, account.map(|it| (it, now))) {
-            self.sheet.accounts[closed as usize] += now - since;
+    fn switch_to(&mut self, category: Option<TimeCategory>, now: Instant) {
+        if let Some((closed, since)) = mem::replace(&mut self.open, category.map(|it| (it, now))) {
+            self.profile.categories[closed as usize] += now - since;
         }
     }
 }
 
-static BOOKS: LazyLock<Mutex<Books>> = LazyLock::new(Mutex::default);
+static PROFILER: LazyLock<Mutex<Profiler>> = LazyLock::new(Mutex::default);
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
 /// Read once, so that spans nest even if the clock is set.
 static ORIGIN: LazyLock<(Instant, Duration)> = LazyLock::new(|| (Instant::now(), wall_clock()));
@@ -70,22 +70,22 @@ thread_local! {
 }
 
 /// All since the last call.
-pub fn take() -> Timesheet {
-    let (now, mut books) = (Instant::now(), lock(&BOOKS));
-    let open = books.open.map(|(account, _)| account);
-    books.turn_to(open, now);
-    mem::take(&mut books.sheet)
+pub fn take() -> Profile {
+    let (now, mut profiler) = (Instant::now(), lock(&PROFILER));
+    let open = profiler.open.map(|(category, _)| category);
+    profiler.switch_to(open, now);
+    mem::take(&mut profiler.profile)
 }
 
-pub fn turn_to(account: Option<Account>) {
+pub fn switch_to(category: Option<TimeCategory>) {
     let now = Instant::now();
-    lock(&BOOKS).turn_to(account, now);
+    lock(&PROFILER).switch_to(category, now);
 }
 
-pub fn charge<T>(payee: &Arc<Payee>, work: impl FnOnce() -> T) -> T {
+pub fn time_plugin<T>(plugin_id: &Arc<PluginId>, work: impl FnOnce() -> T) -> T {
     let (start, result) = (Instant::now(), work());
     let spent = start.elapsed();
-    *lock(&BOOKS).sheet.plugins.entry(payee.clone()).or_default() += spent;
+    *lock(&PROFILER).profile.plugins.entry(plugin_id.clone()).or_default() += spent;
     result
 }
 
@@ -111,7 +111,7 @@ pub(crate) fn begin(activity: &str) {
 
 fn note_span(name: String, start: Instant) {
     let (length, thread) = (start.elapsed(), thread::current().name().unwrap_or("other").into());
-    let spans = &mut lock(&BOOKS).sheet.spans;
+    let spans = &mut lock(&PROFILER).profile.spans;
     if spans.len() < WAITING_SPANS {
         spans.push(Span { thread, name, start: ORIGIN.1 + (start - ORIGIN.0), length });
     }

@@ -11,13 +11,13 @@ use std::time::Duration;
 use memmap2::MmapRaw;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::{SharedFile, timesheet};
+use crate::{SharedFile, profile};
 
 const TEXT_BYTES: usize = 992;
 
 /// A reader may catch it half written, which costs one glance its accuracy.
 #[repr(C)]
-struct Desk {
+struct ThreadStatus {
     since: AtomicU64,
     /// The dataset's number plus one, or 0 when no sample is held.
     set: AtomicUsize,
@@ -27,14 +27,14 @@ struct Desk {
 }
 
 /// The desks of one process's threads.
-pub struct Office {
+pub struct StatusTable {
     map: MmapRaw,
     /// Held for other processes to open.
     _shared: SharedFile,
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Glance {
+pub struct ThreadSnapshot {
     /// From the broad to the narrow: "loading > dataset plugin "csv" > reading train.csv".
     pub doing: String,
     /// Since the last change.
@@ -43,49 +43,54 @@ pub struct Glance {
     pub sample: Option<(usize, u64)>,
 }
 
-struct Seat {
-    office: Arc<Office>,
+struct Registration {
+    status_table: Arc<StatusTable>,
     number: usize,
     samples: Vec<u64>,
     first: usize,
 }
 
 thread_local! {
-    static SEAT: RefCell<Option<Seat>> = const { RefCell::new(None) };
+    static REGISTRATION: RefCell<Option<Registration>> = const { RefCell::new(None) };
 }
 
-impl Office {
-    pub fn allocate(desks: usize) -> io::Result<SharedFile> {
-        SharedFile::zeroed("desks", (desks * size_of::<Desk>()) as u64)
+impl StatusTable {
+    pub fn allocate(statuses: usize) -> io::Result<SharedFile> {
+        SharedFile::zeroed("desks", (statuses * size_of::<ThreadStatus>()) as u64)
     }
 
     pub fn open(shared: SharedFile) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self { map: shared.map_shared()?, _shared: shared }))
     }
 
-    fn desks(&self) -> &[Desk] {
-        let count = self.map.len() / size_of::<Desk>();
+    fn statuses(&self) -> &[ThreadStatus] {
+        let count = self.map.len() / size_of::<ThreadStatus>();
         // SAFETY: the mapping is aligned to a page, and a desk is all atomics, of any bits.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), count) }
     }
 
     /// Gives the calling thread a desk. For a thread without one, the notes below do nothing.
-    pub fn seat(self: &Arc<Self>, number: usize) {
-        SEAT.set(Some(Seat { office: self.clone(), number, samples: Vec::new(), first: 0 }));
+    pub fn register(self: &Arc<Self>, number: usize) {
+        REGISTRATION.set(Some(Registration {
+            status_table: self.clone(),
+            number,
+            samples: Vec::new(),
+            first: 0,
+        }));
         begin("idle");
     }
 
-    pub fn look(&self) -> Vec<Glance> {
-        self.desks().iter().map(Desk::glance).collect()
+    pub fn snapshot(&self) -> Vec<ThreadSnapshot> {
+        self.statuses().iter().map(ThreadStatus::snapshot).collect()
     }
 }
 
-impl Desk {
-    fn glance(&self) -> Glance {
+impl ThreadStatus {
+    fn snapshot(&self) -> ThreadSnapshot {
         let text = self.text.iter().take(self.length.load(Relaxed)).map(|byte| byte.load(Relaxed));
         let text: Vec<u8> = text.collect();
         let since = Some(self.since.load(Relaxed)).filter(|&since| since != 0);
-        Glance {
+        ThreadSnapshot {
             doing: if text.is_empty() {
                 "starting".into()
             } else {
@@ -116,60 +121,60 @@ fn micros() -> u64 {
     now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000
 }
 
-fn at_desk<T>(note: impl FnOnce(&Desk, &mut Vec<u64>) -> T) -> Option<T> {
-    SEAT.with_borrow_mut(|seat| {
-        let Seat { office, number, samples, .. } = seat.as_mut()?;
-        Some(note(office.desks().get(*number)?, samples))
+fn with_status<T>(note: impl FnOnce(&ThreadStatus, &mut Vec<u64>) -> T) -> Option<T> {
+    REGISTRATION.with_borrow_mut(|own| {
+        let Registration { status_table, number, samples, .. } = own.as_mut()?;
+        Some(note(status_table.statuses().get(*number)?, samples))
     })
 }
 
 /// Clears the desk for a new activity.
 pub fn begin(activity: &str) {
-    timesheet::begin(activity);
-    at_desk(|desk, _| {
-        desk.set.store(0, Relaxed);
-        desk.write(0, &[activity]);
+    profile::begin(activity);
+    with_status(|status, _| {
+        status.set.store(0, Relaxed);
+        status.write(0, &[activity]);
     });
 }
 
 /// Adds `detail` to the activity while `work` runs.
 pub fn within<T>(detail: &str, work: impl FnOnce() -> T) -> T {
-    let outer = at_desk(|desk, _| {
-        let outer = desk.length.load(Relaxed);
-        desk.write(outer, &[" > ", detail]);
+    let outer = with_status(|status, _| {
+        let outer = status.length.load(Relaxed);
+        status.write(outer, &[" > ", detail]);
         outer
     });
-    let result = if outer.is_some() { timesheet::span(detail, work) } else { work() };
-    outer.map(|outer| at_desk(|desk, _| desk.write(outer, &[])));
+    let result = if outer.is_some() { profile::span(detail, work) } else { work() };
+    outer.map(|outer| with_status(|status, _| status.write(outer, &[])));
     result
 }
 
-/// Notes the samples that [`take_up`] will choose among.
+/// Notes the samples that [`work_on`] will choose among.
 pub fn hold(set: usize, indices: &[u64]) {
-    at_desk(|desk, samples| {
+    with_status(|status, samples| {
         indices.clone_into(samples);
-        desk.set.store(set + 1, Relaxed);
+        status.set.store(set + 1, Relaxed);
     });
     narrow(0);
 }
 
-/// Has [`take_up`] count from that one of the samples held.
+/// Has [`work_on`] count from that one of the samples held.
 pub fn narrow(first: usize) {
-    SEAT.with_borrow_mut(|seat| seat.iter_mut().for_each(|seat| seat.first = first));
-    take_up(0);
+    REGISTRATION.with_borrow_mut(|own| own.iter_mut().for_each(|own| own.first = first));
+    work_on(0);
 }
 
-pub fn take_up(place: usize) {
-    let place = place + SEAT.with_borrow(|seat| seat.as_ref().map_or(0, |seat| seat.first));
-    at_desk(|desk, samples| {
+pub fn work_on(place: usize) {
+    let place = place + REGISTRATION.with_borrow(|own| own.as_ref().map_or(0, |own| own.first));
+    with_status(|status, samples| {
         if let Some(&index) = samples.get(place) {
-            desk.index.store(index, Relaxed);
-            desk.since.store(micros(), Relaxed);
+            status.index.store(index, Relaxed);
+            status.since.store(micros(), Relaxed);
         }
     });
 }
 
 /// The dataset's number and the index of the sample that the calling thread is working on.
-pub(crate) fn sample_in_hand() -> Option<(usize, u64)> {
-    at_desk(|desk, _| desk.sample()).flatten()
+pub(crate) fn current_sample() -> Option<(usize, u64)> {
+    with_status(|status, _| status.sample()).flatten()
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
 use crate::limits::Time;
-use crate::{Fault, FaultKind, Limits, desk};
+use crate::{Fault, FaultKind, Limits, thread_status};
 
 /// Grows while this process gets work done, or does work that a narrower deadline is watching.
 pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
@@ -78,7 +78,7 @@ impl Cancel {
     }
 
     /// From now on it also interrupts any plugin that the calling thread runs.
-    pub fn govern_thread(&self) {
+    pub fn bind_to_thread(&self) {
         GOVERNING.set(Some(self.clone()));
     }
 }
@@ -242,10 +242,10 @@ fn watched<T>(
     call: impl FnOnce() -> T,
 ) -> T {
     SLOT.with(|slot| {
-        let sample = desk::sample_in_hand();
+        let sample = thread_status::current_sample();
         let outer =
             lock(slot).replace(Call { name: name.clone(), limit, reader, sample, seen: None });
-        let result = desk::within(&name, call);
+        let result = thread_status::within(&name, call);
         *lock(slot) = outer;
         result
     })

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::text::sha256;
-use trainer_control::{BadSample, Cursor, History, Length, Mark, PluginStates, SetAside};
+use trainer_control::{
+    BadSample, Cursor, History, Length, PluginStates, SkippedSamples, TrainState,
+};
 use trainer_core::{EpochPlan, Key, Revision};
-use trainer_graph::Image;
+use trainer_graph::StateLayout;
 
 use crate::disk::StoreError;
 use crate::folder::WEIGHTS;
@@ -28,7 +30,7 @@ const HISTORY: &str = "history.bin";
 
 /// Enough of a dataset to tell that it has changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DataPrint {
+pub struct DataFingerprint {
     pub samples: u64,
     /// Two indexes can be compared only if one plugin built both.
     pub plugin_sha256: String,
@@ -36,12 +38,12 @@ pub struct DataPrint {
 }
 
 /// By config key.
-pub type DataPrints = BTreeMap<String, DataPrint>;
+pub type DataFingerprints = BTreeMap<String, DataFingerprint>;
 
 /// All but the device's image.
 pub struct Checkpoint {
-    pub mark: Mark,
-    pub data: DataPrints,
+    pub train_state: TrainState,
+    pub data: DataFingerprints,
     /// A hash of the settings that its scheduler's state is of, if it was recorded.
     pub schedule: Option<String>,
     /// The kind of device that took its last step.
@@ -58,7 +60,7 @@ pub struct Reach {
     pub is_at_epoch_end: bool,
     /// An evaluation has been shown to the scheduler.
     pub has_evaluated: bool,
-    pub data: DataPrints,
+    pub data: DataFingerprints,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -91,10 +93,11 @@ struct Manifest {
     is_rescanned: bool,
     length: Length,
     rates_hash: String,
-    set_aside: Vec<BadSample>,
+    #[serde(rename = "set_aside")]
+    skipped_samples: Vec<BadSample>,
     holes: Vec<(usize, u64)>,
     skipped_steps: Vec<u64>,
-    data: DataPrints,
+    data: DataFingerprints,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     schedule: Option<String>,
     device: String,
@@ -118,11 +121,12 @@ fn unfit(name: &str, error: impl Display) -> Unusable {
 impl Checkpoint {
     pub fn encode(
         &self,
-        image: &Image,
+        image: &StateLayout,
         bytes: &[u8],
     ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
-        let Mark { cursor, history, observed, set_aside, skipped_steps } = &self.mark;
-        let mut holes: Vec<_> = set_aside.holes.iter().copied().collect();
+        let TrainState { cursor, history, observed, skipped_samples, skipped_steps } =
+            &self.train_state;
+        let mut holes: Vec<_> = skipped_samples.holes.iter().copied().collect();
         holes.sort_unstable();
         let Revision { index, bytes: change, .. } =
             cursor.revision.as_deref().cloned().unwrap_or_default();
@@ -137,7 +141,7 @@ impl Checkpoint {
             is_rescanned: index.is_some(),
             length: cursor.length,
             rates_hash: format!("{:016x}", cursor.rates.0),
-            set_aside: set_aside.samples.clone(),
+            skipped_samples: skipped_samples.samples.clone(),
             holes,
             skipped_steps: skipped_steps.clone(),
             data: self.data.clone(),
@@ -187,7 +191,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn decode(
-        image: &Image,
+        image: &StateLayout,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<(Self, Vec<u8>), Unusable> {
         let sums = read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
@@ -246,18 +250,20 @@ impl Checkpoint {
         let revision = (manifest.is_revised || manifest.is_rescanned).then(|| revision.into());
         let cursor =
             Cursor { length, step, epoch, plan, position, train_length, revision, plugins, rates };
-        let set_aside =
-            SetAside { samples: manifest.set_aside, holes: manifest.holes.into_iter().collect() };
-        let mark = Mark {
+        let skipped_samples = SkippedSamples {
+            samples: manifest.skipped_samples,
+            holes: manifest.holes.into_iter().collect(),
+        };
+        let train_state = TrainState {
             cursor,
             history,
             observed,
-            set_aside: set_aside.into(),
+            skipped_samples: skipped_samples.into(),
             skipped_steps: manifest.skipped_steps,
         };
         Ok((
             Self {
-                mark,
+                train_state,
                 data: manifest.data,
                 schedule: manifest.schedule,
                 device: manifest.device,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::path::PathBuf;
 
-use trainer_graph::Image;
+use trainer_graph::StateLayout;
 
 use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable};
 use crate::disk::{Disk, Result, hidden};
@@ -79,7 +79,7 @@ impl Checkpoints {
     pub fn read(
         &self,
         entry: &Entry,
-        image: &Image,
+        image: &StateLayout,
     ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
         Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
     }

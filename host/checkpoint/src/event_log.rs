@@ -24,21 +24,21 @@ impl EventLog {
     /// A last line that a crash cut short is dropped, so that every line parses.
     pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
         let file = Appender::open(path.clone(), disk.clone())?;
-        let (mut follower, mut faults) = (Follower::open(path, disk.clone())?, 0);
-        while follower.read_some(|_, line| {
+        let (mut reader, mut faults) = (TailReader::open(path, disk.clone())?, 0);
+        while reader.read_some(|_, line| {
             if str::from_utf8(line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
                 faults = serde_json::from_slice(line).map_or(faults, |it: FaultLine| it.number);
             }
         })? {}
-        if !follower.line.is_empty() {
-            disk.attempt("write", &file.path, || file.file.set_len(follower.whole))?;
+        if !reader.line.is_empty() {
+            disk.attempt("write", &file.path, || file.file.set_len(reader.whole))?;
         }
-        Ok(Self { file, faults, earlier_bytes: follower.whole })
+        Ok(Self { file, faults, earlier_bytes: reader.whole })
     }
 }
 
 /// Reads whole lines from a file that may still grow.
-pub struct Follower {
+pub struct TailReader {
     path: PathBuf,
     reader: BufReader<File>,
     disk: Disk,
@@ -47,7 +47,7 @@ pub struct Follower {
     line: Vec<u8>,
 }
 
-impl Follower {
+impl TailReader {
     pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
         let reader = BufReader::new(disk.attempt("read", &path, || File::open(&path))?);
         Ok(Self { path, reader, disk, whole: 0, line: Vec::new() })

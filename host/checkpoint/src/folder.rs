@@ -12,7 +12,7 @@ use trainer_base::watch::{lock, wall_clock};
 use crate::appender::Appender;
 use crate::checkpoints::Checkpoints;
 use crate::disk::{Disk, Result, StoreError};
-use crate::event_log::{EventLog, Follower};
+use crate::event_log::{EventLog, TailReader};
 use crate::owner::Owner;
 use crate::summary::Summary;
 
@@ -81,8 +81,8 @@ impl RunView {
     }
 
     /// Reads `events.jsonl` from its start, and on as it grows.
-    pub fn follow_events(&self) -> Result<Follower> {
-        Follower::open(self.path.join(EVENTS), self.disk.clone())
+    pub fn follow_events(&self) -> Result<TailReader> {
+        TailReader::open(self.path.join(EVENTS), self.disk.clone())
     }
 
     pub fn weights(&self) -> Result<Option<Vec<u8>>> {
@@ -102,11 +102,11 @@ impl RunView {
     }
 
     /// What it takes to replay a fault.
-    pub fn recipe(&self, number: u64) -> Result<Option<Vec<u8>>> {
-        self.disk.read(&self.recipe_path(number))
+    pub fn replay_record(&self, number: u64) -> Result<Option<Vec<u8>>> {
+        self.disk.read(&self.replay_record_path(number))
     }
 
-    fn recipe_path(&self, number: u64) -> PathBuf {
+    fn replay_record_path(&self, number: u64) -> PathBuf {
         self.path.join(FAULTS).join(format!("{number}.call"))
     }
 
@@ -237,11 +237,13 @@ impl RunFolder {
     }
 
     /// Also drops the recipe that has become too old.
-    pub fn write_recipe(&self, number: u64, recipe: Option<&[u8]>) -> Result<()> {
-        self.disk.remove(&self.recipe_path(number.saturating_sub(REPLAYS)))?;
-        let Some(recipe) = recipe else { return self.disk.remove(&self.recipe_path(number)) };
+    pub fn write_replay_record(&self, number: u64, replay_record: Option<&[u8]>) -> Result<()> {
+        self.disk.remove(&self.replay_record_path(number.saturating_sub(REPLAYS)))?;
+        let Some(replay_record) = replay_record else {
+            return self.disk.remove(&self.replay_record_path(number));
+        };
         self.disk.create_folder(&self.path.join(FAULTS))?;
-        self.disk.replace_unsynced(&self.recipe_path(number), recipe)
+        self.disk.replace_unsynced(&self.replay_record_path(number), replay_record)
     }
 
     /// Stores a plugin's file. Both names must be plain ones, with no path in them.

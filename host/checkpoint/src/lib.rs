@@ -12,11 +12,11 @@ mod summary;
 mod tensors;
 
 pub use appender::Appender;
-pub use checkpoint::{Checkpoint, DataPrint, DataPrints, Reach, Unusable};
+pub use checkpoint::{Checkpoint, DataFingerprint, DataFingerprints, Reach, Unusable};
 pub use checkpoints::{Checkpoints, Entry, Series};
 pub use description::{Origin, RunDescription, class_names};
 pub use disk::StoreError;
-pub use event_log::{EventLog, Follower};
+pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};
 pub use summary::{Record, Status, Summary};
 pub use tensors::{CLASSES_KEY, decode_weights, encode_weights, select_weights};

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
 use trainer_core::attributes::SavedType;
-use trainer_graph::{Image, Part};
+use trainer_graph::{StateLayout, StateTensor};
 
 /// Among a file's metadata: the names of the classes, as a JSON list.
 pub const CLASSES_KEY: &str = "classes";
@@ -12,17 +12,17 @@ pub const CLASSES_KEY: &str = "classes";
 const METADATA_START: &str = r#"{"__metadata__":{"#;
 
 struct Stored<'a> {
-    part: &'a Part,
+    part: &'a StateTensor,
     bytes: &'a [u8],
 }
 
 /// Whether it is a variable, and so of floats, that a file holds as whole numbers.
-fn is_converted(part: &Part) -> bool {
+fn is_converted(part: &StateTensor) -> bool {
     let count: usize = part.shape.iter().product();
     part.dtype != SavedType::Float32 && part.bytes.len() == count * size_of::<f32>()
 }
 
-fn dtype(part: &Part) -> Dtype {
+fn dtype(part: &StateTensor) -> Dtype {
     match part.dtype {
         SavedType::Float32 => Dtype::F32,
         SavedType::Int64 => Dtype::I64,
@@ -32,7 +32,7 @@ fn dtype(part: &Part) -> Dtype {
     }
 }
 
-fn width(part: &Part) -> usize {
+fn width(part: &StateTensor) -> usize {
     dtype(part).bitsize() / 8
 }
 
@@ -63,12 +63,12 @@ impl View for Stored<'_> {
 }
 
 /// `model.safetensors`, whose bytes depend on the weights alone.
-pub fn encode_weights(image: &Image, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+pub fn encode_weights(image: &StateLayout, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
     encode(&image.variables, bytes)
 }
 
 /// Fills in the variables, which come first in an image.
-pub fn decode_weights(image: &Image, file: &[u8], state: &mut [u8]) -> Result<(), String> {
+pub fn decode_weights(image: &StateLayout, file: &[u8], state: &mut [u8]) -> Result<(), String> {
     decode(&image.variables, file, state)
 }
 
@@ -99,7 +99,7 @@ pub fn select_weights(
     Ok(file)
 }
 
-pub(crate) fn encode(parts: &[Part], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+pub(crate) fn encode(parts: &[StateTensor], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
     let stored = |part| Stored { part, bytes: &image[part.bytes.clone()] };
     serialize(parts.iter().map(|part| (part.name.clone(), stored(part))))
 }
@@ -112,7 +112,7 @@ fn serialize(
 }
 
 /// The file must hold exactly these parts.
-pub(crate) fn decode(parts: &[Part], file: &[u8], image: &mut [u8]) -> Result<(), String> {
+pub(crate) fn decode(parts: &[StateTensor], file: &[u8], image: &mut [u8]) -> Result<(), String> {
     let tensors = SafeTensors::deserialize(file).map_err(|error| error.to_string())?;
     if tensors.len() != parts.len() {
         return Err(format!(

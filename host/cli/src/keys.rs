@@ -3,20 +3,20 @@
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::json;
-use trainer_base::output::{say, say_json};
+use trainer_base::output::{print_json, print_line};
 use trainer_config::schema::Keys;
 use trainer_config::{Config, PluginTable};
 
-pub fn say_keys(as_json: bool) {
+pub fn print_keys(as_json: bool) {
     let (mut config, table) = (keys_of::<Config>(), keys_of::<PluginTable>());
     // A table's default is those of its keys.
     config.all.iter_mut().filter(|key| key.type_name == "table").for_each(|it| it.default = None);
     if as_json {
-        return say_json(&json!({ "config": config.all, "plugin_table": table.all }));
+        return print_json(&json!({ "config": config.all, "plugin_table": table.all }));
     }
-    config.say("");
-    say("\nIn a plugin table, beside the plugin's own (`trainer plugin inspect NAME`):");
-    table.say("");
+    config.print_line("");
+    print_line("\nIn a plugin table, beside the plugin's own (`trainer plugin inspect NAME`):");
+    table.print_line("");
 }
 
 fn keys_of<T: JsonSchema>() -> Keys {

@@ -32,7 +32,7 @@ pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
         Some(Command::Init(args)) => command::run(|| init::main(&args).map(|()| 0)),
         Some(Command::Plugin(command)) => command::run(|| trainer_plugin_tools::main(command)),
         Some(Command::Keys { json }) => {
-            keys::say_keys(json);
+            keys::print_keys(json);
             command::exit_with(Ok(0))
         }
         Some(Command::Completions { shell }) => {

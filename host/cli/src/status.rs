@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use trainer_base::command::BAD_INPUT;
 use trainer_base::text::printable;
 use trainer_base::watch::wall_clock;
-use trainer_base::{Limits, Refusal, command, watch};
+use trainer_base::{ConfigError, Limits, command, watch};
 use trainer_checkpoint::{RunView, Summary};
 use trainer_telemetry::status::{Snapshot, host_name};
 
@@ -48,9 +48,9 @@ pub fn main(args: &StatusArgs) -> ExitCode {
     }))
 }
 
-fn read(path: &Path) -> Result<State, Refusal> {
+fn read(path: &Path) -> Result<State, ConfigError> {
     let (folder, refuse) =
-        (RunView::new(path, &Limits::default()), |error| Refusal::new("status", error));
+        (RunView::new(path, &Limits::default()), |error| ConfigError::new("status", error));
     // In this order, since an ending job writes its summary and then removes its status.
     let (status, is_held) = (folder.status().map_err(refuse)?, folder.is_held());
     let snapshot = status.and_then(|bytes| serde_json::from_slice::<Snapshot>(&bytes).ok());
@@ -61,7 +61,7 @@ fn read(path: &Path) -> Result<State, Refusal> {
     let Some(snapshot) = snapshot else {
         let why = "this is not a run folder; give the one that was passed as --out, once its job has checked its input";
         let is_run = is_held || folder.config().map_err(refuse)?.is_some();
-        return is_run.then_some(unreported).ok_or_else(|| Refusal::new(path.display(), why));
+        return is_run.then_some(unreported).ok_or_else(|| ConfigError::new(path.display(), why));
     };
     // A dead process that nobody has reaped has no command line.
     let is_gone =

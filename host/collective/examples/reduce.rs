@@ -12,7 +12,7 @@ use trainer_base::SharedFile;
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
 use trainer_collective::tree::Subtree;
-use trainer_collective::{Exchange, Geometry, Switchboard, Wiring};
+use trainer_collective::{PeerListener, ShmAllReduce, ShmLayout, Topology};
 use trainer_net::Secret;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -31,47 +31,47 @@ fn main() -> Result<()> {
     let (rank, ranks, is_tcp): (usize, usize, _) =
         (rank.parse()?, ranks.parse()?, transport == "tcp");
     let (ip, mut input) = (Ipv4Addr::LOCALHOST.into(), stdin().lines());
-    let switchboard = Switchboard::open(ip, Secret::new(b"for the benchmark alone")?)?;
+    let peer_listener = PeerListener::open(ip, Secret::new(b"for the benchmark alone")?)?;
     let addresses: Vec<_> =
-        serde_json::from_value(share(SocketAddr::new(ip, switchboard.port), &mut input)?)?;
+        serde_json::from_value(share(SocketAddr::new(ip, peer_listener.port), &mut input)?)?;
 
     for generation in 0.. {
         let Some(order) = input.next() else { break };
         let [length, repeats]: [usize; 2] = serde_json::from_str(&order?)?;
-        let geometry = Geometry { ranks: if is_tcp { 1 } else { ranks }, length, leaves: ranks };
-        let (own, cancel) = (geometry.allocate()?, Cancel::default());
+        let shm_layout = ShmLayout { ranks: if is_tcp { 1 } else { ranks }, length, leaves: ranks };
+        let (own, cancel) = (shm_layout.allocate()?, Cancel::default());
         let first = serde_json::from_value(share(own.handle(), &mut input)?[0].take())?;
-        let mut exchange = if is_tcp {
-            let (seats, addresses) = ((0..=ranks).collect(), addresses.clone());
-            let wiring = Wiring { generation, seats, addresses, machine: rank };
-            Exchange::join(&own, geometry, 0, PATIENCE, cancel)?.across(
-                &switchboard,
-                wiring,
+        let mut shm = if is_tcp {
+            let (rank_offsets, addresses) = ((0..=ranks).collect(), addresses.clone());
+            let topology = Topology { generation, rank_offsets, addresses, machine: rank };
+            ShmAllReduce::join(&own, shm_layout, 0, PATIENCE, cancel)?.across(
+                &peer_listener,
+                topology,
                 PATIENCE,
             )?
         } else {
-            Exchange::join(&SharedFile::open(first)?, geometry, rank, PATIENCE, cancel)?
+            ShmAllReduce::join(&SharedFile::open(first)?, shm_layout, rank, PATIENCE, cancel)?
         };
-        exchange.rehearse()?;
-        println!("{}", median_seconds(&mut exchange, rank, ranks, repeats)?);
+        shm.self_test()?;
+        println!("{}", median_seconds(&mut shm, rank, ranks, repeats)?);
     }
     Ok(())
 }
 
 /// As on Gloo's side, filling the buffer and meeting are not timed, and the answer is checked.
 fn median_seconds(
-    exchange: &mut Exchange,
+    shm: &mut ShmAllReduce,
     rank: usize,
     ranks: usize,
     repeats: usize,
 ) -> Result<f64> {
     let (edges, mut times): (Vec<_>, _) = ((0..=ranks).collect(), Vec::new());
     for _ in 0..repeats {
-        exchange.next_leaf().fill(1.0);
-        exchange.push(Subtree::leaf(rank), |_, _| Err("one leaf needs no sum"))?;
-        exchange.meet()?;
+        shm.next_leaf().fill(1.0);
+        shm.push(Subtree::leaf(rank), |_, _| Err("one leaf needs no sum"))?;
+        shm.barrier()?;
         let start = Instant::now();
-        let last = exchange.reduce(&edges)?.last().copied();
+        let last = shm.reduce(&edges)?.last().copied();
         times.push(start.elapsed());
         assert_eq!(last, Some(ranks as f32));
     }

@@ -1,30 +1,30 @@
 use trainer_base::{Fault, FaultKind};
 use trainer_graph::Device;
 
-use crate::Exchange;
+use crate::ShmAllReduce;
 use crate::tree::Subtree;
 
 /// One rank's part in adding up a generation's gradients. After an error it can only be dropped.
-pub trait Reduction<D: Device> {
+pub trait AllReduce<D: Device> {
     /// Proves with a known answer that it delivers.
-    fn rehearse(&mut self, device: &mut D) -> Result<(), Fault>;
+    fn self_test(&mut self, device: &mut D) -> Result<(), Fault>;
 
     /// Where the next micro-batch's gradient goes.
-    fn next_leaf(&mut self, device: &mut D) -> Result<&mut D::Sums, Fault>;
+    fn next_leaf(&mut self, device: &mut D) -> Result<&mut D::GradBuffer, Fault>;
 
     /// Takes in what was written there as the sum of these micro-batches.
     fn push(&mut self, subtree: Subtree, device: &mut D) -> Result<(), Fault>;
 
     /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.
-    fn reduce(&mut self, edges: &[usize], device: &mut D) -> Result<&D::Sums, Fault>;
+    fn reduce(&mut self, edges: &[usize], device: &mut D) -> Result<&D::GradBuffer, Fault>;
 
     /// The ranks that it was last waiting for.
     fn awaited(&self) -> Vec<usize>;
 }
 
-impl<D: Device<Sums = [f32]>> Reduction<D> for Exchange {
-    fn rehearse(&mut self, _: &mut D) -> Result<(), Fault> {
-        self.rehearse()
+impl<D: Device<GradBuffer = [f32]>> AllReduce<D> for ShmAllReduce {
+    fn self_test(&mut self, _: &mut D) -> Result<(), Fault> {
+        self.self_test()
     }
 
     fn next_leaf(&mut self, _: &mut D) -> Result<&mut [f32], Fault> {

@@ -1,16 +1,16 @@
 //! Adds the gradients of a step's micro-batches in one fixed binary tree, whichever ranks hold them.
 
-mod bridge;
+mod all_reduce;
 mod memory;
-mod reduction;
-pub mod rehearsal;
+mod peer_listener;
+pub mod self_test;
 mod shared_memory;
-mod switchboard;
+mod tcp;
 #[cfg(test)]
 mod tests;
 pub mod tree;
 
-pub use memory::Geometry;
-pub use reduction::Reduction;
-pub use shared_memory::Exchange;
-pub use switchboard::{Switchboard, Wiring};
+pub use all_reduce::AllReduce;
+pub use memory::ShmLayout;
+pub use peer_listener::{PeerListener, Topology};
+pub use shared_memory::ShmAllReduce;

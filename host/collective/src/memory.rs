@@ -14,7 +14,7 @@ const LINE_FLOATS: usize = LINE / size_of::<f32>();
 
 /// The size of an exchange, which all its ranks must agree on.
 #[derive(Clone, Copy, Debug)]
-pub struct Geometry {
+pub struct ShmLayout {
     /// On this machine.
     pub ranks: usize,
     /// Floats in one sum.
@@ -25,7 +25,7 @@ pub struct Geometry {
 
 /// The memory holds a line for the pulse, a line a rank for its meetings, each rank's slots, and
 /// then the result.
-impl Geometry {
+impl ShmLayout {
     pub fn allocate(&self) -> io::Result<SharedFile> {
         SharedFile::zeroed("gradients", self.bytes() as u64)
     }
@@ -55,7 +55,7 @@ impl Geometry {
 
 pub(crate) struct Memory {
     pub map: MmapRaw,
-    pub geometry: Geometry,
+    pub shm_layout: ShmLayout,
 }
 
 impl Memory {
@@ -66,14 +66,14 @@ impl Memory {
 
     /// How many meetings a rank has come to.
     pub(crate) fn meetings(&self, rank: usize) -> &AtomicU32 {
-        assert!(rank < self.geometry.ranks);
+        assert!(rank < self.shm_layout.ranks);
         // SAFETY: as for the pulse; each rank has a line of its own.
         unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add((1 + rank) * LINE).cast()) }
     }
 
     fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
-        assert!(slot <= self.geometry.result_slot() && columns.end <= self.geometry.length);
-        let bytes = self.geometry.offset(slot) + columns.start * size_of::<f32>();
+        assert!(slot <= self.shm_layout.result_slot() && columns.end <= self.shm_layout.length);
+        let bytes = self.shm_layout.offset(slot) + columns.start * size_of::<f32>();
         self.map.as_mut_ptr().wrapping_add(bytes).cast()
     }
 

@@ -11,55 +11,56 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::{HANDSHAKE, TRIES};
 use trainer_base::watch::{Cancel, lock};
-use trainer_net::{Channel, Door, Secret, dial, listen};
+use trainer_net::{AuthListener, Channel, Secret, dial, listen};
 
 const REDIAL: Duration = Duration::from_millis(200);
 
 /// How one generation's ranks lie across machines.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Wiring {
+pub struct Topology {
     pub generation: u64,
     /// Machine `m` has the seats `seats[m]..seats[m + 1]`.
-    pub seats: Vec<usize>,
+    pub rank_offsets: Vec<usize>,
     /// The switchboard of each machine's first rank.
     pub addresses: Vec<SocketAddr>,
     /// This machine.
     pub machine: usize,
 }
 
-impl Wiring {
-    pub fn own_seats(&self) -> Range<usize> {
-        self.seats[self.machine]..self.seats[self.machine + 1]
+impl Topology {
+    pub fn local_ranks(&self) -> Range<usize> {
+        self.rank_offsets[self.machine]..self.rank_offsets[self.machine + 1]
     }
 }
 
 /// By generation and machine. An error is why the calls to that machine were given up.
-type Lines = Mutex<HashMap<(u64, u64), io::Result<Channel>>>;
+type Connections = Mutex<HashMap<(u64, u64), io::Result<Channel>>>;
 
 /// A rank's port, and the connections that wait there for their generation.
-pub struct Switchboard {
+pub struct PeerListener {
     pub port: u16,
     secret: Secret,
-    lines: Arc<Lines>,
+    lines: Arc<Connections>,
 }
 
-impl Switchboard {
+impl PeerListener {
     pub fn open(ip: IpAddr, secret: Secret) -> io::Result<Self> {
-        let lines = Arc::<Lines>::default();
+        let lines = Arc::<Connections>::default();
         let held = lines.clone();
-        let door = Door::open(listen(ip, 0)?, secret.clone(), move |_, caller| {
-            if let Ok((place, channel)) = caller.and_then(introduced) {
-                lock(&held).insert(place, Ok(channel));
-            }
-        })?;
-        Ok(Self { port: door.port, secret, lines })
+        let auth_listener =
+            AuthListener::open(listen(ip, 0)?, secret.clone(), move |_, caller| {
+                if let Ok((place, channel)) = caller.and_then(introduced) {
+                    lock(&held).insert(place, Ok(channel));
+                }
+            })?;
+        Ok(Self { port: auth_listener.port, secret, lines })
     }
 
     /// Starts calling the machines before this one. Those after it call here.
-    pub(crate) fn call_round(&self, wiring: &Wiring, cancel: &Cancel) -> io::Result<()> {
-        let Wiring { generation, machine, .. } = *wiring;
+    pub(crate) fn call_round(&self, topology: &Topology, cancel: &Cancel) -> io::Result<()> {
+        let Topology { generation, machine, .. } = *topology;
         lock(&self.lines).retain(|&(other, _), _| other >= generation);
-        for (peer, &address) in (0..).zip(&wiring.addresses[..machine]) {
+        for (peer, &address) in (0..).zip(&topology.addresses[..machine]) {
             let (secret, lines, cancel) = (self.secret.clone(), self.lines.clone(), cancel.clone());
             let call = move || {
                 let mut channel = dial(address, &secret)?;

@@ -1,4 +1,4 @@
-//! The reduction among the ranks of one machine, which with several goes on over a [`Bridge`].
+//! The reduction among the ranks of one machine, which with several goes on over a [`TcpAllReduce`].
 //!
 //! Each rank keeps its stack of sums in slots of its own. A reduction is: meet; each rank finishes
 //! the tree for its share of the columns, across all ranks' slots, into the result; meet again.
@@ -17,10 +17,10 @@ use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, moved, note_progress};
 use trainer_base::{Fault, SharedFile};
 
-use crate::bridge::Bridge;
-use crate::memory::{Geometry, Memory};
+use crate::memory::{Memory, ShmLayout};
+use crate::tcp::TcpAllReduce;
 use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins, sibling_joins};
-use crate::{Switchboard, Wiring, rehearsal};
+use crate::{PeerListener, Topology, self_test};
 
 /// Columns taken through the whole tree at once, so that they stay in the cache.
 pub(crate) const BLOCK: usize = 2048;
@@ -29,15 +29,15 @@ pub(crate) const SPIN: Duration = Duration::from_micros(200);
 pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
 
 /// One rank's end of the reduction. After an error it panics if it is used again.
-pub struct Exchange {
+pub struct ShmAllReduce {
     memory: Arc<Memory>,
     /// Among this machine's.
     rank: usize,
     /// The seat of this machine's first rank, and the number of seats on all machines.
     first_seat: usize,
-    seats: usize,
+    rank_offsets: usize,
     /// With several machines, the first rank of each has it.
-    bridge: Option<Bridge>,
+    tcp: Option<TcpAllReduce>,
     /// It waits for that rank, which is not to blame for being away.
     is_minding_home: bool,
     /// A reduction has begun and not ended, so peers may still be at this rank's slots.
@@ -49,26 +49,26 @@ pub struct Exchange {
     cancel: Cancel,
 }
 
-impl Exchange {
+impl ShmAllReduce {
     /// A wait for peers ends on `cancel`, or when no rank's pulse has moved for `patience`.
     pub fn join(
         shared: &SharedFile,
-        geometry: Geometry,
+        shm_layout: ShmLayout,
         rank: usize,
         patience: Time,
         cancel: Cancel,
     ) -> io::Result<Self> {
         let map = shared.map_shared()?;
-        if map.len() != geometry.bytes() || rank >= geometry.ranks {
+        if map.len() != shm_layout.bytes() || rank >= shm_layout.ranks {
             return Err(io::Error::other("the ranks disagree on the size of the gradient"));
         }
-        let (memory, joins) = (Arc::new(Memory { map, geometry }), Vec::new());
+        let (memory, joins) = (Arc::new(Memory { map, shm_layout }), Vec::new());
         Ok(Self {
             memory,
             rank,
             first_seat: 0,
-            seats: geometry.ranks,
-            bridge: None,
+            rank_offsets: shm_layout.ranks,
+            tcp: None,
             is_minding_home: false,
             is_reducing: false,
             stack: Stack::default(),
@@ -82,32 +82,32 @@ impl Exchange {
     /// cancel has explained it for `grace`.
     pub fn across(
         mut self,
-        switchboard: &Switchboard,
-        wiring: Wiring,
+        peer_listener: &PeerListener,
+        topology: Topology,
         grace: Time,
     ) -> io::Result<Self> {
-        (self.first_seat, self.seats) =
-            (wiring.own_seats().start, wiring.seats[wiring.addresses.len()]);
+        (self.first_seat, self.rank_offsets) =
+            (topology.local_ranks().start, topology.rank_offsets[topology.addresses.len()]);
         if self.rank == 0 && self.has_neighbours() {
             let (times, cancel) = ([self.patience, grace], self.cancel.clone());
-            self.bridge = Some(Bridge::open(switchboard, wiring, times, cancel)?);
+            self.tcp = Some(TcpAllReduce::open(peer_listener, topology, times, cancel)?);
         }
         Ok(self)
     }
 
     fn has_neighbours(&self) -> bool {
-        self.seats > self.memory.geometry.ranks
+        self.rank_offsets > self.memory.shm_layout.ranks
     }
 
     /// The bytes of sums that this rank has sent to other machines.
     pub fn bytes_sent(&self) -> u64 {
-        self.bridge.as_ref().map_or(0, |bridge| bridge.bytes_sent)
+        self.tcp.as_ref().map_or(0, |tcp| tcp.bytes_sent)
     }
 
     /// Tells the ranks that wait in `shared` that one on another machine is getting on.
     pub fn relay_pulse(shared: &SharedFile) -> io::Result<()> {
-        let geometry = Geometry { ranks: 0, length: 0, leaves: 0 };
-        Memory { map: shared.map_shared()?, geometry }.pulse().fetch_add(1, Relaxed);
+        let shm_layout = ShmLayout { ranks: 0, length: 0, leaves: 0 };
+        Memory { map: shared.map_shared()?, shm_layout }.pulse().fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -119,14 +119,14 @@ impl Exchange {
 
     fn top_slot(&self) -> usize {
         assert!(!self.is_reducing, "an exchange is used after a reduction that failed");
-        assert!(self.stack.depth() < deepest_stack(self.memory.geometry.leaves));
-        self.memory.geometry.first_slot(self.rank) + self.stack.depth()
+        assert!(self.stack.depth() < deepest_stack(self.memory.shm_layout.leaves));
+        self.memory.shm_layout.first_slot(self.rank) + self.stack.depth()
     }
 
     /// Where the next micro-batch's gradient goes.
     pub fn next_leaf(&mut self) -> &mut [f32] {
         // SAFETY: outside a reduction, only this rank uses its slots.
-        unsafe { self.memory.write(self.top_slot(), &(0..self.memory.geometry.length)) }
+        unsafe { self.memory.write(self.top_slot(), &(0..self.memory.shm_layout.length)) }
     }
 
     /// Takes in what was written to [`next_leaf`](Self::next_leaf) as the sum of `subtree`, calling
@@ -137,7 +137,7 @@ impl Exchange {
         mut add: impl FnMut(&mut [f32], &[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
         self.stack.push(subtree, self.top_slot());
-        let all = 0..self.memory.geometry.length;
+        let all = 0..self.memory.shm_layout.length;
         while let Some((into, from)) = self.stack.join_siblings() {
             // SAFETY: two different slots of this rank's, outside a reduction.
             unsafe { add(self.memory.write(into, &all), self.memory.read(from, &all))? };
@@ -149,26 +149,26 @@ impl Exchange {
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let has_failed = std::mem::replace(&mut self.is_reducing, true);
         assert!(!has_failed, "an exchange is used after a reduction that failed");
-        let geometry = self.memory.geometry;
-        let (all, slot) = (0..geometry.length, |rank, nth| geometry.first_slot(rank) + nth);
+        let shm_layout = self.memory.shm_layout;
+        let (all, slot) = (0..shm_layout.length, |rank, nth| shm_layout.first_slot(rank) + nth);
         let result;
         if self.has_neighbours() {
-            let own_edges = &edges[self.first_seat..][..=geometry.ranks];
+            let own_edges = &edges[self.first_seat..][..=shm_layout.ranks];
             sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
             let mut own: Vec<_> = self.stack.places().collect();
             self.stack.clear();
             result = self.add_up(own.first().copied())?;
             own.splice(..own.len().min(1), [result]);
-            self.abroad(|bridge, memory| {
+            self.abroad(|tcp, memory| {
                 // SAFETY: the slots all differ, and the machine's other ranks wait for this one.
                 let write = |&slot: &usize| unsafe { memory.write(slot, &all) };
                 let mut own: Vec<_> = own.iter().map(write).collect();
-                bridge.reduce(edges, &mut own, memory.pulse())
+                tcp.reduce(edges, &mut own, memory.pulse())
             })?;
         } else {
             finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
             let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
-            result = self.add_up(Some(geometry.first_slot(first)))?;
+            result = self.add_up(Some(shm_layout.first_slot(first)))?;
         }
         self.is_reducing = false;
         // SAFETY: the result is next written after this rank comes to another meeting, or pushes
@@ -179,10 +179,10 @@ impl Exchange {
     /// Makes the joins in this rank's columns, and gives a slot with `root`'s sum that all may read.
     fn add_up(&self, root: Option<usize>) -> Result<usize, Fault> {
         self.meet_here()?;
-        let geometry = self.memory.geometry;
+        let shm_layout = self.memory.shm_layout;
         // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
-        let result = root.filter(|_| geometry.ranks == 1).unwrap_or(geometry.result_slot());
-        let (columns, moved) = (geometry.columns(self.rank), root.filter(|&root| root != result));
+        let result = root.filter(|_| shm_layout.ranks == 1).unwrap_or(shm_layout.result_slot());
+        let (columns, moved) = (shm_layout.columns(self.rank), root.filter(|&root| root != result));
         // The root's last addition writes straight to the result.
         let (earlier, last) = match &self.joins[..] {
             [earlier @ .., (into, from)] if Some(*into) == moved => (earlier, Some(*from)),
@@ -216,10 +216,10 @@ impl Exchange {
     /// The machine's first rank does `errand`, and the others wait for it.
     fn abroad(
         &mut self,
-        errand: impl FnOnce(&mut Bridge, &Memory) -> Result<(), Fault>,
+        errand: impl FnOnce(&mut TcpAllReduce, &Memory) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        self.bridge.as_mut().map_or(Ok(()), |bridge| errand(bridge, &self.memory))?;
-        self.is_minding_home = self.bridge.is_none();
+        self.tcp.as_mut().map_or(Ok(()), |tcp| errand(tcp, &self.memory))?;
+        self.is_minding_home = self.tcp.is_none();
         self.meet_here()?;
         self.is_minding_home = false;
         Ok(())
@@ -227,16 +227,17 @@ impl Exchange {
 
     /// A reduction whose answer is known, to prove that the exchange delivers before a step
     /// relies on it.
-    pub fn rehearse(&mut self) -> Result<(), Fault> {
-        let (seat, leaves) =
-            (self.first_seat + self.rank, self.memory.geometry.leaves.min(self.seats));
-        if seat < leaves {
-            let values = rehearsal::leaf(seat);
+    pub fn self_test(&mut self) -> Result<(), Fault> {
+        let (group_rank, leaves) =
+            (self.first_seat + self.rank, self.memory.shm_layout.leaves.min(self.rank_offsets));
+        if group_rank < leaves {
+            let values = self_test::leaf(group_rank);
             self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
-            self.stack.push(Subtree::leaf(seat), self.top_slot());
+            self.stack.push(Subtree::leaf(group_rank), self.top_slot());
         }
-        let edges: Vec<_> = (0..=self.seats).map(|seat| seat.min(leaves)).collect();
-        rehearsal::check(self.reduce(&edges)?, leaves)
+        let edges: Vec<_> =
+            (0..=self.rank_offsets).map(|group_rank| group_rank.min(leaves)).collect();
+        self_test::check(self.reduce(&edges)?, leaves)
     }
 
     /// Gives every rank the first seat's bytes. There must be one for each float of a sum.
@@ -245,7 +246,7 @@ impl Exchange {
             self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
             self.stack.push(Subtree::leaf(0), self.top_slot());
         }
-        let edges: Vec<_> = (0..=self.seats).map(|seat| seat.min(1)).collect();
+        let edges: Vec<_> = (0..=self.rank_offsets).map(|group_rank| group_rank.min(1)).collect();
         bytes.iter_mut().zip(self.reduce(&edges)?).for_each(|(byte, &value)| *byte = value as u8);
         Ok(())
     }
@@ -253,17 +254,17 @@ impl Exchange {
     /// The seats that have not come to this rank's latest meeting. A machine stands as its first.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
         let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
-        let ranks = (0..self.memory.geometry.ranks).filter(|_| !self.is_minding_home);
+        let ranks = (0..self.memory.shm_layout.ranks).filter(|_| !self.is_minding_home);
         let here = ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before);
-        let abroad = self.bridge.iter().flat_map(|bridge| bridge.awaited.iter().copied());
+        let abroad = self.tcp.iter().flat_map(|tcp| tcp.awaited.iter().copied());
         here.map(|peer| self.first_seat + peer).chain(abroad)
     }
 
     /// Returns once every rank of every machine has come to this meeting.
-    pub fn meet(&mut self) -> Result<(), Fault> {
+    pub fn barrier(&mut self) -> Result<(), Fault> {
         self.meet_here()?;
         match self.has_neighbours() {
-            true => self.abroad(|bridge, memory| bridge.meet(memory.pulse())),
+            true => self.abroad(|tcp, memory| tcp.barrier(memory.pulse())),
             false => Ok(()),
         }
     }
@@ -275,7 +276,7 @@ impl Exchange {
         let _ = futex::wake(mine, futex::Flags::empty(), i32::MAX as u32);
 
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
-        for peer in 0..self.memory.geometry.ranks {
+        for peer in 0..self.memory.shm_layout.ranks {
             let theirs = self.memory.meetings(peer);
             let limit = Some((self.patience, PATIENCE_SETTING));
             Wait { name: "peers at the reduction", limit, cancel: &self.cancel }.until(

@@ -20,14 +20,14 @@ use trainer_net::{Channel, RECORD, Writer};
 
 use crate::shared_memory::{PATIENCE_SETTING, SPIN};
 use crate::tree::{Stack, finishing_joins, subtrees};
-use crate::{Switchboard, Wiring};
+use crate::{PeerListener, Topology};
 
 /// The floats of a bucket, which stays in the cache from the wire to the sum.
 const BUCKET: usize = 8 * RECORD / size_of::<f32>();
 /// But with many machines a share is at least this, to be worth a call to the kernel.
 const SMALLEST_SHARE: usize = 1 << 12;
 
-enum Line {
+enum Connection {
     Awaited,
     Open(Box<Channel>),
     /// Its rank has most likely died or been halted, and then this one is halted too.
@@ -119,9 +119,9 @@ fn add_up(places: &mut [&mut [f32]], joins: &[(usize, usize)], mut home: usize) 
     }
 }
 
-pub(crate) struct Bridge {
-    wiring: Wiring,
-    lines: Vec<Line>,
+pub(crate) struct TcpAllReduce {
+    topology: Topology,
+    lines: Vec<Connection>,
     take_line: Box<dyn Fn(usize) -> Option<io::Result<Channel>> + Send>,
     /// This machine's share of a bucket of each subtree of the others.
     landing: Vec<f32>,
@@ -134,18 +134,18 @@ pub(crate) struct Bridge {
     cancel: Cancel,
 }
 
-impl Bridge {
+impl TcpAllReduce {
     pub fn open(
-        switchboard: &Switchboard,
-        wiring: Wiring,
+        peer_listener: &PeerListener,
+        topology: Topology,
         [patience, grace]: [Time; 2],
         cancel: Cancel,
     ) -> io::Result<Self> {
-        switchboard.call_round(&wiring, &cancel)?;
+        peer_listener.call_round(&topology, &cancel)?;
         Ok(Self {
-            lines: wiring.addresses.iter().map(|_| Line::Awaited).collect(),
-            take_line: Box::new(switchboard.lines_of(wiring.generation)),
-            wiring,
+            lines: topology.addresses.iter().map(|_| Connection::Awaited).collect(),
+            take_line: Box::new(peer_listener.lines_of(topology.generation)),
+            topology,
             landing: Vec::new(),
             awaited: Vec::new(),
             bytes_sent: 0,
@@ -160,7 +160,7 @@ impl Bridge {
     }
 
     /// Returns once every machine has come to this meeting.
-    pub fn meet(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
+    pub fn barrier(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
         let (mut heard, mut traffic) = (vec![0; self.lines.len()], self.no_traffic());
         for (traffic, byte) in traffic.iter_mut().zip(heard.chunks_mut(1)) {
             (traffic.outgoing, traffic.incoming) = (vec![Part::Kept(&[0])], vec![byte]);
@@ -177,8 +177,9 @@ impl Bridge {
         own: &mut [&mut [f32]],
         pulse: &AtomicU64,
     ) -> Result<(), Fault> {
-        let (me, machines) = (self.wiring.machine, self.lines.len());
-        let edges: Vec<_> = self.wiring.seats.iter().map(|&seat| edges[seat]).collect();
+        let (me, machines) = (self.topology.machine, self.lines.len());
+        let edges: Vec<_> =
+            self.topology.rank_offsets.iter().map(|&group_rank| edges[group_rank]).collect();
         let held: Vec<_> = edges.windows(2).map(|it| subtrees(it[0]..it[1]).count()).collect();
         // Subtrees are numbered from the first machine's first.
         let firsts: Vec<_> =
@@ -243,7 +244,7 @@ impl Bridge {
 
     /// Sends and receives all of it, with every machine at once.
     fn carry(&mut self, mut traffic: Vec<Traffic>, pulse: &AtomicU64) -> Result<(), Fault> {
-        traffic[self.wiring.machine] = Traffic::default();
+        traffic[self.topology.machine] = Traffic::default();
         for Traffic { outgoing, incoming, .. } in &mut traffic {
             outgoing.retain(|part| part.len() > 0);
             incoming.retain(|part| !part.is_empty());
@@ -270,7 +271,7 @@ impl Bridge {
             moved(pulse, &mut seen)
         });
         let unfinished = traffic.iter().enumerate().filter(|(_, traffic)| !traffic.is_done());
-        self.awaited = unfinished.map(|(machine, _)| self.wiring.seats[machine]).collect();
+        self.awaited = unfinished.map(|(machine, _)| self.topology.rank_offsets[machine]).collect();
         carried?
     }
 
@@ -279,25 +280,25 @@ impl Bridge {
         for (machine, (line, traffic)) in self.lines.iter_mut().zip(traffic).enumerate() {
             let moved = match line {
                 _ if traffic.is_done() => continue,
-                Line::Awaited => (self.take_line)(machine).map_or(Ok(false), |channel| {
+                Connection::Awaited => (self.take_line)(machine).map_or(Ok(false), |channel| {
                     let channel = channel?;
                     channel.socket().set_nonblocking(true)?;
-                    *line = Line::Open(channel.into());
+                    *line = Connection::Open(channel.into());
                     Ok(true)
                 }),
-                Line::Open(channel) => traffic.advance(channel),
-                Line::Broken(since, why) => {
+                Connection::Open(channel) => traffic.advance(channel),
+                Connection::Broken(since, why) => {
                     if since.read() < self.grace {
                         continue;
                     }
-                    let address = self.wiring.addresses[machine];
+                    let address = self.topology.addresses[machine];
                     let message = format_args!("the connection to {address} failed: {why}");
                     return Err(Fault::new(FaultKind::RankStall, message));
                 }
             };
             match moved {
                 Ok(moved) => has_moved |= moved,
-                Err(why) => *line = Line::Broken(AwakeClock::start(), why),
+                Err(why) => *line = Connection::Broken(AwakeClock::start(), why),
             }
         }
         Ok(has_moved)
@@ -311,10 +312,10 @@ impl Bridge {
             wanted.set(PollFlags::OUT, traffic.is_sending());
             wanted.set(PollFlags::IN, !traffic.incoming.is_empty());
             match line {
-                Line::Open(channel) => sockets.push(PollFd::new(&**channel.socket(), wanted)),
+                Connection::Open(channel) => sockets.push(PollFd::new(&**channel.socket(), wanted)),
                 // Another thread brings it, which no socket here would tell.
-                Line::Awaited => slice = slice.min(Duration::from_millis(1)),
-                Line::Broken(..) => {}
+                Connection::Awaited => slice = slice.min(Duration::from_millis(1)),
+                Connection::Broken(..) => {}
             }
         }
         // Timed out, interrupted or ready: the next advance tells.

@@ -34,21 +34,27 @@ fn seated(
     length: usize,
     leaves: usize,
     [patience, grace]: [Time; 2],
-) -> Vec<Exchange> {
+) -> Vec<ShmAllReduce> {
     let (ip, secret) = (Ipv4Addr::LOCALHOST.into(), Secret::new(&[7; 16]).unwrap());
     let boards: Vec<_> =
-        machines.iter().map(|_| Switchboard::open(ip, secret.clone()).unwrap()).collect();
+        machines.iter().map(|_| PeerListener::open(ip, secret.clone()).unwrap()).collect();
     let addresses: Vec<_> = boards.iter().map(|it| SocketAddr::new(ip, it.port)).collect();
-    let seats: Vec<_> = (0..=machines.len()).map(|nth| machines[..nth].iter().sum()).collect();
+    let rank_offsets: Vec<_> =
+        (0..=machines.len()).map(|nth| machines[..nth].iter().sum()).collect();
     let mut ends = Vec::new();
     for (machine, &ranks) in machines.iter().enumerate() {
-        let geometry = Geometry { ranks, length, leaves };
-        let shared = geometry.allocate().unwrap();
+        let shm_layout = ShmLayout { ranks, length, leaves };
+        let shared = shm_layout.allocate().unwrap();
         ends.extend((0..ranks).map(|rank| {
-            let (seats, addresses) = (seats.clone(), addresses.clone());
-            let end = Exchange::join(&shared, geometry, rank, patience, Cancel::default()).unwrap();
-            end.across(&boards[machine], Wiring { generation: 1, seats, addresses, machine }, grace)
-                .unwrap()
+            let (rank_offsets, addresses) = (rank_offsets.clone(), addresses.clone());
+            let end =
+                ShmAllReduce::join(&shared, shm_layout, rank, patience, Cancel::default()).unwrap();
+            end.across(
+                &boards[machine],
+                Topology { generation: 1, rank_offsets, addresses, machine },
+                grace,
+            )
+            .unwrap()
         }));
     }
     ends
@@ -57,15 +63,16 @@ fn seated(
 /// Reduces each number of leaves in turn, and gives the most bytes that a rank sent.
 fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
     let mut ends = seated(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
-    let seats = ends.len();
+    let rank_offsets = ends.len();
     let sums = counts.iter().map(|&leaves| (0..length).map(|at| tree_sum(0..leaves, at)).collect());
     let sums: Vec<Vec<_>> = sums.collect();
-    let take_part = |seat: usize, end: &mut Exchange| {
-        end.rehearse().and_then(|()| end.meet()).unwrap();
+    let take_part = |group_rank: usize, end: &mut ShmAllReduce| {
+        end.self_test().and_then(|()| end.barrier()).unwrap();
         let before = end.bytes_sent();
         for (leaves, expected) in counts.iter().zip(&sums) {
-            let edges: Vec<_> = (0..=seats).map(|seat| seat * leaves / seats).collect();
-            for leaf in edges[seat]..edges[seat + 1] {
+            let edges: Vec<_> =
+                (0..=rank_offsets).map(|group_rank| group_rank * leaves / rank_offsets).collect();
+            for leaf in edges[group_rank]..edges[group_rank + 1] {
                 end.next_leaf().iter_mut().zip(0..).for_each(|(it, at)| *it = value(leaf, at));
                 let add = |into: &mut [f32], from: &[f32]| {
                     into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
@@ -80,7 +87,7 @@ fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
     thread::scope(|scope| {
         let ends = ends.iter_mut().enumerate();
         let threads: Vec<_> =
-            ends.map(|(seat, end)| scope.spawn(move || take_part(seat, end))).collect();
+            ends.map(|(group_rank, end)| scope.spawn(move || take_part(group_rank, end))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).max().unwrap()
     })
 }
@@ -113,8 +120,9 @@ fn a_wait_for_an_absent_peer_ends_and_names_it() {
         assert!(ends[0].absent().eq([1]));
     }
 
-    let (geometry, cancel) = (Geometry { ranks: 2, length: 1, leaves: 1 }, Cancel::default());
-    let end = Exchange::join(&geometry.allocate().unwrap(), geometry, 0, PATIENT, cancel.clone());
+    let (shm_layout, cancel) = (ShmLayout { ranks: 2, length: 1, leaves: 1 }, Cancel::default());
+    let end =
+        ShmAllReduce::join(&shm_layout.allocate().unwrap(), shm_layout, 0, PATIENT, cancel.clone());
     cancel.cancel();
     assert_eq!(end.unwrap().reduce(&[0, 0, 1]).unwrap_err().kind, FaultKind::Cancelled);
 }
@@ -122,23 +130,29 @@ fn a_wait_for_an_absent_peer_ends_and_names_it() {
 #[test]
 fn a_connection_that_breaks_is_named_after_the_grace() {
     let [mut first, mut second] = seated(&[1, 1], 2, 1, [PATIENT, BRIEF]).try_into().ok().unwrap();
-    let leaving = thread::spawn(move || second.meet());
-    first.meet().and(leaving.join().unwrap()).unwrap();
-    let fault = first.meet().unwrap_err();
+    let leaving = thread::spawn(move || second.barrier());
+    first.barrier().and(leaving.join().unwrap()).unwrap();
+    let fault = first.barrier().unwrap_err();
     assert!(fault.message.contains("the connection to 127.0.0.1:"), "{fault}");
     assert!(first.absent().eq([1]));
 }
 
 #[test]
 fn a_port_that_cannot_be_reached_is_named_with_the_cause() {
-    let (ip, geometry) = (Ipv4Addr::LOCALHOST.into(), Geometry { ranks: 1, length: 1, leaves: 1 });
+    let (ip, shm_layout) =
+        (Ipv4Addr::LOCALHOST.into(), ShmLayout { ranks: 1, length: 1, leaves: 1 });
     let [ours, other] =
-        [7, 8].map(|byte| Switchboard::open(ip, Secret::new(&[byte; 16]).unwrap()).unwrap());
+        [7, 8].map(|byte| PeerListener::open(ip, Secret::new(&[byte; 16]).unwrap()).unwrap());
     let addresses = [&other, &ours].map(|it| SocketAddr::new(ip, it.port)).into();
-    let wiring = Wiring { generation: 1, seats: vec![0, 1, 2], addresses, machine: 1 };
-    let end =
-        Exchange::join(&geometry.allocate().unwrap(), geometry, 0, PATIENT, Cancel::default());
-    let fault = end.unwrap().across(&ours, wiring, BRIEF).unwrap().meet().unwrap_err();
+    let topology = Topology { generation: 1, rank_offsets: vec![0, 1, 2], addresses, machine: 1 };
+    let end = ShmAllReduce::join(
+        &shm_layout.allocate().unwrap(),
+        shm_layout,
+        0,
+        PATIENT,
+        Cancel::default(),
+    );
+    let fault = end.unwrap().across(&ours, topology, BRIEF).unwrap().barrier().unwrap_err();
     assert!(
         fault.message.ends_with(&format!(":{} failed: it has another secret", other.port)),
         "{fault}"

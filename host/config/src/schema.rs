@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use serde_json::{Map, Value as Json};
-use trainer_base::output::say_table;
+use trainer_base::output::print_table;
 use trainer_base::text::clipped;
 
 /// A plugin that lists more is not describing a table that people write.
@@ -62,14 +62,14 @@ impl Keys {
         Self { all, is_open, example: whole.unwrap_or_else(|| of_required().collect()) }
     }
 
-    pub fn say(&self, indent: &str) {
+    pub fn print_line(&self, indent: &str) {
         let rows = self.all.iter().map(|key| {
             let unset = if key.required { "required" } else { "-" };
             let default = key.default.as_deref().unwrap_or(unset);
             [&key.name, &key.type_name, default, &key.meaning].map(String::from)
         });
         let heads = ["KEY", "TYPE", "DEFAULT", "MEANING"].map(String::from);
-        say_table(indent, [heads].into_iter().chain(rows));
+        print_table(indent, [heads].into_iter().chain(rows));
     }
 }
 

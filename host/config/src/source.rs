@@ -11,7 +11,7 @@ use toml::{Table, Value};
 use trainer_base::files::{NOT_FOUND, read_file};
 use trainer_base::limits::CONFIG_BYTES;
 use trainer_base::text::{decode, nearest, with_suggestion};
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_core::Error;
 use trainer_weights::HubFile;
 
@@ -30,9 +30,10 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn load(path: &Path, overrides: &[String]) -> Result<(Self, Config), Refusal> {
-        let refuse =
-            |cause: &dyn Display| Refusal::new(format_args!("config {}", path.display()), cause);
+    pub fn load(path: &Path, overrides: &[String]) -> Result<(Self, Config), ConfigError> {
+        let refuse = |cause: &dyn Display| {
+            ConfigError::new(format_args!("config {}", path.display()), cause)
+        };
         let bytes = read_file(path, CONFIG_BYTES, Limits::default().io).map_err(|why| {
             let is_new_here = path == Path::new(DEFAULT_FILE) && why.starts_with(NOT_FOUND);
             refuse(&why).with_lines(is_new_here.then(|| "`trainer init` writes one.".into()))
@@ -48,7 +49,7 @@ impl Source {
         text: String,
         base: PathBuf,
         overrides: &[String],
-    ) -> Result<(Self, Config), Refusal> {
+    ) -> Result<(Self, Config), ConfigError> {
         let mut source =
             Self { path: path.into(), text, overridden: Vec::new(), stand_in: None, base };
         let mut root = Value::Table(source.parse()?);
@@ -58,7 +59,7 @@ impl Source {
             }
         }
         for assignment in overrides {
-            let refuse = |why| Refusal::new(format_args!("--set {assignment}"), why);
+            let refuse = |why| ConfigError::new(format_args!("--set {assignment}"), why);
             source.overridden.push(assign(&mut root, assignment).map_err(refuse)?);
         }
         let config = typed(root).and_then(|mut config| config.settle().map(|()| config));
@@ -78,44 +79,44 @@ impl Source {
         Self { stand_in: Some((table, flag)), ..self }
     }
 
-    fn parse(&self) -> Result<Table, Refusal> {
+    fn parse(&self) -> Result<Table, ConfigError> {
         self.text.parse().map_err(|error: toml::de::Error| {
             let offset = error.span().map_or(0, |span| span.start);
             let line = self.text.lines().nth(self.line_and_column(offset).0 - 1);
             let shown = line.map(|line| line.trim().chars().take(200).collect());
-            Refusal::new(self.position(offset), error.message().trim()).with_lines(shown)
+            ConfigError::new(self.position(offset), error.message().trim()).with_lines(shown)
         })
     }
 
-    pub fn refuse(&self, key: &str, cause: impl Display) -> Refusal {
+    pub fn refuse(&self, key: &str, cause: impl Display) -> ConfigError {
         let covers = |outer: &str, inner: &str| {
             inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
         if let Some((table, flag)) = &self.stand_in
             && matches!(key.strip_prefix(table), Some("" | ".path"))
         {
-            return Refusal::new(flag, cause);
+            return ConfigError::new(flag, cause);
         }
         let (offset, is_written) = self.find(key);
         let by_flag =
             self.overridden.iter().rfind(|set| covers(set, key) || !is_written && covers(key, set));
         let place = match (by_flag, offset) {
             (Some(set), _) if set == key => {
-                return Refusal::new(format_args!("--set {key}"), cause);
+                return ConfigError::new(format_args!("--set {key}"), cause);
             }
             (Some(set), _) => format!("--set {set}"),
             (None, Some(offset)) => self.position(offset),
             (None, None) => self.path.display().to_string(),
         };
         if key.is_empty() {
-            Refusal::new(place, cause)
+            ConfigError::new(place, cause)
         } else {
-            Refusal::new(format_args!("{place}: {key}"), cause)
+            ConfigError::new(format_args!("{place}: {key}"), cause)
         }
     }
 
     /// For an error whose key is relative to the table `table`.
-    pub fn refuse_error(&self, table: &str, error: &Error) -> Refusal {
+    pub fn refuse_error(&self, table: &str, error: &Error) -> ConfigError {
         self.refuse(&Self::key_within(table, error.key.as_deref()), &error.message)
     }
 

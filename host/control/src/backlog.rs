@@ -6,16 +6,19 @@ use std::collections::VecDeque;
 use trainer_base::Fault;
 
 use crate::planner::{Done, Job};
-use crate::{BadSample, Batching, Occasion, Order, Outcome, Pass, SetAside, StateId, Task, Work};
+use crate::{
+    BadSample, Batching, CheckpointReason, Order, Outcome, Pass, SkippedSamples, StateId, Task,
+    Work,
+};
 
 pub(crate) struct Pending {
     pub job: Job,
     /// For a verification: the checkpoints to make of it.
-    pub occasions: Vec<Occasion>,
+    pub reasons: Vec<CheckpointReason>,
     /// Samples that have failed in this job. They are left out from here on.
     pub bad_samples: Vec<BadSample>,
     pub was_not_finite: bool,
-    pub remedy: Remedy,
+    pub remedy: Fallback,
     /// In the latest deal. Until it is dealt again, some rank may yet turn out to have applied it.
     is_skipped: bool,
     /// Likewise. Its ranks then take no later order.
@@ -26,7 +29,7 @@ pub(crate) struct Pending {
 
 /// What is dealt in place of a step that is not finite.
 #[derive(Default)]
-pub(crate) enum Remedy {
+pub(crate) enum Fallback {
     #[default]
     None,
     /// With the fault that awaits its verdict.
@@ -89,22 +92,29 @@ pub(crate) struct Backlog {
     members: Vec<usize>,
     /// Ranks below this are on the driver's own machine.
     home: usize,
-    dealt: u64,
+    assigned: u64,
 }
 
 impl Backlog {
     pub fn new(batching: Batching, home: usize) -> Self {
-        Self { batching, jobs: VecDeque::new(), generation: 0, members: Vec::new(), home, dealt: 0 }
+        Self {
+            batching,
+            jobs: VecDeque::new(),
+            generation: 0,
+            members: Vec::new(),
+            home,
+            assigned: 0,
+        }
     }
 
-    /// Gives its place, for [`deal`](Self::deal).
-    pub fn push(&mut self, job: Job, occasions: Vec<Occasion>) -> usize {
+    /// Gives its place, for [`assign`](Self::assign).
+    pub fn push(&mut self, job: Job, reasons: Vec<CheckpointReason>) -> usize {
         self.jobs.push_back(Pending {
             job,
-            occasions,
+            reasons,
             bad_samples: Vec::new(),
             was_not_finite: false,
-            remedy: Remedy::None,
+            remedy: Fallback::None,
             is_skipped: false,
             is_probed: false,
             number: 0,
@@ -115,19 +125,24 @@ impl Backlog {
 
     /// Every job must then be dealt again, in order.
     pub fn begin(&mut self, generation: u64, members: Vec<usize>) {
-        (self.generation, self.members, self.dealt) = (generation, members, 0);
+        (self.generation, self.members, self.assigned) = (generation, members, 0);
     }
 
     /// Each member's order for a job. `copy` is where a verification puts the state.
-    pub fn deal(&mut self, at: usize, aside: &SetAside, copy: StateId) -> Vec<(usize, Order)> {
+    pub fn assign(
+        &mut self,
+        at: usize,
+        aside: &SkippedSamples,
+        copy: StateId,
+    ) -> Vec<(usize, Order)> {
         let (task, parts) = match (self.cut(at, aside, self.members.len()), &self.jobs[at].remedy) {
-            ((Task::Train { step, rates, frozen, .. }, parts), Remedy::Probe(_)) => {
+            ((Task::Train { step, rates, frozen, .. }, parts), Fallback::Probe(_)) => {
                 (Task::Probe { step, rates, frozen }, parts)
             }
             (cut, _) => cut,
         };
-        let (generation, number, pending) = (self.generation, self.dealt, &mut self.jobs[at]);
-        self.dealt += 1;
+        let (generation, number, pending) = (self.generation, self.assigned, &mut self.jobs[at]);
+        self.assigned += 1;
         (pending.number, pending.is_skipped) = (number, matches!(task, Task::Skip { .. }));
         pending.is_probed = matches!(task, Task::Probe { .. });
         pending.shares.clear();
@@ -153,14 +168,14 @@ impl Backlog {
     }
 
     /// The job as one rank would be given it.
-    pub fn whole_order(&self, at: usize, aside: &SetAside) -> Order {
+    pub fn whole_order(&self, at: usize, aside: &SkippedSamples) -> Order {
         let (task, mut parts) = self.cut(at, aside, 1);
         Order { generation: 0, number: 0, task, work: parts.remove(0) }
     }
 
-    fn cut(&self, at: usize, aside: &SetAside, ranks: usize) -> (Task, Vec<Work>) {
+    fn cut(&self, at: usize, aside: &SkippedSamples, ranks: usize) -> (Task, Vec<Work>) {
         let Pending { job, remedy, .. } = &self.jobs[at];
-        if let (Remedy::Skip, Some(step)) = (remedy, job.task.step()) {
+        if let (Fallback::Skip, Some(step)) = (remedy, job.task.step()) {
             return (Task::Skip { step }, vec![Work::default(); ranks]);
         }
         let set = job.task.set();
@@ -169,7 +184,7 @@ impl Backlog {
         let is_hole = |place| aside.holes.contains(&place) || uncommitted.contains(&place);
         let places = job.indices.iter().map(|&index| (!is_hole((set, index))).then_some(index));
         let places: Vec<_> = places.collect();
-        (job.task.clone(), self.batching.deal(job.epoch, job.position, &places, ranks))
+        (job.task.clone(), self.batching.assign(job.epoch, job.position, &places, ranks))
     }
 
     pub fn share(&mut self, generation: u64, number: u64, rank: usize) -> Option<&mut Share> {

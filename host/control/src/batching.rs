@@ -16,7 +16,7 @@ impl Batching {
     }
 
     /// Each rank's work on a batch. The cut does not depend on `ranks`; only the deal does.
-    pub fn deal(
+    pub fn assign(
         &self,
         epoch: u64,
         position: u64,

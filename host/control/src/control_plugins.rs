@@ -6,7 +6,7 @@ use trainer_base::Fault;
 use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
 
 #[derive(Clone, Copy, Debug)]
-pub enum Adviser {
+pub enum ControlPlugin {
     Sampler,
     Scheduler,
 }
@@ -20,7 +20,7 @@ pub struct PluginStates {
 /// The sampler, scheduler, metrics and training set, as the coordinator calls them. What each one
 /// is asked, and in what order, does not depend on timing. A fault from here is final: the call has
 /// been tried again already.
-pub trait Advisers {
+pub trait ControlPlugins {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault>;
     /// Exactly `count` indices.
     fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>, Fault>;
@@ -39,5 +39,5 @@ pub trait Advisers {
     fn states(&mut self) -> Result<PluginStates, Fault>;
     /// Also empties the metrics' tallies.
     fn rewind(&mut self, states: &PluginStates, revision: Option<&Arc<Revision>>);
-    fn blame(&self, adviser: Adviser, how: String) -> Fault;
+    fn blame(&self, plugin: ControlPlugin, how: String) -> Fault;
 }

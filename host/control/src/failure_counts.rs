@@ -7,18 +7,18 @@ use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
 pub(crate) type Place = (u64, u64);
 
 #[derive(Default)]
-pub(crate) struct Strikes {
+pub(crate) struct FailureCounts {
     furthest: Place,
     /// With the generation that each was met in: ranks that fall together are one try.
     faults: Vec<(Place, FaultKind, u64)>,
 }
 
-impl Strikes {
+impl FailureCounts {
     /// Work that is only done again, after a rollback, forgives nothing.
     pub fn commit(&mut self, place: Place) {
         if place > self.furthest {
             self.furthest = place;
-            self.faults.retain(|(struck, ..)| *struck > place);
+            self.faults.retain(|(failed_work, ..)| *failed_work > place);
         }
     }
 

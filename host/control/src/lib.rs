@@ -1,40 +1,40 @@
 //! Every decision of a run, as a state machine with no I/O and no clock.
 //!
-//! A driver feeds the [`Machine`] the ranks' [`Report`]s and the time, and carries out the
-//! [`Action`]s that come back. The plugins that have a say reach it through [`Advisers`].
+//! A driver feeds the [`Coordinator`] the ranks' [`Report`]s and the time, and carries out the
+//! [`Action`]s that come back. The plugins that have a say reach it through [`ControlPlugins`].
 
-mod advisers;
-mod aside;
 mod backlog;
-mod cut;
-mod event;
-mod follower;
+mod batching;
+mod control_plugins;
+mod coordinator;
+mod failure_counts;
 mod health;
-mod machine;
-mod mark;
+mod loss_formula;
+mod notice;
 mod order;
+mod order_gate;
 mod planner;
-mod roster;
+mod rank_table;
 mod sampling;
 mod saving;
 mod schedule;
-mod strikes;
-mod tally;
+mod skipped;
 #[cfg(test)]
 mod tests;
+mod train_state;
 mod trends;
 
-pub use advisers::{Adviser, Advisers, PluginStates};
-pub use aside::{BadSample, EVALUATION_SET, SetAside, TRAINING_SET, allowance};
-pub use cut::Batching;
-pub use event::{Event, Step, Struck};
-pub use follower::Follower;
-pub use machine::{Action, Ending, Machine, Start};
-pub use mark::{Cursor, History, Mark};
+pub use batching::Batching;
+pub use control_plugins::{ControlPlugin, ControlPlugins, PluginStates};
+pub use coordinator::{Action, Coordinator, Ending, Start};
+pub use loss_formula::{EvalTotals, LossFormula};
+pub use notice::{FailedWork, Notice, Step};
 pub use order::{
     Command, Confusion, FIRST_WEIGHTS, Membership, MicroBatch, Order, Outcome, Pass, Phase,
-    RankFacts, Report, Standing, StateId, Task, Work,
+    RankFacts, Report, StateDigest, StateId, Task, Work,
 };
-pub use saving::{Occasion, SavePolicy, Snapshot};
+pub use order_gate::OrderGate;
+pub use saving::{CheckpointReason, SavePolicy, Snapshot};
 pub use schedule::{Freeze, Length, Schedule};
-pub use tally::{Subtotals, Tally};
+pub use skipped::{BadSample, EVALUATION_SET, SkippedSamples, TRAINING_SET, allowance};
+pub use train_state::{Cursor, History, TrainState};

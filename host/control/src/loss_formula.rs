@@ -4,13 +4,13 @@ use crate::{Confusion, Pass};
 
 /// An evaluation's passes so far, added in the order of their samples.
 #[derive(Default)]
-pub struct Subtotals {
+pub struct EvalTotals {
     totals: Vec<f64>,
     pub samples: u64,
     pub confusion: Confusion,
 }
 
-impl Subtotals {
+impl EvalTotals {
     pub fn add(&mut self, pass: &Pass) {
         self.totals.resize(self.totals.len().max(pass.totals.len()), 0.0);
         self.totals.iter_mut().zip(&pass.totals).for_each(|(sum, &part)| *sum += f64::from(part));
@@ -20,21 +20,21 @@ impl Subtotals {
     }
 
     /// The loss, and then its other figures.
-    pub fn figures(&self, tally: &Tally) -> Vec<Figure> {
-        let loss = Figure::new("loss", tally.loss(&self.totals), Better::WhenLower);
-        [vec![loss], tally.figures(&self.totals)].concat()
+    pub fn figures(&self, loss_formula: &LossFormula) -> Vec<Figure> {
+        let loss = Figure::new("loss", loss_formula.loss(&self.totals), Better::WhenLower);
+        [vec![loss], loss_formula.figures(&self.totals)].concat()
     }
 }
 
 /// Turns a loss's totals into its figures: the one place where sums are divided by counts.
 #[derive(Clone, Debug)]
-pub struct Tally {
+pub struct LossFormula {
     pub objective: Objective,
     /// The name of each total, in the order that ranks report them.
     pub names: Vec<String>,
 }
 
-impl Tally {
+impl LossFormula {
     fn ratio(&self, totals: &[f64], name: &str, per: &str) -> Option<f64> {
         let total = |name| totals.get(self.names.iter().position(|other| other == name)?).copied();
         Some(total(name)? / total(per).filter(|&count| count != 0.0)?)

@@ -8,7 +8,7 @@ use crate::{BadSample, Confusion, Order};
 
 /// What has become true.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Event {
+pub enum Notice {
     Step(Step),
     Evaluated {
         evaluation: Evaluation,
@@ -24,14 +24,14 @@ pub enum Event {
         length: u64,
     },
     /// The work that first left this sample out has committed.
-    SetAside(BadSample),
+    SampleSkipped(BadSample),
     /// A new process has the state, and has reduced with its peers.
     Joined {
         rank: usize,
     },
     Fault {
         fault: Fault,
-        struck: Option<Struck>,
+        failed_work: Option<FailedWork>,
         ends_run: bool,
     },
     /// Work has committed since the faults so far.
@@ -65,7 +65,7 @@ pub struct Step {
 
 /// The work that a fault struck, as a lone rank would be given it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Struck {
+pub struct FailedWork {
     pub order: Order,
     pub steps_before: u64,
     pub revision: Option<Arc<Revision>>,

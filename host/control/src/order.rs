@@ -25,7 +25,7 @@ pub type RankFacts = BTreeMap<String, String>;
 
 /// Which state a rank or a copy holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct StateDigest {
     pub step: u64,
     pub digest: u128,
     /// Whether all the parameters are.
@@ -66,7 +66,7 @@ pub struct Membership {
     /// The ranks, in the order in which a batch is dealt to them.
     pub members: Vec<usize>,
     /// The state to take first, for a rank that does not have it.
-    pub restore: Option<(StateId, Standing)>,
+    pub restore: Option<(StateId, StateDigest)>,
     pub revision: Option<Arc<Revision>>,
 }
 
@@ -213,13 +213,13 @@ pub enum Report {
         generation: u64,
         /// The generation that it last joined.
         joined: Option<u64>,
-        standing: Option<Standing>,
+        state_digest: Option<StateDigest>,
         /// The ranks that it was waiting for.
         awaited: Vec<usize>,
     },
     Handed {
         into: StateId,
-        standing: Standing,
+        state_digest: StateDigest,
     },
     /// The process cannot go on.
     Broken(Fault),
@@ -231,7 +231,7 @@ pub struct Outcome {
     pub totals: Vec<f32>,
     pub gradient_norm: f64,
     /// After a verification.
-    pub standing: Option<Standing>,
+    pub state_digest: Option<StateDigest>,
     /// After a probe: a fault for each sample that it has found, and whether any passed.
     pub not_finite: Vec<Fault>,
     pub has_finite_sample: bool,

@@ -3,7 +3,7 @@
 use crate::{Membership, Order, Task};
 
 #[derive(Clone, Debug, Default)]
-pub struct Follower {
+pub struct OrderGate {
     /// The generation that it last joined.
     pub joined: Option<u64>,
     /// The steps that its state has been through. `None` while it has no whole state.
@@ -12,10 +12,10 @@ pub struct Follower {
     next: Option<u64>,
 }
 
-impl Follower {
+impl OrderGate {
     /// Call it once the state that the membership names is in place.
     pub fn join(&mut self, membership: &Membership) {
-        self.step = membership.restore.map(|(_, standing)| standing.step).or(self.step);
+        self.step = membership.restore.map(|(_, state_digest)| state_digest.step).or(self.step);
         (self.joined, self.next) = (Some(membership.generation), Some(0));
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::health::Health;
 use crate::trends::Growth;
-use crate::{Standing, strikes};
+use crate::{StateDigest, failure_counts};
 
 pub(crate) struct Process {
     pub health: Health,
@@ -20,7 +20,7 @@ pub(crate) struct Process {
 
 #[derive(Clone, Default)]
 pub(crate) struct Answer {
-    pub standing: Option<Standing>,
+    pub state_digest: Option<StateDigest>,
     pub awaited: Vec<usize>,
 }
 
@@ -30,12 +30,12 @@ struct Place {
     process: Option<Process>,
     failed_starts: usize,
     /// The work at which it was last lost, and how many times.
-    losses: (strikes::Place, usize),
+    losses: (failure_counts::Place, usize),
 }
 
-pub(crate) struct Roster(Vec<Place>);
+pub(crate) struct RankTable(Vec<Place>);
 
-impl Roster {
+impl RankTable {
     pub fn new(ranks: usize) -> Self {
         Self((0..ranks).map(|_| Place::default()).collect())
     }
@@ -69,7 +69,7 @@ impl Roster {
     }
 
     /// Notes the loss of a process that was at work, and gives the rank's count for that work.
-    pub fn count_loss(&mut self, rank: usize, work: strikes::Place) -> usize {
+    pub fn count_loss(&mut self, rank: usize, work: failure_counts::Place) -> usize {
         let losses = &mut self.0[rank].losses;
         *losses = (work, if losses.0 == work { losses.1 + 1 } else { 1 });
         losses.1
@@ -96,9 +96,9 @@ impl Roster {
     }
 
     /// Each member that has said which state it holds.
-    pub fn standings(&self) -> impl Iterator<Item = (usize, Standing)> {
+    pub fn state_digests(&self) -> impl Iterator<Item = (usize, StateDigest)> {
         self.members()
-            .filter_map(|(rank, process)| Some((rank, process.answer.as_ref()?.standing?)))
+            .filter_map(|(rank, process)| Some((rank, process.answer.as_ref()?.state_digest?)))
     }
 
     /// Whether some rank is still on its first attempt to start.

@@ -7,7 +7,7 @@ use trainer_base::Fault;
 use trainer_base::limits::SAMPLER_PAGE;
 use trainer_core::{Epoch, EpochPlan};
 
-use crate::{Adviser, Advisers};
+use crate::{ControlPlugin, ControlPlugins};
 
 /// An epoch that is resumed within this many samples of its start has its earlier indices asked for
 /// again, so that a repeat of one is still caught.
@@ -36,19 +36,23 @@ impl EpochOrder {
         self.plan.length - self.position
     }
 
-    pub fn take(&mut self, most: usize, advisers: &mut impl Advisers) -> Result<Vec<u64>, Fault> {
+    pub fn take(
+        &mut self,
+        most: usize,
+        control_plugins: &mut impl ControlPlugins,
+    ) -> Result<Vec<u64>, Fault> {
         let count = self.left().min(most as u64) as usize;
         while self.ahead.len() < count {
             let first = self.paged;
             let size = (self.plan.length - first).min(SAMPLER_PAGE as u64) as usize;
-            let page = advisers.page(self.epoch, first, size)?;
-            check_range(&page, self.epoch.dataset_length, advisers)?;
+            let page = control_plugins.page(self.epoch, first, size)?;
+            check_range(&page, self.epoch.dataset_length, control_plugins)?;
             if let Some(index) =
                 page.iter().find(|&&index| self.plan.distinct && self.repeats(index))
             {
                 let how =
                     format!("it promised distinct indices, and gave {index} twice in one epoch");
-                return Err(advisers.blame(Adviser::Sampler, how));
+                return Err(control_plugins.blame(ControlPlugin::Sampler, how));
             }
             self.paged += size as u64;
             self.ahead.extend(page.into_iter().skip(self.position.saturating_sub(first) as usize));
@@ -66,9 +70,9 @@ impl EpochOrder {
 pub(crate) fn check_range(
     indices: &[u64],
     length: u64,
-    advisers: &impl Advisers,
+    control_plugins: &impl ControlPlugins,
 ) -> Result<(), Fault> {
     let Some(index) = indices.iter().find(|&&index| index >= length) else { return Ok(()) };
     let how = format!("it gave index {index}, and the dataset has {length} samples");
-    Err(advisers.blame(Adviser::Sampler, how))
+    Err(control_plugins.blame(ControlPlugin::Sampler, how))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use trainer_core::{Better, Evaluation};
 
-use crate::{Mark, Standing, StateId};
+use crate::{StateDigest, StateId, TrainState};
 
 /// States are compared this often, unless that would take more than a hundredth of the time.
 const VERIFY_EVERY: Duration = Duration::from_secs(1);
@@ -17,12 +17,12 @@ const VERIFY_AT_LEAST: Duration = Duration::from_secs(300);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub id: StateId,
-    pub standing: Standing,
-    pub mark: Mark,
+    pub state_digest: StateDigest,
+    pub train_state: TrainState,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Occasion {
+pub enum CheckpointReason {
     /// The latest state: at an interval, or because the run ends.
     Latest,
     Best {
@@ -48,7 +48,7 @@ pub(crate) struct Saving {
     saved_at: Duration,
     verify_at: Duration,
     /// Checkpoints to make of the state as it will be after the jobs issued so far.
-    wanted: Vec<Occasion>,
+    wanted: Vec<CheckpointReason>,
 }
 
 impl Saving {
@@ -64,7 +64,7 @@ impl Saving {
     pub fn on_issue(&mut self, step: u64, now: Duration) {
         if self.is_kept(step) || self.policy.every.is_some_and(|time| now - self.saved_at >= time) {
             self.saved_at = now;
-            self.wanted.push(Occasion::Latest);
+            self.wanted.push(CheckpointReason::Latest);
         }
     }
 
@@ -78,13 +78,14 @@ impl Saving {
                 Better::WhenLower => figure.value < best,
             };
             if figure.value.is_finite() && best.is_none_or(beats) {
-                self.wanted.push(Occasion::Best { metric: metric.clone(), value: figure.value });
+                self.wanted
+                    .push(CheckpointReason::Best { metric: metric.clone(), value: figure.value });
             }
         }
     }
 
     /// The occasions of a verification that is due now, which may be none.
-    pub fn due(&mut self, now: Duration, has_stepped: bool) -> Option<Vec<Occasion>> {
+    pub fn due(&mut self, now: Duration, has_stepped: bool) -> Option<Vec<CheckpointReason>> {
         let is_due = !self.wanted.is_empty() || has_stepped && now >= self.verify_at;
         is_due.then(|| {
             self.verify_at = Duration::MAX;
@@ -103,15 +104,15 @@ impl Saving {
     }
 
     /// Notes a checkpoint, and says whether it still has to be made.
-    pub fn claim(&mut self, occasion: &Occasion, step: u64) -> bool {
-        match occasion {
-            Occasion::Latest => self.policy.saved.replace(step) != Some(step),
-            Occasion::Best { metric, value } => {
+    pub fn claim(&mut self, reason: &CheckpointReason, step: u64) -> bool {
+        match reason {
+            CheckpointReason::Latest => self.policy.saved.replace(step) != Some(step),
+            CheckpointReason::Best { metric, value } => {
                 let kept = self.policy.best.iter_mut().filter(|(name, _)| name == metric);
                 kept.for_each(|(_, best)| *best = Some(*value));
                 true
             }
-            Occasion::Fault => true,
+            CheckpointReason::Fault => true,
         }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
-use crate::{Batching, Cursor, Mark, Tally};
+use crate::{Batching, Cursor, LossFormula, TrainState};
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -17,7 +17,7 @@ pub struct Schedule {
     pub eval_every_steps: u64,
     /// For each group of parameters, when it is frozen.
     pub groups: Vec<Freeze>,
-    pub tally: Tally,
+    pub loss_formula: LossFormula,
     /// For a dry run: the step that it ends after, with the rates of the whole run.
     pub cut_short_at: Option<u64>,
     pub limits: Limits,
@@ -44,7 +44,11 @@ impl Schedule {
     }
 
     /// Whether its last groups would have been frozen in the same steps so far as `others` were.
-    pub fn froze_as(&self, others: &[Freeze], Mark { cursor, history, .. }: &Mark) -> bool {
+    pub fn froze_as(
+        &self,
+        others: &[Freeze],
+        TrainState { cursor, history, .. }: &TrainState,
+    ) -> bool {
         history.steps(cursor.step).map(|it| cursor.length.plan(it)).all(|progress| {
             let mut pairs = self.groups.iter().rev().zip(others.iter().rev());
             pairs.all(|(one, other)| one.holds(&progress) == other.holds(&progress))

@@ -15,14 +15,14 @@ pub struct BadSample {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct SetAside {
+pub struct SkippedSamples {
     /// Every sample that was ever set aside, once, in order.
     pub samples: Vec<BadSample>,
     /// The dataset and index of those that leave a hole now.
     pub holes: HashSet<(usize, u64)>,
 }
 
-impl SetAside {
+impl SkippedSamples {
     /// Says whether the sample is new to the list.
     pub(crate) fn add(&mut self, sample: &BadSample) -> bool {
         let is_new = self.list(sample);

@@ -9,15 +9,15 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Fault;
 use trainer_core::{Decision, EpochPlan, Evaluation, Key, Observation, Progress, Revision};
 
-use crate::{Advisers, Length, PluginStates, SetAside};
+use crate::{ControlPlugins, Length, PluginStates, SkippedSamples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Mark {
+pub struct TrainState {
     pub cursor: Cursor,
     pub history: History,
     /// What the sampler will be shown at the end of the epoch.
     pub observed: Vec<Arc<Observation>>,
-    pub set_aside: Arc<SetAside>,
+    pub skipped_samples: Arc<SkippedSamples>,
     pub skipped_steps: Vec<u64>,
 }
 
@@ -82,20 +82,20 @@ impl Cursor {
         &self,
         length: Length,
         history: &History,
-        advisers: &mut impl Advisers,
+        control_plugins: &mut impl ControlPlugins,
     ) -> Result<Option<Self>, Fault> {
         let (mut evaluations, mut hash) = (history.evaluations.iter().peekable(), Key::default());
         for progress in history.steps(self.step) {
             while let Some(evaluation) = evaluations.next_if(|it| it.step <= progress.step) {
-                advisers.observe_evaluation(evaluation)?;
+                control_plugins.observe_evaluation(evaluation)?;
             }
-            let Decision::Rates(rates) = advisers.decide(length.plan(progress))? else {
+            let Decision::Rates(rates) = control_plugins.decide(length.plan(progress))? else {
                 return Ok(None);
             };
             hash = with_rates(hash, &rates);
         }
         let plugins =
-            PluginStates { scheduler: advisers.states()?.scheduler, ..self.plugins.clone() };
+            PluginStates { scheduler: control_plugins.states()?.scheduler, ..self.plugins.clone() };
         Ok((hash == self.rates).then(|| Self { length, plugins, ..self.clone() }))
     }
 }

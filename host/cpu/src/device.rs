@@ -10,20 +10,20 @@ use trainer_core::{
 };
 use trainer_graph::{Device, Layout, OptimizerSpec, Plan, PlanCache, StepResult, check_len};
 
-use crate::abreast::{Abreast, Stride};
 use crate::aligned::Aligned;
+use crate::dispatcher::{Dispatcher, TASK, task_len};
+use crate::fused_batches::{FusedBatches, FusedTask};
 use crate::gemm::MOST_LEAVES;
 use crate::kernels::{self, Workspace};
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
-use crate::processor::{Processor, TASK, task_len};
 
 /// Whose results the arena holds, by the id of the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Idle,
     Paused { plan: u64, key: Key },
-    PausedAbreast { plan: u64, leaves: usize, keys: [Key; MOST_LEAVES] },
+    PausedFused { plan: u64, leaves: usize, keys: [Key; MOST_LEAVES] },
     Finished { plan: u64 },
 }
 
@@ -32,13 +32,13 @@ pub struct Cpu {
     layout: Arc<Layout>,
     state: Aligned,
     optimizer: Optimizer,
-    processor: Processor,
+    dispatcher: Dispatcher,
     workspace: Workspace,
     arena: Aligned,
     stage: Stage,
     /// By the id of a plan, and then by that and a number of micro-batches.
-    most_abreast: PlanCache<u64, usize>,
-    abreast: PlanCache<(u64, usize), Arc<Abreast>>,
+    max_fused: PlanCache<u64, usize>,
+    fused_batches: PlanCache<(u64, usize), Arc<FusedBatches>>,
 }
 
 impl Cpu {
@@ -51,19 +51,19 @@ impl Cpu {
         threads: usize,
         progress: &'static AtomicU64,
     ) -> Result<Self> {
-        let processor = Processor::new(threads, progress)?;
+        let dispatcher = Dispatcher::new(threads, progress)?;
         let mut cpu = Self {
-            state: Aligned::zeros(layout.state_len())?,
+            state: Aligned::zeros(layout.variables_len())?,
             optimizer: Optimizer::new(&layout, optimizer)?,
-            workspace: Workspace::new(&processor)?,
+            workspace: Workspace::new(&dispatcher)?,
             arena: Aligned::default(),
             stage: Stage::Idle,
-            most_abreast: PlanCache::new(CACHED_PLANS),
-            abreast: PlanCache::new(CACHED_PLANS),
-            processor,
+            max_fused: PlanCache::new(CACHED_PLANS),
+            fused_batches: PlanCache::new(CACHED_PLANS),
+            dispatcher,
             layout,
         };
-        cpu.set_state(&state)?;
+        cpu.set_variables(&state)?;
         Ok(cpu)
     }
 
@@ -75,57 +75,57 @@ impl Cpu {
         }
     }
 
-    fn abreast(&mut self, plan: &Plan, leaves: usize) -> Result<Arc<Abreast>> {
-        let make = || Ok(Arc::new(Abreast::new(plan, leaves)));
-        self.abreast.get_or_try_insert(&(plan.id(), leaves), make).cloned()
+    fn fused_batches(&mut self, plan: &Plan, leaves: usize) -> Result<Arc<FusedBatches>> {
+        let make = || Ok(Arc::new(FusedBatches::new(plan, leaves)));
+        self.fused_batches.get_or_try_insert(&(plan.id(), leaves), make).cloned()
     }
 
-    fn run_abreast(
+    fn run_fused(
         &mut self,
         plan: &Plan,
-        strides: &[Stride],
+        strides: &[FusedTask],
         keys: &[Key],
-        sums: &mut [f32],
+        grads: &mut [f32],
     ) -> Result<()> {
-        let Self { processor, workspace, arena, state, .. } = self;
-        let mut memory = Memory { arena, sums, state, constants: plan.constants() };
-        let run = |stride| kernels::run_abreast(processor, workspace, &mut memory, stride, keys);
+        let Self { dispatcher, workspace, arena, state, .. } = self;
+        let mut memory = Memory { arena, grads, state, constants: plan.constants() };
+        let run = |stride| kernels::run_fused(dispatcher, workspace, &mut memory, stride, keys);
         strides.iter().try_for_each(run)
     }
 
     fn memory<'a>(&'a mut self, plan: &'a Plan) -> Memory<'a> {
         let constants = plan.constants();
-        Memory { arena: &mut self.arena, sums: &mut [], state: &self.state, constants }
+        Memory { arena: &mut self.arena, grads: &mut [], state: &self.state, constants }
     }
 }
 
 impl Device for Cpu {
-    type Sums = [f32];
+    type GradBuffer = [f32];
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
         self.stage = Stage::Idle;
         let arena = self.arena.at_least(plan.arena_bytes() / size_of::<f32>())?;
         let constants = plan.constants();
-        let mut memory = Memory { arena, sums: &mut [], state: &self.state, constants };
+        let mut memory = Memory { arena, grads: &mut [], state: &self.state, constants };
         for upload in plan.uploads() {
             with_elements!(&upload.source(batch)?.elements, values => {
                 memory.write(&upload.buffer).copy_from_slice(values);
             });
         }
         for task in &plan.fused()[0] {
-            kernels::run(&self.processor, &mut self.workspace, &mut memory, task, key)?;
+            kernels::run(&self.dispatcher, &mut self.workspace, &mut memory, task, key)?;
         }
         self.stage = Stage::Paused { plan: plan.id(), key };
         Ok(())
     }
 
-    fn most_abreast(&mut self, plan: &Plan) -> usize {
-        let most = || Ok::<_, ()>(Abreast::most(plan, self.layout.sums_len()));
-        self.most_abreast.get_or_try_insert(&plan.id(), most).map_or(1, |&most| most)
+    fn max_fused(&mut self, plan: &Plan) -> usize {
+        let most = || Ok::<_, ()>(FusedBatches::most(plan, self.layout.grad_len()));
+        self.max_fused.get_or_try_insert(&plan.id(), most).map_or(1, |&most| most)
     }
 
-    fn forward_abreast(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
+    fn forward_fused(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
         ensure!(!plan.takes_loss_value(), "a loss in sandbox form takes one micro-batch at a time");
         let (leaves, mut keys) = (batches.len(), [Key::default(); MOST_LEAVES]);
@@ -133,23 +133,23 @@ impl Device for Cpu {
         keys.iter_mut().zip(batches).for_each(|(key, (_, own))| *key = *own);
 
         self.stage = Stage::Idle;
-        let abreast = self.abreast(plan, leaves)?;
-        let arena = self.arena.at_least(abreast.arena_bytes / size_of::<f32>())?;
-        let mut memory = Memory { arena, sums: &mut [], state: &[], constants: &[] };
+        let fused_batches = self.fused_batches(plan, leaves)?;
+        let arena = self.arena.at_least(fused_batches.arena_bytes / size_of::<f32>())?;
+        let mut memory = Memory { arena, grads: &mut [], state: &[], constants: &[] };
         for upload in plan.uploads() {
             let mut sources = [&[][..]; MOST_LEAVES];
             for (bytes, (batch, _)) in sources.iter_mut().zip(batches) {
                 *bytes = with_elements!(&upload.source(batch)?.elements, it => cast_slice(it));
             }
             let each = upload.buffer.bytes();
-            let all = memory.write::<u8>(&abreast.all(upload.buffer));
-            self.processor.chunks(all, task_len(each.max(1), each / 4), &|start, chunk| {
+            let all = memory.write::<u8>(&fused_batches.all(upload.buffer));
+            self.dispatcher.chunks(all, task_len(each.max(1), each / 4), &|start, chunk| {
                 let parts = chunk.chunks_exact_mut(each).zip(&sources[start / each..]);
                 parts.for_each(|(part, source)| part.copy_from_slice(source));
             });
         }
-        self.run_abreast(plan, &abreast.parts[0], &keys[..leaves], &mut [])?;
-        self.stage = Stage::PausedAbreast { plan: plan.id(), leaves, keys };
+        self.run_fused(plan, &fused_batches.parts[0], &keys[..leaves], &mut [])?;
+        self.stage = Stage::PausedFused { plan: plan.id(), leaves, keys };
         Ok(())
     }
 
@@ -174,20 +174,20 @@ impl Device for Cpu {
         &mut self,
         plan: &Plan,
         sandbox: Option<&LossValue>,
-        sums: &mut [f32],
+        grads: &mut [f32],
     ) -> Result<()> {
         ensure!(plan.backward().is_some(), "the plan has no backward pass");
-        check_len("sums", sums, self.layout.sums_len())?;
-        if let Stage::PausedAbreast { plan: id, leaves, keys } = self.stage
+        check_len("sums", grads, self.layout.grad_len())?;
+        if let Stage::PausedFused { plan: id, leaves, keys } = self.stage
             && id == plan.id()
         {
             self.stage = Stage::Idle;
-            let abreast = self.abreast(plan, leaves)?;
-            return self.run_abreast(plan, &abreast.parts[1], &keys[..leaves], sums);
+            let fused_batches = self.fused_batches(plan, leaves)?;
+            return self.run_fused(plan, &fused_batches.parts[1], &keys[..leaves], grads);
         }
         let (key, layout) = (self.paused(plan)?, &*self.layout);
         match sandbox {
-            Some(loss) => plan.accept(layout, loss, &mut sums[layout.totals()])?,
+            Some(loss) => plan.accept(layout, loss, &mut grads[layout.totals()])?,
             None => {
                 ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
             }
@@ -195,14 +195,14 @@ impl Device for Cpu {
 
         self.stage = Stage::Idle;
         let constants = plan.constants();
-        let mut memory = Memory { arena: &mut self.arena, sums, state: &self.state, constants };
+        let mut memory = Memory { arena: &mut self.arena, grads, state: &self.state, constants };
         if let Some(loss) = sandbox {
             for seed in plan.seeds() {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
             }
         }
         for task in &plan.fused()[1] {
-            kernels::run(&self.processor, &mut self.workspace, &mut memory, task, key)?;
+            kernels::run(&self.dispatcher, &mut self.workspace, &mut memory, task, key)?;
         }
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
@@ -210,12 +210,12 @@ impl Device for Cpu {
 
     fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
         check_len("sums", from, into.len())?;
-        self.processor.vector_chunks(
+        self.dispatcher.vector_chunks(
             into,
             TASK,
             #[inline(always)]
-            |start, sums| {
-                for (sum, part) in sums.iter_mut().zip(&from[start..]) {
+            |start, grads| {
+                for (sum, part) in grads.iter_mut().zip(&from[start..]) {
                     *sum += part;
                 }
             },
@@ -223,35 +223,35 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn clear(&mut self, sums: &mut [f32]) -> Result<()> {
-        sums.fill(0.0);
+    fn clear(&mut self, grads: &mut [f32]) -> Result<()> {
+        grads.fill(0.0);
         Ok(())
     }
 
-    fn update(&mut self, sums: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
-        check_len("sums", sums, self.layout.sums_len())?;
+    fn update(&mut self, grads: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
+        check_len("sums", grads, self.layout.grad_len())?;
         check_len("totals", totals, self.layout.total_names().len())?;
-        totals.copy_from_slice(&sums[self.layout.totals()]);
+        totals.copy_from_slice(&grads[self.layout.totals()]);
         self.stage = Stage::Idle;
-        self.optimizer.step(&self.processor, &self.layout, &mut self.state, sums, rates)
+        self.optimizer.step(&self.dispatcher, &self.layout, &mut self.state, grads, rates)
     }
 
     fn state(&mut self) -> Result<&[f32]> {
         Ok(&self.state)
     }
 
-    fn set_state(&mut self, state: &[f32]) -> Result<()> {
-        check_len("state", state, self.layout.state_len())?;
+    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
+        check_len("state", state, self.layout.variables_len())?;
         self.stage = Stage::Idle;
         self.state.copy_from_slice(state);
         Ok(())
     }
 
-    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.write_image(&mut |part| read(part))
+    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.write_state(&mut |part| read(part))
     }
 
-    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+    fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         self.stage = Stage::Idle;
         write(bytemuck::cast_slice_mut(&mut self.state))?;
         self.optimizer.memory().into_iter().try_for_each(write)

@@ -67,12 +67,12 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
-pub(crate) struct Processor {
+pub(crate) struct Dispatcher {
     pub pool: Pool,
     pub arch: Arch,
 }
 
-impl Processor {
+impl Dispatcher {
     pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
         Ok(Self { pool: Pool::new(threads, progress)?, arch: Arch::new() })
     }

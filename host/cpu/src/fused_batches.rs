@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 
 use trainer_core::MAX_AXES;
 use trainer_graph::{
-    Axis, Buffer, Chain, Instruction, Kernel, Lines, Lookup, Place, Plan, Product, Task, View,
+    Axis, Buffer, Chain, Instruction, Kernel, Lines, Lookup, Matmul, Place, Plan, Task, View,
 };
 
 use crate::aligned::LINE;
@@ -17,31 +17,31 @@ use crate::gemm::{DEPTH, MOST_LEAVES};
 /// Past this much working memory kernels are large already, and going abreast must cost no more.
 const CACHED_BYTES: usize = 8 << 20;
 
-pub(crate) enum Stride {
+pub(crate) enum FusedTask {
     /// For all the micro-batches, or for the one whose key it takes.
     Task { task: Task, leaf: usize },
     /// A product whose depth runs over all the micro-batches, with the tree's sum for its result.
-    Product { product: Product, factors: [Buffer; 2], output: Buffer },
+    Matmul { product: Matmul, factors: [Buffer; 2], output: Buffer },
     /// The tree's sum of a summand from each micro-batch.
     Sum { summands: Buffer, output: Buffer },
 }
 
 /// A plan for `leaves` micro-batches, which are a whole subtree.
-pub(crate) struct Abreast {
+pub(crate) struct FusedBatches {
     pub leaves: usize,
     pub arena_bytes: usize,
     /// The forward part and the backward part.
-    pub parts: [Vec<Stride>; 2],
+    pub parts: [Vec<FusedTask>; 2],
     /// By a summand's place in the sums: where the micro-batches' own wait in the arena.
     summands: HashMap<usize, usize>,
 }
 
-impl Abreast {
+impl FusedBatches {
     /// The most micro-batches for which it pays.
-    pub fn most(plan: &Plan, sums_len: usize) -> usize {
+    pub fn most(plan: &Plan, grad_len: usize) -> usize {
         let pays = |&levels: &usize| {
             // One by one, a gradient would wait at each level of the tree.
-            let one_by_one = plan.arena_bytes() + levels * sums_len * size_of::<f32>();
+            let one_by_one = plan.arena_bytes() + levels * grad_len * size_of::<f32>();
             let budget = CACHED_BYTES.max(one_by_one);
             plan.arena_bytes() << levels <= budget
                 && Self::new(plan, 1 << levels).arena_bytes <= budget
@@ -54,22 +54,22 @@ impl Abreast {
         let mut this = Self { leaves, arena_bytes: leaves * plan.arena_bytes(), parts, summands };
         let inputs = plan.backward().unwrap_or_default().iter().flat_map(|it| &it.inputs);
         let read: HashSet<_> = inputs.map(|input| input.place).collect();
-        let mut sums = Vec::new();
+        let mut grads = Vec::new();
         for (part, tasks) in plan.fused().iter().enumerate() {
             for task in tasks {
                 if let Some(product) = this.summed_product(task, &read) {
                     this.parts[part].push(product);
                     continue;
                 }
-                sums.extend(task.outputs().filter_map(|output| this.reserve(output)));
+                grads.extend(task.outputs().filter_map(|output| this.reserve(output)));
                 let strides = match this.widened(task) {
-                    Some(task) => vec![Stride::Task { task, leaf: 0 }],
+                    Some(task) => vec![FusedTask::Task { task, leaf: 0 }],
                     None => (0..leaves).map(|leaf| this.alone(task, leaf)).collect(),
                 };
                 this.parts[part].extend(strides);
             }
         }
-        this.parts[1].extend(sums);
+        this.parts[1].extend(grads);
         this
     }
 
@@ -78,42 +78,42 @@ impl Abreast {
         let start = match buffer.place {
             Place::Arena(start) => start * self.leaves,
             // One that is empty was never written.
-            Place::Sums(offset) => self.summands.get(&offset).copied().unwrap_or(0),
+            Place::GradBuffer(offset) => self.summands.get(&offset).copied().unwrap_or(0),
             Place::State(_) | Place::Constant(_) => return buffer,
         };
         Buffer { place: Place::Arena(start), count: buffer.count * self.leaves, ..buffer }
     }
 
-    fn alone(&self, task: &Task, leaf: usize) -> Stride {
+    fn alone(&self, task: &Task, leaf: usize) -> FusedTask {
         let own = |buffer: Buffer| match self.all(buffer).place {
             Place::Arena(start) => {
                 Buffer { place: Place::Arena(start + leaf * buffer.bytes()), ..buffer }
             }
             _ => buffer,
         };
-        Stride::Task { task: task.moved(own), leaf }
+        FusedTask::Task { task: task.moved(own), leaf }
     }
 
     /// Makes room for a summand, and gives what adds it up.
-    fn reserve(&mut self, output: Buffer) -> Option<Stride> {
-        let Place::Sums(offset) = output.place else { return None };
+    fn reserve(&mut self, output: Buffer) -> Option<FusedTask> {
+        let Place::GradBuffer(offset) = output.place else { return None };
         self.summands.insert(offset, self.arena_bytes);
         self.arena_bytes += (self.leaves * output.count).next_multiple_of(LINE) * size_of::<f32>();
-        Some(Stride::Sum { summands: self.all(output), output })
+        Some(FusedTask::Sum { summands: self.all(output), output })
     }
 
     /// A weight's gradient, if no later instruction reads a micro-batch's own.
-    fn summed_product(&self, task: &Task, read: &HashSet<Place>) -> Option<Stride> {
+    fn summed_product(&self, task: &Task, read: &HashSet<Place>) -> Option<FusedTask> {
         let Task::Single(Instruction { kernel, inputs, output }) = task else { return None };
         let (&Kernel::Matmul(one), &[left, right]) = (kernel, &inputs[..]) else { return None };
-        let product = Product { depth: one.depth * self.leaves, ..one };
+        let product = Matmul { depth: one.depth * self.leaves, ..one };
         let fits = (product.batch, product.transposed) == (1, [true, false])
             && (1..=DEPTH).contains(&product.depth)
             && inputs.iter().all(is_own)
-            && matches!(output.place, Place::Sums(_))
+            && matches!(output.place, Place::GradBuffer(_))
             && !read.contains(&output.place);
         let factors = [left, right].map(|factor| self.all(factor));
-        fits.then_some(Stride::Product { product, factors, output: *output })
+        fits.then_some(FusedTask::Matmul { product, factors, output: *output })
     }
 
     /// The task for all the micro-batches at once, if that changes the order of no sum.
@@ -135,7 +135,7 @@ impl Abreast {
         let is_layer = own == 1 && !inputs[1..].iter().any(is_own);
         Some(match *kernel {
             Kernel::Matmul(it) if is_layer && it.batch == 1 && !it.transposed[0] => {
-                Kernel::Matmul(Product { rows: it.rows * leaves, ..it })
+                Kernel::Matmul(Matmul { rows: it.rows * leaves, ..it })
             }
             Kernel::Copy(ref view) if view.axes().len() < MAX_AXES => {
                 let outer = Axis::new(leaves, own * inputs[0].count);
@@ -147,7 +147,7 @@ impl Abreast {
                 Kernel::LayerNorm(rows)
             }
             _ if own < inputs.len() => return None,
-            Kernel::Matmul(it) => Kernel::Matmul(Product { batch: it.batch * leaves, ..it }),
+            Kernel::Matmul(it) => Kernel::Matmul(Matmul { batch: it.batch * leaves, ..it }),
             Kernel::Concat { rows } => Kernel::Concat { rows: rows * leaves },
             Kernel::Reduce(fold, lines) => Kernel::Reduce(fold, more(lines)),
             Kernel::Argmax(lines) => Kernel::Argmax(more(lines)),
@@ -161,7 +161,7 @@ impl Abreast {
 
 /// Whether each micro-batch has its own.
 fn is_own(buffer: &Buffer) -> bool {
-    matches!(buffer.place, Place::Arena(_) | Place::Sums(_))
+    matches!(buffer.place, Place::Arena(_) | Place::GradBuffer(_))
 }
 
 /// Whether the chain, run on past its end, does the same for the next micro-batch.

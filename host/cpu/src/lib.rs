@@ -4,18 +4,18 @@
 //! the order of each sum follows from shapes and constants alone, products are fused on every
 //! target, and transcendental functions are our own or `libm`'s.
 
-mod abreast;
 mod aligned;
 mod device;
+mod dispatcher;
+mod fused_batches;
 mod gemm;
 mod kernels;
 mod math;
 mod memory;
 mod optimizer;
 mod pool;
-mod processor;
 #[cfg(test)]
 mod testing;
 
 pub use device::Cpu;
-pub use processor::instruction_set;
+pub use dispatcher::instruction_set;

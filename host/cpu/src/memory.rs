@@ -9,15 +9,15 @@ use trainer_graph::{Buffer, Place};
 /// Everything that a plan's buffers can lie in.
 pub(crate) struct Memory<'a> {
     pub arena: &'a mut [f32],
-    pub sums: &'a mut [f32],
+    pub grads: &'a mut [f32],
     pub state: &'a [f32],
     pub constants: &'a [Tensor],
 }
 
 impl Memory<'_> {
     pub fn read<T: Pod>(&self, buffer: &Buffer) -> &[T] {
-        let (arena, sums) = (Around::whole(self.arena), Around::whole(self.sums));
-        Readable { arena, sums, state: self.state, constants: self.constants }.read(buffer)
+        let (arena, grads) = (Around::whole(self.arena), Around::whole(self.grads));
+        Readable { arena, grads, state: self.state, constants: self.constants }.read(buffer)
     }
 
     pub fn write<T: Pod>(&mut self, buffer: &Buffer) -> &mut [T] {
@@ -36,12 +36,14 @@ impl Memory<'_> {
     /// Where each buffer starts, for a kernel that writes several. Only those in the arena and the
     /// sums may be written through.
     pub fn addresses(&mut self) -> impl Fn(&Buffer) -> *mut u8 {
-        let (arena, sums) = (self.arena.as_mut_ptr_range(), self.sums.as_mut_ptr_range());
+        let (arena, grads) = (self.arena.as_mut_ptr_range(), self.grads.as_mut_ptr_range());
         let (state, constants) = (self.state, self.constants);
         move |buffer| {
             let all = match buffer.place {
                 Place::Arena(_) => arena.start.cast_const().cast()..arena.end.cast_const().cast(),
-                Place::Sums(_) => sums.start.cast_const().cast()..sums.end.cast_const().cast(),
+                Place::GradBuffer(_) => {
+                    grads.start.cast_const().cast()..grads.end.cast_const().cast()
+                }
                 Place::State(_) => cast_slice::<_, u8>(state).as_ptr_range(),
                 Place::Constant(at) => {
                     with_elements!(&constants[at].elements, it => cast_slice(it).as_ptr_range())
@@ -54,14 +56,14 @@ impl Memory<'_> {
     }
 
     fn split_at(&mut self, buffer: &Buffer) -> (Readable<'_>, Output<'_>) {
-        let (arena, sums, bytes) = if let Place::Sums(_) = buffer.place {
-            let (sums, bytes) = Around::cut(self.sums, byte_range(buffer));
-            (Around::whole(self.arena), sums, bytes)
+        let (arena, grads, bytes) = if let Place::GradBuffer(_) = buffer.place {
+            let (grads, bytes) = Around::cut(self.grads, byte_range(buffer));
+            (Around::whole(self.arena), grads, bytes)
         } else {
             let (arena, bytes) = Around::cut(self.arena, byte_range(buffer));
-            (arena, Around::whole(self.sums), bytes)
+            (arena, Around::whole(self.grads), bytes)
         };
-        let memory = Readable { arena, sums, state: self.state, constants: self.constants };
+        let memory = Readable { arena, grads, state: self.state, constants: self.constants };
         (memory, Output { bytes, dtype: buffer.dtype })
     }
 }
@@ -70,7 +72,7 @@ impl Memory<'_> {
 fn byte_range(buffer: &Buffer) -> Range<usize> {
     let start = match buffer.place {
         Place::Arena(bytes) => bytes,
-        Place::State(floats) | Place::Sums(floats) => floats * size_of::<f32>(),
+        Place::State(floats) | Place::GradBuffer(floats) => floats * size_of::<f32>(),
         Place::Constant(_) => 0,
     };
     start..start + buffer.bytes()
@@ -106,7 +108,7 @@ impl<'a> Around<'a> {
 #[derive(Clone, Copy)]
 struct Readable<'a> {
     arena: Around<'a>,
-    sums: Around<'a>,
+    grads: Around<'a>,
     state: &'a [f32],
     constants: &'a [Tensor],
 }
@@ -119,7 +121,7 @@ impl<'a> Readable<'a> {
         }
         cast_slice(match buffer.place {
             Place::Arena(_) => self.arena.get(byte_range(buffer)),
-            Place::Sums(_) => self.sums.get(byte_range(buffer)),
+            Place::GradBuffer(_) => self.grads.get(byte_range(buffer)),
             Place::State(_) => &cast_slice(self.state)[byte_range(buffer)],
             Place::Constant(at) => {
                 with_elements!(&self.constants[at].elements, values => cast_slice::<_, u8>(values))

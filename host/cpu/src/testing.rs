@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use pulp::Arch;
 use trainer_core::Random;
 
-use crate::processor::Processor;
+use crate::dispatcher::Dispatcher;
 
 pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
     (0..len).map(|_| random.uniform() - 0.5).collect()
@@ -14,10 +14,10 @@ pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
 
 /// The result of `work`, which must have the same bits on each instruction set that this machine
 /// has, and with any number of threads.
-pub fn on_every_processor(work: impl Fn(&Processor) -> Vec<f32>) -> Vec<f32> {
+pub fn on_every_processor(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
     static PROGRESS: AtomicU64 = AtomicU64::new(0);
     let run =
-        |threads, arch| work(&Processor { arch, ..Processor::new(threads, &PROGRESS).unwrap() });
+        |threads, arch| work(&Dispatcher { arch, ..Dispatcher::new(threads, &PROGRESS).unwrap() });
     let others = [
         Some((3, Arch::new())),
         Some((1, Arch::Scalar)),

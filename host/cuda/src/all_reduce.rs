@@ -8,16 +8,16 @@ use std::ops::Range;
 
 use trainer_base::Fault;
 use trainer_collective::tree::{Stack, Subtree, finishing_joins, subtrees};
-use trainer_collective::{Exchange, Reduction, rehearsal};
+use trainer_collective::{AllReduce, ShmAllReduce, self_test};
 use trainer_graph::Device;
 
-use crate::communicator::{Communicator, Terms, Transfer, on_device};
+use crate::communicator::{Communicator, GroupOptions, Transfer, on_device};
 use crate::driver::{Address, Event, Memory};
-use crate::{Cuda, Sums};
+use crate::{Cuda, GradBuffer};
 
 type Result<T> = std::result::Result<T, Fault>;
 
-/// The length of the sums of the [`Exchange`] through which the hosts meet: NCCL's id, as floats.
+/// The length of the sums of the [`ShmAllReduce`] through which the hosts meet: NCCL's id, as floats.
 pub const RENDEZVOUS_FLOATS: usize = 128;
 
 /// Shares start on a cache line of the device.
@@ -27,15 +27,15 @@ fn bytes(floats: usize) -> usize {
     floats * size_of::<f32>()
 }
 
-pub struct NcclReduction {
-    /// Made for the first reduction, so that [`Reduction::awaited`] covers the wait for it. It is
+pub struct NcclAllReduce {
+    /// Made for the first reduction, so that [`AllReduce::awaited`] covers the wait for it. It is
     /// aborted first, since freeing memory waits for its kernels.
     communicator: Option<Communicator>,
     /// A slow peer is waited for here, where it can show that it is getting on.
-    hosts: Exchange,
-    terms: Terms,
+    hosts: ShmAllReduce,
+    terms: GroupOptions,
     is_exact: bool,
-    slots: Vec<Sums>,
+    slots: Vec<GradBuffer>,
     stack: Stack<usize>,
     /// Additions of slots, as (into, from), that wait so that they can go bucket by bucket.
     owed: Vec<(usize, usize)>,
@@ -46,11 +46,11 @@ pub struct NcclReduction {
     is_waiting: bool,
 }
 
-impl NcclReduction {
-    pub fn join(device: &Cuda, hosts: Exchange, terms: Terms) -> Result<Self> {
+impl NcclAllReduce {
+    pub fn join(device: &Cuda, hosts: ShmAllReduce, terms: GroupOptions) -> Result<Self> {
         Ok(Self {
             communicator: None,
-            slots: vec![device.new_sums().map_err(on_device)?],
+            slots: vec![device.new_grad_buffer().map_err(on_device)?],
             stack: Stack::default(),
             owed: Vec::new(),
             landing: Memory::default(),
@@ -78,7 +78,7 @@ impl NcclReduction {
         device: &Cuda,
         nccl: &Communicator,
     ) -> Result<()> {
-        let Terms { rank, ranks, .. } = self.terms;
+        let GroupOptions { rank, ranks, .. } = self.terms;
         let share = share_of(bucket, ranks);
         let columns = |rank: usize| {
             let edge = |rank: usize| (bucket.start + rank * share).min(bucket.end);
@@ -137,21 +137,21 @@ fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
     bucket.len().div_ceil(ranks).next_multiple_of(SHARE_UNIT)
 }
 
-impl Reduction<Cuda> for NcclReduction {
-    fn rehearse(&mut self, device: &mut Cuda) -> Result<()> {
-        let Terms { rank, ranks, .. } = self.terms;
-        let values: Vec<_> = rehearsal::leaf(rank).take(device.sums_len()).collect();
+impl AllReduce<Cuda> for NcclAllReduce {
+    fn self_test(&mut self, device: &mut Cuda) -> Result<()> {
+        let GroupOptions { rank, ranks, .. } = self.terms;
+        let values: Vec<_> = self_test::leaf(rank).take(device.grad_len()).collect();
         let leaf = self.next_leaf(device)?;
         device.write_sums(leaf, &values).map_err(on_device)?;
         self.push(Subtree::leaf(rank), device)?;
-        let sums = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
-        rehearsal::check(&device.read_sums(sums).map_err(on_device)?, ranks)
+        let grads = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
+        self_test::check(&device.read_grads(grads).map_err(on_device)?, ranks)
     }
 
-    fn next_leaf(&mut self, device: &mut Cuda) -> Result<&mut Sums> {
+    fn next_leaf(&mut self, device: &mut Cuda) -> Result<&mut GradBuffer> {
         self.pay_owed(device)?;
         if self.slots.len() == self.stack.depth() {
-            self.slots.push(device.new_sums().map_err(on_device)?);
+            self.slots.push(device.new_grad_buffer().map_err(on_device)?);
         }
         Ok(&mut self.slots[self.stack.depth()])
     }
@@ -162,7 +162,7 @@ impl Reduction<Cuda> for NcclReduction {
         Ok(())
     }
 
-    fn reduce(&mut self, edges: &[usize], device: &mut Cuda) -> Result<&Sums> {
+    fn reduce(&mut self, edges: &[usize], device: &mut Cuda) -> Result<&GradBuffer> {
         let (ranks, is_idle) = (self.terms.ranks, self.stack.depth() == 0);
         if ranks == 1 || !self.is_exact {
             self.owed.extend(std::iter::from_fn(|| self.stack.join_top()));
@@ -187,7 +187,7 @@ impl Reduction<Cuda> for NcclReduction {
             self.communicator =
                 Some(Communicator::join(|id| self.hosts.broadcast(id), terms, limits)?);
         }
-        self.hosts.meet()?;
+        self.hosts.barrier()?;
 
         let nccl = self.communicator.as_ref().expect("it has just been made");
         for (bucket, finished) in device.buckets.iter().zip(&device.finished) {
@@ -209,14 +209,14 @@ impl Reduction<Cuda> for NcclReduction {
         nccl.wait_for(&self.reduced)?;
         // A peer that fails or aborts lets its kernels run to their end, sending whatever their
         // buffers hold. Such a peer never comes to this meeting.
-        self.hosts.meet()?;
+        self.hosts.barrier()?;
         self.is_waiting = false;
         Ok(&self.slots[0])
     }
 
     /// NCCL does not say whom it waits for, so once the hosts have met, all peers are suspects.
     fn awaited(&self) -> Vec<usize> {
-        let (Terms { rank, ranks, .. }, absent) =
+        let (GroupOptions { rank, ranks, .. }, absent) =
             (&self.terms, Vec::from_iter(self.hosts.absent()));
         if absent.is_empty() && self.is_waiting {
             return (0..*ranks).filter(|peer| peer != rank).collect();

@@ -23,7 +23,7 @@ pub(crate) fn on_device(error: Error) -> Fault {
 
 /// Its size and this rank's place in it, and how long it waits.
 #[derive(Clone)]
-pub struct Terms {
+pub struct GroupOptions {
     pub rank: usize,
     pub ranks: usize,
     /// For peers that have all met on the host, so only their GPUs and the transport are awaited.
@@ -34,7 +34,7 @@ pub struct Terms {
 pub(crate) struct Communicator {
     comm: Comm,
     pub stream: Stream,
-    terms: Terms,
+    terms: GroupOptions,
     limits: Limits,
 }
 
@@ -47,7 +47,7 @@ impl Communicator {
     /// `broadcast` gives every rank the first one's bytes.
     pub fn join(
         broadcast: impl FnOnce(&mut [u8]) -> Result<()>,
-        terms: Terms,
+        terms: GroupOptions,
         limits: Limits,
     ) -> Result<Self> {
         let mut id = UniqueId([0; 128]);
@@ -117,7 +117,7 @@ impl Communicator {
 
     /// Running out of patience is a stall and no fault of this device: any rank may be its cause.
     fn poll(&self, what: &str, is_done: impl Fn(Status) -> Result<bool>) -> Result<()> {
-        let Terms { patience, cancel, .. } = &self.terms;
+        let GroupOptions { patience, cancel, .. } = &self.terms;
         let look = || {
             let mut state = SUCCESS;
             // SAFETY: the communicator is live, and it writes one integer.

@@ -70,14 +70,14 @@ impl Estimate {
         Ok(Self {
             launches: copies.chain(operations.map(Operation::cost)).collect(),
             memory: DeviceMemory {
-                weights: layout.state_len() * size_of::<f32>(),
+                weights: layout.variables_len() * size_of::<f32>(),
                 optimizer: optimizer_bytes,
-                gradients: layout.sums_len() * size_of::<f32>(),
+                gradients: layout.grad_len() * size_of::<f32>(),
                 activations: plan.arena_bytes(),
                 workspaces: compiled.scratch_bytes
                     + WORKSPACE
                     + packed.len()
-                    + transfer::landing_bytes(uploads(), layout.state_len() * size_of::<f32>()),
+                    + transfer::landing_bytes(uploads(), layout.variables_len() * size_of::<f32>()),
             },
         })
     }

@@ -1,8 +1,9 @@
-//! NVIDIA GPUs as a `Device`, and NCCL as their `Reduction`.
+//! NVIDIA GPUs as a `Device`, and NCCL as their `AllReduce`.
 //!
 //! The libraries are found at run time, so this builds and loads without them. No call here blocks
 //! on the device if it can be polled instead; the few that must are under the supervisor's deadline.
 
+mod all_reduce;
 pub mod api;
 mod communicator;
 mod compile;
@@ -16,15 +17,14 @@ mod modules;
 mod operation;
 mod optimizer;
 mod program;
-mod reduction;
 mod transfer;
 
-pub use communicator::Terms;
+pub use all_reduce::{NcclAllReduce, RENDEZVOUS_FLOATS};
+pub use communicator::GroupOptions;
 pub use compile::cudnn::ConvMethod;
-pub use device::{Cuda, Settings, Sums};
+pub use device::{Cuda, GradBuffer, Settings};
 pub use estimate::{DeviceMemory, Estimate};
 pub use install::*;
 pub use loopback::loop_back;
 pub use modules::{compile_to_cubin, sources_of, static_sources};
 pub use operation::Cost;
-pub use reduction::{NcclReduction, RENDEZVOUS_FLOATS};

@@ -4,25 +4,26 @@ use trainer_base::Fault;
 use trainer_base::watch::Cancel;
 use trainer_core::{Error, Result, ensure};
 
-use crate::communicator::{Communicator, Terms, Transfer, on_device};
+use crate::communicator::{Communicator, GroupOptions, Transfer, on_device};
 use crate::driver::Event;
-use crate::{Cuda, Sums};
+use crate::{Cuda, GradBuffer};
 
 /// Sends known numbers to itself, gathers and sums them, and expects them unchanged.
 pub fn loop_back(device: &mut Cuda) -> Result<()> {
-    let values: Vec<_> = (0..device.sums_len()).map(|at| at as f32).collect();
-    let (mut sent, mut received) = (device.new_sums()?, device.new_sums()?);
+    let values: Vec<_> = (0..device.grad_len()).map(|at| at as f32).collect();
+    let (mut sent, mut received) = (device.new_grad_buffer()?, device.new_grad_buffer()?);
     device.write_sums(&mut sent, &values)?;
     device.write_sums(&mut received, &vec![0.0; values.len()])?;
     device.synchronize()?;
     pass(device, &sent, &received).map_err(|fault| Error::new(&fault.message))?;
-    ensure!(device.read_sums(&received)? == values, "other numbers came back");
+    ensure!(device.read_grads(&received)? == values, "other numbers came back");
     Ok(())
 }
 
-fn pass(device: &Cuda, sent: &Sums, received: &Sums) -> std::result::Result<(), Fault> {
-    let (limits, floats) = (device.settings.limits, device.sums_len());
-    let terms = Terms { rank: 0, ranks: 1, patience: limits.stall, cancel: Cancel::default() };
+fn pass(device: &Cuda, sent: &GradBuffer, received: &GradBuffer) -> std::result::Result<(), Fault> {
+    let (limits, floats) = (device.settings.limits, device.grad_len());
+    let terms =
+        GroupOptions { rank: 0, ranks: 1, patience: limits.stall, cancel: Cancel::default() };
     let nccl = Communicator::join(|_| Ok(()), terms, limits)?;
     nccl.exchange(&[
         Transfer::Send { from: sent.at(0), floats, peer: 0 },

@@ -26,7 +26,7 @@ const MOST_BLOCKS: usize = 1 << 16;
 pub(crate) struct Bases {
     pub arena: Address,
     pub scratch: Address,
-    pub sums: Address,
+    pub grads: Address,
     /// Changes whenever one of the three may have been freed, though its address may come again.
     pub era: u64,
 }
@@ -36,7 +36,7 @@ pub(crate) enum Base {
     Zero,
     Arena,
     Scratch,
-    Sums,
+    GradBuffer,
 }
 
 /// Device memory that an operation uses: where it starts, and how much of it is touched.
@@ -62,7 +62,7 @@ impl Slice {
                 Base::Zero => 0,
                 Base::Arena => bases.arena,
                 Base::Scratch => bases.scratch,
-                Base::Sums => bases.sums,
+                Base::GradBuffer => bases.grads,
             }
     }
 

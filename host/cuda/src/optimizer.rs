@@ -102,8 +102,9 @@ impl Optimizer {
             |bytes: &[u8]| allocate(bytes.len(), bytes).map(|at| Slice::at(at, bytes.len()));
         let (share_table, piece_table) = (table(cast_slice(&shares))?, table(cast_slice(&pieces))?);
 
-        let sums =
-            |start: usize, floats: usize| Slice::new(Base::Sums, start * float, floats * float);
+        let sums = |start: usize, floats: usize| {
+            Slice::new(Base::GradBuffer, start * float, floats * float)
+        };
         let (rest, flags) =
             (length * shares.len(), parameters.first().map_or(0, |first| first.flag));
         let launch = |name, blocks| Launch::of_blocks(Family::Optimizer.kernel(name), blocks);
@@ -111,8 +112,8 @@ impl Optimizer {
             launch.reads(sums(0, rest)).reads(piece_table).reads(share_table).count(shares.len())
         };
         let decide = launch("decide", 1).writes(verdict).updates(steps).reads(squares);
-        let decide = decide.count(pieces.len()).reads(sums(rest, layout.sums_len() - rest));
-        let decide = decide.count(layout.sums_len() - rest).reads(sums(flags, parameters.len()));
+        let decide = decide.count(pieces.len()).reads(sums(rest, layout.grad_len() - rest));
+        let decide = decide.count(layout.grad_len() - rest).reads(sums(flags, parameters.len()));
         let descend = launch("descend", pieces.len()).updates(Slice::at(state, length * float));
         let descend = descend.updates(first).updates(second).reads(steps);
         let mut launches = vec![

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::command::FAULT;
-use trainer_base::output::{remark, say, say_json, say_table};
+use trainer_base::output::{print_error, print_json, print_line, print_table};
 use trainer_base::text::printable;
 use trainer_config::Source;
 use trainer_core::Mode;
 use trainer_cuda::{Cuda, Gpu, Settings};
-use trainer_executor::{Backend, Gpus, Hardware, Programs, Purpose};
+use trainer_executor::{Backend, Gpus, Hardware, PlanKey, Plans};
 use trainer_graph::{Device as _, Precision};
 use trainer_kernel_checks::report::{Count, Profile, Totals};
 use trainer_setup::{Compute, Device, Resolved, hardware, preflight};
@@ -18,7 +18,7 @@ use crate::args::GpuPlanArgs;
 
 const ROUNDS: usize = 4;
 
-pub fn main(args: &GpuPlanArgs) -> Result<u8, Refusal> {
+pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     let (source, config) = Source::load(&args.config, &args.set)?;
     let hardware = match args.time {
         true => {
@@ -35,36 +35,35 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, Refusal> {
     let resolved = Resolved::new(source, config, &args.plugins, &Arc::default())?;
     let (run, batch) =
         preflight::check_with_batch(&resolved, &mut Default::default(), 1, hardware)?;
-    let (blueprint, refuse) = (&run.blueprint, |fault| resolved.refuse_network(&fault));
-    let gpus = blueprint.hardware.gpus().expect("a GPU was asked for");
-    let programs = Programs::open(&resolved.library, &blueprint.network, blueprint.limits);
-    let purpose = Purpose { all_outputs: false, ..Purpose::whole(Mode::Train, &batch) };
-    let plan = &programs.and_then(|mut it| it.get(&purpose)).map_err(refuse)?.plan;
+    let (run_spec, refuse) = (&run.run_spec, |fault| resolved.refuse_network(&fault));
+    let gpus = run_spec.hardware.gpus().expect("a GPU was asked for");
+    let plans = Plans::open(&resolved.library, &run_spec.network, run_spec.limits);
+    let plan_key = PlanKey { all_outputs: false, ..PlanKey::whole(Mode::Train, &batch) };
+    let plan = &plans.and_then(|mut it| it.get(&plan_key)).map_err(refuse)?.plan;
 
     if !args.time {
-        let estimate = gpus.estimate((&run.layout, &blueprint.optimizer, plan));
+        let estimate = gpus.estimate((&run.layout, &run_spec.optimizer, plan));
         let count =
             Count::new(&estimate.map_err(|why| resolved.source.refuse("model", why))?, batch.size);
         if args.json {
-            say_json(&count)
+            print_json(&count)
         } else {
             show_count(&count)
         }
         return Ok(0);
     }
-    let timed =
-        Cuda::open(run.layout.clone(), blueprint, &(gpus.clone(), 0)).and_then(|mut gpu| {
-            gpu.set_state(&run.layout.initial_state(run.schedule.key))?;
-            let timed = gpu.time_launches(plan, &batch, ROUNDS);
-            // Giving up the memory of a GPU that hangs would hang too.
-            std::mem::forget(gpu);
-            timed
-        });
+    let timed = Cuda::open(run.layout.clone(), run_spec, &(gpus.clone(), 0)).and_then(|mut gpu| {
+        gpu.set_variables(&run.layout.initial_variables(run.schedule.key))?;
+        let timed = gpu.time_launches(plan, &batch, ROUNDS);
+        // Giving up the memory of a GPU that hangs would hang too.
+        std::mem::forget(gpu);
+        timed
+    });
     match timed.map(Profile::new) {
-        Ok(profile) if args.json => say_json(&profile),
+        Ok(profile) if args.json => print_json(&profile),
         Ok(profile) => show_profile(&profile),
         Err(error) => {
-            remark(format_args!("error: {}", printable(&error.message)));
+            print_error(format_args!("error: {}", printable(&error.message)));
             return Ok(FAULT);
         }
     }
@@ -94,8 +93,8 @@ fn show_count(count: &Count) {
     kernels.sort_by(|a, b| b.1.floor_ms.total_cmp(&a.1.floor_ms));
     let heading = ["Kernel", "Launches", "GB read", "GB written", "TFLOP", "Floor, ms"];
     let rows = kernels.into_iter().map(|(name, totals)| row(name, totals));
-    say(format_args!("One micro-batch of {}, and the update", count.micro_batch));
-    say_table(
+    print_line(format_args!("One micro-batch of {}, and the update", count.micro_batch));
+    print_table(
         "",
         [heading.map(str::to_owned)].into_iter().chain(rows).chain([row("All", &count.totals)]),
     );
@@ -104,7 +103,7 @@ fn show_count(count: &Count) {
     let [all, weights, optimizer, gradients, activations, workspaces] =
         [count.memory_bytes, it.weights, it.optimizer, it.gradients, it.activations, it.workspaces]
             .map(gigabytes);
-    say(format_args!(
+    print_line(format_args!(
         "Memory, GB: {all} (weights {weights}, optimizer {optimizer}, gradients {gradients}, \
          activations {activations}, workspaces {workspaces})"
     ));
@@ -117,6 +116,6 @@ fn show_profile(profile: &Profile) {
         [ms, over, gigabytes(it.bytes), flops, it.kernel.clone(), it.operation.clone()]
     });
     let heading = ["ms", "Over floor", "GB", "GFLOP", "Kernel", "Operation"].map(str::to_owned);
-    say_table("", [heading].into_iter().chain(rows));
-    say(format_args!("All launches, one at a time: {:.1} ms", profile.total_ms));
+    print_table("", [heading].into_iter().chain(rows));
+    print_line(format_args!("All launches, one at a time: {:.1} ms", profile.total_ms));
 }

@@ -4,29 +4,29 @@ use std::sync::Arc;
 
 use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
-use trainer_collective::{Exchange, Reduction};
+use trainer_collective::{AllReduce, ShmAllReduce};
 use trainer_core::Result;
 use trainer_cpu::Cpu;
-use trainer_cuda::{ConvMethod, Cuda, NcclReduction, Settings, Terms};
+use trainer_cuda::{ConvMethod, Cuda, GroupOptions, NcclAllReduce, Settings};
 use trainer_graph::{Device, Layout, Plan};
 use trainer_kernel_checks::{Failure, FirstUse};
 
 use crate::hardware::Gpus;
-use crate::run_spec::Blueprint;
+use crate::run_spec::RunSpec;
 
 pub trait Backend: Device + Sized {
-    type Reduction: Reduction<Self>;
+    type AllReduce: AllReduce<Self>;
     /// What it takes to open one, beside the blueprint.
     type Place: ?Sized;
     /// Which of its kernels are known to be right.
     type Checks;
 
     /// Its variables are all zero until it is given a state.
-    fn open(layout: Arc<Layout>, blueprint: &Blueprint, place: &Self::Place) -> Result<Self>;
+    fn open(layout: Arc<Layout>, run_spec: &RunSpec, place: &Self::Place) -> Result<Self>;
 
-    fn join(&self, hosts: Exchange, terms: Terms) -> Result<Self::Reduction, Fault>;
+    fn join(&self, hosts: ShmAllReduce, terms: GroupOptions) -> Result<Self::AllReduce, Fault>;
 
-    fn checks(&self, blueprint: &Blueprint, place: &Self::Place) -> Result<Self::Checks>;
+    fn checks(&self, run_spec: &RunSpec, place: &Self::Place) -> Result<Self::Checks>;
 
     /// Comes before each use of a plan, and overwrites the results of the last.
     fn check(&mut self, checks: &mut Self::Checks, plan: &Plan) -> Result<(), Fault>;
@@ -38,22 +38,22 @@ pub trait Backend: Device + Sized {
 }
 
 impl Backend for Cpu {
-    type Reduction = Exchange;
+    type AllReduce = ShmAllReduce;
     /// The number of threads.
     type Place = usize;
     /// It is the reference.
     type Checks = ();
 
-    fn open(layout: Arc<Layout>, blueprint: &Blueprint, &threads: &usize) -> Result<Self> {
-        let zeros = vec![0.0; layout.state_len()];
-        Self::new(layout, blueprint.optimizer.clone(), zeros, threads, &PROGRESS)
+    fn open(layout: Arc<Layout>, run_spec: &RunSpec, &threads: &usize) -> Result<Self> {
+        let zeros = vec![0.0; layout.variables_len()];
+        Self::new(layout, run_spec.optimizer.clone(), zeros, threads, &PROGRESS)
     }
 
-    fn join(&self, hosts: Exchange, _: Terms) -> Result<Exchange, Fault> {
+    fn join(&self, hosts: ShmAllReduce, _: GroupOptions) -> Result<ShmAllReduce, Fault> {
         Ok(hosts)
     }
 
-    fn checks(&self, _: &Blueprint, _: &usize) -> Result<()> {
+    fn checks(&self, _: &RunSpec, _: &usize) -> Result<()> {
         Ok(())
     }
 
@@ -63,27 +63,23 @@ impl Backend for Cpu {
 }
 
 impl Backend for Cuda {
-    type Reduction = NcclReduction;
+    type AllReduce = NcclAllReduce;
     /// With the rank's place on its machine.
     type Place = (Gpus, usize);
     type Checks = FirstUse;
 
-    fn open(
-        layout: Arc<Layout>,
-        blueprint: &Blueprint,
-        (gpus, rank): &Self::Place,
-    ) -> Result<Self> {
-        let (ordinal, limits) = (rank % gpus.count, blueprint.limits);
+    fn open(layout: Arc<Layout>, run_spec: &RunSpec, (gpus, rank): &Self::Place) -> Result<Self> {
+        let (ordinal, limits) = (rank % gpus.count, run_spec.limits);
         gpus.libraries.load(&limits)?;
-        Self::new(layout, &blueprint.optimizer, Settings { ordinal, limits, ..gpus.settings })
+        Self::new(layout, &run_spec.optimizer, Settings { ordinal, limits, ..gpus.settings })
     }
 
-    fn join(&self, hosts: Exchange, terms: Terms) -> Result<NcclReduction, Fault> {
-        NcclReduction::join(self, hosts, terms)
+    fn join(&self, hosts: ShmAllReduce, terms: GroupOptions) -> Result<NcclAllReduce, Fault> {
+        NcclAllReduce::join(self, hosts, terms)
     }
 
-    fn checks(&self, blueprint: &Blueprint, (gpus, _): &Self::Place) -> Result<FirstUse> {
-        FirstUse::new(self, &gpus.libraries, &blueprint.optimizer.method)
+    fn checks(&self, run_spec: &RunSpec, (gpus, _): &Self::Place) -> Result<FirstUse> {
+        FirstUse::new(self, &gpus.libraries, &run_spec.optimizer.method)
     }
 
     fn check(&mut self, checks: &mut FirstUse, plan: &Plan) -> Result<(), Fault> {

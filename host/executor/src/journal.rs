@@ -6,18 +6,18 @@ use std::sync::Arc;
 use trainer_base::Fault;
 use trainer_base::limits::Size;
 use trainer_core::Observation;
-use trainer_sandbox::{Metric, Note, Renewable, Sampler, Scheduler, twice};
+use trainer_sandbox::{Metric, Note, Restartable, Sampler, Scheduler, with_retry};
 
-use crate::replay_record::{Ask, Call};
+use crate::replay_record::{Call, StatefulCall};
 
 type Result<T> = std::result::Result<T, Fault>;
 
 pub trait Stateful {
     fn restore_from(&mut self, saved: &[u8]) -> Result<()>;
     /// Makes the call, and drops the answer. One that is for another kind does nothing.
-    fn redo(&mut self, ask: &Ask) -> Result<()>;
+    fn redo(&mut self, ask: &StatefulCall) -> Result<()>;
 
-    fn catch_up(&mut self, saved: Option<&[u8]>, asks: &[Ask]) -> Result<()> {
+    fn catch_up(&mut self, saved: Option<&[u8]>, asks: &[StatefulCall]) -> Result<()> {
         saved.map(|saved| self.restore_from(saved)).transpose()?;
         asks.iter().try_for_each(|ask| self.redo(ask))
     }
@@ -28,12 +28,12 @@ impl Stateful for Sampler {
         self.restore(saved)
     }
 
-    fn redo(&mut self, ask: &Ask) -> Result<()> {
+    fn redo(&mut self, ask: &StatefulCall) -> Result<()> {
         match ask {
-            Ask::Save => self.save().map(drop),
-            Ask::Prepare(epoch) => self.prepare(*epoch).map(drop),
-            Ask::Page(epoch, first, count) => self.page(*epoch, *first, *count).map(drop),
-            Ask::ObserveSamples(seen) => self.observe(Observation::clone(seen)),
+            StatefulCall::Save => self.save().map(drop),
+            StatefulCall::Prepare(epoch) => self.prepare(*epoch).map(drop),
+            StatefulCall::Page(epoch, first, count) => self.page(*epoch, *first, *count).map(drop),
+            StatefulCall::ObserveSamples(seen) => self.observe(Observation::clone(seen)),
             _ => Ok(()),
         }
     }
@@ -44,11 +44,11 @@ impl Stateful for Scheduler {
         self.restore(saved)
     }
 
-    fn redo(&mut self, ask: &Ask) -> Result<()> {
+    fn redo(&mut self, ask: &StatefulCall) -> Result<()> {
         match ask {
-            Ask::Save => self.save().map(drop),
-            Ask::Decide(progress) => self.decide(*progress).map(drop),
-            Ask::ObserveEvaluation(evaluation) => self.observe(evaluation.clone()),
+            StatefulCall::Save => self.save().map(drop),
+            StatefulCall::Decide(progress) => self.decide(*progress).map(drop),
+            StatefulCall::ObserveEvaluation(evaluation) => self.observe(evaluation.clone()),
             _ => Ok(()),
         }
     }
@@ -60,10 +60,10 @@ impl Stateful for Metric {
         Ok(())
     }
 
-    fn redo(&mut self, ask: &Ask) -> Result<()> {
+    fn redo(&mut self, ask: &StatefulCall) -> Result<()> {
         match ask {
-            Ask::Fold(records) => self.fold(records),
-            Ask::Finish => self.finish().map(drop),
+            StatefulCall::Fold(records) => self.fold(records),
+            StatefulCall::Finish => self.finish().map(drop),
             _ => Ok(()),
         }
     }
@@ -72,29 +72,42 @@ impl Stateful for Metric {
 pub struct Journaled<T> {
     /// Its table in the config.
     key: String,
-    instance: Renewable<T>,
-    tell: Rc<dyn Fn(Note)>,
+    instance: Restartable<T>,
+    on_retry: Rc<dyn Fn(Note)>,
     saved: Option<Arc<[u8]>>,
     /// The calls that have changed its state since, and their size.
-    journal: Vec<Ask>,
+    journal: Vec<StatefulCall>,
     bytes: usize,
     most: Size,
 }
 
 impl<T: Stateful> Journaled<T> {
     /// Past `most`, calls are no longer remembered, and so not tried again.
-    pub fn new(key: &str, instance: Renewable<T>, tell: Rc<dyn Fn(Note)>, most: Size) -> Self {
-        Self { key: key.into(), instance, tell, saved: None, journal: Vec::new(), bytes: 0, most }
+    pub fn new(
+        key: &str,
+        instance: Restartable<T>,
+        on_retry: Rc<dyn Fn(Note)>,
+        most: Size,
+    ) -> Self {
+        Self {
+            key: key.into(),
+            instance,
+            on_retry,
+            saved: None,
+            journal: Vec::new(),
+            bytes: 0,
+            most,
+        }
     }
 
     /// `call` must be what `ask` describes.
-    pub fn read<R>(&mut self, ask: &Ask, call: impl Fn(&mut T) -> Result<R>) -> Result<R> {
-        let Self { key, instance, tell, saved, journal, bytes, most } = self;
+    pub fn read<R>(&mut self, ask: &StatefulCall, call: impl Fn(&mut T) -> Result<R>) -> Result<R> {
+        let Self { key, instance, on_retry, saved, journal, bytes, most } = self;
         if *bytes > most.bytes() {
             let why = format!("More than {most} would have to be replayed (limits.observed).");
             return instance.call(call).map_err(|fault| fault.noting(why));
         }
-        twice(&**tell, || {
+        with_retry(&**on_retry, || {
             let is_fresh = !instance.is_open();
             let reply = instance.call(|plugin| {
                 if is_fresh {
@@ -104,16 +117,23 @@ impl<T: Stateful> Journaled<T> {
             });
             reply.map_err(|fault| {
                 let asks = journal.iter().chain([ask]).cloned().collect();
-                let step =
-                    if let Ask::Decide(progress) = ask { Some(progress.step + 1) } else { None };
-                Call::Adviser { key: key.clone(), saved: saved.clone(), asks }
+                let step = if let StatefulCall::Decide(progress) = ask {
+                    Some(progress.step + 1)
+                } else {
+                    None
+                };
+                Call::ControlPlugin { key: key.clone(), saved: saved.clone(), asks }
                     .attach_to(fault.at_step(step))
             })
         })
     }
 
     /// Likewise, for a call that changes the state.
-    pub fn change<R>(&mut self, ask: Ask, call: impl Fn(&mut T) -> Result<R>) -> Result<R> {
+    pub fn change<R>(
+        &mut self,
+        ask: StatefulCall,
+        call: impl Fn(&mut T) -> Result<R>,
+    ) -> Result<R> {
         let reply = self.read(&ask, call)?;
         self.bytes += ask.bytes();
         self.journal.extend((self.bytes <= self.most.bytes()).then_some(ask));
@@ -124,7 +144,7 @@ impl<T: Stateful> Journaled<T> {
         if let Some(saved) = self.saved.clone().filter(|_| self.bytes == 0) {
             return Ok(saved);
         }
-        let saved: Arc<[u8]> = self.read(&Ask::Save, save)?.into();
+        let saved: Arc<[u8]> = self.read(&StatefulCall::Save, save)?.into();
         self.begin_from(Some(saved.clone()));
         Ok(saved)
     }

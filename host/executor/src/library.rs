@@ -8,9 +8,9 @@ use std::sync::Arc;
 use trainer_base::{Fault, FaultKind, Handle, Limits, SharedFile};
 use trainer_core::{Named, Result};
 use trainer_loader::Source;
-use trainer_sandbox::{Binding, Digests, Index, Metric, Plugin, PluginSpec, Renewable, Sandbox};
+use trainer_sandbox::{Binding, Digests, Index, Metric, Plugin, PluginSpec, Restartable, Sandbox};
 
-use crate::run_spec::{Blueprint, DataSpec};
+use crate::run_spec::{DataSpec, RunSpec};
 
 /// The plugins of a run, by name.
 pub struct Library {
@@ -39,7 +39,7 @@ impl Library {
     /// Compiles a plugin, unless it is here already.
     pub fn add(&mut self, name: &str, wasm: &[u8]) -> Result<&Plugin, String> {
         if !self.plugins.contains_key(name) {
-            let code = self.sandbox.compile(name, wasm).map_err(|unfit| unfit.to_string())?;
+            let code = self.sandbox.compile(name, wasm).map_err(|error| error.to_string())?;
             let share = || -> io::Result<_> {
                 let shared = SharedFile::new("plugin")?;
                 shared.file().write_all(&code).map(|()| shared)
@@ -54,7 +54,7 @@ impl Library {
         // SAFETY: the file holds what `compile` made, in this process or in the supervisor that
         // started it, and is sealed against writing.
         let plugin =
-            unsafe { self.sandbox.load(name, &code) }.map_err(|unfit| unfit.to_string())?;
+            unsafe { self.sandbox.load(name, &code) }.map_err(|error| error.to_string())?;
         self.plugins.insert(name.to_owned(), (plugin, file));
         Ok(())
     }
@@ -77,18 +77,18 @@ impl Library {
     }
 
     /// The blueprint's metrics, each opened when it is first called.
-    pub fn metrics(&self, blueprint: &Blueprint) -> Vec<Renewable<Metric>> {
+    pub fn metrics(&self, run_spec: &RunSpec) -> Vec<Restartable<Metric>> {
         let metric = |spec| {
-            let (binding, data) = (self.bind(spec), blueprint.network.data.clone());
-            Renewable::new(None, move || Metric::open(&binding, &data))
+            let (binding, data) = (self.bind(spec), run_spec.network.data.clone());
+            Restartable::new(None, move || Metric::open(&binding, &data))
         };
-        blueprint.metrics.iter().map(metric).collect()
+        run_spec.metrics.iter().map(metric).collect()
     }
 
-    pub fn sources(&self, blueprint: &Blueprint) -> Result<Vec<Source>, Fault> {
+    pub fn sources(&self, run_spec: &RunSpec) -> Result<Vec<Source>, Fault> {
         let source =
-            |spec: &DataSpec| Ok(self.source(spec, Index::open(spec.index)?, blueprint.limits));
-        blueprint.data.iter().map(source).collect()
+            |spec: &DataSpec| Ok(self.source(spec, Index::open(spec.index)?, run_spec.limits));
+        run_spec.data.iter().map(source).collect()
     }
 
     pub fn source(&self, spec: &DataSpec, index: Index, limits: Limits) -> Source {

@@ -9,14 +9,14 @@ use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Error, Form, LossValue, Mode, Named, TensorType};
 use trainer_graph::{Layout, LossSource, Plan, PlanCache, PlanRequest};
-use trainer_sandbox::{Binding, Kind, Loss, Model, Renewable};
+use trainer_sandbox::{Binding, Kind, Loss, Model, Restartable};
 
 use crate::library::Library;
 use crate::run_spec::NetworkSpec;
 
 /// All that a plan depends on.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Purpose {
+pub struct PlanKey {
     pub mode: Mode,
     pub inputs: Named<TensorType>,
     /// Metrics need every output of the model.
@@ -27,7 +27,7 @@ pub struct Purpose {
     pub frozen: Vec<usize>,
 }
 
-impl Purpose {
+impl PlanKey {
     /// With every output read back, and nothing frozen: the most that a mode can need.
     pub fn whole(mode: Mode, fields: &Batch) -> Self {
         let (wanted, frozen) = Default::default();
@@ -35,7 +35,7 @@ impl Purpose {
     }
 }
 
-pub struct Program {
+pub struct StepPlan {
     pub plan: Plan,
     /// The outputs to read back after the forward pass.
     pub fetch: Vec<String>,
@@ -45,22 +45,22 @@ pub struct Program {
 }
 
 /// The two plugins that write graphs.
-struct Authors {
-    model: Renewable<Model>,
-    loss: Renewable<Loss>,
+struct GraphBuilders {
+    model: Restartable<Model>,
+    loss: Restartable<Loss>,
     loss_binding: Binding,
     layout: Arc<Layout>,
     limits: Limits,
 }
 
-pub struct Programs {
-    authors: Authors,
-    cache: PlanCache<Purpose, Rc<Program>>,
+pub struct Plans {
+    builders: GraphBuilders,
+    cache: PlanCache<PlanKey, Rc<StepPlan>>,
     /// Of any plan so far.
     pub largest_arena: usize,
 }
 
-impl Programs {
+impl Plans {
     pub fn open(library: &Library, spec: &NetworkSpec, limits: Limits) -> Result<Self, Fault> {
         let (model_binding, loss_binding) = (library.bind(&spec.model), library.bind(&spec.loss));
         let mut model = Model::open(&model_binding, &spec.data)?;
@@ -74,20 +74,21 @@ impl Programs {
         }
         layout.check_size(limits.plan_bytes()).map_err(|error| model.broke_contract(error))?;
         let data = spec.data.clone();
-        let model = Renewable::new(Some(model), move || Model::open(&model_binding, &data));
+        let model = Restartable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
-        let loss = Renewable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
-        let authors = Authors { model, loss, loss_binding, layout: Arc::new(layout), limits };
-        Ok(Self { authors, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 })
+        let loss = Restartable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
+        let builders =
+            GraphBuilders { model, loss, loss_binding, layout: Arc::new(layout), limits };
+        Ok(Self { builders, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 })
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
-        &self.authors.layout
+        &self.builders.layout
     }
 
-    pub fn get(&mut self, purpose: &Purpose) -> Result<Rc<Program>, Fault> {
-        let write = || self.authors.write(purpose).map(Rc::new);
-        let program = self.cache.get_or_try_insert(purpose, write)?;
+    pub fn get(&mut self, plan_key: &PlanKey) -> Result<Rc<StepPlan>, Fault> {
+        let write = || self.builders.write(plan_key).map(Rc::new);
+        let program = self.cache.get_or_try_insert(plan_key, write)?;
         self.largest_arena = self.largest_arena.max(program.plan.arena_bytes());
         Ok(program.clone())
     }
@@ -98,7 +99,7 @@ impl Programs {
         batch: Batch,
         mode: Mode,
     ) -> Result<(LossValue, Vec<f32>), Fault> {
-        let Authors { loss, layout, .. } = &mut self.authors;
+        let GraphBuilders { loss, layout, .. } = &mut self.builders;
         loss.call(|loss| {
             let value = loss.compute(batch, mode == Mode::Train)?;
             let totals = layout.total_names().iter().map(|name| {
@@ -111,25 +112,26 @@ impl Programs {
     }
 
     pub fn blame_loss(&self, error: Error) -> Fault {
-        self.authors.loss_binding.broke_contract(Kind::Loss, error)
+        self.builders.loss_binding.broke_contract(Kind::Loss, error)
     }
 }
 
-impl Authors {
-    fn write(&mut self, purpose: &Purpose) -> Result<Program, Fault> {
-        let model = self.model.call(|model| model.build(purpose.mode, purpose.inputs.clone()))?;
-        let form = (purpose.mode != Mode::Predict).then_some(self.layout.objective().form);
+impl GraphBuilders {
+    fn write(&mut self, plan_key: &PlanKey) -> Result<StepPlan, Fault> {
+        let model = self.model.call(|model| model.build(plan_key.mode, plan_key.inputs.clone()))?;
+        let form = (plan_key.mode != Mode::Predict).then_some(self.layout.objective().form);
         let loss_graph = match form {
             Some(Form::Graph) => Some(self.loss.call(|loss| loss.build(loss_inputs(&model)))?),
             _ => None,
         };
 
         let names = |graph: &CheckedGraph| graph.output_types().into_iter().map(|(name, _)| name);
-        let all_outputs = purpose.all_outputs || form == Some(Form::Sandbox);
+        let all_outputs = plan_key.all_outputs || form == Some(Form::Sandbox);
         let mut fetch: Vec<_> =
-            names(&model).filter(|name| all_outputs || purpose.wanted.contains(name)).collect();
-        fetch
-            .extend(loss_graph.iter().flat_map(names).filter(|name| purpose.wanted.contains(name)));
+            names(&model).filter(|name| all_outputs || plan_key.wanted.contains(name)).collect();
+        fetch.extend(
+            loss_graph.iter().flat_map(names).filter(|name| plan_key.wanted.contains(name)),
+        );
 
         let plan = Plan::new(&PlanRequest {
             layout: &self.layout,
@@ -139,8 +141,8 @@ impl Authors {
                 (None, Some(_)) => LossSource::Sandbox,
                 (None, None) => LossSource::None,
             },
-            backward: purpose.mode == Mode::Train,
-            frozen: &purpose.frozen,
+            backward: plan_key.mode == Mode::Train,
+            frozen: &plan_key.frozen,
             fetch: &fetch,
             max_bytes: self.limits.plan_bytes(),
         });
@@ -150,7 +152,7 @@ impl Authors {
                 format_args!("the model and loss cannot be run: {error}"),
             )
         })?;
-        Ok(Program { plan, fetch, outputs: model.output_types(), loss: form })
+        Ok(StepPlan { plan, fetch, outputs: model.output_types(), loss: form })
     }
 }
 

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use trainer_base::limits::REPLAY_BYTES;
 use trainer_base::{Fault, FaultKind};
 use trainer_checkpoint::Origin;
-use trainer_control::{Struck, Task};
+use trainer_control::{FailedWork, Task};
 use trainer_core::{Batch, Epoch, Evaluation, Mode, Observation, Progress};
 use trainer_loader::Load;
 
-use crate::plans::Purpose;
+use crate::plans::PlanKey;
 use crate::run_spec::DATA_KEYS;
 
 /// The first byte of the file. The rest is postcard, so a change to any type in it is a new format.
@@ -23,7 +23,7 @@ pub enum Call {
         load: Load,
     },
     /// The model's graph, and the loss's.
-    Build(Purpose),
+    Build(PlanKey),
     Loss {
         batch: Batch,
         mode: Mode,
@@ -33,17 +33,17 @@ pub enum Call {
         batch: Batch,
     },
     /// The last of `asks`, by a plugin that is brought to its state by `saved` and the others.
-    Adviser {
+    ControlPlugin {
         key: String,
         saved: Option<Arc<[u8]>>,
-        asks: Vec<Ask>,
+        asks: Vec<StatefulCall>,
     },
     /// For a fault that no one call was seen to cause.
-    Work(Struck),
+    Work(FailedWork),
     /// What a lost rank's loaders were on, by dataset; then the work that it had in hand.
     Lost {
         loads: Vec<(usize, Load)>,
-        struck: Option<Struck>,
+        failed_work: Option<FailedWork>,
     },
 }
 
@@ -55,7 +55,7 @@ impl Call {
     /// Whether making it again involves the plugin of the table with that key.
     pub fn uses(&self, table: &str) -> bool {
         let of_set = |set: usize| DATA_KEYS.get(set).is_some_and(|key| table.starts_with(key));
-        let of_work = |Struck { order, .. }: &Struck| {
+        let of_work = |FailedWork { order, .. }: &FailedWork| {
             let has_metrics = order.task == Task::Evaluate && table.starts_with("metrics");
             of_set(order.task.set()) || matches!(table, "model" | "loss") || has_metrics
         };
@@ -63,10 +63,11 @@ impl Call {
             Self::Load { set, .. } => of_set(*set),
             Self::Build(_) | Self::Loss { .. } => matches!(table, "model" | "loss"),
             Self::Records { metric, .. } => table == format!("metrics.{metric}"),
-            Self::Adviser { key, .. } => table == key,
-            Self::Work(struck) => of_work(struck),
-            Self::Lost { loads, struck } => {
-                loads.iter().any(|&(set, _)| of_set(set)) || struck.as_ref().is_some_and(of_work)
+            Self::ControlPlugin { key, .. } => table == key,
+            Self::Work(failed_work) => of_work(failed_work),
+            Self::Lost { loads, failed_work } => {
+                loads.iter().any(|&(set, _)| of_set(set))
+                    || failed_work.as_ref().is_some_and(of_work)
             }
         }
     }
@@ -77,7 +78,7 @@ impl Call {
     }
 }
 
-pub struct Recipe {
+pub struct ReplayRecord {
     pub origin: Origin,
     /// The fault, as it was reported.
     pub report: String,
@@ -85,7 +86,7 @@ pub struct Recipe {
     pub call: Call,
 }
 
-impl Recipe {
+impl ReplayRecord {
     /// `call` is from [`Call::encode`].
     pub fn encode(origin: &Origin, fault: &Fault, call: &[u8]) -> Option<Vec<u8>> {
         let was_not_finite = fault.kind == FaultKind::NonFinite;
@@ -115,7 +116,7 @@ impl Recipe {
 
 /// A call to a sampler, a scheduler, or a metric's tally.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Ask {
+pub enum StatefulCall {
     Save,
     Prepare(Epoch),
     Page(Epoch, u64, usize),
@@ -126,7 +127,7 @@ pub enum Ask {
     Finish,
 }
 
-impl Ask {
+impl StatefulCall {
     /// About how much it takes to remember.
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>()

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use trainer_base::{Handle, Limits};
-use trainer_collective::Geometry;
+use trainer_collective::ShmLayout;
 use trainer_control::RankFacts;
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_cuda::RENDEZVOUS_FLOATS;
@@ -12,7 +12,7 @@ use trainer_sandbox::PluginSpec;
 use crate::hardware::Hardware;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Blueprint {
+pub struct RunSpec {
     pub key: Key,
     pub limits: Limits,
     /// Each plugin's native code, compiled once and shared.
@@ -40,8 +40,11 @@ pub fn rank_facts(data: &[Description], layout: &Layout) -> RankFacts {
     let variables: Vec<_> =
         layout.slots().iter().map(|it| (&it.variable.name, &it.variable.shape)).collect();
     let names = hash(format!("{variables:?}{:?}", layout.objective()));
-    data.chain([("model".into(), format!("{} values (layout {names:08x})", layout.state_len()))])
-        .collect()
+    data.chain([(
+        "model".into(),
+        format!("{} values (layout {names:08x})", layout.variables_len()),
+    )])
+    .collect()
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,12 +75,12 @@ impl NetworkSpec {
     }
 }
 
-impl Blueprint {
+impl RunSpec {
     /// The shared memory in which a generation's hosts meet. On GPUs no gradient goes through it.
-    pub fn geometry(&self, layout: &Layout, ranks: usize) -> Geometry {
+    pub fn shm_layout(&self, layout: &Layout, ranks: usize) -> ShmLayout {
         match self.hardware {
-            Hardware::Cpu => Geometry { ranks, length: layout.sums_len(), leaves: self.leaves },
-            Hardware::Cuda(_) => Geometry { ranks, length: RENDEZVOUS_FLOATS, leaves: 1 },
+            Hardware::Cpu => ShmLayout { ranks, length: layout.grad_len(), leaves: self.leaves },
+            Hardware::Cuda(_) => ShmLayout { ranks, length: RENDEZVOUS_FLOATS, leaves: 1 },
         }
     }
 }

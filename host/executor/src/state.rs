@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use trainer_base::watch::note_progress;
 use trainer_base::{Handle, SharedFile};
-use trainer_control::Standing;
+use trainer_control::StateDigest;
 use trainer_core::{Error, Result};
 use trainer_graph::{Device, Layout};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
@@ -31,26 +31,26 @@ pub fn digest(image: &[u8]) -> u128 {
 }
 
 /// Puts an image where ranks can take it.
-pub fn share(layout: &Layout, step: u64, image: &[u8]) -> io::Result<(SharedFile, Standing)> {
+pub fn share(layout: &Layout, step: u64, image: &[u8]) -> io::Result<(SharedFile, StateDigest)> {
     let shared = SharedFile::zeroed("state", image.len() as u64)?;
     // Zeros take no memory unless they are written, and a fresh optimizer is all zeros.
     let pieces = image.chunks(PIECE).zip((0..).step_by(PIECE));
     for (piece, offset) in pieces.filter(|(piece, _)| piece.iter().any(|&byte| byte != 0)) {
         shared.file().write_all_at(piece, offset)?;
     }
-    Ok((shared, Standing { step, digest: digest(image), finite: is_finite(layout, 0, image) }))
+    Ok((shared, StateDigest { step, digest: digest(image), finite: is_finite(layout, 0, image) }))
 }
 
 /// Measures a device's state, and copies it out if there is a place for it.
-pub fn survey(
+pub fn digest_state(
     device: &mut impl Device,
     layout: &Layout,
     step: u64,
     into: Option<Handle>,
-) -> Result<Standing> {
+) -> Result<StateDigest> {
     let copy = into.map(SharedFile::open).transpose().map_err(cannot_copy)?;
     let (mut hash, mut offset, mut finite) = (Xxh3Default::new(), 0, true);
-    device.read_image(&mut |part| {
+    device.read_state(&mut |part| {
         finite &= is_finite(layout, offset, part);
         for piece in part.chunks(PIECE) {
             hash.update(piece);
@@ -62,14 +62,14 @@ pub fn survey(
         }
         Ok(())
     })?;
-    Ok(Standing { step, digest: hash.digest128(), finite })
+    Ok(StateDigest { step, digest: hash.digest128(), finite })
 }
 
 /// Loads a copy into a device, and gives the digest of what arrived.
 pub fn restore(device: &mut impl Device, from: Handle) -> Result<u128> {
     let copy = SharedFile::open(from).map_err(cannot_copy)?;
     let (mut hash, mut offset) = (Xxh3Default::new(), 0);
-    device.write_image(&mut |part| {
+    device.write_state(&mut |part| {
         for piece in part.chunks_mut(PIECE) {
             copy.file().read_exact_at(piece, offset).map_err(cannot_copy)?;
             hash.update(piece);

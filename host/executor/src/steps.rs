@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use trainer_base::profile::span;
 use trainer_base::text::with_suggestion;
-use trainer_base::timesheet::span;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, Task};
 use trainer_core::{
@@ -12,22 +12,22 @@ use trainer_core::{
     with_elements,
 };
 use trainer_loader::Load;
-use trainer_sandbox::{Metric, Note, Renewable, over_samples, twice};
+use trainer_sandbox::{Metric, Note, Restartable, retry_by_sample, with_retry};
 
 use crate::backend::Backend;
 use crate::confusion;
 use crate::library::Library;
-use crate::plans::{Program, Programs, Purpose};
+use crate::plans::{PlanKey, Plans, StepPlan};
 use crate::replay_record::Call;
-use crate::run_spec::Blueprint;
+use crate::run_spec::RunSpec;
 
-pub struct Runner<D: Backend> {
+pub struct Executor<D: Backend> {
     pub key: Key,
     /// How many there are, for a confusion matrix.
     classes: Option<usize>,
     ignored_class: Option<i64>,
-    pub programs: Programs,
-    pub metrics: Vec<Renewable<Metric>>,
+    pub plans: Plans,
+    pub metrics: Vec<Restartable<Metric>>,
     pub device: D,
     checks: D::Checks,
 }
@@ -35,7 +35,7 @@ pub struct Runner<D: Backend> {
 /// A micro-batch that has been through the model and the loss.
 pub struct Forward {
     /// `None` if it was all holes.
-    program: Option<Rc<Program>>,
+    program: Option<Rc<StepPlan>>,
     sandbox_loss: Option<LossValue>,
     pub pass: Pass,
 }
@@ -60,31 +60,31 @@ impl<'a> Demands<'a> {
     }
 }
 
-impl<D: Backend> Runner<D> {
-    pub fn open(library: &Library, blueprint: &Blueprint, place: &D::Place) -> Result<Self, Fault> {
-        let Blueprint { key, limits, network, .. } = blueprint;
-        let programs = Programs::open(library, network, *limits)?;
-        let device = D::open(programs.layout().clone(), blueprint, place).map_err(on_device)?;
+impl<D: Backend> Executor<D> {
+    pub fn open(library: &Library, run_spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
+        let RunSpec { key, limits, network, .. } = run_spec;
+        let plans = Plans::open(library, network, *limits)?;
+        let device = D::open(plans.layout().clone(), run_spec, place).map_err(on_device)?;
         let classes = confusion::classes(&network.data).map(<[_]>::len);
         let (checks, metrics) =
-            (device.checks(blueprint, place).map_err(on_device)?, library.metrics(blueprint));
+            (device.checks(run_spec, place).map_err(on_device)?, library.metrics(run_spec));
         let ignored_class = network.ignored_class();
-        Ok(Self { key: *key, classes, ignored_class, programs, metrics, device, checks })
+        Ok(Self { key: *key, classes, ignored_class, plans, metrics, device, checks })
     }
 
     /// How many micro-batches like this one [`forward_all`](Self::forward_all) may be given.
-    pub fn most_abreast(
+    pub fn max_fused(
         &mut self,
         order: &Order,
         batch: &Batch,
-        tell: &impl Fn(Note),
+        on_retry: &impl Fn(Note),
     ) -> Result<usize, Fault> {
         if batch.size == 0 || order.task.gathers() || order.work.micro_batches.len() == 1 {
             return Ok(1);
         }
-        let program = self.program(&order.task, batch, tell)?;
+        let program = self.program(&order.task, batch, on_retry)?;
         let is_on_device = program.loss == Some(Form::Graph);
-        Ok(if is_on_device { self.device.most_abreast(&program.plan) } else { 1 })
+        Ok(if is_on_device { self.device.max_fused(&program.plan) } else { 1 })
     }
 
     /// As [`forward`](Self::forward), for one micro-batch or several of one shape.
@@ -92,17 +92,16 @@ impl<D: Backend> Runner<D> {
         &mut self,
         order: &Order,
         mut members: Vec<(&MicroBatch, Batch)>,
-        tell: &impl Fn(Note),
+        on_retry: &impl Fn(Note),
     ) -> Result<Forward, Fault> {
         if members.len() == 1 {
             let (micro, batch) = members.remove(0);
-            return self.forward(order, micro, batch, tell);
+            return self.forward(order, micro, batch, on_retry);
         }
-        let program = self.program(&order.task, &members[0].1, tell)?;
+        let program = self.program(&order.task, &members[0].1, on_retry)?;
         let keyed: Vec<_> =
             members.iter().map(|(micro, batch)| (batch, self.graph_key(order, micro))).collect();
-        span("forward", || self.device.forward_abreast(&program.plan, &keyed))
-            .map_err(on_device)?;
+        span("forward", || self.device.forward_fused(&program.plan, &keyed)).map_err(on_device)?;
         Ok(Forward { program: Some(program), sandbox_loss: None, pass: Pass::default() })
     }
 
@@ -111,7 +110,7 @@ impl<D: Backend> Runner<D> {
         order: &Order,
         micro: &MicroBatch,
         mut batch: Batch,
-        tell: &impl Fn(Note),
+        on_retry: &impl Fn(Note),
     ) -> Result<Forward, Fault> {
         if batch.size == 0 {
             return Ok(Forward { program: None, sandbox_loss: None, pass: Pass::default() });
@@ -124,7 +123,7 @@ impl<D: Backend> Runner<D> {
         }
         let (Demands { mode, wanted, for_metrics }, classes) =
             (Demands::of(&order.task), self.classes_for(&order.task));
-        let program = self.program(&order.task, &batch, tell)?;
+        let program = self.program(&order.task, &batch, on_retry)?;
         let key = self.graph_key(order, micro);
         span("forward", || self.device.forward(&program.plan, &batch, key)).map_err(on_device)?;
         for name in &program.fetch {
@@ -137,14 +136,14 @@ impl<D: Backend> Runner<D> {
 
         let (mut pass, mut sandbox_loss) = (Pass::default(), None);
         if program.loss == Some(Form::Sandbox) {
-            let (value, totals) = over_samples(&indices, tell, |row| {
-                let computed = self.programs.compute_loss(rows(&batch, row), mode);
+            let (value, totals) = retry_by_sample(&indices, on_retry, |row| {
+                let computed = self.plans.compute_loss(rows(&batch, row), mode);
                 computed
                     .map_err(|fault| Call::Loss { batch: rows(&batch, row), mode }.attach_to(fault))
             })?;
             (sandbox_loss, pass.totals) = (Some(value), totals);
         } else if order.task == Task::Evaluate {
-            pass.totals = vec![0.0; self.programs.layout().total_names().len()];
+            pass.totals = vec![0.0; self.plans.layout().total_names().len()];
             self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
         }
         if let Some(class) = self.ignored_class.filter(|_| for_metrics) {
@@ -152,7 +151,7 @@ impl<D: Backend> Runner<D> {
         }
         pass.confusion = classes.and_then(|it| confusion::count(&batch, it)).unwrap_or_default();
         for (metric, plugin) in self.metrics.iter_mut().enumerate().filter(|_| for_metrics) {
-            pass.records.push(over_samples(&indices, tell, |row| {
+            pass.records.push(retry_by_sample(&indices, on_retry, |row| {
                 let records = plugin.call(|plugin| plugin.records(rows(&batch, row)));
                 records.map_err(|fault| {
                     Call::Records { metric, batch: rows(&batch, row) }.attach_to(fault)
@@ -168,34 +167,34 @@ impl<D: Backend> Runner<D> {
     }
 
     /// Overwrites `sums` with the share of what went forward.
-    pub fn backward(&mut self, forward: &Forward, sums: &mut D::Sums) -> Result<(), Fault> {
+    pub fn backward(&mut self, forward: &Forward, grads: &mut D::GradBuffer) -> Result<(), Fault> {
         let Some(program) = &forward.program else {
-            return self.device.clear(sums).map_err(on_device);
+            return self.device.clear(grads).map_err(on_device);
         };
         let loss = forward.sandbox_loss.as_ref();
         // Checked here first, so that the loss is not blamed for the device, nor the device for it.
         if let Some(loss) = loss {
-            let accepted = program.plan.accept(self.programs.layout(), loss, &mut []);
-            accepted.map_err(|error| self.programs.blame_loss(error))?;
+            let accepted = program.plan.accept(self.plans.layout(), loss, &mut []);
+            accepted.map_err(|error| self.plans.blame_loss(error))?;
         }
-        span("backward", || self.device.backward(&program.plan, loss, sums)).map_err(on_device)
+        span("backward", || self.device.backward(&program.plan, loss, grads)).map_err(on_device)
     }
 
     fn program(
         &mut self,
         task: &Task,
         batch: &Batch,
-        tell: &impl Fn(Note),
-    ) -> Result<Rc<Program>, Fault> {
+        on_retry: &impl Fn(Note),
+    ) -> Result<Rc<StepPlan>, Fault> {
         let Demands { mode, wanted, for_metrics } = Demands::of(task);
         let all_outputs = for_metrics && !self.metrics.is_empty();
         let frozen =
             if let Task::Train { frozen, .. } = task { frozen.clone() } else { Vec::new() };
         let scores = self.classes_for(task).map(|_| confusion::OUTPUT.into());
         let wanted = wanted.iter().cloned().chain(scores).collect();
-        let purpose = Purpose { mode, inputs: batch.types(), all_outputs, wanted, frozen };
-        let blame = |fault| Call::Build(purpose.clone()).attach_to(fault);
-        let program = twice(tell, || self.programs.get(&purpose).map_err(blame))?;
+        let plan_key = PlanKey { mode, inputs: batch.types(), all_outputs, wanted, frozen };
+        let blame = |fault| Call::Build(plan_key.clone()).attach_to(fault);
+        let program = with_retry(on_retry, || self.plans.get(&plan_key).map_err(blame))?;
         self.device.check(&mut self.checks, &program.plan).map(|()| program)
     }
 

@@ -6,7 +6,7 @@ use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Pool, Unary};
 
 use crate::tape::{Tape, Value};
-use crate::{Axis, Fold, Heads, Kernel, Lines, Product, Rows, View};
+use crate::{Axis, Fold, Heads, Kernel, Lines, Matmul, Rows, View};
 
 /// Carries the gradient of one kernel's output back to its inputs.
 pub(crate) struct Rule<'a> {
@@ -239,12 +239,12 @@ impl Rule<'_> {
         [self.by(Kernel::LayerNormGradient(rows), &[x, weight], x), of_weight, of_bias]
     }
 
-    fn matmul(&mut self, product: Product, left: Value, right: Value) -> [Value; 2] {
-        let Product { batch, rows, depth, columns, transposed: [left_turned, right_turned] } =
+    fn matmul(&mut self, product: Matmul, left: Value, right: Value) -> [Value; 2] {
+        let Matmul { batch, rows, depth, columns, transposed: [left_turned, right_turned] } =
             product;
         let gradient = self.gradient;
         let mut multiply = |factors: [Value; 2], transposed, [rows, depth, columns]: [usize; 3]| {
-            let product = Product { batch, rows, depth, columns, transposed };
+            let product = Matmul { batch, rows, depth, columns, transposed };
             self.tape.run(Kernel::Matmul(product), &factors, batch * rows * columns)
         };
         let of_left = if left_turned {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Convolution, Heads, Kernel, Lines, Lookup, Product, Rows, Task, Windows};
+use crate::{Convolution, Heads, Kernel, Lines, Lookup, Matmul, Rows, Task, Windows};
 
 impl Kernel {
     pub fn name(&self) -> String {
@@ -78,7 +78,7 @@ impl Display for Rows {
     }
 }
 
-impl Display for Product {
+impl Display for Matmul {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { batch, rows, depth, columns, transposed } = *self;
         let [left, right] = transposed.map(|it| if it { " (transposed)" } else { "" });

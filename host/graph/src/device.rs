@@ -43,22 +43,22 @@ pub fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
 ///
 /// On an asynchronous device a call may only enqueue its work; those that return data wait.
 pub trait Device {
-    /// The [`Layout::sums_len`](crate::Layout::sums_len) floats that add up over micro-batches.
-    type Sums: ?Sized;
+    /// The [`Layout::grad_len`](crate::Layout::grad_len) floats that add up over micro-batches.
+    type GradBuffer: ?Sized;
 
     /// Uploads the inputs that the plan reads, and runs the model and a loss in graph form.
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()>;
 
-    /// The most micro-batches of this plan that [`forward_abreast`](Self::forward_abreast) should
+    /// The most micro-batches of this plan that [`forward_fused`](Self::forward_fused) should
     /// be given: a power of two.
-    fn most_abreast(&mut self, _plan: &Plan) -> usize {
+    fn max_fused(&mut self, _plan: &Plan) -> usize {
         1
     }
 
     /// As `forward`, for a power of two of micro-batches that train on a loss in graph form. Only
     /// `backward` may follow. It gives their sum in the binary tree, with the very bits that they
     /// would give one by one.
-    fn forward_abreast(&mut self, _plan: &Plan, _batches: &[(&Batch, Key)]) -> Result<()> {
+    fn forward_fused(&mut self, _plan: &Plan, _batches: &[(&Batch, Key)]) -> Result<()> {
         bail!("this device takes one micro-batch at a time")
     }
 
@@ -75,20 +75,20 @@ pub trait Device {
         &mut self,
         plan: &Plan,
         sandbox: Option<&LossValue>,
-        sums: &mut Self::Sums,
+        grads: &mut Self::GradBuffer,
     ) -> Result<()>;
 
     /// `into += from`.
-    fn add(&mut self, into: &mut Self::Sums, from: &Self::Sums) -> Result<()>;
+    fn add(&mut self, into: &mut Self::GradBuffer, from: &Self::GradBuffer) -> Result<()>;
 
     /// The share of a micro-batch without samples.
-    fn clear(&mut self, sums: &mut Self::Sums) -> Result<()>;
+    fn clear(&mut self, grads: &mut Self::GradBuffer) -> Result<()>;
 
     /// Commits a step whole or not at all, with a rate for each parameter group, and copies the
     /// step's totals out of `sums`.
     fn update(
         &mut self,
-        sums: &Self::Sums,
+        grads: &Self::GradBuffer,
         rates: &[f64],
         totals: &mut [f32],
     ) -> Result<StepResult>;
@@ -97,11 +97,11 @@ pub trait Device {
     fn state(&mut self) -> Result<&[f32]>;
 
     /// Replaces the variables. The optimizer's moments stay.
-    fn set_state(&mut self, state: &[f32]) -> Result<()>;
+    fn set_variables(&mut self, state: &[f32]) -> Result<()>;
 
-    /// Shows `read` the whole [`Image`](crate::Image), in consecutive parts.
-    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+    /// Shows `read` the whole [`StateLayout`](crate::StateLayout), in consecutive parts.
+    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
     /// Has `write` fill in the whole image, in consecutive parts.
-    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
+    fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
 }

@@ -135,7 +135,7 @@ impl<'a, 'p> Flow<'a, 'p> {
             found.iter().flatten().for_each(|&maker| last_reads[maker] = last_reads[maker].max(at));
             makers.push(found);
             latest.insert(output.place, at);
-            if let Place::Sums(_) = output.place {
+            if let Place::GradBuffer(_) = output.place {
                 last_reads[at] = usize::MAX;
             }
         }

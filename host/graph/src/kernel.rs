@@ -61,7 +61,7 @@ pub enum Kernel {
     ScatterAdd(Lookup),
 
     /// Of the two factors, and optionally a bias for each column.
-    Matmul(Product),
+    Matmul(Matmul),
     /// Of queries, keys and values.
     Attention(Heads),
     /// Of the output's gradient, queries, keys and values. It gives their three gradients, end to
@@ -199,7 +199,7 @@ pub struct Lookup {
 
 /// `batch` products of `[rows, depth]` by `[depth, columns]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Product {
+pub struct Matmul {
     pub batch: usize,
     pub rows: usize,
     pub depth: usize,

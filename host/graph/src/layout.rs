@@ -103,7 +103,7 @@ pub struct Layout {
     parameters: Vec<Parameter>,
     gradients: Vec<GradientSum>,
     updates: Vec<BufferUpdate>,
-    sums_len: usize,
+    grad_len: usize,
 }
 
 impl Layout {
@@ -118,7 +118,7 @@ impl Layout {
             parameters: Vec::new(),
             gradients: Vec::new(),
             updates: Vec::new(),
-            sums_len: 0,
+            grad_len: 0,
         };
         let gradient_len = layout.place_variables(model);
         for term in &objective.terms {
@@ -148,7 +148,7 @@ impl Layout {
     /// Gives each parameter a moving average, which takes its name. It becomes `NAME.trained`.
     pub fn add_averages(&mut self, momentum: f32) -> Result<()> {
         for &Parameter { slot, .. } in &self.parameters {
-            let (average, offset) = (self.slots.len(), self.state_len());
+            let (average, offset) = (self.slots.len(), self.variables_len());
             let trained = &mut self.slots[slot];
             let variable = Variable { kind: VariableKind::Buffer, ..trained.variable.clone() };
             trained.average = Some(average);
@@ -175,7 +175,7 @@ impl Layout {
     fn place_variables(&mut self, model: &CheckedGraph) -> usize {
         let mut gradient = 0;
         for (at, variable) in model.variables().enumerate() {
-            let offset = self.state_len();
+            let offset = self.variables_len();
             let attributes = model.attributes(&variable.name);
             let slot = Slot { attributes, ..Slot::new(variable.clone(), offset) };
             if variable.kind == VariableKind::Parameter {
@@ -225,8 +225,8 @@ impl Layout {
     }
 
     fn reserve_sums(&mut self, floats: usize) -> usize {
-        self.sums_len += floats;
-        self.sums_len - floats
+        self.grad_len += floats;
+        self.grad_len - floats
     }
 
     pub(crate) fn slot_index(&self, name: &str) -> Result<usize> {
@@ -263,13 +263,13 @@ impl Layout {
     }
 
     /// The number of floats in the state.
-    pub fn state_len(&self) -> usize {
+    pub fn variables_len(&self) -> usize {
         self.slots.last().map_or(0, |slot| slot.range().end)
     }
 
     /// Each variable draws from a key of its name, so adding one leaves the others as they were.
-    pub fn initial_state(&self, key: Key) -> Vec<f32> {
-        let mut state = vec![0.0; self.state_len()];
+    pub fn initial_variables(&self, key: Key) -> Vec<f32> {
+        let mut state = vec![0.0; self.variables_len()];
         for slot in &self.slots {
             slot.variable.init.fill(key.named(&slot.variable.name), &mut state[slot.range()]);
         }
@@ -293,8 +293,8 @@ impl Layout {
     }
 
     /// The number of floats that are added up over micro-batches.
-    pub fn sums_len(&self) -> usize {
-        self.sums_len
+    pub fn grad_len(&self) -> usize {
+        self.grad_len
     }
 
     /// Every term, metric and `per` of the objective, once each.
@@ -304,12 +304,12 @@ impl Layout {
 
     /// Where the totals lie in the sums.
     pub fn totals(&self) -> Range<usize> {
-        self.sums_len - self.total_names.len()..self.sums_len
+        self.grad_len - self.total_names.len()..self.grad_len
     }
 
     /// Refuses variables that take more than `most` bytes, before any room is made for them.
     pub fn check_size(&self, most: usize) -> Result<()> {
-        let bytes = self.state_len() * size_of::<f32>();
+        let bytes = self.variables_len() * size_of::<f32>();
         ensure!(
             bytes <= most,
             "its variables take {bytes} bytes, more than {most} (limits.plan_memory)"

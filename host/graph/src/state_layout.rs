@@ -9,15 +9,15 @@ use crate::{Layout, Method};
 /// The variables; then each of the optimizer's moments, laid out like a gradient; then, for each
 /// parameter, the 64-bit count of the steps that gave it a gradient.
 #[derive(Clone, Debug)]
-pub struct Image {
-    pub variables: Vec<Part>,
-    pub optimizer: Vec<Part>,
+pub struct StateLayout {
+    pub variables: Vec<StateTensor>,
+    pub optimizer: Vec<StateTensor>,
     pub bytes: usize,
 }
 
 /// One tensor of an image.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct StateTensor {
     pub name: String,
     pub shape: Vec<usize>,
     pub bytes: Range<usize>,
@@ -27,19 +27,19 @@ pub struct Part {
     pub values: Option<Vec<i64>>,
 }
 
-impl Image {
+impl StateLayout {
     pub fn new(layout: &Layout, method: &Method) -> Self {
         let mut end = 0;
         let mut part = |name: String, shape: &[usize], width: usize, dtype: SavedType| {
             let start = end;
             end += shape.iter().product::<usize>() * width;
-            Part { name, shape: shape.to_vec(), bytes: start..end, dtype, values: None }
+            StateTensor { name, shape: shape.to_vec(), bytes: start..end, dtype, values: None }
         };
         let all = layout.slots().iter().map(|slot| {
             let dtype = if slot.counter { SavedType::Int64 } else { slot.attributes.dtype };
             let part =
                 part(slot.variable.name.clone(), &slot.variable.shape, size_of::<f32>(), dtype);
-            Part { values: slot.attributes.values.clone(), ..part }
+            StateTensor { values: slot.attributes.values.clone(), ..part }
         });
         // A parameter that has an average is the optimizer's own, and no part of the result.
         let (mut variables, mut optimizer) = (Vec::new(), Vec::new());

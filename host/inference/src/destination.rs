@@ -9,7 +9,7 @@ use std::{fs, io};
 use tempfile::NamedTempFile;
 use trainer_base::limits::Time;
 use trainer_base::watch::blocking;
-use trainer_base::{Fault, FaultKind, Refusal};
+use trainer_base::{ConfigError, Fault, FaultKind};
 
 /// So that `limits.io` measures a stall, and not a slow disk.
 const PIECE: usize = 16 << 20;
@@ -48,7 +48,7 @@ pub struct Destination {
 
 impl Destination {
     /// With no path it is standard output.
-    pub fn open(path: Option<&Path>, overwrite: bool, limit: Time) -> Result<Self, Refusal> {
+    pub fn open(path: Option<&Path>, overwrite: bool, limit: Time) -> Result<Self, ConfigError> {
         let Some(path) = path.filter(|&path| path != "-") else {
             let (stream, path) = (Some(Box::new(stdout()) as _), "the output".into());
             return Ok(Self { stream, path, overwrite, limit });
@@ -65,7 +65,7 @@ impl Destination {
             }
         };
         let stream = blocking(format!("opening {}", path.display()), limit, open);
-        let refuse = |why| Refusal::new(format_args!("--out {}", path.display()), why);
+        let refuse = |why| ConfigError::new(format_args!("--out {}", path.display()), why);
         Ok(Self { stream: stream.map_err(refuse)?, path: path.into(), overwrite, limit })
     }
 

@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::text::printable;
 use trainer_checkpoint::{CONFIG, RunDescription, RunView, class_names, select_weights};
 use trainer_config::Source;
@@ -10,7 +10,7 @@ use crate::destination::Destination;
 use crate::exit::exit_status;
 use crate::weights;
 
-pub fn export(args: &ExportArgs) -> Result<u8, Refusal> {
+pub fn export(args: &ExportArgs) -> Result<u8, ConfigError> {
     let (_, config) = Source::load(&args.weights.run.join(CONFIG), &[])?;
     let chosen = weights::choose(&args.weights, &config)?;
     let module = args.prefix.as_deref().unwrap_or_default().trim_end_matches('.');
@@ -25,11 +25,11 @@ pub fn export(args: &ExportArgs) -> Result<u8, Refusal> {
         modules.extend(name.match_indices('.').take(2).map(|(end, _)| name[..end].to_owned()));
         name.strip_prefix(&prefix).inspect(|_| taken += 1).map(str::to_owned)
     });
-    let file = file.map_err(|error| Refusal::new(args.weights.run.display(), error))?;
+    let file = file.map_err(|error| ConfigError::new(args.weights.run.display(), error))?;
     if taken == 0 {
         let known = Vec::from_iter(modules.into_iter().take(30)).join(", ");
         let why = format!("no tensor's name starts with `{prefix}`; among the modules are {known}");
-        return Err(Refusal::new("--prefix", why));
+        return Err(ConfigError::new("--prefix", why));
     }
     let destination = Destination::open(Some(&args.out), args.overwrite, config.limits.io)?;
     let written = destination.fill(|out| out.write_all(&file));

@@ -8,16 +8,16 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use trainer_base::Fault;
-use trainer_base::desk::Office;
 use trainer_base::limits::ORDERS_AHEAD;
-use trainer_base::output::remark;
+use trainer_base::output::print_error;
+use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{Cancel, Wait, lock};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
-use trainer_executor::{Backend, Hardware, Runner, cannot_start, load_for, on_device};
-use trainer_loader::{Effort, Loaded, Loader, Pipeline, Request};
-use trainer_sandbox::{Note, twice};
+use trainer_executor::{Backend, Executor, Hardware, cannot_start, load_for, on_device};
+use trainer_loader::{LoadStats, Loaded, Loader, Pipeline, Request};
+use trainer_sandbox::{Note, with_retry};
 use trainer_setup::Compute;
 
 use crate::trained::Trained;
@@ -42,17 +42,17 @@ impl Passes {
         &self,
         mut take: impl FnMut(Done, &mut dyn FnMut(u64) -> Result<String, Fault>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let Trained { blueprint, source, length, .. } = &*self.trained;
+        let Trained { run_spec, source, length, .. } = &*self.trained;
         trainer_base::tuning::keep_freed_memory();
         let source = source.clone();
         let mut dataset =
-            trainer_sandbox::Renewable::new(None, move || Pipeline::of_dataset(&source));
-        let mut name = |index| twice(tell, || dataset.call(|it| it.name(index, None)));
-        let (allowed, mut bad) = (allowance(blueprint.limits.bad_samples, *length), 0);
+            trainer_sandbox::Restartable::new(None, move || Pipeline::of_dataset(&source));
+        let mut name = |index| with_retry(on_retry, || dataset.call(|it| it.name(index, None)));
+        let (allowed, mut bad) = (allowance(run_spec.limits.bad_samples, *length), 0);
         let cancel = Cancel::default();
         let ranks = (0..self.compute.ranks).map(|rank| self.start(rank, cancel.clone()));
         let ranks = ranks.collect::<Result<Vec<_>, _>>()?;
-        let limit = Some((blueprint.limits.stall, "limits.stall"));
+        let limit = Some((run_spec.limits.stall, "limits.stall"));
         let outcome = self.micro_batches().zip(ranks.iter().cycle()).try_for_each(|(_, rank)| {
             let mut done = Wait { name: "a rank", limit, cancel: &cancel }.receive(rank)??;
             for (index, fault) in &mut done.samples {
@@ -63,7 +63,7 @@ impl Passes {
                     let note = format!("No more than {allowed} may be left out; {advice}.");
                     return Err(fault.clone().noting(note));
                 }
-                remark(format_args!("warning: {}", fault.clone().noting("It is left out.")));
+                print_error(format_args!("warning: {}", fault.clone().noting("It is left out.")));
             }
             take(done, &mut name)
         });
@@ -88,13 +88,13 @@ impl Passes {
             (self.trained.resolved.config.train.batching(), self.trained.length);
         (0..length).step_by(batching.batch).flat_map(move |position| {
             let places: Vec<_> = (position..length).take(batching.batch).map(Some).collect();
-            batching.deal(0, position, &places, 1).remove(0).micro_batches
+            batching.assign(0, position, &places, 1).remove(0).micro_batches
         })
     }
 
     fn serve(&self, rank: usize, cancel: &Cancel, results: &Results) -> Result<(), Fault> {
-        cancel.govern_thread();
-        match &self.trained.blueprint.hardware {
+        cancel.bind_to_thread();
+        match &self.trained.run_spec.hardware {
             Hardware::Cpu => self.serve_on::<Cpu>(rank, &self.compute.threads(), cancel, results),
             Hardware::Cuda(gpus) => {
                 self.serve_on::<Cuda>(rank, &(*gpus.clone(), rank), cancel, results)
@@ -109,20 +109,23 @@ impl Passes {
         cancel: &Cancel,
         results: &Results,
     ) -> Result<(), Fault> {
-        let Trained { resolved, blueprint, source, state, .. } = &*self.trained;
+        let Trained { resolved, run_spec, source, state, .. } = &*self.trained;
         // Never dropped: giving up the memory of a GPU that hangs would hang too.
-        let mut runner = ManuallyDrop::new(Runner::<D>::open(&resolved.library, blueprint, place)?);
-        runner.device.set_state(state).map_err(on_device)?;
-        let threads = blueprint.loader_threads;
-        let office = Office::allocate(1 + threads).and_then(Office::open).map_err(cannot_start)?;
+        let mut executor =
+            ManuallyDrop::new(Executor::<D>::open(&resolved.library, run_spec, place)?);
+        executor.device.set_variables(state).map_err(on_device)?;
+        let threads = run_spec.loader_threads;
+        let status_table =
+            StatusTable::allocate(1 + threads).and_then(StatusTable::open).map_err(cannot_start)?;
         let sources = std::slice::from_ref(source);
-        let loader = Loader::start(sources, threads, blueprint.limits, &office, |it, _| tell(it));
+        let loader =
+            Loader::start(sources, threads, run_spec.limits, &status_table, |it, _| on_retry(it));
         let loader = loader.map_err(cannot_start)?;
 
         let order =
             Order { generation: 0, number: 0, task: self.task.clone(), work: Work::default() };
         let request = |micro: &MicroBatch| {
-            let load = load_for(blueprint.key, &order, micro, None);
+            let load = load_for(run_spec.key, &order, micro, None);
             loader.request(Request { set: 0, load, step: None, cancel: cancel.clone() })
         };
         let mut own = self.micro_batches().skip(rank).step_by(self.compute.ranks);
@@ -134,8 +137,8 @@ impl Passes {
             let mut samples: Vec<_> = micro.indices().map(|index| (index, None)).collect();
             let pass = loop {
                 let forward = loaded
-                    .take(&mut Effort::default())
-                    .and_then(|it| runner.forward(&order, &micro, it, &tell));
+                    .take(&mut LoadStats::default())
+                    .and_then(|it| executor.forward(&order, &micro, it, &on_retry));
                 let fault = match forward {
                     Ok(forward) => break forward.pass,
                     Err(fault) => fault,
@@ -148,7 +151,7 @@ impl Passes {
                 loaded = request(&micro);
                 ahead.extend(later.into_iter().map(|micro| (micro.clone(), request(&micro))));
             };
-            let mut methods = runner.device.new_conv_methods().into_iter();
+            let mut methods = executor.device.new_conv_methods().into_iter();
             methods.try_for_each(|method| lock(&self.trained.conv_methods).note(rank, method))?;
             if results.send(Ok(Done { samples, pass })).is_err() {
                 return Ok(());
@@ -160,8 +163,8 @@ impl Passes {
 type Results = SyncSender<Result<Done, Fault>>;
 
 /// A failure that is not mended is told in full later.
-pub fn tell(note: Note) {
-    if let Note::Mended(fault) = note {
+pub fn on_retry(note: Note) {
+    if let Note::Recovered(fault) = note {
         tracing::warn!("{}", fault.noting("It passed in a fresh instance."));
     }
 }

@@ -2,9 +2,9 @@ use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use trainer_base::output::remark;
+use trainer_base::output::print_error;
 use trainer_base::text::{printable, unused_name};
-use trainer_base::{Fault, FaultKind, Refusal};
+use trainer_base::{ConfigError, Fault, FaultKind};
 use trainer_control::{Pass, Task};
 use trainer_core::{Element, Elements, Mode, Tensor, with_elements};
 
@@ -15,16 +15,16 @@ use crate::passes::Passes;
 use crate::rows::Rows;
 use crate::trained::Trained;
 
-pub fn predict(args: &PredictArgs) -> Result<u8, Refusal> {
+pub fn predict(args: &PredictArgs) -> Result<u8, ConfigError> {
     let trained = Arc::new(Trained::open(&args.inference, Mode::Predict)?);
-    let (out, limit) = (args.out.as_deref(), trained.blueprint.limits.io);
+    let (out, limit) = (args.out.as_deref(), trained.run_spec.limits.io);
     let destination = Destination::open(out, args.overwrite, limit)?;
     let extension = out.and_then(|path| Some(path.extension()?.to_ascii_lowercase()));
     let is_json =
         extension.is_some_and(|it| ["jsonl", "ndjson", "json"].iter().any(|end| it == *end));
     let format = args.format.unwrap_or(if is_json { Format::Jsonl } else { Format::Csv });
 
-    let is_raw = args.raw || trained.blueprint.metrics.is_empty();
+    let is_raw = args.raw || trained.run_spec.metrics.is_empty();
     let size = trained.length.min(trained.resolved.config.train.batching().micro_batch as u64);
     let by_sample =
         trained.outputs.iter().filter(|(_, it)| it.shape.first() == Some(&(size as usize)));
@@ -40,7 +40,7 @@ pub fn predict(args: &PredictArgs) -> Result<u8, Refusal> {
         destination.fill(|out| rows.write(format, is_for_terminal, out))
     });
     if let (Ok(()), Some(out)) = (&written, out) {
-        remark(format_args!(
+        print_error(format_args!(
             "wrote {} rows to {}",
             trained.length,
             printable(&out.to_string_lossy())
@@ -51,7 +51,7 @@ pub fn predict(args: &PredictArgs) -> Result<u8, Refusal> {
 
 fn gather(passes: &Passes) -> Result<Rows, Fault> {
     let cannot_keep = |why| Fault::new(FaultKind::Io, format_args!("cannot keep the rows: {why}"));
-    let mut rows = Rows::new(passes.trained.blueprint.limits.io).map_err(cannot_keep)?;
+    let mut rows = Rows::new(passes.trained.run_spec.limits.io).map_err(cannot_keep)?;
     passes.run(|done, name| {
         let mut computed = 0..;
         for (index, fault) in done.samples {

@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use serde_json::{Map, Value};
 use trainer_base::limits::{PREDICTION_COLUMNS, Time};
-use trainer_base::output::harmless_json;
+use trainer_base::output::escape_controls;
 use trainer_base::text::printable;
 use trainer_base::watch::blocking;
 
@@ -40,7 +40,7 @@ impl Rows {
                 self.columns.entry(name).or_insert(next);
             }
         });
-        writeln!(self.spool, "{}", harmless_json(&serde_json::to_string(row)?))
+        writeln!(self.spool, "{}", escape_controls(&serde_json::to_string(row)?))
     }
 
     pub fn write(

@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use toml::{Table, Value};
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::text::shell_word;
 use trainer_checkpoint::{CONFIG, RunDescription, RunView, decode_weights};
 use trainer_config::{Config, PluginTable, Source, is_of_evaluation};
-use trainer_control::{EVALUATION_SET, Tally};
+use trainer_control::{EVALUATION_SET, LossFormula};
 use trainer_core::{Key, Mode, Named, Role, TensorType};
-use trainer_executor::{Blueprint, ConvMethods, Programs, confusion};
-use trainer_graph::Image;
+use trainer_executor::{ConvMethods, Plans, RunSpec, confusion};
+use trainer_graph::StateLayout;
 use trainer_loader::{Load, Pipeline, Source as DataSource};
 use trainer_setup::identity::Identity;
 use trainer_setup::{Resolved, hardware, preflight};
@@ -22,19 +22,19 @@ const DATA: &str = "data.eval";
 
 pub struct Trained {
     pub resolved: Resolved,
-    pub blueprint: Blueprint,
+    pub run_spec: RunSpec,
     pub source: DataSource,
     pub length: u64,
     pub state: Vec<f32>,
     pub step: u64,
-    pub tally: Tally,
+    pub loss_formula: LossFormula,
     /// The model's, and the lengths of padded fields, which tell how much of those is real.
     pub outputs: Named<TensorType>,
     pub conv_methods: Mutex<ConvMethods>,
 }
 
 impl Trained {
-    pub fn open(args: &InferenceArgs, mode: Mode) -> Result<Self, Refusal> {
+    pub fn open(args: &InferenceArgs, mode: Mode) -> Result<Self, ConfigError> {
         let limits = args.set.iter().filter(|set| set.trim_start().starts_with("limits"));
         let (_, stored) =
             Source::load(&args.weights.run.join(CONFIG), &Vec::from_iter(limits.cloned()))?;
@@ -56,8 +56,8 @@ impl Trained {
         let limits = hardware.limits(config.limits);
         let network = resolved.network(described.transformed, described.first_inputs);
         let refuse = |fault| resolved.refuse_network(&fault);
-        let mut programs = Programs::open(&resolved.library, &network, limits).map_err(refuse)?;
-        let fit = preflight::check_fit(&resolved, &mut programs, mode, &data);
+        let mut plans = Plans::open(&resolved.library, &network, limits).map_err(refuse)?;
+        let fit = preflight::check_fit(&resolved, &mut plans, mode, &data);
         let lacks_labels =
             mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
         let advice = lacks_labels
@@ -65,11 +65,11 @@ impl Trained {
         let mut outputs = fit.map_err(|refusal| refusal.with_lines(advice))?;
         outputs
             .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
-        let (layout, optimizer) = (programs.layout().clone(), config.optimizer.spec());
+        let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
         let (image, mut state) =
-            (Image::new(&layout, &optimizer.method), vec![0.0; layout.state_len()]);
+            (StateLayout::new(&layout, &optimizer.method), vec![0.0; layout.variables_len()]);
         decode_weights(&image, &chosen.file, bytemuck::cast_slice_mut(&mut state))
-            .map_err(|why| Refusal::new("the weights do not fit the model", why))?;
+            .map_err(|why| ConfigError::new("the weights do not fit the model", why))?;
 
         let is_guessed =
             mode == Mode::Predict && stored.metrics.is_empty() && !sets(args, "metrics");
@@ -79,14 +79,11 @@ impl Trained {
         };
         let metrics = match is_guessed && !outputs.iter().any(scores_classes) {
             true => Vec::new(),
-            false => preflight::check_metrics(
-                &resolved,
-                &mut programs,
-                &network.data,
-                Some((mode, &data)),
-            )?,
+            false => {
+                preflight::check_metrics(&resolved, &mut plans, &network.data, Some((mode, &data)))?
+            }
         };
-        let blueprint = Blueprint {
+        let run_spec = RunSpec {
             key: Key(config.seed),
             limits,
             code: Vec::new(),
@@ -99,14 +96,28 @@ impl Trained {
             hardware,
         };
         let (objective, names) = (layout.objective().clone(), layout.total_names().to_vec());
-        let (tally, step) = (Tally { objective, names }, chosen.step);
+        let (loss_formula, step) = (LossFormula { objective, names }, chosen.step);
         let (source, conv_methods) = (data.source, Mutex::default());
-        Ok(Self { resolved, blueprint, source, length, state, step, tally, outputs, conv_methods })
+        Ok(Self {
+            resolved,
+            run_spec,
+            source,
+            length,
+            state,
+            step,
+            loss_formula,
+            outputs,
+            conv_methods,
+        })
     }
 }
 
 /// The tables that the command line leaves as they were must find the files that the run read.
-fn check_files(args: &InferenceArgs, stored: &Config, resolved: &Resolved) -> Result<(), Refusal> {
+fn check_files(
+    args: &InferenceArgs,
+    stored: &Config,
+    resolved: &Resolved,
+) -> Result<(), ConfigError> {
     let (run, mut places) = (&args.weights.run, resolved.places());
     let is_replaced = |table: &str| match table {
         DATA => args.input.is_some() || sets(args, "data.eval.path") || stored.data.eval.is_none(),
@@ -120,14 +131,14 @@ fn check_files(args: &InferenceArgs, stored: &Config, resolved: &Resolved) -> Re
         places.0 = places.0.into_iter().map(|(table, grants)| (own(table), grants)).collect();
     }
     let identity = Identity::read(&RunView::new(run, &stored.limits), u64::MAX);
-    let mut identity = identity.map_err(|error| Refusal::new(run.display(), error))?;
+    let mut identity = identity.map_err(|error| ConfigError::new(run.display(), error))?;
     let changes = identity.verify(&places, resolved.config.limits.io);
     let is_of_data = changes.iter().any(|line| line.contains("data.eval reads"));
     let advice =
         is_of_data.then(|| "To take the samples as they are now, name them with --input.".into());
     match changes.is_empty() {
         true => Ok(()),
-        false => Err(Refusal::new(run.display(), "its files are not as the run read them")
+        false => Err(ConfigError::new(run.display(), "its files are not as the run read them")
             .with_lines(changes.into_iter().chain(advice))),
     }
 }
@@ -138,9 +149,9 @@ fn sets(args: &InferenceArgs, key: &str) -> bool {
     keys.any(|set| set.split('.').zip(key.split('.')).all(|(one, other)| one == other))
 }
 
-fn describe(args: &InferenceArgs, stored: &Config) -> Result<RunDescription, Refusal> {
+fn describe(args: &InferenceArgs, stored: &Config) -> Result<RunDescription, ConfigError> {
     let run = &args.weights.run;
-    let refuse = |why: String| Refusal::new(run.join("description.json").display(), why);
+    let refuse = |why: String| ConfigError::new(run.join("description.json").display(), why);
     let bytes =
         RunView::new(run, &stored.limits).description().map_err(|it| refuse(it.to_string()))?;
     RunDescription::decode(&bytes.ok_or_else(|| refuse("it is missing".into()))?).map_err(refuse)
@@ -152,12 +163,13 @@ fn resolve(
     mode: Mode,
     stored: &Config,
     described: &RunDescription,
-) -> Result<Resolved, Refusal> {
+) -> Result<Resolved, ConfigError> {
     let (mut config, path) = (stored.clone(), args.weights.run.join(CONFIG));
     let mut data = config.data.eval.clone().unwrap_or_else(|| config.data.train.clone());
     data.rescan = false;
     if let Some(input) = &args.input {
-        let input = std::path::absolute(input).map_err(|error| Refusal::new("--input", error))?;
+        let input =
+            std::path::absolute(input).map_err(|error| ConfigError::new("--input", error))?;
         data.options.insert("path".into(), input.to_string_lossy().as_ref().into());
         // It chose among the samples of another file.
         data.options.remove("part");
@@ -167,14 +179,15 @@ fn resolve(
             tracing::warn!("--input replaces only `path`, so {:?} is still read", data.read);
         }
     } else if config.data.eval.is_none() && !sets(args, "data.eval.path") {
-        return Err(Refusal::new(
+        return Err(ConfigError::new(
             args.weights.run.display(),
             "it has no [data.eval], so give --input",
         ));
     }
     config.data.eval = Some(data);
 
-    let mut table = Table::try_from(config).map_err(|error| Refusal::new(path.display(), error))?;
+    let mut table =
+        Table::try_from(config).map_err(|error| ConfigError::new(path.display(), error))?;
     table.retain(|key, _| !matches!(key, "sampler" | "scheduler"));
     if mode == Mode::Predict && confusion::classes(&described.transformed).is_some() {
         let metric = Table::from_iter([("plugin".to_owned(), "classification".into())]);
@@ -201,10 +214,10 @@ fn resolve(
 }
 
 /// A run with no evaluation set has only its training transforms, which may augment.
-fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(), Refusal> {
+fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(), ConfigError> {
     const PLACES: u64 = 32;
     const DRAWS: u64 = 8;
-    let mut whole = Pipeline::renewable(source.clone());
+    let mut whole = Pipeline::restartable(source.clone());
     let loads = |&index: &u64| {
         whole.call(|it| it.load(&Load { places: vec![Some(index)], ..Load::default() })).is_ok()
     };
@@ -223,5 +236,6 @@ fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(),
     let name = &stored.data.train.transforms[count - 1].plugin;
     let example = shell_word(r#"data.eval.transforms=[{plugin="normalize", mean=0.5, std=0.5}]"#);
     let why = format!("the run has none, and its training transform {name:?} draws at random");
-    Err(Refusal::new(DATA, why).with_lines([format!("Say which to apply, as in --set {example}")]))
+    Err(ConfigError::new(DATA, why)
+        .with_lines([format!("Say which to apply, as in --set {example}")]))
 }

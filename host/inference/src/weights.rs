@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::text::{printable, sha256};
 use trainer_checkpoint::{Entry, RunView, Series};
 use trainer_config::Config;
@@ -15,9 +15,9 @@ pub struct Chosen {
     pub step: u64,
 }
 
-pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, Refusal> {
+pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError> {
     let (folder, which) = (RunView::new(&args.run, &config.limits), args.checkpoint.as_str());
-    let refuse = |why: &dyn std::fmt::Display| Refusal::new(args.run.display(), why);
+    let refuse = |why: &dyn std::fmt::Display| ConfigError::new(args.run.display(), why);
     let summary = folder.summary().map_err(|error| refuse(&error))?.unwrap_or_default();
     if let ("last", Some(hash)) = (which, &summary.weights_sha256) {
         match folder.weights().map_err(|error| refuse(&error))? {

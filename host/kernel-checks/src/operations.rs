@@ -52,9 +52,9 @@ pub fn arithmetic_hash() -> Result<u64> {
 }
 
 fn on_cpu(case: &Case, trial: &Trial, key: Key) -> Result<Named<Vec<f32>>> {
-    let [mut sums, mut more] = [(); 2].map(|()| vec![0.0; trial.layout.sums_len()]);
-    let sums = [&mut sums[..], &mut more[..]];
-    observe(case, trial, key, &mut trial.on_cpu()?, sums, |_, sums| Ok(sums.to_vec()))
+    let [mut grads, mut more] = [(); 2].map(|()| vec![0.0; trial.layout.grad_len()]);
+    let grads = [&mut grads[..], &mut more[..]];
+    observe(case, trial, key, &mut trial.on_cpu()?, grads, |_, grads| Ok(grads.to_vec()))
 }
 
 /// Gives the largest difference, as a share of its tensor's largest element.
@@ -62,8 +62,8 @@ pub fn compare(case: &Case, settings: Settings, key: Key) -> Result<f32, Failure
     let trial = Trial::new(case, key)?;
     let expected = on_cpu(case, &trial, key)?;
     let mut gpu = trial.on_gpu(settings)?;
-    let sums = [&mut gpu.new_sums()?, &mut gpu.new_sums()?];
-    let found = observe(case, &trial, key, &mut gpu, sums, Cuda::read_sums)?;
+    let grads = [&mut gpu.new_grad_buffer()?, &mut gpu.new_grad_buffer()?];
+    let found = observe(case, &trial, key, &mut gpu, grads, Cuda::read_grads)?;
 
     let mut worst = 0f32;
     for ((what, expected), (_, found)) in expected.iter().zip(&found) {
@@ -86,8 +86,8 @@ fn observe<D: Device>(
     Trial { layout, plan, .. }: &Trial,
     key: Key,
     device: &mut D,
-    [sums, more]: [&mut D::Sums; 2],
-    read: impl Fn(&mut D, &D::Sums) -> Result<Vec<f32>>,
+    [grads, more]: [&mut D::GradBuffer; 2],
+    read: impl Fn(&mut D, &D::GradBuffer) -> Result<Vec<f32>>,
 ) -> Result<Named<Vec<f32>>> {
     let mut seen = Vec::new();
     for round in 1..=ROUNDS {
@@ -99,8 +99,8 @@ fn observe<D: Device>(
         if plan.backward().is_none() {
             continue;
         }
-        device.backward(plan, None, sums)?;
-        let values = read(device, sums)?;
+        device.backward(plan, None, grads)?;
+        let values = read(device, grads)?;
         for parameter in layout.parameters() {
             let slot = &layout.slots()[parameter.slot];
             let gradient = &values[layout.gradients()[0].offset + parameter.gradient..];
@@ -113,9 +113,9 @@ fn observe<D: Device>(
             // A second micro-batch, so that the sum of two is checked as well.
             device.forward(plan, &Batch::default(), key.at(round))?;
             device.backward(plan, None, more)?;
-            device.add(sums, more)?;
-            note("the sum of two gradients", &read(device, sums)?);
-            device.update(sums, &[RATE], &mut vec![0.0; layout.total_names().len()])?;
+            device.add(grads, more)?;
+            note("the sum of two gradients", &read(device, grads)?);
+            device.update(grads, &[RATE], &mut vec![0.0; layout.total_names().len()])?;
             note("the updated inputs", device.state()?);
         }
     }

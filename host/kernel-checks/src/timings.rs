@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use trainer_core::op::Op;
 use trainer_core::{Batch, DType, Key, Result};
 use trainer_cuda::{Cost, Cuda, Settings};
-use trainer_graph::{Device, Kernel, OptimizerSpec, Product, View};
+use trainer_graph::{Device, Kernel, Matmul, OptimizerSpec, View};
 
 use crate::cases::{Input, workloads};
 use crate::standalone::{Standalone, no_variables};
@@ -35,7 +35,7 @@ pub fn matmul_peak(settings: Settings) -> Result<f64> {
         // Zeros would run faster than any real data.
         _ = [left, right].map(|factor| tasks.noise(factor));
         let product =
-            Product { batch: 1, rows: side, depth: side, columns: side, transposed: [false, true] };
+            Matmul { batch: 1, rows: side, depth: side, columns: side, transposed: [false, true] };
         tasks.push(Kernel::Matmul(product), &[left, right], to);
     };
     peak(settings, matmul, |cost| cost.flops)
@@ -86,12 +86,12 @@ pub fn workload(nth: usize, setups: &[Settings], key: Key) -> Result<String> {
 
 fn time(trial: &Trial, settings: Settings, key: Key) -> Result<Duration> {
     let mut gpu = trial.on_gpu(settings)?;
-    let mut sums = gpu.new_sums()?;
+    let mut grads = gpu.new_grad_buffer()?;
     let mut run = |rounds: u32| -> Result<Duration> {
         let started = Instant::now();
         for _ in 0..rounds {
             gpu.forward(&trial.plan, &Batch::default(), key)?;
-            gpu.backward(&trial.plan, None, &mut sums)?;
+            gpu.backward(&trial.plan, None, &mut grads)?;
         }
         gpu.synchronize().map(|()| started.elapsed() / rounds)
     };

@@ -43,7 +43,7 @@ impl Trial {
             max_bytes: 4 << 30,
         })?;
         let (state, optimizer) =
-            (layout.initial_state(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
+            (layout.initial_variables(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
         Ok(Self { layout: Arc::new(layout), plan, optimizer, state })
     }
 
@@ -60,7 +60,7 @@ impl Trial {
 
     pub fn on_gpu(&self, settings: Settings) -> Result<Cuda> {
         let mut gpu = Cuda::new(self.layout.clone(), &self.optimizer, settings)?;
-        gpu.set_state(&self.state).map(|()| gpu)
+        gpu.set_variables(&self.state).map(|()| gpu)
     }
 }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use trainer_base::text::clipped;
-use trainer_base::{Fault, FaultKind, Limits, desk};
+use trainer_base::{Fault, FaultKind, Limits, thread_status};
 use trainer_core::{
     Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
 };
-use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Renewable, SampleRead, Transform};
+use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Restartable, SampleRead, Transform};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::class_order::ClassOrder;
@@ -61,8 +61,8 @@ impl Pipeline {
         Ok(pipeline)
     }
 
-    pub fn renewable(source: Source) -> Renewable<Self> {
-        Renewable::new(None, move || Self::open(&source))
+    pub fn restartable(source: Source) -> Restartable<Self> {
+        Restartable::new(None, move || Self::open(&source))
     }
 
     /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
@@ -209,9 +209,9 @@ impl Pipeline {
 
     fn stacked_by_dataset(&mut self, load: &Load) -> Result<Batch, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
-        desk::narrow(0);
+        thread_status::narrow(0);
         let joined = self.dataset.get_joined(&load.indices());
-        match joined.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))? {
+        match joined.map_err(|fault| load.at(fault, self.dataset.current_sample()))? {
             Joined::Loose(samples) => self.checked_and_stacked(samples, &self.raw, load),
             Joined::Stacked(mut batch) => {
                 self.class_order.apply(&mut batch.tensors);
@@ -259,9 +259,9 @@ impl Pipeline {
         group: Range<usize>,
     ) -> Result<Vec<Sample>, Fault> {
         let at = |fault, nth: Option<usize>| load.at(fault, nth.map(|nth| group.start + nth));
-        desk::narrow(group.start);
+        thread_status::narrow(group.start);
         let samples = self.dataset.get(&indices[group.clone()]);
-        let mut samples = samples.map_err(|fault| at(fault, self.dataset.sample_in_hand()))?;
+        let mut samples = samples.map_err(|fault| at(fault, self.dataset.current_sample()))?;
         samples.iter_mut().for_each(|sample| self.class_order.apply(&mut sample.tensors));
         if let Some((place, error)) = misfit(&samples, &self.raw) {
             return Err(at(self.dataset.broke_contract(error), Some(place)));
@@ -274,7 +274,7 @@ impl Pipeline {
         for (nth, Step { transform, gives, .. }) in self.steps[..steps].iter_mut().enumerate() {
             let keys: Vec<_> = filled.clone().map(|place| load.key(nth, place).0).collect();
             let mapped = transform.map_samples(samples, &keys);
-            samples = mapped.map_err(|fault| at(fault, transform.sample_in_hand()))?;
+            samples = mapped.map_err(|fault| at(fault, transform.current_sample()))?;
             if let Some((place, error)) = misfit(&samples, gives) {
                 return Err(at(transform.broke_contract(error), Some(place)));
             }
@@ -316,7 +316,7 @@ impl Pipeline {
         let wanted = wanted.clone();
         let fields: Vec<_> = wanted.fields.iter().map(|field| field.name.clone()).collect();
         let samples = self.dataset.peek(&load.indices(), &fields);
-        let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.sample_in_hand()))?;
+        let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.current_sample()))?;
         for sample in &mut samples {
             sample.tensors.retain(|(name, _)| fields.contains(name));
             sample.texts.retain(|(name, _)| fields.contains(name));

@@ -6,12 +6,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use trainer_base::desk::{self, Office};
 use trainer_base::memory::Holding;
+use trainer_base::thread_status::{self, StatusTable};
 use trainer_base::watch::{Cancel, Poll, Wait, interrupted, lock};
 use trainer_base::{Fault, Limits};
 use trainer_core::Batch;
-use trainer_sandbox::{Note, Renewable, SampleRead, over_samples};
+use trainer_sandbox::{Note, Restartable, SampleRead, retry_by_sample};
 
 use crate::{Load, Pipeline, Source};
 
@@ -35,11 +35,11 @@ struct Job {
     reply: SyncSender<Reply>,
 }
 
-type Reply = (Result<(Batch, Lease), Fault>, Effort);
+type Reply = (Result<(Batch, Lease), Fault>, LoadStats);
 
 /// What it took to load a micro-batch, or to fail to.
 #[derive(Default)]
-pub struct Effort {
+pub struct LoadStats {
     /// How long its thread worked on it.
     pub time: Duration,
     pub reads: Vec<SampleRead>,
@@ -82,18 +82,18 @@ impl Loader {
         sources: &[Source],
         threads: usize,
         limits: Limits,
-        office: &Arc<Office>,
-        witness: impl Fn(Note, &Request) + Clone + Send + 'static,
+        status_table: &Arc<StatusTable>,
+        on_retry: impl Fn(Note, &Request) + Clone + Send + 'static,
     ) -> io::Result<Self> {
         let (queue, changed, cancel) = Default::default();
         let holding = Holding::new("prefetched micro-batches");
         let loader = Self(Arc::new(Shared { queue, changed, cancel, limits, holding }));
         for number in 0..threads {
             let (shared, sources) = (loader.0.clone(), sources.to_vec());
-            let (office, witness) = (office.clone(), witness.clone());
+            let (status_table, on_retry) = (status_table.clone(), on_retry.clone());
             thread::Builder::new().name(format!("loader {number}")).spawn(move || {
-                office.seat(1 + number);
-                shared.serve(sources, witness);
+                status_table.register(1 + number);
+                shared.serve(sources, on_retry);
             })?;
         }
         Ok(loader)
@@ -116,9 +116,9 @@ impl Drop for Loader {
 
 impl Loaded {
     /// Adds to `effort`.
-    pub fn take(&self, effort: &mut Effort) -> Result<Batch, Fault> {
+    pub fn take(&self, effort: &mut LoadStats) -> Result<Batch, Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
-        let (loaded, Effort { time, reads }) =
+        let (loaded, LoadStats { time, reads }) =
             Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)?;
         effort.time += time;
         effort.reads.extend(reads);
@@ -139,21 +139,21 @@ impl Drop for Lease {
 }
 
 impl Shared {
-    fn serve(self: Arc<Self>, sources: Vec<Source>, witness: impl Fn(Note, &Request)) {
-        let mut pipelines: Vec<_> = sources.into_iter().map(Pipeline::renewable).collect();
+    fn serve(self: Arc<Self>, sources: Vec<Source>, on_retry: impl Fn(Note, &Request)) {
+        let mut pipelines: Vec<_> = sources.into_iter().map(Pipeline::restartable).collect();
         while let Ok(Job { request, reply }) = self.next_job() {
             if request.cancel.is_cancelled() {
                 continue;
             }
-            request.cancel.govern_thread();
-            desk::begin("loading");
+            request.cancel.bind_to_thread();
+            thread_status::begin("loading");
             let (started, mut reads) = (Instant::now(), Vec::new());
-            let loaded = load(&mut pipelines[request.set], &request, &witness, &mut reads);
-            desk::begin("idle");
+            let loaded = load(&mut pipelines[request.set], &request, &on_retry, &mut reads);
+            thread_status::begin("idle");
             // Nobody waits for it if its generation has ended.
             _ = reply.send((
                 loaded.map(|it| self.leased(it)),
-                Effort { time: started.elapsed(), reads },
+                LoadStats { time: started.elapsed(), reads },
             ));
         }
     }
@@ -182,17 +182,17 @@ impl Shared {
 }
 
 fn load(
-    pipeline: &mut Renewable<Pipeline>,
+    pipeline: &mut Restartable<Pipeline>,
     request: &Request,
-    witness: impl Fn(Note, &Request),
+    on_retry: impl Fn(Note, &Request),
     reads: &mut Vec<SampleRead>,
 ) -> Result<Batch, Fault> {
-    let tell = |note| witness(note, request);
+    let on_retry = |note| on_retry(note, request);
     let (mut is_retry, mut patience) = (false, ABSENCE);
-    over_samples(&request.load.indices(), tell, |place| {
+    retry_by_sample(&request.load.indices(), on_retry, |place| {
         let alone = place.map(|place| request.load.alone(place));
         let load = alone.as_ref().unwrap_or(&request.load);
-        desk::hold(request.set, &load.indices());
+        thread_status::hold(request.set, &load.indices());
         let way = if is_retry { Pipeline::load_carefully } else { Pipeline::load };
         is_retry = true;
         loop {
@@ -206,7 +206,7 @@ fn load(
             });
             match loaded {
                 Err(fault) if fault.missing_file && !patience.is_zero() && !interrupted() => {
-                    desk::within("waiting for a file that is missing or changed", || {
+                    thread_status::within("waiting for a file that is missing or changed", || {
                         thread::sleep(LOOK_AGAIN)
                     });
                     patience = patience.saturating_sub(LOOK_AGAIN);

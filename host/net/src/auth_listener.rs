@@ -20,11 +20,11 @@ pub fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
 }
 
 /// It stays open as long as the process lives.
-pub struct Door {
+pub struct AuthListener {
     pub port: u16,
 }
 
-impl Door {
+impl AuthListener {
     /// `arrive` hears of each caller, on a thread that the caller has to itself.
     pub fn open(
         listener: TcpListener,

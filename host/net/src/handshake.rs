@@ -63,8 +63,8 @@ pub fn dial(address: SocketAddr, secret: &Secret) -> io::Result<Channel> {
         return Err(ErrorKind::ConnectionRefused.into());
     }
     let (talk, mut noise) =
-        (Talk::new(&stream)?, secret.noise()?.build_initiator().map_err(broken)?);
-    talk.say(&GREETING, &mut noise)?;
+        (Handshake::new(&stream)?, secret.noise()?.build_initiator().map_err(broken)?);
+    talk.print_line(&GREETING, &mut noise)?;
     match talk.hear()? {
         [WELCOME] => _ = noise.read_message(&talk.hear::<MESSAGE>()?, &mut []).map_err(broken)?,
         [REFUSAL] => return Err(wrong_secret()),
@@ -78,7 +78,7 @@ pub fn dial(address: SocketAddr, secret: &Secret) -> io::Result<Channel> {
 
 pub(crate) fn answer(stream: &Arc<TcpStream>, secret: &Secret) -> io::Result<Channel> {
     let (talk, mut noise) =
-        (Talk::new(stream)?, secret.noise()?.build_responder().map_err(broken)?);
+        (Handshake::new(stream)?, secret.noise()?.build_responder().map_err(broken)?);
     if talk.hear()? != GREETING {
         return Err(no_trainer());
     }
@@ -86,7 +86,7 @@ pub(crate) fn answer(stream: &Arc<TcpStream>, secret: &Secret) -> io::Result<Cha
         _ = (&**stream).write_all(&[REFUSAL]);
         return Err(wrong_secret());
     }
-    talk.say(&[WELCOME], &mut noise)?;
+    talk.print_line(&[WELCOME], &mut noise)?;
     let mut proof = talk.hear::<{ crate::channel::sealed_size(1) }>()?;
     let mut channel = talk.into_channel(noise)?;
     channel.reader.open_first(&mut proof).map(|()| channel)
@@ -100,19 +100,19 @@ fn no_trainer() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "it is not a trainer")
 }
 
-struct Talk<'a> {
+struct Handshake<'a> {
     stream: &'a Arc<TcpStream>,
     deadline: Instant,
 }
 
-impl<'a> Talk<'a> {
+impl<'a> Handshake<'a> {
     fn new(stream: &'a Arc<TcpStream>) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Ok(Self { stream, deadline: Instant::now() + HANDSHAKE })
     }
 
     /// It fits in any socket's buffer, so it does not wait.
-    fn say(&self, prefix: &[u8], noise: &mut HandshakeState) -> io::Result<()> {
+    fn print_line(&self, prefix: &[u8], noise: &mut HandshakeState) -> io::Result<()> {
         let mut message = [0; 2 * MESSAGE];
         let length = noise.write_message(&[], &mut message).map_err(broken)?;
         (&**self.stream).write_all(&[prefix, &message[..length]].concat())

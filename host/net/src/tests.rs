@@ -25,10 +25,10 @@ fn bound_waits(socket: &TcpStream) {
 }
 
 /// Its address, and a function that waits for its next caller.
-fn door() -> (SocketAddr, impl Fn() -> io::Result<Channel>) {
+fn auth_listener() -> (SocketAddr, impl Fn() -> io::Result<Channel>) {
     let (listener, (sender, arrivals)) = (local(), mpsc::channel());
     let address = listener.local_addr().unwrap();
-    Door::open(listener, secret(), move |_, channel| _ = sender.send(channel)).unwrap();
+    AuthListener::open(listener, secret(), move |_, channel| _ = sender.send(channel)).unwrap();
     let next_arrival = move || {
         let arrival = arrivals.recv_timeout(PATIENCE).expect("nobody came to the door");
         arrival.inspect(|channel| bound_waits(channel.socket()))
@@ -38,7 +38,7 @@ fn door() -> (SocketAddr, impl Fn() -> io::Result<Channel>) {
 
 #[test]
 fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
-    let (address, next_arrival) = door();
+    let (address, next_arrival) = auth_listener();
     let channel = dial(address, &Secret::new(b" correct horse battery").unwrap()).unwrap();
     bound_waits(channel.socket());
     let mut writer = channel.writer;
@@ -116,7 +116,7 @@ fn a_large_record_may_arrive_cut_anywhere() {
 
 #[test]
 fn another_secret_or_purpose_is_refused_at_both_ends() {
-    let (address, next_arrival) = door();
+    let (address, next_arrival) = auth_listener();
     for other in [Secret::new(b"incorrect horse battery").unwrap(), secret().derived("sums")] {
         assert_eq!(dial(address, &other).err().unwrap().kind(), WRONG_SECRET);
         assert_eq!(next_arrival().err().unwrap().kind(), WRONG_SECRET);
@@ -126,7 +126,7 @@ fn another_secret_or_purpose_is_refused_at_both_ends() {
 
 #[test]
 fn what_is_overheard_is_unreadable_and_cannot_be_played_back() {
-    let ((address, next_arrival), tap) = (door(), local());
+    let ((address, next_arrival), tap) = (auth_listener(), local());
     let tapped = tap.local_addr().unwrap();
     let (report, overheard) = mpsc::channel();
     thread::spawn(move || {
@@ -156,7 +156,7 @@ fn what_is_overheard_is_unreadable_and_cannot_be_played_back() {
 
 #[test]
 fn a_forged_record_ends_the_channel() {
-    let (address, next_arrival) = door();
+    let (address, next_arrival) = auth_listener();
     let channel = dial(address, &secret()).unwrap();
     (&**channel.socket()).write_all(&[&[20, 0][..], &[7; 20]].concat()).unwrap();
     let read = next_arrival().unwrap().reader.read(&mut [0; 64]);
@@ -165,7 +165,7 @@ fn a_forged_record_ends_the_channel() {
 
 #[test]
 fn callers_that_stall_keep_nobody_out() {
-    let (address, next_arrival) = door();
+    let (address, next_arrival) = auth_listener();
     let stalled: Vec<_> = (0..CALLERS + 5).map(|_| TcpStream::connect(address).unwrap()).collect();
     dial(address, &secret()).unwrap();
     let refusals = iter::repeat_with(next_arrival).map_while(Result::err);

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use serde_json::{Map, Value as Json, json};
-use trainer_base::output::{say, say_json, say_table};
-use trainer_base::{Limits, Refusal};
+use trainer_base::output::{print_json, print_line, print_table};
+use trainer_base::{ConfigError, Limits};
 use trainer_config::schema::Keys;
 use trainer_sandbox::Manifest;
 use trainer_setup::catalog::Catalog;
@@ -13,9 +13,9 @@ use trainer_setup::sandbox;
 
 use crate::plugin_file::PluginFile;
 
-pub fn inspect(file: &Path, as_json: bool) -> Result<(), Refusal> {
+pub fn inspect(file: &Path, as_json: bool) -> Result<(), ConfigError> {
     let (file, sandbox) = (PluginFile::find(file)?, sandbox(Limits::default())?);
-    let refuse = |why: String| Refusal::new(file.origin(), why);
+    let refuse = |why: String| ConfigError::new(file.origin(), why);
     let plugin = sandbox.admit(&file.name, &file.wasm).map_err(|why| refuse(why.to_string()))?;
     let manifest = &plugin.manifest;
     let mut tables = Vec::new();
@@ -28,7 +28,7 @@ pub fn inspect(file: &Path, as_json: bool) -> Result<(), Refusal> {
         let keys = tables.iter().map(|(kind, keys)| (kind.to_string(), json!(keys.all)));
         let mut all = facts(&file, manifest);
         all["keys"] = keys.collect::<Map<_, _>>().into();
-        say_json(&all);
+        print_json(&all);
         return Ok(());
     }
     let size = ByteSize(file.wasm.len() as u64);
@@ -40,20 +40,20 @@ pub fn inspect(file: &Path, as_json: bool) -> Result<(), Refusal> {
     ];
     let imports = manifest.imports.iter().enumerate();
     let imports = imports.map(|(nth, it)| (if nth == 0 { "imports" } else { "" }, it.clone()));
-    say_table("", heads.into_iter().chain(imports).map(|(head, text)| [head.into(), text]));
+    print_table("", heads.into_iter().chain(imports).map(|(head, text)| [head.into(), text]));
     for (kind, keys) in tables {
         if keys.all.is_empty() {
-            say(format_args!("\nAs a {kind}, it has no keys."));
+            print_line(format_args!("\nAs a {kind}, it has no keys."));
         } else {
-            say(format_args!("\nAs a {kind}:"));
-            keys.say("  ");
+            print_line(format_args!("\nAs a {kind}:"));
+            keys.print_line("  ");
         }
     }
     Ok(())
 }
 
 /// A file that cannot be loaded is listed with the reason, and hides no other.
-pub fn list(folders: &[PathBuf], as_json: bool) -> Result<(), Refusal> {
+pub fn list(folders: &[PathBuf], as_json: bool) -> Result<(), ConfigError> {
     let limits = Limits::default();
     let (catalog, sandbox) = (Catalog::new(folders, limits.io)?, sandbox(limits)?);
     let mut rows = vec![["NAME", "KINDS", "CONTRACT", "SHA256", "FROM"].map(String::from)];
@@ -77,9 +77,9 @@ pub fn list(folders: &[PathBuf], as_json: bool) -> Result<(), Refusal> {
         }
     }
     if as_json {
-        say_json(&objects)
+        print_json(&objects)
     } else {
-        say_table("", rows)
+        print_table("", rows)
     }
     Ok(())
 }

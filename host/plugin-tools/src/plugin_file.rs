@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use trainer_base::text::sha256;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_setup::catalog::Catalog;
 
 /// A plugin's bytes, from a file or from the binary.
@@ -16,7 +16,7 @@ pub struct PluginFile {
 
 impl PluginFile {
     /// A bare word that is no file names a standard plugin.
-    pub fn find(given: &Path) -> Result<Self, Refusal> {
+    pub fn find(given: &Path) -> Result<Self, ConfigError> {
         let is_word = given.extension().is_none() && given.components().count() == 1;
         let io = Limits::default().io;
         let catalog = match is_word && !given.is_file() {
@@ -26,8 +26,8 @@ impl PluginFile {
         Self::read(&catalog, &given.file_stem().unwrap_or_default().to_string_lossy())
     }
 
-    pub fn read(catalog: &Catalog, name: &str) -> Result<Self, Refusal> {
-        let wasm = catalog.read(name).map_err(|why| Refusal::new("plugin", why))?;
+    pub fn read(catalog: &Catalog, name: &str) -> Result<Self, ConfigError> {
+        let wasm = catalog.read(name).map_err(|why| ConfigError::new("plugin", why))?;
         Ok(Self { name: name.into(), path: catalog.path(name).map(Into::into), wasm })
     }
 

@@ -12,9 +12,9 @@ use serde::de::DeserializeOwned;
 use trainer_base::command::FAULT;
 use trainer_base::limits::Time;
 use trainer_base::memory::Usage;
-use trainer_base::timesheet::Account;
+use trainer_base::profile::TimeCategory;
 use trainer_base::watch::{PROGRESS, WAITING, lock};
-use trainer_base::{Fault, FaultKind, desk, timesheet};
+use trainer_base::{Fault, FaultKind, profile, thread_status};
 use trainer_control::{Phase, Report};
 use trainer_sandbox::Digests;
 
@@ -77,25 +77,25 @@ impl Link {
 
     pub fn enter(&self, phase: Phase) {
         *lock(&self.phase) = phase;
-        desk::begin(phase.name());
-        timesheet::turn_to(match phase {
+        thread_status::begin(phase.name());
+        profile::switch_to(match phase {
             Phase::Starting => None,
-            Phase::Loading => Some(Account::Loading),
-            Phase::Computing | Phase::Updating | Phase::Copying => Some(Account::Compute),
-            Phase::Idle | Phase::Reducing => Some(Account::Waiting),
+            Phase::Loading => Some(TimeCategory::Loading),
+            Phase::Computing | Phase::Updating | Phase::Copying => Some(TimeCategory::Compute),
+            Phase::Idle | Phase::Reducing => Some(TimeCategory::Waiting),
         });
     }
 
     /// Sends what this process has newly read.
-    pub fn hand_in_digests(&self, digests: &Digests, step: Option<u64>) {
+    pub fn send_digests(&self, digests: &Digests, step: Option<u64>) {
         let files = digests.take_news();
         if !files.is_empty() {
             self.send(&Message::Read { step, files });
         }
     }
 
-    pub fn hand_in_timesheet(&self) {
-        self.send(&Message::Timesheet(timesheet::take()));
+    pub fn send_profile(&self) {
+        self.send(&Message::Profile(profile::take()));
     }
 
     /// Has `call` called at each heartbeat before which something got done.
@@ -110,7 +110,7 @@ impl Link {
                 let (phase, progress) = (*lock(&self.phase), PROGRESS.load(Relaxed));
                 let (waiting, memory) = (WAITING.load(Relaxed), Usage::measure());
                 self.report(Report::Heartbeat { phase, progress, waiting, memory });
-                self.hand_in_timesheet();
+                self.send_profile();
                 if std::mem::replace(&mut before, progress) != progress {
                     lock(&self.on_progress).as_ref().inspect(|call| call());
                 }

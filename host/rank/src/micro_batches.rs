@@ -9,7 +9,7 @@ use trainer_collective::tree::{Subtree, subtrees};
 use trainer_control::{MicroBatch, Order, Phase};
 use trainer_core::Batch;
 use trainer_executor::Call;
-use trainer_loader::{Effort, Loaded, Request};
+use trainer_loader::{LoadStats, Loaded, Request};
 use trainer_sandbox::Digests;
 
 use crate::link::Link;
@@ -20,22 +20,22 @@ pub struct Group<'a> {
     pub members: Vec<(&'a MicroBatch, Batch)>,
 }
 
-pub struct Intake<'a> {
+pub struct MicroBatchQueue<'a> {
     link: &'a Link,
     coming: Zip<slice::Iter<'a, MicroBatch>, vec::IntoIter<Loaded>>,
     taken: VecDeque<(&'a MicroBatch, Batch)>,
     digests: &'a Digests,
     /// The loaders' work on those, and not the wait for them: when loading sets the pace, all of
     /// that falls to the rank that is a little behind.
-    pub loading: &'a mut Effort,
+    pub loading: &'a mut LoadStats,
 }
 
-impl<'a> Intake<'a> {
+impl<'a> MicroBatchQueue<'a> {
     pub fn new(
         link: &'a Link,
         order: &'a Order,
         batches: Vec<Loaded>,
-        (digests, loading): (&'a Digests, &'a mut Effort),
+        (digests, loading): (&'a Digests, &'a mut LoadStats),
     ) -> Self {
         let coming = order.work.micro_batches.iter().zip(batches);
         Self { link, coming, taken: VecDeque::new(), digests, loading }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use trainer_control::{MicroBatch, Order};
 use trainer_core::Batch;
-use trainer_telemetry::{Glimpse, contact_sheet};
+use trainer_telemetry::{SamplePreview, image_grid};
 
 use crate::link::Link;
 use crate::protocol::Message;
@@ -15,11 +15,11 @@ const FIELDS: usize = 4;
 const SAMPLES: usize = 16;
 
 #[derive(Default)]
-pub struct Glimpses {
+pub struct Previews {
     last: Option<Instant>,
 }
 
-impl Glimpses {
+impl Previews {
     pub fn offer(&mut self, link: &Link, order: &Order, (micro, batch): &(&MicroBatch, Batch)) {
         if micro.leaf > 0 || self.last.is_some_and(|last| last.elapsed() < INTERVAL) {
             return;
@@ -27,10 +27,10 @@ impl Glimpses {
         self.last = Some(Instant::now());
         let step = order.task.step().unwrap_or_default();
         let tensors = batch.rows(0..batch.size.min(SAMPLES)).tensors.into_iter();
-        let glimpses = tensors.filter_map(|(field, mut tensor)| {
-            let picture = contact_sheet(&tensor.shape.clone(), tensor.make_float())?;
-            Some(Message::Glimpse(Glimpse { step, field, picture }))
+        let previews = tensors.filter_map(|(field, mut tensor)| {
+            let picture = image_grid(&tensor.shape.clone(), tensor.make_float())?;
+            Some(Message::SamplePreview(SamplePreview { step, field, picture }))
         });
-        glimpses.take(FIELDS).for_each(|glimpse| link.send(&glimpse));
+        previews.take(FIELDS).for_each(|preview| link.send(&preview));
     }
 }

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_control::{MicroBatch, Order, Outcome, TRAINING_SET, Task};
 use trainer_core::Revision;
-use trainer_executor::{Backend, Runner, load_for, on_device, state};
+use trainer_executor::{Backend, Executor, load_for, on_device, state};
 use trainer_loader::{Pipeline, Source};
-use trainer_sandbox::{Renewable, SampleRead};
+use trainer_sandbox::{Restartable, SampleRead};
 
 pub struct Probe<'a, D: Backend> {
     /// The step itself.
     order: Order,
-    runner: &'a mut Runner<D>,
-    sums: &'a mut D::Sums,
-    pipeline: Renewable<Pipeline>,
+    executor: &'a mut Executor<D>,
+    grads: &'a mut D::GradBuffer,
+    pipeline: Restartable<Pipeline>,
     revision: Option<&'a Arc<Revision>>,
     reads: &'a mut Vec<SampleRead>,
 }
@@ -23,8 +23,8 @@ impl<'a, D: Backend> Probe<'a, D> {
     /// What it reads is added to `reads`.
     pub fn new(
         order: &Order,
-        runner: &'a mut Runner<D>,
-        sums: &'a mut D::Sums,
+        executor: &'a mut Executor<D>,
+        grads: &'a mut D::GradBuffer,
         (source, revision, reads): (&Source, Option<&'a Arc<Revision>>, &'a mut Vec<SampleRead>),
     ) -> Self {
         let Task::Probe { step, rates, frozen } = order.task.clone() else {
@@ -34,7 +34,14 @@ impl<'a, D: Backend> Probe<'a, D> {
             task: Task::Train { step, rates, frozen, observe: Vec::new() },
             ..order.clone()
         };
-        Self { order, runner, sums, pipeline: Pipeline::renewable(source.clone()), revision, reads }
+        Self {
+            order,
+            executor,
+            grads,
+            pipeline: Pipeline::restartable(source.clone()),
+            revision,
+            reads,
+        }
     }
 
     /// The device has its own state again afterwards, whatever happens.
@@ -43,14 +50,14 @@ impl<'a, D: Backend> Probe<'a, D> {
             |error| Fault::new(FaultKind::Device, format_args!("cannot copy the state: {error}"));
         let first = first_weights.expect("a probe names a copy");
         let first = SharedFile::open(first).and_then(|it| it.freeze()).map_err(no_room)?;
-        let (own, Runner { device, programs, .. }) =
-            (SharedFile::new("state").map_err(no_room)?, &mut *self.runner);
-        state::survey(device, programs.layout(), 0, Some(own.handle())).map_err(on_device)?;
-        let (count, present) = (programs.layout().state_len(), own.freeze().map_err(no_room)?);
+        let (own, Executor { device, plans, .. }) =
+            (SharedFile::new("state").map_err(no_room)?, &mut *self.executor);
+        state::digest_state(device, plans.layout(), 0, Some(own.handle())).map_err(on_device)?;
+        let (count, present) = (plans.layout().variables_len(), own.freeze().map_err(no_room)?);
         let [first, present] =
             [&first, &present].map(|image| &bytemuck::cast_slice(image)[..count]);
         let outcome = self.find(first, present);
-        state::restore(&mut self.runner.device, own.handle()).map_err(on_device)?;
+        state::restore(&mut self.executor.device, own.handle()).map_err(on_device)?;
         outcome
     }
 
@@ -82,17 +89,17 @@ impl<'a, D: Backend> Probe<'a, D> {
 
     /// As the step itself judges it. `None` if a plugin does not take these samples together.
     fn is_finite(&mut self, micro: &MicroBatch, weights: &[f32]) -> Result<Option<bool>, Fault> {
-        let Self { order, runner, sums, pipeline, revision, reads } = self;
+        let Self { order, executor, grads, pipeline, revision, reads } = self;
         let Task::Train { rates, .. } = &order.task else { unreachable!("it was made a step") };
         let mut attempt = || {
-            let load = load_for(runner.key, order, micro, *revision);
+            let load = load_for(executor.key, order, micro, *revision);
             let batch =
                 pipeline.call(|it| it.load(&load).inspect(|_| reads.extend(it.take_reads())))?;
-            runner.device.set_state(weights).map_err(on_device)?;
-            let forward = runner.forward(order, micro, batch, &drop)?;
-            runner.backward(&forward, sums)?;
-            let mut totals = vec![0.0; runner.programs.layout().total_names().len()];
-            runner.device.update(sums, rates, &mut totals).map_err(on_device)
+            executor.device.set_variables(weights).map_err(on_device)?;
+            let forward = executor.forward(order, micro, batch, &drop)?;
+            executor.backward(&forward, grads)?;
+            let mut totals = vec![0.0; executor.plans.layout().total_names().len()];
+            executor.device.update(grads, rates, &mut totals).map_err(on_device)
         };
         match attempt() {
             Err(fault) if fault.may_be_the_inputs() => Ok(None),

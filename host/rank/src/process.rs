@@ -7,16 +7,16 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use trainer_base::command::BAD_INPUT;
-use trainer_base::desk::Office;
+use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{Cancel, Wait};
-use trainer_base::{Fault, SharedFile, logging, timesheet, tuning, watch};
-use trainer_collective::Switchboard;
+use trainer_base::{Fault, SharedFile, logging, profile, tuning, watch};
+use trainer_collective::PeerListener;
 use trainer_control::{Command, Order, Phase, Report, TRAINING_SET, Task};
 use trainer_core::Key;
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
 use trainer_executor::{
-    Backend, Blueprint, DATA_KEYS, Hardware, Library, Runner, cannot_start, load_for, rank_facts,
+    Backend, DATA_KEYS, Executor, Hardware, Library, RunSpec, cannot_start, load_for, rank_facts,
 };
 use trainer_loader::{Loader, Pipeline, Request};
 use trainer_sandbox::{Digests, Note, Sandbox};
@@ -33,7 +33,7 @@ pub fn main() -> ExitCode {
         eprintln!("error: a rank is started by `trainer` itself; see `trainer --help`");
         return ExitCode::from(BAD_INPUT);
     };
-    let Err(fault) = match &setup.blueprint.hardware {
+    let Err(fault) = match &setup.run_spec.hardware {
         Hardware::Cpu => serve::<Cpu>(link, &setup, &setup.threads),
         Hardware::Cuda(gpus) => serve::<Cuda>(link, &setup, &(*gpus.clone(), setup.local_rank)),
     };
@@ -45,17 +45,17 @@ fn serve<D: Backend>(
     setup: &Setup,
     place: &D::Place,
 ) -> Result<std::convert::Infallible, Fault> {
-    let Blueprint { limits, key, code, loader_threads, .. } = &setup.blueprint;
+    let RunSpec { limits, key, code, loader_threads, .. } = &setup.run_spec;
     tuning::keep_freed_memory();
     logging::start(|line| link.send(&Message::Log(line)));
     watch::start_watchdog(|fault| link.fail(fault)).map_err(cannot_start)?;
     link.start_heartbeat(limits.silence).map_err(cannot_start)?;
-    let office = SharedFile::open(setup.office).and_then(Office::open);
-    let office = office.map_err(cannot_start)?;
+    let status_table = SharedFile::open(setup.status_table).and_then(StatusTable::open);
+    let status_table = status_table.map_err(cannot_start)?;
     if setup.is_profiled {
-        timesheet::start_tracing();
+        profile::start_tracing();
     }
-    office.seat(0);
+    status_table.register(0);
     link.enter(Phase::Starting);
 
     let keeper = Arc::new(move |plugin: &str, name: &str, contents| {
@@ -65,35 +65,35 @@ fn serve<D: Backend>(
     let mut library = Library::open(Sandbox::new(*limits, keeper).map_err(cannot_start)?, code)?;
     let digests = SharedFile::open(setup.digests).and_then(|it| protocol::decode(&it.freeze()?));
     let digests = library.digests.insert(Arc::new(digests.map_err(cannot_start)?)).clone();
-    let sources = library.sources(&setup.blueprint)?;
-    let runner = Runner::<D>::open(&library, &setup.blueprint, place)?;
+    let sources = library.sources(&setup.run_spec)?;
+    let executor = Executor::<D>::open(&library, &setup.run_spec, place)?;
     let described =
         sources.iter().map(|it| Ok(Pipeline::of_dataset(it)?.raw_description().clone()));
-    let facts =
-        rank_facts(&described.collect::<Result<Vec<_>, Fault>>()?, runner.programs.layout());
+    let facts = rank_facts(&described.collect::<Result<Vec<_>, Fault>>()?, executor.plans.layout());
 
-    let witness = move |note: Note, request: &Request| {
+    let on_retry = move |note: Note, request: &Request| {
         link.send(&Message::Note(note.map(|fault| in_loading(fault, request))));
     };
-    let loader = Loader::start(&sources, *loader_threads, *limits, &office, witness);
+    let loader = Loader::start(&sources, *loader_threads, *limits, &status_table, on_retry);
     let (loader, key) = (loader.map_err(cannot_start)?, *key);
     let (sender, assignments) = mpsc::channel();
     let listener = thread::Builder::new().name("orders".into());
     let known = digests.clone();
     listener.spawn(move || listen(link, &loader, key, &known, &sender)).map_err(cannot_start)?;
 
-    let switchboard = setup.switchboard.clone().map(|(ip, secret)| Switchboard::open(ip, secret));
-    let switchboard = switchboard.transpose().map_err(cannot_start)?;
-    switchboard.iter().for_each(|it| link.send(&Message::Listening(it.port)));
+    let peer_listener =
+        setup.peer_listener.clone().map(|(ip, secret)| PeerListener::open(ip, secret));
+    let peer_listener = peer_listener.transpose().map_err(cannot_start)?;
+    peer_listener.iter().for_each(|it| link.send(&Message::Listening(it.port)));
 
     // Never dropped: giving up the memory of a GPU that hangs would hang too.
     let mut worker =
-        ManuallyDrop::new(Worker::new(link, setup, runner, (sources, digests), switchboard));
+        ManuallyDrop::new(Worker::new(link, setup, executor, (sources, digests), peer_listener));
     link.enter(Phase::Idle);
     link.report(Report::Ready(facts));
     let wait = Wait { name: "an order", limit: None, cancel: &Cancel::default() };
     loop {
-        worker.obey(wait.receive(&assignments)?)?;
+        worker.handle_command(wait.receive(&assignments)?)?;
         link.enter(Phase::Idle);
     }
 }

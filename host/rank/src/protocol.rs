@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Handle;
 use trainer_base::limits::MESSAGE_BYTES;
 use trainer_base::logging::Line;
-use trainer_base::timesheet::Timesheet;
-use trainer_collective::Wiring;
+use trainer_base::profile::Profile;
+use trainer_collective::Topology;
 use trainer_control::{Command, Report};
 use trainer_cuda::ConvMethod;
-use trainer_executor::Blueprint;
+use trainer_executor::RunSpec;
 use trainer_net::Secret;
 use trainer_sandbox::{FileDigests, Note};
 use trainer_setup::KeptFile;
 use trainer_setup::identity::FailedSample;
-use trainer_telemetry::Glimpse;
+use trainer_telemetry::SamplePreview;
 
 #[derive(Serialize, Deserialize)]
 pub struct Setup {
@@ -28,10 +28,10 @@ pub struct Setup {
     pub threads: usize,
     pub is_profiled: bool,
     /// In a job on several machines: where its switchboard listens, and the secret of that.
-    pub switchboard: Option<(IpAddr, Secret)>,
-    pub blueprint: Blueprint,
+    pub peer_listener: Option<(IpAddr, Secret)>,
+    pub run_spec: RunSpec,
     /// Where its threads say what they are doing.
-    pub office: Handle,
+    pub status_table: Handle,
     /// What the machine knows of the files that plugins have read, until the rank is ready.
     pub digests: Handle,
 }
@@ -51,8 +51,8 @@ pub struct Envelope {
     pub command: Command,
     pub state: Option<Handle>,
     /// Each generation reduces through memory of its own, which no former member can reach.
-    pub exchange: Option<Handle>,
-    pub wiring: Option<Wiring>,
+    pub shm: Option<Handle>,
+    pub topology: Option<Topology>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,8 +64,8 @@ pub enum Message {
     /// The port of its switchboard.
     Listening(u16),
     /// Since the last.
-    Timesheet(Timesheet),
-    Glimpse(Glimpse),
+    Profile(Profile),
+    SamplePreview(SamplePreview),
     ConvMethod(ConvMethod),
     /// Blocks that are new to the rank. They come before the work that uses them is done.
     Read {

@@ -6,21 +6,21 @@ use std::time::{Duration, Instant};
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
-use trainer_collective::{Exchange, Reduction, Switchboard, Wiring};
+use trainer_collective::{AllReduce, PeerListener, ShmAllReduce, Topology};
 use trainer_control::{
-    Command, Follower, Membership, MicroBatch, Order, Outcome, Pass, Phase, Report, Standing,
+    Command, Membership, MicroBatch, Order, OrderGate, Outcome, Pass, Phase, Report, StateDigest,
     TRAINING_SET, Task,
 };
 use trainer_core::{Batch, Revision};
-use trainer_cuda::Terms;
-use trainer_executor::{Backend, Forward, Runner, cannot_start, on_device, state};
-use trainer_loader::{Effort, Loaded, Pipeline, Source};
+use trainer_cuda::GroupOptions;
+use trainer_executor::{Backend, Executor, Forward, cannot_start, on_device, state};
+use trainer_loader::{LoadStats, Loaded, Pipeline, Source};
 use trainer_sandbox::{Digests, Note};
 use trainer_setup::identity::FailedSample;
 
 use crate::link::Link;
-use crate::micro_batches::{Group, Intake};
-use crate::previews::Glimpses;
+use crate::micro_batches::{Group, MicroBatchQueue};
+use crate::previews::Previews;
 use crate::probe::Probe;
 use crate::protocol::{Envelope, Message, Setup};
 
@@ -32,76 +32,74 @@ pub struct Assignment {
 }
 
 /// The rank's part in one generation.
-struct Seat<R> {
-    reduction: R,
+struct ProcessGroup<R> {
+    all_reduce: R,
     members: Vec<usize>,
 }
 
 pub struct Worker<'a, D: Backend> {
     link: &'static Link,
     setup: &'a Setup,
-    runner: Runner<D>,
+    executor: Executor<D>,
     sources: Vec<Source>,
     digests: Arc<Digests>,
     /// For the order in hand.
-    loading: Effort,
-    switchboard: Option<Switchboard>,
-    follower: Follower,
+    loading: LoadStats,
+    peer_listener: Option<PeerListener>,
+    order_gate: OrderGate,
     revision: Option<Arc<Revision>>,
-    glimpses: Glimpses,
-    seat: Option<Seat<D::Reduction>>,
+    previews: Previews,
+    group: Option<ProcessGroup<D::AllReduce>>,
 }
 
 impl<'a, D: Backend> Worker<'a, D> {
     pub fn new(
         link: &'static Link,
         setup: &'a Setup,
-        runner: Runner<D>,
+        executor: Executor<D>,
         (sources, digests): (Vec<Source>, Arc<Digests>),
-        switchboard: Option<Switchboard>,
+        peer_listener: Option<PeerListener>,
     ) -> Self {
-        let (loading, follower, glimpses) = Default::default();
+        let (loading, order_gate, previews) = Default::default();
         Self {
             link,
             setup,
-            runner,
+            executor,
             sources,
             digests,
             loading,
-            switchboard,
-            follower,
-            glimpses,
+            peer_listener,
+            order_gate,
+            previews,
             revision: None,
-            seat: None,
+            group: None,
         }
     }
 
     /// A fault from here ends the process.
-    pub fn obey(
+    pub fn handle_command(
         &mut self,
         Assignment { envelope, batches, cancel }: Assignment,
     ) -> Result<(), Fault> {
-        let Envelope { command, state, exchange, wiring } = envelope;
-        cancel.govern_thread();
+        let Envelope { command, state, shm, topology } = envelope;
+        cancel.bind_to_thread();
         let (generation, number, result) = match command {
             Command::Halt { generation } => return self.halt(generation),
             Command::HandOver { into } => {
-                let standing = self.survey(state)?.unwrap_or_default();
-                self.link.report(Report::Handed { into, standing });
+                let state_digest = self.digest_state(state)?.unwrap_or_default();
+                self.link.report(Report::Handed { into, state_digest });
                 return Ok(());
             }
-            Command::Join(membership) => (
-                membership.generation,
-                None,
-                self.join(&membership, state, exchange, wiring, cancel),
-            ),
-            Command::Order(order) if self.follower.admits(&order) && !cancel.is_cancelled() => {
-                (order.generation, Some(order.number), self.carry_out(&order, batches, state))
+            Command::Join(membership) => {
+                (membership.generation, None, self.join(&membership, state, shm, topology, cancel))
+            }
+            Command::Order(order) if self.order_gate.admits(&order) && !cancel.is_cancelled() => {
+                (order.generation, Some(order.number), self.execute(&order, batches, state))
             }
             Command::Order(_) => return Ok(()),
         };
         let Err(mut fault) = result else { return Ok(()) };
-        self.follower.pause();
+        self.order_gate.pause();
         match fault.kind {
             FaultKind::Cancelled => {}
             FaultKind::Device | FaultKind::RankExit => return Err(fault),
@@ -120,7 +118,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             let revision = self.revision.as_ref().filter(|_| set == TRAINING_SET);
             let dataset = Pipeline::of_dataset(&self.sources[set]);
             fault.sample = dataset.and_then(|mut it| it.name(index, revision)).ok();
-            let (grants, io) = (&self.sources[set].dataset.grants, self.setup.blueprint.limits.io);
+            let (grants, io) = (&self.sources[set].dataset.grants, self.setup.run_spec.limits.io);
             let sample = FailedSample::new(id, &self.loading.reads, grants, io);
             self.link.send(&Message::SampleFailed(sample));
         }
@@ -133,31 +131,34 @@ impl<'a, D: Backend> Worker<'a, D> {
         batches: Vec<Loaded>,
         rates: &[f64],
     ) -> Result<Outcome, Fault> {
-        let Self { link, runner, seat, glimpses, digests, loading, .. } = self;
-        let reduction = &mut seat.as_mut().expect("an admitted order has a seat").reduction;
-        let (mut intake, mut busy, mut passes) =
-            (Intake::new(link, order, batches, (digests, loading)), Duration::ZERO, Vec::new());
-        while let Some(Group { subtree, members }) = intake
-            .next(|batch| computing(link, order, |tell| runner.most_abreast(order, batch, &tell)))?
-        {
+        let Self { link, executor, group, previews, digests, loading, .. } = self;
+        let all_reduce = &mut group.as_mut().expect("an admitted order has a seat").all_reduce;
+        let (mut queue, mut busy, mut passes) = (
+            MicroBatchQueue::new(link, order, batches, (digests, loading)),
+            Duration::ZERO,
+            Vec::new(),
+        );
+        while let Some(Group { subtree, members }) = queue.next(|batch| {
+            computing(link, order, |on_retry| executor.max_fused(order, batch, &on_retry))
+        })? {
             let started = Instant::now();
-            glimpses.offer(link, order, &members[0]);
-            let forward = forward(link, order, runner, members)?;
-            let gradient = reduction.next_leaf(&mut runner.device)?;
-            runner.backward(&forward, gradient)?;
-            reduction.push(subtree, &mut runner.device)?;
+            previews.offer(link, order, &members[0]);
+            let forward = forward(link, order, executor, members)?;
+            let gradient = all_reduce.next_leaf(&mut executor.device)?;
+            executor.backward(&forward, gradient)?;
+            all_reduce.push(subtree, &mut executor.device)?;
             passes.push(forward.pass);
             busy += started.elapsed();
         }
-        link.hand_in_digests(digests, order.task.step());
+        link.send_digests(digests, order.task.step());
         gather(link, order, passes);
 
         link.enter(Phase::Reducing);
-        let sums = reduction.reduce(&order.work.edges, &mut runner.device)?;
+        let grads = all_reduce.reduce(&order.work.edges, &mut executor.device)?;
 
         link.enter(Phase::Updating);
-        let mut totals = vec![0.0; runner.programs.layout().total_names().len()];
-        let result = runner.device.update(sums, rates, &mut totals).map_err(on_device)?;
+        let mut totals = vec![0.0; executor.plans.layout().total_names().len()];
+        let result = executor.device.update(grads, rates, &mut totals).map_err(on_device)?;
         if !result.applied {
             return Err(Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite"));
         }
@@ -165,36 +166,36 @@ impl<'a, D: Backend> Worker<'a, D> {
         Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, ..Outcome::default() })
     }
 
-    fn carry_out(
+    fn execute(
         &mut self,
         order: &Order,
         batches: Vec<Loaded>,
         copy: Option<Handle>,
     ) -> Result<(), Fault> {
-        self.loading = Effort::default();
+        self.loading = LoadStats::default();
         let outcome = match &order.task {
             Task::Train { rates, .. } => self.step(order, batches, rates)?,
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
                 let loading = (&*self.digests, &mut self.loading);
-                let (mut intake, mut passes) =
-                    (Intake::new(self.link, order, batches, loading), Vec::new());
-                while let Some(Group { members, .. }) = intake.next(|_| Ok(1))? {
-                    passes.push(forward(self.link, order, &mut self.runner, members)?.pass);
+                let (mut queue, mut passes) =
+                    (MicroBatchQueue::new(self.link, order, batches, loading), Vec::new());
+                while let Some(Group { members, .. }) = queue.next(|_| Ok(1))? {
+                    passes.push(forward(self.link, order, &mut self.executor, members)?.pass);
                 }
-                self.link.hand_in_digests(&self.digests, None);
+                self.link.send_digests(&self.digests, None);
                 gather(self.link, order, passes);
                 Outcome::default()
             }
             Task::Probe { .. } => {
                 self.link.enter(Phase::Computing);
-                let Self { runner, seat, sources, revision, loading, .. } = self;
-                let sums = seat
+                let Self { executor, group, sources, revision, loading, .. } = self;
+                let grads = group
                     .as_mut()
                     .expect("an admitted order has a seat")
-                    .reduction
-                    .next_leaf(&mut runner.device)?;
+                    .all_reduce
+                    .next_leaf(&mut executor.device)?;
                 let data = (&sources[TRAINING_SET], revision.as_ref(), &mut loading.reads);
-                let mut outcome = Probe::new(order, runner, sums, data).run(copy)?;
+                let mut outcome = Probe::new(order, executor, grads, data).run(copy)?;
                 outcome.not_finite.iter_mut().for_each(|fault| self.identify_sample(fault));
                 outcome
             }
@@ -206,11 +207,11 @@ impl<'a, D: Backend> Worker<'a, D> {
             Task::Skip { .. } => Outcome::default(),
             Task::Verify { .. } => {
                 let started = Instant::now();
-                let standing = self.survey(copy)?;
-                Outcome { standing, busy: started.elapsed(), ..Outcome::default() }
+                let state_digest = self.digest_state(copy)?;
+                Outcome { state_digest, busy: started.elapsed(), ..Outcome::default() }
             }
         };
-        self.follower.complete(order);
+        self.order_gate.complete(order);
         self.link.report(Report::Done {
             generation: order.generation,
             number: order.number,
@@ -220,18 +221,17 @@ impl<'a, D: Backend> Worker<'a, D> {
     }
 
     fn halt(&mut self, generation: u64) -> Result<(), Fault> {
-        self.follower.pause();
+        self.order_gate.pause();
         self.link.on_progress(None);
-        let awaited = self
-            .seat
-            .take()
-            .map(|seat| seat.reduction.awaited().into_iter().map(|at| seat.members[at]).collect());
-        let (joined, standing) = (self.follower.joined, self.survey(None)?);
-        self.link.hand_in_timesheet();
+        let awaited = self.group.take().map(|group| {
+            group.all_reduce.awaited().into_iter().map(|at| group.members[at]).collect()
+        });
+        let (joined, state_digest) = (self.order_gate.joined, self.digest_state(None)?);
+        self.link.send_profile();
         self.link.report(Report::Halted {
             generation,
             joined,
-            standing,
+            state_digest,
             awaited: awaited.unwrap_or_default(),
         });
         Ok(())
@@ -242,78 +242,86 @@ impl<'a, D: Backend> Worker<'a, D> {
         &mut self,
         membership: &Membership,
         copy: Option<Handle>,
-        exchange: Option<Handle>,
-        wiring: Option<Wiring>,
+        shm: Option<Handle>,
+        topology: Option<Topology>,
         cancel: Cancel,
     ) -> Result<(), Fault> {
         // First, so that peers who wait for a long copy can see it getting on.
         let members = membership.members.clone();
         let (hosts, terms) =
-            self.open_exchange(&members, exchange, wiring, cancel).map_err(cannot_start)?;
+            self.open_shared_memory(&members, shm, topology, cancel).map_err(cannot_start)?;
         self.link.on_progress(Some(Box::new(hosts.pulse())));
-        if let Some(((_, standing), copy)) = membership.restore.zip(copy) {
+        if let Some(((_, state_digest), copy)) = membership.restore.zip(copy) {
             self.link.enter(Phase::Copying);
-            self.follower.step = None;
-            if state::restore(&mut self.runner.device, copy).map_err(on_device)? != standing.digest
+            self.order_gate.step = None;
+            if state::restore(&mut self.executor.device, copy).map_err(on_device)?
+                != state_digest.digest
             {
                 let message = "the state that it was given does not have its digest";
                 return Err(Fault::new(FaultKind::Device, message));
             }
         }
-        self.follower.join(membership);
+        self.order_gate.join(membership);
         self.revision.clone_from(&membership.revision);
 
         self.link.enter(Phase::Reducing);
-        let reduction = self.runner.device.join(hosts, terms)?;
-        self.seat
-            .insert(Seat { reduction, members })
-            .reduction
-            .rehearse(&mut self.runner.device)?;
+        let all_reduce = self.executor.device.join(hosts, terms)?;
+        self.group
+            .insert(ProcessGroup { all_reduce, members })
+            .all_reduce
+            .self_test(&mut self.executor.device)?;
         self.link.report(Report::Joined);
         Ok(())
     }
 
-    fn open_exchange(
+    fn open_shared_memory(
         &self,
         members: &[usize],
         handle: Option<Handle>,
-        wiring: Option<Wiring>,
+        topology: Option<Topology>,
         cancel: Cancel,
-    ) -> std::io::Result<(Exchange, Terms)> {
-        let seat = members.iter().position(|&rank| rank == self.setup.rank);
-        let (seat, handle) =
-            seat.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
-        let (blueprint, ranks) = (&self.setup.blueprint, members.len());
-        let here = wiring.as_ref().map_or(0..ranks, Wiring::own_seats);
-        let geometry = blueprint.geometry(self.runner.programs.layout(), here.len());
+    ) -> std::io::Result<(ShmAllReduce, GroupOptions)> {
+        let group_rank = members.iter().position(|&rank| rank == self.setup.rank);
+        let (group_rank, handle) =
+            group_rank.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
+        let (run_spec, ranks) = (&self.setup.run_spec, members.len());
+        let here = topology.as_ref().map_or(0..ranks, Topology::local_ranks);
+        let shm_layout = run_spec.shm_layout(self.executor.plans.layout(), here.len());
         // Longer than the supervisor waits, so that it names a late rank before a waiting one gives up.
-        let patience = Time(2 * blueprint.limits.stall.0 + blueprint.limits.silence.0);
+        let patience = Time(2 * run_spec.limits.stall.0 + run_spec.limits.silence.0);
         let memory = SharedFile::open(handle)?;
-        let mut hosts =
-            Exchange::join(&memory, geometry, seat - here.start, patience, cancel.clone())?;
-        if let Some((switchboard, wiring)) = self.switchboard.as_ref().zip(wiring) {
-            hosts = hosts.across(switchboard, wiring, Time(2 * blueprint.limits.silence.0))?;
+        let mut hosts = ShmAllReduce::join(
+            &memory,
+            shm_layout,
+            group_rank - here.start,
+            patience,
+            cancel.clone(),
+        )?;
+        if let Some((peer_listener, topology)) = self.peer_listener.as_ref().zip(topology) {
+            hosts = hosts.across(peer_listener, topology, Time(2 * run_spec.limits.silence.0))?;
         }
-        Ok((hosts, Terms { rank: seat, ranks, patience, cancel }))
+        Ok((hosts, GroupOptions { rank: group_rank, ranks, patience, cancel }))
     }
 
     /// `None` if the rank has no state yet.
-    fn survey(&mut self, into: Option<Handle>) -> Result<Option<Standing>, Fault> {
+    fn digest_state(&mut self, into: Option<Handle>) -> Result<Option<StateDigest>, Fault> {
         self.link.enter(Phase::Copying);
-        let Runner { device, programs, .. } = &mut self.runner;
-        let survey = |step| state::survey(device, programs.layout(), step, into).map_err(on_device);
-        self.follower.step.map(survey).transpose()
+        let Executor { device, plans, .. } = &mut self.executor;
+        let digest_state =
+            |step| state::digest_state(device, plans.layout(), step, into).map_err(on_device);
+        self.order_gate.step.map(digest_state).transpose()
     }
 }
 
 fn forward<D: Backend>(
     link: &Link,
     order: &Order,
-    runner: &mut Runner<D>,
+    executor: &mut Executor<D>,
     members: Vec<(&MicroBatch, Batch)>,
 ) -> Result<Forward, Fault> {
-    let forward = computing(link, order, |tell| runner.forward_all(order, members, &tell));
-    let methods = runner.device.new_conv_methods().into_iter();
+    let forward =
+        computing(link, order, |on_retry| executor.forward_all(order, members, &on_retry));
+    let methods = executor.device.new_conv_methods().into_iter();
     methods.for_each(|method| link.send(&Message::ConvMethod(method)));
     forward
 }
@@ -329,8 +337,8 @@ fn computing<T>(
         fault.set = Some(order.task.set());
         fault.at_step(order.task.step())
     };
-    let tell = |note: Note| link.send(&Message::Note(note.map(placed)));
-    work(&tell).map_err(placed)
+    let on_retry = |note: Note| link.send(&Message::Note(note.map(placed)));
+    work(&on_retry).map_err(placed)
 }
 
 fn gather(link: &Link, order: &Order, passes: Vec<Pass>) {

@@ -20,7 +20,7 @@ pub const CONTRACT: &str = "0.1.0";
 
 /// Why a file cannot be loaded.
 #[derive(Debug, thiserror::Error)]
-pub enum Unfit {
+pub enum LoadError {
     #[error("it is not WebAssembly; `trainer plugin build` makes that")]
     NotWasm,
     #[error("it is not a valid WebAssembly plugin: {0}")]
@@ -36,7 +36,7 @@ pub enum Unfit {
     Import(String),
 }
 
-impl Unfit {
+impl LoadError {
     pub(crate) fn invalid(error: impl std::fmt::Display) -> Self {
         Self::Invalid(causes(error))
     }
@@ -53,16 +53,16 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub(crate) fn of_compiled(component: &Component) -> Result<Self, Unfit> {
+    pub(crate) fn of_compiled(component: &Component) -> Result<Self, LoadError> {
         let (signature, engine) = (component.component_type(), component.engine());
         let exports: Vec<_> = signature.exports(engine).map(|(name, _)| name).collect();
         Self::new(&exports, signature.imports(engine).map(|(name, _)| name.into()).collect())
     }
 
-    pub(crate) fn of_bytes(component: &[u8]) -> Result<Self, Unfit> {
+    pub(crate) fn of_bytes(component: &[u8]) -> Result<Self, LoadError> {
         let (mut exports, mut imports, mut depth) = (Vec::new(), Vec::new(), 0);
         for payload in Parser::new(0).parse_all(component) {
-            match payload.map_err(Unfit::invalid)? {
+            match payload.map_err(LoadError::invalid)? {
                 Payload::Version { .. } => depth += 1,
                 Payload::End(_) => depth -= 1,
                 Payload::ComponentExportSection(section) if depth == 1 => {
@@ -79,20 +79,20 @@ impl Manifest {
         Self::new(&exports, imports)
     }
 
-    fn new(exports: &[&str], imports: Vec<String>) -> Result<Self, Unfit> {
+    fn new(exports: &[&str], imports: Vec<String>) -> Result<Self, LoadError> {
         let exports: Vec<_> = exports.iter().filter_map(|name| ours(name)).collect();
         let mut used = exports.iter().copied().chain(imports.iter().filter_map(|it| ours(it)));
         if let Some((_, version)) = used.find(|(_, version)| *version != CONTRACT) {
-            return Err(Unfit::Contract(version.into()));
+            return Err(LoadError::Contract(version.into()));
         }
         let is_exported = |kind: &Kind| exports.iter().any(|(name, _)| *name == kind.to_string());
         let kinds: Vec<_> = Kind::ALL.into_iter().filter(is_exported).collect();
         if kinds.is_empty() {
-            return Err(Unfit::NoKind);
+            return Err(LoadError::NoKind);
         }
         let is_offered = |name: &str| ours(name).is_some() || wasi::interface_of(name).is_some();
         if let Some(import) = imports.iter().find(|import| !is_offered(import)) {
-            return Err(Unfit::Import(format!("`{import}`")));
+            return Err(LoadError::Import(format!("`{import}`")));
         }
         Ok(Self { kinds, contract: CONTRACT.into(), imports })
     }
@@ -104,21 +104,24 @@ fn ours(name: &str) -> Option<(&str, &str)> {
 }
 
 /// A component as it is, or one made from a core module as a compiler left it.
-pub(crate) fn as_component<'a>(engine: &Engine, wasm: &'a [u8]) -> Result<Cow<'a, [u8]>, Unfit> {
+pub(crate) fn as_component<'a>(
+    engine: &Engine,
+    wasm: &'a [u8],
+) -> Result<Cow<'a, [u8]>, LoadError> {
     if Parser::is_component(wasm) {
         return Ok(Cow::Borrowed(wasm));
     }
     if !wasm.starts_with(b"\0asm") {
-        return Err(Unfit::NotWasm);
+        return Err(LoadError::NotWasm);
     }
     // The encoder trusts the lengths of sections, and panics on a file that is cut short.
-    Module::validate(engine, wasm).map_err(Unfit::invalid)?;
+    Module::validate(engine, wasm).map_err(LoadError::invalid)?;
     if let Some(import) = loose_import(wasm) {
-        return Err(Unfit::Import(import));
+        return Err(LoadError::Import(import));
     }
     let encoder = ComponentEncoder::default().module(wasm);
     let encoder = encoder.and_then(|it| it.adapter(PREVIEW_1, PREVIEW_1_ADAPTER));
-    encoder.and_then(|mut it| it.encode()).map(Cow::Owned).map_err(Unfit::invalid)
+    encoder.and_then(|mut it| it.encode()).map(Cow::Owned).map_err(LoadError::invalid)
 }
 
 /// An import of no interface: a function that was not linked in, or a call to JavaScript.

@@ -11,7 +11,7 @@ use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, WasmBacktraceDetails};
 
-use crate::admission::{Manifest, Unfit, as_component};
+use crate::admission::{LoadError, Manifest, as_component};
 use crate::bindings::AllExports;
 use crate::deadline::Ticker;
 use crate::imports::Context;
@@ -99,12 +99,12 @@ impl Sandbox {
     }
 
     /// What a file says of itself, without the cost of compiling it.
-    pub fn survey(&self, wasm: &[u8]) -> Result<Manifest, Unfit> {
+    pub fn survey(&self, wasm: &[u8]) -> Result<Manifest, LoadError> {
         Manifest::of_bytes(&as_component(&self.engine, wasm)?)
     }
 
     /// Native code for a component, or for a core module as a compiler left it.
-    pub fn compile(&self, name: &str, wasm: &[u8]) -> Result<Vec<u8>, Unfit> {
+    pub fn compile(&self, name: &str, wasm: &[u8]) -> Result<Vec<u8>, LoadError> {
         let cache = CompileCache::open(self.engine.precompile_compatibility_hash(), self.limits.io);
         let digest = Sha256::digest(wasm);
         if let Some(code) = cache.as_ref().and_then(|cache| cache.get(&digest)) {
@@ -115,7 +115,7 @@ impl Sandbox {
         if wasm.len() > SLOW_TO_COMPILE {
             tracing::info!("compiling plugin {name:?}, which takes a while the first time");
         }
-        let code = self.engine.precompile_component(&component).map_err(Unfit::invalid)?;
+        let code = self.engine.precompile_component(&component).map_err(LoadError::invalid)?;
         if let Some(cache) = cache {
             cache.put(&digest, &code);
         }
@@ -123,19 +123,19 @@ impl Sandbox {
     }
 
     /// Compiles and loads.
-    pub fn admit(&self, name: &str, wasm: &[u8]) -> Result<Plugin, Unfit> {
+    pub fn admit(&self, name: &str, wasm: &[u8]) -> Result<Plugin, LoadError> {
         // SAFETY: the code comes straight from `compile`.
         unsafe { self.load(name, &self.compile(name, wasm)?) }
     }
 
     /// # Safety
     /// `code` is run as it is, so it must have come from [`compile`](Self::compile).
-    pub unsafe fn load(&self, name: &str, code: &[u8]) -> Result<Plugin, Unfit> {
+    pub unsafe fn load(&self, name: &str, code: &[u8]) -> Result<Plugin, LoadError> {
         // SAFETY: the caller vouches for the bytes.
         let component = unsafe { Component::deserialize(&self.engine, code) };
-        let component = component.map_err(Unfit::invalid)?;
+        let component = component.map_err(LoadError::invalid)?;
         let manifest = Manifest::of_compiled(&component)?.into();
-        let code = self.link(&component).map_err(|error| Unfit::Import(causes(error)))?;
+        let code = self.link(&component).map_err(|error| LoadError::Import(causes(error)))?;
         let (limits, keeper, ticker) = (self.limits, self.keeper.clone(), self.ticker.clone());
         Ok(Plugin {
             name: name.to_owned(),

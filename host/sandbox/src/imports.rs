@@ -7,7 +7,7 @@ use trainer_base::limits::{LOG_LINES, TABLE_ELEMENTS};
 use trainer_base::memory::Holding;
 use trainer_base::text::{clipped, printable};
 use trainer_base::watch::{Reader, note_progress};
-use trainer_base::{Fault, FaultKind, Limits, desk, panics};
+use trainer_base::{Fault, FaultKind, Limits, panics, thread_status};
 use trainer_core::op::Op;
 use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
@@ -24,7 +24,7 @@ use crate::{Binding, IndexBytes, Keeper, Kind};
 /// What the host learns in the course of one call.
 pub(crate) struct CallNotes {
     pub clock: CallClock,
-    pub sample_in_hand: Option<usize>,
+    pub current_sample: Option<usize>,
     pub last_words: Option<String>,
     /// How the latest file call failed, if it did.
     pub file_error: Option<io::ErrorKind>,
@@ -35,7 +35,7 @@ pub(crate) struct CallNotes {
 impl CallNotes {
     fn new(ticker: &Ticker) -> Self {
         let clock = CallClock::start(ticker);
-        Self { clock, sample_in_hand: None, last_words: None, file_error: None, unopened: None }
+        Self { clock, current_sample: None, last_words: None, file_error: None, unopened: None }
     }
 }
 
@@ -178,12 +178,12 @@ impl host::Host for Context {
     }
 
     fn begin_sample(&mut self, place: u32) {
-        self.call.sample_in_hand = Some(place as usize);
+        self.call.current_sample = Some(place as usize);
         self.wasi.entropy.begin_sample(place as usize);
         if let Purpose::Samples { in_hand } = &mut self.files.purpose {
-            *in_hand = self.call.sample_in_hand;
+            *in_hand = self.call.current_sample;
         }
-        desk::take_up(place as usize);
+        thread_status::work_on(place as usize);
         self.call.clock.report_progress();
     }
 

@@ -18,7 +18,7 @@ pub struct Index {
     file: Arc<SharedFile>,
     pub bytes: IndexBytes,
     /// A hash of all but its stamps, in the process that built it.
-    pub print: Option<u128>,
+    pub fingerprint: Option<u128>,
     /// There too: the sizes of the files that it was built from, by their ids.
     sizes: Arc<HashMap<u64, u64>>,
 }
@@ -46,7 +46,7 @@ impl Index {
 
     fn freeze(file: SharedFile) -> Result<Self, Fault> {
         let bytes = Arc::new(file.freeze().map_err(no_room)?);
-        Ok(Self { bytes, file: file.into(), print: None, sizes: Arc::default() })
+        Ok(Self { bytes, file: file.into(), fingerprint: None, sizes: Arc::default() })
     }
 }
 
@@ -59,7 +59,7 @@ pub(crate) struct Draft {
     file: SharedFile,
     pub size: u64,
     most: Size,
-    print: Xxh3Default,
+    fingerprint: Xxh3Default,
     /// The one that it replaces.
     pub earlier: Option<IndexBytes>,
 }
@@ -67,7 +67,7 @@ pub(crate) struct Draft {
 impl Draft {
     pub fn new(earlier: Option<IndexBytes>, most: Size) -> Result<Self, Fault> {
         let file = SharedFile::new("index").map_err(no_room)?;
-        Ok(Self { file, size: 0, most, print: Xxh3Default::new(), earlier })
+        Ok(Self { file, size: 0, most, fingerprint: Xxh3Default::new(), earlier })
     }
 
     pub fn reserve(&self, bytes: u64) -> Result<(), String> {
@@ -79,7 +79,7 @@ impl Draft {
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), String> {
-        self.print.update(bytes);
+        self.fingerprint.update(bytes);
         self.append_stamps(bytes)
     }
 
@@ -90,8 +90,8 @@ impl Draft {
     }
 
     pub fn finish(self, sizes: HashMap<u64, u64>) -> Result<Index, Fault> {
-        let print = Some(self.print.digest128());
-        Ok(Index { print, sizes: sizes.into(), ..Index::freeze(self.file)? })
+        let fingerprint = Some(self.fingerprint.digest128());
+        Ok(Index { fingerprint, sizes: sizes.into(), ..Index::freeze(self.file)? })
     }
 }
 

@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
+use trainer_base::profile::{self, PluginId};
 use trainer_base::text::clipped;
-use trainer_base::timesheet::{self, Payee};
 use trainer_base::watch::note_progress;
-use trainer_base::{Fault, FaultKind, Limits, desk};
+use trainer_base::{Fault, FaultKind, Limits, thread_status};
 use trainer_core::wire::Wire;
 use wasmtime::component::{self, InstancePre};
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
@@ -75,7 +75,7 @@ pub(crate) struct Instance<E> {
     exports: E,
     /// A dataset may have it.
     pub stacks: Option<Arc<stacks::Guest>>,
-    payee: Arc<Payee>,
+    plugin_id: Arc<PluginId>,
 }
 
 impl<E: Exports> Instance<E> {
@@ -99,7 +99,7 @@ impl<E: Exports> Instance<E> {
         match found {
             Ok((exports, stacks)) => {
                 let (kind, plugin) = (E::KIND.to_string(), store.data().plugin.to_string());
-                Ok(Self { store, exports, stacks, payee: Payee { kind, plugin }.into() })
+                Ok(Self { store, exports, stacks, plugin_id: PluginId { kind, plugin }.into() })
             }
             Err(error) => Err(trapped(store.data(), &error)),
         }
@@ -126,8 +126,8 @@ impl<E: Exports> Instance<E> {
         self.context().begin_call(marks);
         self.store.set_epoch_deadline(1);
         let title = self.store.data().title.clone();
-        let call = || desk::within(&title, || export(&self.exports, &mut self.store));
-        let outcome = timesheet::charge(&self.payee, call);
+        let call = || thread_status::within(&title, || export(&self.exports, &mut self.store));
+        let outcome = profile::time_plugin(&self.plugin_id, call);
         note_progress();
         self.context().flush_output();
         let context = self.store.data();
@@ -167,8 +167,8 @@ impl<E: Exports> Instance<E> {
     }
 
     /// The place, in the last call's list, of the sample that the guest said it was working on.
-    pub fn sample_in_hand(&self) -> Option<usize> {
-        self.store.data().call.sample_in_hand
+    pub fn current_sample(&self) -> Option<usize> {
+        self.store.data().call.current_sample
     }
 
     pub fn broke_contract(&self, how: impl Display) -> Fault {

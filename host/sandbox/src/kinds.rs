@@ -211,8 +211,8 @@ impl Dataset {
     }
 
     /// After a failed [`get`](Self::get): the place in its list of the sample at fault.
-    pub fn sample_in_hand(&self) -> Option<usize> {
-        self.0.sample_in_hand()
+    pub fn current_sample(&self) -> Option<usize> {
+        self.0.current_sample()
     }
 }
 
@@ -257,8 +257,8 @@ impl Transform {
     }
 
     /// After a failed [`map_samples`](Self::map_samples): the place of the sample at fault.
-    pub fn sample_in_hand(&self) -> Option<usize> {
-        self.0.sample_in_hand()
+    pub fn current_sample(&self) -> Option<usize> {
+        self.0.current_sample()
     }
 }
 

@@ -20,7 +20,7 @@ mod retry;
 mod spec;
 mod wasi;
 
-pub use admission::{CONTRACT, Manifest, Unfit};
+pub use admission::{CONTRACT, LoadError, Manifest};
 pub use attributes::FieldsAttributes;
 pub use digests::{BLOCK, Conflict, Digests, FileDigests, Version};
 pub use engine::{Keeper, Kind, Plugin, ROOM_TO_GROW, Sandbox};
@@ -30,7 +30,7 @@ pub use index::{Index, IndexBytes};
 pub use instance::Binding;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use open_file::OpenFile;
-pub use retry::{Note, Renewable, over_samples, twice};
+pub use retry::{Note, Restartable, retry_by_sample, with_retry};
 pub use spec::PluginSpec;
 
 mod bindings {

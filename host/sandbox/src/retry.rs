@@ -12,7 +12,7 @@ pub enum Note {
     /// The call is about to be tried again.
     Failed(Fault),
     /// The second try of that call has succeeded.
-    Mended(Fault),
+    Recovered(Fault),
 }
 
 impl Note {
@@ -20,18 +20,18 @@ impl Note {
     pub fn map(self, change: impl FnOnce(Fault) -> Fault) -> Self {
         match self {
             Self::Failed(fault) => Self::Failed(change(fault)),
-            Self::Mended(fault) => Self::Mended(change(fault)),
+            Self::Recovered(fault) => Self::Recovered(change(fault)),
         }
     }
 }
 
 /// An instance that is thrown away when a call fails, and opened afresh for the next.
-pub struct Renewable<T> {
+pub struct Restartable<T> {
     open: Box<dyn Fn() -> Result<T>>,
     instance: Option<T>,
 }
 
-impl<T> Renewable<T> {
+impl<T> Restartable<T> {
     pub fn new(first: Option<T>, open: impl Fn() -> Result<T> + 'static) -> Self {
         Self { open: Box::new(open), instance: first }
     }
@@ -53,22 +53,22 @@ impl<T> Renewable<T> {
     }
 }
 
-pub fn twice<R>(tell: impl Fn(Note), mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
-    over_samples(&[], tell, |_| attempt())
+pub fn with_retry<R>(on_retry: impl Fn(Note), mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+    retry_by_sample(&[], on_retry, |_| attempt())
 }
 
 /// Makes a call for the samples `indices`: `attempt(None)` is for all, and `attempt(Some(place))`
 /// for one alone. If it fails twice and one sample is the cause, the fault says so.
-pub fn over_samples<R>(
+pub fn retry_by_sample<R>(
     indices: &[u64],
-    tell: impl Fn(Note),
+    on_retry: impl Fn(Note),
     mut attempt: impl FnMut(Option<usize>) -> Result<R>,
 ) -> Result<R> {
     let first = match attempt(None) {
         Err(fault) if fault.kind != FaultKind::Cancelled => fault,
         other => return other,
     };
-    tell(Note::Failed(first.clone()));
+    on_retry(Note::Failed(first.clone()));
     // The sample in hand goes first, so that one which hangs costs two deadlines and not three.
     if let Some(place) = indices.iter().position(|&index| Some(index) == first.index)
         && let Err(fault) = attempt(Some(place))
@@ -79,7 +79,7 @@ pub fn over_samples<R>(
     }
     match attempt(None) {
         Ok(reply) => {
-            tell(Note::Mended(first));
+            on_retry(Note::Recovered(first));
             Ok(reply)
         }
         Err(second) => {

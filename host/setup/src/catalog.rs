@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use flate2::bufread::DeflateDecoder;
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::files::read_file;
 use trainer_base::limits::{PLUGIN_FILE_BYTES, Time};
 use trainer_base::text::nearest;
@@ -33,19 +33,19 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub fn new(folders: &[PathBuf], limit: Time) -> Result<Self, Refusal> {
+    pub fn new(folders: &[PathBuf], limit: Time) -> Result<Self, ConfigError> {
         let mut files = BTreeMap::new();
         for folder in folders {
             let place = format!("--plugins {}", folder.display());
             let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect();
             let paths: std::io::Result<Vec<_>> = blocking(format!("reading {place}"), limit, list);
-            for path in paths.map_err(|error| Refusal::new(&place, error))? {
+            for path in paths.map_err(|error| ConfigError::new(&place, error))? {
                 let Some(name) = plugin_name(&path) else { continue };
                 if let Some(other) = files.insert(name, path.clone()).filter(|other| *other != path)
                 {
                     let message =
                         format!("{} and {} have one name", other.display(), path.display());
-                    return Err(Refusal::new(&place, message));
+                    return Err(ConfigError::new(&place, message));
                 }
             }
         }

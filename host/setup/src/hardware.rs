@@ -1,6 +1,6 @@
 //! Which device a run uses.
 
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::text::printable;
 use trainer_base::watch::loading;
 use trainer_config::Config;
@@ -11,13 +11,13 @@ use trainer_graph::Precision;
 use crate::compute::{Compute, Device};
 use crate::libraries;
 
-pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardware, Refusal> {
+pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardware, ConfigError> {
     if args.device != Device::Cpu {
         match gpus(args, config, is_alone) {
             Ok(gpus) => return Ok(Hardware::Cuda(gpus.into())),
             Err(why) if args.device == Device::Cuda => {
                 let advice = "`trainer doctor` lists what is found. `pip install torch` brings all but the driver.";
-                return Err(Refusal::new("--device cuda", why).with_lines([advice.to_owned()]));
+                return Err(ConfigError::new("--device cuda", why).with_lines([advice.to_owned()]));
             }
             Err(why) => tracing::info!("computing on the CPU, since {}", printable(&why)),
         }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_checkpoint::{RunDescription, RunView, class_names};
 use trainer_core::graph::VariableKind;
 use trainer_weights::{Loaded, Pretrained};
@@ -11,9 +11,9 @@ use crate::preflight::Run;
 use crate::resolve::Resolved;
 
 /// The weights before the first step, and an optimizer that has seen nothing.
-pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
-    let Some(weights) = resolved.weights() else { return Ok(drawn_image(run)) };
-    let mut variables = drawn_variables(run);
+pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
+    let Some(weights) = resolved.weights() else { return Ok(random_state(run)) };
+    let mut variables = random_variables(run);
     let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
     let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
         let cause = format!("{}: {}", path.display(), rejection.why);
@@ -26,19 +26,19 @@ pub fn first_image(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, Refusal> {
     let count = run.image.variables.len();
     tracing::info!("{} of the model's {count} tensors start from {shown}", loaded.taken.len());
     loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
-    Ok(image_of(run, &variables))
+    Ok(state_of(run, &variables))
 }
 
-/// As [`first_image`], without `model.weights`.
-pub fn drawn_image(run: &Run) -> Vec<u8> {
-    image_of(run, &drawn_variables(run))
+/// As [`starting_state`], without `model.weights`.
+pub fn random_state(run: &Run) -> Vec<u8> {
+    state_of(run, &random_variables(run))
 }
 
-fn drawn_variables(run: &Run) -> Vec<f32> {
-    run.layout.initial_state(run.schedule.key.named("weights"))
+fn random_variables(run: &Run) -> Vec<f32> {
+    run.layout.initial_variables(run.schedule.key.named("weights"))
 }
 
-fn image_of(run: &Run, variables: &[f32]) -> Vec<u8> {
+fn state_of(run: &Run, variables: &[f32]) -> Vec<u8> {
     let (mut image, variables) = (vec![0; run.image.bytes], bytemuck::cast_slice(variables));
     image[..variables.len()].copy_from_slice(variables);
     image
@@ -51,7 +51,7 @@ fn check_classes(
     run: &Run,
     weights: &Pretrained,
     (path, loaded): (&Path, &Loaded),
-) -> Result<(), Refusal> {
+) -> Result<(), ConfigError> {
     let in_checkpoint = |folder: &&Path| folder.ends_with("checkpoints");
     let folder = path.ancestors().nth(2).filter(in_checkpoint).unwrap_or(path).parent();
     let described = folder.filter(|_| path.ends_with("model.safetensors")).and_then(|folder| {
@@ -59,7 +59,7 @@ fn check_classes(
             .ok()
     });
     let was = loaded.classes.as_deref().or_else(|| class_names(&described.as_ref()?.transformed));
-    let Some((was, now)) = was.zip(class_names(&run.blueprint.network.data)) else { return Ok(()) };
+    let Some((was, now)) = was.zip(class_names(&run.run_spec.network.data)) else { return Ok(()) };
     let changed = was.iter().zip(now).enumerate().find(|(_, (was, now))| was != now);
 
     let parameters = run.layout.slots().iter().map(|it| &it.variable);

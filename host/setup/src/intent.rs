@@ -2,7 +2,7 @@
 
 use toml::Value;
 use trainer_base::text::nearest;
-use trainer_base::{Fault, Refusal};
+use trainer_base::{ConfigError, Fault};
 use trainer_config::PluginTable;
 use trainer_core::{Evaluation, Field};
 use trainer_sandbox::Scheduler;
@@ -14,15 +14,15 @@ use crate::resolve::Resolved;
 const FIRST_WEIGHTS_SHARE: f64 = 0.5;
 
 /// For a run that has yet to take a step.
-pub fn check(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+pub fn check(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     check_average(resolved, run)?;
     check_ignored_class(resolved, run)?;
     check_scheduler(resolved, run)?;
     check_preprocessing(resolved, run)
 }
 
-fn check_average(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
-    let (train, length) = (&resolved.config.train, run.blueprint.network.data.length);
+fn check_average(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
+    let (train, length) = (&resolved.config.train, run.run_spec.network.data.length);
     let by_epochs = train.epochs.map(|it| it.saturating_mul(length.div_ceil(train.batch as u64)));
     let steps = by_epochs.into_iter().chain(train.max_steps).min().unwrap_or_default();
     let Some(momentum) = resolved.config.optimizer.average_momentum() else { return Ok(()) };
@@ -44,8 +44,8 @@ fn check_average(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
     Err(resolved.source.refuse("optimizer.ema_decay", why).with_lines([advice]))
 }
 
-fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
-    let network = &run.blueprint.network;
+fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
+    let network = &run.run_spec.network;
     let Some((ignored, target)) = network.ignored_class().zip(network.data.field("target").ok())
     else {
         return Ok(());
@@ -75,7 +75,7 @@ fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
     Err(resolved.source.refuse("loss.ignore_index", why))
 }
 
-fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let config = &resolved.config;
     let is_evaluated = config.data.eval.is_some()
         && config.train.eval_every_epochs.max(config.train.eval_every_steps) > 0;
@@ -93,7 +93,7 @@ fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
 }
 
 /// `[checkpoint]` may change at any start, so this is for a resumed run too.
-pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let Some(figures) = &run.trial_figures else { return Ok(()) };
     let known = || figures.iter().map(|figure| figure.name.as_str());
     let mut best = resolved.config.checkpoint.best.iter();
@@ -108,7 +108,7 @@ pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
     Err(resolved.source.refuse("checkpoint.best", why))
 }
 
-fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), Refusal> {
+fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     const IF_MEANT: &str = "if this is meant, set own_transforms = true in [data.eval]";
     let data = &resolved.config.data;
     let Some(eval) = data.eval.as_ref().filter(|eval| !eval.own_transforms) else { return Ok(()) };

@@ -15,7 +15,7 @@ mod resolve;
 pub mod ulimits;
 
 pub use compute::{Compute, Device, Tasks, up_to};
-pub use initial_state::{drawn_image, first_image};
+pub use initial_state::{random_state, starting_state};
 pub use kept::{KeptFile, KeptFiles};
 pub use rescans::{Rescans, check_rescannable};
 pub use resolve::{Resolved, sandbox};

@@ -2,11 +2,11 @@
 
 use bytesize::ByteSize;
 use trainer_base::limits::Size;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_control::Batching;
 use trainer_core::{Batch, Description, MAX_ELEMENTS, Mode};
 use trainer_cuda::DeviceMemory;
-use trainer_executor::{Gpus, Programs, Purpose};
+use trainer_executor::{Gpus, PlanKey, Plans};
 
 use crate::resolve::Resolved;
 
@@ -16,7 +16,7 @@ pub fn fit(
     gpus: &Gpus,
     data: &Description,
     full: &Batch,
-) -> Result<Batching, Refusal> {
+) -> Result<Batching, ConfigError> {
     let (mut batching, room) = (resolved.config.train.batching(), gpus.gpu.usable_memory());
     loop {
         let fields = full.rows(0..full.size.min(batching.micro_batch));
@@ -39,11 +39,11 @@ fn memory(
 ) -> Result<DeviceMemory, String> {
     let limits = Limits { plan_memory: Some(Size(u64::MAX)), ..resolved.config.limits };
     let network = resolved.network(data.clone(), fields.types());
-    let programs = Programs::open(&resolved.library, &network, limits);
-    let mut programs = programs.map_err(|fault| fault.message.clone())?;
-    let program = programs.get(&Purpose::whole(Mode::Train, fields));
+    let plans = Plans::open(&resolved.library, &network, limits);
+    let mut plans = plans.map_err(|fault| fault.message.clone())?;
+    let program = plans.get(&PlanKey::whole(Mode::Train, fields));
     let program = program.map_err(|fault| fault.message.clone())?;
-    let step = (&**programs.layout(), &resolved.config.optimizer.spec(), &program.plan);
+    let step = (&**plans.layout(), &resolved.config.optimizer.spec(), &program.plan);
     gpus.estimate(step).map(|estimate| estimate.memory).map_err(|error| error.message)
 }
 
@@ -63,7 +63,7 @@ fn too_large(
     gpus: &Gpus,
     memory: DeviceMemory,
     batching: Batching,
-) -> Refusal {
+) -> ConfigError {
     let copies = gradient_copies(batching);
     let [all, room, state, gradients, activations] = [
         memory.total(copies),

@@ -3,18 +3,20 @@
 
 use std::sync::Arc;
 
-use trainer_base::{Fault, Limits, Refusal};
-use trainer_checkpoint::{DataPrint, DataPrints};
+use trainer_base::{ConfigError, Fault, Limits};
+use trainer_checkpoint::{DataFingerprint, DataFingerprints};
 use trainer_config::check_patterns;
-use trainer_control::{EVALUATION_SET, Pass, RankFacts, Schedule, Subtotals, TRAINING_SET, Tally};
+use trainer_control::{
+    EVALUATION_SET, EvalTotals, LossFormula, Pass, RankFacts, Schedule, TRAINING_SET,
+};
 use trainer_core::{
     Batch, DType, Description, Element, Field, Figure, Form, Group, Key, Mode, Named, Role, Tensor,
     TensorType, with_dtype,
 };
 use trainer_executor::{
-    Blueprint, DATA_KEYS, DataSpec, Hardware, NetworkSpec, Programs, Purpose, rank_facts,
+    DATA_KEYS, DataSpec, Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts,
 };
-use trainer_graph::{Image, Layout};
+use trainer_graph::{Layout, StateLayout};
 use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Digests, Metric, PluginSpec, Sampler, Scheduler};
 
@@ -25,13 +27,13 @@ use crate::resolve::Resolved;
 
 /// A run that is ready to start.
 pub struct Run {
-    pub blueprint: Blueprint,
+    pub run_spec: RunSpec,
     pub schedule: Schedule,
     pub rank_facts: RankFacts,
     /// What this machine knows of the files that plugins have read.
     pub digests: Arc<Digests>,
     pub layout: Arc<Layout>,
-    pub image: Image,
+    pub image: StateLayout,
     /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
     pub arena_bytes: usize,
     pub groups: Vec<Group>,
@@ -39,7 +41,7 @@ pub struct Run {
     pub raw: Description,
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
-    pub data: DataPrints,
+    pub data: DataFingerprints,
     /// Every figure that an evaluation can give, with made-up values; `None` if that is not known.
     pub trial_figures: Option<Vec<Figure>>,
     /// One sample of the evaluation set has been seen to come in two ways.
@@ -99,7 +101,7 @@ pub fn check(
     earlier: &mut Identity,
     loader_threads: usize,
     hardware: Hardware,
-) -> Result<Run, Refusal> {
+) -> Result<Run, ConfigError> {
     check_with_batch(resolved, earlier, loader_threads, hardware).map(|(run, _)| run)
 }
 
@@ -109,7 +111,7 @@ pub fn check_with_batch(
     earlier: &mut Identity,
     loader_threads: usize,
     hardware: Hardware,
-) -> Result<(Run, Batch), Refusal> {
+) -> Result<(Run, Batch), ConfigError> {
     let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
     let (mut train, mut eval) = open_sets(resolved, earlier)?;
 
@@ -120,13 +122,13 @@ pub fn check_with_batch(
     }
     let data = train.pipeline.description();
     let network = resolved.network(data.clone(), train.batch.types());
-    let mut programs = check_network(resolved, &network, limits, &train, eval.as_ref())?;
-    let layout = programs.layout().clone();
+    let mut plans = check_network(resolved, &network, limits, &train, eval.as_ref())?;
+    let layout = plans.layout().clone();
     check_patterns(&config.optimizer.groups, &layout)
         .map_err(|error| resolved.source.refuse_error("", &error))?;
 
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
-    let metrics = check_metrics(resolved, &mut programs, data, evaluated)?;
+    let metrics = check_metrics(resolved, &mut plans, data, evaluated)?;
     open(resolved, "sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
     let (groups, freezes) = config.optimizer.all_groups();
     open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
@@ -138,7 +140,7 @@ pub fn check_with_batch(
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
         groups: freezes,
-        tally: Tally {
+        loss_formula: LossFormula {
             objective: layout.objective().clone(),
             names: layout.total_names().to_vec(),
         },
@@ -147,12 +149,12 @@ pub fn check_with_batch(
     };
     let trial_figures = eval
         .as_ref()
-        .and_then(|it| trial_figures(resolved, &mut programs, data, it, &schedule.tally));
+        .and_then(|it| trial_figures(resolved, &mut plans, data, it, &schedule.loss_formula));
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
     let described: Vec<_> =
         sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
     let (data, sources) = sets.map(|set| (set.spec.clone(), set.source.clone())).unzip();
-    let blueprint = Blueprint {
+    let run_spec = RunSpec {
         key: schedule.key,
         limits,
         code: resolved.library.code(),
@@ -165,25 +167,25 @@ pub fn check_with_batch(
         hardware,
     };
     let (rank_facts, image) =
-        (rank_facts(&described, &layout), Image::new(&layout, &blueprint.optimizer.method));
-    let workspaces = blueprint.hardware.gpus().map_or(Ok(0), |gpus| {
-        let program = programs.get(&Purpose::whole(Mode::Train, &train.batch));
+        (rank_facts(&described, &layout), StateLayout::new(&layout, &run_spec.optimizer.method));
+    let workspaces = run_spec.hardware.gpus().map_or(Ok(0), |gpus| {
+        let program = plans.get(&PlanKey::whole(Mode::Train, &train.batch));
         let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
-        let estimate = gpus.estimate((&layout, &blueprint.optimizer, plan));
+        let estimate = gpus.estimate((&layout, &run_spec.optimizer, plan));
         estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))
     })?;
     let run = Run {
-        blueprint,
+        run_spec,
         schedule,
         rank_facts,
         digests: resolved.library.digests.clone().unwrap_or_default(),
         layout,
         image,
-        arena_bytes: programs.largest_arena + workspaces,
+        arena_bytes: plans.largest_arena + workspaces,
         groups,
         raw: train.pipeline.raw_description().clone(),
         sources,
-        data: prints(resolved, &train, eval.as_ref()),
+        data: fingerprints(resolved, &train, eval.as_ref()),
         trial_figures,
         is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
@@ -194,14 +196,14 @@ fn open<T>(
     resolved: &Resolved,
     key: &str,
     open: impl FnOnce(&trainer_sandbox::Binding) -> Result<T, Fault>,
-) -> Result<T, Refusal> {
+) -> Result<T, ConfigError> {
     open(&resolved.bind(key)).map_err(|fault| resolved.refuse(key, &fault))
 }
 
 fn open_sets(
     resolved: &Resolved,
     earlier: &mut Identity,
-) -> Result<(OpenData, Option<OpenData>), Refusal> {
+) -> Result<(OpenData, Option<OpenData>), ConfigError> {
     let train = open_data(resolved, TRAINING_SET, resolved.role("data.train", None), earlier)?;
     let role = resolved.role("data.eval", Some(train.pipeline.raw_description()));
     let eval = resolved.config.data.eval.as_ref();
@@ -210,17 +212,24 @@ fn open_sets(
 }
 
 /// Opens the datasets alone.
-pub fn data_prints(resolved: &Resolved, earlier: &mut Identity) -> Result<DataPrints, Refusal> {
-    open_sets(resolved, earlier).map(|(train, eval)| prints(resolved, &train, eval.as_ref()))
+pub fn data_fingerprints(
+    resolved: &Resolved,
+    earlier: &mut Identity,
+) -> Result<DataFingerprints, ConfigError> {
+    open_sets(resolved, earlier).map(|(train, eval)| fingerprints(resolved, &train, eval.as_ref()))
 }
 
-fn prints(resolved: &Resolved, train: &OpenData, eval: Option<&OpenData>) -> DataPrints {
-    let prints = DATA_KEYS.iter().zip([train].into_iter().chain(eval)).map(|(&key, set)| {
+fn fingerprints(
+    resolved: &Resolved,
+    train: &OpenData,
+    eval: Option<&OpenData>,
+) -> DataFingerprints {
+    let fingerprints = DATA_KEYS.iter().zip([train].into_iter().chain(eval)).map(|(&key, set)| {
         let (samples, plugin_sha256) = (set.pipeline.description().length, resolved.sha256(key));
-        let index_xxh3 = format!("{:032x}", set.source.index.print.unwrap_or_default());
-        (key.to_owned(), DataPrint { samples, plugin_sha256, index_xxh3 })
+        let index_xxh3 = format!("{:032x}", set.source.index.fingerprint.unwrap_or_default());
+        (key.to_owned(), DataFingerprint { samples, plugin_sha256, index_xxh3 })
     });
-    prints.collect()
+    fingerprints.collect()
 }
 
 /// The config must have that dataset.
@@ -229,7 +238,7 @@ pub fn open_data(
     set: usize,
     role: Role,
     earlier: &mut Identity,
-) -> Result<OpenData, Refusal> {
+) -> Result<OpenData, ConfigError> {
     let (config, key) = (&resolved.config, DATA_KEYS[set]);
     let table = resolved.table(key);
     let index = open(resolved, key, |plugin| earlier.index(set, plugin, &role))?;
@@ -264,7 +273,7 @@ fn repeated(index: u64, size: usize) -> Load {
 /// One sample, repeated: a fault in any other belongs to the step that meets it. So does a fault in
 /// the first, unless the `others` fail as well.
 fn trial_batch(source: &Source, size: usize, others: &[u64]) -> Result<Batch, Fault> {
-    let mut pipeline = Pipeline::renewable(source.clone());
+    let mut pipeline = Pipeline::restartable(source.clone());
     let mut load = |index| pipeline.call(|it| it.load(&repeated(index, size)));
     let mut fault = match load(0) {
         Ok(batch) => return Ok(batch),
@@ -283,29 +292,29 @@ fn check_network(
     limits: Limits,
     train: &OpenData,
     eval: Option<&OpenData>,
-) -> Result<Programs, Refusal> {
+) -> Result<Plans, ConfigError> {
     let refuse = |fault| resolved.refuse_network(&fault);
     let config = &resolved.config;
-    let mut programs = Programs::open(&resolved.library, network, limits).map_err(refuse)?;
-    if programs.layout().objective().coupled && config.train.micro_batch.is_none() {
+    let mut plans = Plans::open(&resolved.library, network, limits).map_err(refuse)?;
+    if plans.layout().objective().coupled && config.train.micro_batch.is_none() {
         let why = "this loss couples the samples of a micro-batch, so set `micro_batch`";
         return Err(resolved.source.refuse("train", why));
     }
 
-    train.try_out(|fields| rehearse(&mut programs, Mode::Train, fields)).map_err(refuse)?;
-    eval.map(|eval| check_fit(resolved, &mut programs, Mode::Evaluate, eval)).transpose()?;
-    Ok(programs)
+    train.try_out(|fields| dry_run(&mut plans, Mode::Train, fields)).map_err(refuse)?;
+    eval.map(|eval| check_fit(resolved, &mut plans, Mode::Evaluate, eval)).transpose()?;
+    Ok(plans)
 }
 
 /// Gives the model's outputs for a micro-batch of the evaluation set.
 pub fn check_fit(
     resolved: &Resolved,
-    programs: &mut Programs,
+    plans: &mut Plans,
     mode: Mode,
     eval: &OpenData,
-) -> Result<Named<TensorType>, Refusal> {
-    let rehearsed = eval.try_out(|fields| rehearse(programs, mode, fields));
-    rehearsed.map(|(_, outputs)| outputs).map_err(|mut fault| {
+) -> Result<Named<TensorType>, ConfigError> {
+    let tried = eval.try_out(|fields| dry_run(plans, mode, fields));
+    tried.map(|(_, outputs)| outputs).map_err(|mut fault| {
         fault.key = None;
         fault.message = format!("these samples do not fit the trained model: {}", fault.message);
         resolved.refuse("data.eval", &fault)
@@ -315,16 +324,16 @@ pub fn check_fit(
 /// Opens each metric, and tries it on the evaluation set if there is one.
 pub fn check_metrics(
     resolved: &Resolved,
-    programs: &mut Programs,
+    plans: &mut Plans,
     data: &Description,
     eval: Option<(Mode, &OpenData)>,
-) -> Result<Vec<PluginSpec>, Refusal> {
+) -> Result<Vec<PluginSpec>, ConfigError> {
     let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
     let specs = keys.map(|key| {
         open(resolved, &key, |plugin| {
             let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
             eval.try_out(|fields| {
-                let (batch, _) = rehearse(programs, mode, fields)?;
+                let (batch, _) = dry_run(plans, mode, fields)?;
                 Metric::open(plugin, data)?.records(batch).map(drop)
             })
         })?;
@@ -336,18 +345,18 @@ pub fn check_metrics(
 /// Only a standard metric is known to name its figures alike whatever it is shown.
 fn trial_figures(
     resolved: &Resolved,
-    programs: &mut Programs,
+    plans: &mut Plans,
     data: &Description,
     eval: &OpenData,
-    tally: &Tally,
+    loss_formula: &LossFormula,
 ) -> Option<Vec<Figure>> {
-    let mut subtotals = Subtotals::default();
-    subtotals.add(&Pass { totals: vec![1.0; tally.names.len()], ..Pass::default() });
-    let mut figures = subtotals.figures(tally);
+    let mut eval_totals = EvalTotals::default();
+    eval_totals.add(&Pass { totals: vec![1.0; loss_formula.names.len()], ..Pass::default() });
+    let mut figures = eval_totals.figures(loss_formula);
     for (nth, table) in resolved.config.metrics.iter().enumerate() {
         let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
         let mut metric = Metric::open(&binding.muted(), data).ok()?;
-        let (batch, _) = rehearse(programs, Mode::Evaluate, &eval.batch).ok()?;
+        let (batch, _) = dry_run(plans, Mode::Evaluate, &eval.batch).ok()?;
         let own =
             metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
         let own = own.ok().filter(|own| !own.is_empty())?;
@@ -361,19 +370,19 @@ fn trial_figures(
 }
 
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
-fn rehearse(
-    programs: &mut Programs,
+fn dry_run(
+    plans: &mut Plans,
     mode: Mode,
     fields: &Batch,
 ) -> Result<(Batch, Named<TensorType>), Fault> {
-    let program = programs.get(&Purpose::whole(mode, fields))?;
+    let program = plans.get(&PlanKey::whole(mode, fields))?;
     let mut batch = fields.clone();
     for (name, output) in &program.outputs {
         let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
         batch.set(name, Tensor { shape: output.shape.clone(), elements });
     }
     if program.loss == Some(Form::Sandbox) {
-        programs.compute_loss(batch.clone(), mode)?;
+        plans.compute_loss(batch.clone(), mode)?;
     }
     if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
         tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");

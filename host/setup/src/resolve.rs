@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
-use trainer_base::{Fault, Limits, Refusal};
+use trainer_base::{ConfigError, Fault, Limits};
 use trainer_config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
 use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
@@ -37,7 +37,7 @@ impl Resolved {
         config: Config,
         plugins: &[PathBuf],
         kept: &Arc<KeptFiles>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ConfigError> {
         let catalog = Catalog::new(plugins, config.limits.io)?;
         Self::with_catalog(source, config, &catalog, kept)
     }
@@ -47,11 +47,11 @@ impl Resolved {
         mut config: Config,
         catalog: &Catalog,
         kept: &Arc<KeptFiles>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ConfigError> {
         let limits = config.limits;
         let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
         let mut library =
-            Library::new(sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))?);
+            Library::new(sandbox.map_err(|why| ConfigError::new("cannot start the sandbox", why))?);
 
         let (mut tables, mut files) = (Vec::new(), HashMap::new());
         let is_among = |table: &PluginTable, names: &[&str]| {
@@ -89,7 +89,7 @@ impl Resolved {
     }
 
     /// The config as the run folder keeps it: every default, hash and path written out.
-    pub fn stored_form(&self) -> Result<toml::Table, Refusal> {
+    pub fn stored_form(&self) -> Result<toml::Table, ConfigError> {
         let mut config = self.config.clone();
         config.train.micro_batch = Some(config.train.batching().micro_batch);
         if let Some(mut weights) = self.weights() {
@@ -121,7 +121,7 @@ impl Resolved {
     }
 
     /// Where weights are, once any from the hub are in its cache.
-    pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, Refusal> {
+    pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, ConfigError> {
         self.local_path(weights).map(Ok).unwrap_or_else(|| {
             let name = &weights.path[HubFile::SCHEME.len()..];
             let fetched = HubFile::parse(name).and_then(|file| file.fetch(&self.config.limits));
@@ -171,7 +171,7 @@ impl Resolved {
     }
 
     /// A fault of the model or the loss, whose tables are named after their kinds.
-    pub fn refuse_network(&self, fault: &Fault) -> Refusal {
+    pub fn refuse_network(&self, fault: &Fault) -> ConfigError {
         self.refuse(fault.plugin_kind.as_deref().unwrap_or("model"), fault)
     }
 
@@ -197,7 +197,7 @@ impl Resolved {
     }
 
     /// A fault of the plugin at `key`, as bad input at that place in the config.
-    pub fn refuse(&self, key: &str, fault: &Fault) -> Refusal {
+    pub fn refuse(&self, key: &str, fault: &Fault) -> ConfigError {
         let mut message = with_suggestion(&fault.message, &PluginTable::HOST_KEYS);
         if fault.missing_file {
             message = self.entry(key).1.advised(message);
@@ -240,7 +240,7 @@ fn admit(
 }
 
 /// Files that plugins keep in it are dropped.
-pub fn sandbox(limits: Limits) -> Result<Sandbox, Refusal> {
+pub fn sandbox(limits: Limits) -> Result<Sandbox, ConfigError> {
     let sandbox = Sandbox::new(limits, Arc::new(|_, _, _| Ok(())));
-    sandbox.map_err(|why| Refusal::new("cannot start the sandbox", why))
+    sandbox.map_err(|why| ConfigError::new("cannot start the sandbox", why))
 }

@@ -4,7 +4,7 @@
 use std::io;
 
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::limits::Size;
 use trainer_executor::Hardware;
 use trainer_sandbox::ROOM_TO_GROW;
@@ -23,41 +23,38 @@ const LEAST_FILES: u64 = 36;
 
 /// Before anything is allocated or started. Each rank and each machine takes descriptors, so their
 /// limit is raised as far as it goes.
-pub fn check_least() -> Result<(), Refusal> {
+pub fn check_least() -> Result<(), ConfigError> {
     let files = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
     if let Some(most) = files.filter(|&most| most < LEAST_FILES) {
         let why =
             format_args!("it allows {most} open files, and a run needs {LEAST_FILES} or more");
-        return Err(Refusal::new("ulimit -n", why));
+        return Err(ConfigError::new("ulimit -n", why));
     }
     check_memory(0, 3)?;
     check_threads(SUPERVISOR_THREADS + RANK_THREADS + 2)
 }
 
-pub fn check(run: &Run, compute: &Compute) -> Result<(), Refusal> {
-    let (arena, kernels) = match run.blueprint.hardware {
+pub fn check(run: &Run, compute: &Compute) -> Result<(), ConfigError> {
+    let (arena, kernels) = match run.run_spec.hardware {
         Hardware::Cpu => (run.arena_bytes, compute.threads()),
         Hardware::Cuda(_) => (0, 1),
     };
     let plugins = run.sources.iter().map(|set| 1 + set.transforms.len()).sum::<usize>();
-    check_memory(
-        (run.image.bytes + arena) as u64,
-        (plugins * run.blueprint.loader_threads) as u64,
-    )?;
-    let each = RANK_THREADS + (kernels + run.blueprint.loader_threads) as u64;
+    check_memory((run.image.bytes + arena) as u64, (plugins * run.run_spec.loader_threads) as u64)?;
+    let each = RANK_THREADS + (kernels + run.run_spec.loader_threads) as u64;
     check_threads(SUPERVISOR_THREADS + compute.ranks as u64 * each)
 }
 
 /// The user's other processes count toward `ulimit -u` too.
-pub fn no_thread(error: &io::Error) -> Refusal {
+pub fn no_thread(error: &io::Error) -> ConfigError {
     let limit = getrlimit(Resource::Nproc).current;
-    Refusal::new("cannot start a thread", error)
+    ConfigError::new("cannot start a thread", error)
         .with_lines(limit.map(|most| format!("ulimit -u allows this user {most} threads in all.")))
 }
 
 /// `instances` are those of plugins that one process has open at once.
-fn check_memory(model_bytes: u64, instances: u64) -> Result<(), Refusal> {
+fn check_memory(model_bytes: u64, instances: u64) -> Result<(), ConfigError> {
     let mapped = LEAST_ADDRESS_SPACE + instances * ROOM_TO_GROW;
     let limits = [("-v", Resource::As, mapped), ("-d", Resource::Data, LEAST_DATA)];
     for (flag, resource, least) in limits {
@@ -65,18 +62,18 @@ fn check_memory(model_bytes: u64, instances: u64) -> Result<(), Refusal> {
         if let Some(most) = getrlimit(resource).current.filter(|&most| most < needed) {
             let [most, needed] = [most, needed].map(|bytes| Size(bytes >> 20 << 20));
             let why = format_args!("it allows a process {most}, and this run needs over {needed}");
-            return Err(Refusal::new(format_args!("ulimit {flag}"), why));
+            return Err(ConfigError::new(format_args!("ulimit {flag}"), why));
         }
     }
     Ok(())
 }
 
-fn check_threads(needed: u64) -> Result<(), Refusal> {
+fn check_threads(needed: u64) -> Result<(), ConfigError> {
     // The kernel does not hold root to it.
     match getrlimit(Resource::Nproc).current.filter(|_| !geteuid().is_root()) {
         Some(most) if most < needed => {
             let why = format_args!("it allows {most} threads, and this run needs {needed} or more");
-            Err(Refusal::new("ulimit -u", why))
+            Err(ConfigError::new("ulimit -u", why))
         }
         _ => Ok(()),
     }

@@ -14,15 +14,15 @@ use trainer_setup::preflight::Run;
 /// Gives the `started` event.
 pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
     let (Schedule { batching, eval_length, .. }, train_length) =
-        (&run.schedule, run.blueprint.network.data.length);
+        (&run.schedule, run.run_spec.network.data.length);
     let slots = run.layout.slots().iter();
     let parameters: usize =
         slots.filter(|s| s.variable.kind == VariableKind::Parameter).map(|s| s.range().len()).sum();
-    let size = ByteSize((run.layout.state_len() * size_of::<f32>()) as u64);
+    let size = ByteSize((run.layout.variables_len() * size_of::<f32>()) as u64);
     tracing::info!(
         "{parameters} parameters ({size}); {train_length} samples to train on, {eval_length} to evaluate"
     );
-    let hardware = &run.blueprint.hardware;
+    let hardware = &run.run_spec.hardware;
     let first_batch = train_length.min(batching.batch as u64) as usize;
     let leaves = first_batch.div_ceil(batching.micro_batch);
     tracing::info!(
@@ -45,7 +45,7 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
     }
     // A rank keeps a gradient for each level of its part of the tree of sums.
     let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
-    let parts = [run.image.bytes, sums * run.layout.sums_len() * size_of::<f32>(), run.arena_bytes];
+    let parts = [run.image.bytes, sums * run.layout.grad_len() * size_of::<f32>(), run.arena_bytes];
     let planned = parts.iter().sum::<usize>() as u64;
     let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
     tracing::info!(

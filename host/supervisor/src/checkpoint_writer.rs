@@ -4,40 +4,40 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, thread};
 
-use trainer_base::desk::Office;
 use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
+use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{SLICE, await_thread, lock};
-use trainer_base::{Fault, FaultKind, SharedFile, desk};
-use trainer_checkpoint::{Checkpoint, DataPrints, Entry, Record, Series};
-use trainer_control::{Occasion, Snapshot};
+use trainer_base::{Fault, FaultKind, SharedFile, thread_status};
+use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Record, Series};
+use trainer_control::{CheckpointReason, Snapshot};
 use trainer_executor::{Hardware, state};
-use trainer_graph::Image;
+use trainer_graph::StateLayout;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
 
-use crate::digest_log::Ledger;
-use crate::job_status::SAVER_DESK;
+use crate::digest_log::DigestLog;
+use crate::job_status::CHECKPOINT_THREAD;
 use crate::recorder::Recorder;
 
-pub struct Save {
+pub struct CheckpointJob {
     pub snapshot: Snapshot,
-    pub occasion: Occasion,
+    pub reason: CheckpointReason,
     pub copy: Arc<SharedFile>,
 }
 
-impl Save {
+impl CheckpointJob {
     fn series(&self) -> Series {
-        match &self.occasion {
-            Occasion::Latest => Series::latest(),
-            Occasion::Best { metric, .. } => Series::best(metric),
-            Occasion::Fault => Series::fault(),
+        match &self.reason {
+            CheckpointReason::Latest => Series::latest(),
+            CheckpointReason::Best { metric, .. } => Series::best(metric),
+            CheckpointReason::Fault => Series::fault(),
         }
     }
 }
 
 #[derive(Default)]
 struct Queue {
-    saves: VecDeque<Save>,
+    saves: VecDeque<CheckpointJob>,
     is_closing: bool,
     has_closed: bool,
     has_dropped: bool,
@@ -46,45 +46,45 @@ struct Queue {
 impl Queue {
     /// Drops the oldest save that a later one of its series replaces, if there is one.
     fn drop_one(&mut self) -> bool {
-        let series: Vec<_> = self.saves.iter().map(Save::series).collect();
+        let series: Vec<_> = self.saves.iter().map(CheckpointJob::series).collect();
         let replaced = (0..series.len()).find(|&at| series[at + 1..].contains(&series[at]));
         replaced.and_then(|at| self.saves.remove(at)).is_some()
     }
 }
 
-pub struct Saver {
+pub struct CheckpointWriter {
     recorder: Arc<Recorder>,
     kept: Arc<KeptFiles>,
-    pub ledger: Ledger,
-    image: Image,
+    pub digest_log: DigestLog,
+    image: StateLayout,
     schedule: String,
-    data: DataPrints,
+    data: DataFingerprints,
     hardware: Hardware,
     keep: usize,
     queue: Mutex<Queue>,
     /// The latest verified state, in case the supervisor gets stuck.
-    reserve: Mutex<Option<Save>>,
+    reserve: Mutex<Option<CheckpointJob>>,
     /// Held while a checkpoint is written.
     writing: Mutex<()>,
     /// The first write that was given up.
     pub failure: OnceLock<Fault>,
 }
 
-impl Saver {
+impl CheckpointWriter {
     pub fn start(
         recorder: Arc<Recorder>,
         kept: Arc<KeptFiles>,
-        ledger: Ledger,
+        digest_log: DigestLog,
         (resolved, run): (&Resolved, &Run),
-        office: Arc<Office>,
+        status_table: Arc<StatusTable>,
     ) -> io::Result<Arc<Self>> {
         let (image, data, hardware) =
-            (run.image.clone(), run.data.clone(), run.blueprint.hardware.clone());
+            (run.image.clone(), run.data.clone(), run.run_spec.hardware.clone());
         let (queue, reserve, writing, failure) = Default::default();
-        let saver = Arc::new(Self {
+        let checkpoint_writer = Arc::new(Self {
             recorder,
             kept,
-            ledger,
+            digest_log,
             image,
             schedule: resolved.schedule_hash(),
             data,
@@ -95,16 +95,16 @@ impl Saver {
             writing,
             failure,
         });
-        let this = saver.clone();
+        let this = checkpoint_writer.clone();
         thread::Builder::new().name("checkpoints".into()).spawn(move || {
-            office.seat(SAVER_DESK);
+            status_table.register(CHECKPOINT_THREAD);
             this.serve();
         })?;
-        Ok(saver)
+        Ok(checkpoint_writer)
     }
 
     /// Never waits. If the disk cannot keep up, checkpoints that would soon be replaced are dropped.
-    pub fn save(&self, save: Save) {
+    pub fn save(&self, save: CheckpointJob) {
         let mut queue = lock(&self.queue);
         queue.saves.push_back(save);
         let room = WAITING_SAVES.min(WAITING_SAVE_BYTES / self.image.bytes.max(1));
@@ -124,7 +124,7 @@ impl Saver {
         let is_new = reserve.as_ref().is_none_or(|held| held.snapshot.id != snapshot.id);
         if is_new {
             let (snapshot, copy) = (snapshot.clone(), copy.clone());
-            *reserve = Some(Save { snapshot, occasion: Occasion::Latest, copy });
+            *reserve = Some(CheckpointJob { snapshot, reason: CheckpointReason::Latest, copy });
         }
         is_new
     }
@@ -133,7 +133,7 @@ impl Saver {
     /// being written, since that may be what is stuck.
     pub fn save_reserve(&self) -> Option<u64> {
         let (_turn, save) = (self.writing.try_lock().ok()?, lock(&self.reserve).take()?);
-        self.write(&save).ok().map(|()| save.snapshot.standing.step)
+        self.write(&save).ok().map(|()| save.snapshot.state_digest.step)
     }
 
     /// Returns once all is written or given up. The thread's own waits have the deadlines.
@@ -161,7 +161,7 @@ impl Saver {
                     self.note(self.write(&save));
                 }
                 None if is_closing => {
-                    self.note(self.recorder.persist(|| self.ledger.write()));
+                    self.note(self.recorder.persist(|| self.digest_log.write()));
                     return lock(&self.queue).has_closed = true;
                 }
                 None => thread::sleep(SLICE),
@@ -170,21 +170,21 @@ impl Saver {
     }
 
     fn note(&self, written: Result<(), Fault>) {
-        desk::begin("idle");
+        thread_status::begin("idle");
         if let Err(fault) = written {
             self.failure.get_or_init(|| fault);
         }
     }
 
-    fn write(&self, save: &Save) -> Result<(), Fault> {
-        let entry = Entry { series: save.series(), step: save.snapshot.standing.step };
-        desk::begin(&format!("saving step {}", entry.step));
-        let (best, keep) = match save.occasion {
-            Occasion::Best { value, .. } => (Some(value), 1),
+    fn write(&self, save: &CheckpointJob) -> Result<(), Fault> {
+        let entry = Entry { series: save.series(), step: save.snapshot.state_digest.step };
+        thread_status::begin(&format!("saving step {}", entry.step));
+        let (best, keep) = match save.reason {
+            CheckpointReason::Best { value, .. } => (Some(value), 1),
             _ => (None, self.keep),
         };
         let checkpoint = Checkpoint {
-            mark: save.snapshot.mark.clone(),
+            train_state: save.snapshot.train_state.clone(),
             data: self.data.clone(),
             schedule: Some(self.schedule.clone()),
             device: self.hardware.kind(),
@@ -194,7 +194,7 @@ impl Saver {
         let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;
         let checkpoints = self.recorder.folder.checkpoints();
         self.recorder.persist(|| {
-            self.ledger.write().and_then(|()| checkpoints.write(&entry, &files, keep))
+            self.digest_log.write().and_then(|()| checkpoints.write(&entry, &files, keep))
         })?;
 
         let path = checkpoints.path(&entry);
@@ -202,8 +202,11 @@ impl Saver {
         let record = Record::event("checkpoint")
             .with("step", entry.step)
             .with("path", path.to_string_lossy());
-        let metric =
-            if let Occasion::Best { metric, .. } = &save.occasion { Some(metric) } else { None };
+        let metric = if let CheckpointReason::Best { metric, .. } = &save.reason {
+            Some(metric)
+        } else {
+            None
+        };
         self.recorder.log(&record.with_known("best", metric));
         Ok(())
     }
@@ -214,10 +217,11 @@ pub fn verified_bytes(
     copy: &SharedFile,
     snapshot: &Snapshot,
 ) -> Result<impl std::ops::Deref<Target = [u8]> + use<>, Fault> {
-    let bytes = copy.freeze().ok().filter(|bytes| state::digest(bytes) == snapshot.standing.digest);
+    let bytes =
+        copy.freeze().ok().filter(|bytes| state::digest(bytes) == snapshot.state_digest.digest);
     bytes.ok_or_else(|| {
         let message =
             "the copy of the state in memory does not have its digest, so it is not saved";
-        Fault::new(FaultKind::Divergence, message).at_step(Some(snapshot.standing.step))
+        Fault::new(FaultKind::Divergence, message).at_step(Some(snapshot.state_digest.step))
     })
 }

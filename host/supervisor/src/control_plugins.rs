@@ -4,73 +4,76 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use trainer_base::{Fault, FaultKind};
-use trainer_control::{Adviser, Advisers, PluginStates, TRAINING_SET};
+use trainer_control::{ControlPlugin, ControlPlugins, PluginStates, TRAINING_SET};
 use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
-use trainer_executor::{Ask, Journaled};
+use trainer_executor::{Journaled, StatefulCall};
 use trainer_loader::Pipeline;
-use trainer_sandbox::{Kind, Metric, Note, Renewable, Sampler, Scheduler, twice};
+use trainer_sandbox::{Kind, Metric, Note, Restartable, Sampler, Scheduler, with_retry};
 use trainer_setup::preflight::Run;
 use trainer_setup::{Rescans, Resolved, check_rescannable};
 
-use crate::sample_names::Namer;
-use crate::save_check::Audited;
+use crate::sample_names::SampleNames;
+use crate::save_check::SaveChecked;
 
-pub struct Plugins {
-    sampler: Audited<Sampler>,
-    scheduler: Audited<Scheduler>,
+pub struct SupervisorPlugins {
+    sampler: SaveChecked<Sampler>,
+    scheduler: SaveChecked<Scheduler>,
     /// How often the scheduler has been asked for rates.
     decided: u64,
     metrics: Vec<Journaled<Metric>>,
-    training_set: Renewable<Pipeline>,
+    training_set: Restartable<Pipeline>,
     revision: Option<Arc<Revision>>,
     /// `None` unless the config asks for them.
     pub rescans: Option<Rescans>,
-    namer: Option<Arc<Namer>>,
-    tell: Rc<dyn Fn(Note)>,
+    sample_names: Option<Arc<SampleNames>>,
+    on_retry: Rc<dyn Fn(Note)>,
 }
 
-impl Plugins {
+impl SupervisorPlugins {
     /// `tell` hears of each call that is tried again.
-    pub fn new(resolved: &Resolved, run: &Run, tell: impl Fn(Note) + 'static) -> Self {
-        let (tell, most): (Rc<dyn Fn(Note)>, _) = (Rc::new(tell), resolved.config.limits.observed);
-        let metrics = resolved.library.metrics(&run.blueprint).into_iter().enumerate();
+    pub fn new(resolved: &Resolved, run: &Run, on_retry: impl Fn(Note) + 'static) -> Self {
+        let (on_retry, most): (Rc<dyn Fn(Note)>, _) =
+            (Rc::new(on_retry), resolved.config.limits.observed);
+        let metrics = resolved.library.metrics(&run.run_spec).into_iter().enumerate();
         let metrics = metrics
-            .map(|(nth, it)| Journaled::new(&format!("metrics.{nth}"), it, tell.clone(), most));
+            .map(|(nth, it)| Journaled::new(&format!("metrics.{nth}"), it, on_retry.clone(), most));
         let (data, groups) = (run.sampler_data(resolved), run.groups.clone());
         let (sampler, scheduler) = (resolved.bind("sampler"), resolved.bind("scheduler"));
         let source = run.sources[TRAINING_SET].clone();
         Self {
-            sampler: Audited::new((sampler, Kind::Sampler), tell.clone(), move |it| {
+            sampler: SaveChecked::new((sampler, Kind::Sampler), on_retry.clone(), move |it| {
                 Sampler::open(it, &data)
             }),
-            scheduler: Audited::new((scheduler, Kind::Scheduler), tell.clone(), move |it| {
-                Scheduler::open(it, &groups)
-            }),
+            scheduler: SaveChecked::new(
+                (scheduler, Kind::Scheduler),
+                on_retry.clone(),
+                move |it| Scheduler::open(it, &groups),
+            ),
             decided: 0,
             metrics: metrics.collect(),
-            training_set: Renewable::new(None, move || Pipeline::of_dataset(&source)),
+            training_set: Restartable::new(None, move || Pipeline::of_dataset(&source)),
             revision: None,
             rescans: resolved.config.data.train.rescan.then(Rescans::default),
-            namer: None,
-            tell,
+            sample_names: None,
+            on_retry,
         }
     }
 
     /// Keeps `namer` on the revision that the ranks are on.
     #[must_use]
-    pub fn leading(self, namer: Arc<Namer>) -> Self {
-        Self { namer: Some(namer), ..self }
+    pub fn leading(self, sample_names: Arc<SampleNames>) -> Self {
+        Self { sample_names: Some(sample_names), ..self }
     }
 
     /// Restores both states now, so that one which is refused is found before training.
     pub fn try_states(&mut self, states: &PluginStates) -> Result<(), Fault> {
         self.rewind(states, None);
-        self.sampler.own.read(&Ask::Save, Sampler::save)?;
-        self.scheduler.own.read(&Ask::Save, Scheduler::save).map(drop)
+        self.sampler.own.read(&StatefulCall::Save, Sampler::save)?;
+        self.scheduler.own.read(&StatefulCall::Save, Scheduler::save).map(drop)
     }
 
     fn follow(&mut self, revision: Option<Arc<Revision>>) {
-        self.namer.iter().for_each(|namer| namer.follow(revision.clone()));
+        self.sample_names.iter().for_each(|sample_names| sample_names.follow(revision.clone()));
         self.revision = revision;
     }
 
@@ -81,7 +84,8 @@ impl Plugins {
     /// Tries a revision on the training set, which gives it its length.
     fn adopt(&mut self, revision: Revision) -> Result<Arc<Revision>, Fault> {
         let tried = Arc::new(revision.clone());
-        let length = twice(&*self.tell, || self.training_set.call(|it| it.revise(Some(&tried))))?;
+        let length =
+            with_retry(&*self.on_retry, || self.training_set.call(|it| it.revise(Some(&tried))))?;
         let revision = Arc::new(Revision { length, ..revision });
         self.follow(Some(revision.clone()));
         Ok(revision)
@@ -113,9 +117,9 @@ impl Plugins {
     }
 }
 
-impl Advisers for Plugins {
+impl ControlPlugins for SupervisorPlugins {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault> {
-        let request = self.sampler.change(Ask::Prepare(epoch), |it| it.prepare(epoch))?;
+        let request = self.sampler.change(StatefulCall::Prepare(epoch), |it| it.prepare(epoch))?;
         // Now, so that the epoch's first page is compared before a step uses it.
         if matches!(request, Request::Begin(_)) {
             self.sampler.state(Sampler::save, self.decided)?;
@@ -124,11 +128,12 @@ impl Advisers for Plugins {
     }
 
     fn page(&mut self, epoch: Epoch, first: u64, count: usize) -> Result<Vec<u64>, Fault> {
-        self.sampler.read(&Ask::Page(epoch, first, count), |it| it.page(epoch, first, count))
+        self.sampler
+            .read(&StatefulCall::Page(epoch, first, count), |it| it.page(epoch, first, count))
     }
 
     fn observe_samples(&mut self, seen: &Arc<Observation>) -> Result<(), Fault> {
-        let ask = Ask::ObserveSamples(seen.clone());
+        let ask = StatefulCall::ObserveSamples(seen.clone());
         self.sampler.change(ask, |it| it.observe(Observation::clone(seen)))?;
         if self.sampler.own.is_worth_saving() {
             self.sampler.save(Sampler::save)?;
@@ -153,25 +158,25 @@ impl Advisers for Plugins {
 
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault> {
         self.decided += 1;
-        self.scheduler.change(Ask::Decide(progress), |it| it.decide(progress))
+        self.scheduler.change(StatefulCall::Decide(progress), |it| it.decide(progress))
     }
 
     fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault> {
-        let ask = Ask::ObserveEvaluation(evaluation.clone());
+        let ask = StatefulCall::ObserveEvaluation(evaluation.clone());
         self.scheduler.change(ask, |it| it.observe(evaluation.clone()))
     }
 
     fn fold(&mut self, records: Vec<Vec<String>>) -> Result<(), Fault> {
         self.metrics.iter_mut().zip(records).try_for_each(|(metric, records)| {
             let records: Arc<[String]> = records.into();
-            metric.change(Ask::Fold(records.clone()), |it| it.fold(&records))
+            metric.change(StatefulCall::Fold(records.clone()), |it| it.fold(&records))
         })
     }
 
     fn figures(&mut self) -> Result<Vec<Figure>, Fault> {
         let mut figures = Vec::new();
         for metric in &mut self.metrics {
-            figures.extend(metric.read(&Ask::Finish, Metric::finish)?);
+            figures.extend(metric.read(&StatefulCall::Finish, Metric::finish)?);
             metric.begin_from(None);
         }
         Ok(figures)
@@ -193,10 +198,10 @@ impl Advisers for Plugins {
         self.follow(revision.cloned());
     }
 
-    fn blame(&self, adviser: Adviser, how: String) -> Fault {
-        match adviser {
-            Adviser::Sampler => self.sampler.broke_contract(how),
-            Adviser::Scheduler => self.scheduler.broke_contract(how),
+    fn blame(&self, plugin: ControlPlugin, how: String) -> Fault {
+        match plugin {
+            ControlPlugin::Sampler => self.sampler.broke_contract(how),
+            ControlPlugin::Scheduler => self.scheduler.broke_contract(how),
         }
     }
 }

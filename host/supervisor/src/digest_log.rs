@@ -11,16 +11,16 @@ use trainer_executor::DATA_KEYS;
 use trainer_sandbox::{Conflict, Digests, FileDigests, Index};
 use trainer_setup::identity::{Entry, FailedSample, Identity, KeptIndex};
 
-pub struct Ledger {
+pub struct DigestLog {
     /// Of all the job's machines.
     pub known: Arc<Digests>,
-    book: Mutex<Book>,
+    pending: Mutex<Pending>,
     /// With the bytes that a failed write has left.
     file: Mutex<(Appender, Vec<u8>)>,
 }
 
 #[derive(Default)]
-struct Book {
+struct Pending {
     unwritten: Vec<u8>,
     /// The datasets whose index is kept.
     kept: HashSet<usize>,
@@ -28,7 +28,7 @@ struct Book {
     repair_bytes: usize,
 }
 
-impl Book {
+impl Pending {
     fn add(&mut self, entry: &Entry) {
         let before = self.unwritten.len();
         entry.append_to(&mut self.unwritten);
@@ -41,14 +41,14 @@ impl Book {
     }
 }
 
-impl Ledger {
+impl DigestLog {
     pub fn open(folder: &RunFolder, earlier: Identity) -> Result<Self, StoreError> {
-        let (known, mut book) = (Arc::default(), Book::default());
-        earlier.teach(&known);
-        earlier.into_entries().iter().for_each(|entry| book.add(entry));
-        let bytes = std::mem::take(&mut book.unwritten);
+        let (known, mut pending) = (Arc::default(), Pending::default());
+        earlier.copy_into(&known);
+        earlier.into_entries().iter().for_each(|entry| pending.add(entry));
+        let bytes = std::mem::take(&mut pending.unwritten);
         let file = folder.open_digests((!bytes.is_empty()).then_some(&bytes))?;
-        Ok(Self { known, book: book.into(), file: (file, Vec::new()).into() })
+        Ok(Self { known, pending: pending.into(), file: (file, Vec::new()).into() })
     }
 
     /// `step` is the one that they were read for, if they are its samples.
@@ -56,34 +56,40 @@ impl Ledger {
         let new = files.into_iter().filter_map(|seen| self.known.merge(seen).transpose());
         let files = new.collect::<Result<Vec<_>, _>>()?;
         if !files.is_empty() {
-            lock(&self.book).add(&Entry::Read { step: step.unwrap_or(0), files });
+            lock(&self.pending).add(&Entry::Read { step: step.unwrap_or(0), files });
         }
         Ok(())
     }
 
     pub fn add_rescan(&self, step: u64) {
         self.known.forget(DATA_KEYS[TRAINING_SET]);
-        lock(&self.book).add(&Entry::Rescan { step });
+        lock(&self.pending).add(&Entry::Rescan { step });
     }
 
     /// `index` is that of the sample's dataset.
     pub fn add_failed(&self, mut sample: FailedSample, index: &Index) {
-        let (mut book, bytes) = (lock(&self.book), (*index.bytes).as_ref());
-        if book.repair_bytes > REPAIR_BYTES {
+        let (mut pending, bytes) = (lock(&self.pending), (*index.bytes).as_ref());
+        if pending.repair_bytes > REPAIR_BYTES {
             return;
         }
-        let is_wanted = sample.parts.is_empty() && !book.kept.contains(&sample.set);
-        if let Some(print) = index.print.filter(|_| is_wanted && bytes.len() <= KEPT_INDEX_BYTES) {
-            book.add(&Entry::Index(KeptIndex { set: sample.set, print, bytes: bytes.into() }));
+        let is_wanted = sample.parts.is_empty() && !pending.kept.contains(&sample.set);
+        if let Some(fingerprint) =
+            index.fingerprint.filter(|_| is_wanted && bytes.len() <= KEPT_INDEX_BYTES)
+        {
+            pending.add(&Entry::Index(KeptIndex {
+                set: sample.set,
+                fingerprint,
+                bytes: bytes.into(),
+            }));
         }
         sample.parts.iter_mut().for_each(|part| part.indexed_size = index.size_of(&part.file));
-        book.add(&Entry::Failed(sample));
+        pending.add(&Entry::Failed(sample));
     }
 
     /// Comes before each checkpoint, which relies on it.
     pub fn write(&self) -> Result<(), StoreError> {
         let (file, bytes) = &mut *lock(&self.file);
-        bytes.append(&mut lock(&self.book).unwritten);
+        bytes.append(&mut lock(&self.pending).unwritten);
         if bytes.is_empty() { Ok(()) } else { file.append(bytes).and_then(|()| file.sync()) }
     }
 }

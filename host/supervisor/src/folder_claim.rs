@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 use trainer_base::watch::blocking;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_checkpoint::{
-    DataPrints, EventLog, Reach, RunDescription, RunFolder, RunView, Status, StoreError, Summary,
+    DataFingerprints, EventLog, Reach, RunDescription, RunFolder, RunView, Status, StoreError,
+    Summary,
 };
 use trainer_config::{Differences, GroupTable, is_of_evaluation};
 use trainer_control::{Freeze, TRAINING_SET};
@@ -16,10 +17,10 @@ use trainer_setup::Resolved;
 use trainer_setup::identity::{Identity, data_changes};
 
 use crate::args::TrainArgs;
-use crate::digest_log::Ledger;
+use crate::digest_log::DigestLog;
 
 /// The right to a run folder. Nothing is made or changed until [`take`](Self::take).
-pub struct Claim {
+pub struct FolderClaim {
     path: PathBuf,
     pub config: toml::Table,
     limits: Limits,
@@ -37,9 +38,9 @@ pub struct Claim {
     pub fitted_micro_batch: Option<NonZeroUsize>,
 }
 
-impl Claim {
+impl FolderClaim {
     /// A run that the folder holds keeps its default micro-batch, whatever the device is now.
-    pub fn new(args: &TrainArgs, resolved: &mut Resolved) -> Result<Self, Refusal> {
+    pub fn new(args: &TrainArgs, resolved: &mut Resolved) -> Result<Self, ConfigError> {
         let (path, limits) = (args.out(), resolved.config.limits);
         let exists =
             blocking(format!("looking for {}", path.display()), limits.io, || path.exists());
@@ -76,7 +77,7 @@ impl Claim {
                 folder.endangered(&inputs).map_err(refuse)?.filter(|_| args.overwrite)
             {
                 let why = format!("it would remove {}, which this run reads", input.display());
-                return Err(Refusal::new("--overwrite", why));
+                return Err(ConfigError::new("--overwrite", why));
             }
             claim.folder = Some(folder);
         }
@@ -89,7 +90,7 @@ impl Claim {
     }
 
     /// The summary of this run, if the folder holds it finished, at this length or another.
-    pub fn finished(&self) -> Result<Option<Summary>, Refusal> {
+    pub fn finished(&self) -> Result<Option<Summary>, ConfigError> {
         let Some(folder) = self.earlier() else { return Ok(None) };
         let summary = folder.summary().map_err(refuse)?;
         let Some(summary) = summary.filter(|summary| summary.status == Status::Finished) else {
@@ -102,7 +103,7 @@ impl Claim {
     }
 
     /// What the folder's run has read, once that is found to be unchanged.
-    pub fn identity(&self, resolved: &Resolved, is_over: bool) -> Result<Identity, Refusal> {
+    pub fn identity(&self, resolved: &Resolved, is_over: bool) -> Result<Identity, ConfigError> {
         let Some(folder) = self.earlier().filter(|_| is_over || self.saved_step > 0) else {
             return Ok(Identity::default());
         };
@@ -124,8 +125,13 @@ impl Claim {
     }
 
     /// Holds the datasets' indexes to those of the newest checkpoint.
-    pub fn check_data(&self, resolved: &Resolved, found: &DataPrints) -> Result<(), Refusal> {
-        let mut stored = self.reach.iter().flat_map(|it| it.data.clone()).collect::<DataPrints>();
+    pub fn check_data(
+        &self,
+        resolved: &Resolved,
+        found: &DataFingerprints,
+    ) -> Result<(), ConfigError> {
+        let mut stored =
+            self.reach.iter().flat_map(|it| it.data.clone()).collect::<DataFingerprints>();
         // A rescanned set goes on from the checkpoint's own index.
         stored.retain(|key, _| match is_of_evaluation(key) {
             true => self.has_evaluated,
@@ -134,7 +140,7 @@ impl Claim {
         self.unless_changed(data_changes(&stored, found))
     }
 
-    fn unless_changed(&self, changes: Vec<String>) -> Result<(), Refusal> {
+    fn unless_changed(&self, changes: Vec<String>) -> Result<(), ConfigError> {
         if changes.is_empty() {
             return Ok(());
         }
@@ -142,13 +148,16 @@ impl Claim {
         Err(self.another_run("it holds a run on other data", &lines))
     }
 
-    pub fn refusal(&self, why: &str) -> Refusal {
+    pub fn refusal(&self, why: &str) -> ConfigError {
         let advice = "pass --overwrite to replace it, or choose another --out";
-        Refusal::new(format_args!("--out {}", self.path.display()), format_args!("{why}; {advice}"))
+        ConfigError::new(
+            format_args!("--out {}", self.path.display()),
+            format_args!("{why}; {advice}"),
+        )
     }
 
     /// Someone who has just mended a plugin or the data should not be led to throw the work away.
-    pub fn another_run(&self, why: &str, differences: &[String]) -> Refusal {
+    pub fn another_run(&self, why: &str, differences: &[String]) -> ConfigError {
         let checkpoints = RunView::new(&self.path, &self.limits).checkpoints();
         let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
         let advice = newest.map(|entry| {
@@ -162,9 +171,9 @@ impl Claim {
     }
 
     /// Gives the run folder up for an empty one, which goes when the result is dropped.
-    pub fn move_to_scratch(&mut self) -> Result<TempDir, Refusal> {
+    pub fn move_to_scratch(&mut self) -> Result<TempDir, ConfigError> {
         let scratch = blocking("making a temporary folder", self.limits.io, TempDir::new);
-        let scratch = scratch.map_err(|error| Refusal::new("--dry-run", error))?;
+        let scratch = scratch.map_err(|error| ConfigError::new("--dry-run", error))?;
         (self.path, self.folder) = (scratch.path().into(), None);
         Ok(scratch)
     }
@@ -173,8 +182,8 @@ impl Claim {
         mut self,
         description: &RunDescription,
         identity: Identity,
-    ) -> Result<(RunFolder, EventLog, Ledger), Refusal> {
-        let description = description.encode().map_err(|error| Refusal::new("--out", error))?;
+    ) -> Result<(RunFolder, EventLog, DigestLog), ConfigError> {
+        let description = description.encode().map_err(|error| ConfigError::new("--out", error))?;
         let folder = self.folder.take().map_or_else(|| self.open(), Ok)?;
         if self.overwrite {
             folder.clear().map_err(refuse)?;
@@ -182,11 +191,11 @@ impl Claim {
             folder.clear_checkpoints().map_err(refuse)?;
         }
         let events = folder.begin(&self.config.to_string(), &description).map_err(refuse)?;
-        let ledger = Ledger::open(&folder, identity).map_err(refuse)?;
-        Ok((folder, events, ledger))
+        let digest_log = DigestLog::open(&folder, identity).map_err(refuse)?;
+        Ok((folder, events, digest_log))
     }
 
-    fn open(&mut self) -> Result<RunFolder, Refusal> {
+    fn open(&mut self) -> Result<RunFolder, ConfigError> {
         let folder = RunFolder::open(&self.path, self.limits).map_err(refuse)?;
         let Some(file) = folder.occupied_by().map_err(refuse)?.filter(|_| !self.overwrite) else {
             return Ok(folder);
@@ -213,7 +222,7 @@ impl Claim {
         }
     }
 
-    pub fn with_other_settings(&self) -> Refusal {
+    pub fn with_other_settings(&self) -> ConfigError {
         let lines = [self.differences.in_settings(), self.differences.in_place.clone()].concat();
         self.another_run("it holds another run", &lines)
     }
@@ -225,6 +234,6 @@ fn freezes(config: &toml::Table) -> Vec<Freeze> {
     groups.iter().flatten().map(GroupTable::freeze).collect()
 }
 
-pub fn refuse(error: StoreError) -> Refusal {
-    Refusal::new("--out", error)
+pub fn refuse(error: StoreError) -> ConfigError {
+    ConfigError::new("--out", error)
 }

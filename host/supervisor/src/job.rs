@@ -8,41 +8,41 @@ use std::sync::{Arc, OnceLock};
 
 use tempfile::TempDir;
 use trainer_base::command::{BAD_INPUT, FAULT};
-use trainer_base::desk::Office;
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
+use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::lock;
-use trainer_base::{Fault, FaultKind, Refusal, command, logging, shutdown, timesheet, watch};
+use trainer_base::{ConfigError, Fault, FaultKind, command, logging, profile, shutdown, watch};
 use trainer_checkpoint::{EventLog, Origin, Record, RunDescription, RunFolder, RunView};
 use trainer_config::{Source, hyperparameters};
 use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved, hardware, intent, preflight, ulimits};
-use trainer_telemetry::{Account, Console};
+use trainer_telemetry::{Console, SummaryBuilder};
 
 use crate::args::TrainArgs;
-use crate::checkpoint_writer::Saver;
-use crate::cluster::{Cluster, Farewell, Fingerprint, Launch, agent};
-use crate::control_plugins::Plugins;
-use crate::digest_log::Ledger;
-use crate::driver::{Staff, cannot_go_on};
-use crate::folder_claim::Claim;
-use crate::job_status::{Board, Bulletin, CONTROL_DESK, SAVER_DESK};
+use crate::checkpoint_writer::CheckpointWriter;
+use crate::cluster::{Cluster, ExitReason, Fingerprint, Launch, agent};
+use crate::control_plugins::SupervisorPlugins;
+use crate::digest_log::DigestLog;
+use crate::driver::{Context, cannot_go_on};
+use crate::folder_claim::FolderClaim;
+use crate::job_status::{CHECKPOINT_THREAD, CONTROL_THREAD, JobStatus, StatusWriter};
 use crate::recorder::Recorder;
-use crate::resume::Outset;
-use crate::sample_names::Namer;
+use crate::resume::ResumePoint;
+use crate::sample_names::SampleNames;
 use crate::{announce, driver, resume, signals};
 
 /// Set once the run folder is taken, for the watchdog to close the run with, and `limits.io`.
-type Opened = Arc<OnceLock<(Arc<Recorder>, Arc<Saver>, Time)>>;
+type Opened = Arc<OnceLock<(Arc<Recorder>, Arc<CheckpointWriter>, Time)>>;
 
 /// A run that has passed its checks, and holds its folder.
 struct Job {
     resolved: Resolved,
     run: Run,
-    outset: Outset,
-    folder: (RunFolder, EventLog, Ledger),
+    resume_point: ResumePoint,
+    folder: (RunFolder, EventLog, DigestLog),
     kept: Arc<KeptFiles>,
     origin: Origin,
     config: toml::Table,
@@ -69,19 +69,19 @@ pub fn main(args: TrainArgs) -> ExitCode {
     let ended = watchdog
         .map_err(|error| ulimits::no_thread(&error))
         .and_then(|()| take_part(args, &mut cluster, &console, &opened));
-    let farewell = ended.unwrap_or_else(|refusal| Farewell::Refused(refusal.to_string()));
+    let exit_reason = ended.unwrap_or_else(|refusal| ExitReason::Refused(refusal.to_string()));
 
-    let (status, error) = match &farewell {
-        Farewell::Finished => (0, None),
-        Farewell::Stopped { signal } => (128 + signal, None),
-        Farewell::Failed(report) => (FAULT, Some(report.clone())),
-        Farewell::Refused(report) => (BAD_INPUT, Some(report.clone())),
+    let (status, error) = match &exit_reason {
+        ExitReason::Finished => (0, None),
+        ExitReason::Stopped { signal } => (128 + signal, None),
+        ExitReason::Failed(report) => (FAULT, Some(report.clone())),
+        ExitReason::Refused(report) => (BAD_INPUT, Some(report.clone())),
     };
     console.close(error);
     // Last of all, since a launcher kills every task once one has ended badly.
     match cluster {
-        Some(cluster) if opened.get().is_none() && status == 0 => cluster.turn_away(&farewell),
-        Some(cluster) => cluster.close(&farewell.for_agents()),
+        Some(cluster) if opened.get().is_none() && status == 0 => cluster.turn_away(&exit_reason),
+        Some(cluster) => cluster.close(&exit_reason.for_agents()),
         None => {}
     }
     ExitCode::from(status)
@@ -93,7 +93,7 @@ fn take_part(
     cluster: &mut Option<Cluster>,
     console: &Console,
     opened: &Opened,
-) -> Result<Farewell, Refusal> {
+) -> Result<ExitReason, ConfigError> {
     let launch = Launch::find(&args.machines)?;
     args.compute.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
     let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
@@ -121,13 +121,13 @@ fn take_part(
     }
 
     let Some(job) = prepare(&args, resolved, kept, cluster.as_mut())? else {
-        return Ok(Farewell::Finished);
+        return Ok(ExitReason::Finished);
     };
     let ending = train(job, &args, cluster.as_mut(), console, opened);
     Ok(match ending.unwrap_or_else(|error| Ending::Failed(cannot_go_on(error))) {
-        Ending::Finished => Farewell::Finished,
-        Ending::Stopped => Farewell::Stopped { signal: watch::stop_signal().unwrap_or_default() },
-        Ending::Failed(fault) => Farewell::Failed(fault.to_string()),
+        Ending::Finished => ExitReason::Finished,
+        Ending::Stopped => ExitReason::Stopped { signal: watch::stop_signal().unwrap_or_default() },
+        Ending::Failed(fault) => ExitReason::Failed(fault.to_string()),
     })
 }
 
@@ -136,7 +136,7 @@ fn check(
     resolved: &Resolved,
     earlier: &mut Identity,
     is_alone: bool,
-) -> Result<Run, Refusal> {
+) -> Result<Run, ConfigError> {
     let config = &resolved.config;
     let loader_threads =
         config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads());
@@ -151,13 +151,13 @@ fn prepare(
     mut resolved: Resolved,
     kept: Arc<KeptFiles>,
     cluster: Option<&mut Cluster>,
-) -> Result<Option<Job>, Refusal> {
-    let mut claim = Claim::new(args, &mut resolved)?;
+) -> Result<Option<Job>, ConfigError> {
+    let mut claim = FolderClaim::new(args, &mut resolved)?;
     let finished = claim.finished()?.filter(|_| claim.differences.in_settings().is_empty());
     let mut identity = claim.identity(&resolved, finished.is_some())?;
-    resolved.library.digests.iter().for_each(|digests| identity.teach(digests));
+    resolved.library.digests.iter().for_each(|digests| identity.copy_into(digests));
     if let Some(summary) = finished {
-        claim.check_data(&resolved, &preflight::data_prints(&resolved, &mut identity)?)?;
+        claim.check_data(&resolved, &preflight::data_fingerprints(&resolved, &mut identity)?)?;
         let out = printable(&args.out().to_string_lossy());
         if args.dry_run {
             tracing::info!(
@@ -181,9 +181,9 @@ fn prepare(
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;
     }
-    let outset = resume::find(&resolved, &run, &claim, &identity.removed)?;
+    let resume_point = resume::find(&resolved, &run, &claim, &identity.removed)?;
     // What a run has been trained with cannot be corrected any more.
-    if outset.resumed_from.is_none() {
+    if resume_point.resumed_from.is_none() {
         intent::check(&resolved, &run)?;
     }
     intent::check_best(&resolved, &run)?;
@@ -193,23 +193,23 @@ fn prepare(
         tracing::info!("this is a dry run, of one step and one batch of evaluation");
         let Schedule { cut_short_at, eval_length, batching, limits, .. } = &mut run.schedule;
         limits.bad_steps = 0;
-        *cut_short_at = Some(outset.mark.cursor.step + 1);
+        *cut_short_at = Some(resume_point.train_state.cursor.step + 1);
         *eval_length = (batching.batch as u64).min(*eval_length);
     }
     let plugins = args.plugins.iter().map(std::path::absolute).collect::<Result<_, _>>();
-    let plugins = plugins.map_err(|error| Refusal::new("--plugins", error))?;
+    let plugins = plugins.map_err(|error| ConfigError::new("--plugins", error))?;
     let (origin, config) =
         (Origin { base: resolved.source.base.clone(), plugins }, claim.config.clone());
     let fitted_micro_batch = claim.fitted_micro_batch;
     let description = RunDescription {
         origin: origin.as_text(),
         dataset: run.raw.clone(),
-        transformed: run.blueprint.network.data.clone(),
-        first_inputs: run.blueprint.network.first_inputs.clone(),
+        transformed: run.run_spec.network.data.clone(),
+        first_inputs: run.run_spec.network.first_inputs.clone(),
         fitted_micro_batch,
     };
     let folder = claim.take(&description, identity)?;
-    Ok(Some(Job { resolved, run, outset, folder, kept, origin, config, scratch }))
+    Ok(Some(Job { resolved, run, resume_point, folder, kept, origin, config, scratch }))
 }
 
 fn train(
@@ -219,54 +219,68 @@ fn train(
     console: &Console,
     opened: &Opened,
 ) -> io::Result<Ending> {
-    let Job { resolved, run, outset, folder, kept, origin, config, scratch: _scratch } = job;
-    let (folder, events, ledger) = folder;
+    let Job { resolved, run, resume_point, folder, kept, origin, config, scratch: _scratch } = job;
+    let (folder, events, digest_log) = folder;
     let started =
         announce::start(&run, &args.compute, cluster.as_ref().map_or(1, |it| it.launch.nodes));
     let started = started.with("hyperparameters", hyperparameters(&config));
     if args.profile {
-        timesheet::start_tracing();
+        profile::start_tracing();
     }
-    let office = Office::open(Office::allocate(SAVER_DESK + 1)?)?;
-    office.seat(CONTROL_DESK);
+    let status_table = StatusTable::open(StatusTable::allocate(CHECKPOINT_THREAD + 1)?)?;
+    status_table.register(CONTROL_THREAD);
 
-    let (config, step) = (&resolved.config, outset.mark.cursor.step);
-    let namer = Namer::start(run.sources.clone())?;
-    let (board, account) = (
-        Board::new(office.clone(), namer.clone(), step),
-        Account::new(args.compute.ranks, &outset.mark),
+    let (config, step) = (&resolved.config, resume_point.train_state.cursor.step);
+    let sample_names = SampleNames::start(run.sources.clone())?;
+    let (job_status, summary_builder) = (
+        JobStatus::new(status_table.clone(), sample_names.clone(), step),
+        SummaryBuilder::new(args.compute.ranks, &resume_point.train_state),
     );
-    let recorder =
-        Recorder::start((folder, events), console.clone(), board, account, origin, (&run, args))?;
+    let recorder = Recorder::start(
+        (folder, events),
+        console.clone(),
+        job_status,
+        summary_builder,
+        origin,
+        (&run, args),
+    )?;
     let recorder = &Arc::new(recorder);
     recorder.log(&started.with("step", step));
-    let bulletin = Bulletin::start(recorder.board.clone(), recorder.folder.clone())?;
-    if let Some(entry) = &outset.resumed_from {
+    let status_writer = StatusWriter::start(recorder.job_status.clone(), recorder.folder.clone())?;
+    if let Some(entry) = &resume_point.resumed_from {
         let path = RunView::new(&args.out(), &config.limits).checkpoints().path(entry);
         let path = path.to_string_lossy();
         tracing::info!("resuming after step {step}, from {}", printable(&path));
         recorder.log(&Record::event("resumed").with("step", step).with("path", path));
     }
 
-    let saver = Saver::start(recorder.clone(), kept.clone(), ledger, (&resolved, &run), office)?;
-    opened.get_or_init(|| (recorder.clone(), saver.clone(), config.limits.io));
-    let witness = recorder.clone();
+    let checkpoint_writer = CheckpointWriter::start(
+        recorder.clone(),
+        kept.clone(),
+        digest_log,
+        (&resolved, &run),
+        status_table,
+    )?;
+    opened.get_or_init(|| (recorder.clone(), checkpoint_writer.clone(), config.limits.io));
+    let recorder_for_retries = recorder.clone();
     let plugins =
-        Plugins::new(&resolved, &run, move |note| witness.note(note)).leading(namer.clone());
-    let staff = Staff {
+        SupervisorPlugins::new(&resolved, &run, move |note| recorder_for_retries.note(note))
+            .leading(sample_names.clone());
+    let context = Context {
         resolved: &resolved,
         run: &run,
         args,
         recorder,
-        saver: &saver,
+        checkpoint_writer: &checkpoint_writer,
         kept: &kept,
-        namer: &namer,
+        sample_names: &sample_names,
     };
-    let ending = driver::drive(staff, plugins, outset, cluster)
+    let ending = driver::drive(context, plugins, resume_point, cluster)
         .unwrap_or_else(|error| Ending::Failed(recorder.fault(cannot_go_on(error), true)));
-    saver.close(ending != Ending::Finished);
-    let ending = recorder.close(recorder.overrule(ending, saver.failure.get().cloned()));
-    bulletin.close();
+    checkpoint_writer.close(ending != Ending::Finished);
+    let ending =
+        recorder.close(recorder.overrule(ending, checkpoint_writer.failure.get().cloned()));
+    status_writer.close();
     Ok(ending)
 }
 
@@ -275,10 +289,12 @@ fn abandon(fault: Fault, console: &Console, opened: &Opened) {
     let is_bad_input = opened.get().is_none() && fault.kind != FaultKind::Panic;
     let report = fault.to_string();
     // On threads of their own, as the run folder may be the very thing that is stuck.
-    if let Some((recorder, saver, patience)) = opened.get().cloned() {
-        let (fault, witness) = (recorder.fault(fault, true), recorder.clone());
+    if let Some((recorder, checkpoint_writer, patience)) = opened.get().cloned() {
+        let (fault, recorder_for_retries) = (recorder.fault(fault, true), recorder.clone());
         shutdown::briefly("a last checkpoint", patience, move || {
-            saver.save_reserve().inspect(|&step| lock(&witness.account).summary.steps = step);
+            checkpoint_writer
+                .save_reserve()
+                .inspect(|&step| lock(&recorder_for_retries.summary_builder).summary.steps = step);
         });
         shutdown::briefly("the run folder", Time(SHUTDOWN), move || {
             _ = recorder.close(Ending::Failed(fault))

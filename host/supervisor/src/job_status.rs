@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use trainer_base::desk::{Glance, Office};
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::memory::Usage;
+use trainer_base::thread_status::{StatusTable, ThreadSnapshot};
 use trainer_base::watch::{lock, wall_clock};
 use trainer_base::{shutdown, watch};
 use trainer_checkpoint::RunFolder;
 use trainer_telemetry::status::{Activity, Process, Snapshot, host_name};
 
-use crate::sample_names::{Namer, SampleId};
+use crate::sample_names::{SampleId, SampleNames};
 
 /// A sample is worth naming once it has been held this long.
 const HELD_LONG: Duration = Duration::from_millis(200);
@@ -22,105 +22,111 @@ const HELD_LONG: Duration = Duration::from_millis(200);
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The supervisor's desks.
-pub const CONTROL_DESK: usize = 0;
-pub const SAVER_DESK: usize = 1;
+pub const CONTROL_THREAD: usize = 0;
+pub const CHECKPOINT_THREAD: usize = 1;
 
 /// What a rank's threads are doing.
-pub enum Desks {
-    Here(Arc<Office>),
+pub enum ThreadStatuses {
+    Here(Arc<StatusTable>),
     /// As the agent of its machine last told.
-    Told(Vec<Glance>),
+    Told(Vec<ThreadSnapshot>),
 }
 
-impl Desks {
-    fn look(&self) -> Vec<Glance> {
+impl ThreadStatuses {
+    fn snapshot(&self) -> Vec<ThreadSnapshot> {
         match self {
-            Self::Here(office) => office.look(),
-            Self::Told(glances) => glances.clone(),
+            Self::Here(status_table) => status_table.snapshot(),
+            Self::Told(thread_snapshots) => thread_snapshots.clone(),
         }
     }
 }
 
-struct Post {
+struct RankStatus {
     pid: Option<u32>,
-    desks: Desks,
-    heard: Instant,
+    statuses: ThreadStatuses,
+    last_heard: Instant,
     memory: Option<Usage>,
 }
 
-pub struct Board {
+pub struct JobStatus {
     pub step: u64,
     pub planned_steps: Option<u64>,
-    own: Arc<Office>,
-    posts: BTreeMap<usize, Post>,
-    namer: Arc<Namer>,
+    own: Arc<StatusTable>,
+    ranks: BTreeMap<usize, RankStatus>,
+    sample_names: Arc<SampleNames>,
 }
 
-impl Board {
-    pub fn new(own: Arc<Office>, namer: Arc<Namer>, step: u64) -> Self {
-        Self { step, planned_steps: None, own, posts: BTreeMap::new(), namer }
+impl JobStatus {
+    pub fn new(own: Arc<StatusTable>, sample_names: Arc<SampleNames>, step: u64) -> Self {
+        Self { step, planned_steps: None, own, ranks: BTreeMap::new(), sample_names }
     }
 
-    pub fn add(&mut self, rank: usize, pid: Option<u32>, desks: Desks) {
-        self.posts.insert(rank, Post { pid, desks, heard: Instant::now(), memory: None });
+    pub fn add(&mut self, rank: usize, pid: Option<u32>, statuses: ThreadStatuses) {
+        self.ranks
+            .insert(rank, RankStatus { pid, statuses, last_heard: Instant::now(), memory: None });
     }
 
-    pub fn tell(&mut self, rank: usize, glances: Vec<Glance>) {
-        self.posts.entry(rank).and_modify(|post| post.desks = Desks::Told(glances));
+    pub fn tell(&mut self, rank: usize, thread_snapshots: Vec<ThreadSnapshot>) {
+        self.ranks
+            .entry(rank)
+            .and_modify(|status| status.statuses = ThreadStatuses::Told(thread_snapshots));
     }
 
     pub fn remove(&mut self, rank: usize) {
-        self.posts.remove(&rank);
+        self.ranks.remove(&rank);
     }
 
-    pub fn hear(&mut self, rank: usize, memory: &Usage) {
-        if let Some(post) = self.posts.get_mut(&rank) {
-            (post.heard, post.memory) = (Instant::now(), Some(memory.clone()));
+    pub fn on_heartbeat(&mut self, rank: usize, memory: &Usage) {
+        if let Some(status) = self.ranks.get_mut(&rank) {
+            (status.last_heard, status.memory) = (Instant::now(), Some(memory.clone()));
         }
     }
 
     pub fn memory_of(&self, rank: usize) -> Option<u64> {
-        Some(self.posts.get(&rank)?.memory.as_ref()?.resident)
+        Some(self.ranks.get(&rank)?.memory.as_ref()?.resident)
     }
 
     pub fn samples_held_by(&self, rank: usize) -> Vec<SampleId> {
-        let glances = self.posts.get(&rank).into_iter().flat_map(|post| post.desks.look());
-        glances.filter_map(|glance| glance.sample).collect()
+        let thread_snapshots =
+            self.ranks.get(&rank).into_iter().flat_map(|status| status.statuses.snapshot());
+        thread_snapshots.filter_map(|thread_snapshot| thread_snapshot.sample).collect()
     }
 
     /// What its step thread is doing. A heartbeat's phase may be a tenth of a second old.
     pub fn phase_of(&self, rank: usize) -> Option<String> {
-        let step_thread = self.posts.get(&rank)?.desks.look().into_iter().next()?;
+        let step_thread = self.ranks.get(&rank)?.statuses.snapshot().into_iter().next()?;
         step_thread.doing.split(" > ").next().map(str::to_owned)
     }
 
     /// The last that is known of a rank, a line at a time.
     pub fn last_seen(&self, rank: usize) -> Vec<String> {
-        let Some(post) = self.posts.get(&rank) else { return Vec::new() };
-        let memory = post.memory.iter().filter_map(|usage| {
+        let Some(status) = self.ranks.get(&rank) else { return Vec::new() };
+        let memory = status.memory.iter().filter_map(|usage| {
             let (owner, most) = usage.owners.iter().max_by_key(|(_, bytes)| **bytes)?;
             let [all, most] = [usage.resident, *most].map(|bytes| bytes >> 20);
             Some(format!("memory: {all} MiB, of which {most} MiB in {owner}"))
         });
-        let threads = self.threads(post).into_iter().map(|it| format!("{}: {it}", it.thread));
+        let threads = self.threads(status).into_iter().map(|it| format!("{}: {it}", it.thread));
         memory.chain(threads).collect()
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let own = ["control", "checkpoints"].iter().zip(self.own.look());
+        let own = ["control", "checkpoints"].iter().zip(self.own.snapshot());
         let supervisor = Process {
             rank: None,
             pid: Some(std::process::id()),
             memory_bytes: None,
             silent_seconds: 0.0,
-            threads: own.map(|(name, glance)| self.activity(name.to_string(), glance)).collect(),
+            threads: own
+                .map(|(name, thread_snapshot)| self.activity(name.to_string(), thread_snapshot))
+                .collect(),
         };
-        let ranks = self.posts.iter().map(|(&rank, post)| Process {
+        let ranks = self.ranks.iter().map(|(&rank, status)| Process {
             rank: Some(rank),
-            pid: post.pid,
-            memory_bytes: post.memory.as_ref().map(|usage| usage.resident),
-            silent_seconds: post.heard.elapsed().as_secs_f64(),
-            threads: self.threads(post),
+            pid: status.pid,
+            memory_bytes: status.memory.as_ref().map(|usage| usage.resident),
+            silent_seconds: status.last_heard.elapsed().as_secs_f64(),
+            threads: self.threads(status),
         });
         let (step, planned_steps) = (self.step, self.planned_steps);
         Snapshot {
@@ -133,14 +139,21 @@ impl Board {
         }
     }
 
-    fn threads(&self, post: &Post) -> Vec<Activity> {
+    fn threads(&self, status: &RankStatus) -> Vec<Activity> {
         let names = ["step".to_owned()].into_iter().chain((0..).map(|nth| format!("loader {nth}")));
-        names.zip(post.desks.look()).map(|(name, glance)| self.activity(name, glance)).collect()
+        names
+            .zip(status.statuses.snapshot())
+            .map(|(name, thread_snapshot)| self.activity(name, thread_snapshot))
+            .collect()
     }
 
-    fn activity(&self, thread: String, Glance { doing, time, sample }: Glance) -> Activity {
+    fn activity(
+        &self,
+        thread: String,
+        ThreadSnapshot { doing, time, sample }: ThreadSnapshot,
+    ) -> Activity {
         let name = sample.and_then(|id| {
-            if time >= HELD_LONG { self.namer.ask(id) } else { self.namer.known(id) }
+            if time >= HELD_LONG { self.sample_names.ask(id) } else { self.sample_names.known(id) }
         });
         let index = sample.map(|(_, index)| index);
         Activity { thread, doing, seconds: time.as_secs_f64(), index, sample: name }
@@ -148,18 +161,18 @@ impl Board {
 }
 
 /// Keeps `status.json` fresh until it is closed. The run goes on if that fails or stalls.
-pub struct Bulletin {
+pub struct StatusWriter {
     running: mpsc::Sender<()>,
     removed: mpsc::Receiver<()>,
 }
 
-impl Bulletin {
-    pub fn start(board: Arc<Mutex<Board>>, folder: Arc<RunFolder>) -> io::Result<Self> {
+impl StatusWriter {
+    pub fn start(job_status: Arc<Mutex<JobStatus>>, folder: Arc<RunFolder>) -> io::Result<Self> {
         let ((running, closed), (done, removed)) = (mpsc::channel(), mpsc::channel());
         thread::Builder::new().name("status".into()).spawn(move || {
             watch::make_thread_expendable();
             loop {
-                let snapshot = lock(&board).snapshot();
+                let snapshot = lock(&job_status).snapshot();
                 _ = folder.write_status(serde_json::to_vec(&snapshot).ok().as_deref());
                 if closed.recv_timeout(STATUS_INTERVAL) != Err(RecvTimeoutError::Timeout) {
                     break;

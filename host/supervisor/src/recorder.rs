@@ -6,33 +6,34 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use trainer_base::logging::Line;
+use trainer_base::profile::Profile;
 use trainer_base::text::{printable, shell_word};
-use trainer_base::timesheet::Timesheet;
 use trainer_base::watch::lock;
-use trainer_base::{Fault, FaultKind, timesheet};
+use trainer_base::{Fault, FaultKind, profile};
 use trainer_checkpoint::{EventLog, Origin, Record, RunFolder, Status, Summary};
-use trainer_control::{EVALUATION_SET, Ending, Event, Step};
+use trainer_control::{EVALUATION_SET, Ending, Notice, Step};
 use trainer_core::Evaluation;
-use trainer_executor::{Blueprint, DATA_KEYS, Recipe, confusion};
+use trainer_executor::{DATA_KEYS, ReplayRecord, RunSpec, confusion};
 use trainer_sandbox::Note;
 use trainer_setup::preflight::Run;
 use trainer_telemetry::{
-    Account, Console, Exhibit, Odometer, Scribe, Subject, Timekeeper, figure, with_evaluation,
+    Console, EventWriter, ProgressMeter, ReportOptions, Reporter, SummaryBuilder, UsageTracker,
+    format_metric, with_evaluation,
 };
 
 use crate::announce;
 use crate::args::TrainArgs;
-use crate::job_status::Board;
+use crate::job_status::JobStatus;
 use crate::retries::Retries;
 
 pub struct Recorder {
     pub folder: Arc<RunFolder>,
-    pub board: Arc<Mutex<Board>>,
-    pub account: Mutex<Account>,
-    pub exhibit: Arc<Exhibit>,
-    scribe: Arc<Scribe>,
-    odometer: Mutex<Odometer>,
-    timekeeper: Mutex<Timekeeper>,
+    pub job_status: Arc<Mutex<JobStatus>>,
+    pub summary_builder: Mutex<SummaryBuilder>,
+    pub reporter: Arc<Reporter>,
+    event_writer: Arc<EventWriter>,
+    progress_meter: Mutex<ProgressMeter>,
+    usage_tracker: Mutex<UsageTracker>,
     console: Console,
     /// `None` in a dry run, which leaves nothing to replay.
     origin: Option<Origin>,
@@ -46,26 +47,26 @@ impl Recorder {
     pub fn start(
         (folder, log): (RunFolder, EventLog),
         console: Console,
-        board: Board,
-        account: Account,
+        job_status: JobStatus,
+        summary_builder: SummaryBuilder,
         origin: Origin,
         (run, args): (&Run, &TrainArgs),
     ) -> io::Result<Self> {
-        let (folder, Blueprint { limits, network, .. }) = (Arc::new(folder), &run.blueprint);
-        let exhibit = Exhibit::start(Subject {
+        let (folder, RunSpec { limits, network, .. }) = (Arc::new(folder), &run.run_spec);
+        let reporter = Reporter::start(ReportOptions {
             folder: folder.clone(),
             earlier_bytes: log.earlier_bytes,
             variables: run.image.variables.clone(),
             trace_size: args.profile.then_some(limits.trace_size),
         })?;
         Ok(Self {
-            scribe: Scribe::start(folder.clone(), log.file, limits.save)?,
+            event_writer: EventWriter::start(folder.clone(), log.file, limits.save)?,
             folder,
-            board: Arc::new(board.into()),
-            account: account.into(),
-            exhibit,
-            odometer: Mutex::default(),
-            timekeeper: Timekeeper::new(run.blueprint.loader_threads).into(),
+            job_status: Arc::new(job_status.into()),
+            summary_builder: summary_builder.into(),
+            reporter,
+            progress_meter: Mutex::default(),
+            usage_tracker: UsageTracker::new(run.run_spec.loader_threads).into(),
             console,
             origin: (!args.dry_run).then_some(origin),
             classes: confusion::classes(&network.data).unwrap_or_default().into(),
@@ -75,15 +76,15 @@ impl Recorder {
     }
 
     pub fn log(&self, record: &Record) {
-        self.scribe.log(record);
+        self.event_writer.log(record);
         for (rank, message) in self.console.take_warnings() {
-            self.scribe
+            self.event_writer
                 .log(&Record::event("warning").with_known("rank", rank).with("message", message));
         }
     }
 
     pub fn failure(&self) -> Option<&Fault> {
-        self.scribe.failure.get()
+        self.event_writer.failure.get()
     }
 
     pub fn relay(&self, rank: usize, line: Line) {
@@ -91,11 +92,11 @@ impl Recorder {
     }
 
     /// For every event but a fault.
-    pub fn record(&self, event: &Event) {
-        lock(&self.account).add(event);
+    pub fn record(&self, event: &Notice) {
+        lock(&self.summary_builder).add(event);
         self.log(&match event {
-            Event::Step(step) => self.show_step(step),
-            Event::Evaluated { evaluation, samples, skipped, confusion } => {
+            Notice::Step(step) => self.show_step(step),
+            Notice::Evaluated { evaluation, samples, skipped, confusion } => {
                 let step = evaluation.step;
                 if !confusion.is_empty() {
                     self.log(&confusion::record(step, confusion, &self.classes));
@@ -105,42 +106,45 @@ impl Recorder {
                     Record::event("eval").with("step", step).with("epoch", evaluation.epoch);
                 with_evaluation(record, evaluation, *samples, *skipped)
             }
-            Event::Scored { samples } => Record::event("scored").with("samples", samples),
-            Event::Revised { length } => Record::event("revised").with("samples", length),
-            Event::SetAside(sample) => {
+            Notice::Scored { samples } => Record::event("scored").with("samples", samples),
+            Notice::Revised { length } => Record::event("revised").with("samples", length),
+            Notice::SampleSkipped(sample) => {
                 let record = Record::event("set_aside").with("data", DATA_KEYS[sample.set]);
                 record.with("sample", &sample.name).with("index", sample.index)
             }
-            Event::Joined { rank } => Record::event("rank_joined").with("rank", rank),
-            Event::Recovered => Record::event("recovered").with("step", lock(&self.board).step),
-            Event::RolledBack { step } => {
-                lock(&self.board).step = *step;
+            Notice::Joined { rank } => Record::event("rank_joined").with("rank", rank),
+            Notice::Recovered => {
+                Record::event("recovered").with("step", lock(&self.job_status).step)
+            }
+            Notice::RolledBack { step } => {
+                lock(&self.job_status).step = *step;
                 self.console.warn_of_event(format!(
                     "the run goes back to step {step}, the last verified state"
                 ));
                 Record::event("rolled_back").with("step", step)
             }
-            Event::Warning { rank, message } => {
+            Notice::Warning { rank, message } => {
                 self.console.warn_of_event(format!("rank {rank}: {}", printable(message)));
                 Record::event("warning").with("rank", rank).with("message", message)
             }
-            Event::Fault { .. } => return,
+            Notice::Fault { .. } => return,
         });
-        if lock(&self.timekeeper).is_due() {
+        if lock(&self.usage_tracker).is_due() {
             self.record_usage();
         }
     }
 
     /// The supervisor has no rank.
-    pub fn take_timesheet(&self, rank: Option<usize>, sheet: Timesheet) {
-        lock(&self.timekeeper).add(rank, &sheet);
-        self.exhibit.show_spans(rank, sheet.spans);
+    pub fn add_profile(&self, rank: Option<usize>, profile: Profile) {
+        lock(&self.usage_tracker).add(rank, &profile);
+        self.reporter.show_spans(rank, profile.spans);
     }
 
     fn record_usage(&self) {
-        self.take_timesheet(None, timesheet::take());
-        let board = lock(&self.board);
-        let (usage, advice) = lock(&self.timekeeper).close(board.step, |it| board.memory_of(it));
+        self.add_profile(None, profile::take());
+        let job_status = lock(&self.job_status);
+        let (usage, advice) =
+            lock(&self.usage_tracker).close(job_status.step, |it| job_status.memory_of(it));
         self.log(&usage);
         if let Some(message) = advice {
             self.console.warn_of_event(printable(&message));
@@ -150,7 +154,7 @@ impl Recorder {
 
     fn show_evaluation(&self, Evaluation { step, figures, .. }: &Evaluation, skipped: u64) {
         let shown =
-            figures.iter().map(|it| format!("{} {}", printable(&it.name), figure(it.value)));
+            figures.iter().map(|it| format!("{} {}", printable(&it.name), format_metric(it.value)));
         let mut shown: Vec<_> = shown.collect();
         shown.extend((skipped > 0).then(|| format!("without {skipped} set aside")));
         tracing::info!("eval at step {step}: {}", shown.join(", "));
@@ -159,9 +163,9 @@ impl Recorder {
 
     fn show_step(&self, done: &Step) -> Record {
         let Step { step, planned_steps, epoch, loss, .. } = *done;
-        lock(&self.odometer).count(done).into_iter().for_each(|it| self.console.advance(it));
-        let mut board = lock(&self.board);
-        (board.step, board.planned_steps) = (step, Some(planned_steps));
+        lock(&self.progress_meter).count(done).into_iter().for_each(|it| self.console.advance(it));
+        let mut job_status = lock(&self.job_status);
+        (job_status.step, job_status.planned_steps) = (step, Some(planned_steps));
         Record::event("step")
             .with("step", step)
             .with("epoch", epoch)
@@ -181,16 +185,17 @@ impl Recorder {
         if fault.set == Some(EVALUATION_SET) {
             fault.notes.insert(0, "in evaluation, on data.eval".into());
         }
-        let recipe = call.and_then(|call| Recipe::encode(self.origin.as_ref()?, &fault, &call));
-        lock(&self.timekeeper).disturb();
+        let replay_record =
+            call.and_then(|call| ReplayRecord::encode(self.origin.as_ref()?, &fault, &call));
+        lock(&self.usage_tracker).disturb();
         // The work that a lost rank had in hand is suspect only if it keeps losing them.
         let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
-        if recipe.is_some() && is_suspect {
+        if replay_record.is_some() && is_suspect {
             let run = shell_word(&self.folder.path().to_string_lossy());
             fault = fault.noting(format_args!("Reproduce: trainer replay {run} --fault {number}"));
         }
         let data = fault.set.and_then(|set| DATA_KEYS.get(set));
-        self.scribe.keep_recipe(number, recipe);
+        self.event_writer.keep_replay_record(number, replay_record);
         self.log(
             &Record::fault(number, &fault).with_known("data", data).with("ends_run", ends_run),
         );
@@ -205,7 +210,7 @@ impl Recorder {
             Note::Failed(fault) => {
                 _ = self.fault(fault.noting("It is tried again in a fresh instance."), false)
             }
-            Note::Mended(fault) => self.log(&Record::event("recovered").with_place_of(&fault)),
+            Note::Recovered(fault) => self.log(&Record::event("recovered").with_place_of(&fault)),
         }
     }
 
@@ -231,8 +236,8 @@ impl Recorder {
         self.record_usage();
         let Summary { status, steps, .. } = self.summary(&ending);
         self.log(&Record::event("ended").with("status", status).with("step", steps));
-        self.scribe.close();
-        self.exhibit.close();
+        self.event_writer.close();
+        self.reporter.close();
         let ending = self.overrule(ending, self.failure().cloned());
         match ending {
             Ending::Failed(_) if self.failure().is_some() => {
@@ -246,7 +251,7 @@ impl Recorder {
     }
 
     fn summary(&self, ending: &Ending) -> Summary {
-        let mut summary = lock(&self.account).summary.clone();
+        let mut summary = lock(&self.summary_builder).summary.clone();
         summary.status = match ending {
             Ending::Finished => Status::Finished,
             Ending::Stopped => Status::Stopped,

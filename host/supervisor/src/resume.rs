@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use trainer_base::{Fault, Refusal};
+use trainer_base::{ConfigError, Fault};
 use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable};
-use trainer_control::{Advisers, BadSample, Cursor, Mark, SavePolicy, TRAINING_SET};
+use trainer_control::{BadSample, ControlPlugins, Cursor, SavePolicy, TRAINING_SET, TrainState};
 use trainer_loader::Pipeline;
 use trainer_setup::preflight::Run;
-use trainer_setup::{Resolved, first_image};
+use trainer_setup::{Resolved, starting_state};
 
-use crate::control_plugins::Plugins;
+use crate::control_plugins::SupervisorPlugins;
 use crate::folder_claim;
-use crate::folder_claim::Claim;
+use crate::folder_claim::FolderClaim;
 
-pub struct Outset {
-    pub mark: Mark,
+pub struct ResumePoint {
+    pub train_state: TrainState,
     /// The bytes of the device's image.
     pub image: Vec<u8>,
     pub saves: SavePolicy,
@@ -25,9 +25,9 @@ pub struct Outset {
 pub fn find(
     resolved: &Resolved,
     run: &Run,
-    claim: &Claim,
+    claim: &FolderClaim,
     removed: &[(usize, u64)],
-) -> Result<Outset, Refusal> {
+) -> Result<ResumePoint, ConfigError> {
     let settings = &resolved.config.checkpoint;
     let mut saves = SavePolicy {
         every_steps: settings.every_steps,
@@ -36,7 +36,7 @@ pub fn find(
         saved: None,
     };
     // Whatever fails here is refused, so a second try has nothing to tell.
-    let mut plugins = Plugins::new(resolved, run, drop);
+    let mut plugins = SupervisorPlugins::new(resolved, run, drop);
     let refuse =
         |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("sampler"), &fault);
     let length = resolved.config.train.length();
@@ -51,46 +51,50 @@ pub fn find(
             );
         }
         let (train_length, states) =
-            (run.blueprint.network.data.length, plugins.states().map_err(refuse)?);
+            (run.run_spec.network.data.length, plugins.states().map_err(refuse)?);
         let cursor = Cursor { length, train_length, plugins: states, ..Cursor::default() };
-        let (mark, image) = (Mark { cursor, ..Mark::default() }, first_image(resolved, run)?);
-        return Ok(Outset { mark, image, saves, resumed_from: None });
+        let (train_state, image) =
+            (TrainState { cursor, ..TrainState::default() }, starting_state(resolved, run)?);
+        return Ok(ResumePoint { train_state, image, saves, resumed_from: None });
     };
 
-    let (was, now) = (&checkpoint.device, run.blueprint.hardware.kind());
+    let (was, now) = (&checkpoint.device, run.run_spec.hardware.kind());
     if *was != now {
         let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
         tracing::warn!("{}", trainer_base::text::printable(&message));
     }
-    for (name, now) in run.blueprint.hardware.versions() {
+    for (name, now) in run.run_spec.hardware.versions() {
         if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
             let message =
                 format!("the run had {name} {was}, and goes on with {now}, whose bits may differ");
             tracing::warn!("{}", trainer_base::text::printable(&message));
         }
     }
-    let (mut mark, differences) = (checkpoint.mark, &claim.differences);
+    let (mut train_state, differences) = (checkpoint.train_state, &claim.differences);
     let is_rescheduled = !differences.in_rates.is_empty()
         || checkpoint.schedule.is_some_and(|was| was != resolved.schedule_hash());
-    if !differences.in_evaluation.is_empty() && run.schedule.evaluates_before(&mark.cursor)
+    if !differences.in_evaluation.is_empty() && run.schedule.evaluates_before(&train_state.cursor)
         || !differences.in_freezes.is_empty()
-            && !run.schedule.froze_as(&claim.former_freezes, &mark)
+            && !run.schedule.froze_as(&claim.former_freezes, &train_state)
     {
         return Err(claim.with_other_settings());
     }
-    if mark.cursor.length != length || is_rescheduled {
+    if train_state.cursor.length != length || is_rescheduled {
         let refusal = |why: &str| claim.refusal(why).with_lines(differences.in_length.clone());
-        if !mark.cursor.lies_within(length) {
+        if !train_state.cursor.lies_within(length) {
             return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
         }
-        let moved = mark.cursor.in_run_of(length, &mark.history, &mut plugins).map_err(refuse)?;
+        let moved = train_state
+            .cursor
+            .in_run_of(length, &train_state.history, &mut plugins)
+            .map_err(refuse)?;
         let why = "the length of its run cannot change, since the rates so far would have differed";
-        mark.cursor = moved.ok_or_else(|| {
+        train_state.cursor = moved.ok_or_else(|| {
             if is_rescheduled { claim.with_other_settings() } else { refusal(why) }
         })?;
     }
-    excuse(&mut mark, run, removed);
-    plugins.try_states(&mark.cursor.plugins).map_err(refuse)?;
+    excuse(&mut train_state, run, removed);
+    plugins.try_states(&train_state.cursor.plugins).map_err(refuse)?;
 
     saves.saved = (entry.series == Series::latest()).then_some(entry.step);
     for (metric, value) in &mut saves.best {
@@ -102,15 +106,15 @@ pub fn find(
             "the run was begun by another build of trainer, whose bits may differ from this one's"
         );
     }
-    Ok(Outset { mark, image, saves, resumed_from: Some(entry) })
+    Ok(ResumePoint { train_state, image, saves, resumed_from: Some(entry) })
 }
 
 fn newest_whole(
     checkpoints: &Checkpoints,
     run: &Run,
-    claim: &Claim,
+    claim: &FolderClaim,
     is_wanted: impl Fn(&Entry) -> bool,
-) -> Result<Option<(Entry, Checkpoint, Vec<u8>)>, Refusal> {
+) -> Result<Option<(Entry, Checkpoint, Vec<u8>)>, ConfigError> {
     for entry in checkpoints.list().map_err(folder_claim::refuse)?.into_iter().filter(is_wanted) {
         let path = checkpoints.path(&entry);
         let shown = trainer_base::text::printable(&path.to_string_lossy());
@@ -131,7 +135,11 @@ fn newest_whole(
 }
 
 /// A sample that the user has removed is skipped when it comes, whatever `limits.bad_samples` is.
-fn excuse(Mark { cursor, set_aside, .. }: &mut Mark, run: &Run, removed: &[(usize, u64)]) {
+fn excuse(
+    TrainState { cursor, skipped_samples, .. }: &mut TrainState,
+    run: &Run,
+    removed: &[(usize, u64)],
+) {
     for (set, source) in run.sources.iter().enumerate() {
         let mut indices = removed.iter().filter(|it| it.0 == set).map(|it| it.1).peekable();
         let Some(Ok(mut dataset)) = indices.peek().map(|_| Pipeline::of_dataset(source)) else {
@@ -140,7 +148,7 @@ fn excuse(Mark { cursor, set_aside, .. }: &mut Mark, run: &Run, removed: &[(usiz
         let revision = cursor.revision.as_ref().filter(|_| set == TRAINING_SET);
         let named = indices.filter_map(|it| Some((it, dataset.name(it, revision).ok()?)));
         named.for_each(|(index, name)| {
-            _ = Arc::make_mut(set_aside).list(&BadSample { set, index, name })
+            _ = Arc::make_mut(skipped_samples).list(&BadSample { set, index, name })
         });
     }
 }

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use trainer_base::Fault;
-use trainer_executor::{Ask, Journaled, Stateful};
-use trainer_sandbox::{Binding, Kind, Note, Renewable};
+use trainer_executor::{Journaled, Stateful, StatefulCall};
+use trainer_sandbox::{Binding, Kind, Note, Restartable};
 
 type Result<T> = std::result::Result<T, Fault>;
 type Opener<T> = Rc<dyn Fn(&Binding) -> Result<T>>;
@@ -20,7 +20,7 @@ const LONGEST_GAP: u64 = 64;
 /// Of the calls that change nothing, so many are compared after each that does.
 const READS_COMPARED: usize = 2;
 
-pub struct Audited<T> {
+pub struct SaveChecked<T> {
     pub own: Journaled<T>,
     restored: VecDeque<Journaled<T>>,
     open: Opener<T>,
@@ -32,14 +32,14 @@ pub struct Audited<T> {
     reads: usize,
 }
 
-impl<T: Stateful + 'static> Audited<T> {
+impl<T: Stateful + 'static> SaveChecked<T> {
     pub fn new(
         (binding, kind): (Binding, Kind),
-        tell: Rc<dyn Fn(Note)>,
+        on_retry: Rc<dyn Fn(Note)>,
         open: impl Fn(&Binding) -> Result<T> + 'static,
     ) -> Self {
         let open: Opener<T> = Rc::new(open);
-        let (own, restored) = (journaled(&open, binding.clone(), kind, tell), VecDeque::new());
+        let (own, restored) = (journaled(&open, binding.clone(), kind, on_retry), VecDeque::new());
         Self { own, restored, open, binding, kind, restored_at: 0, has_changed: false, reads: 0 }
     }
 
@@ -49,7 +49,7 @@ impl<T: Stateful + 'static> Audited<T> {
 
     pub fn read<R: PartialEq + Debug>(
         &mut self,
-        ask: &Ask,
+        ask: &StatefulCall,
         call: impl Fn(&mut T) -> Result<R>,
     ) -> Result<R> {
         let reply = self.own.read(ask, &call)?;
@@ -62,7 +62,7 @@ impl<T: Stateful + 'static> Audited<T> {
 
     pub fn change<R: PartialEq + Debug>(
         &mut self,
-        ask: Ask,
+        ask: StatefulCall,
         call: impl Fn(&mut T) -> Result<R>,
     ) -> Result<R> {
         let reply = self.own.change(ask.clone(), &call)?;
@@ -125,8 +125,13 @@ fn journaled<T: Stateful + 'static>(
     open: &Opener<T>,
     binding: Binding,
     kind: Kind,
-    tell: Rc<dyn Fn(Note)>,
+    on_retry: Rc<dyn Fn(Note)>,
 ) -> Journaled<T> {
     let (open, most) = (open.clone(), binding.limits().observed);
-    Journaled::new(&kind.to_string(), Renewable::new(None, move || open(&binding)), tell, most)
+    Journaled::new(
+        &kind.to_string(),
+        Restartable::new(None, move || open(&binding)),
+        on_retry,
+        most,
+    )
 }

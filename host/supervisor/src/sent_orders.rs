@@ -13,12 +13,12 @@ use trainer_loader::Load;
 use crate::sample_names::SampleId;
 
 #[derive(Default)]
-pub struct Dealt {
+pub struct SentOrders {
     revision: Option<Arc<Revision>>,
     orders: VecDeque<(Order, Option<Arc<Revision>>)>,
 }
 
-impl Dealt {
+impl SentOrders {
     pub fn note(&mut self, command: Command) {
         match command {
             Command::Halt { .. } | Command::HandOver { .. } => {}

@@ -13,59 +13,59 @@ use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
 use trainer_checkpoint::{Appender, Record, RunFolder, StoreError};
 
 #[derive(Default)]
-struct Tray {
+struct Queue {
     lines: Vec<u8>,
     /// By the fault's number.
-    recipes: Vec<(u64, Option<Vec<u8>>)>,
+    replay_records: Vec<(u64, Option<Vec<u8>>)>,
     has_overflowed: bool,
     woken: Option<Instant>,
     is_closing: bool,
 }
 
 #[derive(Default)]
-pub struct Scribe {
-    tray: Mutex<Tray>,
+pub struct EventWriter {
+    queue: Mutex<Queue>,
     thread: OnceLock<Thread>,
     has_closed: AtomicBool,
     /// Set when events could not be written for all of `limits.save`.
     pub failure: OnceLock<Fault>,
 }
 
-impl Scribe {
+impl EventWriter {
     pub fn start(folder: Arc<RunFolder>, log: Appender, patience: Time) -> io::Result<Arc<Self>> {
-        let scribe = Arc::new(Self::default());
-        let this = scribe.clone();
+        let event_writer = Arc::new(Self::default());
+        let this = event_writer.clone();
         let serve = move || this.serve(&folder, log, patience);
         let handle = thread::Builder::new().name("events".into()).spawn(serve)?;
-        scribe.thread.get_or_init(|| handle.thread().clone());
-        Ok(scribe)
+        event_writer.thread.get_or_init(|| handle.thread().clone());
+        Ok(event_writer)
     }
 
     pub fn log(&self, record: &Record) {
-        let mut tray = lock(&self.tray);
-        if tray.lines.len() < WAITING_EVENT_BYTES {
-            tray.lines.extend(record.line());
-        } else if !mem::replace(&mut tray.has_overflowed, true) {
+        let mut queue = lock(&self.queue);
+        if queue.lines.len() < WAITING_EVENT_BYTES {
+            queue.lines.extend(record.line());
+        } else if !mem::replace(&mut queue.has_overflowed, true) {
             tracing::warn!("too many events wait for the disk, so some are dropped");
         }
         // Steps may come a thousand a second, and the thread looks every slice anyway.
-        if tray.woken.is_none_or(|woken| woken.elapsed() > SLICE / 2) {
-            tray.woken = Some(Instant::now());
-            drop(tray);
+        if queue.woken.is_none_or(|woken| woken.elapsed() > SLICE / 2) {
+            queue.woken = Some(Instant::now());
+            drop(queue);
             self.thread.get().inspect(|thread| thread.unpark());
         }
     }
 
     /// It is written before any event that is logged after it.
-    pub fn keep_recipe(&self, number: u64, recipe: Option<Vec<u8>>) {
-        let recipes = &mut lock(&self.tray).recipes;
-        recipes.retain(|(other, _)| other + REPLAYS > number);
-        recipes.push((number, recipe));
+    pub fn keep_replay_record(&self, number: u64, replay_record: Option<Vec<u8>>) {
+        let replay_records = &mut lock(&self.queue).replay_records;
+        replay_records.retain(|(other, _)| other + REPLAYS > number);
+        replay_records.push((number, replay_record));
     }
 
     /// Returns once all is written or given up. The thread's own waits have the deadlines.
     pub fn close(&self) {
-        lock(&self.tray).is_closing = true;
+        lock(&self.queue).is_closing = true;
         self.thread.get().inspect(|thread| thread.unpark());
         await_thread("the event log", || self.has_closed.load(Relaxed));
     }
@@ -73,16 +73,16 @@ impl Scribe {
     fn serve(&self, folder: &RunFolder, mut log: Appender, patience: Time) {
         let (mut lines, mut failing) = (Vec::new(), None);
         loop {
-            let (recipes, is_last) = {
-                let mut tray = lock(&self.tray);
+            let (replay_records, is_last) = {
+                let mut queue = lock(&self.queue);
                 if lines.is_empty() {
-                    mem::swap(&mut lines, &mut tray.lines);
+                    mem::swap(&mut lines, &mut queue.lines);
                 }
-                (mem::take(&mut tray.recipes), tray.is_closing && tray.lines.is_empty())
+                (mem::take(&mut queue.replay_records), queue.is_closing && queue.lines.is_empty())
             };
             // A recipe is not worth ending a run for.
-            for (number, recipe) in recipes {
-                _ = folder.write_recipe(number, recipe.as_deref());
+            for (number, replay_record) in replay_records {
+                _ = folder.write_replay_record(number, replay_record.as_deref());
             }
             match log.append(&mut lines) {
                 Ok(()) if is_last => break,
@@ -101,7 +101,7 @@ impl Scribe {
                     if clock.read() > patience.0 {
                         let note = format!("It was tried for {patience} (limits.save).");
                         self.failure.get_or_init(|| Fault::from(error).noting(note));
-                        if lock(&self.tray).is_closing {
+                        if lock(&self.queue).is_closing {
                             break;
                         }
                     }

@@ -17,9 +17,9 @@ mod trace;
 mod usage;
 
 pub use console::Console;
-pub use event_writer::Scribe;
-pub use progress::{Odometer, figure};
-pub use report_writer::{Exhibit, Glimpse, Subject};
-pub use summary::{Account, with_evaluation};
-pub use tensorboard::contact_sheet;
-pub use usage::Timekeeper;
+pub use event_writer::EventWriter;
+pub use progress::{ProgressMeter, format_metric};
+pub use report_writer::{ReportOptions, Reporter, SamplePreview};
+pub use summary::{SummaryBuilder, with_evaluation};
+pub use tensorboard::image_grid;
+pub use usage::UsageTracker;

@@ -18,14 +18,14 @@ pub struct Position {
 }
 
 #[derive(Default)]
-pub struct Odometer {
+pub struct ProgressMeter {
     steps: u64,
     samples: usize,
     /// When each of the latest positions was given, with the counts then.
     readings: VecDeque<(Instant, u64, usize)>,
 }
 
-impl Odometer {
+impl ProgressMeter {
     /// Gives a position when another is worth showing.
     pub fn count(&mut self, done: &Step) -> Option<Position> {
         let (&Step { step, planned_steps, epoch, loss, .. }, now) = (done, Instant::now());
@@ -40,7 +40,7 @@ impl Odometer {
         let mut parts = vec![
             format!("epoch {epoch}"),
             format!("step {step}/{planned_steps}"),
-            format!("loss {}", figure(loss)),
+            format!("loss {}", format_metric(loss)),
         ];
         parts.extend(done.rates.first().map(|rate| format!("lr {rate:.2e}")));
         if let Some((then, steps, samples)) = self.readings.front() {
@@ -57,7 +57,7 @@ impl Odometer {
 }
 
 /// Four decimals, unless those would say nothing or too much.
-pub fn figure(value: f64) -> String {
+pub fn format_metric(value: f64) -> String {
     match value == 0.0 || (1e-3..1e6).contains(&value.abs()) {
         true => format!("{value:.4}"),
         false => format!("{value:.2e}"),

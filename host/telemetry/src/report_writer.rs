@@ -10,12 +10,12 @@ use std::{io, mem, thread};
 
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::{SHUTDOWN, Size, Time, WAITING_EVENT_BYTES, WAITING_SPANS};
-use trainer_base::timesheet::Span;
+use trainer_base::profile::Span;
 use trainer_base::watch::{Cancel, Poll, Wait, lock, moved, stop_signal};
 use trainer_base::{SharedFile, watch};
-use trainer_checkpoint::{Appender, Follower, RunFolder, StoreError};
+use trainer_checkpoint::{Appender, RunFolder, StoreError, TailReader};
 use trainer_core::attributes::SavedType;
-use trainer_graph::Part;
+use trainer_graph::StateTensor;
 
 use crate::report::Report;
 use crate::tensorboard::{Picture, TensorBoard};
@@ -25,18 +25,18 @@ const ROUND: Duration = Duration::from_millis(500);
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 const HISTOGRAM_INTERVAL: Duration = Duration::from_secs(10);
 /// Neither takes more than one part in this many of the time.
-const THRIFT: u32 = 200;
-const WAITING_GLIMPSES: usize = 16;
+const TIME_SHARE: u32 = 200;
+const WAITING_PREVIEWS: usize = 16;
 
 #[derive(Default)]
-struct Tray {
-    glimpses: Vec<Glimpse>,
+struct Queue {
+    previews: Vec<SamplePreview>,
     spans: Vec<(Option<usize>, Span)>,
 }
 
 #[derive(Default)]
-pub struct Exhibit {
-    tray: Mutex<Tray>,
+pub struct Reporter {
+    queue: Mutex<Queue>,
     /// The latest, with their step, until their histograms are made.
     weights: Mutex<Option<(u64, Arc<SharedFile>)>>,
     thread: OnceLock<Thread>,
@@ -46,30 +46,30 @@ pub struct Exhibit {
     has_closed: AtomicBool,
 }
 
-pub struct Subject {
+pub struct ReportOptions {
     pub folder: Arc<RunFolder>,
     /// The part of `events.jsonl` that earlier attempts wrote.
     pub earlier_bytes: u64,
-    pub variables: Vec<Part>,
+    pub variables: Vec<StateTensor>,
     /// `None` unless a trace is wanted.
     pub trace_size: Option<Size>,
 }
 
-impl Exhibit {
-    pub fn start(subject: Subject) -> io::Result<Arc<Self>> {
-        let wants_spans = subject.trace_size.is_some().into();
-        let exhibit = Arc::new(Self { wants_spans, ..Self::default() });
-        let this = exhibit.clone();
+impl Reporter {
+    pub fn start(options: ReportOptions) -> io::Result<Arc<Self>> {
+        let wants_spans = options.trace_size.is_some().into();
+        let reporter = Arc::new(Self { wants_spans, ..Self::default() });
+        let this = reporter.clone();
         let handle = thread::Builder::new().name("report".into()).spawn(move || {
             watch::make_thread_expendable();
-            if let Err(error) = Curator::open(&this, subject).map(Curator::serve) {
+            if let Err(error) = ReportWriter::open(&this, options).map(ReportWriter::serve) {
                 tracing::warn!("{error}; the run goes on without its report");
             }
             this.wants_spans.store(false, Relaxed);
             this.has_closed.store(true, Relaxed);
         })?;
-        exhibit.thread.get_or_init(|| handle.thread().clone());
-        Ok(exhibit)
+        reporter.thread.get_or_init(|| handle.thread().clone());
+        Ok(reporter)
     }
 
     /// `copy` is a verified image.
@@ -78,13 +78,13 @@ impl Exhibit {
         self.wake();
     }
 
-    pub fn show_glimpse(&self, glimpse: Glimpse) {
-        let glimpses = &mut lock(&self.tray).glimpses;
-        glimpses.extend((glimpses.len() < WAITING_GLIMPSES).then_some(glimpse));
+    pub fn add_preview(&self, preview: SamplePreview) {
+        let previews = &mut lock(&self.queue).previews;
+        previews.extend((previews.len() < WAITING_PREVIEWS).then_some(preview));
     }
 
     pub fn show_spans(&self, rank: Option<usize>, more: Vec<Span>) {
-        let spans = &mut lock(&self.tray).spans;
+        let spans = &mut lock(&self.queue).spans;
         if spans.len() < WAITING_SPANS && self.wants_spans.load(Relaxed) {
             spans.extend(more.into_iter().map(|span| (rank, span)));
         }
@@ -111,12 +111,12 @@ impl Exhibit {
 }
 
 /// A task that is done again once an interval is up, or later if it is costly.
-struct Chore {
+struct Periodic {
     interval: Duration,
     due: Instant,
 }
 
-impl Chore {
+impl Periodic {
     fn every(interval: Duration) -> Self {
         Self { interval, due: Instant::now() }
     }
@@ -124,50 +124,51 @@ impl Chore {
     fn run<T>(&mut self, is_forced: bool, task: impl FnOnce() -> T) -> Option<T> {
         let start = Some(Instant::now()).filter(|&now| is_forced || now >= self.due)?;
         let result = task();
-        self.due = start + self.interval.max(start.elapsed() * THRIFT);
+        self.due = start + self.interval.max(start.elapsed() * TIME_SHARE);
         Some(result)
     }
 }
 
-struct Curator<'a> {
-    exhibit: &'a Exhibit,
-    subject: Subject,
-    events: Follower,
+struct ReportWriter<'a> {
+    reporter: &'a Reporter,
+    options: ReportOptions,
+    events: TailReader,
     report: Report,
-    board: TensorBoard,
+    tensorboard: TensorBoard,
     board_file: Appender,
     unwritten: Vec<u8>,
     trace: Option<(Trace, Appender)>,
 }
 
-impl<'a> Curator<'a> {
-    fn open(exhibit: &'a Exhibit, subject: Subject) -> Result<Self, StoreError> {
-        let folder = &subject.folder;
+impl<'a> ReportWriter<'a> {
+    fn open(reporter: &'a Reporter, options: ReportOptions) -> Result<Self, StoreError> {
+        let folder = &options.folder;
         let path = std::path::absolute(folder.path()).unwrap_or_default();
         let trace =
-            subject.trace_size.map(|most| folder.new_trace().map(|it| (Trace::new(most), it)));
+            options.trace_size.map(|most| folder.new_trace().map(|it| (Trace::new(most), it)));
         Ok(Self {
-            exhibit,
+            reporter,
             events: folder.follow_events()?,
             report: Report::new(&path.file_name().unwrap_or_default().to_string_lossy()),
-            board: TensorBoard::new(),
+            tensorboard: TensorBoard::new(),
             board_file: folder.new_board()?,
             unwritten: Vec::new(),
             trace: trace.transpose()?,
-            subject,
+            options,
         })
     }
 
     fn serve(mut self) {
-        let [mut report, mut histograms] = [REPORT_INTERVAL, HISTOGRAM_INTERVAL].map(Chore::every);
+        let [mut report, mut histograms] =
+            [REPORT_INTERVAL, HISTOGRAM_INTERVAL].map(Periodic::every);
         let mut has_warned = false;
         loop {
-            let is_last = self.exhibit.is_closing.load(Relaxed);
+            let is_last = self.reporter.is_closing.load(Relaxed);
             let read = self.read_events();
             let reported =
-                report.run(is_last, || self.subject.folder.write_report(&self.report.html()));
-            self.empty_tray();
-            if lock(&self.exhibit.weights).is_some() {
+                report.run(is_last, || self.options.folder.write_report(&self.report.html()));
+            self.drain_queue();
+            if lock(&self.reporter.weights).is_some() {
                 histograms.run(is_last, || self.make_histograms());
             }
             let outcome = self.write(is_last).and(read).and(reported.unwrap_or(Ok(())));
@@ -182,49 +183,56 @@ impl<'a> Curator<'a> {
     }
 
     fn read_events(&mut self) -> Result<(), StoreError> {
-        let Self { exhibit, subject, events, report, board, trace, .. } = self;
+        let Self { reporter, options, events, report, tensorboard, trace, .. } = self;
         while events.read_some(|offset, line| {
             let Ok(event) = serde_json::from_slice(line) else { return };
             report.note(&event);
-            if offset >= subject.earlier_bytes {
-                board.note(&event);
+            if offset >= options.earlier_bytes {
+                tensorboard.note(&event);
                 trace.iter_mut().for_each(|(trace, _)| trace.mark(&event));
             }
         })? {
-            exhibit.progress.fetch_add(1, Relaxed);
+            reporter.progress.fetch_add(1, Relaxed);
         }
         Ok(())
     }
 
-    fn empty_tray(&mut self) {
-        let Tray { glimpses, spans } = mem::take(&mut *lock(&self.exhibit.tray));
-        for Glimpse { step, field, picture } in glimpses {
+    fn drain_queue(&mut self) {
+        let Queue { previews, spans } = mem::take(&mut *lock(&self.reporter.queue));
+        for SamplePreview { step, field, picture } in previews {
             let Picture { width, height, channels, pixels } = picture;
-            self.board.image(step, &format!("samples/{field}"), width, height, channels, &pixels);
+            self.tensorboard.image(
+                step,
+                &format!("samples/{field}"),
+                width,
+                height,
+                channels,
+                &pixels,
+            );
         }
         if let Some((trace, _)) = &mut self.trace {
             spans.into_iter().for_each(|(rank, span)| trace.add(rank, span));
-            self.exhibit.wants_spans.store(!trace.is_full(), Relaxed);
+            self.reporter.wants_spans.store(!trace.is_full(), Relaxed);
         }
     }
 
     fn make_histograms(&mut self) {
-        let Some((step, copy)) = lock(&self.exhibit.weights).take() else { return };
+        let Some((step, copy)) = lock(&self.reporter.weights).take() else { return };
         let Ok(image) = copy.freeze() else { return };
-        for part in self.subject.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
+        for part in self.options.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
             let values =
                 image.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
-            self.board.histogram(
+            self.tensorboard.histogram(
                 step,
                 &format!("weights/{}", part.name),
                 values.unwrap_or_default(),
             );
-            self.exhibit.progress.fetch_add(1, Relaxed);
+            self.reporter.progress.fetch_add(1, Relaxed);
         }
     }
 
     fn write(&mut self, is_last: bool) -> Result<(), StoreError> {
-        let records = self.board.take();
+        let records = self.tensorboard.take();
         if self.unwritten.len() < WAITING_EVENT_BYTES {
             self.unwritten.extend(records);
         }
@@ -240,7 +248,7 @@ impl<'a> Curator<'a> {
 
 /// Some images of a micro-batch, as the model is given them.
 #[derive(Serialize, Deserialize)]
-pub struct Glimpse {
+pub struct SamplePreview {
     pub step: u64,
     pub field: String,
     pub picture: Picture,

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use trainer_checkpoint::{Record, Summary};
-use trainer_control::{Event, Mark};
+use trainer_control::{Notice, TrainState};
 use trainer_core::Evaluation;
 
 use crate::throughput::WARM_UP_STEPS;
 
-pub struct Account {
+pub struct SummaryBuilder {
     pub summary: Summary,
     steps_taken: u64,
     last_work: Instant,
@@ -16,13 +16,18 @@ pub struct Account {
     timed_samples: usize,
 }
 
-impl Account {
-    pub fn new(ranks: usize, mark: &Mark) -> Self {
+impl SummaryBuilder {
+    pub fn new(ranks: usize, train_state: &TrainState) -> Self {
         let summary = Summary {
-            steps: mark.cursor.step,
+            steps: train_state.cursor.step,
             micro_batches: vec![0; ranks],
-            skipped_samples: mark.set_aside.samples.iter().map(|it| it.name.clone()).collect(),
-            skipped_steps: mark.skipped_steps.clone(),
+            skipped_samples: train_state
+                .skipped_samples
+                .samples
+                .iter()
+                .map(|it| it.name.clone())
+                .collect(),
+            skipped_steps: train_state.skipped_steps.clone(),
             ..Summary::default()
         };
         let (last_work, timed) = (Instant::now(), Duration::ZERO);
@@ -30,10 +35,10 @@ impl Account {
     }
 
     /// Time spent recovering counts against the step that it held up.
-    pub fn add(&mut self, event: &Event) {
+    pub fn add(&mut self, event: &Notice) {
         let summary = &mut self.summary;
         match event {
-            Event::Step(step) => {
+            Notice::Step(step) => {
                 summary.steps = step.step;
                 for &(rank, count) in &step.computed {
                     let counts = &mut summary.micro_batches;
@@ -48,12 +53,12 @@ impl Account {
                         Some(self.timed_samples as f64 / self.timed.as_secs_f64());
                 }
             }
-            Event::Evaluated { evaluation, samples, skipped, .. } => {
+            Notice::Evaluated { evaluation, samples, skipped, .. } => {
                 summary.eval =
                     Some(with_evaluation(Record::default(), evaluation, *samples, *skipped));
             }
-            Event::Scored { .. } | Event::Revised { .. } => {}
-            Event::RolledBack { step } => return summary.steps = *step,
+            Notice::Scored { .. } | Notice::Revised { .. } => {}
+            Notice::RolledBack { step } => return summary.steps = *step,
             _ => return,
         }
         self.last_work = Instant::now();

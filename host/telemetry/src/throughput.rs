@@ -20,14 +20,14 @@ impl Work {
 }
 
 #[derive(Default)]
-pub struct Pace {
+pub struct Throughput {
     last_work: Option<f64>,
     steps: u64,
     window: Work,
     attempt: Work,
 }
 
-impl Pace {
+impl Throughput {
     /// Gives the samples a second whenever a step fills a window.
     pub fn note(&mut self, event: Event) -> Option<f64> {
         if event.begins_attempt() {

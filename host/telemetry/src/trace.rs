@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 use trainer_base::limits::{RANKS, Size};
-use trainer_base::timesheet::Span;
+use trainer_base::profile::Span;
 
 /// The events that get a mark across all threads.
 const MARKED: [&str; 6] = ["step", "eval", "checkpoint", "fault", "recovered", "rolled_back"];

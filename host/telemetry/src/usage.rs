@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use trainer_base::timesheet::{Account, Payee, Timesheet};
+use trainer_base::profile::{PluginId, Profile, TimeCategory};
 use trainer_checkpoint::Record;
 
 const WINDOW: Duration = Duration::from_secs(2);
@@ -20,12 +20,12 @@ const LOADING_KINDS: [&str; 2] = ["dataset", "transform"];
 #[derive(Default)]
 struct Window {
     ranks: BTreeMap<usize, [Duration; 3]>,
-    plugins: BTreeMap<Arc<Payee>, Duration>,
+    plugins: BTreeMap<Arc<PluginId>, Duration>,
     /// A fault's waits say nothing of the usual pace.
     is_disturbed: bool,
 }
 
-pub struct Timekeeper {
+pub struct UsageTracker {
     window: Window,
     opened: Instant,
     slow_windows: u32,
@@ -33,20 +33,20 @@ pub struct Timekeeper {
     loader_threads: usize,
 }
 
-impl Timekeeper {
+impl UsageTracker {
     pub fn new(loader_threads: usize) -> Self {
         let (window, opened) = (Window::default(), Instant::now());
         Self { window, opened, slow_windows: 0, has_advised: false, loader_threads }
     }
 
     /// The supervisor has no rank.
-    pub fn add(&mut self, rank: Option<usize>, sheet: &Timesheet) {
+    pub fn add(&mut self, rank: Option<usize>, profile: &Profile) {
         if let Some(rank) = rank {
-            let accounts = self.window.ranks.entry(rank).or_default().iter_mut();
-            accounts.zip(sheet.accounts).for_each(|(total, more)| *total += more);
+            let categories = self.window.ranks.entry(rank).or_default().iter_mut();
+            categories.zip(profile.categories).for_each(|(total, more)| *total += more);
         }
-        for (payee, time) in &sheet.plugins {
-            *self.window.plugins.entry(payee.clone()).or_default() += *time;
+        for (plugin_id, time) in &profile.plugins {
+            *self.window.plugins.entry(plugin_id.clone()).or_default() += *time;
         }
     }
 
@@ -66,13 +66,13 @@ impl Timekeeper {
     ) -> (Record, Option<String>) {
         let (is_full, window) = (self.is_due(), mem::take(&mut self.window));
         self.opened = Instant::now();
-        let ranks = window.ranks.iter().map(|(&rank, accounts)| {
-            let [loading, compute, waiting] = accounts.map(seconds);
+        let ranks = window.ranks.iter().map(|(&rank, categories)| {
+            let [loading, compute, waiting] = categories.map(seconds);
             json!({ "rank": rank, "loading": loading, "compute": compute, "waiting": waiting,
                     "memory": memory(rank) })
         });
-        let plugins = window.plugins.iter().map(|(payee, &time)| {
-            json!({ "plugin": payee.plugin, "kind": payee.kind, "seconds": seconds(time) })
+        let plugins = window.plugins.iter().map(|(plugin_id, &time)| {
+            json!({ "plugin": plugin_id.plugin, "kind": plugin_id.kind, "seconds": seconds(time) })
         });
         let record = Record::event("usage")
             .with("step", step)
@@ -87,13 +87,13 @@ impl Timekeeper {
 
     fn advice(&self, window: &Window) -> Option<String> {
         // Ranks that wait for a peer which waits for samples are held back by loading too.
-        let shares = window.ranks.values().map(|accounts| {
-            accounts[Account::Loading as usize].div_duration_f64(accounts.iter().sum())
+        let shares = window.ranks.values().map(|categories| {
+            categories[TimeCategory::Loading as usize].div_duration_f64(categories.iter().sum())
         });
         let share = shares.reduce(f64::max).filter(|&share| share >= HELD_BACK_SHARE)?;
         let loaders = window.plugins.iter().filter(|(it, _)| LOADING_KINDS.contains(&&*it.kind));
-        let (payee, time) = loaders.clone().max_by_key(|(_, time)| **time)?;
-        let (Payee { kind, plugin }, threads) = (&**payee, self.loader_threads);
+        let (plugin_id, time) = loaders.clone().max_by_key(|(_, time)| **time)?;
+        let (PluginId { kind, plugin }, threads) = (&**plugin_id, self.loader_threads);
         let its_share = time.div_duration_f64(loaders.map(|(_, time)| time).sum());
         let remedy = match &**kind {
             "dataset" => "keep its files smaller or on a faster disk",

@@ -37,7 +37,7 @@ fn layout() -> Layout {
 
 fn load(path: &Path, layout: &Layout) -> Option<Vec<f32>> {
     let setting: Pretrained = serde_json::from_value(json!({"path": "", "key": "nets.0"})).unwrap();
-    let mut state = vec![0.0; layout.state_len()];
+    let mut state = vec![0.0; layout.variables_len()];
     setting.load(path, layout, &mut state, Limits::default().io).ok().map(|_| state)
 }
 

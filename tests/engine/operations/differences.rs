@@ -15,15 +15,15 @@ const TOLERANCE: f64 = 3e-3;
 /// Moves each element of each parameter in turn, and watches `sum(y * cotangent)`.
 pub fn assert_gradient_matches_differences(model: &CheckedGraph, batch: &Batch) {
     let mut rig = Rig::plain(model);
-    let sums = rig.sums(&rig.training_plan(model, &Net::projection(model)), batch);
-    let gradient = rig.gradients(&sums).concat();
+    let grads = rig.grads(&rig.training_plan(model, &Net::projection(model)), batch);
+    let gradient = rig.gradients(&grads).concat();
     let (plan, start) = (rig.plan(model, LossSource::None), rig.state());
     assert_eq!(gradient.len(), start.len(), "every variable must be a parameter");
 
     let mut moved = |at: usize, by: f32| -> f64 {
         let mut state = start.clone();
         state[at] += by;
-        rig.device.set_state(&state).unwrap();
+        rig.device.set_variables(&state).unwrap();
         let y = rig.output(&plan, batch, KEY);
         let weights = cotangent(&y.shape);
         let pairs = y.values::<f32>().unwrap().iter().zip(weights.values::<f32>().unwrap());

@@ -38,9 +38,9 @@ fn assert_alike(model: &CheckedGraph, batch: &Batch, leaves: usize) {
     let plan = rig.training_plan(model, &Net::projection(model));
     let batches: Vec<_> = (0..leaves).map(|leaf| varied(batch, leaf)).collect();
     let keyed: Vec<_> = batches.iter().zip(0..).map(|(batch, nth)| (batch, Key(nth))).collect();
-    rig.device.forward_abreast(&plan, &keyed).unwrap();
-    let abreast = rig.backward(&plan, None);
-    assert_same_bits(&abreast, &one_by_one(&mut rig, &plan, &keyed));
+    rig.device.forward_fused(&plan, &keyed).unwrap();
+    let fused_batches = rig.backward(&plan, None);
+    assert_same_bits(&fused_batches, &one_by_one(&mut rig, &plan, &keyed));
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn only_small_micro_batches_are_worth_it() {
         let (model, _) = dense_net(rows, [64, 64, 8]);
         let mut rig = Rig::on_cpu(&model, &one_term(Form::Graph), SGD, 1);
         let plan = rig.training_plan(&model, &Net::projection(&model));
-        rig.device.most_abreast(&plan)
+        rig.device.max_fused(&plan)
     };
     assert_eq!([most(32), most(20_000)], [8, 1]);
 }

@@ -47,9 +47,9 @@ fn graph_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
     rig.device.forward(&plan, &batch, KEY).unwrap();
     let mut early = [f32::NAN; 6];
     rig.device.totals(&plan, &mut early).unwrap();
-    let sums = rig.backward(&plan, None);
-    assert_eq!(early, sums[rig.layout.totals()]);
-    sums
+    let grads = rig.backward(&plan, None);
+    assert_eq!(early, grads[rig.layout.totals()]);
+    grads
 }
 
 fn sandbox_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
@@ -81,15 +81,15 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 fn step(form: Form, cuts: &[usize]) -> (f32, Vec<f32>) {
     let mut rig = Rig::new(&model(0..5).0, &objective(form), SGD, 1);
     assert_eq!(rig.layout.total_names(), TOTAL_NAMES);
-    let mut sums = vec![0.0; rig.layout.sums_len()];
+    let mut grads = vec![0.0; rig.layout.grad_len()];
     for rows in cuts.windows(2).map(|pair| pair[0]..pair[1]) {
         let share = match form {
             Form::Graph => graph_share(&mut rig, rows),
             Form::Sandbox => sandbox_share(&mut rig, rows),
         };
-        rig.device.add(&mut sums, &share).unwrap();
+        rig.device.add(&mut grads, &share).unwrap();
     }
-    let (result, totals) = rig.update(&sums, 1.0);
+    let (result, totals) = rig.update(&grads, 1.0);
     assert!(result.applied);
     (W - rig.state()[0], totals)
 }

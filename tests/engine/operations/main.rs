@@ -1,10 +1,10 @@
 //! The engine through its public interface, held to PyTorch, to finite differences and to itself.
 
-mod abreast;
 mod check;
 mod coverage;
 mod differences;
 mod first_use;
+mod fused_batches;
 mod gpu;
 mod losses;
 mod onnx;

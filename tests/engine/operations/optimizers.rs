@@ -7,13 +7,13 @@ use trainer_core::{Batch, Form, Tensor};
 use trainer_graph::{Method, OptimizerSpec};
 
 use crate::check::{assert_close, assert_same_bits};
-use crate::support::{ADAMW, Net, Recipe, Rig, SGD, one_term, read};
+use crate::support::{ADAMW, Net, ReplayRecord, Rig, SGD, one_term, read};
 
 /// A run of PyTorch on `y / samples`, with a total and a gradient norm for each step.
 #[derive(Deserialize)]
 struct Training {
     name: String,
-    graph: Recipe,
+    graph: ReplayRecord,
     spec: OptimizerSpec,
     samples: f32,
     rates: Vec<f64>,

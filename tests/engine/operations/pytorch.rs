@@ -63,8 +63,8 @@ fn gradients_through_a_loss_in_graph_form() {
         let plan = rig.training_plan(&model, &Net::projection(&model));
         // The second pass finds the arena as the first left it.
         for _ in 0..2 {
-            let sums = rig.sums(&plan, &batch);
-            assert_gradients(&rig.gradients(&sums), case);
+            let grads = rig.grads(&plan, &batch);
+            assert_gradients(&rig.gradients(&grads), case);
         }
     });
 }
@@ -77,8 +77,8 @@ fn values_and_gradients_around_a_pause_for_the_sandbox() {
         let plan = rig.plan(&model, LossSource::Sandbox);
         assert_output(&rig.output(&plan, &batch, KEY), &case.output);
         let value = LossValue::default().total("loss", 0.0).total("count", 1.0);
-        let sums =
+        let grads =
             rig.backward(&plan, Some(&value.gradient("loss", "y", cotangent(&case.output.shape))));
-        assert_gradients(&rig.gradients(&sums), case);
+        assert_gradients(&rig.gradients(&grads), case);
     });
 }

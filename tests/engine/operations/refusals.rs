@@ -72,10 +72,10 @@ fn a_sandbox_loss_that_does_not_fit_its_objective() {
     let model = look_up(Op::Take { axis: 0 });
     let mut rig = Rig::new(&model, &one_term(Form::Sandbox), SGD, 1);
     let plan = rig.plan(&model, LossSource::Sandbox);
-    let mut sums = vec![0.0; rig.layout.sums_len()];
+    let mut grads = vec![0.0; rig.layout.grad_len()];
     let mut accepts = |value: LossValue| {
         rig.device.forward(&plan, &indices(&[0, 1]), KEY).unwrap();
-        rig.device.backward(&plan, Some(&value), &mut sums).is_ok()
+        rig.device.backward(&plan, Some(&value), &mut grads).is_ok()
     };
     let uncounted = || LossValue::default().total("loss", 1.0);
     let totals = || uncounted().total("count", 2.0);

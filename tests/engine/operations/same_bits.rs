@@ -14,9 +14,9 @@ fn train(case: &Case, threads: usize) -> Vec<f32> {
     for _ in 0..2 {
         assert!(rig.step(&[(&plan, &batch)], 0.01).0.applied);
     }
-    let sums = rig.sums(&plan, &batch);
-    assert!(rig.update(&sums, 0.01).0.applied);
-    [sums, rig.state()].concat()
+    let grads = rig.grads(&plan, &batch);
+    assert!(rig.update(&grads, 0.01).0.applied);
+    [grads, rig.state()].concat()
 }
 
 #[test]

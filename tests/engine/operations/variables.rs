@@ -103,6 +103,6 @@ fn nothing_changes_before_the_update() {
     let (model, batch) = averaging(&[9.0]);
     let mut rig = Rig::plain(&model);
     rig.output(&rig.plan(&model, LossSource::None), &batch, KEY);
-    rig.sums(&rig.summing_plan(&model, 1.0), &batch);
+    rig.grads(&rig.summing_plan(&model, 1.0), &batch);
     assert_eq!(rig.state(), [1.0, 0.0]);
 }

@@ -5,13 +5,13 @@ use std::sync::{Arc, LazyLock};
 
 use trainer_core::{Batch, Key, LossValue, Result, Tensor};
 use trainer_cpu::Cpu;
-use trainer_cuda::{Cuda, Probe, Settings, Sums, Survey};
+use trainer_cuda::{Cuda, GradBuffer, Probe, Settings, Survey};
 use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult};
 
 /// `cuda`, or `cuda-without-cudnn`.
 pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
 
-pub type AnyDevice = Box<dyn Device<Sums = [f32]>>;
+pub type AnyDevice = Box<dyn Device<GradBuffer = [f32]>>;
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
@@ -47,13 +47,13 @@ pub fn open(
     let settings = Settings { uses_cudnn, has_peers: threads > 1, ..Settings::default() };
     survey().libraries(false).unwrap();
     let mut cuda = Cuda::new(layout, &optimizer, settings).unwrap();
-    cuda.set_state(&state).unwrap();
-    Box::new(HostSums { sums: [(); 2].map(|()| cuda.new_sums().unwrap()), cuda })
+    cuda.set_variables(&state).unwrap();
+    Box::new(HostSums { grads: [(); 2].map(|()| cuda.new_grad_buffer().unwrap()), cuda })
 }
 
 /// A GPU whose sums are copied from and to the host around each call.
 struct HostSums {
-    sums: [Sums; 2],
+    grads: [GradBuffer; 2],
     cuda: Cuda,
 }
 
@@ -61,17 +61,17 @@ impl HostSums {
     fn changing(
         &mut self,
         values: &mut [f32],
-        change: impl FnOnce(&mut Cuda, &mut Sums, &Sums) -> Result<()>,
+        change: impl FnOnce(&mut Cuda, &mut GradBuffer, &GradBuffer) -> Result<()>,
     ) -> Result<()> {
-        let [sums, other] = &mut self.sums;
-        self.cuda.write_sums(sums, values)?;
-        change(&mut self.cuda, sums, other)?;
-        self.cuda.read_sums(sums).map(|changed| values.copy_from_slice(&changed))
+        let [grads, other] = &mut self.grads;
+        self.cuda.write_sums(grads, values)?;
+        change(&mut self.cuda, grads, other)?;
+        self.cuda.read_grads(grads).map(|changed| values.copy_from_slice(&changed))
     }
 }
 
 impl Device for HostSums {
-    type Sums = [f32];
+    type GradBuffer = [f32];
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
         self.cuda.forward(plan, batch, key)
@@ -85,37 +85,37 @@ impl Device for HostSums {
         self.cuda.totals(plan, into)
     }
 
-    fn backward(&mut self, plan: &Plan, loss: Option<&LossValue>, sums: &mut [f32]) -> Result<()> {
-        self.changing(sums, |cuda, sums, _| cuda.backward(plan, loss, sums))
+    fn backward(&mut self, plan: &Plan, loss: Option<&LossValue>, grads: &mut [f32]) -> Result<()> {
+        self.changing(grads, |cuda, grads, _| cuda.backward(plan, loss, grads))
     }
 
     fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
-        self.cuda.write_sums(&mut self.sums[1], from)?;
+        self.cuda.write_sums(&mut self.grads[1], from)?;
         self.changing(into, Cuda::add)
     }
 
-    fn clear(&mut self, sums: &mut [f32]) -> Result<()> {
-        self.changing(sums, |cuda, sums, _| cuda.clear(sums))
+    fn clear(&mut self, grads: &mut [f32]) -> Result<()> {
+        self.changing(grads, |cuda, grads, _| cuda.clear(grads))
     }
 
-    fn update(&mut self, sums: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
-        self.cuda.write_sums(&mut self.sums[0], sums)?;
-        self.cuda.update(&self.sums[0], rates, totals)
+    fn update(&mut self, grads: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
+        self.cuda.write_sums(&mut self.grads[0], grads)?;
+        self.cuda.update(&self.grads[0], rates, totals)
     }
 
     fn state(&mut self) -> Result<&[f32]> {
         self.cuda.state()
     }
 
-    fn set_state(&mut self, state: &[f32]) -> Result<()> {
-        self.cuda.set_state(state)
+    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
+        self.cuda.set_variables(state)
     }
 
-    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.cuda.read_image(read)
+    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.cuda.read_state(read)
     }
 
-    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        self.cuda.write_image(write)
+    fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.cuda.write_state(write)
     }
 }

@@ -41,7 +41,7 @@ impl Rig {
         threads: usize,
     ) -> Self {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
-        let state = layout.initial_state(KEY);
+        let state = layout.initial_variables(KEY);
         Self { device: open(layout.clone(), optimizer, state, threads), layout }
     }
 
@@ -53,7 +53,7 @@ impl Rig {
         threads: usize,
     ) -> Self {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
-        let state = layout.initial_state(KEY);
+        let state = layout.initial_variables(KEY);
         Self { device: open_cpu(layout.clone(), optimizer, state, threads), layout }
     }
 
@@ -100,37 +100,37 @@ impl Rig {
 
     /// The sums start as NaN, so whatever the device fails to overwrite shows.
     pub fn backward(&mut self, plan: &Plan, sandbox: Option<&LossValue>) -> Vec<f32> {
-        let mut sums = vec![f32::NAN; self.layout.sums_len()];
-        self.device.backward(plan, sandbox, &mut sums).unwrap();
-        sums
+        let mut grads = vec![f32::NAN; self.layout.grad_len()];
+        self.device.backward(plan, sandbox, &mut grads).unwrap();
+        grads
     }
 
-    pub fn sums(&mut self, plan: &Plan, batch: &Batch) -> Vec<f32> {
+    pub fn grads(&mut self, plan: &Plan, batch: &Batch) -> Vec<f32> {
         self.device.forward(plan, batch, KEY).unwrap();
         self.backward(plan, None)
     }
 
     /// Each parameter's part of the first gradient in `sums`.
-    pub fn gradients<'a>(&self, sums: &'a [f32]) -> Vec<&'a [f32]> {
-        let sums = &sums[self.layout.gradients()[0].offset..];
+    pub fn gradients<'a>(&self, grads: &'a [f32]) -> Vec<&'a [f32]> {
+        let grads = &grads[self.layout.gradients()[0].offset..];
         let length = |slot: usize| self.layout.slots()[slot].range().len();
         let parameters = self.layout.parameters().iter();
-        parameters.map(|each| &sums[each.gradient..][..length(each.slot)]).collect()
+        parameters.map(|each| &grads[each.gradient..][..length(each.slot)]).collect()
     }
 
     /// Gives the step's result and its totals.
-    pub fn update(&mut self, sums: &[f32], rate: f64) -> (StepResult, Vec<f32>) {
+    pub fn update(&mut self, grads: &[f32], rate: f64) -> (StepResult, Vec<f32>) {
         let mut totals = vec![f32::NAN; self.layout.total_names().len()];
-        (self.device.update(sums, &[rate], &mut totals).unwrap(), totals)
+        (self.device.update(grads, &[rate], &mut totals).unwrap(), totals)
     }
 
     pub fn step(&mut self, micro_batches: &[(&Plan, &Batch)], rate: f64) -> (StepResult, Vec<f32>) {
-        let mut sums = vec![0.0; self.layout.sums_len()];
+        let mut grads = vec![0.0; self.layout.grad_len()];
         for (plan, batch) in micro_batches {
-            let share = self.sums(plan, batch);
-            self.device.add(&mut sums, &share).unwrap();
+            let share = self.grads(plan, batch);
+            self.device.add(&mut grads, &share).unwrap();
         }
-        self.update(&sums, rate)
+        self.update(&grads, rate)
     }
 
     pub fn state(&mut self) -> Vec<f32> {

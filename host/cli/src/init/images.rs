@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use trainer_base::Refusal;
-use trainer_base::output::say;
+use trainer_base::ConfigError;
+use trainer_base::output::print_line;
 
-use super::{HEAD, data_tables, open, quoted_path, recipe};
+use super::{HEAD, data_tables, open, quoted_path, replay_record};
 use crate::args::InitArgs;
 
 const MODEL: &str = r#"
@@ -25,12 +25,12 @@ const TRANSFORMS: &str = r#"transforms = [
 ]
 "#;
 
-pub fn config(data: &Path, args: &InitArgs) -> Result<String, Refusal> {
+pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
     if [&args.label, &args.task, &args.encoding].iter().any(|flag| flag.is_some())
         || args.ignore.len() + args.keep.len() > 0
     {
         let why = "flags other than --eval are for a CSV file; an image's class is its folder";
-        return Err(Refusal::new(data.display(), why));
+        return Err(ConfigError::new(data.display(), why));
     }
     // A `test` with no folders in it has no labels.
     let has_classes = |part: &PathBuf| {
@@ -51,12 +51,12 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, Refusal> {
     let description = open(&train, eval.as_deref())?.description().clone();
     let classes = description.field("target").map_or(0, |target| target.classes.len());
     if classes < 2 {
-        return Err(Refusal::new(
+        return Err(ConfigError::new(
             place,
             "it needs a folder of images for each of two or more classes",
         ));
     }
-    say(format_args!("Found {} images of {classes} classes.", description.length));
+    print_line(format_args!("Found {} images of {classes} classes.", description.length));
     let data = data_tables(&train, eval.as_deref(), [TRANSFORMS; 2]);
-    Ok(format!("{HEAD}{MODEL}\n{data}{}", recipe("cross-entropy", 10)))
+    Ok(format!("{HEAD}{MODEL}\n{data}{}", replay_record("cross-entropy", 10)))
 }

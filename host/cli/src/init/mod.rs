@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use trainer_base::output::say;
-use trainer_base::{Limits, Refusal};
+use trainer_base::output::print_line;
+use trainer_base::{ConfigError, Limits};
 use trainer_config::{DEFAULT_FILE, PluginTable};
 use trainer_core::{Key, Mode, Role};
 use trainer_loader::{Pipeline, Source};
@@ -31,7 +31,7 @@ const DIGITS: [(&str, &str); 3] = [
     ("digits/README.md", example!("digits/README.md")),
 ];
 
-pub fn main(args: &InitArgs) -> Result<(), Refusal> {
+pub fn main(args: &InitArgs) -> Result<(), ConfigError> {
     let carried = if args.data.is_none() { &DIGITS[..] } else { &[] };
     // A file that is there already, and the same, is as good as written.
     let lacking =
@@ -39,7 +39,10 @@ pub fn main(args: &InitArgs) -> Result<(), Refusal> {
     let lacking: Vec<_> = lacking.copied().collect();
     let paths = [DEFAULT_FILE].into_iter().chain(lacking.iter().map(|(path, _)| *path));
     if let Some(path) = paths.clone().find(|path| fs::symlink_metadata(path).is_ok()) {
-        return Err(Refusal::new(path, "it exists; move it away, or run this in another folder"));
+        return Err(ConfigError::new(
+            path,
+            "it exists; move it away, or run this in another folder",
+        ));
     }
 
     let config = match &args.data {
@@ -51,9 +54,12 @@ pub fn main(args: &InitArgs) -> Result<(), Refusal> {
         let folder = Path::new(".").join(path);
         let written = folder.parent().map_or(Ok(()), fs::create_dir_all);
         let written = written.and_then(|()| File::create_new(path)?.write_all(text.as_bytes()));
-        written.map_err(|error| Refusal::new(path, error))?;
+        written.map_err(|error| ConfigError::new(path, error))?;
     }
-    say(format_args!("Wrote {}. Run `trainer` to train.", paths.collect::<Vec<_>>().join(", ")));
+    print_line(format_args!(
+        "Wrote {}. Run `trainer` to train.",
+        paths.collect::<Vec<_>>().join(", ")
+    ));
     Ok(())
 }
 
@@ -62,14 +68,14 @@ fn quoted(text: &str) -> String {
     toml::Value::from(text).to_string()
 }
 
-fn quoted_path(path: &Path) -> Result<String, Refusal> {
+fn quoted_path(path: &Path) -> Result<String, ConfigError> {
     let text =
-        path.to_str().ok_or_else(|| Refusal::new(path.display(), "its name is not UTF-8"))?;
+        path.to_str().ok_or_else(|| ConfigError::new(path.display(), "its name is not UTF-8"))?;
     Ok(quoted(text))
 }
 
 /// Opens the training set whose table is `lines`, and then the evaluation set, as a run would.
-fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
+fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, ConfigError> {
     let limits = Limits::default();
     let (catalog, sandbox) = (Catalog::new(&[], limits.io)?, sandbox(limits)?);
     let open = |lines: &str, role: Role| -> Result<_, Box<dyn std::error::Error>> {
@@ -81,7 +87,7 @@ fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
         let source = Source { dataset, role, index, transforms: Vec::new(), limits };
         Ok(Pipeline::open(&source).map_err(|it| it.message.clone())?)
     };
-    let refuse = |why| Refusal::new("init", why);
+    let refuse = |why| ConfigError::new("init", why);
     let train =
         open(lines, Role { mode: Mode::Train, key: Key(0), training: None }).map_err(refuse)?;
     if let Some(lines) = eval_lines {
@@ -90,7 +96,7 @@ fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, Refusal> {
             open(lines, Role { mode: Mode::Evaluate, key: Key(0), training }).map_err(refuse)?;
         eval.description()
             .field("target")
-            .map_err(|_| Refusal::new("--eval", "it has no labels"))?;
+            .map_err(|_| ConfigError::new("--eval", "it has no labels"))?;
     }
     Ok(train)
 }
@@ -106,7 +112,7 @@ fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2]) -> String
 }
 
 /// What follows the data, in any starting config.
-fn recipe(loss: &str, epochs: u64) -> String {
+fn replay_record(loss: &str, epochs: u64) -> String {
     format!(
         r#"
 [loss]

@@ -5,12 +5,12 @@ use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
-use trainer_base::output::say;
+use trainer_base::output::print_line;
 use trainer_base::watch::blocking;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_loader::{Load, Pipeline};
 
-use super::{HEAD, data_tables, open, quoted, quoted_path, recipe};
+use super::{HEAD, data_tables, open, quoted, quoted_path, replay_record};
 use crate::args::InitArgs;
 
 /// The rows from which each column's mean and deviation are taken.
@@ -20,7 +20,7 @@ const MANY_CLASSES: usize = 20;
 const LARGEST_TARGET: f32 = 100.0;
 const HEADER_BYTES: u64 = 16 << 20;
 
-pub fn config(data: &Path, args: &InitArgs) -> Result<String, Refusal> {
+pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
     let label = args.label.clone().map_or_else(|| guess_label(data, args), Ok)?;
     let text =
         |key: &str, value: &Option<String>| Some(format!("{key} = {}\n", quoted(value.as_ref()?)));
@@ -45,7 +45,7 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, Refusal> {
         refusal.with_lines([advice])
     })?;
 
-    let refuse = |why: String| Refusal::new(data.display(), why);
+    let refuse = |why: String| ConfigError::new(data.display(), why);
     let [mean, std] = moments(&mut pipeline, "input").map_err(refuse)?;
     let scaled = |set: &str| {
         format!(
@@ -86,20 +86,22 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, Refusal> {
         }
     };
     let (rows, features) = (description.length, mean.len());
-    say(format_args!("Found {rows} rows of {features} features. The label is {label:?}: {aim}."));
+    print_line(format_args!(
+        "Found {rows} rows of {features} features. The label is {label:?}: {aim}."
+    ));
     let data = data_tables(&train, eval.as_deref(), [&scaled("train"), &scaled("eval")]);
     Ok(format!(
         "{HEAD}\n[model]\nplugin = \"mlp\"\nhidden = [128, 64]\n\n{data}{}",
-        recipe(loss, 20)
+        replay_record(loss, 20)
     ))
 }
 
 /// Only a guess: the `csv` plugin reads the file, and refuses what is wrong with it.
-fn guess_label(path: &Path, args: &InitArgs) -> Result<String, Refusal> {
+fn guess_label(path: &Path, args: &InitArgs) -> Result<String, ConfigError> {
     let mut start = Vec::new();
     let read = || File::open(path)?.take(HEADER_BYTES).read_to_end(&mut start);
     blocking(format!("reading {}", path.display()), Limits::default().io, read)
-        .map_err(|error| Refusal::new(path.display(), error))?;
+        .map_err(|error| ConfigError::new(path.display(), error))?;
     let encoding = args.encoding.as_ref().and_then(|it| Encoding::for_label(it.as_bytes()));
     let (text, ..) = encoding.unwrap_or(UTF_8).decode(&start);
     let header = |delimiter: u8| {
@@ -121,7 +123,9 @@ fn guess_label(path: &Path, args: &InitArgs) -> Result<String, Refusal> {
         names.filter(|name| !name.is_empty() && args.ignore.iter().all(|it| it != name)).collect();
     let is_usual = |name: &&&str| ["label", "target", "class"].contains(&&*name.to_lowercase());
     let label = names.iter().find(is_usual).or(names.last());
-    label.map(|&it| it.into()).ok_or_else(|| Refusal::new(path.display(), "it has no header row"))
+    label
+        .map(|&it| it.into())
+        .ok_or_else(|| ConfigError::new(path.display(), "it has no header row"))
 }
 
 /// Each column's mean and standard deviation, to four digits of the deviation.

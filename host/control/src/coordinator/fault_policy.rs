@@ -3,16 +3,16 @@
 use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 use trainer_base::{Fault, FaultKind};
 
-use super::{Action, Complaint, Ending, Machine};
-use crate::aside::allowance;
-use crate::backlog::Remedy;
-use crate::roster::named;
-use crate::{BadSample, Event, RankFacts, Struck, TRAINING_SET, Task};
+use super::{Action, Coordinator, Ending, FailedOrder};
+use crate::backlog::Fallback;
+use crate::rank_table::named;
+use crate::skipped::allowance;
+use crate::{BadSample, FailedWork, Notice, RankFacts, TRAINING_SET, Task};
 
 /// What is done about a fault, or why nothing more can be; a sentence either way.
-type Verdict = Result<String, String>;
+type Recovery = Result<String, String>;
 
-impl Machine {
+impl Coordinator {
     pub(super) fn admit(&mut self, rank: usize, rank_facts: &RankFacts) {
         let differing =
             self.rank_facts.iter().find(|&(field, it)| rank_facts.get(field) != Some(it));
@@ -25,20 +25,20 @@ impl Machine {
 
     pub(super) fn hear_complaint(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
         // This covers a wait that timed out, too: a rank that has complained is rightly absent.
-        if self.complaint.as_ref().is_some_and(|it| Some(it.number) <= number) {
+        if self.failed_order.as_ref().is_some_and(|it| Some(it.number) <= number) {
             return;
         }
         match number {
             _ if fault.kind == FaultKind::RankStall => self.halt().dispute = Some(fault),
             None => self.lose(rank, fault),
-            Some(number) => self.complaint = Some(Complaint { number, rank, fault }),
+            Some(number) => self.failed_order = Some(FailedOrder { number, rank, fault }),
         }
     }
 
     /// For a complaint about the oldest job.
-    pub(super) fn judge(&mut self, Complaint { rank, fault, .. }: Complaint) {
+    pub(super) fn judge(&mut self, FailedOrder { rank, fault, .. }: FailedOrder) {
         let mut fault = fault.at_step(self.backlog.jobs[0].job.task.step());
-        let struck = self.struck(0);
+        let failed_work = self.failed_work(0);
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
         let verdict = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
@@ -48,7 +48,7 @@ impl Machine {
                 "It failed again in a fresh instance",
             ),
             (FaultKind::NonFinite, _) if self.backlog.jobs[0].was_not_finite => {
-                self.backlog.jobs[0].remedy = Remedy::Probe(fault);
+                self.backlog.jobs[0].remedy = Fallback::Probe(fault);
                 self.halt();
                 return;
             }
@@ -58,9 +58,9 @@ impl Machine {
             }
             (FaultKind::Io, _) => return self.try_again(fault),
             // The rank has tried a fresh instance already.
-            _ => return self.give_up(fault, struck),
+            _ => return self.give_up(fault, failed_work),
         };
-        self.pronounce(fault, struck, verdict);
+        self.pronounce(fault, failed_work, verdict);
         self.halt();
     }
 
@@ -69,20 +69,25 @@ impl Machine {
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.at_step(job.and_then(|job| job.task.step()));
-        let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
-        self.pronounce(fault, self.struck(0), tries.map(|()| "The work is tried again.".into()));
+        let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
+        self.pronounce(
+            fault,
+            self.failed_work(0),
+            tries.map(|()| "The work is tried again.".into()),
+        );
         self.halt();
     }
 
     /// `proof` says how the sample is known to be at fault.
-    fn leave_out(&mut self, index: u64, name: Option<&str>, proof: &str) -> Verdict {
+    fn leave_out(&mut self, index: u64, name: Option<&str>, proof: &str) -> Recovery {
         let (set, schedule) = (self.backlog.jobs[0].job.task.set(), &self.planner.schedule);
         let sample = BadSample { set, index, name: name.map_or(index.to_string(), str::to_owned) };
         let train_length = self.planner.cursor.train_length;
         let length = if set == TRAINING_SET { train_length } else { schedule.eval_length };
         let allowed = allowance(schedule.limits.bad_samples, length);
 
-        let (committed, found) = (&self.planner.set_aside, &mut self.backlog.jobs[0].bad_samples);
+        let (committed, found) =
+            (&self.planner.skipped_samples, &mut self.backlog.jobs[0].bad_samples);
         let new = found.iter().chain([&sample]).map(|it| (it.set, it.index));
         let holes =
             new.filter(|it| !committed.holes.contains(it)).chain(committed.holes.iter().copied());
@@ -102,8 +107,8 @@ impl Machine {
     /// For the oldest job, whose samples have all been tried alone. Unless another is finite alone,
     /// it may be the model or the loss that fails.
     pub(super) fn judge_probe(&mut self) {
-        let (struck, pending) = (self.struck(0), &mut self.backlog.jobs[0]);
-        let Remedy::Probe(fault) = std::mem::take(&mut pending.remedy) else { return };
+        let (failed_work, pending) = (self.failed_work(0), &mut self.backlog.jobs[0]);
+        let Fallback::Probe(fault) = std::mem::take(&mut pending.remedy) else { return };
         let has_control = pending.outcomes().any(|(_, it)| it.has_finite_sample);
         let suspects = pending.outcomes().flat_map(|(_, it)| it.not_finite.clone());
         let mut suspects: Vec<_> = suspects.filter(|_| has_control).collect();
@@ -111,14 +116,14 @@ impl Machine {
         suspects.dedup_by_key(|suspect| suspect.index);
         if suspects.is_empty() {
             let verdict = self.skip_step();
-            self.pronounce(fault.clone(), struck.clone(), verdict);
+            self.pronounce(fault.clone(), failed_work.clone(), verdict);
         }
         for suspect in suspects {
             let proof = "It is so alone, and with the first weights too";
             let index = suspect.index.unwrap_or_default();
             let verdict = self.leave_out(index, suspect.sample.as_deref(), proof);
             let ends_run = verdict.is_err();
-            self.pronounce(suspect.at_step(fault.step), struck.clone(), verdict);
+            self.pronounce(suspect.at_step(fault.step), failed_work.clone(), verdict);
             if ends_run {
                 break;
             }
@@ -126,7 +131,7 @@ impl Machine {
         self.halt();
     }
 
-    fn skip_step(&mut self) -> Verdict {
+    fn skip_step(&mut self) -> Recovery {
         let pending = &mut self.backlog.jobs[0];
         let (skipped, allowed) =
             (&self.planner.committed.skipped_steps, self.planner.schedule.limits.bad_steps);
@@ -140,7 +145,7 @@ impl Machine {
                 "That is {together} of the latest steps, so the run has diverged. {advice}"
             ))
         } else {
-            pending.remedy = Remedy::Skip;
+            pending.remedy = Fallback::Skip;
             let count = skipped.len() + 1;
             Ok(format!("It is so again, and the step is skipped ({count} of {allowed} allowed)."))
         }
@@ -148,31 +153,31 @@ impl Machine {
 
     /// Does away with a rank's process.
     pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
-        let Some((process, failed_starts)) = self.roster.remove(rank) else { return };
+        let Some((process, failed_starts)) = self.rank_table.remove(rank) else { return };
         let is_work = |&at: &usize| !matches!(self.backlog.jobs[at].job.task, Task::Verify { .. });
         let owed = self.backlog.owed_by(rank).find(is_work).filter(|_| process.is_proven);
         let job = owed.map(|at| &self.backlog.jobs[at].job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.on_rank(rank).at_step(job.and_then(|job| job.task.step()));
 
-        let left = self.roster.processes().count();
+        let left = self.rank_table.processes().count();
         // A run that is only finishing may yet have to go back, and then needs its ranks.
         let is_wanted = matches!(self.ending, None | Some(Ending::Finished));
         // If the work is the cause after all, it ends the run with the next rank that it takes.
         let is_given_up = process.is_proven
-            && self.roster.count_loss(rank, place) >= TRIES
-            && self.roster.processes().any(|(_, other)| other.is_proven);
+            && self.rank_table.count_loss(rank, place) >= TRIES
+            && self.rank_table.processes().any(|(_, other)| other.is_proven);
         let verdict = if !is_wanted {
             Ok("The run is ending, so it is not replaced.".into())
         } else if is_given_up {
-            self.strikes.add_passing(place, fault.kind, self.backlog.generation).map(|()| {
+            self.failure_counts.add_passing(place, fault.kind, self.backlog.generation).map(|()| {
                 format!(
                     "It has been lost {TRIES} times at this work, so the run goes on with fewer \
                      ranks ({left})."
                 )
             })
         } else if process.is_proven {
-            let tries = self.strikes.add(place, fault.kind, self.backlog.generation);
+            let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
             tries.map(|()| "The rank is replaced.".into())
         } else if failed_starts < TRIES {
             Ok("The rank is started again.".into())
@@ -184,7 +189,7 @@ impl Machine {
             Err(format!("It has failed to start {TRIES} times, and no rank is left."))
         };
         let is_replaced = is_wanted && !is_given_up && verdict.is_ok() && failed_starts < TRIES;
-        self.pronounce(fault, owed.and_then(|at| self.struck(at)), verdict);
+        self.pronounce(fault, owed.and_then(|at| self.failed_work(at)), verdict);
         self.actions.push_back(Action::Kill { rank });
         if process.is_ready {
             self.halt().forget(rank);
@@ -221,7 +226,7 @@ impl Machine {
         let mut fault = Fault::new(FaultKind::Divergence, message).at_step(Some(step));
         fault.rank = ranks.first().copied().filter(|_| ranks.len() == 1);
         self.divergences += 1;
-        let back = self.verified.standing.step;
+        let back = self.verified.state_digest.step;
         let verdict = match self.divergences {
             ..TRIES => Ok(format!("All ranks return to step {back}, which was verified.")),
             _ => Err(format!("That is {TRIES} times since step {back}: suspect the hardware.")),
@@ -240,26 +245,35 @@ impl Machine {
         self.distrust(fault.at_step(step).noting("Try a lower optimizer.lr."));
     }
 
-    fn struck(&self, at: usize) -> Option<Struck> {
+    fn failed_work(&self, at: usize) -> Option<FailedWork> {
         let job = &self.backlog.jobs.get(at)?.job;
         let steps_before = job.place.0 - u64::from(job.task.step().is_some());
-        let order = self.backlog.whole_order(at, &self.planner.set_aside);
-        Some(Struck { order, steps_before, revision: self.planner.cursor.revision.clone() })
+        let order = self.backlog.whole_order(at, &self.planner.skipped_samples);
+        Some(FailedWork { order, steps_before, revision: self.planner.cursor.revision.clone() })
     }
 
-    pub(super) fn pronounce(&mut self, fault: Fault, struck: Option<Struck>, verdict: Verdict) {
+    pub(super) fn pronounce(
+        &mut self,
+        fault: Fault,
+        failed_work: Option<FailedWork>,
+        verdict: Recovery,
+    ) {
         match verdict {
             Ok(remedy) => {
                 self.is_recovering = true;
-                self.record(Event::Fault { fault: fault.noting(remedy), struck, ends_run: false });
+                self.record(Notice::Fault {
+                    fault: fault.noting(remedy),
+                    failed_work,
+                    ends_run: false,
+                });
             }
-            Err(why) => self.give_up(fault.noting(why), struck),
+            Err(why) => self.give_up(fault.noting(why), failed_work),
         }
     }
 
-    pub(super) fn give_up(&mut self, fault: Fault, struck: Option<Struck>) {
+    pub(super) fn give_up(&mut self, fault: Fault, failed_work: Option<FailedWork>) {
         let ends_run = !matches!(self.ending, Some(Ending::Failed(_)));
-        self.record(Event::Fault { fault: fault.clone(), struck, ends_run });
+        self.record(Notice::Fault { fault: fault.clone(), failed_work, ends_run });
         self.end(Ending::Failed(fault));
     }
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use trainer_base::Fault;
 
-use super::{Action, Ending, Machine};
+use super::{Action, Coordinator, Ending};
 
-impl Machine {
+impl Coordinator {
     /// A machine has arrived. Each of its ranks joins between two steps, once it is ready.
     pub fn add_ranks(&mut self, now: Duration, ranks: Range<usize>) {
         self.now = now;
@@ -26,17 +26,17 @@ impl Machine {
     ) {
         self.now = now;
         let gone: Vec<_> =
-            ranks.filter_map(|rank| Some((rank, self.roster.vacate(rank)?))).collect();
+            ranks.filter_map(|rank| Some((rank, self.rank_table.vacate(rank)?))).collect();
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.at_step(job.and_then(|job| job.task.step()));
         let verdict = if !matches!(self.ending, None | Some(Ending::Finished)) {
             Ok("The run is ending.".into())
-        } else if self.roster.processes().next().is_none() {
+        } else if self.rank_table.processes().next().is_none() {
             Err("No rank is left.".into())
         } else if gone.iter().any(|(_, process)| process.is_ready) {
             // One that keeps coming and going would otherwise hold the run at one step for ever.
-            self.strikes.add_passing(place, fault.kind, self.generation).map(|()| remedy)
+            self.failure_counts.add_passing(place, fault.kind, self.generation).map(|()| remedy)
         } else {
             Ok(remedy)
         };
@@ -61,7 +61,7 @@ impl Machine {
     /// copy of the state, or is quiet and has a deadline of its own.
     pub fn excuse(&mut self, now: Duration, ranks: Range<usize>) {
         for rank in ranks {
-            if let Some(process) = self.roster.get(rank) {
+            if let Some(process) = self.rank_table.get(rank) {
                 process.health.hear(now);
                 process.health.note_progress(now);
             }

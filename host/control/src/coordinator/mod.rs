@@ -1,11 +1,11 @@
 //! Deals the planner's jobs to ranks, and commits each when all have done it.
 //!
 //! Every disturbance has one cure: halt the generation, agree on a state, and deal the same jobs
-//! again. [`verdicts`] decides what a fault means, and [`regroup`] applies the cure.
+//! again. [`fault_policy`] decides what a fault means, and [`regroup`] applies the cure.
 
+mod fault_policy;
 mod machines;
 mod regroup;
-mod verdicts;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -15,14 +15,14 @@ use trainer_base::{Fault, FaultKind};
 
 use self::regroup::Regrouping;
 use crate::backlog::{Backlog, Pending};
+use crate::failure_counts::FailureCounts;
 use crate::planner::{Job, Planner};
-use crate::roster::{Answer, Roster};
+use crate::rank_table::{Answer, RankTable};
 use crate::saving::Saving;
-use crate::strikes::Strikes;
 use crate::trends::Paces;
 use crate::{
-    Advisers, Command, Event, FIRST_WEIGHTS, Occasion, RankFacts, Report, SavePolicy, Schedule,
-    SetAside, Snapshot, StateId, Task,
+    CheckpointReason, Command, ControlPlugins, FIRST_WEIGHTS, Notice, RankFacts, Report,
+    SavePolicy, Schedule, SkippedSamples, Snapshot, StateId, Task,
 };
 
 /// What the driver must do, in this order.
@@ -39,12 +39,12 @@ pub enum Action {
         rank: usize,
         command: Command,
     },
-    Record(Event),
+    Record(Notice),
     Save {
         snapshot: Box<Snapshot>,
-        occasion: Occasion,
+        reason: CheckpointReason,
     },
-    /// No action follows. The run stands at [`Machine::verified`].
+    /// No action follows. The run stands at [`Coordinator::verified`].
     End(Ending),
 }
 
@@ -65,19 +65,19 @@ pub struct Start {
 }
 
 /// An order that a rank could not carry out.
-struct Complaint {
+struct FailedOrder {
     number: u64,
     rank: usize,
     fault: Fault,
 }
 
 /// Times are measured from its making.
-pub struct Machine {
+pub struct Coordinator {
     planner: Planner,
     backlog: Backlog,
-    roster: Roster,
+    rank_table: RankTable,
     saving: Saving,
-    strikes: Strikes,
+    failure_counts: FailureCounts,
     paces: Paces,
     rank_facts: RankFacts,
     now: Duration,
@@ -94,7 +94,7 @@ pub struct Machine {
     divergences: usize,
     /// These two wait for the jobs before them, so that what comes of a fault does not depend on
     /// which report came first.
-    complaint: Option<Complaint>,
+    failed_order: Option<FailedOrder>,
     planner_fault: Option<Fault>,
     is_recovering: bool,
     /// Too few machines are there for a generation to begin.
@@ -104,14 +104,14 @@ pub struct Machine {
     actions: VecDeque<Action>,
 }
 
-impl Machine {
+impl Coordinator {
     pub fn new(Start { schedule, saves, ranks, rank_facts, snapshot }: Start) -> Self {
-        let mut machine = Self {
+        let mut coordinator = Self {
             backlog: Backlog::new(schedule.batching, ranks),
-            planner: Planner::new(schedule, snapshot.mark.clone()),
-            roster: Roster::new(ranks),
+            planner: Planner::new(schedule, snapshot.train_state.clone()),
+            rank_table: RankTable::new(ranks),
             saving: Saving::new(saves),
-            strikes: Strikes::default(),
+            failure_counts: FailureCounts::default(),
             paces: Paces::default(),
             rank_facts,
             now: Duration::ZERO,
@@ -121,7 +121,7 @@ impl Machine {
             last_settled_copy: snapshot.id,
             verified: snapshot,
             divergences: 0,
-            complaint: None,
+            failed_order: None,
             planner_fault: None,
             is_recovering: false,
             is_held: false,
@@ -129,8 +129,8 @@ impl Machine {
             has_ended: false,
             actions: VecDeque::new(),
         };
-        (0..ranks).for_each(|rank| machine.start(rank));
-        machine
+        (0..ranks).for_each(|rank| coordinator.start(rank));
+        coordinator
     }
 
     pub fn verified(&self) -> &Snapshot {
@@ -141,8 +141,8 @@ impl Machine {
         self.planner.committed.cursor.step
     }
 
-    pub fn set_aside(&self) -> &SetAside {
-        &self.planner.set_aside
+    pub fn skipped_samples(&self) -> &SkippedSamples {
+        &self.planner.skipped_samples
     }
 
     /// Whether a copy may still be read or written. Ask once the actions are all carried out.
@@ -159,7 +159,7 @@ impl Machine {
 
     pub fn on_report(&mut self, now: Duration, rank: usize, report: Report) {
         self.now = now;
-        let Some(process) = self.roster.get(rank) else { return };
+        let Some(process) = self.rank_table.get(rank) else { return };
         process.health.hear(now);
         if !matches!(report, Report::Heartbeat { .. }) {
             process.health.note_progress(now);
@@ -169,13 +169,13 @@ impl Machine {
             Report::Heartbeat { phase, progress, waiting, memory } => {
                 process.health.beat(now, phase, progress, waiting);
                 if let Some(message) = process.growth.note(&memory) {
-                    self.record(Event::Warning { rank, message });
+                    self.record(Notice::Warning { rank, message });
                 }
             }
             Report::Joined if process.is_proven => {}
             Report::Joined => {
                 process.is_proven = true;
-                self.record(Event::Joined { rank });
+                self.record(Notice::Joined { rank });
             }
             Report::Gathered { generation, number, passes } => {
                 if let Some(share) = self.backlog.share(generation, number, rank) {
@@ -191,15 +191,15 @@ impl Machine {
             Report::Failed { generation, number, fault } if generation == self.generation => {
                 self.hear_complaint(rank, number, fault);
             }
-            Report::Halted { generation, joined, standing, awaited }
+            Report::Halted { generation, joined, state_digest, awaited }
                 if generation == self.generation =>
             {
                 // A rank that missed its last joining may hold a state that was rolled back.
-                let standing = standing.filter(|_| joined == process.generation);
-                process.answer = Some(Answer { standing, awaited });
+                let state_digest = state_digest.filter(|_| joined == process.generation);
+                process.answer = Some(Answer { state_digest, awaited });
             }
             Report::Failed { .. } | Report::Halted { .. } => {}
-            Report::Handed { into, standing } => self.take_copy(into, standing),
+            Report::Handed { into, state_digest } => self.take_copy(into, state_digest),
             Report::Broken(fault) => self.lose(rank, fault),
         }
     }
@@ -213,13 +213,13 @@ impl Machine {
     /// Checks the deadlines. Call it once the reports that have arrived are all in.
     pub fn on_time(&mut self, now: Duration) {
         self.now = now;
-        for rank in 0..self.roster.len() {
+        for rank in 0..self.rank_table.len() {
             let is_copying = self.regrouping.as_ref().map(|it| it.donor() == Some(rank));
             // While a complaint waits for its turn, its rank stands still through no fault of its own.
             let owed = self.backlog.owed_by(rank).next();
-            let is_held_up = self.complaint.is_some() || self.is_probing();
+            let is_held_up = self.failed_order.is_some() || self.is_probing();
             let has_orders = owed.is_some_and(|at| at == 0 || !is_held_up);
-            let Some(process) = self.roster.get(rank) else { continue };
+            let Some(process) = self.rank_table.get(rank) else { continue };
             let owes_work = process.is_ready
                 && match is_copying {
                     Some(is_copying) => is_copying || process.answer.is_none(),
@@ -229,7 +229,7 @@ impl Machine {
             match process.health.check(now, process.is_ready, owes_work, limits) {
                 Ok(()) => {}
                 Err(fault) if process.is_ready => self.lose(rank, fault),
-                Err(fault) => self.lose(rank, fault.noting(self.roster.roll_call())),
+                Err(fault) => self.lose(rank, fault.noting(self.rank_table.roll_call())),
             }
         }
     }
@@ -252,14 +252,14 @@ impl Machine {
     }
 
     /// The next thing to do, or `None` until another input comes.
-    pub fn poll(&mut self, advisers: &mut impl Advisers) -> Option<Action> {
-        while self.actions.is_empty() && !self.has_ended && self.advance(advisers) {}
+    pub fn poll(&mut self, control_plugins: &mut impl ControlPlugins) -> Option<Action> {
+        while self.actions.is_empty() && !self.has_ended && self.advance(control_plugins) {}
         self.actions.pop_front()
     }
 
     /// Makes one move, if there is one to make. So what has happened is recorded before another
     /// plugin, which may be slow, is asked.
-    fn advance(&mut self, advisers: &mut impl Advisers) -> bool {
+    fn advance(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
         // A run that is ending asks its plugins nothing more.
         let is_wanted = |job: &Job| {
             self.ending.is_none() || matches!(job.task, Task::Train { .. } | Task::Verify { .. })
@@ -267,36 +267,37 @@ impl Machine {
         if let Some(pending) =
             self.backlog.jobs.pop_front_if(|it| it.is_done() && !it.is_probed && is_wanted(&it.job))
         {
-            self.commit(pending, advisers);
+            self.commit(pending, control_plugins);
             return true;
         }
         if self.regrouping.is_some() {
-            return self.regroup(advisers);
+            return self.regroup(control_plugins);
         }
         let first = self.backlog.jobs.front().map(|pending| pending.number);
         if self.backlog.jobs.front().is_some_and(|it| it.is_probed && it.is_done()) {
             self.judge_probe();
-        } else if let Some(complaint) = self.complaint.take_if(|it| Some(it.number) == first) {
-            self.judge(complaint);
+        } else if let Some(failed_order) = self.failed_order.take_if(|it| Some(it.number) == first)
+        {
+            self.judge(failed_order);
         } else if let Some(fault) = self.planner_fault.take_if(|_| first.is_none()) {
             self.give_up(fault, None);
-        } else if self.complaint.is_none() && self.planner_fault.is_none() {
-            return self.issue(advisers);
+        } else if self.failed_order.is_none() && self.planner_fault.is_none() {
+            return self.issue(control_plugins);
         } else {
             return false;
         }
         true
     }
 
-    fn issue(&mut self, advisers: &mut impl Advisers) -> bool {
+    fn issue(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
         let jobs = &self.backlog.jobs;
         if jobs.len() >= ORDERS_AHEAD {
             return false;
         }
-        let has_stepped = self.planner.cursor.step > self.verified.standing.step;
-        if let Some(occasions) = self.saving.due(self.now, has_stepped) {
-            let at = self.backlog.push(self.planner.verification(), occasions);
-            self.deal(at);
+        let has_stepped = self.planner.cursor.step > self.verified.state_digest.step;
+        if let Some(reasons) = self.saving.due(self.now, has_stepped) {
+            let at = self.backlog.push(self.planner.verification(), reasons);
+            self.assign(at);
             return true;
         }
         if self.planner.is_finished() {
@@ -306,11 +307,11 @@ impl Machine {
             }
             return is_idle;
         }
-        match self.planner.next(jobs.is_empty(), advisers) {
+        match self.planner.next(jobs.is_empty(), control_plugins) {
             Ok(Some(job)) => {
                 job.task.step().inspect(|&step| self.saving.on_issue(step, self.now));
                 let at = self.backlog.push(job, Vec::new());
-                self.deal(at);
+                self.assign(at);
             }
             Ok(None) if self.planner.events.is_empty() && !self.planner.is_finished() => {
                 return false;
@@ -322,25 +323,27 @@ impl Machine {
         true
     }
 
-    fn deal(&mut self, at: usize) {
+    fn assign(&mut self, at: usize) {
         self.last_copy += 1;
-        for (rank, order) in self.backlog.deal(at, &self.planner.set_aside, self.last_copy) {
+        for (rank, order) in self.backlog.assign(at, &self.planner.skipped_samples, self.last_copy)
+        {
             self.send(rank, Command::Order(order));
         }
     }
 
-    fn commit(&mut self, pending: Pending, advisers: &mut impl Advisers) {
+    fn commit(&mut self, pending: Pending, control_plugins: &mut impl ControlPlugins) {
         let bits = |totals: &[f32]| totals.iter().map(|total| total.to_bits()).collect::<Vec<_>>();
-        let results = pending.outcomes().map(|(rank, it)| (rank, (it.standing, bits(&it.totals))));
+        let results =
+            pending.outcomes().map(|(rank, it)| (rank, (it.state_digest, bits(&it.totals))));
         if !self.all_agree(results.collect()) {
             return;
         }
         if let Task::Verify { hand_over: Some(id) } = pending.job.task {
             let cost = pending.outcomes().map(|(_, outcome)| outcome.busy).max();
             self.saving.on_verified(self.now, cost.unwrap_or_default());
-            let standing = pending.outcomes().find_map(|(_, outcome)| outcome.standing);
-            if standing.is_some_and(|standing| self.accept(id, standing)) {
-                pending.occasions.into_iter().for_each(|occasion| self.save(occasion));
+            let state_digest = pending.outcomes().find_map(|(_, outcome)| outcome.state_digest);
+            if state_digest.is_some_and(|state_digest| self.accept(id, state_digest)) {
+                pending.reasons.into_iter().for_each(|reason| self.save(reason));
             }
             return;
         }
@@ -349,11 +352,11 @@ impl Machine {
             let times =
                 shares.filter_map(|it| Some((it.rank, it.outcome.as_ref()?.busy, it.samples)));
             if let Some((rank, message)) = self.paces.note(times) {
-                self.record(Event::Warning { rank, message });
+                self.record(Notice::Warning { rank, message });
             }
         }
-        self.strikes.commit(pending.job.place);
-        let retired = self.planner.retire(pending.into_done(), advisers);
+        self.failure_counts.commit(pending.job.place);
+        let retired = self.planner.retire(pending.into_done(), control_plugins);
         self.record_planners_events();
         match retired {
             Ok(()) if self.regrouping.is_none() => self.note_recovery(),
@@ -365,13 +368,13 @@ impl Machine {
 
     fn note_recovery(&mut self) {
         if std::mem::take(&mut self.is_recovering) {
-            self.record(Event::Recovered);
+            self.record(Notice::Recovered);
         }
     }
 
     fn record_planners_events(&mut self) {
         while let Some(event) = self.planner.events.pop_front() {
-            if let Event::Evaluated { evaluation, .. } = &event {
+            if let Notice::Evaluated { evaluation, .. } = &event {
                 self.saving.on_evaluation(evaluation);
             }
             self.record(event);
@@ -379,14 +382,13 @@ impl Machine {
     }
 
     fn start(&mut self, rank: usize) {
-        self.roster.start(rank, self.now);
+        self.rank_table.start(rank, self.now);
         self.actions.push_back(Action::Start { rank });
     }
 
-    fn save(&mut self, occasion: Occasion) {
-        if self.saving.claim(&occasion, self.verified.standing.step) {
-            self.actions
-                .push_back(Action::Save { snapshot: self.verified.clone().into(), occasion });
+    fn save(&mut self, reason: CheckpointReason) {
+        if self.saving.claim(&reason, self.verified.state_digest.step) {
+            self.actions.push_back(Action::Save { snapshot: self.verified.clone().into(), reason });
         }
     }
 
@@ -394,7 +396,7 @@ impl Machine {
         self.actions.push_back(Action::Send { rank, command });
     }
 
-    fn record(&mut self, event: Event) {
+    fn record(&mut self, event: Notice) {
         self.actions.push_back(Action::Record(event));
     }
 }

@@ -6,16 +6,18 @@ use std::collections::BTreeMap;
 
 use trainer_base::Fault;
 
-use super::{Action, Ending, Machine};
+use super::{Action, Coordinator, Ending};
 use crate::planner::Planner;
-use crate::roster::{Answer, named};
+use crate::rank_table::{Answer, named};
 use crate::trends::Paces;
-use crate::{Advisers, Command, Event, Membership, Occasion, Snapshot, Standing, StateId};
+use crate::{
+    CheckpointReason, Command, ControlPlugins, Membership, Notice, Snapshot, StateDigest, StateId,
+};
 
 #[derive(Default)]
 pub(super) struct Regrouping {
     /// The rank that is copying its state, the copy, and what it must turn out to be.
-    copying: Option<(usize, StateId, Standing)>,
+    copying: Option<(usize, StateId, StateDigest)>,
     /// A reduction timed out. Who is to blame shows once all have said whom they waited for.
     pub dispute: Option<Fault>,
     pub keeps_evidence: bool,
@@ -33,14 +35,14 @@ impl Regrouping {
     }
 }
 
-impl Machine {
+impl Coordinator {
     /// Ends the generation, unless it has ended already.
     pub(super) fn halt(&mut self) -> &mut Regrouping {
         if self.regrouping.is_none() {
             // A failure that has not been judged will come again.
-            self.complaint = None;
+            self.failed_order = None;
             self.generation += 1;
-            for (rank, process) in self.roster.members_mut() {
+            for (rank, process) in self.rank_table.members_mut() {
                 process.answer = None;
                 let command = Command::Halt { generation: self.generation };
                 self.actions.push_back(Action::Send { rank, command });
@@ -52,14 +54,15 @@ impl Machine {
     /// Takes in a process that is ready. It has no state, so there is nothing to ask it.
     pub(super) fn enlist(&mut self, rank: usize) {
         self.halt();
-        if let Some(process) = self.roster.get(rank) {
+        if let Some(process) = self.rank_table.get(rank) {
             (process.is_ready, process.answer) = (true, Some(Answer::default()));
         }
     }
 
     /// Makes one move toward the next generation or the end, if there is one to make.
-    pub(super) fn regroup(&mut self, advisers: &mut impl Advisers) -> bool {
-        if self.halt().copying.is_some() || self.roster.members().any(|(_, it)| it.answer.is_none())
+    pub(super) fn regroup(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
+        if self.halt().copying.is_some()
+            || self.rank_table.members().any(|(_, it)| it.answer.is_none())
         {
             return false;
         }
@@ -68,14 +71,14 @@ impl Machine {
             self.settle_dispute(fault);
             return true;
         }
-        if !self.halt().is_rolled_back && !self.find_state(advisers) {
+        if !self.halt().is_rolled_back && !self.find_state(control_plugins) {
             return true;
         }
         if std::mem::take(&mut self.halt().keeps_evidence) {
-            self.save(Occasion::Fault);
+            self.save(CheckpointReason::Fault);
         }
         if let Some(ending) = self.ending.clone() {
-            self.save(Occasion::Latest);
+            self.save(CheckpointReason::Latest);
             if !matches!(ending, Ending::Failed(_)) {
                 self.note_recovery();
             }
@@ -84,8 +87,8 @@ impl Machine {
             return true;
         }
         let is_first = self.backlog.generation == 0;
-        let is_empty = self.roster.members().next().is_none();
-        if self.is_held || is_empty || is_first && self.roster.is_gathering() {
+        let is_empty = self.rank_table.members().next().is_none();
+        if self.is_held || is_empty || is_first && self.rank_table.is_gathering() {
             return false;
         }
         self.begin_generation();
@@ -93,17 +96,19 @@ impl Machine {
     }
 
     /// Makes one move toward a verified copy of the committed step, or says that there is one.
-    fn find_state(&mut self, advisers: &mut impl Advisers) -> bool {
+    fn find_state(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
         let step = self.planner.committed.cursor.step;
-        let is_ahead = self.roster.standings().any(|(_, standing)| standing.step > step);
+        let is_ahead =
+            self.rank_table.state_digests().any(|(_, state_digest)| state_digest.step > step);
         if let Some(pending) = self.backlog.jobs.pop_front_if(|it| is_ahead && it.can_be_salvaged())
         {
-            self.commit(pending, advisers);
+            self.commit(pending, control_plugins);
             return false;
         }
-        let holders: Vec<_> = self.roster.standings().filter(|(_, it)| it.step == step).collect();
-        if self.verified.standing.step == step {
-            let verified = self.verified.standing;
+        let holders: Vec<_> =
+            self.rank_table.state_digests().filter(|(_, it)| it.step == step).collect();
+        if self.verified.state_digest.step == step {
+            let verified = self.verified.state_digest;
             let odd = holders.iter().filter(|(_, it)| *it != verified).map(|&(rank, _)| rank);
             let odd: Vec<_> = odd.collect();
             if !odd.is_empty() {
@@ -113,9 +118,9 @@ impl Machine {
         }
         match holders.first() {
             None => self.roll_back(),
-            Some(&(rank, standing)) if self.all_agree(holders.clone()) => {
+            Some(&(rank, state_digest)) if self.all_agree(holders.clone()) => {
                 self.last_copy += 1;
-                self.halt().copying = Some((rank, self.last_copy, standing));
+                self.halt().copying = Some((rank, self.last_copy, state_digest));
                 self.send(rank, Command::HandOver { into: self.last_copy });
             }
             Some(_) => {}
@@ -123,31 +128,31 @@ impl Machine {
         false
     }
 
-    pub(super) fn take_copy(&mut self, copy: StateId, standing: Standing) {
+    pub(super) fn take_copy(&mut self, copy: StateId, state_digest: StateDigest) {
         let Some(regrouping) = &mut self.regrouping else { return };
         let Some((rank, _, expected)) = regrouping.copying.take_if(|it| it.1 == copy) else {
             return;
         };
-        if standing == expected {
-            self.accept(copy, standing);
+        if state_digest == expected {
+            self.accept(copy, state_digest);
         } else {
             self.diverge(&[rank], true);
         }
     }
 
     /// Makes a copy of the committed step the verified state, if it is fit to be.
-    pub(super) fn accept(&mut self, id: StateId, standing: Standing) -> bool {
-        if !standing.finite {
+    pub(super) fn accept(&mut self, id: StateId, state_digest: StateDigest) -> bool {
+        if !state_digest.finite {
             self.overflow();
             return false;
         }
-        if standing.step > self.verified.standing.step {
+        if state_digest.step > self.verified.state_digest.step {
             self.divergences = 0;
         }
-        self.verified = Snapshot { id, standing, mark: self.planner.committed.clone() };
+        self.verified = Snapshot { id, state_digest, train_state: self.planner.committed.clone() };
         // A rollback to here would drop the verification that was to make this checkpoint.
-        if self.saving.is_kept(standing.step) {
-            self.save(Occasion::Latest);
+        if self.saving.is_kept(state_digest.step) {
+            self.save(CheckpointReason::Latest);
         }
         true
     }
@@ -157,39 +162,41 @@ impl Machine {
         (regrouping.is_rolled_back, regrouping.keeps_evidence) = (true, false);
         regrouping.copying = None;
         self.backlog.jobs.clear();
-        self.planner = Planner::new(self.planner.schedule.clone(), self.verified.mark.clone());
+        self.planner =
+            Planner::new(self.planner.schedule.clone(), self.verified.train_state.clone());
         self.planner_fault = None;
         self.saving.on_rollback(self.now);
         // The last steps have to be taken again.
         self.ending.take_if(|ending| *ending == Ending::Finished);
-        self.record(Event::RolledBack { step: self.verified.standing.step });
+        self.record(Notice::RolledBack { step: self.verified.state_digest.step });
     }
 
     fn begin_generation(&mut self) {
         let is_rolled_back = self.regrouping.take().is_some_and(|it| it.is_rolled_back);
-        let members: Vec<_> = self.roster.members().map(|(rank, _)| rank).collect();
-        let Snapshot { id, standing, .. } = self.verified;
-        for (rank, process) in self.roster.members_mut() {
-            let held = process.answer.take().and_then(|answer| answer.standing);
+        let members: Vec<_> = self.rank_table.members().map(|(rank, _)| rank).collect();
+        let Snapshot { id, state_digest, .. } = self.verified;
+        for (rank, process) in self.rank_table.members_mut() {
+            let held = process.answer.take().and_then(|answer| answer.state_digest);
             process.generation = Some(self.generation);
             let command = Command::Join(Membership {
                 generation: self.generation,
                 members: members.clone(),
-                restore: (is_rolled_back || held != Some(standing)).then_some((id, standing)),
+                restore: (is_rolled_back || held != Some(state_digest))
+                    .then_some((id, state_digest)),
                 revision: self.planner.cursor.revision.clone(),
             });
             self.actions.push_back(Action::Send { rank, command });
         }
         self.paces = Paces::default();
         self.backlog.begin(self.generation, members);
-        (0..self.backlog.jobs.len()).for_each(|at| self.deal(at));
+        (0..self.backlog.jobs.len()).for_each(|at| self.assign(at));
     }
 
     /// A rank whose sums reach nobody is awaited by all the others. It awaits some of them too, so
     /// of two ranks both must go.
     fn settle_dispute(&mut self, fault: Fault) {
         let mut accusers = BTreeMap::<usize, Vec<usize>>::new();
-        for (rank, process) in self.roster.members() {
+        for (rank, process) in self.rank_table.members() {
             for &awaited in process.answer.iter().flat_map(|answer| &answer.awaited) {
                 accusers.entry(awaited).or_default().push(rank);
             }
@@ -199,7 +206,7 @@ impl Machine {
         };
         for (&rank, by) in accusers.iter().filter(|(_, by)| by.len() == most) {
             // The process that they waited for may have been replaced since.
-            if self.roster.get(rank).is_some_and(|process| process.generation.is_some()) {
+            if self.rank_table.get(rank).is_some_and(|process| process.generation.is_some()) {
                 let message = format!("its sums did not reach {}: {}", named(by), fault.message);
                 self.lose(rank, Fault::new(fault.kind, message));
             }

@@ -11,10 +11,13 @@ use trainer_base::limits::SAMPLER_REQUESTS;
 use trainer_core::{Decision, Epoch, Evaluation, Progress, Request, Revision, Scoring};
 
 pub(crate) use self::retire::Done;
-use crate::mark::with_rates;
+use crate::failure_counts::Place;
 use crate::sampling::{EpochOrder, check_range};
-use crate::strikes::Place;
-use crate::{Adviser, Advisers, Cursor, Event, History, Mark, Schedule, SetAside, Subtotals, Task};
+use crate::train_state::with_rates;
+use crate::{
+    ControlPlugin, ControlPlugins, Cursor, EvalTotals, History, Notice, Schedule, SkippedSamples,
+    Task, TrainState,
+};
 
 /// A task with its whole batch.
 pub(crate) struct Job {
@@ -68,26 +71,26 @@ pub(crate) struct Planner {
     jobs_since_step: u64,
     evaluated_at: Option<u64>,
     /// As of the last step that was retired.
-    pub committed: Mark,
+    pub committed: TrainState,
     /// As of the last job of any kind that was retired.
-    pub set_aside: Arc<SetAside>,
+    pub skipped_samples: Arc<SkippedSamples>,
     observed_bytes: usize,
-    evaluated: Subtotals,
-    pub events: VecDeque<Event>,
+    evaluated: EvalTotals,
+    pub events: VecDeque<Notice>,
 }
 
 impl Planner {
-    pub fn new(schedule: Schedule, mark: Mark) -> Self {
+    pub fn new(schedule: Schedule, train_state: TrainState) -> Self {
         let mut planner = Self {
             agenda: Vec::new(),
-            cursor: mark.cursor.clone(),
+            cursor: train_state.cursor.clone(),
             news: History::default(),
             jobs_since_step: 0,
             evaluated_at: None,
-            set_aside: mark.set_aside.clone(),
-            observed_bytes: mark.observed.iter().map(|seen| retire::bytes(seen)).sum(),
-            committed: mark,
-            evaluated: Subtotals::default(),
+            skipped_samples: train_state.skipped_samples.clone(),
+            observed_bytes: train_state.observed.iter().map(|seen| retire::bytes(seen)).sum(),
+            committed: train_state,
+            evaluated: EvalTotals::default(),
             events: VecDeque::new(),
             schedule,
         };
@@ -108,26 +111,30 @@ impl Planner {
 
     /// The next job, if it can be decided yet and no event waits to be taken. `idle` says that all
     /// earlier jobs are retired. After a fault it must not be called again.
-    pub fn next(&mut self, idle: bool, advisers: &mut impl Advisers) -> Result<Option<Job>, Fault> {
+    pub fn next(
+        &mut self,
+        idle: bool,
+        control_plugins: &mut impl ControlPlugins,
+    ) -> Result<Option<Job>, Fault> {
         while self.events.is_empty()
             && let Some(stage) = self.agenda.pop()
         {
             let turn = match stage {
                 Stage::Rewind => {
-                    advisers.rewind(&self.cursor.plugins, self.cursor.revision.as_ref());
+                    control_plugins.rewind(&self.cursor.plugins, self.cursor.revision.as_ref());
                     Turn::Moved
                 }
                 Stage::Prepare { .. } if !idle => self.wait(stage),
-                Stage::Prepare { requests } => self.prepare(requests, advisers)?,
+                Stage::Prepare { requests } => self.prepare(requests, control_plugins)?,
                 Stage::Score { task, indices, position } => {
                     self.score(task, indices, position, idle)
                 }
                 Stage::Train(order) => {
                     let step = Some(self.cursor.step + 1);
-                    self.train(order, idle, advisers).map_err(|fault| fault.at_step(step))?
+                    self.train(order, idle, control_plugins).map_err(|fault| fault.at_step(step))?
                 }
                 Stage::Evaluate { position, tell_scheduler } => {
-                    self.evaluate(position, tell_scheduler, idle, advisers)?
+                    self.evaluate(position, tell_scheduler, idle, control_plugins)?
                 }
             };
             match turn {
@@ -182,23 +189,28 @@ impl Planner {
         }
     }
 
-    fn prepare(&mut self, requests: usize, advisers: &mut impl Advisers) -> Result<Turn, Fault> {
+    fn prepare(
+        &mut self,
+        requests: usize,
+        control_plugins: &mut impl ControlPlugins,
+    ) -> Result<Turn, Fault> {
         if self.is_over() {
             return Ok(self.finish());
         }
         if requests > SAMPLER_REQUESTS {
             let how = format!("it made {SAMPLER_REQUESTS} requests without beginning an epoch");
-            return Err(advisers.blame(Adviser::Sampler, how));
+            return Err(control_plugins.blame(ControlPlugin::Sampler, how));
         }
         let (epoch, again) = (self.epoch(), Stage::Prepare { requests: requests + 1 });
         if requests == 0
-            && let Some(revision) = advisers.rescan(epoch.number)?
+            && let Some(revision) = control_plugins.rescan(epoch.number)?
         {
             return Ok(self.revise(revision, again));
         }
-        let (task, indices) = match advisers.prepare(epoch)? {
+        let (task, indices) = match control_plugins.prepare(epoch)? {
             Request::Begin(plan) if plan.length == 0 => {
-                return Err(advisers.blame(Adviser::Sampler, "it planned an empty epoch".into()));
+                return Err(control_plugins
+                    .blame(ControlPlugin::Sampler, "it planned an empty epoch".into()));
             }
             Request::Begin(plan) => {
                 let steps = plan.length.div_ceil(self.schedule.batching.batch as u64);
@@ -206,11 +218,13 @@ impl Planner {
                 self.agenda.push(Stage::Train(EpochOrder::new(epoch, plan.into(), 0)));
                 return Ok(Turn::Moved);
             }
-            Request::Revise(change) => return Ok(self.revise(advisers.revise(change)?, again)),
+            Request::Revise(change) => {
+                return Ok(self.revise(control_plugins.revise(change)?, again));
+            }
             Request::Score(Scoring { indices, tensors }) => (Task::Score { tensors }, indices),
             Request::Read(Scoring { indices, tensors }) => (Task::Read { tensors }, indices),
         };
-        check_range(&indices, epoch.dataset_length, advisers)?;
+        check_range(&indices, epoch.dataset_length, control_plugins)?;
         self.agenda.extend([again, Stage::Score { task, indices, position: 0 }]);
         Ok(Turn::Moved)
     }
@@ -218,7 +232,7 @@ impl Planner {
     fn revise(&mut self, revision: Arc<Revision>, next: Stage) -> Turn {
         self.cursor.train_length = revision.length;
         self.cursor.revision = Some(revision.clone());
-        Arc::make_mut(&mut self.set_aside).revise();
+        Arc::make_mut(&mut self.skipped_samples).revise();
         self.agenda.push(next);
         self.issue(Task::Revise(revision), 0, Vec::new())
     }
@@ -231,7 +245,7 @@ impl Planner {
             turn
         } else if idle {
             let is_scored = matches!(task, Task::Score { .. });
-            self.events.extend(is_scored.then_some(Event::Scored { samples: end }));
+            self.events.extend(is_scored.then_some(Notice::Scored { samples: end }));
             Turn::Moved
         } else {
             self.wait(Stage::Score { task, indices, position })
@@ -242,11 +256,11 @@ impl Planner {
         &mut self,
         mut order: EpochOrder,
         idle: bool,
-        advisers: &mut impl Advisers,
+        control_plugins: &mut impl ControlPlugins,
     ) -> Result<Turn, Fault> {
         if order.left() == 0 {
             return if idle {
-                self.end_epoch(advisers)
+                self.end_epoch(control_plugins)
             } else {
                 Ok(self.wait(Stage::Train(order)))
             };
@@ -255,17 +269,19 @@ impl Planner {
             return Ok(self.finish());
         }
         let progress = self.progress(&order);
-        let Decision::Rates(rates) = advisers.decide(progress)? else { return Ok(self.finish()) };
+        let Decision::Rates(rates) = control_plugins.decide(progress)? else {
+            return Ok(self.finish());
+        };
         let groups = self.schedule.groups.len();
         if rates.len() != groups || !rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0) {
             let how = format!("it gave the rates {rates:?}; {groups} of 0 or more are needed");
-            return Err(advisers.blame(Adviser::Scheduler, how));
+            return Err(control_plugins.blame(ControlPlugin::Scheduler, how));
         }
 
         let position = order.position;
-        let indices = order.take(self.schedule.batching.batch, advisers)?;
+        let indices = order.take(self.schedule.batching.batch, control_plugins)?;
         let cursor = &mut self.cursor;
-        cursor.plugins = advisers.states()?;
+        cursor.plugins = control_plugins.states()?;
         (cursor.step, cursor.rates) = (cursor.step + 1, with_rates(cursor.rates, &rates));
         (cursor.plan, cursor.position) = (Some(order.plan.clone()), order.position);
         self.jobs_since_step = 0;
@@ -298,8 +314,11 @@ impl Planner {
     }
 
     /// Observations wait until now so that no page depends on how far ahead orders were sent.
-    fn end_epoch(&mut self, advisers: &mut impl Advisers) -> Result<Turn, Fault> {
-        self.committed.observed.iter().try_for_each(|seen| advisers.observe_samples(seen))?;
+    fn end_epoch(&mut self, control_plugins: &mut impl ControlPlugins) -> Result<Turn, Fault> {
+        self.committed
+            .observed
+            .iter()
+            .try_for_each(|seen| control_plugins.observe_samples(seen))?;
         self.cursor.epoch += 1;
         self.agenda.push(Stage::Prepare { requests: 0 });
         if self.cursor.epoch.is_multiple_of(self.schedule.eval_every_epochs)
@@ -315,7 +334,7 @@ impl Planner {
         position: u64,
         tell_scheduler: bool,
         idle: bool,
-        advisers: &mut impl Advisers,
+        control_plugins: &mut impl ControlPlugins,
     ) -> Result<Turn, Fault> {
         let length = self.schedule.eval_length;
         let end = length.min(position.saturating_add(self.schedule.batching.batch as u64));
@@ -326,16 +345,16 @@ impl Planner {
         if !idle {
             return Ok(self.wait(Stage::Evaluate { position, tell_scheduler }));
         }
-        let mut figures = self.evaluated.figures(&self.schedule.tally);
-        let Subtotals { samples, confusion, .. } = mem::take(&mut self.evaluated);
-        figures.extend(advisers.figures()?);
+        let mut figures = self.evaluated.figures(&self.schedule.loss_formula);
+        let EvalTotals { samples, confusion, .. } = mem::take(&mut self.evaluated);
+        figures.extend(control_plugins.figures()?);
         let evaluation = Evaluation { step: self.cursor.step, epoch: self.cursor.epoch, figures };
         if tell_scheduler {
-            advisers.observe_evaluation(&evaluation)?;
+            control_plugins.observe_evaluation(&evaluation)?;
             self.news.evaluations.push(evaluation.clone().into());
         }
         let skipped = length - samples;
-        self.events.push_back(Event::Evaluated { evaluation, samples, skipped, confusion });
+        self.events.push_back(Notice::Evaluated { evaluation, samples, skipped, confusion });
         Ok(Turn::Moved)
     }
 }

@@ -6,7 +6,7 @@ use trainer_base::Fault;
 use trainer_core::Observation;
 
 use super::{Job, Planner};
-use crate::{Adviser, Advisers, BadSample, Event, Outcome, Pass, Step, Task};
+use crate::{BadSample, ControlPlugin, ControlPlugins, Notice, Outcome, Pass, Step, Task};
 
 pub(crate) struct Done {
     pub job: Job,
@@ -19,26 +19,31 @@ pub(crate) struct Done {
 }
 
 impl Planner {
-    pub fn retire(&mut self, mut done: Done, advisers: &mut impl Advisers) -> Result<(), Fault> {
+    pub fn retire(
+        &mut self,
+        mut done: Done,
+        control_plugins: &mut impl ControlPlugins,
+    ) -> Result<(), Fault> {
         for sample in done.bad_samples.drain(..) {
-            if Arc::make_mut(&mut self.set_aside).add(&sample) {
-                self.events.push_back(Event::SetAside(sample));
+            if Arc::make_mut(&mut self.skipped_samples).add(&sample) {
+                self.events.push_back(Notice::SampleSkipped(sample));
             }
         }
         match &done.job.task {
-            Task::Train { .. } => return self.commit_step(done, advisers),
+            Task::Train { .. } => return self.commit_step(done, control_plugins),
             Task::Evaluate => {
                 self.evaluated.samples += done.samples as u64;
                 for pass in done.passes {
                     self.evaluated.add(&pass);
-                    advisers.fold(pass.records)?;
+                    control_plugins.fold(pass.records)?;
                 }
             }
             Task::Score { .. } | Task::Read { .. } => {
-                observations(done.passes).try_for_each(|seen| advisers.observe_samples(&seen))?;
+                observations(done.passes)
+                    .try_for_each(|seen| control_plugins.observe_samples(&seen))?;
             }
             Task::Revise(revision) => {
-                self.events.push_back(Event::Revised { length: revision.length });
+                self.events.push_back(Notice::Revised { length: revision.length });
             }
             Task::Predict { .. } | Task::Skip { .. } | Task::Verify { .. } | Task::Probe { .. } => {
             }
@@ -47,42 +52,47 @@ impl Planner {
     }
 
     /// The step commits even if a fault is returned.
-    fn commit_step(&mut self, done: Done, advisers: &impl Advisers) -> Result<(), Fault> {
+    fn commit_step(
+        &mut self,
+        done: Done,
+        control_plugins: &impl ControlPlugins,
+    ) -> Result<(), Fault> {
         let Done { job, outcome, passes, samples, computed, .. } = done;
         let (Task::Train { step, rates, .. }, Some((cursor, news, planned_steps))) =
             (job.task, job.after)
         else {
             unreachable!("a step is issued with its cursor")
         };
-        let (mark, tally) = (&mut self.committed, &self.schedule.tally);
-        if cursor.epoch != mark.cursor.epoch {
-            (mark.observed, self.observed_bytes) = Default::default();
+        let (train_state, loss_formula) = (&mut self.committed, &self.schedule.loss_formula);
+        if cursor.epoch != train_state.cursor.epoch {
+            (train_state.observed, self.observed_bytes) = Default::default();
         }
-        (mark.cursor, mark.set_aside) = (cursor, self.set_aside.clone());
-        mark.history.extend(news);
-        mark.skipped_steps.extend(outcome.is_none().then_some(step));
-        mark.observed
+        (train_state.cursor, train_state.skipped_samples) = (cursor, self.skipped_samples.clone());
+        train_state.history.extend(news);
+        train_state.skipped_steps.extend(outcome.is_none().then_some(step));
+        train_state
+            .observed
             .extend(observations(passes).inspect(|seen| self.observed_bytes += bytes(seen)));
 
         let totals = outcome.iter().flat_map(|outcome| &outcome.totals);
         let totals: Vec<f64> = totals.copied().map(f64::from).collect();
-        self.events.push_back(Event::Step(Step {
+        self.events.push_back(Notice::Step(Step {
             step,
             epoch: job.epoch + 1,
             planned_steps,
             samples,
             skipped: outcome.is_none(),
-            loss: outcome.as_ref().map_or(f64::NAN, |_| tally.loss(&totals)),
+            loss: outcome.as_ref().map_or(f64::NAN, |_| loss_formula.loss(&totals)),
             rates,
             gradient_norm: outcome.map_or(f64::NAN, |outcome| outcome.gradient_norm),
-            figures: tally.figures(&totals),
+            figures: loss_formula.figures(&totals),
             computed,
         }));
 
         let most = self.schedule.limits.observed;
         if self.observed_bytes > most.bytes() {
             let how = format!("it observes more than {most} in an epoch (limits.observed)");
-            return Err(advisers.blame(Adviser::Sampler, how));
+            return Err(control_plugins.blame(ControlPlugin::Sampler, how));
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use super::script::Script;
 use crate::*;
 
 pub struct Pair {
-    pub machine: Machine,
+    pub coordinator: Coordinator,
     script: Script,
     generation: u64,
 }
@@ -21,26 +21,31 @@ impl Pair {
         let scenario = Scenario::plain(2);
         let (snapshot, rank_facts) = (scenario.outset(), [("data".into(), "a".into())].into());
         let schedule = Schedule { limits: Limits::default(), ..scenario.schedule };
-        let machine =
-            Machine::new(Start { schedule, saves: scenario.saves, ranks: 2, rank_facts, snapshot });
-        let mut pair = Self { machine, script: scenario.script, generation: 1 };
+        let coordinator = Coordinator::new(Start {
+            schedule,
+            saves: scenario.saves,
+            ranks: 2,
+            rank_facts,
+            snapshot,
+        });
+        let mut pair = Self { coordinator, script: scenario.script, generation: 1 };
         pair.both(&Report::Ready([("data".into(), "a".into())].into()));
         pair.both(&Report::Joined);
         pair
     }
 
-    pub fn tell(&mut self, rank: usize, report: Report) -> Vec<Event> {
-        self.machine.on_report(Duration::ZERO, rank, report);
+    pub fn tell(&mut self, rank: usize, report: Report) -> Vec<Notice> {
+        self.coordinator.on_report(Duration::ZERO, rank, report);
         self.events()
     }
 
-    fn both(&mut self, report: &Report) -> Vec<Event> {
+    fn both(&mut self, report: &Report) -> Vec<Notice> {
         (0..2).flat_map(|rank| self.tell(rank, report.clone())).collect()
     }
 
-    fn events(&mut self) -> Vec<Event> {
+    fn events(&mut self) -> Vec<Notice> {
         let mut events = Vec::new();
-        while let Some(action) = self.machine.poll(&mut self.script) {
+        while let Some(action) = self.coordinator.poll(&mut self.script) {
             match action {
                 Action::Record(event) => events.push(event),
                 Action::Send { command: Command::Halt { generation }, .. } => {
@@ -61,9 +66,9 @@ impl Pair {
     }
 
     fn halted(&self, step: u64, awaited: &[usize]) -> Report {
-        let standing = Some(Standing { step, digest: 1, finite: true });
+        let state_digest = Some(StateDigest { step, digest: 1, finite: true });
         let (generation, awaited) = (self.generation, awaited.to_vec());
-        Report::Halted { generation, joined: Some(generation - 1), standing, awaited }
+        Report::Halted { generation, joined: Some(generation - 1), state_digest, awaited }
     }
 }
 
@@ -72,9 +77,9 @@ pub fn done(generation: u64, loss: f32) -> Report {
     Report::Done { generation, number: 0, outcome }
 }
 
-fn faults(events: Vec<Event>) -> Vec<(Fault, bool)> {
+fn faults(events: Vec<Notice>) -> Vec<(Fault, bool)> {
     let faults = events.into_iter().filter_map(|event| match event {
-        Event::Fault { fault, ends_run, .. } => Some((fault, ends_run)),
+        Notice::Fault { fault, ends_run, .. } => Some((fault, ends_run)),
         _ => None,
     });
     faults.collect()
@@ -90,9 +95,9 @@ fn first_fault(beat: impl Fn(u64) -> Option<(Phase, u64)>) -> Option<(u64, Fault
             [(0, Phase::Reducing, 0, second)].into_iter().chain(peer)
         {
             let beat = Report::Heartbeat { phase, progress, waiting, memory: Usage::default() };
-            pair.machine.on_report(now, rank, beat);
+            pair.coordinator.on_report(now, rank, beat);
         }
-        pair.machine.on_time(now);
+        pair.coordinator.on_time(now);
         Some((second, faults(pair.events()).into_iter().next()?.0))
     })
 }
@@ -122,18 +127,18 @@ fn a_report_from_another_generation_commits_nothing_and_a_differing_one_is_a_fau
         pair.tell(0, done(1, 6.0));
         pair.tell(1, report)
     };
-    assert!(matches!(after(done(1, 6.0))[..], [Event::Step(Step { step: 1, loss: 2.0, .. })]));
+    assert!(matches!(after(done(1, 6.0))[..], [Notice::Step(Step { step: 1, loss: 2.0, .. })]));
     assert_eq!(after(done(0, 6.0)), []);
     assert!(matches!(
         &after(done(1, 7.0))[..],
-        [Event::Fault { fault, .. }, Event::RolledBack { step: 0 }] if fault.kind == FaultKind::Divergence
+        [Notice::Fault { fault, .. }, Notice::RolledBack { step: 0 }] if fault.kind == FaultKind::Divergence
     ));
 }
 
 #[test]
 fn a_rank_that_differs_is_refused_with_the_field() {
     let mut pair = Pair::new();
-    pair.machine.on_exit(Duration::ZERO, 1, "died");
+    pair.coordinator.on_exit(Duration::ZERO, 1, "died");
     pair.events();
     let (fault, _) =
         faults(pair.tell(1, Report::Ready([("data".into(), "b".into())].into()))).remove(0);
@@ -160,5 +165,5 @@ fn a_step_that_a_rank_has_applied_is_not_recorded_as_skipped() {
     pair.tell(1, done(2, 6.0));
     pair.tell(0, pair.halted(0, &[]));
     let events = pair.tell(1, pair.halted(1, &[]));
-    assert!(matches!(events[..], [Event::Step(Step { step: 1, skipped: false, .. })]));
+    assert!(matches!(events[..], [Notice::Step(Step { step: 1, skipped: false, .. })]));
 }

@@ -2,7 +2,7 @@
 
 use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 
-use super::chaos::{Chaos, Mishap};
+use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::world::{Run, run};
 use crate::*;
@@ -12,9 +12,9 @@ fn calmly(scenario: &Scenario) -> Run {
 }
 
 fn last_saved(run: &Run) -> u64 {
-    let (snapshot, occasion) = run.saves.last().unwrap();
-    assert_eq!(*occasion, Occasion::Latest);
-    snapshot.standing.step
+    let (snapshot, reason) = run.saves.last().unwrap();
+    assert_eq!(*reason, CheckpointReason::Latest);
+    snapshot.state_digest.step
 }
 
 #[test]
@@ -23,7 +23,7 @@ fn work_that_kills_its_rank_gets_three_tries_and_then_the_run_ends_with_a_checkp
         let run = calmly(&Scenario { deadly_step: Some(8), ..Scenario::plain(ranks) });
         assert!(run.failure().contains("The same work has failed in this way 3 times"));
         assert!(run.faults().map(|fault| fault.step).eq([Some(8); TRIES]), "{ranks} ranks");
-        assert_eq!(last_saved(&run), if ranks > 1 { 7 } else { run.last.standing.step });
+        assert_eq!(last_saved(&run), if ranks > 1 { 7 } else { run.last.state_digest.step });
     }
 }
 
@@ -34,13 +34,14 @@ fn a_rank_that_cannot_be_replaced_is_done_without_unless_it_is_the_last() {
         Scenario { length, irreplaceable: Some(0), ..Scenario::plain(ranks) }
     };
     let crashed = |ranks| {
-        let runs = (0..).map(|seed| run(&scenario(ranks), Chaos::of(seed, &[Mishap::Crash], 1)));
+        let runs =
+            (0..).map(|seed| run(&scenario(ranks), Chaos::of(seed, &[InjectedFault::Crash], 1)));
         runs.take(100).find(|run| run.faults().count() == 1 + TRIES).unwrap()
     };
     let run = crashed(3);
     assert!(run.faults().last().unwrap().to_string().contains("goes on with fewer ranks (2)"));
     assert_eq!(run.steps().last().unwrap().computed.len(), 2);
-    assert_eq!(run.last.standing, calmly(&scenario(1)).last.standing);
+    assert_eq!(run.last.state_digest, calmly(&scenario(1)).last.state_digest);
     assert!(crashed(1).failure().contains("no rank is left"));
 }
 
@@ -57,7 +58,7 @@ fn bad_samples_leave_holes_within_their_budget() {
     assert_eq!((&run.ending, run.faults().count()), (&Some(Ending::Finished), 4));
     assert_eq!(run.steps().map(|step| step.samples).sum::<usize>(), 3 * 65);
     assert!(
-        run.events.iter().any(|it| matches!(it, Event::Evaluated { samples: 36, skipped: 1, .. }))
+        run.events.iter().any(|it| matches!(it, Notice::Evaluated { samples: 36, skipped: 1, .. }))
     );
 
     let run = with(&[3, 4, 50, 60], 0.05);
@@ -76,9 +77,9 @@ fn steps_that_are_twice_not_finite_are_skipped_within_their_budget() {
     };
     let run = with(vec![2, 15], 2);
     assert_eq!((&run.ending, run.faults().count()), (&Some(Ending::Finished), 4));
-    assert_eq!(run.last.mark.skipped_steps, [2, 15]);
-    let evidence = run.saves.iter().filter(|(_, occasion)| *occasion == Occasion::Fault);
-    assert!(evidence.map(|(it, _)| it.standing.step).eq([1, 14]));
+    assert_eq!(run.last.train_state.skipped_steps, [2, 15]);
+    let evidence = run.saves.iter().filter(|(_, reason)| *reason == CheckpointReason::Fault);
+    assert!(evidence.map(|(it, _)| it.state_digest.step).eq([1, 14]));
 
     let run = with(vec![2, 6, 9], 2);
     assert!(run.failure().contains("limits.bad_steps"));
@@ -86,5 +87,5 @@ fn steps_that_are_twice_not_finite_are_skipped_within_their_budget() {
 
     let run = with((3..15).collect(), 100);
     assert!(run.failure().contains("has diverged"));
-    assert_eq!(run.last.mark.skipped_steps.len(), BAD_STEPS_TOGETHER - 1);
+    assert_eq!(run.last.train_state.skipped_steps.len(), BAD_STEPS_TOGETHER - 1);
 }

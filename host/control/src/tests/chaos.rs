@@ -3,7 +3,7 @@
 use trainer_core::{Key, Random};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mishap {
+pub enum InjectedFault {
     Crash,
     /// What it had sent, and had not arrived, is lost too.
     CrashUnheard,
@@ -37,27 +37,27 @@ pub enum Mishap {
 }
 
 /// With its chance at each opportunity, which for most is every move of every rank.
-pub const MISHAPS: [(Mishap, f32); 20] = [
-    (Mishap::Crash, 0.004),
-    (Mishap::CrashUnheard, 0.004),
-    (Mishap::FailedStart, 0.3),
-    (Mishap::Pause, 0.01),
-    (Mishap::Freeze, 0.002),
-    (Mishap::FreezeForGood, 0.002),
-    (Mishap::Stuck, 0.002),
-    (Mishap::Crawl, 0.001),
-    (Mishap::Mute, 0.002),
-    (Mishap::Delay, 0.05),
-    (Mishap::LostCommand, 0.01),
-    (Mishap::LostReport, 0.01),
-    (Mishap::Flip, 0.002),
-    (Mishap::ReadError, 0.01),
-    (Mishap::NonFinite, 0.03),
-    (Mishap::NonFiniteOnOneRank, 0.03),
-    (Mishap::Stop, 0.002),
-    (Mishap::MachineCrash, 0.004),
-    (Mishap::MachineSilence, 0.004),
-    (Mishap::NewMachine, 0.004),
+pub const MISHAPS: [(InjectedFault, f32); 20] = [
+    (InjectedFault::Crash, 0.004),
+    (InjectedFault::CrashUnheard, 0.004),
+    (InjectedFault::FailedStart, 0.3),
+    (InjectedFault::Pause, 0.01),
+    (InjectedFault::Freeze, 0.002),
+    (InjectedFault::FreezeForGood, 0.002),
+    (InjectedFault::Stuck, 0.002),
+    (InjectedFault::Crawl, 0.001),
+    (InjectedFault::Mute, 0.002),
+    (InjectedFault::Delay, 0.05),
+    (InjectedFault::LostCommand, 0.01),
+    (InjectedFault::LostReport, 0.01),
+    (InjectedFault::Flip, 0.002),
+    (InjectedFault::ReadError, 0.01),
+    (InjectedFault::NonFinite, 0.03),
+    (InjectedFault::NonFiniteOnOneRank, 0.03),
+    (InjectedFault::Stop, 0.002),
+    (InjectedFault::MachineCrash, 0.004),
+    (InjectedFault::MachineSilence, 0.004),
+    (InjectedFault::NewMachine, 0.004),
 ];
 
 pub struct Chaos {
@@ -65,7 +65,7 @@ pub struct Chaos {
     chances: [f32; MISHAPS.len()],
     /// Mishaps still to come, delays and pauses aside.
     left: u64,
-    pub fired: Vec<Mishap>,
+    pub fired: Vec<InjectedFault>,
 }
 
 impl Chaos {
@@ -74,7 +74,7 @@ impl Chaos {
         Self::of(seed, &[], 0)
     }
 
-    pub fn of(seed: u64, kinds: &[Mishap], most: u64) -> Self {
+    pub fn of(seed: u64, kinds: &[InjectedFault], most: u64) -> Self {
         let mut chances = [0.0; MISHAPS.len()];
         for (kind, chance) in MISHAPS.into_iter().filter(|(kind, _)| kinds.contains(kind)) {
             chances[kind as usize] = chance;
@@ -90,13 +90,13 @@ impl Chaos {
     }
 
     /// `is_recovering` makes it likelier, or few faults would land in those short moments.
-    pub fn strikes(&mut self, kind: Mishap, is_recovering: bool) -> bool {
+    pub fn failure_counts(&mut self, kind: InjectedFault, is_recovering: bool) -> bool {
         let chance = self.chances[kind as usize] * if is_recovering { 4.0 } else { 1.0 };
-        let strikes = self.left > 0 && chance > 0.0 && self.random.chance(chance.min(0.5));
-        if strikes {
-            self.left -= u64::from(!matches!(kind, Mishap::Delay | Mishap::Pause));
+        let failure_counts = self.left > 0 && chance > 0.0 && self.random.chance(chance.min(0.5));
+        if failure_counts {
+            self.left -= u64::from(!matches!(kind, InjectedFault::Delay | InjectedFault::Pause));
             self.fired.push(kind);
         }
-        strikes
+        failure_counts
     }
 }

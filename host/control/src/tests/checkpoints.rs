@@ -1,6 +1,6 @@
 //! Which states are kept, and that no work is lost while a rank still holds it.
 
-use super::chaos::{Chaos, Mishap};
+use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::world::run;
 use crate::*;
@@ -18,23 +18,31 @@ fn an_evaluation_is_kept_if_it_beats_all_before_it() {
 
         let (mut best, mut expected) = (earlier, Vec::new());
         for event in &run.events {
-            let Event::Evaluated { evaluation, .. } = event else { continue };
+            let Notice::Evaluated { evaluation, .. } = event else { continue };
             let value = evaluation.figures[nth].value;
             if best.is_none_or(|best| sign * value > sign * best) {
                 best = Some(value);
-                expected.push((evaluation.step, Occasion::Best { metric: metric.into(), value }));
+                expected.push((
+                    evaluation.step,
+                    CheckpointReason::Best { metric: metric.into(), value },
+                ));
             }
         }
         assert!(earlier.is_some() || (2..15).contains(&expected.len()));
-        expected.push((15, Occasion::Latest));
-        let saves = run.saves.iter().map(|(it, occasion)| (it.standing.step, occasion.clone()));
+        expected.push((15, CheckpointReason::Latest));
+        let saves = run.saves.iter().map(|(it, reason)| (it.state_digest.step, reason.clone()));
         assert_eq!(saves.collect::<Vec<_>>(), expected);
     }
 }
 
 #[test]
 fn the_loss_of_one_rank_of_several_undoes_no_step() {
-    let kinds = [Mishap::Crash, Mishap::FreezeForGood, Mishap::Stuck, Mishap::Delay];
+    let kinds = [
+        InjectedFault::Crash,
+        InjectedFault::FreezeForGood,
+        InjectedFault::Stuck,
+        InjectedFault::Delay,
+    ];
     for seed in 0..500 {
         let run = run(&Scenario::plain(2 + seed as usize % 4), Chaos::of(seed, &kinds, 1));
         assert!(run.steps().map(|step| step.step).eq(1..=15), "seed {seed}");

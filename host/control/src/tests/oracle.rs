@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use trainer_base::Fault;
 use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
 
-use super::chaos::{Chaos, Mishap};
+use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::script::epoch_length;
 use super::world::{Run, run};
@@ -15,7 +15,7 @@ pub struct Oracle {
     calm: Run,
     /// By step.
     states: Vec<Snapshot>,
-    history: BTreeMap<(u64, bool), Event>,
+    history: BTreeMap<(u64, bool), Notice>,
 }
 
 impl Oracle {
@@ -24,7 +24,7 @@ impl Oracle {
         let calm = run(&Scenario { ranks: 1, saves, ..scenario.clone() }, Chaos::calm(0));
         let mut states = vec![scenario.outset()];
         states.extend(calm.saves.iter().map(|(snapshot, _)| snapshot.clone()));
-        states.dedup_by_key(|snapshot| snapshot.standing.step);
+        states.dedup_by_key(|snapshot| snapshot.state_digest.step);
         Self { states, history: history(&calm), calm }
     }
 
@@ -34,7 +34,7 @@ impl Oracle {
         }
         let Some(ending) = &run.ending else { return };
         self.check_state(&run.last);
-        let (history, last) = (history(run), run.last.standing.step);
+        let (history, last) = (history(run), run.last.state_digest.step);
         match (ending, self.calm.ending.as_ref().unwrap()) {
             (Ending::Failed(fault), _) if has_run_out_of_tries(run, fault) => {
                 let agrees = |(at, event)| self.history.get(at) == Some(event);
@@ -49,29 +49,29 @@ impl Oracle {
             }
             (found, calm) => assert_eq!(found, calm),
         }
-        assert_eq!(last, self.calm.last.standing.step);
+        assert_eq!(last, self.calm.last.state_digest.step);
         assert_eq!(history, self.history);
         check_samples(run);
         self.check_checkpoints(run);
     }
 
     fn check_state(&self, snapshot: &Snapshot) {
-        let calm = &self.states[snapshot.standing.step as usize];
-        assert_eq!(snapshot.standing, calm.standing, "a step has two states");
-        assert_eq!(snapshot.mark, calm.mark);
+        let calm = &self.states[snapshot.state_digest.step as usize];
+        assert_eq!(snapshot.state_digest, calm.state_digest, "a step has two states");
+        assert_eq!(snapshot.train_state, calm.train_state);
     }
 
     fn check_checkpoints(&self, run: &Run) {
-        let saved = |step, wanted: &Occasion| {
-            run.saves.iter().any(|(it, occasion)| it.standing.step == step && occasion == wanted)
+        let saved = |step, wanted: &CheckpointReason| {
+            run.saves.iter().any(|(it, reason)| it.state_digest.step == step && reason == wanted)
         };
-        let (policy, last) = (&run.site.scenario.saves, run.last.standing.step);
+        let (policy, last) = (&run.site.scenario.saves, run.last.state_digest.step);
         let is_due = |step: u64| policy.every_steps.is_some_and(|it| step.is_multiple_of(it));
         for step in (1..=last).filter(|&step| step == last || is_due(step)) {
-            assert!(saved(step, &Occasion::Latest), "step {step} was not saved");
+            assert!(saved(step, &CheckpointReason::Latest), "step {step} was not saved");
         }
         let losses = self.history.values().filter_map(|event| match event {
-            Event::Evaluated { evaluation, .. } => {
+            Notice::Evaluated { evaluation, .. } => {
                 Some((evaluation.step, evaluation.figures[0].value))
             }
             _ => None,
@@ -79,7 +79,7 @@ impl Oracle {
         let best = losses.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| !policy.best.is_empty());
         if let Some((step, value)) = best {
             assert!(
-                saved(step, &Occasion::Best { metric: "loss".into(), value }),
+                saved(step, &CheckpointReason::Best { metric: "loss".into(), value }),
                 "no best at {step}"
             );
         }
@@ -87,14 +87,14 @@ impl Oracle {
 }
 
 /// The last word on each step and each evaluation, less what depends on the ranks.
-fn history(run: &Run) -> BTreeMap<(u64, bool), Event> {
+fn history(run: &Run) -> BTreeMap<(u64, bool), Notice> {
     let entries = run.events.iter().filter_map(|event| match event {
-        Event::Step(step) => {
+        Notice::Step(step) => {
             let loss = if step.skipped { 0.0 } else { step.loss };
             let step = Step { computed: Vec::new(), loss, gradient_norm: 0.0, ..step.clone() };
-            Some(((step.step, false), Event::Step(step)))
+            Some(((step.step, false), Notice::Step(step)))
         }
-        Event::Evaluated { evaluation, .. } => Some(((evaluation.step, true), event.clone())),
+        Notice::Evaluated { evaluation, .. } => Some(((evaluation.step, true), event.clone())),
         _ => None,
     });
     entries.fold(BTreeMap::new(), |mut history, (at, event)| {
@@ -104,14 +104,14 @@ fn history(run: &Run) -> BTreeMap<(u64, bool), Event> {
 }
 
 fn check_samples(run: &Run) {
-    let (scenario, mark) = (&run.site.scenario, &run.last.mark);
+    let (scenario, train_state) = (&run.site.scenario, &run.last.train_state);
     let mut first = 1;
-    for (&steps, epoch) in mark.history.steps_in_epochs.iter().zip(0..) {
+    for (&steps, epoch) in train_state.history.steps_in_epochs.iter().zip(0..) {
         let taken: Vec<_> = run
             .site
             .used
             .range(first..first + steps)
-            .filter(|it| *it.0 <= mark.cursor.step)
+            .filter(|it| *it.0 <= train_state.cursor.step)
             .collect();
         assert!(taken.iter().all(|(_, (of, _))| *of == epoch));
         let mut used: Vec<_> =
@@ -133,10 +133,11 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
     let mut last_place = 0;
     for event in &run.events {
         match event {
-            Event::Step(Step { step, .. }) | Event::RolledBack { step } => at = *step,
-            Event::Joined { rank } if *rank < lost.len() => lost[*rank] = 0,
-            Event::Fault { fault: met, struck, ends_run } => {
-                last_place = met.step.or(struck.as_ref().map(|it| it.steps_before)).unwrap_or(at);
+            Notice::Step(Step { step, .. }) | Notice::RolledBack { step } => at = *step,
+            Notice::Joined { rank } if *rank < lost.len() => lost[*rank] = 0,
+            Notice::Fault { fault: met, failed_work, ends_run } => {
+                last_place =
+                    met.step.or(failed_work.as_ref().map(|it| it.steps_before)).unwrap_or(at);
                 *alike.entry(last_place).or_insert(0) += usize::from(met.kind == fault.kind);
                 let is_given_up = met.notes.iter().any(|it| it.contains("times at this work"));
                 let tries = if is_given_up { TRIES } else { 1 };
@@ -151,7 +152,7 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
             _ => {}
         }
     }
-    let flips = run.site.chaos.fired.iter().filter(|&&kind| kind == Mishap::Flip).count();
+    let flips = run.site.chaos.fired.iter().filter(|&&kind| kind == InjectedFault::Flip).count();
     // Only the coordinator's own ranks cannot go with their machine.
     let has_no_rank = lost.iter().all(|&it| it >= TRIES);
     let limits = [

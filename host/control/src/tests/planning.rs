@@ -46,7 +46,7 @@ fn samples_reach_plugins_once_and_in_order_and_a_closing_evaluation_reaches_no_s
     assert_eq!(told, [5]);
 
     let evaluations = run.events.iter().filter_map(|event| match event {
-        Event::Evaluated { evaluation, samples, .. } => Some((evaluation.step, *samples)),
+        Notice::Evaluated { evaluation, samples, .. } => Some((evaluation.step, *samples)),
         _ => None,
     });
     assert!(evaluations.eq([(5, EVAL_LENGTH), (8, EVAL_LENGTH)]));
@@ -56,16 +56,16 @@ fn epochs(count: u64) -> Length {
     Length { epochs: Some(count), max_steps: None }
 }
 
-fn mark_at_step_12(length: Length, script: &Script) -> Mark {
+fn mark_at_step_12(length: Length, script: &Script) -> TrainState {
     let saves = SavePolicy { every_steps: Some(12), ..SavePolicy::default() };
     let scenario = Scenario { length, saves, script: script.clone(), ..Scenario::plain(2) };
-    run(&scenario, Chaos::calm(0)).saves[0].0.mark.clone()
+    run(&scenario, Chaos::calm(0)).saves[0].0.train_state.clone()
 }
 
 #[test]
 fn a_run_can_be_lengthened_only_if_its_rates_so_far_would_have_been_the_same() {
     let mut script = Script::default();
-    let Mark { cursor: short, history, .. } = mark_at_step_12(epochs(3), &script);
+    let TrainState { cursor: short, history, .. } = mark_at_step_12(epochs(3), &script);
     let long = mark_at_step_12(epochs(5), &script).cursor;
     assert_eq!(short.in_run_of(epochs(5), &history, &mut script.clone()), Ok(Some(long)));
     assert!(short.lies_within(epochs(3)) && !short.lies_within(epochs(2)));
@@ -77,7 +77,7 @@ fn a_run_can_be_lengthened_only_if_its_rates_so_far_would_have_been_the_same() {
     assert_eq!(short.in_run_of(epochs(5), &history, &mut stopping), Ok(None));
 
     script.anneals = true;
-    let Mark { cursor: annealed, history, .. } = mark_at_step_12(epochs(3), &script);
+    let TrainState { cursor: annealed, history, .. } = mark_at_step_12(epochs(3), &script);
     assert_eq!(annealed.in_run_of(epochs(5), &history, &mut script.clone()), Ok(None));
     assert!(annealed.in_run_of(steps(15), &history, &mut script).unwrap().is_some());
 }

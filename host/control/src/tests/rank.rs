@@ -8,7 +8,7 @@ use trainer_base::memory::Usage;
 use trainer_base::{Fault, FaultKind};
 use trainer_core::{Key, Observation, Revision, Tensor};
 
-use super::chaos::Mishap;
+use super::chaos::InjectedFault;
 use super::scenario::{SILENCE, STALL};
 use super::world::Site;
 use crate::*;
@@ -16,7 +16,7 @@ use crate::*;
 const PATIENCE: u64 = 2 * STALL + SILENCE;
 
 /// What a generation reduces through.
-pub struct Exchange {
+pub struct ShmAllReduce {
     members: Vec<usize>,
     /// How many meetings each member is seen to have come to.
     meetings: Vec<u64>,
@@ -24,7 +24,7 @@ pub struct Exchange {
     pulsed: u64,
 }
 
-impl Exchange {
+impl ShmAllReduce {
     pub fn new(members: &[usize]) -> Self {
         let (meetings, sums) = (vec![0; members.len()], vec![Sum::default(); members.len()]);
         Self { members: members.to_vec(), meetings, sums, pulsed: 0 }
@@ -69,7 +69,7 @@ enum Stage {
 
 pub struct Rank {
     pub rank: usize,
-    pub follower: Follower,
+    pub order_gate: OrderGate,
     pub weights: u64,
     pub is_mute: bool,
     pub is_crawling: bool,
@@ -82,7 +82,7 @@ pub struct Rank {
     term: u64,
     first_live_term: u64,
     stage: Stage,
-    seat: Option<Seat>,
+    group_rank: Option<Seat>,
     sum: Sum,
     busy: u64,
     progress: u64,
@@ -104,7 +104,7 @@ impl Rank {
     pub fn new(rank: usize) -> Self {
         Self {
             rank,
-            follower: Follower::default(),
+            order_gate: OrderGate::default(),
             weights: 0,
             is_mute: false,
             is_crawling: false,
@@ -115,7 +115,7 @@ impl Rank {
             term: 0,
             first_live_term: 0,
             stage: Stage::Start,
-            seat: None,
+            group_rank: None,
             sum: Sum::default(),
             busy: 0,
             progress: 0,
@@ -133,7 +133,8 @@ impl Rank {
     }
 
     pub fn peers(&self, site: &Site) -> usize {
-        self.seat.map_or(0, |seat| site.exchanges[&seat.generation].members.len() - 1)
+        self.group_rank
+            .map_or(0, |group_rank| site.exchanges[&group_rank.generation].members.len() - 1)
     }
 
     /// The listener thread.
@@ -157,9 +158,9 @@ impl Rank {
         self.progress += u64::from(self.is_crawling);
         let (progress, waiting) = (self.progress, self.waiting);
         if std::mem::replace(&mut self.progress_told, progress) != progress
-            && let Some(seat) = self.seat
+            && let Some(group_rank) = self.group_rank
         {
-            site.exchange(seat.generation).pulsed = site.now;
+            site.exchange(group_rank.generation).pulsed = site.now;
         }
         let phase = match self.stage {
             Stage::Start => Phase::Starting,
@@ -188,8 +189,8 @@ impl Rank {
             }
             (&Command::Halt { generation }, _) => self.halt(generation, site),
             (&Command::HandOver { into }, _) => {
-                let standing = self.survey(Some(into), site).unwrap_or_default();
-                self.said.push(Report::Handed { into, standing });
+                let state_digest = self.survey(Some(into), site).unwrap_or_default();
+                self.said.push(Report::Handed { into, state_digest });
                 self.go(Stage::Idle)
             }
             (Command::Join(_), Stage::Idle) => self.go(Stage::Restore),
@@ -215,67 +216,70 @@ impl Rank {
     }
 
     fn fail(&mut self, number: Option<u64>, fault: Fault) -> Next {
-        self.follower.pause();
+        self.order_gate.pause();
         if fault.kind != FaultKind::Cancelled {
-            let generation = self.follower.joined.unwrap();
+            let generation = self.order_gate.joined.unwrap();
             self.said.push(Report::Failed { generation, number, fault });
         }
         self.go(Stage::Idle)
     }
 
-    fn survey(&self, into: Option<StateId>, site: &mut Site) -> Option<Standing> {
-        let standing =
-            Standing { step: self.follower.step?, digest: self.weights.into(), finite: true };
-        into.into_iter().for_each(|id| *site.copy(id) = Some(standing));
-        Some(standing)
+    fn survey(&self, into: Option<StateId>, site: &mut Site) -> Option<StateDigest> {
+        let state_digest =
+            StateDigest { step: self.order_gate.step?, digest: self.weights.into(), finite: true };
+        into.into_iter().for_each(|id| *site.copy(id) = Some(state_digest));
+        Some(state_digest)
     }
 
-    fn absent(seat: Seat, site: &Site) -> impl Iterator<Item = usize> {
-        let Exchange { members, meetings, .. } = &site.exchanges[&seat.generation];
-        let peers =
-            (0..members.len()).filter(move |&at| at != seat.at && meetings[at] < seat.meetings);
+    fn absent(group_rank: Seat, site: &Site) -> impl Iterator<Item = usize> {
+        let ShmAllReduce { members, meetings, .. } = &site.exchanges[&group_rank.generation];
+        let peers = (0..members.len())
+            .filter(move |&at| at != group_rank.at && meetings[at] < group_rank.meetings);
         peers.map(|at| members[at])
     }
 
     fn halt(&mut self, generation: u64, site: &mut Site) -> Next {
-        self.follower.pause();
-        let awaited =
-            self.seat.take().map(|seat| Self::absent(seat, site).collect()).unwrap_or_default();
-        let (joined, standing) = (self.follower.joined, self.survey(None, site));
-        self.said.push(Report::Halted { generation, joined, standing, awaited });
+        self.order_gate.pause();
+        let awaited = self
+            .group_rank
+            .take()
+            .map(|group_rank| Self::absent(group_rank, site).collect())
+            .unwrap_or_default();
+        let (joined, state_digest) = (self.order_gate.joined, self.survey(None, site));
+        self.said.push(Report::Halted { generation, joined, state_digest, awaited });
         self.go(Stage::Idle)
     }
 
     fn join(&mut self, membership: &Membership, site: &mut Site) -> Next {
-        if let Some((id, standing)) = membership.restore {
-            assert_eq!(*site.copy(id), Some(standing), "a rank was given another state");
-            (self.weights, self.has_restored) = (standing.digest as u64, true);
+        if let Some((id, state_digest)) = membership.restore {
+            assert_eq!(*site.copy(id), Some(state_digest), "a rank was given another state");
+            (self.weights, self.has_restored) = (state_digest.digest as u64, true);
         }
-        self.follower.join(membership);
+        self.order_gate.join(membership);
         self.sum = Sum::default();
         let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
-        self.seat = Some(Seat { generation: membership.generation, at, meetings: 0 });
+        self.group_rank = Some(Seat { generation: membership.generation, at, meetings: 0 });
         self.go(Stage::Arrive)
     }
 
     /// Two meetings. A rank that is halted at the second leaves, while its peers may go on.
     fn reduce(&mut self, number: Option<u64>, is_cancelled: bool, site: &mut Site) -> Next {
-        let seat = self.seat.as_mut().unwrap();
+        let group_rank = self.group_rank.as_mut().unwrap();
         let Stage::Meet { since } = self.stage else {
-            let exchange = site.exchange(seat.generation);
-            seat.meetings += 1;
+            let exchange = site.exchange(group_rank.generation);
+            group_rank.meetings += 1;
             if !self.is_mute {
-                exchange.meetings[seat.at] = seat.meetings;
+                exchange.meetings[group_rank.at] = group_rank.meetings;
             }
-            if seat.meetings % 2 == 1 {
-                exchange.sums[seat.at] = std::mem::take(&mut self.sum);
+            if group_rank.meetings % 2 == 1 {
+                exchange.sums[group_rank.at] = std::mem::take(&mut self.sum);
             }
             self.go(Stage::Meet { since: site.now });
             return Next::Arrived;
         };
-        let seat = *seat;
-        let exchange = &site.exchanges[&seat.generation];
-        if Self::absent(seat, site).next().is_some() {
+        let group_rank = *group_rank;
+        let exchange = &site.exchanges[&group_rank.generation];
+        if Self::absent(group_rank, site).next().is_some() {
             self.waiting += 1;
             return if is_cancelled {
                 self.fail(number, Fault::new(FaultKind::Cancelled, "halted"))
@@ -285,7 +289,7 @@ impl Rank {
                 Next::Wait
             };
         }
-        if seat.meetings.is_multiple_of(2) {
+        if group_rank.meetings.is_multiple_of(2) {
             return self.go(Stage::Update);
         }
         for sum in &exchange.sums {
@@ -304,7 +308,7 @@ impl Rank {
         site: &mut Site,
     ) -> Next {
         match self.stage {
-            Stage::Idle if is_cancelled || !self.follower.admits(order) => Next::Work,
+            Stage::Idle if is_cancelled || !self.order_gate.admits(order) => Next::Work,
             Stage::Idle => {
                 self.busy = site.now;
                 self.go(Stage::Load)
@@ -316,11 +320,11 @@ impl Rank {
             Stage::Compute => self.compute(order, revision, site),
             Stage::Update => self.update(order, site),
             Stage::Finish => {
-                let standing = match order.task {
+                let state_digest = match order.task {
                     Task::Verify { hand_over } => self.survey(hand_over, site),
                     _ => None,
                 };
-                self.finish(order, Outcome { standing, ..Outcome::default() })
+                self.finish(order, Outcome { state_digest, ..Outcome::default() })
             }
             _ => self.reduce(Some(order.number), is_cancelled, site),
         }
@@ -333,7 +337,7 @@ impl Rank {
             Ok(())
         } else if is_cancelled {
             Err(Fault::new(FaultKind::Cancelled, "halted"))
-        } else if site.strikes(Mishap::ReadError) {
+        } else if site.failure_counts(InjectedFault::ReadError) {
             Err(Fault::new(FaultKind::Io, "a read failed"))
         } else if let Some(index) =
             indices.find(|&it| site.scenario.bad_samples.contains(&(set, it)))
@@ -369,14 +373,14 @@ impl Rank {
         self.busy = site.now - self.busy;
         let &Task::Train { step, .. } = task else { return self.go(Stage::Finish) };
         self.sum.is_not_finite = site.scenario.non_finite_steps.contains(&step)
-            || site.strikes_once(Mishap::NonFinite, step);
+            || site.strikes_once(InjectedFault::NonFinite, step);
         self.go(Stage::Arrive)
     }
 
     fn update(&mut self, order: &Order, site: &mut Site) -> Next {
         let &Task::Train { step, ref rates, .. } = &order.task else { unreachable!() };
         let Sum { gradient, indices, is_not_finite } = std::mem::take(&mut self.sum);
-        if is_not_finite || site.strikes_once(Mishap::NonFiniteOnOneRank, step) {
+        if is_not_finite || site.strikes_once(InjectedFault::NonFiniteOnOneRank, step) {
             return self.fail(Some(order.number), Fault::new(FaultKind::NonFinite, "not finite"));
         }
         self.weights = Key(self.weights).at(step).at(rates[0].to_bits()).at(gradient).0;
@@ -387,7 +391,7 @@ impl Rank {
     }
 
     fn finish(&mut self, order: &Order, outcome: Outcome) -> Next {
-        self.follower.complete(order);
+        self.order_gate.complete(order);
         self.said.push(Report::Done {
             generation: order.generation,
             number: order.number,

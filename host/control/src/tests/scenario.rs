@@ -77,7 +77,7 @@ impl Scenario {
                 eval_every_epochs: 1,
                 eval_every_steps: 0,
                 groups: vec![Freeze::default()],
-                tally: Tally { objective, names: vec!["loss".into(), "count".into()] },
+                loss_formula: LossFormula { objective, names: vec!["loss".into(), "count".into()] },
                 limits: Limits { silence, stall, startup, bad_samples: 0.05, ..Limits::default() },
             },
             length: Length { epochs: Some(3), max_steps: None },
@@ -125,7 +125,11 @@ impl Scenario {
             plugins,
             ..Cursor::default()
         };
-        let standing = Standing { step: 0, digest: 1, finite: true };
-        Snapshot { id: 0, standing, mark: Mark { cursor, ..Mark::default() } }
+        let state_digest = StateDigest { step: 0, digest: 1, finite: true };
+        Snapshot {
+            id: 0,
+            state_digest,
+            train_state: TrainState { cursor, ..TrainState::default() },
+        }
     }
 }

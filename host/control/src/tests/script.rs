@@ -40,7 +40,7 @@ pub fn epoch_length(train_length: u64, is_active: bool, epoch: u64) -> u64 {
     train_length - if is_active { epoch } else { 0 }
 }
 
-impl Advisers for Script {
+impl ControlPlugins for Script {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault> {
         self.calls.push(Call::Prepare(epoch));
         (self.sampler, self.requests) = (self.sampler.at(epoch.key.0), self.requests + 1);
@@ -124,7 +124,7 @@ impl Advisers for Script {
         (self.requests, self.metric) = Default::default();
     }
 
-    fn blame(&self, _: Adviser, how: String) -> Fault {
+    fn blame(&self, _: ControlPlugin, how: String) -> Fault {
         Fault::new(FaultKind::Contract, how)
     }
 }

@@ -8,9 +8,9 @@ use super::scenario::Scenario;
 use super::world::run;
 use crate::*;
 
-fn warnings(events: Vec<Event>) -> Vec<(usize, String)> {
+fn warnings(events: Vec<Notice>) -> Vec<(usize, String)> {
     let warnings = events.into_iter().filter_map(|event| match event {
-        Event::Warning { rank, message } => Some((rank, message)),
+        Notice::Warning { rank, message } => Some((rank, message)),
         _ => None,
     });
     warnings.collect()

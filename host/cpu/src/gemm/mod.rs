@@ -22,7 +22,7 @@ use self::task::{Job, Right, Scratch};
 pub(crate) use self::tile::panel_width;
 use self::tile::{Addend, Panel, ROW_GROUP, TILE_ROWS};
 use crate::aligned::Aligned;
-use crate::processor::{Disjoint, Processor};
+use crate::dispatcher::{Disjoint, Dispatcher};
 
 /// The most products that are summed in registers at a time.
 pub(crate) const DEPTH: usize = 256;
@@ -130,12 +130,12 @@ impl Gemm<'_> {
 }
 
 /// Multiplies on one thread, inside a task of a larger kernel.
-pub(crate) struct Solo<'a> {
+pub(crate) struct SingleThread<'a> {
     pub arch: Arch,
     scratch: MutexGuard<'a, Scratch>,
 }
 
-impl Solo<'_> {
+impl SingleThread<'_> {
     pub fn run(&mut self, gemm: &Gemm, output: &mut [f32]) {
         assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
         let [rows, depth, columns] = gemm.size();
@@ -198,34 +198,34 @@ pub(crate) struct Multiplier {
 }
 
 impl Multiplier {
-    pub fn new(processor: &Processor) -> Result<Self> {
-        let scratch = (0..processor.pool.threads()).map(|_| Scratch::new().map(Mutex::new));
+    pub fn new(dispatcher: &Dispatcher) -> Result<Self> {
+        let scratch = (0..dispatcher.pool.threads()).map(|_| Scratch::new().map(Mutex::new));
         Ok(Self { packed: Aligned::default(), scratch: scratch.collect::<Result<_>>()? })
     }
 
-    pub fn solo(&self, processor: &Processor, thread: usize) -> Solo<'_> {
+    pub fn solo(&self, dispatcher: &Dispatcher, thread: usize) -> SingleThread<'_> {
         let scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-        Solo { arch: processor.arch, scratch }
+        SingleThread { arch: dispatcher.arch, scratch }
     }
 
-    pub fn run(&mut self, processor: &Processor, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
-        self.run_in_tree(processor, gemm, 1, output)
+    pub fn run(&mut self, dispatcher: &Dispatcher, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
+        self.run_in_tree(dispatcher, gemm, 1, output)
     }
 
     /// The sum, in a binary tree, of the products of `leaves` equal parts of the depth. If there are
     /// several, all of the depth is one block.
     pub fn run_in_tree(
         &mut self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         gemm: &Gemm,
         leaves: usize,
         output: &mut [f32],
     ) -> Result<()> {
         assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
-        let ([rows, depth, columns], threads) = (gemm.size(), processor.pool.threads());
+        let ([rows, depth, columns], threads) = (gemm.size(), dispatcher.pool.threads());
         assert!(leaves.is_power_of_two() && leaves <= MOST_LEAVES && depth.is_multiple_of(leaves));
         assert!(leaves == 1 || depth <= DEPTH);
-        let panels = Panels::new(processor.arch, depth, columns);
+        let panels = Panels::new(dispatcher.arch, depth, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
         // Where one task covers all the rows, it packs its part only once, and into its own cache.
         let is_shared = rows > ROWS || (packed_len <= CACHED && columns < threads * tile::WIDEST);
@@ -234,14 +234,14 @@ impl Multiplier {
             (Right::InPlace { stride }, gemm.block(threads))
         } else if rows > FEW_ROWS && is_shared && packed_len <= MOST_PACKED {
             let packed = self.packed.at_least(packed_len)?;
-            panels.pack_whole(processor, &gemm.right, packed);
+            panels.pack_whole(dispatcher, &gemm.right, packed);
             (Right::Packed(packed), gemm.block(threads))
         } else {
             (Right::Unpacked, gemm.packing_block(threads))
         };
         let output = Disjoint::new(output);
-        let job = Job { gemm, leaves, arch: processor.arch, panels, right, block, output };
-        processor.pool.run(job.tasks(), &|task, thread| {
+        let job = Job { gemm, leaves, arch: dispatcher.arch, panels, right, block, output };
+        dispatcher.pool.run(job.tasks(), &|task, thread| {
             let mut scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the product is sound, and the pool runs each task once.
             unsafe { job.run(task, &mut scratch) };

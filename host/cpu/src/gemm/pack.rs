@@ -11,7 +11,7 @@ use super::tile::{WIDEST, panel_width, read_width};
 use super::transpose::transpose;
 use super::{COLUMNS, DEPTH, Grid, Operand, ROWS};
 use crate::aligned::LINE;
-use crate::processor::{Processor, prefetch_lines, vectorised};
+use crate::dispatcher::{Dispatcher, prefetch_lines, vectorised};
 
 /// The rows of a packed left factor that lie side by side.
 pub(super) const LEFT_GROUP: usize = 8;
@@ -72,7 +72,7 @@ impl Panels {
     }
 
     /// Packs each matrix of the batch, block by block.
-    pub fn pack_whole(&self, processor: &Processor, right: &Operand, packed: &mut [f32]) {
+    pub fn pack_whole(&self, dispatcher: &Dispatcher, right: &Operand, packed: &mut [f32]) {
         let (depth, padded) = (right.grid.rows.len(), self.padded_columns());
         let pack_block = |nth: usize, first: usize, block: &mut [f32]| {
             let rows = first..first + block.len() / padded;
@@ -82,11 +82,11 @@ impl Panels {
             }
         };
         if packed.len() == depth * padded {
-            processor.chunks(packed, self.depth * padded, &|start, block| {
+            dispatcher.chunks(packed, self.depth * padded, &|start, block| {
                 pack_block(0, start / padded, block)
             });
         } else {
-            processor.chunks(packed, depth * padded, &|start, matrix| {
+            dispatcher.chunks(packed, depth * padded, &|start, matrix| {
                 for (block, first) in
                     matrix.chunks_mut(self.depth * padded).zip((0..).step_by(self.depth))
                 {

@@ -10,7 +10,7 @@ use super::tile::{Addend, Panel, WIDEST};
 use super::transpose::transpose;
 use super::{Bias, COLUMNS, DEPTH, Gemm, ROWS, Walk};
 use crate::aligned::Aligned;
-use crate::processor::{Disjoint, vectorised};
+use crate::dispatcher::{Disjoint, vectorised};
 
 /// Where tiles find the right factor.
 pub(super) enum Right<'a> {

@@ -6,7 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use super::MOST_LEAVES;
 use crate::aligned::LINE;
-use crate::processor::prefetch;
+use crate::dispatcher::prefetch;
 
 /// No instruction set has a wider panel.
 pub(super) const WIDEST: usize = 64;

@@ -12,9 +12,9 @@ use trainer_graph::Heads;
 
 use super::Workspace;
 use super::elementwise::maximum;
-use crate::gemm::{Bias, Gemm, Grid, Operand, Solo, Walk};
+use crate::dispatcher::{Disjoint, Dispatcher, vectorised};
+use crate::gemm::{Bias, Gemm, Grid, Operand, SingleThread, Walk};
 use crate::math::exp;
-use crate::processor::{Disjoint, Processor, vectorised};
 
 /// The queries that are scored together.
 const BLOCK: usize = 32;
@@ -64,28 +64,28 @@ impl Block<'_> {
     }
 
     /// Each of the keys or values by each of the block's `rows`.
-    fn score(&self, solo: &mut Solo, rows: &[f32], others: &[f32], scores: &mut [Lanes]) {
+    fn score(&self, solo: &mut SingleThread, rows: &[f32], others: &[f32], scores: &mut [Lanes]) {
         let (left, right) = (self.vectors(others), self.vectors(rows).transposed());
         let gemm = Gemm { batch: 1, left, right, output: self.scores(&[]).grid, bias: None };
         solo.run(&gemm, scores.as_flattened_mut());
     }
 
     /// For each query, the keys or values in the shares of its scores.
-    fn blend(&self, solo: &mut Solo, scores: &[Lanes], others: &[f32], sums: &mut [f32]) {
+    fn blend(&self, solo: &mut SingleThread, scores: &[Lanes], others: &[f32], sums: &mut [f32]) {
         let (left, right) = (self.scores(scores).transposed(), self.vectors(others));
         let output = self.vectors(self.queries).grid;
         solo.run(&Gemm { batch: 1, left, right, output, bias: None }, sums);
     }
 
     /// Adds to each key's sum the block's `rows`, in the shares of its scores.
-    fn spread(&self, solo: &mut Solo, scores: &[Lanes], rows: &[f32], sums: &mut [f32]) {
+    fn spread(&self, solo: &mut SingleThread, scores: &[Lanes], rows: &[f32], sums: &mut [f32]) {
         let (left, right) = (self.scores(scores), self.vectors(rows));
         let output = self.vectors(self.keys).grid;
         solo.run(&Gemm { batch: 1, left, right, output, bias: Some(Bias::Output) }, sums);
     }
 
     /// How much each query attends to each key.
-    fn weights<'m>(&self, solo: &mut Solo, memory: &'m mut [Lanes]) -> &'m [Lanes] {
+    fn weights<'m>(&self, solo: &mut SingleThread, memory: &'m mut [Lanes]) -> &'m [Lanes] {
         let weights = &mut memory[..self.seen];
         self.score(solo, self.queries, self.keys, weights);
         if self.heads.causal {
@@ -104,27 +104,31 @@ impl Block<'_> {
 
 /// Runs `work` for each head, with `tables` of scores that are its thread's own.
 fn for_each_head(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     heads: Heads,
     tables: usize,
-    work: impl Fn(usize, &mut Solo, &mut [Lanes]) + Sync,
+    work: impl Fn(usize, &mut SingleThread, &mut [Lanes]) + Sync,
 ) -> Result<()> {
     let Workspace { multiplier, own, .. } = workspace;
-    processor.with_scratch(heads.count, (own, tables * heads.keys * BLOCK), &|head, thread, own| {
-        work(head, &mut multiplier.solo(processor, thread), own.as_chunks_mut().0);
-    })
+    dispatcher.with_scratch(
+        heads.count,
+        (own, tables * heads.keys * BLOCK),
+        &|head, thread, own| {
+            work(head, &mut multiplier.solo(dispatcher, thread), own.as_chunks_mut().0);
+        },
+    )
 }
 
 pub(super) fn forward(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     heads: Heads,
     inputs: [&[f32]; 3],
     output: &mut [f32],
 ) -> Result<()> {
     let (output, each) = (Disjoint::new(output), heads.queries * heads.width);
-    for_each_head(processor, workspace, heads, 1, |head, solo, memory| {
+    for_each_head(dispatcher, workspace, heads, 1, |head, solo, memory| {
         // SAFETY: each head is run once, and has its own part of the output.
         let output = unsafe { output.part(head * each..(head + 1) * each) };
         for (block, output) in
@@ -137,7 +141,7 @@ pub(super) fn forward(
 }
 
 pub(super) fn gradient(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     heads: Heads,
     [given, queries, keys, values]: [&[f32]; 4],
@@ -145,7 +149,7 @@ pub(super) fn gradient(
 ) -> Result<()> {
     let output = Disjoint::new(output);
     let [asking, asked] = [heads.queries, heads.keys].map(|rows| rows * heads.width);
-    for_each_head(processor, workspace, heads, 2, |head, solo, memory| {
+    for_each_head(dispatcher, workspace, heads, 2, |head, solo, memory| {
         let parts = [(0, asking), (queries.len(), asked), (queries.len() + keys.len(), asked)];
         let [of_queries, of_keys, of_values] = parts.map(|(start, each)| {
             // SAFETY: each head is run once, and has its own part of each of the three gradients.

@@ -9,8 +9,8 @@ use trainer_graph::{Buffer, Chain, LONGEST_CHAIN, Operand};
 
 use super::elementwise::Block;
 use crate::aligned::{Aligned, LINE};
+use crate::dispatcher::{Dispatcher, TASK, prefetch_lines, vectorised};
 use crate::memory::Memory;
-use crate::processor::{Processor, TASK, prefetch_lines, vectorised};
 
 const BLOCK: usize = 512;
 /// The floats that hold a block of any type. The odd line keeps registers out of one cache set.
@@ -89,7 +89,7 @@ impl Homes {
 }
 
 pub(super) fn run(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     scratch: &mut Aligned,
     memory: &mut Memory,
     chain: &Chain,
@@ -97,11 +97,11 @@ pub(super) fn run(
 ) -> Result<()> {
     let homes = Homes::new(chain, memory.addresses());
     let scratch = (scratch, homes.registers * REGISTER);
-    processor.with_scratch(chain.count.div_ceil(TASK), scratch, &|task, _, registers| {
+    dispatcher.with_scratch(chain.count.div_ceil(TASK), scratch, &|task, _, registers| {
         let (registers, mut phases) = (registers.as_mut_ptr(), [None; MOST_LOADS]);
         let end = chain.count.min((task + 1) * TASK);
         vectorised(
-            processor.arch,
+            dispatcher.arch,
             #[inline(always)]
             || {
                 for start in (task * TASK..end).step_by(BLOCK) {

@@ -4,7 +4,7 @@ use trainer_graph::Rows;
 
 use super::reduce::sum;
 use crate::aligned::LINE;
-use crate::processor::{Processor, prefetch_lines, task_len};
+use crate::dispatcher::{Dispatcher, prefetch_lines, task_len};
 
 /// How many numbers a lane adds up before it hands its sum to the next level.
 const STRETCH: usize = 128;
@@ -50,13 +50,13 @@ impl Standard {
 }
 
 pub(super) fn forward(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     rows: Rows,
     [x, weight, bias]: [&[f32]; 3],
     output: &mut [f32],
 ) {
     let width = rows.width;
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(width, width),
         #[inline(always)]
@@ -72,13 +72,13 @@ pub(super) fn forward(
 }
 
 pub(super) fn gradient(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     rows: Rows,
     [given, x, weight]: [&[f32]; 3],
     output: &mut [f32],
 ) {
     let width = rows.width;
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(width, width),
         #[inline(always)]
@@ -100,13 +100,13 @@ pub(super) fn gradient(
 }
 
 pub(super) fn weight_gradient(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     rows: Rows,
     [given, x]: [&[f32]; 2],
     output: &mut [f32],
 ) {
     let (width, group) = (rows.width, Rows::GROUP * rows.width);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(width, group),
         #[inline(always)]

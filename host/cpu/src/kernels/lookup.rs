@@ -3,10 +3,10 @@
 use trainer_core::{Element, Result, bail};
 use trainer_graph::{Lines, Lookup};
 
-use crate::processor::{Processor, task_len};
+use crate::dispatcher::{Dispatcher, task_len};
 
 pub(super) fn gather<T: Element>(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     lookup: Lookup,
     values: &[T],
     indices: &[i64],
@@ -14,7 +14,7 @@ pub(super) fn gather<T: Element>(
 ) -> Result<()> {
     let Lookup { lines: Lines { length, inner, .. }, picks, shared } = lookup;
     check(indices, length)?;
-    processor.chunks(output, task_len(inner, inner), &|start, chunk| {
+    dispatcher.chunks(output, task_len(inner, inner), &|start, chunk| {
         for (row, nth) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
             let matrix = &values[nth / picks * length * inner..];
             if shared {
@@ -32,7 +32,7 @@ pub(super) fn gather<T: Element>(
 
 /// One task owns each matrix of the output, so repeated indices add up in their own order.
 pub(super) fn scatter_add(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     lookup: Lookup,
     gradient: &[f32],
     indices: &[i64],
@@ -41,7 +41,7 @@ pub(super) fn scatter_add(
     let Lookup { lines: Lines { length, inner, .. }, picks, shared } = lookup;
     check(indices, length)?;
     let size = length * inner;
-    processor.chunks(output, task_len(size, size + picks * inner), &|start, chunk| {
+    dispatcher.chunks(output, task_len(size, size + picks * inner), &|start, chunk| {
         chunk.fill(0.0);
         for (matrix, outer) in chunk.chunks_exact_mut(size).zip(start / size..) {
             for pick in 0..picks {

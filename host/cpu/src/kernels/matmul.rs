@@ -1,16 +1,16 @@
 //! Products of dense matrices.
 
-use trainer_graph::Product;
+use trainer_graph::Matmul;
 
 use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
 
 pub(super) fn describe<'a>(
-    product: Product,
+    product: Matmul,
     left: &'a [f32],
     right: &'a [f32],
     bias: Option<&'a [f32]>,
 ) -> Gemm<'a> {
-    let Product { batch, rows, depth, columns, transposed } = product;
+    let Matmul { batch, rows, depth, columns, transposed } = product;
     let gemm = Gemm {
         batch,
         left: Operand { values: left, grid: dense(rows, depth, transposed[0]) },
@@ -48,8 +48,8 @@ mod tests {
     use crate::gemm::Multiplier;
     use crate::testing::{assert_close, numbers, on_every_processor};
 
-    fn plain_product(product: Product, left: &[f32], right: &[f32], bias: &[f32]) -> Vec<f32> {
-        let Product { batch, rows, depth, columns, transposed } = product;
+    fn plain_product(product: Matmul, left: &[f32], right: &[f32], bias: &[f32]) -> Vec<f32> {
+        let Matmul { batch, rows, depth, columns, transposed } = product;
         let element = |at: usize| {
             let (nth, row, column) = (at / (rows * columns), at / columns % rows, at % columns);
             let terms = (0..depth).map(|k| {
@@ -76,15 +76,15 @@ mod tests {
             };
             let batch = if random.chance(0.3) { 2 } else { 1 };
             let transposed = [random.chance(0.5), random.chance(0.5)];
-            let product = Product { batch, rows, depth, columns, transposed };
+            let product = Matmul { batch, rows, depth, columns, transposed };
             let [left, right, bias] =
                 [rows * depth, depth * columns, columns * random.below(2) as usize]
                     .map(|len| numbers(&mut random, batch * len));
 
             let gemm = describe(product, &left, &right, (!bias.is_empty()).then_some(&bias));
-            let found = on_every_processor(|processor| {
+            let found = on_every_processor(|dispatcher| {
                 let mut output = vec![f32::NAN; batch * rows * columns];
-                Multiplier::new(processor).unwrap().run(processor, &gemm, &mut output).unwrap();
+                Multiplier::new(dispatcher).unwrap().run(dispatcher, &gemm, &mut output).unwrap();
                 output
             });
             assert_close(&found, &plain_product(product, &left, &right, &bias), &product);
@@ -96,13 +96,13 @@ mod tests {
         let mut random = Key(3).stream();
         for leaves in [2, 4, 8].repeat(6) {
             let [rows, depth, columns] = [70, 32, 150].map(|most| 1 + random.below(most) as usize);
-            let part = Product { batch: 1, rows, depth, columns, transposed: [true, false] };
+            let part = Matmul { batch: 1, rows, depth, columns, transposed: [true, false] };
             let [left, right] = [rows, columns].map(|it| numbers(&mut random, leaves * depth * it));
             let multiply = |gemm, leaves| {
-                on_every_processor(|processor| {
+                on_every_processor(|dispatcher| {
                     let mut output = vec![f32::NAN; rows * columns];
-                    let mut multiplier = Multiplier::new(processor).unwrap();
-                    multiplier.run_in_tree(processor, &gemm, leaves, &mut output).unwrap();
+                    let mut multiplier = Multiplier::new(dispatcher).unwrap();
+                    multiplier.run_in_tree(dispatcher, &gemm, leaves, &mut output).unwrap();
                     output
                 })
             };
@@ -113,7 +113,7 @@ mod tests {
                 let add = |pair: &[Vec<f32>]| zip(&pair[0], &pair[1]).map(|(a, b)| a + b).collect();
                 sums = sums.chunks(2).map(add).collect();
             }
-            let whole = Product { depth: leaves * depth, ..part };
+            let whole = Matmul { depth: leaves * depth, ..part };
             assert_eq!(multiply(describe(whole, &left, &right, None), leaves), sums[0]);
         }
     }

@@ -17,11 +17,11 @@ use trainer_core::{Key, Result, with_dtype};
 use trainer_graph::{Kernel, Task};
 
 use self::conv::Convolver;
-use crate::abreast::Stride;
 use crate::aligned::Aligned;
+use crate::dispatcher::Dispatcher;
+use crate::fused_batches::FusedTask;
 use crate::gemm::Multiplier;
 use crate::memory::{Inputs, Memory, Output};
-use crate::processor::Processor;
 
 /// What kernels need beside the arena.
 pub(crate) struct Workspace {
@@ -33,54 +33,54 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(processor: &Processor) -> Result<Self> {
+    pub fn new(dispatcher: &Dispatcher) -> Result<Self> {
         let (shared, own) = Default::default();
-        Ok(Self { multiplier: Multiplier::new(processor)?, shared, own })
+        Ok(Self { multiplier: Multiplier::new(dispatcher)?, shared, own })
     }
 }
 
 pub(crate) fn run(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     memory: &mut Memory,
     task: &Task,
     key: Key,
 ) -> Result<()> {
-    processor.pool.note_progress();
+    dispatcher.pool.note_progress();
     match task {
-        Task::Chain(chain) => chain::run(processor, &mut workspace.own, memory, chain, key),
+        Task::Chain(chain) => chain::run(dispatcher, &mut workspace.own, memory, chain, key),
         Task::Single(instruction) => {
             let (inputs, output) = memory.operands(&instruction.inputs, &instruction.output);
-            run_kernel(processor, workspace, &instruction.kernel, &inputs, output)
+            run_kernel(dispatcher, workspace, &instruction.kernel, &inputs, output)
         }
     }
 }
 
 /// `keys` has one for each micro-batch.
-pub(crate) fn run_abreast(
-    processor: &Processor,
+pub(crate) fn run_fused(
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     memory: &mut Memory,
-    stride: &Stride,
+    stride: &FusedTask,
     keys: &[Key],
 ) -> Result<()> {
     match stride {
-        Stride::Task { task, leaf } => run(processor, workspace, memory, task, keys[*leaf]),
-        Stride::Product { product, factors, output } => {
+        FusedTask::Task { task, leaf } => run(dispatcher, workspace, memory, task, keys[*leaf]),
+        FusedTask::Matmul { product, factors, output } => {
             let (inputs, output) = memory.operands(factors, output);
             let gemm = matmul::describe(*product, inputs.get(0), inputs.get(1), None);
-            workspace.multiplier.run_in_tree(processor, &gemm, keys.len(), output.into_slice())
+            workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output.into_slice())
         }
-        Stride::Sum { summands, output } => {
+        FusedTask::Sum { summands, output } => {
             let (inputs, output) = memory.operands(std::slice::from_ref(summands), output);
-            reduce::in_tree(processor, inputs.get(0), output.into_slice());
+            reduce::in_tree(dispatcher, inputs.get(0), output.into_slice());
             Ok(())
         }
     }
 }
 
 fn run_kernel(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     kernel: &Kernel,
     inputs: &Inputs,
@@ -95,13 +95,13 @@ fn run_kernel(
     let floats = |at| inputs.get::<f32>(at);
     match *kernel {
         Kernel::Copy(ref view) => with_dtype!(output.dtype, T => {
-            movement::copy::<T>(processor, view, inputs.get(0), output.into_slice());
+            movement::copy::<T>(dispatcher, view, inputs.get(0), output.into_slice());
         }),
         Kernel::Place(ref view) => with_dtype!(output.dtype, T => {
             let fill = inputs.get::<T>(1)[0];
-            movement::place(processor, view, inputs.get(0), fill, output.into_slice());
+            movement::place(dispatcher, view, inputs.get(0), fill, output.into_slice());
         }),
-        Kernel::Concat { rows } => movement::concat(processor, rows, inputs, output.into_slice()),
+        Kernel::Concat { rows } => movement::concat(dispatcher, rows, inputs, output.into_slice()),
 
         Kernel::Unary(_)
         | Kernel::Binary(_)
@@ -114,42 +114,42 @@ fn run_kernel(
         | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
 
         Kernel::Reduce(fold, lines) => reduce::reduce(
-            processor,
+            dispatcher,
             &mut workspace.shared,
             fold,
             lines,
             floats(0),
             output.into_slice(),
         )?,
-        Kernel::Argmax(lines) => reduce::argmax(processor, lines, floats(0), output.into_slice()),
+        Kernel::Argmax(lines) => reduce::argmax(dispatcher, lines, floats(0), output.into_slice()),
         Kernel::Softmax { log, lines } => {
-            softmax::softmax(processor, log, lines, floats(0), output.into_slice());
+            softmax::softmax(dispatcher, log, lines, floats(0), output.into_slice());
         }
         Kernel::LayerNorm(rows) => {
-            layer_norm::forward(processor, rows, [0, 1, 2].map(floats), output.into_slice());
+            layer_norm::forward(dispatcher, rows, [0, 1, 2].map(floats), output.into_slice());
         }
         Kernel::LayerNormGradient(rows) => {
-            layer_norm::gradient(processor, rows, [0, 1, 2].map(floats), output.into_slice());
+            layer_norm::gradient(dispatcher, rows, [0, 1, 2].map(floats), output.into_slice());
         }
         Kernel::LayerNormWeightGradient(rows) => {
-            layer_norm::weight_gradient(processor, rows, [0, 1].map(floats), output.into_slice());
+            layer_norm::weight_gradient(dispatcher, rows, [0, 1].map(floats), output.into_slice());
         }
 
         Kernel::Gather(lookup) => with_dtype!(output.dtype, T => {
             let (values, indices) = (inputs.get::<T>(0), inputs.get(1));
-            lookup::gather(processor, lookup, values, indices, output.into_slice())?;
+            lookup::gather(dispatcher, lookup, values, indices, output.into_slice())?;
         }),
         Kernel::ScatterAdd(lookup) => {
-            lookup::scatter_add(processor, lookup, floats(0), inputs.get(1), output.into_slice())?;
+            lookup::scatter_add(dispatcher, lookup, floats(0), inputs.get(1), output.into_slice())?;
         }
 
         Kernel::Matmul(product) => {
             let gemm = matmul::describe(product, floats(0), floats(1), inputs.optional(2));
-            workspace.multiplier.run(processor, &gemm, output.into_slice())?;
+            workspace.multiplier.run(dispatcher, &gemm, output.into_slice())?;
         }
         Kernel::Attention(heads) => {
             attention::forward(
-                processor,
+                dispatcher,
                 workspace,
                 heads,
                 [0, 1, 2].map(floats),
@@ -158,30 +158,30 @@ fn run_kernel(
         }
         Kernel::AttentionGradient(heads) => {
             let inputs = [0, 1, 2, 3].map(floats);
-            attention::gradient(processor, workspace, heads, inputs, output.into_slice())?;
+            attention::gradient(dispatcher, workspace, heads, inputs, output.into_slice())?;
         }
         Kernel::Conv(conv) => {
-            let convolver = Convolver { processor, workspace, conv };
+            let convolver = Convolver { dispatcher, workspace, conv };
             convolver.forward(floats(0), floats(1), inputs.optional(2), output.into_slice())?;
         }
         Kernel::ConvInputGradient(conv) => {
-            let convolver = Convolver { processor, workspace, conv };
+            let convolver = Convolver { dispatcher, workspace, conv };
             convolver.input_gradient(floats(0), floats(1), output.into_slice())?;
         }
         Kernel::ConvWeightGradient(conv) => {
-            let convolver = Convolver { processor, workspace, conv };
+            let convolver = Convolver { dispatcher, workspace, conv };
             convolver.weight_gradient(floats(0), floats(1), output.into_slice())?;
         }
 
         Kernel::Pool(function, windows) => {
-            pooling::pool(processor, function, &windows, floats(0), output.into_slice());
+            pooling::pool(dispatcher, function, &windows, floats(0), output.into_slice());
         }
         Kernel::MaxPoolGradient(windows) => {
             let contest = Some([floats(1), floats(2)]);
-            pooling::gradient(processor, &windows, floats(0), contest, output.into_slice());
+            pooling::gradient(dispatcher, &windows, floats(0), contest, output.into_slice());
         }
         Kernel::AveragePoolGradient(windows) => {
-            pooling::gradient(processor, &windows, floats(0), None, output.into_slice());
+            pooling::gradient(dispatcher, &windows, floats(0), None, output.into_slice());
         }
     }
     Ok(())

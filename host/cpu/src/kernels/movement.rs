@@ -5,12 +5,17 @@ use std::ops::Range;
 use trainer_core::{Element, MAX_AXES};
 use trainer_graph::{Axis, View};
 
+use crate::dispatcher::{Dispatcher, TASK, task_len};
 use crate::memory::Inputs;
-use crate::processor::{Processor, TASK, task_len};
 
-pub(super) fn copy<T: Element>(processor: &Processor, view: &View, input: &[T], output: &mut [T]) {
+pub(super) fn copy<T: Element>(
+    dispatcher: &Dispatcher,
+    view: &View,
+    input: &[T],
+    output: &mut [T],
+) {
     let stride = innermost(view).stride;
-    processor.chunks(output, TASK, &|start, chunk| {
+    dispatcher.chunks(output, TASK, &|start, chunk| {
         for (part, from) in Runs::new(view, start, chunk.len()) {
             let part = &mut chunk[part];
             match stride {
@@ -27,14 +32,14 @@ pub(super) fn copy<T: Element>(processor: &Processor, view: &View, input: &[T], 
 }
 
 pub(super) fn place<T: Element>(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     view: &View,
     input: &[T],
     fill: T,
     output: &mut [T],
 ) {
     if input.len() < output.len() {
-        processor.chunks(output, TASK, &|_, chunk| chunk.fill(fill));
+        dispatcher.chunks(output, TASK, &|_, chunk| chunk.fill(fill));
     }
     if input.is_empty() {
         return;
@@ -52,9 +57,9 @@ pub(super) fn place<T: Element>(
     }
 }
 
-pub(super) fn concat(processor: &Processor, rows: usize, inputs: &Inputs, output: &mut [u8]) {
+pub(super) fn concat(dispatcher: &Dispatcher, rows: usize, inputs: &Inputs, output: &mut [u8]) {
     let width = output.len() / rows;
-    processor.chunks(output, task_len(width, width / size_of::<f32>()), &|first, chunk| {
+    dispatcher.chunks(output, task_len(width, width / size_of::<f32>()), &|first, chunk| {
         let (parts, mut start) = ((0..inputs.buffers.len()).map(|at| inputs.get::<u8>(at)), 0);
         for part in parts.filter(|part| !part.is_empty()) {
             let columns = part.len() / rows;

@@ -7,7 +7,7 @@ use trainer_graph::Windows;
 
 use super::elementwise::maximum;
 use crate::aligned::LINE;
-use crate::processor::{Processor, prefetch, task_len};
+use crate::dispatcher::{Dispatcher, prefetch, task_len};
 
 /// The part of a window that lies on its image.
 struct Window {
@@ -126,7 +126,7 @@ fn add_lanes<const N: usize>(sums: &mut [f32], at: usize, parts: [f32; N]) {
 }
 
 pub(super) fn pool(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     function: Pool,
     windows: &Windows,
     images: &[f32],
@@ -134,7 +134,7 @@ pub(super) fn pool(
 ) {
     let Windows { batch, channels, output: [height, width], size, .. } = *windows;
     let (image_len, row_len) = (images.len() / batch, width * channels);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(row_len, row_len * size[0] * size[1]),
         #[inline(always)]
@@ -158,7 +158,7 @@ pub(super) fn pool(
 
 /// The gradient of a maximum if `contest` holds the images and their maxima; else of an average.
 pub(super) fn gradient(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     windows: &Windows,
     gradient: &[f32],
     contest: Option<[&[f32]; 2]>,
@@ -166,7 +166,7 @@ pub(super) fn gradient(
 ) {
     let Windows { batch, channels, output: [height, width], .. } = *windows;
     let (image_len, vectorised) = (output.len() / batch, channels - channels % LINE);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(image_len, image_len),
         #[inline(always)]

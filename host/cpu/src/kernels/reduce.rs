@@ -11,8 +11,8 @@ use trainer_graph::{Fold, Lines};
 
 use super::elementwise::{maximum, minimum};
 use crate::aligned::{Aligned, LINE};
+use crate::dispatcher::{Dispatcher, task_len};
 use crate::gemm::MOST_LEAVES;
-use crate::processor::{Processor, task_len};
 
 /// How many numbers a lane folds before it hands its result to the next level.
 const STRETCH: usize = 128;
@@ -20,7 +20,7 @@ const STRETCH: usize = 128;
 const COLUMNS: usize = 4 * LINE;
 
 pub(super) fn reduce(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     scratch: &mut Aligned,
     fold: Fold,
     lines: Lines,
@@ -29,9 +29,9 @@ pub(super) fn reduce(
 ) -> Result<()> {
     let stretches = if lines.inner > 1 { lines.length.div_ceil(STRETCH) } else { 1 };
     let run = |lines, stretch, x: &[f32], output: &mut [f32]| match fold {
-        Fold::Sum => Folder(0.0, |a, b| a + b).run(processor, lines, stretch, x, output),
-        Fold::Max => Folder(f32::NEG_INFINITY, maximum).run(processor, lines, stretch, x, output),
-        Fold::Min => Folder(f32::INFINITY, minimum).run(processor, lines, stretch, x, output),
+        Fold::Sum => Folder(0.0, |a, b| a + b).run(dispatcher, lines, stretch, x, output),
+        Fold::Max => Folder(f32::NEG_INFINITY, maximum).run(dispatcher, lines, stretch, x, output),
+        Fold::Min => Folder(f32::INFINITY, minimum).run(dispatcher, lines, stretch, x, output),
     };
     if stretches == 1 {
         run(lines, lines.length, x, output);
@@ -60,7 +60,7 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
     /// Folds each `stretch` of each line, which must be all of a contiguous one.
     fn run(
         &self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         lines: Lines,
         stretch: usize,
         x: &[f32],
@@ -68,7 +68,7 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
     ) {
         let Lines { length, inner, .. } = lines;
         let (unit, stretches) = (inner.min(16 * COLUMNS), length.div_ceil(stretch));
-        processor.vector_chunks(
+        dispatcher.vector_chunks(
             output,
             task_len(unit, unit * stretch),
             #[inline(always)]
@@ -158,9 +158,9 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
 }
 
 /// Adds up a power of two of summands, which lie end to end, in a binary tree.
-pub(super) fn in_tree(processor: &Processor, summands: &[f32], output: &mut [f32]) {
+pub(super) fn in_tree(dispatcher: &Dispatcher, summands: &[f32], output: &mut [f32]) {
     let (len, leaves) = (output.len(), summands.len() / output.len());
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(COLUMNS, COLUMNS * leaves),
         #[inline(always)]
@@ -182,9 +182,9 @@ pub(super) fn in_tree(processor: &Processor, summands: &[f32], output: &mut [f32
     );
 }
 
-pub(super) fn argmax(processor: &Processor, lines: Lines, x: &[f32], output: &mut [i64]) {
+pub(super) fn argmax(dispatcher: &Dispatcher, lines: Lines, x: &[f32], output: &mut [i64]) {
     let Lines { length, inner, .. } = lines;
-    processor.chunks(output, task_len(1, length), &|start, chunk| {
+    dispatcher.chunks(output, task_len(1, length), &|start, chunk| {
         for (winner, nth) in chunk.iter_mut().zip(start..) {
             let line = x[nth / inner * length * inner + nth % inner..].iter().step_by(inner);
             let mut best = f32::NEG_INFINITY;

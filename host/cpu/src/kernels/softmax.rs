@@ -2,21 +2,21 @@ use trainer_graph::Lines;
 
 use super::elementwise::maximum;
 use super::reduce::{largest, sum};
+use crate::dispatcher::{Dispatcher, task_len};
 use crate::math::exp;
-use crate::processor::{Processor, task_len};
 
 /// Lines that lie side by side are taken this many at a time.
 const COLUMNS: usize = 256;
 
 pub(super) fn softmax(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     log: bool,
     lines: Lines,
     x: &[f32],
     output: &mut [f32],
 ) {
     let (inner, matrix) = (lines.inner, lines.length * lines.inner);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(matrix, 2 * matrix),
         #[inline(always)]

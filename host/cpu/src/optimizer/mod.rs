@@ -11,7 +11,7 @@ use trainer_graph::{Layout, OptimizerSpec, StepResult};
 
 use self::rule::Rule;
 use crate::aligned::{Aligned, LINE};
-use crate::processor::{Disjoint, Processor, TASK, vectorised};
+use crate::dispatcher::{Disjoint, Dispatcher, TASK, vectorised};
 
 /// Several gradient sums are added up in blocks of this many floats, which never leave the cache.
 const BLOCK: usize = 1024;
@@ -69,35 +69,35 @@ impl Optimizer {
 
     pub fn step(
         &mut self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         layout: &Layout,
         state: &mut [f32],
-        sums: &[f32],
+        grads: &[f32],
         rates: &[f64],
     ) -> Result<StepResult> {
         layout.check_rates(rates)?;
-        let totals = &sums[layout.totals()];
+        let totals = &grads[layout.totals()];
         let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
         self.shares.clear();
         self.shares.extend(counted.map(|sum| (sum.offset, totals[sum.per].recip())));
 
-        let gradient_norm = self.measure(processor, sums);
+        let gradient_norm = self.measure(dispatcher, grads);
         let applied = gradient_norm.is_finite()
             && totals.iter().all(|total| total.is_finite())
-            && buffers::statistics_are_finite(layout, sums);
+            && buffers::statistics_are_finite(layout, grads);
         if applied {
             let limit = self.spec.clip_norm.unwrap_or(f64::INFINITY);
             let scale = (limit / (gradient_norm + 1e-6)).min(1.0) as f32;
-            self.apply(processor, layout, state, sums, rates, scale);
-            buffers::update(processor, layout, state, sums);
+            self.apply(dispatcher, layout, state, grads, rates, scale);
+            buffers::update(dispatcher, layout, state, grads);
         }
         Ok(StepResult { gradient_norm, applied })
     }
 
     /// The gradient's norm. In double precision it is finite exactly if every element is.
-    fn measure(&mut self, processor: &Processor, sums: &[f32]) -> f64 {
-        let gradient = Gradient { sums, shares: &self.shares };
-        processor.vector_chunks(
+    fn measure(&mut self, dispatcher: &Dispatcher, grads: &[f32]) -> f64 {
+        let gradient = Gradient { grads, shares: &self.shares };
+        dispatcher.vector_chunks(
             &mut self.squares,
             1,
             #[inline(always)]
@@ -116,23 +116,23 @@ impl Optimizer {
 
     fn apply(
         &mut self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         layout: &Layout,
         state: &mut [f32],
-        sums: &[f32],
+        grads: &[f32],
         rates: &[f64],
         scale: f32,
     ) {
         for (steps, parameter) in self.steps.iter_mut().zip(layout.parameters()) {
-            *steps += u64::from(sums[parameter.flag] > 0.0);
+            *steps += u64::from(grads[parameter.flag] > 0.0);
         }
-        let gradient = Gradient { sums, shares: &self.shares };
+        let gradient = Gradient { grads, shares: &self.shares };
         let (state, used) = (Disjoint::new(state), self.spec.method.moments().len());
         let moments = self.moments.each_mut().map(|moment| Disjoint::new(moment));
-        processor.pool.run(self.pieces.len(), &|task, _| {
+        dispatcher.pool.run(self.pieces.len(), &|task, _| {
             let piece = &self.pieces[task];
             let parameter = &layout.parameters()[piece.parameter];
-            if sums[parameter.flag] <= 0.0 {
+            if grads[parameter.flag] <= 0.0 {
                 return;
             }
             let slot = &layout.slots()[parameter.slot];
@@ -144,7 +144,7 @@ impl Optimizer {
                 (values, moments[0].part(moment(0)), moments[1].part(moment(1)))
             };
             vectorised(
-                processor.arch,
+                dispatcher.arch,
                 #[inline(always)]
                 || {
                     gradient.for_each_part(
@@ -164,7 +164,7 @@ impl Optimizer {
 
 /// The step's gradient: each gradient sum over its total, added up.
 struct Gradient<'a> {
-    sums: &'a [f32],
+    grads: &'a [f32],
     shares: &'a [(usize, f32)],
 }
 
@@ -176,12 +176,12 @@ impl Gradient<'_> {
         let (mut block, mut start) = ([0.0; BLOCK], range.start);
         while start < range.end {
             let (part, share) = if let [(offset, share)] = *self.shares {
-                (&self.sums[offset..][range.clone()], share)
+                (&self.grads[offset..][range.clone()], share)
             } else {
                 let block = &mut block[..BLOCK.min(range.end - start)];
                 block.fill(0.0);
                 for &(offset, share) in self.shares {
-                    for (element, sum) in block.iter_mut().zip(&self.sums[offset + start..]) {
+                    for (element, sum) in block.iter_mut().zip(&self.grads[offset + start..]) {
                         *element += sum * share;
                     }
                 }
@@ -198,12 +198,12 @@ impl Gradient<'_> {
 fn add_squares(lanes: &mut [f64; LINE], part: &[f32], share: f32) {
     let square = |sum: f32| f64::from(sum * share) * f64::from(sum * share);
     let (lines, tail) = part.as_chunks::<LINE>();
-    let mut sums = *lanes;
+    let mut grads = *lanes;
     for line in lines {
         for lane in 0..LINE {
-            sums[lane] += square(line[lane]);
+            grads[lane] += square(line[lane]);
         }
     }
-    *lanes = sums;
+    *lanes = grads;
     lanes.iter_mut().zip(tail).for_each(|(lane, &sum)| *lane += square(sum));
 }

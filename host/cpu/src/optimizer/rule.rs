@@ -56,12 +56,12 @@ impl Rule {
     pub fn apply(
         self,
         values: &mut [f32],
-        sums: &[f32],
+        grads: &[f32],
         share: f32,
         first: &mut [f32],
         second: &mut [f32],
     ) {
-        let (rate, elements) = (self.rate, values.iter_mut().zip(sums));
+        let (rate, elements) = (self.rate, values.iter_mut().zip(grads));
         match self.descent {
             Descent::Plain => {
                 for (value, &sum) in elements {

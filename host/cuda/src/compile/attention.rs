@@ -2,7 +2,7 @@
 //! all layers share.
 
 use trainer_core::Result;
-use trainer_graph::{Heads, Product};
+use trainer_graph::{Heads, Matmul};
 
 use super::Compiler;
 use crate::modules::Family;
@@ -11,15 +11,15 @@ use crate::operation::{Call, Launch, Slice, WARP};
 /// The three products that a head takes part in.
 struct Products {
     /// Each query by each key.
-    score: Product,
+    score: Matmul,
     /// For each row of scores, the keys in those shares.
-    blend: Product,
+    blend: Matmul,
     /// For each column of scores, the queries in those shares.
-    spread: Product,
+    spread: Matmul,
 }
 
 fn products(Heads { count: batch, queries, keys, width, .. }: Heads) -> Products {
-    let product = |[rows, depth, columns]: [usize; 3], transposed| Product {
+    let product = |[rows, depth, columns]: [usize; 3], transposed| Matmul {
         batch,
         rows,
         depth,

@@ -25,8 +25,8 @@ use crate::operation::{Base, Call, Launch, Operation, Slice};
 /// What the libraries want of any address, and what the best of their kernels need.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// A `Stray` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
-pub(crate) type Stray = [i64; 2];
+/// A `BadIndex` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
+pub(crate) type BadIndex = [i64; 2];
 
 /// Where a device keeps what does not move.
 #[derive(Clone, Copy, Default)]
@@ -34,12 +34,12 @@ pub(crate) struct Fixtures {
     pub state: Address,
     /// The micro-batch's random key, which is no argument so that a graph can be launched again.
     pub key: Address,
-    pub stray: Address,
+    pub bad_index: Address,
 }
 
 impl Fixtures {
-    fn stray(self) -> Slice {
-        Slice::at(self.stray, size_of::<Stray>())
+    fn bad_index(self) -> Slice {
+        Slice::at(self.bad_index, size_of::<BadIndex>())
     }
 }
 
@@ -147,7 +147,9 @@ impl<'a> Compiler<'a> {
             Place::State(floats) => {
                 Slice::at(fixtures.state + (floats * size_of::<f32>()) as u64, bytes)
             }
-            Place::Sums(floats) => Slice::new(Base::Sums, floats * size_of::<f32>(), bytes),
+            Place::GradBuffer(floats) => {
+                Slice::new(Base::GradBuffer, floats * size_of::<f32>(), bytes)
+            }
             Place::Constant(nth) => Slice::at(constants[nth], bytes),
         }
     }

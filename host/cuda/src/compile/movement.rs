@@ -85,7 +85,7 @@ impl Compiler<'_> {
         let name = for_width("gather", output.dtype);
         let from = [from[0].at_most(output.bytes()), from[1]];
         let launch = launch(Family::Lookup, &name, output.count, self.at(output), &from);
-        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.stray());
+        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.bad_index());
         self.push(Call::Launch(launch))
     }
 
@@ -100,7 +100,7 @@ impl Compiler<'_> {
         self.push(Call::Zero(to))?;
         let launch = Launch::over(Family::Lookup.kernel("scatter_add"), lines * parts);
         let launch = launch.updates(to.at_most(from[0].bytes)).reads(from[0]).reads(from[1]);
-        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.stray());
+        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.bad_index());
         self.push(Call::Launch(launch.count(parts)))
     }
 }

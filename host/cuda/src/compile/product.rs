@@ -3,7 +3,7 @@
 use std::ptr::{from_ref, null_mut};
 
 use trainer_core::Result;
-use trainer_graph::{Precision, Product, View};
+use trainer_graph::{Matmul, Precision, View};
 
 use super::Compiler;
 use crate::api::cublas::*;
@@ -125,8 +125,8 @@ impl Gemm {
 }
 
 impl Compiler<'_> {
-    pub(super) fn matmul(&mut self, to: Slice, from: &[Slice], product: Product) -> Result<()> {
-        let Product { batch, rows, depth, columns, transposed } = product;
+    pub(super) fn matmul(&mut self, to: Slice, from: &[Slice], product: Matmul) -> Result<()> {
+        let Matmul { batch, rows, depth, columns, transposed } = product;
         let (left, right) = (self.factor(from[0])?, self.factor(from[1])?);
         self.gemm(
             [batch, rows, depth, columns],

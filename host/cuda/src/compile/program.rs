@@ -22,12 +22,12 @@ pub(crate) fn buckets(layout: &Layout) -> Vec<Range<usize>> {
     let count = (gradients / BUCKET).clamp(2, MOST_BUCKETS);
     let size = gradients.div_ceil(count).max(1).next_multiple_of(ALIGNMENT);
     let parts = (0..gradients).step_by(size).rev().map(|start| start..gradients.min(start + size));
-    parts.chain(std::iter::once(gradients..layout.sums_len())).collect()
+    parts.chain(std::iter::once(gradients..layout.grad_len())).collect()
 }
 
 /// The one bucket of a rank that has no peers.
 pub(crate) fn whole_sums(layout: &Layout) -> Vec<Range<usize>> {
-    std::iter::once(0..layout.sums_len()).collect()
+    std::iter::once(0..layout.grad_len()).collect()
 }
 
 /// The plan's constants end to end, and where each starts.
@@ -65,9 +65,9 @@ impl Compiled {
         }
         if let Some(last) = backward.last_mut() {
             let float = size_of::<f32>();
-            let total = Slice::new(Base::Sums, layout.totals().start * float, float);
+            let total = Slice::new(Base::GradBuffer, layout.totals().start * float, float);
             let spoil = Launch::over(Family::Lookup.kernel("spoil_if_stray"), 1);
-            let call = Call::Launch(spoil.writes(total).reads(target.fixtures.stray()));
+            let call = Call::Launch(spoil.writes(total).reads(target.fixtures.bad_index()));
             last.push(Operation { call, task: "the check of indices".into() });
         }
         Ok(Self { forward, backward, scratch_bytes: compiler.most_scratch })
@@ -81,6 +81,6 @@ impl Compiled {
 /// Reading counts too: the reduction adds into a bucket where it lies.
 fn touches(task: &Task, bucket: &Range<usize>) -> bool {
     task.buffers().iter().any(|buffer| {
-        matches!(buffer.place, Place::Sums(start) if start < bucket.end && bucket.start < start + buffer.count)
+        matches!(buffer.place, Place::GradBuffer(start) if start < bucket.end && bucket.start < start + buffer.count)
     })
 }

@@ -45,11 +45,11 @@ impl Cuda {
         batch: &Batch,
         rounds: usize,
     ) -> Result<Vec<(Cost, Duration)>> {
-        let (sums, done, mut timed) = (self.new_sums()?, Event::new()?, Vec::new());
+        let (grads, done, mut timed) = (self.new_grad_buffer()?, Event::new()?, Vec::new());
         for _ in 0..rounds {
             let program = self.stage(plan, batch, Key(0))?;
             self.synchronize()?;
-            let (context, bases) = (&self.context, self.bases(sums.at(0)));
+            let (context, bases) = (&self.context, self.bases(grads.at(0)));
             let sequences = [&program.forward].into_iter().chain(&program.backward);
             let update = self.optimizer.operations.iter().filter(|_| plan.backward().is_some());
             for (nth, operation) in

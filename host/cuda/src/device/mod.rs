@@ -15,7 +15,7 @@ use trainer_graph::{
 };
 
 use crate::compile::program::{buckets, whole_sums};
-use crate::compile::{ALIGNMENT, Fixtures, Stray};
+use crate::compile::{ALIGNMENT, BadIndex, Fixtures};
 use crate::context::Context;
 use crate::driver::{Address, Event, Memory, Stream};
 use crate::modules::Family;
@@ -48,9 +48,9 @@ impl Default for Settings {
 }
 
 /// The floats that add up over micro-batches, on the device.
-pub struct Sums(pub(crate) Memory);
+pub struct GradBuffer(pub(crate) Memory);
 
-impl Sums {
+impl GradBuffer {
     pub(crate) fn at(&self, float: usize) -> Address {
         self.0.address + (float * size_of::<f32>()) as u64
     }
@@ -93,7 +93,7 @@ impl Cuda {
     pub fn new(layout: Arc<Layout>, optimizer: &OptimizerSpec, settings: Settings) -> Result<Self> {
         let context = Context::new(&settings)?;
         let (stream, mut transfer) = (&context.stream, Transfer::new(settings.limits.stall)?);
-        let state = Memory::new(layout.state_len() * size_of::<f32>())?;
+        let state = Memory::new(layout.variables_len() * size_of::<f32>())?;
         stream.zero(state.address, state.bytes.max(1))?;
         let mut memory = Vec::new();
         let mut allocate = |bytes: usize, contents: &[u8]| {
@@ -101,7 +101,7 @@ impl Cuda {
             stream.zero(address, bytes.max(1))?;
             transfer.upload_large(stream, address, contents).map(|()| address)
         };
-        let (key, stray) = (allocate(ALIGNMENT, &[])?, allocate(ALIGNMENT, &[])?);
+        let (key, bad_index) = (allocate(ALIGNMENT, &[])?, allocate(ALIGNMENT, &[])?);
         let optimizer = Optimizer::new(&layout, optimizer, state.address, &mut allocate)?;
         optimizer.operations.iter().try_for_each(|it| it.prepare(&context.modules))?;
         // Loading a kernel may wait for all that runs, and this one is first used beside NCCL's.
@@ -109,7 +109,7 @@ impl Cuda {
         let buckets = if settings.has_peers { buckets(&layout) } else { whole_sums(&layout) };
         Ok(Self {
             optimizer,
-            fixtures: Fixtures { state: state.address, key, stray },
+            fixtures: Fixtures { state: state.address, key, bad_index },
             finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
             stage: Stage::Idle,
             programs: PlanCache::new(CACHED_PLANS),
@@ -127,20 +127,20 @@ impl Cuda {
         })
     }
 
-    pub fn new_sums(&self) -> Result<Sums> {
+    pub fn new_grad_buffer(&self) -> Result<GradBuffer> {
         self.era.set(self.era.get() + 1);
-        Memory::new(self.layout.sums_len() * size_of::<f32>()).map(Sums)
+        Memory::new(self.layout.grad_len() * size_of::<f32>()).map(GradBuffer)
     }
 
-    pub fn write_sums(&mut self, sums: &mut Sums, values: &[f32]) -> Result<()> {
-        check_len("sums", values, self.layout.sums_len())?;
-        self.transfer.upload_large(&self.context.stream, sums.at(0), cast_slice(values))?;
+    pub fn write_sums(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
+        check_len("sums", values, self.layout.grad_len())?;
+        self.transfer.upload_large(&self.context.stream, grads.at(0), cast_slice(values))?;
         self.finish_buckets()
     }
 
-    pub fn read_sums(&mut self, sums: &Sums) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.layout.sums_len()];
-        self.read(sums.at(0), cast_slice_mut(&mut values)).map(|()| values)
+    pub fn read_grads(&mut self, grads: &GradBuffer) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.layout.grad_len()];
+        self.read(grads.at(0), cast_slice_mut(&mut values)).map(|()| values)
     }
 
     /// Returns once all that is enqueued has run.
@@ -148,8 +148,8 @@ impl Cuda {
         self.read(0, &mut [])
     }
 
-    pub(crate) fn sums_len(&self) -> usize {
-        self.layout.sums_len()
+    pub(crate) fn grad_len(&self) -> usize {
+        self.layout.grad_len()
     }
 
     /// `to += from`, on any stream.
@@ -179,9 +179,9 @@ impl Cuda {
         self.finished.iter().try_for_each(|event| self.context.stream.record(event))
     }
 
-    fn bases(&self, sums: Address) -> Bases {
+    fn bases(&self, grads: Address) -> Bases {
         let (arena, scratch) = (self.arena.address, self.scratch.address);
-        Bases { arena, scratch, sums, era: self.era.get() }
+        Bases { arena, scratch, grads, era: self.era.get() }
     }
 
     fn address(&self, program: &Program, buffer: &Buffer) -> Address {
@@ -189,7 +189,7 @@ impl Cuda {
             Place::Arena(bytes) => self.arena.address + bytes as u64,
             Place::State(floats) => self.state.address + (floats * size_of::<f32>()) as u64,
             Place::Constant(nth) => program.constants[nth],
-            Place::Sums(_) => unreachable!("only the backward part has the sums"),
+            Place::GradBuffer(_) => unreachable!("only the backward part has the sums"),
         }
     }
 
@@ -202,19 +202,19 @@ impl Cuda {
 
     /// Waits for the stream, and fails if a kernel has met an index out of range.
     fn read(&mut self, from: Address, into: &mut [u8]) -> Result<()> {
-        let (head, rest) = into.split_at_mut(into.len().min(PIECE - size_of::<Stray>()));
-        let parts = [(self.fixtures.stray, size_of::<Stray>()), (from, head.len())];
-        let (stray, bytes) =
-            self.transfer.download(&self.context.stream, &parts)?.split_at(size_of::<Stray>());
+        let (head, rest) = into.split_at_mut(into.len().min(PIECE - size_of::<BadIndex>()));
+        let parts = [(self.fixtures.bad_index, size_of::<BadIndex>()), (from, head.len())];
+        let (bad_index, bytes) =
+            self.transfer.download(&self.context.stream, &parts)?.split_at(size_of::<BadIndex>());
         head.copy_from_slice(bytes);
-        let stray = pod_read_unaligned(stray);
-        self.check_stray(stray)?;
+        let bad_index = pod_read_unaligned(bad_index);
+        self.check_indices(bad_index)?;
         self.transfer.download_large(&self.context.stream, from + head.len() as u64, rest)
     }
 
-    fn check_stray(&self, [index, length]: Stray) -> Result<()> {
+    fn check_indices(&self, [index, length]: BadIndex) -> Result<()> {
         if length != 0 {
-            self.context.stream.zero(self.fixtures.stray, size_of::<Stray>())?;
+            self.context.stream.zero(self.fixtures.bad_index, size_of::<BadIndex>())?;
             bail!("index {index} is out of range for an axis of {length}");
         }
         Ok(())
@@ -233,7 +233,7 @@ impl Cuda {
 }
 
 impl Device for Cuda {
-    type Sums = Sums;
+    type GradBuffer = GradBuffer;
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
         let program = self.stage(plan, batch, key)?;
@@ -265,14 +265,14 @@ impl Device for Cuda {
         &mut self,
         plan: &Plan,
         sandbox: Option<&LossValue>,
-        sums: &mut Sums,
+        grads: &mut GradBuffer,
     ) -> Result<()> {
         ensure!(plan.backward().is_some(), "the plan has no backward pass");
         let (program, layout) = (self.paused(plan)?, &*self.layout);
         if let Some(loss) = sandbox {
             let mut totals = vec![0.0; layout.total_names().len()];
             plan.accept(layout, loss, &mut totals)?;
-            let mut filled = vec![(sums.at(layout.totals().start), totals)];
+            let mut filled = vec![(grads.at(layout.totals().start), totals)];
             for seed in plan.seeds() {
                 let mut values = vec![0.0; seed.buffer.count];
                 plan.fill_seed(layout, seed, loss, &mut values)?;
@@ -287,49 +287,55 @@ impl Device for Cuda {
 
         self.stage = Stage::Idle;
         for (sequence, finished) in program.backward.iter().zip(&self.finished) {
-            sequence.run(&self.context, self.bases(sums.at(0)), &self.settings.limits)?;
+            sequence.run(&self.context, self.bases(grads.at(0)), &self.settings.limits)?;
             self.context.stream.record(finished)?;
         }
         self.stage = Stage::Finished(plan.id());
         Ok(())
     }
 
-    fn add(&mut self, into: &mut Sums, from: &Sums) -> Result<()> {
-        self.enqueue_add(&self.context.stream, into.at(0), from.at(0), self.layout.sums_len())
+    fn add(&mut self, into: &mut GradBuffer, from: &GradBuffer) -> Result<()> {
+        self.enqueue_add(&self.context.stream, into.at(0), from.at(0), self.layout.grad_len())
     }
 
-    fn clear(&mut self, sums: &mut Sums) -> Result<()> {
-        self.context.stream.zero(sums.at(0), sums.0.bytes)?;
+    fn clear(&mut self, grads: &mut GradBuffer) -> Result<()> {
+        self.context.stream.zero(grads.at(0), grads.0.bytes)?;
         self.finish_buckets()
     }
 
-    fn update(&mut self, sums: &Sums, rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
+    fn update(
+        &mut self,
+        grads: &GradBuffer,
+        rates: &[f64],
+        totals: &mut [f32],
+    ) -> Result<StepResult> {
         check_len("totals", totals, self.layout.total_names().len())?;
         self.layout.check_rates(rates)?;
         self.stage = Stage::Idle;
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
         let (Optimizer { rates: place, verdict, operations, .. }, bases) =
-            (&self.optimizer, self.bases(sums.at(0)));
+            (&self.optimizer, self.bases(grads.at(0)));
         let rates = &rates[..rates.len().min(place.bytes)];
         self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
         operations.iter().try_for_each(|it| it.enqueue(&self.context, &bases))?;
 
         let parts = [
-            (self.fixtures.stray, size_of::<Stray>()),
+            (self.fixtures.bad_index, size_of::<BadIndex>()),
             (verdict.address(&bases), size_of::<Verdict>()),
-            (sums.at(self.layout.totals().start), size_of_val(totals)),
+            (grads.at(self.layout.totals().start), size_of_val(totals)),
         ];
-        let (stray, rest) = self.transfer.download(stream, &parts)?.split_at(size_of::<Stray>());
+        let (bad_index, rest) =
+            self.transfer.download(stream, &parts)?.split_at(size_of::<BadIndex>());
         let (verdict, rest) = rest.split_at(size_of::<Verdict>());
         cast_slice_mut(totals).copy_from_slice(rest);
-        let (stray, Verdict { norm, applied, .. }) =
-            (pod_read_unaligned(stray), pod_read_unaligned(verdict));
-        self.check_stray(stray)?;
+        let (bad_index, Verdict { norm, applied, .. }) =
+            (pod_read_unaligned(bad_index), pod_read_unaligned(verdict));
+        self.check_indices(bad_index)?;
         Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
     }
 
     fn state(&mut self) -> Result<&[f32]> {
-        self.mirror.resize(self.layout.state_len(), 0.0);
+        self.mirror.resize(self.layout.variables_len(), 0.0);
         self.transfer.download_large(
             &self.context.stream,
             self.state.address,
@@ -338,19 +344,19 @@ impl Device for Cuda {
         Ok(&self.mirror)
     }
 
-    fn set_state(&mut self, state: &[f32]) -> Result<()> {
-        check_len("state", state, self.layout.state_len())?;
+    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
+        check_len("state", state, self.layout.variables_len())?;
         self.stage = Stage::Idle;
         self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(state))
     }
 
-    fn read_image(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         self.image()
             .into_iter()
             .try_for_each(|piece| read(self.transfer.download(&self.context.stream, &[piece])?))
     }
 
-    fn write_image(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+    fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         self.stage = Stage::Idle;
         let mut piece = Vec::new();
         self.image().into_iter().try_for_each(|(to, bytes)| {

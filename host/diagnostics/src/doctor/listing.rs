@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use serde_json::{Map, json};
-use trainer_base::output::{say, say_json_line};
+use trainer_base::output::{print_json_line, print_line};
 use trainer_cuda::{Driver, Finding, LibraryKind, Survey};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -23,7 +23,7 @@ pub fn show(survey: &Survey, is_json: bool) {
         let gpus = gpus.iter().map(|it| {
             json!({ "name": it.name, "compute_capability": capability(it.architecture), "memory_bytes": it.memory })
         });
-        return say_json_line(&json!({
+        return print_json_line(&json!({
             "trainer": VERSION,
             "cpu": cpu,
             "driver": driver,
@@ -33,8 +33,9 @@ pub fn show(survey: &Survey, is_json: bool) {
             "lacking": survey.libraries(false).err(),
         }));
     }
-    let line = |name: &str, text: &dyn std::fmt::Display| say(format_args!("{name:<15}{text}"));
-    say(format_args!("trainer {VERSION}"));
+    let line =
+        |name: &str, text: &dyn std::fmt::Display| print_line(format_args!("{name:<15}{text}"));
+    print_line(format_args!("trainer {VERSION}"));
     line("CPU", &cpu);
     line("NVIDIA driver", &driver);
     for kind in LibraryKind::ALL {

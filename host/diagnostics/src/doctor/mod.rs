@@ -9,7 +9,7 @@ mod worker;
 use clap::ValueEnum;
 use trainer_base::command::FAULT;
 use trainer_base::watch::wall_clock;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_cuda::LibraryKind;
 use trainer_setup::{Device, libraries};
 
@@ -18,7 +18,7 @@ use self::report::Report;
 pub use self::worker::serve;
 use crate::args::{DoctorArgs, DoctorPart};
 
-pub fn main(args: &DoctorArgs) -> Result<u8, Refusal> {
+pub fn main(args: &DoctorArgs) -> Result<u8, ConfigError> {
     let (survey, mut report) = (libraries::survey(&Limits::default()), Report::new(args.json));
     listing::show(&survey, args.json);
     let libraries = survey.libraries(true).or_else(|_| survey.libraries(false));
@@ -31,7 +31,7 @@ pub fn main(args: &DoctorArgs) -> Result<u8, Refusal> {
         });
         return Ok(0);
     }
-    let libraries = libraries.map_err(|why| Refusal::new("--device cuda", why))?;
+    let libraries = libraries.map_err(|why| ConfigError::new("--device cuda", why))?;
     let driver = survey.driver.as_ref().expect("libraries are given only with a driver");
 
     let seed = args.seed.unwrap_or(wall_clock().subsec_nanos());

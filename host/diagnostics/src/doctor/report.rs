@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use trainer_base::output::{say, say_json_line};
+use trainer_base::output::{print_json_line, print_line};
 use trainer_core::Result;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ impl Report {
     /// A line for people alone.
     pub fn heading(&self, text: impl std::fmt::Display) {
         if !self.is_json {
-            say(format_args!("\n{text}"));
+            print_line(format_args!("\n{text}"));
         }
     }
 
@@ -63,10 +63,10 @@ impl Report {
         let outcome = outcome.into();
         self.counts[outcome.status as usize] += 1;
         if self.is_json {
-            return say_json_line(&Line { check, outcome });
+            return print_json_line(&Line { check, outcome });
         }
         let status = ["ok", "FAILED", "skipped"][outcome.status as usize];
-        say(format_args!("  {status:<8}{check:<48}  {}", outcome.remark));
+        print_line(format_args!("  {status:<8}{check:<48}  {}", outcome.remark));
     }
 
     /// Says whether none has failed.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::{SHUTDOWN, Time};
-use trainer_base::output::remark;
+use trainer_base::output::print_error;
 use trainer_base::text::printable;
 use trainer_base::{Limits, process};
 use trainer_core::{Error, Result};
@@ -76,7 +76,7 @@ impl Worker {
                 match serde_json::from_slice(&line) {
                     Ok(message) => _ = sender.send(message),
                     // A library's own, as with NCCL_DEBUG.
-                    Err(_) => remark(printable(&String::from_utf8_lossy(&line))),
+                    Err(_) => print_error(printable(&String::from_utf8_lossy(&line))),
                 }
             }
         })?;

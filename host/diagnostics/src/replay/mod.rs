@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use trainer_base::command::{BAD_INPUT, FAULT};
 use trainer_base::text::printable;
-use trainer_base::{Fault, Limits, Refusal, logging, watch};
+use trainer_base::{ConfigError, Fault, Limits, logging, watch};
 use trainer_checkpoint::{CONFIG, RunView};
 use trainer_config::Source;
-use trainer_executor::{Call, Hardware, Programs, Recipe, Stateful};
+use trainer_executor::{Call, Hardware, Plans, ReplayRecord, Stateful};
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::{Metric, Sampler, Scheduler};
 use trainer_setup::identity::Identity;
@@ -21,7 +21,7 @@ use trainer_telemetry::Console;
 use crate::args::ReplayArgs;
 
 /// A run's plugins and data, opened as they were.
-struct Scene {
+struct OpenRun {
     folder: RunView,
     resolved: Resolved,
     run: Run,
@@ -46,21 +46,22 @@ pub fn main(args: &ReplayArgs) -> ExitCode {
 }
 
 /// Gives what came of the call, if it could be made.
-fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, Refusal> {
+fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     let refuse =
-        |why: &dyn std::fmt::Display| Refusal::new(format_args!("--fault {}", args.fault), why);
+        |why: &dyn std::fmt::Display| ConfigError::new(format_args!("--fault {}", args.fault), why);
     let folder = RunView::new(&args.run, &Limits::default());
     let (mut source, mut config) = Source::load(&args.run.join(CONFIG), &[])?;
-    let bytes = folder.recipe(args.fault).map_err(|error| refuse(&error))?;
+    let bytes = folder.replay_record(args.fault).map_err(|error| refuse(&error))?;
     let missing =
         "there is no call to replay: no such fault, one that struck no call, or too old a one";
-    let recipe =
-        Recipe::decode(&bytes.ok_or_else(|| refuse(&missing))?).map_err(|why| refuse(&why))?;
+    let replay_record = ReplayRecord::decode(&bytes.ok_or_else(|| refuse(&missing))?)
+        .map_err(|why| refuse(&why))?;
     tracing::info!("fault {} was:", args.fault);
-    recipe.report.lines().for_each(|line| tracing::info!("  {}", printable(line)));
+    replay_record.report.lines().for_each(|line| tracing::info!("  {}", printable(line)));
 
-    source.base = recipe.origin.base;
-    let plugins = if args.plugins.is_empty() { &recipe.origin.plugins } else { &args.plugins };
+    source.base = replay_record.origin.base;
+    let plugins =
+        if args.plugins.is_empty() { &replay_record.origin.plugins } else { &args.plugins };
     // The plugins that are named here may be mended ones.
     config.visit_plugins(|_, _, table| {
         table.sha256.take_if(|_| !args.plugins.is_empty());
@@ -69,7 +70,7 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, Refusal> {
     let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
     let mut identity = Identity::read(&folder, u64::MAX).map_err(|error| refuse(&error))?;
     let mut places = resolved.places();
-    places.0.retain(|table, _| recipe.call.uses(table));
+    places.0.retain(|table, _| replay_record.call.uses(table));
     let changes = identity.verify(&places, resolved.config.limits.io);
     if !changes.is_empty() {
         return Err(refuse(&"its files are not as the run read them").with_lines(changes));
@@ -77,40 +78,39 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, Refusal> {
     if resolved.config.data.train.rescan {
         identity.hold_index(&folder).map_err(|error| refuse(&error))?;
     }
-    let scene = Scene {
+    let opened = OpenRun {
         run: preflight::check(&resolved, &mut identity, 1, Hardware::Cpu)?,
         resolved,
         folder,
-        was_not_finite: recipe.was_not_finite,
+        was_not_finite: replay_record.was_not_finite,
     };
-    let outcome = scene.make(recipe.call)?;
+    let outcome = opened.make(replay_record.call)?;
     if outcome.is_ok() {
         tracing::info!("it does not fail now");
     }
     Ok(outcome)
 }
 
-impl Scene {
-    fn make(&self, call: Call) -> Result<Result<(), Fault>, Refusal> {
-        let (Self { resolved, run, .. }, data) = (self, &self.run.blueprint.network.data);
-        let programs =
-            || Programs::open(&resolved.library, &run.blueprint.network, run.blueprint.limits);
+impl OpenRun {
+    fn make(&self, call: Call) -> Result<Result<(), Fault>, ConfigError> {
+        let (Self { resolved, run, .. }, data) = (self, &self.run.run_spec.network.data);
+        let plans = || Plans::open(&resolved.library, &run.run_spec.network, run.run_spec.limits);
         let metric = |key: &str| {
             let is_known =
-                (0..run.blueprint.metrics.len()).any(|nth| key == format!("metrics.{nth}"));
-            let unknown = || Refusal::new(key, "the run's config has no such table");
+                (0..run.run_spec.metrics.len()).any(|nth| key == format!("metrics.{nth}"));
+            let unknown = || ConfigError::new(key, "the run's config has no such table");
             is_known.then(|| Metric::open(&resolved.bind(key), data)).ok_or_else(unknown)
         };
         Ok(match call {
             Call::Load { set, load } => self.load(set, &load)?.map(drop),
-            Call::Build(purpose) => programs().and_then(|mut it| it.get(&purpose)).map(drop),
+            Call::Build(plan_key) => plans().and_then(|mut it| it.get(&plan_key)).map(drop),
             Call::Loss { batch, mode } => {
-                programs().and_then(|mut it| it.compute_loss(batch, mode)).map(drop)
+                plans().and_then(|mut it| it.compute_loss(batch, mode)).map(drop)
             }
             Call::Records { metric: nth, batch } => {
                 metric(&format!("metrics.{nth}"))?.and_then(|mut it| it.records(batch)).map(drop)
             }
-            Call::Adviser { key, saved, asks } => {
+            Call::ControlPlugin { key, saved, asks } => {
                 let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
                 match key.as_str() {
                     "sampler" => Sampler::open(&resolved.bind(&key), &run.sampler_data(resolved))
@@ -120,22 +120,26 @@ impl Scene {
                     _ => metric(&key)?.and_then(|mut it| ask(&mut it)),
                 }
             }
-            Call::Work(struck) => work::redo(self, &struck)?,
-            Call::Lost { loads, struck } => {
+            Call::Work(failed_work) => work::redo(self, &failed_work)?,
+            Call::Lost { loads, failed_work } => {
                 for (set, load) in loads {
                     if let Err(fault) = self.load(set, &load)? {
                         return Ok(Err(fault));
                     }
                 }
-                struck.map_or(Ok(Ok(())), |struck| work::redo(self, &struck))?
+                failed_work.map_or(Ok(Ok(())), |failed_work| work::redo(self, &failed_work))?
             }
         })
     }
 
-    fn load(&self, set: usize, load: &Load) -> Result<Result<trainer_core::Batch, Fault>, Refusal> {
+    fn load(
+        &self,
+        set: usize,
+        load: &Load,
+    ) -> Result<Result<trainer_core::Batch, Fault>, ConfigError> {
         let source = self.run.sources.get(set);
         let source = source
-            .ok_or_else(|| Refusal::new("data.eval", "the run's config has no such table"))?;
+            .ok_or_else(|| ConfigError::new("data.eval", "the run's config has no such table"))?;
         Ok(Pipeline::open(source).and_then(|mut it| it.load(load)).map_err(|mut fault| {
             fault.sample = fault.index.and_then(|index| self.name(set, index, load));
             fault

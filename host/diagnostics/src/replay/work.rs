@@ -1,54 +1,62 @@
 //! Replaying a whole batch. For one that is not finite, this tells a bad sample from a bad device
 //! from a run that has diverged.
 
-use trainer_base::{Fault, FaultKind, Refusal};
-use trainer_control::{MicroBatch, Struck, Task};
+use trainer_base::{ConfigError, Fault, FaultKind};
+use trainer_control::{FailedWork, MicroBatch, Task};
 use trainer_cpu::Cpu;
-use trainer_executor::{Runner, load_for, on_device};
+use trainer_executor::{Executor, load_for, on_device};
 use trainer_graph::Device;
-use trainer_setup::first_image;
+use trainer_setup::starting_state;
 
-use super::Scene;
+use super::OpenRun;
 
 const SAMPLES_SHOWN: usize = 10;
 
-struct Bench<'a> {
-    scene: &'a Scene,
-    struck: &'a Struck,
-    runner: Runner<Cpu>,
-    sums: Vec<f32>,
+struct StepReplay<'a> {
+    opened: &'a OpenRun,
+    failed_work: &'a FailedWork,
+    executor: Executor<Cpu>,
+    grads: Vec<f32>,
 }
 
-pub fn redo(scene: &Scene, struck: &Struck) -> Result<Result<(), Fault>, Refusal> {
-    if scene.run.sources.len() <= struck.order.task.set() {
-        return Err(Refusal::new("data.eval", "the run's config has no such table"));
+pub fn redo(opened: &OpenRun, failed_work: &FailedWork) -> Result<Result<(), Fault>, ConfigError> {
+    if opened.run.sources.len() <= failed_work.order.task.set() {
+        return Err(ConfigError::new("data.eval", "the run's config has no such table"));
     }
-    let (image, is_exact) = weights(scene, struck.steps_before)?;
-    let at_step = |fault: Fault| fault.at_step(struck.order.task.step());
-    let is_finite = match Bench::new(scene, struck, &image).and_then(|mut it| it.suspects()) {
-        Ok(suspects) => suspects.is_none(),
-        Err(fault) => return Ok(Err(at_step(fault))),
-    };
-    if is_finite && is_exact && scene.was_not_finite {
+    let (image, is_exact) = weights(opened, failed_work.steps_before)?;
+    let at_step = |fault: Fault| fault.at_step(failed_work.order.task.step());
+    let is_finite =
+        match StepReplay::new(opened, failed_work, &image).and_then(|mut it| it.suspects()) {
+            Ok(suspects) => suspects.is_none(),
+            Err(fault) => return Ok(Err(at_step(fault))),
+        };
+    if is_finite && is_exact && opened.was_not_finite {
         tracing::info!(
             "every gradient is finite, from the same samples and weights, so suspect the device that the run was on"
         );
-    } else if is_finite && scene.was_not_finite {
+    } else if is_finite && opened.was_not_finite {
         let why = "no sample is bad in itself, and the weights that the step had are not kept";
-        return Err(Refusal::new("there is no verdict", why));
+        return Err(ConfigError::new("there is no verdict", why));
     }
     if is_finite {
         return Ok(Ok(()));
     }
     // Weights that have diverged fail on sound samples too, so a sample is tried on the first ones.
-    let first = first_image(&scene.resolved, &scene.run)?;
-    let bad = Bench::new(scene, struck, &first).and_then(|mut it| it.suspects());
+    let first = starting_state(&opened.resolved, &opened.run)?;
+    let bad = StepReplay::new(opened, failed_work, &first).and_then(|mut it| it.suspects());
     Ok(Err(at_step(
-        bad.map_or_else(|fault| fault, |bad| verdict(scene, struck, &bad.unwrap_or_default())),
+        bad.map_or_else(
+            |fault| fault,
+            |bad| verdict(opened, failed_work, &bad.unwrap_or_default()),
+        ),
     )))
 }
 
-fn verdict(scene: &Scene, Struck { order, revision, .. }: &Struck, bad: &[u64]) -> Fault {
+fn verdict(
+    opened: &OpenRun,
+    FailedWork { order, revision, .. }: &FailedWork,
+    bad: &[u64],
+) -> Fault {
     let mut fault = Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite");
     let total: usize = order.work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
     if bad.is_empty() {
@@ -58,7 +66,7 @@ fn verdict(scene: &Scene, Struck { order, revision, .. }: &Struck, bad: &[u64]) 
     }
     let load = trainer_loader::Load { revision: revision.clone(), ..Default::default() };
     for &index in bad.iter().take(SAMPLES_SHOWN) {
-        let name = scene.name(order.task.set(), index, &load).unwrap_or_default();
+        let name = opened.name(order.task.set(), index, &load).unwrap_or_default();
         fault = fault.noting(format_args!("sample {index}: {name}"));
     }
     let cause = if bad.len() == total && total > 1 {
@@ -73,15 +81,15 @@ fn verdict(scene: &Scene, Struck { order, revision, .. }: &Struck, bad: &[u64]) 
 }
 
 /// The image after that many steps, or else the nearest before; and whether it is the very one.
-fn weights(scene: &Scene, step: u64) -> Result<(Vec<u8>, bool), Refusal> {
-    let checkpoints = scene.folder.checkpoints();
-    let entries = checkpoints.list().map_err(|error| Refusal::new("replay", error))?;
+fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> {
+    let checkpoints = opened.folder.checkpoints();
+    let entries = checkpoints.list().map_err(|error| ConfigError::new("replay", error))?;
     let mut earlier = entries.iter().filter(|entry| entry.step <= step);
     let found = earlier
-        .find_map(|entry| Some((entry.step, checkpoints.read(entry, &scene.run.image).ok()?.1)));
+        .find_map(|entry| Some((entry.step, checkpoints.read(entry, &opened.run.image).ok()?.1)));
     let (held, image) = match found {
         Some(found) => found,
-        None => (0, first_image(&scene.resolved, &scene.run)?),
+        None => (0, starting_state(&opened.resolved, &opened.run)?),
     };
     if held != step {
         tracing::warn!(
@@ -91,32 +99,37 @@ fn weights(scene: &Scene, step: u64) -> Result<(Vec<u8>, bool), Refusal> {
     Ok((image, held == step))
 }
 
-impl<'a> Bench<'a> {
-    fn new(scene: &'a Scene, struck: &'a Struck, mut image: &[u8]) -> Result<Self, Fault> {
-        let mut runner = Runner::<Cpu>::open(&scene.resolved.library, &scene.run.blueprint, &1)?;
+impl<'a> StepReplay<'a> {
+    fn new(
+        opened: &'a OpenRun,
+        failed_work: &'a FailedWork,
+        mut image: &[u8],
+    ) -> Result<Self, Fault> {
+        let mut executor =
+            Executor::<Cpu>::open(&opened.resolved.library, &opened.run.run_spec, &1)?;
         let mut fill = |part: &mut [u8]| Ok(std::io::Read::read_exact(&mut image, part)?);
-        runner.device.write_image(&mut fill).map_err(on_device)?;
-        Ok(Self { scene, struck, runner, sums: vec![0.0; scene.run.layout.sums_len()] })
+        executor.device.write_state(&mut fill).map_err(on_device)?;
+        Ok(Self { opened, failed_work, executor, grads: vec![0.0; opened.run.layout.grad_len()] })
     }
 
     fn is_finite(&mut self, micro: &MicroBatch) -> Result<bool, Fault> {
-        let Struck { order, revision, .. } = self.struck;
-        let load = load_for(self.scene.run.blueprint.key, order, micro, revision.as_ref());
+        let FailedWork { order, revision, .. } = self.failed_work;
+        let load = load_for(self.opened.run.run_spec.key, order, micro, revision.as_ref());
         let batch = self
-            .scene
+            .opened
             .load(order.task.set(), &load)
             .map_err(|why| Fault::new(FaultKind::Io, why))??;
-        let forward = self.runner.forward(order, micro, batch, &drop)?;
+        let forward = self.executor.forward(order, micro, batch, &drop)?;
         if matches!(order.task, Task::Train { .. }) {
-            self.runner.backward(&forward, &mut self.sums)?;
+            self.executor.backward(&forward, &mut self.grads)?;
         }
-        Ok(self.sums.iter().all(|sum| sum.is_finite()))
+        Ok(self.grads.iter().all(|sum| sum.is_finite()))
     }
 
     /// `None` if the batch is finite, and else the samples that are not finite alone.
     fn suspects(&mut self) -> Result<Option<Vec<u64>>, Fault> {
         let mut suspects = None;
-        for micro in &self.struck.order.work.micro_batches {
+        for micro in &self.failed_work.order.work.micro_batches {
             if self.is_finite(micro)? {
                 continue;
             }

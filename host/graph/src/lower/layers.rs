@@ -4,7 +4,7 @@ use trainer_core::op::{Binary, Pool};
 
 use super::{Lowering, Order, Shaped};
 use crate::tape::{Entry, Source, Value};
-use crate::{Convolution, Heads, Kernel, Product, Windows};
+use crate::{Convolution, Heads, Kernel, Matmul, Windows};
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self) -> Value {
@@ -12,12 +12,12 @@ impl Lowering<'_> {
         let (leading, matrix) = self.result.shape.split_at(self.result.shape.len() - 2);
         let (batch, depth) = (leading.iter().product(), left.shape[left.shape.len() - 1]);
         let (rows, columns) = (matrix[0], matrix[1]);
-        let product = Product { batch, rows, depth, columns, transposed: [false; 2] };
+        let product = Matmul { batch, rows, depth, columns, transposed: [false; 2] };
 
         // One right factor for the whole batch makes one tall product.
         if right.shape.iter().rev().skip(2).all(|&size| size == 1) {
             let factors = [left, right].map(|factor| factor.row_major(self.tape));
-            let tall = Product { batch: 1, rows: batch * rows, ..product };
+            let tall = Matmul { batch: 1, rows: batch * rows, ..product };
             return self.kernel(Kernel::Matmul(tall), &factors);
         }
         let factors = [(left, [rows, depth]), (right, [depth, columns])].map(|(factor, matrix)| {
@@ -43,7 +43,7 @@ impl Lowering<'_> {
     pub(super) fn linear(&mut self) -> Value {
         let (columns, depth) = (self.inputs[1].shape[0], self.inputs[1].shape[1]);
         let rows = self.result.count() / columns;
-        let product = Product { batch: 1, rows, depth, columns, transposed: [false, true] };
+        let product = Matmul { batch: 1, rows, depth, columns, transposed: [false, true] };
         let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
         self.kernel(Kernel::Matmul(product), &inputs)
     }

@@ -51,7 +51,7 @@ pub enum Place {
     /// So many floats into the state.
     State(usize),
     /// So many floats into the sums.
-    Sums(usize),
+    GradBuffer(usize),
     /// This one of [`Plan::constants`].
     Constant(usize),
 }
@@ -163,7 +163,7 @@ impl Plan {
         let from_sandbox = request.backward && matches!(request.loss, LossSource::Sandbox);
         Ok(Self {
             id: next_id(),
-            extents: Some([request.layout.state_len(), request.layout.sums_len()]),
+            extents: Some([request.layout.variables_len(), request.layout.grad_len()]),
             arena_bytes: schedule.arena_bytes(),
             uploads,
             fetches: fetches.collect(),
@@ -185,7 +185,7 @@ impl Plan {
 
     /// Whether the plan stays within the state and the sums of this layout.
     pub fn fits(&self, layout: &Layout) -> bool {
-        self.extents.is_none_or(|it| it == [layout.state_len(), layout.sums_len()])
+        self.extents.is_none_or(|it| it == [layout.variables_len(), layout.grad_len()])
     }
 
     pub fn arena_bytes(&self) -> usize {

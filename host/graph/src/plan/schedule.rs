@@ -51,7 +51,7 @@ impl Schedule {
         for (value, offset) in copied {
             let input = schedule.buffer(value);
             let kernel = Kernel::Copy(View::whole(input.count));
-            let output = Buffer { place: Place::Sums(offset), ..input };
+            let output = Buffer { place: Place::GradBuffer(offset), ..input };
             schedule.backward.push(Instruction { kernel, inputs: vec![input], output });
         }
         schedule
@@ -136,7 +136,7 @@ impl Schedule {
             let entry = &recording.tape[value];
             let computed = value.0 >= recording.pause && matches!(entry.source, Source::Kernel(_));
             if computed && self.buffers[value.0].is_none() {
-                self.place(value, entry, Place::Sums(offset));
+                self.place(value, entry, Place::GradBuffer(offset));
             } else {
                 copied.push((value, offset));
             }

@@ -190,7 +190,7 @@ impl LibraryCall {
 fn skew(buffer: &Buffer) -> usize {
     let start = match buffer.place {
         Place::Arena(bytes) => bytes,
-        Place::State(floats) | Place::Sums(floats) => floats * size_of::<f32>(),
+        Place::State(floats) | Place::GradBuffer(floats) => floats * size_of::<f32>(),
         Place::Constant(_) => 0,
     };
     start % ALIGNMENT

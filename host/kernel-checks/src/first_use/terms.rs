@@ -1,11 +1,11 @@
 //! One element of a matmul or a convolution, as its definition has it: a sum of products.
 
-use trainer_graph::{Convolution, Kernel, Product, Windows};
+use trainer_graph::{Convolution, Kernel, Matmul, Windows};
 
 /// Calls `term` with the places, in the two factors, of each product that element `at` adds up.
 pub fn for_each(kernel: &Kernel, at: usize, mut term: impl FnMut(usize, usize)) {
     match kernel {
-        &Kernel::Matmul(Product { rows, depth, columns, transposed, .. }) => {
+        &Kernel::Matmul(Matmul { rows, depth, columns, transposed, .. }) => {
             let (batch, row, column) = (at / columns / rows, at / columns % rows, at % columns);
             for step in 0..depth {
                 let left = if transposed[0] { step * rows + row } else { row * depth + step };

@@ -6,31 +6,31 @@ use trainer_core::{Batch, Description, Joined, Named};
 use trainer_loader::{Pipeline, Source};
 use trainer_sandbox::{Binding, Dataset};
 
-use super::habits::{Habits, Probe};
-use super::report::{Check, Exam, Flaw, Verdict, demand};
-use super::rig::{Rig, spread};
+use super::harness::{Harness, spread};
+use super::invariants::{Invariants, Probe};
+use super::report::{Check, CheckLog, CheckResult, Failure, require};
 use super::table;
 
 /// A larger set is not indexed again for each value that it may well take.
 const SMALL_SET: u64 = 10_000;
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let role = rig.role(&rig.key)?;
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let role = harness.role(&harness.key)?;
     let open = |dataset: &Binding| {
         let index = Dataset::build_index(dataset, &role, None)?;
-        let (dataset, role, limits) = (dataset.clone(), role.clone(), rig.limits());
+        let (dataset, role, limits) = (dataset.clone(), role.clone(), harness.limits());
         let source = Source { dataset, role, index, transforms: Vec::new(), limits };
         Pipeline::of_dataset(&source).map(|pipeline| (source, pipeline))
     };
-    let Some((source, mut pipeline)) = table::open_once(exam, &rig.subject, open) else {
+    let Some((source, mut pipeline)) = table::open_once(log, &harness.subject, open) else {
         return Ok(());
     };
     let length = pipeline.description().length;
-    exam.check(Check::Config, || table::refusals(&rig.subject, keys, length <= SMALL_SET, open));
+    log.check(Check::Config, || table::refusals(&harness.subject, keys, length <= SMALL_SET, open));
 
     let open = || Dataset::open(&source.dataset, &role, source.index.bytes.clone());
-    exam.check(Check::Samples, || {
-        let tried = as_described(rig, &mut pipeline)?;
+    log.check(Check::Samples, || {
+        let tried = as_described(harness, &mut pipeline)?;
         agree(&mut open()?, pipeline.description()).map(|()| tried)
     });
 
@@ -50,21 +50,21 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
             .map(drop)
             .or_else(|fault| if fault.kind == FaultKind::PluginError { Ok(()) } else { Err(fault) })
     });
-    Habits { open: &open, memory: Dataset::memory, keeping: None, probes }
-        .examine_with(Some(roam), exam);
+    Invariants { open: &open, memory: Dataset::memory, save_restore: None, probes }
+        .examine_with(Some(roam), log);
     Ok(())
 }
 
 /// Loads micro-batches from all over the set, as a run would.
-pub fn as_described(rig: &Rig, pipeline: &mut Pipeline) -> Verdict {
+pub fn as_described(harness: &Harness, pipeline: &mut Pipeline) -> CheckResult {
     let Description { length, fields } = pipeline.description().clone();
     for (nth, field) in fields.iter().enumerate() {
         let is_new = fields[..nth].iter().all(|other| other.name != field.name);
-        demand!(is_new, "two fields are named `{}`", field.name);
+        require!(is_new, "two fields are named `{}`", field.name);
     }
     let groups = spread(length, &vec![8; length.div_ceil(8).min(32) as usize]);
     for indices in &groups {
-        let batch = pipeline.load(&rig.load(indices)).map_err(|mut fault| {
+        let batch = pipeline.load(&harness.load(indices)).map_err(|mut fault| {
             fault.sample = fault.index.and_then(|index| pipeline.name(index, None).ok());
             fault
         })?;
@@ -74,7 +74,7 @@ pub fn as_described(rig: &Rig, pipeline: &mut Pipeline) -> Verdict {
 }
 
 /// `name`, `peek` and `stacks` give what `get` does.
-fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
+fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Failure> {
     let indices = spread(description.length, &[3]).concat();
     for &index in &indices {
         let sample = dataset.get(&[index])?.remove(0);
@@ -83,17 +83,17 @@ fn agree(dataset: &mut Dataset, description: &Description) -> Result<(), Flaw> {
             return Ok(());
         }
         let (named, name) = (&sample.name, dataset.name(index)?);
-        demand!(*named == name, "`get` calls sample {index} {named:?}, and `name` {name:?}");
+        require!(*named == name, "`get` calls sample {index} {named:?}, and `name` {name:?}");
         for (field, tensor) in &sample.tensors {
             let peeked = dataset.peek(&[index], std::slice::from_ref(field))?.remove(0);
             let is_same =
                 format!("{:?}", peeked.tensor(field).ok()) == format!("{:?}", Some(tensor));
-            demand!(is_same, "`peek` and `get` differ in field `{field}` of sample {index}");
+            require!(is_same, "`peek` and `get` differ in field `{field}` of sample {index}");
         }
     }
     let expected = contents(Joined::Loose(dataset.get(&indices)?));
     let is_same = contents(dataset.get_joined(&indices)?) == expected;
-    demand!(is_same, "`stacks` and `get` differ in samples {indices:?}");
+    require!(is_same, "`stacks` and `get` differ in samples {indices:?}");
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use toml::{Table, Value};
 use trainer_base::files::read_file;
 use trainer_base::limits::CONFIG_BYTES;
 use trainer_base::text::decode;
-use trainer_base::{Fault, Limits, Refusal};
+use trainer_base::{ConfigError, Fault, Limits};
 use trainer_config::schema::{Keys, to_toml};
 use trainer_config::{Config, DEFAULT_FILE, Source};
 use trainer_core::{Batch, Description, Key, Role};
@@ -43,20 +43,20 @@ const SORTS: [(&str, &str); 5] = [
     ("tokens", "shape = [16]\ntokens = true"),
 ];
 
-pub struct Rigs<'a> {
+pub struct Harnesses<'a> {
     file: &'a PluginFile,
     args: &'a CheckArgs,
     /// The author's config.
     config: Option<PathBuf>,
 }
 
-impl<'a> Rigs<'a> {
-    pub fn find(file: &'a PluginFile, args: &'a CheckArgs) -> Result<Self, Refusal> {
+impl<'a> Harnesses<'a> {
+    pub fn find(file: &'a PluginFile, args: &'a CheckArgs) -> Result<Self, ConfigError> {
         let mut this = Self { file, args, config: args.config.clone() };
         match &this.config {
             Some(path) if !this.is_used_by(path)? => {
                 let why = format_args!("no table in it has `plugin = {:?}`", file.name);
-                return Err(Refusal::new(path.display(), why));
+                return Err(ConfigError::new(path.display(), why));
             }
             Some(_) => {}
             None => this.config = this.nearby_config()?,
@@ -65,7 +65,7 @@ impl<'a> Rigs<'a> {
     }
 
     /// In the current folder, or beside the file, or beside the folder that the file is in.
-    fn nearby_config(&self) -> Result<Option<PathBuf>, Refusal> {
+    fn nearby_config(&self) -> Result<Option<PathBuf>, ConfigError> {
         let above = self.file.path.iter().flat_map(|path| path.ancestors().skip(1).take(2));
         for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(DEFAULT_FILE))
         {
@@ -79,7 +79,7 @@ impl<'a> Rigs<'a> {
         Ok(None)
     }
 
-    fn is_used_by(&self, path: &Path) -> Result<bool, Refusal> {
+    fn is_used_by(&self, path: &Path) -> Result<bool, ConfigError> {
         let (_, mut config) = Source::load(path, &self.args.set)?;
         Ok(Kind::ALL.into_iter().any(|kind| self.place_in(&mut config, kind).is_some()))
     }
@@ -92,7 +92,7 @@ impl<'a> Rigs<'a> {
         found.err()
     }
 
-    pub fn of_config(&self, kind: Kind) -> Result<Option<Rig>, Refusal> {
+    pub fn of_config(&self, kind: Kind) -> Result<Option<Harness>, ConfigError> {
         let Some(path) = &self.config else { return Ok(None) };
         let (source, mut config) = Source::load(path, &self.args.set)?;
         let Some(key) = self.place_in(&mut config, kind) else { return Ok(None) };
@@ -101,25 +101,30 @@ impl<'a> Rigs<'a> {
         let folders =
             if self.args.plugins.is_empty() { beside.as_slice() } else { &self.args.plugins };
         let title = format!("at {key} of {}", path.display());
-        let rig = self.rig(source, config, folders, key, title)?;
+        let harness = self.harness(source, config, folders, key, title)?;
 
         // A config that came with the file, and that nobody has named, grants only its own folder.
-        let home = rig.resolved.source.base.canonicalize().unwrap_or_default();
+        let home = harness.resolved.source.base.canonicalize().unwrap_or_default();
         let is_unasked = self.args.config.is_none() && path != Path::new(DEFAULT_FILE);
-        match rig.resolved.inputs().iter().find(|input| is_unasked && !input.starts_with(&home)) {
+        match harness.resolved.inputs().iter().find(|input| is_unasked && !input.starts_with(&home))
+        {
             Some(input) => {
                 let why = format_args!(
                     "it grants {}; to allow that, pass it as --config",
                     input.display()
                 );
-                Err(Refusal::new(path.display(), why))
+                Err(ConfigError::new(path.display(), why))
             }
-            None => Ok(Some(rig)),
+            None => Ok(Some(harness)),
         }
     }
 
     /// The plugin's table there is the example that its schema gives.
-    pub fn synthetic(&self, kind: Kind, keys: &Keys) -> impl Iterator<Item = Result<Rig, Refusal>> {
+    pub fn synthetic(
+        &self,
+        kind: Kind,
+        keys: &Keys,
+    ) -> impl Iterator<Item = Result<Harness, ConfigError>> {
         let sorts = if matches!(kind, Kind::Dataset | Kind::Scheduler) { 1 } else { SORTS.len() };
         SORTS.into_iter().take(sorts).map(move |(sort, data)| {
             let mut table = keys.example.clone();
@@ -135,22 +140,22 @@ impl<'a> Rigs<'a> {
                 1 => "with no config".into(),
                 _ => format!("on synthetic {sort}"),
             };
-            self.rig(source.without_lines(), config, &self.args.plugins, key.into(), title)
+            self.harness(source.without_lines(), config, &self.args.plugins, key.into(), title)
         })
     }
 
-    fn rig(
+    fn harness(
         &self,
         source: Source,
         config: Config,
         folders: &[PathBuf],
         key: String,
         title: String,
-    ) -> Result<Rig, Refusal> {
+    ) -> Result<Harness, ConfigError> {
         let catalog = Catalog::new(folders, config.limits.io)?;
         let catalog = self.file.path.iter().fold(catalog, |it, path| it.with_file(path));
         let resolved = Resolved::with_catalog(source, config, &catalog, &Arc::default())?;
-        Ok(Rig { subject: resolved.bind(&key), resolved, key, title })
+        Ok(Harness { subject: resolved.bind(&key), resolved, key, title })
     }
 }
 
@@ -173,7 +178,7 @@ fn inserted(config: &str, kind: Kind, table: Value) -> (&'static str, String) {
     (key, root.to_string())
 }
 
-pub struct Rig {
+pub struct Harness {
     pub resolved: Resolved,
     /// The plugin under test, with its table.
     pub subject: Binding,
@@ -182,7 +187,7 @@ pub struct Rig {
     pub title: String,
 }
 
-impl Rig {
+impl Harness {
     pub fn limits(&self) -> Limits {
         self.resolved.config.limits
     }
@@ -228,9 +233,9 @@ impl Rig {
         Ok((pipeline.description().clone(), batches))
     }
 
-    pub fn refuse(&self, fault: &Fault) -> Refusal {
+    pub fn refuse(&self, fault: &Fault) -> ConfigError {
         let cause = format_args!("the rest of the config fails: {}", fault.message);
-        Refusal::new(&self.title, cause).with_lines(fault.details())
+        ConfigError::new(&self.title, cause).with_lines(fault.details())
     }
 }
 

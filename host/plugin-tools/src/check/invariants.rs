@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use trainer_base::Fault;
 
-use super::report::{Check, Exam, Flaw, Verdict, demand};
+use super::report::{Check, CheckLog, CheckResult, Failure, require};
 
 /// The first stretch of the watch on memory ends at either of these.
 const WARM_UP_CALLS: usize = 2000;
@@ -21,17 +21,17 @@ const PLAIN_LEAK: usize = 64 << 20;
 const RELAYS: usize = 250;
 
 type Result<T, E = Fault> = std::result::Result<T, E>;
-type Ask<'a, I> = Box<dyn Fn(&mut I) -> Result<Box<dyn Debug>> + 'a>;
+type Call<'a, I> = Box<dyn Fn(&mut I) -> Result<Box<dyn Debug>> + 'a>;
 
 /// A call that can be made again, on any instance.
 pub struct Probe<'a, I> {
     title: String,
-    ask: Ask<'a, I>,
+    ask: Call<'a, I>,
     /// The same question, put in other calls.
-    otherwise: Option<Ask<'a, I>>,
+    otherwise: Option<Call<'a, I>>,
 }
 
-fn boxed<'a, I, T: Debug + 'static>(ask: impl Fn(&mut I) -> Result<T> + 'a) -> Ask<'a, I> {
+fn boxed<'a, I, T: Debug + 'static>(ask: impl Fn(&mut I) -> Result<T> + 'a) -> Call<'a, I> {
     Box::new(move |instance| Ok(Box::new(ask(instance)?)))
 }
 
@@ -65,47 +65,47 @@ impl<'a, I> Probe<'a, I> {
 }
 
 /// As text, in which one NaN equals another and each float has its own spelling.
-fn answer<I>(ask: &Ask<I>, instance: &mut I) -> Result<String> {
+fn answer<I>(ask: &Call<I>, instance: &mut I) -> Result<String> {
     ask(instance).map(|answer| format!("{answer:?}"))
 }
 
 /// How a kind with state saves and restores it.
-pub struct Keeping<I> {
+pub struct SaveRestore<I> {
     pub save: fn(&mut I) -> Result<Vec<u8>>,
     pub restore: fn(&mut I, &[u8]) -> Result<()>,
 }
 
-pub struct Habits<'a, I> {
+pub struct Invariants<'a, I> {
     pub open: &'a dyn Fn() -> Result<I>,
     pub memory: fn(&I) -> usize,
     /// With this, the probes are a script, whose order matters.
-    pub keeping: Option<Keeping<I>>,
+    pub save_restore: Option<SaveRestore<I>>,
     pub probes: Vec<Probe<'a, I>>,
 }
 
-impl<I> Habits<'_, I> {
-    pub fn examine(&self, exam: &mut Exam) {
-        self.examine_with(None, exam);
+impl<I> Invariants<'_, I> {
+    pub fn examine(&self, log: &mut CheckLog) {
+        self.examine_with(None, log);
     }
 
     /// `roam` is a call that differs each time, for the watch on memory alone.
-    pub fn examine_with(&self, roam: Option<Probe<I>>, exam: &mut Exam) {
+    pub fn examine_with(&self, roam: Option<Probe<I>>, log: &mut CheckLog) {
         // These calls are repeats, and so is whatever they log.
         let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
         let first = std::cell::OnceCell::new();
         let first = || first.get_or_init(|| self.in_order()).as_deref().map_err(Clone::clone);
-        match &self.keeping {
+        match &self.save_restore {
             None => {
-                exam.check(Check::Fresh, || self.in_fresh_instances(first()?));
-                exam.check(Check::Order, || self.backward(first()?));
+                log.check(Check::Fresh, || self.in_fresh_instances(first()?));
+                log.check(Check::Order, || self.backward(first()?));
             }
-            Some(keeping) => {
-                exam.check(Check::State, || self.in_relay(keeping, first()?));
-                exam.check(Check::Order, || self.with_saves(keeping, first()?));
+            Some(save_restore) => {
+                log.check(Check::State, || self.in_relay(save_restore, first()?));
+                log.check(Check::Order, || self.with_saves(save_restore, first()?));
             }
         }
-        exam.check(Check::Memory, || self.watch_memory(roam.as_ref()));
-        exam.check(Check::Time, || self.time());
+        log.check(Check::Memory, || self.watch_memory(roam.as_ref()));
+        log.check(Check::Time, || self.time());
     }
 
     fn in_order(&self) -> Result<Vec<String>> {
@@ -113,7 +113,7 @@ impl<I> Habits<'_, I> {
         self.probes.iter().map(|probe| answer(&probe.ask, &mut instance)).collect()
     }
 
-    fn in_fresh_instances(&self, first: &[String]) -> Verdict {
+    fn in_fresh_instances(&self, first: &[String]) -> CheckResult {
         for (probe, first) in self.probes.iter().zip(first) {
             let again = answer(&probe.ask, &mut (self.open)()?)?;
             same(probe, first, &again, "in a fresh instance")?;
@@ -121,7 +121,7 @@ impl<I> Habits<'_, I> {
         Ok(format!("{} calls answer in a fresh instance as in a used one", first.len()))
     }
 
-    fn backward(&self, first: &[String]) -> Verdict {
+    fn backward(&self, first: &[String]) -> CheckResult {
         let mut instance = (self.open)()?;
         for (probe, first) in self.probes.iter().zip(first).rev() {
             same(probe, first, &answer(&probe.ask, &mut instance)?, "in another order")?;
@@ -132,7 +132,11 @@ impl<I> Habits<'_, I> {
         Ok(format!("{} calls answer alike backward", first.len()))
     }
 
-    fn in_relay(&self, Keeping { save, restore }: &Keeping<I>, first: &[String]) -> Verdict {
+    fn in_relay(
+        &self,
+        SaveRestore { save, restore }: &SaveRestore<I>,
+        first: &[String],
+    ) -> CheckResult {
         let (mut instance, stride) = ((self.open)()?, first.len().div_ceil(RELAYS));
         for (nth, (probe, first)) in self.probes.iter().zip(first).enumerate() {
             if nth % stride == 0 {
@@ -147,11 +151,11 @@ impl<I> Habits<'_, I> {
     }
 
     /// A run saves when the clock says so, and asks for pages as it has room.
-    fn with_saves(&self, keeping: &Keeping<I>, first: &[String]) -> Verdict {
+    fn with_saves(&self, save_restore: &SaveRestore<I>, first: &[String]) -> CheckResult {
         let (mut instance, stride) = ((self.open)()?, first.len().div_ceil(RELAYS));
         for (nth, (probe, first)) in self.probes.iter().zip(first).enumerate() {
             if nth % stride == 0 {
-                (keeping.save)(&mut instance)?;
+                (save_restore.save)(&mut instance)?;
             }
             let again = answer(probe.otherwise.as_ref().unwrap_or(&probe.ask), &mut instance)?;
             same(probe, first, &again, "with saves between calls, and pages cut otherwise,")?;
@@ -160,12 +164,12 @@ impl<I> Habits<'_, I> {
     }
 
     /// Each stretch is as long as all before it, so a list that doubles its room grows in each.
-    fn watch_memory(&self, roam: Option<&Probe<I>>) -> Verdict {
+    fn watch_memory(&self, roam: Option<&Probe<I>>) -> CheckResult {
         let mut instance = (self.open)()?;
-        let start = self.keeping.as_ref().map(|it| (it.save)(&mut instance)).transpose()?;
+        let start = self.save_restore.as_ref().map(|it| (it.save)(&mut instance)).transpose()?;
         let round = |instance: &mut I| {
-            if let (Some(keeping), Some(start)) = (&self.keeping, &start) {
-                (keeping.restore)(instance, start)?;
+            if let (Some(save_restore), Some(start)) = (&self.save_restore, &start) {
+                (save_restore.restore)(instance, start)?;
             }
             roam.map(|probe| (probe.ask)(instance)).transpose()?;
             self.probes.iter().try_for_each(|probe| (probe.ask)(instance).map(drop))
@@ -192,11 +196,11 @@ impl<I> Habits<'_, I> {
             }
         }
         let (from, to, calls) = (size(warm), size((self.memory)(&instance)), calls(rounds));
-        Err(Flaw::Wrong(format!("it keeps growing: from {from} to {to} in {calls} calls")))
+        Err(Failure::Wrong(format!("it keeps growing: from {from} to {to} in {calls} calls")))
     }
 
     /// It fails by `limits.plugin_call`, in whichever check meets that. Here it is only measured.
-    fn time(&self) -> Verdict {
+    fn time(&self) -> CheckResult {
         let (began, mut best) = (Instant::now(), vec![Duration::MAX; self.probes.len()]);
         let mut instance = (self.open)()?;
         let opening = began.elapsed();
@@ -206,12 +210,12 @@ impl<I> Habits<'_, I> {
                 (probe.ask)(&mut instance)?;
                 *best = began.elapsed().min(*best);
             }
-            if self.keeping.is_some() {
+            if self.save_restore.is_some() {
                 instance = (self.open)()?;
             }
         }
         let slowest = best.into_iter().zip(&self.probes).max_by_key(|(time, _)| *time);
-        let (time, probe) = slowest.ok_or(Flaw::Skip("there is no call to time"))?;
+        let (time, probe) = slowest.ok_or(Failure::Skip("there is no call to time"))?;
         Ok(format!("{opening:.1?} to open; the slowest call, {}, takes {time:.1?}", probe.title))
     }
 }
@@ -220,8 +224,8 @@ fn size(bytes: usize) -> ByteSize {
     ByteSize(bytes as u64)
 }
 
-fn same<I>(probe: &Probe<I>, first: &str, again: &str, how: &str) -> Result<(), Flaw> {
-    demand!(first == again, "{} gave {}", probe.title, contrast(first, again, how));
+fn same<I>(probe: &Probe<I>, first: &str, again: &str, how: &str) -> Result<(), Failure> {
+    require!(first == again, "{} gave {}", probe.title, contrast(first, again, how));
     Ok(())
 }
 

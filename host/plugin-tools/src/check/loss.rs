@@ -7,10 +7,10 @@ use trainer_core::op::Op;
 use trainer_core::{Batch, Form, Key, LossValue, Mode, Objective, find};
 use trainer_sandbox::Loss;
 
-use super::habits::{Habits, Probe};
-use super::network::{Judge, Network};
-use super::report::{Check, Exam, Flaw, Verdict, demand};
-use super::rig::Rig;
+use super::harness::Harness;
+use super::invariants::{Invariants, Probe};
+use super::network::{LossRunner, Network};
+use super::report::{Check, CheckLog, CheckResult, Failure, require};
 use super::table;
 
 /// Of each output: this many elements whose gradient is largest, and as many drawn at random.
@@ -20,14 +20,14 @@ const STEPS: [f32; 3] = [1.0 / 32.0, 1.0 / 256.0, 1.0 / 2048.0];
 const MAGNIFICATION: f32 = 4.0;
 const TOLERANCE: f64 = 0.01;
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let (data, fields) = rig.batches(&[3, 7])?;
-    let Some(mut judge) =
-        table::open(exam, &rig.subject, keys, |it| Judge::open(it, &data, rig.limits()))
-    else {
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let (data, fields) = harness.batches(&[3, 7])?;
+    let Some(mut runner) = table::open(log, &harness.subject, keys, |it| {
+        LossRunner::open(it, &data, harness.limits())
+    }) else {
         return Ok(());
     };
-    let mut network = Network::open(rig, &data, &fields[0])?;
+    let mut network = Network::open(harness, &data, &fields[0])?;
     let [small, large] = [0, 1].map(|nth| network.run(Mode::Train, &fields[nth]));
     // Near 0 every margin is violated and nothing saturates, which hides half of many a loss.
     let bold = network
@@ -36,13 +36,13 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
         .and_then(|()| network.run(Mode::Train, &fields[0]).ok());
     let (small, large, learned) = (small?, large?, &network.learned);
 
-    exam.check(Check::Totals, || totals(&mut judge, &small, learned));
-    if exam.has_passed(Check::Totals) {
-        exam.check(Check::Gradient, || gradients(&mut judge, &small, bold.as_ref(), learned));
-        exam.check(Check::Sums, || sums(&mut judge, &large));
+    log.check(Check::Totals, || totals(&mut runner, &small, learned));
+    if log.has_passed(Check::Totals) {
+        log.check(Check::Gradient, || gradients(&mut runner, &small, bold.as_ref(), learned));
+        log.check(Check::GradBuffer, || sums(&mut runner, &large));
     }
 
-    let probes = [&small, &large].map(|batch| match judge.objective.form {
+    let probes = [&small, &large].map(|batch| match runner.objective.form {
         Form::Graph => Probe::new(format!("`build` on {} samples", batch.size), |it: &mut Loss| {
             Ok(it.build(batch.types())?.into_graph())
         }),
@@ -51,8 +51,8 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
             Probe::new(title, |it: &mut Loss| it.compute(batch.clone(), true))
         }
     });
-    let (open, probes) = (|| Ok(Loss::open(&rig.subject, &data)?.0), probes.into());
-    Habits { open: &open, memory: Loss::memory, keeping: None, probes }.examine(exam);
+    let (open, probes) = (|| Ok(Loss::open(&harness.subject, &data)?.0), probes.into());
+    Invariants { open: &open, memory: Loss::memory, save_restore: None, probes }.examine(log);
     Ok(())
 }
 
@@ -65,19 +65,19 @@ fn total_names(Objective { terms, metrics, .. }: &Objective) -> Vec<String> {
     names
 }
 
-fn total(value: &LossValue, name: &str) -> Result<f64, Flaw> {
+fn total(value: &LossValue, name: &str) -> Result<f64, Failure> {
     let found = find(&value.totals, name).map_err(|error| error.at("its totals"))?;
     Ok(f64::from(*found))
 }
 
-fn totals(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
-    trainer_graph::check_objective(&judge.objective)?;
-    let (value, names) = (judge.judge(batch, learned)?, total_names(&judge.objective));
-    let evaluated = judge.judge(batch, &[])?;
+fn totals(runner: &mut LossRunner, batch: &Batch, learned: &[String]) -> CheckResult {
+    trainer_graph::check_objective(&runner.objective)?;
+    let (value, names) = (runner.evaluate(batch, learned)?, total_names(&runner.objective));
+    let evaluated = runner.evaluate(batch, &[])?;
     for name in &names {
         let (training, evaluating) = (total(&value, name)?, total(&evaluated, name)?);
-        demand!(training.is_finite(), "its total `{name}` is {training}");
-        demand!(
+        require!(training.is_finite(), "its total `{name}` is {training}");
+        require!(
             (training - evaluating).abs() <= 1e-4 * training.abs(),
             "its total `{name}` is {training} with gradients, and {evaluating} without"
         );
@@ -86,34 +86,34 @@ fn totals(judge: &mut Judge, batch: &Batch, learned: &[String]) -> Verdict {
 }
 
 fn gradients(
-    judge: &mut Judge,
+    runner: &mut LossRunner,
     batch: &Batch,
     bold: Option<&Batch>,
     learned: &[String],
-) -> Verdict {
+) -> CheckResult {
     if learned.is_empty() {
-        return Err(Flaw::Skip("the config's model has no output that trains"));
+        return Err(Failure::Skip("the config's model has no output that trains"));
     }
-    if judge.objective.form == Form::Graph {
-        let graph = judge.loss.build(batch.types())?.into_graph();
+    if runner.objective.form == Form::Graph {
+        let graph = runner.loss.build(batch.types())?.into_graph();
         if graph
             .nodes
             .iter()
             .any(|it| matches!(it, Node::Operation(it) if it.op == Op::StopGradient))
         {
-            return Err(Flaw::Skip("its graph stops a gradient on purpose"));
+            return Err(Failure::Skip("its graph stops a gradient on purpose"));
         }
     }
-    let value = judge.judge(batch, learned)?;
-    let mut tried = gradients_at(judge, batch, &value, learned)?;
+    let value = runner.evaluate(batch, learned)?;
+    let mut tried = gradients_at(runner, batch, &value, learned)?;
     if let Some(bold) = bold
-        && let Some(value) = unless_refused(judge.judge(bold, learned))?
+        && let Some(value) = unless_refused(runner.evaluate(bold, learned))?
         && value.totals.iter().all(|(_, total)| total.is_finite())
     {
-        tried += gradients_at(judge, bold, &value, learned)?;
+        tried += gradients_at(runner, bold, &value, learned)?;
     }
     if tried == 0 {
-        return Err(Flaw::Skip(
+        return Err(Failure::Skip(
             "beside totals this large, float32 cannot show a gradient this small",
         ));
     }
@@ -129,17 +129,20 @@ fn unless_refused(value: Result<LossValue, Fault>) -> Result<Option<LossValue>, 
 
 /// Gives the number of elements at which a wrong gradient would have shown.
 fn gradients_at(
-    judge: &mut Judge,
+    runner: &mut LossRunner,
     batch: &Batch,
     value: &LossValue,
     learned: &[String],
-) -> Result<usize, Flaw> {
-    let terms = judge.objective.terms.clone();
+) -> Result<usize, Failure> {
+    let terms = runner.objective.terms.clone();
     for given in &value.gradients {
         let (term, output) = (&given.term, &given.output);
-        demand!(terms.iter().any(|it| it.name == *term), "it gave a gradient of `{term}`, no term");
+        require!(
+            terms.iter().any(|it| it.name == *term),
+            "it gave a gradient of `{term}`, no term"
+        );
         let [found, wanted] = [&given.tensor, batch.tensor(output)?].map(|it| it.tensor_type());
-        demand!(found == wanted, "the gradient for `{output}` is {found}, and that is {wanted}");
+        require!(found == wanted, "the gradient for `{output}` is {found}, and that is {wanted}");
     }
     let mut tried = 0;
     for (term, output) in
@@ -152,15 +155,15 @@ fn gradients_at(
             claimed.iter_mut().zip(parts).for_each(|(sum, &part)| *sum += f64::from(part));
         }
         let mut slope =
-            Slope { judge, batch: batch.clone(), term, output, at: total(value, term)? };
+            GradCheck { runner, batch: batch.clone(), term, output, at: total(value, term)? };
         tried += slope.compare(&claimed)?;
     }
     Ok(tried)
 }
 
 /// One term as a function of one output.
-struct Slope<'a> {
-    judge: &'a mut Judge,
+struct GradCheck<'a> {
+    runner: &'a mut LossRunner,
     batch: Batch,
     term: &'a str,
     output: &'a str,
@@ -168,11 +171,11 @@ struct Slope<'a> {
     at: f64,
 }
 
-impl Slope<'_> {
-    fn compare(&mut self, claimed: &[f64]) -> Result<usize, Flaw> {
+impl GradCheck<'_> {
+    fn compare(&mut self, claimed: &[f64]) -> Result<usize, Failure> {
         let (term, output) = (self.term, self.output);
         let is_finite = claimed.iter().all(|slope| slope.is_finite());
-        demand!(is_finite, "the gradient of `{term}` for `{output}` is not finite");
+        require!(is_finite, "the gradient of `{term}` for `{output}` is not finite");
         let mut places: Vec<_> = (0..claimed.len()).collect();
         Key(0).stream().shuffle(&mut places);
         let drawn = places.iter().copied().take(ELEMENTS).collect();
@@ -189,7 +192,7 @@ impl Slope<'_> {
         for &place in &places {
             let (claim, estimates) = (claimed[place], self.estimates(place)?);
             let agrees = |found: &f64| (found - claim).abs() <= TOLERANCE * claim.abs() + noise;
-            demand!(
+            require!(
                 estimates.iter().flatten().any(agrees),
                 "for element {place} of `{output}`, it gives `{term}` a gradient of {claim:.2e}, \
                  and finite differences give {:.2e}",
@@ -201,7 +204,7 @@ impl Slope<'_> {
     }
 
     /// For each step, the central difference and both one-sided ones: beside a kink, one is right.
-    fn estimates(&mut self, place: usize) -> Result<Vec<[f64; 3]>, Flaw> {
+    fn estimates(&mut self, place: usize) -> Result<Vec<[f64; 3]>, Failure> {
         let here = self.batch.tensor(self.output)?.values::<f32>()?[place];
         let mut estimates = Vec::new();
         for step in STEPS.map(|step| step * here.abs().max(1.0)) {
@@ -213,25 +216,25 @@ impl Slope<'_> {
         Ok(estimates)
     }
 
-    fn moved(&mut self, place: usize, to: f32) -> Result<f64, Flaw> {
+    fn moved(&mut self, place: usize, to: f32) -> Result<f64, Failure> {
         self.batch.tensor_mut(self.output)?.values_mut()?[place] = to;
-        let value = unless_refused(self.judge.judge(&self.batch, &[]))?;
+        let value = unless_refused(self.runner.evaluate(&self.batch, &[]))?;
         value.map_or(Ok(f64::NAN), |value| total(&value, self.term))
     }
 }
 
-fn sums(judge: &mut Judge, batch: &Batch) -> Verdict {
-    if judge.objective.coupled {
-        return Err(Flaw::Skip("it declares that it couples samples"));
+fn sums(runner: &mut LossRunner, batch: &Batch) -> CheckResult {
+    if runner.objective.coupled {
+        return Err(Failure::Skip("it declares that it couples samples"));
     }
-    let whole = judge.judge(batch, &[])?;
-    let parts = [0..1, 1..4, 4..batch.size].map(|rows| judge.judge(&batch.rows(rows), &[]));
+    let whole = runner.evaluate(batch, &[])?;
+    let parts = [0..1, 1..4, 4..batch.size].map(|rows| runner.evaluate(&batch.rows(rows), &[]));
     let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
-    for name in total_names(&judge.objective) {
+    for name in total_names(&runner.objective) {
         let each = parts.iter().map(|part| total(part, &name)).collect::<Result<Vec<_>, _>>()?;
         let (whole, sum) = (total(&whole, &name)?, each.iter().sum::<f64>());
         let scale: f64 = each.iter().map(|part| part.abs()).sum();
-        demand!(
+        require!(
             (whole - sum).abs() <= 1e-4 * scale + 1e-6,
             "`{name}` is {whole:.6} for {} samples, and {sum:.6} for the same in three parts",
             batch.size

@@ -5,22 +5,22 @@ use trainer_config::schema::Keys;
 use trainer_core::{Batch, Figure, Mode};
 use trainer_sandbox::Metric;
 
-use super::habits::{Habits, Probe};
+use super::harness::Harness;
+use super::invariants::{Invariants, Probe};
 use super::network::Network;
-use super::report::{Check, Exam, Flaw, demand};
-use super::rig::Rig;
+use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let (data, fields) = rig.batches(&[5, 59])?;
-    let Some(mut metric) = table::open(exam, &rig.subject, keys, |it| Metric::open(it, &data))
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let (data, fields) = harness.batches(&[5, 59])?;
+    let Some(mut metric) = table::open(log, &harness.subject, keys, |it| Metric::open(it, &data))
     else {
         return Ok(());
     };
-    let mut network = Network::open(rig, &data, &fields[0])?;
+    let mut network = Network::open(harness, &data, &fields[0])?;
     let batches = fields.iter().map(|fields| network.run(Mode::Evaluate, fields));
     let batches = batches.collect::<Result<Vec<_>, _>>()?;
-    let Some(records) = exam.obtain(Check::Records, || evaluate(&mut metric, &batches)) else {
+    let Some(records) = log.obtain(Check::Records, || evaluate(&mut metric, &batches)) else {
         return Ok(());
     };
 
@@ -36,8 +36,8 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
             .or_else(|it| tally(it, records, 1))
     });
     let (open, probes) =
-        (|| Metric::open(&rig.subject, &data), recordings.chain(tallies).collect());
-    Habits { open: &open, memory: Metric::memory, keeping: None, probes }.examine(exam);
+        (|| Metric::open(&harness.subject, &data), recordings.chain(tallies).collect());
+    Invariants { open: &open, memory: Metric::memory, save_restore: None, probes }.examine(log);
     Ok(())
 }
 
@@ -46,19 +46,19 @@ pub fn tally(metric: &mut Metric, records: &[String], each: usize) -> Result<Vec
     metric.finish()
 }
 
-fn evaluate(metric: &mut Metric, batches: &[Batch]) -> Result<(Vec<String>, String), Flaw> {
+fn evaluate(metric: &mut Metric, batches: &[Batch]) -> Result<(Vec<String>, String), Failure> {
     let mut records = Vec::new();
     for batch in batches {
         records.extend(metric.records(batch.clone())?);
     }
     for record in &records {
         let is_json = serde_json::from_str::<serde::de::IgnoredAny>(record).is_ok();
-        demand!(is_json, "a record is not JSON: {}", trainer_base::text::clipped(record.clone()));
+        require!(is_json, "a record is not JSON: {}", trainer_base::text::clipped(record.clone()));
     }
     let mut names = Vec::new();
     for Figure { name, value, .. } in tally(metric, &records, records.len())? {
-        demand!(value.is_finite(), "its figure `{name}` is {value}");
-        demand!(!names.contains(&name), "it gave two figures named `{name}`");
+        require!(value.is_finite(), "its figure `{name}` is {value}");
+        require!(!names.contains(&name), "it gave two figures named `{name}`");
         names.push(name);
     }
     let told = format!("{} give the figures [{}]", records.len(), names.join(", "));

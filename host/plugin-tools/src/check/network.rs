@@ -14,7 +14,7 @@ use trainer_cpu::Cpu;
 use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanRequest};
 use trainer_sandbox::{Binding, Loss, Model};
 
-use super::rig::Rig;
+use super::harness::Harness;
 
 /// A model with its first weights.
 pub struct Network {
@@ -28,14 +28,15 @@ pub struct Network {
 
 impl Network {
     /// `first` is the micro-batch whose training graph says which variables there are.
-    pub fn open(rig: &Rig, data: &Description, first: &Batch) -> Result<Self, Fault> {
-        let (mut model, limits) = (Model::open(&rig.resolved.bind("model"), data)?, rig.limits());
+    pub fn open(harness: &Harness, data: &Description, first: &Batch) -> Result<Self, Fault> {
+        let (mut model, limits) =
+            (Model::open(&harness.resolved.bind("model"), data)?, harness.limits());
         let graph = model.build(Mode::Train, first.types())?;
         let objective = Objective::new(Form::Sandbox).term("loss", 1.0, "count");
         let prepare = || {
             let layout = Arc::new(Layout::new(&graph, &objective)?);
             layout.check_size(limits.plan_bytes())?;
-            Ok((processor(&layout, layout.initial_state(rig.seed()))?, layout))
+            Ok((processor(&layout, layout.initial_variables(harness.seed()))?, layout))
         };
         let (cpu, layout) = prepare().map_err(|error: Error| model.broke_contract(error))?;
         Ok(Self { model, layout, cpu, limits, learned: learned_outputs(&graph) })
@@ -49,7 +50,7 @@ impl Network {
                 .iter_mut()
                 .for_each(|it| *it *= factor);
         }
-        self.cpu.set_state(&state)
+        self.cpu.set_variables(&state)
     }
 
     /// A training plan has a backward pass from every output.
@@ -103,19 +104,19 @@ fn learned_outputs(graph: &CheckedGraph) -> Vec<String> {
 }
 
 /// A loss of either form, as if it were in sandbox form.
-pub struct Judge {
+pub struct LossRunner {
     pub loss: Loss,
     pub objective: Objective,
     limits: Limits,
 }
 
-impl Judge {
+impl LossRunner {
     pub fn open(binding: &Binding, data: &Description, limits: Limits) -> Result<Self, Fault> {
         Loss::open(binding, data).map(|(loss, objective)| Self { loss, objective, limits })
     }
 
     /// Its value on a batch with a model's outputs, and its gradients for those in `learned`.
-    pub fn judge(&mut self, batch: &Batch, learned: &[String]) -> Result<LossValue, Fault> {
+    pub fn evaluate(&mut self, batch: &Batch, learned: &[String]) -> Result<LossValue, Fault> {
         if self.objective.form == Form::Sandbox {
             return self.loss.compute(batch.clone(), !learned.is_empty());
         }
@@ -171,10 +172,10 @@ impl Judge {
             value.per_sample.push((name.clone(), cpu.fetch(&plan, &name)?));
         }
         if !learned.is_empty() {
-            let mut sums = vec![0.0; layout.sums_len()];
-            cpu.backward(&plan, None, &mut sums)?;
+            let mut grads = vec![0.0; layout.grad_len()];
+            cpu.backward(&plan, None, &mut grads)?;
             for (output, slot) in learned.iter().cloned().zip(layout.slots()) {
-                let all = &sums[layout.gradients()[0].offset..];
+                let all = &grads[layout.gradients()[0].offset..];
                 let tensor = Tensor::new(slot.variable.shape.clone(), all[slot.range()].to_vec())?;
                 let term = objective.terms[0].name.clone();
                 value.gradients.push(Gradient { term, output, tensor });

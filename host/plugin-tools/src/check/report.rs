@@ -1,7 +1,7 @@
 //! The checks by name, how to mend a plugin that fails each, and the record of how they went.
 
 use serde::Serialize;
-use trainer_base::output::say;
+use trainer_base::output::print_line;
 use trainer_base::{Fault, FaultKind};
 use trainer_sandbox::Kind;
 
@@ -19,7 +19,7 @@ pub enum Check {
     Parameters,
     Totals,
     Gradient,
-    Sums,
+    GradBuffer,
     Records,
     Rates,
     Fresh,
@@ -70,7 +70,7 @@ impl Check {
                 "return the gradient of each term's sum, not of its mean and without its weight, for \
                  each output that it depends on"
             }
-            Self::Sums => {
+            Self::GradBuffer => {
                 "return sums and counts, which the host divides; if samples do affect each other's \
                  loss, declare the objective `coupled`"
             }
@@ -96,7 +96,7 @@ impl Check {
 }
 
 /// Why a check did not pass.
-pub enum Flaw {
+pub enum Failure {
     /// A call failed.
     Fault(Fault),
     /// An answer is wrong.
@@ -105,31 +105,31 @@ pub enum Flaw {
     Skip(&'static str),
 }
 
-impl From<Fault> for Flaw {
+impl From<Fault> for Failure {
     fn from(fault: Fault) -> Self {
         Self::Fault(fault)
     }
 }
 
-impl From<trainer_core::Error> for Flaw {
+impl From<trainer_core::Error> for Failure {
     fn from(error: trainer_core::Error) -> Self {
         Self::Wrong(error.message)
     }
 }
 
 /// With a pass, what was tried.
-pub type Verdict = Result<String, Flaw>;
+pub type CheckResult = Result<String, Failure>;
 
-/// Returns [`Flaw::Wrong`] with a formatted message, unless the condition holds.
-macro_rules! demand {
+/// Returns [`Failure::Wrong`] with a formatted message, unless the condition holds.
+macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::check::report::Flaw::Wrong(format!($($message)+)));
+            return Err($crate::check::report::Failure::Wrong(format!($($message)+)));
         }
     };
 }
-pub(super) use demand;
+pub(super) use require;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -152,36 +152,36 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn say(&self) {
+    pub fn print_line(&self) {
         let status = match self.status {
             Status::Passed => "ok",
             Status::Failed => "FAILED",
             Status::Skipped => "skipped",
         };
         let line = |text: &str| trainer_base::text::printable(text);
-        say(format_args!("  {status:8}{:12}{}", self.check.name(), line(&self.message)));
+        print_line(format_args!("  {status:8}{:12}{}", self.check.name(), line(&self.message)));
         let advice = self.advice.map(|advice| format!("To mend it, {advice}."));
         for detail in self.details.iter().chain(&advice) {
-            say(format_args!("{:22}{}", "", line(detail)));
+            print_line(format_args!("{:22}{}", "", line(detail)));
         }
     }
 }
 
 /// The checks of one kind, or of the whole file.
 #[derive(Clone)]
-pub struct Exam {
+pub struct CheckLog {
     pub kind: Option<Kind>,
     pub findings: Vec<Finding>,
     /// A call that failed. It would fail every later check too, so those are skipped.
     pub halted_by: Option<Fault>,
 }
 
-impl Exam {
+impl CheckLog {
     pub fn new(kind: Option<Kind>) -> Self {
         Self { kind, findings: Vec::new(), halted_by: None }
     }
 
-    pub fn check(&mut self, check: Check, run: impl FnOnce() -> Verdict) {
+    pub fn check(&mut self, check: Check, run: impl FnOnce() -> CheckResult) {
         self.obtain(check, || Ok(((), run()?)));
     }
 
@@ -189,10 +189,10 @@ impl Exam {
     pub fn obtain<T>(
         &mut self,
         mut check: Check,
-        run: impl FnOnce() -> Result<(T, String), Flaw>,
+        run: impl FnOnce() -> Result<(T, String), Failure>,
     ) -> Option<T> {
         let outcome = match self.halted_by {
-            Some(_) => Err(Flaw::Skip("an earlier call failed")),
+            Some(_) => Err(Failure::Skip("an earlier call failed")),
             None => run(),
         };
         let (mut value, mut details) = (None, Vec::new());
@@ -201,9 +201,9 @@ impl Exam {
                 value = Some(obtained);
                 (Status::Passed, message)
             }
-            Err(Flaw::Skip(why)) => (Status::Skipped, why.into()),
-            Err(Flaw::Wrong(message)) => (Status::Failed, message),
-            Err(Flaw::Fault(fault)) => {
+            Err(Failure::Skip(why)) => (Status::Skipped, why.into()),
+            Err(Failure::Wrong(message)) => (Status::Failed, message),
+            Err(Failure::Fault(fault)) => {
                 check = match fault.kind {
                     FaultKind::PluginTimeout => Check::Time,
                     FaultKind::PluginMemory => Check::Memory,

@@ -11,10 +11,10 @@ use trainer_executor::observe;
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::Sampler;
 
-use super::habits::{Habits, Keeping, Probe};
-use super::network::{Judge, Network};
-use super::report::{Check, Exam, Flaw, demand};
-use super::rig::Rig;
+use super::harness::Harness;
+use super::invariants::{Invariants, Probe, SaveRestore};
+use super::network::{LossRunner, Network};
+use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 
 const EPOCHS: u64 = 4;
@@ -26,42 +26,46 @@ const OBSERVED: usize = 256;
 /// A sampler that has more scored at once would keep the check waiting for minutes.
 const SCORED: usize = 20_000;
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let pipeline = rig.training()?;
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let pipeline = harness.training()?;
     let data = pipeline.raw_description().clone();
-    let Some(sampler) = table::open(exam, &rig.subject, keys, |it| Sampler::open(it, &data)) else {
+    let Some(sampler) = table::open(log, &harness.subject, keys, |it| Sampler::open(it, &data))
+    else {
         return Ok(());
     };
-    let mut run = Run { rig, sampler, pipeline, revision: None, network: None, script: Vec::new() };
-    exam.check(Check::Indices, || {
+    let mut run =
+        Run { harness, sampler, pipeline, revision: None, network: None, script: Vec::new() };
+    log.check(Check::Indices, || {
         let plans = (0..EPOCHS).map(|number| run.epoch(number)).collect::<Result<Vec<_>, _>>()?;
         let distinct = if plans.iter().all(|plan| plan.distinct) { ", and distinct" } else { "" };
         let lengths: Vec<_> = plans.iter().map(|plan| plan.length).collect();
         Ok(format!("in range{distinct}, in epochs of {lengths:?}"))
     });
-    if exam.has_passed(Check::Indices) {
-        let keeping = Some(Keeping { save: Sampler::save, restore: Sampler::restore });
-        let open = || Sampler::open(&rig.subject, &data);
-        Habits { open: &open, memory: Sampler::memory, keeping, probes: run.script }.examine(exam);
+    if log.has_passed(Check::Indices) {
+        let save_restore = Some(SaveRestore { save: Sampler::save, restore: Sampler::restore });
+        let open = || Sampler::open(&harness.subject, &data);
+        Invariants { open: &open, memory: Sampler::memory, save_restore, probes: run.script }
+            .examine(log);
     }
     Ok(())
 }
 
 /// What a run does for a sampler, but with weights that stay as they began.
 struct Run<'a> {
-    rig: &'a Rig,
+    harness: &'a Harness,
     sampler: Sampler,
     pipeline: Pipeline,
     revision: Option<Arc<Revision>>,
     /// Opened when the sampler first needs them.
-    network: Option<(Network, Judge)>,
+    network: Option<(Network, LossRunner)>,
     /// The calls so far.
     script: Vec<Probe<'static, Sampler>>,
 }
 
 impl Run<'_> {
-    fn epoch(&mut self, number: u64) -> Result<EpochPlan, Flaw> {
-        let (batch, key) = (self.rig.resolved.config.train.batch, self.rig.seed().at(number));
+    fn epoch(&mut self, number: u64) -> Result<EpochPlan, Failure> {
+        let (batch, key) =
+            (self.harness.resolved.config.train.batch, self.harness.seed().at(number));
         for _ in 0..=SAMPLER_REQUESTS {
             let dataset_length = self.pipeline.raw_description().length;
             let epoch = Epoch { number, dataset_length, batch, key };
@@ -70,7 +74,7 @@ impl Run<'_> {
             match self.sampler.prepare(epoch)? {
                 Request::Begin(plan) => return self.train(epoch, &plan).map(|()| plan),
                 Request::Score(scoring) if scoring.indices.len() > SCORED => {
-                    return Err(Flaw::Skip(
+                    return Err(Failure::Skip(
                         "it has too many samples scored; check it on a smaller set",
                     ));
                 }
@@ -83,12 +87,14 @@ impl Run<'_> {
                 }
             }
         }
-        Err(Flaw::Wrong(format!("it made {SAMPLER_REQUESTS} requests without beginning an epoch")))
+        Err(Failure::Wrong(format!(
+            "it made {SAMPLER_REQUESTS} requests without beginning an epoch"
+        )))
     }
 
-    fn train(&mut self, epoch: Epoch, plan: &EpochPlan) -> Result<(), Flaw> {
+    fn train(&mut self, epoch: Epoch, plan: &EpochPlan) -> Result<(), Failure> {
         let number = epoch.number;
-        demand!(plan.length > 0, "it planned no sample for epoch {number}");
+        require!(plan.length > 0, "it planned no sample for epoch {number}");
         let (mut order, mut seen, end) = (Vec::new(), HashSet::new(), plan.length.min(CHECKED));
         for first in (0..end).step_by(SAMPLER_PAGE) {
             let count = (end - first).min(SAMPLER_PAGE as u64) as usize;
@@ -98,7 +104,7 @@ impl Run<'_> {
         if let Some(index) = order.iter().find(|&&index| plan.distinct && !seen.insert(index)) {
             let how =
                 format!("it promised distinct indices, and gave {index} twice in epoch {number}");
-            return Err(Flaw::Wrong(how));
+            return Err(Failure::Wrong(how));
         }
 
         let count = plan.length.min(ASKED_AGAIN);
@@ -117,32 +123,33 @@ impl Run<'_> {
         self.show(&Scoring { indices: order, tensors: plan.observe.clone() }, Some(Mode::Train))
     }
 
-    fn check_range(&self, indices: &[u64]) -> Result<(), Flaw> {
+    fn check_range(&self, indices: &[u64]) -> Result<(), Failure> {
         let (most, length) = (indices.iter().max(), self.pipeline.raw_description().length);
         let most = most.copied().unwrap_or(0);
-        demand!(most < length, "it gave index {most}, and the dataset has {length} samples");
+        require!(most < length, "it gave index {most}, and the dataset has {length} samples");
         Ok(())
     }
 
     /// Has the sampler observe tensors of some samples. With no mode, they are the dataset's own.
-    fn show(&mut self, wanted: &Scoring, mode: Option<Mode>) -> Result<(), Flaw> {
+    fn show(&mut self, wanted: &Scoring, mode: Option<Mode>) -> Result<(), Failure> {
         self.check_range(&wanted.indices)?;
-        let rig = self.rig;
-        for indices in wanted.indices.chunks(rig.resolved.config.train.batching().micro_batch) {
+        let harness = self.harness;
+        for indices in wanted.indices.chunks(harness.resolved.config.train.batching().micro_batch) {
             let only = mode.is_none().then(|| wanted.tensors.clone());
-            let load = Load { revision: self.revision.clone(), only, ..rig.load(indices) };
+            let load = Load { revision: self.revision.clone(), only, ..harness.load(indices) };
             let mut batch = self.pipeline.load(&load)?;
             if let Some(mode) = mode {
-                let (network, judge) = match &mut self.network {
+                let (network, runner) = match &mut self.network {
                     Some(opened) => opened,
                     unopened => {
-                        let (data, loss) = (self.pipeline.description(), rig.resolved.bind("loss"));
-                        let judge = Judge::open(&loss, data, rig.limits())?;
-                        unopened.insert((Network::open(rig, data, &batch)?, judge))
+                        let (data, loss) =
+                            (self.pipeline.description(), harness.resolved.bind("loss"));
+                        let runner = LossRunner::open(&loss, data, harness.limits())?;
+                        unopened.insert((Network::open(harness, data, &batch)?, runner))
                     }
                 };
                 batch = network.run(mode, &batch)?;
-                for (name, tensor) in judge.judge(&batch, &[])?.per_sample {
+                for (name, tensor) in runner.evaluate(&batch, &[])?.per_sample {
                     batch.set(&name, tensor);
                 }
             }

@@ -5,21 +5,21 @@ use trainer_config::schema::Keys;
 use trainer_core::{Better, Decision, Evaluation, Figure, Mode, Progress};
 use trainer_sandbox::{Metric, Scheduler};
 
-use super::habits::{Habits, Keeping, Probe};
+use super::harness::Harness;
+use super::invariants::{Invariants, Probe, SaveRestore};
 use super::metric::tally;
-use super::network::{Judge, Network};
-use super::report::{Check, Exam, Flaw, demand};
-use super::rig::Rig;
+use super::network::{LossRunner, Network};
+use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 
 /// Of the config's own run, the steps that are tried.
 const MOST_STEPS: u64 = 100_000;
 const MOST_REPEATED: usize = 2000;
 /// A run with many evaluations, so that patience runs out.
-const SHORT_RUN: Course = Course { steps_in_epoch: 5, planned_steps: 200 };
+const SHORT_RUN: RunLength = RunLength { steps_in_epoch: 5, planned_steps: 200 };
 
 #[derive(Clone, Copy)]
-struct Course {
+struct RunLength {
     steps_in_epoch: u64,
     planned_steps: u64,
 }
@@ -27,20 +27,20 @@ struct Course {
 /// A step, and the evaluation that follows it at the end of an epoch.
 type Turn = (Progress, Option<Evaluation>);
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let (groups, _) = rig.resolved.config.optimizer.all_groups();
-    if table::open(exam, &rig.subject, keys, |it| Scheduler::open(it, &groups)).is_none() {
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let (groups, _) = harness.resolved.config.optimizer.all_groups();
+    if table::open(log, &harness.subject, keys, |it| Scheduler::open(it, &groups)).is_none() {
         return Ok(());
     }
-    let (own_run, figures) = foresee(rig)?;
-    let open = || Scheduler::open(&rig.subject, &groups);
-    let script = exam.obtain(Check::Rates, || {
+    let (own_run, figures) = foresee(harness)?;
+    let open = || Scheduler::open(&harness.subject, &groups);
+    let script = log.obtain(Check::Rates, || {
         let mut own = follow(&mut open()?, own_run, &figures, groups.len())?;
         let told = format!("finite and not negative, through a run of {} steps", own.len());
         own.truncate(MOST_REPEATED);
         match follow(&mut open()?, SHORT_RUN, &figures, groups.len()) {
             // Its config need not suit a run of another length.
-            Err(Flaw::Fault(fault)) if fault.kind == FaultKind::PluginError => Ok((own, told)),
+            Err(Failure::Fault(fault)) if fault.kind == FaultKind::PluginError => Ok((own, told)),
             short => Ok((short?, told)),
         }
     });
@@ -55,41 +55,43 @@ pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
         });
         [Some(Probe::new(title, |it: &mut Scheduler| it.decide(*progress))), observe]
     });
-    let keeping = Some(Keeping { save: Scheduler::save, restore: Scheduler::restore });
+    let save_restore = Some(SaveRestore { save: Scheduler::save, restore: Scheduler::restore });
     let probes = probes.flatten().collect();
-    Habits { open: &open, memory: Scheduler::memory, keeping, probes }.examine(exam);
+    Invariants { open: &open, memory: Scheduler::memory, save_restore, probes }.examine(log);
     Ok(())
 }
 
 /// The length of the config's run, and the figures that its evaluations have.
-fn foresee(rig: &Rig) -> Result<(Course, Vec<Figure>), Fault> {
-    let (config, (data, fields)) = (&rig.resolved.config, rig.batches(&[4])?);
+fn foresee(harness: &Harness) -> Result<(RunLength, Vec<Figure>), Fault> {
+    let (config, (data, fields)) = (&harness.resolved.config, harness.batches(&[4])?);
     let steps_in_epoch = data.length.div_ceil(config.train.batch as u64);
     let start = config.train.length().plan(Progress { steps_in_epoch, ..Progress::default() });
 
-    let objective = Judge::open(&rig.resolved.bind("loss"), &data, rig.limits())?.objective;
+    let objective =
+        LossRunner::open(&harness.resolved.bind("loss"), &data, harness.limits())?.objective;
     let terms = objective.terms.iter().filter(|_| objective.terms.len() > 1).map(|it| &*it.name);
     let losses = ["loss"].into_iter().chain(terms).map(|name| (name, Better::WhenLower));
     let named = losses.chain(objective.metrics.iter().map(|it| (&*it.name, it.better)));
     let mut figures: Vec<_> = named.map(|(name, better)| Figure::new(name, 0.0, better)).collect();
     if !config.metrics.is_empty() {
-        let batch = Network::open(rig, &data, &fields[0])?.run(Mode::Evaluate, &fields[0])?;
+        let batch = Network::open(harness, &data, &fields[0])?.run(Mode::Evaluate, &fields[0])?;
         for nth in 0..config.metrics.len() {
-            let mut metric = Metric::open(&rig.resolved.bind(&format!("metrics.{nth}")), &data)?;
+            let mut metric =
+                Metric::open(&harness.resolved.bind(&format!("metrics.{nth}")), &data)?;
             let records = metric.records(batch.clone())?;
             figures.extend(tally(&mut metric, &records, batch.size)?);
         }
     }
-    Ok((Course { steps_in_epoch, planned_steps: start.planned_steps }, figures))
+    Ok((RunLength { steps_in_epoch, planned_steps: start.planned_steps }, figures))
 }
 
 /// Takes the scheduler through a run, until that ends or it stops it.
 fn follow(
     scheduler: &mut Scheduler,
-    Course { steps_in_epoch, planned_steps }: Course,
+    RunLength { steps_in_epoch, planned_steps }: RunLength,
     figures: &[Figure],
     groups: usize,
-) -> Result<Vec<Turn>, Flaw> {
+) -> Result<Vec<Turn>, Failure> {
     let mut turns = Vec::new();
     for step in 0..planned_steps.min(MOST_STEPS) {
         let (epoch, step_in_epoch) = (step / steps_in_epoch, step % steps_in_epoch);
@@ -99,12 +101,12 @@ fn follow(
             break;
         };
         let (step, given) = (step + 1, rates.len());
-        demand!(
+        require!(
             given == groups,
             "for step {step} it gave {given} rates, and there are {groups} groups"
         );
         let are_usable = rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0);
-        demand!(are_usable, "for step {step} of {planned_steps} it gave the rates {rates:?}");
+        require!(are_usable, "for step {step} of {planned_steps} it gave the rates {rates:?}");
 
         let evaluation = (step_in_epoch + 1 == steps_in_epoch).then(|| {
             let figures = figures.iter().map(|figure| at_epoch(figure, epoch)).collect();

@@ -6,7 +6,7 @@ use trainer_config::schema::{Key, Keys};
 use trainer_config::{PluginTable, WEIGHTS_KEY};
 use trainer_sandbox::{Binding, Kind, Plugin};
 
-use super::report::{Check, Exam, Flaw, Verdict, demand};
+use super::report::{Check, CheckLog, CheckResult, Failure, require};
 
 type Table = Map<String, Json>;
 
@@ -16,10 +16,10 @@ pub fn is_the_hosts(key: &str, kind: Kind) -> bool {
         || kind == Kind::Model && key == WEIGHTS_KEY
 }
 
-pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Flaw> {
-    let keys = Keys::parse(&plugin.schema(kind)?).map_err(Flaw::Wrong)?;
+pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Failure> {
+    let keys = Keys::parse(&plugin.schema(kind)?).map_err(Failure::Wrong)?;
     for Key { name, .. } in &keys.all {
-        demand!(
+        require!(
             !is_the_hosts(name, kind),
             "the host keeps the key `{name}`, so the plugin would never get it"
         );
@@ -31,22 +31,22 @@ pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Flaw> {
 
 /// Opens the plugin with its own table, and then with spoilt ones. Gives the first opening.
 pub fn open<T>(
-    exam: &mut Exam,
+    log: &mut CheckLog,
     subject: &Binding,
     keys: &Keys,
     open: impl Fn(&Binding) -> Result<T, Fault>,
 ) -> Option<T> {
-    let opened = open_once(exam, subject, &open)?;
-    exam.check(Check::Config, || refusals(subject, keys, true, &open));
+    let opened = open_once(log, subject, &open)?;
+    log.check(Check::Config, || refusals(subject, keys, true, &open));
     Some(opened)
 }
 
 pub fn open_once<T>(
-    exam: &mut Exam,
+    log: &mut CheckLog,
     subject: &Binding,
     open: impl Fn(&Binding) -> Result<T, Fault>,
 ) -> Option<T> {
-    exam.obtain(Check::Opens, || Ok((open(subject)?, format!("with {}", subject.config))))
+    log.obtain(Check::Opens, || Ok((open(subject)?, format!("with {}", subject.config))))
 }
 
 /// `tries_edges` adds values such as 0, which the plugin may take or refuse, but not crash on.
@@ -55,7 +55,7 @@ pub fn refusals<T>(
     keys: &Keys,
     tries_edges: bool,
     open: impl Fn(&Binding) -> Result<T, Fault>,
-) -> Verdict {
+) -> CheckResult {
     let good: Table = serde_json::from_str(&subject.config).unwrap_or_default();
     let mut changes = vec![("no_such_key", Some(json!(1)), !keys.is_open)];
     for key in keys.all.iter().filter(|key| !key.name.contains('.')) {
@@ -83,10 +83,10 @@ pub fn refusals<T>(
             Err(fault) => {
                 let place = fault.backtrace.first().map(|frame| format!(", at {frame}"));
                 let (what, place) = (&fault.message, place.unwrap_or_default());
-                return Err(Flaw::Wrong(format!("{how}, {what}{place}")));
+                return Err(Failure::Wrong(format!("{how}, {what}{place}")));
             }
             Ok(_) => {
-                demand!(!must_refuse, "it opens {how}");
+                require!(!must_refuse, "it opens {how}");
             }
         }
     }

@@ -7,39 +7,39 @@ use trainer_loader::Pipeline;
 use trainer_sandbox::Transform;
 
 use super::dataset::as_described;
-use super::habits::{Habits, Probe};
-use super::report::{Check, Exam, Flaw, demand};
-use super::rig::{Rig, spread};
+use super::harness::{Harness, spread};
+use super::invariants::{Invariants, Probe};
+use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 
-pub fn examine(rig: &Rig, keys: &Keys, exam: &mut Exam) -> Result<(), Fault> {
-    let (set, nth) = rig.key.split_once(".transforms.").expect("the key of a transform");
-    let mut before = rig.pipeline(set, nth.parse().expect("the key of a transform"))?;
+pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
+    let (set, nth) = harness.key.split_once(".transforms.").expect("the key of a transform");
+    let mut before = harness.pipeline(set, nth.parse().expect("the key of a transform"))?;
     let data = before.description().clone();
     let Some((_, stage, gives)) =
-        table::open(exam, &rig.subject, keys, |it| Transform::open(it, &data))
+        table::open(log, &harness.subject, keys, |it| Transform::open(it, &data))
     else {
         return Ok(());
     };
-    let probes = probes(rig, &mut before, stage)?;
-    exam.check(Check::Samples, || {
+    let probes = probes(harness, &mut before, stage)?;
+    log.check(Check::Samples, || {
         if stage == Stage::Either && data.is_uniform() && gives.is_uniform() {
-            stages_agree(rig, &mut before)?;
+            stages_agree(harness, &mut before)?;
         }
-        before.push(&rig.subject)?;
-        as_described(rig, &mut before)
+        before.push(&harness.subject)?;
+        as_described(harness, &mut before)
     });
-    let open = || Ok(Transform::open(&rig.subject, &data)?.0);
-    Habits { open: &open, memory: Transform::memory, keeping: None, probes }.examine(exam);
+    let open = || Ok(Transform::open(&harness.subject, &data)?.0);
+    Invariants { open: &open, memory: Transform::memory, save_restore: None, probes }.examine(log);
     Ok(())
 }
 
 /// A micro-batch gets the same from `map_batch` as from `map_samples`, where the host may choose.
-fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
+fn stages_agree(harness: &Harness, before: &mut Pipeline) -> Result<(), Failure> {
     let data = before.description().clone();
-    let open = || Transform::open(&rig.subject, &data).map(|(transform, ..)| transform);
+    let open = || Transform::open(&harness.subject, &data).map(|(transform, ..)| transform);
     for (indices, nth) in spread(data.length, &[4; 4]).into_iter().zip(0..) {
-        let (load, key) = (rig.load(&indices), rig.seed().at(nth));
+        let (load, key) = (harness.load(&indices), harness.seed().at(nth));
         let keys: Vec<_> = (0..indices.len() as u64).map(|place| key.at(place).0).collect();
         let samples = open()?.map_samples(before.samples(&load)?, &keys)?;
         let batch = open()?.map_batch(before.load(&load)?, key)?;
@@ -47,7 +47,7 @@ fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
             for (name, alone) in &sample.tensors {
                 let stacked = batch.rows(row..row + 1).tensor(name)?.elements.clone();
                 let is_same = format!("{stacked:?}") == format!("{:?}", alone.elements);
-                demand!(
+                require!(
                     is_same,
                     "`map_batch` and `map_samples` differ in `{name}` of sample {index}"
                 );
@@ -58,13 +58,13 @@ fn stages_agree(rig: &Rig, before: &mut Pipeline) -> Result<(), Flaw> {
 }
 
 fn probes<'a>(
-    rig: &Rig,
+    harness: &Harness,
     before: &mut Pipeline,
     stage: Stage,
 ) -> Result<Vec<Probe<'a, Transform>>, Fault> {
     let groups = spread(before.description().length, &[4; 4]);
     let probe = |(indices, nth): (Vec<u64>, u64)| {
-        let (load, key) = (rig.load(&indices), rig.seed().at(nth));
+        let (load, key) = (harness.load(&indices), harness.seed().at(nth));
         let title = |call: &str| format!("`{call}` of {indices:?}");
         if stage == Stage::Batch {
             let batch = before.load(&load)?;

@@ -14,7 +14,7 @@ use std::path::Path;
 use trainer_base::limits::{DIFFERENCES_SHOWN, Time};
 use trainer_base::text::printable;
 use trainer_base::watch::blocking;
-use trainer_checkpoint::{DataPrints, RunView, StoreError};
+use trainer_checkpoint::{DataFingerprints, RunView, StoreError};
 use trainer_config::is_of_evaluation;
 use trainer_control::TRAINING_SET;
 use trainer_executor::DATA_KEYS;
@@ -47,7 +47,7 @@ pub struct Identity {
     /// With `rescan`: the training set as the run last saw it, whatever has come since.
     rescanned: Option<Vec<u8>>,
     /// Changes that may yet turn out to be repairs of samples in an index, by table.
-    doubts: BTreeMap<String, Vec<String>>,
+    unconfirmed: BTreeMap<String, Vec<String>>,
     /// The failed samples that are no longer in the data, by dataset and index.
     pub removed: Vec<(usize, u64)>,
 }
@@ -118,7 +118,7 @@ impl Identity {
         for part in self.failed.iter_mut().flat_map(|sample| &mut sample.parts) {
             parts.entry(part.file.clone()).or_default().push(&mut part.share);
         }
-        let (mut changes, kept, doubts) = (Vec::new(), &self.kept, &mut self.doubts);
+        let (mut changes, kept, unconfirmed) = (Vec::new(), &self.kept, &mut self.unconfirmed);
         self.files.retain(|file, seen| {
             if changes.len() == DIFFERENCES_SHOWN {
                 return true;
@@ -137,8 +137,11 @@ impl Identity {
                 Err(_) => "is gone".into(),
             };
             let is_kept = kept.iter().any(|index| DATA_KEYS.get(index.set) == Some(&&*file.table));
-            let list =
-                if is_kept { doubts.entry(file.table.clone()).or_default() } else { &mut changes };
+            let list = if is_kept {
+                unconfirmed.entry(file.table.clone()).or_default()
+            } else {
+                &mut changes
+            };
             list.push(format!("{}, {what}", places.describe(file)));
             false
         });
@@ -146,7 +149,7 @@ impl Identity {
     }
 
     /// Call it after [`verify`](Self::verify), which has left one entry a file.
-    pub fn teach(&self, digests: &Digests) {
+    pub fn copy_into(&self, digests: &Digests) {
         self.files.values().flatten().for_each(|seen| _ = digests.merge(seen.clone()));
     }
 
@@ -199,7 +202,7 @@ fn is_as_read(
 }
 
 /// How the datasets' indexes differ from a checkpoint's. They show files that have been added.
-pub fn data_changes(stored: &DataPrints, found: &DataPrints) -> Vec<String> {
+pub fn data_changes(stored: &DataFingerprints, found: &DataFingerprints) -> Vec<String> {
     let pairs = stored.iter().filter_map(|(key, was)| Some((key, was, found.get(key)?)));
     let changes = pairs.filter_map(|(key, was, now)| {
         if was.samples != now.samples {

@@ -53,7 +53,7 @@ pub enum Share {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeptIndex {
     pub set: usize,
-    pub print: u128,
+    pub fingerprint: u128,
     pub bytes: Vec<u8>,
 }
 

@@ -8,7 +8,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_control::TRAINING_SET;
 use trainer_core::{Description, Role, Sample};
 use trainer_executor::DATA_KEYS;
-use trainer_sandbox::{Binding, Dataset, FileSizes, Index, Renewable};
+use trainer_sandbox::{Binding, Dataset, FileSizes, Index, Restartable};
 
 use super::Identity;
 use super::record::Share;
@@ -39,7 +39,7 @@ impl Identity {
         let mut index = Dataset::build_index_showing(dataset, role, None, gone)?;
         if is_resized && let Ok(former) = Dataset::build_index_showing(dataset, role, None, indexed)
         {
-            index.print = former.print;
+            index.fingerprint = former.fingerprint;
         }
         self.unless_rows_changed(set, (dataset, role), index)
     }
@@ -51,9 +51,11 @@ impl Identity {
         (dataset, role): (&Binding, &Role),
         fresh: Index,
     ) -> Result<Index, Fault> {
-        let doubts = self.doubts.remove(DATA_KEYS[set]);
+        let unconfirmed = self.unconfirmed.remove(DATA_KEYS[set]);
         let kept = self.kept.iter().find(|kept| kept.set == set);
-        let Some(kept) = kept.filter(|it| doubts.is_some() || fresh.print != Some(it.print)) else {
+        let Some(kept) =
+            kept.filter(|it| unconfirmed.is_some() || fresh.fingerprint != Some(it.fingerprint))
+        else {
             return Ok(fresh);
         };
         let failed = self.failed.iter().filter(|sample| sample.set == set);
@@ -68,21 +70,21 @@ impl Identity {
                 former
             }
             None => {
-                let Some(notes) = doubts else { return Ok(fresh) };
+                let Some(notes) = unconfirmed else { return Ok(fresh) };
                 let why = "it has changed since the run read it, in more than the samples that faults named";
                 let mut fault = Fault::new(FaultKind::Mismatch, why);
                 fault.notes = notes;
                 return Err(fault);
             }
         };
-        index.print = Some(kept.print);
+        index.fingerprint = Some(kept.fingerprint);
         Ok(index)
     }
 }
 
 /// A dataset's samples, as bytes to compare.
 struct Rows {
-    dataset: Renewable<Dataset>,
+    dataset: Restartable<Dataset>,
     /// A sample has been read from a file, whose earlier bytes no index has.
     reads_files: bool,
 }
@@ -91,7 +93,7 @@ impl Rows {
     fn new(dataset: &Binding, role: &Role, index: &Index) -> Self {
         let (dataset, role, bytes) = (dataset.clone(), role.clone(), index.bytes.clone());
         let open = move || Dataset::open(&dataset, &role, bytes.clone());
-        Self { dataset: Renewable::new(None, open), reads_files: false }
+        Self { dataset: Restartable::new(None, open), reads_files: false }
     }
 
     fn describe(&mut self) -> Option<Description> {

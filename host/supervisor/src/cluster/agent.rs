@@ -9,9 +9,9 @@ use std::{io, thread};
 
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
-use trainer_base::desk::Office;
 use trainer_base::limits::Time;
 use trainer_base::text::printable;
+use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
 use trainer_control::{Command, FIRST_WEIGHTS, Order, Report, StateId};
 use trainer_net::{Channel, WRONG_SECRET, dial};
@@ -20,33 +20,38 @@ use trainer_setup::preflight::Run;
 use trainer_telemetry::status::host_name;
 
 use super::link::{Frame, Link};
-use super::messages::{Down, Farewell, Hello, Life, Up};
+use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
 use super::{Fingerprint, Launch};
 use crate::args::TrainArgs;
-use crate::local_ranks::{Delivery, Site, runtime};
+use crate::local_ranks::{Delivery, LocalRanks, runtime};
 
 const REDIAL: Duration = Duration::from_millis(200);
-const DESKS_INTERVAL: Duration = Duration::from_millis(250);
+const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 /// A launcher signals every machine at about the same time. One that hears of no stop by then was
 /// signalled alone.
 const LINGER: Duration = Duration::from_secs(1);
 const INBOX: usize = 64;
 
 /// Serves the coordinator, and again after each time that it is lost, until it says farewell.
-pub fn serve(run: &Run, args: &TrainArgs, launch: &Launch, fingerprint: &Fingerprint) -> Farewell {
-    let (limits, address) = (run.blueprint.limits, printable(&launch.address()));
+pub fn serve(
+    run: &Run,
+    args: &TrainArgs,
+    launch: &Launch,
+    fingerprint: &Fingerprint,
+) -> ExitReason {
+    let (limits, address) = (run.run_spec.limits, printable(&launch.address()));
     let mut lost = None;
     loop {
         let channel = match reach(launch, limits.startup, lost.as_deref()) {
             Ok(channel) => channel,
-            Err(farewell) => return farewell,
+            Err(exit_reason) => return exit_reason,
         };
         let (node, ranks, fingerprint) = (launch.node, args.compute.ranks, fingerprint.clone());
         let hello = Hello { node, ranks, host: host_name(), fingerprint };
-        let why = match attend(run, args, launch, channel, hello) {
-            Ok(Ok(farewell)) => return farewell,
+        let why = match run_session(run, args, launch, channel, hello) {
+            Ok(Ok(exit_reason)) => return exit_reason,
             Ok(Err(why)) => why,
-            Err(error) => return Farewell::Failed(format!("this machine cannot go on: {error}")),
+            Err(error) => return ExitReason::Failed(format!("this machine cannot go on: {error}")),
         };
         let patience = limits.startup;
         tracing::warn!(
@@ -59,7 +64,7 @@ pub fn serve(run: &Run, args: &TrainArgs, launch: &Launch, fingerprint: &Fingerp
 }
 
 /// Calls on a thread of its own, since neither a name's look-up nor a call can be interrupted.
-fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel, Farewell> {
+fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel, ExitReason> {
     let (place, secret) = ((launch.host.clone(), launch.port), launch.secret.clone());
     let (sender, tries) = threads::sync_channel(0);
     let call = move || {
@@ -83,19 +88,19 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
             thread::sleep(REDIAL);
         }
     });
-    dialling.map_err(|error| Farewell::Failed(format!("cannot start a thread: {error}")))?;
+    dialling.map_err(|error| ExitReason::Failed(format!("cannot start a thread: {error}")))?;
 
     let (address, mut clock, mut last) = (launch.address(), AwakeClock::start(), None);
     while clock.read() < patience.0 {
         if let Some(signal) = stop_signal() {
-            return Err(Farewell::Stopped { signal });
+            return Err(ExitReason::Stopped { signal });
         }
         match tries.recv_timeout(SLICE) {
             Ok(Ok(channel)) => return Ok(channel),
             // That answer proves nothing, so it does not end a machine that has once been let in.
             Ok(Err(why)) if why.kind() == WRONG_SECRET && lost.is_none() => {
                 let why = format!("the coordinator at {} has another secret", printable(&address));
-                return Err(Farewell::Refused(why));
+                return Err(ExitReason::Refused(why));
             }
             Ok(Err(why)) if last.replace(why.to_string()).is_none() && lost.is_none() => {
                 tracing::info!("waiting for the coordinator at {}", printable(&address));
@@ -107,30 +112,30 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
         format!("was lost ({why}), and has not come back")
     });
     let last = last.unwrap_or_else(|| "no answer yet".into());
-    Err(Farewell::Failed(printable(&format!(
+    Err(ExitReason::Failed(printable(&format!(
         "the coordinator at {address} {what} within {patience} (limits.startup); the last try: {last}"
     ))))
 }
 
 /// Gives the farewell, or why the connection was lost. Either way the ranks are ended.
-fn attend(
+fn run_session(
     run: &Run,
     args: &TrainArgs,
     launch: &Launch,
     channel: Channel,
     hello: Hello,
-) -> io::Result<Result<Farewell, String>> {
+) -> io::Result<Result<ExitReason, String>> {
     let (coordinator, (sender, mut inbox)) =
         (channel.socket().peer_addr()?.ip(), mpsc::channel(INBOX));
-    let silence = run.blueprint.limits.silence;
-    let link = Link::start(channel, silence, move |heard| _ = sender.blocking_send(heard))?;
-    link.send(&Up::Hello(hello))?;
-    let site = Site::new(run, args);
+    let silence = run.run_spec.limits.silence;
+    let link = Link::start(channel, silence, move |incoming| _ = sender.blocking_send(incoming))?;
+    link.send(&ToCoordinator::Hello(hello))?;
+    let local = LocalRanks::new(run, args);
     let mut agent =
-        Agent { launch, coordinator, link, site, processes: HashMap::new(), is_stopping: false };
+        Agent { launch, coordinator, link, local, processes: HashMap::new(), is_stopping: false };
     let ending = runtime()?.block_on(async {
         let ending = agent.work(&mut inbox).await;
-        agent.site.ranks.end().await;
+        agent.local.ranks.end().await;
         ending
     });
     drop(inbox);
@@ -139,8 +144,8 @@ fn attend(
 }
 
 struct Process {
-    life: Life,
-    office: Arc<Office>,
+    process_id: ProcessId,
+    status_table: Arc<StatusTable>,
     /// The generation and number of each verification in which it copies its state, and the copy.
     copying: Vec<((u64, u64), StateId)>,
 }
@@ -149,7 +154,7 @@ struct Agent<'a> {
     launch: &'a Launch,
     coordinator: IpAddr,
     link: Link,
-    site: Site<'a>,
+    local: LocalRanks<'a>,
     processes: HashMap<usize, Process>,
     is_stopping: bool,
 }
@@ -157,64 +162,66 @@ struct Agent<'a> {
 impl Agent<'_> {
     async fn work(
         &mut self,
-        inbox: &mut mpsc::Receiver<Result<Frame<Down>, String>>,
-    ) -> io::Result<Result<Farewell, String>> {
-        let (mut ticks, mut signalled) = (interval(DESKS_INTERVAL), Duration::ZERO);
+        inbox: &mut mpsc::Receiver<Result<Frame<ToAgent>, String>>,
+    ) -> io::Result<Result<ExitReason, String>> {
+        let (mut ticks, mut signalled) = (interval(STATUS_INTERVAL), Duration::ZERO);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(heard) = inbox.recv() => match heard {
-                    Ok(Frame::Message(Down::Farewell(farewell))) => return Ok(Ok(farewell)),
-                    Ok(frame) => self.obey(frame)?,
-                    Err(why) => return Ok(stop_signal().map(|signal| Farewell::Stopped { signal }).ok_or(why)),
+                Some(incoming) = inbox.recv() => match incoming {
+                    Ok(Frame::Message(ToAgent::ExitReason(exit_reason))) => return Ok(Ok(exit_reason)),
+                    Ok(frame) => self.handle_frame(frame)?,
+                    Err(why) => return Ok(stop_signal().map(|signal| ExitReason::Stopped { signal }).ok_or(why)),
                 },
-                Some((rank, delivery)) = self.site.receive() => self.pass_on(rank, delivery)?,
+                Some((rank, delivery)) = self.local.receive() => self.pass_on(rank, delivery)?,
                 _ = ticks.tick() => {
-                    self.processes.values().try_for_each(|process| self.show_desks(process))?;
-                    signalled += DESKS_INTERVAL * u32::from(stop_signal().is_some());
+                    self.processes.values().try_for_each(|process| self.send_statuses(process))?;
+                    signalled += STATUS_INTERVAL * u32::from(stop_signal().is_some());
                     if let Some(signal) = stop_signal().filter(|_| signalled > LINGER && !self.is_stopping) {
-                        self.link.send(&Up::Leaving)?;
-                        return Ok(Ok(Farewell::Stopped { signal }));
+                        self.link.send(&ToCoordinator::Leaving)?;
+                        return Ok(Ok(ExitReason::Stopped { signal }));
                     }
                 }
             }
         }
     }
 
-    fn obey(&mut self, frame: Frame<Down>) -> io::Result<()> {
+    fn handle_frame(&mut self, frame: Frame<ToAgent>) -> io::Result<()> {
         match frame {
-            Frame::Beat | Frame::Message(Down::Farewell(_)) => {}
+            Frame::Beat | Frame::Message(ToAgent::ExitReason(_)) => {}
             Frame::Piece { id, offset, bytes } => {
-                self.site.copy(id)?.file().write_all_at(&bytes, offset)?;
+                self.local.copy(id)?.file().write_all_at(&bytes, offset)?;
                 // The coordinator's own pulses wait behind the copy.
-                self.site.relay_pulse()?;
-                self.link.send(&Up::Receiving)?;
+                self.local.relay_pulse()?;
+                self.link.send(&ToCoordinator::Receiving)?;
             }
-            Frame::Message(Down::Welcome { first_rank, session }) => {
-                self.site.join_job(first_rank, self.launch.switchboard(&session));
+            Frame::Message(ToAgent::Welcome { first_rank, session }) => {
+                self.local.join_job(first_rank, self.launch.peer_listener(&session));
                 let (node, address) = (self.launch.node, printable(&self.launch.address()));
                 tracing::info!(
                     "machine {node} has joined the coordinator at {address}, which reports on the run"
                 );
             }
-            Frame::Message(Down::Start(life)) => {
-                self.link.send(&match self.site.start(life.rank) {
-                    Ok((pid, office)) => {
-                        self.processes
-                            .insert(life.rank, Process { life, office, copying: Vec::new() });
-                        Up::Started { life, pid }
+            Frame::Message(ToAgent::Start(process_id)) => {
+                self.link.send(&match self.local.start(process_id.rank) {
+                    Ok((pid, status_table)) => {
+                        self.processes.insert(
+                            process_id.rank,
+                            Process { process_id, status_table, copying: Vec::new() },
+                        );
+                        ToCoordinator::Started { process_id, pid }
                     }
-                    Err(error) => Up::Said {
-                        life,
+                    Err(error) => ToCoordinator::Said {
+                        process_id,
                         delivery: Delivery::Exit(format!("cannot be started ({error})")),
                     },
                 })?
             }
-            Frame::Message(Down::Kill { rank }) => {
-                self.site.ranks.kill(rank);
+            Frame::Message(ToAgent::Kill { rank }) => {
+                self.local.ranks.kill(rank);
                 self.processes.remove(&rank);
             }
-            Frame::Message(Down::Send { rank, command, seating }) => {
+            Frame::Message(ToAgent::Send { rank, command, placement }) => {
                 if let (Command::Order(order), Some(id)) = (&command, command.state())
                     && id != FIRST_WEIGHTS
                     && let Some(process) = self.processes.get_mut(&rank)
@@ -223,13 +230,13 @@ impl Agent<'_> {
                     process.copying.retain(|((other, _), _)| *other == generation);
                     process.copying.push(((generation, number), id));
                 }
-                self.site.send(rank, command, seating.map(|it| (it, self.coordinator)))?;
+                self.local.send(rank, command, placement.map(|it| (it, self.coordinator)))?;
             }
-            Frame::Message(Down::Pulse) => self.site.relay_pulse()?,
-            Frame::Message(Down::Keep(needed)) => {
-                self.site.copies.retain(|id, _| needed.contains(id))
+            Frame::Message(ToAgent::Pulse) => self.local.relay_pulse()?,
+            Frame::Message(ToAgent::Keep(needed)) => {
+                self.local.copies.retain(|id, _| needed.contains(id))
             }
-            Frame::Message(Down::Stopping) => self.is_stopping = true,
+            Frame::Message(ToAgent::Stopping) => self.is_stopping = true,
         }
         Ok(())
     }
@@ -237,7 +244,7 @@ impl Agent<'_> {
     /// A copy that the rank has made goes first, as does what its threads were at when it died.
     fn pass_on(&mut self, rank: usize, delivery: Delivery) -> io::Result<()> {
         let Some(process) = self.processes.get_mut(&rank) else { return Ok(()) };
-        let (life, mut made) = (process.life, None);
+        let (process_id, mut made) = (process.process_id, None);
         match delivery {
             Delivery::Message(Message::Report(Report::Handed { into, .. })) => made = Some(into),
             Delivery::Message(Message::Report(Report::Done { generation, number, .. })) => {
@@ -245,16 +252,19 @@ impl Agent<'_> {
                     process.copying.iter().position(|(order, _)| *order == (generation, number));
                 made = at.map(|at| process.copying.remove(at).1);
             }
-            Delivery::Exit(_) => self.show_desks(&self.processes[&rank])?,
+            Delivery::Exit(_) => self.send_statuses(&self.processes[&rank])?,
             Delivery::Message(_) => {}
         }
-        if let Some((id, copy)) = made.and_then(|id| self.site.copies.get_key_value(&id)) {
+        if let Some((id, copy)) = made.and_then(|id| self.local.copies.get_key_value(&id)) {
             self.link.send_copy(*id, copy.clone());
         }
-        self.link.send(&Up::Said { life, delivery })
+        self.link.send(&ToCoordinator::Said { process_id, delivery })
     }
 
-    fn show_desks(&self, Process { life, office, .. }: &Process) -> io::Result<()> {
-        self.link.send(&Up::Desks { life: *life, glances: office.look() })
+    fn send_statuses(&self, Process { process_id, status_table, .. }: &Process) -> io::Result<()> {
+        self.link.send(&ToCoordinator::ThreadStatuses {
+            process_id: *process_id,
+            thread_snapshots: status_table.snapshot(),
+        })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer, Serialize};
-use trainer_base::Refusal;
+use trainer_base::ConfigError;
 use trainer_base::limits::{DIFFERENCES_SHOWN, Time};
 use trainer_base::watch::blocking;
 use trainer_config::result_keys;
@@ -50,7 +50,7 @@ impl Fingerprint {
         resolved: &Resolved,
         run: &Run,
         mut files: Vec<FileDigests>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ConfigError> {
         let config = toml::Table::try_from(&resolved.config);
         let mut facts = result_keys(&config.map_err(|error| resolved.source.refuse("", error))?);
         // Machines may keep the data in different places. It is the data that is compared.
@@ -61,13 +61,13 @@ impl Fingerprint {
         let (version, build) =
             (env!("CARGO_PKG_VERSION"), file_hash("/proc/self/exe".as_ref(), limit)?);
         facts.insert("the binary".into(), format!("{version} (build {build})"));
-        facts.insert("the device".into(), run.blueprint.hardware.kind());
-        let versions = run.blueprint.hardware.versions().into_iter();
+        facts.insert("the device".into(), run.run_spec.hardware.kind());
+        let versions = run.run_spec.hardware.versions().into_iter();
         facts.extend(versions.map(|(name, version)| (format!("the version of {name}"), version)));
         facts.insert("train.micro_batch".into(), run.schedule.batching.micro_batch.to_string());
-        if let Hardware::Cpu = run.blueprint.hardware {
+        if let Hardware::Cpu = run.run_spec.hardware {
             let hash = trainer_kernel_checks::operations::arithmetic_hash()
-                .map_err(|why| Refusal::new("the processor", why))?;
+                .map_err(|why| ConfigError::new("the processor", why))?;
             facts.insert("the processor's arithmetic".into(), format!("{hash:016x}"));
         }
         for (key, print) in &run.data {
@@ -116,10 +116,10 @@ impl Fingerprint {
     }
 }
 
-fn file_hash(path: &Path, limit: Time) -> Result<String, Refusal> {
+fn file_hash(path: &Path, limit: Time) -> Result<String, ConfigError> {
     let (mut hash, mut piece) = (Xxh3Default::new(), vec![0; 1 << 20]);
     let name = format!("reading {}", path.display());
-    let refuse = |error| Refusal::new(path.display(), error);
+    let refuse = |error| ConfigError::new(path.display(), error);
     let mut file = blocking(&*name, limit, || File::open(path)).map_err(refuse)?;
     while let count @ 1.. = blocking(&*name, limit, || file.read(&mut piece)).map_err(refuse)? {
         hash.update(&piece[..count]);

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use trainer_base::files::read_file;
 use trainer_base::limits::RANKS;
-use trainer_base::{Limits, Refusal};
+use trainer_base::{ConfigError, Limits};
 use trainer_core::Key;
 use trainer_net::Secret;
 use trainer_setup::Tasks;
@@ -67,10 +67,10 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-fn number(name: &str) -> Result<Option<usize>, Refusal> {
+fn number(name: &str) -> Result<Option<usize>, ConfigError> {
     let parse = |text: String| {
         let own = if name == SLURM.local_count { entry_of_node(&text) } else { text.parse().ok() };
-        own.ok_or_else(|| Refusal::new(name, format_args!("{text:?} is not a whole number")))
+        own.ok_or_else(|| ConfigError::new(name, format_args!("{text:?} is not a whole number")))
     };
     variable(name).map(parse).transpose()
 }
@@ -111,7 +111,7 @@ fn is_in_slurm_shell() -> bool {
 
 impl Launch {
     /// `None` for a run on one machine, which opens no port.
-    pub fn find(given: &MachinesArgs) -> Result<Option<Self>, Refusal> {
+    pub fn find(given: &MachinesArgs) -> Result<Option<Self>, ConfigError> {
         let [launcher, local] = launchers();
         let told = |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(pick(it)));
         let (nodes, node) = match given.nodes {
@@ -124,13 +124,19 @@ impl Launch {
             return Ok(None);
         }
         let node = node.or((nodes == 1).then_some(0));
-        let node =
-            node.ok_or_else(|| Refusal::new("--node-rank", "say which machine this is, from 0"))?;
+        let node = node
+            .ok_or_else(|| ConfigError::new("--node-rank", "say which machine this is, from 0"))?;
         if nodes > RANKS || node >= RANKS {
-            return Err(Refusal::new("--nodes", format_args!("a job has at most {RANKS} ranks")));
+            return Err(ConfigError::new(
+                "--nodes",
+                format_args!("a job has at most {RANKS} ranks"),
+            ));
         }
         if given.min_nodes.is_some_and(|least| least > nodes) {
-            return Err(Refusal::new("--min-nodes", format_args!("the job starts with {nodes}")));
+            return Err(ConfigError::new(
+                "--min-nodes",
+                format_args!("the job starts with {nodes}"),
+            ));
         }
 
         let here = |pick: fn(&Launcher) -> &str| local.map_or(Ok(None), |it| number(pick(it)));
@@ -172,29 +178,29 @@ impl Launch {
     }
 
     /// Where its ranks listen, and a secret that only those of the same `session` have.
-    pub fn switchboard(&self, session: &str) -> (IpAddr, Secret) {
+    pub fn peer_listener(&self, session: &str) -> (IpAddr, Secret) {
         (self.listening_ip(), self.secret.derived(session))
     }
 }
 
-fn split_address(address: &str) -> Result<(String, u16), Refusal> {
+fn split_address(address: &str) -> Result<(String, u16), ConfigError> {
     let parts = address.rsplit_once(':').and_then(|(host, port)| {
         let host = host.trim_start_matches('[').trim_end_matches(']');
         Some((host.to_owned(), port.parse().ok().filter(|&port| port != 0 && !host.is_empty())?))
     });
     let why = format_args!("expected HOST:PORT, such as node1:29501, and found {address:?}");
-    parts.ok_or_else(|| Refusal::new("--coordinator", why))
+    parts.ok_or_else(|| ConfigError::new("--coordinator", why))
 }
 
 /// Only the tasks of a step may go by it: mpirun starts some of its own in one, and others outside.
-fn launchers_address(is_all_here: bool, is_step: bool) -> Result<(String, u16), Refusal> {
+fn launchers_address(is_all_here: bool, is_step: bool) -> Result<(String, u16), ConfigError> {
     let host = is_all_here.then(|| Ipv4Addr::LOCALHOST.to_string());
     let host = host.or_else(|| variable("MASTER_ADDR")).or_else(|| variable("PET_MASTER_ADDR"));
     let of_step = |name| variable(name).filter(|_| is_step);
     let slurms = || of_step("SLURM_STEP_NODELIST").or_else(|| variable("SLURM_JOB_NODELIST"));
     let Some(host) = host.or_else(|| slurms().map(|list| first_host(&list))) else {
         let why = "give the first machine's HOST:PORT, here or as TRAINER_COORDINATOR";
-        return Err(Refusal::new("--coordinator", why));
+        return Err(ConfigError::new("--coordinator", why));
     };
     // torchrun's own store holds MASTER_PORT.
     let beside =
@@ -219,7 +225,7 @@ fn first_host(list: &str) -> String {
     }
 }
 
-fn secret(given: &MachinesArgs) -> Result<Secret, Refusal> {
+fn secret(given: &MachinesArgs) -> Result<Secret, ConfigError> {
     let (place, text) = match (&given.secret_file, std::env::var_os("TRAINER_SECRET")) {
         (Some(path), _) => {
             let place = format!("--secret-file {}", path.display());
@@ -232,6 +238,6 @@ fn secret(given: &MachinesArgs) -> Result<Secret, Refusal> {
     };
     text.and_then(|text| Secret::new(&text)).map_err(|why| {
         let advice = "Give every machine the same one: export TRAINER_SECRET=$(head -c 24 /dev/urandom | base64)";
-        Refusal::new(place, why).with_lines([advice.to_owned()])
+        ConfigError::new(place, why).with_lines([advice.to_owned()])
     })
 }

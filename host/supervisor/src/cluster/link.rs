@@ -53,7 +53,7 @@ impl Link {
     pub fn start<T: DeserializeOwned>(
         channel: Channel,
         silence: Time,
-        hear: impl Fn(Result<Frame<T>, String>) + Send + 'static,
+        on_delivery: impl Fn(Result<Frame<T>, String>) + Send + 'static,
     ) -> io::Result<Self> {
         let (socket, (outbox, queued)) = (channel.socket().clone(), mpsc::channel());
         socket.set_read_timeout(Some(SLICE))?;
@@ -65,12 +65,12 @@ impl Link {
         let listener = thread::Builder::new().name("link in".into()).spawn(move || {
             let why = loop {
                 match read_frame(&mut reader, silence) {
-                    Ok(frame) => hear(Ok(frame)),
+                    Ok(frame) => on_delivery(Ok(frame)),
                     Err(why) => break why,
                 }
             };
             abandon(&socket);
-            hear(Err(why));
+            on_delivery(Err(why));
         })?;
         Ok(Self { outbox, listener })
     }

@@ -1,15 +1,15 @@
 //! What the coordinator and an agent say to each other.
 
 use serde::{Deserialize, Serialize};
-use trainer_base::desk::Glance;
+use trainer_base::thread_status::ThreadSnapshot;
 use trainer_control::{Command, StateId};
 
 use super::Fingerprint;
-use crate::local_ranks::{Delivery, Seating};
+use crate::local_ranks::{Delivery, Placement};
 
 /// One process of a rank. What an earlier one said may still be on its way.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Life {
+pub struct ProcessId {
     pub rank: usize,
     pub serial: u64,
 }
@@ -24,20 +24,20 @@ pub struct Hello {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Up {
+pub enum ToCoordinator {
     Hello(Hello),
     Started {
-        life: Life,
+        process_id: ProcessId,
         pid: Option<u32>,
     },
     Said {
-        life: Life,
+        process_id: ProcessId,
         delivery: Delivery,
     },
     /// What each of its threads is doing.
-    Desks {
-        life: Life,
-        glances: Vec<Glance>,
+    ThreadStatuses {
+        process_id: ProcessId,
+        thread_snapshots: Vec<ThreadSnapshot>,
     },
     /// A piece of a copy of the state has come.
     Receiving,
@@ -46,21 +46,21 @@ pub enum Up {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Down {
-    Farewell(Farewell),
+pub enum ToAgent {
+    ExitReason(ExitReason),
     /// The number of its first rank, and what tells this coordinator's ranks from an earlier one's.
     Welcome {
         first_rank: usize,
         session: String,
     },
-    Start(Life),
+    Start(ProcessId),
     Kill {
         rank: usize,
     },
     Send {
         rank: usize,
         command: Command,
-        seating: Option<Seating>,
+        placement: Option<Placement>,
     },
     /// Some rank of the job is getting on.
     Pulse,
@@ -72,14 +72,14 @@ pub enum Down {
 
 /// Why an agent's work is over.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Farewell {
+pub enum ExitReason {
     Refused(String),
     Finished,
     Stopped { signal: u8 },
     Failed(String),
 }
 
-impl Farewell {
+impl ExitReason {
     /// The coordinator's own ending, as the other machines should tell it.
     #[must_use]
     pub fn for_agents(&self) -> Self {

@@ -10,5 +10,5 @@ mod nodes;
 
 pub use fingerprint::Fingerprint;
 pub use launch::Launch;
-pub use messages::Farewell;
-pub use nodes::{Cluster, Heard, News};
+pub use messages::ExitReason;
+pub use nodes::{Cluster, Incoming, NodeEvent};

@@ -1,6 +1,6 @@
 //! The coordinator's side: which machines are there, and the ranks on each.
 
-mod reception;
+mod acceptor;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -9,24 +9,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use trainer_base::desk::Glance;
 use trainer_base::limits::RANKS;
 use trainer_base::text::printable;
-use trainer_base::{Fault, FaultKind, Limits, Refusal, SharedFile};
+use trainer_base::thread_status::ThreadSnapshot;
+use trainer_base::{ConfigError, Fault, FaultKind, Limits, SharedFile};
 use trainer_control::{Command, FIRST_WEIGHTS, StateId};
 use trainer_telemetry::status::host_name;
 
-use self::reception::{Event, Reception};
+use self::acceptor::{Acceptor, Event};
 use super::link::{Frame, Link};
-use super::messages::{Down, Farewell, Hello, Life, Up};
+use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
 use super::{Fingerprint, Launch};
-use crate::local_ranks::{Delivery, Seating};
+use crate::local_ranks::{Delivery, Placement};
 
 /// How long a run that is finished already waits to tell its machines so.
 const LAST_CALL: Duration = Duration::from_secs(20);
 
 /// What the driver must hear of.
-pub enum News {
+pub enum NodeEvent {
     Joined {
         node: usize,
         host: String,
@@ -46,9 +46,9 @@ pub enum News {
         rank: usize,
         delivery: Delivery,
     },
-    Desks {
+    ThreadStatuses {
         rank: usize,
-        glances: Vec<Glance>,
+        thread_snapshots: Vec<ThreadSnapshot>,
     },
     /// A copy of the state is on its way to or from these ranks. A piece that has come is to be kept.
     Copying {
@@ -65,7 +65,7 @@ struct Node {
     link: Link,
     /// The copies that it holds or is making.
     copies: BTreeSet<StateId>,
-    heard: Duration,
+    incoming: Duration,
 }
 
 impl Node {
@@ -83,7 +83,7 @@ pub struct Cluster {
     pub session: String,
     pub fingerprint: Fingerprint,
     limits: Limits,
-    reception: Reception,
+    acceptor: Acceptor,
     /// Connections that have yet to say hello, and the machines that are in, by connection.
     callers: HashMap<u64, (Link, SocketAddr)>,
     nodes: BTreeMap<u64, Node>,
@@ -96,23 +96,24 @@ pub struct Cluster {
     started: u64,
     /// Of every rank's switchboard.
     pub ports: HashMap<usize, u16>,
-    waiting_news: Vec<News>,
+    waiting_news: Vec<NodeEvent>,
 }
 
 impl Cluster {
     /// Opens the port. Machines that call wait there until they are [heard](Self::hear).
-    pub fn open(launch: Launch, own_ranks: usize, limits: Limits) -> Result<Self, Refusal> {
-        let reception = Reception::open(&launch, limits.silence).map_err(|error| {
-            Refusal::new(format_args!("cannot listen on port {}", launch.port), error).with_lines([
-                "--coordinator HOST:PORT, or TRAINER_COORDINATOR, names another.".into(),
-            ])
+    pub fn open(launch: Launch, own_ranks: usize, limits: Limits) -> Result<Self, ConfigError> {
+        let acceptor = Acceptor::open(&launch, limits.silence).map_err(|error| {
+            ConfigError::new(format_args!("cannot listen on port {}", launch.port), error)
+                .with_lines([
+                    "--coordinator HOST:PORT, or TRAINER_COORDINATOR, names another.".into()
+                ])
         })?;
         Ok(Self {
             launch,
             session: format!("{:?} {}", SystemTime::now(), std::process::id()),
             fingerprint: Fingerprint::default(),
             limits,
-            reception,
+            acceptor,
             callers: HashMap::new(),
             nodes: BTreeMap::new(),
             blocks: [(0, 0..own_ranks)].into(),
@@ -125,18 +126,24 @@ impl Cluster {
     }
 
     /// The next thing to happen. Nothing is lost if the wait is given up.
-    pub async fn next(&mut self) -> Heard {
-        Heard(self.reception.next().await)
+    pub async fn next(&mut self) -> Incoming {
+        Incoming(self.acceptor.next().await)
     }
 
-    pub fn hear(&mut self, now: Duration, Heard((line, event)): Heard) -> Vec<News> {
+    pub fn on_delivery(
+        &mut self,
+        now: Duration,
+        Incoming((line, event)): Incoming,
+    ) -> Vec<NodeEvent> {
         match event {
             Event::Called(link, from) => _ = self.callers.insert(line, (link, from)),
-            Event::Heard(frame) if self.nodes.contains_key(&line) => {
+            Event::Incoming(frame) if self.nodes.contains_key(&line) => {
                 self.hear_node(now, line, frame)
             }
-            Event::Heard(Frame::Message(Up::Hello(hello))) => self.admit(now, line, hello),
-            Event::Heard(_) => {}
+            Event::Incoming(Frame::Message(ToCoordinator::Hello(hello))) => {
+                self.admit(now, line, hello)
+            }
+            Event::Incoming(_) => {}
             Event::Ended(why) => {
                 self.callers.remove(&line);
                 self.lose(line, &why);
@@ -145,29 +152,33 @@ impl Cluster {
         std::mem::take(&mut self.waiting_news)
     }
 
-    fn hear_node(&mut self, now: Duration, line: u64, frame: Frame<Up>) {
+    fn hear_node(&mut self, now: Duration, line: u64, frame: Frame<ToCoordinator>) {
         let Some(node) = self.nodes.get_mut(&line) else { return };
-        node.heard = now;
+        node.incoming = now;
         let (number, ranks) = (node.number, node.ranks.clone());
-        let living = |Life { rank, serial }| {
+        let living = |ProcessId { rank, serial }| {
             (self.lives.get(&rank) == Some(&(line, serial))).then_some(rank)
         };
         let news = match frame {
-            Frame::Beat | Frame::Message(Up::Hello(_)) => None,
+            Frame::Beat | Frame::Message(ToCoordinator::Hello(_)) => None,
             Frame::Piece { id, offset, bytes } => {
-                Some(News::Copying { ranks, piece: Some((id, offset, bytes)) })
+                Some(NodeEvent::Copying { ranks, piece: Some((id, offset, bytes)) })
             }
-            Frame::Message(Up::Receiving) => Some(News::Copying { ranks, piece: None }),
-            Frame::Message(Up::Started { life, pid }) => {
-                living(life).map(|rank| News::Started { node: number, rank, pid })
+            Frame::Message(ToCoordinator::Receiving) => {
+                Some(NodeEvent::Copying { ranks, piece: None })
             }
-            Frame::Message(Up::Said { life, delivery }) => {
-                living(life).map(|rank| News::Said { rank, delivery })
+            Frame::Message(ToCoordinator::Started { process_id, pid }) => {
+                living(process_id).map(|rank| NodeEvent::Started { node: number, rank, pid })
             }
-            Frame::Message(Up::Desks { life, glances }) => {
-                living(life).map(|rank| News::Desks { rank, glances })
+            Frame::Message(ToCoordinator::Said { process_id, delivery }) => {
+                living(process_id).map(|rank| NodeEvent::Said { rank, delivery })
             }
-            Frame::Message(Up::Leaving) => return self.lose(line, "it was told to stop"),
+            Frame::Message(ToCoordinator::ThreadStatuses { process_id, thread_snapshots }) => {
+                living(process_id).map(|rank| NodeEvent::ThreadStatuses { rank, thread_snapshots })
+            }
+            Frame::Message(ToCoordinator::Leaving) => {
+                return self.lose(line, "it was told to stop");
+            }
         };
         self.waiting_news.extend(news);
     }
@@ -181,26 +192,31 @@ impl Cluster {
         {
             Ok(ranks) => ranks,
             Err(why) => {
-                _ = link.send(&Down::Farewell(Farewell::Refused(format!(
+                _ = link.send(&ToAgent::ExitReason(ExitReason::Refused(format!(
                     "this machine is refused: {}",
                     printable(&why)
                 ))));
                 let message = format!("{} is refused: {why}", title(node, &host, from));
                 self.reasons.insert(node, format!("it was refused, as {why}"));
                 let fault = Fault::new(FaultKind::Mismatch, message);
-                return self.waiting_news.push(News::Lost { ranks: 0..0, fault });
+                return self.waiting_news.push(NodeEvent::Lost { ranks: 0..0, fault });
             }
         };
         // Most likely it is the same machine, back before its old connection has timed out.
         if let Some((&old, earlier)) = self.nodes.iter().find(|(_, it)| it.number == node) {
             let why = format!("{host} has joined as machine {node}");
-            _ = earlier.link.send(&Down::Farewell(Farewell::Failed(printable(&why))));
+            _ = earlier.link.send(&ToAgent::ExitReason(ExitReason::Failed(printable(&why))));
             self.lose(old, &why);
         }
-        _ = link.send(&Down::Welcome { first_rank: ranks.start, session: self.session.clone() });
-        self.waiting_news.push(News::Joined { node, host: host.clone(), ranks: ranks.clone() });
+        _ = link.send(&ToAgent::Welcome { first_rank: ranks.start, session: self.session.clone() });
+        self.waiting_news.push(NodeEvent::Joined {
+            node,
+            host: host.clone(),
+            ranks: ranks.clone(),
+        });
         let copies = BTreeSet::new();
-        self.nodes.insert(line, Node { number: node, host, from, ranks, link, copies, heard: now });
+        self.nodes
+            .insert(line, Node { number: node, host, from, ranks, link, copies, incoming: now });
     }
 
     /// Ranks are numbered in the order in which their machines first arrive.
@@ -226,7 +242,7 @@ impl Cluster {
         self.reasons.insert(node.number, why.into());
         let fault =
             Fault::new(FaultKind::NodeLost, format_args!("{} is lost: {why}", node.title()));
-        self.waiting_news.push(News::Lost { ranks: node.ranks, fault });
+        self.waiting_news.push(NodeEvent::Lost { ranks: node.ranks, fault });
     }
 
     /// The machines that are there, the coordinator's too.
@@ -235,7 +251,7 @@ impl Cluster {
     }
 
     /// Who has arrived, who is missing, and where they were expected.
-    pub fn roll_call(&self) -> Vec<String> {
+    pub fn node_states(&self) -> Vec<String> {
         let mut arrived: Vec<_> = self.nodes.values().collect();
         arrived.sort_by_key(|node| node.number);
         let is_missing = |number: &usize| arrived.iter().all(|node| node.number != *number);
@@ -253,13 +269,13 @@ impl Cluster {
         let address = self.launch.address();
         let lines = [format!("Arrived: {arrived}."), format!("Missing: {missing}.")];
         let place = format!("They should call {address}, which is listening.");
-        lines.into_iter().chain([place]).chain(self.reception.last_stranger()).collect()
+        lines.into_iter().chain([place]).chain(self.acceptor.last_stranger()).collect()
     }
 
     /// The ranks of machines that have been quiet for long enough to be in doubt.
     pub fn quiet_ranks(&self, now: Duration) -> impl Iterator<Item = Range<usize>> {
         let quiet =
-            self.nodes.values().filter(move |it| now - it.heard > self.limits.silence.0 / 2);
+            self.nodes.values().filter(move |it| now - it.incoming > self.limits.silence.0 / 2);
         quiet.map(|node| node.ranks.clone())
     }
 
@@ -272,14 +288,14 @@ impl Cluster {
         self.started += 1;
         let serial = self.started;
         let Some((line, node)) = self.node_of(rank) else { return Ok(()) };
-        node.link.send(&Down::Start(Life { rank, serial }))?;
+        node.link.send(&ToAgent::Start(ProcessId { rank, serial }))?;
         self.lives.insert(rank, (line, serial));
         Ok(())
     }
 
     pub fn kill(&mut self, rank: usize) -> io::Result<()> {
         let node = self.lives.remove(&rank).and_then(|(line, _)| self.nodes.get(&line));
-        node.map_or(Ok(()), |node| node.link.send(&Down::Kill { rank }))
+        node.map_or(Ok(()), |node| node.link.send(&ToAgent::Kill { rank }))
     }
 
     /// The agents stay until the last checkpoint is written, and [`close`](Self::close).
@@ -295,31 +311,33 @@ impl Cluster {
         command: Command,
         copy: Option<Arc<SharedFile>>,
     ) -> io::Result<()> {
-        let seating = self.seating(&command);
+        let placement = self.placement(&command);
         let node = self.lives.get(&rank).and_then(|(line, _)| self.nodes.get_mut(line));
         let Some(node) = node else { return Ok(()) };
         if let Some((id, copy)) = command.state().zip(copy)
             && node.copies.insert(id)
-            && (seating.is_some() || id == FIRST_WEIGHTS)
+            && (placement.is_some() || id == FIRST_WEIGHTS)
         {
             node.link.send_copy(id, copy);
         }
-        node.link.send(&Down::Send { rank, command, seating })
+        node.link.send(&ToAgent::Send { rank, command, placement })
     }
 
     /// For a command to join a generation.
-    pub fn seating(&self, command: &Command) -> Option<Seating> {
+    pub fn placement(&self, command: &Command) -> Option<Placement> {
         let Command::Join(membership) = command else { return None };
         let line = |rank: &usize| self.lives.get(rank).map(|(line, _)| line);
-        let mut seating = Seating { seats: vec![0], ports: Vec::new() };
+        let mut placement = Placement { rank_offsets: vec![0], ports: Vec::new() };
         for ranks in membership.members.chunk_by(|one, next| line(one) == line(next)) {
             let ip =
                 line(&ranks[0]).and_then(|line| self.nodes.get(line)).map(|node| node.from.ip());
             let port = self.ports.get(&ranks[0]).copied().unwrap_or_default();
-            seating.seats.push(seating.seats[seating.ports.len()] + ranks.len());
-            seating.ports.push((ip.filter(|ip| !ip.is_loopback()), port));
+            placement
+                .rank_offsets
+                .push(placement.rank_offsets[placement.ports.len()] + ranks.len());
+            placement.ports.push((ip.filter(|ip| !ip.is_loopback()), port));
         }
-        Some(seating)
+        Some(placement)
     }
 
     /// Has each machine let go of the copies that are not needed.
@@ -327,36 +345,38 @@ impl Cluster {
         for node in self.nodes.values_mut().filter(|node| !node.copies.iter().all(|&id| needs(id)))
         {
             node.copies.retain(|&id| needs(id));
-            _ = node.link.send(&Down::Keep(node.copies.iter().copied().collect()));
+            _ = node.link.send(&ToAgent::Keep(node.copies.iter().copied().collect()));
         }
     }
 
     pub fn relay_pulse(&self) {
-        self.nodes.values().for_each(|node| _ = node.link.send(&Down::Pulse));
+        self.nodes.values().for_each(|node| _ = node.link.send(&ToAgent::Pulse));
     }
 
     pub fn announce_stop(&self) {
-        self.nodes.values().for_each(|node| _ = node.link.send(&Down::Stopping));
+        self.nodes.values().for_each(|node| _ = node.link.send(&ToAgent::Stopping));
     }
 
     /// Tells every machine that has called how the run ended.
-    pub fn close(self, farewell: &Farewell) {
-        self.dismiss(farewell, 0);
+    pub fn close(self, exit_reason: &ExitReason) {
+        self.dismiss(exit_reason, 0);
     }
 
     /// As [`close`](Self::close), for a run that never began: its machines are still on their way.
-    pub fn turn_away(self, farewell: &Farewell) {
+    pub fn turn_away(self, exit_reason: &ExitReason) {
         let expected = self.launch.nodes - 1;
-        self.dismiss(farewell, expected);
+        self.dismiss(exit_reason, expected);
     }
 
-    fn dismiss(self, farewell: &Farewell, expected: usize) {
+    fn dismiss(self, exit_reason: &ExitReason, expected: usize) {
         let known = self.nodes.into_values().map(|node| node.link);
         let known = known.chain(self.callers.into_values().map(|(link, _)| link));
-        let late = self.reception.close(expected, LAST_CALL.min(self.limits.startup.0));
+        let late = self.acceptor.close(expected, LAST_CALL.min(self.limits.startup.0));
         let links = known.chain(late);
-        Link::close_all(links.inspect(|link| _ = link.send(&Down::Farewell(farewell.clone()))));
+        Link::close_all(
+            links.inspect(|link| _ = link.send(&ToAgent::ExitReason(exit_reason.clone()))),
+        );
     }
 }
 
-pub struct Heard((u64, Event));
+pub struct Incoming((u64, Event));

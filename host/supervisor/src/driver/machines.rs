@@ -11,15 +11,15 @@ use trainer_base::{Fault, FaultKind};
 use trainer_checkpoint::Record;
 
 use super::Driver;
-use crate::cluster::{Heard, News};
-use crate::job_status::Desks;
+use crate::cluster::{Incoming, NodeEvent};
+use crate::job_status::ThreadStatuses;
 
 const PULSE_INTERVAL: Duration = Duration::from_millis(100);
 /// A wait for machines is told of after this long, and again after each time as long as all before.
 const FIRST_REMINDER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Muster {
+pub(super) struct Quorum {
     /// Enough machines have come for the first step.
     has_begun: bool,
     /// Since when there are too few, and how much of the wait had passed when that was last said.
@@ -30,19 +30,19 @@ pub(super) struct Muster {
     pulsed: Duration,
 }
 
-impl Muster {
+impl Quorum {
     pub fn note_progress(&mut self, rank: usize, progress: u64) {
         self.has_moved |= self.progress.insert(rank, progress) != Some(progress);
     }
 }
 
 impl Driver<'_> {
-    pub(super) fn hear_machine(&mut self, heard: Heard) -> io::Result<()> {
-        let (now, recorder) = (self.clock.read(), self.staff.recorder);
-        let all = self.cluster.as_mut().map(|cluster| cluster.hear(now, heard));
+    pub(super) fn on_node_event(&mut self, incoming: Incoming) -> io::Result<()> {
+        let (now, recorder) = (self.clock.read(), self.context.recorder);
+        let all = self.cluster.as_mut().map(|cluster| cluster.on_delivery(now, incoming));
         for news in all.into_iter().flatten() {
             match news {
-                News::Joined { node, host, ranks } => {
+                NodeEvent::Joined { node, host, ranks } => {
                     let (first, last) = (ranks.start, ranks.end - 1);
                     let numbers = if first == last {
                         format!("rank {first}")
@@ -52,24 +52,28 @@ impl Driver<'_> {
                     tracing::info!("machine {node} ({}) joins with {numbers}", printable(&host));
                     let event = Record::event("node_joined").with("node", node).with("host", host);
                     recorder.log(&event.with("ranks", Vec::from_iter(ranks.clone())));
-                    self.machine.add_ranks(now, ranks);
+                    self.coordinator.add_ranks(now, ranks);
                     self.count_machines();
                 }
-                News::Lost { ranks, fault } if ranks.is_empty() => _ = recorder.fault(fault, false),
-                News::Lost { ranks, fault } => {
+                NodeEvent::Lost { ranks, fault } if ranks.is_empty() => {
+                    _ = recorder.fault(fault, false)
+                }
+                NodeEvent::Lost { ranks, fault } => {
                     let remedy = self.count_machines();
-                    self.machine.remove_ranks(now, ranks, fault, remedy);
+                    self.coordinator.remove_ranks(now, ranks, fault, remedy);
                 }
-                News::Started { node, rank, pid } => {
-                    self.note_start(rank, pid, Desks::Told(Vec::new()), Some(node));
+                NodeEvent::Started { node, rank, pid } => {
+                    self.note_start(rank, pid, ThreadStatuses::Told(Vec::new()), Some(node));
                 }
-                News::Said { rank, delivery } => self.hear(rank, delivery),
-                News::Desks { rank, glances } => lock(&recorder.board).tell(rank, glances),
-                News::Copying { ranks, piece } => {
-                    self.machine.excuse(now, ranks);
-                    self.muster.has_moved = true;
+                NodeEvent::Said { rank, delivery } => self.on_delivery(rank, delivery),
+                NodeEvent::ThreadStatuses { rank, thread_snapshots } => {
+                    lock(&recorder.job_status).tell(rank, thread_snapshots)
+                }
+                NodeEvent::Copying { ranks, piece } => {
+                    self.coordinator.excuse(now, ranks);
+                    self.quorum.has_moved = true;
                     if let Some((id, offset, bytes)) = piece
-                        && let Some(copy) = self.site.copies.get(&id)
+                        && let Some(copy) = self.local.copies.get(&id)
                     {
                         copy.file().write_all_at(&bytes, offset)?;
                     }
@@ -84,15 +88,15 @@ impl Driver<'_> {
         let Some(cluster) = &self.cluster else { return String::new() };
         let (launch, present, now) = (&cluster.launch, cluster.present(), self.clock.read());
         let needed =
-            if self.muster.has_begun { launch.min_nodes.unwrap_or(1) } else { launch.nodes };
-        self.machine.hold(present < needed);
+            if self.quorum.has_begun { launch.min_nodes.unwrap_or(1) } else { launch.nodes };
+        self.coordinator.hold(present < needed);
         if present >= needed {
-            (self.muster.has_begun, self.muster.shortage) = (true, None);
+            (self.quorum.has_begun, self.quorum.shortage) = (true, None);
             let machines = counted(present, "machine", "machines");
             return format!("The run goes on with {machines}, and takes it back if it returns.");
         }
-        self.muster.shortage.get_or_insert((now, Duration::ZERO));
-        let patience = self.staff.run.blueprint.limits.startup;
+        self.quorum.shortage.get_or_insert((now, Duration::ZERO));
+        let patience = self.context.run.run_spec.limits.startup;
         format!(
             "The run needs {needed} machines, and waits for them for {patience} (limits.startup)."
         )
@@ -100,24 +104,24 @@ impl Driver<'_> {
 
     pub(super) fn watch_machines(&mut self) {
         let Some(cluster) = &self.cluster else { return };
-        let (now, muster) = (self.clock.read(), &mut self.muster);
-        cluster.quiet_ranks(now).for_each(|ranks| self.machine.excuse(now, ranks));
-        if now - muster.pulsed >= PULSE_INTERVAL {
-            muster.pulsed = now;
+        let (now, quorum) = (self.clock.read(), &mut self.quorum);
+        cluster.quiet_ranks(now).for_each(|ranks| self.coordinator.excuse(now, ranks));
+        if now - quorum.pulsed >= PULSE_INTERVAL {
+            quorum.pulsed = now;
             if stop_signal().is_some() {
                 cluster.announce_stop();
             }
-            if std::mem::take(&mut muster.has_moved) {
+            if std::mem::take(&mut quorum.has_moved) {
                 cluster.relay_pulse();
-                _ = self.site.relay_pulse();
+                _ = self.local.relay_pulse();
             }
         }
 
-        let Some((since, reminded)) = &mut muster.shortage else { return };
-        let (waited, patience) = (now - *since, self.staff.run.blueprint.limits.startup);
-        let roll_call = || {
+        let Some((since, reminded)) = &mut quorum.shortage else { return };
+        let (waited, patience) = (now - *since, self.context.run.run_spec.limits.startup);
+        let node_states = || {
             cluster
-                .roll_call()
+                .node_states()
                 .iter()
                 .map(|line| format!("\n  {}", printable(line)))
                 .collect::<String>()
@@ -125,25 +129,25 @@ impl Driver<'_> {
         if waited <= patience.0 {
             if waited > (2 * *reminded).max(FIRST_REMINDER) {
                 *reminded = waited;
-                tracing::info!("waiting for machines{}", roll_call());
+                tracing::info!("waiting for machines{}", node_states());
             }
         } else if cluster.launch.min_nodes.is_some_and(|least| cluster.present() >= least) {
             tracing::warn!(
                 "after {patience} (limits.startup), the run starts with the machines that it has{}",
-                roll_call()
+                node_states()
             );
-            muster.has_begun = true;
+            quorum.has_begun = true;
             self.count_machines();
         } else {
-            let (kind, what) = match muster.has_begun {
+            let (kind, what) = match quorum.has_begun {
                 true => {
                     (FaultKind::NodeLost, "there have been fewer machines than --min-nodes for")
                 }
                 false => (FaultKind::Startup, "machines have not joined within"),
             };
             let mut fault = Fault::new(kind, format_args!("{what} {patience} (limits.startup)"));
-            (fault.notes, muster.shortage) = (cluster.roll_call(), None);
-            self.machine.abort(fault);
+            (fault.notes, quorum.shortage) = (cluster.node_states(), None);
+            self.coordinator.abort(fault);
         }
     }
 }

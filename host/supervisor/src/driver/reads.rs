@@ -6,53 +6,56 @@ use trainer_base::{Fault, FaultKind};
 use trainer_control::{Command, FIRST_WEIGHTS, Task};
 use trainer_executor::state;
 use trainer_sandbox::{Conflict, FileDigests};
-use trainer_setup::{drawn_image, first_image};
+use trainer_setup::{random_state, starting_state};
 
-use super::{Driver, Staff};
+use super::{Context, Driver};
 
 impl Driver<'_> {
     /// Ranks notice most changes themselves. These are the files that two machines have different
     /// copies of, or that changed just between two ranks' first reads.
-    pub(super) fn hear_read(
+    pub(super) fn on_read(
         &mut self,
         rank: Option<usize>,
         step: Option<u64>,
         files: Vec<FileDigests>,
     ) {
-        let Staff { resolved, saver, .. } = self.staff;
-        if let (Err(Conflict(file)), None) = (saver.ledger.add_read(step, files), &self.fatal) {
+        let Context { resolved, checkpoint_writer, .. } = self.context;
+        if let (Err(Conflict(file)), None) =
+            (checkpoint_writer.digest_log.add_read(step, files), &self.fatal)
+        {
             let file = resolved.places().describe(&file);
             let message = format!("{file}, has other bytes than another rank has read from it");
             let mut fault = Fault::new(FaultKind::Mismatch, message).at_step(step);
             fault.rank = rank;
-            self.machine
+            self.coordinator
                 .distrust(fault.noting("Give every machine the same file, and the run can go on."));
         }
     }
 
-    pub(super) fn hear_own_reads(&mut self) {
-        self.hear_read(None, None, self.staff.run.digests.take_news());
+    pub(super) fn add_own_reads(&mut self) {
+        self.on_read(None, None, self.context.run.digests.take_news());
     }
 
     pub(super) fn prepare_for(&mut self, command: &Command) -> io::Result<()> {
-        let (Staff { resolved, run, saver, .. }, Command::Order(order)) = (self.staff, command)
+        let (Context { resolved, run, checkpoint_writer, .. }, Command::Order(order)) =
+            (self.context, command)
         else {
             return Ok(());
         };
         match order.task {
-            Task::Probe { .. } if !self.site.copies.contains_key(&FIRST_WEIGHTS) => {
+            Task::Probe { .. } if !self.local.copies.contains_key(&FIRST_WEIGHTS) => {
                 // The file that the run started from may be gone by now.
-                let image = first_image(resolved, run).unwrap_or_else(|_| drawn_image(run));
+                let image = starting_state(resolved, run).unwrap_or_else(|_| random_state(run));
                 let (copy, _) = state::share(&run.layout, 0, &image)?;
-                self.site.copies.insert(FIRST_WEIGHTS, copy.into());
+                self.local.copies.insert(FIRST_WEIGHTS, copy.into());
             }
             // No order of an epoch is sent before all those of the last are done.
             Task::Train { .. } | Task::Score { .. } | Task::Read { .. }
                 if self.digested_epoch.is_some_and(|epoch| epoch != order.work.epoch) =>
             {
                 self.digested_epoch = Some(order.work.epoch);
-                saver.ledger.add_rescan(self.machine.committed_steps() + 1);
-                self.site.note_rescan();
+                checkpoint_writer.digest_log.add_rescan(self.coordinator.committed_steps() + 1);
+                self.local.note_rescan();
             }
             _ => {}
         }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::SharedFile;
-use trainer_base::desk::Office;
-use trainer_collective::{Exchange, Wiring};
+use trainer_base::thread_status::StatusTable;
+use trainer_collective::{ShmAllReduce, Topology};
 use trainer_control::{Command, Report, StateId, TRAINING_SET};
 use trainer_executor::DATA_KEYS;
 use trainer_net::Secret;
@@ -19,40 +19,40 @@ use trainer_rank::protocol::{Envelope, Input, Message, Setup};
 use trainer_setup::preflight::Run;
 
 pub use self::processes::Delivery;
-use self::processes::Ranks;
+use self::processes::RankProcesses;
 use crate::args::TrainArgs;
 
 /// The machines of a generation, in the order of their seats.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Seating {
-    /// As in `Wiring`.
-    pub seats: Vec<usize>,
+pub struct Placement {
+    /// As in `Topology`.
+    pub rank_offsets: Vec<usize>,
     /// With no address, it is on the coordinator's machine, which each agent reaches in its own way.
     pub ports: Vec<(Option<IpAddr>, u16)>,
 }
 
-pub struct Site<'a> {
+pub struct LocalRanks<'a> {
     run: &'a Run,
     args: &'a TrainArgs,
-    pub ranks: Ranks,
+    pub ranks: RankProcesses,
     pub copies: HashMap<StateId, Arc<SharedFile>>,
     /// The latest generation, and the memory that it reduces through.
-    exchange: Option<(u64, SharedFile)>,
+    shm: Option<(u64, SharedFile)>,
     /// The digests that each rank is to start with.
     handed: HashMap<usize, SharedFile>,
     first_rank: usize,
-    switchboard: Option<(IpAddr, Secret)>,
+    peer_listener: Option<(IpAddr, Secret)>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> LocalRanks<'a> {
     pub fn new(run: &'a Run, args: &'a TrainArgs) -> Self {
-        let (ranks, (copies, handed)) = (Ranks::new(), Default::default());
-        Self { run, args, ranks, copies, handed, exchange: None, first_rank: 0, switchboard: None }
+        let (ranks, (copies, handed)) = (RankProcesses::new(), Default::default());
+        Self { run, args, ranks, copies, handed, shm: None, first_rank: 0, peer_listener: None }
     }
 
     /// Makes it one of several machines. Its ranks listen there, for those that have the secret.
-    pub fn join_job(&mut self, first_rank: usize, switchboard: (IpAddr, Secret)) {
-        (self.first_rank, self.switchboard) = (first_rank, Some(switchboard));
+    pub fn join_job(&mut self, first_rank: usize, peer_listener: (IpAddr, Secret)) {
+        (self.first_rank, self.peer_listener) = (first_rank, Some(peer_listener));
     }
 
     pub fn has(&self, rank: usize) -> bool {
@@ -60,9 +60,9 @@ impl<'a> Site<'a> {
     }
 
     /// Gives the process's id, and where its threads say what they are doing.
-    pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<Office>)> {
+    pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<StatusTable>)> {
         let Self { run, args, .. } = self;
-        let desks = Office::allocate(1 + run.blueprint.loader_threads)?;
+        let statuses = StatusTable::allocate(1 + run.run_spec.loader_threads)?;
         let digests = SharedFile::new("digests")?;
         digests.file().write_all(&postcard::to_stdvec(&*run.digests).map_err(io::Error::other)?)?;
         let setup = Setup {
@@ -71,14 +71,14 @@ impl<'a> Site<'a> {
                 - self.first_rank,
             threads: args.compute.threads(),
             is_profiled: args.profile,
-            switchboard: self.switchboard.clone(),
-            blueprint: run.blueprint.clone(),
-            office: desks.handle(),
+            peer_listener: self.peer_listener.clone(),
+            run_spec: run.run_spec.clone(),
+            status_table: statuses.handle(),
             digests: digests.handle(),
         };
         self.handed.insert(rank, digests);
-        let (office, pid) = (Office::open(desks)?, self.ranks.start(rank)?);
-        self.ranks.send(rank, &setup).map(|()| (pid, office))
+        let (status_table, pid) = (StatusTable::open(statuses)?, self.ranks.start(rank)?);
+        self.ranks.send(rank, &setup).map(|()| (pid, status_table))
     }
 
     /// The next thing that a rank says. Nothing is lost if the wait is given up.
@@ -123,35 +123,36 @@ impl<'a> Site<'a> {
         &mut self,
         rank: usize,
         command: Command,
-        seating: Option<(Seating, IpAddr)>,
+        placement: Option<(Placement, IpAddr)>,
     ) -> io::Result<()> {
         let state = command.state().map(|id| self.copy(id)).transpose()?.map(|it| it.handle());
-        let (mut exchange, mut wiring) = (None, None);
+        let (mut shm, mut topology) = (None, None);
         if let Command::Join(membership) = &command {
             let (generation, members) = (membership.generation, &membership.members);
-            wiring = seating.map(|(Seating { seats, ports }, coordinator)| {
-                let seat = members.iter().position(|&member| member == rank).unwrap_or_default();
+            topology = placement.map(|(Placement { rank_offsets, ports }, coordinator)| {
+                let group_rank =
+                    members.iter().position(|&member| member == rank).unwrap_or_default();
                 let address =
                     |&(ip, port): &(Option<_>, _)| SocketAddr::new(ip.unwrap_or(coordinator), port);
                 let (addresses, machine) = (
                     ports.iter().map(address).collect(),
-                    seats.partition_point(|&first| first <= seat) - 1,
+                    rank_offsets.partition_point(|&first| first <= group_rank) - 1,
                 );
-                Wiring { generation, seats, addresses, machine }
+                Topology { generation, rank_offsets, addresses, machine }
             });
-            if self.exchange.as_ref().is_none_or(|(latest, _)| *latest != generation) {
+            if self.shm.as_ref().is_none_or(|(latest, _)| *latest != generation) {
                 let here = members.iter().filter(|&&member| self.has(member)).count();
-                let Run { layout, blueprint, .. } = self.run;
-                self.exchange = Some((generation, blueprint.geometry(layout, here).allocate()?));
+                let Run { layout, run_spec, .. } = self.run;
+                self.shm = Some((generation, run_spec.shm_layout(layout, here).allocate()?));
             }
-            exchange = self.exchange.as_ref().map(|(_, memory)| memory.handle());
+            shm = self.shm.as_ref().map(|(_, memory)| memory.handle());
         }
-        self.ranks.send(rank, &Input::Command(Envelope { command, state, exchange, wiring }.into()))
+        self.ranks.send(rank, &Input::Command(Envelope { command, state, shm, topology }.into()))
     }
 
     /// Tells the ranks that wait here that one elsewhere is getting on.
     pub fn relay_pulse(&self) -> io::Result<()> {
-        self.exchange.as_ref().map_or(Ok(()), |(_, memory)| Exchange::relay_pulse(memory))
+        self.shm.as_ref().map_or(Ok(()), |(_, memory)| ShmAllReduce::relay_pulse(memory))
     }
 }
 

@@ -37,7 +37,7 @@ struct Process {
     serial: u64,
     /// Bounded by the orders that the control machine lets be outstanding.
     outbox: mpsc::UnboundedSender<Vec<u8>>,
-    _life: oneshot::Sender<()>,
+    _keep_alive: oneshot::Sender<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,17 +48,17 @@ struct Address {
 
 type Inbox = mpsc::Sender<(Address, Delivery)>;
 
-pub struct Ranks {
+pub struct RankProcesses {
     processes: HashMap<usize, Process>,
     started: u64,
-    attendants: JoinSet<()>,
+    monitors: JoinSet<()>,
     inbox: (Inbox, mpsc::Receiver<(Address, Delivery)>),
 }
 
-impl Ranks {
+impl RankProcesses {
     pub fn new() -> Self {
-        let (processes, attendants) = Default::default();
-        Self { processes, started: 0, attendants, inbox: mpsc::channel(INBOX) }
+        let (processes, monitors) = Default::default();
+        Self { processes, started: 0, monitors, inbox: mpsc::channel(INBOX) }
     }
 
     /// Gives the process's id.
@@ -84,11 +84,13 @@ impl Ranks {
 
         self.started += 1;
         let (id, address) = (child.id(), Address { rank, serial: self.started });
-        let ((outbox, frames), (life, death)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let ((outbox, frames), (keep_alive, death)) =
+            (mpsc::unbounded_channel(), oneshot::channel());
         tokio::spawn(write_frames(writer, frames));
-        while self.attendants.try_join_next().is_some() {}
-        self.attendants.spawn(attend(address, child, reader, self.inbox.0.clone(), death));
-        self.processes.insert(rank, Process { serial: address.serial, outbox, _life: life });
+        while self.monitors.try_join_next().is_some() {}
+        self.monitors.spawn(monitor(address, child, reader, self.inbox.0.clone(), death));
+        self.processes
+            .insert(rank, Process { serial: address.serial, outbox, _keep_alive: keep_alive });
         Ok(id)
     }
 
@@ -117,12 +119,12 @@ impl Ranks {
     /// Ranks hold nothing that needs saving by now, so they are simply killed.
     pub async fn end(&mut self) {
         self.processes.clear();
-        while self.attendants.join_next().await.is_some() {}
+        while self.monitors.join_next().await.is_some() {}
     }
 }
 
 /// Passes on what a process says and how it ends, until it is to be killed.
-async fn attend(
+async fn monitor(
     address: Address,
     mut child: Child,
     socket: OwnedReadHalf,

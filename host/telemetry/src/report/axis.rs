@@ -1,6 +1,6 @@
 //! A chart's side: its range, its round values, and where a value falls.
 
-use super::words;
+use super::format;
 
 /// About how many gaps there are between ticks.
 const GAPS: f64 = 4.0;
@@ -19,10 +19,10 @@ pub enum Unit {
 impl Unit {
     pub fn show(self, value: f64) -> String {
         match self {
-            Self::Steps => words::count(value as u64),
-            Self::Milliseconds => words::duration(value / 1e3),
-            Self::Bytes => words::bytes(value),
-            Self::Rate | Self::Figure => words::figure(value),
+            Self::Steps => format::count(value as u64),
+            Self::Milliseconds => format::duration(value / 1e3),
+            Self::Bytes => format::bytes(value),
+            Self::Rate | Self::Figure => format::figure(value),
         }
     }
 
@@ -95,7 +95,7 @@ impl Axis {
             let value = if self.is_logarithmic { 10f64.powf(tick) } else { tick };
             let label = match self.unit {
                 Unit::Milliseconds | Unit::Bytes => self.unit.show(value),
-                _ => words::short(value),
+                _ => format::short(value),
             };
             (self.place(value), label)
         })

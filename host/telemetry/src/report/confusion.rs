@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use maud::{Markup, html};
 use trainer_base::limits::REPORT_CLASSES;
 
-use super::words;
+use super::format;
 use crate::event::Event;
 
 /// With more classes than this there is no room for names and counts.
@@ -28,7 +28,7 @@ impl Confusion {
     pub fn read(event: Event) -> Option<Self> {
         let names = event.list("classes");
         let size = names.len().min(REPORT_CLASSES);
-        let classes = names[..size].iter().map(|name| name.as_str().map(words::line));
+        let classes = names[..size].iter().map(|name| name.as_str().map(format::line));
         let counts =
             event.list("counts").get(..size)?.iter().map(|row| {
                 row.as_array()?.get(..size)?.iter().map(|count| count.as_u64()).collect()
@@ -66,7 +66,7 @@ impl Confusion {
         let mut mistakes = Vec::from_iter(self.cells().filter(|(truth, guess, _)| truth != guess));
         mistakes.sort_by_key(|&(.., count)| Reverse(count));
         html! {
-            h2 { "Confusion matrix " small { "at step " (words::count(self.step)) } }
+            h2 { "Confusion matrix " small { "at step " (format::count(self.step)) } }
             .card.confusion {
                 figure {
                     @if self.classes.len() <= TABLE_CLASSES {
@@ -77,7 +77,7 @@ impl Confusion {
                     figcaption.aside {
                         "Rows are the true class, and columns the predicted one."
                         @if self.omitted > 0 {
-                            " Rarer classes left out: " (words::count(self.omitted)) "."
+                            " Rarer classes left out: " (format::count(self.omitted)) "."
                         }
                     }
                 }
@@ -91,8 +91,8 @@ impl Confusion {
                             tr {
                                 td { (self.classes[truth]) }
                                 td { (self.classes[guess]) }
-                                td { (words::count(count)) }
-                                td { (words::percent(self.share(truth, count))) }
+                                td { (format::count(count)) }
+                                td { (format::percent(self.share(truth, count))) }
                             }
                         }
                     }
@@ -113,7 +113,7 @@ impl Confusion {
                         th scope="row" title=(name) { div { (name) } }
                         @for &count in &self.counts[truth] {
                             td class={ "s" (self.shade(truth, count)) } {
-                                @if count > 0 { (words::short(count as f64)) }
+                                @if count > 0 { (format::short(count as f64)) }
                             }
                         }
                     }
@@ -138,7 +138,7 @@ impl Confusion {
                 @for (truth, name) in self.classes.iter().enumerate() {
                     rect.reading y=(truth) width=(size) height="1" {
                         title {
-                            (name) ": " (words::percent(self.share(truth, self.counts[truth][truth]))) " right"
+                            (name) ": " (format::percent(self.share(truth, self.counts[truth][truth]))) " right"
                         }
                     }
                 }

@@ -6,7 +6,7 @@ use trainer_base::limits::REPORT_SERIES;
 use super::axis::{Axis, Unit};
 use super::chart::{COLOURS, Chart, Series};
 use super::curve::Curve;
-use super::words;
+use super::format;
 use crate::event::Event;
 
 const LOSS: &str = "loss";
@@ -26,7 +26,7 @@ impl Curves {
         // A figure that is null this time must not keep its value from the last.
         self.forget_after(step.saturating_sub(1));
         for (name, value) in event.figures() {
-            let name = words::head(name);
+            let name = format::head(name);
             if self.get(name).is_none() && self.named.len() < REPORT_SERIES {
                 self.named.push((name.into(), Curve::default()));
             }
@@ -51,14 +51,14 @@ impl Curves {
 }
 
 #[derive(Default)]
-pub struct Figures {
+pub struct Charts {
     pub training: Curves,
     pub evaluation: Curves,
     group_rates: Vec<Curve>,
     speed: Curve,
 }
 
-impl Figures {
+impl Charts {
     pub fn note_step(&mut self, step: u64, event: Event, speed: Option<f64>) {
         self.training.note(step, event);
         for (group, rate) in event.group_rates().filter(|(group, _)| *group <= REPORT_SERIES) {
@@ -84,7 +84,7 @@ impl Figures {
         };
         let across = &Axis::horizontal(Unit::Steps, end as f64);
         let chart = |title: &str, unit, series| {
-            Chart { title: words::line(title), series, across, unit, level: None }.draw()
+            Chart { title: format::line(title), series, across, unit, level: None }.draw()
         };
         let series = |label: &str, colour, curve| Series { label: label.into(), colour, curve };
         let both = |name| {
@@ -114,7 +114,7 @@ impl Figures {
                 }
                 @for shares in shares.chunks(COLOURS) {
                     @let named = shares.iter().enumerate().map(|(colour, (name, curve))| {
-                        series(&words::line(name), colour, curve)
+                        series(&format::line(name), colour, curve)
                     });
                     (chart("Evaluation", Unit::Figure, named.collect()))
                 }

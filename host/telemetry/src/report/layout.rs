@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::along;
 use super::curve::Curve;
-use super::{Report, Start, words};
+use super::{Report, Start, format};
 
 const STYLE: PreEscaped<&str> = PreEscaped(include_str!("style.css"));
 /// No script runs, and nothing is fetched.
@@ -48,7 +48,7 @@ pub fn page(report: &Report) -> Markup {
                 }
                 @if !timeline.is_empty() {
                     h2 {
-                        "Faults and recoveries " small { (words::several(report.faults, "fault")) }
+                        "Faults and recoveries " small { (format::several(report.faults, "fault")) }
                     }
                     .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
                 }
@@ -60,10 +60,10 @@ pub fn page(report: &Report) -> Markup {
 
 fn facts(Report { start, time, .. }: &Report) -> String {
     let facts = [
-        start.parameters.map(|count| words::several(count, "parameter")),
-        start.ranks.map(|count| words::several(count, "rank")),
+        start.parameters.map(|count| format::several(count, "parameter")),
+        start.ranks.map(|count| format::several(count, "rank")),
         start.device.clone(),
-        time.map(|time| format!("as of {}", words::date(time))),
+        time.map(|time| format!("as of {}", format::date(time))),
     ];
     Vec::from_iter(facts.into_iter().flatten()).join(" · ")
 }
@@ -75,35 +75,36 @@ fn headlines(report: &Report) -> Markup {
         }
     };
     let latest = |name: &str, curve: &Curve| {
-        let at = |step| Some(format!("at step {}", words::count(step)));
+        let at = |step| Some(format!("at step {}", format::count(step)));
         html! {
-            @if let Some(it) = curve.last() { (tile(name, words::figure(it.latest), at(it.last))) }
+            @if let Some(it) = curve.last() { (tile(name, format::figure(it.latest), at(it.last))) }
         }
     };
     let planned = report.start.planned_steps;
     let position = [
-        planned.map(|steps| format!("of {}", words::count(steps))),
-        report.epoch.map(|epoch| format!("epoch {}", words::count(epoch))),
+        planned.map(|steps| format!("of {}", format::count(steps))),
+        report.epoch.map(|epoch| format!("epoch {}", format::count(epoch))),
     ];
     let position = Vec::from_iter(position.into_iter().flatten()).join(", ");
     let steps_left = planned.filter(|_| report.ending.is_none());
-    let left = steps_left.and_then(|it| report.pace.seconds_for(it.saturating_sub(report.step)));
-    let left = left.map(|seconds| format!("about {} left", words::duration(seconds.ceil())));
+    let left =
+        steps_left.and_then(|it| report.throughput.seconds_for(it.saturating_sub(report.step)));
+    let left = left.map(|seconds| format!("about {} left", format::duration(seconds.ceil())));
     html! {
         dl.headlines {
-            (tile("Step", words::count(report.step), Some(position)))
+            (tile("Step", format::count(report.step), Some(position)))
             @if let Some(loss) = report.figures.training.get("loss") {
                 (latest("Training loss", loss))
             }
             @for (name, curve) in report.figures.evaluation.iter().take(HEADLINES) {
-                (latest(&format!("Eval {}", words::line(name)), curve))
+                (latest(&format!("Eval {}", format::line(name)), curve))
             }
-            @if let Some(speed) = report.pace.samples_per_second() {
-                (tile("Samples a second", words::figure(speed), Some("on average".into())))
+            @if let Some(speed) = report.throughput.samples_per_second() {
+                (tile("Samples a second", format::figure(speed), Some("on average".into())))
             }
-            (tile("Time", words::duration(report.elapsed), left))
+            (tile("Time", format::duration(report.elapsed), left))
             @if report.faults > 0 {
-                (tile("Faults", words::count(report.faults), Some("listed below".into())))
+                (tile("Faults", format::count(report.faults), Some("listed below".into())))
             }
         }
     }

@@ -4,23 +4,23 @@ mod axis;
 mod chart;
 mod confusion;
 mod curve;
-mod figures;
+mod curves;
+mod format;
 mod layout;
 #[cfg(test)]
 mod tests;
 mod timeline;
 mod usage;
-mod words;
 
 use serde_json::{Map, Value};
 use trainer_base::limits::REPORT_SETTINGS;
 
 use self::confusion::Confusion;
-use self::figures::Figures;
+use self::curves::Charts;
 use self::timeline::{Entry, Timeline};
 use self::usage::Usage;
 use crate::event::Event;
-use crate::throughput::Pace;
+use crate::throughput::Throughput;
 
 /// What the latest attempt said as it started.
 #[derive(Default)]
@@ -38,13 +38,13 @@ impl Start {
     fn read(event: Event) -> Self {
         let settings = event.hyperparameters().take(REPORT_SETTINGS).map(|(key, value)| {
             let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            (words::line(key), words::line(&value))
+            (format::line(key), format::line(&value))
         });
         Self {
             planned_steps: event.count("planned_steps"),
             parameters: event.count("parameters"),
             ranks: event.count("ranks"),
-            device: event.text("device").map(words::line),
+            device: event.text("device").map(format::line),
             memory_planned: event.amount("memory_planned"),
             settings: settings.collect(),
             settings_left_out: event.hyperparameters().skip(REPORT_SETTINGS).count(),
@@ -67,8 +67,8 @@ pub struct Report {
     /// Seconds, without those between attempts.
     elapsed: f64,
     faults: u64,
-    pace: Pace,
-    figures: Figures,
+    throughput: Throughput,
+    figures: Charts,
     confusion: Option<Confusion>,
     usage: Usage,
     timeline: Timeline,
@@ -77,7 +77,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(title: &str) -> Self {
-        Self { title: words::line(title), ..Self::default() }
+        Self { title: format::line(title), ..Self::default() }
     }
 
     /// Takes the run's events in order, those of earlier attempts included.
@@ -90,7 +90,7 @@ impl Report {
         if let Some(step) = event.goes_back_to() {
             self.go_back_to(step);
         }
-        let speed = self.pace.note(event);
+        let speed = self.throughput.note(event);
         match (event.name(), event.step()) {
             ("step", Some(step)) => {
                 (self.step, self.epoch) = (step, event.count("epoch"));

@@ -2,7 +2,7 @@ use serde_json::json;
 use trainer_base::limits::{REPORT_ENTRIES, REPORT_POINTS};
 
 use super::curve::Bucket;
-use super::{Report, words};
+use super::{Report, format};
 use crate::test_events::{Event, damaged_runs, event, run_with, step};
 
 fn report(events: impl IntoIterator<Item = Event>) -> Report {
@@ -98,10 +98,10 @@ fn time_leaves_out_pauses_and_speed_leaves_out_evaluation() {
     let mut report = report((1..=20).map(|number| step(number, 1.0)));
     report.note(&event(json!({"time": 10.0, "event": "eval", "step": 20})));
     report.note(&step(101, 1.0));
-    assert_eq!(report.pace.samples_per_second().map(f64::round), Some(320.0));
+    assert_eq!(report.throughput.samples_per_second().map(f64::round), Some(320.0));
     report.note(&event(json!({"time": 5000.0, "event": "started", "step": 20})));
     report.note(&event(json!({"time": 5002.0, "event": "rank_joined"})));
-    assert_eq!(words::duration(report.elapsed), "12s");
+    assert_eq!(format::duration(report.elapsed), "12s");
 }
 
 #[test]
@@ -170,8 +170,8 @@ fn a_malformed_event_spoils_no_number() {
 
 #[test]
 fn numbers_read_well() {
-    let figures = [0.0, 100.0, 0.969_359, -1234.5, 0.000_25, 1e-5, 3.456e20].map(words::figure);
+    let figures = [0.0, 100.0, 0.969_359, -1234.5, 0.000_25, 1e-5, 3.456e20].map(format::figure);
     assert_eq!(figures, ["0", "100", "0.9694", "-1,235", "2.5e-4", "1e-5", "3.46e20"]);
-    let durations = [0.0, 0.25, 1.26, 59.7, 125.0, 7260.0, 90_000.0].map(words::duration);
+    let durations = [0.0, 0.25, 1.26, 59.7, 125.0, 7260.0, 90_000.0].map(format::duration);
     assert_eq!(durations, ["0s", "250ms", "1.3s", "1m", "2m 5s", "2h 1m", "1d 1h"]);
 }

@@ -7,7 +7,7 @@ use trainer_base::limits::{REPORT_ENTRIES, REPORT_LINES};
 
 use super::axis::{Axis, Unit};
 use super::chart::{along, labels_below};
-use super::words;
+use super::format;
 use crate::event::Event;
 
 /// The first entries often hold the cause, and so are never dropped.
@@ -30,7 +30,7 @@ pub struct Entry {
 impl Entry {
     /// None for an event that is no news.
     pub fn read(event: Event, elapsed: f64) -> Option<Self> {
-        let text = |key| event.text(key).map(words::line);
+        let text = |key| event.text(key).map(format::line);
         let (tone, heading) = match event.name() {
             "fault" => {
                 let number = event.count("number").map(|it| format!(" {it}")).unwrap_or_default();
@@ -50,7 +50,7 @@ impl Entry {
             }
             _ => return None,
         };
-        let numbered = |key| event.count(key).map(|it| format!("{key} {}", words::count(it)));
+        let numbered = |key| event.count(key).map(|it| format!("{key} {}", format::count(it)));
         let plugin = text("plugin").map(|name| match text("plugin_kind") {
             Some(kind) => format!("{kind} plugin \"{name}\""),
             None => format!("plugin \"{name}\""),
@@ -64,7 +64,7 @@ impl Entry {
             tone,
             heading,
             place: Vec::from_iter(place.into_iter().flatten()).join(" · "),
-            message: event.text("message").map(words::paragraph),
+            message: event.text("message").map(format::paragraph),
             sample: (!sample.is_empty()).then(|| sample.join(": ")),
             backtrace: lines(event, "backtrace"),
             notes: lines(event, "notes"),
@@ -74,7 +74,7 @@ impl Entry {
     pub fn draw(&self) -> Markup {
         html! {
             li class=(self.tone) {
-                time { (words::duration(self.elapsed)) }
+                time { (format::duration(self.elapsed)) }
                 div {
                     p { b { (self.heading) } " " small { (self.place) } }
                     @if let Some(message) = &self.message { p.message { (message) } }
@@ -99,7 +99,7 @@ pub fn ending(event: Event) -> Option<(&'static str, &'static str)> {
 
 fn lines(event: Event, key: &str) -> Vec<String> {
     let all = event.list(key);
-    let kept = all.iter().take(REPORT_LINES).filter_map(|line| line.as_str().map(words::line));
+    let kept = all.iter().take(REPORT_LINES).filter_map(|line| line.as_str().map(format::line));
     let more = (all.len() > REPORT_LINES).then(|| format!("… {} more", all.len() - REPORT_LINES));
     kept.chain(more).collect()
 }
@@ -148,7 +148,7 @@ impl Timeline {
                 @for (index, entry) in self.entries.iter().enumerate() {
                     @if index == EARLIEST && self.left_out > 0 {
                         li.aside {
-                            (words::count(self.left_out)) " left out here. events.jsonl has them all."
+                            (format::count(self.left_out)) " left out here. events.jsonl has them all."
                         }
                     }
                     (entry.draw())

@@ -8,7 +8,7 @@ use trainer_base::limits::{RANKS, REPORT_SERIES};
 use super::axis::{Axis, Unit};
 use super::chart::{Chart, Series, along};
 use super::curve::Curve;
-use super::words;
+use super::format;
 use crate::event::{Event, PHASES};
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Usage {
             let Some((name, seconds)) = used.text("plugin").zip(used.amount("seconds")) else {
                 continue;
             };
-            let key = (words::line(name), words::line(used.text("kind").unwrap_or_default()));
+            let key = (format::line(name), format::line(used.text("kind").unwrap_or_default()));
             if self.plugins.len() < REPORT_SERIES || self.plugins.contains_key(&key) {
                 *self.plugins.entry(key).or_default() += seconds;
             } else {
@@ -111,15 +111,15 @@ impl Usage {
                             th { "rank " (number) }
                             td { .bar {
                                 @for (index, phase) in PHASES.iter().enumerate() {
-                                    @let seconds = words::duration(rank.seconds[index]);
+                                    @let seconds = format::duration(rank.seconds[index]);
                                     @let share = rank.shares()[index];
                                     span class=(phase) style={ "width:" (along(share)) }
-                                        title={ (phase) " " (seconds) ", " (words::percent(share)) } {
-                                        @if share >= 0.15 { (words::percent(share)) }
+                                        title={ (phase) " " (seconds) ", " (format::percent(share)) } {
+                                        @if share >= 0.15 { (format::percent(share)) }
                                     }
                                 }
                             } }
-                            td title="Its peak memory" { (words::bytes(rank.peak_memory)) }
+                            td title="Its peak memory" { (format::bytes(rank.peak_memory)) }
                         }
                     }
                 }
@@ -144,7 +144,7 @@ impl Usage {
                         tr {
                             th { div { bdi { (name) } " " small { (kind) } } }
                             td { .bar { span.c3 style={ "width:" (along(seconds / most)) } {} } }
-                            td { (words::duration(seconds)) }
+                            td { (format::duration(seconds)) }
                         }
                     }
                 }

@@ -20,7 +20,7 @@ pub struct Picture {
 
 /// The first 16 samples of a batch `[n, c, h, w]`, with their least value black and their greatest
 /// white. None unless they are images: 1 or 3 channels, and more than one row and column.
-pub fn contact_sheet(shape: &[usize], values: &[f32]) -> Option<Picture> {
+pub fn image_grid(shape: &[usize], values: &[f32]) -> Option<Picture> {
     let &[samples @ (1..), channels @ (1 | 3), rows @ (2..), columns @ (2..)] = shape else {
         return None;
     };

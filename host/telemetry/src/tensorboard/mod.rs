@@ -1,7 +1,7 @@
 //! The bytes of a TensorBoard event file.
 
+mod grid;
 mod histogram;
-mod sheet;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -9,18 +9,18 @@ mod wire;
 use serde_json::{Map, Value};
 use trainer_base::watch::wall_clock;
 
-pub use self::sheet::{Picture, contact_sheet};
+pub use self::grid::{Picture, image_grid};
 use self::wire::{
     Content, Dashboard, Datum, Entry, Image, Metadata, Record, Setting, Status, Summary, Trial,
     TrialStart,
 };
 use crate::event::{Event, PHASES};
-use crate::throughput::Pace;
+use crate::throughput::Throughput;
 
 /// One file's worth. Records gather here until they are taken.
 pub struct TensorBoard {
     bytes: Vec<u8>,
-    pace: Pace,
+    throughput: Throughput,
 }
 
 impl Default for TensorBoard {
@@ -31,14 +31,14 @@ impl Default for TensorBoard {
 
 impl TensorBoard {
     pub fn new() -> Self {
-        let mut board = Self { bytes: Vec::new(), pace: Pace::default() };
-        board.write(now(), 0, Content::FileVersion(wire::FILE_VERSION.into()));
-        board
+        let mut tensorboard = Self { bytes: Vec::new(), throughput: Throughput::default() };
+        tensorboard.write(now(), 0, Content::FileVersion(wire::FILE_VERSION.into()));
+        tensorboard
     }
 
     pub fn note(&mut self, event: &Map<String, Value>) {
         let event = Event(event);
-        let speed = self.pace.note(event);
+        let speed = self.throughput.note(event);
         let Some(step) = event.step() else { return };
         let time = event.time().unwrap_or_else(now);
         let figures = |folder: &'static str| {

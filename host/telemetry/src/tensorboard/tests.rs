@@ -4,7 +4,7 @@ use prost::Message;
 use serde_json::json;
 
 use super::wire::{Content, Datum, Entry, Record};
-use super::{TensorBoard, contact_sheet, histogram};
+use super::{TensorBoard, histogram, image_grid};
 use crate::test_events::{damaged_runs, event, run_with};
 
 fn records(mut bytes: &[u8]) -> Vec<Record> {
@@ -17,16 +17,17 @@ fn records(mut bytes: &[u8]) -> Vec<Record> {
     records
 }
 
-fn entries(board: &mut TensorBoard) -> Vec<Entry> {
-    let summaries = records(&board.take()).into_iter().filter_map(|record| match record.content {
-        Some(Content::Summary(summary)) => Some(summary.entries),
-        _ => None,
-    });
+fn entries(tensorboard: &mut TensorBoard) -> Vec<Entry> {
+    let summaries =
+        records(&tensorboard.take()).into_iter().filter_map(|record| match record.content {
+            Some(Content::Summary(summary)) => Some(summary.entries),
+            _ => None,
+        });
     summaries.flatten().collect()
 }
 
-fn scalars(board: &mut TensorBoard) -> Vec<(String, f32)> {
-    let scalars = entries(board).into_iter().filter_map(|entry| match entry.datum {
+fn scalars(tensorboard: &mut TensorBoard) -> Vec<(String, f32)> {
+    let scalars = entries(tensorboard).into_iter().filter_map(|entry| match entry.datum {
         Some(Datum::Scalar(value)) => Some((entry.tag, value)),
         _ => None,
     });
@@ -35,9 +36,9 @@ fn scalars(board: &mut TensorBoard) -> Vec<(String, f32)> {
 
 #[test]
 fn figures_become_scalars() {
-    let mut board = TensorBoard::new();
-    run_with("f1").iter().for_each(|event| board.note(event));
-    board.note(&event(json!({"event": "step", "step": 2, "loss": null, "skipped": true})));
+    let mut tensorboard = TensorBoard::new();
+    run_with("f1").iter().for_each(|event| tensorboard.note(event));
+    tensorboard.note(&event(json!({"event": "step", "step": 2, "loss": null, "skipped": true})));
     let expected = [
         ("train/loss", 2.5),
         ("train/lr", 0.5),
@@ -50,19 +51,19 @@ fn figures_become_scalars() {
         ("usage/waiting_share", 0.25),
         ("usage/rank_memory_bytes", 5_242_880.0),
     ];
-    assert_eq!(scalars(&mut board), expected.map(|(tag, value)| (tag.to_owned(), value)));
+    assert_eq!(scalars(&mut tensorboard), expected.map(|(tag, value)| (tag.to_owned(), value)));
 }
 
 #[test]
 fn the_version_comes_once_and_a_session_starts_after_the_step_gone_back_to() {
-    let mut board = TensorBoard::new();
+    let mut tensorboard = TensorBoard::new();
     assert!(matches!(
-        records(&board.take())[..],
+        records(&tensorboard.take())[..],
         [Record { content: Some(Content::FileVersion(_)), .. }]
     ));
-    board.note(&event(json!({"event": "rolled_back", "step": 7})));
+    tensorboard.note(&event(json!({"event": "rolled_back", "step": 7})));
     assert!(matches!(
-        records(&board.take())[..],
+        records(&tensorboard.take())[..],
         [Record { step: 8, content: Some(Content::Session(_)), .. }]
     ));
 }
@@ -70,9 +71,9 @@ fn the_version_comes_once_and_a_session_starts_after_the_step_gone_back_to() {
 #[test]
 fn a_malformed_event_spoils_no_record() {
     for run in damaged_runs() {
-        let mut board = TensorBoard::new();
-        run.iter().for_each(|event| board.note(event));
-        let scalars = scalars(&mut board);
+        let mut tensorboard = TensorBoard::new();
+        run.iter().for_each(|event| tensorboard.note(event));
+        let scalars = scalars(&mut tensorboard);
         assert!(scalars.len() >= 5 && scalars.iter().all(|(_, it)| it.is_finite()), "{run:?}");
     }
 }
@@ -92,13 +93,13 @@ fn a_histogram_counts_the_finite_values() {
 
 #[test]
 fn an_image_keeps_its_pixels_and_a_misshapen_one_is_left_out() {
-    let (mut board, pixels) = (TensorBoard::new(), [1, 2, 3, 4, 5, 6]);
+    let (mut tensorboard, pixels) = (TensorBoard::new(), [1, 2, 3, 4, 5, 6]);
     for (width, height, channels) in
         [(0, 0, 1), (3, 1, 2), (2, 2, 3), (usize::MAX, 1, 1), (2, 1, 3)]
     {
-        board.image(1, "samples", width, height, channels, &pixels);
+        tensorboard.image(1, "samples", width, height, channels, &pixels);
     }
-    let [Entry { datum: Some(Datum::Image(image)), .. }] = &entries(&mut board)[..] else {
+    let [Entry { datum: Some(Datum::Image(image)), .. }] = &entries(&mut tensorboard)[..] else {
         panic!()
     };
     let mut reader = png::Decoder::new(std::io::Cursor::new(&image.png)).read_info().unwrap();
@@ -109,13 +110,12 @@ fn an_image_keeps_its_pixels_and_a_misshapen_one_is_left_out() {
 
 #[test]
 fn a_sheet_rescales_and_lays_out_samples() {
-    let grey =
-        contact_sheet(&[2, 1, 2, 2], &[-1.0, 0.0, 1.0, 2.0, 4.0, f32::NAN, 3.0, 3.0]).unwrap();
+    let grey = image_grid(&[2, 1, 2, 2], &[-1.0, 0.0, 1.0, 2.0, 4.0, f32::NAN, 3.0, 3.0]).unwrap();
     assert_eq!((grey.width, grey.height), (6, 2));
     assert_eq!(grey.pixels, [0, 51, 255, 255, 255, 0, 102, 153, 255, 255, 204, 204]);
     let planes = [[1.0; 4], [0.0; 4], [0.2; 4]].concat();
-    assert_eq!(contact_sheet(&[1, 3, 2, 2], &planes).unwrap().pixels, [255, 0, 51].repeat(4));
-    let large = contact_sheet(&[20, 1, 3, 1000], &[0.0; 60_000]).unwrap();
+    assert_eq!(image_grid(&[1, 3, 2, 2], &planes).unwrap().pixels, [255, 0, 51].repeat(4));
+    let large = image_grid(&[20, 1, 3, 1000], &[0.0; 60_000]).unwrap();
     assert_eq!((large.width, large.height), (4 * 250 + 6, 4 + 6));
 
     let huge = usize::MAX;
@@ -127,6 +127,6 @@ fn a_sheet_rescales_and_lays_out_samples() {
         &[1, 1, 9, 9],
         &[1, 1, huge, huge],
     ] {
-        assert_eq!(contact_sheet(shape, &[0.0; 64]), None, "{shape:?}");
+        assert_eq!(image_grid(shape, &[0.0; 64]), None, "{shape:?}");
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use trainer_base::{Fault, FaultKind};
 
-use super::{Happening, World};
+use super::{SimEvent, World};
 use crate::Step;
-use crate::tests::chaos::Mishap;
+use crate::tests::chaos::InjectedFault;
 use crate::tests::scenario::{Agents, BEAT, SILENCE, STARTUP, Scenario};
 
 pub const TOO_FEW: &str = "there have been too few machines for too long";
@@ -99,7 +99,7 @@ impl World<'_> {
     fn boot_machine(&mut self, node: usize) {
         self.cluster.nodes[node].link = Link::Calling;
         let time = self.run.site.now + self.run.site.below(4 * BEAT);
-        self.plan(time, Happening::Arrival, node);
+        self.plan(time, SimEvent::Arrival, node);
     }
 
     pub(super) fn admit_machine(&mut self, now: Duration, node: usize) {
@@ -109,7 +109,7 @@ impl World<'_> {
         if matches!(was, Link::Down { .. }) {
             self.remove_machine(now, node, "it has joined again");
         }
-        self.machine.add_ranks(now, ranks);
+        self.coordinator.add_ranks(now, ranks);
         self.count_machines();
     }
 
@@ -130,14 +130,14 @@ impl World<'_> {
         self.count_machines();
         let fault = Fault::new(FaultKind::NodeLost, format_args!("machine {node} is lost: {why}"));
         let ranks = self.cluster.nodes[node].ranks.clone();
-        self.machine.remove_ranks(now, ranks, fault, "It is taken back if it returns.".into());
+        self.coordinator.remove_ranks(now, ranks, fault, "It is taken back if it returns.".into());
     }
 
     fn count_machines(&mut self) {
         let cluster = &mut self.cluster;
         let needed = if cluster.has_begun { cluster.agents.least } else { cluster.agents.expected };
         let is_short = cluster.agents_present() < needed;
-        self.machine.hold(is_short);
+        self.coordinator.hold(is_short);
         cluster.short_since = is_short.then(|| cluster.short_since.unwrap_or(self.run.site.now));
         cluster.was_held |= is_short && cluster.has_begun;
         cluster.has_begun |= !is_short;
@@ -147,7 +147,7 @@ impl World<'_> {
         let (cluster, time) = (&mut self.cluster, self.run.site.now);
         for node in &cluster.nodes {
             if matches!(node.link, Link::Down { since, .. } if time - since > SILENCE / 2) {
-                self.machine.excuse(now, node.ranks.clone());
+                self.coordinator.excuse(now, node.ranks.clone());
             }
         }
         if cluster.short_since.is_none_or(|since| time - since <= STARTUP) {
@@ -158,7 +158,7 @@ impl World<'_> {
             self.count_machines();
         } else {
             cluster.short_since = Some(time);
-            self.machine.abort(Fault::new(FaultKind::NodeLost, TOO_FEW));
+            self.coordinator.abort(Fault::new(FaultKind::NodeLost, TOO_FEW));
         }
     }
 
@@ -169,14 +169,18 @@ impl World<'_> {
         }
         let node = 1 + site.below(agents as u64) as usize;
         let unnoticed = match self.cluster.nodes[node].link {
-            Link::Unused if site.strikes(Mishap::NewMachine) => return self.boot_machine(node),
-            Link::Up if site.strikes(Mishap::MachineCrash) => site.below(10),
-            Link::Up if site.strikes(Mishap::MachineSilence) => SILENCE + site.below(BEAT),
+            Link::Unused if site.failure_counts(InjectedFault::NewMachine) => {
+                return self.boot_machine(node);
+            }
+            Link::Up if site.failure_counts(InjectedFault::MachineCrash) => site.below(10),
+            Link::Up if site.failure_counts(InjectedFault::MachineSilence) => {
+                SILENCE + site.below(BEAT)
+            }
             _ => return,
         };
         if site.chaos.random.chance(0.8) {
             let time = site.now + 10 + site.below(2 * SILENCE);
-            self.plan(time, Happening::Arrival, node);
+            self.plan(time, SimEvent::Arrival, node);
         }
         self.kill_machine(node, unnoticed);
     }
@@ -191,6 +195,6 @@ impl World<'_> {
         }
         let hangup = site.now + unnoticed;
         *link = Link::Down { since: site.now, hangup };
-        self.plan(hangup, Happening::Hangup, node);
+        self.plan(hangup, SimEvent::Hangup, node);
     }
 }

@@ -13,9 +13,9 @@ use trainer_base::{Fault, FaultKind};
 pub use self::machines::Turn;
 use self::machines::{Cluster, TOO_FEW};
 use self::processes::Process;
-use super::chaos::{Chaos, Mishap};
+use super::chaos::{Chaos, InjectedFault};
 use super::meter::{Call, Meter};
-use super::rank::Exchange;
+use super::rank::ShmAllReduce;
 use super::scenario::{BEAT, Blow, SILENCE, Scenario};
 use super::script::Script;
 use crate::*;
@@ -28,32 +28,32 @@ pub struct Site {
     pub scenario: Scenario,
     pub chaos: Chaos,
     pub now: u64,
-    pub exchanges: BTreeMap<u64, Exchange>,
+    pub exchanges: BTreeMap<u64, ShmAllReduce>,
     /// The epoch and samples of each step, as last applied.
     pub used: BTreeMap<u64, (u64, Vec<u64>)>,
-    copies: BTreeMap<StateId, Option<Standing>>,
+    copies: BTreeMap<StateId, Option<StateDigest>>,
     is_recovering: bool,
     struck_steps: Vec<u64>,
 }
 
 impl Site {
-    pub fn exchange(&mut self, generation: u64) -> &mut Exchange {
+    pub fn exchange(&mut self, generation: u64) -> &mut ShmAllReduce {
         self.exchanges.get_mut(&generation).unwrap()
     }
 
-    pub fn copy(&mut self, id: StateId) -> &mut Option<Standing> {
+    pub fn copy(&mut self, id: StateId) -> &mut Option<StateDigest> {
         self.copies.get_mut(&id).expect("a copy was used after it was let go")
     }
 
-    pub fn strikes(&mut self, kind: Mishap) -> bool {
-        self.chaos.strikes(kind, self.is_recovering)
+    pub fn failure_counts(&mut self, kind: InjectedFault) -> bool {
+        self.chaos.failure_counts(kind, self.is_recovering)
     }
 
     /// A step that is not finite twice is rightly skipped, which would change the result.
-    pub fn strikes_once(&mut self, kind: Mishap, step: u64) -> bool {
-        let strikes = !self.struck_steps.contains(&step) && self.strikes(kind);
-        self.struck_steps.extend(strikes.then_some(step));
-        strikes
+    pub fn strikes_once(&mut self, kind: InjectedFault, step: u64) -> bool {
+        let failure_counts = !self.struck_steps.contains(&step) && self.failure_counts(kind);
+        self.struck_steps.extend(failure_counts.then_some(step));
+        failure_counts
     }
 
     fn below(&mut self, bound: u64) -> u64 {
@@ -62,14 +62,14 @@ impl Site {
 
     /// When a message arrives. None overtakes another.
     fn arrival(&mut self, last: &mut u64) -> u64 {
-        let most = if self.strikes(Mishap::Delay) { SILENCE / 4 } else { 4 };
+        let most = if self.failure_counts(InjectedFault::Delay) { SILENCE / 4 } else { 4 };
         *last = (self.now + self.below(most)).max(*last);
         *last
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Happening {
+enum SimEvent {
     Tick,
     Move,
     Beat,
@@ -86,8 +86,8 @@ pub struct Run {
     /// `None` if a flipped bit slipped by with no second rank to see it.
     pub ending: Option<Ending>,
     pub last: Snapshot,
-    pub events: Vec<Event>,
-    pub saves: Vec<(Snapshot, Occasion)>,
+    pub events: Vec<Notice>,
+    pub saves: Vec<(Snapshot, CheckpointReason)>,
     pub script: Script,
     pub site: Site,
     /// Steps committed that some rank had not applied.
@@ -99,20 +99,20 @@ pub struct Run {
 impl Run {
     pub fn faults(&self) -> impl Iterator<Item = &Fault> {
         self.events.iter().filter_map(|event| match event {
-            Event::Fault { fault, .. } => Some(fault),
+            Notice::Fault { fault, .. } => Some(fault),
             _ => None,
         })
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.events.iter().filter_map(|event| match event {
-            Event::Step(step) => Some(step),
+            Notice::Step(step) => Some(step),
             _ => None,
         })
     }
 
     pub fn has_rolled_back(&self) -> bool {
-        self.events.iter().any(|event| matches!(event, Event::RolledBack { .. }))
+        self.events.iter().any(|event| matches!(event, Notice::RolledBack { .. }))
     }
 
     /// The fault that ended it, as the user reads it.
@@ -162,22 +162,26 @@ pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
         if run.ending != Some(Ending::Stopped) && !is_short {
             return run;
         }
-        let latest = run.saves.iter().rfind(|(_, occasion)| *occasion == Occasion::Latest);
-        assert_eq!(latest.map(|(it, _)| it.standing), Some(run.last.standing), "a stop must save");
+        let latest = run.saves.iter().rfind(|(_, reason)| *reason == CheckpointReason::Latest);
+        assert_eq!(
+            latest.map(|(it, _)| it.state_digest),
+            Some(run.last.state_digest),
+            "a stop must save"
+        );
         run.last = Snapshot { id: 0, ..latest.unwrap().0.clone() };
         run.script = scenario.script.clone();
         let other = run.site.below(4) as usize;
         let Scenario { ranks, saves, .. } = &mut run.site.scenario;
-        (*ranks, saves.saved) = (1 + (*ranks + other) % 5, Some(run.last.standing.step));
+        (*ranks, saves.saved) = (1 + (*ranks + other) % 5, Some(run.last.state_digest.step));
     }
 }
 
 /// One supervisor's life.
 struct World<'a> {
     run: &'a mut Run,
-    machine: Machine,
+    coordinator: Coordinator,
     cluster: Cluster,
-    agenda: BinaryHeap<Reverse<(u64, u64, Happening, usize)>>,
+    agenda: BinaryHeap<Reverse<(u64, u64, SimEvent, usize)>>,
     planned: u64,
     /// Every process ever started, and the present one of each rank.
     processes: Vec<Process>,
@@ -191,15 +195,15 @@ struct World<'a> {
 impl<'a> World<'a> {
     fn new(run: &'a mut Run) -> Self {
         let (site, snapshot) = (&mut run.site, run.last.clone());
-        (site.now, site.copies) = (0, [(snapshot.id, Some(snapshot.standing))].into());
+        (site.now, site.copies) = (0, [(snapshot.id, Some(snapshot.state_digest))].into());
         site.exchanges.clear();
         let Scenario { schedule, saves, ranks, .. } = site.scenario.clone();
-        let (committed, rank_facts) = (snapshot.standing.step, RankFacts::new());
+        let (committed, rank_facts) = (snapshot.state_digest.step, RankFacts::new());
         let cluster = Cluster::new(&site.scenario);
         run.ending = None;
         Self {
             run,
-            machine: Machine::new(Start { schedule, saves, ranks, rank_facts, snapshot }),
+            coordinator: Coordinator::new(Start { schedule, saves, ranks, rank_facts, snapshot }),
             agenda: BinaryHeap::new(),
             planned: 0,
             processes: Vec::new(),
@@ -212,23 +216,23 @@ impl<'a> World<'a> {
     }
 
     fn live(mut self) {
-        self.plan(0, Happening::Tick, 0);
+        self.plan(0, SimEvent::Tick, 0);
         self.launch_machines();
         while self.run.ending.is_none() && !self.is_blind {
-            let Reverse((now, _, happening, id)) = self.agenda.pop().unwrap();
+            let Reverse((now, _, sim_event, id)) = self.agenda.pop().unwrap();
             assert!(now < LONGEST_RUN, "the run does not end");
             self.run.site.now = now;
-            match happening {
-                Happening::Tick
-                | Happening::Report
-                | Happening::Exit
-                | Happening::Arrival
-                | Happening::Hangup => self.drive(happening, id),
+            match sim_event {
+                SimEvent::Tick
+                | SimEvent::Report
+                | SimEvent::Exit
+                | SimEvent::Arrival
+                | SimEvent::Hangup => self.drive(sim_event, id),
                 _ if self.processes[id].is_dead => {}
                 _ if now < self.processes[id].frozen_until => {
-                    self.plan(self.processes[id].frozen_until, happening, id);
+                    self.plan(self.processes[id].frozen_until, sim_event, id);
                 }
-                _ => self.animate(happening, id),
+                _ => self.animate(sim_event, id),
             }
         }
         if self.is_blind {
@@ -236,73 +240,75 @@ impl<'a> World<'a> {
         }
     }
 
-    fn plan(&mut self, time: u64, happening: Happening, id: usize) {
+    fn plan(&mut self, time: u64, sim_event: SimEvent, id: usize) {
         self.planned += 1;
-        self.agenda.push(Reverse((time, self.planned, happening, id)));
+        self.agenda.push(Reverse((time, self.planned, sim_event, id)));
     }
 
-    fn drive(&mut self, happening: Happening, id: usize) {
+    fn drive(&mut self, sim_event: SimEvent, id: usize) {
         let now = Duration::from_millis(self.run.site.now);
-        if happening == Happening::Tick {
+        if sim_event == SimEvent::Tick {
             self.watch_machines(now);
-            self.timed(Call::OnTime, |machine, _| machine.on_time(now));
-            self.plan(self.run.site.now + BEAT, Happening::Tick, 0);
-        } else if happening == Happening::Arrival {
+            self.timed(Call::OnTime, |coordinator, _| coordinator.on_time(now));
+            self.plan(self.run.site.now + BEAT, SimEvent::Tick, 0);
+        } else if sim_event == SimEvent::Arrival {
             self.admit_machine(now, id);
-        } else if happening == Happening::Hangup {
+        } else if sim_event == SimEvent::Hangup {
             self.hear_hangup(now, id);
         } else {
             let process = &mut self.processes[id];
             let rank = process.model.rank;
             if self.present[rank] != Some(id) {
                 return;
-            } else if happening == Happening::Exit {
+            } else if sim_event == SimEvent::Exit {
                 if self.cluster.is_down(rank) {
                     return;
                 }
-                self.machine.on_exit(now, rank, "died");
+                self.coordinator.on_exit(now, rank, "died");
             } else if let Some(report) = process.reports.pop_front() {
-                if let Report::Halted { standing, .. }
-                | Report::Done { outcome: Outcome { standing, .. }, .. } = report
+                if let Report::Halted { state_digest, .. }
+                | Report::Done { outcome: Outcome { state_digest, .. }, .. } = report
                 {
-                    process.told = standing.or(process.told);
+                    process.told = state_digest.or(process.told);
                 }
                 self.run.meter.iter_mut().for_each(|meter| meter.count_report(&report));
-                self.timed(Call::OnReport, |machine, _| machine.on_report(now, rank, report));
+                self.timed(Call::OnReport, |coordinator, _| {
+                    coordinator.on_report(now, rank, report)
+                });
             }
         }
-        if self.run.site.strikes(Mishap::Stop) {
-            self.machine.stop();
+        if self.run.site.failure_counts(InjectedFault::Stop) {
+            self.coordinator.stop();
         }
         self.afflict_machines();
-        while let Some(action) = self.timed(Call::Poll, Machine::poll) {
+        while let Some(action) = self.timed(Call::Poll, Coordinator::poll) {
             self.note_verified();
             self.carry_out(action);
         }
         self.note_verified();
-        self.run.site.copies.retain(|&id, _| self.machine.needs(id));
+        self.run.site.copies.retain(|&id, _| self.coordinator.needs(id));
         assert!(self.run.site.copies.len() <= 2 * ORDERS_AHEAD, "copies pile up");
     }
 
-    fn timed<T>(&mut self, call: Call, make: impl FnOnce(&mut Machine, &mut Script) -> T) -> T {
+    fn timed<T>(&mut self, call: Call, make: impl FnOnce(&mut Coordinator, &mut Script) -> T) -> T {
         let started = self.run.meter.as_mut().map(|meter| (meter, Instant::now()));
-        let answer = make(&mut self.machine, &mut self.run.script);
+        let answer = make(&mut self.coordinator, &mut self.run.script);
         started.into_iter().for_each(|(meter, since)| meter.count_time(call, since.elapsed()));
         answer
     }
 
     fn note_verified(&mut self) {
-        let verified = self.machine.verified();
+        let verified = self.coordinator.verified();
         if verified.id == self.run.last.id {
             return;
         }
-        assert_eq!(*self.run.site.copy(verified.id), Some(verified.standing));
+        assert_eq!(*self.run.site.copy(verified.id), Some(verified.state_digest));
         self.run.last = verified.clone();
         let told = self.present.iter().flatten().filter_map(|&id| self.processes[id].told);
-        let witnesses = told.filter(|it| it.step == verified.standing.step).count();
+        let witnesses = told.filter(|it| it.step == verified.state_digest.step).count();
         let flipped = self.flipped.map(|id| self.processes[id].told.map(|it| it.step));
         self.is_blind |=
-            flipped.is_some_and(|step| witnesses < 2 || step != Some(verified.standing.step));
+            flipped.is_some_and(|step| witnesses < 2 || step != Some(verified.state_digest.step));
     }
 
     fn carry_out(&mut self, action: Action) {
@@ -325,17 +331,17 @@ impl<'a> World<'a> {
                 self.deal_blows();
                 self.run.events.push(event);
             }
-            Action::Save { snapshot, occasion } => {
-                assert_eq!(*self.run.site.copy(snapshot.id), Some(snapshot.standing));
-                if let Occasion::Best { value, .. } = occasion {
+            Action::Save { snapshot, reason } => {
+                assert_eq!(*self.run.site.copy(snapshot.id), Some(snapshot.state_digest));
+                if let CheckpointReason::Best { value, .. } = reason {
                     self.run.site.scenario.saves.best[0].1 = Some(value);
                 }
                 if !self.is_blind {
-                    self.run.saves.push((*snapshot, occasion));
+                    self.run.saves.push((*snapshot, reason));
                 }
             }
             Action::End(ending) => {
-                assert_eq!(self.run.last.standing.step, self.committed, "the end loses steps");
+                assert_eq!(self.run.last.state_digest.step, self.committed, "the end loses steps");
                 self.run.ending = Some(ending);
             }
         }
@@ -348,24 +354,24 @@ impl<'a> World<'a> {
             match blow {
                 Blow::KillRank(rank) => self.crash(self.present[rank].unwrap()),
                 Blow::KillMachine(node) => self.kill_machine(node, 0),
-                Blow::ReturnMachine(node) => self.plan(self.run.site.now, Happening::Arrival, node),
+                Blow::ReturnMachine(node) => self.plan(self.run.site.now, SimEvent::Arrival, node),
             }
         }
     }
 
     /// Checks what can be checked only at the moment.
-    fn witness(&mut self, event: &Event) {
+    fn witness(&mut self, event: &Notice) {
         match event {
-            Event::Step(step) => {
+            Notice::Step(step) => {
                 assert_eq!(step.step, self.committed + 1, "a step is out of turn");
                 let ids = step.computed.iter().filter_map(|&(rank, _)| self.present[rank]);
-                let mut steps = ids.map(|id| self.processes[id].model.follower.step);
+                let mut steps = ids.map(|id| self.processes[id].model.order_gate.step);
                 self.run.salvages += usize::from(steps.any(|it| it == Some(self.committed)));
                 self.committed = step.step;
                 self.run.turns.extend(self.cluster.turns(step));
             }
-            Event::RolledBack { step } => (self.committed, self.flipped) = (*step, None),
-            Event::Fault { fault, .. } => {
+            Notice::RolledBack { step } => (self.committed, self.flipped) = (*step, None),
+            Notice::Fault { fault, .. } => {
                 use FaultKind::*;
                 let Some(rank) = fault.rank else { return };
                 let is_just = match fault.kind {
@@ -388,7 +394,7 @@ impl<'a> World<'a> {
         let mut mute = self.processes.iter().filter(|it| it.model.is_mute);
         let accuses = |it: &Process| format!("its sums did not reach rank {}:", it.model.rank);
         let seated = self.present.iter().flatten().map(|&id| &self.processes[id]);
-        let peers = seated.filter(|it| !it.model.is_mute && it.model.follower.joined.is_some());
+        let peers = seated.filter(|it| !it.model.is_mute && it.model.order_gate.joined.is_some());
         peers.count() == 1 && mute.any(|it| fault.message.starts_with(&accuses(it)))
     }
 }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use trainer_base::limits::ORDERS_AHEAD;
 
-use super::{Happening, LONGEST_RUN, World};
-use crate::tests::chaos::Mishap;
-use crate::tests::rank::{Exchange, Next, Rank};
+use super::{LONGEST_RUN, SimEvent, World};
+use crate::tests::chaos::InjectedFault;
+use crate::tests::rank::{Next, Rank, ShmAllReduce};
 use crate::tests::scenario::{BEAT, SILENCE, STALL};
 use crate::*;
 
@@ -24,7 +24,7 @@ pub(super) struct Process {
     pub is_suspect: bool,
     is_doomed: bool,
     /// The last state that the machine heard it to have, since it was told to join.
-    pub told: Option<Standing>,
+    pub told: Option<StateDigest>,
 }
 
 impl World<'_> {
@@ -48,8 +48,8 @@ impl World<'_> {
             told: None,
         });
         let (now, beat, ready) = (site.now, site.below(10), 10 + site.below(200));
-        self.plan(now + beat, Happening::Beat, id);
-        self.plan(now + ready, Happening::Move, id);
+        self.plan(now + beat, SimEvent::Beat, id);
+        self.plan(now + ready, SimEvent::Move, id);
     }
 
     pub(super) fn command(&mut self, id: usize, command: Command) {
@@ -58,50 +58,50 @@ impl World<'_> {
         match &command {
             Command::Halt { .. } => site.is_recovering = true,
             Command::Join(Membership { generation, members, .. }) => {
-                site.exchanges.entry(*generation).or_insert_with(|| Exchange::new(members));
+                site.exchanges.entry(*generation).or_insert_with(|| ShmAllReduce::new(members));
                 process.told = None;
             }
             Command::Order(order) => site.is_recovering &= order.number < ORDERS_AHEAD as u64,
             Command::HandOver { .. } => {}
         }
-        if site.strikes(Mishap::LostCommand) {
+        if site.failure_counts(InjectedFault::LostCommand) {
             process.is_suspect = true;
             return;
         }
         process.commands.push_back(command);
         let time = site.arrival(&mut process.last_command);
-        self.plan(time, Happening::Command, id);
+        self.plan(time, SimEvent::Command, id);
     }
 
     /// Lets one of a process's threads run.
-    pub(super) fn animate(&mut self, happening: Happening, id: usize) {
+    pub(super) fn animate(&mut self, sim_event: SimEvent, id: usize) {
         let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        match happening {
-            Happening::Command => process.model.hear(process.commands.pop_front().unwrap()),
-            Happening::Beat => {
+        match sim_event {
+            SimEvent::Command => process.model.hear(process.commands.pop_front().unwrap()),
+            SimEvent::Beat => {
                 process.model.beat(site);
-                self.plan(self.run.site.now + BEAT, Happening::Beat, id);
+                self.plan(self.run.site.now + BEAT, SimEvent::Beat, id);
             }
             _ => self.step(id),
         }
-        if happening != Happening::Move {
+        if sim_event != SimEvent::Move {
             self.wake(id, 0);
         }
         for report in std::mem::take(&mut self.processes[id].model.said) {
             let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-            if site.strikes(Mishap::LostReport) {
+            if site.failure_counts(InjectedFault::LostReport) {
                 process.is_suspect |= !matches!(report, Report::Heartbeat { .. });
                 continue;
             }
             process.reports.push_back(report);
             let time = site.arrival(&mut process.last_report);
-            self.plan(time, Happening::Report, id);
+            self.plan(time, SimEvent::Report, id);
         }
     }
 
     fn wake(&mut self, id: usize, after: u64) {
         if !std::mem::replace(&mut self.processes[id].will_move, true) {
-            self.plan(self.run.site.now + after, Happening::Move, id);
+            self.plan(self.run.site.now + after, SimEvent::Move, id);
         }
     }
 
@@ -110,7 +110,9 @@ impl World<'_> {
         if process.is_stuck {
             return;
         }
-        if process.model.is_starting() && (process.is_doomed || site.strikes(Mishap::FailedStart)) {
+        if process.model.is_starting()
+            && (process.is_doomed || site.failure_counts(InjectedFault::FailedStart))
+        {
             return self.crash(id);
         }
         process.will_move = false;
@@ -121,7 +123,7 @@ impl World<'_> {
         let mut time = site.below(4);
         if process.model.is_computing() {
             time += if is_slow { 250 } else { 20 + site.below(20) };
-            if site.strikes(Mishap::Crawl) {
+            if site.failure_counts(InjectedFault::Crawl) {
                 (process.model.is_crawling, time) = (true, 4 * STALL);
             }
         }
@@ -138,29 +140,31 @@ impl World<'_> {
         let has_mute = self.processes.iter().any(|it| it.model.is_mute && !it.is_dead);
         let (site, process) = (&mut self.run.site, &mut self.processes[id]);
         let has_peers = process.model.peers(site) > 0;
-        if site.strikes(Mishap::Crash) {
+        if site.failure_counts(InjectedFault::Crash) {
             process.reports.extend(process.model.said.iter().cloned());
             let time = site.arrival(&mut process.last_report);
             for _ in std::mem::take(&mut process.model.said) {
-                self.plan(time, Happening::Report, id);
+                self.plan(time, SimEvent::Report, id);
             }
             self.crash(id);
-        } else if site.strikes(Mishap::CrashUnheard) {
+        } else if site.failure_counts(InjectedFault::CrashUnheard) {
             process.model.said.clear();
             process.reports.truncate(site.below(1 + process.reports.len() as u64) as usize);
             self.crash(id);
-        } else if site.now > process.frozen_until + BEAT && site.strikes(Mishap::Pause) {
+        } else if site.now > process.frozen_until + BEAT
+            && site.failure_counts(InjectedFault::Pause)
+        {
             process.frozen_until = site.now + site.below(SILENCE / 4);
-        } else if site.strikes(Mishap::Freeze) {
+        } else if site.failure_counts(InjectedFault::Freeze) {
             let time = SILENCE - BEAT + site.below(2 * BEAT);
             (process.frozen_until, process.is_suspect) = (site.now + time, true);
-        } else if site.strikes(Mishap::FreezeForGood) {
+        } else if site.failure_counts(InjectedFault::FreezeForGood) {
             (process.frozen_until, process.is_suspect) = (2 * LONGEST_RUN, true);
-        } else if site.strikes(Mishap::Stuck) {
+        } else if site.failure_counts(InjectedFault::Stuck) {
             (process.is_stuck, process.is_suspect, process.model.is_crawling) = (true, true, false);
-        } else if has_peers && !has_mute && site.strikes(Mishap::Mute) {
+        } else if has_peers && !has_mute && site.failure_counts(InjectedFault::Mute) {
             (process.model.is_mute, process.is_suspect) = (true, true);
-        } else if has_peers && self.flipped.is_none() && site.strikes(Mishap::Flip) {
+        } else if has_peers && self.flipped.is_none() && site.failure_counts(InjectedFault::Flip) {
             process.model.weights ^= 1 << site.below(64);
             self.flipped = Some(id);
         }
@@ -170,6 +174,6 @@ impl World<'_> {
         let process = &mut self.processes[id];
         (process.is_dead, process.is_suspect) = (true, true);
         let time = self.run.site.arrival(&mut process.last_report);
-        self.plan(time, Happening::Exit, id);
+        self.plan(time, SimEvent::Exit, id);
     }
 }

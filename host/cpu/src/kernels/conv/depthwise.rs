@@ -7,8 +7,8 @@ use trainer_core::Result;
 use trainer_graph::{Convolution, Fold, Lines, Windows};
 
 use super::Convolver;
+use crate::dispatcher::task_len;
 use crate::kernels::reduce;
-use crate::processor::task_len;
 
 pub(super) fn suits(conv: &Convolution) -> bool {
     conv.groups > 1 && [conv.windows.channels, conv.filters] == [conv.groups; 2]
@@ -65,11 +65,11 @@ pub(super) fn forward(
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let (turned, [height, width]) = (workspace.shared.at_least(weight.len())?, conv.windows.output);
     transpose(weight, conv.groups, turned);
     let (row_len, [image_len, _]) = (width * conv.groups, lengths(&conv));
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         task_len(row_len, row_len),
         #[inline(always)]
@@ -102,11 +102,11 @@ pub(super) fn input_gradient(
     [gradient, weight]: [&[f32]; 2],
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let (turned, [image_len, output_len]) =
         (workspace.shared.at_least(weight.len())?, lengths(&conv));
     transpose(weight, conv.groups, turned);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         output,
         image_len,
         #[inline(always)]
@@ -136,13 +136,13 @@ pub(super) fn weight_gradient(
     [gradient, images]: [&[f32]; 2],
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let (len, [height, width], [image_len, output_len]) =
         (output.len(), conv.windows.output, lengths(&conv));
     let rows = 256usize.div_ceil(width);
     let (bands, length) = (height.div_ceil(rows), conv.windows.batch * height.div_ceil(rows));
     let (turned, partial) = workspace.shared.at_least((1 + length) * len)?.split_at_mut(len);
-    processor.vector_chunks(
+    dispatcher.vector_chunks(
         partial,
         len,
         #[inline(always)]
@@ -165,7 +165,7 @@ pub(super) fn weight_gradient(
         },
     );
     let lines = Lines { outer: 1, length, inner: len };
-    reduce::reduce(processor, &mut workspace.own, Fold::Sum, lines, partial, turned)?;
+    reduce::reduce(dispatcher, &mut workspace.own, Fold::Sum, lines, partial, turned)?;
     transpose(turned, len / conv.groups, output);
     Ok(())
 }

@@ -11,10 +11,10 @@ use trainer_graph::Convolution;
 
 use self::winograd::Winograd;
 use super::Workspace;
-use crate::processor::Processor;
+use crate::dispatcher::Dispatcher;
 
 pub(super) struct Convolver<'a> {
-    pub processor: &'a Processor,
+    pub dispatcher: &'a Dispatcher,
     pub workspace: &'a mut Workspace,
     pub conv: Convolution,
 }

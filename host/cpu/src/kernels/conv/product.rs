@@ -8,8 +8,8 @@ use trainer_graph::{Convolution, Kernel, Windows};
 
 use super::Convolver;
 use crate::aligned::Aligned;
+use crate::dispatcher::{Dispatcher, TASK, task_len};
 use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
-use crate::processor::{Processor, TASK, task_len};
 
 pub(super) fn forward(
     on: Convolver,
@@ -17,15 +17,15 @@ pub(super) fn forward(
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let gemm = Gemm {
         batch: conv.groups,
-        left: patches(processor, &conv, images, &mut workspace.shared)?,
+        left: patches(dispatcher, &conv, images, &mut workspace.shared)?,
         right: Operand { values: weight, grid: taps_by_filters(&conv) },
         output: pixels_by_filters(&conv),
         bias: bias.map(Bias::Columns),
     };
-    workspace.multiplier.run(processor, &gemm, output)
+    workspace.multiplier.run(dispatcher, &gemm, output)
 }
 
 pub(super) fn weight_gradient(
@@ -33,15 +33,15 @@ pub(super) fn weight_gradient(
     [gradient, images]: [&[f32]; 2],
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let gemm = Gemm {
         batch: conv.groups,
-        left: patches(processor, &conv, images, &mut workspace.shared)?.transposed(),
+        left: patches(dispatcher, &conv, images, &mut workspace.shared)?.transposed(),
         right: Operand { values: gradient, grid: pixels_by_filters(&conv) },
         output: taps_by_filters(&conv),
         bias: None,
     };
-    workspace.multiplier.run(processor, &gemm, output)
+    workspace.multiplier.run(dispatcher, &gemm, output)
 }
 
 /// Pixels that are a whole number of strides apart lie under the same taps, so each such
@@ -51,18 +51,18 @@ pub(super) fn input_gradient(
     [gradient, weight]: [&[f32]; 2],
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { processor, workspace, conv } = on;
+    let Convolver { dispatcher, workspace, conv } = on;
     let Windows { batch, channels, image, size, stride, .. } = conv.windows;
     let (own_channels, own_filters) = (channels / conv.groups, conv.filters / conv.groups);
     let filter_len = own_channels * size[0] * size[1];
 
     let gradient = Images::new(gradient, conv.windows.output, conv.filters);
     let room = workspace.shared.at_least(Kernel::ConvInputGradient(conv).scratch_floats())?;
-    let gradient = gradient.padded(processor, conv.gradient_margins(), room);
+    let gradient = gradient.padded(dispatcher, conv.gradient_margins(), room);
     let [from, to] = [gradient.strides(), strides(image, channels)];
     if stride != [1, 1] {
         // Some phases may lie under no tap at all.
-        processor.chunks(output, TASK, &|_, chunk| chunk.fill(0.0));
+        dispatcher.chunks(output, TASK, &|_, chunk| chunk.fill(0.0));
     }
 
     let phases = |axis: usize| {
@@ -106,7 +106,7 @@ pub(super) fn input_gradient(
             output: pixels,
             bias: None,
         };
-        workspace.multiplier.run(processor, &gemm, output)?;
+        workspace.multiplier.run(dispatcher, &gemm, output)?;
     }
     Ok(())
 }
@@ -117,15 +117,18 @@ fn walk<const N: usize>(levels: [(usize, usize); N]) -> Walk {
 
 /// A row for each pixel of the output, and a column for each tap and channel of a group.
 fn patches<'a>(
-    processor: &Processor,
+    dispatcher: &Dispatcher,
     conv: &Convolution,
     images: &'a [f32],
     room: &'a mut Aligned,
 ) -> Result<Operand<'a>> {
     let Windows { batch, channels, image, output, size, stride, padding } = conv.windows;
     let room = room.at_least(Kernel::Conv(*conv).scratch_floats())?;
-    let images =
-        Images::new(images, image, channels).padded(processor, padding.map(|each| [each; 2]), room);
+    let images = Images::new(images, image, channels).padded(
+        dispatcher,
+        padding.map(|each| [each; 2]),
+        room,
+    );
     let ([next_image, down, across], own) = (images.strides(), channels / conv.groups);
     let grid = Grid {
         offset: 0,
@@ -219,7 +222,12 @@ impl<'a> Images<'a> {
     }
 
     /// With zeros before and after each axis, in `room`; or just as they are, if none are needed.
-    fn padded(self, processor: &Processor, margins: [[usize; 2]; 2], room: &'a mut [f32]) -> Self {
+    fn padded(
+        self,
+        dispatcher: &Dispatcher,
+        margins: [[usize; 2]; 2],
+        room: &'a mut [f32],
+    ) -> Self {
         if margins == [[0; 2]; 2] {
             return self;
         }
@@ -227,7 +235,7 @@ impl<'a> Images<'a> {
         let ([image_len, row_len, _], [padded_len, padded_row, _]) =
             (self.strides(), strides(size, self.channels));
         let corner = margins[0][0] * padded_row + margins[1][0] * self.channels;
-        processor.chunks(room, task_len(padded_len, padded_len), &|start, chunk| {
+        dispatcher.chunks(room, task_len(padded_len, padded_len), &|start, chunk| {
             let images = self.values.chunks_exact(image_len).skip(start / padded_len);
             for (padded, image) in chunk.chunks_exact_mut(padded_len).zip(images) {
                 padded.fill(0.0);

@@ -90,12 +90,12 @@ fn all_three_kernels_match_plain_loops() {
             dw[weight] += g[result] * x[input];
         });
 
-        let found = on_every_processor(|processor| {
-            let workspace = &mut Workspace::new(processor).unwrap();
+        let found = on_every_processor(|dispatcher| {
+            let workspace = &mut Workspace::new(dispatcher).unwrap();
             let [mut y, mut dx, mut dw] = [&g, &x, &w].map(|like| vec![f32::NAN; like.len()]);
-            Convolver { processor, workspace, conv }.forward(&x, &w, Some(&bias), &mut y).unwrap();
-            Convolver { processor, workspace, conv }.input_gradient(&g, &w, &mut dx).unwrap();
-            Convolver { processor, workspace, conv }.weight_gradient(&g, &x, &mut dw).unwrap();
+            Convolver { dispatcher, workspace, conv }.forward(&x, &w, Some(&bias), &mut y).unwrap();
+            Convolver { dispatcher, workspace, conv }.input_gradient(&g, &w, &mut dx).unwrap();
+            Convolver { dispatcher, workspace, conv }.weight_gradient(&g, &x, &mut dw).unwrap();
             [y, dx, dw].concat()
         });
         assert_close(&found, &[y, dx, dw].concat(), &conv);

@@ -11,11 +11,11 @@ use std::{io, thread};
 use tokio::sync::mpsc;
 use trainer_base::limits::Time;
 use trainer_base::watch::{SLICE, lock, stop_signal};
-use trainer_net::{Channel, Door, listen};
+use trainer_net::{AuthListener, Channel, listen};
 
 use crate::cluster::Launch;
 use crate::cluster::link::{Frame, Link};
-use crate::cluster::messages::Up;
+use crate::cluster::messages::ToCoordinator;
 
 /// Frames read and not yet handled. Past this, machines wait.
 const INBOX: usize = 256;
@@ -23,24 +23,24 @@ const STRANGERS_LOGGED: usize = 5;
 
 pub enum Event {
     Called(Link, SocketAddr),
-    Heard(Frame<Up>),
+    Incoming(Frame<ToCoordinator>),
     /// It completes "it …".
     Ended(String),
 }
 
-pub struct Reception {
+pub struct Acceptor {
     /// Each with the number of its connection.
     inbox: mpsc::Receiver<(u64, Event)>,
     last_stranger: Arc<Mutex<Option<String>>>,
 }
 
-impl Reception {
+impl Acceptor {
     pub fn open(launch: &Launch, silence: Time) -> io::Result<Self> {
         let ((sender, inbox), last_stranger) = (mpsc::channel(INBOX), Arc::<Mutex<_>>::default());
         let (lines, strangers, noted) =
             (AtomicU64::new(0), AtomicUsize::new(0), last_stranger.clone());
         let listener = listen(launch.listening_ip(), launch.port)?;
-        Door::open(listener, launch.secret.clone(), move |from, caller| {
+        AuthListener::open(listener, launch.secret.clone(), move |from, caller| {
             let line = lines.fetch_add(1, Relaxed);
             let Err(why) = caller.and_then(|it| receive(line, from, it, silence, &sender)) else {
                 return;
@@ -92,9 +92,9 @@ fn receive(
     // The link must be in the inbox before anything that is heard on it.
     let (sender, is_known, once) = (inbox.clone(), Arc::new(Barrier::new(2)), Once::new());
     let known = is_known.clone();
-    let link = Link::start(channel, silence, move |heard| {
+    let link = Link::start(channel, silence, move |incoming| {
         once.call_once(|| _ = known.wait());
-        _ = sender.blocking_send((line, heard.map_or_else(Event::Ended, Event::Heard)));
+        _ = sender.blocking_send((line, incoming.map_or_else(Event::Ended, Event::Incoming)));
     })?;
     _ = inbox.blocking_send((line, Event::Called(link, from)));
     is_known.wait();

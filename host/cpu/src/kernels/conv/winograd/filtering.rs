@@ -12,9 +12,9 @@ use super::matrices::{Outputs, Pixels, SIDE, Taps};
 use super::square::{Spaced, transform};
 use super::tiles::{Planes, Tiling};
 use crate::aligned::LINE;
-use crate::gemm::{Gemm, Operand, Solo};
+use crate::dispatcher::{Disjoint, Dispatcher, prefetch};
+use crate::gemm::{Gemm, Operand, SingleThread};
 use crate::kernels::Workspace;
-use crate::processor::{Disjoint, Processor, prefetch};
 
 /// The most tiles that are multiplied together.
 const BLOCK: usize = 36;
@@ -35,11 +35,11 @@ pub(super) struct Filtering<'a> {
 impl Filtering<'_> {
     pub fn run<const M: usize, const R: usize>(
         &self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         Workspace { multiplier, shared, own }: &mut Workspace,
         output: &mut [f32],
     ) -> Result<()> {
-        let (&Self { tiles, input, .. }, arch, side) = (self, processor.arch, M + R - 1);
+        let (&Self { tiles, input, .. }, arch, side) = (self, dispatcher.arch, M + R - 1);
         let (channels, filters) = (input.channels, self.output.channels);
         let block = tiles.div_ceil(tiles.div_ceil(BLOCK)).next_multiple_of(2);
         let tiles_of = |nth: usize| nth * block..tiles.min((nth + 1) * block);
@@ -66,7 +66,7 @@ impl Filtering<'_> {
         };
         let panel = Planes { channels: taps.width, ..taps };
         if is_by_tiles {
-            processor.chunks(made, panel.len(), &|start, memory| {
+            dispatcher.chunks(made, panel.len(), &|start, memory| {
                 self.transform_weight::<M, R>(
                     arch,
                     start / panel.len() * panel.width,
@@ -75,19 +75,19 @@ impl Filtering<'_> {
                 );
             });
         } else {
-            processor.chunks(made, each, &|start, memory| read(start / each, memory));
+            dispatcher.chunks(made, each, &|start, memory| read(start / each, memory));
         }
 
         let (output, scratch) = (Disjoint::new(output), (own, other + products.len() + together));
         let tasks = if is_by_tiles { blocks } else { groups };
-        processor.with_scratch(tasks, scratch, &|task, thread, memory| {
+        dispatcher.with_scratch(tasks, scratch, &|task, thread, memory| {
             let (mine, rest) = memory.split_at_mut(other);
             let (sums, spare) = rest.split_at_mut(products.len());
             match is_by_tiles {
                 true => read(task, mine),
                 false => self.transform_weight::<M, R>(arch, task * together, taps, mine),
             }
-            let mut solo = multiplier.solo(processor, thread);
+            let mut solo = multiplier.solo(dispatcher, thread);
             for (nth, made) in made.chunks_exact(each).enumerate() {
                 let (block, group, left, right) =
                     if is_by_tiles { (task, nth, &*mine, made) } else { (nth, task, made, &*mine) };
@@ -149,7 +149,7 @@ impl Filtering<'_> {
 }
 
 fn multiply(
-    solo: &mut Solo,
+    solo: &mut SingleThread,
     tiles: Range<usize>,
     [(pixels, left), (taps, right)]: [(Planes, &[f32]); 2],
     (products, sums): (Planes, &mut [f32]),

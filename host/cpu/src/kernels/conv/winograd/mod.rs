@@ -81,7 +81,7 @@ impl Winograd {
     ) -> Result<()> {
         let (tiles, [input, output]) = self.tile_forward(&on.conv);
         let work = Filtering { tiles, input, output, images, weight, bias, is_turned: false };
-        with_scheme!(self.0, work.run(on.processor, on.workspace, result))
+        with_scheme!(self.0, work.run(on.dispatcher, on.workspace, result))
     }
 
     pub fn input_gradient(
@@ -95,7 +95,7 @@ impl Winograd {
         let (tiles, [input, output]) =
             self.tile(batch, [(output, on.conv.filters), (image, channels)], margin);
         let work = Filtering { tiles, input, output, images, weight, bias: None, is_turned: true };
-        with_scheme!(self.0, work.run(on.processor, on.workspace, result))
+        with_scheme!(self.0, work.run(on.dispatcher, on.workspace, result))
     }
 
     pub fn weight_gradient(
@@ -106,6 +106,6 @@ impl Winograd {
     ) -> Result<()> {
         let (tiles, [input, output]) = self.tile_forward(&on.conv);
         let work = WeightGradient { tiles, input, output, images, gradient };
-        with_scheme!(self.0, work.run(on.processor, on.workspace, result))
+        with_scheme!(self.0, work.run(on.dispatcher, on.workspace, result))
     }
 }

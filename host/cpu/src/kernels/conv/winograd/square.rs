@@ -62,17 +62,17 @@ pub(super) unsafe fn transform<T: Transform>(
     to: impl Places,
     bias: Option<&[f32; LINE]>,
 ) {
-    arch.dispatch(Vouched::<T, _, _> { from, to, bias, transform: PhantomData });
+    arch.dispatch(InBounds::<T, _, _> { from, to, bias, transform: PhantomData });
 }
 
-struct Vouched<'a, T, From, To> {
+struct InBounds<'a, T, From, To> {
     from: From,
     to: To,
     bias: Option<&'a [f32; LINE]>,
     transform: PhantomData<T>,
 }
 
-impl<T: Transform, From: Places, To: Places> WithSimd for Vouched<'_, T, From, To> {
+impl<T: Transform, From: Places, To: Places> WithSimd for InBounds<'_, T, From, To> {
     type Output = ();
 
     #[inline(always)]

@@ -7,8 +7,8 @@ use pulp::Arch;
 use super::matrices::{Back, SIDE, Transform};
 use super::square::{Listed, Spaced, transform};
 use crate::aligned::LINE;
+use crate::dispatcher::{Disjoint, prefetch};
 use crate::gemm::{Grid, Walk, panel_width};
-use crate::processor::{Disjoint, prefetch};
 
 /// For each place of a tile, a matrix whose columns are channels. A panel's planes lie together.
 #[derive(Clone, Copy)]

@@ -13,9 +13,9 @@ use super::matrices::{Back, Outputs, Pixels, SIDE, Taps};
 use super::square::{Spaced, transform};
 use super::tiles::{Planes, Tiling};
 use crate::aligned::LINE;
-use crate::gemm::{Bias, Gemm, Grid, Operand, Solo};
+use crate::dispatcher::{Disjoint, Dispatcher, prefetch_lines};
+use crate::gemm::{Bias, Gemm, Grid, Operand, SingleThread};
 use crate::kernels::Workspace;
-use crate::processor::{Disjoint, Processor, prefetch_lines};
 
 /// The most tiles that are summed in registers.
 const BLOCK: usize = 64;
@@ -47,57 +47,57 @@ struct Cut {
 impl WeightGradient<'_> {
     pub fn run<const M: usize, const R: usize>(
         &self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         Workspace { multiplier, shared, own }: &mut Workspace,
         result: &mut [f32],
     ) -> Result<()> {
         let (side, widest) = (M + R - 1, self.input.channels.max(self.output.channels));
-        let cut = Cut::new(self, processor.arch, side);
+        let cut = Cut::new(self, dispatcher.arch, side);
         let (blocks, each, parts, sums) = (cut.blocks(), cut.block_len(), cut.parts(), cut.sums);
         let is_one_round = blocks * each <= ROUND.max(parts * sums.len());
         let (round, kept) = match is_one_round {
             true => (blocks, 0),
-            false => ((ROUND / each).max(processor.pool.threads()), parts * sums.len()),
+            false => ((ROUND / each).max(dispatcher.pool.threads()), parts * sums.len()),
         };
         let (zeros, rest) = shared.at_least(widest + kept + round * each)?.split_at_mut(widest);
         let (kept, made) = rest.split_at_mut(kept);
         zeros.fill(0.0);
 
         for first in (0..blocks).step_by(round) {
-            self.read::<M, R>(processor, cut, first..blocks.min(first + round), zeros, made);
+            self.read::<M, R>(dispatcher, cut, first..blocks.min(first + round), zeros, made);
             let kept = Disjoint::new(&mut *kept);
-            processor.pool.run(if is_one_round { 0 } else { side * parts }, &|task, thread| {
+            dispatcher.pool.run(if is_one_round { 0 } else { side * parts }, &|task, thread| {
                 let (row, part) = (task / parts, task % parts);
                 let start = part * sums.len() + row * side * sums.plane();
                 // SAFETY: each row of places of each part belongs to one task.
                 let into = unsafe { kept.part(start..start + side * sums.plane()) };
-                let solo = multiplier.solo(processor, thread);
+                let solo = multiplier.solo(dispatcher, thread);
                 cut.multiply(solo, part, row * side..(row + 1) * side, (first, made), into);
             });
         }
         let result = Disjoint::new(result);
-        processor.with_scratch(parts, (own, sums.len()), &|part, thread, mine| {
+        dispatcher.with_scratch(parts, (own, sums.len()), &|part, thread, mine| {
             if is_one_round {
-                let solo = multiplier.solo(processor, thread);
+                let solo = multiplier.solo(dispatcher, thread);
                 cut.multiply(solo, part, 0..side * side, (0, made), mine);
             }
             let whole = if is_one_round { mine } else { &kept[part * sums.len()..] };
             // SAFETY: each part belongs to one task.
-            unsafe { cut.write::<M, R>(processor.arch, part, whole, &result) };
+            unsafe { cut.write::<M, R>(dispatcher.arch, part, whole, &result) };
         })
     }
 
     /// Transforms the pixels and the gradient of some blocks.
     fn read<const M: usize, const R: usize>(
         &self,
-        processor: &Processor,
+        dispatcher: &Dispatcher,
         cut: Cut,
         blocks: Range<usize>,
         zeros: &[f32],
         made: &mut [f32],
     ) {
-        let (made, arch) = (Disjoint::new(made), processor.arch);
-        processor.pool.run(2 * blocks.len(), &|task, _| {
+        let (made, arch) = (Disjoint::new(made), dispatcher.arch);
+        dispatcher.pool.run(2 * blocks.len(), &|task, _| {
             let (start, tiles) =
                 (task / 2 * cut.block_len(), cut.tiles_of(blocks.start + task / 2));
             // SAFETY: each half of each block belongs to one task.
@@ -150,7 +150,7 @@ impl Cut {
     /// Adds the blocks in `made`, from number `first` on, to some places of a part's sums.
     fn multiply(
         self,
-        mut solo: Solo,
+        mut solo: SingleThread,
         part: usize,
         places: Range<usize>,
         (first, made): (usize, &[f32]),

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use support::{ADAMW, Case, KEY, Net, Rig, one_term};
 use trainer_core::Form;
+use trainer_graph::Device;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -42,7 +43,7 @@ fn a_warmed_up_step_allocates_nothing() {
     let mut allocating = Vec::new();
     for case in Case::differentiable(Case::all()) {
         let (model, batch) = case.graph.model();
-        let mut rig = Rig::new(&model, &one_term(Form::Graph), ADAMW, 2);
+        let mut rig = Rig::on_cpu(&model, &one_term(Form::Graph), ADAMW, 2);
         let plan = rig.training_plan(&model, &Net::projection(&model));
         let mut grads = [(); 2].map(|()| vec![0.0; rig.layout.grad_len()]);
         let mut step = || {

@@ -121,7 +121,7 @@ fn unfit(name: &str, error: impl Display) -> Unusable {
 impl Checkpoint {
     pub fn encode(
         &self,
-        image: &StateLayout,
+        state_layout: &StateLayout,
         bytes: &[u8],
     ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
         let TrainState { cursor, history, observed, skipped_samples, skipped_steps } =
@@ -152,8 +152,8 @@ impl Checkpoint {
         };
         let mut files = vec![
             (MANIFEST, serde_json::to_vec_pretty(&manifest).map_err(unencodable)?),
-            (WEIGHTS, tensors::encode(&image.variables, bytes).map_err(unencodable)?),
-            (OPTIMIZER, tensors::encode(&image.optimizer, bytes).map_err(unencodable)?),
+            (WEIGHTS, tensors::encode(&state_layout.variables, bytes).map_err(unencodable)?),
+            (OPTIMIZER, tensors::encode(&state_layout.optimizer, bytes).map_err(unencodable)?),
             (SAMPLER, cursor.plugins.sampler.to_vec()),
             (SCHEDULER, cursor.plugins.scheduler.to_vec()),
             (REVISION, change.unwrap_or_default()),
@@ -191,7 +191,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn decode(
-        image: &StateLayout,
+        state_layout: &StateLayout,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<(Self, Vec<u8>), Unusable> {
         let sums = read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
@@ -224,8 +224,10 @@ impl Checkpoint {
         }
         let manifest: Manifest =
             serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
-        let mut bytes = vec![0; image.bytes];
-        for (name, parts) in [(WEIGHTS, &image.variables), (OPTIMIZER, &image.optimizer)] {
+        let mut bytes = vec![0; state_layout.bytes];
+        for (name, parts) in
+            [(WEIGHTS, &state_layout.variables), (OPTIMIZER, &state_layout.optimizer)]
+        {
             tensors::decode(parts, &checked(name)?, &mut bytes).map_err(|why| unfit(name, why))?;
         }
         let plugins = PluginStates {

@@ -79,9 +79,9 @@ impl Checkpoints {
     pub fn read(
         &self,
         entry: &Entry,
-        image: &StateLayout,
+        state_layout: &StateLayout,
     ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
-        Checkpoint::decode(image, |name| self.disk.read(&self.path(entry).join(name)))
+        Checkpoint::decode(state_layout, |name| self.disk.read(&self.path(entry).join(name)))
     }
 
     /// That of the newest which can tell. A run that has a best checkpoint has evaluated.

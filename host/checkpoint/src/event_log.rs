@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use crate::appender::Appender;
 use crate::disk::{Disk, Result};
 
+/// Gives the number of the fault that a line reports, if it reports one.
+pub type FaultNumber = fn(&[u8]) -> Option<u64>;
+
 pub struct EventLog {
     pub file: Appender,
     /// The number of the last fault that was there when it was opened.
@@ -15,21 +18,12 @@ pub struct EventLog {
     pub earlier_bytes: u64,
 }
 
-#[derive(serde::Deserialize)]
-struct FaultLine {
-    number: u64,
-}
-
 impl EventLog {
     /// A last line that a crash cut short is dropped, so that every line parses.
-    pub(crate) fn open(path: PathBuf, disk: Disk) -> Result<Self> {
+    pub(crate) fn open(path: PathBuf, disk: Disk, fault_number: FaultNumber) -> Result<Self> {
         let file = Appender::open(path.clone(), disk.clone())?;
         let (mut reader, mut faults) = (TailReader::open(path, disk.clone())?, 0);
-        while reader.read_some(|_, line| {
-            if str::from_utf8(line).is_ok_and(|line| line.contains(r#""event":"fault""#)) {
-                faults = serde_json::from_slice(line).map_or(faults, |it: FaultLine| it.number);
-            }
-        })? {}
+        while reader.read_some(|_, line| faults = fault_number(line).unwrap_or(faults))? {}
         if !reader.line.is_empty() {
             disk.attempt("write", &file.path, || file.file.set_len(reader.whole))?;
         }

@@ -12,7 +12,7 @@ use trainer_base::watch::{lock, wall_clock};
 use crate::appender::Appender;
 use crate::checkpoints::Checkpoints;
 use crate::disk::{Disk, Result, StoreError};
-use crate::event_log::{EventLog, TailReader};
+use crate::event_log::{EventLog, FaultNumber, TailReader};
 use crate::owner::Owner;
 use crate::summary::Summary;
 
@@ -190,12 +190,17 @@ impl RunFolder {
     }
 
     /// Marks the start of an attempt: an earlier summary no longer holds.
-    pub fn begin(&self, config: &str, description: &[u8]) -> Result<EventLog> {
+    pub fn begin(
+        &self,
+        config: &str,
+        description: &[u8],
+        fault_number: FaultNumber,
+    ) -> Result<EventLog> {
         self.take()?;
         self.disk.remove(&self.path.join(SUMMARY))?;
         self.disk.replace(&self.path.join(CONFIG), config.as_bytes())?;
         self.disk.replace(&self.path.join(DESCRIPTION), description)?;
-        EventLog::open(self.path.join(EVENTS), self.disk.clone())
+        EventLog::open(self.path.join(EVENTS), self.disk.clone(), fault_number)
     }
 
     /// Gives the file's SHA-256.

@@ -18,5 +18,5 @@ pub use description::{Origin, RunDescription, class_names};
 pub use disk::StoreError;
 pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};
-pub use summary::{Record, Status, Summary};
+pub use summary::{EvalSummary, Metrics, Status, Summary};
 pub use tensors::{CLASSES_KEY, decode_weights, encode_weights, select_weights};

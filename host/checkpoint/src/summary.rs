@@ -1,67 +1,56 @@
-//! The shapes of `events.jsonl` and `summary.json`.
+//! The contents of `summary.json`.
 
-use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
-use trainer_base::Fault;
 use trainer_base::text::unused_name;
-use trainer_base::watch::wall_clock;
 use trainer_core::Figure;
 
-/// A JSON object whose keys keep their order.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Record(Map<String, Value>);
+/// Values under names that plugins choose, in order. NaN is `null` in a file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "Map<String, Value>")]
+pub struct Metrics(pub Vec<(String, f64)>);
 
-impl Record {
-    /// A line of `events.jsonl`, stamped now.
-    pub fn event(name: &str) -> Self {
-        let time = wall_clock();
-        Self::default().with("time", time.as_micros() as f64 / 1e6).with("event", name)
+impl Metrics {
+    pub fn new(figures: &[Figure]) -> Self {
+        Self(figures.iter().map(|it| (it.name.clone(), it.value)).collect())
     }
 
-    pub fn fault(number: u64, fault: &Fault) -> Self {
-        Self::event("fault")
-            .with("number", number)
-            .with("kind", fault.kind)
-            .with("message", &fault.message)
-            .with_place_of(fault)
-            .with_known("backtrace", Some(&fault.backtrace).filter(|frames| !frames.is_empty()))
-            .with("notes", &fault.notes)
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), *value))
     }
 
-    #[must_use]
-    pub fn with_place_of(self, fault: &Fault) -> Self {
-        self.with_known("step", fault.step)
-            .with_known("rank", fault.rank)
-            .with_known("plugin", fault.plugin.as_ref())
-            .with_known("plugin_kind", fault.plugin_kind.as_ref())
-            .with_known("sample", fault.sample.as_ref())
-            .with_known("index", fault.index)
+    /// As more keys of an object, whose own are `taken`, with spaces between them.
+    pub fn serialize_beside<S: Serializer>(&self, taken: &str, to: S) -> Result<S::Ok, S::Error> {
+        let mut used = HashSet::new();
+        to.collect_map(self.iter().map(|(name, value)| {
+            let key =
+                unused_name(name, |key| used.contains(key) || taken.split(' ').any(|it| it == key));
+            used.insert(key.clone());
+            (key, value)
+        }))
     }
+}
 
-    /// As `events.jsonl` holds it.
-    pub fn line(&self) -> Vec<u8> {
-        let mut line = serde_json::to_vec(self).unwrap_or_default();
-        line.push(b'\n');
-        line
+impl From<Map<String, Value>> for Metrics {
+    fn from(map: Map<String, Value>) -> Self {
+        Self(map.into_iter().map(|(name, it)| (name, it.as_f64().unwrap_or(f64::NAN))).collect())
     }
+}
 
-    #[must_use]
-    pub fn with(mut self, key: &str, value: impl Serialize) -> Self {
-        self.0.insert(key.to_owned(), serde_json::to_value(value).unwrap_or_default());
-        self
-    }
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EvalSummary {
+    pub samples: u64,
+    pub skipped: u64,
+    /// The loss, and then the others.
+    #[serde(flatten, serialize_with = "EvalSummary::serialize_metrics")]
+    pub metrics: Metrics,
+}
 
-    #[must_use]
-    pub fn with_known(self, key: &str, value: Option<impl Serialize>) -> Self {
-        value.into_iter().fold(self, |record, value| record.with(key, value))
-    }
-
-    #[must_use]
-    pub fn with_figures(self, figures: &[Figure]) -> Self {
-        figures.iter().fold(self, |record, figure| {
-            let key = unused_name(&figure.name, |key| record.0.contains_key(key));
-            record.with(&key, figure.value)
-        })
+impl EvalSummary {
+    fn serialize_metrics<S: Serializer>(metrics: &Metrics, to: S) -> Result<S::Ok, S::Error> {
+        metrics.serialize_beside("samples skipped", to)
     }
 }
 
@@ -80,8 +69,8 @@ pub struct Summary {
     pub steps: u64,
     /// Of the file `model.safetensors`.
     pub weights_sha256: Option<String>,
-    /// The last evaluation: `samples`, `loss` and each metric.
-    pub eval: Option<Record>,
+    /// The last evaluation.
+    pub eval: Option<EvalSummary>,
     pub skipped_samples: Vec<String>,
     pub skipped_steps: Vec<u64>,
     /// Over the training steps after the third; none if there were no such steps.

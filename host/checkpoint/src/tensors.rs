@@ -63,13 +63,13 @@ impl View for Stored<'_> {
 }
 
 /// `model.safetensors`, whose bytes depend on the weights alone.
-pub fn encode_weights(image: &StateLayout, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
-    encode(&image.variables, bytes)
+pub fn encode_weights(layout: &StateLayout, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+    encode(&layout.variables, bytes)
 }
 
 /// Fills in the variables, which come first in an image.
-pub fn decode_weights(image: &StateLayout, file: &[u8], state: &mut [u8]) -> Result<(), String> {
-    decode(&image.variables, file, state)
+pub fn decode_weights(layout: &StateLayout, file: &[u8], state: &mut [u8]) -> Result<(), String> {
+    decode(&layout.variables, file, state)
 }
 
 /// A file of those tensors to which `rename` gives a name, with the names of their classes.
@@ -99,8 +99,8 @@ pub fn select_weights(
     Ok(file)
 }
 
-pub(crate) fn encode(parts: &[StateTensor], image: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
-    let stored = |part| Stored { part, bytes: &image[part.bytes.clone()] };
+pub(crate) fn encode(parts: &[StateTensor], state: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
+    let stored = |part| Stored { part, bytes: &state[part.bytes.clone()] };
     serialize(parts.iter().map(|part| (part.name.clone(), stored(part))))
 }
 
@@ -112,7 +112,7 @@ fn serialize(
 }
 
 /// The file must hold exactly these parts.
-pub(crate) fn decode(parts: &[StateTensor], file: &[u8], image: &mut [u8]) -> Result<(), String> {
+pub(crate) fn decode(parts: &[StateTensor], file: &[u8], state: &mut [u8]) -> Result<(), String> {
     let tensors = SafeTensors::deserialize(file).map_err(|error| error.to_string())?;
     if tensors.len() != parts.len() {
         return Err(format!(
@@ -128,7 +128,7 @@ pub(crate) fn decode(parts: &[StateTensor], file: &[u8], image: &mut [u8]) -> Re
         let found = found.filter(|it| fits(it.dtype()) && it.shape() == part.shape);
         let found =
             found.ok_or_else(|| format!("it has no `{}` of {:?}", part.name, part.shape))?;
-        let place = &mut image[part.bytes.clone()];
+        let place = &mut state[part.bytes.clone()];
         if found.dtype() == Dtype::F32 || !is_converted(part) {
             place.copy_from_slice(found.data());
             continue;

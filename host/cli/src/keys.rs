@@ -14,9 +14,9 @@ pub fn print_keys(as_json: bool) {
     if as_json {
         return print_json(&json!({ "config": config.all, "plugin_table": table.all }));
     }
-    config.print_line("");
+    config.print("");
     print_line("\nIn a plugin table, beside the plugin's own (`trainer plugin inspect NAME`):");
-    table.print_line("");
+    table.print("");
 }
 
 fn keys_of<T: JsonSchema>() -> Keys {

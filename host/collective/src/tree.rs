@@ -9,7 +9,7 @@ use std::ops::Range;
 /// The sum of leaves `first..first + size`, where `size` is a power of two that divides `first`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Subtree {
-    first: usize,
+    pub first: usize,
     size: usize,
 }
 

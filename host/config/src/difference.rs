@@ -97,13 +97,13 @@ pub fn result_keys(config: &Table) -> BTreeMap<String, String> {
 }
 
 /// The keys that say what a run is, by dotted name, each as a string, a number or a boolean.
-pub fn hyperparameters(config: &Table) -> BTreeMap<String, Value> {
+pub fn hyperparameters(config: &Table) -> serde_json::Map<String, serde_json::Value> {
     let is_bookkeeping =
         |key: &str| [".sha256", ".built_in", ".if_missing"].iter().any(|end| key.ends_with(end));
     let plain =
         |value: &Value| if value.is_array() { value.to_string().into() } else { value.clone() };
     let kept = leaves(config).into_iter().filter(|(key, _)| !is_bookkeeping(key));
-    kept.map(|(key, value)| (key, plain(value))).collect()
+    kept.map(|(key, value)| (key, serde_json::json!(plain(value)))).collect()
 }
 
 fn leaves(config: &Table) -> BTreeMap<String, &Value> {

@@ -62,7 +62,7 @@ impl Keys {
         Self { all, is_open, example: whole.unwrap_or_else(|| of_required().collect()) }
     }
 
-    pub fn print_line(&self, indent: &str) {
+    pub fn print(&self, indent: &str) {
         let rows = self.all.iter().map(|key| {
             let unset = if key.required { "required" } else { "-" };
             let default = key.default.as_deref().unwrap_or(unset);

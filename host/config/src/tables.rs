@@ -162,6 +162,11 @@ impl Train {
 pub const WEIGHTS_KEY: &str = "weights";
 
 impl Config {
+    /// The label that the loss leaves out.
+    pub fn ignore_index(&self) -> Option<i64> {
+        self.loss.options.get("ignore_index")?.as_integer()
+    }
+
     pub fn weights(&self) -> Result<Option<Pretrained>> {
         let Some(value) = self.model.options.get(WEIGHTS_KEY) else { return Ok(None) };
         serde_path_to_error::deserialize(value.clone()).map(Some).map_err(|error| {

@@ -19,8 +19,6 @@ mod sampling;
 mod saving;
 mod schedule;
 mod skipped;
-#[cfg(test)]
-mod tests;
 mod train_state;
 mod trends;
 

@@ -67,6 +67,46 @@ impl Cpu {
         Ok(cpu)
     }
 
+    /// The most micro-batches of this plan that it pays to fuse: a power of two.
+    pub fn max_fused(&mut self, plan: &Plan) -> usize {
+        let most = || Ok::<_, ()>(FusedBatches::most(plan, self.layout.grad_len()));
+        self.max_fused.get_or_try_insert(&plan.id(), most).map_or(1, |&most| most)
+    }
+
+    /// As `forward`, for a power of two of micro-batches that train on a loss in graph form. Only
+    /// `backward` may follow. It gives their sum in the binary tree, with the very bits that they
+    /// would give one by one.
+    pub fn forward_fused(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
+        ensure!(plan.fits(&self.layout), "the plan was made for another layout");
+        ensure!(!plan.takes_loss_value(), "a loss in sandbox form takes one micro-batch at a time");
+        let (leaves, mut keys) = (batches.len(), [Key::default(); MOST_LEAVES]);
+        ensure!(
+            leaves.is_power_of_two() && leaves <= keys.len(),
+            "{leaves} micro-batches cannot be fused"
+        );
+        keys.iter_mut().zip(batches).for_each(|(key, (_, own))| *key = *own);
+
+        self.stage = Stage::Idle;
+        let fused_batches = self.fused_batches(plan, leaves)?;
+        let arena = self.arena.at_least(fused_batches.arena_bytes / size_of::<f32>())?;
+        let mut memory = Memory { arena, grads: &mut [], state: &[], constants: &[] };
+        for upload in plan.uploads() {
+            let mut sources = [&[][..]; MOST_LEAVES];
+            for (bytes, (batch, _)) in sources.iter_mut().zip(batches) {
+                *bytes = with_elements!(&upload.source(batch)?.elements, it => cast_slice(it));
+            }
+            let each = upload.buffer.bytes();
+            let all = memory.write::<u8>(&fused_batches.all(upload.buffer));
+            self.dispatcher.chunks(all, task_len(each.max(1), each / 4), &|start, chunk| {
+                let parts = chunk.chunks_exact_mut(each).zip(&sources[start / each..]);
+                parts.for_each(|(part, source)| part.copy_from_slice(source));
+            });
+        }
+        self.run_fused(plan, &fused_batches.parts[0], &keys[..leaves], &mut [])?;
+        self.stage = Stage::PausedFused { plan: plan.id(), leaves, keys };
+        Ok(())
+    }
+
     /// The key of the plan's forward pass, if it is waiting between forward and backward.
     fn paused(&self, wanted: &Plan) -> Result<Key> {
         match self.stage {
@@ -117,39 +157,6 @@ impl Device for Cpu {
             kernels::run(&self.dispatcher, &mut self.workspace, &mut memory, task, key)?;
         }
         self.stage = Stage::Paused { plan: plan.id(), key };
-        Ok(())
-    }
-
-    fn max_fused(&mut self, plan: &Plan) -> usize {
-        let most = || Ok::<_, ()>(FusedBatches::most(plan, self.layout.grad_len()));
-        self.max_fused.get_or_try_insert(&plan.id(), most).map_or(1, |&most| most)
-    }
-
-    fn forward_fused(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
-        ensure!(plan.fits(&self.layout), "the plan was made for another layout");
-        ensure!(!plan.takes_loss_value(), "a loss in sandbox form takes one micro-batch at a time");
-        let (leaves, mut keys) = (batches.len(), [Key::default(); MOST_LEAVES]);
-        ensure!(leaves.is_power_of_two() && leaves <= keys.len(), "{leaves} cannot run abreast");
-        keys.iter_mut().zip(batches).for_each(|(key, (_, own))| *key = *own);
-
-        self.stage = Stage::Idle;
-        let fused_batches = self.fused_batches(plan, leaves)?;
-        let arena = self.arena.at_least(fused_batches.arena_bytes / size_of::<f32>())?;
-        let mut memory = Memory { arena, grads: &mut [], state: &[], constants: &[] };
-        for upload in plan.uploads() {
-            let mut sources = [&[][..]; MOST_LEAVES];
-            for (bytes, (batch, _)) in sources.iter_mut().zip(batches) {
-                *bytes = with_elements!(&upload.source(batch)?.elements, it => cast_slice(it));
-            }
-            let each = upload.buffer.bytes();
-            let all = memory.write::<u8>(&fused_batches.all(upload.buffer));
-            self.dispatcher.chunks(all, task_len(each.max(1), each / 4), &|start, chunk| {
-                let parts = chunk.chunks_exact_mut(each).zip(&sources[start / each..]);
-                parts.for_each(|(part, source)| part.copy_from_slice(source));
-            });
-        }
-        self.run_fused(plan, &fused_batches.parts[0], &keys[..leaves], &mut [])?;
-        self.stage = Stage::PausedFused { plan: plan.id(), leaves, keys };
         Ok(())
     }
 
@@ -236,14 +243,10 @@ impl Device for Cpu {
         self.optimizer.step(&self.dispatcher, &self.layout, &mut self.state, grads, rates)
     }
 
-    fn state(&mut self) -> Result<&[f32]> {
-        Ok(&self.state)
-    }
-
-    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
-        check_len("state", state, self.layout.variables_len())?;
+    fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
+        check_len("variables", variables, self.layout.variables_len())?;
         self.stage = Stage::Idle;
-        self.state.copy_from_slice(state);
+        self.state.copy_from_slice(variables);
         Ok(())
     }
 

@@ -142,7 +142,7 @@ impl AllReduce<Cuda> for NcclAllReduce {
         let GroupOptions { rank, ranks, .. } = self.terms;
         let values: Vec<_> = self_test::leaf(rank).take(device.grad_len()).collect();
         let leaf = self.next_leaf(device)?;
-        device.write_sums(leaf, &values).map_err(on_device)?;
+        device.write_grads(leaf, &values).map_err(on_device)?;
         self.push(Subtree::leaf(rank), device)?;
         let grads = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
         self_test::check(&device.read_grads(grads).map_err(on_device)?, ranks)

@@ -12,8 +12,8 @@ use crate::{Cuda, GradBuffer};
 pub fn loop_back(device: &mut Cuda) -> Result<()> {
     let values: Vec<_> = (0..device.grad_len()).map(|at| at as f32).collect();
     let (mut sent, mut received) = (device.new_grad_buffer()?, device.new_grad_buffer()?);
-    device.write_sums(&mut sent, &values)?;
-    device.write_sums(&mut received, &vec![0.0; values.len()])?;
+    device.write_grads(&mut sent, &values)?;
+    device.write_grads(&mut received, &vec![0.0; values.len()])?;
     device.synchronize()?;
     pass(device, &sent, &received).map_err(|fault| Error::new(&fault.message))?;
     ensure!(device.read_grads(&received)? == values, "other numbers came back");

@@ -70,7 +70,7 @@ pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address
 
 pub(crate) struct Optimizer {
     /// Its parts of the image, in order: two moments, which may be empty, and the step counts.
-    pub image: [Slice; 3],
+    pub state_parts: [Slice; 3],
     /// They must be in place before the operations run.
     pub rates: Slice,
     pub verdict: Slice,
@@ -94,7 +94,7 @@ impl Optimizer {
         let float = size_of::<f32>();
         let mut zeros = |bytes| allocate(bytes, &[]).map(|at| Slice::at(at, bytes));
         let moment = |nth| if nth < spec.method.moments().len() { length * float } else { 0 };
-        let image @ [first, second, steps] =
+        let state_parts @ [first, second, steps] =
             [zeros(moment(0))?, zeros(moment(1))?, zeros(parameters.len() * size_of::<u64>())?];
         let (rates, verdict) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<Verdict>())?);
         let squares = zeros(pieces.len() * size_of::<f64>())?;
@@ -132,7 +132,7 @@ impl Optimizer {
         let launches = launches.into_iter().filter(|launch| !launch.is_empty());
         let operations =
             launches.map(|it| Operation { call: Call::Launch(it), task: "the optimizer".into() });
-        Ok(Self { image, rates, verdict, operations: operations.collect() })
+        Ok(Self { state_parts, rates, verdict, operations: operations.collect() })
     }
 }
 

@@ -7,7 +7,6 @@ use trainer_base::command::FAULT;
 use trainer_base::output::{print_error, print_json, print_line, print_table};
 use trainer_base::text::printable;
 use trainer_config::Source;
-use trainer_core::Mode;
 use trainer_cuda::{Cuda, Gpu, Settings};
 use trainer_executor::{Backend, Gpus, Hardware, PlanKey, Plans};
 use trainer_graph::{Device as _, Precision};
@@ -38,7 +37,7 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     let (run_spec, refuse) = (&run.run_spec, |fault| resolved.refuse_network(&fault));
     let gpus = run_spec.hardware.gpus().expect("a GPU was asked for");
     let plans = Plans::open(&resolved.library, &run_spec.network, run_spec.limits);
-    let plan_key = PlanKey { all_outputs: false, ..PlanKey::whole(Mode::Train, &batch) };
+    let plan_key = PlanKey::training(&batch, &[], &[]);
     let plan = &plans.and_then(|mut it| it.get(&plan_key)).map_err(refuse)?.plan;
 
     if !args.time {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::{AllReduce, ShmAllReduce};
-use trainer_core::Result;
+use trainer_core::{Batch, Key, Result, bail};
 use trainer_cpu::Cpu;
 use trainer_cuda::{ConvMethod, Cuda, GroupOptions, NcclAllReduce, Settings};
 use trainer_graph::{Device, Layout, Plan};
@@ -30,6 +30,16 @@ pub trait Backend: Device + Sized {
 
     /// Comes before each use of a plan, and overwrites the results of the last.
     fn check(&mut self, checks: &mut Self::Checks, plan: &Plan) -> Result<(), Fault>;
+
+    /// The most micro-batches of this plan that it pays to fuse: a power of two.
+    fn max_fused(&mut self, _: &Plan) -> usize {
+        1
+    }
+
+    /// As [`Device::forward`], for up to [`max_fused`](Self::max_fused) micro-batches.
+    fn forward_fused(&mut self, _: &Plan, _: &[(&Batch, Key)]) -> Result<()> {
+        bail!("this device takes one micro-batch at a time")
+    }
 
     /// The choices made since it was last asked.
     fn new_conv_methods(&self) -> Vec<ConvMethod> {
@@ -59,6 +69,14 @@ impl Backend for Cpu {
 
     fn check(&mut self, (): &mut (), _: &Plan) -> Result<(), Fault> {
         Ok(())
+    }
+
+    fn max_fused(&mut self, plan: &Plan) -> usize {
+        Cpu::max_fused(self, plan)
+    }
+
+    fn forward_fused(&mut self, plan: &Plan, batches: &[(&Batch, Key)]) -> Result<()> {
+        Cpu::forward_fused(self, plan, batches)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Asks the model and the loss for their graphs, and keeps the plans made from them.
+//! The one place where a model's graph and a loss's become a plan. Plans are kept for reuse.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -30,13 +30,22 @@ pub struct PlanKey {
 impl PlanKey {
     /// With every output read back, and nothing frozen: the most that a mode can need.
     pub fn whole(mode: Mode, fields: &Batch) -> Self {
-        let (wanted, frozen) = Default::default();
-        Self { mode, inputs: fields.types(), all_outputs: true, wanted, frozen }
+        Self { mode, all_outputs: true, ..Self::training(fields, &[], &[]) }
+    }
+
+    pub fn training(fields: &Batch, frozen: &[usize], wanted: &[String]) -> Self {
+        let (wanted, frozen) = (wanted.into(), frozen.into());
+        Self { mode: Mode::Train, inputs: fields.types(), all_outputs: false, wanted, frozen }
+    }
+
+    pub(crate) fn evaluation(fields: &Batch, wanted: &[String]) -> Self {
+        Self { mode: Mode::Evaluate, ..Self::training(fields, &[], wanted) }
     }
 }
 
 pub struct StepPlan {
     pub plan: Plan,
+    pub mode: Mode,
     /// The outputs to read back after the forward pass.
     pub fetch: Vec<String>,
     pub outputs: Named<TensorType>,
@@ -44,23 +53,40 @@ pub struct StepPlan {
     pub loss: Option<Form>,
 }
 
-/// The two plugins that write graphs.
-struct GraphBuilders {
-    model: Restartable<Model>,
-    loss: Restartable<Loss>,
-    loss_binding: Binding,
+pub enum ModelSource {
+    Plugin(Restartable<Model>),
+    /// The same for every mode.
+    Graph(CheckedGraph),
+}
+
+pub enum Criterion {
+    Plugin(Restartable<Loss>, Box<Binding>),
+    Graph(CheckedGraph),
+    /// For a model that runs by itself: a loss in sandbox form whose totals and gradients are zero.
+    Zero,
+}
+
+struct Planner {
+    model: ModelSource,
+    criterion: Criterion,
     layout: Arc<Layout>,
     limits: Limits,
 }
 
 pub struct Plans {
-    builders: GraphBuilders,
+    planner: Planner,
     cache: PlanCache<PlanKey, Rc<StepPlan>>,
     /// Of any plan so far.
     pub largest_arena: usize,
 }
 
 impl Plans {
+    pub fn new(model: ModelSource, criterion: Criterion, layout: Layout, limits: Limits) -> Self {
+        let planner = Planner { model, criterion, layout: Arc::new(layout), limits };
+        Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 }
+    }
+
+    /// For a run's model and loss.
     pub fn open(library: &Library, spec: &NetworkSpec, limits: Limits) -> Result<Self, Fault> {
         let (model_binding, loss_binding) = (library.bind(&spec.model), library.bind(&spec.loss));
         let mut model = Model::open(&model_binding, &spec.data)?;
@@ -77,20 +103,18 @@ impl Plans {
         let model = Restartable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
         let loss = Restartable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
-        let builders =
-            GraphBuilders { model, loss, loss_binding, layout: Arc::new(layout), limits };
-        Ok(Self { builders, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 })
+        let criterion = Criterion::Plugin(loss, loss_binding.into());
+        Ok(Self::new(ModelSource::Plugin(model), criterion, layout, limits))
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
-        &self.builders.layout
+        &self.planner.layout
     }
 
-    pub fn get(&mut self, plan_key: &PlanKey) -> Result<Rc<StepPlan>, Fault> {
-        let write = || self.builders.write(plan_key).map(Rc::new);
-        let program = self.cache.get_or_try_insert(plan_key, write)?;
-        self.largest_arena = self.largest_arena.max(program.plan.arena_bytes());
-        Ok(program.clone())
+    pub fn get(&mut self, key: &PlanKey) -> Result<Rc<StepPlan>, Fault> {
+        let step = self.cache.get_or_try_insert(key, || self.planner.plan(key).map(Rc::new))?;
+        self.largest_arena = self.largest_arena.max(step.plan.arena_bytes());
+        Ok(step.clone())
     }
 
     /// Runs a loss in sandbox form. Its totals come back in the layout's order.
@@ -99,10 +123,14 @@ impl Plans {
         batch: Batch,
         mode: Mode,
     ) -> Result<(LossValue, Vec<f32>), Fault> {
-        let GraphBuilders { loss, layout, .. } = &mut self.builders;
+        let names = self.planner.layout.total_names();
+        let Criterion::Plugin(loss, _) = &mut self.planner.criterion else {
+            let totals = names.iter().map(|name| (name.clone(), 0.0)).collect();
+            return Ok((LossValue { totals, ..LossValue::default() }, vec![0.0; names.len()]));
+        };
         loss.call(|loss| {
             let value = loss.compute(batch, mode == Mode::Train)?;
-            let totals = layout.total_names().iter().map(|name| {
+            let totals = names.iter().map(|name| {
                 let total = trainer_core::find(&value.totals, name).copied();
                 total.map_err(|_| loss.broke_contract(format_args!("it gave no total `{name}`")))
             });
@@ -111,27 +139,36 @@ impl Plans {
         })
     }
 
-    pub fn blame_loss(&self, error: Error) -> Fault {
-        self.builders.loss_binding.broke_contract(Kind::Loss, error)
+    pub(crate) fn blame_loss(&self, error: Error) -> Fault {
+        match &self.planner.criterion {
+            Criterion::Plugin(_, binding) => binding.broke_contract(Kind::Loss, error),
+            _ => Fault::new(FaultKind::Contract, error),
+        }
     }
 }
 
-impl GraphBuilders {
-    fn write(&mut self, plan_key: &PlanKey) -> Result<StepPlan, Fault> {
-        let model = self.model.call(|model| model.build(plan_key.mode, plan_key.inputs.clone()))?;
-        let form = (plan_key.mode != Mode::Predict).then_some(self.layout.objective().form);
-        let loss_graph = match form {
-            Some(Form::Graph) => Some(self.loss.call(|loss| loss.build(loss_inputs(&model)))?),
+impl Planner {
+    fn plan(&mut self, key: &PlanKey) -> Result<StepPlan, Fault> {
+        let model = match &mut self.model {
+            ModelSource::Plugin(model) => {
+                model.call(|it| it.build(key.mode, key.inputs.clone()))?
+            }
+            ModelSource::Graph(graph) => graph.clone(),
+        };
+        let form = (key.mode != Mode::Predict).then_some(self.layout.objective().form);
+        let loss_graph = match (form, &mut self.criterion) {
+            (Some(Form::Graph), Criterion::Plugin(loss, _)) => {
+                Some(loss.call(|loss| loss.build(loss_inputs(&model)))?)
+            }
+            (Some(Form::Graph), Criterion::Graph(graph)) => Some(graph.clone()),
             _ => None,
         };
 
         let names = |graph: &CheckedGraph| graph.output_types().into_iter().map(|(name, _)| name);
-        let all_outputs = plan_key.all_outputs || form == Some(Form::Sandbox);
+        let all_outputs = key.all_outputs || form == Some(Form::Sandbox);
         let mut fetch: Vec<_> =
-            names(&model).filter(|name| all_outputs || plan_key.wanted.contains(name)).collect();
-        fetch.extend(
-            loss_graph.iter().flat_map(names).filter(|name| plan_key.wanted.contains(name)),
-        );
+            names(&model).filter(|name| all_outputs || key.wanted.contains(name)).collect();
+        fetch.extend(loss_graph.iter().flat_map(names).filter(|name| key.wanted.contains(name)));
 
         let plan = Plan::new(&PlanRequest {
             layout: &self.layout,
@@ -141,18 +178,19 @@ impl GraphBuilders {
                 (None, Some(_)) => LossSource::Sandbox,
                 (None, None) => LossSource::None,
             },
-            backward: plan_key.mode == Mode::Train,
-            frozen: &plan_key.frozen,
+            backward: key.mode == Mode::Train,
+            frozen: &key.frozen,
             fetch: &fetch,
             max_bytes: self.limits.plan_bytes(),
         });
         let plan = plan.map_err(|error| {
-            Fault::new(
-                FaultKind::Contract,
-                format_args!("the model and loss cannot be run: {error}"),
-            )
+            let what = match self.criterion {
+                Criterion::Plugin(..) => "the model and loss",
+                _ => "its graph",
+            };
+            Fault::new(FaultKind::Contract, format_args!("{what} cannot be run: {error}"))
         })?;
-        Ok(StepPlan { plan, fetch, outputs: model.output_types(), loss: form })
+        Ok(StepPlan { plan, mode: key.mode, fetch, outputs: model.output_types(), loss: form })
     }
 }
 

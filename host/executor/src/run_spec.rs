@@ -66,13 +66,8 @@ pub struct NetworkSpec {
     pub groups: Vec<GroupSpec>,
     /// The momentum of the parameters' moving average, if there is one.
     pub average: Option<f32>,
-}
-
-impl NetworkSpec {
     /// The loss's `ignore_index`, if its table has one.
-    pub fn ignored_class(&self) -> Option<i64> {
-        serde_json::from_str::<serde_json::Value>(&self.loss.config).ok()?["ignore_index"].as_i64()
-    }
+    pub ignored_class: Option<i64>,
 }
 
 impl RunSpec {

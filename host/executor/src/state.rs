@@ -26,19 +26,19 @@ fn is_finite(layout: &Layout, offset: u64, part: &[u8]) -> bool {
     })
 }
 
-pub fn digest(image: &[u8]) -> u128 {
-    xxh3_128(image)
+pub fn digest(state: &[u8]) -> u128 {
+    xxh3_128(state)
 }
 
 /// Puts an image where ranks can take it.
-pub fn share(layout: &Layout, step: u64, image: &[u8]) -> io::Result<(SharedFile, StateDigest)> {
-    let shared = SharedFile::zeroed("state", image.len() as u64)?;
+pub fn share(layout: &Layout, step: u64, state: &[u8]) -> io::Result<(SharedFile, StateDigest)> {
+    let shared = SharedFile::zeroed("state", state.len() as u64)?;
     // Zeros take no memory unless they are written, and a fresh optimizer is all zeros.
-    let pieces = image.chunks(PIECE).zip((0..).step_by(PIECE));
+    let pieces = state.chunks(PIECE).zip((0..).step_by(PIECE));
     for (piece, offset) in pieces.filter(|(piece, _)| piece.iter().any(|&byte| byte != 0)) {
         shared.file().write_all_at(piece, offset)?;
     }
-    Ok((shared, StateDigest { step, digest: digest(image), finite: is_finite(layout, 0, image) }))
+    Ok((shared, StateDigest { step, digest: digest(state), finite: is_finite(layout, 0, state) }))
 }
 
 /// Measures a device's state, and copies it out if there is a place for it.

@@ -1,292 +1,203 @@
-//! Takes one micro-batch through the model, the loss and the metrics.
+//! `train_step`, `eval_step` and `predict_step`: a micro-batch through the model, the loss and the metrics.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use trainer_base::profile::span;
-use trainer_base::text::with_suggestion;
+use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
-use trainer_control::{MicroBatch, Order, Pass, Task};
-use trainer_core::{
-    Batch, DType, Element, Error, Field, Form, Key, LossValue, Mode, Observation, Revision, ensure,
-    with_elements,
-};
-use trainer_loader::Load;
-use trainer_sandbox::{Metric, Note, Restartable, retry_by_sample, with_retry};
+use trainer_control::{Outcome, Pass, Task};
+use trainer_core::{Batch, Error, Form, LossValue, Mode};
+use trainer_cpu::Cpu;
+use trainer_graph::OptimizerSpec;
+use trainer_sandbox::{Note, retry_by_sample, with_retry};
 
 use crate::backend::Backend;
-use crate::confusion;
 use crate::library::Library;
+use crate::metrics::BatchMetrics;
+use crate::micro_batch::{Input, Output, rows};
 use crate::plans::{PlanKey, Plans, StepPlan};
 use crate::replay_record::Call;
 use crate::run_spec::RunSpec;
 
+/// Hears of each plugin call that is tried again.
+pub type OnRetry<'a> = &'a dyn Fn(Note);
+
 pub struct Executor<D: Backend> {
-    pub key: Key,
-    /// How many there are, for a confusion matrix.
-    classes: Option<usize>,
-    ignored_class: Option<i64>,
     pub plans: Plans,
-    pub metrics: Vec<Restartable<Metric>>,
     pub device: D,
     checks: D::Checks,
+    metrics: BatchMetrics,
 }
 
-/// A micro-batch that has been through the model and the loss.
-pub struct Forward {
-    /// `None` if it was all holes.
-    program: Option<Rc<StepPlan>>,
-    sandbox_loss: Option<LossValue>,
-    pub pass: Pass,
+#[derive(Clone, Copy, Default)]
+pub struct TrainOptions<'a> {
+    /// The parameter groups that get no gradient.
+    pub frozen: &'a [usize],
+    /// Outputs of the model or the loss to read back.
+    pub wanted: &'a [String],
 }
 
-/// What a task asks of the model.
-struct Demands<'a> {
-    mode: Mode,
-    /// The tensors that go back to the supervisor.
-    wanted: &'a [String],
-    for_metrics: bool,
-}
-
-impl<'a> Demands<'a> {
-    fn of(task: &'a Task) -> Self {
-        let (mode, wanted, for_metrics) = match task {
-            Task::Train { observe, .. } => (Mode::Train, &observe[..], false),
-            Task::Score { tensors } => (Mode::Evaluate, &tensors[..], false),
-            Task::Predict { tensors } => (Mode::Predict, &tensors[..], true),
-            _ => (Mode::Evaluate, &[][..], true),
-        };
-        Self { mode, wanted, for_metrics }
+impl Executor<Cpu> {
+    /// On one thread, with no metrics and plain SGD.
+    pub fn on_cpu(plans: Plans, variables: Vec<f32>) -> Result<Self, Fault> {
+        let device =
+            Cpu::new(plans.layout().clone(), OptimizerSpec::PLAIN, variables, 1, &PROGRESS);
+        Ok(Self { plans, device: device.map_err(on_device)?, checks: (), metrics: <_>::default() })
     }
 }
 
 impl<D: Backend> Executor<D> {
-    pub fn open(library: &Library, run_spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
-        let RunSpec { key, limits, network, .. } = run_spec;
-        let plans = Plans::open(library, network, *limits)?;
-        let device = D::open(plans.layout().clone(), run_spec, place).map_err(on_device)?;
-        let classes = confusion::classes(&network.data).map(<[_]>::len);
-        let (checks, metrics) =
-            (device.checks(run_spec, place).map_err(on_device)?, library.metrics(run_spec));
-        let ignored_class = network.ignored_class();
-        Ok(Self { key: *key, classes, ignored_class, plans, metrics, device, checks })
+    pub fn open(library: &Library, spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
+        let plans = Plans::open(library, &spec.network, spec.limits)?;
+        let device = D::open(plans.layout().clone(), spec, place).map_err(on_device)?;
+        let checks = device.checks(spec, place).map_err(on_device)?;
+        Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec) })
     }
 
-    /// How many micro-batches like this one [`forward_all`](Self::forward_all) may be given.
-    pub fn max_fused(
+    /// Forward and backward, for one micro-batch or up to [`max_fused`](Self::max_fused) of one
+    /// shape. Their gradient overwrites `grads`, and no weight changes.
+    pub fn train_step(
         &mut self,
-        order: &Order,
-        batch: &Batch,
-        on_retry: &impl Fn(Note),
-    ) -> Result<usize, Fault> {
-        if batch.size == 0 || order.task.gathers() || order.work.micro_batches.len() == 1 {
-            return Ok(1);
+        mut inputs: Vec<Input>,
+        options: TrainOptions,
+        grads: &mut D::GradBuffer,
+        on_retry: OnRetry,
+    ) -> Result<Output, Fault> {
+        if inputs[0].batch.size == 0 {
+            return self.device.clear(grads).map(|()| Output::default()).map_err(on_device);
         }
-        let program = self.program(&order.task, batch, on_retry)?;
-        let is_on_device = program.loss == Some(Form::Graph);
-        Ok(if is_on_device { self.device.max_fused(&program.plan) } else { 1 })
-    }
-
-    /// As [`forward`](Self::forward), for one micro-batch or several of one shape.
-    pub fn forward_all(
-        &mut self,
-        order: &Order,
-        mut members: Vec<(&MicroBatch, Batch)>,
-        on_retry: &impl Fn(Note),
-    ) -> Result<Forward, Fault> {
-        if members.len() == 1 {
-            let (micro, batch) = members.remove(0);
-            return self.forward(order, micro, batch, on_retry);
-        }
-        let program = self.program(&order.task, &members[0].1, on_retry)?;
-        let keyed: Vec<_> =
-            members.iter().map(|(micro, batch)| (batch, self.graph_key(order, micro))).collect();
-        span("forward", || self.device.forward_fused(&program.plan, &keyed)).map_err(on_device)?;
-        Ok(Forward { program: Some(program), sandbox_loss: None, pass: Pass::default() })
-    }
-
-    pub fn forward(
-        &mut self,
-        order: &Order,
-        micro: &MicroBatch,
-        mut batch: Batch,
-        on_retry: &impl Fn(Note),
-    ) -> Result<Forward, Fault> {
-        if batch.size == 0 {
-            return Ok(Forward { program: None, sandbox_loss: None, pass: Pass::default() });
-        }
-        let indices: Vec<_> = micro.indices().collect();
-        if let Task::Read { tensors } = &order.task {
-            let observation = Some(observe(&batch, tensors, indices).map_err(for_sampler)?);
-            let pass = Pass { observation, ..Pass::default() };
-            return Ok(Forward { program: None, sandbox_loss: None, pass });
-        }
-        let (Demands { mode, wanted, for_metrics }, classes) =
-            (Demands::of(&order.task), self.classes_for(&order.task));
-        let program = self.program(&order.task, &batch, on_retry)?;
-        let key = self.graph_key(order, micro);
-        span("forward", || self.device.forward(&program.plan, &batch, key)).map_err(on_device)?;
-        for name in &program.fetch {
-            batch.set(name, self.device.fetch(&program.plan, name).map_err(on_device)?);
-        }
-
-        if mode == Mode::Predict {
-            check_finite(&batch, &program.fetch, &indices)?;
-        }
-
-        let (mut pass, mut sandbox_loss) = (Pass::default(), None);
-        if program.loss == Some(Form::Sandbox) {
-            let (value, totals) = retry_by_sample(&indices, on_retry, |row| {
-                let computed = self.plans.compute_loss(rows(&batch, row), mode);
-                computed
-                    .map_err(|fault| Call::Loss { batch: rows(&batch, row), mode }.attach_to(fault))
-            })?;
-            (sandbox_loss, pass.totals) = (Some(value), totals);
-        } else if order.task == Task::Evaluate {
-            pass.totals = vec![0.0; self.plans.layout().total_names().len()];
-            self.device.totals(&program.plan, &mut pass.totals).map_err(on_device)?;
-        }
-        if let Some(class) = self.ignored_class.filter(|_| for_metrics) {
-            unlabel(&mut batch, class);
-        }
-        pass.confusion = classes.and_then(|it| confusion::count(&batch, it)).unwrap_or_default();
-        for (metric, plugin) in self.metrics.iter_mut().enumerate().filter(|_| for_metrics) {
-            pass.records.push(retry_by_sample(&indices, on_retry, |row| {
-                let records = plugin.call(|plugin| plugin.records(rows(&batch, row)));
-                records.map_err(|fault| {
-                    Call::Records { metric, batch: rows(&batch, row) }.attach_to(fault)
-                })
-            })?);
-        }
-        if !wanted.is_empty() {
-            let per_sample = sandbox_loss.iter().flat_map(|value| &value.per_sample);
-            per_sample.for_each(|(name, tensor)| batch.set(name, tensor.clone()));
-            pass.observation = Some(observe(&batch, wanted, indices).map_err(for_sampler)?);
-        }
-        Ok(Forward { program: Some(program), sandbox_loss, pass })
-    }
-
-    /// Overwrites `sums` with the share of what went forward.
-    pub fn backward(&mut self, forward: &Forward, grads: &mut D::GradBuffer) -> Result<(), Fault> {
-        let Some(program) = &forward.program else {
-            return self.device.clear(grads).map_err(on_device);
+        let step = self
+            .plan(PlanKey::training(&inputs[0].batch, options.frozen, options.wanted), on_retry)?;
+        let (output, loss) = if inputs.len() == 1 {
+            self.forward(&step, inputs.remove(0), on_retry)?
+        } else {
+            let batches: Vec<_> = inputs.iter().map(|input| (&input.batch, input.key)).collect();
+            span("forward", || self.device.forward_fused(&step.plan, &batches))
+                .map_err(on_device)?;
+            Default::default()
         };
-        let loss = forward.sandbox_loss.as_ref();
         // Checked here first, so that the loss is not blamed for the device, nor the device for it.
-        if let Some(loss) = loss {
-            let accepted = program.plan.accept(self.plans.layout(), loss, &mut []);
+        if let Some(loss) = &loss {
+            let accepted = step.plan.accept(self.plans.layout(), loss, &mut []);
             accepted.map_err(|error| self.plans.blame_loss(error))?;
         }
-        span("backward", || self.device.backward(&program.plan, loss, grads)).map_err(on_device)
+        span("backward", || self.device.backward(&step.plan, loss.as_ref(), grads))
+            .map_err(on_device)?;
+        Ok(output)
     }
 
-    fn program(
+    /// Applies the whole batch's gradient. If that is not finite, nothing changes.
+    pub fn optimizer_step(
         &mut self,
-        task: &Task,
+        grads: &D::GradBuffer,
+        rates: &[f64],
+    ) -> Result<Outcome, Fault> {
+        let mut totals = vec![0.0; self.plans.layout().total_names().len()];
+        let result = self.device.update(grads, rates, &mut totals).map_err(on_device)?;
+        let outcome = Outcome { totals, gradient_norm: result.gradient_norm, ..Outcome::default() };
+        result.applied.then_some(outcome).ok_or_else(not_finite)
+    }
+
+    /// The loss's totals, each metric's records and the confusion counts.
+    pub fn eval_step(&mut self, input: Input, on_retry: OnRetry) -> Result<Output, Fault> {
+        let key = PlanKey::evaluation(&input.batch, &self.metrics.wanted());
+        let key = PlanKey { all_outputs: self.metrics.need_all_outputs(), ..key };
+        let mut output = self.evaluate(key, input, on_retry)?;
+        self.metrics.add_records(&mut output, on_retry)?;
+        self.metrics.add_confusion(&mut output);
+        Ok(output)
+    }
+
+    /// As [`eval_step`](Self::eval_step), with the `wanted` tensors in place of the metrics.
+    pub fn score_step(
+        &mut self,
+        input: Input,
+        wanted: &[String],
+        on_retry: OnRetry,
+    ) -> Result<Output, Fault> {
+        self.evaluate(PlanKey::evaluation(&input.batch, wanted), input, on_retry)
+    }
+
+    /// Every output of the model, and each metric's records. It needs no labels.
+    pub fn predict_step(&mut self, input: Input, on_retry: OnRetry) -> Result<Output, Fault> {
+        let step = self.plan(PlanKey::whole(Mode::Predict, &input.batch), on_retry)?;
+        let (mut output, _) = self.forward(&step, input, on_retry)?;
+        output.check_finite(&step.fetch)?;
+        self.metrics.add_records(&mut output, on_retry)?;
+        Ok(output)
+    }
+
+    /// The step that a task other than training asks for.
+    pub fn run(&mut self, task: &Task, input: Input, on_retry: OnRetry) -> Result<Pass, Fault> {
+        match task {
+            _ if input.batch.size == 0 => Ok(Pass::default()),
+            Task::Read { tensors } => Output::from(input).into_pass(tensors),
+            Task::Score { tensors } => {
+                self.score_step(input, tensors, on_retry)?.into_pass(tensors)
+            }
+            Task::Predict { tensors } => self.predict_step(input, on_retry)?.into_pass(tensors),
+            _ => Ok(self.eval_step(input, on_retry)?.pass),
+        }
+    }
+
+    /// How many micro-batches like this one a [`train_step`](Self::train_step) may take at once.
+    pub fn max_fused(
+        &mut self,
         batch: &Batch,
-        on_retry: &impl Fn(Note),
-    ) -> Result<Rc<StepPlan>, Fault> {
-        let Demands { mode, wanted, for_metrics } = Demands::of(task);
-        let all_outputs = for_metrics && !self.metrics.is_empty();
-        let frozen =
-            if let Task::Train { frozen, .. } = task { frozen.clone() } else { Vec::new() };
-        let scores = self.classes_for(task).map(|_| confusion::OUTPUT.into());
-        let wanted = wanted.iter().cloned().chain(scores).collect();
-        let plan_key = PlanKey { mode, inputs: batch.types(), all_outputs, wanted, frozen };
-        let blame = |fault| Call::Build(plan_key.clone()).attach_to(fault);
-        let program = with_retry(on_retry, || self.plans.get(&plan_key).map_err(blame))?;
-        self.device.check(&mut self.checks, &program.plan).map(|()| program)
-    }
-
-    fn classes_for(&self, task: &Task) -> Option<usize> {
-        self.classes.filter(|_| *task == Task::Evaluate)
-    }
-
-    fn graph_key(&self, order: &Order, micro: &MicroBatch) -> Key {
-        pass_key(self.key, order).named("graph").at(micro.position)
-    }
-}
-
-/// What the loader must do for one micro-batch of an order.
-pub fn load_for(
-    key: Key,
-    order: &Order,
-    micro: &MicroBatch,
-    revision: Option<&Arc<Revision>>,
-) -> Load {
-    Load {
-        places: micro.places.clone(),
-        epoch_key: pass_key(key, order).named("transforms"),
-        position: micro.position,
-        revision: revision.filter(|_| order.task.set() == trainer_control::TRAINING_SET).cloned(),
-        only: if let Task::Read { tensors } = &order.task { Some(tensors.clone()) } else { None },
-    }
-}
-
-/// The key of all that is random in a pass over the data. Every evaluation has the same one, so
-/// that two of them differ by the weights alone.
-fn pass_key(key: Key, order: &Order) -> Key {
-    match order.task {
-        Task::Train { .. } => key.named("train").at(order.work.epoch),
-        Task::Score { .. } => key.named("score").at(order.work.epoch),
-        _ => key.named("evaluate"),
-    }
-}
-
-/// A prediction made from NaN would look like any other. Minus infinity is a score, of a masked class.
-fn check_finite(batch: &Batch, outputs: &[String], indices: &[u64]) -> Result<(), Fault> {
-    for name in outputs {
-        let tensor = batch.tensor(name).ok().filter(|it| it.shape.first() == Some(&batch.size));
-        let Some(rows) = tensor.and_then(|it| it.each_row::<f32>().ok()) else { continue };
-        let is_spoilt = |row: &[f32]| row.iter().any(|&it| it.is_nan() || it == f32::INFINITY);
-        if let Some((_, &index)) = rows.zip(indices).find(|(row, _)| is_spoilt(row)) {
-            let message = format_args!("the model's `{name}` is not finite");
-            let mut fault = Fault::new(FaultKind::NonFinite, message);
-            (fault.index, fault.sample_is_bad) = (Some(index), true);
-            return Err(fault);
+        options: TrainOptions,
+        on_retry: OnRetry,
+    ) -> Result<usize, Fault> {
+        if batch.size == 0 || !options.wanted.is_empty() {
+            return Ok(1);
         }
+        let step = self.plan(PlanKey::training(batch, options.frozen, &[]), on_retry)?;
+        Ok(if step.loss == Some(Form::Graph) { self.device.max_fused(&step.plan) } else { 1 })
     }
-    Ok(())
-}
 
-/// What the loss ignores has no class for any metric either.
-fn unlabel(batch: &mut Batch, class: i64) {
-    let Ok(target) = batch.tensor_mut("target") else { return };
-    let labels = match target.dtype() {
-        DType::Float32 => return,
-        _ => {
-            with_elements!(&target.elements, all => Vec::from_iter(all.iter().map(|it| it.to_f64() as i64)))
+    fn plan(&mut self, key: PlanKey, on_retry: OnRetry) -> Result<Rc<StepPlan>, Fault> {
+        let blame = |fault| Call::Build(key.clone()).attach_to(fault);
+        let step = with_retry(on_retry, || self.plans.get(&key).map_err(blame))?;
+        self.device.check(&mut self.checks, &step.plan).map(|()| step)
+    }
+
+    fn evaluate(&mut self, key: PlanKey, input: Input, on_retry: OnRetry) -> Result<Output, Fault> {
+        let step = self.plan(key, on_retry)?;
+        let (mut output, loss) = self.forward(&step, input, on_retry)?;
+        if loss.is_none() {
+            output.pass.totals = vec![0.0; self.plans.layout().total_names().len()];
+            self.device.totals(&step.plan, &mut output.pass.totals).map_err(on_device)?;
         }
-    };
-    let labels = labels.into_iter().map(|it| if it == class { Field::NO_CLASS } else { it });
-    target.elements = i64::wrap(labels.collect());
-}
-
-/// The whole batch, or one sample of it.
-fn rows(batch: &Batch, row: Option<usize>) -> Batch {
-    row.map_or_else(|| batch.clone(), |row| batch.rows(row..row + 1))
-}
-
-pub fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Observation, Error> {
-    let mut tensors = Vec::new();
-    for name in wanted {
-        let tensor = batch.tensor(name)?;
-        let shape = &tensor.shape;
-        ensure!(
-            shape.first() == Some(&batch.size),
-            "`{name}` is {shape:?}, without a row a sample"
-        );
-        tensors.push((name.clone(), tensor.clone()));
+        Ok(output)
     }
-    Ok(Observation { indices, tensors })
+
+    /// Also gives the value of a loss in sandbox form.
+    fn forward(
+        &mut self,
+        step: &StepPlan,
+        input: Input,
+        on_retry: OnRetry,
+    ) -> Result<(Output, Option<LossValue>), Fault> {
+        span("forward", || self.device.forward(&step.plan, &input.batch, input.key))
+            .map_err(on_device)?;
+        let mut output = Output::from(input);
+        for name in &step.fetch {
+            output.batch.set(name, self.device.fetch(&step.plan, name).map_err(on_device)?);
+        }
+        if step.loss != Some(Form::Sandbox) {
+            return Ok((output, None));
+        }
+        let (batch, mode) = (&output.batch, step.mode);
+        let (value, totals) = retry_by_sample(&output.indices, on_retry, |row| {
+            let computed = self.plans.compute_loss(rows(batch, row), mode);
+            computed.map_err(|fault| Call::Loss { batch: rows(batch, row), mode }.attach_to(fault))
+        })?;
+        (output.pass.totals, output.per_sample) = (totals, value.per_sample.clone());
+        Ok((output, Some(value)))
+    }
 }
 
-fn for_sampler(error: Error) -> Fault {
-    let cause = with_suggestion(&error.message, &[]);
-    Fault::new(
-        FaultKind::Contract,
-        format_args!("the sampler asked for a tensor it cannot have: {cause}"),
-    )
+pub fn not_finite() -> Fault {
+    Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite")
 }
 
 pub fn on_device(error: Error) -> Fault {

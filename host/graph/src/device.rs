@@ -4,9 +4,9 @@ use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure};
+use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
-use crate::Plan;
+use crate::{Layout, Plan};
 
 /// How the factors of products and convolutions are rounded. Sums, weights and all else are float32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -49,19 +49,6 @@ pub trait Device {
     /// Uploads the inputs that the plan reads, and runs the model and a loss in graph form.
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()>;
 
-    /// The most micro-batches of this plan that [`forward_fused`](Self::forward_fused) should
-    /// be given: a power of two.
-    fn max_fused(&mut self, _plan: &Plan) -> usize {
-        1
-    }
-
-    /// As `forward`, for a power of two of micro-batches that train on a loss in graph form. Only
-    /// `backward` may follow. It gives their sum in the binary tree, with the very bits that they
-    /// would give one by one.
-    fn forward_fused(&mut self, _plan: &Plan, _batches: &[(&Batch, Key)]) -> Result<()> {
-        bail!("this device takes one micro-batch at a time")
-    }
-
     /// One of the outputs that the plan was asked to fetch; between `forward` and `backward`.
     fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor>;
 
@@ -69,7 +56,7 @@ pub trait Device {
     /// `forward`.
     fn totals(&mut self, plan: &Plan, into: &mut [f32]) -> Result<()>;
 
-    /// Overwrites all of `sums` with this micro-batch's share. A loss in sandbox form gives its
+    /// Overwrites all of `grads` with this micro-batch's share. A loss in sandbox form gives its
     /// totals and gradients in `sandbox`; a gradient that it leaves out is zero.
     fn backward(
         &mut self,
@@ -85,7 +72,7 @@ pub trait Device {
     fn clear(&mut self, grads: &mut Self::GradBuffer) -> Result<()>;
 
     /// Commits a step whole or not at all, with a rate for each parameter group, and copies the
-    /// step's totals out of `sums`.
+    /// step's totals out of `grads`.
     fn update(
         &mut self,
         grads: &Self::GradBuffer,
@@ -93,15 +80,23 @@ pub trait Device {
         totals: &mut [f32],
     ) -> Result<StepResult>;
 
-    /// Every variable, at the place that the layout gives it.
-    fn state(&mut self) -> Result<&[f32]>;
-
     /// Replaces the variables. The optimizer's moments stay.
-    fn set_variables(&mut self, state: &[f32]) -> Result<()>;
+    fn set_variables(&mut self, variables: &[f32]) -> Result<()>;
 
-    /// Shows `read` the whole [`StateLayout`](crate::StateLayout), in consecutive parts.
+    /// Shows `read` the whole state, in consecutive parts of its [`StateLayout`](crate::StateLayout).
     fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
-    /// Has `write` fill in the whole image, in consecutive parts.
+    /// Has `write` fill in the whole state, in consecutive parts.
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
+}
+
+/// A copy of every variable, at the place that the layout gives it.
+pub fn read_variables(device: &mut (impl Device + ?Sized), layout: &Layout) -> Result<Vec<f32>> {
+    let (mut variables, count) = (Vec::new(), layout.variables_len());
+    device.read_state(&mut |part| {
+        let floats = part.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+        variables.extend(floats.take(count - variables.len()));
+        Ok(())
+    })?;
+    Ok(variables)
 }

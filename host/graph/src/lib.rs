@@ -20,7 +20,7 @@ mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, Precision, StepResult, check_len};
+pub use device::{Device, Precision, StepResult, check_len, read_variables};
 pub use fusion::{Chain, LONGEST_CHAIN, Link, Operand, Task};
 pub use groups::GroupSpec;
 pub use kernel::{Convolution, Fold, Heads, Kernel, Lines, Lookup, Matmul, Rows, Windows};

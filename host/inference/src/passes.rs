@@ -15,7 +15,7 @@ use trainer_base::watch::{Cancel, Wait, lock};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
-use trainer_executor::{Backend, Executor, Hardware, cannot_start, load_for, on_device};
+use trainer_executor::{Backend, Executor, Hardware, Input, cannot_start, load_for, on_device};
 use trainer_loader::{LoadStats, Loaded, Loader, Pipeline, Request};
 use trainer_sandbox::{Note, with_retry};
 use trainer_setup::Compute;
@@ -136,11 +136,12 @@ impl Passes {
             let Some((mut micro, mut loaded)) = ahead.pop_front() else { return Ok(()) };
             let mut samples: Vec<_> = micro.indices().map(|index| (index, None)).collect();
             let pass = loop {
-                let forward = loaded
-                    .take(&mut LoadStats::default())
-                    .and_then(|it| executor.forward(&order, &micro, it, &on_retry));
-                let fault = match forward {
-                    Ok(forward) => break forward.pass,
+                let pass = loaded.take(&mut LoadStats::default()).and_then(|batch| {
+                    let input = Input::new(run_spec.key, &order, &micro, batch);
+                    executor.run(&order.task, input, &on_retry)
+                });
+                let fault = match pass {
+                    Ok(pass) => break pass,
                     Err(fault) => fault,
                 };
                 let place = micro.places.iter().position(|it| it.is_some() && *it == fault.index);

@@ -66,9 +66,9 @@ impl Trained {
         outputs
             .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
         let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
-        let (image, mut state) =
+        let (state_layout, mut state) =
             (StateLayout::new(&layout, &optimizer.method), vec![0.0; layout.variables_len()]);
-        decode_weights(&image, &chosen.file, bytemuck::cast_slice_mut(&mut state))
+        decode_weights(&state_layout, &chosen.file, bytemuck::cast_slice_mut(&mut state))
             .map_err(|why| ConfigError::new("the weights do not fit the model", why))?;
 
         let is_guessed =

@@ -2,7 +2,7 @@
 
 use trainer_core::{Batch, Key, Named, Result};
 use trainer_cuda::{Cuda, Gpu, Settings};
-use trainer_graph::{Device, Precision};
+use trainer_graph::{Device, Precision, read_variables};
 
 use crate::Failure;
 use crate::cases::{self, Case};
@@ -116,7 +116,7 @@ fn observe<D: Device>(
             device.add(grads, more)?;
             note("the sum of two gradients", &read(device, grads)?);
             device.update(grads, &[RATE], &mut vec![0.0; layout.total_names().len()])?;
-            note("the updated inputs", device.state()?);
+            note("the updated inputs", &read_variables(device, layout)?);
         }
     }
     Ok(seen)

@@ -46,7 +46,7 @@ pub fn inspect(file: &Path, as_json: bool) -> Result<(), ConfigError> {
             print_line(format_args!("\nAs a {kind}, it has no keys."));
         } else {
             print_line(format_args!("\nAs a {kind}:"));
-            keys.print_line("  ");
+            keys.print("  ");
         }
     }
     Ok(())

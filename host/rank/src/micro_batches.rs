@@ -7,54 +7,73 @@ use std::{slice, vec};
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::tree::{Subtree, subtrees};
 use trainer_control::{MicroBatch, Order, Phase};
-use trainer_core::Batch;
-use trainer_executor::Call;
+use trainer_core::{Batch, Key};
+use trainer_executor::{Call, Input};
 use trainer_loader::{LoadStats, Loaded, Request};
 use trainer_sandbox::Digests;
 
 use crate::link::Link;
+use crate::protocol::Setup;
 
 /// Micro-batches of one shape that make a whole subtree of the sum.
-pub struct Group<'a> {
+pub struct Group {
     pub subtree: Subtree,
-    pub members: Vec<(&'a MicroBatch, Batch)>,
+    pub inputs: Vec<Input>,
 }
 
 pub struct MicroBatchQueue<'a> {
     link: &'a Link,
+    seed: Key,
+    order: &'a Order,
     coming: Zip<slice::Iter<'a, MicroBatch>, vec::IntoIter<Loaded>>,
-    taken: VecDeque<(&'a MicroBatch, Batch)>,
+    /// Each with its place in the batch.
+    taken: VecDeque<(usize, Input)>,
     digests: &'a Digests,
     /// The loaders' work on those, and not the wait for them: when loading sets the pace, all of
     /// that falls to the rank that is a little behind.
-    pub loading: &'a mut LoadStats,
+    loading: &'a mut LoadStats,
 }
 
 impl<'a> MicroBatchQueue<'a> {
     pub fn new(
         link: &'a Link,
+        setup: &Setup,
         order: &'a Order,
         batches: Vec<Loaded>,
         (digests, loading): (&'a Digests, &'a mut LoadStats),
     ) -> Self {
         let coming = order.work.micro_batches.iter().zip(batches);
-        Self { link, coming, taken: VecDeque::new(), digests, loading }
+        Self {
+            link,
+            seed: setup.run_spec.key,
+            order,
+            coming,
+            taken: VecDeque::new(),
+            digests,
+            loading,
+        }
+    }
+
+    pub fn next_input(&mut self) -> Result<Option<Input>, Fault> {
+        self.take_up_to(1)?;
+        Ok(self.taken.pop_front().map(|(_, input)| input))
     }
 
     /// `most` says how many micro-batches like that one a group may have.
-    pub fn next(
+    pub fn next_group(
         &mut self,
         most: impl FnOnce(&Batch) -> Result<usize, Fault>,
-    ) -> Result<Option<Group<'a>>, Fault> {
+    ) -> Result<Option<Group>, Fault> {
         self.take_up_to(1)?;
-        let Some((micro, batch)) = self.taken.front() else { return Ok(None) };
-        let (first, types) = (micro.leaf, batch.types());
+        let Some(&(first, Input { ref batch, .. })) = self.taken.front() else { return Ok(None) };
+        let (types, left) = (batch.types(), self.taken.len() + self.coming.len());
         let largest = |count| subtrees(first..first + count).next().expect("it has a leaf");
-        let most = most(batch)?.min(self.taken.len() + self.coming.len());
+        let most = if left > 1 { most(batch)?.min(left) } else { 1 };
         self.take_up_to(largest(most).size())?;
-        let alike = self.taken.iter().take(most).take_while(|(_, it)| it.types() == types);
+        let alike = self.taken.iter().take(most).take_while(|(_, it)| it.batch.types() == types);
         let subtree = largest(alike.count());
-        Ok(Some(Group { subtree, members: self.taken.drain(..subtree.size()).collect() }))
+        let inputs = self.taken.drain(..subtree.size()).map(|(_, input)| input).collect();
+        Ok(Some(Group { subtree, inputs }))
     }
 
     fn take_up_to(&mut self, count: usize) -> Result<(), Fault> {
@@ -67,7 +86,7 @@ impl<'a> MicroBatchQueue<'a> {
             reads.flat_map(|read| read.digests.drain(..)).try_for_each(|it| self.digests.add(it)).map_err(
                 |_| Fault::new(FaultKind::Io, "a file has changed between two reads of it"),
             )?;
-            self.taken.push_back((micro, batch));
+            self.taken.push_back((micro.leaf, Input::new(self.seed, self.order, micro, batch)));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use trainer_control::{MicroBatch, Order};
+use trainer_control::Order;
 use trainer_core::Batch;
 use trainer_telemetry::{SamplePreview, image_grid};
 
@@ -20,8 +20,9 @@ pub struct Previews {
 }
 
 impl Previews {
-    pub fn offer(&mut self, link: &Link, order: &Order, (micro, batch): &(&MicroBatch, Batch)) {
-        if micro.leaf > 0 || self.last.is_some_and(|last| last.elapsed() < INTERVAL) {
+    /// `leaf` is the micro-batch's place in its batch.
+    pub fn offer(&mut self, link: &Link, order: &Order, leaf: usize, batch: &Batch) {
+        if leaf > 0 || self.last.is_some_and(|last| last.elapsed() < INTERVAL) {
             return;
         }
         self.last = Some(Instant::now());

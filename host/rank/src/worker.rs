@@ -8,12 +8,12 @@ use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_collective::{AllReduce, PeerListener, ShmAllReduce, Topology};
 use trainer_control::{
-    Command, Membership, MicroBatch, Order, OrderGate, Outcome, Pass, Phase, Report, StateDigest,
-    TRAINING_SET, Task,
+    Command, Membership, Order, OrderGate, Outcome, Pass, Phase, Report, StateDigest, TRAINING_SET,
+    Task,
 };
-use trainer_core::{Batch, Revision};
+use trainer_core::Revision;
 use trainer_cuda::GroupOptions;
-use trainer_executor::{Backend, Executor, Forward, cannot_start, on_device, state};
+use trainer_executor::{Backend, Executor, OnRetry, TrainOptions, cannot_start, on_device, state};
 use trainer_loader::{LoadStats, Loaded, Pipeline, Source};
 use trainer_sandbox::{Digests, Note};
 use trainer_setup::identity::FailedSample;
@@ -23,6 +23,8 @@ use crate::micro_batches::{Group, MicroBatchQueue};
 use crate::previews::Previews;
 use crate::probe::Probe;
 use crate::protocol::{Envelope, Message, Setup};
+
+const HAS_JOINED: &str = "only a rank that has joined admits an order";
 
 pub struct Assignment {
     pub envelope: Envelope,
@@ -124,30 +126,30 @@ impl<'a, D: Backend> Worker<'a, D> {
         }
     }
 
-    /// Nothing that outlives the step changes before `update`, and that changes all or nothing.
+    /// Nothing that outlives the step changes before the optimizer's, which changes all or nothing.
     fn step(
         &mut self,
         order: &Order,
         batches: Vec<Loaded>,
         rates: &[f64],
+        options: TrainOptions,
     ) -> Result<Outcome, Fault> {
-        let Self { link, executor, group, previews, digests, loading, .. } = self;
-        let all_reduce = &mut group.as_mut().expect("an admitted order has a seat").all_reduce;
-        let (mut queue, mut busy, mut passes) = (
-            MicroBatchQueue::new(link, order, batches, (digests, loading)),
-            Duration::ZERO,
-            Vec::new(),
-        );
-        while let Some(Group { subtree, members }) = queue.next(|batch| {
-            computing(link, order, |on_retry| executor.max_fused(order, batch, &on_retry))
+        let Self { link, setup, executor, group, previews, digests, loading, .. } = self;
+        let all_reduce = &mut group.as_mut().expect(HAS_JOINED).all_reduce;
+        let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
+        while let Some(Group { subtree, inputs }) = queue.next_group(|batch| {
+            computing(link, order, |on_retry| executor.max_fused(batch, options, on_retry))
         })? {
             let started = Instant::now();
-            previews.offer(link, order, &members[0]);
-            let forward = forward(link, order, executor, members)?;
-            let gradient = all_reduce.next_leaf(&mut executor.device)?;
-            executor.backward(&forward, gradient)?;
+            previews.offer(link, order, subtree.first, &inputs[0].batch);
+            let grads = all_reduce.next_leaf(&mut executor.device)?;
+            let pass = computing(link, order, |on_retry| {
+                executor.train_step(inputs, options, grads, on_retry)?.into_pass(options.wanted)
+            });
+            send_conv_methods(link, &executor.device);
+            passes.push(pass?);
             all_reduce.push(subtree, &mut executor.device)?;
-            passes.push(forward.pass);
             busy += started.elapsed();
         }
         link.send_digests(digests, order.task.step());
@@ -157,13 +159,23 @@ impl<'a, D: Backend> Worker<'a, D> {
         let grads = all_reduce.reduce(&order.work.edges, &mut executor.device)?;
 
         link.enter(Phase::Updating);
-        let mut totals = vec![0.0; executor.plans.layout().total_names().len()];
-        let result = executor.device.update(grads, rates, &mut totals).map_err(on_device)?;
-        if !result.applied {
-            return Err(Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite"));
+        Ok(Outcome { busy: busy + loading.time, ..executor.optimizer_step(grads, rates)? })
+    }
+
+    /// For every task with samples but training.
+    fn run_passes(&mut self, order: &Order, batches: Vec<Loaded>) -> Result<Outcome, Fault> {
+        let Self { link, setup, executor, digests, loading, .. } = self;
+        let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        let mut passes = Vec::new();
+        while let Some(input) = queue.next_input()? {
+            let pass =
+                computing(link, order, |on_retry| executor.run(&order.task, input, on_retry));
+            send_conv_methods(link, &executor.device);
+            passes.push(pass?);
         }
-        busy += loading.time;
-        Ok(Outcome { totals, gradient_norm: result.gradient_norm, busy, ..Outcome::default() })
+        link.send_digests(digests, None);
+        gather(link, order, passes);
+        Ok(Outcome::default())
     }
 
     fn execute(
@@ -174,28 +186,28 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<(), Fault> {
         self.loading = LoadStats::default();
         let outcome = match &order.task {
-            Task::Train { rates, .. } => self.step(order, batches, rates)?,
-            Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
-                let loading = (&*self.digests, &mut self.loading);
-                let (mut queue, mut passes) =
-                    (MicroBatchQueue::new(self.link, order, batches, loading), Vec::new());
-                while let Some(Group { members, .. }) = queue.next(|_| Ok(1))? {
-                    passes.push(forward(self.link, order, &mut self.executor, members)?.pass);
-                }
-                self.link.send_digests(&self.digests, None);
-                gather(self.link, order, passes);
-                Outcome::default()
+            Task::Train { rates, frozen, observe, .. } => {
+                self.step(order, batches, rates, TrainOptions { frozen, wanted: observe })?
             }
-            Task::Probe { .. } => {
+            Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
+                self.run_passes(order, batches)?
+            }
+            Task::Probe { rates, frozen, .. } => {
                 self.link.enter(Phase::Computing);
-                let Self { executor, group, sources, revision, loading, .. } = self;
-                let grads = group
-                    .as_mut()
-                    .expect("an admitted order has a seat")
-                    .all_reduce
-                    .next_leaf(&mut executor.device)?;
-                let data = (&sources[TRAINING_SET], revision.as_ref(), &mut loading.reads);
-                let mut outcome = Probe::new(order, executor, grads, data).run(copy)?;
+                let Self { setup, executor, group, sources, revision, loading, .. } = self;
+                let all_reduce = &mut group.as_mut().expect(HAS_JOINED).all_reduce;
+                let probe = Probe {
+                    seed: setup.run_spec.key,
+                    order,
+                    rates,
+                    frozen,
+                    grads: all_reduce.next_leaf(&mut executor.device)?,
+                    executor,
+                    pipeline: Pipeline::restartable(sources[TRAINING_SET].clone()),
+                    revision: revision.as_ref(),
+                    reads: &mut loading.reads,
+                };
+                let mut outcome = probe.run(copy)?;
                 outcome.not_finite.iter_mut().for_each(|fault| self.identify_sample(fault));
                 outcome
             }
@@ -313,24 +325,15 @@ impl<'a, D: Backend> Worker<'a, D> {
     }
 }
 
-fn forward<D: Backend>(
-    link: &Link,
-    order: &Order,
-    executor: &mut Executor<D>,
-    members: Vec<(&MicroBatch, Batch)>,
-) -> Result<Forward, Fault> {
-    let forward =
-        computing(link, order, |on_retry| executor.forward_all(order, members, &on_retry));
-    let methods = executor.device.new_conv_methods().into_iter();
-    methods.for_each(|method| link.send(&Message::ConvMethod(method)));
-    forward
+fn send_conv_methods(link: &Link, device: &impl Backend) {
+    device.new_conv_methods().into_iter().for_each(|it| link.send(&Message::ConvMethod(it)));
 }
 
 /// Places the faults of `work`, and what it tells of those that it mends, in the order's step.
 fn computing<T>(
     link: &Link,
     order: &Order,
-    work: impl FnOnce(&dyn Fn(Note)) -> Result<T, Fault>,
+    work: impl FnOnce(OnRetry) -> Result<T, Fault>,
 ) -> Result<T, Fault> {
     link.enter(Phase::Computing);
     let placed = |mut fault: Fault| {

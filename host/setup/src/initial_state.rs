@@ -23,7 +23,7 @@ pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigE
         check_classes(resolved, run, &weights, (&path, &loaded))?;
     }
     let shown = trainer_base::text::printable(&path.to_string_lossy());
-    let count = run.image.variables.len();
+    let count = run.state_layout.variables.len();
     tracing::info!("{} of the model's {count} tensors start from {shown}", loaded.taken.len());
     loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
     Ok(state_of(run, &variables))
@@ -39,9 +39,9 @@ fn random_variables(run: &Run) -> Vec<f32> {
 }
 
 fn state_of(run: &Run, variables: &[f32]) -> Vec<u8> {
-    let (mut image, variables) = (vec![0; run.image.bytes], bytemuck::cast_slice(variables));
-    image[..variables.len()].copy_from_slice(variables);
-    image
+    let (mut state, variables) = (vec![0; run.state_layout.bytes], bytemuck::cast_slice(variables));
+    state[..variables.len()].copy_from_slice(variables);
+    state
 }
 
 /// A head that is loaded must score the classes that it was trained for. They are known for weights

@@ -46,7 +46,7 @@ fn check_average(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
 
 fn check_ignored_class(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let network = &run.run_spec.network;
-    let Some((ignored, target)) = network.ignored_class().zip(network.data.field("target").ok())
+    let Some((ignored, target)) = network.ignored_class.zip(network.data.field("target").ok())
     else {
         return Ok(());
     };

@@ -33,7 +33,7 @@ pub struct Run {
     /// What this machine knows of the files that plugins have read.
     pub digests: Arc<Digests>,
     pub layout: Arc<Layout>,
-    pub image: StateLayout,
+    pub state_layout: StateLayout,
     /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
     pub arena_bytes: usize,
     pub groups: Vec<Group>,
@@ -166,7 +166,7 @@ pub fn check_with_batch(
         loader_threads,
         hardware,
     };
-    let (rank_facts, image) =
+    let (rank_facts, state_layout) =
         (rank_facts(&described, &layout), StateLayout::new(&layout, &run_spec.optimizer.method));
     let workspaces = run_spec.hardware.gpus().map_or(Ok(0), |gpus| {
         let program = plans.get(&PlanKey::whole(Mode::Train, &train.batch));
@@ -180,7 +180,7 @@ pub fn check_with_batch(
         rank_facts,
         digests: resolved.library.digests.clone().unwrap_or_default(),
         layout,
-        image,
+        state_layout,
         arena_bytes: plans.largest_arena + workspaces,
         groups,
         raw: train.pipeline.raw_description().clone(),

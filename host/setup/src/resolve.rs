@@ -58,7 +58,7 @@ impl Resolved {
             names.contains(&&*table.plugin) && catalog.path(&table.plugin).is_none()
         };
         let is_regression = is_among(&config.loss, &REGRESSION_LOSSES);
-        let ignored = config.loss.options.get("ignore_index").and_then(toml::Value::as_integer);
+        let ignored = config.ignore_index();
         let target =
             FieldAttributes { ignore_index: ignored.filter(|&it| it < 0), ..Default::default() };
         config.visit_plugins(|key, kind, table| {
@@ -166,8 +166,9 @@ impl Resolved {
     pub fn network(&self, data: Description, first_inputs: Named<TensorType>) -> NetworkSpec {
         let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
         let groups = self.config.optimizer.groups.iter().map(GroupTable::spec).collect();
+        let ignored_class = self.config.ignore_index();
         let average = self.config.optimizer.average_momentum();
-        NetworkSpec { model, loss, data, first_inputs, groups, average }
+        NetworkSpec { model, loss, data, first_inputs, groups, average, ignored_class }
     }
 
     /// A fault of the model or the loss, whose tables are named after their kinds.

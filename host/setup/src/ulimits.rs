@@ -41,7 +41,10 @@ pub fn check(run: &Run, compute: &Compute) -> Result<(), ConfigError> {
         Hardware::Cuda(_) => (0, 1),
     };
     let plugins = run.sources.iter().map(|set| 1 + set.transforms.len()).sum::<usize>();
-    check_memory((run.image.bytes + arena) as u64, (plugins * run.run_spec.loader_threads) as u64)?;
+    check_memory(
+        (run.state_layout.bytes + arena) as u64,
+        (plugins * run.run_spec.loader_threads) as u64,
+    )?;
     let each = RANK_THREADS + (kernels + run.run_spec.loader_threads) as u64;
     check_threads(SUPERVISOR_THREADS + compute.ranks as u64 * each)
 }

@@ -4,15 +4,16 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use trainer_base::text::{counted, printable};
-use trainer_checkpoint::{Record, Status, Summary};
+use trainer_checkpoint::{Status, Summary};
 use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
 use trainer_executor::Hardware;
 use trainer_setup::Compute;
 use trainer_setup::preflight::Run;
+use trainer_telemetry::event::Started;
 
-/// Gives the `started` event.
-pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
+/// Gives what it has said, for the `started` event.
+pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.run_spec.network.data.length);
     let slots = run.layout.slots().iter();
@@ -45,7 +46,8 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
     }
     // A rank keeps a gradient for each level of its part of the tree of sums.
     let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
-    let parts = [run.image.bytes, sums * run.layout.grad_len() * size_of::<f32>(), run.arena_bytes];
+    let parts =
+        [run.state_layout.bytes, sums * run.layout.grad_len() * size_of::<f32>(), run.arena_bytes];
     let planned = parts.iter().sum::<usize>() as u64;
     let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
     tracing::info!(
@@ -57,13 +59,15 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Record {
         let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
         tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");
     }
-    Record::event("started")
-        .with("parameters", parameters)
-        .with("ranks", args.ranks * nodes)
-        .with("device", hardware.kind())
-        .with_known("driver", hardware.gpus().map(|gpus| &gpus.driver))
-        .with_known("libraries", libraries)
-        .with("memory_planned", planned)
+    Started {
+        parameters: parameters as u64,
+        ranks: args.ranks * nodes,
+        device: hardware.kind(),
+        driver: hardware.gpus().map(|gpus| gpus.driver.clone()),
+        libraries,
+        memory_planned: planned,
+        ..Started::default()
+    }
 }
 
 pub fn end(summary: &Summary, folder: &Path) {

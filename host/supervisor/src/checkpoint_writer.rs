@@ -8,12 +8,13 @@ use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
 use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{SLICE, await_thread, lock};
 use trainer_base::{Fault, FaultKind, SharedFile, thread_status};
-use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Record, Series};
+use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Series};
 use trainer_control::{CheckpointReason, Snapshot};
 use trainer_executor::{Hardware, state};
 use trainer_graph::StateLayout;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
+use trainer_telemetry::Event;
 
 use crate::digest_log::DigestLog;
 use crate::job_status::CHECKPOINT_THREAD;
@@ -56,7 +57,7 @@ pub struct CheckpointWriter {
     recorder: Arc<Recorder>,
     kept: Arc<KeptFiles>,
     pub digest_log: DigestLog,
-    image: StateLayout,
+    state_layout: StateLayout,
     schedule: String,
     data: DataFingerprints,
     hardware: Hardware,
@@ -78,14 +79,14 @@ impl CheckpointWriter {
         (resolved, run): (&Resolved, &Run),
         status_table: Arc<StatusTable>,
     ) -> io::Result<Arc<Self>> {
-        let (image, data, hardware) =
-            (run.image.clone(), run.data.clone(), run.run_spec.hardware.clone());
+        let (state_layout, data, hardware) =
+            (run.state_layout.clone(), run.data.clone(), run.run_spec.hardware.clone());
         let (queue, reserve, writing, failure) = Default::default();
         let checkpoint_writer = Arc::new(Self {
             recorder,
             kept,
             digest_log,
-            image,
+            state_layout,
             schedule: resolved.schedule_hash(),
             data,
             hardware,
@@ -107,7 +108,7 @@ impl CheckpointWriter {
     pub fn save(&self, save: CheckpointJob) {
         let mut queue = lock(&self.queue);
         queue.saves.push_back(save);
-        let room = WAITING_SAVES.min(WAITING_SAVE_BYTES / self.image.bytes.max(1));
+        let room = WAITING_SAVES.min(WAITING_SAVE_BYTES / self.state_layout.bytes.max(1));
         if queue.saves.len() > room
             && queue.drop_one()
             && !std::mem::replace(&mut queue.has_dropped, true)
@@ -191,7 +192,8 @@ impl CheckpointWriter {
             libraries: self.hardware.versions(),
             best,
         };
-        let files = checkpoint.encode(&self.image, &verified_bytes(&save.copy, &save.snapshot)?)?;
+        let files =
+            checkpoint.encode(&self.state_layout, &verified_bytes(&save.copy, &save.snapshot)?)?;
         let checkpoints = self.recorder.folder.checkpoints();
         self.recorder.persist(|| {
             self.digest_log.write().and_then(|()| checkpoints.write(&entry, &files, keep))
@@ -199,15 +201,12 @@ impl CheckpointWriter {
 
         let path = checkpoints.path(&entry);
         let path = std::path::absolute(&path).unwrap_or(path);
-        let record = Record::event("checkpoint")
-            .with("step", entry.step)
-            .with("path", path.to_string_lossy());
-        let metric = if let CheckpointReason::Best { metric, .. } = &save.reason {
-            Some(metric)
-        } else {
-            None
+        let best = match &save.reason {
+            CheckpointReason::Best { metric, .. } => Some(metric.clone()),
+            _ => None,
         };
-        self.recorder.log(&record.with_known("best", metric));
+        let path = path.to_string_lossy().into();
+        self.recorder.emit(Event::Checkpoint { step: entry.step, path, best });
         Ok(())
     }
 }

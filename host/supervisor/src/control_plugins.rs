@@ -6,9 +6,9 @@ use std::sync::Arc;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{ControlPlugin, ControlPlugins, PluginStates, TRAINING_SET};
 use trainer_core::{Decision, Epoch, Evaluation, Figure, Observation, Progress, Request, Revision};
-use trainer_executor::{Journaled, StatefulCall};
+use trainer_executor::{MetricAccumulators, StatefulCall};
 use trainer_loader::Pipeline;
-use trainer_sandbox::{Kind, Metric, Note, Restartable, Sampler, Scheduler, with_retry};
+use trainer_sandbox::{Kind, Note, Restartable, Sampler, Scheduler, with_retry};
 use trainer_setup::preflight::Run;
 use trainer_setup::{Rescans, Resolved, check_rescannable};
 
@@ -20,7 +20,7 @@ pub struct SupervisorPlugins {
     scheduler: SaveChecked<Scheduler>,
     /// How often the scheduler has been asked for rates.
     decided: u64,
-    metrics: Vec<Journaled<Metric>>,
+    metrics: MetricAccumulators,
     training_set: Restartable<Pipeline>,
     revision: Option<Arc<Revision>>,
     /// `None` unless the config asks for them.
@@ -32,11 +32,7 @@ pub struct SupervisorPlugins {
 impl SupervisorPlugins {
     /// `tell` hears of each call that is tried again.
     pub fn new(resolved: &Resolved, run: &Run, on_retry: impl Fn(Note) + 'static) -> Self {
-        let (on_retry, most): (Rc<dyn Fn(Note)>, _) =
-            (Rc::new(on_retry), resolved.config.limits.observed);
-        let metrics = resolved.library.metrics(&run.run_spec).into_iter().enumerate();
-        let metrics = metrics
-            .map(|(nth, it)| Journaled::new(&format!("metrics.{nth}"), it, on_retry.clone(), most));
+        let on_retry: Rc<dyn Fn(Note)> = Rc::new(on_retry);
         let (data, groups) = (run.sampler_data(resolved), run.groups.clone());
         let (sampler, scheduler) = (resolved.bind("sampler"), resolved.bind("scheduler"));
         let source = run.sources[TRAINING_SET].clone();
@@ -50,7 +46,7 @@ impl SupervisorPlugins {
                 move |it| Scheduler::open(it, &groups),
             ),
             decided: 0,
-            metrics: metrics.collect(),
+            metrics: MetricAccumulators::new(&resolved.library, &run.run_spec, &on_retry),
             training_set: Restartable::new(None, move || Pipeline::of_dataset(&source)),
             revision: None,
             rescans: resolved.config.data.train.rescan.then(Rescans::default),
@@ -167,19 +163,11 @@ impl ControlPlugins for SupervisorPlugins {
     }
 
     fn fold(&mut self, records: Vec<Vec<String>>) -> Result<(), Fault> {
-        self.metrics.iter_mut().zip(records).try_for_each(|(metric, records)| {
-            let records: Arc<[String]> = records.into();
-            metric.change(StatefulCall::Fold(records.clone()), |it| it.fold(&records))
-        })
+        self.metrics.update(records)
     }
 
     fn figures(&mut self) -> Result<Vec<Figure>, Fault> {
-        let mut figures = Vec::new();
-        for metric in &mut self.metrics {
-            figures.extend(metric.read(&StatefulCall::Finish, Metric::finish)?);
-            metric.begin_from(None);
-        }
-        Ok(figures)
+        self.metrics.compute()
     }
 
     fn states(&mut self) -> Result<PluginStates, Fault> {
@@ -193,7 +181,7 @@ impl ControlPlugins for SupervisorPlugins {
     fn rewind(&mut self, states: &PluginStates, revision: Option<&Arc<Revision>>) {
         self.sampler.rewind(states.sampler.clone());
         self.scheduler.rewind(states.scheduler.clone());
-        self.metrics.iter_mut().for_each(|metric| metric.rewind(None));
+        self.metrics.reset();
         self.training_set.discard();
         self.follow(revision.cloned());
     }

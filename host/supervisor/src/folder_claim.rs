@@ -15,6 +15,7 @@ use trainer_control::{Freeze, TRAINING_SET};
 use trainer_executor::DATA_KEYS;
 use trainer_setup::Resolved;
 use trainer_setup::identity::{Identity, data_changes};
+use trainer_telemetry::Record;
 
 use crate::args::TrainArgs;
 use crate::digest_log::DigestLog;
@@ -190,7 +191,9 @@ impl FolderClaim {
         } else if self.saved_step == 0 {
             folder.clear_checkpoints().map_err(refuse)?;
         }
-        let events = folder.begin(&self.config.to_string(), &description).map_err(refuse)?;
+        let events = folder
+            .begin(&self.config.to_string(), &description, Record::fault_number)
+            .map_err(refuse)?;
         let digest_log = DigestLog::open(&folder, identity).map_err(refuse)?;
         Ok((folder, events, digest_log))
     }

@@ -13,13 +13,14 @@ use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::lock;
 use trainer_base::{ConfigError, Fault, FaultKind, command, logging, profile, shutdown, watch};
-use trainer_checkpoint::{EventLog, Origin, Record, RunDescription, RunFolder, RunView};
+use trainer_checkpoint::{EventLog, Origin, RunDescription, RunFolder, RunView};
 use trainer_config::{Source, hyperparameters};
 use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved, hardware, intent, preflight, ulimits};
-use trainer_telemetry::{Console, SummaryBuilder};
+use trainer_telemetry::event::Started;
+use trainer_telemetry::{Console, Event, SummaryBuilder};
 
 use crate::args::TrainArgs;
 use crate::checkpoint_writer::CheckpointWriter;
@@ -223,7 +224,7 @@ fn train(
     let (folder, events, digest_log) = folder;
     let started =
         announce::start(&run, &args.compute, cluster.as_ref().map_or(1, |it| it.launch.nodes));
-    let started = started.with("hyperparameters", hyperparameters(&config));
+    let hyperparameters = hyperparameters(&config);
     if args.profile {
         profile::start_tracing();
     }
@@ -245,13 +246,13 @@ fn train(
         (&run, args),
     )?;
     let recorder = &Arc::new(recorder);
-    recorder.log(&started.with("step", step));
+    recorder.emit(Event::Started(Started { hyperparameters, step, ..started }));
     let status_writer = StatusWriter::start(recorder.job_status.clone(), recorder.folder.clone())?;
     if let Some(entry) = &resume_point.resumed_from {
         let path = RunView::new(&args.out(), &config.limits).checkpoints().path(entry);
         let path = path.to_string_lossy();
         tracing::info!("resuming after step {step}, from {}", printable(&path));
-        recorder.log(&Record::event("resumed").with("step", step).with("path", path));
+        recorder.emit(Event::Resumed { step, path: path.into() });
     }
 
     let checkpoint_writer = CheckpointWriter::start(

@@ -12,6 +12,7 @@ use trainer_base::thread_status::{StatusTable, ThreadSnapshot};
 use trainer_base::watch::{lock, wall_clock};
 use trainer_base::{shutdown, watch};
 use trainer_checkpoint::RunFolder;
+use trainer_telemetry::Event;
 use trainer_telemetry::status::{Activity, Process, Snapshot, host_name};
 
 use crate::sample_names::{SampleId, SampleNames};
@@ -61,7 +62,15 @@ impl JobStatus {
         Self { step, planned_steps: None, own, ranks: BTreeMap::new(), sample_names }
     }
 
-    pub fn add(&mut self, rank: usize, pid: Option<u32>, statuses: ThreadStatuses) {
+    pub fn add_event(&mut self, event: &Event) {
+        match event {
+            Event::Step(it) => (self.step, self.planned_steps) = (it.step, Some(it.planned_steps)),
+            Event::RolledBack { step } => self.step = *step,
+            _ => {}
+        }
+    }
+
+    pub fn add_rank(&mut self, rank: usize, pid: Option<u32>, statuses: ThreadStatuses) {
         self.ranks
             .insert(rank, RankStatus { pid, statuses, last_heard: Instant::now(), memory: None });
     }

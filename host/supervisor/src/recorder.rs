@@ -7,18 +7,19 @@ use std::sync::{Arc, Mutex};
 
 use trainer_base::logging::Line;
 use trainer_base::profile::Profile;
-use trainer_base::text::{printable, shell_word};
+use trainer_base::text::shell_word;
 use trainer_base::watch::lock;
 use trainer_base::{Fault, FaultKind, profile};
-use trainer_checkpoint::{EventLog, Origin, Record, RunFolder, Status, Summary};
-use trainer_control::{EVALUATION_SET, Ending, Notice, Step};
+use trainer_checkpoint::{EventLog, Metrics, Origin, RunFolder, Status, StoreError, Summary};
+use trainer_control::{BadSample, EVALUATION_SET, Ending, Notice};
 use trainer_core::Evaluation;
 use trainer_executor::{DATA_KEYS, ReplayRecord, RunSpec, confusion};
 use trainer_sandbox::Note;
 use trainer_setup::preflight::Run;
+use trainer_telemetry::event::{Eval, FaultReport, Place, Step};
 use trainer_telemetry::{
-    Console, EventWriter, ProgressMeter, ReportOptions, Reporter, SummaryBuilder, UsageTracker,
-    format_metric, with_evaluation,
+    Console, Event, EventWriter, ReportOptions, Reporter, SummaryBuilder, UsageTracker,
+    confusion_matrix,
 };
 
 use crate::announce;
@@ -32,7 +33,6 @@ pub struct Recorder {
     pub summary_builder: Mutex<SummaryBuilder>,
     pub reporter: Arc<Reporter>,
     event_writer: Arc<EventWriter>,
-    progress_meter: Mutex<ProgressMeter>,
     usage_tracker: Mutex<UsageTracker>,
     console: Console,
     /// `None` in a dry run, which leaves nothing to replay.
@@ -40,7 +40,7 @@ pub struct Recorder {
     classes: Vec<String>,
     /// The number of the latest fault.
     faults: AtomicU64,
-    pub retries: Retries,
+    retries: Retries,
 }
 
 impl Recorder {
@@ -56,7 +56,7 @@ impl Recorder {
         let reporter = Reporter::start(ReportOptions {
             folder: folder.clone(),
             earlier_bytes: log.earlier_bytes,
-            variables: run.image.variables.clone(),
+            variables: run.state_layout.variables.clone(),
             trace_size: args.profile.then_some(limits.trace_size),
         })?;
         Ok(Self {
@@ -65,7 +65,6 @@ impl Recorder {
             job_status: Arc::new(job_status.into()),
             summary_builder: summary_builder.into(),
             reporter,
-            progress_meter: Mutex::default(),
             usage_tracker: UsageTracker::new(run.run_spec.loader_threads).into(),
             console,
             origin: (!args.dry_run).then_some(origin),
@@ -75,11 +74,20 @@ impl Recorder {
         })
     }
 
-    pub fn log(&self, record: &Record) {
-        self.event_writer.log(record);
+    /// Hands an event to each of its readers. The report, TensorBoard and the trace follow the log.
+    pub fn emit(&self, event: Event) {
+        // No other event takes these locks, since a fault may come from the thread that holds one.
+        if event.is_work() || matches!(event, Event::RolledBack { .. }) {
+            lock(&self.summary_builder).add(&event);
+            lock(&self.job_status).add_event(&event);
+        }
+        if let Event::Step(step) = &event {
+            self.reporter.planned_steps.store(step.planned_steps, Relaxed);
+        }
+        self.console.show(&event);
+        self.event_writer.log(event);
         for (rank, message) in self.console.take_warnings() {
-            self.event_writer
-                .log(&Record::event("warning").with_known("rank", rank).with("message", message));
+            self.event_writer.log(Event::Warning { rank, message });
         }
     }
 
@@ -91,44 +99,32 @@ impl Recorder {
         self.console.relay(rank, line);
     }
 
-    /// For every event but a fault.
-    pub fn record(&self, event: &Notice) {
-        lock(&self.summary_builder).add(event);
-        self.log(&match event {
-            Notice::Step(step) => self.show_step(step),
+    /// For every notice but a fault.
+    pub fn record(&self, notice: Notice) {
+        let event = match notice {
+            Notice::Step(step) => Event::Step(step_event(step)),
             Notice::Evaluated { evaluation, samples, skipped, confusion } => {
-                let step = evaluation.step;
+                let Evaluation { step, epoch, figures } = evaluation;
                 if !confusion.is_empty() {
-                    self.log(&confusion::record(step, confusion, &self.classes));
+                    self.emit(Event::Confusion(confusion_matrix(step, &confusion, &self.classes)));
                 }
-                self.show_evaluation(evaluation, *skipped);
-                let record =
-                    Record::event("eval").with("step", step).with("epoch", evaluation.epoch);
-                with_evaluation(record, evaluation, *samples, *skipped)
+                Event::Eval(Eval { step, epoch, samples, skipped, metrics: Metrics::new(&figures) })
             }
-            Notice::Scored { samples } => Record::event("scored").with("samples", samples),
-            Notice::Revised { length } => Record::event("revised").with("samples", length),
-            Notice::SampleSkipped(sample) => {
-                let record = Record::event("set_aside").with("data", DATA_KEYS[sample.set]);
-                record.with("sample", &sample.name).with("index", sample.index)
+            Notice::Scored { samples } => Event::Scored { samples },
+            Notice::Revised { length } => Event::Revised { samples: length },
+            Notice::SampleSkipped(BadSample { set, index, name }) => {
+                Event::SampleSkipped { data: DATA_KEYS[set].into(), sample: name, index }
             }
-            Notice::Joined { rank } => Record::event("rank_joined").with("rank", rank),
-            Notice::Recovered => {
-                Record::event("recovered").with("step", lock(&self.job_status).step)
-            }
-            Notice::RolledBack { step } => {
-                lock(&self.job_status).step = *step;
-                self.console.warn_of_event(format!(
-                    "the run goes back to step {step}, the last verified state"
-                ));
-                Record::event("rolled_back").with("step", step)
-            }
-            Notice::Warning { rank, message } => {
-                self.console.warn_of_event(format!("rank {rank}: {}", printable(message)));
-                Record::event("warning").with("rank", rank).with("message", message)
-            }
+            Notice::Joined { rank } => Event::RankJoined { rank },
+            Notice::Recovered => Event::Recovered(Place {
+                step: Some(lock(&self.job_status).step),
+                ..Place::default()
+            }),
+            Notice::RolledBack { step } => Event::RolledBack { step },
+            Notice::Warning { rank, message } => Event::Warning { rank: Some(rank), message },
             Notice::Fault { .. } => return,
-        });
+        };
+        self.emit(event);
         if lock(&self.usage_tracker).is_due() {
             self.record_usage();
         }
@@ -142,40 +138,18 @@ impl Recorder {
 
     fn record_usage(&self) {
         self.add_profile(None, profile::take());
-        let job_status = lock(&self.job_status);
+        let status = lock(&self.job_status);
         let (usage, advice) =
-            lock(&self.usage_tracker).close(job_status.step, |it| job_status.memory_of(it));
-        self.log(&usage);
-        if let Some(message) = advice {
-            self.console.warn_of_event(printable(&message));
-            self.log(&Record::event("warning").with("message", message));
-        }
+            lock(&self.usage_tracker).close(status.step, |it| status.memory_of(it));
+        drop(status);
+        self.emit(Event::Usage(usage));
+        advice.into_iter().for_each(|message| self.emit(Event::Warning { rank: None, message }));
     }
 
-    fn show_evaluation(&self, Evaluation { step, figures, .. }: &Evaluation, skipped: u64) {
-        let shown =
-            figures.iter().map(|it| format!("{} {}", printable(&it.name), format_metric(it.value)));
-        let mut shown: Vec<_> = shown.collect();
-        shown.extend((skipped > 0).then(|| format!("without {skipped} set aside")));
-        tracing::info!("eval at step {step}: {}", shown.join(", "));
-        self.console.pin_evaluation([vec!["last eval:".into()], shown].concat());
-    }
-
-    fn show_step(&self, done: &Step) -> Record {
-        let Step { step, planned_steps, epoch, loss, .. } = *done;
-        lock(&self.progress_meter).count(done).into_iter().for_each(|it| self.console.advance(it));
-        let mut job_status = lock(&self.job_status);
-        (job_status.step, job_status.planned_steps) = (step, Some(planned_steps));
-        Record::event("step")
-            .with("step", step)
-            .with("epoch", epoch)
-            .with("loss", loss)
-            .with("lr", done.rates.first())
-            .with_known("group_lr", done.rates.get(1..).filter(|rates| !rates.is_empty()))
-            .with("samples", done.samples)
-            .with("gradient_norm", done.gradient_norm)
-            .with_known("skipped", done.skipped.then_some(true))
-            .with_figures(&done.figures)
+    /// Tries a write to the run folder until it succeeds or `limits.save` is up.
+    pub fn persist<T>(&self, write: impl FnMut() -> Result<T, StoreError>) -> Result<T, Fault> {
+        let on_recovery = || self.emit(Event::Recovered(Place::default()));
+        self.retries.run(write, |fault| _ = self.fault(fault, false), on_recovery)
     }
 
     /// Numbers a fault, logs it, and keeps its call. Gives it back as it should be shown; one that
@@ -196,12 +170,7 @@ impl Recorder {
         }
         let data = fault.set.and_then(|set| DATA_KEYS.get(set));
         self.event_writer.keep_replay_record(number, replay_record);
-        self.log(
-            &Record::fault(number, &fault).with_known("data", data).with("ends_run", ends_run),
-        );
-        if !ends_run {
-            self.console.warn_of_event(fault.to_string());
-        }
+        self.emit(Event::Fault(FaultReport::new(number, &fault, data.copied(), ends_run)));
         fault
     }
 
@@ -210,7 +179,7 @@ impl Recorder {
             Note::Failed(fault) => {
                 _ = self.fault(fault.noting("It is tried again in a fresh instance."), false)
             }
-            Note::Recovered(fault) => self.log(&Record::event("recovered").with_place_of(&fault)),
+            Note::Recovered(fault) => self.emit(Event::Recovered(Place::of(&fault))),
         }
     }
 
@@ -235,7 +204,7 @@ impl Recorder {
         let ending = self.overrule(ending, written.err());
         self.record_usage();
         let Summary { status, steps, .. } = self.summary(&ending);
-        self.log(&Record::event("ended").with("status", status).with("step", steps));
+        self.emit(Event::Ended { status, step: steps });
         self.event_writer.close();
         self.reporter.close();
         let ending = self.overrule(ending, self.failure().cloned());
@@ -259,5 +228,22 @@ impl Recorder {
         };
         summary.weights_sha256.take_if(|_| *ending != Ending::Finished);
         summary
+    }
+}
+
+fn step_event(done: trainer_control::Step) -> Step {
+    let measured = |value| (!done.skipped).then_some(value);
+    Step {
+        step: done.step,
+        epoch: done.epoch,
+        loss: measured(done.loss),
+        lr: done.rates.first().copied(),
+        group_lr: done.rates.iter().skip(1).copied().collect(),
+        samples: done.samples,
+        gradient_norm: measured(done.gradient_norm),
+        skipped: done.skipped,
+        metrics: Metrics::new(&done.figures),
+        planned_steps: done.planned_steps,
+        computed: done.computed,
     }
 }

@@ -16,7 +16,7 @@ use crate::folder_claim::FolderClaim;
 pub struct ResumePoint {
     pub train_state: TrainState,
     /// The bytes of the device's image.
-    pub image: Vec<u8>,
+    pub state: Vec<u8>,
     pub saves: SavePolicy,
     pub resumed_from: Option<Entry>,
 }
@@ -44,7 +44,7 @@ pub fn find(
     let checkpoints = claim.earlier().filter(|_| claim.saved_step > 0).map(RunView::checkpoints);
     let newest =
         checkpoints.as_ref().map(|it| newest_whole(it, run, claim, |_| true)).transpose()?;
-    let Some((checkpoints, (entry, checkpoint, image))) = checkpoints.zip(newest.flatten()) else {
+    let Some((checkpoints, (entry, checkpoint, state))) = checkpoints.zip(newest.flatten()) else {
         if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
             return Err(
                 claim.refusal("it holds this run finished, with no checkpoint to go on from")
@@ -53,9 +53,9 @@ pub fn find(
         let (train_length, states) =
             (run.run_spec.network.data.length, plugins.states().map_err(refuse)?);
         let cursor = Cursor { length, train_length, plugins: states, ..Cursor::default() };
-        let (train_state, image) =
+        let (train_state, state) =
             (TrainState { cursor, ..TrainState::default() }, starting_state(resolved, run)?);
-        return Ok(ResumePoint { train_state, image, saves, resumed_from: None });
+        return Ok(ResumePoint { train_state, state, saves, resumed_from: None });
     };
 
     let (was, now) = (&checkpoint.device, run.run_spec.hardware.kind());
@@ -106,7 +106,7 @@ pub fn find(
             "the run was begun by another build of trainer, whose bits may differ from this one's"
         );
     }
-    Ok(ResumePoint { train_state, image, saves, resumed_from: Some(entry) })
+    Ok(ResumePoint { train_state, state, saves, resumed_from: Some(entry) })
 }
 
 fn newest_whole(
@@ -118,8 +118,8 @@ fn newest_whole(
     for entry in checkpoints.list().map_err(folder_claim::refuse)?.into_iter().filter(is_wanted) {
         let path = checkpoints.path(&entry);
         let shown = trainer_base::text::printable(&path.to_string_lossy());
-        match checkpoints.read(&entry, &run.image) {
-            Ok((checkpoint, image)) => return Ok(Some((entry, checkpoint, image))),
+        match checkpoints.read(&entry, &run.state_layout) {
+            Ok((checkpoint, state)) => return Ok(Some((entry, checkpoint, state))),
             Err(Unusable::Damaged(why)) => {
                 tracing::warn!("checkpoint {shown} is damaged, and is passed over: {why}");
             }

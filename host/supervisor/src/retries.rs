@@ -7,9 +7,7 @@ use std::time::Duration;
 use trainer_base::Fault;
 use trainer_base::limits::Time;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
-use trainer_checkpoint::{Record, StoreError};
-
-use crate::recorder::Recorder;
+use trainer_checkpoint::StoreError;
 
 /// Between two tries of a write that fails.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -24,12 +22,15 @@ impl Retries {
     pub fn new(patience: Time) -> Self {
         Self { patience, has_given_up: false.into() }
     }
-}
 
-impl Recorder {
-    /// Tries a write until it succeeds or `limits.save` is up. The first failure is a fault.
-    pub fn persist<T>(&self, mut write: impl FnMut() -> Result<T, StoreError>) -> Result<T, Fault> {
-        let Retries { patience, has_given_up } = &self.retries;
+    /// Only the first failure goes to `on_failure`.
+    pub fn run<T>(
+        &self,
+        mut write: impl FnMut() -> Result<T, StoreError>,
+        on_failure: impl Fn(Fault),
+        on_recovery: impl Fn(),
+    ) -> Result<T, Fault> {
+        let Self { patience, has_given_up } = self;
         let (mut failing, mut has_explained) = (None, false);
         loop {
             let error = match write() {
@@ -39,7 +40,7 @@ impl Recorder {
                 other => {
                     if other.is_ok() && failing.is_some() {
                         tracing::info!("the run folder can be written again");
-                        self.log(&Record::event("recovered"));
+                        on_recovery();
                     }
                     return other.map_err(Fault::from);
                 }
@@ -47,7 +48,7 @@ impl Recorder {
             let clock = failing.get_or_insert_with(|| {
                 let note =
                     format!("It stays in memory, and is tried again for {patience} (limits.save).");
-                self.fault(error.clone().noting(note), false);
+                on_failure(error.clone().noting(note));
                 AwakeClock::start()
             });
             if stop_signal().is_some() && !std::mem::replace(&mut has_explained, true) {

@@ -11,9 +11,11 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use trainer_base::limits::{LOG_LINES, LOG_QUEUE, SHUTDOWN, Time};
 use trainer_base::logging::Line;
 use trainer_base::shutdown::{briefly, wait_briefly};
+use trainer_base::text::printable;
 use trainer_base::watch::lock;
 
-use crate::progress::{Position, wrapped};
+use crate::event::{Eval, Event};
+use crate::progress::{Position, ProgressMeter, format_metric, wrapped};
 
 /// How often a step gets a line where there is no progress bar.
 const PLAIN_INTERVAL: Duration = Duration::from_secs(5);
@@ -24,8 +26,8 @@ enum Update {
     /// With the rank that it is from, if any.
     Line(Option<usize>, Line),
     Position(Position),
-    /// The latest, to keep in sight.
-    Evaluation(Vec<String>),
+    /// With its step. The latest stays in sight.
+    Evaluation(u64, Vec<String>),
     /// Answered by dropping it, once all before it is written.
     Close(SyncSender<()>),
 }
@@ -34,6 +36,7 @@ enum Update {
 pub struct Console {
     updates: SyncSender<Update>,
     warnings: Arc<Mutex<Warnings>>,
+    meter: Arc<Mutex<ProgressMeter>>,
 }
 
 /// Each warning once, whichever ranks gave it.
@@ -47,8 +50,8 @@ struct Warnings {
 impl Console {
     pub fn start() -> io::Result<Self> {
         let (sender, updates) = sync_channel(LOG_QUEUE);
-        thread::Builder::new().name("console".into()).spawn(move || show(updates))?;
-        Ok(Self { updates: sender, warnings: Arc::default() })
+        thread::Builder::new().name("console".into()).spawn(move || serve(updates))?;
+        Ok(Self { updates: sender, warnings: Arc::default(), meter: Arc::default() })
     }
 
     pub fn print(&self, line: Line) {
@@ -56,9 +59,23 @@ impl Console {
         _ = self.updates.try_send(Update::Line(None, line));
     }
 
-    /// For what has an event of its own.
-    pub fn warn_of_event(&self, text: String) {
-        _ = self.updates.try_send(Update::Line(None, Line { is_warning: true, text }));
+    /// Shows those events that a person should see.
+    pub fn show(&self, event: &Event) {
+        let warning = |text| Update::Line(None, Line { is_warning: true, text });
+        let update = match event {
+            Event::Step(step) => lock(&self.meter).count(step).map(Update::Position),
+            Event::Eval(eval) => Some(Update::Evaluation(eval.step, eval_parts(eval))),
+            Event::Fault(fault) if !fault.ends_run => Some(warning(fault.text.clone())),
+            Event::RolledBack { step } => {
+                Some(warning(format!("the run rolls back to step {step}, the last verified state")))
+            }
+            Event::Warning { rank, message } => {
+                let rank = rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+                Some(warning(rank + &printable(message)))
+            }
+            _ => None,
+        };
+        update.into_iter().for_each(|update| _ = self.updates.try_send(update));
     }
 
     fn keep_warning(&self, rank: Option<usize>, line: &Line) {
@@ -78,14 +95,6 @@ impl Console {
         _ = self.updates.try_send(Update::Line(Some(rank), line));
     }
 
-    pub fn advance(&self, position: Position) {
-        _ = self.updates.try_send(Update::Position(position));
-    }
-
-    pub fn pin_evaluation(&self, parts: Vec<String>) {
-        _ = self.updates.try_send(Update::Evaluation(parts));
-    }
-
     /// Writes what is queued, then the error that ends the run, if there is one.
     pub fn close(&self, error: Option<String>) {
         let (done, closed) = sync_channel(0);
@@ -100,8 +109,14 @@ impl Console {
     }
 }
 
+fn eval_parts(Eval { metrics, skipped, .. }: &Eval) -> Vec<String> {
+    let metrics =
+        metrics.iter().map(|(name, it)| format!("{} {}", printable(name), format_metric(it)));
+    metrics.chain((*skipped > 0).then(|| format!("without {skipped} skipped"))).collect()
+}
+
 /// Write errors are ignored: a closed pipe is no reason to lose a run.
-fn show(updates: Receiver<Update>) {
+fn serve(updates: Receiver<Update>) {
     let is_terminal = io::stdout().is_terminal() && !ProgressDrawTarget::stdout().is_hidden();
     let (mut bar, mut last_plain, mut evaluation) = (None::<ProgressBar>, None::<Instant>, vec![]);
     let mut warned = HashSet::new();
@@ -122,7 +137,12 @@ fn show(updates: Receiver<Update>) {
                 };
                 bar.as_ref().map_or_else(write, |bar| bar.suspend(write));
             }
-            Update::Evaluation(parts) => evaluation = parts,
+            Update::Evaluation(step, parts) => {
+                let write =
+                    || _ = writeln!(io::stdout(), "eval at step {step}: {}", parts.join(", "));
+                bar.as_ref().map_or_else(write, |bar| bar.suspend(write));
+                evaluation = [vec!["last eval:".into()], parts].concat();
+            }
             Update::Position(position) if is_terminal => {
                 draw(bar.get_or_insert_with(new_bar), &position, &evaluation);
             }

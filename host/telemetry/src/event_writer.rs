@@ -10,7 +10,9 @@ use std::{io, mem, thread};
 use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
 use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
-use trainer_checkpoint::{Appender, Record, RunFolder, StoreError};
+use trainer_checkpoint::{Appender, RunFolder, StoreError};
+
+use crate::event::{Event, Record};
 
 #[derive(Default)]
 struct Queue {
@@ -41,10 +43,11 @@ impl EventWriter {
         Ok(event_writer)
     }
 
-    pub fn log(&self, record: &Record) {
+    pub fn log(&self, event: Event) {
+        let line = Record::now(event).line();
         let mut queue = lock(&self.queue);
         if queue.lines.len() < WAITING_EVENT_BYTES {
-            queue.lines.extend(record.line());
+            queue.lines.extend(line);
         } else if !mem::replace(&mut queue.has_overflowed, true) {
             tracing::warn!("too many events wait for the disk, so some are dropped");
         }

@@ -1,8 +1,10 @@
 //! One typed event, and its readers: the log, the terminal, the summary, the report, TensorBoard
 //! and the trace.
 
+mod confusion;
 mod console;
-mod event;
+
+pub mod event;
 mod event_writer;
 mod progress;
 mod report;
@@ -16,10 +18,12 @@ mod throughput;
 mod trace;
 mod usage;
 
+pub use confusion::confusion_matrix;
 pub use console::Console;
+pub use event::{Event, Record};
 pub use event_writer::EventWriter;
-pub use progress::{ProgressMeter, format_metric};
+pub use progress::format_metric;
 pub use report_writer::{ReportOptions, Reporter, SamplePreview};
-pub use summary::{SummaryBuilder, with_evaluation};
+pub use summary::SummaryBuilder;
 pub use tensorboard::image_grid;
 pub use usage::UsageTracker;

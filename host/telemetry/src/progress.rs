@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use indicatif::FormattedDuration;
-use trainer_control::Step;
+
+use crate::event::Step;
 
 /// Speed and the time left are taken over about this long, evaluations included.
 const WINDOW: Duration = Duration::from_secs(30);
@@ -40,9 +41,9 @@ impl ProgressMeter {
         let mut parts = vec![
             format!("epoch {epoch}"),
             format!("step {step}/{planned_steps}"),
-            format!("loss {}", format_metric(loss)),
+            format!("loss {}", format_metric(loss.unwrap_or(f64::NAN))),
         ];
-        parts.extend(done.rates.first().map(|rate| format!("lr {rate:.2e}")));
+        parts.extend(done.lr.map(|rate| format!("lr {rate:.2e}")));
         if let Some((then, steps, samples)) = self.readings.front() {
             let seconds = (now - *then).as_secs_f64();
             let speed = (self.samples - samples) as f64 / seconds;

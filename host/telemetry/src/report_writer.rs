@@ -17,6 +17,7 @@ use trainer_checkpoint::{Appender, RunFolder, StoreError, TailReader};
 use trainer_core::attributes::SavedType;
 use trainer_graph::StateTensor;
 
+use crate::event::Record;
 use crate::report::Report;
 use crate::tensorboard::{Picture, TensorBoard};
 use crate::trace::Trace;
@@ -41,6 +42,8 @@ pub struct Reporter {
     weights: Mutex<Option<(u64, Arc<SharedFile>)>>,
     thread: OnceLock<Thread>,
     progress: AtomicU64,
+    /// Of this attempt, which the log does not hold; 0 until its first step.
+    pub planned_steps: AtomicU64,
     wants_spans: AtomicBool,
     is_closing: AtomicBool,
     has_closed: AtomicBool,
@@ -165,6 +168,7 @@ impl<'a> ReportWriter<'a> {
         loop {
             let is_last = self.reporter.is_closing.load(Relaxed);
             let read = self.read_events();
+            self.report.planned_steps = self.reporter.planned_steps.load(Relaxed);
             let reported =
                 report.run(is_last, || self.options.folder.write_report(&self.report.html()));
             self.drain_queue();
@@ -185,11 +189,11 @@ impl<'a> ReportWriter<'a> {
     fn read_events(&mut self) -> Result<(), StoreError> {
         let Self { reporter, options, events, report, tensorboard, trace, .. } = self;
         while events.read_some(|offset, line| {
-            let Ok(event) = serde_json::from_slice(line) else { return };
-            report.note(&event);
+            let Some(record) = Record::parse(line) else { return };
+            report.note(&record);
             if offset >= options.earlier_bytes {
-                tensorboard.note(&event);
-                trace.iter_mut().for_each(|(trace, _)| trace.mark(&event));
+                tensorboard.note(&record);
+                trace.iter_mut().for_each(|(trace, _)| trace.mark(&record));
             }
         })? {
             reporter.progress.fetch_add(1, Relaxed);
@@ -218,10 +222,10 @@ impl<'a> ReportWriter<'a> {
 
     fn make_histograms(&mut self) {
         let Some((step, copy)) = lock(&self.reporter.weights).take() else { return };
-        let Ok(image) = copy.freeze() else { return };
+        let Ok(state) = copy.freeze() else { return };
         for part in self.options.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
             let values =
-                image.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
+                state.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
             self.tensorboard.histogram(
                 step,
                 &format!("weights/{}", part.name),

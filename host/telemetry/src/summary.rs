@@ -1,11 +1,11 @@
-//! The summary, as events add to it.
+//! `summary.json`, as events add to it.
 
 use std::time::{Duration, Instant};
 
-use trainer_checkpoint::{Record, Summary};
-use trainer_control::{Notice, TrainState};
-use trainer_core::Evaluation;
+use trainer_checkpoint::{EvalSummary, Summary};
+use trainer_control::TrainState;
 
+use crate::event::{Eval, Event};
 use crate::throughput::WARM_UP_STEPS;
 
 pub struct SummaryBuilder {
@@ -17,17 +17,13 @@ pub struct SummaryBuilder {
 }
 
 impl SummaryBuilder {
-    pub fn new(ranks: usize, train_state: &TrainState) -> Self {
+    pub fn new(ranks: usize, start: &TrainState) -> Self {
+        let skipped = start.skipped_samples.samples.iter();
         let summary = Summary {
-            steps: train_state.cursor.step,
+            steps: start.cursor.step,
             micro_batches: vec![0; ranks],
-            skipped_samples: train_state
-                .skipped_samples
-                .samples
-                .iter()
-                .map(|it| it.name.clone())
-                .collect(),
-            skipped_steps: train_state.skipped_steps.clone(),
+            skipped_samples: skipped.map(|it| it.name.clone()).collect(),
+            skipped_steps: start.skipped_steps.clone(),
             ..Summary::default()
         };
         let (last_work, timed) = (Instant::now(), Duration::ZERO);
@@ -35,10 +31,10 @@ impl SummaryBuilder {
     }
 
     /// Time spent recovering counts against the step that it held up.
-    pub fn add(&mut self, event: &Notice) {
+    pub fn add(&mut self, event: &Event) {
         let summary = &mut self.summary;
         match event {
-            Notice::Step(step) => {
+            Event::Step(step) => {
                 summary.steps = step.step;
                 for &(rank, count) in &step.computed {
                     let counts = &mut summary.micro_batches;
@@ -53,23 +49,14 @@ impl SummaryBuilder {
                         Some(self.timed_samples as f64 / self.timed.as_secs_f64());
                 }
             }
-            Notice::Evaluated { evaluation, samples, skipped, .. } => {
-                summary.eval =
-                    Some(with_evaluation(Record::default(), evaluation, *samples, *skipped));
+            &Event::Eval(Eval { samples, skipped, ref metrics, .. }) => {
+                summary.eval = Some(EvalSummary { samples, skipped, metrics: metrics.clone() });
             }
-            Notice::Scored { .. } | Notice::Revised { .. } => {}
-            Notice::RolledBack { step } => return summary.steps = *step,
-            _ => return,
+            Event::RolledBack { step } => summary.steps = *step,
+            _ => {}
         }
-        self.last_work = Instant::now();
+        if event.is_work() {
+            self.last_work = Instant::now();
+        }
     }
-}
-
-pub fn with_evaluation(
-    record: Record,
-    evaluation: &Evaluation,
-    samples: u64,
-    skipped: u64,
-) -> Record {
-    record.with("samples", samples).with("skipped", skipped).with_figures(&evaluation.figures)
 }

@@ -1,6 +1,6 @@
 //! The speed of training, from the times of events. As in the summary, evaluation is left out.
 
-use crate::event::Event;
+use crate::event::{Event, Record};
 
 /// Steps left out of the speed: they make the plans and touch the memory for the first time.
 pub const WARM_UP_STEPS: u64 = 3;
@@ -29,21 +29,15 @@ pub struct Throughput {
 
 impl Throughput {
     /// Gives the samples a second whenever a step fills a window.
-    pub fn note(&mut self, event: Event) -> Option<f64> {
+    pub fn note(&mut self, &Record { time, ref event }: &Record) -> Option<f64> {
         if event.begins_attempt() {
             *self = Self::default();
         }
-        if !matches!(event.name(), "step" | "eval" | "scored" | "revised") {
-            return None;
-        }
-        let time = event.time()?;
-        let since = self.last_work.replace(time);
-        if event.name() != "step" {
-            return None;
-        }
+        let since = event.is_work().then(|| self.last_work.replace(time))?;
+        let Event::Step(step) = event else { return None };
         self.steps += 1;
         let seconds = (time - since.filter(|_| self.steps > WARM_UP_STEPS)?).max(0.0);
-        let samples = event.amount("samples")?;
+        let samples = step.samples as f64;
         for work in [&mut self.window, &mut self.attempt] {
             *work = Work { samples: work.samples + samples, seconds: work.seconds + seconds };
         }

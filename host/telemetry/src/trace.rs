@@ -4,12 +4,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use trainer_base::limits::{RANKS, Size};
 use trainer_base::profile::Span;
 
-/// The events that get a mark across all threads.
-const MARKED: [&str; 6] = ["step", "eval", "checkpoint", "fault", "recovered", "rolled_back"];
+use crate::event::{Event, Record};
+
 /// Above the number of any process, since Perfetto takes a thread with that for its main one.
 const FIRST_THREAD: usize = RANKS + 2;
 const END: &[u8] = b"\n]\n";
@@ -52,13 +52,20 @@ impl Trace {
                             "dur": end - start }));
     }
 
-    pub fn mark(&mut self, event: &Map<String, Value>) {
-        let name = event.get("event").and_then(Value::as_str).filter(|it| MARKED.contains(it));
-        let time = event.get("time").and_then(Value::as_f64).map(Duration::try_from_secs_f64);
-        if let (Some(name), Some(Ok(time))) = (name, time) {
-            self.write(&json!({ "ph": "i", "s": "g", "name": name, "pid": 1, "tid": 1,
-                                "ts": time.as_micros() as u64, "args": event }));
-        }
+    /// Some events get a mark across all threads.
+    pub fn mark(&mut self, record: &Record) {
+        let name = match record.event {
+            Event::Step(_) => "step",
+            Event::Eval(_) => "eval",
+            Event::Checkpoint { .. } => "checkpoint",
+            Event::Fault(_) => "fault",
+            Event::Recovered(_) => "recovered",
+            Event::RolledBack { .. } => "rolled_back",
+            _ => return,
+        };
+        let micros = Duration::from_secs_f64(record.time).as_micros() as u64;
+        self.write(&json!({ "ph": "i", "s": "g", "name": name, "pid": 1, "tid": 1, "ts": micros,
+                            "args": record }));
     }
 
     pub fn close(&mut self) {

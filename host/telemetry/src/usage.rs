@@ -5,9 +5,9 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
 use trainer_base::profile::{PluginId, Profile, TimeCategory};
-use trainer_checkpoint::Record;
+
+use crate::event::{PluginUsage, RankUsage, Seconds, Usage};
 
 const WINDOW: Duration = Duration::from_secs(2);
 /// With many ranks windows are longer, so that the log grows no faster.
@@ -63,26 +63,24 @@ impl UsageTracker {
         &mut self,
         step: u64,
         memory: impl Fn(usize) -> Option<u64>,
-    ) -> (Record, Option<String>) {
+    ) -> (Usage, Option<String>) {
         let (is_full, window) = (self.is_due(), mem::take(&mut self.window));
         self.opened = Instant::now();
         let ranks = window.ranks.iter().map(|(&rank, categories)| {
             let [loading, compute, waiting] = categories.map(seconds);
-            json!({ "rank": rank, "loading": loading, "compute": compute, "waiting": waiting,
-                    "memory": memory(rank) })
+            RankUsage { rank, loading, compute, waiting, memory: memory(rank) }
         });
-        let plugins = window.plugins.iter().map(|(plugin_id, &time)| {
-            json!({ "plugin": plugin_id.plugin, "kind": plugin_id.kind, "seconds": seconds(time) })
+        let plugins = window.plugins.iter().map(|(id, &time)| PluginUsage {
+            plugin: id.plugin.clone(),
+            kind: id.kind.clone(),
+            seconds: seconds(time),
         });
-        let record = Record::event("usage")
-            .with("step", step)
-            .with("ranks", ranks.collect::<Vec<_>>())
-            .with("plugins", plugins.collect::<Vec<_>>());
+        let usage = Usage { step, ranks: ranks.collect(), plugins: plugins.collect() };
 
         let advice = self.advice(&window).filter(|_| is_full && !window.is_disturbed);
         self.slow_windows = if advice.is_some() { self.slow_windows + 1 } else { 0 };
         let is_news = self.slow_windows >= HELD_BACK_WINDOWS;
-        (record, advice.filter(|_| is_news && !mem::replace(&mut self.has_advised, true)))
+        (usage, advice.filter(|_| is_news && !mem::replace(&mut self.has_advised, true)))
     }
 
     fn advice(&self, window: &Window) -> Option<String> {
@@ -109,6 +107,6 @@ impl UsageTracker {
     }
 }
 
-fn seconds(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e6
+fn seconds(time: Duration) -> Seconds {
+    Seconds(time.as_micros() as f64 / 1e6)
 }

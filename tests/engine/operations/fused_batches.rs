@@ -1,9 +1,10 @@
-//! Micro-batches that run abreast give the bits that they give one by one.
+//! Fused micro-batches give the bits that they give one by one.
 
 use trainer_core::graph::{CheckedGraph, VariableKind};
 use trainer_core::op::{Op, Unary};
 use trainer_core::{Batch, Form, Key, Tensor};
-use trainer_graph::Plan;
+use trainer_cpu::Cpu;
+use trainer_graph::{Device, Plan};
 
 use crate::check::{assert_same_bits, each_case};
 use crate::support::{Case, Net, Rig, SGD, noise, one_term};
@@ -22,7 +23,7 @@ fn varied(batch: &Batch, leaf: usize) -> Batch {
     batch
 }
 
-fn one_by_one(rig: &mut Rig, plan: &Plan, batches: &[(&Batch, Key)]) -> Vec<f32> {
+fn one_by_one(rig: &mut Rig<Cpu>, plan: &Plan, batches: &[(&Batch, Key)]) -> Vec<f32> {
     if let [(batch, key)] = batches {
         rig.device.forward(plan, batch, *key).unwrap();
         return rig.backward(plan, None);

@@ -27,7 +27,7 @@ pub fn open_cpu(
     optimizer: OptimizerSpec,
     state: Vec<f32>,
     threads: usize,
-) -> AnyDevice {
+) -> Box<Cpu> {
     Box::new(Cpu::new(layout, optimizer, state, threads, &PROGRESS).unwrap())
 }
 
@@ -48,29 +48,29 @@ pub fn open(
     survey().libraries(false).unwrap();
     let mut cuda = Cuda::new(layout, &optimizer, settings).unwrap();
     cuda.set_variables(&state).unwrap();
-    Box::new(HostSums { grads: [(); 2].map(|()| cuda.new_grad_buffer().unwrap()), cuda })
+    Box::new(HostGrads { grads: [(); 2].map(|()| cuda.new_grad_buffer().unwrap()), cuda })
 }
 
 /// A GPU whose sums are copied from and to the host around each call.
-struct HostSums {
+struct HostGrads {
     grads: [GradBuffer; 2],
     cuda: Cuda,
 }
 
-impl HostSums {
+impl HostGrads {
     fn changing(
         &mut self,
         values: &mut [f32],
         change: impl FnOnce(&mut Cuda, &mut GradBuffer, &GradBuffer) -> Result<()>,
     ) -> Result<()> {
         let [grads, other] = &mut self.grads;
-        self.cuda.write_sums(grads, values)?;
+        self.cuda.write_grads(grads, values)?;
         change(&mut self.cuda, grads, other)?;
         self.cuda.read_grads(grads).map(|changed| values.copy_from_slice(&changed))
     }
 }
 
-impl Device for HostSums {
+impl Device for HostGrads {
     type GradBuffer = [f32];
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
@@ -90,7 +90,7 @@ impl Device for HostSums {
     }
 
     fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
-        self.cuda.write_sums(&mut self.grads[1], from)?;
+        self.cuda.write_grads(&mut self.grads[1], from)?;
         self.changing(into, Cuda::add)
     }
 
@@ -99,16 +99,12 @@ impl Device for HostSums {
     }
 
     fn update(&mut self, grads: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
-        self.cuda.write_sums(&mut self.grads[0], grads)?;
+        self.cuda.write_grads(&mut self.grads[0], grads)?;
         self.cuda.update(&self.grads[0], rates, totals)
     }
 
-    fn state(&mut self) -> Result<&[f32]> {
-        self.cuda.state()
-    }
-
-    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
-        self.cuda.set_variables(state)
+    fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
+        self.cuda.set_variables(variables)
     }
 
     fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {

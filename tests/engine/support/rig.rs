@@ -4,10 +4,14 @@ use std::sync::Arc;
 
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Form, Key, LossValue, Objective, Tensor};
-use trainer_graph::{Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult};
+use trainer_cpu::Cpu;
+use trainer_graph::{
+    Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult,
+    read_variables,
+};
 
 use super::Net;
-use super::devices::{AnyDevice, open, open_cpu};
+use super::devices::{open, open_cpu};
 
 pub const KEY: Key = Key(7);
 pub const SGD: OptimizerSpec = OptimizerSpec {
@@ -28,9 +32,9 @@ pub fn one_term(form: Form) -> Objective {
     Objective::new(form).term("loss", 1.0, "count")
 }
 
-pub struct Rig {
+pub struct Rig<D: ?Sized = dyn Device<GradBuffer = [f32]>> {
     pub layout: Arc<Layout>,
-    pub device: AnyDevice,
+    pub device: Box<D>,
 }
 
 impl Rig {
@@ -45,7 +49,14 @@ impl Rig {
         Self { device: open(layout.clone(), optimizer, state, threads), layout }
     }
 
-    /// On the processor, whichever device is under test.
+    /// One thread, one term in graph form, and plain SGD.
+    pub fn plain(model: &CheckedGraph) -> Self {
+        Self::new(model, &one_term(Form::Graph), SGD, 1)
+    }
+}
+
+impl Rig<Cpu> {
+    /// Whichever device is under test.
     pub fn on_cpu(
         model: &CheckedGraph,
         objective: &Objective,
@@ -56,12 +67,9 @@ impl Rig {
         let state = layout.initial_variables(KEY);
         Self { device: open_cpu(layout.clone(), optimizer, state, threads), layout }
     }
+}
 
-    /// One thread, one term in graph form, and plain SGD.
-    pub fn plain(model: &CheckedGraph) -> Self {
-        Self::new(model, &one_term(Form::Graph), SGD, 1)
-    }
-
+impl<D: Device<GradBuffer = [f32]> + ?Sized> Rig<D> {
     /// A plan that fetches output `y`, and has a backward pass if it has a loss.
     pub fn plan(&self, model: &CheckedGraph, loss: LossSource) -> Plan {
         self.plan_fetching(model, loss, &["y".to_owned()])
@@ -134,11 +142,11 @@ impl Rig {
     }
 
     pub fn state(&mut self) -> Vec<f32> {
-        self.device.state().unwrap().to_vec()
+        read_variables(&mut *self.device, &self.layout).unwrap()
     }
 
     pub fn variable(&mut self, name: &str) -> Vec<f32> {
         let slot = self.layout.slots().iter().find(|slot| slot.variable.name == name).unwrap();
-        self.device.state().unwrap()[slot.range()].to_vec()
+        read_variables(&mut *self.device, &self.layout).unwrap()[slot.range()].to_vec()
     }
 }

@@ -70,8 +70,6 @@ pub struct Cuda {
     stage: Stage,
     programs: PlanCache<u64, Rc<Program>>,
     state: Memory,
-    /// The variables, as they were last read back.
-    mirror: Vec<f32>,
     optimizer: Optimizer,
     arena: Memory,
     scratch: Memory,
@@ -113,7 +111,6 @@ impl Cuda {
             finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
             stage: Stage::Idle,
             programs: PlanCache::new(CACHED_PLANS),
-            mirror: Vec::new(),
             arena: Memory::default(),
             scratch: Memory::default(),
             era: Cell::new(0),
@@ -132,7 +129,7 @@ impl Cuda {
         Memory::new(self.layout.grad_len() * size_of::<f32>()).map(GradBuffer)
     }
 
-    pub fn write_sums(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
+    pub fn write_grads(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
         check_len("sums", values, self.layout.grad_len())?;
         self.transfer.upload_large(&self.context.stream, grads.at(0), cast_slice(values))?;
         self.finish_buckets()
@@ -221,9 +218,9 @@ impl Cuda {
     }
 
     /// The image's parts, in pieces.
-    fn image(&self) -> Vec<(Address, usize)> {
+    fn state_parts(&self) -> Vec<(Address, usize)> {
         let state = Slice::at(self.state.address, self.state.bytes);
-        let pieces = [state].into_iter().chain(self.optimizer.image).flat_map(|part| {
+        let pieces = [state].into_iter().chain(self.optimizer.state_parts).flat_map(|part| {
             let (address, starts) =
                 (part.address(&Bases::default()), (0..part.bytes).step_by(PIECE));
             starts.map(move |start| (address + start as u64, PIECE.min(part.bytes - start)))
@@ -334,24 +331,14 @@ impl Device for Cuda {
         Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
     }
 
-    fn state(&mut self) -> Result<&[f32]> {
-        self.mirror.resize(self.layout.variables_len(), 0.0);
-        self.transfer.download_large(
-            &self.context.stream,
-            self.state.address,
-            cast_slice_mut(&mut self.mirror),
-        )?;
-        Ok(&self.mirror)
-    }
-
-    fn set_variables(&mut self, state: &[f32]) -> Result<()> {
-        check_len("state", state, self.layout.variables_len())?;
+    fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
+        check_len("variables", variables, self.layout.variables_len())?;
         self.stage = Stage::Idle;
-        self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(state))
+        self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(variables))
     }
 
     fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.image()
+        self.state_parts()
             .into_iter()
             .try_for_each(|piece| read(self.transfer.download(&self.context.stream, &[piece])?))
     }
@@ -359,7 +346,7 @@ impl Device for Cuda {
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         self.stage = Stage::Idle;
         let mut piece = Vec::new();
-        self.image().into_iter().try_for_each(|(to, bytes)| {
+        self.state_parts().into_iter().try_for_each(|(to, bytes)| {
             piece.resize(bytes, 0);
             write(&mut piece)?;
             self.transfer.upload(&self.context.stream, &[(to, &piece)])

@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
 use trainer_base::limits::Time;
-use trainer_base::process;
-use trainer_core::{Error, Key, Result, bail, ensure};
+use trainer_base::{Limits, process};
+use trainer_checkpoint::RunView;
+use trainer_core::{Error, Key, Result, ensure};
 use trainer_cuda::{Finding, Gpu, Libraries};
 use trainer_graph::Precision;
+use trainer_telemetry::{Event, Record};
 
 use super::report;
 use super::report::{Report, Status};
@@ -128,18 +129,16 @@ impl Runs<'_> {
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "the run ended with {}:\n{}", output.status, said.trim());
 
-        let read = |name: &str| fs::read_to_string(self.folder.join("out").join(name));
-        let mut losses = Vec::new();
-        for line in read("events.jsonl")?.lines() {
-            let event: Value = serde_json::from_str(line)?;
-            match event["event"].as_str() {
-                Some("step") => losses.push(event["loss"].as_f64().unwrap_or(f64::NAN)),
-                Some("fault") => bail!("the run had a fault:\n{}", said.trim()),
-                _ => {}
-            }
-        }
-        let summary: Value = serde_json::from_str(&read("summary.json")?)?;
-        let weights = summary["weights_sha256"].as_str().map(str::to_owned);
+        let (folder, mut losses) =
+            (RunView::new(&self.folder.join("out"), &Limits::default()), Vec::new());
+        let (mut lines, mut has_fault) = (folder.follow_events()?, false);
+        while lines.read_some(|_, line| match Record::parse(line).map(|record| record.event) {
+            Some(Event::Step(step)) => losses.push(step.loss.unwrap_or(f64::NAN)),
+            Some(Event::Fault(_)) => has_fault = true,
+            _ => {}
+        })? {}
+        ensure!(!has_fault, "the run had a fault:\n{}", said.trim());
+        let weights = folder.summary()?.and_then(|summary| summary.weights_sha256);
         Ok(Outcome { losses, weights: weights.ok_or_else(|| Error::new("it left no weights"))? })
     }
 }

@@ -4,7 +4,7 @@
 use trainer_base::{ConfigError, Fault, FaultKind};
 use trainer_control::{FailedWork, MicroBatch, Task};
 use trainer_cpu::Cpu;
-use trainer_executor::{Executor, load_for, on_device};
+use trainer_executor::{Executor, Input, TrainOptions, load_for, not_finite, on_device};
 use trainer_graph::Device;
 use trainer_setup::starting_state;
 
@@ -23,10 +23,10 @@ pub fn redo(opened: &OpenRun, failed_work: &FailedWork) -> Result<Result<(), Fau
     if opened.run.sources.len() <= failed_work.order.task.set() {
         return Err(ConfigError::new("data.eval", "the run's config has no such table"));
     }
-    let (image, is_exact) = weights(opened, failed_work.steps_before)?;
+    let (state, is_exact) = weights(opened, failed_work.steps_before)?;
     let at_step = |fault: Fault| fault.at_step(failed_work.order.task.step());
     let is_finite =
-        match StepReplay::new(opened, failed_work, &image).and_then(|mut it| it.suspects()) {
+        match StepReplay::new(opened, failed_work, &state).and_then(|mut it| it.suspects()) {
             Ok(suspects) => suspects.is_none(),
             Err(fault) => return Ok(Err(at_step(fault))),
         };
@@ -57,7 +57,7 @@ fn verdict(
     FailedWork { order, revision, .. }: &FailedWork,
     bad: &[u64],
 ) -> Fault {
-    let mut fault = Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite");
+    let mut fault = not_finite();
     let total: usize = order.work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
     if bad.is_empty() {
         let why = "Every sample is finite with the first weights, so the run has diverged.";
@@ -85,9 +85,10 @@ fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> 
     let checkpoints = opened.folder.checkpoints();
     let entries = checkpoints.list().map_err(|error| ConfigError::new("replay", error))?;
     let mut earlier = entries.iter().filter(|entry| entry.step <= step);
-    let found = earlier
-        .find_map(|entry| Some((entry.step, checkpoints.read(entry, &opened.run.image).ok()?.1)));
-    let (held, image) = match found {
+    let found = earlier.find_map(|entry| {
+        Some((entry.step, checkpoints.read(entry, &opened.run.state_layout).ok()?.1))
+    });
+    let (held, state) = match found {
         Some(found) => found,
         None => (0, starting_state(&opened.resolved, &opened.run)?),
     };
@@ -96,18 +97,18 @@ fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> 
             "no checkpoint has the weights after step {step}; those after step {held} stand in"
         );
     }
-    Ok((image, held == step))
+    Ok((state, held == step))
 }
 
 impl<'a> StepReplay<'a> {
     fn new(
         opened: &'a OpenRun,
         failed_work: &'a FailedWork,
-        mut image: &[u8],
+        mut state: &[u8],
     ) -> Result<Self, Fault> {
         let mut executor =
             Executor::<Cpu>::open(&opened.resolved.library, &opened.run.run_spec, &1)?;
-        let mut fill = |part: &mut [u8]| Ok(std::io::Read::read_exact(&mut image, part)?);
+        let mut fill = |part: &mut [u8]| Ok(std::io::Read::read_exact(&mut state, part)?);
         executor.device.write_state(&mut fill).map_err(on_device)?;
         Ok(Self { opened, failed_work, executor, grads: vec![0.0; opened.run.layout.grad_len()] })
     }
@@ -119,9 +120,13 @@ impl<'a> StepReplay<'a> {
             .opened
             .load(order.task.set(), &load)
             .map_err(|why| Fault::new(FaultKind::Io, why))??;
-        let forward = self.executor.forward(order, micro, batch, &drop)?;
-        if matches!(order.task, Task::Train { .. }) {
-            self.executor.backward(&forward, &mut self.grads)?;
+        let input = Input::new(self.opened.run.run_spec.key, order, micro, batch);
+        if let Task::Train { frozen, observe, .. } = &order.task {
+            let options = TrainOptions { frozen, wanted: observe };
+            let output = self.executor.train_step(vec![input], options, &mut self.grads, &drop)?;
+            output.into_pass(observe)?;
+        } else {
+            self.executor.run(&order.task, input, &drop)?;
         }
         Ok(self.grads.iter().all(|sum| sum.is_finite()))
     }

@@ -33,7 +33,7 @@ pub fn main(args: &CheckArgs) -> Result<u8, ConfigError> {
     let mut record = |title: String, log: CheckLog| {
         if !args.json {
             print_line(trainer_base::text::printable(&title));
-            log.findings.iter().for_each(report::Finding::print_line);
+            log.findings.iter().for_each(report::Finding::print);
         }
         findings.extend(log.findings);
     };

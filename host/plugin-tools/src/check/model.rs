@@ -3,6 +3,7 @@
 use trainer_base::Fault;
 use trainer_config::schema::Keys;
 use trainer_core::{Batch, Mode};
+use trainer_executor::PlanKey;
 use trainer_sandbox::Model;
 
 use super::harness::Harness;
@@ -51,8 +52,9 @@ fn runs(network: &mut Network, batches: &[Batch]) -> Result<(), Failure> {
 }
 
 fn reaches_all(network: &mut Network, fields: &Batch) -> CheckResult {
-    let ((plan, _), count) =
-        (network.plan(Mode::Train, fields)?, network.layout.parameters().len());
+    let plans = &mut network.executor.plans;
+    let plan = &plans.get(&PlanKey::whole(Mode::Train, fields))?.plan;
+    let count = plans.layout().parameters().len();
     require!(count > 0, "it has no parameter to train");
     require!(plan.unreached().is_empty(), "no output depends on {:?}", plan.unreached());
     Ok(format!("each of {count} gets a gradient"))

@@ -1,27 +1,23 @@
-//! A model and a loss, each run by itself on the processor.
+//! A model and a loss, each run by itself through the executor, on the CPU.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
-use trainer_base::watch::PROGRESS;
-use trainer_base::{Fault, Limits};
+use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::{CheckedGraph, Init, Node, Variable, VariableKind};
 use trainer_core::op::Op;
 use trainer_core::{
-    Batch, DType, Description, Error, Form, Gradient, Key, LossValue, Mode, Objective, Tensor,
+    Batch, DType, Description, Error, Form, Gradient, LossValue, Mode, Objective, Tensor,
 };
 use trainer_cpu::Cpu;
-use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanRequest};
-use trainer_sandbox::{Binding, Loss, Model};
+use trainer_executor::{Criterion, Executor, Input, ModelSource, Plans, TrainOptions};
+use trainer_graph::{Device, Layout, read_variables};
+use trainer_sandbox::{Binding, Loss, Model, Restartable};
 
 use super::harness::Harness;
 
 /// A model with its first weights.
 pub struct Network {
-    model: Model,
-    pub layout: Arc<Layout>,
-    cpu: Cpu,
-    limits: Limits,
+    pub executor: Executor<Cpu>,
     /// The outputs that training can change.
     pub learned: Vec<String>,
 }
@@ -29,60 +25,43 @@ pub struct Network {
 impl Network {
     /// `first` is the micro-batch whose training graph says which variables there are.
     pub fn open(harness: &Harness, data: &Description, first: &Batch) -> Result<Self, Fault> {
-        let (mut model, limits) =
-            (Model::open(&harness.resolved.bind("model"), data)?, harness.limits());
+        let (binding, data, limits) =
+            (harness.resolved.bind("model"), data.clone(), harness.limits());
+        let mut model = Model::open(&binding, &data)?;
         let graph = model.build(Mode::Train, first.types())?;
-        let objective = Objective::new(Form::Sandbox).term("loss", 1.0, "count");
-        let prepare = || {
-            let layout = Arc::new(Layout::new(&graph, &objective)?);
-            layout.check_size(limits.plan_bytes())?;
-            Ok((processor(&layout, layout.initial_variables(harness.seed()))?, layout))
-        };
-        let (cpu, layout) = prepare().map_err(|error: Error| model.broke_contract(error))?;
-        Ok(Self { model, layout, cpu, limits, learned: learned_outputs(&graph) })
+        let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))
+            .and_then(|layout| layout.check_size(limits.plan_bytes()).map(|()| layout))
+            .map_err(|error| model.broke_contract(error))?;
+        let variables = layout.initial_variables(harness.seed());
+        let model = Restartable::new(Some(model), move || Model::open(&binding, &data));
+        let plans = Plans::new(ModelSource::Plugin(model), Criterion::Zero, layout, limits);
+        Ok(Self { executor: Executor::on_cpu(plans, variables)?, learned: learned_outputs(&graph) })
     }
 
     /// Multiplies the parameters, so that the outputs are as far from 0 as a trained model's.
     pub fn magnify(&mut self, factor: f32) -> Result<(), Error> {
-        let mut state = self.cpu.state()?.to_vec();
-        for parameter in self.layout.parameters() {
-            state[self.layout.slots()[parameter.slot].range()]
-                .iter_mut()
-                .for_each(|it| *it *= factor);
+        let (device, layout) = (&mut self.executor.device, self.executor.plans.layout());
+        let mut variables = read_variables(device, layout)?;
+        for parameter in layout.parameters() {
+            let values = &mut variables[layout.slots()[parameter.slot].range()];
+            values.iter_mut().for_each(|value| *value *= factor);
         }
-        self.cpu.set_variables(&state)
-    }
-
-    /// A training plan has a backward pass from every output.
-    pub fn plan(&mut self, mode: Mode, fields: &Batch) -> Result<(Plan, Vec<String>), Fault> {
-        let graph = self.model.build(mode, fields.types())?;
-        let fetch: Vec<_> = graph.output_types().into_iter().map(|(name, _)| name).collect();
-        let plan = Plan::new(&PlanRequest {
-            layout: &self.layout,
-            model: &graph,
-            loss: LossSource::Sandbox,
-            backward: mode == Mode::Train,
-            frozen: &[],
-            fetch: &fetch,
-            max_bytes: self.limits.plan_bytes(),
-        });
-        Ok((plan.map_err(|error| self.model.broke_contract(error))?, fetch))
+        device.set_variables(&variables)
     }
 
     /// The fields, with the model's outputs among them.
     pub fn run(&mut self, mode: Mode, fields: &Batch) -> Result<Batch, Fault> {
-        let ((plan, outputs), mut batch) = (self.plan(mode, fields)?, fields.clone());
-        let ran = self.cpu.forward(&plan, fields, Key(0)).and_then(|()| {
-            outputs.iter().try_for_each(|name| {
-                self.cpu.fetch(&plan, name).map(|tensor| batch.set(name, tensor))
-            })
-        });
-        ran.map(|()| batch).map_err(|error| self.model.broke_contract(error))
+        let (executor, input) = (&mut self.executor, Input::standalone(fields.clone()));
+        let output = match mode {
+            Mode::Train => {
+                let mut grads = vec![0.0; executor.plans.layout().grad_len()];
+                executor.train_step(vec![input], TrainOptions::default(), &mut grads, &drop)
+            }
+            Mode::Evaluate => executor.eval_step(input, &drop),
+            Mode::Predict => executor.predict_step(input, &drop),
+        };
+        output.map(|output| output.batch)
     }
-}
-
-fn processor(layout: &Arc<Layout>, state: Vec<f32>) -> Result<Cpu, Error> {
-    Cpu::new(layout.clone(), OptimizerSpec::PLAIN, state, 1, &PROGRESS)
 }
 
 fn learned_outputs(graph: &CheckedGraph) -> Vec<String> {
@@ -122,65 +101,77 @@ impl LossRunner {
         }
         let graph = self.loss.build(batch.types())?;
         let value = || {
-            let mut value = self.run(&graph, &self.objective, batch, &[])?;
+            let mut value = self.value(&graph, batch)?;
             for term in self.objective.terms.iter().filter(|_| !learned.is_empty()) {
                 let alone = Objective::new(Form::Graph).term(&term.name, 1.0, &term.per);
-                value.gradients.extend(self.run(&graph, &alone, batch, learned)?.gradients);
+                value.gradients.extend(self.gradients(&graph, &alone, batch, learned)?);
             }
             Ok(value)
         };
-        value().map_err(|error: Error| self.loss.broke_contract(error))
+        value().map_err(|fault: Fault| self.loss.broke_contract(&fault.message))
     }
 
-    /// Runs the graph behind a model whose parameters are the `learned` outputs themselves. The
-    /// gradients are those of the objective's first term.
-    fn run(
+    fn value(&self, graph: &CheckedGraph, batch: &Batch) -> Result<LossValue, Fault> {
+        let mut executor = self.executor(graph, &self.objective, batch, &[])?;
+        let names = executor.plans.layout().total_names().to_vec();
+        let outputs = graph.output_types().into_iter().map(|(name, _)| name);
+        let wanted: Vec<_> = outputs.filter(|name| !names.contains(name)).collect();
+        let output = executor.score_step(Input::standalone(batch.clone()), &wanted, &drop)?;
+        let per_sample = output.batch.tensors.into_iter().filter(|(name, _)| wanted.contains(name));
+        let totals = names.into_iter().zip(output.pass.totals).collect();
+        Ok(LossValue { totals, per_sample: per_sample.collect(), ..LossValue::default() })
+    }
+
+    /// Those of the objective's only term.
+    fn gradients(
         &self,
         graph: &CheckedGraph,
         objective: &Objective,
         batch: &Batch,
         learned: &[String],
-    ) -> Result<LossValue, Error> {
-        let (mut model, mut state) = (CheckedGraph::new(batch.types()), Vec::new());
-        for name in learned {
-            let (tensor, kind) = (batch.tensor(name)?, VariableKind::Parameter);
-            let (shape, init) = (tensor.shape.clone(), Init::Constant(0.0));
-            let id =
-                model.push(Node::Variable(Variable { name: name.clone(), kind, shape, init }))?;
-            model.set_output(name, id)?;
-            state.extend(tensor.values::<f32>()?);
-        }
-        let layout = Arc::new(Layout::new(&model, objective)?);
-        let outputs = graph.output_types().into_iter().map(|(name, _)| name);
-        let fetch: Vec<_> = outputs.filter(|name| !layout.total_names().contains(name)).collect();
-        let plan = Plan::new(&PlanRequest {
-            layout: &layout,
-            model: &model,
-            loss: LossSource::Graph(graph),
-            backward: !learned.is_empty(),
-            frozen: &[],
-            fetch: &fetch,
-            max_bytes: self.limits.plan_bytes(),
-        })?;
-
-        let (mut cpu, mut value) = (processor(&layout, state)?, LossValue::default());
-        let mut totals = vec![0.0; layout.total_names().len()];
-        cpu.forward(&plan, batch, Key(0))?;
-        cpu.totals(&plan, &mut totals)?;
-        value.totals = layout.total_names().iter().cloned().zip(totals).collect();
-        for name in fetch {
-            value.per_sample.push((name.clone(), cpu.fetch(&plan, &name)?));
-        }
-        if !learned.is_empty() {
-            let mut grads = vec![0.0; layout.grad_len()];
-            cpu.backward(&plan, None, &mut grads)?;
-            for (output, slot) in learned.iter().cloned().zip(layout.slots()) {
-                let all = &grads[layout.gradients()[0].offset..];
-                let tensor = Tensor::new(slot.variable.shape.clone(), all[slot.range()].to_vec())?;
-                let term = objective.terms[0].name.clone();
-                value.gradients.push(Gradient { term, output, tensor });
-            }
-        }
-        Ok(value)
+    ) -> Result<Vec<Gradient>, Fault> {
+        let mut executor = self.executor(graph, objective, batch, learned)?;
+        let (layout, input) = (executor.plans.layout().clone(), Input::standalone(batch.clone()));
+        let mut grads = vec![0.0; layout.grad_len()];
+        executor.train_step(vec![input], TrainOptions::default(), &mut grads, &drop)?;
+        let grads = &grads[layout.gradients()[0].offset..];
+        let gradients = learned.iter().cloned().zip(layout.slots()).map(|(output, slot)| {
+            let tensor = Tensor::new(slot.variable.shape.clone(), grads[slot.range()].to_vec())?;
+            Ok(Gradient { term: objective.terms[0].name.clone(), output, tensor })
+        });
+        gradients.collect::<Result<_, _>>().map_err(invalid)
     }
+
+    /// The graph, behind a model whose parameters are the `learned` outputs themselves.
+    fn executor(
+        &self,
+        graph: &CheckedGraph,
+        objective: &Objective,
+        batch: &Batch,
+        learned: &[String],
+    ) -> Result<Executor<Cpu>, Fault> {
+        let (model, variables) = outputs_as_parameters(batch, learned).map_err(invalid)?;
+        let layout = Layout::new(&model, objective).map_err(invalid)?;
+        let (model, loss) = (ModelSource::Graph(model), Criterion::Graph(graph.clone()));
+        Executor::on_cpu(Plans::new(model, loss, layout, self.limits), variables)
+    }
+}
+
+fn outputs_as_parameters(
+    batch: &Batch,
+    names: &[String],
+) -> Result<(CheckedGraph, Vec<f32>), Error> {
+    let (mut model, mut variables) = (CheckedGraph::new(batch.types()), Vec::new());
+    for name in names {
+        let (tensor, kind) = (batch.tensor(name)?, VariableKind::Parameter);
+        let (shape, init) = (tensor.shape.clone(), Init::Constant(0.0));
+        let id = model.push(Node::Variable(Variable { name: name.clone(), kind, shape, init }))?;
+        model.set_output(name, id)?;
+        variables.extend(tensor.values::<f32>()?);
+    }
+    Ok((model, variables))
+}
+
+fn invalid(error: Error) -> Fault {
+    Fault::new(FaultKind::Contract, error)
 }

@@ -152,7 +152,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn print_line(&self) {
+    pub fn print(&self) {
         let status = match self.status {
             Status::Passed => "ok",
             Status::Failed => "FAILED",

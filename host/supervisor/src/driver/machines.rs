@@ -8,7 +8,7 @@ use std::time::Duration;
 use trainer_base::text::{counted, printable};
 use trainer_base::watch::{lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
-use trainer_checkpoint::Record;
+use trainer_telemetry::Event;
 
 use super::Driver;
 use crate::cluster::{Incoming, NodeEvent};
@@ -50,8 +50,7 @@ impl Driver<'_> {
                         format!("ranks {first} to {last}")
                     };
                     tracing::info!("machine {node} ({}) joins with {numbers}", printable(&host));
-                    let event = Record::event("node_joined").with("node", node).with("host", host);
-                    recorder.log(&event.with("ranks", Vec::from_iter(ranks.clone())));
+                    recorder.emit(Event::NodeJoined { node, host, ranks: ranks.clone().collect() });
                     self.coordinator.add_ranks(now, ranks);
                     self.count_machines();
                 }

@@ -13,7 +13,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use trainer_base::text::{nearest, printable};
 use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
 use trainer_base::{Fault, FaultKind};
-use trainer_checkpoint::{Record, encode_weights};
+use trainer_checkpoint::encode_weights;
 use trainer_control::{
     Action, CheckpointReason, Command, Coordinator, Ending, Notice, Report, Snapshot, Start,
 };
@@ -22,6 +22,7 @@ use trainer_executor::{Call, ConvMethods, state};
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
+use trainer_telemetry::Event;
 
 use self::machines::Quorum;
 use crate::args::TrainArgs;
@@ -75,12 +76,12 @@ pub fn drive<'a>(
     resume_point: ResumePoint,
     cluster: Option<&'a mut Cluster>,
 ) -> io::Result<Ending> {
-    let (Context { run, args, .. }, ResumePoint { train_state, image, saves, .. }) =
+    let (Context { run, args, .. }, ResumePoint { train_state, state, saves, .. }) =
         (context, resume_point);
     let digested_epoch =
         context.resolved.config.data.train.rescan.then_some(train_state.cursor.epoch);
-    let (copy, state_digest) = state::share(&run.layout, train_state.cursor.step, &image)?;
-    drop(image);
+    let (copy, state_digest) = state::share(&run.layout, train_state.cursor.step, &state)?;
+    drop(state);
     let mut local = LocalRanks::new(run, args);
     local.copies.insert(0, copy.into());
     cluster.iter().for_each(|it| local.join_job(0, it.launch.peer_listener(&it.session)));
@@ -248,7 +249,7 @@ impl Driver<'_> {
                 self.send(rank, command.clone())?;
                 self.sent_orders.entry(rank).or_default().note(command);
             }
-            Action::Record(event) => self.record(event),
+            Action::Record(notice) => self.record(notice),
             Action::Save { .. } if self.context.args.dry_run => {}
             Action::Save { snapshot, reason } => {
                 self.add_own_reads();
@@ -287,9 +288,9 @@ impl Driver<'_> {
         statuses: ThreadStatuses,
         node: Option<usize>,
     ) {
-        let (recorder, event) = (self.context.recorder, Record::event("rank_started"));
-        lock(&recorder.job_status).add(rank, pid, statuses);
-        recorder.log(&event.with("rank", rank).with("pid", pid).with_known("node", node));
+        let recorder = self.context.recorder;
+        lock(&recorder.job_status).add_rank(rank, pid, statuses);
+        recorder.emit(Event::RankStarted { rank, pid, node });
     }
 
     fn send(&mut self, rank: usize, command: Command) -> io::Result<()> {
@@ -303,14 +304,14 @@ impl Driver<'_> {
         cluster.send(rank, command, copy)
     }
 
-    fn record(&mut self, event: Notice) {
+    fn record(&mut self, notice: Notice) {
         use FaultKind::{RankExit, RankSilent, RankStall, Startup};
         let recorder = self.context.recorder;
-        let Notice::Fault { mut fault, failed_work, ends_run } = event else {
-            if let Notice::Evaluated { evaluation, .. } = &event {
+        let Notice::Fault { mut fault, failed_work, ends_run } = notice else {
+            if let Notice::Evaluated { evaluation, .. } = &notice {
                 self.check_metrics(evaluation);
             }
-            return recorder.record(&event);
+            return recorder.record(notice);
         };
         let mut loads = Vec::new();
         if let Some(rank) =
@@ -373,7 +374,7 @@ impl Driver<'_> {
             (self.context, self.coordinator.verified());
         let write_weights = || {
             let bytes = verified_bytes(&self.local.copies[&snapshot.id], snapshot)?;
-            let file = encode_weights(&run.image, &bytes).map_err(cannot_go_on)?;
+            let file = encode_weights(&run.state_layout, &bytes).map_err(cannot_go_on)?;
             recorder.persist(|| recorder.folder.write_weights(&file))
         };
         let hash = (ending == Ending::Finished && !args.dry_run).then(write_weights).transpose();
@@ -384,6 +385,7 @@ impl Driver<'_> {
             self.coordinator.skipped_samples().samples.iter().map(|it| it.name.clone()).collect();
         summary.skipped_steps.clone_from(&snapshot.train_state.skipped_steps);
         summary.weights_sha256 = hash.clone().ok().flatten();
+        drop(summary_builder);
         recorder.overrule(ending, hash.err())
     }
 }

@@ -45,8 +45,8 @@ impl Driver<'_> {
         match order.task {
             Task::Probe { .. } if !self.local.copies.contains_key(&FIRST_WEIGHTS) => {
                 // The file that the run started from may be gone by now.
-                let image = starting_state(resolved, run).unwrap_or_else(|_| random_state(run));
-                let (copy, _) = state::share(&run.layout, 0, &image)?;
+                let state = starting_state(resolved, run).unwrap_or_else(|_| random_state(run));
+                let (copy, _) = state::share(&run.layout, 0, &state)?;
                 self.local.copies.insert(FIRST_WEIGHTS, copy.into());
             }
             // No order of an epoch is sent before all those of the last are done.

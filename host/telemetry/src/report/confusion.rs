@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use trainer_base::limits::REPORT_CLASSES;
 
 use super::format;
-use crate::event::Event;
+use crate::event;
 
 /// With more classes than this there is no room for names and counts.
 const TABLE_CLASSES: usize = 20;
@@ -25,22 +25,17 @@ pub struct Confusion {
 }
 
 impl Confusion {
-    pub fn read(event: Event) -> Option<Self> {
-        let names = event.list("classes");
-        let size = names.len().min(REPORT_CLASSES);
-        let classes = names[..size].iter().map(|name| name.as_str().map(format::line));
-        let counts =
-            event.list("counts").get(..size)?.iter().map(|row| {
-                row.as_array()?.get(..size)?.iter().map(|count| count.as_u64()).collect()
-            });
-        let counts: Vec<Vec<u64>> = counts.collect::<Option<_>>().filter(|_| size > 0)?;
-        let omitted = event.count("omitted").unwrap_or_default();
+    /// `None` if the matrix is empty, or smaller than its classes.
+    pub fn new(matrix: &event::Confusion) -> Option<Self> {
+        let size = matrix.classes.len().min(REPORT_CLASSES);
+        let counts = matrix.counts.get(..size)?.iter().map(|row| Some(row.get(..size)?.to_vec()));
+        let counts: Vec<_> = counts.collect::<Option<_>>().filter(|_| size > 0)?;
         Some(Self {
-            step: event.step()?,
-            classes: classes.collect::<Option<_>>()?,
+            step: matrix.step,
+            classes: matrix.classes[..size].iter().map(|name| format::line(name)).collect(),
             totals: counts.iter().map(|row| row.iter().map(|&it| it as f64).sum()).collect(),
             counts,
-            omitted: omitted.saturating_add((names.len() - size) as u64),
+            omitted: matrix.omitted.saturating_add((matrix.classes.len() - size) as u64),
         })
     }
 

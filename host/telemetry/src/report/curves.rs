@@ -7,7 +7,7 @@ use super::axis::{Axis, Unit};
 use super::chart::{COLOURS, Chart, Series};
 use super::curve::Curve;
 use super::format;
-use crate::event::Event;
+use crate::event::Step;
 
 const LOSS: &str = "loss";
 const RATE: &str = "lr";
@@ -22,10 +22,10 @@ pub struct Curves {
 }
 
 impl Curves {
-    pub fn note(&mut self, step: u64, event: Event) {
+    pub fn note<'a>(&mut self, step: u64, scalars: impl Iterator<Item = (&'a str, f64)>) {
         // A figure that is null this time must not keep its value from the last.
         self.forget_after(step.saturating_sub(1));
-        for (name, value) in event.figures() {
+        for (name, value) in scalars {
             let name = format::head(name);
             if self.get(name).is_none() && self.named.len() < REPORT_SERIES {
                 self.named.push((name.into(), Curve::default()));
@@ -59,8 +59,9 @@ pub struct Charts {
 }
 
 impl Charts {
-    pub fn note_step(&mut self, step: u64, event: Event, speed: Option<f64>) {
-        self.training.note(step, event);
+    pub fn note_step(&mut self, event: &Step, speed: Option<f64>) {
+        let step = event.step;
+        self.training.note(step, event.scalars());
         for (group, rate) in event.group_rates().filter(|(group, _)| *group <= REPORT_SERIES) {
             self.group_rates.resize_with(self.group_rates.len().max(group), Curve::default);
             self.group_rates[group - 1].add(step, rate);

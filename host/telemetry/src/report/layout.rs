@@ -32,15 +32,15 @@ pub fn page(report: &Report) -> Markup {
                 header class=(tone) {
                     h1 { bdi { (title) } " " span.status { (status) } }
                     p.aside { (facts(report)) }
-                    @if let Some(planned @ 1..) = start.planned_steps {
+                    @if let planned @ 1.. = report.planned_steps {
                         @let done = (report.step as f64 / planned as f64).min(1.0);
                         .progress { div style={ "width:" (along(done)) } {} }
                     }
                 }
                 @if let Some(cause) = &report.cause { ol.card.entries.cause { (cause.draw()) } }
                 (headlines(report))
-                (report.figures.draw(report.step))
-                (report.usage.draw(*elapsed, start.memory_planned))
+                (report.charts.draw(report.step))
+                (report.usage.draw(*elapsed, start.as_ref().map(|it| it.memory_planned)))
                 @if let Some(confusion) = &report.confusion { (confusion.draw()) }
                 @if !warnings.is_empty() {
                     h2 { "Warnings" }
@@ -52,20 +52,18 @@ pub fn page(report: &Report) -> Markup {
                     }
                     .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
                 }
-                @if !start.settings.is_empty() { (settings(start)) }
+                @if let Some(start) = start.as_ref().filter(|it| !it.settings.is_empty()) { (settings(start)) }
             }
         }
     }
 }
 
 fn facts(Report { start, time, .. }: &Report) -> String {
-    let facts = [
-        start.parameters.map(|count| format::several(count, "parameter")),
-        start.ranks.map(|count| format::several(count, "rank")),
-        start.device.clone(),
-        time.map(|time| format!("as of {}", format::date(time))),
-    ];
-    Vec::from_iter(facts.into_iter().flatten()).join(" · ")
+    let facts = start.iter().flat_map(|Start { parameters, ranks, device, .. }| {
+        [format::several(*parameters, "parameter"), format::several(*ranks, "rank"), device.clone()]
+    });
+    let time = time.map(|time| format!("as of {}", format::date(time)));
+    Vec::from_iter(facts.chain(time)).join(" · ")
 }
 
 fn headlines(report: &Report) -> Markup {
@@ -80,7 +78,7 @@ fn headlines(report: &Report) -> Markup {
             @if let Some(it) = curve.last() { (tile(name, format::figure(it.latest), at(it.last))) }
         }
     };
-    let planned = report.start.planned_steps;
+    let planned = Some(report.planned_steps).filter(|&steps| steps > 0);
     let position = [
         planned.map(|steps| format!("of {}", format::count(steps))),
         report.epoch.map(|epoch| format!("epoch {}", format::count(epoch))),
@@ -93,10 +91,10 @@ fn headlines(report: &Report) -> Markup {
     html! {
         dl.headlines {
             (tile("Step", format::count(report.step), Some(position)))
-            @if let Some(loss) = report.figures.training.get("loss") {
+            @if let Some(loss) = report.charts.training.get("loss") {
                 (latest("Training loss", loss))
             }
-            @for (name, curve) in report.figures.evaluation.iter().take(HEADLINES) {
+            @for (name, curve) in report.charts.evaluation.iter().take(HEADLINES) {
                 (latest(&format!("Eval {}", format::line(name)), curve))
             }
             @if let Some(speed) = report.throughput.samples_per_second() {

@@ -12,42 +12,38 @@ mod tests;
 mod timeline;
 mod usage;
 
-use serde_json::{Map, Value};
 use trainer_base::limits::REPORT_SETTINGS;
 
 use self::confusion::Confusion;
 use self::curves::Charts;
 use self::timeline::{Entry, Timeline};
 use self::usage::Usage;
-use crate::event::Event;
+use crate::event::{Event, Record, Started};
 use crate::throughput::Throughput;
 
 /// What the latest attempt said as it started.
-#[derive(Default)]
 struct Start {
-    planned_steps: Option<u64>,
-    parameters: Option<u64>,
-    ranks: Option<u64>,
-    device: Option<String>,
-    memory_planned: Option<f64>,
+    parameters: u64,
+    ranks: u64,
+    device: String,
+    memory_planned: f64,
     settings: Vec<(String, String)>,
     settings_left_out: usize,
 }
 
 impl Start {
-    fn read(event: Event) -> Self {
-        let settings = event.hyperparameters().take(REPORT_SETTINGS).map(|(key, value)| {
+    fn new(started: &Started) -> Self {
+        let settings = started.hyperparameters.iter().take(REPORT_SETTINGS).map(|(key, value)| {
             let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             (format::line(key), format::line(&value))
         });
         Self {
-            planned_steps: event.count("planned_steps"),
-            parameters: event.count("parameters"),
-            ranks: event.count("ranks"),
-            device: event.text("device").map(format::line),
-            memory_planned: event.amount("memory_planned"),
+            parameters: started.parameters,
+            ranks: started.ranks as u64,
+            device: format::line(&started.device),
+            memory_planned: started.memory_planned as f64,
             settings: settings.collect(),
-            settings_left_out: event.hyperparameters().skip(REPORT_SETTINGS).count(),
+            settings_left_out: started.hyperparameters.len().saturating_sub(REPORT_SETTINGS),
         }
     }
 }
@@ -55,7 +51,9 @@ impl Start {
 #[derive(Default)]
 pub struct Report {
     title: String,
-    start: Start,
+    start: Option<Start>,
+    /// 0 if that is not known.
+    pub planned_steps: u64,
     /// A tone and a word, once the latest attempt is over.
     ending: Option<(&'static str, &'static str)>,
     /// The fault that ended it.
@@ -68,7 +66,7 @@ pub struct Report {
     elapsed: f64,
     faults: u64,
     throughput: Throughput,
-    figures: Charts,
+    charts: Charts,
     confusion: Option<Confusion>,
     usage: Usage,
     timeline: Timeline,
@@ -81,37 +79,39 @@ impl Report {
     }
 
     /// Takes the run's events in order, those of earlier attempts included.
-    pub fn note(&mut self, event: &Map<String, Value>) {
-        let event = Event(event);
-        self.keep_time(event);
+    pub fn note(&mut self, record: &Record) {
+        let event = &record.event;
+        self.keep_time(record);
         if event.begins_attempt() {
             (self.ending, self.cause) = (None, None);
         }
         if let Some(step) = event.goes_back_to() {
             self.go_back_to(step);
         }
-        let speed = self.throughput.note(event);
-        match (event.name(), event.step()) {
-            ("step", Some(step)) => {
-                (self.step, self.epoch) = (step, event.count("epoch"));
-                self.figures.note_step(step, event, speed);
+        let speed = self.throughput.note(record);
+        match event {
+            Event::Step(step) => {
+                (self.step, self.epoch) = (step.step, Some(step.epoch));
+                self.charts.note_step(step, speed);
             }
-            ("eval", Some(step)) => self.figures.evaluation.note(step, event),
-            ("confusion", _) => self.confusion = Confusion::read(event).or(self.confusion.take()),
-            ("usage", _) => self.usage.note(event, self.elapsed),
-            ("started", _) => self.start = Start::read(event),
-            ("fault", _) => self.faults += 1,
-            ("ended", step) => {
-                self.ending = timeline::ending(event).or(Some(("plain", "Ended")));
-                self.step = step.unwrap_or(self.step);
+            Event::Eval(eval) => self.charts.evaluation.note(eval.step, eval.scalars()),
+            Event::Confusion(it) => self.confusion = Confusion::new(it).or(self.confusion.take()),
+            Event::Usage(usage) => self.usage.note(usage, self.elapsed),
+            Event::Started(started) => self.start = Some(Start::new(started)),
+            Event::Fault(_) => self.faults += 1,
+            &Event::Ended { status, step } => {
+                (self.ending, self.step) = (Some(timeline::ending(status)), step);
             }
             _ => {}
         }
-        let Some(entry) = Entry::read(event, self.elapsed) else { return };
-        if event.flag("ends_run") {
+        let Some(entry) = Entry::new(event, self.elapsed) else { return };
+        if matches!(event, Event::Fault(fault) if fault.ends_run) {
             self.cause.get_or_insert_with(|| entry.clone());
         }
-        if event.name() == "warning" { self.warnings.add(entry) } else { self.timeline.add(entry) }
+        match event {
+            Event::Warning { .. } => self.warnings.add(entry),
+            _ => self.timeline.add(entry),
+        }
     }
 
     /// The whole page. Until an `ended` event it reloads itself.
@@ -119,8 +119,7 @@ impl Report {
         layout::page(self).into_string()
     }
 
-    fn keep_time(&mut self, event: Event) {
-        let Some(time) = event.time() else { return };
+    fn keep_time(&mut self, &Record { time, ref event }: &Record) {
         let was_running = self.ending.is_none() && !event.begins_attempt();
         let before = self.time.filter(|_| was_running).unwrap_or(time);
         // Threads stamp their events and then queue them, so times may be a little out of order.
@@ -131,7 +130,7 @@ impl Report {
     fn go_back_to(&mut self, step: u64) {
         self.epoch.take_if(|_| step != self.step);
         self.step = step;
-        self.figures.forget_after(step);
+        self.charts.forget_after(step);
         self.confusion.take_if(|matrix| matrix.step > step);
     }
 }

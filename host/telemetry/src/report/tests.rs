@@ -3,16 +3,17 @@ use trainer_base::limits::{REPORT_ENTRIES, REPORT_POINTS};
 
 use super::curve::Bucket;
 use super::{Report, format};
-use crate::test_events::{Event, damaged_runs, event, run_with, step};
+use crate::event::{Event, Record, Step};
+use crate::test_events::{damaged_runs, event, run_with, step};
 
-fn report(events: impl IntoIterator<Item = Event>) -> Report {
+fn report(events: impl IntoIterator<Item = Record>) -> Report {
     let mut report = Report::new("run");
     events.into_iter().for_each(|event| report.note(&event));
     report
 }
 
 fn losses(report: &Report) -> &[Bucket] {
-    report.figures.training.get("loss").unwrap().buckets()
+    report.charts.training.get("loss").unwrap().buckets()
 }
 
 fn points(buckets: &[Bucket]) -> Vec<(u64, f64)> {
@@ -32,7 +33,7 @@ fn shows_each_kind_of_event() {
         "planned <b>1 MiB</b>",
         "<td>name</td><td>cat</td><td>1</td><td>25%</td>",
         "Rarer classes left out: 7.",
-        "Fault 1: name",
+        "Fault 1: io",
         "<code>sample 3: name</code>",
         "<pre>name</pre>",
         "<dt>name</dt><dd>name</dd>",
@@ -61,9 +62,9 @@ fn reloads_only_while_the_run_is_live() {
         report.note(&event(value));
         report.html().contains("http-equiv=\"refresh\"")
     };
-    assert!(reloads_after(json!({"event": "fault", "ends_run": false})));
+    assert!(reloads_after(json!({"event": "fault", "number": 1, "kind": "io", "message": ""})));
     assert!(!reloads_after(json!({"event": "ended", "status": "stopped", "step": 1})));
-    assert!(!reloads_after(json!({"event": "checkpoint", "step": 1})));
+    assert!(!reloads_after(json!({"event": "checkpoint", "step": 1, "path": ""})));
     assert!(reloads_after(json!({"event": "started", "step": 1})));
 }
 
@@ -75,14 +76,23 @@ fn steps_after_the_one_gone_back_to_no_longer_count() {
         let mut report = report([step(1, 1.0), step(2, 2.0), eval(2, 20.0), step(3, 3.0)]);
         [step(4, 4.0), eval(4, 40.0), event(matrix)].iter().for_each(|it| report.note(it));
         assert!(report.confusion.is_some());
-        report.note(&event(json!({"event": name, "step": 2})));
+        report.note(&event(json!({"event": name, "step": 2, "path": ""})));
         assert_eq!((report.step, report.confusion.is_some()), (2, false));
         assert_eq!(points(losses(&report)), [(1, 1.0), (2, 2.0)]);
 
         [eval(2, 21.0), step(3, 0.5)].iter().for_each(|it| report.note(it));
         assert_eq!(points(losses(&report)), [(1, 1.0), (2, 2.0), (3, 0.5)]);
-        assert_eq!(points(report.figures.evaluation.get("loss").unwrap().buckets()), [(2, 21.0)]);
+        assert_eq!(points(report.charts.evaluation.get("loss").unwrap().buckets()), [(2, 21.0)]);
     }
+}
+
+#[test]
+fn a_live_run_shows_its_planned_steps_and_the_time_left() {
+    let mut report = report((1..=20).map(|number| step(number, 1.0)));
+    assert!(!report.html().contains(" left"));
+    report.planned_steps = 125;
+    let page = report.html();
+    assert!(page.contains("of 125") && page.contains("about 11s left"), "{page}");
 }
 
 #[test]
@@ -90,7 +100,7 @@ fn a_skipped_step_has_no_point() {
     let skipped = event(json!({"event": "step", "step": 2, "loss": null, "skipped": true}));
     let report = report([step(1, 1.0), step(2, 2.0), skipped, step(3, 3.0)]);
     assert_eq!(points(losses(&report)), [(1, 1.0), (3, 3.0)]);
-    assert_eq!(report.figures.training.iter().count(), 1);
+    assert_eq!(report.charts.training.iter().count(), 1);
 }
 
 #[test]
@@ -100,17 +110,19 @@ fn time_leaves_out_pauses_and_speed_leaves_out_evaluation() {
     report.note(&step(101, 1.0));
     assert_eq!(report.throughput.samples_per_second().map(f64::round), Some(320.0));
     report.note(&event(json!({"time": 5000.0, "event": "started", "step": 20})));
-    report.note(&event(json!({"time": 5002.0, "event": "rank_joined"})));
+    report.note(&event(json!({"time": 5002.0, "event": "rank_joined", "rank": 0})));
     assert_eq!(format::duration(report.elapsed), "12s");
 }
 
 #[test]
 fn a_million_steps_stay_small_and_keep_their_spike() {
-    let (mut report, mut next) = (Report::new("long"), step(0, 0.0));
-    for number in 1..=1_000_000 {
-        next["step"] = number.into();
-        next["loss"] = (if number == 654_321 { 900.0 } else { 1.0 }).into();
-        report.note(&next);
+    let mut report = Report::new("long");
+    for step in 1..=1_000_000 {
+        let loss = Some(if step == 654_321 { 900.0 } else { 1.0 });
+        report.note(&Record {
+            time: 0.0,
+            event: Event::Step(Step { step, loss, ..Step::default() }),
+        });
     }
     let kept = losses(&report);
     assert!((REPORT_POINTS / 2..=REPORT_POINTS).contains(&kept.len()));
@@ -131,7 +143,8 @@ fn a_million_steps_stay_small_and_keep_their_spike() {
 
 #[test]
 fn a_flood_keeps_its_first_and_last_faults_and_counts_the_rest() {
-    let fault = |number| event(json!({"event": "fault", "number": number, "kind": "io"}));
+    let fault =
+        |number| event(json!({"event": "fault", "number": number, "kind": "io", "message": ""}));
     let page = report((1..=REPORT_ENTRIES + 5000).map(fault)).html();
     assert_eq!(page.matches("<b>Fault ").count(), REPORT_ENTRIES);
     let last = format!("Fault {}: io", REPORT_ENTRIES + 5000);
@@ -170,8 +183,8 @@ fn a_malformed_event_spoils_no_number() {
 
 #[test]
 fn numbers_read_well() {
-    let figures = [0.0, 100.0, 0.969_359, -1234.5, 0.000_25, 1e-5, 3.456e20].map(format::figure);
-    assert_eq!(figures, ["0", "100", "0.9694", "-1,235", "2.5e-4", "1e-5", "3.46e20"]);
+    let numbers = [0.0, 100.0, 0.969_359, -1234.5, 0.000_25, 1e-5, 3.456e20].map(format::figure);
+    assert_eq!(numbers, ["0", "100", "0.9694", "-1,235", "2.5e-4", "1e-5", "3.46e20"]);
     let durations = [0.0, 0.25, 1.26, 59.7, 125.0, 7260.0, 90_000.0].map(format::duration);
     assert_eq!(durations, ["0s", "250ms", "1.3s", "1m", "2m 5s", "2h 1m", "1d 1h"]);
 }

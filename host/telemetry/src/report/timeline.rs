@@ -4,23 +4,24 @@ use std::collections::VecDeque;
 
 use maud::{Markup, html};
 use trainer_base::limits::{REPORT_ENTRIES, REPORT_LINES};
+use trainer_checkpoint::Status;
 
 use super::axis::{Axis, Unit};
 use super::chart::{along, labels_below};
 use super::format;
-use crate::event::Event;
+use crate::event::{Event, Place, Started};
 
 /// The first entries often hold the cause, and so are never dropped.
 const EARLIEST: usize = REPORT_ENTRIES / 4;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Entry {
     /// The run's age, in seconds.
     elapsed: f64,
     /// Its class in the style sheet.
     tone: &'static str,
     heading: String,
-    place: String,
+    place: Vec<String>,
     message: Option<String>,
     sample: Option<String>,
     backtrace: Vec<String>,
@@ -28,47 +29,69 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// None for an event that is no news.
-    pub fn read(event: Event, elapsed: f64) -> Option<Self> {
-        let text = |key| event.text(key).map(format::line);
-        let (tone, heading) = match event.name() {
-            "fault" => {
-                let number = event.count("number").map(|it| format!(" {it}")).unwrap_or_default();
-                let kind = text("kind").map(|it| format!(": {it}")).unwrap_or_default();
-                ("bad", format!("Fault{number}{kind}"))
+    /// `None` for an event that is no news.
+    pub fn new(event: &Event, elapsed: f64) -> Option<Self> {
+        let entry = |tone, heading: &str, place: Place| Self::at(elapsed, (tone, heading), &place);
+        let at_step = |step| Place { step: Some(step), ..Place::default() };
+        Some(match event {
+            Event::Fault(fault) => {
+                let kind = serde_json::json!(fault.kind);
+                let heading = format!("Fault {}: {}", fault.number, kind.as_str()?);
+                Self {
+                    message: Some(format::paragraph(&fault.message)),
+                    backtrace: lines(&fault.backtrace),
+                    notes: lines(&fault.notes),
+                    ..entry("bad", &heading, fault.place.clone()).and(fault.data.as_deref())
+                }
             }
-            "recovered" => ("good", "Recovered".into()),
-            "rolled_back" => ("wary", "Rolled back".into()),
-            "set_aside" => ("wary", "Set aside".into()),
-            "warning" => ("wary", "Warning".into()),
-            "started" if event.step() > Some(0) => ("plain", "Resumed".into()),
-            "started" => ("plain", "Started".into()),
-            "node_joined" => ("plain", "Machine joined".into()),
-            "ended" => {
-                let (tone, heading) = ending(event)?;
-                (tone, heading.into())
+            Event::Recovered(place) => entry("good", "Recovered", place.clone()),
+            Event::RolledBack { step } => entry("wary", "Rolled back", at_step(*step)),
+            Event::SampleSkipped { data, sample, index } => {
+                let (sample, index) = (Some(sample.clone()), Some(*index));
+                entry("wary", "Sample skipped", Place { sample, index, ..Place::default() })
+                    .and([&**data])
             }
+            Event::Warning { rank, message } => Self {
+                message: Some(format::paragraph(message)),
+                ..entry("wary", "Warning", Place { rank: *rank, ..Place::default() })
+            },
+            Event::Started(Started { step: 0, .. }) => entry("plain", "Started", Place::default()),
+            Event::Started(started) => entry("plain", "Resumed", at_step(started.step)),
+            Event::NodeJoined { node, host, .. } => {
+                entry("plain", "Machine joined", Place::default())
+                    .and([&*format!("node {node}"), host])
+            }
+            &Event::Ended { status, step } => Self::at(elapsed, ending(status), &at_step(step)),
             _ => return None,
-        };
-        let numbered = |key| event.count(key).map(|it| format!("{key} {}", format::count(it)));
-        let plugin = text("plugin").map(|name| match text("plugin_kind") {
-            Some(kind) => format!("{kind} plugin \"{name}\""),
-            None => format!("plugin \"{name}\""),
-        });
-        let step = numbered("step").filter(|_| event.step() > Some(0));
-        let place = [step, numbered("rank"), numbered("node"), text("host"), plugin, text("data")];
-        let index = event.count("index").map(|it| format!("sample {it}"));
-        let sample = Vec::from_iter(index.into_iter().chain(text("sample")));
-        Some(Self {
+        })
+    }
+
+    fn at(elapsed: f64, (tone, heading): (&'static str, &str), place: &Place) -> Self {
+        let step =
+            place.step.filter(|&step| step > 0).map(|it| format!("step {}", format::count(it)));
+        let plugin =
+            place.plugin.as_deref().map(format::line).map(|name| match &place.plugin_kind {
+                Some(kind) => format!("{} plugin \"{name}\"", format::line(kind)),
+                None => format!("plugin \"{name}\""),
+            });
+        let index = place.index.map(|it| format!("sample {it}"));
+        let sample =
+            Vec::from_iter(index.into_iter().chain(place.sample.as_deref().map(format::line)));
+        let rank = place.rank.map(|it| format!("rank {it}"));
+        Self {
             elapsed,
             tone,
-            heading,
-            place: Vec::from_iter(place.into_iter().flatten()).join(" · "),
-            message: event.text("message").map(format::paragraph),
+            heading: heading.into(),
+            place: [step, rank, plugin].into_iter().flatten().collect(),
             sample: (!sample.is_empty()).then(|| sample.join(": ")),
-            backtrace: lines(event, "backtrace"),
-            notes: lines(event, "notes"),
-        })
+            ..Self::default()
+        }
+    }
+
+    /// Adds to its place.
+    fn and<'a>(mut self, more: impl IntoIterator<Item = &'a str>) -> Self {
+        self.place.extend(more.into_iter().map(format::line));
+        self
     }
 
     pub fn draw(&self) -> Markup {
@@ -76,7 +99,7 @@ impl Entry {
             li class=(self.tone) {
                 time { (format::duration(self.elapsed)) }
                 div {
-                    p { b { (self.heading) } " " small { (self.place) } }
+                    p { b { (self.heading) } " " small { (self.place.join(" · ")) } }
                     @if let Some(message) = &self.message { p.message { (message) } }
                     @if let Some(sample) = &self.sample { p { code { (sample) } } }
                     @if !self.backtrace.is_empty() { pre { (self.backtrace.join("\n")) } }
@@ -88,18 +111,16 @@ impl Entry {
 }
 
 /// The tone and the word for an `ended` event.
-pub fn ending(event: Event) -> Option<(&'static str, &'static str)> {
-    match event.text("status")? {
-        "finished" => Some(("good", "Finished")),
-        "stopped" => Some(("wary", "Stopped")),
-        "failed" => Some(("bad", "Failed")),
-        _ => None,
+pub fn ending(status: Status) -> (&'static str, &'static str) {
+    match status {
+        Status::Finished => ("good", "Finished"),
+        Status::Stopped => ("wary", "Stopped"),
+        Status::Failed => ("bad", "Failed"),
     }
 }
 
-fn lines(event: Event, key: &str) -> Vec<String> {
-    let all = event.list(key);
-    let kept = all.iter().take(REPORT_LINES).filter_map(|line| line.as_str().map(format::line));
+fn lines(all: &[String]) -> Vec<String> {
+    let kept = all.iter().take(REPORT_LINES).map(|line| format::line(line));
     let more = (all.len() > REPORT_LINES).then(|| format!("… {} more", all.len() - REPORT_LINES));
     kept.chain(more).collect()
 }

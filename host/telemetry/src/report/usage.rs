@@ -9,7 +9,7 @@ use super::axis::{Axis, Unit};
 use super::chart::{Chart, Series, along};
 use super::curve::Curve;
 use super::format;
-use crate::event::{Event, PHASES};
+use crate::event::{self, PHASES};
 
 #[derive(Default)]
 struct Rank {
@@ -26,7 +26,7 @@ impl Rank {
 
 #[derive(Default)]
 pub struct Usage {
-    ranks: BTreeMap<u64, Rank>,
+    ranks: BTreeMap<usize, Rank>,
     /// Seconds, by name and kind.
     plugins: BTreeMap<(String, String), f64>,
     has_left_out_plugins: bool,
@@ -36,25 +36,21 @@ pub struct Usage {
 
 impl Usage {
     /// `elapsed` is the run's age, in seconds.
-    pub fn note(&mut self, event: Event, elapsed: f64) {
-        for used in event.objects("ranks") {
-            let Some(number) = used.count("rank").filter(|it| *it < RANKS as u64) else { continue };
-            let rank = self.ranks.entry(number).or_default();
-            rank.seconds.iter_mut().zip(used.seconds_by_phase()).for_each(|(sum, it)| *sum += it);
-            rank.peak_memory = rank.peak_memory.max(used.amount("memory").unwrap_or_default());
+    pub fn note(&mut self, usage: &event::Usage, elapsed: f64) {
+        for used in usage.ranks.iter().filter(|it| it.rank < RANKS) {
+            let rank = self.ranks.entry(used.rank).or_default();
+            rank.seconds.iter_mut().zip(used.seconds()).for_each(|(sum, it)| *sum += it);
+            rank.peak_memory = rank.peak_memory.max(used.memory.unwrap_or_default() as f64);
         }
-        let memory = || event.objects("ranks").filter_map(|rank| rank.amount("memory"));
+        let memory = || usage.ranks.iter().filter_map(|rank| rank.memory);
         let at = (elapsed * 1e3) as u64;
-        memory().reduce(f64::max).inspect(|&bytes| self.largest_memory.add(at, bytes));
-        memory().reduce(f64::min).inspect(|&bytes| self.smallest_memory.add(at, bytes));
+        memory().max().inspect(|&bytes| self.largest_memory.add(at, bytes as f64));
+        memory().min().inspect(|&bytes| self.smallest_memory.add(at, bytes as f64));
 
-        for used in event.objects("plugins") {
-            let Some((name, seconds)) = used.text("plugin").zip(used.amount("seconds")) else {
-                continue;
-            };
-            let key = (format::line(name), format::line(used.text("kind").unwrap_or_default()));
+        for used in &usage.plugins {
+            let key = (format::line(&used.plugin), format::line(&used.kind));
             if self.plugins.len() < REPORT_SERIES || self.plugins.contains_key(&key) {
-                *self.plugins.entry(key).or_default() += seconds;
+                *self.plugins.entry(key).or_default() += used.seconds.0;
             } else {
                 self.has_left_out_plugins = true;
             }

@@ -6,7 +6,7 @@ mod histogram;
 mod tests;
 mod wire;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 use trainer_base::watch::wall_clock;
 
 pub use self::grid::{Picture, image_grid};
@@ -14,7 +14,7 @@ use self::wire::{
     Content, Dashboard, Datum, Entry, Image, Metadata, Record, Setting, Status, Summary, Trial,
     TrialStart,
 };
-use crate::event::{Event, PHASES};
+use crate::event::{self, Event, PHASES, RankUsage};
 use crate::throughput::Throughput;
 
 /// One file's worth. Records gather here until they are taken.
@@ -36,32 +36,29 @@ impl TensorBoard {
         tensorboard
     }
 
-    pub fn note(&mut self, event: &Map<String, Value>) {
-        let event = Event(event);
-        let speed = self.throughput.note(event);
-        let Some(step) = event.step() else { return };
-        let time = event.time().unwrap_or_else(now);
-        let figures = |folder: &'static str| {
-            event.figures().map(move |(name, value)| scalar(format!("{folder}/{name}"), value))
-        };
-        match event.name() {
-            "step" => {
-                let rates = event.group_rates();
+    pub fn note(&mut self, record: &event::Record) {
+        let (speed, time) = (self.throughput.note(record), record.time);
+        let under = |folder| move |(name, value)| scalar(format!("{folder}/{name}"), value);
+        match &record.event {
+            Event::Step(step) => {
+                let rates = step.group_rates();
                 let rates = rates.map(|(group, rate)| scalar(format!("lr/group_{group}"), rate));
                 let speed = speed.map(|speed| scalar("usage/samples_per_second".into(), speed));
-                self.summarize(time, step, figures("train").chain(rates).chain(speed));
+                let scalars = step.scalars().map(under("train"));
+                self.summarize(time, step.step, scalars.chain(rates).chain(speed));
             }
-            "eval" => self.summarize(time, step, figures("eval")),
-            "usage" => self.summarize(time, step, usage(event)),
-            "started" => {
-                self.purge_after(time, step);
-                let settings = event.hyperparameters().map(|(key, it)| (key.clone(), setting(it)));
+            Event::Eval(eval) => self.summarize(time, eval.step, eval.scalars().map(under("eval"))),
+            Event::Usage(used) => self.summarize(time, used.step, usage(&used.ranks)),
+            Event::Started(started) => {
+                self.purge_after(time, started.step);
+                let settings =
+                    started.hyperparameters.iter().map(|(key, it)| (key.clone(), setting(it)));
                 let start = Some(TrialStart { settings: settings.collect(), time });
                 self.summarize(time, 0, [trial("session_start_info", Trial { start, end: None })]);
             }
-            "rolled_back" => self.purge_after(time, step),
+            Event::RolledBack { step } => self.purge_after(time, *step),
             // TensorBoard keeps the first ending it reads, and a run may go on after any other.
-            "ended" if event.text("status") == Some("finished") => {
+            Event::Ended { status: trainer_checkpoint::Status::Finished, .. } => {
                 let end = Some(Status { status: wire::STATUS_SUCCESS });
                 self.summarize(time, 0, [trial("session_end_info", Trial { start: None, end })]);
             }
@@ -126,15 +123,17 @@ fn scalar(tag: String, value: f64) -> Entry {
 }
 
 /// Each phase's share of all ranks' time, and the largest rank's memory.
-fn usage(event: Event) -> Vec<Entry> {
-    let seconds: Vec<_> = event.objects("ranks").map(Event::seconds_by_phase).collect();
+fn usage(ranks: &[RankUsage]) -> Vec<Entry> {
+    let seconds: Vec<_> = ranks.iter().map(RankUsage::seconds).collect();
     let total: f64 = seconds.iter().flatten().sum();
     let shares = PHASES.iter().enumerate().filter(|_| total > 0.0).map(|(index, phase)| {
         let spent: f64 = seconds.iter().map(|rank| rank[index]).sum();
         scalar(format!("usage/{phase}_share"), spent / total)
     });
-    let memory = event.objects("ranks").filter_map(|rank| rank.amount("memory")).reduce(f64::max);
-    shares.chain(memory.map(|bytes| scalar("usage/rank_memory_bytes".into(), bytes))).collect()
+    let memory = ranks.iter().filter_map(|rank| rank.memory).max();
+    shares
+        .chain(memory.map(|bytes| scalar("usage/rank_memory_bytes".into(), bytes as f64)))
+        .collect()
 }
 
 /// No experiment is declared, so the dashboard offers every scalar as a metric, whatever plugins

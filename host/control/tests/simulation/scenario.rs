@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use trainer_base::Limits;
 use trainer_base::limits::Time;
+use trainer_control::*;
 use trainer_core::{Form, Key, Objective};
 
 use super::script::Script;
-use crate::*;
 
 /// Times are in milliseconds.
 pub const BEAT: u64 = 100;

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use trainer_base::limits::ORDERS_AHEAD;
+use trainer_control::*;
 
 use super::{LONGEST_RUN, SimEvent, World};
-use crate::tests::chaos::InjectedFault;
-use crate::tests::rank::{Next, Rank, ShmAllReduce};
-use crate::tests::scenario::{BEAT, SILENCE, STALL};
-use crate::*;
+use crate::chaos::InjectedFault;
+use crate::rank::{Next, Rank, ShmAllReduce};
+use crate::scenario::{BEAT, SILENCE, STALL};
 
 pub(super) struct Process {
     pub model: Rank,

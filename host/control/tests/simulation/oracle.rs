@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use trainer_base::Fault;
 use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
+use trainer_control::*;
 
 use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::script::epoch_length;
 use super::world::{Run, run};
-use crate::*;
 
 pub struct Oracle {
     calm: Run,

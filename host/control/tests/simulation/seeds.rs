@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use trainer_control::*;
 use trainer_core::Key;
 
 use super::chaos::{Chaos, MISHAPS};
 use super::oracle::Oracle;
 use super::scenario::{Agents, Scenario};
 use super::world::{Run, Turn, run};
-use crate::*;
 
 const SEEDS: u64 = if cfg!(debug_assertions) { 1000 } else { 10_000 };
 const JOBS: u64 = 100;

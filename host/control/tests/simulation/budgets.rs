@@ -1,11 +1,11 @@
 //! Troubles that come back, and where each one's limit lies.
 
 use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
+use trainer_control::*;
 
 use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::world::{Run, run};
-use crate::*;
 
 fn calmly(scenario: &Scenario) -> Run {
     run(scenario, Chaos::calm(0))

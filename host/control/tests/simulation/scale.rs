@@ -2,13 +2,13 @@
 
 use trainer_base::FaultKind;
 use trainer_base::limits::{ORDERS_AHEAD, RANKS};
+use trainer_control::*;
 
 use super::chaos::Chaos;
 use super::meter::{Call, Generation, Meter, Round};
 use super::oracle::Oracle;
 use super::scenario::{Agents, Blow, Scenario};
 use super::world::{Run, run};
-use crate::*;
 
 const RANKS_EACH: usize = 8;
 const STEPS: u64 = 24;

@@ -1,12 +1,12 @@
 //! A rank that lags, and one that grows.
 
 use trainer_base::memory::Usage;
+use trainer_control::*;
 
 use super::blame::{Pair, done};
 use super::chaos::Chaos;
 use super::scenario::Scenario;
 use super::world::run;
-use crate::*;
 
 fn warnings(events: Vec<Notice>) -> Vec<(usize, String)> {
     let warnings = events.into_iter().filter_map(|event| match event {

@@ -1,10 +1,11 @@
 //! What the plugins are asked, and when.
 
+use trainer_control::*;
+
 use super::chaos::Chaos;
 use super::scenario::{EVAL_LENGTH, Scenario, TRAIN_LENGTH};
 use super::script::{Call, Script};
 use super::world::run;
-use crate::*;
 
 /// Two epochs, cut short at step 8.
 fn short(ranks: usize) -> Scenario {

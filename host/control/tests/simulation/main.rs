@@ -15,5 +15,5 @@ mod budgets;
 mod checkpoints;
 mod planning;
 mod scale;
-mod simulation;
+mod seeds;
 mod warnings;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use trainer_base::limits::ORDERS_AHEAD;
 use trainer_base::{Fault, FaultKind};
+use trainer_control::*;
 
 pub use self::machines::Turn;
 use self::machines::{Cluster, TOO_FEW};
@@ -18,7 +19,6 @@ use super::meter::{Call, Meter};
 use super::rank::ShmAllReduce;
 use super::scenario::{BEAT, Blow, SILENCE, Scenario};
 use super::script::Script;
-use crate::*;
 
 /// No run here comes near it, unless it would never end.
 const LONGEST_RUN: u64 = 600_000;

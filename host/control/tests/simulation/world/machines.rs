@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use trainer_base::{Fault, FaultKind};
+use trainer_control::Step;
 
 use super::{SimEvent, World};
-use crate::Step;
-use crate::tests::chaos::InjectedFault;
-use crate::tests::scenario::{Agents, BEAT, SILENCE, STARTUP, Scenario};
+use crate::chaos::InjectedFault;
+use crate::scenario::{Agents, BEAT, SILENCE, STARTUP, Scenario};
 
 pub const TOO_FEW: &str = "there have been too few machines for too long";
 

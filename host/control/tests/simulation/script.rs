@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use trainer_base::{Fault, FaultKind};
+use trainer_control::*;
 use trainer_core::{
     Better, Decision, Epoch, EpochPlan, Evaluation, Figure, Key, Observation, Progress, Request,
     Revision, Scoring,
 };
 
 use super::scenario::TRAIN_LENGTH;
-use crate::*;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Call {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use trainer_base::memory::Usage;
 use trainer_base::{Fault, FaultKind};
+use trainer_control::*;
 use trainer_core::{Key, Observation, Revision, Tensor};
 
 use super::chaos::InjectedFault;
 use super::scenario::{SILENCE, STALL};
 use super::world::Site;
-use crate::*;
 
 const PATIENCE: u64 = 2 * STALL + SILENCE;
 

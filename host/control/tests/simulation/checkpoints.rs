@@ -1,9 +1,10 @@
 //! Which states are kept, and that no work is lost while a rank still holds it.
 
+use trainer_control::*;
+
 use super::chaos::{Chaos, InjectedFault};
 use super::scenario::Scenario;
 use super::world::run;
-use crate::*;
 
 #[test]
 fn an_evaluation_is_kept_if_it_beats_all_before_it() {

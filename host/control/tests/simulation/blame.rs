@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use trainer_base::memory::Usage;
 use trainer_base::{Fault, FaultKind, Limits};
+use trainer_control::*;
 
 use super::scenario::Scenario;
 use super::script::Script;
-use crate::*;
 
 pub struct Pair {
     pub coordinator: Coordinator,

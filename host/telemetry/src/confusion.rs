@@ -1,0 +1,39 @@
+//! A confusion matrix of bounded size, from an evaluation's counts.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use trainer_base::limits::CONFUSED_CLASSES;
+
+use crate::event::Confusion;
+
+/// Of the classes that occur most, as the truth or as the guess.
+pub fn confusion_matrix(
+    step: u64,
+    confusion: &trainer_control::Confusion,
+    names: &[String],
+) -> Confusion {
+    let mut seen = BTreeMap::<usize, u64>::new();
+    for (pair, count) in confusion {
+        pair.iter().for_each(|&class| *seen.entry(class).or_default() += count);
+    }
+    let mut shown: Vec<_> = seen.keys().copied().collect();
+    shown.sort_by_key(|class| Reverse(seen[class]));
+    shown.truncate(CONFUSED_CLASSES);
+    shown.sort_unstable();
+    let places: HashMap<_, _> = shown.iter().zip(0..).collect();
+    let mut counts = vec![vec![0; shown.len()]; shown.len()];
+    for ([truth, guess], &count) in confusion {
+        if let Some((&row, &column)) = places.get(truth).zip(places.get(guess)) {
+            let row: &mut Vec<_> = &mut counts[row];
+            row[column] = count;
+        }
+    }
+    let classes = shown.iter().map(|&class| names.get(class).cloned().unwrap_or_default());
+    Confusion {
+        step,
+        classes: classes.collect(),
+        counts,
+        omitted: (seen.len() - shown.len()) as u64,
+    }
+}

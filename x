@@ -108,6 +108,7 @@ lint_python() {
     "$venv/bin/ruff" check
     "$venv/bin/ruff" format --check
     "$venv/bin/mypy"
+    "$venv/bin/python" scripts/check_layout.py
     for scaffold in plugin-sdk/templates/python/*/plugin.py; do
         "$venv/bin/mypy" --no-error-summary "$scaffold"
     done

@@ -1,9 +1,13 @@
 //! Compiled plugins and kernels, and the checks that kernels have passed, kept between runs.
 //! A cache that fails only costs time.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{
+    DirBuilder, File, {self},
+};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 use std::{cmp, env};

@@ -7,8 +7,7 @@ use std::sync::Mutex;
 
 use crate::config_error::ConfigError;
 use crate::output::{UNWRITTEN, print_error};
-use crate::watch::lock;
-use crate::{logging, watch};
+use crate::{lock, logging, watch};
 
 /// Plugins are opened and called many times over here, and would say the same each time.
 const LINES_LOGGED: usize = 20;

@@ -1,6 +1,7 @@
 //! What every host crate stands on: the limits, the faults, the one way to wait, and shared memory.
 
 pub mod cache;
+mod clock;
 pub mod command;
 mod config_error;
 mod fault;
@@ -14,12 +15,15 @@ pub mod process;
 pub mod profile;
 mod shared;
 pub mod shutdown;
+mod sync;
 pub mod text;
 pub mod thread_status;
 pub mod tuning;
 pub mod watch;
 
+pub use clock::wall_clock;
 pub use config_error::ConfigError;
 pub use fault::{Fault, FaultKind};
 pub use limits::Limits;
 pub use shared::{Handle, SharedFile};
+pub use sync::lock;

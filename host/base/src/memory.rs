@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Serialize};
 
-use crate::watch::lock;
+use crate::lock;
 
 const THE_REST: &str = "the model, its plans and the host";
 

@@ -2,7 +2,9 @@
 
 use std::cell::Cell;
 use std::io::{Write, stderr};
-use std::panic::{self, AssertUnwindSafe, catch_unwind};
+use std::panic::{
+    AssertUnwindSafe, catch_unwind, {self},
+};
 use std::thread;
 use std::time::Duration;
 

@@ -11,7 +11,7 @@ use std::{mem, thread};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::WAITING_SPANS;
-use crate::watch::{lock, wall_clock};
+use crate::{lock, wall_clock};
 
 /// What a rank's step thread spends its time on.
 #[derive(Clone, Copy)]

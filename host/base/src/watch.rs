@@ -6,12 +6,12 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::limits::Time;
-use crate::{Fault, FaultKind, Limits, thread_status};
+use crate::{Fault, FaultKind, Limits, lock, thread_status};
 
 /// Grows while this process gets work done, or does work that a narrower deadline is watching.
 pub static PROGRESS: AtomicU64 = AtomicU64::new(0);
@@ -32,11 +32,6 @@ pub fn request_stop(signal: u8) {
 
 pub fn stop_signal() -> Option<u8> {
     Some(STOP_SIGNAL.load(Relaxed)).filter(|&signal| signal != 0)
-}
-
-/// Since the Unix epoch.
-pub fn wall_clock() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
 /// The longest that anything sleeps before it looks at its deadline again.
@@ -160,11 +155,6 @@ pub fn await_thread(name: &str, has_ended: impl Fn() -> bool) {
 pub fn moved<T>(counter: &AtomicU64, seen: &mut u64) -> Poll<T> {
     let before = std::mem::replace(seen, counter.load(Relaxed));
     if before == *seen { Poll::Pending } else { Poll::Progress }
-}
-
-/// Locks data that stays whole even if a holder panics.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The plugin for which a file is read.

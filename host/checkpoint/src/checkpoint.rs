@@ -13,7 +13,6 @@ use trainer_core::{EpochPlan, Key, Revision};
 use trainer_graph::StateLayout;
 
 use crate::disk::StoreError;
-use crate::folder::WEIGHTS;
 use crate::tensors;
 
 const FORMAT: u32 = 1;
@@ -21,6 +20,7 @@ const FORMAT: u32 = 1;
 /// These two keep their names and the `format` key in every format.
 const SUMS: &str = "SHA256SUMS";
 const MANIFEST: &str = "checkpoint.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
 const SAMPLER: &str = "sampler.bin";
 const SCHEDULER: &str = "scheduler.bin";

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable};
+use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable, WEIGHTS};
 use crate::disk::{Disk, Result, hidden};
-use crate::folder::WEIGHTS;
 
 /// Checkpoints that replace one another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
-use trainer_base::Limits;
 use trainer_base::limits::{KEPT_FILES, REPLAYS};
 use trainer_base::text::sha256;
-use trainer_base::watch::{lock, wall_clock};
+use trainer_base::{Limits, lock, wall_clock};
 
 use crate::appender::Appender;
+use crate::checkpoint::WEIGHTS;
 use crate::checkpoints::Checkpoints;
 use crate::disk::{Disk, Result, StoreError};
 use crate::event_log::{EventLog, FaultNumber, TailReader};
@@ -20,7 +20,6 @@ pub const CONFIG: &str = "config.toml";
 const EVENTS: &str = "events.jsonl";
 const SUMMARY: &str = "summary.json";
 const STATUS: &str = "status.json";
-pub(crate) const WEIGHTS: &str = "model.safetensors";
 const CHECKPOINTS: &str = "checkpoints";
 const FAULTS: &str = "faults";
 const KEPT: &str = "kept";

@@ -8,8 +8,7 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 use trainer_base::command::BAD_INPUT;
 use trainer_base::text::printable;
-use trainer_base::watch::wall_clock;
-use trainer_base::{ConfigError, Limits, command, watch};
+use trainer_base::{ConfigError, Limits, command, wall_clock, watch};
 use trainer_checkpoint::{RunView, Summary};
 use trainer_telemetry::status::{Snapshot, host_name};
 

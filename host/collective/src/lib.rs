@@ -9,6 +9,7 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 pub mod tree;
+mod waiting;
 
 pub use all_reduce::AllReduce;
 pub use memory::ShmLayout;

@@ -1,7 +1,9 @@
 //! How the first ranks of the machines find one another, in each generation.
 
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
+use std::io::{
+    Read, Write, {self},
+};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -10,7 +12,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::{HANDSHAKE, TRIES};
-use trainer_base::watch::{Cancel, lock};
+use trainer_base::lock;
+use trainer_base::watch::Cancel;
 use trainer_net::{AuthListener, Channel, Secret, dial, listen};
 
 const REDIAL: Duration = Duration::from_millis(200);

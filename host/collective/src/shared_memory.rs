@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{io, thread};
 
 use rustix::thread::futex;
@@ -20,13 +20,11 @@ use trainer_base::{Fault, SharedFile};
 use crate::memory::{Memory, ShmLayout};
 use crate::tcp::TcpAllReduce;
 use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins, sibling_joins};
+use crate::waiting::{PATIENCE_SETTING, SPIN};
 use crate::{PeerListener, Topology, self_test};
 
 /// Columns taken through the whole tree at once, so that they stay in the cache.
 pub(crate) const BLOCK: usize = 2048;
-/// Ranks in step arrive this close together, and sleeping would cost more than the wait.
-pub(crate) const SPIN: Duration = Duration::from_micros(200);
-pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
 
 /// One rank's end of the reduction. After an error it panics if it is used again.
 pub struct ShmAllReduce {

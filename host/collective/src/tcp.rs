@@ -4,7 +4,9 @@
 //! sends the result to all. So what one sends and receives does not grow with their number. It goes
 //! a bucket at a time, and each bucket's results travel beside the next one's subtrees.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{
+    ErrorKind, Read, Write, {self},
+};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,8 +20,8 @@ use trainer_base::watch::{AwakeClock, Cancel, Poll, WAITING, Wait, moved, note_p
 use trainer_base::{Fault, FaultKind};
 use trainer_net::{Channel, RECORD, Writer};
 
-use crate::shared_memory::{PATIENCE_SETTING, SPIN};
 use crate::tree::{Stack, finishing_joins, subtrees};
+use crate::waiting::{PATIENCE_SETTING, SPIN};
 use crate::{PeerListener, Topology};
 
 /// The floats of a bucket, which stays in the cache from the wire to the sum.

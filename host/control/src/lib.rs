@@ -9,6 +9,7 @@ mod control_plugins;
 mod coordinator;
 mod failure_counts;
 mod health;
+mod length;
 mod loss_formula;
 mod notice;
 mod order;
@@ -25,6 +26,7 @@ mod trends;
 pub use batching::Batching;
 pub use control_plugins::{ControlPlugin, ControlPlugins, PluginStates};
 pub use coordinator::{Action, Coordinator, Ending, Start};
+pub use length::Length;
 pub use loss_formula::{EvalTotals, LossFormula};
 pub use notice::{FailedWork, Notice, Step};
 pub use order::{
@@ -33,6 +35,6 @@ pub use order::{
 };
 pub use order_gate::OrderGate;
 pub use saving::{CheckpointReason, SavePolicy, Snapshot};
-pub use schedule::{Freeze, Length, Schedule};
+pub use schedule::{Freeze, Schedule};
 pub use skipped::{BadSample, EVALUATION_SET, SkippedSamples, TRAINING_SET, allowance};
 pub use train_state::{Cursor, History, TrainState};

@@ -1,6 +1,5 @@
 //! The run, as the config lays it down.
 
-use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
@@ -59,30 +58,5 @@ impl Schedule {
     pub fn evaluates_before(&self, cursor: &Cursor) -> bool {
         let by_steps = (1..cursor.step).contains(&self.eval_every_steps);
         self.eval_length > 0 && (by_steps || (1..=cursor.epoch).contains(&self.eval_every_epochs))
-    }
-}
-
-/// The first of these that is reached ends the run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Length {
-    pub epochs: Option<u64>,
-    pub max_steps: Option<u64>,
-}
-
-impl Length {
-    /// `step` and `epoch` count what is done.
-    pub(crate) fn is_reached(&self, step: u64, epoch: u64) -> bool {
-        self.epochs.is_some_and(|epochs| epoch >= epochs)
-            || self.max_steps.is_some_and(|steps| step >= steps)
-    }
-
-    /// Fills in the planned steps. Later epochs are taken to be as long as this one.
-    pub fn plan(&self, progress: Progress) -> Progress {
-        let Progress { step, epoch, step_in_epoch, steps_in_epoch, .. } = progress;
-        let by_epochs = self.epochs.map(|epochs| {
-            (epochs - epoch).saturating_mul(steps_in_epoch).saturating_add(step - step_in_epoch)
-        });
-        let planned_steps = by_epochs.into_iter().chain(self.max_steps).min().unwrap_or(0);
-        Progress { planned_steps, ..progress }
     }
 }

@@ -3,9 +3,11 @@
 use trainer_base::watch::loading;
 use trainer_core::{Error, Result};
 
-use crate::compile::cudnn::Cudnn;
-use crate::compile::product::Blas;
-use crate::driver::{self, Stream};
+use crate::blas::Blas;
+use crate::cudnn::Cudnn;
+use crate::driver::{
+    Stream, {self},
+};
 use crate::modules::Modules;
 use crate::{Driver, Gpu, Settings};
 

@@ -4,11 +4,12 @@ use serde::Serialize;
 use trainer_core::Result;
 use trainer_graph::{Layout, OptimizerSpec, Plan};
 
-use crate::compile::cudnn::Algorithm;
-use crate::compile::product::WORKSPACE;
+use crate::blas::WORKSPACE;
 use crate::compile::program::{Compiled, pack_constants, whole_sums};
 use crate::compile::{Fixtures, Target};
-use crate::operation::{Cost, Operation};
+use crate::cost::Cost;
+use crate::cudnn::Algorithm;
+use crate::operation::Operation;
 use crate::optimizer::Optimizer;
 use crate::{Gpu, Settings, transfer};
 

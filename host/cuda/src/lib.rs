@@ -5,9 +5,14 @@
 
 mod all_reduce;
 pub mod api;
+mod blas;
+mod chain_source;
 mod communicator;
 mod compile;
 mod context;
+mod conv_pass;
+mod cost;
+mod cudnn;
 mod device;
 mod driver;
 mod estimate;
@@ -17,14 +22,17 @@ mod modules;
 mod operation;
 mod optimizer;
 mod program;
+mod settings;
+mod slice;
 mod transfer;
 
 pub use all_reduce::{NcclAllReduce, RENDEZVOUS_FLOATS};
 pub use communicator::GroupOptions;
-pub use compile::cudnn::ConvMethod;
-pub use device::{Cuda, GradBuffer, Settings};
+pub use cost::Cost;
+pub use cudnn::ConvMethod;
+pub use device::{Cuda, GradBuffer};
 pub use estimate::{DeviceMemory, Estimate};
 pub use install::*;
 pub use loopback::loop_back;
 pub use modules::{compile_to_cubin, sources_of, static_sources};
-pub use operation::Cost;
+pub use settings::Settings;

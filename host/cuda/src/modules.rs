@@ -15,7 +15,7 @@ use trainer_graph::{Plan, Task};
 use crate::api::call;
 use crate::api::driver::*;
 use crate::api::nvrtc::*;
-use crate::compile::chain;
+use crate::chain_source;
 
 const COMMON: &str = include_str!("../kernels/common.cu");
 
@@ -87,7 +87,7 @@ pub fn static_sources() -> Vec<String> {
 /// The source of every kernel that is generated for a plan.
 pub fn sources_of(plan: &Plan) -> Vec<String> {
     let chains = plan.fused().iter().flatten().filter_map(|task| match task {
-        Task::Chain(chain) => Some(whole_chain(&chain::source(chain))),
+        Task::Chain(chain) => Some(whole_chain(&chain_source::source(chain))),
         Task::Single(_) => None,
     });
     chains.collect()
@@ -191,7 +191,7 @@ impl Modules {
         }
         let (source, name) = match kernel {
             KernelName::Static(family, name) => (whole(family.source()), name.as_str()),
-            KernelName::Generated(source) => (whole_chain(source), chain::NAME),
+            KernelName::Generated(source) => (whole_chain(source), chain_source::NAME),
         };
         let mut modules = self.modules.borrow_mut();
         if !modules.contains_key(&source) {

@@ -9,81 +9,19 @@ use trainer_core::{DType, Result};
 
 use crate::api::call;
 use crate::api::driver::cuLaunchKernel;
-use crate::compile::cudnn::ConvolutionCall;
-use crate::compile::product::Gemm;
+use crate::blas::Gemm;
 use crate::context::Context;
-use crate::driver::{Address, Stream};
+use crate::cost::Cost;
+use crate::cudnn::ConvolutionCall;
+use crate::driver::Stream;
 use crate::modules::{KernelName, Modules};
+use crate::slice::{Bases, Slice};
 
 /// As in common.cu.
 pub(crate) const BLOCK: usize = 256;
 pub(crate) const WARP: usize = 32;
 /// Kernels loop over their grid, so more blocks than this would only be queued.
 const MOST_BLOCKS: usize = 1 << 16;
-
-/// The memories whose addresses are not known when a plan is compiled.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Bases {
-    pub arena: Address,
-    pub scratch: Address,
-    pub grads: Address,
-    /// Changes whenever one of the three may have been freed, though its address may come again.
-    pub era: u64,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Base {
-    Zero,
-    Arena,
-    Scratch,
-    GradBuffer,
-}
-
-/// Device memory that an operation uses: where it starts, and how much of it is touched.
-#[derive(Clone, Copy)]
-pub(crate) struct Slice {
-    base: Base,
-    offset: u64,
-    pub bytes: usize,
-}
-
-impl Slice {
-    pub fn new(base: Base, offset: usize, bytes: usize) -> Self {
-        Self { base, offset: offset as u64, bytes }
-    }
-
-    pub fn at(address: Address, bytes: usize) -> Self {
-        Self { base: Base::Zero, offset: address, bytes }
-    }
-
-    pub fn address(self, bases: &Bases) -> Address {
-        self.offset
-            + match self.base {
-                Base::Zero => 0,
-                Base::Arena => bases.arena,
-                Base::Scratch => bases.scratch,
-                Base::GradBuffer => bases.grads,
-            }
-    }
-
-    pub fn pointer(self, bases: &Bases) -> *mut c_void {
-        self.address(bases) as *mut c_void
-    }
-
-    /// Every base is aligned to [`ALIGNMENT`](crate::compile::ALIGNMENT).
-    pub fn is_aligned_to(self, bytes: u64) -> bool {
-        self.offset.is_multiple_of(bytes)
-    }
-
-    pub fn part(self, start: usize, bytes: usize) -> Self {
-        Self { offset: self.offset + start as u64, bytes, ..self }
-    }
-
-    /// For a kernel that touches no more than this much of it.
-    pub fn at_most(self, bytes: usize) -> Self {
-        self.part(0, bytes.min(self.bytes))
-    }
-}
 
 pub(crate) enum Call {
     Launch(Launch),
@@ -97,28 +35,6 @@ pub(crate) struct Operation {
     pub call: Call,
     /// The task that it is a part of, with its shapes.
     pub task: Rc<str>,
-}
-
-/// What an operation asks of the card.
-#[derive(Clone, Debug, Default)]
-pub struct Cost {
-    /// The kernel, or the library's call.
-    pub kind: String,
-    /// The task that it is a part of, with its shapes.
-    pub task: String,
-    /// The library's, where it lets us choose one.
-    pub algorithm: Option<String>,
-    /// Each operand counts once, as if nothing were read again.
-    pub read: usize,
-    pub written: usize,
-    /// Of matmuls and convolutions alone.
-    pub flops: usize,
-}
-
-impl Cost {
-    pub(crate) fn new(kind: &str, read: usize, written: usize) -> Self {
-        Self { kind: kind.into(), read, written, ..Self::default() }
-    }
 }
 
 impl Operation {

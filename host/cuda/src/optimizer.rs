@@ -8,7 +8,8 @@ use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec};
 
 use crate::driver::Address;
 use crate::modules::Family;
-use crate::operation::{Base, Call, Launch, Operation, Slice};
+use crate::operation::{Call, Launch, Operation};
+use crate::slice::{Base, Slice};
 
 /// The elements that one block takes.
 const PIECE: usize = 16 << 10;

@@ -9,7 +9,8 @@ use trainer_core::Result;
 
 use crate::context::Context;
 use crate::driver::{Address, Graph, Memory};
-use crate::operation::{Bases, Operation};
+use crate::operation::Operation;
+use crate::slice::Bases;
 
 pub(crate) struct Program {
     pub forward: Sequence,

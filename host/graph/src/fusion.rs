@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Buffer, Instruction, Place, Plan};
+use crate::{Buffer, Instruction, Place};
 
 /// Keeps a chain within a kernel's registers and parameters.
 pub const LONGEST_CHAIN: usize = 24;
@@ -102,14 +102,15 @@ fn is_elementwise(instruction: &Instruction) -> bool {
     instruction.kernel.is_elementwise() && instruction.inputs.iter().all(|input| input.count > 0)
 }
 
-impl Plan {
-    pub(crate) fn fuse(&self) -> [Vec<Task>; 2] {
-        let all: Vec<_> =
-            self.forward().iter().chain(self.backward().unwrap_or_default()).collect();
-        let pause = self.forward().len();
-        let flow = Flow::new(self, &all, pause);
-        [0..pause, pause..all.len()].map(|part| flow.tasks(part))
-    }
+/// The forward part's tasks and the backward part's. Between them the host reads some places, and
+/// writes others.
+pub(crate) fn fuse(
+    [forward, backward]: [&[Instruction]; 2],
+    in_pause: [&[Place]; 2],
+) -> [Vec<Task>; 2] {
+    let (all, pause) = (Vec::from_iter(forward.iter().chain(backward)), forward.len());
+    let flow = Flow::new(in_pause, &all, pause);
+    [0..pause, pause..all.len()].map(|part| flow.tasks(part))
 }
 
 /// Which instruction made each operand, and when each output is last read.
@@ -120,14 +121,18 @@ struct Flow<'a, 'p> {
 }
 
 impl<'a, 'p> Flow<'a, 'p> {
-    fn new(plan: &Plan, instructions: &'a [&'p Instruction], pause: usize) -> Self {
+    fn new(
+        [read_in_pause, written_in_pause]: [&[Place]; 2],
+        instructions: &'a [&'p Instruction],
+        pause: usize,
+    ) -> Self {
         let (mut latest, mut makers) = (HashMap::<Place, usize>::new(), Vec::new());
         let mut last_reads = vec![0; instructions.len()];
         for at in 0..=instructions.len() {
             if at == pause {
-                let read = plan.read_in_pause().filter_map(|buffer| latest.get(&buffer.place));
+                let read = read_in_pause.iter().filter_map(|place| latest.get(place));
                 read.for_each(|&maker| last_reads[maker] = usize::MAX);
-                plan.seeds().iter().for_each(|seed| _ = latest.remove(&seed.buffer.place));
+                written_in_pause.iter().for_each(|place| _ = latest.remove(place));
             }
             let Some(Instruction { inputs, output, .. }) = instructions.get(at) else { break };
             let found: Vec<_> =

@@ -7,11 +7,11 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use trainer_base::Fault;
 use trainer_base::limits::ORDERS_AHEAD;
 use trainer_base::output::print_error;
 use trainer_base::thread_status::StatusTable;
-use trainer_base::watch::{Cancel, Wait, lock};
+use trainer_base::watch::{Cancel, Wait};
+use trainer_base::{Fault, lock};
 use trainer_control::{MicroBatch, Order, Pass, Task, Work, allowance};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use trainer_base::memory::Holding;
-use trainer_base::thread_status::{self, StatusTable};
-use trainer_base::watch::{Cancel, Poll, Wait, interrupted, lock};
-use trainer_base::{Fault, Limits};
+use trainer_base::thread_status::{
+    StatusTable, {self},
+};
+use trainer_base::watch::{Cancel, Poll, Wait, interrupted};
+use trainer_base::{Fault, Limits, lock};
 use trainer_core::Batch;
 use trainer_sandbox::{Note, Restartable, SampleRead, retry_by_sample};
 

@@ -13,8 +13,8 @@ use trainer_base::command::FAULT;
 use trainer_base::limits::Time;
 use trainer_base::memory::Usage;
 use trainer_base::profile::TimeCategory;
-use trainer_base::watch::{PROGRESS, WAITING, lock};
-use trainer_base::{Fault, FaultKind, profile, thread_status};
+use trainer_base::watch::{PROGRESS, WAITING};
+use trainer_base::{Fault, FaultKind, lock, profile, thread_status};
 use trainer_control::{Phase, Report};
 use trainer_sandbox::Digests;
 

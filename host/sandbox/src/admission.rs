@@ -11,8 +11,8 @@ use wasmtime::component::Component;
 use wasmtime::{Engine, Module};
 use wit_component::ComponentEncoder;
 
-use crate::engine::causes;
-use crate::{Kind, wasi};
+use crate::Kind;
+use crate::imports::wasi;
 
 const PACKAGE: &str = "trainer:plugin/";
 /// The version of `wit/`.
@@ -133,4 +133,9 @@ fn loose_import(module: &[u8]) -> Option<String> {
     let mut imports = section.into_imports().map_while(Result::ok);
     let loose = imports.find(|it| !it.module.contains([':', '$']) && it.module != PREVIEW_1)?;
     Some(format!("`{}` from `{}`", loose.name, loose.module))
+}
+
+/// An error with its chain of causes.
+pub(crate) fn causes(error: impl std::fmt::Display) -> String {
+    format!("{error:#}")
 }

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use rustix::time::{ClockId, clock_gettime};
-use trainer_base::watch::{self, AwakeClock, note_progress};
+use trainer_base::watch::{
+    AwakeClock, note_progress, {self},
+};
 use trainer_base::{Fault, FaultKind, Limits};
 
 /// The time that the process has been awake, as of the engine's latest epoch.

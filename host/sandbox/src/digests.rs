@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockWriteGuard};
 
 use serde::{Deserialize, Serialize};
-use trainer_base::watch::lock;
+use trainer_base::lock;
 use trainer_core::Key;
 
 use crate::FileName;

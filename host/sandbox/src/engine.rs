@@ -1,6 +1,5 @@
 //! From a plugin's bytes to code that is ready to instantiate.
 
-use std::fmt;
 use std::sync::Arc;
 
 use rustix::process::{Resource, getrlimit};
@@ -11,50 +10,17 @@ use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, WasmBacktraceDetails};
 
-use crate::admission::{LoadError, Manifest, as_component};
+use crate::Keeper;
+use crate::admission::{LoadError, Manifest, as_component, causes};
 use crate::bindings::AllExports;
 use crate::deadline::Ticker;
-use crate::imports::Context;
-use crate::wasi;
+use crate::imports::{Context, Environment, wasi};
 
 /// The size from which a file, such as one with Python in it, takes many seconds.
 const SLOW_TO_COMPILE: usize = 12 << 20;
 /// Where address space is limited: how far a memory grows before it has to move, and its guard.
 pub const ROOM_TO_GROW: u64 = 32 << 20;
 const SMALL_GUARD: u64 = 64 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Dataset,
-    Transform,
-    Sampler,
-    Model,
-    Loss,
-    Metric,
-    Scheduler,
-}
-
-impl Kind {
-    pub const ALL: [Self; 7] = {
-        use Kind::*;
-        [Dataset, Transform, Sampler, Model, Loss, Metric, Scheduler]
-    };
-
-    /// As reports name a plugin: `dataset plugin "csv"`.
-    pub(crate) fn title(self, plugin: &str) -> String {
-        format!("{self} plugin {plugin:?}")
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// Stores a file for a plugin: its name, the file's name, and the contents.
-pub type Keeper = Arc<dyn Fn(&str, &str, Vec<u8>) -> Result<(), String> + Send + Sync>;
 
 pub struct Sandbox {
     engine: Engine,
@@ -70,10 +36,7 @@ pub struct Plugin {
     pub name: String,
     pub manifest: Arc<Manifest>,
     pub(crate) code: InstancePre<Context>,
-    pub(crate) limits: Limits,
-    pub(crate) keeper: Keeper,
-    pub(crate) ticker: Ticker,
-    pub(crate) is_muted: bool,
+    pub(crate) environment: Environment,
 }
 
 impl Sandbox {
@@ -141,10 +104,7 @@ impl Sandbox {
             name: name.to_owned(),
             manifest,
             code,
-            limits,
-            keeper,
-            ticker,
-            is_muted: false,
+            environment: Environment { limits, keeper, ticker, is_muted: false },
         })
     }
 
@@ -160,9 +120,4 @@ impl Sandbox {
         }
         linker.instantiate_pre(component)
     }
-}
-
-/// An error with its chain of causes.
-pub(crate) fn causes(error: impl fmt::Display) -> String {
-    format!("{error:#}")
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{
+    ErrorKind, {self},
+};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use trainer_base::watch::Reader;
 use trainer_core::Key;
 
 use crate::open_file::{Finding, OpenFile, Watch};
-use crate::{Binding, Digests, FileDigests, FileName, Grants};
+use crate::{Digests, FileDigests, FileName, Grants};
 
 /// Reads that one call's samples are remembered by.
 const SAMPLE_READS: usize = 1 << 20;
@@ -90,12 +92,12 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    pub fn new(binding: &Binding, reader: Reader) -> Self {
+    pub fn new(grants: Grants, digests: Option<Arc<Digests>>, limit: Time, reader: Reader) -> Self {
         Self {
-            grants: binding.grants.clone(),
-            digests: binding.digests.clone(),
+            grants,
+            digests,
             reader: reader.into(),
-            limit: binding.plugin.limits.io,
+            limit,
             recent: VecDeque::new(),
             purpose: Purpose::Other,
             sample_reads: Vec::new(),

@@ -1,7 +1,9 @@
 //! The paths that a plugin's config table lets it read, and the names of the files there.
 
 use std::collections::HashSet;
-use std::io::{self, ErrorKind};
+use std::io::{
+    ErrorKind, {self},
+};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 

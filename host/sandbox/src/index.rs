@@ -1,7 +1,9 @@
 //! A dataset's index: written once, then read by every instance.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::sync::Arc;
 
 use trainer_base::limits::Size;

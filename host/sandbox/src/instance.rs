@@ -4,17 +4,21 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
-use trainer_base::profile::{self, PluginId};
+use trainer_base::profile::{
+    PluginId, {self},
+};
 use trainer_base::text::clipped;
 use trainer_base::watch::note_progress;
 use trainer_base::{Fault, FaultKind, Limits, thread_status};
 use trainer_core::wire::Wire;
-use wasmtime::component::{self, InstancePre};
+use wasmtime::component::{
+    InstancePre, {self},
+};
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
 
+use crate::admission::causes;
 use crate::bindings::exports::trainer::plugin::stacks;
 use crate::bindings::trainer::plugin::types;
-use crate::engine::causes;
 use crate::imports::Context;
 use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin};
 
@@ -43,14 +47,14 @@ impl Binding {
     }
 
     pub fn limits(&self) -> &Limits {
-        &self.plugin.limits
+        &self.plugin.environment.limits
     }
 
     /// For a trial: what the plugin logs, or asks the host to keep, is thrown away.
     #[must_use]
     pub fn muted(mut self) -> Self {
-        self.plugin.keeper = Arc::new(|_, _, _| Ok(()));
-        self.plugin.is_muted = true;
+        self.plugin.environment.keeper = Arc::new(|_, _, _| Ok(()));
+        self.plugin.environment.is_muted = true;
         self
     }
 
@@ -80,10 +84,16 @@ pub(crate) struct Instance<E> {
 
 impl<E: Exports> Instance<E> {
     pub fn new(binding: &Binding) -> Result<Self, Fault> {
-        let Plugin { code, limits, .. } = &binding.plugin;
-        let mut store = Store::new(code.engine(), Context::new(binding, E::KIND));
+        let Binding {
+            plugin: Plugin { name, code, environment, .. }, grants, digests, fields, ..
+        } = binding;
+        let files = (grants.clone(), digests.clone());
+        let mut store = Store::new(
+            code.engine(),
+            Context::new((name, E::KIND), environment, files, fields.clone()),
+        );
         store.limiter(|context| context);
-        store.set_hostcall_fuel(limits.plugin_result.bytes());
+        store.set_hostcall_fuel(environment.limits.plugin_result.bytes());
         store.epoch_deadline_callback(|mut store| {
             let Context { call, limits, .. } = store.data_mut();
             call.clock.check(limits)?;

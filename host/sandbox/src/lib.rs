@@ -5,7 +5,6 @@
 //! store of its own, and checks what comes back. Every failure is a `Fault`.
 
 mod admission;
-mod attributes;
 mod deadline;
 mod digests;
 mod engine;
@@ -14,20 +13,21 @@ mod grants;
 mod imports;
 mod index;
 mod instance;
+mod kind;
 mod kinds;
 mod open_file;
 mod retry;
 mod spec;
-mod wasi;
 
 pub use admission::{CONTRACT, LoadError, Manifest};
-pub use attributes::FieldsAttributes;
 pub use digests::{BLOCK, Conflict, Digests, FileDigests, Version};
-pub use engine::{Keeper, Kind, Plugin, ROOM_TO_GROW, Sandbox};
+pub use engine::{Plugin, ROOM_TO_GROW, Sandbox};
 pub use files::{Extent, FileSizes, SampleRead};
 pub use grants::{FileName, Grants, Pattern};
+pub use imports::{FieldsAttributes, Keeper};
 pub use index::{Index, IndexBytes};
 pub use instance::Binding;
+pub use kind::Kind;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use open_file::OpenFile;
 pub use retry::{Note, Restartable, retry_by_sample, with_retry};

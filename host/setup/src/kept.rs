@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::{KEPT_FILES, Size};
-use trainer_base::watch::lock;
+use trainer_base::lock;
 use trainer_sandbox::Keeper;
 
 #[derive(Default)]

@@ -6,8 +6,8 @@ use std::{io, thread};
 
 use trainer_base::limits::{WAITING_SAVE_BYTES, WAITING_SAVES};
 use trainer_base::thread_status::StatusTable;
-use trainer_base::watch::{SLICE, await_thread, lock};
-use trainer_base::{Fault, FaultKind, SharedFile, thread_status};
+use trainer_base::watch::{SLICE, await_thread};
+use trainer_base::{Fault, FaultKind, SharedFile, lock, thread_status};
 use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Series};
 use trainer_control::{CheckpointReason, Snapshot};
 use trainer_executor::{Hardware, state};

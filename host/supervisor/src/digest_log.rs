@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use trainer_base::limits::{KEPT_INDEX_BYTES, REPAIR_BYTES};
-use trainer_base::watch::lock;
+use trainer_base::lock;
 use trainer_checkpoint::{Appender, RunFolder, StoreError};
 use trainer_control::TRAINING_SET;
 use trainer_executor::DATA_KEYS;

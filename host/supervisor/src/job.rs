@@ -11,8 +11,9 @@ use trainer_base::command::{BAD_INPUT, FAULT};
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
-use trainer_base::watch::lock;
-use trainer_base::{ConfigError, Fault, FaultKind, command, logging, profile, shutdown, watch};
+use trainer_base::{
+    ConfigError, Fault, FaultKind, command, lock, logging, profile, shutdown, watch,
+};
 use trainer_checkpoint::{EventLog, Origin, RunDescription, RunFolder, RunView};
 use trainer_config::{Source, hyperparameters};
 use trainer_control::{Ending, Schedule};

@@ -7,8 +7,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use trainer_base::watch;
-use trainer_base::watch::{Cancel, Poll, Wait, lock};
+use trainer_base::watch::{Cancel, Poll, Wait};
+use trainer_base::{lock, watch};
 use trainer_control::TRAINING_SET;
 use trainer_core::Revision;
 use trainer_loader::{Pipeline, Source};

@@ -9,10 +9,10 @@ use std::{io, thread};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use trainer_base::limits::{LOG_LINES, LOG_QUEUE, SHUTDOWN, Time};
+use trainer_base::lock;
 use trainer_base::logging::Line;
 use trainer_base::shutdown::{briefly, wait_briefly};
 use trainer_base::text::printable;
-use trainer_base::watch::lock;
 
 use crate::event::{Eval, Event};
 use crate::progress::{Position, ProgressMeter, format_metric, wrapped};

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
-use trainer_base::watch::wall_clock;
-use trainer_base::{Fault, FaultKind};
+use trainer_base::{Fault, FaultKind, wall_clock};
 use trainer_checkpoint::{Metrics, Status};
 
 /// What a rank's time is split into.

@@ -7,9 +7,9 @@ use std::thread::Thread;
 use std::time::Instant;
 use std::{io, mem, thread};
 
-use trainer_base::Fault;
 use trainer_base::limits::{REPLAYS, Time, WAITING_EVENT_BYTES};
-use trainer_base::watch::{AwakeClock, SLICE, await_thread, lock};
+use trainer_base::watch::{AwakeClock, SLICE, await_thread};
+use trainer_base::{Fault, lock};
 use trainer_checkpoint::{Appender, RunFolder, StoreError};
 
 use crate::event::{Event, Record};

@@ -2,10 +2,12 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use cudarc::cublas::sys::{self, cudaStream_t};
 pub use cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t, cudaDataType,
     libraryPropertyType,
+};
+use cudarc::cublas::sys::{
+    cudaStream_t, {self},
 };
 
 #[derive(Clone, Copy)]

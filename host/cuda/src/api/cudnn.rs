@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use cudarc::cudnn::sys::{
-    self, cudaStream_t, cudnnConvolutionDescriptor_t as Conv, cudnnFilterDescriptor_t as Filter,
-    cudnnHandle_t as Handle, cudnnTensorDescriptor_t as Tensor,
+    cudaStream_t, cudnnConvolutionDescriptor_t as Conv, cudnnFilterDescriptor_t as Filter,
+    cudnnHandle_t as Handle, cudnnTensorDescriptor_t as Tensor, {self},
 };
 pub use cudarc::cudnn::sys::{
     cudnnConvolutionBwdDataAlgo_t, cudnnConvolutionBwdDataAlgoPerf_t,

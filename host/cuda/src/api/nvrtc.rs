@@ -2,7 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram};
+use cudarc::nvrtc::sys::{
+    nvrtcProgram, {self},
+};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]

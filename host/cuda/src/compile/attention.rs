@@ -6,7 +6,8 @@ use trainer_graph::{Heads, Matmul};
 
 use super::Compiler;
 use crate::modules::Family;
-use crate::operation::{Call, Launch, Slice, WARP};
+use crate::operation::{Call, Launch, WARP};
+use crate::slice::Slice;
 
 /// The three products that a head takes part in.
 struct Products {

@@ -1,45 +1,16 @@
 //! Convolutions: through cuDNN if it has a deterministic way, and else as products of patches.
 
 use trainer_core::{DType, MAX_ELEMENTS, Result, ensure};
-use trainer_graph::{Axis, Convolution, Kernel, Precision, View, Windows};
+use trainer_graph::{Axis, Convolution, Precision, View, Windows};
 
-use super::cudnn::{Algorithm, ConvolutionCall};
-use super::product::Matrices;
 use super::{Compiler, launch};
 use crate::api::int;
+use crate::blas::Matrices;
+use crate::conv_pass::{Extents, IMAGES, OUTPUT, Pass, WEIGHT};
+use crate::cudnn::{Algorithm, ConvolutionCall};
 use crate::modules::Family;
-use crate::operation::{Call, Slice};
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Pass {
-    Forward,
-    InputGradient,
-    WeightGradient,
-}
-
-/// The three tensors of any pass, one of which it makes from the other two.
-pub(super) const IMAGES: usize = 0;
-pub(super) const WEIGHT: usize = 1;
-pub(super) const OUTPUT: usize = 2;
-
-impl Pass {
-    /// Which tensor it makes, and which are its inputs, in order.
-    pub(super) fn roles(self) -> [usize; 3] {
-        match self {
-            Self::Forward => [OUTPUT, IMAGES, WEIGHT],
-            Self::InputGradient => [IMAGES, OUTPUT, WEIGHT],
-            Self::WeightGradient => [WEIGHT, OUTPUT, IMAGES],
-        }
-    }
-
-    pub(super) fn kernel(self, conv: Convolution) -> Kernel {
-        match self {
-            Self::Forward => Kernel::Conv(conv),
-            Self::InputGradient => Kernel::ConvInputGradient(conv),
-            Self::WeightGradient => Kernel::ConvWeightGradient(conv),
-        }
-    }
-}
+use crate::operation::Call;
+use crate::slice::Slice;
 
 /// A `Windows` of windows.cu.
 pub(super) fn windows_argument(windows: &Windows, dilation: [usize; 2]) -> Result<[i32; 14]> {
@@ -50,33 +21,6 @@ pub(super) fn windows_argument(windows: &Windows, dilation: [usize; 2]) -> Resul
         *word = int(size)?;
     }
     Ok(words)
-}
-
-/// The sizes that follow from a convolution's.
-struct Extents {
-    windows: usize,
-    taps: usize,
-    /// Of each tensor.
-    counts: [usize; 3],
-}
-
-impl Extents {
-    fn new(conv: &Convolution) -> Self {
-        let Windows { batch, channels, image, output, size, .. } = conv.windows;
-        let (windows, taps) = (batch * output[0] * output[1], size[0] * size[1]);
-        let weights = conv.filters * channels / conv.groups * taps;
-        Self {
-            windows,
-            taps,
-            counts: [batch * image[0] * image[1] * channels, weights, windows * conv.filters],
-        }
-    }
-}
-
-/// Of any one pass.
-pub(super) fn flops(conv: &Convolution) -> usize {
-    let Extents { windows, counts, .. } = Extents::new(conv);
-    2 * windows * counts[WEIGHT]
 }
 
 impl Compiler<'_> {

@@ -5,7 +5,8 @@ use trainer_graph::{Fold, Lines, Rows};
 
 use super::{Compiler, launch};
 use crate::modules::Family;
-use crate::operation::{Call, Slice, WARP};
+use crate::operation::{Call, WARP};
+use crate::slice::Slice;
 
 /// The numbers that one thread folds in a pass. A longer line takes further passes.
 const STRETCH: usize = 128;

@@ -1,13 +1,11 @@
 //! Turns a plan's tasks into operations for a stream.
 
 mod attention;
-pub(crate) mod chain;
-pub(crate) mod convolution;
-pub(crate) mod cudnn;
-mod descriptors;
+mod chain;
+mod convolution;
 mod lines;
+mod matmul;
 mod movement;
-pub(crate) mod product;
 pub(crate) mod program;
 
 use std::rc::Rc;
@@ -16,11 +14,13 @@ use trainer_core::Result;
 use trainer_core::op::Pool;
 use trainer_graph::{Buffer, Convolution, Instruction, Kernel, Place, Precision, Task};
 
-use self::convolution::{Pass, windows_argument};
-use self::cudnn::Algorithm;
+use self::convolution::windows_argument;
+use crate::conv_pass::Pass;
+use crate::cudnn::Algorithm;
 use crate::driver::Address;
 use crate::modules::Family;
-use crate::operation::{Base, Call, Launch, Operation, Slice};
+use crate::operation::{Call, Launch, Operation};
+use crate::slice::{Base, Slice};
 
 /// What the libraries want of any address, and what the best of their kernels need.
 pub(crate) const ALIGNMENT: usize = 256;

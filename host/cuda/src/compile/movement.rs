@@ -5,7 +5,8 @@ use trainer_graph::{Axis, Buffer, Lines, Lookup, View};
 
 use super::{Compiler, launch};
 use crate::modules::Family;
-use crate::operation::{Call, Launch, Slice, for_width};
+use crate::operation::{Call, Launch, for_width};
+use crate::slice::Slice;
 
 /// Enough threads to fill a large GPU.
 const THREADS_WANTED: usize = 1 << 17;

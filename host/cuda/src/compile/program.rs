@@ -8,7 +8,8 @@ use trainer_graph::{Layout, Place, Plan, Task};
 use super::{ALIGNMENT, Compiler, Target};
 use crate::driver::Address;
 use crate::modules::Family;
-use crate::operation::{Base, Call, Launch, Operation, Slice};
+use crate::operation::{Call, Launch, Operation};
+use crate::slice::{Base, Slice};
 
 /// A bucket has about this many floats, and the gradient is cut in two at the least.
 const BUCKET: usize = 2 << 20;

@@ -6,46 +6,26 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
-use serde::{Deserialize, Serialize};
-use trainer_base::Limits;
 use trainer_base::limits::CACHED_PLANS;
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype};
 use trainer_graph::{
-    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, Precision, StepResult, check_len,
+    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, StepResult, check_len,
 };
 
+use crate::Settings;
 use crate::compile::program::{buckets, whole_sums};
 use crate::compile::{ALIGNMENT, BadIndex, Fixtures};
 use crate::context::Context;
 use crate::driver::{Address, Event, Memory, Stream};
 use crate::modules::Family;
-use crate::operation::{Bases, Launch, Slice};
+use crate::operation::Launch;
 use crate::optimizer::{Optimizer, Verdict};
 use crate::program::Program;
+use crate::slice::{Bases, Slice};
 use crate::transfer::{PIECE, Transfer};
 
 mod inspect;
 mod prepare;
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Settings {
-    pub ordinal: usize,
-    pub precision: Precision,
-    pub uses_cudnn: bool,
-    /// Whether backward is cut at each bucket, for a reduction to overlap.
-    pub has_peers: bool,
-    /// Without it, the order of the sum over ranks is NCCL's.
-    pub is_exact: bool,
-    pub limits: Limits,
-}
-
-/// For a lone rank on the first GPU.
-impl Default for Settings {
-    fn default() -> Self {
-        let (precision, limits) = Default::default();
-        Self { ordinal: 0, precision, uses_cudnn: true, has_peers: false, is_exact: true, limits }
-    }
-}
 
 /// The floats that add up over micro-batches, on the device.
 pub struct GradBuffer(pub(crate) Memory);

@@ -9,7 +9,9 @@ use trainer_core::{Error, Result, ensure};
 use trainer_graph::Precision;
 
 use crate::api::driver::*;
-use crate::api::{self, call};
+use crate::api::{
+    call, {self},
+};
 
 const FILE: &str = "libcuda.so.1";
 pub(super) const OLDEST_CUDA: u32 = 12;

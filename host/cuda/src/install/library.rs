@@ -13,7 +13,9 @@ use super::places::entries;
 use crate::api::cublas::{cublasGetProperty, cublasLtGetProperty, libraryPropertyType};
 use crate::api::cudnn::*;
 use crate::api::nccl::ncclGetVersion;
-use crate::api::{self, call};
+use crate::api::{
+    call, {self},
+};
 use crate::modules::{compile_to_cubin, nvrtc_version};
 
 const EMPTY_KERNEL: &str = "extern \"C\" __global__ void nothing() {}";

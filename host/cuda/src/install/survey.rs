@@ -9,7 +9,9 @@ use trainer_base::watch::loading;
 use trainer_core::{Error, Result, bail, ensure};
 
 use super::gpu::OLDEST_CUDA;
-use super::places::{self, Place};
+use super::places::{
+    Place, {self},
+};
 use super::{Driver, Libraries, Library, LibraryKind, Probe, Version};
 
 const NEWEST_CUDA: u32 = 13;

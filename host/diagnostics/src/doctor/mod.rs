@@ -8,8 +8,7 @@ mod worker;
 
 use clap::ValueEnum;
 use trainer_base::command::FAULT;
-use trainer_base::watch::wall_clock;
-use trainer_base::{ConfigError, Limits};
+use trainer_base::{ConfigError, Limits, wall_clock};
 use trainer_cuda::LibraryKind;
 use trainer_setup::{Device, libraries};
 

@@ -12,13 +12,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use trainer_core::graph::CheckedGraph;
-use trainer_core::{Batch, DType, Named, Result, Tensor, TensorType, ensure, find};
+use trainer_core::{Batch, Named, Result, Tensor, TensorType, ensure, find};
 
 use self::record::Recording;
 pub use self::sandbox::Seed;
 use self::schedule::Schedule;
+use crate::fusion::fuse;
 use crate::tape::Source;
-use crate::{Kernel, Layout, Task};
+use crate::{Buffer, Instruction, Layout, Place, Task};
 
 #[derive(Clone, Copy, Debug)]
 pub enum LossSource<'a> {
@@ -41,44 +42,6 @@ pub struct PlanRequest<'a> {
     pub fetch: &'a [String],
     /// A plan that needs more memory is refused.
     pub max_bytes: usize,
-}
-
-/// Where a buffer starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
-    /// So many bytes into the arena: a multiple of 64.
-    Arena(usize),
-    /// So many floats into the state.
-    State(usize),
-    /// So many floats into the sums.
-    GradBuffer(usize),
-    /// This one of [`Plan::constants`].
-    Constant(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Buffer {
-    pub place: Place,
-    pub dtype: DType,
-    pub count: usize,
-    /// An elementwise kernel reads element `i / run % count` for element `i` of its output, which
-    /// spares most broadcasts their copy.
-    pub run: usize,
-}
-
-impl Buffer {
-    pub fn bytes(&self) -> usize {
-        self.count * self.dtype.bytes()
-    }
-}
-
-/// A kernel on its buffers. The output is not empty, lies in the arena or the sums, and overlaps
-/// no input. Inputs may be empty.
-#[derive(Clone, Debug)]
-pub struct Instruction {
-    pub kernel: Kernel,
-    pub inputs: Vec<Buffer>,
-    pub output: Buffer,
 }
 
 /// A tensor of the batch that has to be in the arena before the first instruction.
@@ -211,7 +174,11 @@ impl Plan {
 
     /// The forward part and the backward part, which may be empty, as a device runs them.
     pub fn fused(&self) -> &[Vec<Task>; 2] {
-        self.fused.get_or_init(|| self.fuse())
+        self.fused.get_or_init(|| {
+            let read: Vec<_> = self.read_in_pause().map(|buffer| buffer.place).collect();
+            let written: Vec<_> = self.seeds().iter().map(|seed| seed.buffer.place).collect();
+            fuse([self.forward(), self.backward().unwrap_or_default()], [&read, &written])
+        })
     }
 
     /// The shape of a fetched output, and where it lies during the pause.

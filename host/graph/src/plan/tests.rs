@@ -5,6 +5,7 @@ use trainer_core::op::{Binary, Op, Pool, Reduce, Unary};
 use trainer_core::{Form, Objective};
 
 use super::*;
+use crate::Kernel;
 
 struct Model(CheckedGraph);
 

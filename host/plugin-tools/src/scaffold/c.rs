@@ -8,10 +8,9 @@ use trainer_core::{Error, Result, bail};
 use wit_bindgen_core::Files;
 use wit_bindgen_core::wit_parser::{Resolve, SourceMap};
 
-use crate::scaffold::carried::{Tree, at};
-use crate::scaffold::project::{SDK, WORLD};
+use crate::scaffold::carried;
+use crate::scaffold::carried::{SDK, Tree, WORLD, at};
 use crate::scaffold::tools::{Tool, succeeded};
-use crate::scaffold::{Project, carried};
 
 /// Debug information gives a crash its files and lines, and zig would turn `assert` off.
 const FLAGS: &str = "-O2 -g -msimd128 -mexec-model=reactor -Wall -UNDEBUG -fno-sanitize=undefined \
@@ -39,8 +38,7 @@ fn bindings(contract: &Tree) -> Result<Tree, String> {
     Ok(files.iter().map(|(name, contents)| (name.into(), contents.into())).collect())
 }
 
-pub fn build(project: &Project, into: &Path) -> Result<()> {
-    let folder = &project.folder;
+pub fn build(folder: &Path, into: &Path) -> Result<()> {
     let mut command = compiler(folder)?.command(folder);
     command.args(FLAGS.split(' ')).args(["-I", SDK]);
     command.args(env::var("CFLAGS").unwrap_or_default().split_whitespace());

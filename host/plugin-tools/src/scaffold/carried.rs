@@ -36,3 +36,8 @@ pub fn write(path: &Path, contents: &[u8]) -> Result<()> {
 pub fn at<E: std::error::Error>(path: &Path) -> impl Fn(E) -> Error {
     move |error| Error::from(error).at(path.display())
 }
+
+/// The project's copy of the SDK.
+pub(crate) const SDK: &str = "trainer_sdk";
+
+pub(crate) const WORLD: &str = "contract";

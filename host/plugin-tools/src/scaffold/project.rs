@@ -8,13 +8,10 @@ use clap::ValueEnum;
 use serde::Deserialize;
 use trainer_core::{Error, Result, bail, ensure};
 
-use crate::scaffold::carried::{Tree, at};
+use crate::scaffold::carried::{SDK, Tree, WORLD, at};
 use crate::scaffold::{c, carried, python, rust};
 
 const MANIFEST: &str = "plugin.toml";
-/// The project's copy of the SDK.
-pub(crate) const SDK: &str = "trainer_sdk";
-pub(crate) const WORLD: &str = "contract";
 /// Lists the files of that copy, so that one which a later release lacks can be taken away.
 const INVENTORY: &str = "files.txt";
 
@@ -70,10 +67,13 @@ impl Project {
         let whole = fs::canonicalize(folder).unwrap_or(folder.into());
         let name = whole.file_name().unwrap_or_default().to_string_lossy().into_owned();
         check_name(&name)?;
-        let (kind, tongue) = (word(template), word(language));
-        let own = format!("{tongue}/{kind}");
+        let (kind, language_name) = (word(template), word(language));
+        let own = format!("{language_name}/{kind}");
         let files = |part: &str| carried::tree(&format!("plugin-sdk/templates/{part}"), "");
-        ensure!(!files(&own).is_empty(), "there is no {kind} in {tongue}; start from `loss`");
+        ensure!(
+            !files(&own).is_empty(),
+            "there is no {kind} in {language_name}; start from `loss`"
+        );
         let config = carried::file(&format!("plugin-sdk/templates/configs/{kind}/trainer.toml"));
         let is_needed = config.contains(&format!("plugin = {name:?}"))
             || ["shuffle", "constant"].contains(&&*name);
@@ -84,12 +84,13 @@ impl Project {
         let is_in_use = fs::read_dir(folder).map_or(folder.exists(), |mut it| it.next().is_some());
         ensure!(!is_in_use, "{} exists, and is not an empty folder", folder.display());
 
-        let parts = ["common".into(), format!("configs/{kind}"), format!("{tongue}/common"), own];
+        let parts =
+            ["common".into(), format!("configs/{kind}"), format!("{language_name}/common"), own];
         for (path, text) in parts.iter().flat_map(|part| files(part)) {
             let text = String::from_utf8(text)?
                 .replace("{{name}}", &name)
                 .replace("{{kind}}", &kind)
-                .replace("{{language}}", &tongue);
+                .replace("{{language}}", &language_name);
             carried::write(&folder.join(real_name(&path)), text.as_bytes())?;
         }
         if language == Language::Rust {
@@ -133,9 +134,9 @@ impl Project {
         let file = format!("{}.wasm", self.name);
         let (fresh, built) = (scratch.path().join(&file), folder.join(file));
         match self.language {
-            Language::Rust => rust::build(self, &fresh),
-            Language::Python => python::build(self, &fresh),
-            Language::C => c::build(self, &fresh),
+            Language::Rust => rust::build(&self.folder, &fresh),
+            Language::Python => python::build(&self.folder, &fresh),
+            Language::C => c::build(&self.folder, &fresh),
         }?;
         fs::rename(fresh, &built).map_err(at(&built))?;
         Ok(built)

@@ -6,15 +6,14 @@ use std::path::Path;
 
 use trainer_core::{Error, Result, bail};
 
-use crate::scaffold::Project;
-use crate::scaffold::project::{SDK, WORLD};
+use crate::scaffold::carried::{SDK, WORLD};
 use crate::scaffold::tools::{Tool, succeeded};
 
 /// The SDK is written against the bindings that these releases generate.
 const RELEASES: &str = "0.25.";
 
-pub fn build(project: &Project, into: &Path) -> Result<()> {
-    let (folder, tool) = (&project.folder, Tool::new(["componentize-py"]));
+pub fn build(folder: &Path, into: &Path) -> Result<()> {
+    let tool = Tool::new(["componentize-py"]);
     let install = format!("Run `python3 -m pip install 'componentize-py=={RELEASES}*'`");
     match tool.ask(folder, &["--version"]) {
         None => bail!("componentize-py was not found on the PATH. {install}"),

@@ -7,9 +7,9 @@ use std::{env, fs};
 use toml::{Table, Value};
 use trainer_core::{Error, Result, bail, ensure};
 
+use crate::scaffold::carried;
 use crate::scaffold::carried::{Tree, at};
 use crate::scaffold::tools::{Tool, succeeded};
-use crate::scaffold::{Project, carried};
 
 const TARGET: &str = "wasm32-unknown-unknown";
 
@@ -34,8 +34,7 @@ fn manifest() -> Result<Table> {
     Ok(manifest)
 }
 
-pub fn build(project: &Project, into: &Path) -> Result<()> {
-    let folder = &project.folder;
+pub fn build(folder: &Path, into: &Path) -> Result<()> {
     let (cargo, rustc) =
         (Tool::new(["cargo"]), Tool::new([env::var_os("RUSTC").unwrap_or("rustc".into())]));
     let libraries = rustc.ask(folder, &["--print", "target-libdir", "--target", TARGET]);

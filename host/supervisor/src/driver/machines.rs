@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use trainer_base::text::{counted, printable};
-use trainer_base::watch::{lock, stop_signal};
-use trainer_base::{Fault, FaultKind};
+use trainer_base::watch::stop_signal;
+use trainer_base::{Fault, FaultKind, lock};
 use trainer_telemetry::Event;
 
 use super::Driver;

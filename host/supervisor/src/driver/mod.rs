@@ -11,8 +11,8 @@ use std::time::Duration;
 use rustix::process::{Resource, getrlimit};
 use tokio::time::{MissedTickBehavior, interval};
 use trainer_base::text::{nearest, printable};
-use trainer_base::watch::{AwakeClock, SLICE, lock, stop_signal};
-use trainer_base::{Fault, FaultKind};
+use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
+use trainer_base::{Fault, FaultKind, lock};
 use trainer_checkpoint::encode_weights;
 use trainer_control::{
     Action, CheckpointReason, Command, Coordinator, Ending, Notice, Report, Snapshot, Start,

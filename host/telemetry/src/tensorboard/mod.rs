@@ -7,7 +7,7 @@ mod tests;
 mod wire;
 
 use serde_json::Value;
-use trainer_base::watch::wall_clock;
+use trainer_base::wall_clock;
 
 pub use self::grid::{Picture, image_grid};
 use self::wire::{

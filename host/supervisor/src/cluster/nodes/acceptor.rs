@@ -10,7 +10,8 @@ use std::{io, thread};
 
 use tokio::sync::mpsc;
 use trainer_base::limits::Time;
-use trainer_base::watch::{SLICE, lock, stop_signal};
+use trainer_base::lock;
+use trainer_base::watch::{SLICE, stop_signal};
 use trainer_net::{AuthListener, Channel, listen};
 
 use crate::cluster::Launch;

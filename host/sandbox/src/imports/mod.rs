@@ -1,5 +1,8 @@
 //! The host's side of `wit/host.wit`, and the state of one instance that it works on.
 
+mod attributes;
+pub(crate) mod wasi;
+
 use std::io;
 use std::sync::Arc;
 
@@ -13,13 +16,14 @@ use trainer_core::wire::{Wire, from_latin1};
 use trainer_core::{Key, Tensor, TensorType};
 use trainer_images::Filter;
 
-use crate::attributes::Attributes;
+pub use self::attributes::FieldsAttributes;
 use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
 use crate::deadline::{CallClock, Ticker};
 use crate::files::{FileKind, Files, Found, Purpose};
+use crate::imports::attributes::Attributes;
+use crate::imports::wasi::Wasi;
 use crate::index::{Draft, part};
-use crate::wasi::Wasi;
-use crate::{Binding, IndexBytes, Keeper, Kind};
+use crate::{Digests, Grants, IndexBytes, Kind};
 
 /// What the host learns in the course of one call.
 pub(crate) struct CallNotes {
@@ -59,28 +63,41 @@ pub(crate) struct Context {
     lines_logged: usize,
 }
 
+/// What all the instances of one plugin have in common.
+#[derive(Clone)]
+pub(crate) struct Environment {
+    pub limits: Limits,
+    pub keeper: Keeper,
+    pub ticker: Ticker,
+    pub is_muted: bool,
+}
+
 impl Context {
-    pub fn new(binding: &Binding, kind: Kind) -> Self {
-        let plugin = &binding.plugin;
-        let title = kind.title(&plugin.name);
-        let reader = Reader { plugin: plugin.name.clone(), title: title.clone() };
+    pub fn new(
+        (name, kind): (&str, Kind),
+        environment: &Environment,
+        (grants, digests): (Grants, Option<Arc<Digests>>),
+        fields: FieldsAttributes,
+    ) -> Self {
+        let title = kind.title(name);
+        let reader = Reader { plugin: name.into(), title: title.clone() };
         Self {
-            files: Files::new(binding, reader),
-            attributes: Attributes { fields: binding.fields.clone(), ..Attributes::default() },
+            files: Files::new(grants, digests, environment.limits.io, reader),
+            attributes: Attributes { fields, ..Attributes::default() },
             wasi: Wasi::default(),
             holding: Holding::new(&title),
             title: title.into(),
             kind,
-            plugin: plugin.name.clone(),
-            limits: plugin.limits,
-            call: CallNotes::new(&plugin.ticker),
-            ticker: plugin.ticker.clone(),
+            plugin: name.into(),
+            limits: environment.limits,
+            call: CallNotes::new(&environment.ticker),
+            ticker: environment.ticker.clone(),
             index: None,
             draft: None,
-            keeper: plugin.keeper.clone(),
+            keeper: environment.keeper.clone(),
             memory: 0,
             table_elements: 0,
-            lines_logged: if plugin.is_muted { LOG_LINES + 1 } else { 0 },
+            lines_logged: if environment.is_muted { LOG_LINES + 1 } else { 0 },
         }
     }
 
@@ -316,3 +333,6 @@ impl shapes::Host for Context {
         infer().map(Wire::lower).map_err(|error| error.message)
     }
 }
+
+/// Stores a file for a plugin: its name, the file's name, and the contents.
+pub type Keeper = Arc<dyn Fn(&str, &str, Vec<u8>) -> Result<(), String> + Send + Sync>;

@@ -1,7 +1,9 @@
 //! The granted paths, read-only, by the names that the config gives them. Links are followed, and
 //! never seen.
 
-use std::io::{self, ErrorKind};
+use std::io::{
+    ErrorKind, {self},
+};
 use std::path::{Component, Path};
 
 use trainer_core::Key;

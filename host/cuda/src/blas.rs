@@ -3,13 +3,13 @@
 use std::ptr::{from_ref, null_mut};
 
 use trainer_core::Result;
-use trainer_graph::{Matmul, Precision, View};
+use trainer_graph::Precision;
 
-use super::Compiler;
 use crate::api::cublas::*;
 use crate::api::{call, int};
+use crate::cost::Cost;
 use crate::driver::{Memory, Stream};
-use crate::operation::{Bases, Call, Cost, Slice};
+use crate::slice::{Bases, Slice};
 
 /// What NVIDIA advises for Hopper. With a workspace of its own on one stream, cuBLAS repeats its
 /// results, and allocates nothing while a graph is captured.
@@ -44,7 +44,7 @@ impl Drop for Blas {
 
 /// A batch of row-major matrices. Steps are in elements.
 #[derive(Clone, Copy)]
-pub(super) struct Matrices {
+pub(crate) struct Matrices {
     pub at: Slice,
     pub is_transposed: bool,
     pub row_step: usize,
@@ -52,7 +52,7 @@ pub(super) struct Matrices {
 }
 
 impl Matrices {
-    fn dense(at: Slice, rows: usize, columns: usize, is_transposed: bool) -> Self {
+    pub fn dense(at: Slice, rows: usize, columns: usize, is_transposed: bool) -> Self {
         Self {
             at,
             is_transposed,
@@ -64,10 +64,10 @@ impl Matrices {
 
 pub(crate) struct Gemm {
     /// The batch, rows, depth and columns.
-    sizes: [usize; 4],
+    pub sizes: [usize; 4],
     /// The two factors, in the precision's type, and the float32 result.
-    matrices: [Matrices; 3],
-    precision: Precision,
+    pub matrices: [Matrices; 3],
+    pub precision: Precision,
 }
 
 impl Gemm {
@@ -121,35 +121,5 @@ impl Gemm {
                 cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             ))
         }
-    }
-}
-
-impl Compiler<'_> {
-    pub(super) fn matmul(&mut self, to: Slice, from: &[Slice], product: Matmul) -> Result<()> {
-        let Matmul { batch, rows, depth, columns, transposed } = product;
-        let (left, right) = (self.factor(from[0])?, self.factor(from[1])?);
-        self.gemm(
-            [batch, rows, depth, columns],
-            [
-                Matrices::dense(left, rows, depth, transposed[0]),
-                Matrices::dense(right, depth, columns, transposed[1]),
-                Matrices::dense(to, rows, columns, false),
-            ],
-        )?;
-        from.get(2).map_or(Ok(()), |&bias| self.add_bias(to, bias, batch * rows, columns))
-    }
-
-    /// These floats, in the type that products take.
-    pub(super) fn factor(&mut self, floats: Slice) -> Result<Slice> {
-        if self.target.precision != Precision::Bf16 {
-            return Ok(floats);
-        }
-        let count = floats.bytes / size_of::<f32>();
-        let narrow = self.scratch(count * size_of::<u16>());
-        self.along("read_view_to_bf16", narrow, floats, &View::whole(count)).map(|()| narrow)
-    }
-
-    pub(super) fn gemm(&mut self, sizes: [usize; 4], matrices: [Matrices; 3]) -> Result<()> {
-        self.push(Call::Gemm(Gemm { sizes, matrices, precision: self.target.precision }))
     }
 }

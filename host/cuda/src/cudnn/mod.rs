@@ -1,6 +1,8 @@
 //! cuDNN's convolutions. An algorithm is chosen by its heuristics, never by timing, so every rank
 //! and every run chooses alike.
 
+mod descriptors;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::mem::zeroed;
@@ -12,13 +14,14 @@ use trainer_base::watch::loading;
 use trainer_core::Result;
 use trainer_graph::{Convolution, Precision};
 
-use super::convolution::{IMAGES, OUTPUT, Pass, WEIGHT};
-use super::descriptors::Descriptors;
+use self::descriptors::Descriptors;
 use crate::Gpu;
 use crate::api::cudnn::*;
 use crate::api::{Outcome, call};
+use crate::conv_pass::{IMAGES, OUTPUT, Pass, WEIGHT};
+use crate::cost::Cost;
 use crate::driver::Stream;
-use crate::operation::{Bases, Cost, Slice};
+use crate::slice::{Bases, Slice};
 
 /// More than cuDNN has for any pass.
 const CANDIDATES: usize = 32;
@@ -235,7 +238,7 @@ impl ConvolutionCall {
         let algorithm = Some(self.algorithm.name());
         Cost {
             algorithm,
-            flops: super::convolution::flops(&self.conv),
+            flops: crate::conv_pass::flops(&self.conv),
             ..Cost::new(&kind, left + right, made)
         }
     }

@@ -17,7 +17,7 @@ const REFUSED: [(&str, &[&str]); 20] = [
     ("unbatched", &["no row for each sample", "dynamic_shapes=({0: \"batch\"},)"]),
     ("half", &["`w`", "float16"]),
     ("circular", &["Relu `a`: `y` is read before"]),
-    ("data-shaped", &["Reshape `y`: input `a` must follow from shapes"]),
+    ("data-shaped", &["Reshape `y`: input 1 depends on the data"]),
     ("vast", &["ConstantOfShape `y`", "more than 2147483647 elements"]),
     ("overstated", &["`w`", "needs 4294967296 bytes, not 2560"]),
     ("negative", &["`w`", "cannot be a shape"]),

@@ -17,6 +17,35 @@ const MOST_APART: [(&str, f64); 6] = [
     ("buffers", 1e-3),
 ];
 
+/// Writes `NAME-exported.onnx` and `NAME-traced.onnx` for two models that cannot be trained.
+const UNSUPPORTED_MODELS: &str = r#"
+import numpy as np
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.conv, self.last = nn.Conv3d(1, 1, 1), last
+
+    def forward(self, x):
+        return self.last(self.conv(x)).flatten(1)
+
+class Net(nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(last))
+
+    def forward(self, x):
+        return self.blocks(x)
+
+x = torch.randn(10, 1, 2, 2, 2)
+np.savez("samples.npz", x=x, y=torch.arange(10) % 8)
+for name, last in [("conv", torch.relu), ("tan", torch.tan)]:
+    torch.onnx.export(Net(last), (x[:2],), f"{name}-exported.onnx", optimize=False)
+    torch.onnx.export(Net(last), (x[:2],), f"{name}-traced.onnx", dynamo=False)
+"#;
+
 /// `job` and `ways` are as tests/reference/exported names them.
 fn exported(job: &str, ways: &str) -> Project {
     let project = Project::new("tests/configs/exported.toml");
@@ -137,19 +166,34 @@ fn what_a_file_cannot_hold_is_refused() {
         let unasked = project.run(&format!("model.path={way}.onnx model.as_exported=false"));
         unasked.exited(2).saying(&["requires_grad", "as_exported = true", "frozen = [\"0.*\"]"]);
     }
-    for (job, cause) in [
-        ("detaching", "`detach_()`"),
-        ("alpha", "alpha dropout"),
-        ("tracking", "running statistics"),
-        ("hidden_detach", "`clone().detach_()`"),
+    for (job, layer, cause) in [
+        ("detaching", " in `Detaching.forward`: ", "`detach_()`"),
+        ("alpha", "layer `1` (AlphaDropout): ", "alpha dropout"),
+        ("tracking", "layer `1` (InstanceNorm1d): ", "running statistics"),
+        ("hidden_detach", "`clone` in `Around.forward`: ", "`clone().detach_()`"),
     ] {
         let project = exported(job, "advised");
-        project.run("").exited(2).saying(&["advised.onnx", cause, "accept = [\"n"]);
+        project.run("").exited(2).saying(&["advised.onnx", layer, cause, "accept = [\"n"]);
         project.train("model.accept=['n*'] train.max_steps=0");
     }
     let project = exported("counting", "advised");
     project.run("").exited(2).saying(&["changes the buffers `centre`", "`frozen`"]);
     project.train("model.frozen=['centre']");
+}
+
+#[test]
+fn errors_name_the_users_layer_and_the_pytorch_operation() {
+    let project = Project::new("tests/configs/exported.toml");
+    project.write("unsupported_models.py", UNSUPPORTED_MODELS);
+    project.python("unsupported_models");
+    for (name, message) in [
+        ("conv-exported", "layer `blocks.0.conv` (Conv3d): Conv3d is not supported"),
+        ("conv-traced", "Conv in layer `blocks.0.conv`: Conv3d is not supported"),
+        ("tan-exported", "not supported: Tan at `tan` in layer `blocks.0` (Block)\n"),
+        ("tan-traced", "not supported: Tan at layer `blocks.0`\n"),
+    ] {
+        project.run(&format!("model.path={name}.onnx")).exited(2).saying(&[message]);
+    }
 }
 
 #[test]

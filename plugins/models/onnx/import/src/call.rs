@@ -99,7 +99,7 @@ impl<'g> Call<'g> {
     /// An input that decides a shape, or else what is computed.
     pub fn known(&self, nth: usize) -> Result<&Tensor> {
         let Item::Known(tensor) = self.item(nth)? else {
-            bail!("input `{}` must follow from shapes and constants alone", self.node.inputs[nth])
+            bail!("input {nth} depends on the data; it must be computed from shapes and constants")
         };
         Ok(tensor)
     }

@@ -41,7 +41,7 @@ impl<'g> Conversion<'g> {
     }
 
     pub fn run(&mut self, nodes: &'g [Node]) -> Result<()> {
-        nodes.iter().try_for_each(|node| self.add(node).map_err(|error| node.blame(error)))
+        nodes.iter().try_for_each(|node| self.add(node).map_err(|error| node.locate(error)))
     }
 
     fn add(&mut self, node: &'g Node) -> Result<()> {
@@ -60,7 +60,10 @@ impl<'g> Conversion<'g> {
             Some(rule) => folded(&call, rule).map_or_else(|| rule.apply(&call), Ok)?,
         };
         for (nth, name) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            let Some(result) = results.get(nth) else { bail!("output {nth} is not supported") };
+            let Some(result) = results.get(nth) else {
+                ensure!(node.operator != "MaxPool", "`return_indices=True` is not supported");
+                bail!("output {nth} is not supported")
+            };
             self.items.insert(name, result.clone().placed(self.graph)?);
             self.makers.insert(name, node);
         }

@@ -17,7 +17,7 @@ const BINARY: [&str; 6] = ["Add", "Sub", "Mul", "Div", "MatMul", "Concat"];
 
 pub fn refusal(node: &Node, why: &str) -> Error {
     let line = format!("To train it as the file has it, set accept = [{:?}]", node.name);
-    node.blame(Error::new(format!("{why}. {line}")))
+    node.locate(Error::new(format!("{why}. {line}")))
 }
 
 pub fn check_nodes(nodes: &[Node], variables: &Variables, config: &Config) -> Result<()> {

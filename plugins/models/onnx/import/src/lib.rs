@@ -8,6 +8,7 @@ mod chunks;
 mod convert;
 mod doubts;
 mod fold;
+mod layers;
 mod masks;
 mod nodes;
 mod operators;
@@ -19,7 +20,7 @@ mod stored;
 mod variables;
 mod warnings;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -194,11 +195,17 @@ fn parse(bytes: Bytes) -> Result<(proto::Model, proto::Graph)> {
     Ok((model, graph))
 }
 
-/// The first few names, and how many more there are.
+/// As [`first_few`], with each name in backticks.
 fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let mut names = names.into_iter();
-    let shown: Vec<_> = names.by_ref().take(4).map(|it| format!("`{:.80}`", it.as_ref())).collect();
-    match names.count() {
+    first_few(names.into_iter().map(|it| format!("`{:.80}`", it.as_ref())))
+}
+
+/// The first few distinct items, and how many more there are.
+fn first_few(items: impl Iterator<Item = String>) -> String {
+    let mut seen = HashSet::new();
+    let mut items = items.filter(|item| seen.insert(item.clone()));
+    let shown: Vec<_> = items.by_ref().take(4).collect();
+    match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use trainer_sdk::prelude::*;
 
+use crate::layers::{Layer, location};
 use crate::operators::{self, Rule};
 use crate::pytorch::Trace;
 use crate::stored::{Origin, Stored};
-use crate::{listed, proto};
+use crate::{first_few, proto};
 
 /// It has no rule, since its branches are nodes themselves.
 pub const IF: &str = "If";
@@ -22,6 +23,7 @@ pub struct Node {
     pub outputs: Vec<String>,
     attributes: Vec<(String, Attribute)>,
     pub trace: Trace,
+    layer: Option<Layer>,
     /// Whether it is a batch norm that uses its input's statistics in training.
     pub learns_statistics: bool,
     /// What all of its result is outside training, if it is part of a dropout.
@@ -53,8 +55,17 @@ impl Node {
         self.inputs.get(nth).map_or("", String::as_str)
     }
 
-    pub fn blame(&self, error: Error) -> Error {
-        error.at(format_args!("{} `{:.200}`", self.operator, self.name))
+    pub fn location(&self) -> String {
+        location(self.layer.as_ref(), &self.name)
+    }
+
+    /// Puts the user's layer, or else the node's name, before the message.
+    pub fn locate(&self, error: Error) -> Error {
+        match &self.layer {
+            Some(layer) if layer.class.is_some() => error.at(layer),
+            Some(layer) => error.at(format_args!("{} in {layer}", self.operator)),
+            None => error.at(format_args!("{} `{:.200}`", self.operator, self.name)),
+        }
     }
 }
 
@@ -65,7 +76,7 @@ pub fn read(graph: proto::Graph, origin: Origin) -> Result<Vec<Node>> {
     let lines = reader
         .unsupported
         .iter()
-        .map(|(what, nodes)| format!("{what} at {}", listed(nodes.iter().rev())));
+        .map(|(what, nodes)| format!("{what} at {}", first_few(nodes.iter().rev().cloned())));
     ensure!(
         reader.unsupported.is_empty(),
         "these operators are not supported: {}",
@@ -78,7 +89,7 @@ pub fn read(graph: proto::Graph, origin: Origin) -> Result<Vec<Node>> {
 struct Reader<'a> {
     origin: Origin<'a>,
     needed: HashSet<String>,
-    /// The names of the nodes, by operator.
+    /// The locations of the nodes, by operator.
     unsupported: BTreeMap<String, Vec<String>>,
 }
 
@@ -103,10 +114,11 @@ impl Reader<'_> {
         };
         let name = if given.name.is_empty() { first } else { &given.name }.clone();
         self.needed.extend(given.input.iter().filter(|name| !name.is_empty()).cloned());
+        let layer = Layer::of(&given);
         let rule = match rule_of(&given) {
             Ok(rule) => rule,
             Err(what) => {
-                self.unsupported.entry(what).or_default().push(name);
+                self.unsupported.entry(what).or_default().push(location(layer.as_ref(), &name));
                 return Ok(None);
             }
         };
@@ -125,12 +137,13 @@ impl Reader<'_> {
             outputs,
             attributes,
             trace,
+            layer,
             learns_statistics,
             in_evaluation: None,
         };
         for attribute in given.attribute {
             let name = attribute.name.clone();
-            let value = self.attribute(attribute).map_err(|error| node.blame(error.at(&name)))?;
+            let value = self.attribute(attribute).map_err(|error| node.locate(error.at(&name)))?;
             node.attributes.push((name, value));
         }
         Ok(Some(node))

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::nodes::Node;
 use crate::pytorch::{Signature, Source, is_made_up};
 use crate::variables::{Kind, Variables};
-use crate::{EXPORT, listed};
+use crate::{EXPORT, first_few, listed};
 
 const FOLDED: &str = "it was exported for inference, with batch norm folded into the layers \
                       before it. It will train without batch norm, and `load_state_dict` will not \
@@ -32,10 +32,9 @@ pub fn list(
     }
     let is_random =
         |node: &&Node| node.operator.starts_with("Random") && node.in_evaluation.is_none();
-    if let random @ [_, ..] =
-        &nodes.iter().filter(is_random).map(|it| &it.name).collect::<Vec<_>>()[..]
-    {
-        warnings.push(format!("it draws random numbers in evaluation too, at {}", listed(random)));
+    let random = first_few(nodes.iter().filter(is_random).map(Node::location));
+    if !random.is_empty() {
+        warnings.push(format!("it draws random numbers in evaluation too, at {random}"));
     }
     warnings
 }

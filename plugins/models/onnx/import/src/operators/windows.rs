@@ -45,7 +45,8 @@ type Margins = [[usize; 2]; 2];
 impl<'a, 'g> Slide<'a, 'g> {
     fn new(call: &'a Call<'g>, x: Value<'g>) -> Result<Self> {
         let axes = x.shape().len().saturating_sub(2);
-        ensure!(matches!(axes, 1 | 2), "windows with {axes} axes are not supported");
+        ensure!(axes > 0, "an input of shape {:?} is not supported", x.shape());
+        ensure!(axes <= 2, "{} is not supported", pytorch_name(call, axes));
         let list = |name| pair(call.ints(name)?, axes, 1).map_err(|error| error.at(name));
         let images = as_images(x)?;
         let pixels = |images: Value| Ok::<_, Error>([images.size(2)?, images.size(3)?]);
@@ -90,7 +91,11 @@ impl<'a, 'g> Slide<'a, 'g> {
 
     /// With `ceil_mode`, a last window that starts before the far margin may hang over it.
     fn pool_margins(&self) -> Result<Margins> {
-        ensure!(self.dilation == [1, 1], "pooling with `dilations` is not supported");
+        ensure!(
+            self.dilation == [1, 1],
+            "{} with `dilation` is not supported",
+            pytorch_name(self.call, self.axes)
+        );
         let mut margins = self.margins()?;
         for axis in (0..2).filter(|_| self.call.flag("ceil_mode") == Ok(true)) {
             let ([before, after], stride) = (&mut margins[axis], self.stride[axis]);
@@ -122,6 +127,11 @@ impl<'a, 'g> Slide<'a, 'g> {
     fn result(&self, images: Value<'g>) -> Result<Value<'g>> {
         if self.axes == 1 { images.squeeze(2) } else { Ok(images) }
     }
+}
+
+/// Such as `Conv3d`.
+fn pytorch_name(call: &Call, axes: usize) -> String {
+    format!("{}{axes}d", call.node.operator.replace("Average", "Avg"))
 }
 
 fn as_images(x: Value<'_>) -> Result<Value<'_>> {

@@ -202,7 +202,7 @@ fn a_fixed_batch_whose_samples_meet_is_not_widened() {
         [("centred", "one-sample"), ("centred", "two-samples"), ("attending", "two-samples")]
     {
         let refused = exported(job, way).run(&format!("model.path={way}.onnx")).exited(2);
-        refused.saying(&["its samples meet outside batch norm"]);
+        refused.saying(&["it mixes samples outside batch norm"]);
     }
 }
 
@@ -257,6 +257,6 @@ fn a_file_for_inference_trains_with_a_warning() {
         (warnings(&run), found["moved"].as_array().unwrap().len())
     };
     let (warning, count) = moved("");
-    assert!(warning.contains("Its batch norms will learn") && count == 4, "{warning}: {count}");
+    assert!(warning.contains("Its batch norms will run as in") && count == 4, "{warning}: {count}");
     assert_eq!(moved("model.frozen=['*.running_*']"), (String::new(), 0));
 }

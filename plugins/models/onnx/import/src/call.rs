@@ -27,7 +27,7 @@ impl<'g> Item<'g> {
     /// A large constant goes into the graph now, so that its readers share one node.
     pub fn placed(self, graph: &'g Graph) -> Result<Self> {
         match self {
-            Self::Known(tensor) if tensor.count() > crate::fold::MOST_ELEMENTS => {
+            Self::Known(tensor) if tensor.count() > crate::fold::MAX_FOLDED_ELEMENTS => {
                 graph.constant(Rc::unwrap_or_clone(tensor)).map(Self::Live)
             }
             other => Ok(other),
@@ -163,7 +163,7 @@ impl<'g> Call<'g> {
 /// One of `rank` axes, counted from the start.
 pub fn axis(given: i64, rank: usize) -> Result<isize> {
     let axis = if given < 0 { given + rank as i64 } else { given };
-    ensure!((0..rank as i64).contains(&axis), "there is no axis {given} among {rank}");
+    ensure!((0..rank as i64).contains(&axis), "dim {given} is out of range for {rank} dimensions");
     Ok(axis as isize)
 }
 
@@ -173,13 +173,13 @@ pub fn axes(given: &[i64], rank: usize) -> Result<Vec<isize>> {
 
 /// A size, of which two can be added without overflow.
 pub fn size(given: i64) -> Result<usize> {
-    ensure!((0..=trainer_sdk::MAX_ELEMENTS as i64).contains(&given), "{given} cannot be a size");
+    ensure!((0..=trainer_sdk::MAX_ELEMENTS as i64).contains(&given), "{given} is not a valid size");
     Ok(given as usize)
 }
 
-/// A count of things that the plugin lists or unrolls itself.
-pub fn few(count: usize, most: usize, what: &str) -> Result<usize> {
-    ensure!(count <= most, "{count} {what} are too many; the most is {most}");
+/// Bounds a count of things that the plugin lists or unrolls itself.
+pub fn check_limit(count: usize, limit: usize, what: &str) -> Result<usize> {
+    ensure!(count <= limit, "{count} {what} are too many; the limit is {limit}");
     Ok(count)
 }
 

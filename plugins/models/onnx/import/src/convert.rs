@@ -26,18 +26,18 @@ pub struct Conversion<'g> {
     opset: i64,
     pub items: HashMap<&'g str, Item<'g>>,
     /// The nodes so far, by the names of their results.
-    makers: HashMap<&'g str, &'g Node>,
+    producers: HashMap<&'g str, &'g Node>,
     pub norms: Vec<Norm<'g>>,
 }
 
 impl<'g> Conversion<'g> {
     pub fn new(graph: &'g Graph, opset: i64) -> Self {
-        Self { graph, opset, items: HashMap::new(), makers: HashMap::new(), norms: Vec::new() }
+        Self { graph, opset, items: HashMap::new(), producers: HashMap::new(), norms: Vec::new() }
     }
 
     pub fn item(&self, name: &str) -> Result<Item<'g>> {
         let item = self.items.get(name).cloned();
-        item.ok_or_else(|| Error::new(format!("`{name}` is read before any node gives it")))
+        item.ok_or_else(|| Error::new(format!("`{name}` is read before any node produces it")))
     }
 
     pub fn run(&mut self, nodes: &'g [Node]) -> Result<()> {
@@ -48,10 +48,10 @@ impl<'g> Conversion<'g> {
         let inputs = node.inputs.iter().map(|name| (!name.is_empty()).then(|| self.item(name)));
         let inputs = inputs.map(Option::transpose).collect::<Result<_>>()?;
         let call = Call { graph: self.graph, node, inputs, opset: self.opset };
-        let stand_in = node.in_evaluation.filter(|_| !self.graph.is_training());
+        let eval_value = node.in_evaluation.filter(|_| !self.graph.is_training());
         let results = match node.rule {
             None => self.branch(&call)?,
-            Some(rule) if let Some(value) = stand_in => {
+            Some(rule) if let Some(value) = eval_value => {
                 let drawn = rule.apply(&call)?.into_iter().map(|it| it.tensor_type());
                 let filled = drawn.map(|it| self.graph.full(&it?.shape, value).map(Item::Live));
                 filled.collect::<Result<_>>()?
@@ -65,9 +65,9 @@ impl<'g> Conversion<'g> {
                 bail!("output {nth} is not supported")
             };
             self.items.insert(name, result.clone().placed(self.graph)?);
-            self.makers.insert(name, node);
+            self.producers.insert(name, node);
         }
-        if node.learns_statistics && self.graph.is_training() {
+        if node.uses_batch_stats && self.graph.is_training() {
             let momentum = 1.0 - call.float_or("momentum", 0.9)?;
             let buffers = [3, 4].map(|nth| node.input(nth).to_owned());
             self.norms.push(Norm { input: call.input(0)?, running: Running { buffers, momentum } });
@@ -77,18 +77,18 @@ impl<'g> Conversion<'g> {
 
     /// `logsigmoid` and `logaddexp` are exported as their definitions, which overflow.
     fn stable_log(&self, node: &Node) -> Result<Option<Value<'g>>> {
-        let maker = |of: &Node, nth, operator| {
-            self.makers.get(of.input(nth)).copied().filter(|it| it.operator == operator)
+        let producer = |of: &Node, nth, operator| {
+            self.producers.get(of.input(nth)).copied().filter(|it| it.operator == operator)
         };
         let argument = |of: &Node| self.item(of.input(0))?.value(self.graph);
         if node.operator != "Log" {
             return Ok(None);
         }
-        if let Some(sigmoid) = maker(node, 0, "Sigmoid") {
+        if let Some(sigmoid) = producer(node, 0, "Sigmoid") {
             return Ok(Some(((argument(sigmoid)? * -1.0)?.softplus()? * -1.0)?));
         }
-        let terms =
-            maker(node, 0, "Add").and_then(|sum| maker(sum, 0, "Exp").zip(maker(sum, 1, "Exp")));
+        let terms = producer(node, 0, "Add")
+            .and_then(|sum| producer(sum, 0, "Exp").zip(producer(sum, 1, "Exp")));
         let Some((a, b)) = terms else { return Ok(None) };
         let (a, b) = (argument(a)?, argument(b)?);
         let (high, low) = (a.gt(b)?.select(a, b)?, a.gt(b)?.select(b, a)?);

@@ -6,12 +6,12 @@ use trainer_sdk::prelude::*;
 use trainer_sdk::with_dtype;
 
 /// Larger tensors are left to the device.
-pub const MOST_ELEMENTS: usize = 1 << 16;
+pub const MAX_FOLDED_ELEMENTS: usize = 1 << 16;
 
 /// The graph's outputs, unless it is too large or has an operation that only a device has.
 pub fn outputs(graph: &CheckedGraph) -> Option<Vec<Tensor>> {
     let mut counts = graph.types().iter().map(TensorType::count);
-    counts.try_fold(4 * MOST_ELEMENTS, |left, count| left.checked_sub(count))?;
+    counts.try_fold(4 * MAX_FOLDED_ELEMENTS, |left, count| left.checked_sub(count))?;
     let mut tensors: Vec<Tensor> = Vec::new();
     for (node, result) in graph.graph().nodes.iter().zip(graph.types()) {
         tensors.push(match node {
@@ -59,40 +59,40 @@ fn compute(op: &Op, inputs: &[&Tensor], result: &TensorType) -> Option<Tensor> {
         }
         Op::Reshape { .. } => Some(Tensor { shape: shape.clone(), ..x.clone() }),
         _ => with_dtype!(result.dtype, T => {
-            let picked = places(shape).map(|place| {
-                let (input, place) = source(op, inputs, place)?;
-                element::<T>(inputs[input], &place)
+            let picked = coordinates(shape).map(|coords| {
+                let (input, coords) = source(op, inputs, coords)?;
+                element::<T>(inputs[input], &coords)
             });
             Tensor::new(&**shape, picked.collect::<Option<_>>()?).ok()
         }),
     }
 }
 
-/// For an operation that only moves elements: the input, and the place there, of one of them.
-fn source(op: &Op, inputs: &[&Tensor], mut place: Vec<usize>) -> Option<(usize, Vec<usize>)> {
+/// For an operation that only moves elements: the input, and the coordinates there, of one of them.
+fn source(op: &Op, inputs: &[&Tensor], mut coords: Vec<usize>) -> Option<(usize, Vec<usize>)> {
     let mut input = 0;
     match *op {
         Op::Broadcast { .. } => {}
-        Op::Select => input = if element::<u8>(inputs[0], &place)? != 0 { 1 } else { 2 },
+        Op::Select => input = if element::<u8>(inputs[0], &coords)? != 0 { 1 } else { 2 },
         Op::Permute { ref axes } => {
-            axes.iter().zip(place.clone()).for_each(|(&axis, at)| place[axis] = at);
+            axes.iter().zip(coords.clone()).for_each(|(&axis, at)| coords[axis] = at);
         }
         Op::Slice { axis, start, step, .. } => {
-            place[axis] = start.checked_add_signed(place[axis] as isize * step)?;
+            coords[axis] = start.checked_add_signed(coords[axis] as isize * step)?;
         }
         Op::Concat { axis } => {
-            while let Some(later) = place[axis].checked_sub(inputs[input].shape[axis]) {
-                (place[axis], input) = (later, input + 1);
+            while let Some(later) = coords[axis].checked_sub(inputs[input].shape[axis]) {
+                (coords[axis], input) = (later, input + 1);
             }
         }
         Op::Take { axis } => {
             let span = axis..axis + inputs[1].shape.len();
-            let index = element::<i64>(inputs[1], &place[span.clone()])?.try_into().ok();
-            place.splice(span, [index.filter(|&index| index < inputs[0].shape[axis])?]);
+            let index = element::<i64>(inputs[1], &coords[span.clone()])?.try_into().ok();
+            coords.splice(span, [index.filter(|&index| index < inputs[0].shape[axis])?]);
         }
         _ => return None,
     }
-    Some((input, place))
+    Some((input, coords))
 }
 
 /// A function of each pair of elements, broadcast together, if it has a value for all.
@@ -102,25 +102,26 @@ pub fn zip<T: Element, U: Element>(
     function: impl Fn(T, T) -> Option<U>,
 ) -> Option<Tensor> {
     let joined = Op::Binary { function: Binary::Add }.infer(&[&a.tensor_type(), &b.tensor_type()]);
-    let shape = joined.ok().filter(|it| it.count() <= MOST_ELEMENTS)?.shape;
-    let values = places(&shape).map(|place| function(element(a, &place)?, element(b, &place)?));
+    let shape = joined.ok().filter(|it| it.count() <= MAX_FOLDED_ELEMENTS)?.shape;
+    let values =
+        coordinates(&shape).map(|coords| function(element(a, &coords)?, element(b, &coords)?));
     Tensor::new(&*shape, values.collect::<Option<_>>()?).ok()
 }
 
-/// Every place of a shape, in row-major order.
-fn places(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+/// Every multi-index of a shape, in row-major order.
+fn coordinates(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut rest: usize| {
-        let mut place = shape.to_vec();
-        for at in place.iter_mut().rev() {
+        let mut coords = shape.to_vec();
+        for at in coords.iter_mut().rev() {
             (*at, rest) = (rest % *at, rest / *at);
         }
-        place
+        coords
     })
 }
 
-/// The element that broadcasts to a place.
-fn element<T: Element>(tensor: &Tensor, place: &[usize]) -> Option<T> {
-    let axes = tensor.shape.iter().zip(&place[place.len() - tensor.shape.len()..]);
+/// The element that broadcasts to these coordinates.
+fn element<T: Element>(tensor: &Tensor, coords: &[usize]) -> Option<T> {
+    let axes = tensor.shape.iter().zip(&coords[coords.len() - tensor.shape.len()..]);
     let at = axes.fold(0, |at, (&size, &index)| at * size + if size == 1 { 0 } else { index });
     T::view(&tensor.elements)?.get(at).copied()
 }

@@ -1,21 +1,21 @@
 //! A model from an ONNX file, such as `torch.onnx.export` writes.
 //!
-//! The file is read once, into nodes and the places of its weights. Each `build` then walks the
+//! The file is read once, into nodes and the offsets of its weights. Each `build` then walks the
 //! nodes with the shapes of one micro-batch, so all arithmetic on shapes is done by then.
 
+mod batch_dim;
 mod call;
-mod chunks;
 mod convert;
-mod doubts;
+mod dropout_masks;
+mod export_checks;
+mod fixed_batch;
 mod fold;
 mod layers;
-mod masks;
 mod nodes;
 mod operators;
 mod ports;
 mod proto;
 mod pytorch;
-mod samples;
 mod stored;
 mod variables;
 mod warnings;
@@ -34,7 +34,7 @@ use crate::pytorch::Source;
 use crate::stored::Origin;
 use crate::variables::{Kind, Variables};
 
-/// The call that keeps all that training needs.
+/// The export call that keeps everything training needs.
 const EXPORT: &str = "torch.onnx.export(model.train(), (x,), \"net.onnx\", optimize=False, \
                       dynamic_shapes=({0: \"batch\"},))";
 
@@ -43,28 +43,29 @@ pub struct Config {
     /// The `.onnx` file.
     #[schemars(example = &"net.onnx")]
     path: String,
-    /// Trains a file that PyTorch made as the graph that it holds, which is not all that the model
-    /// was. Without it such a file is refused.
+    /// Confirms that the exported graph is what should be trained. It is required for a file from
+    /// PyTorch, whose export drops `requires_grad = False`, `torch.no_grad()` and custom backwards.
     #[serde(default)]
     as_exported: bool,
     /// The field that an input of the file reads, such as `{ mask = "input.present" }`, which for a
-    /// padded field is 1 up to each sample's length. By default, the one of its name, or `input`
-    /// for an only input.
+    /// padded field is 1 up to each sample's length. By default, the field of the same name, or
+    /// `input` if the file has one input.
     #[serde(default)]
     inputs: BTreeMap<String, String>,
-    /// New names for outputs of the file, such as `{ logits = "output" }`. By default, an only
-    /// output is `output`.
+    /// New names for outputs of the file, such as `{ logits = "output" }`. By default, a single
+    /// output is named `output`.
     #[serde(default)]
     outputs: BTreeMap<String, String>,
-    /// Names of weights that never change, with `*` for any text. A batch norm whose
-    /// `running_mean` is among them always acts as in evaluation.
+    /// Names of weights to freeze, with `*` as a wildcard. A batch norm whose `running_mean` is
+    /// among them stays in eval mode.
     #[serde(default)]
     frozen: Vec<String>,
-    /// Further names to save a weight under, such as `{ "head.weight" = "words.weight" }`.
+    /// Other names of tied weights, to save them under, such as
+    /// `{ "head.weight" = "words.weight" }`.
     #[serde(default)]
     tied: BTreeMap<String, String>,
-    /// Names that a refusal has given, with `*` for any text. Such a node is taken as the file has
-    /// it, and such a weight is trained.
+    /// Names from an error's `accept = [..]` hint, with `*` as a wildcard. Such a node is trained
+    /// as exported, and such a tensor is trained as a parameter.
     #[serde(default)]
     accept: Vec<String>,
 }
@@ -115,43 +116,43 @@ impl Onnx {
         let (model, mut file) = parse(bytes.clone())?;
         let standard = model.opset_import.iter().find(|set| proto::is_standard(&set.domain));
         let Some(opset) = standard.map(|set| set.version) else {
-            bail!("it names no version of ONNX's operators, so it may be cut short")
+            bail!("it has no opset version, so it may be truncated")
         };
 
         let (ports, source) =
             (Ports::new(&file, config)?, Source::new(&model.producer_name, &file));
         pytorch::rewire_batch_norms(&mut file.node);
-        let lookalikes = match source {
-            Source::Traced => pytorch::take_lookalikes(&mut file),
+        let deduplicated = match source {
+            Source::Traced => pytorch::take_deduplicated(&mut file),
             _ => Vec::new(),
         };
         let initializers = std::mem::take(&mut file.initializer);
         let mut nodes = nodes::read(file, origin)?;
-        let stored = stored::by_name(initializers, lookalikes, origin)?;
-        let is_for_inference = !nodes.iter().any(|node| node.learns_statistics);
+        let stored = stored::by_name(initializers, deduplicated, origin)?;
+        let is_for_inference = !nodes.iter().any(|node| node.uses_batch_stats);
         let variables = Variables::new(stored, &mut nodes, &source, config)?;
-        doubts::check_nodes(&nodes, &variables, config)?;
-        masks::mark(&mut nodes, config)?;
+        export_checks::check_nodes(&nodes, &variables, config)?;
+        dropout_masks::mark(&mut nodes, config)?;
         let warnings = warnings::list(&source, &variables, &nodes, is_for_inference);
         if !config.as_exported && !matches!(source, Source::Unknown) {
-            return Err(not_all_of_the_model(&source, &variables, &warnings));
+            return Err(needs_as_exported(&source, &variables, &warnings));
         }
-        doubts::check_weights(&source, &nodes, &variables, config)?;
+        export_checks::check_weights(&source, &nodes, &variables, config)?;
         warnings.iter().for_each(|warning| host::warn(format!("{}: {warning}", config.path)));
-        let (path, accepts_batch) = (config.path.clone(), config.accepts(samples::BATCH));
+        let (path, accepts_batch) = (config.path.clone(), config.accepts(batch_dim::BATCH));
         Ok(Self { path, opset, nodes, ports, variables, accepts_batch })
     }
 
     fn write(&self, graph: &Graph) -> Result<()> {
         let (outputs, norms) = match self.ports.fixed_batch(graph)? {
             None => self.convert(graph)?,
-            Some(size) => chunks::convert(self, graph, size)?,
+            Some(size) => fixed_batch::convert(self, graph, size)?,
         };
         self.variables.add_rules(graph, &norms)?;
         self.ports.output_names().zip(outputs).try_for_each(|(name, it)| graph.output(name, it))
     }
 
-    /// The outputs, and the batch norms that learn.
+    /// The outputs, and the batch norms in training mode.
     fn convert<'g>(&'g self, graph: &'g Graph) -> Result<(Vec<Value<'g>>, Vec<Norm<'g>>)> {
         let mut conversion = Conversion::new(graph, self.opset);
         conversion.items.extend(self.ports.read(graph)?);
@@ -162,7 +163,7 @@ impl Onnx {
     }
 }
 
-fn not_all_of_the_model(source: &Source, variables: &Variables, warnings: &[String]) -> Error {
+fn needs_as_exported(source: &Source, variables: &Variables, warnings: &[String]) -> Error {
     let detach = match source {
         Source::Traced => "`detach()`, `padding_idx`",
         _ => "`detach_()`",
@@ -172,24 +173,25 @@ fn not_all_of_the_model(source: &Source, variables: &Variables, warnings: &[Stri
     let first = parameters.next().map_or("", |it| &it.name);
     let example = first.split_once('.').map_or(first.into(), |(module, _)| format!("{module}.*"));
     Error::new(format!(
-        "PyTorch made it, and such a file does not hold `requires_grad = False`, `torch.no_grad()`, \
-         a custom backward, {detach}, or what `forward` does otherwise in evaluation. If the model \
-         has none of these, set as_exported = true. For weights that must not train, also set a line \
-         such as frozen = [{example:?}]{besides}"
+        "PyTorch's export does not record `requires_grad = False`, `torch.no_grad()`, a custom \
+         backward, {detach}, or what `forward` does differently in eval mode. If the model has \
+         none of these, set as_exported = true. To freeze weights, also set a line such as \
+         frozen = [{example:?}]{besides}"
     ))
 }
 
 fn parse(bytes: Bytes) -> Result<(proto::Model, proto::Graph)> {
     ensure!(
         !bytes.starts_with(b"PK\x03\x04"),
-        "it is an archive, as `torch.save` writes, and no ONNX file. Make one with {EXPORT}"
+        "it is a zip archive, as `torch.save` writes, not an ONNX file. Export the model \
+         with {EXPORT}"
     );
     ensure!(
         !bytes.starts_with(b"version https://git-lfs"),
-        "it only points to the file; run `git lfs pull`"
+        "it is a Git LFS pointer; run `git lfs pull`"
     );
     let Ok(mut model) = proto::Model::decode(bytes) else {
-        bail!("it is no ONNX file, or is damaged or cut short")
+        bail!("it is not an ONNX file, or is damaged or truncated")
     };
     let Some(graph) = model.graph.take() else { bail!("it holds no ONNX graph") };
     Ok((model, graph))

@@ -25,7 +25,7 @@ pub struct Node {
     pub trace: Trace,
     layer: Option<Layer>,
     /// Whether it is a batch norm that uses its input's statistics in training.
-    pub learns_statistics: bool,
+    pub uses_batch_stats: bool,
     /// What all of its result is outside training, if it is part of a dropout.
     pub in_evaluation: Option<f32>,
 }
@@ -125,7 +125,7 @@ impl Reader<'_> {
 
         let trace = Trace::read(&given);
         let is_marked = given.attribute.iter().any(|it| it.name == "training_mode" && it.i != 0);
-        let learns_statistics = given.op_type == BATCH_NORM
+        let uses_batch_stats = given.op_type == BATCH_NORM
             && (is_marked || gives_more || trace.is_training_batch_norm());
         let proto::Node { op_type: operator, input: inputs, output: outputs, .. } = given;
         let attributes = Vec::new();
@@ -138,7 +138,7 @@ impl Reader<'_> {
             attributes,
             trace,
             layer,
-            learns_statistics,
+            uses_batch_stats,
             in_evaluation: None,
         };
         for attribute in given.attribute {

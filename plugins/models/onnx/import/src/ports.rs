@@ -115,7 +115,9 @@ impl Input {
         let value = match (self.format, field.dtype()) {
             (Format::Bool, _) => field.ne(0)?,
             (Format::Float, _) => field.float()?,
-            (format, DType::Float32) => bail!("it is {}, and its field float32", format.dtype()),
+            (format, DType::Float32) => {
+                bail!("it takes {}, but its field is float32", format.dtype())
+            }
             (format, _) => field.cast(format.dtype())?,
         };
         let (Some(wanted), given) = (&self.shape, value.shape()) else { return Ok(value) };
@@ -134,7 +136,7 @@ impl Input {
         let sizes = wanted.iter().map(|size| size.map_or("any".into(), |it| it.to_string()));
         bail!(
             "the file takes [{}], and the data gives {given:?}. Export with an example of that \
-             shape, and name each axis that varies in `dynamic_shapes`",
+             shape, and name each dimension that varies in `dynamic_shapes`",
             sizes.collect::<Vec<_>>().join(", ")
         )
     }
@@ -168,7 +170,7 @@ fn check_names(
 fn declared(port: &proto::ValueInfo) -> Result<(Format, Option<Vec<Option<usize>>>)> {
     let read = || {
         let Some(tensor) = port.r#type.as_ref().and_then(|it| it.tensor_type.as_ref()) else {
-            bail!("an input or output that is no tensor is not supported")
+            bail!("an input or output that is not a tensor is not supported")
         };
         let format = Format::from_code(tensor.elem_type.into())?;
         ensure!(format != Format::Double, "float64 is not supported; export the model in float32");

@@ -1,4 +1,4 @@
-//! What PyTorch's exporters leave in a file, beside ONNX, of the model that it was.
+//! The metadata about the original model that PyTorch's exporters leave in a file.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,12 +8,12 @@ use crate::proto;
 pub enum Source {
     /// Through `torch.export`, which is the default.
     Exported(Signature),
-    /// With `dynamo=False`. Every initializer that has a name is from the state dictionary.
+    /// With `dynamo=False`. Every initializer that has a name is from the state dict.
     Traced,
     Unknown,
 }
 
-/// The model's state dictionary, with all that the exporter then left out.
+/// The model's state dict, with all that the exporter then left out.
 #[derive(Default)]
 pub struct Signature {
     pub entries: Vec<Entry>,
@@ -160,21 +160,21 @@ pub fn rewire_batch_norms(nodes: &mut [proto::Node]) {
     }
 }
 
-/// Tracing for inference keeps one of all weights that start alike, and an `Identity` of it under
-/// the name of each other. This takes those nodes out, and gives each name with the one kept.
-pub fn take_lookalikes(graph: &mut proto::Graph) -> Vec<(String, String)> {
+/// Tracing for inference deduplicates equal weights: it keeps one, and makes each other an
+/// `Identity` of it. This removes those nodes, and returns each name with the one kept.
+pub fn take_deduplicated(graph: &mut proto::Graph) -> Vec<(String, String)> {
     let stored: HashSet<_> = graph.initializer.iter().map(|tensor| &tensor.name).collect();
-    let is_lookalike = |node: &mut proto::Node| match (&node.input[..], &node.output[..]) {
+    let is_deduplicated = |node: &mut proto::Node| match (&node.input[..], &node.output[..]) {
         ([kept], [_]) => {
             node.op_type == "Identity" && stored.contains(kept) && !node.name.contains('/')
         }
         _ => false,
     };
-    let nodes = graph.node.extract_if(.., is_lookalike);
+    let nodes = graph.node.extract_if(.., is_deduplicated);
     nodes.map(|mut node| (node.output.remove(0), node.input.remove(0))).collect()
 }
 
-/// Whether tracing made the name up, for something that it computed from weights.
-pub fn is_made_up(name: &str) -> bool {
+/// Whether tracing generated the name, for something that it computed from weights.
+pub fn is_generated_name(name: &str) -> bool {
     name.contains("::") || name.trim_start_matches("val_").bytes().all(|it| it.is_ascii_digit())
 }

@@ -143,10 +143,11 @@ impl Stored {
     }
 }
 
-/// The initializers in order, and then each lookalike with the values of the one that was kept.
+/// The initializers in order, and then each deduplicated one with the values of the one that was
+/// kept.
 pub fn by_name(
     initializers: Vec<proto::Tensor>,
-    lookalikes: Vec<(String, String)>,
+    deduplicated: Vec<(String, String)>,
     origin: Origin,
 ) -> Result<Vec<(String, Rc<Stored>)>> {
     let mut all = Vec::new();
@@ -157,7 +158,7 @@ pub fn by_name(
     }
     let known: HashMap<_, _> = all.iter().cloned().collect();
     all.extend(
-        lookalikes.into_iter().filter_map(|(name, kept)| Some((name, known.get(&kept)?.clone()))),
+        deduplicated.into_iter().filter_map(|(name, kept)| Some((name, known.get(&kept)?.clone()))),
     );
     Ok(all)
 }
@@ -165,7 +166,7 @@ pub fn by_name(
 /// A shape that a tensor may have.
 pub fn sizes(given: &[i64]) -> Result<Vec<usize>> {
     let Ok(shape) = given.iter().map(|&size| size.try_into()).collect::<Result<Vec<_>, _>>() else {
-        bail!("{given:?} cannot be a shape")
+        bail!("{given:?} is not a valid shape")
     };
     TensorType::float(&*shape).check().map(|()| shape)
 }
@@ -188,7 +189,9 @@ fn external(entries: &[proto::Entry], length: u64, model: &str) -> Result<Place>
         "its data is in {location:?}, which is outside the model's folder"
     );
     let number = |key: &str, default| match proto::look_up(entries, key) {
-        Some(text) => text.parse().map_err(|_| Error::new(format!("{text:?} cannot be its {key}"))),
+        Some(text) => {
+            text.parse().map_err(|_| Error::new(format!("{text:?} is not a valid {key}")))
+        }
         None => Ok(default),
     };
     let (offset, held): (u64, u64) = (number("offset", 0)?, number("length", length)?);

@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 use crate::call::Item;
 use crate::convert::Norm;
 use crate::nodes::{BATCH_NORM, Node};
-use crate::pytorch::{Signature, Source, is_made_up};
+use crate::pytorch::{Signature, Source, is_generated_name};
 use crate::stored::Stored;
 use crate::{Config, listed};
 
@@ -22,7 +22,7 @@ pub enum Kind {
     Frozen,
     /// A batch norm's running mean or variance.
     Statistic,
-    /// No part of the state dictionary.
+    /// No part of the state dict.
     Constant,
 }
 
@@ -41,7 +41,7 @@ pub struct Variables {
 }
 
 impl Variables {
-    /// Also settles which batch norms learn.
+    /// Also decides which batch norms are in training mode.
     pub fn new(
         stored: Vec<(String, Rc<Stored>)>,
         nodes: &mut [Node],
@@ -56,7 +56,7 @@ impl Variables {
             let count = saved.map(|(_, kind)| *kind = Kind::Frozen).count();
             ensure!(count > 0, key = "frozen", "no weight's name matches {pattern:?}");
         }
-        let counters = settle_batch_norms(nodes, &kinds);
+        let counters = set_batch_norm_modes(nodes, &kinds);
 
         let mut tied = match source {
             Source::Exported(signature) => ties(signature, nodes, &kinds),
@@ -65,7 +65,7 @@ impl Variables {
         for (name, original) in &config.tied {
             let is_saved = kinds.get(original).is_some_and(|kind| *kind != Kind::Constant);
             let names = listed(stored.iter().map(|(name, _)| name));
-            ensure!(is_saved, key = "tied", "it has no weight `{original}`, but {names}");
+            ensure!(is_saved, key = "tied", "it has no weight `{original}`; it has {names}");
             ensure!(!kinds.contains_key(name), key = "tied", "`{name}` has values of its own");
             tied.insert(name.clone(), original.clone());
         }
@@ -85,7 +85,7 @@ impl Variables {
         each.collect()
     }
 
-    /// Declares what only the state dictionary has, and how each buffer changes.
+    /// Declares what only the state dict has, and how each buffer changes.
     pub fn add_rules(&self, graph: &Graph, norms: &[Norm]) -> Result<()> {
         for (name, original) in &self.tied {
             graph.buffer(name, &graph.tied(original)?.shape(), Init::Copy(original.clone()))?;
@@ -194,10 +194,10 @@ fn kinds(
         |name: &String| matches!(source, Source::Exported(it) if it.unsaved.contains(name));
     let kind = |name: &String, stored: &Stored| {
         let is_float = stored.format.dtype() == DType::Float32;
-        // Whether the state dictionary has it, and if so whether as a parameter.
+        // Whether the state dict has it, and if so whether as a parameter.
         let entry = match source {
             Source::Exported(_) => entries.get(name).copied(),
-            Source::Traced => (!is_made_up(name)).then_some(true),
+            Source::Traced => (!is_generated_name(name)).then_some(true),
             Source::Unknown => {
                 (is_float && !stored.shape.is_empty() && !settings.contains(name)).then_some(true)
             }
@@ -223,19 +223,19 @@ fn kinds(
     kinds
 }
 
-/// If the file marks no batch norm as training, it was exported for inference and they all learn.
+/// If the file marks no batch norm as training, it was exported for inference and all are trained.
 /// Gives the counters.
-fn settle_batch_norms(
+fn set_batch_norm_modes(
     nodes: &mut [Node],
     kinds: &HashMap<String, Kind>,
 ) -> BTreeMap<String, String> {
     let (any_is_marked, mut counters) =
-        (nodes.iter().any(|it| it.learns_statistics), BTreeMap::new());
+        (nodes.iter().any(|it| it.uses_batch_stats), BTreeMap::new());
     for node in nodes.iter_mut().filter(|node| node.operator == BATCH_NORM) {
         let mean = node.input(3).to_owned();
         match kinds.get(&mean) {
-            Some(Kind::Statistic) => node.learns_statistics |= !any_is_marked,
-            Some(Kind::Frozen) => node.learns_statistics = false,
+            Some(Kind::Statistic) => node.uses_batch_stats |= !any_is_marked,
+            Some(Kind::Frozen) => node.uses_batch_stats = false,
             _ => continue,
         }
         if let Some(module) = mean.strip_suffix("running_mean") {

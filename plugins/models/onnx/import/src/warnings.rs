@@ -1,9 +1,9 @@
-//! Says where a file will not train, or load back, as the model that it was.
+//! Warns where a file will not train, or load back, like the original model.
 
 use std::collections::HashSet;
 
 use crate::nodes::Node;
-use crate::pytorch::{Signature, Source, is_made_up};
+use crate::pytorch::{Signature, Source, is_generated_name};
 use crate::variables::{Kind, Variables};
 use crate::{EXPORT, first_few, listed};
 
@@ -23,10 +23,10 @@ pub fn list(
         Source::Traced => of_traced(variables),
         Source::Unknown => Vec::new(),
     };
-    if is_for_inference && nodes.iter().any(|node| node.learns_statistics) {
+    if is_for_inference && nodes.iter().any(|node| node.uses_batch_stats) {
         warnings.push(
             "it was exported for inference, so any dropout may be gone. Its batch norms will \
-             learn as in `model.train()`, unless you set `frozen = [\"*.running_*\"]`"
+             run as in `model.train()`, unless you set `frozen = [\"*.running_*\"]`"
                 .into(),
         );
     }
@@ -64,16 +64,17 @@ fn of_exported(signature: &Signature, variables: &Variables) -> Vec<String> {
 }
 
 fn of_traced(variables: &Variables) -> Vec<String> {
-    let made_up: Vec<_> = names(variables, Kind::Parameter).filter(|it| is_made_up(it)).collect();
+    let generated: Vec<_> =
+        names(variables, Kind::Parameter).filter(|it| is_generated_name(it)).collect();
 
     let mut warnings = Vec::new();
-    if made_up.iter().any(|name| name.starts_with("onnx::Conv")) {
+    if generated.iter().any(|name| name.starts_with("onnx::Conv")) {
         warnings.push(format!("{FOLDED}. Export it with {EXPORT}"));
-    } else if !made_up.is_empty() {
+    } else if !generated.is_empty() {
         warnings.push(format!(
             "the exporter rearranged weights into {}, which `load_state_dict` will not take. \
              Export it with {EXPORT}",
-            listed(made_up)
+            listed(generated)
         ));
     }
     warnings

@@ -1,4 +1,4 @@
-//! Arithmetic, comparisons and casts. Truth values are uint8: 0 or 1.
+//! Arithmetic, comparisons and casts. Booleans are uint8: 0 or 1.
 
 use trainer_sdk::prelude::*;
 
@@ -65,7 +65,7 @@ fn absolute(x: Value<'_>) -> Result<Value<'_>> {
     if x.dtype() == DType::Int64 { x.maximum(negated(x)) } else { as_float(x, Value::abs) }
 }
 
-/// A half goes to the even side.
+/// Rounds half to even.
 fn rounded(x: Value<'_>) -> Result<Value<'_>> {
     let below = x.floor()?;
     let (rest, half) = ((x - below)?, (below / 2.0)?);
@@ -146,7 +146,7 @@ fn cast<'g>(call: &Call<'g>) -> Result<Value<'g>> {
 
 fn cast_like<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (x, to) = (call.input(0)?, call.item(1)?.tensor_type()?.dtype);
-    // Bytes and truth values have one type here, and agree on these two numbers alone.
+    // Bytes and booleans have one type here, and agree on these two numbers alone.
     let is_plain = || matches!(call.known_number(0), Ok(Some(0.0 | 1.0)));
     let is_clear = to != DType::Uint8 || x.dtype() == to || is_plain();
     ensure!(is_clear, "a cast to the type of a bool or uint8 tensor is not supported");

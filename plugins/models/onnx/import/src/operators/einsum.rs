@@ -1,10 +1,10 @@
-//! Einstein's notation, as products of matrices from left to right.
+//! Einsum, as matmuls from left to right.
 
 use trainer_sdk::prelude::*;
 
 use super::Operator;
 use super::Rule::One;
-use crate::call::{Call, few};
+use crate::call::{Call, check_limit};
 
 pub const OPERATORS: &[Operator] = &[("Einsum", "equation", One(einsum))];
 
@@ -18,7 +18,11 @@ fn einsum<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let equation = call.text("equation")?.unwrap_or_default().replace(' ', "");
     let (given, wanted) = equation.split_once("->").unzip();
     let (given, values) = (Vec::from_iter(given.unwrap_or(&equation).split(',')), call.all()?);
-    ensure!(given.len() == few(values.len(), 64, "inputs")?, "it has {} terms", given.len());
+    ensure!(
+        given.len() == check_limit(values.len(), 64, "inputs")?,
+        "it has {} terms",
+        given.len()
+    );
     let terms = given.iter().zip(&values).map(|(text, value)| {
         let rank = value.shape().len();
         let labels = labels(text, (rank + 3).saturating_sub(text.len()))?;
@@ -45,7 +49,7 @@ fn einsum<'g>(call: &Call<'g>) -> Result<Value<'g>> {
 fn labels(text: &str, dotted: usize) -> Result<Vec<u8>> {
     let (before, after) = text.split_once("...").unzip();
     let is_valid = text.replacen("...", "", 1).bytes().all(|it| it.is_ascii_alphabetic());
-    ensure!(is_valid && text.len() < 16, "{text:.20} cannot be a term");
+    ensure!(is_valid && text.len() < 16, "{text:.20} is not a valid einsum term");
     let middle = (0..after.map_or(0, |_| dotted as u8)).rev();
     let (before, after) = (before.unwrap_or(text).bytes(), after.unwrap_or_default().bytes());
     let labels: Vec<_> = before.chain(middle).chain(after).collect();
@@ -58,7 +62,7 @@ impl<'g> Term<'g> {
     fn axes(&self, labels: &[u8]) -> Result<Vec<isize>> {
         let axis = |label: &u8| match self.labels.iter().position(|it| it == label) {
             Some(axis) => Ok(axis as isize),
-            None => bail!("no input has the axis {:?}", char::from(*label)),
+            None => bail!("no input has the subscript {:?}", char::from(*label)),
         };
         labels.iter().map(axis).collect()
     }

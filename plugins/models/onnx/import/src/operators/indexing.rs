@@ -1,10 +1,10 @@
-//! Operators that pick elements by their places.
+//! Operators that select elements by index.
 
 use trainer_sdk::prelude::*;
 
 use super::Rule::One;
-use super::{MOST_INDICES, Operator, zeros};
-use crate::call::{Call, axes, few, size};
+use super::{MAX_INDICES, Operator, zeros};
+use crate::call::{Call, axes, check_limit, size};
 
 pub const OPERATORS: &[Operator] = &[
     ("Slice", "", One(slice)),
@@ -13,14 +13,14 @@ pub const OPERATORS: &[Operator] = &[
     ("GatherND", "batch_dims", One(gather_nd)),
     ("ScatterND", "reduction", One(scatter_nd)),
     ("Pad", "mode", One(pad)),
-    ("Trilu", "upper", One(triangle)),
+    ("Trilu", "upper", One(trilu)),
 ];
 
 /// The axes that input `nth` names, or else the first `count`.
 fn named_axes(call: &Call, nth: usize, count: usize, x: Value) -> Result<Vec<isize>> {
     let first: Vec<_> = (0..count as i64).collect();
     let axes = axes(call.known_ints(nth)?.unwrap_or(&first), x.shape().len())?;
-    ensure!(axes.len() == count, "{} axes are named for {count} pairs of numbers", axes.len());
+    ensure!(axes.len() == count, "`axes` has {} entries, expected {count}", axes.len());
     Ok(axes)
 }
 
@@ -29,11 +29,14 @@ fn slice<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (starts, ends) = (call.known(1)?.values::<i64>()?, call.known(2)?.values::<i64>()?);
     let ones = vec![1; starts.len()];
     let steps = call.known_ints(4)?.unwrap_or(&ones);
-    ensure!([ends.len(), steps.len()] == [starts.len(); 2], "its lists differ in length");
+    ensure!(
+        [ends.len(), steps.len()] == [starts.len(); 2],
+        "`starts`, `ends` and `steps` differ in length"
+    );
     for (nth, axis) in named_axes(call, 3, starts.len(), x)?.into_iter().enumerate() {
         let size = x.size(axis)? as i64;
         let step = steps[nth].clamp(-size.max(1), size.max(1));
-        ensure!(step != 0, "0 cannot be a step");
+        ensure!(step != 0, "the slice step cannot be 0");
         let [start, end] = [starts[nth], ends[nth]].map(|at| if at < 0 { at + size } else { at });
         let (start, span) = if step > 0 {
             (start.clamp(0, size), end.clamp(0, size) - start.clamp(0, size))
@@ -85,7 +88,7 @@ fn gather_nd<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let fits = picked <= shape.len() && picks[..picks.len() - 1].starts_with(&shape[..shared]);
     ensure!(fits, "indices of {picks:?} do not fit {shape:?}");
 
-    let groups = few(shape[..shared].iter().product(), MOST_INDICES, "batches")?;
+    let groups = check_limit(shape[..shared].iter().product(), MAX_INDICES, "batches")?;
     let each_group = [&shape[..shared], &vec![1; picks.len() - 1 - shared]].concat();
     let mut rows = call.indices(0..groups as i64)?.reshape(&each_group)?;
     for (nth, &size) in shape[shared..picked].iter().enumerate() {
@@ -104,7 +107,7 @@ fn scatter_nd<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (shape, depth) = (x.shape(), indices.shape.last().copied().unwrap_or_default());
     ensure!((1..=shape.len()).contains(&depth), "indices of {:?} do not fit", indices.shape);
     let x = super::layout::as_matrix(x, depth)?;
-    let mut sources = Vec::from_iter(0..few(x.size(0)?, MOST_INDICES, "rows")? as i64);
+    let mut sources = Vec::from_iter(0..check_limit(x.size(0)?, MAX_INDICES, "rows")? as i64);
     let places = indices.values::<i64>()?.chunks(depth);
     let updates = call.input(2)?.reshape(&[places.len(), x.size(1)?])?;
     for (place, update) in places.zip(sources.len() as i64..) {
@@ -122,7 +125,7 @@ fn pad<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (mut x, amounts) = (call.input(0)?, call.known(1)?.values::<i64>()?);
     let mode = call.choice("mode", &["constant", "edge", "reflect", "wrap"])?;
     let (befores, afters) = amounts.split_at(amounts.len() / 2);
-    ensure!(befores.len() == afters.len(), "{amounts:?} are not pairs");
+    ensure!(befores.len() == afters.len(), "padding {amounts:?} has an odd length");
     for (nth, axis) in named_axes(call, 3, befores.len(), x)?.into_iter().enumerate() {
         let ends = [befores[nth], afters[nth]];
         let margins = [size(ends[0].max(0))?, size(ends[1].max(0))?];
@@ -130,17 +133,17 @@ fn pad<'g>(call: &Call<'g>) -> Result<Value<'g>> {
         let cropped = |x: Value<'g>| x.slice(axis, front?..x.size(axis)?.saturating_sub(back?));
         x = match (margins, mode) {
             ([0, 0], _) => cropped(x)?,
-            (_, "constant") => cropped(surround(x, axis, margins, call.optional(2)?)?)?,
+            (_, "constant") => cropped(pad_constant(x, axis, margins, call.optional(2)?)?)?,
             _ => {
                 let x = cropped(x)?;
-                x.take(axis, continuation(call, mode, x.size(axis)?, margins)?)?
+                x.take(axis, padded_indices(call, mode, x.size(axis)?, margins)?)?
             }
         };
     }
     Ok(x)
 }
 
-fn surround<'g>(
+fn pad_constant<'g>(
     x: Value<'g>,
     axis: isize,
     margins: [usize; 2],
@@ -155,15 +158,15 @@ fn surround<'g>(
     x.graph().concat(&[before?, x, after?], axis)
 }
 
-/// Which place of an axis each place of the padded one repeats.
-fn continuation<'g>(
+/// The source index of each position of the padded axis.
+fn padded_indices<'g>(
     call: &Call<'g>,
     mode: &str,
     size: usize,
     [before, after]: [usize; 2],
 ) -> Result<Value<'g>> {
-    ensure!(size > 0, "an empty axis cannot be continued");
-    let count = few((before + after).saturating_add(size), MOST_INDICES, "places")?;
+    ensure!(size > 0, "an empty dimension cannot take {mode} padding");
+    let count = check_limit((before + after).saturating_add(size), MAX_INDICES, "positions")?;
     let last = size as i64 - 1;
     call.indices((0..count as i64).map(|nth| nth - before as i64).map(|place| match mode {
         "edge" => place.clamp(0, last),
@@ -172,9 +175,10 @@ fn continuation<'g>(
     }))
 }
 
-fn triangle<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+fn trilu<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let x = call.input(0)?;
-    let places = |axis| call.indices(0..few(x.size(axis)?, MOST_INDICES, "places")? as i64);
+    let places =
+        |axis| call.indices(0..check_limit(x.size(axis)?, MAX_INDICES, "positions")? as i64);
     let above = (places(-1)? - places(-2)?.unsqueeze(1))?;
     let diagonal = call.optional(1)?.map_or_else(|| zeros(above, &[]), |it| it.reshape(&[]));
     let is_upper = call.int_or("upper", 1)? != 0;

@@ -3,8 +3,8 @@
 use trainer_sdk::prelude::*;
 
 use super::Rule::{Many, One};
-use super::{MOST_PARTS, Operator, live};
-use crate::call::{Call, Item, axes, axis, few, size};
+use super::{MAX_PARTS, Operator, live};
+use crate::call::{Call, Item, axes, axis, check_limit, size};
 use crate::stored::sizes;
 
 pub const OPERATORS: &[Operator] = &[
@@ -90,7 +90,7 @@ fn expand<'g>(call: &Call<'g>) -> Result<Value<'g>> {
 
 fn tile<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let (mut x, repeats) = (call.input(0)?, sizes(call.known(1)?.values()?)?);
-    ensure!(repeats.len() == x.shape().len(), "{repeats:?} must repeat every axis");
+    ensure!(repeats.len() == x.shape().len(), "repeats {repeats:?} must cover every dimension");
     for (axis, times) in repeats.into_iter().enumerate().filter(|(_, times)| *times != 1) {
         let mut shape = x.shape();
         let repeated = [&shape[..axis], &[times], &shape[axis..]].concat();
@@ -104,7 +104,7 @@ fn tile<'g>(call: &Call<'g>) -> Result<Value<'g>> {
 /// The images, their shape, and the side of a block.
 fn blocks<'g>(call: &Call<'g>) -> Result<(Value<'g>, [usize; 4], usize)> {
     let (x, side) = (call.input(0)?, size(call.int_or("blocksize", 0)?)?);
-    let Ok(shape) = x.shape().try_into() else { bail!("expected four axes") };
+    let Ok(shape) = x.shape().try_into() else { bail!("expected a 4D input") };
     ensure!(side > 0, "`blocksize` cannot be 0");
     Ok((x, shape, side))
 }
@@ -144,13 +144,13 @@ fn cut<'g>(x: Value<'g>, axis: isize, lengths: &[i64]) -> Result<Vec<Value<'g>>>
         x.slice(axis, start..end)
     });
     let parts = parts.collect::<Result<_>>()?;
-    ensure!(end == x.size(axis)?, "parts of {lengths:?} do not make up {:?}", x.shape());
+    ensure!(end == x.size(axis)?, "split sizes {lengths:?} do not fit {:?}", x.shape());
     Ok(parts)
 }
 
 /// Lengths of `each`, as far as `whole` lasts.
 fn even(whole: usize, each: usize, parts: usize) -> Result<Vec<i64>> {
-    let starts = (0..few(parts, MOST_PARTS, "parts")?).map(|nth| nth.saturating_mul(each));
+    let starts = (0..check_limit(parts, MAX_PARTS, "parts")?).map(|nth| nth.saturating_mul(each));
     Ok(starts.map(|start| whole.saturating_sub(start).min(each) as i64).collect())
 }
 
@@ -172,7 +172,7 @@ fn split_to_sequence<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
         }
         Some(lengths) => cut(x, axis, lengths)?,
         None if call.int_or("keepdims", 1)? != 0 => cut(x, axis, &even(whole, 1, whole)?)?,
-        None => few(whole, MOST_PARTS, "parts").and_then(|_| x.unbind(axis))?,
+        None => check_limit(whole, MAX_PARTS, "parts").and_then(|_| x.unbind(axis))?,
     };
     Ok(vec![Item::Sequence(parts.into())])
 }
@@ -180,6 +180,8 @@ fn split_to_sequence<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
 fn sequence_at<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let Item::Sequence(parts) = call.item(0)? else { bail!("expected a sequence") };
     let place = call.known_number(1)?.unwrap_or_default() as i64;
-    let Ok(at) = axis(place, parts.len()) else { bail!("{} parts have no {place}", parts.len()) };
+    let Ok(at) = axis(place, parts.len()) else {
+        bail!("index {place} is out of range for {} tensors", parts.len())
+    };
     Ok(parts[at as usize])
 }

@@ -2,25 +2,25 @@
 
 mod activations;
 mod arithmetic;
+mod conv_pool;
+mod creation;
 mod einsum;
 mod indexing;
 mod layout;
+mod matmul;
 mod norms;
-mod products;
 mod recurrent;
 mod reductions;
 mod resize;
-mod sources;
-mod windows;
 
 use trainer_sdk::prelude::*;
 
 use crate::call::{Call, Item};
 
 /// The most indices that an operator lists as a constant.
-const MOST_INDICES: usize = 1 << 24;
+const MAX_INDICES: usize = 1 << 24;
 /// The most parts that an operator cuts a tensor into, each of which takes nodes of its own.
-const MOST_PARTS: usize = 1 << 14;
+const MAX_PARTS: usize = 1 << 14;
 
 #[derive(Clone, Copy)]
 pub enum Rule {
@@ -38,12 +38,12 @@ const FAMILIES: [&[Operator]; 12] = [
     indexing::OPERATORS,
     layout::OPERATORS,
     norms::OPERATORS,
-    products::OPERATORS,
+    matmul::OPERATORS,
     recurrent::OPERATORS,
     reductions::OPERATORS,
     resize::OPERATORS,
-    sources::OPERATORS,
-    windows::OPERATORS,
+    creation::OPERATORS,
+    conv_pool::OPERATORS,
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Operator> {

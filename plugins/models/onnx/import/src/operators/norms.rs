@@ -22,7 +22,7 @@ fn epsilon(call: &Call) -> Result<f32> {
 
 fn batch<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     let [x, scale, bias, mean, variance] = call.all()?[..] else { bail!("it takes five inputs") };
-    let is_learning = call.node.learns_statistics && call.graph.is_training();
+    let is_learning = call.node.uses_batch_stats && call.graph.is_training();
     let running = (!is_learning).then_some([mean, variance]);
     let mut outputs = vec![x.batch_norm(scale, bias, running, epsilon(call)?)?];
     if call.wants(1) || call.wants(2) {
@@ -72,7 +72,7 @@ fn grouped<'g>(call: &Call<'g>, groups: usize) -> Result<Value<'g>> {
     let x = call.input(0)?;
     let (shape, channels) = (x.shape(), x.size(1)?);
     let fits = channels.checked_rem(groups) == Some(0);
-    ensure!(fits, "{channels} channels do not make {groups} groups");
+    ensure!(fits, "{channels} channels are not divisible into {groups} groups");
     let rows = x.reshape(&[shape[0], groups, as_matrix(x, 1)?.size(1)? / groups])?;
     let [standard, ..] = standardised(call, rows, &[2])?;
     let per_channel = |nth| call.input(nth)?.reshape(&along(1, channels, shape.len()));

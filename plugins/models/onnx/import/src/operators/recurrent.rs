@@ -4,8 +4,8 @@ use trainer_sdk::graph::{Direction, scan};
 use trainer_sdk::prelude::*;
 
 use super::Rule::Many;
-use super::{MOST_PARTS, Operator, live};
-use crate::call::{Call, Item, few};
+use super::{MAX_PARTS, Operator, live};
+use crate::call::{Call, Item, check_limit};
 
 pub const OPERATORS: &[Operator] = &[
     ("RNN", "activations direction hidden_size layout", Many(|it| unroll(it, Cell::Plain))),
@@ -28,7 +28,7 @@ enum Cell {
     Lstm,
 }
 
-/// The hidden state, and the memory that only an LSTM changes.
+/// The hidden state, and the cell state, which only an LSTM changes.
 type State<'g> = [Value<'g>; 2];
 
 /// A layer in one direction.
@@ -46,15 +46,15 @@ struct Pass<'a, 'g> {
 
 fn unroll<'g>(call: &Call<'g>, cell: Cell) -> Result<Vec<Item<'g>>> {
     ensure!(!call.flag("input_forget")?, "`input_forget` is not supported");
-    let ways = match call.choice("direction", &["forward", "reverse", "bidirectional"])? {
+    let directions = match call.choice("direction", &["forward", "reverse", "bidirectional"])? {
         "forward" => &[Direction::Forward][..],
         "reverse" => &[Direction::Backward],
         _ => &[Direction::Forward, Direction::Backward],
     };
     let mut outputs = [const { Vec::new() }; 3];
-    for (nth, &way) in ways.iter().enumerate() {
-        let ([state, memory], all) = Pass::new(call, cell, nth)?.run(way)?;
-        outputs.iter_mut().zip([all, state, memory]).for_each(|(list, part)| list.push(part));
+    for (nth, &direction) in directions.iter().enumerate() {
+        let ([state, cell_state], all) = Pass::new(call, cell, nth)?.run(direction)?;
+        outputs.iter_mut().zip([all, state, cell_state]).for_each(|(list, part)| list.push(part));
     }
     let batch_first = isize::from(call.flag("layout")?);
     let stacked = outputs
@@ -87,14 +87,14 @@ impl<'a, 'g> Pass<'a, 'g> {
     }
 
     /// The last state, and the outputs of all steps.
-    fn run(mut self, way: Direction) -> Result<(State<'g>, Value<'g>)> {
+    fn run(mut self, direction: Direction) -> Result<(State<'g>, Value<'g>)> {
         let (call, time) = (self.call, isize::from(self.call.flag("layout")?));
         let (x, gates) = (call.input(0)?, self.weight.size(0)?);
-        let (steps, batch) = (few(x.size(time)?, MOST_PARTS, "steps")?, x.size(1 - time)?);
+        let (steps, batch) = (check_limit(x.size(time)?, MAX_PARTS, "steps")?, x.size(1 - time)?);
         let [first, second] = [0..gates, gates..2 * gates]
             .map(|half| self.bias.map(|both| both.slice(0, half)).transpose());
         self.bias = second?;
-        // One product serves every step's input.
+        // One matmul covers the inputs of all steps.
         let inputs = x.linear(call.input(1)?.at(0, self.nth)?, first?)?;
         let start = |input| match call.optional(input)? {
             Some(all) => all.at(time, self.nth),
@@ -102,9 +102,10 @@ impl<'a, 'g> Pass<'a, 'g> {
         };
 
         let (lengths, mut places) = (call.optional(4)?, 0..steps as i64);
-        scan(inputs, time, way, [start(5)?, start(6)?], |old, input| {
+        scan(inputs, time, direction, [start(5)?, start(6)?], |old, input| {
             let new = self.step(old, input)?;
-            let place = if way == Direction::Forward { places.next() } else { places.next_back() };
+            let place =
+                if direction == Direction::Forward { places.next() } else { places.next_back() };
             let Some((lengths, place)) = lengths.zip(place) else { return Ok((new, new[0])) };
             let inside = lengths.gt(place)?.unsqueeze(1)?;
             let state = [inside.select(new[0], old[0])?, inside.select(new[1], old[1])?];
@@ -117,30 +118,32 @@ impl<'a, 'g> Pass<'a, 'g> {
         all.slice(axis, start..start.saturating_add(self.hidden))
     }
 
-    fn step(&self, [state, memory]: State<'g>, input: Value<'g>) -> Result<State<'g>> {
-        let recalled = state.linear(self.weight, self.bias)?;
-        let sum = (input + recalled)?;
+    fn step(&self, [state, cell_state]: State<'g>, input: Value<'g>) -> Result<State<'g>> {
+        let recurrent = state.linear(self.weight, self.bias)?;
+        let sum = (input + recurrent)?;
         let gate = |nth| self.gate(sum, 1, nth);
         match self.cell {
-            Cell::Plain => Ok([if self.uses_relu() { sum.relu()? } else { sum.tanh()? }, memory]),
+            Cell::Plain => {
+                Ok([if self.uses_relu() { sum.relu()? } else { sum.tanh()? }, cell_state])
+            }
             Cell::Gru => {
                 let (kept, reset) = (gate(0)?.sigmoid()?, gate(1)?.sigmoid()?);
-                let recalled = if self.call.flag("linear_before_reset")? {
-                    reset * self.gate(recalled, 1, 2)
+                let recurrent = if self.call.flag("linear_before_reset")? {
+                    reset * self.gate(recurrent, 1, 2)
                 } else {
                     self.gate((reset * state)?.linear(self.weight, self.bias)?, 1, 2)
                 };
-                let fresh = (self.gate(input, 1, 2)? + recalled)?.tanh()?;
-                Ok([(fresh + kept * (state - fresh))?, memory])
+                let candidate = (self.gate(input, 1, 2)? + recurrent)?.tanh()?;
+                Ok([(candidate + kept * (state - candidate))?, cell_state])
             }
             Cell::Lstm => {
-                let opening = |nth, memory: Value<'g>| match self.peepholes {
-                    Some(all) => (gate(nth)? + memory * self.gate(all, 0, nth))?.sigmoid(),
+                let sigmoid_gate = |nth, cell_state: Value<'g>| match self.peepholes {
+                    Some(all) => (gate(nth)? + cell_state * self.gate(all, 0, nth))?.sigmoid(),
                     None => gate(nth)?.sigmoid(),
                 };
-                let added = opening(0, memory)? * gate(3)?.tanh();
-                let memory = ((opening(2, memory)? * memory)? + added)?;
-                Ok([(opening(1, memory)? * memory.tanh())?, memory])
+                let added = sigmoid_gate(0, cell_state)? * gate(3)?.tanh();
+                let cell_state = ((sigmoid_gate(2, cell_state)? * cell_state)? + added)?;
+                Ok([(sigmoid_gate(1, cell_state)? * cell_state.tanh())?, cell_state])
             }
         }
     }

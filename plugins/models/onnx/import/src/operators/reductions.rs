@@ -1,31 +1,31 @@
-//! Operators that join the elements along some axes.
+//! Reductions along some axes.
 
 use trainer_sdk::graph::op::Reduce;
 use trainer_sdk::prelude::*;
 
 use super::Rule::One;
-use super::{MOST_PARTS, Operator, as_float, zeros};
-use crate::call::{Call, axes, axis, few};
+use super::{MAX_PARTS, Operator, as_float, zeros};
+use crate::call::{Call, axes, axis, check_limit};
 
-const USUAL: &str = "axes keepdims noop_with_empty_axes";
-const SEARCH: &str = "axis keepdims select_last_index";
+const REDUCE_ATTRS: &str = "axes keepdims noop_with_empty_axes";
+const ARG_ATTRS: &str = "axis keepdims select_last_index";
 
 pub const OPERATORS: &[Operator] = &[
-    ("ReduceSum", USUAL, One(|it| reduce(it, sum))),
-    ("ReduceMean", USUAL, One(|it| reduce(it, |x, axes| kept(x, Reduce::Mean, axes)))),
-    ("ReduceMax", USUAL, One(|it| reduce(it, |x, axes| kept(x, Reduce::Max, axes)))),
-    ("ReduceMin", USUAL, One(|it| reduce(it, |x, axes| kept(x, Reduce::Min, axes)))),
-    ("ReduceProd", USUAL, One(|it| reduce(it, product))),
-    ("ReduceL1", USUAL, One(|it| reduce(it, |x, axes| sum(x.abs()?, axes)))),
-    ("ReduceL2", USUAL, One(|it| reduce(it, length))),
-    ("ReduceSumSquare", USUAL, One(|it| reduce(it, |x, axes| sum((x * x)?, axes)))),
-    ("ReduceLogSum", USUAL, One(|it| reduce(it, |x, axes| sum(x, axes)?.log()))),
-    ("ReduceLogSumExp", USUAL, One(|it| reduce(it, log_sum_exp))),
-    ("ArgMax", SEARCH, One(|it| search(it, it.input(0)?.float()?))),
-    ("ArgMin", SEARCH, One(|it| search(it, (-it.input(0)?.float()?)?))),
-    ("CumSum", "exclusive reverse", One(running_sum)),
-    ("GlobalAveragePool", "", One(|it| over_pixels(it.input(0)?, Reduce::Mean))),
-    ("GlobalMaxPool", "", One(|it| over_pixels(it.input(0)?, Reduce::Max))),
+    ("ReduceSum", REDUCE_ATTRS, One(|it| reduce(it, sum))),
+    ("ReduceMean", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| keepdim(x, Reduce::Mean, axes)))),
+    ("ReduceMax", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| keepdim(x, Reduce::Max, axes)))),
+    ("ReduceMin", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| keepdim(x, Reduce::Min, axes)))),
+    ("ReduceProd", REDUCE_ATTRS, One(|it| reduce(it, product))),
+    ("ReduceL1", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| sum(x.abs()?, axes)))),
+    ("ReduceL2", REDUCE_ATTRS, One(|it| reduce(it, l2_norm))),
+    ("ReduceSumSquare", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| sum((x * x)?, axes)))),
+    ("ReduceLogSum", REDUCE_ATTRS, One(|it| reduce(it, |x, axes| sum(x, axes)?.log()))),
+    ("ReduceLogSumExp", REDUCE_ATTRS, One(|it| reduce(it, log_sum_exp))),
+    ("ArgMax", ARG_ATTRS, One(|it| argmax(it, it.input(0)?.float()?))),
+    ("ArgMin", ARG_ATTRS, One(|it| argmax(it, (-it.input(0)?.float()?)?))),
+    ("CumSum", "exclusive reverse", One(cumsum)),
+    ("GlobalAveragePool", "", One(|it| global_pool(it.input(0)?, Reduce::Mean))),
+    ("GlobalMaxPool", "", One(|it| global_pool(it.input(0)?, Reduce::Max))),
 ];
 
 /// `function` keeps the axes, with a size of 1.
@@ -47,7 +47,7 @@ fn reduce<'g>(
     reduced.reshape(&others.map(|(_, size)| size).collect::<Vec<_>>())
 }
 
-fn kept<'g>(mut x: Value<'g>, function: Reduce, axes: &[isize]) -> Result<Value<'g>> {
+fn keepdim<'g>(mut x: Value<'g>, function: Reduce, axes: &[isize]) -> Result<Value<'g>> {
     let neutral = match (function, x.dtype()) {
         (Reduce::Max, DType::Float32) => Some(f32::NEG_INFINITY),
         (Reduce::Min, DType::Float32) => Some(f32::INFINITY),
@@ -63,18 +63,18 @@ fn kept<'g>(mut x: Value<'g>, function: Reduce, axes: &[isize]) -> Result<Value<
 }
 
 fn sum<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
-    kept(x, Reduce::Sum, axes)
+    keepdim(x, Reduce::Sum, axes)
 }
 
 /// Its gradient at zero is zero, as PyTorch's norm has it.
-fn length<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
+fn l2_norm<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
     let squares = sum((x * x)?, axes)?;
     let is_real = squares.ne(0)?;
     is_real.select(is_real.select(squares, 1)?.sqrt()?, 0)
 }
 
 fn log_sum_exp<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
-    let peak = kept(x, Reduce::Max, axes)?.stop_gradient()?;
+    let peak = keepdim(x, Reduce::Max, axes)?.stop_gradient()?;
     let shift = peak.abs()?.lt(f32::INFINITY)?.select(peak, 0)?;
     sum((x - shift)?.exp()?, axes)?.log()? + shift
 }
@@ -82,13 +82,13 @@ fn log_sum_exp<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
 fn product<'g>(x: Value<'g>, axes: &[isize]) -> Result<Value<'g>> {
     axes.iter().try_fold(x, |x, &axis| {
         let mut shape = x.shape();
-        few(shape.remove(axis as usize), MOST_PARTS, "factors")?;
+        check_limit(shape.remove(axis as usize), MAX_PARTS, "factors")?;
         let ones = (zeros(x, &shape)? + 1)?;
         x.unbind(axis)?.into_iter().try_fold(ones, |product, each| product * each)?.unsqueeze(axis)
     })
 }
 
-fn search<'g>(call: &Call<'g>, x: Value<'g>) -> Result<Value<'g>> {
+fn argmax<'g>(call: &Call<'g>, x: Value<'g>) -> Result<Value<'g>> {
     let axis = call.axis(x, 0)?;
     let place = match call.flag("select_last_index")? {
         true => ((x.flip(axis)?.argmax(axis)? * -1)? + (x.size(axis)? as i64 - 1))?,
@@ -98,7 +98,7 @@ fn search<'g>(call: &Call<'g>, x: Value<'g>) -> Result<Value<'g>> {
 }
 
 /// Each round adds what lies twice as far back as the last round's did.
-fn running_sum<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+fn cumsum<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     let mut x = call.input(0)?;
     let axis = axis(call.known_number(1)?.unwrap_or_default() as i64, x.shape().len())?;
     let (size, is_reversed) = (x.size(axis)?, call.flag("reverse")?);
@@ -112,6 +112,6 @@ fn running_sum<'g>(call: &Call<'g>) -> Result<Value<'g>> {
     (0..size.next_power_of_two().ilog2()).try_fold(x, |x, round| x + shifted(x, 1 << round))
 }
 
-fn over_pixels(x: Value<'_>, function: Reduce) -> Result<Value<'_>> {
+fn global_pool(x: Value<'_>, function: Reduce) -> Result<Value<'_>> {
     x.reduce(function, &Vec::from_iter(2..x.shape().len() as isize), true)
 }

@@ -6,31 +6,31 @@ use std::collections::HashMap;
 use trainer_sdk::prelude::*;
 
 use crate::Config;
-use crate::doubts::refusal;
+use crate::export_checks::needs_accept;
 use crate::nodes::{Attribute, Node};
 
 /// Operators that pass a mask's values on as they are.
-const PASSING: [&str; 6] = ["Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"];
+const PASS_THROUGH: [&str; 6] = ["Cast", "CastLike", "Expand", "Identity", "Reshape", "Unsqueeze"];
 
-/// Marks each node that draws a mask with what stands in for it in evaluation: the chance of being
-/// kept if the result is divided by that, and else 1.
+/// Marks each node that draws a mask with its value in evaluation: the keep probability if the
+/// result is divided by that, and else 1.
 pub fn mark(nodes: &mut [Node], config: &Config) -> Result<()> {
-    let wiring = Wiring::new(nodes);
+    let use_def = UseDef::new(nodes);
     let mut marks = Vec::new();
     for (at, node) in nodes.iter().enumerate() {
-        let Some((draw, keep)) = wiring.drawn_mask(node) else { continue };
-        if wiring.users(&nodes[draw]).len() > 1 {
+        let Some((draw, keep)) = use_def.drawn_mask(node) else { continue };
+        if use_def.users(&nodes[draw]).len() > 1 {
             continue;
         }
         let is_surely_dropout = node.trace.is_bernoulli() || node.operator == "Floor";
-        match wiring.is_rescaled(node, keep) {
+        match use_def.is_rescaled(node, keep) {
             Some(true) => marks.push((at, draw, keep)),
             Some(false) if is_surely_dropout => marks.push((at, draw, 1.0)),
             None if node.trace.is_bernoulli() && !config.accepts(&node.name) => {
-                return Err(refusal(
+                return Err(needs_accept(
                     node,
                     "its random mask does more than drop values, as in alpha dropout, and the file \
-                     does not say what evaluation does there",
+                     does not record what it does in eval mode",
                 ));
             }
             _ => {}
@@ -42,32 +42,32 @@ pub fn mark(nodes: &mut [Node], config: &Config) -> Result<()> {
     Ok(())
 }
 
-struct Wiring<'a> {
+struct UseDef<'a> {
     nodes: &'a [Node],
-    makers: HashMap<&'a str, usize>,
+    producers: HashMap<&'a str, usize>,
     readers: HashMap<&'a str, Vec<&'a Node>>,
 }
 
-impl<'a> Wiring<'a> {
+impl<'a> UseDef<'a> {
     fn new(nodes: &'a [Node]) -> Self {
-        let (mut makers, mut readers) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
+        let (mut producers, mut readers) = (HashMap::new(), HashMap::<_, Vec<_>>::new());
         for (at, node) in nodes.iter().enumerate() {
-            // Reading only what is already made keeps a file that leads in a circle from being followed.
-            for input in node.inputs.iter().filter(|it| makers.contains_key(it.as_str())) {
+            // Reading only what is already made keeps a cyclic graph from being followed.
+            for input in node.inputs.iter().filter(|it| producers.contains_key(it.as_str())) {
                 readers.entry(input.as_str()).or_default().push(node);
             }
-            makers.extend(
+            producers.extend(
                 node.outputs.iter().take(1).filter(|it| !it.is_empty()).map(|it| (it.as_str(), at)),
             );
         }
-        Self { nodes, makers, readers }
+        Self { nodes, producers, readers }
     }
 
     /// The node that computes a value, behind any that only pass it on.
     fn source(&self, name: &str) -> Option<(usize, &'a Node)> {
-        let mut at = *self.makers.get(name)?;
-        while PASSING.contains(&&*self.nodes[at].operator) {
-            at = *self.makers.get(self.nodes[at].input(0)).filter(|&&earlier| earlier < at)?;
+        let mut at = *self.producers.get(name)?;
+        while PASS_THROUGH.contains(&&*self.nodes[at].operator) {
+            at = *self.producers.get(self.nodes[at].input(0)).filter(|&&earlier| earlier < at)?;
         }
         Some((at, &self.nodes[at]))
     }
@@ -81,7 +81,7 @@ impl<'a> Wiring<'a> {
         }
     }
 
-    /// For `rand < keep` and `floor(rand + keep)`: the node that draws, and the chance of a 1.
+    /// For `rand < keep` and `floor(rand + keep)`: the node that draws, and the keep probability.
     fn drawn_mask(&self, node: &Node) -> Option<(usize, f32)> {
         let pair = |draw: &str, keep: &str| {
             let (at, _) =
@@ -101,11 +101,11 @@ impl<'a> Wiring<'a> {
     /// The nodes that compute with a node's result.
     fn users(&self, node: &'a Node) -> Vec<&'a Node> {
         let (mut passing, mut users) = (vec![node], Vec::new());
-        // Each node is met once, unless a file gives two results one name.
+        // Each node is visited once, unless a file gives two results one name.
         for _ in 0..self.nodes.len() {
             let Some(output) = passing.pop().and_then(|it| it.outputs.first()) else { break };
             for &reader in self.readers.get(output.as_str()).into_iter().flatten() {
-                match PASSING.contains(&&*reader.operator) {
+                match PASS_THROUGH.contains(&&*reader.operator) {
                     true if reader.input(0) == output => passing.push(reader),
                     true => {}
                     false => users.push(reader),
@@ -132,7 +132,7 @@ impl<'a> Wiring<'a> {
             let is_beside = before.chain(self.users(user)).any(rescales);
             if rescales(user) { Some(true) } else { (user.operator == "Mul").then_some(is_beside) }
         };
-        let verdicts: Vec<_> = self.users(mask).iter().map(of_user).collect::<Option<_>>()?;
-        verdicts.first().copied().filter(|first| verdicts.iter().all(|it| it == first))
+        let rescaled: Vec<_> = self.users(mask).iter().map(of_user).collect::<Option<_>>()?;
+        rescaled.first().copied().filter(|first| rescaled.iter().all(|it| it == first))
     }
 }

@@ -1,4 +1,5 @@
-//! What a file only hints at. It is refused by name, until the config says which way it was.
+//! Checks for what PyTorch's export drops or leaves ambiguous. Each is an error until the config
+//! settles it with `accept` or `frozen`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,17 +7,17 @@ use trainer_sdk::prelude::*;
 
 use crate::Config;
 use crate::nodes::Node;
-use crate::pytorch::{Source, is_made_up};
+use crate::pytorch::{Source, is_generated_name};
 use crate::variables::{Kind, Variables};
 use crate::warnings::names;
 
-/// In a line to paste.
-const NAMES_SPELT: usize = 40;
+/// In a config line for the user to paste.
+const MAX_NAMES_SHOWN: usize = 40;
 
 const BINARY: [&str; 6] = ["Add", "Sub", "Mul", "Div", "MatMul", "Concat"];
 
-pub fn refusal(node: &Node, why: &str) -> Error {
-    let line = format!("To train it as the file has it, set accept = [{:?}]", node.name);
+pub fn needs_accept(node: &Node, why: &str) -> Error {
+    let line = format!("To train it as exported, set accept = [{:?}]", node.name);
     node.locate(Error::new(format!("{why}. {line}")))
 }
 
@@ -31,8 +32,8 @@ pub fn check_nodes(nodes: &[Node], variables: &Variables, config: &Config) -> Re
         let has_gradient =
             node.operator != "Shape" && node.inputs.iter().any(|it| trained.contains(it));
         trained.extend(node.outputs.iter().filter(|_| has_gradient));
-        // A copy is made to be changed in place. If the original lives on and the file shows no
-        // such change, it may have been the one that exporting drops.
+        // A clone is usually made for an in-place op. If the original is still used and the file
+        // has no such op, it may have been a `detach_()`, which the exporter drops.
         let is_unexplained = node.trace.is_hidden_clone
             && has_gradient
             && readers(node.input(0)).len() > 1
@@ -42,11 +43,11 @@ pub fn check_nodes(nodes: &[Node], variables: &Variables, config: &Config) -> Re
                 .flat_map(|it| readers(it))
                 .all(|it| BINARY.contains(&&*it.operator));
         let why = node.trace.what_is_lost().or(is_unexplained.then_some(
-            "it copies a tensor to no visible end, as `clone().detach_()` is exported; if it was \
-             that, write `detach()`, which the exporter keeps",
+            "it clones a tensor for no visible reason, which is how `clone().detach_()` is \
+             exported; if so, write `detach()`, which the exporter keeps",
         ));
         if let Some(why) = why.filter(|_| !config.accepts(&node.name)) {
-            return Err(refusal(node, why));
+            return Err(needs_accept(node, why));
         }
     }
     Ok(())
@@ -59,30 +60,31 @@ pub fn check_weights(
     config: &Config,
 ) -> Result<()> {
     let parameters = names(variables, Kind::Parameter).filter(|name| !config.accepts(name));
-    let doubted: Vec<_> = match source {
+    let ambiguous: Vec<_> = match source {
         Source::Exported(signature) => {
             let frozen: HashSet<_> = names(variables, Kind::Frozen).collect();
-            let is_stuck = |name: &&String| {
+            let is_mutated = |name: &&String| {
                 frozen.contains(name)
                     && !name.contains("running_")
                     && !name.ends_with("num_batches_tracked")
                     && !config.freezes(name)
             };
-            let stuck: Vec<_> = signature.changed.iter().filter(is_stuck).collect();
-            let line = spelt(&stuck);
+            let mutated: Vec<_> = signature.changed.iter().filter(is_mutated).collect();
+            let line = toml_list(&mutated);
             ensure!(
-                stuck.is_empty(),
-                "the model's `forward` changes the buffers {}, and the file does not say how. To \
-                 train with them as they are, add them to `frozen`: {line}",
-                crate::listed(&stuck)
+                mutated.is_empty(),
+                "the model's `forward` changes the buffers {}, and the export drops the update. To \
+                 train with them constant, add them to `frozen`: {line}",
+                crate::listed(&mutated)
             );
             Vec::new()
         }
         Source::Traced => {
-            parameters.filter(|it| !is_made_up(it) && !is_named_as_weight(it)).collect()
+            parameters.filter(|it| !is_generated_name(it) && !is_named_as_weight(it)).collect()
         }
         Source::Unknown => {
-            let (weights, read) = (of_layers(nodes), nodes.iter().flat_map(|node| &node.inputs));
+            let (weights, read) =
+                (layer_weights(nodes), nodes.iter().flat_map(|node| &node.inputs));
             let read: HashSet<_> = read.collect();
             let parameters = parameters.filter(|it| read.contains(it));
             parameters
@@ -90,19 +92,19 @@ pub fn check_weights(
                 .collect()
         }
     };
-    let line = spelt(&doubted);
+    let line = toml_list(&ambiguous);
     ensure!(
-        doubted.is_empty(),
-        "it does not say whether these are weights to train: {}. For constants and buffers, set \
-         frozen = {line}. For weights, set accept = {}",
-        crate::listed(&doubted),
-        if doubted.len() > NAMES_SPELT { r#"["*"]"# } else { &line }
+        ambiguous.is_empty(),
+        "it does not say whether these tensors are parameters: {}. For constants and buffers, set \
+         frozen = {line}. For parameters, set accept = {}",
+        crate::listed(&ambiguous),
+        if ambiguous.len() > MAX_NAMES_SHOWN { r#"["*"]"# } else { &line }
     );
     Ok(())
 }
 
-fn spelt(names: &[&String]) -> String {
-    format!("{:?}", &names[..names.len().min(NAMES_SPELT)])
+fn toml_list(names: &[&String]) -> String {
+    format!("{:?}", &names[..names.len().min(MAX_NAMES_SHOWN)])
 }
 
 fn is_named_as_weight(name: &str) -> bool {
@@ -111,18 +113,18 @@ fn is_named_as_weight(name: &str) -> bool {
 }
 
 /// The tensors that layers take as their weights, as they are or rearranged.
-fn of_layers(nodes: &[Node]) -> HashSet<&str> {
-    let products = ["Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"];
-    let products = nodes.iter().filter(|node| products.contains(&&*node.operator));
-    let products: HashSet<_> = products.flat_map(|node| &node.outputs).collect();
+fn layer_weights(nodes: &[Node]) -> HashSet<&str> {
+    let matmuls = ["Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum"];
+    let matmuls = nodes.iter().filter(|node| matmuls.contains(&&*node.operator));
+    let matmuls: HashSet<_> = matmuls.flat_map(|node| &node.outputs).collect();
     let mut weights = HashSet::new();
     for node in nodes.iter().rev() {
-        let places = match &*node.operator {
+        let slots = match &*node.operator {
             "MatMul" | "Einsum" | "Gemm" => 0..3,
             "Conv" | "ConvTranspose" | "GRU" | "LSTM" | "RNN" | "PRelu" => 1..4,
             name if name.ends_with("Normalization") => 1..3,
             "Gather" => 0..1,
-            "Add" if node.inputs.iter().any(|it| products.contains(it)) => 0..2,
+            "Add" if node.inputs.iter().any(|it| matmuls.contains(it)) => 0..2,
             "Cast" | "Identity" | "Reshape" | "Squeeze" | "Transpose" | "Unsqueeze"
                 if node.outputs.iter().any(|it| weights.contains(it.as_str())) =>
             {
@@ -130,7 +132,7 @@ fn of_layers(nodes: &[Node]) -> HashSet<&str> {
             }
             _ => continue,
         };
-        weights.extend(places.map(|nth| node.input(nth)));
+        weights.extend(slots.map(|nth| node.input(nth)));
     }
     weights
 }

@@ -1,4 +1,4 @@
-//! Products of matrices.
+//! MatMul and Gemm.
 
 use trainer_sdk::prelude::*;
 

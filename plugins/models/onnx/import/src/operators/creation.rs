@@ -3,8 +3,8 @@
 use trainer_sdk::prelude::*;
 
 use super::Rule::{Many, One};
-use super::{MOST_INDICES, Operator};
-use crate::call::{Call, Item, few};
+use super::{MAX_INDICES, Operator};
+use crate::call::{Call, Item, check_limit};
 use crate::stored::{Format, sizes};
 
 pub const OPERATORS: &[Operator] = &[
@@ -52,7 +52,7 @@ fn range<'g>(call: &Call<'g>) -> Result<Vec<Item<'g>>> {
     let dtype = call.known(0)?.dtype();
     let number = |nth| call.known(nth).and(call.known_number(nth)).map(Option::unwrap_or_default);
     let (start, end, step) = (number(0)?, number(1)?, number(2)?);
-    let count = few(((end - start) / step).ceil() as usize, MOST_INDICES, "numbers")?;
+    let count = check_limit(((end - start) / step).ceil() as usize, MAX_INDICES, "numbers")?;
     let numbers = (0..count).map(|nth| start + nth as f64 * step);
     let tensor = trainer_sdk::with_dtype!(dtype, T => {
         Tensor::vector(numbers.map(T::from_f64).collect())

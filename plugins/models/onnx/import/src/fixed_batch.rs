@@ -1,19 +1,19 @@
-//! Gives a micro-batch of any size to a file that takes one size only.
+//! Runs a file that was exported with a fixed batch size on a micro-batch of any size.
 //!
 //! Such a file has its batch size in its constants, where it cannot be told from other numbers.
-//! So the graph is built for that size, a *chunk*, and each of its operations is then widened to
-//! act on many chunks side by side. Only batch norm looks across them.
+//! So the graph is built for that size, a *chunk*, and each of its operations is then batched over
+//! many chunks, as `torch.vmap` would. Only batch norm looks across them.
 
 use trainer_core::graph::{CheckedGraph, Node, Variable, VariableKind};
 use trainer_core::op::Op;
 use trainer_sdk::prelude::*;
 
 use crate::convert::Norm;
-use crate::{EXPORT, Onnx, samples};
+use crate::{EXPORT, Onnx, batch_dim};
 
 /// A tensor of the chunk's graph.
 #[derive(Clone)]
-struct Wide<'g> {
+struct Batched<'g> {
     /// Its shape there.
     shape: Vec<usize>,
     value: Value<'g>,
@@ -21,7 +21,7 @@ struct Wide<'g> {
     varies: bool,
 }
 
-struct Widener<'g> {
+struct Batcher<'g> {
     graph: &'g Graph,
     /// The samples in a chunk, and in the micro-batch. Repeats fill the last chunk up.
     size: usize,
@@ -50,36 +50,37 @@ pub fn convert<'g>(
     }
     let (count, norms) = (outputs.len(), Vec::from_iter(norms.into_iter().map(|it| it.running)));
 
-    let widener = Widener { graph, size, samples, chunks: samples.div_ceil(size) };
-    let widen = || {
+    let batcher = Batcher { graph, size, samples, chunks: samples.div_ceil(size) };
+    let batch_graph = || {
         let chunk = chunk.finish();
         if !model.accepts_batch {
-            samples::check_apart(&chunk, size)?;
+            batch_dim::check_independent(&chunk, size)?;
         }
-        let mut outputs = widener.widen(chunk)?;
+        let mut outputs = batcher.batch_graph(chunk)?;
         let norms = outputs.split_off(count).into_iter().zip(norms);
-        let norms = norms.map(|(x, running)| Ok(Norm { input: widener.real_rows(&x)?, running }));
+        let norms = norms.map(|(x, running)| Ok(Norm { input: batcher.real_rows(&x)?, running }));
         let outputs = outputs.iter().map(|output| {
-            ensure!(output.shape.first() == Some(&size), "an output has no row for each sample");
-            widener.real_rows(output)
+            ensure!(output.shape.first() == Some(&size), "an output has no batch dimension");
+            batcher.real_rows(output)
         });
         Ok((outputs.collect::<Result<_>>()?, norms.collect::<Result<_>>()?))
     };
-    widen().map_err(|error: Error| {
+    batch_graph().map_err(|error: Error| {
         Error::new(format!(
-            "its batch is fixed at {size}, and cannot be made {samples}: {error}. Export it with {EXPORT}"
+            "its batch size is fixed at {size}, and cannot be changed to {samples}: {error}. \
+             Export it with {EXPORT}"
         ))
     })
 }
 
-impl<'g> Widener<'g> {
+impl<'g> Batcher<'g> {
     /// Gives the outputs.
-    fn widen(&self, chunk: CheckedGraph) -> Result<Vec<Wide<'g>>> {
+    fn batch_graph(&self, chunk: CheckedGraph) -> Result<Vec<Batched<'g>>> {
         let shapes = Vec::from_iter(chunk.types().iter().map(|it| it.shape.clone()));
-        let (chunk, mut tensors) = (chunk.into_graph(), Vec::<Wide>::new());
+        let (chunk, mut tensors) = (chunk.into_graph(), Vec::<Batched>::new());
         for (node, shape) in chunk.nodes.into_iter().zip(shapes) {
             let (value, varies) = match node {
-                Node::Input(name) => (self.filled_up(self.graph.input(&name)?)?, true),
+                Node::Input(name) => (self.pad_batch(self.graph.input(&name)?)?, true),
                 Node::Constant(tensor) => (self.graph.constant(tensor)?, false),
                 Node::Variable(variable) => (self.declare(variable)?, false),
                 Node::Operation(it) => {
@@ -94,7 +95,7 @@ impl<'g> Widener<'g> {
                     }
                 }
             };
-            tensors.push(Wide { shape, value, varies });
+            tensors.push(Batched { shape, value, varies });
         }
         Ok(chunk.outputs.iter().map(|(_, id)| tensors[*id].clone()).collect())
     }
@@ -107,8 +108,8 @@ impl<'g> Widener<'g> {
         }
     }
 
-    fn filled_up(&self, field: Value<'g>) -> Result<Value<'g>> {
-        let rows = crate::call::few(self.chunks * self.size, 1 << 24, "samples")?;
+    fn pad_batch(&self, field: Value<'g>) -> Result<Value<'g>> {
+        let rows = crate::call::check_limit(self.chunks * self.size, 1 << 24, "samples")?;
         if rows == self.samples {
             return Ok(field);
         }
@@ -117,11 +118,11 @@ impl<'g> Widener<'g> {
     }
 
     /// Without the repeats.
-    fn real_rows(&self, x: &Wide<'g>) -> Result<Value<'g>> {
+    fn real_rows(&self, x: &Batched<'g>) -> Result<Value<'g>> {
         if self.chunks * self.size == self.samples {
             return self.joined(x);
         }
-        ensure!(x.shape.first() == Some(&self.size), "a batch norm has no row for each sample");
+        ensure!(x.shape.first() == Some(&self.size), "a batch norm has no batch dimension");
         self.joined(x)?.slice(0, 0..self.samples)
     }
 
@@ -131,28 +132,33 @@ impl<'g> Widener<'g> {
     }
 
     /// With the chunks end to end.
-    fn joined(&self, x: &Wide<'g>) -> Result<Value<'g>> {
+    fn joined(&self, x: &Batched<'g>) -> Result<Value<'g>> {
         if x.varies { Ok(x.value) } else { self.stacked(x)?.reshape(&self.joined_shape(&x.shape)) }
     }
 
     /// With the chunks along a new first axis.
-    fn stacked(&self, x: &Wide<'g>) -> Result<Value<'g>> {
+    fn stacked(&self, x: &Batched<'g>) -> Result<Value<'g>> {
         let shape = [&[self.chunks], &x.shape[..]].concat();
         if x.varies { x.value.reshape(&shape) } else { x.value.broadcast(&shape) }
     }
 
     /// Ready to broadcast to a stacked tensor that has `rank` axes in a chunk.
-    fn aligned(&self, x: &Wide<'g>, rank: usize) -> Result<Value<'g>> {
+    fn aligned(&self, x: &Batched<'g>, rank: usize) -> Result<Value<'g>> {
         let shape = [&[self.chunks], &vec![1; rank - x.shape.len()][..], &x.shape].concat();
         if x.varies { x.value.reshape(&shape) } else { Ok(x.value) }
     }
 
     /// The result, joined or stacked. Images stay joined, so that they keep their order in memory.
-    fn operation(&self, mut op: Op, inputs: &[&Wide<'g>], result: &[usize]) -> Result<Value<'g>> {
-        let apply = |op, form: &dyn Fn(&Wide<'g>) -> Result<Value<'g>>| {
+    fn operation(
+        &self,
+        mut op: Op,
+        inputs: &[&Batched<'g>],
+        result: &[usize],
+    ) -> Result<Value<'g>> {
+        let apply = |op, form: &dyn Fn(&Batched<'g>) -> Result<Value<'g>>| {
             self.graph.apply(op, &inputs.iter().map(|it| form(it)).collect::<Result<Vec<_>>>()?)
         };
-        let stays_joined = |x: &&Wide| match (x.varies, x.shape.len() == result.len()) {
+        let stays_joined = |x: &&Batched| match (x.varies, x.shape.len() == result.len()) {
             (true, has_all_axes) => has_all_axes && x.shape.first() == result.first(),
             (false, has_all_axes) => !has_all_axes || x.shape.first().is_none_or(|size| *size == 1),
         };
@@ -216,7 +222,7 @@ impl<'g> Widener<'g> {
         }
     }
 
-    fn take(&self, x: &Wide<'g>, indices: &Wide<'g>, axis: usize) -> Result<Value<'g>> {
+    fn take(&self, x: &Batched<'g>, indices: &Batched<'g>, axis: usize) -> Result<Value<'g>> {
         let axis = axis as isize;
         match (x.varies, indices.varies) {
             (true, false) if axis > 0 => x.value.take(axis, indices.value),
@@ -235,7 +241,7 @@ impl<'g> Widener<'g> {
 
     fn batch_norm(
         &self,
-        x: &Wide<'g>,
+        x: &Batched<'g>,
         [scale, bias]: [Value<'g>; 2],
         epsilon: f32,
     ) -> Result<Value<'g>> {

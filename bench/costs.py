@@ -28,7 +28,7 @@ def job_nanoseconds(run: Run) -> Counter[str]:
 
 
 def watch_threads(command: list[str], seconds: float) -> dict[str, float]:
-    """Processor seconds a sample, by thread name, in a run that is under way."""
+    """CPU seconds a sample, by thread name, in a run that is under way."""
     with running([*command, ENDLESS]) as run:
         warm = run.warm_up()
         start, before = time.monotonic(), job_nanoseconds(run)
@@ -38,7 +38,7 @@ def watch_threads(command: list[str], seconds: float) -> dict[str, float]:
 
 
 def native_seconds(program: Path) -> float:
-    """For a sample of the ResNet's dataset, from the same source compiled for this processor."""
+    """For a sample of the ResNet's dataset, from the same source compiled for this CPU."""
     table = tomllib.loads(RESNET.read_text())["data"]["train"]
     del table["plugin"]
     return float(subprocess.check_output([program, json.dumps(table)]))

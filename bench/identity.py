@@ -55,8 +55,9 @@ def measure(bench: Bench, folder: Path, samples: int) -> list[str]:
     epochs = [ends[1] - steps[0].time, ends[2] - ends[1]]
 
     def until(step: int, out: str) -> float:
-        length = f"train.max_steps={step}"
-        return seconds_of([*command, "--set", length, "--out", f"{folder}/{out}"])
+        return seconds_of(
+            [*command, "--set", f"train.max_steps={step}", "--out", f"{folder}/{out}"]
+        )
 
     epoch = -(-samples // BATCH)
     starts = [until(1, "new")]

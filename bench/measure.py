@@ -1,4 +1,4 @@
-"""Reads the memory and processor time of a whole process tree from /proc."""
+"""Reads the memory and CPU time of a whole process tree from /proc."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ def proportional_bytes(pid: int) -> int:
 
 
 def thread_nanoseconds(pid: int) -> Counter[str]:
-    """The processor time of a process's threads so far, by name. The first is `main`."""
+    """The CPU time of a process's threads so far, by name. The first is `main`."""
     times: Counter[str] = Counter()
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from faults.events import Event, EventLog
 from measure import PeakMemory
-from stretch import FEWEST_STEPS, WARM_SECONDS, Side, Stretch
+from stretch import MIN_STEPS, WARM_SECONDS, Side, Stretch
 
 DEADLINE_SECONDS = 600
 POLL_SECONDS = 0.05
@@ -55,7 +55,7 @@ class Run:
         time.sleep(max(0, warm.time + seconds - time.time()))
         timed = self.steps_until(
             lambda steps: (
-                steps[-1].time >= warm.time + seconds and len(steps) >= warm.step + FEWEST_STEPS
+                steps[-1].time >= warm.time + seconds and len(steps) >= warm.step + MIN_STEPS
             )
         )[warm.step :]
         return sum(step.samples for step in timed) / (timed[-1].time - warm.time)

@@ -1,4 +1,4 @@
-"""Times trainer's reduction on the CPU beside PyTorch's Gloo all-reduce, in turn."""
+"""Times trainer's all-reduce on the CPU beside PyTorch's Gloo, in turn."""
 
 import argparse
 import json
@@ -34,7 +34,7 @@ class Ranks:
         self.tell([json.loads(line) for line in self.hear()])
 
     def seconds(self, floats: int, repeats: int) -> float:
-        """The median time of a reduction, on the slowest rank."""
+        """The median time of an all-reduce, on the slowest rank."""
         self.tell([floats, repeats])
         self.introduce()
         return max(float(line) for line in self.hear())

@@ -136,8 +136,8 @@ def measure_data(command: list[str]) -> list[float]:
 
 
 def growth_row(name: str, forms: list[str], small: list[float], large: list[float]) -> None:
-    figures = zip(forms, small, large, strict=True)
-    row(name, *(f"{a:{form}} to {b:{form}} | {b / a:.1f}" for form, a, b in figures))
+    results = zip(forms, small, large, strict=True)
+    row(name, *(f"{a:{form}} to {b:{form}} | {b / a:.1f}" for form, a, b in results))
 
 
 def show_data(bench: Bench, samples: int) -> None:
@@ -147,18 +147,18 @@ def show_data(bench: Bench, samples: int) -> None:
             write_tables(Path(name), size)
             write_images(Path(name), size)
             os.sync()
-            for case, figures in found.items():
+            for case, results in found.items():
                 note(f"{case}: {size:,} samples")
                 command = bench.command(write_config(Path(name), case, size), "--ranks=2", ENDLESS)
-                if not figures:
+                if not results:
                     # So that compiling the plugins is not timed.
                     with running(command) as run:
                         run.steps_until(bool)
-                figures.append(measure_data(command))
+                results.append(measure_data(command))
     title = f"{samples:,} to {10 * samples:,} samples"
     heading(title, "Opening, s", "Ratio", "An epoch, s", "Ratio", "Peak memory, MiB", "Ratio")
-    for case, figures in found.items():
-        growth_row(case, [".2f", ".3f", ",.0f"], *figures)
+    for case, results in found.items():
+        growth_row(case, [".2f", ".3f", ",.0f"], *results)
 
 
 def show_parameters(bench: Bench) -> None:
@@ -166,11 +166,11 @@ def show_parameters(bench: Bench) -> None:
     for name, (key, values) in WIDTHS.items():
         command = bench.command(HERE / f"{name}.toml", *layout(1, CORES))
         runs = [trainer_side([*command, f"--set=model.{key}={it}"])(bench.seconds) for it in values]
-        figures = [
+        results = [
             [it.parameters, 1e3 / it.samples_per_second, it.peak_bytes / 2**20] for it in runs
         ]
         title = f"{WORKLOADS[name]}, `{key}` {values[0]} to {values[1]}"
-        growth_row(title, [",", ",.2f", ",.0f"], *figures)
+        growth_row(title, [",", ",.2f", ",.0f"], *results)
 
 
 def show_scale(bench: Bench, samples: int) -> None:

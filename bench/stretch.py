@@ -9,7 +9,7 @@ from typing import Any
 
 # The clock starts when the first step ends that is this long after the very first.
 WARM_SECONDS = 0.5
-FEWEST_STEPS = 2
+MIN_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def time_steps(steps: Iterator[int], seconds: float, settle: Callable[[], object
         next(steps)
     settle()
     start, sizes = time.perf_counter(), list[int]()
-    while len(sizes) < FEWEST_STEPS or time.perf_counter() - start < seconds:
+    while len(sizes) < MIN_STEPS or time.perf_counter() - start < seconds:
         sizes.append(next(steps))
     settle()
     return sum(sizes) / (time.perf_counter() - start)

@@ -22,7 +22,7 @@ from stretch import serve, time_steps
 from twins import Cnn, Mlp
 
 # A longer set is gone through more often, which takes no longer.
-MOST_MADE_UP = 1024
+MAX_SYNTHETIC = 1024
 
 
 def read_idx(folder: Path, name: str) -> Tensor:
@@ -39,8 +39,8 @@ def read_csv(path: Path, label: str) -> tuple[Tensor, Tensor]:
     return torch.tensor([[float(cell) for cell in row.values()] for row in rows]), labels
 
 
-def make_up(data: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    length, shape, classes = min(data["length"], MOST_MADE_UP), data["shape"], data["classes"]
+def synthetic_data(data: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    length, shape, classes = min(data["length"], MAX_SYNTHETIC), data["shape"], data["classes"]
     if data.get("tokens"):
         return torch.randint(classes, (length, *shape)), torch.randint(classes, (length, *shape))
     images = torch.empty(length, *shape, memory_format=torch.channels_last).uniform_(-1, 1)
@@ -50,7 +50,7 @@ def make_up(data: dict[str, Any]) -> tuple[Tensor, Tensor]:
 def load(config: Path, data: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The whole set in one tensor, normalized before the clock starts."""
     if data["plugin"] == "synthetic":
-        return make_up(data)
+        return synthetic_data(data)
     if data["plugin"] == "csv":
         inputs, labels = read_csv(config.parent / data["path"], data["label"])
     else:
@@ -147,7 +147,7 @@ class Training:
     def flop_per_sample(self) -> float:
         from torch.utils.flop_counter import FlopCounterMode
 
-        # The counter knows the products of plain attention, and not the CPU's fused kernel.
+        # The counter knows the matmuls of plain attention, and not the CPU's fused kernel.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.backward(torch.arange(2))
         return float(counter.get_total_flops() / 2)

@@ -57,7 +57,7 @@ def our_fastest(bench: Bench, config: Path) -> tuple[str, Side]:
     return best, sides[best]
 
 
-def compare_workload(bench: Bench, name: str, most_gflops: float) -> None:
+def compare_workload(bench: Bench, name: str, peak_gflops: float) -> None:
     config = HERE / f"{name}.toml"
     note(f"{name}: trainer")
     our_setup, our_side = our_fastest(bench, config)
@@ -98,14 +98,14 @@ def compare_workload(bench: Bench, name: str, most_gflops: float) -> None:
         f"{rate(eager_runs)} ({counted(eager_threads, 'thread')})",
         f"{rate(compiled_runs)} ({counted(compiled_threads, 'thread')})",
         spread(ratios(ours, best)),
-        f"{our_gflops:.0f} ({our_gflops / most_gflops:.0%}) to {their_gflops:.0f}",
+        f"{our_gflops:.0f} ({our_gflops / peak_gflops:.0%}) to {their_gflops:.0f}",
         f"{mebibytes(peak(ours))} to {mebibytes(their_peak)} ({peak(ours) / their_peak:.2f})",
     )
 
 
 def compare_training(bench: Bench, names: Sequence[str]) -> None:
-    most_gflops = fma_peak()
-    print(f"\nThe FMA peak of {counted(CORES, 'core')} is {most_gflops:.0f} GFLOP/s.")
+    peak_gflops = fma_peak()
+    print(f"\nThe FMA peak of {counted(CORES, 'core')} is {peak_gflops:.0f} GFLOP/s.")
     heading(
         "Workload",
         "trainer, samples/s",
@@ -116,4 +116,4 @@ def compare_training(bench: Bench, names: Sequence[str]) -> None:
         "Peak memory, to eager PyTorch's",
     )
     for name in names:
-        compare_workload(bench, name, most_gflops)
+        compare_workload(bench, name, peak_gflops)

@@ -1,4 +1,4 @@
-"""One run through a seeded mix of faults, stops and resumes, which must end on a calm run's bits.
+"""A run through a seeded mix of faults, stops and resumes, which must match a fault-free run.
 
 The seed fixes the faults, their order and their victims, but not where in a step they land. Each
 must be seen to take effect. A hang, or a process that outlives its supervisor, ends the section.
@@ -85,7 +85,7 @@ class Chaos:
         self.job = self.start(steps, ranks, self.job.out)
         return self.job.expect("resumed").step
 
-    def strike(self, ranks: list[int], signal: Signals, kind: str) -> None:
+    def inject(self, ranks: list[int], signal: Signals, kind: str) -> None:
         """Signals ranks, and returns as soon as each has been named and has a new process."""
         job, log = self.job, self.job.log
         since, victims = log.mark(), {rank: log.pids[rank] for rank in ranks}
@@ -96,23 +96,23 @@ class Chaos:
         job.wait("replacements", lambda: all(log.pids[rank] != victims[rank] for rank in ranks))
 
     def kill_a_rank(self) -> None:
-        self.strike([self.chance.randrange(self.job.ranks)], SIGKILL, "rank_exit")
+        self.inject([self.chance.randrange(self.job.ranks)], SIGKILL, "rank_exit")
 
     def kill_all_ranks(self) -> None:
         """No rollback need follow: the last step may be the one whose state was verified."""
-        self.strike(list(range(self.job.ranks)), SIGKILL, "rank_exit")
+        self.inject(list(range(self.job.ranks)), SIGKILL, "rank_exit")
 
     def freeze_a_rank(self) -> None:
-        self.strike([self.chance.randrange(self.job.ranks)], SIGSTOP, "rank_silent")
+        self.inject([self.chance.randrange(self.job.ranks)], SIGSTOP, "rank_silent")
 
     def kill_a_replacement(self) -> None:
         job, rank = self.job, self.chance.randrange(self.job.ranks)
         since = job.log.mark()
         job.signal_rank(rank, SIGKILL)
-        # A replacement is soon ready, so this wait is a keen one.
+        # A replacement is soon ready, so this wait polls often.
         job.wait("a replacement", lambda: job.log.find("rank_started", since), poll=0.001)
         self.explained.add(job.expect("fault", since, kind="rank_exit", rank=rank))
-        self.strike([rank], SIGKILL, "rank_exit")
+        self.inject([rank], SIGKILL, "rank_exit")
 
     def suspend_the_job(self) -> None:
         self.job.signal_all(SIGSTOP)
@@ -181,4 +181,4 @@ def run(workload: Workload, faults: int, seed: int) -> Iterator[Row]:
     yield Row(f"faults survived, seed {seed}", measured, "all", True)
     alarms = [fault for fault in chaos.rank_faults if fault not in chaos.explained]
     yield none_of("healthy ranks blamed", [f"{fault.kind}: {fault.message}" for fault in alarms])
-    yield same_bits([weights], workload.calm_hash(chaos.highest_step))
+    yield same_bits([weights], workload.baseline_hash(chaos.highest_step))

@@ -1,4 +1,4 @@
-"""Trains `examples/faults.toml` calmly, then through hangs and a kill, and compares the weights."""
+"""Trains `examples/faults.toml` with and without hangs and a kill, and compares the weights."""
 
 import argparse
 from pathlib import Path
@@ -16,7 +16,7 @@ def start(command: list[str], out: Path) -> Job:
     return Job([*command, "--overwrite"], out, RANKS, echo=True)
 
 
-def train_calmly(command: list[str]) -> str:
+def train_baseline(command: list[str]) -> str:
     print("First, a run in which nothing goes wrong.", flush=True)
     never = "--set=data.train.transforms.1.every=0"
     with start([*command, never], Path("runs/faults-calm")) as job:
@@ -42,11 +42,11 @@ def main() -> None:
     clean_up_on_signals()
     command = [args.trainer, "--config=examples/faults.toml", f"--plugins={args.plugins}"]
     try:
-        calm, disturbed = train_calmly(command), train_through_faults(command)
+        baseline, disturbed = train_baseline(command), train_through_faults(command)
     except Failure as failure:
         raise SystemExit(f"error: {failure}") from None
-    print(f"\nwithout faults  {calm}\nwith faults     {disturbed}")
-    if calm != disturbed:
+    print(f"\nwithout faults  {baseline}\nwith faults     {disturbed}")
+    if baseline != disturbed:
         raise SystemExit("error: the weights differ")
     print("The weights are the same, bit for bit.")
 

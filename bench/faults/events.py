@@ -71,6 +71,6 @@ class EventLog:
         ]
 
     def step_after(self, fault: Event) -> Event | None:
-        """The first commit of the struck step or a later one, since loaders run ahead of steps."""
+        """The first commit of the failed step or a later one, since loaders run ahead of steps."""
         later = self.find("step", self.events.index(fault))
         return next((event for event in later if event.step >= fault.step), None)

@@ -123,7 +123,7 @@ class Job:
                 self._reader.join(1)
                 raise self.failure(f"exit status {self._process.returncode} while awaiting {what}")
             if time.monotonic() > deadline:
-                raise self.failure(f"waited {self.patience} s in vain for {what}")
+                raise self.failure(f"waited {self.patience} s for {what}")
             time.sleep(poll)
 
     def expect(self, name: str, since: int = 0, **fields: int | str) -> Event:

@@ -1,6 +1,6 @@
 """The share of its speed that a run keeps while a random rank is killed every five seconds.
 
-Calm and disturbed runs take turns, so that a machine whose speed drifts slows both alike. Each is
+Fault-free and faulty runs alternate, so that a machine whose speed drifts slows both alike. Each is
 timed from its first step to its last.
 """
 
@@ -40,15 +40,15 @@ def run(workload: Workload, rank_counts: Sequence[int], rounds: int, seed: int) 
         steps = workload.steps_in(RUN_SECONDS, ranks)
         ratios, hashes, kills = [], [], 0
         for _ in range(rounds):
-            with workload.start(steps, ranks) as calm:
-                calm.finish()
+            with workload.start(steps, ranks) as baseline:
+                baseline.finish()
             with workload.start(steps, ranks) as job:
                 kills += kill_until_finished(job, steps, chance)
-            ratios.append(training_seconds(calm) / training_seconds(job))
+            ratios.append(training_seconds(baseline) / training_seconds(job))
             hashes.append(job.weights_hash())
         kept = median(ratios)
         measured = f"{kept:.1%} (from {min(ratios):.1%} to {max(ratios):.1%})"
         yield Row(
             f"speed kept, {ranks} ranks, {kills} kills", measured, f"{TARGET:.0%}", kept >= TARGET
         )
-        yield same_bits(hashes, calm.weights_hash())
+        yield same_bits(hashes, baseline.weights_hash())

@@ -1,4 +1,4 @@
-"""How soon each kind of fault is named, and how soon the step that it struck is committed.
+"""How soon each kind of fault is named, and how soon the failed step is committed.
 
 A kill or a freeze begins just before its signal is sent. A trap or a hang begins when the warning
 that the hiccup plugin logs beforehand arrives on the trainer's standard error, where a thread
@@ -27,7 +27,7 @@ DEADLINE_MS = 500
 WARNING = re.compile(r'warning: rank (\d+): transform plugin "hiccup": about to')
 
 # When a fault began, and the event that named it.
-Strike = tuple[float, Event]
+Injection = tuple[float, Event]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ CASES = [
 ]
 
 
-def signal_ranks(job: Job, signal: Signals, kind: str, steps: int) -> Iterator[Strike]:
+def signal_ranks(job: Job, signal: Signals, kind: str, steps: int) -> Iterator[Injection]:
     for nth in range(FAULTS_A_RUN):
         # An uneven gap, so that faults fall at every point between two heartbeats.
         job.settle(random.randint(steps // 50, steps // 20))
@@ -62,7 +62,7 @@ def signal_ranks(job: Job, signal: Signals, kind: str, steps: int) -> Iterator[S
         job.expect("rank_started", since, rank=rank)
 
 
-def hiccups(job: Job, kind: str) -> Iterator[Strike]:
+def hiccups(job: Job, kind: str) -> Iterator[Injection]:
     warnings = [(int(m[1]), line.time) for line in job.lines if (m := WARNING.match(line.text))]
     for rank in range(job.ranks):
         began = [time for whose, time in warnings if whose == rank]
@@ -72,25 +72,25 @@ def hiccups(job: Job, kind: str) -> Iterator[Strike]:
         yield from zip(began, faults, strict=True)
 
 
-def disturb(workload: Workload, case: Case, steps: int, ranks: int) -> tuple[Job, list[Strike]]:
+def disturb(workload: Workload, case: Case, steps: int, ranks: int) -> tuple[Job, list[Injection]]:
     flags = [f"--set=limits.{case.limit}={DEADLINE_MS}ms"] if case.limit else []
     if isinstance(case.cause, str):
         flags += workload.hiccup(case.cause, every=steps * MICRO_BATCH // FAULTS_A_RUN)
     with workload.start(steps, ranks, flags) as job:
         if isinstance(case.cause, str):
             job.finish()
-            strikes = list(hiccups(job, case.kind))
+            injections = list(hiccups(job, case.kind))
         else:
-            strikes = list(signal_ranks(job, case.cause, case.kind, steps))
+            injections = list(signal_ranks(job, case.cause, case.kind, steps))
             job.finish()
-    if not strikes:
+    if not injections:
         raise job.failure(f"{case.name}: the run ended before any fault")
-    return job, strikes
+    return job, injections
 
 
-def milliseconds(job: Job, case: Case, strike: Strike) -> tuple[float, float]:
+def milliseconds(job: Job, case: Case, inject: Injection) -> tuple[float, float]:
     """Until the fault was named, and until the next step."""
-    began, fault = strike
+    began, fault = inject
     step = job.log.step_after(fault)
     if step is None:
         raise job.failure(f"no step followed {fault}")
@@ -109,10 +109,10 @@ def run(workload: Workload, rank_counts: Sequence[int]) -> Iterator[Row]:
     hashes = []
     for case in CASES:
         for ranks in rank_counts:
-            job, strikes = disturb(workload, case, steps, ranks)
+            job, injections = disturb(workload, case, steps, ranks)
             hashes.append(job.weights_hash())
-            named, next_step = zip(*(milliseconds(job, case, s) for s in strikes), strict=True)
+            named, next_step = zip(*(milliseconds(job, case, s) for s in injections), strict=True)
             title, late = f"{case.name}, {ranks} ranks", " past limit" if case.limit else ""
             yield row(f"{title}: named{late}", named, case.named_ms)
             yield row(f"{title}: next step", next_step, case.next_step_ms)
-    yield same_bits(hashes, workload.calm_hash(steps))
+    yield same_bits(hashes, workload.baseline_hash(steps))

@@ -10,7 +10,7 @@ from .workload import Workload
 
 RANKS = 2
 PAUSE_SECONDS = 1
-MOST_GROWTH = 0.02
+MAX_GROWTH = 0.02
 
 
 def run(workload: Workload, steps: int) -> Iterator[Row]:
@@ -25,4 +25,4 @@ def run(workload: Workload, steps: int) -> Iterator[Row]:
     early, late = median(tenths[1]), median(tenths[-1])
     growth = late / early - 1
     measured = f"{growth:+.1%} (from {early / 2**20:.1f} to {late / 2**20:.1f} MiB)"
-    yield Row(f"growth over {steps} steps", measured, f"{MOST_GROWTH:+.0%}", growth <= MOST_GROWTH)
+    yield Row(f"growth over {steps} steps", measured, f"{MAX_GROWTH:+.0%}", growth <= MAX_GROWTH)

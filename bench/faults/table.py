@@ -15,10 +15,10 @@ def none_of(what: str, found: list[str]) -> Row:
     return Row(what, str(len(found)), "0", not found, details=tuple(found[:5]))
 
 
-def same_bits(hashes: list[str], calm: str) -> Row:
-    same = hashes.count(calm)
+def same_bits(hashes: list[str], baseline: str) -> Row:
+    same = hashes.count(baseline)
     return Row(
-        "runs with a calm run's bits", f"{same} of {len(hashes)}", "all", same == len(hashes)
+        "runs identical to a fault-free run", f"{same} of {len(hashes)}", "all", same == len(hashes)
     )
 
 

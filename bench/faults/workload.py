@@ -61,12 +61,12 @@ class Workload:
             command.append(f"--set=data.train.path={toml(str(find_data(CONFIG)))}")
         return Job(command, out or Path(tempfile.mkdtemp(dir=self.scratch), "run"), ranks)
 
-    def calm_hash(self, steps: int) -> str:
+    def baseline_hash(self, steps: int) -> str:
         with self.start(steps, ranks=2) as job:
             return job.finish()
 
     def steps_in(self, seconds: float, ranks: int) -> int:
-        """About how many steps a calm run takes in that time, by a short trial."""
+        """About how many steps a fault-free run takes in that time, by a short trial."""
         with self.start(TRIAL_STEPS, ranks) as job:
             job.finish()
         return round(seconds * TRIAL_STEPS / training_seconds(job))

@@ -1,4 +1,4 @@
-"""Runs that are disturbed from outside, and must end on the bits of a calm one."""
+"""Runs that are disturbed from outside, and must end on the bits of a fault-free one."""
 
 import gzip
 import secrets
@@ -35,7 +35,7 @@ def go_on(job: Job) -> None:
     job.reach(job.log.highest_step + STEPS_BETWEEN)
 
 
-def strike(job: Job, signal: Signals, kind: str) -> str:
+def inject(job: Job, signal: Signals, kind: str) -> str:
     since = job.log.mark()
     job.signal_rank(0, signal)
     fault = job.expect("fault", since, kind=kind, rank=0)
@@ -44,22 +44,22 @@ def strike(job: Job, signal: Signals, kind: str) -> str:
     return f"at step {fault.step}: {fault.message}"
 
 
-def require_calm_bits(stage: Stage, stopped: Job, *flags: str) -> str:
-    """Resumes a stopped run on one rank, and compares it with a calm one."""
+def require_baseline_bits(stage: Stage, stopped: Job, *flags: str) -> str:
+    """Resumes a stopped run on one rank, and compares it with a fault-free one."""
     length = f"--set=train.max_steps={stopped.log.highest_step + STEPS_BETWEEN}"
     name = stopped.out.name
     with (
         start(stage, name, length, *flags) as resumed,
-        start(stage, f"{name}-calm", length) as calm,
+        start(stage, f"{name}-calm", length) as baseline,
     ):
-        hashes = resumed.finish(), calm.finish()
+        hashes = resumed.finish(), baseline.finish()
     require(resumed.log.find("resumed"), "it started afresh, and did not resume")
-    require_no_fault(calm)
+    require_no_fault(baseline)
 
     def losses(events: list[Event]) -> dict[int, float]:
         return {it.step: it.loss for it in events if it.event == "step"}
 
-    found, expected = losses(stopped.log.events + resumed.log.events), losses(calm.log.events)
+    found, expected = losses(stopped.log.events + resumed.log.events), losses(baseline.log.events)
     first = next((step for step in expected if found.get(step) != expected[step]), None)
     require(hashes[0] == hashes[1], f"the weights differ, and the losses from step {first} on")
     return f"the calm bits after {len(expected)} steps"
@@ -71,12 +71,12 @@ def one_rank(stage: Stage) -> None:
             record["remark"] = job.expect("fault", kind="plugin_timeout").message
             go_on(job)
         with stage.check("a rank is killed") as record:
-            record["remark"] = strike(job, SIGKILL, "rank_exit")
+            record["remark"] = inject(job, SIGKILL, "rank_exit")
         with stage.check("a rank is frozen") as record:
-            record["remark"] = strike(job, SIGSTOP, "rank_silent")
+            record["remark"] = inject(job, SIGSTOP, "rank_silent")
         with stage.check("SIGTERM and resume") as record:
             job.stop()
-            record["remark"] = require_calm_bits(stage, job, HANGS)
+            record["remark"] = require_baseline_bits(stage, job, HANGS)
 
 
 def as_two_ranks(stage: Stage, out: str) -> Job:
@@ -126,11 +126,11 @@ def two_ranks(stage: Stage) -> None:
                     refusals[name] = why
                     continue
                 go_on(job)
-                strike(job, SIGKILL, "rank_exit")
+                inject(job, SIGKILL, "rank_exit")
                 job.stop()
             counts = summary(job)["micro_batches"]
             require(len(counts) == 2 and all(counts), f"the ranks computed {counts} micro-batches")
-            record["remark"] = f"{name}: {require_calm_bits(stage, job)}"
+            record["remark"] = f"{name}: {require_baseline_bits(stage, job)}"
             return
         record["status"] = "skipped"
         record["remark"] = "neither way of putting two ranks on one card works here"

@@ -12,7 +12,7 @@ from statistics import median
 from compare import CORES, Bench, data_flags, peak, ratios, speed, spread
 from faults.events import Event
 from faults.job import Failure, Job
-from stretch import FEWEST_STEPS, WARM_SECONDS, Side, Stretch
+from stretch import MIN_STEPS, WARM_SECONDS, Side, Stretch
 from theirs import Twin, serving
 
 from . import idx
@@ -62,9 +62,7 @@ def our_side(job: Job, peer: Peer, free_before: float) -> Side:
             steps = job.log.find("step", since)
             warm = [it for it in steps if it.time >= steps[0].time + WARM_SECONDS]
             return (
-                warm
-                if len(warm) > FEWEST_STEPS and warm[-1].time >= warm[0].time + seconds
-                else None
+                warm if len(warm) > MIN_STEPS and warm[-1].time >= warm[0].time + seconds else None
             )
 
         first, *steps = job.wait("enough steps", timed, poll=0.1)

@@ -13,7 +13,8 @@ from faults.job import Failure, Job
 KIT = Path(__file__).resolve().parents[2]
 TRAINER = str(KIT / "trainer")
 
-# `check`, `status`, perhaps a `remark`, and figures. All that was timed stands under `timings`.
+# `check`, `status`, perhaps a `remark`, and measurements. All that was timed stands under
+# `timings`.
 Record = dict[str, Any]
 
 

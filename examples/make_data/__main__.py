@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from . import lines, scenes, wardrobe
+from . import fashion_mnist, lines, scenes
 
 COUNTS = {"ocr": 8000, "detect": 3000, "finetune": 1000, "gpt": 0}
 
@@ -30,7 +30,7 @@ def main() -> None:
         case "detect":
             scenes.write(out, {"train": count, "eval": count // 6})
         case "finetune":
-            wardrobe.write(out, args.idx, {"train": count, "eval": count})
+            fashion_mnist.write(out, args.idx, {"train": count, "eval": count})
         case "gpt":
             # The reference that Python's `help` shows is the one long text that every Python has.
             (out / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")

@@ -11,14 +11,14 @@ use trainer_sdk::prelude::*;
 #[serde(default)]
 struct Config {
     /// What a hiccup is: an endless loop, or a panic.
-    does: Mischief,
+    does: Fault,
     /// The number of samples from one hiccup to the next. By default, there is none.
     every: Option<u64>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Mischief {
+enum Fault {
     #[default]
     Hang,
     Panic,
@@ -43,13 +43,13 @@ impl Transform for Hiccup {
             return Ok(());
         }
         match self.config.does {
-            Mischief::Hang => {
+            Fault::Hang => {
                 host::warn("about to hang");
                 loop {
                     std::hint::spin_loop();
                 }
             }
-            Mischief::Panic => {
+            Fault::Panic => {
                 host::warn("about to panic");
                 panic!("a hiccup after {seen} samples")
             }

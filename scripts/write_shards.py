@@ -32,8 +32,8 @@ INPUTS = ("input", "x", "inputs", "image", "img", "pixel_values", "input_ids", "
 TARGETS = ("target", "y", "targets", "label", "labels", "mask")
 # These are the trainer's.
 NO_CLASS = -100
-MOST_CLASSES = 1 << 18
-MOST_AXES = 7
+MAX_CLASSES = 1 << 18
+MAX_DIMS = 7
 
 Item = Any
 
@@ -64,7 +64,7 @@ def write_shards(
     if final.exists() and (not final.is_dir() or final.is_mount() or any(final.iterdir())):
         raise ShardError(f"{folder} is there already; name a new folder")
     encoder = Encoder(class_names(dataset), input_key, target_key, ignore)
-    # The trainer passes over hidden names, should this process be killed.
+    # The trainer skips hidden names, should this process be killed.
     partial = final.with_name(f".{final.name}.partial-{os.getpid()}")
     partial.mkdir(parents=True)
     try:
@@ -145,8 +145,8 @@ def as_array(value: Item) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
         what = f"{type(value).__name__} of {array.dtype}" if array.ndim else type(value).__name__
         raise ShardError(f"{what} cannot be stored; give real numbers, an image or a string")
-    if array.ndim > MOST_AXES:
-        raise ShardError(f"it has {array.ndim} axes, and can have {MOST_AXES}")
+    if array.ndim > MAX_DIMS:
+        raise ShardError(f"it has {array.ndim} dimensions, and can have {MAX_DIMS}")
     if array.dtype.kind == "f":
         with np.errstate(over="ignore"):
             unfit = ~np.isfinite(array.astype(np.float32))
@@ -154,7 +154,7 @@ def as_array(value: Item) -> NDArray[Any]:
         unfit = array.astype(np.int64) < 0 if array.dtype == np.uint64 else np.zeros((), bool)
     if unfit.any():
         raise ShardError(f"it holds {array[unfit][0]}, which is not a finite float32 or an int64")
-    # Pillow's truth values are bytes of 255.
+    # Pillow's booleans are bytes of 255.
     return array.view(np.uint8).clip(max=1) if array.dtype == bool else array
 
 
@@ -163,7 +163,7 @@ def array_file(name: str, array: NDArray[Any]) -> File:
     numbers = "floats" if array.dtype.kind == "f" else whole
     buffer = io.BytesIO()
     np.save(buffer, np.asarray(array, order="C"))
-    return File(f"{name}.npy", buffer.getvalue(), f"{numbers} with {array.ndim} axes")
+    return File(f"{name}.npy", buffer.getvalue(), f"{numbers} with {array.ndim} dimensions")
 
 
 def pixels(image: Item) -> NDArray[Any]:
@@ -189,10 +189,10 @@ class Encoder:
         self.count = 0
         self.first: dict[str, File] = {}
         self.has_colour = False
-        self.has_quantities = False
+        self.is_regression = False
         self.has_words = False
         self.largest = 0
-        # It matters only if no later label shows that they are all quantities.
+        # It matters only if no later label shows that this is regression.
         self.bad_class: str | None = None
 
     def encode(self, item: Item) -> list[File]:
@@ -273,15 +273,15 @@ class Encoder:
         value = self.places[value] if isinstance(value, str) else value
         array = pixels(value) if is_image(value) else as_array(value)
         if array.dtype.kind == "f":
-            self.has_quantities = True
+            self.is_regression = True
         elif (classes := array[array != NO_CLASS]).size:
             low, high = int(classes.min()), int(classes.max())
             self.largest = max(self.largest, high)
-            most = len(self.classes) if self.classes else MOST_CLASSES
+            most = len(self.classes) if self.classes else MAX_CLASSES
             if (low < 0 or high >= most) and not self.bad_class:
                 self.bad_class = (
                     f"item {self.count}, `target`: {low if low < 0 else high} is not a class from "
-                    f"0 to {most - 1}, or {NO_CLASS} for none; give quantities as floats"
+                    f"0 to {most - 1}, or {NO_CLASS} for none; for regression, give floats"
                 )
         if array.ndim == 0:
             return File("cls", repr(array.item()).encode(), "one number")
@@ -297,8 +297,8 @@ class Encoder:
             keys["channels"] = 3 if self.has_colour else 1
         if "target" in others:
             keys["label"] = others.pop("target")
-            if self.has_quantities or self.has_words:
-                keys["task"] = "regression" if self.has_quantities else "classification"
+            if self.is_regression or self.has_words:
+                keys["task"] = "regression" if self.is_regression else "classification"
             elif self.bad_class:
                 raise ShardError(self.bad_class)
             else:

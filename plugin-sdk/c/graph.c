@@ -84,7 +84,7 @@ uint32_t tr_node_size(const tr_graph *graph, tr_node x, int axis) {
     tr_shape shape = graph->types.ptr[x].shape;
     int rank = (int)shape.len;
     if (axis >= -rank && axis < rank) return shape.ptr[axis < 0 ? axis + rank : axis];
-    tr_fail("a value of %d axes has no axis %d", rank, axis);
+    tr_fail("a value of %d dimensions has no dimension %d", rank, axis);
     return 0;
 }
 

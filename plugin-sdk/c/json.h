@@ -1,4 +1,4 @@
-// The scalars of JSON. Each reader passes over white space, then either takes one value and moves
+// The scalars of JSON. Each reader skips white space, then either takes one value and moves
 // `*at` past it, or reports that there is none.
 
 #ifndef TRAINER_JSON_H

@@ -30,7 +30,7 @@ void tr_add_figure(tr_figures *figures, const char *name, double value, tr_bette
 const tr_figure *tr_find_figure(const tr_figures *figures, const char *name) {
     for (size_t i = 0; i < figures->len; i++)
         if (tr_equals(figures->ptr[i].name, name)) return &figures->ptr[i];
-    tr_fail("the evaluation has no figure `%s`", name);
+    tr_fail("the evaluation has no metric `%s`", name);
     return NULL;
 }
 

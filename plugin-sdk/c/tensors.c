@@ -40,7 +40,7 @@ tr_tensor *tr_find_tensor(const tr_tensors *tensors, const char *name, tr_dtype 
 uint32_t tr_size(const tr_tensors *tensors, const char *name, size_t axis) {
     const tr_tensor *tensor = find(tensors, name);
     if (tensor && axis < tensor->shape.len) return tensor->shape.ptr[axis];
-    tr_fail("`%s` has no axis %zu", name, axis);
+    tr_fail("`%s` has no dimension %zu", name, axis);
     return 0;
 }
 

@@ -110,7 +110,7 @@ tr_field *tr_add_field(tr_description *data, const char *name, tr_dtype dtype, t
 // A field of one class a sample.
 void tr_add_class_field(tr_description *data, const char *name, char *const *classes, size_t count);
 
-// Objectives, loss values, figures and saved state: results.c
+// Objectives, loss values, metrics and saved state: results.c
 
 // Minimises `weight * total(name) / total(per)`.
 void tr_add_term(tr_objective *objective, const char *name, float weight, const char *per);
@@ -167,7 +167,7 @@ tr_node tr_unary(tr_graph *graph, tr_node x, const char *function);
 tr_node tr_binary(tr_graph *graph, tr_node x, const char *function, tr_node y);
 // [batch, ..] becomes [batch, features].
 tr_node tr_flatten(tr_graph *graph, tr_node x);
-// PyTorch's `nn.Linear`, with its starting values for `NAME.weight` and `NAME.bias`.
+// PyTorch's `nn.Linear`, with its initial values for `NAME.weight` and `NAME.bias`.
 tr_node tr_linear(tr_graph *graph, tr_node x, const char *name, uint32_t outputs);
 // A negative axis counts from the end.
 uint32_t tr_node_size(const tr_graph *graph, tr_node x, int axis);

@@ -119,7 +119,7 @@ fn check_name(noun: &str, name: &str, known: &[&str]) -> Parsed<()> {
     }
 }
 
-/// A JSON value that refuses to pass over keys.
+/// A JSON value that refuses unknown keys.
 struct Strict(Json);
 
 impl<'de> IntoDeserializer<'de, serde_json::Error> for Strict {

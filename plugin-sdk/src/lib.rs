@@ -41,7 +41,7 @@
 //! | [`Model`] | [`model!`] | The outputs, as a [`graph`] |
 //! | [`GraphLoss`] | [`graph_loss!`] | What is minimised, as a graph |
 //! | [`SandboxLoss`] | [`sandbox_loss!`] | What is minimised, and its gradient, in plain Rust |
-//! | [`Metric`] | [`metric!`] | The figures of an evaluation |
+//! | [`Metric`] | [`metric!`] | The metrics of an evaluation |
 //! | [`Scheduler`] | [`scheduler!`] | The learning rates, and when to stop |
 //!
 //! [`config`] says how a plugin's keys are read, and [`host`] has files, images and the log. The

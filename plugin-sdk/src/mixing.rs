@@ -1,4 +1,4 @@
-//! What transforms share that mix each sample of a micro-batch with the one before it.
+//! Helpers for mixup and cutmix, which mix each sample of a micro-batch with the one before it.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -11,10 +11,10 @@ use crate::{Batch, DType, Description, Error, Random, Result, Tensor, ensure, ho
 pub struct Config {
     /// The field that is mixed, beside `target`.
     pub field: String,
-    /// The share that a sample keeps is drawn from Beta(`alpha`, `alpha`); a small `alpha` mixes
+    /// The mixing weight, lambda, is drawn from Beta(`alpha`, `alpha`); a small `alpha` mixes
     /// little.
     pub alpha: f32,
-    /// The chance that a micro-batch is mixed at all.
+    /// The probability that a micro-batch is mixed at all.
     pub probability: f32,
 }
 
@@ -24,11 +24,11 @@ impl Default for Config {
     }
 }
 
-/// Draws shares, and mixes targets.
+/// Draws mixing weights, and mixes targets.
 pub struct Mixer {
     /// As it was given.
     pub config: Config,
-    /// None if `target` is a quantity.
+    /// None for a regression target.
     classes: usize,
 }
 
@@ -58,7 +58,7 @@ impl Mixer {
         Ok(Self { config, classes: target.classes.len() })
     }
 
-    /// The share that each sample keeps of itself. It is 1 if the micro-batch is left alone.
+    /// Lambda: the weight that each sample keeps. It is 1 if the micro-batch is left alone.
     pub fn draw(&self, random: &mut Random) -> f32 {
         if !random.chance(self.config.probability) {
             return 1.0;
@@ -133,7 +133,7 @@ mod tests {
     }
 
     #[test]
-    fn shares_have_the_mean_and_variance_of_the_beta_distribution() {
+    fn mixing_weights_have_the_mean_and_variance_of_the_beta_distribution() {
         for alpha in [0.001, 0.2, 1.0, 8.0] {
             let (mixer, mut random) = (mixer(alpha), Key(1).stream());
             let shares: Vec<_> = (0..40_000).map(|_| f64::from(mixer.draw(&mut random))).collect();

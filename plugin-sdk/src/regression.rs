@@ -1,14 +1,14 @@
-//! What losses share that compare `output` with `target`, element by element.
+//! Helpers for regression losses, which compare `output` with `target` elementwise.
 
 use crate::graph::{Graph, Value};
 use crate::{Description, Result, ensure};
 
-/// Refuses a `target` that is not a quantity of one shape in every sample. `loss` names the plugin.
+/// Refuses a `target` that is not a regression target of fixed shape. `loss` names the plugin.
 pub fn check_target(data: &Description, loss: &str) -> Result<()> {
     let target = data.field("target")?;
     ensure!(
         target.classes.is_empty(),
-        "`target` holds classes, and {loss} needs quantities; \
+        "`target` holds classes, and {loss} is a regression loss; \
          set task = \"regression\" on the dataset, or use cross-entropy"
     );
     ensure!(target.fixed_shape().is_some(), "`target` varies in size, so padding would count");

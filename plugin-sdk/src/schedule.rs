@@ -1,4 +1,4 @@
-//! What schedulers share: lengths of time, warm-up, and a fall to a lowest rate.
+//! What schedulers share: durations, warm-up, and decay to a minimum learning rate.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,13 +6,13 @@ pub use trainer_core::Span;
 
 use crate::{Decision, Group, Progress, Result, ensure};
 
-/// The span of a linear rise to the full rate, during which the rate is multiplied by
+/// The length of the linear warm-up, during which the learning rate is multiplied by
 /// `(step + 1) / warmup`, with steps from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct WarmUp(pub Span);
 
 impl WarmUp {
-    /// The given rates, times `(step + 1) / length` while the warm-up lasts.
+    /// The given learning rates, times `(step + 1) / length` while the warm-up lasts.
     pub fn apply(self, progress: &Progress, rates: impl IntoIterator<Item = f64>) -> Decision {
         let length = self.0.steps(progress) as f64;
         let factor = ((progress.step as f64 + 1.0) / length).min(1.0);
@@ -20,21 +20,21 @@ impl WarmUp {
     }
 }
 
-/// The keys of a scheduler whose rate falls to `min_lr` after a warm-up, and stays there.
+/// The keys of a scheduler whose learning rate decays to `min_lr` after a warm-up, and stays there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Fall {
-    /// The rate at the end, and after it.
+    /// The final learning rate.
     pub min_lr: f64,
-    /// The span to the end, warm-up included. By default, the planned steps.
+    /// The length of the schedule, warm-up included. By default, the planned steps.
     pub length: Option<Span>,
-    /// The span of a linear rise before the fall, during which the rate is multiplied by
+    /// The length of the linear warm-up, during which the learning rate is multiplied by
     /// `(step + 1) / warmup`, with steps from 0.
     pub warmup: WarmUp,
 }
 
 impl Fall {
-    /// Refuses a fall that would rise, or that has no length.
+    /// Refuses a `min_lr` above the base learning rate, or a length of 0.
     pub fn check(&self, groups: &[Group]) -> Result<()> {
         check_min_lr(self.min_lr, groups)?;
         let empty = self.length.is_some_and(Span::is_zero);
@@ -42,7 +42,7 @@ impl Fall {
         Ok(())
     }
 
-    /// `height` goes from 1 to 0 as the share of the fall that is done goes from 0 to 1.
+    /// `height` goes from 1 to 0 as the fraction of the decay that is done goes from 0 to 1.
     pub fn decide(
         &self,
         progress: &Progress,
@@ -58,11 +58,15 @@ impl Fall {
     }
 }
 
-/// Refuses a key `min_lr` that is negative, or above every group's rate.
+/// Refuses a key `min_lr` that is negative, or above every group's learning rate.
 pub fn check_min_lr(min_lr: f64, groups: &[Group]) -> Result<()> {
     let highest = groups.iter().map(|group| group.rate).fold(0.0, f64::max);
     let in_range = (0.0..=highest).contains(&min_lr);
-    ensure!(in_range, key = "min_lr", "{min_lr} is not between 0 and the full rate, {highest}");
+    ensure!(
+        in_range,
+        key = "min_lr",
+        "{min_lr} is not between 0 and the base learning rate, {highest}"
+    );
     Ok(())
 }
 
@@ -94,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn warm_up_reaches_the_full_rate_on_its_last_step() {
+    fn warm_up_reaches_the_base_learning_rate_on_its_last_step() {
         for (length, step, rate) in [(4, 0, 0.5), (4, 3, 2.0), (4, 9, 2.0), (0, 0, 2.0)] {
             let decision = WarmUp(Span::Steps(length)).apply(&progress(step, 5, 10), [2.0]);
             assert_eq!(decision, Decision::Rates(vec![rate]));

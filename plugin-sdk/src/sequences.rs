@@ -1,4 +1,4 @@
-//! What losses and metrics share that read a score for each class at each frame, as CTC has them.
+//! Helpers for losses and metrics that read CTC logits: one for each class at each frame.
 
 use crate::{Batch, Description, Result, bail, ensure};
 

@@ -87,7 +87,7 @@ pub fn build_loss(loss: &impl GraphLoss, batch: &Batch) -> Result<CheckedGraph> 
     loss.build(&graph).map(|()| graph.finish())
 }
 
-/// A metric's figures over one micro-batch. Its records pass through JSON, as they do in a run.
+/// A metric's values over one micro-batch. Its records pass through JSON, as they do in a run.
 pub fn figures(metric: &impl Metric, batch: &Batch) -> Result<Named<f64>> {
     let mut tally = Default::default();
     for record in metric.records(batch)? {
@@ -101,7 +101,7 @@ pub fn epoch(number: u64, dataset_length: u64) -> Epoch {
     Epoch { number, dataset_length, batch: 1, key: Key(0).at(number) }
 }
 
-/// An evaluation whose only figure is `loss`, for a scheduler to observe.
+/// An evaluation whose only metric is `loss`, for a scheduler to observe.
 pub fn evaluated(loss: f64) -> Evaluation {
     Evaluation { step: 0, epoch: 0, figures: vec![Figure::new("loss", loss, Better::WhenLower)] }
 }

@@ -16,7 +16,7 @@ typedef struct {
     bool (*records)(const tr_batch *batch, tr_strings *records);
     // Adds a record to the tally. They come in dataset order, perhaps from other instances.
     bool (*fold)(const char *record);
-    // Gives the tally's figures, and empties it.
+    // Gives the tally's metrics, and empties it.
     bool (*finish)(tr_figures *figures);
 } tr_metric;
 

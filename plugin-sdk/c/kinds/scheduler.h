@@ -7,10 +7,10 @@
 
 typedef struct {
     const tr_key *keys;
-    // Optional. Takes the groups of parameters.
+    // Optional. Takes the parameter groups.
     bool (*open)(const tr_group *groups, size_t count);
-    // Called once a step, in order. `rates` comes with the config's rate for each group: change
-    // them, or set `*stop` to end the run before this step.
+    // Called once a step, in order. `rates` comes with the config's learning rate for each group:
+    // change them, or set `*stop` to end the run before this step.
     bool (*decide)(const tr_progress *progress, tr_rates rates, bool *stop);
     // Optional. Takes each evaluation, before the next step is decided.
     bool (*observe)(const tr_evaluation *evaluation);

@@ -41,7 +41,7 @@ static void refused(const tr_key *table, const char *json, const char *key, cons
     discard(failure);
 }
 
-static void values_and_fallbacks(void) {
+static void values_are_parsed_and_defaults_fill_the_rest(void) {
     assert(tr_parse(keys, " {\"rate\" : -1.5E+2,\n\"width\":-9223372036854775808,"
                           "\"bias\":false,\"p\\u0061th\":\"\"} "));
     assert(rate == -150 && width == INT64_MIN && !bias && same(path, ""));
@@ -68,7 +68,7 @@ static void bad_values_blame_their_key(void) {
     }
 }
 
-static void bad_names_and_bad_objects(void) {
+static void bad_keys_and_malformed_objects_are_refused(void) {
     refused(keys, "{\"rat\":[{}]}", "rat",
             "unknown field `rat`, expected one of `rate`, `width`, `bias`, `path`");
     refused(NULL, "{\"\":1}", "", "there are no fields");
@@ -123,9 +123,9 @@ static void random_numbers_are_those_of_the_rust_sdk(void) {
 }
 
 int main(void) {
-    values_and_fallbacks();
+    values_are_parsed_and_defaults_fill_the_rest();
     bad_values_blame_their_key();
-    bad_names_and_bad_objects();
+    bad_keys_and_malformed_objects_are_refused();
     damaged_json_is_taken_or_refused_cleanly();
     the_schema_follows_the_table();
     utf8_ends_at_the_first_bad_byte();

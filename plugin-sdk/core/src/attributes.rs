@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct VariableAttributes {
-    /// Its type in files of weights. It is computed with as float32 all the same.
+    /// Its type in weights files. It is computed as float32 regardless.
     pub dtype: SavedType,
     /// For a frozen variable of whole numbers that float32 cannot hold: what is saved.
     pub values: Option<Vec<i64>>,
 }
 
-/// A type of element in a file of weights.
+/// A type of element in a weights file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs)]

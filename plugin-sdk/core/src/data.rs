@@ -29,7 +29,7 @@ pub(crate) fn unknown<'a>(name: &str, known: impl Iterator<Item = &'a String>) -
 pub struct Sample {
     /// Where it came from, for reports.
     pub name: String,
-    /// The fields that hold numbers, without an axis for the batch.
+    /// The fields that hold numbers, without a batch dimension.
     pub tensors: Named<Tensor>,
     /// The fields that hold text. A graph cannot read them.
     pub texts: Named<String>,

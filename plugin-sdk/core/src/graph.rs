@@ -7,7 +7,7 @@ use crate::op::Op;
 use crate::tensor::checked_count;
 use crate::{Error, Key, Named, Result, Tensor, TensorType, bail, ensure, find};
 
-/// How a variable starts.
+/// How a variable is initialised.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Init {
     /// This value throughout.
@@ -18,7 +18,7 @@ pub enum Init {
     Normal((f32, f32)),
     /// Every element, in row-major order.
     Values(Vec<f32>),
-    /// As the earlier variable of that name starts, even if that is from a file of weights.
+    /// A copy of the initial values of that earlier variable, even if a weights file gives them.
     Copy(String),
     /// Zero. The variable holds whole numbers, and is saved as int64.
     Count,
@@ -31,7 +31,7 @@ impl Init {
         Self::Uniform((-bound, bound))
     }
 
-    /// Writes the starting values. A copy gets zeros, until its source is settled.
+    /// Writes the initial values. A copy gets zeros, until its source is known.
     pub fn fill(&self, key: Key, values: &mut [f32]) {
         for (at, value) in values.iter_mut().enumerate() {
             *value = match self {
@@ -50,12 +50,12 @@ impl Init {
             Self::Constant(constant) => constant.is_finite(),
             Self::Uniform((a, b)) | Self::Normal((a, b)) => (a - b).is_finite(),
             Self::Values(given) => {
-                ensure!(given.len() == count, "{} starting values for {count}", given.len());
+                ensure!(given.len() == count, "{} initial values for {count}", given.len());
                 given.iter().all(|value| value.is_finite() || is_frozen && value.is_infinite())
             }
             Self::Copy(_) | Self::Count => true,
         };
-        ensure!(finite, "its starting values are not finite");
+        ensure!(finite, "its initial values are not finite");
         Ok(())
     }
 }
@@ -74,13 +74,13 @@ pub enum VariableKind {
 /// A float32 tensor that outlives a step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Variable {
-    /// Its name in files of weights. Nodes with one name are one variable.
+    /// Its name in weights files. Nodes with one name are one variable.
     pub name: String,
     /// What changes it.
     pub kind: VariableKind,
     /// The same in every mode, and for any size of micro-batch.
     pub shape: Vec<usize>,
-    /// Its values, unless a file of weights gives them.
+    /// Its values, unless a weights file gives them.
     pub init: Init,
 }
 
@@ -111,9 +111,9 @@ pub enum Node {
 pub struct Average {
     /// The index of a float32 node in the buffer's shape.
     pub value: usize,
-    /// This micro-batch's say in the mean, such as its number of samples. 0 leaves it out.
+    /// This micro-batch's weight in the mean, such as its number of samples. 0 leaves it out.
     pub weight: f32,
-    /// The share of the way that the buffer moves at each step, in `[0, 1]`.
+    /// The fraction of the way that the buffer moves at each step, in `[0, 1]`.
     pub momentum: f32,
 }
 
@@ -122,7 +122,7 @@ pub struct Average {
 pub struct Follow {
     /// Another variable, in the buffer's shape.
     pub variable: String,
-    /// The share of the way that the buffer moves at each step, in `[0, 1]`.
+    /// The fraction of the way that the buffer moves at each step, in `[0, 1]`.
     pub momentum: f32,
 }
 
@@ -213,10 +213,13 @@ impl CheckedGraph {
         let count = checked_count(&variable.shape)?;
         ensure!(count > 0, "it has no elements");
         let same = self.variable(&variable.name).ok().is_none_or(|first| first == variable);
-        ensure!(same, "it is declared twice, with another kind, shape or start");
+        ensure!(same, "it is declared twice, with another kind, shape or initialiser");
         if let Init::Copy(source) = &variable.init {
             let shape = &self.variable(source)?.shape;
-            ensure!(*shape == variable.shape, "it starts as `{source}`, which is {shape:?}");
+            ensure!(
+                *shape == variable.shape,
+                "it is initialised from `{source}`, which is {shape:?}"
+            );
         }
         variable.init.check(count, variable.kind == VariableKind::Frozen)
     }

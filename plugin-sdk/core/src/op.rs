@@ -56,7 +56,7 @@ pub enum Op {
         /// Whether they stay in the result, with a size of 1.
         keep_axes: bool,
     },
-    /// The first place of the largest value of one float32 input, as int64.
+    /// The first index of the largest value of one float32 input, as int64.
     Argmax {
         /// The axis searched, which the result lacks.
         axis: usize,
@@ -87,31 +87,31 @@ pub enum Op {
         /// The result's shape.
         shape: Vec<usize>,
     },
-    /// Evenly spaced places of one input, all of which must lie inside it.
+    /// Evenly spaced indices of one input, all of which must lie inside it.
     Slice {
         /// The axis that is cut.
         axis: usize,
-        /// The first place taken.
+        /// The first index.
         start: usize,
-        /// The number of places, which is the axis's size in the result.
+        /// The number of elements, which is the axis's size in the result.
         count: usize,
         /// The distance from one to the next; not 0. A negative step runs backward.
         step: isize,
     },
-    /// Joins one or more inputs of one type, in order.
+    /// Concatenates one or more inputs of one type, in order.
     Concat {
         /// The only axis on which their sizes may differ.
         axis: usize,
     },
-    /// Lengthens one input at both ends with a constant.
+    /// Pads one input at both ends with a constant.
     Pad {
         /// The axis that grows.
         axis: usize,
-        /// The number of places added at its start.
+        /// The number of elements added at its start.
         before: usize,
-        /// The number of places added at its end.
+        /// The number of elements added at its end.
         after: usize,
-        /// What the new places hold.
+        /// The fill value.
         value: f32,
     },
     /// `torch.gather` of values and int64 indices. The result has the indices' shape.
@@ -131,41 +131,41 @@ pub enum Op {
     /// out]`.
     Linear,
     /// Float32 input `[n, in, h, w]`, weight `[out, in / groups, kh, kw]`, and optionally bias
-    /// `[out]`. It gives `[n, out, rows, columns]`, with a place for each whole window.
+    /// `[out]`. It gives `[n, out, rows, columns]`.
     Conv2d {
-        /// The distance between two places of the kernel.
+        /// The kernel's stride.
         stride: [usize; 2],
         /// The zeros added on each side.
         padding: [usize; 2],
-        /// The distance between the kernel's taps; 1 for a dense kernel.
+        /// The spacing between kernel elements; 1 for a dense kernel.
         dilation: [usize; 2],
         /// The number of groups of channels that do not mix. It divides `in` and `out`.
         groups: usize,
     },
-    /// Spreads each pixel over a window, as the gradient of [`Op::Conv2d`] does. Float32 input `[n,
-    /// in, h, w]`, weight `[in, out / groups, kh, kw]`, and optionally bias `[out]`.
+    /// Transposed convolution: the input gradient of [`Op::Conv2d`]. Float32 input `[n, in, h, w]`,
+    /// weight `[in, out / groups, kh, kw]`, and optionally bias `[out]`.
     ConvTranspose2d {
-        /// The distance between the windows of two neighbouring pixels.
+        /// The stride of the convolution that this transposes.
         stride: [usize; 2],
         /// The rows and columns cut from each side of the result.
         padding: [usize; 2],
         /// The rows and columns that the result gains at its end; less than the stride.
         output_padding: [usize; 2],
-        /// The distance between the kernel's taps; 1 for a dense kernel.
+        /// The spacing between kernel elements; 1 for a dense kernel.
         dilation: [usize; 2],
         /// The number of groups of channels that do not mix. It divides `in`.
         groups: usize,
     },
-    /// One number for each whole window of one float32 input `[n, c, h, w]`, channel by channel.
+    /// `MaxPool2d` or `AvgPool2d` of one float32 input `[n, c, h, w]`.
     Pool2d {
-        /// What is taken of a window.
+        /// Max or average.
         function: Pool,
-        /// The window's height and width.
+        /// The kernel size.
         size: [usize; 2],
-        /// The distance between two places of the window.
+        /// The kernel's stride.
         stride: [usize; 2],
-        /// Added on each side, up to half the window. It counts as zeros in an average, and never
-        /// wins a maximum.
+        /// Added on each side, up to half the kernel size. It counts as zeros in an average, and
+        /// never wins a maximum.
         padding: [usize; 2],
     },
     /// Normalises each channel of a float32 input `[n, c, ..]`, then applies a weight and a bias
@@ -195,7 +195,7 @@ pub enum Op {
     /// Zeroes elements of one float32 input at random, and divides the rest by `1 - probability`.
     /// It acts in any mode, so leave it out of graphs that are not for training.
     Dropout {
-        /// The chance that an element is zeroed, in `[0, 1)`.
+        /// The probability that an element is zeroed, in `[0, 1)`.
         probability: f32,
     },
     /// Fresh float32 numbers for each micro-batch. It takes no inputs.
@@ -291,14 +291,14 @@ functions! {
         Sum,
         /// The sum over the number of elements.
         Mean,
-        /// The largest value; [`Op::Argmax`] gives its place.
+        /// The largest value; [`Op::Argmax`] gives its index.
         Max,
         /// The smallest value.
         Min,
         /// The mean squared deviation, without Bessel's correction.
         Variance
     }
-    /// What [`Op::Pool2d`] takes of a window.
+    /// The reduction of [`Op::Pool2d`].
     Pool {
         /// The largest value.
         Max,
@@ -309,7 +309,7 @@ functions! {
     Distribution {
         /// On [0, 1).
         Uniform,
-        /// With mean 0 and deviation 1.
+        /// With mean 0 and standard deviation 1.
         Normal
     }
 }

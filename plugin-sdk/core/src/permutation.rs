@@ -41,7 +41,7 @@ mod tests {
     }
 
     #[test]
-    fn every_sample_comes_once() {
+    fn every_index_appears_exactly_once() {
         for length in (0..70).chain([255, 256, 257, 1024, 1025, 60_000]) {
             let mut indices = order(length, length);
             indices.sort_unstable();

@@ -98,7 +98,7 @@ impl Random {
         self.key.uniform(self.advance())
     }
 
-    /// Normal, with mean 0 and deviation 1.
+    /// Normal, with mean 0 and standard deviation 1.
     pub fn normal(&mut self) -> f32 {
         self.key.normal(self.advance())
     }
@@ -139,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn distributions_have_their_moments() {
+    fn draws_have_the_expected_mean_and_variance() {
         let moments = |draw: fn(Key, u64) -> f32| {
             let values: Vec<f64> = (0..100_000).map(|i| draw(Key(7), i).into()).collect();
             let mean = values.iter().sum::<f64>() / 1e5;

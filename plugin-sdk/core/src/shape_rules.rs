@@ -1,4 +1,4 @@
-//! The type of each operation's result. What passes here cannot make a kernel leave its tensors.
+//! The type of each operation's result. What passes here cannot make a kernel go out of bounds.
 
 use crate::op::{Binary, Op, Reduce};
 use crate::tensor::checked_count;
@@ -57,7 +57,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             reshaped(x, shape.clone())
         }
         (Op::Permute { axes }, [x]) => {
-            ensure!(axes.len() == x.shape.len(), "{axes:?} must name every axis");
+            ensure!(axes.len() == x.shape.len(), "{axes:?} must list every dimension");
             distinct_axes(x, axes)?;
             reshaped(x, axes.iter().map(|&axis| x.shape[axis]).collect())
         }
@@ -73,7 +73,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
         (Op::Gather { axis }, [x, indices]) => {
             indexable(x, indices, *axis)?;
             let fits = resized(x, *axis, size(indices, *axis)?).shape == indices.shape;
-            ensure!(fits, "the indices must match the values on every axis but {axis}");
+            ensure!(fits, "the indices must match the values in every dimension but {axis}");
             reshaped(x, indices.shape.clone())
         }
         (Op::Take { axis }, [x, indices]) => {
@@ -86,7 +86,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             if bias.len() <= 1 =>
         {
             let ([batch, channels, height, width], [out, each, rows, columns]) =
-                (four_axes(x)?, four_axes(weight)?);
+                (four_dims(x)?, four_dims(weight)?);
             ensure!(weight.count() > 0, "the weight is empty");
             ensure!(
                 each.checked_mul(groups) == Some(channels) && out.checked_rem(groups) == Some(0),
@@ -94,7 +94,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             );
             per_channel(bias, out)?;
             let [height, width] =
-                windows([height, width], [rows, columns], stride, padding, dilation)?;
+                conv_output_size([height, width], [rows, columns], stride, padding, dilation)?;
             checked_count(&[batch, out.max(channels), height, width])?;
             TensorType::float([batch, out, height, width])
         }
@@ -103,7 +103,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             [x, weight, bias @ ..],
         ) if bias.len() <= 1 => {
             let ([batch, channels, height, width], [taken, each, rows, columns]) =
-                (four_axes(x)?, four_axes(weight)?);
+                (four_dims(x)?, four_dims(weight)?);
             ensure!(weight.count() > 0, "the weight is empty");
             ensure!(
                 taken == channels && channels.checked_rem(groups) == Some(0),
@@ -111,7 +111,7 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             );
             let out = each * groups;
             per_channel(bias, out)?;
-            let [height, width] = spread(
+            let [height, width] = conv_transpose_output_size(
                 [height, width],
                 [rows, columns],
                 stride,
@@ -122,10 +122,10 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             TensorType::float([batch, out, height, width])
         }
         (&Op::Pool2d { size, stride, padding, .. }, [x]) => {
-            let [batch, channels, height, width] = four_axes(x)?;
+            let [batch, channels, height, width] = four_dims(x)?;
             let fits = padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2;
-            ensure!(fits, "padding {padding:?} is more than half the window {size:?}");
-            let [height, width] = windows([height, width], size, stride, padding, [1, 1])?;
+            ensure!(fits, "padding {padding:?} is more than half the kernel size {size:?}");
+            let [height, width] = conv_output_size([height, width], size, stride, padding, [1, 1])?;
             TensorType::float([batch, channels, height, width])
         }
         (Op::BatchNorm { epsilon }, [x, rest @ ..]) if matches!(rest.len(), 2 | 4) => {
@@ -153,13 +153,15 @@ fn floats(x: &TensorType) -> Result<&[usize]> {
     Ok(&x.shape)
 }
 
-fn four_axes(x: &TensorType) -> Result<[usize; 4]> {
-    let Ok(shape) = floats(x)?.try_into() else { bail!("expected four axes, found {:?}", x.shape) };
+fn four_dims(x: &TensorType) -> Result<[usize; 4]> {
+    let Ok(shape) = floats(x)?.try_into() else {
+        bail!("expected a 4D tensor, found {:?}", x.shape)
+    };
     Ok(shape)
 }
 
 fn size(x: &TensorType, axis: usize) -> Result<usize> {
-    ensure!(axis < x.shape.len(), "shape {:?} has no axis {axis}", x.shape);
+    ensure!(axis < x.shape.len(), "shape {:?} has no dimension {axis}", x.shape);
     Ok(x.shape[axis])
 }
 
@@ -170,14 +172,14 @@ fn resized(x: &TensorType, axis: usize, size: usize) -> TensorType {
 }
 
 fn joined(a: &TensorType, b: &TensorType) -> Result<TensorType> {
-    ensure!(a.dtype == b.dtype, "{} and {} do not mix; cast one", a.dtype, b.dtype);
+    ensure!(a.dtype == b.dtype, "dtypes {} and {} differ; cast one", a.dtype, b.dtype);
     Ok(TensorType::new(a.dtype, broadcast_shapes(&a.shape, &b.shape)?))
 }
 
 fn distinct_axes(x: &TensorType, axes: &[usize]) -> Result<()> {
     for (place, &axis) in axes.iter().enumerate() {
         size(x, axis)?;
-        ensure!(!axes[..place].contains(&axis), "axis {axis} is named twice");
+        ensure!(!axes[..place].contains(&axis), "dimension {axis} is listed twice");
     }
     Ok(())
 }
@@ -191,7 +193,7 @@ fn per_channel(inputs: &[&TensorType], channels: usize) -> Result<()> {
 
 fn indexable(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
     ensure!(indices.dtype == DType::Int64, "the indices must be int64");
-    ensure!(size(x, axis)? > 0, "axis {axis} is empty");
+    ensure!(size(x, axis)? > 0, "dimension {axis} is empty");
     Ok(())
 }
 
@@ -199,7 +201,7 @@ fn reduce(x: &TensorType, function: Reduce, axes: &[usize], keep: bool) -> Resul
     distinct_axes(x, axes)?;
     ensure!(
         function == Reduce::Sum || axes.iter().all(|&axis| x.shape[axis] > 0),
-        "only a sum can be taken over an empty axis"
+        "only a sum can be taken over an empty dimension"
     );
     let sizes = floats(x)?.iter().enumerate().filter_map(|(axis, &size)| {
         if axes.contains(&axis) { keep.then_some(1) } else { Some(size) }
@@ -215,12 +217,12 @@ fn slice(
     step: isize,
 ) -> Result<TensorType> {
     let size = size(x, axis)?;
-    ensure!((1..=MAX_ELEMENTS).contains(&step.unsigned_abs()), "{step} cannot be a step");
+    ensure!((1..=MAX_ELEMENTS).contains(&step.unsigned_abs()), "{step} is not a valid slice step");
     let inside =
         |nth: usize| (0..size as i128).contains(&(start as i128 + nth as i128 * step as i128));
     ensure!(
         if count == 0 { start <= size } else { inside(0) && inside(count - 1) },
-        "{count} elements from {start}, {step} apart, leave an axis of {size}"
+        "a slice of {count} elements from {start} with step {step} is out of range for size {size}"
     );
     Ok(resized(x, axis, count))
 }
@@ -229,7 +231,7 @@ fn concat(first: &TensorType, rest: &[&TensorType], axis: usize) -> Result<Tenso
     let mut total = size(first, axis)?;
     for part in rest {
         let length = size(part, axis)?;
-        ensure!(resized(first, axis, length) == **part, "{first} and {part} do not join");
+        ensure!(resized(first, axis, length) == **part, "cannot concatenate {first} and {part}");
         total = total.saturating_add(length);
     }
     Ok(resized(first, axis, total))
@@ -237,27 +239,29 @@ fn concat(first: &TensorType, rest: &[&TensorType], axis: usize) -> Result<Tenso
 
 fn matmul(a: &[usize], b: &[usize]) -> Result<TensorType> {
     let ([a_batch @ .., m, k], [b_batch @ .., rows, n]) = (a, b) else {
-        bail!("both sides need at least two axes");
+        bail!("both operands need at least 2 dimensions");
     };
-    ensure!(k == rows, "{k} columns cannot meet {rows} rows");
+    ensure!(k == rows, "cannot multiply {k} columns by {rows} rows");
     let batch = broadcast_shapes(a_batch, b_batch)?;
-    // Each side is expanded to the whole batch before the product.
+    // Each side is expanded to the whole batch before the matmul.
     checked_count(&[&batch[..], &[*m.max(n), *k]].concat())?;
     Ok(TensorType::float([&batch[..], &[*m, *n]].concat()))
 }
 
 fn attention(queries: &TensorType, keys: &TensorType, values: &TensorType) -> Result<TensorType> {
-    let ([heads @ .., asking, width], [key_heads @ .., asked, key_width]) =
+    let ([heads @ .., query_length, width], [key_heads @ .., key_length, key_width]) =
         (floats(queries)?, floats(keys)?)
     else {
-        bail!("queries and keys need at least two axes");
+        bail!("queries and keys need at least 2 dimensions");
     };
     ensure!(keys == values, "keys and values must have one shape");
     ensure!((heads, width) == (key_heads, key_width), "the queries do not fit the keys");
-    ensure!(*asked > 0 && *width > 0, "the keys are empty");
+    ensure!(*key_length > 0 && *width > 0, "the keys are empty");
     // The scores, and the three gradients side by side.
-    checked_count(&[heads, &[*asking, *asked]].concat())?;
-    checked_count(&[heads, &[asking.saturating_add(asked.saturating_mul(2)), *width]].concat())?;
+    checked_count(&[heads, &[*query_length, *key_length]].concat())?;
+    checked_count(
+        &[heads, &[query_length.saturating_add(key_length.saturating_mul(2)), *width]].concat(),
+    )?;
     Ok(queries.clone())
 }
 
@@ -271,55 +275,58 @@ fn linear(x: &TensorType, weight: &TensorType, bias: &[&TensorType]) -> Result<T
     Ok(TensorType::float([leading, &[out]].concat()))
 }
 
-/// How many windows fit along each of an image's two axes.
-fn windows(
+/// The output height and width of a convolution or pooling.
+fn conv_output_size(
     image: [usize; 2],
-    window: [usize; 2],
+    kernel: [usize; 2],
     stride: [usize; 2],
     padding: [usize; 2],
     dilation: [usize; 2],
 ) -> Result<[usize; 2]> {
-    check_window([window, stride, dilation], padding)?;
+    check_kernel([kernel, stride, dilation], padding)?;
     let mut counts = [0; 2];
     for axis in 0..2 {
-        let reach = (window[axis] - 1) * dilation[axis] + 1;
+        let dilated = (kernel[axis] - 1) * dilation[axis] + 1;
         let padded = image[axis] + 2 * padding[axis];
         ensure!(
-            image[axis] > 0 && reach <= padded,
-            "a window of {window:?} does not fit {image:?}"
+            image[axis] > 0 && dilated <= padded,
+            "kernel size {kernel:?} does not fit an input of {image:?}"
         );
-        counts[axis] = (padded - reach) / stride[axis] + 1;
+        counts[axis] = (padded - dilated) / stride[axis] + 1;
     }
     Ok(counts)
 }
 
-/// The size of the image that has a window for each of these pixels.
-fn spread(
+/// The output height and width of a transposed convolution.
+fn conv_transpose_output_size(
     pixels: [usize; 2],
-    window: [usize; 2],
+    kernel: [usize; 2],
     stride: [usize; 2],
     padding: [usize; 2],
     output_padding: [usize; 2],
     dilation: [usize; 2],
 ) -> Result<[usize; 2]> {
-    check_window([window, stride, dilation], padding)?;
+    check_kernel([kernel, stride, dilation], padding)?;
     let mut image = [0; 2];
     for axis in 0..2 {
         ensure!(output_padding[axis] < stride[axis], "output padding must be less than the stride");
-        let reach = (window[axis] - 1) * dilation[axis] + 1 + output_padding[axis];
+        let dilated = (kernel[axis] - 1) * dilation[axis] + 1 + output_padding[axis];
         let whole = pixels[axis].saturating_sub(1).saturating_mul(stride[axis]);
-        image[axis] = whole.saturating_add(reach).saturating_sub(2 * padding[axis]);
-        ensure!(pixels[axis] > 0 && image[axis] > 0, "nothing is left of {pixels:?}");
+        image[axis] = whole.saturating_add(dilated).saturating_sub(2 * padding[axis]);
+        ensure!(
+            pixels[axis] > 0 && image[axis] > 0,
+            "an input of {pixels:?} gives an empty output"
+        );
     }
     Ok(image)
 }
 
-fn check_window(steps: [[usize; 2]; 3], padding: [usize; 2]) -> Result<()> {
-    const MOST: usize = 1 << 12;
-    let sane = steps.as_flattened().iter().all(|n| (1..=MOST).contains(n));
+fn check_kernel(steps: [[usize; 2]; 3], padding: [usize; 2]) -> Result<()> {
+    const MAX: usize = 1 << 12;
+    let sane = steps.as_flattened().iter().all(|n| (1..=MAX).contains(n));
     ensure!(
-        sane && padding.iter().all(|&n| n <= MOST),
-        "window, stride and dilation must be 1 to {MOST}, and padding 0 to {MOST}"
+        sane && padding.iter().all(|&n| n <= MAX),
+        "kernel size, stride and dilation must be 1 to {MAX}, and padding 0 to {MAX}"
     );
     Ok(())
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, bail, ensure};
 
-/// The longest that a tensor's shape may be, counting the axis of the batch.
+/// The longest that a tensor's shape may be, counting the batch dimension.
 pub const MAX_AXES: usize = 8;
 /// Every element of a tensor can be addressed by a signed 32-bit index.
 pub const MAX_ELEMENTS: usize = i32::MAX as usize;
@@ -19,7 +19,7 @@ pub enum DType {
     Float32,
     /// Classes, indices and lengths.
     Int64,
-    /// Bytes, and the truth values 0 and 1.
+    /// Bytes, and booleans as 0 and 1.
     Uint8,
 }
 
@@ -88,7 +88,11 @@ impl fmt::Display for TensorType {
 
 /// The number of elements, once it is sure that no product of these sizes can overflow.
 pub(crate) fn checked_count(shape: &[usize]) -> Result<usize> {
-    ensure!(shape.len() <= MAX_AXES, "a tensor has {} axes; the most is {MAX_AXES}", shape.len());
+    ensure!(
+        shape.len() <= MAX_AXES,
+        "a tensor has {} dimensions; the limit is {MAX_AXES}",
+        shape.len()
+    );
     let extent = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     ensure!(
         extent.is_some_and(|count| count <= MAX_ELEMENTS),
@@ -281,7 +285,7 @@ impl Tensor {
     }
 }
 
-/// In runs, since a sandboxed loop looks at its deadline in each round.
+/// In chunks, since a sandboxed loop checks its deadline on each iteration.
 fn floats_of_bytes(bytes: &[u8]) -> Vec<f32> {
     let (runs, rest) = bytes.as_chunks::<16>();
     let mut floats = Vec::with_capacity(bytes.len().div_ceil(16));

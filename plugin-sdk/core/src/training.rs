@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::data::unknown;
 use crate::{Key, Named, Result, Tensor};
 
-/// Which way a figure improves, for whatever looks for the best evaluation.
+/// Which way a metric improves, for whatever looks for the best evaluation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Better {
     /// As an accuracy.
@@ -20,20 +20,20 @@ pub enum Better {
 /// whole batch first.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Term {
-    /// The total above the line, which is the one differentiated.
+    /// The numerator, which is the one differentiated.
     pub name: String,
     /// Its factor in the sum of all terms.
     pub weight: f32,
-    /// The total below the line. Terms with the same one share a backward pass.
+    /// The denominator. Terms with the same one share a backward pass.
     pub per: String,
 }
 
-/// A reported figure, `total(name) / total(per)`.
+/// A reported metric, `total(name) / total(per)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ratio {
-    /// The total above the line, and the figure's name.
+    /// The numerator, and the metric's name.
     pub name: String,
-    /// The total below the line.
+    /// The denominator.
     pub per: String,
     /// Which way it improves.
     pub better: Better,
@@ -75,7 +75,7 @@ impl Objective {
         self
     }
 
-    /// Reports `total(name) / total(per)` as the figure `name`.
+    /// Reports `total(name) / total(per)` as the metric `name`.
     #[must_use]
     pub fn metric(mut self, name: &str, per: &str, better: Better) -> Self {
         self.metrics.push(Ratio { name: name.to_owned(), per: per.to_owned(), better });
@@ -135,7 +135,7 @@ impl LossValue {
     }
 }
 
-/// One number about a whole evaluation, such as an accuracy.
+/// One metric of a whole evaluation, such as an accuracy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Figure {
     /// What the log shows, and what a config or a scheduler asks for.
@@ -160,12 +160,12 @@ pub struct Evaluation {
     pub step: u64,
     /// The number of epochs completed before it.
     pub epoch: u64,
-    /// `loss`, and the figures of the loss's objective and of each metric.
+    /// `loss`, and the metrics of the loss's objective and of each metric plugin.
     pub figures: Vec<Figure>,
 }
 
 impl Evaluation {
-    /// The figure of that name, or an error that lists the names there are.
+    /// The metric of that name, or an error that lists the names there are.
     pub fn figure(&self, name: &str) -> Result<&Figure> {
         let found = self.figures.iter().find(|figure| figure.name == name);
         found.ok_or_else(|| unknown(name, self.figures.iter().map(|figure| &figure.name)))
@@ -187,7 +187,7 @@ pub struct Progress {
     pub planned_steps: u64,
 }
 
-/// A group of parameters, and the rate that the config gives it.
+/// A parameter group, and its learning rate in the config.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     /// As the config names it. The parameters in no other group are in `default`.

@@ -1,10 +1,10 @@
-//! Finding files in folders as people keep them.
+//! Finds a dataset's files, and skips hidden and system files.
 
 use trainer_sdk::host::files::Metadata;
 use trainer_sdk::prelude::*;
 
-/// Only links that lead in a circle go deeper.
-const DEEPEST: usize = 32;
+/// Only a symlink loop goes deeper.
+const MAX_DEPTH: usize = 32;
 
 /// Whether a name is one that systems and editors leave behind.
 pub fn is_litter(name: &str) -> bool {
@@ -12,7 +12,7 @@ pub fn is_litter(name: &str) -> bool {
     name.starts_with('.') || known.iter().any(|litter| name.eq_ignore_ascii_case(litter))
 }
 
-/// Whether a path ends in a full stop and one of these, in any case.
+/// Whether a path ends in a dot and one of these, in any case.
 pub fn has_extension(path: &str, extensions: &[&str]) -> bool {
     let path = path.to_ascii_lowercase();
     extensions.iter().any(|it| path.strip_suffix(it).is_some_and(|stem| stem.ends_with('.')))
@@ -35,7 +35,8 @@ pub fn parent(path: &str) -> &str {
     path.rfind('/').map_or("", |slash| &path[..=slash])
 }
 
-/// The names in a folder that are not litter, in the order of their bytes, with what each is.
+/// The names in a folder that are not hidden or system files, in the order of their bytes, with
+/// what each is.
 pub fn children(folder: &str) -> Result<impl Iterator<Item = Result<(String, Metadata)>>> {
     let names = files::entries(folder)?.into_iter().filter(|name| !is_litter(name));
     Ok(names.map(move |name| {
@@ -55,8 +56,8 @@ fn descend(
     visit: &mut dyn FnMut(String, Metadata) -> Result<()>,
 ) -> Result<()> {
     ensure!(
-        depth <= DEEPEST,
-        "{folder} is over {DEEPEST} folders deep; does a link lead in a circle?"
+        depth <= MAX_DEPTH,
+        "{folder} is over {MAX_DEPTH} folders deep; is there a symlink loop?"
     );
     children(folder)?.try_for_each(|child| {
         let (name, found) = child?;

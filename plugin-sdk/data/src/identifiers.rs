@@ -1,4 +1,4 @@
-//! A column of identifiers is a number like any other, and a model would learn it by heart.
+//! A column of identifiers is a number like any other, and a model would memorise it.
 
 use trainer_sdk::prelude::*;
 
@@ -42,7 +42,7 @@ impl Identifiers {
         let Some((_, first)) = self.0.first() else { return Ok(()) };
         let names = serde_json::to_string(&Vec::from_iter(self.0.iter().map(|(_, name)| name)))?;
         bail!(
-            "{path}: `{}` looks like an identifier, which a model would learn by heart; set \
+            "{path}: `{}` looks like an identifier, which a model would memorise; set \
              ignore = {names} to leave such columns out, or keep = {names} to train on them",
             excerpt(first)
         )

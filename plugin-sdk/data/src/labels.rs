@@ -1,4 +1,4 @@
-//! The label column as classes or as quantities.
+//! The label column as classes or as regression targets.
 //!
 //! Which of the two it holds is known only after the last row, so each row stores both readings.
 
@@ -15,11 +15,11 @@ pub const MAX_CLASSES: usize = 1 << 18;
 const ALWAYS_CLASS_NUMBERS: usize = 1000;
 /// Above this, an f64 cannot tell neighbouring whole numbers apart.
 const MAX_WHOLE: f64 = (1u64 << 53) as f64;
-const USE_REGRESSION: &str = "if the label is a quantity, set task = \"regression\"";
+const USE_REGRESSION: &str = "if the label is a continuous value, set task = \"regression\"";
 const USE_CLASSIFICATION: &str = "if the labels name classes, set task = \"classification\"";
 
-/// Whether labels are classes (`"classification"`) or quantities (`"regression"`). `"auto"` decides
-/// by the labels that occur.
+/// Whether labels are classes (`"classification"`) or continuous values (`"regression"`). `"auto"`
+/// decides by the labels that occur.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Task {
@@ -127,7 +127,7 @@ impl Labels {
         ensure!(
             [Task::Auto, own].contains(&task),
             key = "task",
-            "the training set has the other task"
+            "it differs from the training set's task"
         );
         let ids = trained.iter().cloned().zip(0..).collect();
         let may_be_absent = role.mode == Mode::Predict;
@@ -146,7 +146,8 @@ impl Labels {
 
     fn read_strictly(&mut self, cell: &str, line: u64, numbers: &mut Numbers) -> Result<Label> {
         if self.task == Task::Regression {
-            let quantity = numbers.read_finite(cell, line, "the other labels are quantities")?;
+            let quantity =
+                numbers.read_finite(cell, line, "the other labels are regression targets")?;
             return Ok(Label { quantity, ..Label::NONE });
         }
         ensure!(!cell.is_empty(), "the label is empty; fill it in, or remove the row");
@@ -168,7 +169,7 @@ impl Labels {
         Ok(Label { id, quantity })
     }
 
-    /// As [`read`](Self::read), from a format that has no decimal commas to wonder about.
+    /// As [`read`](Self::read), from a format that has no decimal commas.
     pub fn read_plain(&mut self, text: &str, line: u64) -> Result<Label> {
         self.read(text.trim(), line, &mut Numbers::new(Some('.'), ','))
     }
@@ -200,7 +201,7 @@ impl Labels {
         }
     }
 
-    /// A fraction settles the task. A word among numbers is more likely a slip than a class.
+    /// A fraction settles the task. A word among numbers is more likely a typo than a class.
     fn infer_task(&mut self, cell: &str, number: Option<f64>, line: u64) -> Result<()> {
         let usable = !is_missing(cell) && number.is_none_or(|number| (number as f32).is_finite());
         ensure!(usable, "`{}` is missing or not finite; {USE_CLASSIFICATION}", excerpt(cell));
@@ -269,7 +270,7 @@ impl Labels {
     }
 }
 
-/// A label without the differences that typing brings: case, a full stop, the form of an accent.
+/// A label without the differences that typing brings: case, a trailing dot, the form of an accent.
 fn plain_spelling(label: &str) -> String {
     label.nfkc().flat_map(char::to_lowercase).collect::<String>().trim_end_matches('.').to_owned()
 }

@@ -25,8 +25,8 @@ use trainer_sdk::Error;
 
 /// A cell or a name, cut short enough for a message.
 pub fn excerpt(text: &str) -> String {
-    const MOST: usize = 40;
-    let mut short: String = text.chars().take(MOST).collect();
+    const MAX: usize = 40;
+    let mut short: String = text.chars().take(MAX).collect();
     if short.len() < text.len() {
         short.push('…');
     }
@@ -35,7 +35,7 @@ pub fn excerpt(text: &str) -> String {
 
 /// The refusal of the config's `key`, which names a column that is not among the `known`.
 pub fn unknown_column<'a>(key: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
-    const MOST: usize = 1000;
-    let known = known.take(MOST).map(excerpt).collect::<Vec<_>>().join("`, `");
+    const MAX: usize = 1000;
+    let known = known.take(MAX).map(excerpt).collect::<Vec<_>>().join("`, `");
     Error::config(key, format!("unknown column `{name}`, expected one of `{known}`"))
 }

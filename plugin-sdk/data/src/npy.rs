@@ -176,7 +176,7 @@ impl Header {
         let needed = start.saturating_add(bytes);
         ensure!(
             needed <= size,
-            "it is cut short: it has {size} bytes, and {shape:?} needs {needed}"
+            "it is truncated: it has {size} bytes, and {shape:?} needs {needed}"
         );
         ensure!(
             needed == size,
@@ -186,7 +186,7 @@ impl Header {
     }
 }
 
-/// The header is a Python dictionary of a string, a truth value and a tuple.
+/// The header is a Python dictionary of a string, a boolean and a tuple.
 fn as_json(python: &str) -> String {
     let compact: String = python.chars().filter(|c| !c.is_whitespace()).collect();
     let changes = [
@@ -216,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn any_shape_is_read_back_and_no_damage_gives_a_header_that_misfits_the_file() {
+    fn headers_round_trip_and_damaged_ones_fail_or_still_fit_the_file() {
         for seed in 0..3000 {
             let mut random = Key(seed).stream();
             let shape: Vec<_> = (0..random.below(4)).map(|_| random.below(6)).collect();

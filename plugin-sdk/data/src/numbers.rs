@@ -55,7 +55,7 @@ impl Numbers {
         Ok(Some(number))
     }
 
-    /// A cell that must hold a finite float32, or a truth value. `advice` says what to do about text.
+    /// A cell that must hold a finite float32, or a boolean. `advice` says what to do about text.
     pub fn read_finite(&mut self, cell: &str, line: u64, advice: &str) -> Result<f32> {
         match self.read(cell, line)?.map(|number| number as f32) {
             Some(number) if number.is_finite() => Ok(number),

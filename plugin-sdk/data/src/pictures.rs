@@ -21,7 +21,7 @@ pub fn is_image(start: &[u8]) -> bool {
     )
 }
 
-/// Whether a file is an image. A name without a known extension is no proof against.
+/// Whether a file is an image. A file without a known extension may still be one.
 pub fn is_image_file(path: &str, size: u64) -> Result<bool> {
     Ok(has_extension(path, &EXTENSIONS)
         || is_image(&files::read_at(path, 0, size.min(12) as usize)?))
@@ -47,7 +47,7 @@ pub fn all_at(path: &str) -> Result<Vec<Known>> {
         key = "path",
         "{path} holds no JPEG, PNG, WebP, BMP, TIFF or PNM image"
     );
-    others.warn("are left out, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM");
+    others.warn("are skipped, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM");
     Ok(images)
 }
 

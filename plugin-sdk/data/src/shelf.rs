@@ -1,4 +1,4 @@
-//! Files that are read where they lie.
+//! Files that are read in place, and not copied into the index.
 
 use serde::de::DeserializeOwned;
 use trainer_sdk::host::files::Metadata;
@@ -144,7 +144,7 @@ impl Shelf {
     }
 }
 
-/// Files of which one line in the log tells.
+/// Counts files, for a single warning about all of them.
 #[derive(Default)]
 pub struct Tally {
     count: u64,

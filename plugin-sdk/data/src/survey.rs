@@ -2,7 +2,7 @@
 
 use trainer_sdk::prelude::*;
 
-/// It is the sampler's whole state. A sample that was set aside has NaN.
+/// It is the sampler's whole state. A sample that was skipped has NaN.
 pub struct Survey {
     tensor: String,
     values: Vec<f32>,

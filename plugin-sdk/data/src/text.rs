@@ -45,7 +45,10 @@ impl Text {
     pub fn open(path: &str, Encoding(label): &Encoding) -> Result<Self> {
         let Some(encoding) = encoding_rs::Encoding::for_label_no_replacement(label.as_bytes())
         else {
-            bail!(key = "encoding", "`{label}` is no WHATWG label, as `windows-1252` and `gbk` are")
+            bail!(
+                key = "encoding",
+                "`{label}` is not a WHATWG encoding label, such as `windows-1252` or `gbk`"
+            )
         };
         let mut file = File::open(path).map_err(|error| Error::config("path", error.message))?;
         let start = file.fill_buf()?;

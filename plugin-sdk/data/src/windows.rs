@@ -1,4 +1,4 @@
-//! One long run of tokens, as samples for predicting the next.
+//! One long token stream, cut into samples for next-token prediction.
 
 use std::marker::PhantomData;
 
@@ -14,15 +14,15 @@ const LONGEST_CONTEXT: usize = 1 << 24;
 /// The default of `part`, which is an `Option` because a rescan refuses the key.
 pub const WHOLE: [f64; 2] = [0.0, 1.0];
 
-/// How the run is cut, as a config says.
+/// How the stream is cut, as a config says.
 pub struct Cut {
     pub context: Option<usize>,
     pub stride: Option<u64>,
-    /// The shares of the run at which the dataset starts and ends.
+    /// The fractions of the token stream at which the dataset starts and ends.
     pub part: Option<[f64; 2]>,
 }
 
-/// Where a run of tokens lies.
+/// Where a token stream is stored.
 #[derive(Serialize, Deserialize)]
 pub struct Tokens {
     pub path: String,
@@ -81,7 +81,7 @@ impl Layout {
         ensure!(
             0.0 <= start && start < end && end <= 1.0,
             key = "part",
-            "give two rising shares from 0 to 1"
+            "give two increasing fractions from 0 to 1"
         );
         let would_move = part.is_some() && index::Edition::Earlier.size() > 0;
         ensure!(!would_move, key = "part", "a rescan would move it, into another set's text");

@@ -18,7 +18,7 @@ def find(*classes):
 
 
 class DiscoveryTest(unittest.TestCase):
-    def test_a_base_of_the_plugin_is_passed_over(self):
+    def test_a_base_class_of_the_plugin_is_ignored(self):
         class Derived(InOrder):
             pass
 

@@ -88,7 +88,7 @@ class BuilderTest(unittest.TestCase):
         x = start((2,))
         with self.assertRaisesRegex(ValueError, "another graph"):
             x + start((2,))
-        with self.assertRaisesRegex(ValueError, "no axis 1"):
+        with self.assertRaisesRegex(ValueError, "no dimension 1"):
             x.sum(1)
         with self.assertRaisesRegex(TypeError, "select"):
             bool(x > 0)

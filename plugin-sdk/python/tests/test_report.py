@@ -15,7 +15,7 @@ class Unprintable(Exception):
 
 
 class ReportTest(unittest.TestCase):
-    def test_messages(self):
+    def test_an_exception_becomes_a_message(self):
         for error, expected in [
             (ValueError("no"), "ValueError: no"),
             (SystemExit(), "SystemExit"),

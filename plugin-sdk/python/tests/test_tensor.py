@@ -24,8 +24,8 @@ class TensorTest(unittest.TestCase):
             (Tensor.float32, [1, [2]], "does not fit float32"),
             (Tensor.int64, [0.5], "does not fit int64"),
             (Tensor.uint8, [256], "does not fit uint8"),
-            (Tensor.float32, [[1], [2, 3]], "along axis 1"),
-            (Tensor.float32, [[1], 2], "along axis 1"),
+            (Tensor.float32, [[1], [2, 3]], "along dimension 1"),
+            (Tensor.float32, [[1], 2], "along dimension 1"),
         ]:
             with self.subTest(data), self.assertRaisesRegex(ValueError, words):
                 make(data)

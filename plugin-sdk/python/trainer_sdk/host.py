@@ -1,4 +1,4 @@
-"""What the host lends every plugin. For files use `open`; `print` also reaches the run's log."""
+"""The host's services. For files use `open`; `print` also reaches the run's log."""
 
 from ._services import services
 

@@ -160,7 +160,7 @@ class SandboxLoss(Loss, ABC):
 
 
 class Metric(ABC, Generic[Record, Tally]):
-    """Figures over a whole evaluation. A record travels as JSON: a tuple comes back as a list."""
+    """Metrics over a whole evaluation. A record travels as JSON: a tuple comes back as a list."""
 
     def open(self, data: Description) -> None:
         """`data` describes the samples after every transform."""
@@ -179,18 +179,18 @@ class Metric(ABC, Generic[Record, Tally]):
 
     @abstractmethod
     def finish(self, tally: Tally) -> Sequence[Figure]:
-        """The figures of a complete tally."""
+        """The metrics of a complete tally."""
 
 
 class Scheduler(Stateful, ABC):
     """The learning rates of each step."""
 
     def open(self, groups: list[Group]) -> None:
-        """`groups` are the groups of parameters, with the rates that the config gives them."""
+        """`groups` are the parameter groups, with their learning rates from the config."""
 
     @abstractmethod
     def decide(self, progress: Progress) -> Decision:
-        """Called once a step, in order: a rate for each group, or `Stop()`."""
+        """Called once a step, in order: a learning rate for each group, or `Stop()`."""
 
     def observe(self, evaluation: Evaluation) -> None:
         """Takes each evaluation, before the next step is decided."""

@@ -99,7 +99,7 @@ def _flatten(data: Nested) -> tuple[list[int], list[Any]]:
     while level and _is_axis(level[0]):
         rows = [list(row) for row in level if _is_axis(row)]
         if len(rows) != len(level) or any(len(row) != len(rows[0]) for row in rows):
-            raise ValueError(f"the rows differ in length along axis {len(shape)}")
+            raise ValueError(f"the rows differ in length along dimension {len(shape)}")
         shape.append(len(rows[0]))
         level = [item for row in rows for item in row]
     return shape, level

@@ -1,6 +1,6 @@
 """Stands in for the host in a plugin's unit tests, which run on ordinary Python.
 
-Files are the real file system's, and `host.info` and its kin log to the logger `trainer_sdk`.
+Files are the real file system's, and `host.info` and the like log to the logger `trainer_sdk`.
 
 Images and the operations' shape rules are the host's alone. A test of a model or a graph loss can
 cover its config, `open` and `objective`, but `build` raises `NotImplementedError` at its first
@@ -54,7 +54,7 @@ def epoch_order(sampler: Sampler, epoch: Epoch) -> list[int]:
 
 
 def figures(metric: Metric[Record, Tally], *batches: Batch) -> dict[str, float]:
-    """An opened metric's figures over some micro-batches, its records passed through JSON."""
+    """An opened metric's values over some micro-batches, its records passed through JSON."""
     tally = metric.tally()
     for batch in batches:
         for record in metric.records(batch):

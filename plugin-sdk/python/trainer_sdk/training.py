@@ -23,7 +23,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Ratio:
-    """A reported figure, `total(name) / total(per)`."""
+    """A reported metric, `total(name) / total(per)`."""
 
     name: str
     per: str
@@ -90,7 +90,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Group:
-    """A group of parameters, and the rate that the config gives it."""
+    """A parameter group, and its learning rate in the config."""
 
     name: str
     rate: float

@@ -86,7 +86,7 @@ impl<'g> Value<'g> {
 
     comparisons! { eq: Eq "==", ne: Ne "!=", lt: Lt "<", le: Le "<=", gt: Gt ">", ge: Ge ">=" }
 
-    /// This condition's choice: `chosen` where it is not 0, and `otherwise` where it is.
+    /// `torch.where` of this condition: `chosen` where it is not 0, and `otherwise` where it is.
     pub fn select(self, chosen: Self, otherwise: impl Operand<'g>) -> Result<Self> {
         self.graph.apply(Op::Select, &[self, chosen, otherwise.beside(chosen)?])
     }

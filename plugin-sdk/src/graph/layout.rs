@@ -26,7 +26,7 @@ impl Value<'_> {
     pub fn unsqueeze(self, axis: isize) -> Result<Self> {
         let mut shape = self.shape();
         let place = if axis < 0 { axis + 1 + shape.len() as isize } else { axis } as usize;
-        ensure!(place <= shape.len(), "shape {shape:?} cannot gain an axis {axis}");
+        ensure!(place <= shape.len(), "shape {shape:?} cannot be unsqueezed at dimension {axis}");
         shape.insert(place, 1);
         self.reshape(&shape)
     }
@@ -35,7 +35,7 @@ impl Value<'_> {
     pub fn squeeze(self, axis: isize) -> Result<Self> {
         let mut shape = self.shape();
         let size = shape.remove(self.axis(axis)?);
-        ensure!(size == 1, "axis {axis} has size {size}, so it cannot be removed");
+        ensure!(size == 1, "dimension {axis} has size {size}, so it cannot be squeezed");
         self.reshape(&shape)
     }
 
@@ -67,12 +67,12 @@ impl Value<'_> {
         self.apply(Op::Slice { axis: self.axis(axis)?, start, count, step })
     }
 
-    /// One place of an axis, without that axis.
+    /// One index of an axis, without that axis: `torch.select`.
     pub fn at(self, axis: isize, place: usize) -> Result<Self> {
         self.strided(axis, place, 1, 1)?.squeeze(axis)
     }
 
-    /// Every place of an axis, each without that axis.
+    /// Every index of an axis, each without that axis.
     pub fn unbind(self, axis: isize) -> Result<Vec<Self>> {
         // A slice's gradient is as large as what it was cut from, so long axes are cut in stages.
         const WAYS: usize = 4;
@@ -93,7 +93,7 @@ impl Value<'_> {
         self.strided(axis, size.saturating_sub(1), size, -1)
     }
 
-    /// Lengthens an axis at both ends with a constant.
+    /// Pads an axis at both ends with a constant.
     pub fn pad(self, axis: isize, before: usize, after: usize, value: f32) -> Result<Self> {
         self.apply(Op::Pad { axis: self.axis(axis)?, before, after, value })
     }

@@ -55,7 +55,7 @@ use crate::{Element, Mode, Named, Result, Tensor, TensorType, ensure};
 /// graph.output("output", (x * gain)?)?;
 ///
 /// let error = x.matmul(x).unwrap_err();
-/// assert!(error.message.ends_with("8 columns cannot meet 32 rows"));
+/// assert!(error.message.ends_with("cannot multiply 8 columns by 32 rows"));
 /// assert_eq!(graph.finish().variables().count(), 1);
 /// # Result::<()>::Ok(())
 /// ```
@@ -125,13 +125,13 @@ impl Graph {
         self.apply(Op::Random { distribution: Distribution::Normal, shape: shape.into() }, &[])
     }
 
-    /// Joins values along an axis that they have.
+    /// Concatenates values along an existing axis.
     pub fn concat(&self, parts: &[Value<'_>], axis: isize) -> Result<Value<'_>> {
-        ensure!(!parts.is_empty(), "there is nothing to join");
+        ensure!(!parts.is_empty(), "there is nothing to concatenate");
         self.apply(Op::Concat { axis: parts[0].axis(axis)? }, parts)
     }
 
-    /// Joins values along a new axis.
+    /// Stacks values along a new axis.
     pub fn stack(&self, parts: &[Value<'_>], axis: isize) -> Result<Value<'_>> {
         let parts = parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?;
         self.concat(&parts, axis)

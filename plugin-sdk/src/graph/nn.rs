@@ -1,5 +1,5 @@
-//! Layers with PyTorch's variable names, layouts and starting values, so that `load_state_dict`
-//! takes the weights. Sizes in follow from the input. A name used twice shares its weights.
+//! Layers with PyTorch's variable names, layouts and initial values, so that `load_state_dict`
+//! takes the weights. Input sizes are inferred. A name used twice shares its weights.
 
 pub use super::recurrent::{Recurrence, length_mask, lstm};
 use super::{Convolution, Init, Value};
@@ -108,7 +108,7 @@ pub fn track_statistics_of_calls(
     let Some((&first, later)) = inputs.split_first() else { return Ok(()) };
     let (mut targets, say) = statistics(first)?;
     let mut moved = momentum;
-    // Moves toward one target after another are one move, toward a mean of them.
+    // Successive updates equal one update toward a weighted mean of their targets.
     for &x in later {
         moved += momentum * (1.0 - moved);
         let share = f64::from(momentum / moved.max(f32::MIN_POSITIVE));
@@ -124,7 +124,7 @@ pub fn track_statistics_of_calls(
 fn statistics(x: Value<'_>) -> Result<([Value<'_>; 2], f32)> {
     let axes: Vec<_> = (0..x.shape().len() as isize).filter(|&axis| axis != 1).collect();
     let values = (x.count() / x.size(1)?.max(1)) as f64;
-    // One value has no spread, so such a micro-batch has no say in the running statistics.
+    // One value has no variance, so such a micro-batch does not update the running statistics.
     let (say, bessel) =
         if values > 1.0 { (x.size(0)? as f32, values / (values - 1.0)) } else { (0.0, 1.0) };
     Ok(([x.mean(&axes)?, (x.variance(&axes)? * bessel)?], say))
@@ -224,7 +224,7 @@ mod tests {
     }
 
     #[test]
-    fn one_value_a_channel_has_no_say_in_running_statistics() -> Result<()> {
+    fn one_value_per_channel_does_not_update_running_statistics() -> Result<()> {
         for (input, say) in [([8, 3, 2, 2], 8.0), ([1, 3, 4, 4], 1.0), ([1, 3, 2, 2], 0.0)] {
             let updates = network(Mode::Train, input)?.into_graph().updates;
             assert!(matches!(&updates[1].1, Rule::Average(average) if average.weight == say));

@@ -57,7 +57,7 @@ fn lstm_pass<'g>(
     let from_state = declare("weight_hh", &[gates, hidden])?;
     let bias = (declare("bias_ih", &[gates])? + declare("bias_hh", &[gates]))?;
 
-    // One product serves every step's input.
+    // One matmul covers the inputs of all steps.
     let inputs = x.linear(from_input, Some(bias))?;
     let mut masks = inside.map(|inside| inside.unbind(1)).transpose()?.unwrap_or_default();
     if direction == Direction::Forward {

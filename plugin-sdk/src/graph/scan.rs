@@ -6,13 +6,13 @@ use crate::Result;
 /// Which end of a sequence a [`scan`] starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// From the first place to the last.
+    /// From the first time step to the last.
     Forward,
-    /// From the last place to the first.
+    /// From the last time step to the first.
     Backward,
 }
 
-/// Runs `step` on each place of `sequence` along `axis`, carrying a state from one to the next.
+/// Runs `step` on each element of `sequence` along `axis`, carrying a state from one to the next.
 /// Gives the last state, and the steps' outputs stacked along `axis` in the sequence's order.
 ///
 /// ```

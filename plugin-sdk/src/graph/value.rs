@@ -74,7 +74,7 @@ impl<'g> Value<'g> {
     pub fn axis(self, axis: isize) -> Result<usize> {
         let shape = self.shape();
         let from_start = if axis < 0 { axis + shape.len() as isize } else { axis } as usize;
-        ensure!(from_start < shape.len(), "shape {shape:?} has no axis {axis}");
+        ensure!(from_start < shape.len(), "shape {shape:?} has no dimension {axis}");
         Ok(from_start)
     }
 
@@ -137,7 +137,7 @@ impl<'g> Value<'g> {
         self.sum_from(1)
     }
 
-    /// The first place of the largest value along an axis, as int64.
+    /// The first index of the largest value along an axis, as int64.
     pub fn argmax(self, axis: isize) -> Result<Self> {
         self.apply(Op::Argmax { axis: self.axis(axis)? })
     }

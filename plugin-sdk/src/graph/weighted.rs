@@ -5,14 +5,14 @@ use trainer_core::op::{Op, Pool};
 use super::Value;
 use crate::Result;
 
-/// How a convolution's kernel moves. Pairs are `[vertical, horizontal]`.
+/// A convolution's stride, padding, dilation and groups. Pairs are `[vertical, horizontal]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Convolution {
-    /// The distance between two places of the kernel.
+    /// The kernel's stride.
     pub stride: [usize; 2],
     /// Zeros added on each side.
     pub padding: [usize; 2],
-    /// The distance between the kernel's taps.
+    /// The spacing between kernel elements.
     pub dilation: [usize; 2],
     /// The number of groups of channels that do not mix.
     pub groups: usize,
@@ -31,12 +31,12 @@ impl Convolution {
     }
 }
 
-/// A pooling window. Pairs are `[vertical, horizontal]`.
+/// The kernel size, stride and padding of a pooling. Pairs are `[vertical, horizontal]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     /// Its height and width.
     pub size: [usize; 2],
-    /// The distance between two of its places.
+    /// Its stride.
     pub stride: [usize; 2],
     /// Added on each side: zeros in an average, and never the largest in a maximum.
     pub padding: [usize; 2],
@@ -67,8 +67,9 @@ impl Value<'_> {
         self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
     }
 
-    /// `[n, in, h, w]` spread by a weight `[in, out / groups, kh, kw]`, plus a bias `[out]`. The
-    /// padding is cut from the result, which then gains `output_padding` at its end.
+    /// Transposed convolution of `[n, in, h, w]` by a weight `[in, out / groups, kh, kw]`, plus a
+    /// bias `[out]`. The padding is cut from the result, which then gains `output_padding` at its
+    /// end.
     pub fn conv_transpose2d(
         self,
         weight: Self,
@@ -81,12 +82,12 @@ impl Value<'_> {
         self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
     }
 
-    /// The largest value in each window of `[n, c, h, w]`.
+    /// `F.max_pool2d` of `[n, c, h, w]`.
     pub fn max_pool2d(self, window: Window) -> Result<Self> {
         self.pool2d(Pool::Max, window)
     }
 
-    /// The mean of each window of `[n, c, h, w]`.
+    /// `F.avg_pool2d` of `[n, c, h, w]`.
     pub fn avg_pool2d(self, window: Window) -> Result<Self> {
         self.pool2d(Pool::Average, window)
     }

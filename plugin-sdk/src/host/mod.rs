@@ -1,4 +1,4 @@
-//! What the host lends a plugin. In a native build these reach the real file system and state
+//! The host's services for a plugin. In a native build these reach the real file system and state
 //! kept for each thread, so that unit tests need no host.
 
 pub mod attributes;

@@ -1,4 +1,4 @@
-//! The kinds that make samples.
+//! Datasets and transforms.
 
 use crate::config::Table;
 use crate::{Batch, Description, Key, Result, Role, Sample, Stage, bail};

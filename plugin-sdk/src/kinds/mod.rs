@@ -5,8 +5,8 @@
 
 mod data;
 mod network;
-mod steering;
+mod stateful;
 
 pub use data::{Dataset, Transform};
 pub use network::{GraphLoss, Metric, Model, SandboxLoss};
-pub use steering::{Sampler, Scheduler};
+pub use stateful::{Sampler, Scheduler};

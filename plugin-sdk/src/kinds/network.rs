@@ -1,4 +1,4 @@
-//! The kinds that compute outputs and judge them.
+//! Models, losses and metrics.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -70,13 +70,13 @@ pub trait Model: Sized + 'static {
 ///     }
 ///
 ///     fn objective(&self) -> Objective {
-///         Objective::new(Form::Graph).term("surprise", 1.0, "count").term("size", 0.01, "count")
+///         Objective::new(Form::Graph).term("nll", 1.0, "count").term("size", 0.01, "count")
 ///     }
 ///
 ///     fn build(&self, graph: &Graph) -> Result<()> {
 ///         let output = graph.input("output")?;
 ///         let wanted = graph.input("target")?.one_hot(output.size(-1)?)?;
-///         graph.output("surprise", (-(wanted * output.log_softmax(-1))?.sum_all()?)?)?;
+///         graph.output("nll", (-(wanted * output.log_softmax(-1))?.sum_all()?)?)?;
 ///         graph.output("size", (output * output)?.sum_all()?)?;
 ///         graph.output("count", wanted.sum_all()?)
 ///     }
@@ -85,7 +85,7 @@ pub trait Model: Sized + 'static {
 /// graph_loss!(Penalised);
 ///
 /// let totals = build_loss(&Penalised, &scored_batch(&[([0.0; 3], 1); 8]))?.output_types();
-/// assert_eq!(*find(&totals, "surprise")?, TensorType::float([]));
+/// assert_eq!(*find(&totals, "nll")?, TensorType::float([]));
 /// # Result::<()>::Ok(())
 /// ```
 pub trait GraphLoss: Sized + 'static {
@@ -161,9 +161,9 @@ pub trait SandboxLoss: Sized + 'static {
     fn compute(&self, batch: &Batch, want_gradients: bool) -> Result<LossValue>;
 }
 
-/// Figures over a whole evaluation. Export it with [`metric!`](crate::metric).
+/// Metrics over a whole evaluation. Export it with [`metric!`](crate::metric).
 ///
-/// The host may call `records` in any instance, and then folds them all in one. So a figure need
+/// The host may call `records` in any instance, and then folds them all in one. So a metric need
 /// not be a sum, and does not depend on how the set was divided.
 ///
 /// ```
@@ -220,6 +220,6 @@ pub trait Metric: Sized + 'static {
     /// Adds a record to the tally. Records come in dataset order.
     fn fold(&self, tally: &mut Self::Tally, record: Self::Record) -> Result<()>;
 
-    /// The figures of a complete tally.
+    /// The metrics of a complete tally.
     fn finish(&self, tally: Self::Tally) -> Result<Vec<Figure>>;
 }

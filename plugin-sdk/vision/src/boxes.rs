@@ -151,7 +151,7 @@ pub fn row<'a, T: Element>(batch: &'a Batch, name: &str, sample: usize) -> Resul
     Ok(&tensor.values().map_err(|error| error.at(name))?[sample * each..][..each])
 }
 
-/// What a single-stage detector makes of one sample: a guess at each of its points.
+/// What a single-stage detector makes of one sample: a prediction at each of its points.
 pub struct Guesses<'a> {
     pub classes: usize,
     /// A logit for each point and class.
@@ -182,7 +182,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_crop_drops_what_it_misses_and_the_frame_leads_back() -> Result<()> {
+    fn a_crop_drops_boxes_outside_it_and_the_frame_undoes_it() -> Result<()> {
         let boxes =
             Tensor::new([3, 4], vec![12f32, 22., 16., 30., 0., 0., 10., 50., 25., 35., 99., 99.])?;
         let mut sample = Sample::default()

@@ -1,4 +1,4 @@
-//! Brightness, as torchvision reckons it.
+//! Brightness, as torchvision computes it.
 
 use trainer_sdk::Element;
 

@@ -1,4 +1,4 @@
-//! The keys and duties that transforms of one tensor have in common.
+//! The keys and behaviour that transforms of one tensor have in common.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
@@ -48,7 +48,7 @@ struct Shared {
     /// The field to change, or a list of fields, each of which gets its own draws.
     #[serde(default = "only_input")]
     field: OneOrMany<String>,
-    /// The chance that a sample is changed.
+    /// The probability that a sample is changed.
     probability: Option<f32>,
 }
 
@@ -115,7 +115,7 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             if name == "target" && data.field(&name).is_err() {
                 continue;
             }
-            ensure!(find(&fields, &name).is_err(), key = "field", "`{name}` comes twice");
+            ensure!(find(&fields, &name).is_err(), key = "field", "`{name}` appears twice");
             let field =
                 data.field_mut(&name).map_err(|error| Error::config("field", error.message))?;
             ensure!(field.dtype.is_some(), key = "field", "`{name}` is text");

@@ -56,7 +56,8 @@ pub fn check_picture(field: &Field) -> Result<()> {
     Ok(())
 }
 
-/// Refuses config key `key` unless it is a rising range up to `most`. Only one of shares may start at 0.
+/// Refuses config key `key` unless it is an increasing range up to `most`. Only a range of
+/// fractions may start at 0.
 pub fn check_range(key: &str, [low, high]: [f32; 2], most: f32) -> Result<()> {
     ensure!(
         (0.0 < low || low == 0.0 && most == 1.0) && 0.0 < high && low <= high && high <= most,
@@ -66,7 +67,7 @@ pub fn check_range(key: &str, [low, high]: [f32; 2], most: f32) -> Result<()> {
     Ok(())
 }
 
-/// A height and width that take a share of the image's area from `scale`, and have a width over
+/// A height and width that take a fraction of the image's area from `scale`, and have a width over
 /// height from `ratio`, if one of ten draws fits.
 pub fn draw_rectangle(
     image: [usize; 2],
@@ -154,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn rectangles_have_their_share_and_shape() {
+    fn rectangles_have_the_requested_area_and_aspect_ratio() {
         let mut random = Key(1).stream();
         let drawn = (0..2000)
             .filter_map(|_| draw_rectangle([300, 400], [0.1, 0.3], [0.5, 2.0], &mut random));

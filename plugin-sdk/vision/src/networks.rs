@@ -1,4 +1,4 @@
-//! Bodies of networks, from `[batch, channels, height, width]` to maps of features.
+//! Backbones, from `[batch, channels, height, width]` to feature maps.
 
 use trainer_sdk::graph::Window;
 use trainer_sdk::prelude::*;

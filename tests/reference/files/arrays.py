@@ -83,7 +83,7 @@ def arrays(random):
         "cut short",
         npy(put("cut.npy", Path("pair/X.npy").read_bytes()[:-1])),
         "cut.npy",
-        "cut short",
+        "truncated",
     )
     with (
         zipfile.ZipFile("bomb.npz", "w", zipfile.ZIP_DEFLATED) as file,

@@ -180,7 +180,7 @@ def check_refusals():
         ([x, x + 1j], "item 1, `input`: ndarray of complex64"),
         ([x, x + np.nan], "item 1, `input`: it holds nan"),
         ([np.array([2**63], "u8")], "9223372036854775808"),
-        ([x, x[None]], "floats with 2 axes, and in item 0 floats with 1"),
+        ([x, x[None]], "floats with 2 dimensions, and in item 0 floats with 1"),
         ([x, x.astype(int)], "integers"),
         ([grey, grey.convert("RGBA")], "mode RGBA"),
         ([((x, x[:1]), 0)], "no array of one shape"),

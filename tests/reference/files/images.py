@@ -127,7 +127,7 @@ def folders(random):
     yield gives("a granted link", folder("outward", read=["outward/dog"]), target=[0, 1, 1])
     put("circle/a/1.png", encoded(images[0]))
     Path("circle/a/again").symlink_to(".")
-    yield refused("links in a circle", folder("circle"), "in a circle")
+    yield refused("links in a circle", folder("circle"), "symlink loop")
 
     put("fewer/犬/1.png", encoded(images[0]))
     yield gives("fewer classes", folder("fewer"), folder("clean"), target=[2])
@@ -244,12 +244,12 @@ def shards(random):
         "a cut shard",
         table(put("cut.tar", tar([("a.png", a * 50)])[:2000])),
         "cut.tar",
-        "cut short",
+        "truncated",
     )
     yield refused(
         "a shard cut between",
         table(put("between.tar", tar([("a.png", a), ("b.png", b)])[:1024])),
-        "cut short",
+        "truncated",
     )
     yield refused(
         "a cut gzip", table(put("cut.tgz", Path("shards/1.tar.gz").read_bytes()[:-4])), "cut.tgz"

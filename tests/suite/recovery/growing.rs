@@ -80,7 +80,7 @@ fn a_rescan_takes_a_new_file_in_at_one_step_for_all_ranks() {
     project.await_recovery(1);
     let stopped = stop(running);
     assert_eq!(stopped.events("fault").len(), 1);
-    assert_has(stopped.stderr, &["hat is left out: a run cannot gain a class"]);
+    assert_has(stopped.stderr, &["hat is skipped: a run cannot gain a class"]);
 }
 
 #[test]

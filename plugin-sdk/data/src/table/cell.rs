@@ -54,7 +54,7 @@ impl Cell {
             shape.push(items.len());
             first = items.first();
         }
-        ensure!(shape.len() < MAX_AXES, "a sample has at most {} axes", MAX_AXES - 1);
+        ensure!(shape.len() < MAX_AXES, "a sample has at most {} dimensions", MAX_AXES - 1);
         with_dtype!(dtype, T => {
             let mut values = Vec::<T>::new();
             self.gather(&shape, &mut values)?;
@@ -95,7 +95,7 @@ impl Extent {
         let common = self.0.get_or_insert_with(|| shape.iter().copied().map(Some).collect());
         ensure!(
             common.len() == shape.len(),
-            "it has {} axes, and earlier rows {}",
+            "it has {} dimensions, and earlier rows have {}",
             shape.len(),
             common.len()
         );

@@ -5,7 +5,7 @@ use trainer_sdk::prelude::*;
 
 use super::cell::Extent;
 use super::columns::{Columns, Input, Values};
-use super::{Answer, Cell, Config, Notes, Row, Stored, Summary};
+use super::{Cell, Config, Notes, Row, Stored, StoredTarget, Summary};
 use crate::excerpt;
 use crate::labels::{Labels, Task, classes_up_to, trained};
 use crate::pictures::{Channels, LOOKED_AT};
@@ -22,7 +22,7 @@ pub struct Converter<'a> {
     rows: RecordWriter,
     columns: Option<Columns>,
     inputs: Inputs,
-    answers: Answers,
+    targets: Targets,
 }
 
 struct Inputs {
@@ -35,7 +35,7 @@ struct Inputs {
     channels: Channels,
 }
 
-struct Answers {
+struct Targets {
     labels: Labels,
     /// Of lists.
     dtype: DType,
@@ -58,7 +58,7 @@ impl<'a> Converter<'a> {
         };
         let has_classes =
             target.map_or(config.task == Task::Classification, |it| !it.classes.is_empty());
-        let answers = Answers {
+        let targets = Targets {
             labels: Labels::new(config.task, role)?,
             dtype: if has_classes { DType::Int64 } else { DType::Float32 },
             extent: Extent::default(),
@@ -66,11 +66,11 @@ impl<'a> Converter<'a> {
             are_lists: None,
         };
         let (notes, writer, rows) = Default::default();
-        Ok(Self { config, role, notes, writer, rows, columns: None, inputs, answers })
+        Ok(Self { config, role, notes, writer, rows, columns: None, inputs, targets })
     }
 
     pub fn add(&mut self, cells: Named<Cell>, file: usize, number: u64) -> Result<()> {
-        let (Self { config, role, notes, writer, columns, inputs, answers, rows }, mut values) =
+        let (Self { config, role, notes, writer, columns, inputs, targets, rows }, mut values) =
             (&mut *self, Values::new(cells));
         let columns = match columns {
             Some(columns) => columns,
@@ -80,9 +80,9 @@ impl<'a> Converter<'a> {
         let answer = columns.label.as_ref().map(|label| {
             let names = notes.classes.iter().find(|(column, _)| *column == label.name);
             let names = names.map(|(_, names)| &names[..]);
-            values.take(label, |cell| answers.read(cell, names, number, writer))
+            values.take(label, |cell| targets.read(cell, names, number, writer))
         });
-        let answer = answer.unwrap_or(Ok(Answer::None))?;
+        let answer = answer.unwrap_or(Ok(StoredTarget::None))?;
         let input = match &columns.input {
             Input::Whole(column) => values.take(column, |cell| inputs.read_whole(cell))?,
             Input::Features(features) => {
@@ -110,7 +110,7 @@ impl<'a> Converter<'a> {
     }
 
     pub fn finish(mut self, paths: Vec<String>) -> Result<()> {
-        let (Config { path, .. }, inputs, answers) = (self.config, self.inputs, self.answers);
+        let (Config { path, .. }, inputs, targets) = (self.config, self.inputs, self.targets);
         let Some(columns) = self.columns else { bail!("{path} has no rows") };
         if let Some((_, unknown)) = columns.unmet.into_iter().next() {
             return Err(unknown.at(path));
@@ -125,19 +125,19 @@ impl<'a> Converter<'a> {
             };
         }
         let (mut fields, mut target) = (vec![images.map_or(input, Channels::field)], None);
-        match answers.are_lists {
+        match targets.are_lists {
             Some(true) => {
                 let field =
-                    Field::varying("target", answers.dtype, &answers.extent.0.unwrap_or_default());
-                fields.push(match answers.dtype {
+                    Field::varying("target", targets.dtype, &targets.extent.0.unwrap_or_default());
+                fields.push(match targets.dtype {
                     DType::Int64 => field.of_classes(
-                        classes_up_to(answers.largest, self.role).map_err(|it| it.at(path))?,
+                        classes_up_to(targets.largest, self.role).map_err(|it| it.at(path))?,
                     ),
                     _ => field,
                 });
             }
             Some(false) => {
-                fields.push(target.insert(answers.labels.finish(path, self.rows.length())?).field())
+                fields.push(target.insert(targets.labels.finish(path, self.rows.length())?).field())
             }
             None => {}
         }
@@ -170,7 +170,7 @@ impl Inputs {
     }
 }
 
-impl Answers {
+impl Targets {
     /// `names` are those of the classes, if the file has them.
     fn read(
         &mut self,
@@ -178,12 +178,12 @@ impl Answers {
         names: Option<&[String]>,
         number: u64,
         writer: &mut index::Writer,
-    ) -> Result<Answer> {
+    ) -> Result<StoredTarget> {
         let is_list = matches!(cell, Cell::List(_));
         let is_alike = *self.are_lists.get_or_insert(is_list) == is_list;
         ensure!(is_alike, "some labels are lists, and some are not");
         if let (Cell::Number(class), Some(names)) = (&cell, names) {
-            return self.labels.read_named(*class, names, number).map(Answer::One);
+            return self.labels.read_named(*class, names, number).map(StoredTarget::One);
         }
         let text = match cell {
             Cell::Missing => String::new(),
@@ -196,10 +196,10 @@ impl Answers {
                     self.largest = self.largest.max(class);
                 }
                 self.extent.include(&tensor.shape)?;
-                return Stored::write(writer, tensor).map(Answer::Many);
+                return Stored::write(writer, tensor).map(StoredTarget::Many);
             }
             other => bail!("it is {}, which cannot be a label", other.kind()),
         };
-        self.labels.read_plain(&text, number).map(Answer::One)
+        self.labels.read_plain(&text, number).map(StoredTarget::One)
     }
 }

@@ -51,12 +51,12 @@ pub struct Config {
     #[schemars(example = &"train")]
     path: String,
     /// The column to predict; required in training and evaluation. A list becomes a float32
-    /// tensor, or a class at each place with `task = "classification"`.
+    /// tensor, or a class at each position with `task = "classification"`.
     label: Option<String>,
     /// The one column that is the input: nested lists of numbers, text (as its UTF-8 bytes), or an
     /// image file's bytes. By default, every other column is a feature.
     input: Option<String>,
-    /// Columns to leave out.
+    /// Columns to ignore.
     #[serde(default)]
     ignore: Vec<String>,
     #[serde(default)]
@@ -98,7 +98,7 @@ impl Stored {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Answer {
+enum StoredTarget {
     None,
     One(Label),
     Many(Stored),
@@ -110,7 +110,7 @@ struct Row {
     /// 0 for an image that is a file of its own.
     number: u64,
     input: Stored,
-    answer: Answer,
+    answer: StoredTarget,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -181,8 +181,8 @@ impl<F: Format> Dataset for Table<F> {
         let (Row { input, answer, .. }, mut sample) = (rows.get(index)?, Sample::default());
         let dtype = |nth: usize| fields[nth].dtype.unwrap_or(DType::Uint8);
         match (answer, target) {
-            (Answer::One(label), Some(target)) => sample.set("target", target.tensor(label)),
-            (Answer::Many(stored), _) => sample.set("target", stored.read(dtype(1))?),
+            (StoredTarget::One(label), Some(target)) => sample.set("target", target.tensor(label)),
+            (StoredTarget::Many(stored), _) => sample.set("target", stored.read(dtype(1))?),
             _ => {}
         }
         with_input(sample, wanted, || {

@@ -33,7 +33,7 @@ def _node(value: object, what: str) -> wit.Node:
                 text(name, "a variable's name"),
                 case(kind, wit.VariableKind, f"the kind of `{name}`"),
                 each(shape, u32, f"the sizes of `{name}`"),
-                _init(start, f"the start of `{name}`"),
+                _init(start, f"the initialiser of `{name}`"),
             )
             return wit.Node_Variable(variable)
         case nodes.Operation(json, inputs):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..config import ConfigError
 
-_MOST_FRAMES = 20
+_MAX_FRAMES = 20
 _SDK = f"{Path(__file__).parents[1]}/"
 
 
@@ -51,7 +51,7 @@ class Sources:
                 source = "".join(self._lines.get(file, [])[line - 1 : line]).strip()
                 frames.append(f"{function} ({short}:{line})" + (f": {source}" if source else ""))
         # A runaway recursion has a thousand frames that say the same.
-        return [frame for frame, _ in islice(groupby(reversed(frames)), _MOST_FRAMES)]
+        return [frame for frame, _ in islice(groupby(reversed(frames)), _MAX_FRAMES)]
 
     def _keep(self, file: str) -> None:
         self._lines[file] = Path(file).read_text("utf-8-sig", errors="replace").split("\n")

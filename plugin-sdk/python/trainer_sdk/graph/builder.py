@@ -53,13 +53,13 @@ class Graph:
         return self.apply("random", distribution="normal", shape=shape)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        """Joins values along an axis that they have."""
+        """Concatenates values along an existing axis."""
         if not parts:
-            raise ValueError("there is nothing to join")
+            raise ValueError("there is nothing to concatenate")
         return self.apply("concat", *parts, axis=parts[0].axis(axis))
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
-        """Joins values along a new axis."""
+        """Stacks values along a new axis."""
         return self.concat([part.unsqueeze(axis) for part in parts], axis)
 
     def parameter(self, name: str, shape: Sequence[int], init: Init) -> Value:

@@ -1,4 +1,4 @@
-"""How a variable starts."""
+"""How a variable is initialised."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Copy:
-    """As an earlier variable starts, even if that is from a file of weights."""
+    """A copy of an earlier variable's initial values, even if a weights file gives them."""
 
     variable: str
 

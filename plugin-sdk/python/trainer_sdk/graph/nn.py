@@ -1,6 +1,6 @@
-"""Layers with PyTorch's variable names, layouts and starting values.
+"""Layers with PyTorch's variable names, layouts and initial values.
 
-`load_state_dict` therefore takes the weights. Sizes in follow from the input, and a name used
+`load_state_dict` therefore takes the weights. Input sizes are inferred, and a name used
 twice shares its weights.
 """
 
@@ -72,12 +72,12 @@ def conv_transpose2d(
 
 
 def max_pool2d(x: Value, size: Size, *, stride: Size | None = None, padding: Size = 0) -> Value:
-    """`nn.MaxPool2d`. Without a stride, the windows do not overlap."""
+    """`nn.MaxPool2d`. The stride defaults to the kernel size."""
     return _pool2d(x, "max", size, stride, padding)
 
 
 def avg_pool2d(x: Value, size: Size, *, stride: Size | None = None, padding: Size = 0) -> Value:
-    """`nn.AvgPool2d`. Without a stride, the windows do not overlap."""
+    """`nn.AvgPool2d`. The stride defaults to the kernel size."""
     return _pool2d(x, "average", size, stride, padding)
 
 
@@ -107,7 +107,7 @@ def batch_norm(x: Value, name: str) -> Value:
 
     axes = (0, *range(2, len(x.shape)))
     values = math.prod(x.shape) // channels
-    # One value has no spread, so such a micro-batch has no say in the running statistics.
+    # One value has no variance, so such a micro-batch does not update the running statistics.
     say, bessel = (x.shape[0], values / (values - 1)) if values > 1 else (0, 1)
     graph.update_average(mean, x.mean(*axes), say, _BATCH_NORM_MOMENTUM)
     graph.update_average(variance, x.variance(*axes) * bessel, say, _BATCH_NORM_MOMENTUM)

@@ -38,7 +38,7 @@ class Value:
     def axis(self, axis: int) -> int:
         """An axis counted from the start."""
         if not -len(self.shape) <= axis < len(self.shape):
-            raise ValueError(f"shape {self.shape} has no axis {axis}")
+            raise ValueError(f"shape {self.shape} has no dimension {axis}")
         return axis % len(self.shape)
 
     def __bool__(self) -> NoReturn:
@@ -104,7 +104,7 @@ class Value:
         return self._apply("binary", self._beside(other), function="minimum")
 
     def select(self, chosen: Value, otherwise: Operand) -> Value:
-        """This condition's choice: `chosen` where it is not 0, and `otherwise` where it is."""
+        """`torch.where`: `chosen` where this condition is not 0, and `otherwise` where it is."""
         return self._apply("select", chosen, chosen._beside(otherwise))
 
     def abs(self) -> Value:
@@ -203,7 +203,7 @@ class Value:
         """Adds an axis of size 1, which is `axis` of the result."""
         axes = len(self.shape) + 1
         if not -axes <= axis < axes:
-            raise ValueError(f"shape {self.shape} cannot gain an axis {axis}")
+            raise ValueError(f"shape {self.shape} cannot be unsqueezed at dimension {axis}")
         place = axis % axes
         return self.reshape((*self.shape[:place], 1, *self.shape[place:]))
 
@@ -231,7 +231,7 @@ class Value:
         return self._apply("slice", axis=axis, start=kept.start, count=len(kept), step=step)
 
     def pad(self, axis: int, before: int, after: int, value: float = 0.0) -> Value:
-        """Lengthens an axis at both ends with a constant."""
+        """Pads an axis at both ends with a constant."""
         return self._apply("pad", axis=self.axis(axis), before=before, after=after, value=value)
 
     def gather(self, axis: int, indices: Value) -> Value:

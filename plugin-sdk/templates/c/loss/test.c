@@ -4,7 +4,7 @@
 
 #include "hinge.h"
 
-static void only_classes_inside_the_margin_cost(void) {
+static void only_classes_within_the_margin_add_loss(void) {
     const float scores[] = {2, 1.5f, 0, 3};
     assert(squared_hinge(scores, 4, 0, 1, NULL) == 0.5 * 0.5 + 2 * 2);
     assert(squared_hinge(scores, 4, 3, 1, NULL) == 0);
@@ -32,7 +32,7 @@ static void a_nan_is_not_hidden(void) {
 }
 
 int main(void) {
-    only_classes_inside_the_margin_cost();
+    only_classes_within_the_margin_add_loss();
     the_gradient_matches_finite_differences();
     a_nan_is_not_hidden();
     puts("ok");

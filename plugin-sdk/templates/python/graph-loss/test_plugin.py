@@ -12,6 +12,6 @@ class BrierTest(unittest.TestCase):
         loss.open(testing.classification_data([16], classes=3))
         self.assertEqual(loss.classes.tolist(), [0, 1, 2])
 
-    def test_a_quantity_is_refused(self) -> None:
+    def test_a_regression_target_is_refused(self) -> None:
         with self.assertRaisesRegex(ValueError, "with classes"):
             Brier().open(Description(100, [Field("target", "float32")]))

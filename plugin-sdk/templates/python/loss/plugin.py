@@ -1,4 +1,4 @@
-"""Squared hinge loss: each wrong class pays for scoring within a margin of the right one."""
+"""Squared hinge loss: each wrong class adds loss for scoring within a margin of the right one."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -26,16 +26,16 @@ class SquaredHinge(SandboxLoss):
             raise ValueError("this loss needs a `target` with classes")
 
     def compute(self, batch: Batch, want_gradients: bool) -> LossValue:
-        loss, count, slopes = 0.0, 0, []
+        loss, count, grads = 0.0, 0, []
         for scores, target in zip(batch["output"].tolist(), batch["target"].values, strict=True):
-            slope = [0.0] * len(scores)
+            grad = [0.0] * len(scores)
             if target != NO_CLASS:
                 hinges = [max(self.margin + score - scores[target], 0.0) for score in scores]
                 hinges[target] = 0.0
                 loss += sum(hinge * hinge for hinge in hinges)
                 count += 1
-                slope = [2 * hinge for hinge in hinges]
-                slope[target] = -sum(slope)
-            slopes.append(slope)
-        gradients = [Gradient("loss", "output", Tensor.float32(slopes))] if want_gradients else []
+                grad = [2 * hinge for hinge in hinges]
+                grad[target] = -sum(grad)
+            grads.append(grad)
+        gradients = [Gradient("loss", "output", Tensor.float32(grads))] if want_gradients else []
         return LossValue({"loss": loss, "count": count}, gradients)

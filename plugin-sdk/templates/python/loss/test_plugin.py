@@ -12,7 +12,7 @@ def compute(scores: list[float], target: int) -> LossValue:
 
 
 class SquaredHingeTest(unittest.TestCase):
-    def test_only_classes_within_the_margin_pay(self) -> None:
+    def test_only_classes_within_the_margin_add_loss(self) -> None:
         value = compute([2.0, 1.5, -3.0], target=0)
         self.assertEqual(value.totals, {"loss": 0.25, "count": 1})
         self.assertEqual(value.gradients[0].tensor.tolist(), [[-1.0, 1.0, 0.0]])

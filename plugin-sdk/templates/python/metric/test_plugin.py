@@ -13,7 +13,7 @@ def figures(threshold: float) -> dict[str, float]:
 
 
 class CoverageTest(unittest.TestCase):
-    def test_only_sure_samples_are_judged(self) -> None:
+    def test_accuracy_counts_only_confident_samples(self) -> None:
         self.assertEqual(figures(0.9), {"coverage": 0.5, "covered_accuracy": 0.5})
 
     def test_none_may_be_covered(self) -> None:

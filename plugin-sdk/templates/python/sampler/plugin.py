@@ -9,7 +9,7 @@ from trainer_sdk import ConfigError, Description, Epoch, EpochPlan, Sampler
 
 @dataclass
 class Stretch(Sampler):
-    share: Annotated[float, "The share of the set that an epoch takes."] = 1.0
+    share: Annotated[float, "The fraction of the set that an epoch takes."] = 1.0
 
     def open(self, data: Description) -> None:
         if not 0 < self.share <= 1:

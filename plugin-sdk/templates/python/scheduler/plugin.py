@@ -1,4 +1,4 @@
-"""Lowers every rate after each evaluation whose loss is no new best."""
+"""Lowers every learning rate after each evaluation whose loss is not a new best."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from trainer_sdk import ConfigError, Evaluation, Group, Progress, Scheduler
 
 @dataclass
 class Backoff(Scheduler):
-    factor: Annotated[float, "What the rates are multiplied by."] = 0.5
+    factor: Annotated[float, "What the learning rates are multiplied by."] = 0.5
 
     def open(self, groups: list[Group]) -> None:
         if not 0 < self.factor <= 1:

@@ -16,7 +16,7 @@ def rate_after(scheduler: Backoff, loss: float) -> float:
 
 
 class BackoffTest(unittest.TestCase):
-    def test_the_rate_falls_unless_the_loss_is_a_new_best(self) -> None:
+    def test_the_learning_rate_falls_unless_the_loss_is_a_new_best(self) -> None:
         scheduler = opened()
         rates = [rate_after(scheduler, loss) for loss in (3.0, 2.0, 2.5, 2.0, 1.0)]
         self.assertEqual(rates, [1.0, 1.0, 0.5, 0.25, 0.25])

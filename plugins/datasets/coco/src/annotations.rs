@@ -46,7 +46,7 @@ struct Category {
     name: String,
 }
 
-/// A whole number, which some tools write as a float, as text or as a truth value; or else a name.
+/// A whole number, which some tools write as a float, as text or as a boolean; or else a name.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "serde_json::Value")]
 enum Id {

@@ -30,7 +30,7 @@ struct Config {
     /// What a `bbox` holds: left, top, width and height, as in COCO; two corners; or the centre,
     /// width and height. Without it they are COCO's, and a file that looks otherwise is refused.
     box_format: Option<BoxFormat>,
-    /// Whether a `bbox` is in shares of the image's width and height, and not in pixels.
+    /// Whether a `bbox` is in fractions of the image's width and height, and not in pixels.
     relative: Option<bool>,
     #[serde(default)]
     encoding: Encoding,

@@ -39,14 +39,14 @@ impl Units {
         let has_fraction = |it: &Written| it.bbox.iter().any(|number| number.fract() != 0.0);
         ensure!(
             relative.is_some() || !(all.iter().all(is_share) && all.iter().any(has_fraction)),
-            "no box reaches past its image's first pixels, so they seem to be shares of its size; set \
-             relative = true, with box_format = \"xywh\", \"xyxy\" or, as YOLO has them, \"cxcywh\""
+            "no box reaches past its image's first pixels, so they seem to be relative to its size; \
+             set relative = true, with box_format = \"xywh\", \"xyxy\" or, as YOLO has them, \"cxcywh\""
         );
         let is_relative = relative.unwrap_or(false);
         ensure!(
             format.is_some() || !is_relative,
             key = "relative",
-            "shares come in several forms; set box_format = \"xywh\", \"xyxy\" or \"cxcywh\""
+            "relative boxes come in several formats; set box_format = \"xywh\", \"xyxy\" or \"cxcywh\""
         );
         ensure!(
             format.is_some() || !look_like_corners(all),

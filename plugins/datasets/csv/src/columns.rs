@@ -47,7 +47,7 @@ impl Columns {
         let (nameless, own): (Vec<_>, Vec<_>) =
             others.into_iter().partition(|&at| header.cell(at).is_empty());
         for at in row_numbers {
-            host::info(format!("{}: column {} has no name, and is left out", names.place, at + 1));
+            host::info(format!("{}: column {} has no name, and is ignored", names.place, at + 1));
         }
 
         let features = match trained {
@@ -105,7 +105,7 @@ fn as_in_training(
             "{place}: `{name}` is not among the features so far; add it to every file, or list it under `ignore`"
         );
         host::info(format!(
-            "{place}: columns that the training set lacks are left out: {}, the first being `{name}`",
+            "{place}: columns that the training set lacks are ignored: {}, the first being `{name}`",
             unused.len(),
         ));
     }

@@ -26,7 +26,7 @@ struct Config {
     /// The column to predict; required in training and evaluation. Outer spaces do not count, nor
     /// does case unless it tells two columns apart.
     label: Option<String>,
-    /// Columns to leave out.
+    /// Columns to ignore.
     #[serde(default)]
     ignore: Vec<String>,
     #[serde(default)]

@@ -60,7 +60,7 @@ impl Table<'_> {
         let Header { delimiter, names: header, titles } = header::locate(path, config, &expected)?;
         if titles > 0 {
             host::info(format!(
-                "{path}: the header is on line {}; rows above it are left out",
+                "{path}: the header is on line {}; rows above it are skipped",
                 header.line
             ));
         }
@@ -110,7 +110,12 @@ fn input_shape(config: &Config, trained: Option<&Field>, features: usize) -> Res
     let Some(shape) = &config.shape else {
         return Ok(trained.and_then(Field::fixed_shape).filter(fits).unwrap_or(vec![features]));
     };
-    ensure!(shape.len() < MAX_AXES, key = "shape", "a sample has at most {} axes", MAX_AXES - 1);
+    ensure!(
+        shape.len() < MAX_AXES,
+        key = "shape",
+        "a sample has at most {} dimensions",
+        MAX_AXES - 1
+    );
     ensure!(fits(shape), key = "shape", "{} has {features} features, not {shape:?}", config.path);
     Ok(shape.clone())
 }

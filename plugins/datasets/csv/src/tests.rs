@@ -41,7 +41,7 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 #[test]
-fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
+fn every_dialect_and_encoding_gives_the_same_samples() -> Result<()> {
     const CLEAN: &str = "é€,b,y\n1.5,2,0\n-3,0.25,1\n";
     let clean = load(CLEAN, "{}")?;
     assert_eq!((&*clean.inputs, &*clean.targets), (&[1.5, 2., -3., 0.25][..], &[0., 1.][..]));
@@ -82,7 +82,7 @@ fn files_as_people_save_them_give_the_clean_result() -> Result<()> {
 }
 
 #[test]
-fn truth_values_are_numbers() -> Result<()> {
+fn booleans_are_read_as_numbers() -> Result<()> {
     assert_eq!(load("a,b,y\nTrue,FALSE,0\nfalse,1,1\n", "{}")?.inputs, [1., 0., 0., 1.]);
     Ok(())
 }
@@ -120,7 +120,7 @@ fn errors_give_the_place_and_the_cause() {
         ("a,y\n1,\"cat\n2,dog\n", "{}", "t.csv:2, column 2: a quote is opened"),
         ("a,y\n1,\"cat\n2,\"dog\"\n", "{}", "t.csv:2, column 2: text follows"),
         ("a,y\n1,\"c\"a\"t\"\n", "{}", "t.csv:2, column 2: text follows"),
-        ("a,y\n1,0\n", r#"{"encoding": "klingon"}"#, "no WHATWG label"),
+        ("a,y\n1,0\n", r#"{"encoding": "klingon"}"#, "not a WHATWG encoding label"),
         ("a,y\n1,0\n", r#"{"keep": ["b"]}"#, "unknown column `b`"),
         ("a;y\n1,5;0\n1.234;1\n", "{}", "t.csv:3, column 1 (`a`): `1.234` has `.`"),
         ("a,y\n\"1,234\",0\n", "{}", "t.csv:2: the `,` in `1,234` could be"),
@@ -138,7 +138,7 @@ fn errors_give_the_place_and_the_cause() {
 }
 
 #[test]
-fn labels_become_classes_or_quantities() -> Result<()> {
+fn labels_become_classes_or_regression_targets() -> Result<()> {
     for (labels, task, classes, targets) in [
         (["2", "-100", "0"], "auto", &["0", "1", "2"][..], [2., -100., 0.]),
         (["1", "-1", "1.0"], "auto", &["-1", "1"], [1., 0., 1.]),

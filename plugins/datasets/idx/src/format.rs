@@ -41,7 +41,10 @@ impl<const AXES: usize> IdxFile<AXES> {
             element_type == UNSIGNED_BYTES,
             "{path} has elements of type {element_type:#04x}; only unsigned bytes (0x08) are read"
         );
-        ensure!(usize::from(axes) == AXES, "{path} has {axes} axes, and {contents} have {AXES}");
+        ensure!(
+            usize::from(axes) == AXES,
+            "{path} has {axes} dimensions, and {contents} have {AXES}"
+        );
         let mut sizes = [0; AXES];
         for size in &mut sizes {
             *size = u32::from_be_bytes(word()?);

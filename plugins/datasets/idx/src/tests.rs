@@ -65,7 +65,7 @@ fn bad_files_are_refused_with_the_cause() {
         (gzip(&images())[..30].to_vec(), labels(), "is truncated"),
         (gzip(&idx(&[2, 1, 1], b"abc")), labels(), "more than the 2 bytes"),
         (images(), idx(&[1], &[0]), "1 labels for 2 images"),
-        (labels(), images(), "has 1 axes, and images have 3"),
+        (labels(), images(), "has 1 dimensions, and images have 3"),
         (b"<html>".to_vec(), labels(), "not an IDX file"),
         (idx(&[2, u32::MAX, u32::MAX], b""), labels(), "damaged"),
     ] {

@@ -65,7 +65,7 @@ impl Scan {
             self.add(path, found, class).map(|it| has_any |= it)
         })?;
         if !has_any {
-            host::warn(format!("{folder} has no image, and is a class all the same"));
+            host::warn(format!("{folder} has no image, but still counts as a class"));
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Dataset for ImageFolder {
                     scan.add_class(folder, class, |file| splits.see_sample(&file[path.len()..]))?
                 }
                 None if is_rescan => {
-                    host::warn(format!("{folder} is left out: a run cannot gain a class"))
+                    host::warn(format!("{folder} is skipped: a run cannot gain a class"))
                 }
                 None => bail!("{folder}: the training set has no class `{name}`"),
             }
@@ -151,7 +151,7 @@ impl Dataset for ImageFolder {
         }
 
         scan.others.warn(
-            "are left out, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM in a class's folder",
+            "are skipped, as they are not JPEG, PNG, WebP, BMP, TIFF or PNM in a class's folder",
         );
         let shelf = scan.shelf.finish(&mut scan.writer)?;
         ensure!(
@@ -202,7 +202,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn prediction_takes_every_image_wherever_it_lies() -> Result<()> {
+    fn prediction_takes_images_from_every_subfolder() -> Result<()> {
         let folder = tempfile::tempdir()?;
         let (root, role) = (folder.path(), predicting_pets("target")?);
         lay_out(root, &["b.png", "dog/a.jpg", "new/c.png", "notes.txt"].map(|name| (name, "")))?;

@@ -1,4 +1,5 @@
-//! Images named by the lines of a list, each with a class, a quantity, or the text that it shows.
+//! Images named by the lines of a list, each with a class, a regression target, or the text that it
+//! shows.
 
 mod dictionary;
 mod list;
@@ -36,7 +37,7 @@ struct Config {
 
 /// What is beside each file of the shelf.
 #[derive(Serialize, Deserialize)]
-enum Answer {
+enum StoredTarget {
     None,
     Label(Label),
     Text(Vec<i64>),
@@ -90,7 +91,7 @@ impl Config {
         ensure!(
             of_training.is_none_or(|it| *it == own.characters),
             key = "dictionary",
-            "the training set has another"
+            "it differs from the training set's dictionary"
         );
         Ok(Some(own))
     }
@@ -103,11 +104,12 @@ impl Dataset for ImageList {
         let mut channels = Channels::new(config.channels, role)?;
         if role.mode == Mode::Predict {
             let (images, mut writer) = (config.into_images(role)?, index::Writer::default());
-            let shelf = Shelf::of(images.iter().map(|image| (image, Answer::None)), &mut writer)?;
+            let shelf =
+                Shelf::of(images.iter().map(|image| (image, StoredTarget::None)), &mut writer)?;
             return writer.finish_with(&Self { shelf, channels, target: None, characters: None });
         }
         if Edition::Earlier.size() > 0 {
-            Edition::Earlier.summary::<Self>()?.shelf.revisit(|_, _: Answer| Ok(()))?;
+            Edition::Earlier.summary::<Self>()?.shelf.revisit(|_, _: StoredTarget| Ok(()))?;
         }
         let (folder, list) = config.places()?;
         let (dictionary, mut labels) =
@@ -118,9 +120,9 @@ impl Dataset for ImageList {
             let is_alike = *is_labelled.get_or_insert(label.is_some()) == label.is_some();
             ensure!(is_alike, "some lines have a label, and some have none");
             let answer = match (label, &dictionary) {
-                (None, _) => Answer::None,
-                (Some(text), Some(dictionary)) => Answer::Text(dictionary.spell(&text)?),
-                (Some(text), None) => Answer::Label(labels.read_plain(&text, line)?),
+                (None, _) => StoredTarget::None,
+                (Some(text), Some(dictionary)) => StoredTarget::Text(dictionary.spell(&text)?),
+                (Some(text), None) => StoredTarget::Label(labels.read_plain(&text, line)?),
             };
             channels.fit_file(role, shelf.length(), &file);
             shelf.push(&mut writer, &file, &answer).map(drop)
@@ -153,15 +155,17 @@ impl Dataset for ImageList {
     fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
         let ((file, answer), mut sample) = (self.shelf.get(index)?, Sample::default());
         match (answer, &self.target) {
-            (Answer::Label(label), Some(target)) => sample.set("target", target.tensor(label)),
-            (Answer::Text(characters), _) => sample.set("target", Tensor::vector(characters)),
+            (StoredTarget::Label(label), Some(target)) => {
+                sample.set("target", target.tensor(label))
+            }
+            (StoredTarget::Text(characters), _) => sample.set("target", Tensor::vector(characters)),
             _ => {}
         }
         with_input(sample, fields, || self.channels.load(&file))
     }
 
     fn name(&self, index: u64) -> Result<String> {
-        Ok(self.shelf.get::<Answer>(index)?.0.path)
+        Ok(self.shelf.get::<StoredTarget>(index)?.0.path)
     }
 }
 

@@ -89,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_path_and_label_come_apart_as_they_were_joined() {
+    fn any_path_and_label_round_trip_through_a_line() {
         for seed in 0..5000 {
             let mut random = Key(seed).stream();
             let mut text = |inner: &str| {

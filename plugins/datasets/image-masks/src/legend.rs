@@ -12,7 +12,7 @@ use crate::stored::{Stored, is_jpeg, packed, unpacked};
 
 const WHITE: u32 = 255;
 /// So many values between black and white may be the edges of shapes.
-const FEWEST_GREYS: usize = 8;
+const MIN_GREYS: usize = 8;
 /// With two classes, so many masks of only black and white settle that white is the second.
 const ENOUGH_MASKS: usize = 100;
 
@@ -31,15 +31,15 @@ impl Legend {
     pub fn new(config: &Config, trained: Option<&[String]>, masks: &[Known]) -> Result<Self> {
         let names = config.classes.as_deref().or(trained);
         let is_alike = trained.is_none() || names == trained;
-        ensure!(is_alike, key = "classes", "the training set has others");
+        ensure!(is_alike, key = "classes", "they differ from the training set's classes");
         if let Some(name) = repeated(names.unwrap_or_default()) {
-            bail!(key = "classes", "`{}` comes twice", excerpt(name));
+            bail!(key = "classes", "`{}` appears twice", excerpt(name));
         }
         let ignored = config.ignore.as_ref().map(|given| widened(&given.0));
         let (key, values) = match (&config.values, &config.colors) {
             (None, None) if config.threshold.is_some() => ("threshold", vec![0, WHITE]),
             _ if config.threshold.is_some() => {
-                bail!(key = "threshold", "it stands in place of `values` and `colors`")
+                bail!(key = "threshold", "it cannot be combined with `values` or `colors`")
             }
             (Some(_), Some(_)) => bail!(key = "colors", "give `values` or `colors`, not both"),
             (Some(values), None) => ("values", widened(values)),
@@ -88,14 +88,14 @@ impl Legend {
             let class = class.or(self.threshold.map(|least| (value >= least.into()).into()));
             let Some(class) = class.or(self.ignore_others.then_some(Field::NO_CLASS)) else {
                 let (x, y) = (at % size[1], at / size[1]);
-                bail!("the pixel at x = {x}, y = {y} {}", self.complaint(value))
+                bail!("the pixel at x = {x}, y = {y} {}", self.describe_unknown(value))
             };
             classes.resize(at + run.len(), class);
         }
         Tensor::new(size, classes)
     }
 
-    fn complaint(&self, value: u32) -> String {
+    fn describe_unknown(&self, value: u32) -> String {
         if self.is_of_colours {
             format!("is {:?}; add that to `colors`, or set `ignore_others`", unpacked(value))
         } else {
@@ -137,7 +137,7 @@ fn usual_values(
     let mut seen: BTreeSet<_> = pixels.keys().copied().collect();
     let (greys, whites) =
         (pixels.range(1..WHITE), pixels.get(&WHITE).filter(|_| ignored.is_none()));
-    let are_edges = greys.clone().count() >= FEWEST_GREYS
+    let are_edges = greys.clone().count() >= MIN_GREYS
         && whites.is_some_and(|&whites| greys.clone().all(|(_, &count)| 4 * count < whites))
         && greys.clone().any(|(&value, _)| value > 200);
     ensure!(

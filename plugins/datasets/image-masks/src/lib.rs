@@ -41,9 +41,9 @@ struct Config {
     colors: Option<Vec<[u8; 3]>>,
     /// In place of `values`, for two classes in masks with soft edges: the least value of the second.
     threshold: Option<u16>,
-    /// Values whose pixels have no class. By default, 255, unless that is a class.
+    /// Values whose pixels are ignored. By default, 255, unless that is a class.
     ignore: Option<OneOrMany<u16>>,
-    /// Pixels of any value or colour that is no class's have no class. Otherwise they are an error.
+    /// Ignores pixels whose value or colour belongs to no class. Otherwise they are an error.
     #[serde(default)]
     ignore_others: bool,
     /// The channels that images are given: 1 or 3. By default, the training set's, or else 3.
@@ -62,7 +62,7 @@ struct ImageMasks {
     masks: Option<(Shelf, Legend)>,
 }
 
-fn shelve(files: &[Known], writer: &mut index::Writer) -> Result<Shelf> {
+fn write_shelf(files: &[Known], writer: &mut index::Writer) -> Result<Shelf> {
     Shelf::of(files.iter().map(|file| (file, ())), writer)
 }
 
@@ -78,10 +78,10 @@ impl Dataset for ImageMasks {
             let (images, masks): (_, Vec<_>) = pairs::find(&config, role)?.into_iter().unzip();
             let known = trained(role, "target").map(|target| &target.classes[..]);
             let legend = Legend::new(&config, known, &masks)?;
-            (images, Some((shelve(&masks, &mut writer)?, legend)))
+            (images, Some((write_shelf(&masks, &mut writer)?, legend)))
         };
         images.iter().zip(0..).for_each(|(file, nth)| channels.fit_file(role, nth, file));
-        let images = shelve(&images, &mut writer)?;
+        let images = write_shelf(&images, &mut writer)?;
         writer.finish_with(&Self { images, channels, masks })
     }
 

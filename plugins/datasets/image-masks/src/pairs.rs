@@ -18,7 +18,7 @@ const IMAGES: [&str; 3] = ["images", "JPEGImages", "imgs"];
 const MASKS: [&str; 5] =
     ["masks", "SegmentationClass", "annotations/trimaps", "annotations", "labels"];
 const SUFFIXES: [&str; 6] = ["", "_mask", "_seg", "_segmentation", "_label", "_gt"];
-/// Of two masks with one stem, the earlier is taken.
+/// Of two masks with one stem, the earlier extension wins.
 const MASK_EXTENSIONS: [&str; 6] = ["png", "gif", "bmp", "webp", "jpg", "jpeg"];
 
 /// The images' folder if `path` is laid out as the training set was, and else `path` itself.
@@ -58,7 +58,7 @@ pub fn find(config: &Config, role: &Role) -> Result<Vec<(Known, Known)>> {
         let mut named = suffixes.iter().filter_map(|suffix| masks.get(&format!("{stem}{suffix}")));
         named.find(|mask| mask.path != image.path)
     };
-    // Where one folder holds both, a mask is no image that lacks its own.
+    // Where one folder holds both, a mask must not count as an image without a mask.
     let taken: HashSet<_> = images.iter().filter_map(mask_of).map(|mask| &mask.path).collect();
     images.retain(|image| !taken.contains(&image.path));
 

@@ -7,7 +7,7 @@ use png::ColorType;
 use trainer_sdk::prelude::*;
 
 /// As int64, so many take a quarter of a plugin's usual memory.
-const MOST_PIXELS: u64 = 1 << 25;
+const MAX_PIXELS: u64 = 1 << 25;
 
 pub struct Stored {
     /// Height and width.
@@ -30,8 +30,8 @@ pub fn is_jpeg(bytes: &[u8]) -> bool {
 }
 
 fn checked_size(height: u32, width: u32) -> Result<[usize; 2]> {
-    let fits = (1..=MOST_PIXELS).contains(&(u64::from(height) * u64::from(width)));
-    ensure!(fits, "it is {width}×{height}, and a mask has 1 to {MOST_PIXELS} pixels");
+    let fits = (1..=MAX_PIXELS).contains(&(u64::from(height) * u64::from(width)));
+    ensure!(fits, "it is {width}×{height}, and a mask has 1 to {MAX_PIXELS} pixels");
     Ok([height as usize, width as usize])
 }
 

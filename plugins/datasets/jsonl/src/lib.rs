@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn prediction_needs_no_labels_and_passes_over_other_columns() -> Result<()> {
+    fn prediction_needs_no_labels_and_ignores_other_columns() -> Result<()> {
         for (trained, new) in [
             (
                 r#"{"a": 1, "b": 2, "y": "cat"}"#,

@@ -35,7 +35,7 @@ impl Array {
             bail!("{title} is one number, not rows")
         };
         ensure!(bytes > 0, "{title} is empty: its shape is {:?}", reading.header.shape);
-        ensure!(row.len() < MAX_AXES, "{title}: a sample has at most {} axes", MAX_AXES - 1);
+        ensure!(row.len() < MAX_AXES, "{title}: a sample has at most {} dimensions", MAX_AXES - 1);
         ensure!(
             bytes / length <= LARGEST_ROW,
             "{title}: a row of {row:?} is over {} MiB",

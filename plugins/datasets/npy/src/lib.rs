@@ -1,4 +1,4 @@
-//! Samples along the first axis of NumPy arrays: in an `.npz` archive, or in `.npy` files.
+//! Samples along the first dimension of NumPy arrays: in an `.npz` archive, or in `.npy` files.
 
 mod array;
 mod store;
@@ -27,7 +27,7 @@ struct Config {
     label: Option<String>,
     /// Another shape for a sample. By default, it is as saved.
     shape: Option<Vec<usize>>,
-    /// Moves the last axis of a sample to the front.
+    /// Moves the last dimension of a sample to the front.
     #[serde(default)]
     channels_last: bool,
     #[serde(default)]
@@ -35,7 +35,7 @@ struct Config {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Answers {
+enum StoredTargets {
     None,
     /// A [`Label`] for each sample, from this offset of the index on.
     Labels(u64, Target),
@@ -49,7 +49,7 @@ struct Npy {
     /// Of a sample, as it is given.
     shape: Vec<usize>,
     channels_last: bool,
-    answers: Answers,
+    answers: StoredTargets,
 }
 
 impl Dataset for Npy {
@@ -92,10 +92,10 @@ impl Dataset for Npy {
                 } else {
                     let array = Array::index(&mut store, &name, &mut writer, &mut shelf)?;
                     let field = target_field(&mut store, &name, &array, config.task, role);
-                    Answers::Arrays(array, field.map_err(|error| error.at(title))?)
+                    StoredTargets::Arrays(array, field.map_err(|error| error.at(title))?)
                 }
             }
-            None => Answers::None,
+            None => StoredTargets::None,
         };
         let (shelf, channels_last) = (shelf.finish(&mut writer)?, config.channels_last);
         writer.finish_with(&Self { shelf, input, shape, channels_last, answers })
@@ -109,9 +109,9 @@ impl Dataset for Npy {
         let dtype = self.input.encoding.dtype().unwrap_or(DType::Float32);
         let mut fields = vec![Field::tensor("input", dtype, &self.shape)];
         match &self.answers {
-            Answers::None => {}
-            Answers::Labels(_, target) => fields.push(target.field()),
-            Answers::Arrays(_, field) => fields.push(field.clone()),
+            StoredTargets::None => {}
+            StoredTargets::Labels(_, target) => fields.push(target.field()),
+            StoredTargets::Arrays(_, field) => fields.push(field.clone()),
         }
         Ok(Description { length: self.input.length, fields })
     }
@@ -124,12 +124,12 @@ impl Dataset for Npy {
         ensure!(index < self.input.length, "there are only {} samples", self.input.length);
         let mut sample = Sample::default();
         match &self.answers {
-            Answers::None => {}
-            Answers::Labels(start, target) => {
+            StoredTargets::None => {}
+            StoredTargets::Labels(start, target) => {
                 let words = index::read(start + 8 * index, 8)?.as_chunks().0.try_into()?;
                 sample.set("target", target.tensor(Label::from_words(words)));
             }
-            Answers::Arrays(array, field) => {
+            StoredTargets::Arrays(array, field) => {
                 let mut target = array.row(self.shelf, index)?;
                 if field.classes.is_empty() {
                     target.make_float();
@@ -175,7 +175,7 @@ impl Config {
                 role.mode != Mode::Predict
                     || input.length == 1
                     || !trained.as_ref().is_some_and(is_lone),
-                "{} looks like one sample; save it with a first axis of 1",
+                "{} looks like one sample; save it with a batch dimension of 1",
                 input.title
             );
             return match trained.filter(|trained| *trained != own && count(trained) == count(&own))
@@ -203,7 +203,7 @@ fn copy_labels(
     name: &str,
     mut labels: Labels,
     writer: &mut index::Writer,
-) -> Result<Answers> {
+) -> Result<StoredTargets> {
     let (title, start, mut rows) = (store.title(name), writer.position(), 0);
     store.read(name)?.for_each_piece(|encoding, piece| {
         piece.chunks_exact(encoding.bytes).try_for_each(|element| {
@@ -213,10 +213,10 @@ fn copy_labels(
             writer.append(label.to_words().as_flattened())
         })
     })?;
-    Ok(Answers::Labels(start, labels.finish(&title, rows)?))
+    Ok(StoredTargets::Labels(start, labels.finish(&title, rows)?))
 }
 
-/// Whole numbers are a class at each place, unless they could be one-hot or many-label rows.
+/// Whole numbers are a class at each position, unless they could be one-hot or many-label rows.
 fn target_field(
     store: &mut Store,
     name: &str,
@@ -228,14 +228,14 @@ fn target_field(
         array.encoding.dtype().is_some(),
         "it holds text, and can have only one label a sample"
     );
-    let quantities = Field::tensor("target", DType::Float32, &array.shape);
+    let regression = Field::tensor("target", DType::Float32, &array.shape);
     let task = match trained(role, "target") {
         Some(target) if target.classes.is_empty() => Task::Regression,
         Some(_) => Task::Classification,
         None => task,
     };
     if task == Task::Regression || task == Task::Auto && !array.encoding.is_whole() {
-        return Ok(quantities);
+        return Ok(regression);
     }
     ensure!(array.encoding.is_whole(), "classes must be saved as whole numbers");
     let mut largest = 0;
@@ -244,7 +244,7 @@ fn target_field(
         Ok(())
     })?;
     if task == Task::Auto && array.shape.len() == 1 && largest <= 1 {
-        return Ok(quantities);
+        return Ok(regression);
     }
     Ok(Field::tensor("target", DType::Int64, &array.shape)
         .of_classes(classes_up_to(largest, role)?))

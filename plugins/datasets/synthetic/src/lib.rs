@@ -17,14 +17,14 @@ struct Config {
     shape: Vec<usize>,
     /// The number of classes.
     classes: usize,
-    /// The pattern's share of a sample, from 0 to 1. At 0 there is nothing to learn.
+    /// The weight of the class's pattern in a sample, from 0 to 1. At 0 there is nothing to learn.
     signal: f32,
-    /// Gives windows of ids below `classes` instead, each of which has its favourite successor with
-    /// the chance `signal`.
+    /// Gives sequences of token ids below `classes` instead, each followed by a fixed successor
+    /// with probability `signal`.
     tokens: bool,
     /// Gives `input` as uint8 from 0 to 255, as an image is decoded, and not as float32 from -1 to 1.
     bytes: bool,
-    /// Gives `target` as a quantity, the class's number, for regression.
+    /// Gives `target` as a float, the class index, for regression.
     quantity: bool,
 }
 
@@ -56,11 +56,11 @@ impl Dataset for Synthetic {
         let count = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));
         let is_sane = shape.len() < MAX_AXES && (1..=MAX_ELEMENTS as u64 / 8).contains(&count);
         ensure!(is_sane, key = "shape", "{shape:?} is empty, or too large");
-        ensure!(!tokens || shape.len() == 1, key = "shape", "tokens have one axis");
+        ensure!(!tokens || shape.len() == 1, key = "shape", "tokens have one dimension");
         ensure!(
             !(tokens && (bytes || quantity)),
             key = "tokens",
-            "they are ids, not bytes or quantities"
+            "it cannot be combined with `bytes` or `quantity`"
         );
         Ok(Self { config, count, key: role.key })
     }
@@ -88,7 +88,7 @@ impl Dataset for Synthetic {
         let mut random = self.key.at(index).stream();
         let mut class = random.below(classes);
         let (input, target) = if *tokens {
-            // Each token has a favourite to follow it.
+            // Each token has a most likely successor.
             let mut ids = vec![class as i64];
             ids.extend((0..self.count).map(|_| {
                 class = if random.chance(*signal) {

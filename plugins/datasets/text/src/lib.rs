@@ -22,7 +22,7 @@ struct Text {
     context: Option<usize>,
     /// The number of tokens from one window's start to the next. By default, `context`.
     stride: Option<u64>,
-    /// The shares of the run to start and end at, so that one file can give both sets.
+    /// The fractions of the file to start and end at, so that one file can give both sets.
     #[schemars(extend("default" = WHOLE))]
     part: Option<[f64; 2]>,
     /// Takes the bytes as they are. Otherwise they are those of UTF-8 with LF line ends.

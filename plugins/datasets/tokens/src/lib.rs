@@ -1,4 +1,4 @@
-//! Token ids, cut into windows for a language model: a `.npy` array, bare binary, or written out.
+//! Token ids, cut into windows for a language model: a `.npy` array, raw binary, or text.
 
 use std::io::{BufRead, Read, Seek, SeekFrom};
 
@@ -26,11 +26,10 @@ enum Width {
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "path": "train.npy", "context": 16 }]))]
 struct Ids {
-    /// The file of ids: an `.npy` array, bare binary, or numbers written out.
+    /// The file of ids: an `.npy` array, raw binary, or numbers as text.
     #[schemars(example = &"train.npy")]
     path: String,
-    /// The type of an id in bare little-endian binary. An `.npy` array, or numbers written out,
-    /// need none.
+    /// The type of an id in raw little-endian binary. An `.npy` array or a text file needs none.
     dtype: Option<Width>,
     /// The number of ids, up to 262,144; giving it saves a pass over the file. By default, the
     /// training set's, or else the largest id plus one.
@@ -40,7 +39,7 @@ struct Ids {
     context: Option<usize>,
     /// The number of tokens from one window's start to the next. By default, `context`.
     stride: Option<u64>,
-    /// The shares of the run to start and end at, so that one file can give both sets.
+    /// The fractions of the file to start and end at, so that one file can give both sets.
     #[schemars(extend("default" = WHOLE))]
     part: Option<[f64; 2]>,
     #[serde(default)]
@@ -80,7 +79,7 @@ impl Corpus for Ids {
 
 dataset!(Windows<Ids>);
 
-/// How the ids are stored, and where they start; `None` if they are written out.
+/// How the ids are stored, and where they start; `None` if they are text.
 fn binary_form(file: &mut File, dtype: Option<Width>) -> Result<Option<(Encoding, u64)>> {
     let size = file.size();
     if file.fill_buf()?.starts_with(MAGIC) {
@@ -89,13 +88,13 @@ fn binary_form(file: &mut File, dtype: Option<Width>) -> Result<Option<(Encoding
         let is_run = shape.iter().filter(|&&size| size != 1).count() <= 1;
         ensure!(
             is_run,
-            "its shape is {shape:?}; save one run of ids, or use the npy dataset for rows"
+            "its shape is {shape:?}; save a flat array of ids, or use the npy dataset for rows"
         );
         return Ok(Some((encoding, start)));
     }
     let start = file.fill_buf()?;
     let is_text = start.len() > 16 && start.iter().all(|&byte| is_of_number(byte));
-    ensure!(dtype.is_none() || !is_text, "its ids are written out, so leave `dtype` out");
+    ensure!(dtype.is_none() || !is_text, "its ids are stored as text, so leave `dtype` out");
     let encoding = Encoding::parse(match dtype {
         Some(Width::Uint8) => "u1",
         Some(Width::Uint16) => "<u2",
@@ -104,12 +103,12 @@ fn binary_form(file: &mut File, dtype: Option<Width>) -> Result<Option<(Encoding
         Some(Width::Int64) => "<i8",
         None if is_written(file.fill_buf()?) => return Ok(None),
         None => bail!(
-            "it is neither a .npy array nor a list of numbers; if it is bare binary, set `dtype`, such as \"uint16\""
+            "it is neither a .npy array nor a list of numbers; if it is raw binary, set `dtype`, such as \"uint16\""
         ),
     })?;
     ensure!(
         size.is_multiple_of(encoding.bytes as u64),
-        "its {size} bytes are no whole number of ids; is `dtype` right?"
+        "its {size} bytes are not a whole number of ids; is `dtype` right?"
     );
     Ok(Some((encoding, 0)))
 }

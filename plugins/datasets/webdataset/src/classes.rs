@@ -28,7 +28,7 @@ impl Classes {
         let own: Vec<String> =
             serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
                 .map_err(|error| {
-                    Error::from(error).at(format!("{path} is no JSON list of names"))
+                    Error::from(error).at(format!("{path} is not a JSON list of names"))
                 })?;
         ensure!(
             (1..=MAX_CLASSES).contains(&own.len()),

@@ -1,4 +1,4 @@
-//! Samples from tar shards, in which the files of a sample share a name up to its first full stop.
+//! Samples from tar shards, in which the files of a sample share a name up to the first dot.
 //! Plain shards are read in place; the files of gzipped ones go into the index.
 
 mod classes;
@@ -68,7 +68,7 @@ fn bare(extension: &str) -> String {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Answer {
+enum StoredTarget {
     Label(Label),
     /// One of the [`Classes`].
     Class(i64),
@@ -80,7 +80,7 @@ struct Entry {
     /// Empty for a plain image, which is a shard of its own.
     key: String,
     members: Vec<Option<Member>>,
-    answer: Option<Answer>,
+    answer: Option<StoredTarget>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,7 +90,7 @@ struct WebDataset {
     channels: Channels,
     /// One for each member of an entry.
     fields: Vec<(Form, Field)>,
-    /// Whether entries have answers.
+    /// Whether entries have labels.
     is_labelled: bool,
     target: Option<Target>,
     classes: Option<Classes>,
@@ -143,8 +143,8 @@ impl Dataset for WebDataset {
         let (Entry { members, answer, .. }, mut sample) =
             (self.entries.get(index)?, Sample::default());
         match (answer, &self.target) {
-            (Some(Answer::Class(class)), _) => sample.set("target", Tensor::scalar(class)),
-            (Some(Answer::Label(label)), Some(target)) => {
+            (Some(StoredTarget::Class(class)), _) => sample.set("target", Tensor::scalar(class)),
+            (Some(StoredTarget::Label(label)), Some(target)) => {
                 sample.set("target", target.tensor(label))
             }
             _ => {}

@@ -72,16 +72,16 @@ impl Part {
         let first = *self.dtype.get_or_insert(dtype);
         ensure!(first == dtype, "it is read as {dtype}, and earlier samples as {first}");
         ensure!(header.bytes <= LARGEST_ARRAY, "it is over {} MiB", LARGEST_ARRAY >> 20);
-        ensure!(header.shape.len() < MAX_AXES, "a sample has at most {} axes", MAX_AXES - 1);
+        ensure!(header.shape.len() < MAX_AXES, "a sample has at most {} dimensions", MAX_AXES - 1);
         ensure!(
             !header.is_fortran || header.shape.len() < 2,
             "it is in Fortran order; save numpy.ascontiguousarray of it"
         );
         let sizes = header.shape.iter().map(|&size| Ok(size.try_into()?));
         let mut shape = sizes.collect::<Result<Vec<_>>>()?;
-        // As in other datasets, a lone input or quantity has one axis.
-        let is_quantity = self.name == "target" && dtype == DType::Float32;
-        if shape.is_empty() && (self.name == "input" || is_quantity) {
+        // As in other datasets, a scalar input or regression target has one axis.
+        let is_regression = self.name == "target" && dtype == DType::Float32;
+        if shape.is_empty() && (self.name == "input" || is_regression) {
             shape.push(1);
         }
         self.extent.include(&shape).map(|()| (header, shape))

@@ -16,7 +16,7 @@ use trainer_sdk::prelude::*;
 
 use crate::classes::Classes;
 use crate::parts::{Form, Member, Part};
-use crate::{Answer, Config, Entry, WebDataset, bare};
+use crate::{Config, Entry, StoredTarget, WebDataset, bare};
 
 const SHARDS: [&str; 3] = ["tar", "tar.gz", "tgz"];
 const BLOCK: u64 = 512;
@@ -73,7 +73,7 @@ impl<'a> Scan<'a> {
         ensure!(
             config.classes.is_none() || config.task != Task::Regression,
             key = "classes",
-            "quantities have no classes"
+            "regression targets have no classes"
         );
         let classes = config.classes.as_ref().map(|file| Classes::read(&config.path, file, role));
         let (labels, classes) = (Labels::new(config.task, role)?, classes.transpose()?.flatten());
@@ -168,7 +168,7 @@ impl<'a> Scan<'a> {
         Ok(Field { dtype: Some(DType::Int64), ..field.of_classes(names) })
     }
 
-    /// Whether a target of arrays has a class at each place.
+    /// Whether a target of arrays has a class at each position.
     fn has_classes(&self, target: &Part) -> bool {
         match (trained(self.role, "target"), self.config.task) {
             (Some(known), _) => !known.classes.is_empty(),
@@ -188,7 +188,7 @@ impl<'a> Scan<'a> {
             let name =
                 String::from_utf8_lossy(&member.path_bytes()).trim_start_matches("./").to_owned();
             end = member.raw_file_position().saturating_add(member.size());
-            ensure!(size.is_none_or(|size| end <= size), "it is cut short, within {name}");
+            ensure!(size.is_none_or(|size| end <= size), "it is truncated, within {name}");
             let base = name.rfind('/').map_or(0, |slash| slash + 1);
             let stop = name[base..].find('.').filter(|_| !is_litter_in_archive(&name));
             let kind = member.header().entry_type();
@@ -216,22 +216,22 @@ impl<'a> Scan<'a> {
             });
             let Some(part) = part else {
                 let label = self.label(&mut member, at as u64).map_err(|error| error.at(&name))?;
-                ensure!(samples[at].answer.replace(label).is_none(), "{name} comes twice");
+                ensure!(samples[at].answer.replace(label).is_none(), "{name} appears twice");
                 continue;
             };
             let found = self.member(&mut member, part, size.map(|_| shard));
             if samples[at].members[part].replace(found.map_err(|it| it.at(&name))?).is_some() {
-                ensure!(self.parts[part].extension.is_none(), "{name} comes twice");
+                ensure!(self.parts[part].extension.is_none(), "{name} appears twice");
                 bail!("{key} has two images; set `input` to the extension of one");
             }
         }
         ensure!(
             size.is_none_or(|size| size - end >= BLOCK),
-            "it is cut short: it lacks the zeros that end an archive"
+            "it is truncated: it lacks the zeros that end an archive"
         );
         if let Some((key, name)) = others.iter().find(|(key, _)| !places.contains_key(key)) {
             bail!(
-                "{name} would be left out, since its key is `{key}` and its extension all the rest; \
+                "{name} would be skipped, since its key is `{key}` and its extension all the rest; \
                  rename it, or set `input` to the extension that is meant"
             );
         }
@@ -276,17 +276,17 @@ impl<'a> Scan<'a> {
             member.place = Place::next_in(&self.writer);
             self.writer.reserve(member.size)?;
             let copied = io::copy(&mut elements.chain(file), &mut self.writer)?;
-            ensure!(copied == member.size, "it is cut short");
+            ensure!(copied == member.size, "it is truncated");
         }
         Ok(member)
     }
 
-    fn label(&mut self, member: &mut tar::Entry<impl Read>, nth: u64) -> Result<Answer> {
+    fn label(&mut self, member: &mut tar::Entry<impl Read>, nth: u64) -> Result<StoredTarget> {
         ensure!(member.size() <= LONGEST_LABEL, "a label has at most {LONGEST_LABEL} bytes");
         let text = self.config.label_in(&io::read_to_string(member)?)?;
         match (&self.classes, text.trim().parse()) {
-            (None, _) => self.labels.read_plain(&text, nth).map(Answer::Label),
-            (Some(classes), Ok(number)) => classes.class_of(number).map(Answer::Class),
+            (None, _) => self.labels.read_plain(&text, nth).map(StoredTarget::Label),
+            (Some(classes), Ok(number)) => classes.class_of(number).map(StoredTarget::Class),
             _ => bail!("`{}` is not the number of one of the `classes`", excerpt(&text)),
         }
     }

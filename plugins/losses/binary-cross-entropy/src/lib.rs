@@ -7,7 +7,7 @@ use trainer_sdk::regression::{check_target, output_and_target};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// The weight of a yes: a number, or a list with one for each label.
+    /// The weight of a positive: a number, or a list with one for each label.
     pos_weight: OneOrMany<f32>,
 }
 
@@ -73,7 +73,7 @@ fn one_score_a_class(graph: &Graph) -> Result<(Value<'_>, Value<'_>)> {
     let (output, target) = (graph.input("output")?, graph.input("target")?.float()?.unsqueeze(1)?);
     ensure!(
         output.shape() == target.shape(),
-        "`output` has shape {:?}, and one score for yes or no would be {:?}; set model.outputs = 1",
+        "`output` has shape {:?}, and one logit per sample would be {:?}; set model.outputs = 1",
         output.shape(),
         target.shape()
     );

@@ -81,7 +81,7 @@ impl CrossEntropy {
         let &[_, classes @ (2..), ..] = shape else {
             bail!(
                 "`output` has shape {shape:?}, and cross-entropy needs scores for two classes or \
-                 more; to predict a quantity, use mse"
+                 more; for regression, use mse"
             );
         };
         let needed = self.classes_needed;
@@ -94,7 +94,7 @@ impl CrossEntropy {
     fn class_targets<'g>(&self, output: Value<'g>, target: Value<'g>) -> Result<Places<'g>> {
         let Config { smoothing, ref weights, ignore_index } = self.config;
         let predicted = output.argmax(1)?;
-        same_shape(target, &predicted.shape(), "a class at each place")?;
+        same_shape(target, &predicted.shape(), "a class at each position")?;
         let mut counted = target.ne(Field::NO_CLASS)?;
         if ignore_index != Field::NO_CLASS {
             counted = counted.select(target.ne(ignore_index)?, 0)?;

@@ -86,7 +86,7 @@ impl<'a> Lattice<'a> {
         Self { scores, classes: blank + 1, norms, states }
     }
 
-    fn chance(&self, frame: usize, class: usize) -> f64 {
+    fn log_prob(&self, frame: usize, class: usize) -> f64 {
         f64::from(self.scores[frame * self.classes + class]) - self.norms[frame]
     }
 
@@ -103,7 +103,9 @@ impl<'a> Lattice<'a> {
                 log_sum(before[at.saturating_sub(1 + usize::from(may_skip))..=at].iter().copied())
             };
             rows.push(
-                (0..states.len()).map(|at| arriving(at) + self.chance(frame, states[at])).collect(),
+                (0..states.len())
+                    .map(|at| arriving(at) + self.log_prob(frame, states[at]))
+                    .collect(),
             );
         }
         rows
@@ -118,17 +120,17 @@ impl<'a> Lattice<'a> {
             let backward = self
                 .sweep((0..frames).rev(), &self.states.iter().rev().copied().collect::<Vec<_>>());
             for (frame, gradient) in gradient.chunks_mut(self.classes).take(frames).enumerate() {
-                let mut slopes: Vec<_> =
-                    (0..self.classes).map(|class| self.chance(frame, class).exp()).collect();
+                let mut grads: Vec<_> =
+                    (0..self.classes).map(|class| self.log_prob(frame, class).exp()).collect();
                 let both_ways =
                     forward[frame].iter().zip(backward[frames - 1 - frame].iter().rev());
                 for (&class, (to, from)) in self.states.iter().zip(both_ways) {
-                    slopes[class] -= (to + from - self.chance(frame, class) - total).exp();
+                    grads[class] -= (to + from - self.log_prob(frame, class) - total).exp();
                 }
                 gradient
                     .iter_mut()
-                    .zip(slopes)
-                    .for_each(|(into, slope)| *into = (share * slope) as f32);
+                    .zip(grads)
+                    .for_each(|(into, grad)| *into = (share * grad) as f32);
             }
         }
         (-share * total) as f32

@@ -25,7 +25,7 @@ impl SandboxLoss for Focal {
         let (gamma, target) = (config.gamma, data.field("target")?);
         ensure!(gamma >= 0.0, key = "gamma", "gamma must be 0 or more, not {gamma}");
         let has_classes = target.dtype == Some(DType::Int64);
-        ensure!(has_classes, "focal needs a `target` of classes; for quantities, use mse");
+        ensure!(has_classes, "focal needs a `target` of classes; for regression, use mse");
         if let Some(alpha) = &config.alpha {
             let valid = alpha.iter().all(|weight| (0.0..f32::INFINITY).contains(weight));
             ensure!(valid, key = "alpha", "weights must be 0 or more");
@@ -48,7 +48,7 @@ impl SandboxLoss for Focal {
         let (found, wanted) = (&target.shape, [&[size], rest].concat());
         ensure!(
             *found == wanted,
-            "`target` is {found:?}, and a class at each place would be {wanted:?}"
+            "`target` is {found:?}, and a class at each position would be {wanted:?}"
         );
         let weights = self.alpha.as_ref().map_or(classes, Vec::len);
         ensure!(weights == classes, key = "alpha", "{weights} weights for {classes} classes");
@@ -56,7 +56,7 @@ impl SandboxLoss for Focal {
         let (mut losses, mut gradient) = (vec![0.0; size], vec![0.0; output.count()]);
         let (mut count, mut correct) = (0f64, 0.0);
         let (all, places) = (output.values::<f32>()?, rest.iter().product::<usize>());
-        let (mut scores, mut slopes) = (vec![0.0; classes], vec![0.0; classes]);
+        let (mut scores, mut grads) = (vec![0.0; classes], vec![0.0; classes]);
         for (nth, &target) in target.values::<i64>()?.iter().enumerate() {
             if target == Field::NO_CLASS {
                 continue;
@@ -67,8 +67,8 @@ impl SandboxLoss for Focal {
             let at = |class: usize| (sample * classes + class) * places + nth % places;
             (0..classes).for_each(|class| scores[class] = all[at(class)]);
             losses[sample] +=
-                f64::from(self.loss_and_gradient(&scores, target as usize, &mut slopes));
-            (0..classes).for_each(|class| gradient[at(class)] = slopes[class]);
+                f64::from(self.loss_and_gradient(&scores, target as usize, &mut grads));
+            (0..classes).for_each(|class| gradient[at(class)] = grads[class]);
             count += 1.0;
             correct += f64::from(first_largest(&scores) == target as usize);
         }
@@ -99,10 +99,10 @@ impl Focal {
         // ln(p) / (1 - p) tends to -1 as p tends to 1.
         let ratio = if miss > 0.0 { log_p / miss } else { -1.0 };
         let by_log_p = focus * (self.gamma * log_p.exp() * ratio - 1.0);
-        for (class, (slope, &score)) in gradient.iter_mut().zip(scores).enumerate() {
+        for (class, (grad, &score)) in gradient.iter_mut().zip(scores).enumerate() {
             let log_p_by_score =
                 if class == target { miss } else { -(shifted(score) - log_sum).exp() };
-            *slope = (by_log_p * log_p_by_score) as f32;
+            *grad = (by_log_p * log_p_by_score) as f32;
         }
         (-focus * log_p) as f32
     }
@@ -134,14 +134,14 @@ mod tests {
             let focal = Focal { gamma, alpha: Some(vec![0.5, 1.0, 2.0]) };
             let scores: Vec<_> = (0..12).map(|at| 2.0 * Key(seed).normal(at)).collect();
             let value = compute(&focal, &scores, &targets)?;
-            for (at, slope) in value.gradients[0].tensor.values::<f32>()?.iter().enumerate() {
+            for (at, grad) in value.gradients[0].tensor.values::<f32>()?.iter().enumerate() {
                 let loss_after = |step: f32| {
                     let mut moved = scores.clone();
                     moved[at] += step;
                     find(&compute(&focal, &moved, &targets)?.totals, "loss").copied()
                 };
                 let estimate = (loss_after(0.01)? - loss_after(-0.01)?) / 0.02;
-                assert!((estimate - slope).abs() < 1e-3, "gamma {gamma}: {estimate} and {slope}");
+                assert!((estimate - grad).abs() < 1e-3, "gamma {gamma}: {estimate} and {grad}");
             }
         }
         Ok(())
@@ -156,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn certainty_gives_finite_numbers() -> Result<()> {
+    fn saturated_logits_give_a_finite_loss_and_gradient() -> Result<()> {
         let focal = Focal { gamma: 0.5, alpha: None };
         let value = compute(&focal, &[1e4, 0.0, 0.0, 1e4, 0.0, 0.0], &[0, 1])?;
         assert_eq!(value.gradients[0].tensor.values::<f32>()?, [0.0, 0.0, 0.0, 1.0, -1.0, 0.0]);

@@ -13,8 +13,8 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// Each `k` to report `top_<k>` for: the share of samples whose target is among the `k` highest
-    /// scores.
+    /// Each `k` to report `top_<k>` for: the fraction of samples whose target is among the `k`
+    /// highest scores.
     top_k: OneOrMany<usize>,
     /// Puts every class's probability in each record.
     probabilities: bool,
@@ -35,16 +35,16 @@ struct Classification {
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 enum Record {
-    One(Verdict),
+    One(Prediction),
     /// For a sequence. `text` is the predicted classes, with spaces between.
     Row {
         text: String,
-        places: Vec<Verdict>,
+        places: Vec<Prediction>,
     },
 }
 
 #[derive(Serialize, Deserialize)]
-struct Verdict {
+struct Prediction {
     /// The name of the predicted class.
     class: String,
     index: usize,
@@ -87,13 +87,13 @@ struct Counts {
 }
 
 impl Tally {
-    fn add(&mut self, verdict: Verdict) {
-        let Some(target) = verdict.target else { return };
+    fn add(&mut self, prediction: Prediction) {
+        let Some(target) = prediction.target else { return };
         *self.samples_by_rank.entry(target.rank).or_default() += 1.0;
-        self.classes.entry(verdict.index).or_default().predicted += 1.0;
+        self.classes.entry(prediction.index).or_default().predicted += 1.0;
         let counts = self.classes.entry(target.index).or_default();
         counts.actual += 1.0;
-        counts.correct += f64::from(verdict.index == target.index);
+        counts.correct += f64::from(prediction.index == target.index);
     }
 }
 
@@ -108,10 +108,10 @@ impl Metric for Classification {
         top_k.sort_unstable();
         top_k.dedup();
         let target = data.field("target").ok();
-        let quantity = target.is_some_and(|target| {
+        let is_regression = target.is_some_and(|target| {
             target.dtype == Some(DType::Float32) && matches!(target.shape[..], [] | [Some(1)])
         });
-        ensure!(!quantity, "`target` is a quantity, and this metric needs classes");
+        ensure!(!is_regression, "`target` is a regression target, and this metric needs classes");
         let names = target.map(|target| target.classes.clone()).unwrap_or_default();
         Ok(Self { top_k, probabilities: config.probabilities, names })
     }
@@ -122,7 +122,7 @@ impl Metric for Classification {
             [size, classes @ (1..)] => (size, classes, None),
             [size, classes @ (1..), places @ (1..)] => (size, classes, Some(places)),
             _ => bail!(
-                "`output` has shape {:?}, not [batch, classes] or [batch, classes, places]",
+                "`output` has shape {:?}, not [batch, classes] or [batch, classes, length]",
                 output.shape
             ),
         };
@@ -130,17 +130,17 @@ impl Metric for Classification {
         let (targets, each) = (targets(batch, &shape, classes.max(2))?, places.unwrap_or(1));
         let records =
             output.values::<f32>()?.chunks(classes * each).enumerate().map(|(nth, all)| {
-                let verdict = |place: usize| {
-                    // A lone score is the second class's, against 0.
+                let prediction = |place: usize| {
+                    // A single logit is the positive class's, against 0.
                     let scores = all[place..].iter().step_by(each).copied();
                     let scores: Vec<_> =
                         (classes == 1).then_some(0.0).into_iter().chain(scores).collect();
-                    self.verdict(&scores, targets[nth * each + place])
+                    self.prediction(&scores, targets[nth * each + place])
                 };
                 if places.is_none() {
-                    return Record::One(verdict(0));
+                    return Record::One(prediction(0));
                 }
-                let places: Vec<_> = (0..unpadded(batch, nth, each)).map(verdict).collect();
+                let places: Vec<_> = (0..unpadded(batch, nth, each)).map(prediction).collect();
                 let text = places.iter().map(|it| &*it.class).collect::<Vec<_>>().join(" ");
                 Record::Row { text, places }
             });
@@ -149,7 +149,7 @@ impl Metric for Classification {
 
     fn fold(&self, tally: &mut Tally, record: Record) -> Result<()> {
         match record {
-            Record::One(verdict) => tally.add(verdict),
+            Record::One(prediction) => tally.add(prediction),
             Record::Row { places, .. } => places.into_iter().for_each(|it| tally.add(it)),
         }
         Ok(())
@@ -179,7 +179,7 @@ impl Metric for Classification {
 }
 
 impl Classification {
-    fn verdict(&self, scores: &[f32], target: Option<usize>) -> Verdict {
+    fn prediction(&self, scores: &[f32], target: Option<usize>) -> Prediction {
         let name =
             |index: usize| self.names.get(index).cloned().unwrap_or_else(|| index.to_string());
         let index = best(scores);
@@ -192,7 +192,7 @@ impl Classification {
             Target { class: name(index), index, rank: ahead + 1 }
         });
         let probability = probability.is_finite().then_some(probability);
-        Verdict { class: name(index), index, probability, probabilities, target }
+        Prediction { class: name(index), index, probability, probabilities, target }
     }
 }
 

@@ -36,7 +36,7 @@ fn pets(probabilities: bool) -> Classification {
 }
 
 #[test]
-fn a_lone_score_gives_both_probabilities() -> Result<()> {
+fn a_single_logit_gives_both_probabilities() -> Result<()> {
     let batch = Batch::default().with("output", Tensor::new([1, 1], vec![3f32.ln()])?);
     let record = &json!(pets(true).records(&batch)?)[0];
     assert_eq!(record["class"], "dog");
@@ -48,7 +48,7 @@ fn a_lone_score_gives_both_probabilities() -> Result<()> {
 }
 
 #[test]
-fn a_sequence_has_a_class_at_each_place_but_its_padding() -> Result<()> {
+fn a_sequence_has_a_class_at_each_unpadded_position() -> Result<()> {
     let batch = Batch::default()
         .with("output", Tensor::new([2, 2, 2], vec![1f32, 0., 0., 1., 0., 1., 1., 0.])?)
         .with("input", Tensor::new([2, 2], vec![0i64; 4])?)

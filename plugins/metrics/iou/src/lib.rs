@@ -161,7 +161,7 @@ fn unpadded(batch: &Batch, nth: usize, output: [usize; 2]) -> [usize; 2] {
     own().map_or(output, |own| [0, 1].map(|axis| (own[axis] as usize).min(output[axis])))
 }
 
-/// The class of the first pixel of `planes`. A lone score is the second class's, against 0.
+/// The class of the first pixel of `planes`. A single logit is the positive class's, against 0.
 fn best(planes: &[f32], area: usize) -> usize {
     let (classes, score) = (planes.len().div_ceil(area), |class: usize| planes[class * area]);
     if classes == 1 {
@@ -219,7 +219,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_score_is_the_second_class() {
+    fn a_single_logit_is_the_positive_class() {
         assert_eq!([0, 1].map(|at| best(&[-0.5, 0.5][at..], 2)), [0, 1]);
     }
 }

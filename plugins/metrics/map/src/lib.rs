@@ -1,20 +1,20 @@
-//! Turns a single-stage detector's guesses into detections, and scores them as COCO does.
+//! Turns a single-stage detector's predictions into detections, and scores them as COCO does.
 
 mod precision;
 
-use precision::{Ledger, overlap};
+use precision::{Accumulator, overlap};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{BOXES, FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
 
-/// Only the best guesses of an image go through suppression, whose cost is their square.
-const MOST_GUESSES: usize = 1000;
+/// Only an image's best predictions go through NMS, whose cost is quadratic.
+const MAX_CANDIDATES: usize = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// Guesses with a lower score are dropped, as are all but an image's best 1,000.
+    /// Predictions with a lower score are dropped, as are all but an image's best 1,000.
     min_score: f32,
-    /// The overlap above which the weaker of two boxes of one class is dropped.
+    /// The IoU threshold of NMS, above which the weaker of two boxes of one class is dropped.
     nms: f64,
     /// The most detections in an image, up to 100.
     max_detections: usize,
@@ -64,7 +64,7 @@ struct Record {
 
 #[derive(Default)]
 struct Tally {
-    ledger: Ledger,
+    accumulator: Accumulator,
     /// COCO's results, as JSON.
     results: Vec<String>,
 }
@@ -107,7 +107,7 @@ impl Map {
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let (ids, mut detections) =
             (row(batch, "category_ids", sample).unwrap_or_default(), Vec::<Detection>::new());
-        for (at, score) in best.into_iter().take(MOST_GUESSES) {
+        for (at, score) in best.into_iter().take(MAX_CANDIDATES) {
             let (index, bbox) = (at % classes, rectangle(frame.undo(boxes[at / classes])));
             let is_repeat = |better: &Detection| {
                 better.index == index && overlap(bbox, better.bbox, false) > self.config.nms
@@ -157,7 +157,7 @@ impl Metric for Map {
         tally: &mut Tally,
         Record { image_id, detections, truths }: Record,
     ) -> Result<()> {
-        tally.ledger.add(&detections, &truths);
+        tally.accumulator.add(&detections, &truths);
         let results = detections.iter().filter(|_| self.config.keep).map(|Detection { category_id, score, bbox, .. }| {
             serde_json::json!({ "image_id": image_id, "category_id": category_id, "bbox": bbox, "score": score }).to_string()
         });
@@ -165,11 +165,11 @@ impl Metric for Map {
         Ok(())
     }
 
-    fn finish(&self, Tally { ledger, results }: Tally) -> Result<Vec<Figure>> {
+    fn finish(&self, Tally { accumulator, results }: Tally) -> Result<Vec<Figure>> {
         if self.config.keep {
             host::keep("detections.json", format!("[\n{}\n]\n", results.join(",\n")).as_bytes())?;
         }
-        Ok(ledger
+        Ok(accumulator
             .figures()
             .map(|(name, value)| Figure::new(name, value, Better::WhenHigher))
             .into())

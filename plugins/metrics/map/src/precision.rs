@@ -1,4 +1,4 @@
-//! COCO's protocol for boxes: greedy matching at ten overlaps, and precision at 101 recalls.
+//! COCO's protocol for boxes: greedy matching at ten IoU thresholds, and precision at 101 recalls.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -28,9 +28,9 @@ pub fn overlap(detection: Rectangle, truth: Rectangle, is_crowd: bool) -> f64 {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Right,
-    Wrong,
+enum Match {
+    TruePositive,
+    FalsePositive,
     Ignored,
 }
 
@@ -38,14 +38,14 @@ enum Verdict {
 struct Class {
     /// For each range of areas, the objects that count.
     objects: [usize; AREAS.len()],
-    /// Each detection's score, and its verdict for each range of areas and each overlap.
-    detections: Vec<(f32, [[Verdict; OVERLAPS]; AREAS.len()])>,
+    /// Each detection's score, and its outcome for each range of areas and each overlap.
+    detections: Vec<(f32, [[Match; OVERLAPS]; AREAS.len()])>,
 }
 
 #[derive(Default)]
-pub struct Ledger(BTreeMap<usize, Class>);
+pub struct Accumulator(BTreeMap<usize, Class>);
 
-impl Ledger {
+impl Accumulator {
     /// Takes one image. The best detection comes first.
     pub fn add(&mut self, detections: &[Detection], truths: &[Truth]) {
         let mut by_class = BTreeMap::<usize, (Vec<_>, Vec<_>)>::new();
@@ -85,7 +85,7 @@ impl Class {
     fn add(&mut self, detections: &[&Detection], truths: &[&Truth]) {
         let first = self.detections.len();
         self.detections.extend(
-            detections.iter().map(|it| (it.score, [[Verdict::Wrong; OVERLAPS]; AREAS.len()])),
+            detections.iter().map(|it| (it.score, [[Match::FalsePositive; OVERLAPS]; AREAS.len()])),
         );
         for (areas, range) in AREAS.iter().enumerate() {
             let counts = |truth: &Truth| !truth.is_crowd && range.contains(&truth.area);
@@ -93,7 +93,7 @@ impl Class {
             for nth in 0..OVERLAPS {
                 let (least, mut is_taken) =
                     (0.5 + nth as f64 * ((0.95 - 0.5) / 9.0), vec![false; truths.len()]);
-                for (detection, (_, verdicts)) in
+                for (detection, (_, outcomes)) in
                     detections.iter().zip(&mut self.detections[first..])
                 {
                     // An object that counts goes before any that does not; then the closest; then the last.
@@ -108,12 +108,12 @@ impl Class {
                         .filter(|it| it.1 >= least)
                         .max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
                     best.inspect(|&(.., at)| is_taken[at] = true);
-                    verdicts[areas][nth] = match best {
-                        Some((true, ..)) => Verdict::Right,
+                    outcomes[areas][nth] = match best {
+                        Some((true, ..)) => Match::TruePositive,
                         None if range.contains(&(detection.bbox[2] * detection.bbox[3])) => {
-                            Verdict::Wrong
+                            Match::FalsePositive
                         }
-                        _ => Verdict::Ignored,
+                        _ => Match::Ignored,
                     };
                 }
             }
@@ -123,9 +123,10 @@ impl Class {
     /// The average precision and the final recall. The detections must be in order.
     fn curve(&self, areas: usize, overlap: usize) -> [f64; 2] {
         host::progress();
-        let verdicts = self.detections.iter().map(|(_, verdicts)| verdicts[areas][overlap]);
-        let counted = verdicts.filter(|&it| it != Verdict::Ignored).zip(1u32..);
-        let ranks = counted.filter(|(verdict, _)| *verdict == Verdict::Right).map(|(_, rank)| rank);
+        let outcomes = self.detections.iter().map(|(_, outcomes)| outcomes[areas][overlap]);
+        let counted = outcomes.filter(|&it| it != Match::Ignored).zip(1u32..);
+        let ranks =
+            counted.filter(|(outcome, _)| *outcome == Match::TruePositive).map(|(_, rank)| rank);
         // At each object found: the recall, and the best precision from there on.
         let objects = self.objects[areas] as f64;
         let mut curve: Vec<_> = ranks

@@ -16,7 +16,7 @@ struct Config {
     hidden: usize,
     /// The output width of the projector and the predictor.
     projection: usize,
-    /// The share of the target's moving average that each step keeps. It is constant.
+    /// The decay of the target network's moving average. It is constant.
     decay: f32,
     /// Builds a classifier instead: the frozen encoder, then batch norm and a linear layer,
     /// `probe`.
@@ -70,7 +70,8 @@ impl Model for Byol {
         let input = graph.input("input")?.float()?;
         if let Some(shape) = &self.probe {
             let features = graph.frozen_part(|| self.encode(input))?;
-            // The norm is linear once trained, and spares the probe a rate for each encoder's scale.
+            // The norm is linear once trained, and saves tuning the learning rate to each encoder's
+            // scale.
             return graph.output(
                 "output",
                 nn::head(nn::batch_norm(features, "probe.0")?, "probe.1", shape)?,

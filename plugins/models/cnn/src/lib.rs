@@ -8,9 +8,9 @@ use trainer_sdk::prelude::*;
 struct Config {
     /// The channels of each stage.
     channels: Vec<usize>,
-    /// The kernel's side. The padding is `kernel / 2`, rounded down.
+    /// The kernel size. The padding is `kernel / 2`, rounded down.
     kernel: usize,
-    /// The pooling window's side and stride; 1 turns pooling off.
+    /// The kernel size and stride of max pooling; 1 turns pooling off.
     pool: usize,
     /// The widths of the hidden dense layers.
     hidden: Vec<usize>,
@@ -48,8 +48,8 @@ impl Model for Cnn {
     fn open(config: Config, data: &Description) -> Result<Self> {
         let Config { ref channels, kernel, pool, ref hidden, dropout, outputs, .. } = config;
         ensure!(!channels.contains(&0), key = "channels", "a stage needs at least one channel");
-        ensure!(kernel > 0, key = "kernel", "the kernel must be at least 1 wide");
-        ensure!(pool > 0, key = "pool", "the window must be at least 1 wide; 1 turns pooling off");
+        ensure!(kernel > 0, key = "kernel", "the kernel size must be at least 1");
+        ensure!(pool > 0, key = "pool", "the kernel size must be at least 1; 1 turns pooling off");
         ensure!(!hidden.contains(&0), key = "hidden", "a layer needs at least one unit");
         ensure!((0.0..1.0).contains(&dropout), key = "dropout", "{dropout} is not in [0, 1)");
         let Some(shape) = data.field("input")?.fixed_shape() else {
@@ -91,7 +91,7 @@ impl Cnn {
             ensure!(
                 height.min(width) >= pool,
                 key = "pool",
-                "after convs.{n} the image is {height}×{width}, too small for a window of {pool}"
+                "after convs.{n} the image is {height}×{width}, too small for MaxPool2d({pool})"
             );
             x = x.max_pool2d(Window::square(pool))?;
         }

@@ -1,4 +1,4 @@
-//! A small single-stage detector without anchors: each point of one map of features guesses a class
+//! A small single-stage detector without anchors: each point of one feature map predicts a class
 //! and a box. This file is the model, and the loss that goes with it.
 
 mod loss;
@@ -8,11 +8,11 @@ use trainer_sdk::prelude::*;
 use trainer_vision::boxes::LABELS;
 use trainer_vision::networks;
 
-/// Nearly every point is background, so every class starts at this chance.
+/// Nearly every point is background, so every class starts at this probability.
 const PRIOR: f32 = 0.01;
 /// Of the logarithm of half a box's side over the stride, which keeps every box finite.
 const LARGEST_GROWTH: f32 = 8.0;
-const MOST_STAGES: usize = 12;
+const MAX_STAGES: usize = 12;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
@@ -50,9 +50,9 @@ impl Model for Detector {
         networks::check_input(data)?;
         networks::check_sizes("channels", &config.channels)?;
         ensure!(
-            config.channels.len() <= MOST_STAGES,
+            config.channels.len() <= MAX_STAGES,
             key = "channels",
-            "there can be {MOST_STAGES} stages"
+            "there can be at most {MAX_STAGES} stages"
         );
         let is_padded = data.field("input")?.fixed_shape().is_none();
         ensure!(
@@ -76,9 +76,9 @@ impl Model for Detector {
         let points = (0..count)
             .flat_map(|at| [(at % width) as f32 * stride, (at / width) as f32 * stride, stride]);
         let points = graph.constant(Tensor::new([count, 3], points.collect())?)?;
-        let guesses = head(x, "boxes", 4, 0.0)?;
-        let centres = ((guesses.slice(2, 0..2)? * stride)? + points.slice(1, 0..2))?;
-        let halves = (guesses.slice(2, 2..4)?.minimum(LARGEST_GROWTH)?.exp()? * stride)?;
+        let raw_boxes = head(x, "boxes", 4, 0.0)?;
+        let centres = ((raw_boxes.slice(2, 0..2)? * stride)? + points.slice(1, 0..2))?;
+        let halves = (raw_boxes.slice(2, 2..4)?.minimum(LARGEST_GROWTH)?.exp()? * stride)?;
 
         graph.output("output", head(x, "classes", self.classes, (PRIOR / (1.0 - PRIOR)).ln())?)?;
         graph.output(

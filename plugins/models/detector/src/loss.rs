@@ -12,7 +12,7 @@ struct Config {
     /// The focal loss's weight for a class that is there, from 0 to 1. One that is not has
     /// `1 - alpha`.
     alpha: f64,
-    /// How far the focal loss discounts easy guesses.
+    /// How far the focal loss discounts easy examples.
     gamma: f64,
     /// The weight of `box_loss`, where `class_loss` has 1.
     box_weight: f32,
@@ -46,16 +46,16 @@ impl Detection {
     /// An object takes the points inside it that are near its centre, and always the nearest one.
     /// Where two want a point, a nearest one's claim wins, and then the smaller object's.
     fn assign<'a>(&self, objects: &'a [Object], points: &[Point]) -> Vec<Option<&'a Object>> {
-        let mut wanting: Vec<_> =
+        let mut candidates: Vec<_> =
             objects.iter().filter(|it| !it.is_crowd && area(it.corners) > 0.0).collect();
-        wanting.sort_by(|a, b| area(b.corners).total_cmp(&area(a.corners)));
+        candidates.sort_by(|a, b| area(b.corners).total_cmp(&area(a.corners)));
         let offsets = |object: &Object, point: &Point| {
             [0, 1].map(|axis| {
                 ((object.corners[axis] + object.corners[axis + 2]) / 2.0 - point[axis]).abs()
             })
         };
         let mut owners = vec![None; points.len()];
-        for &object in &wanting {
+        for &object in &candidates {
             for (owner, point) in owners.iter_mut().zip(points) {
                 let is_near = offsets(object, point)
                     .iter()
@@ -63,7 +63,7 @@ impl Detection {
                 *owner = (is_near && holds(object, *point)).then_some(object).or(*owner);
             }
         }
-        for &object in &wanting {
+        for &object in &candidates {
             let distance =
                 |&at: &usize| offsets(object, &points[at]).iter().map(|it| it * it).sum::<f32>();
             if let Some(nearest) =
@@ -75,41 +75,42 @@ impl Detection {
         owners
     }
 
-    /// The loss of one logit, and its slope.
-    fn focal(&self, logit: f32, is_wanted: bool) -> (f64, f64) {
+    /// The loss of one logit, and its gradient.
+    fn focal(&self, logit: f32, is_positive: bool) -> (f64, f64) {
         let Config { alpha, gamma, .. } = self.config;
-        let (weight, sign) = if is_wanted { (alpha, 1.0) } else { (1.0 - alpha, -1.0) };
+        let (weight, sign) = if is_positive { (alpha, 1.0) } else { (1.0 - alpha, -1.0) };
         let margin = sign * f64::from(logit);
-        let surprise = (-margin).max(0.0) + (-margin.abs()).exp().ln_1p();
-        let miss = -(-surprise).exp_m1();
+        let nll = (-margin).max(0.0) + (-margin.abs()).exp().ln_1p();
+        let miss = -(-nll).exp_m1();
         let damped = weight * if gamma == 2.0 { miss * miss } else { miss.powf(gamma) };
-        (damped * surprise, -sign * damped * (miss + gamma * (1.0 - miss) * surprise))
+        (damped * nll, -sign * damped * (miss + gamma * (1.0 - miss) * nll))
     }
 }
 
-/// One less the generalised intersection over union, and its slope for each of the guess's corners.
-fn giou(guess: [f32; 4], truth: [f32; 4]) -> (f64, [f64; 4]) {
-    let [guess, truth] = [guess, truth].map(|corners| corners.map(f64::from));
+/// `1 - GIoU`, and its gradient with respect to the predicted corners.
+fn giou(predicted: [f32; 4], truth: [f32; 4]) -> (f64, [f64; 4]) {
+    let [predicted, truth] = [predicted, truth].map(|corners| corners.map(f64::from));
     let spans = |low: fn(f64, f64) -> f64, high: fn(f64, f64) -> f64| {
         [0, 1].map(|axis| {
-            (high(guess[axis + 2], truth[axis + 2]) - low(guess[axis], truth[axis])).max(0.0)
+            (high(predicted[axis + 2], truth[axis + 2]) - low(predicted[axis], truth[axis]))
+                .max(0.0)
         })
     };
-    let (own, shared, hull) =
+    let (own, shared, enclosing) =
         (spans(|own, _| own, |own, _| own), spans(f64::max, f64::min), spans(f64::min, f64::max));
-    let (overlap, whole) = (shared[0] * shared[1], hull[0] * hull[1] + TINY);
+    let (overlap, whole) = (shared[0] * shared[1], enclosing[0] * enclosing[1] + TINY);
     let union = own[0] * own[1] + (truth[2] - truth[0]) * (truth[3] - truth[1]) - overlap + TINY;
-    let slopes = [0, 1, 2, 3].map(|at| {
+    let gradients = [0, 1, 2, 3].map(|at| {
         let (outward, across) = (if at < 2 { -1.0 } else { 1.0 }, 1 - at % 2);
-        let is_inner = outward * (guess[at] - truth[at]) < 0.0;
+        let is_inner = outward * (predicted[at] - truth[at]) < 0.0;
         let of_overlap = if is_inner && overlap > 0.0 { shared[across] } else { 0.0 };
         let (of_union, of_whole) =
-            (own[across] - of_overlap, if is_inner { 0.0 } else { hull[across] });
+            (own[across] - of_overlap, if is_inner { 0.0 } else { enclosing[across] });
         -outward
             * ((of_overlap - overlap * of_union / union) / union
                 + (of_union - union * of_whole / whole) / whole)
     });
-    (2.0 - overlap / union - union / whole, slopes)
+    (2.0 - overlap / union - union / whole, gradients)
 }
 
 impl SandboxLoss for Detection {
@@ -145,21 +146,21 @@ impl SandboxLoss for Detection {
             let (owners, mut class_loss, mut box_loss) = (self.assign(&objects, points), 0.0, 0.0);
             for (at, owner) in owners.iter().enumerate() {
                 for (class, &logit) in scores[at * classes..][..classes].iter().enumerate() {
-                    let is_wanted = owner.is_some_and(|owner| owner.class == class);
-                    // Inside a crowd of the class, neither answer is wrong.
-                    let is_moot = !is_wanted
+                    let is_positive = owner.is_some_and(|owner| owner.class == class);
+                    // Inside a crowd of the class, neither prediction is wrong.
+                    let is_ignored = !is_positive
                         && objects
                             .iter()
                             .any(|it| it.is_crowd && it.class == class && holds(it, points[at]));
-                    let (loss, slope) =
-                        if is_moot { (0.0, 0.0) } else { self.focal(logit, is_wanted) };
+                    let (loss, gradient) =
+                        if is_ignored { (0.0, 0.0) } else { self.focal(logit, is_positive) };
                     class_loss += loss;
-                    of_scores.push(slope as f32);
+                    of_scores.push(gradient as f32);
                 }
-                let (loss, slopes) =
+                let (loss, gradients) =
                     owner.map(|owner| giou(boxes[at], owner.corners)).unwrap_or_default();
                 box_loss += loss;
-                of_boxes.extend(slopes.map(|slope| slope as f32));
+                of_boxes.extend(gradients.map(|gradient| gradient as f32));
             }
             // An empty scene counts as one, so that a batch of them has a loss too.
             matches += owners.iter().flatten().count().max(1);
@@ -173,13 +174,13 @@ impl SandboxLoss for Detection {
             .total("box_loss", box_total as f32)
             .total("matches", matches as f32);
         if want_gradients {
-            for (term, output, slopes) in
+            for (term, output, gradients) in
                 [("class_loss", "output", of_scores), ("box_loss", "output.boxes", of_boxes)]
             {
                 value = value.gradient(
                     term,
                     output,
-                    Tensor::new(&*batch.tensor(output)?.shape, slopes)?,
+                    Tensor::new(&*batch.tensor(output)?.shape, gradients)?,
                 );
             }
         }

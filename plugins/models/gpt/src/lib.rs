@@ -2,7 +2,7 @@
 
 use trainer_sdk::prelude::*;
 
-/// Of the starting weights.
+/// The standard deviation of the initial weights.
 const DEVIATION: f32 = 0.02;
 
 #[derive(Deserialize, JsonSchema)]
@@ -51,7 +51,7 @@ impl Model for Gpt {
         ensure!(
             width > 0 && width.is_multiple_of(heads),
             key = "heads",
-            "{heads} heads cannot share a width of {width}"
+            "a width of {width} is not divisible by {heads} heads"
         );
         ensure!((0.0..1.0).contains(&dropout), key = "dropout", "{dropout} is not in [0, 1)");
         let (&[length], Some(DType::Int64 | DType::Uint8)) = (&input.shape[..], input.dtype) else {
@@ -108,7 +108,7 @@ impl Model for Gpt {
 impl Gpt {
     fn block<'g>(&self, x: Value<'g>, name: &str) -> Result<Value<'g>> {
         let (shape, width) = (x.shape(), self.width);
-        // What is added to the stream starts smaller, the more often that happens.
+        // GPT-2 scales the initial weights of residual projections down with depth.
         let onto = |x: Value<'g>, y, part: &str| {
             let deviation = DEVIATION / (2.0 * self.layers as f32).sqrt();
             x + nn::dropout(

@@ -60,7 +60,7 @@ struct State {
     labelled: Vec<Choice>,
     /// The epochs whose samples have been chosen.
     rounds: u64,
-    /// While a scoring pass is under way, the most doubtful so far.
+    /// While a scoring pass is under way, the most uncertain so far.
     scored: Option<Vec<(f32, u64)>>,
     #[serde(default)]
     following: Following,
@@ -73,8 +73,8 @@ struct Active {
 }
 
 impl Strategy {
-    /// How unsure a row of scores is.
-    fn doubt(self, scores: &[f32]) -> f32 {
+    /// The uncertainty of a row of logits.
+    fn uncertainty(self, scores: &[f32]) -> f32 {
         let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let total: f32 = scores.iter().map(|score| (score - largest).exp()).sum();
         let mut chances: Vec<_> =
@@ -150,11 +150,7 @@ impl Sampler for Active {
         ensure!(classes(data)?.len() > 1, "there is only one class");
         ensure!(initial > 0, key = "initial", "it must be at least 1");
         ensure!(budget.is_none_or(|it| it >= initial), key = "budget", "it is less than `initial`");
-        ensure!(
-            candidates.is_none_or(|it| it >= add),
-            key = "candidates",
-            "they are fewer than `add`"
-        );
+        ensure!(candidates.is_none_or(|it| it >= add), key = "candidates", "it is less than `add`");
         ensure!(samples != Some(0), key = "samples", "it must be at least 1");
         let is_rescanned = data.field(Field::SAMPLE_HASH).is_ok();
         Ok(Self { config, state: State::default(), is_rescanned })
@@ -184,7 +180,7 @@ impl Sampler for Active {
                 .reveal(epoch, self.draw(epoch, count).into_iter().map(|index| (None, index)));
         }
         if let Some(mut scored) = self.state.scored.take() {
-            keep_most_doubtful(&mut scored, count);
+            keep_most_uncertain(&mut scored, count);
             return self
                 .reveal(epoch, scored.into_iter().map(|(doubt, index)| (Some(doubt), index)));
         }
@@ -211,11 +207,11 @@ impl Sampler for Active {
             bail!("`output` is {:?}, not a score for each class", output.shape)
         };
         let doubts =
-            output.values()?.chunks(classes).map(|scores| self.config.strategy.doubt(scores));
+            output.values()?.chunks(classes).map(|scores| self.config.strategy.uncertainty(scores));
         let scored = self.state.scored.get_or_insert_default();
         scored.extend(doubts.zip(seen.indices).filter(|(doubt, _)| doubt.is_finite()));
         if scored.len() / 2 > self.config.add {
-            keep_most_doubtful(scored, self.config.add);
+            keep_most_uncertain(scored, self.config.add);
         }
         Ok(())
     }
@@ -231,7 +227,7 @@ impl Sampler for Active {
 
 sampler!(Active);
 
-fn keep_most_doubtful(scored: &mut Vec<(f32, u64)>, count: usize) {
+fn keep_most_uncertain(scored: &mut Vec<(f32, u64)>, count: usize) {
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
     scored.truncate(count);
 }
@@ -243,7 +239,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_most_doubtful_are_revealed_until_the_budget_is_spent() -> Result<()> {
+    fn the_most_uncertain_samples_are_labelled_until_the_budget_is_spent() -> Result<()> {
         for strategy in ["margin", "entropy", "least-confident"] {
             let table = json!({"initial": 5, "add": 4, "budget": 11, "strategy": strategy});
             let mut active = Active::open(config(&table)?, &classification_data(&[1], 2))?;

@@ -11,8 +11,8 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// The field whose first varying axis is a sample's length. An image goes by its width over its
-    /// height.
+    /// The field whose first varying dimension is a sample's length. An image goes by its width
+    /// over its height.
     field: String,
     /// The number of batches that are sorted together.
     pool: u64,
@@ -105,7 +105,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_sample_comes_once_among_others_of_its_length() -> Result<()> {
+    fn each_sample_is_drawn_once_in_a_batch_of_similar_lengths() -> Result<()> {
         let (length, size_of) = (1003, |index: u64| Key(2).bits(index) % 100);
         let data =
             Description { length, fields: vec![Field::varying("input", DType::Int64, &[None])] };

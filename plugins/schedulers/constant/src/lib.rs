@@ -1,4 +1,4 @@
-//! Keeps each group's rate as the config gives it, after an optional warm-up.
+//! Keeps each group's learning rate as the config gives it, after an optional warm-up.
 
 use trainer_sdk::prelude::*;
 

@@ -1,4 +1,5 @@
-//! After an optional warm-up, the rate falls to `min_lr` along half a cosine, and stays there.
+//! After an optional warm-up, the learning rate decays to `min_lr` along half a cosine, and stays
+//! there.
 
 use std::f64::consts::PI;
 
@@ -28,7 +29,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rises_then_falls_then_stays() -> Result<()> {
+    fn the_learning_rate_warms_up_then_decays_to_min_lr() -> Result<()> {
         let table = json!({"warmup": 2, "min_lr": 0.2, "length": "1 epoch"});
         let mut cosine =
             Cosine::open(config(&table)?, vec![Group { name: "all".into(), rate: 1.0 }])?;

@@ -1,4 +1,4 @@
-//! After an optional warm-up, the rate falls to `min_lr` in a straight line, and stays there.
+//! After an optional warm-up, the learning rate decays linearly to `min_lr`, and stays there.
 
 use trainer_sdk::prelude::*;
 use trainer_sdk::schedule::Fall;

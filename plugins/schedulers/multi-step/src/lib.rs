@@ -1,13 +1,13 @@
-//! Multiplies the rate by `gamma` at each milestone, with an optional warm-up.
+//! Multiplies the learning rate by `gamma` at each milestone, with an optional warm-up.
 
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    /// The spans after which the rate drops.
+    /// The steps or epochs after which the learning rate drops.
     #[schemars(example = vec!["2 epochs", "4 epochs"])]
     milestones: Vec<Span>,
-    /// The factor of each drop, above 0. One above 1 raises the rate.
+    /// The factor of each drop, above 0. One above 1 raises the learning rate.
     #[serde(default = "a_tenth")]
     gamma: f64,
     #[serde(default)]

@@ -1,4 +1,4 @@
-//! The rates of PyTorch's `OneCycleLR`, with each group's own as its peak. Momentum stays as it is.
+//! PyTorch's `OneCycleLR`, with each group's learning rate as its `max_lr`. Momentum is not cycled.
 
 use std::f64::consts::PI;
 
@@ -7,13 +7,13 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// The share of the length in which the rate rises to the full one.
+    /// The fraction of the schedule in which the learning rate rises to its peak.
     pct_start: f64,
-    /// The full rate over the first one.
+    /// The peak learning rate divided by the initial one.
     div_factor: f64,
-    /// The first rate over the last one.
+    /// The initial learning rate divided by the final one.
     final_div_factor: f64,
-    /// The span to the end, the rise included. By default, the planned steps.
+    /// The length of the schedule, the rise included. By default, the planned steps.
     length: Option<Span>,
 }
 

@@ -6,17 +6,17 @@ use trainer_sdk::schedule::check_min_lr;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// The figure of each evaluation to watch. The figure itself says whether higher is better.
+    /// The evaluation metric to monitor. The metric itself says whether higher is better.
     metric: String,
     /// The factor of each drop, above 0 and at most 1.
     factor: f64,
     /// The number of evaluations without a new best that pass before a drop.
     patience: u64,
-    /// The share by which a figure must beat the best one.
+    /// The relative margin by which the metric must beat its best value.
     threshold: f64,
     /// The number of evaluations after a drop that do not count towards `patience`.
     cooldown: u64,
-    /// The lowest rate.
+    /// The minimum learning rate.
     min_lr: f64,
     /// The number of evaluations without a new best that end the run; with `factor = 1` this is
     /// plain early stopping. By default, it never stops.

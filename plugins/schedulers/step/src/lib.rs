@@ -1,13 +1,13 @@
-//! Multiplies the rate by `gamma` at regular intervals, with an optional warm-up.
+//! Multiplies the learning rate by `gamma` at regular intervals, with an optional warm-up.
 
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    /// The span between drops.
+    /// The steps or epochs between drops.
     #[schemars(example = &"2 epochs")]
     every: Span,
-    /// The factor of each drop, above 0. One above 1 raises the rate.
+    /// The factor of each drop, above 0. One above 1 raises the learning rate.
     #[serde(default = "a_tenth")]
     gamma: f64,
     #[serde(default)]

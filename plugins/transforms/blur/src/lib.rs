@@ -10,7 +10,7 @@ const LARGEST_KERNEL: usize = 255;
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    /// The Gaussian's side in pixels: odd, and at most 255.
+    /// The kernel size in pixels: odd, and at most 255.
     #[schemars(example = 3)]
     kernel: usize,
     /// Its standard deviation: one number, or the bounds to draw it from.

@@ -10,17 +10,17 @@ use trainer_vision::{colour, geometry};
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1 }]))]
 struct Config {
-    /// How far the brightness may change: a reach around a factor of 1, or the bounds of the
-    /// factor. By default, it stays.
+    /// How far the brightness may change: a number `x` for a factor from `1 - x` to `1 + x`, or
+    /// `[min, max]`. By default, it is unchanged.
     brightness: Option<OneOrMany<f32>>,
-    /// How far the contrast may change: a reach around a factor of 1, or the bounds of the factor.
-    /// By default, it stays.
+    /// How far the contrast may change: a number `x` for a factor from `1 - x` to `1 + x`, or
+    /// `[min, max]`. By default, it is unchanged.
     contrast: Option<OneOrMany<f32>>,
-    /// How far the saturation may change: a reach around a factor of 1, or the bounds of the
-    /// factor. By default, it stays.
+    /// How far the saturation may change: a number `x` for a factor from `1 - x` to `1 + x`, or
+    /// `[min, max]`. By default, it is unchanged.
     saturation: Option<OneOrMany<f32>>,
-    /// How far the hue may turn: a reach of up to 0.5 of the colour wheel, or bounds. By default,
-    /// it stays.
+    /// How far the hue may turn: a number up to 0.5 of the colour wheel, either way, or
+    /// `[min, max]`. By default, it is unchanged.
     hue: Option<OneOrMany<f32>>,
 }
 
@@ -112,7 +112,7 @@ impl Jitter {
 
 transform!(OnFields<Jitter>);
 
-/// Turns each pixel of three planes around the colour wheel, by a share of the whole.
+/// Turns each pixel of three planes around the colour wheel, by a fraction of a full turn.
 fn turn_hues<T: Level>(pixels: &mut [T], share: f32) {
     let area = pixels.len() / 3;
     for at in 0..area {

@@ -57,7 +57,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_target_may_be_lacking() -> Result<()> {
+    fn only_the_target_field_may_be_missing() -> Result<()> {
         let mut data = classification_data(&[1], 2);
         data.fields.pop();
         let mut open =

@@ -1,4 +1,4 @@
-//! Cuts a window out of a field of `[.., height, width]`, which is first padded with zeros.
+//! Crops a field of `[.., height, width]`, which is first padded with zeros.
 
 use trainer_sdk::config::OneOrMany;
 use trainer_sdk::prelude::*;
@@ -8,7 +8,7 @@ use trainer_vision::{FieldTransform, OnFields};
 
 #[derive(Deserialize, JsonSchema)]
 struct Config {
-    /// The window: one number for both sides, or `[height, width]`.
+    /// The crop size: one number for both sides, or `[height, width]`.
     #[schemars(example = 8)]
     size: OneOrMany<usize>,
     /// Zeros added on all four sides first.
@@ -60,7 +60,7 @@ impl Crop {
         ensure!(
             self.center || self.size[0] <= padded[0] && self.size[1] <= padded[1],
             key = "size",
-            "a window of {:?} does not fit an image of {image:?} with padding {}",
+            "a crop of {:?} does not fit an image of {image:?} with padding {}",
             self.size,
             self.padding
         );
@@ -94,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn a_random_window_reaches_every_place_and_a_centred_one_stays() -> Result<()> {
+    fn a_random_crop_reaches_every_offset_and_a_centre_crop_is_fixed() -> Result<()> {
         for (center, expected) in [(false, HashSet::from_iter(0..9)), (true, HashSet::from([4]))] {
             let mut data = classification_data(&[1, 3, 3], 2);
             let crop =

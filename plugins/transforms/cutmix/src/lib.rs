@@ -25,7 +25,7 @@ impl Transform for CutMix {
         let [samples, .., height @ (1..), width @ (1..)] = images.shape[..] else {
             bail!("shape {:?} is not that of a batch of images", images.shape);
         };
-        // The patch may hang over an edge, so the share kept is worked out again from what is left.
+        // The patch may hang over an edge, so lambda is recomputed from what is left.
         let half = (1.0 - self.0.draw(&mut random)).sqrt() / 2.0;
         let [rows, columns] = [height, width].map(|side| {
             let (middle, reach) =
@@ -53,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_target_is_the_share_of_its_pixels_that_each_class_gave() -> Result<()> {
+    fn targets_are_mixed_by_pixel_area() -> Result<()> {
         let cutmix = CutMix::open(Config::default(), &mut classification_data(&[2, 5, 7], 3))?;
         let mut mixed = 0;
         for key in (0..100).map(Key) {

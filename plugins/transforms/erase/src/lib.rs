@@ -8,9 +8,9 @@ use trainer_vision::{FieldTransform, OnFields};
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Erase {
-    /// The bounds of the share of the image's area that is blanked.
+    /// The range of the fraction of the image's area that is erased.
     scale: [f32; 2],
-    /// The bounds of that part's height over its width.
+    /// The range of that part's aspect ratio, height over width.
     ratio: [f32; 2],
     /// What the part is filled with.
     value: f64,

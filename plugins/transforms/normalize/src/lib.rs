@@ -34,7 +34,7 @@ impl FieldTransform for Normalize {
         ensure!(scale.is_normal(), key = "scale", "the scale must be finite, and not 0");
         ensure!(mean.iter().all(|mean| mean.is_finite()), key = "mean", "a mean must be finite");
         let positive = std.iter().all(|&std| std.is_normal() && std > 0.0);
-        ensure!(positive, key = "std", "a deviation must be finite, and above 0");
+        ensure!(positive, key = "std", "a standard deviation must be finite, and above 0");
 
         let channels = field.shape.first().copied().flatten().unwrap_or(1).max(1);
         for (key, given) in [("mean", mean.len()), ("std", std.len())] {
@@ -70,7 +70,7 @@ impl Normalize {
         let statistics = means.iter().cycle().zip(deviations.iter().cycle());
         for (channel, (&mean, &std)) in values.chunks_mut(channel_size).zip(statistics) {
             let normalize = |value: &mut f32| *value = (*value * scale - mean) / std;
-            // Each round of a loop looks at the deadline, so a round does much.
+            // Each iteration of a loop checks the deadline, so each does a lot of work.
             let (runs, rest) = channel.as_chunks_mut::<16>();
             runs.iter_mut().for_each(|run| run.iter_mut().for_each(normalize));
             rest.iter_mut().for_each(normalize);

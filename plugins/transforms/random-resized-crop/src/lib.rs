@@ -12,10 +12,10 @@ struct Config {
     /// The size of the result: one number for both sides, or `[height, width]`.
     #[schemars(example = 8)]
     size: OneOrMany<usize>,
-    /// The bounds of the share of the image's area that is taken.
+    /// The range of the fraction of the image's area that is cropped.
     #[serde(default = "usual_scale")]
     scale: [f32; 2],
-    /// The bounds of that part's width over its height.
+    /// The range of that part's aspect ratio, width over height.
     #[serde(default = "usual_ratio")]
     ratio: [f32; 2],
     /// How pixels are interpolated. `"bilinear"` and `"bicubic"` are antialiased.

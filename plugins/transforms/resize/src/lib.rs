@@ -98,7 +98,7 @@ impl FieldTransform for Resize {
         ensure!(
             !is_idle,
             key = "size",
-            "with both sides given, `max_size` and `multiple` have nothing to do"
+            "with both sides given, `max_size` and `multiple` have no effect"
         );
         let (longest, multiple) = (max_size.unwrap_or(MAX_SIDE), multiple.unwrap_or(MULTIPLE));
         let least = if let Goal::ShorterSide(side) = goal { side.max(multiple) } else { multiple };

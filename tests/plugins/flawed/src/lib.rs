@@ -2,7 +2,7 @@
 
 mod data;
 mod network;
-mod steering;
+mod stateful;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;

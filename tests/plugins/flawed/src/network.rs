@@ -51,7 +51,7 @@ impl SandboxLoss for Flawed {
         let sum = if self.flaw == Flaw::NotFinite { f32::NAN } else { sum };
         let sum = if self.flaw == Flaw::Swamped { sum + 1e7 * size } else { sum };
         let far = if self.flaw == Flaw::FarGradient { 1.0 } else { f32::INFINITY };
-        let slopes = values
+        let gradients = values
             .iter()
             .map(|x| x.clamp(-far, far))
             .map(|x| slip * (2.0 * x + x.signum()) / per)
@@ -63,7 +63,7 @@ impl SandboxLoss for Flawed {
             value = value.total("count", size / per);
         }
         if !matches!(self.flaw, Flaw::NoGradient | Flaw::Swamped) {
-            value = value.gradient("loss", "output", Tensor::new(output.shape.clone(), slopes)?);
+            value = value.gradient("loss", "output", Tensor::new(output.shape.clone(), gradients)?);
         }
         Ok(value)
     }

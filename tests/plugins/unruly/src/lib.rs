@@ -3,7 +3,7 @@
 
 mod data;
 mod network;
-mod steering;
+mod stateful;
 
 use std::cell::Cell;
 use std::hint::black_box;
@@ -91,7 +91,7 @@ struct Unruly {
     #[serde(skip)]
     calls: Cell<u64>,
     #[serde(skip)]
-    memory: steering::Memory,
+    memory: stateful::Memory,
 }
 
 fn recurse(depth: u64) -> u64 {

@@ -69,14 +69,14 @@ impl Transform for Weigh {
 
 /// Before each epoch but the first: scores all that is revealed, then reveals 20 more.
 #[derive(Default, Serialize, Deserialize)]
-struct Curious {
+struct RevealingSampler {
     requests: u32,
     /// A hash of all that it has observed, in order. The next epoch starts where this says.
     memory: u64,
     observed: u64,
 }
 
-impl Sampler for Curious {
+impl Sampler for RevealingSampler {
     type Config = ();
 
     fn open((): (), _: &Description) -> Result<Self> {
@@ -175,9 +175,9 @@ impl GraphLoss for TwoTerms {
     }
 }
 
-struct Verdicts;
+struct Accuracy;
 
-impl Metric for Verdicts {
+impl Metric for Accuracy {
     type Config = ();
     /// The sample's text, and whether the model calls it high.
     type Record = (String, bool);
@@ -206,13 +206,13 @@ impl Metric for Verdicts {
     }
 }
 
-/// Makes the rate follow the last evaluation's loss, and stops after six of them.
-struct Watchful {
+/// Makes the learning rate follow the last evaluation's loss, and stops after six of them.
+struct LossScheduler {
     rate: f64,
     losses: Vec<f64>,
 }
 
-impl Scheduler for Watchful {
+impl Scheduler for LossScheduler {
     type Config = ();
 
     fn open((): (), groups: Vec<Group>) -> Result<Self> {
@@ -241,8 +241,8 @@ impl Scheduler for Watchful {
 
 dataset!(Strings);
 transform!(Weigh);
-sampler!(Curious);
+sampler!(RevealingSampler);
 model!(Recurrent);
 graph_loss!(TwoTerms);
-metric!(Verdicts);
-scheduler!(Watchful);
+metric!(Accuracy);
+scheduler!(LossScheduler);

@@ -37,8 +37,8 @@ static bool compute(const tr_batch *batch, bool want_gradients, tr_loss_value *v
         if (target == TR_NO_CLASS) continue;
         if (target < 0 || target >= classes)
             return tr_fail("`target` %" PRId64 " is not among %u classes", target, classes);
-        float *slopes = gradient ? gradient + i * classes : NULL;
-        loss += squared_hinge(scores + i * classes, classes, (size_t)target, margin, slopes);
+        float *grads = gradient ? gradient + i * classes : NULL;
+        loss += squared_hinge(scores + i * classes, classes, (size_t)target, margin, grads);
         count++;
     }
     tr_add_total(value, "loss", loss);

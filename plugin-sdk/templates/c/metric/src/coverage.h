@@ -9,7 +9,7 @@ typedef struct {
     double samples, covered, correct;
 } tally;
 
-// The first place of the largest score.
+// The first index of the largest score.
 static inline size_t top_class(const float *scores, size_t classes) {
     size_t top = 0;
     for (size_t c = 1; c < classes; c++)

@@ -5,7 +5,7 @@
 
 typedef struct {
     double best_loss;
-    // What the config's rates are multiplied by.
+    // What the config's learning rates are multiplied by.
     double scale;
 } plateau;
 

@@ -1,4 +1,4 @@
-// Lowers every rate after each evaluation whose loss is no new best.
+// Lowers every learning rate after each evaluation whose loss is not a new best.
 
 #include "kinds/scheduler.h"
 #include "plateau.h"
@@ -10,7 +10,7 @@ static const tr_key keys[] = {
     {.name = "factor",
      .number = &factor,
      .fallback = "0.5",
-     .meaning = "What the rates are multiplied by each time, in (0, 1]."},
+     .meaning = "What the learning rates are multiplied by each time, in (0, 1]."},
     {0},
 };
 

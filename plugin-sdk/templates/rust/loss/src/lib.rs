@@ -33,14 +33,14 @@ impl SandboxLoss for Hinge {
                 continue;
             }
             ensure!((0..scores.len() as i64).contains(&target), "class {target} has no score");
-            let (target, slopes) = (target as usize, &mut gradient[nth * scores.len()..]);
+            let (target, grads) = (target as usize, &mut gradient[nth * scores.len()..]);
             for class in (0..scores.len()).filter(|&class| class != target) {
                 // Unlike `max`, `clamp` keeps a NaN, so the host sees a run that has diverged.
                 let excess =
                     (self.margin + scores[class] - scores[target]).clamp(0.0, f32::INFINITY);
                 loss += excess * excess;
-                slopes[class] += 2.0 * excess;
-                slopes[target] -= 2.0 * excess;
+                grads[class] += 2.0 * excess;
+                grads[target] -= 2.0 * excess;
             }
             count += 1.0;
         }
@@ -63,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_scores_within_the_margin_cost() -> Result<()> {
+    fn only_classes_within_the_margin_add_loss() -> Result<()> {
         let hinge = Hinge::open(config(&json!({}))?, &classification_data(&[4], 3))?;
         let batch = scored_batch(&[([2.0, 1.5, 0.0], 0), ([0.0; 3], Field::NO_CLASS)]);
         let value = hinge.compute(&batch, true)?;

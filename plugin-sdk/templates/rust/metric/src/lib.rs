@@ -84,7 +84,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_confident_samples_are_judged() -> Result<()> {
+    fn accuracy_counts_only_confident_samples() -> Result<()> {
         let table = json!({ "threshold": 0.9 });
         let coverage = Coverage::open(config(&table)?, &classification_data(&[4], 2))?;
         let (confident, unsure) = ([5.0, 0.0], [0.1, 0.0]);

@@ -5,7 +5,7 @@ use trainer_sdk::prelude::*;
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Stretch {
-    /// The share of the set that an epoch takes, in (0, 1].
+    /// The fraction of the set that an epoch takes, in (0, 1].
     share: f64,
 }
 

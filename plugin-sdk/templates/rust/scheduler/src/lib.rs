@@ -1,11 +1,11 @@
-//! Lowers every rate after each evaluation whose `loss` is no new best.
+//! Lowers every learning rate after each evaluation whose `loss` is not a new best.
 
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
 struct Config {
-    /// What the rates are multiplied by each time, in (0, 1].
+    /// What the learning rates are multiplied by each time, in (0, 1].
     factor: f64,
 }
 
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_worse_loss_lowers_the_rate_even_after_a_resume() -> Result<()> {
+    fn a_worse_loss_lowers_the_learning_rate_even_after_a_resume() -> Result<()> {
         let groups = vec![Group { name: "default".into(), rate: 0.1 }];
         let mut first = Backoff::open(config(&json!({}))?, groups.clone())?;
         first.observe(&evaluated(1.0))?;

@@ -1,4 +1,4 @@
-//! The kinds that steer a run. Each has one instance, whose state is part of a checkpoint.
+//! Samplers and schedulers. Each has one instance, whose state is part of a checkpoint.
 
 use crate::config::Table;
 use crate::{
@@ -74,7 +74,7 @@ pub trait Sampler: Sized + 'static {
 /// use trainer_sdk::prelude::*;
 /// use trainer_sdk::testing::progress;
 ///
-/// /// Each rate falls with the inverse square root of the step.
+/// /// Each learning rate decays with the inverse square root of the step.
 /// struct InverseRoot(Vec<Group>);
 ///
 /// impl Scheduler for InverseRoot {
@@ -100,10 +100,10 @@ pub trait Scheduler: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
 
-    /// `groups` are the groups of parameters, with the rates that the config gives them.
+    /// `groups` are the parameter groups, with their learning rates from the config.
     fn open(config: Self::Config, groups: Vec<Group>) -> Result<Self>;
 
-    /// Called once a step, in order: a rate for each group, or an end to the run.
+    /// Called once a step, in order: a learning rate for each group, or an end to the run.
     fn decide(&mut self, progress: &Progress) -> Result<Decision>;
 
     /// Takes each evaluation, before the next step is decided.

@@ -1,5 +1,7 @@
 //! Builds the standard plugins to WebAssembly, and packs them for the binary to carry.
 
+mod debug_info;
+
 use std::error::Error;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -63,8 +65,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let packed = |name: &str| out.join(format!("{name}.wasm.deflated"));
     for name in &names {
         let built = format!("wasm32-unknown-unknown/plugin/plugin_{}.wasm", name.replace('-', "_"));
-        let mut deflater = DeflateEncoder::new(Vec::new(), Compression::new(2));
-        deflater.write_all(&fs::read(target.join(built))?)?;
+        let mut deflater = DeflateEncoder::new(Vec::new(), Compression::default());
+        deflater.write_all(&debug_info::trim(&fs::read(target.join(built))?)?)?;
         fs::write(packed(name), deflater.finish()?)?;
     }
     let entry = |name: &str| format!("({name:?}, include_bytes!({:?})),\n", packed(name));

@@ -10,6 +10,8 @@ def over_micro_batches(model, parts, run):
     """
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     after = dict.fromkeys(before, 0.0)
+    # The others stay as they are, since a double does not hold every int64.
+    changed = set()
     total, count, samples = 0.0, 0.0, 0
     for part in parts:
         buffers = {name: buffer.clone() for name, buffer in before.items()}
@@ -21,6 +23,9 @@ def over_micro_batches(model, parts, run):
         total, count, samples = total + part_total, count + part_count, samples + part_samples
         for name, buffer in buffers.items():
             after[name] += buffer.double() * part_samples
+            if not buffer.equal(before[name]):
+                changed.add(name)
     for name, buffer in model.named_buffers():
-        buffer.copy_(after[name] / samples)
+        if name in changed:
+            buffer.copy_(after[name] / samples)
     return total / count

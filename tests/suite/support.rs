@@ -155,6 +155,8 @@ impl Project {
             command.args(["--device", self.device]);
         }
         command.args(arguments(words));
+        // SAFETY: `signal` is safe between fork and exec. Under nohup, a run would ignore SIGHUP.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGHUP, libc::SIG_DFL))) };
         command.stdout(File::create(self.path("stdout")).unwrap());
         command.stderr(File::create(self.path("stderr")).unwrap());
         Running { project: self, child: command.spawn().unwrap() }

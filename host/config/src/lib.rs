@@ -8,6 +8,8 @@ mod plugin_table;
 pub mod schema;
 mod source;
 mod tables;
+#[cfg(test)]
+mod tests;
 
 pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
 pub use groups::{GroupTable, check_patterns};

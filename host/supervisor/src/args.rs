@@ -43,7 +43,7 @@ impl TrainArgs {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(
     next_help_heading = "Several machines (a launcher such as srun or torchrun sets what it can)"
 )]

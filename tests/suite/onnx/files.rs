@@ -14,7 +14,7 @@ const REFUSED: [(&str, &[&str]); 20] = [
         &["Relu with `leak` at `fourth`; Tan at `first`, `second`; org.example.Fused at `third`\n"],
     ),
     ("narrow", &["input `x`", "takes [any, 63], and the data gives [", "`dynamic_shapes`"]),
-    ("unbatched", &["no batch dimension", "dynamic_shapes=({0: \"batch\"},)"]),
+    ("unbatched", &["mixes samples", "dynamic_shapes=({0: \"batch\"},)"]),
     ("half", &["`w`", "float16"]),
     ("circular", &["Relu `a`: `y` is read before"]),
     ("data-shaped", &["Reshape `y`: input 1 depends on the data"]),
@@ -52,6 +52,7 @@ fn each_trains_or_is_refused_by_name() {
             .exited(2)
             .saying(&[&[&*format!("{name}.onnx")], parts].concat());
     }
+    project.run(&using("unbatched", ",accept=['batch']")).exited(2).saying(&["no batch dimension"]);
     let misspelt = project.run(&using("ports", ",outputs={logits='output'}"));
     misspelt.exited(2).saying(&["its outputs are `z`, `y`, and not `logits`"]);
     let granted = project.run(&using("above", ",read=['.']"));

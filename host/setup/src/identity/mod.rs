@@ -5,6 +5,8 @@
 
 mod record;
 mod repairs;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

@@ -1,5 +1,10 @@
 //! Which machine of which job this is, from the flags or from what a launcher has set.
 
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::ffi::OsStrExt;
 
@@ -63,21 +68,23 @@ pub struct Launch {
     pub tasks: Tasks,
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+type Env = HashMap<OsString, OsString>;
+
+fn variable(env: &Env, name: &str) -> Option<String> {
+    env.get(OsStr::new(name))?.to_str().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-fn number(name: &str) -> Result<Option<usize>, ConfigError> {
+fn number(env: &Env, name: &str) -> Result<Option<usize>, ConfigError> {
     let parse = |text: String| {
-        let own = if name == SLURM.local_count { entry_of_node(&text) } else { text.parse().ok() };
+        let own = if name == SLURM.local_count { entry_of_node(env, &text) } else { text.parse().ok() };
         own.ok_or_else(|| ConfigError::new(name, format_args!("{text:?} is not a whole number")))
     };
-    variable(name).map(parse).transpose()
+    variable(env, name).map(parse).transpose()
 }
 
 /// This machine's entry in a list of Slurm's, in which `2(x3),1` is 2, 2, 2 and 1.
-fn entry_of_node(list: &str) -> Option<usize> {
-    let mut before: usize = variable("SLURM_NODEID").map_or(Some(0), |it| it.parse().ok())?;
+fn entry_of_node(env: &Env, list: &str) -> Option<usize> {
+    let mut before: usize = variable(env, "SLURM_NODEID").map_or(Some(0), |it| it.parse().ok())?;
     for run in list.split(',') {
         let (entry, times) = run.trim_end_matches(')').split_once("(x").unwrap_or((run, "1"));
         match before.checked_sub(times.parse().ok()?) {
@@ -90,36 +97,40 @@ fn entry_of_node(list: &str) -> Option<usize> {
 
 /// The launcher that numbers the tasks, and the one that numbers those of this machine. They differ
 /// where `srun` speaks PMI, or a script has made `RANK` from Slurm's number.
-fn launchers() -> [Option<&'static Launcher>; 2] {
-    let is_under_torchrun = variable("LOCAL_RANK").is_some();
-    let is_set = |it: &&Launcher| variable(it.count).and(variable(it.own)).is_some();
+fn launchers(env: &Env) -> [Option<&'static Launcher>; 2] {
+    let is_under_torchrun = variable(env, "LOCAL_RANK").is_some();
+    let is_set = |it: &&Launcher| variable(env, it.count).and(variable(env, it.own)).is_some();
     let mut all = LAUNCHERS
         .iter()
         .filter(is_set)
         .filter(|it| it.count != KUBEFLOW.count || !is_under_torchrun)
-        .filter(|it| ![PMI.count, SLURM.count].contains(&it.count) || !is_in_slurm_shell());
-    [all.clone().next(), all.find(|it| variable(it.local_own).is_some())]
+        .filter(|it| ![PMI.count, SLURM.count].contains(&it.count) || !is_in_slurm_shell(env));
+    [all.clone().next(), all.find(|it| variable(env, it.local_own).is_some())]
 }
 
 /// `srun -n4 --pty bash` numbers four tasks, but a command typed there runs once. The tasks of an
 /// `srun` that is typed there inherit the variable, and have no terminal.
-fn is_in_slurm_shell() -> bool {
-    variable("SLURM_PTY_PORT").is_some()
-        && variable("SLURM_TASK_PID") != Some(std::process::id().to_string())
+fn is_in_slurm_shell(env: &Env) -> bool {
+    variable(env, "SLURM_PTY_PORT").is_some()
+        && variable(env, "SLURM_TASK_PID") != Some(std::process::id().to_string())
         && std::fs::File::open("/dev/tty").is_ok()
 }
 
 impl Launch {
     /// `None` for a run on one machine, which opens no port.
     pub fn find(given: &MachinesArgs) -> Result<Option<Self>, ConfigError> {
-        let [launcher, local] = launchers();
-        let told = |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(pick(it)));
+        Self::from_env(&std::env::vars_os().collect(), given)
+    }
+
+    fn from_env(env: &Env, given: &MachinesArgs) -> Result<Option<Self>, ConfigError> {
+        let [launcher, local] = launchers(env);
+        let told = |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(env, pick(it)));
         let (nodes, node) = match given.nodes {
             Some(1) if given.coordinator.is_none() => return Ok(None),
             Some(nodes) => (nodes, given.node_rank.or(told(|it| it.own)?)),
             None => (told(|it| it.count)?.unwrap_or(1), given.node_rank.or(told(|it| it.own)?)),
         };
-        let node = node.or(number("JOB_COMPLETION_INDEX")?.filter(|_| nodes > 1));
+        let node = node.or(number(env, "JOB_COMPLETION_INDEX")?.filter(|_| nodes > 1));
         if nodes <= 1 && node.is_none_or(|node| node == 0) && given.coordinator.is_none() {
             return Ok(None);
         }
@@ -139,17 +150,17 @@ impl Launch {
             ));
         }
 
-        let here = |pick: fn(&Launcher) -> &str| local.map_or(Ok(None), |it| number(pick(it)));
+        let here = |pick: fn(&Launcher) -> &str| local.map_or(Ok(None), |it| number(env, pick(it)));
         let (count, own) =
             (here(|it| it.local_count)?.unwrap_or(1).max(1), here(|it| it.local_own)?);
         // Processes that torchrun or mpirun starts within one of Slurm's tasks share its GPUs.
-        let has_own_gpus = variable("SLURM_GPUS_PER_TASK").is_some()
-            && number(SLURM.local_count)?.is_some_and(|slurms| slurms >= count);
+        let has_own_gpus = variable(env, "SLURM_GPUS_PER_TASK").is_some()
+            && number(env, SLURM.local_count)?.is_some_and(|slurms| slurms >= count);
         let tasks = Tasks { count, own: own.unwrap_or(0), has_own_gpus };
         let is_step = local.is_some_and(|it| it.count == SLURM.count);
         let (host, port) = match &given.coordinator {
             Some(address) => split_address(address)?,
-            None => launchers_address(count >= nodes, is_step)?,
+            None => launchers_address(env, count >= nodes, is_step)?,
         };
         Ok(Some(Self {
             nodes,
@@ -157,7 +168,7 @@ impl Launch {
             min_nodes: given.min_nodes,
             host,
             port,
-            secret: secret(given)?,
+            secret: secret(env, given)?,
             tasks,
         }))
     }
@@ -193,20 +204,20 @@ fn split_address(address: &str) -> Result<(String, u16), ConfigError> {
 }
 
 /// Only the tasks of a step may go by it: mpirun starts some of its own in one, and others outside.
-fn launchers_address(is_all_here: bool, is_step: bool) -> Result<(String, u16), ConfigError> {
+fn launchers_address(env: &Env, is_all_here: bool, is_step: bool) -> Result<(String, u16), ConfigError> {
     let host = is_all_here.then(|| Ipv4Addr::LOCALHOST.to_string());
-    let host = host.or_else(|| variable("MASTER_ADDR")).or_else(|| variable("PET_MASTER_ADDR"));
-    let of_step = |name| variable(name).filter(|_| is_step);
-    let slurms = || of_step("SLURM_STEP_NODELIST").or_else(|| variable("SLURM_JOB_NODELIST"));
+    let host = host.or_else(|| variable(env, "MASTER_ADDR")).or_else(|| variable(env, "PET_MASTER_ADDR"));
+    let of_step = |name| variable(env, name).filter(|_| is_step);
+    let slurms = || of_step("SLURM_STEP_NODELIST").or_else(|| variable(env, "SLURM_JOB_NODELIST"));
     let Some(host) = host.or_else(|| slurms().map(|list| first_host(&list))) else {
         let why = "give the first machine's HOST:PORT, here or as TRAINER_COORDINATOR";
         return Err(ConfigError::new("--coordinator", why));
     };
     // torchrun's own store holds MASTER_PORT.
     let beside =
-        number("MASTER_PORT")?.or(number("PET_MASTER_PORT")?).map(|port| port as u64 % 65_536 + 1);
+        number(env, "MASTER_PORT")?.or(number(env, "PET_MASTER_PORT")?).map(|port| port as u64 % 65_536 + 1);
     // What tells one job from another gives each a port of its own.
-    let names = [variable("SLURM_JOB_ID"), of_step("SLURM_STEP_ID"), variable("PMIX_NAMESPACE")];
+    let names = [variable(env, "SLURM_JOB_ID"), of_step("SLURM_STEP_ID"), variable(env, "PMIX_NAMESPACE")];
     let of_job = || names.iter().flatten().fold(Key(0), |key, it| key.named(it)).0;
     Ok((host, (PORTS.start + beside.unwrap_or_else(of_job) % (PORTS.end - PORTS.start)) as u16))
 }
@@ -225,8 +236,8 @@ fn first_host(list: &str) -> String {
     }
 }
 
-fn secret(given: &MachinesArgs) -> Result<Secret, ConfigError> {
-    let (place, text) = match (&given.secret_file, std::env::var_os("TRAINER_SECRET")) {
+fn secret(env: &Env, given: &MachinesArgs) -> Result<Secret, ConfigError> {
+    let (place, text) = match (&given.secret_file, env.get(OsStr::new("TRAINER_SECRET"))) {
         (Some(path), _) => {
             let place = format!("--secret-file {}", path.display());
             (place, read_file(path, 1 << 20, Limits::default().io))

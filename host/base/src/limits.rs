@@ -1,5 +1,5 @@
-//! A run's bounds in one place: the settings of `[limits]`, then the ones that no run should need to
-//! move. A bound of one format, such as the length of a header, stands beside its reader.
+//! A run's limits: the `[limits]` settings, then the fixed ones. A limit of one file format, such
+//! as the length of a header, is defined beside its reader.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,47 +14,46 @@ use serde::{Deserialize, Serialize, Serializer};
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// A plugin's own time, computing or asleep, since it last began a sample or reported
-    /// progress. Waiting for a CPU does not count.
+    /// Time that a plugin may compute or sleep without starting a sample or reporting progress.
+    /// Waiting for a CPU does not count.
     pub plugin_call: Time,
-    /// One call's running time, its file reads included, whatever progress it reports.
+    /// Total time of one plugin call, including file reads, regardless of progress.
     pub plugin_total: Time,
-    /// One instance's memory.
+    /// Memory of one plugin instance.
     pub plugin_memory: Size,
-    /// What one call returns, and one padded field of a micro-batch.
+    /// Size of one call's result, and of one padded field of a micro-batch.
     pub plugin_result: Size,
-    /// A rank or a machine that sends nothing.
+    /// Time that a rank or machine may send nothing.
     pub silence: Time,
-    /// A rank that answers, but finishes no piece of work.
+    /// Time that a responsive rank may make no progress.
     pub stall: Time,
-    /// A read or write that makes no progress.
+    /// Time that a read or write may make no progress.
     pub io: Time,
-    /// Ranks and machines that have not joined, the wait for a lost machine that is needed, and
-    /// the loading of a GPU library.
+    /// Time to wait for ranks and machines to join, for a required machine to return, and for a GPU
+    /// library to load.
     pub startup: Time,
-    /// How long a write to the run folder is tried again, as when the disk is full.
+    /// Time to keep retrying a write to the run folder, as when the disk is full.
     pub save: Time,
-    /// The share of each dataset that may be set aside, and at least one sample; 0 stops at the
-    /// first.
+    /// Fraction of each dataset that may be skipped, and at least one sample; 0 stops at the first.
     pub bad_samples: f64,
-    /// Steps that may be skipped because they are not finite.
+    /// Non-finite steps that may be skipped.
     pub bad_steps: usize,
-    /// A dataset's index, which is held in memory.
+    /// Size of a dataset's index, which is held in memory.
     pub index_size: Size,
-    /// An image that the host decodes or resizes.
+    /// Pixels in an image that the host decodes or resizes.
     pub image_pixels: u64,
-    /// A model's or loss's graph.
+    /// Nodes in a model's or loss's graph.
     pub graph_nodes: usize,
-    /// A model's variables, and the intermediate values of one micro-batch. By default
-    /// `"16GiB"` on the CPU, and on a GPU what the card has room for.
+    /// Memory for a model's variables and one micro-batch's activations. By default `"16GiB"` on
+    /// the CPU, and what fits on a GPU.
     pub plan_memory: Option<Size>,
-    /// Micro-batches that a rank has loaded and not yet used.
+    /// Memory for micro-batches that a rank has loaded and not yet used.
     pub prefetch: Size,
-    /// What a sampler gathers in an epoch, and the records kept to retry a metric.
+    /// Memory for what a sampler observes in an epoch, and for the records kept to retry a metric.
     pub observed: Size,
-    /// All the files that plugins keep in the run folder.
+    /// Total size of the files that plugins keep in the run folder.
     pub kept_files: Size,
-    /// The trace that `--profile` writes. What comes later is left out.
+    /// Size of the trace that `--profile` writes. Later spans are dropped.
     pub trace_size: Size,
 }
 
@@ -95,7 +94,7 @@ impl Limits {
 pub const RANKS: usize = 1024;
 pub const THREADS: usize = 1024;
 pub const BATCH: usize = 1 << 24;
-/// The paths that a pattern in a config may stand for.
+/// The paths that a pattern in a config may match.
 pub const PATTERN_MATCHES: usize = 1 << 20;
 pub const CONFIG_BYTES: u64 = 16 << 20;
 pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
@@ -107,13 +106,13 @@ pub const WEIGHT_NAMES: usize = 100_000;
 pub const WEIGHT_NAME_BYTES: usize = 1000;
 pub const WEIGHT_AXES: usize = 64;
 pub const COMPILE_CACHE_BYTES: u64 = 1 << 30;
-/// Orders sent and not yet carried out, which is how far loaders can see.
+/// Orders in flight, which bounds how far loaders can prefetch.
 pub const ORDERS_AHEAD: usize = 8;
 /// Attempts at one piece of work, or at starting one rank.
 pub const TRIES: usize = 3;
-/// Recoveries, from whatever faults, in which the run gets no further than it has been.
+/// Recoveries, from any faults, without the run getting any further.
 pub const FRUITLESS_RECOVERIES: usize = 30;
-/// This many steps that are not finite, among twice as many, mean that the run has diverged.
+/// This many non-finite steps, among twice as many, mean that the run has diverged.
 pub const BAD_STEPS_TOGETHER: usize = 10;
 /// The latest faults that can be replayed, and the size of the call kept for each.
 pub const REPLAYS: u64 = 100;
@@ -125,7 +124,7 @@ pub const WAITING_SAVE_BYTES: usize = 1 << 30;
 pub const WAITING_EVENT_BYTES: usize = 64 << 20;
 /// Spans of a trace that wait in one process; more are dropped.
 pub const WAITING_SPANS: usize = 1 << 17;
-/// The commonest classes, which a confusion matrix shows.
+/// How many of the commonest classes a confusion matrix shows.
 pub const CONFUSED_CLASSES: usize = 100;
 /// Columns of predictions in CSV.
 pub const PREDICTION_COLUMNS: usize = 1 << 16;
@@ -142,7 +141,7 @@ pub const RESCANNED_INDEX_BYTES: usize = MESSAGE_BYTES / 2;
 pub const PATCH_BYTES: u64 = 16 << 20;
 pub const KEPT_INDEX_BYTES: usize = 512 << 20;
 pub const REPAIR_BYTES: usize = 1 << 30;
-/// Files or facts that a refusal lists.
+/// Files or facts that an error lists.
 pub const DIFFERENCES_SHOWN: usize = 5;
 pub const TABLE_ELEMENTS: usize = 1 << 20;
 pub const OPEN_FILES: usize = 16;
@@ -158,7 +157,7 @@ pub const LOG_LINES: usize = 1000;
 pub const TEXT_CHARS: usize = 4000;
 /// In `report.html`: points of a curve, past which neighbours are merged.
 pub const REPORT_POINTS: usize = 400;
-/// Its figures of training, of evaluation, its parameter groups, plugins and ranks shown, each.
+/// Its training metrics, evaluation metrics, parameter groups, plugins and ranks, each.
 pub const REPORT_SERIES: usize = 32;
 /// Its timeline's entries, and its warnings. The earliest and the latest stay.
 pub const REPORT_ENTRIES: usize = 80;
@@ -170,13 +169,13 @@ pub const REPORT_CLASSES: usize = 128;
 pub const REPORT_SETTINGS: usize = 500;
 /// Lines waiting for a slow terminal; more are dropped.
 pub const LOG_QUEUE: usize = 4096;
-/// For a connection between machines to be made, and again for it to prove the secret.
+/// Time to connect to another machine, and again to authenticate.
 pub const HANDSHAKE: Duration = Duration::from_secs(5);
-/// Connections to one port that have yet to prove it.
+/// Unauthenticated connections to one port.
 pub const CALLERS: usize = 128;
-/// The least that a job's secret has.
+/// The minimum length of a job's secret.
 pub const SECRET_BYTES: usize = 16;
-/// How long an ending process waits for its ranks, and for its last lines to be written.
+/// How long an exiting process waits for its ranks, and for its last lines to be written.
 pub const SHUTDOWN: Duration = Duration::from_secs(2);
 
 /// A length of time, written as `"10s"` or `"5m"`.
@@ -224,7 +223,7 @@ fn parse_size(text: &str) -> Option<Size> {
     text.parse::<bytesize::ByteSize>().ok().map(|size| Size(size.0)).filter(|size| size.0 > 0)
 }
 
-/// Reads a quantity from a string, and shows an example when it cannot.
+/// Parses a number with a unit, and shows an example when it cannot.
 struct Quantity<T> {
     expected: &'static str,
     parse: fn(&str) -> Option<T>,

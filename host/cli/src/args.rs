@@ -1,3 +1,5 @@
+//! The command line.
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -25,21 +27,21 @@ pub struct Cli {
 pub enum Command {
     /// Evaluate a run's weights, on its own evaluation set or on other labelled data
     Eval(EvalArgs),
-    /// Write what a run's model makes of some data, which needs no labels
+    /// Write a run's predictions for some data, which needs no labels
     Predict(PredictArgs),
     /// Write a run's weights, or those under one prefix, to a safetensors file
     Export(ExportArgs),
     /// Show what each rank and loader thread of a run is doing now
     Status(StatusArgs),
-    /// Make the call that a fault struck once more, in one process
+    /// Repeat the call that caused a fault, in one process
     Replay(ReplayArgs),
     /// List the driver, libraries and GPUs that are found, and check them
     Doctor(DoctorArgs),
     /// Count the launches, bytes and memory of one step on a GPU, with or without one
     GpuPlan(GpuPlanArgs),
-    /// Write a starting config, for the carried digits or for your own data
+    /// Write a starting config, for the bundled digits or for your own data
     Init(InitArgs),
-    /// Make, build, check and look into plugins
+    /// Create, build, check and inspect plugins
     #[command(subcommand)]
     Plugin(PluginCommand),
     /// List the keys of the config, each with its type, default and meaning
@@ -66,15 +68,15 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct InitArgs {
-    /// A CSV file, or a folder with a folder of images for each class [default: the carried digits]
+    /// A CSV file, or a folder with a folder of images for each class [default: the bundled digits]
     pub data: Option<PathBuf>,
-    /// Data of the same sort, to evaluate on [default: a folder's own eval, val or test]
+    /// Data in the same format, to evaluate on [default: a folder's own eval, val or test]
     #[arg(long, value_name = "PATH", requires = "data")]
     pub eval: Option<PathBuf>,
     /// The CSV column to predict [default: one named label, target or class, or else the last]
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub label: Option<String>,
-    /// A CSV column to leave out (repeatable)
+    /// A CSV column to ignore (repeatable)
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub ignore: Vec<String>,
     /// A CSV column that is a feature, though it looks like an identifier (repeatable)
@@ -83,7 +85,7 @@ pub struct InitArgs {
     /// The CSV's encoding, such as windows-1252 or gbk [default: UTF-8, or its byte-order mark's]
     #[arg(long, value_name = "LABEL", requires = "data")]
     pub encoding: Option<String>,
-    /// What the CSV's label is [default: classes, unless it has fractions]
+    /// The task for the CSV's label [default: classification, unless it has fractions]
     #[arg(long, requires = "data", value_parser = ["classification", "regression"])]
     pub task: Option<String>,
 }

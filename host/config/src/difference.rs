@@ -14,8 +14,8 @@ const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 const SAYS_WHAT_WAS_ASSUMED: [&str; 8] =
     ["encoding", "keep", "all_splits", "box_format", "relative", "as_exported", "accept", "ignore"];
 
-/// A phrase for each key that does not have the value that it had. All but the first kind leave it
-/// the same run, if they would have changed nothing so far.
+/// A phrase for each changed key. Except for `in_result`, a change still allows a resume if it
+/// would have had no effect so far.
 #[derive(Default)]
 pub struct Differences {
     pub in_result: Vec<String>,
@@ -28,7 +28,7 @@ pub struct Differences {
     pub in_evaluation: Vec<String>,
     /// Where a standard plugin's files are.
     pub in_place: Vec<String>,
-    /// A standard plugin is of another release.
+    /// A standard plugin is from another release.
     pub in_build: Vec<String>,
 }
 
@@ -73,7 +73,7 @@ impl Differences {
         differences
     }
 
-    /// Those that would show in the steps to come.
+    /// The differences that would affect later steps.
     pub fn in_settings(&self) -> Vec<String> {
         let Self { in_result, in_length, in_rates, in_freezes, in_evaluation, .. } = self;
         [in_result, in_length, in_rates, in_freezes, in_evaluation]

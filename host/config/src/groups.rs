@@ -1,4 +1,5 @@
-//! `[[optimizer.groups]]`: parameters that have their own rate or decay, or are frozen for a time.
+//! `[[optimizer.groups]]`: parameters that have their own learning rate or weight decay, or are
+//! frozen for a time.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,9 +11,10 @@ use trainer_graph::{GroupSpec, Layout};
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GroupTable {
-    /// For schedulers. By default `group N`.
+    /// The name that schedulers see. By default `group N`.
     pub name: Option<String>,
-    /// Whole names, in which `*` is any text and `?` one character: `["layer4.*", "*.bias"]`.
+    /// Full parameter names, where `*` matches any text and `?` one character: `["layer4.*",
+    /// "*.bias"]`.
     parameters: Vec<String>,
     /// By default the optimizer's.
     pub lr: Option<f64>,
@@ -62,7 +64,7 @@ impl GroupTable {
     }
 }
 
-/// Refuses a pattern that gives its group no parameter, since that is a slip.
+/// Refuses a pattern that gives its group no parameter, which is probably a mistake.
 pub fn check_patterns(groups: &[GroupTable], layout: &Layout) -> Result<()> {
     let parameters = layout.parameters().iter().map(|parameter| {
         let slot = &layout.slots()[parameter.slot];

@@ -19,7 +19,7 @@ enum Kind {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Optimizer {
-    /// The method.
+    /// The algorithm.
     kind: Kind,
     /// The learning rate.
     #[serde(default = "default_rate")]
@@ -29,25 +29,25 @@ pub struct Optimizer {
     /// For `sgd`.
     #[schemars(extend("default" = 0.0))]
     momentum: Option<f64>,
-    /// For `sgd`: damps what momentum takes in.
+    /// For `sgd`: dampening for momentum.
     #[schemars(extend("default" = 0.0))]
     dampening: Option<f64>,
-    /// For `sgd`: Nesterov's momentum.
+    /// For `sgd`: enables Nesterov momentum.
     #[schemars(extend("default" = false))]
     nesterov: Option<bool>,
-    /// For `adam` and `adamw`: the decay of the two moments.
+    /// For `adam` and `adamw`: the decay rates of the two moments.
     #[schemars(extend("default" = BETAS))]
     betas: Option<[f64; 2]>,
-    /// For `adam` and `adamw`: added to the divisor.
+    /// For `adam` and `adamw`: added to the denominator.
     #[schemars(extend("default" = EPS))]
     eps: Option<f64>,
-    /// As `clip_grad_norm_`.
+    /// Clips the gradient norm, as `clip_grad_norm_` does.
     clip_norm: Option<f64>,
-    /// As `clip_grad_value_`.
+    /// Clips gradient values, as `clip_grad_value_` does.
     clip_value: Option<f64>,
-    /// Keeps a moving average of the parameters, which then is the run's result.
+    /// Keeps an exponential moving average of the parameters, which is evaluated and saved.
     ema_decay: Option<f64>,
-    /// Parameters that have their own rate or decay, or are frozen.
+    /// Parameter groups with their own learning rate or weight decay, or that are frozen.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupTable>,
 }
@@ -96,7 +96,7 @@ impl Optimizer {
         self.ema_decay.map(|decay| (1.0 - decay) as f32)
     }
 
-    /// Checks the values, and writes the defaults in.
+    /// Checks the values, and fills in the defaults.
     pub(crate) fn settle(&mut self) -> Result<()> {
         let spec = self.spec();
         self.weight_decay = Some(spec.weight_decay);

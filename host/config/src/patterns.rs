@@ -7,8 +7,8 @@ use trainer_base::limits::{PATTERN_MATCHES, Time};
 use trainer_base::watch::blocking;
 use wildmatch::WildMatchPattern;
 
-/// The paths that `pattern` stands for, spelt as it is, from `base` or from the root. `None` if it is
-/// a plain path, as one that exists always is.
+/// The paths that `pattern` matches, relative to `base` unless it is absolute. `None` for a plain
+/// path, which includes any path that exists.
 pub fn matches(base: &Path, pattern: &Path, limit: Time) -> Result<Option<Vec<PathBuf>>, String> {
     let activity = format!("looking for {}", pattern.display());
     let exists = |path: &Path| blocking(&*activity, limit, || base.join(path).exists());
@@ -45,7 +45,7 @@ pub fn matches(base: &Path, pattern: &Path, limit: Time) -> Result<Option<Vec<Pa
     Ok(Some(all))
 }
 
-/// In the order of their bytes. As in a shell, `*` passes over hidden names.
+/// Sorted by bytes. As in a shell, `*` does not match hidden names.
 fn names_like(folder: &Path, pattern: &str) -> Result<Vec<String>, String> {
     if !pattern.contains('*') {
         return Ok(Vec::from_iter(folder.join(pattern).exists().then(|| pattern.to_owned())));

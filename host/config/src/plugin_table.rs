@@ -22,21 +22,21 @@ pub struct PluginTable {
     pub plugin: String,
     /// Refuses the plugin unless its file has this hash.
     pub sha256: Option<String>,
-    /// Written in a stored config for a standard plugin, whose `sha256` is then a record and not a
-    /// demand.
+    /// Set in a stored config for a standard plugin, whose `sha256` is then recorded but not
+    /// enforced.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub built_in: bool,
-    /// Files and folders that the plugin may read, beside its `path`. A link that leads outside all
-    /// of them is refused.
+    /// Files and folders that the plugin may read, besides its `path`. A link that leads outside
+    /// all of them is refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub read: Vec<String>,
     /// Text to add to the error when files are missing, such as where to get them.
     pub if_missing: Option<String>,
-    /// `[data.train]` only: takes in new files before each epoch.
+    /// `[data.train]` only: picks up new files before each epoch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rescan: bool,
-    /// `[data.eval]` only: its transforms are meant to normalize otherwise than the training set's,
-    /// or to draw at random.
+    /// `[data.eval]` only: allows transforms that normalize differently from the training set's, or
+    /// are random.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub own_transforms: bool,
     #[serde(flatten)]
@@ -48,7 +48,7 @@ pub struct PluginTable {
     pub transforms: Vec<PluginTable>,
 }
 
-/// The type holds itself, which a schema without references cannot say.
+/// The type is recursive, which a schema without references cannot express.
 fn list_of_tables(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "array", "items": { "title": "plugin table" } })
 }

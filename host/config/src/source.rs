@@ -1,4 +1,4 @@
-//! Where each key came from, a line of the file or a `--set`, so that a refusal can point there.
+//! Where each key came from, a line of the file or a `--set`, so that an error can point there.
 
 use std::fmt::Display;
 use std::io::Read;
@@ -23,7 +23,7 @@ pub struct Source {
     text: String,
     /// The keys given by `--set`.
     overridden: Vec<String>,
-    /// Refusals of the table at this key name this flag instead.
+    /// Errors in the table at this key name this flag instead.
     stand_in: Option<(&'static str, String)>,
     /// The folder that the file's paths start from.
     pub base: PathBuf,
@@ -43,7 +43,7 @@ impl Source {
         Self::of_text(path, decode(&bytes).map_err(|why| refuse(&why))?, base, overrides)
     }
 
-    /// As [`load`](Self::load), for a config that need not be on disk. Refusals name it `path`.
+    /// As [`load`](Self::load), for a config that need not be on disk. Errors name it `path`.
     pub fn of_text(
         path: &Path,
         text: String,
@@ -67,7 +67,7 @@ impl Source {
         Ok((source, config))
     }
 
-    /// For a text that nobody can look at: refusals then give no line.
+    /// For a config that is not in a file: errors then give no line.
     #[must_use]
     pub fn without_lines(self) -> Self {
         Self { text: String::new(), ..self }

@@ -19,11 +19,11 @@ use crate::plugin_table::PluginTable;
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    /// Keys the first weights, shuffles, augmentation and dropout.
+    /// Seeds weight initialization, shuffling, augmentation and dropout.
     #[serde(default)]
     pub seed: u64,
-    /// The model. Its `weights` names starting weights, in a safetensors or `torch.save` file, or
-    /// on the Hugging Face hub.
+    /// The model. Its `weights` key loads starting weights from a safetensors or `torch.save` file,
+    /// or from the Hugging Face hub.
     pub model: PluginTable,
     /// The datasets.
     pub data: Data,
@@ -32,23 +32,23 @@ pub struct Config {
     pub sampler: PluginTable,
     /// The loss.
     pub loss: PluginTable,
-    /// Run in evaluation, beside the loss's own metrics.
+    /// Metrics computed in evaluation, in addition to the loss's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub metrics: Vec<PluginTable>,
-    /// The learning rate of each step; by default `constant`.
+    /// The learning rate schedule; by default `constant`.
     #[schemars(with = "Option<PluginTable>")]
     pub scheduler: PluginTable,
     /// How weights are updated, with PyTorch's meanings and defaults.
     pub optimizer: Optimizer,
-    /// The length of the run, and its batches.
+    /// The run's length and batch size.
     pub train: Train,
     /// How samples are loaded.
     #[serde(default)]
     pub loader: Loader,
-    /// When checkpoints are made, and which stay.
+    /// When checkpoints are saved, and which are kept.
     #[serde(default)]
     pub checkpoint: Checkpoint,
-    /// Deadlines and bounds.
+    /// Timeouts and size limits.
     #[serde(default)]
     pub limits: Limits,
 }
@@ -74,18 +74,18 @@ pub struct Train {
     pub epochs: Option<u64>,
     /// Ends the run after this many steps, if that comes first.
     pub max_steps: Option<u64>,
-    /// Samples a step, over all ranks. An epoch's short last batch is kept.
+    /// Samples per step, over all ranks. An epoch's short last batch is kept.
     pub batch: usize,
-    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more; on a
-    /// GPU, halved until a step fits the card.
+    /// The most samples computed at once. By default 32, or `batch` ÷ 8 if that is more; on a GPU,
+    /// halved until a step fits in memory.
     pub micro_batch: Option<usize>,
-    /// What that default has come to for this run, once it is known.
+    /// The default for this run, once it is known.
     #[serde(skip)]
     pub default_micro_batch: Option<usize>,
-    /// `false` allows any order of sums; on the processor the exact order is kept regardless.
+    /// `false` lets GPUs sum gradients in any order. The CPU always uses the fixed order.
     #[serde(default = "yes")]
     pub exact: bool,
-    /// How the factors of products are rounded, on a GPU.
+    /// The precision of matmul and convolution inputs, on a GPU.
     #[serde(default)]
     pub precision: Precision,
     /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
@@ -107,18 +107,18 @@ fn one() -> u64 {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Loader {
-    /// Loader threads a rank. By default half a rank's cores, from 1 to 8.
+    /// Loader threads per rank. By default half a rank's cores, from 1 to 8.
     pub threads: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Checkpoint {
-    /// The steps between checkpoints; 0 for never.
+    /// Steps between checkpoints; 0 for never.
     pub every_steps: Option<u64>,
-    /// The time between checkpoints. By default `"5m"`, unless `every_steps` is given.
+    /// Time between checkpoints. By default `"5m"`, unless `every_steps` is given.
     pub every: Option<Time>,
-    /// How many of the latest stay.
+    /// How many of the latest checkpoints are kept.
     pub keep: usize,
     /// Metrics, such as `["accuracy", "loss"]`. Each keeps the checkpoint of its best evaluation.
     pub best: Vec<String>,
@@ -148,7 +148,8 @@ impl Train {
         self.micro_batch.or(self.default_micro_batch).is_none()
     }
 
-    /// By default a batch is cut in at most 8, but never finer than it takes to get down to 32 samples.
+    /// By default a batch is split into at most 8 micro-batches, and no further than to 32 samples
+    /// each.
     pub fn batching(&self) -> Batching {
         let default = self.default_micro_batch.unwrap_or(self.batch.div_ceil(8).max(32));
         Batching {
@@ -162,7 +163,7 @@ impl Train {
 pub const WEIGHTS_KEY: &str = "weights";
 
 impl Config {
-    /// The label that the loss leaves out.
+    /// The label that the loss ignores.
     pub fn ignore_index(&self) -> Option<i64> {
         self.loss.options.get("ignore_index")?.as_integer()
     }

@@ -18,7 +18,7 @@ pub struct ReplayArgs {
     /// The fault's number, as its report and its event give it
     #[arg(long, value_name = "N")]
     pub fault: u64,
-    /// Where the plugins are, if they have moved or been mended (repeatable)
+    /// Where the plugins are, if they have moved or been fixed (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
 }
@@ -29,7 +29,7 @@ pub struct DoctorArgs {
     /// With cuda, check every operation, NCCL and training, and time the GPU
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
-    /// Draw the inputs of an earlier check again [default: fresh ones]
+    /// Reuse the random inputs of an earlier check [default: new ones]
     #[arg(long, value_name = "N")]
     pub seed: Option<u32>,
     /// Run only these checks (repeatable)

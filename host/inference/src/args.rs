@@ -19,7 +19,7 @@ pub struct WeightsArgs {
 pub struct InferenceArgs {
     #[command(flatten)]
     pub weights: WeightsArgs,
-    /// A file or folder of the sort that the run read [default: its evaluation set]
+    /// A file or folder in the format that the run read [default: its evaluation set]
     #[arg(long, value_name = "PATH")]
     pub input: Option<PathBuf>,
     /// Where the plugins are, if they have moved (repeatable)
@@ -55,10 +55,10 @@ pub struct PredictArgs {
     /// [default: jsonl if the file's name ends in .jsonl, .ndjson or .json, and else csv]
     #[arg(long, value_enum)]
     pub format: Option<Format>,
-    /// Add the model's outputs, as they are
+    /// Add the model's raw outputs
     #[arg(long)]
     pub raw: bool,
-    /// Replace the file, if it is there
+    /// Replace the file if it exists
     #[arg(long)]
     pub overwrite: bool,
 }
@@ -76,10 +76,10 @@ pub struct ExportArgs {
     /// The file to write
     #[arg(long, value_name = "FILE", alias = "output")]
     pub out: PathBuf,
-    /// Only the tensors of this module, such as encoder, with the prefix taken off their names
+    /// Only the tensors of this module, such as encoder, with the prefix removed from their names
     #[arg(long, value_name = "NAME")]
     pub prefix: Option<String>,
-    /// Replace the file, if it is there
+    /// Replace the file if it exists
     #[arg(long)]
     pub overwrite: bool,
 }

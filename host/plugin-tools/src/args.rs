@@ -9,7 +9,7 @@ use crate::scaffold::{Language, Template};
 
 #[derive(Subcommand)]
 pub enum PluginCommand {
-    /// Make a project that builds, passes its checks and trains as it is
+    /// Create a project that builds, passes its checks and trains without changes
     New {
         kind: Template,
         /// The plugin's name, and its folder's
@@ -53,13 +53,13 @@ pub struct CheckArgs {
     /// here or above the file; or else synthetic data]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A folder with other plugins that the config names, beside the file's own (repeatable)
+    /// A folder with other plugins that the config names, besides the file's own (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
     /// Override a config key, as in --set loss.margin=2 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
-    /// Check only this kind, of a file that is several (repeatable)
+    /// Check only this kind, in a file with several (repeatable)
     #[arg(long, value_parser = kind)]
     pub kind: Vec<Kind>,
     /// Print one JSON object

@@ -7,13 +7,13 @@ use trainer_base::limits::{RANKS, THREADS};
 
 #[derive(Args, Clone, Copy)]
 pub struct Compute {
-    /// How many share each batch here, such as one a GPU; the result is the same for any number
+    /// Processes on this machine, such as one per GPU; the result is the same for any number
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
     pub ranks: usize,
-    /// Compute threads a rank [default: the cores, divided among the ranks]
+    /// CPU compute threads per rank [default: the cores, divided among the ranks]
     #[arg(long, value_name = "N", value_parser = up_to(THREADS))]
     pub threads: Option<usize>,
-    /// Where to compute
+    /// The device to compute on
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     pub device: Device,
     /// What a launcher has started on this machine.

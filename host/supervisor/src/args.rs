@@ -26,7 +26,7 @@ pub struct TrainArgs {
     /// Replace the run that is in the run folder
     #[arg(long)]
     pub overwrite: bool,
-    /// Check everything and take one step, but leave the run folder as it is
+    /// Check everything and take one step, without changing the run folder
     #[arg(long)]
     pub dry_run: bool,
     /// Write trace.json in the run folder, for ui.perfetto.dev
@@ -48,16 +48,16 @@ impl TrainArgs {
     next_help_heading = "Several machines (a launcher such as srun or torchrun sets what it can)"
 )]
 pub struct MachinesArgs {
-    /// How many start the job, each with its own --ranks
+    /// Machines at the start of the job, each with its own --ranks
     #[arg(long, value_name = "N", env = "TRAINER_NODES", value_parser = up_to(RANKS))]
     pub nodes: Option<usize>,
-    /// Which of them this is. Number 0 coordinates, and has the run folder
+    /// This machine's number. Machine 0 is the coordinator, and has the run folder
     #[arg(long, value_name = "I", env = "TRAINER_NODE_RANK")]
     pub node_rank: Option<usize>,
-    /// Where number 0 listens
+    /// The address that machine 0 listens on
     #[arg(long, value_name = "HOST:PORT", env = "TRAINER_COORDINATOR")]
     pub coordinator: Option<String>,
-    /// The fewest that may train [default: all to start with, and then 1]
+    /// The fewest machines that may train [default: all at the start, then 1]
     #[arg(long, value_name = "N", env = "TRAINER_MIN_NODES", value_parser = up_to(RANKS))]
     pub min_nodes: Option<usize>,
     /// A file with the job's secret [default: the variable TRAINER_SECRET itself]

@@ -39,7 +39,7 @@ pub enum Template {
     Loss,
     /// A loss as a graph, which the host differentiates and runs on the device
     GraphLoss,
-    /// Figures over a whole evaluation
+    /// Metrics over a whole evaluation
     Metric,
     /// The learning rate of each step
     Scheduler,
@@ -182,7 +182,7 @@ fn real_name(template: &str) -> &str {
     }
 }
 
-/// A name has to do for a file, a crate and a string in TOML.
+/// A name must be valid for a file, a crate and a string in TOML.
 fn check_name(name: &str) -> Result<()> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
     ensure!(

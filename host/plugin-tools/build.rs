@@ -1,4 +1,4 @@
-//! Lists the files of the SDKs and templates, for the crate to carry.
+//! Lists the files of the SDKs and templates, for the crate to embed.
 
 use std::error::Error;
 use std::fmt::Write;

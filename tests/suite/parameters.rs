@@ -1,4 +1,4 @@
-//! Groups of parameters, and their moving average. The examples' twins hold both to PyTorch.
+//! Groups of parameters, and their moving average. The examples' twins check both against PyTorch.
 
 use std::collections::BTreeMap;
 use std::fs;

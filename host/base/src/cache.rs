@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 use crate::limits::{COMPILE_CACHE_BYTES, Time};
 use crate::watch::blocking;
 
-/// The least that a file takes of a disk.
+/// The least disk space that a file takes.
 const BLOCK: u64 = 4096;
 
 /// An entry is a checksum, then the code.
@@ -28,7 +28,7 @@ pub struct CompileCache {
 }
 
 impl CompileCache {
-    /// `compiler` stands for all that the code depends on, beside its source.
+    /// `compiler` identifies everything besides the source that the code depends on.
     pub fn open(compiler: impl Hash, limit: Time) -> Option<Self> {
         let variable = |name| env::var_os(name).map(PathBuf::from).filter(|p| p.is_absolute());
         let root = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?;
@@ -50,7 +50,8 @@ impl CompileCache {
 
     pub fn get(&self, digest: &[u8]) -> Option<Vec<u8>> {
         let entry = self.access(|| {
-            // The open file is asked too, since the folder may have been swapped for another's.
+            // The open file is checked too, since the folder may have been swapped for another
+            // user's.
             let (mut file, mut entry) = (File::open(self.path(digest))?, Vec::new());
             if is_private(&file.metadata()?) {
                 file.read_to_end(&mut entry)?;
@@ -65,7 +66,7 @@ impl CompileCache {
         self.access(|| self.write(digest, code).and_then(|()| self.drop_oldest()));
     }
 
-    /// Makes an empty entry. These come by the hundred, so older ones go only at the next `put`.
+    /// Writes an empty entry. There are hundreds of these, so eviction waits for the next `put`.
     pub fn mark(&self, digest: &[u8]) {
         self.access(|| self.write(digest, &[]));
     }

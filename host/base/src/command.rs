@@ -9,7 +9,7 @@ use crate::config_error::ConfigError;
 use crate::output::{UNWRITTEN, print_error};
 use crate::{lock, logging, watch};
 
-/// Plugins are opened and called many times over here, and would say the same each time.
+/// These commands open and call plugins many times, which would repeat the same lines.
 const LINES_LOGGED: usize = 20;
 
 /// Runs a command, which gives its exit status. Logs go to standard error.

@@ -1,4 +1,4 @@
-//! The error for bad input, which is found before training and has the exit status 2.
+//! The error for bad input, found before training. Its exit status is 2.
 
 use std::fmt::Display;
 

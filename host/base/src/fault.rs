@@ -1,3 +1,5 @@
+//! The error for anything that goes wrong during a run.
+
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
@@ -27,11 +29,11 @@ pub enum FaultKind {
     Startup,
     /// A file, or a rank's data or model, is not the run's.
     Mismatch,
-    /// A wait was given up on purpose.
+    /// A wait was cancelled on purpose.
     Cancelled,
     /// A machine of the job has gone, or cannot be reached.
     NodeLost,
-    /// A thread of the host's own has panicked.
+    /// A host thread panicked.
     Panic,
 }
 
@@ -58,16 +60,16 @@ pub struct Facts {
     pub key: Option<String>,
     /// A file that the plugin asked for was not found, or not with the bytes that the run has used.
     pub missing_file: bool,
-    /// That file holds more than the sample in hand.
+    /// That file holds more than the current sample.
     pub file_is_shared: bool,
-    /// It came while an instance was made ready, before any sample.
+    /// It happened while opening an instance, before any sample.
     pub is_in_opening: bool,
-    /// The sample failed again on its own, in a fresh instance, so it may be set aside.
+    /// The sample failed again on its own, in a fresh instance, so it may be skipped.
     pub sample_is_bad: bool,
     pub backtrace: Vec<String>,
     /// What else is known, and what was done about it.
     pub notes: Vec<String>,
-    /// The failed call, encoded so that it can be made again.
+    /// The failed call, encoded so that it can be replayed.
     pub call: Option<Vec<u8>>,
 }
 
@@ -119,8 +121,8 @@ impl Fault {
         self
     }
 
-    /// Whether what a plugin was given could be the cause. A sample's own file that is not there
-    /// is its fault; one that cannot be read is the file system's.
+    /// Whether the plugin's input could be the cause. A missing file is blamed on its sample, and
+    /// an unreadable one on the file system.
     pub fn may_be_the_inputs(&self) -> bool {
         !self.is_in_opening && (self.is_the_plugins() || self.missing_file && !self.file_is_shared)
     }

@@ -24,7 +24,7 @@ pub fn read_file(path: &Path, most: u64, limit: Time) -> Result<Vec<u8>, String>
 
 pub const NOT_FOUND: &str = "no such file or folder";
 
-/// Why a path cannot be opened, with the nearest name beside it if it does not exist.
+/// Why a path cannot be opened, with the closest name in its folder if it does not exist.
 pub fn explain(path: &Path, error: &std::io::Error) -> String {
     if error.kind() != std::io::ErrorKind::NotFound {
         return error.to_string();

@@ -1,4 +1,4 @@
-//! What every host crate stands on: the limits, the faults, the one way to wait, and shared memory.
+//! Shared by every host crate: limits, faults, waits with deadlines, and shared memory.
 
 pub mod cache;
 mod clock;

@@ -1,4 +1,4 @@
-//! Who holds a process's memory.
+//! Attributes a process's memory to its owners.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,4 +1,5 @@
-//! Plain output for the commands that do not train. Text from users and plugins stays text.
+//! Plain output for the commands that do not train. Control characters from users and plugins are
+//! escaped.
 
 use std::fmt::Display;
 use std::io;
@@ -10,8 +11,7 @@ use crate::text::printable;
 /// The first failure to write to standard output.
 pub(crate) static UNWRITTEN: OnceLock<io::Error> = OnceLock::new();
 
-/// A reader that has gone, as `head` does, has all that it wants. Any other failure shows in
-/// the exit status.
+/// A closed pipe, as from `head`, is no error. Any other failure shows in the exit status.
 pub fn write_out(bytes: impl AsRef<[u8]>) {
     let written = stdout().write_all(bytes.as_ref()).and_then(|()| stdout().flush());
     if let Some(error) = written.err().filter(|it| it.kind() != ErrorKind::BrokenPipe) {
@@ -25,7 +25,7 @@ pub fn print_line(text: impl Display) {
     }
 }
 
-/// A line for standard error that is never left out, as a plugin's may be.
+/// Writes to standard error. Unlike a plugin's log line, it is never dropped.
 pub fn print_error(text: impl Display) {
     _ = writeln!(stderr(), "{text}");
 }

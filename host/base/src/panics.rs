@@ -1,4 +1,5 @@
-//! A panic on any thread ends its process, by name. Otherwise others would wait for it for ever.
+//! A panic on any thread is reported and ends its process. Otherwise others would wait for it
+//! forever.
 
 use std::cell::Cell;
 use std::io::{Write, stderr};
@@ -10,8 +11,8 @@ use std::time::Duration;
 
 use crate::{Fault, FaultKind, watch};
 
-/// For the watchdog to end the process in its own way, as with a last checkpoint. It may never do
-/// so, since the thread that has panicked still holds its locks.
+/// Time for the watchdog to end the process in its own way, as with a last checkpoint. It may never
+/// do so, since the thread that has panicked still holds its locks.
 const GRACE: Duration = Duration::from_secs(45);
 
 thread_local! {

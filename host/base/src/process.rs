@@ -21,7 +21,7 @@ pub fn this_program() -> Command {
     command
 }
 
-/// Has the program killed when the calling thread ends.
+/// Kills the program when the calling thread ends.
 pub fn tie_to_caller(command: &mut Command) -> &mut Command {
     // SAFETY: the call is safe between fork and exec.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) }

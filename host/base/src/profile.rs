@@ -1,4 +1,4 @@
-//! Where a process's time goes: totals that are always kept, and spans while a trace is wanted.
+//! Where a process's time goes: totals that are always kept, and spans while tracing.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -69,7 +69,7 @@ thread_local! {
     static ACTIVITY: RefCell<Option<(String, Instant)>> = const { RefCell::new(None) };
 }
 
-/// All since the last call.
+/// Takes everything recorded since the last call.
 pub fn take() -> Profile {
     let (now, mut profiler) = (Instant::now(), lock(&PROFILER));
     let open = profiler.open.map(|(category, _)| category);
@@ -94,14 +94,14 @@ pub fn start_tracing() {
     IS_TRACING.store(true, Relaxed);
 }
 
-/// Makes a span of `work`.
+/// Records `work` as a span.
 pub fn span<T>(name: &str, work: impl FnOnce() -> T) -> T {
     let (start, result) = (IS_TRACING.load(Relaxed).then(Instant::now), work());
     start.inspect(|&start| note_span(name.into(), start));
     result
 }
 
-/// Makes a span of what the calling thread has done since it last said, unless it was idle.
+/// Starts a new span for the calling thread, and records the previous one unless it was idle.
 pub(crate) fn begin(activity: &str) {
     if IS_TRACING.load(Relaxed) {
         ACTIVITY.take().into_iter().for_each(|(name, start)| note_span(name, start));

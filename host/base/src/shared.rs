@@ -1,3 +1,5 @@
+//! Anonymous shared memory between the processes of one machine.
+
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -36,7 +38,7 @@ impl SharedFile {
         Ok(Self(file, handle))
     }
 
-    /// `size` zeros, for good. Pages take memory only once they are touched.
+    /// `size` zeros, with the size sealed. Pages take memory only once they are touched.
     pub fn zeroed(label: &str, size: u64) -> io::Result<Self> {
         let shared = Self::new(label)?;
         shared.0.set_len(size)?;

@@ -1,4 +1,4 @@
-//! Waits that an ending process gives up on.
+//! Short waits at exit, which give up rather than hang.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::thread;
@@ -6,7 +6,7 @@ use std::thread;
 use crate::limits::Time;
 use crate::watch::{Cancel, Poll, Wait};
 
-/// Runs `work` on a thread that is abandoned if it keeps an ending process waiting.
+/// Runs `work` on a thread that is abandoned if it keeps an exiting process waiting.
 pub fn briefly(name: &str, limit: Time, work: impl FnOnce() + Send + 'static) {
     let (done, finished) = sync_channel(1);
     let worker = thread::Builder::new().spawn(move || {

@@ -65,7 +65,7 @@ pub fn unused_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
     name
 }
 
-/// The known name that `wrong` most likely stands for.
+/// The known name that `wrong` most likely is a misspelling of.
 pub fn nearest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let fold = |name: &str| name.to_lowercase().replace(['-', '_', ' '], "");
     let wrong = fold(wrong);

@@ -15,7 +15,7 @@ use crate::{SharedFile, profile};
 
 const TEXT_BYTES: usize = 992;
 
-/// A reader may catch it half written, which costs one glance its accuracy.
+/// A reader may see it half written, which only makes one snapshot inaccurate.
 #[repr(C)]
 struct ThreadStatus {
     since: AtomicU64,
@@ -26,7 +26,7 @@ struct ThreadStatus {
     text: [AtomicU8; TEXT_BYTES],
 }
 
-/// The desks of one process's threads.
+/// The status of each thread of one process.
 pub struct StatusTable {
     map: MmapRaw,
     /// Held for other processes to open.
@@ -65,11 +65,12 @@ impl StatusTable {
 
     fn statuses(&self) -> &[ThreadStatus] {
         let count = self.map.len() / size_of::<ThreadStatus>();
-        // SAFETY: the mapping is aligned to a page, and a desk is all atomics, of any bits.
+        // SAFETY: the mapping is aligned to a page, and a `ThreadStatus` is all atomics, of any
+        // bits.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), count) }
     }
 
-    /// Gives the calling thread a desk. For a thread without one, the notes below do nothing.
+    /// Gives the calling thread a slot. For a thread without one, the functions below do nothing.
     pub fn register(self: &Arc<Self>, number: usize) {
         REGISTRATION.set(Some(Registration {
             status_table: self.clone(),
@@ -128,7 +129,7 @@ fn with_status<T>(note: impl FnOnce(&ThreadStatus, &mut Vec<u64>) -> T) -> Optio
     })
 }
 
-/// Clears the desk for a new activity.
+/// Resets the thread's status for a new activity.
 pub fn begin(activity: &str) {
     profile::begin(activity);
     with_status(|status, _| {
@@ -158,7 +159,7 @@ pub fn hold(set: usize, indices: &[u64]) {
     narrow(0);
 }
 
-/// Has [`work_on`] count from that one of the samples held.
+/// Makes [`work_on`] count from the held sample at `first`.
 pub fn narrow(first: usize) {
     REGISTRATION.with_borrow_mut(|own| own.iter_mut().for_each(|own| own.first = first));
     work_on(0);

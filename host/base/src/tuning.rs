@@ -1,7 +1,7 @@
 //! Settings of the allocator and the scheduler that suit training. They change no result.
 
-/// Has the allocator keep what is freed. A loader frees megabytes with each batch, and to be given
-/// them anew by the kernel costs a quarter of its time.
+/// Makes the allocator keep freed memory. A loader frees megabytes with each batch, and getting
+/// them back from the kernel would cost a quarter of its time.
 pub fn keep_freed_memory() {
     #[cfg(target_env = "gnu")]
     for (setting, bytes) in
@@ -21,8 +21,8 @@ pub fn spare_address_space() {
     }
 }
 
-/// A thread that wakes then waits for its turn. It would else displace one in the middle of a
-/// kernel, which all the others wait for. Threads and ranks inherit this; a user's own choice stays.
+/// With `SCHED_BATCH`, a waking thread does not preempt one in the middle of a kernel, which all
+/// the others wait for. Threads and ranks inherit this; a policy that the user set is kept.
 pub fn run_as_batch_work() {
     // SAFETY: the calls concern this thread alone, and the parameter outlives them. Zeros are a
     // valid one.

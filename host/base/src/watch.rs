@@ -90,7 +90,7 @@ pub fn interrupted() -> bool {
 
 pub enum Poll<T> {
     Ready(T),
-    /// Not yet, but the other side is getting on: the deadline starts again.
+    /// Not yet, but the other side is making progress: the deadline starts again.
     Progress,
     Pending,
 }
@@ -99,7 +99,7 @@ pub struct Wait<'a> {
     /// Completes "waiting for …".
     pub name: &'a str,
     /// How long nothing may happen, and the setting that says so. `None` is for a thread with no
-    /// work: it holds nobody up, and ends with its supplier.
+    /// work: it holds nobody up, and ends when its sender does.
     pub limit: Option<(Time, &'a str)>,
     pub cancel: &'a Cancel,
 }
@@ -199,7 +199,7 @@ thread_local! {
     };
 }
 
-/// Takes the calling thread out of the watchdog's care. It is for a thread that nobody waits for
+/// Stops the watchdog from watching the calling thread. It is for a thread that nobody waits for
 /// without a deadline, and that the process can do without if it gets stuck.
 pub fn make_thread_expendable() {
     SLOT.with(|slot| lock(&SLOTS).retain(|other| other.as_ptr() != Arc::as_ptr(slot)));
@@ -244,14 +244,14 @@ fn watched<T>(
 static WATCHDOG: OnceLock<thread::ThreadId> = OnceLock::new();
 static ALERT: OnceLock<Fault> = OnceLock::new();
 
-/// Has the watchdog end the process for `fault`. Says whether there is one that can.
+/// Asks the watchdog to end the process for `fault`. Returns whether there is one that can.
 pub(crate) fn alert_watchdog(fault: &Fault) -> bool {
     ALERT.get_or_init(|| fault.clone());
     WATCHDOG.get().is_some_and(|&watchdog| watchdog != thread::current().id())
 }
 
 /// Starts the thread that calls `on_stuck` when a [`blocking`] call outlasts its limit, or a thread
-/// panics. Neither can be got back, so `on_stuck` must end the process.
+/// panics. Neither is recoverable, so `on_stuck` must end the process.
 pub fn start_watchdog(on_stuck: impl FnOnce(Fault) + Send + 'static) -> io::Result<()> {
     let watch = move || {
         let mut clock = AwakeClock::start();

@@ -1,3 +1,5 @@
+//! Append-only files in the run folder.
+
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};

@@ -40,17 +40,17 @@ pub struct DataFingerprint {
 /// By config key.
 pub type DataFingerprints = BTreeMap<String, DataFingerprint>;
 
-/// All but the device's image.
+/// Everything but the device's state.
 pub struct Checkpoint {
     pub train_state: TrainState,
     pub data: DataFingerprints,
-    /// A hash of the settings that its scheduler's state is of, if it was recorded.
+    /// A hash of the settings that the scheduler's state belongs to, if it was recorded.
     pub schedule: Option<String>,
     /// The kind of device that took its last step.
     pub device: String,
     /// The versions of that device's libraries, by name.
     pub libraries: BTreeMap<String, String>,
-    /// The value of the metric that it is the best by.
+    /// For a best checkpoint, its metric's value.
     pub best: Option<f64>,
 }
 
@@ -68,7 +68,7 @@ pub enum Unusable {
     /// Another checkpoint may serve.
     #[error("{0}")]
     Damaged(String),
-    /// It is whole, so passing over it would lose its work.
+    /// It is intact, so ignoring it would lose its work.
     #[error("{0}")]
     Unfit(String),
     #[error(transparent)]
@@ -167,7 +167,7 @@ impl Checkpoint {
         Ok(files)
     }
 
-    /// One of its files, if that is there and whole.
+    /// One of its files, if that is there and intact.
     pub(crate) fn whole_file(
         name: &str,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
@@ -176,7 +176,7 @@ impl Checkpoint {
         Ok(read(name)?.filter(|contents| sums.contains(&sum_line(name, contents))))
     }
 
-    /// `None` if the files that tell are not whole.
+    /// `None` if the files that it needs are not intact.
     pub(crate) fn reach(
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<Option<Reach>, StoreError> {

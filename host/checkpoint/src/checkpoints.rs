@@ -1,4 +1,4 @@
-//! The folder of checkpoints: their names, and how one appears and goes, whole or not at all.
+//! The checkpoints folder: their names, and writing and removing them atomically.
 
 use std::cmp::Reverse;
 use std::path::PathBuf;
@@ -74,7 +74,7 @@ impl Checkpoints {
         Ok(entries)
     }
 
-    /// Also gives the bytes of the image.
+    /// Also returns the state's bytes.
     pub fn read(
         &self,
         entry: &Entry,
@@ -83,7 +83,7 @@ impl Checkpoints {
         Checkpoint::decode(state_layout, |name| self.disk.read(&self.path(entry).join(name)))
     }
 
-    /// That of the newest which can tell. A run that has a best checkpoint has evaluated.
+    /// From the newest checkpoint that is readable. A run that has a best checkpoint has evaluated.
     pub fn newest_reach(&self) -> Result<Option<Reach>> {
         let entries = self.list()?;
         let reach = |entry| Checkpoint::reach(|name| self.disk.read(&self.path(entry).join(name)));
@@ -92,7 +92,7 @@ impl Checkpoints {
         Ok(newest.map(|it| Reach { has_evaluated: it.has_evaluated || has_best, ..it }))
     }
 
-    /// The newest whole index that one of them holds.
+    /// The newest intact index that one of them holds.
     pub fn newest_index(&self) -> Result<Option<Vec<u8>>> {
         self.list()?.iter().find_map(|entry| self.whole_file(entry, INDEX).transpose()).transpose()
     }
@@ -106,7 +106,7 @@ impl Checkpoints {
         Checkpoint::whole_file(name, |name| self.disk.read(&self.path(entry).join(name)))
     }
 
-    /// Older ones of the series go only once this one is on the disk, and `keep` are left.
+    /// Older ones of the series are removed only once this one is on disk, leaving `keep`.
     pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
         let (path, disk) = (self.path(entry), &self.disk);
         let partial = hidden(&path, "partial");
@@ -128,7 +128,7 @@ impl Checkpoints {
 
         let is_older = |other: &Entry| other.series == entry.series && other.step <= entry.step;
         let mut series: Vec<_> = self.list()?.into_iter().filter(is_older).collect();
-        // The first step that was not finite tells the most.
+        // The first non-finite step is the most informative, so it is kept.
         series.pop_if(|_| entry.series == Series::fault());
         for old in series.iter().skip(keep).map(|old| self.path(old)) {
             disk.rename(&old, &hidden(&old, "old"))?;

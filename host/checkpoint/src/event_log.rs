@@ -47,7 +47,7 @@ impl TailReader {
         Ok(Self { path, reader, disk, whole: 0, line: Vec::new() })
     }
 
-    /// Shows `take` some lines, each with its offset, and says whether there may be more.
+    /// Passes some lines to `take`, each with its offset, and returns whether there may be more.
     pub fn read_some(&mut self, mut take: impl FnMut(u64, &[u8])) -> Result<bool> {
         self.disk.attempt("read", &self.path, || {
             for _ in 0..1000 {

@@ -1,3 +1,5 @@
+//! The run folder's files: read by anyone, written by the job that owns it.
+
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -65,7 +67,7 @@ impl RunView {
         Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into()))
     }
 
-    /// The summary, if there is a whole one.
+    /// The summary, if there is an intact one.
     pub fn summary(&self) -> Result<Option<Summary>> {
         let bytes = self.disk.read(&self.path.join(SUMMARY))?;
         Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
@@ -173,7 +175,7 @@ impl RunFolder {
         OURS.into_iter().try_for_each(|name| self.disk.remove(&self.path.join(name)))
     }
 
-    /// For a run that starts again from its first weights.
+    /// For a run that starts again from its initial weights.
     pub fn clear_checkpoints(&self) -> Result<()> {
         self.take()?;
         let checkpoints = self.checkpoints();
@@ -240,7 +242,7 @@ impl RunFolder {
         status.map_or_else(|| self.disk.remove(&path), |it| self.disk.replace_unsynced(&path, it))
     }
 
-    /// Also drops the recipe that has become too old.
+    /// Also drops the replay record that has become too old.
     pub fn write_replay_record(&self, number: u64, replay_record: Option<&[u8]>) -> Result<()> {
         self.disk.remove(&self.replay_record_path(number.saturating_sub(REPLAYS)))?;
         let Some(replay_record) = replay_record else {

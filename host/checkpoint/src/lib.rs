@@ -1,4 +1,4 @@
-//! The run folder. Every read and write is under `limits.io`, and every whole file appears at once.
+//! The run folder. Every read and write is under `limits.io`, and files are replaced atomically.
 
 mod appender;
 mod checkpoint;

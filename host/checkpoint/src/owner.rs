@@ -76,7 +76,7 @@ impl Owner {
     }
 }
 
-/// Takes the lock if it is. A file system without locks is no reason to refuse a run.
+/// Takes the lock if it is free. A file system without locks is no reason to refuse a run.
 fn is_free(file: &File) -> bool {
     !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
 }

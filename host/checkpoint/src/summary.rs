@@ -21,7 +21,7 @@ impl Metrics {
         self.0.iter().map(|(name, value)| (name.as_str(), *value))
     }
 
-    /// As more keys of an object, whose own are `taken`, with spaces between them.
+    /// As extra keys of an object. `taken` lists its own keys, separated by spaces.
     pub fn serialize_beside<S: Serializer>(&self, taken: &str, to: S) -> Result<S::Ok, S::Error> {
         let mut used = HashSet::new();
         to.collect_map(self.iter().map(|(name, value)| {

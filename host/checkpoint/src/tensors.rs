@@ -1,4 +1,4 @@
-//! A device's image as safetensors files, with PyTorch's names and types.
+//! A device's state as safetensors files, with PyTorch's names and types.
 
 use std::borrow::Cow;
 
@@ -16,7 +16,7 @@ struct Stored<'a> {
     bytes: &'a [u8],
 }
 
-/// Whether it is a variable, and so of floats, that a file holds as whole numbers.
+/// Whether it is held as floats, and saved as integers.
 fn is_converted(part: &StateTensor) -> bool {
     let count: usize = part.shape.iter().product();
     part.dtype != SavedType::Float32 && part.bytes.len() == count * size_of::<f32>()
@@ -67,7 +67,7 @@ pub fn encode_weights(layout: &StateLayout, bytes: &[u8]) -> Result<Vec<u8>, Saf
     encode(&layout.variables, bytes)
 }
 
-/// Fills in the variables, which come first in an image.
+/// Fills in the variables, which come first in the state.
 pub fn decode_weights(layout: &StateLayout, file: &[u8], state: &mut [u8]) -> Result<(), String> {
     decode(&layout.variables, file, state)
 }
@@ -111,7 +111,7 @@ fn serialize(
     safetensors::serialize(tensors, Some([("format".to_owned(), "pt".to_owned())].into()))
 }
 
-/// The file must hold exactly these parts.
+/// The file must hold exactly these tensors.
 pub(crate) fn decode(parts: &[StateTensor], file: &[u8], state: &mut [u8]) -> Result<(), String> {
     let tensors = SafeTensors::deserialize(file).map_err(|error| error.to_string())?;
     if tensors.len() != parts.len() {

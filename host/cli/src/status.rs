@@ -14,7 +14,7 @@ use trainer_telemetry::status::{Snapshot, host_name};
 
 use crate::args::StatusArgs;
 
-/// Seconds. The file is written four times a second, and a rank is heard ten times.
+/// Seconds. The file is written four times a second, and a rank sends a heartbeat ten times.
 const OVERDUE: f64 = 2.0;
 
 fn now() -> f64 {

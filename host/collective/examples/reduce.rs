@@ -1,7 +1,7 @@
 //! One rank of the benchmark in `bench/reduce.py`, which gives it its orders on standard input.
 //!
 //! `reduce RANK RANKS memory|tcp` prints a line of how it can be reached, and reads every rank's.
-//! Then, for each `FLOATS REPEATS` that it reads, it prints the median seconds of a reduction.
+//! Then, for each `FLOATS REPEATS` that it reads, it prints the median seconds of an all-reduce.
 
 use std::error::Error;
 use std::io::{Lines, StdinLock, stdin};
@@ -58,7 +58,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// As on Gloo's side, filling the buffer and meeting are not timed, and the answer is checked.
+/// As on Gloo's side, filling the buffer and the barrier are not timed, and the answer is checked.
 fn median_seconds(
     shm: &mut ShmAllReduce,
     rank: usize,

@@ -1,3 +1,5 @@
+//! The all-reduce, as a rank uses it on any device.
+
 use trainer_base::{Fault, FaultKind};
 use trainer_graph::Device;
 
@@ -6,13 +8,13 @@ use crate::tree::Subtree;
 
 /// One rank's part in adding up a generation's gradients. After an error it can only be dropped.
 pub trait AllReduce<D: Device> {
-    /// Proves with a known answer that it delivers.
+    /// Checks the transport with an all-reduce whose answer is known.
     fn self_test(&mut self, device: &mut D) -> Result<(), Fault>;
 
     /// Where the next micro-batch's gradient goes.
     fn next_leaf(&mut self, device: &mut D) -> Result<&mut D::GradBuffer, Fault>;
 
-    /// Takes in what was written there as the sum of these micro-batches.
+    /// Takes what was written there as the sum of these micro-batches.
     fn push(&mut self, subtree: Subtree, device: &mut D) -> Result<(), Fault>;
 
     /// The sum of all leaves. Rank `r` must have pushed leaves `edges[r]..edges[r + 1]`.

@@ -12,19 +12,19 @@ use crate::tree::deepest_stack;
 const LINE: usize = 64;
 const LINE_FLOATS: usize = LINE / size_of::<f32>();
 
-/// The size of an exchange, which all its ranks must agree on.
+/// The size of the shared memory, which all its ranks must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct ShmLayout {
     /// On this machine.
     pub ranks: usize,
-    /// Floats in one sum.
+    /// Floats in one gradient buffer.
     pub length: usize,
     /// The most micro-batches in a step.
     pub leaves: usize,
 }
 
-/// The memory holds a line for the pulse, a line a rank for its meetings, each rank's slots, and
-/// then the result.
+/// The memory holds a line for the pulse, a line per rank for its barrier count, each rank's slots,
+/// and then the result.
 impl ShmLayout {
     pub fn allocate(&self) -> io::Result<SharedFile> {
         SharedFile::zeroed("gradients", self.bytes() as u64)
@@ -64,7 +64,7 @@ impl Memory {
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) }
     }
 
-    /// How many meetings a rank has come to.
+    /// How many barriers a rank has reached.
     pub(crate) fn meetings(&self, rank: usize) -> &AtomicU32 {
         assert!(rank < self.shm_layout.ranks);
         // SAFETY: as for the pulse; each rank has a line of its own.

@@ -18,13 +18,13 @@ use trainer_net::{AuthListener, Channel, Secret, dial, listen};
 
 const REDIAL: Duration = Duration::from_millis(200);
 
-/// How one generation's ranks lie across machines.
+/// How one generation's ranks are spread across machines.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Topology {
     pub generation: u64,
-    /// Machine `m` has the seats `seats[m]..seats[m + 1]`.
+    /// Machine `m` has the group ranks `rank_offsets[m]..rank_offsets[m + 1]`.
     pub rank_offsets: Vec<usize>,
-    /// The switchboard of each machine's first rank.
+    /// The peer listener of each machine's first rank.
     pub addresses: Vec<SocketAddr>,
     /// This machine.
     pub machine: usize,
@@ -36,7 +36,7 @@ impl Topology {
     }
 }
 
-/// By generation and machine. An error is why the calls to that machine were given up.
+/// By generation and machine. An error is why connecting to that machine failed.
 type Connections = Mutex<HashMap<(u64, u64), io::Result<Channel>>>;
 
 /// A rank's port, and the connections that wait there for their generation.
@@ -59,7 +59,7 @@ impl PeerListener {
         Ok(Self { port: auth_listener.port, secret, lines })
     }
 
-    /// Starts calling the machines before this one. Those after it call here.
+    /// Starts connecting to the machines before this one. Those after it connect here.
     pub(crate) fn call_round(&self, topology: &Topology, cancel: &Cancel) -> io::Result<()> {
         let Topology { generation, machine, .. } = *topology;
         lock(&self.lines).retain(|&(other, _), _| other >= generation);

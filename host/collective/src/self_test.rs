@@ -1,4 +1,4 @@
-//! A reduction whose answer is known, the same for every transport.
+//! An all-reduce whose answer is known, the same for every transport.
 
 use trainer_base::{Fault, FaultKind};
 
@@ -6,7 +6,7 @@ fn pattern(times: usize) -> impl Iterator<Item = f32> {
     (1..=7).map(move |value| (value * times) as f32).cycle()
 }
 
-/// What a leaf holds. It goes on for ever.
+/// What a leaf holds. The iterator is endless.
 pub fn leaf(nth: usize) -> impl Iterator<Item = f32> {
     pattern(nth + 1)
 }

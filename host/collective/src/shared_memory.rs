@@ -1,11 +1,12 @@
-//! The reduction among the ranks of one machine, which with several goes on over a [`TcpAllReduce`].
+//! The all-reduce among the ranks of one machine. With several machines it continues over a
+//! [`TcpAllReduce`].
 //!
-//! Each rank keeps its stack of sums in slots of its own. A reduction is: meet; each rank finishes
-//! the tree for its share of the columns, across all ranks' slots, into the result; meet again.
-//! So outside a reduction a slot has one user, inside it a column has one, and the result is
-//! written only when every rank has come back from reading the last one. With several
-//! machines the ranks make their machine's subtrees instead, and the first takes those abroad while
-//! the others wait at a third meeting.
+//! Each rank keeps its stack of partial sums in its own slots. An all-reduce is: a barrier; each
+//! rank finishes the tree for its share of the columns, across all ranks' slots, into the result;
+//! another barrier. So outside an all-reduce a slot has one user, inside it a column has one, and
+//! the result is written only when every rank has finished reading the last one. With several
+//! machines the ranks make their machine's subtrees instead, and the first rank exchanges those
+//! over TCP while the others wait at a third barrier.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -26,19 +27,19 @@ use crate::{PeerListener, Topology, self_test};
 /// Columns taken through the whole tree at once, so that they stay in the cache.
 pub(crate) const BLOCK: usize = 2048;
 
-/// One rank's end of the reduction. After an error it panics if it is used again.
+/// One rank's end of the all-reduce. After an error it panics if it is used again.
 pub struct ShmAllReduce {
     memory: Arc<Memory>,
     /// Among this machine's.
     rank: usize,
-    /// The seat of this machine's first rank, and the number of seats on all machines.
+    /// The group rank of this machine's first rank, and the number of ranks on all machines.
     first_seat: usize,
     rank_offsets: usize,
     /// With several machines, the first rank of each has it.
     tcp: Option<TcpAllReduce>,
-    /// It waits for that rank, which is not to blame for being away.
+    /// It is waiting for that rank, which is not to blame while it talks to other machines.
     is_minding_home: bool,
-    /// A reduction has begun and not ended, so peers may still be at this rank's slots.
+    /// An all-reduce has begun and not ended, so peers may still be at this rank's slots.
     is_reducing: bool,
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
@@ -76,7 +77,7 @@ impl ShmAllReduce {
         })
     }
 
-    /// Makes it one machine's part of a larger exchange. A broken connection is a fault once no
+    /// Makes it one machine's part of a larger all-reduce. A broken connection is a fault once no
     /// cancel has explained it for `grace`.
     pub fn across(
         mut self,
@@ -97,19 +98,19 @@ impl ShmAllReduce {
         self.rank_offsets > self.memory.shm_layout.ranks
     }
 
-    /// The bytes of sums that this rank has sent to other machines.
+    /// The bytes of gradients that this rank has sent to other machines.
     pub fn bytes_sent(&self) -> u64 {
         self.tcp.as_ref().map_or(0, |tcp| tcp.bytes_sent)
     }
 
-    /// Tells the ranks that wait in `shared` that one on another machine is getting on.
+    /// Tells the ranks that wait in `shared` that one on another machine is making progress.
     pub fn relay_pulse(shared: &SharedFile) -> io::Result<()> {
         let shm_layout = ShmLayout { ranks: 0, length: 0, leaves: 0 };
         Memory { map: shared.map_shared()?, shm_layout }.pulse().fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// A function that tells waiting peers that this rank is getting on with its work.
+    /// A function that tells waiting peers that this rank is making progress.
     pub fn pulse(&self) -> impl Fn() + Send + Sync + use<> {
         let memory = self.memory.clone();
         move || _ = memory.pulse().fetch_add(1, Relaxed)
@@ -123,7 +124,7 @@ impl ShmAllReduce {
 
     /// Where the next micro-batch's gradient goes.
     pub fn next_leaf(&mut self) -> &mut [f32] {
-        // SAFETY: outside a reduction, only this rank uses its slots.
+        // SAFETY: outside an all-reduce, only this rank uses its slots.
         unsafe { self.memory.write(self.top_slot(), &(0..self.memory.shm_layout.length)) }
     }
 
@@ -137,13 +138,13 @@ impl ShmAllReduce {
         self.stack.push(subtree, self.top_slot());
         let all = 0..self.memory.shm_layout.length;
         while let Some((into, from)) = self.stack.join_siblings() {
-            // SAFETY: two different slots of this rank's, outside a reduction.
+            // SAFETY: two different slots of this rank's, outside an all-reduce.
             unsafe { add(self.memory.write(into, &all), self.memory.read(from, &all))? };
         }
         Ok(())
     }
 
-    /// The sum of all leaves. Seat `s` must have pushed leaves `edges[s]..edges[s + 1]`.
+    /// The sum of all leaves. Group rank `s` must have pushed leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let has_failed = std::mem::replace(&mut self.is_reducing, true);
         assert!(!has_failed, "an exchange is used after a reduction that failed");
@@ -169,7 +170,7 @@ impl ShmAllReduce {
             result = self.add_up(Some(shm_layout.first_slot(first)))?;
         }
         self.is_reducing = false;
-        // SAFETY: the result is next written after this rank comes to another meeting, or pushes
+        // SAFETY: the result is next written after this rank reaches another barrier, or pushes
         // another leaf; the borrow of `self` rules out both.
         Ok(unsafe { self.memory.read(result, &all) })
     }
@@ -188,7 +189,7 @@ impl ShmAllReduce {
         };
         for start in columns.clone().step_by(BLOCK) {
             let block = start..columns.end.min(start + BLOCK);
-            // SAFETY: between the two meetings these columns are this rank's, in every slot; and
+            // SAFETY: between the two barriers these columns are this rank's, in every slot; and
             // the slices that live together below are of different slots.
             unsafe {
                 for &(into, from) in earlier {
@@ -223,8 +224,7 @@ impl ShmAllReduce {
         Ok(())
     }
 
-    /// A reduction whose answer is known, to prove that the exchange delivers before a step
-    /// relies on it.
+    /// An all-reduce whose answer is known, to check the transport before a step relies on it.
     pub fn self_test(&mut self) -> Result<(), Fault> {
         let (group_rank, leaves) =
             (self.first_seat + self.rank, self.memory.shm_layout.leaves.min(self.rank_offsets));
@@ -238,7 +238,8 @@ impl ShmAllReduce {
         self_test::check(self.reduce(&edges)?, leaves)
     }
 
-    /// Gives every rank the first seat's bytes. There must be one for each float of a sum.
+    /// Gives every rank the first rank's bytes. There must be one for each float of a gradient
+    /// buffer.
     pub fn broadcast(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
         if self.first_seat + self.rank == 0 {
             self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
@@ -249,7 +250,8 @@ impl ShmAllReduce {
         Ok(())
     }
 
-    /// The seats that have not come to this rank's latest meeting. A machine stands as its first.
+    /// The group ranks that have not reached this rank's latest barrier. Another machine is listed
+    /// as its first rank.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
         let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
         let ranks = (0..self.memory.shm_layout.ranks).filter(|_| !self.is_minding_home);
@@ -258,7 +260,7 @@ impl ShmAllReduce {
         here.map(|peer| self.first_seat + peer).chain(abroad)
     }
 
-    /// Returns once every rank of every machine has come to this meeting.
+    /// Returns once every rank of every machine has reached this barrier.
     pub fn barrier(&mut self) -> Result<(), Fault> {
         self.meet_here()?;
         match self.has_neighbours() {

@@ -1,4 +1,4 @@
-//! The fixed tree of sums between machines, over TCP. One rank of each machine takes part.
+//! The fixed summation tree between machines, over TCP. One rank of each machine takes part.
 //!
 //! Each machine is sent its share of the columns of every subtree, finishes the tree there, and
 //! sends the result to all. So what one sends and receives does not grow with their number. It goes
@@ -127,7 +127,7 @@ pub(crate) struct TcpAllReduce {
     take_line: Box<dyn Fn(usize) -> Option<io::Result<Channel>> + Send>,
     /// This machine's share of a bucket of each subtree of the others.
     landing: Vec<f32>,
-    /// The first seat of each machine that it was last waiting for.
+    /// The first group rank of each machine that it was last waiting for.
     pub awaited: Vec<usize>,
     pub bytes_sent: u64,
     patience: Time,
@@ -161,7 +161,7 @@ impl TcpAllReduce {
         self.lines.iter().map(|_| Traffic::default()).collect()
     }
 
-    /// Returns once every machine has come to this meeting.
+    /// Returns once every machine has reached this barrier.
     pub fn barrier(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
         let (mut heard, mut traffic) = (vec![0; self.lines.len()], self.no_traffic());
         for (traffic, byte) in traffic.iter_mut().zip(heard.chunks_mut(1)) {
@@ -170,9 +170,9 @@ impl TcpAllReduce {
         self.carry(traffic, pulse)
     }
 
-    /// Leaves the sum of all leaves in `own[0]`, and spoils the rest. `own` has this machine's
-    /// subtrees, or just room for the sum if it holds none.
-    /// Seat `s` holds leaves `edges[s]..edges[s + 1]`.
+    /// Leaves the sum of all leaves in `own[0]`, and overwrites the rest. `own` has this machine's
+    /// subtrees, or just room for the sum if it holds none. Group rank `s` holds leaves
+    /// `edges[s]..edges[s + 1]`.
     pub fn reduce(
         &mut self,
         edges: &[usize],

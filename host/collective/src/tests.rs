@@ -1,3 +1,5 @@
+//! Tests of the all-reduce, over shared memory and TCP.
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::thread;
@@ -28,7 +30,7 @@ fn tree_sum(leaves: Range<usize>, column: usize) -> f32 {
     tree_sum(leaves.start..middle, column) + tree_sum(middle..leaves.end, column)
 }
 
-/// Every seat's end, for machines with these numbers of ranks.
+/// Every rank's end, for machines with these numbers of ranks.
 fn seated(
     machines: &[usize],
     length: usize,
@@ -60,7 +62,7 @@ fn seated(
     ends
 }
 
-/// Reduces each number of leaves in turn, and gives the most bytes that a rank sent.
+/// All-reduces each number of leaves in turn, and gives the most bytes that a rank sent.
 fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
     let mut ends = seated(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
     let rank_offsets = ends.len();

@@ -1,5 +1,5 @@
-//! Jobs that are decided and not yet committed. They outlive any generation: after a fault the
-//! same jobs are dealt again, to whichever ranks there are.
+//! Jobs that are decided and not yet committed. They outlive any generation: after a fault the same
+//! jobs are assigned again, to whichever ranks there are.
 
 use std::collections::VecDeque;
 
@@ -19,7 +19,8 @@ pub(crate) struct Pending {
     pub bad_samples: Vec<BadSample>,
     pub was_not_finite: bool,
     pub remedy: Fallback,
-    /// In the latest deal. Until it is dealt again, some rank may yet turn out to have applied it.
+    /// In the latest assignment. Until the next, some rank may yet turn out to have applied the
+    /// step.
     is_skipped: bool,
     /// Likewise. Its ranks then take no later order.
     pub is_probed: bool,
@@ -27,22 +28,22 @@ pub(crate) struct Pending {
     pub shares: Vec<Share>,
 }
 
-/// What is dealt in place of a step that is not finite.
+/// What runs in place of a non-finite step.
 #[derive(Default)]
 pub(crate) enum Fallback {
     #[default]
     None,
-    /// With the fault that awaits its verdict.
+    /// With the fault, which is reported once the probe has found its cause.
     Probe(Fault),
     Skip,
 }
 
-/// One rank's part, in the latest deal.
+/// One rank's part, in the latest assignment.
 pub(crate) struct Share {
     pub rank: usize,
     pub micro_batches: usize,
     pub samples: usize,
-    /// `None` until they have come.
+    /// `None` until they arrive.
     pub passes: Option<Vec<Pass>>,
     pub outcome: Option<Outcome>,
 }
@@ -87,7 +88,7 @@ impl Pending {
 pub(crate) struct Backlog {
     batching: Batching,
     pub jobs: VecDeque<Pending>,
-    /// The generation of the latest deal, and its ranks.
+    /// The generation of the latest assignment, and its ranks.
     pub generation: u64,
     members: Vec<usize>,
     /// Ranks below this are on the driver's own machine.
@@ -107,7 +108,7 @@ impl Backlog {
         }
     }
 
-    /// Gives its place, for [`assign`](Self::assign).
+    /// Returns its position, for [`assign`](Self::assign).
     pub fn push(&mut self, job: Job, reasons: Vec<CheckpointReason>) -> usize {
         self.jobs.push_back(Pending {
             job,
@@ -123,7 +124,7 @@ impl Backlog {
         self.jobs.len() - 1
     }
 
-    /// Every job must then be dealt again, in order.
+    /// Every job must then be assigned again, in order.
     pub fn begin(&mut self, generation: u64, members: Vec<usize>) {
         (self.generation, self.members, self.assigned) = (generation, members, 0);
     }
@@ -149,7 +150,8 @@ impl Backlog {
         if let Task::Verify { hand_over } = &mut pending.job.task {
             *hand_over = Some(copy);
         }
-        // The last member has the least to compute, but a copy from home crosses no network.
+        // The last member has the least to compute, but a copy on the driver's machine crosses no
+        // network.
         let copier = self.members.iter().rfind(|&&rank| rank < self.home).or(self.members.last());
         let orders = self.members.iter().zip(parts).map(|(&rank, work)| {
             let micro_batches = work.micro_batches.len();
@@ -193,7 +195,7 @@ impl Backlog {
         pending.shares.iter_mut().find(|share| share.rank == rank)
     }
 
-    /// The places of the jobs that a rank has not done, oldest first.
+    /// The positions of the jobs that a rank has not done, oldest first.
     pub fn owed_by(&self, rank: usize) -> impl Iterator<Item = usize> {
         let owes = move |share: &Share| share.rank == rank && !share.is_done();
         (0..self.jobs.len()).filter(move |&at| self.jobs[at].shares.iter().any(owes))

@@ -1,4 +1,4 @@
-//! How a batch is cut into micro-batches, and those are dealt to ranks.
+//! How a batch is split into micro-batches, and how those are assigned to ranks.
 
 use crate::{MicroBatch, Work};
 
@@ -15,7 +15,7 @@ impl Batching {
         self.batch.div_ceil(self.micro_batch)
     }
 
-    /// Each rank's work on a batch. The cut does not depend on `ranks`; only the deal does.
+    /// Each rank's work on a batch. The split does not depend on `ranks`; only the assignment does.
     pub fn assign(
         &self,
         epoch: u64,
@@ -38,7 +38,7 @@ impl Batching {
     }
 }
 
-/// Where part `nth` starts, when `total` is cut as `torch.tensor_split` cuts it: longer parts first.
+/// Where part `nth` starts, when `total` is split as by `torch.tensor_split`: longer parts first.
 fn edge(total: usize, parts: usize, nth: usize) -> usize {
     nth * (total / parts) + nth.min(total % parts)
 }

@@ -1,4 +1,4 @@
-//! The plugins that have a say in what happens next.
+//! The plugins that influence what happens next.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct PluginStates {
 
 /// The sampler, scheduler, metrics and training set, as the coordinator calls them. What each one
 /// is asked, and in what order, does not depend on timing. A fault from here is final: the call has
-/// been tried again already.
+/// already been retried.
 pub trait ControlPlugins {
     fn prepare(&mut self, epoch: Epoch) -> Result<Request, Fault>;
     /// Exactly `count` indices.
@@ -27,8 +27,8 @@ pub trait ControlPlugins {
     fn observe_samples(&mut self, observation: &Arc<Observation>) -> Result<(), Fault>;
     /// Applies a sampler's change to the training set.
     fn revise(&mut self, change: Vec<u8>) -> Result<Arc<Revision>, Fault>;
-    /// Before each epoch: the training set with what its files have gained, if the config asks for
-    /// that and it is news.
+    /// Before each epoch: the training set with any new files, if `rescan` is set and there are
+    /// some.
     fn rescan(&mut self, epoch: u64) -> Result<Option<Arc<Revision>>, Fault>;
     fn decide(&mut self, progress: Progress) -> Result<Decision, Fault>;
     fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault>;
@@ -37,7 +37,7 @@ pub trait ControlPlugins {
     fn figures(&mut self) -> Result<Vec<Figure>, Fault>;
     /// Asked at every step.
     fn states(&mut self) -> Result<PluginStates, Fault>;
-    /// Also empties the metrics' tallies.
+    /// Also resets the metric accumulators.
     fn rewind(&mut self, states: &PluginStates, revision: Option<&Arc<Revision>>);
     fn blame(&self, plugin: ControlPlugin, how: String) -> Fault;
 }

@@ -1,20 +1,21 @@
-//! When to stop trying.
+//! Counts failures, to decide when to stop retrying.
 
 use trainer_base::FaultKind;
 use trainer_base::limits::{FRUITLESS_RECOVERIES, TRIES};
 
-/// A job's place in the run: the steps up to and with it, and the other jobs since the last step.
+/// A job's position in the run: the steps up to and including it, and the other jobs since the last
+/// step.
 pub(crate) type Place = (u64, u64);
 
 #[derive(Default)]
 pub(crate) struct FailureCounts {
     furthest: Place,
-    /// With the generation that each was met in: ranks that fall together are one try.
+    /// With the generation of each, so that ranks that fail together count as one try.
     faults: Vec<(Place, FaultKind, u64)>,
 }
 
 impl FailureCounts {
-    /// Work that is only done again, after a rollback, forgives nothing.
+    /// Work that is only redone after a rollback resets no count.
     pub fn commit(&mut self, place: Place) {
         if place > self.furthest {
             self.furthest = place;
@@ -31,7 +32,7 @@ impl FailureCounts {
         in_all
     }
 
-    /// As [`add`](Self::add), for a fault that the work in hand cannot have caused.
+    /// As [`add`](Self::add), for a fault that the current work cannot have caused.
     pub fn add_passing(
         &mut self,
         place: Place,

@@ -1,4 +1,4 @@
-//! Which rank is to blame, when time passes and nothing happens.
+//! Deadlines for a rank that is silent, stalled or slow to start.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use trainer_base::{Fault, FaultKind, Limits};
 
 use crate::Phase;
 
-/// Of one process.
+/// The liveness of one process.
 #[derive(Clone, Debug)]
 pub(crate) struct Health {
     phase: Phase,

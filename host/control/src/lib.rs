@@ -1,7 +1,8 @@
 //! Every decision of a run, as a state machine with no I/O and no clock.
 //!
 //! A driver feeds the [`Coordinator`] the ranks' [`Report`]s and the time, and carries out the
-//! [`Action`]s that come back. The plugins that have a say reach it through [`ControlPlugins`].
+//! [`Action`]s that come back. The plugins that influence decisions are called through
+//! [`ControlPlugins`].
 
 mod backlog;
 mod batching;

@@ -1,3 +1,5 @@
+//! Turns the sums and counts that ranks report into the loss and its metrics.
+
 use trainer_core::{Better, Figure, Objective};
 
 use crate::{Confusion, Pass};
@@ -19,14 +21,14 @@ impl EvalTotals {
         }
     }
 
-    /// The loss, and then its other figures.
+    /// The loss, and then its other metrics.
     pub fn figures(&self, loss_formula: &LossFormula) -> Vec<Figure> {
         let loss = Figure::new("loss", loss_formula.loss(&self.totals), Better::WhenLower);
         [vec![loss], loss_formula.figures(&self.totals)].concat()
     }
 }
 
-/// Turns a loss's totals into its figures: the one place where sums are divided by counts.
+/// Turns a loss's totals into its metrics: the one place where sums are divided by counts.
 #[derive(Clone, Debug)]
 pub struct LossFormula {
     pub objective: Objective,

@@ -1,3 +1,5 @@
+//! What the coordinator tells the driver to record.
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -6,14 +8,14 @@ use trainer_core::{Evaluation, Figure, Revision};
 
 use crate::{BadSample, Confusion, Order};
 
-/// What has become true.
+/// Something that has happened in the run.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     Step(Step),
     Evaluated {
         evaluation: Evaluation,
         samples: u64,
-        /// Samples that are set aside, and so not among `samples`.
+        /// Samples that are skipped, and so not among `samples`.
         skipped: u64,
         confusion: Confusion,
     },
@@ -23,9 +25,9 @@ pub enum Notice {
     Revised {
         length: u64,
     },
-    /// The work that first left this sample out has committed.
+    /// The work that first skipped this sample has committed.
     SampleSkipped(BadSample),
-    /// A new process has the state, and has reduced with its peers.
+    /// A new process has the state, and has all-reduced with its peers.
     Joined {
         rank: usize,
     },
@@ -63,7 +65,7 @@ pub struct Step {
     pub computed: Vec<(usize, usize)>,
 }
 
-/// The work that a fault struck, as a lone rank would be given it.
+/// The work that failed, as an order for a single rank.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FailedWork {
     pub order: Order,

@@ -1,7 +1,7 @@
 //! What the coordinator and a rank say to each other.
 //!
-//! A generation is one set of ranks that reduce together. It begins with [`Command::Join`], and
-//! any fault ends it with [`Command::Halt`]. What is said about an older one is ignored.
+//! A generation is one set of ranks that all-reduce together. It begins with [`Command::Join`], and
+//! any fault ends it with [`Command::Halt`]. Messages about an older one are ignored.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub type StateId = u64;
 /// The state before the first step, which the driver makes again when it is named.
 pub const FIRST_WEIGHTS: StateId = StateId::MAX;
 
-/// What every rank must have alike, by name.
+/// What must be identical on every rank, by name.
 pub type RankFacts = BTreeMap<String, String>;
 
 /// Which state a rank or a copy holds.
@@ -28,7 +28,7 @@ pub type RankFacts = BTreeMap<String, String>;
 pub struct StateDigest {
     pub step: u64,
     pub digest: u128,
-    /// Whether all the parameters are.
+    /// Whether all the parameters are finite.
     pub finite: bool,
 }
 
@@ -63,7 +63,7 @@ impl Command {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub generation: u64,
-    /// The ranks, in the order in which a batch is dealt to them.
+    /// The ranks, in the order in which a batch is assigned to them.
     pub members: Vec<usize>,
     /// The state to take first, for a rank that does not have it.
     pub restore: Option<(StateId, StateDigest)>,
@@ -82,7 +82,8 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
-    /// Compute, reduce and update, with a rate for each parameter group. Frozen ones get no gradient.
+    /// Compute, all-reduce and update, with a learning rate for each parameter group. Frozen ones
+    /// get no gradient.
     Train { step: u64, rates: Vec<f64>, frozen: Vec<usize>, observe: Vec<String> },
     /// Count a step as done, and change nothing.
     Skip { step: u64 },
@@ -94,12 +95,12 @@ pub enum Task {
     Read { tensors: Vec<String> },
     /// The metrics' records and named outputs, on the evaluation set, which needs no labels for it.
     Predict { tensors: Vec<String> },
-    /// Later orders see the training set so revised.
+    /// Later orders see the training set with this revision.
     Revise(Arc<Revision>),
     /// Report the state's digest. One rank also copies the state.
     Verify { hand_over: Option<StateId> },
-    /// Find the samples of a step that are not finite alone, with [`FIRST_WEIGHTS`] too. Change
-    /// nothing, and take no later order.
+    /// Find the samples of a step that are non-finite on their own, even with [`FIRST_WEIGHTS`].
+    /// Change nothing, and take no later order.
     Probe { step: u64, rates: Vec<f64>, frozen: Vec<usize> },
 }
 
@@ -111,7 +112,7 @@ impl Task {
         }
     }
 
-    /// The dataset that its samples are of.
+    /// The dataset that its samples come from.
     pub fn set(&self) -> usize {
         match self {
             Self::Evaluate | Self::Predict { .. } => EVALUATION_SET,
@@ -140,11 +141,11 @@ pub struct Work {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MicroBatch {
-    /// Its place in the batch, and so in the tree of sums.
+    /// Its position in the batch, and so in the summation tree.
     pub leaf: usize,
-    /// Where its first place stands in the epoch or pass.
+    /// The position of its first sample in the epoch or pass.
     pub position: u64,
-    /// A sample's index, or a hole where one is set aside.
+    /// A sample's index, or a hole where one is skipped.
     pub places: Vec<Option<u64>>,
 }
 
@@ -192,7 +193,7 @@ pub enum Report {
         memory: Usage,
     },
     Joined,
-    /// In a step this comes before the reduction, so that it outlives a rank that dies there.
+    /// In a step this comes before the all-reduce, so that it outlives a rank that dies there.
     Gathered {
         generation: u64,
         number: u64,
@@ -203,7 +204,7 @@ pub enum Report {
         number: u64,
         outcome: Outcome,
     },
-    /// The order, or the joining, cannot be done. The rank keeps its state, and waits for a halt.
+    /// The order or the join failed. The rank keeps its state, and waits for a halt.
     Failed {
         generation: u64,
         number: Option<u64>,
@@ -239,16 +240,16 @@ pub struct Outcome {
     pub busy: Duration,
 }
 
-/// What came of one micro-batch.
+/// The results of one micro-batch.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     /// The loss's totals, in evaluation.
     pub totals: Vec<f32>,
-    /// For each metric, a record a sample.
+    /// For each metric, one record per sample.
     pub records: Vec<Vec<String>>,
     pub observation: Option<Observation>,
     pub confusion: Confusion,
 }
 
-/// How often each true class was taken for each class, in an evaluation of a model that classifies.
+/// Counts by true and predicted class, in an evaluation of a classifier.
 pub type Confusion = BTreeMap<[usize; 2], u64>;

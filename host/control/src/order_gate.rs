@@ -6,7 +6,7 @@ use crate::{Membership, Order, Task};
 pub struct OrderGate {
     /// The generation that it last joined.
     pub joined: Option<u64>,
-    /// The steps that its state has been through. `None` while it has no whole state.
+    /// The steps that its state has been through. `None` while it has no complete state.
     pub step: Option<u64>,
     /// `None` after a failure or a halt.
     next: Option<u64>,

@@ -1,4 +1,4 @@
-//! The ranks, and the process that stands for each.
+//! The ranks, and the current process of each.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ pub(crate) struct Process {
     pub health: Health,
     pub growth: Growth,
     pub is_ready: bool,
-    /// It has taken the state and reduced with its peers, so its start has succeeded.
+    /// It has taken the state and all-reduced with its peers, so its start has succeeded.
     pub is_proven: bool,
     /// The generation that it was last told to join.
     pub generation: Option<u64>,
@@ -60,7 +60,7 @@ impl RankTable {
         self.0.get_mut(rank)?.process.as_mut()
     }
 
-    /// Also gives how many of the rank's processes in a row have gone before they were proven.
+    /// Also returns how many of the rank's processes in a row have gone before they were proven.
     pub fn remove(&mut self, rank: usize) -> Option<(Process, usize)> {
         let place = &mut self.0[rank];
         let process = place.process.take()?;
@@ -75,7 +75,7 @@ impl RankTable {
         losses.1
     }
 
-    /// As [`remove`](Self::remove), for a rank whose machine has gone: a later start is a first.
+    /// As [`remove`](Self::remove), for a rank whose machine has gone: its counts are reset.
     pub fn vacate(&mut self, rank: usize) -> Option<Process> {
         std::mem::take(self.0.get_mut(rank)?).process
     }

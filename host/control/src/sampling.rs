@@ -21,7 +21,8 @@ pub(crate) struct EpochOrder {
     /// Where the next page starts.
     paged: u64,
     ahead: VecDeque<u64>,
-    /// A bit an index, in words that exist once used, so that a vast dataset costs nothing up front.
+    /// One bit per index, in words allocated on first use, so that a vast dataset costs nothing up
+    /// front.
     seen: HashMap<u64, u64>,
 }
 

@@ -10,7 +10,7 @@ use crate::{StateDigest, StateId, TrainState};
 /// States are compared this often, unless that would take more than a hundredth of the time.
 const VERIFY_EVERY: Duration = Duration::from_secs(1);
 const VERIFY_SHARE: u32 = 100;
-/// One that was suspended in the middle seems to have cost any amount.
+/// A verification during which the process was suspended can seem arbitrarily slow.
 const VERIFY_AT_LEAST: Duration = Duration::from_secs(300);
 
 /// A whole run at one step, in memory.
@@ -29,7 +29,7 @@ pub enum CheckpointReason {
         metric: String,
         value: f64,
     },
-    /// The weights that a step was not finite with, for its replay.
+    /// The weights of a non-finite step, for its replay.
     Fault,
 }
 
@@ -84,7 +84,7 @@ impl Saving {
         }
     }
 
-    /// The occasions of a verification that is due now, which may be none.
+    /// If a verification is due now, the checkpoints to make of it, which may be none.
     pub fn due(&mut self, now: Duration, has_stepped: bool) -> Option<Vec<CheckpointReason>> {
         let is_due = !self.wanted.is_empty() || has_stepped && now >= self.verify_at;
         is_due.then(|| {
@@ -97,7 +97,7 @@ impl Saving {
         self.verify_at = now + (cost * VERIFY_SHARE).clamp(VERIFY_EVERY, VERIFY_AT_LEAST);
     }
 
-    /// The work that follows is done again, and asks again.
+    /// The work after a rollback is redone, and requests its checkpoints again.
     pub fn on_rollback(&mut self, now: Duration) {
         self.wanted.clear();
         self.on_verified(now, Duration::ZERO);

@@ -1,4 +1,4 @@
-//! The run, as the config lays it down.
+//! The run's schedule, from the config.
 
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
@@ -17,7 +17,7 @@ pub struct Schedule {
     /// For each group of parameters, when it is frozen.
     pub groups: Vec<Freeze>,
     pub loss_formula: LossFormula,
-    /// For a dry run: the step that it ends after, with the rates of the whole run.
+    /// For a dry run: the step that it ends after, with the learning rates of the whole run.
     pub cut_short_at: Option<u64>,
     pub limits: Limits,
 }

@@ -1,4 +1,4 @@
-//! The samples that are left out because they fail.
+//! The samples that are skipped because they fail.
 
 use std::collections::HashSet;
 
@@ -16,7 +16,7 @@ pub struct BadSample {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SkippedSamples {
-    /// Every sample that was ever set aside, once, in order.
+    /// Every sample that was ever skipped, once, in order.
     pub samples: Vec<BadSample>,
     /// The dataset and index of those that leave a hole now.
     pub holes: HashSet<(usize, u64)>,
@@ -40,7 +40,7 @@ impl SkippedSamples {
         place.is_none()
     }
 
-    /// One that has not been met since a revision may have another number by now.
+    /// A sample not seen since a revision may have another index by now.
     pub(crate) fn place_of(&self, sample: &BadSample) -> Option<usize> {
         let has_moved = |it: &BadSample| {
             (it.set, &it.name) == (sample.set, &sample.name)
@@ -50,13 +50,13 @@ impl SkippedSamples {
         exact.or_else(|| self.samples.iter().position(has_moved))
     }
 
-    /// After a revision an index may mean another sample, so each bad one has to be met again.
+    /// After a revision an index may mean another sample, so each bad one has to be found again.
     pub(crate) fn revise(&mut self) {
         self.holes.retain(|&(set, _)| set != TRAINING_SET);
     }
 }
 
-/// How many of a dataset's samples may be set aside.
+/// How many of a dataset's samples may be skipped.
 pub fn allowance(share: f64, length: u64) -> usize {
     // The nudge keeps 0.29 of 100 from rounding down to 28.
     let count = (share * length as f64 * (1.0 + 1e-12)) as usize;

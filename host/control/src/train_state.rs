@@ -1,7 +1,7 @@
-//! Where a run stands just after a step. With the device's state, that is all it takes to go on.
+//! A run's position just after a step. With the device's state, that is enough to resume.
 //!
 //! Whatever lies between two steps (an evaluation, a scoring pass, a revision) changes no weight,
-//! so it needs no mark of its own: it is done again.
+//! so it is not recorded here: it is redone.
 
 use std::sync::Arc;
 
@@ -34,11 +34,11 @@ pub struct Cursor {
     pub train_length: u64,
     pub revision: Option<Arc<Revision>>,
     pub plugins: PluginStates,
-    /// A hash of every rate so far.
+    /// A hash of every learning rate so far.
     pub rates: Key,
 }
 
-/// All that the scheduler has been told, so that another can be led through the same past.
+/// All that the scheduler has been told, so that it can be replayed to a new instance.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     pub steps_in_epochs: Vec<u64>,
@@ -46,7 +46,7 @@ pub struct History {
 }
 
 impl History {
-    /// Where the run stood before each of its first steps. None says how many are planned.
+    /// The progress before each of the first `count` steps, with `planned_steps` unset.
     pub(crate) fn steps(&self, count: u64) -> impl Iterator<Item = Progress> {
         let epochs = self.steps_in_epochs.iter().zip(0..);
         let places =
@@ -77,7 +77,7 @@ impl Cursor {
     }
 
     /// This point of a run of another length, which it must [lie within](Self::lies_within); or
-    /// `None` if that run's rates would have differed. The scheduler must be a fresh one.
+    /// `None` if that run's learning rates would have differed. The scheduler must be a fresh one.
     pub fn in_run_of(
         &self,
         length: Length,

@@ -1,4 +1,4 @@
-//! What is no fault yet, but worth a warning: memory that keeps growing, and a rank that lags.
+//! Warnings that are not yet faults: memory that keeps growing, and a slow rank.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -54,7 +54,7 @@ struct Pace {
     slow_windows: u32,
 }
 
-/// How long each rank of a generation takes over a sample.
+/// How long each rank of a generation takes per sample.
 #[derive(Default)]
 pub(crate) struct Paces {
     ranks: BTreeMap<usize, Pace>,
@@ -62,7 +62,7 @@ pub(crate) struct Paces {
 }
 
 impl Paces {
-    /// Takes each rank's time and samples in a step. Gives a rank when it has proved steadily slow.
+    /// Takes each rank's time and samples in a step. Returns a rank once it is consistently slow.
     pub fn note(
         &mut self,
         step: impl Iterator<Item = (usize, Duration, usize)>,

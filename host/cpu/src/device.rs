@@ -1,4 +1,4 @@
-//! The processor as a [`Device`].
+//! The CPU as a [`Device`].
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

@@ -38,7 +38,7 @@ pub(crate) fn vectorised(arch: Arch, work: impl FnMut()) {
 #[inline(always)]
 pub(crate) fn prefetch(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has this instruction, and it cannot fault.
+    // SAFETY: every x86-64 CPU has this instruction, and it cannot fault.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());

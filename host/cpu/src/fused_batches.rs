@@ -1,8 +1,8 @@
-//! Runs several micro-batches of one plan abreast, to the bits that they give one by one.
+//! Runs several micro-batches of one plan fused, with the same bits as one by one.
 //!
-//! Small micro-batches make small kernels, and each writes a whole gradient. Here every buffer holds
-//! all the micro-batches end to end, so most kernels take them in one call, and a dense layer's
-//! gradients are added up in the tree before they leave the registers.
+//! Small micro-batches make small kernels, and each writes a whole gradient. Here every buffer
+//! holds all the micro-batches end to end, so most kernels take them in one call, and a dense
+//! layer's gradients are added up in the tree before they leave the registers.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,13 +14,13 @@ use trainer_graph::{
 use crate::aligned::LINE;
 use crate::gemm::{DEPTH, MOST_LEAVES};
 
-/// Past this much working memory kernels are large already, and going abreast must cost no more.
+/// Past this much working memory kernels are large already, and fusing must cost no more.
 const CACHED_BYTES: usize = 8 << 20;
 
 pub(crate) enum FusedTask {
     /// For all the micro-batches, or for the one whose key it takes.
     Task { task: Task, leaf: usize },
-    /// A product whose depth runs over all the micro-batches, with the tree's sum for its result.
+    /// A matmul whose depth runs over all the micro-batches, with the tree's sum for its result.
     Matmul { product: Matmul, factors: [Buffer; 2], output: Buffer },
     /// The tree's sum of a summand from each micro-batch.
     Sum { summands: Buffer, output: Buffer },
@@ -32,7 +32,7 @@ pub(crate) struct FusedBatches {
     pub arena_bytes: usize,
     /// The forward part and the backward part.
     pub parts: [Vec<FusedTask>; 2],
-    /// By a summand's place in the sums: where the micro-batches' own wait in the arena.
+    /// By a summand's place in the gradient buffer: where the micro-batches' own wait in the arena.
     summands: HashMap<usize, usize>,
 }
 

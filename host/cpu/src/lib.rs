@@ -1,7 +1,7 @@
-//! Runs plans on the processor.
+//! Runs plans on the CPU.
 //!
-//! Results have the same bits for any number of threads, any alignment and any instruction set:
-//! the order of each sum follows from shapes and constants alone, products are fused on every
+//! Results have the same bits for any number of threads, any alignment and any instruction set: the
+//! order of each sum follows from shapes and constants alone, multiply-adds are fused on every
 //! target, and transcendental functions are our own or `libm`'s.
 
 mod aligned;

@@ -34,7 +34,7 @@ impl Memory<'_> {
     }
 
     /// Where each buffer starts, for a kernel that writes several. Only those in the arena and the
-    /// sums may be written through.
+    /// gradient buffer may be written through.
     pub fn addresses(&mut self) -> impl Fn(&Buffer) -> *mut u8 {
         let (arena, grads) = (self.arena.as_mut_ptr_range(), self.grads.as_mut_ptr_range());
         let (state, constants) = (self.state, self.constants);
@@ -68,7 +68,7 @@ impl Memory<'_> {
     }
 }
 
-/// Where a buffer lies within the arena, the sums, the state or its constant.
+/// Where a buffer lies within the arena, the gradient buffer, the state or its constant.
 fn byte_range(buffer: &Buffer) -> Range<usize> {
     let start = match buffer.place {
         Place::Arena(bytes) => bytes,

@@ -1,4 +1,4 @@
-// What lies between attention's products: each takes a warp a row of scores, and works in place.
+// What lies between attention's matmuls: each takes a warp a row of scores, and works in place.
 
 struct Scores {
     u32 rows, queries, keys, is_causal;
@@ -14,7 +14,7 @@ struct Larger {
 #define FOR_EACH_ROW(row, count) \
     for (u32 row = (blockIdx.x * BLOCK + threadIdx.x) / WARP; row < (count); row += gridDim.x * (BLOCK / WARP))
 
-// Scales, masks and normalises.
+// Scales, masks and normalizes.
 KERNEL attention_weights(float* all, Scores scores) {
     const u32 lane = threadIdx.x % WARP;
     FOR_EACH_ROW(row, scores.rows) {

@@ -1,4 +1,4 @@
-// The functions that generated kernels chain together, with the processor's meanings.
+// The functions that generated kernels chain together, with the CPU's meanings.
 
 INLINE float op_neg(float x) { return -x; }
 INLINE float op_abs(float x) { return fabsf(x); }

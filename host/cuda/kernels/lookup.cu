@@ -7,8 +7,8 @@ struct Lookup {
     u32 shared;
 };
 
-// An index that is out of range is left here for the host, with the length of its axis. If several
-// threads find one, the two numbers may be of different finds.
+// An index that is out of range is left here for the host, with the length of its dimension. If
+// several threads find one, the two numbers may be of different finds.
 struct Stray {
     i64 index;
     u64 length;
@@ -51,7 +51,8 @@ KERNEL scatter_add(float* to, const float* from, const i64* indices, Lookup look
     }
 }
 
-// The host hears of a stray index only after the reduction. A NaN keeps peers from applying the step.
+// The host learns of a bad index only after the all-reduce. A NaN keeps peers from applying the
+// step.
 KERNEL spoil_if_stray(float* total, const Stray* stray) {
     FOR_EACH(i, 1) if (stray->length != 0) total[i] = NOT_A_NUMBER;
 }

@@ -1,6 +1,6 @@
 // Copies along strided walks, and changes of width.
 
-// The innermost axis comes first.
+// The innermost dimension comes first.
 struct View {
     int offset;
     u32 axes;

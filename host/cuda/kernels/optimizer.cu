@@ -1,5 +1,5 @@
 // Commits a step without the host: `measure`, `decide`, then `descend` and `move_buffers`, which
-// change nothing unless the step is finite. The arithmetic is the processor's.
+// change nothing unless the step is finite. The arithmetic is the CPU's.
 
 // A block's part of one parameter.
 struct Piece {
@@ -57,7 +57,8 @@ KERNEL measure(double* squares, const float* sums, const Piece* pieces, const Sh
     if (threadIdx.x == 0) squares[blockIdx.x] = sum;
 }
 
-// One block. `rest` is all of the sums that is not a gradient, and `flags` a part of that.
+// One block. `rest` is all of the gradient buffer that is not a gradient, and `flags` a part of
+// that.
 KERNEL decide(Verdict* verdict, u64* steps, const double* squares, u32 pieces, const float* rest,
               u32 rest_count, const float* flags, u32 parameters, Rule rule) {
     __shared__ u32 is_spoilt;
@@ -78,7 +79,7 @@ KERNEL decide(Verdict* verdict, u64* steps, const double* squares, u32 pieces, c
     }
 }
 
-// Smaller moments become zero, as on the processor.
+// Smaller moments become zero, as on the CPU.
 INLINE float flushed(float moment) { return fabsf(moment) < 1e-30f ? 0.0f : moment; }
 
 KERNEL descend(float* state, float* first, float* second, const u64* steps, const float* sums,

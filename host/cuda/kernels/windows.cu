@@ -1,5 +1,5 @@
 // Windows that slide over channels-last images: pooling, and the lowering of a convolution to
-// matrix products. A gradient is gathered by the pixel that owns it, never scattered.
+// matmuls. A gradient is gathered by the pixel that owns it, never scattered.
 
 // Each pair is for height and width.
 struct Windows {

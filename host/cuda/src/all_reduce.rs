@@ -1,8 +1,8 @@
-//! The fixed tree of sums, over NCCL.
+//! The fixed summation tree, over NCCL.
 //!
-//! It is the shared-memory reduction with sends in place of reads: each rank is sent its share of
+//! It is the shared-memory all-reduce with sends in place of reads: each rank is sent its share of
 //! the columns of every subtree, finishes the tree there, and all gather the shares. That is done a
-//! bucket at a time, on a stream of its own, while the last micro-batch's backward pass still runs.
+//! bucket at a time, on its own stream, while the last micro-batch's backward pass still runs.
 
 use std::ops::Range;
 
@@ -17,7 +17,8 @@ use crate::{Cuda, GradBuffer};
 
 type Result<T> = std::result::Result<T, Fault>;
 
-/// The length of the sums of the [`ShmAllReduce`] through which the hosts meet: NCCL's id, as floats.
+/// The buffer length of the [`ShmAllReduce`] that the hosts use for rendezvous: NCCL's id, as
+/// floats.
 pub const RENDEZVOUS_FLOATS: usize = 128;
 
 /// Shares start on a cache line of the device.
@@ -28,10 +29,10 @@ fn bytes(floats: usize) -> usize {
 }
 
 pub struct NcclAllReduce {
-    /// Made for the first reduction, so that [`AllReduce::awaited`] covers the wait for it. It is
+    /// Made for the first all-reduce, so that [`AllReduce::awaited`] covers the wait for it. It is
     /// aborted first, since freeing memory waits for its kernels.
     communicator: Option<Communicator>,
-    /// A slow peer is waited for here, where it can show that it is getting on.
+    /// A slow peer is waited for here, where it can show that it is making progress.
     hosts: ShmAllReduce,
     terms: GroupOptions,
     is_exact: bool,
@@ -42,7 +43,7 @@ pub struct NcclAllReduce {
     /// This rank's share of each subtree of the others, and then all ranks' finished shares.
     landing: Memory,
     reduced: Event,
-    /// A reduction has begun, and has not delivered.
+    /// An all-reduce has begun, and has not delivered.
     is_waiting: bool,
 }
 
@@ -208,13 +209,13 @@ impl AllReduce<Cuda> for NcclAllReduce {
         device.finished.last().map_or(Ok(()), |last| last.wait(stall)).map_err(on_device)?;
         nccl.wait_for(&self.reduced)?;
         // A peer that fails or aborts lets its kernels run to their end, sending whatever their
-        // buffers hold. Such a peer never comes to this meeting.
+        // buffers hold. Such a peer never reaches this barrier.
         self.hosts.barrier()?;
         self.is_waiting = false;
         Ok(&self.slots[0])
     }
 
-    /// NCCL does not say whom it waits for, so once the hosts have met, all peers are suspects.
+    /// NCCL does not say whom it waits for, so after the hosts' barrier, all peers are suspects.
     fn awaited(&self) -> Vec<usize> {
         let (GroupOptions { rank, ranks, .. }, absent) =
             (&self.terms, Vec::from_iter(self.hosts.absent()));

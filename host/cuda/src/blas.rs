@@ -1,4 +1,4 @@
-//! Matrix products, through cuBLAS.
+//! Matmuls, through cuBLAS.
 
 use std::ptr::{from_ref, null_mut};
 
@@ -65,7 +65,7 @@ impl Matrices {
 pub(crate) struct Gemm {
     /// The batch, rows, depth and columns.
     pub sizes: [usize; 4],
-    /// The two factors, in the precision's type, and the float32 result.
+    /// The two operands, in the precision's type, and the float32 result.
     pub matrices: [Matrices; 3],
     pub precision: Precision,
 }
@@ -92,7 +92,7 @@ impl Gemm {
         };
         let turn =
             |matrices: Matrices| if matrices.is_transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
-        // cuBLAS is column-major, so it is asked for the transposed product: right times left.
+        // cuBLAS is column-major, so it is asked for the transposed matmul: right times left.
         // SAFETY: the host's two scalars are read at once, and all else is on the device.
         unsafe {
             call!(cublasGemmStridedBatchedEx(

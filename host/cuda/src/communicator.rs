@@ -26,7 +26,8 @@ pub(crate) fn on_device(error: Error) -> Fault {
 pub struct GroupOptions {
     pub rank: usize,
     pub ranks: usize,
-    /// For peers that have all met on the host, so only their GPUs and the transport are awaited.
+    /// For peers that have all passed the host's barrier, so only their GPUs and the transport are
+    /// awaited.
     pub patience: Time,
     pub cancel: Cancel,
 }
@@ -115,7 +116,7 @@ impl Communicator {
         self.poll("NCCL's reduction", |_| event.is_done().map_err(|error| self.blame(error)))
     }
 
-    /// Running out of patience is a stall and no fault of this device: any rank may be its cause.
+    /// A timeout is a stall, and no fault of this device: any rank may be its cause.
     fn poll(&self, what: &str, is_done: impl Fn(Status) -> Result<bool>) -> Result<()> {
         let GroupOptions { patience, cancel, .. } = &self.terms;
         let look = || {

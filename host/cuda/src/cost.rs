@@ -1,6 +1,6 @@
-//! What an operation asks of the card.
+//! The bytes and FLOPs of GPU operations.
 
-/// What an operation asks of the card.
+/// What an operation asks of the GPU.
 #[derive(Clone, Debug, Default)]
 pub struct Cost {
     /// The kernel, or the library's call.

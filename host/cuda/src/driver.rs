@@ -90,7 +90,7 @@ impl Drop for Memory {
     }
 }
 
-/// Host memory that the device can copy to and from while the host goes on.
+/// Host memory that the device can copy to and from while the host continues.
 pub(crate) struct Pinned {
     start: *mut c_void,
     pub bytes: usize,

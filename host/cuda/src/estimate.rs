@@ -39,7 +39,7 @@ impl DeviceMemory {
 }
 
 impl Estimate {
-    /// cuDNN answers only on a card, so it is taken to serve every convolution, with the largest
+    /// cuDNN answers only on a GPU, so it is taken to serve every convolution, with the largest
     /// workspace that it would be allowed.
     pub fn new(
         (layout, optimizer, plan): (&Layout, &OptimizerSpec, &Plan),

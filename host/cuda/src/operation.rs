@@ -38,7 +38,7 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
-    /// Compiles and loads its kernel, which must not wait for a capture or a reduction to begin.
+    /// Compiles and loads its kernel, which must not wait for a capture or an all-reduce to begin.
     pub fn prepare(&self, modules: &Modules) -> Result<()> {
         match &self.call {
             Call::Launch(launch) => modules.function(&launch.kernel).map(drop),

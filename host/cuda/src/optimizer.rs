@@ -70,7 +70,7 @@ plain_data!(Piece, Move, Rule, Verdict);
 pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
 
 pub(crate) struct Optimizer {
-    /// Its parts of the image, in order: two moments, which may be empty, and the step counts.
+    /// Its parts of the state, in order: two moments, which may be empty, and the step counts.
     pub state_parts: [Slice; 3],
     /// They must be in place before the operations run.
     pub rates: Slice,

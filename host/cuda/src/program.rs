@@ -33,7 +33,7 @@ enum Launching {
 pub(crate) struct Sequence {
     pub operations: Vec<Operation>,
     launching: Cell<Launching>,
-    /// A graph holds its addresses, so there is one for each of the sums that it writes.
+    /// A graph holds its addresses, so there is one for each gradient buffer that it writes.
     graphs: RefCell<HashMap<Bases, Graph>>,
 }
 

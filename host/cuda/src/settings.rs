@@ -9,7 +9,7 @@ pub struct Settings {
     pub ordinal: usize,
     pub precision: Precision,
     pub uses_cudnn: bool,
-    /// Whether backward is cut at each bucket, for a reduction to overlap.
+    /// Whether backward is cut at each bucket, for an all-reduce to overlap.
     pub has_peers: bool,
     /// Without it, the order of the sum over ranks is NCCL's.
     pub is_exact: bool,

@@ -54,7 +54,7 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     let timed = Cuda::open(run.layout.clone(), run_spec, &(gpus.clone(), 0)).and_then(|mut gpu| {
         gpu.set_variables(&run.layout.initial_variables(run.schedule.key))?;
         let timed = gpu.time_launches(plan, &batch, ROUNDS);
-        // Giving up the memory of a GPU that hangs would hang too.
+        // Freeing the memory of a GPU that hangs would hang too.
         std::mem::forget(gpu);
         timed
     });
@@ -69,7 +69,7 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     Ok(0)
 }
 
-/// The card whose peaks the floor is taken at.
+/// The GPU whose peaks the floor is taken at.
 fn an_h100(precision: Precision) -> Gpus {
     let gpu =
         Gpu { name: "an H100".into(), architecture: 90, memory: 85_017_493_504, uuid: [0; 16] };

@@ -1,4 +1,4 @@
-//! The commands that look for trouble: `trainer doctor`, `gpu-plan` and `replay`.
+//! The diagnostic commands: `trainer doctor`, `gpu-plan` and `replay`.
 
 mod args;
 pub mod doctor;

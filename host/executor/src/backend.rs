@@ -1,4 +1,4 @@
-//! The two kinds of device, and how a rank opens each and reduces with it.
+//! The two kinds of device, and how a rank opens each and all-reduces with it.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::run_spec::RunSpec;
 
 pub trait Backend: Device + Sized {
     type AllReduce: AllReduce<Self>;
-    /// What it takes to open one, beside the blueprint.
+    /// What it takes to open one, beside the run spec.
     type Place: ?Sized;
     /// Which of its kernels are known to be right.
     type Checks;
@@ -28,7 +28,7 @@ pub trait Backend: Device + Sized {
 
     fn checks(&self, run_spec: &RunSpec, place: &Self::Place) -> Result<Self::Checks>;
 
-    /// Comes before each use of a plan, and overwrites the results of the last.
+    /// Call before each use of a plan. It overwrites the results of the last use.
     fn check(&mut self, checks: &mut Self::Checks, plan: &Plan) -> Result<(), Fault>;
 
     /// The most micro-batches of this plan that it pays to fuse: a power of two.

@@ -1,4 +1,4 @@
-//! Which classes a model takes for which, for a `target` of one class a sample or a pixel.
+//! The confusion matrix, for a `target` with one class per sample or per pixel.
 
 use trainer_control::Confusion;
 use trainer_core::{Batch, Description};
@@ -12,7 +12,7 @@ pub fn classes(data: &Description) -> Option<&[String]> {
     Some(&target.classes[..]).filter(|classes| classes.len() > 1)
 }
 
-/// `None` unless the output scores those classes, on its second axis.
+/// `None` unless the output has a score for each class in dimension 1.
 pub fn count(batch: &Batch, classes: usize) -> Option<Confusion> {
     let (output, target) = (batch.tensor(OUTPUT).ok()?, batch.tensor(TARGET).ok()?);
     let (samples, pixels) = target.shape.split_first()?;

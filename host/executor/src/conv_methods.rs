@@ -1,4 +1,4 @@
-//! How each convolution is computed. cuDNN is asked on each rank, and must answer all alike.
+//! How each convolution is computed. cuDNN is asked on each rank, and must choose the same on all.
 
 use std::collections::hash_map::{Entry, HashMap};
 
@@ -7,7 +7,7 @@ use trainer_cuda::ConvMethod;
 
 const LOWERED: &str = "im2col and cuBLAS";
 
-/// By convolution: the first rank to have met it, and its method.
+/// By convolution: the first rank that reported it, and its method.
 #[derive(Default)]
 pub struct ConvMethods(HashMap<String, (usize, String)>);
 

@@ -19,11 +19,11 @@ pub enum Hardware {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Gpus {
-    /// The first, of whose kind all are.
+    /// The first GPU. All are the same model.
     pub gpu: Gpu,
     /// A machine's rank `r` has GPU `r % count`.
     pub count: usize,
-    /// Each rank puts in its ordinal, and the blueprint's limits.
+    /// Each rank puts in its ordinal, and the run spec's limits.
     pub settings: Settings,
     pub libraries: Libraries,
     /// As the doctor describes it.

@@ -1,4 +1,4 @@
-//! A plugin with state, and what it takes to bring a fresh instance to that state.
+//! A stateful plugin, and the journal of calls that restores that state in a fresh instance.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -54,7 +54,7 @@ impl Stateful for Scheduler {
     }
 }
 
-/// A tally is never saved: it lasts for one evaluation, whose records are remembered instead.
+/// An accumulator is never saved: it lasts for one evaluation, whose records are journaled instead.
 impl Stateful for Metric {
     fn restore_from(&mut self, _: &[u8]) -> Result<()> {
         Ok(())
@@ -82,7 +82,7 @@ pub struct Journaled<T> {
 }
 
 impl<T: Stateful> Journaled<T> {
-    /// Past `most`, calls are no longer remembered, and so not tried again.
+    /// Past `most`, calls are no longer journaled, and so not retried.
     pub fn new(
         key: &str,
         instance: Restartable<T>,

@@ -16,7 +16,7 @@ use crate::run_spec::{DataSpec, RunSpec};
 pub struct Library {
     sandbox: Sandbox,
     plugins: HashMap<String, (Plugin, SharedFile)>,
-    /// What the plugins that are bound from now on hold their reads to.
+    /// The digests that plugins bound from now on check their reads against.
     pub digests: Option<Arc<Digests>>,
 }
 
@@ -76,7 +76,7 @@ impl Library {
         }
     }
 
-    /// The blueprint's metrics, each opened when it is first called.
+    /// The run spec's metrics, each opened when it is first called.
     pub fn metrics(&self, run_spec: &RunSpec) -> Vec<Restartable<Metric>> {
         let metric = |spec| {
             let (binding, data) = (self.bind(spec), run_spec.network.data.clone());

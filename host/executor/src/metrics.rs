@@ -1,4 +1,5 @@
-//! Metric plugins. Ranks make a record of each sample, and one place folds those in dataset order.
+//! Metric plugins. Ranks make a record of each sample, and one accumulator folds those in dataset
+//! order.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,11 +15,11 @@ use crate::micro_batch::{Output, rows};
 use crate::replay_record::{Call, StatefulCall};
 use crate::run_spec::RunSpec;
 
-/// A rank's half.
+/// The per-sample half, which runs on ranks.
 #[derive(Default)]
 pub(crate) struct BatchMetrics {
     plugins: Vec<Restartable<Metric>>,
-    /// How many there are, for a confusion matrix.
+    /// The number of classes, for a confusion matrix.
     classes: Option<usize>,
     ignored_class: Option<i64>,
 }
@@ -62,7 +63,7 @@ impl BatchMetrics {
     }
 }
 
-/// What the loss ignores has no class for any metric either.
+/// A label that the loss ignores is ignored by metrics too.
 fn unlabel(batch: &mut Batch, class: i64) {
     let Ok(target) = batch.tensor_mut("target") else { return };
     let labels = match target.dtype() {

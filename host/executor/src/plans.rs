@@ -1,4 +1,4 @@
-//! The one place where a model's graph and a loss's become a plan. Plans are kept for reuse.
+//! Builds a plan from the model's and loss's graphs. Plans are cached.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -76,7 +76,7 @@ struct Planner {
 pub struct Plans {
     planner: Planner,
     cache: PlanCache<PlanKey, Rc<StepPlan>>,
-    /// Of any plan so far.
+    /// The largest of any plan so far.
     pub largest_arena: usize,
 }
 

@@ -1,4 +1,4 @@
-//! What is kept of a fault, so that `trainer replay` can make the failed call again.
+//! What is kept of a fault, so that `trainer replay` can repeat the failed call.
 
 use std::sync::Arc;
 
@@ -32,15 +32,15 @@ pub enum Call {
         metric: usize,
         batch: Batch,
     },
-    /// The last of `asks`, by a plugin that is brought to its state by `saved` and the others.
+    /// The last of `asks`. `saved` and the earlier ones restore the plugin's state first.
     ControlPlugin {
         key: String,
         saved: Option<Arc<[u8]>>,
         asks: Vec<StatefulCall>,
     },
-    /// For a fault that no one call was seen to cause.
+    /// For a fault that cannot be traced to a single call.
     Work(FailedWork),
-    /// What a lost rank's loaders were on, by dataset; then the work that it had in hand.
+    /// What a lost rank's loaders were loading, by dataset; then its current work.
     Lost {
         loads: Vec<(usize, Load)>,
         failed_work: Option<FailedWork>,
@@ -52,7 +52,7 @@ impl Call {
         postcard::to_stdvec(self).ok().filter(|bytes| bytes.len() <= REPLAY_BYTES)
     }
 
-    /// Whether making it again involves the plugin of the table with that key.
+    /// Whether replaying it uses the plugin of the table with that key.
     pub fn uses(&self, table: &str) -> bool {
         let of_set = |set: usize| DATA_KEYS.get(set).is_some_and(|key| table.starts_with(key));
         let of_work = |FailedWork { order, .. }: &FailedWork| {
@@ -114,7 +114,7 @@ impl ReplayRecord {
     }
 }
 
-/// A call to a sampler, a scheduler, or a metric's tally.
+/// A call to a sampler, a scheduler, or a metric's accumulator.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum StatefulCall {
     Save,
@@ -128,7 +128,7 @@ pub enum StatefulCall {
 }
 
 impl StatefulCall {
-    /// About how much it takes to remember.
+    /// Its approximate size in a journal.
     pub(crate) fn bytes(&self) -> usize {
         size_of::<Self>()
             + match self {

@@ -71,7 +71,8 @@ pub struct NetworkSpec {
 }
 
 impl RunSpec {
-    /// The shared memory in which a generation's hosts meet. On GPUs no gradient goes through it.
+    /// The shared memory of a generation's all-reduce. On GPUs it serves only for rendezvous and
+    /// barriers.
     pub fn shm_layout(&self, layout: &Layout, ranks: usize) -> ShmLayout {
         match self.hardware {
             Hardware::Cpu => ShmLayout { ranks, length: layout.grad_len(), leaves: self.leaves },

@@ -1,4 +1,4 @@
-//! A device's image in shared memory, and the digest by which two images are compared.
+//! A device's state in shared memory, and the digest by which two states are compared.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 /// Small enough to be hashed and copied in one trip through the cache.
 const PIECE: usize = 256 << 10;
 
-/// `part` is the image from byte `offset` on. Buffers and frozen values are left out: a mask may
+/// `part` is the state from byte `offset` on. Buffers and frozen values are left out: a mask may
 /// hold infinities.
 fn is_finite(layout: &Layout, offset: u64, part: &[u8]) -> bool {
     let (first, values) = (offset as usize / size_of::<f32>(), part.as_chunks().0);
@@ -21,7 +21,7 @@ fn is_finite(layout: &Layout, offset: u64, part: &[u8]) -> bool {
         let range = layout.slots()[parameter.slot].range();
         let [start, end] =
             [range.start, range.end].map(|at| at.saturating_sub(first).min(values.len()));
-        // No early exit, so that the loop is vectorised.
+        // No early exit, so that the loop is vectorized.
         values[start..end].iter().fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite())
     })
 }
@@ -30,7 +30,7 @@ pub fn digest(state: &[u8]) -> u128 {
     xxh3_128(state)
 }
 
-/// Puts an image where ranks can take it.
+/// Copies a state into shared memory, for ranks to restore.
 pub fn share(layout: &Layout, step: u64, state: &[u8]) -> io::Result<(SharedFile, StateDigest)> {
     let shared = SharedFile::zeroed("state", state.len() as u64)?;
     // Zeros take no memory unless they are written, and a fresh optimizer is all zeros.
@@ -41,7 +41,7 @@ pub fn share(layout: &Layout, step: u64, state: &[u8]) -> io::Result<(SharedFile
     Ok((shared, StateDigest { step, digest: digest(state), finite: is_finite(layout, 0, state) }))
 }
 
-/// Measures a device's state, and copies it out if there is a place for it.
+/// Hashes a device's state, and copies it to `into` if that is given.
 pub fn digest_state(
     device: &mut impl Device,
     layout: &Layout,

@@ -19,7 +19,7 @@ use crate::plans::{PlanKey, Plans, StepPlan};
 use crate::replay_record::Call;
 use crate::run_spec::RunSpec;
 
-/// Hears of each plugin call that is tried again.
+/// Called for each plugin call that is retried.
 pub type OnRetry<'a> = &'a dyn Fn(Note);
 
 pub struct Executor<D: Backend> {

@@ -187,7 +187,7 @@ impl Rule<'_> {
         self.tape.select(lost, zeros, share)
     }
 
-    /// Both slopes are zero where the formula would multiply zero by an infinity.
+    /// Both derivatives are zero where the formula would multiply zero by an infinity.
     fn power(&mut self, base: Value, exponent: Value) -> [Value; 2] {
         let zeros = self.filled(0.0);
         let tape = &mut *self.tape;

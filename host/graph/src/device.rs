@@ -8,7 +8,7 @@ use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
 use crate::{Layout, Plan};
 
-/// How the factors of products and convolutions are rounded. Sums, weights and all else are float32.
+/// The precision of matmul and convolution inputs. Accumulation, weights and all else are float32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
@@ -33,7 +33,7 @@ pub struct StepResult {
     pub applied: bool,
 }
 
-/// How every device refuses floats of the wrong number.
+/// The length check that every device makes.
 pub fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
     ensure!(floats.len() == wanted, "expected {wanted} floats of {what}, found {}", floats.len());
     Ok(())
@@ -71,8 +71,8 @@ pub trait Device {
     /// The share of a micro-batch without samples.
     fn clear(&mut self, grads: &mut Self::GradBuffer) -> Result<()>;
 
-    /// Commits a step whole or not at all, with a rate for each parameter group, and copies the
-    /// step's totals out of `grads`.
+    /// Commits a step whole or not at all, with a learning rate for each parameter group, and
+    /// copies the step's totals out of `grads`.
     fn update(
         &mut self,
         grads: &Self::GradBuffer,
@@ -86,7 +86,7 @@ pub trait Device {
     /// Shows `read` the whole state, in consecutive parts of its [`StateLayout`](crate::StateLayout).
     fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
-    /// Has `write` fill in the whole state, in consecutive parts.
+    /// Lets `write` fill in the whole state, in consecutive parts.
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
 }
 

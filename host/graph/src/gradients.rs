@@ -12,7 +12,8 @@ use crate::{Axis, Kernel, View};
 /// The gradient of each value, if the seeds reach it.
 pub(crate) struct Gradients {
     sums: Vec<Option<Value>>,
-    /// The gradients of a value's slices, which are not yet in its sum. Each is a placing in zeros.
+    /// The gradients of a value's slices, which are not yet in its sum. Each is placed in a buffer
+    /// of zeros.
     pieces: HashMap<Value, Vec<(View, Value)>>,
 }
 

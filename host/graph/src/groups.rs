@@ -5,7 +5,7 @@ use wildmatch::WildMatch;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GroupSpec {
-    /// Whole names, in which `*` stands for any text and `?` for one character.
+    /// Full names, in which `*` matches any text and `?` one character.
     pub patterns: Vec<String>,
     pub weight_decay: Option<f64>,
 }

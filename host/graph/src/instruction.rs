@@ -11,7 +11,7 @@ pub enum Place {
     Arena(usize),
     /// So many floats into the state.
     State(usize),
-    /// So many floats into the sums.
+    /// So many floats into the gradient buffer.
     GradBuffer(usize),
     /// This one of [`Plan::constants`].
     Constant(usize),
@@ -33,8 +33,8 @@ impl Buffer {
     }
 }
 
-/// A kernel on its buffers. The output is not empty, lies in the arena or the sums, and overlaps
-/// no input. Inputs may be empty.
+/// A kernel on its buffers. The output is not empty, lies in the arena or the gradient buffer, and
+/// overlaps no input. Inputs may be empty.
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub kernel: Kernel,

@@ -60,7 +60,7 @@ pub enum Kernel {
     /// The gradient of `Gather`, of the output's gradient and the indices.
     ScatterAdd(Lookup),
 
-    /// Of the two factors, and optionally a bias for each column.
+    /// Of the two operands, and optionally a bias for each column.
     Matmul(Matmul),
     /// Of queries, keys and values.
     Attention(Heads),
@@ -134,7 +134,7 @@ pub enum Fold {
     Min,
 }
 
-/// A buffer seen as `[outer, length, inner]`: lines along the middle axis.
+/// A buffer seen as `[outer, length, inner]`: lines along the middle dimension.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Lines {
     pub outer: usize,
@@ -163,7 +163,7 @@ impl Lines {
     }
 }
 
-/// `count` rows of `width`, each of which is normalised by itself.
+/// `count` rows of `width`, each of which is normalized by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rows {
     pub count: usize,
@@ -197,14 +197,14 @@ pub struct Lookup {
     pub shared: bool,
 }
 
-/// `batch` products of `[rows, depth]` by `[depth, columns]`.
+/// `batch` matmuls of `[rows, depth]` by `[depth, columns]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {
     pub batch: usize,
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
-    /// Whether the left and the right factor are stored transposed.
+    /// Whether the left and the right operand are stored transposed.
     pub transposed: [bool; 2],
 }
 
@@ -248,7 +248,7 @@ pub struct Convolution {
 }
 
 impl Convolution {
-    /// For each axis, the zeros before and after the output's gradient that let every pixel of
+    /// For each dimension, the zeros before and after the output's gradient that let every pixel of
     /// the input find a window under each of its taps.
     pub fn gradient_margins(&self) -> [[usize; 2]; 2] {
         let Windows { image, output, size, stride, padding, .. } = self.windows;

@@ -1,4 +1,5 @@
-//! Where each variable lies in the flat state, and each summand in the flat sums.
+//! Where each variable lies in the flat state, and each gradient and total in the flat gradient
+//! buffer.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -26,7 +27,7 @@ pub struct Slot {
     pub weight_decay: Option<f64>,
     /// The slot of its moving average, which stands in for it outside training and under its name.
     pub average: Option<usize>,
-    /// The variable that this one is only a further name for.
+    /// The variable that this one is an alias of.
     pub tied_to: Option<String>,
 }
 
@@ -50,7 +51,7 @@ impl Slot {
     }
 }
 
-/// A trainable variable's places in the sums.
+/// A trainable variable's places in the gradient buffer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
     pub slot: usize,
@@ -77,7 +78,7 @@ pub struct BufferUpdate {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BufferRule {
-    /// The sums hold the weighted values from `offset` on, and then the weight.
+    /// The gradient buffer holds the weighted values from `offset` on, and then the weight.
     Average {
         offset: usize,
         momentum: f32,
@@ -91,8 +92,8 @@ pub enum BufferRule {
 
 /// What stays fixed through a run, whatever the shape of a batch.
 ///
-/// The sums hold a gradient for each distinct `per` among the terms, the statistics of the
-/// averaged buffers, a flag for each parameter, and the totals, in that order. Division waits
+/// The gradient buffer holds a gradient for each distinct `per` among the terms, the statistics of
+/// the averaged buffers, a flag for each parameter, and the totals, in that order. Division waits
 /// until all is added, so a step does not depend on how its batch was split.
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -160,7 +161,7 @@ impl Layout {
             let rule = BufferRule::Follow { slot, momentum };
             self.updates.push(BufferUpdate { slot: average, rule });
         }
-        // A further name starts as the average does, and now moves as it does.
+        // An alias starts as the average does, and now moves as it does.
         for update in self.updates.iter_mut().filter(|it| self.slots[it.slot].tied_to.is_some()) {
             if let BufferRule::Follow { slot, momentum: own } = &mut update.rule
                 && self.slots[*slot].average.is_some()
@@ -302,7 +303,7 @@ impl Layout {
         &self.total_names
     }
 
-    /// Where the totals lie in the sums.
+    /// Where the totals lie in the gradient buffer.
     pub fn totals(&self) -> Range<usize> {
         self.grad_len - self.total_names.len()..self.grad_len
     }
@@ -317,7 +318,7 @@ impl Layout {
         Ok(())
     }
 
-    /// Refuses rates that lack a finite one for some parameter's group.
+    /// Checks that every parameter's group has a finite learning rate.
     pub fn check_rates(&self, rates: &[f64]) -> Result<()> {
         for parameter in self.parameters() {
             let group = self.slots()[parameter.slot].group;

@@ -15,7 +15,7 @@ pub struct StateLayout {
     pub bytes: usize,
 }
 
-/// One tensor of an image.
+/// One tensor of the state.
 #[derive(Clone, Debug)]
 pub struct StateTensor {
     pub name: String,

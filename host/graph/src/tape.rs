@@ -226,7 +226,7 @@ impl Tape {
         }
     }
 
-    /// Sums over the marked axes of `x`, given as a size and a mark each.
+    /// Sums over the marked dimensions of `x`, given as a size and a mark each.
     pub fn sum_axes(&mut self, mut x: Value, axes: &[(usize, bool)]) -> Value {
         let axes: Vec<_> = axes.iter().filter(|(size, _)| *size != 1).collect();
         let runs: Vec<_> = axes.chunk_by(|a, b| a.1 == b.1).collect();

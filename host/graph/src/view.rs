@@ -13,8 +13,8 @@ impl Axis {
     }
 }
 
-/// Some of a buffer's elements, in an order. Two views of the same walk are equal: axes of one
-/// element are dropped, and those that continue each other are merged.
+/// Some of a buffer's elements, in an order. Two views of the same walk are equal: dimensions of
+/// one element are dropped, and those that continue each other are merged.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     offset: usize,
@@ -22,7 +22,7 @@ pub struct View {
 }
 
 impl View {
-    /// The walk from `offset` along these axes, the outermost first.
+    /// The walk from `offset` along these dimensions, the outermost first.
     pub fn new(offset: usize, given: impl IntoIterator<Item = Axis>) -> Self {
         let mut axes: Vec<Axis> = Vec::new();
         for axis in given.into_iter().filter(|axis| axis.count != 1) {

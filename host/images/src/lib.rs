@@ -1,4 +1,5 @@
-//! Image decoding and resizing, lent to plugins because both are about three times slower in Wasm.
+//! Image decoding and resizing, offered to plugins because both are about three times slower in
+//! Wasm.
 
 use std::io::Cursor;
 
@@ -100,7 +101,7 @@ fn as_bytes(image: DynamicImage, channels: u32) -> Result<Tensor> {
     Tensor::new::<u8>(shape, planes)
 }
 
-/// Pixels, to be parted into a plane for each colour with the processor's best shuffles.
+/// Pixels, to be parted into a plane for each colour with the CPU's best shuffles.
 struct Planes<'a, const BYTES: usize>(&'a [[u8; BYTES]]);
 
 impl<const BYTES: usize> pulp::WithSimd for Planes<'_, BYTES> {
@@ -137,7 +138,7 @@ pub fn resize(
     };
     check_size(old_height as u32, old_width as u32, most_pixels)?;
     check_size(height, width, most_pixels)?;
-    // One axis is resized first, into a buffer that has the other as it was.
+    // One dimension is resized first, into a buffer that has the other as it was.
     check_size(height, old_width as u32, most_pixels)?;
     check_size(old_height as u32, width, most_pixels)?;
     let sizes = [[old_width as u32, old_height as u32], [width, height]];

@@ -1,3 +1,5 @@
+//! Tests of decoding and resizing.
+
 use std::io::Cursor;
 
 use image::{ImageFormat, RgbImage};

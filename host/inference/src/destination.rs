@@ -1,4 +1,4 @@
-//! A file that appears whole or not at all, and replaces another only when asked to.
+//! A file that is written atomically, and replaces another only when asked to.
 
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Read, Write, stdout};
@@ -69,7 +69,7 @@ impl Destination {
         Ok(Self { stream: stream.map_err(refuse)?, path: path.into(), overwrite, limit })
     }
 
-    /// Has `fill` write all of it. A reader that has gone, as `head` does, is no fault.
+    /// Calls `fill` to write all of it. A closed pipe, as from `head`, is no fault.
     pub fn fill(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Fault> {
         let Self { stream, path, overwrite, limit } = self;
         let name = path.display().to_string();

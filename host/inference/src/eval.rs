@@ -47,7 +47,7 @@ pub fn eval(args: &EvalArgs) -> Result<u8, ConfigError> {
     })))
 }
 
-/// With the number of samples that it is of.
+/// Also returns the number of samples evaluated.
 fn evaluate(trained: &Arc<Trained>, compute: &Compute) -> Result<(Evaluation, u64), Fault> {
     let on_retry: Rc<dyn Fn(_)> = Rc::new(on_retry);
     let mut metrics =

@@ -1,3 +1,5 @@
+//! `trainer export`.
+
 use std::collections::BTreeSet;
 
 use trainer_base::ConfigError;

@@ -1,5 +1,5 @@
-//! Takes a dataset through a trained model, cut and keyed as an evaluation in training is. Each rank
-//! is a thread here, since there is no state that a crash could lose.
+//! Runs a trained model over a dataset, with the micro-batches and keys of an evaluation in
+//! training. Each rank is a thread here, since there is no state that a crash could lose.
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
@@ -24,7 +24,7 @@ use crate::trained::Trained;
 
 /// A micro-batch that is done.
 pub struct Done {
-    /// Each sample's index, with its fault if it was left out. The pass is of the others.
+    /// Each sample's index, with its fault if it was skipped. The pass covers the others.
     pub samples: Vec<(u64, Option<Fault>)>,
     pub pass: Pass,
 }
@@ -110,7 +110,7 @@ impl Passes {
         results: &Results,
     ) -> Result<(), Fault> {
         let Trained { resolved, run_spec, source, state, .. } = &*self.trained;
-        // Never dropped: giving up the memory of a GPU that hangs would hang too.
+        // Never dropped: freeing the memory of a GPU that hangs would hang too.
         let mut executor =
             ManuallyDrop::new(Executor::<D>::open(&resolved.library, run_spec, place)?);
         executor.device.set_variables(state).map_err(on_device)?;
@@ -163,7 +163,7 @@ impl Passes {
 
 type Results = SyncSender<Result<Done, Fault>>;
 
-/// A failure that is not mended is told in full later.
+/// A failure that the retry does not fix is reported in full later.
 pub fn on_retry(note: Note) {
     if let Note::Recovered(fault) = note {
         tracing::warn!("{}", fault.noting("It passed in a fresh instance."));

@@ -1,3 +1,5 @@
+//! `trainer predict`.
+
 use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
 

@@ -1,5 +1,5 @@
-//! Holds a GPU's kernels to the CPU's, on first use and for `trainer doctor`, and counts and times
-//! what a step launches.
+//! Checks a GPU's kernels against the CPU's, on first use and for `trainer doctor`, and counts and
+//! times what a step launches.
 
 pub mod cases;
 mod first_use;
@@ -15,7 +15,7 @@ use trainer_core::Error;
 /// Why a check has failed.
 #[derive(Debug)]
 pub enum Failure {
-    /// The GPU works, and gives other numbers than the CPU.
+    /// The GPU works, and gives different numbers from the CPU.
     Mismatch(String),
     /// After this the GPU may be of no more use to the process.
     Device(Error),

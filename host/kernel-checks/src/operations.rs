@@ -1,4 +1,4 @@
-//! Holds the GPU's result for each case to the CPU's.
+//! Checks the GPU's result for each case against the CPU's.
 
 use trainer_core::{Batch, Key, Named, Result};
 use trainer_cuda::{Cuda, Gpu, Settings};
@@ -39,7 +39,7 @@ pub fn loop_back(settings: Settings, key: Key) -> Result<()> {
     trainer_cuda::loop_back(&mut Trial::new(&cases::linear(64), key)?.on_gpu(settings)?)
 }
 
-/// A hash of what the processor makes of every case. Machines that differ in it would drift apart.
+/// A hash of what the CPU makes of every case. Machines that differ in it would drift apart.
 pub fn arithmetic_hash() -> Result<u64> {
     let mut hash = xxhash_rust::xxh3::Xxh3Default::new();
     for case in cases::small() {

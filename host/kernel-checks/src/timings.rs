@@ -1,4 +1,4 @@
-//! How fast the card is: at its peaks, and at a few large operations.
+//! How fast the GPU is: at its peaks, and at a few large operations.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,7 @@ const SLOW: Duration = Duration::from_millis(5);
 const MEASURED: Duration = Duration::from_millis(200);
 const ROUNDS: usize = 5;
 
-/// Bytes a second, counting those read and those written, of a copy of up to 1 GiB.
+/// Bytes per second, counting those read and those written, of a copy of up to 1 GiB.
 pub fn copy_bandwidth(settings: Settings) -> Result<f64> {
     let copy = |tasks: &mut Standalone, scale: usize| {
         let [from, to] = [(); 2].map(|()| tasks.buffer(DType::Float32, (scale * scale) << 16));
@@ -27,7 +27,7 @@ pub fn copy_bandwidth(settings: Settings) -> Result<f64> {
     peak(settings, copy, |cost| cost.read + cost.written)
 }
 
-/// Operations a second, of a matmul of up to 8,192 a side.
+/// FLOP/s, of a matmul of up to 8,192 a side.
 pub fn matmul_peak(settings: Settings) -> Result<f64> {
     let matmul = |tasks: &mut Standalone, scale: usize| {
         let side = 128 * scale;
@@ -41,7 +41,7 @@ pub fn matmul_peak(settings: Settings) -> Result<f64> {
     peak(settings, matmul, |cost| cost.flops)
 }
 
-/// The rate of the last launch of what `write` writes.
+/// The throughput of the last launch that `write` adds.
 fn peak(
     settings: Settings,
     write: impl Fn(&mut Standalone, usize),

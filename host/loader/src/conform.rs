@@ -1,4 +1,4 @@
-//! Whether a sample is what its description says, so that the device never meets one that is not.
+//! Checks that a sample matches its description, so that the device never gets one that does not.
 
 use trainer_core::{
     Batch, DType, Description, Element, Error, Field, Result, Sample, Tensor, bail, ensure,
@@ -49,8 +49,8 @@ pub fn check_batch(batch: &Batch, description: &Description) -> Result<()> {
     Ok(())
 }
 
-/// Checks a dataset's own stack, with a row of each tensor for each sample, and makes it just what
-/// collating would. An error comes with the place of the sample that is its cause, if one is.
+/// Checks a batch that a dataset stacked itself, and makes it match what collation would give. An
+/// error has the position of the sample that caused it, if there is one.
 pub(crate) fn accept_stack(
     mut batch: Batch,
     description: &Description,

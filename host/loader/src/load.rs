@@ -38,7 +38,7 @@ impl Load {
         self.epoch_key.at(self.position + place as u64).at(step as u64)
     }
 
-    /// Gives a fault the `nth` of the samples.
+    /// Labels a fault with the index of the `nth` sample.
     pub(crate) fn at(&self, mut fault: Fault, nth: Option<usize>) -> Fault {
         fault.index = nth.and_then(|nth| self.places.iter().flatten().nth(nth).copied());
         fault

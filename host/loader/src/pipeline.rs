@@ -49,7 +49,8 @@ pub struct Pipeline {
     /// The names last peeked at, and the fields that they need. Those may have very many classes.
     peeked: Option<(Vec<String>, Arc<Description>)>,
     steps: Vec<Step>,
-    /// Of the largest in the last group. Until then, what the description says, if it does.
+    /// The size of the largest sample in the last group. Until then, what the description says, if
+    /// it does.
     sample_bytes: Option<usize>,
 }
 
@@ -122,7 +123,7 @@ impl Pipeline {
         let unrevised = Revision::default();
         let held = self.revision.take();
         let [was, now] = [held.as_ref(), wanted].map(|it| it.map_or(&unrevised, |it| it));
-        // Nothing takes a sampler's change back but a fresh instance.
+        // Only a fresh instance undoes a sampler's change.
         if was.index != now.index || was.bytes.is_some() && now.bytes.is_none() {
             let Source { dataset, role, .. } = &self.source;
             self.dataset = Dataset::open(dataset, role, self.index_of(now))?;
@@ -164,12 +165,13 @@ impl Pipeline {
         self.dataset.name(index).map(clipped)
     }
 
-    /// A fault has the index of the sample in hand, if there was one. All holes give an empty batch.
+    /// A fault has the index of the current sample, if there was one. All holes give an empty
+    /// batch.
     pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
         self.load_joining(self.steps_before_stacking(load.places.len()), load)
     }
 
-    /// The same batch, by the way that gives each sample a deadline and can blame one.
+    /// The same batch, by the slower path that gives each sample a deadline and can blame one.
     pub fn load_carefully(&mut self, load: &Load) -> Result<Batch, Fault> {
         self.load_joining(self.steps_on_samples(), load)
     }
@@ -194,7 +196,7 @@ impl Pipeline {
         Ok(batch)
     }
 
-    /// The samples in one micro-batch, once so many transforms have had them.
+    /// The samples as one micro-batch, after the first `steps` transforms.
     fn joined_after(&mut self, steps: usize, load: &Load) -> Result<Batch, Fault> {
         let collates = self.steps.get(steps).is_some_and(|next| next.stage == Stage::Collate);
         if steps == 0 && !collates && crosses_stacked(&self.raw, load.places.len()) {

@@ -1,4 +1,4 @@
-//! Threads that load micro-batches ahead of need, and hand them over in the order asked.
+//! Threads that prefetch micro-batches, and deliver them in the order requested.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -17,8 +17,8 @@ use trainer_sandbox::{Note, Restartable, SampleRead, retry_by_sample};
 
 use crate::{Load, Pipeline, Source};
 
-/// How long a file may be away, as while it is replaced or its mount recovers, before its sample is
-/// blamed.
+/// How long a file may be missing, as while it is replaced or its mount recovers, before its sample
+/// is blamed.
 const ABSENCE: Duration = Duration::from_secs(2);
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 
@@ -78,8 +78,8 @@ pub struct Loaded {
 }
 
 impl Loader {
-    /// The threads take the office's desks from 1 on. `witness` hears at once of each failure that
-    /// they try to mend.
+    /// The threads use the status table's slots from 1 on. `on_retry` is told at once of each
+    /// failure that they retry.
     pub fn start(
         sources: &[Source],
         threads: usize,
@@ -117,7 +117,7 @@ impl Drop for Loader {
 }
 
 impl Loaded {
-    /// Adds to `effort`.
+    /// Adds to `stats`.
     pub fn take(&self, effort: &mut LoadStats) -> Result<Batch, Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
         let (loaded, LoadStats { time, reads }) =

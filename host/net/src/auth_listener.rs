@@ -1,4 +1,4 @@
-//! A port that lets in whoever proves the secret.
+//! A port that accepts only connections that prove the secret.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -25,7 +25,7 @@ pub struct AuthListener {
 }
 
 impl AuthListener {
-    /// `arrive` hears of each caller, on a thread that the caller has to itself.
+    /// `arrive` is called for each connection, on that connection's own thread.
     pub fn open(
         listener: TcpListener,
         secret: Secret,
@@ -40,7 +40,7 @@ impl AuthListener {
                     thread::sleep(SLICE);
                     continue;
                 };
-                // Callers that stall cannot fill the hall, for the oldest makes way.
+                // Connections that stall cannot use up the limit, since the oldest is dropped.
                 unproven.retain(|caller| caller.strong_count() > 0);
                 if unproven.len() == CALLERS {
                     let oldest = unproven.pop_front().and_then(|caller| caller.upgrade());

@@ -1,5 +1,5 @@
 //! One direction's cipher, as Noise specifies it for AES-GCM. The `snow` crate's own copies each
-//! record before it seals or opens it, which costs a quarter of a large reduction's time.
+//! record before it seals or opens it, which costs a quarter of a large all-reduce's time.
 
 use std::io::{self, ErrorKind};
 

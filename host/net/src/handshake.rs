@@ -19,7 +19,7 @@ const MESSAGE: usize = 48;
 const WELCOME: u8 = 1;
 const REFUSAL: u8 = 2;
 
-/// The kind of error for a trainer that has another secret.
+/// The kind of error for a trainer that has a different secret.
 pub const WRONG_SECRET: ErrorKind = ErrorKind::PermissionDenied;
 
 /// It has no `Debug`, so that it reaches no log.
@@ -29,7 +29,7 @@ pub struct Secret([u8; 32]);
 impl Secret {
     /// Spaces around it do not count, since files end in a line break.
     pub fn new(text: &[u8]) -> Result<Self, String> {
-        // Whoever sees one handshake can try guesses at leisure.
+        // Whoever sees one handshake can try guesses offline.
         match text.trim_ascii() {
             text if text.len() < SECRET_BYTES => {
                 Err(format!("it has fewer than {SECRET_BYTES} bytes"))
@@ -38,7 +38,7 @@ impl Secret {
         }
     }
 
-    /// A secret that opens no door of this one's, nor of another purpose's.
+    /// A secret that is independent of this one, and of those for other purposes.
     #[must_use]
     pub fn derived(&self, purpose: &str) -> Self {
         Self(Sha256::new().chain_update(self.0).chain_update(purpose).finalize().into())
@@ -58,7 +58,8 @@ pub fn dial(address: SocketAddr, secret: &Secret) -> io::Result<Channel> {
     // As another kind of error, since a firewall too denies permission.
     let stream =
         Arc::new(TcpStream::connect_timeout(&address, HANDSHAKE).map_err(io::Error::other)?);
-    // With nobody listening on a port of this machine, a call can be given that port, and answer itself.
+    // With nobody listening on a port of this machine, a connection can be given that port, and
+    // connect to itself.
     if stream.local_addr()? == address {
         return Err(ErrorKind::ConnectionRefused.into());
     }

@@ -1,7 +1,7 @@
 //! TCP connections on which both ends have proved the job's secret, by the Noise protocol.
 //!
-//! One end [`dial`]s, and the other keeps a [`AuthListener`]. Nothing that a stranger sends gets past the
-//! door, and nothing there waits for one.
+//! One end [`dial`]s, and the other keeps an [`AuthListener`]. Nothing from an unauthenticated peer
+//! gets past the listener, and nothing there waits for one.
 
 mod auth_listener;
 mod channel;

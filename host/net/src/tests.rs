@@ -1,3 +1,5 @@
+//! Tests of the handshake, the cipher and the listener.
+
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};

@@ -98,7 +98,7 @@ impl Link {
         self.send(&Message::Profile(profile::take()));
     }
 
-    /// Has `call` called at each heartbeat before which something got done.
+    /// Sets a callback for each heartbeat that follows some progress.
     pub fn on_progress(&self, call: Option<Callback>) {
         *lock(&self.on_progress) = call;
     }

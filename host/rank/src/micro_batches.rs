@@ -15,7 +15,7 @@ use trainer_sandbox::Digests;
 use crate::link::Link;
 use crate::protocol::Setup;
 
-/// Micro-batches of one shape that make a whole subtree of the sum.
+/// Micro-batches of one shape that make a whole subtree of the summation tree.
 pub struct Group {
     pub subtree: Subtree,
     pub inputs: Vec<Input>,
@@ -29,8 +29,8 @@ pub struct MicroBatchQueue<'a> {
     /// Each with its place in the batch.
     taken: VecDeque<(usize, Input)>,
     digests: &'a Digests,
-    /// The loaders' work on those, and not the wait for them: when loading sets the pace, all of
-    /// that falls to the rank that is a little behind.
+    /// The loaders' time on those, not the wait for them: when loading is the bottleneck, all the
+    /// waiting falls to the rank that is slightly behind.
     loading: &'a mut LoadStats,
 }
 
@@ -82,7 +82,7 @@ impl<'a> MicroBatchQueue<'a> {
             let earlier = self.loading.reads.len();
             let batch = loaded.take(self.loading).map_err(|it| in_loading(it, &loaded.request))?;
             let reads = self.loading.reads[earlier..].iter_mut();
-            // Another try finds the file changed, and knows whether that costs only a sample.
+            // A retry finds the file changed, and knows whether that costs only a sample.
             reads.flat_map(|read| read.digests.drain(..)).try_for_each(|it| self.digests.add(it)).map_err(
                 |_| Fault::new(FaultKind::Io, "a file has changed between two reads of it"),
             )?;

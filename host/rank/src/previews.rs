@@ -1,4 +1,4 @@
-//! Now and then shows the supervisor the images that a step trains on.
+//! Periodically sends the supervisor a preview of the images that a step trains on.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use crate::protocol::Message;
 
 const INTERVAL: Duration = Duration::from_secs(60);
 const FIELDS: usize = 4;
-/// As many as a sheet shows.
+/// As many as an image grid shows.
 const SAMPLES: usize = 16;
 
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! Finds the samples that keep a step from being finite.
+//! Finds the samples that make a step non-finite.
 
 use std::sync::Arc;
 
@@ -42,13 +42,15 @@ impl<D: Backend> Probe<'_, D> {
         outcome
     }
 
-    /// The first weights go first, so that a run which has diverged costs two passes a micro-batch.
+    /// The initial weights go first, so that a run which has diverged costs two passes per
+    /// micro-batch.
     fn find(&mut self, first: &[f32], present: &[f32]) -> Result<Outcome, Fault> {
         let mut outcome = Outcome::default();
         for micro in &self.order.work.micro_batches {
             let tried = if self.is_finite(micro, first)? == Some(false) { usize::MAX } else { 1 };
             for index in micro.indices().take(tried) {
-                // Repeated, since batch norm takes no lone sample, and a plan has its shape.
+                // Repeated, since batch norm cannot take a single sample, and a plan has a fixed
+                // shape.
                 let places = micro.places.iter().map(|place| place.and(Some(index))).collect();
                 let alone = MicroBatch { places, ..micro.clone() };
                 let is_finite = self.is_finite(&alone, first)?;
@@ -67,7 +69,7 @@ impl<D: Backend> Probe<'_, D> {
         Ok(outcome)
     }
 
-    /// As the step itself judges it. `None` if a plugin does not take these samples together.
+    /// By the same test as a training step. `None` if a plugin rejects these samples together.
     fn is_finite(&mut self, micro: &MicroBatch, weights: &[f32]) -> Result<Option<bool>, Fault> {
         let mut attempt = || {
             let load = load_for(self.seed, self.order, micro, self.revision);

@@ -1,4 +1,4 @@
-//! A rank process. It decides nothing: it loads ahead for the orders it has, and carries them out.
+//! A rank process. It decides nothing: it prefetches for its orders, and executes them.
 
 use std::mem::ManuallyDrop;
 use std::process::ExitCode;
@@ -86,7 +86,7 @@ fn serve<D: Backend>(
     let peer_listener = peer_listener.transpose().map_err(cannot_start)?;
     peer_listener.iter().for_each(|it| link.send(&Message::Listening(it.port)));
 
-    // Never dropped: giving up the memory of a GPU that hangs would hang too.
+    // Never dropped: freeing the memory of a GPU that hangs would hang too.
     let mut worker =
         ManuallyDrop::new(Worker::new(link, setup, executor, (sources, digests), peer_listener));
     link.enter(Phase::Idle);

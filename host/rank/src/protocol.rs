@@ -27,10 +27,10 @@ pub struct Setup {
     pub local_rank: usize,
     pub threads: usize,
     pub is_profiled: bool,
-    /// In a job on several machines: where its switchboard listens, and the secret of that.
+    /// In a job on several machines: the address of its peer listener, and the secret for it.
     pub peer_listener: Option<(IpAddr, Secret)>,
     pub run_spec: RunSpec,
-    /// Where its threads say what they are doing.
+    /// Where its threads record what they are doing.
     pub status_table: Handle,
     /// What the machine knows of the files that plugins have read, until the rank is ready.
     pub digests: Handle,
@@ -39,18 +39,18 @@ pub struct Setup {
 #[derive(Serialize, Deserialize)]
 pub enum Input {
     Command(Box<Envelope>),
-    /// What another rank of the machine has read, so that this one need not digest it too.
+    /// What another rank of the machine has read, so that this one need not hash it too.
     Digests(Vec<FileDigests>),
-    /// The training set's files are taken anew.
+    /// The training set's files are hashed afresh.
     Rescanned,
 }
 
-/// A command, with the shared memory that it speaks of.
+/// A command, with the shared memory that it refers to.
 #[derive(Serialize, Deserialize)]
 pub struct Envelope {
     pub command: Command,
     pub state: Option<Handle>,
-    /// Each generation reduces through memory of its own, which no former member can reach.
+    /// Each generation all-reduces through its own memory, which no former member can reach.
     pub shm: Option<Handle>,
     pub topology: Option<Topology>,
 }
@@ -61,9 +61,9 @@ pub enum Message {
     Note(Note),
     Log(Line),
     Keep(KeptFile),
-    /// The port of its switchboard.
+    /// The port of its peer listener.
     Listening(u16),
-    /// Since the last.
+    /// Since the previous one.
     Profile(Profile),
     SamplePreview(SamplePreview),
     ConvMethod(ConvMethod),

@@ -45,7 +45,7 @@ pub struct Worker<'a, D: Backend> {
     executor: Executor<D>,
     sources: Vec<Source>,
     digests: Arc<Digests>,
-    /// For the order in hand.
+    /// For the current order.
     loading: LoadStats,
     peer_listener: Option<PeerListener>,
     order_gate: OrderGate,
@@ -113,7 +113,8 @@ impl<'a, D: Backend> Worker<'a, D> {
         Ok(())
     }
 
-    /// Names the sample that a fault blames, and says where it lies, so that it may be repaired there.
+    /// Names the sample that a fault blames, and says where it is stored, so that it may be fixed
+    /// there.
     fn identify_sample(&self, fault: &mut Fault) {
         if let Some(id @ (set, index)) = fault.set.zip(fault.index).filter(|_| fault.sample_is_bad)
         {
@@ -126,7 +127,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         }
     }
 
-    /// Nothing that outlives the step changes before the optimizer's, which changes all or nothing.
+    /// Nothing that outlives the step changes before the optimizer step, which is all or nothing.
     fn step(
         &mut self,
         order: &Order,
@@ -249,7 +250,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         Ok(())
     }
 
-    /// The state is taken even if the generation is over already: the next one relies on it.
+    /// The state is restored even if the generation is over already: the next one relies on it.
     fn join(
         &mut self,
         membership: &Membership,
@@ -258,7 +259,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         topology: Option<Topology>,
         cancel: Cancel,
     ) -> Result<(), Fault> {
-        // First, so that peers who wait for a long copy can see it getting on.
+        // First, so that peers who wait for a long copy can see its progress.
         let members = membership.members.clone();
         let (hosts, terms) =
             self.open_shared_memory(&members, shm, topology, cancel).map_err(cannot_start)?;
@@ -329,7 +330,7 @@ fn send_conv_methods(link: &Link, device: &impl Backend) {
     device.new_conv_methods().into_iter().for_each(|it| link.send(&Message::ConvMethod(it)));
 }
 
-/// Places the faults of `work`, and what it tells of those that it mends, in the order's step.
+/// Labels the faults of `work`, including those that it retries, with the order's step and dataset.
 fn computing<T>(
     link: &Link,
     order: &Order,

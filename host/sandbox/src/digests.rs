@@ -14,7 +14,7 @@ use crate::FileName;
 /// Run folders hold digests of blocks of this size.
 pub const BLOCK: u64 = 256 << 10;
 
-/// A file with the same version has the same bytes. One with another stamp may have, too.
+/// A file with the same version has the same bytes. One with another stamp may, too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     pub size: u64,
@@ -23,8 +23,7 @@ pub struct Version {
 
 impl Version {
     pub fn of(found: &Metadata) -> Self {
-        // `cp -p` and rsync put the time of the last write back, but no program can that of the
-        // last change.
+        // `cp -p` and rsync restore the mtime, but no program can set the ctime.
         let times = [found.mtime(), found.mtime_nsec(), found.ctime(), found.ctime_nsec()];
         let stamp = times.into_iter().fold(Key(found.ino()), |key, time| key.at(time as u64));
         Self { size: found.len(), stamp: stamp.0 }
@@ -74,7 +73,7 @@ pub struct Digests {
 }
 
 impl Digests {
-    /// Gives what was new of them, if anything was.
+    /// Returns the digests that were new, if any.
     pub fn merge(&self, mut seen: FileDigests) -> Result<Option<FileDigests>, Conflict> {
         let (id, mut tables) = (seen.file.id(), self.write());
         let table = tables.entry(seen.file.table.clone()).or_default();

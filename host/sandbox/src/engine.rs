@@ -46,7 +46,8 @@ impl Sandbox {
             .epoch_interruption(true)
             .relaxed_simd_deterministic(true)
             .wasm_backtrace_details(WasmBacktraceDetails::Enable);
-        // Reserving 4 GiB an instance spares a bounds check at each access, but `ulimit -v` counts it.
+        // Reserving 4 GiB per instance avoids a bounds check at each access, but `ulimit -v` counts
+        // it.
         if getrlimit(Resource::As).current.is_some() {
             config
                 .memory_reservation(0)

@@ -16,7 +16,7 @@ use trainer_core::Key;
 use crate::open_file::{Finding, OpenFile, Watch};
 use crate::{Digests, FileDigests, FileName, Grants};
 
-/// Reads that one call's samples are remembered by.
+/// The most reads that are recorded for one call's samples.
 const SAMPLE_READS: usize = 1 << 20;
 
 /// Files by name, each with its size.
@@ -160,7 +160,7 @@ impl Files {
         if let Some(at) = self.recent.iter().position(|recent| recent.path == path) {
             let file = &self.recent[at].file;
             let bytes = file.read(offset, length);
-            // Looked at afterwards, so that no change can come between.
+            // Checked afterwards, so that no change can come between.
             if !file.is_stale() {
                 return self.examine(at, offset, bytes?);
             }
@@ -215,7 +215,7 @@ impl Files {
         result
     }
 
-    /// `read` is the range, and the file's size. A read that goes on from the last is one with it.
+    /// `read` is the range, and the file's size. A read that continues the last is merged with it.
     fn note_read(
         &mut self,
         file: Arc<FileName>,
@@ -244,7 +244,7 @@ impl Files {
         }
     }
 
-    /// Whether a sample has read all of the file, and so has it for its own.
+    /// Whether a sample has read all of the file, so that the file belongs to it alone.
     pub fn is_one_sample(&self, file: &FileName) -> bool {
         self.sample_reads.iter().any(|read| *read.file == *file && read.extent == Extent::Whole)
     }

@@ -22,7 +22,7 @@ pub struct FileName {
 }
 
 impl FileName {
-    /// Stands for it among its table's files, where names would take too much memory.
+    /// Identifies it among its table's files, where names would take too much memory.
     pub(crate) fn id(&self) -> u64 {
         xxh3_64_with_seed(self.rest.as_bytes(), self.origin.map_or(u64::MAX, u64::from))
     }
@@ -49,11 +49,11 @@ pub struct Grants {
     pub pattern: Option<Arc<Pattern>>,
     /// The table's `path` and `read` as they are spelt, from `base`. A pattern gives its folder.
     pub origins: Vec<PathBuf>,
-    /// Its files are taken anew at each epoch, and may grow meanwhile.
+    /// Its files are rescanned at each epoch, and may grow meanwhile.
     pub is_rescanned: bool,
 }
 
-/// A `path` that stands for several. Only those are granted, and not the folder that they are in.
+/// A `path` that matches several. Only those are granted, and not the folder that they are in.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Pattern {
     pub text: String,
@@ -67,7 +67,7 @@ impl Grants {
         self.roots.iter().chain(self.pattern.iter().flat_map(|pattern| &pattern.roots))
     }
 
-    /// Links are not followed, so one that is turned to another file is a file that has changed.
+    /// Links are not followed, so one that is pointed at another file is a file that has changed.
     pub(crate) fn name_of(&self, path: &str) -> FileName {
         let whole = self.base.join(path).components().collect::<PathBuf>();
         let whole = whole.to_string_lossy();

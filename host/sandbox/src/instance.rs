@@ -1,4 +1,4 @@
-//! One instance in a store of its own, and the turning of whatever goes wrong there into a fault.
+//! One instance in its own store, and the conversion of its errors into faults.
 
 use std::fmt::Display;
 use std::io::ErrorKind;
@@ -35,7 +35,7 @@ pub struct Binding {
     pub plugin: Plugin,
     pub config: String,
     pub grants: Grants,
-    /// What its reads are held to, and add to.
+    /// The digests that its reads are checked against, and added to.
     pub digests: Option<Arc<Digests>>,
     /// What it is told of the fields.
     pub fields: FieldsAttributes,

@@ -1,4 +1,5 @@
-//! One granted file, read under `limits.io`, and held to the digests of what the run has read.
+//! One granted file, read under `limits.io`, and checked against the digests of what the run has
+//! read.
 
 use std::fs::File;
 use std::io;
@@ -40,7 +41,7 @@ pub struct OpenFile {
     watch: Watch,
     /// When it was opened.
     pub version: Version,
-    /// The block that was digested last, as small reads come in runs.
+    /// The block that was hashed last, as small reads come in runs.
     latest: Option<(Range<u64>, u64)>,
     /// The bytes that may still be read for digests alone.
     spare: u64,
@@ -114,9 +115,9 @@ impl OpenFile {
         Ok(xxh3_64(&bytes))
     }
 
-    /// Holds a read, which gave `bytes` at `offset`, to what is known of the file. Blocks that it
-    /// only touches are read whole. For an index that takes at most twice what the plugin has read
-    /// of the file, so that a scan of headers does not become a pass over all the data.
+    /// Checks a read, which gave `bytes` at `offset`, against what is known of the file. Blocks
+    /// that it only touches are read whole. For an index that takes at most twice what the plugin
+    /// has read of the file, so that a scan of headers does not become a pass over all the data.
     pub(crate) fn examine(
         &mut self,
         (digests, name, may_grow): (&Digests, &FileName, bool),

@@ -1,4 +1,4 @@
-//! Trying a failed call again in a fresh instance, and finding the sample that it fails on.
+//! Retries a failed call in a fresh instance, and finds the sample that it fails on.
 
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::TRIES;
@@ -6,10 +6,10 @@ use trainer_base::{Fault, FaultKind};
 
 type Result<T> = std::result::Result<T, Fault>;
 
-/// News of a fault that is dealt with on the spot.
+/// A report of a fault that is retried where it happened.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Note {
-    /// The call is about to be tried again.
+    /// The call is about to be retried.
     Failed(Fault),
     /// The second try of that call has succeeded.
     Recovered(Fault),
@@ -69,7 +69,8 @@ pub fn retry_by_sample<R>(
         other => return other,
     };
     on_retry(Note::Failed(first.clone()));
-    // The sample in hand goes first, so that one which hangs costs two deadlines and not three.
+    // The sample that was being worked on goes first, so that one which hangs costs two deadlines
+    // and not three.
     if let Some(place) = indices.iter().position(|&index| Some(index) == first.index)
         && let Err(fault) = attempt(Some(place))
         && fault.may_be_the_inputs()

@@ -1,4 +1,4 @@
-//! Which file a plugin's name stands for.
+//! Maps a plugin's name to its file.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,4 +1,4 @@
-//! The state before the first step: drawn from the seed, or loaded from `model.weights`.
+//! The state before the first step: initialized from the seed, or loaded from `model.weights`.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use trainer_weights::{Loaded, Pretrained};
 use crate::preflight::Run;
 use crate::resolve::Resolved;
 
-/// The weights before the first step, and an optimizer that has seen nothing.
+/// The initial weights, and a fresh optimizer state.
 pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
     let Some(weights) = resolved.weights() else { return Ok(random_state(run)) };
     let mut variables = random_variables(run);
@@ -45,7 +45,7 @@ fn state_of(run: &Run, variables: &[f32]) -> Vec<u8> {
 }
 
 /// A head that is loaded must score the classes that it was trained for. They are known for weights
-/// that lie in a run folder, or were exported from one.
+/// in a run folder, or were exported from one.
 fn check_classes(
     resolved: &Resolved,
     run: &Run,

@@ -1,4 +1,4 @@
-//! Settings that are each valid, but that together would not do what their author means.
+//! Settings that are each valid, but together are probably a mistake.
 
 use toml::Value;
 use trainer_base::text::nearest;
@@ -10,7 +10,7 @@ use trainer_sandbox::Scheduler;
 use crate::preflight::Run;
 use crate::resolve::Resolved;
 
-/// The most that the first weights may make up of the final average.
+/// The largest share of the final EMA that the initial weights may have.
 const FIRST_WEIGHTS_SHARE: f64 = 0.5;
 
 /// For a run that has yet to take a step.
@@ -87,7 +87,7 @@ fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let Some(figures) = run.trial_figures.clone().filter(|_| is_evaluated) else { return Ok(()) };
     let observed = Scheduler::open(&resolved.bind("scheduler"), &run.groups)
         .and_then(|mut it| it.observe(Evaluation { step: 1, epoch: 1, figures }));
-    // Only a complaint about its own table is sure to come again at a real evaluation.
+    // Only an error about its own table is sure to recur at a real evaluation.
     let is_of_table = |fault: &Fault| fault.key.is_some();
     observed.err().filter(is_of_table).map_or(Ok(()), |it| Err(resolved.refuse("scheduler", &it)))
 }
@@ -133,8 +133,8 @@ fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError
     Ok(())
 }
 
-/// The standard transforms that change the values of `field` in every sample, and always alike.
-/// Each is spelt in one way, so that `mean = 1` equals `mean = [1.0, 1.0, 1.0]`.
+/// The standard transforms that change the values of `field` in every sample, deterministically.
+/// Each is put in a canonical form, so that `mean = 1` equals `mean = [1.0, 1.0, 1.0]`.
 fn value_transforms(data: &PluginTable, field: &str) -> Vec<String> {
     let spell = |table: &PluginTable| {
         let values = |key: &str| match table.options.get(key) {

@@ -1,5 +1,5 @@
-//! Files that plugins have handed in. They wait here, as some come before there is a folder, and
-//! no step waits for a disk.
+//! Files that plugins have asked to keep. They wait here, as some come before there is a folder,
+//! and no step waits for a disk.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,4 +1,4 @@
-//! The default micro-batch on a GPU: the usual one, halved until a step fits that kind of card.
+//! The default micro-batch on a GPU: the usual one, halved until a step fits that model of GPU.
 
 use bytesize::ByteSize;
 use trainer_base::limits::Size;
@@ -30,7 +30,7 @@ pub fn fit(
     }
 }
 
-/// Any failure here comes again in the checks that follow, which report it.
+/// Any failure here recurs in the checks that follow, which report it.
 fn memory(
     resolved: &Resolved,
     gpus: &Gpus,
@@ -52,8 +52,8 @@ fn has_too_many_elements(why: &str) -> bool {
     why.contains(&format!("more than {MAX_ELEMENTS} elements"))
 }
 
-/// One for each level of a lone rank's tree of sums, and one for what peers send. The ranks that
-/// there are must not count, since the result may not depend on them.
+/// One for each level of a single rank's summation tree, and one for what peers send. The actual
+/// number of ranks must not count, since the result may not depend on it.
 fn gradient_copies(batching: Batching) -> usize {
     2 + batching.leaves().ilog2() as usize
 }

@@ -42,14 +42,14 @@ pub struct Run {
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
     pub data: DataFingerprints,
-    /// Every figure that an evaluation can give, with made-up values; `None` if that is not known.
+    /// Every metric that an evaluation can report, with dummy values; `None` if that is not known.
     pub trial_figures: Option<Vec<Figure>>,
-    /// One sample of the evaluation set has been seen to come in two ways.
+    /// Loading one evaluation sample twice gave different results.
     pub is_evaluation_random: bool,
 }
 
 impl Run {
-    /// The training set as its sampler is told of it.
+    /// The training set as its sampler sees it.
     pub fn sampler_data(&self, resolved: &Resolved) -> Description {
         let mut data = self.raw.clone();
         let hash = Field::tensor(Field::SAMPLE_HASH, DType::Int64, &[]);
@@ -64,7 +64,7 @@ pub struct OpenData {
     pub pipeline: Pipeline,
     /// A full micro-batch.
     pub batch: Batch,
-    /// Samples to try if a plugin fails on the first, which may then be set aside in its turn.
+    /// Samples to try if a plugin fails on the first, which may then be skipped in its turn.
     others: Vec<u64>,
 }
 
@@ -95,7 +95,7 @@ impl OpenData {
     }
 }
 
-/// `earlier` is of the run that this one goes on from, if there is one.
+/// `earlier` is of the run that this one resumes, if there is one.
 pub fn check(
     resolved: &Resolved,
     earlier: &mut Identity,
@@ -342,7 +342,7 @@ pub fn check_metrics(
     specs.collect()
 }
 
-/// Only a standard metric is known to name its figures alike whatever it is shown.
+/// Only a standard metric plugin is known to report the same names for any data.
 fn trial_figures(
     resolved: &Resolved,
     plans: &mut Plans,
@@ -360,7 +360,7 @@ fn trial_figures(
         let own =
             metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
         let own = own.ok().filter(|own| !own.is_empty())?;
-        // It has a figure for each class that it meets.
+        // `iou` has a metric for each class that it sees.
         let classes = data.field("target").ok().filter(|_| table.is_standard("iou"));
         let of_class = |name| Figure { name: format!("iou_{name}"), ..own[0].clone() };
         figures.extend(classes.iter().flat_map(|target| &target.classes).map(of_class));

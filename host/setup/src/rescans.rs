@@ -1,5 +1,5 @@
-//! What each epoch's rescan found. An epoch that is done again after a rollback gets the same
-//! index, so that a fault changes no bit.
+//! What each epoch's rescan found. An epoch that is redone after a rollback gets the same index, so
+//! that a fault changes no bit.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

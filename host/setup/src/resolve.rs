@@ -18,7 +18,7 @@ use crate::catalog::Catalog;
 use crate::identity::Places;
 use crate::kept::KeptFiles;
 
-/// Under these standard losses, these standard datasets take whole numbers for quantities.
+/// With these standard losses, these standard datasets read integer labels as regression targets.
 const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
 const DATASETS_WITH_TASK: [&str; 6] =
     ["csv", "jsonl", "parquet", "npy", "image-list", "webdataset"];
@@ -135,7 +135,7 @@ impl Resolved {
         granted.chain(self.weights().and_then(|weights| self.local_path(&weights))).collect()
     }
 
-    /// A label that a run has begun with as a class stays one, whatever the loss ignores.
+    /// A label that was a class when the run began stays one, whatever the loss ignores.
     pub fn keep_classes(&mut self, begun: &Description) {
         let is_class = |label: &mut i64| {
             begun.field("target").is_ok_and(|it| it.classes.contains(&label.to_string()))

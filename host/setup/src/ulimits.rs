@@ -1,5 +1,5 @@
-//! Limits of the process that are too low for a run. What is asked for here is about the least that
-//! could do.
+//! Checks for process limits that are too low for a run. The thresholds are about the least that
+//! could work.
 
 use std::io;
 
@@ -16,7 +16,7 @@ use crate::preflight::Run;
 const LEAST_ADDRESS_SPACE: u64 = 256 << 20;
 const LEAST_DATA: u64 = 48 << 20;
 const SUPERVISOR_THREADS: u64 = 10;
-/// Beside those that compute and load.
+/// Besides those that compute and load.
 const RANK_THREADS: u64 = 4;
 /// For a run of one rank.
 const LEAST_FILES: u64 = 36;
@@ -72,7 +72,7 @@ fn check_memory(model_bytes: u64, instances: u64) -> Result<(), ConfigError> {
 }
 
 fn check_threads(needed: u64) -> Result<(), ConfigError> {
-    // The kernel does not hold root to it.
+    // The kernel does not enforce it for root.
     match getrlimit(Resource::Nproc).current.filter(|_| !geteuid().is_root()) {
         Some(most) if most < needed => {
             let why = format_args!("it allows {most} threads, and this run needs {needed} or more");

@@ -12,7 +12,7 @@ use trainer_setup::Compute;
 use trainer_setup::preflight::Run;
 use trainer_telemetry::event::Started;
 
-/// Gives what it has said, for the `started` event.
+/// Returns what it printed, for the `started` event.
 pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.run_spec.network.data.length);
@@ -44,7 +44,7 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
         let each = versions.iter().map(|(name, version)| format!("{name} {version}"));
         tracing::info!("with {}", Vec::from_iter(each).join(", "));
     }
-    // A rank keeps a gradient for each level of its part of the tree of sums.
+    // A rank keeps a gradient for each level of its part of the summation tree.
     let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
     let parts =
         [run.state_layout.bytes, sums * run.layout.grad_len() * size_of::<f32>(), run.arena_bytes];

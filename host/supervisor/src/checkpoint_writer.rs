@@ -1,4 +1,4 @@
-//! Writes checkpoints and plugins' files on a thread of its own, while training goes on.
+//! Writes checkpoints and plugins' files on a thread of its own, while training continues.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -67,7 +67,7 @@ pub struct CheckpointWriter {
     reserve: Mutex<Option<CheckpointJob>>,
     /// Held while a checkpoint is written.
     writing: Mutex<()>,
-    /// The first write that was given up.
+    /// The first write that failed for good.
     pub failure: OnceLock<Fault>,
 }
 
@@ -211,7 +211,7 @@ impl CheckpointWriter {
     }
 }
 
-/// The copy's image, checked against the digest that the ranks agreed on.
+/// The copy's bytes, checked against the digest that the ranks agreed on.
 pub fn verified_bytes(
     copy: &SharedFile,
     snapshot: &Snapshot,

@@ -1,4 +1,4 @@
-//! The plugins that the control machine consults, which run in the supervisor alone.
+//! The plugins that the coordinator consults, which run in the supervisor alone.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::save_check::SaveChecked;
 pub struct SupervisorPlugins {
     sampler: SaveChecked<Sampler>,
     scheduler: SaveChecked<Scheduler>,
-    /// How often the scheduler has been asked for rates.
+    /// How often the scheduler has been asked for learning rates.
     decided: u64,
     metrics: MetricAccumulators,
     training_set: Restartable<Pipeline>,
@@ -30,7 +30,7 @@ pub struct SupervisorPlugins {
 }
 
 impl SupervisorPlugins {
-    /// `tell` hears of each call that is tried again.
+    /// `on_retry` is told of each call that is retried.
     pub fn new(resolved: &Resolved, run: &Run, on_retry: impl Fn(Note) + 'static) -> Self {
         let on_retry: Rc<dyn Fn(Note)> = Rc::new(on_retry);
         let (data, groups) = (run.sampler_data(resolved), run.groups.clone());
@@ -55,7 +55,7 @@ impl SupervisorPlugins {
         }
     }
 
-    /// Keeps `namer` on the revision that the ranks are on.
+    /// Keeps `sample_names` on the revision that the ranks are on.
     #[must_use]
     pub fn leading(self, sample_names: Arc<SampleNames>) -> Self {
         Self { sample_names: Some(sample_names), ..self }
@@ -87,8 +87,8 @@ impl SupervisorPlugins {
         Ok(revision)
     }
 
-    /// The first epoch keeps the index that the run began with, so that checkpoints hold one.
-    /// Files that are half written may be whole by the next epoch, so a failure ends nothing.
+    /// The first epoch keeps the index that the run began with, so that checkpoints hold one. Files
+    /// that are half written may be complete by the next epoch, so a failure ends nothing.
     fn scan(&mut self, current: &Revision) -> Result<Arc<Vec<u8>>, Fault> {
         let Some(held) = &current.index else {
             return self

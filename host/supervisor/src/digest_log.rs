@@ -24,7 +24,7 @@ struct Pending {
     unwritten: Vec<u8>,
     /// The datasets whose index is kept.
     kept: HashSet<usize>,
-    /// What is kept for the sake of repairs.
+    /// The size of what is kept so that failed samples can be fixed.
     repair_bytes: usize,
 }
 

@@ -30,10 +30,10 @@ pub struct FolderClaim {
     /// From the run that the folder holds.
     pub differences: Differences,
     pub former_freezes: Vec<Freeze>,
-    /// The step of that run's newest checkpoint. At 0 there is nothing to go on from.
+    /// The step of that run's newest checkpoint. At 0 there is nothing to resume from.
     pub saved_step: u64,
     reach: Option<Reach>,
-    /// Whether it has finished, or an evaluation has had a say in it.
+    /// Whether it has finished, or an evaluation has affected it.
     pub has_evaluated: bool,
     /// As in the description of that run.
     pub fitted_micro_batch: Option<NonZeroUsize>,
@@ -125,7 +125,7 @@ impl FolderClaim {
         self.unless_changed(identity.verify(&resolved.places(), self.limits.io)).map(|()| identity)
     }
 
-    /// Holds the datasets' indexes to those of the newest checkpoint.
+    /// Checks the datasets' indexes against the newest checkpoint's.
     pub fn check_data(
         &self,
         resolved: &Resolved,
@@ -133,7 +133,7 @@ impl FolderClaim {
     ) -> Result<(), ConfigError> {
         let mut stored =
             self.reach.iter().flat_map(|it| it.data.clone()).collect::<DataFingerprints>();
-        // A rescanned set goes on from the checkpoint's own index.
+        // A rescanned set resumes from the checkpoint's own index.
         stored.retain(|key, _| match is_of_evaluation(key) {
             true => self.has_evaluated,
             false => !resolved.config.data.train.rescan,
@@ -157,7 +157,7 @@ impl FolderClaim {
         )
     }
 
-    /// Someone who has just mended a plugin or the data should not be led to throw the work away.
+    /// Someone who has just fixed a plugin or the data should not be led to throw the work away.
     pub fn another_run(&self, why: &str, differences: &[String]) -> ConfigError {
         let checkpoints = RunView::new(&self.path, &self.limits).checkpoints();
         let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
@@ -171,7 +171,7 @@ impl FolderClaim {
         self.refusal(why).with_lines(differences.iter().cloned().chain(advice))
     }
 
-    /// Gives the run folder up for an empty one, which goes when the result is dropped.
+    /// Switches to an empty temporary folder, which is removed when the result is dropped.
     pub fn move_to_scratch(&mut self) -> Result<TempDir, ConfigError> {
         let scratch = blocking("making a temporary folder", self.limits.io, TempDir::new);
         let scratch = scratch.map_err(|error| ConfigError::new("--dry-run", error))?;

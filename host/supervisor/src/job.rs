@@ -1,5 +1,4 @@
-//! The process that the user starts. It checks the run, starts the ranks, drives the control
-//! machine, and writes the run folder.
+//! The supervisor's entry point: check the run, claim the folder, train, and exit.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -112,7 +111,7 @@ fn take_part(
     let mut resolved = Resolved::new(source, config, &args.plugins, &kept)?;
     resolved.library.digests = Some(Arc::default());
     if let Some(launch) = agent_of {
-        // Where it can see the run folder, it learns from there of samples that have been repaired.
+        // Where it can see the run folder, it learns from there of samples that have been fixed.
         let folder = RunView::new(&args.out(), &resolved.config.limits);
         let earlier = Identity::of_newest_checkpoint(&folder).ok().filter(|_| !args.overwrite);
         let mut earlier = earlier.unwrap_or_default();
@@ -184,7 +183,7 @@ fn prepare(
         cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;
     }
     let resume_point = resume::find(&resolved, &run, &claim, &identity.removed)?;
-    // What a run has been trained with cannot be corrected any more.
+    // A resumed run has already trained with these settings, so it is too late to refuse them.
     if resume_point.resumed_from.is_none() {
         intent::check(&resolved, &run)?;
     }

@@ -21,14 +21,14 @@ const HELD_LONG: Duration = Duration::from_millis(200);
 
 const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The supervisor's desks.
+/// The supervisor's slots in its status table.
 pub const CONTROL_THREAD: usize = 0;
 pub const CHECKPOINT_THREAD: usize = 1;
 
 /// What a rank's threads are doing.
 pub enum ThreadStatuses {
     Here(Arc<StatusTable>),
-    /// As the agent of its machine last told.
+    /// As the agent of its machine last reported.
     Told(Vec<ThreadSnapshot>),
 }
 
@@ -168,7 +168,7 @@ impl JobStatus {
     }
 }
 
-/// Keeps `status.json` fresh until it is closed. The run goes on if that fails or stalls.
+/// Keeps `status.json` fresh until it is closed. The run continues if that fails or stalls.
 pub struct StatusWriter {
     running: mpsc::Sender<()>,
     removed: mpsc::Receiver<()>,

@@ -161,7 +161,7 @@ impl Recorder {
         let replay_record =
             call.and_then(|call| ReplayRecord::encode(self.origin.as_ref()?, &fault, &call));
         lock(&self.usage_tracker).disturb();
-        // The work that a lost rank had in hand is suspect only if it keeps losing them.
+        // A lost rank's work is suspect only if it keeps killing ranks.
         let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
         if replay_record.is_some() && is_suspect {
             let run = shell_word(&self.folder.path().to_string_lossy());
@@ -197,7 +197,7 @@ impl Recorder {
         }
     }
 
-    /// Writes the summary. A run that cannot be written down has failed, however it went.
+    /// Writes the summary. A run whose summary cannot be written has failed, however it went.
     pub fn close(&self, ending: Ending) -> Ending {
         let written = self.persist(|| self.folder.write_summary(&self.summary(&ending)));
         let ending = self.overrule(ending, written.err());

@@ -1,4 +1,4 @@
-//! Where a run starts from: its newest whole checkpoint, or else its first weights.
+//! Where a run starts from: its newest intact checkpoint, or else its initial weights.
 
 use std::sync::Arc;
 
@@ -15,13 +15,13 @@ use crate::folder_claim::FolderClaim;
 
 pub struct ResumePoint {
     pub train_state: TrainState,
-    /// The bytes of the device's image.
+    /// The bytes of the device's state.
     pub state: Vec<u8>,
     pub saves: SavePolicy,
     pub resumed_from: Option<Entry>,
 }
 
-/// `removed` are samples that faults have named, and that are gone since.
+/// `removed` are failed samples that have since been removed from the data.
 pub fn find(
     resolved: &Resolved,
     run: &Run,
@@ -35,7 +35,7 @@ pub fn find(
         best: settings.best.iter().map(|metric| (metric.clone(), None)).collect(),
         saved: None,
     };
-    // Whatever fails here is refused, so a second try has nothing to tell.
+    // Whatever fails here is refused, so retries are not reported.
     let mut plugins = SupervisorPlugins::new(resolved, run, drop);
     let refuse =
         |fault: Fault| resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("sampler"), &fault);

@@ -14,7 +14,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Retries {
     patience: Time,
-    /// A write has used up the patience, so later ones get one try.
+    /// A write has timed out, so later ones get one try.
     has_given_up: AtomicBool,
 }
 

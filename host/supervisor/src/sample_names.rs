@@ -1,5 +1,5 @@
-//! Finds the names of samples for reports. A name is asked for just when its dataset is in trouble,
-//! so the asking is left to a thread that the run can do without.
+//! Finds the names of samples for reports. A name is needed just when its dataset is failing, so
+//! the lookup runs on a thread that the run can do without.
 
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, Sender};

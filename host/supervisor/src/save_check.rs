@@ -1,5 +1,5 @@
-//! A sampler or scheduler that is held to its own `save`. Other instances are restored from that,
-//! as a resume would, and must give the same answers.
+//! Checks that a sampler's or scheduler's `save` is complete. Other instances are restored from it,
+//! as on a resume, and must give the same answers.
 
 use std::collections::VecDeque;
 use std::fmt::{Debug, Display};
@@ -13,11 +13,11 @@ use trainer_sandbox::{Binding, Kind, Note, Restartable};
 type Result<T> = std::result::Result<T, Fault>;
 type Opener<T> = Rc<dyn Fn(&Binding) -> Result<T>>;
 
-/// What an instance has lost may show only after the next is restored, so two overlap.
+/// Lost state may show only after the next instance is restored, so two overlap.
 const RESTORED: usize = 2;
 /// A new one comes after a quarter of the steps so far, or this many, if the state has changed.
 const LONGEST_GAP: u64 = 64;
-/// Of the calls that change nothing, so many are compared after each that does.
+/// Of the calls that change nothing, this many are compared after each that does.
 const READS_COMPARED: usize = 2;
 
 pub struct SaveChecked<T> {
@@ -26,7 +26,7 @@ pub struct SaveChecked<T> {
     open: Opener<T>,
     binding: Binding,
     kind: Kind,
-    /// The step of the latest restoring, and whether the state has changed since.
+    /// The step of the latest restore, and whether the state has changed since.
     restored_at: u64,
     has_changed: bool,
     reads: usize,
@@ -89,7 +89,7 @@ impl<T: Stateful + 'static> SaveChecked<T> {
         self.restored.clear();
     }
 
-    /// Saves it, which keeps short what a fresh instance has to be given again.
+    /// Saves it, which shortens the journal that a fresh instance has to replay.
     pub fn save(&mut self, save: fn(&mut T) -> Result<Vec<u8>>) -> Result<Arc<[u8]>> {
         let saved = self.own.state(save)?;
         self.restored.iter_mut().for_each(|other| other.begin_from(Some(saved.clone())));

@@ -1,5 +1,5 @@
-//! The orders that a rank may be loading for. Its loaders run steps ahead, so what kills it need not
-//! be in the batch that it has in hand.
+//! The orders that a rank may be loading for. Its loaders run steps ahead, so what kills it need
+//! not be in its current batch.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -7,7 +7,7 @@ use trainer_base::limits::CONFUSED_CLASSES;
 
 use crate::event::Confusion;
 
-/// Of the classes that occur most, as the truth or as the guess.
+/// Of the classes that occur most, as the true or the predicted class.
 pub fn confusion_matrix(
     step: u64,
     confusion: &trainer_control::Confusion,

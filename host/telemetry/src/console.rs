@@ -26,7 +26,7 @@ enum Update {
     /// With the rank that it is from, if any.
     Line(Option<usize>, Line),
     Position(Position),
-    /// With its step. The latest stays in sight.
+    /// With its step. The latest stays on screen.
     Evaluation(u64, Vec<String>),
     /// Answered by dropping it, once all before it is written.
     Close(SyncSender<()>),

@@ -113,7 +113,7 @@ impl Event {
         matches!(self, Self::Step(_) | Self::Eval(_) | Self::Scored { .. } | Self::Revised { .. })
     }
 
-    /// The last step that still counts, if the run goes on from there.
+    /// The last step that still counts, if the run continues from there.
     pub fn goes_back_to(&self) -> Option<u64> {
         match *self {
             Self::Started(Started { step, .. })
@@ -134,7 +134,7 @@ pub struct Started {
     pub driver: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub libraries: Option<BTreeMap<String, String>>,
-    /// Bytes a rank.
+    /// Bytes per rank.
     pub memory_planned: u64,
     /// The config, by dotted key.
     pub hyperparameters: Map<String, Value>,
@@ -146,7 +146,7 @@ pub struct Started {
 pub struct Step {
     pub step: u64,
     pub epoch: u64,
-    /// `None` for a skipped step, as is the norm.
+    /// `None` for a skipped step, as is `gradient_norm`.
     pub loss: Option<f64>,
     pub lr: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -221,7 +221,7 @@ pub struct Confusion {
     pub omitted: u64,
 }
 
-/// Since the last.
+/// Since the previous one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Usage {
     pub step: u64,

@@ -83,7 +83,7 @@ impl EventWriter {
                 }
                 (mem::take(&mut queue.replay_records), queue.is_closing && queue.lines.is_empty())
             };
-            // A recipe is not worth ending a run for.
+            // A replay record is not worth ending a run for.
             for (number, replay_record) in replay_records {
                 _ = folder.write_replay_record(number, replay_record.as_deref());
             }

@@ -1,4 +1,4 @@
-//! Where the run stands, in words that fit the window.
+//! The progress line, wrapped to fit the terminal.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use crate::event::Step;
 
 /// Speed and the time left are taken over about this long, evaluations included.
 const WINDOW: Duration = Duration::from_secs(30);
-/// No eye follows more.
+/// Faster updates would be unreadable.
 const LEAST_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Position {

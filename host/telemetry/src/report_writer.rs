@@ -1,5 +1,5 @@
 //! Keeps the files that people watch: `report.html`, `tensorboard/` and the trace. Its thread reads
-//! `events.jsonl` as that grows. No step waits for it, and the run goes on if it fails or stalls.
+//! `events.jsonl` as that grows. No step waits for it, and the run continues if it fails or stalls.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -75,7 +75,7 @@ impl Reporter {
         Ok(reporter)
     }
 
-    /// `copy` is a verified image.
+    /// `copy` is a verified state.
     pub fn show_weights(&self, step: u64, copy: &Arc<SharedFile>) {
         *lock(&self.weights) = Some((step, copy.clone()));
         self.wake();
@@ -93,7 +93,7 @@ impl Reporter {
         }
     }
 
-    /// Waits for the last of it, while that gets on.
+    /// Waits for the last writes, as long as they make progress.
     pub fn close(&self) {
         self.is_closing.store(true, Relaxed);
         self.wake();

@@ -28,7 +28,7 @@ pub struct Throughput {
 }
 
 impl Throughput {
-    /// Gives the samples a second whenever a step fills a window.
+    /// Gives the samples per second whenever a step fills a window.
     pub fn note(&mut self, &Record { time, ref event }: &Record) -> Option<f64> {
         if event.begins_attempt() {
             *self = Self::default();

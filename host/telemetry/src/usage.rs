@@ -1,4 +1,4 @@
-//! Adds up the ranks' timesheets into `usage` events, and notices when loading sets the pace.
+//! Adds up the ranks' profiles into `usage` events, and notices when loading is the bottleneck.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -12,7 +12,8 @@ use crate::event::{PluginUsage, RankUsage, Seconds, Usage};
 const WINDOW: Duration = Duration::from_secs(2);
 /// With many ranks windows are longer, so that the log grows no faster.
 const WINDOW_A_RANK: Duration = Duration::from_millis(100);
-/// Ranks that wait for samples this much of their time, so many windows running, are held back.
+/// Loading is the bottleneck if ranks wait for samples this share of the time, for this many
+/// windows in a row.
 const HELD_BACK_SHARE: f64 = 0.3;
 const HELD_BACK_WINDOWS: u32 = 2;
 const LOADING_KINDS: [&str; 2] = ["dataset", "transform"];
@@ -21,7 +22,7 @@ const LOADING_KINDS: [&str; 2] = ["dataset", "transform"];
 struct Window {
     ranks: BTreeMap<usize, [Duration; 3]>,
     plugins: BTreeMap<Arc<PluginId>, Duration>,
-    /// A fault's waits say nothing of the usual pace.
+    /// A fault's waits say nothing of the usual speed.
     is_disturbed: bool,
 }
 
@@ -58,7 +59,7 @@ impl UsageTracker {
         self.opened.elapsed() >= WINDOW.max(WINDOW_A_RANK * self.window.ranks.len() as u32)
     }
 
-    /// Ends the window. Gives its event and, once a run, advice.
+    /// Ends the window. Gives its event and, once per run, advice.
     pub fn close(
         &mut self,
         step: u64,

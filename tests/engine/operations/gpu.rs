@@ -1,5 +1,6 @@
-//! Runs the rest of this program again on the CUDA back end, and holds it to NVIDIA's own compiler,
-//! libraries and headers. A process finds its libraries as it starts, so each test starts another.
+//! Runs the rest of this program again on the CUDA back end, and checks it against NVIDIA's own
+//! compiler, libraries and headers. A process finds its libraries as it starts, so each test starts
+//! another.
 
 #[path = "../../standins/support.rs"]
 pub mod nvidia;
@@ -33,7 +34,7 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
     assert!(passed >= fewest_tests, "{stdout}");
 }
 
-/// All tests with cuDNN, and beside them those that hold its replacement to PyTorch.
+/// All tests with cuDNN, and beside them those that check its replacement against PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
     let skipped =
         ["--skip", "gpu::", "--skip", "first_use::", "--skip", "onnx::", "--skip", "abreast::"];

@@ -77,7 +77,7 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// One step at rate 1 on the rows between the cuts. Gives the gradient and the totals.
+/// One step at learning rate 1 on the rows between the cuts. Gives the gradient and the totals.
 fn step(form: Form, cuts: &[usize]) -> (f32, Vec<f32>) {
     let mut rig = Rig::new(&model(0..5).0, &objective(form), SGD, 1);
     assert_eq!(rig.layout.total_names(), TOTAL_NAMES);

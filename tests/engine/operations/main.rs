@@ -1,4 +1,4 @@
-//! The engine through its public interface, held to PyTorch, to finite differences and to itself.
+//! The engine through its public interface, checked against PyTorch, finite differences and itself.
 
 mod check;
 mod coverage;

@@ -90,7 +90,7 @@ impl Case {
         Onnx::open(config, &Description::default())?.build(&graph).map(|()| graph.finish())
     }
 
-    /// The outputs, or the plugin's refusal.
+    /// The outputs, or the plugin's error.
     fn run(&self, form: &str) -> Result<Vec<Tensor>> {
         let (graph, batch) = (self.convert(self.file(form))?, self.batch());
         let names: Vec<_> = graph.output_types().into_iter().map(|(name, _)| name).collect();

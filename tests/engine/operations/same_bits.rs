@@ -5,8 +5,8 @@ use trainer_core::Form;
 use crate::check::{assert_same_bits, each_case};
 use crate::support::{ADAMW, Case, Net, Rig, one_term, read};
 
-/// The sums of the third step, and the state after it. The fixtures' own numbers add up exactly in
-/// any order; once AdamW has moved them, they round.
+/// The gradient buffer of the third step, and the state after it. The fixtures' own numbers add up
+/// exactly in any order; once AdamW has moved them, they round.
 fn train(case: &Case, threads: usize) -> Vec<f32> {
     let (model, batch) = case.graph.model();
     let mut rig = Rig::new(&model, &one_term(Form::Graph), ADAMW, threads);

@@ -10,7 +10,7 @@ use crate::support::{KEY, Net, Rig, SGD, one_term};
 
 const DECAYING: OptimizerSpec = OptimizerSpec { weight_decay: 1.0, ..SGD };
 
-/// Takes one step at rate 0.5 on `sum(y)`.
+/// Takes one step at learning rate 0.5 on `sum(y)`.
 fn stepped(model: &CheckedGraph, optimizer: OptimizerSpec) -> Rig {
     let mut rig = Rig::new(model, &one_term(Form::Graph), optimizer, 1);
     let plan = rig.summing_plan(model, 1.0);

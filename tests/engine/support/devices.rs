@@ -51,7 +51,7 @@ pub fn open(
     Box::new(HostGrads { grads: [(); 2].map(|()| cuda.new_grad_buffer().unwrap()), cuda })
 }
 
-/// A GPU whose sums are copied from and to the host around each call.
+/// A GPU whose gradient buffers are copied from and to the host around each call.
 struct HostGrads {
     grads: [GradBuffer; 2],
     cuda: Cuda,

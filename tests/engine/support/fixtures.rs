@@ -58,7 +58,7 @@ enum Leaf {
     Constant(Source),
 }
 
-/// What a model makes of a recipe's parameter.
+/// What a model makes of a fixture's parameter.
 enum Role {
     Parameter,
     Field,

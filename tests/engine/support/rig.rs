@@ -56,7 +56,7 @@ impl Rig {
 }
 
 impl Rig<Cpu> {
-    /// Whichever device is under test.
+    /// Always on the CPU, whichever device is under test.
     pub fn on_cpu(
         model: &CheckedGraph,
         objective: &Objective,
@@ -106,7 +106,7 @@ impl<D: Device<GradBuffer = [f32]> + ?Sized> Rig<D> {
         self.device.fetch(plan, "y").unwrap()
     }
 
-    /// The sums start as NaN, so whatever the device fails to overwrite shows.
+    /// The gradient buffer starts as NaN, so whatever the device fails to overwrite shows.
     pub fn backward(&mut self, plan: &Plan, sandbox: Option<&LossValue>) -> Vec<f32> {
         let mut grads = vec![f32::NAN; self.layout.grad_len()];
         self.device.backward(plan, sandbox, &mut grads).unwrap();
@@ -118,7 +118,7 @@ impl<D: Device<GradBuffer = [f32]> + ?Sized> Rig<D> {
         self.backward(plan, None)
     }
 
-    /// Each parameter's part of the first gradient in `sums`.
+    /// Each parameter's part of the first gradient in `grads`.
     pub fn gradients<'a>(&self, grads: &'a [f32]) -> Vec<&'a [f32]> {
         let grads = &grads[self.layout.gradients()[0].offset..];
         let length = |slot: usize| self.layout.slots()[slot].range().len();

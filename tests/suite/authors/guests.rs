@@ -83,7 +83,7 @@ fn its_randomness_follows_the_seed_and_not_the_ranks() {
     let on_one = project.train("--ranks 1").result();
     assert_eq!(project.train("--ranks 3 loader.threads=2").result(), on_one);
 
-    // With one order and the same first weights, only the samples can differ.
+    // With one order and the same initial weights, only the samples can differ.
     let fixed = "sampler.plugin=sequential loss.plugin=spy model.plugin=spy train.epochs=1";
     project.write("plugins/spy.wasm", crate::support::test_plugin("spy"));
     let targets = |seed| {

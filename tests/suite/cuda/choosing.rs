@@ -1,4 +1,4 @@
-//! Without what a run needs, `auto` says why it takes the CPU, and `cuda` refuses.
+//! Without what a run needs, `auto` says why it uses the CPU, and `cuda` refuses.
 
 use crate::support::Project;
 

@@ -1,4 +1,4 @@
-//! What follows when cuDNN, or the capture of a graph, says no.
+//! What happens when cuDNN does not support a convolution, or a CUDA graph cannot be captured.
 
 use super::small_cnn;
 use crate::support::assert_has;

@@ -1,4 +1,4 @@
-//! A kernel is held to the CPU before it first runs, and only then.
+//! A kernel is checked against the CPU before it first runs, and only then.
 
 use super::small_cnn;
 use crate::support::{Ended, Project};

@@ -1,4 +1,4 @@
-//! The defaults that follow from a card's memory, and the count of a step that they rest on.
+//! The defaults that follow from a GPU's memory, and the count of a step that they rest on.
 
 use serde_json::Value;
 
@@ -107,7 +107,7 @@ fn bytes_and_operations_are_those_of_the_operands() {
                  train={batch=32,max_steps=1,precision='bf16'}";
     let count = count(&Project::digits(), layer);
     let (inputs, weights, outputs) = (32 * 1000, 50 * 1000, 32 * 50);
-    // Forward, and the weight's gradient: bf16 factors, and a float32 result.
+    // Forward, and the weight's gradient: bf16 operands, and a float32 result.
     let matmuls = &count["kernels"]["cuBLAS matmul, bf16"];
     assert_eq!(matmuls["bytes_read"], 2 * (inputs + weights) + 2 * (outputs + inputs));
     assert_eq!(matmuls["bytes_written"], 4 * (outputs + weights));

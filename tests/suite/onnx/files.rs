@@ -1,4 +1,4 @@
-//! Files that no exporter made: sound ones train, and others get a message that says what is wrong.
+//! Files that no exporter made: valid ones train, and others get a message that says what is wrong.
 
 use rustix::process::Signal;
 use serde_json::Value;

@@ -1,4 +1,4 @@
-//! A sample that always fails is found, named and left out, and nothing else changes.
+//! A sample that always fails is found, named and skipped, and nothing else changes.
 
 use serde_json::json;
 

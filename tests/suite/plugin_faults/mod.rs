@@ -23,7 +23,7 @@ fn restless() -> Project {
     Project::new("tests/configs/restless.toml")
 }
 
-/// Has the plugin of `table` do as `settings` say; they are its keys, without the table's name.
+/// Makes the plugin of `table` do as `settings` say; they are its keys, without the table's name.
 fn acting(table: &str, settings: &str) -> String {
     settings.split_whitespace().map(|setting| format!(" {table}.{setting} ")).collect()
 }

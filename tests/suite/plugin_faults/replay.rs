@@ -1,4 +1,4 @@
-//! `trainer replay` makes the very call that failed, whatever its kind.
+//! `trainer replay` repeats the exact call that failed, whatever its kind.
 
 use std::fs;
 

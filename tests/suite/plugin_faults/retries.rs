@@ -10,7 +10,7 @@ struct Place {
     kind: &'static str,
     /// A call that one instance reaches after some steps, and that no retry needs as many as.
     nth: u64,
-    /// Where a lasting fault strikes, and the steps that are done by then.
+    /// Where a lasting fault occurs, and the steps that are done by then.
     at: u64,
     steps: u64,
 }

@@ -1,4 +1,4 @@
-//! Work that is slow and gets on is no fault.
+//! Slow work that makes progress is not a fault.
 
 use std::fs;
 use std::thread::sleep;

@@ -31,7 +31,7 @@ fn one_stall_changes_no_bit() {
     let mut project = restless();
     let calm = project.train("--ranks 2").result();
     let words = reading(&mut project, "data.hiccups");
-    // The other deadlines are shorter, and must not be the ones that strike.
+    // The other deadlines are shorter, and must not be the ones that fire.
     let limits = "limits.io=3s limits.plugin_call=1s limits.stall=2s";
     let run = project.train(&format!("--ranks 2 {limits} {words}"));
     let [fault] = run.events("fault")[..] else { panic!("{}", run.stderr) };

@@ -1,4 +1,4 @@
-//! The newest whole checkpoint is the one that is used.
+//! The newest intact checkpoint is the one that is used.
 
 use std::process::Command;
 

@@ -3,7 +3,7 @@
 use super::*;
 use crate::workloads::Example;
 
-/// Gives the calm run. `nth` is the message of rank 1 that it dies at.
+/// Gives the fault-free run. `nth` is the message of rank 1 that it dies at.
 fn same_bits(Example { mut project, words }: Example, nth: usize) -> (Project, Ended) {
     let alone = project.train(&format!("{words} --ranks 1"));
     project.train(&format!("{words} --ranks 3")).assert_same_bits(&alone);

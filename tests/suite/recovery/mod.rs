@@ -1,4 +1,4 @@
-//! Faults from outside the plugins, and stops: the run goes on to the weights of a calm one.
+//! Faults from outside the plugins, and stops: the run ends with the weights of a fault-free one.
 //!
 //! A fault lands where a shim puts it, or in a run that does not end until the test stops it.
 
@@ -120,7 +120,7 @@ impl Project {
         killed
     }
 
-    /// Resumes a stopped run for a few steps. Gives it, and a calm one of that length.
+    /// Resumes a stopped run for a few steps. Gives it, and a fault-free one of that length.
     fn finish_beside_calm(&self, stopped: &Ended, words: &str) -> (Ended, Ended) {
         let length = stopped.steps() + 5;
         let words = format!("{words} train.max_steps={length}");
@@ -129,8 +129,8 @@ impl Project {
         (resumed, calm)
     }
 
-    /// Stops an endless run, and expects it to resume to the bits of a calm one. `words` are those
-    /// of its settings that change the result.
+    /// Stops an endless run, and expects it to resume to the bits of a fault-free one. `words` are
+    /// those of its settings that change the result.
     #[track_caller]
     fn stop_and_compare(&self, running: Running, words: &str) -> Ended {
         let stopped = stop(running);
@@ -154,7 +154,8 @@ fn checkpoint(step: u64) -> String {
     format!("out/checkpoints/step-{step:08}")
 }
 
-/// Runs until the strikes have made `faults` faults and are recovered from, and gives those.
+/// Runs until `strikes` have caused `faults` faults and the run has recovered, and returns the
+/// faults.
 #[track_caller]
 fn survive(strikes: &[&str], faults: usize, words: &str) -> Vec<Value> {
     survive_in(with_strikes(ENDLESS, strikes), faults, words)

@@ -1,4 +1,4 @@
-//! `trainer init`: a config to start from, for the carried digits or for the user's own data.
+//! `trainer init`: a config to start from, for the bundled digits or for the user's own data.
 
 mod images;
 mod table;
@@ -111,7 +111,7 @@ fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2]) -> String
     format!("[data.train]\n{train}{for_training}\n{eval}")
 }
 
-/// What follows the data, in any starting config.
+/// The loss, optimizer, scheduler and train tables of a starting config.
 fn replay_record(loss: &str, epochs: u64) -> String {
     format!(
         r#"

@@ -1,4 +1,4 @@
-//! A starting config for a CSV file: a small MLP, on columns that are brought to one scale.
+//! A starting config for a CSV file: a small MLP on standardized columns.
 
 use std::fs::File;
 use std::io::Read;
@@ -15,7 +15,8 @@ use crate::args::InitArgs;
 
 /// The rows from which each column's mean and deviation are taken.
 const ROWS: u64 = 2000;
-/// Whole numbers are not taken for more classes than this, or than a tenth of the rows.
+/// Integer labels need `--task` if they have more distinct values than this, and than a tenth of
+/// the rows.
 const MANY_CLASSES: usize = 20;
 const LARGEST_TARGET: f32 = 100.0;
 const HEADER_BYTES: u64 = 16 << 20;

@@ -1,4 +1,5 @@
-//! What each fault means for the run: another try, a hole, a new process, a rollback or the end.
+//! How the run responds to each fault: a retry, a skipped sample, a new process, a rollback or the
+//! end.
 
 use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 use trainer_base::{Fault, FaultKind};
@@ -24,7 +25,8 @@ impl Coordinator {
     }
 
     pub(super) fn hear_complaint(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
-        // This covers a wait that timed out, too: a rank that has complained is rightly absent.
+        // This covers a timed-out wait too: peers of a rank that has reported a failure wait in
+        // vain.
         if self.failed_order.as_ref().is_some_and(|it| Some(it.number) <= number) {
             return;
         }
@@ -35,7 +37,7 @@ impl Coordinator {
         }
     }
 
-    /// For a complaint about the oldest job.
+    /// Handles a failure of the oldest job.
     pub(super) fn judge(&mut self, FailedOrder { rank, fault, .. }: FailedOrder) {
         let mut fault = fault.at_step(self.backlog.jobs[0].job.task.step());
         let failed_work = self.failed_work(0);
@@ -64,7 +66,7 @@ impl Coordinator {
         self.halt();
     }
 
-    /// For a fault in the oldest job that may pass, and that no new process would mend.
+    /// For a possibly transient fault in the oldest job, and that no new process would fix.
     pub(super) fn try_again(&mut self, fault: Fault) {
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
@@ -104,8 +106,8 @@ impl Coordinator {
         ))
     }
 
-    /// For the oldest job, whose samples have all been tried alone. Unless another is finite alone,
-    /// it may be the model or the loss that fails.
+    /// For the oldest job, once each sample has been tried alone. Unless some sample is finite, the
+    /// model or the loss may be the cause, so none is blamed.
     pub(super) fn judge_probe(&mut self) {
         let (failed_work, pending) = (self.failed_work(0), &mut self.backlog.jobs[0]);
         let Fallback::Probe(fault) = std::mem::take(&mut pending.remedy) else { return };
@@ -151,7 +153,7 @@ impl Coordinator {
         }
     }
 
-    /// Does away with a rank's process.
+    /// Kills a rank's process, and replaces it if it should be.
     pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
         let Some((process, failed_starts)) = self.rank_table.remove(rank) else { return };
         let is_work = |&at: &usize| !matches!(self.backlog.jobs[at].job.task, Task::Verify { .. });
@@ -161,9 +163,9 @@ impl Coordinator {
         let fault = fault.on_rank(rank).at_step(job.and_then(|job| job.task.step()));
 
         let left = self.rank_table.processes().count();
-        // A run that is only finishing may yet have to go back, and then needs its ranks.
+        // A run that is only finishing may yet have to roll back, and then needs its ranks.
         let is_wanted = matches!(self.ending, None | Some(Ending::Finished));
-        // If the work is the cause after all, it ends the run with the next rank that it takes.
+        // If the work is the cause after all, the next rank that it kills ends the run.
         let is_given_up = process.is_proven
             && self.rank_table.count_loss(rank, place) >= TRIES
             && self.rank_table.processes().any(|(_, other)| other.is_proven);
@@ -199,7 +201,7 @@ impl Coordinator {
         }
     }
 
-    /// Says whether all ranks have one result, and rolls back if they have not.
+    /// Returns whether all ranks have the same result, and rolls back if not.
     pub(super) fn all_agree<T: PartialEq>(&mut self, results: Vec<(usize, T)>) -> bool {
         if results.iter().all(|(_, result)| *result == results[0].1) {
             return true;

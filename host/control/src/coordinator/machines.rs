@@ -35,7 +35,7 @@ impl Coordinator {
         } else if self.rank_table.processes().next().is_none() {
             Err("No rank is left.".into())
         } else if gone.iter().any(|(_, process)| process.is_ready) {
-            // One that keeps coming and going would otherwise hold the run at one step for ever.
+            // One that keeps coming and going would otherwise hold the run at one step forever.
             self.failure_counts.add_passing(place, fault.kind, self.generation).map(|()| remedy)
         } else {
             Ok(remedy)

@@ -1,7 +1,7 @@
-//! Deals the planner's jobs to ranks, and commits each when all have done it.
+//! Assigns the planner's jobs to ranks, and commits each when all have done it.
 //!
-//! Every disturbance has one cure: halt the generation, agree on a state, and deal the same jobs
-//! again. [`fault_policy`] decides what a fault means, and [`regroup`] applies the cure.
+//! Every fault has the same recovery: halt the generation, agree on a state, and assign the same
+//! jobs again. [`fault_policy`] decides what a fault means, and [`regroup`] does the recovery.
 
 mod fault_policy;
 mod machines;
@@ -71,7 +71,7 @@ struct FailedOrder {
     fault: Fault,
 }
 
-/// Times are measured from its making.
+/// Times are measured from its creation.
 pub struct Coordinator {
     planner: Planner,
     backlog: Backlog,
@@ -82,7 +82,7 @@ pub struct Coordinator {
     rank_facts: RankFacts,
     now: Duration,
     generation: u64,
-    /// `None` while a generation is at work.
+    /// `None` while a generation is running.
     regrouping: Option<Regrouping>,
     /// The latest state that its holders agreed on: where a rollback goes.
     verified: Snapshot,
@@ -90,14 +90,14 @@ pub struct Coordinator {
     /// The last copy named before all ranks had halted. A later one may yet be written, even if
     /// its job was dropped.
     last_settled_copy: StateId,
-    /// Rollbacks to the verified state because ranks differed.
+    /// Rollbacks to the verified state because ranks' states differed.
     divergences: usize,
-    /// These two wait for the jobs before them, so that what comes of a fault does not depend on
-    /// which report came first.
+    /// These two wait for the jobs before them, so that a fault's outcome does not depend on which
+    /// report came first.
     failed_order: Option<FailedOrder>,
     planner_fault: Option<Fault>,
     is_recovering: bool,
-    /// Too few machines are there for a generation to begin.
+    /// Too few machines are present to begin a generation.
     is_held: bool,
     ending: Option<Ending>,
     has_ended: bool,
@@ -194,7 +194,7 @@ impl Coordinator {
             Report::Halted { generation, joined, state_digest, awaited }
                 if generation == self.generation =>
             {
-                // A rank that missed its last joining may hold a state that was rolled back.
+                // A rank that missed its last join may hold a state that was rolled back.
                 let state_digest = state_digest.filter(|_| joined == process.generation);
                 process.answer = Some(Answer { state_digest, awaited });
             }
@@ -215,7 +215,7 @@ impl Coordinator {
         self.now = now;
         for rank in 0..self.rank_table.len() {
             let is_copying = self.regrouping.as_ref().map(|it| it.donor() == Some(rank));
-            // While a complaint waits for its turn, its rank stands still through no fault of its own.
+            // While a failure waits to be handled, its rank is idle through no fault of its own.
             let owed = self.backlog.owed_by(rank).next();
             let is_held_up = self.failed_order.is_some() || self.is_probing();
             let has_orders = owed.is_some_and(|at| at == 0 || !is_held_up);
@@ -257,8 +257,8 @@ impl Coordinator {
         self.actions.pop_front()
     }
 
-    /// Makes one move, if there is one to make. So what has happened is recorded before another
-    /// plugin, which may be slow, is asked.
+    /// Makes one move, if there is one. So events are recorded before another plugin, which may be
+    /// slow, is called.
     fn advance(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
         // A run that is ending asks its plugins nothing more.
         let is_wanted = |job: &Job| {

@@ -1,5 +1,5 @@
 //! From one generation to the next: every member halts and says which state it holds; the most
-//! advanced one hands it over; the rest take it from that copy. Failing that, all go back to the
+//! advanced one copies it; the rest restore it from that copy. Failing that, all roll back to the
 //! last verified state. Any rank may be lost at any point of this.
 
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ use crate::{
 pub(super) struct Regrouping {
     /// The rank that is copying its state, the copy, and what it must turn out to be.
     copying: Option<(usize, StateId, StateDigest)>,
-    /// A reduction timed out. Who is to blame shows once all have said whom they waited for.
+    /// An all-reduce timed out. The culprit is known once all ranks have said whom they waited for.
     pub dispute: Option<Fault>,
     pub keeps_evidence: bool,
     /// No member's state is to be trusted.
@@ -39,7 +39,7 @@ impl Coordinator {
     /// Ends the generation, unless it has ended already.
     pub(super) fn halt(&mut self) -> &mut Regrouping {
         if self.regrouping.is_none() {
-            // A failure that has not been judged will come again.
+            // A failure that has not been handled will recur.
             self.failed_order = None;
             self.generation += 1;
             for (rank, process) in self.rank_table.members_mut() {
@@ -51,7 +51,7 @@ impl Coordinator {
         self.regrouping.get_or_insert_default()
     }
 
-    /// Takes in a process that is ready. It has no state, so there is nothing to ask it.
+    /// Admits a process that is ready. It has no state, so there is nothing to ask it.
     pub(super) fn enlist(&mut self, rank: usize) {
         self.halt();
         if let Some(process) = self.rank_table.get(rank) {
@@ -140,7 +140,7 @@ impl Coordinator {
         }
     }
 
-    /// Makes a copy of the committed step the verified state, if it is fit to be.
+    /// Makes a copy of the committed step the verified state, if it is finite.
     pub(super) fn accept(&mut self, id: StateId, state_digest: StateDigest) -> bool {
         if !state_digest.finite {
             self.overflow();
@@ -192,8 +192,8 @@ impl Coordinator {
         (0..self.backlog.jobs.len()).for_each(|at| self.assign(at));
     }
 
-    /// A rank whose sums reach nobody is awaited by all the others. It awaits some of them too, so
-    /// of two ranks both must go.
+    /// A rank whose gradients reach nobody is awaited by all the others. It awaits some of them
+    /// too, so with two ranks both are replaced.
     fn settle_dispute(&mut self, fault: Fault) {
         let mut accusers = BTreeMap::<usize, Vec<usize>>::new();
         for (rank, process) in self.rank_table.members() {

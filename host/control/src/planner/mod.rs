@@ -52,7 +52,7 @@ enum Stage {
     },
 }
 
-/// What looking at the top of the agenda came to.
+/// The result of examining the top of the agenda.
 enum Turn {
     Issue(Box<Job>),
     /// The agenda changed; look again.
@@ -293,7 +293,7 @@ impl Planner {
         Ok(Turn::Issue(Job { after, ..self.job(task, position, indices) }.into()))
     }
 
-    /// Lays out what follows a step.
+    /// Schedules what follows a step.
     fn go_on_with(&mut self, order: EpochOrder) {
         let ends_epoch = order.left() == 0;
         self.agenda.push(Stage::Train(order));

@@ -1,4 +1,4 @@
-//! Taking in what came of a job. Jobs come in order, and passes in the order of their samples.
+//! Processes a finished job. Jobs come in order, and passes in the order of their samples.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Two ranks whose every word the test dictates.
+//! Two ranks whose every message the test dictates.
 
 use std::time::Duration;
 

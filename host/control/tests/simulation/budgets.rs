@@ -1,4 +1,4 @@
-//! Troubles that come back, and where each one's limit lies.
+//! Recurring faults, and the limit on each.
 
 use trainer_base::limits::{BAD_STEPS_TOGETHER, TRIES};
 use trainer_control::*;

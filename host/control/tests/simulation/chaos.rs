@@ -1,4 +1,4 @@
-//! Passing faults, dealt out by a seed.
+//! Transient faults, injected from a seed.
 
 use trainer_core::{Key, Random};
 
@@ -17,7 +17,7 @@ pub enum InjectedFault {
     Stuck,
     /// Work that outlasts every deadline, and progresses.
     Crawl,
-    /// Its sums reach no peer.
+    /// Its gradients reach no peer.
     Mute,
     Delay,
     LostCommand,
@@ -25,7 +25,7 @@ pub enum InjectedFault {
     Flip,
     ReadError,
     NonFinite,
-    /// The sums are finite, and one device finds them not to be.
+    /// The gradients are finite, and one device finds them not to be.
     NonFiniteOnOneRank,
     Stop,
     /// Its ranks die together, and its connection is closed. It may return.
@@ -63,7 +63,7 @@ pub const MISHAPS: [(InjectedFault, f32); 20] = [
 pub struct Chaos {
     pub random: Random,
     chances: [f32; MISHAPS.len()],
-    /// Mishaps still to come, delays and pauses aside.
+    /// Faults still to come, delays and pauses aside.
     left: u64,
     pub fired: Vec<InjectedFault>,
 }

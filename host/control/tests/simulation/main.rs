@@ -1,6 +1,6 @@
-//! The machine among model ranks and scripted plugins, with time in the test's hands.
+//! The coordinator with simulated ranks, scripted plugins and a simulated clock.
 //!
-//! [`world`] runs a [`scenario`], [`chaos`] disturbs it, and [`oracle`] judges it.
+//! [`world`] runs a [`scenario`], [`chaos`] injects faults, and [`oracle`] checks the result.
 
 mod chaos;
 mod meter;

@@ -1,4 +1,4 @@
-//! Counts what passes between the machine and its ranks, and the time that the machine takes.
+//! Counts the messages between the coordinator and its ranks, and the coordinator's time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -27,7 +27,7 @@ pub struct Generation {
     pub halt: Round,
     pub hand_over: Round,
     pub join: Round,
-    /// Joinings that took a copy of the state.
+    /// Joins that took a copy of the state.
     pub restores: usize,
     /// By number, each with its step if it is one.
     pub orders: BTreeMap<u64, (Option<u64>, Round)>,
@@ -36,7 +36,7 @@ pub struct Generation {
 #[derive(Default)]
 pub struct Meter {
     pub generations: BTreeMap<u64, Generation>,
-    /// The calls since the first joining, and their time.
+    /// The calls since the first join, and their time.
     pub calls: BTreeMap<Call, (u32, Duration)>,
     last_halted: u64,
     last_joined: u64,

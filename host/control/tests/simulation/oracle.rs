@@ -1,4 +1,4 @@
-//! What must hold of any run, given the same job on one rank with no mishap.
+//! What must hold of any run, given the same job on one rank with no fault.
 
 use std::collections::BTreeMap;
 
@@ -86,7 +86,7 @@ impl Oracle {
     }
 }
 
-/// The last word on each step and each evaluation, less what depends on the ranks.
+/// The last notice of each step and each evaluation, less what depends on the ranks.
 fn history(run: &Run) -> BTreeMap<(u64, bool), Notice> {
     let entries = run.events.iter().filter_map(|event| match event {
         Notice::Step(step) => {

@@ -1,4 +1,4 @@
-//! A model of a rank process, phase by phase. Its weights are a hash of all that went into them.
+//! A simulated rank process, phase by phase. Its weights are a hash of all that went into them.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use super::world::Site;
 
 const PATIENCE: u64 = 2 * STALL + SILENCE;
 
-/// What a generation reduces through.
+/// What a generation all-reduces through.
 pub struct ShmAllReduce {
     members: Vec<usize>,
-    /// How many meetings each member is seen to have come to.
+    /// How many barriers each member is seen to have reached.
     meetings: Vec<u64>,
     sums: Vec<Sum>,
     pulsed: u64,
@@ -48,7 +48,7 @@ struct Seat {
 struct Assignment {
     command: Command,
     revision: Option<Arc<Revision>>,
-    /// The joinings heard before it. A halt cancels all since the last one.
+    /// The joins received before it. A halt cancels all since the last one.
     term: u64,
 }
 
@@ -262,7 +262,7 @@ impl Rank {
         self.go(Stage::Arrive)
     }
 
-    /// Two meetings. A rank that is halted at the second leaves, while its peers may go on.
+    /// Two barriers. A rank that is halted at the second leaves, while its peers may go on.
     fn reduce(&mut self, number: Option<u64>, is_cancelled: bool, site: &mut Site) -> Next {
         let group_rank = self.group_rank.as_mut().unwrap();
         let Stage::Meet { since } = self.stage else {

@@ -1,4 +1,4 @@
-//! What a step and a recovery cost at 1,024 ranks. `--nocapture` shows the figures.
+//! What a step and a recovery cost at 1,024 ranks. `--nocapture` shows the measurements.
 
 use trainer_base::FaultKind;
 use trainer_base::limits::{ORDERS_AHEAD, RANKS};
@@ -13,7 +13,7 @@ use super::world::{Run, run};
 const RANKS_EACH: usize = 8;
 const STEPS: u64 = 24;
 
-/// A micro-batch for each rank, and the calm one-rank result at the end.
+/// A micro-batch for each rank, and the fault-free one-rank result at the end.
 fn metered(ranks: usize, blows: &[(u64, Blow)]) -> Run {
     let mut job = Scenario::plain(RANKS_EACH);
     job.schedule.batching = Batching { batch: ranks, micro_batch: 1 };
@@ -45,7 +45,7 @@ fn account_for(title: &str, generations: &[&Generation]) {
     for Generation { halt, hand_over, join, .. } in generations {
         assert_eq!(halt.answered, halt.sent);
         assert!(hand_over.sent <= 1 && hand_over.answered == hand_over.sent);
-        // The next halt may cut a joining short.
+        // The next halt may cut a join short.
         assert!(join.answered <= join.sent);
         for round in [halt, hand_over, join] {
             trips += usize::from(round.sent > 0);

@@ -1,4 +1,4 @@
-//! What is to be run: the config, and the troubles that come back however often they are met.
+//! What is to be run: the config, and the faults that recur on every try.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -31,7 +31,7 @@ pub struct Agents {
     pub ranks_each: usize,
 }
 
-/// A mishap that is not left to chance.
+/// A scripted fault.
 #[derive(Clone, Copy)]
 pub enum Blow {
     KillRank(usize),

@@ -26,7 +26,7 @@ pub struct Script {
     /// The sampler scores and revises before each later epoch, and observes all but the second.
     pub is_active: bool,
     pub stops_at: Option<u64>,
-    /// The rates depend on the planned steps.
+    /// The learning rates depend on the planned steps.
     pub anneals: bool,
     pub calls: Vec<Call>,
     sampler: Key,

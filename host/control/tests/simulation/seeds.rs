@@ -94,7 +94,7 @@ fn every_run_ends_where_the_calm_one_does() {
         run.site.chaos.fired.iter().for_each(|&kind| *fired.entry(kind).or_insert(0) += 1);
         unjudged += u64::from(run.ending.is_none());
     }
-    // Or each calm run would print its faults on a failure.
+    // Or each fault-free run would print its faults on a failure.
     drop(jobs);
     println!("seen {seen:?}\nfired {fired:?}\nunjudged {unjudged}");
     assert_eq!(failed, 0);

@@ -1,9 +1,9 @@
-//! The one matrix product behind dense layers and convolutions.
+//! The one matmul behind dense layers and convolutions.
 //!
-//! The left factor is read through tables of offsets, where it lies unless it is transposed. The right one is read in
-//! narrow panels of contiguous rows, and is packed into those unless it lies that way already.
-//! Each element of the result adds up blocks of products, in order, whose length follows from
-//! the shapes; how the work is cut into tasks and tiles leaves no trace in it.
+//! The left factor is read through tables of offsets, where it lies unless it is transposed. The
+//! right one is read in narrow panels of contiguous rows, and is packed into those unless it lies
+//! that way already. Each element of the result adds up blocks of products, in order, whose length
+//! follows from the shapes; how the work is cut into tasks and tiles leaves no trace in it.
 
 mod grid;
 mod pack;
@@ -71,7 +71,7 @@ pub(crate) struct Gemm<'a> {
 }
 
 impl Gemm<'_> {
-    /// The same result, computed as the transpose of the product of the transposes.
+    /// The same result, computed as the transpose of the matmul of the transposes.
     pub fn transposed(self) -> Self {
         let bias = self.bias.map(|bias| match bias {
             Bias::Rows(bias) => Bias::Columns(bias),
@@ -145,7 +145,7 @@ impl SingleThread<'_> {
         let (arch, block, output) = (self.arch, [ROWS, COLUMNS], Disjoint::new(output));
         let job = Job { gemm, leaves: 1, arch, panels, right, block, output };
         for task in 0..job.tasks() {
-            // SAFETY: the product is sound, and this thread alone runs its tasks.
+            // SAFETY: the matmul is sound, and this thread alone runs its tasks.
             unsafe { job.run(task, &mut self.scratch) };
         }
     }
@@ -183,14 +183,14 @@ impl SingleThread<'_> {
                     width,
                     addend: if adds { Addend::Output } else { Addend::Nothing },
                 };
-                // SAFETY: the product is sound, the panel needs no padding, and the output is ours.
+                // SAFETY: the matmul is sound, the panel needs no padding, and the output is ours.
                 unsafe { panel.multiply(self.arch) };
             }
         }
     }
 }
 
-/// The memory that products need.
+/// The memory that matmuls need.
 pub(crate) struct Multiplier {
     packed: Aligned,
     /// One for each thread.
@@ -212,7 +212,7 @@ impl Multiplier {
         self.run_in_tree(dispatcher, gemm, 1, output)
     }
 
-    /// The sum, in a binary tree, of the products of `leaves` equal parts of the depth. If there are
+    /// The sum, in a binary tree, of the matmuls of `leaves` equal parts of the depth. If there are
     /// several, all of the depth is one block.
     pub fn run_in_tree(
         &mut self,
@@ -243,7 +243,7 @@ impl Multiplier {
         let job = Job { gemm, leaves, arch: dispatcher.arch, panels, right, block, output };
         dispatcher.pool.run(job.tasks(), &|task, thread| {
             let mut scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-            // SAFETY: the product is sound, and the pool runs each task once.
+            // SAFETY: the matmul is sound, and the pool runs each task once.
             unsafe { job.run(task, &mut scratch) };
         });
         Ok(())

@@ -1,4 +1,4 @@
-//! One thread's block of a product's result.
+//! One thread's block of a matmul's result.
 
 use std::ops::Range;
 
@@ -90,7 +90,7 @@ impl Job<'_> {
 
     /// # Safety
     ///
-    /// The product must be sound, and no other thread may be running this task.
+    /// The matmul must be sound, and no other thread may be running this task.
     pub unsafe fn run(&self, task: usize, scratch: &mut Scratch) {
         let (block, grid) = (self.block_of(task), &self.gemm.output);
         let (height, width) = (block.rows.len(), block.columns.len());
@@ -136,7 +136,7 @@ impl Job<'_> {
 
     /// # Safety
     ///
-    /// The product must be sound, and the block's rows at `output`, by `scratch.output_rows`, must
+    /// The matmul must be sound, and the block's rows at `output`, by `scratch.output_rows`, must
     /// be this thread's alone.
     unsafe fn multiply(&self, block: &Block, output: *mut f32, scratch: &mut Scratch) {
         let (Gemm { left, right, bias, .. }, Block { nth, rows, columns }) = (self.gemm, block);

@@ -1,4 +1,4 @@
-//! The innermost loops of a product: tiles of the result that stay in registers.
+//! The innermost loops of a matmul: tiles of the result that stay in registers.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ pub(super) const ROW_GROUP: usize = 24;
 /// The height of the tiles of a wide panel.
 pub(super) const TILE_ROWS: usize = 6;
 
-/// What is added to a product as it is written.
+/// What is added to a matmul as it is written.
 #[derive(Clone, Copy)]
 pub(super) enum Addend<'a> {
     Nothing,

@@ -1,8 +1,8 @@
-//! Turns blocks of a matrix over.
+//! Transposes blocks of a matrix.
 
 use pulp::Arch;
 
-/// The side of a square that is turned in registers.
+/// The side of a square that is transposed in registers.
 const SIDE: usize = 8;
 
 /// Element `j` of the run at `from + sources[i]` goes to element `i` of the run at `to + target(j)`,
@@ -58,7 +58,7 @@ unsafe fn turn_square(arch: Arch, rows: [*const f32; SIDE], columns: [*mut f32; 
 ///
 /// # Safety
 ///
-/// As for [`turn_square`], on a processor with AVX.
+/// As for [`turn_square`], on a CPU with AVX.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn turn_square_avx(rows: [*const f32; SIDE], columns: [*mut f32; SIDE]) {

@@ -159,7 +159,7 @@ impl Block<'_> {
     }
 }
 
-/// Squares and their slopes are most of the powers taken, and need no logarithm.
+/// Squares and their derivatives are most of the powers taken, and need no logarithm.
 #[inline(always)]
 fn power(base: f32, exponent: f32) -> f32 {
     match exponent {

@@ -1,4 +1,4 @@
-//! Products of dense matrices.
+//! Dense matmuls.
 
 use trainer_graph::Matmul;
 
@@ -19,7 +19,7 @@ pub(super) fn describe<'a>(
         bias: bias.map(Bias::Columns),
     };
     // The right factor's rows must be contiguous, or be made so. Where the left factor and the
-    // result are smaller, as in a dense layer on a small batch, it is cheaper to turn those.
+    // result are smaller, as in a dense layer on a small batch, it is cheaper to transpose those.
     let turn_cost = if transposed[0] { 0 } else { rows * depth } + rows * columns;
     if batch == 1 && transposed[1] && turn_cost < depth * columns {
         gemm.transposed()

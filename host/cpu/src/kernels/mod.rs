@@ -23,7 +23,7 @@ use crate::fused_batches::FusedTask;
 use crate::gemm::Multiplier;
 use crate::memory::{Inputs, Memory, Output};
 
-/// What kernels need beside the arena.
+/// What kernels need besides the arena.
 pub(crate) struct Workspace {
     multiplier: Multiplier,
     /// What one stage of a kernel leaves for the next, such as images with a margin of zeros.

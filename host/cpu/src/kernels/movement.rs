@@ -76,7 +76,7 @@ fn innermost(view: &View) -> Axis {
     view.axes()[view.axes().len() - 1]
 }
 
-/// A stretch of a view, in runs along its innermost axis. Each run is its range within the
+/// A stretch of a view, in runs along its innermost dimension. Each run is its range within the
 /// stretch, and the offset of its first element in the viewed buffer.
 struct Runs<'a> {
     axes: &'a [Axis],

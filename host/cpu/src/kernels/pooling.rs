@@ -41,8 +41,8 @@ impl Window {
         }
     }
 
-    /// `N` channels of a pixel. The processor does not foresee a walk over several rows at once,
-    /// so it is told of the window below.
+    /// `N` channels of a pixel. The CPU does not prefetch a walk over several rows at once, so it
+    /// is told of the window below.
     #[inline(always)]
     fn read<const N: usize>(&self, image: &[f32], at: usize) -> [f32; N] {
         prefetch(image.as_ptr().wrapping_add(at + self.rows.len() * self.row_stride));

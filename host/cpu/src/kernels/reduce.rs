@@ -114,8 +114,8 @@ impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
         result
     }
 
-    /// Folds the first columns of rows that start `stride` apart, a few rows at a time, so that
-    /// the processor foresees the reads.
+    /// Folds the first columns of rows that start `stride` apart, a few rows at a time, so that the
+    /// CPU prefetches the reads.
     #[inline(always)]
     fn columns(&self, rows: &[f32], stride: usize, output: &mut [f32]) {
         output.fill(self.0);

@@ -1,3 +1,5 @@
+//! Softmax and log-softmax.
+
 use trainer_graph::Lines;
 
 use super::elementwise::maximum;

@@ -61,7 +61,7 @@ impl Optimizer {
         })
     }
 
-    /// Its parts of the image, in order.
+    /// Its parts of the state, in order.
     pub fn memory(&mut self) -> [&mut [u8]; 3] {
         let [first, second] = self.moments.each_mut().map(|moment| cast_slice_mut(moment));
         [first, second, cast_slice_mut(&mut self.steps)]

@@ -19,7 +19,7 @@ pub use cudarc::cudnn::sys::{
 pub(crate) struct Status(pub c_uint);
 
 impl Status {
-    /// Whether it says that this card has no way to do what was asked. The rest of the family
+    /// Whether it says that this GPU has no way to do what was asked. The rest of the family
     /// `NOT_SUPPORTED` is about the install, which may differ from one rank to the next.
     pub fn is_unsupported(self) -> bool {
         use cudnnStatus_t::*;

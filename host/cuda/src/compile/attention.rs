@@ -1,5 +1,5 @@
-//! Attention, as cuBLAS products around attention.cu. The scores live in scratch memory, which
-//! all layers share.
+//! Attention, as cuBLAS matmuls around attention.cu. The scores live in scratch memory, which all
+//! layers share.
 
 use trainer_core::Result;
 use trainer_graph::{Heads, Matmul};
@@ -9,7 +9,7 @@ use crate::modules::Family;
 use crate::operation::{Call, Launch, WARP};
 use crate::slice::Slice;
 
-/// The three products that a head takes part in.
+/// The three matmuls that a head takes part in.
 struct Products {
     /// Each query by each key.
     score: Matmul,

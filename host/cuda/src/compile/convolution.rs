@@ -1,4 +1,4 @@
-//! Convolutions: through cuDNN if it has a deterministic way, and else as products of patches.
+//! Convolutions: through cuDNN if it has a deterministic way, and else as matmuls of patches.
 
 use trainer_core::{DType, MAX_ELEMENTS, Result, ensure};
 use trainer_graph::{Axis, Convolution, Precision, View, Windows};
@@ -65,7 +65,7 @@ impl Compiler<'_> {
             _ => View::whole(counts[role]),
         };
         let is_narrow = self.target.precision == Precision::Bf16;
-        // What lies in the state or the sums may not be aligned.
+        // What lies in the state or the gradient buffer may not be aligned.
         let is_usable = |role: usize| !is_narrow && role != WEIGHT && ours[role].is_aligned_to(64);
         let mut theirs = ours;
         for role in [IMAGES, WEIGHT, OUTPUT].into_iter().filter(|&role| !is_usable(role)) {
@@ -116,7 +116,7 @@ impl Compiler<'_> {
             self.push(Call::Launch(launch.value(geometry)))?;
         }
 
-        // A product a group. The patches stand in for the images.
+        // One matmul per group. The patches stand in for the images.
         let mut matrices = [
             (patches, width, depth),
             (tensors[WEIGHT], depth, filters * depth),

@@ -23,7 +23,7 @@ impl Compiler<'_> {
         from.get(2).map_or(Ok(()), |&bias| self.add_bias(to, bias, batch * rows, columns))
     }
 
-    /// These floats, in the type that products take.
+    /// These floats, in the type that matmuls take.
     pub(crate) fn factor(&mut self, floats: Slice) -> Result<Slice> {
         if self.target.precision != Precision::Bf16 {
             return Ok(floats);

@@ -25,7 +25,8 @@ use crate::slice::{Base, Slice};
 /// What the libraries want of any address, and what the best of their kernels need.
 pub(crate) const ALIGNMENT: usize = 256;
 
-/// A `BadIndex` of lookup.cu: an index, and the length of its axis, which is 0 until there is one.
+/// A `Stray` of lookup.cu: an index, and the length of its dimension, which is 0 until there is
+/// one.
 pub(crate) type BadIndex = [i64; 2];
 
 /// Where a device keeps what does not move.

@@ -1,4 +1,4 @@
-//! A whole plan as operations, cut where a reduction can begin.
+//! A whole plan as operations, cut where an all-reduce can begin.
 
 use std::ops::Range;
 
@@ -15,8 +15,9 @@ use crate::slice::{Base, Slice};
 const BUCKET: usize = 2 << 20;
 const MOST_BUCKETS: usize = 16;
 
-/// The ranges of the sums that are reduced one by one, in the order that backward tends to finish
-/// them: the last layers first. They follow from the layout, so all ranks have the same.
+/// The ranges of the gradient buffer that are all-reduced one by one, in the order that backward
+/// tends to finish them: the last layers first. They follow from the layout, so all ranks have the
+/// same.
 pub(crate) fn buckets(layout: &Layout) -> Vec<Range<usize>> {
     let parameters = layout.parameters().iter().map(|each| layout.slots()[each.slot].range().len());
     let gradients = parameters.sum::<usize>() * layout.gradients().len();
@@ -79,7 +80,7 @@ impl Compiled {
     }
 }
 
-/// Reading counts too: the reduction adds into a bucket where it lies.
+/// Reading counts too: the all-reduce adds into a bucket where it lies.
 fn touches(task: &Task, bucket: &Range<usize>) -> bool {
     task.buffers().iter().any(|buffer| {
         matches!(buffer.place, Place::GradBuffer(start) if start < bucket.end && bucket.start < start + buffer.count)

@@ -215,8 +215,8 @@ impl Drop for Cudnn {
     }
 }
 
-/// Were a bad parameter or a passing failure taken for a "no", it would be hidden, and a rank would
-/// choose unlike its peers.
+/// Were a bad parameter or a transient failure taken for a "no", it would be hidden, and a rank
+/// would choose unlike its peers.
 fn is_supported(status: Status, call: &str) -> Result<bool> {
     if status.is_unsupported() { Ok(false) } else { status.check(call).map(|()| true) }
 }

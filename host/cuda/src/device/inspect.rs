@@ -37,8 +37,9 @@ impl Cuda {
         self.context.cudnn.iter().flat_map(|cudnn| cudnn.news.take()).collect()
     }
 
-    /// Runs a micro-batch, and the update at a rate of 0, with a wait after each launch. A time is
-    /// the least of `rounds`, and includes the few microseconds that a launch takes to arrive.
+    /// Runs a micro-batch, and the update at a learning rate of 0, with a wait after each launch. A
+    /// time is the least of `rounds`, and includes the few microseconds that a launch takes to
+    /// arrive.
     pub fn time_launches(
         &mut self,
         plan: &Plan,

@@ -1,4 +1,4 @@
-//! A GPU as a [`Device`]. A step is enqueued whole, and the host waits once, for its verdict.
+//! A GPU as a [`Device`]. A step is enqueued whole, and the host waits once, for its result.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -137,7 +137,7 @@ impl Cuda {
         from: Address,
         count: usize,
     ) -> Result<()> {
-        // The kernel counts in 32 bits, and sums may be longer than any tensor.
+        // The kernel counts in 32 bits, and a gradient buffer may be longer than any tensor.
         const SPAN: usize = 1 << 30;
         (0..count).step_by(SPAN).try_for_each(|start| {
             let (count, offset) = (SPAN.min(count - start), (start * size_of::<f32>()) as u64);
@@ -197,7 +197,7 @@ impl Cuda {
         Ok(())
     }
 
-    /// The image's parts, in pieces.
+    /// The state's parts, in pieces.
     fn state_parts(&self) -> Vec<(Address, usize)> {
         let state = Slice::at(self.state.address, self.state.bytes);
         let pieces = [state].into_iter().chain(self.optimizer.state_parts).flat_map(|part| {

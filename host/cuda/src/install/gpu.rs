@@ -1,4 +1,4 @@
-//! The driver, and the cards that it finds.
+//! The driver, and the GPUs that it finds.
 
 use std::ffi::{CStr, c_void};
 use std::path::PathBuf;
@@ -121,7 +121,7 @@ impl Gpu {
         (self.nominal_memory() / 16).min(1 << 30)
     }
 
-    /// Rounded down to six bits, since cards of one kind differ by what their drivers reserve.
+    /// Rounded down to six bits, since GPUs of one model differ by what their drivers reserve.
     fn nominal_memory(&self) -> usize {
         let shift = self.memory.max(1).ilog2().saturating_sub(5);
         self.memory >> shift << shift

@@ -59,7 +59,7 @@ type Set = [Finding; 4];
 pub struct Survey {
     pub driver: Result<&'static Driver>,
     findings: Set,
-    /// What is wrong with the installs that would have come first.
+    /// Why the installs that would have come first were ignored.
     pub passed_over: Vec<String>,
 }
 

@@ -46,7 +46,7 @@ impl Report {
         Self { is_json, counts: [0; 3] }
     }
 
-    /// A line for people alone.
+    /// A line that is left out of the JSON output.
     pub fn heading(&self, text: impl std::fmt::Display) {
         if !self.is_json {
             print_line(format_args!("\n{text}"));
@@ -69,7 +69,7 @@ impl Report {
         print_line(format_args!("  {status:<8}{check:<48}  {}", outcome.remark));
     }
 
-    /// Says whether none has failed.
+    /// Returns whether none has failed.
     pub fn conclude(self) -> bool {
         let [passed, failed, skipped] = self.counts;
         self.heading(format_args!("{passed} passed, {failed} failed, {skipped} skipped"));

@@ -1,4 +1,4 @@
-//! Short runs of this very binary, on made-up images.
+//! Short training runs of this binary, on synthetic images.
 
 use std::fs;
 use std::path::Path;
@@ -65,7 +65,7 @@ pub fn check(
         }
     }
 
-    // Ranks begin with a reduction whose answer is known, and another answer is a fault.
+    // Ranks begin with an all-reduce whose answer is known, and another answer is a fault.
     let ranks = gpus.len().clamp(2, MOST_RANKS);
     let sharing = Libraries(Vec::from_iter(nccl.usable().cloned())).allow_sharing();
     let skipped = |why: String| report::Outcome::new(Status::Skipped, why);

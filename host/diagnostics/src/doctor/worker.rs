@@ -1,5 +1,5 @@
-//! Runs checks in a child process. One that hangs, crashes or spoils the GPU's context is named,
-//! and a new process goes on with the next.
+//! Runs checks in a child process. One that hangs, crashes or corrupts the GPU's context is named,
+//! and a new process continues with the next.
 
 use std::io::{BufRead, BufReader, Write, stdout};
 use std::process::{Child, Stdio};
@@ -26,7 +26,7 @@ const OPENING: &str = "loading the libraries";
 #[derive(Serialize, Deserialize)]
 enum Message {
     Loaded,
-    /// With whether the process can go on.
+    /// With whether the process can continue.
     Done(Outcome, bool),
 }
 
@@ -97,7 +97,7 @@ impl Worker {
         })
     }
 
-    /// One that is stuck in the driver is left to die.
+    /// One that is stuck in the driver is not waited for.
     fn end(&mut self) -> Option<std::process::ExitStatus> {
         _ = self.child.kill();
         process::wait(&mut self.child, Time(SHUTDOWN)).ok().flatten()

@@ -1,4 +1,4 @@
-//! `trainer replay`: the call that a fault struck, made once more in this one process.
+//! `trainer replay`: repeats the call that caused a fault, in this one process.
 
 mod work;
 
@@ -45,7 +45,7 @@ pub fn main(args: &ReplayArgs) -> ExitCode {
     ExitCode::from(status)
 }
 
-/// Gives what came of the call, if it could be made.
+/// Returns the call's result, if it could be replayed.
 fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     let refuse =
         |why: &dyn std::fmt::Display| ConfigError::new(format_args!("--fault {}", args.fault), why);
@@ -62,7 +62,7 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     source.base = replay_record.origin.base;
     let plugins =
         if args.plugins.is_empty() { &replay_record.origin.plugins } else { &args.plugins };
-    // The plugins that are named here may be mended ones.
+    // The plugins that are named here may be fixed ones.
     config.visit_plugins(|_, _, table| {
         table.sha256.take_if(|_| !args.plugins.is_empty());
         Ok(())

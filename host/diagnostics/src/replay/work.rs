@@ -1,5 +1,5 @@
-//! Replaying a whole batch. For one that is not finite, this tells a bad sample from a bad device
-//! from a run that has diverged.
+//! Replays a whole batch. For a non-finite one, this tells apart a bad sample, a bad device and a
+//! run that has diverged.
 
 use trainer_base::{ConfigError, Fault, FaultKind};
 use trainer_control::{FailedWork, MicroBatch, Task};
@@ -41,7 +41,8 @@ pub fn redo(opened: &OpenRun, failed_work: &FailedWork) -> Result<Result<(), Fau
     if is_finite {
         return Ok(Ok(()));
     }
-    // Weights that have diverged fail on sound samples too, so a sample is tried on the first ones.
+    // Weights that have diverged fail on good samples too, so samples are tried with the initial
+    // weights.
     let first = starting_state(&opened.resolved, &opened.run)?;
     let bad = StepReplay::new(opened, failed_work, &first).and_then(|mut it| it.suspects());
     Ok(Err(at_step(
@@ -80,7 +81,7 @@ fn verdict(
     ))
 }
 
-/// The image after that many steps, or else the nearest before; and whether it is the very one.
+/// The state after that many steps, or else the nearest before; and whether it is the exact one.
 fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> {
     let checkpoints = opened.folder.checkpoints();
     let entries = checkpoints.list().map_err(|error| ConfigError::new("replay", error))?;
@@ -131,7 +132,7 @@ impl<'a> StepReplay<'a> {
         Ok(self.grads.iter().all(|sum| sum.is_finite()))
     }
 
-    /// `None` if the batch is finite, and else the samples that are not finite alone.
+    /// `None` if the batch is finite, and else the samples that are non-finite on their own.
     fn suspects(&mut self) -> Result<Option<Vec<u64>>, Fault> {
         let mut suspects = None;
         for micro in &self.failed_work.order.work.micro_batches {

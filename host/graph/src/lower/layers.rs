@@ -1,4 +1,4 @@
-//! Products, attention, convolution and pooling.
+//! Matmuls, attention, convolution and pooling.
 
 use trainer_core::op::{Binary, Pool};
 
@@ -14,7 +14,7 @@ impl Lowering<'_> {
         let (rows, columns) = (matrix[0], matrix[1]);
         let product = Matmul { batch, rows, depth, columns, transposed: [false; 2] };
 
-        // One right factor for the whole batch makes one tall product.
+        // One right operand for the whole batch makes one tall matmul.
         if right.shape.iter().rev().skip(2).all(|&size| size == 1) {
             let factors = [left, right].map(|factor| factor.row_major(self.tape));
             let tall = Matmul { batch: 1, rows: batch * rows, ..product };
@@ -26,7 +26,7 @@ impl Lowering<'_> {
         self.kernel(Kernel::Matmul(product), &factors)
     }
 
-    /// A product plus a number for each of its columns, as one kernel.
+    /// A matmul plus a bias, as one kernel.
     pub(super) fn biased_product(&mut self) -> Option<Value> {
         let (x, bias) = (self.inputs[0], self.inputs[1]);
         let Entry { source: Source::Kernel(Kernel::Matmul(product)), inputs, .. } =

@@ -116,7 +116,7 @@ impl Lowering<'_> {
         (value, order)
     }
 
-    /// Channels-last if an input lies that way and the result has four axes too.
+    /// Channels-last if an input lies that way and the result has four dimensions too.
     fn inherited_order(&self) -> Order {
         let any = self.inputs.iter().any(|input| input.order == Order::ChannelsLast);
         if any && self.result.shape.len() == 4 { Order::ChannelsLast } else { Order::RowMajor }
@@ -136,7 +136,7 @@ impl Lowering<'_> {
         std::array::from_fn(|at| self.inputs[at].arranged(self.tape, &self.result.shape, order))
     }
 
-    /// The result's lines along an axis, in the inherited order.
+    /// The result's lines along a dimension, in the inherited order.
     fn lines(&self, axis: usize) -> Lines {
         let order = self.inherited_order();
         Lines::along(&order.stored(&self.result.shape), order.position(axis))

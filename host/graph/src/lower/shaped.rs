@@ -3,7 +3,7 @@
 use crate::tape::{Tape, Value};
 use crate::{Axis, View};
 
-/// The order in which a tensor's axes lie in memory.
+/// The order in which a tensor's dimensions lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Order {
     RowMajor,
@@ -12,7 +12,7 @@ pub(crate) enum Order {
 }
 
 impl Order {
-    /// Something given for each axis, from the outermost axis in memory to the innermost.
+    /// Something given for each dimension, from the outermost dimension in memory to the innermost.
     pub fn stored<T: Copy>(self, axes: &[T]) -> Vec<T> {
         match self {
             Self::RowMajor => axes.to_vec(),
@@ -20,7 +20,7 @@ impl Order {
         }
     }
 
-    /// Where an axis comes in memory.
+    /// Where a dimension comes in memory.
     pub fn position(self, axis: usize) -> usize {
         match self {
             Self::RowMajor => axis,
@@ -46,7 +46,7 @@ impl Shaped {
         Self::new(value, &self.shape, self.order)
     }
 
-    /// Each axis with its stride in memory.
+    /// Each dimension with its stride in memory.
     pub fn axes(&self) -> Vec<Axis> {
         let stored = self.order.stored(&self.shape);
         let stride = |axis| stored[self.order.position(axis) + 1..].iter().product();

@@ -20,7 +20,7 @@ impl Lowering<'_> {
     }
 }
 
-/// The shape with these axes shrunk to 1, which every reduction here gives its result.
+/// The shape with these dimensions shrunk to 1, which every reduction here gives its result.
 pub(super) fn kept_shape(x: &Shaped, axes: &[usize]) -> Vec<usize> {
     let sizes = x.shape.iter().enumerate();
     sizes.map(|(axis, &size)| if axes.contains(&axis) { 1 } else { size }).collect()
@@ -57,11 +57,11 @@ pub(super) fn variance(tape: &mut Tape, x: &Shaped, axes: &[usize]) -> Shaped {
     mean(tape, &squares, axes)
 }
 
-/// Folds all the axes in one kernel, so that its gradient sees every tie.
+/// Folds all the dimensions in one kernel, so that its gradient sees every tie.
 fn extremum(tape: &mut Tape, fold: Fold, x: &Shaped, axes: &[usize]) -> Shaped {
     let mut stored = x.order.stored(&(0..x.shape.len()).collect::<Vec<_>>());
     let first = stored.iter().position(|axis| axes.contains(axis)).unwrap_or(0);
-    // The other reduced axes move up behind the first, unless they are there already.
+    // The other reduced dimensions move up behind the first, unless they are there already.
     stored[first..].sort_by_key(|axis| !axes.contains(axis));
     let own = x.axes();
     let gathered = tape.copy(x.value, View::new(0, stored.iter().map(|&axis| own[axis])));

@@ -70,12 +70,12 @@ fn has_type(tensor: &Tensor, wanted: &TensorType) -> bool {
     (tensor.dtype(), &tensor.shape, tensor.count()) == (wanted.dtype, &wanted.shape, wanted.count())
 }
 
-/// Instructions over an arena: a forward part, a pause in which results can be read, and a
-/// backward part that fills the sums. All plans of a run can share one arena.
+/// Instructions over an arena: a forward part, a pause in which results can be read, and a backward
+/// part that fills the gradient buffer. All plans of a run can share one arena.
 #[derive(Debug)]
 pub struct Plan {
     id: u64,
-    /// The lengths of the state and the sums, unless it is standalone.
+    /// The lengths of the state and the gradient buffer, unless it is standalone.
     extents: Option<[usize; 2]>,
     arena_bytes: usize,
     constants: Vec<Tensor>,
@@ -146,7 +146,7 @@ impl Plan {
         self.id
     }
 
-    /// Whether the plan stays within the state and the sums of this layout.
+    /// Whether the plan stays within the state and the gradient buffer of this layout.
     pub fn fits(&self, layout: &Layout) -> bool {
         self.extents.is_none_or(|it| it == [layout.variables_len(), layout.grad_len()])
     }
@@ -196,7 +196,7 @@ impl Plan {
         self.totals
     }
 
-    /// Writes all of the sums, but for the totals of a loss in sandbox form.
+    /// Writes all of the gradient buffer, but for the totals of a loss in sandbox form.
     pub fn backward(&self) -> Option<&[Instruction]> {
         self.backward.as_deref()
     }

@@ -27,7 +27,7 @@ pub(super) struct Recording {
     pub fields: HashMap<String, TensorType>,
     pub fetches: Vec<(String, Vec<usize>, Value)>,
     pub totals: Option<Value>,
-    /// What goes into the sums, each with its offset there.
+    /// What goes into the gradient buffer, each with its offset there.
     pub summands: Vec<(Value, usize)>,
     pub unreached: Vec<String>,
 }

@@ -128,8 +128,8 @@ impl Schedule {
         self.last_uses[value.0] != LastUse::Never
     }
 
-    /// Has the backward part's kernels write straight into the sums. Returns the summands that
-    /// must be copied there instead.
+    /// Makes the backward part's kernels write straight into the gradient buffer. Returns the
+    /// summands that must be copied there instead.
     fn place_summands(&mut self, recording: &Recording) -> Vec<(Value, usize)> {
         let mut copied = Vec::new();
         for &(value, offset) in &recording.summands {

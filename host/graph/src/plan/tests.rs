@@ -1,3 +1,5 @@
+//! Tests of the memory plan.
+
 use std::ops::Range;
 
 use trainer_core::graph::{Init, Node, Operation, Variable, VariableKind};

@@ -91,7 +91,7 @@ impl LibraryCall {
         };
         let found = self.picking(&Vec::from_iter(samples.iter().map(|it| it.at))).run(gpu)?;
 
-        // These transform their factors, which costs float32 a few bits.
+        // These transform their operands, which costs float32 a few bits.
         let transforms = algorithm.is_some_and(|it| it.contains("WINOGRAD") || it.contains("FFT"));
         let rounding = tolerance(if transforms && precision == Precision::F32 {
             Precision::Tf32

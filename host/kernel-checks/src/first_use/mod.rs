@@ -1,4 +1,4 @@
-//! Holds each kernel of a plan to the CPU before it first runs, and remembers those that pass.
+//! Checks each kernel of a plan against the CPU before it first runs, and caches the passes.
 
 mod library;
 mod small;
@@ -26,7 +26,7 @@ const NOTICEABLE: Duration = Duration::from_millis(500);
 
 /// For one device.
 pub struct FirstUse {
-    /// Its entries are for this build, card, driver and set of libraries.
+    /// Its entries are for this build, GPU, driver and set of libraries.
     cache: Option<CompileCache>,
     /// Digests of what the checks were of.
     passed: HashSet<[u8; 32]>,

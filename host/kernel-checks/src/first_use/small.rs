@@ -15,7 +15,7 @@ use crate::standalone::Standalone;
 
 const TOLERANCE: f32 = 1e-4;
 const ELEMENTS: usize = 1031;
-/// Whole numbers are drawn below this, so they can index an axis of this length.
+/// Whole numbers are drawn below this, so they can index a dimension of this length.
 const LENGTH: usize = 37;
 const WINDOWS: Windows = Windows {
     batch: 2,

@@ -72,7 +72,7 @@ impl<'a> Shape<'a> {
         pixel * self.conv.windows.channels + filter / self.outputs * self.inputs + input
     }
 
-    /// How far a tap lies from its window's corner, along an axis.
+    /// How far a tap lies from its window's corner, along a dimension.
     fn reach(self, tap: usize, axis: usize) -> usize {
         let width = self.conv.windows.size[1];
         [tap / width, tap % width][axis] * self.conv.dilation[axis]
@@ -96,7 +96,7 @@ impl<'a> Shape<'a> {
     }
 }
 
-/// Takes a place in a batch of grids to a place in a batch of others, an axis at a time.
+/// Takes a place in a batch of grids to a place in a batch of others, a dimension at a time.
 fn carry(
     at: usize,
     from: [usize; 2],

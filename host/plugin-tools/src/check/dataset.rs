@@ -1,4 +1,4 @@
-//! A dataset's samples are as it describes them, whichever call they come by.
+//! Checks that a dataset's samples match its description, whichever call returns them.
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
@@ -11,7 +11,7 @@ use super::invariants::{Invariants, Probe};
 use super::report::{Check, CheckLog, CheckResult, Failure, require};
 use super::table;
 
-/// A larger set is not indexed again for each value that it may well take.
+/// A larger set is not indexed again for each edge value, which it may well accept.
 const SMALL_SET: u64 = 10_000;
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
@@ -40,7 +40,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         Probe::divisible(title, indices.len(), |it: &mut Dataset, part| it.get(&indices[part]))
     });
     let probes = gets.chain([Probe::new("`describe`".into(), Dataset::describe)]).collect();
-    // Ever new samples, so that a cache of them shows as growth.
+    // New samples each time, so that a cache of them shows as growth.
     let next = std::cell::Cell::new(0);
     let roam = Probe::new(String::new(), |it: &mut Dataset| {
         let first = next.replace(next.get() + 16);

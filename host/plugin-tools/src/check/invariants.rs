@@ -1,5 +1,5 @@
-//! What every kind is held to: answers that do not depend on the instance or on the order of
-//! calls, state that survives, memory that stays flat, and calls that end.
+//! Checks for every kind: answers that do not depend on the instance or on the order of calls,
+//! state that survives a restore, memory that stays flat, and calls that end.
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use trainer_base::Fault;
 
 use super::report::{Check, CheckLog, CheckResult, Failure, require};
 
-/// The first stretch of the watch on memory ends at either of these.
+/// The first stretch of the memory check ends at either of these.
 const WARM_UP_CALLS: usize = 2000;
 const WARM_UP_TIME: Duration = Duration::from_millis(100);
 /// These tell nothing: a cache may still be filling, or a small leak using up the heap's spare room.
@@ -23,7 +23,7 @@ const RELAYS: usize = 250;
 type Result<T, E = Fault> = std::result::Result<T, E>;
 type Call<'a, I> = Box<dyn Fn(&mut I) -> Result<Box<dyn Debug>> + 'a>;
 
-/// A call that can be made again, on any instance.
+/// A call that can be repeated, on any instance.
 pub struct Probe<'a, I> {
     title: String,
     ask: Call<'a, I>,
@@ -88,7 +88,7 @@ impl<I> Invariants<'_, I> {
         self.examine_with(None, log);
     }
 
-    /// `roam` is a call that differs each time, for the watch on memory alone.
+    /// `roam` is a call that differs each time, for the memory check alone.
     pub fn examine_with(&self, roam: Option<Probe<I>>, log: &mut CheckLog) {
         // These calls are repeats, and so is whatever they log.
         let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());

@@ -1,4 +1,5 @@
-//! A loss's gradient is that of its value, and its totals add up as the host will add them.
+//! Checks a loss's gradient against finite differences, and that its totals add up over
+//! micro-batches.
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
@@ -29,7 +30,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     };
     let mut network = Network::open(harness, &data, &fields[0])?;
     let [small, large] = [0, 1].map(|nth| network.run(Mode::Train, &fields[nth]));
-    // Near 0 every margin is violated and nothing saturates, which hides half of many a loss.
+    // Near 0 every margin is violated and nothing saturates, which hides half of many losses.
     let bold = network
         .magnify(MAGNIFICATION)
         .ok()

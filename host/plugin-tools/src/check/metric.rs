@@ -1,4 +1,5 @@
-//! A metric makes a record of each sample, and the same figures however the records reach it.
+//! Checks that a metric makes a record of each sample, and gives the same values however the
+//! records are split.
 
 use trainer_base::Fault;
 use trainer_config::schema::Keys;
@@ -28,7 +29,8 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         let title = format!("`records` of {} samples", batch.size);
         Probe::divisible(title, batch.size, |it: &mut Metric, part| it.records(batch.rows(part)))
     });
-    // Different tallies, so that one which outlives `finish` shows in a mean as well as in a count.
+    // Different sets of records, so that an accumulator that outlives `finish` shows in a mean as
+    // well as in a count.
     let (early, late) = records.split_at(batches[0].size);
     let tallies = [early, late, &records].map(|records| {
         let title = format!("`finish` after {} records", records.len());

@@ -101,7 +101,7 @@ fn examine_kind(
         return on(harness);
     }
 
-    // A plugin may well be for one sort of data, so it is judged on the first that it takes.
+    // A plugin may well be for one sort of data, so it is checked on the first that it takes.
     let mut first_reason = None;
     for harness in harnesses.synthetic(kind, &keys) {
         let reason = match harness.and_then(on) {
@@ -118,7 +118,7 @@ fn examine_kind(
     Err(refusal.with_lines(first_reason.unwrap_or_default()))
 }
 
-/// A fault is one of the rig's other plugins.
+/// A fault from here is in one of the harness's other plugins.
 fn examine_on(harness: &Harness, kind: Kind, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
     let examine = match kind {
         Kind::Dataset => dataset::examine,

@@ -1,4 +1,4 @@
-//! A model's graphs can be run in every mode and size, and train every parameter.
+//! Checks that a model's graphs run in every mode and size, and train every parameter.
 
 use trainer_base::Fault;
 use trainer_config::schema::Keys;

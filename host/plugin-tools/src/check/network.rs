@@ -15,7 +15,7 @@ use trainer_sandbox::{Binding, Loss, Model, Restartable};
 
 use super::harness::Harness;
 
-/// A model with its first weights.
+/// A model with its initial weights.
 pub struct Network {
     pub executor: Executor<Cpu>,
     /// The outputs that training can change.

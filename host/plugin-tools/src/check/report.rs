@@ -1,4 +1,4 @@
-//! The checks by name, how to mend a plugin that fails each, and the record of how they went.
+//! The checks by name, how to fix a plugin that fails each, and their results.
 
 use serde::Serialize;
 use trainer_base::output::print_line;
@@ -216,7 +216,7 @@ impl CheckLog {
                 (Status::Failed, message)
             }
         };
-        // A call that fails by itself is not mended by what the check was after.
+        // The check's advice does not help with a call that fails by itself.
         let is_own = |fault: &Fault| {
             matches!(fault.kind, FaultKind::PluginError | FaultKind::PluginTrap | FaultKind::Io)
         };

@@ -1,4 +1,4 @@
-//! A sampler, taken through some epochs with its requests served, gives indices that can be used.
+//! Runs a sampler through some epochs, serving its requests, and checks its indices.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -23,7 +23,8 @@ const EPOCHS: u64 = 4;
 const CHECKED: u64 = 1 << 22;
 const ASKED_AGAIN: u64 = 100;
 const OBSERVED: usize = 256;
-/// A sampler that has more scored at once would keep the check waiting for minutes.
+/// A sampler that asks for more samples to be scored at once would keep the check waiting for
+/// minutes.
 const SCORED: usize = 20_000;
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
@@ -130,7 +131,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Has the sampler observe tensors of some samples. With no mode, they are the dataset's own.
+    /// Makes the sampler observe tensors of some samples. With no mode, they are the dataset's own.
     fn show(&mut self, wanted: &Scoring, mode: Option<Mode>) -> Result<(), Failure> {
         self.check_range(&wanted.indices)?;
         let harness = self.harness;

@@ -1,4 +1,5 @@
-//! A scheduler gives usable rates through a run whose evaluations get better, stall and get worse.
+//! Checks that a scheduler gives valid learning rates through a run whose evaluations improve,
+//! stall and get worse.
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
@@ -61,7 +62,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     Ok(())
 }
 
-/// The length of the config's run, and the figures that its evaluations have.
+/// The length of the config's run, and the metrics that its evaluations have.
 fn foresee(harness: &Harness) -> Result<(RunLength, Vec<Figure>), Fault> {
     let (config, (data, fields)) = (&harness.resolved.config, harness.batches(&[4])?);
     let steps_in_epoch = data.length.div_ceil(config.train.batch as u64);

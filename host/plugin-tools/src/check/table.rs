@@ -29,7 +29,7 @@ pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Failure>
     Ok((keys, listed))
 }
 
-/// Opens the plugin with its own table, and then with spoilt ones. Gives the first opening.
+/// Opens the plugin with its own table, and then with invalid ones. Returns the first instance.
 pub fn open<T>(
     log: &mut CheckLog,
     subject: &Binding,

@@ -1,4 +1,4 @@
-//! A transform gives what its description says, from its input and key alone.
+//! Checks that a transform gives what its description says, from its input and key alone.
 
 use trainer_base::Fault;
 use trainer_config::schema::Keys;

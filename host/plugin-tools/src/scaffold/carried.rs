@@ -1,4 +1,4 @@
-//! The files that the binary carries, and the writing of them.
+//! The files that are embedded in the binary, and writing them out.
 
 use std::fs;
 use std::path::Path;

@@ -49,7 +49,7 @@ pub(crate) struct Context {
     pub kind: Kind,
     pub limits: Limits,
     pub call: CallNotes,
-    /// A dataset has the first while it is open, and the second while it builds that.
+    /// A dataset has `index` while it is open, and `draft` while it builds that.
     pub index: Option<IndexBytes>,
     pub draft: Option<Draft>,
     pub files: Files,

@@ -1,6 +1,6 @@
-//! What a run has read, as its folder records it, and whether the files are still so.
+//! What a run has read, as its folder records it, and whether the files are unchanged.
 //!
-//! Plugins' reads are digested a block at a time, in the sandbox. A resume, a finished run, `eval`,
+//! Plugins' reads are hashed a block at a time, in the sandbox. A resume, a finished run, `eval`,
 //! `predict` and `replay` all come here to compare; ranks and machines compare as they read.
 
 mod record;
@@ -40,7 +40,7 @@ impl Places {
 
 #[derive(Default)]
 pub struct Identity {
-    /// False for a run that an earlier release began, and for none.
+    /// False if there is no earlier run, or if an earlier release began it.
     pub is_recorded: bool,
     /// Each with the stamps that its blocks were read under.
     files: BTreeMap<FileName, Vec<FileDigests>>,
@@ -48,7 +48,7 @@ pub struct Identity {
     kept: Vec<KeptIndex>,
     /// With `rescan`: the training set as the run last saw it, whatever has come since.
     rescanned: Option<Vec<u8>>,
-    /// Changes that may yet turn out to be repairs of samples in an index, by table.
+    /// Changes that may yet turn out to be fixes to samples in an index, by table.
     unconfirmed: BTreeMap<String, Vec<String>>,
     /// The failed samples that are no longer in the data, by dataset and index.
     pub removed: Vec<(usize, u64)>,
@@ -64,7 +64,7 @@ impl Identity {
             tracing::warn!("{folder}/digests.bin is damaged, so some files cannot be checked");
         }
         let mut identity = Self { is_recorded: bytes.is_some() && !is_damaged, ..Self::default() };
-        // A file that has been read since its sample failed has been repaired, and counts again.
+        // A file that has been read since its sample failed has been fixed, and counts again.
         let mut unrepaired = BTreeSet::new();
         for entry in entries {
             match entry {
@@ -90,7 +90,7 @@ impl Identity {
         Ok(identity)
     }
 
-    /// Of what has had a say in the folder's newest checkpoint.
+    /// The reads that affected the folder's newest checkpoint.
     pub fn of_newest_checkpoint(folder: &RunView) -> Result<Self, StoreError> {
         let Some(reach) = folder.checkpoints().newest_reach()?.filter(|it| it.step > 0) else {
             return Ok(Self::default());
@@ -100,7 +100,7 @@ impl Identity {
         Ok(identity)
     }
 
-    /// Has [`index`](Self::index) give the training set's index of the newest checkpoint.
+    /// Makes [`index`](Self::index) return the training index of the newest checkpoint.
     pub fn hold_index(&mut self, folder: &RunView) -> Result<(), StoreError> {
         folder.checkpoints().newest_index().map(|index| self.rescanned = index)
     }
@@ -112,8 +112,9 @@ impl Identity {
         self.kept.retain(|index| !is_picked(DATA_KEYS[index.set.min(1)]));
     }
 
-    /// A line for each of the first files that are not as the run read them. Tables that `places`
-    /// lacks are left out. Only a file with another stamp is read, and only its blocks that were.
+    /// A line for each of the first few files that changed since the run read them. Tables that
+    /// `places` lacks are ignored. Only files with a new stamp are read, and only the blocks that
+    /// were used.
     pub fn verify(&mut self, places: &Places, io: Time) -> Vec<String> {
         self.forget(|table| !places.0.contains_key(table));
         let mut parts = BTreeMap::<_, Vec<_>>::new();
@@ -155,7 +156,7 @@ impl Identity {
         self.files.values().flatten().for_each(|seen| _ = digests.merge(seen.clone()));
     }
 
-    /// All that still holds, to go on from.
+    /// The entries that are still valid, to resume from.
     pub fn into_entries(self) -> Vec<Entry> {
         let files: Vec<_> = self.files.into_values().flatten().collect();
         let read = (!files.is_empty()).then_some(Entry::Read { step: 0, files });
@@ -164,7 +165,8 @@ impl Identity {
     }
 }
 
-/// If it is, `seen` and `shares` are brought up to date, so that it need not be read next time.
+/// Whether the file is unchanged. If so, `seen` and `shares` are updated, so that it need not be
+/// read next time.
 fn is_as_read(
     path: &Path,
     seen: &mut Vec<FileDigests>,

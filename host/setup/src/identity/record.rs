@@ -5,7 +5,7 @@ use trainer_base::limits::{PATCH_BYTES, Time};
 use trainer_sandbox::{Extent, FileDigests, FileName, Grants, OpenFile, SampleRead};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Postcard knows a variant by its place, so new ones go last.
+/// Postcard encodes a variant by its position, so new ones go last.
 #[derive(Serialize, Deserialize)]
 pub enum Entry {
     /// `step` is the first that needed them; it is 0 for all but the samples of a step.
@@ -13,7 +13,7 @@ pub enum Entry {
         step: u64,
         files: Vec<FileDigests>,
     },
-    /// From this step on, the training set's files are taken anew.
+    /// From this step on, the training set's files are hashed afresh.
     Rescan {
         step: u64,
     },
@@ -21,12 +21,12 @@ pub enum Entry {
     Index(KeptIndex),
 }
 
-/// A sample that a fault has named, and where it lies.
+/// A sample that a fault has named, and where it is stored.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FailedSample {
     pub set: usize,
     pub index: u64,
-    /// There are none if it lies in the index.
+    /// There are none if it is stored in the index.
     pub parts: Vec<Part>,
 }
 
@@ -38,7 +38,7 @@ pub struct Part {
     pub indexed_size: Option<u64>,
 }
 
-/// What a sample has of a file, and so what may become of that.
+/// The part of a file that a sample uses, which decides how the file may change.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub enum Share {
     /// The file may be absent.
@@ -49,7 +49,8 @@ pub enum Share {
     Bytes(u64, Vec<u8>),
 }
 
-/// The index of a dataset whose failed samples lie in it, to tell later that no other has changed.
+/// The index of a dataset whose failed samples are stored in it, to tell later that no other has
+/// changed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct KeptIndex {
     pub set: usize,

@@ -1,5 +1,5 @@
-//! A dataset's index for a run that goes on, after samples that faults named have been repaired or
-//! removed. Every sample keeps its number, and the index its hash.
+//! A dataset's index on resume, after failed samples have been fixed or removed. Every sample keeps
+//! its number, and the index its hash.
 
 use std::collections::BTreeSet;
 
@@ -44,7 +44,7 @@ impl Identity {
         self.unless_rows_changed(set, (dataset, role), index)
     }
 
-    /// For samples that lie in the index, which is compared with the one that was kept.
+    /// For samples stored in the index, which is compared with the one that was kept.
     fn unless_rows_changed(
         &mut self,
         set: usize,
@@ -64,7 +64,7 @@ impl Identity {
         let [mut was, mut now] = [&former, &fresh].map(|index| Rows::new(dataset, role, index));
         let mut index = match removed_rows(&mut was, &mut now, &failed) {
             Some(0) => fresh,
-            // The later samples have moved up, so the run goes on with the index that it had.
+            // The later samples have moved up, so the run keeps its old index.
             Some(_) => {
                 self.removed.extend(failed.iter().map(|&index| (set, index)));
                 former
@@ -118,7 +118,7 @@ fn removed_rows(was: &mut Rows, now: &mut Rows, failed: &BTreeSet<u64>) -> Optio
     let (former, fresh) = (was.describe()?, now.describe()?);
     let removed =
         former.length.checked_sub(fresh.length).filter(|_| former.fields == fresh.fields)?;
-    // Each stretch of sound samples has moved up by those that are gone before it.
+    // Each stretch of good samples has moved up by the number removed before it.
     let (mut start, mut least) = (0, 0);
     let ends = failed.range(..former.length).copied().chain([former.length]);
     for (passed, end) in (0..).zip(ends) {

@@ -32,7 +32,7 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(1);
 const INBOX: usize = 64;
 
-/// Serves the coordinator, and again after each time that it is lost, until it says farewell.
+/// Serves the coordinator, reconnecting whenever it is lost, until it says that the run has ended.
 pub fn serve(
     run: &Run,
     args: &TrainArgs,
@@ -63,7 +63,7 @@ pub fn serve(
     }
 }
 
-/// Calls on a thread of its own, since neither a name's look-up nor a call can be interrupted.
+/// Connects on its own thread, since neither a DNS lookup nor a connect can be interrupted.
 fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel, ExitReason> {
     let (place, secret) = ((launch.host.clone(), launch.port), launch.secret.clone());
     let (sender, tries) = threads::sync_channel(0);
@@ -97,7 +97,8 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
         }
         match tries.recv_timeout(SLICE) {
             Ok(Ok(channel)) => return Ok(channel),
-            // That answer proves nothing, so it does not end a machine that has once been let in.
+            // That answer is unauthenticated, so it does not end a machine that was admitted
+            // before.
             Ok(Err(why)) if why.kind() == WRONG_SECRET && lost.is_none() => {
                 let why = format!("the coordinator at {} has another secret", printable(&address));
                 return Err(ExitReason::Refused(why));
@@ -117,7 +118,7 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
     ))))
 }
 
-/// Gives the farewell, or why the connection was lost. Either way the ranks are ended.
+/// Returns the exit reason, or why the connection was lost. Either way the ranks are killed.
 fn run_session(
     run: &Run,
     args: &TrainArgs,
@@ -241,7 +242,7 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// A copy that the rank has made goes first, as does what its threads were at when it died.
+    /// A copy that the rank has made is sent first, as are its threads' statuses when it dies.
     fn pass_on(&mut self, rank: usize, delivery: Delivery) -> io::Result<()> {
         let Some(process) = self.processes.get_mut(&rank) else { return Ok(()) };
         let (process_id, mut made) = (process.process_id, None);

@@ -1,4 +1,4 @@
-//! All that two machines must have alike to compute the same bits.
+//! All that must match between two machines for them to compute the same bits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -22,8 +22,8 @@ use trainer_setup::identity::Places;
 use trainer_setup::preflight::Run;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-/// Of each dataset, as many of its samples are read as these allow, and at least the first number.
-/// The others are compared when two machines have read them.
+/// How many samples of each dataset are read: at least the start of this range, and more as time
+/// allows. The others are compared when two machines have read them.
 const SAMPLES: Range<u64> = 16..4096;
 const SAMPLING: Duration = Duration::from_millis(500);
 
@@ -35,12 +35,12 @@ pub struct Fingerprint {
     /// What its plugins have read so far.
     #[serde(deserialize_with = "unless_absent")]
     files: Vec<FileDigests>,
-    /// On the coordinator: all that those are held to, and where it has them.
+    /// On the coordinator: the digests that those are checked against, and where its files are.
     #[serde(skip)]
     known: (Vec<Arc<Digests>>, Places),
 }
 
-/// So that a machine of an earlier release is told that it is one.
+/// So that a machine running an earlier release is told so.
 fn unless_absent<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<FileDigests>, D::Error> {
     Ok(Vec::deserialize(from).unwrap_or_default())
 }
@@ -93,7 +93,7 @@ impl Fingerprint {
     /// How `theirs` differs from this one, the coordinator's, if it does.
     pub fn difference(&self, theirs: &Self) -> Option<String> {
         let keys: BTreeSet<_> = self.facts.keys().chain(theirs.facts.keys()).collect();
-        // The binary, the device and the processor first, since they may explain the rest.
+        // The binary, the device and the CPU first, since they may explain the rest.
         let (causes, others): (Vec<_>, Vec<_>) =
             keys.into_iter().partition(|key| key.starts_with("the "));
         let facts = causes.into_iter().chain(others).filter_map(|key| {

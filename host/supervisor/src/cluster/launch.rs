@@ -61,7 +61,7 @@ pub struct Launch {
     pub nodes: usize,
     pub node: usize,
     pub min_nodes: Option<usize>,
-    /// The coordinator's.
+    /// The coordinator's host.
     pub host: String,
     pub port: u16,
     pub secret: Secret,
@@ -178,8 +178,8 @@ impl Launch {
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
-    /// Where this machine's ports listen. A job that meets on loopback stays there. Otherwise they
-    /// take every address, since a machine's own name may well resolve to loopback.
+    /// Where this machine's ports listen. A job whose coordinator is on loopback stays on loopback.
+    /// Otherwise they take every address, since a machine's own name may well resolve to loopback.
     pub fn listening_ip(&self) -> IpAddr {
         match self.host.parse::<IpAddr>() {
             Ok(ip) if ip.is_loopback() => ip,
@@ -203,7 +203,8 @@ fn split_address(address: &str) -> Result<(String, u16), ConfigError> {
     parts.ok_or_else(|| ConfigError::new("--coordinator", why))
 }
 
-/// Only the tasks of a step may go by it: mpirun starts some of its own in one, and others outside.
+/// Only a Slurm step's own tasks may use its variables: mpirun starts some tasks in a step, and
+/// others outside.
 fn launchers_address(env: &Env, is_all_here: bool, is_step: bool) -> Result<(String, u16), ConfigError> {
     let host = is_all_here.then(|| Ipv4Addr::LOCALHOST.to_string());
     let host = host.or_else(|| variable(env, "MASTER_ADDR")).or_else(|| variable(env, "PET_MASTER_ADDR"));

@@ -26,9 +26,9 @@ const PIECE: u64 = 1 << 20;
 #[derive(Serialize, Deserialize)]
 pub enum Frame<T> {
     Message(T),
-    /// It had nothing else to say.
+    /// A heartbeat, sent when there is nothing else to send.
     Beat,
-    /// A part of a copy of the state. All of one come before the message that speaks of it.
+    /// A part of a copy of the state. All of one come before the message that refers to it.
     Piece {
         id: StateId,
         offset: u64,
@@ -41,7 +41,7 @@ enum Outgoing {
     Copy(StateId, Arc<SharedFile>),
 }
 
-/// Dropping it hangs up, once what is queued has gone.
+/// Dropping it closes the connection, once the queue is sent.
 pub struct Link {
     /// Bounded by the orders that may be outstanding, and by the time that a peer may be silent.
     outbox: Sender<Outgoing>,
@@ -49,7 +49,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// `hear` gets each frame, and last of all why the connection ended, as "it …".
+    /// `on_delivery` gets each frame, and last of all why the connection ended, as "it …".
     pub fn start<T: DeserializeOwned>(
         channel: Channel,
         silence: Time,
@@ -75,7 +75,7 @@ impl Link {
         Ok(Self { outbox, listener })
     }
 
-    /// Never waits. A peer that has gone shows in what is heard.
+    /// Never waits. A peer that has gone is reported to `on_delivery`.
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         _ = self.outbox.send(Outgoing::Frame(protocol::encode(&Frame::Message(message))?));
         Ok(())
@@ -85,8 +85,8 @@ impl Link {
         _ = self.outbox.send(Outgoing::Copy(id, copy));
     }
 
-    /// Hangs up, and waits briefly for the peers to. A process that ended with words unread would
-    /// reset the connections, and its own last words would be lost.
+    /// Closes the connections, and waits briefly for the peers to. A process that exited with
+    /// unread data would reset them, and its own last messages would be lost.
     pub fn close_all(links: impl IntoIterator<Item = Self>) {
         let (listeners, began): (Vec<_>, _) =
             (links.into_iter().map(|it| it.listener).collect(), Instant::now());

@@ -7,14 +7,14 @@ use trainer_control::{Command, StateId};
 use super::Fingerprint;
 use crate::local_ranks::{Delivery, Placement};
 
-/// One process of a rank. What an earlier one said may still be on its way.
+/// One process of a rank. Messages from an earlier one may still be on their way.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub rank: usize,
     pub serial: u64,
 }
 
-/// It stays first, and as it is, so that another release can be told that it is one.
+/// It must stay first and unchanged, so that a different release can be told of the mismatch.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     pub node: usize,
@@ -48,7 +48,8 @@ pub enum ToCoordinator {
 #[derive(Serialize, Deserialize)]
 pub enum ToAgent {
     ExitReason(ExitReason),
-    /// The number of its first rank, and what tells this coordinator's ranks from an earlier one's.
+    /// The number of its first rank, and an id that tells this coordinator's ranks from an earlier
+    /// one's.
     Welcome {
         first_rank: usize,
         session: String,
@@ -62,7 +63,7 @@ pub enum ToAgent {
         command: Command,
         placement: Option<Placement>,
     },
-    /// Some rank of the job is getting on.
+    /// Some rank of the job is making progress.
     Pulse,
     /// Of the copies that it holds, these are still needed.
     Keep(Vec<StateId>),
@@ -80,7 +81,7 @@ pub enum ExitReason {
 }
 
 impl ExitReason {
-    /// The coordinator's own ending, as the other machines should tell it.
+    /// The coordinator's own ending, as the other machines should report it.
     #[must_use]
     pub fn for_agents(&self) -> Self {
         match self {

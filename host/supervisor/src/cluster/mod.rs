@@ -1,5 +1,5 @@
 //! A job on several machines. The first one's supervisor coordinates, as on one machine. Each other
-//! runs an agent, which starts its own ranks and passes on what is said to and by them.
+//! runs an agent, which starts its own ranks and relays their commands and reports.
 
 pub mod agent;
 mod fingerprint;

@@ -25,7 +25,7 @@ use crate::local_ranks::{Delivery, Placement};
 /// How long a run that is finished already waits to tell its machines so.
 const LAST_CALL: Duration = Duration::from_secs(20);
 
-/// What the driver must hear of.
+/// What the driver must handle.
 pub enum NodeEvent {
     Joined {
         node: usize,
@@ -84,7 +84,7 @@ pub struct Cluster {
     pub fingerprint: Fingerprint,
     limits: Limits,
     acceptor: Acceptor,
-    /// Connections that have yet to say hello, and the machines that are in, by connection.
+    /// Connections that have yet to say hello, and the machines that have joined, by connection.
     callers: HashMap<u64, (Link, SocketAddr)>,
     nodes: BTreeMap<u64, Node>,
     /// The ranks of each machine that has ever come, so that one which returns has the same.
@@ -94,13 +94,14 @@ pub struct Cluster {
     /// The connection and serial of each rank that is on another machine.
     lives: HashMap<usize, (u64, u64)>,
     started: u64,
-    /// Of every rank's switchboard.
+    /// The port of every rank's peer listener.
     pub ports: HashMap<usize, u16>,
     waiting_news: Vec<NodeEvent>,
 }
 
 impl Cluster {
-    /// Opens the port. Machines that call wait there until they are [heard](Self::hear).
+    /// Opens the port. Machines that connect wait there until [`on_delivery`](Self::on_delivery)
+    /// admits them.
     pub fn open(launch: Launch, own_ranks: usize, limits: Limits) -> Result<Self, ConfigError> {
         let acceptor = Acceptor::open(&launch, limits.silence).map_err(|error| {
             ConfigError::new(format_args!("cannot listen on port {}", launch.port), error)
@@ -125,7 +126,7 @@ impl Cluster {
         })
     }
 
-    /// The next thing to happen. Nothing is lost if the wait is given up.
+    /// The next thing to happen. Nothing is lost if the wait is cancelled.
     pub async fn next(&mut self) -> Incoming {
         Incoming(self.acceptor.next().await)
     }
@@ -340,7 +341,7 @@ impl Cluster {
         Some(placement)
     }
 
-    /// Has each machine let go of the copies that are not needed.
+    /// Makes each machine free the copies that are not needed.
     pub fn retain_copies(&mut self, needs: impl Fn(StateId) -> bool) {
         for node in self.nodes.values_mut().filter(|node| !node.copies.iter().all(|&id| needs(id)))
         {
@@ -357,7 +358,7 @@ impl Cluster {
         self.nodes.values().for_each(|node| _ = node.link.send(&ToAgent::Stopping));
     }
 
-    /// Tells every machine that has called how the run ended.
+    /// Tells every machine that has connected how the run ended.
     pub fn close(self, exit_reason: &ExitReason) {
         self.dismiss(exit_reason, 0);
     }

@@ -1,4 +1,5 @@
-//! The driver's part in a job on several machines: who comes and goes, and whether enough are there.
+//! The driver's part in a job on several machines: machines that join and leave, and whether enough
+//! are there.
 
 use std::collections::HashMap;
 use std::io;
@@ -15,7 +16,7 @@ use crate::cluster::{Incoming, NodeEvent};
 use crate::job_status::ThreadStatuses;
 
 const PULSE_INTERVAL: Duration = Duration::from_millis(100);
-/// A wait for machines is told of after this long, and again after each time as long as all before.
+/// A wait for machines is reported after this long, and then at doubling intervals.
 const FIRST_REMINDER: Duration = Duration::from_secs(5);
 
 #[derive(Default)]

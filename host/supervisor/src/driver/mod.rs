@@ -1,4 +1,4 @@
-//! The thin shell around the control machine: sockets, signals and time in; orders and records out.
+//! The thin shell around the coordinator: sockets, signals and time in; orders and records out.
 
 mod machines;
 mod reads;
@@ -296,7 +296,7 @@ impl Driver<'_> {
     fn send(&mut self, rank: usize, command: Command) -> io::Result<()> {
         let Some(cluster) = &mut self.cluster else { return self.local.send(rank, command, None) };
         if self.local.has(rank) {
-            // This machine has the first seats, and the first calls nobody.
+            // This machine has the first group ranks, and the first machine connects to nobody.
             let placement = cluster.placement(&command).map(|it| (it, Ipv4Addr::LOCALHOST.into()));
             return self.local.send(rank, command, placement);
         }

@@ -1,4 +1,4 @@
-//! The driver's part in the run's identity, and the first weights that a probe needs.
+//! The driver's part in the run's identity, and the initial weights that a probe needs.
 
 use std::io;
 

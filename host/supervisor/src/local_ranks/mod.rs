@@ -22,7 +22,7 @@ pub use self::processes::Delivery;
 use self::processes::RankProcesses;
 use crate::args::TrainArgs;
 
-/// The machines of a generation, in the order of their seats.
+/// The machines of a generation, in the order of their group ranks.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Placement {
     /// As in `Topology`.
@@ -36,7 +36,7 @@ pub struct LocalRanks<'a> {
     args: &'a TrainArgs,
     pub ranks: RankProcesses,
     pub copies: HashMap<StateId, Arc<SharedFile>>,
-    /// The latest generation, and the memory that it reduces through.
+    /// The latest generation, and the memory that it all-reduces through.
     shm: Option<(u64, SharedFile)>,
     /// The digests that each rank is to start with.
     handed: HashMap<usize, SharedFile>,
@@ -59,7 +59,7 @@ impl<'a> LocalRanks<'a> {
         (self.first_rank..self.first_rank + self.args.compute.ranks).contains(&rank)
     }
 
-    /// Gives the process's id, and where its threads say what they are doing.
+    /// Gives the process's id, and its threads' status table.
     pub fn start(&mut self, rank: usize) -> io::Result<(Option<u32>, Arc<StatusTable>)> {
         let Self { run, args, .. } = self;
         let statuses = StatusTable::allocate(1 + run.run_spec.loader_threads)?;
@@ -81,7 +81,7 @@ impl<'a> LocalRanks<'a> {
         self.ranks.send(rank, &setup).map(|()| (pid, status_table))
     }
 
-    /// The next thing that a rank says. Nothing is lost if the wait is given up.
+    /// The next message from a rank. Nothing is lost if the wait is cancelled.
     pub async fn receive(&mut self) -> Option<(usize, Delivery)> {
         let (rank, delivery) = self.ranks.receive().await?;
         match &delivery {
@@ -117,7 +117,7 @@ impl<'a> LocalRanks<'a> {
         })
     }
 
-    /// Sends a command with the memory that it speaks of. A seating comes with the address of the
+    /// Sends a command with the memory that it refers to. A placement comes with the address of the
     /// coordinator's machine.
     pub fn send(
         &mut self,
@@ -150,7 +150,7 @@ impl<'a> LocalRanks<'a> {
         self.ranks.send(rank, &Input::Command(Envelope { command, state, shm, topology }.into()))
     }
 
-    /// Tells the ranks that wait here that one elsewhere is getting on.
+    /// Tells the ranks that wait here that one elsewhere is making progress.
     pub fn relay_pulse(&self) -> io::Result<()> {
         self.shm.as_ref().map_or(Ok(()), |(_, memory)| ShmAllReduce::relay_pulse(memory))
     }

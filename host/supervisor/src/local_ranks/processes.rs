@@ -33,9 +33,9 @@ pub enum Delivery {
 
 /// Dropping it kills the process.
 struct Process {
-    /// Which of all the processes started it is.
+    /// Its number among all the processes started.
     serial: u64,
-    /// Bounded by the orders that the control machine lets be outstanding.
+    /// Bounded by the orders that the coordinator lets be outstanding.
     outbox: mpsc::UnboundedSender<Vec<u8>>,
     _keep_alive: oneshot::Sender<()>,
 }

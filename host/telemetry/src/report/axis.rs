@@ -1,4 +1,4 @@
-//! A chart's side: its range, its round values, and where a value falls.
+//! A chart's axis: its range, its ticks, and where a value falls.
 
 use super::format;
 

@@ -23,7 +23,7 @@ pub struct Curves {
 
 impl Curves {
     pub fn note<'a>(&mut self, step: u64, scalars: impl Iterator<Item = (&'a str, f64)>) {
-        // A figure that is null this time must not keep its value from the last.
+        // A metric that is null this time must not keep its value from the last.
         self.forget_after(step.saturating_sub(1));
         for (name, value) in scalars {
             let name = format::head(name);
@@ -76,7 +76,7 @@ impl Charts {
         self.speed.forget_after(step);
     }
 
-    /// A figure of training shares its chart with the evaluation's of that name.
+    /// A training metric shares its chart with the evaluation metric of that name.
     pub fn draw(&self, last_step: u64) -> Markup {
         let (training, evaluation) = (&self.training, &self.evaluation);
         let ends = training.iter().chain(evaluation.iter()).filter_map(|(_, curve)| curve.last());
@@ -101,7 +101,7 @@ impl Charts {
         );
         let only_evaluated = evaluation.iter().filter(|(name, _)| training.get(name).is_none());
         let only_evaluated = only_evaluated.filter(|(name, _)| !OURS.contains(name));
-        // Figures from 0 to 1, such as precision and recall, can share an axis.
+        // Metrics from 0 to 1, such as precision and recall, can share an axis.
         let (shares, others): (Vec<_>, Vec<_>) = only_evaluated.partition(|(_, curve)| {
             curve.buckets().iter().all(|it| it.low >= 0.0 && it.high <= 1.0)
         });

@@ -1,4 +1,4 @@
-//! Numbers and others' text, as the page shows them.
+//! Numbers, and text from users and plugins, as the page shows them.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -10,7 +10,7 @@ pub fn head(text: &str) -> &str {
     &text[..text.floor_char_boundary(REPORT_LINE_BYTES)]
 }
 
-/// A name or a line of someone else's.
+/// A name or a line from a user or a plugin.
 pub fn line(text: &str) -> String {
     printable(head(text)) + if text.len() > REPORT_LINE_BYTES { "…" } else { "" }
 }

@@ -11,7 +11,7 @@ const STYLE: PreEscaped<&str> = PreEscaped(include_str!("style.css"));
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 const RELOAD_SECONDS: u32 = 5;
-/// Of the evaluation's figures, those that are headlines.
+/// Of the evaluation's metrics, those that are headlines.
 const HEADLINES: usize = 2;
 
 pub fn page(report: &Report) -> Markup {

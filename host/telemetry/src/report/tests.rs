@@ -1,3 +1,5 @@
+//! Tests of `report.html`.
+
 use serde_json::json;
 use trainer_base::limits::{REPORT_ENTRIES, REPORT_POINTS};
 

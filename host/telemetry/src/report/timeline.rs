@@ -1,4 +1,4 @@
-//! What befell the run, in order: faults, recoveries and attempts; or warnings.
+//! The run's timeline: faults, recoveries and attempts; or its warnings.
 
 use std::collections::VecDeque;
 
@@ -29,7 +29,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// `None` for an event that is no news.
+    /// `None` for an event that is not shown.
     pub fn new(event: &Event, elapsed: f64) -> Option<Self> {
         let entry = |tone, heading: &str, place: Place| Self::at(elapsed, (tone, heading), &place);
         let at_step = |step| Place { step: Some(step), ..Place::default() };

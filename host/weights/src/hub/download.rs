@@ -1,4 +1,4 @@
-//! One file's bytes, which outlast a cut connection and a killed process.
+//! Downloads one file, resuming after a dropped connection or a killed process.
 
 use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, Write};
@@ -42,7 +42,7 @@ impl<'a> Download<'a> {
         Ok(this)
     }
 
-    /// Asks for the rest, and gives the file its name once it is whole.
+    /// Asks for the rest, and gives the file its name once it is complete.
     pub fn go_on(&mut self) -> Result<()> {
         let mut response = request(self.url, Want::From(self.length), self.limits)?;
         if response.status() == 416 {

@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use super::matching::{Matching, rule_for};
 use super::setting::Prefixes;
 
-// Every missing name could be paired with every unused one, so these keep a refusal quick.
+// Every missing name could be paired with every unused one, so these keep the error quick.
 const MISSING_SAMPLED: usize = 32;
 const UNUSED_SAMPLED: usize = 10_000;
 const LONGEST_NAME: usize = 1000;
 const CHANGES_TRIED: usize = 8;
 
 /// The whole table to write, and how many more tensors it matches. Each change is really tried,
-/// since one that mends some names can break others.
+/// since one that fixes some names can break others.
 pub(super) fn better_prefixes(
     matching: &Matching,
     prefixes: &Prefixes,

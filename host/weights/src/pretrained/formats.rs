@@ -10,7 +10,7 @@ type Format = (&'static str, &'static str);
 
 pub(super) const NEITHER: &str = "not safetensors or a torch.save file";
 
-/// A refusal that names the format, if it is a known one.
+/// An error that names the format, if it is a known one.
 pub(super) fn foreign(start: &[u8]) -> Option<Rejection> {
     let (name, advice) = binary(start).or_else(|| text(start))?;
     let why = format!("it is {name}, {NEITHER}");

@@ -25,7 +25,7 @@ use self::reader::Reader;
 pub use self::setting::Pretrained;
 use self::stored::Tensors;
 
-/// Names listed of each kind of mismatch. A run that goes on lists more: it has no other record.
+/// Names listed of each kind of mismatch. A run that continues lists more: it has no other record.
 const LISTED_IN_REFUSAL: usize = 10;
 const LISTED_IN_WARNING: usize = 100;
 
@@ -121,7 +121,7 @@ impl Pretrained {
         Ok(Contents { tensors, elsewhere: Vec::new() })
     }
 
-    /// Gives the lines on what did not match, if the run may go on without it.
+    /// Gives the lines on what did not match, if the run may continue without it.
     fn judge(&self, matching: &Matching, elsewhere: Vec<String>) -> Result<Vec<String>, Rejection> {
         // Counts have one shape in every model, so they say nothing about the fit.
         let any_fits = matching.taken.iter().any(|pair| !pair.wanted.counter);

@@ -16,7 +16,7 @@ pub struct Pretrained {
     /// Where in a `torch.save` checkpoint the weights are. Dots lead further in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
-    /// Whether a missing, extra or misshapen tensor refuses the run.
+    /// Whether a missing, extra or misshapen tensor is an error.
     pub strict: bool,
     /// From a prefix of the file's names to what replaces it. The longest one that fits is used.
     pub prefixes: BTreeMap<String, String>,

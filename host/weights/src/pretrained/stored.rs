@@ -36,7 +36,7 @@ pub(super) fn known_dtype(name: &str) -> Option<Dtype> {
     Dtype::deserialize(StrDeserializer::<Error>::new(name)).ok()
 }
 
-/// The strides of values that follow one another, the last axis fastest.
+/// The strides of values that follow one another, the last dimension fastest.
 pub(super) fn dense_strides(shape: &[usize]) -> Vec<usize> {
     let mut strides = vec![1usize; shape.len()];
     for axis in (1..shape.len()).rev() {

@@ -101,7 +101,7 @@ fn decoder(pair: &Pair) -> Result<(usize, Decode), Rejection> {
         Dtype::BOOL if is_state => {
             |from, to| convert(from, to, |[byte]: [u8; 1]| u8::from(byte != 0))
         }
-        // Integer weights are quantised, and mean nothing without their scales.
+        // Integer weights are quantized, and mean nothing without their scales.
         _ if !is_state => return Err(refuse()),
         Dtype::I64 => |from, to| convert(from, to, |bytes| i64::from_le_bytes(bytes) as f64),
         Dtype::U64 => |from, to| convert(from, to, |bytes| u64::from_le_bytes(bytes) as f64),

@@ -95,7 +95,7 @@ impl Job {
         wait_for(words, || self.machines[node].read("stderr").contains(words).then_some(()));
     }
 
-    /// Stops an endless job, and holds it to a calm run on one machine.
+    /// Stops an endless job, and compares it with a fault-free run on one machine.
     #[track_caller]
     fn stop_and_compare<const N: usize>(
         &self,
@@ -136,7 +136,7 @@ impl Job {
         assert_eq!(stopped.summary["micro_batches"].as_array().unwrap().len(), 6);
     }
 
-    /// The others wait for it, and it goes on from its checkpoint.
+    /// The others wait for it, and it resumes from its checkpoint.
     fn restart_the_coordinator(&self) {
         let words = "checkpoint.every_steps=7";
         let [first, second, third] = [0, 1, 2].map(|node| self.start(node, words));
@@ -166,7 +166,7 @@ fn three_machines_give_the_bits_of_one() {
     Job::new("tests/configs/restless.toml").finish_and_compare();
     // Scoring passes, revisions and kept files cross the network too.
     Job::new(WORKSHOP).finish_and_compare();
-    // A state of several pieces, and sums of several buckets.
+    // A state of several pieces, and a gradient of several buckets.
     Job::new(ENDLESS).with("model.hidden=[600,600] train.max_steps=5").finish_and_compare();
 }
 
@@ -205,7 +205,7 @@ fn a_machine_that_freezes_is_named_once_and_taken_back_when_it_wakes() {
 fn a_rank_is_replaced_wherever_it_was_and_its_state_comes_from_any_machine() {
     let job = Job::new(ENDLESS);
     let [first, second, third] = job.begin();
-    // The coordinator's only rank, and then the one that is the bridge of another machine.
+    // The coordinator's only rank, and then the one that does another machine's TCP all-reduce.
     let far = job.first().logged("rank_started").into_iter().find(|it| it["node"] == 1).unwrap();
     let far = far["rank"].as_u64().unwrap() as usize;
     for (nth, rank) in [0, far].into_iter().enumerate() {
@@ -281,7 +281,8 @@ fn a_signal_to_every_machine_is_one_stop() {
 
 #[test]
 fn slow_work_on_another_machine_is_no_fault() {
-    // The others wait for it at the reduction, for longer than they would for one that did nothing.
+    // The others wait for it at the all-reduce, for longer than they would for one that did
+    // nothing.
     let job = Job::new("tests/configs/unruly.toml").with(
         "limits.stall=2s limits.silence=3s train.max_steps=2 data.train.path=cure data.train.does=stall \
          data.train.at=27 data.train.until=done",

@@ -1,4 +1,4 @@
-//! Which ports are open, and that whoever calls them without the secret disturbs nothing.
+//! Which ports are open, and that a connection without the secret disturbs nothing.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;

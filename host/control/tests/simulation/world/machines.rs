@@ -12,7 +12,7 @@ use crate::scenario::{Agents, BEAT, SILENCE, STARTUP, Scenario};
 
 pub const TOO_FEW: &str = "there have been too few machines for too long";
 
-/// What a committed step shows to have come of the machines' mishaps.
+/// The effect of machine faults, as a committed step shows it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Turn {
     WentOnWithout,

@@ -389,7 +389,7 @@ impl<'a> World<'a> {
         }
     }
 
-    /// A mute rank and its only peer have nothing but each other's word.
+    /// A mute rank and its only peer each blame the other.
     fn is_tie(&self, fault: &Fault) -> bool {
         let mut mute = self.processes.iter().filter(|it| it.model.is_mute);
         let accuses = |it: &Process| format!("its sums did not reach rank {}:", it.model.rank);

@@ -1,4 +1,4 @@
-//! The ranks' processes, their sockets, and what befalls them one at a time.
+//! The ranks' processes, their sockets, and faults of a single process.
 
 use std::collections::VecDeque;
 
@@ -20,10 +20,10 @@ pub(super) struct Process {
     pub frozen_until: u64,
     is_stuck: bool,
     pub is_dead: bool,
-    /// Something has befallen it, so it may be blamed.
+    /// A fault was injected into it, so it may be blamed.
     pub is_suspect: bool,
     is_doomed: bool,
-    /// The last state that the machine heard it to have, since it was told to join.
+    /// The last state that the coordinator heard it to have, since it was told to join.
     pub told: Option<StateDigest>,
 }
 

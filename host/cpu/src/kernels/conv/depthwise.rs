@@ -1,4 +1,4 @@
-//! Convolution with a filter for each channel. As a product it would use one lane of a vector; here
+//! Convolution with a filter for each channel. As a matmul it would use one lane of a vector; here
 //! the lanes run across the channels.
 
 use std::ops::Range;
@@ -14,7 +14,7 @@ pub(super) fn suits(conv: &Convolution) -> bool {
     conv.groups > 1 && [conv.windows.channels, conv.filters] == [conv.groups; 2]
 }
 
-/// Along an axis, each tap that a window has on the image, with the pixel under it.
+/// Along a dimension, each tap that a window has on the image, with the pixel under it.
 #[inline(always)]
 fn taps(conv: &Convolution, axis: usize, window: usize) -> impl Iterator<Item = (usize, usize)> {
     let Windows { image, size, stride, padding, .. } = conv.windows;

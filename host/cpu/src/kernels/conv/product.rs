@@ -1,7 +1,7 @@
-//! Convolution and its gradients as matrix products.
+//! Convolution and its gradients as matmuls.
 //!
 //! The matrix of patches is never built: an element of it lies in the padded images at the sum of
-//! an offset for its pixel and an offset for its tap. The groups are the batch of the product.
+//! an offset for its pixel and an offset for its tap. The groups are the batch of the matmul.
 
 use trainer_core::Result;
 use trainer_graph::{Convolution, Kernel, Windows};
@@ -167,7 +167,8 @@ fn pixels_by_filters(conv: &Convolution) -> Grid {
     Grid { offset: 0, batch_stride: own, rows, columns: walk([(own, 1)]) }
 }
 
-/// Along one axis, the pixels that are whole strides from the first, and the taps that meet them.
+/// Along one dimension, the pixels that are whole strides from the first, and the taps that meet
+/// them.
 #[derive(Clone, Copy)]
 struct Phase {
     first: usize,
@@ -221,7 +222,8 @@ impl<'a> Images<'a> {
         strides(self.size, self.channels)
     }
 
-    /// With zeros before and after each axis, in `room`; or just as they are, if none are needed.
+    /// With zeros before and after each dimension, in `room`; or just as they are, if none are
+    /// needed.
     fn padded(
         self,
         dispatcher: &Dispatcher,

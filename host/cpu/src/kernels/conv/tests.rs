@@ -1,3 +1,5 @@
+//! Tests of every convolution method against plain loops.
+
 use trainer_core::{Key, Random};
 use trainer_graph::Windows;
 

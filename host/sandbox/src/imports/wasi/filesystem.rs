@@ -92,8 +92,8 @@ impl Context {
         Ok(Ok(Some(Entry { file_type, name })))
     }
 
-    /// Once an instance. Python's `glob` and `os.walk` pass over what is denied without a word, and
-    /// a run would train on a part of its data.
+    /// Once per instance. Python's `glob` and `os.walk` silently ignore what is denied, and a run
+    /// would train on only part of its data.
     fn warn_of_denial(&mut self, path: &str, error: &io::Error) {
         let is_denial = error.kind() == ErrorKind::PermissionDenied;
         if is_denial && !std::mem::replace(&mut self.wasi.has_warned, true) {

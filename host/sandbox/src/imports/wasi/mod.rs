@@ -1,8 +1,8 @@
 //! A closed WASI 0.2, for guests whose standard library needs one.
 //!
-//! It is ours because a general one cannot keep the laws: its reads and sleeps have no deadline,
-//! its grants are whole folders, and it tells the real times of files. A function that is not
-//! written here is refused, so a later 0.2 opens nothing.
+//! A general implementation would not do: its reads and sleeps have no deadline, its grants are
+//! whole folders, and it reveals the real times of files. A function that is not written here is
+//! refused, so a later 0.2 opens nothing.
 
 mod clocks;
 mod file_types;
@@ -25,7 +25,7 @@ use crate::imports::Context;
 
 const PACKAGES: [&str; 6] = ["cli", "clocks", "filesystem", "io", "random", "sockets"];
 
-/// What a guest holds. Its own types keep the sorts apart.
+/// What a guest holds. Its own types keep the kinds apart.
 pub(crate) enum Handle {
     /// Ready from this reading of the guest's clock on.
     Pollable(u64),

@@ -1,4 +1,4 @@
-//! Randomness that follows from the key of the call or sample in hand, not from earlier calls.
+//! Randomness that follows from the key of the current call or sample, not from earlier calls.
 
 use trainer_base::{Fault, FaultKind};
 use trainer_core::{Key, Random};
@@ -10,7 +10,7 @@ use crate::imports::Context;
 pub(crate) struct Entropy {
     /// What every key of the instance derives from.
     pub base: Key,
-    /// What tells the call from others: a number for each sample, or one for all of it.
+    /// What distinguishes the call: a number for each sample, or one for all of it.
     marks: Vec<u64>,
     stream: Random,
 }

@@ -1,5 +1,5 @@
-//! The coordinator's port: each machine that proves the secret gets a link, and strangers a line in
-//! the log.
+//! The coordinator's port: each connection that authenticates gets a link, and others a line in the
+//! log.
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -64,7 +64,7 @@ impl Acceptor {
         lock(&self.last_stranger).clone()
     }
 
-    /// The callers that wait, once there are `expected` of them or `patience` is up.
+    /// The waiting connections, once there are `expected` of them or `patience` is up.
     pub fn close(mut self, expected: usize, patience: Duration) -> Vec<Link> {
         let (mut links, began) = (Vec::new(), Instant::now());
         let is_worth_waiting =
@@ -90,7 +90,7 @@ fn receive(
     silence: Time,
     inbox: &mpsc::Sender<(u64, Event)>,
 ) -> io::Result<()> {
-    // The link must be in the inbox before anything that is heard on it.
+    // The link must be in the inbox before anything that is received on it.
     let (sender, is_known, once) = (inbox.clone(), Arc::new(Barrier::new(2)), Once::new());
     let known = is_known.clone();
     let link = Link::start(channel, silence, move |incoming| {

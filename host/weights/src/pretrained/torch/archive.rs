@@ -1,6 +1,6 @@
 //! The directory of a zip archive whose entries are stored as they are.
 //!
-//! The `zip` crate searches a whole file that is cut short, makes room for as many entries as one
+//! The `zip` crate searches a whole file that is truncated, makes room for as many entries as one
 //! claims, and refuses the entries that PyTorch writes without checksums.
 
 use std::collections::HashMap;

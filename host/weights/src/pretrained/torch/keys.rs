@@ -9,7 +9,7 @@ use super::objects::Key;
 use super::pickle::{Id, Pickle};
 use crate::pretrained::{LISTED_IN_REFUSAL, Pretrained};
 
-// These keep a refusal quick.
+// These keep the error quick.
 const DEEPEST: usize = 6;
 const ITEMS_SEARCHED: usize = 200_000;
 

@@ -1,6 +1,6 @@
-//! Convolution by Winograd's minimal filtering. Tiles of pixels and the kernel are each transformed,
-//! so that a tile of outputs needs one product for each place of the tile, and not one for each tap
-//! of each output: a quarter as many for 3 by 3.
+//! Convolution by Winograd's minimal filtering. Tiles of pixels and the kernel are each
+//! transformed, so that a tile of outputs needs one multiplication for each place of the tile, and
+//! not one for each tap of each output: a quarter as many for 3 by 3.
 
 mod filtering;
 mod matrices;

@@ -1,4 +1,4 @@
-//! Images as tiles, and transformed values as the factors of products.
+//! Images as tiles, and transformed values as the factors of matmuls.
 
 use std::ops::Range;
 
@@ -113,7 +113,7 @@ impl Tiling {
         for (row, tile) in tiles.enumerate() {
             let pixels = self.pixels(images, tile, T::FROM, zeros.as_ptr().cast_mut());
             for channel in (0..self.channels).step_by(LINE) {
-                // The processor does not foresee a walk along so many rows.
+                // The CPU does not prefetch a walk along so many rows.
                 for pixels in &pixels[..T::FROM] {
                     for pixel in &pixels[T::FROM - self.step..T::FROM] {
                         prefetch(pixel.wrapping_add(self.step * self.channels + channel));

@@ -19,7 +19,7 @@ use crate::kernels::Workspace;
 
 /// The most tiles that are summed in registers.
 const BLOCK: usize = 64;
-/// The most filters in a product.
+/// The most filters in a matmul.
 const FILTERS: usize = 64;
 /// The floats of transformed tiles in a round, unless the sums have more.
 const ROUND: usize = 1 << 20;

@@ -205,9 +205,9 @@ def put(name, contents):
 def damaged(state):
     whole, old = Path("plain.pt").read_bytes(), Path("plain.pth").read_bytes()
     values = state[WEIGHT].numpy().tobytes()
-    yield refused(put("cut.pt", whole[:-30]), "cut short")
-    yield refused(put("cut.pth", old[:-1]), "cut short")
-    yield refused(put("early.pth", old[:400]), "cut short")
+    yield refused(put("cut.pt", whole[:-30]), "truncated")
+    yield refused(put("cut.pth", old[:-1]), "truncated")
+    yield refused(put("early.pth", old[:400]), "truncated")
     yield refused(put("longer.pth", old + b"\n"), "and its pickle says")
     yield refused(put("bit.pt", whole.replace(values, values[4:] + values[:4])), WEIGHT, "checksum")
     yield refused(put("name.pt", whole.replace(b"norms", b"forms")), "data.pkl", "checksum")
@@ -233,7 +233,7 @@ def past_limits(state):
             (doubling, "is a list"),
             (b"N" * 5_000_001, "over 5000000 operations"),
             (b"Nr\xff\xff\xff\xff", "is None"),
-            (b"\x8d" + b"\xff" * 8, "cut short"),
+            (b"\x8d" + b"\xff" * 8, "truncated"),
             (b"h\x07", "byte 2 of its pickle"),
             (pickle.dumps(dict.fromkeys(range(100_001)), 2)[2:-1], "over 100000 names"),
             (pickle.dumps({"n" * 1001: 0}, 2)[2:-1], "up to 1000 bytes"),

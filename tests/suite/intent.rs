@@ -16,14 +16,14 @@ fn each_is_refused_with_its_cause() {
         (&format!("{SCALED}.mean=3.5"), &["mean [3.5]", "own_transforms = true"]),
         (
             "optimizer.ema_decay=0.9999",
-            &["optimizer.ema_decay", "% the first weights", "set ema_decay = 0.9"],
+            &["optimizer.ema_decay", "% the initial weights", "set ema_decay = 0.9"],
         ),
         ("checkpoint.best=['acuracy']", &["checkpoint.best", "did you mean `accuracy`"]),
-        ("checkpoint.best=['f1','auc']", &["`auc`", "there are loss, accuracy"]),
+        ("checkpoint.best=['f1','auc']", &["`auc`", "the metrics are loss, accuracy"]),
         ("scheduler={plugin='plateau',metric='acuracy'} --dry-run", &["scheduler", "`acuracy`"]),
         (
             "scheduler={plugin='plateau'} train.eval_every_epochs=0",
-            &["`plateau` watches evaluations"],
+            &["`plateau` depends on evaluations"],
         ),
         ("loss.ignore_index=77", &["loss.ignore_index", "no class 77", "0 to 9"]),
         ("data.train.own_transforms=true", &["only the evaluation set"]),
@@ -42,13 +42,14 @@ fn a_warning_at_the_start_reaches_the_log_and_the_report() {
     let flipped =
         "data.eval.transforms=[{plugin='flip'}] data.train.transforms=[] data.train.shape=[1,8,8]";
     let run = project.train(&format!("{flipped} train.max_steps=2 --ranks 2"));
-    let warned =
-        |it: &&&serde_json::Value| it["message"].as_str().unwrap().contains("draws at random");
+    let warned = |it: &&&serde_json::Value| {
+        it["message"].as_str().unwrap().contains("a transform is random")
+    };
     assert_eq!(run.events("warning").iter().filter(warned).count(), 1, "{}", run.stderr);
-    assert_has(project.read("out/report.html"), &["draws at random"]);
+    assert_has(project.read("out/report.html"), &["a transform is random"]);
     let meant =
         project.train(&format!("{flipped} train.max_steps=2 data.eval.own_transforms=true"));
-    assert!(!meant.stderr.contains("draws at random"));
+    assert!(!meant.stderr.contains("a transform is random"));
 }
 
 #[test]

@@ -157,7 +157,7 @@ fn a_run_without_an_evaluation_set_applies_no_augmentation_unasked() {
     let words = "eval out --json --input digits/eval.csv";
     assert_has(
         project.ask(words).exited(2).stderr,
-        &["\"crop\" draws at random", "data.eval.transforms"],
+        &["\"crop\" is random", "data.eval.transforms"],
     );
     let steady = "data.eval.transforms=[{plugin='normalize',mean=4.9,std=6.0}]";
     assert_eq!(project.ask(&format!("{words} {steady}")).exited(0).json()["loss"], expected);

@@ -18,7 +18,7 @@ fn on_terminal(project: &Project, columns: usize, environment: &str) -> String {
 fn a_pipe_gets_plain_lines_and_a_terminal_what_fits_its_window() {
     let project = Project::digits();
     let piped = project.train("").stdout;
-    assert_has(&piped, &["17226 parameters", "memory planned a rank: ", "activations"]);
+    assert_has(&piped, &["17226 parameters", "memory planned per rank: ", "activations"]);
     let last = piped.lines().rfind(|line| line.starts_with("epoch")).unwrap();
     assert_has(last, &["epoch 20, step 460/460, loss ", ", lr ", " samples/s, 00:00:00 left"]);
     assert!(!piped.contains(['\x1b', '\r']));
@@ -160,7 +160,7 @@ fn a_plugin_that_holds_the_run_back_is_named_once() {
     project.preload("stall_reads");
     let slow = "data.train.path=granted data.train.every=28 data.train.peek=data.crawls";
     let running = project.start(&format!("{ENDLESS} {slow} loader.threads=1"));
-    let advice = "loading holds the run back";
+    let advice = "data loading is the bottleneck";
     wait_for("advice", || project.read("stderr").contains(advice).then_some(()));
     let windows = || project.read("out/events.jsonl").matches("\"usage\"").count();
     let before = windows();
@@ -182,7 +182,7 @@ fn a_trace_has_every_ranks_threads_in_nested_spans_and_stops_at_its_cap() {
     assert_eq!(named("step").count(), 12);
     assert_eq!(named("updating").count(), 2 * 12);
     let (passes, micro_batches) = (named("backward").count(), 2 * (5 * 9 + 7));
-    assert!((2 * 12..micro_batches).contains(&passes), "some run abreast, in {passes} passes");
+    assert!((2 * 12..micro_batches).contains(&passes), "some are fused, in {passes} passes");
     for process in ["rank 0", "rank 1"] {
         let pid = &named("process_name").find(|it| it["args"]["name"] == process).unwrap()["pid"];
         for name in ["loading", "reducing", "updating", "transform plugin \"flip\""] {

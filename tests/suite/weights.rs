@@ -382,11 +382,11 @@ fn damage_is_described() {
     let after_a = |second: String| raw(&format!("{{{},{second}}}", entry("a", 2, 0, 8)), 16);
     for (contents, cause) in [
         (whole[..5].to_vec(), "not safetensors"),
-        (whole[..50].to_vec(), "cut short"),
-        (whole[..whole.len() - 1].to_vec(), "cut short"),
+        (whole[..50].to_vec(), "truncated"),
+        (whole[..whole.len() - 1].to_vec(), "truncated"),
         ([&whole[..], &b"\n"[..]].concat(), "and its header says"),
         (claiming(u64::MAX), "header claims 18446744073709551615 bytes"),
-        (claiming(99_000_000), "cut short"),
+        (claiming(99_000_000), "truncated"),
         (claiming(0), "in its header"),
         (raw(r#"{"a":{"dtype":"F32","shape":[-1]}}"#, 0), "in its header"),
         (after_a(entry("a", 2, 8, 16)), "`a` comes twice"),
@@ -395,8 +395,8 @@ fn damage_is_described() {
         (after_a(entry("b", 3, 8, 16)), "wrong size for `b`"),
         (after_a(entry("b", 2, 16, 8)), "wrong size for `b`"),
         (after_a(entry("b", u64::MAX, 8, u64::MAX)), "wrong size for `b`"),
-        (after_a(entry("b", 1 << 50, 8, 8 + (4 << 50))), "cut short"),
-        (after_a(entry("b", 2, 8, u64::MAX).replace("F32", "F3")), "cut short"),
+        (after_a(entry("b", 1 << 50, 8, 8 + (4 << 50))), "truncated"),
+        (after_a(entry("b", 2, 8, u64::MAX).replace("F32", "F3")), "truncated"),
     ] {
         refused_file(&project, contents, &[cause]);
     }

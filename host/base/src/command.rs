@@ -18,7 +18,7 @@ pub fn run(command: impl FnOnce() -> Result<u8, ConfigError>) -> ExitCode {
     logging::start(move |line| {
         let mut logged = lock(&logged);
         if logged.len() == LINES_LOGGED && logged.insert(line.text.clone()) {
-            _ = writeln!(stderr(), "(further lines of the plugins' logs are left out)");
+            _ = writeln!(stderr(), "(further plugin log lines are omitted)");
         } else if logged.len() < LINES_LOGGED && logged.insert(line.text.clone()) {
             _ = writeln!(
                 stderr(),

@@ -54,7 +54,7 @@ impl SharedFile {
         let path = format!("/proc/{}/fd/{}", handle.process, handle.number);
         let opened = Self::holding(File::options().read(true).write(true).open(path)?)?;
         if opened.1.identity != handle.identity {
-            return Err(io::Error::other("the shared memory has been given up"));
+            return Err(io::Error::other("the shared memory has been released"));
         }
         Ok(opened)
     }

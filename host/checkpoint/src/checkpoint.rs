@@ -219,7 +219,7 @@ impl Checkpoint {
         let Version { format } =
             serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
         if format != FORMAT {
-            let why = format!("it is of format {format}, and this trainer reads format {FORMAT}");
+            let why = format!("it has format {format}, and this trainer reads format {FORMAT}");
             return Err(Unusable::Unfit(why));
         }
         let manifest: Manifest =

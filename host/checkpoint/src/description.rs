@@ -45,7 +45,7 @@ impl RunDescription {
         let Versioned::<serde_json::Value> { format, rest } =
             serde_json::from_slice(bytes).map_err(damaged)?;
         if format != FORMAT {
-            return Err(format!("it is of format {format}, and this trainer reads {FORMAT}"));
+            return Err(format!("it has format {format}, and this trainer reads {FORMAT}"));
         }
         serde_json::from_value(rest).map_err(damaged)
     }

@@ -13,8 +13,8 @@ use trainer_supervisor::TrainArgs;
 #[command(version, about, args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 #[command(
     after_help = "Exit status: 0 finished; 2 bad config, data, weights or plugin, found before \
-                        training; 3 a fault that could not be recovered; 128 + the signal \
-                        after a stop. The same command again resumes a run."
+                  training; 3 a fault that could not be recovered; 128 + the signal after a stop. \
+                  Run the same command again to resume."
 )]
 pub struct Cli {
     #[command(subcommand)]

@@ -15,7 +15,7 @@ pub fn print_keys(as_json: bool) {
         return print_json(&json!({ "config": config.all, "plugin_table": table.all }));
     }
     config.print("");
-    print_line("\nIn a plugin table, beside the plugin's own (`trainer plugin inspect NAME`):");
+    print_line("\nIn a plugin table, besides the plugin's own (`trainer plugin inspect NAME`):");
     table.print("");
 }
 

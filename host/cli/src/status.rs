@@ -93,7 +93,8 @@ impl State {
             Self::Starting => "starting: the job is checking its config, plugins and data\n".into(),
             Self::Running(snapshot) => format!("running, {}", describe(snapshot)),
             Self::Overdue(snapshot) => format!(
-                "no news for {:.0}s: the job is suspended, its disk is full, or its machine is gone. It was {}",
+                "no update for {:.0}s: the job is suspended, its disk is full, or its machine is \
+                 gone. It was {}",
                 now() - snapshot.time,
                 describe(snapshot)
             ),
@@ -112,7 +113,7 @@ fn describe(snapshot: &Snapshot) -> String {
         let mut facts: Vec<_> = process.pid.iter().map(|pid| format!("pid {pid}")).collect();
         facts.extend(process.memory_bytes.map(|bytes| format!("{} MiB", bytes >> 20)));
         let silence = process.silent_seconds;
-        facts.extend((silence > OVERDUE / 2.0).then(|| format!("not heard for {silence:.1}s")));
+        facts.extend((silence > OVERDUE / 2.0).then(|| format!("silent for {silence:.1}s")));
         let name = process.rank.map_or("supervisor".into(), |rank| format!("rank {rank}"));
         _ = writeln!(text, "{name} ({})", facts.join(", "));
         for activity in &process.threads {

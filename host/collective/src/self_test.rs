@@ -15,7 +15,7 @@ pub fn leaf(nth: usize) -> impl Iterator<Item = f32> {
 pub fn check(sums: &[f32], leaves: usize) -> Result<(), Fault> {
     let expected = pattern(leaves * (leaves + 1) / 2);
     if sums.iter().zip(expected).any(|(sum, expected)| *sum != expected) {
-        return Err(Fault::new(FaultKind::Device, "a reduction with a known answer gave another"));
+        return Err(Fault::new(FaultKind::Device, "the all-reduce self-test gave a wrong result"));
     }
     Ok(())
 }

@@ -117,7 +117,7 @@ impl ShmAllReduce {
     }
 
     fn top_slot(&self) -> usize {
-        assert!(!self.is_reducing, "an exchange is used after a reduction that failed");
+        assert!(!self.is_reducing, "an all-reduce is used again after it failed");
         assert!(self.stack.depth() < deepest_stack(self.memory.shm_layout.leaves));
         self.memory.shm_layout.first_slot(self.rank) + self.stack.depth()
     }
@@ -147,7 +147,7 @@ impl ShmAllReduce {
     /// The sum of all leaves. Group rank `s` must have pushed leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
         let has_failed = std::mem::replace(&mut self.is_reducing, true);
-        assert!(!has_failed, "an exchange is used after a reduction that failed");
+        assert!(!has_failed, "an all-reduce is used again after it failed");
         let shm_layout = self.memory.shm_layout;
         let (all, slot) = (0..shm_layout.length, |rank, nth| shm_layout.first_slot(rank) + nth);
         let result;
@@ -279,7 +279,7 @@ impl ShmAllReduce {
         for peer in 0..self.memory.shm_layout.ranks {
             let theirs = self.memory.meetings(peer);
             let limit = Some((self.patience, PATIENCE_SETTING));
-            Wait { name: "peers at the reduction", limit, cancel: &self.cancel }.until(
+            Wait { name: "peers at the all-reduce", limit, cancel: &self.cancel }.until(
                 |slice| {
                     if theirs.load(Acquire) != before {
                         return Poll::Ready(());

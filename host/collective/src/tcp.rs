@@ -256,7 +256,7 @@ impl TcpAllReduce {
         }
         let (cancel, limit) = (self.cancel.clone(), Some((self.patience, PATIENCE_SETTING)));
         let (mut last_move, mut seen) = (Instant::now(), pulse.load(Relaxed));
-        let wait = Wait { name: "other machines at the reduction", limit, cancel: &cancel };
+        let wait = Wait { name: "other machines at the all-reduce", limit, cancel: &cancel };
         let carried = wait.until(|slice| {
             match self.advance(&mut traffic) {
                 Err(fault) => return Poll::Ready(Err(fault)),

@@ -156,7 +156,7 @@ fn a_port_that_cannot_be_reached_is_named_with_the_cause() {
     );
     let fault = end.unwrap().across(&ours, topology, BRIEF).unwrap().barrier().unwrap_err();
     assert!(
-        fault.message.ends_with(&format!(":{} failed: it has another secret", other.port)),
+        fault.message.ends_with(&format!(":{} failed: it has a different secret", other.port)),
         "{fault}"
     );
 }

@@ -47,8 +47,8 @@ impl GroupTable {
             "the list is empty"
         );
         let has_stages = self.frozen_until.or(self.frozen_after).is_some();
-        let why =
-            "it is for the whole run, so leave it out beside `frozen_until` and `frozen_after`";
+        let why = "it applies to the whole run, so it cannot be combined with `frozen_until` or \
+             `frozen_after`";
         ensure!(!(self.frozen && has_stages), key = &format!("{key}.frozen"), "{why}");
         let is_empty = match (self.frozen_until, self.frozen_after) {
             (Some(Span::Steps(until)), Some(Span::Steps(after))) => after <= until,
@@ -80,11 +80,16 @@ pub fn check_patterns(groups: &[GroupTable], layout: &Layout) -> Result<()> {
                 let example = nearest(pattern, names.clone()).or(names.next()).unwrap_or_default();
                 bail!(
                     key = key,
-                    "no parameter matches `{pattern}`; names are whole, such as `{example}`, and `*` stands for any text"
+                    "no parameter matches `{pattern}`; use full names, such as `{example}`, and \
+                     `*` matches any text"
                 );
             }
             let is_own = matched.any(|(_, group)| group == nth + 1);
-            ensure!(is_own, key = key, "earlier groups have all that `{pattern}` matches");
+            ensure!(
+                is_own,
+                key = key,
+                "earlier groups already have every parameter that `{pattern}` matches"
+            );
         }
     }
     Ok(())

@@ -67,7 +67,7 @@ fn names_like(folder: &Path, pattern: &str) -> Result<Vec<String>, String> {
 
 fn within_limit(count: usize) -> Result<(), String> {
     let fits = count <= PATTERN_MATCHES;
-    fits.then_some(()).ok_or_else(|| format!("it stands for over {PATTERN_MATCHES} paths"))
+    fits.then_some(()).ok_or_else(|| format!("it matches more than {PATTERN_MATCHES} paths"))
 }
 
 /// A range's numbers have as many digits as its first. Other braces are text.

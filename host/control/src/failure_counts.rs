@@ -44,7 +44,7 @@ impl FailureCounts {
         }
         if self.faults.len() >= FRUITLESS_RECOVERIES {
             return Err(format!(
-                "The run has got no further through {FRUITLESS_RECOVERIES} faults."
+                "The run has made no progress through {FRUITLESS_RECOVERIES} faults."
             ));
         }
         Ok(())

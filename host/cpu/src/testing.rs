@@ -27,7 +27,7 @@ pub fn on_every_processor(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
     let result = run(1, Arch::new());
     for (threads, arch) in others.into_iter().flatten() {
         let same = run(threads, arch).iter().zip(&result).all(|(a, b)| a.to_bits() == b.to_bits());
-        assert!(same, "other bits with {threads} threads on {arch:?}");
+        assert!(same, "different bits with {threads} threads on {arch:?}");
     }
     result
 }

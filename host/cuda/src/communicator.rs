@@ -113,7 +113,7 @@ impl Communicator {
 
     /// For an event that is recorded behind its operations.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
-        self.poll("NCCL's reduction", |_| event.is_done().map_err(|error| self.blame(error)))
+        self.poll("NCCL's all-reduce", |_| event.is_done().map_err(|error| self.blame(error)))
     }
 
     /// A timeout is a stall, and no fault of this device: any rank may be its cause.
@@ -149,7 +149,7 @@ impl Communicator {
 
     fn await_halt(&self) -> Option<Fault> {
         let limit = Some((self.limits.silence, "limits.silence"));
-        let wait = Wait { name: "the supervisor's word", limit, cancel: &self.terms.cancel };
+        let wait = Wait { name: "a halt from the supervisor", limit, cancel: &self.terms.cancel };
         let waited = wait.until(|slice| {
             WAITING.fetch_add(1, Relaxed);
             std::thread::sleep(slice);

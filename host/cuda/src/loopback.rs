@@ -16,7 +16,7 @@ pub fn loop_back(device: &mut Cuda) -> Result<()> {
     device.write_grads(&mut received, &vec![0.0; values.len()])?;
     device.synchronize()?;
     pass(device, &sent, &received).map_err(|fault| Error::new(&fault.message))?;
-    ensure!(device.read_grads(&received)? == values, "other numbers came back");
+    ensure!(device.read_grads(&received)? == values, "different numbers came back");
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use trainer_setup::Device;
 
 #[derive(Args)]
 #[command(
-    after_help = "Exit status: 0 the call succeeded; 2 it cannot be made; 3 it failed again."
+    after_help = "Exit status: 0 the call succeeded; 2 it cannot be replayed; 3 it failed again."
 )]
 pub struct ReplayArgs {
     /// The run folder

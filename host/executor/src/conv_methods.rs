@@ -19,8 +19,8 @@ impl ConvMethods {
                 let convolution = place.key();
                 if method == LOWERED {
                     tracing::info!(
-                        "{convolution} uses {LOWERED}: cuDNN supports no deterministic algorithm for it \
-                         within the workspace that it may have"
+                        "{convolution} uses {LOWERED}: cuDNN supports no deterministic algorithm \
+                         for it within the allowed workspace"
                     );
                 } else {
                     tracing::debug!("{convolution} uses {method}");
@@ -30,7 +30,7 @@ impl ConvMethods {
             Entry::Occupied(known) if known.get().1 != method => {
                 let (convolution, (other, first)) = (known.key(), known.get());
                 let message = format!(
-                    "{convolution} uses {method} here, and {first} on rank {other}, so the bits \
+                    "{convolution} uses {method} here, and {first} on rank {other}, so results \
                      would depend on the rank"
                 );
                 return Err(Fault::new(FaultKind::Mismatch, message).on_rank(rank));

@@ -112,7 +112,7 @@ pub fn observe(batch: &Batch, wanted: &[String], indices: Vec<u64>) -> Result<Ob
         let shape = &tensor.shape;
         ensure!(
             shape.first() == Some(&batch.size),
-            "`{name}` is {shape:?}, without a row a sample"
+            "`{name}` has shape {shape:?}, and needs one row per sample"
         );
         tensors.push((name.clone(), tensor.clone()));
     }

@@ -99,7 +99,7 @@ impl ReplayRecord {
             Some(&FORMAT) | None => {}
             Some(other) => {
                 return Err(format!(
-                    "its record is of format {other}, and this trainer reads {FORMAT}"
+                    "its record has format {other}, and this trainer reads {FORMAT}"
                 ));
             }
         }

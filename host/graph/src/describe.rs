@@ -68,7 +68,7 @@ impl Display for Task {
 
 impl Display for Lines {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} along axis 1", [self.outer, self.length, self.inner])
+        write!(f, "{:?} along dimension 1", [self.outer, self.length, self.inner])
     }
 }
 

@@ -323,7 +323,7 @@ impl Layout {
         for parameter in self.parameters() {
             let group = self.slots()[parameter.slot].group;
             let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
-            ensure!(usable, "parameter group {group} has no finite rate in {rates:?}");
+            ensure!(usable, "parameter group {group} has no finite learning rate in {rates:?}");
         }
         Ok(())
     }

@@ -72,7 +72,7 @@ pub fn decode_exact(bytes: &[u8], channels: u32, most_pixels: u64) -> Result<Ten
 fn upright(bytes: &[u8], most_pixels: u64) -> Result<DynamicImage> {
     let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     ensure!(reader.format().is_some(), "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PNM image");
-    ensure!(!is_cut_jpeg(bytes), "the image is cut short");
+    ensure!(!is_cut_jpeg(bytes), "the image is truncated");
     let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     check_size(height, width, most_pixels)?;

@@ -60,10 +60,10 @@ impl Passes {
                 (fault.sample, bad) = (name(*index).ok(), bad + 1);
                 if bad > allowed {
                     let advice = "--set limits.bad_samples=1 allows any number";
-                    let note = format!("No more than {allowed} may be left out; {advice}.");
+                    let note = format!("No more than {allowed} may be skipped; {advice}.");
                     return Err(fault.clone().noting(note));
                 }
-                print_error(format_args!("warning: {}", fault.clone().noting("It is left out.")));
+                print_error(format_args!("warning: {}", fault.clone().noting("It is skipped.")));
             }
             take(done, &mut name)
         });
@@ -166,6 +166,6 @@ type Results = SyncSender<Result<Done, Fault>>;
 /// A failure that the retry does not fix is reported in full later.
 pub fn on_retry(note: Note) {
     if let Note::Recovered(fault) = note {
-        tracing::warn!("{}", fault.noting("It passed in a fresh instance."));
+        tracing::warn!("{}", fault.noting("It succeeded in a fresh instance."));
     }
 }

@@ -60,8 +60,8 @@ impl Trained {
         let fit = preflight::check_fit(&resolved, &mut plans, mode, &data);
         let lacks_labels =
             mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
-        let advice = lacks_labels
-            .then(|| "They have no labels, which `trainer predict` does without.".into());
+        let advice =
+            lacks_labels.then(|| "They have no labels; `trainer predict` needs none.".into());
         let mut outputs = fit.map_err(|refusal| refusal.with_lines(advice))?;
         outputs
             .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
@@ -135,11 +135,13 @@ fn check_files(
     let changes = identity.verify(&places, resolved.config.limits.io);
     let is_of_data = changes.iter().any(|line| line.contains("data.eval reads"));
     let advice =
-        is_of_data.then(|| "To take the samples as they are now, name them with --input.".into());
+        is_of_data.then(|| "To use the samples as they are now, name them with --input.".into());
     match changes.is_empty() {
         true => Ok(()),
-        false => Err(ConfigError::new(run.display(), "its files are not as the run read them")
-            .with_lines(changes.into_iter().chain(advice))),
+        false => {
+            Err(ConfigError::new(run.display(), "its files have changed since the run read them")
+                .with_lines(changes.into_iter().chain(advice)))
+        }
     }
 }
 
@@ -235,7 +237,7 @@ fn check_steady(stored: &Config, source: &DataSource, length: u64) -> Result<(),
     let Some(count) = (1..=source.transforms.len()).find(draws_at_random) else { return Ok(()) };
     let name = &stored.data.train.transforms[count - 1].plugin;
     let example = shell_word(r#"data.eval.transforms=[{plugin="normalize", mean=0.5, std=0.5}]"#);
-    let why = format!("the run has none, and its training transform {name:?} draws at random");
+    let why = format!("the run has none, and its training transform {name:?} is random");
     Err(ConfigError::new(DATA, why)
         .with_lines([format!("Say which to apply, as in --set {example}")]))
 }

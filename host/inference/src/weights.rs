@@ -25,7 +25,7 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
                 tracing::info!("using the final weights, of step {}", summary.steps);
                 return Ok(Chosen { file, step: summary.steps });
             }
-            _ => tracing::warn!("model.safetensors is changed or missing, and is passed over"),
+            _ => tracing::warn!("model.safetensors is changed or missing, and is ignored"),
         }
     }
 
@@ -54,9 +54,9 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
                 tracing::info!("using the weights in {shown}");
                 return Ok(Chosen { file, step: entry.step });
             }
-            None => tracing::warn!("the weights in {shown} are damaged, and are passed over"),
+            None => tracing::warn!("the weights in {shown} are damaged, and are ignored"),
         }
     }
     let known = entries.iter().map(|entry| format!("there is {}", entry.name()));
-    Err(refuse(&format_args!("it has no whole checkpoint `{which}`")).with_lines(known.take(20)))
+    Err(refuse(&format_args!("it has no intact checkpoint `{which}`")).with_lines(known.take(20)))
 }

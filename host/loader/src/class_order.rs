@@ -43,7 +43,7 @@ impl ClassOrder {
                 Some(&place) => Ok(place),
                 None if role.mode == Mode::Predict => Ok(field.padding as i64),
                 None => bail!(
-                    "its `{}` has the class `{name}`, and the training set has not",
+                    "its `{}` has the class `{name}`, which the training set lacks",
                     field.name
                 ),
             };

@@ -94,7 +94,7 @@ pub(crate) fn answer(stream: &Arc<TcpStream>, secret: &Secret) -> io::Result<Cha
 }
 
 fn wrong_secret() -> io::Error {
-    io::Error::new(WRONG_SECRET, "it has another secret")
+    io::Error::new(WRONG_SECRET, "it has a different secret")
 }
 
 fn no_trainer() -> io::Error {
@@ -125,7 +125,12 @@ impl<'a> Handshake<'a> {
             let left = self.deadline.saturating_duration_since(Instant::now());
             self.stream.set_read_timeout(Some(left.max(Duration::from_micros(1))))?;
             match (&**self.stream).read(&mut bytes[filled..]) {
-                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
+                Ok(0) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "it closed the connection",
+                    ));
+                }
                 Ok(count) => filled += count,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {

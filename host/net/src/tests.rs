@@ -32,7 +32,7 @@ fn auth_listener() -> (SocketAddr, impl Fn() -> io::Result<Channel>) {
     let address = listener.local_addr().unwrap();
     AuthListener::open(listener, secret(), move |_, channel| _ = sender.send(channel)).unwrap();
     let next_arrival = move || {
-        let arrival = arrivals.recv_timeout(PATIENCE).expect("nobody came to the door");
+        let arrival = arrivals.recv_timeout(PATIENCE).expect("nobody connected");
         arrival.inspect(|channel| bound_waits(channel.socket()))
     };
     (address, next_arrival)

@@ -270,7 +270,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             if state::restore(&mut self.executor.device, copy).map_err(on_device)?
                 != state_digest.digest
             {
-                let message = "the state that it was given does not have its digest";
+                let message = "the state that it received does not match its digest";
                 return Err(Fault::new(FaultKind::Device, message));
             }
         }
@@ -295,8 +295,9 @@ impl<'a, D: Backend> Worker<'a, D> {
         cancel: Cancel,
     ) -> std::io::Result<(ShmAllReduce, GroupOptions)> {
         let group_rank = members.iter().position(|&rank| rank == self.setup.rank);
-        let (group_rank, handle) =
-            group_rank.zip(handle).ok_or_else(|| std::io::Error::other("it has no seat"))?;
+        let (group_rank, handle) = group_rank
+            .zip(handle)
+            .ok_or_else(|| std::io::Error::other("it is not a member of the process group"))?;
         let (run_spec, ranks) = (&self.setup.run_spec, members.len());
         let here = topology.as_ref().map_or(0..ranks, Topology::local_ranks);
         let shm_layout = run_spec.shm_layout(self.executor.plans.layout(), here.len());

@@ -29,7 +29,7 @@ pub enum LoadError {
     NoKind,
     #[error(
         "it is built for contract {0}, and this trainer has {CONTRACT}; install a newer trainer, \
-         or build the plugin again with this one"
+         or rebuild the plugin with this one"
     )]
     Contract(String),
     #[error("it imports what the sandbox does not offer: {0}")]

@@ -146,7 +146,7 @@ impl<E: Exports> Instance<E> {
             let mut fault = blame(&context.plugin, E::KIND, FaultKind::Mismatch, predicate);
             (fault.missing_file, fault.file_is_shared) = (true, !context.files.is_one_sample(file));
             return Err(match fault.file_is_shared {
-                true => fault.noting("Put the file back as it was, and the run can go on."),
+                true => fault.noting("Restore the file, and the run can continue."),
                 false => fault,
             });
         }
@@ -213,10 +213,7 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
     } else if causes(error).contains("fuel") {
         // wasmtime has no public type for this error.
         let most = context.limits.plugin_result;
-        (
-            FaultKind::Contract,
-            format!("handed over more than {most} at once (limits.plugin_result)"),
-        )
+        (FaultKind::Contract, format!("returned more than {most} at once (limits.plugin_result)"))
     } else {
         (FaultKind::Contract, format!("broke its contract: {}", error.root_cause()))
     };

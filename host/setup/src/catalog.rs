@@ -44,7 +44,7 @@ impl Catalog {
                 if let Some(other) = files.insert(name, path.clone()).filter(|other| *other != path)
                 {
                     let message =
-                        format!("{} and {} have one name", other.display(), path.display());
+                        format!("{} and {} have the same name", other.display(), path.display());
                     return Err(ConfigError::new(&place, message));
                 }
             }

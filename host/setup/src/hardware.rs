@@ -16,10 +16,10 @@ pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardwar
         match gpus(args, config, is_alone) {
             Ok(gpus) => return Ok(Hardware::Cuda(gpus.into())),
             Err(why) if args.device == Device::Cuda => {
-                let advice = "`trainer doctor` lists what is found. `pip install torch` brings all but the driver.";
+                let advice = "`trainer doctor` lists what is found. `pip install torch` installs all but the driver.";
                 return Err(ConfigError::new("--device cuda", why).with_lines([advice.to_owned()]));
             }
-            Err(why) => tracing::info!("computing on the CPU, since {}", printable(&why)),
+            Err(why) => tracing::info!("running on the CPU, since {}", printable(&why)),
         }
     }
     if config.train.precision != Precision::F32 {
@@ -39,22 +39,23 @@ fn gpus(args: &Compute, config: &Config, is_alone: bool) -> Result<Gpus, String>
     if let Some(other) = found.iter().take(ranks).find(|gpu| gpu.name != first.name) {
         let (first, other) = (&first.name, &other.name);
         return Err(format!(
-            "{first} and {other} would give other bits; choose GPUs of one kind with CUDA_VISIBLE_DEVICES"
+            "{first} and {other} would give different results; choose GPUs of one model with \
+             CUDA_VISIBLE_DEVICES"
         ));
     }
     let precision = config.train.precision;
     if !first.precisions().contains(&precision) {
-        return Err(format!("{} has only float32 (train.precision)", first.name));
+        return Err(format!("{} supports only float32 (train.precision)", first.name));
     }
 
     let (survey, has_peers) = (libraries::survey(&config.limits), ranks > 1 || !is_alone);
     let libraries = survey.libraries(has_peers)?;
     if ranks > count {
         let few =
-            |why| format!("{ranks} ranks need a GPU each, and the driver finds {count}; {why}");
+            |why| format!("{ranks} ranks need one GPU each, and the driver finds {count}; {why}");
         libraries.allow_sharing().map_err(few)?;
     }
-    survey.passed_over.iter().for_each(|why| tracing::warn!("passed over: {}", printable(why)));
+    survey.passed_over.iter().for_each(|why| tracing::warn!("ignored: {}", printable(why)));
     let cudnn = survey.finding(LibraryKind::Cudnn);
     if let Finding::Unusable { .. } = cudnn {
         let why = printable(&cudnn.to_string());

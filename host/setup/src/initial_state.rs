@@ -24,7 +24,7 @@ pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigE
     }
     let shown = trainer_base::text::printable(&path.to_string_lossy());
     let count = run.state_layout.variables.len();
-    tracing::info!("{} of the model's {count} tensors start from {shown}", loaded.taken.len());
+    tracing::info!("{} of the model's {count} tensors are loaded from {shown}", loaded.taken.len());
     loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
     Ok(state_of(run, &variables))
 }

@@ -35,12 +35,12 @@ fn check_average(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
         return Ok(());
     }
     let why = format!(
-        "after the run's {steps} steps the average, which is its result, would still be {:.0}% the \
-         first weights",
+        "after the run's {steps} steps the moving average, which is the run's result, would still \
+         be {:.0}% the initial weights",
         100.0 * share
     );
     let fitting = (1000.0 * 0.01f64.powf(1.0 / steps as f64)).floor() / 1000.0;
-    let advice = format!("Train for longer, leave the key out, or set ema_decay = {fitting}");
+    let advice = format!("Train for longer, remove the key, or set ema_decay = {fitting}");
     Err(resolved.source.refuse("optimizer.ema_decay", why).with_lines([advice]))
 }
 
@@ -80,8 +80,8 @@ fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let is_evaluated = config.data.eval.is_some()
         && config.train.eval_every_epochs.max(config.train.eval_every_steps) > 0;
     if config.scheduler.is_standard("plateau") && !is_evaluated {
-        let why = "`plateau` watches evaluations, and this run has none before its end; it needs \
-                   [data.eval], and train.eval_every_epochs or train.eval_every_steps";
+        let why = "`plateau` depends on evaluations, and this run has none before its end; it \
+                   needs [data.eval], and train.eval_every_epochs or train.eval_every_steps";
         return Err(resolved.source.refuse("scheduler", why));
     }
     let Some(figures) = run.trial_figures.clone().filter(|_| is_evaluated) else { return Ok(()) };
@@ -101,7 +101,7 @@ pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
         return Ok(());
     };
     let advice = nearest(unknown, known()).map_or_else(
-        || format!("there are {}", Vec::from_iter(known().take(20)).join(", ")),
+        || format!("the metrics are {}", Vec::from_iter(known().take(20)).join(", ")),
         |near| format!("did you mean `{near}`?"),
     );
     let why = format!("there is no metric `{unknown}`; {advice}");
@@ -109,7 +109,7 @@ pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
 }
 
 fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
-    const IF_MEANT: &str = "if this is meant, set own_transforms = true in [data.eval]";
+    const IF_MEANT: &str = "if this is intended, set own_transforms = true in [data.eval]";
     let data = &resolved.config.data;
     let Some(eval) = data.eval.as_ref().filter(|eval| !eval.own_transforms) else { return Ok(()) };
     for field in ["input", "target"] {
@@ -121,13 +121,14 @@ fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError
             return Err(resolved.source.refuse("data.eval", why).with_lines([
                 format!("training has {trained}"),
                 format!("evaluation has {evaluated}"),
-                format!("Make them alike; or {IF_MEANT}"),
+                format!("Make them match; or {IF_MEANT}"),
             ]));
         }
     }
     if run.is_evaluation_random {
         tracing::warn!(
-            "data.eval: a transform draws at random, so the metrics are of augmented samples; {IF_MEANT}"
+            "data.eval: a transform is random, so the metrics are computed on augmented samples; \
+             {IF_MEANT}"
         );
     }
     Ok(())

@@ -28,6 +28,6 @@ impl Rescans {
 
 pub fn check_rescannable(index: &[u8]) -> Result<(), Fault> {
     let (bytes, most) = (index.len(), Size(RESCANNED_INDEX_BYTES as u64));
-    let why = format_args!("the index has {bytes} bytes, and one that is rescanned at most {most}");
+    let why = format_args!("the index has {bytes} bytes, and the limit with rescan is {most}");
     if bytes <= most.bytes() { Ok(()) } else { Err(Fault::new(FaultKind::Contract, why)) }
 }

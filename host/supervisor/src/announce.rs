@@ -51,7 +51,8 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     let planned = parts.iter().sum::<usize>() as u64;
     let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
     tracing::info!(
-        "memory planned a rank: {} (weights and optimizer {state}, gradients {gradients}, activations{} {activations})",
+        "memory planned per rank: {} (weights and optimizer {state}, gradients {gradients}, \
+         activations{} {activations})",
         ByteSize(planned),
         hardware.gpus().map_or("", |_| " and workspaces")
     );
@@ -84,7 +85,7 @@ pub fn end(summary: &Summary, folder: &Path) {
     if !skipped_samples.is_empty() || !skipped_steps.is_empty() {
         let samples = counted(skipped_samples.len(), "sample", "samples");
         let steps = counted(skipped_steps.len(), "step", "steps");
-        tracing::warn!("{samples} set aside and {steps} skipped; summary.json lists them");
+        tracing::warn!("{samples} and {steps} skipped; summary.json lists them");
     }
     tracing::info!("weights_sha256 {}", printable(hash));
 }

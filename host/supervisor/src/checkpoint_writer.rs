@@ -113,9 +113,7 @@ impl CheckpointWriter {
             && queue.drop_one()
             && !std::mem::replace(&mut queue.has_dropped, true)
         {
-            tracing::warn!(
-                "checkpoints come faster than the disk takes them, so some are left out"
-            );
+            tracing::warn!("the disk cannot keep up with the checkpoints, so some are dropped");
         }
     }
 
@@ -220,7 +218,7 @@ pub fn verified_bytes(
         copy.freeze().ok().filter(|bytes| state::digest(bytes) == snapshot.state_digest.digest);
     bytes.ok_or_else(|| {
         let message =
-            "the copy of the state in memory does not have its digest, so it is not saved";
+            "the copy of the state in memory does not match its digest, so it is not saved";
         Fault::new(FaultKind::Divergence, message).at_step(Some(snapshot.state_digest.step))
     })
 }

@@ -105,7 +105,7 @@ impl SupervisorPlugins {
             Ok(index) if index != *held => return Ok(index),
             Err(fault) if fault.kind == FaultKind::Cancelled => return Err(fault),
             Err(fault) => {
-                tracing::warn!("data.train.rescan: {fault}\n  The samples stay as they were.")
+                tracing::warn!("data.train.rescan: {fault}\n  The training set is unchanged.")
             }
             Ok(_) => {}
         }

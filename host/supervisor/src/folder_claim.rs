@@ -205,7 +205,7 @@ impl FolderClaim {
         };
         let Some(stored) = folder.config().map_err(refuse)?.and_then(|text| text.parse().ok())
         else {
-            return Err(self.refusal(&format!("it holds a {file} that is of no run")));
+            return Err(self.refusal(&format!("it holds a {file} that belongs to no run")));
         };
         self.differences = Differences::between(&stored, &self.config);
         self.former_freezes = freezes(&stored);

@@ -99,7 +99,7 @@ fn take_part(
     args.compute.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
     let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
     if launch.is_some() && config.data.train.rescan {
-        let why = "machines would not find the same files, so this is for a run on one";
+        let why = "machines could find different files, so this needs a run on one machine";
         return Err(source.refuse("data.train.rescan", why));
     }
     let (agent_of, own) = match launch {

@@ -176,7 +176,7 @@ impl Recorder {
     pub fn note(&self, note: Note) {
         match note {
             Note::Failed(fault) => {
-                _ = self.fault(fault.noting("It is tried again in a fresh instance."), false)
+                _ = self.fault(fault.noting("It is retried in a fresh instance."), false)
             }
             Note::Recovered(fault) => self.emit(Event::Recovered(Place::of(&fault))),
         }

@@ -47,7 +47,7 @@ pub fn find(
     let Some((checkpoints, (entry, checkpoint, state))) = checkpoints.zip(newest.flatten()) else {
         if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
             return Err(
-                claim.refusal("it holds this run finished, with no checkpoint to go on from")
+                claim.refusal("it holds this run finished, with no checkpoint to resume from")
             );
         }
         let (train_length, states) =
@@ -60,13 +60,15 @@ pub fn find(
 
     let (was, now) = (&checkpoint.device, run.run_spec.hardware.kind());
     if *was != now {
-        let message = format!("the run was on {was}, and goes on on {now}, whose bits differ");
+        let message =
+            format!("the run was on {was}, and continues on {now}, which rounds differently");
         tracing::warn!("{}", trainer_base::text::printable(&message));
     }
     for (name, now) in run.run_spec.hardware.versions() {
         if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
-            let message =
-                format!("the run had {name} {was}, and goes on with {now}, whose bits may differ");
+            let message = format!(
+                "the run used {name} {was}, and continues with {now}, which may round differently"
+            );
             tracing::warn!("{}", trainer_base::text::printable(&message));
         }
     }
@@ -88,7 +90,7 @@ pub fn find(
             .cursor
             .in_run_of(length, &train_state.history, &mut plugins)
             .map_err(refuse)?;
-        let why = "the length of its run cannot change, since the rates so far would have differed";
+        let why = "the length of its run cannot change, since the learning rates so far would have differed";
         train_state.cursor = moved.ok_or_else(|| {
             if is_rescheduled { claim.with_other_settings() } else { refusal(why) }
         })?;
@@ -103,7 +105,7 @@ pub fn find(
     }
     if !claim.differences.in_build.is_empty() {
         tracing::warn!(
-            "the run was begun by another build of trainer, whose bits may differ from this one's"
+            "the run was started by another build of trainer, which may round differently"
         );
     }
     Ok(ResumePoint { train_state, state, saves, resumed_from: Some(entry) })
@@ -121,7 +123,7 @@ fn newest_whole(
         match checkpoints.read(&entry, &run.state_layout) {
             Ok((checkpoint, state)) => return Ok(Some((entry, checkpoint, state))),
             Err(Unusable::Damaged(why)) => {
-                tracing::warn!("checkpoint {shown} is damaged, and is passed over: {why}");
+                tracing::warn!("checkpoint {shown} is damaged, and is ignored: {why}");
             }
             Err(Unusable::Unfit(why)) => {
                 return Err(claim

@@ -47,13 +47,14 @@ impl Retries {
             };
             let clock = failing.get_or_insert_with(|| {
                 let note =
-                    format!("It stays in memory, and is tried again for {patience} (limits.save).");
+                    format!("It stays in memory, and is retried for {patience} (limits.save).");
                 on_failure(error.clone().noting(note));
                 AwakeClock::start()
             });
             if stop_signal().is_some() && !std::mem::replace(&mut has_explained, true) {
                 tracing::warn!(
-                    "the stop waits for a write that fails; make room, or press Ctrl-C again to give it up"
+                    "stopping is waiting for a write that keeps failing; free some space, or press \
+                     Ctrl-C again to give up"
                 );
             }
             let next = clock.read() + RETRY_INTERVAL;

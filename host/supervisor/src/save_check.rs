@@ -111,13 +111,18 @@ impl<T: Stateful + 'static> SaveChecked<T> {
             }
             Some(other) => other.err(),
         };
-        let does = if failure.is_some() { "fails where it does not" } else { "answers otherwise" };
+        let does = if failure.is_some() {
+            "fails where the original does not"
+        } else {
+            "gives different answers"
+        };
         let mut fault = self.broke_contract(format_args!(
-            "`save` leaves out some of its state, since an instance restored from that {does}"
+            "`save` leaves out some of its state, since an instance restored from it {does}"
         ));
         fault.notes.extend(failure.map(|it| it.message.clone()));
-        Err(fault
-            .noting("A resume would give other results. `trainer plugin check` shows the call."))
+        Err(fault.noting(
+            "A resume would give different results. `trainer plugin check` shows the call.",
+        ))
     }
 }
 

@@ -49,7 +49,7 @@ impl EventWriter {
         if queue.lines.len() < WAITING_EVENT_BYTES {
             queue.lines.extend(line);
         } else if !mem::replace(&mut queue.has_overflowed, true) {
-            tracing::warn!("too many events wait for the disk, so some are dropped");
+            tracing::warn!("too many events are waiting for the disk, so some are dropped");
         }
         // Steps may come a thousand a second, and the thread looks every slice anyway.
         if queue.woken.is_none_or(|woken| woken.elapsed() > SLICE / 2) {

@@ -66,7 +66,7 @@ impl Reporter {
         let handle = thread::Builder::new().name("report".into()).spawn(move || {
             watch::make_thread_expendable();
             if let Err(error) = ReportWriter::open(&this, options).map(ReportWriter::serve) {
-                tracing::warn!("{error}; the run goes on without its report");
+                tracing::warn!("{error}; the run continues without its report");
             }
             this.wants_spans.store(false, Relaxed);
             this.has_closed.store(true, Relaxed);

@@ -99,8 +99,8 @@ impl UsageTracker {
             _ => "make it cheaper, or apply it to the files beforehand",
         };
         Some(format!(
-            "loading holds the run back: a rank waits for samples {:.0}% of the time, and {kind} \
-             plugin {plugin:?} takes {:.0}% of the loading; try more loader.threads (now \
+            "data loading is the bottleneck: a rank waits for samples {:.0}% of the time, and \
+             {kind} plugin {plugin:?} takes {:.0}% of the loading; try more loader.threads (now \
              {threads}), or {remedy}",
             100.0 * share,
             100.0 * its_share,

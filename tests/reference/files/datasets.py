@@ -162,7 +162,7 @@ def array_shards(random):
     yield refused("no array", arrays("lacking", pair[0], (x[1],)), "1 has no file (.y.npy)")
     yield refused("an odd field", arrays("odd", *pair, fields=["png"]), "NAME.npy")
     put("few/names.json", '["a", "b"]')
-    few, log = arrays("few", *pair, classes="names.json"), ["class 3", "only 2", "set aside"]
+    few, log = arrays("few", *pair, classes="names.json"), ["class 3", "only 2", "skipped"]
     yield gives("few names", few, classes=["a", "b"], log=log, target=y[1:])
 
 

@@ -89,7 +89,7 @@ def encodings(random):
         ("vast.png", bomb, "limits.image_pixels"),
         ("page.jpg", b"<html>", "not a JPEG"),
         ("empty.jpg", b"", "not a JPEG"),
-        ("cut.jpg", noisy[: len(noisy) * 2 // 3], "cut short"),
+        ("cut.jpg", noisy[: len(noisy) * 2 // 3], "truncated"),
         ("cut.png", encoded(image)[:-200], ""),
     ]:
         put(f"bad {name}/a/{name}", contents)

@@ -200,7 +200,7 @@ def hub_folder():
     for both in [table("data", all_splits=True), table("data/{train,validation}-*")]:
         yield gives("two splits that are asked for", both, target=[2, -100, 0, 1])
     yield refused("a missing shard", table("data/train-{00000..00002}-*"), "train-00002-*")
-    yield refused("a vast range", table("data/{0..99999999999}"), "stands for over")
+    yield refused("a vast range", table("data/{0..99999999999}"), "matches more than")
     yield refused("one file", {"plugin": "npy", "path": "data/train*"}, "matches 2 paths")
     yield refused("no labels", none, "no row has a class")
     turned = write("turned", [0, 1], names[::-1])

@@ -43,7 +43,7 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("metric", "not-finite", "records", "`sum` is inf"),
     ("metric", "neighbourly", "order", "in pieces"),
     ("metric", "counts", "fresh order", "`records`"),
-    ("scheduler", "not-finite", "rates", "for step 90 of 90 it gave the rates [inf]"),
+    ("scheduler", "not-finite", "rates", "for step 90 of 90 it gave the learning rates [inf]"),
     ("scheduler", "negative", "rates", "[-1.0]"),
     ("scheduler", "forgets", "state", "`decide` for step 6"),
     ("scheduler", "save-counts", "order", "with saves between calls"),
@@ -135,7 +135,7 @@ fn a_person_is_told_where_it_failed_and_how_to_mend_it() {
     let project = with_test_plugins();
     let said =
         project.ask(&format!("plugin check {}", flawed("dataset", "crashes"))).exited(3).stdout;
-    let parts = ["FAILED  samples", "sample 0", "tests/plugins/flawed/src/lib.rs:", "To mend it, "];
+    let parts = ["FAILED  samples", "sample 0", "tests/plugins/flawed/src/lib.rs:", "To fix it, "];
     assert_has(&said, &parts);
     assert_has(&said, &["skipped fresh", "1 failed, 4 skipped"]);
 }

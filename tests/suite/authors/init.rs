@@ -59,7 +59,10 @@ fn a_csv_file_gets_its_label_loss_and_scales() {
     project.write("a.csv", houses(1));
     let words = "init a.csv --eval a.csv --ignore name --ignore Class --label";
     assert_has(project.ask(&format!("{words} dump")).exited(2).stderr, &["`damp`"]);
-    assert_has(project.ask(words.trim_end_matches("--label")).exited(0).stdout, &["a quantity"]);
+    assert_has(
+        project.ask(words.trim_end_matches("--label")).exited(0).stdout,
+        &["a regression target"],
+    );
     assert!(number(&train(&project)["eval"]["loss"]) < 0.01);
 }
 
@@ -80,9 +83,9 @@ fn a_doubtful_label_is_pointed_out() {
     };
     for (label, words, status, says) in [
         ((|_| 0) as fn(u32) -> u32, "", 2, "every row has \"0\""),
-        (|x| x % 5, "", 0, "5 classes (for a quantity, pass --task regression)"),
+        (|x| x % 5, "", 0, "5 classes (for regression, pass --task regression)"),
         (|x| 20 * x, "", 2, "pass --task regression or --task classification"),
-        (|x| 1000 * x, "--task regression", 0, "bring that column near 1"),
+        (|x| 1000 * x, "--task regression", 0, "scale that column to about 1"),
     ] {
         let project = Project::empty();
         project.write("a.csv", rows(label));

@@ -21,7 +21,7 @@ fn what_is_missing_is_named() {
     let cases = [
         (standins().without_driver(), 1, "libcuda.so.1: file too short"),
         (standins().with("STANDIN_DEVICES", "0"), 1, "CUDA_ERROR_NO_DEVICE"),
-        (standins().with("STANDIN_DEVICES", "1"), 2, "2 ranks need a GPU each"),
+        (standins().with("STANDIN_DEVICES", "1"), 2, "2 ranks need one GPU each"),
         (standins().with("STANDIN_DRIVER_VERSION", "11080"), 1, "12 or later is needed"),
         (standins().with("STANDIN_DRIVER_VERSION", "12040"), 1, "the driver only for 12"),
         (standins().without("libnvrtc.so.13"), 1, "libnvrtc.so.13 (or .12) is not found"),
@@ -45,7 +45,7 @@ fn what_is_missing_is_named() {
         let run = project.train(&format!("--device auto --ranks {ranks} {SHORT}"));
         let said = run.stdout + &run.stderr;
         let lines: Vec<_> = said.lines().filter(|line| line.contains(why)).collect();
-        assert!(lines.len() == 1 && lines[0].starts_with("computing on the CPU, since"), "{said}");
+        assert!(lines.len() == 1 && lines[0].starts_with("running on the CPU, since"), "{said}");
     }
 }
 

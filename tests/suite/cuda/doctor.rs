@@ -50,7 +50,7 @@ fn assert_all_is_well(project: &Project) {
             "time of log_softmax",
             "conv2d, without cuDNN",
             "a known answer",
-            "a known reduction",
+            "a known all-reduce",
         ],
     );
     for name in every_operation_and_function().iter().map(String::as_str).chain(others) {
@@ -73,7 +73,7 @@ fn it_checks_everything_and_finds_a_product_that_is_slightly_off() {
     let failed = verdicts(&report, "FAILED");
     assert_eq!(failed[..4], ["matmul", "linear", "conv2d", "conv2d, irregular"]);
     assert_eq!(failed.last(), Some(&"training in f32"));
-    assert_eq!(verdicts(&report, "skipped"), ["a known reduction and training on 2 ranks"]);
+    assert_eq!(verdicts(&report, "skipped"), ["a known all-reduce and training on 2 ranks"]);
     assert!(verdicts(&report, "ok ").contains(&"time of linear"), "{report}");
 }
 

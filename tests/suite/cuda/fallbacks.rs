@@ -35,7 +35,7 @@ fn any_other_status_is_a_fault() {
 fn ranks_that_are_answered_differently_end_the_run() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let project = project.with("STANDIN_CUDNN_STATUS_DEVICE", "1");
-    let why = ["im2col and cuBLAS", "CUDNN_CONVOLUTION_", "the bits would depend on the rank"];
+    let why = ["im2col and cuBLAS", "CUDNN_CONVOLUTION_", "results would depend on the rank"];
     project.run("--ranks 2 train.max_steps=50").exited(3).saying(&why);
 }
 

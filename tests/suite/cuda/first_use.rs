@@ -84,7 +84,7 @@ fn a_check_is_remembered_for_one_card_precision_and_set_of_libraries() {
     let (first, once) = (project.train(""), project.counted("products"));
     let (second, again) = (project.train(""), project.counted("products") - once);
     assert!(first.stdout.contains(CHECKED) && !second.stdout.contains(CHECKED));
-    assert!(again < once, "{again} products after {once}");
+    assert!(again < once, "{again} matmuls after {once}");
     assert_eq!(second.result(), first.result());
 
     assert!(project.train("train.precision=bf16").stdout.contains(CHECKED));

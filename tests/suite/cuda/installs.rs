@@ -125,7 +125,7 @@ fn the_environment_comes_first_then_the_toolkit_and_then_the_loaders_path() {
     fs::remove_file(project.path(&format!("{PACKAGES}/nvidia/cu13/lib/libcublasLt.so.13")))
         .unwrap();
     project.assert_found_in(["toolkit", "toolkit", "system", "system"]);
-    assert_has(project.train("").stderr, &["passed over", "libcublasLt.so.13 is missing"]);
+    assert_has(project.train("").stderr, &["ignored", "libcublasLt.so.13 is missing"]);
 }
 
 #[test]
@@ -194,5 +194,5 @@ fn versions_are_recorded_and_a_resume_says_which_have_changed() {
     assert!(libraries["cuBLAS"].is_string() && libraries["NVRTC"].is_string(), "{libraries}");
 
     let run = project.with("STANDIN_CUDNN_VERSION", "91900").run("train.max_steps=3").exited(0);
-    assert_has(run.stderr, &["the run had cuDNN 9.10.2, and goes on with 9.19.0"]);
+    assert_has(run.stderr, &["the run used cuDNN 9.10.2, and continues with 9.19.0"]);
 }

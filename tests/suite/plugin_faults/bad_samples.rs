@@ -23,7 +23,7 @@ fn the_result_is_the_same_whichever_plugin_meets_it_at_whatever_rank_count() {
     let mut results = Vec::new();
     for (words, ranks) in choking(105).iter().flat_map(|words| [(words, 1), (words, 3)]) {
         let run = project.train(&format!("--ranks {ranks} data.eval.length=100 {words}"));
-        assert_has(&run.stderr, &["sample 105: item-105", "set aside (1 of 1 allowed)"]);
+        assert_has(&run.stderr, &["sample 105: item-105", "skipped (1 of 1 allowed)"]);
         assert_eq!(run.summary["skipped_samples"], json!(["item-105"]), "{words}");
         assert_eq!(each(&run, "step", "samples").iter().sum::<f64>(), 2.0 * 277.0);
         assert!(run.events("fault").iter().all(|fault| fault["step"] == 4), "it was met again");
@@ -140,7 +140,7 @@ fn in_evaluation_it_is_reported_alike_and_counted_beside_the_metrics() {
         let line = "at act (tests/plugins/unruly/src/lib.rs:";
         assert_has(&run.stderr, &[&title, "the sky is falling", "sample 105: item-105", line]);
         assert!(!run.stderr.contains("trainer:plugin/"), "a frame of the SDK: {}", run.stderr);
-        assert_has(&run.stdout, &["without 1 set aside"]);
+        assert_has(&run.stdout, &["without 1 skipped"]);
         assert_eq!(run.events("set_aside")[0]["data"], "data.eval");
         assert_eq!(each(&run, "eval", "skipped"), [1.0, 1.0]);
         let eval = &run.result()["eval"];

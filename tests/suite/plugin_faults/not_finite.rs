@@ -16,7 +16,7 @@ fn one_that_does_not_come_back_changes_no_bit_and_points_at_the_device() {
     let run = train("loss.does=spoil loss.nth=71");
     let fault = run.events("fault")[0];
     assert!(fault["kind"] == "non_finite" && fault["step"] == 18, "{fault}");
-    assert_has(&run.stderr, &["computed once more"]);
+    assert_has(&run.stderr, &["The step is retried"]);
     assert_has(&reproduce(&project, fault).exited(0).stdout, &["suspect the device"]);
     assert_eq!(run.summary["skipped_steps"], json!([]));
     assert_eq!(run.result(), calm);
@@ -42,7 +42,7 @@ fn a_sample_that_is_not_finite_alone_is_skipped_alone() {
         );
         assert_has(
             &run.stderr,
-            &["computed once more", "with the first weights too, so it is set aside"],
+            &["The step is retried", "even with the initial weights, so it is skipped"],
         );
         assert_has(
             &reproduce(&project, run.events("fault")[1]).exited(3).stderr,
@@ -65,7 +65,7 @@ fn a_step_with_no_finite_sample_is_skipped_by_all_ranks() {
         (&json!([4, 14]), &json!([]))
     );
     assert_eq!(run.events("step")[3]["skipped"], true);
-    assert_has(&run.stderr, &["computed once more", "skipped (2 of 100 allowed)"]);
+    assert_has(&run.stderr, &["The step is retried", "skipped (2 of 100 allowed)"]);
     for name in ["layer.weight", "layer.bias"] {
         assert!(variable(&project, name).iter().all(|value| value.is_finite()));
     }
@@ -114,6 +114,6 @@ fn a_replay_without_the_steps_own_weights_clears_nobody() {
     let run = fail(&project, "scheduler.rate=1 sampler={plugin='shuffle'}");
     std::fs::remove_dir_all(project.path("out/checkpoints")).unwrap();
     let replay = reproduce(&project, fatal(&run)).exited(2);
-    assert_has(&replay.stderr, &["no verdict"]);
+    assert_has(&replay.stderr, &["the cause is unknown"]);
     assert!(!replay.stdout.contains("device"), "{}", replay.stdout);
 }

@@ -60,6 +60,6 @@ fn what_cannot_be_replayed_is_refused() {
     let project = Project::unruly();
     project.train("");
     let refusal = |words| project.ask(words).exited(2).stderr;
-    assert_has(refusal("replay out --fault 1"), &["--fault 1", "no such fault"]);
+    assert_has(refusal("replay out --fault 1"), &["--fault 1", "the fault does not exist"]);
     assert_has(refusal("replay digits --fault 1"), &["digits"]);
 }

@@ -118,7 +118,7 @@ fn a_call_that_has_half_changed_the_state_counts_once() {
         ("metrics.0", "finish", 2),
     ] {
         let run = train(&acting(table, &format!("does=panic during={method} nth={nth}")));
-        assert_has(&run.stderr, &["the sky is falling", "tried again in a fresh instance"]);
+        assert_has(&run.stderr, &["the sky is falling", "retried in a fresh instance"]);
         assert_eq!(run.result(), calm, "{table}, in {method}");
     }
 }

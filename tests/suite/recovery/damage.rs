@@ -53,6 +53,6 @@ fn a_newer_format_is_refused_and_left_alone() {
     project.edit(&format!("{newest}/checkpoint.json"), r#""format": 1"#, r#""format": 99"#);
     let resum = "sums=$(sha256sum $(cut -c67- SHA256SUMS)); echo \"$sums\" > SHA256SUMS";
     shell(&project, &format!("cd {newest}; {resum}"));
-    project.run("train.max_steps=20").exited(2).saying(&["step-00000010", "of format 99"]);
+    project.run("train.max_steps=20").exited(2).saying(&["step-00000010", "has format 99"]);
     assert_eq!(project.checkpoints(), ["step-00000005", "step-00000010"]);
 }

@@ -25,7 +25,7 @@ fn no_step_or_event_is_lost_while_nothing_can_be_written() {
     let running = project.start("--ranks 2 checkpoint.every=100ms");
     project.await_events("checkpoint", 1);
     project.break_files("/out/ full");
-    wait_for("both complaints", || {
+    wait_for("both warnings", || {
         let said = project.read("stderr");
         (said.contains("events wait in memory") && said.contains("stays in memory")).then_some(())
     });

@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn it_is_found_by_default_and_the_odd_rank_of_three_is_named() {
     let faults = survive(&["0 8 flip"], 1, "--ranks 3");
-    assert_fault(&faults[0], "divergence", 0, &["All ranks return to step"]);
+    assert_fault(&faults[0], "divergence", 0, &["All ranks roll back to step"]);
 }
 
 #[test]

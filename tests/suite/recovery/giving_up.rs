@@ -73,6 +73,6 @@ fn a_rank_that_keeps_dying_is_given_up_while_another_is_healthy() {
     }
     project.mend_files();
     let finished = running.end().exited(0);
-    assert_has(&finished.stderr, &["3 times at this work", "fewer ranks (1)"]);
+    assert_has(&finished.stderr, &["3 times on the same work", "fewer ranks (1)"]);
     finished.assert_same_bits(&project.train(&words));
 }

@@ -86,9 +86,9 @@ fn a_rescan_takes_a_new_file_in_at_one_step_for_all_ranks() {
 #[test]
 fn a_file_that_changes_or_vanishes_is_named() {
     for (words, vanishes, parts) in [
-        ("", false, ["has changed since the run first read it", "set aside"]),
-        ("", true, ["No such file", "set aside"]),
-        ("data.train.rescan=true", true, ["files that vanished: 1", "set aside"]),
+        ("", false, ["has changed since the run first read it", "so it is skipped"]),
+        ("", true, ["No such file", "so it is skipped"]),
+        ("data.train.rescan=true", true, ["files that vanished: 1", "so it is skipped"]),
     ] {
         let (project, file) = on_folder();
         let running = project.start(&format!("--ranks 2 {words}"));

@@ -137,7 +137,7 @@ fn a_shared_file_that_changes_in_mid_run_costs_no_sample() {
     project.await_more_steps();
     project.write("new.npy", array(|nth| sound(nth + 1)));
     fs::rename(project.path("new.npy"), project.path("d/x.npy")).unwrap();
-    let failed = running.end().exited(3).saying(&["d/x.npy has changed", "Put the file back"]);
+    let failed = running.end().exited(3).saying(&["d/x.npy has changed", "Restore the file"]);
     assert!(failed.events("set_aside").is_empty());
     project.write("d/x.npy", array(sound));
     let (resumed, calm) = project.finish_beside_calm(&failed, "");

@@ -23,7 +23,7 @@ fn all_ranks_at_once() {
 #[test]
 fn while_starting() {
     let faults = survive(&["1 0 kill", "1 1 kill"], 2, "--ranks 2");
-    faults.iter().for_each(|it| assert_fault(it, "rank_exit", 1, &["The rank is started again."]));
+    faults.iter().for_each(|it| assert_fault(it, "rank_exit", 1, &["The rank is restarted."]));
     survive(&["0 2 kill"], 1, "--ranks 2");
 }
 

@@ -57,7 +57,7 @@ fn a_replacement_that_sees_other_data_is_refused_and_the_rest_go_on() {
 
     let parts = ["length has changed since the run first read it"];
     faults[1..].iter().for_each(|fault| assert_fault(fault, "mismatch", 1, &parts));
-    assert_has(&faults[3], &["goes on with fewer ranks (2)"]);
+    assert_has(&faults[3], &["continues with fewer ranks (2)"]);
 }
 
 #[test]

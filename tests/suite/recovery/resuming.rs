@@ -58,7 +58,7 @@ fn a_finished_run_can_be_made_longer() {
 fn a_length_that_would_have_changed_the_past_is_refused() {
     let project = Project::new(ENDLESS);
     for (scheduler, steps, why) in [
-        ("cosine", 30, "the rates so far would have differed"),
+        ("cosine", 30, "the learning rates so far would have differed"),
         ("constant", 19, "past the new end"),
     ] {
         let first = project.train(&format!("scheduler.plugin={scheduler} train.max_steps=20"));

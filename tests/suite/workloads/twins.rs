@@ -49,7 +49,7 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
         ("rates", worst("lr", 20), 1e-9),
         ("first gradients", worst("gradient_norm", 2), 2.0 * drift),
         ("weights, beside how far they moved", number(&twin["apart"]), 25.0 * drift),
-        ("figures of the result, loaded there", figures.fold(0.0, f64::max), 1e-5),
+        ("metrics of the result, loaded there", figures.fold(0.0, f64::max), 1e-5),
     ];
     println!("{gaps:?}");
     assert!(gaps.iter().all(|(_, gap, most)| gap < most), "{gaps:?}");

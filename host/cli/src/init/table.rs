@@ -60,11 +60,12 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
             let [mean, std] = moments(&mut pipeline, "target").map_err(refuse)?.map(|it| it[0]);
             if mean.abs() + std > LARGEST_TARGET {
                 tracing::warn!(
-                    "the label has a mean of {mean} and a deviation of {std}, and a network learns \
-                     to reach such values very slowly; bring that column near 1 in the file"
+                    "the label has a mean of {mean} and a standard deviation of {std}, and a \
+                     network learns such large values very slowly; scale that column to about 1 in \
+                     the file"
                 );
             }
-            ("mse", "a quantity".into())
+            ("mse", "a regression target".into())
         }
         [only] => return Err(refuse(format!("every row has {only:?} as its label, {label:?}"))),
         _ => {
@@ -73,13 +74,13 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
             let is_many = classes.len() > MANY_CLASSES.max(description.length as usize / 10);
             if are_numbers && is_many && args.task.is_none() {
                 return Err(refuse(format!(
-                    "{label:?} could be a quantity, or one of {} classes; pass --task regression \
-                     or --task classification",
+                    "{label:?} could be a regression target, or one of {} classes; pass --task \
+                     regression or --task classification",
                     classes.len()
                 )));
             }
             let doubt = if are_numbers && args.task.is_none() {
-                " (for a quantity, pass --task regression)"
+                " (for regression, pass --task regression)"
             } else {
                 ""
             };

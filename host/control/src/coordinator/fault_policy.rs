@@ -56,7 +56,7 @@ impl Coordinator {
             }
             (FaultKind::NonFinite, _) => {
                 (self.backlog.jobs[0].was_not_finite, self.halt().keeps_evidence) = (true, true);
-                Ok("The step is computed once more.".into())
+                Ok("The step is retried.".into())
             }
             (FaultKind::Io, _) => return self.try_again(fault),
             // The rank has tried a fresh instance already.
@@ -72,11 +72,7 @@ impl Coordinator {
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.at_step(job.and_then(|job| job.task.step()));
         let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
-        self.pronounce(
-            fault,
-            self.failed_work(0),
-            tries.map(|()| "The work is tried again.".into()),
-        );
+        self.pronounce(fault, self.failed_work(0), tries.map(|()| "The work is retried.".into()));
         self.halt();
     }
 
@@ -96,14 +92,12 @@ impl Coordinator {
         let count = holes.filter(|hole| hole.0 == set).count();
         if count > allowed && committed.place_of(&sample).is_none() {
             return Err(format!(
-                "{proof}, and would be one too many to set aside ({allowed} allowed by \
+                "{proof}, but no more samples may be skipped ({allowed} allowed by \
                  limits.bad_samples)."
             ));
         }
         found.push(sample);
-        Ok(format!(
-            "{proof}, so it is set aside ({count} of {allowed} allowed). Training continues."
-        ))
+        Ok(format!("{proof}, so it is skipped ({count} of {allowed} allowed). Training continues."))
     }
 
     /// For the oldest job, once each sample has been tried alone. Unless some sample is finite, the
@@ -121,7 +115,7 @@ impl Coordinator {
             self.pronounce(fault.clone(), failed_work.clone(), verdict);
         }
         for suspect in suspects {
-            let proof = "It is so alone, and with the first weights too";
+            let proof = "The sample is non-finite on its own, even with the initial weights";
             let index = suspect.index.unwrap_or_default();
             let verdict = self.leave_out(index, suspect.sample.as_deref(), proof);
             let ends_run = verdict.is_err();
@@ -139,17 +133,19 @@ impl Coordinator {
             (&self.planner.committed.skipped_steps, self.planner.schedule.limits.bad_steps);
         let is_recent = |step: &&u64| **step + 2 * BAD_STEPS_TOGETHER as u64 > pending.job.place.0;
         let together = 1 + skipped.iter().rev().take_while(is_recent).count();
-        let advice = "Try a lower optimizer.lr, optimizer.clip_norm, or normalised inputs.";
+        let advice = "Try a lower optimizer.lr, optimizer.clip_norm, or normalized inputs.";
         if skipped.len() >= allowed {
             Err(format!("No more than {allowed} steps may be skipped (limits.bad_steps). {advice}"))
         } else if together >= BAD_STEPS_TOGETHER {
             Err(format!(
-                "That is {together} of the latest steps, so the run has diverged. {advice}"
+                "{together} of the latest steps were non-finite, so the run has diverged. {advice}"
             ))
         } else {
             pending.remedy = Fallback::Skip;
             let count = skipped.len() + 1;
-            Ok(format!("It is so again, and the step is skipped ({count} of {allowed} allowed)."))
+            Ok(format!(
+                "It is non-finite again, so the step is skipped ({count} of {allowed} allowed)."
+            ))
         }
     }
 
@@ -174,18 +170,19 @@ impl Coordinator {
         } else if is_given_up {
             self.failure_counts.add_passing(place, fault.kind, self.backlog.generation).map(|()| {
                 format!(
-                    "It has been lost {TRIES} times at this work, so the run goes on with fewer \
-                     ranks ({left})."
+                    "It has been lost {TRIES} times on the same work, so the run continues with \
+                     fewer ranks ({left})."
                 )
             })
         } else if process.is_proven {
             let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
             tries.map(|()| "The rank is replaced.".into())
         } else if failed_starts < TRIES {
-            Ok("The rank is started again.".into())
+            Ok("The rank is restarted.".into())
         } else if left > 0 {
             Ok(format!(
-                "It has failed to start {TRIES} times, so the run goes on with fewer ranks ({left})."
+                "It has failed to start {TRIES} times, so the run continues with fewer ranks \
+                 ({left})."
             ))
         } else {
             Err(format!("It has failed to start {TRIES} times, and no rank is left."))
@@ -230,8 +227,10 @@ impl Coordinator {
         self.divergences += 1;
         let back = self.verified.state_digest.step;
         let verdict = match self.divergences {
-            ..TRIES => Ok(format!("All ranks return to step {back}, which was verified.")),
-            _ => Err(format!("That is {TRIES} times since step {back}: suspect the hardware.")),
+            ..TRIES => Ok(format!("All ranks roll back to step {back}, which was verified.")),
+            _ => Err(format!(
+                "This has happened {TRIES} times since step {back}: suspect the hardware."
+            )),
         };
         self.pronounce(fault, None, verdict);
         self.roll_back();

@@ -207,7 +207,8 @@ impl Coordinator {
         for (&rank, by) in accusers.iter().filter(|(_, by)| by.len() == most) {
             // The process that they waited for may have been replaced since.
             if self.rank_table.get(rank).is_some_and(|process| process.generation.is_some()) {
-                let message = format!("its sums did not reach {}: {}", named(by), fault.message);
+                let message =
+                    format!("its gradients did not reach {}: {}", named(by), fault.message);
                 self.lose(rank, Fault::new(fault.kind, message));
             }
         }

@@ -274,7 +274,8 @@ impl Planner {
         };
         let groups = self.schedule.groups.len();
         if rates.len() != groups || !rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0) {
-            let how = format!("it gave the rates {rates:?}; {groups} of 0 or more are needed");
+            let how =
+                format!("it gave the learning rates {rates:?}; {groups} of 0 or more are needed");
             return Err(control_plugins.blame(ControlPlugin::Scheduler, how));
         }
 

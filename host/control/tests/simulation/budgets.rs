@@ -39,7 +39,7 @@ fn a_rank_that_cannot_be_replaced_is_done_without_unless_it_is_the_last() {
         runs.take(100).find(|run| run.faults().count() == 1 + TRIES).unwrap()
     };
     let run = crashed(3);
-    assert!(run.faults().last().unwrap().to_string().contains("goes on with fewer ranks (2)"));
+    assert!(run.faults().last().unwrap().to_string().contains("continues with fewer ranks (2)"));
     assert_eq!(run.steps().last().unwrap().computed.len(), 2);
     assert_eq!(run.last.state_digest, calmly(&scenario(1)).last.state_digest);
     assert!(crashed(1).failure().contains("no rank is left"));

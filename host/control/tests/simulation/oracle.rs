@@ -139,7 +139,7 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
                 last_place =
                     met.step.or(failed_work.as_ref().map(|it| it.steps_before)).unwrap_or(at);
                 *alike.entry(last_place).or_insert(0) += usize::from(met.kind == fault.kind);
-                let is_given_up = met.notes.iter().any(|it| it.contains("times at this work"));
+                let is_given_up = met.notes.iter().any(|it| it.contains("times on the same work"));
                 let tries = if is_given_up { TRIES } else { 1 };
                 met.rank
                     .and_then(|rank| lost.get_mut(rank))
@@ -160,7 +160,7 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
         ("no rank is left", has_no_rank),
         ("No rank is left", has_no_rank),
         ("suspect the hardware", flips >= TRIES),
-        ("got no further", run.faults().count() >= FRUITLESS_RECOVERIES),
+        ("made no progress through", run.faults().count() >= FRUITLESS_RECOVERIES),
     ];
     let named = limits.iter().find(|(words, _)| fault.notes.iter().any(|it| it.contains(words)));
     named.inspect(|(_, is_reached)| assert!(is_reached, "it gave up early: {fault}")).is_some()

@@ -137,7 +137,7 @@ pub(crate) struct SingleThread<'a> {
 
 impl SingleThread<'_> {
     pub fn run(&mut self, gemm: &Gemm, output: &mut [f32]) {
-        assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
+        assert!(gemm.is_sound(output.len()), "a matmul does not fit its buffers");
         let [rows, depth, columns] = gemm.size();
         let panels = Panels::new(self.arch, depth, columns);
         let stride = panels.stride_in_place(&gemm.right.grid, rows);
@@ -221,7 +221,7 @@ impl Multiplier {
         leaves: usize,
         output: &mut [f32],
     ) -> Result<()> {
-        assert!(gemm.is_sound(output.len()), "a product does not fit its buffers");
+        assert!(gemm.is_sound(output.len()), "a matmul does not fit its buffers");
         let ([rows, depth, columns], threads) = (gemm.size(), dispatcher.pool.threads());
         assert!(leaves.is_power_of_two() && leaves <= MOST_LEAVES && depth.is_multiple_of(leaves));
         assert!(leaves == 1 || depth <= DEPTH);

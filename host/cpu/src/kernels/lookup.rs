@@ -63,7 +63,7 @@ pub(super) fn scatter_add(
 
 fn check(indices: &[i64], length: usize) -> Result<()> {
     match indices.iter().find(|index| !(0..length as i64).contains(index)) {
-        Some(index) => bail!("index {index} is out of range for an axis of {length}"),
+        Some(index) => bail!("index {index} is out of range for a dimension of {length}"),
         None => Ok(()),
     }
 }

@@ -13,7 +13,7 @@ const THREADS_WANTED: usize = 1 << 17;
 
 /// A `View` of movement.cu.
 fn view_argument(view: &View) -> [i32; 2 + 2 * MAX_AXES] {
-    const _: () = assert!(MAX_AXES == 8, "movement.cu has room for 8 axes");
+    const _: () = assert!(MAX_AXES == 8, "movement.cu has room for 8 dimensions");
     let mut words = [0; 2 + 2 * MAX_AXES];
     [words[0], words[1]] = [view.offset() as i32, view.axes().len() as i32];
     for (nth, axis) in view.axes().iter().rev().enumerate() {

@@ -166,7 +166,7 @@ impl Cuda {
             Place::Arena(bytes) => self.arena.address + bytes as u64,
             Place::State(floats) => self.state.address + (floats * size_of::<f32>()) as u64,
             Place::Constant(nth) => program.constants[nth],
-            Place::GradBuffer(_) => unreachable!("only the backward part has the sums"),
+            Place::GradBuffer(_) => unreachable!("only the backward part has the gradient buffer"),
         }
     }
 
@@ -192,7 +192,7 @@ impl Cuda {
     fn check_indices(&self, [index, length]: BadIndex) -> Result<()> {
         if length != 0 {
             self.context.stream.zero(self.fixtures.bad_index, size_of::<BadIndex>())?;
-            bail!("index {index} is out of range for an axis of {length}");
+            bail!("index {index} is out of range for a dimension of {length}");
         }
         Ok(())
     }

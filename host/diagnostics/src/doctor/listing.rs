@@ -41,7 +41,7 @@ pub fn show(survey: &Survey, is_json: bool) {
     for kind in LibraryKind::ALL {
         line(&kind.to_string(), &survey.finding(kind).to_string().replace('\n', " "));
     }
-    survey.passed_over.iter().for_each(|why| line("Passed over", &why.replace('\n', " ")));
+    survey.passed_over.iter().for_each(|why| line("Ignored", &why.replace('\n', " ")));
     for (nth, gpu) in gpus.iter().enumerate() {
         let (capability, memory) = (capability(gpu.architecture), ByteSize(gpu.memory as u64));
         line(

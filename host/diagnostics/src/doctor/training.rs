@@ -77,7 +77,7 @@ pub fn check(
             runs.train("cuda", ranks, Precision::F32).and_then(|all| same(&all, &alone)).into()
         }
     };
-    report.add(&format!("a known reduction and training on {ranks} ranks"), outcome);
+    report.add(&format!("a known all-reduce and training on {ranks} ranks"), outcome);
     Ok(())
 }
 

@@ -53,7 +53,7 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     let (mut source, mut config) = Source::load(&args.run.join(CONFIG), &[])?;
     let bytes = folder.replay_record(args.fault).map_err(|error| refuse(&error))?;
     let missing =
-        "there is no call to replay: no such fault, one that struck no call, or too old a one";
+        "there is no call to replay: the fault does not exist, involved no call, or is too old";
     let replay_record = ReplayRecord::decode(&bytes.ok_or_else(|| refuse(&missing))?)
         .map_err(|why| refuse(&why))?;
     tracing::info!("fault {} was:", args.fault);
@@ -73,7 +73,7 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     places.0.retain(|table, _| replay_record.call.uses(table));
     let changes = identity.verify(&places, resolved.config.limits.io);
     if !changes.is_empty() {
-        return Err(refuse(&"its files are not as the run read them").with_lines(changes));
+        return Err(refuse(&"its files have changed since the run read them").with_lines(changes));
     }
     if resolved.config.data.train.rescan {
         identity.hold_index(&folder).map_err(|error| refuse(&error))?;

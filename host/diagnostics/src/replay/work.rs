@@ -35,8 +35,8 @@ pub fn redo(opened: &OpenRun, failed_work: &FailedWork) -> Result<Result<(), Fau
             "every gradient is finite, from the same samples and weights, so suspect the device that the run was on"
         );
     } else if is_finite && opened.was_not_finite {
-        let why = "no sample is bad in itself, and the weights that the step had are not kept";
-        return Err(ConfigError::new("there is no verdict", why));
+        let why = "no sample is bad on its own, and the step's weights were not kept";
+        return Err(ConfigError::new("the cause is unknown", why));
     }
     if is_finite {
         return Ok(Ok(()));
@@ -61,7 +61,7 @@ fn verdict(
     let mut fault = not_finite();
     let total: usize = order.work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
     if bad.is_empty() {
-        let why = "Every sample is finite with the first weights, so the run has diverged.";
+        let why = "Every sample is finite with the initial weights, so the run has diverged.";
         return fault
             .noting(format_args!("{why} Try a lower optimizer.lr, or optimizer.clip_norm."));
     }
@@ -76,7 +76,7 @@ fn verdict(
         "a bad sample"
     };
     fault.noting(format_args!(
-        "The cause is {cause}: {} of {total} failed alone, even with the first weights.",
+        "The cause is {cause}: {} of {total} failed alone, even with the initial weights.",
         bad.len()
     ))
 }
@@ -95,7 +95,7 @@ fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> 
     };
     if held != step {
         tracing::warn!(
-            "no checkpoint has the weights after step {step}; those after step {held} stand in"
+            "no checkpoint has the weights after step {step}; using those after step {held}"
         );
     }
     Ok((state, held == step))

@@ -50,7 +50,8 @@ impl Lowering<'_> {
     }
 
     pub(super) fn layer_norm(&mut self, epsilon: f32) -> Value {
-        let (&width, leading) = self.result.shape.split_last().expect("a checked norm has an axis");
+        let (&width, leading) =
+            self.result.shape.split_last().expect("a checked norm has a dimension");
         let rows = Rows::new(leading.iter().product(), width, epsilon);
         let inputs: Vec<_> = self.inputs.iter().map(|x| x.row_major(self.tape)).collect();
         self.kernel(Kernel::LayerNorm(rows), &inputs)

@@ -118,7 +118,7 @@ impl<I> Invariants<'_, I> {
             let again = answer(&probe.ask, &mut (self.open)()?)?;
             same(probe, first, &again, "in a fresh instance")?;
         }
-        Ok(format!("{} calls answer in a fresh instance as in a used one", first.len()))
+        Ok(format!("{} calls give the same answers in a fresh instance", first.len()))
     }
 
     fn backward(&self, first: &[String]) -> CheckResult {
@@ -129,7 +129,7 @@ impl<I> Invariants<'_, I> {
                 same(probe, first, &answer(otherwise, &mut instance)?, "in pieces")?;
             }
         }
-        Ok(format!("{} calls answer alike backward", first.len()))
+        Ok(format!("{} calls give the same answers in reverse order", first.len()))
     }
 
     fn in_relay(
@@ -158,9 +158,9 @@ impl<I> Invariants<'_, I> {
                 (save_restore.save)(&mut instance)?;
             }
             let again = answer(probe.otherwise.as_ref().unwrap_or(&probe.ask), &mut instance)?;
-            same(probe, first, &again, "with saves between calls, and pages cut otherwise,")?;
+            same(probe, first, &again, "with saves between calls, and pages split differently,")?;
         }
-        Ok(format!("{} calls answer alike with saves between them", first.len()))
+        Ok(format!("{} calls give the same answers with saves between them", first.len()))
     }
 
     /// Each stretch is as long as all before it, so a list that doubles its room grows in each.

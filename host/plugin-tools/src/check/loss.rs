@@ -115,7 +115,7 @@ fn gradients(
     }
     if tried == 0 {
         return Err(Failure::Skip(
-            "beside totals this large, float32 cannot show a gradient this small",
+            "the gradient is too small to check in float32 against totals this large",
         ));
     }
     Ok(format!("it agrees with finite differences at {tried} elements"))
@@ -140,10 +140,13 @@ fn gradients_at(
         let (term, output) = (&given.term, &given.output);
         require!(
             terms.iter().any(|it| it.name == *term),
-            "it gave a gradient of `{term}`, no term"
+            "it gave a gradient for `{term}`, which is not a term"
         );
         let [found, wanted] = [&given.tensor, batch.tensor(output)?].map(|it| it.tensor_type());
-        require!(found == wanted, "the gradient for `{output}` is {found}, and that is {wanted}");
+        require!(
+            found == wanted,
+            "the gradient for `{output}` is {found}, but the output is {wanted}"
+        );
     }
     let mut tried = 0;
     for (term, output) in

@@ -59,10 +59,10 @@ fn evaluate(metric: &mut Metric, batches: &[Batch]) -> Result<(Vec<String>, Stri
     }
     let mut names = Vec::new();
     for Figure { name, value, .. } in tally(metric, &records, records.len())? {
-        require!(value.is_finite(), "its figure `{name}` is {value}");
-        require!(!names.contains(&name), "it gave two figures named `{name}`");
+        require!(value.is_finite(), "its metric `{name}` is {value}");
+        require!(!names.contains(&name), "it gave two metrics named `{name}`");
         names.push(name);
     }
-    let told = format!("{} give the figures [{}]", records.len(), names.join(", "));
+    let told = format!("{} give the metrics [{}]", records.len(), names.join(", "));
     Ok((records, told))
 }

@@ -45,7 +45,10 @@ fn runs(network: &mut Network, batches: &[Batch]) -> Result<(), Failure> {
         for name in &network.learned {
             let values = batch.tensor(name).and_then(|it| it.values::<f32>()).unwrap_or_default();
             let has_nan = values.iter().any(|value| value.is_nan());
-            require!(!has_nan, "with its first weights, its output `{name}` has a NaN ({mode:?})");
+            require!(
+                !has_nan,
+                "with its initial weights, its output `{name}` has a NaN ({mode:?})"
+            );
         }
     }
     Ok(())

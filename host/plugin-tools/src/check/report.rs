@@ -44,9 +44,11 @@ impl Check {
                  features; a plugin gets only trainer's interfaces and WASI 0.2"
             }
             Self::Keys => {
-                "give the JSON Schema of an object from `schema`, and name no key as one of the host's"
+                "give the JSON Schema of an object from `schema`, and use none of the host's keys"
             }
-            Self::Opens => "make `open` take this table and data, or pass a --config that suits it",
+            Self::Opens => {
+                "make `open` accept this table and data, or pass a --config that suits it"
+            }
             Self::Config => {
                 "check every key in `open`, and return an error for one that is unknown, missing or \
                  out of range"
@@ -63,7 +65,7 @@ impl Check {
                  let each node refer to earlier ones of the right shape"
             }
             Self::Parameters => {
-                "use each parameter on the way to an output, or declare it frozen, or take it out"
+                "use each parameter on the way to an output, or declare it frozen, or remove it"
             }
             Self::Totals => "give a finite number for each total that the objective names",
             Self::Gradient => {
@@ -74,11 +76,13 @@ impl Check {
                 "return sums and counts, which the host divides; if samples do affect each other's \
                  loss, declare the objective `coupled`"
             }
-            Self::Records => "give one JSON value a sample, and figures that are finite",
-            Self::Rates => "give each group a finite rate of 0 or more, at every step of the run",
+            Self::Records => "give one JSON value per sample, and metrics that are finite",
+            Self::Rates => {
+                "give each group a finite learning rate of 0 or more, at every step of the run"
+            }
             Self::Fresh => {
-                "keep nothing from one call to the next: draw randomness from the key, read no clock, \
-                 and empty a tally in `finish`"
+                "keep nothing from one call to the next: draw randomness from the key, read no \
+                 clock, and reset the accumulator in `finish`"
             }
             Self::Order => {
                 "let an answer follow from its own sample or position and its key, not from other \
@@ -160,7 +164,7 @@ impl Finding {
         };
         let line = |text: &str| trainer_base::text::printable(text);
         print_line(format_args!("  {status:8}{:12}{}", self.check.name(), line(&self.message)));
-        let advice = self.advice.map(|advice| format!("To mend it, {advice}."));
+        let advice = self.advice.map(|advice| format!("To fix it, {advice}."));
         for detail in self.details.iter().chain(&advice) {
             print_line(format_args!("{:22}{}", "", line(detail)));
         }

@@ -76,7 +76,7 @@ impl Run<'_> {
                 Request::Begin(plan) => return self.train(epoch, &plan).map(|()| plan),
                 Request::Score(scoring) if scoring.indices.len() > SCORED => {
                     return Err(Failure::Skip(
-                        "it has too many samples scored; check it on a smaller set",
+                        "it asks for too many samples to be scored; check it on a smaller set",
                     ));
                 }
                 Request::Score(scoring) => self.show(&scoring, Some(Mode::Evaluate))?,

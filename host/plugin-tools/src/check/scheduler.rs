@@ -104,10 +104,13 @@ fn follow(
         let (step, given) = (step + 1, rates.len());
         require!(
             given == groups,
-            "for step {step} it gave {given} rates, and there are {groups} groups"
+            "for step {step} it gave {given} learning rates, and there are {groups} groups"
         );
         let are_usable = rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0);
-        require!(are_usable, "for step {step} of {planned_steps} it gave the rates {rates:?}");
+        require!(
+            are_usable,
+            "for step {step} of {planned_steps} it gave the learning rates {rates:?}"
+        );
 
         let evaluation = (step_in_epoch + 1 == steps_in_epoch).then(|| {
             let figures = figures.iter().map(|figure| at_epoch(figure, epoch)).collect();

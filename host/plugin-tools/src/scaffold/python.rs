@@ -18,7 +18,9 @@ pub fn build(folder: &Path, into: &Path) -> Result<()> {
     match tool.ask(folder, &["--version"]) {
         None => bail!("componentize-py was not found on the PATH. {install}"),
         Some(found) if found.contains(&format!(" {RELEASES}")) => {}
-        Some(found) => bail!("{found} is not a release that this trainer's SDK fits. {install}"),
+        Some(found) => {
+            bail!("{found} is not a release that this trainer's SDK supports. {install}")
+        }
     }
     let mut command = tool.command(folder);
     command.args(["--quiet", "--wit-path", &format!("{SDK}/wit"), "--world", WORLD]);

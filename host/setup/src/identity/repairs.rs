@@ -71,7 +71,7 @@ impl Identity {
             }
             None => {
                 let Some(notes) = unconfirmed else { return Ok(fresh) };
-                let why = "it has changed since the run read it, in more than the samples that faults named";
+                let why = "it has changed since the run read it, beyond the samples that failed";
                 let mut fault = Fault::new(FaultKind::Mismatch, why);
                 fault.notes = notes;
                 return Err(fault);

@@ -51,12 +51,14 @@ pub fn serve(
         let why = match run_session(run, args, launch, channel, hello) {
             Ok(Ok(exit_reason)) => return exit_reason,
             Ok(Err(why)) => why,
-            Err(error) => return ExitReason::Failed(format!("this machine cannot go on: {error}")),
+            Err(error) => {
+                return ExitReason::Failed(format!("this machine cannot continue: {error}"));
+            }
         };
         let patience = limits.startup;
         tracing::warn!(
-            "the coordinator at {address} is lost: {why}\n  \
-             This machine stops training, and calls it for {patience} (limits.startup)."
+            "the coordinator at {address} is lost: {why}\n  This machine stops training, and tries \
+             to reconnect for {patience} (limits.startup)."
         );
         lost = Some(why);
         thread::sleep(REDIAL);
@@ -100,7 +102,8 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
             // That answer is unauthenticated, so it does not end a machine that was admitted
             // before.
             Ok(Err(why)) if why.kind() == WRONG_SECRET && lost.is_none() => {
-                let why = format!("the coordinator at {} has another secret", printable(&address));
+                let why =
+                    format!("the coordinator at {} has a different secret", printable(&address));
                 return Err(ExitReason::Refused(why));
             }
             Ok(Err(why)) if last.replace(why.to_string()).is_none() && lost.is_none() => {

@@ -67,8 +67,8 @@ impl Fingerprint {
         facts.insert("train.micro_batch".into(), run.schedule.batching.micro_batch.to_string());
         if let Hardware::Cpu = run.run_spec.hardware {
             let hash = trainer_kernel_checks::operations::arithmetic_hash()
-                .map_err(|why| ConfigError::new("the processor", why))?;
-            facts.insert("the processor's arithmetic".into(), format!("{hash:016x}"));
+                .map_err(|why| ConfigError::new("the CPU", why))?;
+            facts.insert("the hash of the CPU's arithmetic".into(), format!("{hash:016x}"));
         }
         for (key, print) in &run.data {
             facts.insert(

@@ -127,7 +127,8 @@ fn write_all(writer: &mut Writer, queued: &Receiver<Outgoing>, beat: Duration) -
 }
 
 fn read_frame<T: DeserializeOwned>(reader: &mut Reader, silence: Time) -> Result<Frame<T>, String> {
-    let garbled = |error: io::Error| format!("it sent what this trainer cannot read ({error})");
+    let garbled =
+        |error: io::Error| format!("it sent a message that this trainer cannot read ({error})");
     let mut header = Header::default();
     fill(reader, &mut header, silence)?;
     let mut body = protocol::body_for(header).map_err(garbled)?;

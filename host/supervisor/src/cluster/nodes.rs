@@ -106,7 +106,7 @@ impl Cluster {
         let acceptor = Acceptor::open(&launch, limits.silence).map_err(|error| {
             ConfigError::new(format_args!("cannot listen on port {}", launch.port), error)
                 .with_lines([
-                    "--coordinator HOST:PORT, or TRAINER_COORDINATOR, names another.".into()
+                    "Choose another with --coordinator HOST:PORT, or TRAINER_COORDINATOR.".into(),
                 ])
         })?;
         Ok(Self {
@@ -269,7 +269,7 @@ impl Cluster {
             (Vec::from_iter(arrived).join(", "), Vec::from_iter(missing).join(", "));
         let address = self.launch.address();
         let lines = [format!("Arrived: {arrived}."), format!("Missing: {missing}.")];
-        let place = format!("They should call {address}, which is listening.");
+        let place = format!("They should connect to {address}, which is listening.");
         lines.into_iter().chain([place]).chain(self.acceptor.last_stranger()).collect()
     }
 

@@ -93,7 +93,7 @@ impl Driver<'_> {
         if present >= needed {
             (self.quorum.has_begun, self.quorum.shortage) = (true, None);
             let machines = counted(present, "machine", "machines");
-            return format!("The run goes on with {machines}, and takes it back if it returns.");
+            return format!("The run continues with {machines}, and this one may rejoin.");
         }
         self.quorum.shortage.get_or_insert((now, Duration::ZERO));
         let patience = self.context.run.run_spec.limits.startup;

@@ -398,10 +398,10 @@ async fn next(cluster: &mut Option<&mut Cluster>) -> Incoming {
 }
 
 pub fn cannot_go_on(error: impl std::fmt::Display) -> Fault {
-    let fault = Fault::new(FaultKind::Io, format_args!("the supervisor cannot go on: {error}"));
+    let fault = Fault::new(FaultKind::Io, format_args!("the supervisor cannot continue: {error}"));
     match getrlimit(Resource::Fsize).current {
         Some(bytes) => {
-            fault.noting(format_args!("`ulimit -f` holds shared memory too, to {bytes} bytes."))
+            fault.noting(format_args!("`ulimit -f` also limits shared memory, to {bytes} bytes."))
         }
         None => fault,
     }

@@ -24,11 +24,12 @@ impl Driver<'_> {
             (checkpoint_writer.digest_log.add_read(step, files), &self.fatal)
         {
             let file = resolved.places().describe(&file);
-            let message = format!("{file}, has other bytes than another rank has read from it");
+            let message = format!("{file}, differs from what another rank read from it");
             let mut fault = Fault::new(FaultKind::Mismatch, message).at_step(step);
             fault.rank = rank;
-            self.coordinator
-                .distrust(fault.noting("Give every machine the same file, and the run can go on."));
+            self.coordinator.distrust(
+                fault.noting("Give every machine the same file, and the run can continue."),
+            );
         }
     }
 

@@ -138,7 +138,7 @@ async fn monitor(
         }
         let how = match timeout(SHUTDOWN, child.wait()).await {
             Ok(Ok(status)) => describe(status),
-            _ => "stopped speaking to its supervisor".into(),
+            _ => "closed its connection to the supervisor".into(),
         };
         _ = inbox.send((address, Delivery::Exit(how))).await;
     };
@@ -149,7 +149,7 @@ async fn monitor(
     }
     _ = child.start_kill();
     if timeout(SHUTDOWN, child.wait()).await.is_err() {
-        tracing::warn!("rank {} is stuck in the kernel, and is left to die", address.rank);
+        tracing::warn!("rank {} is stuck in the kernel, and is not waited for", address.rank);
     }
 }
 
@@ -157,7 +157,7 @@ fn describe(status: ExitStatus) -> String {
     match (status.code(), status.signal()) {
         (Some(code), _) => format!("exited with status {code}"),
         (_, Some(libc::SIGKILL)) => {
-            format!("was killed, by someone or for lack of memory ({status})")
+            format!("was killed, by a user or for lack of memory ({status})")
         }
         _ => format!("died ({status})"),
     }

@@ -78,7 +78,7 @@ impl Confusion {
                 }
                 @if !mistakes.is_empty() {
                     table.mistakes {
-                        caption { h3 { "Commonest mistakes" } }
+                        caption { h3 { "Most common mistakes" } }
                         tr {
                             th { "True" } th { "Predicted" } th { "Samples" } th title="Of the true class" { "Share" }
                         }

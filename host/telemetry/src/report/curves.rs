@@ -121,11 +121,11 @@ impl Charts {
                 }
                 (chart("Learning rate", Unit::Rate, rates))
                 (chart("Gradient norm", Unit::Figure, both(NORM)))
-                (chart("Samples a second", Unit::Rate, vec![series("training", 0, &self.speed)]))
+                (chart("Samples per second", Unit::Rate, vec![series("training", 0, &self.speed)]))
             }
             @if training.has_left_out || evaluation.has_left_out {
                 p.aside {
-                    "Figures after the first " (REPORT_SERIES) " are left out. events.jsonl has them all."
+                    "Metrics after the first " (REPORT_SERIES) " are left out. events.jsonl has them all."
                 }
             }
         }

@@ -98,7 +98,7 @@ fn headlines(report: &Report) -> Markup {
                 (latest(&format!("Eval {}", format::line(name)), curve))
             }
             @if let Some(speed) = report.throughput.samples_per_second() {
-                (tile("Samples a second", format::figure(speed), Some("on average".into())))
+                (tile("Samples per second", format::figure(speed), Some("on average".into())))
             }
             (tile("Time", format::duration(report.elapsed), left))
             @if report.faults > 0 {

@@ -158,7 +158,7 @@ fn endless_new_names_do_not_grow_the_page() {
     let size = |names: u64| {
         let runs = (0..names).map(|name| run_with(&format!("{name:04}{}", "é".repeat(5000))));
         let page = report(runs.flatten()).html();
-        assert!(page.contains("Figures after the first") && page.contains("Plugins after the"));
+        assert!(page.contains("Metrics after the first") && page.contains("Plugins after the"));
         page.len()
     };
     // Only the curve of memory has room for more points.

@@ -67,7 +67,7 @@ impl<'a> Download<'a> {
         if !is_whole {
             self.start_again()?;
         }
-        ensure!(is_whole, "{}: what came does not have its SHA-256", self.url);
+        ensure!(is_whole, "{}: the download does not match its SHA-256", self.url);
         self.on_disk(|Self { file: (file, path), blob, .. }| {
             file.set_permissions(PermissionsExt::from_mode(0o644))?;
             file.sync_all()?;

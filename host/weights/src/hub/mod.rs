@@ -107,7 +107,7 @@ impl HubFile {
                 _ => bail!("{url} does not answer as the hub does"),
             };
         }
-        bail!("{url} keeps moving")
+        bail!("{url} redirects too many times")
     }
 
     fn download(&self, blob: &Path, etag: &str, limits: &Limits) -> Result<()> {

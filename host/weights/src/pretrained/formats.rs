@@ -35,7 +35,7 @@ fn binary(start: &[u8]) -> Option<Format> {
         ),
         _ if start.starts_with(b"GGUF") => (
             "a GGUF file",
-            "Use the weights that it was made from, or dequantise it with the gguf package.",
+            "Use the weights that it was made from, or dequantize it with the gguf package.",
         ),
         [0x1f, 0x8b, ..] => ("a gzip file", "Unpack it with gunzip."),
         _ if start.get(257..262) == Some(b"ustar") => (

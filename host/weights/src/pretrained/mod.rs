@@ -65,7 +65,7 @@ impl Rejection {
     }
 
     fn cut_short(how: impl Display) -> Self {
-        Self::new(format_args!("it is cut short: {how}")).with_lines([COPY_AGAIN.to_owned()])
+        Self::new(format_args!("it is truncated: {how}")).with_lines([COPY_AGAIN.to_owned()])
     }
 
     fn wrong_checksum(name: &str) -> Self {
@@ -113,7 +113,8 @@ impl Pretrained {
         }
         let tensors = header::read(file, &start)?;
         if self.key.is_some() {
-            let advice = "Leave it out. `prefixes` takes a prefix off the names.".to_owned();
+            let advice =
+                "Remove the key. To strip a prefix from the names, use `prefixes`.".to_owned();
             return Err(
                 Rejection::new("it is safetensors, which has no `key`").with_lines([advice])
             );

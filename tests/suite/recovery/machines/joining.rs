@@ -47,8 +47,8 @@ fn a_machine_that_differs_is_refused_with_the_difference() {
     let refused =
         |node, words, why: &[&str]| _ = job.start(node, words).end().exited(2).saying(why);
 
-    refused(1, "", &["has another secret"]);
-    refused(2, "", &["the processor's arithmetic is"]);
+    refused(1, "", &["has a different secret"]);
+    refused(2, "", &["the CPU's arithmetic is"]);
     refused(3, "optimizer.lr=0.5", &["optimizer.lr is 0.5, and on the coordinator 0.01"]);
     fourth.write("plugins/focal.wasm", test_plugin("flawed"));
     refused(3, "", &["loss.sha256 is"]);
@@ -121,7 +121,10 @@ fn a_file_that_differs_past_the_first_look_ends_the_run_once_both_copies_are_rea
     job.machines[1].write("extra/probe", "other");
     job.machines[2].write("extra/probe", "alike");
     let third = job.start(2, "");
-    first.end().exited(3).saying(&["extra/probe, which data.train reads, has other bytes"]);
+    first
+        .end()
+        .exited(3)
+        .saying(&["extra/probe, which data.train reads, differs from what another rank read"]);
     [second, third].into_iter().for_each(|it| _ = it.end().exited(3));
 }
 

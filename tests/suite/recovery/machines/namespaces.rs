@@ -159,7 +159,7 @@ fn two_machines_reach_the_coordinator_and_not_each_other() {
     let (network, [first, second, third]) = (job.network.as_ref().unwrap(), job.begin());
     network.cut(1, 2);
     let fault = &job.first().await_events("fault", 1)[0];
-    assert_has(fault, &["rank_stall", "its sums did not reach"]);
+    assert_has(fault, &["rank_stall", "its gradients did not reach"]);
     assert!(network.heal() > 0);
     job.first().await_recovery(1);
     let faults = job.first().logged("fault").len();

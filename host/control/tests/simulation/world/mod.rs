@@ -125,7 +125,7 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("mishaps: {:?}", self.site.chaos.fired);
+            println!("injected faults: {:?}", self.site.chaos.fired);
             self.faults().for_each(|fault| println!("{fault}"));
         }
     }
@@ -392,7 +392,7 @@ impl<'a> World<'a> {
     /// A mute rank and its only peer each blame the other.
     fn is_tie(&self, fault: &Fault) -> bool {
         let mut mute = self.processes.iter().filter(|it| it.model.is_mute);
-        let accuses = |it: &Process| format!("its sums did not reach rank {}:", it.model.rank);
+        let accuses = |it: &Process| format!("its gradients did not reach rank {}:", it.model.rank);
         let seated = self.present.iter().flatten().map(|&id| &self.processes[id]);
         let peers = seated.filter(|it| !it.model.is_mute && it.model.order_gate.joined.is_some());
         peers.count() == 1 && mute.any(|it| fault.message.starts_with(&accuses(it)))

@@ -205,5 +205,5 @@ fn refuse(
 }
 
 fn wrong_sort<T>() -> Result<T> {
-    bail!("it passed one sort of WASI handle for another")
+    bail!("it passed one kind of WASI handle for another")
 }

@@ -46,10 +46,11 @@ impl Acceptor {
             let Err(why) = caller.and_then(|it| receive(line, from, it, silence, &sender)) else {
                 return;
             };
-            *lock(&noted) = Some(format!("The last call to be dropped was from {from}: {why}."));
+            *lock(&noted) =
+                Some(format!("The last connection to be dropped was from {from}: {why}."));
             match strangers.fetch_add(1, Relaxed) {
-                ..STRANGERS_LOGGED => tracing::warn!("a call from {from} is dropped: {why}"),
-                STRANGERS_LOGGED => tracing::warn!("more calls are dropped, and not logged"),
+                ..STRANGERS_LOGGED => tracing::warn!("a connection from {from} is dropped: {why}"),
+                STRANGERS_LOGGED => tracing::warn!("more connections are dropped, and not logged"),
                 _ => {}
             }
         })?;
@@ -57,7 +58,7 @@ impl Acceptor {
     }
 
     pub async fn next(&mut self) -> (u64, Event) {
-        self.inbox.recv().await.expect("the door keeps a sender")
+        self.inbox.recv().await.expect("the listener keeps a sender")
     }
 
     pub fn last_stranger(&self) -> Option<String> {

@@ -42,7 +42,7 @@ impl<'a> Archive<'a> {
             let most = Size(ZIP_DIRECTORY_BYTES);
             return Err(Rejection::new(format_args!("its zip directory is over {most}")));
         }
-        let broken = || Rejection::damaged("its zip directory makes no sense");
+        let broken = || Rejection::damaged("its zip directory is invalid");
         if start.saturating_add(length) > file.length {
             return Err(broken());
         }

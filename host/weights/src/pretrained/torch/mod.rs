@@ -138,7 +138,7 @@ impl From<Flaw> for Rejection {
                 Self::new(format_args!("its pickle has over {PICKLE_OPERATIONS} operations"))
             }
             Flaw::Broken(at) => Self::damaged(format_args!(
-                "byte {at} of its pickle makes no sense in protocols 2 to 5"
+                "byte {at} of its pickle is invalid in protocols 2 to 5"
             )),
         }
     }

@@ -207,7 +207,7 @@ impl<'a> Pickle<'a> {
             _ if self.tensor(id).is_some() => "one tensor",
             _ if self.entries(id).is_some() => "a dictionary",
             (_, Some((_, "_rebuild_sparse_tensor"))) => "a sparse tensor",
-            (_, Some((_, "_rebuild_qtensor"))) => "a quantised tensor",
+            (_, Some((_, "_rebuild_qtensor"))) => "a quantized tensor",
             (_, Some((_, "_rebuild_meta_tensor_no_storage"))) => "a tensor on the meta device",
             (_, Some((module, _))) if module.starts_with("numpy") => "a NumPy value",
             (_, Some((module, name))) => return format!("an object made by `{module}.{name}`"),

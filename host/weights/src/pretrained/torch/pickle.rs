@@ -92,7 +92,7 @@ impl<'a> Pickle<'a> {
     fn step(&mut self, code: u8, machine: &mut Machine) -> Option<()> {
         let value = match code {
             b'N' => Value::None,
-            0x88 | 0x89 => Value::Other("a truth value"),
+            0x88 | 0x89 => Value::Other("a boolean"),
             b'K' => Value::Int(self.number(1)? as i64),
             b'M' => Value::Int(self.number(2)? as i64),
             b'J' => signed(self.take(4)?),

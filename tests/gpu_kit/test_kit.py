@@ -87,7 +87,7 @@ class KitTest(unittest.TestCase):
         listed = [it["launches_listed"] for it in self.checks("profile", "passed").values()]
         self.assertEqual(listed, [30, 30])
 
-    def test_an_older_nccl_shares_the_card_as_two_machines(self):
+    def test_an_older_nccl_shares_the_gpu_as_two_machines(self):
         self.run_kit("faults", STANDIN_NCCL_VERSION="22809")
         *_, two_ranks = self.checks("faults", "passed").values()
         self.assertIn("by NCCL_HOSTID: the calm bits", two_ranks["remark"], self.said)

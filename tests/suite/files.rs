@@ -82,27 +82,27 @@ fn check_family(family: &str) {
 }
 
 #[test]
-fn images() {
+fn image_files_load_as_their_libraries_read_them() {
     check_family("images");
 }
 
 #[test]
-fn masks() {
+fn mask_files_load_as_their_libraries_read_them() {
     check_family("masks");
 }
 
 #[test]
-fn arrays_and_tokens() {
+fn arrays_and_tokens_load_as_their_libraries_read_them() {
     check_family("arrays");
 }
 
 #[test]
-fn shards_written_from_pytorch_datasets() {
+fn shards_written_from_pytorch_datasets_load_unchanged() {
     check_family("datasets");
 }
 
 #[test]
-fn tables() {
+fn tables_load_as_their_libraries_read_them() {
     check_family("tables");
 }
 

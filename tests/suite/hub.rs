@@ -71,7 +71,7 @@ fn answer(stream: &mut TcpStream, request: &str, weights: &[u8]) {
 }
 
 #[test]
-fn weights_come_once_and_then_from_the_cache() {
+fn weights_are_downloaded_once_and_then_read_from_the_cache() {
     let mut project = Project::digits();
     let requests = serve(&mut project);
     let served = project.tensors("out/model.safetensors");
@@ -120,7 +120,7 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
 }
 
 #[test]
-fn a_download_waits_when_asked_and_goes_on_from_where_it_was_cut() {
+fn a_download_honours_retry_after_and_resumes_where_it_was_cut() {
     let mut project = Project::digits();
     let requests = serve(&mut project);
     let served = project.tensors("out/model.safetensors");

@@ -6,7 +6,7 @@ use crate::support::{Project, assert_has, number};
 const SCALED: &str = "data.eval.transforms.0";
 
 #[test]
-fn each_is_refused_with_its_cause() {
+fn each_likely_mistake_is_refused_with_its_cause() {
     let project = Project::digits();
     for (words, parts) in [
         (
@@ -53,7 +53,7 @@ fn a_warning_at_the_start_reaches_the_log_and_the_report() {
 }
 
 #[test]
-fn what_the_loss_ignores_no_metric_counts() {
+fn metrics_ignore_the_label_that_the_loss_ignores() {
     let project = Project::digits();
     let run = project.train("loss.ignore_index=3 train.epochs=2");
     let eval = &run.summary["eval"];
@@ -66,7 +66,7 @@ fn what_the_loss_ignores_no_metric_counts() {
 }
 
 #[test]
-fn under_a_regression_loss_whole_numbers_are_quantities() {
+fn a_regression_loss_reads_integer_labels_as_regression_targets() {
     let project = Project::digits();
     let words = "loss={plugin='mse'} metrics=[] train.max_steps=5";
     let told = project.train(&format!("{words} data.train.task=regression")).result();

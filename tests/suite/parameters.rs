@@ -16,7 +16,7 @@ impl Project {
 }
 
 #[test]
-fn a_frozen_group_stands_still_for_just_its_stage() {
+fn a_group_is_frozen_for_exactly_its_spans() {
     let project = Project::new("tests/configs/twin.toml");
     let groups = "optimizer={kind='adamw',groups=[{parameters=['layers.0.*'],frozen_until=2,frozen_after=4},\
                   {parameters=['layers.1.bias'],frozen=true}]}";
@@ -35,7 +35,7 @@ fn a_frozen_group_stands_still_for_just_its_stage() {
 }
 
 #[test]
-fn a_pattern_that_takes_nothing_is_refused() {
+fn a_pattern_that_matches_nothing_is_refused() {
     let project = Project::digits();
     for (groups, parts) in [
         ("{parameters=['layers.0']}", ["groups.0.parameters", "no parameter matches `layers.0`"]),
@@ -48,7 +48,7 @@ fn a_pattern_that_takes_nothing_is_refused() {
 }
 
 #[test]
-fn the_average_is_the_result_and_training_goes_on_from_the_trained_weights() {
+fn the_ema_is_the_result_and_a_resume_continues_from_the_trained_weights() {
     let project = Project::new("tests/configs/twin.toml");
     let plain = project.train("");
     let trained = project.tensors("out/model.safetensors");

@@ -60,8 +60,8 @@ fn the_best_or_any_other_checkpoint_can_be_chosen() {
     assert!(best["step"] != run.summary["steps"]);
     let evaluated = |which: &str| project.ask(&format!("eval out --json --checkpoint {which}"));
     for which in ["best", "best-loss", &best["step"].to_string()] {
-        let figures = evaluated(which).exited(0).json();
-        assert_eq!([&figures["step"], &figures["loss"]], [&best["step"], &best["loss"]]);
+        let metrics = evaluated(which).exited(0).json();
+        assert_eq!([&metrics["step"], &metrics["loss"]], [&best["step"], &best["loss"]]);
     }
     evaluated("out/checkpoints/step-00000069").exited(0);
     evaluated("other/checkpoints/step-00000069").exited(2);
@@ -116,7 +116,7 @@ fn predictions_come_in_order_with_class_names_and_need_no_labels_or_metric() {
 }
 
 #[test]
-fn text_cannot_become_a_formula_and_a_quantity_is_a_number() {
+fn text_cannot_become_a_formula_and_a_regression_output_is_a_number() {
     let project = Project::digits();
     let classes = ["=cmd|' /C calc'!A0", "+1+1", "@SUM(A1)", "-2-3", "-1", "a,\"b\"\nc", "plain"];
     let rows = (0..70).map(|nth| {
@@ -178,8 +178,8 @@ fn a_bad_sample_keeps_its_row_and_too_many_end_it_with_nothing_written() {
     assert!(rows == whole && rows.len() == 280);
 
     let failing = "data.eval.does=panic data.eval.at=105";
-    let figures = project.ask(&format!("eval out --json {failing}")).exited(0).json();
-    assert_eq!([&figures["samples"], &figures["skipped"]], [279, 1]);
+    let metrics = project.ask(&format!("eval out --json {failing}")).exited(0).json();
+    assert_eq!([&metrics["samples"], &metrics["skipped"]], [279, 1]);
     let ended = project.ask(&format!("predict out --out rows.csv {failing} data.eval.span=2"));
     assert_has(ended.exited(3).stderr, &["sample 106", "limits.bad_samples"]);
     assert!(!project.path("rows.csv").exists());

@@ -32,7 +32,7 @@ fn normalizing_a_micro_batch_at_once_changes_no_bit() {
 }
 
 #[test]
-fn each_source_of_chance_is_in_play() {
+fn each_source_of_randomness_affects_the_result() {
     let project = Project::new("tests/configs/augmented.toml");
     let hash = |change: &str| {
         project.train(&format!("train.max_steps=2 {change}")).result()["hash"].clone()

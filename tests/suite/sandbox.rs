@@ -61,7 +61,7 @@ fn a_pipe_in_place_of_a_file_hangs_nothing() {
 }
 
 #[test]
-fn a_plugins_words_stay_text() {
+fn control_characters_in_a_plugins_messages_are_escaped() {
     let run = Project::unruly().train("data.train.does=shout data.train.at=105");
     assert!(run.stderr.contains(r"\u{1b}[2Jloud\nerror: forged"), "{}", run.stderr);
     assert!(!run.stderr.contains('\u{1b}'));
@@ -78,7 +78,7 @@ fn a_component_trains_as_its_core_module_does() {
 }
 
 #[test]
-fn the_compile_cache_is_reused_mended_and_trusted_only_when_private() {
+fn the_compile_cache_is_reused_repaired_and_trusted_only_when_private() {
     let mut project = Project::unruly();
     project.environment.push(("XDG_CACHE_HOME", project.path("cache")));
     project.train("");

@@ -11,7 +11,7 @@ const MODEL: &str =
     "plugin = 'cnn'\nchannels = [3, 4]\nkernel = 3\nhidden = [6]\nbatch_norm = true";
 
 #[test]
-fn each_gives_pytorchs_values_or_says_why_not_and_none_is_executed() {
+fn each_torch_file_loads_pytorchs_values_or_says_why_not_and_none_is_executed() {
     let mut project = project();
     project.edit("trainer.toml", "plugin = \"mlp\"\nhidden = [32, 16]", MODEL);
     let cases: Vec<Value> = serde_json::from_str(&project.python("checkpoints")).unwrap();

@@ -154,7 +154,7 @@ fn the_report_follows_the_run_and_keeps_a_plugins_text_as_text() {
 }
 
 #[test]
-fn a_plugin_that_holds_the_run_back_is_named_once() {
+fn a_plugin_that_makes_loading_the_bottleneck_is_named_once() {
     let mut project = Project::unruly();
     project.write("granted/data.crawls", ".");
     project.preload("stall_reads");

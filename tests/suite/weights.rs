@@ -187,7 +187,7 @@ for name in "float16", "bfloat16", "float64":
 }
 
 #[test]
-fn the_advised_prefix_mends_the_names_when_pasted() {
+fn the_advised_prefix_fixes_the_names_when_pasted() {
     let project = project();
     let weights = trained(&project, "");
     let wrapped = renamed(&weights, "", "module.");
@@ -216,7 +216,7 @@ fn the_advised_prefix_mends_the_names_when_pasted() {
 }
 
 #[test]
-fn a_new_head_keeps_its_first_values_and_is_listed() {
+fn a_new_head_keeps_its_initial_values_and_is_listed() {
     let project = project();
     let (fresh, mut expected) = (loaded(&project, ""), trained(&project, ""));
     let mut file = expected.clone();
@@ -252,7 +252,7 @@ fn a_file_of_which_nothing_fits_is_refused_even_when_not_strict() {
 }
 
 #[test]
-fn long_lists_are_cut_and_names_stay_text() {
+fn long_lists_are_truncated_and_names_are_escaped() {
     let name = |nth| format!("\u{1b}[2J\nerror: {nth}.weight");
     let file: Tensors = (0..5000).map(|nth| (name(nth), ones(&[2]))).collect();
     let run = refused_file(&project(), encode(&file), &["5000 extra", "and 4990 more extra"]);
@@ -372,7 +372,7 @@ fn a_header_length_that_spells_another_formats_signature_is_still_read() {
 }
 
 #[test]
-fn damage_is_described() {
+fn a_damaged_safetensors_file_is_refused_with_its_cause() {
     let project = project();
     let whole = encode(&loaded(&project, ""));
     let claiming = |length: u64| [&length.to_le_bytes()[..], &whole[8..]].concat();

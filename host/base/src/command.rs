@@ -38,7 +38,7 @@ pub fn run(command: impl FnOnce() -> Result<u8, ConfigError>) -> ExitCode {
 /// For a command that needs neither logs nor the watchdog of [`run`].
 pub fn exit_with(outcome: Result<u8, ConfigError>) -> ExitCode {
     let (status, error) = match (outcome, UNWRITTEN.get()) {
-        (Err(refusal), _) => (BAD_INPUT, refusal.to_string()),
+        (Err(error), _) => (BAD_INPUT, error.to_string()),
         (Ok(_), Some(error)) => (FAULT, format!("cannot write the output: {error}")),
         (Ok(status), None) => return status.into(),
     };

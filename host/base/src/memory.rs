@@ -51,7 +51,7 @@ impl Usage {
 }
 
 fn resident() -> Option<u64> {
-    let figures = fs::read_to_string("/proc/self/statm").ok()?;
-    let pages: u64 = figures.split(' ').nth(1)?.parse().ok()?;
+    let statm = fs::read_to_string("/proc/self/statm").ok()?;
+    let pages: u64 = statm.split(' ').nth(1)?.parse().ok()?;
     Some(pages * rustix::param::page_size() as u64)
 }

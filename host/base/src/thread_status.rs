@@ -56,7 +56,7 @@ thread_local! {
 
 impl StatusTable {
     pub fn allocate(statuses: usize) -> io::Result<SharedFile> {
-        SharedFile::zeroed("desks", (statuses * size_of::<ThreadStatus>()) as u64)
+        SharedFile::zeroed("status", (statuses * size_of::<ThreadStatus>()) as u64)
     }
 
     pub fn open(shared: SharedFile) -> io::Result<Arc<Self>> {

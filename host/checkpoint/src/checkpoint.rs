@@ -161,9 +161,9 @@ impl Checkpoint {
             (HISTORY, postcard::to_stdvec(&(history, observed)).map_err(unencodable)?),
         ];
         files.retain(|(_, contents)| !contents.is_empty());
-        let sums: String =
+        let checksums: String =
             files.iter().map(|(name, contents)| sum_line(name, contents) + "\n").collect();
-        files.push((SUMS, sums.into()));
+        files.push((SUMS, checksums.into()));
         Ok(files)
     }
 
@@ -172,8 +172,8 @@ impl Checkpoint {
         name: &str,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<Option<Vec<u8>>, StoreError> {
-        let sums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
-        Ok(read(name)?.filter(|contents| sums.contains(&sum_line(name, contents))))
+        let checksums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
+        Ok(read(name)?.filter(|contents| checksums.contains(&sum_line(name, contents))))
     }
 
     /// `None` if the files that it needs are not intact.
@@ -194,8 +194,9 @@ impl Checkpoint {
         state_layout: &StateLayout,
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<(Self, Vec<u8>), Unusable> {
-        let sums = read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
-        let mut lines = sums.split_inclusive(|&byte| byte == b'\n').peekable();
+        let checksums =
+            read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
+        let mut lines = checksums.split_inclusive(|&byte| byte == b'\n').peekable();
         // A file that would be empty is left out. The others are listed in the order they are read.
         let mut checked = |name: &str| {
             let (contents, is_listed) =

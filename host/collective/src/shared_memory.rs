@@ -177,7 +177,7 @@ impl ShmAllReduce {
 
     /// Makes the joins in this rank's columns, and gives a slot with `root`'s sum that all may read.
     fn add_up(&self, root: Option<usize>) -> Result<usize, Fault> {
-        self.meet_here()?;
+        self.local_barrier()?;
         let shm_layout = self.memory.shm_layout;
         // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
         let result = root.filter(|_| shm_layout.ranks == 1).unwrap_or(shm_layout.result_slot());
@@ -209,7 +209,7 @@ impl ShmAllReduce {
             }
         }
         note_progress();
-        self.meet_here().map(|()| result)
+        self.local_barrier().map(|()| result)
     }
 
     /// The machine's first rank does `errand`, and the others wait for it.
@@ -219,7 +219,7 @@ impl ShmAllReduce {
     ) -> Result<(), Fault> {
         self.tcp.as_mut().map_or(Ok(()), |tcp| errand(tcp, &self.memory))?;
         self.is_minding_home = self.tcp.is_none();
-        self.meet_here()?;
+        self.local_barrier()?;
         self.is_minding_home = false;
         Ok(())
     }
@@ -262,14 +262,14 @@ impl ShmAllReduce {
 
     /// Returns once every rank of every machine has reached this barrier.
     pub fn barrier(&mut self) -> Result<(), Fault> {
-        self.meet_here()?;
+        self.local_barrier()?;
         match self.has_neighbours() {
             true => self.abroad(|tcp, memory| tcp.barrier(memory.pulse())),
             false => Ok(()),
         }
     }
 
-    fn meet_here(&self) -> Result<(), Fault> {
+    fn local_barrier(&self) -> Result<(), Fault> {
         let mine = self.memory.meetings(self.rank);
         let before = mine.fetch_add(1, Release);
         // Waking can fail only on a bad address.

@@ -31,7 +31,7 @@ fn tree_sum(leaves: Range<usize>, column: usize) -> f32 {
 }
 
 /// Every rank's end, for machines with these numbers of ranks.
-fn seated(
+fn all_ranks(
     machines: &[usize],
     length: usize,
     leaves: usize,
@@ -64,7 +64,7 @@ fn seated(
 
 /// All-reduces each number of leaves in turn, and gives the most bytes that a rank sent.
 fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
-    let mut ends = seated(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
+    let mut ends = all_ranks(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
     let rank_offsets = ends.len();
     let sums = counts.iter().map(|&leaves| (0..length).map(|at| tree_sum(0..leaves, at)).collect());
     let sums: Vec<Vec<_>> = sums.collect();
@@ -117,7 +117,7 @@ fn what_a_rank_sends_does_not_grow_with_the_machines() {
 #[test]
 fn a_wait_for_an_absent_peer_ends_and_names_it() {
     for machines in [&[2][..], &[1, 1]] {
-        let mut ends = seated(machines, 2, 1, [BRIEF, PATIENT]);
+        let mut ends = all_ranks(machines, 2, 1, [BRIEF, PATIENT]);
         assert_eq!(ends[0].reduce(&[0, 0, 1]).unwrap_err().kind, FaultKind::RankStall);
         assert!(ends[0].absent().eq([1]));
     }
@@ -131,7 +131,8 @@ fn a_wait_for_an_absent_peer_ends_and_names_it() {
 
 #[test]
 fn a_connection_that_breaks_is_named_after_the_grace() {
-    let [mut first, mut second] = seated(&[1, 1], 2, 1, [PATIENT, BRIEF]).try_into().ok().unwrap();
+    let [mut first, mut second] =
+        all_ranks(&[1, 1], 2, 1, [PATIENT, BRIEF]).try_into().ok().unwrap();
     let leaving = thread::spawn(move || second.barrier());
     first.barrier().and(leaving.join().unwrap()).unwrap();
     let fault = first.barrier().unwrap_err();

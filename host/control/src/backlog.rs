@@ -133,10 +133,11 @@ impl Backlog {
     pub fn assign(
         &mut self,
         at: usize,
-        aside: &SkippedSamples,
+        skipped: &SkippedSamples,
         copy: StateId,
     ) -> Vec<(usize, Order)> {
-        let (task, parts) = match (self.cut(at, aside, self.members.len()), &self.jobs[at].remedy) {
+        let (task, parts) = match (self.cut(at, skipped, self.members.len()), &self.jobs[at].remedy)
+        {
             ((Task::Train { step, rates, frozen, .. }, parts), Fallback::Probe(_)) => {
                 (Task::Probe { step, rates, frozen }, parts)
             }
@@ -170,12 +171,12 @@ impl Backlog {
     }
 
     /// The job as one rank would be given it.
-    pub fn whole_order(&self, at: usize, aside: &SkippedSamples) -> Order {
-        let (task, mut parts) = self.cut(at, aside, 1);
+    pub fn whole_order(&self, at: usize, skipped: &SkippedSamples) -> Order {
+        let (task, mut parts) = self.cut(at, skipped, 1);
         Order { generation: 0, number: 0, task, work: parts.remove(0) }
     }
 
-    fn cut(&self, at: usize, aside: &SkippedSamples, ranks: usize) -> (Task, Vec<Work>) {
+    fn cut(&self, at: usize, skipped: &SkippedSamples, ranks: usize) -> (Task, Vec<Work>) {
         let Pending { job, remedy, .. } = &self.jobs[at];
         if let (Fallback::Skip, Some(step)) = (remedy, job.task.step()) {
             return (Task::Skip { step }, vec![Work::default(); ranks]);
@@ -183,7 +184,7 @@ impl Backlog {
         let set = job.task.set();
         let earlier = self.jobs.iter().take(at + 1).flat_map(|pending| &pending.bad_samples);
         let uncommitted: Vec<_> = earlier.map(|sample| (sample.set, sample.index)).collect();
-        let is_hole = |place| aside.holes.contains(&place) || uncommitted.contains(&place);
+        let is_hole = |place| skipped.holes.contains(&place) || uncommitted.contains(&place);
         let places = job.indices.iter().map(|&index| (!is_hole((set, index))).then_some(index));
         let places: Vec<_> = places.collect();
         (job.task.clone(), self.batching.assign(job.epoch, job.position, &places, ranks))

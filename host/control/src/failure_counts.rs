@@ -19,7 +19,7 @@ impl FailureCounts {
     pub fn commit(&mut self, place: Place) {
         if place > self.furthest {
             self.furthest = place;
-            self.faults.retain(|(failed_work, ..)| *failed_work > place);
+            self.faults.retain(|(failed_at, ..)| *failed_at > place);
         }
     }
 

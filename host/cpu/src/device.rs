@@ -184,7 +184,7 @@ impl Device for Cpu {
         grads: &mut [f32],
     ) -> Result<()> {
         ensure!(plan.backward().is_some(), "the plan has no backward pass");
-        check_len("sums", grads, self.layout.grad_len())?;
+        check_len("gradient", grads, self.layout.grad_len())?;
         if let Stage::PausedFused { plan: id, leaves, keys } = self.stage
             && id == plan.id()
         {
@@ -216,7 +216,7 @@ impl Device for Cpu {
     }
 
     fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
-        check_len("sums", from, into.len())?;
+        check_len("gradient", from, into.len())?;
         self.dispatcher.vector_chunks(
             into,
             TASK,
@@ -236,7 +236,7 @@ impl Device for Cpu {
     }
 
     fn update(&mut self, grads: &[f32], rates: &[f64], totals: &mut [f32]) -> Result<StepResult> {
-        check_len("sums", grads, self.layout.grad_len())?;
+        check_len("gradient", grads, self.layout.grad_len())?;
         check_len("totals", totals, self.layout.total_names().len())?;
         totals.copy_from_slice(&grads[self.layout.totals()]);
         self.stage = Stage::Idle;

@@ -58,7 +58,7 @@ impl Hardware {
 
     /// The config's, with the defaults that follow from the device.
     pub fn limits(&self, limits: Limits) -> Limits {
-        let of_card = self.gpus().map(|gpus| Size(gpus.gpu.usable_memory() as u64));
-        Limits { plan_memory: limits.plan_memory.or(of_card), ..limits }
+        let of_gpu = self.gpus().map(|gpus| Size(gpus.gpu.usable_memory() as u64));
+        Limits { plan_memory: limits.plan_memory.or(of_gpu), ..limits }
     }
 }

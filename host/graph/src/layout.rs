@@ -125,14 +125,14 @@ impl Layout {
         for term in &objective.terms {
             let per = layout.total_index(&term.per)?;
             if layout.gradients.iter().all(|gradient| gradient.per != per) {
-                let offset = layout.reserve_sums(gradient_len);
+                let offset = layout.reserve_grads(gradient_len);
                 layout.gradients.push(GradientSum { per, offset });
             }
         }
         layout.place_updates(model)?;
-        let flags = layout.reserve_sums(layout.parameters.len());
+        let flags = layout.reserve_grads(layout.parameters.len());
         layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
-        layout.reserve_sums(layout.total_names.len());
+        layout.reserve_grads(layout.total_names.len());
         Ok(layout)
     }
 
@@ -205,7 +205,7 @@ impl Layout {
             let slot = self.slot_index(buffer)?;
             let rule = match rule {
                 Rule::Average(average) => BufferRule::Average {
-                    offset: self.reserve_sums(self.slots[slot].range().len() + 1),
+                    offset: self.reserve_grads(self.slots[slot].range().len() + 1),
                     momentum: average.momentum,
                 },
                 Rule::Follow(follow) => BufferRule::Follow {
@@ -225,7 +225,7 @@ impl Layout {
         Ok(())
     }
 
-    fn reserve_sums(&mut self, floats: usize) -> usize {
+    fn reserve_grads(&mut self, floats: usize) -> usize {
         self.grad_len += floats;
         self.grad_len - floats
     }

@@ -62,7 +62,7 @@ impl Trained {
             mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
         let advice =
             lacks_labels.then(|| "They have no labels; `trainer predict` needs none.".into());
-        let mut outputs = fit.map_err(|refusal| refusal.with_lines(advice))?;
+        let mut outputs = fit.map_err(|error| error.with_lines(advice))?;
         outputs
             .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
         let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
@@ -207,9 +207,9 @@ fn resolve(
     let (found, gone): (Vec<_>, Vec<_>) =
         described.origin.plugins.iter().cloned().partition(|it| it.exists());
     let plugins = if args.plugins.is_empty() { &found } else { &args.plugins };
-    Resolved::new(source, config, plugins, &Arc::default()).map_err(|refusal| {
+    Resolved::new(source, config, plugins, &Arc::default()).map_err(|error| {
         let gone = gone.iter().filter(|_| args.plugins.is_empty()).map(|it| it.display());
-        refusal.with_lines(
+        error.with_lines(
             gone.map(|it| format!("The run had plugins in {it}, which is gone; see --plugins.")),
         )
     })

@@ -118,12 +118,12 @@ impl Drop for Loader {
 
 impl Loaded {
     /// Adds to `stats`.
-    pub fn take(&self, effort: &mut LoadStats) -> Result<Batch, Fault> {
+    pub fn take(&self, stats: &mut LoadStats) -> Result<Batch, Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
         let (loaded, LoadStats { time, reads }) =
             Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)?;
-        effort.time += time;
-        effort.reads.extend(reads);
+        stats.time += time;
+        stats.reads.extend(reads);
         loaded.map(|(batch, _lease)| batch)
     }
 }

@@ -56,6 +56,6 @@ impl AuthListener {
                 });
             }
         };
-        thread::Builder::new().name("door".into()).spawn(accept).map(|_| Self { port })
+        thread::Builder::new().name("listener".into()).spawn(accept).map(|_| Self { port })
     }
 }

@@ -65,7 +65,7 @@ pub fn dial(address: SocketAddr, secret: &Secret) -> io::Result<Channel> {
     }
     let (talk, mut noise) =
         (Handshake::new(&stream)?, secret.noise()?.build_initiator().map_err(broken)?);
-    talk.print_line(&GREETING, &mut noise)?;
+    talk.send(&GREETING, &mut noise)?;
     match talk.hear()? {
         [WELCOME] => _ = noise.read_message(&talk.hear::<MESSAGE>()?, &mut []).map_err(broken)?,
         [REFUSAL] => return Err(wrong_secret()),
@@ -87,7 +87,7 @@ pub(crate) fn answer(stream: &Arc<TcpStream>, secret: &Secret) -> io::Result<Cha
         _ = (&**stream).write_all(&[REFUSAL]);
         return Err(wrong_secret());
     }
-    talk.print_line(&[WELCOME], &mut noise)?;
+    talk.send(&[WELCOME], &mut noise)?;
     let mut proof = talk.hear::<{ crate::channel::sealed_size(1) }>()?;
     let mut channel = talk.into_channel(noise)?;
     channel.reader.open_first(&mut proof).map(|()| channel)
@@ -113,7 +113,7 @@ impl<'a> Handshake<'a> {
     }
 
     /// It fits in any socket's buffer, so it does not wait.
-    fn print_line(&self, prefix: &[u8], noise: &mut HandshakeState) -> io::Result<()> {
+    fn send(&self, prefix: &[u8], noise: &mut HandshakeState) -> io::Result<()> {
         let mut message = [0; 2 * MESSAGE];
         let length = noise.write_message(&[], &mut message).map_err(broken)?;
         (&**self.stream).write_all(&[prefix, &message[..length]].concat())

@@ -166,7 +166,7 @@ fn a_forged_record_ends_the_channel() {
 }
 
 #[test]
-fn callers_that_stall_keep_nobody_out() {
+fn stalled_connections_do_not_block_others() {
     let (address, next_arrival) = auth_listener();
     let stalled: Vec<_> = (0..CALLERS + 5).map(|_| TcpStream::connect(address).unwrap()).collect();
     dial(address, &secret()).unwrap();

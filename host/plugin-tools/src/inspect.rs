@@ -59,7 +59,7 @@ pub fn list(folders: &[PathBuf], as_json: bool) -> Result<(), ConfigError> {
     let mut rows = vec![["NAME", "KINDS", "CONTRACT", "SHA256", "FROM"].map(String::from)];
     let mut objects = Vec::new();
     for name in catalog.names() {
-        let file = PluginFile::read(&catalog, name).map_err(|refusal| refusal.to_string());
+        let file = PluginFile::read(&catalog, name).map_err(|error| error.to_string());
         let surveyed = file.and_then(|file| match sandbox.survey(&file.wasm) {
             Ok(manifest) => Ok((file, manifest)),
             Err(why) => Err(format!("{}: {why}", file.origin())),

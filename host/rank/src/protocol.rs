@@ -96,6 +96,6 @@ pub fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
 }
 
 fn within_limit(length: usize) -> io::Result<usize> {
-    let refusal = || io::Error::other(format!("a message of {length} bytes is too long"));
-    (length <= MESSAGE_BYTES).then_some(length).ok_or_else(refusal)
+    let too_long = || io::Error::other(format!("a message of {length} bytes is too long"));
+    (length <= MESSAGE_BYTES).then_some(length).ok_or_else(too_long)
 }

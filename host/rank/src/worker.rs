@@ -261,7 +261,7 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<(), Fault> {
         // First, so that peers who wait for a long copy can see its progress.
         let members = membership.members.clone();
-        let (hosts, terms) =
+        let (hosts, group_options) =
             self.open_shared_memory(&members, shm, topology, cancel).map_err(cannot_start)?;
         self.link.on_progress(Some(Box::new(hosts.pulse())));
         if let Some(((_, state_digest), copy)) = membership.restore.zip(copy) {
@@ -278,7 +278,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         self.revision.clone_from(&membership.revision);
 
         self.link.enter(Phase::Reducing);
-        let all_reduce = self.executor.device.join(hosts, terms)?;
+        let all_reduce = self.executor.device.join(hosts, group_options)?;
         self.group
             .insert(ProcessGroup { all_reduce, members })
             .all_reduce

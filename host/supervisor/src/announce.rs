@@ -45,9 +45,12 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
         tracing::info!("with {}", Vec::from_iter(each).join(", "));
     }
     // A rank keeps a gradient for each level of its part of the summation tree.
-    let sums = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
-    let parts =
-        [run.state_layout.bytes, sums * run.layout.grad_len() * size_of::<f32>(), run.arena_bytes];
+    let grad_buffers = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
+    let parts = [
+        run.state_layout.bytes,
+        grad_buffers * run.layout.grad_len() * size_of::<f32>(),
+        run.arena_bytes,
+    ];
     let planned = parts.iter().sum::<usize>() as u64;
     let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
     tracing::info!(

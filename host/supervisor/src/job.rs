@@ -58,7 +58,7 @@ pub fn main(args: TrainArgs) -> ExitCode {
         .and_then(|()| Console::start().map_err(|error| ulimits::no_thread(&error)));
     let console = match started {
         Ok(console) => console,
-        Err(refusal) => return command::exit_with(Err(refusal)),
+        Err(error) => return command::exit_with(Err(error)),
     };
     let sink = console.clone();
     logging::start(move |line| sink.print(line));
@@ -70,7 +70,7 @@ pub fn main(args: TrainArgs) -> ExitCode {
     let ended = watchdog
         .map_err(|error| ulimits::no_thread(&error))
         .and_then(|()| take_part(args, &mut cluster, &console, &opened));
-    let exit_reason = ended.unwrap_or_else(|refusal| ExitReason::Refused(refusal.to_string()));
+    let exit_reason = ended.unwrap_or_else(|error| ExitReason::Refused(error.to_string()));
 
     let (status, error) = match &exit_reason {
         ExitReason::Finished => (0, None),
@@ -263,10 +263,9 @@ fn train(
         status_table,
     )?;
     opened.get_or_init(|| (recorder.clone(), checkpoint_writer.clone(), config.limits.io));
-    let recorder_for_retries = recorder.clone();
-    let plugins =
-        SupervisorPlugins::new(&resolved, &run, move |note| recorder_for_retries.note(note))
-            .leading(sample_names.clone());
+    let retry_recorder = recorder.clone();
+    let plugins = SupervisorPlugins::new(&resolved, &run, move |note| retry_recorder.note(note))
+        .leading(sample_names.clone());
     let context = Context {
         resolved: &resolved,
         run: &run,
@@ -290,12 +289,12 @@ fn abandon(fault: Fault, console: &Console, opened: &Opened) {
     let is_bad_input = opened.get().is_none() && fault.kind != FaultKind::Panic;
     let report = fault.to_string();
     // On threads of their own, as the run folder may be the very thing that is stuck.
-    if let Some((recorder, checkpoint_writer, patience)) = opened.get().cloned() {
-        let (fault, recorder_for_retries) = (recorder.fault(fault, true), recorder.clone());
-        shutdown::briefly("a last checkpoint", patience, move || {
+    if let Some((recorder, checkpoint_writer, timeout)) = opened.get().cloned() {
+        let (fault, saving_recorder) = (recorder.fault(fault, true), recorder.clone());
+        shutdown::briefly("a last checkpoint", timeout, move || {
             checkpoint_writer
                 .save_reserve()
-                .inspect(|&step| lock(&recorder_for_retries.summary_builder).summary.steps = step);
+                .inspect(|&step| lock(&saving_recorder.summary_builder).summary.steps = step);
         });
         shutdown::briefly("the run folder", Time(SHUTDOWN), move || {
             _ = recorder.close(Ending::Failed(fault))

@@ -36,7 +36,7 @@ impl ThreadStatuses {
     fn snapshot(&self) -> Vec<ThreadSnapshot> {
         match self {
             Self::Here(status_table) => status_table.snapshot(),
-            Self::Told(thread_snapshots) => thread_snapshots.clone(),
+            Self::Told(snapshots) => snapshots.clone(),
         }
     }
 }
@@ -74,10 +74,10 @@ impl JobStatus {
             .insert(rank, RankStatus { pid, statuses, last_heard: Instant::now(), memory: None });
     }
 
-    pub fn tell(&mut self, rank: usize, thread_snapshots: Vec<ThreadSnapshot>) {
+    pub fn tell(&mut self, rank: usize, snapshots: Vec<ThreadSnapshot>) {
         self.ranks
             .entry(rank)
-            .and_modify(|status| status.statuses = ThreadStatuses::Told(thread_snapshots));
+            .and_modify(|status| status.statuses = ThreadStatuses::Told(snapshots));
     }
 
     pub fn remove(&mut self, rank: usize) {
@@ -95,9 +95,9 @@ impl JobStatus {
     }
 
     pub fn samples_held_by(&self, rank: usize) -> Vec<SampleId> {
-        let thread_snapshots =
+        let snapshots =
             self.ranks.get(&rank).into_iter().flat_map(|status| status.statuses.snapshot());
-        thread_snapshots.filter_map(|thread_snapshot| thread_snapshot.sample).collect()
+        snapshots.filter_map(|snapshot| snapshot.sample).collect()
     }
 
     /// What its step thread is doing. A heartbeat's phase may be a tenth of a second old.
@@ -126,7 +126,7 @@ impl JobStatus {
             memory_bytes: None,
             silent_seconds: 0.0,
             threads: own
-                .map(|(name, thread_snapshot)| self.activity(name.to_string(), thread_snapshot))
+                .map(|(name, snapshot)| self.activity(name.to_string(), snapshot))
                 .collect(),
         };
         let ranks = self.ranks.iter().map(|(&rank, status)| Process {
@@ -151,7 +151,7 @@ impl JobStatus {
         let names = ["step".to_owned()].into_iter().chain((0..).map(|nth| format!("loader {nth}")));
         names
             .zip(status.statuses.snapshot())
-            .map(|(name, thread_snapshot)| self.activity(name, thread_snapshot))
+            .map(|(name, snapshot)| self.activity(name, snapshot))
             .collect()
     }
 

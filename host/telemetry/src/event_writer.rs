@@ -34,10 +34,10 @@ pub struct EventWriter {
 }
 
 impl EventWriter {
-    pub fn start(folder: Arc<RunFolder>, log: Appender, patience: Time) -> io::Result<Arc<Self>> {
+    pub fn start(folder: Arc<RunFolder>, log: Appender, timeout: Time) -> io::Result<Arc<Self>> {
         let event_writer = Arc::new(Self::default());
         let this = event_writer.clone();
-        let serve = move || this.serve(&folder, log, patience);
+        let serve = move || this.serve(&folder, log, timeout);
         let handle = thread::Builder::new().name("events".into()).spawn(serve)?;
         event_writer.thread.get_or_init(|| handle.thread().clone());
         Ok(event_writer)
@@ -73,7 +73,7 @@ impl EventWriter {
         await_thread("the event log", || self.has_closed.load(Relaxed));
     }
 
-    fn serve(&self, folder: &RunFolder, mut log: Appender, patience: Time) {
+    fn serve(&self, folder: &RunFolder, mut log: Appender, timeout: Time) {
         let (mut lines, mut failing) = (Vec::new(), None);
         loop {
             let (replay_records, is_last) = {
@@ -97,12 +97,12 @@ impl EventWriter {
                 Err(error) => {
                     let clock = failing.get_or_insert_with(|| {
                         tracing::warn!(
-                            "{error}; the events wait in memory for {patience} (limits.save)"
+                            "{error}; the events wait in memory for {timeout} (limits.save)"
                         );
                         AwakeClock::start()
                     });
-                    if clock.read() > patience.0 {
-                        let note = format!("It was tried for {patience} (limits.save).");
+                    if clock.read() > timeout.0 {
+                        let note = format!("It was tried for {timeout} (limits.save).");
                         self.failure.get_or_init(|| Fault::from(error).noting(note));
                         if lock(&self.queue).is_closing {
                             break;

@@ -80,7 +80,7 @@ fn dense_layers_give_the_same_bits_at_any_depth_of_the_tree() {
 }
 
 #[test]
-fn only_small_micro_batches_are_worth_it() {
+fn only_small_micro_batches_are_fused() {
     let most = |rows| {
         let (model, _) = dense_net(rows, [64, 64, 8]);
         let mut rig = Rig::on_cpu(&model, &one_term(Form::Graph), SGD, 1);

@@ -36,8 +36,16 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
 
 /// All tests with cuDNN, and beside them those that check its replacement against PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
-    let skipped =
-        ["--skip", "gpu::", "--skip", "first_use::", "--skip", "onnx::", "--skip", "abreast::"];
+    let skipped = [
+        "--skip",
+        "gpu::",
+        "--skip",
+        "first_use::",
+        "--skip",
+        "onnx::",
+        "--skip",
+        "fused_batches::",
+    ];
     std::thread::scope(|scope| {
         scope.spawn(|| assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25));
         assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);

@@ -45,7 +45,7 @@ fn assert_gradients(actual: &[&[f32]], case: &Case) {
 }
 
 #[test]
-fn values_from_variables_and_from_the_batch() {
+fn values_match_pytorch_from_variables_and_from_the_batch() {
     each_case(Case::all(), |case| {
         for (model, batch) in [case.graph.model(), case.graph.model_without_variables()] {
             let mut rig = Rig::plain(&model);
@@ -56,7 +56,7 @@ fn values_from_variables_and_from_the_batch() {
 }
 
 #[test]
-fn gradients_through_a_loss_in_graph_form() {
+fn gradients_match_pytorch_through_a_graph_loss() {
     each_case(Case::differentiable(Case::all()), |case| {
         let (model, batch) = case.graph.model();
         let mut rig = Rig::plain(&model);
@@ -70,7 +70,7 @@ fn gradients_through_a_loss_in_graph_form() {
 }
 
 #[test]
-fn values_and_gradients_around_a_pause_for_the_sandbox() {
+fn values_and_gradients_match_pytorch_through_a_sandbox_loss() {
     each_case(Case::differentiable(Case::all()), |case| {
         let (model, batch) = case.graph.model();
         let mut rig = Rig::new(&model, &one_term(Form::Sandbox), SGD, 1);

@@ -19,7 +19,7 @@ fn look_up(op: Op) -> CheckedGraph {
 }
 
 #[test]
-fn an_index_out_of_range() {
+fn an_index_out_of_range_is_an_error() {
     for model in [Op::Gather { axis: 0 }, Op::Take { axis: 0 }].map(look_up) {
         let mut rig = Rig::plain(&model);
         let plan = rig.plan(&model, LossSource::None);
@@ -34,7 +34,7 @@ fn an_index_out_of_range() {
 }
 
 #[test]
-fn a_batch_that_the_plan_was_not_made_for() {
+fn a_batch_that_does_not_match_its_plan_is_an_error() {
     let model = look_up(Op::Take { axis: 0 });
     let mut rig = Rig::plain(&model);
     let plan = rig.plan(&model, LossSource::None);
@@ -46,7 +46,7 @@ fn a_batch_that_the_plan_was_not_made_for() {
 }
 
 #[test]
-fn a_plan_over_its_budget() {
+fn a_plan_over_its_memory_limit_is_an_error() {
     let net = Net::new(Vec::new());
     let wide = net.op(Op::Broadcast { shape: vec![1 << 14; 2] }, &[net.parameter("w", &[1.0])]);
     let model = net.finish(&[("y", net.op(Op::Softmax { axis: 1 }, &[wide]))]);
@@ -68,7 +68,7 @@ fn a_plan_over_its_budget() {
 }
 
 #[test]
-fn a_sandbox_loss_that_does_not_fit_its_objective() {
+fn a_sandbox_loss_that_does_not_fit_its_objective_is_an_error() {
     let model = look_up(Op::Take { axis: 0 });
     let mut rig = Rig::new(&model, &one_term(Form::Sandbox), SGD, 1);
     let plan = rig.plan(&model, LossSource::Sandbox);

@@ -60,7 +60,7 @@ fn a_parameter_that_one_micro_batch_reaches_is_updated() {
 }
 
 #[test]
-fn a_follower_sees_the_updated_parameter_and_a_counter_counts() {
+fn an_ema_buffer_sees_the_updated_parameter_and_a_counter_counts() {
     let net = Net::new(Vec::new());
     let w = net.parameter("w", &[4.0]);
     net.buffer("shadow", &[1.5], Rule::Follow(Follow { variable: "w".into(), momentum: 0.25 }));
@@ -90,7 +90,7 @@ fn an_average_counts_each_micro_batch_by_its_weight() {
 }
 
 #[test]
-fn a_statistic_that_is_not_finite_spoils_the_whole_step() {
+fn a_non_finite_buffer_statistic_rejects_the_whole_step() {
     let (model, batch) = averaging(&[f32::INFINITY]);
     let mut rig = Rig::plain(&model);
     let plan = rig.summing_plan(&model, 1.0);

@@ -109,7 +109,7 @@ pub fn patched(wasm: &[u8], from: &str, to: &str) -> Vec<u8> {
 }
 
 #[test]
-fn a_file_that_is_unfit_fails_before_any_call() {
+fn an_invalid_plugin_file_fails_before_any_call() {
     let (project, forged) = (with_test_plugins(), test_plugin("forged"));
     let calls_javascript = b"\0asm\x01\0\0\0\x01\x04\x01\x60\0\0\x02\x0a\x01\x02js\x03now\0\0";
     let foreign = patched(&test_plugin("flawed"), "trainer:plugin/host", "trainer:plugin/http");
@@ -131,7 +131,7 @@ fn a_file_that_is_unfit_fails_before_any_call() {
 }
 
 #[test]
-fn a_person_is_told_where_it_failed_and_how_to_mend_it() {
+fn a_failed_check_says_where_it_failed_and_how_to_fix_it() {
     let project = with_test_plugins();
     let said =
         project.ask(&format!("plugin check {}", flawed("dataset", "crashes"))).exited(3).stdout;
@@ -141,7 +141,7 @@ fn a_person_is_told_where_it_failed_and_how_to_mend_it() {
 }
 
 #[test]
-fn what_cannot_be_checked_is_no_pass() {
+fn a_plugin_that_cannot_be_checked_exits_2() {
     let project = Project::digits();
     for (words, cause) in [
         ("absent.wasm", "no such file"),
@@ -156,7 +156,7 @@ fn what_cannot_be_checked_is_no_pass() {
 }
 
 #[test]
-fn a_gradient_that_cannot_be_judged_is_skipped_and_not_passed() {
+fn a_gradient_that_cannot_be_checked_is_skipped_and_not_passed() {
     let said = with_test_plugins().ask(&format!("plugin check {}", flawed("loss", "swamped")));
     assert_has(said.stdout, &["skipped gradient"]);
 }

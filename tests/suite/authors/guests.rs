@@ -37,7 +37,7 @@ fn prying() -> Project {
 }
 
 #[test]
-fn it_reads_its_grant_and_reaches_nothing_else() {
+fn a_python_guest_reads_only_its_granted_paths() {
     let (mut project, listener) = (prying(), TcpListener::bind("127.0.0.1:0").unwrap());
     project.write("granted/deep/large.bin", vec![7; 3_000_001]);
     symlink("../private.txt", project.path("granted/link.txt")).unwrap();
@@ -77,7 +77,7 @@ fn it_reads_its_grant_and_reaches_nothing_else() {
 }
 
 #[test]
-fn its_randomness_follows_the_seed_and_not_the_ranks() {
+fn a_python_guests_randomness_depends_on_the_seed_and_not_the_ranks() {
     let project = prying();
     assert_conforms(&project, "plugins/prying.wasm");
     let on_one = project.train("--ranks 1").result();
@@ -98,7 +98,7 @@ fn its_randomness_follows_the_seed_and_not_the_ranks() {
 }
 
 #[test]
-fn its_images_reach_the_host_whole_and_leak_no_memory() {
+fn a_python_guests_images_arrive_intact_and_leak_no_memory() {
     let project = prying();
     let ramp = (0..16).rev().flat_map(|row| (0..16).flat_map(move |column| [16 * row + column; 3]));
     project.write("granted/ramp.bmp", super::bitmap(16, 16, ramp.collect()));
@@ -113,7 +113,7 @@ fn its_images_reach_the_host_whole_and_leak_no_memory() {
 }
 
 #[test]
-fn its_faults_are_named_and_survived() {
+fn a_python_guests_faults_are_reported_and_survived() {
     let project = prying();
     for (does, kind, says) in [
         (

@@ -115,7 +115,7 @@ fn a_pinned_hash_admits_one_file() {
 }
 
 #[test]
-fn what_a_plugin_says_of_itself_stays_text() {
+fn control_characters_in_plugin_metadata_are_escaped() {
     let project = Project::digits();
     project.write("plugins/\u{1b}[2J.wasm", "not Wasm");
     let said = project.ask("plugin inspect plugins/forged.wasm").exited(0).stdout;

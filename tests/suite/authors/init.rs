@@ -14,7 +14,7 @@ fn train(project: &Project) -> serde_json::Value {
 }
 
 #[test]
-fn the_carried_digits_train_and_nothing_is_overwritten() {
+fn the_bundled_digits_train_and_nothing_is_overwritten() {
     let project = Project::empty();
     assert_has(project.ask("").exited(2).stderr, &["trainer.toml", "`trainer init`"]);
     project.ask("init").exited(0);

@@ -26,7 +26,7 @@ fn build_check_and_train(project: &Project) {
 }
 
 #[test]
-fn in_rust() {
+fn every_rust_scaffold_builds_passes_its_checks_and_trains() {
     let mut last: Option<Project> = None;
     for kind in KINDS {
         let project = scaffold(kind, "my-plugin", "rust");
@@ -69,7 +69,7 @@ fn follow_the_manual(project: &Project) {
 }
 
 #[test]
-fn in_python() {
+fn every_python_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS {
         let project = scaffold(kind, "my-plugin", "python");
         run_unit_test(&project, "python3 -m unittest", "\nOK");
@@ -78,7 +78,7 @@ fn in_python() {
 }
 
 #[test]
-fn in_c() {
+fn every_c_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS.into_iter().filter(|&kind| kind != "graph-loss") {
         let project = scaffold(kind, "my-plugin", "c");
         run_unit_test(&project, "make test", "test.c");
@@ -111,7 +111,7 @@ fn a_missing_tool_is_named_with_the_command_that_installs_it() {
 }
 
 #[test]
-fn nothing_is_overwritten_and_slips_are_named() {
+fn nothing_is_overwritten_and_mistakes_are_named() {
     let project = Project::empty();
     project.write("taken/notes.txt", "mine");
     for (words, cause) in [

@@ -24,7 +24,7 @@ const IN_WORKLOADS: [Workload; 5] = [
 ];
 
 #[test]
-fn on_files_of_their_formats() {
+fn file_format_plugins_conform_on_files_of_their_formats() {
     for (family, plugins) in ON_FILES {
         let project = Project::digits();
         let cases: Vec<Value> =
@@ -41,7 +41,7 @@ fn on_files_of_their_formats() {
 }
 
 #[test]
-fn in_their_workloads() {
+fn workload_plugins_conform_in_their_examples() {
     for (example, plugins) in IN_WORKLOADS {
         let Example { project, words } = example();
         for plugin in plugins {
@@ -51,7 +51,7 @@ fn in_their_workloads() {
 }
 
 #[test]
-fn all_others_on_the_digits_or_on_synthetic_data() {
+fn all_other_plugins_conform_on_the_digits_or_synthetic_data() {
     let project = Project::digits();
     std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
     let elsewhere = [&ON_FILES.map(|it| it.1)[..], &IN_WORKLOADS.map(|it| it.1)].concat().concat();

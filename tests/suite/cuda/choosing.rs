@@ -17,7 +17,7 @@ fn sharing(project: Project) -> Project {
 }
 
 #[test]
-fn what_is_missing_is_named() {
+fn a_missing_or_unusable_driver_or_library_is_named() {
     let cases = [
         (standins().without_driver(), 1, "libcuda.so.1: file too short"),
         (standins().with("STANDIN_DEVICES", "0"), 1, "CUDA_ERROR_NO_DEVICE"),
@@ -58,7 +58,7 @@ fn auto_takes_a_gpu_and_one_rank_needs_neither_nccl_nor_cudnn() {
 }
 
 #[test]
-fn an_nccl_that_hangs_is_no_bar_to_one_rank_nor_its_successor_to_two() {
+fn nccl_2_26_works_on_one_rank_and_2_27_on_two() {
     nccl("22602").train(SHORT);
     nccl("22703").train(&format!("--ranks 2 {SHORT}"));
 }

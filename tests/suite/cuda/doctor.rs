@@ -65,7 +65,7 @@ fn assert_all_is_well(project: &Project) {
 }
 
 #[test]
-fn it_checks_everything_and_finds_a_product_that_is_slightly_off() {
+fn the_doctor_checks_every_operation_and_finds_a_slightly_wrong_matmul() {
     assert_all_is_well(&standins().with("STANDIN_DEVICES", "3"));
 
     let sloppy = standins().with("STANDIN_ROUNDS_TO_TF32", "1").with("STANDIN_DEVICES", "1");
@@ -90,12 +90,12 @@ fn a_hang_or_a_lost_context_costs_one_check() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn on_real_gpus() {
+fn the_doctor_passes_on_real_gpus() {
     assert_all_is_well(&Project::digits().on_real_gpus());
 }
 
 #[test]
-fn it_lists_what_is_found() {
+fn the_doctor_lists_the_driver_libraries_and_gpus() {
     let report = standins().without("libnccl.so.2").ask("doctor").exited(0).stdout;
     assert_has(
         report,

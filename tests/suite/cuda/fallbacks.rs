@@ -6,7 +6,7 @@ use crate::support::assert_has;
 const LOWERED: &str = "uses im2col and cuBLAS: cuDNN supports no deterministic algorithm";
 
 #[test]
-fn not_supported_lowers_a_convolution_on_every_rank_and_says_so_once() {
+fn an_unsupported_convolution_falls_back_to_im2col_and_is_logged_once() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let run = project.train("--ranks 3");
     let first = "conv2d of [28, 1, 8, 8], kernel [3, 3], stride [1, 1], padding [1, 1], 4 filters";
@@ -17,7 +17,7 @@ fn not_supported_lowers_a_convolution_on_every_rank_and_says_so_once() {
 }
 
 #[test]
-fn any_other_status_is_a_fault() {
+fn any_other_cudnn_error_is_a_fault() {
     for (status, name) in [
         ("2000", "CUDNN_STATUS_BAD_PARAM"),
         ("3008", "CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING"),
@@ -32,7 +32,7 @@ fn any_other_status_is_a_fault() {
 }
 
 #[test]
-fn ranks_that_are_answered_differently_end_the_run() {
+fn ranks_that_get_different_cudnn_algorithms_end_the_run() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let project = project.with("STANDIN_CUDNN_STATUS_DEVICE", "1");
     let why = ["im2col and cuBLAS", "CUDNN_CONVOLUTION_", "results would depend on the rank"];

@@ -6,7 +6,7 @@ use crate::support::{Ended, Project};
 const CHECKED: &str = "the GPU's new kernels agree with the CPU";
 
 /// One that no check has seen.
-fn new_card(project: Project) -> Project {
+fn new_gpu(project: Project) -> Project {
     let serial = project.path("");
     project.with("STANDIN_SERIAL", serial.to_str().unwrap())
 }
@@ -41,7 +41,7 @@ fn a_wrong_kernel_ends_the_run_before_its_first_step() {
 }
 
 #[test]
-fn a_product_that_is_only_rounded_too_coarsely_is_found_on_any_rank_and_every_time() {
+fn a_matmul_with_too_little_precision_is_found_on_any_rank_every_time() {
     let project = small_cnn().with("STANDIN_ROUNDS_TO_TF32", "1");
     assert_refused(project.run(""), &["in f32 through cuBLAS"]);
     let run = project.run("--ranks 3 --overwrite").exited(3).saying(&["in f32 through cuBLAS"]);
@@ -79,8 +79,8 @@ fn evaluation_is_checked_as_well() {
 }
 
 #[test]
-fn a_check_is_remembered_for_one_card_precision_and_set_of_libraries() {
-    let project = new_card(small_cnn());
+fn a_check_is_cached_per_gpu_precision_and_set_of_libraries() {
+    let project = new_gpu(small_cnn());
     let (first, once) = (project.train(""), project.counted("products"));
     let (second, again) = (project.train(""), project.counted("products") - once);
     assert!(first.stdout.contains(CHECKED) && !second.stdout.contains(CHECKED));

@@ -148,7 +148,7 @@ fn no_part_of_a_library_comes_from_another_install() {
 }
 
 #[test]
-fn a_broken_cudnn_is_named_and_done_without() {
+fn a_broken_cudnn_is_named_and_convolutions_fall_back() {
     let cut_short = |file: &str| {
         let project = small_cnn().without(file);
         let whole = fs::read(nvidia::standins(false)[0].1.join(file)).unwrap();

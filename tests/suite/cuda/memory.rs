@@ -9,7 +9,7 @@ const WIDE: &str = "model={plugin='cnn',channels=[24],kernel=3,hidden=[]} \
                     data={train={plugin='synthetic',shape=[1,48,48],length=64}} \
                     train={batch=64,max_steps=1}";
 
-fn card(project: Project, mebibytes: u64) -> Project {
+fn with_gpu_memory(project: Project, mebibytes: u64) -> Project {
     project.with("STANDIN_MEMORY", &(mebibytes << 20).to_string())
 }
 
@@ -26,7 +26,7 @@ fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
     assert_eq!(micro_batch(&project.train(WIDE)), 32.0);
     project.keep_run("roomy");
 
-    let project = card(project, 80);
+    let project = with_gpu_memory(project, 80);
     let run = project.train(WIDE);
     assert_eq!(micro_batch(&run), 16.0);
     assert_has(&run.stdout, &["train.micro_batch is 16, since 32 would not fit"]);
@@ -34,7 +34,7 @@ fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
     let forced = project.run(&format!("{WIDE} train.micro_batch=64 --overwrite --dry-run"));
     forced.exited(3).saying(&["out of GPU memory"]);
 
-    let project = card(project, 4096);
+    let project = with_gpu_memory(project, 4096);
     for (steps, device) in [(2, "cuda"), (3, "cpu")] {
         let run =
             project.run(&format!("{WIDE} train.max_steps={steps} --device {device}")).exited(0);
@@ -45,17 +45,18 @@ fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
 }
 
 #[test]
-fn the_memory_limit_follows_from_the_card_unless_it_is_given() {
-    let (project, words) = (card(small_cnn(), 48), format!("{WIDE} train.micro_batch=64"));
+fn the_memory_limit_follows_from_the_gpu_unless_it_is_given() {
+    let (project, words) =
+        (with_gpu_memory(small_cnn(), 48), format!("{WIDE} train.micro_batch=64"));
     let limit = format!("the limit is {}", 33 << 20);
     project.run(&words).exited(2).saying(&[&limit, "limits.plan_memory"]);
-    let given = card(project, 4096).run(&format!("{words} limits.plan_memory=2MiB"));
+    let given = with_gpu_memory(project, 4096).run(&format!("{words} limits.plan_memory=2MiB"));
     given.exited(2).saying(&["the limit is 2097152"]);
 }
 
 #[test]
 fn a_model_that_cannot_fit_is_refused_with_its_parts() {
-    let project = card(Project::digits().on_standins(), 64);
+    let project = with_gpu_memory(Project::digits().on_standins(), 64);
     let parts = ["one sample at a time needs", "gradients", "Stand-in GPU has room for 44.0 MiB"];
     project.run("model.hidden=[2000,1000]").exited(2).saying(&parts);
 }

@@ -20,8 +20,8 @@ fn train(project: &Project, words: &str) -> Ended {
 fn assert_follows(run: &Ended, cpu: &Ended, tolerance: f64) {
     let [found, expected] = [run, cpu].map(|run| {
         let steps = run.events("step").into_iter();
-        let figures = steps.flat_map(|step| [&step["loss"], &step["gradient_norm"]]);
-        figures.chain([&run.summary["eval"]["loss"]]).map(number).collect::<Vec<_>>()
+        let metrics = steps.flat_map(|step| [&step["loss"], &step["gradient_norm"]]);
+        metrics.chain([&run.summary["eval"]["loss"]]).map(number).collect::<Vec<_>>()
     });
     let is_close = |(found, expected): (&f64, &f64)| (found / expected - 1.0).abs() < tolerance;
     assert!(
@@ -39,14 +39,14 @@ fn assert_same_at_any_ranks(project: &Project, words: &str, tolerance: f64) {
 }
 
 #[test]
-fn with_groups_and_an_average() {
+fn parameter_groups_and_ema_match_the_cpu_at_any_rank_count() {
     let groups = "optimizer.ema_decay=0.6 optimizer.groups=[{parameters=['convs.*'],lr=0.2,frozen_until=2},\
                   {parameters=['layers.0.weight'],weight_decay=2.0}]";
     assert_same_at_any_ranks(&augmented().on_standins(), groups, 1e-3);
 }
 
 #[test]
-fn with_cudnn() {
+fn training_with_cudnn_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_standins();
     assert_same_at_any_ranks(&project, "", 1e-3);
     for used in ["convolutions", "graph_launches", "sends", "all_gathers", "overlaps"] {
@@ -59,14 +59,14 @@ fn with_cudnn() {
 }
 
 #[test]
-fn without_cudnn_and_with_a_sandbox_loss() {
+fn im2col_with_a_sandbox_loss_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_standins().without("libcudnn.so.9");
     assert_same_at_any_ranks(&project, "loss={plugin='focal'}", 1e-3);
     assert_eq!(project.counted("convolutions"), 0);
 }
 
 #[test]
-fn in_lower_precisions() {
+fn tf32_and_bf16_stay_close_to_the_cpu_at_any_rank_count() {
     for (precision, counted) in [("tf32", "tf32_products"), ("bf16", "bf16_convolutions")] {
         let project = augmented().on_standins();
         assert_same_at_any_ranks(&project, &format!("train.precision={precision}"), 0.1);
@@ -76,7 +76,7 @@ fn in_lower_precisions() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn on_real_gpus() {
+fn training_on_real_gpus_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_real_gpus();
     for (precision, tolerance) in [("f32", 1e-3), ("tf32", 0.1), ("bf16", 0.1)] {
         assert_same_at_any_ranks(&project, &format!("train.precision={precision}"), tolerance);

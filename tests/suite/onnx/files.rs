@@ -44,7 +44,7 @@ fn using(name: &str, keys: &str) -> String {
 }
 
 #[test]
-fn each_trains_or_is_refused_by_name() {
+fn each_handmade_file_trains_or_is_refused_with_its_cause() {
     let project = handmade();
     for (name, parts) in REFUSED {
         project

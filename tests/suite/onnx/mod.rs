@@ -78,17 +78,17 @@ fn follows_pytorch(job: &str, ways: &str, words: &str) -> Project {
 }
 
 #[test]
-fn resnet_18() {
+fn resnet_18_follows_pytorch() {
     follows_pytorch("resnet18", "advised", "optimizer.lr=0.001");
 }
 
 #[test]
-fn mobilenet_v2() {
+fn mobilenet_v2_follows_pytorch() {
     follows_pytorch("mobilenet_v2", "advised", "optimizer.lr=0.001");
 }
 
 #[test]
-fn a_vision_transformer() {
+fn a_vision_transformer_follows_pytorch() {
     follows_pytorch(
         "vit",
         "traced-two-samples advised",
@@ -97,14 +97,14 @@ fn a_vision_transformer() {
 }
 
 #[test]
-fn a_u_net_with_the_same_bits_on_two_ranks() {
+fn a_u_net_follows_pytorch_with_the_same_bits_on_two_ranks() {
     let project = follows_pytorch("unet", "traced-two-samples one-sample", "");
     let on = |ranks| project.train(&format!("model.path=one-sample.onnx --ranks {ranks}")).result();
     assert_eq!(on(2), on(1));
 }
 
 #[test]
-fn a_transformer_encoder() {
+fn a_transformer_encoder_follows_pytorch() {
     let project =
         follows_pytorch("encoder", "traced-one-sample advised", "model.frozen=['places']");
     let unsaid = project.run("model.path=traced-one-sample.onnx").exited(2);
@@ -116,28 +116,28 @@ fn a_transformer_encoder() {
 }
 
 #[test]
-fn an_lstm_tagger() {
+fn an_lstm_tagger_follows_pytorch() {
     follows_pytorch("tagger", "any-length", "");
 }
 
 #[test]
-fn an_lstm_tagger_traced() {
+fn a_traced_lstm_tagger_follows_pytorch() {
     follows_pytorch("plain-tagger", "traced-one-sample", "");
 }
 
 #[test]
-fn buffers_and_tied_weights() {
+fn buffers_and_tied_weights_follow_pytorch() {
     follows_pytorch("oddities", "advised", "model.frozen=['fixed.*']");
 }
 
 #[test]
-fn buffers_and_tied_weights_traced() {
+fn traced_buffers_and_tied_weights_follow_pytorch() {
     let words = "model.frozen=['fixed.*','gain'] model.tied={'head.weight'='words.weight'}";
     follows_pytorch("oddities", "traced", words);
 }
 
 #[test]
-fn large_arguments_and_ties_under_either_name() {
+fn large_arguments_follow_pytorch_and_tied_weights_load_under_either_name() {
     let project = follows_pytorch("steep", "advised", "");
     let trained = project.tensors("advised-10/model.safetensors");
     for dropped in ["first.weight", "second.weight"] {
@@ -197,7 +197,7 @@ fn errors_name_the_users_layer_and_the_pytorch_operation() {
 }
 
 #[test]
-fn a_fixed_batch_whose_samples_meet_is_not_widened() {
+fn a_fixed_batch_model_that_mixes_samples_is_refused() {
     for (job, way) in
         [("centred", "one-sample"), ("centred", "two-samples"), ("attending", "two-samples")]
     {
@@ -207,17 +207,17 @@ fn a_fixed_batch_whose_samples_meet_is_not_widened() {
 }
 
 #[test]
-fn a_batch_norm_that_is_called_twice() {
+fn a_batch_norm_that_is_called_twice_follows_pytorch() {
     follows_pytorch("twice", "advised", "");
 }
 
 #[test]
-fn everyday_functions() {
+fn common_functions_follow_pytorch() {
     follows_pytorch("medley", "two-samples", "");
 }
 
 #[test]
-fn layers_act_by_the_mode() {
+fn layers_follow_the_train_or_eval_mode() {
     let project = exported("moody", "advised");
     let run = project.train(KEEPING_OUTPUTS);
     assert_has(warnings(&run), &["left out `spare.weight`, `spare.bias`"]);

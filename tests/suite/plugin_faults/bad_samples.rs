@@ -18,7 +18,7 @@ fn choking(at: u64) -> [String; 4] {
 }
 
 #[test]
-fn the_result_is_the_same_whichever_plugin_meets_it_at_whatever_rank_count() {
+fn a_bad_sample_gives_one_result_in_any_plugin_at_any_rank_count() {
     let project = restless();
     let mut results = Vec::new();
     for (words, ranks) in choking(105).iter().flat_map(|words| [(words, 1), (words, 3)]) {
@@ -47,7 +47,7 @@ fn a_transform_that_is_given_whole_micro_batches_still_has_its_sample_named() {
 }
 
 #[test]
-fn one_that_hangs_is_set_aside_too() {
+fn a_sample_that_hangs_is_skipped() {
     let project = restless();
     let train = |words: &str| project.train(&format!("--ranks 2 data.train.at=105 {words}"));
     let hung = train("data.train.does=spin limits.plugin_call=500ms");
@@ -56,7 +56,7 @@ fn one_that_hangs_is_set_aside_too() {
 }
 
 #[test]
-fn a_hole_moves_no_other_sample() {
+fn skipping_a_sample_moves_no_other() {
     let project = restless();
     let train = |words: &str| {
         let telling = "sampler.adapts=false sampler.tells=true limits.bad_samples=0.2";
@@ -79,7 +79,7 @@ fn a_hole_moves_no_other_sample() {
 }
 
 #[test]
-fn the_first_sample_is_no_different() {
+fn a_bad_first_sample_is_skipped_like_any_other() {
     let project = Project::unruly();
     let [dataset, transform, _, loss] = choking(0);
     let in_evaluation = ["data.eval", "metrics.0"].map(|table| acting(table, "does=panic at=0"));
@@ -98,7 +98,7 @@ fn a_plugin_that_fails_on_every_sample_is_refused_before_training() {
 }
 
 #[test]
-fn it_is_remembered_on_resume() {
+fn a_skipped_sample_stays_skipped_on_resume() {
     let (project, words) = (restless(), acting("data.train", "does=panic at=105"));
     let whole = project.train(&format!("--ranks 2 {words}"));
     let first = project.train(&format!("--ranks 2 train.epochs=1 {words}"));
@@ -125,7 +125,7 @@ fn past_the_budget_the_run_stops_and_a_larger_one_resumes_it() {
 }
 
 #[test]
-fn in_evaluation_it_is_reported_alike_and_counted_beside_the_metrics() {
+fn a_bad_evaluation_sample_is_reported_and_counted_as_skipped() {
     let project = Project::unruly();
     let calm = project.train("--ranks 2").result();
     // The loss meets the training set too, which is kept too short to have the sample.

@@ -8,7 +8,7 @@ use crate::support::Project;
 const WHOLE_STEP: &str = "does=spoil at=84 span=28";
 
 #[test]
-fn one_that_does_not_come_back_changes_no_bit_and_points_at_the_device() {
+fn a_transient_nan_changes_no_bit_and_its_replay_suspects_the_device() {
     let project = restless();
     let train = |words| project.train(&format!("--ranks 2 data.eval.length=8 {words}"));
     let calm = train("").result();
@@ -84,7 +84,7 @@ fn a_skipped_step_leaves_the_weights_as_they_were() {
 }
 
 #[test]
-fn past_the_budget_the_run_stops() {
+fn the_run_stops_past_the_bad_steps_limit() {
     let words = acting("data.train", WHOLE_STEP);
     let run = fail(&Project::unruly(), &format!("limits.bad_steps=1 {words}"));
     assert_has(last_words(&run), &["step 14: ", "not finite", "limits.bad_steps"]);
@@ -92,7 +92,7 @@ fn past_the_budget_the_run_stops() {
 }
 
 #[test]
-fn a_run_that_diverges_is_called_so() {
+fn a_run_that_diverges_is_reported_as_diverged() {
     let project = Project::unruly();
     let run = fail(&project, "scheduler.rate=1 sampler={plugin='shuffle'}");
     assert_has(last_words(&run), &["diverged", "optimizer.lr"]);
@@ -104,12 +104,12 @@ fn a_run_that_diverges_is_called_so() {
 }
 
 #[test]
-fn a_finite_step_now_and_then_does_not_hide_it() {
+fn occasional_finite_steps_do_not_hide_divergence() {
     assert_has(last_words(&fail(&Project::unruly(), "scheduler.rate=1")), &["diverged"]);
 }
 
 #[test]
-fn a_replay_without_the_steps_own_weights_clears_nobody() {
+fn a_replay_without_the_steps_weights_says_the_cause_is_unknown() {
     let project = Project::unruly();
     let run = fail(&project, "scheduler.rate=1 sampler={plugin='shuffle'}");
     std::fs::remove_dir_all(project.path("out/checkpoints")).unwrap();

@@ -76,29 +76,29 @@ impl Way {
 }
 
 #[test]
-fn an_error() {
+fn a_plugin_error_is_retried_and_ends_the_run_if_it_lasts() {
     Way { act: "refuse", limit: "", kind: "plugin_error", cause: "no, thank you" }.is_tried();
 }
 
 #[test]
-fn a_panic() {
+fn a_plugin_panic_is_retried_and_ends_the_run_if_it_lasts() {
     Way { act: "panic", limit: "", kind: "plugin_trap", cause: "the sky is falling" }.is_tried();
 }
 
 #[test]
-fn a_stack_overflow() {
+fn a_stack_overflow_is_retried_and_ends_the_run_if_it_lasts() {
     let cause = "call stack exhausted";
     Way { act: "recurse", limit: "", kind: "plugin_trap", cause }.is_tried();
 }
 
 #[test]
-fn an_endless_loop() {
+fn a_timeout_is_retried_and_ends_the_run_if_it_lasts() {
     let (limit, cause) = ("limits.plugin_call=500ms", "within 500ms (limits.plugin_call)");
     Way { act: "spin", limit, kind: "plugin_timeout", cause }.is_tried();
 }
 
 #[test]
-fn endless_memory() {
+fn running_out_of_memory_is_retried_and_ends_the_run_if_it_lasts() {
     let (limit, cause) = ("limits.plugin_memory=32MiB", "32MiB of memory (limits.plugin_memory)");
     Way { act: "hoard", limit, kind: "plugin_memory", cause }.is_tried();
 }
@@ -124,7 +124,7 @@ fn a_call_that_has_half_changed_the_state_counts_once() {
 }
 
 #[test]
-fn all_that_a_retry_could_lose_is_in_the_result() {
+fn every_state_that_a_retry_could_lose_affects_the_result() {
     let project = restless();
     let hash = |words| project.train(words).result()["hash"].clone();
     let calm = hash("");

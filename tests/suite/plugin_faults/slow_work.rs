@@ -37,7 +37,7 @@ fn a_step_an_evaluation_and_a_scheduler_may_outlast_every_deadline() {
 }
 
 #[test]
-fn progress_does_not_hold_off_the_total() {
+fn progress_does_not_extend_the_plugin_total_limit() {
     let limits = "limits.plugin_total=1s limits.bad_samples=0";
     let run =
         fail(&Project::unruly(), &format!("{limits} data.train.does=stall data.train.at=105"));

@@ -40,7 +40,7 @@ fn one_stall_changes_no_bit() {
 }
 
 #[test]
-fn a_file_that_is_missing_does_cost_its_sample() {
+fn a_missing_file_skips_its_sample() {
     let project = Project::unruly();
     project.write("granted/other", "");
     let run = project.train(&acting("data.train", "path=granted at=105 peek=absent"));

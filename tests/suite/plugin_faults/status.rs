@@ -10,7 +10,7 @@ fn status(project: &Project) -> Value {
 }
 
 #[test]
-fn it_shows_what_a_stuck_loader_holds_and_who_waits_for_it() {
+fn status_shows_a_stuck_loaders_sample_and_who_waits_for_it() {
     let mut project = Project::unruly();
     project.write("granted/data.stalls", "never seen");
     project.preload("stall_reads");
@@ -35,7 +35,7 @@ fn it_shows_what_a_stuck_loader_holds_and_who_waits_for_it() {
 }
 
 #[test]
-fn it_says_how_a_run_ended() {
+fn status_says_how_a_run_ended() {
     let project = Project::unruly();
     let run = project.train("");
     assert_eq!(project.ask("status out").exited(0).stdout, "finished after 20 steps\n");
@@ -45,7 +45,7 @@ fn it_says_how_a_run_ended() {
 }
 
 #[test]
-fn it_refuses_what_is_no_run() {
+fn status_refuses_what_is_not_a_run_folder() {
     let project = Project::unruly();
     for path in ["digits", "nowhere"] {
         let answer = project.ask(&format!("status {path}")).exited(2);

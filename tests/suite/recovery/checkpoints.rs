@@ -7,7 +7,7 @@ use super::*;
 use crate::support::{number, pytorch};
 
 #[test]
-fn the_last_few_are_kept() {
+fn only_the_latest_checkpoints_are_kept() {
     let project = Project::new(ENDLESS);
     let run = project.train("train.max_steps=23 checkpoint.every_steps=5 checkpoint.keep=2");
     let saved = run.events("checkpoint");
@@ -17,7 +17,7 @@ fn the_last_few_are_kept() {
 }
 
 #[test]
-fn they_can_come_by_time() {
+fn checkpoints_can_be_saved_by_time() {
     let (project, started) = (Project::new(ENDLESS), Instant::now());
     let running = project.start("checkpoint.every=200ms");
     project.await_events("checkpoint", 3);
@@ -26,7 +26,7 @@ fn they_can_come_by_time() {
 }
 
 #[test]
-fn the_best_is_remembered_across_a_resume() {
+fn the_best_checkpoint_is_remembered_across_a_resume() {
     let project = Project::new(ENDLESS);
     let words =
         "optimizer.lr=0.3 train.eval_every_steps=1 checkpoint.best=['loss'] checkpoint.keep=1";
@@ -48,7 +48,7 @@ fn the_best_is_remembered_across_a_resume() {
 }
 
 #[test]
-fn sha256sum_and_pytorch_accept_one() {
+fn sha256sum_and_pytorch_accept_a_checkpoint() {
     const LOAD: &str = "
 from safetensors.torch import load_file
 from twins import Cnn

@@ -22,7 +22,7 @@ fn a_kill_while_saving_leaves_the_checkpoint_before() {
 }
 
 #[test]
-fn any_file_cut_short_flipped_or_missing_is_noticed() {
+fn a_truncated_corrupt_or_missing_checkpoint_file_is_detected() {
     let project = with_breakable_files(WORKSHOP);
     let calm = project.train("");
     project.die_saving(16, "--overwrite checkpoint.every_steps=4");

@@ -3,13 +3,13 @@
 use super::*;
 
 #[test]
-fn it_is_found_by_default_and_the_odd_rank_of_three_is_named() {
+fn a_bit_flip_is_found_by_default_and_its_rank_of_three_is_named() {
     let faults = survive(&["0 8 flip"], 1, "--ranks 3");
     assert_fault(&faults[0], "divergence", 0, &["All ranks roll back to step"]);
 }
 
 #[test]
-fn it_reaches_no_checkpoint_and_no_final_weights() {
+fn a_bit_flip_reaches_no_checkpoint_and_no_final_weights() {
     let saving = "train.max_steps=20 checkpoint.every_steps=5 checkpoint.keep=9";
     let saved = |project: &Project| {
         [5, 10, 15, 20].map(|step| project.read(&format!("{}/SHA256SUMS", checkpoint(step))))

@@ -9,14 +9,14 @@ fn same_bits(Example { mut project, words }: Example, nth: usize) -> (Project, E
     project.train(&format!("{words} --ranks 3")).assert_same_bits(&alone);
     project.preload("strike_ranks");
     project.write("strikes", format!("1 {nth} kill"));
-    let struck = project.train(&format!("{words} --ranks 3"));
-    assert_fault(struck.events("fault")[0], "rank_exit", 1, &["SIGKILL"]);
-    struck.assert_same_bits(&alone);
+    let killed = project.train(&format!("{words} --ranks 3"));
+    assert_fault(killed.events("fault")[0], "rank_exit", 1, &["SIGKILL"]);
+    killed.assert_same_bits(&alone);
     (project, alone)
 }
 
 #[test]
-fn active_learning() {
+fn active_learning_gives_the_same_bits_across_ranks_and_a_kill() {
     // The rank dies while the pool is scored.
     let (project, run) = same_bits(Example::active_learning(), 36);
     assert_eq!([run.events("scored").len(), run.events("revised").len()], [2, 3]);
@@ -25,7 +25,7 @@ fn active_learning() {
 }
 
 #[test]
-fn ocr() {
+fn ocr_gives_the_same_bits_across_ranks_and_a_kill() {
     let (project, _) = same_bits(Example::ocr(), 22);
     assert_has(
         project.checkpoints().join(" "),
@@ -60,16 +60,16 @@ fn byol_stops_early_and_its_probe_leaves_the_encoder_alone() {
 }
 
 #[test]
-fn finetune() {
+fn finetune_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::finetune(), 8);
 }
 
 #[test]
-fn gpt() {
+fn gpt_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::gpt(), 8);
 }
 
 #[test]
-fn detect() {
+fn detect_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::detect(), 8);
 }

@@ -35,7 +35,7 @@ fn survive_on_gpus(ranks: usize, injected: &[&str], also: impl FnOnce(&Project))
 }
 
 #[test]
-fn ranks_that_die_freeze_or_stick() {
+fn gpu_ranks_that_die_freeze_or_stall_are_replaced() {
     for (strike, words, kind) in [
         ("1 8 kill", "--ranks 2", "rank_exit"),
         ("1 8 freeze", "--ranks 3 limits.silence=3s", "rank_silent"),
@@ -48,7 +48,7 @@ fn ranks_that_die_freeze_or_stick() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn ranks_that_die_or_freeze_on_real_gpus() {
+fn ranks_that_die_or_freeze_are_replaced_on_real_gpus() {
     for (strike, kind) in [("1 8 kill", "rank_exit"), ("1 8 freeze", "rank_silent")] {
         let faults = survive_in(with_strikes(ENDLESS, &[strike]).on_real_gpus(), 1, "--ranks 2");
         assert_fault(&faults[0], kind, 1, &["The rank is replaced."]);
@@ -97,7 +97,7 @@ fn an_abort_that_hangs_ends_its_process() {
 }
 
 #[test]
-fn a_communicator_that_delivers_nothing_is_made_anew() {
+fn a_communicator_that_delivers_nothing_is_recreated() {
     let faults = survive_on_gpus(2, &["nccl-mute.0"], kill_and_await_second_fault);
     assert_has(&faults[1], &["rank_stall"]);
 }

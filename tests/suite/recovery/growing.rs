@@ -57,7 +57,7 @@ fn a_new_file_is_left_out_even_by_a_rank_that_starts_later() {
 }
 
 #[test]
-fn a_rescan_takes_a_new_file_in_at_one_step_for_all_ranks() {
+fn a_rescan_adds_a_new_file_at_the_same_step_on_all_ranks() {
     let (project, file) = on_folder();
     let grow = |ranks: usize| {
         let words = format!("data.train.rescan=true --ranks {ranks}");
@@ -136,7 +136,7 @@ fn a_rescanned_run_resumes_beside_a_new_class_and_rolls_back_to_the_same_files()
 }
 
 #[test]
-fn a_file_that_is_away_for_a_moment_loses_nothing() {
+fn a_file_that_is_briefly_missing_loses_nothing() {
     let (project, file) = on_folder();
     let running = project.start("--ranks 2");
     project.await_more_steps();

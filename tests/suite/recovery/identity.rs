@@ -118,7 +118,7 @@ fn only_the_bytes_that_steps_have_used_count() {
 }
 
 #[test]
-fn a_project_that_is_copied_whole_goes_on_and_a_finished_run_sees_new_files() {
+fn a_copied_project_resumes_and_a_finished_run_sees_new_files() {
     let project = on_images();
     project.train("train.max_steps=4");
     project.write("moved/trainer.toml", project.read("trainer.toml"));
@@ -158,7 +158,7 @@ fn a_file_that_is_touched_or_written_again_loses_nothing() {
 }
 
 #[test]
-fn the_sample_that_a_fault_names_may_be_repaired_and_no_other() {
+fn the_sample_that_a_fault_names_may_be_fixed_and_no_other() {
     let rows = |value: &dyn Fn(usize) -> f32| table((0..SAMPLES).map(|nth| (value(nth), nth)));
     let on_table = project_on(r#"plugin = "csv", path = "d.csv""#);
     on_table.edit(
@@ -341,7 +341,7 @@ fn revealed_and_skipped_samples_follow_their_rows_through_a_rescan() {
 }
 
 #[test]
-fn a_rescan_takes_files_anew_and_damaged_digests_lose_no_run() {
+fn a_rescan_rehashes_files_and_damaged_digests_lose_no_run() {
     let project = on_images();
     let words = "data.train.rescan=true train.max_steps=";
     project.train(&format!("{words}3"));

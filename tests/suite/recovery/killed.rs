@@ -3,7 +3,7 @@
 use super::*;
 
 #[test]
-fn any_rank_in_training() {
+fn any_rank_killed_in_training_is_replaced() {
     for (strike, ranks, rank, signal) in [
         ("1 8 kill", 2, 1, "SIGKILL"),
         ("0 8 abort", 3, 0, "SIGABRT"),
@@ -16,19 +16,19 @@ fn any_rank_in_training() {
 }
 
 #[test]
-fn all_ranks_at_once() {
+fn all_ranks_killed_at_once_are_replaced() {
     survive(&["0 11 kill", "1 11 kill", "2 11 kill"], 3, "--ranks 3 checkpoint.every_steps=1000");
 }
 
 #[test]
-fn while_starting() {
+fn a_rank_killed_while_starting_is_restarted() {
     let faults = survive(&["1 0 kill", "1 1 kill"], 2, "--ranks 2");
     faults.iter().for_each(|it| assert_fault(it, "rank_exit", 1, &["The rank is restarted."]));
     survive(&["0 2 kill"], 1, "--ranks 2");
 }
 
 #[test]
-fn during_the_recovery_of_another() {
+fn a_rank_killed_during_the_recovery_of_another_is_replaced() {
     // The donor, as it halts, hands its state over and joins; then the replacement.
     for second in ["0 9 kill", "0 10 kill", "0 11 kill", "1 1 kill", "1 2 kill"] {
         survive(&["1 8 kill", second], 2, "--ranks 2");
@@ -36,7 +36,7 @@ fn during_the_recovery_of_another() {
 }
 
 #[test]
-fn in_evaluation_and_in_scoring() {
+fn a_rank_killed_in_evaluation_or_scoring_is_replaced() {
     let calm = Project::new(WORKSHOP).train("");
     for (strike, order) in
         [("1 18 kill", ["fault", "eval", "scored"]), ("0 28 kill", ["eval", "fault", "scored"])]
@@ -50,7 +50,7 @@ fn in_evaluation_and_in_scoring() {
 }
 
 #[test]
-fn the_report_has_the_signal_the_memory_and_the_sample_in_hand() {
+fn the_report_has_the_signal_the_memory_and_the_current_sample() {
     for table in ["data.train", "data.eval"] {
         let project = with_breakable_files(ENDLESS);
         let words = project.probe(table, 105);

@@ -42,7 +42,7 @@ fn a_replacement_gets_the_binary_config_and_plugins_that_the_run_began_with() {
 }
 
 #[test]
-fn a_replacement_that_sees_other_data_is_refused_and_the_rest_go_on() {
+fn a_replacement_that_sees_other_data_is_refused_and_the_rest_continue() {
     let (project, words) =
         (Project::new(ENDLESS), "data.train.path=length data.train.counted=true");
     project.write("length", "280");
@@ -77,7 +77,7 @@ fn a_resume_on_changed_data_is_refused() {
 }
 
 #[test]
-fn a_resume_with_another_build_of_a_standard_plugin_warns_and_goes_on() {
+fn a_resume_with_another_build_of_a_standard_plugin_warns_and_continues() {
     let project = Project::new(ENDLESS);
     project.train("train.max_steps=5");
     let stored = project.read("out/config.toml");

@@ -21,12 +21,12 @@ fn resume_after(config: &str, steps: &[u64]) {
 }
 
 #[test]
-fn augmentation_dropout_and_batch_norm_go_on_where_they_were() {
+fn augmentation_dropout_and_batch_norm_resume_exactly() {
     resume_after("tests/configs/augmented.toml", &[2, 6, 9]);
 }
 
 #[test]
-fn so_do_a_sampler_a_scheduler_and_a_revised_dataset() {
+fn a_sampler_a_scheduler_and_a_revised_dataset_resume_exactly() {
     // The first two epochs end at steps 5 and 11.
     resume_after(WORKSHOP, &[3, 5, 6, 11, 14]);
 }

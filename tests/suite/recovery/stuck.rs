@@ -28,14 +28,14 @@ fn the_start_has_a_deadline_that_says_who_is_missing() {
 }
 
 #[test]
-fn an_exchange_that_never_delivers_is_found_before_the_first_step() {
+fn an_all_reduce_that_never_delivers_is_found_before_the_first_step() {
     let faults = survive(&["1 0 cut-off"], 1, "--ranks 3 limits.stall=1500ms limits.silence=2s");
     assert_fault(&faults[0], "rank_stall", 1, &["its gradients did not reach ranks 0, 2"]);
     assert!(faults[0]["step"].is_null());
 }
 
 #[test]
-fn a_suspended_job_goes_on_without_a_fault() {
+fn a_suspended_job_continues_without_a_fault() {
     let project = Project::new(ENDLESS);
     let running = project.start(&format!("--ranks 3 {TIGHT}"));
     project.await_more_steps();

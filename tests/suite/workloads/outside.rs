@@ -48,7 +48,7 @@ fn distilgpt2_gives_transformers_loss() {
 }
 
 #[test]
-fn map_is_pycocotools() {
+fn map_matches_pycocotools() {
     let Example { project, .. } = Example::detect();
     let mut truth: Value = serde_json::from_str(&project.read("data/detect/train.json")).unwrap();
     for (nth, object) in truth["annotations"].as_array_mut().unwrap().iter_mut().enumerate() {

@@ -38,7 +38,7 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
             .map(|(ours, theirs)| apart(&ours[key], &theirs[key]))
             .fold(0.0, f64::max)
     };
-    let figures = twin["eval"]
+    let metrics = twin["eval"]
         .as_object()
         .unwrap()
         .iter()
@@ -49,19 +49,19 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
         ("rates", worst("lr", 20), 1e-9),
         ("first gradients", worst("gradient_norm", 2), 2.0 * drift),
         ("weights, beside how far they moved", number(&twin["apart"]), 25.0 * drift),
-        ("metrics of the result, loaded there", figures.fold(0.0, f64::max), 1e-5),
+        ("metrics of the result, loaded there", metrics.fold(0.0, f64::max), 1e-5),
     ];
     println!("{gaps:?}");
     assert!(gaps.iter().all(|(_, gap, most)| gap < most), "{gaps:?}");
 }
 
 #[test]
-fn ocr() {
+fn ocr_follows_pytorch() {
     follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2", WITH_RELU);
 }
 
 #[test]
-fn byol() {
+fn byol_follows_pytorch() {
     let views = "transforms=[{plugin='copy',to='view'},{plugin='flip',field='view',probability=1},\
                  {plugin='resize',field=['input','view'],size=28},{plugin='normalize',field=['input','view'],mean=72.9,std=90}]";
     follows_its_twin(
@@ -73,7 +73,7 @@ fn byol() {
 }
 
 #[test]
-fn finetune() {
+fn finetune_follows_pytorch() {
     let transforms =
         "transforms=[{plugin='resize',size=[64,64]},{plugin='normalize',mean=116,std=58}]";
     follows_its_twin(
@@ -85,12 +85,12 @@ fn finetune() {
 }
 
 #[test]
-fn gpt() {
+fn gpt_follows_pytorch() {
     follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "", SMOOTH);
 }
 
 #[test]
-fn detect() {
+fn detect_follows_pytorch() {
     let transforms =
         "transforms=[{plugin='resize',size=[48,64]},{plugin='normalize',mean=90,std=64}]";
     follows_its_twin(Example::detect(), &["annotations=train.json", transforms], "", WITH_RELU);

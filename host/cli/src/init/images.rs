@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use trainer_base::ConfigError;
 use trainer_base::output::print_line;
 
-use super::{HEAD, data_tables, open, quoted_path, replay_record};
+use super::{HEAD, data_tables, open, quoted_path, training_tables};
 use crate::args::InitArgs;
 
 const MODEL: &str = r#"
@@ -58,5 +58,5 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
     }
     print_line(format_args!("Found {} images of {classes} classes.", description.length));
     let data = data_tables(&train, eval.as_deref(), [TRANSFORMS; 2]);
-    Ok(format!("{HEAD}{MODEL}\n{data}{}", replay_record("cross-entropy", 10)))
+    Ok(format!("{HEAD}{MODEL}\n{data}{}", training_tables("cross-entropy", 10)))
 }

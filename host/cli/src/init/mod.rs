@@ -32,10 +32,10 @@ const DIGITS: [(&str, &str); 3] = [
 ];
 
 pub fn main(args: &InitArgs) -> Result<(), ConfigError> {
-    let carried = if args.data.is_none() { &DIGITS[..] } else { &[] };
+    let bundled = if args.data.is_none() { &DIGITS[..] } else { &[] };
     // A file that is there already, and the same, is as good as written.
     let lacking =
-        carried.iter().filter(|(path, text)| !fs::read(path).is_ok_and(|it| it == text.as_bytes()));
+        bundled.iter().filter(|(path, text)| !fs::read(path).is_ok_and(|it| it == text.as_bytes()));
     let lacking: Vec<_> = lacking.copied().collect();
     let paths = [DEFAULT_FILE].into_iter().chain(lacking.iter().map(|(path, _)| *path));
     if let Some(path) = paths.clone().find(|path| fs::symlink_metadata(path).is_ok()) {
@@ -112,7 +112,7 @@ fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2]) -> String
 }
 
 /// The loss, optimizer, scheduler and train tables of a starting config.
-fn replay_record(loss: &str, epochs: u64) -> String {
+fn training_tables(loss: &str, epochs: u64) -> String {
     format!(
         r#"
 [loss]

@@ -10,7 +10,7 @@ use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Limits};
 use trainer_loader::{Load, Pipeline};
 
-use super::{HEAD, data_tables, open, quoted, quoted_path, replay_record};
+use super::{HEAD, data_tables, open, quoted, quoted_path, training_tables};
 use crate::args::InitArgs;
 
 /// The rows from which each column's mean and deviation are taken.
@@ -40,10 +40,10 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
         Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{options}"))
     };
     let (train, eval) = (lines(data)?, args.eval.as_deref().map(lines).transpose()?);
-    let mut pipeline = open(&train, eval.as_deref()).map_err(|refusal| {
+    let mut pipeline = open(&train, eval.as_deref()).map_err(|error| {
         let advice =
             format!("The label is {label:?}. --label, --ignore, --keep, --task and --encoding set those keys.");
-        refusal.with_lines([advice])
+        error.with_lines([advice])
     })?;
 
     let refuse = |why: String| ConfigError::new(data.display(), why);
@@ -94,7 +94,7 @@ pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
     let data = data_tables(&train, eval.as_deref(), [&scaled("train"), &scaled("eval")]);
     Ok(format!(
         "{HEAD}\n[model]\nplugin = \"mlp\"\nhidden = [128, 64]\n\n{data}{}",
-        replay_record(loss, 20)
+        training_tables(loss, 20)
     ))
 }
 

@@ -43,7 +43,7 @@ impl Coordinator {
         let failed_work = self.failed_work(0);
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
-        let verdict = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
+        let recovery = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
             (_, Some(index)) => self.leave_out(
                 index,
                 fault.sample.as_deref(),
@@ -62,7 +62,7 @@ impl Coordinator {
             // The rank has tried a fresh instance already.
             _ => return self.give_up(fault, failed_work),
         };
-        self.pronounce(fault, failed_work, verdict);
+        self.pronounce(fault, failed_work, recovery);
         self.halt();
     }
 
@@ -111,15 +111,15 @@ impl Coordinator {
         suspects.sort_by_key(|suspect| suspect.index);
         suspects.dedup_by_key(|suspect| suspect.index);
         if suspects.is_empty() {
-            let verdict = self.skip_step();
-            self.pronounce(fault.clone(), failed_work.clone(), verdict);
+            let recovery = self.skip_step();
+            self.pronounce(fault.clone(), failed_work.clone(), recovery);
         }
         for suspect in suspects {
             let proof = "The sample is non-finite on its own, even with the initial weights";
             let index = suspect.index.unwrap_or_default();
-            let verdict = self.leave_out(index, suspect.sample.as_deref(), proof);
-            let ends_run = verdict.is_err();
-            self.pronounce(suspect.at_step(fault.step), failed_work.clone(), verdict);
+            let recovery = self.leave_out(index, suspect.sample.as_deref(), proof);
+            let ends_run = recovery.is_err();
+            self.pronounce(suspect.at_step(fault.step), failed_work.clone(), recovery);
             if ends_run {
                 break;
             }
@@ -165,7 +165,7 @@ impl Coordinator {
         let is_given_up = process.is_proven
             && self.rank_table.count_loss(rank, place) >= TRIES
             && self.rank_table.processes().any(|(_, other)| other.is_proven);
-        let verdict = if !is_wanted {
+        let recovery = if !is_wanted {
             Ok("The run is ending, so it is not replaced.".into())
         } else if is_given_up {
             self.failure_counts.add_passing(place, fault.kind, self.backlog.generation).map(|()| {
@@ -187,8 +187,8 @@ impl Coordinator {
         } else {
             Err(format!("It has failed to start {TRIES} times, and no rank is left."))
         };
-        let is_replaced = is_wanted && !is_given_up && verdict.is_ok() && failed_starts < TRIES;
-        self.pronounce(fault, owed.and_then(|at| self.failed_work(at)), verdict);
+        let is_replaced = is_wanted && !is_given_up && recovery.is_ok() && failed_starts < TRIES;
+        self.pronounce(fault, owed.and_then(|at| self.failed_work(at)), recovery);
         self.actions.push_back(Action::Kill { rank });
         if process.is_ready {
             self.halt().forget(rank);
@@ -226,13 +226,13 @@ impl Coordinator {
         fault.rank = ranks.first().copied().filter(|_| ranks.len() == 1);
         self.divergences += 1;
         let back = self.verified.state_digest.step;
-        let verdict = match self.divergences {
+        let recovery = match self.divergences {
             ..TRIES => Ok(format!("All ranks roll back to step {back}, which was verified.")),
             _ => Err(format!(
                 "This has happened {TRIES} times since step {back}: suspect the hardware."
             )),
         };
-        self.pronounce(fault, None, verdict);
+        self.pronounce(fault, None, recovery);
         self.roll_back();
     }
 
@@ -257,9 +257,9 @@ impl Coordinator {
         &mut self,
         fault: Fault,
         failed_work: Option<FailedWork>,
-        verdict: Recovery,
+        recovery: Recovery,
     ) {
-        match verdict {
+        match recovery {
             Ok(remedy) => {
                 self.is_recovering = true;
                 self.record(Notice::Fault {

@@ -30,7 +30,7 @@ impl Coordinator {
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.at_step(job.and_then(|job| job.task.step()));
-        let verdict = if !matches!(self.ending, None | Some(Ending::Finished)) {
+        let recovery = if !matches!(self.ending, None | Some(Ending::Finished)) {
             Ok("The run is ending.".into())
         } else if self.rank_table.processes().next().is_none() {
             Err("No rank is left.".into())
@@ -40,7 +40,7 @@ impl Coordinator {
         } else {
             Ok(remedy)
         };
-        self.pronounce(fault, None, verdict);
+        self.pronounce(fault, None, recovery);
         for (rank, process) in gone {
             self.actions.push_back(Action::Kill { rank });
             if process.is_ready {

@@ -109,12 +109,12 @@ impl Coordinator {
             self.rank_table.state_digests().filter(|(_, it)| it.step == step).collect();
         if self.verified.state_digest.step == step {
             let verified = self.verified.state_digest;
-            let odd = holders.iter().filter(|(_, it)| *it != verified).map(|&(rank, _)| rank);
-            let odd: Vec<_> = odd.collect();
-            if !odd.is_empty() {
-                self.diverge(&odd, true);
+            let differing = holders.iter().filter(|(_, it)| *it != verified).map(|&(rank, _)| rank);
+            let differing: Vec<_> = differing.collect();
+            if !differing.is_empty() {
+                self.diverge(&differing, true);
             }
-            return odd.is_empty();
+            return differing.is_empty();
         }
         match holders.first() {
             None => self.roll_back(),

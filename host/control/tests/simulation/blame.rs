@@ -116,7 +116,7 @@ fn the_rank_that_waits_is_never_the_one_blamed() {
 }
 
 #[test]
-fn slow_work_is_no_fault() {
+fn slow_work_that_progresses_is_not_a_fault() {
     assert_eq!(first_fault(|second| Some((Phase::Computing, second / 50))), None);
 }
 

@@ -28,7 +28,7 @@ fn work_that_kills_its_rank_gets_three_tries_and_then_the_run_ends_with_a_checkp
 }
 
 #[test]
-fn a_rank_that_cannot_be_replaced_is_done_without_unless_it_is_the_last() {
+fn a_rank_that_cannot_be_replaced_is_dropped_unless_it_is_the_last() {
     let scenario = |ranks| {
         let length = Length { epochs: Some(9), max_steps: None };
         Scenario { length, irreplaceable: Some(0), ..Scenario::plain(ranks) }
@@ -46,7 +46,7 @@ fn a_rank_that_cannot_be_replaced_is_done_without_unless_it_is_the_last() {
 }
 
 #[test]
-fn bad_samples_leave_holes_within_their_budget() {
+fn bad_samples_are_skipped_within_their_budget() {
     let with = |indices: &[u64], share| {
         let mut scenario = Scenario::plain(3);
         scenario.bad_samples = indices.iter().map(|&index| (TRAINING_SET, index)).collect();

@@ -57,17 +57,17 @@ fn epochs(count: u64) -> Length {
     Length { epochs: Some(count), max_steps: None }
 }
 
-fn mark_at_step_12(length: Length, script: &Script) -> TrainState {
+fn train_state_at_step_12(length: Length, script: &Script) -> TrainState {
     let saves = SavePolicy { every_steps: Some(12), ..SavePolicy::default() };
     let scenario = Scenario { length, saves, script: script.clone(), ..Scenario::plain(2) };
     run(&scenario, Chaos::calm(0)).saves[0].0.train_state.clone()
 }
 
 #[test]
-fn a_run_can_be_lengthened_only_if_its_rates_so_far_would_have_been_the_same() {
+fn a_run_can_be_extended_only_if_its_past_learning_rates_would_be_the_same() {
     let mut script = Script::default();
-    let TrainState { cursor: short, history, .. } = mark_at_step_12(epochs(3), &script);
-    let long = mark_at_step_12(epochs(5), &script).cursor;
+    let TrainState { cursor: short, history, .. } = train_state_at_step_12(epochs(3), &script);
+    let long = train_state_at_step_12(epochs(5), &script).cursor;
     assert_eq!(short.in_run_of(epochs(5), &history, &mut script.clone()), Ok(Some(long)));
     assert!(short.lies_within(epochs(3)) && !short.lies_within(epochs(2)));
     let steps = |count| Length { epochs: None, max_steps: Some(count) };
@@ -78,7 +78,7 @@ fn a_run_can_be_lengthened_only_if_its_rates_so_far_would_have_been_the_same() {
     assert_eq!(short.in_run_of(epochs(5), &history, &mut stopping), Ok(None));
 
     script.anneals = true;
-    let TrainState { cursor: annealed, history, .. } = mark_at_step_12(epochs(3), &script);
+    let TrainState { cursor: annealed, history, .. } = train_state_at_step_12(epochs(3), &script);
     assert_eq!(annealed.in_run_of(epochs(5), &history, &mut script.clone()), Ok(None));
     assert!(annealed.in_run_of(steps(15), &history, &mut script).unwrap().is_some());
 }

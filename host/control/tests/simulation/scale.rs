@@ -75,7 +75,7 @@ fn account_for_dropped_orders(run: &Run) {
 }
 
 #[test]
-fn a_calm_step_takes_an_order_and_a_report_for_each_rank() {
+fn a_fault_free_step_takes_one_order_and_one_report_per_rank() {
     for ranks in [64, 256, RANKS] {
         let run = metered(ranks, &[]);
         assert!(later_generations(&run).is_empty() && run.faults().count() == 0);

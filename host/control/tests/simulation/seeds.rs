@@ -67,7 +67,7 @@ fn sights(run: &Run) -> [(&'static str, bool); 22] {
 }
 
 #[test]
-fn every_run_ends_where_the_calm_one_does() {
+fn every_run_ends_with_the_state_of_the_fault_free_one() {
     let only = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
     let jobs = (0..JOBS).map(|nth| Scenario::varied(Key(nth).named("job")));
     let jobs: Vec<_> = jobs.map(|job| (Oracle::new(&job), job)).collect();

@@ -63,7 +63,7 @@ mod tests {
     }
 
     #[test]
-    fn products_of_odd_shapes_match_plain_loops() {
+    fn matmuls_of_odd_shapes_match_plain_loops() {
         let mut random = Key(2).stream();
         for round in 0..160 {
             let mut bounds = [9, 40, 700];
@@ -92,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn a_product_in_a_tree_has_the_bits_of_its_parts_added_in_pairs() {
+    fn a_matmul_in_a_tree_has_the_bits_of_its_parts_added_in_pairs() {
         let mut random = Key(3).stream();
         for leaves in [2, 4, 8].repeat(6) {
             let [rows, depth, columns] = [70, 32, 150].map(|most| 1 + random.below(most) as usize);

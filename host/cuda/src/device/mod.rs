@@ -110,7 +110,7 @@ impl Cuda {
     }
 
     pub fn write_grads(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
-        check_len("sums", values, self.layout.grad_len())?;
+        check_len("gradient", values, self.layout.grad_len())?;
         self.transfer.upload_large(&self.context.stream, grads.at(0), cast_slice(values))?;
         self.finish_buckets()
     }

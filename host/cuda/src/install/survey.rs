@@ -74,7 +74,7 @@ impl Survey {
         for rest in (0..places.len()).map(|nth| &places[nth..]) {
             let Some(set) = search.best_set(rest) else { continue };
             if set[..2].iter().all(|it| it.usable().is_some()) {
-                let passed_over = failed.iter().filter_map(failed_order).collect();
+                let passed_over = failed.iter().filter_map(why_unusable).collect();
                 return Self { driver, findings: set, passed_over };
             }
             failed.push(set);
@@ -111,7 +111,7 @@ pub fn no_driver(error: &Error) -> String {
 }
 
 /// Why a set's NVRTC and cuBLAS do not serve.
-fn failed_order([nvrtc, cublas, ..]: &Set) -> Option<String> {
+fn why_unusable([nvrtc, cublas, ..]: &Set) -> Option<String> {
     match (nvrtc, cublas) {
         (broken @ Finding::Unusable { .. }, _) | (_, broken @ Finding::Unusable { .. }) => {
             Some(broken.to_string())

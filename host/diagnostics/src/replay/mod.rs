@@ -39,7 +39,7 @@ pub fn main(args: &ReplayArgs) -> ExitCode {
     let (status, error) = match replay(args) {
         Ok(Ok(())) => (0, None),
         Ok(Err(fault)) => (FAULT, Some(fault.to_string())),
-        Err(refusal) => (BAD_INPUT, Some(refusal.to_string())),
+        Err(error) => (BAD_INPUT, Some(error.to_string())),
     };
     console.close(error);
     ExitCode::from(status)

@@ -129,7 +129,7 @@ impl<'a> StepReplay<'a> {
         } else {
             self.executor.run(&order.task, input, &drop)?;
         }
-        Ok(self.grads.iter().all(|sum| sum.is_finite()))
+        Ok(self.grads.iter().all(|grad| grad.is_finite()))
     }
 
     /// `None` if the batch is finite, and else the samples that are non-finite on their own.

@@ -39,7 +39,7 @@ const SORTS: [(&str, &str); 5] = [
     ("images", "shape = [3, 16, 16]"),
     ("images of bytes", "shape = [3, 16, 16]\nbytes = true"),
     ("vectors", "shape = [16]"),
-    ("quantities", "shape = [16]\nquantity = true"),
+    ("regression data", "shape = [16]\nquantity = true"),
     ("tokens", "shape = [16]\ntokens = true"),
 ];
 

@@ -31,7 +31,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     let mut network = Network::open(harness, &data, &fields[0])?;
     let [small, large] = [0, 1].map(|nth| network.run(Mode::Train, &fields[nth]));
     // Near 0 every margin is violated and nothing saturates, which hides half of many losses.
-    let bold = network
+    let magnified = network
         .magnify(MAGNIFICATION)
         .ok()
         .and_then(|()| network.run(Mode::Train, &fields[0]).ok());
@@ -39,7 +39,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
 
     log.check(Check::Totals, || totals(&mut runner, &small, learned));
     if log.has_passed(Check::Totals) {
-        log.check(Check::Gradient, || gradients(&mut runner, &small, bold.as_ref(), learned));
+        log.check(Check::Gradient, || gradients(&mut runner, &small, magnified.as_ref(), learned));
         log.check(Check::GradBuffer, || sums(&mut runner, &large));
     }
 
@@ -89,7 +89,7 @@ fn totals(runner: &mut LossRunner, batch: &Batch, learned: &[String]) -> CheckRe
 fn gradients(
     runner: &mut LossRunner,
     batch: &Batch,
-    bold: Option<&Batch>,
+    magnified: Option<&Batch>,
     learned: &[String],
 ) -> CheckResult {
     if learned.is_empty() {
@@ -107,11 +107,11 @@ fn gradients(
     }
     let value = runner.evaluate(batch, learned)?;
     let mut tried = gradients_at(runner, batch, &value, learned)?;
-    if let Some(bold) = bold
-        && let Some(value) = unless_refused(runner.evaluate(bold, learned))?
+    if let Some(magnified) = magnified
+        && let Some(value) = unless_refused(runner.evaluate(magnified, learned))?
         && value.totals.iter().all(|(_, total)| total.is_finite())
     {
-        tried += gradients_at(runner, bold, &value, learned)?;
+        tried += gradients_at(runner, magnified, &value, learned)?;
     }
     if tried == 0 {
         return Err(Failure::Skip(
@@ -158,9 +158,9 @@ fn gradients_at(
             let parts = given.tensor.values::<f32>()?;
             claimed.iter_mut().zip(parts).for_each(|(sum, &part)| *sum += f64::from(part));
         }
-        let mut slope =
+        let mut check =
             GradCheck { runner, batch: batch.clone(), term, output, at: total(value, term)? };
-        tried += slope.compare(&claimed)?;
+        tried += check.compare(&claimed)?;
     }
     Ok(tried)
 }
@@ -178,7 +178,7 @@ struct GradCheck<'a> {
 impl GradCheck<'_> {
     fn compare(&mut self, claimed: &[f64]) -> Result<usize, Failure> {
         let (term, output) = (self.term, self.output);
-        let is_finite = claimed.iter().all(|slope| slope.is_finite());
+        let is_finite = claimed.iter().all(|grad| grad.is_finite());
         require!(is_finite, "the gradient of `{term}` for `{output}` is not finite");
         let mut places: Vec<_> = (0..claimed.len()).collect();
         Key(0).stream().shuffle(&mut places);

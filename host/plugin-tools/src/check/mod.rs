@@ -109,13 +109,13 @@ fn examine_kind(
                 Some(fault) => [fault.message.clone()].into_iter().chain(fault.details()).collect(),
                 None => return Ok((title, log)),
             },
-            Err(refusal) => vec![refusal.to_string()],
+            Err(error) => vec![error.to_string()],
         };
         first_reason.get_or_insert(reason);
     }
     let advice = "it does not work on synthetic data, so pass a --config that uses it";
-    let refusal = ConfigError::new(format_args!("{} as a {kind}", plugin.name), advice);
-    Err(refusal.with_lines(first_reason.unwrap_or_default()))
+    let error = ConfigError::new(format_args!("{} as a {kind}", plugin.name), advice);
+    Err(error.with_lines(first_reason.unwrap_or_default()))
 }
 
 /// A fault from here is in one of the harness's other plugins.

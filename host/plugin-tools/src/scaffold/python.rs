@@ -32,8 +32,8 @@ pub fn build(folder: &Path, into: &Path) -> Result<()> {
 }
 
 /// The SDK's report of a mistake in the plugin, without the tool's own traceback around it.
-fn gist(failed_order: &str) -> String {
-    let inner = failed_order.split_once("AssertionError: ").map(|(_, rest)| rest);
+fn gist(stderr_text: &str) -> String {
+    let inner = stderr_text.split_once("AssertionError: ").map(|(_, rest)| rest);
     let report = inner.and_then(|rest| rest.split_once("\n\nCaused by:"));
-    report.map_or(failed_order.into(), |(report, _)| format!("{}\n", report.trim()))
+    report.map_or(stderr_text.into(), |(report, _)| format!("{}\n", report.trim()))
 }

@@ -55,10 +55,10 @@ pub fn serve(
                 return ExitReason::Failed(format!("this machine cannot continue: {error}"));
             }
         };
-        let patience = limits.startup;
+        let timeout = limits.startup;
         tracing::warn!(
             "the coordinator at {address} is lost: {why}\n  This machine stops training, and tries \
-             to reconnect for {patience} (limits.startup)."
+             to reconnect for {timeout} (limits.startup)."
         );
         lost = Some(why);
         thread::sleep(REDIAL);
@@ -66,7 +66,7 @@ pub fn serve(
 }
 
 /// Connects on its own thread, since neither a DNS lookup nor a connect can be interrupted.
-fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel, ExitReason> {
+fn reach(launch: &Launch, timeout: Time, lost: Option<&str>) -> Result<Channel, ExitReason> {
     let (place, secret) = ((launch.host.clone(), launch.port), launch.secret.clone());
     let (sender, tries) = threads::sync_channel(0);
     let call = move || {
@@ -93,7 +93,7 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
     dialling.map_err(|error| ExitReason::Failed(format!("cannot start a thread: {error}")))?;
 
     let (address, mut clock, mut last) = (launch.address(), AwakeClock::start(), None);
-    while clock.read() < patience.0 {
+    while clock.read() < timeout.0 {
         if let Some(signal) = stop_signal() {
             return Err(ExitReason::Stopped { signal });
         }
@@ -117,7 +117,7 @@ fn reach(launch: &Launch, patience: Time, lost: Option<&str>) -> Result<Channel,
     });
     let last = last.unwrap_or_else(|| "no answer yet".into());
     Err(ExitReason::Failed(printable(&format!(
-        "the coordinator at {address} {what} within {patience} (limits.startup); the last try: {last}"
+        "the coordinator at {address} {what} within {timeout} (limits.startup); the last try: {last}"
     ))))
 }
 

@@ -70,10 +70,10 @@ impl Fingerprint {
                 .map_err(|why| ConfigError::new("the CPU", why))?;
             facts.insert("the hash of the CPU's arithmetic".into(), format!("{hash:016x}"));
         }
-        for (key, print) in &run.data {
+        for (key, fingerprint) in &run.data {
             facts.insert(
                 key.clone(),
-                format!("{} samples (index {:.8})", print.samples, print.index_xxh3),
+                format!("{} samples (index {:.8})", fingerprint.samples, fingerprint.index_xxh3),
             );
         }
         // These reads are no step's, so they stay out of the run's own digests.

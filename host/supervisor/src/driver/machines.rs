@@ -96,9 +96,9 @@ impl Driver<'_> {
             return format!("The run continues with {machines}, and this one may rejoin.");
         }
         self.quorum.shortage.get_or_insert((now, Duration::ZERO));
-        let patience = self.context.run.run_spec.limits.startup;
+        let timeout = self.context.run.run_spec.limits.startup;
         format!(
-            "The run needs {needed} machines, and waits for them for {patience} (limits.startup)."
+            "The run needs {needed} machines, and waits for them for {timeout} (limits.startup)."
         )
     }
 
@@ -118,7 +118,7 @@ impl Driver<'_> {
         }
 
         let Some((since, reminded)) = &mut quorum.shortage else { return };
-        let (waited, patience) = (now - *since, self.context.run.run_spec.limits.startup);
+        let (waited, timeout) = (now - *since, self.context.run.run_spec.limits.startup);
         let node_states = || {
             cluster
                 .node_states()
@@ -126,14 +126,14 @@ impl Driver<'_> {
                 .map(|line| format!("\n  {}", printable(line)))
                 .collect::<String>()
         };
-        if waited <= patience.0 {
+        if waited <= timeout.0 {
             if waited > (2 * *reminded).max(FIRST_REMINDER) {
                 *reminded = waited;
                 tracing::info!("waiting for machines{}", node_states());
             }
         } else if cluster.launch.min_nodes.is_some_and(|least| cluster.present() >= least) {
             tracing::warn!(
-                "after {patience} (limits.startup), the run starts with the machines that it has{}",
+                "after {timeout} (limits.startup), the run starts with the machines that it has{}",
                 node_states()
             );
             quorum.has_begun = true;
@@ -145,7 +145,7 @@ impl Driver<'_> {
                 }
                 false => (FaultKind::Startup, "machines have not joined within"),
             };
-            let mut fault = Fault::new(kind, format_args!("{what} {patience} (limits.startup)"));
+            let mut fault = Fault::new(kind, format_args!("{what} {timeout} (limits.startup)"));
             (fault.notes, quorum.shortage) = (cluster.node_states(), None);
             self.coordinator.abort(fault);
         }

@@ -45,7 +45,7 @@ fn shows_each_kind_of_event() {
 }
 
 #[test]
-fn names_stay_text() {
+fn names_are_html_escaped() {
     let page = |text| {
         let mut report = Report::new(text);
         run_with(text).iter().for_each(|event| report.note(event));
@@ -71,7 +71,7 @@ fn reloads_only_while_the_run_is_live() {
 }
 
 #[test]
-fn steps_after_the_one_gone_back_to_no_longer_count() {
+fn rolled_back_steps_no_longer_count() {
     let eval = |step, loss| event(json!({"event": "eval", "step": step, "loss": loss}));
     for name in ["rolled_back", "resumed", "started"] {
         let matrix = json!({"event": "confusion", "step": 4, "classes": ["a"], "counts": [[1]]});
@@ -184,7 +184,7 @@ fn a_malformed_event_spoils_no_number() {
 }
 
 #[test]
-fn numbers_read_well() {
+fn numbers_are_formatted_compactly() {
     let numbers = [0.0, 100.0, 0.969_359, -1234.5, 0.000_25, 1e-5, 3.456e20].map(format::figure);
     assert_eq!(numbers, ["0", "100", "0.9694", "-1,235", "2.5e-4", "1e-5", "3.46e20"]);
     let durations = [0.0, 0.25, 1.26, 59.7, 125.0, 7260.0, 90_000.0].map(format::duration);

@@ -35,7 +35,7 @@ fn scalars(tensorboard: &mut TensorBoard) -> Vec<(String, f32)> {
 }
 
 #[test]
-fn figures_become_scalars() {
+fn metrics_become_scalars() {
     let mut tensorboard = TensorBoard::new();
     run_with("f1").iter().for_each(|event| tensorboard.note(event));
     tensorboard.note(&event(json!({"event": "step", "step": 2, "loss": null, "skipped": true})));
@@ -55,7 +55,7 @@ fn figures_become_scalars() {
 }
 
 #[test]
-fn the_version_comes_once_and_a_session_starts_after_the_step_gone_back_to() {
+fn the_version_comes_once_and_a_rollback_starts_a_session() {
     let mut tensorboard = TensorBoard::new();
     assert!(matches!(
         records(&tensorboard.take())[..],
@@ -109,7 +109,7 @@ fn an_image_keeps_its_pixels_and_a_misshapen_one_is_left_out() {
 }
 
 #[test]
-fn a_sheet_rescales_and_lays_out_samples() {
+fn an_image_grid_rescales_and_lays_out_samples() {
     let grey = image_grid(&[2, 1, 2, 2], &[-1.0, 0.0, 1.0, 2.0, 4.0, f32::NAN, 3.0, 3.0]).unwrap();
     assert_eq!((grey.width, grey.height), (6, 2));
     assert_eq!(grey.pixels, [0, 51, 255, 255, 255, 0, 102, 153, 255, 255, 204, 204]);

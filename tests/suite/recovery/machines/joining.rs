@@ -4,7 +4,7 @@ use super::*;
 use crate::support::test_plugin;
 
 #[test]
-fn the_deadline_says_who_came_who_did_not_and_where_they_were_to_call() {
+fn a_startup_timeout_lists_arrived_and_missing_machines_and_the_address() {
     let job = Job::new(ENDLESS);
     let (second, address) = (job.start(1, ""), format!("{}:{PORT}", job.host));
     wait_for("a first call", || {
@@ -21,7 +21,7 @@ fn the_deadline_says_who_came_who_did_not_and_where_they_were_to_call() {
 }
 
 #[test]
-fn with_min_nodes_it_starts_without_the_late_and_a_finished_run_sends_all_home() {
+fn min_nodes_starts_without_late_machines_and_a_finished_run_exits_on_all() {
     let job = Job::new(ENDLESS).with("train.max_steps=10");
     let second = job.start(1, "");
     wait_for("a first call", || {
@@ -108,7 +108,7 @@ fn files_that_are_read_in_place_are_compared_and_named() {
 }
 
 #[test]
-fn a_file_that_differs_past_the_first_look_ends_the_run_once_both_copies_are_read() {
+fn a_file_that_differs_after_joining_ends_the_run_once_both_copies_are_read() {
     let words = "data.train.path=extra data.train.peek=probe data.train.at=100 data.train.span=28";
     let job = Job::new(ENDLESS).with(words);
     let [first, second] = [0, 1].map(|node| {
@@ -139,7 +139,7 @@ fn a_sample_that_is_not_finite_is_found_on_any_machine() {
 }
 
 #[test]
-fn a_second_machine_of_one_number_takes_its_place() {
+fn a_machine_with_the_same_node_rank_replaces_the_first() {
     let job = Job::new(ENDLESS);
     let [first, second, third] = job.begin();
     let place = format!("--nodes 3 --node-rank 2 --coordinator {}:{PORT} --ranks 2", job.host);

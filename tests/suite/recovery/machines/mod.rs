@@ -176,12 +176,12 @@ fn a_machine_dies_and_returns_and_a_new_one_joins() {
 }
 
 #[test]
-fn the_coordinator_is_restarted() {
+fn a_restarted_coordinator_resumes_with_its_machines() {
     Job::new(ENDLESS).restart_the_coordinator();
 }
 
 #[test]
-fn on_gpus_through_nccl() {
+fn several_machines_train_and_recover_on_gpus_through_nccl() {
     let job = Job::new(ENDLESS).on_standins().with("train.max_steps=25");
     job.finish_and_compare();
     assert!(job.machines[2].counted("all_gathers") >= 25);
@@ -228,7 +228,7 @@ fn a_rank_is_replaced_wherever_it_was_and_its_state_comes_from_any_machine() {
 }
 
 #[test]
-fn below_the_fewest_machines_no_step_is_taken_and_the_wait_ends() {
+fn below_min_nodes_no_step_is_taken_and_the_wait_times_out() {
     let job = Job::new(ENDLESS).with("--min-nodes 3");
     let [first, second, third] =
         [(0, "limits.startup=15s"), (1, ""), (2, "")].map(|(node, more)| job.start(node, more));

@@ -87,19 +87,19 @@ fn on_each_device(words: &str, trial: impl Fn(&Job, &Network)) {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn with_no_fault() {
+fn three_machines_give_the_bits_of_one() {
     on_each_device("train.max_steps=25", |job, _| job.finish_and_compare());
 }
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn a_machine_is_killed() {
+fn a_killed_machine_is_dropped_and_can_rejoin() {
     on_each_device("", |job, _| job.lose_a_machine());
 }
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn the_coordinator_is_restarted() {
+fn a_restarted_coordinator_resumes_with_its_machines() {
     on_each_device("", |job, _| job.restart_the_coordinator());
 }
 
@@ -125,7 +125,7 @@ fn a_silent_partition_heals() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn a_partition_is_one_way() {
+fn a_one_way_partition_heals() {
     partition(&[(2, 0), (2, 1)]);
     partition(&[(0, 2)]);
 }
@@ -153,7 +153,7 @@ fn the_far_side_of_a_lasting_partition_ends_with_its_cause() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn two_machines_reach_the_coordinator_and_not_each_other() {
+fn machines_that_cannot_reach_each_other_time_out_and_recover() {
     let job = Job::new(ENDLESS).with("limits.silence=3s limits.stall=3s");
     let job = Job { network: Some(Network::new(&job.host)), host: address(0), ..job };
     let (network, [first, second, third]) = (job.network.as_ref().unwrap(), job.begin());
@@ -168,7 +168,7 @@ fn two_machines_reach_the_coordinator_and_not_each_other() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn one_packet_in_twenty_is_lost() {
+fn five_percent_packet_loss_changes_no_bit() {
     // TCP waits twice as long after each loss in a row.
     on_each_device("train.max_steps=25 limits.silence=30s", |job, network| {
         (0..3).for_each(|node| network.drop_at(node, "numgen random mod 100 < 5"));

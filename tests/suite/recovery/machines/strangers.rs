@@ -38,7 +38,7 @@ fn a_run_on_one_machine_opens_no_port() {
 }
 
 #[test]
-fn strangers_are_dropped_from_every_port_and_disturb_no_step() {
+fn unauthenticated_connections_are_dropped_and_disturb_no_step() {
     let job = Job::new(ENDLESS);
     let [first, second, third] = job.begin();
     let processes = first.next_step().into_iter().chain([&first, &second].map(Running::supervisor));

@@ -327,7 +327,7 @@ impl<'a> World<'a> {
                 self.command(self.present[rank].unwrap(), command);
             }
             Action::Record(event) => {
-                self.witness(&event);
+                self.check_notice(&event);
                 self.deal_blows();
                 self.run.events.push(event);
             }
@@ -360,7 +360,7 @@ impl<'a> World<'a> {
     }
 
     /// Checks what can be checked only at the moment.
-    fn witness(&mut self, event: &Notice) {
+    fn check_notice(&mut self, event: &Notice) {
         match event {
             Notice::Step(step) => {
                 assert_eq!(step.step, self.committed + 1, "a step is out of turn");
@@ -393,8 +393,9 @@ impl<'a> World<'a> {
     fn is_tie(&self, fault: &Fault) -> bool {
         let mut mute = self.processes.iter().filter(|it| it.model.is_mute);
         let accuses = |it: &Process| format!("its gradients did not reach rank {}:", it.model.rank);
-        let seated = self.present.iter().flatten().map(|&id| &self.processes[id]);
-        let peers = seated.filter(|it| !it.model.is_mute && it.model.order_gate.joined.is_some());
+        let present_ranks = self.present.iter().flatten().map(|&id| &self.processes[id]);
+        let peers =
+            present_ranks.filter(|it| !it.model.is_mute && it.model.order_gate.joined.is_some());
         peers.count() == 1 && mute.any(|it| fault.message.starts_with(&accuses(it)))
     }
 }

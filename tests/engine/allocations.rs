@@ -6,7 +6,7 @@ mod support;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use support::{ADAMW, Case, KEY, Net, Rig, one_term};
+use support::{ADAMW, Case, Harness, KEY, Net, one_term};
 use trainer_core::Form;
 use trainer_graph::Device;
 
@@ -43,21 +43,21 @@ fn a_warmed_up_step_allocates_nothing() {
     let mut allocating = Vec::new();
     for case in Case::differentiable(Case::all()) {
         let (model, batch) = case.graph.model();
-        let mut rig = Rig::on_cpu(&model, &one_term(Form::Graph), ADAMW, 2);
-        let plan = rig.training_plan(&model, &Net::projection(&model));
-        let mut grads = [(); 2].map(|()| vec![0.0; rig.layout.grad_len()]);
+        let mut harness = Harness::on_cpu(&model, &one_term(Form::Graph), ADAMW, 2);
+        let plan = harness.training_plan(&model, &Net::projection(&model));
+        let mut grads = [(); 2].map(|()| vec![0.0; harness.layout.grad_len()]);
         let mut step = || {
             for share in &mut grads {
-                rig.device.forward(&plan, &batch, KEY).unwrap();
-                rig.device.backward(&plan, None, share).unwrap();
+                harness.device.forward(&plan, &batch, KEY).unwrap();
+                harness.device.backward(&plan, None, share).unwrap();
             }
             let [first, second] = &mut grads;
-            if rig.device.max_fused(&plan) > 1 {
-                rig.device.forward_fused(&plan, &[(&batch, KEY); 2]).unwrap();
-                rig.device.backward(&plan, None, second).unwrap();
+            if harness.device.max_fused(&plan) > 1 {
+                harness.device.forward_fused(&plan, &[(&batch, KEY); 2]).unwrap();
+                harness.device.backward(&plan, None, second).unwrap();
             }
-            rig.device.add(first, second).unwrap();
-            rig.device.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
+            harness.device.add(first, second).unwrap();
+            harness.device.update(first, &[1e-3], &mut [0.0; 2]).unwrap();
         };
         step();
         if allocations_in(step) > 0 {

@@ -222,7 +222,7 @@ impl RunFolder {
     }
 
     /// A file for this attempt. TensorBoard reads them in the order of their names.
-    pub fn new_board(&self) -> Result<Appender> {
+    pub fn new_tensorboard_file(&self) -> Result<Appender> {
         let folder = self.path.join(BOARDS);
         self.disk.create_folder(&folder)?;
         let time = wall_clock();

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::ops::Range;
 
-use gimli::write::{Address, AttributeValue, DwarfUnit, EndianVec, LineProgram, LineString, Sections};
+use gimli::write::{
+    Address, AttributeValue, DwarfUnit, EndianVec, LineProgram, LineString, Sections,
+};
 use gimli::{Encoding, EndianSlice, Format, LittleEndian};
 use wasm_encoder::{CustomSection, Module, RawSection};
 use wasmparser::{Parser, Payload};
@@ -67,7 +69,8 @@ fn own_spans(sections: &HashMap<&str, &[u8]>, code_size: u64) -> Result<Vec<Span
                 && let Some((file, line)) = location.file.zip(location.line)
                 && file.trim_start_matches("./").starts_with("plugins/")
             {
-                frames.insert(0, Frame { function: function.name.to_vec(), file: file.into(), line });
+                frames
+                    .insert(0, Frame { function: function.name.to_vec(), file: file.into(), line });
             }
         }
         match spans.last_mut() {

@@ -15,3 +15,4 @@ pub use all_reduce::AllReduce;
 pub use memory::ShmLayout;
 pub use peer_listener::{PeerListener, Topology};
 pub use shared_memory::ShmAllReduce;
+pub use waiting::TIMEOUT_SETTING;

@@ -65,7 +65,7 @@ impl Memory {
     }
 
     /// How many barriers a rank has reached.
-    pub(crate) fn meetings(&self, rank: usize) -> &AtomicU32 {
+    pub(crate) fn barrier_count(&self, rank: usize) -> &AtomicU32 {
         assert!(rank < self.shm_layout.ranks);
         // SAFETY: as for the pulse; each rank has a line of its own.
         unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add((1 + rank) * LINE).cast()) }

@@ -21,7 +21,7 @@ use trainer_base::{Fault, SharedFile};
 use crate::memory::{Memory, ShmLayout};
 use crate::tcp::TcpAllReduce;
 use crate::tree::{Stack, Subtree, deepest_stack, finishing_joins, sibling_joins};
-use crate::waiting::{PATIENCE_SETTING, SPIN};
+use crate::waiting::{SPIN, TIMEOUT_SETTING};
 use crate::{PeerListener, Topology, self_test};
 
 /// Columns taken through the whole tree at once, so that they stay in the cache.
@@ -33,12 +33,12 @@ pub struct ShmAllReduce {
     /// Among this machine's.
     rank: usize,
     /// The group rank of this machine's first rank, and the number of ranks on all machines.
-    first_seat: usize,
+    first_group_rank: usize,
     rank_offsets: usize,
     /// With several machines, the first rank of each has it.
     tcp: Option<TcpAllReduce>,
     /// It is waiting for that rank, which is not to blame while it talks to other machines.
-    is_minding_home: bool,
+    awaits_first_rank: bool,
     /// An all-reduce has begun and not ended, so peers may still be at this rank's slots.
     is_reducing: bool,
     stack: Stack<usize>,
@@ -65,10 +65,10 @@ impl ShmAllReduce {
         Ok(Self {
             memory,
             rank,
-            first_seat: 0,
+            first_group_rank: 0,
             rank_offsets: shm_layout.ranks,
             tcp: None,
-            is_minding_home: false,
+            awaits_first_rank: false,
             is_reducing: false,
             stack: Stack::default(),
             joins,
@@ -85,7 +85,7 @@ impl ShmAllReduce {
         topology: Topology,
         grace: Time,
     ) -> io::Result<Self> {
-        (self.first_seat, self.rank_offsets) =
+        (self.first_group_rank, self.rank_offsets) =
             (topology.local_ranks().start, topology.rank_offsets[topology.addresses.len()]);
         if self.rank == 0 && self.has_neighbours() {
             let (times, cancel) = ([self.patience, grace], self.cancel.clone());
@@ -152,13 +152,13 @@ impl ShmAllReduce {
         let (all, slot) = (0..shm_layout.length, |rank, nth| shm_layout.first_slot(rank) + nth);
         let result;
         if self.has_neighbours() {
-            let own_edges = &edges[self.first_seat..][..=shm_layout.ranks];
+            let own_edges = &edges[self.first_group_rank..][..=shm_layout.ranks];
             sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
             let mut own: Vec<_> = self.stack.places().collect();
             self.stack.clear();
             result = self.add_up(own.first().copied())?;
             own.splice(..own.len().min(1), [result]);
-            self.abroad(|tcp, memory| {
+            self.on_first_rank(|tcp, memory| {
                 // SAFETY: the slots all differ, and the machine's other ranks wait for this one.
                 let write = |&slot: &usize| unsafe { memory.write(slot, &all) };
                 let mut own: Vec<_> = own.iter().map(write).collect();
@@ -212,22 +212,24 @@ impl ShmAllReduce {
         self.local_barrier().map(|()| result)
     }
 
-    /// The machine's first rank does `errand`, and the others wait for it.
-    fn abroad(
+    /// The machine's first rank does `work`, and the others wait for it.
+    fn on_first_rank(
         &mut self,
-        errand: impl FnOnce(&mut TcpAllReduce, &Memory) -> Result<(), Fault>,
+        work: impl FnOnce(&mut TcpAllReduce, &Memory) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        self.tcp.as_mut().map_or(Ok(()), |tcp| errand(tcp, &self.memory))?;
-        self.is_minding_home = self.tcp.is_none();
+        self.tcp.as_mut().map_or(Ok(()), |tcp| work(tcp, &self.memory))?;
+        self.awaits_first_rank = self.tcp.is_none();
         self.local_barrier()?;
-        self.is_minding_home = false;
+        self.awaits_first_rank = false;
         Ok(())
     }
 
     /// An all-reduce whose answer is known, to check the transport before a step relies on it.
     pub fn self_test(&mut self) -> Result<(), Fault> {
-        let (group_rank, leaves) =
-            (self.first_seat + self.rank, self.memory.shm_layout.leaves.min(self.rank_offsets));
+        let (group_rank, leaves) = (
+            self.first_group_rank + self.rank,
+            self.memory.shm_layout.leaves.min(self.rank_offsets),
+        );
         if group_rank < leaves {
             let values = self_test::leaf(group_rank);
             self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
@@ -241,7 +243,7 @@ impl ShmAllReduce {
     /// Gives every rank the first rank's bytes. There must be one for each float of a gradient
     /// buffer.
     pub fn broadcast(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
-        if self.first_seat + self.rank == 0 {
+        if self.first_group_rank + self.rank == 0 {
             self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
             self.stack.push(Subtree::leaf(0), self.top_slot());
         }
@@ -253,32 +255,33 @@ impl ShmAllReduce {
     /// The group ranks that have not reached this rank's latest barrier. Another machine is listed
     /// as its first rank.
     pub fn absent(&self) -> impl Iterator<Item = usize> {
-        let before = self.memory.meetings(self.rank).load(Relaxed).wrapping_sub(1);
-        let ranks = (0..self.memory.shm_layout.ranks).filter(|_| !self.is_minding_home);
-        let here = ranks.filter(move |&peer| self.memory.meetings(peer).load(Acquire) == before);
-        let abroad = self.tcp.iter().flat_map(|tcp| tcp.awaited.iter().copied());
-        here.map(|peer| self.first_seat + peer).chain(abroad)
+        let before = self.memory.barrier_count(self.rank).load(Relaxed).wrapping_sub(1);
+        let ranks = (0..self.memory.shm_layout.ranks).filter(|_| !self.awaits_first_rank);
+        let here =
+            ranks.filter(move |&peer| self.memory.barrier_count(peer).load(Acquire) == before);
+        let remote = self.tcp.iter().flat_map(|tcp| tcp.awaited.iter().copied());
+        here.map(|peer| self.first_group_rank + peer).chain(remote)
     }
 
     /// Returns once every rank of every machine has reached this barrier.
     pub fn barrier(&mut self) -> Result<(), Fault> {
         self.local_barrier()?;
         match self.has_neighbours() {
-            true => self.abroad(|tcp, memory| tcp.barrier(memory.pulse())),
+            true => self.on_first_rank(|tcp, memory| tcp.barrier(memory.pulse())),
             false => Ok(()),
         }
     }
 
     fn local_barrier(&self) -> Result<(), Fault> {
-        let mine = self.memory.meetings(self.rank);
+        let mine = self.memory.barrier_count(self.rank);
         let before = mine.fetch_add(1, Release);
         // Waking can fail only on a bad address.
         let _ = futex::wake(mine, futex::Flags::empty(), i32::MAX as u32);
 
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
         for peer in 0..self.memory.shm_layout.ranks {
-            let theirs = self.memory.meetings(peer);
-            let limit = Some((self.patience, PATIENCE_SETTING));
+            let theirs = self.memory.barrier_count(peer);
+            let limit = Some((self.patience, TIMEOUT_SETTING));
             Wait { name: "peers at the all-reduce", limit, cancel: &self.cancel }.until(
                 |slice| {
                     if theirs.load(Acquire) != before {

@@ -21,7 +21,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_net::{Channel, RECORD, Writer};
 
 use crate::tree::{Stack, finishing_joins, subtrees};
-use crate::waiting::{PATIENCE_SETTING, SPIN};
+use crate::waiting::{SPIN, TIMEOUT_SETTING};
 use crate::{PeerListener, Topology};
 
 /// The floats of a bucket, which stays in the cache from the wire to the sum.
@@ -254,7 +254,7 @@ impl TcpAllReduce {
             incoming.reverse();
             self.bytes_sent += outgoing.iter().map(|part| part.len() as u64).sum::<u64>();
         }
-        let (cancel, limit) = (self.cancel.clone(), Some((self.patience, PATIENCE_SETTING)));
+        let (cancel, limit) = (self.cancel.clone(), Some((self.patience, TIMEOUT_SETTING)));
         let (mut last_move, mut seen) = (Instant::now(), pulse.load(Relaxed));
         let wait = Wait { name: "other machines at the all-reduce", limit, cancel: &cancel };
         let carried = wait.until(|slice| {

@@ -5,4 +5,5 @@ use std::time::Duration;
 /// Ranks in step arrive this close together, and sleeping would cost more than the wait.
 pub(crate) const SPIN: Duration = Duration::from_micros(200);
 
-pub(crate) const PATIENCE_SETTING: &str = "twice limits.stall, plus limits.silence";
+/// How a message names the time that a rank waits for its peers.
+pub const TIMEOUT_SETTING: &str = "twice limits.stall, plus limits.silence";

@@ -47,7 +47,8 @@ fn defaults_are_pytorchs_and_follow_from_other_keys() {
 #[test]
 fn a_group_takes_the_optimizers_learning_rate_unless_it_has_its_own() {
     let groups = "optimizer.groups=[{parameters=['a'], lr=0.5}, {parameters=['b']}]";
-    let (groups, _) = parse(SMALLEST, &["optimizer.lr=0.1", groups]).unwrap().optimizer.all_groups();
+    let (groups, _) =
+        parse(SMALLEST, &["optimizer.lr=0.1", groups]).unwrap().optimizer.all_groups();
     let rates = Vec::from_iter(groups.iter().map(|group| (&*group.name, group.rate)));
     assert_eq!(rates, [("default", 0.1), ("group 1", 0.5), ("group 2", 0.1)]);
 }
@@ -71,7 +72,8 @@ fn an_error_names_the_line_or_the_flag_that_set_the_key() {
 #[test]
 fn differences_are_sorted_by_what_they_would_change() {
     assert!(differences(&["limits.io=9s", "checkpoint.keep=1"]).in_settings().is_empty());
-    let all = differences(&["seed=3", "train.epochs=4", "optimizer.lr=1", "train.eval_every_steps=5"]);
+    let all =
+        differences(&["seed=3", "train.epochs=4", "optimizer.lr=1", "train.eval_every_steps=5"]);
     assert_eq!(all.in_result, ["seed was 0, and is now 3"]);
     assert_eq!(all.in_length, ["train.epochs was 2, and is now 4"]);
     assert_eq!(all.in_rates, ["optimizer.lr was 0.001, and is now 1.0"]);

@@ -18,7 +18,7 @@ pub(crate) struct Pending {
     /// Samples that have failed in this job. They are left out from here on.
     pub bad_samples: Vec<BadSample>,
     pub was_not_finite: bool,
-    pub remedy: Fallback,
+    pub fallback: Fallback,
     /// In the latest assignment. Until the next, some rank may yet turn out to have applied the
     /// step.
     is_skipped: bool,
@@ -115,7 +115,7 @@ impl Backlog {
             reasons,
             bad_samples: Vec::new(),
             was_not_finite: false,
-            remedy: Fallback::None,
+            fallback: Fallback::None,
             is_skipped: false,
             is_probed: false,
             number: 0,
@@ -136,13 +136,13 @@ impl Backlog {
         skipped: &SkippedSamples,
         copy: StateId,
     ) -> Vec<(usize, Order)> {
-        let (task, parts) = match (self.cut(at, skipped, self.members.len()), &self.jobs[at].remedy)
-        {
-            ((Task::Train { step, rates, frozen, .. }, parts), Fallback::Probe(_)) => {
-                (Task::Probe { step, rates, frozen }, parts)
-            }
-            (cut, _) => cut,
-        };
+        let (task, parts) =
+            match (self.cut(at, skipped, self.members.len()), &self.jobs[at].fallback) {
+                ((Task::Train { step, rates, frozen, .. }, parts), Fallback::Probe(_)) => {
+                    (Task::Probe { step, rates, frozen }, parts)
+                }
+                (cut, _) => cut,
+            };
         let (generation, number, pending) = (self.generation, self.assigned, &mut self.jobs[at]);
         self.assigned += 1;
         (pending.number, pending.is_skipped) = (number, matches!(task, Task::Skip { .. }));
@@ -177,8 +177,8 @@ impl Backlog {
     }
 
     fn cut(&self, at: usize, skipped: &SkippedSamples, ranks: usize) -> (Task, Vec<Work>) {
-        let Pending { job, remedy, .. } = &self.jobs[at];
-        if let (Fallback::Skip, Some(step)) = (remedy, job.task.step()) {
+        let Pending { job, fallback, .. } = &self.jobs[at];
+        if let (Fallback::Skip, Some(step)) = (fallback, job.task.step()) {
             return (Task::Skip { step }, vec![Work::default(); ranks]);
         }
         let set = job.task.set();

@@ -34,7 +34,7 @@ pub trait ControlPlugins {
     fn observe_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Fault>;
     /// Takes one micro-batch's records, for each metric.
     fn fold(&mut self, records: Vec<Vec<String>>) -> Result<(), Fault>;
-    fn figures(&mut self) -> Result<Vec<Figure>, Fault>;
+    fn metrics(&mut self) -> Result<Vec<Figure>, Fault>;
     /// Asked at every step.
     fn states(&mut self) -> Result<PluginStates, Fault>;
     /// Also resets the metric accumulators.

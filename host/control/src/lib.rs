@@ -31,7 +31,7 @@ pub use length::Length;
 pub use loss_formula::{EvalTotals, LossFormula};
 pub use notice::{FailedWork, Notice, Step};
 pub use order::{
-    Command, Confusion, FIRST_WEIGHTS, Membership, MicroBatch, Order, Outcome, Pass, Phase,
+    Command, Confusion, INITIAL_WEIGHTS, Membership, MicroBatch, Order, Outcome, Pass, Phase,
     RankFacts, Report, StateDigest, StateId, Task, Work,
 };
 pub use order_gate::OrderGate;

@@ -22,9 +22,9 @@ impl EvalTotals {
     }
 
     /// The loss, and then its other metrics.
-    pub fn figures(&self, loss_formula: &LossFormula) -> Vec<Figure> {
+    pub fn metrics(&self, loss_formula: &LossFormula) -> Vec<Figure> {
         let loss = Figure::new("loss", loss_formula.loss(&self.totals), Better::WhenLower);
-        [vec![loss], loss_formula.figures(&self.totals)].concat()
+        [vec![loss], loss_formula.metrics(&self.totals)].concat()
     }
 }
 
@@ -52,7 +52,7 @@ impl LossFormula {
     }
 
     /// Each term, if there are several, and the loss's own metrics.
-    pub(crate) fn figures(&self, totals: &[f64]) -> Vec<Figure> {
+    pub(crate) fn metrics(&self, totals: &[f64]) -> Vec<Figure> {
         let Objective { terms, metrics, .. } = &self.objective;
         let terms =
             terms.iter().filter(|_| terms.len() > 1).map(|t| (&t.name, &t.per, Better::WhenLower));

@@ -18,7 +18,7 @@ use crate::{EVALUATION_SET, TRAINING_SET};
 pub type StateId = u64;
 
 /// The state before the first step, which the driver makes again when it is named.
-pub const FIRST_WEIGHTS: StateId = StateId::MAX;
+pub const INITIAL_WEIGHTS: StateId = StateId::MAX;
 
 /// What must be identical on every rank, by name.
 pub type RankFacts = BTreeMap<String, String>;
@@ -54,7 +54,7 @@ impl Command {
             Self::HandOver { into } => Some(*into),
             Self::Join(membership) => membership.restore.map(|(id, _)| id),
             Self::Order(Order { task: Task::Verify { hand_over }, .. }) => *hand_over,
-            Self::Order(Order { task: Task::Probe { .. }, .. }) => Some(FIRST_WEIGHTS),
+            Self::Order(Order { task: Task::Probe { .. }, .. }) => Some(INITIAL_WEIGHTS),
             Self::Order(_) => None,
         }
     }
@@ -99,7 +99,7 @@ pub enum Task {
     Revise(Arc<Revision>),
     /// Report the state's digest. One rank also copies the state.
     Verify { hand_over: Option<StateId> },
-    /// Find the samples of a step that are non-finite on their own, even with [`FIRST_WEIGHTS`].
+    /// Find the samples of a step that are non-finite on their own, even with [`INITIAL_WEIGHTS`].
     /// Change nothing, and take no later order.
     Probe { step: u64, rates: Vec<f64>, frozen: Vec<usize> },
 }

@@ -158,3 +158,9 @@ impl<'a, T> Disjoint<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 }
+
+#[cfg(all(test, target_arch = "aarch64"))]
+#[test]
+fn arm_uses_the_neon_kernels() {
+    assert_eq!(instruction_set(), "NEON");
+}

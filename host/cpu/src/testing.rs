@@ -14,7 +14,7 @@ pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
 
 /// The result of `work`, which must have the same bits on each instruction set that this machine
 /// has, and with any number of threads.
-pub fn on_every_processor(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
+pub fn on_every_cpu(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
     static PROGRESS: AtomicU64 = AtomicU64::new(0);
     let run =
         |threads, arch| work(&Dispatcher { arch, ..Dispatcher::new(threads, &PROGRESS).unwrap() });

@@ -34,7 +34,7 @@ pub struct NcclAllReduce {
     communicator: Option<Communicator>,
     /// A slow peer is waited for here, where it can show that it is making progress.
     hosts: ShmAllReduce,
-    terms: GroupOptions,
+    options: GroupOptions,
     is_exact: bool,
     slots: Vec<GradBuffer>,
     stack: Stack<usize>,
@@ -48,7 +48,7 @@ pub struct NcclAllReduce {
 }
 
 impl NcclAllReduce {
-    pub fn join(device: &Cuda, hosts: ShmAllReduce, terms: GroupOptions) -> Result<Self> {
+    pub fn join(device: &Cuda, hosts: ShmAllReduce, options: GroupOptions) -> Result<Self> {
         Ok(Self {
             communicator: None,
             slots: vec![device.new_grad_buffer().map_err(on_device)?],
@@ -58,7 +58,7 @@ impl NcclAllReduce {
             reduced: Event::new().map_err(on_device)?,
             is_waiting: false,
             hosts,
-            terms,
+            options,
             is_exact: device.settings.is_exact,
         })
     }
@@ -79,7 +79,7 @@ impl NcclAllReduce {
         device: &Cuda,
         nccl: &Communicator,
     ) -> Result<()> {
-        let GroupOptions { rank, ranks, .. } = self.terms;
+        let GroupOptions { rank, ranks, .. } = self.options;
         let share = share_of(bucket, ranks);
         let columns = |rank: usize| {
             let edge = |rank: usize| (bucket.start + rank * share).min(bucket.end);
@@ -140,7 +140,7 @@ fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
 
 impl AllReduce<Cuda> for NcclAllReduce {
     fn self_test(&mut self, device: &mut Cuda) -> Result<()> {
-        let GroupOptions { rank, ranks, .. } = self.terms;
+        let GroupOptions { rank, ranks, .. } = self.options;
         let values: Vec<_> = self_test::leaf(rank).take(device.grad_len()).collect();
         let leaf = self.next_leaf(device)?;
         device.write_grads(leaf, &values).map_err(on_device)?;
@@ -164,7 +164,7 @@ impl AllReduce<Cuda> for NcclAllReduce {
     }
 
     fn reduce(&mut self, edges: &[usize], device: &mut Cuda) -> Result<&GradBuffer> {
-        let (ranks, is_idle) = (self.terms.ranks, self.stack.depth() == 0);
+        let (ranks, is_idle) = (self.options.ranks, self.stack.depth() == 0);
         if ranks == 1 || !self.is_exact {
             self.owed.extend(std::iter::from_fn(|| self.stack.join_top()));
         }
@@ -184,9 +184,9 @@ impl AllReduce<Cuda> for NcclAllReduce {
             .map_err(on_device)?;
         self.is_waiting = true;
         if self.communicator.is_none() {
-            let (terms, limits) = (self.terms.clone(), device.settings.limits);
+            let (options, limits) = (self.options.clone(), device.settings.limits);
             self.communicator =
-                Some(Communicator::join(|id| self.hosts.broadcast(id), terms, limits)?);
+                Some(Communicator::join(|id| self.hosts.broadcast(id), options, limits)?);
         }
         self.hosts.barrier()?;
 
@@ -218,7 +218,7 @@ impl AllReduce<Cuda> for NcclAllReduce {
     /// NCCL does not say whom it waits for, so after the hosts' barrier, all peers are suspects.
     fn awaited(&self) -> Vec<usize> {
         let (GroupOptions { rank, ranks, .. }, absent) =
-            (&self.terms, Vec::from_iter(self.hosts.absent()));
+            (&self.options, Vec::from_iter(self.hosts.absent()));
         if absent.is_empty() && self.is_waiting {
             return (0..*ranks).filter(|peer| peer != rank).collect();
         }

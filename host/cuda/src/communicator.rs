@@ -9,6 +9,7 @@ use std::time::Instant;
 use trainer_base::limits::Time;
 use trainer_base::watch::{Cancel, Poll, WAITING, Wait, blocking};
 use trainer_base::{Fault, FaultKind, Limits};
+use trainer_collective::TIMEOUT_SETTING;
 use trainer_core::Error;
 
 use crate::api::nccl::*;
@@ -35,7 +36,7 @@ pub struct GroupOptions {
 pub(crate) struct Communicator {
     comm: Comm,
     pub stream: Stream,
-    terms: GroupOptions,
+    options: GroupOptions,
     limits: Limits,
 }
 
@@ -48,19 +49,19 @@ impl Communicator {
     /// `broadcast` gives every rank the first one's bytes.
     pub fn join(
         broadcast: impl FnOnce(&mut [u8]) -> Result<()>,
-        terms: GroupOptions,
+        options: GroupOptions,
         limits: Limits,
     ) -> Result<Self> {
         let mut id = UniqueId([0; 128]);
-        if terms.rank == 0 {
+        if options.rank == 0 {
             // SAFETY: it writes one id.
             unsafe { call!(ncclGetUniqueId(&mut id)) }.map_err(on_device)?;
         }
         broadcast(&mut id.0)?;
         let (rank, ranks, mut config) =
-            (terms.rank as c_int, terms.ranks as c_int, Config::non_blocking());
+            (options.rank as c_int, options.ranks as c_int, Config::non_blocking());
         let mut this =
-            Self { comm: null_mut(), stream: Stream::new().map_err(on_device)?, terms, limits };
+            Self { comm: null_mut(), stream: Stream::new().map_err(on_device)?, options, limits };
         // SAFETY: it reads the config and writes the handle before it returns.
         let code = unsafe { ncclCommInitRankConfig(&mut this.comm, ranks, id, rank, &mut config) };
         this.settle(code, "ncclCommInitRankConfig")?;
@@ -90,7 +91,7 @@ impl Communicator {
 
     /// Rank `r`'s `floats` lie `r * floats` into `all`, and every rank gets them all.
     pub fn all_gather(&self, all: Address, floats: usize) -> Result<()> {
-        let own = all + (self.terms.rank * floats * size_of::<f32>()) as u64;
+        let own = all + (self.options.rank * floats * size_of::<f32>()) as u64;
         // SAFETY: the communicator is live and settled, and the addresses are the device's.
         let code =
             unsafe { ncclAllGather(own as _, all as _, floats, FLOAT32, self.comm, self.stream.0) };
@@ -118,15 +119,14 @@ impl Communicator {
 
     /// A timeout is a stall, and no fault of this device: any rank may be its cause.
     fn poll(&self, what: &str, is_done: impl Fn(Status) -> Result<bool>) -> Result<()> {
-        let GroupOptions { patience, cancel, .. } = &self.terms;
+        let GroupOptions { patience, cancel, .. } = &self.options;
         let look = || {
             let mut state = SUCCESS;
             // SAFETY: the communicator is live, and it writes one integer.
             self.check(unsafe { ncclCommGetAsyncError(self.comm, &mut state) }, what)?;
             self.check(state, what).and_then(|()| is_done(state))
         };
-        let (since, limit) =
-            (Instant::now(), Some((*patience, "twice limits.stall, plus limits.silence")));
+        let (since, limit) = (Instant::now(), Some((*patience, TIMEOUT_SETTING)));
         Wait { name: what, limit, cancel }.until(|_| {
             WAITING.fetch_add(1, Relaxed);
             match look() {
@@ -149,7 +149,7 @@ impl Communicator {
 
     fn await_halt(&self) -> Option<Fault> {
         let limit = Some((self.limits.silence, "limits.silence"));
-        let wait = Wait { name: "a halt from the supervisor", limit, cancel: &self.terms.cancel };
+        let wait = Wait { name: "a halt from the supervisor", limit, cancel: &self.options.cancel };
         let waited = wait.until(|slice| {
             WAITING.fetch_add(1, Relaxed);
             std::thread::sleep(slice);

@@ -5,7 +5,7 @@ use trainer_core::Result;
 use trainer_graph::{Layout, OptimizerSpec, Plan};
 
 use crate::blas::WORKSPACE;
-use crate::compile::program::{Compiled, pack_constants, whole_sums};
+use crate::compile::program::{Compiled, pack_constants, single_bucket};
 use crate::compile::{Fixtures, Target};
 use crate::cost::Cost;
 use crate::cudnn::Algorithm;
@@ -55,7 +55,7 @@ impl Estimate {
             precision,
             choose: &choose,
         };
-        let compiled = Compiled::new(target, plan, layout, &whole_sums(layout))?;
+        let compiled = Compiled::new(target, plan, layout, &single_bucket(layout))?;
         let mut optimizer_bytes = 0;
         let optimizer = Optimizer::new(layout, optimizer, 0, &mut |bytes, _| {
             optimizer_bytes += bytes;

@@ -50,7 +50,7 @@ struct Rule {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Verdict {
+pub(crate) struct StepStatus {
     pub norm: f64,
     scale: f32,
     pub applied: u32,
@@ -64,7 +64,7 @@ macro_rules! plain_data {
         unsafe impl Pod for $type {}
     )*};
 }
-plain_data!(Piece, Move, Rule, Verdict);
+plain_data!(Piece, Move, Rule, StepStatus);
 
 /// Gives the address of so many bytes of device memory, which hold these and then zeros.
 pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
@@ -74,7 +74,7 @@ pub(crate) struct Optimizer {
     pub state_parts: [Slice; 3],
     /// They must be in place before the operations run.
     pub rates: Slice,
-    pub verdict: Slice,
+    pub status: Slice,
     pub operations: Vec<Operation>,
 }
 
@@ -97,7 +97,7 @@ impl Optimizer {
         let moment = |nth| if nth < spec.method.moments().len() { length * float } else { 0 };
         let state_parts @ [first, second, steps] =
             [zeros(moment(0))?, zeros(moment(1))?, zeros(parameters.len() * size_of::<u64>())?];
-        let (rates, verdict) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<Verdict>())?);
+        let (rates, status) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<StepStatus>())?);
         let squares = zeros(pieces.len() * size_of::<f64>())?;
         let mut table =
             |bytes: &[u8]| allocate(bytes.len(), bytes).map(|at| Slice::at(at, bytes.len()));
@@ -112,7 +112,7 @@ impl Optimizer {
         let of_gradients = |launch: Launch| {
             launch.reads(sums(0, rest)).reads(piece_table).reads(share_table).count(shares.len())
         };
-        let decide = launch("decide", 1).writes(verdict).updates(steps).reads(squares);
+        let decide = launch("decide", 1).writes(status).updates(steps).reads(squares);
         let decide = decide.count(pieces.len()).reads(sums(rest, layout.grad_len() - rest));
         let decide = decide.count(layout.grad_len() - rest).reads(sums(flags, parameters.len()));
         let descend = launch("descend", pieces.len()).updates(Slice::at(state, length * float));
@@ -120,20 +120,19 @@ impl Optimizer {
         let mut launches = vec![
             of_gradients(launch("measure", pieces.len()).writes(squares)),
             decide.count(parameters.len()).value(rule),
-            of_gradients(descend).reads(rates).reads(verdict).value(rule),
+            of_gradients(descend).reads(rates).reads(status).value(rule),
         ];
         for moves in rounds_of_moves(layout) {
             let moved: usize = moves.iter().map(|it| it.length as usize).sum();
             let launch =
                 launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
-            launches.push(
-                launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(verdict),
-            );
+            launches
+                .push(launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(status));
         }
         let launches = launches.into_iter().filter(|launch| !launch.is_empty());
         let operations =
             launches.map(|it| Operation { call: Call::Launch(it), task: "the optimizer".into() });
-        Ok(Self { state_parts, rates, verdict, operations: operations.collect() })
+        Ok(Self { state_parts, rates, status, operations: operations.collect() })
     }
 }
 

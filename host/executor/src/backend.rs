@@ -24,7 +24,7 @@ pub trait Backend: Device + Sized {
     /// Its variables are all zero until it is given a state.
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, place: &Self::Place) -> Result<Self>;
 
-    fn join(&self, hosts: ShmAllReduce, terms: GroupOptions) -> Result<Self::AllReduce, Fault>;
+    fn join(&self, hosts: ShmAllReduce, options: GroupOptions) -> Result<Self::AllReduce, Fault>;
 
     fn checks(&self, run_spec: &RunSpec, place: &Self::Place) -> Result<Self::Checks>;
 
@@ -92,8 +92,8 @@ impl Backend for Cuda {
         Self::new(layout, &run_spec.optimizer, Settings { ordinal, limits, ..gpus.settings })
     }
 
-    fn join(&self, hosts: ShmAllReduce, terms: GroupOptions) -> Result<NcclAllReduce, Fault> {
-        NcclAllReduce::join(self, hosts, terms)
+    fn join(&self, hosts: ShmAllReduce, options: GroupOptions) -> Result<NcclAllReduce, Fault> {
+        NcclAllReduce::join(self, hosts, options)
     }
 
     fn checks(&self, run_spec: &RunSpec, (gpus, _): &Self::Place) -> Result<FirstUse> {

@@ -59,6 +59,6 @@ fn evaluate(trained: &Arc<Trained>, compute: &Compute) -> Result<(Evaluation, u6
         totals.samples += done.samples.iter().filter(|(_, fault)| fault.is_none()).count() as u64;
         metrics.update(done.pass.records)
     })?;
-    let figures = [totals.figures(&trained.loss_formula), metrics.compute()?].concat();
+    let figures = [totals.metrics(&trained.loss_formula), metrics.compute()?].concat();
     Ok((Evaluation { step: trained.step, epoch: 0, figures }, totals.samples))
 }

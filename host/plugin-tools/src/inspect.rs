@@ -14,7 +14,8 @@ use trainer_setup::sandbox;
 use crate::plugin_file::PluginFile;
 
 pub fn inspect(file: &Path, as_json: bool) -> Result<(), ConfigError> {
-    let (file, sandbox) = (PluginFile::find(file)?, sandbox(Limits::default())?);
+    let (file, sandbox) =
+        (PluginFile::find(file)?, sandbox(Limits::default(), &Default::default())?);
     let refuse = |why: String| ConfigError::new(file.origin(), why);
     let plugin = sandbox.admit(&file.name, &file.wasm).map_err(|why| refuse(why.to_string()))?;
     let manifest = &plugin.manifest;
@@ -55,7 +56,8 @@ pub fn inspect(file: &Path, as_json: bool) -> Result<(), ConfigError> {
 /// A file that cannot be loaded is listed with the reason, and hides no other.
 pub fn list(folders: &[PathBuf], as_json: bool) -> Result<(), ConfigError> {
     let limits = Limits::default();
-    let (catalog, sandbox) = (Catalog::new(folders, limits.io)?, sandbox(limits)?);
+    let (catalog, sandbox) =
+        (Catalog::new(folders, limits.io)?, sandbox(limits, &Default::default())?);
     let mut rows = vec![["NAME", "KINDS", "CONTRACT", "SHA256", "FROM"].map(String::from)];
     let mut objects = Vec::new();
     for name in catalog.names() {

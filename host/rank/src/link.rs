@@ -88,7 +88,7 @@ impl Link {
 
     /// Sends what this process has newly read.
     pub fn send_digests(&self, digests: &Digests, step: Option<u64>) {
-        let files = digests.take_news();
+        let files = digests.take_unsent();
         if !files.is_empty() {
             self.send(&Message::Read { step, files });
         }

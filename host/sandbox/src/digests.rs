@@ -97,7 +97,7 @@ impl Digests {
         self.merge(seen).map(|new| lock(&self.news).extend(new))
     }
 
-    pub fn take_news(&self) -> Vec<FileDigests> {
+    pub fn take_unsent(&self) -> Vec<FileDigests> {
         std::mem::take(&mut lock(&self.news))
     }
 

@@ -84,7 +84,7 @@ fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
                    needs [data.eval], and train.eval_every_epochs or train.eval_every_steps";
         return Err(resolved.source.refuse("scheduler", why));
     }
-    let Some(figures) = run.trial_figures.clone().filter(|_| is_evaluated) else { return Ok(()) };
+    let Some(figures) = run.trial_metrics.clone().filter(|_| is_evaluated) else { return Ok(()) };
     let observed = Scheduler::open(&resolved.bind("scheduler"), &run.groups)
         .and_then(|mut it| it.observe(Evaluation { step: 1, epoch: 1, figures }));
     // Only an error about its own table is sure to recur at a real evaluation.
@@ -94,7 +94,7 @@ fn check_scheduler(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
 
 /// `[checkpoint]` may change at any start, so this is for a resumed run too.
 pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
-    let Some(figures) = &run.trial_figures else { return Ok(()) };
+    let Some(figures) = &run.trial_metrics else { return Ok(()) };
     let known = || figures.iter().map(|figure| figure.name.as_str());
     let mut best = resolved.config.checkpoint.best.iter();
     let Some(unknown) = best.find(|name| known().all(|known| known != *name)) else {

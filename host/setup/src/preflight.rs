@@ -43,7 +43,7 @@ pub struct Run {
     pub sources: Vec<Source>,
     pub data: DataFingerprints,
     /// Every metric that an evaluation can report, with dummy values; `None` if that is not known.
-    pub trial_figures: Option<Vec<Figure>>,
+    pub trial_metrics: Option<Vec<Figure>>,
     /// Loading one evaluation sample twice gave different results.
     pub is_evaluation_random: bool,
 }
@@ -147,9 +147,9 @@ pub fn check_with_batch(
         cut_short_at: None,
         limits,
     };
-    let trial_figures = eval
+    let trial_metrics = eval
         .as_ref()
-        .and_then(|it| trial_figures(resolved, &mut plans, data, it, &schedule.loss_formula));
+        .and_then(|it| trial_metrics(resolved, &mut plans, data, it, &schedule.loss_formula));
     let sets = [Some(&train), eval.as_ref()].into_iter().flatten();
     let described: Vec<_> =
         sets.clone().map(|set| set.pipeline.raw_description().clone()).collect();
@@ -186,7 +186,7 @@ pub fn check_with_batch(
         raw: train.pipeline.raw_description().clone(),
         sources,
         data: fingerprints(resolved, &train, eval.as_ref()),
-        trial_figures,
+        trial_metrics,
         is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
     Ok((run, train.batch))
@@ -343,7 +343,7 @@ pub fn check_metrics(
 }
 
 /// Only a standard metric plugin is known to report the same names for any data.
-fn trial_figures(
+fn trial_metrics(
     resolved: &Resolved,
     plans: &mut Plans,
     data: &Description,
@@ -352,7 +352,7 @@ fn trial_figures(
 ) -> Option<Vec<Figure>> {
     let mut eval_totals = EvalTotals::default();
     eval_totals.add(&Pass { totals: vec![1.0; loss_formula.names.len()], ..Pass::default() });
-    let mut figures = eval_totals.figures(loss_formula);
+    let mut figures = eval_totals.metrics(loss_formula);
     for (nth, table) in resolved.config.metrics.iter().enumerate() {
         let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
         let mut metric = Metric::open(&binding.muted(), data).ok()?;

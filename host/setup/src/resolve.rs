@@ -49,9 +49,7 @@ impl Resolved {
         kept: &Arc<KeptFiles>,
     ) -> Result<Self, ConfigError> {
         let limits = config.limits;
-        let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
-        let mut library =
-            Library::new(sandbox.map_err(|why| ConfigError::new("cannot start the sandbox", why))?);
+        let mut library = Library::new(sandbox(limits, kept)?);
 
         let (mut tables, mut files) = (Vec::new(), HashMap::new());
         let is_among = |table: &PluginTable, names: &[&str]| {
@@ -240,8 +238,7 @@ fn admit(
     Ok(())
 }
 
-/// Files that plugins keep in it are dropped.
-pub fn sandbox(limits: Limits) -> Result<Sandbox, ConfigError> {
-    let sandbox = Sandbox::new(limits, Arc::new(|_, _, _| Ok(())));
+pub fn sandbox(limits: Limits, kept: &Arc<KeptFiles>) -> Result<Sandbox, ConfigError> {
+    let sandbox = Sandbox::new(limits, kept.keeper(limits.kept_files));
     sandbox.map_err(|why| ConfigError::new("cannot start the sandbox", why))
 }

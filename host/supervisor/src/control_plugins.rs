@@ -166,7 +166,7 @@ impl ControlPlugins for SupervisorPlugins {
         self.metrics.update(records)
     }
 
-    fn figures(&mut self) -> Result<Vec<Figure>, Fault> {
+    fn metrics(&mut self) -> Result<Vec<Figure>, Fault> {
         self.metrics.compute()
     }
 

@@ -98,7 +98,7 @@ impl FolderClaim {
             return Ok(None);
         };
         if folder.weights_hash().map_err(refuse)? != summary.weights_sha256 {
-            return Err(self.refusal("it holds this run, but its weights are changed or missing"));
+            return Err(self.error("it holds this run, but its weights are changed or missing"));
         }
         Ok(Some(summary))
     }
@@ -149,7 +149,7 @@ impl FolderClaim {
         Err(self.another_run("it holds a run on other data", &lines))
     }
 
-    pub fn refusal(&self, why: &str) -> ConfigError {
+    pub fn error(&self, why: &str) -> ConfigError {
         let advice = "pass --overwrite to replace it, or choose another --out";
         ConfigError::new(
             format_args!("--out {}", self.path.display()),
@@ -168,7 +168,7 @@ impl FolderClaim {
                 weights.display()
             )
         });
-        self.refusal(why).with_lines(differences.iter().cloned().chain(advice))
+        self.error(why).with_lines(differences.iter().cloned().chain(advice))
     }
 
     /// Switches to an empty temporary folder, which is removed when the result is dropped.
@@ -205,7 +205,7 @@ impl FolderClaim {
         };
         let Some(stored) = folder.config().map_err(refuse)?.and_then(|text| text.parse().ok())
         else {
-            return Err(self.refusal(&format!("it holds a {file} that belongs to no run")));
+            return Err(self.error(&format!("it holds a {file} that belongs to no run")));
         };
         self.differences = Differences::between(&stored, &self.config);
         self.former_freezes = freezes(&stored);

@@ -116,7 +116,7 @@ fn take_part(
         let earlier = Identity::of_newest_checkpoint(&folder).ok().filter(|_| !args.overwrite);
         let mut earlier = earlier.unwrap_or_default();
         let run = check(&args, &resolved, &mut earlier, false)?;
-        let fingerprint = Fingerprint::take(&resolved, &run, run.digests.take_news())?;
+        let fingerprint = Fingerprint::take(&resolved, &run, run.digests.take_unsent())?;
         signals::stop_gently();
         return Ok(agent::serve(&run, &args, &launch, &fingerprint));
     }

@@ -74,7 +74,7 @@ impl JobStatus {
             .insert(rank, RankStatus { pid, statuses, last_heard: Instant::now(), memory: None });
     }
 
-    pub fn tell(&mut self, rank: usize, snapshots: Vec<ThreadSnapshot>) {
+    pub fn set_threads(&mut self, rank: usize, snapshots: Vec<ThreadSnapshot>) {
         self.ranks
             .entry(rank)
             .and_modify(|status| status.statuses = ThreadStatuses::Told(snapshots));

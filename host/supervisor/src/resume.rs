@@ -47,7 +47,7 @@ pub fn find(
     let Some((checkpoints, (entry, checkpoint, state))) = checkpoints.zip(newest.flatten()) else {
         if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
             return Err(
-                claim.refusal("it holds this run finished, with no checkpoint to resume from")
+                claim.error("it holds this run finished, with no checkpoint to resume from")
             );
         }
         let (train_length, states) =
@@ -82,7 +82,7 @@ pub fn find(
         return Err(claim.with_other_settings());
     }
     if train_state.cursor.length != length || is_rescheduled {
-        let refusal = |why: &str| claim.refusal(why).with_lines(differences.in_length.clone());
+        let refusal = |why: &str| claim.error(why).with_lines(differences.in_length.clone());
         if !train_state.cursor.lies_within(length) {
             return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
         }
@@ -127,7 +127,7 @@ fn newest_whole(
             }
             Err(Unusable::Unfit(why)) => {
                 return Err(claim
-                    .refusal(&format!("checkpoint {shown} cannot be used"))
+                    .error(&format!("checkpoint {shown} cannot be used"))
                     .with_lines([why]));
             }
             Err(Unusable::Unread(error)) => return Err(folder_claim::refuse(error)),

@@ -138,7 +138,7 @@ struct ReportWriter<'a> {
     events: TailReader,
     report: Report,
     tensorboard: TensorBoard,
-    board_file: Appender,
+    tensorboard_file: Appender,
     unwritten: Vec<u8>,
     trace: Option<(Trace, Appender)>,
 }
@@ -154,7 +154,7 @@ impl<'a> ReportWriter<'a> {
             events: folder.follow_events()?,
             report: Report::new(&path.file_name().unwrap_or_default().to_string_lossy()),
             tensorboard: TensorBoard::new(),
-            board_file: folder.new_board()?,
+            tensorboard_file: folder.new_tensorboard_file()?,
             unwritten: Vec::new(),
             trace: trace.transpose()?,
             options,
@@ -246,7 +246,7 @@ impl<'a> ReportWriter<'a> {
             }
             file.append(&mut trace.bytes)
         });
-        self.board_file.append(&mut self.unwritten).and(traced)
+        self.tensorboard_file.append(&mut self.unwritten).and(traced)
     }
 }
 

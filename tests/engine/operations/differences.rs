@@ -5,7 +5,7 @@ use trainer_core::graph::CheckedGraph;
 use trainer_graph::LossSource;
 
 use crate::check::each_case;
-use crate::support::{Case, KEY, Net, Rig, cotangent, read};
+use crate::support::{Case, Harness, KEY, Net, cotangent, read};
 
 /// The fixtures' inputs are drawn so that no kink lies within this distance.
 const STEP: f32 = 1.0 / 256.0;
@@ -14,17 +14,17 @@ const TOLERANCE: f64 = 3e-3;
 
 /// Moves each element of each parameter in turn, and watches `sum(y * cotangent)`.
 pub fn assert_gradient_matches_differences(model: &CheckedGraph, batch: &Batch) {
-    let mut rig = Rig::plain(model);
-    let grads = rig.grads(&rig.training_plan(model, &Net::projection(model)), batch);
-    let gradient = rig.gradients(&grads).concat();
-    let (plan, start) = (rig.plan(model, LossSource::None), rig.state());
+    let mut harness = Harness::plain(model);
+    let grads = harness.grads(&harness.training_plan(model, &Net::projection(model)), batch);
+    let gradient = harness.gradients(&grads).concat();
+    let (plan, start) = (harness.plan(model, LossSource::None), harness.state());
     assert_eq!(gradient.len(), start.len(), "every variable must be a parameter");
 
     let mut moved = |at: usize, by: f32| -> f64 {
         let mut state = start.clone();
         state[at] += by;
-        rig.device.set_variables(&state).unwrap();
-        let y = rig.output(&plan, batch, KEY);
+        harness.device.set_variables(&state).unwrap();
+        let y = harness.output(&plan, batch, KEY);
         let weights = cotangent(&y.shape);
         let pairs = y.values::<f32>().unwrap().iter().zip(weights.values::<f32>().unwrap());
         pairs.map(|(&y, &weight)| f64::from(y) * f64::from(weight)).sum()

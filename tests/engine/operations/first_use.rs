@@ -8,7 +8,7 @@ use trainer_graph::{Precision, Task};
 use trainer_kernel_checks::{FirstUse, trials};
 
 use crate::gpu::{in_own_process, nvidia};
-use crate::support::{Case, Net, Rig, SGD, survey};
+use crate::support::{Case, Harness, Net, SGD, survey};
 
 #[test]
 fn every_fixture_passes_and_no_kernel_is_left_out() {
@@ -21,13 +21,13 @@ fn every_fixture_passes_and_no_kernel_is_left_out() {
         for (precision, uses_cudnn) in setups.into_iter().chain([(Precision::Bf16, false)]) {
             for case in Case::all() {
                 let (model, _) = case.graph.model();
-                let rig = Rig::plain(&model);
+                let harness = Harness::plain(&model);
                 let plan = match case.gradients.is_empty() {
-                    true => rig.plan(&model, trainer_graph::LossSource::None),
-                    false => rig.training_plan(&model, &Net::projection(&model)),
+                    true => harness.plan(&model, trainer_graph::LossSource::None),
+                    false => harness.training_plan(&model, &Net::projection(&model)),
                 };
                 let settings = Settings { precision, uses_cudnn, ..Settings::default() };
-                let mut gpu = Cuda::new(Arc::clone(&rig.layout), &SGD, settings).unwrap();
+                let mut gpu = Cuda::new(Arc::clone(&harness.layout), &SGD, settings).unwrap();
                 let mut checks = FirstUse::new(&gpu, &libraries, &SGD.method).unwrap();
                 checks.check(&mut gpu, &plan).unwrap();
 

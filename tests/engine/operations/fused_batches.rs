@@ -7,7 +7,7 @@ use trainer_cpu::Cpu;
 use trainer_graph::{Device, Plan};
 
 use crate::check::{assert_same_bits, each_case};
-use crate::support::{Case, Net, Rig, SGD, noise, one_term};
+use crate::support::{Case, Harness, Net, SGD, noise, one_term};
 
 /// The same shapes with other numbers, which round when they are added.
 fn varied(batch: &Batch, leaf: usize) -> Batch {
@@ -23,25 +23,25 @@ fn varied(batch: &Batch, leaf: usize) -> Batch {
     batch
 }
 
-fn one_by_one(rig: &mut Rig<Cpu>, plan: &Plan, batches: &[(&Batch, Key)]) -> Vec<f32> {
+fn one_by_one(harness: &mut Harness<Cpu>, plan: &Plan, batches: &[(&Batch, Key)]) -> Vec<f32> {
     if let [(batch, key)] = batches {
-        rig.device.forward(plan, batch, *key).unwrap();
-        return rig.backward(plan, None);
+        harness.device.forward(plan, batch, *key).unwrap();
+        return harness.backward(plan, None);
     }
     let (left, right) = batches.split_at(batches.len() / 2);
-    let [mut left, right] = [left, right].map(|half| one_by_one(rig, plan, half));
-    rig.device.add(&mut left, &right).unwrap();
+    let [mut left, right] = [left, right].map(|half| one_by_one(harness, plan, half));
+    harness.device.add(&mut left, &right).unwrap();
     left
 }
 
 fn assert_alike(model: &CheckedGraph, batch: &Batch, leaves: usize) {
-    let mut rig = Rig::on_cpu(model, &one_term(Form::Graph), SGD, 2);
-    let plan = rig.training_plan(model, &Net::projection(model));
+    let mut harness = Harness::on_cpu(model, &one_term(Form::Graph), SGD, 2);
+    let plan = harness.training_plan(model, &Net::projection(model));
     let batches: Vec<_> = (0..leaves).map(|leaf| varied(batch, leaf)).collect();
     let keyed: Vec<_> = batches.iter().zip(0..).map(|(batch, nth)| (batch, Key(nth))).collect();
-    rig.device.forward_fused(&plan, &keyed).unwrap();
-    let fused_batches = rig.backward(&plan, None);
-    assert_same_bits(&fused_batches, &one_by_one(&mut rig, &plan, &keyed));
+    harness.device.forward_fused(&plan, &keyed).unwrap();
+    let fused_batches = harness.backward(&plan, None);
+    assert_same_bits(&fused_batches, &one_by_one(&mut harness, &plan, &keyed));
 }
 
 #[test]
@@ -83,9 +83,9 @@ fn dense_layers_give_the_same_bits_at_any_depth_of_the_tree() {
 fn only_small_micro_batches_are_fused() {
     let most = |rows| {
         let (model, _) = dense_net(rows, [64, 64, 8]);
-        let mut rig = Rig::on_cpu(&model, &one_term(Form::Graph), SGD, 1);
-        let plan = rig.training_plan(&model, &Net::projection(&model));
-        rig.device.max_fused(&plan)
+        let mut harness = Harness::on_cpu(&model, &one_term(Form::Graph), SGD, 1);
+        let plan = harness.training_plan(&model, &Net::projection(&model));
+        harness.device.max_fused(&plan)
     };
     assert_eq!([most(32), most(20_000)], [8, 1]);
 }

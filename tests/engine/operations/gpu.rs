@@ -19,7 +19,7 @@ use trainer_cuda::{LibraryKind, compile_to_cubin, sources_of, static_sources};
 use trainer_graph::LossSource;
 
 use crate::randomness::{kinds, two_draws};
-use crate::support::{Case, DEVICE_VARIABLE, Net, Rig, survey};
+use crate::support::{Case, DEVICE_VARIABLE, Harness, Net, survey};
 
 fn this_program() -> Command {
     Command::new(env::current_exe().unwrap())
@@ -94,9 +94,9 @@ fn with_real_libraries(body: impl FnOnce()) {
 }
 
 fn generated_sources((model, _): (CheckedGraph, Batch), has_gradient: bool) -> Vec<String> {
-    let rig = Rig::plain(&model);
-    let training = has_gradient.then(|| rig.training_plan(&model, &Net::projection(&model)));
-    training.iter().chain([&rig.plan(&model, LossSource::None)]).flat_map(sources_of).collect()
+    let harness = Harness::plain(&model);
+    let training = has_gradient.then(|| harness.training_plan(&model, &Net::projection(&model)));
+    training.iter().chain([&harness.plan(&model, LossSource::None)]).flat_map(sources_of).collect()
 }
 
 #[test]

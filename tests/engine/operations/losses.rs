@@ -8,7 +8,7 @@ use trainer_core::{Batch, Better, Form, LossValue, Objective, Tensor};
 use trainer_graph::LossSource;
 
 use crate::check::assert_close;
-use crate::support::{KEY, Net, Rig, SGD};
+use crate::support::{Harness, KEY, Net, SGD};
 
 const X: [f32; 5] = [1.0, 2.0, -1.0, 3.0, 0.5];
 const MASK: [f32; 5] = [1.0, 0.0, 1.0, 1.0, 0.0];
@@ -34,7 +34,7 @@ fn model(rows: Range<usize>) -> (CheckedGraph, Batch) {
     (net.finish(&[("y", y)]), batch)
 }
 
-fn graph_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
+fn graph_share(harness: &mut Harness, rows: Range<usize>) -> Vec<f32> {
     let (model, batch) = model(rows);
     let net = Net::after(&model);
     let [y, mask, x] = ["y", "mask", "x"].map(|name| net.input(name));
@@ -42,20 +42,20 @@ fn graph_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
     let rows = net.scalar(batch.size as f32);
     let totals = [squares, rows, masked, net.sum(mask), net.sum(y), net.sum(x)];
     let loss = net.finish(&TOTAL_NAMES.into_iter().zip(totals).collect::<Vec<_>>());
-    let plan = rig.training_plan(&model, &loss);
+    let plan = harness.training_plan(&model, &loss);
 
-    rig.device.forward(&plan, &batch, KEY).unwrap();
+    harness.device.forward(&plan, &batch, KEY).unwrap();
     let mut early = [f32::NAN; 6];
-    rig.device.totals(&plan, &mut early).unwrap();
-    let grads = rig.backward(&plan, None);
-    assert_eq!(early, grads[rig.layout.totals()]);
+    harness.device.totals(&plan, &mut early).unwrap();
+    let grads = harness.backward(&plan, None);
+    assert_eq!(early, grads[harness.layout.totals()]);
     grads
 }
 
-fn sandbox_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
+fn sandbox_share(harness: &mut Harness, rows: Range<usize>) -> Vec<f32> {
     let (model, batch) = model(rows.clone());
-    let plan = rig.plan(&model, LossSource::Sandbox);
-    let y = rig.output(&plan, &batch, KEY);
+    let plan = harness.plan(&model, LossSource::Sandbox);
+    let y = harness.output(&plan, &batch, KEY);
     let (y, mask) = (y.values::<f32>().unwrap(), &MASK[rows.clone()]);
     let mut value = LossValue::default()
         .total("seen", X[rows].iter().sum())
@@ -70,7 +70,7 @@ fn sandbox_share(rig: &mut Rig, rows: Range<usize>) -> Vec<f32> {
     if mask.contains(&1.0) {
         value = value.gradient("masked", "y", Tensor::vector(mask.to_vec()));
     }
-    rig.backward(&plan, Some(&value))
+    harness.backward(&plan, Some(&value))
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -79,19 +79,19 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 /// One step at learning rate 1 on the rows between the cuts. Gives the gradient and the totals.
 fn step(form: Form, cuts: &[usize]) -> (f32, Vec<f32>) {
-    let mut rig = Rig::new(&model(0..5).0, &objective(form), SGD, 1);
-    assert_eq!(rig.layout.total_names(), TOTAL_NAMES);
-    let mut grads = vec![0.0; rig.layout.grad_len()];
+    let mut harness = Harness::new(&model(0..5).0, &objective(form), SGD, 1);
+    assert_eq!(harness.layout.total_names(), TOTAL_NAMES);
+    let mut grads = vec![0.0; harness.layout.grad_len()];
     for rows in cuts.windows(2).map(|pair| pair[0]..pair[1]) {
         let share = match form {
-            Form::Graph => graph_share(&mut rig, rows),
-            Form::Sandbox => sandbox_share(&mut rig, rows),
+            Form::Graph => graph_share(&mut harness, rows),
+            Form::Sandbox => sandbox_share(&mut harness, rows),
         };
-        rig.device.add(&mut grads, &share).unwrap();
+        harness.device.add(&mut grads, &share).unwrap();
     }
-    let (result, totals) = rig.update(&grads, 1.0);
+    let (result, totals) = harness.update(&grads, 1.0);
     assert!(result.applied);
-    (W - rig.state()[0], totals)
+    (W - harness.state()[0], totals)
 }
 
 #[test]

@@ -15,7 +15,7 @@ use trainer_onnx::Onnx;
 use trainer_sdk::graph::Graph;
 use trainer_sdk::{Model, testing};
 
-use crate::support::{KEY, Rig};
+use crate::support::{Harness, KEY};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 /// ONNX has no numbers to compare for these, so tests/suite/onnx has cases of its own.
@@ -94,10 +94,10 @@ impl Case {
     fn run(&self, form: &str) -> Result<Vec<Tensor>> {
         let (graph, batch) = (self.convert(self.file(form))?, self.batch());
         let names: Vec<_> = graph.output_types().into_iter().map(|(name, _)| name).collect();
-        let mut rig = Rig::plain(&graph);
-        let plan = rig.plan_fetching(&graph, LossSource::None, &names);
-        rig.device.forward(&plan, &batch, KEY).expect(&self.name);
-        Ok(names.iter().map(|name| rig.device.fetch(&plan, name).unwrap()).collect())
+        let mut harness = Harness::plain(&graph);
+        let plan = harness.plan_fetching(&graph, LossSource::None, &names);
+        harness.device.forward(&plan, &batch, KEY).expect(&self.name);
+        Ok(names.iter().map(|name| harness.device.fetch(&plan, name).unwrap()).collect())
     }
 
     /// Its expected outputs hold NumPy's draws.

@@ -7,13 +7,13 @@ use trainer_core::{Batch, Form, Tensor};
 use trainer_graph::{Method, OptimizerSpec};
 
 use crate::check::{assert_close, assert_same_bits};
-use crate::support::{ADAMW, Net, ReplayRecord, Rig, SGD, one_term, read};
+use crate::support::{ADAMW, GraphSpec, Harness, Net, SGD, one_term, read};
 
 /// A run of PyTorch on `y / samples`, with a total and a gradient norm for each step.
 #[derive(Deserialize)]
 struct Training {
     name: String,
-    graph: ReplayRecord,
+    graph: GraphSpec,
     spec: OptimizerSpec,
     samples: f32,
     rates: Vec<f64>,
@@ -27,14 +27,14 @@ fn twenty_steps_follow_pytorch() {
     for training in read::<Training>("optimizers") {
         eprintln!("{}", training.name);
         let (model, batch) = training.graph.model();
-        let mut rig = Rig::new(&model, &one_term(Form::Graph), training.spec, 1);
-        let plan = rig.summing_plan(&model, training.samples);
-        let steps = training.rates.iter().map(|&rate| rig.step(&[(&plan, &batch)], rate));
+        let mut harness = Harness::new(&model, &one_term(Form::Graph), training.spec, 1);
+        let plan = harness.summing_plan(&model, training.samples);
+        let steps = training.rates.iter().map(|&rate| harness.step(&[(&plan, &batch)], rate));
         let (norms, totals): (Vec<_>, Vec<_>) =
             steps.map(|(result, totals)| (result.gradient_norm as f32, totals[0])).unzip();
         assert_close(&totals, &training.totals);
         assert_close(&norms, &training.norms);
-        assert_close(&rig.state(), &training.state);
+        assert_close(&harness.state(), &training.state);
     }
 }
 
@@ -58,7 +58,7 @@ fn a_step_that_is_not_finite_changes_nothing() {
     let method = Method::Sgd { momentum: 0.9, dampening: 0.5, nesterov: false };
     for spec in [ADAMW, OptimizerSpec { method, clip_value: Some(1.0), ..SGD }] {
         let [mut troubled, mut calm] =
-            [(); 2].map(|()| Rig::new(&model, &one_term(Form::Graph), spec.clone(), 1));
+            [(); 2].map(|()| Harness::new(&model, &one_term(Form::Graph), spec.clone(), 1));
         let plan = calm.summing_plan(&model, 1.0);
         // Moments and step counts are hidden, but would show in the steps that follow.
         for good in [batch(1.0, 0.0), batch(3.0, 0.0), batch(0.5, 0.0)] {
@@ -66,8 +66,8 @@ fn a_step_that_is_not_finite_changes_nothing() {
                 assert!(!troubled.step(&[(&plan, &good), (&plan, &bad)], 0.1).0.applied);
                 assert_same_bits(&troubled.state(), &calm.state());
             }
-            for rig in [&mut troubled, &mut calm] {
-                assert!(rig.step(&[(&plan, &good)], 0.1).0.applied);
+            for harness in [&mut troubled, &mut calm] {
+                assert!(harness.step(&[(&plan, &good)], 0.1).0.applied);
             }
         }
         assert_same_bits(&troubled.state(), &calm.state());

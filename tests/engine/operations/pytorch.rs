@@ -4,7 +4,7 @@ use trainer_core::{Elements, Form, LossValue, Tensor, with_elements};
 use trainer_graph::LossSource;
 
 use crate::check::{assert_close_at_scale, each_case};
-use crate::support::{Case, Expected, KEY, Net, Rig, SGD, cotangent, one_term};
+use crate::support::{Case, Expected, Harness, KEY, Net, SGD, cotangent, one_term};
 
 fn sampled<T: Copy>(values: &[T], stride: usize) -> Vec<T> {
     values.iter().copied().step_by(stride).collect()
@@ -48,9 +48,9 @@ fn assert_gradients(actual: &[&[f32]], case: &Case) {
 fn values_match_pytorch_from_variables_and_from_the_batch() {
     each_case(Case::all(), |case| {
         for (model, batch) in [case.graph.model(), case.graph.model_without_variables()] {
-            let mut rig = Rig::plain(&model);
-            let plan = rig.plan(&model, LossSource::None);
-            assert_output(&rig.output(&plan, &batch, KEY), &case.output);
+            let mut harness = Harness::plain(&model);
+            let plan = harness.plan(&model, LossSource::None);
+            assert_output(&harness.output(&plan, &batch, KEY), &case.output);
         }
     });
 }
@@ -59,12 +59,12 @@ fn values_match_pytorch_from_variables_and_from_the_batch() {
 fn gradients_match_pytorch_through_a_graph_loss() {
     each_case(Case::differentiable(Case::all()), |case| {
         let (model, batch) = case.graph.model();
-        let mut rig = Rig::plain(&model);
-        let plan = rig.training_plan(&model, &Net::projection(&model));
+        let mut harness = Harness::plain(&model);
+        let plan = harness.training_plan(&model, &Net::projection(&model));
         // The second pass finds the arena as the first left it.
         for _ in 0..2 {
-            let grads = rig.grads(&plan, &batch);
-            assert_gradients(&rig.gradients(&grads), case);
+            let grads = harness.grads(&plan, &batch);
+            assert_gradients(&harness.gradients(&grads), case);
         }
     });
 }
@@ -73,12 +73,12 @@ fn gradients_match_pytorch_through_a_graph_loss() {
 fn values_and_gradients_match_pytorch_through_a_sandbox_loss() {
     each_case(Case::differentiable(Case::all()), |case| {
         let (model, batch) = case.graph.model();
-        let mut rig = Rig::new(&model, &one_term(Form::Sandbox), SGD, 1);
-        let plan = rig.plan(&model, LossSource::Sandbox);
-        assert_output(&rig.output(&plan, &batch, KEY), &case.output);
+        let mut harness = Harness::new(&model, &one_term(Form::Sandbox), SGD, 1);
+        let plan = harness.plan(&model, LossSource::Sandbox);
+        assert_output(&harness.output(&plan, &batch, KEY), &case.output);
         let value = LossValue::default().total("loss", 0.0).total("count", 1.0);
-        let grads =
-            rig.backward(&plan, Some(&value.gradient("loss", "y", cotangent(&case.output.shape))));
-        assert_gradients(&rig.gradients(&grads), case);
+        let grads = harness
+            .backward(&plan, Some(&value.gradient("loss", "y", cotangent(&case.output.shape))));
+        assert_gradients(&harness.gradients(&grads), case);
     });
 }

@@ -7,7 +7,7 @@ use trainer_graph::LossSource;
 
 use crate::check::{assert_close, assert_same_bits};
 use crate::differences::assert_gradient_matches_differences;
-use crate::support::{KEY, Net, Rig, SGD, noise, one_term};
+use crate::support::{Harness, KEY, Net, SGD, noise, one_term};
 
 const DRAWS: usize = 200_003;
 const DROPOUT: Op = Op::Dropout { probability: 0.3 };
@@ -32,9 +32,9 @@ pub fn two_draws(kind: Option<Distribution>) -> CheckedGraph {
 
 fn draw(kind: Option<Distribution>, key: Key, threads: usize) -> Vec<f32> {
     let model = two_draws(kind);
-    let mut rig = Rig::new(&model, &one_term(Form::Graph), SGD, threads);
-    let plan = rig.plan(&model, LossSource::None);
-    rig.output(&plan, &Batch::default(), key).values().unwrap().to_vec()
+    let mut harness = Harness::new(&model, &one_term(Form::Graph), SGD, threads);
+    let plan = harness.plan(&model, LossSource::None);
+    harness.output(&plan, &Batch::default(), key).values().unwrap().to_vec()
 }
 
 fn mean(values: impl ExactSizeIterator<Item = f32>) -> f64 {

@@ -3,20 +3,20 @@
 use trainer_core::Form;
 
 use crate::check::{assert_same_bits, each_case};
-use crate::support::{ADAMW, Case, Net, Rig, one_term, read};
+use crate::support::{ADAMW, Case, Harness, Net, one_term, read};
 
 /// The gradient buffer of the third step, and the state after it. The fixtures' own numbers add up
 /// exactly in any order; once AdamW has moved them, they round.
 fn train(case: &Case, threads: usize) -> Vec<f32> {
     let (model, batch) = case.graph.model();
-    let mut rig = Rig::new(&model, &one_term(Form::Graph), ADAMW, threads);
-    let plan = rig.training_plan(&model, &Net::projection(&model));
+    let mut harness = Harness::new(&model, &one_term(Form::Graph), ADAMW, threads);
+    let plan = harness.training_plan(&model, &Net::projection(&model));
     for _ in 0..2 {
-        assert!(rig.step(&[(&plan, &batch)], 0.01).0.applied);
+        assert!(harness.step(&[(&plan, &batch)], 0.01).0.applied);
     }
-    let grads = rig.grads(&plan, &batch);
-    assert!(rig.update(&grads, 0.01).0.applied);
-    [grads, rig.state()].concat()
+    let grads = harness.grads(&plan, &batch);
+    assert!(harness.update(&grads, 0.01).0.applied);
+    [grads, harness.state()].concat()
 }
 
 #[test]

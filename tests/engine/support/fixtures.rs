@@ -67,12 +67,12 @@ enum Role {
 
 /// A graph with its data. Leaves are numbered first, and the last node is the result.
 #[derive(Deserialize)]
-pub struct ReplayRecord {
+pub struct GraphSpec {
     leaves: Vec<Leaf>,
     pub nodes: Vec<(Op, Vec<usize>)>,
 }
 
-impl ReplayRecord {
+impl GraphSpec {
     /// A model whose output `y` is the result, and the batch that it reads.
     pub fn model(&self) -> (CheckedGraph, Batch) {
         self.build(|_| Role::Parameter)
@@ -134,7 +134,7 @@ pub struct Expected {
 #[derive(Deserialize)]
 pub struct Case {
     pub name: String,
-    pub graph: ReplayRecord,
+    pub graph: GraphSpec,
     pub output: Expected,
     /// The gradient of `sum(y * cotangent)` for each parameter; none if `y` is not float32.
     pub gradients: Vec<Expected>,

@@ -2,10 +2,10 @@
 
 mod devices;
 mod fixtures;
+mod harness;
 mod net;
-mod rig;
 
 pub use devices::{DEVICE_VARIABLE, survey};
-pub use fixtures::{Case, Expected, ReplayRecord, cotangent, noise, read};
+pub use fixtures::{Case, Expected, GraphSpec, cotangent, noise, read};
+pub use harness::{ADAMW, Harness, KEY, SGD, one_term};
 pub use net::Net;
-pub use rig::{ADAMW, KEY, Rig, SGD, one_term};

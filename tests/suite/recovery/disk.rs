@@ -13,7 +13,7 @@ fn a_save_is_tried_until_there_is_space() {
     assert_has(fault, &["step-00000020/optimizer.safetensors", "No space left", "limits.save"]);
     assert!(project.path(&checkpoint(10)).exists());
 
-    project.mend_files();
+    project.restore_files();
     let run = running.end().exited(0);
     assert_eq!([run.events("checkpoint").len(), run.events("recovered").len()], [3, 1]);
     run.assert_same_bits(&project.train(SAVING));
@@ -29,7 +29,7 @@ fn no_step_or_event_is_lost_while_nothing_can_be_written() {
         let said = project.read("stderr");
         (said.contains("events wait in memory") && said.contains("stays in memory")).then_some(())
     });
-    project.mend_files();
+    project.restore_files();
     project.await_events("recovered", 1);
     project.stop_and_compare(running, "");
 }
@@ -46,7 +46,7 @@ fn a_save_that_cannot_be_made_ends_the_run_and_spares_the_one_before() {
         let failed = project.run(&format!("{SAVING} {limit}")).exited(3).saying(&parts);
         assert_eq!(failed.summary["status"], "failed");
 
-        project.mend_files();
+        project.restore_files();
         let resumed = project.run(SAVING).exited(0);
         assert_eq!((resumed.events("resumed").len(), resumed.resumed_at()), (2, Some(10)));
         resumed.assert_same_bits(&project.train(SAVING));
@@ -70,7 +70,7 @@ fn a_supervisor_that_is_stuck_on_one_file_saves_what_it_has() {
     project.await_more_steps();
     project.break_files("events.jsonl hold");
     running.end().exited(3).saying(&["events.jsonl", "limits.io"]);
-    project.mend_files();
+    project.restore_files();
     assert!(project.checkpoints().iter().any(|name| name.as_str() > "step-00000000"));
 }
 

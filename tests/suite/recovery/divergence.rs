@@ -20,7 +20,7 @@ fn a_bit_flip_reaches_no_checkpoint_and_no_final_weights() {
 
     // Rank 0 is the one whose copy is saved.
     for (strike, ranks) in [("0 11 flip", 2), ("1 11 flip", 2), ("2 11 flip", 3)] {
-        let project = with_strikes(ENDLESS, &[strike]);
+        let project = with_rank_faults(ENDLESS, &[strike]);
         let run = project.train(&format!("--ranks {ranks} {saving}"));
         let [fault] = run.events("fault")[..] else { panic!("{}", run.stderr) };
         // Of two, either may be the wrong one.

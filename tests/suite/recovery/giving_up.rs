@@ -24,7 +24,7 @@ fn said(output: &Output) -> String {
 
 #[test]
 fn out_of_memory_names_the_rank_the_size_and_the_setting() {
-    let project = with_strikes(ENDLESS, &["0 0 starve"; 3]);
+    let project = with_rank_faults(ENDLESS, &["0 0 starve"; 3]);
     let large = "model.hidden=[300000] train.batch=280 train.micro_batch=40 train.max_steps=1";
     let failed = project.run(&format!("--ranks 1 {large}")).exited(3);
     let parts = ["out of memory: cannot allocate ", " MiB", "train.micro_batch"];
@@ -51,7 +51,7 @@ fn a_sample_that_crashes_the_process_gets_three_tries() {
 
     let replay = reproduce(&project, &failed, "");
     assert_eq!(replay.status.code(), Some(128 + 6), "{}{}", failed.stderr, said(&replay));
-    project.mend_files();
+    project.restore_files();
     assert_has(said(&reproduce(&project, &failed, "")), &["it does not fail now"]);
     project.run(&words).exited(0).assert_same_bits(&project.train(&words));
 }
@@ -71,7 +71,7 @@ fn a_rank_that_keeps_dying_is_given_up_while_another_is_healthy() {
         send(project.process(1), Signal::KILL);
         project.await_events("fault", loss);
     }
-    project.mend_files();
+    project.restore_files();
     let finished = running.end().exited(0);
     assert_has(&finished.stderr, &["3 times on the same work", "fewer ranks (1)"]);
     finished.assert_same_bits(&project.train(&words));

@@ -41,7 +41,7 @@ fn gpu_ranks_that_die_freeze_or_stall_are_replaced() {
         ("1 8 freeze", "--ranks 3 limits.silence=3s", "rank_silent"),
         ("1 8 stick", "--ranks 3 limits.stall=10s", "rank_stall"),
     ] {
-        let faults = survive_in(with_strikes(ENDLESS, &[strike]).on_standins(), 1, words);
+        let faults = survive_in(with_rank_faults(ENDLESS, &[strike]).on_standins(), 1, words);
         assert_fault(&faults[0], kind, 1, &["The rank is replaced."]);
     }
 }
@@ -50,7 +50,8 @@ fn gpu_ranks_that_die_freeze_or_stall_are_replaced() {
 #[ignore = "needs a GPU"]
 fn ranks_that_die_or_freeze_are_replaced_on_real_gpus() {
     for (strike, kind) in [("1 8 kill", "rank_exit"), ("1 8 freeze", "rank_silent")] {
-        let faults = survive_in(with_strikes(ENDLESS, &[strike]).on_real_gpus(), 1, "--ranks 2");
+        let faults =
+            survive_in(with_rank_faults(ENDLESS, &[strike]).on_real_gpus(), 1, "--ranks 2");
         assert_fault(&faults[0], kind, 1, &["The rank is replaced."]);
     }
 }

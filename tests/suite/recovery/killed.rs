@@ -41,7 +41,7 @@ fn a_rank_killed_in_evaluation_or_scoring_is_replaced() {
     for (strike, order) in
         [("1 18 kill", ["fault", "eval", "scored"]), ("0 28 kill", ["eval", "fault", "scored"])]
     {
-        let run = with_strikes(WORKSHOP, &[strike]).train("--ranks 3");
+        let run = with_rank_faults(WORKSHOP, &[strike]).train("--ranks 3");
         let names = run.events.iter().filter_map(|event| event["event"].as_str());
         assert_eq!(names.filter(|name| order.contains(name)).take(3).collect::<Vec<_>>(), order);
         assert!(run.events("fault")[0]["step"].is_null());
@@ -60,7 +60,7 @@ fn the_report_has_the_signal_the_memory_and_the_current_sample() {
         project.await_events("rank_joined", 2);
         send(project.process(1), Signal::KILL);
         let fault = project.await_events("fault", 1).remove(0);
-        project.mend_files();
+        project.restore_files();
         project.await_recovery(1);
         let stopped = project.stop_and_compare(running, &words);
 

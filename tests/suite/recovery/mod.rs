@@ -31,7 +31,7 @@ const ENDLESS: &str = "tests/configs/endless.toml";
 const WORKSHOP: &str = "tests/configs/workshop.toml";
 
 /// `strikes` are the lines that `tests/shims/strike_ranks.c` describes.
-fn with_strikes(config: &str, strikes: &[&str]) -> Project {
+fn with_rank_faults(config: &str, strikes: &[&str]) -> Project {
     let mut project = Project::new(config);
     project.preload("strike_ranks");
     project.write("strikes", strikes.join("\n"));
@@ -52,7 +52,7 @@ impl Project {
     }
 
     #[track_caller]
-    fn mend_files(&self) {
+    fn restore_files(&self) {
         assert!(self.has_fired(0));
         fs::remove_file(self.path("broken")).unwrap();
     }
@@ -158,7 +158,7 @@ fn checkpoint(step: u64) -> String {
 /// faults.
 #[track_caller]
 fn survive(strikes: &[&str], faults: usize, words: &str) -> Vec<Value> {
-    survive_in(with_strikes(ENDLESS, strikes), faults, words)
+    survive_in(with_rank_faults(ENDLESS, strikes), faults, words)
 }
 
 #[track_caller]

@@ -17,7 +17,7 @@ fn interrupt(running: Running, signal: Signal) -> Ended {
 
 #[test]
 fn a_run_stopped_again_and_again_loses_no_step_and_repeats_none() {
-    let project = with_strikes(ENDLESS, &["1 0 stick"]);
+    let project = with_rank_faults(ENDLESS, &["1 0 stick"]);
     let starting = project.start("--ranks 2 limits.silence=1h");
     project.await_firing();
     let mut stopped = interrupt(starting, Signal::INT);
@@ -51,7 +51,7 @@ fn an_evaluation_that_is_cut_short_is_done_after_the_resume() {
     let stopped = interrupt(running, Signal::TERM);
     assert!(stopped.steps() == 10 && stopped.events("eval").is_empty());
 
-    project.mend_files();
+    project.restore_files();
     let (resumed, calm) = (project.run(&words).exited(0), project.train(&words));
     resumed.assert_same_bits(&calm);
     let losses =
@@ -98,7 +98,7 @@ fn only_a_second_ctrl_c_gives_up_the_checkpoint() {
         std::thread::sleep(Duration::from_millis(100));
         send(running.supervisor(), signal);
         if signal == Signal::TERM {
-            project.mend_files();
+            project.restore_files();
         }
         let ended = running.end().exited(128 + signal.as_raw());
         assert_eq!(ended.events("checkpoint").len(), usize::from(signal == Signal::TERM));

@@ -53,7 +53,7 @@ fn a_save_that_outlasts_every_deadline_but_progresses_is_no_fault() {
     project.break_files("step-00000020.partial slow");
     let run =
         project.train(&format!("--ranks 2 train.max_steps=30 checkpoint.every_steps=20 {TIGHT}"));
-    project.mend_files();
+    project.restore_files();
     assert!(run.events("fault").is_empty(), "{}", run.stderr);
     assert_eq!(project.checkpoints(), ["step-00000020", "step-00000030"]);
 }

@@ -77,7 +77,7 @@ fn quoted_path(path: &Path) -> Result<String, ConfigError> {
 /// Opens the training set whose table is `lines`, and then the evaluation set, as a run would.
 fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, ConfigError> {
     let limits = Limits::default();
-    let (catalog, sandbox) = (Catalog::new(&[], limits.io)?, sandbox(limits)?);
+    let (catalog, sandbox) = (Catalog::new(&[], limits.io)?, sandbox(limits, &Default::default())?);
     let open = |lines: &str, role: Role| -> Result<_, Box<dyn std::error::Error>> {
         let table: PluginTable = toml::from_str(lines)?;
         let spec = table.spec(&std::env::current_dir()?, limits.io).map_err(|it| it.message)?;

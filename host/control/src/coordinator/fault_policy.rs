@@ -24,7 +24,7 @@ impl Coordinator {
         self.lose(rank, Fault::new(FaultKind::Mismatch, message));
     }
 
-    pub(super) fn hear_complaint(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
+    pub(super) fn on_failed_order(&mut self, rank: usize, number: Option<u64>, fault: Fault) {
         // This covers a timed-out wait too: peers of a rank that has reported a failure wait in
         // vain.
         if self.failed_order.as_ref().is_some_and(|it| Some(it.number) <= number) {
@@ -38,19 +38,19 @@ impl Coordinator {
     }
 
     /// Handles a failure of the oldest job.
-    pub(super) fn judge(&mut self, FailedOrder { rank, fault, .. }: FailedOrder) {
+    pub(super) fn handle_failure(&mut self, FailedOrder { rank, fault, .. }: FailedOrder) {
         let mut fault = fault.at_step(self.backlog.jobs[0].job.task.step());
         let failed_work = self.failed_work(0);
         // Every rank sees the same reduced gradient, so the first to say so is not its cause.
         fault.rank = (fault.kind != FaultKind::NonFinite).then_some(rank);
         let recovery = match (fault.kind, fault.index.filter(|_| fault.sample_is_bad)) {
-            (_, Some(index)) => self.leave_out(
+            (_, Some(index)) => self.skip_sample(
                 index,
                 fault.sample.as_deref(),
                 "It failed again in a fresh instance",
             ),
             (FaultKind::NonFinite, _) if self.backlog.jobs[0].was_not_finite => {
-                self.backlog.jobs[0].remedy = Fallback::Probe(fault);
+                self.backlog.jobs[0].fallback = Fallback::Probe(fault);
                 self.halt();
                 return;
             }
@@ -62,7 +62,7 @@ impl Coordinator {
             // The rank has tried a fresh instance already.
             _ => return self.give_up(fault, failed_work),
         };
-        self.pronounce(fault, failed_work, recovery);
+        self.apply_recovery(fault, failed_work, recovery);
         self.halt();
     }
 
@@ -72,12 +72,16 @@ impl Coordinator {
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.at_step(job.and_then(|job| job.task.step()));
         let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
-        self.pronounce(fault, self.failed_work(0), tries.map(|()| "The work is retried.".into()));
+        self.apply_recovery(
+            fault,
+            self.failed_work(0),
+            tries.map(|()| "The work is retried.".into()),
+        );
         self.halt();
     }
 
     /// `proof` says how the sample is known to be at fault.
-    fn leave_out(&mut self, index: u64, name: Option<&str>, proof: &str) -> Recovery {
+    fn skip_sample(&mut self, index: u64, name: Option<&str>, proof: &str) -> Recovery {
         let (set, schedule) = (self.backlog.jobs[0].job.task.set(), &self.planner.schedule);
         let sample = BadSample { set, index, name: name.map_or(index.to_string(), str::to_owned) };
         let train_length = self.planner.cursor.train_length;
@@ -104,7 +108,7 @@ impl Coordinator {
     /// model or the loss may be the cause, so none is blamed.
     pub(super) fn judge_probe(&mut self) {
         let (failed_work, pending) = (self.failed_work(0), &mut self.backlog.jobs[0]);
-        let Fallback::Probe(fault) = std::mem::take(&mut pending.remedy) else { return };
+        let Fallback::Probe(fault) = std::mem::take(&mut pending.fallback) else { return };
         let has_control = pending.outcomes().any(|(_, it)| it.has_finite_sample);
         let suspects = pending.outcomes().flat_map(|(_, it)| it.not_finite.clone());
         let mut suspects: Vec<_> = suspects.filter(|_| has_control).collect();
@@ -112,14 +116,14 @@ impl Coordinator {
         suspects.dedup_by_key(|suspect| suspect.index);
         if suspects.is_empty() {
             let recovery = self.skip_step();
-            self.pronounce(fault.clone(), failed_work.clone(), recovery);
+            self.apply_recovery(fault.clone(), failed_work.clone(), recovery);
         }
         for suspect in suspects {
             let proof = "The sample is non-finite on its own, even with the initial weights";
             let index = suspect.index.unwrap_or_default();
-            let recovery = self.leave_out(index, suspect.sample.as_deref(), proof);
+            let recovery = self.skip_sample(index, suspect.sample.as_deref(), proof);
             let ends_run = recovery.is_err();
-            self.pronounce(suspect.at_step(fault.step), failed_work.clone(), recovery);
+            self.apply_recovery(suspect.at_step(fault.step), failed_work.clone(), recovery);
             if ends_run {
                 break;
             }
@@ -141,7 +145,7 @@ impl Coordinator {
                 "{together} of the latest steps were non-finite, so the run has diverged. {advice}"
             ))
         } else {
-            pending.remedy = Fallback::Skip;
+            pending.fallback = Fallback::Skip;
             let count = skipped.len() + 1;
             Ok(format!(
                 "It is non-finite again, so the step is skipped ({count} of {allowed} allowed)."
@@ -188,7 +192,7 @@ impl Coordinator {
             Err(format!("It has failed to start {TRIES} times, and no rank is left."))
         };
         let is_replaced = is_wanted && !is_given_up && recovery.is_ok() && failed_starts < TRIES;
-        self.pronounce(fault, owed.and_then(|at| self.failed_work(at)), recovery);
+        self.apply_recovery(fault, owed.and_then(|at| self.failed_work(at)), recovery);
         self.actions.push_back(Action::Kill { rank });
         if process.is_ready {
             self.halt().forget(rank);
@@ -232,7 +236,7 @@ impl Coordinator {
                 "This has happened {TRIES} times since step {back}: suspect the hardware."
             )),
         };
-        self.pronounce(fault, None, recovery);
+        self.apply_recovery(fault, None, recovery);
         self.roll_back();
     }
 
@@ -253,17 +257,17 @@ impl Coordinator {
         Some(FailedWork { order, steps_before, revision: self.planner.cursor.revision.clone() })
     }
 
-    pub(super) fn pronounce(
+    pub(super) fn apply_recovery(
         &mut self,
         fault: Fault,
         failed_work: Option<FailedWork>,
         recovery: Recovery,
     ) {
         match recovery {
-            Ok(remedy) => {
+            Ok(fallback) => {
                 self.is_recovering = true;
                 self.record(Notice::Fault {
-                    fault: fault.noting(remedy),
+                    fault: fault.noting(fallback),
                     failed_work,
                     ends_run: false,
                 });

@@ -40,7 +40,7 @@ impl Coordinator {
         } else {
             Ok(remedy)
         };
-        self.pronounce(fault, None, recovery);
+        self.apply_recovery(fault, None, recovery);
         for (rank, process) in gone {
             self.actions.push_back(Action::Kill { rank });
             if process.is_ready {

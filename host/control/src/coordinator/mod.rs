@@ -21,7 +21,7 @@ use crate::rank_table::{Answer, RankTable};
 use crate::saving::Saving;
 use crate::trends::Paces;
 use crate::{
-    CheckpointReason, Command, ControlPlugins, FIRST_WEIGHTS, Notice, RankFacts, Report,
+    CheckpointReason, Command, ControlPlugins, INITIAL_WEIGHTS, Notice, RankFacts, Report,
     SavePolicy, Schedule, SkippedSamples, Snapshot, StateId, Task,
 };
 
@@ -148,7 +148,7 @@ impl Coordinator {
     /// Whether a copy may still be read or written. Ask once the actions are all carried out.
     pub fn needs(&self, copy: StateId) -> bool {
         match copy {
-            FIRST_WEIGHTS => self.is_probing(),
+            INITIAL_WEIGHTS => self.is_probing(),
             _ => copy == self.verified.id || copy > self.verified.id.max(self.last_settled_copy),
         }
     }
@@ -189,7 +189,7 @@ impl Coordinator {
                 }
             }
             Report::Failed { generation, number, fault } if generation == self.generation => {
-                self.hear_complaint(rank, number, fault);
+                self.on_failed_order(rank, number, fault);
             }
             Report::Halted { generation, joined, state_digest, awaited }
                 if generation == self.generation =>
@@ -229,7 +229,7 @@ impl Coordinator {
             match process.health.check(now, process.is_ready, owes_work, limits) {
                 Ok(()) => {}
                 Err(fault) if process.is_ready => self.lose(rank, fault),
-                Err(fault) => self.lose(rank, fault.noting(self.rank_table.roll_call())),
+                Err(fault) => self.lose(rank, fault.noting(self.rank_table.node_states())),
             }
         }
     }
@@ -278,7 +278,7 @@ impl Coordinator {
             self.judge_probe();
         } else if let Some(failed_order) = self.failed_order.take_if(|it| Some(it.number) == first)
         {
-            self.judge(failed_order);
+            self.handle_failure(failed_order);
         } else if let Some(fault) = self.planner_fault.take_if(|_| first.is_none()) {
             self.give_up(fault, None);
         } else if self.failed_order.is_none() && self.planner_fault.is_none() {

@@ -346,9 +346,9 @@ impl Planner {
         if !idle {
             return Ok(self.wait(Stage::Evaluate { position, tell_scheduler }));
         }
-        let mut figures = self.evaluated.figures(&self.schedule.loss_formula);
+        let mut figures = self.evaluated.metrics(&self.schedule.loss_formula);
         let EvalTotals { samples, confusion, .. } = mem::take(&mut self.evaluated);
-        figures.extend(control_plugins.figures()?);
+        figures.extend(control_plugins.metrics()?);
         let evaluation = Evaluation { step: self.cursor.step, epoch: self.cursor.epoch, figures };
         if tell_scheduler {
             control_plugins.observe_evaluation(&evaluation)?;

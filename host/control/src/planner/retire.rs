@@ -85,7 +85,7 @@ impl Planner {
             loss: outcome.as_ref().map_or(f64::NAN, |_| loss_formula.loss(&totals)),
             rates,
             gradient_norm: outcome.map_or(f64::NAN, |outcome| outcome.gradient_norm),
-            figures: loss_formula.figures(&totals),
+            figures: loss_formula.metrics(&totals),
             computed,
         }));
 

@@ -19,7 +19,7 @@ impl Pair {
     /// Both have joined, and have their first orders.
     pub fn new() -> Self {
         let scenario = Scenario::plain(2);
-        let (snapshot, rank_facts) = (scenario.outset(), [("data".into(), "a".into())].into());
+        let (snapshot, rank_facts) = (scenario.start(), [("data".into(), "a".into())].into());
         let schedule = Schedule { limits: Limits::default(), ..scenario.schedule };
         let coordinator = Coordinator::new(Start {
             schedule,

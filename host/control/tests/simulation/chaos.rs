@@ -37,7 +37,7 @@ pub enum InjectedFault {
 }
 
 /// With its chance at each opportunity, which for most is every move of every rank.
-pub const MISHAPS: [(InjectedFault, f32); 20] = [
+pub const INJECTED_FAULTS: [(InjectedFault, f32); 20] = [
     (InjectedFault::Crash, 0.004),
     (InjectedFault::CrashUnheard, 0.004),
     (InjectedFault::FailedStart, 0.3),
@@ -62,7 +62,7 @@ pub const MISHAPS: [(InjectedFault, f32); 20] = [
 
 pub struct Chaos {
     pub random: Random,
-    chances: [f32; MISHAPS.len()],
+    chances: [f32; INJECTED_FAULTS.len()],
     /// Faults still to come, delays and pauses aside.
     left: u64,
     pub fired: Vec<InjectedFault>,
@@ -75,8 +75,8 @@ impl Chaos {
     }
 
     pub fn of(seed: u64, kinds: &[InjectedFault], most: u64) -> Self {
-        let mut chances = [0.0; MISHAPS.len()];
-        for (kind, chance) in MISHAPS.into_iter().filter(|(kind, _)| kinds.contains(kind)) {
+        let mut chances = [0.0; INJECTED_FAULTS.len()];
+        for (kind, chance) in INJECTED_FAULTS.into_iter().filter(|(kind, _)| kinds.contains(kind)) {
             chances[kind as usize] = chance;
         }
         Self { random: Key(seed).named("chaos").stream(), chances, left: most, fired: Vec::new() }
@@ -85,12 +85,13 @@ impl Chaos {
     /// Each seed has only some kinds, since one kind may hide what another would show.
     pub fn mixed(seed: u64) -> Self {
         let mut random = Key(seed).named("kinds").stream();
-        let kinds = MISHAPS.into_iter().map(|(kind, _)| kind).filter(|_| random.chance(0.35));
+        let kinds =
+            INJECTED_FAULTS.into_iter().map(|(kind, _)| kind).filter(|_| random.chance(0.35));
         Self::of(seed, &kinds.collect::<Vec<_>>(), 1 + random.below(12))
     }
 
     /// `is_recovering` makes it likelier, or few faults would land in those short moments.
-    pub fn failure_counts(&mut self, kind: InjectedFault, is_recovering: bool) -> bool {
+    pub fn fires(&mut self, kind: InjectedFault, is_recovering: bool) -> bool {
         let chance = self.chances[kind as usize] * if is_recovering { 4.0 } else { 1.0 };
         let failure_counts = self.left > 0 && chance > 0.0 && self.random.chance(chance.min(0.5));
         if failure_counts {

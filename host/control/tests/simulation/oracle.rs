@@ -22,7 +22,7 @@ impl Oracle {
     pub fn new(scenario: &Scenario) -> Self {
         let saves = SavePolicy { every_steps: Some(1), ..SavePolicy::default() };
         let calm = run(&Scenario { ranks: 1, saves, ..scenario.clone() }, Chaos::calm(0));
-        let mut states = vec![scenario.outset()];
+        let mut states = vec![scenario.start()];
         states.extend(calm.saves.iter().map(|(snapshot, _)| snapshot.clone()));
         states.dedup_by_key(|snapshot| snapshot.state_digest.step);
         Self { states, history: history(&calm), calm }
@@ -65,7 +65,7 @@ impl Oracle {
         let saved = |step, wanted: &CheckpointReason| {
             run.saves.iter().any(|(it, reason)| it.state_digest.step == step && reason == wanted)
         };
-        let (policy, last) = (&run.site.scenario.saves, run.last.state_digest.step);
+        let (policy, last) = (&run.host.scenario.saves, run.last.state_digest.step);
         let is_due = |step: u64| policy.every_steps.is_some_and(|it| step.is_multiple_of(it));
         for step in (1..=last).filter(|&step| step == last || is_due(step)) {
             assert!(saved(step, &CheckpointReason::Latest), "step {step} was not saved");
@@ -104,11 +104,11 @@ fn history(run: &Run) -> BTreeMap<(u64, bool), Notice> {
 }
 
 fn check_samples(run: &Run) {
-    let (scenario, train_state) = (&run.site.scenario, &run.last.train_state);
+    let (scenario, train_state) = (&run.host.scenario, &run.last.train_state);
     let mut first = 1;
     for (&steps, epoch) in train_state.history.steps_in_epochs.iter().zip(0..) {
         let taken: Vec<_> = run
-            .site
+            .host
             .used
             .range(first..first + steps)
             .filter(|it| *it.0 <= train_state.cursor.step)
@@ -129,7 +129,7 @@ fn check_samples(run: &Run) {
 
 /// Whether the fault names a limit on retries. If so, the record must bear it out.
 fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
-    let (mut at, mut alike, mut lost) = (0, BTreeMap::new(), vec![0; run.site.scenario.ranks]);
+    let (mut at, mut alike, mut lost) = (0, BTreeMap::new(), vec![0; run.host.scenario.ranks]);
     let mut last_place = 0;
     for event in &run.events {
         match event {
@@ -152,7 +152,7 @@ fn has_run_out_of_tries(run: &Run, fault: &Fault) -> bool {
             _ => {}
         }
     }
-    let flips = run.site.chaos.fired.iter().filter(|&&kind| kind == InjectedFault::Flip).count();
+    let flips = run.host.chaos.fired.iter().filter(|&&kind| kind == InjectedFault::Flip).count();
     // Only the coordinator's own ranks cannot go with their machine.
     let has_no_rank = lost.iter().all(|&it| it >= TRIES);
     let limits = [

@@ -41,7 +41,7 @@ fn samples_reach_plugins_once_and_in_order_and_a_closing_evaluation_reaches_no_s
             _ => {}
         }
     }
-    let trained: Vec<&u64> = run.site.used.range(1..=5).flat_map(|(_, (_, used))| used).collect();
+    let trained: Vec<&u64> = run.host.used.range(1..=5).flat_map(|(_, (_, used))| used).collect();
     assert_eq!((observed.len() as u64, &observed), (TRAIN_LENGTH, &trained));
     assert!(folded.into_iter().eq((0..EVAL_LENGTH).chain(0..EVAL_LENGTH)));
     assert_eq!(told, [5]);

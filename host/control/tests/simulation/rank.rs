@@ -11,7 +11,7 @@ use trainer_core::{Key, Observation, Revision, Tensor};
 
 use super::chaos::InjectedFault;
 use super::scenario::{SILENCE, STALL};
-use super::world::Site;
+use super::world::Host;
 
 const PATIENCE: u64 = 2 * STALL + SILENCE;
 
@@ -19,15 +19,15 @@ const PATIENCE: u64 = 2 * STALL + SILENCE;
 pub struct ShmAllReduce {
     members: Vec<usize>,
     /// How many barriers each member is seen to have reached.
-    meetings: Vec<u64>,
+    barrier_count: Vec<u64>,
     sums: Vec<Sum>,
     pulsed: u64,
 }
 
 impl ShmAllReduce {
     pub fn new(members: &[usize]) -> Self {
-        let (meetings, sums) = (vec![0; members.len()], vec![Sum::default(); members.len()]);
-        Self { members: members.to_vec(), meetings, sums, pulsed: 0 }
+        let (barrier_count, sums) = (vec![0; members.len()], vec![Sum::default(); members.len()]);
+        Self { members: members.to_vec(), barrier_count, sums, pulsed: 0 }
     }
 }
 
@@ -39,10 +39,10 @@ struct Sum {
 }
 
 #[derive(Clone, Copy)]
-struct Seat {
+struct Group {
     generation: u64,
     at: usize,
-    meetings: u64,
+    barrier_count: u64,
 }
 
 struct Assignment {
@@ -82,7 +82,7 @@ pub struct Rank {
     term: u64,
     first_live_term: u64,
     stage: Stage,
-    group_rank: Option<Seat>,
+    group_rank: Option<Group>,
     sum: Sum,
     busy: u64,
     progress: u64,
@@ -132,9 +132,9 @@ impl Rank {
         self.stage == Stage::Compute
     }
 
-    pub fn peers(&self, site: &Site) -> usize {
+    pub fn peers(&self, host: &Host) -> usize {
         self.group_rank
-            .map_or(0, |group_rank| site.exchanges[&group_rank.generation].members.len() - 1)
+            .map_or(0, |group_rank| host.exchanges[&group_rank.generation].members.len() - 1)
     }
 
     /// The listener thread.
@@ -154,13 +154,13 @@ impl Rank {
     }
 
     /// The heartbeat thread.
-    pub fn beat(&mut self, site: &mut Site) {
+    pub fn beat(&mut self, host: &mut Host) {
         self.progress += u64::from(self.is_crawling);
         let (progress, waiting) = (self.progress, self.waiting);
         if std::mem::replace(&mut self.progress_told, progress) != progress
             && let Some(group_rank) = self.group_rank
         {
-            site.exchange(group_rank.generation).pulsed = site.now;
+            host.exchange(group_rank.generation).pulsed = host.now;
         }
         let phase = match self.stage {
             Stage::Start => Phase::Starting,
@@ -175,7 +175,7 @@ impl Rank {
     }
 
     /// One move of the step thread.
-    pub fn advance(&mut self, site: &mut Site) -> Next {
+    pub fn advance(&mut self, host: &mut Host) -> Next {
         self.is_crawling = false;
         if self.is_starting() {
             self.said.push(Report::Ready(RankFacts::new()));
@@ -187,21 +187,21 @@ impl Rank {
             (Command::Halt { .. } | Command::HandOver { .. }, Stage::Idle) => {
                 self.go(Stage::Survey)
             }
-            (&Command::Halt { generation }, _) => self.halt(generation, site),
+            (&Command::Halt { generation }, _) => self.halt(generation, host),
             (&Command::HandOver { into }, _) => {
-                let state_digest = self.survey(Some(into), site).unwrap_or_default();
+                let state_digest = self.survey(Some(into), host).unwrap_or_default();
                 self.said.push(Report::Handed { into, state_digest });
                 self.go(Stage::Idle)
             }
             (Command::Join(_), Stage::Idle) => self.go(Stage::Restore),
-            (Command::Join(membership), Stage::Restore) => self.join(membership, site),
+            (Command::Join(membership), Stage::Restore) => self.join(membership, host),
             (Command::Join(_), Stage::Update) => {
                 self.said.push(Report::Joined);
                 self.go(Stage::Idle)
             }
-            (Command::Join(_), _) => self.reduce(None, is_cancelled, site),
+            (Command::Join(_), _) => self.reduce(None, is_cancelled, host),
             (Command::Order(order), _) => {
-                self.obey(order, assignment.revision.as_deref(), is_cancelled, site)
+                self.obey(order, assignment.revision.as_deref(), is_cancelled, host)
             }
         };
         if self.stage != Stage::Idle {
@@ -224,72 +224,72 @@ impl Rank {
         self.go(Stage::Idle)
     }
 
-    fn survey(&self, into: Option<StateId>, site: &mut Site) -> Option<StateDigest> {
+    fn survey(&self, into: Option<StateId>, host: &mut Host) -> Option<StateDigest> {
         let state_digest =
             StateDigest { step: self.order_gate.step?, digest: self.weights.into(), finite: true };
-        into.into_iter().for_each(|id| *site.copy(id) = Some(state_digest));
+        into.into_iter().for_each(|id| *host.copy(id) = Some(state_digest));
         Some(state_digest)
     }
 
-    fn absent(group_rank: Seat, site: &Site) -> impl Iterator<Item = usize> {
-        let ShmAllReduce { members, meetings, .. } = &site.exchanges[&group_rank.generation];
+    fn absent(group_rank: Group, host: &Host) -> impl Iterator<Item = usize> {
+        let ShmAllReduce { members, barrier_count, .. } = &host.exchanges[&group_rank.generation];
         let peers = (0..members.len())
-            .filter(move |&at| at != group_rank.at && meetings[at] < group_rank.meetings);
+            .filter(move |&at| at != group_rank.at && barrier_count[at] < group_rank.barrier_count);
         peers.map(|at| members[at])
     }
 
-    fn halt(&mut self, generation: u64, site: &mut Site) -> Next {
+    fn halt(&mut self, generation: u64, host: &mut Host) -> Next {
         self.order_gate.pause();
         let awaited = self
             .group_rank
             .take()
-            .map(|group_rank| Self::absent(group_rank, site).collect())
+            .map(|group_rank| Self::absent(group_rank, host).collect())
             .unwrap_or_default();
-        let (joined, state_digest) = (self.order_gate.joined, self.survey(None, site));
+        let (joined, state_digest) = (self.order_gate.joined, self.survey(None, host));
         self.said.push(Report::Halted { generation, joined, state_digest, awaited });
         self.go(Stage::Idle)
     }
 
-    fn join(&mut self, membership: &Membership, site: &mut Site) -> Next {
+    fn join(&mut self, membership: &Membership, host: &mut Host) -> Next {
         if let Some((id, state_digest)) = membership.restore {
-            assert_eq!(*site.copy(id), Some(state_digest), "a rank was given another state");
+            assert_eq!(*host.copy(id), Some(state_digest), "a rank was given another state");
             (self.weights, self.has_restored) = (state_digest.digest as u64, true);
         }
         self.order_gate.join(membership);
         self.sum = Sum::default();
         let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
-        self.group_rank = Some(Seat { generation: membership.generation, at, meetings: 0 });
+        self.group_rank = Some(Group { generation: membership.generation, at, barrier_count: 0 });
         self.go(Stage::Arrive)
     }
 
     /// Two barriers. A rank that is halted at the second leaves, while its peers may go on.
-    fn reduce(&mut self, number: Option<u64>, is_cancelled: bool, site: &mut Site) -> Next {
+    fn reduce(&mut self, number: Option<u64>, is_cancelled: bool, host: &mut Host) -> Next {
         let group_rank = self.group_rank.as_mut().unwrap();
         let Stage::Meet { since } = self.stage else {
-            let exchange = site.exchange(group_rank.generation);
-            group_rank.meetings += 1;
+            let exchange = host.exchange(group_rank.generation);
+            group_rank.barrier_count += 1;
             if !self.is_mute {
-                exchange.meetings[group_rank.at] = group_rank.meetings;
+                exchange.barrier_count[group_rank.at] = group_rank.barrier_count;
             }
-            if group_rank.meetings % 2 == 1 {
+            if group_rank.barrier_count % 2 == 1 {
                 exchange.sums[group_rank.at] = std::mem::take(&mut self.sum);
             }
-            self.go(Stage::Meet { since: site.now });
+            self.go(Stage::Meet { since: host.now });
             return Next::Arrived;
         };
         let group_rank = *group_rank;
-        let exchange = &site.exchanges[&group_rank.generation];
-        if Self::absent(group_rank, site).next().is_some() {
+        let exchange = &host.exchanges[&group_rank.generation];
+        if Self::absent(group_rank, host).next().is_some() {
             self.waiting += 1;
             return if is_cancelled {
                 self.fail(number, Fault::new(FaultKind::Cancelled, "halted"))
-            } else if site.now - since.max(exchange.pulsed) > PATIENCE {
+            } else if host.now - since.max(exchange.pulsed) > PATIENCE {
                 self.fail(number, Fault::new(FaultKind::RankStall, "no peer came"))
             } else {
                 Next::Wait
             };
         }
-        if group_rank.meetings.is_multiple_of(2) {
+        if group_rank.barrier_count.is_multiple_of(2) {
             return self.go(Stage::Update);
         }
         for sum in &exchange.sums {
@@ -305,42 +305,42 @@ impl Rank {
         order: &Order,
         revision: Option<&Revision>,
         is_cancelled: bool,
-        site: &mut Site,
+        host: &mut Host,
     ) -> Next {
         match self.stage {
             Stage::Idle if is_cancelled || !self.order_gate.admits(order) => Next::Work,
             Stage::Idle => {
-                self.busy = site.now;
+                self.busy = host.now;
                 self.go(Stage::Load)
             }
-            Stage::Load => match Self::load(order, is_cancelled, site) {
+            Stage::Load => match Self::load(order, is_cancelled, host) {
                 Ok(()) => self.go(Stage::Compute),
                 Err(fault) => self.fail(Some(order.number), fault),
             },
-            Stage::Compute => self.compute(order, revision, site),
-            Stage::Update => self.update(order, site),
+            Stage::Compute => self.compute(order, revision, host),
+            Stage::Update => self.update(order, host),
             Stage::Finish => {
                 let state_digest = match order.task {
-                    Task::Verify { hand_over } => self.survey(hand_over, site),
+                    Task::Verify { hand_over } => self.survey(hand_over, host),
                     _ => None,
                 };
                 self.finish(order, Outcome { state_digest, ..Outcome::default() })
             }
-            _ => self.reduce(Some(order.number), is_cancelled, site),
+            _ => self.reduce(Some(order.number), is_cancelled, host),
         }
     }
 
-    fn load(order: &Order, is_cancelled: bool, site: &mut Site) -> Result<(), Fault> {
+    fn load(order: &Order, is_cancelled: bool, host: &mut Host) -> Result<(), Fault> {
         let (micro_batches, set) = (&order.work.micro_batches, order.task.set());
         let mut indices = micro_batches.iter().flat_map(MicroBatch::indices);
         if micro_batches.is_empty() {
             Ok(())
         } else if is_cancelled {
             Err(Fault::new(FaultKind::Cancelled, "halted"))
-        } else if site.failure_counts(InjectedFault::ReadError) {
+        } else if host.fires(InjectedFault::ReadError) {
             Err(Fault::new(FaultKind::Io, "a read failed"))
         } else if let Some(index) =
-            indices.find(|&it| site.scenario.bad_samples.contains(&(set, it)))
+            indices.find(|&it| host.scenario.bad_samples.contains(&(set, it)))
         {
             let mut fault = Fault::new(FaultKind::PluginTrap, "it trapped");
             (fault.set, fault.index, fault.sample_is_bad) = (Some(set), Some(index), true);
@@ -350,7 +350,7 @@ impl Rank {
         }
     }
 
-    fn compute(&mut self, order: &Order, revision: Option<&Revision>, site: &mut Site) -> Next {
+    fn compute(&mut self, order: &Order, revision: Option<&Revision>, host: &mut Host) -> Next {
         let Order { generation, number, task, work } = order;
         let revision = revision.filter(|_| task.set() == TRAINING_SET).into_iter();
         let bytes = revision.flat_map(|it| it.bytes.iter().flatten()).map(|&byte| byte.into());
@@ -358,7 +358,7 @@ impl Rank {
         let mut passes = Vec::new();
         self.sum = Sum::default();
         for micro in &work.micro_batches {
-            if micro.leaf == 0 && task.step().is_some() && task.step() == site.scenario.deadly_step
+            if micro.leaf == 0 && task.step().is_some() && task.step() == host.scenario.deadly_step
             {
                 return Next::Die;
             }
@@ -370,22 +370,22 @@ impl Rank {
         if !passes.is_empty() {
             self.said.push(Report::Gathered { generation: *generation, number: *number, passes });
         }
-        self.busy = site.now - self.busy;
+        self.busy = host.now - self.busy;
         let &Task::Train { step, .. } = task else { return self.go(Stage::Finish) };
-        self.sum.is_not_finite = site.scenario.non_finite_steps.contains(&step)
-            || site.strikes_once(InjectedFault::NonFinite, step);
+        self.sum.is_not_finite = host.scenario.non_finite_steps.contains(&step)
+            || host.fails_once(InjectedFault::NonFinite, step);
         self.go(Stage::Arrive)
     }
 
-    fn update(&mut self, order: &Order, site: &mut Site) -> Next {
+    fn update(&mut self, order: &Order, host: &mut Host) -> Next {
         let &Task::Train { step, ref rates, .. } = &order.task else { unreachable!() };
         let Sum { gradient, indices, is_not_finite } = std::mem::take(&mut self.sum);
-        if is_not_finite || site.strikes_once(InjectedFault::NonFiniteOnOneRank, step) {
+        if is_not_finite || host.fails_once(InjectedFault::NonFiniteOnOneRank, step) {
             return self.fail(Some(order.number), Fault::new(FaultKind::NonFinite, "not finite"));
         }
         self.weights = Key(self.weights).at(step).at(rates[0].to_bits()).at(gradient).0;
         let totals = vec![(gradient % 1000) as f32, indices.len() as f32];
-        site.used.insert(step, (order.work.epoch, indices));
+        host.used.insert(step, (order.work.epoch, indices));
         let busy = Duration::from_millis(self.busy);
         self.finish(order, Outcome { totals, busy, ..Outcome::default() })
     }

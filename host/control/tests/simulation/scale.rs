@@ -7,21 +7,22 @@ use trainer_control::*;
 use super::chaos::Chaos;
 use super::meter::{Call, Generation, Meter, Round};
 use super::oracle::Oracle;
-use super::scenario::{Agents, Blow, Scenario};
+use super::scenario::{Agents, PlannedFault, Scenario};
 use super::world::{Run, run};
 
 const RANKS_EACH: usize = 8;
 const STEPS: u64 = 24;
 
 /// A micro-batch for each rank, and the fault-free one-rank result at the end.
-fn metered(ranks: usize, blows: &[(u64, Blow)]) -> Run {
+fn metered(ranks: usize, planned_faults: &[(u64, PlannedFault)]) -> Run {
     let mut job = Scenario::plain(RANKS_EACH);
     job.schedule.batching = Batching { batch: ranks, micro_batch: 1 };
     (job.train_length, job.length.epochs) = (STEPS * ranks as u64, Some(1));
     let expected = ranks / RANKS_EACH - 1;
     let agents = Agents { expected, ranks_each: RANKS_EACH, ..Agents::default() };
-    let blows = blows.iter().copied().collect();
-    let run = run(&Scenario { agents, blows, is_metered: true, ..job.clone() }, Chaos::calm(0));
+    let planned_faults = planned_faults.iter().copied().collect();
+    let run =
+        run(&Scenario { agents, planned_faults, is_metered: true, ..job.clone() }, Chaos::calm(0));
     assert_eq!(run.ending, Some(Ending::Finished));
     Oracle::new(&job).check(&run);
     assert!(!run.has_rolled_back());
@@ -100,7 +101,7 @@ fn a_fault_free_step_takes_one_order_and_one_report_per_rank() {
 
 #[test]
 fn a_killed_rank_takes_a_generation_without_it_and_one_with_its_replacement() {
-    let run = metered(RANKS, &[(4, Blow::KillRank(500))]);
+    let run = metered(RANKS, &[(4, PlannedFault::KillRank(500))]);
     assert!(run.faults().map(|it| (it.kind, it.rank)).eq([(FaultKind::RankExit, Some(500))]));
     let generations = later_generations(&run);
     let sizes: Vec<_> = generations.iter().map(|it| (it.halt.sent, it.join.sent)).collect();
@@ -113,7 +114,10 @@ fn a_killed_rank_takes_a_generation_without_it_and_one_with_its_replacement() {
 
 #[test]
 fn a_lost_machine_takes_one_generation_and_its_return_at_most_one_for_each_of_its_ranks() {
-    let run = metered(RANKS, &[(4, Blow::KillMachine(60)), (10, Blow::ReturnMachine(60))]);
+    let run = metered(
+        RANKS,
+        &[(4, PlannedFault::KillMachine(60)), (10, PlannedFault::ReturnMachine(60))],
+    );
     assert!(run.faults().map(|it| (it.kind, it.rank)).eq([(FaultKind::NodeLost, None)]));
     let generations = later_generations(&run);
     let (loss, comeback) = generations.split_first().unwrap();

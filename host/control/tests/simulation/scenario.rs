@@ -33,7 +33,7 @@ pub struct Agents {
 
 /// A scripted fault.
 #[derive(Clone, Copy)]
-pub enum Blow {
+pub enum PlannedFault {
     KillRank(usize),
     KillMachine(usize),
     ReturnMachine(usize),
@@ -58,7 +58,7 @@ pub struct Scenario {
     pub irreplaceable: Option<usize>,
     pub slow_rank: Option<usize>,
     /// In order, each with the step that it follows.
-    pub blows: VecDeque<(u64, Blow)>,
+    pub planned_faults: VecDeque<(u64, PlannedFault)>,
     pub is_metered: bool,
 }
 
@@ -91,7 +91,7 @@ impl Scenario {
             deadly_step: None,
             irreplaceable: None,
             slow_rank: None,
-            blows: VecDeque::new(),
+            planned_faults: VecDeque::new(),
             is_metered: false,
         }
     }
@@ -117,7 +117,7 @@ impl Scenario {
         it
     }
 
-    pub fn outset(&self) -> Snapshot {
+    pub fn start(&self) -> Snapshot {
         let plugins = self.script.clone().states().unwrap();
         let cursor = Cursor {
             length: self.length,

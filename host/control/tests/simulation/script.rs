@@ -108,7 +108,7 @@ impl ControlPlugins for Script {
         Ok(())
     }
 
-    fn figures(&mut self) -> Result<Vec<Figure>, Fault> {
+    fn metrics(&mut self) -> Result<Vec<Figure>, Fault> {
         let value = std::mem::take(&mut self.metric).uniform(0).into();
         Ok(vec![Figure::new("records", value, Better::WhenHigher)])
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use trainer_control::*;
 use trainer_core::Key;
 
-use super::chaos::{Chaos, MISHAPS};
+use super::chaos::{Chaos, INJECTED_FAULTS};
 use super::oracle::Oracle;
 use super::scenario::{Agents, Scenario};
 use super::world::{Run, Turn, run};
@@ -91,7 +91,7 @@ fn every_run_ends_with_the_state_of_the_fault_free_one() {
         for (sight, is_seen) in sights(&run) {
             *seen.entry(sight).or_insert(0) += u64::from(is_seen);
         }
-        run.site.chaos.fired.iter().for_each(|&kind| *fired.entry(kind).or_insert(0) += 1);
+        run.host.chaos.fired.iter().for_each(|&kind| *fired.entry(kind).or_insert(0) += 1);
         unjudged += u64::from(run.ending.is_none());
     }
     // Or each fault-free run would print its faults on a failure.
@@ -99,7 +99,7 @@ fn every_run_ends_with_the_state_of_the_fault_free_one() {
     println!("seen {seen:?}\nfired {fired:?}\nunjudged {unjudged}");
     assert_eq!(failed, 0);
     if only.is_none() {
-        assert!(seen.values().all(|&runs| runs > 0) && fired.len() == MISHAPS.len());
+        assert!(seen.values().all(|&runs| runs > 0) && fired.len() == INJECTED_FAULTS.len());
         assert!(seen["finished"] > SEEDS * 2 / 3 && unjudged < SEEDS / 25);
     }
 }

@@ -203,7 +203,7 @@ impl Multiplier {
         Ok(Self { packed: Aligned::default(), scratch: scratch.collect::<Result<_>>()? })
     }
 
-    pub fn solo(&self, dispatcher: &Dispatcher, thread: usize) -> SingleThread<'_> {
+    pub fn single_thread(&self, dispatcher: &Dispatcher, thread: usize) -> SingleThread<'_> {
         let scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
         SingleThread { arch: dispatcher.arch, scratch }
     }

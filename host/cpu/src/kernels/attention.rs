@@ -64,37 +64,59 @@ impl Block<'_> {
     }
 
     /// Each of the keys or values by each of the block's `rows`.
-    fn score(&self, solo: &mut SingleThread, rows: &[f32], others: &[f32], scores: &mut [Lanes]) {
+    fn score(
+        &self,
+        single_thread: &mut SingleThread,
+        rows: &[f32],
+        others: &[f32],
+        scores: &mut [Lanes],
+    ) {
         let (left, right) = (self.vectors(others), self.vectors(rows).transposed());
         let gemm = Gemm { batch: 1, left, right, output: self.scores(&[]).grid, bias: None };
-        solo.run(&gemm, scores.as_flattened_mut());
+        single_thread.run(&gemm, scores.as_flattened_mut());
     }
 
     /// For each query, the keys or values in the shares of its scores.
-    fn blend(&self, solo: &mut SingleThread, scores: &[Lanes], others: &[f32], sums: &mut [f32]) {
+    fn blend(
+        &self,
+        single_thread: &mut SingleThread,
+        scores: &[Lanes],
+        others: &[f32],
+        sums: &mut [f32],
+    ) {
         let (left, right) = (self.scores(scores).transposed(), self.vectors(others));
         let output = self.vectors(self.queries).grid;
-        solo.run(&Gemm { batch: 1, left, right, output, bias: None }, sums);
+        single_thread.run(&Gemm { batch: 1, left, right, output, bias: None }, sums);
     }
 
     /// Adds to each key's sum the block's `rows`, in the shares of its scores.
-    fn spread(&self, solo: &mut SingleThread, scores: &[Lanes], rows: &[f32], sums: &mut [f32]) {
+    fn spread(
+        &self,
+        single_thread: &mut SingleThread,
+        scores: &[Lanes],
+        rows: &[f32],
+        sums: &mut [f32],
+    ) {
         let (left, right) = (self.scores(scores), self.vectors(rows));
         let output = self.vectors(self.keys).grid;
-        solo.run(&Gemm { batch: 1, left, right, output, bias: Some(Bias::Output) }, sums);
+        single_thread.run(&Gemm { batch: 1, left, right, output, bias: Some(Bias::Output) }, sums);
     }
 
     /// How much each query attends to each key.
-    fn weights<'m>(&self, solo: &mut SingleThread, memory: &'m mut [Lanes]) -> &'m [Lanes] {
+    fn weights<'m>(
+        &self,
+        single_thread: &mut SingleThread,
+        memory: &'m mut [Lanes],
+    ) -> &'m [Lanes] {
         let weights = &mut memory[..self.seen];
-        self.score(solo, self.queries, self.keys, weights);
+        self.score(single_thread, self.queries, self.keys, weights);
         if self.heads.causal {
             for (earlier, scores) in weights.iter_mut().skip(self.rows.start).enumerate() {
                 scores[..earlier].fill(f32::NEG_INFINITY);
             }
         }
         vectorised(
-            solo.arch,
+            single_thread.arch,
             #[inline(always)]
             || softmax(weights, self.heads.scale()),
         );
@@ -115,7 +137,7 @@ fn for_each_head(
         heads.count,
         (own, tables * heads.keys * BLOCK),
         &|head, thread, own| {
-            work(head, &mut multiplier.solo(dispatcher, thread), own.as_chunks_mut().0);
+            work(head, &mut multiplier.single_thread(dispatcher, thread), own.as_chunks_mut().0);
         },
     )
 }
@@ -128,14 +150,14 @@ pub(super) fn forward(
     output: &mut [f32],
 ) -> Result<()> {
     let (output, each) = (Disjoint::new(output), heads.queries * heads.width);
-    for_each_head(dispatcher, workspace, heads, 1, |head, solo, memory| {
+    for_each_head(dispatcher, workspace, heads, 1, |head, single_thread, memory| {
         // SAFETY: each head is run once, and has its own part of the output.
         let output = unsafe { output.part(head * each..(head + 1) * each) };
         for (block, output) in
             blocks(heads, head, inputs).zip(output.chunks_mut(BLOCK * heads.width))
         {
-            let weights = block.weights(solo, memory);
-            block.blend(solo, weights, block.values, output);
+            let weights = block.weights(single_thread, memory);
+            block.blend(single_thread, weights, block.values, output);
         }
     })
 }
@@ -149,7 +171,7 @@ pub(super) fn gradient(
 ) -> Result<()> {
     let output = Disjoint::new(output);
     let [asking, asked] = [heads.queries, heads.keys].map(|rows| rows * heads.width);
-    for_each_head(dispatcher, workspace, heads, 2, |head, solo, memory| {
+    for_each_head(dispatcher, workspace, heads, 2, |head, single_thread, memory| {
         let parts = [(0, asking), (queries.len(), asked), (queries.len() + keys.len(), asked)];
         let [of_queries, of_keys, of_values] = parts.map(|(start, each)| {
             // SAFETY: each head is run once, and has its own part of each of the three gradients.
@@ -161,17 +183,17 @@ pub(super) fn gradient(
         for block in blocks(heads, head, [queries, keys, values]) {
             let own = block.rows.start * heads.width..block.rows.end * heads.width;
             let (given, weights) =
-                (&given[head * asking..][own.clone()], block.weights(solo, weights));
+                (&given[head * asking..][own.clone()], block.weights(single_thread, weights));
             let slopes = &mut slopes[..weights.len()];
-            block.score(solo, given, block.values, slopes);
+            block.score(single_thread, given, block.values, slopes);
             vectorised(
-                solo.arch,
+                single_thread.arch,
                 #[inline(always)]
                 || through_softmax(weights, slopes, heads.scale()),
             );
-            block.blend(solo, slopes, block.keys, &mut of_queries[own]);
-            block.spread(solo, slopes, block.queries, of_keys);
-            block.spread(solo, weights, given, of_values);
+            block.blend(single_thread, slopes, block.keys, &mut of_queries[own]);
+            block.spread(single_thread, slopes, block.queries, of_keys);
+            block.spread(single_thread, weights, given, of_values);
         }
     })
 }

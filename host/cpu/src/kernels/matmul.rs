@@ -46,7 +46,7 @@ mod tests {
 
     use super::*;
     use crate::gemm::Multiplier;
-    use crate::testing::{assert_close, numbers, on_every_processor};
+    use crate::testing::{assert_close, numbers, on_every_cpu};
 
     fn plain_product(product: Matmul, left: &[f32], right: &[f32], bias: &[f32]) -> Vec<f32> {
         let Matmul { batch, rows, depth, columns, transposed } = product;
@@ -82,7 +82,7 @@ mod tests {
                     .map(|len| numbers(&mut random, batch * len));
 
             let gemm = describe(product, &left, &right, (!bias.is_empty()).then_some(&bias));
-            let found = on_every_processor(|dispatcher| {
+            let found = on_every_cpu(|dispatcher| {
                 let mut output = vec![f32::NAN; batch * rows * columns];
                 Multiplier::new(dispatcher).unwrap().run(dispatcher, &gemm, &mut output).unwrap();
                 output
@@ -99,7 +99,7 @@ mod tests {
             let part = Matmul { batch: 1, rows, depth, columns, transposed: [true, false] };
             let [left, right] = [rows, columns].map(|it| numbers(&mut random, leaves * depth * it));
             let multiply = |gemm, leaves| {
-                on_every_processor(|dispatcher| {
+                on_every_cpu(|dispatcher| {
                     let mut output = vec![f32::NAN; rows * columns];
                     let mut multiplier = Multiplier::new(dispatcher).unwrap();
                     multiplier.run_in_tree(dispatcher, &gemm, leaves, &mut output).unwrap();

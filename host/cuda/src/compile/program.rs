@@ -28,7 +28,7 @@ pub(crate) fn buckets(layout: &Layout) -> Vec<Range<usize>> {
 }
 
 /// The one bucket of a rank that has no peers.
-pub(crate) fn whole_sums(layout: &Layout) -> Vec<Range<usize>> {
+pub(crate) fn single_bucket(layout: &Layout) -> Vec<Range<usize>> {
     std::iter::once(0..layout.grad_len()).collect()
 }
 

@@ -13,13 +13,13 @@ use trainer_graph::{
 };
 
 use crate::Settings;
-use crate::compile::program::{buckets, whole_sums};
+use crate::compile::program::{buckets, single_bucket};
 use crate::compile::{ALIGNMENT, BadIndex, Fixtures};
 use crate::context::Context;
 use crate::driver::{Address, Event, Memory, Stream};
 use crate::modules::Family;
 use crate::operation::Launch;
-use crate::optimizer::{Optimizer, Verdict};
+use crate::optimizer::{Optimizer, StepStatus};
 use crate::program::Program;
 use crate::slice::{Bases, Slice};
 use crate::transfer::{PIECE, Transfer};
@@ -84,7 +84,7 @@ impl Cuda {
         optimizer.operations.iter().try_for_each(|it| it.prepare(&context.modules))?;
         // Loading a kernel may wait for all that runs, and this one is first used beside NCCL's.
         context.modules.function(&Family::Movement.kernel("add"))?;
-        let buckets = if settings.has_peers { buckets(&layout) } else { whole_sums(&layout) };
+        let buckets = if settings.has_peers { buckets(&layout) } else { single_bucket(&layout) };
         Ok(Self {
             optimizer,
             fixtures: Fixtures { state: state.address, key, bad_index },
@@ -290,7 +290,7 @@ impl Device for Cuda {
         self.layout.check_rates(rates)?;
         self.stage = Stage::Idle;
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
-        let (Optimizer { rates: place, verdict, operations, .. }, bases) =
+        let (Optimizer { rates: place, status, operations, .. }, bases) =
             (&self.optimizer, self.bases(grads.at(0)));
         let rates = &rates[..rates.len().min(place.bytes)];
         self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
@@ -298,15 +298,15 @@ impl Device for Cuda {
 
         let parts = [
             (self.fixtures.bad_index, size_of::<BadIndex>()),
-            (verdict.address(&bases), size_of::<Verdict>()),
+            (status.address(&bases), size_of::<StepStatus>()),
             (grads.at(self.layout.totals().start), size_of_val(totals)),
         ];
         let (bad_index, rest) =
             self.transfer.download(stream, &parts)?.split_at(size_of::<BadIndex>());
-        let (verdict, rest) = rest.split_at(size_of::<Verdict>());
+        let (status, rest) = rest.split_at(size_of::<StepStatus>());
         cast_slice_mut(totals).copy_from_slice(rest);
-        let (bad_index, Verdict { norm, applied, .. }) =
-            (pod_read_unaligned(bad_index), pod_read_unaligned(verdict));
+        let (bad_index, StepStatus { norm, applied, .. }) =
+            (pod_read_unaligned(bad_index), pod_read_unaligned(status));
         self.check_indices(bad_index)?;
         Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
     }

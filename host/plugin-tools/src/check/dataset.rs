@@ -26,7 +26,9 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         return Ok(());
     };
     let length = pipeline.description().length;
-    log.check(Check::Config, || table::refusals(&harness.subject, keys, length <= SMALL_SET, open));
+    log.check(Check::Config, || {
+        table::bad_tables(&harness.subject, keys, length <= SMALL_SET, open)
+    });
 
     let open = || Dataset::open(&source.dataset, &role, source.index.bytes.clone());
     log.check(Check::Samples, || {

@@ -40,7 +40,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     log.check(Check::Totals, || totals(&mut runner, &small, learned));
     if log.has_passed(Check::Totals) {
         log.check(Check::Gradient, || gradients(&mut runner, &small, magnified.as_ref(), learned));
-        log.check(Check::GradBuffer, || sums(&mut runner, &large));
+        log.check(Check::Sums, || sums(&mut runner, &large));
     }
 
     let probes = [&small, &large].map(|batch| match runner.objective.form {

@@ -34,8 +34,8 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     let (early, late) = records.split_at(batches[0].size);
     let tallies = [early, late, &records].map(|records| {
         let title = format!("`finish` after {} records", records.len());
-        Probe::new(title, |it| tally(it, records, records.len()))
-            .or_else(|it| tally(it, records, 1))
+        Probe::new(title, |it| accumulate(it, records, records.len()))
+            .or_else(|it| accumulate(it, records, 1))
     });
     let (open, probes) =
         (|| Metric::open(&harness.subject, &data), recordings.chain(tallies).collect());
@@ -43,7 +43,11 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     Ok(())
 }
 
-pub fn tally(metric: &mut Metric, records: &[String], each: usize) -> Result<Vec<Figure>, Fault> {
+pub fn accumulate(
+    metric: &mut Metric,
+    records: &[String],
+    each: usize,
+) -> Result<Vec<Figure>, Fault> {
     records.chunks(each).try_for_each(|some| metric.fold(some))?;
     metric.finish()
 }
@@ -58,7 +62,7 @@ fn evaluate(metric: &mut Metric, batches: &[Batch]) -> Result<(Vec<String>, Stri
         require!(is_json, "a record is not JSON: {}", trainer_base::text::clipped(record.clone()));
     }
     let mut names = Vec::new();
-    for Figure { name, value, .. } in tally(metric, &records, records.len())? {
+    for Figure { name, value, .. } in accumulate(metric, &records, records.len())? {
         require!(value.is_finite(), "its metric `{name}` is {value}");
         require!(!names.contains(&name), "it gave two metrics named `{name}`");
         names.push(name);

@@ -28,7 +28,8 @@ use crate::args::CheckArgs;
 use crate::plugin_file::PluginFile;
 
 pub fn main(args: &CheckArgs) -> Result<u8, ConfigError> {
-    let (file, sandbox) = (PluginFile::find(&args.file)?, sandbox(Limits::default())?);
+    let (file, sandbox) =
+        (PluginFile::find(&args.file)?, sandbox(Limits::default(), &Default::default())?);
     let mut findings = Vec::new();
     let mut record = |title: String, log: CheckLog| {
         if !args.json {

@@ -19,7 +19,7 @@ pub enum Check {
     Parameters,
     Totals,
     Gradient,
-    GradBuffer,
+    Sums,
     Records,
     Rates,
     Fresh,
@@ -72,7 +72,7 @@ impl Check {
                 "return the gradient of each term's sum, not of its mean and without its weight, for \
                  each output that it depends on"
             }
-            Self::GradBuffer => {
+            Self::Sums => {
                 "return sums and counts, which the host divides; if samples do affect each other's \
                  loss, declare the objective `coupled`"
             }

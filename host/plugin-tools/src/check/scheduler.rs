@@ -8,7 +8,7 @@ use trainer_sandbox::{Metric, Scheduler};
 
 use super::harness::Harness;
 use super::invariants::{Invariants, Probe, SaveRestore};
-use super::metric::tally;
+use super::metric::accumulate;
 use super::network::{LossRunner, Network};
 use super::report::{Check, CheckLog, Failure, require};
 use super::table;
@@ -80,7 +80,7 @@ fn foresee(harness: &Harness) -> Result<(RunLength, Vec<Figure>), Fault> {
             let mut metric =
                 Metric::open(&harness.resolved.bind(&format!("metrics.{nth}")), &data)?;
             let records = metric.records(batch.clone())?;
-            figures.extend(tally(&mut metric, &records, batch.size)?);
+            figures.extend(accumulate(&mut metric, &records, batch.size)?);
         }
     }
     Ok((RunLength { steps_in_epoch, planned_steps: start.planned_steps }, figures))

@@ -37,7 +37,7 @@ pub fn open<T>(
     open: impl Fn(&Binding) -> Result<T, Fault>,
 ) -> Option<T> {
     let opened = open_once(log, subject, &open)?;
-    log.check(Check::Config, || refusals(subject, keys, true, &open));
+    log.check(Check::Config, || bad_tables(subject, keys, true, &open));
     Some(opened)
 }
 
@@ -50,7 +50,7 @@ pub fn open_once<T>(
 }
 
 /// `tries_edges` adds values such as 0, which the plugin may take or refuse, but not crash on.
-pub fn refusals<T>(
+pub fn bad_tables<T>(
     subject: &Binding,
     keys: &Keys,
     tries_edges: bool,

@@ -13,7 +13,7 @@ use trainer_base::limits::Time;
 use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
-use trainer_control::{Command, FIRST_WEIGHTS, Order, Report, StateId};
+use trainer_control::{Command, INITIAL_WEIGHTS, Order, Report, StateId};
 use trainer_net::{Channel, WRONG_SECRET, dial};
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
@@ -227,7 +227,7 @@ impl Agent<'_> {
             }
             Frame::Message(ToAgent::Send { rank, command, placement }) => {
                 if let (Command::Order(order), Some(id)) = (&command, command.state())
-                    && id != FIRST_WEIGHTS
+                    && id != INITIAL_WEIGHTS
                     && let Some(process) = self.processes.get_mut(&rank)
                 {
                     let Order { generation, number, .. } = *order;

@@ -82,7 +82,7 @@ impl Fingerprint {
             sample_hashes(source, sampled.clone()).map(move |(index, hash)| ((set, index), hash))
         };
         let samples = run.sources.iter().enumerate().flat_map(of_set).collect();
-        files.extend(sampled.take_news());
+        files.extend(sampled.take_unsent());
         Ok(Self { facts, samples, files, known: (vec![sampled], resolved.places()) })
     }
 

@@ -71,12 +71,16 @@ pub struct Launch {
 type Env = HashMap<OsString, OsString>;
 
 fn variable(env: &Env, name: &str) -> Option<String> {
-    env.get(OsStr::new(name))?.to_str().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    env.get(OsStr::new(name))?
+        .to_str()
+        .map(|text| text.trim().to_owned())
+        .filter(|text| !text.is_empty())
 }
 
 fn number(env: &Env, name: &str) -> Result<Option<usize>, ConfigError> {
     let parse = |text: String| {
-        let own = if name == SLURM.local_count { entry_of_node(env, &text) } else { text.parse().ok() };
+        let own =
+            if name == SLURM.local_count { entry_of_node(env, &text) } else { text.parse().ok() };
         own.ok_or_else(|| ConfigError::new(name, format_args!("{text:?} is not a whole number")))
     };
     variable(env, name).map(parse).transpose()
@@ -124,7 +128,8 @@ impl Launch {
 
     fn from_env(env: &Env, given: &MachinesArgs) -> Result<Option<Self>, ConfigError> {
         let [launcher, local] = launchers(env);
-        let told = |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(env, pick(it)));
+        let told =
+            |pick: fn(&Launcher) -> &str| launcher.map_or(Ok(None), |it| number(env, pick(it)));
         let (nodes, node) = match given.nodes {
             Some(1) if given.coordinator.is_none() => return Ok(None),
             Some(nodes) => (nodes, given.node_rank.or(told(|it| it.own)?)),
@@ -205,9 +210,14 @@ fn split_address(address: &str) -> Result<(String, u16), ConfigError> {
 
 /// Only a Slurm step's own tasks may use its variables: mpirun starts some tasks in a step, and
 /// others outside.
-fn launchers_address(env: &Env, is_all_here: bool, is_step: bool) -> Result<(String, u16), ConfigError> {
+fn launchers_address(
+    env: &Env,
+    is_all_here: bool,
+    is_step: bool,
+) -> Result<(String, u16), ConfigError> {
     let host = is_all_here.then(|| Ipv4Addr::LOCALHOST.to_string());
-    let host = host.or_else(|| variable(env, "MASTER_ADDR")).or_else(|| variable(env, "PET_MASTER_ADDR"));
+    let host =
+        host.or_else(|| variable(env, "MASTER_ADDR")).or_else(|| variable(env, "PET_MASTER_ADDR"));
     let of_step = |name| variable(env, name).filter(|_| is_step);
     let slurms = || of_step("SLURM_STEP_NODELIST").or_else(|| variable(env, "SLURM_JOB_NODELIST"));
     let Some(host) = host.or_else(|| slurms().map(|list| first_host(&list))) else {
@@ -215,10 +225,12 @@ fn launchers_address(env: &Env, is_all_here: bool, is_step: bool) -> Result<(Str
         return Err(ConfigError::new("--coordinator", why));
     };
     // torchrun's own store holds MASTER_PORT.
-    let beside =
-        number(env, "MASTER_PORT")?.or(number(env, "PET_MASTER_PORT")?).map(|port| port as u64 % 65_536 + 1);
+    let beside = number(env, "MASTER_PORT")?
+        .or(number(env, "PET_MASTER_PORT")?)
+        .map(|port| port as u64 % 65_536 + 1);
     // What tells one job from another gives each a port of its own.
-    let names = [variable(env, "SLURM_JOB_ID"), of_step("SLURM_STEP_ID"), variable(env, "PMIX_NAMESPACE")];
+    let names =
+        [variable(env, "SLURM_JOB_ID"), of_step("SLURM_STEP_ID"), variable(env, "PMIX_NAMESPACE")];
     let of_job = || names.iter().flatten().fold(Key(0), |key, it| key.named(it)).0;
     Ok((host, (PORTS.start + beside.unwrap_or_else(of_job) % (PORTS.end - PORTS.start)) as u16))
 }

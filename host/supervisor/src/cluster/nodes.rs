@@ -13,7 +13,7 @@ use trainer_base::limits::RANKS;
 use trainer_base::text::printable;
 use trainer_base::thread_status::ThreadSnapshot;
 use trainer_base::{ConfigError, Fault, FaultKind, Limits, SharedFile};
-use trainer_control::{Command, FIRST_WEIGHTS, StateId};
+use trainer_control::{Command, INITIAL_WEIGHTS, StateId};
 use trainer_telemetry::status::host_name;
 
 use self::acceptor::{Acceptor, Event};
@@ -65,7 +65,7 @@ struct Node {
     link: Link,
     /// The copies that it holds or is making.
     copies: BTreeSet<StateId>,
-    incoming: Duration,
+    last_heard: Duration,
 }
 
 impl Node {
@@ -155,7 +155,7 @@ impl Cluster {
 
     fn hear_node(&mut self, now: Duration, line: u64, frame: Frame<ToCoordinator>) {
         let Some(node) = self.nodes.get_mut(&line) else { return };
-        node.incoming = now;
+        node.last_heard = now;
         let (number, ranks) = (node.number, node.ranks.clone());
         let living = |ProcessId { rank, serial }| {
             (self.lives.get(&rank) == Some(&(line, serial))).then_some(rank)
@@ -217,7 +217,7 @@ impl Cluster {
         });
         let copies = BTreeSet::new();
         self.nodes
-            .insert(line, Node { number: node, host, from, ranks, link, copies, incoming: now });
+            .insert(line, Node { number: node, host, from, ranks, link, copies, last_heard: now });
     }
 
     /// Ranks are numbered in the order in which their machines first arrive.
@@ -276,7 +276,7 @@ impl Cluster {
     /// The ranks of machines that have been quiet for long enough to be in doubt.
     pub fn quiet_ranks(&self, now: Duration) -> impl Iterator<Item = Range<usize>> {
         let quiet =
-            self.nodes.values().filter(move |it| now - it.incoming > self.limits.silence.0 / 2);
+            self.nodes.values().filter(move |it| now - it.last_heard > self.limits.silence.0 / 2);
         quiet.map(|node| node.ranks.clone())
     }
 
@@ -317,7 +317,7 @@ impl Cluster {
         let Some(node) = node else { return Ok(()) };
         if let Some((id, copy)) = command.state().zip(copy)
             && node.copies.insert(id)
-            && (placement.is_some() || id == FIRST_WEIGHTS)
+            && (placement.is_some() || id == INITIAL_WEIGHTS)
         {
             node.link.send_copy(id, copy);
         }

@@ -67,7 +67,7 @@ impl Driver<'_> {
                 }
                 NodeEvent::Said { rank, delivery } => self.on_delivery(rank, delivery),
                 NodeEvent::ThreadStatuses { rank, thread_snapshots } => {
-                    lock(&recorder.job_status).tell(rank, thread_snapshots)
+                    lock(&recorder.job_status).set_threads(rank, thread_snapshots)
                 }
                 NodeEvent::Copying { ranks, piece } => {
                     self.coordinator.excuse(now, ranks);

@@ -3,7 +3,7 @@
 use std::io;
 
 use trainer_base::{Fault, FaultKind};
-use trainer_control::{Command, FIRST_WEIGHTS, Task};
+use trainer_control::{Command, INITIAL_WEIGHTS, Task};
 use trainer_executor::state;
 use trainer_sandbox::{Conflict, FileDigests};
 use trainer_setup::{random_state, starting_state};
@@ -34,7 +34,7 @@ impl Driver<'_> {
     }
 
     pub(super) fn add_own_reads(&mut self) {
-        self.on_read(None, None, self.context.run.digests.take_news());
+        self.on_read(None, None, self.context.run.digests.take_unsent());
     }
 
     pub(super) fn prepare_for(&mut self, command: &Command) -> io::Result<()> {
@@ -44,11 +44,11 @@ impl Driver<'_> {
             return Ok(());
         };
         match order.task {
-            Task::Probe { .. } if !self.local.copies.contains_key(&FIRST_WEIGHTS) => {
+            Task::Probe { .. } if !self.local.copies.contains_key(&INITIAL_WEIGHTS) => {
                 // The file that the run started from may be gone by now.
                 let state = starting_state(resolved, run).unwrap_or_else(|_| random_state(run));
                 let (copy, _) = state::share(&run.layout, 0, &state)?;
-                self.local.copies.insert(FIRST_WEIGHTS, copy.into());
+                self.local.copies.insert(INITIAL_WEIGHTS, copy.into());
             }
             // No order of an epoch is sent before all those of the last are done.
             Task::Train { .. } | Task::Score { .. } | Task::Read { .. }

@@ -26,7 +26,7 @@ pub use self::setting::Pretrained;
 use self::stored::Tensors;
 
 /// Names listed of each kind of mismatch. A run that continues lists more: it has no other record.
-const LISTED_IN_REFUSAL: usize = 10;
+const LISTED_IN_ERROR: usize = 10;
 const LISTED_IN_WARNING: usize = 100;
 
 const COPY_AGAIN: &str = "Download or copy it again.";
@@ -145,7 +145,7 @@ impl Pretrained {
         }
         let verdict = if any_fits { "it does not fit" } else { "nothing in it fits" };
         Err(Rejection::new(format_args!("{verdict} the model: {}", matching.totals()))
-            .with_lines(matching.mismatches(LISTED_IN_REFUSAL))
+            .with_lines(matching.mismatches(LISTED_IN_ERROR))
             .with_lines(advice))
     }
 }

@@ -10,10 +10,11 @@ fn a_startup_timeout_lists_arrived_and_missing_machines_and_the_address() {
     wait_for("a first call", || {
         job.machines[1].read("stdout").contains("waiting for the coordinator").then_some(())
     });
-    let roll_call = ["within 5s (limits.startup)", "machine 1 (", "Missing: machine 2.", &address];
-    let failed = job.start(0, "limits.startup=5s").end().exited(3).saying(&roll_call);
+    let node_states =
+        ["within 5s (limits.startup)", "machine 1 (", "Missing: machine 2.", &address];
+    let failed = job.start(0, "limits.startup=5s").end().exited(3).saying(&node_states);
     assert!(failed.events("step").is_empty());
-    second.end().exited(3).saying(&roll_call);
+    second.end().exited(3).saying(&node_states);
 
     let alone = job.start(1, "limits.startup=1s").end().exited(3);
     alone

@@ -98,7 +98,7 @@ impl World<'_> {
 
     fn boot_machine(&mut self, node: usize) {
         self.cluster.nodes[node].link = Link::Calling;
-        let time = self.run.site.now + self.run.site.below(4 * BEAT);
+        let time = self.run.host.now + self.run.host.below(4 * BEAT);
         self.plan(time, SimEvent::Arrival, node);
     }
 
@@ -117,7 +117,7 @@ impl World<'_> {
         let link = &mut self.cluster.nodes[node].link;
         // It may have come back meanwhile.
         let Link::Down { since, hangup } = *link else { return };
-        if hangup == self.run.site.now {
+        if hangup == self.run.host.now {
             *link = Link::Lost;
             let is_silent = hangup - since >= SILENCE;
             let why =
@@ -138,13 +138,13 @@ impl World<'_> {
         let needed = if cluster.has_begun { cluster.agents.least } else { cluster.agents.expected };
         let is_short = cluster.agents_present() < needed;
         self.coordinator.hold(is_short);
-        cluster.short_since = is_short.then(|| cluster.short_since.unwrap_or(self.run.site.now));
+        cluster.short_since = is_short.then(|| cluster.short_since.unwrap_or(self.run.host.now));
         cluster.was_held |= is_short && cluster.has_begun;
         cluster.has_begun |= !is_short;
     }
 
     pub(super) fn watch_machines(&mut self, now: Duration) {
-        let (cluster, time) = (&mut self.cluster, self.run.site.now);
+        let (cluster, time) = (&mut self.cluster, self.run.host.now);
         for node in &cluster.nodes {
             if matches!(node.link, Link::Down { since, .. } if time - since > SILENCE / 2) {
                 self.coordinator.excuse(now, node.ranks.clone());
@@ -163,23 +163,21 @@ impl World<'_> {
     }
 
     pub(super) fn afflict_machines(&mut self) {
-        let (site, agents) = (&mut self.run.site, self.cluster.nodes.len() - 1);
+        let (host, agents) = (&mut self.run.host, self.cluster.nodes.len() - 1);
         if agents == 0 {
             return;
         }
-        let node = 1 + site.below(agents as u64) as usize;
+        let node = 1 + host.below(agents as u64) as usize;
         let unnoticed = match self.cluster.nodes[node].link {
-            Link::Unused if site.failure_counts(InjectedFault::NewMachine) => {
+            Link::Unused if host.fires(InjectedFault::NewMachine) => {
                 return self.boot_machine(node);
             }
-            Link::Up if site.failure_counts(InjectedFault::MachineCrash) => site.below(10),
-            Link::Up if site.failure_counts(InjectedFault::MachineSilence) => {
-                SILENCE + site.below(BEAT)
-            }
+            Link::Up if host.fires(InjectedFault::MachineCrash) => host.below(10),
+            Link::Up if host.fires(InjectedFault::MachineSilence) => SILENCE + host.below(BEAT),
             _ => return,
         };
-        if site.chaos.random.chance(0.8) {
-            let time = site.now + 10 + site.below(2 * SILENCE);
+        if host.chaos.random.chance(0.8) {
+            let time = host.now + 10 + host.below(2 * SILENCE);
             self.plan(time, SimEvent::Arrival, node);
         }
         self.kill_machine(node, unnoticed);
@@ -187,14 +185,14 @@ impl World<'_> {
 
     /// Its ranks do not become suspects: the machine is to be blamed, and none of them.
     pub(super) fn kill_machine(&mut self, node: usize, unnoticed: u64) {
-        let (site, Node { ranks, link, .. }) = (&mut self.run.site, &mut self.cluster.nodes[node]);
+        let (host, Node { ranks, link, .. }) = (&mut self.run.host, &mut self.cluster.nodes[node]);
         for &id in self.present[ranks.clone()].iter().flatten() {
             let process = &mut self.processes[id];
             process.is_dead = true;
-            process.reports.truncate(site.below(1 + process.reports.len() as u64) as usize);
+            process.reports.truncate(host.below(1 + process.reports.len() as u64) as usize);
         }
-        let hangup = site.now + unnoticed;
-        *link = Link::Down { since: site.now, hangup };
+        let hangup = host.now + unnoticed;
+        *link = Link::Down { since: host.now, hangup };
         self.plan(hangup, SimEvent::Hangup, node);
     }
 }

@@ -17,14 +17,14 @@ use self::processes::Process;
 use super::chaos::{Chaos, InjectedFault};
 use super::meter::{Call, Meter};
 use super::rank::ShmAllReduce;
-use super::scenario::{BEAT, Blow, SILENCE, Scenario};
+use super::scenario::{BEAT, PlannedFault, SILENCE, Scenario};
 use super::script::Script;
 
 /// No run here comes near it, unless it would never end.
 const LONGEST_RUN: u64 = 600_000;
 
 /// All that ranks can reach.
-pub struct Site {
+pub struct Host {
     pub scenario: Scenario,
     pub chaos: Chaos,
     pub now: u64,
@@ -33,10 +33,10 @@ pub struct Site {
     pub used: BTreeMap<u64, (u64, Vec<u64>)>,
     copies: BTreeMap<StateId, Option<StateDigest>>,
     is_recovering: bool,
-    struck_steps: Vec<u64>,
+    failed_steps: Vec<u64>,
 }
 
-impl Site {
+impl Host {
     pub fn exchange(&mut self, generation: u64) -> &mut ShmAllReduce {
         self.exchanges.get_mut(&generation).unwrap()
     }
@@ -45,14 +45,14 @@ impl Site {
         self.copies.get_mut(&id).expect("a copy was used after it was let go")
     }
 
-    pub fn failure_counts(&mut self, kind: InjectedFault) -> bool {
-        self.chaos.failure_counts(kind, self.is_recovering)
+    pub fn fires(&mut self, kind: InjectedFault) -> bool {
+        self.chaos.fires(kind, self.is_recovering)
     }
 
     /// A step that is not finite twice is rightly skipped, which would change the result.
-    pub fn strikes_once(&mut self, kind: InjectedFault, step: u64) -> bool {
-        let failure_counts = !self.struck_steps.contains(&step) && self.failure_counts(kind);
-        self.struck_steps.extend(failure_counts.then_some(step));
+    pub fn fails_once(&mut self, kind: InjectedFault, step: u64) -> bool {
+        let failure_counts = !self.failed_steps.contains(&step) && self.fires(kind);
+        self.failed_steps.extend(failure_counts.then_some(step));
         failure_counts
     }
 
@@ -62,7 +62,7 @@ impl Site {
 
     /// When a message arrives. None overtakes another.
     fn arrival(&mut self, last: &mut u64) -> u64 {
-        let most = if self.failure_counts(InjectedFault::Delay) { SILENCE / 4 } else { 4 };
+        let most = if self.fires(InjectedFault::Delay) { SILENCE / 4 } else { 4 };
         *last = (self.now + self.below(most)).max(*last);
         *last
     }
@@ -89,7 +89,7 @@ pub struct Run {
     pub events: Vec<Notice>,
     pub saves: Vec<(Snapshot, CheckpointReason)>,
     pub script: Script,
-    pub site: Site,
+    pub host: Host,
     /// Steps committed that some rank had not applied.
     pub salvages: usize,
     pub turns: BTreeSet<Turn>,
@@ -125,7 +125,7 @@ impl Run {
 impl Drop for Run {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("injected faults: {:?}", self.site.chaos.fired);
+            println!("injected faults: {:?}", self.host.chaos.fired);
             self.faults().for_each(|fault| println!("{fault}"));
         }
     }
@@ -134,7 +134,7 @@ impl Drop for Run {
 /// Runs to the end. After a stop, or a vain wait for machines, it resumes from the latest
 /// checkpoint, with another rank count.
 pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
-    let site = Site {
+    let host = Host {
         scenario: scenario.clone(),
         chaos,
         now: 0,
@@ -142,16 +142,16 @@ pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
         used: BTreeMap::new(),
         copies: BTreeMap::new(),
         is_recovering: false,
-        struck_steps: Vec::new(),
+        failed_steps: Vec::new(),
     };
-    let (last, script) = (scenario.outset(), scenario.script.clone());
+    let (last, script) = (scenario.start(), scenario.script.clone());
     let mut run = Run {
         ending: None,
         last,
         events: Vec::new(),
         saves: Vec::new(),
         script,
-        site,
+        host,
         salvages: 0,
         turns: BTreeSet::new(),
         meter: scenario.is_metered.then(Meter::default),
@@ -170,8 +170,8 @@ pub fn run(scenario: &Scenario, chaos: Chaos) -> Run {
         );
         run.last = Snapshot { id: 0, ..latest.unwrap().0.clone() };
         run.script = scenario.script.clone();
-        let other = run.site.below(4) as usize;
-        let Scenario { ranks, saves, .. } = &mut run.site.scenario;
+        let other = run.host.below(4) as usize;
+        let Scenario { ranks, saves, .. } = &mut run.host.scenario;
         (*ranks, saves.saved) = (1 + (*ranks + other) % 5, Some(run.last.state_digest.step));
     }
 }
@@ -194,12 +194,12 @@ struct World<'a> {
 
 impl<'a> World<'a> {
     fn new(run: &'a mut Run) -> Self {
-        let (site, snapshot) = (&mut run.site, run.last.clone());
-        (site.now, site.copies) = (0, [(snapshot.id, Some(snapshot.state_digest))].into());
-        site.exchanges.clear();
-        let Scenario { schedule, saves, ranks, .. } = site.scenario.clone();
+        let (host, snapshot) = (&mut run.host, run.last.clone());
+        (host.now, host.copies) = (0, [(snapshot.id, Some(snapshot.state_digest))].into());
+        host.exchanges.clear();
+        let Scenario { schedule, saves, ranks, .. } = host.scenario.clone();
         let (committed, rank_facts) = (snapshot.state_digest.step, RankFacts::new());
-        let cluster = Cluster::new(&site.scenario);
+        let cluster = Cluster::new(&host.scenario);
         run.ending = None;
         Self {
             run,
@@ -221,7 +221,7 @@ impl<'a> World<'a> {
         while self.run.ending.is_none() && !self.is_blind {
             let Reverse((now, _, sim_event, id)) = self.agenda.pop().unwrap();
             assert!(now < LONGEST_RUN, "the run does not end");
-            self.run.site.now = now;
+            self.run.host.now = now;
             match sim_event {
                 SimEvent::Tick
                 | SimEvent::Report
@@ -246,11 +246,11 @@ impl<'a> World<'a> {
     }
 
     fn drive(&mut self, sim_event: SimEvent, id: usize) {
-        let now = Duration::from_millis(self.run.site.now);
+        let now = Duration::from_millis(self.run.host.now);
         if sim_event == SimEvent::Tick {
             self.watch_machines(now);
             self.timed(Call::OnTime, |coordinator, _| coordinator.on_time(now));
-            self.plan(self.run.site.now + BEAT, SimEvent::Tick, 0);
+            self.plan(self.run.host.now + BEAT, SimEvent::Tick, 0);
         } else if sim_event == SimEvent::Arrival {
             self.admit_machine(now, id);
         } else if sim_event == SimEvent::Hangup {
@@ -277,7 +277,7 @@ impl<'a> World<'a> {
                 });
             }
         }
-        if self.run.site.failure_counts(InjectedFault::Stop) {
+        if self.run.host.fires(InjectedFault::Stop) {
             self.coordinator.stop();
         }
         self.afflict_machines();
@@ -286,8 +286,8 @@ impl<'a> World<'a> {
             self.carry_out(action);
         }
         self.note_verified();
-        self.run.site.copies.retain(|&id, _| self.coordinator.needs(id));
-        assert!(self.run.site.copies.len() <= 2 * ORDERS_AHEAD, "copies pile up");
+        self.run.host.copies.retain(|&id, _| self.coordinator.needs(id));
+        assert!(self.run.host.copies.len() <= 2 * ORDERS_AHEAD, "copies pile up");
     }
 
     fn timed<T>(&mut self, call: Call, make: impl FnOnce(&mut Coordinator, &mut Script) -> T) -> T {
@@ -302,7 +302,7 @@ impl<'a> World<'a> {
         if verified.id == self.run.last.id {
             return;
         }
-        assert_eq!(*self.run.site.copy(verified.id), Some(verified.state_digest));
+        assert_eq!(*self.run.host.copy(verified.id), Some(verified.state_digest));
         self.run.last = verified.clone();
         let told = self.present.iter().flatten().filter_map(|&id| self.processes[id].told);
         let witnesses = told.filter(|it| it.step == verified.state_digest.step).count();
@@ -328,13 +328,13 @@ impl<'a> World<'a> {
             }
             Action::Record(event) => {
                 self.check_notice(&event);
-                self.deal_blows();
+                self.fire_planned_faults();
                 self.run.events.push(event);
             }
             Action::Save { snapshot, reason } => {
-                assert_eq!(*self.run.site.copy(snapshot.id), Some(snapshot.state_digest));
+                assert_eq!(*self.run.host.copy(snapshot.id), Some(snapshot.state_digest));
                 if let CheckpointReason::Best { value, .. } = reason {
-                    self.run.site.scenario.saves.best[0].1 = Some(value);
+                    self.run.host.scenario.saves.best[0].1 = Some(value);
                 }
                 if !self.is_blind {
                     self.run.saves.push((*snapshot, reason));
@@ -347,14 +347,16 @@ impl<'a> World<'a> {
         }
     }
 
-    fn deal_blows(&mut self) {
+    fn fire_planned_faults(&mut self) {
         while let Some((_, blow)) =
-            self.run.site.scenario.blows.pop_front_if(|it| it.0 == self.committed)
+            self.run.host.scenario.planned_faults.pop_front_if(|it| it.0 == self.committed)
         {
             match blow {
-                Blow::KillRank(rank) => self.crash(self.present[rank].unwrap()),
-                Blow::KillMachine(node) => self.kill_machine(node, 0),
-                Blow::ReturnMachine(node) => self.plan(self.run.site.now, SimEvent::Arrival, node),
+                PlannedFault::KillRank(rank) => self.crash(self.present[rank].unwrap()),
+                PlannedFault::KillMachine(node) => self.kill_machine(node, 0),
+                PlannedFault::ReturnMachine(node) => {
+                    self.plan(self.run.host.now, SimEvent::Arrival, node)
+                }
             }
         }
     }

@@ -30,7 +30,7 @@ pub(super) struct Process {
 impl World<'_> {
     pub(super) fn start(&mut self, rank: usize) {
         let is_dead = self.cluster.is_down(rank);
-        let (id, site) = (self.processes.len(), &mut self.run.site);
+        let (id, host) = (self.processes.len(), &mut self.run.host);
         assert!(self.present[rank].replace(id).is_none(), "a rank has two processes");
         let is_replacement = self.processes.iter().any(|it| it.model.rank == rank);
         self.processes.push(Process {
@@ -44,43 +44,43 @@ impl World<'_> {
             is_stuck: false,
             is_dead,
             is_suspect: false,
-            is_doomed: is_replacement && site.scenario.irreplaceable == Some(rank),
+            is_doomed: is_replacement && host.scenario.irreplaceable == Some(rank),
             told: None,
         });
-        let (now, beat, ready) = (site.now, site.below(10), 10 + site.below(200));
+        let (now, beat, ready) = (host.now, host.below(10), 10 + host.below(200));
         self.plan(now + beat, SimEvent::Beat, id);
         self.plan(now + ready, SimEvent::Move, id);
     }
 
     pub(super) fn command(&mut self, id: usize, command: Command) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        command.state().into_iter().for_each(|copy| _ = site.copies.entry(copy).or_default());
+        let (host, process) = (&mut self.run.host, &mut self.processes[id]);
+        command.state().into_iter().for_each(|copy| _ = host.copies.entry(copy).or_default());
         match &command {
-            Command::Halt { .. } => site.is_recovering = true,
+            Command::Halt { .. } => host.is_recovering = true,
             Command::Join(Membership { generation, members, .. }) => {
-                site.exchanges.entry(*generation).or_insert_with(|| ShmAllReduce::new(members));
+                host.exchanges.entry(*generation).or_insert_with(|| ShmAllReduce::new(members));
                 process.told = None;
             }
-            Command::Order(order) => site.is_recovering &= order.number < ORDERS_AHEAD as u64,
+            Command::Order(order) => host.is_recovering &= order.number < ORDERS_AHEAD as u64,
             Command::HandOver { .. } => {}
         }
-        if site.failure_counts(InjectedFault::LostCommand) {
+        if host.fires(InjectedFault::LostCommand) {
             process.is_suspect = true;
             return;
         }
         process.commands.push_back(command);
-        let time = site.arrival(&mut process.last_command);
+        let time = host.arrival(&mut process.last_command);
         self.plan(time, SimEvent::Command, id);
     }
 
     /// Lets one of a process's threads run.
     pub(super) fn animate(&mut self, sim_event: SimEvent, id: usize) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        let (host, process) = (&mut self.run.host, &mut self.processes[id]);
         match sim_event {
             SimEvent::Command => process.model.hear(process.commands.pop_front().unwrap()),
             SimEvent::Beat => {
-                process.model.beat(site);
-                self.plan(self.run.site.now + BEAT, SimEvent::Beat, id);
+                process.model.beat(host);
+                self.plan(self.run.host.now + BEAT, SimEvent::Beat, id);
             }
             _ => self.step(id),
         }
@@ -88,42 +88,42 @@ impl World<'_> {
             self.wake(id, 0);
         }
         for report in std::mem::take(&mut self.processes[id].model.said) {
-            let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-            if site.failure_counts(InjectedFault::LostReport) {
+            let (host, process) = (&mut self.run.host, &mut self.processes[id]);
+            if host.fires(InjectedFault::LostReport) {
                 process.is_suspect |= !matches!(report, Report::Heartbeat { .. });
                 continue;
             }
             process.reports.push_back(report);
-            let time = site.arrival(&mut process.last_report);
+            let time = host.arrival(&mut process.last_report);
             self.plan(time, SimEvent::Report, id);
         }
     }
 
     fn wake(&mut self, id: usize, after: u64) {
         if !std::mem::replace(&mut self.processes[id].will_move, true) {
-            self.plan(self.run.site.now + after, SimEvent::Move, id);
+            self.plan(self.run.host.now + after, SimEvent::Move, id);
         }
     }
 
     fn step(&mut self, id: usize) {
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
+        let (host, process) = (&mut self.run.host, &mut self.processes[id]);
         if process.is_stuck {
             return;
         }
         if process.model.is_starting()
-            && (process.is_doomed || site.failure_counts(InjectedFault::FailedStart))
+            && (process.is_doomed || host.fires(InjectedFault::FailedStart))
         {
             return self.crash(id);
         }
         process.will_move = false;
-        let next = process.model.advance(site);
+        let next = process.model.advance(host);
         self.is_blind |=
             std::mem::take(&mut process.model.has_restored) && self.flipped == Some(id);
-        let is_slow = site.scenario.slow_rank == Some(process.model.rank);
-        let mut time = site.below(4);
+        let is_slow = host.scenario.slow_rank == Some(process.model.rank);
+        let mut time = host.below(4);
         if process.model.is_computing() {
-            time += if is_slow { 250 } else { 20 + site.below(20) };
-            if site.failure_counts(InjectedFault::Crawl) {
+            time += if is_slow { 250 } else { 20 + host.below(20) };
+            if host.fires(InjectedFault::Crawl) {
                 (process.model.is_crawling, time) = (true, 4 * STALL);
             }
         }
@@ -138,34 +138,32 @@ impl World<'_> {
 
     fn afflict(&mut self, id: usize) {
         let has_mute = self.processes.iter().any(|it| it.model.is_mute && !it.is_dead);
-        let (site, process) = (&mut self.run.site, &mut self.processes[id]);
-        let has_peers = process.model.peers(site) > 0;
-        if site.failure_counts(InjectedFault::Crash) {
+        let (host, process) = (&mut self.run.host, &mut self.processes[id]);
+        let has_peers = process.model.peers(host) > 0;
+        if host.fires(InjectedFault::Crash) {
             process.reports.extend(process.model.said.iter().cloned());
-            let time = site.arrival(&mut process.last_report);
+            let time = host.arrival(&mut process.last_report);
             for _ in std::mem::take(&mut process.model.said) {
                 self.plan(time, SimEvent::Report, id);
             }
             self.crash(id);
-        } else if site.failure_counts(InjectedFault::CrashUnheard) {
+        } else if host.fires(InjectedFault::CrashUnheard) {
             process.model.said.clear();
-            process.reports.truncate(site.below(1 + process.reports.len() as u64) as usize);
+            process.reports.truncate(host.below(1 + process.reports.len() as u64) as usize);
             self.crash(id);
-        } else if site.now > process.frozen_until + BEAT
-            && site.failure_counts(InjectedFault::Pause)
-        {
-            process.frozen_until = site.now + site.below(SILENCE / 4);
-        } else if site.failure_counts(InjectedFault::Freeze) {
-            let time = SILENCE - BEAT + site.below(2 * BEAT);
-            (process.frozen_until, process.is_suspect) = (site.now + time, true);
-        } else if site.failure_counts(InjectedFault::FreezeForGood) {
+        } else if host.now > process.frozen_until + BEAT && host.fires(InjectedFault::Pause) {
+            process.frozen_until = host.now + host.below(SILENCE / 4);
+        } else if host.fires(InjectedFault::Freeze) {
+            let time = SILENCE - BEAT + host.below(2 * BEAT);
+            (process.frozen_until, process.is_suspect) = (host.now + time, true);
+        } else if host.fires(InjectedFault::FreezeForGood) {
             (process.frozen_until, process.is_suspect) = (2 * LONGEST_RUN, true);
-        } else if site.failure_counts(InjectedFault::Stuck) {
+        } else if host.fires(InjectedFault::Stuck) {
             (process.is_stuck, process.is_suspect, process.model.is_crawling) = (true, true, false);
-        } else if has_peers && !has_mute && site.failure_counts(InjectedFault::Mute) {
+        } else if has_peers && !has_mute && host.fires(InjectedFault::Mute) {
             (process.model.is_mute, process.is_suspect) = (true, true);
-        } else if has_peers && self.flipped.is_none() && site.failure_counts(InjectedFault::Flip) {
-            process.model.weights ^= 1 << site.below(64);
+        } else if has_peers && self.flipped.is_none() && host.fires(InjectedFault::Flip) {
+            process.model.weights ^= 1 << host.below(64);
             self.flipped = Some(id);
         }
     }
@@ -173,7 +171,7 @@ impl World<'_> {
     pub(super) fn crash(&mut self, id: usize) {
         let process = &mut self.processes[id];
         (process.is_dead, process.is_suspect) = (true, true);
-        let time = self.run.site.arrival(&mut process.last_report);
+        let time = self.run.host.arrival(&mut process.last_report);
         self.plan(time, SimEvent::Exit, id);
     }
 }

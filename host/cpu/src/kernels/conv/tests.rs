@@ -4,7 +4,7 @@ use trainer_core::{Key, Random};
 use trainer_graph::Windows;
 
 use super::*;
-use crate::testing::{assert_close, numbers, on_every_processor};
+use crate::testing::{assert_close, numbers, on_every_cpu};
 
 fn any_convolution(random: &mut Random) -> Convolution {
     let mut from = |low: u64, high: u64| (low + random.below(high - low + 1)) as usize;
@@ -92,7 +92,7 @@ fn all_three_kernels_match_plain_loops() {
             dw[weight] += g[result] * x[input];
         });
 
-        let found = on_every_processor(|dispatcher| {
+        let found = on_every_cpu(|dispatcher| {
             let workspace = &mut Workspace::new(dispatcher).unwrap();
             let [mut y, mut dx, mut dw] = [&g, &x, &w].map(|like| vec![f32::NAN; like.len()]);
             Convolver { dispatcher, workspace, conv }.forward(&x, &w, Some(&bias), &mut y).unwrap();

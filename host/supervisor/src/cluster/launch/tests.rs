@@ -26,8 +26,14 @@ fn a_batch_script_or_a_single_task_runs_alone() {
 #[test]
 fn each_launchers_variables_are_read() {
     assert_eq!(places(SRUN), [7, 5, 3, 1]);
-    assert_eq!(places("WORLD_SIZE=4 RANK=3 LOCAL_WORLD_SIZE=2 LOCAL_RANK=1 MASTER_ADDR=a"), [4, 3, 2, 1]);
-    assert_eq!(places("PET_NNODES=3 PET_NODE_RANK=2 WORLD_SIZE=24 RANK=2 PET_MASTER_ADDR=a"), [3, 2, 1, 0]);
+    assert_eq!(
+        places("WORLD_SIZE=4 RANK=3 LOCAL_WORLD_SIZE=2 LOCAL_RANK=1 MASTER_ADDR=a"),
+        [4, 3, 2, 1]
+    );
+    assert_eq!(
+        places("PET_NNODES=3 PET_NODE_RANK=2 WORLD_SIZE=24 RANK=2 PET_MASTER_ADDR=a"),
+        [3, 2, 1, 0]
+    );
     assert_eq!(places("PMI_SIZE=2 PMI_RANK=1 MPI_LOCALNRANKS=2 MPI_LOCALRANKID=1"), [2, 1, 2, 1]);
     let mpirun = "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 \
                   OMPI_COMM_WORLD_LOCAL_RANK=1";
@@ -48,7 +54,8 @@ fn tasks_share_their_gpus_unless_slurm_gave_each_its_own() {
 
 #[test]
 fn the_coordinator_is_the_first_host_on_a_port_of_the_jobs_own() {
-    let [first, other] = ["", "SLURM_JOB_ID=2"].map(|it| find(&format!("{SRUN} {it}")).unwrap().unwrap());
+    let [first, other] =
+        ["", "SLURM_JOB_ID=2"].map(|it| find(&format!("{SRUN} {it}")).unwrap().unwrap());
     assert!(first.host == "gpu07" && first.port != other.port);
     let beside = find("WORLD_SIZE=2 RANK=1 MASTER_ADDR=::1 MASTER_PORT=29500").unwrap().unwrap();
     assert_eq!(beside.address(), "[::1]:29501");

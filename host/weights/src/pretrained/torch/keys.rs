@@ -7,7 +7,7 @@ use trainer_graph::Slot;
 
 use super::objects::Key;
 use super::pickle::{Id, Pickle};
-use crate::pretrained::{LISTED_IN_REFUSAL, Pretrained};
+use crate::pretrained::{LISTED_IN_ERROR, Pretrained};
 
 // These keep the error quick.
 const DEEPEST: usize = 6;
@@ -91,9 +91,9 @@ pub(super) fn advice(
     let mut lines = Vec::new();
     if let Some(best) = holders.first().filter(|best| Some(best.place.id) != tried) {
         let line = |it: &Holder| format!("tensors in {}: {}", it.place.title(), it.tensors);
-        lines.extend(holders.iter().take(LISTED_IN_REFUSAL).map(line));
-        if holders.len() > LISTED_IN_REFUSAL {
-            lines.push(format!("and in {} more places", holders.len() - LISTED_IN_REFUSAL));
+        lines.extend(holders.iter().take(LISTED_IN_ERROR).map(line));
+        if holders.len() > LISTED_IN_ERROR {
+            lines.push(format!("and in {} more places", holders.len() - LISTED_IN_ERROR));
         }
         lines.push(format!("To load {}, write under [model]:", best.place.title()));
         lines.push(Pretrained { key: best.place.key(), ..setting.clone() }.to_toml());

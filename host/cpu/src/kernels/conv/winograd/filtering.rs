@@ -87,12 +87,12 @@ impl Filtering<'_> {
                 true => read(task, mine),
                 false => self.transform_weight::<M, R>(arch, task * together, taps, mine),
             }
-            let mut solo = multiplier.solo(dispatcher, thread);
+            let mut single_thread = multiplier.single_thread(dispatcher, thread);
             for (nth, made) in made.chunks_exact(each).enumerate() {
                 let (block, group, left, right) =
                     if is_by_tiles { (task, nth, &*mine, made) } else { (nth, task, made, &*mine) };
                 multiply(
-                    &mut solo,
+                    &mut single_thread,
                     tiles_of(block),
                     [(pixels, left), (taps, right)],
                     (products, sums),
@@ -149,7 +149,7 @@ impl Filtering<'_> {
 }
 
 fn multiply(
-    solo: &mut SingleThread,
+    single_thread: &mut SingleThread,
     tiles: Range<usize>,
     [(pixels, left), (taps, right)]: [(Planes, &[f32]); 2],
     (products, sums): (Planes, &mut [f32]),
@@ -162,6 +162,6 @@ fn multiply(
             output: products.grid(tiles.len(), panel..panel + 1),
             bias: None,
         };
-        solo.run_panels(&gemm, sums);
+        single_thread.run_panels(&gemm, sums);
     }
 }

@@ -71,15 +71,21 @@ impl WeightGradient<'_> {
                 let start = part * sums.len() + row * side * sums.plane();
                 // SAFETY: each row of places of each part belongs to one task.
                 let into = unsafe { kept.part(start..start + side * sums.plane()) };
-                let solo = multiplier.solo(dispatcher, thread);
-                cut.multiply(solo, part, row * side..(row + 1) * side, (first, made), into);
+                let single_thread = multiplier.single_thread(dispatcher, thread);
+                cut.multiply(
+                    single_thread,
+                    part,
+                    row * side..(row + 1) * side,
+                    (first, made),
+                    into,
+                );
             });
         }
         let result = Disjoint::new(result);
         dispatcher.with_scratch(parts, (own, sums.len()), &|part, thread, mine| {
             if is_one_round {
-                let solo = multiplier.solo(dispatcher, thread);
-                cut.multiply(solo, part, 0..side * side, (0, made), mine);
+                let single_thread = multiplier.single_thread(dispatcher, thread);
+                cut.multiply(single_thread, part, 0..side * side, (0, made), mine);
             }
             let whole = if is_one_round { mine } else { &kept[part * sums.len()..] };
             // SAFETY: each part belongs to one task.
@@ -150,7 +156,7 @@ impl Cut {
     /// Adds the blocks in `made`, from number `first` on, to some places of a part's sums.
     fn multiply(
         self,
-        mut solo: SingleThread,
+        mut single_thread: SingleThread,
         part: usize,
         places: Range<usize>,
         (first, made): (usize, &[f32]),
@@ -173,7 +179,7 @@ impl Cut {
                 output: sums.grid(sums.rows, 0..1),
                 bias: (block > 0).then_some(Bias::Output),
             };
-            solo.run_panels(&gemm, into);
+            single_thread.run_panels(&gemm, into);
         }
     }
 

@@ -32,12 +32,12 @@ pub fn one_term(form: Form) -> Objective {
     Objective::new(form).term("loss", 1.0, "count")
 }
 
-pub struct Rig<D: ?Sized = dyn Device<GradBuffer = [f32]>> {
+pub struct Harness<D: ?Sized = dyn Device<GradBuffer = [f32]>> {
     pub layout: Arc<Layout>,
     pub device: Box<D>,
 }
 
-impl Rig {
+impl Harness {
     pub fn new(
         model: &CheckedGraph,
         objective: &Objective,
@@ -55,7 +55,7 @@ impl Rig {
     }
 }
 
-impl Rig<Cpu> {
+impl Harness<Cpu> {
     /// Always on the CPU, whichever device is under test.
     pub fn on_cpu(
         model: &CheckedGraph,
@@ -69,7 +69,7 @@ impl Rig<Cpu> {
     }
 }
 
-impl<D: Device<GradBuffer = [f32]> + ?Sized> Rig<D> {
+impl<D: Device<GradBuffer = [f32]> + ?Sized> Harness<D> {
     /// A plan that fetches output `y`, and has a backward pass if it has a loss.
     pub fn plan(&self, model: &CheckedGraph, loss: LossSource) -> Plan {
         self.plan_fetching(model, loss, &["y".to_owned()])

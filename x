@@ -20,9 +20,11 @@ Usage: ./x TASK [ARGS]
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
   data NAME [ARGS]           Make the data of an example: ocr, detect, finetune or gpt
-  lint                       Run rustfmt, clippy, ruff and mypy
-  test [ARGS]                Lint, then run every test and a short chaos run; ARGS go to cargo test
-  bench [PART...]            Measure these parts; with none, all of them and the reduction. See --help
+  lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
+  test                       The quick tier: lint, and the tests that need no root or model download
+  test --full                That, and then the slow tier, which is `test --slow`
+  test ARGS                  Run cargo test ARGS
+  bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
         costs                  What exact mode, the sandbox and supervision cost
@@ -30,7 +32,7 @@ Usage: ./x TASK [ARGS]
         identity               What digesting the data costs, at 100,000 images and on a 5 GB array
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
-  bench reduce [--ranks N]   Compare the reduction with Gloo's all-reduce, on one machine and over TCP
+  bench reduce [--ranks N]   Compare the all-reduce with Gloo's, on one machine and over TCP
   bench guests               Compare what a plugin costs in Rust, C and Python
   gpu-kit                    Leave .gpu/, which checks and times a GPU wherever it is copied to
   docs                       Write the manual's tables of keys from the code
@@ -136,7 +138,18 @@ task_lint() {
 }
 
 task_test() {
-    task_lint
+    case ${1:-} in
+        '') test_quick ;;
+        --slow) test_slow ;;
+        --full)
+            test_quick
+            test_slow
+            ;;
+        *) cargo_test "$@" ;;
+    esac
+}
+
+cargo_test() {
     need_python
     # A plugin is built natively only for its unit tests, which run in less time than optimising takes.
     local unoptimised=() plugin
@@ -144,13 +157,32 @@ task_test() {
         unoptimised+=(--config "profile.release.package.plugin-$(basename "$plugin").opt-level=0")
     done
     TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" "${unoptimised[@]}" "$@"
-    if (($# == 0)); then
-        inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
-        task_run --ranks 3 --out target/tmp/digits --overwrite
-        side_by_side test_clusters test_sdks
-        test_gpu_kit
-        tests/newcomer "$(task_dist)"
+}
+
+test_quick() {
+    task_lint
+    cargo_test
+    (($(stat --format=%s "$trainer") < 70000000)) || { echo "$trainer is over 70 MB" >&2 && return 1; }
+}
+
+test_slow() {
+    cargo_test --test suite --test operations -- --ignored --skip real_gpu --skip namespaces::
+    inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+    task_run --ranks 3 --out target/tmp/digits --overwrite
+    side_by_side test_clusters test_sdks
+    test_gpu_kit
+    test_neon
+    tests/newcomer "$(task_dist)"
+}
+
+test_neon() {
+    if ((EUID == 0)); then
+        need_debian gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+    elif ! command -v qemu-aarch64 >/dev/null || ! command -v aarch64-linux-gnu-gcc >/dev/null; then
+        echo "SKIPPED, for lack of qemu-user and gcc-aarch64-linux-gnu: the tests of NEON" >&2
+        return
     fi
+    tests/neon
 }
 
 # Network namespaces and Slurm need root, which may also install them.
@@ -160,7 +192,7 @@ test_clusters() {
     else
         need_debian iproute2 nftables openmpi-bin slurm-client slurmctld slurmd
         export TRAINER_TEST_REQUIRE_LAUNCHERS=1
-        TRAINER_TEST_PYTHON=$venv/bin/python cargo test "${shared[@]}" --test suite -- --ignored namespaces::
+        cargo_test --test suite -- --ignored namespaces::
     fi
     TRAINER=$(realpath "$trainer") "$venv/bin/python" -m unittest discover -s tests/launchers -v
 }

@@ -1,7 +1,6 @@
 //! Where each key came from, a line of the file or a `--set`, so that an error can point there.
 
 use std::fmt::Display;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{io, path};
 

@@ -1,7 +1,6 @@
 //! The contents of `status.json`.
 
 use std::fmt;
-use std::fmt::Write as _;
 
 use serde::{Deserialize, Serialize};
 

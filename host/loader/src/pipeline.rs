@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits, thread_status};
+use trainer_core::attributes::Units;
 use trainer_core::{
     Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
 };
@@ -107,6 +108,11 @@ impl Pipeline {
     /// The samples as the dataset gives them.
     pub fn raw_description(&self) -> &Description {
         &self.raw
+    }
+
+    /// As the dataset gives the field, if it says.
+    pub fn raw_units(&mut self, field: &str) -> Option<Units> {
+        self.dataset.field_attributes().get(field)?.units
     }
 
     /// The samples as they leave the last transform.

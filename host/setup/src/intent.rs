@@ -4,20 +4,24 @@ use toml::Value;
 use trainer_base::text::nearest;
 use trainer_base::{ConfigError, Fault};
 use trainer_config::PluginTable;
-use trainer_core::{Evaluation, Field};
+use trainer_control::TRAINING_SET;
+use trainer_core::attributes::Units;
+use trainer_core::{DType, Evaluation, Field};
+use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::Scheduler;
 
 use crate::preflight::Run;
 use crate::resolve::Resolved;
 
 /// The largest share of the final EMA that the initial weights may have.
-const FIRST_WEIGHTS_SHARE: f64 = 0.5;
+const INITIAL_WEIGHTS_SHARE: f64 = 0.5;
 
 /// For a run that has yet to take a step.
 pub fn check(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     check_average(resolved, run)?;
     check_ignored_class(resolved, run)?;
     check_scheduler(resolved, run)?;
+    check_image_units(resolved, run)?;
     check_preprocessing(resolved, run)
 }
 
@@ -31,7 +35,7 @@ fn check_average(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     let has_own_epochs = train.max_steps != Some(steps)
         && (!resolved.config.sampler.built_in
             || resolved.config.sampler.options.contains_key("samples"));
-    if steps == 0 || has_own_epochs || share <= FIRST_WEIGHTS_SHARE {
+    if steps == 0 || has_own_epochs || share <= INITIAL_WEIGHTS_SHARE {
         return Ok(());
     }
     let why = format!(
@@ -108,6 +112,50 @@ pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     Err(resolved.source.refuse("checkpoint.best", why))
 }
 
+/// 16-bit images come on the scale of bytes. A `normalize` that was worked out from the files' own
+/// values would leave nothing of them.
+fn check_image_units(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
+    const STORED_PER_LEVEL: f32 = 257.0;
+    let mut transforms = resolved.config.data.train.transforms.iter().enumerate();
+    let first =
+        transforms.find(|(_, it)| it.is_standard("normalize") && always_applies(it, "input"));
+    let Some(((nth, table), level)) = first.and_then(|it| Some((it, mean_of_deep_images(run)?)))
+    else {
+        return Ok(());
+    };
+    let [scale, mean, std] = normalization(table).map(|all| all[0]);
+    let (centre, spread, stored) = (mean / scale, std / scale, level * STORED_PER_LEVEL);
+    if centre.max(spread) <= 256.0 && (centre - level).abs() <= (centre - stored).abs() {
+        return Ok(());
+    }
+    let why = format!(
+        "these settings suit the images' 16-bit values, which average {stored:.0}, but images come \
+         from 0 to 255, where they average {level:.2}"
+    );
+    let advice = format!("In each set's `normalize`, set scale = {:?}", scale * STORED_PER_LEVEL);
+    Err(resolved.source.refuse(&format!("data.train.transforms.{nth}"), why).with_lines([advice]))
+}
+
+/// Of a few from all over the training set. `None` unless it has images of more than 8 bits.
+fn mean_of_deep_images(run: &Run) -> Option<f32> {
+    const IMAGES: u64 = 8;
+    run.raw
+        .field("input")
+        .ok()
+        .filter(|field| field.dtype == Some(DType::Float32) && field.shape.len() == 3)?;
+    let mut dataset = Pipeline::of_dataset(&run.sources[TRAINING_SET]).ok()?;
+    dataset.raw_units("input").filter(|&units| units == Units::Levels)?;
+    // The first failure ends it, as each may take a deadline.
+    let means = (0..IMAGES).map_while(|nth| {
+        let places = vec![Some(nth * run.raw.length / IMAGES)];
+        let batch = dataset.load(&Load { places, ..Load::default() }).ok()?;
+        let pixels = batch.tensor("input").ok()?.values::<f32>().ok()?;
+        Some(pixels.iter().map(|&it| f64::from(it)).sum::<f64>() / pixels.len() as f64)
+    });
+    let means: Vec<_> = means.collect();
+    (!means.is_empty()).then(|| (means.iter().sum::<f64>() / means.len() as f64) as f32)
+}
+
 fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     const IF_MEANT: &str = "if this is intended, set own_transforms = true in [data.eval]";
     let data = &resolved.config.data;
@@ -138,31 +186,45 @@ fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError
 /// Each is put in a canonical form, so that `mean = 1` equals `mean = [1.0, 1.0, 1.0]`.
 fn value_transforms(data: &PluginTable, field: &str) -> Vec<String> {
     let spell = |table: &PluginTable| {
-        let values = |key: &str| match table.options.get(key) {
-            Some(Value::Array(many)) => &many[..],
-            one => one.map(std::slice::from_ref).unwrap_or_default(),
-        };
-        let numbers = |key: &str, default: f32| {
-            let all: Vec<f32> =
-                values(key).iter().filter_map(|it| it.clone().try_into().ok()).collect();
-            let first = all.first().copied().unwrap_or(default);
-            if all.iter().all(|&it| it == first) { vec![first] } else { all }
-        };
-        let is_applied = match values("field") {
-            [] => field == "input",
-            named => named.iter().any(|it| it.as_str() == Some(field)),
-        };
-        if !is_applied || numbers("probability", 1.0) != [1.0] {
+        if !always_applies(table, field) {
             return None;
         }
         if table.is_standard("grayscale") {
             return Some("`grayscale`".into());
         }
         table.is_standard("normalize").then(|| {
-            let (scale, mean, std) =
-                (numbers("scale", 1.0), numbers("mean", 0.0), numbers("std", 1.0));
+            let [scale, mean, std] = normalization(table);
             format!("`normalize` with scale {}, mean {mean:?} and std {std:?}", scale[0])
         })
     };
     data.transforms.iter().filter_map(spell).collect()
+}
+
+fn always_applies(transform: &PluginTable, field: &str) -> bool {
+    let is_of_field = match values(transform, "field") {
+        [] => field == "input",
+        named => named.iter().any(|it| it.as_str() == Some(field)),
+    };
+    is_of_field && numbers(transform, "probability", 1.0) == [1.0]
+}
+
+/// The scale, mean and standard deviation of a `normalize`.
+fn normalization(table: &PluginTable) -> [Vec<f32>; 3] {
+    [("scale", 1.0), ("mean", 0.0), ("std", 1.0)].map(|(key, default)| numbers(table, key, default))
+}
+
+/// A key that takes one value or a list.
+fn values<'a>(table: &'a PluginTable, key: &str) -> &'a [Value] {
+    match table.options.get(key) {
+        Some(Value::Array(many)) => many,
+        one => one.map(std::slice::from_ref).unwrap_or_default(),
+    }
+}
+
+/// There is always one, and only one if all are equal.
+fn numbers(table: &PluginTable, key: &str, default: f32) -> Vec<f32> {
+    let all = values(table, key).iter().filter_map(|it| it.clone().try_into().ok());
+    let all: Vec<f32> = all.collect();
+    let first = all.first().copied().unwrap_or(default);
+    if all.iter().all(|&it| it == first) { vec![first] } else { all }
 }

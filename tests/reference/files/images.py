@@ -393,6 +393,11 @@ def depths(random):
     yield gives("12 bits, transformed", table, input=[[changed]], tolerance=1e-4)
     late = folder("scans", transforms=[{"plugin": "normalize"}, steps[1]])
     yield refused("12 bits, normalized first", late, "before `normalize`")
+    for stored in [{"mean": 1050, "std": 30}, {"std": 4095}]:
+        table = folder("scans", transforms=[{"plugin": "normalize", **stored}])
+        yield refused(f"normalized by {stored}", table, "16-bit values", "scale = 257.0")
+    table = folder("scans", transforms=[{"plugin": "normalize", "scale": 257, "mean": 1050}])
+    yield gives("12 bits, as stored", table, input=[[values - 1050.0] * 3], tolerance=1e-3)
     put("bytes/lung/0.png", encoded(picture(random)))
     yield refused("12 bits beside 8", folder("scans"), "0.png", "16-bit", train=folder("bytes"))
 

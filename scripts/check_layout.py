@@ -31,7 +31,7 @@ def imports(module: Module, text: str) -> Iterator[Module]:
 
 
 def cycles(source: Path) -> Iterator[str]:
-    """Among the children of each module. A name counts for the child that it is re-exported from."""
+    """Among the children of each module. A re-exported name counts for its own module."""
     texts = {module_of(file, source): file.read_text() for file in source.rglob("*.rs")}
     used = {module: list(imports(module, text)) for module, text in texts.items()}
     for parent in texts:

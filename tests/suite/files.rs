@@ -82,31 +82,37 @@ fn check_family(family: &str) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn image_files_load_as_their_libraries_read_them() {
     check_family("images");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn mask_files_load_as_their_libraries_read_them() {
     check_family("masks");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn arrays_and_tokens_load_as_their_libraries_read_them() {
     check_family("arrays");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn shards_written_from_pytorch_datasets_load_unchanged() {
     check_family("datasets");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn tables_load_as_their_libraries_read_them() {
     check_family("tables");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn transforms_follow_torchvision() {
     check_family("transforms");
 }

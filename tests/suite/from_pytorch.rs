@@ -7,6 +7,7 @@ use std::{env, fs};
 use crate::support::{Project, assert_has, number, pytorch, repository};
 
 #[test]
+#[ignore = "slow tier"]
 fn every_command_of_the_guide_works() {
     let (project, python) = (Project::digits(), pytorch());
     project

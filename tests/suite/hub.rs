@@ -96,6 +96,7 @@ fn weights_are_downloaded_once_and_then_read_from_the_cache() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
     let mut project = Project::digits();
     serve(&mut project);

@@ -11,6 +11,7 @@ const MODEL: &str =
     "plugin = 'cnn'\nchannels = [3, 4]\nkernel = 3\nhidden = [6]\nbatch_norm = true";
 
 #[test]
+#[ignore = "slow tier"]
 fn each_torch_file_loads_pytorchs_values_or_says_why_not_and_none_is_executed() {
     let mut project = project();
     project.edit("trainer.toml", "plugin = \"mlp\"\nhidden = [32, 16]", MODEL);

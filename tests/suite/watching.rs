@@ -154,6 +154,7 @@ fn the_report_follows_the_run_and_keeps_a_plugins_text_as_text() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_plugin_that_makes_loading_the_bottleneck_is_named_once() {
     let mut project = Project::unruly();
     project.write("granted/data.crawls", ".");

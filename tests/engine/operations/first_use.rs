@@ -11,6 +11,7 @@ use crate::gpu::{in_own_process, nvidia};
 use crate::support::{Case, Harness, Net, SGD, survey};
 
 #[test]
+#[ignore = "slow tier"]
 fn every_fixture_passes_and_no_kernel_is_left_out() {
     let mut variables = nvidia::standins(false);
     let serial = tempfile::tempdir().unwrap();

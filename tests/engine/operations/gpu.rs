@@ -36,16 +36,8 @@ fn assert_passes(command: &mut Command, fewest_tests: usize) {
 
 /// All tests with cuDNN, and beside them those that check its replacement against PyTorch.
 fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
-    let skipped = [
-        "--skip",
-        "gpu::",
-        "--skip",
-        "first_use::",
-        "--skip",
-        "onnx::",
-        "--skip",
-        "fused_batches::",
-    ];
+    let skipped =
+        ["gpu::", "first_use::", "onnx::", "fused_batches::"].map(|it| format!("--skip={it}"));
     std::thread::scope(|scope| {
         scope.spawn(|| assert_passes(program().env(DEVICE_VARIABLE, "cuda").args(skipped), 25));
         assert_passes(program().env(DEVICE_VARIABLE, "cuda-without-cudnn").arg("pytorch::"), 3);
@@ -53,6 +45,7 @@ fn assert_operations_pass(program: impl Fn() -> Command + Sync) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_kernels_pass_every_test_under_address_sanitizer() {
     assert_operations_pass(|| {
         let mut program = this_program();
@@ -72,6 +65,7 @@ fn the_kernels_pass_every_test_on_a_real_gpu() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_standins_catch_what_they_claim_to() {
     nvidia::build(false, &["--check"]);
 }
@@ -100,6 +94,7 @@ fn generated_sources((model, _): (CheckedGraph, Batch), has_gradient: bool) -> V
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn nvrtc_compiles_every_kernel_for_ampere_and_hopper() {
     with_real_libraries(|| {
         let cases = Case::all().into_iter().map(|it| (it.graph.model(), !it.gradients.is_empty()));
@@ -122,6 +117,7 @@ fn nvrtc_compiles_every_kernel_for_ampere_and_hopper() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_real_libraries_have_every_function_that_is_called() {
     with_real_libraries(|| {
         // A library counts as found only if all the symbols listed for it are.
@@ -201,6 +197,7 @@ fn claims_on_the_headers() -> Vec<(String, i64)> {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn names_layouts_and_constants_are_those_of_the_headers() {
     let headers =
         ["cstddef", "cuda.h", "nvrtc.h", "cublas_v2.h", "cublasLt.h", "cudnn.h", "nccl.h"];

@@ -166,6 +166,7 @@ fn each_case_of_a_claimed_operator_passes_or_is_refused_as_the_manual_counts() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_damaged_file_gives_a_graph_or_a_message() {
     let (mut random, mut outcomes) = (KEY.stream(), [0; 2]);
     for (case, form) in CASES.iter().flat_map(|case| ["live", "known"].map(|form| (case, form))) {

@@ -37,6 +37,7 @@ fn prying() -> Project {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_python_guest_reads_only_its_granted_paths() {
     let (mut project, listener) = (prying(), TcpListener::bind("127.0.0.1:0").unwrap());
     project.write("granted/deep/large.bin", vec![7; 3_000_001]);
@@ -77,6 +78,7 @@ fn a_python_guest_reads_only_its_granted_paths() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_python_guests_randomness_depends_on_the_seed_and_not_the_ranks() {
     let project = prying();
     assert_conforms(&project, "plugins/prying.wasm");
@@ -98,6 +100,7 @@ fn a_python_guests_randomness_depends_on_the_seed_and_not_the_ranks() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_python_guests_images_arrive_intact_and_leak_no_memory() {
     let project = prying();
     let ramp = (0..16).rev().flat_map(|row| (0..16).flat_map(move |column| [16 * row + column; 3]));
@@ -113,6 +116,7 @@ fn a_python_guests_images_arrive_intact_and_leak_no_memory() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_python_guests_faults_are_reported_and_survived() {
     let project = prying();
     for (does, kind, says) in [
@@ -143,6 +147,7 @@ fn a_python_guests_faults_are_reported_and_survived() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_module_with_native_code_is_refused_at_the_build() {
     let project = scaffold("loss", "mine", "python");
     project.write("plugin.py", format!("import numpy\n{}", project.read("plugin.py")));

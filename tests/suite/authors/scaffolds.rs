@@ -26,6 +26,7 @@ fn build_check_and_train(project: &Project) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn every_rust_scaffold_builds_passes_its_checks_and_trains() {
     let mut last: Option<Project> = None;
     for kind in KINDS {
@@ -69,6 +70,7 @@ fn follow_the_manual(project: &Project) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn every_python_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS {
         let project = scaffold(kind, "my-plugin", "python");
@@ -78,6 +80,7 @@ fn every_python_scaffold_builds_passes_its_checks_and_trains() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn every_c_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS.into_iter().filter(|&kind| kind != "graph-loss") {
         let project = scaffold(kind, "my-plugin", "c");
@@ -87,6 +90,7 @@ fn every_c_scaffold_builds_passes_its_checks_and_trains() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_missing_tool_is_named_with_the_command_that_installs_it() {
     for (language, command) in [
         ("rust", "rustup target add wasm32-unknown-unknown"),
@@ -111,6 +115,7 @@ fn a_missing_tool_is_named_with_the_command_that_installs_it() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn nothing_is_overwritten_and_mistakes_are_named() {
     let project = Project::empty();
     project.write("taken/notes.txt", "mine");
@@ -134,6 +139,7 @@ fn nothing_is_overwritten_and_mistakes_are_named() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_build_restores_the_sdk_and_drops_what_an_older_one_left() {
     let mut project = scaffold("loss", "mine", "c");
     project.environment.push(("WASI_SDK_PATH", project.path("none")));

@@ -24,6 +24,7 @@ const IN_WORKLOADS: [Workload; 5] = [
 ];
 
 #[test]
+#[ignore = "slow tier"]
 fn file_format_plugins_conform_on_files_of_their_formats() {
     for (family, plugins) in ON_FILES {
         let project = Project::digits();
@@ -41,6 +42,7 @@ fn file_format_plugins_conform_on_files_of_their_formats() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn workload_plugins_conform_in_their_examples() {
     for (example, plugins) in IN_WORKLOADS {
         let Example { project, words } = example();
@@ -51,6 +53,7 @@ fn workload_plugins_conform_in_their_examples() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn all_other_plugins_conform_on_the_digits_or_synthetic_data() {
     let project = Project::digits();
     std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
@@ -68,4 +71,17 @@ fn all_other_plugins_conform_on_the_digits_or_synthetic_data() {
         };
         assert_conforms(&project, &format!("{name} {words}"));
     }
+}
+
+#[test]
+fn a_standard_plugins_backtrace_has_its_function_file_and_line() {
+    let words = "data.train={plugin='synthetic',shape=[3,2000,2000],length=64,classes=4} \
+                 limits.plugin_memory=16MiB";
+    let (project, file) = (Project::digits(), "plugins/datasets/synthetic/src/lib.rs");
+    let run = project.run(words).exited(2);
+    let (_, rest) = run.stderr.split_once(&format!("at get ({file}:")).expect(&run.stderr);
+    let line: usize = rest.split(')').next().unwrap().parse().unwrap();
+    let source = std::fs::read_to_string(crate::support::repository().join(file)).unwrap();
+    let function = source.lines().take(line).filter(|line| line.contains(" fn ")).last();
+    assert!(function.is_some_and(|it| it.contains("fn get(")), "line {line} is in {function:?}");
 }

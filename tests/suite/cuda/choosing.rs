@@ -17,6 +17,7 @@ fn sharing(project: Project) -> Project {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_missing_or_unusable_driver_or_library_is_named() {
     let cases = [
         (standins().without_driver(), 1, "libcuda.so.1: file too short"),
@@ -50,6 +51,7 @@ fn a_missing_or_unusable_driver_or_library_is_named() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn auto_takes_a_gpu_and_one_rank_needs_neither_nccl_nor_cudnn() {
     let project = standins().without("libnccl.so.2").without("libcudnn.so.9");
     let run = project.train(&format!("--device auto {SHORT}"));
@@ -58,12 +60,14 @@ fn auto_takes_a_gpu_and_one_rank_needs_neither_nccl_nor_cudnn() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn nccl_2_26_works_on_one_rank_and_2_27_on_two() {
     nccl("22602").train(SHORT);
     nccl("22703").train(&format!("--ranks 2 {SHORT}"));
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn ranks_share_a_gpu_if_nccl_is_told_to_allow_it() {
     let project = sharing(nccl("23000"));
     project.train(&format!("--ranks 2 {SHORT}"));

@@ -65,6 +65,7 @@ fn assert_all_is_well(project: &Project) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_doctor_checks_every_operation_and_finds_a_slightly_wrong_matmul() {
     assert_all_is_well(&standins().with("STANDIN_DEVICES", "3"));
 
@@ -78,6 +79,7 @@ fn the_doctor_checks_every_operation_and_finds_a_slightly_wrong_matmul() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_hang_or_a_lost_context_costs_one_check() {
     let project = standins().with("STANDIN_HANGS", "average_pool_gradient");
     project.write("faults/sticky.0", "");
@@ -95,6 +97,7 @@ fn the_doctor_passes_on_real_gpus() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_doctor_lists_the_driver_libraries_and_gpus() {
     let report = standins().without("libnccl.so.2").ask("doctor").exited(0).stdout;
     assert_has(

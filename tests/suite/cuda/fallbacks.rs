@@ -6,6 +6,7 @@ use crate::support::assert_has;
 const LOWERED: &str = "uses im2col and cuBLAS: cuDNN supports no deterministic algorithm";
 
 #[test]
+#[ignore = "slow tier"]
 fn an_unsupported_convolution_falls_back_to_im2col_and_is_logged_once() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let run = project.train("--ranks 3");
@@ -17,6 +18,7 @@ fn an_unsupported_convolution_falls_back_to_im2col_and_is_logged_once() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn any_other_cudnn_error_is_a_fault() {
     for (status, name) in [
         ("2000", "CUDNN_STATUS_BAD_PARAM"),
@@ -32,6 +34,7 @@ fn any_other_cudnn_error_is_a_fault() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn ranks_that_get_different_cudnn_algorithms_end_the_run() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let project = project.with("STANDIN_CUDNN_STATUS_DEVICE", "1");
@@ -40,6 +43,7 @@ fn ranks_that_get_different_cudnn_algorithms_end_the_run() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_plan_that_cannot_be_captured_is_launched_kernel_by_kernel() {
     let project = small_cnn().with("STANDIN_REFUSES_CAPTURE", "1");
     let run = project.train("--ranks 2");

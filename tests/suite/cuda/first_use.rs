@@ -23,6 +23,7 @@ fn assert_refused(run: Ended, parts: &[&str]) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_wrong_kernel_ends_the_run_before_its_first_step() {
     for (wrong, operation) in [
         ("matmul", "matmul of [1, 28, 32] by [1, 32, 24]"),
@@ -41,6 +42,7 @@ fn a_wrong_kernel_ends_the_run_before_its_first_step() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_matmul_with_too_little_precision_is_found_on_any_rank_every_time() {
     let project = small_cnn().with("STANDIN_ROUNDS_TO_TF32", "1");
     assert_refused(project.run(""), &["in f32 through cuBLAS"]);
@@ -50,6 +52,7 @@ fn a_matmul_with_too_little_precision_is_found_on_any_rank_every_time() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_library_is_checked_at_the_plans_own_shape() {
     let project = Project::digits().on_standins().with("STANDIN_WRONG", "matmul");
     let project = project.with("STANDIN_WRONG_FROM", "100000");
@@ -59,6 +62,7 @@ fn a_library_is_checked_at_the_plans_own_shape() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn attention_is_checked_forward_and_backward() {
     let shapes = "of queries [4, 8, 4], keys [4, 8, 4], causal";
     for (wrong, operation) in
@@ -71,6 +75,7 @@ fn attention_is_checked_forward_and_backward() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn evaluation_is_checked_as_well() {
     let project = small_cnn().with("STANDIN_WRONG", "pool");
     project.train("--device cpu");
@@ -79,6 +84,7 @@ fn evaluation_is_checked_as_well() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_check_is_cached_per_gpu_precision_and_set_of_libraries() {
     let project = new_gpu(small_cnn());
     let (first, once) = (project.train(""), project.counted("products"));

@@ -83,6 +83,7 @@ fn assert_found(line: &str, folder: &Path) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_doctor_finds_pytorchs_own_libraries_with_or_without_a_driver() {
     let environment = nvidia::real_environment();
     for project in [bare().with("LD_LIBRARY_PATH", ""), bare()] {
@@ -94,6 +95,7 @@ fn the_doctor_finds_pytorchs_own_libraries_with_or_without_a_driver() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn wheels_are_found_in_a_venv_in_conda_and_through_python_alone() {
     for variable in ["VIRTUAL_ENV", "CONDA_PREFIX"] {
         let project = bare().at(variable, "env");
@@ -108,6 +110,7 @@ fn wheels_are_found_in_a_venv_in_conda_and_through_python_alone() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_environment_comes_first_then_the_toolkit_and_then_the_loaders_path() {
     let project = bare().at("LD_LIBRARY_PATH", "system");
     project.install("system", &["lib"]);
@@ -129,6 +132,7 @@ fn the_environment_comes_first_then_the_toolkit_and_then_the_loaders_path() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn no_part_of_a_library_comes_from_another_install() {
     let project = bare().at("VIRTUAL_ENV", "env");
     project.install_wheels();
@@ -148,6 +152,7 @@ fn no_part_of_a_library_comes_from_another_install() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_broken_cudnn_is_named_and_convolutions_fall_back() {
     let cut_short = |file: &str| {
         let project = small_cnn().without(file);
@@ -168,6 +173,7 @@ fn a_broken_cudnn_is_named_and_convolutions_fall_back() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_real_cudnn_without_its_parts_is_a_message() {
     let project = Project::empty().at("TRAINER_CUDA_LIBRARIES", "");
     symlink(nvidia::nvidia_folder().join("cudnn/lib/libcudnn.so.9"), project.path("libcudnn.so.9"))
@@ -176,6 +182,7 @@ fn the_real_cudnn_without_its_parts_is_a_message() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_slow_load_is_progress_and_an_endless_one_is_named() {
     let project = small_cnn().with("STANDIN_LOAD_SECONDS", "5");
     let run = project.train("limits.io=3s limits.stall=3s");
@@ -187,6 +194,7 @@ fn a_slow_load_is_progress_and_an_endless_one_is_named() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn versions_are_recorded_and_a_resume_says_which_have_changed() {
     let project = small_cnn().with("STANDIN_CUDNN_VERSION", "91002");
     let libraries = project.train("").events("started")[0]["libraries"].clone();

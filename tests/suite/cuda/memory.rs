@@ -20,6 +20,7 @@ fn micro_batch(run: &Ended) -> f64 {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
     let project = Project::digits().on_standins();
     project.edit("trainer.toml", "plugin = \"cosine\"\nwarmup = \"1 epochs\"", "");
@@ -45,6 +46,7 @@ fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_memory_limit_follows_from_the_gpu_unless_it_is_given() {
     let (project, words) =
         (with_gpu_memory(small_cnn(), 48), format!("{WIDE} train.micro_batch=64"));
@@ -55,6 +57,7 @@ fn the_memory_limit_follows_from_the_gpu_unless_it_is_given() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_model_that_cannot_fit_is_refused_with_its_parts() {
     let project = with_gpu_memory(Project::digits().on_standins(), 64);
     let parts = ["one sample at a time needs", "gradients", "Stand-in GPU has room for 44.0 MiB"];
@@ -66,6 +69,7 @@ fn count(project: &Project, words: &str) -> Value {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn large_models_fit_an_h100_with_no_setting() {
     for (config, words, micro_batch) in [
         ("bench/resnet50.toml", "", 256),
@@ -81,6 +85,7 @@ fn large_models_fit_an_h100_with_no_setting() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_count_is_of_the_launches_that_a_step_makes() {
     let one_step = "train={batch=29,max_steps=1,precision='bf16'} data={train={plugin='synthetic',shape=[1,8,8]}}";
     let project = small_cnn();
@@ -103,6 +108,7 @@ fn the_count_is_of_the_launches_that_a_step_makes() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn bytes_and_operations_are_those_of_the_operands() {
     let layer = "model={plugin='mlp',hidden=[]} data={train={plugin='synthetic',shape=[1000],classes=50}} \
                  train={batch=32,max_steps=1,precision='bf16'}";

@@ -39,6 +39,7 @@ fn assert_same_at_any_ranks(project: &Project, words: &str, tolerance: f64) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn parameter_groups_and_ema_match_the_cpu_at_any_rank_count() {
     let groups = "optimizer.ema_decay=0.6 optimizer.groups=[{parameters=['convs.*'],lr=0.2,frozen_until=2},\
                   {parameters=['layers.0.weight'],weight_decay=2.0}]";
@@ -46,6 +47,7 @@ fn parameter_groups_and_ema_match_the_cpu_at_any_rank_count() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn training_with_cudnn_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_standins();
     assert_same_at_any_ranks(&project, "", 1e-3);
@@ -59,6 +61,7 @@ fn training_with_cudnn_matches_the_cpu_at_any_rank_count() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn im2col_with_a_sandbox_loss_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_standins().without("libcudnn.so.9");
     assert_same_at_any_ranks(&project, "loss={plugin='focal'}", 1e-3);
@@ -66,6 +69,7 @@ fn im2col_with_a_sandbox_loss_matches_the_cpu_at_any_rank_count() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn tf32_and_bf16_stay_close_to_the_cpu_at_any_rank_count() {
     for (precision, counted) in [("tf32", "tf32_products"), ("bf16", "bf16_convolutions")] {
         let project = augmented().on_standins();
@@ -84,6 +88,7 @@ fn training_on_real_gpus_matches_the_cpu_at_any_rank_count() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn an_inexact_run_leaves_the_order_to_nccl() {
     let project = augmented().on_standins();
     let run = train(&project, "train.exact=false --ranks 3");
@@ -92,6 +97,7 @@ fn an_inexact_run_leaves_the_order_to_nccl() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn idle_ranks_change_no_bit() {
     let project = Project::digits().on_standins();
     let hash = |ranks| {
@@ -102,6 +108,7 @@ fn idle_ranks_change_no_bit() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn kernels_are_compiled_once() {
     let mut project = Project::digits().on_standins();
     project.environment.push(("XDG_CACHE_HOME", project.path("cache")));

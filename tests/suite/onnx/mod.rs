@@ -78,16 +78,19 @@ fn follows_pytorch(job: &str, ways: &str, words: &str) -> Project {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn resnet_18_follows_pytorch() {
     follows_pytorch("resnet18", "advised", "optimizer.lr=0.001");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn mobilenet_v2_follows_pytorch() {
     follows_pytorch("mobilenet_v2", "advised", "optimizer.lr=0.001");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_vision_transformer_follows_pytorch() {
     follows_pytorch(
         "vit",
@@ -97,6 +100,7 @@ fn a_vision_transformer_follows_pytorch() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_u_net_follows_pytorch_with_the_same_bits_on_two_ranks() {
     let project = follows_pytorch("unet", "traced-two-samples one-sample", "");
     let on = |ranks| project.train(&format!("model.path=one-sample.onnx --ranks {ranks}")).result();
@@ -104,6 +108,7 @@ fn a_u_net_follows_pytorch_with_the_same_bits_on_two_ranks() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_transformer_encoder_follows_pytorch() {
     let project =
         follows_pytorch("encoder", "traced-one-sample advised", "model.frozen=['places']");
@@ -116,27 +121,32 @@ fn a_transformer_encoder_follows_pytorch() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn an_lstm_tagger_follows_pytorch() {
     follows_pytorch("tagger", "any-length", "");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_traced_lstm_tagger_follows_pytorch() {
     follows_pytorch("plain-tagger", "traced-one-sample", "");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn buffers_and_tied_weights_follow_pytorch() {
     follows_pytorch("oddities", "advised", "model.frozen=['fixed.*']");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn traced_buffers_and_tied_weights_follow_pytorch() {
     let words = "model.frozen=['fixed.*','gain'] model.tied={'head.weight'='words.weight'}";
     follows_pytorch("oddities", "traced", words);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn large_arguments_follow_pytorch_and_tied_weights_load_under_either_name() {
     let project = follows_pytorch("steep", "advised", "");
     let trained = project.tensors("advised-10/model.safetensors");
@@ -152,6 +162,7 @@ fn large_arguments_follow_pytorch_and_tied_weights_load_under_either_name() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn stochastic_depth_is_off_in_evaluation() {
     let project = exported("paths", "advised");
     assert_eq!(warnings(&project.train(KEEPING_OUTPUTS)), "");
@@ -160,6 +171,7 @@ fn stochastic_depth_is_off_in_evaluation() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn what_a_file_cannot_hold_is_refused() {
     let project = exported("small", "traced advised");
     for way in ["traced", "advised"] {
@@ -182,6 +194,7 @@ fn what_a_file_cannot_hold_is_refused() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn errors_name_the_users_layer_and_the_pytorch_operation() {
     let project = Project::new("tests/configs/exported.toml");
     project.write("unsupported_models.py", UNSUPPORTED_MODELS);
@@ -197,6 +210,7 @@ fn errors_name_the_users_layer_and_the_pytorch_operation() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_fixed_batch_model_that_mixes_samples_is_refused() {
     for (job, way) in
         [("centred", "one-sample"), ("centred", "two-samples"), ("attending", "two-samples")]
@@ -207,16 +221,19 @@ fn a_fixed_batch_model_that_mixes_samples_is_refused() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_batch_norm_that_is_called_twice_follows_pytorch() {
     follows_pytorch("twice", "advised", "");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn common_functions_follow_pytorch() {
     follows_pytorch("medley", "two-samples", "");
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn layers_follow_the_train_or_eval_mode() {
     let project = exported("moody", "advised");
     let run = project.train(KEEPING_OUTPUTS);
@@ -227,6 +244,7 @@ fn layers_follow_the_train_or_eval_mode() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn each_kind_of_dropout_acts_in_training() {
     for (job, way) in [("attention-dropout", "traced"), ("channel-dropout", "advised")] {
         let project = exported(job, way);
@@ -241,6 +259,7 @@ fn each_kind_of_dropout_acts_in_training() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_file_for_inference_trains_with_a_warning() {
     let project = exported("small", "inference traced-inference traced-unfolded");
     for way in ["inference", "traced-inference"] {

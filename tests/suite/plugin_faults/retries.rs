@@ -92,6 +92,7 @@ fn a_stack_overflow_is_retried_and_ends_the_run_if_it_lasts() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_timeout_is_retried_and_ends_the_run_if_it_lasts() {
     let (limit, cause) = ("limits.plugin_call=500ms", "within 500ms (limits.plugin_call)");
     Way { act: "spin", limit, kind: "plugin_timeout", cause }.is_tried();

@@ -11,6 +11,7 @@ const LIMITS: &str = "limits.plugin_call=1s limits.stall=2s limits.silence=2s li
 const PAST_THE_LIMITS: Duration = Duration::from_secs(3);
 
 #[test]
+#[ignore = "slow tier"]
 fn a_step_an_evaluation_and_a_scheduler_may_outlast_every_deadline() {
     let mut project = restless();
     let calm = project.train("--ranks 2 train.epochs=1").result();
@@ -62,6 +63,7 @@ fn a_rank_that_is_steadily_slower_gets_a_warning() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn ranks_that_all_load_slowly_get_no_warning() {
     let mut project = Project::unruly();
     project.write("granted/data.crawls", ".");

@@ -12,6 +12,7 @@ fn reading(project: &mut Project, file: &str) -> String {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn three_stalls_end_the_run_with_a_command_that_stalls_too() {
     let mut project = restless();
     let words = reading(&mut project, "data.stalls");

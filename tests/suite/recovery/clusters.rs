@@ -100,6 +100,7 @@ fn a_job_on_another_machine_is_not_written_over() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_panic_on_any_thread_is_named_and_loses_nothing() {
     for thread in ["checkpoints", "events", "loader 0"] {
         let mut project = Project::new(ENDLESS);

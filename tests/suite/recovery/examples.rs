@@ -16,6 +16,7 @@ fn same_bits(Example { mut project, words }: Example, nth: usize) -> (Project, E
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn active_learning_gives_the_same_bits_across_ranks_and_a_kill() {
     // The rank dies while the pool is scored.
     let (project, run) = same_bits(Example::active_learning(), 36);
@@ -25,6 +26,7 @@ fn active_learning_gives_the_same_bits_across_ranks_and_a_kill() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn ocr_gives_the_same_bits_across_ranks_and_a_kill() {
     let (project, _) = same_bits(Example::ocr(), 22);
     assert_has(
@@ -34,6 +36,7 @@ fn ocr_gives_the_same_bits_across_ranks_and_a_kill() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn byol_stops_early_and_its_probe_leaves_the_encoder_alone() {
     let mut example = Example::byol();
     example.words += " train.max_steps=100 train.eval_every_steps=3 scheduler.threshold=0.9";
@@ -60,16 +63,19 @@ fn byol_stops_early_and_its_probe_leaves_the_encoder_alone() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn finetune_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::finetune(), 8);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn gpt_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::gpt(), 8);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn detect_gives_the_same_bits_across_ranks_and_a_kill() {
     same_bits(Example::detect(), 8);
 }

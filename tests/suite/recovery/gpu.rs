@@ -35,6 +35,7 @@ fn survive_on_gpus(ranks: usize, injected: &[&str], also: impl FnOnce(&Project))
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn gpu_ranks_that_die_freeze_or_stall_are_replaced() {
     for (strike, words, kind) in [
         ("1 8 kill", "--ranks 2", "rank_exit"),
@@ -57,6 +58,7 @@ fn ranks_that_die_or_freeze_are_replaced_on_real_gpus() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_sticky_error_replaces_its_rank() {
     for (ranks, rank) in [(3, 1), (1, 0)] {
         let faults = survive_on_gpus(ranks, &[&format!("sticky.{rank}")], |_| {});
@@ -66,6 +68,7 @@ fn a_sticky_error_replaces_its_rank() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_gpu_that_hangs_is_blamed_and_not_those_that_wait_for_it() {
     let faults = survive_on_gpus(3, &["hang.2"], |_| {});
     assert!(faults.iter().all(|fault| fault["rank"] == 2), "{faults:?}");
@@ -73,6 +76,7 @@ fn a_gpu_that_hangs_is_blamed_and_not_those_that_wait_for_it() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_replacement_outlasts_a_busy_gpu_and_a_lack_of_memory() {
     let faults = survive_on_gpus(2, &["busy.1", "oom.1"], |it| send(it.process(1), Signal::KILL));
     assert_eq!(faults.len(), 2, "{faults:?}");
@@ -80,6 +84,7 @@ fn a_replacement_outlasts_a_busy_gpu_and_a_lack_of_memory() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn the_numbers_that_a_failing_peer_leaves_are_not_applied() {
     let faults = survive_on_gpus(3, &["nccl-breaks.1"], |_| {});
     assert_eq!(faults.len(), 1, "{faults:?}");
@@ -92,18 +97,21 @@ fn kill_and_await_second_fault(project: &Project) {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn an_abort_that_hangs_ends_its_process() {
     let faults = survive_on_gpus(3, &["nccl-abort-hangs.0"], kill_and_await_second_fault);
     assert_fault(&faults[1], "io", 0, &["aborting the NCCL communicator", "limits.io"]);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_communicator_that_delivers_nothing_is_recreated() {
     let faults = survive_on_gpus(2, &["nccl-mute.0"], kill_and_await_second_fault);
     assert_has(&faults[1], &["rank_stall"]);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_micro_batch_that_cannot_fit_ends_the_run() {
     let project = Project::new(ENDLESS).on_standins().with("STANDIN_MEMORY", "1000000");
     let run = project.run("--ranks 2").exited(3);

@@ -84,6 +84,7 @@ fn a_rescan_adds_a_new_file_at_the_same_step_on_all_ranks() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_file_that_changes_or_vanishes_is_named() {
     for (words, vanishes, parts) in [
         ("", false, ["has changed since the run first read it", "so it is skipped"]),

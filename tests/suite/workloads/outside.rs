@@ -10,6 +10,7 @@ fn ask(project: &Project, words: &str) -> Vec<Value> {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn resnets_give_torchvisions_logits() {
     let Example { project, .. } = Example::finetune();
     ask(&project, "make_resnets 34 50");
@@ -32,6 +33,7 @@ fn resnets_give_torchvisions_logits() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn distilgpt2_gives_transformers_loss() {
     let project = Project::new("examples/distilgpt2.toml");
     // A phrase that comes again and again, so that the loss depends on attention.
@@ -48,6 +50,7 @@ fn distilgpt2_gives_transformers_loss() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn map_matches_pycocotools() {
     let Example { project, .. } = Example::detect();
     let mut truth: Value = serde_json::from_str(&project.read("data/detect/train.json")).unwrap();

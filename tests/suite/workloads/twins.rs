@@ -56,11 +56,13 @@ fn follows_its_twin(Example { project, words }: Example, data: &[&str], more: &s
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn ocr_follows_pytorch() {
     follows_its_twin(Example::ocr(), &["list=train.txt"], "model.layers=2", WITH_RELU);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn byol_follows_pytorch() {
     let views = "transforms=[{plugin='copy',to='view'},{plugin='flip',field='view',probability=1},\
                  {plugin='resize',field=['input','view'],size=28},{plugin='normalize',field=['input','view'],mean=72.9,std=90}]";
@@ -73,6 +75,7 @@ fn byol_follows_pytorch() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn finetune_follows_pytorch() {
     let transforms =
         "transforms=[{plugin='resize',size=[64,64]},{plugin='normalize',mean=116,std=58}]";
@@ -85,11 +88,13 @@ fn finetune_follows_pytorch() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn gpt_follows_pytorch() {
     follows_its_twin(Example::gpt(), &["part=[0,0.01]", "stride=32"], "", SMOOTH);
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn detect_follows_pytorch() {
     let transforms =
         "transforms=[{plugin='resize',size=[48,64]},{plugin='normalize',mean=90,std=64}]";

@@ -21,7 +21,7 @@ struct Run {
 }
 
 fn name() -> FileName {
-    serde_json::from_value(json!({"table": "data.train", "origin": 0, "rest": "a.bin"})).unwrap()
+    serde_json::from_value(json!({"table": "data.train", "origin": 0, "rest": "/a.bin"})).unwrap()
 }
 
 impl Run {

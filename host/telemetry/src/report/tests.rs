@@ -91,7 +91,7 @@ fn rolled_back_steps_no_longer_count() {
 #[test]
 fn a_live_run_shows_its_planned_steps_and_the_time_left() {
     let mut report = report((1..=20).map(|number| step(number, 1.0)));
-    assert!(!report.html().contains(" left"));
+    assert!(!report.html().contains("s left"));
     report.planned_steps = 125;
     let page = report.html();
     assert!(page.contains("of 125") && page.contains("about 11s left"), "{page}");

@@ -4,6 +4,7 @@ use super::*;
 use crate::support::test_plugin;
 
 #[test]
+#[ignore = "slow tier"]
 fn a_startup_timeout_lists_arrived_and_missing_machines_and_the_address() {
     let job = Job::new(ENDLESS);
     let (second, address) = (job.start(1, ""), format!("{}:{PORT}", job.host));
@@ -76,6 +77,7 @@ fn a_machine_that_differs_is_refused_with_the_difference() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn a_machine_with_other_gpu_libraries_is_refused() {
     let mut job = Job::new(ENDLESS).on_standins();
     job.machines[1].environment.push(("STANDIN_CUDNN_VERSION", "91002".into()));

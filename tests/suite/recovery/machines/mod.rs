@@ -181,6 +181,7 @@ fn a_restarted_coordinator_resumes_with_its_machines() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn several_machines_train_and_recover_on_gpus_through_nccl() {
     let job = Job::new(ENDLESS).on_standins().with("train.max_steps=25");
     job.finish_and_compare();
@@ -228,6 +229,7 @@ fn a_rank_is_replaced_wherever_it_was_and_its_state_comes_from_any_machine() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn below_min_nodes_no_step_is_taken_and_the_wait_times_out() {
     let job = Job::new(ENDLESS).with("--min-nodes 3");
     let [first, second, third] =
@@ -280,6 +282,7 @@ fn a_signal_to_every_machine_is_one_stop() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn slow_work_on_another_machine_is_no_fault() {
     // The others wait for it at the all-reduce, for longer than they would for one that did
     // nothing.

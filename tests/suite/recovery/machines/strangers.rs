@@ -38,6 +38,7 @@ fn a_run_on_one_machine_opens_no_port() {
 }
 
 #[test]
+#[ignore = "slow tier"]
 fn unauthenticated_connections_are_dropped_and_disturb_no_step() {
     let job = Job::new(ENDLESS);
     let [first, second, third] = job.begin();

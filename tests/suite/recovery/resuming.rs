@@ -116,6 +116,9 @@ fn a_stored_index_opens_and_a_stored_run_takes_the_keys_that_it_now_needs() {
 fn a_run_stored_in_format_1_resumes() {
     let project = unpacked("run-format-1");
     assert_eq!(project.ask("status out --json").exited(0).json()["summary"]["steps"], 25);
+    for line in project.read("out/events.jsonl").lines() {
+        assert!(trainer_telemetry::Record::parse(line.as_bytes()).is_some(), "{line}");
+    }
 
     let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
     assert_eq!(project.ask("eval out --json").exited(0).json()["accuracy"], stored);

@@ -77,7 +77,10 @@ pub fn in_own_process(variables: Vec<(&str, PathBuf)>, body: impl FnOnce()) {
         return body();
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    assert_passes(this_program().envs(variables).env(MARK, "1").args(["--exact", &test]), 1);
+    assert_passes(
+        this_program().envs(variables).env(MARK, "1").args(["--exact", "--include-ignored", &test]),
+        1,
+    );
 }
 
 fn with_real_libraries(body: impl FnOnce()) {

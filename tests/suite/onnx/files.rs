@@ -92,7 +92,8 @@ fn a_padded_field_has_a_mask() {
 #[test]
 fn a_file_that_has_changed_is_named_by_eval_and_by_a_new_rank() {
     let project = handmade();
-    let words = using("image", "");
+    // A rank reads the file for each new shape, so the survivor would notice too, and end the run.
+    let words = using("image", "") + " train.micro_batch=1 train.eval_every_epochs=0";
     let running = project
         .start(&format!("{words} train.max_steps=100000000 train.epochs=10000000 --ranks 2"));
     let ranks = running.next_step();

@@ -1,10 +1,12 @@
 """Reads the memory and CPU time of a whole process tree from /proc."""
 
+import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -28,13 +30,39 @@ def process_tree(root: int) -> Iterator[int]:
         pending += children.get(pid, [])
 
 
-def proportional_bytes(pid: int) -> int:
+def proportional_bytes(pid: int, part: str = "Pss") -> int:
     """Resident memory, with a page that n processes share counted as 1/n in each."""
     with suppress(FileNotFoundError, ProcessLookupError):
         for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
-            if line.startswith("Pss:"):
+            if line.startswith(f"{part}:"):
                 return int(line.split()[1]) * 1024
     return 0
+
+
+@cache
+def memory_devices() -> set[int]:
+    """Of the file systems whose files are memory."""
+    mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
+    folders = [Path(mount[1]) for mount in mounts if mount[2] == "tmpfs"]
+    with os.fdopen(os.memfd_create("probe")) as anonymous:
+        devices = {os.fstat(anonymous.fileno()).st_dev}
+    return devices | {folder.stat().st_dev for folder in folders if os.access(folder, os.F_OK)}
+
+
+def files_in_memory(pid: int) -> Iterator[tuple[tuple[int, int], int]]:
+    """Each that it has open, with the bytes that it takes."""
+    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if (found := descriptor.stat()).st_dev in memory_devices():
+                    yield (found.st_dev, found.st_ino), found.st_blocks * 512
+
+
+def job_bytes(pids: Sequence[int]) -> int:
+    """PSS, with shared memory counted whole, since PSS misses what no process maps."""
+    mapped = sum(proportional_bytes(pid, "Pss_Shmem") for pid in pids)
+    held = dict(file for pid in pids for file in files_in_memory(pid))
+    return sum(map(proportional_bytes, pids)) + max(0, sum(held.values()) - mapped)
 
 
 def thread_nanoseconds(pid: int) -> Counter[str]:
@@ -70,5 +98,5 @@ class PeakMemory:
         pause = SHORTEST_PAUSE_SECONDS
         while not self._done.wait(pause):
             start = time.thread_time()
-            self.bytes = max(self.bytes, sum(map(proportional_bytes, process_tree(self._root))))
+            self.bytes = max(self.bytes, job_bytes([*process_tree(self._root)]))
             pause = max(SHORTEST_PAUSE_SECONDS, (time.thread_time() - start) / SAMPLING_SHARE)

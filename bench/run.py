@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument(
         "--samples", type=positive(int), default=10_000, help="for `scale`: the smaller size"
     )
+    parser.add_argument("--eager", action="store_true", help="leave compiled PyTorch out")
     args = parser.parse_args()
     parts = args.parts or PARTS
     if unknown := [part for part in parts if part not in PARTS]:
@@ -47,7 +48,7 @@ def main() -> None:
     }
     tasks = {part: task for part, task in tasks.items() if part in parts}
     if workloads := [name for name in WORKLOADS if name in parts]:
-        tasks = {"training": partial(compare_training, bench, workloads), **tasks}
+        tasks = {"training": partial(compare_training, bench, workloads, not args.eager), **tasks}
     for part, task in tasks.items():
         start = time.monotonic()
         task()

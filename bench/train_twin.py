@@ -11,13 +11,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import zoo_models
 from compare import HERE, find_data
 from gpt_twin import Gpt
+from onednn_linear import use_onednn
 from stretch import serve, time_steps
 from twins import Cnn, Mlp
 
@@ -51,6 +54,9 @@ def load(config: Path, data: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The whole set in one tensor, normalized before the clock starts."""
     if data["plugin"] == "synthetic":
         return synthetic_data(data)
+    if data["plugin"] == "npy":
+        arrays = np.load(config.parent / data["path"])
+        return torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
     if data["plugin"] == "csv":
         inputs, labels = read_csv(config.parent / data["path"], data["label"])
     else:
@@ -69,6 +75,8 @@ def build(model: dict[str, Any], shape: torch.Size, classes: int) -> nn.Module:
             return Mlp(math.prod(shape), classes, **settings)
         case "gpt":
             return Gpt(shape[0], classes, **settings)
+        case "onnx":
+            twin = zoo_models.build(Path(model["path"]).stem)
         case "cnn":
             twin = Cnn(shape, classes, **settings)
         case _:
@@ -98,7 +106,7 @@ class Training:
         self.loss = self.eager_loss
 
     def eager_loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(self.model(inputs), targets.flatten())
+        return functional.cross_entropy(self.model(inputs).flatten(0, -2), targets.flatten())
 
     def backward(self, batch: Tensor) -> None:
         # Of the two, `index_select` is the faster, but it does not keep images channels-last.
@@ -118,7 +126,8 @@ class Training:
                 self.optimizer.step()
                 yield len(batch)
 
-    def speed(self, seconds: float, threads: int) -> float:
+    def speed(self, seconds: float, threads: int, onednn: bool = False) -> float:
+        use_onednn(onednn)
         torch.set_num_threads(threads)
         return time_steps(self.steps(), seconds, self.settle)
 
@@ -147,6 +156,7 @@ class Training:
     def flop_per_sample(self) -> float:
         from torch.utils.flop_counter import FlopCounterMode
 
+        use_onednn(False)
         # The counter knows the matmuls of plain attention, and not the CPU's fused kernel.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             self.backward(torch.arange(2))
@@ -173,7 +183,7 @@ def main() -> None:
     if args.compile_for or args.compile_mode:
         training.loss = torch.compile(
             training.eager_loss,
-            fullgraph=True,
+            fullgraph=args.config.parent.name != "zoo",
             dynamic=False,
             mode=args.compile_mode,
             backend=args.compile_backend,

@@ -1,8 +1,9 @@
 """Training beside PyTorch: speed, peak memory, and GFLOP/s against the FMA peak."""
 
 import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,10 +24,17 @@ from compare import (
     spread,
 )
 from ours import trainer_side
-from stretch import Side
+from stretch import Side, Stretch
 from theirs import serving
 
-WORKLOADS = {"mlp": "MLP", "cnn": "CNN", "resnet18": "ResNet-18", "gpt": "GPT"}
+ZOO = {
+    "llama": "Llama",
+    "distilbert": "DistilBERT",
+    "vit": "ViT-tiny",
+    "mobilenet": "MobileNetV3",
+    "resnet50": "ResNet-50",
+}
+WORKLOADS = {"mlp": "MLP", "cnn": "CNN", "resnet18": "ResNet-18", "gpt": "GPT", **ZOO}
 THREADS = sorted({1, max(1, CORES // 2), CORES})
 PEAK_TRIES = 5
 
@@ -57,8 +65,19 @@ def our_fastest(bench: Bench, config: Path) -> tuple[str, Side]:
     return best, sides[best]
 
 
-def compare_workload(bench: Bench, name: str, peak_gflops: float) -> None:
-    config = HERE / f"{name}.toml"
+def config_of(name: str) -> Path:
+    if name not in ZOO:
+        return HERE / f"{name}.toml"
+    if not (file := HERE.parent / f"target/zoo/{name}.onnx").exists():
+        note(f"{name}: exporting")
+        subprocess.run(
+            [sys.executable, HERE / "zoo_models.py", file], stdout=sys.stderr, check=True
+        )
+    return HERE / f"zoo/{name}.toml"
+
+
+def compare_workload(bench: Bench, name: str, peak_gflops: float, compiles: bool) -> None:
+    config = config_of(name)
     note(f"{name}: trainer")
     our_setup, our_side = our_fastest(bench, config)
     with ExitStack() as stack:
@@ -68,42 +87,44 @@ def compare_workload(bench: Bench, name: str, peak_gflops: float) -> None:
         # Taken now, since a second twin would share the libraries' pages and halve their count.
         their_peak = peak(next(iter(trials.values())))
 
-        note(f"{name}: compiled PyTorch; the first time takes minutes")
         # Short trials may err, which must never be in our favour. So the rounds choose for PyTorch.
         contenders = sorted({*trials, CORES})
-        compiled = [
-            stack.enter_context(serving("train_twin.py", str(config), f"--compile-for={threads}"))
-            for threads in contenders
-        ]
-        sides = [eager.side(threads=threads) for threads in contenders]
-        sides += [twin.side(threads=n) for twin, n in zip(compiled, contenders, strict=True)]
-        for side in sides[len(contenders) :]:
+        eager_sides = {
+            counted(n, "thread") + ", oneDNN" * onednn: eager.side(threads=n, onednn=onednn)
+            for n in contenders
+            for onednn in (False, True)
+        }
+        compiled_sides: dict[str, Side] = {}
+        for n in contenders * compiles:
+            note(f"{name}: compiled PyTorch; the first time takes minutes")
+            twin = stack.enter_context(serving("train_twin.py", str(config), f"--compile-for={n}"))
+            side = compiled_sides[counted(n, "thread")] = twin.side(threads=n)
             side(bench.seconds / 3)
 
         note(f"{name}: {counted(bench.rounds, 'round')}")
-        ours, *runs = bench.take_turns(our_side, *sides)
+        ours, *runs = bench.take_turns(our_side, *eager_sides.values(), *compiled_sides.values())
         parameters, gflop = eager.ask("parameters"), eager.ask("flop_per_sample") / 1e9
     if parameters != ours[0].parameters:
         raise SystemExit(f"{name} has {ours[0].parameters} parameters, its twin {parameters:.0f}")
 
-    (eager_threads, eager_runs), (compiled_threads, compiled_runs) = (
-        max(zip(contenders, runs[start:], strict=False), key=lambda it: speed(it[1]))
-        for start in (0, len(contenders))
-    )
-    best = max(eager_runs, compiled_runs, key=speed)
+    def fastest(setups: Iterable[str], runs: list[list[Stretch]]) -> str:
+        pairs = sorted(zip(setups, runs, strict=False), key=lambda it: -speed(it[1]))
+        return next((f"{rate(found)} ({setup})" for setup, found in pairs), "not run")
+
+    best = max(runs, key=speed)
     our_gflops, their_gflops = (gflop * speed(runs) for runs in (ours, best))
     row(
-        f"[{WORKLOADS[name]}](../bench/{config.name})",
+        f"[{WORKLOADS[name]}](../{config.relative_to(HERE.parent)})",
         f"{rate(ours)} ({our_setup})",
-        f"{rate(eager_runs)} ({counted(eager_threads, 'thread')})",
-        f"{rate(compiled_runs)} ({counted(compiled_threads, 'thread')})",
+        fastest(eager_sides, runs),
+        fastest(compiled_sides, runs[len(eager_sides) :]),
         spread(ratios(ours, best)),
         f"{our_gflops:.0f} ({our_gflops / peak_gflops:.0%}) to {their_gflops:.0f}",
         f"{mebibytes(peak(ours))} to {mebibytes(their_peak)} ({peak(ours) / their_peak:.2f})",
     )
 
 
-def compare_training(bench: Bench, names: Sequence[str]) -> None:
+def compare_training(bench: Bench, names: Sequence[str], compiles: bool) -> None:
     peak_gflops = fma_peak()
     print(f"\nThe FMA peak of {counted(CORES, 'core')} is {peak_gflops:.0f} GFLOP/s.")
     heading(
@@ -111,9 +132,9 @@ def compare_training(bench: Bench, names: Sequence[str]) -> None:
         "trainer, samples/s",
         "PyTorch, eager",
         "Compiled",
-        "Ratio to the better (spread)",
+        "Ratio to the best (spread)",
         "GFLOP/s (of the peak), to PyTorch's",
         "Peak memory, to eager PyTorch's",
     )
     for name in names:
-        compare_workload(bench, name, peak_gflops)
+        compare_workload(bench, name, peak_gflops, compiles)

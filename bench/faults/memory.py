@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from measure import proportional_bytes
+from measure import job_bytes
 
 from .table import Row
 from .workload import Workload
@@ -17,7 +17,7 @@ def run(workload: Workload, steps: int) -> Iterator[Row]:
     tenths: list[list[int]] = [[] for _ in range(10)]
     with workload.start(steps, RANKS) as job:
         while job.watch(PAUSE_SECONDS) and job.log.highest_step < steps:
-            size = sum(map(proportional_bytes, job.processes()))
+            size = job_bytes([*job.processes()])
             tenths[10 * job.log.highest_step // steps].append(size)
         job.finish()
     if not (tenths[1] and tenths[-1]):

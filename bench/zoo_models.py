@@ -1,0 +1,86 @@
+"""Other people's models, from transformers and timm. Run as a script, it exports one to ONNX."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+TIMM = {
+    "vit": "vit_tiny_patch16_224",
+    "mobilenet": "mobilenetv3_large_100",
+    "resnet50": "resnet50",
+}
+
+
+class Logits(nn.Module):
+    """A model of transformers, as a function from token ids to logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids=ids).logits
+        return logits
+
+
+class ClassesSecond(nn.Module):
+    """Puts the classes where the `cross-entropy` plugin takes them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.model(inputs)
+        return logits.movedim(-1, 1)
+
+
+def build(name: str) -> nn.Module:
+    """With random weights. Only the library that it needs is imported, since that takes memory."""
+    if name in TIMM:
+        import timm
+
+        model: nn.Module = timm.create_model(TIMM[name])
+        return model
+    import transformers
+
+    library: Any = transformers
+    if name == "distilbert":
+        return Logits(library.DistilBertForSequenceClassification(library.DistilBertConfig()))
+    # SmolLM2-135M, with 8 of its 30 layers.
+    config = library.LlamaConfig(
+        num_hidden_layers=8,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return Logits(library.LlamaForCausalLM(config))
+
+
+def export(path: Path) -> None:
+    """As the manual says to."""
+    name = path.stem
+    tokens = torch.zeros(2, 256 if name == "llama" else 128, dtype=torch.int64)
+    example = torch.zeros(2, 3, 224, 224) if name in TIMM else tokens
+    torch.manual_seed(1)
+    model = ClassesSecond(build(name)) if name == "llama" else build(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if name == "distilbert":
+        ids, labels = torch.randint(30522, (1024, 128)), torch.randint(2, (1024,))
+        np.savez(path.with_suffix(".npz"), x=ids.numpy(), y=labels.numpy())
+    shapes = ({0: "batch"},)
+    torch.onnx.export(
+        model.train(), (example,), path, optimize=False, dynamic_shapes=shapes, verbose=False
+    )
+
+
+if __name__ == "__main__":
+    export(Path(sys.argv[1]))

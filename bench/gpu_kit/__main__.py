@@ -98,14 +98,14 @@ def shorten(log: Path) -> None:
         log.write_bytes(head + b"\n[the middle is left out]\n" + tail)
 
 
-def run_stage(name: str, seconds: float, result: Result) -> None:
+def run_stage(name: str, seconds: float, settings: list[str], result: Result) -> None:
     print(name, flush=True)
     entry = result.stages[name] = {"status": "running", "log": f"{name}.log", "checks": []}
     started, log, (ours, theirs) = time.monotonic(), result.out / f"{name}.log", os.pipe()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, log.open("wb") as sink:
         given = [name, result.head["machine"], scratch, result.is_stand_in, theirs, seconds]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpu_kit.stages", json.dumps(given)],
+            [sys.executable, "-P", "-m", "gpu_kit.stages", json.dumps([*given, settings])],
             stdin=subprocess.DEVNULL,
             stdout=sink,
             stderr=sink,
@@ -156,10 +156,15 @@ def main() -> int:
     parser.add_argument(
         "--deadline", type=deadline, action="append", default=[], metavar="STAGE=SECONDS"
     )
+    parser.add_argument(
+        "--disable-fusion", action="append", metavar="NAME", help="as in train.disable_fusions"
+    )
     args, started = parser.parse_intermixed_args(), time.monotonic()
     if unknown := [name for name in args.stages if name not in SHARES]:
         parser.error(f"there is no stage {unknown[0]!r}; they are {', '.join(SHARES)}")
     stages = [name for name in SHARES if name in args.stages or not args.stages]
+    fusions = args.disable_fusion
+    settings = [f"--set=train.disable_fusions={json.dumps(fusions)}"] if fusions else []
 
     clean_up_on_signals()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -180,7 +185,7 @@ def main() -> int:
         seconds = allowance(name, stages[nth + 1 :], IN_ALL - (time.monotonic() - started))
         if result.is_stand_in:
             seconds = STAND_INS_SLOWER * SHARES[name]
-        run_stage(name, dict(args.deadline).get(name, seconds), result)
+        run_stage(name, dict(args.deadline).get(name, seconds), settings, result)
     failed = [name for name in stages if result.stages[name]["status"] != "passed"]
     return result.close(f"checks failed in {', '.join(failed)}" if failed else None)
 

@@ -26,6 +26,8 @@ class Stage:
     # Stand-ins compute on the CPU, so they get small sizes and more time.
     is_stand_in: bool
     channel: TextIO
+    # For every command that reads a config.
+    settings: list[str]
 
     def send(self, record: Record) -> None:
         print(json.dumps(record), file=self.channel, flush=True)
@@ -56,7 +58,7 @@ class Stage:
         variables: Mapping[str, str] | None = None,
     ) -> Job:
         """Starts a run in a folder of that name, or resumes it. Its output goes to the log."""
-        command = [TRAINER, f"--config={config}", *flags]
+        command = [TRAINER, f"--config={config}", *self.settings, *flags]
         print("$", *command, flush=True)
         patience = 300 if self.is_stand_in else 60
         return Job(command, self.scratch / out, ranks, True, variables, patience)

@@ -49,6 +49,7 @@ def profile(stage: Stage) -> None:
     for name in LARGE:
         with stage.check(name) as record:
             command = [TRAINER, "gpu-plan", f"--config={stage.config(name)}", "--time", "--json"]
+            command += stage.settings
             print("$", *command, flush=True)
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             print(done.stderr, flush=True)
@@ -59,7 +60,7 @@ def profile(stage: Stage) -> None:
 
 
 def main() -> None:
-    name, machine, scratch, is_stand_in, channel, seconds = json.loads(sys.argv[1])
+    name, machine, scratch, is_stand_in, channel, seconds, settings = json.loads(sys.argv[1])
     # So that the log of a stage that hangs says where.
     faulthandler.dump_traceback_later(max(seconds - 1, 0.1))
     os.set_inheritable(channel, False)
@@ -71,7 +72,7 @@ def main() -> None:
         "speed": speed.run,
         "profile": profile,
     }[name]
-    run(Stage(machine, Path(scratch), is_stand_in, os.fdopen(channel, "w")))
+    run(Stage(machine, Path(scratch), is_stand_in, os.fdopen(channel, "w"), settings))
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ check: $(LIBRARIES) $(OBJECTS)/selftest
 $(DRIVER): $(call objects_of,driver/*.cpp)
 $(PARTS): $(OBJECTS)/part.o
 $(OUT)/libnvrtc.so.13: $(OBJECTS)/nvrtc.o $(DRIVER)
-$(OUT)/libcublasLt.so.13: $(OBJECTS)/cublas_lt.o
-$(OUT)/libcublas.so.13: $(OBJECTS)/cublas.o $(OBJECTS)/numbers.o $(OUT)/libcublasLt.so.13 $(DRIVER)
-$(OUT)/libcudnn.so.9: $(OBJECTS)/cudnn.o $(OBJECTS)/numbers.o $(DRIVER)
+$(OUT)/libcublasLt.so.13: $(OBJECTS)/cublas_lt.o $(OBJECTS)/numbers.o $(DRIVER)
+$(OUT)/libcublas.so.13: $(OBJECTS)/cublas.o $(OUT)/libcublasLt.so.13
+$(OUT)/libcudnn.so.9: $(call objects_of,cudnn/*.cpp) $(OBJECTS)/numbers.o $(DRIVER)
 $(OUT)/libnccl.so.2: $(call objects_of,nccl/*.cpp) $(DRIVER)
 
 # Renamed into place, since a test may be loading the last build. As in NVIDIA's wheels, each

@@ -1,5 +1,5 @@
 // Shows that the stand-ins' checks can fire. Each case runs in a process of its own.
-#include <cublas_v2.h>
+#include <cublasLt.h>
 #include <cuda.h>
 #include <cudnn.h>
 #include <nccl.h>
@@ -255,50 +255,115 @@ void faults_fire_once() {
 
 void products_round_and_are_bounded() {
     open_device();
-    cublasHandle_t handle;
-    OK(cublasCreate(&handle));
-    OK(cublasSetStream(handle, stream));
-    float *a = upload({1.0001f, 2, 3, 4}), *b = upload({1, 0, 1, 1}), *c = allocate(4);
-    const auto multiply = [&](cublasOperation_t operation, cublasComputeType_t compute, int batch) {
-        return cublasGemmStridedBatchedEx(handle, operation, CUBLAS_OP_N, 2, 2, 2, &ONE, a,
-                                          CUDA_R_32F, 2, 0, b, CUDA_R_32F, 2, 0, &ZERO, c,
-                                          CUDA_R_32F, 2, 4, batch, compute, CUBLAS_GEMM_DEFAULT);
+    cublasLtHandle_t handle;
+    cublasLtMatmulPreference_t preference;
+    OK(cublasLtCreate(&handle) || cublasLtMatmulPreferenceCreate(&preference));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, uint32_t value) {
+        OK(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value));
     };
-    OK(multiply(CUBLAS_OP_N, CUBLAS_COMPUTE_32F, 1));
-    CHECK(download(c, 4) == Floats({1.0001f, 2, 1.0001f + 3, 6}));
-    OK(multiply(CUBLAS_OP_T, CUBLAS_COMPUTE_32F_FAST_TF32, 1));
-    CHECK(download(c, 4) == Floats({1, 3, 3, 7}));
+    float *a = upload({1.0001f, 2, 3, 4}), *b = upload({1, 0, 1, 1}), *c = allocate(4);
+    const auto multiply = [&](cublasOperation_t turn, cublasComputeType_t compute, int leading) {
+        cublasLtMatmulDesc_t matmul;
+        cublasLtMatrixLayout_t layout;
+        cublasLtMatmulHeuristicResult_t best;
+        int count;
+        OK(cublasLtMatmulDescCreate(&matmul, compute, CUDA_R_32F));
+        OK(cublasLtMatmulDescSetAttribute(matmul, CUBLASLT_MATMUL_DESC_TRANSA, &turn, sizeof turn));
+        OK(cublasLtMatrixLayoutCreate(&layout, CUDA_R_32F, 2, 2, leading));
+        return cublasLtMatmulAlgoGetHeuristic(handle, matmul, layout, layout, layout, layout,
+                                              preference, 1, &best, &count) ||
+               cublasLtMatmul(handle, matmul, &ONE, a, layout, b, layout, &ZERO, c, layout, c, layout,
+                              &best.algo, nullptr, 0, stream);
+    };
     CHECK(multiply(CUBLAS_OP_N, CUBLAS_COMPUTE_32F, 2));
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_NONE);
+    CHECK(multiply(CUBLAS_OP_N, CUBLAS_COMPUTE_32F, 2));
+    for (int nth = 0; nth < 4; nth++) {
+        prefer(cublasLtMatmulPreferenceAttributes_t(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + nth), 4);
+    }
+    OK(multiply(CUBLAS_OP_N, CUBLAS_COMPUTE_32F, 2));
+    CHECK(download(c, 4) == Floats({1.0001f, 2, 1.0001f + 3, 6}));
+    OK(multiply(CUBLAS_OP_T, CUBLAS_COMPUTE_32F_FAST_TF32, 2));
+    CHECK(download(c, 4) == Floats({1, 3, 3, 7}));
+    CHECK(multiply(CUBLAS_OP_N, CUBLAS_COMPUTE_32F, 3));
 }
 
-void the_first_convolution_algorithm_is_unsteady() {
+// A descriptor of cuDNN's.
+struct Backend {
+    cudnnBackendDescriptor_t raw;
+
+    explicit Backend(cudnnBackendDescriptorType_t kind) {
+        OK(cudnnBackendCreateDescriptor(kind, &raw));
+    }
+
+    template <class T>
+    Backend set(cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type, std::vector<T> all) {
+        OK(cudnnBackendSetAttribute(raw, name, type, all.size(), all.data()));
+        return *this;
+    }
+
+    Backend set(cudnnBackendAttributeName_t name, std::vector<int64_t> all) {
+        return set(name, CUDNN_TYPE_INT64, all);
+    }
+
+    // It finalizes `part`.
+    Backend with(cudnnBackendAttributeName_t name, Backend part) {
+        OK(cudnnBackendFinalize(part.raw));
+        return set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::vector{part.raw});
+    }
+};
+
+void the_first_convolution_engine_is_unsteady() {
     open_device();
     cudnnHandle_t handle;
-    cudnnTensorDescriptor_t x, y;
-    cudnnFilterDescriptor_t w;
-    cudnnConvolutionDescriptor_t convolution;
     OK(cudnnCreate(&handle) || cudnnSetStream(handle, stream));
-    OK(cudnnCreateTensorDescriptor(&x) || cudnnCreateTensorDescriptor(&y));
-    OK(cudnnCreateFilterDescriptor(&w) || cudnnCreateConvolutionDescriptor(&convolution));
-    OK(cudnnSetTensor4dDescriptor(x, CUDNN_TENSOR_NHWC, CUDNN_DATA_FLOAT, 1, 1, 1, 65));
-    OK(cudnnSetTensor4dDescriptor(y, CUDNN_TENSOR_NHWC, CUDNN_DATA_FLOAT, 1, 1, 1, 64));
-    OK(cudnnSetFilter4dDescriptor(w, CUDNN_DATA_FLOAT, CUDNN_TENSOR_NHWC, 1, 1, 1, 2));
-    OK(cudnnSetConvolution2dDescriptor(convolution, 0, 0, 1, 1, 1, 1, CUDNN_CROSS_CORRELATION,
-                                       CUDNN_DATA_FLOAT));
-    cudnnConvolutionFwdAlgoPerf_t offers[5];
-    int listed;
-    OK(cudnnGetConvolutionForwardAlgorithm_v7(handle, x, w, convolution, y, 5, &listed, offers));
-    CHECK(listed == 5 && !offers[0].determinism && offers[4].determinism);
+    const auto row = [](int64_t id, int64_t width) {
+        return Backend(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+            .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, {id})
+            .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, {16})
+            .set(CUDNN_ATTR_TENSOR_DIMENSIONS, {1, 1, 1, width})
+            .set(CUDNN_ATTR_TENSOR_STRIDES, {width, 1, width, 1});
+    };
+    const auto settings = Backend(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+                              .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, {0, 0})
+                              .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, {1, 1})
+                              .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, {1, 1});
+    const auto convolution = Backend(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
+                                 .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, settings)
+                                 .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, row(1, 65))
+                                 .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, row(2, 2))
+                                 .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, row(3, 64));
+    const auto graph = Backend(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+                           .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, std::vector{handle})
+                           .with(CUDNN_ATTR_OPERATIONGRAPH_OPS, convolution);
+    const auto heuristics = Backend(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+                                .with(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph);
+    cudnnBackendDescriptor_t configs[4];
+    for (auto& config : configs) config = Backend(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).raw;
+    int64_t listed;
+    OK(cudnnBackendFinalize(heuristics.raw));
+    OK(cudnnBackendGetAttribute(heuristics.raw, CUDNN_ATTR_ENGINEHEUR_RESULTS,
+                                CUDNN_TYPE_BACKEND_DESCRIPTOR, 4, &listed, configs));
 
     float *inputs = upload(Floats(65, 1)), *weights = upload({1, 2}), *outputs = allocate(64);
     const auto convolve = [&](int nth, size_t room) {
-        return cudnnConvolutionForward(handle, &ONE, x, inputs, w, weights, convolution,
-                                       offers[nth].algo, allocate(room), room, &ZERO, y, outputs);
+        const auto plan = Backend(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
+                              .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, std::vector{handle})
+                              .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG,
+                                   CUDNN_TYPE_BACKEND_DESCRIPTOR, std::vector{configs[nth]});
+        const auto pack = Backend(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR)
+                              .set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, {1, 2, 3})
+                              .set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, CUDNN_TYPE_VOID_PTR,
+                                   std::vector{inputs, weights, outputs})
+                              .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR,
+                                   std::vector{allocate(room)});
+        return cudnnBackendFinalize(plan.raw) || cudnnBackendFinalize(pack.raw) ||
+               cudnnBackendExecute(handle, plan.raw, pack.raw);
     };
-    CHECK(convolve(4, offers[4].memory - 1));
-    OK(convolve(4, offers[4].memory));
+    CHECK(convolve(1, 512) && convolve(3, 511));
+    OK(convolve(3, 512));
     CHECK(download(outputs, 64) == Floats(64, 3));
-    OK(convolve(0, offers[0].memory));
+    OK(convolve(0, 512));
     CHECK(download(outputs, 64) != Floats(64, 3));
 }
 
@@ -433,7 +498,7 @@ int main() {
     RUN(graphs_replay_and_captures_spoil);
     RUN(faults_fire_once);
     RUN(products_round_and_are_bounded);
-    RUN(the_first_convolution_algorithm_is_unsteady);
+    RUN(the_first_convolution_engine_is_unsteady);
     RUN(ranks_exchange);
     RUN(a_dead_peer_raises_no_error);
     RUN(mismatched_counts_are_an_error);

@@ -76,6 +76,8 @@ enum class Counter {
     products,
     tf32_products,
     bf16_products,
+    epilogues,
+    attentions,
     convolutions,
     bf16_convolutions,
     nondeterministic_convolutions,

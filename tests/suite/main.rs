@@ -10,6 +10,7 @@ mod intent;
 mod onnx;
 mod parameters;
 mod plugin_faults;
+mod precision;
 mod pytorch;
 mod recovery;
 mod refusals;

@@ -117,6 +117,8 @@ pub const BAD_STEPS_TOGETHER: usize = 10;
 /// The latest faults that can be replayed, and the size of the call kept for each.
 pub const REPLAYS: u64 = 100;
 pub const REPLAY_BYTES: usize = 64 << 20;
+/// Copies of a state of this many bytes or more are files on disk, and not memory.
+pub const STATE_ON_DISK: usize = 64 << 20;
 /// Checkpoints waiting for a slow disk, and their bytes. Past either, older ones are dropped.
 pub const WAITING_SAVES: usize = 64;
 pub const WAITING_SAVE_BYTES: usize = 1 << 30;

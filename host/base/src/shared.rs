@@ -1,12 +1,16 @@
-//! Anonymous shared memory between the processes of one machine.
+//! Nameless files that are shared between the processes of one machine. Most are memory.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use memmap2::{Mmap, MmapRaw};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags, fallocate, fcntl_add_seals,
+    fcntl_get_seals, fstatvfs, memfd_create,
+};
 use serde::{Deserialize, Serialize};
 
 /// How another process of this user finds a [`SharedFile`], for as long as its owner holds it.
@@ -29,6 +33,19 @@ impl SharedFile {
     pub fn new(label: &str) -> io::Result<Self> {
         let flags = MemfdFlags::ALLOW_SEALING | MemfdFlags::CLOEXEC;
         Self::holding(memfd_create(format!("trainer-{label}"), flags)?.into())
+    }
+
+    /// An empty file in a folder, with room reserved for `size` bytes. It cannot be mapped.
+    pub fn on_disk(folder: &Path, size: u64) -> io::Result<Self> {
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(folder, flags, Mode::RUSR | Mode::WUSR)?);
+        // Checkpoints and other programs may need the same disk.
+        let disk = fstatvfs(&file)?;
+        if size > disk.f_bavail * disk.f_frsize / 8 {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        fallocate(&file, FallocateFlags::KEEP_SIZE, 0, size)?;
+        Self::holding(file)
     }
 
     fn holding(file: File) -> io::Result<Self> {

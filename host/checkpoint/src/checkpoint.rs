@@ -13,12 +13,12 @@ use trainer_core::{EpochPlan, Key, Revision};
 use trainer_graph::StateLayout;
 
 use crate::disk::StoreError;
-use crate::tensors;
+use crate::tensors::{self, Contents, ReadState};
 
 const FORMAT: u32 = 1;
 
 /// These two keep their names and the `format` key in every format.
-const SUMS: &str = "SHA256SUMS";
+pub(crate) const SUMS: &str = "SHA256SUMS";
 const MANIFEST: &str = "checkpoint.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -119,11 +119,12 @@ fn unfit(name: &str, error: impl Display) -> Unusable {
 }
 
 impl Checkpoint {
-    pub fn encode(
+    /// Every file but the checksums.
+    pub fn encode<'a>(
         &self,
-        state_layout: &StateLayout,
-        bytes: &[u8],
-    ) -> Result<Vec<(&'static str, Vec<u8>)>, StoreError> {
+        state_layout: &'a StateLayout,
+        state: ReadState<'a>,
+    ) -> Result<Vec<(&'static str, Contents<'a>)>, StoreError> {
         let TrainState { cursor, history, observed, skipped_samples, skipped_steps } =
             &self.train_state;
         let mut holes: Vec<_> = skipped_samples.holes.iter().copied().collect();
@@ -151,19 +152,19 @@ impl Checkpoint {
             best: self.best,
         };
         let mut files = vec![
-            (MANIFEST, serde_json::to_vec_pretty(&manifest).map_err(unencodable)?),
-            (WEIGHTS, tensors::encode(&state_layout.variables, bytes).map_err(unencodable)?),
-            (OPTIMIZER, tensors::encode(&state_layout.optimizer, bytes).map_err(unencodable)?),
+            (MANIFEST, Contents::Bytes(serde_json::to_vec_pretty(&manifest).map_err(unencodable)?)),
+            (WEIGHTS, Contents::Tensors(&state_layout.variables, state)),
+            (OPTIMIZER, Contents::Tensors(&state_layout.optimizer, state)),
+        ];
+        let others = [
             (SAMPLER, cursor.plugins.sampler.to_vec()),
             (SCHEDULER, cursor.plugins.scheduler.to_vec()),
             (REVISION, change.unwrap_or_default()),
             (INDEX, index.map(Arc::unwrap_or_clone).unwrap_or_default()),
             (HISTORY, postcard::to_stdvec(&(history, observed)).map_err(unencodable)?),
         ];
-        files.retain(|(_, contents)| !contents.is_empty());
-        let checksums: String =
-            files.iter().map(|(name, contents)| sum_line(name, contents) + "\n").collect();
-        files.push((SUMS, checksums.into()));
+        let others = others.into_iter().filter(|(_, bytes)| !bytes.is_empty());
+        files.extend(others.map(|(name, bytes)| (name, Contents::Bytes(bytes))));
         Ok(files)
     }
 

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 
 use trainer_graph::StateLayout;
 
+use crate::checkpoint::SUMS;
 use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable, WEIGHTS};
+use crate::disk::pieces_of;
 use crate::disk::{Disk, Result, hidden};
+use crate::tensors::Contents;
 
 /// Checkpoints that replace one another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,16 +110,19 @@ impl Checkpoints {
     }
 
     /// Older ones of the series are removed only once this one is on disk, leaving `keep`.
-    pub fn write(&self, entry: &Entry, files: &[(&str, Vec<u8>)], keep: usize) -> Result<()> {
+    pub fn write(&self, entry: &Entry, files: &[(&str, Contents)], keep: usize) -> Result<()> {
         let (path, disk) = (self.path(entry), &self.disk);
         let partial = hidden(&path, "partial");
         let write = || {
             disk.create_folder(&self.folder)?;
             self.sweep()?;
             disk.create_folder(&partial)?;
+            let mut sums = String::new();
             for (name, contents) in files {
-                disk.write(&partial.join(name), &path.join(name), contents)?;
+                let hash = disk.write(&partial.join(name), &path.join(name), contents.pieces())?;
+                sums += &format!("{hash}  {name}\n");
             }
+            disk.write(&partial.join(SUMS), &path.join(SUMS), pieces_of(sums.as_bytes()))?;
             disk.sync_folder(&partial)?;
             if self.list()?.contains(entry) {
                 disk.rename(&path, &hidden(&path, "old"))?;

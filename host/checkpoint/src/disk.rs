@@ -1,11 +1,13 @@
 //! File operations under `limits.io`, with errors that name the file.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use sha2::{Digest, Sha256};
 use trainer_base::limits::Time;
 use trainer_base::watch::blocking;
 use trainer_base::{Fault, FaultKind};
@@ -36,6 +38,15 @@ impl From<StoreError> for Fault {
 }
 
 pub(crate) type Result<T> = std::result::Result<T, StoreError>;
+
+/// A file's contents, in order.
+pub(crate) trait Pieces<'a>: Iterator<Item = io::Result<Cow<'a, [u8]>>> {}
+
+impl<'a, T: Iterator<Item = io::Result<Cow<'a, [u8]>>>> Pieces<'a> for T {}
+
+pub(crate) fn pieces_of(contents: &[u8]) -> impl Pieces<'_> {
+    contents.chunks(PIECE).map(|piece| Ok(piece.into()))
+}
 
 #[derive(Clone)]
 pub(crate) struct Disk {
@@ -108,12 +119,27 @@ impl Disk {
         })
     }
 
-    /// Writes `path` through to the disk. Errors name `shown`, the name that it will have.
-    pub fn write(&self, path: &Path, shown: &Path, contents: &[u8]) -> Result<()> {
+    /// Writes `path` through to the disk, and gives its SHA-256. Errors name `shown`, the name that
+    /// it will have.
+    pub fn write<'a>(
+        &self,
+        path: &Path,
+        shown: &Path,
+        mut pieces: impl Pieces<'a>,
+    ) -> Result<String> {
         let mut file = self.change("write", shown, |_| File::create(self.locate(path)))?;
-        contents.chunks(PIECE).try_for_each(|piece| {
-            self.attempt("write", shown, || file.write_all(piece).and_then(|()| file.sync_data()))
-        })
+        let (mut hash, mut unsynced) = (Sha256::new(), 0);
+        while let Some(piece) = self.attempt("write", shown, || pieces.next().transpose())? {
+            hash.update(&piece);
+            self.attempt("write", shown, || file.write_all(&piece))?;
+            unsynced += piece.len();
+            if unsynced >= PIECE {
+                self.attempt("write", shown, || file.sync_data())?;
+                unsynced = 0;
+            }
+        }
+        self.attempt("write", shown, || file.sync_data())?;
+        Ok(format!("{:x}", hash.finalize()))
     }
 
     pub fn sync_folder(&self, path: &Path) -> Result<()> {
@@ -135,9 +161,15 @@ impl Disk {
 
     /// Writes beside the file and renames, so that a crash leaves the old file or the new one.
     pub fn replace(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        self.replace_with(path, pieces_of(contents)).map(drop)
+    }
+
+    /// Likewise, and gives the file's SHA-256.
+    pub fn replace_with<'a>(&self, path: &Path, pieces: impl Pieces<'a>) -> Result<String> {
         let partial = hidden(path, "partial");
-        let written =
-            self.write(&partial, path, contents).and_then(|()| self.rename(&partial, path));
+        let written = self
+            .write(&partial, path, pieces)
+            .and_then(|hash| self.rename(&partial, path).map(|()| hash));
         written.inspect_err(|_| _ = self.remove(&partial))
     }
 

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 
 use sha2::{Digest, Sha256};
 use trainer_base::limits::{KEPT_FILES, REPLAYS};
-use trainer_base::text::sha256;
 use trainer_base::{Limits, lock, wall_clock};
 
 use crate::appender::Appender;
@@ -17,6 +16,8 @@ use crate::disk::{Disk, Result, StoreError};
 use crate::event_log::{EventLog, FaultNumber, TailReader};
 use crate::owner::Owner;
 use crate::summary::Summary;
+use crate::tensors::{Contents, ReadState};
+use trainer_graph::StateLayout;
 
 pub const CONFIG: &str = "config.toml";
 const EVENTS: &str = "events.jsonl";
@@ -205,9 +206,9 @@ impl RunFolder {
     }
 
     /// Gives the file's SHA-256.
-    pub fn write_weights(&self, encoded: &[u8]) -> Result<String> {
-        self.disk.replace(&self.path.join(WEIGHTS), encoded)?;
-        Ok(sha256(encoded))
+    pub fn write_weights(&self, layout: &StateLayout, state: ReadState) -> Result<String> {
+        let contents = Contents::Tensors(&layout.variables, state);
+        self.disk.replace_with(&self.path.join(WEIGHTS), contents.pieces())
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {

@@ -19,4 +19,4 @@ pub use disk::StoreError;
 pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};
 pub use summary::{EvalSummary, Metrics, Status, Summary};
-pub use tensors::{CLASSES_KEY, decode_weights, encode_weights, select_weights};
+pub use tensors::{CLASSES_KEY, decode_weights, select_weights};

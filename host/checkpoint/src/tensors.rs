@@ -1,19 +1,75 @@
 //! A device's state as safetensors files, with PyTorch's names and types.
 
-use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use trainer_core::attributes::SavedType;
 use trainer_graph::{StateLayout, StateTensor};
+
+use crate::disk::{Pieces, pieces_of};
 
 /// Among a file's metadata: the names of the classes, as a JSON list.
 pub const CLASSES_KEY: &str = "classes";
 /// How the crate begins a header.
 const METADATA_START: &str = r#"{"__metadata__":{"#;
 
-struct Stored<'a> {
-    part: &'a StateTensor,
-    bytes: &'a [u8],
+/// Bytes of a tensor that are in memory at once.
+const PIECE: usize = 4 << 20;
+
+/// Gives those bytes of the state.
+pub type ReadState<'a> = &'a dyn Fn(Range<usize>) -> io::Result<Vec<u8>>;
+
+/// What one file will hold.
+pub enum Contents<'a> {
+    Bytes(Vec<u8>),
+    /// A safetensors file, whose bytes depend on these tensors alone.
+    Tensors(&'a [StateTensor], ReadState<'a>),
+}
+
+impl Contents<'_> {
+    pub(crate) fn pieces(&self) -> Box<dyn Pieces<'_> + '_> {
+        let (mut parts, state) = match *self {
+            Self::Bytes(ref bytes) => return Box::new(pieces_of(bytes)),
+            Self::Tensors(parts, state) => (Vec::from_iter(parts), state),
+        };
+        // The crate's order, which leaves each tensor aligned.
+        parts.sort_by_key(|part| (Reverse(dtype(part)), &part.name));
+        let header = header(&parts).map_err(io::Error::other);
+        let data = parts.into_iter().flat_map(move |part| {
+            let (Range { start, end }, most) =
+                (part.bytes.clone(), if is_converted(part) { usize::MAX } else { PIECE });
+            let ranges =
+                (start..end).step_by(most).map(move |at| at..end.min(at.saturating_add(most)));
+            ranges.map(move |range| state(range).map(|bytes| as_saved(part, bytes)))
+        });
+        Box::new(std::iter::once(header).chain(data).map(|piece| piece.map(Into::into)))
+    }
+}
+
+fn header(parts: &[&StateTensor]) -> Result<Vec<u8>, SafeTensorError> {
+    let mut end = 0;
+    let tensors = parts.iter().map(|part| {
+        let start = end;
+        end += part.shape.iter().product::<usize>() * width(part);
+        let info = TensorInfo {
+            dtype: dtype(part),
+            shape: part.shape.clone(),
+            data_offsets: (start, end),
+        };
+        (part.name.clone(), info)
+    });
+    let mut json = serde_json::to_vec(&Metadata::new(metadata(), tensors.collect())?)?;
+    json.resize(json.len().next_multiple_of(8), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}
+
+/// One key only: the order of several would vary from run to run.
+fn metadata() -> Option<HashMap<String, String>> {
+    Some([("format".to_owned(), "pt".to_owned())].into())
 }
 
 /// Whether it is held as floats, and saved as integers.
@@ -36,35 +92,16 @@ fn width(part: &StateTensor) -> usize {
     dtype(part).bitsize() / 8
 }
 
-impl View for Stored<'_> {
-    fn dtype(&self) -> Dtype {
-        dtype(self.part)
+fn as_saved(part: &StateTensor, bytes: Vec<u8>) -> Vec<u8> {
+    if !is_converted(part) {
+        return bytes;
     }
-
-    fn shape(&self) -> &[usize] {
-        &self.part.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        if !is_converted(self.part) {
-            return self.bytes.into();
-        }
-        let floats = self.bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
-        let held = floats.map(|it| {
-            if self.part.dtype == SavedType::Bool { (it != 0.0).into() } else { it.round() as i64 }
-        });
-        let wholes = self.part.values.clone().unwrap_or_else(|| held.collect());
-        wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(width(self.part))).collect()
-    }
-
-    fn data_len(&self) -> usize {
-        self.part.shape.iter().product::<usize>() * width(self.part)
-    }
-}
-
-/// `model.safetensors`, whose bytes depend on the weights alone.
-pub fn encode_weights(layout: &StateLayout, bytes: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
-    encode(&layout.variables, bytes)
+    let floats = bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
+    let held = floats.map(|it| {
+        if part.dtype == SavedType::Bool { (it != 0.0).into() } else { it.round() as i64 }
+    });
+    let wholes = part.values.clone().unwrap_or_else(|| held.collect());
+    wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(width(part))).collect()
 }
 
 /// Fills in the variables, which come first in the state.
@@ -79,8 +116,8 @@ pub fn select_weights(
     mut rename: impl FnMut(&str) -> Option<String>,
 ) -> Result<Vec<u8>, SafeTensorError> {
     let tensors = SafeTensors::deserialize(file)?;
-    let mut file =
-        serialize(tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor))))?;
+    let chosen = tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor)));
+    let mut file = safetensors::serialize(chosen, metadata())?;
     if let Some(classes) = classes {
         // Put in afterwards, so that the keys have one order.
         let entry = format!(
@@ -97,18 +134,6 @@ pub fn select_weights(
         file[..8].copy_from_slice(&(length as u64).to_le_bytes());
     }
     Ok(file)
-}
-
-pub(crate) fn encode(parts: &[StateTensor], state: &[u8]) -> Result<Vec<u8>, SafeTensorError> {
-    let stored = |part| Stored { part, bytes: &state[part.bytes.clone()] };
-    serialize(parts.iter().map(|part| (part.name.clone(), stored(part))))
-}
-
-fn serialize(
-    tensors: impl Iterator<Item = (String, impl View)>,
-) -> Result<Vec<u8>, SafeTensorError> {
-    // One key only: the order of several would vary from run to run.
-    safetensors::serialize(tensors, Some([("format".to_owned(), "pt".to_owned())].into()))
 }
 
 /// The file must hold exactly these tensors.

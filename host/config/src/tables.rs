@@ -9,7 +9,7 @@ use trainer_base::limits::{BATCH, THREADS, Time};
 use trainer_base::text::with_suggestion;
 use trainer_control::{Batching, Length};
 use trainer_core::{Error, Result, ensure};
-use trainer_graph::Precision;
+use trainer_graph::{Fusion, Precision};
 use trainer_sandbox::Kind;
 use trainer_weights::Pretrained;
 
@@ -85,9 +85,13 @@ pub struct Train {
     /// `false` lets GPUs sum gradients in any order. The CPU always uses the fixed order.
     #[serde(default = "yes")]
     pub exact: bool,
-    /// The precision of matmul and convolution inputs, on a GPU.
+    /// `bf16` stores activations and their gradients in bfloat16. `tf32` rounds the inputs of a GPU's
+    /// matmuls and convolutions.
     #[serde(default)]
     pub precision: Precision,
+    /// [Fusions](architecture.md#the-engine) to turn off, to find one that is at fault.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disable_fusions: Vec<Fusion>,
     /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
     #[serde(default = "one")]
     pub eval_every_epochs: u64,
@@ -107,7 +111,7 @@ fn one() -> u64 {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Loader {
-    /// Loader threads per rank. By default half a rank's cores, from 1 to 8.
+    /// Loader threads per rank. By default half a rank's cores, from 1 to 8; on a GPU all but one, up to 64.
     pub threads: Option<usize>,
 }
 

@@ -36,6 +36,8 @@ pub struct Cpu {
     workspace: Workspace,
     arena: Aligned,
     stage: Stage,
+    /// The plan whose prologue has run on the present state, and left its results in the arena.
+    prepared: Option<u64>,
     /// By the id of a plan, and then by that and a number of micro-batches.
     max_fused: PlanCache<u64, usize>,
     fused_batches: PlanCache<(u64, usize), Arc<FusedBatches>>,
@@ -58,6 +60,7 @@ impl Cpu {
             workspace: Workspace::new(&dispatcher)?,
             arena: Aligned::default(),
             stage: Stage::Idle,
+            prepared: None,
             max_fused: PlanCache::new(CACHED_PLANS),
             fused_batches: PlanCache::new(CACHED_PLANS),
             dispatcher,
@@ -86,7 +89,7 @@ impl Cpu {
         );
         keys.iter_mut().zip(batches).for_each(|(key, (_, own))| *key = *own);
 
-        self.stage = Stage::Idle;
+        self.forget();
         let fused_batches = self.fused_batches(plan, leaves)?;
         let arena = self.arena.at_least(fused_batches.arena_bytes / size_of::<f32>())?;
         let mut memory = Memory { arena, grads: &mut [], state: &[], constants: &[] };
@@ -105,6 +108,11 @@ impl Cpu {
         self.run_fused(plan, &fused_batches.parts[0], &keys[..leaves], &mut [])?;
         self.stage = Stage::PausedFused { plan: plan.id(), leaves, keys };
         Ok(())
+    }
+
+    /// The arena holds nothing of use from here on.
+    fn forget(&mut self) {
+        (self.stage, self.prepared) = (Stage::Idle, None);
     }
 
     /// The key of the plan's forward pass, if it is waiting between forward and backward.
@@ -144,7 +152,8 @@ impl Device for Cpu {
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
-        self.stage = Stage::Idle;
+        let is_prepared = self.prepared == Some(plan.id());
+        self.forget();
         let arena = self.arena.at_least(plan.arena_bytes() / size_of::<f32>())?;
         let constants = plan.constants();
         let mut memory = Memory { arena, grads: &mut [], state: &self.state, constants };
@@ -153,25 +162,25 @@ impl Device for Cpu {
                 memory.write(&upload.buffer).copy_from_slice(values);
             });
         }
-        for task in &plan.fused()[0] {
-            kernels::run(&self.dispatcher, &mut self.workspace, &mut memory, task, key)?;
+        for part in &plan.parts()[usize::from(is_prepared)..2] {
+            kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, part, key)?;
         }
-        self.stage = Stage::Paused { plan: plan.id(), key };
+        (self.stage, self.prepared) = (Stage::Paused { plan: plan.id(), key }, Some(plan.id()));
         Ok(())
     }
 
     fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor> {
         self.paused(plan)?;
         let (shape, buffer) = plan.fetched(name)?;
-        let memory = self.memory(plan);
-        with_dtype!(buffer.dtype, T => Tensor::new(shape, memory.read::<T>(&buffer).to_vec()))
+        let mut memory = self.memory(plan);
+        with_dtype!(buffer.element.dtype(), T => Tensor::new(shape, memory.read::<T>(&buffer).to_vec()))
     }
 
     fn totals(&mut self, plan: &Plan, into: &mut [f32]) -> Result<()> {
         if self.stage != (Stage::Finished { plan: plan.id() }) {
             self.paused(plan)?;
         }
-        let Some(totals) = plan.totals() else { bail!("the plan has no loss in graph form") };
+        let Some(totals) = plan.totals() else { bail!("the plan has no totals to read") };
         check_len("totals", into, totals.count)?;
         into.copy_from_slice(self.memory(plan).read(&totals));
         Ok(())
@@ -208,9 +217,7 @@ impl Device for Cpu {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
             }
         }
-        for task in &plan.fused()[1] {
-            kernels::run(&self.dispatcher, &mut self.workspace, &mut memory, task, key)?;
-        }
+        kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, plan.parts()[2], key)?;
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
     }
@@ -239,13 +246,13 @@ impl Device for Cpu {
         check_len("gradient", grads, self.layout.grad_len())?;
         check_len("totals", totals, self.layout.total_names().len())?;
         totals.copy_from_slice(&grads[self.layout.totals()]);
-        self.stage = Stage::Idle;
+        self.forget();
         self.optimizer.step(&self.dispatcher, &self.layout, &mut self.state, grads, rates)
     }
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
         check_len("variables", variables, self.layout.variables_len())?;
-        self.stage = Stage::Idle;
+        self.forget();
         self.state.copy_from_slice(variables);
         Ok(())
     }
@@ -255,7 +262,7 @@ impl Device for Cpu {
     }
 
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        self.stage = Stage::Idle;
+        self.forget();
         write(bytemuck::cast_slice_mut(&mut self.state))?;
         self.optimizer.memory().into_iter().try_for_each(write)
     }

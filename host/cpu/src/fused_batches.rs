@@ -4,11 +4,12 @@
 //! holds all the micro-batches end to end, so most kernels take them in one call, and a dense
 //! layer's gradients are added up in the tree before they leave the registers.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use trainer_core::MAX_AXES;
 use trainer_graph::{
-    Axis, Buffer, Chain, Instruction, Kernel, Lines, Lookup, Matmul, Place, Plan, Task, View,
+    Axis, Buffer, Chain, ElementType, Function, Instruction, Kernel, Lines, Lookup, Matmul, Place,
+    Plan, View,
 };
 
 use crate::aligned::LINE;
@@ -19,7 +20,7 @@ const CACHED_BYTES: usize = 8 << 20;
 
 pub(crate) enum FusedTask {
     /// For all the micro-batches, or for the one whose key it takes.
-    Task { task: Task, leaf: usize },
+    Task { task: Instruction, leaf: usize },
     /// A matmul whose depth runs over all the micro-batches, with the tree's sum for its result.
     Matmul { product: Matmul, factors: [Buffer; 2], output: Buffer },
     /// The tree's sum of a summand from each micro-batch.
@@ -52,18 +53,26 @@ impl FusedBatches {
     pub fn new(plan: &Plan, leaves: usize) -> Self {
         let (parts, summands) = Default::default();
         let mut this = Self { leaves, arena_bytes: leaves * plan.arena_bytes(), parts, summands };
-        let inputs = plan.backward().unwrap_or_default().iter().flat_map(|it| &it.inputs);
-        let read: HashSet<_> = inputs.map(|input| input.place).collect();
+        let [prologue, forward, backward] = plan.parts();
+        let updated =
+            backward.iter().filter(|it| it.kernel.updates_output()).map(|it| &it.outputs[0]);
+        let read: HashSet<_> =
+            backward.iter().flat_map(|it| &it.inputs).chain(updated).map(|it| it.place).collect();
         let mut grads = Vec::new();
-        for (part, tasks) in plan.fused().iter().enumerate() {
+        for (part, tasks) in [(0, prologue), (0, forward), (1, backward)] {
             for task in tasks {
                 if let Some(product) = this.summed_product(task, &read) {
                     this.parts[part].push(product);
                     continue;
                 }
-                grads.extend(task.outputs().filter_map(|output| this.reserve(output)));
+                grads.extend(task.outputs.iter().filter_map(|&output| this.reserve(output)));
                 let strides = match this.widened(task) {
-                    Some(task) => vec![FusedTask::Task { task, leaf: 0 }],
+                    Some(kernel) => {
+                        vec![FusedTask::Task {
+                            task: Instruction { kernel, ..task.moved(|it| this.all(it)) },
+                            leaf: 0,
+                        }]
+                    }
                     None => (0..leaves).map(|leaf| this.alone(task, leaf)).collect(),
                 };
                 this.parts[part].extend(strides);
@@ -84,7 +93,7 @@ impl FusedBatches {
         Buffer { place: Place::Arena(start), count: buffer.count * self.leaves, ..buffer }
     }
 
-    fn alone(&self, task: &Task, leaf: usize) -> FusedTask {
+    fn alone(&self, task: &Instruction, leaf: usize) -> FusedTask {
         let own = |buffer: Buffer| match self.all(buffer).place {
             Place::Arena(start) => {
                 Buffer { place: Place::Arena(start + leaf * buffer.bytes()), ..buffer }
@@ -97,37 +106,28 @@ impl FusedBatches {
     /// Makes room for a summand, and gives what adds it up.
     fn reserve(&mut self, output: Buffer) -> Option<FusedTask> {
         let Place::GradBuffer(offset) = output.place else { return None };
-        self.summands.insert(offset, self.arena_bytes);
+        let Entry::Vacant(place) = self.summands.entry(offset) else { return None };
+        place.insert(self.arena_bytes);
         self.arena_bytes += (self.leaves * output.count).next_multiple_of(LINE) * size_of::<f32>();
         Some(FusedTask::Sum { summands: self.all(output), output })
     }
 
     /// A weight's gradient, if no later instruction reads a micro-batch's own.
-    fn summed_product(&self, task: &Task, read: &HashSet<Place>) -> Option<FusedTask> {
-        let Task::Single(Instruction { kernel, inputs, output }) = task else { return None };
+    fn summed_product(&self, task: &Instruction, read: &HashSet<Place>) -> Option<FusedTask> {
+        let (Instruction { kernel, inputs, .. }, output) = (task, &task.outputs[0]);
         let (&Kernel::Matmul(one), &[left, right]) = (kernel, &inputs[..]) else { return None };
         let product = Matmul { depth: one.depth * self.leaves, ..one };
         let fits = (product.batch, product.transposed) == (1, [true, false])
             && (1..=DEPTH).contains(&product.depth)
-            && inputs.iter().all(is_own)
+            && inputs.iter().all(|it| is_own(it) && it.element == ElementType::Float32)
             && matches!(output.place, Place::GradBuffer(_))
             && !read.contains(&output.place);
         let factors = [left, right].map(|factor| self.all(factor));
         fits.then_some(FusedTask::Matmul { product, factors, output: *output })
     }
 
-    /// The task for all the micro-batches at once, if that changes the order of no sum.
-    fn widened(&self, task: &Task) -> Option<Task> {
-        let mut wide = task.moved(|buffer| self.all(buffer));
-        match (task, &mut wide) {
-            (Task::Single(one), Task::Single(all)) => all.kernel = self.kernel(one)?,
-            (Task::Chain(one), Task::Chain(all)) if repeats(one) => all.count *= self.leaves,
-            _ => return None,
-        }
-        Some(wide)
-    }
-
-    fn kernel(&self, Instruction { kernel, inputs, .. }: &Instruction) -> Option<Kernel> {
+    /// The kernel for all the micro-batches at once, if that changes the order of no sum.
+    fn widened(&self, Instruction { kernel, inputs, .. }: &Instruction) -> Option<Kernel> {
         let leaves = self.leaves;
         let more = |lines: Lines| Lines { outer: lines.outer * leaves, ..lines };
         let each = |it: Lookup| (!it.shared).then(|| Lookup { lines: more(it.lines), ..it });
@@ -137,10 +137,16 @@ impl FusedBatches {
             Kernel::Matmul(it) if is_layer && it.batch == 1 && !it.transposed[0] => {
                 Kernel::Matmul(Matmul { rows: it.rows * leaves, ..it })
             }
-            Kernel::Copy(ref view) if view.axes().len() < MAX_AXES => {
-                let outer = Axis::new(leaves, own * inputs[0].count);
-                let axes = [outer].into_iter().chain(view.axes().iter().copied());
-                Kernel::Copy(View::new(view.offset(), axes))
+            Kernel::Chain(ref chain)
+                if !chain.links.iter().any(|it| matches!(it.function, Function::Random { .. })) =>
+            {
+                let loads = chain.loads.iter().zip(inputs).map(|(view, input)| {
+                    let outer = Axis::new(leaves, if is_own(input) { input.count } else { 0 });
+                    View::new(view.offset(), [outer].into_iter().chain(view.axes().iter().copied()))
+                });
+                let (count, loads, lines) =
+                    (chain.count * leaves, loads.collect(), chain.lines.map(more));
+                Kernel::Chain(Chain { count, loads, lines, ..chain.clone() })
             }
             Kernel::LayerNorm(mut rows) if is_layer => {
                 rows.count *= leaves;
@@ -149,7 +155,6 @@ impl FusedBatches {
             _ if own < inputs.len() => return None,
             Kernel::Matmul(it) => Kernel::Matmul(Matmul { batch: it.batch * leaves, ..it }),
             Kernel::Concat { rows } => Kernel::Concat { rows: rows * leaves },
-            Kernel::Reduce(fold, lines) => Kernel::Reduce(fold, more(lines)),
             Kernel::Argmax(lines) => Kernel::Argmax(more(lines)),
             Kernel::Softmax { log, lines } => Kernel::Softmax { log, lines: more(lines) },
             Kernel::Gather(lookup) => Kernel::Gather(each(lookup)?),
@@ -162,14 +167,4 @@ impl FusedBatches {
 /// Whether each micro-batch has its own.
 fn is_own(buffer: &Buffer) -> bool {
     matches!(buffer.place, Place::Arena(_) | Place::GradBuffer(_))
-}
-
-/// Whether the chain, run on past its end, does the same for the next micro-batch.
-fn repeats(chain: &Chain) -> bool {
-    let follows = |load: &Buffer| match (is_own(load), load.count * load.run) {
-        (true, period) => period == chain.count,
-        (false, period) => load.count == 1 || chain.count.is_multiple_of(period),
-    };
-    let draws = |kernel: &Kernel| matches!(kernel, Kernel::Random { .. });
-    chain.loads.iter().all(follows) && !chain.links.iter().any(|it| draws(&it.instruction.kernel))
 }

@@ -5,6 +5,7 @@
 //! target, and transcendental functions are our own or `libm`'s.
 
 mod aligned;
+mod bf16;
 mod device;
 mod dispatcher;
 mod fused_batches;
@@ -17,5 +18,6 @@ mod pool;
 #[cfg(test)]
 mod testing;
 
+pub use bf16::to_bf16;
 pub use device::Cpu;
 pub use dispatcher::instruction_set;

@@ -1,10 +1,14 @@
 //! Turns a plan's buffers into slices.
 
-use std::ops::Range;
+use std::marker::PhantomData;
+use std::{array, slice};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use trainer_core::{DType, Tensor, with_elements};
+use trainer_core::{Tensor, with_elements};
 use trainer_graph::{Buffer, Place};
+
+/// No kernel but a chain has more.
+pub(crate) const MOST_OUTPUTS: usize = 3;
 
 /// Everything that a plan's buffers can lie in.
 pub(crate) struct Memory<'a> {
@@ -15,145 +19,101 @@ pub(crate) struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    pub fn read<T: Pod>(&self, buffer: &Buffer) -> &[T] {
-        let (arena, grads) = (Around::whole(self.arena), Around::whole(self.grads));
-        Readable { arena, grads, state: self.state, constants: self.constants }.read(buffer)
+    pub fn read<T: Pod>(&mut self, buffer: &Buffer) -> &[T] {
+        typed(self.split(&[]).0.read(buffer))
     }
 
     pub fn write<T: Pod>(&mut self, buffer: &Buffer) -> &mut [T] {
-        self.split_at(buffer).1.into_slice()
+        // SAFETY: all of the memory is borrowed for as long as the slice.
+        typed_mut(unsafe { self.split(&[]).0.writable(buffer) })
     }
 
-    pub fn operands<'a>(
+    /// The bytes of these outputs, and all the rest to read from.
+    pub fn split<'a>(
         &'a mut self,
-        inputs: &'a [Buffer],
-        output: &Buffer,
-    ) -> (Inputs<'a>, Output<'a>) {
-        let (memory, output) = self.split_at(output);
-        (Inputs { memory, buffers: inputs }, output)
-    }
-
-    /// Where each buffer starts, for a kernel that writes several. Only those in the arena and the
-    /// gradient buffer may be written through.
-    pub fn addresses(&mut self) -> impl Fn(&Buffer) -> *mut u8 {
-        let (arena, grads) = (self.arena.as_mut_ptr_range(), self.grads.as_mut_ptr_range());
+        outputs: &'a [Buffer],
+    ) -> (Reader<'a>, [&'a mut [u8]; MOST_OUTPUTS]) {
+        let [arena, grads] =
+            [&mut self.arena, &mut self.grads].map(|it| cast_slice_mut::<_, u8>(it) as *mut [u8]);
         let (state, constants) = (self.state, self.constants);
-        move |buffer| {
-            let all = match buffer.place {
-                Place::Arena(_) => arena.start.cast_const().cast()..arena.end.cast_const().cast(),
-                Place::GradBuffer(_) => {
-                    grads.start.cast_const().cast()..grads.end.cast_const().cast()
-                }
-                Place::State(_) => cast_slice::<_, u8>(state).as_ptr_range(),
-                Place::Constant(at) => {
-                    with_elements!(&constants[at].elements, it => cast_slice(it).as_ptr_range())
-                }
-            };
-            let bytes = byte_range(buffer);
-            assert!(bytes.end <= all.end.addr() - all.start.addr(), "a buffer is out of bounds");
-            all.start.wrapping_add(bytes.start).cast_mut()
-        }
-    }
-
-    fn split_at(&mut self, buffer: &Buffer) -> (Readable<'_>, Output<'_>) {
-        let (arena, grads, bytes) = if let Place::GradBuffer(_) = buffer.place {
-            let (grads, bytes) = Around::cut(self.grads, byte_range(buffer));
-            (Around::whole(self.arena), grads, bytes)
-        } else {
-            let (arena, bytes) = Around::cut(self.arena, byte_range(buffer));
-            (arena, Around::whole(self.grads), bytes)
+        let reader = Reader { arena, grads, state, constants, outputs, borrow: PhantomData };
+        let output = |nth: usize| {
+            let Some(output) = outputs.get(nth) else { return Default::default() };
+            assert!(
+                !outputs[..nth].iter().any(|other| overlap(output, other)),
+                "two outputs overlap"
+            );
+            // SAFETY: the memory is borrowed, and neither another output nor the reader reaches this.
+            unsafe { reader.writable(output) }
         };
-        let memory = Readable { arena, grads, state: self.state, constants: self.constants };
-        (memory, Output { bytes, dtype: buffer.dtype })
+        (reader, array::from_fn(output))
     }
 }
 
-/// Where a buffer lies within the arena, the gradient buffer, the state or its constant.
-fn byte_range(buffer: &Buffer) -> Range<usize> {
-    let start = match buffer.place {
-        Place::Arena(bytes) => bytes,
-        Place::State(floats) | Place::GradBuffer(floats) => floats * size_of::<f32>(),
-        Place::Constant(_) => 0,
-    };
-    start..start + buffer.bytes()
+/// An empty buffer has no place of its own, and so no alignment.
+pub(crate) fn typed<T: Pod>(bytes: &[u8]) -> &[T] {
+    if bytes.is_empty() { &[] } else { cast_slice(bytes) }
 }
 
-/// The bytes on both sides of a range that is being written.
+pub(crate) fn typed_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
+    if bytes.is_empty() { &mut [] } else { cast_slice_mut(bytes) }
+}
+
+fn overlap(a: &Buffer, b: &Buffer) -> bool {
+    let [(a_start, a_end), (b_start, b_end)] =
+        [a, b].map(|it| (it.place.start(), it.place.start() + it.bytes()));
+    std::mem::discriminant(&a.place) == std::mem::discriminant(&b.place)
+        && a_start.max(b_start) < a_end.min(b_end)
+}
+
+/// All of the memory but some outputs.
 #[derive(Clone, Copy)]
-struct Around<'a> {
-    before: &'a [u8],
-    after: &'a [u8],
-    after_start: usize,
-}
-
-impl<'a> Around<'a> {
-    fn whole(floats: &'a [f32]) -> Self {
-        Self { before: &[], after: cast_slice(floats), after_start: 0 }
-    }
-
-    fn cut(floats: &'a mut [f32], range: Range<usize>) -> (Self, &'a mut [u8]) {
-        let (before, rest) = cast_slice_mut(floats).split_at_mut(range.start);
-        let (written, after) = rest.split_at_mut(range.len());
-        (Self { before, after, after_start: range.end }, written)
-    }
-
-    fn get(self, range: Range<usize>) -> &'a [u8] {
-        match range.start.checked_sub(self.after_start) {
-            Some(start) => &self.after[start..][..range.len()],
-            None => &self.before[range],
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Readable<'a> {
-    arena: Around<'a>,
-    grads: Around<'a>,
+pub(crate) struct Reader<'a> {
+    arena: *mut [u8],
+    grads: *mut [u8],
     state: &'a [f32],
     constants: &'a [Tensor],
+    outputs: &'a [Buffer],
+    borrow: PhantomData<&'a mut [u8]>,
 }
 
-impl<'a> Readable<'a> {
-    fn read<T: Pod>(self, buffer: &Buffer) -> &'a [T] {
-        // An empty buffer has no place of its own, and so no alignment.
-        if buffer.count == 0 {
-            return &[];
-        }
-        cast_slice(match buffer.place {
-            Place::Arena(_) => self.arena.get(byte_range(buffer)),
-            Place::GradBuffer(_) => self.grads.get(byte_range(buffer)),
-            Place::State(_) => &cast_slice(self.state)[byte_range(buffer)],
+// SAFETY: its safe methods only read, and only what nothing else writes.
+unsafe impl Sync for Reader<'_> {}
+
+impl<'a> Reader<'a> {
+    pub fn read(&self, buffer: &Buffer) -> &'a [u8] {
+        // SAFETY: the buffer lies within memory that is borrowed, and outside the outputs.
+        unsafe { slice::from_raw_parts(self.address(buffer), buffer.bytes()) }
+    }
+
+    /// Where a buffer starts. Only one in the arena or the gradient buffer may be written through.
+    pub fn address(&self, buffer: &Buffer) -> *mut u8 {
+        assert!(
+            !self.outputs.iter().any(|output| overlap(buffer, output)),
+            "an input overlaps an output"
+        );
+        self.locate(buffer)
+    }
+
+    fn locate(&self, buffer: &Buffer) -> *mut u8 {
+        let all: *const [u8] = match buffer.place {
+            Place::Arena(_) => self.arena,
+            Place::GradBuffer(_) => self.grads,
+            Place::State(_) => cast_slice::<_, u8>(self.state),
             Place::Constant(at) => {
-                with_elements!(&self.constants[at].elements, values => cast_slice::<_, u8>(values))
+                with_elements!(&self.constants[at].elements, it => cast_slice::<_, u8>(it))
             }
-        })
-    }
-}
-
-/// What an instruction reads.
-pub(crate) struct Inputs<'a> {
-    memory: Readable<'a>,
-    pub buffers: &'a [Buffer],
-}
-
-impl<'a> Inputs<'a> {
-    pub fn get<T: Pod>(&self, at: usize) -> &'a [T] {
-        self.memory.read(&self.buffers[at])
+        };
+        assert!(buffer.place.start() + buffer.bytes() <= all.len(), "a buffer is out of bounds");
+        all.cast::<u8>().wrapping_add(buffer.place.start()).cast_mut()
     }
 
-    pub fn optional(&self, at: usize) -> Option<&'a [f32]> {
-        self.buffers.get(at).map(|buffer| self.memory.read(buffer))
-    }
-}
-
-/// What an instruction writes.
-pub(crate) struct Output<'a> {
-    bytes: &'a mut [u8],
-    pub dtype: DType,
-}
-
-impl<'a> Output<'a> {
-    pub fn into_slice<T: Pod>(self) -> &'a mut [T] {
-        if self.bytes.is_empty() { &mut [] } else { cast_slice_mut(self.bytes) }
+    /// # Safety
+    ///
+    /// Nothing else may touch the buffer while the slice lives.
+    unsafe fn writable(&self, buffer: &Buffer) -> &'a mut [u8] {
+        assert!(matches!(buffer.place, Place::Arena(_) | Place::GradBuffer(_)));
+        // SAFETY: it lies within memory that is borrowed mutably, and the caller has it to itself.
+        unsafe { slice::from_raw_parts_mut(self.locate(buffer), buffer.bytes()) }
     }
 }

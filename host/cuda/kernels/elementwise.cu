@@ -55,6 +55,8 @@ template <class T> INLINE u8 op_gt(T a, T b) { return a > b; }
 template <class T> INLINE u8 op_ge(T a, T b) { return a >= b; }
 template <class T> INLINE T op_select(u8 condition, T a, T b) { return condition ? a : b; }
 
+INLINE float op_round(float x) { return bf16(x); }
+
 // A cast saturates, and takes NaN to 0.
 template <class T> INLINE float op_to_float(T x) { return (float)x; }
 template <class T> INLINE u8 op_to_u8(T x) { return x >= 255 ? 255 : x > 0 ? (u8)x : 0; }
@@ -63,24 +65,4 @@ INLINE i64 op_to_i64(float x) {
     const float edge = 9223372036854775808.0f;
     const i64 largest = 0x7fffffffffffffffLL;
     return x != x ? 0 : x >= edge ? largest : x <= -edge ? -largest - 1 : (i64)x;
-}
-
-// The same numbers as `Key::bits`, `Key::uniform` and `Key::normal`.
-INLINE u64 mix(u64 x) {
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
-    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
-    return x ^ (x >> 31);
-}
-INLINE u64 random_bits(u64 key, u64 counter) {
-    return mix(key ^ mix((counter + 1) * 0x9e3779b97f4a7c15ULL));
-}
-INLINE u64 key_at(u64 key, u64 number) {
-    return mix(random_bits(key, number) + 0x9e3779b97f4a7c15ULL);
-}
-INLINE float unit(u64 bits24) { return (float)(int)bits24 / 16777216.0f; }
-INLINE float op_uniform(u64 key, u32 i) { return unit(random_bits(key, i) >> 40); }
-INLINE float op_normal(u64 key, u32 i) {
-    const u64 bits = random_bits(key, i);
-    const float radius = sqrtf(-2.0f * logf(1.0f - unit(bits >> 40)));
-    return radius * cosf(6.28318530717958647692f * unit(bits & 0xffffff));
 }

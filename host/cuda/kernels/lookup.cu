@@ -7,35 +7,23 @@ struct Lookup {
     u32 shared;
 };
 
-// An index that is out of range is left here for the host, with the length of its dimension. If
-// several threads find one, the two numbers may be of different finds.
-struct BadIndex {
-    i64 index;
-    u64 length;
-};
-
-INLINE bool is_stray(i64 index, const Lookup& lookup, BadIndex* bad_index) {
-    if (index >= 0 && index < lookup.length) return false;
-    bad_index->index = index;
-    bad_index->length = lookup.length;
-    return true;
-}
-
 #define GATHER(T, bytes)                                                                          \
     KERNEL gather_##bytes(T* to, const T* from, const i64* indices, Lookup lookup, BadIndex* bad_index) { \
         FOR_EACH(i, lookup.outer * lookup.picks * lookup.inner) {                                 \
             const u32 row = i / lookup.inner, outer = row / lookup.picks;                         \
             const i64 index = indices[lookup.shared ? row % lookup.picks : i];                    \
             const u32 place = (outer * lookup.length + (u32)index) * lookup.inner + i % lookup.inner; \
-            to[i] = is_stray(index, lookup, bad_index) ? 0 : from[place];                             \
+            to[i] = is_bad(index, lookup.length, bad_index) ? T() : from[place];                             \
         }                                                                                         \
     }
 
 GATHER(u8, 1)
+GATHER(u16, 2)
 GATHER(u32, 4)
 GATHER(u64, 8)
+GATHER(Bits128, 16)
 
-// Adds into zeros. Each element of the output has one owner, the thread of its line whose `part`
+// Adds into the output. Each element of the output has one owner, the thread of its line whose `part`
 // is its index modulo `parts`, so repeated indices add up in their own order.
 KERNEL scatter_add(float* to, const float* from, const i64* indices, Lookup lookup, BadIndex* bad_index, u32 parts) {
     FOR_EACH(i, lookup.outer * parts * lookup.inner) {
@@ -44,7 +32,7 @@ KERNEL scatter_add(float* to, const float* from, const i64* indices, Lookup look
         for (u32 pick = 0; pick < lookup.picks; pick++) {
             const u32 source = (outer * lookup.picks + pick) * lookup.inner + column;
             const i64 index = indices[lookup.shared ? pick : source];
-            if (!is_stray(index, lookup, bad_index) && (u32)index % parts == part) {
+            if (!is_bad(index, lookup.length, bad_index) && (u32)index % parts == part) {
                 to[(outer * lookup.length + (u32)index) * lookup.inner + column] += from[source];
             }
         }
@@ -53,6 +41,6 @@ KERNEL scatter_add(float* to, const float* from, const i64* indices, Lookup look
 
 // The host learns of a bad index only after the all-reduce. A NaN keeps peers from applying the
 // step.
-KERNEL spoil_if_stray(float* total, const BadIndex* bad_index) {
+KERNEL spoil_if_bad_index(float* total, const BadIndex* bad_index) {
     FOR_EACH(i, 1) if (bad_index->length != 0) total[i] = NOT_A_NUMBER;
 }

@@ -1,4 +1,4 @@
-// Copies along strided walks, and changes of width.
+// Writes along strided walks.
 
 // The innermost dimension comes first.
 struct View {
@@ -20,33 +20,22 @@ INLINE int place_in(const View& view, u32 nth) {
     return place;
 }
 
-#define MOVES(T, bytes)                                                    \
-    KERNEL read_view_##bytes(T* to, const T* from, View view, u32 count) { \
-        FOR_EACH(i, count) to[i] = from[place_in(view, i)];                \
-    }                                                                      \
+#define WRITE_VIEW(T, bytes)                                                \
     KERNEL write_view_##bytes(T* to, const T* from, View view, u32 count) { \
-        FOR_EACH(i, count) to[place_in(view, i)] = from[i];                \
+        FOR_EACH(i, count) to[place_in(view, i)] = from[i];                 \
     }
 
-MOVES(u8, 1)
-MOVES(u32, 4)
-MOVES(u64, 8)
+WRITE_VIEW(u8, 1)
+WRITE_VIEW(u16, 2)
+WRITE_VIEW(u32, 4)
+WRITE_VIEW(u64, 8)
+WRITE_VIEW(Bits128, 16)
 
-// To the nearest, ties to even. NaN stays NaN.
-INLINE u16 narrowed(float x) {
-    const u32 bits = __float_as_uint(x);
-    return x != x ? 0x7fc0 : (u16)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+KERNEL write_view_rounded(bf16* to, const float* from, View view, u32 count) {
+    FOR_EACH(i, count) to[place_in(view, i)] = from[i];
 }
 
-KERNEL read_view_to_bf16(u16* to, const float* from, View view, u32 count) {
-    FOR_EACH(i, count) to[i] = narrowed(from[place_in(view, i)]);
-}
-
-KERNEL read_view_from_bf16(float* to, const u16* from, View view, u32 count) {
-    FOR_EACH(i, count) to[i] = __uint_as_float((u32)from[place_in(view, i)] << 16);
-}
-
-// Adds `from`, repeated if it is shorter: a gradient to a sum, or a bias to each row.
-KERNEL add(float* to, const float* from, u32 period, u32 count) {
-    FOR_EACH(i, count) to[i] += from[period == count ? i : i % period];
+// Adds a gradient to a sum.
+KERNEL add(float* to, const float* from, u32 count) {
+    FOR_EACH(i, count) to[i] += from[i];
 }

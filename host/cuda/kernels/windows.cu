@@ -32,67 +32,86 @@ struct Windows {
     __device__ u32 elements() const { return batch * image[0] * image[1] * channels; }
 };
 
-KERNEL pool(float* to, const float* images, Windows w, u32 is_max) {
-    FOR_EACH(i, w.windows() * w.channels) {
-        float result = is_max ? -INFINITE : 0.0f;
+// `i` is the first of a thread's channels.
+#define FOR_EACH_PACK(i, count) FOR_EACH(pack, (count) / LANES) if (const u32 i = pack * LANES; true)
+
+KERNEL pool(ELEMENT* to, const ELEMENT* images, Windows w, u32 is_max) {
+    FOR_EACH_PACK(i, w.windows() * w.channels) {
+        Floats result = repeated(is_max ? -INFINITE : 0.0f);
         for (int tap = 0; tap < w.taps(); tap++) {
             const int pixel = w.pixel(i / w.channels, tap);
             if (pixel < 0) continue;
-            const float value = images[pixel * w.channels + i % w.channels];
-            result = is_max ? maximum(result, value) : result + value;
+            const Floats x = load(images + pixel * w.channels + i % w.channels);
+            FOR_EACH_LANE(lane) result[lane] = is_max ? maximum(result[lane], x[lane]) : result[lane] + x[lane];
         }
-        to[i] = is_max ? result : result / (float)w.taps();
+        FOR_EACH_LANE(lane) result[lane] /= is_max ? 1.0f : (float)w.taps();
+        store(to + i, result);
     }
 }
 
-KERNEL average_pool_gradient(float* to, const float* gradient, Windows w) {
-    FOR_EACH(i, w.elements()) {
-        float sum = 0.0f;
-        for (int tap = 0; tap < w.taps(); tap++) {
-            const int window = w.window(i / w.channels, tap);
-            if (window >= 0) sum += gradient[window * w.channels + i % w.channels] / (float)w.taps();
-        }
-        to[i] = sum;
-    }
-}
-
-INLINE bool holds(float value, float largest) { return value == largest || value != value; }
-
-// A window's first maximum wins.
-KERNEL max_pool_gradient(float* to, const float* gradient, const float* images, const float* maxima, Windows w) {
-    FOR_EACH(i, w.elements()) {
-        const int channel = i % w.channels;
-        float sum = 0.0f;
+KERNEL average_pool_gradient(ELEMENT* to, const ELEMENT* gradient, Windows w) {
+    FOR_EACH_PACK(i, w.elements()) {
+        Floats sum = repeated(0.0f);
         for (int tap = 0; tap < w.taps(); tap++) {
             const int window = w.window(i / w.channels, tap);
             if (window < 0) continue;
-            const float largest = maxima[window * w.channels + channel];
-            bool wins = holds(images[i], largest);
-            for (int earlier = 0; wins && earlier < tap; earlier++) {
-                const int pixel = w.pixel(window, earlier);
-                wins = pixel < 0 || !holds(images[pixel * w.channels + channel], largest);
-            }
-            if (wins) sum += gradient[window * w.channels + channel];
+            const Floats given = load(gradient + window * w.channels + i % w.channels);
+            FOR_EACH_LANE(lane) sum[lane] += given[lane] / (float)w.taps();
         }
-        to[i] = sum;
+        store(to + i, sum);
     }
 }
 
-// Patches lie as [window, channel, tap], so a group's are a block of columns in PyTorch's order.
-KERNEL images_to_patches(float* patches, const float* images, Windows w) {
-    FOR_EACH(i, w.windows() * w.channels * w.taps()) {
-        const int pixel = w.pixel(i / w.taps() / w.channels, i % w.taps());
-        patches[i] = pixel < 0 ? 0.0f : images[pixel * w.channels + i / w.taps() % w.channels];
-    }
+// A bit for each lane that holds its window's maximum.
+INLINE u32 holders(const Floats& x, const Floats& largest) {
+    u32 bits = 0;
+    FOR_EACH_LANE(lane) bits |= (u32)(x[lane] == largest[lane] || x[lane] != x[lane]) << lane;
+    return bits;
 }
 
-KERNEL patches_to_images(float* images, const float* patches, Windows w) {
-    FOR_EACH(i, w.elements()) {
-        float sum = 0.0f;
+// A window's first maximum wins.
+KERNEL max_pool_gradient(ELEMENT* to, const ELEMENT* gradient, const ELEMENT* images, const ELEMENT* maxima,
+                         Windows w) {
+    FOR_EACH_PACK(i, w.elements()) {
+        const int channel = i % w.channels;
+        const Floats own = load(images + i);
+        Floats sum = repeated(0.0f);
         for (int tap = 0; tap < w.taps(); tap++) {
             const int window = w.window(i / w.channels, tap);
-            if (window >= 0) sum += patches[(window * w.channels + i % w.channels) * w.taps() + tap];
+            if (window < 0) continue;
+            const Floats largest = load(maxima + window * w.channels + channel);
+            u32 wins = holders(own, largest);
+            for (int earlier = 0; wins && earlier < tap; earlier++) {
+                const int pixel = w.pixel(window, earlier);
+                if (pixel >= 0) wins &= ~holders(load(images + pixel * w.channels + channel), largest);
+            }
+            const Floats given = load(gradient + window * w.channels + channel);
+            FOR_EACH_LANE(lane) sum[lane] += wins >> lane & 1 ? given[lane] : 0.0f;
         }
-        images[i] = sum;
+        store(to + i, sum);
+    }
+}
+
+// Patches lie as [window, group, tap, channel], so a group's are a block of columns in the order of a
+// channels-last weight. `each` is the channels of a group.
+KERNEL images_to_patches(ELEMENT* patches, const ELEMENT* images, Windows w, u32 each) {
+    FOR_EACH_PACK(i, w.windows() * w.channels * w.taps()) {
+        const int pixel = w.pixel(i / w.taps() / w.channels, i / each % w.taps());
+        const int channel = i / each / w.taps() * each % w.channels + i % each;
+        store(patches + i, pixel < 0 ? repeated(0.0f) : load(images + pixel * w.channels + channel));
+    }
+}
+
+KERNEL patches_to_images(ELEMENT* images, const ELEMENT* patches, Windows w, u32 each) {
+    FOR_EACH_PACK(i, w.elements()) {
+        const u32 group = i % w.channels / each;
+        Floats sum = repeated(0.0f);
+        for (int tap = 0; tap < w.taps(); tap++) {
+            const int window = w.window(i / w.channels, tap);
+            if (window < 0) continue;
+            const Floats part = load(patches + (window * w.channels + group * each) * w.taps() + tap * each + i % each);
+            FOR_EACH_LANE(lane) sum[lane] += part[lane];
+        }
+        store(images + i, sum);
     }
 }

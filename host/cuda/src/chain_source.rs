@@ -1,77 +1,115 @@
-//! A kernel for each chain of elementwise instructions. Sizes and addresses are its arguments, so
-//! one kernel serves every shape.
+//! A kernel for each chain. Sizes and addresses are its arguments, so one kernel serves every shape.
 
 use std::fmt::Write;
 
-use trainer_core::DType;
-use trainer_graph::{Buffer, Chain, Kernel, Link, Operand};
+use trainer_graph::{Chain, ElementType, Function, Link, Operand, View};
+
+use crate::slice::{LANES, Typed};
 
 pub(crate) const NAME: &str = "chain";
 
-fn type_name(dtype: DType) -> &'static str {
-    match dtype {
-        DType::Float32 => "float",
-        DType::Int64 => "i64",
-        DType::Uint8 => "u8",
+fn type_name(element: impl Into<ElementType>) -> &'static str {
+    match element.into() {
+        ElementType::Float32 => "float",
+        ElementType::BFloat16 => "bf16",
+        ElementType::Int64 => "i64",
+        ElementType::Uint8 => "u8",
     }
 }
 
-pub(crate) fn is_repeated(load: &Buffer, chain: &Chain) -> bool {
-    load.count != chain.count && load.count != 1
+/// Whether a thread can take [`LANES`] elements that lie along one dimension of every load.
+pub fn has_lanes(chain: &Chain) -> bool {
+    let line = chain.lines.map(|it| if it.inner == 1 { it.length } else { it.inner });
+    let runs = chain.loads.iter().map(|view| view.innermost().count);
+    runs.chain(line).chain([chain.count]).all(|count| count.is_multiple_of(LANES))
+}
+
+/// Whether every thread's lanes of a view are one aligned vector.
+fn is_packed(view: &View, buffer: Typed) -> bool {
+    let (innermost, outer) = view.axes().split_last().expect("a view has a dimension");
+    let mut starts = outer.iter().map(|axis| axis.stride.unsigned_abs()).chain([view.offset()]);
+    innermost.stride == 1
+        && buffer.at.has_lanes()
+        && starts.all(|start| start.is_multiple_of(LANES))
 }
 
 pub(crate) fn streams(chain: &Chain) -> impl Iterator<Item = (usize, u64)> {
-    chain.links.iter().enumerate().filter_map(|(nth, link)| match link.instruction.kernel {
-        Kernel::Random { stream, .. } => Some((nth, stream)),
+    chain.links.iter().enumerate().filter_map(|(nth, link)| match link.function {
+        Function::Random { stream, .. } => Some((nth, stream)),
         _ => None,
     })
 }
 
+fn name(operand: Operand) -> String {
+    match operand {
+        Operand::Load(nth) => format!("x{nth}[lane]"),
+        Operand::Link(nth) => format!("y{nth}"),
+    }
+}
+
 /// No pointer is `restrict`: an output may lie just where an input does.
-pub(crate) fn source(chain: &Chain) -> String {
-    let (mut parameters, mut body) = (String::from("u32 count, const u64* key"), String::new());
-    for (nth, load) in chain.loads.iter().enumerate() {
-        let element = type_name(load.dtype);
-        _ = write!(parameters, ", const {element}* in{nth}");
-        let index = if is_repeated(load, chain) {
-            _ = write!(parameters, ", u32 run{nth}, u32 period{nth}");
-            format!("i / run{nth} % period{nth}")
-        } else {
-            if load.count == chain.count { "i" } else { "0" }.into()
+pub(crate) fn source(chain: &Chain, inputs: &[Typed], outputs: &[Typed]) -> String {
+    let [mut parameters, mut loads, mut lane, mut stores] = [const { String::new() }; 4];
+    for (nth, (view, &input)) in chain.loads.iter().zip(inputs).enumerate() {
+        let (stored, computed) = (type_name(input.element), type_name(input.element.dtype()));
+        _ = write!(parameters, ", const {stored}* in{nth}, Walk<{}> walk{nth}", view.axes().len());
+        let from = format!("in{nth} + walk{nth}.place(first)");
+        let load = match view.innermost().stride {
+            0 => format!("load_apart<{computed}>({from}, 0)"),
+            _ if is_packed(view, input) => format!("load<{computed}>({from})"),
+            _ => format!("load_apart<{computed}>({from}, walk{nth}.strides[0])"),
         };
-        _ = writeln!(body, "        const {element} x{nth} = in{nth}[{index}];");
+        _ = writeln!(loads, "const auto x{nth} = {load};");
     }
     streams(chain).for_each(|(nth, _)| _ = write!(parameters, ", u64 stream{nth}"));
     for (nth, link) in chain.links.iter().enumerate() {
-        let element = type_name(link.instruction.output.dtype);
-        _ = writeln!(body, "        const {element} y{nth} = {};", expression(nth, link));
-        if link.is_stored {
-            _ = write!(parameters, ", {element}* out{nth}");
-            _ = writeln!(body, "        out{nth}[i] = y{nth};");
-        }
+        _ = writeln!(lane, "const {} y{nth} = {};", type_name(link.dtype), expression(nth, link));
     }
-    format!("KERNEL {NAME}({parameters}) {{\n    FOR_EACH(i, count) {{\n{body}    }}\n}}\n")
+    for (nth, (&operand, output)) in chain.stores.iter().zip(outputs).enumerate() {
+        let store = if output.at.has_lanes() { "store" } else { "store_apart" };
+        _ = write!(parameters, ", {}* out{nth}", type_name(output.element));
+        _ = writeln!(loads, "Pack<{}, LANES> z{nth};", type_name(output.element.dtype()));
+        _ = writeln!(lane, "z{nth}[lane] = {};", name(operand));
+        _ = writeln!(stores, "{store}(out{nth} + first, z{nth});");
+    }
+    let [mut folds, mut results] = [const { String::new() }; 2];
+    for (nth, &(fold, operand)) in chain.folds.iter().enumerate() {
+        _ = write!(parameters, ", float* folded{nth}");
+        _ = write!(results, "folded{nth},");
+        folds += &format!("{fold:?},").to_uppercase();
+        _ = writeln!(lane, "terms[{nth}][lane] = {};", name(operand));
+    }
+    let body = format!("{loads}FOR_EACH_LANE(lane) {{\n{lane}}}\n{stores}");
+    match chain.lines {
+        None => format!(
+            "KERNEL {NAME}(u32 count, const u64* key{parameters}) {{\n\
+             FOR_EACH(pack, count / LANES) {{\nconst u32 first = pack * LANES;\n{body}}}\n}}\n"
+        ),
+        Some(_) => format!(
+            "KERNEL {NAME}(Folding folding, const u64* key{parameters}) {{\n\
+             const Fold folds[] = {{{folds}}};\nfloat* const results[] = {{{results}}};\n\
+             fold_lines(folding, folds, results, [&](u32 first, Floats* terms) {{\n{body}}});\n}}\n"
+        ),
+    }
 }
 
 /// A call of one of the functions in elementwise.cu.
 fn expression(nth: usize, link: &Link) -> String {
-    let function = match &link.instruction.kernel {
-        Kernel::Unary(function) => format!("{function:?}"),
-        Kernel::Binary(function) => format!("{function:?}"),
-        Kernel::Compare(function) => format!("{function:?}"),
-        Kernel::Select => "select".into(),
-        Kernel::ReluGradient => "relu_gradient".into(),
-        Kernel::Gelu { approximate } => format!("gelu<{approximate}>"),
-        Kernel::GeluGradient { approximate } => format!("gelu_gradient<{approximate}>"),
-        Kernel::Cast => format!("to_{}", type_name(link.instruction.output.dtype)),
-        Kernel::Random { distribution, .. } => {
-            return format!("op_{distribution:?}(key_at(*key, stream{nth}), i)").to_lowercase();
+    let function = match link.function {
+        Function::Unary(function) => format!("{function:?}"),
+        Function::Binary(function) => format!("{function:?}"),
+        Function::Compare(function) => format!("{function:?}"),
+        Function::Select => "select".into(),
+        Function::Round => "round".into(),
+        Function::ReluGradient => "relu_gradient".into(),
+        Function::Gelu { approximate } => format!("gelu<{approximate}>"),
+        Function::GeluGradient { approximate } => format!("gelu_gradient<{approximate}>"),
+        Function::Cast => format!("to_{}", type_name(link.dtype)),
+        Function::Random { distribution, .. } => {
+            return format!("op_{distribution:?}(key_at(*key, stream{nth}), first + lane)")
+                .to_lowercase();
         }
-        other => unreachable!("{other:?} is not elementwise"),
     };
-    let operands = link.operands.iter().map(|operand| match operand {
-        Operand::Load(nth) => format!("x{nth}"),
-        Operand::Link(nth) => format!("y{nth}"),
-    });
-    format!("op_{}({})", function.to_lowercase(), operands.collect::<Vec<_>>().join(", "))
+    let operands = Vec::from_iter(link.operands.iter().map(|&operand| name(operand)));
+    format!("op_{}({})", function.to_lowercase(), operands.join(", "))
 }

@@ -30,7 +30,7 @@ impl Context {
             let stream = Stream::new()?;
             let cudnn = uses_cudnn.then(|| Cudnn::new(&stream, gpu, precision, limits));
             let (cudnn, modules) = (cudnn.transpose()?, Modules::new(gpu.architecture, limits)?);
-            Ok(Self { modules, blas: Blas::new(&stream)?, cudnn, stream, gpu })
+            Ok(Self { modules, blas: Blas::new()?, cudnn, stream, gpu })
         })
     }
 }

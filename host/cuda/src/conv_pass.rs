@@ -1,6 +1,6 @@
 //! The three passes of a convolution, and their sizes.
 
-use trainer_graph::{Convolution, Kernel, Windows};
+use trainer_graph::{Convolution, Windows};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Pass {
@@ -23,14 +23,6 @@ impl Pass {
             Self::Forward => [OUTPUT, IMAGES, WEIGHT],
             Self::InputGradient => [IMAGES, OUTPUT, WEIGHT],
             Self::WeightGradient => [WEIGHT, OUTPUT, IMAGES],
-        }
-    }
-
-    pub(crate) fn kernel(self, conv: Convolution) -> Kernel {
-        match self {
-            Self::Forward => Kernel::Conv(conv),
-            Self::InputGradient => Kernel::ConvInputGradient(conv),
-            Self::WeightGradient => Kernel::ConvWeightGradient(conv),
         }
     }
 }

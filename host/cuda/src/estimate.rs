@@ -5,10 +5,10 @@ use trainer_core::Result;
 use trainer_graph::{Layout, OptimizerSpec, Plan};
 
 use crate::blas::WORKSPACE;
+use crate::compile::Target;
 use crate::compile::program::{Compiled, pack_constants, single_bucket};
-use crate::compile::{Fixtures, Target};
 use crate::cost::Cost;
-use crate::cudnn::Algorithm;
+use crate::cudnn::{Engine, Graph};
 use crate::operation::Operation;
 use crate::optimizer::Optimizer;
 use crate::{Gpu, Settings, transfer};
@@ -39,7 +39,7 @@ impl DeviceMemory {
 }
 
 impl Estimate {
-    /// cuDNN answers only on a GPU, so it is taken to serve every convolution, with the largest
+    /// cuDNN answers only on a GPU, so it is taken to serve every graph, with the largest
     /// workspace that it would be allowed.
     pub fn new(
         (layout, optimizer, plan): (&Layout, &OptimizerSpec, &Plan),
@@ -47,14 +47,10 @@ impl Estimate {
         &Settings { precision, uses_cudnn, .. }: &Settings,
     ) -> Result<Self> {
         let (packed, constants) = pack_constants(plan);
-        let choose =
-            |pass, _: &_| Ok(uses_cudnn.then(|| Algorithm::any(pass, gpu.largest_workspace())));
-        let target = Target {
-            fixtures: Fixtures::default(),
-            constants: &constants,
-            precision,
-            choose: &choose,
+        let choose = |graph: &Graph| {
+            Ok(uses_cudnn.then(|| Engine::any(graph.workspace_allowed(gpu.largest_workspace()))))
         };
+        let target = Target::without_gpu(&constants, precision, &choose);
         let compiled = Compiled::new(target, plan, layout, &single_bucket(layout))?;
         let mut optimizer_bytes = 0;
         let optimizer = Optimizer::new(layout, optimizer, 0, &mut |bytes, _| {

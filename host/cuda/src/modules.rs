@@ -10,87 +10,111 @@ use trainer_base::Limits;
 use trainer_base::cache::CompileCache;
 use trainer_base::watch::loading;
 use trainer_core::{Error, Result};
-use trainer_graph::{Plan, Task};
 
 use crate::api::call;
 use crate::api::driver::*;
 use crate::api::nvrtc::*;
 use crate::chain_source;
+use crate::slice::LANES;
 
 const COMMON: &str = include_str!("../kernels/common.cu");
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Movement,
-    Reduce,
+    Lines,
     Lookup,
-    Windows,
     Attention,
     Optimizer,
+    LayerNorm,
+    CrossEntropy,
+    Windows,
+}
+
+/// A family is compiled for each of these that a run uses.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    pub is_bf16: bool,
+    pub has_lanes: bool,
 }
 
 impl Family {
-    const ALL: [Self; 6] = [
-        Self::Movement,
-        Self::Reduce,
-        Self::Lookup,
-        Self::Windows,
-        Self::Attention,
-        Self::Optimizer,
-    ];
+    const PLAIN: [Self; 5] =
+        [Self::Movement, Self::Lines, Self::Lookup, Self::Attention, Self::Optimizer];
+    const WITH_VARIANTS: [Self; 3] = [Self::LayerNorm, Self::CrossEntropy, Self::Windows];
 
     pub fn kernel(self, name: &str) -> KernelName {
-        KernelName::Static(self, name.to_owned())
+        self.variant(name, Variant::default())
     }
 
-    fn source(self) -> &'static str {
-        match self {
+    pub fn variant(self, name: &str, variant: Variant) -> KernelName {
+        KernelName::Static(self, variant, name.to_owned())
+    }
+
+    fn source(self, variant: Variant) -> String {
+        let own = match self {
             Self::Movement => include_str!("../kernels/movement.cu"),
-            Self::Reduce => include_str!("../kernels/reduce.cu"),
+            Self::Lines => include_str!("../kernels/lines.cu"),
             Self::Lookup => include_str!("../kernels/lookup.cu"),
-            Self::Windows => include_str!("../kernels/windows.cu"),
             Self::Attention => include_str!("../kernels/attention.cu"),
             Self::Optimizer => include_str!("../kernels/optimizer.cu"),
-        }
+            Self::LayerNorm => include_str!("../kernels/layer_norm.cu"),
+            Self::CrossEntropy => include_str!("../kernels/cross_entropy.cu"),
+            Self::Windows => include_str!("../kernels/windows.cu"),
+        };
+        whole(variant, &[own])
     }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum KernelName {
-    Static(Family, String),
-    /// A chain, by its source. That holds no shape, so a model has few of them.
-    Generated(String),
+    Static(Family, Variant, String),
+    /// A chain, by its source. That holds no size, so a model has few of them.
+    Generated {
+        source: String,
+        has_lanes: bool,
+        folds: bool,
+    },
 }
 
 impl KernelName {
-    pub fn kind(&self) -> &str {
+    pub fn kind(&self) -> String {
         match self {
-            Self::Static(_, name) => name,
-            Self::Generated(_) => "elementwise",
+            Self::Static(_, Variant { is_bf16: true, .. }, name) => format!("{name}, bf16"),
+            Self::Static(_, _, name) => name.clone(),
+            Self::Generated { folds, .. } => {
+                if *folds { "reduction" } else { "elementwise" }.into()
+            }
+        }
+    }
+
+    /// The source of its module, and its name in that.
+    pub fn source(&self) -> (String, &str) {
+        const FOR_CHAINS: [&str; 2] =
+            [include_str!("../kernels/elementwise.cu"), include_str!("../kernels/chain.cu")];
+        match self {
+            Self::Static(family, variant, name) => (family.source(*variant), name),
+            &Self::Generated { ref source, has_lanes, .. } => {
+                let variant = Variant { has_lanes, is_bf16: false };
+                (whole(variant, &[FOR_CHAINS[0], FOR_CHAINS[1], source]), chain_source::NAME)
+            }
         }
     }
 }
 
-fn whole(source: &str) -> String {
-    format!("{COMMON}\n{source}")
-}
-
-fn whole_chain(kernel: &str) -> String {
-    whole(&format!("{}\n{kernel}", include_str!("../kernels/elementwise.cu")))
+fn whole(Variant { is_bf16, has_lanes }: Variant, parts: &[&str]) -> String {
+    let (element, lanes) =
+        (if is_bf16 { "bf16" } else { "float" }, if has_lanes { LANES } else { 1 });
+    format!("#define ELEMENT {element}\n#define LANES {lanes}u\n{COMMON}\n{}", parts.join("\n"))
 }
 
 /// The source of every kernel that is not generated.
 pub fn static_sources() -> Vec<String> {
-    Family::ALL.map(|family| whole(family.source())).into()
-}
-
-/// The source of every kernel that is generated for a plan.
-pub fn sources_of(plan: &Plan) -> Vec<String> {
-    let chains = plan.fused().iter().flatten().filter_map(|task| match task {
-        Task::Chain(chain) => Some(whole_chain(&chain_source::source(chain))),
-        Task::Single(_) => None,
-    });
-    chains.collect()
+    let variants =
+        [0, 1, 2, 3].map(|bits| Variant { is_bf16: bits & 1 > 0, has_lanes: bits & 2 > 0 });
+    let varied =
+        Family::WITH_VARIANTS.into_iter().flat_map(|family| variants.map(|it| family.source(it)));
+    varied.chain(Family::PLAIN.map(|family| family.source(Variant::default()))).collect()
 }
 
 /// Contraction is off, so that a result does not depend on where a chain happens to be cut.
@@ -189,10 +213,7 @@ impl Modules {
         if let Some(&function) = self.functions.borrow().get(kernel) {
             return Ok(function);
         }
-        let (source, name) = match kernel {
-            KernelName::Static(family, name) => (whole(family.source()), name.as_str()),
-            KernelName::Generated(source) => (whole_chain(source), chain_source::NAME),
-        };
+        let (source, name) = kernel.source();
         let mut modules = self.modules.borrow_mut();
         if !modules.contains_key(&source) {
             let module = loading("compiling a kernel", &self.limits, || self.load(&source))?;

@@ -5,14 +5,14 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use bytemuck::Pod;
-use trainer_core::{DType, Result};
+use trainer_core::Result;
 
 use crate::api::call;
 use crate::api::driver::cuLaunchKernel;
 use crate::blas::Gemm;
 use crate::context::Context;
 use crate::cost::Cost;
-use crate::cudnn::ConvolutionCall;
+use crate::cudnn::GraphCall;
 use crate::driver::Stream;
 use crate::modules::{KernelName, Modules};
 use crate::slice::{Bases, Slice};
@@ -25,10 +25,9 @@ const MOST_BLOCKS: usize = 1 << 16;
 
 pub(crate) enum Call {
     Launch(Launch),
-    Zero(Slice),
     Copy { to: Slice, from: Slice },
     Gemm(Gemm),
-    Convolution(ConvolutionCall),
+    Cudnn(GraphCall),
 }
 
 pub(crate) struct Operation {
@@ -50,13 +49,12 @@ impl Operation {
         let stream = &context.stream;
         let enqueued = match &self.call {
             Call::Launch(launch) => launch.enqueue(&context.modules, stream, bases),
-            Call::Zero(at) => stream.zero(at.address(bases), at.bytes),
             Call::Copy { to, from } => {
                 stream.copy(to.address(bases), from.address(bases), to.bytes)
             }
-            Call::Gemm(gemm) => gemm.enqueue(&context.blas, bases),
-            Call::Convolution(call) => {
-                context.cudnn.as_ref().expect("it chose the algorithm").enqueue(call, bases)
+            Call::Gemm(gemm) => context.blas.enqueue(gemm, stream, bases),
+            Call::Cudnn(call) => {
+                context.cudnn.as_ref().expect("it chose the engine").enqueue(call, bases)
             }
         };
         enqueued.map_err(|error| error.at(&self.task))
@@ -64,11 +62,10 @@ impl Operation {
 
     pub fn cost(&self) -> Cost {
         let cost = match &self.call {
-            Call::Launch(launch) => Cost::new(launch.kernel.kind(), launch.read, launch.written),
-            Call::Zero(at) => Cost::new("memset", 0, at.bytes),
+            Call::Launch(launch) => Cost::new(&launch.kernel.kind(), launch.read, launch.written),
             Call::Copy { to, .. } => Cost::new("memcpy", to.bytes, to.bytes),
             Call::Gemm(gemm) => gemm.cost(),
-            Call::Convolution(call) => call.cost(),
+            Call::Cudnn(call) => call.cost(),
         };
         Cost { task: self.task.to_string(), ..cost }
     }
@@ -97,6 +94,11 @@ impl Launch {
         Self { kernel, blocks, words, starts, pointers, read: 0, written: 0 }
     }
 
+    /// Of its kernel's module.
+    pub fn source(&self) -> String {
+        self.kernel.source().0
+    }
+
     pub fn is_empty(&self) -> bool {
         self.blocks == 0
     }
@@ -121,8 +123,13 @@ impl Launch {
         self.value(0u64)
     }
 
-    pub fn value(mut self, value: impl Pod) -> Self {
-        let (bytes, start) = (bytemuck::bytes_of(&value), self.words.len());
+    pub fn value(self, value: impl Pod) -> Self {
+        self.values(&[value])
+    }
+
+    /// One argument, whose size is known only at run time.
+    pub fn values(mut self, values: &[impl Pod]) -> Self {
+        let (bytes, start): (&[u8], _) = (bytemuck::cast_slice(values), self.words.len());
         self.starts.push(start);
         self.words.resize(start + bytes.len().div_ceil(size_of::<u64>()), 0);
         bytemuck::cast_slice_mut(&mut self.words[start..])[..bytes.len()].copy_from_slice(bytes);
@@ -158,9 +165,4 @@ impl Launch {
             ))
         }
     }
-}
-
-/// The name of a kernel that only moves elements, and so goes by their width.
-pub(crate) fn for_width(name: &str, dtype: DType) -> String {
-    format!("{name}_{}", dtype.bytes())
 }

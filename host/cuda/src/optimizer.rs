@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 use trainer_core::Result;
 use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec};
 
+use crate::cost::Cost;
 use crate::driver::Address;
 use crate::modules::Family;
 use crate::operation::{Call, Launch, Operation};
@@ -131,7 +132,7 @@ impl Optimizer {
         }
         let launches = launches.into_iter().filter(|launch| !launch.is_empty());
         let operations =
-            launches.map(|it| Operation { call: Call::Launch(it), task: "the optimizer".into() });
+            launches.map(|it| Operation { call: Call::Launch(it), task: Cost::UPDATE.into() });
         Ok(Self { state_parts, rates, status, operations: operations.collect() })
     }
 }

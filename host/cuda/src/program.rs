@@ -13,6 +13,7 @@ use crate::operation::Operation;
 use crate::slice::Bases;
 
 pub(crate) struct Program {
+    pub prologue: Sequence,
     pub forward: Sequence,
     /// One for each bucket.
     pub backward: Vec<Sequence>,

@@ -2,7 +2,14 @@
 
 use std::ffi::c_void;
 
+use trainer_graph::ElementType;
+
 use crate::driver::Address;
+
+/// The elements that a thread takes at a time, where sizes and addresses allow it: 128 bits of bfloat16.
+pub const LANES: usize = 8;
+/// What the libraries want of any address, and what the best of their kernels need.
+pub(crate) const ALIGNMENT: usize = 256;
 
 /// The memories whose addresses are not known when a plan is compiled.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -14,7 +21,7 @@ pub(crate) struct Bases {
     pub era: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Base {
     Zero,
     Arena,
@@ -23,7 +30,7 @@ pub(crate) enum Base {
 }
 
 /// Device memory that an operation uses: where it starts, and how much of it is touched.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Slice {
     base: Base,
     offset: u64,
@@ -53,9 +60,14 @@ impl Slice {
         self.address(bases) as *mut c_void
     }
 
-    /// Every base is aligned to [`ALIGNMENT`](crate::compile::ALIGNMENT).
-    pub fn is_aligned_to(self, bytes: u64) -> bool {
-        self.offset.is_multiple_of(bytes)
+    /// In bytes. Every base has the [`ALIGNMENT`].
+    pub fn alignment(self) -> usize {
+        1 << (self.offset as usize | ALIGNMENT).trailing_zeros()
+    }
+
+    /// Whether it can be moved 128 bits at a time.
+    pub fn has_lanes(self) -> bool {
+        self.alignment() >= 16
     }
 
     pub fn part(self, start: usize, bytes: usize) -> Self {
@@ -65,5 +77,30 @@ impl Slice {
     /// For a kernel that touches no more than this much of it.
     pub fn at_most(self, bytes: usize) -> Self {
         self.part(0, bytes.min(self.bytes))
+    }
+}
+
+/// Device memory, with the type of its elements.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Typed {
+    pub at: Slice,
+    pub element: ElementType,
+}
+
+impl Typed {
+    pub fn count(self) -> usize {
+        self.at.bytes / self.element.bytes()
+    }
+
+    pub fn is_bf16(self) -> bool {
+        self.element == ElementType::BFloat16
+    }
+
+    /// Counted in elements.
+    pub fn part(self, start: usize, count: usize) -> Self {
+        Self {
+            at: self.at.part(start * self.element.bytes(), count * self.element.bytes()),
+            ..self
+        }
     }
 }

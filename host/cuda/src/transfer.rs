@@ -4,15 +4,20 @@ use trainer_base::limits::Time;
 use trainer_core::Result;
 
 use crate::driver::{Address, Event, Memory, Pinned, Stream};
+use crate::slice::ALIGNMENT;
 
 /// Large copies go in pieces of this size, so that no more memory is pinned.
 pub(crate) const PIECE: usize = 8 << 20;
-const ALIGNMENT: usize = 256;
 
 /// The device memory that the two lanes come to hold, for uploads of these parts and of a state.
 pub(crate) fn landing_bytes(parts: impl Iterator<Item = usize>, state: usize) -> usize {
     let batch: usize = parts.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
-    2 * batch.max(state.min(PIECE)).next_power_of_two()
+    2 * room_for(batch.max(state.min(PIECE)))
+}
+
+/// Rounded up, since growing a lane waits for the device.
+fn room_for(bytes: usize) -> usize {
+    bytes.next_power_of_two().min(bytes.next_multiple_of(PIECE))
 }
 
 /// One of the two ways by which bytes reach the device.
@@ -65,7 +70,7 @@ impl Transfer {
         let lane = &mut self.lanes[self.turn];
         lane.taken.wait(self.stall)?;
         if lane.pinned.bytes < size {
-            let room = size.next_power_of_two();
+            let room = room_for(size);
             lane.landing.at_least(room)?;
             lane.pinned = Pinned::new(room)?;
         }

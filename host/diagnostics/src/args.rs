@@ -65,6 +65,10 @@ pub struct GpuPlanArgs {
     /// Run the step on the first GPU, and list its costliest launches
     #[arg(long)]
     pub time: bool,
+    /// Print, as JSON, the engine that cuDNN chooses for each convolution and attention on the GPU that
+    /// this file describes in cuDNN's format. It needs cuDNN, and no GPU
+    #[arg(long, value_name = "FILE", conflicts_with = "time")]
+    pub cudnn: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,

@@ -1,15 +1,18 @@
 //! `trainer gpu-plan`: what one step of a config launches on a GPU, counted or timed.
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
-use trainer_base::ConfigError;
 use trainer_base::command::FAULT;
 use trainer_base::output::{print_error, print_json, print_line, print_table};
 use trainer_base::text::printable;
+use trainer_base::{ConfigError, Limits};
 use trainer_config::Source;
-use trainer_cuda::{Cuda, Gpu, Settings};
+use trainer_core::{Error, ensure};
+use trainer_cuda::{Cuda, Gpu, LibraryKind, Probe, Settings, Survey, engines_without_gpu};
 use trainer_executor::{Backend, Gpus, Hardware, PlanKey, Plans};
-use trainer_graph::{Device as _, Precision};
+use trainer_graph::{Device as _, Plan, Precision};
 use trainer_kernel_checks::report::{Count, Profile, Totals};
 use trainer_setup::{Compute, Device, Resolved, hardware, preflight};
 
@@ -40,6 +43,16 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     let plan_key = PlanKey::training(&batch, &[], &[]);
     let plan = &plans.and_then(|mut it| it.get(&plan_key)).map_err(refuse)?.plan;
 
+    if let Some(device) = &args.cudnn {
+        return Ok(show_engines(plan, resolved.config.train.precision, device, &run_spec.limits)
+            .map_or_else(
+                |error| {
+                    print_error(format_args!("error: {}: {error}", device.display()));
+                    FAULT
+                },
+                |()| 0,
+            ));
+    }
     if !args.time {
         let estimate = gpus.estimate((&run.layout, &run_spec.optimizer, plan));
         let count =
@@ -51,8 +64,14 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
         }
         return Ok(0);
     }
+    let variables = trainer_executor::state::initial_variables(
+        &run.layout,
+        &resolved.bind("model"),
+        run.schedule.key,
+    )
+    .map_err(refuse)?;
     let timed = Cuda::open(run.layout.clone(), run_spec, &(gpus.clone(), 0)).and_then(|mut gpu| {
-        gpu.set_variables(&run.layout.initial_variables(run.schedule.key))?;
+        gpu.set_variables(&variables)?;
         let timed = gpu.time_launches(plan, &batch, ROUNDS);
         // Freeing the memory of a GPU that hangs would hang too.
         std::mem::forget(gpu);
@@ -67,6 +86,22 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
         }
     }
     Ok(0)
+}
+
+fn show_engines(
+    plan: &Plan,
+    precision: Precision,
+    device: &Path,
+    limits: &Limits,
+) -> Result<(), Error> {
+    let json = std::fs::read_to_string(device).map_err(|error| Error::new(error.to_string()))?;
+    // Probed in this process, which leaves it loaded without a driver.
+    let survey = Survey::take(limits, Probe::run);
+    let cudnn = survey.finding(LibraryKind::Cudnn);
+    ensure!(cudnn.usable().is_some(), "cuDNN: {cudnn}");
+    let engines = BTreeMap::from_iter(engines_without_gpu(plan, precision, &json)?);
+    print_json(&engines);
+    Ok(())
 }
 
 /// The GPU whose peaks the floor is taken at.

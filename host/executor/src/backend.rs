@@ -20,6 +20,8 @@ pub trait Backend: Device + Sized {
     type Place: ?Sized;
     /// Which of its kernels are known to be right.
     type Checks;
+    /// As in [`PlanOptions`](trainer_graph::PlanOptions).
+    const CHANNELS_LAST_WEIGHTS: bool;
 
     /// Its variables are all zero until it is given a state.
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, place: &Self::Place) -> Result<Self>;
@@ -53,6 +55,7 @@ impl Backend for Cpu {
     type Place = usize;
     /// It is the reference.
     type Checks = ();
+    const CHANNELS_LAST_WEIGHTS: bool = false;
 
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, &threads: &usize) -> Result<Self> {
         let zeros = vec![0.0; layout.variables_len()];
@@ -85,6 +88,7 @@ impl Backend for Cuda {
     /// With the rank's place on its machine.
     type Place = (Gpus, usize);
     type Checks = FirstUse;
+    const CHANNELS_LAST_WEIGHTS: bool = true;
 
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, (gpus, rank): &Self::Place) -> Result<Self> {
         let (ordinal, limits) = (rank % gpus.count, run_spec.limits);

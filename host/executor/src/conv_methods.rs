@@ -1,11 +1,11 @@
-//! How each convolution is computed. cuDNN is asked on each rank, and must choose the same on all.
+//! How each convolution and attention is computed. cuDNN is asked on each rank, and must choose the same on all.
 
 use std::collections::hash_map::{Entry, HashMap};
 
 use trainer_base::{Fault, FaultKind};
 use trainer_cuda::ConvMethod;
 
-const LOWERED: &str = "im2col and cuBLAS";
+const LOWERED: &str = "our own kernels and cuBLAS";
 
 /// By convolution: the first rank that reported it, and its method.
 #[derive(Default)]
@@ -19,7 +19,7 @@ impl ConvMethods {
                 let convolution = place.key();
                 if method == LOWERED {
                     tracing::info!(
-                        "{convolution} uses {LOWERED}: cuDNN supports no deterministic algorithm \
+                        "{convolution} uses {LOWERED}: cuDNN supports no deterministic engine \
                          for it within the allowed workspace"
                     );
                 } else {

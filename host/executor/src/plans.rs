@@ -8,7 +8,7 @@ use trainer_base::limits::CACHED_PLANS;
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Error, Form, LossValue, Mode, Named, TensorType};
-use trainer_graph::{Layout, LossSource, Plan, PlanCache, PlanRequest};
+use trainer_graph::{Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest};
 use trainer_sandbox::{Binding, Kind, Loss, Model, Restartable};
 
 use crate::library::Library;
@@ -71,6 +71,7 @@ struct Planner {
     criterion: Criterion,
     layout: Arc<Layout>,
     limits: Limits,
+    options: PlanOptions,
 }
 
 pub struct Plans {
@@ -82,7 +83,8 @@ pub struct Plans {
 
 impl Plans {
     pub fn new(model: ModelSource, criterion: Criterion, layout: Layout, limits: Limits) -> Self {
-        let planner = Planner { model, criterion, layout: Arc::new(layout), limits };
+        let (layout, options) = (Arc::new(layout), PlanOptions::default());
+        let planner = Planner { model, criterion, layout, limits, options };
         Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 }
     }
 
@@ -104,7 +106,14 @@ impl Plans {
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
         let loss = Restartable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
         let criterion = Criterion::Plugin(loss, loss_binding.into());
-        Ok(Self::new(ModelSource::Plugin(model), criterion, layout, limits))
+        let mut plans = Self::new(ModelSource::Plugin(model), criterion, layout, limits);
+        plans.planner.options = spec.options.clone();
+        Ok(plans)
+    }
+
+    /// For the device that will run them, whichever the run's is. No plan has been made yet.
+    pub(crate) fn arrange_weights(&mut self, channels_last: bool) {
+        self.planner.options.channels_last_weights = channels_last;
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -182,6 +191,7 @@ impl Planner {
             frozen: &key.frozen,
             fetch: &fetch,
             max_bytes: self.limits.plan_bytes(),
+            options: &self.options,
         });
         let plan = plan.map_err(|error| {
             let what = match self.criterion {

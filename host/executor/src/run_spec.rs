@@ -6,7 +6,7 @@ use trainer_collective::ShmLayout;
 use trainer_control::RankFacts;
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_cuda::RENDEZVOUS_FLOATS;
-use trainer_graph::{GroupSpec, Layout, OptimizerSpec};
+use trainer_graph::{GroupSpec, Layout, OptimizerSpec, PlanOptions};
 use trainer_sandbox::PluginSpec;
 
 use crate::hardware::Hardware;
@@ -68,6 +68,7 @@ pub struct NetworkSpec {
     pub average: Option<f32>,
     /// The loss's `ignore_index`, if its table has one.
     pub ignored_class: Option<i64>,
+    pub options: PlanOptions,
 }
 
 impl RunSpec {

@@ -39,7 +39,8 @@ pub struct TrainOptions<'a> {
 
 impl Executor<Cpu> {
     /// On one thread, with no metrics and plain SGD.
-    pub fn on_cpu(plans: Plans, variables: Vec<f32>) -> Result<Self, Fault> {
+    pub fn on_cpu(mut plans: Plans, variables: Vec<f32>) -> Result<Self, Fault> {
+        plans.arrange_weights(Cpu::CHANNELS_LAST_WEIGHTS);
         let device =
             Cpu::new(plans.layout().clone(), OptimizerSpec::PLAIN, variables, 1, &PROGRESS);
         Ok(Self { plans, device: device.map_err(on_device)?, checks: (), metrics: <_>::default() })
@@ -48,7 +49,8 @@ impl Executor<Cpu> {
 
 impl<D: Backend> Executor<D> {
     pub fn open(library: &Library, spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
-        let plans = Plans::open(library, &spec.network, spec.limits)?;
+        let mut plans = Plans::open(library, &spec.network, spec.limits)?;
+        plans.arrange_weights(D::CHANNELS_LAST_WEIGHTS);
         let device = D::open(plans.layout().clone(), spec, place).map_err(on_device)?;
         let checks = device.checks(spec, place).map_err(on_device)?;
         Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec) })

@@ -1,29 +1,8 @@
 //! The boundary between the training loop and the hardware.
 
-use std::fmt;
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
 use crate::{Layout, Plan};
-
-/// The precision of matmul and convolution inputs. Accumulation, weights and all else are float32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    #[default]
-    F32,
-    Tf32,
-    Bf16,
-}
-
-/// As the config spells it.
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepResult {

@@ -1,8 +1,8 @@
 //! A kernel with the buffers that it reads and writes.
 
-use trainer_core::DType;
+use std::fmt;
 
-use crate::Kernel;
+use crate::{ElementType, Kernel};
 
 /// Where a buffer starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -13,31 +13,74 @@ pub enum Place {
     State(usize),
     /// So many floats into the gradient buffer.
     GradBuffer(usize),
-    /// This one of [`Plan::constants`].
+    /// This one of [`Plan::constants`](crate::Plan::constants).
     Constant(usize),
+}
+
+impl Place {
+    /// In bytes, within the memory that it lies in.
+    pub fn start(self) -> usize {
+        match self {
+            Self::Arena(bytes) => bytes,
+            Self::State(floats) | Self::GradBuffer(floats) => floats * size_of::<f32>(),
+            Self::Constant(_) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buffer {
     pub place: Place,
-    pub dtype: DType,
+    pub element: ElementType,
     pub count: usize,
-    /// An elementwise kernel reads element `i / run % count` for element `i` of its output, which
-    /// spares most broadcasts their copy.
-    pub run: usize,
 }
 
 impl Buffer {
     pub fn bytes(&self) -> usize {
-        self.count * self.dtype.bytes()
+        self.count * self.element.bytes()
     }
 }
 
-/// A kernel on its buffers. The output is not empty, lies in the arena or the gradient buffer, and
-/// overlaps no input. Inputs may be empty.
+/// Outputs lie in the arena or the gradient buffer, and overlap no input, except that a chain may
+/// store just where it loads. Only the inputs of `Place` and `Concat` may be empty.
 #[derive(Clone, Debug)]
 pub struct Instruction {
     pub kernel: Kernel,
     pub inputs: Vec<Buffer>,
-    pub output: Buffer,
+    pub outputs: Vec<Buffer>,
+    /// Marks a chain on the result of the matmul or convolution before it. It overwrites none of
+    /// that one's inputs, so a device may run the two as one.
+    pub is_epilogue: bool,
+}
+
+impl Instruction {
+    pub fn new(kernel: Kernel, inputs: &[Buffer], outputs: &[Buffer]) -> Self {
+        Self { kernel, inputs: inputs.into(), outputs: outputs.into(), is_epilogue: false }
+    }
+
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.inputs.iter().chain(&self.outputs)
+    }
+
+    /// The same work on other buffers.
+    #[must_use]
+    pub fn moved(&self, to: impl Fn(Buffer) -> Buffer) -> Self {
+        let [inputs, outputs] =
+            [&self.inputs, &self.outputs].map(|all| all.iter().copied().map(&to).collect());
+        Self { kernel: self.kernel.clone(), inputs, outputs, is_epilogue: self.is_epilogue }
+    }
+
+    /// Each instruction, with its epilogue if it has one.
+    pub fn with_epilogues(all: &[Self]) -> impl Iterator<Item = (&Self, Option<&Self>)> {
+        all.chunk_by(|_, next| next.is_epilogue).map(|pair| (&pair[0], pair.get(1)))
+    }
+}
+
+impl fmt::Display for Instruction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kernel.shapes() {
+            Some(shapes) => write!(f, "{} of {shapes}", self.kernel.name()),
+            None => write!(f, "{} of [{}]", self.kernel.name(), self.outputs[0].count),
+        }
+    }
 }

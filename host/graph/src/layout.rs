@@ -152,12 +152,13 @@ impl Layout {
             let (average, offset) = (self.slots.len(), self.variables_len());
             let trained = &mut self.slots[slot];
             let variable = Variable { kind: VariableKind::Buffer, ..trained.variable.clone() };
+            let attributes = std::mem::take(&mut trained.attributes);
             trained.average = Some(average);
             trained.variable.name.push_str(".trained");
             trained.variable.init = Init::Copy(variable.name.clone());
             let name = &trained.variable.name;
             ensure!(!self.slot_by_name.contains_key(name), "averaging needs the name `{name}`");
-            self.slots.push(Slot::new(variable, offset));
+            self.slots.push(Slot { attributes, ..Slot::new(variable, offset) });
             let rule = BufferRule::Follow { slot, momentum };
             self.updates.push(BufferUpdate { slot: average, rule });
         }
@@ -269,6 +270,7 @@ impl Layout {
     }
 
     /// Each variable draws from a key of its name, so adding one leaves the others as they were.
+    /// Values that lie in a file are left to the caller.
     pub fn initial_variables(&self, key: Key) -> Vec<f32> {
         let mut state = vec![0.0; self.variables_len()];
         for slot in &self.slots {

@@ -1,33 +1,43 @@
-//! Turns checked graphs into plans that a [`Device`] can run.
+//! Turns checked graphs into plans that a [`Device`] can run. Nothing here depends on the device.
 //!
-//! A graph's operations are lowered onto a tape of a few [`Kernel`]s, the tape is differentiated,
-//! and what is needed of it gets places in one arena. Nothing here depends on the device.
+//! | Module | What it does |
+//! |---|---|
+//! | `ir` | Joins the model and the loss in one typed, shaped graph |
+//! | `passes` | Rewrite that graph: patterns become fused operations, and casts go in |
+//! | `ops` | Lower each operation, and its gradient, onto the `tape` |
+//! | `plan` | Fuses the tape's elementwise work, and gives each value a place in one arena |
 
 mod autodiff;
 mod cache;
-mod describe;
 mod device;
-mod fusion;
-mod gradients;
+mod element;
 mod groups;
 mod instruction;
+mod ir;
 mod kernel;
 mod layout;
-mod lower;
+mod ops;
 mod optimizer;
+mod options;
+mod passes;
 mod plan;
 mod state_layout;
+mod strided;
 mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, Precision, StepResult, check_len, read_variables};
-pub use fusion::{Chain, LONGEST_CHAIN, Link, Operand, Task};
+pub use device::{Device, StepResult, check_len, read_variables};
+pub use element::{ElementType, Float};
 pub use groups::GroupSpec;
 pub use instruction::{Buffer, Instruction, Place};
-pub use kernel::{Convolution, Fold, Heads, Kernel, Lines, Lookup, Matmul, Rows, Windows};
+pub use kernel::{
+    Attention, Chain, Convolution, Dropout, Fold, Function, Kernel, Lines, Link, Logits, Lookup,
+    Mask, Matmul, Operand, Rows, Strides, Windows,
+};
 pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot, check_objective};
 pub use optimizer::{Method, OptimizerSpec};
+pub use options::{Fusion, PlanOptions, Precision};
 pub use plan::{LossSource, Plan, PlanRequest, Seed, Upload};
 pub use state_layout::{StateLayout, StateTensor};
 pub use view::{Axis, View};

@@ -51,7 +51,7 @@ impl View {
         self.offset
     }
 
-    /// At least one, and no more than a tensor has.
+    /// At least one.
     pub fn axes(&self) -> &[Axis] {
         &self.axes
     }
@@ -60,23 +60,30 @@ impl View {
         self.axes.iter().map(|axis| axis.count).product()
     }
 
-    /// The view that undoes this one, if this visits each of `len` elements once, forward.
-    pub(crate) fn inverse(&self, len: usize) -> Option<Self> {
-        let inside = |at: usize| self.axes[at + 1..].iter().map(|axis| axis.count).product();
-        let mut order: Vec<_> = (0..self.axes.len()).collect();
-        order.sort_by_key(|&at| std::cmp::Reverse(self.axes[at].stride));
-        let sorted = Self::new(self.offset, order.iter().map(|&at| self.axes[at]));
-        let undoing = order.iter().map(|&at| Axis::new(self.axes[at].count, inside(at)));
-        (sorted == Self::whole(len)).then(|| Self::new(0, undoing))
+    /// Whether it visits a buffer of `count` elements in order.
+    pub fn is_whole(&self, count: usize) -> bool {
+        self.offset == 0 && self.axes == [Axis::new(count, 1)]
     }
 
-    /// The `run` for which element `i` of this view is element `i / run % len` of a buffer of
-    /// `len` elements, if there is one.
-    pub(crate) fn run_of_repeat(&self, len: usize) -> Option<usize> {
-        let run = self.axes.last().filter(|axis| axis.stride == 0).map_or(1, |axis| axis.count);
-        let rounds = self.count().checked_div(run * len)?;
-        let repeat = Self::new(0, [Axis::new(rounds, 0), Axis::new(len, 1), Axis::new(run, 0)]);
-        (*self == repeat).then_some(run)
+    /// The dimension along which neighbours in the walk lie.
+    pub fn innermost(&self) -> Axis {
+        self.axes[self.axes.len() - 1]
+    }
+
+    /// How many different elements it visits.
+    pub fn distinct(&self) -> usize {
+        self.axes.iter().filter(|axis| axis.stride != 0).map(|axis| axis.count).product()
+    }
+
+    /// Where each element lies, in order.
+    pub fn places(self) -> impl Iterator<Item = usize> {
+        (0..self.count()).map(move |mut nth| {
+            self.axes.iter().rev().fold(self.offset, |place, axis| {
+                let step = (nth % axis.count) as isize * axis.stride;
+                nth /= axis.count;
+                place.wrapping_add_signed(step)
+            })
+        })
     }
 }
 
@@ -91,14 +98,5 @@ mod tests {
     #[test]
     fn moving_an_axis_of_one_changes_nothing() {
         assert_eq!(view(&[(2, 12), (3, 4), (4, 1), (1, 12)]), View::whole(24));
-    }
-
-    #[test]
-    fn only_a_broadcast_around_the_whole_buffer_is_a_repeat() {
-        assert_eq!(view(&[(6, 0)]).run_of_repeat(1), Some(6));
-        assert_eq!(view(&[(2, 0), (3, 1)]).run_of_repeat(3), Some(1));
-        assert_eq!(view(&[(2, 0), (3, 1), (5, 0)]).run_of_repeat(3), Some(5));
-        assert_eq!(view(&[(2, 3), (5, 0), (3, 1)]).run_of_repeat(6), None);
-        assert_eq!(view(&[(2, 0), (3, 1)]).run_of_repeat(6), None);
     }
 }

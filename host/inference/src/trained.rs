@@ -54,7 +54,11 @@ impl Trained {
 
         let hardware = hardware::choose(&args.compute, config, true)?;
         let limits = hardware.limits(config.limits);
-        let network = resolved.network(described.transformed, described.first_inputs);
+        let network = resolved.network(
+            described.transformed,
+            described.first_inputs,
+            hardware.gpus().is_some(),
+        );
         let refuse = |fault| resolved.refuse_network(&fault);
         let mut plans = Plans::open(&resolved.library, &network, limits).map_err(refuse)?;
         let fit = preflight::check_fit(&resolved, &mut plans, mode, &data);
@@ -92,7 +96,10 @@ impl Trained {
             metrics,
             optimizer,
             leaves: 1,
-            loader_threads: config.loader.threads.unwrap_or(args.compute.default_loader_threads()),
+            loader_threads: config
+                .loader
+                .threads
+                .unwrap_or(args.compute.default_loader_threads(&hardware)),
             hardware,
         };
         let (objective, names) = (layout.objective().clone(), layout.total_names().to_vec());

@@ -12,13 +12,16 @@ pub enum Input {
     /// Whole numbers below a bound.
     Indices(Vec<usize>, usize),
     Flags(Vec<usize>),
+    Number(f32),
 }
 
 #[derive(Clone)]
 pub struct Case {
     pub name: String,
-    pub op: Op,
     pub inputs: Vec<Input>,
+    /// Each with its operands, which count through the inputs and then the results. The last gives
+    /// the output.
+    pub operations: Vec<(Op, Vec<usize>)>,
     /// Without one, the inputs stay as they are.
     pub optimizer: Option<OptimizerSpec>,
 }
@@ -28,7 +31,8 @@ impl Case {
         let fields = serde_json::json!(op);
         let words = ["op", "function", "distribution"].map(|key| fields[key].as_str());
         let name = Vec::from_iter(words.into_iter().flatten()).join(" ");
-        Self { name, op, inputs: inputs.into(), optimizer: None }
+        let inputs = inputs.into();
+        Self { name, operations: vec![(op, (0..inputs.len()).collect())], inputs, optimizer: None }
     }
 
     fn noting(self, note: &str) -> Self {
@@ -36,7 +40,7 @@ impl Case {
     }
 }
 
-fn signed<const AXES: usize>(shape: [usize; AXES]) -> Input {
+pub(crate) fn signed<const AXES: usize>(shape: [usize; AXES]) -> Input {
     Input::Signed(shape.into())
 }
 
@@ -45,7 +49,7 @@ fn block() -> Input {
 }
 
 pub fn all() -> Vec<Case> {
-    small().into_iter().chain(large()).collect()
+    small().into_iter().chain(large()).chain(crate::patterns::all()).collect()
 }
 
 pub(crate) fn small() -> Vec<Case> {
@@ -113,6 +117,7 @@ fn shapes() -> Vec<Case> {
 
 fn layers() -> Vec<Case> {
     let (images, channels) = (|| signed([3, 8, 13, 11]), || signed([8]));
+    let volumes = || signed([2, 4, 5, 7, 6]);
     let conv = |stride, dilation, groups| {
         let op = Op::Conv2d { stride, padding: [1, 2], dilation, groups };
         Case::new(op, [images(), signed([16, 8 / groups, 3, 3]), signed([16])])
@@ -139,6 +144,14 @@ fn layers() -> Vec<Case> {
         conv([1, 1], [1, 1], 1),
         conv([2, 1], [1, 2], 2).noting("irregular"),
         Case::new(spread, [images(), signed([8, 3, 3, 3]), signed([6])]),
+        Case::new(
+            Op::Conv3d { stride: [2, 1, 1], padding: [1; 3], dilation: [1; 3], groups: 2 },
+            [volumes(), signed([6, 2, 3, 3, 3])],
+        ),
+        Case::new(
+            Op::Pool3d { function: Pool::Average, size: [2; 3], stride: [2; 3], padding: [1; 3] },
+            [volumes()],
+        ),
         Case::new(Op::BatchNorm { epsilon: 1e-5 }, [images(), channels(), channels()]),
         Case::new(Op::LayerNorm { epsilon: 1e-5 }, [block(), signed([67]), signed([67])]),
         Case::new(Op::Gelu { approximate: false }, [block()]),

@@ -4,6 +4,7 @@
 pub mod cases;
 mod first_use;
 pub mod operations;
+mod patterns;
 pub mod report;
 mod standalone;
 pub mod timings;

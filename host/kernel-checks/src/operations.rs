@@ -2,7 +2,7 @@
 
 use trainer_core::{Batch, Key, Named, Result};
 use trainer_cuda::{Cuda, Gpu, Settings};
-use trainer_graph::{Device, Precision, read_variables};
+use trainer_graph::{Device, Plan, Precision, read_variables};
 
 use crate::Failure;
 use crate::cases::{self, Case};
@@ -54,7 +54,9 @@ pub fn arithmetic_hash() -> Result<u64> {
 fn on_cpu(case: &Case, trial: &Trial, key: Key) -> Result<Named<Vec<f32>>> {
     let [mut grads, mut more] = [(); 2].map(|()| vec![0.0; trial.layout.grad_len()]);
     let grads = [&mut grads[..], &mut more[..]];
-    observe(case, trial, key, &mut trial.on_cpu()?, grads, |_, grads| Ok(grads.to_vec()))
+    observe(case, (trial, &trial.plan(None)?), key, &mut trial.on_cpu()?, grads, |_, grads| {
+        Ok(grads.to_vec())
+    })
 }
 
 /// Gives the largest difference, as a share of its tensor's largest element.
@@ -63,7 +65,14 @@ pub fn compare(case: &Case, settings: Settings, key: Key) -> Result<f32, Failure
     let expected = on_cpu(case, &trial, key)?;
     let mut gpu = trial.on_gpu(settings)?;
     let grads = [&mut gpu.new_grad_buffer()?, &mut gpu.new_grad_buffer()?];
-    let found = observe(case, &trial, key, &mut gpu, grads, Cuda::read_grads)?;
+    let found = observe(
+        case,
+        (&trial, &trial.plan(Some(&settings))?),
+        key,
+        &mut gpu,
+        grads,
+        Cuda::read_grads,
+    )?;
 
     let mut worst = 0f32;
     for ((what, expected), (_, found)) in expected.iter().zip(&found) {
@@ -83,7 +92,7 @@ pub fn compare(case: &Case, settings: Settings, key: Key) -> Result<f32, Failure
 /// Each round's output and gradients, and the inputs after an optimizer's step.
 fn observe<D: Device>(
     case: &Case,
-    Trial { layout, plan, .. }: &Trial,
+    (Trial { layout, .. }, plan): (&Trial, &Plan),
     key: Key,
     device: &mut D,
     [grads, more]: [&mut D::GradBuffer; 2],

@@ -6,16 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use trainer_cuda::{Cost, Estimate};
 
-/// Measured on an H100: a copy, counting reads and writes, and a bf16 matmul.
-const BYTES_A_MILLISECOND: f64 = 3.0e9;
-const FLOPS_A_MILLISECOND: f64 = 798e9;
 const COSTLIEST: usize = 30;
-
-/// The longer of moving its bytes and doing its matmul work, with no credit for the cache.
-fn floor_ms(cost: &Cost) -> f64 {
-    let bytes = (cost.read + cost.written) as f64;
-    (bytes / BYTES_A_MILLISECOND).max(cost.flops as f64 / FLOPS_A_MILLISECOND)
-}
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Totals {
@@ -34,7 +25,7 @@ impl Totals {
         self.bytes_read += cost.read;
         self.bytes_written += cost.written;
         self.flops += cost.flops;
-        self.floor_ms += floor_ms(cost);
+        self.floor_ms += cost.floor_ms();
     }
 }
 
@@ -82,7 +73,7 @@ pub struct TimedLaunch {
 impl Profile {
     pub fn new(timed: Vec<(Cost, Duration)>) -> Self {
         let launch = |(cost, time): (Cost, Duration)| {
-            let (ms, floor_ms) = (time.as_secs_f64() * 1e3, floor_ms(&cost));
+            let (ms, floor_ms) = (time.as_secs_f64() * 1e3, cost.floor_ms());
             let Cost { kind: kernel, task: operation, algorithm, read, written, flops } = cost;
             let (bytes, over_floor) = (read + written, ms / floor_ms);
             TimedLaunch { kernel, operation, algorithm, bytes, flops, floor_ms, ms, over_floor }

@@ -8,8 +8,8 @@ use trainer_core::op::{Binary, Distribution};
 use trainer_core::{Batch, DType, Form, Key, Named, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_graph::{
-    Buffer, Chain, Device, Instruction, Kernel, Layout, Link, Operand, OptimizerSpec, Place, Plan,
-    Task,
+    Axis, Buffer, Chain, Device, ElementType, Function, Instruction, Kernel, Layout, Link, Operand,
+    OptimizerSpec, Place, Plan, View,
 };
 
 /// The coarsest alignment that a library can tell from a finer one.
@@ -18,43 +18,54 @@ const KEY: Key = Key(0);
 
 /// The numbers, from -2 to 2, that [`Standalone::noise`] fills a buffer with.
 #[derive(Clone, Copy)]
-pub struct Noise(Key);
+pub struct Noise(Key, ElementType);
 
 impl Noise {
     const SHIFT: f32 = -0.5;
     const SCALE: f32 = 4.0;
 
     pub fn at(self, index: usize) -> f32 {
-        (self.0.uniform(index as u64) + Self::SHIFT) * Self::SCALE
+        let number = (self.0.uniform(index as u64) + Self::SHIFT) * Self::SCALE;
+        if self.1 == ElementType::BFloat16 { trainer_cpu::to_bf16(number) } else { number }
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Standalone {
     end: usize,
-    pub tasks: Vec<Task>,
+    pub tasks: Vec<Instruction>,
     inputs: Vec<(Buffer, Tensor)>,
     outputs: Vec<Buffer>,
 }
 
 impl Standalone {
-    pub fn buffer(&mut self, dtype: DType, count: usize) -> Buffer {
-        self.skewed_buffer(dtype, count, 0)
+    pub fn buffer(&mut self, element: ElementType, count: usize) -> Buffer {
+        self.skewed_buffer(element, count, 0)
     }
 
     /// One that starts `skew` bytes past an [`ALIGNMENT`].
-    pub fn skewed_buffer(&mut self, dtype: DType, count: usize, skew: usize) -> Buffer {
+    pub fn skewed_buffer(&mut self, element: ElementType, count: usize, skew: usize) -> Buffer {
         let start = self.end.next_multiple_of(ALIGNMENT) + skew;
-        self.end = start + count * dtype.bytes();
-        Buffer { place: Place::Arena(start), dtype, count, run: 1 }
+        self.end = start + count * element.bytes();
+        Buffer { place: Place::Arena(start), element, count }
     }
 
+    /// One that is aligned as another is.
+    pub fn buffer_like(&mut self, other: &Buffer, count: usize) -> Buffer {
+        self.skewed_buffer(other.element, count, other.place.start() % ALIGNMENT)
+    }
+
+    /// It is there before any task runs.
     pub fn upload(&mut self, buffer: Buffer, values: Tensor) {
-        self.inputs.push((buffer, values));
+        if buffer.element != ElementType::BFloat16 {
+            return self.inputs.push((buffer, values));
+        }
+        let wide = self.input(values);
+        self.tasks.insert(0, copy(View::whole(wide.count), wide, buffer));
     }
 
     pub fn input(&mut self, values: Tensor) -> Buffer {
-        let buffer = self.buffer(values.dtype(), values.count());
+        let buffer = self.buffer(values.dtype().into(), values.count());
         self.upload(buffer, values);
         buffer
     }
@@ -62,28 +73,37 @@ impl Standalone {
     /// Has the device fill a buffer, which may be larger than the host could hold.
     pub fn noise(&mut self, into: Buffer) -> Noise {
         let stream = self.tasks.len() as u64;
-        let loads = [Noise::SHIFT, Noise::SCALE].map(|it| self.input(Tensor::vector(vec![it])));
-        let steps = [
-            (Kernel::Random { distribution: Distribution::Uniform, stream }, vec![]),
-            (Kernel::Binary(Binary::Add), vec![Operand::Link(0), Operand::Load(0)]),
-            (Kernel::Binary(Binary::Mul), vec![Operand::Link(1), Operand::Load(1)]),
+        let numbers = [Noise::SHIFT, Noise::SCALE].map(|it| self.input(Tensor::vector(vec![it])));
+        let links = [
+            (Function::Random { distribution: Distribution::Uniform, stream }, vec![]),
+            (Function::Binary(Binary::Add), vec![Operand::Link(0), Operand::Load(0)]),
+            (Function::Binary(Binary::Mul), vec![Operand::Link(1), Operand::Load(1)]),
         ];
-        let links = steps.into_iter().enumerate().map(|(nth, (kernel, operands))| {
-            let inputs = nth.checked_sub(1).map_or(vec![], |load| vec![into, loads[load]]);
-            let instruction = Instruction { kernel, inputs, output: into };
-            Link { instruction, operands, is_stored: nth == loads.len() }
-        });
-        let chain = Chain { count: into.count, links: links.collect(), loads: loads.into() };
-        self.tasks.push(Task::Chain(chain));
-        Noise(KEY.at(stream))
+        let chain = Chain {
+            count: into.count,
+            loads: vec![View::new(0, [Axis::new(into.count, 0)]); 2],
+            links: links
+                .map(|(function, operands)| Link { function, operands, dtype: DType::Float32 })
+                .into(),
+            stores: vec![Operand::Link(2)],
+            ..Chain::default()
+        };
+        self.push(Kernel::Chain(chain), &numbers, &[into]);
+        Noise(KEY.at(stream), into.element)
     }
 
-    pub fn push(&mut self, kernel: Kernel, inputs: &[Buffer], output: Buffer) {
-        self.tasks.push(Task::Single(Instruction { kernel, inputs: inputs.into(), output }));
+    pub fn push(&mut self, kernel: Kernel, inputs: &[Buffer], outputs: &[Buffer]) {
+        self.tasks.push(Instruction::new(kernel, inputs, outputs));
     }
 
+    /// It comes after the tasks so far.
     pub fn fetch(&mut self, buffer: Buffer) {
-        self.outputs.push(buffer);
+        if buffer.element != ElementType::BFloat16 {
+            return self.outputs.push(buffer);
+        }
+        let wide = self.buffer(ElementType::Float32, buffer.count);
+        self.tasks.push(copy(View::whole(wide.count), buffer, wide));
+        self.outputs.push(wide);
     }
 
     pub fn plan(&self) -> (Plan, Batch) {
@@ -106,6 +126,10 @@ impl Standalone {
     pub fn run_on_cpu(&self) -> Result<Vec<f32>> {
         self.run(&mut Cpu::new(no_variables()?, OptimizerSpec::PLAIN, Vec::new(), 1, &PROGRESS)?)
     }
+}
+
+fn copy(view: View, from: Buffer, to: Buffer) -> Instruction {
+    Instruction::new(Kernel::Chain(Chain::copy(view)), &[from], &[to])
 }
 
 fn numbered<T>(items: impl IntoIterator<Item = T>) -> Named<T> {

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use trainer_core::op::Op;
-use trainer_core::{Batch, DType, Key, Result};
+use trainer_core::{Batch, Key, Result};
 use trainer_cuda::{Cost, Cuda, Settings};
-use trainer_graph::{Device, Kernel, Matmul, OptimizerSpec, View};
+use trainer_graph::{Chain, Device, ElementType, Kernel, Matmul, OptimizerSpec, Precision, View};
 
 use crate::cases::{Input, workloads};
 use crate::standalone::{Standalone, no_variables};
@@ -20,9 +20,10 @@ const ROUNDS: usize = 5;
 /// Bytes per second, counting those read and those written, of a copy of up to 1 GiB.
 pub fn copy_bandwidth(settings: Settings) -> Result<f64> {
     let copy = |tasks: &mut Standalone, scale: usize| {
-        let [from, to] = [(); 2].map(|()| tasks.buffer(DType::Float32, (scale * scale) << 16));
+        let [from, to] =
+            [(); 2].map(|()| tasks.buffer(ElementType::Float32, (scale * scale) << 16));
         tasks.noise(from);
-        tasks.push(Kernel::Copy(View::whole(from.count)), &[from], to);
+        tasks.push(Kernel::Chain(Chain::copy(View::whole(from.count))), &[from], &[to]);
     };
     peak(settings, copy, |cost| cost.read + cost.written)
 }
@@ -31,12 +32,23 @@ pub fn copy_bandwidth(settings: Settings) -> Result<f64> {
 pub fn matmul_peak(settings: Settings) -> Result<f64> {
     let matmul = |tasks: &mut Standalone, scale: usize| {
         let side = 128 * scale;
-        let [left, right, to] = [(); 3].map(|()| tasks.buffer(DType::Float32, side * side));
+        let element = if settings.precision == Precision::Bf16 {
+            ElementType::BFloat16
+        } else {
+            ElementType::Float32
+        };
+        let [left, right, to] = [(); 3].map(|()| tasks.buffer(element, side * side));
         // Zeros would run faster than any real data.
         _ = [left, right].map(|factor| tasks.noise(factor));
-        let product =
-            Matmul { batch: 1, rows: side, depth: side, columns: side, transposed: [false, true] };
-        tasks.push(Kernel::Matmul(product), &[left, right], to);
+        let product = Matmul {
+            batch: 1,
+            rows: side,
+            depth: side,
+            columns: side,
+            transposed: [false, true],
+            accumulates: false,
+        };
+        tasks.push(Kernel::Matmul(product), &[left, right], &[to]);
     };
     peak(settings, matmul, |cost| cost.flops)
 }
@@ -69,7 +81,7 @@ pub fn workload(nth: usize, setups: &[Settings], key: Key) -> Result<String> {
         let case = &workloads(scale)[nth];
         let trial = Trial::new(case, key)?;
         let Input::Signed(shape) = &case.inputs[0] else { unreachable!("it is timed on floats") };
-        let has_products = matches!(case.op, Op::Linear | Op::Conv2d { .. });
+        let has_products = matches!(case.operations[0].0, Op::Linear | Op::Conv2d { .. });
         let (mut times, mut slowest) = (Vec::new(), Duration::ZERO);
         for &setup in if has_products { setups } else { &setups[..1] } {
             let time = time(&trial, setup, key)?;
@@ -85,13 +97,13 @@ pub fn workload(nth: usize, setups: &[Settings], key: Key) -> Result<String> {
 }
 
 fn time(trial: &Trial, settings: Settings, key: Key) -> Result<Duration> {
-    let mut gpu = trial.on_gpu(settings)?;
+    let (mut gpu, plan) = (trial.on_gpu(settings)?, trial.plan(Some(&settings))?);
     let mut grads = gpu.new_grad_buffer()?;
     let mut run = |rounds: u32| -> Result<Duration> {
         let started = Instant::now();
         for _ in 0..rounds {
-            gpu.forward(&trial.plan, &Batch::default(), key)?;
-            gpu.backward(&trial.plan, None, &mut grads)?;
+            gpu.forward(&plan, &Batch::default(), key)?;
+            gpu.backward(&plan, None, &mut grads)?;
         }
         gpu.synchronize().map(|()| started.elapsed() / rounds)
     };

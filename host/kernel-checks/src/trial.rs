@@ -8,7 +8,7 @@ use trainer_core::op::{Binary, Op, Reduce};
 use trainer_core::{DType, Form, Key, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, Estimate, Gpu, Settings};
-use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanRequest};
+use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanOptions, PlanRequest};
 
 use crate::cases::{Case, Input};
 
@@ -16,8 +16,9 @@ pub const OUTPUT: &str = "y";
 
 pub struct Trial {
     pub layout: Arc<Layout>,
-    /// It has a backward pass if the output is float32.
-    pub plan: Plan,
+    model: CheckedGraph,
+    /// If the output is float32.
+    loss: Option<CheckedGraph>,
     optimizer: OptimizerSpec,
     state: Vec<f32>,
 }
@@ -33,23 +34,37 @@ impl Trial {
             // So that the kernel which updates buffers has some.
             layout.add_averages(0.25)?;
         }
-        let plan = Plan::new(&PlanRequest {
-            frozen: &[],
-            layout: &layout,
-            model: &model,
-            loss: loss.as_ref().map_or(LossSource::None, LossSource::Graph),
-            backward: is_float,
-            fetch: &[OUTPUT.to_owned()],
-            max_bytes: 4 << 30,
-        })?;
         let (state, optimizer) =
             (layout.initial_variables(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
-        Ok(Self { layout: Arc::new(layout), plan, optimizer, state })
+        Ok(Self { layout: Arc::new(layout), model, loss, optimizer, state })
+    }
+
+    /// For a GPU with these settings, or else for the CPU in float32.
+    pub fn plan(&self, gpu: Option<&Settings>) -> Result<Plan> {
+        let precision = gpu.map(|it| it.precision).unwrap_or_default();
+        self.plan_with(&PlanOptions {
+            precision,
+            channels_last_weights: gpu.is_some(),
+            ..PlanOptions::default()
+        })
+    }
+
+    pub fn plan_with(&self, options: &PlanOptions) -> Result<Plan> {
+        Plan::new(&PlanRequest {
+            frozen: &[],
+            layout: &self.layout,
+            model: &self.model,
+            loss: self.loss.as_ref().map_or(LossSource::None, LossSource::Graph),
+            backward: self.loss.is_some(),
+            fetch: &[OUTPUT.to_owned()],
+            max_bytes: 4 << 30,
+            options,
+        })
     }
 
     /// The kinds of launch that it would make.
     pub fn kernels(&self, gpu: &Gpu, settings: &Settings) -> Result<Vec<String>> {
-        let step = (&*self.layout, &self.optimizer, &self.plan);
+        let step = (&*self.layout, &self.optimizer, &self.plan(Some(settings))?);
         let estimate = Estimate::new(step, gpu, settings)?;
         Ok(estimate.launches.into_iter().map(|cost| cost.kind).collect())
     }
@@ -87,10 +102,19 @@ fn model(case: &Case, key: Key) -> Result<CheckedGraph> {
             Input::Indices(shape, bound) => {
                 drawn(shape, |at| (key.bits(at) % *bound as u64) as i64)?
             }
+            Input::Number(number) => Node::Constant(Tensor::scalar(*number)),
             Input::Flags(shape) => drawn(shape, |at| (key.bits(at) % 2) as u8)?,
         })?);
     }
-    let output = apply(&mut graph, case.op.clone(), &inputs)?;
+    let mut output = 0;
+    for (op, operands) in &case.operations {
+        output = apply(
+            &mut graph,
+            op.clone(),
+            &Vec::from_iter(operands.iter().map(|&nth| inputs[nth])),
+        )?;
+        inputs.push(output);
+    }
     graph.set_output(OUTPUT, output).map(|()| graph)
 }
 

@@ -30,14 +30,16 @@ impl<D: Backend> Probe<'_, D> {
         let no_room =
             |error| Fault::new(FaultKind::Device, format_args!("cannot copy the state: {error}"));
         let first = first_weights.expect("a probe names a copy");
-        let first = SharedFile::open(first).and_then(|it| it.freeze()).map_err(no_room)?;
-        let (own, Executor { device, plans, .. }) =
-            (SharedFile::new("state").map_err(no_room)?, &mut *self.executor);
+        let Executor { device, plans, .. } = &mut *self.executor;
+        let own = SharedFile::new("state").map_err(no_room)?;
         state::digest_state(device, plans.layout(), 0, Some(own.handle())).map_err(on_device)?;
-        let (count, present) = (plans.layout().variables_len(), own.freeze().map_err(no_room)?);
-        let [first, present] =
-            [&first, &present].map(|state| &bytemuck::cast_slice(state)[..count]);
-        let outcome = self.find(first, present);
+        let variables = |copy: &SharedFile| {
+            let bytes = state::read(copy, 0..plans.layout().variables_len() * size_of::<f32>())?;
+            Ok(Vec::from_iter(bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it))))
+        };
+        let first = SharedFile::open(first).and_then(|it| variables(&it)).map_err(no_room)?;
+        let present = variables(&own).map_err(no_room)?;
+        let outcome = self.find(&first, &present);
         state::restore(&mut self.executor.device, own.handle()).map_err(on_device)?;
         outcome
     }

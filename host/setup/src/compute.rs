@@ -4,6 +4,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use rustix::thread::sched_getaffinity;
 use trainer_base::limits::{RANKS, THREADS};
+use trainer_executor::Hardware;
 
 #[derive(Args, Clone, Copy)]
 pub struct Compute {
@@ -37,9 +38,13 @@ impl Compute {
         self.threads.unwrap_or_else(|| self.cores_a_rank())
     }
 
-    /// Loaders share their cores with the compute threads, and too many only interrupt those.
-    pub fn default_loader_threads(&self) -> usize {
-        (self.cores_a_rank() / 2).clamp(1, 8)
+    /// On the CPU, loaders share their cores with the compute threads, and too many only interrupt
+    /// those. Beside a GPU they need leave only one, for the thread that launches its kernels.
+    pub fn default_loader_threads(&self, hardware: &Hardware) -> usize {
+        match hardware.gpus() {
+            None => (self.cores_a_rank() / 2).clamp(1, 8),
+            Some(_) => (self.cores_a_rank() - 1).clamp(1, 64),
+        }
     }
 }
 

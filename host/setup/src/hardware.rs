@@ -22,8 +22,8 @@ pub fn choose(args: &Compute, config: &Config, is_alone: bool) -> Result<Hardwar
             Err(why) => tracing::info!("running on the CPU, since {}", printable(&why)),
         }
     }
-    if config.train.precision != Precision::F32 {
-        tracing::warn!("train.precision has no effect on the CPU, which computes in float32");
+    if config.train.precision == Precision::Tf32 {
+        tracing::warn!("the CPU has no TF32, and computes in float32 (train.precision)");
     }
     Ok(Hardware::Cpu)
 }

@@ -1,10 +1,11 @@
-//! The state before the first step: initialized from the seed, or loaded from `model.weights`.
+//! The state before the first step: as the model plugin starts it, or loaded from `model.weights`.
 
 use std::path::Path;
 
 use trainer_base::ConfigError;
 use trainer_checkpoint::{RunDescription, RunView, class_names};
 use trainer_core::graph::VariableKind;
+use trainer_executor::state;
 use trainer_weights::{Loaded, Pretrained};
 
 use crate::preflight::Run;
@@ -12,8 +13,8 @@ use crate::resolve::Resolved;
 
 /// The initial weights, and a fresh optimizer state.
 pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
-    let Some(weights) = resolved.weights() else { return Ok(random_state(run)) };
-    let mut variables = random_variables(run);
+    let Some(weights) = resolved.weights() else { return model_state(resolved, run) };
+    let mut variables = model_variables(resolved, run)?;
     let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
     let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
         let cause = format!("{}: {}", path.display(), rejection.why);
@@ -30,12 +31,14 @@ pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigE
 }
 
 /// As [`starting_state`], without `model.weights`.
-pub fn random_state(run: &Run) -> Vec<u8> {
-    state_of(run, &random_variables(run))
+pub fn model_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
+    Ok(state_of(run, &model_variables(resolved, run)?))
 }
 
-fn random_variables(run: &Run) -> Vec<f32> {
-    run.layout.initial_variables(run.schedule.key.named("weights"))
+fn model_variables(resolved: &Resolved, run: &Run) -> Result<Vec<f32>, ConfigError> {
+    let key = run.schedule.key.named("weights");
+    state::initial_variables(&run.layout, &resolved.bind("model"), key)
+        .map_err(|fault| resolved.refuse("model", &fault))
 }
 
 fn state_of(run: &Run, variables: &[f32]) -> Vec<u8> {

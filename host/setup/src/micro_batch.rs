@@ -1,17 +1,23 @@
 //! The default micro-batch on a GPU: the usual one, halved until a step fits that model of GPU.
 
+use std::iter::successors;
+
 use bytesize::ByteSize;
 use trainer_base::limits::Size;
 use trainer_base::{ConfigError, Limits};
 use trainer_control::Batching;
-use trainer_core::{Batch, Description, MAX_ELEMENTS, Mode};
-use trainer_cuda::DeviceMemory;
-use trainer_executor::{Gpus, PlanKey, Plans};
+use trainer_core::{Batch, Description, MAX_ELEMENTS, Named, TensorType};
+use trainer_cuda::{Cost, DeviceMemory, Estimate};
+use trainer_executor::{Gpus, PlanKey, Plans, RunSpec};
 
 use crate::resolve::Resolved;
 
+/// About what a kernel takes to start and drain within a CUDA graph. It is assumed, not measured.
+const LAUNCH_MS: f64 = 0.002;
+const MUCH_FASTER: f64 = 1.25;
+
 /// `full` is a micro-batch of the usual size, or the whole set if that is smaller.
-pub fn fit(
+pub(crate) fn fit(
     resolved: &Resolved,
     gpus: &Gpus,
     data: &Description,
@@ -21,7 +27,7 @@ pub fn fit(
     loop {
         let fields = full.rows(0..full.size.min(batching.micro_batch));
         let is_smallest = batching.micro_batch == 1;
-        match memory(resolved, gpus, data, &fields) {
+        match estimate(resolved, gpus, data, fields.types()).map(|it| it.memory) {
             Ok(memory) if memory.total(gradient_copies(batching)) <= room => return Ok(batching),
             Ok(memory) if is_smallest => return Err(too_large(resolved, gpus, memory, batching)),
             Err(why) if is_smallest || !has_too_many_elements(&why) => return Ok(batching),
@@ -30,21 +36,56 @@ pub fn fit(
     }
 }
 
+/// Says what to paste, where fewer and larger micro-batches would be much faster. The default cannot
+/// take them, since the result would then depend on the ranks.
+pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
+    let (train, network) = (&resolved.config.train, &run_spec.network);
+    let Some(gpus) = run_spec.hardware.gpus().filter(|_| train.is_micro_batch_open()) else {
+        return;
+    };
+    let usual = train.batching();
+    let step_ms = |micro_batch: usize| {
+        let (batching, mut inputs) =
+            (Batching { micro_batch, ..usual }, network.first_inputs.clone());
+        for (_, input) in &mut inputs {
+            *input.shape.first_mut().filter(|size| **size == usual.micro_batch)? = micro_batch;
+        }
+        let Estimate { launches, memory } = estimate(resolved, gpus, &network.data, inputs).ok()?;
+        let (update, each): (Vec<_>, Vec<_>) =
+            launches.iter().partition(|it| it.task == Cost::UPDATE);
+        let [update, each] =
+            [update, each].map(|all| all.iter().map(|it| it.floor_ms() + LAUNCH_MS).sum::<f64>());
+        let fits = memory.total(gradient_copies(batching)) <= gpus.gpu.usable_memory();
+        fits.then(|| batching.leaves().div_ceil(ranks) as f64 * each + update)
+    };
+    let sizes = successors(Some(usual.batch.div_ceil(ranks)), |size| Some(size.div_ceil(2)));
+    let mut larger = sizes.take_while(|&size| size > usual.micro_batch);
+    if let Some((size, faster)) = larger.find_map(|size| Some((size, step_ms(size)?)))
+        && let Some(gain) =
+            step_ms(usual.micro_batch).map(|it| it / faster).filter(|&it| it >= MUCH_FASTER)
+    {
+        tracing::info!(
+            "by a count of its launches, a step may be {gain:.1} times as fast with `micro_batch = {size}` \
+             under [train]. That is another run: batch norm and rounding follow the micro-batch"
+        );
+    }
+}
+
 /// Any failure here recurs in the checks that follow, which report it.
-fn memory(
+fn estimate(
     resolved: &Resolved,
     gpus: &Gpus,
     data: &Description,
-    fields: &Batch,
-) -> Result<DeviceMemory, String> {
+    inputs: Named<TensorType>,
+) -> Result<Estimate, String> {
     let limits = Limits { plan_memory: Some(Size(u64::MAX)), ..resolved.config.limits };
-    let network = resolved.network(data.clone(), fields.types());
+    let network = resolved.network(data.clone(), inputs.clone(), true);
     let plans = Plans::open(&resolved.library, &network, limits);
     let mut plans = plans.map_err(|fault| fault.message.clone())?;
-    let program = plans.get(&PlanKey::whole(Mode::Train, fields));
+    let program = plans.get(&PlanKey { inputs, ..PlanKey::training(&Batch::default(), &[], &[]) });
     let program = program.map_err(|fault| fault.message.clone())?;
     let step = (&**plans.layout(), &resolved.config.optimizer.spec(), &program.plan);
-    gpus.estimate(step).map(|estimate| estimate.memory).map_err(|error| error.message)
+    gpus.estimate(step).map_err(|error| error.message)
 }
 
 /// A plugin's error crosses the contract as text alone.

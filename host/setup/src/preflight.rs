@@ -121,7 +121,7 @@ pub fn check_with_batch(
         eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
     }
     let data = train.pipeline.description();
-    let network = resolved.network(data.clone(), train.batch.types());
+    let network = resolved.network(data.clone(), train.batch.types(), hardware.gpus().is_some());
     let mut plans = check_network(resolved, &network, limits, &train, eval.as_ref())?;
     let layout = plans.layout().clone();
     check_patterns(&config.optimizer.groups, &layout)

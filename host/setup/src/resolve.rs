@@ -11,6 +11,7 @@ use trainer_config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, ancho
 use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_executor::{Library, NetworkSpec};
+use trainer_graph::PlanOptions;
 use trainer_sandbox::{Binding, Kind, PluginSpec, Sandbox};
 use trainer_weights::{HubFile, Pretrained};
 
@@ -161,12 +162,25 @@ impl Resolved {
     }
 
     /// `data` describes the training samples as they leave the last transform.
-    pub fn network(&self, data: Description, first_inputs: Named<TensorType>) -> NetworkSpec {
+    pub fn network(
+        &self,
+        data: Description,
+        first_inputs: Named<TensorType>,
+        is_on_gpu: bool,
+    ) -> NetworkSpec {
         let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
         let groups = self.config.optimizer.groups.iter().map(GroupTable::spec).collect();
         let ignored_class = self.config.ignore_index();
         let average = self.config.optimizer.average_momentum();
-        NetworkSpec { model, loss, data, first_inputs, groups, average, ignored_class }
+        let (precision, disabled) =
+            (self.config.train.precision, self.config.train.disable_fusions.clone());
+        let options = PlanOptions {
+            precision,
+            disabled,
+            channels_last_weights: is_on_gpu,
+            ..PlanOptions::default()
+        };
+        NetworkSpec { model, loss, data, first_inputs, groups, average, ignored_class, options }
     }
 
     /// A fault of the model or the loss, whose tables are named after their kinds.

@@ -190,8 +190,9 @@ impl CheckpointWriter {
             libraries: self.hardware.versions(),
             best,
         };
-        let files =
-            checkpoint.encode(&self.state_layout, &verified_bytes(&save.copy, &save.snapshot)?)?;
+        let state = verified(&save.copy, &save.snapshot)?;
+        let read = |range| state.read(range);
+        let files = checkpoint.encode(&self.state_layout, &read)?;
         let checkpoints = self.recorder.folder.checkpoints();
         self.recorder.persist(|| {
             self.digest_log.write().and_then(|()| checkpoints.write(&entry, &files, keep))
@@ -209,16 +210,13 @@ impl CheckpointWriter {
     }
 }
 
-/// The copy's bytes, checked against the digest that the ranks agreed on.
-pub fn verified_bytes(
-    copy: &SharedFile,
+/// The copy, checked against the digest that the ranks agreed on.
+pub fn verified<'a>(
+    copy: &'a SharedFile,
     snapshot: &Snapshot,
-) -> Result<impl std::ops::Deref<Target = [u8]> + use<>, Fault> {
-    let bytes =
-        copy.freeze().ok().filter(|bytes| state::digest(bytes) == snapshot.state_digest.digest);
-    bytes.ok_or_else(|| {
-        let message =
-            "the copy of the state in memory does not match its digest, so it is not saved";
-        Fault::new(FaultKind::Divergence, message).at_step(Some(snapshot.state_digest.step))
+) -> Result<state::Verified<'a>, Fault> {
+    state::Verified::new(copy, snapshot.state_digest.digest).map_err(|error| {
+        Fault::new(FaultKind::Divergence, format!("{error}, so it is not saved"))
+            .at_step(Some(snapshot.state_digest.step))
     })
 }

@@ -18,7 +18,7 @@ use trainer_config::{Source, hyperparameters};
 use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
 use trainer_setup::preflight::Run;
-use trainer_setup::{KeptFiles, Resolved, hardware, intent, preflight, ulimits};
+use trainer_setup::{KeptFiles, Resolved, hardware, intent, micro_batch, preflight, ulimits};
 use trainer_telemetry::event::Started;
 use trainer_telemetry::{Console, Event, SummaryBuilder};
 
@@ -139,9 +139,9 @@ fn check(
     is_alone: bool,
 ) -> Result<Run, ConfigError> {
     let config = &resolved.config;
-    let loader_threads =
-        config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads());
     let hardware = hardware::choose(&args.compute, config, is_alone)?;
+    let loader_threads =
+        config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads(&hardware));
     let run = preflight::check(resolved, earlier, loader_threads, hardware)?;
     ulimits::check(&run, &args.compute).map(|()| run)
 }
@@ -178,6 +178,8 @@ fn prepare(
         tracing::info!("train.micro_batch is {to}, since {from} would not fit the GPU");
         resolved.config.train.default_micro_batch = Some(to);
         (claim.config, claim.fitted_micro_batch) = (resolved.stored_form()?, NonZeroUsize::new(to));
+    } else if cluster.is_none() {
+        micro_batch::suggest_larger(&resolved, &run.run_spec, args.compute.ranks);
     }
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use serde::{Deserialize, Serialize};
+use std::os::unix::fs::FileExt;
 use trainer_base::limits::{SHUTDOWN, Size, Time, WAITING_EVENT_BYTES, WAITING_SPANS};
 use trainer_base::profile::Span;
 use trainer_base::watch::{Cancel, Poll, Wait, moved, stop_signal};
@@ -222,15 +223,13 @@ impl<'a> ReportWriter<'a> {
 
     fn make_histograms(&mut self) {
         let Some((step, copy)) = lock(&self.reporter.weights).take() else { return };
-        let Ok(state) = copy.freeze() else { return };
         for part in self.options.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
-            let values =
-                state.get(part.bytes.clone()).and_then(|it| bytemuck::try_cast_slice(it).ok());
-            self.tensorboard.histogram(
-                step,
-                &format!("weights/{}", part.name),
-                values.unwrap_or_default(),
-            );
+            let mut values = vec![0f32; part.bytes.len() / size_of::<f32>()];
+            let into = bytemuck::cast_slice_mut(&mut values);
+            if copy.file().read_exact_at(into, part.bytes.start as u64).is_err() {
+                return;
+            }
+            self.tensorboard.histogram(step, &format!("weights/{}", part.name), &values);
             self.reporter.progress.fetch_add(1, Relaxed);
         }
     }

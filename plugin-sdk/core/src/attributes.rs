@@ -11,6 +11,18 @@ pub struct VariableAttributes {
     pub dtype: SavedType,
     /// For a frozen variable of whole numbers that float32 cannot hold: what is saved.
     pub values: Option<Vec<i64>>,
+    /// Where the host reads its initial values from, in place of its `Init`.
+    pub file: Option<FilePlace>,
+}
+
+/// Finite, little-endian float32 elements, in row-major order, in a file that the plugin may read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FilePlace {
+    /// As the plugin would open it.
+    pub path: String,
+    /// Of the first element, in bytes.
+    pub offset: u64,
 }
 
 /// A type of element in a weights file.

@@ -277,6 +277,10 @@ impl CheckedGraph {
         };
         let why = "must be frozen, have a `dtype` of whole numbers, and an element for each";
         ensure!(attributes.values.as_ref().is_none_or(fits), "`{name}` has `values`, so it {why}");
+        ensure!(
+            attributes.file.is_none() || !is_whole,
+            "`{name}` has a `file`, so it must be float32"
+        );
         self.attributes.insert(name.to_owned(), attributes);
         Ok(())
     }

@@ -142,6 +142,17 @@ pub enum Op {
         /// The number of groups of channels that do not mix. It divides `in` and `out`.
         groups: usize,
     },
+    /// As [`Op::Conv2d`], of an input `[n, in, d, h, w]` and a weight `[out, in / groups, kd, kh, kw]`.
+    Conv3d {
+        /// The kernel's stride, in depth first.
+        stride: [usize; 3],
+        /// The zeros added on each side.
+        padding: [usize; 3],
+        /// The spacing between kernel elements; 1 for a dense kernel.
+        dilation: [usize; 3],
+        /// The number of groups of channels that do not mix. It divides `in` and `out`.
+        groups: usize,
+    },
     /// Transposed convolution: the input gradient of [`Op::Conv2d`]. Float32 input `[n, in, h, w]`,
     /// weight `[in, out / groups, kh, kw]`, and optionally bias `[out]`.
     ConvTranspose2d {
@@ -167,6 +178,17 @@ pub enum Op {
         /// Added on each side, up to half the kernel size. It counts as zeros in an average, and
         /// never wins a maximum.
         padding: [usize; 2],
+    },
+    /// As [`Op::Pool2d`], of an input `[n, c, d, h, w]`.
+    Pool3d {
+        /// Max or average.
+        function: Pool,
+        /// The kernel size, in depth first.
+        size: [usize; 3],
+        /// The kernel's stride.
+        stride: [usize; 3],
+        /// Added on each side, up to half the kernel size.
+        padding: [usize; 3],
     },
     /// Normalises each channel of a float32 input `[n, c, ..]`, then applies a weight and a bias
     /// `[c]`. A mean and a variance `[c]` may follow as inputs; or else the input's own are used.

@@ -85,25 +85,18 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
         (&Op::Conv2d { stride, padding, dilation, groups }, [x, weight, bias @ ..])
             if bias.len() <= 1 =>
         {
-            let ([batch, channels, height, width], [out, each, rows, columns]) =
-                (four_dims(x)?, four_dims(weight)?);
-            ensure!(weight.count() > 0, "the weight is empty");
-            ensure!(
-                each.checked_mul(groups) == Some(channels) && out.checked_rem(groups) == Some(0),
-                "the weight does not fit {channels} channels in {groups} groups"
-            );
-            per_channel(bias, out)?;
-            let [height, width] =
-                conv_output_size([height, width], [rows, columns], stride, padding, dilation)?;
-            checked_count(&[batch, out.max(channels), height, width])?;
-            TensorType::float([batch, out, height, width])
+            conv(x, weight, bias, [stride, padding, dilation], groups)?
+        }
+        (&Op::Conv3d { stride, padding, dilation, groups }, [x, weight, bias @ ..])
+            if bias.len() <= 1 =>
+        {
+            conv(x, weight, bias, [stride, padding, dilation], groups)?
         }
         (
             &Op::ConvTranspose2d { stride, padding, output_padding, dilation, groups },
             [x, weight, bias @ ..],
         ) if bias.len() <= 1 => {
-            let ([batch, channels, height, width], [taken, each, rows, columns]) =
-                (four_dims(x)?, four_dims(weight)?);
+            let ((batch, channels, image), (taken, each, kernel)) = (images(x)?, images(weight)?);
             ensure!(weight.count() > 0, "the weight is empty");
             ensure!(
                 taken == channels && channels.checked_rem(groups) == Some(0),
@@ -112,8 +105,8 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             let out = each * groups;
             per_channel(bias, out)?;
             let [height, width] = conv_transpose_output_size(
-                [height, width],
-                [rows, columns],
+                image,
+                kernel,
                 stride,
                 padding,
                 output_padding,
@@ -121,13 +114,8 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
             )?;
             TensorType::float([batch, out, height, width])
         }
-        (&Op::Pool2d { size, stride, padding, .. }, [x]) => {
-            let [batch, channels, height, width] = four_dims(x)?;
-            let fits = padding[0] <= size[0] / 2 && padding[1] <= size[1] / 2;
-            ensure!(fits, "padding {padding:?} is more than half the kernel size {size:?}");
-            let [height, width] = conv_output_size([height, width], size, stride, padding, [1, 1])?;
-            TensorType::float([batch, channels, height, width])
-        }
+        (&Op::Pool2d { size, stride, padding, .. }, [x]) => pool(x, [size, stride, padding])?,
+        (&Op::Pool3d { size, stride, padding, .. }, [x]) => pool(x, [size, stride, padding])?,
         (Op::BatchNorm { epsilon }, [x, rest @ ..]) if matches!(rest.len(), 2 | 4) => {
             ensure!(*epsilon > 0.0, "epsilon must be above 0");
             per_channel(rest, size(x, 1)?)?;
@@ -153,11 +141,12 @@ fn floats(x: &TensorType) -> Result<&[usize]> {
     Ok(&x.shape)
 }
 
-fn four_dims(x: &TensorType) -> Result<[usize; 4]> {
-    let Ok(shape) = floats(x)?.try_into() else {
-        bail!("expected a 4D tensor, found {:?}", x.shape)
+/// The batch, the channels and the rest.
+fn images<const N: usize>(x: &TensorType) -> Result<(usize, usize, [usize; N])> {
+    let Some((&[batch, channels], &image)) = floats(x)?.split_last_chunk() else {
+        bail!("expected a {}D tensor, found {:?}", N + 2, x.shape)
     };
-    Ok(shape)
+    Ok((batch, channels, image))
 }
 
 fn size(x: &TensorType, axis: usize) -> Result<usize> {
@@ -275,17 +264,47 @@ fn linear(x: &TensorType, weight: &TensorType, bias: &[&TensorType]) -> Result<T
     Ok(TensorType::float([leading, &[out]].concat()))
 }
 
-/// The output height and width of a convolution or pooling.
-fn conv_output_size(
-    image: [usize; 2],
-    kernel: [usize; 2],
-    stride: [usize; 2],
-    padding: [usize; 2],
-    dilation: [usize; 2],
-) -> Result<[usize; 2]> {
+fn conv<const N: usize>(
+    x: &TensorType,
+    weight: &TensorType,
+    bias: &[&TensorType],
+    [stride, padding, dilation]: [[usize; N]; 3],
+    groups: usize,
+) -> Result<TensorType> {
+    let ((batch, channels, image), (out, each, kernel)) = (images(x)?, images(weight)?);
+    ensure!(weight.count() > 0, "the weight is empty");
+    ensure!(
+        each.checked_mul(groups) == Some(channels) && out.checked_rem(groups) == Some(0),
+        "the weight does not fit {channels} channels in {groups} groups"
+    );
+    per_channel(bias, out)?;
+    let output = conv_output_size(image, kernel, stride, padding, dilation)?;
+    checked_count(&[&[batch, out.max(channels)], &output[..]].concat())?;
+    Ok(TensorType::float([&[batch, out], &output[..]].concat()))
+}
+
+fn pool<const N: usize>(
+    x: &TensorType,
+    [size, stride, padding]: [[usize; N]; 3],
+) -> Result<TensorType> {
+    let (batch, channels, image) = images(x)?;
+    let fits = (0..N).all(|axis| padding[axis] <= size[axis] / 2);
+    ensure!(fits, "padding {padding:?} is more than half the kernel size {size:?}");
+    let output = conv_output_size(image, size, stride, padding, [1; N])?;
+    Ok(TensorType::float([&[batch, channels], &output[..]].concat()))
+}
+
+/// The output's size, in a convolution or pooling.
+fn conv_output_size<const N: usize>(
+    image: [usize; N],
+    kernel: [usize; N],
+    stride: [usize; N],
+    padding: [usize; N],
+    dilation: [usize; N],
+) -> Result<[usize; N]> {
     check_kernel([kernel, stride, dilation], padding)?;
-    let mut counts = [0; 2];
-    for axis in 0..2 {
+    let mut counts = [0; N];
+    for axis in 0..N {
         let dilated = (kernel[axis] - 1) * dilation[axis] + 1;
         let padded = image[axis] + 2 * padding[axis];
         ensure!(
@@ -321,7 +340,7 @@ fn conv_transpose_output_size(
     Ok(image)
 }
 
-fn check_kernel(steps: [[usize; 2]; 3], padding: [usize; 2]) -> Result<()> {
+fn check_kernel<const N: usize>(steps: [[usize; N]; 3], padding: [usize; N]) -> Result<()> {
     const MAX: usize = 1 << 12;
     let sane = steps.as_flattened().iter().all(|n| (1..=MAX).contains(n));
     ensure!(

@@ -5,15 +5,16 @@ use trainer_core::op::{Op, Pool};
 use super::Value;
 use crate::Result;
 
-/// A convolution's stride, padding, dilation and groups. Pairs are `[vertical, horizontal]`.
+/// A convolution's stride, padding, dilation and groups. Pairs are `[vertical, horizontal]`; in three
+/// dimensions, depth comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Convolution {
+pub struct Convolution<const N: usize = 2> {
     /// The kernel's stride.
-    pub stride: [usize; 2],
+    pub stride: [usize; N],
     /// Zeros added on each side.
-    pub padding: [usize; 2],
+    pub padding: [usize; N],
     /// The spacing between kernel elements.
-    pub dilation: [usize; 2],
+    pub dilation: [usize; N],
     /// The number of groups of channels that do not mix.
     pub groups: usize,
 }
@@ -31,15 +32,15 @@ impl Convolution {
     }
 }
 
-/// The kernel size, stride and padding of a pooling. Pairs are `[vertical, horizontal]`.
+/// The kernel size, stride and padding of a pooling, in the order of a [`Convolution`]'s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
-    /// Its height and width.
-    pub size: [usize; 2],
+pub struct Window<const N: usize = 2> {
+    /// Its size.
+    pub size: [usize; N],
     /// Its stride.
-    pub stride: [usize; 2],
+    pub stride: [usize; N],
     /// Added on each side: zeros in an average, and never the largest in a maximum.
-    pub padding: [usize; 2],
+    pub padding: [usize; N],
 }
 
 impl Window {
@@ -67,6 +68,13 @@ impl Value<'_> {
         self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
     }
 
+    /// `[n, in, d, h, w]` by a weight `[out, in / groups, kd, kh, kw]`, plus a bias `[out]`.
+    pub fn conv3d(self, weight: Self, bias: Option<Self>, how: Convolution<3>) -> Result<Self> {
+        let Convolution { stride, padding, dilation, groups } = how;
+        let op = Op::Conv3d { stride, padding, dilation, groups };
+        self.graph.apply(op, &[&[self, weight], bias.as_slice()].concat())
+    }
+
     /// Transposed convolution of `[n, in, h, w]` by a weight `[in, out / groups, kh, kw]`, plus a
     /// bias `[out]`. The padding is cut from the result, which then gains `output_padding` at its
     /// end.
@@ -90,6 +98,16 @@ impl Value<'_> {
     /// `F.avg_pool2d` of `[n, c, h, w]`.
     pub fn avg_pool2d(self, window: Window) -> Result<Self> {
         self.pool2d(Pool::Average, window)
+    }
+
+    /// `F.max_pool3d` of `[n, c, d, h, w]`.
+    pub fn max_pool3d(self, Window { size, stride, padding }: Window<3>) -> Result<Self> {
+        self.apply(Op::Pool3d { function: Pool::Max, size, stride, padding })
+    }
+
+    /// `F.avg_pool3d` of `[n, c, d, h, w]`.
+    pub fn avg_pool3d(self, Window { size, stride, padding }: Window<3>) -> Result<Self> {
+        self.apply(Op::Pool3d { function: Pool::Average, size, stride, padding })
     }
 
     /// Normalises each channel of `[n, c, ..]` by the given mean and variance, or else by its own.

@@ -23,7 +23,7 @@ fn functions(op: &Op) -> Vec<Value> {
         Op::Binary { .. } => each(Binary::ALL),
         Op::Compare { .. } => each(Compare::ALL),
         Op::Reduce { .. } => each(Reduce::ALL),
-        Op::Pool2d { .. } => each(Pool::ALL),
+        Op::Pool2d { .. } | Op::Pool3d { .. } => each(Pool::ALL),
         Op::Select
         | Op::Cast { .. }
         | Op::StopGradient
@@ -41,6 +41,7 @@ fn functions(op: &Op) -> Vec<Value> {
         | Op::Matmul
         | Op::Linear
         | Op::Conv2d { .. }
+        | Op::Conv3d { .. }
         | Op::ConvTranspose2d { .. }
         | Op::BatchNorm { .. }
         | Op::LayerNorm { .. }

@@ -19,7 +19,7 @@ use trainer_cuda::{LibraryKind, compile_to_cubin, sources_of, static_sources};
 use trainer_graph::LossSource;
 
 use crate::randomness::{kinds, two_draws};
-use crate::support::{Case, DEVICE_VARIABLE, Harness, Net, survey};
+use crate::support::{Case, DEVICE_VARIABLE, Harness, Net, read, survey};
 
 fn this_program() -> Command {
     Command::new(env::current_exe().unwrap())
@@ -91,16 +91,24 @@ fn with_real_libraries(body: impl FnOnce()) {
 }
 
 fn generated_sources((model, _): (CheckedGraph, Batch), has_gradient: bool) -> Vec<String> {
-    let harness = Harness::plain(&model);
+    let mut harness = Harness::plain(&model);
+    harness.options.channels_last_weights = true;
     let training = has_gradient.then(|| harness.training_plan(&model, &Net::projection(&model)));
-    training.iter().chain([&harness.plan(&model, LossSource::None)]).flat_map(sources_of).collect()
+    training
+        .iter()
+        .chain([&harness.plan(&model, LossSource::None)])
+        .flat_map(|plan| sources_of(plan).unwrap())
+        .collect()
 }
 
 #[test]
 #[ignore = "slow tier"]
 fn nvrtc_compiles_every_kernel_for_ampere_and_hopper() {
     with_real_libraries(|| {
-        let cases = Case::all().into_iter().map(|it| (it.graph.model(), !it.gradients.is_empty()));
+        let cases = Case::all()
+            .into_iter()
+            .chain(read("patterns"))
+            .map(|it| (it.graph.model(), !it.gradients.is_empty()));
         let draws = kinds().map(|kind| ((two_draws(kind), Batch::default()), true));
         let generated: BTreeSet<_> = cases
             .chain(draws)
@@ -160,25 +168,20 @@ fn claims_on_the_headers() -> Vec<(String, i64)> {
         driver::CUevent_flags: CU_EVENT_DISABLE_TIMING;
         cublas::cublasOperation_t: CUBLAS_OP_N CUBLAS_OP_T;
         cublas::cublasComputeType_t: CUBLAS_COMPUTE_32F CUBLAS_COMPUTE_32F_FAST_TF32;
-        cublas::cublasGemmAlgo_t: CUBLAS_GEMM_DEFAULT;
+        cublas::cublasLtEpilogue_t: CUBLASLT_EPILOGUE_DEFAULT CUBLASLT_EPILOGUE_BIAS CUBLASLT_EPILOGUE_RELU
+            CUBLASLT_EPILOGUE_RELU_BIAS CUBLASLT_EPILOGUE_GELU CUBLASLT_EPILOGUE_GELU_BIAS
+            CUBLASLT_EPILOGUE_GELU_AUX CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+        cublas::cublasLtReductionScheme_t: CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
         cublas::cudaDataType: CUDA_R_32F CUDA_R_16BF;
         cublas::libraryPropertyType: MAJOR_VERSION MINOR_VERSION PATCH_LEVEL;
         cudnn::cudnnStatus_t: CUDNN_STATUS_SUCCESS CUDNN_STATUS_NOT_SUPPORTED
             CUDNN_STATUS_NOT_SUPPORTED_SHAPE CUDNN_STATUS_NOT_SUPPORTED_BAD_LAUNCH_PARAM;
         cudnn::cudnnDataType_t: CUDNN_DATA_FLOAT CUDNN_DATA_BFLOAT16;
-        cudnn::cudnnTensorFormat_t: CUDNN_TENSOR_NHWC;
-        cudnn::cudnnMathType_t: CUDNN_DEFAULT_MATH CUDNN_FMA_MATH CUDNN_TENSOR_OP_MATH;
-        cudnn::cudnnDeterminism_t: CUDNN_DETERMINISTIC;
+        cudnn::cudnnBackendNumericalNote_t: CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC
+            CUDNN_NUMERICAL_NOTE_TENSOR_CORE CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS;
         cudnn::cudnnConvolutionMode_t: CUDNN_CROSS_CORRELATION;
     });
-    macro_rules! proposals {
-        ($($record:ident)*) => {$(
-            claims.extend(layout!($record = cudnn::$record:
-                algo = algo, status = status, determinism = determinism, mathType = mathType));
-        )*};
-    }
-    proposals!(cudnnConvolutionFwdAlgoPerf_t cudnnConvolutionBwdDataAlgoPerf_t);
-    proposals!(cudnnConvolutionBwdFilterAlgoPerf_t);
+    claims.extend(layout!(cublasLtMatmulHeuristicResult_t = cublas::cublasLtMatmulHeuristicResult_t: algo = algo));
     claims.extend(layout!(ncclUniqueId = nccl::UniqueId:));
     // Our config is the shorter one of an older release, so its size is left out.
     let [_, fields @ ..] = layout!(ncclConfig_t = nccl::Config:

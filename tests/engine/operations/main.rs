@@ -5,6 +5,7 @@ mod coverage;
 mod differences;
 mod first_use;
 mod fused_batches;
+mod fusions;
 mod gpu;
 mod losses;
 mod onnx;

@@ -6,7 +6,7 @@ use trainer_graph::LossSource;
 use crate::check::{assert_close_at_scale, each_case};
 use crate::support::{Case, Expected, Harness, KEY, Net, SGD, cotangent, one_term};
 
-fn sampled<T: Copy>(values: &[T], stride: usize) -> Vec<T> {
+pub fn sampled<T: Copy>(values: &[T], stride: usize) -> Vec<T> {
     values.iter().copied().step_by(stride).collect()
 }
 
@@ -24,7 +24,7 @@ fn assert_floats(actual: &[f32], expected: &Expected) {
 }
 
 #[track_caller]
-fn assert_output(actual: &Tensor, expected: &Expected) {
+pub fn assert_output(actual: &Tensor, expected: &Expected) {
     assert_eq!(actual.shape, expected.shape);
     match &actual.elements {
         Elements::Float32(values) => assert_floats(values, expected),
@@ -37,7 +37,7 @@ fn assert_output(actual: &Tensor, expected: &Expected) {
 }
 
 #[track_caller]
-fn assert_gradients(actual: &[&[f32]], case: &Case) {
+pub fn assert_gradients(actual: &[&[f32]], case: &Case) {
     assert_eq!(actual.len(), case.gradients.len());
     for (actual, expected) in actual.iter().zip(&case.gradients) {
         assert_floats(actual, expected);

@@ -64,6 +64,7 @@ fn a_plan_over_its_memory_limit_is_an_error() {
             frozen: &[],
             fetch,
             max_bytes,
+            options: &harness.options,
         })
     };
     assert!(within(1 << 29).is_err());

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use trainer_core::{Batch, Key, LossValue, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, GradBuffer, Probe, Settings, Survey};
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, StepResult};
+use trainer_graph::{Device, Layout, OptimizerSpec, Plan, PlanOptions, StepResult};
 
 /// `cuda`, or `cuda-without-cudnn`.
 pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
@@ -20,6 +20,14 @@ pub fn survey() -> &'static Survey {
     static SURVEY: LazyLock<Survey> =
         LazyLock::new(|| Survey::take(&Default::default(), Probe::run));
     &SURVEY
+}
+
+/// The default ones, for the device under test.
+pub fn options() -> PlanOptions {
+    PlanOptions {
+        channels_last_weights: std::env::var_os(DEVICE_VARIABLE).is_some(),
+        ..PlanOptions::default()
+    }
 }
 
 pub fn open_cpu(

@@ -6,12 +6,12 @@ use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Form, Key, LossValue, Objective, Tensor};
 use trainer_cpu::Cpu;
 use trainer_graph::{
-    Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanRequest, StepResult,
+    Device, Layout, LossSource, Method, OptimizerSpec, Plan, PlanOptions, PlanRequest, StepResult,
     read_variables,
 };
 
 use super::Net;
-use super::devices::{open, open_cpu};
+use super::devices::{open, open_cpu, options};
 
 pub const KEY: Key = Key(7);
 pub const SGD: OptimizerSpec = OptimizerSpec {
@@ -35,6 +35,7 @@ pub fn one_term(form: Form) -> Objective {
 pub struct Harness<D: ?Sized = dyn Device<GradBuffer = [f32]>> {
     pub layout: Arc<Layout>,
     pub device: Box<D>,
+    pub options: PlanOptions,
 }
 
 impl Harness {
@@ -46,7 +47,7 @@ impl Harness {
     ) -> Self {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
         let state = layout.initial_variables(KEY);
-        Self { device: open(layout.clone(), optimizer, state, threads), layout }
+        Self { device: open(layout.clone(), optimizer, state, threads), layout, options: options() }
     }
 
     /// One thread, one term in graph form, and plain SGD.
@@ -65,7 +66,11 @@ impl Harness<Cpu> {
     ) -> Self {
         let layout = Arc::new(Layout::new(model, objective).unwrap());
         let state = layout.initial_variables(KEY);
-        Self { device: open_cpu(layout.clone(), optimizer, state, threads), layout }
+        Self {
+            device: open_cpu(layout.clone(), optimizer, state, threads),
+            layout,
+            options: PlanOptions::default(),
+        }
     }
 }
 
@@ -97,6 +102,7 @@ impl<D: Device<GradBuffer = [f32]> + ?Sized> Harness<D> {
             frozen: &[],
             fetch,
             max_bytes: 1 << 30,
+            options: &self.options,
         })
         .unwrap()
     }

@@ -18,6 +18,8 @@ constexpr const char* NAMES[] = {
     "products",
     "tf32_products",
     "bf16_products",
+    "epilogues",
+    "attentions",
     "convolutions",
     "bf16_convolutions",
     "nondeterministic_convolutions",

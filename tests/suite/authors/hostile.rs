@@ -54,9 +54,10 @@ fn a_graph_that_would_read_out_of_bounds_or_fill_memory_is_refused() {
 
     // Each tensor may exist, but not all of them.
     let wide = then("op='broadcast',shape=[5000000,32,10]", "2");
-    let [first, second] = ["3", "4"].map(|it| then("op='unary',function='exp'", it));
+    let [first, second] = ["3", "4"].map(|it| then("op='softmax',axis=0", it));
     let sum = then("op='reduce',function='sum',axes=[0],keep_axes=false", "5");
-    let run = project.run(&forging(&[INPUT, WEIGHT, PRODUCT, &wide, &first, &second, &sum], ""));
+    let nodes = [INPUT, WEIGHT, PRODUCT, &wide, &first, &second, &sum];
+    let run = project.run(&forging(&nodes, "limits.plan_memory=8GiB"));
     run.exited(2).saying(&["working memory", "limits.plan_memory"]);
 }
 

@@ -85,7 +85,11 @@ fn a_hang_or_a_lost_context_costs_one_check() {
     project.write("faults/sticky.0", "");
     let words = format!("{CHECK} --only operations --timeout 20s");
     let report = project.ask(&words).exited(3).stdout;
-    assert_eq!(verdicts(&report, "FAILED"), ["unary neg", "pool2d average"], "{report}");
+    assert_eq!(
+        verdicts(&report, "FAILED"),
+        ["unary neg", "pool2d average", "pool3d average"],
+        "{report}"
+    );
     assert_has(&report, &["CUDA_ERROR_ILLEGAL_ADDRESS", "no answer within 20s", " 0 skipped"]);
     assert_eq!(verdicts(&report, "ok ").last(), Some(&"a known answer through NCCL"));
 }

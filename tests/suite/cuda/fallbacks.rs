@@ -3,7 +3,7 @@
 use super::small_cnn;
 use crate::support::assert_has;
 
-const LOWERED: &str = "uses im2col and cuBLAS: cuDNN supports no deterministic algorithm";
+const LOWERED: &str = "uses our own kernels and cuBLAS: cuDNN supports no deterministic engine";
 
 #[test]
 #[ignore = "slow tier"]
@@ -38,7 +38,7 @@ fn any_other_cudnn_error_is_a_fault() {
 fn ranks_that_get_different_cudnn_algorithms_end_the_run() {
     let project = small_cnn().with("STANDIN_CUDNN_STATUS", "3000");
     let project = project.with("STANDIN_CUDNN_STATUS_DEVICE", "1");
-    let why = ["im2col and cuBLAS", "CUDNN_CONVOLUTION_", "results would depend on the rank"];
+    let why = ["our own kernels and cuBLAS", "engine 3", "results would depend on the rank"];
     project.run("--ranks 2 train.max_steps=50").exited(3).saying(&why);
 }
 
@@ -47,7 +47,7 @@ fn ranks_that_get_different_cudnn_algorithms_end_the_run() {
 fn a_plan_that_cannot_be_captured_is_launched_kernel_by_kernel() {
     let project = small_cnn().with("STANDIN_REFUSES_CAPTURE", "1");
     let run = project.train("--ranks 2");
-    assert_has(&run.stdout, &["launching kernel by kernel", "cublasGemmStridedBatchedEx failed"]);
+    assert_has(&run.stdout, &["launching kernel by kernel", "cublasLtMatmul failed"]);
     assert!(run.events("fault").is_empty(), "{}", run.stderr);
     assert_eq!(run.result(), small_cnn().train("").result());
 }

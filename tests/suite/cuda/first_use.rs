@@ -31,7 +31,6 @@ fn a_wrong_kernel_ends_the_run_before_its_first_step() {
         ("conv-input-gradient", "conv2d input gradient of [28, 4, 4, 4]"),
         ("conv-weight-gradient", "conv2d weight gradient of [28, 4, 4, 4]"),
         ("chain", "in a trial of "),
-        ("fold_by_thread", "sum of ["),
         ("max_pool_gradient", "max_pool2d backward of [28, 8, 4, 4]"),
         ("softmax_by_thread", "log_softmax of [28, 10, 1]"),
         ("descend", "adamw"),
@@ -64,7 +63,7 @@ fn a_library_is_checked_at_the_plans_own_shape() {
 #[test]
 #[ignore = "slow tier"]
 fn attention_is_checked_forward_and_backward() {
-    let shapes = "of queries [4, 8, 4], keys [4, 8, 4], causal";
+    let shapes = "of queries [2, 2, 8, 4], keys [2, 2, 8, 4], causal";
     for (wrong, operation) in
         [("attention_weights", "attention"), ("attention_slopes", "attention backward")]
     {
@@ -72,6 +71,11 @@ fn attention_is_checked_forward_and_backward() {
         let run = project.with("STANDIN_WRONG", wrong).run("");
         assert_refused(run, &[&format!("{operation} {shapes}"), "in bf16 through cuBLAS"]);
     }
+    let project = Project::new("bench/gpu_kit/small/gpt2.toml").on_standins();
+    project.train("model.width=16 train.max_steps=1");
+    assert!(project.counted("attentions") > 0 && project.counted("epilogues") > 0);
+    let run = project.with("STANDIN_WRONG", "attention").run("--overwrite model.width=16");
+    assert_refused(run, &["attention of queries [2, 2, 8, 8]", "in bf16 through cuDNN"]);
 }
 
 #[test]

@@ -144,10 +144,7 @@ fn no_part_of_a_library_comes_from_another_install() {
     let run = project.train("");
     assert!(run.events("fault").is_empty() && run.stderr.is_empty(), "{}", run.stderr);
 
-    let light = format!("{PACKAGES}/nvidia/cu13/lib/libcublasLt.so.13");
-    fs::remove_file(project.path(&light)).unwrap();
-    project
-        .compile(&light, "int cublasLtGetProperty(int nth, int* to) { *to = 13 - nth; return 0; }");
+    let project = project.with("STANDIN_CUBLASLT_VERSION", "131211");
     assert_has(project.ask("doctor").stdout, &["and its cuBLASLt 13.12.11"]);
 }
 

@@ -32,6 +32,7 @@ fn the_default_micro_batch_is_halved_until_it_fits_and_a_resume_keeps_it() {
     assert_eq!(micro_batch(&run), 16.0);
     assert_has(&run.stdout, &["train.micro_batch is 16, since 32 would not fit"]);
     assert_eq!(project.train(&format!("{WIDE} --ranks 3")).result(), run.result());
+    let project = with_gpu_memory(project, 60);
     let forced = project.run(&format!("{WIDE} train.micro_batch=64 --overwrite --dry-run"));
     forced.exited(3).saying(&["out of GPU memory"]);
 
@@ -114,11 +115,24 @@ fn bytes_and_operations_are_those_of_the_operands() {
                  train={batch=32,max_steps=1,precision='bf16'}";
     let count = count(&Project::digits(), layer);
     let (inputs, weights, outputs) = (32 * 1000, 50 * 1000, 32 * 50);
-    // Forward, and the weight's gradient: bf16 operands, and a float32 result.
+    // Forward, and the weight's gradient: bf16 operands, and a float32 gradient.
     let matmuls = &count["kernels"]["cuBLAS matmul, bf16"];
-    assert_eq!(matmuls["bytes_read"], 2 * (inputs + weights) + 2 * (outputs + inputs));
-    assert_eq!(matmuls["bytes_written"], 4 * (outputs + weights));
+    assert_eq!(matmuls["bytes_read"], 2 * (inputs + weights + 50) + 2 * (outputs + inputs));
+    assert_eq!(matmuls["bytes_written"], 2 * outputs + 4 * weights);
     assert_eq!(matmuls["flops"], 2 * 2 * 32 * weights);
     assert!((number(&matmuls["floor_ms"]) * 3e9 / number(&matmuls["bytes"]) - 1.0).abs() < 1e-9);
     assert_eq!(count["memory"]["weights"], 4 * (weights + 50));
+}
+
+#[test]
+#[ignore = "slow tier"]
+fn a_larger_micro_batch_is_suggested_where_the_ranks_allow_it() {
+    let project = small_cnn();
+    let said =
+        |words: &str| project.train(&format!("train={{batch=250,max_steps=1}} {words}")).stdout;
+    assert_has(said(""), &["times as fast with `micro_batch = 250`"]);
+    assert_has(said("--ranks 2"), &["`micro_batch = 125`"]);
+    for words in ["train.micro_batch=32", "train.batch=32", "--device cpu"] {
+        assert!(!said(words).contains("times as fast"), "{words}");
+    }
 }

@@ -9,6 +9,7 @@ mod memory;
 #[path = "../../standins/support.rs"]
 #[expect(dead_code, reason = "only the engine's tests read the headers")]
 mod nvidia;
+mod real_cudnn;
 mod training;
 
 use std::fs;

@@ -26,7 +26,7 @@ from torch import nn
 class Block(nn.Module):
     def __init__(self, last):
         super().__init__()
-        self.conv, self.last = nn.Conv3d(1, 1, 1), last
+        self.conv, self.last = nn.ConvTranspose3d(1, 1, 1), last
 
     def forward(self, x):
         return self.last(self.conv(x)).flatten(1)
@@ -200,8 +200,11 @@ fn errors_name_the_users_layer_and_the_pytorch_operation() {
     project.write("unsupported_models.py", UNSUPPORTED_MODELS);
     project.python("unsupported_models");
     for (name, message) in [
-        ("conv-exported", "layer `blocks.0.conv` (Conv3d): Conv3d is not supported"),
-        ("conv-traced", "Conv in layer `blocks.0.conv`: Conv3d is not supported"),
+        (
+            "conv-exported",
+            "layer `blocks.0.conv` (ConvTranspose3d): ConvTranspose3d is not supported",
+        ),
+        ("conv-traced", "ConvTranspose in layer `blocks.0.conv`: ConvTranspose3d is not supported"),
         ("tan-exported", "not supported: Tan at `tan` in layer `blocks.0` (Block)\n"),
         ("tan-traced", "not supported: Tan at layer `blocks.0`\n"),
     ] {

@@ -25,7 +25,7 @@ fn said(output: &Output) -> String {
 #[test]
 fn out_of_memory_names_the_rank_the_size_and_the_setting() {
     let project = with_rank_faults(ENDLESS, &["0 0 starve"; 3]);
-    let large = "model.hidden=[300000] train.batch=280 train.micro_batch=40 train.max_steps=1";
+    let large = "model.hidden=[600000] train.batch=280 train.micro_batch=40 train.max_steps=1";
     let failed = project.run(&format!("--ranks 1 {large}")).exited(3);
     let parts = ["out of memory: cannot allocate ", " MiB", "train.micro_batch"];
     assert_eq!(failed.events("fault").len(), 3, "{}", failed.stderr);

@@ -87,3 +87,20 @@ fn a_killed_supervisor_leaves_nothing_and_the_same_command_resumes() {
     let (resumed, calm) = project.finish_beside_calm(&stop(running), "--ranks 2");
     resumed.assert_same_weights(&calm);
 }
+
+#[test]
+#[ignore = "slow tier"]
+fn a_large_state_lies_on_disk_where_it_can_and_restores_a_rank() {
+    let words = "model.hidden=[1200000] train.batch=14 train.micro_batch=2";
+    for (folder, is_on_disk) in [(env!("CARGO_TARGET_TMPDIR"), true), ("absent", false)] {
+        let project = with_rank_faults(ENDLESS, &["1 8 kill"]).with("TMPDIR", folder);
+        let running = project.start(&format!("--ranks 2 {words}"));
+        project.await_recovery(1);
+        let open = std::fs::read_dir(format!("/proc/{}/fd", running.supervisor())).unwrap();
+        let mut names = open.filter_map(|it| it.ok()?.path().read_link().ok());
+        let is_in_memory = names.any(|it| it.to_string_lossy().contains("memfd:trainer-state"));
+        assert_eq!(is_in_memory, !is_on_disk);
+        let stopped = project.stop_and_compare(running, words);
+        assert!(project.has_fired(0) && stopped.events("fault").len() == 1, "{}", stopped.stderr);
+    }
+}

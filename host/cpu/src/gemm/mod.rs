@@ -11,6 +11,7 @@ mod task;
 mod tile;
 mod transpose;
 
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pulp::Arch;
@@ -190,6 +191,17 @@ impl SingleThread<'_> {
     }
 }
 
+/// Some equally long runs of the output, each `stride` after the last.
+#[derive(Clone)]
+pub(crate) struct Finished {
+    pub first: Range<usize>,
+    pub count: usize,
+    pub stride: usize,
+}
+
+/// Takes a thread's number, and a block that it has just finished, of an output that is dense.
+pub(crate) type Epilogue<'a> = &'a (dyn Fn(usize, Finished) + Sync);
+
 /// The memory that matmuls need.
 pub(crate) struct Multiplier {
     packed: Aligned,
@@ -209,7 +221,7 @@ impl Multiplier {
     }
 
     pub fn run(&mut self, dispatcher: &Dispatcher, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
-        self.run_in_tree(dispatcher, gemm, 1, output)
+        self.run_in_tree(dispatcher, gemm, 1, Disjoint::new(output), None)
     }
 
     /// The sum, in a binary tree, of the matmuls of `leaves` equal parts of the depth. If there are
@@ -219,9 +231,10 @@ impl Multiplier {
         dispatcher: &Dispatcher,
         gemm: &Gemm,
         leaves: usize,
-        output: &mut [f32],
+        output: Disjoint<f32>,
+        epilogue: Option<Epilogue>,
     ) -> Result<()> {
-        assert!(gemm.is_sound(output.len()), "a matmul does not fit its buffers");
+        assert!(gemm.is_sound(output.as_raw().len()), "a matmul does not fit its buffers");
         let ([rows, depth, columns], threads) = (gemm.size(), dispatcher.pool.threads());
         assert!(leaves.is_power_of_two() && leaves <= MOST_LEAVES && depth.is_multiple_of(leaves));
         assert!(leaves == 1 || depth <= DEPTH);
@@ -239,12 +252,12 @@ impl Multiplier {
         } else {
             (Right::Unpacked, gemm.packing_block(threads))
         };
-        let output = Disjoint::new(output);
         let job = Job { gemm, leaves, arch: dispatcher.arch, panels, right, block, output };
         dispatcher.pool.run(job.tasks(), &|task, thread| {
             let mut scratch = self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: the matmul is sound, and the pool runs each task once.
             unsafe { job.run(task, &mut scratch) };
+            epilogue.inspect(|epilogue| epilogue(thread, job.rows_of(task)));
         });
         Ok(())
     }

@@ -8,7 +8,7 @@ use trainer_core::Result;
 use super::pack::{LEFT_GROUP, Panels, left_group_stride, pack_left};
 use super::tile::{Addend, Panel, WIDEST};
 use super::transpose::transpose;
-use super::{Bias, COLUMNS, DEPTH, Gemm, ROWS, Walk};
+use super::{Bias, COLUMNS, DEPTH, Finished, Gemm, ROWS, Walk};
 use crate::aligned::Aligned;
 use crate::dispatcher::{Disjoint, vectorised};
 
@@ -85,6 +85,20 @@ impl Job<'_> {
             nth: task / (down * across),
             rows: row..rows.min(row + self.block[0]),
             columns: column..columns.min(column + self.block[1]),
+        }
+    }
+
+    /// What a task writes of a dense output, which may be transposed.
+    pub fn rows_of(&self, task: usize) -> Finished {
+        let (Block { nth, rows, columns }, grid) = (self.block_of(task), &self.gemm.output);
+        let (runs, along, stride) = match grid.columns.is_contiguous() {
+            true => (rows, columns, grid.rows.step() as usize),
+            false => (columns, rows, grid.columns.step() as usize),
+        };
+        let start = grid.origin(nth) + runs.start * stride + along.start;
+        match along.len() == stride {
+            true => Finished { first: start..start + runs.len() * stride, count: 1, stride },
+            false => Finished { first: start..start + along.len(), count: runs.len(), stride },
         }
     }
 

@@ -1,12 +1,12 @@
-//! Kernels in which each element of the output depends on one element of each input.
+//! The functions that chains are made of, on one block.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::op::{Binary, Compare, Distribution, Unary};
 use trainer_core::{DType, Element, Key, with_dtype};
-use trainer_graph::{Instruction, Kernel};
+use trainer_graph::{Function, Link};
 
 use super::gelu;
-use crate::math;
+use crate::{bf16, math};
 
 /// The larger number, or NaN if either is.
 #[inline(always)]
@@ -19,7 +19,7 @@ pub(super) fn minimum(a: f32, b: f32) -> f32 {
     if a < b || a.is_nan() { a } else { b }
 }
 
-/// The same elements of an instruction's inputs and of its output.
+/// The same elements of a link's operands and of its result.
 pub(super) struct Block<'a> {
     pub inputs: [&'a [u8]; 3],
     pub output: &'a mut [u8],
@@ -31,45 +31,42 @@ macro_rules! inlined {
 }
 
 impl Block<'_> {
-    /// `start` is the number of its first element.
+    /// `from` is the type of the first operand, and `start` the number of the first element.
     #[inline(always)]
-    pub fn compute(
-        self,
-        Instruction { kernel, inputs, output }: &Instruction,
-        start: usize,
-        key: Key,
-    ) {
-        match *kernel {
-            Kernel::Unary(function) => self.unary(function),
-            Kernel::Binary(function) => match output.dtype {
+    pub fn compute(self, link: &Link, from: DType, start: usize, key: Key) {
+        match link.function {
+            Function::Unary(function) => self.unary(function),
+            Function::Binary(function) => match link.dtype {
                 DType::Float32 => self.float_binary(function),
                 DType::Int64 => self.zip(|a, b| integer_binary(function, a, b)),
                 DType::Uint8 => {
                     self.zip(|a: u8, b| integer_binary(function, a.into(), b.into()) as u8)
                 }
             },
-            Kernel::Compare(function) => {
-                with_dtype!(inputs[0].dtype, T => self.compare::<T>(function))
+            Function::Compare(function) => {
+                with_dtype!(from, T => self.compare::<T>(function))
             }
-            Kernel::Select => with_dtype!(output.dtype, T => self.select::<T>()),
-            Kernel::Cast => with_dtype!(inputs[0].dtype, From => with_dtype!(output.dtype, To => {
+            Function::Select => with_dtype!(link.dtype, T => self.select::<T>()),
+            Function::Cast => with_dtype!(from, From => with_dtype!(link.dtype, To => {
                 self.map(|x: From| To::from_f64(x.to_f64()));
             })),
-            Kernel::ReluGradient => {
+            Function::Round => self.map(inlined!(|x| bf16::to_bf16(x))),
+            Function::ReluGradient => {
                 self.zip(|gradient: f32, y| if y <= 0.0 { 0.0 } else { gradient })
             }
-            Kernel::Gelu { approximate: true } => self.map(inlined!(|x| gelu::tanh_form(x).value)),
-            Kernel::Gelu { approximate: false } => self.map(inlined!(|x| gelu::exact(x).value)),
-            Kernel::GeluGradient { approximate: true } => {
+            Function::Gelu { approximate: true } => {
+                self.map(inlined!(|x| gelu::tanh_form(x).value))
+            }
+            Function::Gelu { approximate: false } => self.map(inlined!(|x| gelu::exact(x).value)),
+            Function::GeluGradient { approximate: true } => {
                 self.zip(inlined!(|gradient: f32, x| gradient * gelu::tanh_form(x).slope))
             }
-            Kernel::GeluGradient { approximate: false } => {
+            Function::GeluGradient { approximate: false } => {
                 self.zip(inlined!(|gradient: f32, x| gradient * gelu::exact(x).slope))
             }
-            Kernel::Random { distribution, stream } => {
+            Function::Random { distribution, stream } => {
                 self.random(distribution, key.at(stream), start)
             }
-            _ => unreachable!("{kernel:?} is not elementwise"),
         }
     }
 

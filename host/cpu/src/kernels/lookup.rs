@@ -1,11 +1,12 @@
 //! Reading elements by index, and the gradient of that.
 
-use trainer_core::{Element, Result, bail};
+use bytemuck::Pod;
+use trainer_core::{Result, bail};
 use trainer_graph::{Lines, Lookup};
 
 use crate::dispatcher::{Dispatcher, task_len};
 
-pub(super) fn gather<T: Element>(
+pub(super) fn gather<T: Pod + Send + Sync>(
     dispatcher: &Dispatcher,
     lookup: Lookup,
     values: &[T],
@@ -41,8 +42,7 @@ pub(super) fn scatter_add(
     let Lookup { lines: Lines { length, inner, .. }, picks, shared } = lookup;
     check(indices, length)?;
     let size = length * inner;
-    dispatcher.chunks(output, task_len(size, size + picks * inner), &|start, chunk| {
-        chunk.fill(0.0);
+    dispatcher.chunks(output, task_len(size, picks * inner), &|start, chunk| {
         for (matrix, outer) in chunk.chunks_exact_mut(size).zip(start / size..) {
             for pick in 0..picks {
                 let first = (outer * picks + pick) * inner;
@@ -61,7 +61,7 @@ pub(super) fn scatter_add(
     Ok(())
 }
 
-fn check(indices: &[i64], length: usize) -> Result<()> {
+pub(super) fn check(indices: &[i64], length: usize) -> Result<()> {
     match indices.iter().find(|index| !(0..length as i64).contains(index)) {
         Some(index) => bail!("index {index} is out of range for a dimension of {length}"),
         None => Ok(()),

@@ -10,18 +10,18 @@ pub(super) fn describe<'a>(
     right: &'a [f32],
     bias: Option<&'a [f32]>,
 ) -> Gemm<'a> {
-    let Matmul { batch, rows, depth, columns, transposed } = product;
+    let Matmul { batch, rows, depth, columns, transposed, accumulates } = product;
     let gemm = Gemm {
         batch,
         left: Operand { values: left, grid: dense(rows, depth, transposed[0]) },
         right: Operand { values: right, grid: dense(depth, columns, transposed[1]) },
         output: dense(rows, columns, false),
-        bias: bias.map(Bias::Columns),
+        bias: if accumulates { Some(Bias::Output) } else { bias.map(Bias::Columns) },
     };
     // The right factor's rows must be contiguous, or be made so. Where the left factor and the
     // result are smaller, as in a dense layer on a small batch, it is cheaper to transpose those.
     let turn_cost = if transposed[0] { 0 } else { rows * depth } + rows * columns;
-    if batch == 1 && transposed[1] && turn_cost < depth * columns {
+    if batch == 1 && transposed[1] && !accumulates && turn_cost < depth * columns {
         gemm.transposed()
     } else {
         gemm
@@ -45,11 +45,12 @@ mod tests {
     use trainer_core::Key;
 
     use super::*;
+    use crate::dispatcher::Disjoint;
     use crate::gemm::Multiplier;
     use crate::testing::{assert_close, numbers, on_every_cpu};
 
     fn plain_product(product: Matmul, left: &[f32], right: &[f32], bias: &[f32]) -> Vec<f32> {
-        let Matmul { batch, rows, depth, columns, transposed } = product;
+        let Matmul { batch, rows, depth, columns, transposed, .. } = product;
         let element = |at: usize| {
             let (nth, row, column) = (at / (rows * columns), at / columns % rows, at % columns);
             let terms = (0..depth).map(|k| {
@@ -76,7 +77,7 @@ mod tests {
             };
             let batch = if random.chance(0.3) { 2 } else { 1 };
             let transposed = [random.chance(0.5), random.chance(0.5)];
-            let product = Matmul { batch, rows, depth, columns, transposed };
+            let product = Matmul { batch, rows, depth, columns, transposed, accumulates: false };
             let [left, right, bias] =
                 [rows * depth, depth * columns, columns * random.below(2) as usize]
                     .map(|len| numbers(&mut random, batch * len));
@@ -96,13 +97,22 @@ mod tests {
         let mut random = Key(3).stream();
         for leaves in [2, 4, 8].repeat(6) {
             let [rows, depth, columns] = [70, 32, 150].map(|most| 1 + random.below(most) as usize);
-            let part = Matmul { batch: 1, rows, depth, columns, transposed: [true, false] };
+            let part = Matmul {
+                batch: 1,
+                rows,
+                depth,
+                columns,
+                transposed: [true, false],
+                accumulates: false,
+            };
             let [left, right] = [rows, columns].map(|it| numbers(&mut random, leaves * depth * it));
             let multiply = |gemm, leaves| {
                 on_every_cpu(|dispatcher| {
                     let mut output = vec![f32::NAN; rows * columns];
                     let mut multiplier = Multiplier::new(dispatcher).unwrap();
-                    multiplier.run_in_tree(dispatcher, &gemm, leaves, &mut output).unwrap();
+                    multiplier
+                        .run_in_tree(dispatcher, &gemm, leaves, Disjoint::new(&mut output), None)
+                        .unwrap();
                     output
                 })
             };

@@ -3,6 +3,7 @@
 mod attention;
 mod chain;
 mod conv;
+mod cross_entropy;
 mod elementwise;
 mod gelu;
 mod layer_norm;
@@ -13,15 +14,22 @@ mod pooling;
 mod reduce;
 mod softmax;
 
-use trainer_core::{Key, Result, with_dtype};
-use trainer_graph::{Kernel, Task};
+use std::{array, mem, slice};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use trainer_core::{Key, Result, ensure};
+use trainer_graph::{Buffer, ElementType, Instruction, Kernel};
 
 use self::conv::Convolver;
-use crate::aligned::Aligned;
-use crate::dispatcher::Dispatcher;
+use crate::aligned::{Aligned, LINE};
+use crate::bf16;
+use crate::dispatcher::{Disjoint, Dispatcher};
 use crate::fused_batches::FusedTask;
 use crate::gemm::Multiplier;
-use crate::memory::{Inputs, Memory, Output};
+use crate::memory::{MOST_OUTPUTS, Memory, typed, typed_mut};
+
+/// No kernel but a chain and a concatenation has more.
+const MOST_INPUTS: usize = 7;
 
 /// What kernels need besides the arena.
 pub(crate) struct Workspace {
@@ -30,30 +38,49 @@ pub(crate) struct Workspace {
     shared: Aligned,
     /// A part for each thread.
     own: Aligned,
+    /// A kernel's bfloat16 operands, as float32.
+    widened: Aligned,
+    pairs: Vec<conv::Pairs>,
 }
 
 impl Workspace {
     pub fn new(dispatcher: &Dispatcher) -> Result<Self> {
-        let (shared, own) = Default::default();
-        Ok(Self { multiplier: Multiplier::new(dispatcher)?, shared, own })
+        let (shared, own, widened, pairs) = Default::default();
+        Ok(Self { multiplier: Multiplier::new(dispatcher)?, shared, own, widened, pairs })
     }
 }
 
-pub(crate) fn run(
+/// Runs an expression with `T` as an integer of that many bytes.
+macro_rules! with_width {
+    ($element:expr, $T:ident => $body:expr) => {
+        with_width!($element, $T => $body, [1: u8, 2: u16, 4: u32, _: u64])
+    };
+    ($element:expr, $T:ident => $body:expr, [$($bytes:tt: $type:ty),*]) => {
+        match $element.bytes() {
+            $($bytes => { type $T = $type; $body })*
+        }
+    };
+}
+
+pub(crate) fn run_all(
     dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     memory: &mut Memory,
-    task: &Task,
+    instructions: &[Instruction],
     key: Key,
 ) -> Result<()> {
-    dispatcher.pool.note_progress();
-    match task {
-        Task::Chain(chain) => chain::run(dispatcher, &mut workspace.own, memory, chain, key),
-        Task::Single(instruction) => {
-            let (inputs, output) = memory.operands(&instruction.inputs, &instruction.output);
-            run_kernel(dispatcher, workspace, &instruction.kernel, &inputs, output)
+    for (first, epilogue) in Instruction::with_epilogues(instructions) {
+        match epilogue {
+            Some(epilogue) if takes_epilogue(first) => {
+                run_together(dispatcher, workspace, memory, [first, epilogue], key)?
+            }
+            _ => [first]
+                .into_iter()
+                .chain(epilogue)
+                .try_for_each(|it| run(dispatcher, workspace, memory, it, key))?,
         }
     }
+    Ok(())
 }
 
 /// `keys` has one for each micro-batch.
@@ -61,127 +88,266 @@ pub(crate) fn run_fused(
     dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     memory: &mut Memory,
-    stride: &FusedTask,
+    task: &FusedTask,
     keys: &[Key],
 ) -> Result<()> {
-    match stride {
+    match task {
         FusedTask::Task { task, leaf } => run(dispatcher, workspace, memory, task, keys[*leaf]),
         FusedTask::Matmul { product, factors, output } => {
-            let (inputs, output) = memory.operands(factors, output);
-            let gemm = matmul::describe(*product, inputs.get(0), inputs.get(1), None);
-            workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output.into_slice())
+            let (reader, [output, ..]) = memory.split(slice::from_ref(output));
+            let [left, right] = factors.each_ref().map(|factor| typed(reader.read(factor)));
+            let (gemm, output) =
+                (matmul::describe(*product, left, right, None), Disjoint::new(typed_mut(output)));
+            workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output, None)
         }
         FusedTask::Sum { summands, output } => {
-            let (inputs, output) = memory.operands(std::slice::from_ref(summands), output);
-            reduce::in_tree(dispatcher, inputs.get(0), output.into_slice());
+            let (reader, [output, ..]) = memory.split(slice::from_ref(output));
+            reduce::in_tree(dispatcher, typed(reader.read(summands)), typed_mut(output));
             Ok(())
         }
     }
 }
 
-fn run_kernel(
+fn is_narrow(buffer: &Buffer) -> bool {
+    buffer.element == ElementType::BFloat16
+}
+
+fn takes_epilogue(product: &Instruction) -> bool {
+    let is_matmul = match &product.kernel {
+        Kernel::Conv(conv) => conv::is_one_matmul(conv) && !conv.channels_last_weight,
+        other => matches!(other, Kernel::Matmul(_)),
+    };
+    is_matmul && !product.buffers().any(is_narrow)
+}
+
+/// The chain takes each block of the product while that is still in its thread's cache.
+fn run_together(
+    dispatcher: &Dispatcher,
+    workspace: &mut Workspace,
+    memory: &mut Memory,
+    [product, epilogue]: [&Instruction; 2],
+    key: Key,
+) -> Result<()> {
+    let Kernel::Chain(chain) = &epilogue.kernel else { unreachable!("an epilogue is a chain") };
+    let (reader, [output, ..]) = memory.split(&product.outputs);
+    let output = Disjoint::new(typed_mut::<f32>(output));
+    let program =
+        chain::Program::new(epilogue, chain, key, |buffer| match *buffer == product.outputs[0] {
+            true => output.as_ptr().cast(),
+            false => reader.address(buffer),
+        });
+    let (mut own, each) = (mem::take(&mut workspace.own), program.floats());
+    let registers = Disjoint::new(own.at_least(dispatcher.pool.threads() * each)?);
+    // SAFETY: each thread has its own registers, and finishes blocks that no other has.
+    let then = |thread: usize, block| unsafe {
+        program.run_on(dispatcher.arch, registers.part(thread * each..(thread + 1) * each), block);
+    };
+    let input = |nth: usize| product.inputs.get(nth).map(|buffer| typed(reader.read(buffer)));
+    let [left, right] = [0, 1].map(|nth| input(nth).expect("a product has two factors"));
+    let result = match product.kernel {
+        Kernel::Conv(conv) => Convolver { dispatcher, workspace, conv }.forward_then(
+            [left, right],
+            input(2),
+            output,
+            &then,
+        ),
+        Kernel::Matmul(product) => {
+            let gemm = matmul::describe(product, left, right, input(2));
+            workspace.multiplier.run_in_tree(dispatcher, &gemm, 1, output, Some(&then))
+        }
+        _ => unreachable!("no other kernel has an epilogue"),
+    };
+    workspace.own = own;
+    result
+}
+
+fn run(
+    dispatcher: &Dispatcher,
+    workspace: &mut Workspace,
+    memory: &mut Memory,
+    instruction: &Instruction,
+    key: Key,
+) -> Result<()> {
+    dispatcher.pool.note_progress();
+    if let Kernel::Chain(chain) = &instruction.kernel {
+        return chain::run(dispatcher, workspace, memory, (instruction, chain), key);
+    }
+    let (Instruction { kernel, inputs, .. }, element) =
+        (instruction, instruction.outputs[0].element);
+    let (reader, outputs) = memory.split(&instruction.outputs);
+    let input = |nth: usize| inputs.get(nth).map_or(&[][..], |buffer| reader.read(buffer));
+    match *kernel {
+        Kernel::Concat { rows } => movement::concat(dispatcher, rows, (reader, inputs), outputs[0]),
+        Kernel::Place(ref view) => with_width!(element, T => {
+            movement::place::<T>(dispatcher, view, typed(input(0)), typed(input(1))[0], typed_mut(outputs[0]));
+        }),
+        Kernel::Gather(lookup) => with_width!(element, T => {
+            lookup::gather::<T>(dispatcher, lookup, typed(input(0)), typed(input(1)), typed_mut(outputs[0]))?;
+        }),
+        _ if instruction.buffers().any(is_narrow) => {
+            let mut widened = mem::take(&mut workspace.widened);
+            let operands = (array::from_fn(input), outputs);
+            run_widened(dispatcher, (workspace, &mut widened), instruction, operands, key)?;
+            workspace.widened = widened;
+        }
+        _ => compute(dispatcher, workspace, kernel, (array::from_fn(input), outputs), key)?,
+    }
+    Ok(())
+}
+
+/// Those that a kernel does not have are empty.
+type Operands<'a> = ([&'a [u8]; MOST_INPUTS], [&'a mut [u8]; MOST_OUTPUTS]);
+
+/// Runs a kernel on float32 copies of its bfloat16 operands.
+fn run_widened(
+    dispatcher: &Dispatcher,
+    (workspace, room): (&mut Workspace, &mut Aligned),
+    instruction: &Instruction,
+    (inputs, mut outputs): Operands,
+    key: Key,
+) -> Result<()> {
+    let floats = |buffer: &Buffer| buffer.count.next_multiple_of(LINE);
+    let mut room =
+        room.at_least(instruction.buffers().filter(|it| is_narrow(it)).map(floats).sum())?;
+    let mut widen = |buffer: Option<&Buffer>, bytes: &[u8], is_read: bool| {
+        let buffer = buffer.filter(|it| is_narrow(it))?;
+        let wide = &mut room.split_off_mut(..floats(buffer))?[..buffer.count];
+        if is_read {
+            bf16::convert_all(dispatcher, typed(bytes), wide, bf16::widen);
+        }
+        Some(wide)
+    };
+    let inputs = array::from_fn(|nth| {
+        widen(instruction.inputs.get(nth), inputs[nth], true)
+            .map_or(inputs[nth], |it| cast_slice(it))
+    });
+    let updates = instruction.kernel.updates_output();
+    let mut wide: [_; MOST_OUTPUTS] = array::from_fn(|nth| {
+        widen(instruction.outputs.get(nth), outputs[nth], updates && nth == 0)
+    });
+    let mut pairs = wide
+        .iter_mut()
+        .zip(&mut outputs)
+        .map(|(wide, own)| wide.as_deref_mut().map_or(&mut **own, cast_slice_mut));
+    compute(
+        dispatcher,
+        workspace,
+        &instruction.kernel,
+        (inputs, array::from_fn(|_| pairs.next().unwrap_or_default())),
+        key,
+    )?;
+    for (wide, output) in wide.into_iter().zip(outputs) {
+        wide.inspect(|wide| bf16::convert_all(dispatcher, wide, typed_mut(output), bf16::narrow));
+    }
+    Ok(())
+}
+
+fn compute(
     dispatcher: &Dispatcher,
     workspace: &mut Workspace,
     kernel: &Kernel,
-    inputs: &Inputs,
-    output: Output,
+    (inputs, [output, second, third]): Operands,
+    key: Key,
 ) -> Result<()> {
-    // Any other kernel that makes something out of an empty input is a sum of nothing.
-    let moves = matches!(kernel, Kernel::Place(_) | Kernel::Concat { .. });
-    if !moves && inputs.buffers.iter().any(|input| input.count == 0) {
-        output.into_slice::<u8>().fill(0);
-        return Ok(());
+    let floats = |nth: usize| typed::<f32>(inputs[nth]);
+    let optional = |nth: usize| Some(floats(nth)).filter(|it| !it.is_empty());
+    if let Kernel::Conv(conv) | Kernel::ConvInputGradient(conv) | Kernel::ConvWeightGradient(conv) =
+        kernel
+    {
+        ensure!(!conv.channels_last_weight, "the plan was made for another device");
     }
-    let floats = |at| inputs.get::<f32>(at);
     match *kernel {
-        Kernel::Copy(ref view) => with_dtype!(output.dtype, T => {
-            movement::copy::<T>(dispatcher, view, inputs.get(0), output.into_slice());
-        }),
-        Kernel::Place(ref view) => with_dtype!(output.dtype, T => {
-            let fill = inputs.get::<T>(1)[0];
-            movement::place(dispatcher, view, inputs.get(0), fill, output.into_slice());
-        }),
-        Kernel::Concat { rows } => movement::concat(dispatcher, rows, inputs, output.into_slice()),
-
-        Kernel::Unary(_)
-        | Kernel::Binary(_)
-        | Kernel::Compare(_)
-        | Kernel::Select
-        | Kernel::Cast
-        | Kernel::ReluGradient
-        | Kernel::Gelu { .. }
-        | Kernel::GeluGradient { .. }
-        | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
-
-        Kernel::Reduce(fold, lines) => reduce::reduce(
-            dispatcher,
-            &mut workspace.shared,
-            fold,
-            lines,
-            floats(0),
-            output.into_slice(),
-        )?,
-        Kernel::Argmax(lines) => reduce::argmax(dispatcher, lines, floats(0), output.into_slice()),
+        Kernel::Chain(_) | Kernel::Place(_) | Kernel::Concat { .. } | Kernel::Gather(_) => {
+            unreachable!("{kernel:?} takes operands of any type")
+        }
+        Kernel::Argmax(lines) => reduce::argmax(dispatcher, lines, floats(0), typed_mut(output)),
         Kernel::Softmax { log, lines } => {
-            softmax::softmax(dispatcher, log, lines, floats(0), output.into_slice());
+            softmax::softmax(dispatcher, log, lines, floats(0), typed_mut(output))
         }
-        Kernel::LayerNorm(rows) => {
-            layer_norm::forward(dispatcher, rows, [0, 1, 2].map(floats), output.into_slice());
-        }
+        Kernel::LayerNorm(rows) => layer_norm::forward(
+            dispatcher,
+            rows,
+            [0, 1].map(floats),
+            optional(2),
+            typed_mut(output),
+        ),
         Kernel::LayerNormGradient(rows) => {
-            layer_norm::gradient(dispatcher, rows, [0, 1, 2].map(floats), output.into_slice());
+            layer_norm::gradient(
+                dispatcher,
+                rows,
+                [0, 1, 2].map(floats),
+                optional(3),
+                [output, second].map(typed_mut),
+            );
         }
-        Kernel::LayerNormWeightGradient(rows) => {
-            layer_norm::weight_gradient(dispatcher, rows, [0, 1].map(floats), output.into_slice());
-        }
-
-        Kernel::Gather(lookup) => with_dtype!(output.dtype, T => {
-            let (values, indices) = (inputs.get::<T>(0), inputs.get(1));
-            lookup::gather(dispatcher, lookup, values, indices, output.into_slice())?;
-        }),
         Kernel::ScatterAdd(lookup) => {
-            lookup::scatter_add(dispatcher, lookup, floats(0), inputs.get(1), output.into_slice())?;
+            lookup::scatter_add(dispatcher, lookup, floats(0), typed(inputs[1]), typed_mut(output))?
         }
-
         Kernel::Matmul(product) => {
-            let gemm = matmul::describe(product, floats(0), floats(1), inputs.optional(2));
-            workspace.multiplier.run(dispatcher, &gemm, output.into_slice())?;
+            let gemm = matmul::describe(product, floats(0), floats(1), optional(2));
+            workspace.multiplier.run(dispatcher, &gemm, typed_mut(output))?;
         }
-        Kernel::Attention(heads) => {
+        Kernel::Attention(ref it) => {
+            second.fill(0);
             attention::forward(
                 dispatcher,
                 workspace,
-                heads,
-                [0, 1, 2].map(floats),
-                output.into_slice(),
+                (it, key),
+                ([0, 1, 2].map(floats), floats(3)),
+                typed_mut(output),
             )?;
         }
-        Kernel::AttentionGradient(heads) => {
-            let inputs = [0, 1, 2, 3].map(floats);
-            attention::gradient(dispatcher, workspace, heads, inputs, output.into_slice())?;
+        Kernel::AttentionGradient(ref it) => {
+            let outputs = [output, second, third].map(typed_mut);
+            attention::gradient(
+                dispatcher,
+                workspace,
+                (it, key),
+                ([0, 1, 2, 5].map(floats), floats(6)),
+                outputs,
+            )?;
         }
-        Kernel::Conv(conv) => {
-            let convolver = Convolver { dispatcher, workspace, conv };
-            convolver.forward(floats(0), floats(1), inputs.optional(2), output.into_slice())?;
+        Kernel::CrossEntropy(logits) => {
+            cross_entropy::forward(
+                dispatcher,
+                logits,
+                (floats(0), typed(inputs[1])),
+                (typed_mut(output), typed_mut(second)),
+            )?;
         }
-        Kernel::ConvInputGradient(conv) => {
-            let convolver = Convolver { dispatcher, workspace, conv };
-            convolver.input_gradient(floats(0), floats(1), output.into_slice())?;
+        Kernel::CrossEntropyGradient(logits) => {
+            let outputs = (typed_mut(output), typed_mut(second), typed_mut(third));
+            cross_entropy::gradient(
+                dispatcher,
+                logits,
+                (typed(inputs[0]), typed(inputs[1])),
+                outputs,
+            )?;
         }
-        Kernel::ConvWeightGradient(conv) => {
-            let convolver = Convolver { dispatcher, workspace, conv };
-            convolver.weight_gradient(floats(0), floats(1), output.into_slice())?;
-        }
-
+        Kernel::Conv(conv) => Convolver { dispatcher, workspace, conv }.forward(
+            floats(0),
+            floats(1),
+            optional(2),
+            typed_mut(output),
+        )?,
+        Kernel::ConvInputGradient(conv) => Convolver { dispatcher, workspace, conv }
+            .input_gradient(floats(0), floats(1), typed_mut(output))?,
+        Kernel::ConvWeightGradient(conv) => Convolver { dispatcher, workspace, conv }
+            .weight_gradient(floats(0), floats(1), typed_mut(output))?,
         Kernel::Pool(function, windows) => {
-            pooling::pool(dispatcher, function, &windows, floats(0), output.into_slice());
+            pooling::pool(dispatcher, function, &windows, floats(0), typed_mut(output))
         }
         Kernel::MaxPoolGradient(windows) => {
-            let contest = Some([floats(1), floats(2)]);
-            pooling::gradient(dispatcher, &windows, floats(0), contest, output.into_slice());
+            pooling::gradient(
+                dispatcher,
+                &windows,
+                floats(0),
+                Some([1, 2].map(floats)),
+                typed_mut(output),
+            );
         }
         Kernel::AveragePoolGradient(windows) => {
-            pooling::gradient(dispatcher, &windows, floats(0), None, output.into_slice());
+            pooling::gradient(dispatcher, &windows, floats(0), None, typed_mut(output))
         }
     }
     Ok(())

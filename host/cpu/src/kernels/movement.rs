@@ -2,36 +2,14 @@
 
 use std::ops::Range;
 
-use trainer_core::{Element, MAX_AXES};
-use trainer_graph::{Axis, View};
+use bytemuck::Pod;
+use trainer_core::MAX_AXES;
+use trainer_graph::{Axis, Buffer, View};
 
 use crate::dispatcher::{Dispatcher, TASK, task_len};
-use crate::memory::Inputs;
+use crate::memory::Reader;
 
-pub(super) fn copy<T: Element>(
-    dispatcher: &Dispatcher,
-    view: &View,
-    input: &[T],
-    output: &mut [T],
-) {
-    let stride = innermost(view).stride;
-    dispatcher.chunks(output, TASK, &|start, chunk| {
-        for (part, from) in Runs::new(view, start, chunk.len()) {
-            let part = &mut chunk[part];
-            match stride {
-                0 => part.fill(input[from]),
-                1 => part.copy_from_slice(&input[from..][..part.len()]),
-                _ => {
-                    for (nth, element) in part.iter_mut().enumerate() {
-                        *element = input[from.wrapping_add_signed(nth as isize * stride)];
-                    }
-                }
-            }
-        }
-    });
-}
-
-pub(super) fn place<T: Element>(
+pub(super) fn place<T: Pod + Send + Sync>(
     dispatcher: &Dispatcher,
     view: &View,
     input: &[T],
@@ -44,7 +22,7 @@ pub(super) fn place<T: Element>(
     if input.is_empty() {
         return;
     }
-    let stride = innermost(view).stride;
+    let stride = view.innermost().stride;
     for (part, to) in Runs::new(view, 0, input.len()) {
         let part = &input[part];
         if stride == 1 {
@@ -57,10 +35,15 @@ pub(super) fn place<T: Element>(
     }
 }
 
-pub(super) fn concat(dispatcher: &Dispatcher, rows: usize, inputs: &Inputs, output: &mut [u8]) {
+pub(super) fn concat(
+    dispatcher: &Dispatcher,
+    rows: usize,
+    (reader, inputs): (Reader, &[Buffer]),
+    output: &mut [u8],
+) {
     let width = output.len() / rows;
     dispatcher.chunks(output, task_len(width, width / size_of::<f32>()), &|first, chunk| {
-        let (parts, mut start) = ((0..inputs.buffers.len()).map(|at| inputs.get::<u8>(at)), 0);
+        let (parts, mut start) = (inputs.iter().map(|input| reader.read(input)), 0);
         for part in parts.filter(|part| !part.is_empty()) {
             let columns = part.len() / rows;
             let pieces = part.chunks_exact(columns).skip(first / width);
@@ -72,22 +55,23 @@ pub(super) fn concat(dispatcher: &Dispatcher, rows: usize, inputs: &Inputs, outp
     });
 }
 
-fn innermost(view: &View) -> Axis {
-    view.axes()[view.axes().len() - 1]
-}
+/// Fused micro-batches add one.
+const MOST_AXES: usize = MAX_AXES + 1;
 
 /// A stretch of a view, in runs along its innermost dimension. Each run is its range within the
 /// stretch, and the offset of its first element in the viewed buffer.
-struct Runs<'a> {
+#[derive(Clone)]
+pub(super) struct Runs<'a> {
     axes: &'a [Axis],
-    position: [usize; MAX_AXES],
+    position: [usize; MOST_AXES],
     offset: isize,
     left: Range<usize>,
 }
 
 impl<'a> Runs<'a> {
-    fn new(view: &'a View, mut start: usize, len: usize) -> Self {
-        let (mut position, mut offset) = ([0; MAX_AXES], view.offset() as isize);
+    #[inline(always)]
+    pub fn new(view: &'a View, mut start: usize, len: usize) -> Self {
+        let (mut position, mut offset) = ([0; MOST_AXES], view.offset() as isize);
         for (at, axis) in view.axes().iter().enumerate().rev() {
             (position[at], start) = (start % axis.count, start / axis.count);
             offset += position[at] as isize * axis.stride;
@@ -99,7 +83,7 @@ impl<'a> Runs<'a> {
 impl Iterator for Runs<'_> {
     type Item = (Range<usize>, usize);
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.left.is_empty() {
             return None;

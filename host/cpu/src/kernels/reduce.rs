@@ -1,4 +1,4 @@
-//! Kernels that fold lines.
+//! Folds of lines.
 //!
 //! Long sums are taken in levels of fixed length. That bounds the rounding error, and leaves the
 //! order the same whatever the width of a vector or the number of threads.
@@ -6,11 +6,10 @@
 use std::array;
 use std::hint::black_box;
 
-use trainer_core::Result;
 use trainer_graph::{Fold, Lines};
 
 use super::elementwise::{maximum, minimum};
-use crate::aligned::{Aligned, LINE};
+use crate::aligned::LINE;
 use crate::dispatcher::{Dispatcher, task_len};
 use crate::gemm::MOST_LEAVES;
 
@@ -19,142 +18,116 @@ const STRETCH: usize = 128;
 /// The neighbouring lines that are folded together in registers.
 const COLUMNS: usize = 4 * LINE;
 
-pub(super) fn reduce(
-    dispatcher: &Dispatcher,
-    scratch: &mut Aligned,
-    fold: Fold,
-    lines: Lines,
-    x: &[f32],
-    output: &mut [f32],
-) -> Result<()> {
-    let stretches = if lines.inner > 1 { lines.length.div_ceil(STRETCH) } else { 1 };
-    let run = |lines, stretch, x: &[f32], output: &mut [f32]| match fold {
-        Fold::Sum => Folder(0.0, |a, b| a + b).run(dispatcher, lines, stretch, x, output),
-        Fold::Max => Folder(f32::NEG_INFINITY, maximum).run(dispatcher, lines, stretch, x, output),
-        Fold::Min => Folder(f32::INFINITY, minimum).run(dispatcher, lines, stretch, x, output),
-    };
-    if stretches == 1 {
-        run(lines, lines.length, x, output);
-    } else {
-        let partial = scratch.at_least(stretches * output.len())?;
-        run(lines, STRETCH, x, partial);
-        run(Lines { length: stretches, ..lines }, stretches, partial, output);
+/// Folds `term` over the elements of rows of one length.
+#[inline(always)]
+fn fold_of<const N: usize>(
+    rows: [&[f32]; N],
+    term: impl Fn([f32; N]) -> f32,
+    start: f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (len, mut total) = (rows[0].len(), [start; LINE]);
+    let lines = rows.map(|row| row[..len].as_chunks::<LINE>().0);
+    for first in (0..len / LINE).step_by(STRETCH) {
+        let mut lanes = [start; LINE];
+        for at in first..(len / LINE).min(first + STRETCH) {
+            let line = lines.map(|lines| &lines[at]);
+            for lane in 0..LINE {
+                lanes[lane] = join(lanes[lane], term(line.map(|line| line[lane])));
+            }
+        }
+        for lane in 0..LINE {
+            total[lane] = join(total[lane], lanes[lane]);
+        }
     }
-    Ok(())
+    // Else the compiler cuts the loop above into the odd pieces that the one below takes.
+    let mut total = black_box(total);
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            total[lane] = join(total[lane], total[lane + half]);
+        }
+    }
+    let mut result = total[0];
+    for at in len - len % LINE..len {
+        result = join(result, term(rows.map(|row| row[at])));
+    }
+    result
+}
+
+#[inline(always)]
+pub(super) fn sum_of<const N: usize>(rows: [&[f32]; N], term: impl Fn([f32; N]) -> f32) -> f32 {
+    fold_of(rows, term, 0.0, |a, b| a + b)
 }
 
 #[inline(always)]
 pub(super) fn sum(line: &[f32]) -> f32 {
-    Folder(0.0, |a, b| a + b).contiguous(line)
+    sum_of([line], |[x]| x)
 }
 
 #[inline(always)]
 pub(super) fn largest(line: &[f32]) -> f32 {
-    Folder(f32::NEG_INFINITY, maximum).contiguous(line)
+    fold_of([line], |[x]| x, f32::NEG_INFINITY, maximum)
 }
 
-/// What a fold starts from, and how it joins two numbers.
-struct Folder<F>(f32, F);
+#[inline(always)]
+pub(super) fn fold_line(fold: Fold, line: &[f32]) -> f32 {
+    match fold {
+        Fold::Sum => sum(line),
+        Fold::Max => largest(line),
+        Fold::Min => fold_of([line], |[x]| x, f32::INFINITY, minimum),
+    }
+}
 
-impl<F: Fn(f32, f32) -> f32 + Sync> Folder<F> {
-    /// Folds each `stretch` of each line, which must be all of a contiguous one.
-    fn run(
-        &self,
-        dispatcher: &Dispatcher,
-        lines: Lines,
-        stretch: usize,
-        x: &[f32],
-        output: &mut [f32],
-    ) {
-        let Lines { length, inner, .. } = lines;
-        let (unit, stretches) = (inner.min(16 * COLUMNS), length.div_ceil(stretch));
-        dispatcher.vector_chunks(
-            output,
-            task_len(unit, unit * stretch),
-            #[inline(always)]
-            |mut start, mut chunk| {
-                if inner == 1 {
-                    for (y, line) in chunk.iter_mut().zip(x[start * length..].chunks_exact(length))
-                    {
-                        *y = self.contiguous(line);
+/// Joins each of `terms` to its place in `into`.
+#[inline(always)]
+pub(super) fn join(fold: Fold, into: &mut [f32], terms: &[f32]) {
+    let pairs = into.iter_mut().zip(terms);
+    match fold {
+        Fold::Sum => pairs.for_each(|(sum, term)| *sum += term),
+        Fold::Max => pairs.for_each(|(most, &term)| *most = maximum(*most, term)),
+        Fold::Min => pairs.for_each(|(least, &term)| *least = minimum(*least, term)),
+    }
+}
+
+/// The last level of a fold, whose `lines` hold the results of its parts.
+pub(super) fn finish(
+    dispatcher: &Dispatcher,
+    fold: Fold,
+    lines: Lines,
+    parts: &[f32],
+    output: &mut [f32],
+) {
+    let Lines { length, inner, .. } = lines;
+    dispatcher.vector_chunks(
+        output,
+        task_len(COLUMNS, COLUMNS * length),
+        #[inline(always)]
+        |mut start, mut rest| {
+            while !rest.is_empty() {
+                let (columns, after) =
+                    rest.split_at_mut(rest.len().min(COLUMNS).min(inner - start % inner));
+                let rows = parts[start / inner * length * inner + start % inner..]
+                    .chunks(inner)
+                    .take(length);
+                // There may be very many, so they are added in double precision.
+                let mut sums = [0f64; COLUMNS];
+                for (nth, row) in rows.enumerate() {
+                    match fold {
+                        Fold::Sum => sums[..columns.len()]
+                            .iter_mut()
+                            .zip(row)
+                            .for_each(|(sum, &it)| *sum += f64::from(it)),
+                        _ if nth == 0 => columns.copy_from_slice(&row[..columns.len()]),
+                        _ => join(fold, columns, row),
                     }
-                    return;
                 }
-                while !chunk.is_empty() {
-                    let (nth, column) = (start / inner, start % inner);
-                    let (outer, first) = (nth / stretches, nth % stretches * stretch);
-                    let (part, rest) = chunk.split_at_mut(chunk.len().min(inner - column));
-                    let rows = &x[(outer * length + first) * inner..]
-                        [..stretch.min(length - first) * inner];
-                    self.columns(&rows[column..], inner, part);
-                    (start, chunk) = (start + part.len(), rest);
+                if fold == Fold::Sum {
+                    columns.iter_mut().zip(sums).for_each(|(column, sum)| *column = sum as f32);
                 }
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn contiguous(&self, line: &[f32]) -> f32 {
-        let (whole, tail) = line.split_at(line.len() - line.len() % LINE);
-        let mut lanes = [self.0; LINE];
-        for rows in whole.chunks(STRETCH * LINE) {
-            self.join_rows(rows, LINE, &mut lanes);
-        }
-        // Else the compiler cuts the loop above into the odd pieces that the one below takes.
-        let mut lanes = black_box(lanes);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = self.1(lanes[lane], lanes[lane + half]);
+                (start, rest) = (start + columns.len(), after);
             }
-        }
-        let mut result = lanes[0];
-        for &value in tail {
-            result = self.1(result, value);
-        }
-        result
-    }
-
-    /// Folds the first columns of rows that start `stride` apart, a few rows at a time, so that the
-    /// CPU prefetches the reads.
-    #[inline(always)]
-    fn columns(&self, rows: &[f32], stride: usize, output: &mut [f32]) {
-        output.fill(self.0);
-        let (wide, rest) = output.as_chunks_mut::<COLUMNS>();
-        let (narrow, tail) = rest.as_chunks_mut::<4>();
-        for rows in rows.chunks(8 * stride) {
-            let rows = self.join_columns(rows, stride, wide);
-            let rows = self.join_columns(rows, stride, narrow);
-            self.join_columns(rows, stride, tail.as_chunks_mut::<1>().0);
-        }
-    }
-
-    /// Gives the rows from the next column on.
-    #[inline(always)]
-    fn join_columns<'a, const N: usize>(
-        &self,
-        rows: &'a [f32],
-        stride: usize,
-        into: &mut [[f32; N]],
-    ) -> &'a [f32] {
-        for (nth, lanes) in into.iter_mut().enumerate() {
-            self.join_rows(&rows[nth * N..], stride, lanes);
-        }
-        &rows[into.len() * N..]
-    }
-
-    #[inline(always)]
-    fn join_rows<const N: usize>(&self, rows: &[f32], stride: usize, into: &mut [f32; N]) {
-        let (mut lanes, mut at) = ([self.0; N], 0);
-        while let Some(row) = rows.get(at..at + N) {
-            for lane in 0..N {
-                lanes[lane] = self.1(lanes[lane], row[lane]);
-            }
-            at += stride;
-        }
-        for lane in 0..N {
-            into[lane] = self.1(into[lane], lanes[lane]);
-        }
-    }
+        },
+    );
 }
 
 /// Adds up a power of two of summands, which lie end to end, in a binary tree.

@@ -1,18 +1,29 @@
-//! cublas_api.h, and cublasLt.h for its version.
+//! cublasLt.h, and cublas_api.h for its version. cuBLASLt's functions are found through cuBLAS, so
+//! they are those of the one that it really uses.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-pub use cudarc::cublas::sys::{
-    cublasComputeType_t, cublasGemmAlgo_t, cublasHandle_t, cublasOperation_t, cudaDataType,
-    libraryPropertyType,
+pub use cudarc::cublas::sys::{cublasOperation_t, libraryPropertyType};
+use cudarc::cublaslt::sys::{
+    self, cublasLtMatmulDesc_t as Matmul, cublasLtMatmulPreference_t as Preference,
+    cublasLtMatrixLayout_t as Layout, cudaStream_t,
 };
-use cudarc::cublas::sys::{
-    cudaStream_t, {self},
+pub use cudarc::cublaslt::sys::{
+    cublasComputeType_t, cublasLtEpilogue_t, cublasLtHandle_t, cublasLtMatmulAlgo_t,
+    cublasLtMatmulDesc_t, cublasLtMatmulDescAttributes_t, cublasLtMatmulHeuristicResult_t,
+    cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t, cublasLtMatrixLayout_t,
+    cublasLtMatrixLayoutAttribute_t, cublasLtReductionScheme_t, cublasStatus_t, cudaDataType,
 };
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Status(c_uint);
+
+impl Status {
+    pub fn is_unsupported(self) -> bool {
+        self.0 == cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as c_uint
+    }
+}
 
 impl super::Outcome for Status {
     fn failure(self) -> Option<String> {
@@ -23,22 +34,32 @@ impl super::Outcome for Status {
 
 super::functions! {
     like sys {
-        cublasGetProperty(libraryPropertyType, *mut c_int) -> Status;
-        cublasCreate_v2(*mut cublasHandle_t) -> Status;
-        cublasDestroy_v2(cublasHandle_t) -> Status;
-        cublasSetStream_v2(cublasHandle_t, cudaStream_t) -> Status;
-        cublasSetWorkspace_v2(cublasHandle_t, *mut c_void, usize) -> Status;
-        cublasGemmStridedBatchedEx(
-            cublasHandle_t, cublasOperation_t, cublasOperation_t, c_int, c_int, c_int, *const c_void,
-            *const c_void, cudaDataType, c_int, i64,
-            *const c_void, cudaDataType, c_int, i64, *const c_void,
-            *mut c_void, cudaDataType, c_int, i64,
-            c_int, cublasComputeType_t, cublasGemmAlgo_t
+        cublasLtCreate(*mut cublasLtHandle_t) -> Status;
+        cublasLtDestroy(cublasLtHandle_t) -> Status;
+        cublasLtMatmulDescCreate(*mut Matmul, cublasComputeType_t, cudaDataType) -> Status;
+        cublasLtMatmulDescSetAttribute(Matmul, cublasLtMatmulDescAttributes_t, *const c_void, usize) -> Status;
+        cublasLtMatmulDescDestroy(Matmul) -> Status;
+        cublasLtMatrixLayoutCreate(*mut Layout, cudaDataType, u64, u64, i64) -> Status;
+        cublasLtMatrixLayoutSetAttribute(Layout, cublasLtMatrixLayoutAttribute_t, *const c_void, usize) -> Status;
+        cublasLtMatrixLayoutDestroy(Layout) -> Status;
+        cublasLtMatmulPreferenceCreate(*mut Preference) -> Status;
+        cublasLtMatmulPreferenceSetAttribute(
+            Preference, cublasLtMatmulPreferenceAttributes_t, *const c_void, usize
+        ) -> Status;
+        cublasLtMatmulPreferenceDestroy(Preference) -> Status;
+        cublasLtMatmulAlgoGetHeuristic(
+            cublasLtHandle_t, Matmul, Layout, Layout, Layout, Layout, Preference, c_int,
+            *mut cublasLtMatmulHeuristicResult_t, *mut c_int
+        ) -> Status;
+        cublasLtMatmul(
+            cublasLtHandle_t, Matmul, *const c_void, *const c_void, Layout, *const c_void, Layout,
+            *const c_void, *const c_void, Layout, *mut c_void, Layout, *const cublasLtMatmulAlgo_t,
+            *mut c_void, usize, cudaStream_t
         ) -> Status;
     }
     own {
+        cublasGetProperty(libraryPropertyType, *mut c_int) -> Status;
         cublasGetStatusName(Status) -> *const c_char;
-        // Found through cuBLAS, so it is that of the cuBLASLt which cuBLAS really uses.
         cublasLtGetProperty(libraryPropertyType, *mut c_int) -> Status;
     }
 }

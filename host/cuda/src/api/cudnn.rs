@@ -1,17 +1,16 @@
 //! cudnn.h.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_uint, c_void};
 
 use cudarc::cudnn::sys::{
-    cudaStream_t, cudnnConvolutionDescriptor_t as Conv, cudnnFilterDescriptor_t as Filter,
-    cudnnHandle_t as Handle, cudnnTensorDescriptor_t as Tensor, {self},
+    self, cudaStream_t, cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t as Type,
+    cudnnBackendDescriptor_t as Descriptor, cudnnHandle_t as Handle,
 };
 pub use cudarc::cudnn::sys::{
-    cudnnConvolutionBwdDataAlgo_t, cudnnConvolutionBwdDataAlgoPerf_t,
-    cudnnConvolutionBwdFilterAlgo_t, cudnnConvolutionBwdFilterAlgoPerf_t,
-    cudnnConvolutionDescriptor_t, cudnnConvolutionFwdAlgo_t, cudnnConvolutionFwdAlgoPerf_t,
-    cudnnConvolutionMode_t, cudnnDataType_t, cudnnDeterminism_t, cudnnFilterDescriptor_t,
-    cudnnHandle_t, cudnnMathType_t, cudnnStatus_t, cudnnTensorDescriptor_t, cudnnTensorFormat_t,
+    cudnnBackendAttributeName_t, cudnnBackendAttributeType_t, cudnnBackendDescriptor_t,
+    cudnnBackendDescriptorType_t, cudnnBackendHeurMode_t, cudnnBackendNumericalNote_t,
+    cudnnConvolutionMode_t, cudnnDataType_t, cudnnHandle_t, cudnnPointwiseMode_t,
+    cudnnReduceTensorOp_t, cudnnRngDistribution_t, cudnnStatus_t,
 };
 
 #[derive(Clone, Copy)]
@@ -62,56 +61,12 @@ super::functions! {
         cudnnCreate(*mut Handle) -> Status;
         cudnnDestroy(Handle) -> Status;
         cudnnSetStream(Handle, cudaStream_t) -> Status;
-        cudnnCreateTensorDescriptor(*mut Tensor) -> Status;
-        cudnnSetTensor4dDescriptor(
-            Tensor, cudnnTensorFormat_t, cudnnDataType_t, c_int, c_int, c_int, c_int
-        ) -> Status;
-        cudnnDestroyTensorDescriptor(Tensor) -> Status;
-        cudnnCreateFilterDescriptor(*mut Filter) -> Status;
-        cudnnSetFilter4dDescriptor(
-            Filter, cudnnDataType_t, cudnnTensorFormat_t, c_int, c_int, c_int, c_int
-        ) -> Status;
-        cudnnDestroyFilterDescriptor(Filter) -> Status;
-        cudnnCreateConvolutionDescriptor(*mut Conv) -> Status;
-        cudnnSetConvolution2dDescriptor(
-            Conv, c_int, c_int, c_int, c_int, c_int, c_int, cudnnConvolutionMode_t, cudnnDataType_t
-        ) -> Status;
-        cudnnSetConvolutionGroupCount(Conv, c_int) -> Status;
-        cudnnSetConvolutionMathType(Conv, cudnnMathType_t) -> Status;
-        cudnnDestroyConvolutionDescriptor(Conv) -> Status;
-        cudnnGetConvolutionForwardAlgorithm_v7(
-            Handle, Tensor, Filter, Conv, Tensor, c_int, *mut c_int,
-            *mut cudnnConvolutionFwdAlgoPerf_t
-        ) -> Status;
-        cudnnGetConvolutionForwardWorkspaceSize(
-            Handle, Tensor, Filter, Conv, Tensor, cudnnConvolutionFwdAlgo_t, *mut usize
-        ) -> Status;
-        cudnnConvolutionForward(
-            Handle, *const c_void, Tensor, *const c_void, Filter, *const c_void, Conv,
-            cudnnConvolutionFwdAlgo_t, *mut c_void, usize, *const c_void, Tensor, *mut c_void
-        ) -> Status;
-        cudnnGetConvolutionBackwardDataAlgorithm_v7(
-            Handle, Filter, Tensor, Conv, Tensor, c_int, *mut c_int,
-            *mut cudnnConvolutionBwdDataAlgoPerf_t
-        ) -> Status;
-        cudnnGetConvolutionBackwardDataWorkspaceSize(
-            Handle, Filter, Tensor, Conv, Tensor, cudnnConvolutionBwdDataAlgo_t, *mut usize
-        ) -> Status;
-        cudnnConvolutionBackwardData(
-            Handle, *const c_void, Filter, *const c_void, Tensor, *const c_void, Conv,
-            cudnnConvolutionBwdDataAlgo_t, *mut c_void, usize, *const c_void, Tensor, *mut c_void
-        ) -> Status;
-        cudnnGetConvolutionBackwardFilterAlgorithm_v7(
-            Handle, Tensor, Tensor, Conv, Filter, c_int, *mut c_int,
-            *mut cudnnConvolutionBwdFilterAlgoPerf_t
-        ) -> Status;
-        cudnnGetConvolutionBackwardFilterWorkspaceSize(
-            Handle, Tensor, Tensor, Conv, Filter, cudnnConvolutionBwdFilterAlgo_t, *mut usize
-        ) -> Status;
-        cudnnConvolutionBackwardFilter(
-            Handle, *const c_void, Tensor, *const c_void, Tensor, *const c_void, Conv,
-            cudnnConvolutionBwdFilterAlgo_t, *mut c_void, usize, *const c_void, Filter, *mut c_void
-        ) -> Status;
+        cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t, *mut Descriptor) -> Status;
+        cudnnBackendSetAttribute(Descriptor, Name, Type, i64, *const c_void) -> Status;
+        cudnnBackendFinalize(Descriptor) -> Status;
+        cudnnBackendGetAttribute(Descriptor, Name, Type, i64, *mut i64, *mut c_void) -> Status;
+        cudnnBackendExecute(Handle, Descriptor, Descriptor) -> Status;
+        cudnnBackendDestroyDescriptor(Descriptor) -> Status;
     }
     own {
         cudnnGetErrorString(Status) -> *const c_char;

@@ -1,16 +1,17 @@
 //! Convolutions: through cuDNN if it has a deterministic way, and else as matmuls of patches.
 
-use trainer_core::{DType, MAX_ELEMENTS, Result, ensure};
-use trainer_graph::{Axis, Convolution, Precision, View, Windows};
+use trainer_core::{MAX_ELEMENTS, Result, ensure};
+use trainer_graph::{Convolution, Instruction, Precision, Windows};
 
-use super::{Compiler, launch};
+use super::{Compiler, variant};
 use crate::api::int;
-use crate::blas::Matrices;
-use crate::conv_pass::{Extents, IMAGES, OUTPUT, Pass, WEIGHT};
-use crate::cudnn::{Algorithm, ConvolutionCall};
+use crate::blas::{Gemm, Matrices};
+use crate::conv_pass::{Extents, IMAGES, OUTPUT, Pass, WEIGHT, flops};
+use crate::cost::Cost;
+use crate::cudnn::Graph;
 use crate::modules::Family;
-use crate::operation::Call;
-use crate::slice::Slice;
+use crate::operation::Launch;
+use crate::slice::Typed;
 
 /// A `Windows` of windows.cu.
 pub(super) fn windows_argument(windows: &Windows, dilation: [usize; 2]) -> Result<[i32; 14]> {
@@ -26,80 +27,63 @@ pub(super) fn windows_argument(windows: &Windows, dilation: [usize; 2]) -> Resul
 impl Compiler<'_> {
     pub(super) fn convolution(
         &mut self,
-        pass: Pass,
-        conv: Convolution,
-        to: Slice,
-        from: &[Slice],
-    ) -> Result<()> {
-        let mut tensors = [to; 3];
-        pass.roles()[1..].iter().zip(from).for_each(|(&role, &at)| tensors[role] = at);
-        match (self.target.choose)(pass, &conv)? {
-            Some(algorithm) => self.through_cudnn(algorithm, pass, &conv, tensors)?,
-            None => self.through_patches(pass, &conv, tensors)?,
-        }
-        let rows = Extents::new(&conv).windows;
-        from.get(2).map_or(Ok(()), |&bias| self.add_bias(to, bias, rows, conv.filters))
-    }
-
-    /// cuDNN wants the weight channels-last as well, and all three tensors of one type.
-    fn through_cudnn(
-        &mut self,
-        algorithm: Algorithm,
+        instruction: &Instruction,
         pass: Pass,
         conv: &Convolution,
-        ours: [Slice; 3],
+        epilogue: &mut Option<&Instruction>,
     ) -> Result<()> {
-        let (Extents { taps, counts, .. }, [made, inputs @ ..]) =
-            (Extents::new(conv), pass.roles());
-        let depth = conv.windows.channels / conv.groups;
-        // Reads a weight as [filter, outer, inner] that lies as [filter, inner, outer].
-        let view = |role, [outer, inner]: [usize; 2]| match role {
-            WEIGHT => View::new(
-                0,
-                [
-                    Axis::new(conv.filters, outer * inner),
-                    Axis::new(outer, 1),
-                    Axis::new(inner, outer),
-                ],
-            ),
-            _ => View::whole(counts[role]),
-        };
-        let is_narrow = self.target.precision == Precision::Bf16;
-        // What lies in the state or the gradient buffer may not be aligned.
-        let is_usable = |role: usize| !is_narrow && role != WEIGHT && ours[role].is_aligned_to(64);
-        let mut theirs = ours;
-        for role in [IMAGES, WEIGHT, OUTPUT].into_iter().filter(|&role| !is_usable(role)) {
-            theirs[role] = self.scratch(
-                counts[role] * if is_narrow { size_of::<u16>() } else { size_of::<f32>() },
-            );
+        ensure!(conv.channels_last_weight, "the plan was made for another device");
+        let [from, to] = self.operands(instruction);
+        let mut tensors = [to[0]; 3];
+        pass.roles()[1..].iter().zip(&from).for_each(|(&role, &at)| tensors[role] = at);
+        if !self.through_cudnn(instruction, pass, conv, tensors)? {
+            self.through_patches(pass, conv, tensors)?;
         }
+        from.get(2).inspect(|&&bias| self.add_bias(to[0], bias, epilogue));
+        Ok(())
+    }
 
-        for role in inputs.into_iter().filter(|&role| !is_usable(role)) {
-            let view = view(role, [taps, depth]);
-            match is_narrow {
-                true => self.along("read_view_to_bf16", theirs[role], ours[role], &view)?,
-                false => self.read_view(theirs[role], ours[role], &view, DType::Float32)?,
-            }
-        }
-        let workspace = self.scratch(algorithm.workspace);
-        let (conv, precision) = (*conv, self.target.precision);
-        let call = ConvolutionCall { pass, conv, precision, algorithm, tensors: theirs, workspace };
-        self.push(Call::Convolution(call))?;
-        let view = view(made, [depth, taps]);
-        match is_narrow {
-            _ if is_usable(made) => Ok(()),
-            true => self.along("read_view_from_bf16", ours[made], theirs[made], &view),
-            false => self.read_view(ours[made], theirs[made], &view, DType::Float32),
-        }
+    /// Says whether cuDNN has a way.
+    fn through_cudnn(
+        &mut self,
+        instruction: &Instruction,
+        pass: Pass,
+        conv: &Convolution,
+        ours: [Typed; 3],
+    ) -> Result<bool> {
+        // Its good engines want alignment, which what lies in the state or the gradient buffer may lack.
+        let (before, [made, inputs @ ..]) = (self.scratch, pass.roles());
+        let theirs = ours
+            .map(|it| if it.at.has_lanes() { it } else { self.scratch_of(it.element, it.count()) });
+        let graph = Graph::convolution(instruction.to_string(), pass, conv, theirs);
+        let Some(engine) = (self.target.choose)(&graph)? else {
+            self.scratch = before;
+            return Ok(false);
+        };
+        inputs.into_iter().for_each(|role| self.move_whole(ours[role], theirs[role]));
+        let precision = match self.target.precision {
+            Precision::Bf16 if !ours[made].is_bf16() => Precision::F32,
+            other => other,
+        };
+        let kind = format!("cuDNN {}, {precision}", instruction.kernel.name());
+        let cost = Cost::new(
+            &kind,
+            inputs.iter().map(|&role| ours[role].at.bytes).sum(),
+            ours[made].at.bytes,
+        );
+        self.run_graph(graph, engine, Cost { flops: flops(conv), ..cost });
+        self.move_whole(theirs[made], ours[made]);
+        Ok(true)
     }
 
     fn through_patches(
         &mut self,
         pass: Pass,
         conv: &Convolution,
-        tensors: [Slice; 3],
+        tensors: [Typed; 3],
     ) -> Result<()> {
-        let (Extents { windows, taps, counts }, groups) = (Extents::new(conv), conv.groups);
+        let (Extents { windows, taps, .. }, groups, images) =
+            (Extents::new(conv), conv.groups, tensors[IMAGES]);
         let (width, filters) = (conv.windows.channels * taps, conv.filters / groups);
         let (depth, count) = (width / groups, windows.saturating_mul(width));
         ensure!(
@@ -107,13 +91,18 @@ impl Compiler<'_> {
             "without cuDNN it has more than {MAX_ELEMENTS} elements; lower train.micro_batch"
         );
         let (patches, geometry) = (
-            self.scratch(count * size_of::<f32>()),
+            self.scratch_of(images.element, count),
             windows_argument(&conv.windows, conv.dilation)?,
         );
+        let launch = |name, to: Typed, from: Typed| {
+            let (kernel, lanes) = variant(Family::Windows, name, depth / taps, &[to, from]);
+            Launch::over(kernel, to.count() / lanes)
+                .on(&[to], &[from])
+                .value(geometry)
+                .count(depth / taps)
+        };
         if pass != Pass::InputGradient {
-            let launch =
-                launch(Family::Windows, "images_to_patches", count, patches, &[tensors[IMAGES]]);
-            self.push(Call::Launch(launch.value(geometry)))?;
+            self.launch(launch("images_to_patches", patches, images));
         }
 
         // One matmul per group. The patches stand in for the images.
@@ -122,16 +111,12 @@ impl Compiler<'_> {
             (tensors[WEIGHT], depth, filters * depth),
             (tensors[OUTPUT], conv.filters, filters),
         ]
-        .map(|(at, row_step, batch_step)| Matrices {
-            at,
+        .map(|(values, row_step, batch_step)| Matrices {
+            values,
             is_transposed: false,
             row_step,
             batch_step,
         });
-        let [made, left, right] = pass.roles();
-        for role in [left, right] {
-            matrices[role].at = self.factor(matrices[role].at)?;
-        }
         let sizes = match pass {
             Pass::Forward => [groups, windows, depth, filters],
             Pass::InputGradient => [groups, windows, filters, depth],
@@ -139,17 +124,10 @@ impl Compiler<'_> {
         };
         matrices[WEIGHT].is_transposed = pass == Pass::Forward;
         matrices[OUTPUT].is_transposed = pass == Pass::WeightGradient;
-        self.gemm(sizes, [matrices[left], matrices[right], matrices[made]])?;
-
+        let [made, left, right] = pass.roles().map(|role| matrices[role]);
+        self.gemm(Gemm::new(sizes, [left, right, made], self.target.precision))?;
         if pass == Pass::InputGradient {
-            let launch = launch(
-                Family::Windows,
-                "patches_to_images",
-                counts[IMAGES],
-                tensors[IMAGES],
-                &[patches],
-            );
-            self.push(Call::Launch(launch.value(geometry)))?;
+            self.launch(launch("patches_to_images", images, patches));
         }
         Ok(())
     }

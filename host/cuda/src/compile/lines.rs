@@ -1,94 +1,83 @@
-//! Reductions, softmax and layer norm. How a line is shared among threads follows from its shape alone.
+//! Softmax, argmax, layer norm and cross-entropy. How a line is shared among threads follows from its
+//! shape alone.
 
-use trainer_core::Result;
-use trainer_graph::{Fold, Lines, Rows};
+use trainer_graph::{Lines, Logits, Rows};
 
-use super::{Compiler, launch};
+use super::{Compiler, variant};
 use crate::modules::Family;
-use crate::operation::{Call, WARP};
-use crate::slice::Slice;
-
-/// The numbers that one thread folds in a pass. A longer line takes further passes.
-const STRETCH: usize = 128;
+use crate::operation::{Launch, WARP};
+use crate::slice::Typed;
 
 fn argument(Lines { outer, length, inner }: Lines) -> [u32; 3] {
     [outer, length, inner].map(|size| size as u32)
 }
 
-fn rows_argument(rows: Rows) -> [u32; 3] {
-    [rows.count as u32, rows.width as u32, rows.epsilon().to_bits()]
-}
-
-/// A warp reads a contiguous line in whole cache lines, if it is long enough to share.
-fn lanes(lines: Lines) -> usize {
-    if lines.inner == 1 && lines.length >= WARP { WARP } else { 1 }
+/// The inputs of a layer norm's kernel, of which the last is optional, and its `Rows`.
+fn with_addend(rows: Rows, from: &[Typed], required: usize) -> (Vec<Typed>, [u32; 5]) {
+    const _: () = assert!(Rows::GROUP == 32, "layer_norm.cu has this too");
+    let (has_addend, epsilon) = (from.len() > required, rows.epsilon.get().to_bits());
+    let inputs = from.iter().copied().chain((!has_addend).then(|| from[0].part(0, 0)));
+    (
+        inputs.collect(),
+        [rows.count as u32, rows.width as u32, rows.centred.into(), has_addend.into(), epsilon],
+    )
 }
 
 impl Compiler<'_> {
-    pub(super) fn reduce(
-        &mut self,
-        to: Slice,
-        from: Slice,
-        fold: Fold,
-        lines: Lines,
-    ) -> Result<()> {
-        let (lanes, stretch) = (lanes(lines), lanes(lines) * STRETCH);
-        let parts = lines.length.div_ceil(stretch);
-        let partial =
-            if parts == 1 { to } else { self.scratch(lines.count() * parts * size_of::<f32>()) };
-        let name = if lanes == 1 { "fold_by_thread" } else { "fold_by_warp" };
-        let kind: u32 = match fold {
-            Fold::Sum => 0,
-            Fold::Max => 1,
-            Fold::Min => 2,
-        };
-        let launch = launch(Family::Reduce, name, lines.count() * parts * lanes, partial, &[from]);
-        self.push(Call::Launch(
-            launch.value(argument(lines)).value(kind).count(parts).count(stretch),
-        ))?;
-        if parts == 1 {
-            Ok(())
+    pub(super) fn argmax(&mut self, to: Typed, from: Typed, lines: Lines) {
+        self.launch(
+            Launch::over(Family::Lines.kernel("argmax"), lines.count())
+                .on(&[to], &[from])
+                .value(argument(lines)),
+        );
+    }
+
+    pub(super) fn softmax(&mut self, to: Typed, from: Typed, log: bool, lines: Lines) {
+        // A warp reads a contiguous line in whole cache lines, if it is long enough to share.
+        let (name, team) = if lines.inner == 1 && lines.length >= WARP {
+            ("softmax_by_warp", WARP)
         } else {
-            self.reduce(to, partial, fold, Lines { length: parts, ..lines })
-        }
+            ("softmax_by_thread", 1)
+        };
+        let launch =
+            Launch::over(Family::Lines.kernel(name), lines.count() * team).on(&[to], &[from]);
+        self.launch(launch.value(argument(lines)).value(u32::from(log)));
     }
 
-    pub(super) fn argmax(&mut self, to: Slice, from: Slice, lines: Lines) -> Result<()> {
-        let launch = launch(Family::Reduce, "argmax", lines.count(), to, &[from]);
-        self.push(Call::Launch(launch.value(argument(lines))))
+    pub(super) fn layer_norm(&mut self, rows: Rows, from: &[Typed], to: &[Typed]) {
+        let (kernel, _) =
+            variant(Family::LayerNorm, "layer_norm", rows.width, &[to, from].concat());
+        let (from, argument) = with_addend(rows, from, 2);
+        self.launch(Launch::over(kernel, rows.count * WARP).on(to, &from).value(argument));
     }
 
-    pub(super) fn softmax(
+    pub(super) fn layer_norm_gradient(&mut self, rows: Rows, from: &[Typed], to: &[Typed]) {
+        let (kernel, _) =
+            variant(Family::LayerNorm, "layer_norm_gradient", rows.width, &[to, from].concat());
+        let (from, argument) = with_addend(rows, from, 3);
+        self.launch(Launch::of_blocks(kernel, rows.groups()).on(to, &from).value(argument));
+    }
+
+    /// With three outputs, it is the gradient's kernel.
+    pub(super) fn cross_entropy(
         &mut self,
-        to: Slice,
-        from: Slice,
-        log: bool,
-        lines: Lines,
-    ) -> Result<()> {
-        let name = if lanes(lines) == 1 { "softmax_by_thread" } else { "softmax_by_warp" };
-        let launch = launch(Family::Reduce, name, lines.count() * lanes(lines), to, &[from]);
-        self.push(Call::Launch(launch.value(argument(lines)).value(u32::from(log))))
-    }
-
-    pub(super) fn layer_norm(
-        &mut self,
-        name: &str,
-        to: Slice,
-        from: &[Slice],
-        rows: Rows,
-    ) -> Result<()> {
-        let launch = launch(Family::Reduce, name, rows.count * WARP, to, from);
-        self.push(Call::Launch(launch.value(rows_argument(rows))))
-    }
-
-    pub(super) fn layer_norm_weight_gradient(
-        &mut self,
-        to: Slice,
-        from: &[Slice],
-        rows: Rows,
-    ) -> Result<()> {
-        let (name, threads) = ("layer_norm_weight_gradient", rows.groups() * WARP);
-        let launch = launch(Family::Reduce, name, threads, to, from);
-        self.push(Call::Launch(launch.value(rows_argument(rows)).count(Rows::GROUP)))
+        Logits { rows, width, classes }: Logits,
+        from: &[Typed],
+        to: &[Typed],
+    ) {
+        let launch = |name, logits| {
+            Launch::of_blocks(variant(Family::CrossEntropy, name, width, &[logits]).0, rows)
+        };
+        let launch = match *to {
+            [logits, pairs, winners] => launch("cross_entropy_gradient", logits)
+                .updates(logits.at)
+                .on(&[pairs, winners], from),
+            _ => launch("cross_entropy", from[0]).on(to, from),
+        };
+        self.launch(
+            launch
+                .value([rows, width, classes].map(|it| it as u32))
+                .writes(self.target.fixtures.bad_index()),
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a plan's tasks into operations for a stream.
+//! Turns a plan's instructions into operations for a stream.
 
 mod attention;
 mod chain;
@@ -6,26 +6,24 @@ mod convolution;
 mod lines;
 mod matmul;
 mod movement;
+mod pooling;
 pub(crate) mod program;
 
 use std::rc::Rc;
 
 use trainer_core::Result;
-use trainer_core::op::Pool;
-use trainer_graph::{Buffer, Convolution, Instruction, Kernel, Place, Precision, Task};
+use trainer_graph::{Buffer, ElementType, Instruction, Kernel, Place, Precision};
 
-use self::convolution::windows_argument;
+use crate::blas::Gemm;
 use crate::conv_pass::Pass;
-use crate::cudnn::Algorithm;
+use crate::cost::Cost;
+use crate::cudnn::{Engine, Graph, GraphCall};
 use crate::driver::Address;
-use crate::modules::Family;
+use crate::modules::{Family, KernelName, Variant};
 use crate::operation::{Call, Launch, Operation};
-use crate::slice::{Base, Slice};
+use crate::slice::{ALIGNMENT, Base, LANES, Slice, Typed};
 
-/// What the libraries want of any address, and what the best of their kernels need.
-pub(crate) const ALIGNMENT: usize = 256;
-
-/// A `Stray` of lookup.cu: an index, and the length of its dimension, which is 0 until there is
+/// As in common.cu: an index, and the length of its dimension, which is 0 until there is
 /// one.
 pub(crate) type BadIndex = [i64; 2];
 
@@ -39,6 +37,10 @@ pub(crate) struct Fixtures {
 }
 
 impl Fixtures {
+    fn key(self) -> Slice {
+        Slice::at(self.key, size_of::<u64>())
+    }
+
     fn bad_index(self) -> Slice {
         Slice::at(self.bad_index, size_of::<BadIndex>())
     }
@@ -50,8 +52,27 @@ pub(crate) struct Target<'a> {
     pub fixtures: Fixtures,
     pub constants: &'a [Address],
     pub precision: Precision,
-    /// cuDNN's way to do a convolution, if it has one.
-    pub choose: &'a dyn Fn(Pass, &Convolution) -> Result<Option<Algorithm>>,
+    /// cuDNN's way to run a graph, if it has one.
+    pub choose: &'a dyn Fn(&Graph) -> Result<Option<Engine>>,
+    /// Whether cuBLAS has a way to run a matmul with all its epilogue.
+    pub supports: &'a dyn Fn(&Gemm) -> Result<bool>,
+}
+
+impl<'a> Target<'a> {
+    /// cuBLAS answers only on a GPU, so it is taken to serve every matmul.
+    pub fn without_gpu(
+        constants: &'a [Address],
+        precision: Precision,
+        choose: &'a dyn Fn(&Graph) -> Result<Option<Engine>>,
+    ) -> Self {
+        Self {
+            fixtures: Fixtures::default(),
+            constants,
+            precision,
+            choose,
+            supports: &|_| Ok(true),
+        }
+    }
 }
 
 pub(crate) struct Compiler<'a> {
@@ -67,78 +88,74 @@ impl<'a> Compiler<'a> {
         Self { target, calls: Vec::new(), scratch: 0, most_scratch: 0 }
     }
 
-    pub fn compile(&mut self, tasks: &[Task]) -> Result<Vec<Operation>> {
+    pub fn compile(&mut self, instructions: &[Instruction]) -> Result<Vec<Operation>> {
         let mut operations = Vec::new();
-        for task in tasks {
-            let name = Rc::<str>::from(task.to_string());
-            self.scratch = 0;
-            let compiled = match task {
-                Task::Chain(chain) => self.chain(chain),
-                Task::Single(instruction) => self.instruction(instruction),
-            };
-            compiled.map_err(|error| error.at(&name))?;
-            operations
-                .extend(self.calls.drain(..).map(|call| Operation { call, task: name.clone() }));
+        for (first, mut epilogue) in Instruction::with_epilogues(instructions) {
+            operations.extend(self.task(first, &mut epilogue)?);
+            if let Some(epilogue) = epilogue {
+                operations.extend(self.task(epilogue, &mut None)?);
+            }
         }
         Ok(operations)
     }
 
-    fn instruction(&mut self, Instruction { kernel, inputs, output }: &Instruction) -> Result<()> {
-        let (to, from) =
-            (self.at(output), inputs.iter().map(|input| self.at(input)).collect::<Vec<_>>());
-        match *kernel {
-            Kernel::Place(ref view) => self.place(view, inputs, output),
-            Kernel::Concat { rows } => self.concat(rows, inputs, output),
-            // Any other kernel that makes something out of an empty input is a sum of nothing.
-            _ if inputs.iter().any(|input| input.count == 0) => self.push(Call::Zero(to)),
-            Kernel::Copy(ref view) => self.read_view(to, from[0], view, output.dtype),
+    /// It takes the epilogue if it runs that too.
+    fn task(
+        &mut self,
+        instruction: &Instruction,
+        epilogue: &mut Option<&Instruction>,
+    ) -> Result<Vec<Operation>> {
+        let name = Rc::<str>::from(instruction.to_string());
+        self.scratch = 0;
+        self.instruction(instruction, epilogue).map_err(|error| error.at(&name))?;
+        Ok(self.calls.drain(..).map(|call| Operation { call, task: name.clone() }).collect())
+    }
 
-            Kernel::Reduce(fold, lines) => self.reduce(to, from[0], fold, lines),
-            Kernel::Argmax(lines) => self.argmax(to, from[0], lines),
-            Kernel::Softmax { log, lines } => self.softmax(to, from[0], log, lines),
-            Kernel::LayerNorm(rows) => self.layer_norm("layer_norm", to, &from, rows),
-            Kernel::LayerNormGradient(rows) => {
-                self.layer_norm("layer_norm_gradient", to, &from, rows)
+    fn instruction(
+        &mut self,
+        instruction: &Instruction,
+        epilogue: &mut Option<&Instruction>,
+    ) -> Result<()> {
+        let [from, to] = &self.operands(instruction);
+        match instruction.kernel {
+            Kernel::Chain(ref chain) => self.chain(chain, from, to),
+            Kernel::Place(ref view) => self.place(view, from, to[0]),
+            Kernel::Concat { rows } => self.concat(rows, from, to[0]),
+            Kernel::Argmax(lines) => self.argmax(to[0], from[0], lines),
+            Kernel::Softmax { log, lines } => self.softmax(to[0], from[0], log, lines),
+            Kernel::LayerNorm(rows) => self.layer_norm(rows, from, to),
+            Kernel::LayerNormGradient(rows) => self.layer_norm_gradient(rows, from, to),
+            Kernel::CrossEntropy(logits) | Kernel::CrossEntropyGradient(logits) => {
+                self.cross_entropy(logits, from, to)
             }
-            Kernel::LayerNormWeightGradient(rows) => {
-                self.layer_norm_weight_gradient(to, &from, rows)
+            Kernel::Gather(lookup) => self.gather(to[0], from, lookup),
+            Kernel::ScatterAdd(lookup) => self.scatter_add(to[0], from, lookup),
+            Kernel::Matmul(product) => return self.matmul(product, from, to[0], epilogue),
+            Kernel::Attention(ref it) | Kernel::AttentionGradient(ref it) => {
+                return self.attention(instruction, it);
             }
-            Kernel::Gather(lookup) => self.gather(output, &from, lookup),
-            Kernel::ScatterAdd(lookup) => self.scatter_add(output, &from, lookup),
-
-            Kernel::Matmul(product) => self.matmul(to, &from, product),
-            Kernel::Attention(heads) => self.attention(to, &from, heads),
-            Kernel::AttentionGradient(heads) => self.attention_gradient(to, &from, heads),
-            Kernel::Conv(conv) => self.convolution(Pass::Forward, conv, to, &from),
+            Kernel::Conv(conv) => {
+                return self.convolution(instruction, Pass::Forward, &conv, epilogue);
+            }
             Kernel::ConvInputGradient(conv) => {
-                self.convolution(Pass::InputGradient, conv, to, &from)
+                return self.convolution(instruction, Pass::InputGradient, &conv, &mut None);
             }
             Kernel::ConvWeightGradient(conv) => {
-                self.convolution(Pass::WeightGradient, conv, to, &from)
+                return self.convolution(instruction, Pass::WeightGradient, &conv, &mut None);
             }
-
-            Kernel::Pool(function, windows) => {
-                let launch = launch(Family::Windows, "pool", output.count, to, &from);
-                let launch = launch.value(windows_argument(&windows, [1, 1])?);
-                self.push(Call::Launch(launch.value(u32::from(function == Pool::Max))))
+            Kernel::Pool(_, windows)
+            | Kernel::MaxPoolGradient(windows)
+            | Kernel::AveragePoolGradient(windows) => {
+                return self.pooling(&instruction.kernel, &windows, from, to[0]);
             }
-            Kernel::MaxPoolGradient(windows) | Kernel::AveragePoolGradient(windows) => {
-                let is_max = matches!(kernel, Kernel::MaxPoolGradient(_));
-                let name = if is_max { "max_pool_gradient" } else { "average_pool_gradient" };
-                let launch = launch(Family::Windows, name, output.count, to, &from);
-                self.push(Call::Launch(launch.value(windows_argument(&windows, [1, 1])?)))
-            }
-
-            Kernel::Unary(_)
-            | Kernel::Binary(_)
-            | Kernel::Compare(_)
-            | Kernel::Select
-            | Kernel::Cast
-            | Kernel::ReluGradient
-            | Kernel::Gelu { .. }
-            | Kernel::GeluGradient { .. }
-            | Kernel::Random { .. } => unreachable!("an elementwise instruction is in a chain"),
         }
+        Ok(())
+    }
+
+    /// Its inputs and its outputs.
+    fn operands(&self, instruction: &Instruction) -> [Vec<Typed>; 2] {
+        let typed = |buffer: &Buffer| Typed { at: self.at(buffer), element: buffer.element };
+        [&instruction.inputs, &instruction.outputs].map(|all| all.iter().map(typed).collect())
     }
 
     fn at(&self, buffer: &Buffer) -> Slice {
@@ -163,15 +180,37 @@ impl<'a> Compiler<'a> {
         Slice::new(Base::Scratch, start, bytes)
     }
 
-    fn push(&mut self, call: Call) -> Result<()> {
-        if !matches!(&call, Call::Launch(launch) if launch.is_empty()) {
-            self.calls.push(call);
+    fn scratch_of(&mut self, element: ElementType, count: usize) -> Typed {
+        Typed { at: self.scratch(count * element.bytes()), element }
+    }
+
+    fn launch(&mut self, launch: Launch) {
+        if !launch.is_empty() {
+            self.calls.push(Call::Launch(launch));
         }
-        Ok(())
+    }
+
+    fn run_graph(&mut self, graph: Graph, engine: Engine, cost: Cost) {
+        let workspace = self.scratch(engine.workspace);
+        self.calls.push(Call::Cudnn(GraphCall { graph, engine, workspace, cost }));
     }
 }
 
-/// Every kernel of a plan begins with its output and its inputs.
-fn launch(family: Family, name: &str, threads: usize, to: Slice, from: &[Slice]) -> Launch {
-    from.iter().copied().fold(Launch::over(family.kernel(name), threads).writes(to), Launch::reads)
+impl Launch {
+    /// Every kernel of a plan begins with its outputs and its inputs.
+    fn on(self, to: &[Typed], from: &[Typed]) -> Self {
+        from.iter().fold(to.iter().fold(self, |launch, it| launch.writes(it.at)), |launch, it| {
+            launch.reads(it.at)
+        })
+    }
+}
+
+/// A kernel for activations like the first of these buffers, which lie in rows of `width`, and how
+/// many elements a thread of it takes at a time.
+fn variant(family: Family, name: &str, width: usize, buffers: &[Typed]) -> (KernelName, usize) {
+    let has_lanes = width.is_multiple_of(LANES) && buffers.iter().all(|it| it.at.has_lanes());
+    (
+        family.variant(name, Variant { is_bf16: buffers[0].is_bf16(), has_lanes }),
+        if has_lanes { LANES } else { 1 },
+    )
 }

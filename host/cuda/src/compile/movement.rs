@@ -1,12 +1,12 @@
 //! Copies along views, and reading by index.
 
-use trainer_core::{DType, MAX_AXES, Result};
-use trainer_graph::{Axis, Buffer, Lines, Lookup, View};
+use trainer_core::MAX_AXES;
+use trainer_graph::{Axis, Lines, Lookup, View};
 
-use super::{Compiler, launch};
+use super::Compiler;
 use crate::modules::Family;
-use crate::operation::{Call, Launch, for_width};
-use crate::slice::Slice;
+use crate::operation::{Call, Launch};
+use crate::slice::Typed;
 
 /// Enough threads to fill a large GPU.
 const THREADS_WANTED: usize = 1 << 17;
@@ -27,81 +27,84 @@ fn lookup_argument(lookup: Lookup) -> [u32; 5] {
     [outer, length, inner, picks, shared.into()].map(|size| size as u32)
 }
 
+/// How many elements make 128 bits, if these buffers can be moved in such units, given that all
+/// of `counts` must be whole units. Otherwise 1.
+fn widest(buffers: [Typed; 2], mut counts: impl Iterator<Item = usize>) -> usize {
+    let unit = 16 / buffers[0].element.bytes();
+    let fits = buffers.iter().all(|it| it.at.has_lanes())
+        && counts.all(|count| count.is_multiple_of(unit));
+    if fits { unit } else { 1 }
+}
+
 impl Compiler<'_> {
-    /// For any kernel of movement.cu that takes a view.
-    pub(super) fn along(&mut self, name: &str, to: Slice, from: Slice, view: &View) -> Result<()> {
-        let launch = launch(Family::Movement, name, view.count(), to, &[from]);
-        self.push(Call::Launch(launch.value(view_argument(view)).count(view.count())))
+    /// Does nothing if the two are one.
+    pub(super) fn move_whole(&mut self, from: Typed, to: Typed) {
+        self.calls.extend((from != to).then_some(Call::Copy { to: to.at, from: from.at }));
     }
 
-    pub(super) fn read_view(
-        &mut self,
-        to: Slice,
-        from: Slice,
-        view: &View,
-        dtype: DType,
-    ) -> Result<()> {
-        if *view == View::whole(view.count()) {
-            return self.push(Call::Copy { to, from });
+    /// Writes all of `from` into a view of `to`, which may be bfloat16 where that is float32.
+    pub(super) fn write_view(&mut self, view: &View, from: Typed, to: Typed) {
+        let (&last, outer) = view.axes().split_last().expect("a view has a dimension");
+        let starts =
+            outer.iter().map(|axis| axis.stride.unsigned_abs()).chain([view.offset(), last.count]);
+        let unit = if last.stride == 1 && from.element == to.element {
+            widest([from, to], starts)
+        } else {
+            1
+        };
+        let outer = outer.iter().map(|&axis| Axis { stride: axis.stride / unit as isize, ..axis });
+        let view = View::new(
+            view.offset() / unit,
+            outer.chain([Axis { count: last.count / unit, ..last }]),
+        );
+        let name = match from.element == to.element {
+            true => format!("write_view_{}", unit * to.element.bytes()),
+            false => "write_view_rounded".into(),
+        };
+        let launch = Launch::over(Family::Movement.kernel(&name), view.count())
+            .on(&[to.part(0, from.count())], &[from]);
+        self.launch(launch.value(view_argument(&view)).count(view.count()));
+    }
+
+    pub(super) fn place(&mut self, view: &View, from: &[Typed], to: Typed) {
+        if from[0].count() < to.count() {
+            self.copy(View::new(0, [Axis::new(to.count(), 0)]), from[1], to);
         }
-        self.along(&for_width("read_view", dtype), to, from.at_most(to.bytes), view)
+        self.write_view(view, from[0], to);
     }
 
-    /// Adds a bias to each of the output's rows.
-    pub(super) fn add_bias(
-        &mut self,
-        to: Slice,
-        bias: Slice,
-        rows: usize,
-        columns: usize,
-    ) -> Result<()> {
-        let launch =
-            Launch::over(Family::Movement.kernel("add"), rows * columns).updates(to).reads(bias);
-        self.push(Call::Launch(launch.count(columns).count(rows * columns)))
+    pub(super) fn concat(&mut self, rows: usize, from: &[Typed], to: Typed) {
+        from.iter().fold(0, |start, &part| {
+            let columns = part.count() / rows;
+            self.write_view(
+                &View::new(start, [Axis::new(rows, to.count() / rows), Axis::new(columns, 1)]),
+                part,
+                to,
+            );
+            start + columns
+        });
     }
 
-    pub(super) fn place(&mut self, view: &View, inputs: &[Buffer], output: &Buffer) -> Result<()> {
-        let to = self.at(output);
-        if inputs[0].count < output.count {
-            let everywhere = View::new(0, [Axis::new(output.count, 0)]);
-            self.read_view(to, self.at(&inputs[1]), &everywhere, output.dtype)?;
-        }
-        let from = self.at(&inputs[0]);
-        self.along(&for_width("write_view", output.dtype), to.at_most(from.bytes), from, view)
+    pub(super) fn gather(&mut self, to: Typed, from: &[Typed], mut lookup: Lookup) {
+        let unit =
+            if lookup.shared { widest([to, from[0]], [lookup.lines.inner].into_iter()) } else { 1 };
+        lookup.lines.inner /= unit;
+        let kernel = Family::Lookup.kernel(&format!("gather_{}", unit * to.element.bytes()));
+        let values = from[0].part(0, from[0].count().min(to.count()));
+        let launch = Launch::over(kernel, to.count() / unit).on(&[to], &[values, from[1]]);
+        self.launch(launch.value(lookup_argument(lookup)).writes(self.target.fixtures.bad_index()));
     }
 
-    pub(super) fn concat(&mut self, rows: usize, inputs: &[Buffer], output: &Buffer) -> Result<()> {
-        let (name, mut start) = (for_width("write_view", output.dtype), 0);
-        for input in inputs {
-            let columns = input.count / rows;
-            let view =
-                View::new(start, [Axis::new(rows, output.count / rows), Axis::new(columns, 1)]);
-            self.along(&name, self.at(output).at_most(input.bytes()), self.at(input), &view)?;
-            start += columns;
-        }
-        Ok(())
-    }
-
-    pub(super) fn gather(&mut self, output: &Buffer, from: &[Slice], lookup: Lookup) -> Result<()> {
-        let name = for_width("gather", output.dtype);
-        let from = [from[0].at_most(output.bytes()), from[1]];
-        let launch = launch(Family::Lookup, &name, output.count, self.at(output), &from);
-        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.bad_index());
-        self.push(Call::Launch(launch))
-    }
-
-    pub(super) fn scatter_add(
-        &mut self,
-        output: &Buffer,
-        from: &[Slice],
-        lookup: Lookup,
-    ) -> Result<()> {
-        let (to, lines) = (self.at(output), lookup.lines.count());
+    pub(super) fn scatter_add(&mut self, to: Typed, from: &[Typed], lookup: Lookup) {
+        let lines = lookup.lines.count();
         let parts = (THREADS_WANTED / lines).clamp(1, lookup.lines.length.min(lookup.picks).max(1));
-        self.push(Call::Zero(to))?;
         let launch = Launch::over(Family::Lookup.kernel("scatter_add"), lines * parts);
-        let launch = launch.updates(to.at_most(from[0].bytes)).reads(from[0]).reads(from[1]);
-        let launch = launch.value(lookup_argument(lookup)).writes(self.target.fixtures.bad_index());
-        self.push(Call::Launch(launch.count(parts)))
+        let launch = launch.updates(to.at.at_most(from[0].at.bytes)).on(&[], from);
+        self.launch(
+            launch
+                .value(lookup_argument(lookup))
+                .writes(self.target.fixtures.bad_index())
+                .count(parts),
+        );
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use trainer_core::{Result, with_elements};
-use trainer_graph::{Layout, Place, Plan, Task};
+use trainer_graph::{Instruction, Layout, Place, Plan};
 
 use super::{ALIGNMENT, Compiler, Target};
 use crate::driver::Address;
@@ -44,6 +44,7 @@ pub(crate) fn pack_constants(plan: &Plan) -> (Vec<u8>, Vec<Address>) {
 }
 
 pub(crate) struct Compiled {
+    pub prologue: Vec<Operation>,
     pub forward: Vec<Operation>,
     /// Once the `n`th has run, nothing touches the `n`th bucket again.
     pub backward: Vec<Vec<Operation>>,
@@ -57,32 +58,34 @@ impl Compiled {
         layout: &Layout,
         buckets: &[Range<usize>],
     ) -> Result<Self> {
-        let (mut compiler, [forward, tasks]) = (Compiler::new(target), plan.fused());
+        let (mut compiler, [prologue, forward, tasks]) = (Compiler::new(target), plan.parts());
+        let prologue = compiler.compile(prologue)?;
         let (forward, mut backward, mut start) = (compiler.compile(forward)?, Vec::new(), 0);
         for (nth, bucket) in buckets.iter().enumerate().filter(|_| plan.backward().is_some()) {
             let end =
                 tasks.iter().rposition(|task| touches(task, bucket)).map_or(0, |last| last + 1);
+            let end = end + usize::from(tasks.get(end).is_some_and(|next| next.is_epilogue));
             let end = if nth + 1 == buckets.len() { tasks.len() } else { end.max(start) };
             backward.push(compiler.compile(&tasks[std::mem::replace(&mut start, end)..end])?);
         }
         if let Some(last) = backward.last_mut() {
             let float = size_of::<f32>();
             let total = Slice::new(Base::GradBuffer, layout.totals().start * float, float);
-            let spoil = Launch::over(Family::Lookup.kernel("spoil_if_stray"), 1);
+            let spoil = Launch::over(Family::Lookup.kernel("spoil_if_bad_index"), 1);
             let call = Call::Launch(spoil.writes(total).reads(target.fixtures.bad_index()));
             last.push(Operation { call, task: "the check of indices".into() });
         }
-        Ok(Self { forward, backward, scratch_bytes: compiler.most_scratch })
+        Ok(Self { prologue, forward, backward, scratch_bytes: compiler.most_scratch })
     }
 
     pub fn operations(&self) -> impl Iterator<Item = &Operation> {
-        self.forward.iter().chain(self.backward.iter().flatten())
+        self.prologue.iter().chain(&self.forward).chain(self.backward.iter().flatten())
     }
 }
 
 /// Reading counts too: the all-reduce adds into a bucket where it lies.
-fn touches(task: &Task, bucket: &Range<usize>) -> bool {
-    task.buffers().iter().any(|buffer| {
+fn touches(task: &Instruction, bucket: &Range<usize>) -> bool {
+    task.buffers().any(|buffer| {
         matches!(buffer.place, Place::GradBuffer(start) if start < bucket.end && bucket.start < start + buffer.count)
     })
 }

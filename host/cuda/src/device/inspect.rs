@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use trainer_core::{Batch, Key, Result};
-use trainer_graph::{Place, Plan, Task};
+use trainer_graph::{Instruction, Place, Plan};
 
 use super::{Cuda, Settings};
 use crate::compile::Compiler;
@@ -20,10 +20,9 @@ impl Cuda {
         self.settings
     }
 
-    /// What it would launch for a task.
-    pub fn launches(&self, task: &Task) -> Result<Vec<Cost>> {
-        let tasks = std::slice::from_ref(task);
-        let places = task.buffers().into_iter().map(|buffer| buffer.place);
+    /// What it would launch for these instructions.
+    pub fn launches(&self, tasks: &[Instruction]) -> Result<Vec<Cost>> {
+        let places = tasks.iter().flat_map(Instruction::buffers).map(|buffer| buffer.place);
         let constants = places
             .filter_map(|it| if let Place::Constant(nth) = it { Some(nth + 1) } else { None });
         let nowhere = vec![0; constants.max().unwrap_or(0)];
@@ -51,7 +50,8 @@ impl Cuda {
             let program = self.stage(plan, batch, Key(0))?;
             self.synchronize()?;
             let (context, bases) = (&self.context, self.bases(grads.at(0)));
-            let sequences = [&program.forward].into_iter().chain(&program.backward);
+            let sequences =
+                [&program.prologue, &program.forward].into_iter().chain(&program.backward);
             let update = self.optimizer.operations.iter().filter(|_| plan.backward().is_some());
             for (nth, operation) in
                 sequences.flat_map(|it| &it.operations).chain(update).enumerate()

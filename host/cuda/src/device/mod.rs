@@ -14,13 +14,14 @@ use trainer_graph::{
 
 use crate::Settings;
 use crate::compile::program::{buckets, single_bucket};
-use crate::compile::{ALIGNMENT, BadIndex, Fixtures};
+use crate::compile::{BadIndex, Fixtures};
 use crate::context::Context;
 use crate::driver::{Address, Event, Memory, Stream};
 use crate::modules::Family;
 use crate::operation::Launch;
 use crate::optimizer::{Optimizer, StepStatus};
 use crate::program::Program;
+use crate::slice::ALIGNMENT;
 use crate::slice::{Bases, Slice};
 use crate::transfer::{PIECE, Transfer};
 
@@ -48,6 +49,8 @@ pub struct Cuda {
     layout: Arc<Layout>,
     pub(crate) settings: Settings,
     stage: Stage,
+    /// The plan whose prologue has run on the present state, and left its results in the arena.
+    prepared: Option<u64>,
     programs: PlanCache<u64, Rc<Program>>,
     state: Memory,
     optimizer: Optimizer,
@@ -90,6 +93,7 @@ impl Cuda {
             fixtures: Fixtures { state: state.address, key, bad_index },
             finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
             stage: Stage::Idle,
+            prepared: None,
             programs: PlanCache::new(CACHED_PLANS),
             arena: Memory::default(),
             scratch: Memory::default(),
@@ -144,11 +148,7 @@ impl Cuda {
             let [to, from] = [to, from].map(|it| Slice::at(it + offset, count * size_of::<f32>()));
             let launch =
                 Launch::over(Family::Movement.kernel("add"), count).updates(to).reads(from);
-            launch.count(count).count(count).enqueue(
-                &self.context.modules,
-                stream,
-                &Bases::default(),
-            )
+            launch.count(count).enqueue(&self.context.modules, stream, &Bases::default())
         })
     }
 
@@ -213,15 +213,19 @@ impl Device for Cuda {
     type GradBuffer = GradBuffer;
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
+        let before = (self.prepared, self.era.get());
         let program = self.stage(plan, batch, key)?;
-        program.forward.run(&self.context, self.bases(0), &self.settings.limits)?;
-        self.stage = Stage::Paused(plan.id(), program);
+        let is_prepared = before == (Some(plan.id()), self.era.get());
+        for part in &[&program.prologue, &program.forward][usize::from(is_prepared)..] {
+            part.run(&self.context, self.bases(0), &self.settings.limits)?;
+        }
+        (self.stage, self.prepared) = (Stage::Paused(plan.id(), program), Some(plan.id()));
         Ok(())
     }
 
     fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor> {
         let (program, (shape, buffer)) = (self.paused(plan)?, plan.fetched(name)?);
-        with_dtype!(buffer.dtype, T => {
+        with_dtype!(buffer.element.dtype(), T => {
             let mut values = vec![T::default(); buffer.count];
             self.read(self.address(&program, &buffer), cast_slice_mut(&mut values))?;
             Tensor::new(shape, values)
@@ -232,7 +236,7 @@ impl Device for Cuda {
         if !matches!(self.stage, Stage::Finished(id) if id == plan.id()) {
             self.paused(plan)?;
         }
-        let Some(totals) = plan.totals() else { bail!("the plan has no loss in graph form") };
+        let Some(totals) = plan.totals() else { bail!("the plan has no totals to read") };
         check_len("totals", into, totals.count)?;
         let program = self.program(plan)?;
         self.read(self.address(&program, &totals), cast_slice_mut(into))
@@ -288,7 +292,7 @@ impl Device for Cuda {
     ) -> Result<StepResult> {
         check_len("totals", totals, self.layout.total_names().len())?;
         self.layout.check_rates(rates)?;
-        self.stage = Stage::Idle;
+        (self.stage, self.prepared) = (Stage::Idle, None);
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
         let (Optimizer { rates: place, status, operations, .. }, bases) =
             (&self.optimizer, self.bases(grads.at(0)));
@@ -313,7 +317,7 @@ impl Device for Cuda {
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
         check_len("variables", variables, self.layout.variables_len())?;
-        self.stage = Stage::Idle;
+        (self.stage, self.prepared) = (Stage::Idle, None);
         self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(variables))
     }
 
@@ -324,7 +328,7 @@ impl Device for Cuda {
     }
 
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        self.stage = Stage::Idle;
+        (self.stage, self.prepared) = (Stage::Idle, None);
         let mut piece = Vec::new();
         self.state_parts().into_iter().try_for_each(|(to, bytes)| {
             piece.resize(bytes, 0);

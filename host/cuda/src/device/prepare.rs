@@ -19,9 +19,10 @@ impl Cuda {
         compile: impl FnOnce(Target) -> T,
     ) -> T {
         let cudnn = self.context.cudnn.as_ref();
-        let choose = |pass, conv: &_| cudnn.map_or(Ok(None), |cudnn| cudnn.choose(pass, conv));
+        let choose = |graph: &_| cudnn.map_or(Ok(None), |cudnn| cudnn.choose(graph));
+        let supports = |gemm: &_| self.context.blas.supports(gemm, &self.settings.limits);
         let (fixtures, precision) = (self.fixtures, self.settings.precision);
-        compile(Target { fixtures, constants, precision, choose: &choose })
+        compile(Target { fixtures, constants, precision, choose: &choose, supports: &supports })
     }
 
     fn compile(&mut self, plan: &Plan) -> Result<Rc<Program>> {
@@ -33,6 +34,7 @@ impl Cuda {
             .with_target(&constants, |it| Compiled::new(it, plan, &self.layout, &self.buckets))?;
         compiled.operations().try_for_each(|it| it.prepare(&self.context.modules))?;
         Ok(Rc::new(Program {
+            prologue: Sequence::new(compiled.prologue),
             forward: Sequence::new(compiled.forward),
             backward: compiled.backward.into_iter().map(Sequence::new).collect(),
             scratch_bytes: compiled.scratch_bytes,
@@ -55,7 +57,7 @@ impl Cuda {
     /// All that comes before a plan's first kernel.
     pub(super) fn stage(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<Rc<Program>> {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
-        self.stage = Stage::Idle;
+        (self.stage, self.prepared) = (Stage::Idle, None);
         let program = self.program(plan)?;
         if self.arena.at_least(plan.arena_bytes())?
             | self.scratch.at_least(program.scratch_bytes)?

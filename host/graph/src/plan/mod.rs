@@ -1,6 +1,11 @@
 //! What a device runs for one shape of micro-batch.
 
 mod arena;
+mod fusion;
+mod grouping;
+mod join;
+mod order;
+mod recompute;
 mod record;
 mod sandbox;
 mod schedule;
@@ -8,7 +13,6 @@ mod standalone;
 #[cfg(test)]
 mod tests;
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use trainer_core::graph::CheckedGraph;
@@ -17,9 +21,8 @@ use trainer_core::{Batch, Named, Result, Tensor, TensorType, ensure, find};
 use self::record::Recording;
 pub use self::sandbox::Seed;
 use self::schedule::Schedule;
-use crate::fusion::fuse;
 use crate::tape::Source;
-use crate::{Buffer, Instruction, Layout, Place, Task};
+use crate::{Buffer, Instruction, Layout, PlanOptions};
 
 #[derive(Clone, Copy, Debug)]
 pub enum LossSource<'a> {
@@ -42,6 +45,7 @@ pub struct PlanRequest<'a> {
     pub fetch: &'a [String],
     /// A plan that needs more memory is refused.
     pub max_bytes: usize,
+    pub options: &'a PlanOptions,
 }
 
 /// A tensor of the batch that has to be in the arena before the first instruction.
@@ -70,8 +74,8 @@ fn has_type(tensor: &Tensor, wanted: &TensorType) -> bool {
     (tensor.dtype(), &tensor.shape, tensor.count()) == (wanted.dtype, &wanted.shape, wanted.count())
 }
 
-/// Instructions over an arena: a forward part, a pause in which results can be read, and a backward
-/// part that fills the gradient buffer. All plans of a run can share one arena.
+/// Instructions over an arena: a prologue, a forward part, a pause in which results can be read, and
+/// a backward part that fills the gradient buffer. All plans of a run can share one arena.
 #[derive(Debug)]
 pub struct Plan {
     id: u64,
@@ -80,6 +84,7 @@ pub struct Plan {
     arena_bytes: usize,
     constants: Vec<Tensor>,
     uploads: Vec<Upload>,
+    prologue: Vec<Instruction>,
     forward: Vec<Instruction>,
     fetches: Named<(Vec<usize>, Buffer)>,
     totals: Option<Buffer>,
@@ -88,7 +93,6 @@ pub struct Plan {
     seeds: Vec<Seed>,
     backward: Option<Vec<Instruction>>,
     unreached: Vec<String>,
-    fused: OnceLock<[Vec<Task>; 2]>,
 }
 
 fn next_id() -> u64 {
@@ -98,9 +102,11 @@ fn next_id() -> u64 {
 
 impl Plan {
     pub fn new(request: &PlanRequest) -> Result<Self> {
-        let recording = Recording::new(request)?;
-        let schedule = Schedule::new(&recording);
+        let mut recording = Recording::new(request)?;
+        let tasks = fusion::tasks(&mut recording, request.options);
+        let mut schedule = Schedule::new(&recording, &tasks);
         let needed = schedule.peak_bytes();
+        let [prologue, forward, backward] = std::mem::take(&mut schedule.parts);
         ensure!(
             needed <= request.max_bytes,
             "a micro-batch needs {needed} bytes of working memory, and the limit is {}; use \
@@ -109,8 +115,8 @@ impl Plan {
         );
 
         let (mut uploads, mut seeds) = (Vec::new(), Vec::new());
-        for (value, buffer) in schedule.buffers() {
-            match recording.tape[value].source {
+        for (source, buffer) in schedule.sources() {
+            match *source {
                 Source::Field(ref name) => {
                     let tensor_type = recording.fields[name].clone();
                     uploads.push(Upload { name: name.clone(), tensor_type, buffer });
@@ -133,11 +139,11 @@ impl Plan {
             totals: recording.totals.map(|value| schedule.buffer(value)),
             sandbox_outputs: from_sandbox.then(|| request.model.output_types()),
             seeds,
-            forward: schedule.forward,
-            backward: request.backward.then_some(schedule.backward),
+            prologue,
+            forward,
+            backward: request.backward.then_some(backward),
             unreached: recording.unreached,
-            fused: OnceLock::new(),
-            constants: recording.tape.into_constants(),
+            constants: recording.program.constants,
         })
     }
 
@@ -168,17 +174,19 @@ impl Plan {
         &self.uploads
     }
 
+    /// Casts and rearranges weights. Its results stay in the arena, so it need run again only after
+    /// the state has changed or another plan has run.
+    pub fn prologue(&self) -> &[Instruction] {
+        &self.prologue
+    }
+
     pub fn forward(&self) -> &[Instruction] {
         &self.forward
     }
 
-    /// The forward part and the backward part, which may be empty, as a device runs them.
-    pub fn fused(&self) -> &[Vec<Task>; 2] {
-        self.fused.get_or_init(|| {
-            let read: Vec<_> = self.read_in_pause().map(|buffer| buffer.place).collect();
-            let written: Vec<_> = self.seeds().iter().map(|seed| seed.buffer.place).collect();
-            fuse([self.forward(), self.backward().unwrap_or_default()], [&read, &written])
-        })
+    /// The prologue, the forward part and the backward part, which may be empty.
+    pub fn parts(&self) -> [&[Instruction]; 3] {
+        [&self.prologue, &self.forward, self.backward().unwrap_or_default()]
     }
 
     /// The shape of a fetched output, and where it lies during the pause.
@@ -187,11 +195,8 @@ impl Plan {
         Ok((shape, *buffer))
     }
 
-    pub(crate) fn read_in_pause(&self) -> impl Iterator<Item = Buffer> {
-        self.fetches.iter().map(|(_, (_, buffer))| *buffer).chain(self.totals)
-    }
-
-    /// Where the totals of a loss in graph form lie, from the pause on.
+    /// Where the totals of a loss in graph form lie, from the pause on. A plan that trains may leave
+    /// them to its backward part, and then has them only in the gradient buffer.
     pub fn totals(&self) -> Option<Buffer> {
         self.totals
     }

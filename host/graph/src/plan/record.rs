@@ -1,28 +1,19 @@
 //! Writes all that a plan has to compute onto one tape.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use trainer_core::graph::{Average, CheckedGraph, Rule, VariableKind};
-use trainer_core::op::Binary;
-use trainer_core::{DType, Named, Result, Tensor, TensorType, bail, ensure, find};
+use trainer_core::{DType, Result, TensorType, find};
 
-use super::{LossSource, PlanRequest};
-use crate::gradients::Gradients;
-use crate::lower::{Leaf, Order, Shaped, lower};
-use crate::tape::{Source, Tape, Value};
-use crate::{BufferRule, Kernel, Layout, Slot};
+use super::PlanRequest;
+use super::join::Joined;
+use crate::autodiff::{Gradients, Lowered};
+use crate::ir::{Id, Op};
+use crate::strided::row_major;
+use crate::tape::{Program, Source, Tape, Tensor, Value};
+use crate::{BufferRule, ElementType, Layout, ops, passes};
 
-/// The loss draws from other random streams than the model.
-const LOSS_STREAMS: u64 = 1 << 32;
-
-/// For each gradient sum, the values that backward starts from, each with its gradient.
-type Seeds = Vec<Vec<(Value, Value)>>;
-
-#[derive(Default)]
 pub(super) struct Recording {
-    pub tape: Tape,
-    /// The entries before this one make the forward part.
-    pub pause: usize,
+    pub program: Program,
     /// The batch's tensors that the graphs name.
     pub fields: HashMap<String, TensorType>,
     pub fetches: Vec<(String, Vec<usize>, Value)>,
@@ -33,176 +24,137 @@ pub(super) struct Recording {
 }
 
 impl Recording {
-    pub fn new(request: &PlanRequest) -> Result<Self> {
-        let PlanRequest { layout, model, .. } = *request;
-        let mut recording = Self::default();
-        let nodes = recording.model(request).map_err(|error| error.at("the model"))?;
-        let outputs = outputs_of(model, &nodes);
-
-        let (mut visible, mut totals) = (Vec::new(), Vec::new());
-        if let LossSource::Graph(loss) = request.loss {
-            visible = recording.loss(loss, &outputs).map_err(|error| error.at("the loss"))?;
-            totals = recording.gather_totals(layout, &visible)?;
-        }
-        visible.extend(outputs.iter().cloned());
-        for name in request.fetch {
-            let output = find(&visible, name).map_err(|error| error.at("the outputs"))?;
-            let value = output.row_major(&mut recording.tape);
-            recording.fetches.push((name.clone(), output.shape.clone(), value));
-        }
-        recording.pause = recording.tape.len();
-
-        if request.backward {
-            let seeds = match request.loss {
-                LossSource::None => bail!("a backward pass needs a loss"),
-                LossSource::Graph(_) => recording.term_seeds(layout, &totals)?,
-                LossSource::Sandbox => recording.sandbox_seeds(layout, &outputs),
-            };
-            recording.statistics(layout, model, &nodes);
-            recording.gradients(layout, &seeds, request.frozen);
-            recording.summands.extend(recording.totals.map(|all| (all, layout.totals().start)));
-        }
-        Ok(recording)
+    /// All that the plan is run for.
+    pub fn results(&self) -> impl Iterator<Item = Value> {
+        let fetched = self.fetches.iter().map(|it| it.2);
+        fetched.chain(self.totals).chain(self.summands.iter().map(|it| it.0))
     }
 
-    fn model(&mut self, request: &PlanRequest) -> Result<Vec<Shaped>> {
-        let PlanRequest { layout, model, backward, frozen, .. } = *request;
-        lower(&mut self.tape, model, 0, &mut |tape, leaf| match leaf {
-            Leaf::Input(name, wanted) => field(tape, &mut self.fields, name, wanted),
-            Leaf::Variable(declared) => {
-                let value = variable(tape, layout.slot_of(declared, backward)?, frozen);
-                Ok(Shaped::new(value, &declared.shape, Order::RowMajor))
-            }
+    pub fn new(request: &PlanRequest) -> Result<Self> {
+        let mut joined = Joined::new(request)?;
+        passes::run(&mut joined.ir, request.options)?;
+        let tape = Tape::new(std::mem::take(&mut joined.ir.constants));
+        let nodes = ops::lower(&tape, &joined.ir, request.options);
+        let writer = Writer { tape: &tape, joined: &joined, nodes: &nodes, layout: request.layout };
+
+        let fetches = request.fetch.iter().zip(&joined.fetches).map(|(name, &root)| {
+            let output = plain(writer.root(root));
+            (name.clone(), output.shape(), output.value)
+        });
+        let fetches = fetches.collect();
+        let totals = Vec::from_iter(joined.totals.iter().map(|it| writer.root(it.1).reshape(&[1])));
+        let totals =
+            (!totals.is_empty()).then(|| plain(Tensor::concat(&totals, 0, ElementType::Float32)));
+        let (mut summands, mut unreached) = (Vec::new(), Vec::new());
+        if request.backward {
+            tape.begin_backward();
+            writer.statistics(&mut summands);
+            unreached = writer.gradients(&mut summands)?;
+            summands.extend(totals.map(|all| (all, request.layout.totals().start)));
+        }
+        // Each is written where it belongs. A copy costs nothing where it fuses with what makes it.
+        let mut placed = HashSet::new();
+        let summands = summands.into_iter().map(|(summand, offset)| {
+            let (summand, order) = (plain(summand), row_major(summand.rank()));
+            let is_own = tape.is_made_in_backward(summand.value) && placed.insert(summand.value);
+            (
+                if is_own {
+                    summand
+                } else {
+                    tape.afresh(|| summand.copy(&order, summand.element()))
+                }
+                .value,
+                offset,
+            )
+        });
+        let (summands, totals) = (summands.collect(), totals.map(|all| all.value));
+        drop(nodes);
+        Ok(Self {
+            program: tape.into_program(),
+            fields: joined.fields,
+            fetches,
+            totals,
+            summands,
+            unreached,
         })
     }
+}
 
-    /// Returns the loss's outputs.
-    fn loss(&mut self, loss: &CheckedGraph, model: &Named<Shaped>) -> Result<Named<Shaped>> {
-        let nodes = lower(&mut self.tape, loss, LOSS_STREAMS, &mut |tape, leaf| match leaf {
-            Leaf::Input(name, wanted) => {
-                let Some((_, output)) = model.iter().find(|(other, _)| other == name) else {
-                    return field(tape, &mut self.fields, name, wanted);
-                };
-                let found = type_of(tape, output);
-                ensure!(found == *wanted, "it reads `{name}` as {wanted}; the model gives {found}");
-                Ok(output.clone())
-            }
-            Leaf::Variable(variable) => {
-                bail!("it declares the variable `{}`, and only a model can", variable.name)
-            }
-        })?;
-        Ok(outputs_of(loss, &nodes))
-    }
+struct Writer<'a, 't> {
+    tape: &'t Tape,
+    joined: &'t Joined,
+    nodes: &'a [Lowered<'t>],
+    layout: &'a Layout,
+}
 
-    /// Joins the totals in one buffer, and returns each by itself.
-    fn gather_totals(&mut self, layout: &Layout, loss: &Named<Shaped>) -> Result<Named<Value>> {
-        let mut totals = Vec::new();
-        for name in layout.total_names() {
-            let total = find(loss, name).map_err(|error| error.at("the loss's outputs"))?;
-            let found = type_of(&self.tape, total);
-            ensure!(
-                found == TensorType::float([]),
-                "the loss's total `{name}` must be a float32 scalar, not {found}"
-            );
-            totals.push((name.clone(), total.value));
-        }
-        let values: Vec<_> = totals.iter().map(|(_, value)| *value).collect();
-        self.totals = Some(self.tape.run(Kernel::Concat { rows: 1 }, &values, values.len()));
-        Ok(totals)
-    }
-
-    fn term_seeds(&mut self, layout: &Layout, totals: &Named<Value>) -> Result<Seeds> {
-        let each_sum = layout.gradients().iter().map(|sum| {
-            let terms = layout.terms_of(sum);
-            terms
-                .map(|term| Ok((*find(totals, &term.name)?, self.tape.filled(term.weight, 1))))
-                .collect()
-        });
-        each_sum.collect()
-    }
-
-    fn sandbox_seeds(&mut self, layout: &Layout, outputs: &Named<Shaped>) -> Seeds {
-        let mut seeds = vec![Vec::new(); layout.gradients().len()];
-        for (output, (_, shaped)) in outputs.iter().enumerate() {
-            if !self.tape.is_differentiable(shaped.value) {
-                continue;
-            }
-            let value = shaped.row_major(&mut self.tape);
-            for (gradient, seeds) in seeds.iter_mut().enumerate() {
-                let (source, count) = (Source::Seed { output, gradient }, self.tape[value].count);
-                seeds.push((value, self.tape.push(source, &[], DType::Float32, count)));
-            }
-        }
-        seeds
+impl<'t> Writer<'_, 't> {
+    fn root(&self, nth: usize) -> Tensor<'t> {
+        self.nodes[self.joined.ir.roots[nth].0].result
     }
 
     /// This micro-batch's share of each averaged buffer: nothing, if its graph gives no value.
-    fn statistics(&mut self, layout: &Layout, model: &CheckedGraph, nodes: &[Shaped]) {
-        let rules: HashMap<_, _> =
-            model.graph().updates.iter().map(|(name, rule)| (name, rule)).collect();
-        for update in layout.updates() {
+    fn statistics(&self, summands: &mut Vec<(Tensor<'t>, usize)>) {
+        for update in self.layout.updates() {
             let BufferRule::Average { offset, .. } = update.rule else { continue };
-            let slot = &layout.slots()[update.slot];
+            let slot = &self.layout.slots()[update.slot];
             let count = slot.range().len();
-            let (weighted, weight) = match rules.get(&slot.variable.name) {
-                Some(&&Rule::Average(Average { value, weight, .. })) if weight > 0.0 => {
-                    let value = nodes[value].row_major(&mut self.tape);
-                    (self.tape.binary_with(Binary::Mul, value, weight), weight)
+            let (weighted, weight) = match self.joined.averages.get(&slot.variable.name) {
+                Some(&(root, weight)) => {
+                    (self.root(root).to(ElementType::Float32) * weight, weight)
                 }
-                _ => (self.tape.filled(0.0, count), 0.0),
+                None => (self.tape.full(&[count], 0.0), 0.0),
             };
-            let weight = self.tape.filled(weight, 1);
-            self.summands.extend([(weighted, offset), (weight, offset + count)]);
+            summands.extend([(weighted, offset), (self.tape.full(&[], weight), offset + count)]);
         }
+    }
+
+    /// Where the backward pass of one gradient sum starts from.
+    fn seeds(&self, nth: usize) -> Result<Vec<(Id, Tensor<'t>)>> {
+        let Joined { ir, totals, outputs, .. } = self.joined;
+        let given = outputs.iter().enumerate().map(|(output, &root)| {
+            let (id, seed) = (ir.roots[root], Source::Seed { output, gradient: nth });
+            Ok((id, self.tape.source(seed, DType::Float32, &ir[id].shape)))
+        });
+        let terms =
+            self.layout.terms_of(&self.layout.gradients()[nth]).filter(|_| !totals.is_empty());
+        let terms = terms.map(|term| {
+            Ok((ir.roots[*find(totals, &term.name)?], self.tape.full(&[], term.weight)))
+        });
+        given.chain(terms).collect()
     }
 
     /// One backward pass for each gradient sum, and the flags of the parameters that they reach.
-    fn gradients(&mut self, layout: &Layout, seeds: &Seeds, frozen: &[usize]) {
-        let parameters = layout.parameters();
-        let mut flags = vec![0.0f32; parameters.len()];
-        for (sum, seeds) in layout.gradients().iter().zip(seeds) {
-            let gradients = Gradients::new(&mut self.tape, seeds);
+    /// Returns the names of the others.
+    fn gradients(&self, summands: &mut Vec<(Tensor<'t>, usize)>) -> Result<Vec<String>> {
+        let (ir, parameters) = (&self.joined.ir, self.layout.parameters());
+        let variables = ir.ids().filter_map(|id| match ir[id].op {
+            Op::Source(Source::State(offset)) => Some((offset, id)),
+            _ => None,
+        });
+        let (variables, mut flags) =
+            (HashMap::<_, _>::from_iter(variables), vec![0f32; parameters.len()]);
+        for (nth, sum) in self.layout.gradients().iter().enumerate() {
+            let gradients = Gradients::new(ir, self.nodes, &self.seeds(nth)?);
             for (parameter, flag) in parameters.iter().zip(&mut flags) {
-                let slot = &layout.slots()[parameter.slot];
-                let gradient = gradients.of(variable(&mut self.tape, slot, frozen));
-                if gradient.is_some() {
-                    *flag = 1.0;
-                }
-                let value = gradient.unwrap_or_else(|| self.tape.filled(0.0, slot.range().len()));
-                self.summands.push((value, sum.offset + parameter.gradient));
+                let slot = &self.layout.slots()[parameter.slot];
+                let gradient = variables.get(&slot.offset).and_then(|&id| gradients.of(id));
+                *flag = flag.max(gradient.is_some().into());
+                let gradient =
+                    gradient.unwrap_or_else(|| self.tape.full(&slot.variable.shape, 0.0));
+                summands.push((gradient, sum.offset + parameter.gradient));
             }
         }
         let unreached = parameters.iter().zip(&flags).filter(|(_, flag)| **flag == 0.0);
-        self.unreached =
-            unreached.map(|(each, _)| layout.slots()[each.slot].variable.name.clone()).collect();
+        let unreached =
+            unreached.map(|(it, _)| self.layout.slots()[it.slot].variable.name.clone()).collect();
         if let Some(first) = parameters.first() {
-            self.summands.push((self.tape.constant(Tensor::vector(flags)), first.flag));
+            summands.push((self.tape.constant(trainer_core::Tensor::vector(flags)), first.flag));
         }
+        Ok(unreached)
     }
 }
 
-fn outputs_of(graph: &CheckedGraph, nodes: &[Shaped]) -> Named<Shaped> {
-    graph.graph().outputs.iter().map(|(name, node)| (name.clone(), nodes[*node].clone())).collect()
-}
-
-fn type_of(tape: &Tape, x: &Shaped) -> TensorType {
-    TensorType::new(tape[x.value].dtype, x.shape.clone())
-}
-
-fn variable(tape: &mut Tape, slot: &Slot, frozen: &[usize]) -> Value {
-    let trainable = slot.variable.kind == VariableKind::Parameter && !frozen.contains(&slot.group);
-    let source = Source::State { offset: slot.offset, trainable };
-    tape.push(source, &[], DType::Float32, slot.range().len())
-}
-
-fn field(
-    tape: &mut Tape,
-    fields: &mut HashMap<String, TensorType>,
-    name: &str,
-    wanted: &TensorType,
-) -> Result<Shaped> {
-    let first = fields.entry(name.to_owned()).or_insert_with(|| wanted.clone());
-    ensure!(first == wanted, "it reads `{name}` as {wanted}; the model reads it as {first}");
-    let value = tape.push(Source::Field(name.to_owned()), &[], wanted.dtype, wanted.count());
-    Ok(Shaped::new(value, &wanted.shape, Order::RowMajor))
+/// As the contract has a tensor: row-major, and never bfloat16.
+fn plain(x: Tensor<'_>) -> Tensor<'_> {
+    x.stored(&row_major(x.rank()), x.element().dtype().into())
 }

@@ -7,7 +7,7 @@ use trainer_core::op::{Binary, Op, Pool, Reduce, Unary};
 use trainer_core::{Form, Objective};
 
 use super::*;
-use crate::Kernel;
+use crate::{Kernel, Place};
 
 struct Model(CheckedGraph);
 
@@ -48,6 +48,7 @@ impl Model {
             frozen: &[],
             fetch,
             max_bytes,
+            options: &PlanOptions::default(),
         })
     }
 }
@@ -72,7 +73,7 @@ fn convolutional_plan() -> Plan {
 #[test]
 fn images_are_transposed_once() {
     let plan = convolutional_plan();
-    let copies = plan.forward.iter().filter(|each| matches!(each.kernel, Kernel::Copy(_)));
+    let copies = plan.forward.iter().filter(|each| matches!(&each.kernel, Kernel::Chain(chain) if chain.links.is_empty() && chain.folds.is_empty()));
     assert_eq!(copies.count(), 1);
     assert_eq!(plan.unreached(), ["unused"]);
 }
@@ -97,9 +98,9 @@ fn no_instruction_reads_what_another_has_overwritten() {
     for (sources, part) in [(uploads, plan.forward()), (seeds, plan.backward().unwrap())] {
         sources.iter().for_each(|buffer| write(&mut intact, buffer));
         for instruction in part {
-            write(&mut intact, &instruction.output);
             let mut read = instruction.inputs.iter().filter_map(range);
             assert!(read.all(|input| intact.contains(&input)), "{instruction:?}");
+            instruction.outputs.iter().for_each(|output| write(&mut intact, output));
         }
     }
 }
@@ -111,7 +112,7 @@ fn a_deep_chain_needs_neither_stack_nor_memory() {
     for _ in 0..50_000 {
         y = model.op(Op::Unary { function: Unary::Neg }, &[y]);
     }
-    assert_eq!(model.plan(y, usize::MAX).unwrap().arena_bytes(), 128);
+    assert_eq!(model.plan(y, usize::MAX).unwrap().arena_bytes(), 64);
 }
 
 #[test]

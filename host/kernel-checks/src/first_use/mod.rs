@@ -1,5 +1,7 @@
 //! Checks each kernel of a plan against the CPU before it first runs, and caches the passes.
 
+mod attention;
+mod chain;
 mod library;
 mod small;
 mod terms;
@@ -16,7 +18,7 @@ use trainer_base::text::counted;
 use trainer_base::watch::{blocking, note_progress};
 use trainer_core::{Key, Result};
 use trainer_cuda::{Cuda, Driver, Libraries, Library};
-use trainer_graph::{Method, Plan, PlanCache, Task};
+use trainer_graph::{Instruction, Kernel, Method, Plan, PlanCache};
 
 use self::library::LibraryCall;
 use crate::{Failure, cases, operations};
@@ -62,8 +64,11 @@ impl FirstUse {
             return Ok(());
         }
         let (started, before) = (Instant::now(), self.checks);
-        for task in plan.fused().iter().flatten() {
-            self.check_task(gpu, task).map_err(|failure| failure.of(task))?;
+        for (task, epilogue) in plan.parts().into_iter().flat_map(Instruction::with_epilogues) {
+            epilogue
+                .into_iter()
+                .try_for_each(|it| self.check_own(gpu, it).map_err(|failure| failure.of(it)))?;
+            self.check_task(gpu, task, epilogue).map_err(|failure| failure.of(task))?;
         }
         if plan.backward().is_some() {
             let case = cases::optimizer(&self.method);
@@ -82,20 +87,25 @@ impl FirstUse {
         Ok(())
     }
 
-    fn check_task(&mut self, gpu: &mut Cuda, task: &Task) -> Result<(), Failure> {
-        let Some(call) = LibraryCall::new(task) else { return self.check_own(gpu, task) };
+    fn check_task(
+        &mut self,
+        gpu: &mut Cuda,
+        task: &Instruction,
+        epilogue: Option<&Instruction>,
+    ) -> Result<(), Failure> {
+        let Some(call) = LibraryCall::new(task, epilogue) else { return self.check_own(gpu, task) };
         // The kernels that make its inputs and pick its outputs come first, so that they are not
         // blamed on the library.
         call.helpers().iter().try_for_each(|helper| self.check_own(gpu, helper))?;
-        let launches = gpu.launches(call.task())?;
+        let launches = gpu.launches(call.tasks())?;
         // A call's kind has its precision.
         let algorithms: Vec<_> = launches.iter().map(|it| (&it.kind, &it.algorithm)).collect();
         let subject = format!("{} {algorithms:?}", call.subject());
         self.once(&subject, || call.check(gpu, &launches))
     }
 
-    fn check_own(&mut self, gpu: &mut Cuda, task: &Task) -> Result<(), Failure> {
-        let checks = small::checks(task);
+    fn check_own(&mut self, gpu: &mut Cuda, task: &Instruction) -> Result<(), Failure> {
+        let checks = small_checks(task);
         checks.iter().try_for_each(|check| self.once(&check.subject(), || check.run(gpu)))
     }
 
@@ -120,11 +130,11 @@ impl FirstUse {
 }
 
 /// The tasks that are run in place of this one.
-pub fn trials(task: &Task) -> Vec<Task> {
-    match LibraryCall::new(task) {
-        Some(call) => vec![call.task().clone()],
-        None => small::checks(task).iter().map(|check| check.task().clone()).collect(),
-    }
+pub fn trials(task: &Instruction, epilogue: Option<&Instruction>) -> Vec<Vec<Instruction>> {
+    let own = |task| small_checks(task).into_iter().map(|check| vec![check.task().clone()]);
+    let first = LibraryCall::new(task, epilogue)
+        .map_or_else(|| own(task).collect(), |call| vec![call.tasks().to_vec()]);
+    first.into_iter().chain(epilogue.into_iter().flat_map(own)).collect()
 }
 
 impl Failure {
@@ -144,4 +154,21 @@ fn is_close(found: f32, expected: f32, allowed: f32) -> bool {
         true => (found - expected).abs() <= allowed,
         false => found == expected || found.is_nan() && expected.is_nan(),
     }
+}
+
+/// Those that cover the kernels of a task, in the order in which they rely on each other.
+fn small_checks(task: &Instruction) -> Vec<small::Check> {
+    match &task.kernel {
+        Kernel::Chain(it) => chain::checks(task, it),
+        _ => vec![small::of_kernel(task)],
+    }
+}
+
+/// One output of a library's call, as the CPU works it out.
+struct Sample {
+    output: usize,
+    at: usize,
+    expected: f32,
+    /// What its error is measured against.
+    scale: f32,
 }

@@ -3,18 +3,16 @@
 
 use trainer_core::op::Pool;
 use trainer_core::{DType, Key, Tensor};
-use trainer_cuda::Cuda;
-use trainer_graph::{
-    Axis, Buffer, Chain, Instruction, Kernel, Lines, Link, Lookup, Operand, Rows, Task, View,
-    Windows,
-};
+use trainer_cuda::{Cuda, LANES};
+use trainer_graph::{Axis, Buffer, ElementType, Instruction, Kernel, Lines, Lookup, View, Windows};
 
 use super::is_close;
 use crate::Failure;
 use crate::standalone::Standalone;
 
 const TOLERANCE: f32 = 1e-4;
-const ELEMENTS: usize = 1031;
+/// Two results may round to neighbours.
+const BF16_TOLERANCE: f32 = 1e-2;
 /// Whole numbers are drawn below this, so they can index a dimension of this length.
 const LENGTH: usize = 37;
 const WINDOWS: Windows = Windows {
@@ -30,20 +28,11 @@ const WINDOWS: Windows = Windows {
 #[derive(Clone, Default)]
 pub struct Check {
     /// With no inputs yet, since most checks are remembered and never run.
-    tasks: Standalone,
+    pub tasks: Standalone,
     inputs: Vec<Buffer>,
     outputs: Vec<Buffer>,
-    /// For a chain: its links one by one, on the GPU. Rounding grows along a chain without bound, so
-    /// the CPU is compared link by link.
-    unfused: Option<Vec<Task>>,
-}
-
-/// The checks that cover the kernels of a task, in the order in which they rely on each other.
-pub fn checks(task: &Task) -> Vec<Check> {
-    match task {
-        Task::Chain(chain) => of_chain(chain),
-        Task::Single(instruction) => of_instruction(instruction).into_iter().collect(),
-    }
+    /// For a chain: its parts, to run one by one on the GPU.
+    pub unfused: Option<Vec<Instruction>>,
 }
 
 impl Check {
@@ -52,33 +41,35 @@ impl Check {
         format!("{:?}", self.tasks.tasks)
     }
 
-    pub fn task(&self) -> &Task {
+    pub fn task(&self) -> &Instruction {
         self.tasks.tasks.last().expect("a check has a task")
     }
 
     pub fn run(&self, gpu: &mut Cuda) -> Result<(), Failure> {
-        let mut tasks = self.tasks.clone();
-        // Outputs too, so that an element that is not written shows.
-        for (&buffer, nth) in self.inputs.iter().chain(&self.outputs).zip(0..) {
-            tasks.upload(buffer, drawn(buffer, Key(nth)));
-        }
-        self.outputs.iter().for_each(|&output| tasks.fetch(output));
-        let found = tasks.run(gpu)?;
-        let (expected, reference) = match &self.unfused {
-            None => (tasks.run_on_cpu()?, "on the CPU"),
-            Some(links) => {
-                tasks.tasks.clone_from(links);
-                (tasks.run(gpu)?, "one operation at a time")
+        let ready = |tasks: &[Instruction]| {
+            let mut all = self.tasks.clone();
+            all.tasks = tasks.to_vec();
+            // Outputs too, so that an element that is not written shows.
+            for (&buffer, nth) in self.inputs.iter().chain(&self.outputs).zip(0..) {
+                all.upload(buffer, drawn(buffer, Key(nth)));
             }
+            self.outputs.iter().for_each(|&output| all.fetch(output));
+            all
         };
-
+        let found = ready(&self.tasks.tasks).run(gpu)?;
+        let (expected, reference) = match &self.unfused {
+            None => (ready(&self.tasks.tasks).run_on_cpu()?, "on the CPU"),
+            Some(parts) => (ready(parts).run(gpu)?, "one operation at a time"),
+        };
+        let is_narrow = self.outputs.iter().any(|it| it.element == ElementType::BFloat16);
+        let tolerance = if is_narrow { BF16_TOLERANCE } else { TOLERANCE };
         // What cancellation leaves of a sum is only as good as its terms.
         let mut sizes: Vec<_> =
             expected.iter().map(|it| it.abs()).filter(|it| it.is_finite()).collect();
         sizes.sort_by(f32::total_cmp);
         let usual = sizes.get(sizes.len() / 2).map_or(1.0, |median| median.max(0.1));
         for (at, (&found, &expected)) in found.iter().zip(&expected).enumerate() {
-            if !is_close(found, expected, TOLERANCE * (expected.abs() + usual)) {
+            if !is_close(found, expected, tolerance * (expected.abs() + usual)) {
                 let trial = self.task();
                 return Err(Failure::Mismatch(format!(
                     "in a trial of {trial}, element {at} is {found}, and {reference} {expected}"
@@ -88,19 +79,28 @@ impl Check {
         Ok(())
     }
 
-    fn input(&mut self, dtype: DType, count: usize) -> Buffer {
-        *self.inputs.push_mut(self.tasks.buffer(dtype, count))
+    pub fn input_like(&mut self, other: &Buffer, count: usize) -> Buffer {
+        *self.inputs.push_mut(self.tasks.skewed_buffer(other.element, count, skew(other)))
+    }
+
+    pub fn output_like(&mut self, other: &Buffer, count: usize) -> Buffer {
+        *self.outputs.push_mut(self.tasks.skewed_buffer(other.element, count, skew(other)))
     }
 }
 
+/// Our kernels care only whether a buffer is aligned to 128 bits.
+fn skew(buffer: &Buffer) -> usize {
+    if buffer.place.start().is_multiple_of(16) { 0 } else { 8 }
+}
+
 /// Half of them repeat, so that ties occur. A scalar is positive, so that its logarithm is a number.
-fn drawn(Buffer { dtype, count, .. }: Buffer, key: Key) -> Tensor {
+fn drawn(Buffer { element, count, .. }: Buffer, key: Key) -> Tensor {
     let mut random = key.stream();
     let mut whole = |bound| {
         let bound = if random.chance(0.5) { 3 } else { bound };
         random.below(bound)
     };
-    match dtype {
+    match element.dtype() {
         DType::Uint8 => Tensor::vector((0..count).map(|_| whole(2) as u8).collect()),
         DType::Int64 => Tensor::vector((0..count).map(|_| whole(LENGTH as u64) as i64).collect()),
         DType::Float32 => {
@@ -114,141 +114,112 @@ fn drawn(Buffer { dtype, count, .. }: Buffer, key: Key) -> Tensor {
     }
 }
 
-fn of_chain(chain: &Chain) -> Vec<Check> {
-    let fused = small_chain(chain);
-    let Task::Chain(small) = fused.task() else { unreachable!("it is a chain") };
-    if small.links.len() == 1 {
-        return vec![fused];
-    }
-    let links: Vec<_> = small.links.iter().map(alone).collect();
-    let mut checks: Vec<_> = links.iter().map(small_chain).collect();
-    checks.push(Check { unfused: Some(links.into_iter().map(Task::Chain).collect()), ..fused });
-    checks
-}
-
-fn alone(Link { instruction, .. }: &Link) -> Chain {
-    let operands = (0..instruction.inputs.len()).map(Operand::Load).collect();
-    let link = Link { instruction: instruction.clone(), operands, is_stored: true };
-    Chain { count: instruction.output.count, loads: instruction.inputs.clone(), links: vec![link] }
-}
-
-/// A chain that has the same source: its loads are whole, scalar or repeated as they were.
-fn small_chain(chain: &Chain) -> Check {
-    let mut check = Check::default();
-    let loads = chain.loads.iter().map(|load| match load.count {
-        count if count == chain.count => check.input(load.dtype, ELEMENTS),
-        1 => check.input(load.dtype, 1),
-        _ => Buffer { run: 3, ..check.input(load.dtype, 7) },
-    });
-    let mut small = Chain { count: ELEMENTS, loads: loads.collect(), links: Vec::new() };
-    for link in &chain.links {
-        let inputs = link.operands.iter().map(|operand| match *operand {
-            Operand::Load(nth) => small.loads[nth],
-            Operand::Link(nth) => small.links[nth].instruction.output,
-        });
-        let mut kernel = link.instruction.kernel.clone();
-        if let Kernel::Random { stream, .. } = &mut kernel {
-            *stream = small.links.len() as u64;
-        }
-        let output = check.tasks.buffer(link.instruction.output.dtype, ELEMENTS);
-        let instruction = Instruction { kernel, inputs: inputs.collect(), output };
-        small.links.push(Link { instruction, ..link.clone() });
-    }
-    check.outputs.extend(small.stores());
-    check.tasks.tasks.push(Task::Chain(small));
-    check
-}
-
-/// Lines that take the same kernels: contiguous or side by side, and too short for a warp or so
-/// long that a sum takes two passes.
+/// Lines that take the same kernels: contiguous or side by side, and too short for a warp or not.
 fn small_lines(lines: Lines) -> Lines {
-    let length = if lines.length < 32 { 19 } else { 4133 };
+    let length = if lines.length < 32 { 19 } else { 1133 };
     Lines { outer: 3, length, inner: if lines.inner == 1 { 1 } else { 5 } }
 }
 
-/// `None` if the task launches no kernel of ours.
-fn of_instruction(Instruction { kernel, inputs, output }: &Instruction) -> Option<Check> {
-    use Kernel::*;
-    let (mut kernel, mut check) = (kernel.clone(), Check::default());
-    let Windows { batch, channels, image, output: pooled, .. } = WINDOWS;
-    let [images, pooled] = [image, pooled].map(|[height, width]| batch * channels * height * width);
-    let (rows, width) = (LENGTH, 67);
-    let block = rows * width;
-    let reversed = Axis { count: 3, stride: -(block as isize) };
-    let walk = View::new(2 * block, [Axis::new(width, 1), reversed, Axis::new(rows - 1, width)]);
+/// A size that lets a thread take several elements at a time if, and only if, `real` does.
+fn like(real: usize, odd: usize) -> usize {
+    if real.is_multiple_of(LANES) { odd * LANES } else { odd }
+}
 
-    // The elements of each input, and of the output.
-    let (counts, made) = match &mut kernel {
-        Copy(view) if *view == View::whole(view.count()) => return None,
-        Copy(view) => {
-            *view = walk;
-            (vec![3 * block], view.count())
-        }
+/// The elements of the images and of what they are pooled to.
+fn small_windows(windows: &mut Windows) -> [usize; 2] {
+    *windows = Windows { channels: like(windows.channels, WINDOWS.channels), ..WINDOWS };
+    [windows.image, windows.output]
+        .map(|[height, width]| windows.batch * windows.channels * height * width)
+}
+
+/// For any kernel of our own but a chain.
+pub fn of_kernel(Instruction { kernel, inputs, outputs, .. }: &Instruction) -> Check {
+    use Kernel::*;
+    let (mut kernel, mut check, rows) = (kernel.clone(), Check::default(), LENGTH);
+    // The elements of each input, and of each output.
+    let (taken, made) = match &mut kernel {
         Place(view) => {
-            *view = walk;
-            (vec![view.count(), 1], 3 * block)
+            let (last, outer) = view.axes().split_last().expect("a view has a dimension");
+            let mut starts =
+                outer.iter().map(|it| it.stride.unsigned_abs()).chain([view.offset(), last.count]);
+            let lanes = 16 / outputs[0].element.bytes();
+            let is_aligned = last.stride == 1 && starts.all(|it| it.is_multiple_of(lanes));
+            let width = if is_aligned { 67 * lanes } else { 67 };
+            let reversed = Axis { count: 3, stride: -((rows * width) as isize) };
+            *view = View::new(
+                2 * rows * width,
+                [Axis::new(rows - 1, width), reversed, Axis::new(width, 1)],
+            );
+            (vec![view.count(), 1], vec![3 * rows * width])
         }
         Concat { rows: own } => {
+            // One part that moves 128 bits at a time, and one that may not.
+            let widths = [16, 67, 13].map(|width| rows * width);
             *own = rows;
-            (vec![block, rows], block + rows)
+            (widths.into(), vec![widths.iter().sum()])
         }
-        _ if inputs.iter().any(|input| input.count == 0) => return None,
-        Reduce(_, lines) | Argmax(lines) => {
+        Argmax(lines) => {
             *lines = small_lines(*lines);
-            (vec![lines.count() * lines.length], lines.count())
+            (vec![lines.count() * lines.length], vec![lines.count()])
         }
         Softmax { lines, .. } => {
             *lines = small_lines(*lines);
-            (vec![lines.count() * lines.length], lines.count() * lines.length)
+            (vec![lines.count() * lines.length], vec![lines.count() * lines.length])
         }
-        LayerNorm(own) => {
-            (own.count, own.width) = (rows, width);
-            (vec![block, width, width], block)
+        LayerNorm(own) | LayerNormGradient(own) => {
+            (own.count, own.width) = (rows, like(own.width, 67));
+            let (width, block) = (own.width, rows * own.width);
+            let taken = if outputs.len() == 1 {
+                vec![block, width, width]
+            } else {
+                vec![block, block, width, block]
+            };
+            (taken[..inputs.len()].to_vec(), vec![block, 2 * own.groups() * width])
         }
-        LayerNormGradient(own) => {
-            (own.count, own.width) = (rows, width);
-            (vec![block, block, width], block)
-        }
-        LayerNormWeightGradient(own) => {
-            (own.count, own.width) = (rows, width);
-            (vec![block, block], rows.div_ceil(Rows::GROUP) * width)
+        CrossEntropy(logits) | CrossEntropyGradient(logits) => {
+            (logits.rows, logits.width) = (5, like(logits.width, 301));
+            logits.classes = logits.width - 3;
+            match outputs.len() {
+                2 => (vec![5 * logits.width, 5], vec![10, 5]),
+                _ => (vec![5, 10], vec![5 * logits.width, 10, 5]),
+            }
         }
         Gather(lookup) => {
-            let [values, indices, picked] = small_lookup(lookup);
-            (vec![values, indices], picked)
+            let [values, indices, picked] = small_lookup(lookup, inputs[0].element);
+            (vec![values, indices], vec![picked])
         }
         ScatterAdd(lookup) => {
-            let [values, indices, picked] = small_lookup(lookup);
-            (vec![picked, indices], values)
+            let [values, indices, picked] = small_lookup(lookup, inputs[0].element);
+            (vec![picked, indices], vec![values])
         }
-        Kernel::Pool(_, windows) => {
-            *windows = WINDOWS;
-            (vec![images], pooled)
-        }
+        Kernel::Pool(_, windows) => small_windows(windows).map(|count| vec![count]).into(),
         AveragePoolGradient(windows) => {
-            *windows = WINDOWS;
-            (vec![pooled], images)
+            let [images, pooled] = small_windows(windows);
+            (vec![pooled], vec![images])
         }
         MaxPoolGradient(windows) => {
-            *windows = WINDOWS;
-            (vec![pooled, images, pooled], images)
+            let [images, pooled] = small_windows(windows);
+            (vec![pooled, images, pooled], vec![images])
         }
-        other => unreachable!("{other:?} is elementwise, or a library's"),
+        other => unreachable!("{other:?} is a chain, or a library's"),
     };
-    let dtypes = inputs.iter().map(|input| input.dtype).cycle();
-    let inputs: Vec<_> =
-        dtypes.zip(counts).map(|(dtype, count)| check.input(dtype, count)).collect();
+    let inputs = Vec::from_iter(
+        inputs.iter().cycle().zip(taken).map(|(input, count)| check.input_like(input, count)),
+    );
+    let outputs = Vec::from_iter(
+        outputs.iter().zip(made).map(|(output, count)| check.output_like(output, count)),
+    );
     if let MaxPoolGradient(windows) = kernel {
-        check.tasks.push(Kernel::Pool(self::Pool::Max, windows), &inputs[1..2], inputs[2]);
+        check.tasks.push(Kernel::Pool(self::Pool::Max, windows), &inputs[1..2], &inputs[2..]);
     }
-    let output = *check.outputs.push_mut(check.tasks.buffer(output.dtype, made));
-    check.tasks.push(kernel, &inputs, output);
-    Some(check)
+    check.tasks.push(kernel, &inputs, &outputs);
+    check
 }
 
 /// Gives the numbers of values, of indices, and of the values that they pick.
-fn small_lookup(lookup: &mut Lookup) -> [usize; 3] {
-    (lookup.lines, lookup.picks) = (Lines { outer: 3, length: LENGTH, inner: 5 }, 51);
+fn small_lookup(lookup: &mut Lookup, element: ElementType) -> [usize; 3] {
+    let inner = if (lookup.lines.inner * element.bytes()).is_multiple_of(16) { 16 } else { 5 };
+    (lookup.lines, lookup.picks) = (Lines { outer: 3, length: LENGTH, inner }, 51);
     let [values, picked] = [LENGTH, lookup.picks].map(|each| each * lookup.lines.count());
     [values, if lookup.shared { lookup.picks } else { picked }, picked]
 }

@@ -37,7 +37,7 @@ pub fn for_each(kernel: &Kernel, at: usize, mut term: impl FnMut(usize, usize)) 
         Kernel::ConvWeightGradient(conv) => {
             let (shape @ Shape { taps, inputs, .. }, Windows { batch, output, .. }) =
                 (Shape::new(conv), conv.windows);
-            let (filter, input, tap) = (at / taps / inputs, at / taps % inputs, at % taps);
+            let (filter, input, tap) = (at / taps / inputs, at % inputs, at / inputs % taps);
             for window in 0..batch * output[0] * output[1] {
                 if let Some(pixel) = shape.pixel(window, tap) {
                     term(window * conv.filters + filter, shape.image(pixel, filter, input));
@@ -64,8 +64,9 @@ impl<'a> Shape<'a> {
         Self { conv, taps: size[0] * size[1], inputs, outputs }
     }
 
+    /// A GPU has it channels-last.
     fn weight(self, filter: usize, input: usize, tap: usize) -> usize {
-        (filter * self.inputs + input) * self.taps + tap
+        (filter * self.taps + tap) * self.inputs + input
     }
 
     fn image(self, pixel: usize, filter: usize, input: usize) -> usize {

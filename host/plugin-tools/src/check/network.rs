@@ -32,7 +32,8 @@ impl Network {
         let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))
             .and_then(|layout| layout.check_size(limits.plan_bytes()).map(|()| layout))
             .map_err(|error| model.broke_contract(error))?;
-        let variables = layout.initial_variables(harness.seed());
+        let variables =
+            trainer_executor::state::initial_variables(&layout, &binding, harness.seed())?;
         let model = Restartable::new(Some(model), move || Model::open(&binding, &data));
         let plans = Plans::new(ModelSource::Plugin(model), Criterion::Zero, layout, limits);
         Ok(Self { executor: Executor::on_cpu(plans, variables)?, learned: learned_outputs(&graph) })

@@ -12,7 +12,6 @@ use rustix::process::{Resource, getrlimit};
 use tokio::time::{MissedTickBehavior, interval};
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
 use trainer_base::{Fault, FaultKind, lock};
-use trainer_checkpoint::encode_weights;
 use trainer_control::{
     Action, CheckpointReason, Command, Coordinator, Ending, Report, Snapshot, Start,
 };
@@ -24,7 +23,7 @@ use trainer_telemetry::Event;
 
 use self::machines::Quorum;
 use crate::args::TrainArgs;
-use crate::checkpoint_writer::{CheckpointJob, CheckpointWriter, verified_bytes};
+use crate::checkpoint_writer::{CheckpointJob, CheckpointWriter, verified};
 use crate::cluster::{Cluster, Incoming};
 use crate::control_plugins::SupervisorPlugins;
 use crate::job_status::ThreadStatuses;
@@ -75,7 +74,8 @@ pub fn drive<'a>(
         (context, resume_point);
     let digested_epoch =
         context.resolved.config.data.train.rescan.then_some(train_state.cursor.epoch);
-    let (copy, state_digest) = state::share(&run.layout, train_state.cursor.step, &state)?;
+    let (copy, state_digest) =
+        state::share(&run.layout, train_state.cursor.step, &state, &run.run_spec.limits)?;
     drop(state);
     let mut local = LocalRanks::new(run, args);
     local.copies.insert(0, copy.into());
@@ -317,9 +317,10 @@ impl Driver<'_> {
         let (Context { recorder, run, args, .. }, snapshot) =
             (self.context, self.coordinator.verified());
         let write_weights = || {
-            let bytes = verified_bytes(&self.local.copies[&snapshot.id], snapshot)?;
-            let file = encode_weights(&run.state_layout, &bytes).map_err(cannot_go_on)?;
-            recorder.persist(|| recorder.folder.write_weights(&file))
+            let state = verified(&self.local.copies[&snapshot.id], snapshot)?;
+            recorder.persist(|| {
+                recorder.folder.write_weights(&run.state_layout, &|range| state.read(range))
+            })
         };
         let hash = (ending == Ending::Finished && !args.dry_run).then(write_weights).transpose();
         let mut summary_builder = lock(&recorder.summary_builder);

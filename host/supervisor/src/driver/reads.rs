@@ -6,7 +6,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_control::{Command, INITIAL_WEIGHTS, Task};
 use trainer_executor::state;
 use trainer_sandbox::{Conflict, FileDigests};
-use trainer_setup::{random_state, starting_state};
+use trainer_setup::{model_state, starting_state};
 
 use super::{Context, Driver};
 
@@ -46,8 +46,10 @@ impl Driver<'_> {
         match order.task {
             Task::Probe { .. } if !self.local.copies.contains_key(&INITIAL_WEIGHTS) => {
                 // The file that the run started from may be gone by now.
-                let state = starting_state(resolved, run).unwrap_or_else(|_| random_state(run));
-                let (copy, _) = state::share(&run.layout, 0, &state)?;
+                let state = starting_state(resolved, run)
+                    .or_else(|_| model_state(resolved, run))
+                    .map_err(io::Error::other)?;
+                let (copy, _) = state::share(&run.layout, 0, &state, &run.run_spec.limits)?;
                 self.local.copies.insert(INITIAL_WEIGHTS, copy.into());
             }
             // No order of an epoch is sent before all those of the last are done.

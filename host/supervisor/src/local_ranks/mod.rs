@@ -14,6 +14,7 @@ use trainer_base::thread_status::StatusTable;
 use trainer_collective::{ShmAllReduce, Topology};
 use trainer_control::{Command, Report, StateId, TRAINING_SET};
 use trainer_executor::DATA_KEYS;
+use trainer_executor::state;
 use trainer_net::Secret;
 use trainer_rank::protocol::{Envelope, Input, Message, Setup};
 use trainer_setup::preflight::Run;
@@ -113,7 +114,10 @@ impl<'a> LocalRanks<'a> {
     pub fn copy(&mut self, id: StateId) -> io::Result<Arc<SharedFile>> {
         Ok(match self.copies.entry(id) {
             Entry::Occupied(copy) => copy.get().clone(),
-            Entry::Vacant(place) => place.insert(SharedFile::new("state")?.into()).clone(),
+            Entry::Vacant(place) => {
+                let copy = state::new_copy(self.run.state_layout.bytes, &self.run.run_spec.limits)?;
+                place.insert(copy.into()).clone()
+            }
         })
     }
 

@@ -1,51 +1,89 @@
 //! Convolution with a filter for each channel. As a matmul it would use one lane of a vector; here
-//! the lanes run across the channels.
-
-use std::ops::Range;
+//! the lanes run across the channels, and each sum stays in registers.
 
 use trainer_core::Result;
 use trainer_graph::{Convolution, Fold, Lines, Windows};
 
 use super::Convolver;
 use crate::dispatcher::task_len;
-use crate::kernels::reduce;
+use crate::kernels::{Workspace, reduce};
 
 pub(super) fn suits(conv: &Convolution) -> bool {
     conv.groups > 1 && [conv.windows.channels, conv.filters] == [conv.groups; 2]
 }
 
-/// Along a dimension, each tap that a window has on the image, with the pixel under it.
-#[inline(always)]
-fn taps(conv: &Convolution, axis: usize, window: usize) -> impl Iterator<Item = (usize, usize)> {
-    let Windows { image, size, stride, padding, .. } = conv.windows;
-    let (first, step) = ((window * stride[axis]).wrapping_sub(padding[axis]), conv.dilation[axis]);
-    let all = (0..size[axis]).map(move |tap| (tap, first.wrapping_add(tap * step)));
-    all.filter(move |&(_, pixel)| pixel < image[axis])
+/// Along one dimension, the evenly spaced pairs of places in two factors whose products make a sum.
+#[derive(Clone, Copy)]
+pub(crate) struct Pairs {
+    count: usize,
+    first: [usize; 2],
+    /// A step back wraps around.
+    step: [usize; 2],
 }
 
-/// Calls `visit` for each product in some rows of one image's output, with the offsets of its
-/// window in that output, of its pixel in the image, and of its tap in the turned weight.
+impl Pairs {
+    /// `strides` turn places into offsets.
+    fn new(places: impl Iterator<Item = [usize; 2]>, strides: [usize; 2]) -> Self {
+        let mut offsets = places.map(|[a, b]| [a * strides[0], b * strides[1]]);
+        let (first, second) = (offsets.next(), offsets.next());
+        let count = first.iter().chain(&second).count() + offsets.count();
+        let (first, second) = (first.unwrap_or_default(), second.unwrap_or_default());
+        Self { count, first, step: [0, 1].map(|it| second[it].wrapping_sub(first[it])) }
+    }
+
+    #[inline(always)]
+    fn at(self, nth: usize) -> [usize; 2] {
+        [0, 1].map(|it| self.first[it].wrapping_add(nth.wrapping_mul(self.step[it])))
+    }
+}
+
+/// The pixel under a tap of a window, along a dimension, unless that is in the padding.
+fn pixel(conv: &Convolution, axis: usize, window: usize, tap: usize) -> Option<usize> {
+    let Windows { image, stride, padding, .. } = conv.windows;
+    let place = (window * stride[axis] + tap * conv.dilation[axis]).checked_sub(padding[axis]);
+    place.filter(|&place| place < image[axis])
+}
+
+/// The window that has a pixel under a tap, if any has.
+fn window(conv: &Convolution, axis: usize, pixel: usize, tap: usize) -> Option<usize> {
+    let Windows { output, stride, padding, .. } = conv.windows;
+    let corner = (pixel + padding[axis]).checked_sub(tap * conv.dilation[axis])?;
+    Some(corner / stride[axis]).filter(|&it| it * stride[axis] == corner && it < output[axis])
+}
+
+/// For each channel, the sum of its products over these rows and columns.
 #[inline(always)]
-fn for_each_product(conv: &Convolution, rows: Range<usize>, mut visit: impl FnMut([usize; 3])) {
-    let Windows { channels, image, output, size, .. } = conv.windows;
-    for row in rows {
-        for column in 0..output[1] {
-            for (down, y) in taps(conv, 0, row) {
-                for (across, x) in taps(conv, 1, column) {
-                    let [window, pixel, tap] =
-                        [row * output[1] + column, y * image[1] + x, down * size[1] + across];
-                    visit([window * channels, pixel * channels, tap * channels]);
+fn add_products(sums: &mut [f32], factors: [&[f32]; 2], pairs: [Pairs; 2]) {
+    let (wide, rest) = sums.as_chunks_mut::<32>();
+    let (half, rest) = rest.as_chunks_mut::<16>();
+    let (narrow, tail) = rest.as_chunks_mut::<8>();
+    let factors = add_in_lanes(wide, factors, pairs);
+    let factors = add_in_lanes(half, factors, pairs);
+    let factors = add_in_lanes(narrow, factors, pairs);
+    add_in_lanes(tail.as_chunks_mut::<1>().0, factors, pairs);
+}
+
+/// Gives the factors from the next channel on.
+#[inline(always)]
+fn add_in_lanes<'a, const N: usize>(
+    all: &mut [[f32; N]],
+    mut factors: [&'a [f32]; 2],
+    [rows, columns]: [Pairs; 2],
+) -> [&'a [f32]; 2] {
+    for sums in all {
+        let mut lanes = *sums;
+        for row in (0..rows.count).map(|nth| rows.at(nth)) {
+            for column in (0..columns.count).map(|nth| columns.at(nth)) {
+                let (a, b) = (row[0] + column[0], row[1] + column[1]);
+                let (a, b) = (&factors[0][a..][..N], &factors[1][b..][..N]);
+                for lane in 0..N {
+                    lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]);
                 }
             }
         }
+        (*sums, factors) = (lanes, [&factors[0][N..], &factors[1][N..]]);
     }
-}
-
-#[inline(always)]
-fn add_products(sums: &mut [f32], a: &[f32], b: &[f32]) {
-    for (sum, (a, b)) in sums.iter_mut().zip(a.iter().zip(b)) {
-        *sum = a.mul_add(*b, *sum);
-    }
+    factors
 }
 
 fn transpose(from: &[f32], rows: usize, to: &mut [f32]) {
@@ -54,118 +92,104 @@ fn transpose(from: &[f32], rows: usize, to: &mut [f32]) {
     }
 }
 
-/// The floats of an image, and of its output.
-fn lengths(conv: &Convolution) -> [usize; 2] {
-    [conv.windows.image, conv.windows.output].map(|[height, width]| height * width * conv.groups)
+/// From one row of a grid of pixels to the next, and from one pixel.
+fn strides(conv: &Convolution, grid: [usize; 2]) -> [usize; 2] {
+    [grid[1] * conv.groups, conv.groups]
 }
 
-pub(super) fn forward(
+/// Each pixel of images of size `to` gathers, under each tap, the pixel that `source` names of
+/// images of size `from`.
+fn gather(
     on: Convolver,
+    ([from, to], source): ([[usize; 2]; 2], fn(&Convolution, usize, usize, usize) -> Option<usize>),
     [images, weight]: [&[f32]; 2],
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<()> {
-    let Convolver { dispatcher, workspace, conv } = on;
-    let (turned, [height, width]) = (workspace.shared.at_least(weight.len())?, conv.windows.output);
+    let Convolver { dispatcher, workspace: Workspace { shared, pairs, .. }, conv } = on;
+    let (turned, size) = (shared.at_least(weight.len())?, conv.windows.size);
     transpose(weight, conv.groups, turned);
-    let (row_len, [image_len, _]) = (width * conv.groups, lengths(&conv));
+    pairs.clear();
+    for (axis, place) in (0..2).flat_map(|axis| (0..to[axis]).map(move |place| (axis, place))) {
+        let taps = (0..size[axis]).filter_map(|tap| Some([source(&conv, axis, place, tap)?, tap]));
+        pairs.push(Pairs::new(taps, [from, size].map(|grid| strides(&conv, grid)[axis])));
+    }
+    let ((rows, columns), row_len) = (pairs.split_at(to[0]), to[1] * conv.groups);
     dispatcher.vector_chunks(
         output,
         task_len(row_len, row_len),
         #[inline(always)]
         |start, chunk| {
-            for (sums, nth) in chunk.chunks_exact_mut(row_len).zip(start / row_len..) {
+            for (row, nth) in chunk.chunks_exact_mut(row_len).zip(start / row_len..) {
+                let image = &images[nth / to[0] * from[0] * from[1] * conv.groups..];
                 match bias {
                     Some(bias) => {
-                        sums.chunks_exact_mut(bias.len()).for_each(|it| it.copy_from_slice(bias))
+                        row.chunks_exact_mut(bias.len()).for_each(|it| it.copy_from_slice(bias))
                     }
-                    None => sums.fill(0.0),
+                    None => row.fill(0.0),
                 }
-                let (image, row) = (&images[nth / height * image_len..], nth % height);
-                for_each_product(
-                    &conv,
-                    row..row + 1,
-                    #[inline(always)]
-                    |[window, pixel, tap]| {
-                        let sums = &mut sums[window - row * row_len..][..conv.groups];
-                        add_products(sums, &image[pixel..], &turned[tap..]);
-                    },
-                );
+                for (sums, &column) in row.chunks_exact_mut(conv.groups).zip(columns) {
+                    add_products(sums, [image, turned], [rows[nth % to[0]], column]);
+                }
             }
         },
     );
     Ok(())
 }
 
-pub(super) fn input_gradient(
+pub(super) fn forward(
     on: Convolver,
-    [gradient, weight]: [&[f32]; 2],
-    output: &mut [f32],
+    inputs: [&[f32]; 2],
+    bias: Option<&[f32]>,
+    result: &mut [f32],
 ) -> Result<()> {
-    let Convolver { dispatcher, workspace, conv } = on;
-    let (turned, [image_len, output_len]) =
-        (workspace.shared.at_least(weight.len())?, lengths(&conv));
-    transpose(weight, conv.groups, turned);
-    dispatcher.vector_chunks(
-        output,
-        image_len,
-        #[inline(always)]
-        |start, sums| {
-            let slopes = &gradient[start / image_len * output_len..];
-            sums.fill(0.0);
-            for_each_product(
-                &conv,
-                0..conv.windows.output[0],
-                #[inline(always)]
-                |[window, pixel, tap]| {
-                    add_products(
-                        &mut sums[pixel..][..conv.groups],
-                        &slopes[window..],
-                        &turned[tap..],
-                    )
-                },
-            );
-        },
-    );
-    Ok(())
+    let Windows { image, output, .. } = on.conv.windows;
+    gather(on, ([image, output], pixel), inputs, bias, result)
+}
+
+pub(super) fn input_gradient(on: Convolver, inputs: [&[f32]; 2], result: &mut [f32]) -> Result<()> {
+    let Windows { image, output, .. } = on.conv.windows;
+    gather(on, ([output, image], window), inputs, None, result)
 }
 
 /// A few rows of an image give a gradient each, and those are then added up.
 pub(super) fn weight_gradient(
     on: Convolver,
     [gradient, images]: [&[f32]; 2],
-    output: &mut [f32],
+    result: &mut [f32],
 ) -> Result<()> {
-    let Convolver { dispatcher, workspace, conv } = on;
-    let (len, [height, width], [image_len, output_len]) =
-        (output.len(), conv.windows.output, lengths(&conv));
-    let rows = 256usize.div_ceil(width);
-    let (bands, length) = (height.div_ceil(rows), conv.windows.batch * height.div_ceil(rows));
-    let (turned, partial) = workspace.shared.at_least((1 + length) * len)?.split_at_mut(len);
+    let Convolver { dispatcher, workspace: Workspace { shared, pairs, .. }, conv } = on;
+    let (len, Windows { batch, image, output, size, .. }) = (result.len(), conv.windows);
+    let rows = 8192usize.div_ceil(output[1] * conv.groups).max(64 / output[1]);
+    let (bands, places) =
+        (output[0].div_ceil(rows), |axis| [output, image].map(|grid| strides(&conv, grid)[axis]));
+    let under = |axis, tap| move |window| Some([window, pixel(&conv, axis, window, tap)?]);
+    pairs.clear();
+    pairs.extend(
+        (0..size[1]).map(|tap| Pairs::new((0..output[1]).filter_map(under(1, tap)), places(1))),
+    );
+    for band in (0..output[0]).step_by(rows).map(|first| first..output[0].min(first + rows)) {
+        pairs.extend(
+            (0..size[0]).map(|tap| Pairs::new(band.clone().filter_map(under(0, tap)), places(0))),
+        );
+    }
+    let (columns, banded) = pairs.split_at(size[1]);
+    let (turned, parts) = shared.at_least((1 + batch * bands) * len)?.split_at_mut(len);
     dispatcher.vector_chunks(
-        partial,
+        parts,
         len,
         #[inline(always)]
         |start, sums| {
-            let (nth, first) = (start / len / bands, start / len % bands * rows);
-            let (slopes, image) = (&gradient[nth * output_len..], &images[nth * image_len..]);
+            let (nth, rows) = (start / len / bands, &banded[start / len % bands * size[0]..]);
+            let factors = [gradient, images].map(|all| &all[nth * (all.len() / batch)..]);
             sums.fill(0.0);
-            for_each_product(
-                &conv,
-                first..height.min(first + rows),
-                #[inline(always)]
-                |[window, pixel, tap]| {
-                    add_products(
-                        &mut sums[tap..][..conv.groups],
-                        &slopes[window..],
-                        &image[pixel..],
-                    )
-                },
-            );
+            for (tap, sums) in sums.chunks_exact_mut(conv.groups).enumerate() {
+                add_products(sums, factors, [rows[tap / size[1]], columns[tap % size[1]]]);
+            }
         },
     );
-    let lines = Lines { outer: 1, length, inner: len };
-    reduce::reduce(dispatcher, &mut workspace.own, Fold::Sum, lines, partial, turned)?;
-    transpose(turned, len / conv.groups, output);
+    let lines = Lines { outer: 1, length: batch * bands, inner: len };
+    reduce::finish(dispatcher, Fold::Sum, lines, parts, turned);
+    transpose(turned, len / conv.groups, result);
     Ok(())
 }

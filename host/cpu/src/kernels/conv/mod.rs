@@ -9,9 +9,11 @@ mod winograd;
 use trainer_core::Result;
 use trainer_graph::Convolution;
 
+pub(super) use self::depthwise::Pairs;
 use self::winograd::Winograd;
 use super::Workspace;
-use crate::dispatcher::Dispatcher;
+use crate::dispatcher::{Disjoint, Dispatcher};
+use crate::gemm::Epilogue;
 
 pub(super) struct Convolver<'a> {
     pub dispatcher: &'a Dispatcher,
@@ -30,7 +32,23 @@ macro_rules! dispatch {
     };
 }
 
+/// Whether the forward pass is one matmul with a dense result, which can have an epilogue.
+pub(super) fn is_one_matmul(conv: &Convolution) -> bool {
+    conv.groups == 1 && Winograd::choose(conv).is_none()
+}
+
 impl Convolver<'_> {
+    /// For a convolution that [`is_one_matmul`].
+    pub fn forward_then(
+        self,
+        inputs: [&[f32]; 2],
+        bias: Option<&[f32]>,
+        output: Disjoint<f32>,
+        epilogue: Epilogue,
+    ) -> Result<()> {
+        product::forward_then(self, inputs, bias, output, Some(epilogue))
+    }
+
     pub fn forward(
         self,
         images: &[f32],

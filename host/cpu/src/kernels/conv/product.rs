@@ -8,14 +8,24 @@ use trainer_graph::{Convolution, Kernel, Windows};
 
 use super::Convolver;
 use crate::aligned::Aligned;
-use crate::dispatcher::{Dispatcher, TASK, task_len};
-use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
+use crate::dispatcher::{Disjoint, Dispatcher, TASK, task_len};
+use crate::gemm::{Bias, Epilogue, Gemm, Grid, Operand, Walk};
 
 pub(super) fn forward(
     on: Convolver,
     [images, weight]: [&[f32]; 2],
     bias: Option<&[f32]>,
     output: &mut [f32],
+) -> Result<()> {
+    forward_then(on, [images, weight], bias, Disjoint::new(output), None)
+}
+
+pub(super) fn forward_then(
+    on: Convolver,
+    [images, weight]: [&[f32]; 2],
+    bias: Option<&[f32]>,
+    output: Disjoint<f32>,
+    epilogue: Option<Epilogue>,
 ) -> Result<()> {
     let Convolver { dispatcher, workspace, conv } = on;
     let gemm = Gemm {
@@ -25,7 +35,7 @@ pub(super) fn forward(
         output: pixels_by_filters(&conv),
         bias: bias.map(Bias::Columns),
     };
-    workspace.multiplier.run(dispatcher, &gemm, output)
+    workspace.multiplier.run_in_tree(dispatcher, &gemm, 1, output, epilogue)
 }
 
 pub(super) fn weight_gradient(

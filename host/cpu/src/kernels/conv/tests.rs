@@ -18,7 +18,13 @@ fn any_convolution(random: &mut Random) -> Convolution {
     let (batch, groups) = (from(1, 3), from(1, 3));
     let channels = groups * from(1, 18);
     let windows = Windows { batch, channels, image, output, size, stride, padding };
-    Convolution { windows, filters: groups * from(1, 18), dilation, groups }
+    Convolution {
+        windows,
+        filters: groups * from(1, 18),
+        dilation,
+        groups,
+        channels_last_weight: false,
+    }
 }
 
 /// Batch, height, width, channels, filters, taps and padding: each scheme, with many tiles and
@@ -37,7 +43,8 @@ fn tiled([batch, height, width, channels, filters, taps, padding]: [usize; 7]) -
     let (image, size, stride, padding) = ([height, width], [taps; 2], [1; 2], [padding; 2]);
     let output = image.map(|side| side + 2 * padding[0] + 1 - taps);
     let windows = Windows { batch, channels, image, output, size, stride, padding };
-    let conv = Convolution { windows, filters, dilation: [1; 2], groups: 1 };
+    let conv =
+        Convolution { windows, filters, dilation: [1; 2], groups: 1, channels_last_weight: false };
     assert!(Winograd::choose(&conv).is_some(), "{conv:?}");
     conv
 }

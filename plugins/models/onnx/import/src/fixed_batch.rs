@@ -212,7 +212,9 @@ impl<'g> Batcher<'g> {
             }
             Op::Conv2d { .. }
             | Op::ConvTranspose2d { .. }
+            | Op::Conv3d { .. }
             | Op::Pool2d { .. }
+            | Op::Pool3d { .. }
             | Op::BatchNorm { .. }
                 if has_shared_weights =>
             {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use trainer_sdk::host::attributes::SavedType;
+use trainer_sdk::host::attributes::{FilePlace, SavedType};
 use trainer_sdk::prelude::*;
 
 use crate::proto;
@@ -110,6 +110,14 @@ impl Stored {
 
     pub fn count(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Where the host can read it by itself.
+    pub fn file_place(&self) -> Option<FilePlace> {
+        let (Place::File { path, offset }, Format::Float) = (&self.place, self.format) else {
+            return None;
+        };
+        Some(FilePlace { path: path.clone(), offset: *offset })
     }
 
     pub fn read(&self) -> Result<Tensor> {

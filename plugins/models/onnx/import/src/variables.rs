@@ -128,10 +128,12 @@ impl Variables {
 impl Initializer {
     fn declare<'g>(&self, graph: &'g Graph) -> Result<Item<'g>> {
         let (name, shape) = (&self.name, &self.stored.shape);
-        // Variables start from the training graph, so no other need carry a model's worth of values.
-        let start = || match graph.is_training() {
-            true => self.stored.read().map(values),
-            false => Ok(Init::Constant(0.0)),
+        // Variables start from the training graph, so no other need carry their values.
+        let start = || match (graph.is_training(), self.stored.file_place()) {
+            (false, _) => Ok(Init::Constant(0.0)),
+            (true, None) => self.stored.read().map(values),
+            (true, file) => set_variable(name, &VariableAttributes { file, ..Default::default() })
+                .map(|()| Init::Constant(0.0)),
         };
         Ok(match self.kind {
             Kind::Constant => Item::from(self.stored.read()?).placed(graph)?,
@@ -156,7 +158,10 @@ fn frozen<'g>(graph: &'g Graph, name: &str, stored: &Stored) -> Result<Value<'g>
     let exact =
         wholes.filter(|all| all.iter().any(|&it| it.unsigned_abs() > 1 << 24)).map(Vec::from);
     let is_exact = exact.is_none();
-    set_variable(name, &VariableAttributes { dtype: stored.format.saved_type(), values: exact })?;
+    set_variable(
+        name,
+        &VariableAttributes { dtype: stored.format.saved_type(), values: exact, file: None },
+    )?;
     let variable = graph.frozen(name, shape, values(tensor.clone()))?;
     if is_exact { variable.cast(tensor.dtype()) } else { graph.constant(tensor) }
 }

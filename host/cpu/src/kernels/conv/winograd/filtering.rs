@@ -36,7 +36,7 @@ impl Filtering<'_> {
     pub fn run<const M: usize, const R: usize>(
         &self,
         dispatcher: &Dispatcher,
-        Workspace { multiplier, shared, own }: &mut Workspace,
+        Workspace { multiplier, shared, own, .. }: &mut Workspace,
         output: &mut [f32],
     ) -> Result<()> {
         let (&Self { tiles, input, .. }, arch, side) = (self, dispatcher.arch, M + R - 1);

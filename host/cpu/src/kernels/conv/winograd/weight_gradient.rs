@@ -48,7 +48,7 @@ impl WeightGradient<'_> {
     pub fn run<const M: usize, const R: usize>(
         &self,
         dispatcher: &Dispatcher,
-        Workspace { multiplier, shared, own }: &mut Workspace,
+        Workspace { multiplier, shared, own, .. }: &mut Workspace,
         result: &mut [f32],
     ) -> Result<()> {
         let (side, widest) = (M + R - 1, self.input.channels.max(self.output.channels));

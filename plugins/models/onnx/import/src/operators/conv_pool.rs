@@ -1,4 +1,6 @@
-//! 1D and 2D convolution, transposed convolution and pooling.
+//! Convolution and pooling in 1D to 3D, and transposed convolution in 1D and 2D.
+
+use std::array::from_fn;
 
 use trainer_sdk::graph::{Convolution, Window};
 use trainer_sdk::prelude::*;
@@ -27,29 +29,36 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// An operator's geometry. A 1D input is treated as an image of one row.
-struct Geometry<'a, 'g> {
+struct Geometry<'a, 'g, const N: usize> {
     call: &'a Call<'g>,
-    /// 1 or 2.
+    /// `N`, or 1.
     axes: usize,
     images: Value<'g>,
-    image: [usize; 2],
-    size: [usize; 2],
-    stride: [usize; 2],
-    dilation: [usize; 2],
+    image: [usize; N],
+    size: [usize; N],
+    stride: [usize; N],
+    dilation: [usize; N],
     auto_pad: &'g str,
 }
 
+type Pooling<'g, const N: usize> = fn(Value<'g>, Window<N>) -> Result<Value<'g>>;
 /// For each axis, before and after.
-type Pads = [[usize; 2]; 2];
+type Pads<const N: usize> = [[usize; 2]; N];
 
-impl<'a, 'g> Geometry<'a, 'g> {
+impl<'a, 'g, const N: usize> Geometry<'a, 'g, N> {
     fn new(call: &'a Call<'g>, x: Value<'g>) -> Result<Self> {
         let axes = x.shape().len().saturating_sub(2);
         ensure!(axes > 0, "an input of shape {:?} is not supported", x.shape());
-        ensure!(axes <= 2, "{} is not supported", pytorch_name(call, axes));
-        let list = |name| pair(call.ints(name)?, axes, 1).map_err(|error| error.at(name));
+        ensure!(axes <= N, "{} is not supported", pytorch_name(call, axes));
+        let list = |name| per_axis(call.ints(name)?, axes, 1).map_err(|error| error.at(name));
         let images = as_images(x)?;
-        let pixels = |images: Value| Ok::<_, Error>([images.size(2)?, images.size(3)?]);
+        let pixels = |images: Value| {
+            let shape = images.shape();
+            let pixels = shape.get(2..).and_then(|it| <[usize; N]>::try_from(it).ok());
+            pixels.ok_or_else(|| {
+                Error::new(format!("{shape:?} does not fit {axes} spatial dimensions"))
+            })
+        };
         let size = match call.optional(1)? {
             Some(weight) => pixels(as_images(weight)?)?,
             None => list("kernel_shape")?,
@@ -66,11 +75,11 @@ impl<'a, 'g> Geometry<'a, 'g> {
         (self.size[axis] - 1) * self.dilation[axis] + 1
     }
 
-    fn given_pads(&self) -> Result<Pads> {
+    fn given_pads(&self) -> Result<Pads<N>> {
         let halves = self.call.ints("pads")?.map(|all| all.split_at(all.len() / 2));
-        let before = pair(halves.map(|it| it.0), self.axes, 0)?;
-        let after = pair(halves.map(|it| it.1), self.axes, 0)?;
-        Ok([0, 1].map(|axis| [before[axis], after[axis]]))
+        let before: [usize; N] = per_axis(halves.map(|it| it.0), self.axes, 0)?;
+        let after: [usize; N] = per_axis(halves.map(|it| it.1), self.axes, 0)?;
+        Ok(from_fn(|axis| [before[axis], after[axis]]))
     }
 
     /// Splits padding between the two ends.
@@ -79,25 +88,25 @@ impl<'a, 'g> Geometry<'a, 'g> {
         if self.auto_pad == "SAME_UPPER" { [less, more] } else { [more, less] }
     }
 
-    fn pads(&self) -> Result<Pads> {
+    fn pads(&self) -> Result<Pads<N>> {
         if !self.auto_pad.starts_with("SAME") {
             return self.given_pads();
         }
-        Ok([0, 1].map(|axis| {
+        Ok(from_fn(|axis| {
             let last = self.image[axis].saturating_sub(1) / self.stride[axis] * self.stride[axis];
             self.split_padding((last + self.dilated_size(axis)).saturating_sub(self.image[axis]))
         }))
     }
 
     /// With `ceil_mode`, a last window that starts before the end padding may overhang it.
-    fn pool_pads(&self) -> Result<Pads> {
+    fn pool_pads(&self) -> Result<Pads<N>> {
         ensure!(
-            self.dilation == [1, 1],
+            self.dilation == [1; N],
             "{} with `dilation` is not supported",
             pytorch_name(self.call, self.axes)
         );
         let mut pads = self.pads()?;
-        for axis in (0..2).filter(|_| self.call.flag("ceil_mode") == Ok(true)) {
+        for axis in (0..N).filter(|_| self.call.flag("ceil_mode") == Ok(true)) {
             let ([before, after], stride) = (&mut pads[axis], self.stride[axis]);
             let (end, size) = (*before + self.image[axis], self.size[axis]);
             let last = (end + *after).saturating_sub(size).next_multiple_of(stride);
@@ -108,20 +117,38 @@ impl<'a, 'g> Geometry<'a, 'g> {
         Ok(pads)
     }
 
-    fn convolution(&self, padding: [usize; 2]) -> Result<Convolution> {
+    fn convolution(&self, padding: [usize; N]) -> Result<Convolution<N>> {
         let groups = size(self.call.int_or("group", 1)?)?;
         Ok(Convolution { stride: self.stride, padding, dilation: self.dilation, groups })
     }
 
     fn pool(
         &self,
-        function: fn(Value<'g>, Window) -> Result<Value<'g>>,
+        function: Pooling<'g, N>,
         images: Value<'g>,
-        pads: Pads,
+        pads: Pads<N>,
         fill: f32,
     ) -> Result<Value<'g>> {
         let (images, padding) = padded(images, pads, self.size.map(|size| size / 2), fill)?;
         function(images, Window { size: self.size, stride: self.stride, padding })
+    }
+
+    fn max_pool(&self, function: Pooling<'g, N>) -> Result<Value<'g>> {
+        self.result(self.pool(function, self.images, self.pool_pads()?, f32::MIN)?)
+    }
+
+    fn average_pool(&self, function: Pooling<'g, N>) -> Result<Value<'g>> {
+        let pads = self.pool_pads()?;
+        let means = self.pool(function, self.images, pads, 0.0)?;
+        let counted = if self.call.flag("count_include_pad")? { self.pads()? } else { [[0; 2]; N] };
+        if counted == pads {
+            return self.result(means);
+        }
+        // The same pooling of ones gives the fraction of each window that counts.
+        let sizes: [_; N] = from_fn(|axis| counted[axis][0] + self.image[axis] + counted[axis][1]);
+        let rest = from_fn(|axis| [0, 1].map(|end| pads[axis][end] - counted[axis][end]));
+        let ones = self.call.graph.full(&[&[1, 1], &sizes[..]].concat(), 1.0)?;
+        self.result((means / self.pool(function, ones, rest, 0.0))?)
     }
 
     fn result(&self, images: Value<'g>) -> Result<Value<'g>> {
@@ -129,7 +156,7 @@ impl<'a, 'g> Geometry<'a, 'g> {
     }
 }
 
-/// Such as `Conv3d`.
+/// Such as `ConvTranspose3d`.
 fn pytorch_name(call: &Call, axes: usize) -> String {
     format!("{}{axes}d", call.node.operator.replace("Average", "Avg"))
 }
@@ -138,25 +165,32 @@ fn as_images(x: Value<'_>) -> Result<Value<'_>> {
     if x.shape().len() == 3 { x.unsqueeze(2) } else { Ok(x) }
 }
 
-fn pair(given: Option<&[i64]>, axes: usize, default: usize) -> Result<[usize; 2]> {
-    let bounded = |given| crate::call::check_limit(size(given)?, 1 << 24, "pixels");
-    match (given, axes) {
-        (None, _) => Ok([default; 2]),
-        (Some(&[across]), 1) => Ok([default, bounded(across)?]),
-        (Some(&[down, across]), 2) => Ok([bounded(down)?, bounded(across)?]),
-        (Some(given), _) => bail!("{given:?} does not fit {axes} spatial dimensions"),
+fn per_axis<const N: usize>(
+    given: Option<&[i64]>,
+    axes: usize,
+    default: usize,
+) -> Result<[usize; N]> {
+    let (mut sizes, Some(given)) = ([default; N], given) else { return Ok([default; N]) };
+    ensure!(given.len() == axes, "{given:?} does not fit {axes} spatial dimensions");
+    for (place, &given) in sizes[N - axes..].iter_mut().zip(given) {
+        *place = crate::call::check_limit(size(given)?, 1 << 24, "pixels")?;
     }
+    Ok(sizes)
+}
+
+fn is_volume(x: Value) -> bool {
+    x.shape().len() > 4
 }
 
 /// An operation can pad both ends alike, up to `most`. This adds the rest, and gives its part.
-fn padded(
+fn padded<const N: usize>(
     mut images: Value<'_>,
-    pads: Pads,
-    most: [usize; 2],
+    pads: Pads<N>,
+    most: [usize; N],
     fill: f32,
-) -> Result<(Value<'_>, [usize; 2])> {
-    let alike = [0, 1].map(|axis| pads[axis][0].min(pads[axis][1]).min(most[axis]));
-    for axis in (0..2).filter(|&axis| pads[axis] != [alike[axis]; 2]) {
+) -> Result<(Value<'_>, [usize; N])> {
+    let alike = from_fn(|axis| pads[axis][0].min(pads[axis][1]).min(most[axis]));
+    for axis in (0..N).filter(|&axis| pads[axis] != [alike[axis]; 2]) {
         let [before, after] = pads[axis].map(|pad| pad - alike[axis]);
         images = images.pad(2 + axis as isize, before, after, fill)?;
     }
@@ -164,21 +198,32 @@ fn padded(
 }
 
 fn conv<'g>(call: &Call<'g>) -> Result<Value<'g>> {
+    if is_volume(call.input(0)?) {
+        conv_by(call, Value::conv3d)
+    } else {
+        conv_by(call, Value::conv2d)
+    }
+}
+
+fn conv_by<'g, const N: usize>(
+    call: &Call<'g>,
+    function: impl Fn(Value<'g>, Value<'g>, Option<Value<'g>>, Convolution<N>) -> Result<Value<'g>>,
+) -> Result<Value<'g>> {
     let geometry = Geometry::new(call, call.input(0)?)?;
-    let (images, padding) = padded(geometry.images, geometry.pads()?, [usize::MAX; 2], 0.0)?;
+    let (images, padding) = padded(geometry.images, geometry.pads()?, [usize::MAX; N], 0.0)?;
     let (weight, how) = (as_images(call.input(1)?)?, geometry.convolution(padding)?);
-    geometry.result(images.conv2d(weight, call.optional(2)?, how)?)
+    geometry.result(function(images, weight, call.optional(2)?, how)?)
 }
 
 fn conv_transpose<'g>(call: &Call<'g>) -> Result<Value<'g>> {
-    let geometry = Geometry::new(call, call.input(0)?)?;
+    let geometry = Geometry::<2>::new(call, call.input(0)?)?;
     let (weight, bias) = (as_images(call.input(1)?)?, call.optional(2)?);
     let (mut extra, mut cuts) =
-        (pair(call.ints("output_padding")?, geometry.axes, 0)?, geometry.given_pads()?);
+        (per_axis::<2>(call.ints("output_padding")?, geometry.axes, 0)?, geometry.given_pads()?);
     let wanted = match call.ints("output_shape")? {
         None if !geometry.auto_pad.starts_with("SAME") => None,
         None => Some([0, 1].map(|axis| geometry.image[axis].saturating_mul(geometry.stride[axis]))),
-        given => Some(pair(given, geometry.axes, 1)?),
+        given => Some(per_axis(given, geometry.axes, 1)?),
     };
     for (axis, wanted) in wanted.into_iter().flatten().enumerate() {
         let last = geometry.image[axis].saturating_sub(1).saturating_mul(geometry.stride[axis]);
@@ -198,29 +243,15 @@ fn conv_transpose<'g>(call: &Call<'g>) -> Result<Value<'g>> {
 }
 
 fn max_pool<'g>(call: &Call<'g>) -> Result<Value<'g>> {
-    as_float(call.input(0)?, |x| {
-        let geometry = Geometry::new(call, x)?;
-        geometry.result(geometry.pool(
-            Value::max_pool2d,
-            geometry.images,
-            geometry.pool_pads()?,
-            f32::MIN,
-        )?)
+    as_float(call.input(0)?, |x| match is_volume(x) {
+        true => Geometry::new(call, x)?.max_pool(Value::max_pool3d),
+        false => Geometry::new(call, x)?.max_pool(Value::max_pool2d),
     })
 }
 
 fn average_pool<'g>(call: &Call<'g>) -> Result<Value<'g>> {
-    let geometry = Geometry::new(call, call.input(0)?)?;
-    let pads = geometry.pool_pads()?;
-    let means = geometry.pool(Value::avg_pool2d, geometry.images, pads, 0.0)?;
-    let counted = if call.flag("count_include_pad")? { geometry.pads()? } else { [[0; 2]; 2] };
-    if counted == pads {
-        return geometry.result(means);
+    match call.input(0)? {
+        x if is_volume(x) => Geometry::new(call, x)?.average_pool(Value::avg_pool3d),
+        x => Geometry::new(call, x)?.average_pool(Value::avg_pool2d),
     }
-    // The same pooling of ones gives the fraction of each window that counts.
-    let [height, width] =
-        [0, 1].map(|axis| counted[axis][0] + geometry.image[axis] + counted[axis][1]);
-    let rest = [0, 1].map(|axis| [0, 1].map(|end| pads[axis][end] - counted[axis][end]));
-    let ones = call.graph.full(&[1, 1, height, width], 1.0)?;
-    geometry.result((means / geometry.pool(Value::avg_pool2d, ones, rest, 0.0))?)
 }

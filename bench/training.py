@@ -35,6 +35,8 @@ ZOO = {
     "resnet50": "ResNet-50",
 }
 WORKLOADS = {"mlp": "MLP", "cnn": "CNN", "resnet18": "ResNet-18", "gpt": "GPT", **ZOO}
+# PyTorch's counter takes a grouped convolution's weight gradient for a dense one.
+GROUPED = {"mobilenet"}
 THREADS = sorted({1, max(1, CORES // 2), CORES})
 PEAK_TRIES = 5
 
@@ -113,13 +115,14 @@ def compare_workload(bench: Bench, name: str, peak_gflops: float, compiles: bool
 
     best = max(runs, key=speed)
     our_gflops, their_gflops = (gflop * speed(runs) for runs in (ours, best))
+    work = f"{our_gflops:.0f} ({our_gflops / peak_gflops:.0%}) to {their_gflops:.0f}"
     row(
         f"[{WORKLOADS[name]}](../{config.relative_to(HERE.parent)})",
         f"{rate(ours)} ({our_setup})",
         fastest(eager_sides, runs),
         fastest(compiled_sides, runs[len(eager_sides) :]),
         spread(ratios(ours, best)),
-        f"{our_gflops:.0f} ({our_gflops / peak_gflops:.0%}) to {their_gflops:.0f}",
+        "not counted" if name in GROUPED else work,
         f"{mebibytes(peak(ours))} to {mebibytes(their_peak)} ({peak(ours) / their_peak:.2f})",
     )
 

@@ -18,8 +18,8 @@ FLAGS := -std=c++17 -Wall -Wextra -Werror -O1 -fPIC -fno-exceptions -ffp-contrac
 
 libraries: $(LIBRARIES)
 
-check: $(LIBRARIES) $(OBJECTS)/selftest
-	LD_LIBRARY_PATH=$(OUT) $(OBJECTS)/selftest
+check: $(LIBRARIES) $(OBJECTS)/check
+	LD_LIBRARY_PATH=$(OUT) $(OBJECTS)/check
 
 $(DRIVER): $(call objects_of,driver/*.cpp)
 $(PARTS): $(OBJECTS)/part.o
@@ -36,12 +36,12 @@ $(LIBRARIES):
 		-Wl,--enable-new-dtags,-rpath,'$$ORIGIN' -o $@.new $^
 	mv $@.new $@
 
-$(OBJECTS)/selftest: $(OBJECTS)/selftest.o $(LIBRARIES)
+$(OBJECTS)/check: $(call objects_of,selftest/*.cpp) $(LIBRARIES)
 	c++ $(ASAN) -o $@ $^
 
 $(OBJECTS)/nvrtc.o: emulate.h kernel.h
 $(OBJECTS)/numbers.o: TUNING := -O3
-$(OBJECTS)/selftest.o: TUNING := -O0
+$(call objects_of,selftest/*.cpp): TUNING := -O0
 $(OBJECTS)/%.o: %.cpp Makefile $(OBJECTS)/flags
 	mkdir -p $(@D)
 	c++ $(FLAGS) $(TUNING) -MD -MP -c -o $@ $<

@@ -18,6 +18,7 @@ use crate::gemm::{DEPTH, MOST_LEAVES};
 /// Past this much working memory kernels are large already, and fusing must cost no more.
 const CACHED_BYTES: usize = 8 << 20;
 
+#[expect(clippy::large_enum_variant, reason = "most are of the largest kind")]
 pub(crate) enum FusedTask {
     /// For all the micro-batches, or for the one whose key it takes.
     Task { task: Instruction, leaf: usize },

@@ -50,7 +50,7 @@ impl Block<'_> {
             Function::Cast => with_dtype!(from, From => with_dtype!(link.dtype, To => {
                 self.map(|x: From| To::from_f64(x.to_f64()));
             })),
-            Function::Round => self.map(inlined!(|x| bf16::to_bf16(x))),
+            Function::Round => self.map(bf16::to_bf16),
             Function::ReluGradient => {
                 self.zip(|gradient: f32, y| if y <= 0.0 { 0.0 } else { gradient })
             }

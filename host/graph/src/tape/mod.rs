@@ -33,6 +33,7 @@ pub(crate) enum Source {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[expect(clippy::large_enum_variant, reason = "a tape lasts only while a plan is made")]
 pub(crate) enum Work {
     Source(Source),
     Map(Function),

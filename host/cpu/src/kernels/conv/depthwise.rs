@@ -97,11 +97,14 @@ fn strides(conv: &Convolution, grid: [usize; 2]) -> [usize; 2] {
     [grid[1] * conv.groups, conv.groups]
 }
 
+/// [`pixel`] or [`window`].
+type UnderTap = fn(&Convolution, usize, usize, usize) -> Option<usize>;
+
 /// Each pixel of images of size `to` gathers, under each tap, the pixel that `source` names of
 /// images of size `from`.
 fn gather(
     on: Convolver,
-    ([from, to], source): ([[usize; 2]; 2], fn(&Convolution, usize, usize, usize) -> Option<usize>),
+    ([from, to], source): ([[usize; 2]; 2], UnderTap),
     [images, weight]: [&[f32]; 2],
     bias: Option<&[f32]>,
     output: &mut [f32],

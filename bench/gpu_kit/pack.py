@@ -16,6 +16,7 @@ IMAGES = {"train": 3000, "t10k": 1000}
 FILES = [
     *(f"bench/{name}.py" for name in ["compare", "measure", "stretch", "theirs"]),
     *(f"bench/{name}.py" for name in ["gpt_twin", "train_twin", "twins"]),
+    *(f"bench/{name}.py" for name in ["onednn_linear", "zoo_models"]),
     *(f"bench/faults/{name}.py" for name in ["__init__", "events", "job", "session"]),
     *(f"bench/{name}.toml" for name in ["gpt2", "mlp", "resnet50"]),
     *(f"examples/{name}.toml" for name in ["digits", "fashion-cnn", "fashion-mlp"]),

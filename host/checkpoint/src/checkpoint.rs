@@ -106,8 +106,8 @@ struct Manifest {
     best: Option<f64>,
 }
 
-fn sum_line(name: &str, contents: &[u8]) -> String {
-    format!("{}  {name}", sha256(contents))
+pub(crate) fn sum_line(name: &str, sha256: &str) -> String {
+    format!("{sha256}  {name}")
 }
 
 fn unencodable(error: impl Display) -> StoreError {
@@ -174,7 +174,7 @@ impl Checkpoint {
         read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let checksums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
-        Ok(read(name)?.filter(|contents| checksums.contains(&sum_line(name, contents))))
+        Ok(read(name)?.filter(|contents| checksums.contains(&sum_line(name, &sha256(contents)))))
     }
 
     /// `None` if the files that it needs are not intact.
@@ -208,7 +208,7 @@ impl Checkpoint {
                 }
                 (None, _) => format!("{name} is missing"),
                 (Some(contents), Some(line))
-                    if line.starts_with(sum_line(name, &contents).as_bytes()) =>
+                    if line.starts_with(sum_line(name, &sha256(&contents)).as_bytes()) =>
                 {
                     return Ok(contents);
                 }

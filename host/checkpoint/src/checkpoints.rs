@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::SUMS;
 use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable, WEIGHTS};
+use crate::checkpoint::{SUMS, sum_line};
 use crate::disk::pieces_of;
 use crate::disk::{Disk, Result, hidden};
 use crate::tensors::Contents;
@@ -120,7 +120,7 @@ impl Checkpoints {
             let mut sums = String::new();
             for (name, contents) in files {
                 let hash = disk.write(&partial.join(name), &path.join(name), contents.pieces())?;
-                sums += &format!("{hash}  {name}\n");
+                sums += &(sum_line(name, &hash) + "\n");
             }
             disk.write(&partial.join(SUMS), &path.join(SUMS), pieces_of(sums.as_bytes()))?;
             disk.sync_folder(&partial)?;

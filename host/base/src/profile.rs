@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -95,9 +96,9 @@ pub fn start_tracing() {
 }
 
 /// Records `work` as a span.
-pub fn span<T>(name: &str, work: impl FnOnce() -> T) -> T {
+pub fn span<T>(name: impl Display, work: impl FnOnce() -> T) -> T {
     let (start, result) = (IS_TRACING.load(Relaxed).then(Instant::now), work());
-    start.inspect(|&start| note_span(name.into(), start));
+    start.inspect(|&start| note_span(name.to_string(), start));
     result
 }
 

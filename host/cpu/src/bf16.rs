@@ -1,4 +1,4 @@
-//! Bfloat16, which is only stored: all arithmetic is float32's.
+//! Bfloat16 to float32 and back.
 
 use crate::dispatcher::{Dispatcher, TASK};
 

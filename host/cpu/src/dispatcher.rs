@@ -67,14 +67,28 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
+/// Whether it has AVX-512 BF16, whose sums round differently from those of widened factors.
+pub fn multiplies_bf16() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return matches!(Arch::new(), Arch::V4(_)) && is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 pub(crate) struct Dispatcher {
     pub pool: Pool,
     pub arch: Arch,
+    /// Whether bfloat16 factors are multiplied as they are.
+    pub takes_pairs: bool,
 }
 
 impl Dispatcher {
     pub fn new(threads: usize, progress: &'static AtomicU64) -> Result<Self> {
-        Ok(Self { pool: Pool::new(threads, progress)?, arch: Arch::new() })
+        Ok(Self {
+            pool: Pool::new(threads, progress)?,
+            arch: Arch::new(),
+            takes_pairs: multiplies_bf16(),
+        })
     }
 
     /// Splits `output` into tasks of `len` elements, and calls `work` with each and its offset.

@@ -8,8 +8,8 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
 use trainer_graph::{
-    Axis, Buffer, Chain, ElementType, Function, Instruction, Kernel, Lines, Lookup, Matmul, Place,
-    Plan, View,
+    Axis, Buffer, Chain, ElementType, Function, Instruction, Kernel, Lines, Lookup, Matmul,
+    Operand, Place, Plan, View,
 };
 
 use crate::aligned::LINE;
@@ -24,6 +24,8 @@ pub(crate) enum FusedTask {
     Task { task: Instruction, leaf: usize },
     /// A matmul whose depth runs over all the micro-batches, with the tree's sum for its result.
     Matmul { product: Matmul, factors: [Buffer; 2], output: Buffer },
+    /// The tree's sum of the gradients of an embedding, from the rows that each micro-batch has read.
+    Embedding { lookup: Lookup, gradient: Buffer, indices: Buffer, output: Buffer },
     /// The tree's sum of a summand from each micro-batch.
     Sum { summands: Buffer, output: Buffer },
 }
@@ -59,9 +61,22 @@ impl FusedBatches {
             backward.iter().filter(|it| it.kernel.updates_output()).map(|it| &it.outputs[0]);
         let read: HashSet<_> =
             backward.iter().flat_map(|it| &it.inputs).chain(updated).map(|it| it.place).collect();
-        let mut grads = Vec::new();
+        let (mut grads, embeddings) = (Vec::new(), embeddings(plan));
         for (part, tasks) in [(0, prologue), (0, forward), (1, backward)] {
             for task in tasks {
+                if embeddings.contains(&task.outputs[0].place) {
+                    if let Kernel::ScatterAdd(lookup) = task.kernel {
+                        let [gradient, indices] = [0, 1].map(|nth| this.all(task.inputs[nth]));
+                        let output = task.outputs[0];
+                        this.parts[part].push(FusedTask::Embedding {
+                            lookup,
+                            gradient,
+                            indices,
+                            output,
+                        });
+                    }
+                    continue;
+                }
                 if let Some(product) = this.summed_product(task, &read) {
                     this.parts[part].push(product);
                     continue;
@@ -163,6 +178,29 @@ impl FusedBatches {
             _ => return None,
         })
     }
+}
+
+/// The gradients that are only cleared, and then given the rows of one lookup.
+fn embeddings(plan: &Plan) -> HashSet<Place> {
+    let is_zero = |buffer: Buffer| matches!(buffer.place, Place::Constant(nth) if plan.constants()[nth].values::<f32>() == Ok(&[0.0]));
+    let mut users = HashMap::<Place, Vec<&Instruction>>::new();
+    for task in plan.parts()[2] {
+        let places = task.buffers().map(|it| it.place);
+        for place in places.filter(|it| matches!(it, Place::GradBuffer(_))) {
+            users.entry(place).or_default().push(task);
+        }
+    }
+    let is_embedding = |users: &[&Instruction]| match users {
+        [Instruction { kernel: Kernel::Chain(clear), inputs, .. }, scatter] => {
+            matches!(scatter.kernel, Kernel::ScatterAdd(it) if it.shared && it.lines.outer == 1)
+                && scatter.inputs.iter().all(is_own)
+                && clear.stores == [Operand::Load(0)]
+                && clear.folds.is_empty()
+                && is_zero(inputs[0])
+        }
+        _ => false,
+    };
+    users.into_iter().filter(|(_, users)| is_embedding(users)).map(|(place, _)| place).collect()
 }
 
 /// Whether each micro-batch has its own.

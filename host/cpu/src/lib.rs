@@ -2,7 +2,8 @@
 //!
 //! Results have the same bits for any number of threads, any alignment and any instruction set: the
 //! order of each sum follows from shapes and constants alone, multiply-adds are fused on every
-//! target, and transcendental functions are our own or `libm`'s.
+//! target, and transcendental functions are our own or `libm`'s. The exception is bfloat16 on a CPU that
+//! [multiplies it](multiplies_bf16).
 
 mod aligned;
 mod bf16;
@@ -20,4 +21,4 @@ mod testing;
 
 pub use bf16::to_bf16;
 pub use device::Cpu;
-pub use dispatcher::instruction_set;
+pub use dispatcher::{instruction_set, multiplies_bf16};

@@ -11,9 +11,11 @@ const LN_2_REST: f32 = -1.904_654_3e-9;
 /// From the constant term on.
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, terms: [f32; N]) -> f32 {
-    let mut sum = terms[N - 1];
-    for nth in (0..N - 1).rev() {
-        sum = sum.mul_add(x, terms[nth]);
+    // In pairs, which halves the chain of steps that wait for each other.
+    let (square, pair) = (x * x, |nth: usize| terms[nth + 1].mul_add(x, terms[nth]));
+    let mut sum = if N % 2 == 1 { terms[N - 1] } else { pair(N - 2) };
+    for nth in (0..(N - 1) / 2).rev() {
+        sum = sum.mul_add(square, pair(2 * nth));
     }
     sum
 }
@@ -48,6 +50,31 @@ pub(crate) fn exp(x: f32) -> f32 {
     // In two steps, since 2^128 is no float.
     let result = (1.0 + fraction) * two_to(power >> 1) * two_to(power.wrapping_sub(power >> 1));
     if is_tiny { 0.0 } else { result }
+}
+
+/// As [`exp`], in fewer steps, for `x` of at most 0.
+#[inline(always)]
+pub(crate) fn decay(x: f32) -> f32 {
+    let (power, fraction) = split_exp(x);
+    if x < -87.3 { 0.0 } else { two_to(power).mul_add(fraction, two_to(power)) }
+}
+
+/// The chance that a standard normal number is above `|x|`, within 2e-7, and `exp(-x² / 2)`. Their
+/// ratio is a minimax fit in `1 / (1 + 0.295 |x|)`.
+#[inline(always)]
+pub(crate) fn normal_tail(x: f32) -> [f32; 2] {
+    const RATIO: [f32; 8] = [
+        0.117_578_18,
+        0.119_659_72,
+        0.092_593_29,
+        0.148_221_9,
+        -0.091_494_93,
+        0.249_193_07,
+        -0.173_109_08,
+        0.037_357_87,
+    ];
+    let (bell, t) = (decay(-0.5 * x * x), 1.0 / x.abs().mul_add(0.295, 1.0));
+    [bell * t * polynomial(t, RATIO), bell]
 }
 
 #[inline(always)]
@@ -97,6 +124,16 @@ mod tests {
     use super::*;
 
     type Pair = (fn(f32) -> f32, fn(f64) -> f64);
+
+    #[test]
+    fn the_normal_tail_is_near_in_itself_and_beside_its_size() {
+        for x in (0..130_000).map(|nth| nth as f32 * 1e-4).chain([14.0, 1e30, f32::INFINITY]) {
+            let wanted = 0.5 * libm::erfc(f64::from(x) / 2f64.sqrt());
+            let error = (f64::from(normal_tail(-x)[0]) - wanted).abs();
+            assert!(error < 2e-7 && error < 1e-5 * wanted + 1e-38, "{error} at {x}");
+        }
+        assert!(normal_tail(f32::NAN)[0].is_nan() && decay(f32::NAN).is_nan());
+    }
 
     #[test]
     fn each_is_within_three_units_in_the_last_place_everywhere() {

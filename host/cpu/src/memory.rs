@@ -11,6 +11,7 @@ use trainer_graph::{Buffer, Place};
 pub(crate) const MOST_OUTPUTS: usize = 3;
 
 /// Everything that a plan's buffers can lie in.
+#[derive(Default)]
 pub(crate) struct Memory<'a> {
     pub arena: &'a mut [f32],
     pub grads: &'a mut [f32],

@@ -16,8 +16,13 @@ pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
 /// has, and with any number of threads.
 pub fn on_every_cpu(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
     static PROGRESS: AtomicU64 = AtomicU64::new(0);
-    let run =
-        |threads, arch| work(&Dispatcher { arch, ..Dispatcher::new(threads, &PROGRESS).unwrap() });
+    let run = |threads, arch| {
+        work(&Dispatcher {
+            arch,
+            takes_pairs: false,
+            ..Dispatcher::new(threads, &PROGRESS).unwrap()
+        })
+    };
     let others = [
         Some((3, Arch::new())),
         Some((1, Arch::Scalar)),

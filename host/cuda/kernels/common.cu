@@ -104,7 +104,7 @@ INLINE Floats repeated(float value) {
     return values;
 }
 
-// The same numbers as `Key::bits`, `Key::uniform` and `Key::normal`.
+// The same numbers as `Key::bits`, `Key::normal` and the graph crate's `uniform`.
 INLINE u64 mix(u64 x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
@@ -117,7 +117,12 @@ INLINE u64 key_at(u64 key, u64 number) {
     return mix(random_bits(key, number) + 0x9e3779b97f4a7c15ULL);
 }
 INLINE float unit(u64 bits24) { return (float)(int)bits24 / 16777216.0f; }
-INLINE float op_uniform(u64 key, u32 i) { return unit(random_bits(key, i) >> 40); }
+INLINE u32 mix32(u32 x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+    return x ^ (x >> 16);
+}
+INLINE float op_uniform(u64 key, u32 i) { return unit(mix32(mix32(i ^ (u32)key) ^ (u32)(key >> 32)) >> 8); }
 INLINE float op_normal(u64 key, u32 i) {
     const u64 bits = random_bits(key, i);
     const float radius = sqrtf(-2.0f * logf(1.0f - unit(bits >> 40)));

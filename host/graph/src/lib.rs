@@ -33,7 +33,7 @@ pub use groups::GroupSpec;
 pub use instruction::{Buffer, Instruction, Place};
 pub use kernel::{
     Attention, Chain, Convolution, Dropout, Fold, Function, Kernel, Lines, Link, Logits, Lookup,
-    Mask, Matmul, Operand, Rows, Strides, Windows,
+    Mask, Matmul, Operand, Rows, Strides, Windows, uniform,
 };
 pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot, check_objective};
 pub use optimizer::{Method, OptimizerSpec};

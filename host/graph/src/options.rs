@@ -31,16 +31,18 @@ pub enum Fusion {
     Rotary,
     Norm,
     CrossEntropy,
+    Slice,
     Epilogue,
     Elementwise,
 }
 
 impl Fusion {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Attention,
         Self::Rotary,
         Self::Norm,
         Self::CrossEntropy,
+        Self::Slice,
         Self::Epilogue,
         Self::Elementwise,
     ];

@@ -29,6 +29,10 @@ pub(crate) fn all() -> Vec<Case> {
         after_linear("linear with gelu", (Op::Gelu { approximate: true }, &[6])),
         after_linear("linear with a residual", (ADD, &[6, 3])),
         after_linear("linear with a gate", (MUL, &[6, 3])),
+        after_linear(
+            "linear with a slice",
+            (Op::Slice { axis: 0, start: 5, count: 3, step: 2 }, &[6]),
+        ),
         case(
             "rms_norm",
             [signed([37, 72]), signed([72]), Input::Number(1e-5)],

@@ -25,7 +25,7 @@ impl Noise {
     const SCALE: f32 = 4.0;
 
     pub fn at(self, index: usize) -> f32 {
-        let number = (self.0.uniform(index as u64) + Self::SHIFT) * Self::SCALE;
+        let number = (trainer_graph::uniform(self.0, index as u32) + Self::SHIFT) * Self::SCALE;
         if self.1 == ElementType::BFloat16 { trainer_cpu::to_bf16(number) } else { number }
     }
 }

@@ -1,7 +1,7 @@
 //! Fused micro-batches give the bits that they give one by one.
 
 use trainer_core::graph::{CheckedGraph, VariableKind};
-use trainer_core::op::{Op, Unary};
+use trainer_core::op::{Binary, Op, Unary};
 use trainer_core::{Batch, Form, Key, Tensor};
 use trainer_cpu::Cpu;
 use trainer_graph::{Device, Plan};
@@ -76,6 +76,20 @@ fn dense_layers_give_the_same_bits_at_any_depth_of_the_tree() {
         for leaves in [1, 2, 4, 8] {
             assert_alike(&model, &batch, leaves);
         }
+    }
+}
+
+#[test]
+fn an_embedding_gives_the_same_bits_from_the_rows_that_are_read() {
+    let ids = Tensor::vector(Vec::from_iter((0..23i64).map(|at| at * at % 17 * 30)));
+    let batch =
+        Batch { size: 23, ..Batch::default() }.with("ids", ids).with("x", noise(&[23, 70], 1));
+    let net = Net::new(batch.types());
+    let table = net.variable("table", VariableKind::Parameter, &noise(&[500, 70], 2));
+    let rows = net.op(Op::Take { axis: 0 }, &[table, net.input("ids")]);
+    let model = net.finish(&[("y", net.binary(Binary::Mul, rows, net.input("x")))]);
+    for leaves in [1, 2, 8] {
+        assert_alike(&model, &batch, leaves);
     }
 }
 

@@ -14,7 +14,7 @@ fn fusion_of(case: &Case) -> Fusion {
 /// An epilogue is marked with a `+`.
 fn kernels(plan: &Plan) -> Vec<String> {
     let all = plan.parts().into_iter().flatten();
-    all.map(|it| format!("{}{}", if it.is_epilogue { "+" } else { "" }, it.kernel.name())).collect()
+    all.map(|it| format!("{}{it}", if it.is_epilogue { "+" } else { "" })).collect()
 }
 
 /// Holds it to PyTorch, and gives its kernels.
@@ -45,6 +45,10 @@ fn each_pattern_is_found_and_equals_its_unfused_form() {
             Fusion::Attention => has(&fused, "attention") && has(&unfused, "softmax"),
             Fusion::CrossEntropy => has(&fused, "cross_entropy") && has(&unfused, "softmax"),
             Fusion::Epilogue => has(&fused, "+") && !has(&unfused, "+"),
+            Fusion::Slice => {
+                let is_whole = |it: &String| it.contains("[1, 45, ");
+                !fused.iter().any(is_whole) && unfused.iter().any(is_whole)
+            }
             Fusion::Norm if !case.name.contains("group") => {
                 has(&fused, "_norm") && !has(&unfused, "_norm")
             }
@@ -60,7 +64,7 @@ fn logits_are_computed_in_chunks() {
     cases.retain(|case| fusion_of(case) == Fusion::CrossEntropy);
     each_case(cases, |case| {
         let kernels = check(case, |harness| harness.options.logits_bytes = 100_000);
-        assert_eq!(kernels.iter().filter(|it| *it == "cross_entropy backward").count(), 3);
+        assert_eq!(kernels.iter().filter(|it| it.starts_with("cross_entropy backward")).count(), 3);
     });
 }
 
@@ -82,7 +86,7 @@ fn each_pattern_stays_near_pytorch_in_bfloat16() {
         harness.options.precision = Precision::Bf16;
         let plan = harness.training_plan(&model, &Net::projection(&model));
         let mut buffers = plan.parts().into_iter().flatten().flat_map(|it| it.buffers());
-        let multiplies = [Fusion::Attention, Fusion::CrossEntropy, Fusion::Epilogue];
+        let multiplies = [Fusion::Attention, Fusion::CrossEntropy, Fusion::Slice, Fusion::Epilogue];
         assert_eq!(
             buffers.any(|it| it.element == ElementType::BFloat16),
             multiplies.contains(&fusion_of(case))

@@ -7,14 +7,14 @@ use std::ops::Range;
 
 use pulp::Arch;
 
-use super::tile::{WIDEST, panel_width, read_width};
+use super::tile::{TILE_ROWS, WIDEST, panel_width, read_width};
 use super::transpose::transpose;
 use super::{COLUMNS, DEPTH, Grid, Operand, ROWS};
 use crate::aligned::LINE;
 use crate::dispatcher::{Dispatcher, prefetch_lines, vectorised};
 
-/// The rows of a packed left factor that lie side by side.
-pub(super) const LEFT_GROUP: usize = 8;
+/// The rows of a packed left factor that lie side by side: those of one tile.
+pub(super) const LEFT_GROUP: usize = TILE_ROWS;
 
 /// How many rows ahead of the one that is packed are asked for.
 const AHEAD: usize = 8;
@@ -200,7 +200,7 @@ pub(super) fn pack_left(
     }
 }
 
-/// In groups' widths. It is odd in lines, so that the groups fall in different sets of the cache.
+/// In groups' widths. It is no power of two, so that the groups fall in different sets of the cache.
 pub(super) const fn left_group_stride(depth: usize) -> usize {
     (depth.div_ceil(2) | 1) * 2
 }

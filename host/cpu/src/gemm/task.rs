@@ -6,11 +6,14 @@ use pulp::Arch;
 use trainer_core::Result;
 
 use super::pack::{LEFT_GROUP, Panels, left_group_stride, pack_left};
-use super::tile::{Addend, Panel, WIDEST};
+use super::tile::{Addend, Panel, ROW_GROUP, TILE_ROWS, WIDEST};
 use super::transpose::transpose;
 use super::{Bias, COLUMNS, DEPTH, Finished, Gemm, ROWS, Walk};
 use crate::aligned::Aligned;
 use crate::dispatcher::{Disjoint, vectorised};
+
+/// The rows of a tall task that meet the right factor at a time.
+const BAND: usize = 4 * ROW_GROUP;
 
 /// Where tiles find the right factor.
 pub(super) enum Right<'a> {
@@ -27,7 +30,7 @@ pub(super) struct Scratch {
     packed: Aligned,
     packed_left: Aligned,
     /// The task's block, if tiles cannot write it where it belongs.
-    staged: Aligned,
+    pub staged: Aligned,
     pub left_rows: [isize; ROWS],
     pub left_depth: [isize; DEPTH],
     pub output_rows: [isize; ROWS],
@@ -52,6 +55,10 @@ pub(super) struct Job<'a> {
     pub gemm: &'a Gemm<'a>,
     /// As in [`Panel`].
     pub leaves: usize,
+    /// The depth is cut in this many. Each has an output of its own, and those lie end to end.
+    pub parts: usize,
+    /// Whether each element of the factors is a pair of bfloat16.
+    pub is_paired: bool,
     pub arch: Arch,
     pub panels: Panels,
     pub right: Right<'a>,
@@ -60,11 +67,13 @@ pub(super) struct Job<'a> {
     pub output: Disjoint<'a, f32>,
 }
 
-/// Some rows and columns of one matrix in the batch.
-struct Block {
-    nth: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
+/// Some rows and columns of one matrix in the batch, in one part's output.
+#[derive(Clone)]
+pub(super) struct Block {
+    pub nth: usize,
+    pub part: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }
 
 impl Job<'_> {
@@ -75,22 +84,24 @@ impl Job<'_> {
     }
 
     pub fn tasks(&self) -> usize {
-        self.gemm.batch * self.blocks().iter().product::<usize>()
+        self.parts * self.gemm.batch * self.blocks().iter().product::<usize>()
     }
 
-    fn block_of(&self, task: usize) -> Block {
+    pub fn block_of(&self, task: usize) -> Block {
         let ([rows, _, columns], [down, across]) = (self.gemm.size(), self.blocks());
         let (row, column) = (task / across % down * self.block[0], task % across * self.block[1]);
+        let matrix = task / (down * across);
         Block {
-            nth: task / (down * across),
+            nth: matrix % self.gemm.batch,
+            part: matrix / self.gemm.batch,
             rows: row..rows.min(row + self.block[0]),
             columns: column..columns.min(column + self.block[1]),
         }
     }
 
-    /// What a task writes of a dense output, which may be transposed.
-    pub fn rows_of(&self, task: usize) -> Finished {
-        let (Block { nth, rows, columns }, grid) = (self.block_of(task), &self.gemm.output);
+    /// Where a block lies in a dense output, which may be transposed.
+    fn finished(&self, Block { nth, rows, columns, .. }: Block) -> Finished {
+        let grid = &self.gemm.output;
         let (runs, along, stride) = match grid.columns.is_contiguous() {
             true => (rows, columns, grid.rows.step() as usize),
             false => (columns, rows, grid.columns.step() as usize),
@@ -102,32 +113,77 @@ impl Job<'_> {
         }
     }
 
+    /// Each block of the right factor is met by all the task's rows while it is in the cache, a band
+    /// of them at a time.
+    ///
     /// # Safety
     ///
     /// The matmul must be sound, and no other thread may be running this task.
-    pub unsafe fn run(&self, task: usize, scratch: &mut Scratch) {
-        let (block, grid) = (self.block_of(task), &self.gemm.output);
-        let (height, width) = (block.rows.len(), block.columns.len());
-        let origin = self.output.as_ptr().wrapping_add(grid.origin(block.nth));
-        if grid.columns.is_contiguous() && !matches!(self.gemm.bias, Some(Bias::Rows(_))) {
-            grid.rows.offsets(block.rows.start, height, &mut scratch.output_rows);
-            // SAFETY: the block lies in the output, and no other task's block meets it.
-            return unsafe {
-                self.multiply(&block, origin.wrapping_add(block.columns.start), scratch)
-            };
+    pub unsafe fn run(&self, task: usize, scratch: &mut Scratch, then: Option<&dyn Fn(Finished)>) {
+        let (block, depth, step) = (self.block_of(task), self.gemm.size()[1], self.panels.depth);
+        let [start, end] = [block.part, block.part + 1]
+            .map(|part| depth.min(part * depth.div_ceil(step) / self.parts * step));
+        let (height, is_staged) = (block.rows.len(), self.gemm.is_staged());
+        let band = match height {
+            ..=ROWS => height,
+            _ => height.div_ceil(height.div_ceil(BAND)).next_multiple_of(TILE_ROWS),
+        };
+        assert!(band == height || !is_staged);
+        for first in (start..end).step_by(step) {
+            let depth = first..end.min(first + step);
+            if let Right::Unpacked = self.right {
+                let right = &self.gemm.right;
+                self.panels.pack(right, block.nth, &depth, &block.columns, &mut scratch.packed);
+            }
+            for top in block.rows.clone().step_by(band) {
+                let band = Block { rows: top..block.rows.end.min(top + band), ..block.clone() };
+                let output = match is_staged {
+                    true => self.staged(&band, first == start, scratch),
+                    false => self.in_output(&band, scratch),
+                };
+                // SAFETY: the band lies in the task's own block of the output, or in its scratch.
+                unsafe { self.multiply(&band, (&depth, first == start), output, scratch) };
+                if depth.end == end {
+                    // SAFETY: as above.
+                    is_staged.then(|| unsafe { self.unstage(&band, scratch) });
+                    then.inspect(|then| then(self.finished(band)));
+                }
+            }
         }
+    }
 
-        for (nth, offset) in scratch.output_rows[..height].iter_mut().enumerate() {
-            *offset = (nth * width) as isize;
-        }
+    fn origin(&self, block: &Block) -> *mut f32 {
+        let part = block.part * (self.output.as_raw().len() / self.parts);
+        self.output.as_ptr().wrapping_add(part + self.gemm.output.origin(block.nth))
+    }
+
+    /// Where a block starts. It leaves the offsets of the rows in `scratch`.
+    fn in_output(&self, block: &Block, scratch: &mut Scratch) -> *mut f32 {
+        let rows = &self.gemm.output.rows;
+        rows.offsets(block.rows.start, block.rows.len(), &mut scratch.output_rows);
+        self.origin(block).wrapping_add(block.columns.start)
+    }
+
+    /// As [`in_output`](Self::in_output), for the block's stand-in.
+    pub fn staged(&self, block: &Block, is_first: bool, scratch: &mut Scratch) -> *mut f32 {
+        let (height, width) = (block.rows.len(), block.columns.len());
+        Walk::new([(height, width as isize)]).offsets(0, height, &mut scratch.output_rows);
         let staged = &mut scratch.staged[..height * width];
-        if let Some(Bias::Rows(bias)) = self.gemm.bias {
-            let bias = &bias[block.nth * grid.rows.len() + block.rows.start..];
+        if let (Some(Bias::Rows(bias)), true) = (self.gemm.bias, is_first) {
+            let bias = &bias[block.nth * self.gemm.output.rows.len() + block.rows.start..];
             staged.chunks_exact_mut(width).zip(bias).for_each(|(row, &bias)| row.fill(bias));
         }
-        // SAFETY: the staged block holds these rows, and `multiply` does not use it otherwise.
-        unsafe { self.multiply(&block, staged.as_mut_ptr(), scratch) };
+        staged.as_mut_ptr()
+    }
 
+    /// Moves a [`staged`](Self::staged) block to where it belongs.
+    ///
+    /// # Safety
+    ///
+    /// The matmul must be sound, and the block this thread's alone.
+    pub unsafe fn unstage(&self, block: &Block, scratch: &mut Scratch) {
+        let (grid, origin) = (&self.gemm.output, self.origin(block));
+        let (height, width) = (block.rows.len(), block.columns.len());
         let columns = grid.columns.offsets(block.columns.start, width, &mut scratch.output_columns);
         if grid.rows.is_contiguous() {
             let staged = (scratch.staged.as_ptr(), &scratch.output_rows[..height]);
@@ -140,97 +196,101 @@ impl Job<'_> {
             );
         }
         let rows = grid.rows.offsets(block.rows.start, height, &mut scratch.output_rows);
+        let staged = || rows.iter().zip(scratch.staged.chunks_exact(width));
+        if grid.columns.is_contiguous() {
+            // SAFETY: these are the rows of the task's own block of the output.
+            return staged().for_each(|(&row, staged)| unsafe {
+                origin.wrapping_offset(row + columns[0]).copy_from(staged.as_ptr(), width);
+            });
+        }
         for (at, &column) in columns.iter().enumerate() {
-            for (&row, staged) in rows.iter().zip(scratch.staged.chunks_exact(width)) {
+            for (&row, staged) in staged() {
                 // SAFETY: this is an element of the task's own block of the output.
                 unsafe { *origin.wrapping_offset(row + column) = staged[at] };
             }
         }
     }
 
+    /// Where a block of the left factor starts, by the offsets that it leaves in `scratch`.
+    fn left(&self, block: &Block, depth: &Range<usize>, scratch: &mut Scratch) -> *const f32 {
+        let (left, rows, len) = (&self.gemm.left, &block.rows, depth.len());
+        let left_rows = left.grid.rows.offsets(rows.start, rows.len(), &mut scratch.left_rows);
+        let left_depth = left.grid.columns.offsets(depth.start, len, &mut scratch.left_depth);
+        let (origin, packed) = (left.grid.origin(block.nth), &mut scratch.packed_left[..]);
+        if !self.gemm.is_left_transposed() || block.columns.len() <= WIDEST / 2 {
+            return left.values.as_ptr().wrapping_add(origin);
+        }
+        vectorised(
+            self.arch,
+            #[inline(always)]
+            || pack_left(left.values, origin, left_rows, left_depth, packed),
+        );
+        let group = (LEFT_GROUP * left_group_stride(len)) as isize;
+        let packed_rows = Walk::new([(ROWS / LEFT_GROUP, group), (LEFT_GROUP, 1)]);
+        packed_rows.offsets(0, rows.len(), &mut scratch.left_rows);
+        Walk::new([(len, LEFT_GROUP as isize)]).offsets(0, len, &mut scratch.left_depth);
+        packed.as_ptr()
+    }
+
     /// # Safety
     ///
     /// The matmul must be sound, and the block's rows at `output`, by `scratch.output_rows`, must
     /// be this thread's alone.
-    unsafe fn multiply(&self, block: &Block, output: *mut f32, scratch: &mut Scratch) {
-        let (Gemm { left, right, bias, .. }, Block { nth, rows, columns }) = (self.gemm, block);
-        let ([_, depth, all_columns], padded) = (self.gemm.size(), self.panels.padded_columns());
-        let is_transposed =
-            left.grid.columns.step().unsigned_abs() > WIDEST && left.grid.rows.step() == 1;
-        let packs_left = is_transposed && columns.len() > WIDEST / 2;
-
-        for first in (0..depth).step_by(self.panels.depth) {
-            let len = self.panels.depth.min(depth - first);
-            let left_rows = left.grid.rows.offsets(rows.start, rows.len(), &mut scratch.left_rows);
-            let left_depth = left.grid.columns.offsets(first, len, &mut scratch.left_depth);
-            let mut left_start = left.values.as_ptr().wrapping_add(left.grid.origin(*nth));
-            if packs_left {
-                let (origin, packed) = (left.grid.origin(*nth), &mut scratch.packed_left[..]);
-                vectorised(
-                    self.arch,
-                    #[inline(always)]
-                    || pack_left(left.values, origin, left_rows, left_depth, packed),
-                );
-                let group = (LEFT_GROUP * left_group_stride(len)) as isize;
-                let packed_rows = Walk::new([(ROWS / LEFT_GROUP, group), (LEFT_GROUP, 1)]);
-                packed_rows.offsets(0, rows.len(), &mut scratch.left_rows);
-                Walk::new([(len, LEFT_GROUP as isize)]).offsets(0, len, &mut scratch.left_depth);
-                left_start = packed.as_ptr();
-            }
-            if let Right::Unpacked = self.right {
-                self.panels.pack(right, *nth, &(first..first + len), columns, &mut scratch.packed);
-            }
-            for span in self.panels.spans(columns) {
-                let (panel, right_stride) = match self.right {
-                    Right::InPlace { stride } => {
-                        let start = right.grid.origin(*nth) + span.start;
-                        (
-                            right
-                                .values
-                                .as_ptr()
-                                .wrapping_add(start)
-                                .wrapping_offset(first as isize * stride),
-                            stride,
-                        )
-                    }
-                    Right::Packed(packed) => {
-                        let start = (nth * depth + first) * padded + span.start * len;
-                        (
-                            packed[start..][..len * span.padded_width].as_ptr(),
-                            span.padded_width as isize,
-                        )
-                    }
-                    Right::Unpacked => {
-                        let start = (span.start - columns.start) * len;
-                        (
-                            scratch.packed[start..][..len * span.padded_width].as_ptr(),
-                            span.padded_width as isize,
-                        )
-                    }
-                };
-                let addend = match (first, bias) {
-                    (0, None) => Addend::Nothing,
-                    (0, Some(Bias::Columns(bias))) => {
-                        Addend::Bias(&bias[nth * all_columns + span.start..])
-                    }
-                    _ => Addend::Output,
-                };
-                let panel = Panel {
-                    left: left_start,
-                    left_rows: &scratch.left_rows[..rows.len()],
-                    left_depth: &scratch.left_depth[..len],
-                    leaves: self.leaves,
-                    right: panel,
-                    right_stride,
-                    output: output.wrapping_add(span.start - columns.start),
-                    output_rows: &scratch.output_rows[..rows.len()],
-                    width: span.width,
-                    addend,
-                };
-                // SAFETY: the factors fit their buffers, the right one's rows are padded to the
-                // read width or need no padding, and the caller vouches for the output.
-                unsafe { panel.multiply(self.arch) };
-            }
+    unsafe fn multiply(
+        &self,
+        block: &Block,
+        (depth, is_first): (&Range<usize>, bool),
+        output: *mut f32,
+        scratch: &mut Scratch,
+    ) {
+        let (Gemm { right, bias, .. }, Block { nth, rows, columns, .. }) = (self.gemm, block);
+        let ([_, all_depth, all_columns], len) = (self.gemm.size(), depth.len());
+        let (left, padded) = (self.left(block, depth, scratch), self.panels.padded_columns());
+        for span in self.panels.spans(columns) {
+            let packed = |all: &[f32], start: usize| {
+                (all[start..][..len * span.padded_width].as_ptr(), span.padded_width as isize)
+            };
+            let (right, right_stride) = match self.right {
+                Right::InPlace { stride } => {
+                    let top = right.values.as_ptr().wrapping_add(right.grid.origin(*nth));
+                    (
+                        top.wrapping_offset(span.start as isize + depth.start as isize * stride),
+                        stride,
+                    )
+                }
+                Right::Packed(all) => {
+                    packed(all, (nth * all_depth + depth.start) * padded + span.start * len)
+                }
+                Right::Unpacked => packed(&scratch.packed, (span.start - columns.start) * len),
+            };
+            let addend = match (is_first, bias) {
+                (true, None) => Addend::Nothing,
+                (true, Some(Bias::Columns(bias))) => {
+                    Addend::Bias(&bias[nth * all_columns + span.start..])
+                }
+                _ => Addend::Output,
+            };
+            let panel = Panel {
+                left,
+                left_rows: &scratch.left_rows[..rows.len()],
+                left_depth: &scratch.left_depth[..len],
+                leaves: self.leaves,
+                right,
+                right_stride,
+                output: output.wrapping_add(span.start - columns.start),
+                output_rows: &scratch.output_rows[..rows.len()],
+                width: span.width,
+                addend,
+            };
+            // SAFETY: the factors fit their buffers, the right one's rows are padded to the read
+            // width or need no padding, and the caller vouches for the output.
+            unsafe {
+                if self.is_paired {
+                    panel.multiply_pairs(self.arch)
+                } else {
+                    panel.multiply(self.arch)
+                }
+            };
         }
     }
 }

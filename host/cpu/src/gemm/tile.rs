@@ -1,10 +1,12 @@
 //! The innermost loops of a matmul: tiles of the result that stay in registers.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
 
 use super::MOST_LEAVES;
+use super::product::{Floats, Product};
 use crate::aligned::LINE;
 use crate::dispatcher::prefetch;
 
@@ -69,16 +71,39 @@ impl Panel<'_> {
     /// alone.
     pub unsafe fn multiply(&self, arch: Arch) {
         match self.leaves {
-            1 => arch.dispatch(Checked::<0>(self)),
-            _ => arch.dispatch(Checked::<{ MOST_LEAVES.ilog2() as usize }>(self)),
+            1 => arch.dispatch(Checked::<0, Floats>(self, PhantomData)),
+            _ => arch
+                .dispatch(Checked::<{ MOST_LEAVES.ilog2() as usize }, Floats>(self, PhantomData)),
+        }
+    }
+
+    /// As [`multiply`](Self::multiply), where each element of the factors is a pair of bfloat16.
+    ///
+    /// # Safety
+    ///
+    /// Likewise.
+    pub unsafe fn multiply_pairs(&self, arch: Arch) {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
+        fn natively(panel: &Panel, simd: pulp::x86::V4) {
+            Checked::<0, super::product::Pairs>(panel, PhantomData).with_simd(simd);
+        }
+        match arch {
+            // SAFETY: the CPU has these instructions.
+            #[cfg(target_arch = "x86_64")]
+            Arch::V4(simd) if crate::multiplies_bf16() => unsafe { natively(self, simd) },
+            #[cfg(test)]
+            _ => arch.dispatch(Checked::<0, super::product::EmulatedPairs>(self, PhantomData)),
+            #[cfg(not(test))]
+            _ => unreachable!("factors are paired only for a CPU that multiplies pairs"),
         }
     }
 }
 
 /// A panel for which the caller of [`Panel::multiply`] has vouched. Its tree has at most `LEVELS`.
-struct Checked<'a, const LEVELS: usize>(&'a Panel<'a>);
+struct Checked<'a, const LEVELS: usize, P>(&'a Panel<'a>, PhantomData<P>);
 
-impl<const LEVELS: usize> WithSimd for Checked<'_, LEVELS> {
+impl<const LEVELS: usize, P: Product> WithSimd for Checked<'_, LEVELS, P> {
     type Output = ();
 
     #[inline(always)]
@@ -92,7 +117,7 @@ impl<const LEVELS: usize> WithSimd for Checked<'_, LEVELS> {
     }
 }
 
-impl<const LEVELS: usize> Checked<'_, LEVELS> {
+impl<const LEVELS: usize, P: Product> Checked<'_, LEVELS, P> {
     /// Covers the rows with tiles of `TALL`, and what is left over with tiles of `SHORT`.
     #[inline(always)]
     fn tiles<S: Simd, const TALL: usize, const SHORT: usize, const VECTORS: usize>(&self, simd: S) {
@@ -179,7 +204,7 @@ impl<const LEVELS: usize> Checked<'_, LEVELS> {
                 // SAFETY: this is an element of the left factor.
                 let scale = simd.splat_f32s(unsafe { *row.wrapping_offset(depth) });
                 for (sum, factor) in sums.iter_mut().zip(factors) {
-                    *sum = simd.mul_add_f32s(scale, factor, *sum);
+                    *sum = P::mul_add(simd, scale, factor, *sum);
                 }
             }
             right = right.wrapping_offset(right_stride);

@@ -6,7 +6,7 @@ use trainer_graph::Logits;
 use super::lookup::check;
 use super::reduce::{largest, sum, sum_of};
 use crate::dispatcher::{Disjoint, Dispatcher, task_len};
-use crate::math::exp;
+use crate::math::decay;
 
 /// What a row's logits give before any exponential is taken.
 struct Row {
@@ -61,7 +61,7 @@ pub(super) fn forward(
                 *pair = row.log_probabilities(sum_of(
                     [logits],
                     #[inline(always)]
-                    |[x]| exp(x - row.top),
+                    |[x]| decay(x - row.top),
                 ));
                 // SAFETY: each row is run once.
                 unsafe { winners.part(nth..nth + 1)[0] = row.winner };
@@ -89,7 +89,7 @@ pub(super) fn gradient(
                     (logits.split_at_mut(classes), given[nth]);
                 let row = Row::of(logits, targets[nth]);
                 for x in &mut *logits {
-                    *x = exp(*x - row.top);
+                    *x = decay(*x - row.top);
                 }
                 let total = sum(logits);
                 let share = (of_target + row.classes * of_all) / total;

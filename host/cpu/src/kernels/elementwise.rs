@@ -3,7 +3,7 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::op::{Binary, Compare, Distribution, Unary};
 use trainer_core::{DType, Element, Key, with_dtype};
-use trainer_graph::{Function, Link};
+use trainer_graph::{Function, Link, uniform};
 
 use super::gelu;
 use crate::{bf16, math};
@@ -132,11 +132,16 @@ impl Block<'_> {
 
     #[inline(always)]
     fn random(self, distribution: Distribution, key: Key, start: usize) {
-        for (nth, number) in cast_slice_mut(self.output).iter_mut().enumerate() {
-            *number = match distribution {
-                Distribution::Uniform => key.uniform((start + nth) as u64),
-                Distribution::Normal => key.normal((start + nth) as u64),
-            };
+        let numbers = cast_slice_mut::<_, f32>(self.output).iter_mut().enumerate();
+        match distribution {
+            Distribution::Uniform => {
+                for (nth, number) in numbers {
+                    *number = uniform(key, (start as u32).wrapping_add(nth as u32));
+                }
+            }
+            Distribution::Normal => {
+                numbers.for_each(|(nth, number)| *number = key.normal((start + nth) as u64))
+            }
         }
     }
 

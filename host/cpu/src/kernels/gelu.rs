@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::math::{erf, exp, sigmoid};
+use crate::math::{decay, normal_tail};
 
 /// The root of 2 over pi.
 const GAIN: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
@@ -21,12 +21,15 @@ fn gated(x: f32, gate: f32, density: f32) -> Gelu {
 
 #[inline(always)]
 pub(super) fn exact(x: f32) -> Gelu {
-    gated(x, erf(x * FRAC_1_SQRT_2).mul_add(0.5, 0.5), 0.5 * GAIN * exp(-0.5 * x * x))
+    let [tail, bell] = normal_tail(x);
+    gated(x, if x > 0.0 { 1.0 - tail } else { tail }, 0.5 * GAIN * bell)
 }
 
 /// `(1 + tanh(u)) / 2` is the sigmoid of `2u`.
 #[inline(always)]
 pub(super) fn tanh_form(x: f32) -> Gelu {
-    let gate = sigmoid((x * x).mul_add(2.0 * BEND * GAIN, 2.0 * GAIN) * x);
-    gated(x, gate, gate * (1.0 - gate) * (x * x).mul_add(6.0 * BEND * GAIN, 2.0 * GAIN))
+    let small = decay(-((x * x).mul_add(2.0 * BEND * GAIN, 2.0 * GAIN) * x).abs());
+    let large = 1.0 / (1.0 + small);
+    let gate = if x > 0.0 { large } else { small * large };
+    gated(x, gate, small * large * large * (x * x).mul_add(6.0 * BEND * GAIN, 2.0 * GAIN))
 }

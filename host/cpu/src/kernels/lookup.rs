@@ -4,7 +4,9 @@ use bytemuck::Pod;
 use trainer_core::{Result, bail};
 use trainer_graph::{Lines, Lookup};
 
+use super::reduce::{COLUMNS, add_pairs};
 use crate::dispatcher::{Dispatcher, task_len};
+use crate::gemm::MOST_LEAVES;
 
 pub(super) fn gather<T: Pod + Send + Sync>(
     dispatcher: &Dispatcher,
@@ -55,6 +57,38 @@ pub(super) fn scatter_add(
                         matrix[index as usize * inner + column] += part;
                     }
                 }
+            }
+        }
+    });
+    Ok(())
+}
+
+/// The tree's sum of what [`scatter_add`] would make of zeros for each of several micro-batches, of
+/// one table and shared indices. Rows that none has read are only cleared.
+pub(super) fn scatter_in_tree(
+    dispatcher: &Dispatcher,
+    Lookup { lines: Lines { length, inner, .. }, picks, .. }: Lookup,
+    (gradient, indices): (&[f32], &[i64]),
+    sorted: &mut Vec<[usize; 2]>,
+    output: &mut [f32],
+) -> Result<()> {
+    check(indices, length)?;
+    sorted.clear();
+    sorted.extend(indices.iter().enumerate().map(|(pick, &index)| [index as usize, pick]));
+    sorted.sort_unstable();
+    dispatcher.chunks(output, task_len(inner, inner), &|start, chunk| {
+        chunk.fill(0.0);
+        let [first, end] = [start, start + chunk.len()]
+            .map(|at| sorted.partition_point(|&[row, _]| row < at / inner));
+        for same in sorted[first..end].chunk_by(|a, b| a[0] == b[0]) {
+            let row = &mut chunk[same[0][0] * inner - start..][..inner];
+            for (part, column) in row.chunks_mut(COLUMNS).zip((0..).step_by(COLUMNS)) {
+                let mut sums = [[0.0; COLUMNS]; MOST_LEAVES];
+                for &[_, pick] in same {
+                    let terms = &gradient[pick * inner + column..][..part.len()];
+                    sums[pick / picks].iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                }
+                part.copy_from_slice(&add_pairs(&mut sums[..indices.len() / picks])[..part.len()]);
             }
         }
     });

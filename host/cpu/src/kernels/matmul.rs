@@ -2,7 +2,7 @@
 
 use trainer_graph::Matmul;
 
-use crate::gemm::{Bias, Gemm, Grid, Operand, Walk};
+use crate::gemm::{Bias, Gemm, Grid, Operand, Walk, parts};
 
 pub(super) fn describe<'a>(
     product: Matmul,
@@ -26,6 +26,11 @@ pub(super) fn describe<'a>(
     } else {
         gemm
     }
+}
+
+/// Whether it is a weight's gradient whose depth is cut in parts.
+pub(super) fn is_deep(Matmul { rows, depth, columns, transposed, .. }: Matmul) -> bool {
+    transposed == [true, false] && parts([rows, depth, columns]) > 1
 }
 
 fn dense(rows: usize, columns: usize, transposed: bool) -> Grid {

@@ -10,19 +10,20 @@ mod layer_norm;
 mod lookup;
 mod matmul;
 mod movement;
+mod narrow;
+mod pairs;
 mod pooling;
 mod reduce;
 mod softmax;
 
-use std::{array, mem, slice};
+use std::{array, fmt, mem, slice};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use trainer_base::profile::span;
 use trainer_core::{Key, Result, ensure};
 use trainer_graph::{Buffer, ElementType, Instruction, Kernel};
 
 use self::conv::Convolver;
-use crate::aligned::{Aligned, LINE};
-use crate::bf16;
+use crate::aligned::Aligned;
 use crate::dispatcher::{Disjoint, Dispatcher};
 use crate::fused_batches::FusedTask;
 use crate::gemm::Multiplier;
@@ -38,15 +39,17 @@ pub(crate) struct Workspace {
     shared: Aligned,
     /// A part for each thread.
     own: Aligned,
-    /// A kernel's bfloat16 operands, as float32.
+    /// A kernel's bfloat16 operands, as float32 or in pairs.
     widened: Aligned,
     pairs: Vec<conv::Pairs>,
+    /// The indices of a lookup, each with its place among them.
+    picks: Vec<[usize; 2]>,
 }
 
 impl Workspace {
     pub fn new(dispatcher: &Dispatcher) -> Result<Self> {
-        let (shared, own, widened, pairs) = Default::default();
-        Ok(Self { multiplier: Multiplier::new(dispatcher)?, shared, own, widened, pairs })
+        let (shared, own, widened, pairs, picks) = Default::default();
+        Ok(Self { multiplier: Multiplier::new(dispatcher)?, shared, own, widened, pairs, picks })
     }
 }
 
@@ -71,13 +74,17 @@ pub(crate) fn run_all(
 ) -> Result<()> {
     for (first, epilogue) in Instruction::with_epilogues(instructions) {
         match epilogue {
-            Some(epilogue) if takes_epilogue(first) => {
-                run_together(dispatcher, workspace, memory, [first, epilogue], key)?
-            }
+            Some(epilogue) if takes_epilogue(first) => span(
+                format_args!(
+                    "{first}, then {}",
+                    fmt::from_fn(|f| f.write_str(&epilogue.kernel.name()))
+                ),
+                || run_together(dispatcher, workspace, memory, [first, epilogue], key),
+            )?,
             _ => [first]
                 .into_iter()
                 .chain(epilogue)
-                .try_for_each(|it| run(dispatcher, workspace, memory, it, key))?,
+                .try_for_each(|it| span(it, || run(dispatcher, workspace, memory, it, key)))?,
         }
     }
     Ok(())
@@ -92,13 +99,28 @@ pub(crate) fn run_fused(
     keys: &[Key],
 ) -> Result<()> {
     match task {
-        FusedTask::Task { task, leaf } => run(dispatcher, workspace, memory, task, keys[*leaf]),
+        FusedTask::Task { task, leaf } => {
+            span(task, || run(dispatcher, workspace, memory, task, keys[*leaf]))
+        }
         FusedTask::Matmul { product, factors, output } => {
             let (reader, [output, ..]) = memory.split(slice::from_ref(output));
             let [left, right] = factors.each_ref().map(|factor| typed(reader.read(factor)));
             let (gemm, output) =
                 (matmul::describe(*product, left, right, None), Disjoint::new(typed_mut(output)));
-            workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output, None)
+            span(format_args!("matmul of {product}"), || {
+                workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output, None)
+            })
+        }
+        FusedTask::Embedding { lookup, gradient, indices, output } => {
+            let (reader, [output, ..]) = memory.split(slice::from_ref(output));
+            let inputs = (typed(reader.read(gradient)), typed(reader.read(indices)));
+            lookup::scatter_in_tree(
+                dispatcher,
+                *lookup,
+                inputs,
+                &mut workspace.picks,
+                typed_mut(output),
+            )
         }
         FusedTask::Sum { summands, output } => {
             let (reader, [output, ..]) = memory.split(slice::from_ref(output));
@@ -115,7 +137,7 @@ fn is_narrow(buffer: &Buffer) -> bool {
 fn takes_epilogue(product: &Instruction) -> bool {
     let is_matmul = match &product.kernel {
         Kernel::Conv(conv) => conv::is_one_matmul(conv) && !conv.channels_last_weight,
-        other => matches!(other, Kernel::Matmul(_)),
+        other => matches!(other, &Kernel::Matmul(it) if !matmul::is_deep(it)),
     };
     is_matmul && !product.buffers().any(is_narrow)
 }
@@ -187,7 +209,7 @@ fn run(
         _ if instruction.buffers().any(is_narrow) => {
             let mut widened = mem::take(&mut workspace.widened);
             let operands = (array::from_fn(input), outputs);
-            run_widened(dispatcher, (workspace, &mut widened), instruction, operands, key)?;
+            narrow::run(dispatcher, (workspace, &mut widened), instruction, operands, key)?;
             workspace.widened = widened;
         }
         _ => compute(dispatcher, workspace, kernel, (array::from_fn(input), outputs), key)?,
@@ -197,50 +219,6 @@ fn run(
 
 /// Those that a kernel does not have are empty.
 type Operands<'a> = ([&'a [u8]; MOST_INPUTS], [&'a mut [u8]; MOST_OUTPUTS]);
-
-/// Runs a kernel on float32 copies of its bfloat16 operands.
-fn run_widened(
-    dispatcher: &Dispatcher,
-    (workspace, room): (&mut Workspace, &mut Aligned),
-    instruction: &Instruction,
-    (inputs, mut outputs): Operands,
-    key: Key,
-) -> Result<()> {
-    let floats = |buffer: &Buffer| buffer.count.next_multiple_of(LINE);
-    let mut room =
-        room.at_least(instruction.buffers().filter(|it| is_narrow(it)).map(floats).sum())?;
-    let mut widen = |buffer: Option<&Buffer>, bytes: &[u8], is_read: bool| {
-        let buffer = buffer.filter(|it| is_narrow(it))?;
-        let wide = &mut room.split_off_mut(..floats(buffer))?[..buffer.count];
-        if is_read {
-            bf16::convert_all(dispatcher, typed(bytes), wide, bf16::widen);
-        }
-        Some(wide)
-    };
-    let inputs = array::from_fn(|nth| {
-        widen(instruction.inputs.get(nth), inputs[nth], true)
-            .map_or(inputs[nth], |it| cast_slice(it))
-    });
-    let updates = instruction.kernel.updates_output();
-    let mut wide: [_; MOST_OUTPUTS] = array::from_fn(|nth| {
-        widen(instruction.outputs.get(nth), outputs[nth], updates && nth == 0)
-    });
-    let mut pairs = wide
-        .iter_mut()
-        .zip(&mut outputs)
-        .map(|(wide, own)| wide.as_deref_mut().map_or(&mut **own, cast_slice_mut));
-    compute(
-        dispatcher,
-        workspace,
-        &instruction.kernel,
-        (inputs, array::from_fn(|_| pairs.next().unwrap_or_default())),
-        key,
-    )?;
-    for (wide, output) in wide.into_iter().zip(outputs) {
-        wide.inspect(|wide| bf16::convert_all(dispatcher, wide, typed_mut(output), bf16::narrow));
-    }
-    Ok(())
-}
 
 fn compute(
     dispatcher: &Dispatcher,
@@ -285,7 +263,8 @@ fn compute(
         }
         Kernel::Matmul(product) => {
             let gemm = matmul::describe(product, floats(0), floats(1), optional(2));
-            workspace.multiplier.run(dispatcher, &gemm, typed_mut(output))?;
+            let run = if matmul::is_deep(product) { Multiplier::run_deep } else { Multiplier::run };
+            run(&mut workspace.multiplier, dispatcher, &gemm, typed_mut(output))?;
         }
         Kernel::Attention(ref it) => {
             second.fill(0);

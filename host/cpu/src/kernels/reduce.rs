@@ -16,7 +16,7 @@ use crate::gemm::MOST_LEAVES;
 /// How many numbers a lane folds before it hands its result to the next level.
 const STRETCH: usize = 128;
 /// The neighbouring lines that are folded together in registers.
-const COLUMNS: usize = 4 * LINE;
+pub(super) const COLUMNS: usize = 4 * LINE;
 
 /// Folds `term` over the elements of rows of one length.
 #[inline(always)]
@@ -143,16 +143,21 @@ pub(super) fn in_tree(dispatcher: &Dispatcher, summands: &[f32], output: &mut [f
                 for (sum, summand) in sums.iter_mut().zip(summands.chunks_exact(len)) {
                     sum[..part.len()].copy_from_slice(&summand[start..][..part.len()]);
                 }
-                for pairs in (0..leaves.ilog2()).rev().map(|level| 1 << level) {
-                    for pair in 0..pairs {
-                        sums[pair] =
-                            array::from_fn(|at| sums[2 * pair][at] + sums[2 * pair + 1][at]);
-                    }
-                }
-                part.copy_from_slice(&sums[0][..part.len()]);
+                part.copy_from_slice(&add_pairs(&mut sums[..leaves])[..part.len()]);
             }
         },
     );
+}
+
+/// The sum of a power of two of rows, in a binary tree.
+#[inline(always)]
+pub(super) fn add_pairs(sums: &mut [[f32; COLUMNS]]) -> &[f32; COLUMNS] {
+    for pairs in (0..sums.len().ilog2()).rev().map(|level| 1 << level) {
+        for pair in 0..pairs {
+            sums[pair] = array::from_fn(|at| sums[2 * pair][at] + sums[2 * pair + 1][at]);
+        }
+    }
+    &sums[0]
 }
 
 pub(super) fn argmax(dispatcher: &Dispatcher, lines: Lines, x: &[f32], output: &mut [i64]) {

@@ -63,7 +63,8 @@ pub struct Mask {
     pub allows_empty_rows: bool,
 }
 
-/// A weight is kept if its number of `key.at(stream)`, in row-major order, is at least `probability`.
+/// A weight is kept if its [`uniform`](crate::uniform) of `key.at(stream)`, counted in row-major order
+/// modulo 2³², is at least `probability`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Dropout {
     pub probability: Float,

@@ -1,7 +1,7 @@
 //! Elementwise work and reductions, as one pass over memory.
 
-use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Distribution, Unary};
+use trainer_core::{DType, Key};
 
 use super::Lines;
 use crate::View;
@@ -83,11 +83,25 @@ pub enum Function {
     GeluGradient {
         approximate: bool,
     },
-    /// Element `i` is number `i` of `key.at(stream)`.
+    /// Element `i` is number `i` of `key.at(stream)`: its [`uniform`], or its [`Key::normal`].
     Random {
         distribution: Distribution,
         stream: u64,
     },
+}
+
+/// A number in [0, 1). [`Key::uniform`] multiplies in 64 bits, which neither AVX2 nor a GPU can.
+#[inline(always)]
+pub fn uniform(key: Key, counter: u32) -> f32 {
+    // The finaliser of MurmurHash3.
+    #[inline(always)]
+    fn mix(x: u32) -> u32 {
+        let x = (x ^ (x >> 16)).wrapping_mul(0x85eb_ca6b);
+        let x = (x ^ (x >> 13)).wrapping_mul(0xc2b2_ae35);
+        x ^ (x >> 16)
+    }
+    let bits = mix(mix(counter ^ key.0 as u32) ^ (key.0 >> 32) as u32);
+    (bits >> 8) as i32 as f32 / (1 << 24) as f32
 }
 
 /// How a reduction joins two numbers. NaN wins a maximum and a minimum.

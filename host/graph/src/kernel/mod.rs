@@ -11,7 +11,7 @@ mod geometry;
 use trainer_core::op::Pool;
 
 pub use self::attention::{Attention, Dropout, Mask, Strides};
-pub use self::chain::{Chain, Fold, Function, Link, Operand};
+pub use self::chain::{Chain, Fold, Function, Link, Operand, uniform};
 pub use self::geometry::{Convolution, Lines, Logits, Lookup, Matmul, Rows, Windows};
 use crate::View;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use trainer_core::op::{Binary, Compare, Op as CoreOp};
+use trainer_core::op::{Binary, Compare, Op as CoreOp, Reduce};
 
 use super::constants::Constant;
 use crate::Dropout;
@@ -140,6 +140,20 @@ fn as_nan_guard(ir: &Ir, id: Id) -> Option<Id> {
         && (ir.uses(is_nan), ir.uses(x)) == (1, 3)
         && ir[x].shape == ir[id].shape;
     is_guard.then_some(x)
+}
+
+/// Exporters spell PyTorch's attention of a wholly masked query as such a guard on the softmax, whose
+/// gradient would be NaN. Where the attention is not fused, this keeps NaN from arising at all.
+pub(super) fn guard_rule(ir: &mut Ir, id: Id) -> Option<Id> {
+    let softmax = as_nan_guard(ir, id)?;
+    let (&CoreOp::Softmax { axis }, &[scores]) = ir.core(softmax)? else { return None };
+    let highest = CoreOp::Reduce { function: Reduce::Max, axes: vec![axis], keep_axes: true };
+    let (highest, [zero, hidden]) =
+        (ir.apply(highest, &[scores])?, [0.0, f32::NEG_INFINITY].map(|it| ir.number(it)));
+    let is_empty = ir.apply(CoreOp::Compare { function: Compare::Eq }, &[highest, hidden])?;
+    let scores = ir.apply(CoreOp::Select, &[is_empty, zero, scores])?;
+    let weights = ir.apply(CoreOp::Softmax { axis }, &[scores])?;
+    ir.apply(CoreOp::Select, &[is_empty, zero, weights])
 }
 
 fn as_scores(ir: &Ir, id: Id, most_steps: usize) -> Option<Scores> {

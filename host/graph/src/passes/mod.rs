@@ -8,6 +8,7 @@ mod cross_entropy;
 mod norm;
 mod rotary;
 mod simplify;
+mod slices;
 mod volumes;
 
 use trainer_core::{Result, ensure};
@@ -30,11 +31,15 @@ pub(crate) fn run(ir: &mut Ir, options: &PlanOptions) -> Result<()> {
     if options.allows(Fusion::Attention) {
         attention::run(ir);
     }
+    ir.rewrite(attention::guard_rule);
     if options.allows(Fusion::Rotary) {
         ir.rewrite(rotary::rule);
     }
     if options.allows(Fusion::CrossEntropy) {
         cross_entropy::run(ir);
+    }
+    if options.allows(Fusion::Slice) {
+        slices::run(ir);
     }
     if options.precision == Precision::Bf16 {
         autocast::run(ir);

@@ -88,12 +88,13 @@ fn dropout(ir: &mut Ir, [x, gains]: [Id; 2]) -> Option<Id> {
 /// Exporters transpose matrices by merging the leading dimensions first, which would take a copy.
 fn batched_transpose(ir: &mut Ir, id: Id) -> Option<Id> {
     let (CoreOp::Permute { axes }, &[merged]) = ir.core(ir[id].inputs[0])? else { return None };
-    let x = ir.before_reshape(merged);
-    let (leading, &[rows, columns]) = ir[x].shape.split_last_chunk()?;
-    let fits = *axes == [0, 2, 1]
-        && ir[merged].shape[1..] == [rows, columns]
-        && ir[id].shape == [leading, &[columns, rows]].concat();
-    if fits { ir.transpose(x) } else { None }
+    let shape = ir[id].shape.clone();
+    let (leading, &[columns, rows]) = shape.split_last_chunk()?;
+    if *axes != [0, 2, 1] || ir[merged].shape[1..] != [rows, columns] {
+        return None;
+    }
+    let x = ir.reshape(merged, &[leading, &[rows, columns]].concat())?;
+    ir.transpose(x)
 }
 
 /// Picking from a product with a weight for each class needs only the weights that are picked.

@@ -10,8 +10,11 @@ use trainer_graph::{Attention, Strides};
 
 use self::scores::{BLOCK, Lanes, Scores};
 use super::Workspace;
-use crate::dispatcher::{Disjoint, Dispatcher, vectorised};
+use crate::dispatcher::{Disjoint, Dispatcher, prefetch_lines, vectorised};
 use crate::gemm::{Bias, Gemm, Grid, Operand, SingleThread, Walk};
+
+/// A head's rows lie too far apart for the CPU to prefetch, so it is told of them this far ahead.
+const AHEAD: usize = 16;
 
 /// Some rows of one head, side by side.
 struct Matrix<'a> {
@@ -36,6 +39,10 @@ impl<'a> Matrix<'a> {
         rows: Range<usize>,
     ) {
         for (to, row) in self.values.chunks_exact_mut(self.width).zip(rows) {
+            prefetch_lines(
+                all.as_ptr().wrapping_add(strides.at(batch, head, row + AHEAD)),
+                self.width,
+            );
             to.copy_from_slice(&all[strides.at(batch, head, row)..][..self.width]);
         }
     }
@@ -52,6 +59,7 @@ impl<'a> Matrix<'a> {
     ) {
         for (from, row) in self.values.chunks_exact(self.width).zip(rows) {
             let start = strides.at(batch, head, row);
+            prefetch_lines(all.as_ptr().wrapping_add(start + AHEAD * strides.row), self.width);
             // SAFETY: the caller vouches for the row.
             unsafe { all.part(start..start + self.width) }.copy_from_slice(from);
         }
@@ -108,6 +116,10 @@ fn blocks(it: &Attention) -> impl Iterator<Item = (Range<usize>, usize)> {
     all.map(|rows| (rows.clone(), if it.causal { rows.end.min(it.keys) } else { it.keys }))
 }
 
+fn draws(it: &Attention, key: Key) -> Key {
+    key.at(it.dropout.map_or(0, |dropout| dropout.stream))
+}
+
 /// The floats for a head's keys and values, and a block's queries, outputs and scores.
 fn scratch_floats(it: &Attention) -> usize {
     (it.keys + BLOCK) * (it.width + it.value_width) + it.keys * BLOCK
@@ -120,7 +132,7 @@ pub(super) fn forward(
     ([q, k, v], mask): ([&[f32]; 3], &[f32]),
     output: &mut [f32],
 ) -> Result<()> {
-    let output = Disjoint::new(output);
+    let (output, draws) = (Disjoint::new(output), draws(it, key));
     dispatcher.with_scratch(
         it.batch * it.heads,
         (own, scratch_floats(it)),
@@ -140,7 +152,7 @@ pub(super) fn forward(
                     (Products { on, queries: rows.len(), seen }, &mut weights[..seen]);
                 queries.read(q, it.strides[0], head, rows.clone());
                 products.score(&queries, &keys, weights);
-                let scores = Scores { attention: it, head, rows: rows.clone(), mask, key };
+                let scores = Scores { attention: it, head, rows: rows.clone(), mask, draws };
                 vectorised(
                     dispatcher.arch,
                     #[inline(always)]
@@ -162,6 +174,7 @@ pub(super) fn gradient(
     ([q, k, v, given], mask): ([&[f32]; 4], &[f32]),
     outputs: [&mut [f32]; 3],
 ) -> Result<()> {
+    let draws = draws(it, key);
     let (is_packed, outputs) = (outputs[1].is_empty(), outputs.map(Disjoint::new));
     let (output, sharing) =
         (|nth: usize| &outputs[if is_packed { 0 } else { nth }], it.heads / it.key_heads);
@@ -190,7 +203,7 @@ pub(super) fn gradient(
                     of_sums.read(given, it.strides[3], head, rows.clone());
                     products.score(&queries, &keys, weights);
                     products.score(&of_sums, &values, slopes);
-                    let scores = Scores { attention: it, head, rows: rows.clone(), mask, key };
+                    let scores = Scores { attention: it, head, rows: rows.clone(), mask, draws };
                     vectorised(
                         dispatcher.arch,
                         #[inline(always)]

@@ -5,10 +5,9 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use trainer_core::Key;
-use trainer_graph::{Attention, Dropout};
+use trainer_graph::{Attention, Dropout, uniform};
 
-use crate::kernels::elementwise::maximum;
-use crate::math::exp;
+use crate::math::decay;
 
 /// The queries that are scored together.
 pub(super) const BLOCK: usize = 32;
@@ -22,103 +21,133 @@ pub(super) struct Scores<'a> {
     pub head: [usize; 2],
     pub rows: Range<usize>,
     pub mask: &'a [f32],
-    pub key: Key,
+    /// The key of its dropout.
+    pub draws: Key,
 }
 
-/// Hides from the compiler that the rows are neighbours, or it would gather its vectors across them.
+/// Works on a copy of each row, which stays in registers. That the rows are neighbours is hidden from
+/// the compiler, or it would gather its vectors across them.
 #[inline(always)]
-fn one_by_one<T>(rows: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
-    rows.into_iter().map(black_box)
+fn for_each_row(rows: &mut [Lanes], mut work: impl FnMut(usize, &mut Lanes)) {
+    for (key, stored) in rows.iter_mut().map(black_box).enumerate() {
+        let mut row = *stored;
+        work(key, &mut row);
+        *stored = row;
+    }
 }
 
 impl Scores<'_> {
     /// Turns products into the weights of the values.
     #[inline(always)]
     pub fn weigh_and_drop(&self, scores: &mut [Lanes]) {
-        self.weigh(scores);
-        if let Some(dropout) = self.attention.dropout {
-            for (key, row) in one_by_one(scores).enumerate() {
-                row.iter_mut()
-                    .zip(self.gains(dropout, key))
-                    .for_each(|(weight, gain)| *weight *= gain);
-            }
-        }
+        let shares = self.exponentials(scores);
+        for_each_row(
+            scores,
+            #[inline(always)]
+            |key, row| {
+                (0..BLOCK).for_each(|lane| row[lane] *= shares[lane]);
+                if let Some(dropout) = self.attention.dropout {
+                    let gains = self.gains(dropout, key);
+                    (0..BLOCK).for_each(|lane| row[lane] *= gains[lane]);
+                }
+            },
+        );
     }
 
     /// As [`weigh_and_drop`](Self::weigh_and_drop). It also turns the gradient of those weights into
     /// that of the products.
     #[inline(always)]
     pub fn backward(&self, weights: &mut [Lanes], slopes: &mut [Lanes]) {
-        self.weigh(weights);
-        let (mut means, Attention { scale, dropout, mask, .. }) = ([0.0; BLOCK], *self.attention);
-        for (key, (weights, slopes)) in
-            one_by_one(&mut *weights).zip(one_by_one(&mut *slopes)).enumerate()
-        {
-            if let Some(dropout) = dropout {
-                // A weight's sign notes that it is dropped, so that no number is drawn twice.
-                for (lane, gain) in self.gains(dropout, key).into_iter().enumerate() {
-                    slopes[lane] *= gain;
-                    weights[lane] = if gain == 0.0 { -weights[lane] } else { weights[lane] };
-                }
-            }
+        let (shares, mut means) = (self.exponentials(weights), [0.0; BLOCK]);
+        let Attention { scale, dropout, mask, .. } = *self.attention;
+        if let Some(dropout) = dropout {
+            for_each_row(
+                weights,
+                #[inline(always)]
+                |key, weights| {
+                    let (gains, mut row) = (self.gains(dropout, key), slopes[key]);
+                    for lane in 0..BLOCK {
+                        row[lane] *= gains[lane];
+                        // A weight's sign notes that it is dropped, so that none is drawn twice.
+                        weights[lane] =
+                            if gains[lane] == 0.0 { -weights[lane] } else { weights[lane] };
+                    }
+                    slopes[key] = row;
+                },
+            );
+        }
+        for (&weights, &slopes) in weights.iter().map(black_box).zip(&*slopes) {
             for lane in 0..BLOCK {
-                means[lane] += weights[lane].abs() * slopes[lane];
+                means[lane] = weights[lane].abs().mul_add(slopes[lane], means[lane]);
             }
         }
+        (0..BLOCK).for_each(|lane| means[lane] *= shares[lane]);
         let gain = dropout.map_or(1.0, |it| 1.0 / (1.0 - it.probability.get()));
-        for (key, (weights, slopes)) in one_by_one(weights).zip(one_by_one(slopes)).enumerate() {
-            for lane in 0..BLOCK {
-                slopes[lane] = (slopes[lane] - means[lane]) * weights[lane].abs() * scale.get();
-                weights[lane] = maximum(weights[lane], 0.0) * gain;
-            }
-            if mask.is_some_and(|it| it.replaces) {
-                for (slope, mask) in slopes.iter_mut().zip(self.masks(key)) {
-                    *slope = if mask == 0.0 { *slope } else { 0.0 };
+        for_each_row(
+            weights,
+            #[inline(always)]
+            |key, weights| {
+                let mut row = slopes[key];
+                for lane in 0..BLOCK {
+                    let weight = weights[lane] * shares[lane];
+                    row[lane] = (row[lane] - means[lane]) * weight.abs() * scale.get();
+                    weights[lane] = if weight < 0.0 { 0.0 } else { weight * gain };
                 }
-            }
-        }
+                if mask.is_some_and(|it| it.replaces) {
+                    let masks = self.masks(key);
+                    for lane in 0..BLOCK {
+                        row[lane] = if masks[lane] == 0.0 { row[lane] } else { 0.0 };
+                    }
+                }
+                slopes[key] = row;
+            },
+        );
     }
 
-    /// The softmax of the scaled and masked products.
+    /// The numerators of the softmax of the scaled and masked products. It gives one over each
+    /// query's denominator.
     #[inline(always)]
-    fn weigh(&self, scores: &mut [Lanes]) {
+    fn exponentials(&self, scores: &mut [Lanes]) -> Lanes {
         let Attention { scale, causal, mask, .. } = *self.attention;
         let (mut tops, mut totals) = ([f32::NEG_INFINITY; BLOCK], [0.0; BLOCK]);
-        for (key, row) in one_by_one(&mut *scores).enumerate() {
-            row.iter_mut().for_each(|score| *score *= scale.get());
-            if let Some(how) = mask {
-                for (score, mask) in row.iter_mut().zip(self.masks(key)) {
-                    *score = if how.replaces && mask != 0.0 { mask } else { *score + mask };
+        for_each_row(
+            scores,
+            #[inline(always)]
+            |key, row| {
+                (0..BLOCK).for_each(|lane| row[lane] *= scale.get());
+                if let Some(how) = mask {
+                    let masks = self.masks(key);
+                    for lane in 0..BLOCK {
+                        let replaces = how.replaces & (masks[lane] != 0.0);
+                        row[lane] = if replaces { masks[lane] } else { row[lane] + masks[lane] };
+                    }
                 }
-            }
-            if causal && key > self.rows.start {
-                row[..key - self.rows.start].fill(f32::NEG_INFINITY);
-            }
-            for lane in 0..BLOCK {
-                tops[lane] = maximum(tops[lane], row[lane]);
-            }
-        }
+                let earlier = if causal { key.saturating_sub(self.rows.start) as i32 } else { 0 };
+                for lane in 0..BLOCK {
+                    row[lane] = if (lane as i32) < earlier { f32::NEG_INFINITY } else { row[lane] };
+                    // NaN is passed over here, and then spoils the total.
+                    tops[lane] = if row[lane] > tops[lane] { row[lane] } else { tops[lane] };
+                }
+            },
+        );
         if mask.is_some_and(|it| it.allows_empty_rows) {
             // Every weight of such a query is then zero, over a total of one.
-            for lane in (0..BLOCK).filter(|&lane| tops[lane] == f32::NEG_INFINITY) {
-                totals[lane] = 1.0;
-            }
-            tops = tops.map(|top| maximum(top, f32::MIN));
-        }
-        for row in one_by_one(&mut *scores) {
             for lane in 0..BLOCK {
-                row[lane] = exp(row[lane] - tops[lane]);
-                totals[lane] += row[lane];
+                totals[lane] = f32::from(tops[lane] == f32::NEG_INFINITY);
+                tops[lane] = tops[lane].max(f32::MIN);
             }
         }
-        for total in &mut totals {
-            *total = total.recip();
-        }
-        for row in one_by_one(scores) {
-            for lane in 0..BLOCK {
-                row[lane] *= totals[lane];
-            }
-        }
+        for_each_row(
+            scores,
+            #[inline(always)]
+            |_, row| {
+                for lane in 0..BLOCK {
+                    row[lane] = decay(row[lane] - tops[lane]);
+                    totals[lane] += row[lane];
+                }
+            },
+        );
+        totals.map(f32::recip)
     }
 
     #[inline(always)]
@@ -137,13 +166,13 @@ impl Scores<'_> {
 
     /// What dropout multiplies one key's weights by.
     #[inline(always)]
-    fn gains(&self, Dropout { probability, stream }: Dropout, key: usize) -> Lanes {
-        let (Attention { heads, queries, keys, .. }, draws) =
-            (*self.attention, self.key.at(stream));
+    fn gains(&self, Dropout { probability, .. }: Dropout, key: usize) -> Lanes {
+        let (Attention { heads, queries, keys, .. }, draws) = (*self.attention, self.draws);
         let first = (self.head[0] * heads + self.head[1]) * queries + self.rows.start;
+        let (first, keys) = ((first * keys + key) as u32, keys as u32);
         let (mut lanes, kept) = ([0.0; BLOCK], 1.0 / (1.0 - probability.get()));
         for (query, lane) in lanes.iter_mut().enumerate() {
-            let draw = draws.uniform(((first + query) * keys + key) as u64);
+            let draw = uniform(draws, first.wrapping_add((query as u32).wrapping_mul(keys)));
             *lane = if draw >= probability.get() { kept } else { 0.0 };
         }
         lanes

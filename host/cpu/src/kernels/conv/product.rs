@@ -51,7 +51,7 @@ pub(super) fn weight_gradient(
         output: taps_by_filters(&conv),
         bias: None,
     };
-    workspace.multiplier.run(dispatcher, &gemm, output)
+    workspace.multiplier.run_deep(dispatcher, &gemm, output)
 }
 
 /// Pixels that are a whole number of strides apart lie under the same taps, so each such

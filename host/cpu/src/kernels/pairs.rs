@@ -1,0 +1,160 @@
+//! Matmuls and convolutions for AVX-512 BF16, which multiplies two neighbours in depth at once. A
+//! pair is as wide as a float, so the float32 kernels move them, on a problem of half the depth.
+
+use trainer_graph::{Convolution, Kernel, Lines, Matmul};
+
+use super::conv::is_one_matmul;
+use crate::dispatcher::{Dispatcher, task_len};
+
+/// The kernel on pairs, and the lines along which each of its two factors is paired.
+pub(super) fn halved(kernel: &Kernel) -> Option<(Kernel, [Lines; 2])> {
+    let lines = |outer, length, inner| Lines { outer, length, inner };
+    let conv = match *kernel {
+        Kernel::Matmul(it @ Matmul { batch, rows, depth, columns, transposed, .. }) => {
+            let factor = |other, is_depth_last| match is_depth_last {
+                true => lines(batch * other, depth, 1),
+                false => lines(batch, depth, other),
+            };
+            let factors = [factor(rows, !transposed[0]), factor(columns, transposed[1])];
+            return Some((Kernel::Matmul(Matmul { depth: depth.div_ceil(2), ..it }), factors));
+        }
+        Kernel::Conv(conv) | Kernel::ConvInputGradient(conv) | Kernel::ConvWeightGradient(conv) => {
+            conv
+        }
+        _ => return None,
+    };
+    let (Convolution { windows, filters, .. }, mut half) = (conv, conv);
+    let (batch, channels) = (windows.batch, windows.channels);
+    let [pixels, outputs, taps] = [windows.image, windows.output, windows.size].map(|[a, b]| a * b);
+    let (kernel, factors) = match kernel {
+        Kernel::Conv(_) => {
+            half.windows.channels = channels.div_ceil(2);
+            (
+                Kernel::Conv(half),
+                [lines(batch * pixels, channels, 1), lines(filters, channels, taps)],
+            )
+        }
+        Kernel::ConvInputGradient(_) => {
+            half.filters = filters.div_ceil(2);
+            let factors = [lines(batch * outputs, filters, 1), lines(1, filters, channels * taps)];
+            (Kernel::ConvInputGradient(half), factors)
+        }
+        _ => {
+            half.windows.batch = batch.div_ceil(2);
+            let factors = [lines(1, batch, outputs * filters), lines(1, batch, pixels * channels)];
+            (Kernel::ConvWeightGradient(half), factors)
+        }
+    };
+    // The other ways compute with their factors, and save more than this does.
+    (is_one_matmul(&conv) && is_one_matmul(&half)).then_some((kernel, factors))
+}
+
+pub(super) fn count(lines: Lines) -> usize {
+    lines.count() * lines.length.div_ceil(2)
+}
+
+/// Whether a factor lies in pairs as it is.
+pub(super) fn is_paired(lines: Lines) -> bool {
+    lines.inner == 1 && lines.length.is_multiple_of(2)
+}
+
+/// An odd one out is paired with zero.
+pub(super) fn pair(dispatcher: &Dispatcher, lines: Lines, from: &[u16], to: &mut [[u16; 2]]) {
+    let (Lines { length, inner, .. }, half) = (lines, lines.length.div_ceil(2));
+    dispatcher.vector_chunks(
+        to,
+        task_len(inner, inner),
+        #[inline(always)]
+        |start, chunk| {
+            for (pairs, nth) in chunk.chunks_exact_mut(inner).zip(start / inner..) {
+                let place = nth % half * 2;
+                let (first, rest) = from[(nth / half * length + place) * inner..].split_at(inner);
+                if place + 1 < length {
+                    pairs
+                        .iter_mut()
+                        .zip(first.iter().zip(rest))
+                        .for_each(|(to, (&a, &b))| *to = [a, b]);
+                } else {
+                    pairs.iter_mut().zip(first).for_each(|(to, &a)| *to = [a, 0]);
+                }
+            }
+        },
+    );
+}
+
+#[cfg(test)]
+mod tests {
+    use trainer_core::{Key, Random};
+    use trainer_graph::{Buffer, ElementType, Instruction, Place, Windows};
+
+    use super::*;
+    use crate::bf16::narrow;
+    use crate::kernels::{Workspace, run_all};
+    use crate::memory::Memory;
+    use crate::testing::{assert_close, numbers, on_every_cpu};
+
+    /// Each with the lengths of its two factors and its result.
+    fn kernels(random: &mut Random) -> [(Kernel, [usize; 3]); 4] {
+        let [batch, rows, depth, columns, channels, filters] =
+            [3, 40, 600, 70, 9, 20].map(|most| 1 + random.below(most) as usize);
+        let transposed = [random.chance(0.5), random.chance(0.5)];
+        let product = Matmul { batch, rows, depth, columns, transposed, accumulates: false };
+        let (image, output, size, stride, padding) = ([9, 6], [5, 7], [3, 2], [2, 1], [1, 1]);
+        let windows = Windows { batch, channels, image, output, size, stride, padding };
+        let conv = Convolution {
+            windows,
+            filters,
+            dilation: [1; 2],
+            groups: 1,
+            channels_last_weight: false,
+        };
+        let [x, weight, y] = [batch * 54 * channels, filters * channels * 6, batch * 35 * filters];
+        [
+            (
+                Kernel::Matmul(product),
+                [rows * depth, depth * columns, rows * columns].map(|it| batch * it),
+            ),
+            (Kernel::Conv(conv), [x, weight, y]),
+            (Kernel::ConvInputGradient(conv), [y, weight, x]),
+            (Kernel::ConvWeightGradient(conv), [y, x, weight]),
+        ]
+    }
+
+    fn run(dispatcher: &Dispatcher, (kernel, counts): &(Kernel, [usize; 3]), key: Key) -> Vec<f32> {
+        const ROOM: usize = 1 << 18;
+        let types = [ElementType::BFloat16, ElementType::BFloat16, ElementType::Float32];
+        let [left, right, result] = [0, 1, 2].map(|nth| Buffer {
+            place: Place::Arena(nth * ROOM),
+            element: types[nth],
+            count: counts[nth],
+        });
+        let mut memory = Memory { arena: &mut vec![0.0; ROOM], ..Memory::default() };
+        for (factor, nth) in [left, right].iter().zip(0..) {
+            let values = numbers(&mut key.at(nth).stream(), factor.count);
+            memory
+                .write(factor)
+                .iter_mut()
+                .zip(values)
+                .for_each(|(to, it): (&mut u16, _)| *to = narrow(it));
+        }
+        let (task, mut workspace) = (
+            Instruction::new(kernel.clone(), &[left, right], &[result]),
+            Workspace::new(dispatcher).unwrap(),
+        );
+        run_all(dispatcher, &mut workspace, &mut memory, &[task], key).unwrap();
+        memory.read(&result).to_vec()
+    }
+
+    /// With the real instruction where the CPU has it, and else with its emulation.
+    #[test]
+    fn pairs_give_what_widened_factors_do() {
+        let mut random = Key(4).stream();
+        for (case, nth) in (0..12).flat_map(|_| kernels(&mut random)).zip(0..) {
+            assert!(halved(&case.0).is_some());
+            let widened = on_every_cpu(|dispatcher| run(dispatcher, &case, Key(nth)));
+            let dispatcher = Dispatcher::new(2, &trainer_base::watch::PROGRESS).unwrap();
+            let paired = run(&Dispatcher { takes_pairs: true, ..dispatcher }, &case, Key(nth));
+            assert_close(&paired, &widened, &case);
+        }
+    }
+}

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::Size;
 use trainer_core::Result;
+use trainer_cpu::multiplies_bf16;
 use trainer_cuda::{Estimate, Gpu, Libraries, Settings};
-use trainer_graph::{Layout, OptimizerSpec, Plan};
+use trainer_graph::{Layout, OptimizerSpec, Plan, Precision};
 
 /// What the supervisor has chosen, for every rank alike.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -41,9 +42,11 @@ impl Hardware {
         if let Self::Cuda(gpus) = self { Some(gpus) } else { None }
     }
 
-    /// With [`versions`](Self::versions), what the bits depend on.
-    pub fn kind(&self) -> String {
+    pub(crate) fn kind(&self, precision: Precision) -> String {
         match self.gpus() {
+            None if precision == Precision::Bf16 && multiplies_bf16() => {
+                "cpu (AVX-512 BF16)".into()
+            }
             None => "cpu".into(),
             Some(it) if it.settings.uses_cudnn => format!("cuda ({})", it.gpu.name),
             Some(it) => format!("cuda ({}, without cuDNN)", it.gpu.name),

@@ -13,6 +13,7 @@ mod replay_record;
 mod run_spec;
 pub mod state;
 mod steps;
+mod transforms;
 
 pub use backend::Backend;
 pub use conv_methods::ConvMethods;
@@ -23,5 +24,5 @@ pub use metrics::MetricAccumulators;
 pub use micro_batch::{Input, Output, load_for, observe};
 pub use plans::{Criterion, ModelSource, PlanKey, Plans};
 pub use replay_record::{Call, ReplayRecord, StatefulCall};
-pub use run_spec::{DATA_KEYS, DataSpec, NetworkSpec, RunSpec, rank_facts};
+pub use run_spec::{DATA_KEYS, DataSpec, GraphTransform, NetworkSpec, RunSpec, rank_facts};
 pub use steps::{Executor, OnRetry, TrainOptions, cannot_start, not_finite, on_device};

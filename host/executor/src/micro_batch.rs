@@ -21,6 +21,7 @@ pub fn load_for(
         position: micro.position,
         revision: revision.filter(|_| order.task.set() == TRAINING_SET).cloned(),
         only: if let Task::Read { tensors } = &order.task { Some(tensors.clone()) } else { None },
+        left_out: 0,
     }
 }
 

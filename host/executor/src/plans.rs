@@ -13,6 +13,7 @@ use trainer_sandbox::{Binding, Kind, Loss, Model, Restartable};
 
 use crate::library::Library;
 use crate::run_spec::NetworkSpec;
+use crate::transforms::Transforms;
 
 /// All that a plan depends on.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -67,6 +68,7 @@ pub enum Criterion {
 }
 
 struct Planner {
+    transforms: Transforms,
     model: ModelSource,
     criterion: Criterion,
     layout: Arc<Layout>,
@@ -84,7 +86,14 @@ pub struct Plans {
 impl Plans {
     pub fn new(model: ModelSource, criterion: Criterion, layout: Layout, limits: Limits) -> Self {
         let (layout, options) = (Arc::new(layout), PlanOptions::default());
-        let planner = Planner { model, criterion, layout, limits, options };
+        let planner = Planner {
+            transforms: Transforms::default(),
+            model,
+            criterion,
+            layout,
+            limits,
+            options,
+        };
         Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 }
     }
 
@@ -108,6 +117,7 @@ impl Plans {
         let criterion = Criterion::Plugin(loss, loss_binding.into());
         let mut plans = Self::new(ModelSource::Plugin(model), criterion, layout, limits);
         plans.planner.options = spec.options.clone();
+        plans.planner.transforms = Transforms::new(library, &spec.transforms);
         Ok(plans)
     }
 
@@ -158,10 +168,12 @@ impl Plans {
 
 impl Planner {
     fn plan(&mut self, key: &PlanKey) -> Result<StepPlan, Fault> {
+        let (transforms, inputs) = match key.mode {
+            Mode::Train => self.transforms.graphs(&key.inputs)?,
+            _ => (Vec::new(), key.inputs.clone()),
+        };
         let model = match &mut self.model {
-            ModelSource::Plugin(model) => {
-                model.call(|it| it.build(key.mode, key.inputs.clone()))?
-            }
+            ModelSource::Plugin(model) => model.call(|it| it.build(key.mode, inputs))?,
             ModelSource::Graph(graph) => graph.clone(),
         };
         let form = (key.mode != Mode::Predict).then_some(self.layout.objective().form);
@@ -181,6 +193,7 @@ impl Planner {
 
         let plan = Plan::new(&PlanRequest {
             layout: &self.layout,
+            transforms: &transforms,
             model: &model,
             loss: match (&loss_graph, form) {
                 (Some(graph), _) => LossSource::Graph(graph),

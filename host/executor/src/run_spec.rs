@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use trainer_base::{Handle, Limits};
 use trainer_collective::ShmLayout;
-use trainer_control::RankFacts;
+use trainer_control::{RankFacts, Task};
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_cuda::RENDEZVOUS_FLOATS;
 use trainer_graph::{GroupSpec, Layout, OptimizerSpec, PlanOptions};
@@ -55,8 +55,17 @@ pub struct DataSpec {
     pub index: Handle,
 }
 
+/// A transform that a training step runs on the device.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GraphTransform {
+    pub plugin: PluginSpec,
+    pub takes: Description,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct NetworkSpec {
+    /// The last of the training set's.
+    pub transforms: Vec<GraphTransform>,
     pub model: PluginSpec,
     pub loss: PluginSpec,
     /// The training samples, as they leave the last transform.
@@ -72,6 +81,17 @@ pub struct NetworkSpec {
 }
 
 impl RunSpec {
+    /// With [`Hardware::versions`], what the bits depend on.
+    pub fn device_kind(&self) -> String {
+        self.hardware.kind(self.network.options.precision)
+    }
+
+    /// How many transforms the loader leaves to the device. A sampler must see fields as they end.
+    pub fn transforms_on_device(&self, task: &Task) -> usize {
+        let is_plain = matches!(task, Task::Train { observe, .. } if observe.is_empty());
+        if is_plain { self.network.transforms.len() } else { 0 }
+    }
+
     /// The shared memory of a generation's all-reduce. On GPUs it serves only for rendezvous and
     /// barriers.
     pub fn shm_layout(&self, layout: &Layout, ranks: usize) -> ShmLayout {

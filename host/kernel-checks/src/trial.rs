@@ -51,6 +51,7 @@ impl Trial {
 
     pub fn plan_with(&self, options: &PlanOptions) -> Result<Plan> {
         Plan::new(&PlanRequest {
+            transforms: &[],
             frozen: &[],
             layout: &self.layout,
             model: &self.model,

@@ -17,6 +17,9 @@ pub struct Load {
     pub revision: Option<Arc<Revision>>,
     /// The only tensors wanted, as the dataset gives them and with no transform.
     pub only: Option<Vec<String>>,
+    /// How many of the last transforms are left to the device. A replay runs them all.
+    #[serde(skip)]
+    pub left_out: usize,
 }
 
 impl Load {

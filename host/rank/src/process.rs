@@ -12,7 +12,6 @@ use trainer_base::watch::{Cancel, Wait};
 use trainer_base::{Fault, SharedFile, logging, profile, tuning, watch};
 use trainer_collective::PeerListener;
 use trainer_control::{Command, Order, Phase, Report, TRAINING_SET, Task};
-use trainer_core::Key;
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
 use trainer_executor::{
@@ -45,7 +44,7 @@ fn serve<D: Backend>(
     setup: &Setup,
     place: &D::Place,
 ) -> Result<std::convert::Infallible, Fault> {
-    let RunSpec { limits, key, code, loader_threads, .. } = &setup.run_spec;
+    let RunSpec { limits, code, loader_threads, .. } = &setup.run_spec;
     tuning::keep_freed_memory();
     logging::start(|line| link.send(&Message::Log(line)));
     watch::start_watchdog(|fault| link.fail(fault)).map_err(cannot_start)?;
@@ -75,11 +74,13 @@ fn serve<D: Backend>(
         link.send(&Message::Note(note.map(|fault| in_loading(fault, request))));
     };
     let loader = Loader::start(&sources, *loader_threads, *limits, &status_table, on_retry);
-    let (loader, key) = (loader.map_err(cannot_start)?, *key);
+    let (loader, run_spec) = (loader.map_err(cannot_start)?, setup.run_spec.clone());
     let (sender, assignments) = mpsc::channel();
     let listener = thread::Builder::new().name("orders".into());
     let known = digests.clone();
-    listener.spawn(move || listen(link, &loader, key, &known, &sender)).map_err(cannot_start)?;
+    listener
+        .spawn(move || listen(link, &loader, &run_spec, &known, &sender))
+        .map_err(cannot_start)?;
 
     let peer_listener =
         setup.peer_listener.clone().map(|(ip, secret)| PeerListener::open(ip, secret));
@@ -103,7 +104,7 @@ fn serve<D: Backend>(
 fn listen(
     link: &Link,
     loader: &Loader,
-    key: Key,
+    run_spec: &RunSpec,
     digests: &Digests,
     assignments: &Sender<Assignment>,
 ) {
@@ -132,7 +133,8 @@ fn listen(
                     revision = Some(revised.clone());
                 }
                 batches.extend(order.work.micro_batches.iter().map(|micro| {
-                    let load = load_for(key, order, micro, revision.as_ref());
+                    let mut load = load_for(run_spec.key, order, micro, revision.as_ref());
+                    load.left_out = run_spec.transforms_on_device(&order.task);
                     let (set, step) = (order.task.set(), order.task.step());
                     loader.request(Request { set, load, step, cancel: cancel.clone() })
                 }));

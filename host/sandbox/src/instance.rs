@@ -17,7 +17,7 @@ use wasmtime::component::{
 use wasmtime::{FrameInfo, Store, Trap, UpdateDeadline, WasmBacktrace};
 
 use crate::admission::causes;
-use crate::bindings::exports::trainer::plugin::stacks;
+use crate::bindings::exports::trainer::plugin::{stacks, transform_graph};
 use crate::bindings::trainer::plugin::types;
 use crate::imports::Context;
 use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin};
@@ -79,6 +79,8 @@ pub(crate) struct Instance<E> {
     exports: E,
     /// A dataset may have it.
     pub stacks: Option<Arc<stacks::Guest>>,
+    /// And a transform this.
+    pub graph: Option<Arc<transform_graph::Guest>>,
     plugin_id: Arc<PluginId>,
 }
 
@@ -104,12 +106,20 @@ impl<E: Exports> Instance<E> {
         let found = instance.and_then(|instance| {
             let stacks = stacks::GuestIndices::new(code).ok().filter(|_| E::KIND == Kind::Dataset);
             let stacks = stacks.map(|it| it.load(&mut store, &instance)).transpose()?;
-            Ok((E::find(code, &mut store, &instance)?, stacks.map(Arc::new)))
+            let graph = transform_graph::GuestIndices::new(code).ok();
+            let graph = graph.map(|it| it.load(&mut store, &instance)).transpose()?;
+            Ok((E::find(code, &mut store, &instance)?, stacks.map(Arc::new), graph.map(Arc::new)))
         });
         match found {
-            Ok((exports, stacks)) => {
+            Ok((exports, stacks, graph)) => {
                 let (kind, plugin) = (E::KIND.to_string(), store.data().plugin.to_string());
-                Ok(Self { store, exports, stacks, plugin_id: PluginId { kind, plugin }.into() })
+                Ok(Self {
+                    store,
+                    exports,
+                    stacks,
+                    graph,
+                    plugin_id: PluginId { kind, plugin }.into(),
+                })
             }
             Err(error) => Err(trapped(store.data(), &error)),
         }

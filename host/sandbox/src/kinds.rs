@@ -1,7 +1,8 @@
 //! The seven kinds of plugin, as plain Rust. Nothing leaves here unchecked.
 
 use trainer_base::Fault;
-use trainer_core::graph::{CheckedGraph, Graph};
+use trainer_core::graph::{CheckedGraph, Graph, Node};
+use trainer_core::op::Op;
 use trainer_core::wire::Wire;
 use trainer_core::{
     Batch, Decision, Description, Epoch, Evaluation, Figure, Group, Joined, Key, LossValue, Mode,
@@ -247,6 +248,28 @@ impl Transform {
             .0
             .call_keyed(&[key.0], |guest, store| guest.call_map_batch(store, &batch, key.0))?;
         self.of_size(mapped, size)
+    }
+
+    /// What it does to a micro-batch of these types, if it has a graph for that.
+    pub fn build(&mut self, inputs: Named<TensorType>) -> Result<Option<CheckedGraph>> {
+        let Some(export) = self.0.graph.clone() else { return Ok(None) };
+        let types: Named<types::TensorType> = inputs.clone().lower();
+        let graph: Option<Graph> = self.0.call(|_, store| export.call_build(store, &types))?;
+        let is_impure = |node: &Node| match node {
+            Node::Operation(it) => matches!(it.op, Op::Random { .. } | Op::Dropout { .. }),
+            other => matches!(other, Node::Variable(_)),
+        };
+        if graph.iter().flat_map(|it| &it.nodes).any(is_impure) {
+            return Err(self.broke_contract("its graph has a variable, or draws at random"));
+        }
+        graph.map(|graph| checked(&mut self.0, graph, inputs)).transpose()
+    }
+
+    /// The types of a micro-batch that has been through such a graph.
+    pub fn types_after(graph: &CheckedGraph) -> Named<TensorType> {
+        let (mut types, outputs) = (graph.inputs().clone(), graph.output_types());
+        types.retain(|(name, _)| outputs.iter().all(|(output, _)| output != name));
+        [outputs, types].concat()
     }
 
     fn of_size(&self, batch: Batch, size: usize) -> Result<Batch> {

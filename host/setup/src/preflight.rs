@@ -14,7 +14,7 @@ use trainer_core::{
     TensorType, with_dtype,
 };
 use trainer_executor::{
-    DATA_KEYS, DataSpec, Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts,
+    DATA_KEYS, DataSpec, GraphTransform, Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts,
 };
 use trainer_graph::{Layout, StateLayout};
 use trainer_loader::{Load, Pipeline, Source};
@@ -75,6 +75,20 @@ impl OpenData {
         }
     }
 
+    fn graph_transforms(
+        &mut self,
+        resolved: &Resolved,
+    ) -> Result<Vec<GraphTransform>, ConfigError> {
+        let last = self.pipeline.graph_transforms();
+        let last = last.map_err(|fault| resolved.refuse(DATA_KEYS[TRAINING_SET], &fault))?;
+        let specs = &self.spec.transforms[self.spec.transforms.len() - last.len()..];
+        let transforms = specs.iter().zip(last).map(|(spec, (takes, fields))| GraphTransform {
+            plugin: PluginSpec { fields, ..spec.clone() },
+            takes,
+        });
+        Ok(transforms.collect())
+    }
+
     /// The batch is one sample, repeated.
     fn varies(&self) -> bool {
         let row = |nth: usize| postcard::to_stdvec(&self.batch.rows(nth..nth + 1)).ok();
@@ -105,7 +119,7 @@ pub fn check(
     check_with_batch(resolved, earlier, loader_threads, hardware).map(|(run, _)| run)
 }
 
-/// Also gives the full micro-batch that it has planned for.
+/// Also gives a full micro-batch, as a training step gets it.
 pub fn check_with_batch(
     resolved: &Resolved,
     earlier: &mut Identity,
@@ -120,8 +134,10 @@ pub fn check_with_batch(
         batching = micro_batch::fit(resolved, gpus, train.pipeline.description(), &train.batch)?;
         eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
     }
+    let graph_transforms = train.graph_transforms(resolved)?;
     let data = train.pipeline.description();
-    let network = resolved.network(data.clone(), train.batch.types(), hardware.gpus().is_some());
+    let mut network =
+        resolved.network(data.clone(), train.batch.types(), hardware.gpus().is_some());
     let mut plans = check_network(resolved, &network, limits, &train, eval.as_ref())?;
     let layout = plans.layout().clone();
     check_patterns(&config.optimizer.groups, &layout)
@@ -132,6 +148,11 @@ pub fn check_with_batch(
     open(resolved, "sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
     let (groups, freezes) = config.optimizer.all_groups();
     open(resolved, "scheduler", |plugin| Scheduler::open(plugin, &groups))?;
+
+    // A loss in sandbox form is given the fields too.
+    if layout.objective().form == Form::Graph {
+        network.transforms = graph_transforms;
+    }
 
     let schedule = Schedule {
         key: Key(config.seed),
@@ -189,7 +210,10 @@ pub fn check_with_batch(
         trial_metrics,
         is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
-    Ok((run, train.batch))
+    let left_out = run.run_spec.network.transforms.len();
+    let load = Load { left_out, ..repeated(0, train.batch.size) };
+    let raw = (left_out > 0).then(|| train.pipeline.load(&load).ok()).flatten();
+    Ok((run, raw.unwrap_or(train.batch)))
 }
 
 fn open<T>(

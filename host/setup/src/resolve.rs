@@ -180,7 +180,17 @@ impl Resolved {
             channels_last_weights: is_on_gpu,
             ..PlanOptions::default()
         };
-        NetworkSpec { model, loss, data, first_inputs, groups, average, ignored_class, options }
+        NetworkSpec {
+            transforms: Vec::new(),
+            model,
+            loss,
+            data,
+            first_inputs,
+            groups,
+            average,
+            ignored_class,
+            options,
+        }
     }
 
     /// A fault of the model or the loss, whose tables are named after their kinds.

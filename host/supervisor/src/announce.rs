@@ -31,7 +31,7 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
         batching.batch,
         counted(batching.leaves(), "micro-batch", "micro-batches"),
         batching.micro_batch,
-        printable(&hardware.kind()),
+        printable(&run.run_spec.device_kind()),
         counted(args.ranks, "rank", "ranks"),
         match hardware {
             Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
@@ -66,7 +66,7 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     Started {
         parameters: parameters as u64,
         ranks: args.ranks * nodes,
-        device: hardware.kind(),
+        device: run.run_spec.device_kind(),
         driver: hardware.gpus().map(|gpus| gpus.driver.clone()),
         libraries,
         memory_planned: planned,

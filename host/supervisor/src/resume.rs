@@ -58,7 +58,7 @@ pub fn find(
         return Ok(ResumePoint { train_state, state, saves, resumed_from: None });
     };
 
-    let (was, now) = (&checkpoint.device, run.run_spec.hardware.kind());
+    let (was, now) = (&checkpoint.device, run.run_spec.device_kind());
     if *was != now {
         let message =
             format!("the run was on {was}, and continues on {now}, which rounds differently");

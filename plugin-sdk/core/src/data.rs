@@ -257,6 +257,15 @@ impl Description {
         self.fields.iter().all(|field| !field.optional && !field.shape.contains(&None))
     }
 
+    /// The types of a micro-batch of that many samples, for the fields whose shapes are fixed.
+    pub fn batch_types(&self, size: usize) -> Named<crate::TensorType> {
+        let of_field = |field: &Field| {
+            let shape = [vec![size], field.fixed_shape()?].concat();
+            Some((field.name.clone(), crate::TensorType::new(field.dtype?, shape)))
+        };
+        self.fields.iter().filter_map(of_field).collect()
+    }
+
     /// The field of that name, or an error that lists the names there are.
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.position(name).map(|at| &self.fields[at])

@@ -114,6 +114,22 @@ impl<P: crate::Transform> transform::exports::trainer::plugin::transform::Guest 
     }
 }
 
+impl<P: crate::Transform> transform::exports::trainer::plugin::transform_graph::Guest
+    for Transform<P>
+{
+    fn build(inputs: Named<wit::TensorType>) -> Reply<Option<wit::Graph>> {
+        // Known when it is compiled, so that other transforms do not carry the graph builder.
+        if !P::HAS_GRAPH {
+            return Ok(None);
+        }
+        let graph = call(|Self(plugin)| {
+            let graph = Graph::new(Mode::Train, Wire::lift(inputs)?);
+            plugin.build(&graph).map(|()| graph.finish().into_graph())
+        });
+        graph.map(Some)
+    }
+}
+
 pub struct Sampler<P>(P);
 
 impl<P: crate::Sampler> sampler::exports::trainer::plugin::sampler::Guest for Sampler<P> {

@@ -34,7 +34,7 @@ macro_rules! kind_worlds {
 
 kind_worlds! {
     dataset: "stacking-dataset-plugin",
-    transform: "transform-plugin",
+    transform: "graph-transform-plugin",
     sampler: "sampler-plugin",
     model: "model-plugin",
     loss: "loss-plugin",

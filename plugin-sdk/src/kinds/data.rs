@@ -114,6 +114,9 @@ pub trait Transform: Sized + 'static {
     /// Which of `map_sample`, `collate` and `map_batch` the host calls.
     const STAGE: Stage = Stage::Sample;
 
+    /// Whether it has [`build`](Self::build).
+    const HAS_GRAPH: bool = false;
+
     /// `data` describes what comes in; change it to describe what goes out.
     fn open(config: Self::Config, data: &mut Description) -> Result<Self>;
 
@@ -130,5 +133,11 @@ pub trait Transform: Sized + 'static {
     /// Changes a whole micro-batch.
     fn map_batch(&self, _batch: &mut Batch, _key: Key) -> Result<()> {
         bail!("a transform of `Stage::Batch` must implement `map_batch`")
+    }
+
+    /// The same change to a micro-batch, as a graph that the host may run on the device instead.
+    /// Each output replaces the field of its name. It has no variables, and draws nothing.
+    fn build(&self, _graph: &crate::graph::Graph) -> Result<()> {
+        bail!("a transform with `HAS_GRAPH` must implement `build`")
     }
 }

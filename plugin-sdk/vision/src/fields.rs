@@ -23,6 +23,9 @@ pub trait FieldTransform: Sized + 'static {
     /// [`Stage::Either`] for one that draws nothing, and has [`apply_to_batch`](Self::apply_to_batch).
     const STAGE: Stage = Stage::Sample;
 
+    /// Whether it has [`apply_in_graph`](Self::apply_in_graph).
+    const HAS_GRAPH: bool = false;
+
     /// Change `field` to describe what goes out.
     fn open(config: Self::Config, field: &mut Field) -> Result<Self>;
 
@@ -32,6 +35,11 @@ pub trait FieldTransform: Sized + 'static {
     /// Does to each row of a micro-batch's tensor what `apply` does.
     fn apply_to_batch(&self, _tensor: &mut Tensor) -> Result<()> {
         bail!("it works on samples only")
+    }
+
+    /// As [`apply_to_batch`](Self::apply_to_batch), for the device to run.
+    fn apply_in_graph<'g>(&self, _graph: &'g Graph, _batch: Value<'g>) -> Result<Value<'g>> {
+        bail!("it has no graph")
     }
 }
 
@@ -86,6 +94,7 @@ impl<T: FieldTransform> Transform for OnFields<T> {
     type Config = FieldsTable<T>;
 
     const STAGE: Stage = T::STAGE;
+    const HAS_GRAPH: bool = T::HAS_GRAPH;
 
     fn open(table: Self::Config, data: &mut Description) -> Result<Self> {
         let is_shared =
@@ -153,6 +162,12 @@ impl<T: FieldTransform> Transform for OnFields<T> {
     fn map_batch(&self, batch: &mut Batch, _key: Key) -> Result<()> {
         let apply = |(name, it): &(String, T)| it.apply_to_batch(batch.tensor_mut(name)?);
         self.fields.iter().try_for_each(apply)
+    }
+
+    fn build(&self, graph: &Graph) -> Result<()> {
+        self.fields.iter().try_for_each(|(name, transform)| {
+            graph.output(name, transform.apply_in_graph(graph, graph.input(name)?)?)
+        })
     }
 }
 

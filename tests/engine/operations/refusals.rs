@@ -57,6 +57,7 @@ fn a_plan_over_its_memory_limit_is_an_error() {
     let within = |max_bytes| {
         let (layout, fetch, loss) = (&*harness.layout, &["y".to_owned()], LossSource::None);
         Plan::new(&PlanRequest {
+            transforms: &[],
             layout,
             model: &model,
             loss,

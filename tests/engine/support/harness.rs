@@ -95,6 +95,7 @@ impl<D: Device<GradBuffer = [f32]> + ?Sized> Harness<D> {
     pub fn plan_fetching(&self, model: &CheckedGraph, loss: LossSource, fetch: &[String]) -> Plan {
         let (layout, backward) = (&*self.layout, !matches!(loss, LossSource::None));
         Plan::new(&PlanRequest {
+            transforms: &[],
             layout,
             model,
             loss,

@@ -20,6 +20,7 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("dataset", "remembers", "memory", "keeps growing"),
     ("transform", "misdescribed", "samples", "described as uint8"),
     ("transform", "two-minded", "samples", "`map_batch` and `map_samples` differ in `input`"),
+    ("transform", "graph-differs", "samples", "its graph gives another `input`"),
     ("transform", "counts", "fresh order", "in a fresh instance"),
     ("transform", "leaks", "memory", "keeps growing"),
     ("transform", "hoards", "memory", "limits.plugin_memory"),

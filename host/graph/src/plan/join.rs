@@ -15,6 +15,8 @@ use crate::{ElementType, Layout};
 pub(super) struct Joined {
     pub ir: Ir,
     pub fields: HashMap<String, TensorType>,
+    /// Fields that a transform has replaced.
+    transformed: HashMap<String, Id>,
     pub fetches: Vec<usize>,
     pub totals: Named<usize>,
     /// The model's, for a loss in sandbox form.
@@ -26,6 +28,7 @@ pub(super) struct Joined {
 impl Joined {
     pub fn new(request: &PlanRequest) -> Result<Self> {
         let (PlanRequest { layout, model, backward, .. }, mut this) = (*request, Self::default());
+        request.transforms.iter().try_for_each(|graph| this.transform(graph))?;
         let nodes = this.model(request).map_err(|error| error.at("the model"))?;
         let (outputs, mut visible) = (outputs_of(model, &nodes), Vec::new());
         match request.loss {
@@ -60,10 +63,20 @@ impl Joined {
         self.ir.roots.len() - 1
     }
 
+    fn transform(&mut self, graph: &CheckedGraph) -> Result<()> {
+        let input = |ir: &mut Ir, name: &str, wanted: &TensorType| {
+            field(ir, (&mut self.fields, &self.transformed), name, wanted)
+        };
+        let nodes =
+            self.ir.import(graph, false, input, |_, _| bail!("a transform has a variable"))?;
+        self.transformed.extend(outputs_of(graph, &nodes));
+        Ok(())
+    }
+
     fn model(&mut self, request: &PlanRequest) -> Result<Vec<Id>> {
         let PlanRequest { layout, model, backward, frozen, .. } = *request;
         let input = |ir: &mut Ir, name: &str, wanted: &TensorType| {
-            field(ir, &mut self.fields, name, wanted)
+            field(ir, (&mut self.fields, &self.transformed), name, wanted)
         };
         self.ir.import(model, false, input, |ir, declared| {
             let slot = layout.slot_of(declared, backward)?;
@@ -87,7 +100,7 @@ impl Joined {
     fn loss(&mut self, loss: &CheckedGraph, model: &Named<Id>) -> Result<Named<Id>> {
         let input = |ir: &mut Ir, name: &str, wanted: &TensorType| {
             let Some(&(_, output)) = model.iter().find(|(other, _)| other == name) else {
-                return field(ir, &mut self.fields, name, wanted);
+                return field(ir, (&mut self.fields, &self.transformed), name, wanted);
             };
             let found = ir.tensor_type(output);
             ensure!(found == *wanted, "it reads `{name}` as {wanted}; the model gives {found}");
@@ -120,10 +133,13 @@ fn outputs_of(graph: &CheckedGraph, nodes: &[Id]) -> Named<Id> {
 
 fn field(
     ir: &mut Ir,
-    fields: &mut HashMap<String, TensorType>,
+    (fields, transformed): (&mut HashMap<String, TensorType>, &HashMap<String, Id>),
     name: &str,
     wanted: &TensorType,
 ) -> Result<Id> {
+    if let Some(&id) = transformed.get(name) {
+        return Ok(id);
+    }
     let first = fields.entry(name.to_owned()).or_insert_with(|| wanted.clone());
     ensure!(first == wanted, "it reads `{name}` as {wanted}; the model reads it as {first}");
     Ok(ir.push(Op::Source(Source::Field(name.to_owned())), &[], wanted.dtype.into(), &wanted.shape))

@@ -36,6 +36,8 @@ pub enum LossSource<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct PlanRequest<'a> {
     pub layout: &'a Layout,
+    /// The batch goes through these first. Each output replaces the field of its name.
+    pub transforms: &'a [CheckedGraph],
     pub model: &'a CheckedGraph,
     pub loss: LossSource<'a>,
     pub backward: bool,

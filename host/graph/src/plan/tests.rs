@@ -41,6 +41,7 @@ impl Model {
         let layout = Layout::new(&self.0, &Objective::new(Form::Sandbox).term("loss", 1.0, "n"))?;
         let (model, loss, fetch) = (&self.0, LossSource::Sandbox, &["y".into()]);
         Plan::new(&PlanRequest {
+            transforms: &[],
             layout: &layout,
             model,
             loss,

@@ -2,7 +2,9 @@
 
 use trainer_base::Fault;
 use trainer_config::schema::Keys;
-use trainer_core::Stage;
+use trainer_core::{Batch, Description, Form, Objective, Stage};
+use trainer_executor::{Criterion, Executor, Input, ModelSource, Plans};
+use trainer_graph::Layout;
 use trainer_loader::Pipeline;
 use trainer_sandbox::Transform;
 
@@ -26,7 +28,12 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         if stage == Stage::Either && data.is_uniform() && gives.is_uniform() {
             stages_agree(harness, &mut before)?;
         }
+        let load = harness.load(&spread(data.length, &[4])[0]);
+        let given = data.is_uniform().then(|| before.load(&load)).transpose()?;
         before.push(&harness.subject)?;
+        if let Some(given) = given {
+            graph_agrees(harness, &data, [given, before.load(&load)?])?;
+        }
         as_described(harness, &mut before)
     });
     let open = || Ok(Transform::open(&harness.subject, &data)?.0);
@@ -53,6 +60,29 @@ fn stages_agree(harness: &Harness, before: &mut Pipeline) -> Result<(), Failure>
                 );
             }
         }
+    }
+    Ok(())
+}
+
+/// A graph, if it has one, makes of the `given` micro-batch what its calls have `made`.
+fn graph_agrees(
+    harness: &Harness,
+    data: &Description,
+    [given, made]: [Batch; 2],
+) -> Result<(), Failure> {
+    let (mut transform, ..) = Transform::open(&harness.subject, data)?;
+    let Some(graph) = transform.build(given.types())? else { return Ok(()) };
+    let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))?;
+    let plans = Plans::new(ModelSource::Graph(graph), Criterion::Zero, layout, harness.limits());
+    let mut executor = Executor::on_cpu(plans, Vec::new())?;
+    let mut found = executor.eval_step(Input::standalone(given), &drop)?.batch;
+    for (name, mut wanted) in made.tensors {
+        let found = found.tensor_mut(&name)?;
+        let is_alike = found.tensor_type() == wanted.tensor_type();
+        let mut pairs = found.make_float().iter().zip(wanted.make_float());
+        let is_near = pairs
+            .all(|(a, b)| a.to_bits() == b.to_bits() || (*a - *b).abs() <= 1e-5 * (1.0 + b.abs()));
+        require!(is_alike && is_near, "its graph gives another `{name}` than its calls do");
     }
     Ok(())
 }

@@ -61,7 +61,7 @@ impl Fingerprint {
         let (version, build) =
             (env!("CARGO_PKG_VERSION"), file_hash("/proc/self/exe".as_ref(), limit)?);
         facts.insert("the binary".into(), format!("{version} (build {build})"));
-        facts.insert("the device".into(), run.run_spec.hardware.kind());
+        facts.insert("the device".into(), run.run_spec.device_kind());
         let versions = run.run_spec.hardware.versions().into_iter();
         facts.extend(versions.map(|(name, version)| (format!("the version of {name}"), version)));
         facts.insert("train.micro_batch".into(), run.schedule.batching.micro_batch.to_string());

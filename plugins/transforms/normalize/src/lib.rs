@@ -28,6 +28,7 @@ impl FieldTransform for Normalize {
     type Config = Self;
 
     const STAGE: Stage = Stage::Either;
+    const HAS_GRAPH: bool = true;
 
     fn open(config: Self, field: &mut Field) -> Result<Self> {
         let Self { scale, mean: OneOrMany(mean), std: OneOrMany(std) } = &config;
@@ -58,6 +59,17 @@ impl FieldTransform for Normalize {
     fn apply_to_batch(&self, tensor: &mut Tensor) -> Result<()> {
         self.normalize(tensor, tensor.shape.first().copied().unwrap_or(1));
         Ok(())
+    }
+
+    fn apply_in_graph<'g>(&self, graph: &'g Graph, batch: Value<'g>) -> Result<Value<'g>> {
+        let by_channel = |values: &[f32]| match values {
+            &[only] => graph.scalar(only),
+            _ => {
+                let shape = [vec![values.len()], vec![1; batch.shape().len() - 2]].concat();
+                graph.constant(Tensor::new(shape, values.to_vec())?)
+            }
+        };
+        ((batch.float()? * self.scale)? - by_channel(&self.mean.0)?)? / by_channel(&self.std.0)?
     }
 }
 

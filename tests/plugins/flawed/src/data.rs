@@ -38,6 +38,7 @@ impl Transform for Flawed {
     type Config = Self;
 
     const STAGE: Stage = Stage::Either;
+    const HAS_GRAPH: bool = true;
 
     fn open(config: Self, data: &mut Description) -> Result<Self> {
         if config.flaw == Flaw::Misdescribed {
@@ -61,6 +62,11 @@ impl Transform for Flawed {
             row[0] += f32::from(self.flaw == Flaw::TwoMinded);
         }
         Ok(())
+    }
+
+    fn build(&self, graph: &Graph) -> Result<()> {
+        let offset = f32::from(self.flaw == Flaw::GraphDiffers);
+        graph.output("input", (graph.input("input")?.float()? + offset)?)
     }
 }
 

@@ -37,6 +37,8 @@ enum Flaw {
     StacksOtherwise,
     /// Gives a sample something else in a micro-batch.
     TwoMinded,
+    /// Its graph does something else than its calls.
+    GraphDiffers,
     /// Says that its samples need padding, and so refuses a micro-batch. That is no mistake.
     Ragged,
     OutOfRange,

@@ -1,5 +1,7 @@
 //! One thread's instances of a dataset and its transforms.
 
+mod graphs;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +11,9 @@ use trainer_core::attributes::Units;
 use trainer_core::{
     Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
 };
-use trainer_sandbox::{Binding, Dataset, Index, IndexBytes, Restartable, SampleRead, Transform};
+use trainer_sandbox::{
+    Binding, Dataset, FieldsAttributes, Index, IndexBytes, Restartable, SampleRead, Transform,
+};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::class_order::ClassOrder;
@@ -30,6 +34,8 @@ pub struct Source {
 }
 
 struct Step {
+    /// What it was told of the fields.
+    fields: FieldsAttributes,
     transform: Transform,
     stage: Stage,
     gives: Description,
@@ -101,7 +107,7 @@ impl Pipeline {
             return Err(transform.broke_contract(how));
         }
         let gives = Description { length: self.raw.length, ..gives };
-        self.steps.push(Step { transform, stage, gives });
+        self.steps.push(Step { fields: binding.fields, transform, stage, gives });
         Ok(())
     }
 
@@ -174,12 +180,12 @@ impl Pipeline {
     /// A fault has the index of the current sample, if there was one. All holes give an empty
     /// batch.
     pub fn load(&mut self, load: &Load) -> Result<Batch, Fault> {
-        self.load_joining(self.steps_before_stacking(load.places.len()), load)
+        self.load_joining(self.steps_before_stacking(load), load)
     }
 
     /// The same batch, by the slower path that gives each sample a deadline and can blame one.
     pub fn load_carefully(&mut self, load: &Load) -> Result<Batch, Fault> {
-        self.load_joining(self.steps_on_samples(), load)
+        self.load_joining(self.steps_on_samples(load), load)
     }
 
     fn load_joining(&mut self, on_samples: usize, load: &Load) -> Result<Batch, Fault> {
@@ -190,7 +196,8 @@ impl Pipeline {
             return self.peek(load, names);
         }
         let mut batch = self.joined_after(on_samples, load)?;
-        for (nth, step) in self.steps.iter_mut().enumerate().skip(on_samples) {
+        let end = self.steps.len() - load.left_out;
+        for (nth, step) in self.steps[..end].iter_mut().enumerate().skip(on_samples) {
             if step.stage != Stage::Collate {
                 batch = step.transform.map_batch(batch, load.key(nth, 0))?;
             }
@@ -244,7 +251,7 @@ impl Pipeline {
 
     /// The samples as they leave the last transform that works on samples.
     pub fn samples(&mut self, load: &Load) -> Result<Vec<Sample>, Fault> {
-        self.samples_after(self.steps_on_samples(), load)
+        self.samples_after(self.steps_on_samples(load), load)
     }
 
     fn samples_after(&mut self, steps: usize, load: &Load) -> Result<Vec<Sample>, Fault> {
@@ -290,13 +297,16 @@ impl Pipeline {
         Ok(samples)
     }
 
-    fn steps_on_samples(&self) -> usize {
-        self.steps.iter().take_while(|step| step.takes_samples()).count()
+    fn steps_on_samples(&self, load: &Load) -> usize {
+        self.steps[..self.steps.len() - load.left_out]
+            .iter()
+            .take_while(|step| step.takes_samples())
+            .count()
     }
 
     /// The last transforms wait for the micro-batch if they can, and if that is faster.
-    fn steps_before_stacking(&self, samples: usize) -> usize {
-        let mut count = self.steps_on_samples();
+    fn steps_before_stacking(&self, load: &Load) -> usize {
+        let (mut count, samples) = (self.steps_on_samples(load), load.places.len());
         if self.steps.get(count).is_some_and(|next| next.stage == Stage::Collate) {
             return count;
         }

@@ -22,6 +22,7 @@ ENDLESS = "--set=train.max_steps=1000000000"
 class Run:
     def __init__(self, command: Sequence[str], scratch: Path) -> None:
         self.out, self._log = scratch / "run", scratch / "log"
+        self.kills = 0
         self._command = [*command, f"--out={self.out}"]
         self.events = EventLog(self.out / "events.jsonl")
         with self._log.open("wb") as sink:
@@ -37,7 +38,7 @@ class Run:
         while True:
             has_ended = self.process.poll() is not None
             self.events.read()
-            if self.events.find("fault"):
+            if len(self.events.find("fault")) > self.kills:
                 raise self.failure("had a fault")
             if (steps := self.events.find("step")) and is_enough(steps):
                 return steps
@@ -65,8 +66,15 @@ class Run:
             return int(found[1])
         raise self.failure("did not count its parameters")
 
+    def kill_rank(self, rank: int) -> None:
+        self.kills += 1
+        os.kill(self.events.pids[rank], signal.SIGKILL)
+
     def stop(self) -> None:
         self.process.terminate()
+        self.wait()
+
+    def wait(self) -> None:
         if self.process.wait(DEADLINE_SECONDS) not in (0, 128 + signal.SIGTERM):
             raise self.failure("failed")
 

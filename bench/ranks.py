@@ -1,11 +1,12 @@
 """Two ranks of one thread against one, on the same config."""
 
-from compare import CORES, HERE, Bench, heading, layout, rate, ratios, row, spread
+from compare import CORES, Bench, heading, layout, rate, ratios, row, spread
 from ours import on_cores, trainer_side
-from training import WORKLOADS
+from training import WORKLOADS, config_of
 
 # These batches are one micro-batch by default, which would leave the second rank idle.
-MICRO_BATCHES = {"resnet18": 16, "gpt": 8}
+MICRO_BATCHES = {"resnet18": 16, "gpt": 8, "vit": 8}
+NAMES = ["mlp", "cnn", *MICRO_BATCHES]
 # A lone rank's loader and supervisor have the second core to themselves, which matters here.
 ALSO_ON_ONE_CORE = "mlp"
 
@@ -15,8 +16,9 @@ def compare_ranks(bench: Bench) -> None:
         print("\nSKIPPED, for lack of a second core: two ranks against one")
         return
     heading("Workload", "One rank of one thread, samples/s", "Two", "Ratio (spread)")
-    for name, title in WORKLOADS.items():
-        command = bench.command(HERE / f"{name}.toml", "--set=loader.threads=1")
+    for name in NAMES:
+        title = WORKLOADS[name]
+        command = bench.command(config_of(name), "--set=loader.threads=1")
         if micro_batch := MICRO_BATCHES.get(name):
             command.append(f"--set=train.micro_batch={micro_batch}")
             title += f", `micro_batch = {micro_batch}`"

@@ -10,13 +10,14 @@ from pathlib import Path
 from compare import Bench, add_common_arguments, note, positive
 from costs import show_costs
 from identity import show_identity
+from large import show_large
 from launch import compare_launch
 from loading import compare_loading
 from ranks import compare_ranks
 from scale import show_scale
 from training import WORKLOADS, compare_training
 
-PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "identity"]
+PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "identity"]
 
 
 def main() -> None:
@@ -44,6 +45,7 @@ def main() -> None:
         "costs": partial(show_costs, brief, args.native),
         "ranks": partial(compare_ranks, brief),
         "scale": partial(show_scale, bench, args.samples),
+        "large": partial(show_large, bench),
         "identity": partial(show_identity, bench),
     }
     tasks = {part: task for part, task in tasks.items() if part in parts}

@@ -39,6 +39,21 @@ class ClassesSecond(nn.Module):
         return logits.movedim(-1, 1)
 
 
+class Lora(nn.Module):
+    """A frozen linear layer with an adapter of rank 8, as peft adds one."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base
+        self.lora_a = nn.Linear(base.in_features, 8, bias=False)
+        self.lora_b = nn.Linear(8, base.out_features, bias=False)
+        nn.init.zeros_(self.lora_b.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.base(inputs) + self.lora_b(self.lora_a(inputs))
+        return outputs
+
+
 def build(name: str) -> nn.Module:
     """With random weights. Only the library that it needs is imported, since that takes memory."""
     if name in TIMM:
@@ -51,9 +66,9 @@ def build(name: str) -> nn.Module:
     library: Any = transformers
     if name == "distilbert":
         return Logits(library.DistilBertForSequenceClassification(library.DistilBertConfig()))
-    # SmolLM2-135M, with 8 of its 30 layers.
+    # The Llama is SmolLM2-135M with fewer layers.
     config = library.LlamaConfig(
-        num_hidden_layers=8,
+        num_hidden_layers=8 if name == "llama" else 30,
         hidden_size=576,
         intermediate_size=1536,
         num_attention_heads=9,
@@ -62,16 +77,21 @@ def build(name: str) -> nn.Module:
         tie_word_embeddings=True,
         use_cache=False,
     )
-    return Logits(library.LlamaForCausalLM(config))
+    llama = library.LlamaForCausalLM(config)
+    if name.endswith("lora"):
+        for attention in (layer.self_attn for layer in llama.requires_grad_(False).model.layers):
+            attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
+    return Logits(llama)
 
 
 def export(path: Path) -> None:
     """As the manual says to."""
     name = path.stem
-    tokens = torch.zeros(2, 256 if name == "llama" else 128, dtype=torch.int64)
+    is_llama = name not in (*TIMM, "distilbert")
+    tokens = torch.zeros(2, 256 if is_llama else 128, dtype=torch.int64)
     example = torch.zeros(2, 3, 224, 224) if name in TIMM else tokens
     torch.manual_seed(1)
-    model = ClassesSecond(build(name)) if name == "llama" else build(name)
+    model = ClassesSecond(build(name)) if is_llama else build(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     if name == "distilbert":
         ids, labels = torch.randint(30522, (1024, 128)), torch.randint(2, (1024,))

@@ -56,12 +56,15 @@ def run(stage: Stage) -> None:
                 flags = ["--device=cuda", f"--set=train.precision={precision}"]
                 outs = [f"{name}-{precision}-{nth}" for nth in (1, 2)]
                 first, second = (pool.submit(finish, stage, workload, it, *flags) for it in outs)
+                flags.append("--set=train.recompute=true")
+                third = pool.submit(finish, stage, workload, f"{name}-{precision}-3", *flags)
                 with stage.check(f"{name} in {precision}, to the CPU's accuracy") as record:
                     gpu, cpu = (it.result()["eval"]["accuracy"] for it in (first, on_cpu))
                     remark = f"{gpu:.4f}, and on the CPU {cpu:.4f}"
                     record |= {"accuracy": gpu, "accuracy_on_cpu": cpu, "remark": remark}
                     require(cpu >= workload.least_accuracy and gpu >= cpu - MARGIN, remark)
-                with stage.check(f"{name} in {precision}, twice") as record:
-                    one, other = (it.result()["weights_sha256"] for it in (first, second))
-                    require(one == other, f"the weights differ: {one} and {other}")
-                    record |= {"weights_sha256": one, "remark": "the same bits"}
+                for how, again in ("twice", second), ("recomputed", third):
+                    with stage.check(f"{name} in {precision}, {how}") as record:
+                        one, other = (it.result()["weights_sha256"] for it in (first, again))
+                        require(one == other, f"the weights differ: {one} and {other}")
+                        record |= {"weights_sha256": one, "remark": "the same bits"}

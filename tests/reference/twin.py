@@ -6,6 +6,7 @@ Usage: twin.py START RUN..., in pairs: the run folder with the first weights, th
 import json
 import sys
 import tomllib
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,13 @@ from stepping import over_micro_batches
 from twins import Cnn, Mlp
 
 REGRESSIONS = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
+OPTIMIZERS = {
+    "sgd": "SGD",
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "muon": "Muon",
+    "adafactor": "Adafactor",
+}
 BINARY = "binary-cross-entropy"
 
 
@@ -35,7 +43,7 @@ def samples(table):
 
 
 def options(table):
-    the_hosts = ("plugin", "sha256", "built_in")
+    the_hosts = ("plugin", "sha256", "built_in", "trainable")
     return {key: value for key, value in table.items() if key not in the_hosts}
 
 
@@ -46,6 +54,8 @@ def load_model(config, run):
     settings = options(table)
     model = kind(size, settings.pop("outputs", outputs), **settings)
     model.load_state_dict(load_file(run / "model.safetensors"), strict=True)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = any(fnmatch(name, it) for it in table.get("trainable", ["*"]))
     return model
 
 
@@ -74,12 +84,20 @@ def loss_sum_and_count(table, output, target):
     return total, len(target) if target.ndim == 2 else weights[target[target != ignored]].sum()
 
 
-def make_optimizer(config, model):
-    table = dict(config["optimizer"])
-    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-    table.pop("clip_norm", None)
-    optimizer = kind[table.pop("kind")](model.parameters(), **table)
-    return optimizer, make_scheduler(config["scheduler"], optimizer, config["train"]["max_steps"])
+def make_optimizers(config, model):
+    """The default group's first. Each other group has a kind of its own."""
+    table, rest, optimizers = dict(config["optimizer"]), dict(model.named_parameters()), []
+    shared = {key: table[key] for key in ("lr", "weight_decay")}
+    for group in *table.pop("groups", []), {**table, "parameters": ["*"]}:
+        settings = {**shared, **group}
+        kind, patterns = (
+            getattr(torch.optim, OPTIMIZERS[settings.pop("kind")]),
+            settings.pop("parameters"),
+        )
+        names = [name for name in rest if any(fnmatch(name, it) for it in patterns)]
+        settings = {key: it for key, it in settings.items() if key not in ("clip_norm", "frozen")}
+        optimizers.append(kind([rest.pop(name) for name in names], **settings))
+    return optimizers[::-1]
 
 
 def make_scheduler(table, optimizer, steps):
@@ -113,15 +131,17 @@ def train(config, model):
     inputs, targets = samples(config["data"]["train"])
     size = config["train"]["batch"]
     batches = list(zip(inputs.split(size), targets.split(size), strict=True))
-    optimizer, scheduler = make_optimizer(config, model)
+    optimizer, *others = make_optimizers(config, model)
+    scheduler = make_scheduler(config["scheduler"], optimizer, config["train"]["max_steps"])
     for step in range(config["train"]["max_steps"]):
         loss = step_loss(config, model, *batches[step % len(batches)])
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         limit = config["optimizer"].get("clip_norm", float("inf"))
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
         yield {"loss": loss.item(), "lr": scheduler.get_last_lr()[0], "gradient_norm": norm.item()}
-        optimizer.step()
+        for each in optimizer, *others:
+            each.step()
         if config["scheduler"]["plugin"] != "plateau":
             scheduler.step()
         elif (step + 1) % config["train"]["eval_every_steps"] == 0:

@@ -46,10 +46,15 @@ fn serve(project: &mut Project) -> Arc<Mutex<Vec<String>>> {
 }
 
 fn answer(stream: &mut TcpStream, request: &str, weights: &[u8]) {
+    let index = br#"{"weight_map": {"layers.0.weight": "shard.safetensors"}}"#;
+    let weights =
+        if request.contains("sharded") && request.contains("index") { index } else { weights };
     let (hash, length) = (format!("{:x}", Sha256::digest(weights)), weights.len());
     let etag = if request.contains("escapes") { "../../outside" } else { &hash };
     let status =
-        [("absent", 404), ("gated", 403)].into_iter().find(|(name, _)| request.contains(name));
+        [("absent", 404), ("sharded/resolve/main/model.safetensors ", 404), ("gated", 403)]
+            .into_iter()
+            .find(|(name, _)| request.contains(name));
     let range = request.split_once("range: bytes=").filter(|_| request.contains("drops"));
     let first = range.map_or(0, |(_, range)| range.split('-').next().unwrap().parse().unwrap());
     let (weights, length) = (&weights[first..], length - first);
@@ -93,6 +98,19 @@ fn weights_are_downloaded_once_and_then_read_from_the_cache() {
     project.train(words);
     project.run("--overwrite model.weights=hf:us/other").exited(2).saying(&["HF_HUB_OFFLINE"]);
     assert_eq!(requests.lock().unwrap().len(), 2);
+}
+
+#[test]
+fn a_sharded_model_is_fetched_through_its_index() {
+    let mut project = Project::digits();
+    let requests = serve(&mut project);
+    let served = project.tensors("out/model.safetensors");
+    project.train("model.weights=hf:us/sharded train.max_steps=0");
+    assert_eq!(project.tensors("out/model.safetensors"), served);
+    let shard = format!("GET /us/sharded/resolve/{COMMIT}/shard.safetensors");
+    assert_has(requests.lock().unwrap().last().unwrap(), &[&shard]);
+    project.environment.push(("HF_HUB_OFFLINE", "1".into()));
+    project.train("model.weights=hf:us/sharded train.max_steps=0");
 }
 
 #[test]

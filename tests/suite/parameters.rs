@@ -40,11 +40,24 @@ fn a_pattern_that_matches_nothing_is_refused() {
     for (groups, parts) in [
         ("{parameters=['layers.0']}", ["groups.0.parameters", "no parameter matches `layers.0`"]),
         ("{parameters=['*']},{parameters=['*.bias']}", ["groups.1.parameters", "earlier groups"]),
+        ("{parameters=['*'],kind='muon'}", ["muon trains only matrices", "`layers.0.bias` is ["]),
+        (
+            "{parameters=['*'],kind='sgd',betas=[0.9,0.9]}",
+            ["groups.0.betas", "adam and adamw only"],
+        ),
+        ("{parameters=['*'],kind='adafactor',eps=0.1}", ["groups.0.eps", "a list of two"]),
+        ("{parameters=['*'],kind='moun'}", ["groups.0.kind", "muon"]),
+        (
+            "{parameters=['*'],frozen_untill=3}",
+            ["groups.0.frozen_untill", "did you mean `frozen_until`"],
+        ),
         ("{parameters=['*'],lr=-1}", ["groups.0.lr", "0 or more"]),
         ("{parameters=['*'],frozen_until='soon'}", ["groups.0.frozen_until", "0.5 epochs"]),
     ] {
         project.run(&format!("optimizer.groups=[{groups}]")).exited(2).saying(&parts);
     }
+    project.run("model.trainable=['head.*']").exited(2).saying(&["model.trainable", "`head.*`"]);
+    project.run("model.trainable=[]").exited(2).saying(&["model.trainable", "is empty"]);
 }
 
 #[test]

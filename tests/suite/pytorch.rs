@@ -32,6 +32,10 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
         "data.train.transforms=[{plugin='normalize',mean=4.9,std=6.0},{plugin='soften'}] \
          loss.smoothing=0.1 loss.weights=[1.0,2.0,0.5,1.0,1.0,3.0,1.0,1.0,0.2,1.0]"
             .into(),
+        "optimizer={kind='adafactor',weight_decay=0.1,clip_norm=0.5} scheduler.plugin=cosine".into(),
+        format!("{CNN} model.batch_norm=false optimizer={{kind='adafactor',lr=0.02,beta2_decay=-0.6,eps=[1e-6,0.2],d=1.5}}"),
+        // Batch norm's statistics move all the same.
+        "model.batch_norm=true model.trainable=['layers.1.weight','layers.2.*'] optimizer.momentum=0.9".into(),
         format!("{regression} loss.plugin=mse optimizer.lr=0.01"),
         format!("{regression} loss.plugin=l1 scheduler.plugin=linear"),
         format!("{regression} loss={{plugin='huber',delta=2.0}} scheduler={{plugin='step',every=6,gamma=0.5}}"),
@@ -95,5 +99,26 @@ fn twenty_steps_follow_pytorch_and_it_loads_the_result() {
             number(&twin["moved"]) > 0.02 && number(&twin["apart"]) < 1e-4,
             "{variant:?}: {twin}"
         );
+    }
+}
+
+/// Muon magnifies its rounding to bfloat16, so the two part sooner than other optimizers do.
+#[test]
+fn muon_trains_the_matrices_and_adamw_the_rest_as_in_pytorch() {
+    let project = Project::new("tests/configs/twin.toml");
+    project.edit("trainer.toml", "[32, 16]", "[24, 40]");
+    project.train("train.max_steps=0");
+    project.keep_run("start");
+    let settings = ["", ",nesterov=false,momentum=0.8,ns_steps=3,adjust_lr_fn='match_rms_adamw'"];
+    for (nth, own) in settings.iter().enumerate() {
+        let group =
+            format!("{{parameters=['*.weight'],kind='muon',lr=0.01,weight_decay=0.1{own}}}");
+        project.train(&format!("optimizer={{kind='adamw',groups=[{group}]}} train.max_steps=5"));
+        project.keep_run(&format!("run-{nth}"));
+    }
+    let found: Value =
+        serde_json::from_str(&project.python("twin start run-0 start run-1")).unwrap();
+    for twin in found.as_array().unwrap() {
+        assert!(number(&twin["apart"]) < 0.03 * number(&twin["moved"]), "{twin}");
     }
 }

@@ -25,7 +25,7 @@ fn a_mistake_in_the_file_is_shown_at_its_line() {
         ("batch = 64", "batch = \"64\"", &["train.batch", "string"]),
         ("batch = 64", "batch = 0", &["train.batch", "must be 1 to"]),
         ("lr = 0.01", "lr = -0.01", &["optimizer.lr", "0 or more"]),
-        ("lr = 0.01", "momentum = 0.9", &["optimizer.momentum", "sgd only"]),
+        ("lr = 0.01", "momentum = 0.9", &["optimizer.momentum", "sgd and muon only"]),
         ("\"mlp\"", "“mlp”", &["plugin = “mlp”"]),
     ] {
         let project = Project::digits();

@@ -17,7 +17,7 @@ const BATCH_NORM: &str = "model.batch_norm=true";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
-    dtype: Dtype,
+    pub dtype: Dtype,
     shape: Vec<usize>,
     bytes: Vec<u8>,
 }
@@ -336,13 +336,12 @@ with zipfile.ZipFile("other.zip", "w") as archive:
 #[test]
 fn other_files_are_known_by_their_first_bytes() {
     let project = project();
-    let files: [(&[u8], &str); 10] = [
+    let files: [(&[u8], &str); 9] = [
         (b"\x89HDF\r\n\x1a\n\0\0\0\0", "an HDF5 file"),
         (b"GGUF\x03\0\0\0\x01\0\0\0\0\0\0\0", "a GGUF file"),
         (b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", "an ONNX model"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html>\n<title>Sign in</title>", "an HTML page"),
-        (br#"{ "metadata": {}, "weight_map": {"a": "model-1.safetensors"} }"#, "sharded"),
         (br#"{"meta":{"hidden_size": 768}}"#, "a JSON file"),
         (b"PK\x03\x04", "a zip archive"),
         (b"", "an empty file"),

@@ -44,8 +44,8 @@ pub struct Limits {
     pub image_pixels: u64,
     /// Nodes in a model's or loss's graph.
     pub graph_nodes: usize,
-    /// Memory for a model's variables and one micro-batch's activations. By default `"16GiB"` on
-    /// the CPU, and what fits on a GPU.
+    /// Memory for a model's variables and one micro-batch's activations. By default what fits the
+    /// machine or the GPU.
     pub plan_memory: Option<Size>,
     /// Memory for micro-batches that a rank has loaded and not yet used.
     pub prefetch: Size,
@@ -87,7 +87,7 @@ impl Default for Limits {
 impl Limits {
     /// `plan_memory`, which on a GPU has been given its default by now.
     pub fn plan_bytes(&self) -> usize {
-        self.plan_memory.unwrap_or(Size(16 << 30)).bytes()
+        self.plan_memory.unwrap_or_else(|| Size(crate::memory::of_machine())).bytes()
     }
 }
 
@@ -117,8 +117,9 @@ pub const BAD_STEPS_TOGETHER: usize = 10;
 /// The latest faults that can be replayed, and the size of the call kept for each.
 pub const REPLAYS: u64 = 100;
 pub const REPLAY_BYTES: usize = 64 << 20;
-/// Copies of a state of this many bytes or more are files on disk, and not memory.
-pub const STATE_ON_DISK: usize = 64 << 20;
+/// Copies of a state of this many bytes or more are files on disk, and a lost rank's peers do not
+/// wait for one.
+pub const LARGE_STATE: usize = 64 << 20;
 /// Checkpoints waiting for a slow disk, and their bytes. Past either, older ones are dropped.
 pub const WAITING_SAVES: usize = 64;
 pub const WAITING_SAVE_BYTES: usize = 1 << 30;

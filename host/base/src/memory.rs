@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
@@ -48,6 +49,27 @@ impl Usage {
         owners.insert(THE_REST.into(), resident.saturating_sub(owners.values().sum()));
         Self { resident, owners }
     }
+}
+
+/// What this process and its children may use in all: the machine's memory, or a control group's limit.
+pub fn of_machine() -> u64 {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let total =
+        read("/proc/meminfo".as_ref()).split_whitespace().nth(1).and_then(|it| it.parse().ok());
+    let groups = read("/proc/self/cgroup".as_ref());
+    let limits =
+        groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => Some((format!("/sys/fs/cgroup{path}"), "memory.max")),
+            [_, "memory", path] => {
+                Some((format!("/sys/fs/cgroup/memory{path}"), "memory.limit_in_bytes"))
+            }
+            _ => None,
+        });
+    let limits = limits.flat_map(|(group, file)| {
+        let each = Path::new(&group).ancestors().map(|folder| read(&folder.join(file)));
+        Vec::from_iter(each.filter_map(|text| text.trim().parse().ok()))
+    });
+    limits.chain(total.map(|kib: u64| kib << 10)).min().unwrap_or(u64::MAX)
 }
 
 fn resident() -> Option<u64> {

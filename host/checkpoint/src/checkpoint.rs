@@ -1,7 +1,9 @@
 //! The files of one checkpoint, as docs/run-folder.md describes them.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -10,12 +12,15 @@ use trainer_control::{
     BadSample, Cursor, History, Length, PluginStates, SkippedSamples, TrainState,
 };
 use trainer_core::{EpochPlan, Key, Revision};
-use trainer_graph::StateLayout;
+use trainer_graph::{Role, StateLayout, StateTensor};
 
-use crate::disk::StoreError;
-use crate::tensors::{self, Contents, ReadState};
+use crate::disk::{Disk, StoreError};
+use crate::tensor_files::{self, TensorFile, WeightFiles, WriteState};
+use crate::tensors::{Contents, Floats, ReadState};
 
-const FORMAT: u32 = 1;
+/// A checkpoint has the second if its frozen tensors are in the run's [`FROZEN`], and else the first.
+const FORMATS: [u32; 2] = [1, 2];
+pub(crate) const FROZEN: &str = "frozen.safetensors";
 
 /// These two keep their names and the `format` key in every format.
 pub(crate) const SUMS: &str = "SHA256SUMS";
@@ -52,6 +57,8 @@ pub struct Checkpoint {
     pub libraries: BTreeMap<String, String>,
     /// For a best checkpoint, its metric's value.
     pub best: Option<f64>,
+    /// Of the run's file of frozen tensors, if it has those apart.
+    pub frozen_sha256: Option<String>,
 }
 
 /// How far a checkpoint's run had come, which can be read before its model is known.
@@ -104,6 +111,8 @@ struct Manifest {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     libraries: BTreeMap<String, String>,
     best: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    frozen_sha256: Option<String>,
 }
 
 pub(crate) fn sum_line(name: &str, sha256: &str) -> String {
@@ -132,7 +141,8 @@ impl Checkpoint {
         let Revision { index, bytes: change, .. } =
             cursor.revision.as_deref().cloned().unwrap_or_default();
         let manifest = Manifest {
-            format: FORMAT,
+            format: FORMATS[usize::from(self.frozen_sha256.is_some())],
+            frozen_sha256: self.frozen_sha256.clone(),
             step: cursor.step,
             epoch: cursor.epoch,
             position: cursor.position,
@@ -151,10 +161,17 @@ impl Checkpoint {
             libraries: self.libraries.clone(),
             best: self.best,
         };
+        let tensors = |all: &'a [StateTensor]| {
+            Contents::Tensors(
+                all.iter().filter(|it| !it.is_apart()).collect(),
+                Floats::AsHeld,
+                state,
+            )
+        };
         let mut files = vec![
             (MANIFEST, Contents::Bytes(serde_json::to_vec_pretty(&manifest).map_err(unencodable)?)),
-            (WEIGHTS, Contents::Tensors(&state_layout.variables, state)),
-            (OPTIMIZER, Contents::Tensors(&state_layout.optimizer, state)),
+            (WEIGHTS, tensors(&state_layout.variables)),
+            (OPTIMIZER, tensors(&state_layout.optimizer)),
         ];
         let others = [
             (SAMPLER, cursor.plugins.sampler.to_vec()),
@@ -167,21 +184,57 @@ impl Checkpoint {
         files.extend(others.map(|(name, bytes)| (name, Contents::Bytes(bytes))));
         Ok(files)
     }
+}
+
+/// A checkpoint's folder.
+pub(crate) struct Saved {
+    pub disk: Disk,
+    pub folder: PathBuf,
+}
+
+impl Saved {
+    fn read(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.disk.read(&self.folder.join(name))
+    }
+
+    /// The checksum that it lists for a file. It is empty if there is none.
+    fn listed(&self, name: &str) -> Result<String, StoreError> {
+        let checksums = String::from_utf8_lossy(&self.read(SUMS)?.unwrap_or_default()).into_owned();
+        let sum = checksums.lines().find_map(|line| line.strip_suffix(&sum_line(name, "")));
+        Ok(sum.unwrap_or_default().into())
+    }
 
     /// One of its files, if that is there and intact.
-    pub(crate) fn whole_file(
-        name: &str,
-        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
-    ) -> Result<Option<Vec<u8>>, StoreError> {
-        let checksums = String::from_utf8_lossy(&read(SUMS)?.unwrap_or_default()).into_owned();
-        Ok(read(name)?.filter(|contents| checksums.contains(&sum_line(name, &sha256(contents)))))
+    pub fn whole_file(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let listed = self.listed(name)?;
+        Ok(self.read(name)?.filter(|contents| sha256(contents) == listed))
+    }
+
+    fn tensor_file(&self, name: &str, sha256: String) -> TensorFile {
+        TensorFile { disk: self.disk.clone(), path: self.folder.join(name), sha256 }
+    }
+
+    /// The run folder has it, and is two above.
+    fn frozen_file(&self, sha256: String) -> TensorFile {
+        let run = self.folder.ancestors().nth(2).unwrap_or(&self.folder);
+        TensorFile { disk: self.disk.clone(), path: run.join(FROZEN), sha256 }
+    }
+
+    /// The file of its frozen tensors, if its manifest is intact and names one.
+    pub fn frozen(&self) -> Result<Option<TensorFile>, StoreError> {
+        let manifest = self.whole_file(MANIFEST)?.and_then(|it| serde_json::from_slice(&it).ok());
+        Ok(manifest.and_then(|it: Manifest| it.frozen_sha256).map(|it| self.frozen_file(it)))
+    }
+
+    /// Unless they are damaged.
+    pub fn weights(&self) -> Result<Option<WeightFiles>, StoreError> {
+        let own = self.tensor_file(WEIGHTS, self.listed(WEIGHTS)?);
+        WeightFiles([own].into_iter().chain(self.frozen()?).collect()).if_intact()
     }
 
     /// `None` if the files that it needs are not intact.
-    pub(crate) fn reach(
-        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
-    ) -> Result<Option<Reach>, StoreError> {
-        let files = Self::whole_file(MANIFEST, &read)?.zip(Self::whole_file(HISTORY, &read)?);
+    pub fn reach(&self) -> Result<Option<Reach>, StoreError> {
+        let files = self.whole_file(MANIFEST)?.zip(self.whole_file(HISTORY)?);
         Ok(files.and_then(|(manifest, history)| {
             let Manifest { step, position, epoch_plan, data, .. } =
                 serde_json::from_slice(&manifest).ok()?;
@@ -191,27 +244,27 @@ impl Checkpoint {
         }))
     }
 
-    pub(crate) fn decode(
+    /// After an error, `write` may have been given some of the state.
+    pub fn decode(
+        &self,
         state_layout: &StateLayout,
-        read: impl Fn(&str) -> Result<Option<Vec<u8>>, StoreError>,
-    ) -> Result<(Self, Vec<u8>), Unusable> {
+        write: WriteState,
+    ) -> Result<Checkpoint, Unusable> {
         let checksums =
-            read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
-        let mut lines = checksums.split_inclusive(|&byte| byte == b'\n').peekable();
+            self.read(SUMS)?.ok_or_else(|| Unusable::Damaged(format!("{SUMS} is missing")))?;
+        let checksums = String::from_utf8_lossy(&checksums);
         // A file that would be empty is left out. The others are listed in the order they are read.
-        let mut checked = |name: &str| {
-            let (contents, is_listed) =
-                (read(name)?, |line: &&[u8]| line.ends_with(format!("  {name}\n").as_bytes()));
-            let why = match (contents, lines.next_if(is_listed)) {
-                (None, None) if ![MANIFEST, WEIGHTS, OPTIMIZER, HISTORY].contains(&name) => {
-                    return Ok(Vec::new());
-                }
+        let lines = RefCell::new(checksums.split_inclusive('\n').peekable());
+        let next_sum = |name: &str| {
+            let end = sum_line(name, "") + "\n";
+            let line = lines.borrow_mut().next_if(|line| line.ends_with(&end));
+            line.map(|line| line[..line.len() - end.len()].to_owned())
+        };
+        let checked = |name: &str| {
+            let why = match (self.read(name)?, next_sum(name)) {
+                (None, None) if ![MANIFEST, HISTORY].contains(&name) => return Ok(Vec::new()),
                 (None, _) => format!("{name} is missing"),
-                (Some(contents), Some(line))
-                    if line.starts_with(sum_line(name, &sha256(&contents)).as_bytes()) =>
-                {
-                    return Ok(contents);
-                }
+                (Some(contents), Some(sum)) if sum == sha256(&contents) => return Ok(contents),
                 (Some(_), _) => format!("{name} does not match its checksum"),
             };
             Err(Unusable::Damaged(why))
@@ -220,18 +273,27 @@ impl Checkpoint {
         let manifest = checked(MANIFEST)?;
         let Version { format } =
             serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
-        if format != FORMAT {
-            let why = format!("it has format {format}, and this trainer reads format {FORMAT}");
+        if !FORMATS.contains(&format) {
+            let why = format!("it has format {format}, and this trainer reads formats 1 and 2");
             return Err(Unusable::Unfit(why));
         }
         let manifest: Manifest =
             serde_json::from_slice(&manifest).map_err(|e| unfit(MANIFEST, e))?;
-        let mut bytes = vec![0; state_layout.bytes];
-        for (name, parts) in
-            [(WEIGHTS, &state_layout.variables), (OPTIMIZER, &state_layout.optimizer)]
-        {
-            tensors::decode(parts, &checked(name)?, &mut bytes).map_err(|why| unfit(name, why))?;
-        }
+        let [weights, optimizer] = [WEIGHTS, OPTIMIZER]
+            .map(|name| self.tensor_file(name, next_sum(name).unwrap_or_default()));
+        let frozen = manifest.frozen_sha256.clone().map(|it| self.frozen_file(it));
+        let loaded = WeightFiles([weights].into_iter().chain(frozen).collect())
+            .load(&state_layout.variables, write);
+        loaded.map_err(|error| match error {
+            // Every checkpoint needs it, so no older one would serve.
+            Unusable::Damaged(why) if why.starts_with(FROZEN) => {
+                Unusable::Unfit(format!("the run folder's {why}; put it back"))
+            }
+            other => other,
+        })?;
+        // The first format has moments even for parameters that are frozen throughout.
+        let has_frozen = state_layout.variables.iter().any(|it| it.role == Role::Frozen);
+        tensor_files::load(&[optimizer], &state_layout.optimizer, has_frozen, write)?;
         let plugins = PluginStates {
             sampler: checked(SAMPLER)?.into(),
             scheduler: checked(SCHEDULER)?.into(),
@@ -265,16 +327,7 @@ impl Checkpoint {
             skipped_samples: skipped_samples.into(),
             skipped_steps: manifest.skipped_steps,
         };
-        Ok((
-            Self {
-                train_state,
-                data: manifest.data,
-                schedule: manifest.schedule,
-                device: manifest.device,
-                libraries: manifest.libraries,
-                best: manifest.best,
-            },
-            bytes,
-        ))
+        let Manifest { data, schedule, device, libraries, best, frozen_sha256, .. } = manifest;
+        Ok(Checkpoint { train_state, data, schedule, device, libraries, best, frozen_sha256 })
     }
 }

@@ -1,14 +1,16 @@
 //! The checkpoints folder: their names, and writing and removing them atomically.
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use trainer_base::limits::Time;
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::{Checkpoint, INDEX, Reach, Unusable, WEIGHTS};
+use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, Saved, Unusable, WEIGHTS};
 use crate::checkpoint::{SUMS, sum_line};
 use crate::disk::pieces_of;
 use crate::disk::{Disk, Result, hidden};
+use crate::tensor_files::{WeightFiles, WriteState};
 use crate::tensors::Contents;
 
 /// Checkpoints that replace one another.
@@ -55,6 +57,24 @@ impl Entry {
     }
 }
 
+/// If `weights` are a checkpoint's that lack its frozen tensors, the file that has those.
+pub fn frozen_beside(
+    weights: &Path,
+    limit: Time,
+) -> std::result::Result<Option<PathBuf>, Unusable> {
+    let disk = Disk { limit, owner: None };
+    let real = disk.attempt("read", weights, || Ok(weights.canonicalize().ok()))?;
+    let folder = real.as_deref().filter(|it| it.ends_with(WEIGHTS)).and_then(Path::parent);
+    let frozen = folder.map(|it| Saved { disk, folder: it.into() }.frozen()).transpose()?.flatten();
+    let Some(file) = frozen else { return Ok(None) };
+    let path = file.path.clone();
+    let why = format!(
+        "its frozen tensors are in its run's {FROZEN}, and {} is not that file",
+        path.display()
+    );
+    WeightFiles(vec![file]).if_intact()?.map(|_| Some(path)).ok_or(Unusable::Damaged(why))
+}
+
 pub struct Checkpoints {
     folder: PathBuf,
     disk: Disk,
@@ -77,19 +97,24 @@ impl Checkpoints {
         Ok(entries)
     }
 
-    /// Also returns the state's bytes.
+    fn saved(&self, entry: &Entry) -> Saved {
+        Saved { disk: self.disk.clone(), folder: self.path(entry) }
+    }
+
+    /// The state goes to `write`. After an error, some of it may have.
     pub fn read(
         &self,
         entry: &Entry,
         state_layout: &StateLayout,
-    ) -> std::result::Result<(Checkpoint, Vec<u8>), Unusable> {
-        Checkpoint::decode(state_layout, |name| self.disk.read(&self.path(entry).join(name)))
+        write: WriteState,
+    ) -> std::result::Result<Checkpoint, Unusable> {
+        self.saved(entry).decode(state_layout, write)
     }
 
     /// From the newest checkpoint that is readable. A run that has a best checkpoint has evaluated.
     pub fn newest_reach(&self) -> Result<Option<Reach>> {
         let entries = self.list()?;
-        let reach = |entry| Checkpoint::reach(|name| self.disk.read(&self.path(entry).join(name)));
+        let reach = |entry| self.saved(entry).reach();
         let newest = entries.iter().find_map(|entry| reach(entry).transpose()).transpose()?;
         let has_best = entries.iter().any(|entry| entry.series.is_best());
         Ok(newest.map(|it| Reach { has_evaluated: it.has_evaluated || has_best, ..it }))
@@ -97,16 +122,15 @@ impl Checkpoints {
 
     /// The newest intact index that one of them holds.
     pub fn newest_index(&self) -> Result<Option<Vec<u8>>> {
-        self.list()?.iter().find_map(|entry| self.whole_file(entry, INDEX).transpose()).transpose()
+        self.list()?
+            .iter()
+            .find_map(|entry| self.saved(entry).whole_file(INDEX).transpose())
+            .transpose()
     }
 
     /// Its weights, unless they are damaged.
-    pub fn weights(&self, entry: &Entry) -> Result<Option<Vec<u8>>> {
-        self.whole_file(entry, WEIGHTS)
-    }
-
-    fn whole_file(&self, entry: &Entry, name: &str) -> Result<Option<Vec<u8>>> {
-        Checkpoint::whole_file(name, |name| self.disk.read(&self.path(entry).join(name)))
+    pub fn weights(&self, entry: &Entry) -> Result<Option<WeightFiles>> {
+        self.saved(entry).weights()
     }
 
     /// Older ones of the series are removed only once this one is on disk, leaving `keep`.

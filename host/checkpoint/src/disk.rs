@@ -90,10 +90,16 @@ impl Disk {
         self.read_into(path, Vec::new())
     }
 
-    pub fn read_into<W: Write>(&self, path: &Path, mut sink: W) -> Result<Option<W>> {
-        let opened =
-            self.attempt("read", path, || unless_missing(File::open(self.locate(path))))?;
-        let Some(file) = opened else { return Ok(None) };
+    pub fn open(&self, path: &Path) -> Result<Option<File>> {
+        self.attempt("read", path, || unless_missing(File::open(self.locate(path))))
+    }
+
+    pub fn sha256(&self, path: &Path) -> Result<Option<String>> {
+        Ok(self.read_into(path, Sha256::new())?.map(|hash| format!("{:x}", hash.finalize())))
+    }
+
+    fn read_into<W: Write>(&self, path: &Path, mut sink: W) -> Result<Option<W>> {
+        let Some(file) = self.open(path)? else { return Ok(None) };
         let mut piece = || io::copy(&mut (&file).take(PIECE as u64), &mut sink);
         while self.attempt("read", path, &mut piece)? > 0 {}
         Ok(Some(sink))

@@ -5,19 +5,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use sha2::{Digest, Sha256};
 use trainer_base::limits::{KEPT_FILES, REPLAYS};
 use trainer_base::{Limits, lock, wall_clock};
 
 use crate::appender::Appender;
-use crate::checkpoint::WEIGHTS;
+use crate::checkpoint::{FROZEN, WEIGHTS};
 use crate::checkpoints::Checkpoints;
 use crate::disk::{Disk, Result, StoreError};
 use crate::event_log::{EventLog, FaultNumber, TailReader};
 use crate::owner::Owner;
 use crate::summary::Summary;
-use crate::tensors::{Contents, ReadState};
-use trainer_graph::StateLayout;
+use crate::tensor_files::{TensorFile, WeightFiles};
+use crate::tensors::{Contents, Floats, ReadState};
+use trainer_graph::{StateLayout, StoredTypes};
 
 pub const CONFIG: &str = "config.toml";
 const EVENTS: &str = "events.jsonl";
@@ -32,7 +32,7 @@ const REPORT: &str = "report.html";
 const BOARDS: &str = "tensorboard";
 const TRACE: &str = "trace.json";
 /// In the order of removal. The config goes last: it says whose the others are.
-const OURS: [&str; 13] = [
+const OURS: [&str; 14] = [
     SUMMARY,
     STATUS,
     REPORT,
@@ -40,6 +40,7 @@ const OURS: [&str; 13] = [
     TRACE,
     WEIGHTS,
     CHECKPOINTS,
+    FROZEN,
     FAULTS,
     EVENTS,
     KEPT,
@@ -87,8 +88,18 @@ impl RunView {
         TailReader::open(self.path.join(EVENTS), self.disk.clone())
     }
 
-    pub fn weights(&self) -> Result<Option<Vec<u8>>> {
-        self.disk.read(&self.path.join(WEIGHTS))
+    fn tensor_file(&self, name: &str, sha256: &str) -> TensorFile {
+        TensorFile { disk: self.disk.clone(), path: self.path.join(name), sha256: sha256.into() }
+    }
+
+    /// The final weights, if they have this hash.
+    pub fn weights(&self, sha256: &str) -> Result<Option<WeightFiles>> {
+        WeightFiles(vec![self.tensor_file(WEIGHTS, sha256)]).if_intact()
+    }
+
+    /// What is wrong with a file that cannot say is found when it is loaded.
+    pub fn frozen_types(&self) -> StoredTypes {
+        self.tensor_file(FROZEN, "").stored_types().unwrap_or_default()
     }
 
     pub fn status(&self) -> Result<Option<Vec<u8>>> {
@@ -118,8 +129,7 @@ impl RunView {
 
     /// The SHA-256 of the weights, if they are there.
     pub fn weights_hash(&self) -> Result<Option<String>> {
-        let hash = self.disk.read_into(&self.path.join(WEIGHTS), Sha256::new())?;
-        Ok(hash.map(|hash| format!("{:x}", hash.finalize())))
+        self.disk.sha256(&self.path.join(WEIGHTS))
     }
 }
 
@@ -181,7 +191,7 @@ impl RunFolder {
         self.take()?;
         let checkpoints = self.checkpoints();
         checkpoints.list()?.iter().try_for_each(|it| self.disk.remove(&checkpoints.path(it)))?;
-        self.disk.remove(&self.path.join(DIGESTS))
+        [FROZEN, DIGESTS].into_iter().try_for_each(|name| self.disk.remove(&self.path.join(name)))
     }
 
     /// Replaces `digests.bin`, unless there is nothing to keep of it, and opens it to add more.
@@ -207,8 +217,15 @@ impl RunFolder {
 
     /// Gives the file's SHA-256.
     pub fn write_weights(&self, layout: &StateLayout, state: ReadState) -> Result<String> {
-        let contents = Contents::Tensors(&layout.variables, state);
+        let contents = Contents::Tensors(layout.variables.iter().collect(), Floats::Float32, state);
         self.disk.replace_with(&self.path.join(WEIGHTS), contents.pieces())
+    }
+
+    /// Likewise, for the frozen tensors that checkpoints leave out.
+    pub fn write_frozen(&self, layout: &StateLayout, state: ReadState) -> Result<String> {
+        let frozen = layout.variables.iter().filter(|it| it.is_apart());
+        let contents = Contents::Tensors(frozen.collect(), Floats::AsHeld, state);
+        self.disk.replace_with(&self.path.join(FROZEN), contents.pieces())
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {

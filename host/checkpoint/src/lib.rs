@@ -9,14 +9,16 @@ mod event_log;
 mod folder;
 mod owner;
 mod summary;
+mod tensor_files;
 mod tensors;
 
 pub use appender::Appender;
 pub use checkpoint::{Checkpoint, DataFingerprint, DataFingerprints, Reach, Unusable};
-pub use checkpoints::{Checkpoints, Entry, Series};
+pub use checkpoints::{Checkpoints, Entry, Series, frozen_beside};
 pub use description::{Origin, RunDescription, class_names};
 pub use disk::StoreError;
 pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};
 pub use summary::{EvalSummary, Metrics, Status, Summary};
-pub use tensors::{CLASSES_KEY, decode_weights, select_weights};
+pub use tensor_files::{WeightFiles, WriteState, float_type};
+pub use tensors::{CLASSES_KEY, ReadState, select_weights};

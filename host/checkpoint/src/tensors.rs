@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io;
-use std::ops::Range;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use trainer_core::attributes::SavedType;
-use trainer_graph::{StateLayout, StateTensor};
+use trainer_graph::{Buffer, ElementType, StateTensor};
 
 use crate::disk::{Pieces, pieces_of};
 
@@ -17,46 +16,50 @@ pub const CLASSES_KEY: &str = "classes";
 /// How the crate begins a header.
 const METADATA_START: &str = r#"{"__metadata__":{"#;
 
-/// Bytes of a tensor that are in memory at once.
-const PIECE: usize = 4 << 20;
+/// Elements of a tensor that are in memory at once.
+pub(crate) const PIECE: usize = 1 << 20;
 
-/// Gives those bytes of the state.
-pub type ReadState<'a> = &'a dyn Fn(Range<usize>) -> io::Result<Vec<u8>>;
+/// Gives the bytes that lie there.
+pub type ReadState<'a> = &'a dyn Fn(Buffer) -> io::Result<Vec<u8>>;
+
+/// The type of a file's floats.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Floats {
+    AsHeld,
+    Float32,
+}
 
 /// What one file will hold.
 pub enum Contents<'a> {
     Bytes(Vec<u8>),
     /// A safetensors file, whose bytes depend on these tensors alone.
-    Tensors(&'a [StateTensor], ReadState<'a>),
+    Tensors(Vec<&'a StateTensor>, Floats, ReadState<'a>),
 }
 
 impl Contents<'_> {
     pub(crate) fn pieces(&self) -> Box<dyn Pieces<'_> + '_> {
-        let (mut parts, state) = match *self {
+        let (mut parts, floats, state) = match *self {
             Self::Bytes(ref bytes) => return Box::new(pieces_of(bytes)),
-            Self::Tensors(parts, state) => (Vec::from_iter(parts), state),
+            Self::Tensors(ref parts, floats, state) => (parts.clone(), floats, state),
         };
         // The crate's order, which leaves each tensor aligned.
-        parts.sort_by_key(|part| (Reverse(dtype(part)), &part.name));
-        let header = header(&parts).map_err(io::Error::other);
+        parts.sort_by_key(|part| (Reverse(dtype(part, floats)), &part.name));
+        let header = header(&parts, floats).map_err(io::Error::other);
         let data = parts.into_iter().flat_map(move |part| {
-            let (Range { start, end }, most) =
-                (part.bytes.clone(), if is_converted(part) { usize::MAX } else { PIECE });
-            let ranges =
-                (start..end).step_by(most).map(move |at| at..end.min(at.saturating_add(most)));
-            ranges.map(move |range| state(range).map(|bytes| as_saved(part, bytes)))
+            let pieces = part.buffer.pieces(if part.values.is_some() { usize::MAX } else { PIECE });
+            pieces.map(move |piece| Ok(as_saved(part, dtype(part, floats), state(piece)?)))
         });
         Box::new(std::iter::once(header).chain(data).map(|piece| piece.map(Into::into)))
     }
 }
 
-fn header(parts: &[&StateTensor]) -> Result<Vec<u8>, SafeTensorError> {
+fn header(parts: &[&StateTensor], floats: Floats) -> Result<Vec<u8>, SafeTensorError> {
     let mut end = 0;
     let tensors = parts.iter().map(|part| {
         let start = end;
-        end += part.shape.iter().product::<usize>() * width(part);
+        end += part.buffer.count * dtype(part, floats).bitsize() / 8;
         let info = TensorInfo {
-            dtype: dtype(part),
+            dtype: dtype(part, floats),
             shape: part.shape.clone(),
             data_offsets: (start, end),
         };
@@ -72,14 +75,19 @@ fn metadata() -> Option<HashMap<String, String>> {
     Some([("format".to_owned(), "pt".to_owned())].into())
 }
 
-/// Whether it is held as floats, and saved as integers.
-fn is_converted(part: &StateTensor) -> bool {
-    let count: usize = part.shape.iter().product();
-    part.dtype != SavedType::Float32 && part.bytes.len() == count * size_of::<f32>()
+pub(crate) fn held_type(part: &StateTensor) -> Dtype {
+    match part.buffer.element {
+        ElementType::Float32 => Dtype::F32,
+        ElementType::BFloat16 => Dtype::BF16,
+        ElementType::Float16 => Dtype::F16,
+        ElementType::Int64 => Dtype::I64,
+        ElementType::Uint8 => Dtype::U8,
+    }
 }
 
-fn dtype(part: &StateTensor) -> Dtype {
+pub(crate) fn dtype(part: &StateTensor, floats: Floats) -> Dtype {
     match part.dtype {
+        SavedType::Float32 if floats == Floats::AsHeld => held_type(part),
         SavedType::Float32 => Dtype::F32,
         SavedType::Int64 => Dtype::I64,
         SavedType::Int32 => Dtype::I32,
@@ -88,35 +96,32 @@ fn dtype(part: &StateTensor) -> Dtype {
     }
 }
 
-fn width(part: &StateTensor) -> usize {
-    dtype(part).bitsize() / 8
-}
-
-fn as_saved(part: &StateTensor, bytes: Vec<u8>) -> Vec<u8> {
-    if !is_converted(part) {
+fn as_saved(part: &StateTensor, dtype: Dtype, bytes: Vec<u8>) -> Vec<u8> {
+    if dtype == held_type(part) {
         return bytes;
     }
-    let floats = bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it));
-    let held = floats.map(|it| {
-        if part.dtype == SavedType::Bool { (it != 0.0).into() } else { it.round() as i64 }
-    });
+    let floats = part.buffer.element.decode(&bytes).into_iter();
+    if dtype == Dtype::F32 {
+        return floats.flat_map(f32::to_le_bytes).collect();
+    }
+    let held =
+        floats.map(|it| if dtype == Dtype::BOOL { (it != 0.0).into() } else { it.round() as i64 });
     let wholes = part.values.clone().unwrap_or_else(|| held.collect());
-    wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(width(part))).collect()
+    wholes.iter().flat_map(|it| it.to_le_bytes().into_iter().take(dtype.bitsize() / 8)).collect()
 }
 
-/// Fills in the variables, which come first in the state.
-pub fn decode_weights(layout: &StateLayout, file: &[u8], state: &mut [u8]) -> Result<(), String> {
-    decode(&layout.variables, file, state)
-}
-
-/// A file of those tensors to which `rename` gives a name, with the names of their classes.
+/// One file of those tensors to which `rename` gives a name, with the names of their classes.
 pub fn select_weights(
-    file: &[u8],
+    files: &[Vec<u8>],
     classes: Option<&[String]>,
     mut rename: impl FnMut(&str) -> Option<String>,
 ) -> Result<Vec<u8>, SafeTensorError> {
-    let tensors = SafeTensors::deserialize(file)?;
-    let chosen = tensors.iter().filter_map(|(name, tensor)| Some((rename(name)?, tensor)));
+    let files =
+        files.iter().map(|file| SafeTensors::deserialize(file)).collect::<Result<Vec<_>, _>>()?;
+    let chosen = files
+        .iter()
+        .flat_map(SafeTensors::iter)
+        .filter_map(|(name, tensor)| Some((rename(name)?, tensor)));
     let mut file = safetensors::serialize(chosen, metadata())?;
     if let Some(classes) = classes {
         // Put in afterwards, so that the keys have one order.
@@ -134,40 +139,4 @@ pub fn select_weights(
         file[..8].copy_from_slice(&(length as u64).to_le_bytes());
     }
     Ok(file)
-}
-
-/// The file must hold exactly these tensors.
-pub(crate) fn decode(parts: &[StateTensor], file: &[u8], state: &mut [u8]) -> Result<(), String> {
-    let tensors = SafeTensors::deserialize(file).map_err(|error| error.to_string())?;
-    if tensors.len() != parts.len() {
-        return Err(format!(
-            "it has {} tensors, and the model needs {}",
-            tensors.len(),
-            parts.len()
-        ));
-    }
-    for part in parts {
-        let found = tensors.tensor(&part.name).ok();
-        // Runs that an earlier release began hold every buffer but the counts as float32.
-        let fits = |given| given == dtype(part) || given == Dtype::F32 && is_converted(part);
-        let found = found.filter(|it| fits(it.dtype()) && it.shape() == part.shape);
-        let found =
-            found.ok_or_else(|| format!("it has no `{}` of {:?}", part.name, part.shape))?;
-        let place = &mut state[part.bytes.clone()];
-        if found.dtype() == Dtype::F32 || !is_converted(part) {
-            place.copy_from_slice(found.data());
-            continue;
-        }
-        for (place, bytes) in
-            place.as_chunks_mut().0.iter_mut().zip(found.data().chunks(width(part)))
-        {
-            let value = match *bytes {
-                [byte] => f32::from(byte),
-                [a, b, c, d] => i32::from_le_bytes([a, b, c, d]) as f32,
-                _ => bytes.try_into().map_or(0, i64::from_le_bytes) as f32,
-            };
-            *place = value.to_le_bytes();
-        }
-    }
-    Ok(())
 }

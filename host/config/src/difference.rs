@@ -7,6 +7,9 @@ use toml::{Table, Value};
 /// Tables that cannot change the result.
 const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 
+/// Likewise, keys.
+const FREE_KEYS: [&str; 1] = ["train.recompute"];
+
 const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
 /// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
@@ -111,6 +114,7 @@ fn leaves(config: &Table) -> BTreeMap<String, &Value> {
     for (key, value) in config.iter().filter(|(key, _)| !FREE.contains(&key.as_str())) {
         flatten(key.clone(), value, &mut leaves);
     }
+    leaves.retain(|key, _| !FREE_KEYS.contains(&key.as_str()));
     leaves
 }
 

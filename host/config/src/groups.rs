@@ -1,15 +1,17 @@
 //! `[[optimizer.groups]]`: parameters that have their own learning rate or weight decay, or are
 //! frozen for a time.
 
+use std::slice;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use trainer_base::text::nearest;
 use trainer_control::Freeze;
+use trainer_core::graph::VariableKind;
 use trainer_core::{Result, Span, bail, ensure};
-use trainer_graph::{GroupSpec, Layout};
+use trainer_graph::{GroupSpec, Layout, LayoutSpec, Method, OptimizerSpec, Role, matches_any};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct GroupTable {
     /// The name that schedulers see. By default `group N`.
     pub name: Option<String>,
@@ -27,11 +29,19 @@ pub struct GroupTable {
     frozen_until: Option<Span>,
     /// The group stops training after this span.
     frozen_after: Option<Span>,
+    /// `kind`, and an algorithm's settings, in place of the optimizer's.
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub(crate) algorithm: toml::Table,
 }
 
 impl GroupTable {
-    pub fn spec(&self) -> GroupSpec {
-        GroupSpec { patterns: self.parameters.clone(), weight_decay: self.weight_decay }
+    pub(crate) const KEYS: [&str; 7] =
+        ["name", "parameters", "lr", "weight_decay", "frozen", "frozen_until", "frozen_after"];
+
+    pub(crate) fn spec(&self, method: Option<Method>) -> GroupSpec {
+        let Self { weight_decay, frozen: is_frozen, .. } = *self;
+        GroupSpec { patterns: self.parameters.clone(), weight_decay, method, is_frozen }
     }
 
     pub fn freeze(&self) -> Freeze {
@@ -64,33 +74,55 @@ impl GroupTable {
     }
 }
 
-/// Refuses a pattern that gives its group no parameter, which is probably a mistake.
-pub fn check_patterns(groups: &[GroupTable], layout: &Layout) -> Result<()> {
-    let parameters = layout.parameters().iter().map(|parameter| {
-        let slot = &layout.slots()[parameter.slot];
-        (&*slot.average.map_or(slot, |average| &layout.slots()[average]).variable.name, slot.group)
+/// Refuses a pattern that takes no parameter, which is probably a mistake, and a parameter that its
+/// algorithm cannot train.
+pub fn check_parameters(
+    spec: &LayoutSpec,
+    optimizer: &OptimizerSpec,
+    layout: &Layout,
+) -> Result<()> {
+    let slots = layout.slots().iter().filter(|it| it.variable.kind == VariableKind::Parameter);
+    let parameters = slots.map(|slot| {
+        (&*slot.average.map_or(slot, |average| &layout.slots()[average]).variable.name, slot)
     });
-    for (nth, group) in groups.iter().enumerate() {
+    let groups_of = |key: &str, pattern: &String| {
+        let matched =
+            parameters.clone().filter(|(name, _)| matches_any(slice::from_ref(pattern), name));
+        let groups = Vec::from_iter(matched.map(|(_, slot)| slot.group));
+        if groups.is_empty() {
+            let mut names = parameters.clone().map(|(name, _)| name);
+            let example = nearest(pattern, names.clone()).or(names.next()).unwrap_or_default();
+            bail!(
+                key = key,
+                "no parameter matches `{pattern}`; use full names, such as `{example}`, and `*` \
+                 matches any text"
+            );
+        }
+        Ok(groups)
+    };
+    spec.trainable
+        .iter()
+        .flatten()
+        .try_for_each(|it| groups_of("model.trainable", it).map(drop))?;
+    for (nth, group) in spec.groups.iter().enumerate() {
         let key = &format!("optimizer.groups.{nth}.parameters");
-        for pattern in &group.parameters {
-            let alone = GroupSpec { patterns: vec![pattern.clone()], weight_decay: None };
-            let mut matched = parameters.clone().filter(|(name, _)| alone.takes(name)).peekable();
-            if matched.peek().is_none() {
-                let mut names = parameters.clone().map(|(name, _)| name);
-                let example = nearest(pattern, names.clone()).or(names.next()).unwrap_or_default();
-                bail!(
-                    key = key,
-                    "no parameter matches `{pattern}`; use full names, such as `{example}`, and \
-                     `*` matches any text"
-                );
-            }
-            let is_own = matched.any(|(_, group)| group == nth + 1);
+        for pattern in &group.patterns {
             ensure!(
-                is_own,
+                groups_of(key, pattern)?.contains(&(nth + 1)),
                 key = key,
                 "earlier groups already have every parameter that `{pattern}` matches"
             );
         }
+    }
+    for (name, slot) in parameters.filter(|(_, slot)| slot.role == Role::Trained) {
+        let (is_muon, shape) =
+            (matches!(optimizer.of(slot).0, Method::Muon(_)), &slot.variable.shape);
+        ensure!(
+            !is_muon || shape.len() == 2,
+            key = "optimizer",
+            "muon trains only matrices, and `{name}` is {shape:?}; put it first, in a group with \
+             kind = \"adamw\""
+        );
     }
     Ok(())
 }

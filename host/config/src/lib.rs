@@ -12,7 +12,7 @@ mod tables;
 mod tests;
 
 pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
-pub use groups::{GroupTable, check_patterns};
+pub use groups::{GroupTable, check_parameters};
 pub use plugin_table::{PluginTable, anchored};
 pub use source::Source;
-pub use tables::{Config, DEFAULT_FILE, WEIGHTS_KEY};
+pub use tables::{Config, DEFAULT_FILE, Switch, TRAINABLE_KEY, WEIGHTS_KEY};

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::{BATCH, THREADS, Time};
 use trainer_base::text::with_suggestion;
 use trainer_control::{Batching, Length};
 use trainer_core::{Error, Result, ensure};
-use trainer_graph::{Fusion, Precision};
+use trainer_graph::{Fusion, LayoutSpec, Precision};
 use trainer_sandbox::Kind;
 use trainer_weights::Pretrained;
 
@@ -23,7 +24,8 @@ pub struct Config {
     #[serde(default)]
     pub seed: u64,
     /// The model. Its `weights` key loads starting weights from a safetensors or `torch.save` file,
-    /// or from the Hugging Face hub.
+    /// a checkpoint or the Hugging Face hub. Its `trainable` key lists the parameters to train, with
+    /// `*` as a wildcard; the others are frozen.
     pub model: PluginTable,
     /// The datasets.
     pub data: Data,
@@ -92,12 +94,43 @@ pub struct Train {
     /// [Fusions](architecture.md#the-engine) to turn off, to find one that is at fault.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disable_fusions: Vec<Fusion>,
+    /// Recomputes activations in the backward pass, which saves memory and changes no bit. `"auto"`
+    /// does so only where a step would not fit.
+    #[serde(default, skip_serializing_if = "Switch::is_auto")]
+    #[schemars(extend("default" = "auto"))]
+    pub recompute: Switch,
     /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
     #[serde(default = "one")]
     pub eval_every_epochs: u64,
     /// Steps between evaluations; 0 for never.
     #[serde(default)]
     pub eval_every_steps: u64,
+}
+
+/// `true`, `false` or `"auto"`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "it must be true, false or \"auto\"")]
+pub enum Switch {
+    Auto(Auto),
+    Set(bool),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Auto {
+    Auto,
+}
+
+impl Default for Switch {
+    fn default() -> Self {
+        Self::Auto(Auto::Auto)
+    }
+}
+
+impl Switch {
+    fn is_auto(&self) -> bool {
+        matches!(self, Self::Auto(_))
+    }
 }
 
 fn yes() -> bool {
@@ -163,8 +196,9 @@ impl Train {
     }
 }
 
-/// A key of the model's table that is the host's, though other kinds of plugin may have one.
+/// Keys of the model's table that are the host's, though other kinds of plugin may have them.
 pub const WEIGHTS_KEY: &str = "weights";
+pub const TRAINABLE_KEY: &str = "trainable";
 
 impl Config {
     /// The label that the loss ignores.
@@ -173,9 +207,20 @@ impl Config {
     }
 
     pub fn weights(&self) -> Result<Option<Pretrained>> {
-        let Some(value) = self.model.options.get(WEIGHTS_KEY) else { return Ok(None) };
+        self.of_model(WEIGHTS_KEY)
+    }
+
+    /// It has no stored types yet.
+    pub fn layout(&self) -> Result<LayoutSpec> {
+        let (groups, trainable) = (self.optimizer.group_specs()?, self.of_model(TRAINABLE_KEY)?);
+        let average = self.optimizer.average_momentum();
+        Ok(LayoutSpec { groups, trainable, average, ..LayoutSpec::default() })
+    }
+
+    fn of_model<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let Some(value) = self.model.options.get(name) else { return Ok(None) };
         serde_path_to_error::deserialize(value.clone()).map(Some).map_err(|error| {
-            let key = format!("model.{WEIGHTS_KEY}.{}", error.path());
+            let key = format!("model.{name}.{}", error.path());
             Error::config(key.trim_end_matches('.'), with_suggestion(error.inner().message(), &[]))
         })
     }
@@ -240,6 +285,13 @@ impl Config {
             );
             Ok(())
         })?;
-        self.optimizer.settle()
+        self.optimizer.settle()?;
+        let is_idle = self.layout()?.trainable.is_some_and(|it| it.is_empty());
+        ensure!(
+            !is_idle,
+            key = "model.trainable",
+            "the list is empty, so nothing would be trained"
+        );
+        Ok(())
     }
 }

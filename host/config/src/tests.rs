@@ -35,7 +35,7 @@ fn differences(overrides: &[&str]) -> Differences {
 fn defaults_are_pytorchs_and_follow_from_other_keys() {
     let config = parse(SMALLEST, &[]).unwrap();
     assert_eq!([config.sampler.plugin, config.scheduler.plugin], ["shuffle", "constant"]);
-    assert_eq!((config.optimizer.lr, config.optimizer.spec().weight_decay), (1e-3, 0.01));
+    assert_eq!((config.optimizer.lr(), config.optimizer.spec().weight_decay), (1e-3, 0.01));
     let sgd = parse(SMALLEST, &["optimizer.kind=sgd"]).unwrap();
     assert_eq!(sgd.optimizer.spec().weight_decay, 0.0);
 
@@ -66,7 +66,7 @@ fn an_error_names_the_line_or_the_flag_that_set_the_key() {
     assert!(misspelt.ends_with("did you mean `epochs`?"), "{misspelt}");
     let zero = error(SMALLEST, &["train.micro_batch=0"]);
     assert_eq!(zero, "--set train.micro_batch: must be at least 1");
-    assert!(error(SMALLEST, &["optimizer.momentum=0.9"]).contains("of sgd only"));
+    assert!(error(SMALLEST, &["optimizer.momentum=0.9"]).contains("of sgd and muon only"));
 }
 
 #[test]

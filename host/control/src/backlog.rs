@@ -55,6 +55,11 @@ impl Share {
 }
 
 impl Pending {
+    /// Among its shares, which are in the order of their ranks.
+    fn place_of(&self, rank: usize) -> Option<usize> {
+        self.shares.binary_search_by_key(&rank, |share| share.rank).ok()
+    }
+
     pub fn is_done(&self) -> bool {
         self.shares.iter().all(Share::is_done)
     }
@@ -193,12 +198,13 @@ impl Backlog {
     pub fn share(&mut self, generation: u64, number: u64, rank: usize) -> Option<&mut Share> {
         let is_current = generation == self.generation;
         let pending = self.jobs.iter_mut().find(|it| is_current && it.number == number)?;
-        pending.shares.iter_mut().find(|share| share.rank == rank)
+        pending.place_of(rank).map(|at| &mut pending.shares[at])
     }
 
     /// The positions of the jobs that a rank has not done, oldest first.
     pub fn owed_by(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let owes = move |share: &Share| share.rank == rank && !share.is_done();
-        (0..self.jobs.len()).filter(move |&at| self.jobs[at].shares.iter().any(owes))
+        let owes =
+            move |job: &Pending| job.place_of(rank).is_some_and(|at| !job.shares[at].is_done());
+        (0..self.jobs.len()).filter(move |&at| owes(&self.jobs[at]))
     }
 }

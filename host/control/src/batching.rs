@@ -29,13 +29,23 @@ impl Batching {
             let places = places[start..end].to_vec();
             MicroBatch { leaf, position: position + start as u64, places }
         };
-        let edges: Vec<_> = (0..=ranks).map(|rank| edge(leaves, ranks, rank)).collect();
         let work = |pair: &[usize]| {
             let micro_batches = (pair[0]..pair[1]).map(micro_batch).collect();
-            Work { epoch, edges: edges.clone(), micro_batches }
+            Work { epoch, leaves, micro_batches }
         };
-        edges.windows(2).map(work).collect()
+        edges(leaves, ranks).windows(2).map(work).collect()
     }
+}
+
+impl Work {
+    /// Member `m` holds the batch's micro-batches `edges[m]..edges[m + 1]`.
+    pub fn edges(&self, members: usize) -> Vec<usize> {
+        edges(self.leaves, members)
+    }
+}
+
+fn edges(leaves: usize, ranks: usize) -> Vec<usize> {
+    (0..=ranks).map(|rank| edge(leaves, ranks, rank)).collect()
 }
 
 /// Where part `nth` starts, when `total` is split as by `torch.tensor_split`: longer parts first.

@@ -37,6 +37,8 @@ pub enum Command {
     /// Drop all orders, and answer with [`Report::Halted`].
     Halt {
         generation: u64,
+        /// Whether the answer has the state's digest, which takes a pass over all of it.
+        digests: bool,
     },
     /// Copy the state, and answer with [`Report::Handed`].
     HandOver {
@@ -134,9 +136,23 @@ impl Task {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub epoch: u64,
-    /// Member `m` holds the batch's micro-batches `edges[m]..edges[m + 1]`.
-    pub edges: Vec<usize>,
+    /// The micro-batches of the whole batch.
+    #[serde(with = "as_edges")]
+    pub leaves: usize,
     pub micro_batches: Vec<MicroBatch>,
+}
+
+/// A replay record has the count as a list that ends with it.
+mod as_edges {
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(leaves: &usize, to: S) -> Result<S::Ok, S::Error> {
+        [0, *leaves][..].serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+        Ok(Vec::deserialize(from)?.pop().unwrap_or(0))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -214,6 +230,8 @@ pub enum Report {
         generation: u64,
         /// The generation that it last joined.
         joined: Option<u64>,
+        /// The steps that its state has been through, if it has one.
+        step: Option<u64>,
         state_digest: Option<StateDigest>,
         /// The ranks that it was waiting for.
         awaited: Vec<usize>,

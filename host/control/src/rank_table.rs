@@ -10,6 +10,8 @@ pub(crate) struct Process {
     pub health: Health,
     pub growth: Growth,
     pub is_ready: bool,
+    /// It is ready, and stays out until the others have committed some work.
+    pub is_waiting: bool,
     /// It has taken the state and all-reduced with its peers, so its start has succeeded.
     pub is_proven: bool,
     /// The generation that it was last told to join.
@@ -18,8 +20,15 @@ pub(crate) struct Process {
     pub answer: Option<Answer>,
 }
 
+impl Process {
+    pub fn is_member(&self) -> bool {
+        self.is_ready && !self.is_waiting
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Answer {
+    pub step: Option<u64>,
     pub state_digest: Option<StateDigest>,
     pub awaited: Vec<usize>,
 }
@@ -50,6 +59,7 @@ impl RankTable {
             health: Health::new(now),
             growth: Growth::default(),
             is_ready: false,
+            is_waiting: false,
             is_proven: false,
             generation: None,
             answer: None,
@@ -85,14 +95,19 @@ impl RankTable {
     }
 
     pub fn members(&self) -> impl Iterator<Item = (usize, &Process)> {
-        self.processes().filter(|(_, process)| process.is_ready)
+        self.processes().filter(|(_, process)| process.is_member())
     }
 
     pub fn members_mut(&mut self) -> impl Iterator<Item = (usize, &mut Process)> {
         let places = self.0.iter_mut().enumerate();
         places.filter_map(|(rank, place)| {
-            Some((rank, place.process.as_mut().filter(|p| p.is_ready)?))
+            Some((rank, place.process.as_mut().filter(|p| p.is_member())?))
         })
+    }
+
+    /// Each member's, by its answer to the latest halt.
+    pub fn steps(&self) -> impl Iterator<Item = Option<u64>> {
+        self.members().map(|(_, process)| process.answer.as_ref()?.step)
     }
 
     /// Each member that has said which state it holds.

@@ -1,10 +1,19 @@
-//! Bfloat16 to float32 and back.
+//! Floats of 16 bits to float32 and back.
 
 use crate::dispatcher::{Dispatcher, TASK};
 
 #[inline(always)]
 pub(crate) fn widen(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
+}
+
+/// From float16. Unlike the `half` crate's, it has no branch, and so is vectorized.
+#[inline(always)]
+pub(crate) fn widen_f16(bits: u16) -> f32 {
+    let (sign, rest) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let rebased = (rest << 13) + if rest < 0x7c00 { 112 << 23 } else { 224 << 23 };
+    let subnormal = (rest as i32 as f32 / 16_777_216.0).to_bits();
+    f32::from_bits(sign | if rest < 0x400 { subnormal } else { rebased })
 }
 
 /// To the nearest, ties to even. NaN stays NaN.
@@ -37,6 +46,14 @@ pub(crate) fn convert_all<T: Copy + Sync, U: Send>(
         #[inline(always)]
         |start, to| convert(&from[start..], to, &function),
     );
+}
+
+#[test]
+fn every_float16_is_widened_exactly() {
+    for bits in 0..=u16::MAX {
+        let (found, wanted) = (widen_f16(bits), half::f16::from_bits(bits).to_f32());
+        assert!(found.to_bits() == wanted.to_bits() || found.is_nan() && wanted.is_nan());
+    }
 }
 
 #[test]

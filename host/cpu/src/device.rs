@@ -3,20 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use trainer_base::limits::CACHED_PLANS;
 use trainer_core::{
-    Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
+    Batch, Error, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, PlanCache, StepResult, check_len};
+use trainer_graph::{
+    Device, FrozenBytes, Layout, OptimizerSpec, Plan, PlanCache, StateLayout, StateReader,
+    StepResult, check_len,
+};
 
 use crate::aligned::Aligned;
 use crate::dispatcher::{Dispatcher, TASK, task_len};
 use crate::fused_batches::{FusedBatches, FusedTask};
 use crate::gemm::MOST_LEAVES;
 use crate::kernels::{self, Workspace};
-use crate::memory::Memory;
-use crate::optimizer::Optimizer;
+use crate::memory::{Access, Memory};
+use crate::optimizer::{Optimizer, State};
 
 /// Whose results the arena holds, by the id of the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,10 +30,32 @@ enum Stage {
     Finished { plan: u64 },
 }
 
+struct Tensors {
+    /// A reader on another thread may share it.
+    state: Arc<State>,
+    frozen: FrozenBytes,
+}
+
+impl Tensors {
+    fn state_mut(&mut self) -> Result<&mut State> {
+        Arc::get_mut(&mut self.state).ok_or_else(|| Error::new("the state is being read"))
+    }
+
+    fn memory<'a>(
+        &'a self,
+        plan: &'a Plan,
+        arena: &'a mut [f32],
+        grads: &'a mut [f32],
+    ) -> Memory<'a> {
+        let (grads, state) = (Access::Write(grads), Access::Read(&self.state.floats));
+        Memory { arena, grads, state, frozen: (*self.frozen).as_ref(), constants: plan.constants() }
+    }
+}
+
 /// A model's state, its optimizer, and the threads and memory to run its plans.
 pub struct Cpu {
     layout: Arc<Layout>,
-    state: Aligned,
+    tensors: Tensors,
     optimizer: Optimizer,
     dispatcher: Dispatcher,
     workspace: Workspace,
@@ -44,19 +69,21 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// `threads` counts the caller's. `progress` goes up after every kernel, and after every task
+    /// Its variables are all zero until it is given some. `threads` counts the caller's. `progress` goes up after every kernel, and after every task
     /// of a long one.
     pub fn new(
         layout: Arc<Layout>,
         optimizer: OptimizerSpec,
-        state: Vec<f32>,
         threads: usize,
         progress: &'static AtomicU64,
     ) -> Result<Self> {
         let dispatcher = Dispatcher::new(threads, progress)?;
-        let mut cpu = Self {
-            state: Aligned::zeros(layout.variables_len())?,
-            optimizer: Optimizer::new(&layout, optimizer)?,
+        let state_layout = StateLayout::new(&layout, &optimizer.method);
+        let steps = vec![0; layout.parameters().len()];
+        let state = Arc::new(State { floats: Aligned::zeros(state_layout.floats)?, steps });
+        Ok(Self {
+            tensors: Tensors { state, frozen: Arc::new([]) },
+            optimizer: Optimizer::new(&layout, &state_layout, optimizer)?,
             workspace: Workspace::new(&dispatcher)?,
             arena: Aligned::default(),
             stage: Stage::Idle,
@@ -65,9 +92,7 @@ impl Cpu {
             fused_batches: PlanCache::new(CACHED_PLANS),
             dispatcher,
             layout,
-        };
-        cpu.set_variables(&state)?;
-        Ok(cpu)
+        })
     }
 
     /// The most micro-batches of this plan that it pays to fuse: a power of two.
@@ -92,7 +117,7 @@ impl Cpu {
         self.forget();
         let fused_batches = self.fused_batches(plan, leaves)?;
         let arena = self.arena.at_least(fused_batches.arena_bytes / size_of::<f32>())?;
-        let mut memory = Memory { arena, grads: &mut [], state: &[], constants: &[] };
+        let mut memory = Memory { arena, ..Memory::default() };
         for upload in plan.uploads() {
             let mut sources = [&[][..]; MOST_LEAVES];
             for (bytes, (batch, _)) in sources.iter_mut().zip(batches) {
@@ -135,15 +160,14 @@ impl Cpu {
         keys: &[Key],
         grads: &mut [f32],
     ) -> Result<()> {
-        let Self { dispatcher, workspace, arena, state, .. } = self;
-        let mut memory = Memory { arena, grads, state, constants: plan.constants() };
+        let Self { dispatcher, workspace, arena, tensors, .. } = self;
+        let mut memory = tensors.memory(plan, arena, grads);
         let run = |stride| kernels::run_fused(dispatcher, workspace, &mut memory, stride, keys);
         strides.iter().try_for_each(run)
     }
 
     fn memory<'a>(&'a mut self, plan: &'a Plan) -> Memory<'a> {
-        let constants = plan.constants();
-        Memory { arena: &mut self.arena, grads: &mut [], state: &self.state, constants }
+        self.tensors.memory(plan, &mut self.arena, &mut [])
     }
 }
 
@@ -155,8 +179,7 @@ impl Device for Cpu {
         let is_prepared = self.prepared == Some(plan.id());
         self.forget();
         let arena = self.arena.at_least(plan.arena_bytes() / size_of::<f32>())?;
-        let constants = plan.constants();
-        let mut memory = Memory { arena, grads: &mut [], state: &self.state, constants };
+        let mut memory = self.tensors.memory(plan, arena, &mut []);
         for upload in plan.uploads() {
             with_elements!(&upload.source(batch)?.elements, values => {
                 memory.write(&upload.buffer).copy_from_slice(values);
@@ -210,8 +233,7 @@ impl Device for Cpu {
         }
 
         self.stage = Stage::Idle;
-        let constants = plan.constants();
-        let mut memory = Memory { arena: &mut self.arena, grads, state: &self.state, constants };
+        let mut memory = self.tensors.memory(plan, &mut self.arena, grads);
         if let Some(loss) = sandbox {
             for seed in plan.seeds() {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
@@ -247,23 +269,34 @@ impl Device for Cpu {
         check_len("totals", totals, self.layout.total_names().len())?;
         totals.copy_from_slice(&grads[self.layout.totals()]);
         self.forget();
-        self.optimizer.step(&self.dispatcher, &self.layout, &mut self.state, grads, rates)
+        let means = (&self.dispatcher, &mut self.workspace, &mut self.arena);
+        self.optimizer.step(means, &self.layout, self.tensors.state_mut()?, grads, rates)
     }
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
         check_len("variables", variables, self.layout.variables_len())?;
         self.forget();
-        self.state.copy_from_slice(variables);
+        self.tensors.state_mut()?.floats[..variables.len()].copy_from_slice(variables);
         Ok(())
     }
 
-    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.write_state(&mut |part| read(part))
+    fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()> {
+        self.layout.check_frozen(&frozen)?;
+        self.forget();
+        self.tensors.frozen = frozen;
+        Ok(())
+    }
+
+    fn state_reader(&mut self) -> Result<StateReader> {
+        let state = self.tensors.state.clone();
+        Ok(Box::new(move |read| {
+            read(cast_slice(&state.floats)).and_then(|()| read(cast_slice(&state.steps)))
+        }))
     }
 
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         self.forget();
-        write(bytemuck::cast_slice_mut(&mut self.state))?;
-        self.optimizer.memory().into_iter().try_for_each(write)
+        let State { floats, steps } = self.tensors.state_mut()?;
+        [cast_slice_mut(floats), cast_slice_mut(steps)].into_iter().try_for_each(write)
     }
 }

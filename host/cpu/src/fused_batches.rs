@@ -98,13 +98,13 @@ impl FusedBatches {
         this
     }
 
-    /// All the micro-batches' values of a buffer. They share what is in the state, or constant.
+    /// All the micro-batches' values of a buffer. They share the variables and constants.
     pub fn all(&self, buffer: Buffer) -> Buffer {
         let start = match buffer.place {
             Place::Arena(start) => start * self.leaves,
             // One that is empty was never written.
             Place::GradBuffer(offset) => self.summands.get(&offset).copied().unwrap_or(0),
-            Place::State(_) | Place::Constant(_) => return buffer,
+            Place::State(_) | Place::Frozen(_) | Place::Constant(_) => return buffer,
         };
         Buffer { place: Place::Arena(start), count: buffer.count * self.leaves, ..buffer }
     }

@@ -1,7 +1,7 @@
 //! Turns a plan's buffers into slices.
 
 use std::marker::PhantomData;
-use std::{array, slice};
+use std::{array, ptr, slice};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::{Tensor, with_elements};
@@ -14,9 +14,45 @@ pub(crate) const MOST_OUTPUTS: usize = 3;
 #[derive(Default)]
 pub(crate) struct Memory<'a> {
     pub arena: &'a mut [f32],
-    pub grads: &'a mut [f32],
-    pub state: &'a [f32],
+    pub grads: Access<'a>,
+    pub state: Access<'a>,
+    pub frozen: &'a [u8],
     pub constants: &'a [Tensor],
+}
+
+/// A backward pass writes the gradient buffer and reads the state, and an update does the reverse.
+pub(crate) enum Access<'a> {
+    Read(&'a [f32]),
+    Write(&'a mut [f32]),
+}
+
+impl Default for Access<'_> {
+    fn default() -> Self {
+        Self::Read(&[])
+    }
+}
+
+impl Access<'_> {
+    fn region(&mut self) -> Region {
+        match self {
+            Self::Read(floats) => Region::read_only(cast_slice(floats)),
+            Self::Write(floats) => {
+                Region { bytes: cast_slice_mut::<_, u8>(floats), is_writable: true }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Region {
+    bytes: *mut [u8],
+    is_writable: bool,
+}
+
+impl Region {
+    fn read_only(bytes: &[u8]) -> Self {
+        Self { bytes: ptr::from_ref(bytes).cast_mut(), is_writable: false }
+    }
 }
 
 impl Memory<'_> {
@@ -34,10 +70,11 @@ impl Memory<'_> {
         &'a mut self,
         outputs: &'a [Buffer],
     ) -> (Reader<'a>, [&'a mut [u8]; MOST_OUTPUTS]) {
-        let [arena, grads] =
-            [&mut self.arena, &mut self.grads].map(|it| cast_slice_mut::<_, u8>(it) as *mut [u8]);
-        let (state, constants) = (self.state, self.constants);
-        let reader = Reader { arena, grads, state, constants, outputs, borrow: PhantomData };
+        let arena = Access::Write(self.arena).region();
+        let (grads, state) = (self.grads.region(), self.state.region());
+        let Self { frozen, constants, .. } = *self;
+        let reader =
+            Reader { arena, grads, state, frozen, constants, outputs, borrow: PhantomData };
         let output = |nth: usize| {
             let Some(output) = outputs.get(nth) else { return Default::default() };
             assert!(
@@ -70,9 +107,10 @@ fn overlap(a: &Buffer, b: &Buffer) -> bool {
 /// All of the memory but some outputs.
 #[derive(Clone, Copy)]
 pub(crate) struct Reader<'a> {
-    arena: *mut [u8],
-    grads: *mut [u8],
-    state: &'a [f32],
+    arena: Region,
+    grads: Region,
+    state: Region,
+    frozen: &'a [u8],
     constants: &'a [Tensor],
     outputs: &'a [Buffer],
     borrow: PhantomData<&'a mut [u8]>,
@@ -87,7 +125,7 @@ impl<'a> Reader<'a> {
         unsafe { slice::from_raw_parts(self.address(buffer), buffer.bytes()) }
     }
 
-    /// Where a buffer starts. Only one in the arena or the gradient buffer may be written through.
+    /// Where a buffer starts. Only an instruction's output may be written through.
     pub fn address(&self, buffer: &Buffer) -> *mut u8 {
         assert!(
             !self.outputs.iter().any(|output| overlap(buffer, output)),
@@ -96,24 +134,29 @@ impl<'a> Reader<'a> {
         self.locate(buffer)
     }
 
-    fn locate(&self, buffer: &Buffer) -> *mut u8 {
-        let all: *const [u8] = match buffer.place {
+    fn region(&self, place: Place) -> Region {
+        match place {
             Place::Arena(_) => self.arena,
             Place::GradBuffer(_) => self.grads,
-            Place::State(_) => cast_slice::<_, u8>(self.state),
-            Place::Constant(at) => {
-                with_elements!(&self.constants[at].elements, it => cast_slice::<_, u8>(it))
-            }
-        };
-        assert!(buffer.place.start() + buffer.bytes() <= all.len(), "a buffer is out of bounds");
-        all.cast::<u8>().wrapping_add(buffer.place.start()).cast_mut()
+            Place::State(_) => self.state,
+            Place::Frozen(_) => Region::read_only(self.frozen),
+            Place::Constant(at) => Region::read_only(
+                with_elements!(&self.constants[at].elements, it => cast_slice(it)),
+            ),
+        }
+    }
+
+    fn locate(&self, buffer: &Buffer) -> *mut u8 {
+        let (all, span) = (self.region(buffer.place).bytes, buffer.span());
+        assert!(span.end <= all.len(), "a buffer is out of bounds");
+        all.cast::<u8>().wrapping_add(span.start)
     }
 
     /// # Safety
     ///
     /// Nothing else may touch the buffer while the slice lives.
     unsafe fn writable(&self, buffer: &Buffer) -> &'a mut [u8] {
-        assert!(matches!(buffer.place, Place::Arena(_) | Place::GradBuffer(_)));
+        assert!(self.region(buffer.place).is_writable);
         // SAFETY: it lies within memory that is borrowed mutably, and the caller has it to itself.
         unsafe { slice::from_raw_parts_mut(self.locate(buffer), buffer.bytes()) }
     }

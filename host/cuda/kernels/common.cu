@@ -67,6 +67,27 @@ struct bf16 {
     __device__ operator float() const { return __uint_as_float((u32)bits << 16); }
 };
 
+// Likewise. Frozen tensors may be stored in it.
+struct f16 {
+    u16 bits;
+
+    f16() = default;
+    __device__ f16(float x) {
+        const float size = fabsf(x);
+        const u32 rebased = __float_as_uint(size) - (112u << 23);
+        const u32 normal = size < 65520.0f ? (rebased + 0xfff + (rebased >> 13 & 1)) >> 13 : 0x7c00;
+        // Adding a half rounds to the last place of a subnormal.
+        const u32 subnormal = __float_as_uint(size + 0.5f) - __float_as_uint(0.5f);
+        const u32 rest = x != x ? 0x7e00 : size < 1.0f / 16384.0f ? subnormal : normal;
+        bits = (u16)((__float_as_uint(x) >> 16 & 0x8000) | rest);
+    }
+    __device__ operator float() const {
+        const u32 sign = (u32)(bits & 0x8000) << 16, rest = bits & 0x7fff;
+        const u32 rebased = (rest << 13) + (rest < 0x7c00 ? 112u << 23 : 224u << 23);
+        return __uint_as_float(sign | (rest < 0x400 ? __float_as_uint(rest / 16777216.0f) : rebased));
+    }
+};
+
 // Neighbouring elements, which move 128 bits at a time.
 template <class T, u32 N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -12,6 +12,7 @@ fn type_name(element: impl Into<ElementType>) -> &'static str {
     match element.into() {
         ElementType::Float32 => "float",
         ElementType::BFloat16 => "bf16",
+        ElementType::Float16 => "f16",
         ElementType::Int64 => "i64",
         ElementType::Uint8 => "u8",
     }

@@ -1,4 +1,4 @@
-//! The driver's objects, each released when dropped. None may leave the thread that made it.
+//! The driver's objects, each released when dropped. A thread must [`enter`] a GPU's context to use them.
 //!
 //! A device address is a plain number here. A wrong one is an error on the device, which cannot
 //! reach the host's memory except through [`Pinned`].
@@ -95,6 +95,13 @@ pub(crate) struct Pinned {
     start: *mut c_void,
     pub bytes: usize,
 }
+
+// SAFETY: the driver's objects belong to a context, and not to a thread.
+unsafe impl Send for Pinned {}
+// SAFETY: likewise.
+unsafe impl Send for Stream {}
+// SAFETY: likewise.
+unsafe impl Send for Event {}
 
 impl Pinned {
     pub fn new(bytes: usize) -> Result<Self> {

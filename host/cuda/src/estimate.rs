@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use trainer_core::Result;
-use trainer_graph::{Layout, OptimizerSpec, Plan};
+use trainer_graph::{Layout, OptimizerSpec, Plan, StateLayout};
 
 use crate::blas::WORKSPACE;
 use crate::compile::Target;
@@ -46,14 +46,15 @@ impl Estimate {
         gpu: &Gpu,
         &Settings { precision, uses_cudnn, .. }: &Settings,
     ) -> Result<Self> {
-        let (packed, constants) = pack_constants(plan);
+        let (packed, constants) = pack_constants(plan.constants());
         let choose = |graph: &Graph| {
             Ok(uses_cudnn.then(|| Engine::any(graph.workspace_allowed(gpu.largest_workspace()))))
         };
         let target = Target::without_gpu(&constants, precision, &choose);
         let compiled = Compiled::new(target, plan, layout, &single_bucket(layout))?;
-        let mut optimizer_bytes = 0;
-        let optimizer = Optimizer::new(layout, optimizer, 0, &mut |bytes, _| {
+        let variables = layout.variables_len() * size_of::<f32>();
+        let mut optimizer_bytes = StateLayout::new(layout, &optimizer.method).bytes - variables;
+        let optimizer = Optimizer::new(layout, optimizer, target, &mut |bytes, _| {
             optimizer_bytes += bytes;
             Ok(0)
         })?;
@@ -67,14 +68,14 @@ impl Estimate {
         Ok(Self {
             launches: copies.chain(operations.map(Operation::cost)).collect(),
             memory: DeviceMemory {
-                weights: layout.variables_len() * size_of::<f32>(),
+                weights: variables + layout.frozen_bytes(),
                 optimizer: optimizer_bytes,
                 gradients: layout.grad_len() * size_of::<f32>(),
-                activations: plan.arena_bytes(),
-                workspaces: compiled.scratch_bytes
+                activations: plan.arena_bytes().max(optimizer.arena_bytes),
+                workspaces: compiled.scratch_bytes.max(optimizer.scratch_bytes)
                     + WORKSPACE
                     + packed.len()
-                    + transfer::landing_bytes(uploads(), layout.variables_len() * size_of::<f32>()),
+                    + transfer::landing_bytes(uploads(), variables),
             },
         })
     }

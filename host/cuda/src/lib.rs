@@ -25,6 +25,7 @@ mod optimizer;
 mod program;
 mod settings;
 mod slice;
+mod staging;
 mod transfer;
 
 pub use all_reduce::{NcclAllReduce, RENDEZVOUS_FLOATS};
@@ -40,3 +41,4 @@ pub use loopback::loop_back;
 pub use modules::{compile_to_cubin, static_sources};
 pub use settings::Settings;
 pub use slice::LANES;
+pub use staging::{Staged, Stager};

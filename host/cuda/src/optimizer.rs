@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use trainer_core::Result;
-use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec};
+use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec, StateLayout, UpdatePlan};
 
+use crate::compile::program::pack_constants;
+use crate::compile::{Compiler, Target};
 use crate::cost::Cost;
 use crate::driver::Address;
 use crate::modules::Family;
 use crate::operation::{Call, Launch, Operation};
-use crate::slice::{Base, Slice};
+use crate::slice::{Base, Bases, Slice};
 
 /// The elements that one block takes.
 const PIECE: usize = 16 << 10;
@@ -19,10 +21,13 @@ const PIECE: usize = 16 << 10;
 #[repr(C)]
 struct Piece {
     gradient: u64,
-    state: u64,
+    values: u64,
+    moments: [u64; 2],
     flag: u64,
     decay: f64,
-    /// The length, the parameter, its group, and padding.
+    betas: [f64; 2],
+    eps: f64,
+    /// The length, the parameter, its group, and its method.
     rest: [u32; 4],
 }
 
@@ -35,17 +40,6 @@ struct Move {
     length: u32,
     rule: u32,
     momentum: f32,
-    padding: u32,
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Rule {
-    betas: [f64; 2],
-    eps: f64,
-    clip_norm: f64,
-    clip_value: f64,
-    method: u32,
     padding: u32,
 }
 
@@ -65,28 +59,32 @@ macro_rules! plain_data {
         unsafe impl Pod for $type {}
     )*};
 }
-plain_data!(Piece, Move, Rule, StepStatus);
+plain_data!(Piece, Move, StepStatus);
 
 /// Gives the address of so many bytes of device memory, which hold these and then zeros.
 pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
 
 pub(crate) struct Optimizer {
-    /// Its parts of the state, in order: two moments, which may be empty, and the step counts.
-    pub state_parts: [Slice; 3],
     /// They must be in place before the operations run.
     pub rates: Slice,
     pub status: Slice,
     pub operations: Vec<Operation>,
+    /// What the operations need of each.
+    pub arena_bytes: usize,
+    pub scratch_bytes: usize,
 }
 
 impl Optimizer {
     pub fn new(
         layout: &Layout,
         spec: &OptimizerSpec,
-        state: Address,
+        target: Target,
         allocate: Allocate,
     ) -> Result<Self> {
-        let (pieces, parameters, rule) = (pieces(layout, spec), layout.parameters(), rule(spec)?);
+        spec.check()?;
+        let (state_layout, parameters) =
+            (StateLayout::new(layout, &spec.method), layout.parameters());
+        let (pieces, state) = (pieces(layout, &state_layout, spec), target.fixtures.state);
         let length: usize = pieces.iter().map(|piece| piece.rest[0] as usize).sum();
         let groups = 1 + layout.slots().iter().map(|slot| slot.group).max().unwrap_or(0);
         let total = |per| (layout.totals().start + per) as u64;
@@ -94,10 +92,9 @@ impl Optimizer {
             layout.gradients().iter().map(|sum| [sum.offset as u64, total(sum.per)]).collect();
 
         let float = size_of::<f32>();
+        let steps = Slice::at(state, state_layout.bytes)
+            .part(state_layout.floats * float, parameters.len() * size_of::<u64>());
         let mut zeros = |bytes| allocate(bytes, &[]).map(|at| Slice::at(at, bytes));
-        let moment = |nth| if nth < spec.method.moments().len() { length * float } else { 0 };
-        let state_parts @ [first, second, steps] =
-            [zeros(moment(0))?, zeros(moment(1))?, zeros(parameters.len() * size_of::<u64>())?];
         let (rates, status) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<StepStatus>())?);
         let squares = zeros(pieces.len() * size_of::<f64>())?;
         let mut table =
@@ -116,24 +113,40 @@ impl Optimizer {
         let decide = launch("decide", 1).writes(status).updates(steps).reads(squares);
         let decide = decide.count(pieces.len()).reads(sums(rest, layout.grad_len() - rest));
         let decide = decide.count(layout.grad_len() - rest).reads(sums(flags, parameters.len()));
-        let descend = launch("descend", pieces.len()).updates(Slice::at(state, length * float));
-        let descend = descend.updates(first).updates(second).reads(steps);
-        let mut launches = vec![
+        let plan = UpdatePlan::new(layout, spec)?;
+        let (packed, mut constants) = pack_constants(&plan.constants);
+        let coefficients = table(&packed)?.at_most(plan.constants[0].bytes());
+        constants.iter_mut().for_each(|start| *start += coefficients.address(&Bases::default()));
+        let stepped = parameters.iter().zip(&state_layout.moments).map(|(each, moments)| {
+            let slot = &layout.slots()[each.slot];
+            usize::from(spec.of(slot).0.is_elementwise())
+                * (1 + moments.len())
+                * slot.buffer.bytes()
+        });
+        let descend = launch("descend", pieces.len()).updates(Slice::at(state, stepped.sum()));
+        let [clip_norm, clip_value] =
+            [spec.clip_norm, spec.clip_value].map(|limit| limit.unwrap_or(f64::INFINITY));
+        let descend = of_gradients(descend.writes(coefficients).reads(steps));
+        let launches = [
             of_gradients(launch("measure", pieces.len()).writes(squares)),
-            decide.count(parameters.len()).value(rule),
-            of_gradients(descend).reads(rates).reads(status).value(rule),
+            decide.count(parameters.len()).value(clip_norm),
+            descend.reads(rates).reads(status).value(clip_value as f32),
         ];
+        let mut calls =
+            Vec::from_iter(launches.into_iter().filter(|it| !it.is_empty()).map(Call::Launch));
+        let mut compiler = Compiler::new(Target { constants: &constants, ..target });
+        calls.extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
         for moves in rounds_of_moves(layout) {
             let moved: usize = moves.iter().map(|it| it.length as usize).sum();
             let launch =
                 launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
-            launches
-                .push(launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(status));
+            let launch = launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?);
+            calls.extend((!launch.is_empty()).then(|| Call::Launch(launch.reads(status))));
         }
-        let launches = launches.into_iter().filter(|launch| !launch.is_empty());
         let operations =
-            launches.map(|it| Operation { call: Call::Launch(it), task: Cost::UPDATE.into() });
-        Ok(Self { state_parts, rates, status, operations: operations.collect() })
+            calls.into_iter().map(|call| Operation { call, task: Cost::UPDATE.into() });
+        let (arena_bytes, scratch_bytes) = (plan.arena_bytes, compiler.most_scratch);
+        Ok(Self { rates, status, operations: operations.collect(), arena_bytes, scratch_bytes })
     }
 }
 
@@ -141,15 +154,28 @@ fn cut(length: usize) -> impl Iterator<Item = Range<usize>> {
     (0..length).step_by(PIECE).map(move |start| start..length.min(start + PIECE))
 }
 
-fn pieces(layout: &Layout, spec: &OptimizerSpec) -> Vec<Piece> {
+fn pieces(layout: &Layout, state: &StateLayout, spec: &OptimizerSpec) -> Vec<Piece> {
     let pieces = layout.parameters().iter().enumerate().flat_map(|(nth, parameter)| {
         let slot = &layout.slots()[parameter.slot];
-        cut(slot.range().len()).map(move |part| Piece {
+        let (method, decay) = spec.of(slot);
+        let (method, betas, eps) = match *method {
+            Method::Sgd { momentum: 0.0, .. } => (0, [0.0; 2], 0.0),
+            Method::Sgd { momentum, dampening, nesterov } => {
+                (1 + usize::from(nesterov), [momentum, dampening], 0.0)
+            }
+            Method::Adam { betas, eps, decoupled } => (3 + usize::from(decoupled), betas, eps),
+            Method::Muon(_) | Method::Adafactor(_) => (5, [0.0; 2], 0.0),
+        };
+        let moments = [0, 1].map(|at| state.moments[nth].get(at).map_or(0, |it| it.place.start()));
+        cut(slot.buffer.count).map(move |part| Piece {
             gradient: (parameter.gradient + part.start) as u64,
-            state: (slot.offset + part.start) as u64,
+            values: (slot.range().start + part.start) as u64,
+            moments: moments.map(|bytes| (bytes / size_of::<f32>() + part.start) as u64),
             flag: parameter.flag as u64,
-            decay: slot.weight_decay.unwrap_or(spec.weight_decay),
-            rest: [part.len(), nth, slot.group, 0].map(|number| number as u32),
+            decay,
+            betas,
+            eps,
+            rest: [part.len(), nth, slot.group, method].map(|number| number as u32),
         })
     });
     pieces.collect()
@@ -164,7 +190,7 @@ fn rounds_of_moves(layout: &Layout) -> Vec<Vec<Move>> {
         let (rule, source, momentum, followed) = match update.rule {
             BufferRule::Average { offset, momentum } => (0, offset, momentum, None),
             BufferRule::Follow { slot, momentum } => {
-                (1, layout.slots()[slot].offset, momentum, Some(slot))
+                (1, layout.slots()[slot].range().start, momentum, Some(slot))
             }
             BufferRule::Count => (2, 0, 0.0, None),
         };
@@ -187,18 +213,4 @@ fn rounds_of_moves(layout: &Layout) -> Vec<Vec<Move>> {
     }
     rounds.push(round);
     rounds
-}
-
-fn rule(spec: &OptimizerSpec) -> Result<Rule> {
-    spec.check()?;
-    let [clip_norm, clip_value] =
-        [spec.clip_norm, spec.clip_value].map(|limit| limit.unwrap_or(f64::INFINITY));
-    let (method, betas, eps) = match spec.method {
-        Method::Sgd { momentum: 0.0, .. } => (0, [0.0; 2], 0.0),
-        Method::Sgd { momentum, dampening, nesterov } => {
-            (1 + u32::from(nesterov), [momentum, dampening], 0.0)
-        }
-        Method::Adam { betas, eps, decoupled } => (3 + u32::from(decoupled), betas, eps),
-    };
-    Ok(Rule { betas, eps, clip_norm, clip_value, method, padding: 0 })
 }

@@ -60,9 +60,10 @@ impl Slice {
         self.address(bases) as *mut c_void
     }
 
-    /// In bytes. Every base has the [`ALIGNMENT`].
+    /// In bytes, and no more than an arena promises. So no algorithm is chosen by where a value lies,
+    /// which recomputing changes.
     pub fn alignment(self) -> usize {
-        1 << (self.offset as usize | ALIGNMENT).trailing_zeros()
+        1 << (self.offset | 64).trailing_zeros()
     }
 
     /// Whether it can be moved 128 bits at a time.

@@ -12,8 +12,9 @@ use trainer_config::Source;
 use trainer_core::{Error, ensure};
 use trainer_cuda::{Cuda, Gpu, LibraryKind, Probe, Settings, Survey, engines_without_gpu};
 use trainer_executor::{Backend, Gpus, Hardware, PlanKey, Plans};
-use trainer_graph::{Device as _, Plan, Precision};
+use trainer_graph::{Plan, Precision};
 use trainer_kernel_checks::report::{Count, Profile, Totals};
+use trainer_setup::memory::Ranks;
 use trainer_setup::{Compute, Device, Resolved, hardware, preflight};
 
 use crate::args::GpuPlanArgs;
@@ -36,7 +37,7 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     };
     let resolved = Resolved::new(source, config, &args.plugins, &Arc::default())?;
     let (run, batch) =
-        preflight::check_with_batch(&resolved, &mut Default::default(), 1, hardware)?;
+        preflight::check_with_batch(&resolved, &mut Default::default(), 1, (hardware, Ranks::ONE))?;
     let (run_spec, refuse) = (&run.run_spec, |fault| resolved.refuse_network(&fault));
     let gpus = run_spec.hardware.gpus().expect("a GPU was asked for");
     let plans = Plans::open(&resolved.library, &run_spec.network, run_spec.limits);
@@ -64,14 +65,9 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
         }
         return Ok(0);
     }
-    let variables = trainer_executor::state::initial_variables(
-        &run.layout,
-        &resolved.bind("model"),
-        run.schedule.key,
-    )
-    .map_err(refuse)?;
+    let state = trainer_setup::starting_state(&resolved, &run)?;
     let timed = Cuda::open(run.layout.clone(), run_spec, &(gpus.clone(), 0)).and_then(|mut gpu| {
-        gpu.set_variables(&variables)?;
+        state.load_into(&mut gpu)?;
         let timed = gpu.time_launches(plan, &batch, ROUNDS);
         // Freeing the memory of a GPU that hangs would hang too.
         std::mem::forget(gpu);

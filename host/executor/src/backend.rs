@@ -10,8 +10,10 @@ use trainer_cpu::Cpu;
 use trainer_cuda::{ConvMethod, Cuda, GroupOptions, NcclAllReduce, Settings};
 use trainer_graph::{Device, Layout, Plan};
 use trainer_kernel_checks::{Failure, FirstUse};
+use trainer_loader::Stager;
 
 use crate::hardware::Gpus;
+use crate::micro_batch::Input;
 use crate::run_spec::RunSpec;
 
 pub trait Backend: Device + Sized {
@@ -20,8 +22,6 @@ pub trait Backend: Device + Sized {
     type Place: ?Sized;
     /// Which of its kernels are known to be right.
     type Checks;
-    /// As in [`PlanOptions`](trainer_graph::PlanOptions).
-    const CHANNELS_LAST_WEIGHTS: bool;
 
     /// Its variables are all zero until it is given a state.
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, place: &Self::Place) -> Result<Self>;
@@ -32,6 +32,16 @@ pub trait Backend: Device + Sized {
 
     /// Call before each use of a plan. It overwrites the results of the last use.
     fn check(&mut self, checks: &mut Self::Checks, plan: &Plan) -> Result<(), Fault>;
+
+    /// What loader threads should do with each micro-batch, to spare the step's thread.
+    fn stager(&self) -> Option<Stager> {
+        None
+    }
+
+    /// As [`Device::forward`], with what the [`stager`](Self::stager) has made.
+    fn forward_input(&mut self, plan: &Plan, input: &mut Input) -> Result<()> {
+        self.forward(plan, &input.batch, input.key)
+    }
 
     /// The most micro-batches of this plan that it pays to fuse: a power of two.
     fn max_fused(&mut self, _: &Plan) -> usize {
@@ -55,11 +65,9 @@ impl Backend for Cpu {
     type Place = usize;
     /// It is the reference.
     type Checks = ();
-    const CHANNELS_LAST_WEIGHTS: bool = false;
 
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, &threads: &usize) -> Result<Self> {
-        let zeros = vec![0.0; layout.variables_len()];
-        Self::new(layout, run_spec.optimizer.clone(), zeros, threads, &PROGRESS)
+        Self::new(layout, run_spec.optimizer.clone(), threads, &PROGRESS)
     }
 
     fn join(&self, hosts: ShmAllReduce, _: GroupOptions) -> Result<ShmAllReduce, Fault> {
@@ -88,7 +96,6 @@ impl Backend for Cuda {
     /// With the rank's place on its machine.
     type Place = (Gpus, usize);
     type Checks = FirstUse;
-    const CHANNELS_LAST_WEIGHTS: bool = true;
 
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, (gpus, rank): &Self::Place) -> Result<Self> {
         let (ordinal, limits) = (rank % gpus.count, run_spec.limits);
@@ -101,7 +108,12 @@ impl Backend for Cuda {
     }
 
     fn checks(&self, run_spec: &RunSpec, (gpus, _): &Self::Place) -> Result<FirstUse> {
-        FirstUse::new(self, &gpus.libraries, &run_spec.optimizer.method)
+        let of_groups = run_spec.network.layout.groups.iter().filter_map(|it| it.method.clone());
+        FirstUse::new(
+            self,
+            &gpus.libraries,
+            of_groups.chain([run_spec.optimizer.method.clone()]).collect(),
+        )
     }
 
     fn check(&mut self, checks: &mut FirstUse, plan: &Plan) -> Result<(), Fault> {
@@ -112,6 +124,16 @@ impl Backend for Cuda {
                 "No step has used it. `trainer doctor --device cuda` checks every operation.",
             ),
         })
+    }
+
+    fn stager(&self) -> Option<Stager> {
+        let stager = trainer_cuda::Stager::new(self.settings());
+        Some(Arc::new(move |batch| Some(Box::new(stager.stage(batch)?))))
+    }
+
+    fn forward_input(&mut self, plan: &Plan, input: &mut Input) -> Result<()> {
+        let staged = input.staged.take().and_then(|it| it.downcast().ok());
+        self.forward_staged(plan, (&input.batch, staged.map(|it| *it)), input.key)
     }
 
     fn new_conv_methods(&self) -> Vec<ConvMethod> {

@@ -6,7 +6,7 @@ use trainer_base::text::with_suggestion;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, TRAINING_SET, Task};
 use trainer_core::{Batch, Error, Key, Named, Observation, Revision, Tensor, ensure};
-use trainer_loader::Load;
+use trainer_loader::{Load, Ready, Staged};
 
 /// What the loader must do for one micro-batch of an order.
 pub fn load_for(
@@ -41,18 +41,20 @@ pub struct Input {
     pub indices: Vec<u64>,
     /// For dropout and the model's other random draws.
     pub key: Key,
+    pub staged: Option<Staged>,
 }
 
 impl Input {
     /// `batch` is what [`load_for`] gave.
-    pub fn new(seed: Key, order: &Order, micro: &MicroBatch, batch: Batch) -> Self {
+    pub fn new(seed: Key, order: &Order, micro: &MicroBatch, batch: impl Into<Ready>) -> Self {
+        let Ready { batch, staged } = batch.into();
         let key = pass_key(seed, order).named("graph").at(micro.position);
-        Self { batch, indices: micro.indices().collect(), key }
+        Self { batch, indices: micro.indices().collect(), key, staged }
     }
 
     /// For a batch that is part of no run.
     pub fn standalone(batch: Batch) -> Self {
-        Self { indices: (0..batch.size as u64).collect(), batch, key: Key(0) }
+        Self { indices: (0..batch.size as u64).collect(), batch, key: Key(0), staged: None }
     }
 }
 

@@ -8,7 +8,9 @@ use trainer_base::limits::CACHED_PLANS;
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Error, Form, LossValue, Mode, Named, TensorType};
-use trainer_graph::{Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest};
+use trainer_graph::{
+    Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest, check_objective,
+};
 use trainer_sandbox::{Binding, Kind, Loss, Model, Restartable};
 
 use crate::library::Library;
@@ -81,6 +83,8 @@ pub struct Plans {
     cache: PlanCache<PlanKey, Rc<StepPlan>>,
     /// The largest of any plan so far.
     pub largest_arena: usize,
+    /// Whether any does.
+    pub recomputes: bool,
 }
 
 impl Plans {
@@ -94,7 +98,7 @@ impl Plans {
             limits,
             options,
         };
-        Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0 }
+        Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0, recomputes: false }
     }
 
     /// For a run's model and loss.
@@ -103,13 +107,9 @@ impl Plans {
         let mut model = Model::open(&model_binding, &spec.data)?;
         let (loss, objective) = Loss::open(&loss_binding, &spec.data)?;
         let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
-        let mut layout =
-            Layout::new(&graph, &objective).map_err(|error| loss.broke_contract(error))?;
-        layout.assign_groups(&spec.groups);
-        if let Some(momentum) = spec.average {
-            layout.add_averages(momentum).map_err(|error| model.broke_contract(error))?;
-        }
-        layout.check_size(limits.plan_bytes()).map_err(|error| model.broke_contract(error))?;
+        check_objective(&objective).map_err(|error| loss.broke_contract(error))?;
+        let layout = Layout::with(&graph, &objective, &spec.layout);
+        let layout = layout.map_err(|error| model.broke_contract(error))?;
         let data = spec.data.clone();
         let model = Restartable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
@@ -121,9 +121,10 @@ impl Plans {
         Ok(plans)
     }
 
-    /// For the device that will run them, whichever the run's is. No plan has been made yet.
-    pub(crate) fn arrange_weights(&mut self, channels_last: bool) {
-        self.planner.options.channels_last_weights = channels_last;
+    /// Takes on the stored types and the options that `spec` has been given since it was opened.
+    pub fn amend(&mut self, spec: &NetworkSpec) {
+        Arc::make_mut(&mut self.planner.layout).place_variables(&spec.layout.stored);
+        (self.planner.options, self.cache) = (spec.options.clone(), PlanCache::new(CACHED_PLANS));
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -133,6 +134,7 @@ impl Plans {
     pub fn get(&mut self, key: &PlanKey) -> Result<Rc<StepPlan>, Fault> {
         let step = self.cache.get_or_try_insert(key, || self.planner.plan(key).map(Rc::new))?;
         self.largest_arena = self.largest_arena.max(step.plan.arena_bytes());
+        self.recomputes |= step.plan.recomputes();
         Ok(step.clone())
     }
 

@@ -6,7 +6,7 @@ use trainer_collective::ShmLayout;
 use trainer_control::{RankFacts, Task};
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_cuda::RENDEZVOUS_FLOATS;
-use trainer_graph::{GroupSpec, Layout, OptimizerSpec, PlanOptions};
+use trainer_graph::{Layout, LayoutSpec, OptimizerSpec, PlanOptions};
 use trainer_sandbox::PluginSpec;
 
 use crate::hardware::Hardware;
@@ -40,11 +40,8 @@ pub fn rank_facts(data: &[Description], layout: &Layout) -> RankFacts {
     let variables: Vec<_> =
         layout.slots().iter().map(|it| (&it.variable.name, &it.variable.shape)).collect();
     let names = hash(format!("{variables:?}{:?}", layout.objective()));
-    data.chain([(
-        "model".into(),
-        format!("{} values (layout {names:08x})", layout.variables_len()),
-    )])
-    .collect()
+    let values: usize = layout.slots().iter().map(|it| it.buffer.count).sum();
+    data.chain([("model".into(), format!("{values} values (layout {names:08x})"))]).collect()
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -72,9 +69,7 @@ pub struct NetworkSpec {
     pub data: Description,
     /// The micro-batch whose graph says which variables there are.
     pub first_inputs: Named<TensorType>,
-    pub groups: Vec<GroupSpec>,
-    /// The momentum of the parameters' moving average, if there is one.
-    pub average: Option<f32>,
+    pub layout: LayoutSpec,
     /// The loss's `ignore_index`, if its table has one.
     pub ignored_class: Option<i64>,
     pub options: PlanOptions,

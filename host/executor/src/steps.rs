@@ -38,19 +38,16 @@ pub struct TrainOptions<'a> {
 }
 
 impl Executor<Cpu> {
-    /// On one thread, with no metrics and plain SGD.
-    pub fn on_cpu(mut plans: Plans, variables: Vec<f32>) -> Result<Self, Fault> {
-        plans.arrange_weights(Cpu::CHANNELS_LAST_WEIGHTS);
-        let device =
-            Cpu::new(plans.layout().clone(), OptimizerSpec::PLAIN, variables, 1, &PROGRESS);
+    /// On one thread, with no metrics and plain SGD. Its variables are all zero.
+    pub fn on_cpu(plans: Plans) -> Result<Self, Fault> {
+        let device = Cpu::new(plans.layout().clone(), OptimizerSpec::PLAIN, 1, &PROGRESS);
         Ok(Self { plans, device: device.map_err(on_device)?, checks: (), metrics: <_>::default() })
     }
 }
 
 impl<D: Backend> Executor<D> {
     pub fn open(library: &Library, spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
-        let mut plans = Plans::open(library, &spec.network, spec.limits)?;
-        plans.arrange_weights(D::CHANNELS_LAST_WEIGHTS);
+        let plans = Plans::open(library, &spec.network, spec.limits)?;
         let device = D::open(plans.layout().clone(), spec, place).map_err(on_device)?;
         let checks = device.checks(spec, place).map_err(on_device)?;
         Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec) })
@@ -176,11 +173,10 @@ impl<D: Backend> Executor<D> {
     fn forward(
         &mut self,
         step: &StepPlan,
-        input: Input,
+        mut input: Input,
         on_retry: OnRetry,
     ) -> Result<(Output, Option<LossValue>), Fault> {
-        span("forward", || self.device.forward(&step.plan, &input.batch, input.key))
-            .map_err(on_device)?;
+        span("forward", || self.device.forward_input(&step.plan, &mut input)).map_err(on_device)?;
         let mut output = Output::from(input);
         for name in &step.fetch {
             output.batch.set(name, self.device.fetch(&step.plan, name).map_err(on_device)?);

@@ -1,5 +1,7 @@
 //! The boundary between the training loop and the hardware.
 
+use std::sync::Arc;
+
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
 use crate::{Layout, Plan};
@@ -11,6 +13,13 @@ pub struct StepResult {
     /// False if the gradient, a total or a buffer's statistic is not finite. Then nothing changed.
     pub applied: bool,
 }
+
+/// Memory that all the ranks of a machine may share.
+pub type FrozenBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Shows its argument the whole state, in consecutive parts of its [`StateLayout`](crate::StateLayout).
+/// Any thread may call it.
+pub type StateReader = Box<dyn FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> + Send>;
 
 /// The length check that every device makes.
 pub fn check_len(what: &str, floats: &[f32], wanted: usize) -> Result<()> {
@@ -59,20 +68,23 @@ pub trait Device {
         totals: &mut [f32],
     ) -> Result<StepResult>;
 
-    /// Replaces the variables. The optimizer's moments stay.
+    /// Replaces the variables in the state. The optimizer's moments stay.
     fn set_variables(&mut self, variables: &[f32]) -> Result<()>;
 
-    /// Shows `read` the whole state, in consecutive parts of its [`StateLayout`](crate::StateLayout).
-    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+    /// Gives it the frozen tensors that lie apart, for good.
+    fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()>;
+
+    /// Passes may run while it lives. Any change to the state fails until it has gone.
+    fn state_reader(&mut self) -> Result<StateReader>;
 
     /// Lets `write` fill in the whole state, in consecutive parts.
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
 }
 
-/// A copy of every variable, at the place that the layout gives it.
+/// A copy of every variable in the state, at the place that the layout gives it.
 pub fn read_variables(device: &mut (impl Device + ?Sized), layout: &Layout) -> Result<Vec<f32>> {
     let (mut variables, count) = (Vec::new(), layout.variables_len());
-    device.read_state(&mut |part| {
+    device.state_reader()?(&mut |part| {
         let floats = part.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
         variables.extend(floats.take(count - variables.len()));
         Ok(())

@@ -1,6 +1,7 @@
 //! A kernel with the buffers that it reads and writes.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::{ElementType, Kernel};
 
@@ -11,6 +12,8 @@ pub enum Place {
     Arena(usize),
     /// So many floats into the state.
     State(usize),
+    /// So many bytes into the frozen tensors.
+    Frozen(usize),
     /// So many floats into the gradient buffer.
     GradBuffer(usize),
     /// This one of [`Plan::constants`](crate::Plan::constants).
@@ -21,7 +24,7 @@ impl Place {
     /// In bytes, within the memory that it lies in.
     pub fn start(self) -> usize {
         match self {
-            Self::Arena(bytes) => bytes,
+            Self::Arena(bytes) | Self::Frozen(bytes) => bytes,
             Self::State(floats) | Self::GradBuffer(floats) => floats * size_of::<f32>(),
             Self::Constant(_) => 0,
         }
@@ -39,9 +42,27 @@ impl Buffer {
     pub fn bytes(&self) -> usize {
         self.count * self.element.bytes()
     }
+
+    /// The bytes that it takes, within the memory that it lies in.
+    pub fn span(&self) -> Range<usize> {
+        self.place.start()..self.place.start() + self.bytes()
+    }
+
+    /// In consecutive parts of at most so many elements.
+    pub fn pieces(self, most: usize) -> impl Iterator<Item = Self> {
+        (0..self.count).step_by(most).map(move |first| {
+            let (bytes, count) = (first * self.element.bytes(), most.min(self.count - first));
+            let place = match self.place {
+                Place::State(floats) => Place::State(floats + bytes / size_of::<f32>()),
+                Place::Frozen(start) => Place::Frozen(start + bytes),
+                other => unreachable!("{other:?} holds no variable"),
+            };
+            Self { place, count, ..self }
+        })
+    }
 }
 
-/// Outputs lie in the arena or the gradient buffer, and overlap no input, except that a chain may
+/// Outputs lie in the arena or the gradient buffer, or an update's in the state. They overlap no input, except that a chain may
 /// store just where it loads. Only the inputs of `Place` and `Concat` may be empty.
 #[derive(Clone, Debug)]
 pub struct Instruction {

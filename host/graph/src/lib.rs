@@ -11,7 +11,6 @@ mod autodiff;
 mod cache;
 mod device;
 mod element;
-mod groups;
 mod instruction;
 mod ir;
 mod kernel;
@@ -21,23 +20,23 @@ mod optimizer;
 mod options;
 mod passes;
 mod plan;
-mod state_layout;
 mod strided;
 mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, StepResult, check_len, read_variables};
+pub use device::{Device, FrozenBytes, StateReader, StepResult, check_len, read_variables};
 pub use element::{ElementType, Float};
-pub use groups::GroupSpec;
 pub use instruction::{Buffer, Instruction, Place};
 pub use kernel::{
     Attention, Chain, Convolution, Dropout, Fold, Function, Kernel, Lines, Link, Logits, Lookup,
     Mask, Matmul, Operand, Rows, Strides, Windows, uniform,
 };
-pub use layout::{BufferRule, BufferUpdate, GradientSum, Layout, Parameter, Slot, check_objective};
-pub use optimizer::{Method, OptimizerSpec};
+pub use layout::{
+    BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,
+    StateLayout, StateTensor, StoredTypes, check_objective, matches_any,
+};
+pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};
 pub use options::{Fusion, PlanOptions, Precision};
-pub use plan::{LossSource, Plan, PlanRequest, Seed, Upload};
-pub use state_layout::{StateLayout, StateTensor};
+pub use plan::{LossSource, Plan, PlanRequest, Seed, UpdatePlan, Upload};
 pub use view::{Axis, View};

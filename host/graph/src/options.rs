@@ -56,13 +56,21 @@ pub struct PlanOptions {
     pub channels_last_weights: bool,
     /// The most bytes of logits that a fused cross-entropy holds at a time.
     pub logits_bytes: usize,
+    /// A plan that would need more working memory recomputes activations in its backward pass.
+    pub recompute_above: usize,
 }
 
 impl Default for PlanOptions {
     fn default() -> Self {
         let (precision, disabled, channels_last_weights) = Default::default();
         // Each chunk reads the weight twice and its gradient once, so few large ones are best.
-        Self { precision, disabled, channels_last_weights, logits_bytes: 256 << 20 }
+        Self {
+            precision,
+            disabled,
+            channels_last_weights,
+            logits_bytes: 256 << 20,
+            recompute_above: usize::MAX,
+        }
     }
 }
 

@@ -23,7 +23,9 @@ pub fn export(args: &ExportArgs) -> Result<u8, ConfigError> {
         |classes: &&[String]| classes.iter().zip(0u64..).any(|(it, at)| it.parse() != Ok(at));
     let classes = described.as_ref().and_then(|it| class_names(&it.transformed)).filter(are_names);
     let (mut taken, mut modules) = (0, BTreeSet::new());
-    let file = select_weights(&chosen.file, classes, |name| {
+    let files =
+        chosen.files.contents().map_err(|why| ConfigError::new(args.weights.run.display(), why))?;
+    let file = select_weights(&files, classes, |name| {
         modules.extend(name.match_indices('.').take(2).map(|(end, _)| name[..end].to_owned()));
         name.strip_prefix(&prefix).inspect(|_| taken += 1).map(str::to_owned)
     });

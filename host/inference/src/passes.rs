@@ -113,13 +113,14 @@ impl Passes {
         // Never dropped: freeing the memory of a GPU that hangs would hang too.
         let mut executor =
             ManuallyDrop::new(Executor::<D>::open(&resolved.library, run_spec, place)?);
-        executor.device.set_variables(state).map_err(on_device)?;
+        state.load_into(&mut executor.device).map_err(on_device)?;
         let threads = run_spec.loader_threads;
         let status_table =
             StatusTable::allocate(1 + threads).and_then(StatusTable::open).map_err(cannot_start)?;
         let sources = std::slice::from_ref(source);
+        let (limits, stager) = (run_spec.limits, executor.device.stager());
         let loader =
-            Loader::start(sources, threads, run_spec.limits, &status_table, |it, _| on_retry(it));
+            Loader::start(sources, threads, limits, &status_table, stager, |it, _| on_retry(it));
         let loader = loader.map_err(cannot_start)?;
 
         let order =

@@ -5,15 +5,16 @@ use std::sync::{Arc, Mutex};
 use toml::{Table, Value};
 use trainer_base::ConfigError;
 use trainer_base::text::shell_word;
-use trainer_checkpoint::{CONFIG, RunDescription, RunView, decode_weights};
+use trainer_checkpoint::{CONFIG, RunDescription, RunView};
 use trainer_config::{Config, PluginTable, Source, is_of_evaluation};
 use trainer_control::{EVALUATION_SET, LossFormula};
 use trainer_core::{Key, Mode, Named, Role, TensorType};
-use trainer_executor::{ConvMethods, Plans, RunSpec, confusion};
-use trainer_graph::StateLayout;
+use trainer_executor::state::HostState;
+use trainer_executor::{ConvMethods, RunSpec, confusion};
+use trainer_graph::{OptimizerSpec, StateLayout};
 use trainer_loader::{Load, Pipeline, Source as DataSource};
 use trainer_setup::identity::Identity;
-use trainer_setup::{Resolved, hardware, preflight};
+use trainer_setup::{Resolved, empty_state, hardware, open_plans, preflight, trials};
 
 use crate::args::InferenceArgs;
 use crate::weights;
@@ -25,7 +26,7 @@ pub struct Trained {
     pub run_spec: RunSpec,
     pub source: DataSource,
     pub length: u64,
-    pub state: Vec<f32>,
+    pub state: HostState,
     pub step: u64,
     pub loss_formula: LossFormula,
     /// The model's, and the lengths of padded fields, which tell how much of those is real.
@@ -54,14 +55,16 @@ impl Trained {
 
         let hardware = hardware::choose(&args.compute, config, true)?;
         let limits = hardware.limits(config.limits);
-        let network = resolved.network(
+        let mut network = resolved.network(
             described.transformed,
             described.first_inputs,
             hardware.gpus().is_some(),
         );
-        let refuse = |fault| resolved.refuse_network(&fault);
-        let mut plans = Plans::open(&resolved.library, &network, limits).map_err(refuse)?;
-        let fit = preflight::check_fit(&resolved, &mut plans, mode, &data);
+        // No step is taken, so no moment is kept.
+        network.layout.groups.iter_mut().for_each(|group| group.method = None);
+        _ = resolved.stored_types.set(RunView::new(&args.weights.run, &limits).frozen_types());
+        let mut plans = open_plans(&resolved, &mut network, limits)?;
+        let fit = trials::check_fit(&resolved, &mut plans, mode, &data);
         let lacks_labels =
             mode == Mode::Evaluate && data.pipeline.description().field("target").is_err();
         let advice =
@@ -69,10 +72,12 @@ impl Trained {
         let mut outputs = fit.map_err(|error| error.with_lines(advice))?;
         outputs
             .extend(data.batch.types().into_iter().filter(|(name, _)| name.ends_with(".lengths")));
-        let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
-        let (state_layout, mut state) =
-            (StateLayout::new(&layout, &optimizer.method), vec![0.0; layout.variables_len()]);
-        decode_weights(&state_layout, &chosen.file, bytemuck::cast_slice_mut(&mut state))
+        let (layout, optimizer) = (plans.layout().clone(), OptimizerSpec::PLAIN);
+        let state_layout = StateLayout::new(&layout, &optimizer.method);
+        let state = empty_state(&state_layout, &limits)?;
+        chosen
+            .files
+            .load(&state_layout.variables, &|buffer, bytes| state.write(buffer, bytes))
             .map_err(|why| ConfigError::new("the weights do not fit the model", why))?;
 
         let is_guessed =
@@ -84,7 +89,7 @@ impl Trained {
         let metrics = match is_guessed && !outputs.iter().any(scores_classes) {
             true => Vec::new(),
             false => {
-                preflight::check_metrics(&resolved, &mut plans, &network.data, Some((mode, &data)))?
+                trials::check_metrics(&resolved, &mut plans, &network.data, Some((mode, &data)))?
             }
         };
         let run_spec = RunSpec {

@@ -3,15 +3,14 @@
 use std::path::Path;
 
 use trainer_base::ConfigError;
-use trainer_base::text::{printable, sha256};
-use trainer_checkpoint::{Entry, RunView, Series};
+use trainer_base::text::printable;
+use trainer_checkpoint::{Entry, RunView, Series, WeightFiles};
 use trainer_config::Config;
 
 use crate::args::WeightsArgs;
 
 pub struct Chosen {
-    /// As `model.safetensors` holds them.
-    pub file: Vec<u8>,
+    pub files: WeightFiles,
     pub step: u64,
 }
 
@@ -20,12 +19,12 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
     let refuse = |why: &dyn std::fmt::Display| ConfigError::new(args.run.display(), why);
     let summary = folder.summary().map_err(|error| refuse(&error))?.unwrap_or_default();
     if let ("last", Some(hash)) = (which, &summary.weights_sha256) {
-        match folder.weights().map_err(|error| refuse(&error))? {
-            Some(file) if sha256(&file) == *hash => {
+        match folder.weights(hash).map_err(|error| refuse(&error))? {
+            Some(files) => {
                 tracing::info!("using the final weights, of step {}", summary.steps);
-                return Ok(Chosen { file, step: summary.steps });
+                return Ok(Chosen { files, step: summary.steps });
             }
-            _ => tracing::warn!("model.safetensors is changed or missing, and is ignored"),
+            None => tracing::warn!("model.safetensors is changed or missing, and is ignored"),
         }
     }
 
@@ -50,9 +49,9 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
     for entry in entries.iter().filter(is_wanted) {
         let shown = printable(&checkpoints.path(entry).to_string_lossy());
         match checkpoints.weights(entry).map_err(|error| refuse(&error))? {
-            Some(file) => {
+            Some(files) => {
                 tracing::info!("using the weights in {shown}");
-                return Ok(Chosen { file, step: entry.step });
+                return Ok(Chosen { files, step: entry.step });
             }
             None => tracing::warn!("the weights in {shown} are damaged, and are ignored"),
         }

@@ -2,7 +2,7 @@
 
 use trainer_core::DType;
 use trainer_core::op::{Binary, Compare, Distribution, Op, Pool, Reduce, Unary};
-use trainer_graph::{Method, OptimizerSpec};
+use trainer_graph::{Adafactor, Method, Muon, OptimizerSpec};
 
 /// How an input is drawn. The floats are parameters, so they get gradients.
 #[derive(Clone)]
@@ -189,7 +189,8 @@ fn optimizers() -> Vec<Case> {
     let sgd = |momentum, nesterov| Method::Sgd { momentum, dampening: 0.0, nesterov };
     let adam = |decoupled| Method::Adam { betas: [0.9, 0.999], eps: 1e-8, decoupled };
     let methods = [sgd(0.0, false), sgd(0.9, false), sgd(0.9, true), adam(false), adam(true)];
-    methods.iter().map(optimizer).collect()
+    let planned = [Method::Muon(Muon::default()), Method::Adafactor(Adafactor::default())];
+    methods.iter().chain(&planned).map(optimizer).collect()
 }
 
 /// A case that takes the same way through the optimizer as this method.
@@ -205,12 +206,15 @@ pub(crate) fn optimizer(like: &Method) -> Case {
             let name = if decoupled { "adamw" } else { "adam" };
             (name, Method::Adam { betas: [0.9, 0.999], eps: 1e-2, decoupled })
         }
+        Method::Muon(_) => ("muon", Method::Muon(Muon::default())),
+        Method::Adafactor(_) => ("adafactor", Method::Adafactor(Adafactor::default())),
     };
+    let input = || if let Method::Muon(_) = like { signed([67, 45]) } else { block() };
     let (clip_norm, clip_value) = (Some(50.0), Some(0.5));
     Case {
         name: name.into(),
         optimizer: Some(OptimizerSpec { method, weight_decay: 0.1, clip_norm, clip_value }),
-        ..Case::new(Op::Binary { function: Binary::Mul }, [block(), block()])
+        ..Case::new(Op::Binary { function: Binary::Mul }, [input(), input()])
     }
 }
 

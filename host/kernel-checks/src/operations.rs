@@ -2,7 +2,7 @@
 
 use trainer_core::{Batch, Key, Named, Result};
 use trainer_cuda::{Cuda, Gpu, Settings};
-use trainer_graph::{Device, Plan, Precision, read_variables};
+use trainer_graph::{Device, Method, Plan, Precision, read_variables};
 
 use crate::Failure;
 use crate::cases::{self, Case};
@@ -74,12 +74,15 @@ pub fn compare(case: &Case, settings: Settings, key: Key) -> Result<f32, Failure
         Cuda::read_grads,
     )?;
 
-    let mut worst = 0f32;
+    // Muon computes in bfloat16, whatever the run does.
+    let is_muon = case.optimizer.as_ref().is_some_and(|it| matches!(it.method, Method::Muon(_)));
+    let (mut worst, allowed) =
+        (0f32, tolerance(if is_muon { Precision::Bf16 } else { settings.precision }));
     for ((what, expected), (_, found)) in expected.iter().zip(&found) {
         let scale = expected.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
         for (at, (expected, found)) in expected.iter().zip(found).enumerate() {
             let difference = (expected - found).abs() / scale;
-            if difference.is_nan() || difference > tolerance(settings.precision) {
+            if difference.is_nan() || difference > allowed {
                 let how = format!("element {at} of {what} is {found}, and on the CPU {expected}");
                 return Err(Failure::Mismatch(how));
             }

@@ -57,7 +57,7 @@ impl Standalone {
 
     /// It is there before any task runs.
     pub fn upload(&mut self, buffer: Buffer, values: Tensor) {
-        if buffer.element != ElementType::BFloat16 {
+        if !buffer.element.is_half() {
             return self.inputs.push((buffer, values));
         }
         let wide = self.input(values);
@@ -98,7 +98,7 @@ impl Standalone {
 
     /// It comes after the tasks so far.
     pub fn fetch(&mut self, buffer: Buffer) {
-        if buffer.element != ElementType::BFloat16 {
+        if !buffer.element.is_half() {
             return self.outputs.push(buffer);
         }
         let wide = self.buffer(ElementType::Float32, buffer.count);
@@ -124,7 +124,7 @@ impl Standalone {
     }
 
     pub fn run_on_cpu(&self) -> Result<Vec<f32>> {
-        self.run(&mut Cpu::new(no_variables()?, OptimizerSpec::PLAIN, Vec::new(), 1, &PROGRESS)?)
+        self.run(&mut Cpu::new(no_variables()?, OptimizerSpec::PLAIN, 1, &PROGRESS)?)
     }
 }
 

@@ -8,7 +8,9 @@ use trainer_core::op::{Binary, Op, Reduce};
 use trainer_core::{DType, Form, Key, Objective, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, Estimate, Gpu, Settings};
-use trainer_graph::{Device, Layout, LossSource, OptimizerSpec, Plan, PlanOptions, PlanRequest};
+use trainer_graph::{
+    Device, Layout, LayoutSpec, LossSource, OptimizerSpec, Plan, PlanOptions, PlanRequest,
+};
 
 use crate::cases::{Case, Input};
 
@@ -29,11 +31,10 @@ impl Trial {
         let is_float = model.output_types()[0].1.dtype == DType::Float32;
         let loss = is_float.then(|| projection(&model, key.named("weights"))).transpose()?;
         let objective = Objective::new(Form::Graph).term("loss", 1.0, "count");
-        let mut layout = Layout::new(&model, &objective)?;
-        if case.optimizer.is_some() {
-            // So that the kernel which updates buffers has some.
-            layout.add_averages(0.25)?;
-        }
+        // So that the kernel which updates buffers has some.
+        let spec =
+            LayoutSpec { average: case.optimizer.as_ref().map(|_| 0.25), ..LayoutSpec::default() };
+        let layout = Layout::with(&model, &objective, &spec)?;
         let (state, optimizer) =
             (layout.initial_variables(key), case.optimizer.clone().unwrap_or(OptimizerSpec::PLAIN));
         Ok(Self { layout: Arc::new(layout), model, loss, optimizer, state })
@@ -71,7 +72,8 @@ impl Trial {
     }
 
     pub fn on_cpu(&self) -> Result<Cpu> {
-        Cpu::new(self.layout.clone(), self.optimizer.clone(), self.state.clone(), 1, &PROGRESS)
+        let mut cpu = Cpu::new(self.layout.clone(), self.optimizer.clone(), 1, &PROGRESS)?;
+        cpu.set_variables(&self.state).map(|()| cpu)
     }
 
     pub fn on_gpu(&self, settings: Settings) -> Result<Cuda> {

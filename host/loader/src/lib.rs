@@ -11,4 +11,4 @@ mod prefetch;
 pub use conform::check_batch;
 pub use load::Load;
 pub use pipeline::{Pipeline, Source};
-pub use prefetch::{LoadStats, Loaded, Loader, Request};
+pub use prefetch::{LoadStats, Loaded, Loader, Ready, Request, Staged, Stager};

@@ -1,5 +1,6 @@
 //! Threads that prefetch micro-batches, and deliver them in the order requested.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -37,7 +38,23 @@ struct Job {
     reply: SyncSender<Reply>,
 }
 
-type Reply = (Result<(Batch, Lease), Fault>, LoadStats);
+type Reply = (Result<(Ready, Lease), Fault>, LoadStats);
+
+/// A device's own copy of a micro-batch.
+pub type Staged = Box<dyn Any + Send>;
+/// Makes that copy, on a loader thread.
+pub type Stager = Arc<dyn Fn(&Batch) -> Option<Staged> + Send + Sync>;
+
+pub struct Ready {
+    pub batch: Batch,
+    pub staged: Option<Staged>,
+}
+
+impl From<Batch> for Ready {
+    fn from(batch: Batch) -> Self {
+        Self { batch, staged: None }
+    }
+}
 
 /// What it took to load a micro-batch, or to fail to.
 #[derive(Default)]
@@ -60,6 +77,7 @@ struct Shared {
     cancel: Cancel,
     limits: Limits,
     holding: Holding,
+    stager: Option<Stager>,
 }
 
 /// A batch's part of the prefetch budget, given back whether the batch is taken or dropped.
@@ -85,11 +103,12 @@ impl Loader {
         threads: usize,
         limits: Limits,
         status_table: &Arc<StatusTable>,
+        stager: Option<Stager>,
         on_retry: impl Fn(Note, &Request) + Clone + Send + 'static,
     ) -> io::Result<Self> {
         let (queue, changed, cancel) = Default::default();
         let holding = Holding::new("prefetched micro-batches");
-        let loader = Self(Arc::new(Shared { queue, changed, cancel, limits, holding }));
+        let loader = Self(Arc::new(Shared { queue, changed, cancel, limits, holding, stager }));
         for number in 0..threads {
             let (shared, sources) = (loader.0.clone(), sources.to_vec());
             let (status_table, on_retry) = (status_table.clone(), on_retry.clone());
@@ -118,13 +137,13 @@ impl Drop for Loader {
 
 impl Loaded {
     /// Adds to `stats`.
-    pub fn take(&self, stats: &mut LoadStats) -> Result<Batch, Fault> {
+    pub fn take(&self, stats: &mut LoadStats) -> Result<Ready, Fault> {
         let (limit, cancel) = (Some((self.limits.stall, "limits.stall")), &self.request.cancel);
         let (loaded, LoadStats { time, reads }) =
             Wait { name: "a loader thread", limit, cancel }.receive(&self.reply)?;
         stats.time += time;
         stats.reads.extend(reads);
-        loaded.map(|(batch, _lease)| batch)
+        loaded.map(|(ready, _lease)| ready)
     }
 }
 
@@ -160,13 +179,14 @@ impl Shared {
         }
     }
 
-    fn leased(self: &Arc<Self>, batch: Batch) -> (Batch, Lease) {
+    fn leased(self: &Arc<Self>, batch: Batch) -> (Ready, Lease) {
+        let staged = self.stager.as_ref().and_then(|stage| stage(&batch));
         let texts = batch.texts.iter().flat_map(|(_, texts)| texts).map(String::len);
         let bytes = batch.tensors.iter().map(|(_, tensor)| tensor.bytes()).chain(texts).sum();
         let mut queue = lock(&self.queue);
         queue.held += bytes;
         self.holding.set(queue.held);
-        (batch, Lease { shared: self.clone(), bytes })
+        (Ready { batch, staged }, Lease { shared: self.clone(), bytes })
     }
 
     /// Jobs start in order, so the one that is needed next is never kept out by later ones.

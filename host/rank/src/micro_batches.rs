@@ -80,13 +80,13 @@ impl<'a> MicroBatchQueue<'a> {
         for (micro, loaded) in self.coming.by_ref().take(count.saturating_sub(self.taken.len())) {
             self.link.enter(Phase::Loading);
             let earlier = self.loading.reads.len();
-            let batch = loaded.take(self.loading).map_err(|it| in_loading(it, &loaded.request))?;
+            let ready = loaded.take(self.loading).map_err(|it| in_loading(it, &loaded.request))?;
             let reads = self.loading.reads[earlier..].iter_mut();
             // A retry finds the file changed, and knows whether that costs only a sample.
             reads.flat_map(|read| read.digests.drain(..)).try_for_each(|it| self.digests.add(it)).map_err(
                 |_| Fault::new(FaultKind::Io, "a file has changed between two reads of it"),
             )?;
-            self.taken.push_back((micro.leaf, Input::new(self.seed, self.order, micro, batch)));
+            self.taken.push_back((micro.leaf, Input::new(self.seed, self.order, micro, ready)));
         }
         Ok(())
     }

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_control::{MicroBatch, Order, Outcome, TRAINING_SET};
-use trainer_core::{Key, Revision};
+use trainer_core::Revision;
 use trainer_executor::{
-    Backend, Executor, Input, TrainOptions, load_for, not_finite, on_device, state,
+    Backend, Executor, Input, RunSpec, TrainOptions, load_for, not_finite, on_device, state,
 };
+use trainer_graph::{Buffer, ElementType, Place, StateLayout};
 use trainer_loader::Pipeline;
 use trainer_sandbox::{Restartable, SampleRead};
 
 pub struct Probe<'a, D: Backend> {
-    pub seed: Key,
+    pub run_spec: &'a RunSpec,
     pub order: &'a Order,
     pub rates: &'a [f64],
     pub frozen: &'a [usize],
@@ -31,11 +32,17 @@ impl<D: Backend> Probe<'_, D> {
             |error| Fault::new(FaultKind::Device, format_args!("cannot copy the state: {error}"));
         let first = first_weights.expect("a probe names a copy");
         let Executor { device, plans, .. } = &mut *self.executor;
-        let own = SharedFile::new("state").map_err(no_room)?;
-        state::digest_state(device, plans.layout(), 0, Some(own.handle())).map_err(on_device)?;
-        let variables = |copy: &SharedFile| {
-            let bytes = state::read(copy, 0..plans.layout().variables_len() * size_of::<f32>())?;
-            Ok(Vec::from_iter(bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it))))
+        let RunSpec { optimizer, limits, .. } = self.run_spec;
+        let own =
+            state::new_copy(StateLayout::new(plans.layout(), &optimizer.method).bytes, limits)
+                .map_err(no_room)?;
+        let digested = device
+            .state_reader()
+            .and_then(|it| state::digest(it, plans.layout(), 0, Some(own.handle())));
+        digested.map_err(on_device)?;
+        let (place, count) = (Place::State(0), plans.layout().variables_len());
+        let variables = |copy: &_| {
+            state::read_floats(copy, Buffer { place, element: ElementType::Float32, count })
         };
         let first = SharedFile::open(first).and_then(|it| variables(&it)).map_err(no_room)?;
         let present = variables(&own).map_err(no_room)?;
@@ -74,11 +81,11 @@ impl<D: Backend> Probe<'_, D> {
     /// By the same test as a training step. `None` if a plugin rejects these samples together.
     fn is_finite(&mut self, micro: &MicroBatch, weights: &[f32]) -> Result<Option<bool>, Fault> {
         let mut attempt = || {
-            let load = load_for(self.seed, self.order, micro, self.revision);
+            let load = load_for(self.run_spec.key, self.order, micro, self.revision);
             let batch = self
                 .pipeline
                 .call(|it| it.load(&load).inspect(|_| self.reads.extend(it.take_reads())))?;
-            let input = Input::new(self.seed, self.order, micro, batch);
+            let input = Input::new(self.run_spec.key, self.order, micro, batch);
             let options = TrainOptions { frozen: self.frozen, wanted: &[] };
             self.executor.device.set_variables(weights).map_err(on_device)?;
             self.executor.train_step(vec![input], options, self.grads, &drop)?;

@@ -15,7 +15,8 @@ use trainer_control::{Command, Order, Phase, Report, TRAINING_SET, Task};
 use trainer_cpu::Cpu;
 use trainer_cuda::Cuda;
 use trainer_executor::{
-    Backend, DATA_KEYS, Executor, Hardware, Library, RunSpec, cannot_start, load_for, rank_facts,
+    Backend, DATA_KEYS, Executor, Hardware, Library, RunSpec, cannot_start, load_for, on_device,
+    rank_facts, state,
 };
 use trainer_loader::{Loader, Pipeline, Request};
 use trainer_sandbox::{Digests, Note, Sandbox};
@@ -65,7 +66,8 @@ fn serve<D: Backend>(
     let digests = SharedFile::open(setup.digests).and_then(|it| protocol::decode(&it.freeze()?));
     let digests = library.digests.insert(Arc::new(digests.map_err(cannot_start)?)).clone();
     let sources = library.sources(&setup.run_spec)?;
-    let executor = Executor::<D>::open(&library, &setup.run_spec, place)?;
+    let mut executor = Executor::<D>::open(&library, &setup.run_spec, place)?;
+    state::attach_frozen(&mut executor.device, setup.frozen).map_err(on_device)?;
     let described =
         sources.iter().map(|it| Ok(Pipeline::of_dataset(it)?.raw_description().clone()));
     let facts = rank_facts(&described.collect::<Result<Vec<_>, Fault>>()?, executor.plans.layout());
@@ -73,7 +75,8 @@ fn serve<D: Backend>(
     let on_retry = move |note: Note, request: &Request| {
         link.send(&Message::Note(note.map(|fault| in_loading(fault, request))));
     };
-    let loader = Loader::start(&sources, *loader_threads, *limits, &status_table, on_retry);
+    let stager = executor.device.stager();
+    let loader = Loader::start(&sources, *loader_threads, *limits, &status_table, stager, on_retry);
     let (loader, run_spec) = (loader.map_err(cannot_start)?, setup.run_spec.clone());
     let (sender, assignments) = mpsc::channel();
     let listener = thread::Builder::new().name("orders".into());

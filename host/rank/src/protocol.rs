@@ -30,6 +30,8 @@ pub struct Setup {
     /// In a job on several machines: the address of its peer listener, and the secret for it.
     pub peer_listener: Option<(IpAddr, Secret)>,
     pub run_spec: RunSpec,
+    /// The machine's frozen tensors.
+    pub frozen: Handle,
     /// Where its threads record what they are doing.
     pub status_table: Handle,
     /// What the machine knows of the files that plugins have read, until the rank is ready.

@@ -23,6 +23,7 @@ use crate::micro_batches::{Group, MicroBatchQueue};
 use crate::previews::Previews;
 use crate::probe::Probe;
 use crate::protocol::{Envelope, Message, Setup};
+use crate::verification::Verification;
 
 const HAS_JOINED: &str = "only a rank that has joined admits an order";
 
@@ -51,6 +52,7 @@ pub struct Worker<'a, D: Backend> {
     order_gate: OrderGate,
     revision: Option<Arc<Revision>>,
     previews: Previews,
+    verification: Verification,
     group: Option<ProcessGroup<D::AllReduce>>,
 }
 
@@ -62,7 +64,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         (sources, digests): (Vec<Source>, Arc<Digests>),
         peer_listener: Option<PeerListener>,
     ) -> Self {
-        let (loading, order_gate, previews) = Default::default();
+        let (loading, order_gate, previews, verification) = Default::default();
         Self {
             link,
             setup,
@@ -73,6 +75,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             peer_listener,
             order_gate,
             previews,
+            verification,
             revision: None,
             group: None,
         }
@@ -85,8 +88,11 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<(), Fault> {
         let Envelope { command, state, shm, topology } = envelope;
         cancel.bind_to_thread();
+        if !matches!(command, Command::Order(Order { task: Task::Train { .. }, .. })) {
+            self.verification.finish(self.link);
+        }
         let (generation, number, result) = match command {
-            Command::Halt { generation } => return self.halt(generation),
+            Command::Halt { generation, digests } => return self.halt(generation, digests),
             Command::HandOver { into } => {
                 let state_digest = self.digest_state(state)?.unwrap_or_default();
                 self.link.report(Report::Handed { into, state_digest });
@@ -135,8 +141,9 @@ impl<'a, D: Backend> Worker<'a, D> {
         rates: &[f64],
         options: TrainOptions,
     ) -> Result<Outcome, Fault> {
-        let Self { link, setup, executor, group, previews, digests, loading, .. } = self;
-        let all_reduce = &mut group.as_mut().expect(HAS_JOINED).all_reduce;
+        let Self { link, setup, executor, group, previews, verification, digests, loading, .. } =
+            self;
+        let ProcessGroup { all_reduce, members } = group.as_mut().expect(HAS_JOINED);
         let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
         let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
         while let Some(Group { subtree, inputs }) = queue.next_group(|batch| {
@@ -156,8 +163,9 @@ impl<'a, D: Backend> Worker<'a, D> {
         link.send_digests(digests, order.task.step());
         gather(link, order, passes);
 
+        verification.finish(link);
         link.enter(Phase::Reducing);
-        let grads = all_reduce.reduce(&order.work.edges, &mut executor.device)?;
+        let grads = all_reduce.reduce(&order.work.edges(members.len()), &mut executor.device)?;
 
         link.enter(Phase::Updating);
         Ok(Outcome { busy: busy + loading.time, ..executor.optimizer_step(grads, rates)? })
@@ -198,7 +206,7 @@ impl<'a, D: Backend> Worker<'a, D> {
                 let Self { setup, executor, group, sources, revision, loading, .. } = self;
                 let all_reduce = &mut group.as_mut().expect(HAS_JOINED).all_reduce;
                 let probe = Probe {
-                    seed: setup.run_spec.key,
+                    run_spec: &setup.run_spec,
                     order,
                     rates,
                     frozen,
@@ -219,9 +227,13 @@ impl<'a, D: Backend> Worker<'a, D> {
             }
             Task::Skip { .. } => Outcome::default(),
             Task::Verify { .. } => {
-                let started = Instant::now();
-                let state_digest = self.digest_state(copy)?;
-                Outcome { state_digest, busy: started.elapsed(), ..Outcome::default() }
+                let Executor { device, plans, .. } = &mut self.executor;
+                let (state, step) =
+                    (device.state_reader().map_err(on_device)?, self.order_gate.step);
+                let state = (state, plans.layout().clone(), step.expect(HAS_JOINED));
+                self.verification = Verification::start(self.link, order, state, copy)?;
+                self.order_gate.complete(order);
+                return Ok(());
             }
         };
         self.order_gate.complete(order);
@@ -233,17 +245,19 @@ impl<'a, D: Backend> Worker<'a, D> {
         Ok(())
     }
 
-    fn halt(&mut self, generation: u64) -> Result<(), Fault> {
+    fn halt(&mut self, generation: u64, digests: bool) -> Result<(), Fault> {
         self.order_gate.pause();
         self.link.on_progress(None);
         let awaited = self.group.take().map(|group| {
             group.all_reduce.awaited().into_iter().map(|at| group.members[at]).collect()
         });
-        let (joined, state_digest) = (self.order_gate.joined, self.digest_state(None)?);
+        let OrderGate { joined, step, .. } = self.order_gate;
+        let state_digest = if digests { self.digest_state(None)? } else { None };
         self.link.send_profile();
         self.link.report(Report::Halted {
             generation,
             joined,
+            step,
             state_digest,
             awaited: awaited.unwrap_or_default(),
         });
@@ -321,9 +335,8 @@ impl<'a, D: Backend> Worker<'a, D> {
     fn digest_state(&mut self, into: Option<Handle>) -> Result<Option<StateDigest>, Fault> {
         self.link.enter(Phase::Copying);
         let Executor { device, plans, .. } = &mut self.executor;
-        let digest_state =
-            |step| state::digest_state(device, plans.layout(), step, into).map_err(on_device);
-        self.order_gate.step.map(digest_state).transpose()
+        let digest = |step| state::digest(device.state_reader()?, plans.layout(), step, into);
+        self.order_gate.step.map(digest).transpose().map_err(on_device)
     }
 }
 

@@ -1,50 +1,110 @@
 //! The state before the first step: as the model plugin starts it, or loaded from `model.weights`.
 
+use std::collections::HashSet;
 use std::path::Path;
 
-use trainer_base::ConfigError;
+use trainer_base::{ConfigError, Limits};
 use trainer_checkpoint::{RunDescription, RunView, class_names};
 use trainer_core::graph::VariableKind;
-use trainer_executor::state;
-use trainer_weights::{Loaded, Pretrained};
+use trainer_executor::state::HostState;
+use trainer_executor::{NetworkSpec, Plans};
+use trainer_graph::{ElementType, Layout, Slot, StateLayout, StoredTypes};
+use trainer_sandbox::Kind;
+use trainer_weights::{Loaded, Pretrained, Take};
 
 use crate::preflight::Run;
 use crate::resolve::Resolved;
 
+/// Also gives `network` the types of its frozen tensors.
+pub fn open_plans(
+    resolved: &Resolved,
+    network: &mut NetworkSpec,
+    limits: Limits,
+) -> Result<Plans, ConfigError> {
+    let refuse = |fault| resolved.refuse_network(&fault);
+    let mut plans = Plans::open(&resolved.library, network, limits).map_err(refuse)?;
+    if plans.layout().frozen_bytes() > 0 {
+        if resolved.stored_types.get().is_none() {
+            _ = resolved.stored_types.set(starting_types(resolved, plans.layout())?);
+        }
+        network.layout.stored = resolved.stored_types.get().cloned().unwrap_or_default();
+        plans.amend(network);
+    }
+    let fits = limits.plan_memory.map_or(Ok(()), |most| plans.layout().check_size(most.bytes()));
+    fits.map_err(|error| refuse(resolved.bind("model").broke_contract(Kind::Model, error)))?;
+    Ok(plans)
+}
+
+fn starting_types(resolved: &Resolved, layout: &Layout) -> Result<StoredTypes, ConfigError> {
+    let in_files = layout.slots().iter().filter_map(|slot| {
+        Some((slot.variable.name.clone(), ElementType::from(slot.attributes.file.as_ref()?.dtype)))
+    });
+    let mut types = StoredTypes::from_iter(in_files);
+    if let Some(weights) = resolved.weights() {
+        // What is wrong with the file is said when it is loaded.
+        let found = weights.types(&resolved.fetch(&weights)?, layout, resolved.config.limits.io);
+        types.extend(found.unwrap_or_default());
+    }
+    types.retain(|_, element| element.is_half());
+    Ok(types)
+}
+
+pub fn empty_state(layout: &StateLayout, limits: &Limits) -> Result<HostState, ConfigError> {
+    HostState::new(layout, limits)
+        .map_err(|error| ConfigError::new("cannot hold the weights", error))
+}
+
 /// The initial weights, and a fresh optimizer state.
-pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
-    let Some(weights) = resolved.weights() else { return model_state(resolved, run) };
-    let mut variables = model_variables(resolved, run)?;
-    let (path, io) = (resolved.fetch(&weights)?, resolved.config.limits.io);
-    let loaded = weights.load(&path, &run.layout, &mut variables, io).map_err(|rejection| {
+pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<HostState, ConfigError> {
+    make_state(resolved, run, [true, true], true)
+}
+
+/// Likewise, without the frozen tensors, for a run that has begun. The files that it began from may be
+/// gone by now, and it then does without them.
+pub fn first_weights(resolved: &Resolved, run: &Run) -> Result<HostState, ConfigError> {
+    let make = |reads| make_state(resolved, run, reads, false);
+    make([true, true]).or_else(|_| make([false, true])).or_else(|_| make([false, false]))
+}
+
+fn make_state(
+    resolved: &Resolved,
+    run: &Run,
+    [reads_weights, reads_models_files]: [bool; 2],
+    has_frozen: bool,
+) -> Result<HostState, ConfigError> {
+    let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
+    let wanted = |slot: &Slot| has_frozen || !slot.is_apart();
+    let mut take = |slot: &Slot, values: &[f32]| {
+        if wanted(slot) { state.set(slot.buffer, values) } else { Ok(()) }
+    };
+    let weights = resolved.weights().filter(|_| reads_weights);
+    let loaded = weights.map(|it| load(resolved, run, &it, &mut take)).transpose()?;
+    let (key, model) = (run.schedule.key.named("weights"), resolved.bind("model"));
+    let start = (&*run.layout, key, reads_models_files.then_some(&model));
+    let made = state.initialize(start, &loaded.unwrap_or_default(), wanted);
+    made.map(|()| state).map_err(|fault| resolved.refuse("model", &fault))
+}
+
+/// Gives the names of the variables that the file has.
+fn load(
+    resolved: &Resolved,
+    run: &Run,
+    weights: &Pretrained,
+    take: Take,
+) -> Result<HashSet<String>, ConfigError> {
+    let (path, io) = (resolved.fetch(weights)?, resolved.config.limits.io);
+    let loaded = weights.load(&path, &run.layout, take, io).map_err(|rejection| {
         let cause = format!("{}: {}", path.display(), rejection.why);
         resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
     })?;
     if !weights.any_classes {
-        check_classes(resolved, run, &weights, (&path, &loaded))?;
+        check_classes(resolved, run, weights, (&path, &loaded))?;
     }
     let shown = trainer_base::text::printable(&path.to_string_lossy());
     let count = run.state_layout.variables.len();
     tracing::info!("{} of the model's {count} tensors are loaded from {shown}", loaded.taken.len());
     loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
-    Ok(state_of(run, &variables))
-}
-
-/// As [`starting_state`], without `model.weights`.
-pub fn model_state(resolved: &Resolved, run: &Run) -> Result<Vec<u8>, ConfigError> {
-    Ok(state_of(run, &model_variables(resolved, run)?))
-}
-
-fn model_variables(resolved: &Resolved, run: &Run) -> Result<Vec<f32>, ConfigError> {
-    let key = run.schedule.key.named("weights");
-    state::initial_variables(&run.layout, &resolved.bind("model"), key)
-        .map_err(|fault| resolved.refuse("model", &fault))
-}
-
-fn state_of(run: &Run, variables: &[f32]) -> Vec<u8> {
-    let (mut state, variables) = (vec![0; run.state_layout.bytes], bytemuck::cast_slice(variables));
-    state[..variables.len()].copy_from_slice(variables);
-    state
+    Ok(loaded.taken)
 }
 
 /// A head that is loaded must score the classes that it was trained for. They are known for weights

@@ -8,14 +8,16 @@ mod initial_state;
 pub mod intent;
 mod kept;
 pub mod libraries;
+pub mod memory;
 pub mod micro_batch;
 pub mod preflight;
 mod rescans;
 mod resolve;
+pub mod trials;
 pub mod ulimits;
 
 pub use compute::{Compute, Device, Tasks, up_to};
-pub use initial_state::{model_state, starting_state};
+pub use initial_state::{empty_state, first_weights, open_plans, starting_state};
 pub use kept::{KeptFile, KeptFiles};
 pub use rescans::{Rescans, check_rescannable};
 pub use resolve::{Resolved, sandbox};

@@ -5,11 +5,13 @@ use std::iter::successors;
 use bytesize::ByteSize;
 use trainer_base::limits::Size;
 use trainer_base::{ConfigError, Limits};
+use trainer_config::Switch;
 use trainer_control::Batching;
 use trainer_core::{Batch, Description, MAX_ELEMENTS, Named, TensorType};
 use trainer_cuda::{Cost, DeviceMemory, Estimate};
-use trainer_executor::{Gpus, PlanKey, Plans, RunSpec};
+use trainer_executor::{Gpus, PlanKey, RunSpec};
 
+use crate::initial_state::open_plans;
 use crate::resolve::Resolved;
 
 /// About what a kernel takes to start and drain within a CUDA graph. It is assumed, not measured.
@@ -27,7 +29,10 @@ pub(crate) fn fit(
     loop {
         let fields = full.rows(0..full.size.min(batching.micro_batch));
         let is_smallest = batching.micro_batch == 1;
-        match estimate(resolved, gpus, data, fields.types()).map(|it| it.memory) {
+        // Recomputing is a last resort, since the micro-batch, and so the result, may not depend on it.
+        let recomputes =
+            is_smallest && !matches!(resolved.config.train.recompute, Switch::Set(false));
+        match estimate(resolved, gpus, (data, fields.types()), recomputes).map(|it| it.memory) {
             Ok(memory) if memory.total(gradient_copies(batching)) <= room => return Ok(batching),
             Ok(memory) if is_smallest => return Err(too_large(resolved, gpus, memory, batching)),
             Err(why) if is_smallest || !has_too_many_elements(&why) => return Ok(batching),
@@ -50,7 +55,8 @@ pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
         for (_, input) in &mut inputs {
             *input.shape.first_mut().filter(|size| **size == usual.micro_batch)? = micro_batch;
         }
-        let Estimate { launches, memory } = estimate(resolved, gpus, &network.data, inputs).ok()?;
+        let Estimate { launches, memory } =
+            estimate(resolved, gpus, (&network.data, inputs), false).ok()?;
         let (update, each): (Vec<_>, Vec<_>) =
             launches.iter().partition(|it| it.task == Cost::UPDATE);
         let [update, each] =
@@ -75,13 +81,14 @@ pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
 fn estimate(
     resolved: &Resolved,
     gpus: &Gpus,
-    data: &Description,
-    inputs: Named<TensorType>,
+    (data, inputs): (&Description, Named<TensorType>),
+    recomputes: bool,
 ) -> Result<Estimate, String> {
     let limits = Limits { plan_memory: Some(Size(u64::MAX)), ..resolved.config.limits };
-    let network = resolved.network(data.clone(), inputs.clone(), true);
-    let plans = Plans::open(&resolved.library, &network, limits);
-    let mut plans = plans.map_err(|fault| fault.message.clone())?;
+    let mut network = resolved.network(data.clone(), inputs.clone(), true);
+    network.options.recompute_above = if recomputes { 0 } else { usize::MAX };
+    let mut plans =
+        open_plans(resolved, &mut network, limits).map_err(|error| error.to_string())?;
     let program = plans.get(&PlanKey { inputs, ..PlanKey::training(&Batch::default(), &[], &[]) });
     let program = program.map_err(|fault| fault.message.clone())?;
     let step = (&**plans.layout(), &resolved.config.optimizer.spec(), &program.plan);

@@ -3,27 +3,25 @@
 
 use std::sync::Arc;
 
-use trainer_base::{ConfigError, Fault, Limits};
+use trainer_base::{ConfigError, Fault};
 use trainer_checkpoint::{DataFingerprint, DataFingerprints};
-use trainer_config::check_patterns;
-use trainer_control::{
-    EVALUATION_SET, EvalTotals, LossFormula, Pass, RankFacts, Schedule, TRAINING_SET,
-};
-use trainer_core::{
-    Batch, DType, Description, Element, Field, Figure, Form, Group, Key, Mode, Named, Role, Tensor,
-    TensorType, with_dtype,
-};
+use trainer_config::check_parameters;
+use trainer_control::{EVALUATION_SET, LossFormula, RankFacts, Schedule, TRAINING_SET};
+use trainer_core::{Batch, DType, Description, Field, Figure, Form, Group, Key, Mode, Role};
 use trainer_executor::{
-    DATA_KEYS, DataSpec, GraphTransform, Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts,
+    DATA_KEYS, DataSpec, GraphTransform, Hardware, PlanKey, RunSpec, rank_facts,
 };
 use trainer_graph::{Layout, StateLayout};
 use trainer_loader::{Load, Pipeline, Source};
-use trainer_sandbox::{Digests, Metric, PluginSpec, Sampler, Scheduler};
+use trainer_sandbox::{Digests, PluginSpec, Sampler, Scheduler};
 
 use crate::identity::Identity;
+use crate::initial_state::open_plans;
+use crate::memory::{MemoryPlan, Ranks};
 use crate::micro_batch;
 use crate::rescans::check_rescannable;
 use crate::resolve::Resolved;
+use crate::trials::{check_metrics, check_network, trial_metrics};
 
 /// A run that is ready to start.
 pub struct Run {
@@ -34,8 +32,8 @@ pub struct Run {
     pub digests: Arc<Digests>,
     pub layout: Arc<Layout>,
     pub state_layout: StateLayout,
-    /// The working memory of a full micro-batch like the first, with a GPU's workspaces.
-    pub arena_bytes: usize,
+    /// For a full micro-batch like the first.
+    pub memory: MemoryPlan,
     pub groups: Vec<Group>,
     /// The training set before any transform.
     pub raw: Description,
@@ -96,7 +94,10 @@ impl OpenData {
         !self.spec.transforms.is_empty() && (1..self.batch.size).any(|nth| row(nth) != first)
     }
 
-    fn try_out<T>(&self, mut call: impl FnMut(&Batch) -> Result<T, Fault>) -> Result<T, Fault> {
+    pub(crate) fn try_out<T>(
+        &self,
+        mut call: impl FnMut(&Batch) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         call(&self.batch).or_else(|fault| {
             let mut others = self.others.iter().filter(|_| fault.may_be_the_inputs());
             let passed = others.find_map(|&index| {
@@ -114,9 +115,9 @@ pub fn check(
     resolved: &Resolved,
     earlier: &mut Identity,
     loader_threads: usize,
-    hardware: Hardware,
+    placement: (Hardware, Ranks),
 ) -> Result<Run, ConfigError> {
-    check_with_batch(resolved, earlier, loader_threads, hardware).map(|(run, _)| run)
+    check_with_batch(resolved, earlier, loader_threads, placement).map(|(run, _)| run)
 }
 
 /// Also gives a full micro-batch, as a training step gets it.
@@ -124,7 +125,7 @@ pub fn check_with_batch(
     resolved: &Resolved,
     earlier: &mut Identity,
     loader_threads: usize,
-    hardware: Hardware,
+    (hardware, ranks): (Hardware, Ranks),
 ) -> Result<(Run, Batch), ConfigError> {
     let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
     let (mut train, mut eval) = open_sets(resolved, earlier)?;
@@ -138,10 +139,16 @@ pub fn check_with_batch(
     let data = train.pipeline.description();
     let mut network =
         resolved.network(data.clone(), train.batch.types(), hardware.gpus().is_some());
-    let mut plans = check_network(resolved, &network, limits, &train, eval.as_ref())?;
-    let layout = plans.layout().clone();
-    check_patterns(&config.optimizer.groups, &layout)
+    let mut plans = open_plans(resolved, &mut network, limits)?;
+    let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
+    check_parameters(&network.layout, &optimizer, &layout)
         .map_err(|error| resolved.source.refuse_error("", &error))?;
+    let state_layout = StateLayout::new(&layout, &optimizer.method);
+    let mut memory = MemoryPlan::new(&layout, &state_layout, batching, ranks);
+    memory.check(resolved, &hardware, ranks)?;
+    network.options.recompute_above = memory.recompute_above(resolved, &hardware, ranks);
+    plans.amend(&network);
+    check_network(resolved, &mut plans, &train, eval.as_ref())?;
 
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
     let metrics = check_metrics(resolved, &mut plans, data, evaluated)?;
@@ -182,19 +189,20 @@ pub fn check_with_batch(
         data,
         network,
         metrics,
-        optimizer: config.optimizer.spec(),
+        optimizer,
         leaves: schedule.batching.leaves(),
         loader_threads,
         hardware,
     };
-    let (rank_facts, state_layout) =
-        (rank_facts(&described, &layout), StateLayout::new(&layout, &run_spec.optimizer.method));
+    let rank_facts = rank_facts(&described, &layout);
     let workspaces = run_spec.hardware.gpus().map_or(Ok(0), |gpus| {
         let program = plans.get(&PlanKey::whole(Mode::Train, &train.batch));
         let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
         let estimate = gpus.estimate((&layout, &run_spec.optimizer, plan));
         estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))
     })?;
+    (memory.activations, memory.recomputes) = (plans.largest_arena + workspaces, plans.recomputes);
+    memory.check(resolved, &run_spec.hardware, ranks)?;
     let run = Run {
         run_spec,
         schedule,
@@ -202,7 +210,7 @@ pub fn check_with_batch(
         digests: resolved.library.digests.clone().unwrap_or_default(),
         layout,
         state_layout,
-        arena_bytes: plans.largest_arena + workspaces,
+        memory,
         groups,
         raw: train.pipeline.raw_description().clone(),
         sources,
@@ -216,7 +224,7 @@ pub fn check_with_batch(
     Ok((run, raw.unwrap_or(train.batch)))
 }
 
-fn open<T>(
+pub(crate) fn open<T>(
     resolved: &Resolved,
     key: &str,
     open: impl FnOnce(&trainer_sandbox::Binding) -> Result<T, Fault>,
@@ -308,108 +316,4 @@ fn trial_batch(source: &Source, size: usize, others: &[u64]) -> Result<Batch, Fa
     }
     fault.sample = fault.index.and_then(|index| pipeline.call(|it| it.name(index, None)).ok());
     Err(fault)
-}
-
-fn check_network(
-    resolved: &Resolved,
-    network: &NetworkSpec,
-    limits: Limits,
-    train: &OpenData,
-    eval: Option<&OpenData>,
-) -> Result<Plans, ConfigError> {
-    let refuse = |fault| resolved.refuse_network(&fault);
-    let config = &resolved.config;
-    let mut plans = Plans::open(&resolved.library, network, limits).map_err(refuse)?;
-    if plans.layout().objective().coupled && config.train.micro_batch.is_none() {
-        let why = "this loss couples the samples of a micro-batch, so set `micro_batch`";
-        return Err(resolved.source.refuse("train", why));
-    }
-
-    train.try_out(|fields| dry_run(&mut plans, Mode::Train, fields)).map_err(refuse)?;
-    eval.map(|eval| check_fit(resolved, &mut plans, Mode::Evaluate, eval)).transpose()?;
-    Ok(plans)
-}
-
-/// Gives the model's outputs for a micro-batch of the evaluation set.
-pub fn check_fit(
-    resolved: &Resolved,
-    plans: &mut Plans,
-    mode: Mode,
-    eval: &OpenData,
-) -> Result<Named<TensorType>, ConfigError> {
-    let tried = eval.try_out(|fields| dry_run(plans, mode, fields));
-    tried.map(|(_, outputs)| outputs).map_err(|mut fault| {
-        fault.key = None;
-        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
-        resolved.refuse("data.eval", &fault)
-    })
-}
-
-/// Opens each metric, and tries it on the evaluation set if there is one.
-pub fn check_metrics(
-    resolved: &Resolved,
-    plans: &mut Plans,
-    data: &Description,
-    eval: Option<(Mode, &OpenData)>,
-) -> Result<Vec<PluginSpec>, ConfigError> {
-    let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
-    let specs = keys.map(|key| {
-        open(resolved, &key, |plugin| {
-            let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
-            eval.try_out(|fields| {
-                let (batch, _) = dry_run(plans, mode, fields)?;
-                Metric::open(plugin, data)?.records(batch).map(drop)
-            })
-        })?;
-        Ok(resolved.spec(&key).clone())
-    });
-    specs.collect()
-}
-
-/// Only a standard metric plugin is known to report the same names for any data.
-fn trial_metrics(
-    resolved: &Resolved,
-    plans: &mut Plans,
-    data: &Description,
-    eval: &OpenData,
-    loss_formula: &LossFormula,
-) -> Option<Vec<Figure>> {
-    let mut eval_totals = EvalTotals::default();
-    eval_totals.add(&Pass { totals: vec![1.0; loss_formula.names.len()], ..Pass::default() });
-    let mut figures = eval_totals.metrics(loss_formula);
-    for (nth, table) in resolved.config.metrics.iter().enumerate() {
-        let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
-        let mut metric = Metric::open(&binding.muted(), data).ok()?;
-        let (batch, _) = dry_run(plans, Mode::Evaluate, &eval.batch).ok()?;
-        let own =
-            metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
-        let own = own.ok().filter(|own| !own.is_empty())?;
-        // `iou` has a metric for each class that it sees.
-        let classes = data.field("target").ok().filter(|_| table.is_standard("iou"));
-        let of_class = |name| Figure { name: format!("iou_{name}"), ..own[0].clone() };
-        figures.extend(classes.iter().flat_map(|target| &target.classes).map(of_class));
-        figures.extend(own);
-    }
-    Some(figures)
-}
-
-/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
-fn dry_run(
-    plans: &mut Plans,
-    mode: Mode,
-    fields: &Batch,
-) -> Result<(Batch, Named<TensorType>), Fault> {
-    let program = plans.get(&PlanKey::whole(mode, fields))?;
-    let mut batch = fields.clone();
-    for (name, output) in &program.outputs {
-        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
-        batch.set(name, Tensor { shape: output.shape.clone(), elements });
-    }
-    if program.loss == Some(Form::Sandbox) {
-        plans.compute_loss(batch.clone(), mode)?;
-    }
-    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
-        tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
-    }
-    Ok((batch, program.outputs.clone()))
 }

@@ -2,18 +2,18 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Fault, Limits};
-use trainer_config::{Config, GroupTable, PluginTable, Source, WEIGHTS_KEY, anchored};
+use trainer_config::{Config, PluginTable, Source, TRAINABLE_KEY, WEIGHTS_KEY, anchored};
 use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_executor::{Library, NetworkSpec};
-use trainer_graph::PlanOptions;
+use trainer_graph::{PlanOptions, StoredTypes};
 use trainer_sandbox::{Binding, Kind, PluginSpec, Sandbox};
-use trainer_weights::{HubFile, Pretrained};
+use trainer_weights::{HubFile, Pretrained, weights_in};
 
 use crate::catalog::Catalog;
 use crate::identity::Places;
@@ -28,6 +28,9 @@ pub struct Resolved {
     pub config: Config,
     pub source: Source,
     pub library: Library,
+    /// The types that frozen tensors are held in. Unless a run folder has set them, they are those of
+    /// the starting weights.
+    pub stored_types: OnceLock<StoredTypes>,
     /// By dotted key, in the order of [`Config::visit_plugins`].
     tables: Vec<(String, PluginTable, PluginSpec)>,
 }
@@ -63,7 +66,9 @@ impl Resolved {
         config.visit_plugins(|key, kind, table| {
             let refuse = |error: Error| source.refuse_error(key, &error);
             let mut own = table.clone();
-            own.options.retain(|name, _| kind != Kind::Model || name != WEIGHTS_KEY);
+            own.options.retain(|name, _| {
+                kind != Kind::Model || ![WEIGHTS_KEY, TRAINABLE_KEY].contains(&name)
+            });
             if is_regression && key == "data.train" && is_among(table, &DATASETS_WITH_TASK) {
                 let task = own.options.entry("task").or_insert("auto".into());
                 if task.as_str() == Some("auto") {
@@ -84,7 +89,7 @@ impl Resolved {
             tables.push((key.to_owned(), table.clone(), spec));
             Ok(())
         })?;
-        Ok(Self { config, source, library, tables })
+        Ok(Self { config, source, library, stored_types: OnceLock::new(), tables })
     }
 
     /// The config as the run folder keeps it: every default, hash and path written out.
@@ -113,7 +118,7 @@ impl Resolved {
     }
 
     /// Where weights are, unless they are on the hub.
-    fn local_path(&self, Pretrained { path, .. }: &Pretrained) -> Option<PathBuf> {
+    pub fn local_path(&self, Pretrained { path, .. }: &Pretrained) -> Option<PathBuf> {
         let find = || anchored(&self.source.base, path);
         let is_local = !path.starts_with(HubFile::SCHEME);
         is_local.then(|| blocking(format!("looking for {path}"), self.config.limits.io, find))
@@ -121,7 +126,8 @@ impl Resolved {
 
     /// Where weights are, once any from the hub are in its cache.
     pub fn fetch(&self, weights: &Pretrained) -> Result<PathBuf, ConfigError> {
-        self.local_path(weights).map(Ok).unwrap_or_else(|| {
+        let local = self.local_path(weights).map(|path| weights_in(path, self.config.limits.io));
+        local.map(Ok).unwrap_or_else(|| {
             let name = &weights.path[HubFile::SCHEME.len()..];
             let fetched = HubFile::parse(name).and_then(|file| file.fetch(&self.config.limits));
             fetched.map_err(|error| self.source.refuse("model.weights", error.at(&weights.path)))
@@ -169,9 +175,8 @@ impl Resolved {
         is_on_gpu: bool,
     ) -> NetworkSpec {
         let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
-        let groups = self.config.optimizer.groups.iter().map(GroupTable::spec).collect();
+        let layout = self.config.layout().expect("a config has been checked");
         let ignored_class = self.config.ignore_index();
-        let average = self.config.optimizer.average_momentum();
         let (precision, disabled) =
             (self.config.train.precision, self.config.train.disable_fusions.clone());
         let options = PlanOptions {
@@ -186,8 +191,7 @@ impl Resolved {
             loss,
             data,
             first_inputs,
-            groups,
-            average,
+            layout,
             ignored_class,
             options,
         }

@@ -17,7 +17,7 @@ const LEAST_ADDRESS_SPACE: u64 = 256 << 20;
 const LEAST_DATA: u64 = 48 << 20;
 const SUPERVISOR_THREADS: u64 = 10;
 /// Besides those that compute and load.
-const RANK_THREADS: u64 = 4;
+const RANK_THREADS: u64 = 5;
 /// For a run of one rank.
 const LEAST_FILES: u64 = 36;
 
@@ -37,7 +37,7 @@ pub fn check_least() -> Result<(), ConfigError> {
 
 pub fn check(run: &Run, compute: &Compute) -> Result<(), ConfigError> {
     let (arena, kernels) = match run.run_spec.hardware {
-        Hardware::Cpu => (run.arena_bytes, compute.threads()),
+        Hardware::Cpu => (run.memory.frozen + run.memory.activations, compute.threads()),
         Hardware::Cuda(_) => (0, 1),
     };
     let plugins = run.sources.iter().map(|set| 1 + set.transforms.len()).sum::<usize>();

@@ -8,6 +8,7 @@ use trainer_checkpoint::{Status, Summary};
 use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
 use trainer_executor::Hardware;
+use trainer_graph::Role;
 use trainer_setup::Compute;
 use trainer_setup::preflight::Run;
 use trainer_telemetry::event::Started;
@@ -16,12 +17,13 @@ use trainer_telemetry::event::Started;
 pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.run_spec.network.data.length);
-    let slots = run.layout.slots().iter();
-    let parameters: usize =
-        slots.filter(|s| s.variable.kind == VariableKind::Parameter).map(|s| s.range().len()).sum();
-    let size = ByteSize((run.layout.variables_len() * size_of::<f32>()) as u64);
+    let slots = run.layout.slots().iter().filter(|it| it.variable.kind == VariableKind::Parameter);
+    let parameters: usize = slots.clone().map(|it| it.buffer.count).sum();
+    let frozen: usize = slots.filter(|it| it.role == Role::Frozen).map(|it| it.buffer.count).sum();
+    let frozen = if frozen > 0 { format!(", {frozen} of them frozen") } else { String::new() };
+    let size = ByteSize((run.layout.variables_len() * size_of::<f32>() + run.memory.frozen) as u64);
     tracing::info!(
-        "{parameters} parameters ({size}); {train_length} samples to train on, {eval_length} to evaluate"
+        "{parameters} parameters ({size}){frozen}; {train_length} samples to train on, {eval_length} to evaluate"
     );
     let hardware = &run.run_spec.hardware;
     let first_batch = train_length.min(batching.batch as u64) as usize;
@@ -44,21 +46,8 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
         let each = versions.iter().map(|(name, version)| format!("{name} {version}"));
         tracing::info!("with {}", Vec::from_iter(each).join(", "));
     }
-    // A rank keeps a gradient for each level of its part of the summation tree.
-    let grad_buffers = 1 + batching.leaves().div_ceil(args.ranks * nodes).ilog2() as usize;
-    let parts = [
-        run.state_layout.bytes,
-        grad_buffers * run.layout.grad_len() * size_of::<f32>(),
-        run.arena_bytes,
-    ];
-    let planned = parts.iter().sum::<usize>() as u64;
-    let [state, gradients, activations] = parts.map(|bytes| ByteSize(bytes as u64));
-    tracing::info!(
-        "memory planned per rank: {} (weights and optimizer {state}, gradients {gradients}, \
-         activations{} {activations})",
-        ByteSize(planned),
-        hardware.gpus().map_or("", |_| " and workspaces")
-    );
+    let planned = run.memory.total(1) as u64;
+    tracing::info!("memory planned per rank: {} ({})", ByteSize(planned), run.memory);
     if args.ranks * nodes > leaves {
         let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
         tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");

@@ -10,8 +10,9 @@ use trainer_base::watch::{SLICE, await_thread};
 use trainer_base::{Fault, FaultKind, SharedFile, lock, thread_status};
 use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Series};
 use trainer_control::{CheckpointReason, Snapshot};
-use trainer_executor::{Hardware, state};
-use trainer_graph::StateLayout;
+use trainer_executor::Hardware;
+use trainer_executor::state::Verified;
+use trainer_graph::{Buffer, Place, StateLayout};
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
 use trainer_telemetry::Event;
@@ -19,6 +20,7 @@ use trainer_telemetry::Event;
 use crate::digest_log::DigestLog;
 use crate::job_status::CHECKPOINT_THREAD;
 use crate::recorder::Recorder;
+use crate::resume::ResumePoint;
 
 pub struct CheckpointJob {
     pub snapshot: Snapshot,
@@ -58,6 +60,10 @@ pub struct CheckpointWriter {
     kept: Arc<KeptFiles>,
     pub digest_log: DigestLog,
     state_layout: StateLayout,
+    /// Digested once, when the run starts.
+    frozen: Verified,
+    /// Of their file in the run folder, once that is written.
+    frozen_sha256: OnceLock<String>,
     schedule: String,
     data: DataFingerprints,
     device: String,
@@ -77,7 +83,7 @@ impl CheckpointWriter {
         recorder: Arc<Recorder>,
         kept: Arc<KeptFiles>,
         digest_log: DigestLog,
-        (resolved, run): (&Resolved, &Run),
+        (resolved, run, start): (&Resolved, &Run, &ResumePoint),
         status_table: Arc<StatusTable>,
     ) -> io::Result<Arc<Self>> {
         let (state_layout, data, hardware) =
@@ -88,6 +94,8 @@ impl CheckpointWriter {
             kept,
             digest_log,
             state_layout,
+            frozen: Verified::new(start.state.frozen.clone(), None)?,
+            frozen_sha256: start.frozen_sha256.clone().map(OnceLock::from).unwrap_or_default(),
             schedule: resolved.schedule_hash(),
             data,
             device: run.run_spec.device_kind(),
@@ -184,7 +192,13 @@ impl CheckpointWriter {
             CheckpointReason::Best { value, .. } => (Some(value), 1),
             _ => (None, self.keep),
         };
+        let read = self.reader(&save.copy, &save.snapshot)?;
+        if self.state_layout.frozen_bytes > 0 && self.frozen_sha256.get().is_none() {
+            let write = || self.recorder.folder.write_frozen(&self.state_layout, &read);
+            _ = self.frozen_sha256.set(self.recorder.persist(write)?);
+        }
         let checkpoint = Checkpoint {
+            frozen_sha256: self.frozen_sha256.get().cloned(),
             train_state: save.snapshot.train_state.clone(),
             data: self.data.clone(),
             schedule: Some(self.schedule.clone()),
@@ -192,8 +206,6 @@ impl CheckpointWriter {
             libraries: self.hardware.versions(),
             best,
         };
-        let state = verified(&save.copy, &save.snapshot)?;
-        let read = |range| state.read(range);
         let files = checkpoint.encode(&self.state_layout, &read)?;
         let checkpoints = self.recorder.folder.checkpoints();
         self.recorder.persist(|| {
@@ -210,15 +222,20 @@ impl CheckpointWriter {
         self.recorder.emit(Event::Checkpoint { step: entry.step, path, best });
         Ok(())
     }
-}
 
-/// The copy, checked against the digest that the ranks agreed on.
-pub fn verified<'a>(
-    copy: &'a SharedFile,
-    snapshot: &Snapshot,
-) -> Result<state::Verified<'a>, Fault> {
-    state::Verified::new(copy, snapshot.state_digest.digest).map_err(|error| {
-        Fault::new(FaultKind::Divergence, format!("{error}, so it is not saved"))
-            .at_step(Some(snapshot.state_digest.step))
-    })
+    /// Reads the frozen tensors, and a copy that it has checked against the digest that the ranks agreed on.
+    pub fn reader(
+        &self,
+        copy: &Arc<SharedFile>,
+        Snapshot { state_digest, .. }: &Snapshot,
+    ) -> Result<impl Fn(Buffer) -> io::Result<Vec<u8>>, Fault> {
+        let state = Verified::new(copy.clone(), Some(state_digest.digest)).map_err(|error| {
+            Fault::new(FaultKind::Divergence, format!("{error}, so it is not saved"))
+                .at_step(Some(state_digest.step))
+        })?;
+        Ok(move |buffer: Buffer| match buffer.place {
+            Place::Frozen(_) => self.frozen.read(buffer.span()),
+            _ => state.read(buffer.span()),
+        })
+    }
 }

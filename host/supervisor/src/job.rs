@@ -17,6 +17,7 @@ use trainer_checkpoint::{EventLog, Origin, RunDescription, RunFolder, RunView};
 use trainer_config::{Source, hyperparameters};
 use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
+use trainer_setup::memory::Ranks;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved, hardware, intent, micro_batch, preflight, ulimits};
 use trainer_telemetry::event::Started;
@@ -115,7 +116,12 @@ fn take_part(
         let folder = RunView::new(&args.out(), &resolved.config.limits);
         let earlier = Identity::of_newest_checkpoint(&folder).ok().filter(|_| !args.overwrite);
         let mut earlier = earlier.unwrap_or_default();
-        let run = check(&args, &resolved, &mut earlier, false)?;
+        // Its ranks take the coordinator's types, so nothing is downloaded to learn them.
+        let (saved, weights) = (folder.frozen_types(), resolved.weights());
+        if !saved.is_empty() || weights.is_some_and(|it| resolved.local_path(&it).is_none()) {
+            _ = resolved.stored_types.set(saved);
+        }
+        let run = check(&args, &resolved, &mut earlier, Some(launch.nodes))?;
         let fingerprint = Fingerprint::take(&resolved, &run, run.digests.take_unsent())?;
         signals::stop_gently();
         return Ok(agent::serve(&run, &args, &launch, &fingerprint));
@@ -136,13 +142,14 @@ fn check(
     args: &TrainArgs,
     resolved: &Resolved,
     earlier: &mut Identity,
-    is_alone: bool,
+    nodes: Option<usize>,
 ) -> Result<Run, ConfigError> {
-    let config = &resolved.config;
-    let hardware = hardware::choose(&args.compute, config, is_alone)?;
+    let (config, here) = (&resolved.config, args.compute.ranks);
+    let hardware = hardware::choose(&args.compute, config, nodes.is_none())?;
+    let ranks = Ranks { here, in_all: here * nodes.unwrap_or(1) };
     let loader_threads =
         config.loader.threads.unwrap_or_else(|| args.compute.default_loader_threads(&hardware));
-    let run = preflight::check(resolved, earlier, loader_threads, hardware)?;
+    let run = preflight::check(resolved, earlier, loader_threads, (hardware, ranks))?;
     ulimits::check(&run, &args.compute).map(|()| run)
 }
 
@@ -170,7 +177,11 @@ fn prepare(
         announce::end(&summary, &args.out());
         return Ok(None);
     }
-    let mut run = check(args, &resolved, &mut identity, cluster.is_none())?;
+    if let Some(folder) = claim.earlier().filter(|_| claim.saved_step > 0) {
+        _ = resolved.stored_types.set(folder.frozen_types());
+    }
+    let mut run =
+        check(args, &resolved, &mut identity, cluster.as_ref().map(|it| it.launch.nodes))?;
     claim.check_data(&resolved, &run.data)?;
     let [from, to] =
         [resolved.config.train.batching(), run.schedule.batching].map(|it| it.micro_batch);
@@ -261,7 +272,7 @@ fn train(
         recorder.clone(),
         kept.clone(),
         digest_log,
-        (&resolved, &run),
+        (&resolved, &run, &resume_point),
         status_table,
     )?;
     opened.get_or_init(|| (recorder.clone(), checkpoint_writer.clone(), config.limits.io));

@@ -55,7 +55,13 @@ impl Recorder {
         let reporter = Reporter::start(ReportOptions {
             folder: folder.clone(),
             earlier_bytes: log.earlier_bytes,
-            variables: run.state_layout.variables.clone(),
+            variables: run
+                .state_layout
+                .variables
+                .iter()
+                .filter(|it| !it.is_apart())
+                .cloned()
+                .collect(),
             trace_size: args.profile.then_some(limits.trace_size),
         })?;
         Ok(Self {

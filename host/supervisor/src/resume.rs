@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use trainer_base::{ConfigError, Fault};
-use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable};
+use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable, WriteState};
 use trainer_control::{BadSample, ControlPlugins, Cursor, SavePolicy, TRAINING_SET, TrainState};
+use trainer_executor::state::HostState;
 use trainer_loader::Pipeline;
 use trainer_setup::preflight::Run;
-use trainer_setup::{Resolved, starting_state};
+use trainer_setup::{Resolved, empty_state, starting_state};
 
 use crate::control_plugins::SupervisorPlugins;
 use crate::folder_claim;
@@ -15,8 +16,9 @@ use crate::folder_claim::FolderClaim;
 
 pub struct ResumePoint {
     pub train_state: TrainState,
-    /// The bytes of the device's state.
-    pub state: Vec<u8>,
+    pub state: HostState,
+    /// Of the run folder's file of frozen tensors, if the state has come from that.
+    pub frozen_sha256: Option<String>,
     pub saves: SavePolicy,
     pub resumed_from: Option<Entry>,
 }
@@ -42,9 +44,12 @@ pub fn find(
     let length = resolved.config.train.length();
 
     let checkpoints = claim.earlier().filter(|_| claim.saved_step > 0).map(RunView::checkpoints);
-    let newest =
-        checkpoints.as_ref().map(|it| newest_whole(it, run, claim, |_| true)).transpose()?;
-    let Some((checkpoints, (entry, checkpoint, state))) = checkpoints.zip(newest.flatten()) else {
+    // A checkpoint overwrites all that a damaged one has left.
+    let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
+    let write = |buffer, bytes: &[u8]| state.write(buffer, bytes);
+    let newest = checkpoints.as_ref().map(|it| newest_whole(it, (run, &write), claim, |_| true));
+    let newest = newest.transpose()?;
+    let Some((checkpoints, (entry, checkpoint))) = checkpoints.zip(newest.flatten()) else {
         if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
             return Err(
                 claim.error("it holds this run finished, with no checkpoint to resume from")
@@ -53,9 +58,16 @@ pub fn find(
         let (train_length, states) =
             (run.run_spec.network.data.length, plugins.states().map_err(refuse)?);
         let cursor = Cursor { length, train_length, plugins: states, ..Cursor::default() };
+        drop(state);
         let (train_state, state) =
             (TrainState { cursor, ..TrainState::default() }, starting_state(resolved, run)?);
-        return Ok(ResumePoint { train_state, state, saves, resumed_from: None });
+        return Ok(ResumePoint {
+            train_state,
+            state,
+            frozen_sha256: None,
+            saves,
+            resumed_from: None,
+        });
     };
 
     let (was, now) = (&checkpoint.device, run.run_spec.device_kind());
@@ -100,28 +112,31 @@ pub fn find(
 
     saves.saved = (entry.series == Series::latest()).then_some(entry.step);
     for (metric, value) in &mut saves.best {
-        let best = newest_whole(&checkpoints, run, claim, |it| it.series == Series::best(metric))?;
-        *value = best.and_then(|(_, checkpoint, _)| checkpoint.best);
+        let best = newest_whole(&checkpoints, (run, &|_, _| Ok(())), claim, |it| {
+            it.series == Series::best(metric)
+        })?;
+        *value = best.and_then(|(_, checkpoint)| checkpoint.best);
     }
     if !claim.differences.in_build.is_empty() {
         tracing::warn!(
             "the run was started by another build of trainer, which may round differently"
         );
     }
-    Ok(ResumePoint { train_state, state, saves, resumed_from: Some(entry) })
+    let frozen_sha256 = checkpoint.frozen_sha256;
+    Ok(ResumePoint { train_state, state, frozen_sha256, saves, resumed_from: Some(entry) })
 }
 
 fn newest_whole(
     checkpoints: &Checkpoints,
-    run: &Run,
+    (run, write): (&Run, WriteState),
     claim: &FolderClaim,
     is_wanted: impl Fn(&Entry) -> bool,
-) -> Result<Option<(Entry, Checkpoint, Vec<u8>)>, ConfigError> {
+) -> Result<Option<(Entry, Checkpoint)>, ConfigError> {
     for entry in checkpoints.list().map_err(folder_claim::refuse)?.into_iter().filter(is_wanted) {
         let path = checkpoints.path(&entry);
         let shown = trainer_base::text::printable(&path.to_string_lossy());
-        match checkpoints.read(&entry, &run.state_layout) {
-            Ok((checkpoint, state)) => return Ok(Some((entry, checkpoint, state))),
+        match checkpoints.read(&entry, &run.state_layout, write) {
+            Ok(checkpoint) => return Ok(Some((entry, checkpoint))),
             Err(Unusable::Damaged(why)) => {
                 tracing::warn!("checkpoint {shown} is damaged, and is ignored: {why}");
             }

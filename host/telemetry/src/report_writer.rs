@@ -224,9 +224,9 @@ impl<'a> ReportWriter<'a> {
     fn make_histograms(&mut self) {
         let Some((step, copy)) = lock(&self.reporter.weights).take() else { return };
         for part in self.options.variables.iter().filter(|part| part.dtype == SavedType::Float32) {
-            let mut values = vec![0f32; part.bytes.len() / size_of::<f32>()];
+            let mut values = vec![0f32; part.buffer.count];
             let into = bytemuck::cast_slice_mut(&mut values);
-            if copy.file().read_exact_at(into, part.bytes.start as u64).is_err() {
+            if copy.file().read_exact_at(into, part.buffer.span().start as u64).is_err() {
                 return;
             }
             self.tensorboard.histogram(step, &format!("weights/{}", part.name), &values);

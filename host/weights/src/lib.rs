@@ -4,4 +4,5 @@ mod hub;
 mod pretrained;
 
 pub use hub::HubFile;
-pub use pretrained::{Loaded, Pretrained, Rejection};
+pub use pretrained::shards::weights_in;
+pub use pretrained::{Loaded, Pretrained, Rejection, Take};

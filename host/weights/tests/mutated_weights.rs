@@ -8,7 +8,7 @@ use serde_json::json;
 use trainer_base::limits::Limits;
 use trainer_core::graph::{CheckedGraph, Init, Node, Variable, VariableKind};
 use trainer_core::{Form, Key, Objective};
-use trainer_graph::Layout;
+use trainer_graph::{Layout, Slot};
 use trainer_weights::Pretrained;
 
 const MUTANTS: u64 = 5000;
@@ -38,7 +38,11 @@ fn layout() -> Layout {
 fn load(path: &Path, layout: &Layout) -> Option<Vec<f32>> {
     let setting: Pretrained = serde_json::from_value(json!({"path": "", "key": "nets.0"})).unwrap();
     let mut state = vec![0.0; layout.variables_len()];
-    setting.load(path, layout, &mut state, Limits::default().io).ok().map(|_| state)
+    let mut take = |slot: &Slot, values: &[f32]| {
+        state[slot.range()].copy_from_slice(values);
+        Ok(())
+    };
+    setting.load(path, layout, &mut take, Limits::default().io).ok().map(|_| state)
 }
 
 fn mutated(mut bytes: Vec<u8>, seed: u64) -> Vec<u8> {

@@ -15,7 +15,8 @@ pub struct VariableAttributes {
     pub file: Option<FilePlace>,
 }
 
-/// Finite, little-endian float32 elements, in row-major order, in a file that the plugin may read.
+/// Little-endian floats, in row-major order, in a file that the plugin may read. They must be finite,
+/// though a frozen variable may hold infinities.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FilePlace {
@@ -23,6 +24,20 @@ pub struct FilePlace {
     pub path: String,
     /// Of the first element, in bytes.
     pub offset: u64,
+    /// A variable that stays frozen is also held in this type.
+    #[serde(default)]
+    pub dtype: FloatType,
+}
+
+/// A type of float in a file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum FloatType {
+    #[default]
+    Float32,
+    Bfloat16,
+    Float16,
 }
 
 /// A type of element in a weights file.

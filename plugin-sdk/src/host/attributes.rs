@@ -1,7 +1,7 @@
 //! What a [`Field`](crate::Field) or a variable's declaration cannot say.
 
 pub use trainer_core::attributes::{
-    ClassOrder, FieldAttributes, FilePlace, SavedType, Units, VariableAttributes,
+    ClassOrder, FieldAttributes, FilePlace, FloatType, SavedType, Units, VariableAttributes,
 };
 
 use super::{Subject, services};

@@ -31,7 +31,7 @@ fn every_fixture_passes_and_no_kernel_is_left_out() {
                 };
                 let settings = Settings { precision, uses_cudnn, ..Settings::default() };
                 let mut gpu = Cuda::new(Arc::clone(&harness.layout), &SGD, settings).unwrap();
-                let mut checks = FirstUse::new(&gpu, &libraries, &SGD.method).unwrap();
+                let mut checks = FirstUse::new(&gpu, &libraries, vec![SGD.method]).unwrap();
                 checks.check(&mut gpu, &plan).unwrap();
 
                 let kernels = |tasks: Vec<Instruction>| {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use trainer_core::graph::{CheckedGraph, Rule};
 use trainer_core::op::{Binary, Op, Unary};
 use trainer_core::{Batch, Form, Tensor};
-use trainer_graph::{Method, OptimizerSpec};
+use trainer_graph::{Adafactor, Method, OptimizerSpec};
 
 use crate::check::{assert_close, assert_same_bits};
 use crate::support::{ADAMW, GraphSpec, Harness, Net, SGD, one_term, read};
@@ -56,7 +56,8 @@ fn fragile_model() -> CheckedGraph {
 fn a_step_that_is_not_finite_changes_nothing() {
     let model = fragile_model();
     let method = Method::Sgd { momentum: 0.9, dampening: 0.5, nesterov: false };
-    for spec in [ADAMW, OptimizerSpec { method, clip_value: Some(1.0), ..SGD }] {
+    let adafactor = OptimizerSpec { method: Method::Adafactor(Adafactor::default()), ..ADAMW };
+    for spec in [ADAMW, adafactor, OptimizerSpec { method, clip_value: Some(1.0), ..SGD }] {
         let [mut troubled, mut calm] =
             [(); 2].map(|()| Harness::new(&model, &one_term(Form::Graph), spec.clone(), 1));
         let plan = calm.summing_plan(&model, 1.0);

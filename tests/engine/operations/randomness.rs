@@ -3,7 +3,7 @@
 use trainer_core::graph::{CheckedGraph, VariableKind};
 use trainer_core::op::{Binary, Distribution, Op};
 use trainer_core::{Batch, Form, Key};
-use trainer_graph::LossSource;
+use trainer_graph::{Fusion, LossSource};
 
 use crate::check::{assert_close, assert_same_bits};
 use crate::differences::assert_gradient_matches_differences;
@@ -68,6 +68,23 @@ fn draws_have_their_distribution() {
 fn dropout_zeroes_or_scales() {
     let kept: Vec<_> = draw(None, KEY, 1).into_iter().filter(|&value| value != 0.0).collect();
     assert_close(&kept, &vec![1.0 / 0.7; kept.len()]);
+}
+
+#[test]
+fn a_slice_that_is_taken_sooner_keeps_its_own_draws() {
+    let net = Net::new(Vec::new());
+    let dropped =
+        net.op(DROPOUT, &[net.variable("x", VariableKind::Parameter, &noise(&[5, 9, 24], 1))]);
+    let model = net
+        .finish(&[("y", net.op(Op::Slice { axis: 1, start: 3, count: 2, step: 1 }, &[dropped]))]);
+    let [fused, unfused] = [Vec::new(), vec![Fusion::Slice]].map(|disabled| {
+        let mut harness = Harness::plain(&model);
+        harness.options.disabled = disabled;
+        let plan = harness.plan(&model, LossSource::None);
+        harness.output(&plan, &Batch::default(), KEY).values::<f32>().unwrap().to_vec()
+    });
+    assert!(fused.contains(&0.0));
+    assert_close(&fused, &unfused);
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn a_non_finite_buffer_statistic_rejects_the_whole_step() {
     let mut harness = Harness::plain(&model);
     let plan = harness.summing_plan(&model, 1.0);
     assert!(!harness.step(&[(&plan, &batch)], 0.5).0.applied);
-    assert_eq!(harness.state(), [1.0, 0.0]);
+    assert_eq!(harness.state(), [0.0, 1.0]);
 }
 
 #[test]
@@ -104,5 +104,5 @@ fn nothing_changes_before_the_update() {
     let mut harness = Harness::plain(&model);
     harness.output(&harness.plan(&model, LossSource::None), &batch, KEY);
     harness.grads(&harness.summing_plan(&model, 1.0), &batch);
-    assert_eq!(harness.state(), [1.0, 0.0]);
+    assert_eq!(harness.state(), [0.0, 1.0]);
 }

@@ -6,7 +6,9 @@ use std::sync::{Arc, LazyLock};
 use trainer_core::{Batch, Key, LossValue, Result, Tensor};
 use trainer_cpu::Cpu;
 use trainer_cuda::{Cuda, GradBuffer, Probe, Settings, Survey};
-use trainer_graph::{Device, Layout, OptimizerSpec, Plan, PlanOptions, StepResult};
+use trainer_graph::{
+    Device, FrozenBytes, Layout, OptimizerSpec, Plan, PlanOptions, StateReader, StepResult,
+};
 
 /// `cuda`, or `cuda-without-cudnn`.
 pub const DEVICE_VARIABLE: &str = "TRAINER_TEST_DEVICE";
@@ -36,7 +38,9 @@ pub fn open_cpu(
     state: Vec<f32>,
     threads: usize,
 ) -> Box<Cpu> {
-    Box::new(Cpu::new(layout, optimizer, state, threads, &PROGRESS).unwrap())
+    let mut cpu = Cpu::new(layout, optimizer, threads, &PROGRESS).unwrap();
+    cpu.set_variables(&state).unwrap();
+    Box::new(cpu)
 }
 
 pub fn open(
@@ -115,8 +119,12 @@ impl Device for HostGrads {
         self.cuda.set_variables(variables)
     }
 
-    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.cuda.read_state(read)
+    fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()> {
+        self.cuda.set_frozen(frozen)
+    }
+
+    fn state_reader(&mut self) -> Result<StateReader> {
+        self.cuda.state_reader()
     }
 
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {

@@ -48,8 +48,14 @@ def shaped(*sizes):
     return node("Constant", [], ["shape"], value_ints=sizes)
 
 
+HALVES = np.linspace(-0.1, 0.1, 640).astype("float16").reshape(64, 10)
 FILES = {
     "sound": model(),
+    "half": model(
+        [node("Cast", ["w"], ["wide"], to=TensorProto.FLOAT), node("MatMul", ["x", "wide"], ["y"])],
+        stored=numpy_helper.from_array(HALVES, "w"),
+    ),
+    "widened": model(stored=numpy_helper.from_array(HALVES.astype("float32"), "w")),
     "image": model(
         [node("Flatten", ["x"], ["z"]), node("MatMul", ["z", "w"], ["y"])], shape=(1, 1, 8, 8)
     ),
@@ -87,7 +93,7 @@ FILES = {
     ),
     "narrow": model(shape=("batch", 63)),
     "unbatched": model([node("ReduceSum", ["x"], ["y"], keepdims=0)], shape=(1, 64)),
-    "half": model(stored=numpy_helper.from_array(np.zeros((64, 10), "float16"), "w")),
+    "quantized": model(stored=numpy_helper.from_array(np.zeros((64, 10), "int8"), "w")),
     "circular": model([node("Relu", ["y"], ["a"]), node("Relu", ["a"], ["y"])]),
     "data-shaped": model([node("ArgMax", ["x"], ["a"]), node("Reshape", ["x", "a"], ["y"])]),
     "vast": model([shaped(1 << 20, 1 << 20), node("ConstantOfShape", ["shape"], ["y"])]),

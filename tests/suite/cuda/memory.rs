@@ -136,3 +136,23 @@ fn a_larger_micro_batch_is_suggested_where_the_ranks_allow_it() {
         assert!(!said(words).contains("times as fast"), "{words}");
     }
 }
+
+#[test]
+fn images_cross_the_bus_as_bytes() {
+    let project = Project::new("tests/configs/twin.toml");
+    project.python("byte_images");
+    let normalize = "{plugin='normalize',mean=100.0,std=60.0}";
+    // A transform that has no graph keeps those before it in the loader.
+    let [on_device, in_loader] = [
+        normalize.to_owned(),
+        format!("{normalize},{{plugin='flip',probability=0.0}}"),
+    ]
+    .map(|all| {
+        format!("data={{train={{plugin='npy',path='images.npz',transforms=[{all}]}}}} metrics=[]")
+    });
+    let [bytes, floats] = [&on_device, &in_loader]
+        .map(|words| number(&count(&project, words)["kernels"]["memcpy"]["bytes"]));
+    // Each copy is counted as a read and a write, of 15 images.
+    assert_eq!(floats - bytes, f64::from(2 * 15 * 3 * 8 * 8 * 3));
+    assert_eq!(project.train(&on_device).result(), project.train(&in_loader).result());
+}

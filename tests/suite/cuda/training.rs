@@ -79,6 +79,27 @@ fn tf32_and_bf16_stay_close_to_the_cpu_at_any_rank_count() {
 }
 
 #[test]
+#[ignore = "slow tier"]
+fn muon_and_adafactor_match_the_cpu_at_any_rank_count() {
+    let groups = "optimizer={kind='adafactor',clip_norm=1.0,groups=[{parameters=['layers.*.weight'],kind='muon',frozen_until=2}]} \
+                  model.batch_norm=false";
+    assert_same_at_any_ranks(&augmented().on_standins(), groups, 1e-2);
+}
+
+#[test]
+#[ignore = "slow tier"]
+fn frozen_tensors_are_held_as_they_are_stored() {
+    crate::shards::assert_stored_types_change_no_bit(&crate::weights::project().on_standins());
+}
+
+#[test]
+#[ignore = "slow tier"]
+fn recomputing_changes_no_bit() {
+    let cnn = "model.channels=[8,8,8] model.hidden=[24] train.max_steps=2";
+    crate::memory::assert_recomputing_changes_no_bit(&augmented().on_standins(), cnn);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn training_on_real_gpus_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_real_gpus();

@@ -15,7 +15,7 @@ const REFUSED: [(&str, &[&str]); 20] = [
     ),
     ("narrow", &["input `x`", "takes [any, 63], and the data gives [", "`dynamic_shapes`"]),
     ("unbatched", &["mixes samples", "dynamic_shapes=({0: \"batch\"},)"]),
-    ("half", &["`w`", "float16"]),
+    ("quantized", &["`w`", "int8"]),
     ("circular", &["Relu `a`: `y` is read before"]),
     ("data-shaped", &["Reshape `y`: input 1 depends on the data"]),
     ("vast", &["ConstantOfShape `y`", "more than 2147483647 elements"]),
@@ -60,6 +60,9 @@ fn each_handmade_file_trains_or_is_refused_with_its_cause() {
 
     let result = |name, keys| project.train(&using(name, keys)).result();
     let sound = result("sound", "");
+    for keys in ["", ",frozen=['w']"] {
+        assert_eq!(result("half", keys), result("widened", keys));
+    }
     assert_eq!(result("usual", ""), sound);
     assert_eq!(result("other", ",read=['weights.bin']"), sound);
     assert_eq!(result("image", "")["eval"]["accuracy"], sound["eval"]["accuracy"]);

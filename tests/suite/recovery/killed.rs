@@ -16,6 +16,19 @@ fn any_rank_killed_in_training_is_replaced() {
 }
 
 #[test]
+#[ignore = "slow tier"]
+fn the_survivor_of_a_large_model_takes_a_step_before_the_replacement_is_filled() {
+    let (project, large) = (with_rank_faults(ENDLESS, &["1 8 kill"]), "model.hidden=[2400,2400]");
+    let running = project.start(&format!("{large} --ranks 2"));
+    project.await_recovery(1);
+    let events = project.stop_and_compare(running, large).events;
+    let names = events.iter().filter_map(|event| event["event"].as_str());
+    let names = names.skip_while(|&name| name != "fault");
+    let order = names.filter(|name| ["recovered", "rank_joined", "rolled_back"].contains(name));
+    assert_eq!(Vec::from_iter(order), ["recovered", "rank_joined"]);
+}
+
+#[test]
 fn all_ranks_killed_at_once_are_replaced() {
     survive(&["0 11 kill", "1 11 kill", "2 11 kill"], 3, "--ranks 3 checkpoint.every_steps=1000");
 }

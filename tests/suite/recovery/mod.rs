@@ -8,6 +8,7 @@ mod damage;
 mod disk;
 mod divergence;
 mod examples;
+mod frozen;
 mod giving_up;
 mod gpu;
 mod growing;

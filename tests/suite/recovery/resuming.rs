@@ -131,3 +131,21 @@ fn a_run_stored_in_format_1_resumes() {
         [&resumed, &calm].map(|run| run.events("step")[39]["loss"].as_f64().unwrap());
     assert!((ours - theirs).abs() < 1e-4 * theirs, "{ours} and {theirs}");
 }
+
+#[test]
+fn runs_with_frozen_tensors_resume_from_either_format() {
+    for fixture in ["run-format-1-frozen", "run-format-2"] {
+        let project = unpacked(fixture);
+        let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
+        let evaluated = project.ask("eval out --json --checkpoint 25").exited(0);
+        assert_eq!(evaluated.json()["accuracy"], stored);
+
+        project.run("train.max_steps=30").exited(0);
+        let resumed = project.run("train.max_steps=40").exited(0);
+        assert_eq!(resumed.events("resumed").len(), 2);
+        let calm = project.train("train.max_steps=40");
+        let [ours, theirs] =
+            [&resumed, &calm].map(|run| run.events("step")[39]["loss"].as_f64().unwrap());
+        assert!((ours - theirs).abs() < 1e-4 * theirs, "{ours} and {theirs}");
+    }
+}

@@ -156,6 +156,7 @@ impl Coordinator {
     /// Kills a rank's process, and replaces it if it should be.
     pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
         let Some((process, failed_starts)) = self.rank_table.remove(rank) else { return };
+        let may_hurry = self.may_hurry();
         let is_work = |&at: &usize| !matches!(self.backlog.jobs[at].job.task, Task::Verify { .. });
         let owed = self.backlog.owed_by(rank).find(is_work).filter(|_| process.is_proven);
         let job = owed.map(|at| &self.backlog.jobs[at].job);
@@ -194,8 +195,8 @@ impl Coordinator {
         let is_replaced = is_wanted && !is_given_up && recovery.is_ok() && failed_starts < TRIES;
         self.apply_recovery(fault, owed.and_then(|at| self.failed_work(at)), recovery);
         self.actions.push_back(Action::Kill { rank });
-        if process.is_ready {
-            self.halt().forget(rank);
+        if process.is_member() {
+            self.halt_in_a_hurry(may_hurry).forget(rank);
         }
         if is_replaced {
             self.start(rank);

@@ -25,6 +25,7 @@ impl Coordinator {
         remedy: String,
     ) {
         self.now = now;
+        let may_hurry = self.may_hurry();
         let gone: Vec<_> =
             ranks.filter_map(|rank| Some((rank, self.rank_table.vacate(rank)?))).collect();
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
@@ -43,8 +44,8 @@ impl Coordinator {
         self.apply_recovery(fault, None, recovery);
         for (rank, process) in gone {
             self.actions.push_back(Action::Kill { rank });
-            if process.is_ready {
-                self.halt().forget(rank);
+            if process.is_member() {
+                self.halt_in_a_hurry(may_hurry).forget(rank);
             }
         }
     }

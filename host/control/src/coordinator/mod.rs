@@ -62,6 +62,8 @@ pub struct Start {
     pub ranks: usize,
     pub rank_facts: RankFacts,
     pub snapshot: Snapshot,
+    /// Copying the state takes so long that a lost rank's peers should not wait for it.
+    pub is_state_large: bool,
 }
 
 /// An order that a rank could not carry out.
@@ -97,6 +99,7 @@ pub struct Coordinator {
     failed_order: Option<FailedOrder>,
     planner_fault: Option<Fault>,
     is_recovering: bool,
+    is_state_large: bool,
     /// Too few machines are present to begin a generation.
     is_held: bool,
     ending: Option<Ending>,
@@ -105,7 +108,9 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(Start { schedule, saves, ranks, rank_facts, snapshot }: Start) -> Self {
+    pub fn new(
+        Start { schedule, saves, ranks, rank_facts, snapshot, is_state_large }: Start,
+    ) -> Self {
         let mut coordinator = Self {
             backlog: Backlog::new(schedule.batching, ranks),
             planner: Planner::new(schedule, snapshot.train_state.clone()),
@@ -124,6 +129,7 @@ impl Coordinator {
             failed_order: None,
             planner_fault: None,
             is_recovering: false,
+            is_state_large,
             is_held: false,
             ending: None,
             has_ended: false,
@@ -191,12 +197,13 @@ impl Coordinator {
             Report::Failed { generation, number, fault } if generation == self.generation => {
                 self.on_failed_order(rank, number, fault);
             }
-            Report::Halted { generation, joined, state_digest, awaited }
+            Report::Halted { generation, joined, step, state_digest, awaited }
                 if generation == self.generation =>
             {
                 // A rank that missed its last join may hold a state that was rolled back.
-                let state_digest = state_digest.filter(|_| joined == process.generation);
-                process.answer = Some(Answer { state_digest, awaited });
+                let (step, state_digest) =
+                    if joined == process.generation { (step, state_digest) } else { (None, None) };
+                process.answer = Some(Answer { step, state_digest, awaited });
             }
             Report::Failed { .. } | Report::Halted { .. } => {}
             Report::Handed { into, state_digest } => self.take_copy(into, state_digest),
@@ -220,7 +227,7 @@ impl Coordinator {
             let is_held_up = self.failed_order.is_some() || self.is_probing();
             let has_orders = owed.is_some_and(|at| at == 0 || !is_held_up);
             let Some(process) = self.rank_table.get(rank) else { continue };
-            let owes_work = process.is_ready
+            let owes_work = process.is_member()
                 && match is_copying {
                     Some(is_copying) => is_copying || process.answer.is_none(),
                     None => has_orders,
@@ -359,7 +366,10 @@ impl Coordinator {
         let retired = self.planner.retire(pending.into_done(), control_plugins);
         self.record_planners_events();
         match retired {
-            Ok(()) if self.regrouping.is_none() => self.note_recovery(),
+            Ok(()) if self.regrouping.is_none() => {
+                self.note_recovery();
+                self.admit_waiting();
+            }
             Ok(()) => {}
             Err(fault) if fault.kind == FaultKind::Cancelled => self.stop(),
             Err(fault) => self.give_up(fault, None),

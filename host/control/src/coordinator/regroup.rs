@@ -1,6 +1,9 @@
 //! From one generation to the next: every member halts and says which state it holds; the most
 //! advanced one copies it; the rest restore it from that copy. Failing that, all roll back to the
 //! last verified state. Any rank may be lost at any point of this.
+//!
+//! A large state is neither digested nor copied for a lost rank, if its peers are all at the committed
+//! step. They go on at once.
 
 use std::collections::BTreeMap;
 
@@ -23,6 +26,8 @@ pub(super) struct Regrouping {
     pub keeps_evidence: bool,
     /// No member's state is to be trusted.
     is_rolled_back: bool,
+    /// The members have been asked for their steps, and not for digests.
+    is_hurried: bool,
 }
 
 impl Regrouping {
@@ -38,24 +43,52 @@ impl Regrouping {
 impl Coordinator {
     /// Ends the generation, unless it has ended already.
     pub(super) fn halt(&mut self) -> &mut Regrouping {
+        self.halt_in_a_hurry(false)
+    }
+
+    /// Only for the first fault since work was committed. A second may be the work's own doing, and
+    /// would then take the state with it.
+    pub(super) fn may_hurry(&self) -> bool {
+        self.is_state_large && !self.is_recovering
+    }
+
+    pub(super) fn halt_in_a_hurry(&mut self, is_hurried: bool) -> &mut Regrouping {
         if self.regrouping.is_none() {
             // A failure that has not been handled will recur.
             self.failed_order = None;
-            self.generation += 1;
-            for (rank, process) in self.rank_table.members_mut() {
-                process.answer = None;
-                let command = Command::Halt { generation: self.generation };
-                self.actions.push_back(Action::Send { rank, command });
-            }
+            self.ask_members(!is_hurried);
         }
-        self.regrouping.get_or_insert_default()
+        self.regrouping.get_or_insert(Regrouping { is_hurried, ..Regrouping::default() })
     }
 
-    /// Admits a process that is ready. It has no state, so there is nothing to ask it.
+    fn ask_members(&mut self, digests: bool) {
+        self.generation += 1;
+        for (rank, process) in self.rank_table.members_mut() {
+            process.answer = None;
+            let command = Command::Halt { generation: self.generation, digests };
+            self.actions.push_back(Action::Send { rank, command });
+        }
+    }
+
+    /// Admits a process that is ready. Filling it takes a copy of the state. If that is large, the
+    /// first work after a fault does not wait for it.
     pub(super) fn enlist(&mut self, rank: usize) {
-        self.halt();
         if let Some(process) = self.rank_table.get(rank) {
-            (process.is_ready, process.answer) = (true, Some(Answer::default()));
+            (process.is_ready, process.is_waiting) = (true, true);
+        }
+        if !(self.is_state_large && self.is_recovering) {
+            self.admit_waiting();
+        }
+    }
+
+    /// They have no state, so there is nothing to ask them.
+    pub(super) fn admit_waiting(&mut self) {
+        let waiting = self.rank_table.processes().filter(|(_, it)| it.is_waiting);
+        for rank in Vec::from_iter(waiting.map(|(rank, _)| rank)) {
+            self.halt();
+            if let Some(process) = self.rank_table.get(rank) {
+                (process.is_waiting, process.answer) = (false, Some(Answer::default()));
+            }
         }
     }
 
@@ -71,7 +104,15 @@ impl Coordinator {
             self.settle_dispute(fault);
             return true;
         }
-        if !self.halt().is_rolled_back && !self.find_state(control_plugins) {
+        if !self.halt().is_rolled_back && self.salvage(control_plugins) {
+            return true;
+        }
+        if self.can_go_on() {
+            self.begin_generation(false);
+            return true;
+        }
+        self.admit_waiting();
+        if !self.halt().is_rolled_back && !self.find_state() {
             return true;
         }
         if std::mem::take(&mut self.halt().keeps_evidence) {
@@ -91,18 +132,32 @@ impl Coordinator {
         if self.is_held || is_empty || is_first && self.rank_table.is_gathering() {
             return false;
         }
-        self.begin_generation();
+        self.begin_generation(true);
         true
     }
 
+    /// Commits a step that some member has applied, if all that it takes is known.
+    fn salvage(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
+        let is_ahead = self.rank_table.steps().any(|it| it > Some(self.committed_steps()));
+        let salvaged = self.backlog.jobs.pop_front_if(|it| is_ahead && it.can_be_salvaged());
+        salvaged.map(|pending| self.commit(pending, control_plugins)).is_some()
+    }
+
+    /// Whether the members all hold the committed step, and nothing needs a copy of it.
+    fn can_go_on(&mut self) -> bool {
+        let Regrouping { is_rolled_back, keeps_evidence, is_hurried, .. } = *self.halt();
+        let mut steps = self.rank_table.steps().peekable();
+        is_hurried
+            && !(is_rolled_back || keeps_evidence || self.is_held || self.ending.is_some())
+            && steps.peek().is_some()
+            && steps.all(|step| step == Some(self.committed_steps()))
+    }
+
     /// Makes one move toward a verified copy of the committed step, or says that there is one.
-    fn find_state(&mut self, control_plugins: &mut impl ControlPlugins) -> bool {
-        let step = self.planner.committed.cursor.step;
-        let is_ahead =
-            self.rank_table.state_digests().any(|(_, state_digest)| state_digest.step > step);
-        if let Some(pending) = self.backlog.jobs.pop_front_if(|it| is_ahead && it.can_be_salvaged())
-        {
-            self.commit(pending, control_plugins);
+    fn find_state(&mut self) -> bool {
+        let step = self.committed_steps();
+        if std::mem::take(&mut self.halt().is_hurried) {
+            self.ask_members(true);
             return false;
         }
         let holders: Vec<_> =
@@ -171,7 +226,8 @@ impl Coordinator {
         self.record(Notice::RolledBack { step: self.verified.state_digest.step });
     }
 
-    fn begin_generation(&mut self) {
+    /// If it `restores`, members that lack the verified state are given it.
+    fn begin_generation(&mut self, restores: bool) {
         let is_rolled_back = self.regrouping.take().is_some_and(|it| it.is_rolled_back);
         let members: Vec<_> = self.rank_table.members().map(|(rank, _)| rank).collect();
         let Snapshot { id, state_digest, .. } = self.verified;
@@ -181,7 +237,7 @@ impl Coordinator {
             let command = Command::Join(Membership {
                 generation: self.generation,
                 members: members.clone(),
-                restore: (is_rolled_back || held != Some(state_digest))
+                restore: (restores && (is_rolled_back || held != Some(state_digest)))
                     .then_some((id, state_digest)),
                 revision: self.planner.cursor.revision.clone(),
             });

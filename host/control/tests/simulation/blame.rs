@@ -22,6 +22,7 @@ impl Pair {
         let (snapshot, rank_facts) = (scenario.start(), [("data".into(), "a".into())].into());
         let schedule = Schedule { limits: Limits::default(), ..scenario.schedule };
         let coordinator = Coordinator::new(Start {
+            is_state_large: false,
             schedule,
             saves: scenario.saves,
             ranks: 2,
@@ -48,7 +49,7 @@ impl Pair {
         while let Some(action) = self.coordinator.poll(&mut self.script) {
             match action {
                 Action::Record(event) => events.push(event),
-                Action::Send { command: Command::Halt { generation }, .. } => {
+                Action::Send { command: Command::Halt { generation, .. }, .. } => {
                     self.generation = generation
                 }
                 _ => {}
@@ -68,7 +69,13 @@ impl Pair {
     fn halted(&self, step: u64, awaited: &[usize]) -> Report {
         let state_digest = Some(StateDigest { step, digest: 1, finite: true });
         let (generation, awaited) = (self.generation, awaited.to_vec());
-        Report::Halted { generation, joined: Some(generation - 1), state_digest, awaited }
+        Report::Halted {
+            generation,
+            joined: Some(generation - 1),
+            step: Some(step),
+            state_digest,
+            awaited,
+        }
     }
 }
 

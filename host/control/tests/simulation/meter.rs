@@ -45,7 +45,7 @@ pub struct Meter {
 impl Meter {
     pub fn count_command(&mut self, command: &Command) {
         let round = match command {
-            &Command::Halt { generation } => {
+            &Command::Halt { generation, .. } => {
                 self.last_halted = generation;
                 &mut self.generation(generation).halt
             }

@@ -187,7 +187,7 @@ impl Rank {
             (Command::Halt { .. } | Command::HandOver { .. }, Stage::Idle) => {
                 self.go(Stage::Survey)
             }
-            (&Command::Halt { generation }, _) => self.halt(generation, host),
+            (&Command::Halt { generation, digests }, _) => self.halt(generation, digests, host),
             (&Command::HandOver { into }, _) => {
                 let state_digest = self.survey(Some(into), host).unwrap_or_default();
                 self.said.push(Report::Handed { into, state_digest });
@@ -238,15 +238,16 @@ impl Rank {
         peers.map(|at| members[at])
     }
 
-    fn halt(&mut self, generation: u64, host: &mut Host) -> Next {
+    fn halt(&mut self, generation: u64, digests: bool, host: &mut Host) -> Next {
         self.order_gate.pause();
         let awaited = self
             .group_rank
             .take()
             .map(|group_rank| Self::absent(group_rank, host).collect())
             .unwrap_or_default();
-        let (joined, state_digest) = (self.order_gate.joined, self.survey(None, host));
-        self.said.push(Report::Halted { generation, joined, state_digest, awaited });
+        let OrderGate { joined, step, .. } = self.order_gate;
+        let state_digest = self.survey(None, host).filter(|_| digests);
+        self.said.push(Report::Halted { generation, joined, step, state_digest, awaited });
         self.go(Stage::Idle)
     }
 

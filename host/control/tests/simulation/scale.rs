@@ -131,3 +131,15 @@ fn a_lost_machine_takes_one_generation_and_its_return_at_most_one_for_each_of_it
     account_for("it returns", comeback);
     account_for_dropped_orders(&run);
 }
+
+#[test]
+fn a_large_state_is_not_copied_until_the_survivors_have_taken_a_step() {
+    let planned_faults = [(4, PlannedFault::KillRank(1))].into();
+    let scenario =
+        Scenario { planned_faults, is_metered: true, is_state_large: true, ..Scenario::plain(3) };
+    let run = run(&scenario, Chaos::calm(0));
+    let [without, with] = later_generations(&run)[..] else { panic!("it takes two generations") };
+    assert_eq!([without.hand_over.sent, without.restores, without.join.sent], [0, 0, 2]);
+    assert!(without.orders.values().any(|(step, round)| step.is_some() && round.answered == 2));
+    assert_eq!([with.restores, with.join.sent], [1, 3]);
+}

@@ -60,6 +60,7 @@ pub struct Scenario {
     /// In order, each with the step that it follows.
     pub planned_faults: VecDeque<(u64, PlannedFault)>,
     pub is_metered: bool,
+    pub is_state_large: bool,
 }
 
 impl Scenario {
@@ -93,6 +94,7 @@ impl Scenario {
             slow_rank: None,
             planned_faults: VecDeque::new(),
             is_metered: false,
+            is_state_large: false,
         }
     }
 

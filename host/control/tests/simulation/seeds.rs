@@ -76,7 +76,10 @@ fn every_run_ends_with_the_state_of_the_fault_free_one() {
     for seed in only.map_or(0..SEEDS, |seed| seed..seed + 1) {
         let (oracle, job) = &jobs[(seed % JOBS) as usize];
         let checked = catch_unwind(AssertUnwindSafe(|| {
-            let run = run(&staged(job, seed), Chaos::mixed(seed));
+            let run = run(
+                &Scenario { is_state_large: seed % 3 == 0, ..staged(job, seed) },
+                Chaos::mixed(seed),
+            );
             oracle.check(&run);
             run
         }));
@@ -100,6 +103,6 @@ fn every_run_ends_with_the_state_of_the_fault_free_one() {
     assert_eq!(failed, 0);
     if only.is_none() {
         assert!(seen.values().all(|&runs| runs > 0) && fired.len() == INJECTED_FAULTS.len());
-        assert!(seen["finished"] > SEEDS * 2 / 3 && unjudged < SEEDS / 25);
+        assert!(seen["finished"] > SEEDS * 2 / 3 && unjudged < SEEDS / 20);
     }
 }

@@ -5,31 +5,35 @@ mod rule;
 
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
-use trainer_core::Result;
-use trainer_graph::{Layout, OptimizerSpec, StepResult};
+use trainer_core::{Key, Result, Tensor};
+use trainer_graph::{Layout, OptimizerSpec, StateLayout, StepResult, UpdatePlan};
 
 use self::rule::Rule;
 use crate::aligned::{Aligned, LINE};
 use crate::dispatcher::{Disjoint, Dispatcher, TASK, vectorised};
+use crate::kernels::{self, Workspace};
+use crate::memory::{Access, Memory};
 
 /// Several gradient sums are added up in blocks of this many floats, which never leave the cache.
 const BLOCK: usize = 1024;
 
+/// As [`StateLayout`] has it.
+pub(crate) struct State {
+    pub floats: Aligned,
+    pub steps: Vec<u64>,
+}
+
 /// A task's part of one parameter.
 struct Piece {
     parameter: usize,
-    /// Its place in a gradient, and its start in the state.
     gradient: Range<usize>,
-    state: usize,
+    /// In the state: its values, and each of an elementwise method's moments.
+    parts: [Range<usize>; 3],
 }
 
 pub(crate) struct Optimizer {
     spec: OptimizerSpec,
-    /// Laid out like a gradient. Those that the method does not use are empty.
-    moments: [Aligned; 2],
-    /// For each parameter, the steps that gave it a gradient.
-    steps: Vec<u64>,
+    plan: UpdatePlan,
     pieces: Vec<Piece>,
     /// For each piece, the sum of its gradient's squares.
     squares: Vec<f64>,
@@ -38,22 +42,22 @@ pub(crate) struct Optimizer {
 }
 
 impl Optimizer {
-    pub fn new(layout: &Layout, spec: OptimizerSpec) -> Result<Self> {
+    pub fn new(layout: &Layout, state: &StateLayout, spec: OptimizerSpec) -> Result<Self> {
         spec.check()?;
         let mut pieces = Vec::new();
-        for (parameter, each) in layout.parameters().iter().enumerate() {
-            let own = layout.slots()[each.slot].range();
-            pieces.extend((0..own.len()).step_by(TASK).map(|start| Piece {
-                parameter,
-                gradient: each.gradient + start..each.gradient + own.len().min(start + TASK),
-                state: own.start + start,
+        for (parameter, (each, moments)) in
+            layout.parameters().iter().zip(&state.moments).enumerate()
+        {
+            let own = layout.slots()[each.slot].buffer;
+            pieces.extend((0..own.count).step_by(TASK).map(|start| {
+                let part = |first: usize| first + start..first + own.count.min(start + TASK);
+                let parts = [Some(&own), moments.first(), moments.get(1)]
+                    .map(|it| it.map_or(0..0, |it| part(it.place.start() / size_of::<f32>())));
+                Piece { parameter, gradient: part(each.gradient), parts }
             }));
         }
-        let len = pieces.iter().map(|piece| piece.gradient.len()).sum();
-        let moment = |nth| Aligned::zeros(if nth < spec.method.moments().len() { len } else { 0 });
         Ok(Self {
-            moments: [moment(0)?, moment(1)?],
-            steps: vec![0; layout.parameters().len()],
+            plan: UpdatePlan::new(layout, &spec)?,
             squares: vec![0.0; pieces.len()],
             shares: Vec::with_capacity(layout.gradients().len()),
             pieces,
@@ -61,20 +65,15 @@ impl Optimizer {
         })
     }
 
-    /// Its parts of the state, in order.
-    pub fn memory(&mut self) -> [&mut [u8]; 3] {
-        let [first, second] = self.moments.each_mut().map(|moment| cast_slice_mut(moment));
-        [first, second, cast_slice_mut(&mut self.steps)]
-    }
-
     pub fn step(
         &mut self,
-        dispatcher: &Dispatcher,
+        (dispatcher, workspace, arena): (&Dispatcher, &mut Workspace, &mut Aligned),
         layout: &Layout,
-        state: &mut [f32],
+        state: &mut State,
         grads: &[f32],
         rates: &[f64],
     ) -> Result<StepResult> {
+        let arena = arena.at_least(self.plan.arena_bytes / size_of::<f32>())?;
         layout.check_rates(rates)?;
         let totals = &grads[layout.totals()];
         let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
@@ -89,7 +88,14 @@ impl Optimizer {
             let limit = self.spec.clip_norm.unwrap_or(f64::INFINITY);
             let scale = (limit / (gradient_norm + 1e-6)).min(1.0) as f32;
             self.apply(dispatcher, layout, state, grads, rates, scale);
-            buffers::update(dispatcher, layout, state, grads);
+            if !self.plan.instructions.is_empty() {
+                self.plan.constants[0] = coefficients(layout, state, grads, rates, scale);
+                let (grads, state) = (Access::Read(grads), Access::Write(&mut state.floats));
+                let UpdatePlan { instructions, constants, .. } = &self.plan;
+                let mut memory = Memory { arena, grads, state, frozen: &[], constants };
+                kernels::run_all(dispatcher, workspace, &mut memory, instructions, Key(0))?;
+            }
+            buffers::update(dispatcher, layout, &mut state.floats, grads);
         }
         Ok(StepResult { gradient_norm, applied })
     }
@@ -115,34 +121,27 @@ impl Optimizer {
     }
 
     fn apply(
-        &mut self,
+        &self,
         dispatcher: &Dispatcher,
         layout: &Layout,
-        state: &mut [f32],
+        State { floats, steps }: &mut State,
         grads: &[f32],
         rates: &[f64],
         scale: f32,
     ) {
-        for (steps, parameter) in self.steps.iter_mut().zip(layout.parameters()) {
+        for (steps, parameter) in steps.iter_mut().zip(layout.parameters()) {
             *steps += u64::from(grads[parameter.flag] > 0.0);
         }
         let gradient = Gradient { grads, shares: &self.shares };
-        let (state, used) = (Disjoint::new(state), self.spec.method.moments().len());
-        let moments = self.moments.each_mut().map(|moment| Disjoint::new(moment));
+        let floats = Disjoint::new(floats);
         dispatcher.pool.run(self.pieces.len(), &|task, _| {
             let piece = &self.pieces[task];
             let parameter = &layout.parameters()[piece.parameter];
-            if grads[parameter.flag] <= 0.0 {
-                return;
-            }
             let slot = &layout.slots()[parameter.slot];
-            let rule = Rule::new(&self.spec, slot, rates, self.steps[piece.parameter], scale);
-            let moment = |nth: usize| if nth < used { piece.gradient.clone() } else { 0..0 };
-            // SAFETY: each piece is run once, and no two overlap in the state or the moments.
-            let (values, first, second) = unsafe {
-                let values = state.part(piece.state..piece.state + piece.gradient.len());
-                (values, moments[0].part(moment(0)), moments[1].part(moment(1)))
-            };
+            let rule = Rule::new(&self.spec, slot, rates, steps[piece.parameter], scale);
+            let Some(rule) = rule.filter(|_| grads[parameter.flag] > 0.0) else { return };
+            // SAFETY: each piece is run once, and no two of their parts overlap.
+            let [values, first, second] = piece.parts.clone().map(|it| unsafe { floats.part(it) });
             vectorised(
                 dispatcher.arch,
                 #[inline(always)]
@@ -160,6 +159,21 @@ impl Optimizer {
             );
         });
     }
+}
+
+/// As an [`UpdatePlan`] takes them.
+fn coefficients(
+    layout: &Layout,
+    state: &State,
+    grads: &[f32],
+    rates: &[f64],
+    scale: f32,
+) -> Tensor {
+    let rows = layout.parameters().iter().zip(&state.steps).flat_map(|(parameter, &steps)| {
+        let rate = rates[layout.slots()[parameter.slot].group];
+        [f32::from(grads[parameter.flag] > 0.0), scale, rate as f32, steps as f32]
+    });
+    Tensor::vector(rows.collect())
 }
 
 /// The step's gradient: each gradient sum over its total, added up.

@@ -24,11 +24,17 @@ enum Descent {
 }
 
 impl Rule {
-    /// `step` counts from 1.
-    pub fn new(spec: &OptimizerSpec, slot: &Slot, rates: &[f64], step: u64, scale: f32) -> Self {
-        let (mut rate, mut decay) =
-            (rates[slot.group], slot.weight_decay.unwrap_or(spec.weight_decay));
-        let descent = match spec.method {
+    /// `step` counts from 1. `None` unless the method is elementwise.
+    pub fn new(
+        spec: &OptimizerSpec,
+        slot: &Slot,
+        rates: &[f64],
+        step: u64,
+        scale: f32,
+    ) -> Option<Self> {
+        let (mut rate, (method, mut decay)) = (rates[slot.group], spec.of(slot));
+        let descent = match *method {
+            Method::Muon(_) | Method::Adafactor(_) => return None,
             Method::Sgd { momentum: 0.0, .. } => Descent::Plain,
             Method::Sgd { momentum, dampening, nesterov } => {
                 let gain = if step == 1 { 1.0 } else { (1.0 - dampening) as f32 };
@@ -48,7 +54,7 @@ impl Rule {
             }
         };
         let limit = spec.clip_value.unwrap_or(f64::INFINITY) as f32;
-        Self { scale, limit, decay: decay as f32, rate: rate as f32, descent }
+        Some(Self { scale, limit, decay: decay as f32, rate: rate as f32, descent })
     }
 
     /// Steps `values` along the gradient `sums * share`.

@@ -31,6 +31,7 @@ pub(crate) type BadIndex = [i64; 2];
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Fixtures {
     pub state: Address,
+    pub frozen: Address,
     /// The micro-batch's random key, which is no argument so that a graph can be launched again.
     pub key: Address,
     pub bad_index: Address,
@@ -165,6 +166,7 @@ impl<'a> Compiler<'a> {
             Place::State(floats) => {
                 Slice::at(fixtures.state + (floats * size_of::<f32>()) as u64, bytes)
             }
+            Place::Frozen(start) => Slice::at(fixtures.frozen + start as u64, bytes),
             Place::GradBuffer(floats) => {
                 Slice::new(Base::GradBuffer, floats * size_of::<f32>(), bytes)
             }

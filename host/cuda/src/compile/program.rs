@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trainer_core::{Result, with_elements};
+use trainer_core::{Result, Tensor, with_elements};
 use trainer_graph::{Instruction, Layout, Place, Plan};
 
 use super::{ALIGNMENT, Compiler, Target};
@@ -19,7 +19,7 @@ const MOST_BUCKETS: usize = 16;
 /// tends to finish them: the last layers first. They follow from the layout, so all ranks have the
 /// same.
 pub(crate) fn buckets(layout: &Layout) -> Vec<Range<usize>> {
-    let parameters = layout.parameters().iter().map(|each| layout.slots()[each.slot].range().len());
+    let parameters = layout.parameters().iter().map(|each| layout.slots()[each.slot].buffer.count);
     let gradients = parameters.sum::<usize>() * layout.gradients().len();
     let count = (gradients / BUCKET).clamp(2, MOST_BUCKETS);
     let size = gradients.div_ceil(count).max(1).next_multiple_of(ALIGNMENT);
@@ -32,10 +32,10 @@ pub(crate) fn single_bucket(layout: &Layout) -> Vec<Range<usize>> {
     std::iter::once(0..layout.grad_len()).collect()
 }
 
-/// The plan's constants end to end, and where each starts.
-pub(crate) fn pack_constants(plan: &Plan) -> (Vec<u8>, Vec<Address>) {
+/// A plan's constants end to end, and where each starts.
+pub(crate) fn pack_constants(constants: &[Tensor]) -> (Vec<u8>, Vec<Address>) {
     let (mut bytes, mut starts) = (Vec::<u8>::new(), Vec::new());
-    for constant in plan.constants() {
+    for constant in constants {
         starts.push(bytes.len() as u64);
         with_elements!(&constant.elements, values => bytes.extend(bytemuck::cast_slice::<_, u8>(values)));
         bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);

@@ -47,7 +47,7 @@ impl Cuda {
     ) -> Result<Vec<(Cost, Duration)>> {
         let (grads, done, mut timed) = (self.new_grad_buffer()?, Event::new()?, Vec::new());
         for _ in 0..rounds {
-            let program = self.stage(plan, batch, Key(0))?;
+            let program = self.begin(plan, (batch, None), Key(0))?;
             self.synchronize()?;
             let (context, bases) = (&self.context, self.bases(grads.at(0)));
             let sequences =

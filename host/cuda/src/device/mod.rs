@@ -3,27 +3,30 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use trainer_base::limits::CACHED_PLANS;
+use trainer_base::lock;
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype};
 use trainer_graph::{
-    Buffer, Device, Layout, OptimizerSpec, Place, Plan, PlanCache, StepResult, check_len,
+    Buffer, Device, FrozenBytes, Layout, OptimizerSpec, Place, Plan, PlanCache, StateLayout,
+    StateReader, StepResult, check_len,
 };
 
 use crate::Settings;
 use crate::compile::program::{buckets, single_bucket};
 use crate::compile::{BadIndex, Fixtures};
 use crate::context::Context;
-use crate::driver::{Address, Event, Memory, Stream};
+use crate::driver::{self, Address, Event, Memory, Stream};
 use crate::modules::Family;
 use crate::operation::Launch;
 use crate::optimizer::{Optimizer, StepStatus};
 use crate::program::Program;
 use crate::slice::ALIGNMENT;
 use crate::slice::{Bases, Slice};
-use crate::transfer::{PIECE, Transfer};
+use crate::staging::Staged;
+use crate::transfer::{Downloads, PIECE, Transfer};
 
 mod inspect;
 mod prepare;
@@ -53,6 +56,8 @@ pub struct Cuda {
     prepared: Option<u64>,
     programs: PlanCache<u64, Rc<Program>>,
     state: Memory,
+    /// For a reader of the state, which shares it for as long as it lives.
+    reading: Arc<Mutex<(Stream, Downloads)>>,
     optimizer: Optimizer,
     arena: Memory,
     scratch: Memory,
@@ -74,7 +79,7 @@ impl Cuda {
     pub fn new(layout: Arc<Layout>, optimizer: &OptimizerSpec, settings: Settings) -> Result<Self> {
         let context = Context::new(&settings)?;
         let (stream, mut transfer) = (&context.stream, Transfer::new(settings.limits.stall)?);
-        let state = Memory::new(layout.variables_len() * size_of::<f32>())?;
+        let state = Memory::new(StateLayout::new(&layout, &optimizer.method).bytes)?;
         stream.zero(state.address, state.bytes.max(1))?;
         let mut memory = Vec::new();
         let mut allocate = |bytes: usize, contents: &[u8]| {
@@ -83,14 +88,19 @@ impl Cuda {
             transfer.upload_large(stream, address, contents).map(|()| address)
         };
         let (key, bad_index) = (allocate(ALIGNMENT, &[])?, allocate(ALIGNMENT, &[])?);
-        let optimizer = Optimizer::new(&layout, optimizer, state.address, &mut allocate)?;
+        let frozen = allocate(layout.frozen_bytes(), &[])?;
+        let fixtures = Fixtures { state: state.address, frozen, key, bad_index };
+        let optimizer = context.with_target((fixtures, &settings), &[], |target| {
+            Optimizer::new(&layout, optimizer, target, &mut allocate)
+        })?;
         optimizer.operations.iter().try_for_each(|it| it.prepare(&context.modules))?;
         // Loading a kernel may wait for all that runs, and this one is first used beside NCCL's.
         context.modules.function(&Family::Movement.kernel("add"))?;
         let buckets = if settings.has_peers { buckets(&layout) } else { single_bucket(&layout) };
         Ok(Self {
             optimizer,
-            fixtures: Fixtures { state: state.address, key, bad_index },
+            fixtures,
+            reading: Arc::new(Mutex::new((Stream::new()?, Downloads::new(settings.limits.stall)?))),
             finished: buckets.iter().map(|_| Event::new()).collect::<Result<_>>()?,
             stage: Stage::Idle,
             prepared: None,
@@ -111,6 +121,23 @@ impl Cuda {
     pub fn new_grad_buffer(&self) -> Result<GradBuffer> {
         self.era.set(self.era.get() + 1);
         Memory::new(self.layout.grad_len() * size_of::<f32>()).map(GradBuffer)
+    }
+
+    /// As [`Device::forward`], for a batch that may be in pinned memory too.
+    pub fn forward_staged(
+        &mut self,
+        plan: &Plan,
+        batch: (&Batch, Option<Staged>),
+        key: Key,
+    ) -> Result<()> {
+        let before = (self.prepared, self.era.get());
+        let program = self.begin(plan, batch, key)?;
+        let is_prepared = before == (Some(plan.id()), self.era.get());
+        for part in &[&program.prologue, &program.forward][usize::from(is_prepared)..] {
+            part.run(&self.context, self.bases(0), &self.settings.limits)?;
+        }
+        (self.stage, self.prepared) = (Stage::Paused(plan.id(), program), Some(plan.id()));
+        Ok(())
     }
 
     pub fn write_grads(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
@@ -165,6 +192,7 @@ impl Cuda {
         match buffer.place {
             Place::Arena(bytes) => self.arena.address + bytes as u64,
             Place::State(floats) => self.state.address + (floats * size_of::<f32>()) as u64,
+            Place::Frozen(bytes) => self.fixtures.frozen + bytes as u64,
             Place::Constant(nth) => program.constants[nth],
             Place::GradBuffer(_) => unreachable!("only the backward part has the gradient buffer"),
         }
@@ -181,12 +209,15 @@ impl Cuda {
     fn read(&mut self, from: Address, into: &mut [u8]) -> Result<()> {
         let (head, rest) = into.split_at_mut(into.len().min(PIECE - size_of::<BadIndex>()));
         let parts = [(self.fixtures.bad_index, size_of::<BadIndex>()), (from, head.len())];
-        let (bad_index, bytes) =
-            self.transfer.download(&self.context.stream, &parts)?.split_at(size_of::<BadIndex>());
+        let (bad_index, bytes) = self
+            .transfer
+            .downloads
+            .gather(&self.context.stream, &parts)?
+            .split_at(size_of::<BadIndex>());
         head.copy_from_slice(bytes);
         let bad_index = pod_read_unaligned(bad_index);
         self.check_indices(bad_index)?;
-        self.transfer.download_large(&self.context.stream, from + head.len() as u64, rest)
+        self.transfer.downloads.fill(&self.context.stream, from + head.len() as u64, rest)
     }
 
     fn check_indices(&self, [index, length]: BadIndex) -> Result<()> {
@@ -197,15 +228,16 @@ impl Cuda {
         Ok(())
     }
 
-    /// The state's parts, in pieces.
-    fn state_parts(&self) -> Vec<(Address, usize)> {
-        let state = Slice::at(self.state.address, self.state.bytes);
-        let pieces = [state].into_iter().chain(self.optimizer.state_parts).flat_map(|part| {
-            let (address, starts) =
-                (part.address(&Bases::default()), (0..part.bytes).step_by(PIECE));
-            starts.map(move |start| (address + start as u64, PIECE.min(part.bytes - start)))
-        });
-        pieces.collect()
+    /// Nothing in the arena holds once the variables change.
+    fn begin_change(&mut self) -> Result<()> {
+        ensure!(Arc::get_mut(&mut self.reading).is_some(), "the state is being read");
+        (self.stage, self.prepared) = (Stage::Idle, None);
+        Ok(())
+    }
+
+    fn state_pieces(&self) -> impl Iterator<Item = (Address, usize)> + use<> {
+        let Memory { address, bytes } = self.state;
+        (0..bytes).step_by(PIECE).map(move |at| (address + at as u64, PIECE.min(bytes - at)))
     }
 }
 
@@ -213,14 +245,7 @@ impl Device for Cuda {
     type GradBuffer = GradBuffer;
 
     fn forward(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<()> {
-        let before = (self.prepared, self.era.get());
-        let program = self.stage(plan, batch, key)?;
-        let is_prepared = before == (Some(plan.id()), self.era.get());
-        for part in &[&program.prologue, &program.forward][usize::from(is_prepared)..] {
-            part.run(&self.context, self.bases(0), &self.settings.limits)?;
-        }
-        (self.stage, self.prepared) = (Stage::Paused(plan.id(), program), Some(plan.id()));
-        Ok(())
+        self.forward_staged(plan, (batch, None), key)
     }
 
     fn fetch(&mut self, plan: &Plan, name: &str) -> Result<Tensor> {
@@ -292,7 +317,8 @@ impl Device for Cuda {
     ) -> Result<StepResult> {
         check_len("totals", totals, self.layout.total_names().len())?;
         self.layout.check_rates(rates)?;
-        (self.stage, self.prepared) = (Stage::Idle, None);
+        self.begin_change()?;
+        self.reserve(self.optimizer.arena_bytes, self.optimizer.scratch_bytes)?;
         let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
         let (Optimizer { rates: place, status, operations, .. }, bases) =
             (&self.optimizer, self.bases(grads.at(0)));
@@ -306,7 +332,7 @@ impl Device for Cuda {
             (grads.at(self.layout.totals().start), size_of_val(totals)),
         ];
         let (bad_index, rest) =
-            self.transfer.download(stream, &parts)?.split_at(size_of::<BadIndex>());
+            self.transfer.downloads.gather(stream, &parts)?.split_at(size_of::<BadIndex>());
         let (status, rest) = rest.split_at(size_of::<StepStatus>());
         cast_slice_mut(totals).copy_from_slice(rest);
         let (bad_index, StepStatus { norm, applied, .. }) =
@@ -317,20 +343,31 @@ impl Device for Cuda {
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {
         check_len("variables", variables, self.layout.variables_len())?;
-        (self.stage, self.prepared) = (Stage::Idle, None);
+        self.begin_change()?;
         self.transfer.upload_large(&self.context.stream, self.state.address, cast_slice(variables))
     }
 
-    fn read_state(&mut self, read: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.state_parts()
-            .into_iter()
-            .try_for_each(|piece| read(self.transfer.download(&self.context.stream, &[piece])?))
+    fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()> {
+        self.layout.check_frozen(&frozen)?;
+        self.begin_change()?;
+        self.transfer.upload_large(&self.context.stream, self.fixtures.frozen, (*frozen).as_ref())
+    }
+
+    fn state_reader(&mut self) -> Result<StateReader> {
+        self.synchronize()?;
+        let (reading, mut pieces, settings) =
+            (self.reading.clone(), self.state_pieces(), self.settings);
+        Ok(Box::new(move |read| {
+            driver::enter(settings.ordinal, settings.limits.io)?;
+            let (stream, downloads) = &mut *lock(&reading);
+            pieces.try_for_each(|piece| read(downloads.gather(stream, &[piece])?))
+        }))
     }
 
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        (self.stage, self.prepared) = (Stage::Idle, None);
+        self.begin_change()?;
         let mut piece = Vec::new();
-        self.state_parts().into_iter().try_for_each(|(to, bytes)| {
+        self.state_pieces().try_for_each(|(to, bytes)| {
             piece.resize(bytes, 0);
             write(&mut piece)?;
             self.transfer.upload(&self.context.stream, &[(to, &piece)])

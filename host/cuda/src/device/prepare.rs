@@ -2,15 +2,32 @@
 
 use std::rc::Rc;
 
-use bytemuck::cast_slice;
-use trainer_core::{Batch, Key, Result, ensure, with_elements};
+use trainer_core::{Batch, Key, Result, ensure};
 use trainer_graph::Plan;
 
 use super::{Cuda, Stage};
-use crate::compile::Target;
+use crate::Settings;
 use crate::compile::program::{Compiled, pack_constants};
+use crate::compile::{Fixtures, Target};
+use crate::context::Context;
 use crate::driver::{Address, Memory};
+use crate::optimizer::Optimizer;
 use crate::program::{Program, Sequence};
+use crate::staging::{Staged, bytes_of};
+
+impl Context {
+    pub(super) fn with_target<T>(
+        &self,
+        (fixtures, settings): (Fixtures, &Settings),
+        constants: &[Address],
+        compile: impl FnOnce(Target) -> T,
+    ) -> T {
+        let choose = |graph: &_| self.cudnn.as_ref().map_or(Ok(None), |cudnn| cudnn.choose(graph));
+        let supports = |gemm: &_| self.blas.supports(gemm, &settings.limits);
+        let precision = settings.precision;
+        compile(Target { fixtures, constants, precision, choose: &choose, supports: &supports })
+    }
+}
 
 impl Cuda {
     pub(super) fn with_target<T>(
@@ -18,15 +35,18 @@ impl Cuda {
         constants: &[Address],
         compile: impl FnOnce(Target) -> T,
     ) -> T {
-        let cudnn = self.context.cudnn.as_ref();
-        let choose = |graph: &_| cudnn.map_or(Ok(None), |cudnn| cudnn.choose(graph));
-        let supports = |gemm: &_| self.context.blas.supports(gemm, &self.settings.limits);
-        let (fixtures, precision) = (self.fixtures, self.settings.precision);
-        compile(Target { fixtures, constants, precision, choose: &choose, supports: &supports })
+        self.context.with_target((self.fixtures, &self.settings), constants, compile)
+    }
+
+    /// What they held is lost if either has to grow.
+    pub(super) fn reserve(&mut self, arena_bytes: usize, scratch_bytes: usize) -> Result<()> {
+        let has_grown = self.arena.at_least(arena_bytes)? | self.scratch.at_least(scratch_bytes)?;
+        *self.era.get_mut() += u64::from(has_grown);
+        Ok(())
     }
 
     fn compile(&mut self, plan: &Plan) -> Result<Rc<Program>> {
-        let (bytes, mut constants) = pack_constants(plan);
+        let (bytes, mut constants) = pack_constants(plan.constants());
         let memory = Memory::new(bytes.len())?;
         self.transfer.upload_large(&self.context.stream, memory.address, &bytes)?;
         constants.iter_mut().for_each(|start| *start += memory.address);
@@ -55,22 +75,34 @@ impl Cuda {
     }
 
     /// All that comes before a plan's first kernel.
-    pub(super) fn stage(&mut self, plan: &Plan, batch: &Batch, key: Key) -> Result<Rc<Program>> {
+    pub(super) fn begin(
+        &mut self,
+        plan: &Plan,
+        (batch, staged): (&Batch, Option<Staged>),
+        key: Key,
+    ) -> Result<Rc<Program>> {
         ensure!(plan.fits(&self.layout), "the plan was made for another layout");
         (self.stage, self.prepared) = (Stage::Idle, None);
         let program = self.program(plan)?;
-        if self.arena.at_least(plan.arena_bytes())?
-            | self.scratch.at_least(program.scratch_bytes)?
-        {
-            *self.era.get_mut() += 1;
-        }
+        let Optimizer { arena_bytes, scratch_bytes, .. } = self.optimizer;
+        self.reserve(
+            plan.arena_bytes().max(arena_bytes),
+            program.scratch_bytes.max(scratch_bytes),
+        )?;
 
-        let mut parts = vec![(self.fixtures.key, bytemuck::bytes_of(&key.0))];
+        let (mut parts, mut spans) =
+            (vec![(self.fixtures.key, bytemuck::bytes_of(&key.0))], Vec::new());
         for upload in plan.uploads() {
-            let bytes =
-                with_elements!(&upload.source(batch)?.elements, values => cast_slice(values));
-            parts.push((self.address(&program, &upload.buffer), bytes));
+            let (to, bytes) =
+                (self.address(&program, &upload.buffer), bytes_of(upload.source(batch)?));
+            match staged.as_ref().and_then(|it| it.span_of(upload.name())) {
+                Some(span) if span.len() == bytes.len() => spans.push((to, span)),
+                _ => parts.push((to, bytes)),
+            }
         }
-        self.transfer.upload(&self.context.stream, &parts).map(|()| program)
+        self.transfer.upload(&self.context.stream, &parts)?;
+        staged
+            .map_or(Ok(()), |it| self.transfer.upload_staged(&self.context.stream, it, &spans))?;
+        Ok(program)
     }
 }

@@ -14,6 +14,7 @@ use trainer_executor::{Call, Hardware, Plans, ReplayRecord, Stateful};
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::{Metric, Sampler, Scheduler};
 use trainer_setup::identity::Identity;
+use trainer_setup::memory::Ranks;
 use trainer_setup::preflight::Run;
 use trainer_setup::{Resolved, preflight};
 use trainer_telemetry::Console;
@@ -78,8 +79,11 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     if resolved.config.data.train.rescan {
         identity.hold_index(&folder).map_err(|error| refuse(&error))?;
     }
+    if folder.checkpoints().list().is_ok_and(|entries| !entries.is_empty()) {
+        _ = resolved.stored_types.set(folder.frozen_types());
+    }
     let opened = OpenRun {
-        run: preflight::check(&resolved, &mut identity, 1, Hardware::Cpu)?,
+        run: preflight::check(&resolved, &mut identity, 1, (Hardware::Cpu, Ranks::ONE))?,
         resolved,
         folder,
         was_not_finite: replay_record.was_not_finite,

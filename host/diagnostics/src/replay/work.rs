@@ -4,9 +4,10 @@
 use trainer_base::{ConfigError, Fault, FaultKind};
 use trainer_control::{FailedWork, MicroBatch, Task};
 use trainer_cpu::Cpu;
+use trainer_executor::state::HostState;
 use trainer_executor::{Executor, Input, TrainOptions, load_for, not_finite, on_device};
-use trainer_graph::Device;
-use trainer_setup::starting_state;
+use trainer_setup::preflight::Run;
+use trainer_setup::{empty_state, starting_state};
 
 use super::OpenRun;
 
@@ -82,15 +83,16 @@ fn verdict(
 }
 
 /// The state after that many steps, or else the nearest before; and whether it is the exact one.
-fn weights(opened: &OpenRun, step: u64) -> Result<(Vec<u8>, bool), ConfigError> {
+fn weights(opened: &OpenRun, step: u64) -> Result<(HostState, bool), ConfigError> {
     let checkpoints = opened.folder.checkpoints();
     let entries = checkpoints.list().map_err(|error| ConfigError::new("replay", error))?;
     let mut earlier = entries.iter().filter(|entry| entry.step <= step);
-    let found = earlier.find_map(|entry| {
-        Some((entry.step, checkpoints.read(entry, &opened.run.state_layout).ok()?.1))
-    });
+    let Run { state_layout, run_spec, .. } = &opened.run;
+    let state = empty_state(state_layout, &run_spec.limits)?;
+    let write = |buffer, bytes: &[u8]| state.write(buffer, bytes);
+    let found = earlier.find(|entry| checkpoints.read(entry, state_layout, &write).is_ok());
     let (held, state) = match found {
-        Some(found) => found,
+        Some(entry) => (entry.step, state),
         None => (0, starting_state(&opened.resolved, &opened.run)?),
     };
     if held != step {
@@ -105,12 +107,11 @@ impl<'a> StepReplay<'a> {
     fn new(
         opened: &'a OpenRun,
         failed_work: &'a FailedWork,
-        mut state: &[u8],
+        state: &HostState,
     ) -> Result<Self, Fault> {
         let mut executor =
             Executor::<Cpu>::open(&opened.resolved.library, &opened.run.run_spec, &1)?;
-        let mut fill = |part: &mut [u8]| Ok(std::io::Read::read_exact(&mut state, part)?);
-        executor.device.write_state(&mut fill).map_err(on_device)?;
+        state.load_into(&mut executor.device).map_err(on_device)?;
         Ok(Self { opened, failed_work, executor, grads: vec![0.0; opened.run.layout.grad_len()] })
     }
 

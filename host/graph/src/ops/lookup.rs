@@ -14,7 +14,7 @@ pub(super) fn gather<'t>(
     shared: bool,
     shape: &[usize],
 ) -> Lowered<'t> {
-    let (tape, x, indices) = (x.tape, x.contiguous(), indices.contiguous());
+    let (tape, x, indices) = (x.tape, x.before_widening().contiguous(), indices.contiguous());
     let picks = if shared { indices.count() } else { shape[axis] };
     let lookup = Lookup { lines: Lines::along(&x.shape(), axis), picks, shared };
     let y = tape.run_into(

@@ -39,14 +39,14 @@ pub(super) fn linear<'t>(inputs: &[Tensor<'t>], shape: &[usize]) -> Lowered<'t> 
 }
 
 /// `[.., columns]` as `[1, rows, columns]`.
-pub(super) fn as_matrix(x: Tensor<'_>) -> Tensor<'_> {
+pub(crate) fn as_matrix(x: Tensor<'_>) -> Tensor<'_> {
     let shape = x.shape();
     let (&columns, leading) = shape.split_last().expect("a linear layer's input has a dimension");
     x.reshape(&[1, leading.iter().product(), columns])
 }
 
 /// `[batch, rows, columns]` as the kernel takes it: dense, and perhaps transposed.
-pub(super) fn factor(x: Tensor<'_>, element: ElementType) -> Tensor<'_> {
+pub(crate) fn factor(x: Tensor<'_>, element: ElementType) -> Tensor<'_> {
     x.stored(order(x), element)
 }
 
@@ -69,7 +69,7 @@ fn run<'t>(
 }
 
 /// Of two [`factor`]s.
-pub(super) fn product<'t>(
+pub(crate) fn product<'t>(
     a: Tensor<'t>,
     b: Tensor<'t>,
     bias: Option<Tensor<'t>>,

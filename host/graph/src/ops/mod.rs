@@ -8,7 +8,7 @@ mod elementwise;
 mod gelu;
 mod layer_norm;
 mod lookup;
-mod matmul;
+pub(crate) mod matmul;
 mod pool;
 mod random;
 mod reduce;
@@ -20,7 +20,7 @@ use trainer_core::op::Op as CoreOp;
 use crate::PlanOptions;
 use crate::autodiff::Lowered;
 use crate::ir::{Ir, Node, Op};
-use crate::tape::{Tape, Tensor};
+use crate::tape::{Source, Tape, Tensor};
 
 /// Every node, in order.
 pub(crate) fn lower<'t>(tape: &'t Tape, ir: &Ir, options: &PlanOptions) -> Vec<Lowered<'t>> {
@@ -41,11 +41,10 @@ fn lower_node<'t>(
     options: &PlanOptions,
 ) -> Lowered<'t> {
     match node.op {
-        Op::Source(ref source) => Lowered::without_gradient(tape.source(
-            source.clone(),
-            node.element.dtype(),
-            &node.shape,
-        )),
+        Op::Source(ref source) => {
+            let element = if let Source::Stored(_, own) = *source { own } else { node.element };
+            Lowered::without_gradient(tape.source(source.clone(), element, &node.shape))
+        }
         Op::Core(CoreOp::Random { distribution, .. }) => random::random(tape, distribution, node),
         Op::Core(ref op) => lower_core(op, node, inputs, options),
         Op::Convert => elementwise::convert(inputs[0], node.element),

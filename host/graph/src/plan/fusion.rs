@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::recompute::{self, Fate, MOST_LINKS};
 use super::record::Recording;
+use super::saved::{self, Fate, MOST_LINKS};
 use super::{grouping, order};
 use crate::tape::{Entry, Phase, Program, Value, Work};
 use crate::{Chain, ElementType, Function, Fusion, Kernel, Link, Operand, PlanOptions, View};
 
 /// An instruction whose values have no places yet.
+#[derive(Clone)]
 pub(super) struct Task {
     pub kernel: Kernel,
     /// If the kernel updates its output, the last is what that holds at first.
@@ -16,12 +17,14 @@ pub(super) struct Task {
     pub outputs: Vec<Value>,
     pub phase: Phase,
     pub is_epilogue: bool,
+    /// An epilogue that must not store over its product. A GPU may round differently where one does.
+    pub keeps_product: bool,
 }
 
 pub(super) fn tasks(recording: &mut Recording, options: &PlanOptions) -> Vec<Task> {
     let (order, fuses) = (order::needed_in_order(recording), options.allows(Fusion::Elementwise));
     let (program, mut tasks) = (&recording.program, Vec::new());
-    let fates = recompute::decide(program, if fuses { &order } else { &[] });
+    let fates = saved::decide(program, if fuses { &order } else { &[] });
     let mut is_read = vec![false; program.values.len()];
     recording.results().for_each(|value| is_read[value.0] = true);
     for members in grouping::groups(program, &order, fuses).into_iter().rev() {
@@ -38,7 +41,14 @@ pub(super) fn tasks(recording: &mut Recording, options: &PlanOptions) -> Vec<Tas
             _ => ChainWriter::write(program, &members, &fates, &wanted),
         };
         inputs.iter().for_each(|value| is_read[value.0] = true);
-        tasks.push(Task { kernel, inputs, outputs, phase: *phase, is_epilogue: false });
+        tasks.push(Task {
+            kernel,
+            inputs,
+            outputs,
+            phase: *phase,
+            is_epilogue: false,
+            keeps_product: false,
+        });
     }
     tasks.reverse();
     for at in (1..tasks.len()).filter(|_| options.allows(Fusion::Epilogue)) {

@@ -8,7 +8,7 @@ use trainer_core::{Named, Result, TensorType, bail, ensure, find};
 use super::{LossSource, PlanRequest};
 use crate::ir::{Id, Ir, Node, Op, Origin};
 use crate::tape::Source;
-use crate::{ElementType, Layout};
+use crate::{ElementType, Layout, Role};
 
 /// What is wanted of the graph is named by its place among the roots, which passes keep.
 #[derive(Default)]
@@ -80,10 +80,11 @@ impl Joined {
         };
         self.ir.import(model, false, input, |ir, declared| {
             let slot = layout.slot_of(declared, backward)?;
-            let is_trained =
-                declared.kind == VariableKind::Parameter && !frozen.contains(&slot.group);
+            let is_trained = declared.kind == VariableKind::Parameter
+                && slot.role == Role::Trained
+                && !frozen.contains(&slot.group);
             Ok(ir.insert(Node {
-                op: Op::Source(Source::State(slot.offset)),
+                op: Op::Source(Source::Stored(slot.buffer.place, slot.buffer.element)),
                 inputs: Vec::new(),
                 shape: declared.shape.clone(),
                 element: ElementType::Float32,

@@ -8,21 +8,29 @@ mod order;
 mod recompute;
 mod record;
 mod sandbox;
+mod saved;
 mod schedule;
 mod standalone;
 #[cfg(test)]
 mod tests;
+mod update;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Named, Result, Tensor, TensorType, ensure, find};
 
+use self::fusion::Task;
+use self::recompute::Uses;
 use self::record::Recording;
 pub use self::sandbox::Seed;
 use self::schedule::Schedule;
+pub use self::update::UpdatePlan;
 use crate::tape::Source;
 use crate::{Buffer, Instruction, Layout, PlanOptions};
+
+/// How many parts a recomputed forward pass is tried in. The best is about the root of its layers.
+const PARTS: [usize; 7] = [2, 3, 4, 6, 9, 14, 24];
 
 #[derive(Clone, Copy, Debug)]
 pub enum LossSource<'a> {
@@ -59,6 +67,10 @@ pub struct Upload {
 }
 
 impl Upload {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// That tensor, if it is of the type that the plan was made for.
     pub fn source<'a>(&self, batch: &'a Batch) -> Result<&'a Tensor> {
         let Self { name, tensor_type: wanted, .. } = self;
@@ -81,8 +93,9 @@ fn has_type(tensor: &Tensor, wanted: &TensorType) -> bool {
 #[derive(Debug)]
 pub struct Plan {
     id: u64,
-    /// The lengths of the state and the gradient buffer, unless it is standalone.
-    extents: Option<[usize; 2]>,
+    /// Its layout's, unless it is standalone.
+    extents: Option<[usize; 3]>,
+    recomputes: bool,
     arena_bytes: usize,
     constants: Vec<Tensor>,
     uploads: Vec<Upload>,
@@ -102,10 +115,32 @@ fn next_id() -> u64 {
     NEXT_ID.fetch_add(1, Ordering::Relaxed)
 }
 
+fn extents(layout: &Layout) -> [usize; 3] {
+    [layout.variables_len(), layout.frozen_bytes(), layout.grad_len()]
+}
+
+/// Also says whether they run parts of the forward pass twice.
+fn choose_tasks(recording: &mut Recording, options: &PlanOptions) -> (Vec<Task>, bool) {
+    let fused = fusion::tasks(recording, options);
+    let uses = Uses::new(recording, &fused);
+    let mut in_parts = |parts: usize| {
+        let cuts = uses.cuts(&recording.program, parts);
+        let tasks = uses.tasks(&mut recording.program, &cuts);
+        (Schedule::new(recording, &tasks).peak_bytes(), parts, tasks)
+    };
+    let mut best = in_parts(1);
+    if best.0 > options.recompute_above {
+        for candidate in PARTS.map(in_parts) {
+            best = std::cmp::min_by_key(best, candidate, |(bytes, ..)| *bytes);
+        }
+    }
+    (best.2, best.1 > 1)
+}
+
 impl Plan {
     pub fn new(request: &PlanRequest) -> Result<Self> {
         let mut recording = Recording::new(request)?;
-        let tasks = fusion::tasks(&mut recording, request.options);
+        let (tasks, recomputes) = choose_tasks(&mut recording, request.options);
         let mut schedule = Schedule::new(&recording, &tasks);
         let needed = schedule.peak_bytes();
         let [prologue, forward, backward] = std::mem::take(&mut schedule.parts);
@@ -134,7 +169,8 @@ impl Plan {
         let from_sandbox = request.backward && matches!(request.loss, LossSource::Sandbox);
         Ok(Self {
             id: next_id(),
-            extents: Some([request.layout.variables_len(), request.layout.grad_len()]),
+            extents: Some(extents(request.layout)),
+            recomputes,
             arena_bytes: schedule.arena_bytes(),
             uploads,
             fetches: fetches.collect(),
@@ -156,11 +192,15 @@ impl Plan {
 
     /// Whether the plan stays within the state and the gradient buffer of this layout.
     pub fn fits(&self, layout: &Layout) -> bool {
-        self.extents.is_none_or(|it| it == [layout.variables_len(), layout.grad_len()])
+        self.extents.is_none_or(|it| it == extents(layout))
     }
 
     pub fn arena_bytes(&self) -> usize {
         self.arena_bytes
+    }
+
+    pub fn recomputes(&self) -> bool {
+        self.recomputes
     }
 
     /// The trainable parameters that the backward part gives no gradient.

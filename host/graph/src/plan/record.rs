@@ -10,7 +10,7 @@ use crate::autodiff::{Gradients, Lowered};
 use crate::ir::{Id, Op};
 use crate::strided::row_major;
 use crate::tape::{Program, Source, Tape, Tensor, Value};
-use crate::{BufferRule, ElementType, Layout, ops, passes};
+use crate::{BufferRule, ElementType, Layout, Place, ops, passes};
 
 pub(super) struct Recording {
     pub program: Program,
@@ -18,8 +18,8 @@ pub(super) struct Recording {
     pub fields: HashMap<String, TensorType>,
     pub fetches: Vec<(String, Vec<usize>, Value)>,
     pub totals: Option<Value>,
-    /// What goes into the gradient buffer, each with its offset there.
-    pub summands: Vec<(Value, usize)>,
+    /// What goes into the gradient buffer or the state, each with its place there.
+    pub stores: Vec<(Value, Place)>,
     pub unreached: Vec<String>,
 }
 
@@ -27,7 +27,7 @@ impl Recording {
     /// All that the plan is run for.
     pub fn results(&self) -> impl Iterator<Item = Value> {
         let fetched = self.fetches.iter().map(|it| it.2);
-        fetched.chain(self.totals).chain(self.summands.iter().map(|it| it.0))
+        fetched.chain(self.totals).chain(self.stores.iter().map(|it| it.0))
     }
 
     pub fn new(request: &PlanRequest) -> Result<Self> {
@@ -52,32 +52,30 @@ impl Recording {
             unreached = writer.gradients(&mut summands)?;
             summands.extend(totals.map(|all| (all, request.layout.totals().start)));
         }
-        // Each is written where it belongs. A copy costs nothing where it fuses with what makes it.
-        let mut placed = HashSet::new();
-        let summands = summands.into_iter().map(|(summand, offset)| {
-            let (summand, order) = (plain(summand), row_major(summand.rank()));
-            let is_own = tape.is_made_in_backward(summand.value) && placed.insert(summand.value);
-            (
-                if is_own {
-                    summand
-                } else {
-                    tape.afresh(|| summand.copy(&order, summand.element()))
-                }
-                .value,
-                offset,
-            )
-        });
-        let (summands, totals) = (summands.collect(), totals.map(|all| all.value));
+        let summands = summands.into_iter().map(|(it, offset)| (it, Place::GradBuffer(offset)));
+        let (stores, totals) = (stores(summands), totals.map(|all| all.value));
         drop(nodes);
         Ok(Self {
             program: tape.into_program(),
             fields: joined.fields,
             fetches,
             totals,
-            summands,
+            stores,
             unreached,
         })
     }
+}
+
+/// Each is written where it belongs. A copy costs nothing where it fuses with what makes it.
+pub(super) fn stores<'t>(all: impl Iterator<Item = (Tensor<'t>, Place)>) -> Vec<(Value, Place)> {
+    let mut placed = HashSet::new();
+    let stores = all.map(|(x, place)| {
+        let x = plain(x);
+        let is_own = x.tape.is_made_in_backward(x.value) && placed.insert(x.value);
+        let copy = || x.copy(&row_major(x.rank()), x.element());
+        (if is_own { x } else { x.tape.afresh(copy) }.value, place)
+    });
+    stores.collect()
 }
 
 struct Writer<'a, 't> {
@@ -97,7 +95,7 @@ impl<'t> Writer<'_, 't> {
         for update in self.layout.updates() {
             let BufferRule::Average { offset, .. } = update.rule else { continue };
             let slot = &self.layout.slots()[update.slot];
-            let count = slot.range().len();
+            let count = slot.buffer.count;
             let (weighted, weight) = match self.joined.averages.get(&slot.variable.name) {
                 Some(&(root, weight)) => {
                     (self.root(root).to(ElementType::Float32) * weight, weight)
@@ -128,7 +126,9 @@ impl<'t> Writer<'_, 't> {
     fn gradients(&self, summands: &mut Vec<(Tensor<'t>, usize)>) -> Result<Vec<String>> {
         let (ir, parameters) = (&self.joined.ir, self.layout.parameters());
         let variables = ir.ids().filter_map(|id| match ir[id].op {
-            Op::Source(Source::State(offset)) => Some((offset, id)),
+            Op::Source(Source::Stored(place, _)) if ir[id].is_differentiable => {
+                Some(((place, &ir[id].shape), id))
+            }
             _ => None,
         });
         let (variables, mut flags) =
@@ -137,7 +137,9 @@ impl<'t> Writer<'_, 't> {
             let gradients = Gradients::new(ir, self.nodes, &self.seeds(nth)?);
             for (parameter, flag) in parameters.iter().zip(&mut flags) {
                 let slot = &self.layout.slots()[parameter.slot];
-                let gradient = variables.get(&slot.offset).and_then(|&id| gradients.of(id));
+                let gradient = variables
+                    .get(&(slot.buffer.place, &slot.variable.shape))
+                    .and_then(|&id| gradients.of(id));
                 *flag = flag.max(gradient.is_some().into());
                 let gradient =
                     gradient.unwrap_or_else(|| self.tape.full(&slot.variable.shape, 0.0));

@@ -36,7 +36,7 @@ impl<'a> Schedule<'a> {
         };
         let pause = tasks.partition_point(|task| task.phase != Phase::Backward);
         this.find_last_reads(recording, tasks, 2 * pause);
-        this.place_summands(recording, tasks);
+        this.place_stores(recording, tasks);
 
         this.place_sources(|source| !matches!(source, Source::Seed { .. }));
         (0..pause).for_each(|at| this.add(tasks, at));
@@ -92,7 +92,7 @@ impl<'a> Schedule<'a> {
         }
         recording.results().for_each(|value| read(value, if lasts(value) { END } else { pause }));
         recording
-            .summands
+            .stores
             .iter()
             .map(|it| it.0)
             .chain(recording.totals)
@@ -114,9 +114,9 @@ impl<'a> Schedule<'a> {
     }
 
     /// Kernels write straight into the gradient buffer, and so do those whose results they update.
-    fn place_summands(&mut self, recording: &Recording, tasks: &[Task]) {
-        for &(value, offset) in &recording.summands {
-            self.places[value.0] = Some(Place::GradBuffer(offset));
+    fn place_stores(&mut self, recording: &Recording, tasks: &[Task]) {
+        for &(value, place) in &recording.stores {
+            self.places[value.0] = Some(place);
         }
         for (at, task) in tasks.iter().enumerate().rev() {
             if let Some(input) = self.updated_input(tasks, at) {
@@ -130,7 +130,7 @@ impl<'a> Schedule<'a> {
             match *source {
                 _ if self.last_reads[value.0].is_none() => {}
                 Source::Field(_) | Source::Seed { .. } => self.allocate(value),
-                Source::State(offset) => self.places[value.0] = Some(Place::State(offset)),
+                Source::Stored(place, _) => self.places[value.0] = Some(place),
                 Source::Constant(nth) => self.places[value.0] = Some(Place::Constant(nth)),
             }
         }
@@ -179,6 +179,7 @@ impl<'a> Schedule<'a> {
             let is_free = self.last_reads[input.0] == Some(now)
                 && matches!(self.places[input.0], Some(Place::Arena(_)))
                 && product.is_none_or(|it| !it.inputs.contains(&input))
+                && product.is_none_or(|it| it.outputs[0] != input || !task.keeps_product)
                 && loads.all(|(nth, (&other, view))| {
                     other != input
                         || view.is_whole(info.count) && !chain.stores.contains(&Operand::Load(nth))

@@ -25,6 +25,7 @@ impl Plan {
         Self {
             id: next_id(),
             extents: None,
+            recomputes: false,
             arena_bytes: ends.max().unwrap_or(0).next_multiple_of(size_of::<u64>()),
             constants: Vec::new(),
             uploads: uploads.collect(),

@@ -66,10 +66,9 @@ impl Tape {
 
 impl<'t> Tensor<'t> {
     pub fn to(self, element: ElementType) -> Self {
-        if self.element() == element {
-            self
-        } else {
-            self.tape.map_to(Function::Cast, &[self], element)
+        match [self, self.before_widening()] {
+            [x, _] | [_, x] if x.element() == element => x,
+            [_, x] => self.tape.map_to(Function::Cast, &[x], element),
         }
     }
 

@@ -7,11 +7,11 @@ mod tensor;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use trainer_core::{DType, Element, with_dtype};
+use trainer_core::{Element, with_dtype};
 
 pub(crate) use self::tensor::Tensor;
 use crate::strided::Strided;
-use crate::{ElementType, Float, Fold, Function, Kernel, Lines, View};
+use crate::{Buffer, ElementType, Float, Fold, Function, Kernel, Lines, Place, View};
 
 /// A flat buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,8 +22,8 @@ pub(crate) struct Value(pub usize);
 pub(crate) enum Source {
     /// The batch's tensor of this name.
     Field(String),
-    /// So many floats into the state.
-    State(usize),
+    /// It lies outside the arena, in this type.
+    Stored(Place, ElementType),
     Constant(usize),
     /// The gradient that a loss in sandbox form gives a model output, for one gradient sum.
     Seed {
@@ -67,6 +67,9 @@ pub(crate) struct ValueInfo {
     pub entry: usize,
     /// Whether it follows from the state and constants alone.
     pub is_static: bool,
+    /// Whether it follows from the frozen tensors and constants alone. Holding such a value would
+    /// cost each rank what the ranks share, so it is made where it is read.
+    pub is_frozen: bool,
 }
 
 #[derive(Default)]
@@ -149,14 +152,28 @@ impl Tape {
         }
         let (program, (work, inputs, _)) = (&mut *self.program.borrow_mut(), signature.clone());
         let is_static = match &work {
-            Work::Source(source) => matches!(source, Source::State(_) | Source::Constant(_)),
+            Work::Source(source) => matches!(source, Source::Stored(..) | Source::Constant(_)),
             Work::Map(Function::Random { .. }) => false,
             Work::Kernel(Kernel::Attention(it)) if it.dropout.is_some() => false,
             _ => inputs.iter().all(|(input, _)| program[*input].is_static),
         };
+        let is_frozen = match &work {
+            Work::Source(source) => matches!(source, Source::Stored(Place::Frozen(_), _)),
+            _ => {
+                let is_constant =
+                    |value| matches!(program.maker(value).work, Work::Source(Source::Constant(_)));
+                let mut variable = inputs.iter().filter(|it| !is_constant(it.0)).peekable();
+                is_static && variable.peek().is_some() && variable.all(|it| program[it.0].is_frozen)
+            }
+        };
         let (entry, first) = (program.entries.len(), program.values.len());
-        let infos =
-            types.iter().map(|&(element, count)| ValueInfo { element, count, entry, is_static });
+        let infos = types.iter().map(|&(element, count)| ValueInfo {
+            element,
+            count,
+            entry,
+            is_static,
+            is_frozen,
+        });
         program.values.extend(infos);
         let outputs = Vec::from_iter((first..program.values.len()).map(Value));
         program.entries.push(Entry {
@@ -175,10 +192,19 @@ impl Tape {
         Tensor { tape: self, value, layout }
     }
 
-    pub fn source(&self, source: Source, dtype: DType, shape: &[usize]) -> Tensor<'_> {
+    pub fn source(
+        &self,
+        source: Source,
+        element: impl Into<ElementType>,
+        shape: &[usize],
+    ) -> Tensor<'_> {
         let layout = Strided::row_major(shape);
-        let made = self.push(Work::Source(source), Vec::new(), &[(dtype.into(), layout.count())]);
+        let made = self.push(Work::Source(source), Vec::new(), &[(element.into(), layout.count())]);
         self.tensor(made[0], layout)
+    }
+
+    pub fn stored(&self, Buffer { place, element, .. }: Buffer, shape: &[usize]) -> Tensor<'_> {
+        self.source(Source::Stored(place, element), element, shape)
     }
 
     pub fn constant(&self, tensor: trainer_core::Tensor) -> Tensor<'_> {
@@ -237,6 +263,7 @@ impl Tape {
     /// Moves the making of a value into the prologue, if it depends on the state alone.
     fn hoist(&self, value: Value) {
         let (program, mut pending) = (&mut *self.program.borrow_mut(), vec![value]);
+        pending.retain(|&value| !program[value].is_frozen);
         while let Some(value) = pending.pop() {
             let ValueInfo { entry, is_static, .. } = program[value];
             let entry = &mut program.entries[entry];

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::{Tape, Value, Work};
+use super::{Program, Tape, Value, Work};
 use crate::strided::{Strided, row_major};
 use crate::{Axis, ElementType, Function, Kernel, Lines};
 
@@ -83,7 +83,10 @@ impl<'t> Tensor<'t> {
         if self.is_dense(order) && self.element() == element {
             return self.with_layout(Strided::dense(&self.shape(), order));
         }
-        self.before_cast().copy(order, element)
+        match self.before_cast() {
+            stored if stored.value == self.value => self.copy(order, element),
+            stored => stored.stored(order, element),
+        }
     }
 
     pub fn dense(self, order: &[usize]) -> Self {
@@ -102,13 +105,27 @@ impl<'t> Tensor<'t> {
             [(value, view)]
                 if maker.work == Work::Map(Function::Cast)
                     && own.is_static
-                    && own.element == ElementType::BFloat16
+                    && (own.element == ElementType::BFloat16 || self.is_widened(&program))
                     && view.is_whole(program[*value].count) =>
             {
                 Self { value: *value, ..self }
             }
             _ => self,
         }
+    }
+
+    /// If it is a frozen tensor that was cast to float32, that as it is stored.
+    pub fn before_widening(self) -> Self {
+        let is_widened = self.is_widened(&self.tape.program.borrow());
+        if is_widened { self.before_cast() } else { self }
+    }
+
+    fn is_widened(self, program: &Program) -> bool {
+        let is_half = |value: Value| {
+            matches!(program.maker(value).work, Work::Source(_)) && program[value].element.is_half()
+        };
+        matches!(program.maker(self.value).inputs[..], [(input, _)] if is_half(input))
+            && program[self.value].element == ElementType::Float32
     }
 
     /// If it is a weight, it is made once a step, and not for each micro-batch.

@@ -33,13 +33,13 @@ pub struct FirstUse {
     /// Digests of what the checks were of.
     passed: HashSet<[u8; 32]>,
     plans: PlanCache<u64, ()>,
-    method: Method,
+    methods: Vec<Method>,
     /// How many it has made, and not remembered.
     checks: usize,
 }
 
 impl FirstUse {
-    pub fn new(gpu: &Cuda, libraries: &Libraries, method: &Method) -> Result<Self> {
+    pub fn new(gpu: &Cuda, libraries: &Libraries, methods: Vec<Method>) -> Result<Self> {
         let (io, driver) = (gpu.settings().limits.io, Driver::get()?);
         let mut files = vec!["/proc/self/exe".into(), driver.path.clone()];
         let stamp = |file: &Path| file.metadata().map(|it| (it.len(), it.mtime(), it.mtime_nsec()));
@@ -53,7 +53,7 @@ impl FirstUse {
             cache: CompileCache::open(identity, io),
             passed: HashSet::new(),
             plans: PlanCache::new(CACHED_PLANS),
-            method: method.clone(),
+            methods,
             checks: 0,
         })
     }
@@ -70,8 +70,8 @@ impl FirstUse {
                 .try_for_each(|it| self.check_own(gpu, it).map_err(|failure| failure.of(it)))?;
             self.check_task(gpu, task, epilogue).map_err(|failure| failure.of(task))?;
         }
-        if plan.backward().is_some() {
-            let case = cases::optimizer(&self.method);
+        let methods = self.methods.iter().filter(|_| plan.backward().is_some());
+        for case in Vec::from_iter(methods.map(cases::optimizer)) {
             let compare = || operations::compare(&case, gpu.settings(), Key(0)).map(drop);
             self.once(&case.name, compare).map_err(|failure| failure.of(&case.name))?;
         }

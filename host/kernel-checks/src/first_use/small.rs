@@ -61,7 +61,7 @@ impl Check {
             None => (ready(&self.tasks.tasks).run_on_cpu()?, "on the CPU"),
             Some(parts) => (ready(parts).run(gpu)?, "one operation at a time"),
         };
-        let is_narrow = self.outputs.iter().any(|it| it.element == ElementType::BFloat16);
+        let is_narrow = self.outputs.iter().any(|it| it.element.is_half());
         let tolerance = if is_narrow { BF16_TOLERANCE } else { TOLERANCE };
         // What cancellation leaves of a sum is only as good as its terms.
         let mut sizes: Vec<_> =

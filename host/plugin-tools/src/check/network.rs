@@ -9,8 +9,11 @@ use trainer_core::{
     Batch, DType, Description, Error, Form, Gradient, LossValue, Mode, Objective, Tensor,
 };
 use trainer_cpu::Cpu;
-use trainer_executor::{Criterion, Executor, Input, ModelSource, Plans, TrainOptions};
-use trainer_graph::{Device, Layout, read_variables};
+use trainer_executor::state::HostState;
+use trainer_executor::{
+    Criterion, Executor, Input, ModelSource, Plans, TrainOptions, cannot_start, on_device,
+};
+use trainer_graph::{Device, Layout, OptimizerSpec, StateLayout, read_variables};
 use trainer_sandbox::{Binding, Loss, Model, Restartable};
 
 use super::harness::Harness;
@@ -32,11 +35,15 @@ impl Network {
         let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))
             .and_then(|layout| layout.check_size(limits.plan_bytes()).map(|()| layout))
             .map_err(|error| model.broke_contract(error))?;
-        let variables =
-            trainer_executor::state::initial_variables(&layout, &binding, harness.seed())?;
+        let state =
+            HostState::new(&StateLayout::new(&layout, &OptimizerSpec::PLAIN.method), &limits);
+        let state = state.map_err(cannot_start)?;
+        state.initialize((&layout, harness.seed(), Some(&binding)), &HashSet::new(), |_| true)?;
         let model = Restartable::new(Some(model), move || Model::open(&binding, &data));
         let plans = Plans::new(ModelSource::Plugin(model), Criterion::Zero, layout, limits);
-        Ok(Self { executor: Executor::on_cpu(plans, variables)?, learned: learned_outputs(&graph) })
+        let mut executor = Executor::on_cpu(plans)?;
+        state.load_into(&mut executor.device).map_err(on_device)?;
+        Ok(Self { executor, learned: learned_outputs(&graph) })
     }
 
     /// Multiplies the parameters, so that the outputs are as far from 0 as a trained model's.
@@ -154,7 +161,8 @@ impl LossRunner {
         let (model, variables) = outputs_as_parameters(batch, learned).map_err(invalid)?;
         let layout = Layout::new(&model, objective).map_err(invalid)?;
         let (model, loss) = (ModelSource::Graph(model), Criterion::Graph(graph.clone()));
-        Executor::on_cpu(Plans::new(model, loss, layout, self.limits), variables)
+        let mut executor = Executor::on_cpu(Plans::new(model, loss, layout, self.limits))?;
+        executor.device.set_variables(&variables).map_err(on_device).map(|()| executor)
     }
 }
 

@@ -29,10 +29,15 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
             stages_agree(harness, &mut before)?;
         }
         let load = harness.load(&spread(data.length, &[4])[0]);
-        let given = data.is_uniform().then(|| before.load(&load)).transpose()?;
+        let given =
+            (data.is_uniform() && gives.is_uniform()).then(|| before.load(&load)).transpose()?;
         before.push(&harness.subject)?;
         if let Some(given) = given {
-            graph_agrees(harness, &data, [given, before.load(&load)?])?;
+            // Calls that differ from one another are for other checks to find.
+            let made = before.load(&load)?;
+            if made == before.load(&load)? {
+                graph_agrees(harness, &data, [given, made])?;
+            }
         }
         as_described(harness, &mut before)
     });
@@ -74,7 +79,7 @@ fn graph_agrees(
     let Some(graph) = transform.build(given.types())? else { return Ok(()) };
     let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))?;
     let plans = Plans::new(ModelSource::Graph(graph), Criterion::Zero, layout, harness.limits());
-    let mut executor = Executor::on_cpu(plans, Vec::new())?;
+    let mut executor = Executor::on_cpu(plans)?;
     let mut found = executor.eval_step(Input::standalone(given), &drop)?.batch;
     for (name, mut wanted) in made.tensors {
         let found = found.tensor_mut(&name)?;

@@ -9,6 +9,7 @@ use std::{io, thread};
 
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval};
+use trainer_base::SharedFile;
 use trainer_base::limits::Time;
 use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
@@ -19,7 +20,7 @@ use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
 use trainer_telemetry::status::host_name;
 
-use super::link::{Frame, Link};
+use super::link::{FROZEN, Frame, Link};
 use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
 use super::{Fingerprint, Launch};
 use crate::args::TrainArgs;
@@ -134,7 +135,7 @@ fn run_session(
     let silence = run.run_spec.limits.silence;
     let link = Link::start(channel, silence, move |incoming| _ = sender.blocking_send(incoming))?;
     link.send(&ToCoordinator::Hello(hello))?;
-    let local = LocalRanks::new(run, args);
+    let local = LocalRanks::new(run, args, SharedFile::new("frozen")?.into());
     let mut agent =
         Agent { launch, coordinator, link, local, processes: HashMap::new(), is_stopping: false };
     let ending = runtime()?.block_on(async {
@@ -194,7 +195,9 @@ impl Agent<'_> {
         match frame {
             Frame::Beat | Frame::Message(ToAgent::ExitReason(_)) => {}
             Frame::Piece { id, offset, bytes } => {
-                self.local.copy(id)?.file().write_all_at(&bytes, offset)?;
+                let copy =
+                    if id == FROZEN { self.local.frozen.clone() } else { self.local.copy(id)? };
+                copy.file().write_all_at(&bytes, offset)?;
                 // The coordinator's own pulses wait behind the copy.
                 self.local.relay_pulse()?;
                 self.link.send(&ToCoordinator::Receiving)?;
@@ -206,6 +209,7 @@ impl Agent<'_> {
                     "machine {node} has joined the coordinator at {address}, which reports on the run"
                 );
             }
+            Frame::Message(ToAgent::StoredTypes(types)) => self.local.stored_types = types,
             Frame::Message(ToAgent::Start(process_id)) => {
                 self.link.send(&match self.local.start(process_id.rank) {
                     Ok((pid, status_table)) => {

@@ -15,13 +15,16 @@ use serde::{Deserialize, Serialize};
 use trainer_base::SharedFile;
 use trainer_base::limits::{SHUTDOWN, Time};
 use trainer_base::watch::{Cancel, Poll, SLICE, Wait};
-use trainer_control::StateId;
+use trainer_control::{INITIAL_WEIGHTS, StateId};
 use trainer_net::{Channel, Reader, Writer};
 use trainer_rank::protocol;
 use trainer_rank::protocol::Header;
 
 const LONGEST_BEAT: Duration = Duration::from_millis(200);
 const PIECE: u64 = 1 << 20;
+
+/// Names the frozen tensors, which travel as a copy of the state does.
+pub const FROZEN: StateId = INITIAL_WEIGHTS - 1;
 
 #[derive(Serialize, Deserialize)]
 pub enum Frame<T> {

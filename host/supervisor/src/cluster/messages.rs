@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use trainer_base::thread_status::ThreadSnapshot;
 use trainer_control::{Command, StateId};
+use trainer_graph::StoredTypes;
 
 use super::Fingerprint;
 use crate::local_ranks::{Delivery, Placement};
@@ -54,6 +55,8 @@ pub enum ToAgent {
         first_rank: usize,
         session: String,
     },
+    /// Of the frozen tensors, which it has just been sent.
+    StoredTypes(StoredTypes),
     Start(ProcessId),
     Kill {
         rank: usize,

@@ -14,10 +14,11 @@ use trainer_base::text::printable;
 use trainer_base::thread_status::ThreadSnapshot;
 use trainer_base::{ConfigError, Fault, FaultKind, Limits, SharedFile};
 use trainer_control::{Command, INITIAL_WEIGHTS, StateId};
+use trainer_graph::StoredTypes;
 use trainer_telemetry::status::host_name;
 
 use self::acceptor::{Acceptor, Event};
-use super::link::{Frame, Link};
+use super::link::{FROZEN, Frame, Link};
 use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
 use super::{Fingerprint, Launch};
 use crate::local_ranks::{Delivery, Placement};
@@ -283,6 +284,19 @@ impl Cluster {
     fn node_of(&mut self, rank: usize) -> Option<(u64, &mut Node)> {
         let mut nodes = self.nodes.iter_mut();
         nodes.find(|(_, node)| node.ranks.contains(&rank)).map(|(&line, node)| (line, node))
+    }
+
+    /// Before any of the machine's ranks is started.
+    pub fn send_frozen(
+        &self,
+        node: usize,
+        frozen: &Arc<SharedFile>,
+        types: &StoredTypes,
+    ) -> io::Result<()> {
+        self.nodes.values().filter(|it| it.number == node).try_for_each(|node| {
+            node.link.send_copy(FROZEN, frozen.clone());
+            node.link.send(&ToAgent::StoredTypes(types.clone()))
+        })
     }
 
     pub fn start(&mut self, rank: usize) -> io::Result<()> {

@@ -14,6 +14,7 @@ use trainer_telemetry::Event;
 use super::Driver;
 use crate::cluster::{Incoming, NodeEvent};
 use crate::job_status::ThreadStatuses;
+use crate::local_ranks::LocalRanks;
 
 const PULSE_INTERVAL: Duration = Duration::from_millis(100);
 /// A wait for machines is reported after this long, and then at doubling intervals.
@@ -52,6 +53,10 @@ impl Driver<'_> {
                     };
                     tracing::info!("machine {node} ({}) joins with {numbers}", printable(&host));
                     recorder.emit(Event::NodeJoined { node, host, ranks: ranks.clone().collect() });
+                    let LocalRanks { frozen, stored_types, .. } = &self.local;
+                    self.cluster
+                        .iter()
+                        .try_for_each(|it| it.send_frozen(node, frozen, stored_types))?;
                     self.coordinator.add_ranks(now, ranks);
                     self.count_machines();
                 }

@@ -10,12 +10,14 @@ use std::net::Ipv4Addr;
 
 use rustix::process::{Resource, getrlimit};
 use tokio::time::{MissedTickBehavior, interval};
+use trainer_base::limits::LARGE_STATE;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
 use trainer_base::{Fault, FaultKind, lock};
 use trainer_control::{
     Action, CheckpointReason, Command, Coordinator, Ending, Report, Snapshot, Start,
 };
-use trainer_executor::{ConvMethods, state};
+use trainer_executor::ConvMethods;
+use trainer_executor::state::HostState;
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
@@ -23,7 +25,7 @@ use trainer_telemetry::Event;
 
 use self::machines::Quorum;
 use crate::args::TrainArgs;
-use crate::checkpoint_writer::{CheckpointJob, CheckpointWriter, verified};
+use crate::checkpoint_writer::{CheckpointJob, CheckpointWriter};
 use crate::cluster::{Cluster, Incoming};
 use crate::control_plugins::SupervisorPlugins;
 use crate::job_status::ThreadStatuses;
@@ -74,11 +76,12 @@ pub fn drive<'a>(
         (context, resume_point);
     let digested_epoch =
         context.resolved.config.data.train.rescan.then_some(train_state.cursor.epoch);
-    let (copy, state_digest) =
-        state::share(&run.layout, train_state.cursor.step, &state, &run.run_spec.limits)?;
-    drop(state);
-    let mut local = LocalRanks::new(run, args);
-    local.copies.insert(0, copy.into());
+    let state_digest = state
+        .digest(&run.layout, train_state.cursor.step)
+        .map_err(|it| io::Error::other(it.message))?;
+    let HostState { copy, frozen } = state;
+    let mut local = LocalRanks::new(run, args, frozen);
+    local.copies.insert(0, copy);
     cluster.iter().for_each(|it| local.join_job(0, it.launch.peer_listener(&it.session)));
     let mut driver = Driver {
         context,
@@ -88,6 +91,7 @@ pub fn drive<'a>(
             saves,
             ranks: args.compute.ranks,
             rank_facts: run.rank_facts.clone(),
+            is_state_large: run.state_layout.bytes >= LARGE_STATE,
             snapshot: Snapshot { id: 0, state_digest, train_state },
         }),
         plugins,
@@ -317,10 +321,11 @@ impl Driver<'_> {
         let (Context { recorder, run, args, .. }, snapshot) =
             (self.context, self.coordinator.verified());
         let write_weights = || {
-            let state = verified(&self.local.copies[&snapshot.id], snapshot)?;
-            recorder.persist(|| {
-                recorder.folder.write_weights(&run.state_layout, &|range| state.read(range))
-            })
+            let read = self
+                .context
+                .checkpoint_writer
+                .reader(&self.local.copies[&snapshot.id], snapshot)?;
+            recorder.persist(|| recorder.folder.write_weights(&run.state_layout, &read))
         };
         let hash = (ending == Ending::Finished && !args.dry_run).then(write_weights).transpose();
         let mut summary_builder = lock(&recorder.summary_builder);

@@ -4,9 +4,8 @@ use std::io;
 
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Command, INITIAL_WEIGHTS, Task};
-use trainer_executor::state;
 use trainer_sandbox::{Conflict, FileDigests};
-use trainer_setup::{model_state, starting_state};
+use trainer_setup::first_weights;
 
 use super::{Context, Driver};
 
@@ -45,12 +44,8 @@ impl Driver<'_> {
         };
         match order.task {
             Task::Probe { .. } if !self.local.copies.contains_key(&INITIAL_WEIGHTS) => {
-                // The file that the run started from may be gone by now.
-                let state = starting_state(resolved, run)
-                    .or_else(|_| model_state(resolved, run))
-                    .map_err(io::Error::other)?;
-                let (copy, _) = state::share(&run.layout, 0, &state, &run.run_spec.limits)?;
-                self.local.copies.insert(INITIAL_WEIGHTS, copy.into());
+                let state = first_weights(resolved, run).map_err(io::Error::other)?;
+                self.local.copies.insert(INITIAL_WEIGHTS, state.copy);
             }
             // No order of an epoch is sent before all those of the last are done.
             Task::Train { .. } | Task::Score { .. } | Task::Read { .. }

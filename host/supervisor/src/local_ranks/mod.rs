@@ -15,6 +15,7 @@ use trainer_collective::{ShmAllReduce, Topology};
 use trainer_control::{Command, Report, StateId, TRAINING_SET};
 use trainer_executor::DATA_KEYS;
 use trainer_executor::state;
+use trainer_graph::StoredTypes;
 use trainer_net::Secret;
 use trainer_rank::protocol::{Envelope, Input, Message, Setup};
 use trainer_setup::preflight::Run;
@@ -37,6 +38,9 @@ pub struct LocalRanks<'a> {
     args: &'a TrainArgs,
     pub ranks: RankProcesses,
     pub copies: HashMap<StateId, Arc<SharedFile>>,
+    /// The frozen tensors, and their types.
+    pub frozen: Arc<SharedFile>,
+    pub stored_types: StoredTypes,
     /// The latest generation, and the memory that it all-reduces through.
     shm: Option<(u64, SharedFile)>,
     /// The digests that each rank is to start with.
@@ -46,9 +50,21 @@ pub struct LocalRanks<'a> {
 }
 
 impl<'a> LocalRanks<'a> {
-    pub fn new(run: &'a Run, args: &'a TrainArgs) -> Self {
+    pub fn new(run: &'a Run, args: &'a TrainArgs, frozen: Arc<SharedFile>) -> Self {
+        let stored_types = run.run_spec.network.layout.stored.clone();
         let (ranks, (copies, handed)) = (RankProcesses::new(), Default::default());
-        Self { run, args, ranks, copies, handed, shm: None, first_rank: 0, peer_listener: None }
+        Self {
+            run,
+            args,
+            ranks,
+            copies,
+            frozen,
+            stored_types,
+            handed,
+            shm: None,
+            first_rank: 0,
+            peer_listener: None,
+        }
     }
 
     /// Makes it one of several machines. Its ranks listen there, for those that have the secret.
@@ -66,6 +82,8 @@ impl<'a> LocalRanks<'a> {
         let statuses = StatusTable::allocate(1 + run.run_spec.loader_threads)?;
         let digests = SharedFile::new("digests")?;
         digests.file().write_all(&postcard::to_stdvec(&*run.digests).map_err(io::Error::other)?)?;
+        let mut run_spec = run.run_spec.clone();
+        run_spec.network.layout.stored.clone_from(&self.stored_types);
         let setup = Setup {
             rank,
             local_rank: args.compute.tasks.sharing_gpus().1 * args.compute.ranks + rank
@@ -73,7 +91,8 @@ impl<'a> LocalRanks<'a> {
             threads: args.compute.threads(),
             is_profiled: args.profile,
             peer_listener: self.peer_listener.clone(),
-            run_spec: run.run_spec.clone(),
+            run_spec,
+            frozen: self.frozen.handle(),
             status_table: statuses.handle(),
             digests: digests.handle(),
         };

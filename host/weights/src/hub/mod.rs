@@ -16,15 +16,15 @@ use trainer_base::watch::blocking;
 use trainer_core::{Error, Result, bail, ensure};
 
 use self::download::Download;
-use self::request::{Want, request};
+use self::request::{ABSENT, Want, request};
 use self::settings::{cache, endpoint, is_offline};
+use crate::pretrained::shards::{INDEX, WEIGHTS, shard_names};
 
 /// Between two tries.
 const PAUSE: Duration = Duration::from_millis(300);
-const DEFAULT_FILE: &str = "model.safetensors";
 
 /// `hf:OWNER/NAME[@REVISION][/FILE]`.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HubFile {
     repository: String,
     revision: String,
@@ -52,29 +52,48 @@ impl HubFile {
             (_, file) => (&[][..], file),
         };
         let revision = [&[revision], more].concat().join("/").replace("%2F", "/");
-        let file = if file.is_empty() { DEFAULT_FILE.into() } else { file.join("/") };
+        let file = if file.is_empty() { WEIGHTS.into() } else { file.join("/") };
         let is_named =
             [owner, model, &revision, &file].iter().all(|it| it.split('/').all(is_plain));
         ensure!(is_named, "write it as hf:OWNER/NAME, then @REVISION and /FILE if they are needed");
         Ok(Self { repository: format!("{owner}/{model}"), revision, file })
     }
 
-    /// Its place in the cache. The hub is asked only for what the cache lacks.
+    /// Its place in the cache. The hub is asked only for what the cache lacks. A model with no
+    /// `model.safetensors` may have an index, whose shards are then fetched too.
     pub fn fetch(&self, limits: &Limits) -> Result<PathBuf> {
-        let io = limits.io;
         let folder = cache()?.join(format!("models--{}", self.repository.replace('/', "--")));
-        if let Some(path) =
-            blocking(format!("reading {}", folder.display()), io, || self.cached(&folder))
-        {
-            return Ok(path);
+        let index = (self.file == WEIGHTS).then(|| Self { file: INDEX.into(), ..self.clone() });
+        let cached = |file: &Self| {
+            blocking(format!("reading {}", folder.display()), limits.io, || file.cached(&folder))
+        };
+        let path = match cached(self).or_else(|| cached(index.as_ref()?)) {
+            Some(path) => path,
+            None => self.fetch_into(&folder, limits).or_else(|error| {
+                let index = index.filter(|_| error.message.contains(ABSENT));
+                index.and_then(|it| it.fetch_into(&folder, limits).ok()).ok_or(error)
+            })?,
+        };
+        // At the index's own commit, in case the branch has moved.
+        let snapshot = path.strip_prefix(folder.join("snapshots")).unwrap_or(&path);
+        for name in shard_names(&path, limits.io).unwrap_or_default() {
+            ensure!(is_plain(&name), "its shard {name:?} has an unusual name");
+            let shard = snapshot.with_file_name(name).to_string_lossy().into_owned();
+            let (commit, file) = shard.split_once('/').unwrap_or_default();
+            let shard = Self { revision: commit.into(), file: file.into(), ..self.clone() };
+            cached(&shard).map_or_else(|| shard.fetch_into(&folder, limits), Ok)?;
         }
+        Ok(path)
+    }
+
+    fn fetch_into(&self, folder: &Path, limits: &Limits) -> Result<PathBuf> {
         ensure!(!is_offline(), "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
 
         let Listing { commit, etag } = retrying(|| self.list(limits).map_err(|it| (it, false)))?;
         self.download(&folder.join("blobs").join(&etag), &etag, limits)?;
         let path = folder.join("snapshots").join(&commit).join(&self.file);
-        blocking(format!("writing {}", path.display()), io, || {
-            self.link(&folder, &path, &commit, &etag)
+        blocking(format!("writing {}", path.display()), limits.io, || {
+            self.link(folder, &path, &commit, &etag)
         })
         .map_err(|error| Error::from(error).at(folder.display()))?;
         Ok(path)

@@ -12,6 +12,9 @@ use ureq::{Agent, Body};
 
 use super::settings::token;
 
+/// In the error for a file that the hub lacks.
+pub const ABSENT: &str = "does not exist";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Want {
     /// Those of the first answer, even if it is a redirect.
@@ -40,9 +43,9 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
             (401 | 403, _) => bail!(
                 "{url} is refused; check the name, and set HF_TOKEN if the model is private or gated"
             ),
-            (404, _) => bail!(
-                "{url} does not exist; check the name, or add /FILE if the weights have another"
-            ),
+            (404, _) => {
+                bail!("{url} {ABSENT}; check the name, or add /FILE if the weights have another")
+            }
             _ => bail!("{url} answers {}", response.status()),
         }
     }

@@ -78,11 +78,6 @@ fn text(start: &[u8]) -> Option<Format> {
         Some(("a Git LFS pointer", "Fetch the file itself with `git lfs pull`."))
     } else if text.starts_with('<') && (text.contains("<html") || text.contains("<!doctype html")) {
         Some(("an HTML page", "Download it again, by a link to the raw file."))
-    } else if is_json && text.contains("\"weight_map\"") {
-        Some((
-            "the index of a sharded checkpoint",
-            "Merge the shards: safetensors.torch.load_file each into one dict, and save_file that.",
-        ))
     } else if is_json {
         Some(("a JSON file", "Give the path of the weights themselves."))
     } else {

@@ -31,7 +31,7 @@ struct Listed {
 impl Listed {
     fn stored(self, data_start: u64) -> Stored {
         let Self { dtype, shape, data_offsets: (start, end) } = self;
-        let storage = Span { start: data_start + start, length: end - start, crc: None };
+        let storage = Span { file: 0, start: data_start + start, length: end - start, crc: None };
         let view = Ok(View { storage, offset: 0, strides: dense_strides(&shape) });
         Stored { dtype, shape, view }
     }

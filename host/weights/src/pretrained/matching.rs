@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 
 use super::Rejection;
 use super::setting::Prefixes;
-use super::stored::{Stored, Tensors};
+use super::stored::{Span, Stored, Tensors};
 
 /// A tensor under the name that it has in the file.
 #[derive(Clone, Copy)]
@@ -113,9 +113,9 @@ impl<'a> Matching<'a> {
 
 impl<'a> Found<'a> {
     /// Where its values are, unless it is no tensor.
-    fn place(&self) -> Option<(u64, usize, &'a [usize], &'a [usize])> {
+    fn place(&self) -> Option<(Span, usize, &'a [usize], &'a [usize])> {
         let view = self.stored.view.as_ref().ok()?;
-        Some((view.storage.start, view.offset, &view.strides, &self.stored.shape))
+        Some((view.storage, view.offset, &view.strides, &self.stored.shape))
     }
 
     /// PyTorch too takes `[1]` for a scalar.

@@ -6,6 +6,7 @@ mod header;
 mod matching;
 mod reader;
 mod setting;
+pub(crate) mod shards;
 mod stored;
 mod torch;
 mod values;
@@ -17,19 +18,23 @@ use std::path::Path;
 
 use trainer_base::limits::Time;
 use trainer_base::text::{clipped, printable};
-use trainer_graph::{Layout, Slot};
+use trainer_checkpoint::float_type;
+use trainer_graph::{ElementType, Layout, Slot, StoredTypes};
 use wildmatch::WildMatch;
 
 use self::matching::Matching;
 use self::reader::Reader;
 pub use self::setting::Pretrained;
-use self::stored::Tensors;
+use self::stored::{Tensors, known_dtype};
 
 /// Names listed of each kind of mismatch. A run that continues lists more: it has no other record.
 const LISTED_IN_ERROR: usize = 10;
 const LISTED_IN_WARNING: usize = 100;
 
 const COPY_AGAIN: &str = "Download or copy it again.";
+
+/// Is given a variable's values.
+pub type Take<'a> = &'a mut dyn FnMut(&Slot, &[f32]) -> std::io::Result<()>;
 
 /// What a file has at the setting's `key`.
 struct Contents {
@@ -73,6 +78,11 @@ impl Rejection {
             .with_lines([COPY_AGAIN.to_owned()])
     }
 
+    /// For one file among several.
+    fn of(self, path: &Path) -> Self {
+        Self { why: shown(format!("{}: {}", path.display(), self.why)), ..self }
+    }
+
     fn with_lines(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         self.lines.extend(lines.into_iter().map(shown));
         self
@@ -85,25 +95,74 @@ fn shown(text: String) -> String {
 }
 
 impl Pretrained {
-    /// Overwrites the parts of `state` that the file at `path` has values for.
-    /// After a rejection, `state` may hold some of them.
+    /// Gives `take` each variable that `path` has values for. After a rejection, it may have had some.
     pub fn load(
         &self,
         path: &Path,
         layout: &Layout,
-        state: &mut [f32],
+        take: Take,
         io: Time,
     ) -> Result<Loaded, Rejection> {
-        let file = Reader::open(path, io)?;
-        let Contents { tensors, elsewhere } = self.contents(&file, layout.slots())?;
-        let ignored: Vec<_> = self.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect();
+        let ((files, Contents { tensors, elsewhere }), ignored) =
+            (self.open(path, layout, io)?, self.ignored());
         let matching = Matching::new(&tensors, &self.prefixes, &ignored, layout.slots())?;
         let left = self.judge(&matching, elsewhere)?;
-        values::read(&file, &matching.taken, state)?;
-        let loaded = matching.taken.iter().map(|pair| pair.wanted.variable.name.as_str());
-        layout.settle_copies(state, &loaded.clone().collect());
-        let classes = header::classes(&file, &file.read(0, file.length.min(formats::START_BYTES))?);
-        Ok(Loaded { taken: loaded.map(str::to_owned).collect(), classes, left })
+        values::read(&files, &matching.taken, take)?;
+        let taken = matching.taken.iter().map(|pair| pair.wanted.variable.name.clone()).collect();
+        let classes = header::classes(
+            &files[0],
+            &files[0].read(0, files[0].length.min(formats::START_BYTES))?,
+        );
+        Ok(Loaded { taken, classes, left })
+    }
+
+    /// The narrowest type that holds each variable that `path` has values for.
+    pub fn types(&self, path: &Path, layout: &Layout, io: Time) -> Result<StoredTypes, Rejection> {
+        let ((_, Contents { tensors, .. }), ignored) =
+            (self.open(path, layout, io)?, self.ignored());
+        let matching = Matching::new(&tensors, &self.prefixes, &ignored, layout.slots())?;
+        let types = matching.taken.iter().map(|pair| {
+            let element = known_dtype(&pair.found.stored.dtype).and_then(float_type);
+            (pair.wanted.variable.name.clone(), element.unwrap_or(ElementType::Float32))
+        });
+        Ok(types.collect())
+    }
+
+    fn ignored(&self) -> Vec<WildMatch> {
+        self.ignore.iter().map(|pattern| WildMatch::new(pattern)).collect()
+    }
+
+    fn open(
+        &self,
+        path: &Path,
+        layout: &Layout,
+        io: Time,
+    ) -> Result<(Vec<Reader>, Contents), Rejection> {
+        let (files, index) = shards::open(path, io)?;
+        let mut all = Contents { tensors: Tensors::new(), elsewhere: Vec::new() };
+        for (nth, file) in files.iter().enumerate() {
+            let named = |rejection: Rejection| {
+                if file.path == path { rejection } else { rejection.of(&file.path) }
+            };
+            let Contents { tensors, elsewhere } =
+                self.contents(file, layout.slots()).map_err(named)?;
+            all.elsewhere.extend(elsewhere);
+            for (name, mut stored) in tensors {
+                stored.view.iter_mut().for_each(|view| view.storage.file = nth);
+                if all.tensors.insert(name.clone(), stored).is_some() {
+                    return Err(named(Rejection::new(format_args!(
+                        "`{name}` is in another file too"
+                    ))));
+                }
+            }
+        }
+        let mut listed = index.iter().flat_map(|it| &it.weight_map);
+        match listed.find(|(name, _)| !all.tensors.contains_key(*name)) {
+            Some((name, shard)) => {
+                Err(Rejection::damaged(format_args!("`{name}` is not in {shard}")))
+            }
+            None => Ok((files, all)),
+        }
     }
 
     fn contents(&self, file: &Reader, wanted: &[Slot]) -> Result<Contents, Rejection> {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -16,6 +16,7 @@ use super::Rejection;
 pub(super) const PIECE: usize = 1 << 20;
 
 pub(super) struct Reader {
+    pub path: PathBuf,
     pub length: u64,
     file: File,
     activity: Arc<str>,
@@ -40,7 +41,7 @@ impl Reader {
             let length = file.metadata().map_err(failed)?.len();
             Ok((file, length))
         })?;
-        Ok(Self { length, file, activity, limit })
+        Ok(Self { path: path.into(), length, file, activity, limit })
     }
 
     /// The bytes asked for must lie within `length`.

@@ -24,9 +24,11 @@ pub(super) struct View {
     pub strides: Vec<usize>,
 }
 
-/// Bytes that lie within the file.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// Bytes that lie within a file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Span {
+    /// Which of the files, where there are several.
+    pub file: usize,
     pub start: u64,
     pub length: u64,
     pub crc: Option<u32>,

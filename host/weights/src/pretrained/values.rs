@@ -1,29 +1,29 @@
-//! Reads the matched tensors into the state, as `f32`.
-
-use std::ops::Range;
+//! Reads the matched tensors as `f32`, a storage at a time.
 
 use half::{bf16, f16};
 use safetensors::Dtype;
 use trainer_core::attributes::SavedType;
 use trainer_core::graph::{Init, Variable, VariableKind};
+use trainer_graph::Slot;
 
-use super::Rejection;
 use super::matching::{Found, Pair};
 use super::reader::{PIECE, Reader};
 use super::stored::{Span, known_dtype};
 use super::walk::Walk;
+use super::{Rejection, Take};
 
 /// Fails with the first value that cannot be a weight.
 type Decode = fn(&[u8], &mut [f32]) -> Result<(), f64>;
 
-/// A tensor on its way from a storage to its place in the state.
+/// A tensor on its way from a storage to its variable.
 struct Transfer<'a> {
     name: &'a str,
     storage: Span,
     walk: Walk,
     width: usize,
     decode: Decode,
-    place: Range<usize>,
+    slot: &'a Slot,
+    values: Vec<f32>,
 }
 
 impl<'a> Transfer<'a> {
@@ -35,17 +35,20 @@ impl<'a> Transfer<'a> {
         let (width, decode) = decoder(pair)?;
         let walk = Walk::new(&stored.shape, view)
             .ok_or_else(|| refuse("a view whose rows overlap; save its .contiguous()"))?;
-        Ok(Self { name, storage: view.storage, walk, width, decode, place: pair.wanted.range() })
+        Ok(Self {
+            name,
+            storage: view.storage,
+            walk,
+            width,
+            decode,
+            slot: pair.wanted,
+            values: Vec::new(),
+        })
     }
 
     /// `piece` is the next one of the storage, and starts at its byte `start`.
-    fn take_from(
-        &mut self,
-        piece: &[u8],
-        start: usize,
-        state: &mut [f32],
-    ) -> Result<(), Rejection> {
-        let (values, width) = (&mut state[self.place.clone()], self.width);
+    fn take_from(&mut self, piece: &[u8], start: usize) -> Result<(), Rejection> {
+        let (values, width) = (&mut self.values, self.width);
         while let Some((from, to)) = self.walk.next_before((start + piece.len()) / width) {
             let bytes = &piece[from * width - start..][..to.len() * width];
             (self.decode)(bytes, &mut values[to]).map_err(|value| unusable(self.name, value))?;
@@ -54,29 +57,34 @@ impl<'a> Transfer<'a> {
     }
 }
 
-pub(super) fn read(file: &Reader, pairs: &[Pair], state: &mut [f32]) -> Result<(), Rejection> {
+pub(super) fn read(files: &[Reader], pairs: &[Pair], take: Take) -> Result<(), Rejection> {
     // Every type is checked before anything large is read.
     let mut transfers = pairs.iter().map(Transfer::new).collect::<Result<Vec<_>, _>>()?;
     // In the file's order, which read-ahead serves best.
     transfers.sort_by_key(|transfer| transfer.storage);
 
-    let (mut buffer, mut reached) = (vec![0; PIECE], 0);
+    let (mut buffer, mut reached) = (vec![0; PIECE], (0, 0));
     for sharing in transfers.chunk_by_mut(|a, b| a.storage == b.storage) {
-        let Transfer { name, storage: Span { start, length, crc }, .. } = sharing[0];
+        let Transfer { name, storage: Span { file, start, length, crc }, .. } = sharing[0];
         // Otherwise a small file could have its bytes read over and over.
-        if start < reached {
+        if (file, start) < reached {
             return Err(Rejection::damaged(format_args!("`{name}` overlaps another storage")));
         }
-        reached = start + length;
+        reached = (file, start + length);
+        sharing.iter_mut().for_each(|it| it.values = vec![0.0; it.slot.buffer.count]);
         let mut checksum = crc32fast::Hasher::new();
         for done in (0..length as usize).step_by(PIECE) {
             let piece = &mut buffer[..PIECE.min(length as usize - done)];
-            file.fill(piece, start + done as u64)?;
+            files[file].fill(piece, start + done as u64)?;
             checksum.update(piece);
-            sharing.iter_mut().try_for_each(|transfer| transfer.take_from(piece, done, state))?;
+            sharing.iter_mut().try_for_each(|transfer| transfer.take_from(piece, done))?;
         }
         if crc.is_some_and(|crc| crc != checksum.finalize()) {
             return Err(Rejection::wrong_checksum(name));
+        }
+        for Transfer { name, slot, values, .. } in sharing {
+            let unheld = |error| Rejection::new(format_args!("`{name}`: {error}"));
+            take(slot, &std::mem::take(values)).map_err(unheld)?;
         }
     }
     Ok(())

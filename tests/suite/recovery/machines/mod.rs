@@ -171,6 +171,16 @@ fn three_machines_give_the_bits_of_one() {
 }
 
 #[test]
+fn frozen_tensors_reach_the_machines_that_lack_their_file() {
+    let job = Job::new(ENDLESS);
+    job.first().train("model.hidden=[16,16] train.max_steps=5");
+    job.first().shard("float16");
+    fs::remove_dir_all(job.first().path("out")).unwrap();
+    job.with(&format!("{} model.weights=float16 train.max_steps=15", frozen::HEAD))
+        .finish_and_compare();
+}
+
+#[test]
 fn a_machine_dies_and_returns_and_a_new_one_joins() {
     Job::new(ENDLESS).lose_a_machine();
 }

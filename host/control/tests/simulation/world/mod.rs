@@ -197,13 +197,20 @@ impl<'a> World<'a> {
         let (host, snapshot) = (&mut run.host, run.last.clone());
         (host.now, host.copies) = (0, [(snapshot.id, Some(snapshot.state_digest))].into());
         host.exchanges.clear();
-        let Scenario { schedule, saves, ranks, .. } = host.scenario.clone();
+        let Scenario { schedule, saves, ranks, is_state_large, .. } = host.scenario.clone();
         let (committed, rank_facts) = (snapshot.state_digest.step, RankFacts::new());
         let cluster = Cluster::new(&host.scenario);
         run.ending = None;
         Self {
             run,
-            coordinator: Coordinator::new(Start { schedule, saves, ranks, rank_facts, snapshot }),
+            coordinator: Coordinator::new(Start {
+                schedule,
+                saves,
+                ranks,
+                rank_facts,
+                snapshot,
+                is_state_large,
+            }),
             agenda: BinaryHeap::new(),
             planned: 0,
             processes: Vec::new(),

@@ -56,7 +56,11 @@ impl World<'_> {
         let (host, process) = (&mut self.run.host, &mut self.processes[id]);
         command.state().into_iter().for_each(|copy| _ = host.copies.entry(copy).or_default());
         match &command {
-            Command::Halt { .. } => host.is_recovering = true,
+            Command::Halt { digests, .. } => {
+                host.is_recovering = true;
+                // The rank that was lost may have been the flipped one's last witness.
+                self.is_blind |= !digests && self.flipped.is_some();
+            }
             Command::Join(Membership { generation, members, .. }) => {
                 host.exchanges.entry(*generation).or_insert_with(|| ShmAllReduce::new(members));
                 process.told = None;

@@ -233,6 +233,9 @@ impl Pass<'_> {
                 ElementType::BFloat16 => {
                     bf16::convert(typed(read(operand)), typed_mut(to), bf16::narrow)
                 }
+                ElementType::Float16 => bf16::convert(typed(read(operand)), typed_mut(to), |x| {
+                    half::f16::from_f32(x).to_bits()
+                }),
                 _ => to.copy_from_slice(read(operand)),
             }
         }
@@ -243,7 +246,7 @@ impl Pass<'_> {
     fn load(&mut self, nth: usize, view: &View, block: &Range<usize>) {
         let (Buffer { element, count, .. }, all) =
             (self.program.instruction.inputs[nth], self.program.addresses[nth]);
-        let is_as_computed = element != ElementType::BFloat16;
+        let is_as_computed = !element.is_half();
         let first = match *view.axes() {
             [only] if only.stride == 1 && is_as_computed => {
                 self.blocks[nth] =
@@ -274,6 +277,7 @@ impl Pass<'_> {
             match element {
                 ElementType::Float32 => gather(runs, from, register, |x: f32| x),
                 ElementType::BFloat16 => gather(runs, from, register, bf16::widen),
+                ElementType::Float16 => gather(runs, from, register, bf16::widen_f16),
                 ElementType::Int64 => gather(runs, from, register, |x: i64| x),
                 ElementType::Uint8 => gather(runs, from, register, |x: u8| x),
             }

@@ -80,11 +80,11 @@ impl<'a> Archive<'a> {
         if !local.starts_with(b"PK\x03\x04") || start.saturating_add(length) > self.file.length {
             return Err(misplaced());
         }
-        Ok(Span { start, length, crc: self.has_checksums.then_some(crc) })
+        Ok(Span { file: 0, start, length, crc: self.has_checksums.then_some(crc) })
     }
 
     pub fn read(&self, name: &str, most: u64) -> Result<Vec<u8>, Rejection> {
-        let Span { start, length, crc } = self.locate(name)?;
+        let Span { start, length, crc, .. } = self.locate(name)?;
         if length > most {
             return Err(Rejection::new(format_args!("its `{name}` is over {}", Size(most))));
         }

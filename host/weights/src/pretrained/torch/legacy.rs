@@ -62,7 +62,7 @@ impl<'a> Storages<'a> {
             let storage = pickle.name(key).and_then(|key| described.remove(key));
             let Storage { key, count, bytes: length, .. } = storage.ok_or_else(unknown)?;
             let start = end.saturating_add(LENGTH_BYTES);
-            spans.insert(key, (Span { start, length, crc: None }, count));
+            spans.insert(key, (Span { file: 0, start, length, crc: None }, count));
             end = start.saturating_add(length);
         }
         file.check_length(end, "pickle")?;

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use trainer_sdk::host::attributes::{FilePlace, SavedType};
+use half::{bf16, f16};
+use trainer_sdk::host::attributes::{FilePlace, FloatType, SavedType};
 use trainer_sdk::prelude::*;
 
 use crate::proto;
@@ -15,6 +16,8 @@ const PIECE: usize = 1 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
     Float,
+    Half,
+    Bfloat,
     Double,
     Int32,
     Int64,
@@ -47,7 +50,7 @@ impl Format {
     /// What it is computed as.
     pub fn dtype(self) -> DType {
         match self {
-            Self::Float | Self::Double => DType::Float32,
+            Self::Float | Self::Half | Self::Bfloat | Self::Double => DType::Float32,
             Self::Int32 | Self::Int64 => DType::Int64,
             Self::Uint8 | Self::Bool => DType::Uint8,
         }
@@ -55,7 +58,7 @@ impl Format {
 
     pub fn saved_type(self) -> SavedType {
         match self {
-            Self::Float | Self::Double => SavedType::Float32,
+            Self::Float | Self::Half | Self::Bfloat | Self::Double => SavedType::Float32,
             Self::Int32 => SavedType::Int32,
             Self::Int64 => SavedType::Int64,
             Self::Uint8 => SavedType::Uint8,
@@ -67,6 +70,7 @@ impl Format {
         match self {
             Self::Double | Self::Int64 => 8,
             Self::Float | Self::Int32 => 4,
+            Self::Half | Self::Bfloat => 2,
             Self::Uint8 | Self::Bool => 1,
         }
     }
@@ -92,7 +96,12 @@ pub struct Stored {
 
 impl Stored {
     pub fn new(tensor: proto::Tensor, origin: Origin) -> Result<Self> {
-        let format = Format::from_code(tensor.data_type.into())?;
+        let format = match tensor.data_type {
+            // Values may be stored so, though nothing is computed so.
+            10 => Format::Half,
+            16 => Format::Bfloat,
+            code => Format::from_code(code.into())?,
+        };
         let shape = sizes(&tensor.dims)?;
         let length = shape.iter().product::<usize>() as u64 * format.bytes() as u64;
         let place = if !tensor.external_data.is_empty() {
@@ -114,10 +123,14 @@ impl Stored {
 
     /// Where the host can read it by itself.
     pub fn file_place(&self) -> Option<FilePlace> {
-        let (Place::File { path, offset }, Format::Float) = (&self.place, self.format) else {
-            return None;
+        let Place::File { path, offset } = &self.place else { return None };
+        let dtype = match self.format {
+            Format::Float => FloatType::Float32,
+            Format::Half => FloatType::Float16,
+            Format::Bfloat => FloatType::Bfloat16,
+            _ => return None,
         };
-        Some(FilePlace { path: path.clone(), offset: *offset })
+        Some(FilePlace { path: path.clone(), offset: *offset, dtype })
     }
 
     pub fn read(&self) -> Result<Tensor> {
@@ -127,6 +140,8 @@ impl Stored {
         };
         match self.format {
             Format::Float => self.decode(file, f32::from_le_bytes),
+            Format::Half => self.decode(file, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Format::Bfloat => self.decode(file, |bytes| bf16::from_le_bytes(bytes).to_f32()),
             Format::Double => self.decode(file, |bytes| f64::from_le_bytes(bytes) as f32),
             Format::Int32 => self.decode(file, |bytes| i64::from(i32::from_le_bytes(bytes))),
             Format::Int64 => self.decode(file, i64::from_le_bytes),
@@ -183,6 +198,12 @@ fn listed(tensor: proto::Tensor, format: Format, shape: &[usize]) -> Result<Tens
     let (doubles, words) = (tensor.double_data.iter(), tensor.int32_data.iter());
     match format {
         Format::Float => Tensor::new(shape, tensor.float_data),
+        Format::Half => {
+            Tensor::new(shape, words.map(|&it| f16::from_bits(it as u16).to_f32()).collect())
+        }
+        Format::Bfloat => {
+            Tensor::new(shape, words.map(|&it| bf16::from_bits(it as u16).to_f32()).collect())
+        }
         Format::Double => Tensor::new(shape, doubles.map(|&it| it as f32).collect()),
         Format::Int32 => Tensor::new(shape, words.map(|&it| i64::from(it)).collect()),
         Format::Int64 => Tensor::new(shape, tensor.int64_data),

@@ -139,6 +139,9 @@ impl Initializer {
             Kind::Constant => Item::from(self.stored.read()?).placed(graph)?,
             Kind::Parameter => Item::Live(graph.parameter(name, shape, start()?)?),
             Kind::Statistic => Item::Live(graph.buffer(name, shape, start()?)?),
+            Kind::Frozen if self.stored.file_place().is_some() => {
+                Item::Live(graph.frozen(name, shape, start()?)?)
+            }
             Kind::Frozen => Item::Live(frozen(graph, name, &self.stored)?),
         })
     }

@@ -1,55 +1,21 @@
-//! Where each variable lies in the flat state, and each gradient and total in the flat gradient
-//! buffer.
+//! Where each variable lies, and each gradient and total in the flat gradient buffer.
+
+mod objective;
+mod slot;
+mod spec;
+mod state;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use trainer_core::attributes::VariableAttributes;
-use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
+use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
-use crate::GroupSpec;
-
-/// Each term can cost a backward pass and a copy of the gradient.
-const MAX_TERMS: usize = 256;
-
-/// A variable's place in the state.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Slot {
-    pub variable: Variable,
-    pub offset: usize,
-    /// It counts steps, and is exported as int64.
-    pub counter: bool,
-    pub attributes: VariableAttributes,
-    /// Which learning rate a parameter takes.
-    pub group: usize,
-    /// Its group's own, in place of the optimizer's.
-    pub weight_decay: Option<f64>,
-    /// The slot of its moving average, which stands in for it outside training and under its name.
-    pub average: Option<usize>,
-    /// The variable that this one is an alias of.
-    pub tied_to: Option<String>,
-}
-
-impl Slot {
-    fn new(variable: Variable, offset: usize) -> Self {
-        let counter = variable.init == Init::Count;
-        Self {
-            variable,
-            offset,
-            counter,
-            attributes: VariableAttributes::default(),
-            group: 0,
-            weight_decay: None,
-            average: None,
-            tied_to: None,
-        }
-    }
-
-    pub fn range(&self) -> Range<usize> {
-        self.offset..self.offset + self.variable.shape.iter().product::<usize>()
-    }
-}
+pub use self::objective::check_objective;
+pub use self::slot::{Role, Slot};
+pub use self::spec::{GroupSpec, LayoutSpec, StoredTypes, matches_any};
+pub use self::state::{StateLayout, StateTensor};
+use crate::FrozenBytes;
 
 /// A trainable variable's places in the gradient buffer.
 #[derive(Clone, Debug, PartialEq)]
@@ -104,24 +70,34 @@ pub struct Layout {
     parameters: Vec<Parameter>,
     gradients: Vec<GradientSum>,
     updates: Vec<BufferUpdate>,
+    variables_len: usize,
+    frozen_bytes: usize,
     grad_len: usize,
 }
 
 impl Layout {
-    /// The layout of a run, from its first training graph.
+    /// With every parameter trained, in one group.
     pub fn new(model: &CheckedGraph, objective: &Objective) -> Result<Self> {
+        Self::with(model, objective, &LayoutSpec::default())
+    }
+
+    /// The layout of a run, from its first training graph.
+    pub fn with(model: &CheckedGraph, objective: &Objective, spec: &LayoutSpec) -> Result<Self> {
         check_objective(objective)?;
+        let slots = slot::declare(model, spec);
         let mut layout = Self {
             objective: objective.clone(),
-            total_names: total_names(objective),
-            slots: Vec::new(),
-            slot_by_name: HashMap::new(),
+            total_names: objective::total_names(objective),
+            slot_by_name: slots.iter().map(|it| it.variable.name.clone()).zip(0..).collect(),
+            slots,
             parameters: Vec::new(),
             gradients: Vec::new(),
             updates: Vec::new(),
+            variables_len: 0,
+            frozen_bytes: 0,
             grad_len: 0,
         };
-        let gradient_len = layout.place_variables(model);
+        let gradient_len = layout.place_parameters();
         for term in &objective.terms {
             let per = layout.total_index(&term.per)?;
             if layout.gradients.iter().all(|gradient| gradient.per != per) {
@@ -133,24 +109,25 @@ impl Layout {
         let flags = layout.reserve_grads(layout.parameters.len());
         layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
         layout.reserve_grads(layout.total_names.len());
+        spec.average.map(|momentum| layout.add_averages(momentum)).transpose()?;
+        layout.place_variables(&spec.stored);
         Ok(layout)
     }
 
-    /// Puts each parameter in the first group that takes it, counted from 1. Group 0 has the rest.
-    pub fn assign_groups(&mut self, groups: &[GroupSpec]) {
-        for parameter in &self.parameters {
-            let slot = &mut self.slots[parameter.slot];
-            if let Some(at) = groups.iter().position(|group| group.takes(&slot.variable.name)) {
-                (slot.group, slot.weight_decay) = (at + 1, groups[at].weight_decay);
-            }
-        }
+    /// With the frozen tensors in these types. Nothing else moves.
+    pub fn place_variables(&mut self, stored: &StoredTypes) {
+        let followed = self.updates.iter().filter_map(|update| match update.rule {
+            BufferRule::Follow { slot, .. } => Some(slot),
+            _ => None,
+        });
+        (self.variables_len, self.frozen_bytes) =
+            slot::place(&mut self.slots, &followed.collect(), stored);
     }
 
     /// Gives each parameter a moving average, which takes its name. It becomes `NAME.trained`.
-    pub fn add_averages(&mut self, momentum: f32) -> Result<()> {
+    fn add_averages(&mut self, momentum: f32) -> Result<()> {
         for &Parameter { slot, .. } in &self.parameters {
-            let (average, offset) = (self.slots.len(), self.variables_len());
-            let trained = &mut self.slots[slot];
+            let (average, trained) = (self.slots.len(), &mut self.slots[slot]);
             let variable = Variable { kind: VariableKind::Buffer, ..trained.variable.clone() };
             let attributes = std::mem::take(&mut trained.attributes);
             trained.average = Some(average);
@@ -158,55 +135,30 @@ impl Layout {
             trained.variable.init = Init::Copy(variable.name.clone());
             let name = &trained.variable.name;
             ensure!(!self.slot_by_name.contains_key(name), "averaging needs the name `{name}`");
-            self.slots.push(Slot { attributes, ..Slot::new(variable, offset) });
+            self.slots.push(Slot::new(variable, attributes));
             let rule = BufferRule::Follow { slot, momentum };
             self.updates.push(BufferUpdate { slot: average, rule });
-        }
-        // An alias starts as the average does, and now moves as it does.
-        for update in self.updates.iter_mut().filter(|it| self.slots[it.slot].tied_to.is_some()) {
-            if let BufferRule::Follow { slot, momentum: own } = &mut update.rule
-                && self.slots[*slot].average.is_some()
-            {
-                *own = momentum;
-            }
         }
         Ok(())
     }
 
     /// Returns the length of one gradient.
-    fn place_variables(&mut self, model: &CheckedGraph) -> usize {
+    fn place_parameters(&mut self) -> usize {
         let mut gradient = 0;
-        for (at, variable) in model.variables().enumerate() {
-            let offset = self.variables_len();
-            let attributes = model.attributes(&variable.name);
-            let slot = Slot { attributes, ..Slot::new(variable.clone(), offset) };
-            if variable.kind == VariableKind::Parameter {
-                self.parameters.push(Parameter { slot: at, gradient, flag: 0 });
-                gradient += slot.range().len();
-            }
-            self.slot_by_name.insert(variable.name.clone(), at);
-            self.slots.push(slot);
+        for (at, slot) in self.slots.iter().enumerate().filter(|(_, it)| it.role == Role::Trained) {
+            self.parameters.push(Parameter { slot: at, gradient, flag: 0 });
+            gradient += slot.buffer.count;
         }
         gradient
     }
 
     fn place_updates(&mut self, model: &CheckedGraph) -> Result<()> {
-        let Graph { nodes, outputs, updates } = model.graph();
-        let inputs = nodes.iter().flat_map(|node| match node {
-            Node::Operation(operation) => &operation.inputs[..],
-            _ => &[],
-        });
-        let read =
-            inputs.chain(outputs.iter().map(|(_, node)| node)).filter_map(|&at| match &nodes[at] {
-                Node::Variable(variable) => Some(&variable.name),
-                _ => None,
-            });
-        let read: HashSet<_> = read.collect();
-        for (buffer, rule) in updates {
+        for (buffer, rule) in &model.graph().updates {
             let slot = self.slot_index(buffer)?;
             let rule = match rule {
+                _ if self.slots[slot].tied_to.is_some() => continue,
                 Rule::Average(average) => BufferRule::Average {
-                    offset: self.reserve_grads(self.slots[slot].range().len() + 1),
+                    offset: self.reserve_grads(self.slots[slot].buffer.count + 1),
                     momentum: average.momentum,
                 },
                 Rule::Follow(follow) => BufferRule::Follow {
@@ -215,11 +167,6 @@ impl Layout {
                 },
                 Rule::Count => BufferRule::Count,
             };
-            if let BufferRule::Follow { slot: followed, momentum: 1.0 } = rule {
-                let original = self.slots[followed].variable.name.clone();
-                let is_copy = self.slots[slot].variable.init == Init::Copy(original.clone());
-                self.slots[slot].tied_to = (is_copy && !read.contains(buffer)).then_some(original);
-            }
             self.slots[slot].counter |= rule == BufferRule::Count;
             self.updates.push(BufferUpdate { slot, rule });
         }
@@ -264,35 +211,44 @@ impl Layout {
         &self.slots
     }
 
-    /// The number of floats in the state.
+    /// The floats that the variables take at the start of the state.
     pub fn variables_len(&self) -> usize {
-        self.slots.last().map_or(0, |slot| slot.range().end)
+        self.variables_len
     }
 
-    /// Each variable draws from a key of its name, so adding one leaves the others as they were.
-    /// Values that lie in a file are left to the caller.
-    pub fn initial_variables(&self, key: Key) -> Vec<f32> {
-        let mut state = vec![0.0; self.variables_len()];
-        for slot in &self.slots {
-            slot.variable.init.fill(key.named(&slot.variable.name), &mut state[slot.range()]);
-        }
-        self.settle_copies(&mut state, &HashSet::new());
-        state
+    /// The bytes of the frozen tensors that lie apart from the state.
+    pub fn frozen_bytes(&self) -> usize {
+        self.frozen_bytes
     }
 
-    /// Gives each variable that starts as a copy the values of its source, unless it is `loaded`.
-    pub fn settle_copies(&self, state: &mut [f32], loaded: &HashSet<&str>) {
+    /// The slots that need values of their own, unless they are `loaded`, and then those that start as
+    /// copies, each with its source.
+    pub fn starts(&self, loaded: &HashSet<String>) -> (Vec<&Slot>, Vec<[&Slot; 2]>) {
         let by_name: HashMap<_, _> = self.slots.iter().map(|it| (&it.variable.name, it)).collect();
-        for slot in &self.slots {
+        let is_open = |slot: &&Slot| !loaded.contains(&slot.variable.name);
+        let (mut drawn, mut copies) = (Vec::new(), Vec::new());
+        for slot in self.slots.iter().filter(is_open).filter(|it| it.tied_to.is_none()) {
             // A source is declared before its copy, so the walk ends.
             let mut source = slot;
             while let Init::Copy(name) = &source.variable.init
-                && !loaded.contains(source.variable.name.as_str())
+                && is_open(&source)
             {
                 source = by_name[name];
             }
-            state.copy_within(source.range(), slot.offset);
+            if std::ptr::eq(source, slot) { drawn.push(slot) } else { copies.push([slot, source]) }
         }
+        (drawn, copies)
+    }
+
+    /// For a model with no frozen tensors apart, and no values in a file.
+    pub fn initial_variables(&self, key: Key) -> Vec<f32> {
+        let (mut state, (drawn, copies)) =
+            (vec![0.0; self.variables_len], self.starts(&HashSet::new()));
+        drawn.iter().for_each(|slot| state[slot.range()].copy_from_slice(&slot.draw(key)));
+        copies
+            .iter()
+            .for_each(|[slot, source]| state.copy_within(source.range(), slot.range().start));
+        state
     }
 
     /// The number of floats that are added up over micro-batches.
@@ -312,11 +268,17 @@ impl Layout {
 
     /// Refuses variables that take more than `most` bytes, before any room is made for them.
     pub fn check_size(&self, most: usize) -> Result<()> {
-        let bytes = self.variables_len() * size_of::<f32>();
+        let bytes = self.variables_len * size_of::<f32>() + self.frozen_bytes;
         ensure!(
             bytes <= most,
             "its variables take {bytes} bytes, more than {most} (limits.plan_memory)"
         );
+        Ok(())
+    }
+
+    pub fn check_frozen(&self, frozen: &FrozenBytes) -> Result<()> {
+        let (found, wanted) = ((**frozen).as_ref().len(), self.frozen_bytes);
+        ensure!(found == wanted, "expected {wanted} bytes of frozen tensors, found {found}");
         Ok(())
     }
 
@@ -352,33 +314,4 @@ impl Layout {
     pub fn updates(&self) -> &[BufferUpdate] {
         &self.updates
     }
-}
-
-/// Each term and metric: its name and its `per`.
-fn ratios(objective: &Objective) -> impl Iterator<Item = [&String; 2]> {
-    let terms = objective.terms.iter().map(|term| [&term.name, &term.per]);
-    terms.chain(objective.metrics.iter().map(|metric| [&metric.name, &metric.per]))
-}
-
-fn total_names(objective: &Objective) -> Vec<String> {
-    let mut seen = HashSet::new();
-    ratios(objective).flatten().filter(|&name| seen.insert(name)).cloned().collect()
-}
-
-pub fn check_objective(objective: &Objective) -> Result<()> {
-    ensure!(!objective.terms.is_empty(), "the objective has no term");
-    ensure!(objective.terms.len() <= MAX_TERMS, "the objective has more than {MAX_TERMS} terms");
-    for term in &objective.terms {
-        ensure!(term.weight.is_finite(), "term `{}` has weight {}", term.name, term.weight);
-    }
-    let loss_is_the_term = matches!(&objective.terms[..], [term] if term.name == "loss");
-    let mut seen = HashSet::new();
-    for [name, _] in ratios(objective) {
-        ensure!(seen.insert(name), "the objective names `{name}` twice");
-        ensure!(
-            name != "loss" || loss_is_the_term,
-            "`loss` names the sum of the terms; only an objective's sole term may share that name"
-        );
-    }
-    Ok(())
 }

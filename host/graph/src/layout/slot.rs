@@ -1,0 +1,172 @@
+//! A model's variables: what each is for, and where it lies.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+use trainer_core::Key;
+use trainer_core::attributes::VariableAttributes;
+use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
+
+use super::spec::{LayoutSpec, StoredTypes, matches_any};
+use crate::{Buffer, ElementType, Method, Place};
+
+/// A model's own frozen variables, such as masks, stay in the state if they have fewer elements in
+/// all. Each of its checkpoints is then whole by itself.
+const FEW_FROZEN: usize = 1 << 18;
+const FROZEN_ALIGNMENT: usize = 256;
+
+/// What changes a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Trained,
+    Frozen,
+    /// A rule of its own.
+    Buffer,
+    /// It is the optimizer's.
+    Moment,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub variable: Variable,
+    pub role: Role,
+    /// In the state as float32, or among the frozen tensors in any type of float.
+    pub buffer: Buffer,
+    /// It counts steps, and is exported as int64.
+    pub counter: bool,
+    pub attributes: VariableAttributes,
+    /// Which learning rate a parameter takes.
+    pub group: usize,
+    /// These two are its group's own, in place of the optimizer's.
+    pub weight_decay: Option<f64>,
+    pub method: Option<Method>,
+    /// The slot of its moving average, which stands in for it outside training and under its name.
+    pub average: Option<usize>,
+    /// The variable that this one is an alias of. The two lie in one place.
+    pub tied_to: Option<String>,
+}
+
+impl Slot {
+    /// It has no place yet.
+    pub(super) fn new(variable: Variable, attributes: VariableAttributes) -> Self {
+        let count = variable.shape.iter().product();
+        Self {
+            role: match variable.kind {
+                VariableKind::Parameter => Role::Trained,
+                VariableKind::Frozen => Role::Frozen,
+                VariableKind::Buffer => Role::Buffer,
+            },
+            buffer: Buffer { place: Place::State(0), element: ElementType::Float32, count },
+            counter: variable.init == Init::Count,
+            variable,
+            attributes,
+            group: 0,
+            weight_decay: None,
+            method: None,
+            average: None,
+            tied_to: None,
+        }
+    }
+
+    /// Whether it lies among the frozen tensors, outside the state.
+    pub fn is_apart(&self) -> bool {
+        matches!(self.buffer.place, Place::Frozen(_))
+    }
+
+    /// Its initial values. Each variable draws from a key of its name, so adding one leaves the others
+    /// as they were.
+    pub fn draw(&self, key: Key) -> Vec<f32> {
+        let mut values = vec![0.0; self.buffer.count];
+        self.variable.init.fill(key.named(&self.variable.name), &mut values);
+        values
+    }
+
+    /// Its floats in the state, where it must lie.
+    pub fn range(&self) -> Range<usize> {
+        let Place::State(first) = self.buffer.place else { panic!("it is outside the state") };
+        first..first + self.buffer.count
+    }
+}
+
+/// In the order of their declaration.
+pub(super) fn declare(model: &CheckedGraph, spec: &LayoutSpec) -> Vec<Slot> {
+    let aliases = aliases(model);
+    let slots = model.variables().map(|variable| {
+        let name = &variable.name;
+        let mut slot = Slot::new(variable.clone(), model.attributes(name));
+        slot.tied_to = aliases.get(name).map(|&original| original.clone());
+        if slot.role == Role::Trained {
+            let at = spec.groups.iter().position(|group| matches_any(&group.patterns, name));
+            let group = at.map(|at| &spec.groups[at]);
+            slot.group = at.map_or(0, |at| at + 1);
+            slot.weight_decay = group.and_then(|it| it.weight_decay);
+            slot.method = group.and_then(|it| it.method.clone());
+            let is_named = spec.trainable.as_ref().is_none_or(|it| matches_any(it, name));
+            if !is_named || group.is_some_and(|it| it.is_frozen) {
+                slot.role = Role::Frozen;
+            }
+        }
+        slot
+    });
+    slots.collect()
+}
+
+/// A tied weight's other names: buffers that start as a copy, follow at once, and that nothing reads.
+fn aliases(model: &CheckedGraph) -> HashMap<&String, &String> {
+    let Graph { nodes, outputs, updates } = model.graph();
+    let inputs = nodes.iter().flat_map(|node| match node {
+        Node::Operation(operation) => &operation.inputs[..],
+        _ => &[],
+    });
+    let read =
+        inputs.chain(outputs.iter().map(|(_, node)| node)).filter_map(|&at| match &nodes[at] {
+            Node::Variable(variable) => Some(&variable.name),
+            _ => None,
+        });
+    let follows = updates.iter().filter_map(|(buffer, rule)| match rule {
+        Rule::Follow(follow) => Some((buffer, follow)),
+        _ => None,
+    });
+    let read: HashSet<_> = read.chain(follows.clone().map(|(_, it)| &it.variable)).collect();
+    let starts: HashMap<_, _> = model.variables().map(|it| (&it.name, &it.init)).collect();
+    let aliases = follows.filter(|&(buffer, follow)| {
+        let is_copy = matches!(starts[buffer], Init::Copy(source) if *source == follow.variable);
+        is_copy && follow.momentum == 1.0 && !read.contains(buffer)
+    });
+    aliases.map(|(buffer, follow)| (buffer, &follow.variable)).collect()
+}
+
+/// Gives each slot its place, and returns the state's floats and the frozen tensors' bytes. The slots
+/// that a buffer has `followed` stay in the state, where the optimizer reads them.
+pub(super) fn place(
+    slots: &mut [Slot],
+    followed: &HashSet<usize>,
+    stored: &StoredTypes,
+) -> (usize, usize) {
+    let frozen = || slots.iter().filter(|slot| slot.role == Role::Frozen);
+    let are_apart = frozen().any(|slot| slot.variable.kind == VariableKind::Parameter)
+        || frozen().map(|slot| slot.buffer.count).sum::<usize>() >= FEW_FROZEN;
+    let mut order = Vec::from_iter((0..slots.len()).filter(|&at| slots[at].tied_to.is_none()));
+    // A counter between two weights would leave the second unaligned.
+    order.sort_by_key(|&at| slots[at].role != Role::Trained);
+
+    let (mut floats, mut bytes, mut placed) = (0, 0, HashMap::new());
+    for at in order {
+        let Slot { variable, role, buffer, .. } = &mut slots[at];
+        if are_apart && *role == Role::Frozen && !followed.contains(&at) {
+            buffer.element = stored.get(&variable.name).copied().unwrap_or(ElementType::Float32);
+            buffer.place = Place::Frozen(bytes);
+            bytes += buffer.bytes().next_multiple_of(FROZEN_ALIGNMENT);
+        } else {
+            buffer.place = Place::State(floats);
+            floats += buffer.count;
+        }
+        placed.insert(variable.name.clone(), (*role, *buffer));
+    }
+    for slot in slots {
+        if let Some(original) = &slot.tied_to {
+            (slot.role, slot.buffer) = placed[original];
+        }
+    }
+    (floats, bytes)
+}

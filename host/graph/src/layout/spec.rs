@@ -1,0 +1,36 @@
+//! What a run's config says of a model's variables.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use crate::{ElementType, Method};
+
+/// By name: the tensors whose starting values are floats of 16 bits.
+pub type StoredTypes = BTreeMap<String, ElementType>;
+
+/// Full names, in which `*` matches any text and `?` one character.
+pub fn matches_any(patterns: &[String], name: &str) -> bool {
+    patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GroupSpec {
+    pub patterns: Vec<String>,
+    pub weight_decay: Option<f64>,
+    pub method: Option<Method>,
+    /// For the whole run.
+    pub is_frozen: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LayoutSpec {
+    /// A parameter is in the first that takes it, counted from 1. Group 0 has the rest.
+    pub groups: Vec<GroupSpec>,
+    /// Patterns. Any other parameter is frozen.
+    pub trainable: Option<Vec<String>>,
+    /// The momentum of the parameters' moving average, if there is one.
+    pub average: Option<f32>,
+    pub stored: StoredTypes,
+}

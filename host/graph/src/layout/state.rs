@@ -1,0 +1,93 @@
+//! All that a device holds of a run, as named tensors.
+
+use trainer_core::attributes::SavedType;
+
+use super::{Layout, Role};
+use crate::{Buffer, ElementType, Method, Place};
+
+/// The state is what a step changes, as one run of bytes that can be copied to another device: the
+/// variables; each parameter's moments; and for each parameter, the 64-bit count of the steps that
+/// gave it a gradient. Frozen tensors lie apart.
+#[derive(Clone, Debug)]
+pub struct StateLayout {
+    /// What a user's model is made of.
+    pub variables: Vec<StateTensor>,
+    pub optimizer: Vec<StateTensor>,
+    /// For each parameter.
+    pub moments: Vec<Vec<Buffer>>,
+    /// Those of the variables and the moments.
+    pub floats: usize,
+    pub bytes: usize,
+    pub frozen_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct StateTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub role: Role,
+    pub buffer: Buffer,
+    /// Another tensor lies there too.
+    pub is_alias: bool,
+    /// In a file. A variable holds even whole numbers as floats.
+    pub dtype: SavedType,
+    /// What is saved, in place of floats that could not hold it.
+    pub values: Option<Vec<i64>>,
+}
+
+impl StateTensor {
+    pub fn is_apart(&self) -> bool {
+        matches!(self.buffer.place, Place::Frozen(_))
+    }
+
+    /// It lies at `end`, which is moved past it.
+    fn of_optimizer(name: String, shape: Vec<usize>, dtype: SavedType, end: &mut usize) -> Self {
+        let element =
+            if dtype == SavedType::Int64 { ElementType::Int64 } else { ElementType::Float32 };
+        let buffer = Buffer { place: Place::State(*end), element, count: shape.iter().product() };
+        *end += buffer.bytes() / size_of::<f32>();
+        Self { name, shape, role: Role::Moment, buffer, is_alias: false, dtype, values: None }
+    }
+}
+
+impl StateLayout {
+    /// `method` is for the parameters whose groups have none of their own.
+    pub fn new(layout: &Layout, method: &Method) -> Self {
+        let (mut variables, mut optimizer) = (Vec::new(), Vec::new());
+        for slot in layout.slots() {
+            // A parameter that has an average is the optimizer's own, and no part of the result.
+            if slot.average.is_some() { &mut optimizer } else { &mut variables }.push(
+                StateTensor {
+                    name: slot.variable.name.clone(),
+                    shape: slot.variable.shape.clone(),
+                    role: slot.role,
+                    buffer: slot.buffer,
+                    is_alias: slot.tied_to.is_some(),
+                    dtype: if slot.counter { SavedType::Int64 } else { slot.attributes.dtype },
+                    values: slot.attributes.values.clone(),
+                },
+            );
+        }
+
+        let parameters = layout.parameters().iter().map(|each| &layout.slots()[each.slot]);
+        // A GPU loads four floats at a time where they are aligned.
+        let (mut end, mut moments) = (layout.variables_len().next_multiple_of(4), Vec::new());
+        for slot in parameters.clone() {
+            let own = slot.method.as_ref().unwrap_or(method).moments(&slot.variable.shape);
+            let own = own.into_iter().map(|(moment, shape)| {
+                let name = format!("{}.{moment}", slot.variable.name);
+                let tensor = StateTensor::of_optimizer(name, shape, SavedType::Float32, &mut end);
+                end = end.next_multiple_of(4);
+                optimizer.push_mut(tensor).buffer
+            });
+            moments.push(own.collect());
+        }
+        let floats = end;
+        optimizer.extend(parameters.map(|slot| {
+            let name = format!("{}.step", slot.variable.name);
+            StateTensor::of_optimizer(name, Vec::new(), SavedType::Int64, &mut end)
+        }));
+        let (bytes, frozen_bytes) = (end * size_of::<f32>(), layout.frozen_bytes());
+        Self { variables, optimizer, moments, floats, bytes, frozen_bytes }
+    }
+}

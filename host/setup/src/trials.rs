@@ -1,0 +1,113 @@
+//! Tries the model, the loss and the metrics on a micro-batch, before any rank starts.
+
+use trainer_base::{ConfigError, Fault};
+use trainer_control::{EvalTotals, LossFormula, Pass};
+use trainer_core::{
+    Batch, Description, Element, Figure, Form, Mode, Named, Tensor, TensorType, with_dtype,
+};
+use trainer_executor::{PlanKey, Plans};
+use trainer_sandbox::{Metric, PluginSpec};
+
+use crate::preflight::{OpenData, open};
+use crate::resolve::Resolved;
+
+pub(crate) fn check_network(
+    resolved: &Resolved,
+    plans: &mut Plans,
+    train: &OpenData,
+    eval: Option<&OpenData>,
+) -> Result<(), ConfigError> {
+    let refuse = |fault| resolved.refuse_network(&fault);
+    let config = &resolved.config;
+    if plans.layout().objective().coupled && config.train.micro_batch.is_none() {
+        let why = "this loss couples the samples of a micro-batch, so set `micro_batch`";
+        return Err(resolved.source.refuse("train", why));
+    }
+
+    train.try_out(|fields| dry_run(plans, Mode::Train, fields)).map_err(refuse)?;
+    eval.map(|eval| check_fit(resolved, plans, Mode::Evaluate, eval)).transpose().map(drop)
+}
+
+/// Gives the model's outputs for a micro-batch of the evaluation set.
+pub fn check_fit(
+    resolved: &Resolved,
+    plans: &mut Plans,
+    mode: Mode,
+    eval: &OpenData,
+) -> Result<Named<TensorType>, ConfigError> {
+    let tried = eval.try_out(|fields| dry_run(plans, mode, fields));
+    tried.map(|(_, outputs)| outputs).map_err(|mut fault| {
+        fault.key = None;
+        fault.message = format!("these samples do not fit the trained model: {}", fault.message);
+        resolved.refuse("data.eval", &fault)
+    })
+}
+
+/// Opens each metric, and tries it on the evaluation set if there is one.
+pub fn check_metrics(
+    resolved: &Resolved,
+    plans: &mut Plans,
+    data: &Description,
+    eval: Option<(Mode, &OpenData)>,
+) -> Result<Vec<PluginSpec>, ConfigError> {
+    let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
+    let specs = keys.map(|key| {
+        open(resolved, &key, |plugin| {
+            let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
+            eval.try_out(|fields| {
+                let (batch, _) = dry_run(plans, mode, fields)?;
+                Metric::open(plugin, data)?.records(batch).map(drop)
+            })
+        })?;
+        Ok(resolved.spec(&key).clone())
+    });
+    specs.collect()
+}
+
+/// Only a standard metric plugin is known to report the same names for any data.
+pub(crate) fn trial_metrics(
+    resolved: &Resolved,
+    plans: &mut Plans,
+    data: &Description,
+    eval: &OpenData,
+    loss_formula: &LossFormula,
+) -> Option<Vec<Figure>> {
+    let mut eval_totals = EvalTotals::default();
+    eval_totals.add(&Pass { totals: vec![1.0; loss_formula.names.len()], ..Pass::default() });
+    let mut figures = eval_totals.metrics(loss_formula);
+    for (nth, table) in resolved.config.metrics.iter().enumerate() {
+        let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
+        let mut metric = Metric::open(&binding.muted(), data).ok()?;
+        let (batch, _) = dry_run(plans, Mode::Evaluate, &eval.batch).ok()?;
+        let own =
+            metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
+        let own = own.ok().filter(|own| !own.is_empty())?;
+        // `iou` has a metric for each class that it sees.
+        let classes = data.field("target").ok().filter(|_| table.is_standard("iou"));
+        let of_class = |name| Figure { name: format!("iou_{name}"), ..own[0].clone() };
+        figures.extend(classes.iter().flat_map(|target| &target.classes).map(of_class));
+        figures.extend(own);
+    }
+    Some(figures)
+}
+
+/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
+fn dry_run(
+    plans: &mut Plans,
+    mode: Mode,
+    fields: &Batch,
+) -> Result<(Batch, Named<TensorType>), Fault> {
+    let program = plans.get(&PlanKey::whole(mode, fields))?;
+    let mut batch = fields.clone();
+    for (name, output) in &program.outputs {
+        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
+        batch.set(name, Tensor { shape: output.shape.clone(), elements });
+    }
+    if program.loss == Some(Form::Sandbox) {
+        plans.compute_loss(batch.clone(), mode)?;
+    }
+    if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
+        tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
+    }
+    Ok((batch, program.outputs.clone()))
+}

@@ -51,7 +51,7 @@ def digest_share(command: list[str], seconds: float) -> tuple[float, int]:
         steps = run.events.find("step")
         run.stop()
         trace = json.loads((run.out / "trace.json").read_text())
-        spans = [it for it in trace if it["name"] == "copying its state"]
+        spans = [it for it in trace if it["name"] == "digesting the state"]
         if not spans:
             raise run.failure("traced no digest")
     start, end = (1e6 * step.time for step in (steps[0], steps[-1]))

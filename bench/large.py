@@ -64,7 +64,7 @@ def write_frozen_weights(folder: Path) -> int:
     import torch
     from safetensors.torch import save_file
 
-    places = {}
+    places: dict[str, str] = {}
     for shard in range(SHARDS):
         tensors = {}
         for layer in range(shard, LAYERS, SHARDS):

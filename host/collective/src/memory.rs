@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::{io, slice};
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use trainer_base::SharedFile;
 
 use crate::tree::deepest_stack;
 
 const LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 const LINE_FLOATS: usize = LINE / size_of::<f32>();
 
 /// The size of the shared memory, which all its ranks must agree on.
@@ -54,11 +55,21 @@ impl ShmLayout {
 }
 
 pub(crate) struct Memory {
-    pub map: MmapRaw,
+    map: MmapRaw,
+    /// In place of the shared slots, for a large gradient of a machine's only rank. Such memory can
+    /// have huge pages, which are far quicker to get and to cross.
+    own: Option<MmapRaw>,
     pub shm_layout: ShmLayout,
 }
 
 impl Memory {
+    pub(crate) fn new(map: MmapRaw, shm_layout: ShmLayout) -> Self {
+        let is_own = shm_layout.ranks == 1 && shm_layout.length >= HUGE_PAGE;
+        let own = is_own.then(|| MmapOptions::new().len(map.len()).no_reserve_swap().map_anon());
+        let own = own.and_then(Result::ok).inspect(|own| _ = own.advise(Advice::HugePage));
+        Self { map, own: own.map(MmapRaw::from), shm_layout }
+    }
+
     pub(crate) fn pulse(&self) -> &AtomicU64 {
         // SAFETY: the first line is mapped and aligned, and is only ever used as this atomic.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().cast()) }
@@ -74,7 +85,7 @@ impl Memory {
     fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
         assert!(slot <= self.shm_layout.result_slot() && columns.end <= self.shm_layout.length);
         let bytes = self.shm_layout.offset(slot) + columns.start * size_of::<f32>();
-        self.map.as_mut_ptr().wrapping_add(bytes).cast()
+        self.own.as_ref().unwrap_or(&self.map).as_mut_ptr().wrapping_add(bytes).cast()
     }
 
     /// # Safety

@@ -61,7 +61,7 @@ impl ShmAllReduce {
         if map.len() != shm_layout.bytes() || rank >= shm_layout.ranks {
             return Err(io::Error::other("the ranks disagree on the size of the gradient"));
         }
-        let (memory, joins) = (Arc::new(Memory { map, shm_layout }), Vec::new());
+        let (memory, joins) = (Arc::new(Memory::new(map, shm_layout)), Vec::new());
         Ok(Self {
             memory,
             rank,
@@ -106,7 +106,7 @@ impl ShmAllReduce {
     /// Tells the ranks that wait in `shared` that one on another machine is making progress.
     pub fn relay_pulse(shared: &SharedFile) -> io::Result<()> {
         let shm_layout = ShmLayout { ranks: 0, length: 0, leaves: 0 };
-        Memory { map: shared.map_shared()?, shm_layout }.pulse().fetch_add(1, Relaxed);
+        Memory::new(shared.map_shared()?, shm_layout).pulse().fetch_add(1, Relaxed);
         Ok(())
     }
 
@@ -231,8 +231,7 @@ impl ShmAllReduce {
             self.memory.shm_layout.leaves.min(self.rank_offsets),
         );
         if group_rank < leaves {
-            let values = self_test::leaf(group_rank);
-            self.next_leaf().iter_mut().zip(values).for_each(|(at, value)| *at = value);
+            self_test::fill(self.next_leaf(), group_rank);
             self.stack.push(Subtree::leaf(group_rank), self.top_slot());
         }
         let edges: Vec<_> =

@@ -9,8 +9,8 @@ use trainer_core::{
     Batch, Error, Key, LossValue, Result, Tensor, bail, ensure, with_dtype, with_elements,
 };
 use trainer_graph::{
-    Device, FrozenBytes, Layout, OptimizerSpec, Plan, PlanCache, StateLayout, StateReader,
-    StepResult, check_len,
+    Device, FrozenBytes, Instruction, Layout, OptimizerSpec, Plan, PlanCache, StateLayout,
+    StateReader, StepResult, check_len,
 };
 
 use crate::aligned::Aligned;
@@ -28,6 +28,14 @@ enum Stage {
     Paused { plan: u64, key: Key },
     PausedFused { plan: u64, leaves: usize, keys: [Key; MOST_LEAVES] },
     Finished { plan: u64 },
+}
+
+/// The error of a pass that is given up.
+pub const INTERRUPTED: &str = "the pass is no longer wanted";
+
+fn go_on(is_interrupted: fn() -> bool) -> Result<()> {
+    ensure!(!is_interrupted(), "{INTERRUPTED}");
+    Ok(())
 }
 
 struct Tensors {
@@ -61,6 +69,8 @@ pub struct Cpu {
     workspace: Workspace,
     arena: Aligned,
     stage: Stage,
+    /// Asked between two kernels of a pass, which is then given up. An update never is.
+    pub is_interrupted: fn() -> bool,
     /// The plan whose prologue has run on the present state, and left its results in the arena.
     prepared: Option<u64>,
     /// By the id of a plan, and then by that and a number of micro-batches.
@@ -87,6 +97,7 @@ impl Cpu {
             workspace: Workspace::new(&dispatcher)?,
             arena: Aligned::default(),
             stage: Stage::Idle,
+            is_interrupted: || false,
             prepared: None,
             max_fused: PlanCache::new(CACHED_PLANS),
             fused_batches: PlanCache::new(CACHED_PLANS),
@@ -160,10 +171,12 @@ impl Cpu {
         keys: &[Key],
         grads: &mut [f32],
     ) -> Result<()> {
-        let Self { dispatcher, workspace, arena, tensors, .. } = self;
+        let Self { dispatcher, workspace, arena, tensors, is_interrupted, .. } = self;
         let mut memory = tensors.memory(plan, arena, grads);
-        let run = |stride| kernels::run_fused(dispatcher, workspace, &mut memory, stride, keys);
-        strides.iter().try_for_each(run)
+        strides.iter().try_for_each(|stride| {
+            go_on(*is_interrupted)?;
+            kernels::run_fused(dispatcher, workspace, &mut memory, stride, keys)
+        })
     }
 
     fn memory<'a>(&'a mut self, plan: &'a Plan) -> Memory<'a> {
@@ -186,7 +199,10 @@ impl Device for Cpu {
             });
         }
         for part in &plan.parts()[usize::from(is_prepared)..2] {
-            kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, part, key)?;
+            for launch in Instruction::launches(part) {
+                go_on(self.is_interrupted)?;
+                kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, launch, key)?;
+            }
         }
         (self.stage, self.prepared) = (Stage::Paused { plan: plan.id(), key }, Some(plan.id()));
         Ok(())
@@ -239,7 +255,10 @@ impl Device for Cpu {
                 plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
             }
         }
-        kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, plan.parts()[2], key)?;
+        for launch in Instruction::launches(plan.parts()[2]) {
+            go_on(self.is_interrupted)?;
+            kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, launch, key)?;
+        }
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
     }

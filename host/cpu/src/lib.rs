@@ -20,5 +20,5 @@ mod pool;
 mod testing;
 
 pub use bf16::to_bf16;
-pub use device::Cpu;
+pub use device::{Cpu, INTERRUPTED};
 pub use dispatcher::{instruction_set, multiplies_bf16};

@@ -141,7 +141,8 @@ fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
 impl AllReduce<Cuda> for NcclAllReduce {
     fn self_test(&mut self, device: &mut Cuda) -> Result<()> {
         let GroupOptions { rank, ranks, .. } = self.options;
-        let values: Vec<_> = self_test::leaf(rank).take(device.grad_len()).collect();
+        let mut values = vec![0.0; device.grad_len()];
+        self_test::fill(&mut values, rank);
         let leaf = self.next_leaf(device)?;
         device.write_grads(leaf, &values).map_err(on_device)?;
         self.push(Subtree::leaf(rank), device)?;

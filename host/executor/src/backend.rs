@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use trainer_base::watch::PROGRESS;
+use trainer_base::watch::{PROGRESS, interrupted};
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::{AllReduce, ShmAllReduce};
 use trainer_core::{Batch, Key, Result, bail};
@@ -67,7 +67,9 @@ impl Backend for Cpu {
     type Checks = ();
 
     fn open(layout: Arc<Layout>, run_spec: &RunSpec, &threads: &usize) -> Result<Self> {
-        Self::new(layout, run_spec.optimizer.clone(), threads, &PROGRESS)
+        let mut cpu = Self::new(layout, run_spec.optimizer.clone(), threads, &PROGRESS)?;
+        cpu.is_interrupted = interrupted;
+        Ok(cpu)
     }
 
     fn join(&self, hosts: ShmAllReduce, _: GroupOptions) -> Result<ShmAllReduce, Fault> {

@@ -7,7 +7,7 @@ use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Outcome, Pass, Task};
 use trainer_core::{Batch, Error, Form, LossValue, Mode};
-use trainer_cpu::Cpu;
+use trainer_cpu::{Cpu, INTERRUPTED};
 use trainer_graph::OptimizerSpec;
 use trainer_sandbox::{Note, retry_by_sample, with_retry};
 
@@ -199,7 +199,8 @@ pub fn not_finite() -> Fault {
 }
 
 pub fn on_device(error: Error) -> Fault {
-    Fault::new(FaultKind::Device, error)
+    let kind = if error.message == INTERRUPTED { FaultKind::Cancelled } else { FaultKind::Device };
+    Fault::new(kind, error)
 }
 
 pub fn cannot_start(cause: impl std::fmt::Display) -> Fault {

@@ -93,7 +93,12 @@ impl Instruction {
 
     /// Each instruction, with its epilogue if it has one.
     pub fn with_epilogues(all: &[Self]) -> impl Iterator<Item = (&Self, Option<&Self>)> {
-        all.chunk_by(|_, next| next.is_epilogue).map(|pair| (&pair[0], pair.get(1)))
+        Self::launches(all).map(|pair| (&pair[0], pair.get(1)))
+    }
+
+    /// Likewise, as slices.
+    pub fn launches(all: &[Self]) -> impl Iterator<Item = &[Self]> {
+        all.chunk_by(|_, next| next.is_epilogue)
     }
 }
 

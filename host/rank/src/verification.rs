@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use trainer_base::profile::span;
 use trainer_base::watch::await_thread;
 use trainer_base::{Fault, Handle};
 use trainer_control::{Order, Outcome, Phase, Report};
@@ -26,7 +27,7 @@ impl Verification {
     ) -> Result<Self, Fault> {
         let verify = move || {
             let started = Instant::now();
-            let digest = state::digest(state, &layout, step, copy);
+            let digest = span("digesting the state", || state::digest(state, &layout, step, copy));
             let state_digest = Some(digest.unwrap_or_else(|error| link.fail(on_device(error))));
             let outcome = Outcome { state_digest, busy: started.elapsed(), ..Outcome::default() };
             link.report(Report::Done { generation, number, outcome });

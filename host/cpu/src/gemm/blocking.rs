@@ -27,7 +27,7 @@ impl Gemm<'_> {
         let is_dear =
             self.is_staged() || !(right.rows.is_contiguous() || right.columns.is_contiguous());
         match rows {
-            ..=FEW_ROWS => false,
+            _ if rows <= FEW_ROWS => false,
             ..=ROWS => len <= CACHED && columns < threads * WIDEST,
             _ => len <= if is_dear { MOST_PACKED } else { CACHED },
         }

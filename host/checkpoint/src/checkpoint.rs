@@ -14,7 +14,7 @@ use trainer_control::{
 use trainer_core::{EpochPlan, Key, Revision};
 use trainer_graph::{Role, StateLayout, StateTensor};
 
-use crate::disk::{Disk, StoreError};
+use crate::disk::{Disk, StoreError, Unusable};
 use crate::tensor_files::{self, TensorFile, WeightFiles, WriteState};
 use crate::tensors::{Contents, Floats, ReadState};
 
@@ -68,18 +68,6 @@ pub struct Reach {
     /// An evaluation has been shown to the scheduler.
     pub has_evaluated: bool,
     pub data: DataFingerprints,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Unusable {
-    /// Another checkpoint may serve.
-    #[error("{0}")]
-    Damaged(String),
-    /// It is intact, so ignoring it would lose its work.
-    #[error("{0}")]
-    Unfit(String),
-    #[error(transparent)]
-    Unread(#[from] StoreError),
 }
 
 #[derive(Deserialize)]

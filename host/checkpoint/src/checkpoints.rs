@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use trainer_base::limits::Time;
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, Saved, Unusable, WEIGHTS};
+use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, Saved, WEIGHTS};
 use crate::checkpoint::{SUMS, sum_line};
 use crate::disk::pieces_of;
-use crate::disk::{Disk, Result, hidden};
+use crate::disk::{Disk, Result, Unusable, hidden};
 use crate::tensor_files::{WeightFiles, WriteState};
 use crate::tensors::Contents;
 

@@ -31,6 +31,19 @@ pub enum StoreError {
     Encoding(String),
 }
 
+/// Why a checkpoint cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    /// Another checkpoint may serve.
+    #[error("{0}")]
+    Damaged(String),
+    /// It is intact, so ignoring it would lose its work.
+    #[error("{0}")]
+    Unfit(String),
+    #[error(transparent)]
+    Unread(#[from] StoreError),
+}
+
 impl From<StoreError> for Fault {
     fn from(error: StoreError) -> Self {
         Self::new(FaultKind::Io, error)

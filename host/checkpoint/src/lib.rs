@@ -13,10 +13,10 @@ mod tensor_files;
 mod tensors;
 
 pub use appender::Appender;
-pub use checkpoint::{Checkpoint, DataFingerprint, DataFingerprints, Reach, Unusable};
+pub use checkpoint::{Checkpoint, DataFingerprint, DataFingerprints, Reach};
 pub use checkpoints::{Checkpoints, Entry, Series, frozen_beside};
 pub use description::{Origin, RunDescription, class_names};
-pub use disk::StoreError;
+pub use disk::{StoreError, Unusable};
 pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};
 pub use summary::{EvalSummary, Metrics, Status, Summary};

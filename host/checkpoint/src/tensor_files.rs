@@ -10,8 +10,7 @@ use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 use trainer_graph::{Buffer, ElementType, StateTensor, StoredTypes};
 
-use crate::checkpoint::Unusable;
-use crate::disk::{Disk, StoreError};
+use crate::disk::{Disk, StoreError, Unusable};
 use crate::tensors::{Floats, PIECE, dtype, held_type};
 
 /// The format's own bound.

@@ -116,7 +116,7 @@ pub fn check_parameters(
     }
     for (name, slot) in parameters.filter(|(_, slot)| slot.role == Role::Trained) {
         let (is_muon, shape) =
-            (matches!(optimizer.of(slot).0, Method::Muon(_)), &slot.variable.shape);
+            (matches!(slot.stepped_by(optimizer).0, Method::Muon(_)), &slot.variable.shape);
         ensure!(
             !is_muon || shape.len() == 2,
             key = "optimizer",

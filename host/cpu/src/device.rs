@@ -300,7 +300,7 @@ impl Device for Cpu {
     }
 
     fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()> {
-        self.layout.check_frozen(&frozen)?;
+        self.layout.check_frozen((*frozen).as_ref())?;
         self.forget();
         self.tensors.frozen = frozen;
         Ok(())

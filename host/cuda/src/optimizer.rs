@@ -119,7 +119,7 @@ impl Optimizer {
         constants.iter_mut().for_each(|start| *start += coefficients.address(&Bases::default()));
         let stepped = parameters.iter().zip(&state_layout.moments).map(|(each, moments)| {
             let slot = &layout.slots()[each.slot];
-            usize::from(spec.of(slot).0.is_elementwise())
+            usize::from(slot.stepped_by(spec).0.is_elementwise())
                 * (1 + moments.len())
                 * slot.buffer.bytes()
         });
@@ -157,7 +157,7 @@ fn cut(length: usize) -> impl Iterator<Item = Range<usize>> {
 fn pieces(layout: &Layout, state: &StateLayout, spec: &OptimizerSpec) -> Vec<Piece> {
     let pieces = layout.parameters().iter().enumerate().flat_map(|(nth, parameter)| {
         let slot = &layout.slots()[parameter.slot];
-        let (method, decay) = spec.of(slot);
+        let (method, decay) = slot.stepped_by(spec);
         let (method, betas, eps) = match *method {
             Method::Sgd { momentum: 0.0, .. } => (0, [0.0; 2], 0.0),
             Method::Sgd { momentum, dampening, nesterov } => {

@@ -11,7 +11,11 @@ use trainer_core::{Batch, Named, Result, Tensor, find, with_elements};
 use crate::Settings;
 use crate::driver::{self, Pinned};
 use crate::slice::ALIGNMENT;
-use crate::transfer::room_for;
+
+/// Rounded up, since growing what has been allocated waits for the device.
+pub(crate) fn room_for(bytes: usize) -> usize {
+    bytes.next_power_of_two().min(bytes.next_multiple_of(8 << 20))
+}
 
 pub(crate) fn bytes_of(tensor: &Tensor) -> &[u8] {
     with_elements!(&tensor.elements, values => cast_slice(values))

@@ -7,7 +7,7 @@ use trainer_core::Result;
 
 use crate::driver::{Address, Event, Memory, Pinned, Stream};
 use crate::slice::ALIGNMENT;
-use crate::staging::Staged;
+use crate::staging::{Staged, room_for};
 
 /// Large copies go in pieces of this size, so that no more memory is pinned.
 pub(crate) const PIECE: usize = 8 << 20;
@@ -16,11 +16,6 @@ pub(crate) const PIECE: usize = 8 << 20;
 pub(crate) fn landing_bytes(parts: impl Iterator<Item = usize>, state: usize) -> usize {
     let batch: usize = parts.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum();
     2 * room_for(batch.max(state.min(PIECE)))
-}
-
-/// Rounded up, since growing a lane waits for the device.
-pub(crate) fn room_for(bytes: usize) -> usize {
-    bytes.next_power_of_two().min(bytes.next_multiple_of(PIECE))
 }
 
 /// One of the two ways by which bytes reach the device.

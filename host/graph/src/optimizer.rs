@@ -4,8 +4,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use trainer_core::{Result, ensure};
 
-use crate::Slot;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Method {
     Sgd {
@@ -108,14 +106,6 @@ impl OptimizerSpec {
             ensure!(limit >= 0.0, "a gradient cannot be clipped to {limit}");
         }
         Ok(())
-    }
-
-    /// A parameter's method and weight decay.
-    pub fn of<'a>(&'a self, slot: &'a Slot) -> (&'a Method, f64) {
-        (
-            slot.method.as_ref().unwrap_or(&self.method),
-            slot.weight_decay.unwrap_or(self.weight_decay),
-        )
     }
 
     /// Gradient descent and no more, which keeps no moments.

@@ -14,7 +14,7 @@ use trainer_executor::{ConvMethods, RunSpec, confusion};
 use trainer_graph::{OptimizerSpec, StateLayout};
 use trainer_loader::{Load, Pipeline, Source as DataSource};
 use trainer_setup::identity::Identity;
-use trainer_setup::{Resolved, empty_state, hardware, open_plans, preflight, trials};
+use trainer_setup::{Resolved, datasets, empty_state, hardware, open_plans, trials};
 
 use crate::args::InferenceArgs;
 use crate::weights;
@@ -47,7 +47,7 @@ impl Trained {
         check_files(args, &stored, &resolved)?;
 
         let role = Role { mode, ..resolved.role(DATA, Some(&described.dataset)) };
-        let data = preflight::open_data(&resolved, EVALUATION_SET, role, &mut Identity::default())?;
+        let data = datasets::open_data(&resolved, EVALUATION_SET, role, &mut Identity::default())?;
         let length = data.pipeline.description().length;
         if stored.data.eval.is_none() && !sets(args, "data.eval.transforms") {
             check_steady(&stored, &data.source, length)?;

@@ -2,6 +2,7 @@
 
 pub mod catalog;
 mod compute;
+pub mod datasets;
 pub mod hardware;
 pub mod identity;
 mod initial_state;
@@ -10,6 +11,7 @@ mod kept;
 pub mod libraries;
 pub mod memory;
 pub mod micro_batch;
+mod plans;
 pub mod preflight;
 mod rescans;
 mod resolve;
@@ -17,7 +19,8 @@ pub mod trials;
 pub mod ulimits;
 
 pub use compute::{Compute, Device, Tasks, up_to};
-pub use initial_state::{empty_state, first_weights, open_plans, starting_state};
+pub use initial_state::{empty_state, first_weights, starting_state};
 pub use kept::{KeptFile, KeptFiles};
+pub use plans::open_plans;
 pub use rescans::{Rescans, check_rescannable};
 pub use resolve::{Resolved, sandbox};

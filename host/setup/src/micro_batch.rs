@@ -11,7 +11,7 @@ use trainer_core::{Batch, Description, MAX_ELEMENTS, Named, TensorType};
 use trainer_cuda::{Cost, DeviceMemory, Estimate};
 use trainer_executor::{Gpus, PlanKey, RunSpec};
 
-use crate::initial_state::open_plans;
+use crate::plans::open_plans;
 use crate::resolve::Resolved;
 
 /// About what a kernel takes to start and drain within a CUDA graph. It is assumed, not measured.

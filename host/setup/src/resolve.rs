@@ -219,6 +219,15 @@ impl Resolved {
         self.library.bind(self.spec(key))
     }
 
+    /// A fault of the plugin is bad input there.
+    pub(crate) fn open<T>(
+        &self,
+        key: &str,
+        open: impl FnOnce(&Binding) -> Result<T, Fault>,
+    ) -> Result<T, ConfigError> {
+        open(&self.bind(key)).map_err(|fault| self.refuse(key, &fault))
+    }
+
     fn entry(&self, key: &str) -> &(String, PluginTable, PluginSpec) {
         self.tables.iter().find(|(other, ..)| other == key).expect("a key of the config")
     }

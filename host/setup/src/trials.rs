@@ -8,7 +8,7 @@ use trainer_core::{
 use trainer_executor::{PlanKey, Plans};
 use trainer_sandbox::{Metric, PluginSpec};
 
-use crate::preflight::{OpenData, open};
+use crate::datasets::OpenData;
 use crate::resolve::Resolved;
 
 pub(crate) fn check_network(
@@ -52,7 +52,7 @@ pub fn check_metrics(
 ) -> Result<Vec<PluginSpec>, ConfigError> {
     let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
     let specs = keys.map(|key| {
-        open(resolved, &key, |plugin| {
+        resolved.open(&key, |plugin| {
             let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
             eval.try_out(|fields| {
                 let (batch, _) = dry_run(plans, mode, fields)?;

@@ -19,7 +19,9 @@ use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
 use trainer_setup::memory::Ranks;
 use trainer_setup::preflight::Run;
-use trainer_setup::{KeptFiles, Resolved, hardware, intent, micro_batch, preflight, ulimits};
+use trainer_setup::{
+    KeptFiles, Resolved, datasets, hardware, intent, micro_batch, preflight, ulimits,
+};
 use trainer_telemetry::event::Started;
 use trainer_telemetry::{Console, Event, SummaryBuilder};
 
@@ -165,7 +167,7 @@ fn prepare(
     let mut identity = claim.identity(&resolved, finished.is_some())?;
     resolved.library.digests.iter().for_each(|digests| identity.copy_into(digests));
     if let Some(summary) = finished {
-        claim.check_data(&resolved, &preflight::data_fingerprints(&resolved, &mut identity)?)?;
+        claim.check_data(&resolved, &datasets::data_fingerprints(&resolved, &mut identity)?)?;
         let out = printable(&args.out().to_string_lossy());
         if args.dry_run {
             tracing::info!(

@@ -348,7 +348,7 @@ impl Device for Cuda {
     }
 
     fn set_frozen(&mut self, frozen: FrozenBytes) -> Result<()> {
-        self.layout.check_frozen(&frozen)?;
+        self.layout.check_frozen((*frozen).as_ref())?;
         self.begin_change()?;
         self.transfer.upload_large(&self.context.stream, self.fixtures.frozen, (*frozen).as_ref())
     }

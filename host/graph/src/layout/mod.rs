@@ -15,7 +15,6 @@ pub use self::objective::check_objective;
 pub use self::slot::{Role, Slot};
 pub use self::spec::{GroupSpec, LayoutSpec, StoredTypes, matches_any};
 pub use self::state::{StateLayout, StateTensor};
-use crate::FrozenBytes;
 
 /// A trainable variable's places in the gradient buffer.
 #[derive(Clone, Debug, PartialEq)]
@@ -276,8 +275,8 @@ impl Layout {
         Ok(())
     }
 
-    pub fn check_frozen(&self, frozen: &FrozenBytes) -> Result<()> {
-        let (found, wanted) = ((**frozen).as_ref().len(), self.frozen_bytes);
+    pub fn check_frozen(&self, frozen: &[u8]) -> Result<()> {
+        let (found, wanted) = (frozen.len(), self.frozen_bytes);
         ensure!(found == wanted, "expected {wanted} bytes of frozen tensors, found {found}");
         Ok(())
     }

@@ -8,7 +8,7 @@ use trainer_core::attributes::VariableAttributes;
 use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 
 use super::spec::{LayoutSpec, StoredTypes, matches_any};
-use crate::{Buffer, ElementType, Method, Place};
+use crate::{Buffer, ElementType, Method, OptimizerSpec, Place};
 
 /// A model's own frozen variables, such as masks, stay in the state if they have fewer elements in
 /// all. Each of its checkpoints is then whole by itself.
@@ -79,6 +79,14 @@ impl Slot {
         let mut values = vec![0.0; self.buffer.count];
         self.variable.init.fill(key.named(&self.variable.name), &mut values);
         values
+    }
+
+    /// A parameter's method and weight decay.
+    pub fn stepped_by<'a>(&'a self, spec: &'a OptimizerSpec) -> (&'a Method, f64) {
+        (
+            self.method.as_ref().unwrap_or(&spec.method),
+            self.weight_decay.unwrap_or(spec.weight_decay),
+        )
     }
 
     /// Its floats in the state, where it must lie.

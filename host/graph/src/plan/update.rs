@@ -52,7 +52,7 @@ impl UpdatePlan {
         {
             let slot = &layout.slots()[parameter.slot];
             let (name, shape, (method, decay)) =
-                (&slot.variable.name, &slot.variable.shape, spec.of(slot));
+                (&slot.variable.name, &slot.variable.shape, slot.stepped_by(spec));
             if method.is_elementwise() || slot.buffer.count == 0 {
                 continue;
             }

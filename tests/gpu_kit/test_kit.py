@@ -79,7 +79,7 @@ class KitTest(unittest.TestCase):
         self.assertEqual({it.name for it in self.out.iterdir()}, {"result.json", *logs})
 
         self.assertIn("attention, large, bf16", self.checks("operations", "passed"))
-        self.assertEqual(len(self.checks("train", "passed")), 4)
+        self.assertEqual(len(self.checks("train", "passed")), 6)
         *_, two_ranks = faults = self.checks("faults", "passed").values()
         self.assertEqual(len(faults), 5)
         self.assertIn("NCCL_MULTI_RANK_GPU_ENABLE=1: the calm bits", two_ranks["remark"])

@@ -59,7 +59,9 @@ fn gpus(args: &Compute, config: &Config, is_alone: bool) -> Result<Gpus, String>
     let cudnn = survey.finding(LibraryKind::Cudnn);
     if let Finding::Unusable { .. } = cudnn {
         let why = printable(&cudnn.to_string());
-        tracing::warn!("convolutions and attention use cuBLAS, and are slower, since cuDNN {why}");
+        tracing::warn!(
+            "convolutions use im2col and cuBLAS, and attention cuBLAS, since cuDNN {why}"
+        );
     }
     let (uses_cudnn, is_exact) = (cudnn.usable().is_some(), config.train.exact);
     let settings = Settings { precision, uses_cudnn, has_peers, is_exact, ..Settings::default() };

@@ -68,8 +68,8 @@ def our_fastest(bench: Bench, config: Path) -> tuple[str, Side]:
 
 
 def config_of(name: str) -> Path:
-    if (own := HERE / f"{name}.toml").exists():
-        return own
+    if not (HERE / f"zoo/{name}.toml").exists():
+        return HERE / f"{name}.toml"
     if not (file := HERE.parent / f"target/zoo/{name}.onnx").exists():
         note(f"{name}: exporting")
         subprocess.run(

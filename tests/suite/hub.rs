@@ -125,6 +125,7 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
         ("us/swamped", "limits.startup"),
         ("us/breaks", "/resolve/main/"),
         ("us/corrupts", "SHA-256"),
+        ("us/corrupts-sharded", "SHA-256"),
         ("us/escapes", "does not answer as the hub does"),
         ("us/../up", "hf:OWNER/NAME"),
     ] {

@@ -49,6 +49,21 @@ fn shards_are_read_through_their_index_or_their_folder() {
     refused(&project, &words, &["model-2.safetensors", "in another file too"]);
 }
 
+#[test]
+fn a_safetensors_file_that_starts_with_a_brace_is_no_index() {
+    let project = crate::weights::project();
+    project.train("");
+    let bytes = fs::read(project.path("out/model.safetensors")).unwrap();
+    let (length, rest) = bytes.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    let mut header: serde_json::Value = serde_json::from_slice(header).unwrap();
+    header["__metadata__"] = serde_json::json!({"weight_map": "none"});
+    let (expected, length) = (read(&project, "out/model.safetensors"), 0x1000 + usize::from(b'{'));
+    let header = format!("{:length$}", header.to_string());
+    project.write("brace", [&length.to_le_bytes(), header.as_bytes(), data].concat());
+    assert!(loaded(&project, "model.weights=brace") == expected);
+}
+
 /// The embedding is looked up, and is the last layer's weight too.
 pub fn assert_stored_types_change_no_bit(project: &Project) {
     project.train(GPT);

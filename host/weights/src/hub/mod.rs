@@ -71,7 +71,10 @@ impl HubFile {
             Some(path) => path,
             None => self.fetch_into(&folder, limits).or_else(|error| {
                 let index = index.filter(|_| error.message.contains(ABSENT));
-                index.and_then(|it| it.fetch_into(&folder, limits).ok()).ok_or(error)
+                let fetched = index.map(|it| it.fetch_into(&folder, limits));
+                fetched
+                    .filter(|it| !it.as_ref().is_err_and(|it| it.message.contains(ABSENT)))
+                    .unwrap_or(Err(error))
             })?,
         };
         // At the index's own commit, in case the branch has moved.

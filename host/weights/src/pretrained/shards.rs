@@ -31,7 +31,11 @@ impl Index {
             String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()
         };
         let start = text(file.read(0, file.length.min(START_BYTES))?);
-        if !start.trim_start().starts_with('{') || !start.contains("\"weight_map\"") {
+        // A safetensors file starts with its header's length, which may read as a brace, and ends in zeros.
+        if !start.trim_start().starts_with('{')
+            || start.contains('\0')
+            || !start.contains("\"weight_map\"")
+        {
             return Ok(None);
         }
         let json = text(file.read(0, file.length.min(LONGEST_INDEX))?);

@@ -67,19 +67,36 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
-/// Whether it has AVX-512 BF16, whose sums round differently from those of widened factors.
-pub fn multiplies_bf16() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return matches!(Arch::new(), Arch::V4(_)) && is_x86_feature_detected!("avx512bf16");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+/// Instructions that multiply bfloat16 as it is. Each kind rounds sums in a way of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bf16Instructions {
+    Avx512,
+    Amx,
+}
+
+impl Bf16Instructions {
+    /// The fastest that this process may use.
+    pub fn detect() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if matches!(Arch::new(), Arch::V4(_)) && is_x86_feature_detected!("avx512bf16") {
+            return Some(if crate::gemm::amx::enable() { Self::Amx } else { Self::Avx512 });
+        }
+        None
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512 => "AVX-512 BF16",
+            Self::Amx => "AMX",
+        }
+    }
 }
 
 pub(crate) struct Dispatcher {
     pub pool: Pool,
     pub arch: Arch,
-    /// Whether bfloat16 factors are multiplied as they are.
-    pub takes_pairs: bool,
+    /// Without them, bfloat16 factors are widened.
+    pub bf16: Option<Bf16Instructions>,
 }
 
 impl Dispatcher {
@@ -87,7 +104,7 @@ impl Dispatcher {
         Ok(Self {
             pool: Pool::new(threads, progress)?,
             arch: Arch::new(),
-            takes_pairs: multiplies_bf16(),
+            bf16: Bf16Instructions::detect(),
         })
     }
 

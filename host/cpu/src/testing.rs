@@ -17,11 +17,7 @@ pub fn numbers(random: &mut Random, len: usize) -> Vec<f32> {
 pub fn on_every_cpu(work: impl Fn(&Dispatcher) -> Vec<f32>) -> Vec<f32> {
     static PROGRESS: AtomicU64 = AtomicU64::new(0);
     let run = |threads, arch| {
-        work(&Dispatcher {
-            arch,
-            takes_pairs: false,
-            ..Dispatcher::new(threads, &PROGRESS).unwrap()
-        })
+        work(&Dispatcher { arch, bf16: None, ..Dispatcher::new(threads, &PROGRESS).unwrap() })
     };
     let others = [
         Some((3, Arch::new())),

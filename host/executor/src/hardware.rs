@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::Size;
 use trainer_core::Result;
-use trainer_cpu::multiplies_bf16;
+use trainer_cpu::Bf16Instructions;
 use trainer_cuda::{Estimate, Gpu, Libraries, Settings};
 use trainer_graph::{Layout, OptimizerSpec, Plan, Precision};
 
@@ -44,10 +44,10 @@ impl Hardware {
 
     pub(crate) fn kind(&self, precision: Precision) -> String {
         match self.gpus() {
-            None if precision == Precision::Bf16 && multiplies_bf16() => {
-                "cpu (AVX-512 BF16)".into()
-            }
-            None => "cpu".into(),
+            None => match (precision == Precision::Bf16).then(Bf16Instructions::detect).flatten() {
+                Some(instructions) => format!("cpu ({})", instructions.name()),
+                None => "cpu".into(),
+            },
             Some(it) if it.settings.uses_cudnn => format!("cuda ({})", it.gpu.name),
             Some(it) => format!("cuda ({}, without cuDNN)", it.gpu.name),
         }

@@ -5,6 +5,8 @@
 //! that way already. Each element of the result adds up blocks of products, in order, whose length
 //! follows from the shapes; how the work is cut into tasks and tiles leaves no trace in it.
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
 mod blocking;
 mod grid;
 mod multiplier;
@@ -25,7 +27,7 @@ use self::pack::Panels;
 use self::task::{Job, Right, Scratch};
 pub(crate) use self::tile::panel_width;
 use self::tile::{Addend, Panel, ROW_GROUP};
-use crate::dispatcher::Disjoint;
+use crate::dispatcher::{Disjoint, Dispatcher, TASK};
 
 /// The most products that are summed in registers at a time.
 pub(crate) const DEPTH: usize = 256;
@@ -34,6 +36,8 @@ pub(crate) const MOST_LEAVES: usize = 8;
 /// The most rows and columns of the result that are worked on at a time.
 const ROWS: usize = 11 * ROW_GROUP;
 const COLUMNS: usize = 512;
+/// The most rows of a task whose result is narrowed.
+const STAGED_ROWS: usize = 4 * ROWS;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
@@ -54,6 +58,41 @@ pub(crate) enum Bias<'a> {
     Columns(&'a [f32]),
     /// What the output holds. Its rows must be contiguous.
     Output,
+}
+
+pub(crate) enum Output<'a> {
+    Floats(Disjoint<'a, f32>),
+    /// Sums are staged, and rounded to bfloat16 as they are finished.
+    Narrow(Disjoint<'a, u16>),
+}
+
+impl<'a> From<&'a mut [f32]> for Output<'a> {
+    fn from(floats: &'a mut [f32]) -> Self {
+        Self::Floats(Disjoint::new(floats))
+    }
+}
+
+impl Output<'_> {
+    pub fn bytes(&self) -> *mut [u8] {
+        let (start, width) = match self {
+            Self::Floats(it) => (it.as_ptr().cast(), size_of::<f32>()),
+            Self::Narrow(it) => (it.as_ptr().cast(), size_of::<u16>()),
+        };
+        std::ptr::slice_from_raw_parts_mut(start, self.len() * width)
+    }
+
+    pub fn clear(&mut self, dispatcher: &Dispatcher) {
+        // SAFETY: all of it is borrowed mutably.
+        let bytes = unsafe { &mut *self.bytes() };
+        dispatcher.chunks(bytes, TASK * size_of::<f32>(), &|_, chunk| chunk.fill(0));
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Floats(it) => it.as_raw().len(),
+            Self::Narrow(it) => it.as_raw().len(),
+        }
+    }
 }
 
 /// `output = left * right + bias`, for each of a batch.
@@ -117,9 +156,9 @@ impl SingleThread<'_> {
         let panels = Panels::new(self.arch, depth, columns);
         let stride = panels.stride_in_place(&gemm.right.grid, rows);
         let right = stride.map_or(Right::Unpacked, |stride| Right::InPlace { stride });
-        let (arch, block, output) = (self.arch, [ROWS, COLUMNS], Disjoint::new(output));
+        let (arch, block, output) = (self.arch, [ROWS, COLUMNS], &output.into());
         let job =
-            Job { gemm, leaves: 1, parts: 1, is_paired: false, arch, panels, right, block, output };
+            Job { gemm, leaves: 1, parts: 1, pairs: None, arch, panels, right, block, output };
         for task in 0..job.tasks() {
             // SAFETY: the matmul is sound, and this thread alone runs its tasks.
             unsafe { job.run(task, &mut self.scratch, None) };

@@ -5,12 +5,13 @@ use std::sync::Mutex;
 use trainer_base::lock;
 use trainer_core::Result;
 
+use super::blocking::Blocking;
 use super::pack::Panels;
-use super::task::{Job, Right, Scratch};
+use super::task::{Job, Right, Scratch, tile_rows};
 use super::tile::{ROW_GROUP, panel_width};
-use super::{COLUMNS, DEPTH, Epilogue, Gemm, Grid, MOST_LEAVES, SingleThread, Walk};
+use super::{Bias, COLUMNS, DEPTH, Epilogue, Gemm, Grid, MOST_LEAVES, Output, SingleThread, Walk};
 use crate::aligned::Aligned;
-use crate::dispatcher::{Disjoint, Dispatcher, vectorised};
+use crate::dispatcher::{Dispatcher, vectorised};
 
 /// A deep matmul's parts are at least this deep, no more than this many, and their results together
 /// no larger than this.
@@ -41,7 +42,7 @@ impl Multiplier {
     }
 
     pub fn run(&mut self, dispatcher: &Dispatcher, gemm: &Gemm, output: &mut [f32]) -> Result<()> {
-        self.run_in_tree(dispatcher, gemm, 1, Disjoint::new(output), None)
+        self.run_in_tree(dispatcher, gemm, 1, &output.into(), None)
     }
 
     /// The sum, in a binary tree, of the matmuls of `leaves` equal parts of the depth. If there are
@@ -51,7 +52,7 @@ impl Multiplier {
         dispatcher: &Dispatcher,
         gemm: &Gemm,
         leaves: usize,
-        output: Disjoint<f32>,
+        output: &Output,
         epilogue: Option<Epilogue>,
     ) -> Result<()> {
         let depth = gemm.size()[1];
@@ -83,15 +84,15 @@ impl Multiplier {
             columns: Walk::new([(columns, 1)]),
         };
         let each = Gemm { output: dense, ..*gemm };
-        self.run_job(dispatcher, &each, [1, parts], Disjoint::new(partial), None)?;
+        self.run_job(dispatcher, &each, [1, parts], &partial.into(), None)?;
 
-        let (arch, block, output) = (dispatcher.arch, [ROW_GROUP, COLUMNS], Disjoint::new(output));
+        let (arch, block, output) = (dispatcher.arch, [ROW_GROUP, COLUMNS], &output.into());
         let (panels, right) = (Panels::new(arch, depth, columns), Right::Unpacked);
         let job =
-            Job { gemm, leaves: 1, parts: 1, is_paired: false, arch, panels, right, block, output };
+            Job { gemm, leaves: 1, parts: 1, pairs: None, arch, panels, right, block, output };
         dispatcher.pool.run(job.tasks(), &|task, thread| {
             let (block, scratch) = (job.block_of(task), &mut *lock(&self.scratch[thread]));
-            job.staged(&block, true, scratch);
+            job.staged(&block, (0, true), scratch);
             vectorised(
                 arch,
                 #[inline(always)]
@@ -107,7 +108,7 @@ impl Multiplier {
                 },
             );
             // SAFETY: the matmul is sound, and the pool runs each task once.
-            unsafe { job.unstage(&block, scratch) };
+            unsafe { job.unstage(&block, 0, scratch) };
         });
         self.partial = memory;
         Ok(())
@@ -118,34 +119,33 @@ impl Multiplier {
         dispatcher: &Dispatcher,
         gemm: &Gemm,
         [leaves, parts]: [usize; 2],
-        output: Disjoint<f32>,
+        output: &Output,
         epilogue: Option<Epilogue>,
     ) -> Result<()> {
-        assert!(gemm.is_sound(output.as_raw().len() / parts), "a matmul does not fit its buffers");
+        assert!(gemm.is_sound(output.len() / parts), "a matmul does not fit its buffers");
         let ([rows, depth, columns], threads) = (gemm.size(), dispatcher.pool.threads());
-        let (arch, matrices) = (dispatcher.arch, parts * gemm.batch);
+        let (arch, pairs) = (dispatcher.arch, dispatcher.bf16.filter(|_| self.is_paired));
+        let is_narrow = matches!(output, Output::Narrow(_));
+        assert!(!(is_narrow && matches!(gemm.bias, Some(Bias::Output))));
+        let blocking = Blocking {
+            gemm,
+            matrices: parts * gemm.batch,
+            threads,
+            tile_rows: tile_rows(pairs),
+            is_narrow,
+        };
         let panels = Panels::new(arch, depth, columns);
         let packed_len = gemm.batch * depth * panels.padded_columns();
         let (right, block) = if let Some(stride) = panels.stride_in_place(&gemm.right.grid, rows) {
-            (Right::InPlace { stride }, gemm.block(matrices, threads))
-        } else if parts == 1 && gemm.shares_right(packed_len, threads) {
+            (Right::InPlace { stride }, blocking.block())
+        } else if parts == 1 && blocking.shares_right(packed_len) {
             let packed = self.packed.at_least(packed_len)?;
             panels.pack_whole(dispatcher, &gemm.right, packed);
-            (Right::Packed(packed), gemm.block(matrices, threads))
+            (Right::Packed(packed), blocking.block())
         } else {
-            (Right::Unpacked, gemm.packing_block(matrices, threads, panel_width(arch)))
+            (Right::Unpacked, blocking.packing_block(panel_width(arch)))
         };
-        let job = Job {
-            gemm,
-            leaves,
-            parts,
-            is_paired: self.is_paired,
-            arch,
-            panels,
-            right,
-            block,
-            output,
-        };
+        let job = Job { gemm, leaves, parts, pairs, arch, panels, right, block, output };
         dispatcher.pool.run(job.tasks(), &|task, thread| {
             let then = epilogue.map(|epilogue| move |block| epilogue(thread, block));
             let then = then.as_ref().map(|then| then as &dyn Fn(_));

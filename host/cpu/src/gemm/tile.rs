@@ -16,6 +16,8 @@ pub(super) const WIDEST: usize = 64;
 pub(super) const ROW_GROUP: usize = 24;
 /// The height of the tiles of a wide panel.
 pub(super) const TILE_ROWS: usize = 6;
+/// The same, in the registers of AMX.
+pub(super) const AMX_ROWS: usize = 32;
 
 /// What is added to a matmul as it is written.
 #[derive(Clone, Copy)]
@@ -91,7 +93,9 @@ impl Panel<'_> {
         match arch {
             // SAFETY: the CPU has these instructions.
             #[cfg(target_arch = "x86_64")]
-            Arch::V4(simd) if crate::multiplies_bf16() => unsafe { natively(self, simd) },
+            Arch::V4(simd) if is_x86_feature_detected!("avx512bf16") => unsafe {
+                natively(self, simd)
+            },
             #[cfg(test)]
             _ => arch.dispatch(Checked::<0, super::product::EmulatedPairs>(self, PhantomData)),
             #[cfg(not(test))]

@@ -50,7 +50,6 @@ mod tests {
     use trainer_core::Key;
 
     use super::*;
-    use crate::dispatcher::Disjoint;
     use crate::gemm::Multiplier;
     use crate::testing::{assert_close, numbers, on_every_cpu};
 
@@ -116,7 +115,7 @@ mod tests {
                     let mut output = vec![f32::NAN; rows * columns];
                     let mut multiplier = Multiplier::new(dispatcher).unwrap();
                     multiplier
-                        .run_in_tree(dispatcher, &gemm, leaves, Disjoint::new(&mut output), None)
+                        .run_in_tree(dispatcher, &gemm, leaves, &output.as_mut_slice().into(), None)
                         .unwrap();
                     output
                 })

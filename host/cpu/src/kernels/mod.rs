@@ -1,6 +1,7 @@
 //! Runs instructions, each by the function for its kernel.
 
 mod attention;
+mod blockwise;
 mod chain;
 mod conv;
 mod cross_entropy;
@@ -16,7 +17,7 @@ mod pooling;
 mod reduce;
 mod softmax;
 
-use std::{array, fmt, mem, slice};
+use std::{array, fmt, slice};
 
 use trainer_base::profile::span;
 use trainer_core::{Key, Result, ensure};
@@ -24,7 +25,7 @@ use trainer_graph::{Buffer, ElementType, Instruction, Kernel};
 
 use self::conv::Convolver;
 use crate::aligned::Aligned;
-use crate::dispatcher::{Disjoint, Dispatcher};
+use crate::dispatcher::Dispatcher;
 use crate::fused_batches::FusedTask;
 use crate::gemm::Multiplier;
 use crate::memory::{MOST_OUTPUTS, Memory, typed, typed_mut};
@@ -74,12 +75,12 @@ pub(crate) fn run_all(
 ) -> Result<()> {
     for (first, epilogue) in Instruction::with_epilogues(instructions) {
         match epilogue {
-            Some(epilogue) if takes_epilogue(first) => span(
+            Some(epilogue) if blockwise::takes_epilogue(dispatcher, first) => span(
                 format_args!(
                     "{first}, then {}",
                     fmt::from_fn(|f| f.write_str(&epilogue.kernel.name()))
                 ),
-                || run_together(dispatcher, workspace, memory, [first, epilogue], key),
+                || blockwise::run(dispatcher, workspace, memory, (first, Some(epilogue)), key),
             )?,
             _ => [first]
                 .into_iter()
@@ -106,7 +107,7 @@ pub(crate) fn run_fused(
             let (reader, [output, ..]) = memory.split(slice::from_ref(output));
             let [left, right] = factors.each_ref().map(|factor| typed(reader.read(factor)));
             let (gemm, output) =
-                (matmul::describe(*product, left, right, None), Disjoint::new(typed_mut(output)));
+                (matmul::describe(*product, left, right, None), &typed_mut::<f32>(output).into());
             span(format_args!("matmul of {product}"), || {
                 workspace.multiplier.run_in_tree(dispatcher, &gemm, keys.len(), output, None)
             })
@@ -134,55 +135,6 @@ fn is_narrow(buffer: &Buffer) -> bool {
     buffer.element == ElementType::BFloat16
 }
 
-fn takes_epilogue(product: &Instruction) -> bool {
-    let is_matmul = match &product.kernel {
-        Kernel::Conv(conv) => conv::is_one_matmul(conv) && !conv.channels_last_weight,
-        other => matches!(other, &Kernel::Matmul(it) if !matmul::is_deep(it)),
-    };
-    is_matmul && !product.buffers().any(is_narrow)
-}
-
-/// The chain takes each block of the product while that is still in its thread's cache.
-fn run_together(
-    dispatcher: &Dispatcher,
-    workspace: &mut Workspace,
-    memory: &mut Memory,
-    [product, epilogue]: [&Instruction; 2],
-    key: Key,
-) -> Result<()> {
-    let Kernel::Chain(chain) = &epilogue.kernel else { unreachable!("an epilogue is a chain") };
-    let (reader, [output, ..]) = memory.split(&product.outputs);
-    let output = Disjoint::new(typed_mut::<f32>(output));
-    let program =
-        chain::Program::new(epilogue, chain, key, |buffer| match *buffer == product.outputs[0] {
-            true => output.as_ptr().cast(),
-            false => reader.address(buffer),
-        });
-    let (mut own, each) = (mem::take(&mut workspace.own), program.floats());
-    let registers = Disjoint::new(own.at_least(dispatcher.pool.threads() * each)?);
-    // SAFETY: each thread has its own registers, and finishes blocks that no other has.
-    let then = |thread: usize, block| unsafe {
-        program.run_on(dispatcher.arch, registers.part(thread * each..(thread + 1) * each), block);
-    };
-    let input = |nth: usize| product.inputs.get(nth).map(|buffer| typed(reader.read(buffer)));
-    let [left, right] = [0, 1].map(|nth| input(nth).expect("a product has two factors"));
-    let result = match product.kernel {
-        Kernel::Conv(conv) => Convolver { dispatcher, workspace, conv }.forward_then(
-            [left, right],
-            input(2),
-            output,
-            &then,
-        ),
-        Kernel::Matmul(product) => {
-            let gemm = matmul::describe(product, left, right, input(2));
-            workspace.multiplier.run_in_tree(dispatcher, &gemm, 1, output, Some(&then))
-        }
-        _ => unreachable!("no other kernel has an epilogue"),
-    };
-    workspace.own = own;
-    result
-}
-
 fn run(
     dispatcher: &Dispatcher,
     workspace: &mut Workspace,
@@ -193,6 +145,9 @@ fn run(
     dispatcher.pool.note_progress();
     if let Kernel::Chain(chain) = &instruction.kernel {
         return chain::run(dispatcher, workspace, memory, (instruction, chain), key);
+    }
+    if is_narrow(&instruction.outputs[0]) && blockwise::suits(dispatcher, instruction) {
+        return blockwise::run(dispatcher, workspace, memory, (instruction, None), key);
     }
     let (Instruction { kernel, inputs, .. }, element) =
         (instruction, instruction.outputs[0].element);
@@ -207,10 +162,7 @@ fn run(
             lookup::gather::<T>(dispatcher, lookup, typed(input(0)), typed(input(1)), typed_mut(outputs[0]))?;
         }),
         _ if instruction.buffers().any(is_narrow) => {
-            let mut widened = mem::take(&mut workspace.widened);
-            let operands = (array::from_fn(input), outputs);
-            narrow::run(dispatcher, (workspace, &mut widened), instruction, operands, key)?;
-            workspace.widened = widened;
+            narrow::run(dispatcher, workspace, instruction, (array::from_fn(input), outputs), key)?;
         }
         _ => compute(dispatcher, workspace, kernel, (array::from_fn(input), outputs), key)?,
     }
@@ -218,7 +170,8 @@ fn run(
 }
 
 /// Those that a kernel does not have are empty.
-type Operands<'a> = ([&'a [u8]; MOST_INPUTS], [&'a mut [u8]; MOST_OUTPUTS]);
+type Inputs<'a> = [&'a [u8]; MOST_INPUTS];
+type Operands<'a, 'b> = (Inputs<'a>, [&'b mut [u8]; MOST_OUTPUTS]);
 
 fn compute(
     dispatcher: &Dispatcher,

@@ -1,13 +1,18 @@
-//! Matmuls and convolutions for AVX-512 BF16, which multiplies two neighbours in depth at once. A
+//! Matmuls and convolutions for instructions that multiply two neighbours in depth at once. A
 //! pair is as wide as a float, so the float32 kernels move them, on a problem of half the depth.
 
-use trainer_graph::{Convolution, Kernel, Lines, Matmul};
+use trainer_graph::{Convolution, Instruction, Kernel, Lines, Matmul};
 
 use super::conv::is_one_matmul;
-use crate::dispatcher::{Dispatcher, task_len};
+use super::is_narrow;
+use crate::dispatcher::{Bf16Instructions, Dispatcher, task_len};
 
 /// The kernel on pairs, and the lines along which each of its two factors is paired.
-pub(super) fn halved(kernel: &Kernel) -> Option<(Kernel, [Lines; 2])> {
+pub(super) fn halved(
+    dispatcher: &Dispatcher,
+    Instruction { kernel, inputs, .. }: &Instruction,
+) -> Option<(Kernel, [Lines; 2])> {
+    let instructions = dispatcher.bf16.filter(|_| inputs.iter().take(2).all(is_narrow))?;
     let lines = |outer, length, inner| Lines { outer, length, inner };
     let conv = match *kernel {
         Kernel::Matmul(it @ Matmul { batch, rows, depth, columns, transposed, .. }) => {
@@ -45,8 +50,9 @@ pub(super) fn halved(kernel: &Kernel) -> Option<(Kernel, [Lines; 2])> {
             (Kernel::ConvWeightGradient(half), factors)
         }
     };
-    // The other ways compute with their factors, and save more than this does.
-    (is_one_matmul(&conv) && is_one_matmul(&half)).then_some((kernel, factors))
+    // Winograd's tiles compute with their factors, so they take no pairs. Only AMX saves more than they do.
+    (is_one_matmul(&conv) || conv.groups == 1 && instructions == Bf16Instructions::Amx)
+        .then_some((kernel, factors))
 }
 
 pub(super) fn count(lines: Lines) -> usize {
@@ -85,18 +91,18 @@ pub(super) fn pair(dispatcher: &Dispatcher, lines: Lines, from: &[u16], to: &mut
 #[cfg(test)]
 mod tests {
     use trainer_core::{Key, Random};
-    use trainer_graph::{Buffer, ElementType, Instruction, Place, Windows};
+    use trainer_graph::{Buffer, ElementType, Place, Windows};
 
     use super::*;
-    use crate::bf16::narrow;
+    use crate::bf16::{narrow, to_bf16, widen};
     use crate::kernels::{Workspace, run_all};
     use crate::memory::Memory;
-    use crate::testing::{assert_close, numbers, on_every_cpu};
+    use crate::testing::{assert_close, numbers};
 
     /// Each with the lengths of its two factors and its result.
     fn kernels(random: &mut Random) -> [(Kernel, [usize; 3]); 4] {
         let [batch, rows, depth, columns, channels, filters] =
-            [3, 40, 600, 70, 9, 20].map(|most| 1 + random.below(most) as usize);
+            [3, 100, 600, 100, 40, 40].map(|most| 1 + random.below(most) as usize);
         let transposed = [random.chance(0.5), random.chance(0.5)];
         let product = Matmul { batch, rows, depth, columns, transposed, accumulates: false };
         let (image, output, size, stride, padding) = ([9, 6], [5, 7], [3, 2], [2, 1], [1, 1]);
@@ -120,9 +126,13 @@ mod tests {
         ]
     }
 
-    fn run(dispatcher: &Dispatcher, (kernel, counts): &(Kernel, [usize; 3]), key: Key) -> Vec<f32> {
-        const ROOM: usize = 1 << 18;
-        let types = [ElementType::BFloat16, ElementType::BFloat16, ElementType::Float32];
+    fn run(
+        dispatcher: &Dispatcher,
+        (kernel, counts): &(Kernel, [usize; 3]),
+        (key, result): (Key, ElementType),
+    ) -> Vec<f32> {
+        const ROOM: usize = 1 << 22;
+        let types = [ElementType::BFloat16, ElementType::BFloat16, result];
         let [left, right, result] = [0, 1, 2].map(|nth| Buffer {
             place: Place::Arena(nth * ROOM),
             element: types[nth],
@@ -141,20 +151,48 @@ mod tests {
             Instruction::new(kernel.clone(), &[left, right], &[result]),
             Workspace::new(dispatcher).unwrap(),
         );
+        assert_eq!(halved(dispatcher, &task).is_some(), dispatcher.bf16.is_some());
         run_all(dispatcher, &mut workspace, &mut memory, &[task], key).unwrap();
-        memory.read(&result).to_vec()
+        match is_narrow(&result) {
+            true => memory.read(&result).iter().copied().map(widen).collect(),
+            false => memory.read(&result).to_vec(),
+        }
     }
 
-    /// With the real instruction where the CPU has it, and else with its emulation.
+    /// With the real instructions where the CPU has them. AVX-512's are emulated elsewhere.
     #[test]
-    fn pairs_give_what_widened_factors_do() {
+    fn pairs_give_what_widened_factors_do_and_a_narrow_result_is_rounded_once() {
         let mut random = Key(4).stream();
-        for (case, nth) in (0..12).flat_map(|_| kernels(&mut random)).zip(0..) {
-            assert!(halved(&case.0).is_some());
-            let widened = on_every_cpu(|dispatcher| run(dispatcher, &case, Key(nth)));
-            let dispatcher = Dispatcher::new(2, &trainer_base::watch::PROGRESS).unwrap();
-            let paired = run(&Dispatcher { takes_pairs: true, ..dispatcher }, &case, Key(nth));
-            assert_close(&paired, &widened, &case);
+        // Its tasks have several bands of rows. An emulator would take minutes over it.
+        let tall = |depth| {
+            let [rows, columns] = [600, 700];
+            let product = Matmul {
+                batch: 1,
+                rows,
+                depth,
+                columns,
+                transposed: [false, true],
+                accumulates: false,
+            };
+            (Kernel::Matmul(product), [rows * depth, depth * columns, rows * columns])
+        };
+        let cases = (0..12)
+            .flat_map(|_| kernels(&mut random))
+            .chain(cfg!(target_arch = "x86_64").then(|| tall(790)));
+        for (case, key) in cases.zip((0..).map(Key)) {
+            let on = |threads, bf16, result| {
+                let dispatcher = Dispatcher::new(threads, &trainer_base::watch::PROGRESS).unwrap();
+                run(&Dispatcher { bf16, ..dispatcher }, &case, (key, result))
+            };
+            let widened = on(2, None, ElementType::Float32);
+            let amx = Bf16Instructions::detect().filter(|&it| it == Bf16Instructions::Amx);
+            for bf16 in [None, Some(Bf16Instructions::Avx512)].into_iter().chain(amx.map(Some)) {
+                let sums = on(3, bf16, ElementType::Float32);
+                assert_close(&sums, &widened, &case);
+                assert!(sums == on(2, bf16, ElementType::Float32), "{bf16:?}: {case:?}");
+                let rounded = sums.into_iter().map(to_bf16);
+                assert!(rounded.eq(on(1, bf16, ElementType::BFloat16)), "{bf16:?}: {case:?}");
+            }
         }
     }
 }

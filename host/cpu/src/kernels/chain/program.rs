@@ -32,8 +32,8 @@ pub(in crate::kernels) struct Program<'a> {
     /// Of each load, and then of each link. Those of the folds come first.
     registers: [u8; MOST],
     register_count: usize,
-    /// The first few buffers of floats that are read or written in full.
-    streams: [*const f32; MOST_STREAMS],
+    /// The first few buffers of floats that are read or written in full, and the bytes of their elements.
+    streams: [(*const u8, usize); MOST_STREAMS],
     stream_count: usize,
 }
 
@@ -47,7 +47,8 @@ impl<'a> Program<'a> {
         key: Key,
         address: impl Fn(&Buffer) -> *mut u8,
     ) -> Self {
-        let (addresses, streams) = ([std::ptr::null_mut(); MOST], [std::ptr::null(); MOST_STREAMS]);
+        let (addresses, streams) =
+            ([std::ptr::null_mut(); MOST], [(std::ptr::null(), 0); MOST_STREAMS]);
         let mut this = Self {
             instruction,
             chain,
@@ -62,10 +63,10 @@ impl<'a> Program<'a> {
         for (nth, buffer) in instruction.buffers().take(loads + chain.stores.len()).enumerate() {
             this.addresses[nth] = address(buffer);
             let is_whole = chain.loads.get(nth).is_none_or(|view| view.is_whole(buffer.count));
-            let start = this.addresses[nth].cast_const().cast();
-            let is_new = this.stream_count < MOST_STREAMS && !this.streams.contains(&start);
-            if is_whole && is_new && buffer.element == ElementType::Float32 {
-                this.streams[this.stream_count] = start;
+            let stream = (this.addresses[nth].cast_const(), buffer.element.bytes());
+            let is_new = this.stream_count < MOST_STREAMS && !this.streams.contains(&stream);
+            if is_whole && is_new && buffer.element.dtype() == DType::Float32 {
+                this.streams[this.stream_count] = stream;
                 this.stream_count += 1;
             }
         }
@@ -195,10 +196,11 @@ impl Pass<'_> {
         // Each link asks for its share of the next block, so that memory is busy while they compute.
         let share = len.div_ceil(chain.links.len().max(1)).next_multiple_of(LINE);
         for (nth, link) in chain.links.iter().enumerate() {
-            for stream in &program.streams[..program.stream_count] {
+            let (first, count) = (next + nth * share, share.min(len.saturating_sub(nth * share)));
+            for &(stream, bytes) in &program.streams[..program.stream_count] {
                 prefetch_lines(
-                    stream.wrapping_add(next + nth * share),
-                    share.min(len.saturating_sub(nth * share)),
+                    stream.wrapping_add(first * bytes).cast(),
+                    count * bytes / size_of::<f32>(),
                 );
             }
             let mut inputs = [&[][..]; 3];

@@ -12,8 +12,8 @@ use trainer_graph::Convolution;
 pub(super) use self::depthwise::Pairs;
 use self::winograd::Winograd;
 use super::Workspace;
-use crate::dispatcher::{Disjoint, Dispatcher};
-use crate::gemm::Epilogue;
+use crate::dispatcher::Dispatcher;
+use crate::gemm::{Epilogue, Output};
 
 pub(super) struct Convolver<'a> {
     pub dispatcher: &'a Dispatcher,
@@ -25,6 +25,7 @@ pub(super) struct Convolver<'a> {
 macro_rules! dispatch {
     ($pass:ident($on:ident, $($argument:expr),*)) => {
         match Winograd::choose(&$on.conv) {
+            _ if $on.workspace.multiplier.is_paired => product::$pass($on, $($argument),*),
             Some(winograd) => winograd.$pass($on, $($argument),*),
             None if depthwise::suits(&$on.conv) => depthwise::$pass($on, $($argument),*),
             None => product::$pass($on, $($argument),*),
@@ -43,10 +44,15 @@ impl Convolver<'_> {
         self,
         inputs: [&[f32]; 2],
         bias: Option<&[f32]>,
-        output: Disjoint<f32>,
-        epilogue: Epilogue,
+        output: &Output,
+        epilogue: Option<Epilogue>,
     ) -> Result<()> {
-        product::forward_then(self, inputs, bias, output, Some(epilogue))
+        product::forward_then(self, inputs, bias, output, epilogue)
+    }
+
+    /// For a convolution that [`is_one_matmul`].
+    pub fn input_gradient_into(self, inputs: [&[f32]; 2], output: &mut Output) -> Result<()> {
+        product::input_gradient_into(self, inputs, output)
     }
 
     pub fn forward(

@@ -8,8 +8,8 @@ use trainer_graph::{Convolution, Kernel, Windows};
 
 use super::Convolver;
 use crate::aligned::Aligned;
-use crate::dispatcher::{Disjoint, Dispatcher, TASK, task_len};
-use crate::gemm::{Bias, Epilogue, Gemm, Grid, Operand, Walk};
+use crate::dispatcher::{Dispatcher, task_len};
+use crate::gemm::{Bias, Epilogue, Gemm, Grid, Operand, Output, Walk};
 
 pub(super) fn forward(
     on: Convolver,
@@ -17,14 +17,14 @@ pub(super) fn forward(
     bias: Option<&[f32]>,
     output: &mut [f32],
 ) -> Result<()> {
-    forward_then(on, [images, weight], bias, Disjoint::new(output), None)
+    forward_then(on, [images, weight], bias, &output.into(), None)
 }
 
 pub(super) fn forward_then(
     on: Convolver,
     [images, weight]: [&[f32]; 2],
     bias: Option<&[f32]>,
-    output: Disjoint<f32>,
+    output: &Output,
     epilogue: Option<Epilogue>,
 ) -> Result<()> {
     let Convolver { dispatcher, workspace, conv } = on;
@@ -54,12 +54,16 @@ pub(super) fn weight_gradient(
     workspace.multiplier.run_deep(dispatcher, &gemm, output)
 }
 
+pub(super) fn input_gradient(on: Convolver, inputs: [&[f32]; 2], output: &mut [f32]) -> Result<()> {
+    input_gradient_into(on, inputs, &mut output.into())
+}
+
 /// Pixels that are a whole number of strides apart lie under the same taps, so each such
 /// phase is a convolution of the padded gradient, with a stride of one.
-pub(super) fn input_gradient(
+pub(super) fn input_gradient_into(
     on: Convolver,
     [gradient, weight]: [&[f32]; 2],
-    output: &mut [f32],
+    output: &mut Output,
 ) -> Result<()> {
     let Convolver { dispatcher, workspace, conv } = on;
     let Windows { batch, channels, image, size, stride, .. } = conv.windows;
@@ -72,7 +76,7 @@ pub(super) fn input_gradient(
     let [from, to] = [gradient.strides(), strides(image, channels)];
     if stride != [1, 1] {
         // Some phases may lie under no tap at all.
-        dispatcher.chunks(output, TASK, &|_, chunk| chunk.fill(0.0));
+        output.clear(dispatcher);
     }
 
     let phases = |axis: usize| {
@@ -116,7 +120,7 @@ pub(super) fn input_gradient(
             output: pixels,
             bias: None,
         };
-        workspace.multiplier.run(dispatcher, &gemm, output)?;
+        workspace.multiplier.run_in_tree(dispatcher, &gemm, 1, output, None)?;
     }
     Ok(())
 }

@@ -30,6 +30,7 @@ Usage: ./x TASK [ARGS]
         costs                  What exact mode, the sandbox and supervision cost
         ranks scale            Two ranks against one; ten times the data, and the parameters
         large                  Memory and recovery at 100 million and a billion parameters
+        7b                     What the planner makes of a 7-billion-parameter Llama, on 1 to 512 GPUs
         identity               What digesting the data costs, at 100,000 images and on a 5 GB array
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -37,9 +37,10 @@ def compare_fine_tuning(bench: Bench) -> None:
         row(title, mebibytes(ours), mebibytes(theirs), f"{ours / theirs:.2f}")
 
 
-def show_kill(bench: Bench, micro_batch: int) -> None:
+def show_kill(bench: Bench, micro_batch: int, is_sharded: bool) -> None:
     note(f"100 million parameters, in micro-batches of {micro_batch}")
     flags = [f"--set=train.micro_batch={micro_batch}", *layout(2, 1)]
+    flags.append(f"--set=train.shard={json.dumps(is_sharded)}")
     command = bench.command(HERE / "gpt-100m.toml", *flags)
     with running(command) as run, PeakMemory(run.process.pid) as peak:
         calm = run.steps_until(lambda steps: len(steps) >= KILLED_AFTER)
@@ -53,7 +54,7 @@ def show_kill(bench: Bench, micro_batch: int) -> None:
     step = median(second.time - first.time for first, second in pairwise(calm))
     longest = max(second.time - first.time for first, second in pairwise(after))
     row(
-        f"{8 // micro_batch} micro-batches",
+        f"{8 // micro_batch} micro-batches{', sharded' * is_sharded}",
         f"{mebibytes(peak.bytes)} ({peak.bytes / weights:.1f})",
         *(f"{seconds:.2f} s" for seconds in (step, after[0].time - killed, longest)),
     )
@@ -103,6 +104,6 @@ def show_large(bench: Bench) -> None:
         "From the kill to the next step",
         "The longest step after that",
     )
-    for micro_batch in 4, 1:
-        show_kill(bench, micro_batch)
+    for is_sharded, micro_batch in product((False, True), (4, 1)):
+        show_kill(bench, micro_batch, is_sharded)
     show_frozen(bench)

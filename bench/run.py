@@ -12,12 +12,13 @@ from costs import show_costs
 from identity import show_identity
 from large import show_large
 from launch import compare_launch
+from llama_7b import show_7b
 from loading import compare_loading
 from ranks import compare_ranks
 from scale import show_scale
-from training import WORKLOADS, compare_training
+from training import WORKLOADS, Peer, compare_training
 
-PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "identity"]
+PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "7b", "identity"]
 
 
 def main() -> None:
@@ -29,6 +30,9 @@ def main() -> None:
         "--samples", type=positive(int), default=10_000, help="for `scale`: the smaller size"
     )
     parser.add_argument("--eager", action="store_true", help="leave compiled PyTorch out")
+    parser.add_argument(
+        "--precision", choices=["f32", "bf16"], default="f32", help="bf16 is timed beside autocast"
+    )
     args = parser.parse_args()
     parts = args.parts or PARTS
     if unknown := [part for part in parts if part not in PARTS]:
@@ -46,11 +50,13 @@ def main() -> None:
         "ranks": partial(compare_ranks, brief),
         "scale": partial(show_scale, bench, args.samples),
         "large": partial(show_large, bench),
+        "7b": partial(show_7b, bench),
         "identity": partial(show_identity, bench),
     }
     tasks = {part: task for part, task in tasks.items() if part in parts}
     if workloads := [name for name in WORKLOADS if name in parts]:
-        tasks = {"training": partial(compare_training, bench, workloads, not args.eager), **tasks}
+        peer = Peer(args.precision, compiles=not args.eager)
+        tasks = {"training": partial(compare_training, bench, workloads, peer), **tasks}
     for part, task in tasks.items():
         start = time.monotonic()
         task()

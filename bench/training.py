@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from compare import (
     CORES,
@@ -41,6 +42,11 @@ THREADS = sorted({1, max(1, CORES // 2), CORES})
 PEAK_TRIES = 5
 
 
+class Peer(NamedTuple):
+    precision: str
+    compiles: bool
+
+
 def fma_peak() -> float:
     """GFLOP/s of all cores at once, at the best of a few tries."""
     with tempfile.TemporaryDirectory() as folder:
@@ -55,11 +61,11 @@ def fma_peak() -> float:
         return max(together() for _ in range(PEAK_TRIES))
 
 
-def our_fastest(bench: Bench, config: Path) -> tuple[str, Side]:
+def our_fastest(bench: Bench, config: Path, precision: str) -> tuple[str, Side]:
     layouts = {(1, max(1, CORES // 2)), *((CORES // threads, threads) for threads in THREADS)}
     sides = {
         f"{counted(ranks, 'rank')} of {counted(threads, 'thread')}": trainer_side(
-            bench.command(config, *layout(ranks, threads))
+            bench.command(config, f"--set=train.precision={precision}", *layout(ranks, threads))
         )
         for ranks, threads in sorted(layouts)
     }
@@ -78,13 +84,14 @@ def config_of(name: str) -> Path:
     return HERE / f"zoo/{name}.toml"
 
 
-def compare_workload(bench: Bench, name: str, peak_gflops: float, compiles: bool) -> None:
+def compare_workload(bench: Bench, name: str, peak_gflops: float, peer: Peer) -> None:
     config = config_of(name)
+    twin_command = ["train_twin.py", str(config), f"--precision={peer.precision}"]
     note(f"{name}: trainer")
-    our_setup, our_side = our_fastest(bench, config)
+    our_setup, our_side = our_fastest(bench, config, peer.precision)
     with ExitStack() as stack:
         note(f"{name}: eager PyTorch, by threads")
-        eager = stack.enter_context(serving("train_twin.py", str(config)))
+        eager = stack.enter_context(serving(*twin_command))
         trials = bench.trials({threads: eager.side(threads=threads) for threads in THREADS})
         # Taken now, since a second twin would share the libraries' pages and halve their count.
         their_peak = peak(next(iter(trials.values())))
@@ -94,12 +101,13 @@ def compare_workload(bench: Bench, name: str, peak_gflops: float, compiles: bool
         eager_sides = {
             counted(n, "thread") + ", oneDNN" * onednn: eager.side(threads=n, onednn=onednn)
             for n in contenders
-            for onednn in (False, True)
+            # Under autocast, linear layers go through oneDNN anyway.
+            for onednn in {False, peer.precision == "f32"}
         }
         compiled_sides: dict[str, Side] = {}
-        for n in contenders * compiles:
+        for n in contenders * peer.compiles:
             note(f"{name}: compiled PyTorch; the first time takes minutes")
-            twin = stack.enter_context(serving("train_twin.py", str(config), f"--compile-for={n}"))
+            twin = stack.enter_context(serving(*twin_command, f"--compile-for={n}"))
             side = compiled_sides[counted(n, "thread")] = twin.side(threads=n)
             side(bench.seconds / 3)
 
@@ -127,7 +135,7 @@ def compare_workload(bench: Bench, name: str, peak_gflops: float, compiles: bool
     )
 
 
-def compare_training(bench: Bench, names: Sequence[str], compiles: bool) -> None:
+def compare_training(bench: Bench, names: Sequence[str], peer: Peer) -> None:
     peak_gflops = fma_peak()
     print(f"\nThe FMA peak of {counted(CORES, 'core')} is {peak_gflops:.0f} GFLOP/s.")
     heading(
@@ -140,4 +148,4 @@ def compare_training(bench: Bench, names: Sequence[str], compiles: bool) -> None
         "Peak memory, to eager PyTorch's",
     )
     for name in names:
-        compare_workload(bench, name, peak_gflops, compiles)
+        compare_workload(bench, name, peak_gflops, peer)

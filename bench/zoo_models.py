@@ -54,6 +54,14 @@ class Lora(nn.Module):
         return outputs
 
 
+def add_lora(llama: nn.Module) -> nn.Module:
+    """Freezes it, and adapts its queries and values."""
+    frozen: Any = llama.requires_grad_(False)
+    for attention in (layer.self_attn for layer in frozen.model.layers):
+        attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
+    return llama
+
+
 def build(name: str) -> nn.Module:
     """With random weights. Only the library that it needs is imported, since that takes memory."""
     if name in TIMM:
@@ -78,10 +86,7 @@ def build(name: str) -> nn.Module:
         use_cache=False,
     )
     llama = library.LlamaForCausalLM(config)
-    if name.endswith("lora"):
-        for attention in (layer.self_attn for layer in llama.requires_grad_(False).model.layers):
-            attention.q_proj, attention.v_proj = Lora(attention.q_proj), Lora(attention.v_proj)
-    return Logits(llama)
+    return Logits(add_lora(llama) if name.endswith("lora") else llama)
 
 
 def export(path: Path) -> None:

@@ -1,6 +1,7 @@
 """Runs that are disturbed from outside, and must end on the bits of a fault-free one."""
 
 import gzip
+import json
 import secrets
 import socket
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ STEPS_BETWEEN = 5
 NCCL = {"NCCL_DEBUG": "INFO", "NCCL_MAX_CTAS": "2"}
 CONNECTING_SECONDS = 25
 
-Way = Callable[[Stage, str], AbstractContextManager[Job]]
+Way = Callable[[Stage, str, bool], AbstractContextManager[Job]]
 
 
 def start(
@@ -79,12 +80,17 @@ def one_rank(stage: Stage) -> None:
             record["remark"] = require_baseline_bits(stage, job, HANGS)
 
 
-def as_two_ranks(stage: Stage, out: str) -> Job:
-    return start(stage, out, ranks=2, variables={**NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": "1"})
+def sharding(is_sharded: bool) -> str:
+    return f"--set=train.shard={json.dumps(is_sharded)}"
+
+
+def as_two_ranks(stage: Stage, out: str, is_sharded: bool) -> Job:
+    variables = {**NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    return start(stage, out, sharding(is_sharded), ranks=2, variables=variables)
 
 
 @contextmanager
-def as_two_machines(stage: Stage, out: str) -> Iterator[Job]:
+def as_two_machines(stage: Stage, out: str, is_sharded: bool) -> Iterator[Job]:
     """NCCL looks for a shared card only among the ranks of one host, and so uses its sockets."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         flags = ["--nodes=2", f"--coordinator=127.0.0.1:{probe.getsockname()[1]}"]
@@ -93,7 +99,9 @@ def as_two_machines(stage: Stage, out: str) -> Iterator[Job]:
 
     def machine(nth: int, folder: str) -> Job:
         own = {**variables, "NCCL_HOSTID": f"machine-{nth}"}
-        return start(stage, folder, *flags, f"--node-rank={nth}", variables=own)
+        return start(
+            stage, folder, *flags, f"--node-rank={nth}", sharding(is_sharded), variables=own
+        )
 
     with machine(0, out) as job, machine(1, f"{out}-second"):
         yield job
@@ -111,16 +119,17 @@ def why_not_connected(stage: Stage, job: Job) -> str | None:
     return None
 
 
-def two_ranks(stage: Stage) -> None:
+def two_ranks(stage: Stage, is_sharded: bool) -> None:
     has_two = len(stage.machine["gpus"]) > 1
     ways: dict[str, Way] = {
         "on two cards" if has_two else "with NCCL_MULTI_RANK_GPU_ENABLE=1": as_two_ranks,
         "as two machines, by NCCL_HOSTID": as_two_machines,
     }
-    with stage.check("two ranks through NCCL, one of them killed") as record:
+    kind = "sharded ranks" if is_sharded else "ranks"
+    with stage.check(f"two {kind} through NCCL, one of them killed") as record:
         refusals = record["did_not_work"] = {}
         for nth, (name, way) in enumerate(ways.items()):
-            with way(stage, f"two-{nth}") as job:
+            with way(stage, f"two-{kind.split()[0]}-{nth}", is_sharded) as job:
                 if why := why_not_connected(stage, job):
                     require(not has_two, why)
                     refusals[name] = why
@@ -140,4 +149,5 @@ def run(stage: Stage) -> None:
     plugin = gzip.decompress((KIT / "hiccup.wasm.gz").read_bytes())
     (stage.scratch / "hiccup.wasm").write_bytes(plugin)
     one_rank(stage)
-    two_ranks(stage)
+    two_ranks(stage, is_sharded=False)
+    two_ranks(stage, is_sharded=True)

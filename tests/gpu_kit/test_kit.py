@@ -80,25 +80,29 @@ class KitTest(unittest.TestCase):
 
         self.assertIn("attention, large, bf16", self.checks("operations", "passed"))
         self.assertEqual(len(self.checks("train", "passed")), 6)
-        *_, two_ranks = faults = self.checks("faults", "passed").values()
-        self.assertEqual(len(faults), 5)
-        self.assertIn("NCCL_MULTI_RANK_GPU_ENABLE=1: the calm bits", two_ranks["remark"])
+        *_, whole, sharded = faults = self.checks("faults", "passed").values()
+        self.assertEqual(len(faults), 6)
+        self.assertIn("sharded", sharded["check"])
+        for two_ranks in whole, sharded:
+            self.assertIn("NCCL_MULTI_RANK_GPU_ENABLE=1: the calm bits", two_ranks["remark"])
         self.assertLessEqual({"mlp", "resnet50", "gpt2"}, set(self.checks("speed", "passed")))
         listed = [it["launches_listed"] for it in self.checks("profile", "passed").values()]
         self.assertEqual(listed, [30, 30])
 
     def test_an_older_nccl_shares_the_gpu_as_two_machines(self):
         self.run_kit("faults", STANDIN_NCCL_VERSION="22809")
-        *_, two_ranks = self.checks("faults", "passed").values()
-        self.assertIn("by NCCL_HOSTID: the calm bits", two_ranks["remark"], self.said)
-        (refusal,) = two_ranks["did_not_work"].values()
-        self.assertIn("needs NCCL 2.30", refusal)
+        *_, whole, sharded = self.checks("faults", "passed").values()
+        for two_ranks in whole, sharded:
+            self.assertIn("by NCCL_HOSTID: the calm bits", two_ranks["remark"], self.said)
+            (refusal,) = two_ranks["did_not_work"].values()
+            self.assertIn("needs NCCL 2.30", refusal)
 
     def test_it_says_so_if_neither_way_of_sharing_works(self):
         self.run_kit("faults", STANDIN_NCCL_VERSION="22602")
-        (two_ranks,) = self.checks("faults", "skipped").values()
-        self.assertIn("neither way", two_ranks["remark"])
-        self.assertEqual(len(two_ranks["did_not_work"]), 2)
+        whole, sharded = self.checks("faults", "skipped").values()
+        for two_ranks in whole, sharded:
+            self.assertIn("neither way", two_ranks["remark"])
+            self.assertEqual(len(two_ranks["did_not_work"]), 2)
 
     def test_a_wrong_kernel_fails_the_checks_that_use_it(self):
         self.run_kit("operations", "train", STANDIN_WRONG="max_pool_gradient")

@@ -3,7 +3,8 @@
 // Each line of the file `strikes` is RANK NTH ACT. A rank's process takes the first line for it that
 // has not fired, and acts just before its step thread sends its NTH message: 1 says that it is
 // ready, 2 that it has joined, and each order that it carries out gives one or two more. 0 is before
-// `main`. The folder `fired-LINE` then appears.
+// `main`, and -N is as it reaches the Nth barrier of a generation. The folder `fired-LINE` then
+// appears.
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdlib.h>
@@ -18,6 +19,8 @@
 static char act[16], marker[32];
 static int messages_left, is_cut_off, is_stuck;
 static unsigned char *weights;
+static int own_rank, barrier;
+static volatile unsigned *barriers_reached;
 
 static void strike(void) {
     mkdir(marker, 0700);
@@ -37,7 +40,9 @@ __attribute__((constructor)) static void choose(int count, char **arguments) {
     for (int line = 0, rank, nth; fscanf(strikes, "%d %d %15s", &rank, &nth, act) == 3; line++) {
         snprintf(marker, sizeof marker, "fired-%d", line);
         if (rank != atoi(arguments[2]) || !access(marker, F_OK)) continue;
-        if (!(messages_left = nth)) strike();
+        own_rank = rank;
+        if (nth < 0) barrier = -nth;
+        else if (!(messages_left = nth)) strike();
         break;
     }
     fclose(strikes);
@@ -58,6 +63,8 @@ ssize_t send(int socket, const void *buffer, size_t count, int flags) {
 // Stuck in `send`, the step thread would hold the socket, and silence the heartbeat too.
 int clock_gettime(clockid_t clock, struct timespec *time) {
     while (is_stuck && gettid() == getpid()) pause();
+    // Every wait at a barrier reads the clock.
+    if (barriers_reached && gettid() == getpid() && *barriers_reached >= barrier) strike();
     return syscall(SYS_clock_gettime, clock, time);
 }
 
@@ -69,5 +76,11 @@ ssize_t pread64(int file, void *buffer, size_t count, off64_t offset) {
 
 void *mmap64(void *at, size_t length, int access, int flags, int file, off64_t offset) {
     if (is_cut_off && path_has(file, "trainer-gradients")) flags = MAP_PRIVATE;
-    return (void *)syscall(SYS_mmap, at, length, access, flags, file, offset);
+    char *mapped = (char *)syscall(SYS_mmap, at, length, access, flags, file, offset);
+    // Each rank's count has a cache line, after the first. This mapping of it is never removed.
+    if (barrier && path_has(file, "trainer-gradients")) {
+        char *lines = (char *)syscall(SYS_mmap, NULL, 4096, PROT_READ, MAP_SHARED, file, 0);
+        barriers_reached = (unsigned *)(lines + 64 * (1 + own_rank));
+    }
+    return mapped;
 }

@@ -49,6 +49,72 @@ fn activations_are_recomputed_only_where_they_would_not_fit_and_that_may_change_
     project.run("train.recompute=sometimes").exited(2).saying(&["train.recompute", "\"auto\""]);
 }
 
+/// With buffers and clipping, whole-tensor optimizers, a moving average, groups that thaw, a tied weight,
+/// a loss in sandbox form, and both precisions.
+pub fn assert_sharding_changes_no_bit(project: &Project, cnn: &str, ranks: &[usize]) {
+    let muon = "optimizer.groups=[{parameters=['*.mlp.*.weight'],kind='muon'},{parameters=['*.0.*'],frozen_until=\"2\\u0020steps\"}]";
+    for words in [
+        format!("{cnn} optimizer.ema_decay=0.5"),
+        format!("{cnn} optimizer.kind=adafactor loss={{plugin='focal'}}"),
+        format!("{GPT} model.layers=2 {muon}"),
+        format!("{GPT} model.layers=2 train.precision=bf16 train.recompute=true"),
+    ] {
+        let whole = project.train(&words);
+        let norms = |run: &Ended| {
+            Vec::from_iter(run.events("step").iter().map(|it| it["gradient_norm"].clone()))
+        };
+        for ranks in ranks {
+            let sharded = project.train(&format!("{words} train.shard=true --ranks {ranks}"));
+            assert_has(&sharded.stdout, &["with sharding"]);
+            assert_eq!(
+                (sharded.result(), norms(&sharded)),
+                (whole.result(), norms(&whole)),
+                "{ranks} ranks: {words}"
+            );
+        }
+    }
+}
+
+#[test]
+fn sharding_changes_no_bit_at_any_number_of_ranks() {
+    // The sixth step is short.
+    assert_sharding_changes_no_bit(
+        &Project::new("tests/configs/augmented.toml"),
+        "train.max_steps=7",
+        &[2, 3, 5],
+    );
+}
+
+#[test]
+fn sharding_changes_no_bit_with_several_gradient_sums_a_watching_sampler_or_more_ranks_than_tensors()
+ {
+    for (config, words) in
+        [("workshop", "--ranks 3"), ("endless", "train.max_steps=12 model.hidden=[] --ranks 4")]
+    {
+        let project = Project::new(&format!("tests/configs/{config}.toml"));
+        assert_eq!(
+            project.train(&format!("{words} train.shard=true")).result(),
+            project.train(words).result()
+        );
+    }
+}
+
+#[test]
+fn sharding_saves_memory_and_may_change_on_a_resume_with_the_ranks() {
+    let project = Project::new("tests/configs/endless.toml");
+    let wide = "model.hidden=[600,600,600,600] train.max_steps=8";
+    let whole = project.train(&format!("{wide} --ranks 2"));
+    assert!(!whole.stdout.contains("sharding"), "{}", whole.stdout);
+    let first = project.train(&format!("{wide} train.shard=true train.max_steps=2 --ranks 4"));
+    assert!(planned(&first) < planned(&whole));
+    project.run(&format!("{wide} train.max_steps=4 --ranks 3")).exited(0);
+    let last = project.run(&format!("{wide} train.shard=true --ranks 2")).exited(0);
+    assert_eq!(
+        (last.events("resumed").len(), &last.result()["hash"]),
+        (2, &whole.result()["hash"])
+    );
+}
+
 #[test]
 fn a_model_that_no_machine_holds_is_refused_with_its_parts() {
     let layers = ["40000"; 400].join(",");

@@ -61,15 +61,30 @@ impl AwakeClock {
 
 /// Ends every wait that was given a clone of it.
 #[derive(Clone, Debug, Default)]
-pub struct Cancel(Arc<AtomicBool>);
+pub struct Cancel(Arc<CancelState>);
+
+#[derive(Debug, Default)]
+struct CancelState {
+    is_set: AtomicBool,
+    deferred_until: Mutex<Option<Instant>>,
+}
 
 impl Cancel {
     pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
+        self.0.is_set.store(true, Relaxed);
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Relaxed)
+        self.0.is_set.load(Relaxed)
+            && lock(&self.0.deferred_until).is_none_or(|it| it <= Instant::now())
+    }
+
+    /// Lets `work` run for up to `grace` as if it were not cancelled.
+    pub fn deferring<T>(&self, grace: Duration, work: impl FnOnce() -> T) -> T {
+        *lock(&self.0.deferred_until) = Some(Instant::now() + grace);
+        let result = work();
+        *lock(&self.0.deferred_until) = None;
+        result
     }
 
     /// From now on it also interrupts any plugin that the calling thread runs.

@@ -67,7 +67,7 @@ fn median_seconds(
 ) -> Result<f64> {
     let (edges, mut times): (Vec<_>, _) = ((0..=ranks).collect(), Vec::new());
     for _ in 0..repeats {
-        shm.next_leaf().fill(1.0);
+        shm.next_leaf()?.fill(1.0);
         shm.push(Subtree::leaf(rank), |_, _| Err("one leaf needs no sum"))?;
         shm.barrier()?;
         let start = Instant::now();

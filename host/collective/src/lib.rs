@@ -14,5 +14,5 @@ mod waiting;
 pub use all_reduce::AllReduce;
 pub use memory::ShmLayout;
 pub use peer_listener::{PeerListener, Topology};
-pub use shared_memory::ShmAllReduce;
+pub use shared_memory::{Extent, ShmAllReduce};
 pub use waiting::TIMEOUT_SETTING;

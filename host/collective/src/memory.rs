@@ -24,8 +24,7 @@ pub struct ShmLayout {
     pub leaves: usize,
 }
 
-/// The memory holds a line for the pulse, a line per rank for its barrier count, each rank's slots,
-/// and then the result.
+/// The memory holds a line for the pulse, a line per rank for its barrier count, and each rank's slots.
 impl ShmLayout {
     pub fn allocate(&self) -> io::Result<SharedFile> {
         SharedFile::zeroed("gradients", self.bytes() as u64)
@@ -35,7 +34,7 @@ impl ShmLayout {
         rank * deepest_stack(self.leaves)
     }
 
-    pub(crate) fn result_slot(&self) -> usize {
+    fn slots(&self) -> usize {
         self.first_slot(self.ranks)
     }
 
@@ -44,12 +43,13 @@ impl ShmLayout {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.offset(self.result_slot() + 1)
+        self.offset(self.slots())
     }
 
-    pub(crate) fn columns(&self, rank: usize) -> Range<usize> {
-        let lines = self.length.div_ceil(LINE_FLOATS);
-        let edge = |rank: usize| (lines * rank / self.ranks * LINE_FLOATS).min(self.length);
+    /// That rank's share of so many.
+    pub(crate) fn columns(&self, rank: usize, floats: usize) -> Range<usize> {
+        let lines = floats.div_ceil(LINE_FLOATS);
+        let edge = |rank: usize| (lines * rank / self.ranks * LINE_FLOATS).min(floats);
         edge(rank)..edge(rank + 1)
     }
 }
@@ -83,7 +83,7 @@ impl Memory {
     }
 
     fn start(&self, slot: usize, columns: &Range<usize>) -> *mut f32 {
-        assert!(slot <= self.shm_layout.result_slot() && columns.end <= self.shm_layout.length);
+        assert!(slot < self.shm_layout.slots() && columns.end <= self.shm_layout.length);
         let bytes = self.shm_layout.offset(slot) + columns.start * size_of::<f32>();
         self.own.as_ref().unwrap_or(&self.map).as_mut_ptr().wrapping_add(bytes).cast()
     }

@@ -2,11 +2,12 @@
 //! [`TcpAllReduce`].
 //!
 //! Each rank keeps its stack of partial sums in its own slots. An all-reduce is: a barrier; each
-//! rank finishes the tree for its share of the columns, across all ranks' slots, into the result;
-//! another barrier. So outside an all-reduce a slot has one user, inside it a column has one, and
-//! the result is written only when every rank has finished reading the last one. With several
-//! machines the ranks make their machine's subtrees instead, and the first rank exchanges those
-//! over TCP while the others wait at a third barrier.
+//! rank finishes the tree for its share of the columns, across all ranks' slots; another barrier.
+//! The sum is then in the slot of the first subtree, where all read it, and a third barrier, which
+//! a rank reaches early and awaits late, keeps that from being written meanwhile. So outside an
+//! all-reduce a slot has one user, and inside it a column has one. With several machines the ranks
+//! make their machine's subtrees instead, and the first rank exchanges those over TCP while the
+//! others wait.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -27,6 +28,24 @@ use crate::{PeerListener, Topology, self_test};
 /// Columns taken through the whole tree at once, so that they stay in the cache.
 pub(crate) const BLOCK: usize = 2048;
 
+/// Which floats of the buffers are added up, and for whom.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    /// From the start.
+    pub floats: usize,
+    /// The one group rank that gets the sum. With none, all do.
+    pub receiver: Option<usize>,
+}
+
+/// The last sum lies in a slot that its rank may not write until all have read it.
+#[derive(Clone, Copy, PartialEq)]
+enum LastSum {
+    BeingRead,
+    /// By this rank.
+    Released,
+    Gone,
+}
+
 /// One rank's end of the all-reduce. After an error it panics if it is used again.
 pub struct ShmAllReduce {
     memory: Arc<Memory>,
@@ -41,6 +60,7 @@ pub struct ShmAllReduce {
     awaits_first_rank: bool,
     /// An all-reduce has begun and not ended, so peers may still be at this rank's slots.
     is_reducing: bool,
+    last_sum: LastSum,
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
     joins: Vec<(usize, usize)>,
@@ -70,6 +90,7 @@ impl ShmAllReduce {
             tcp: None,
             awaits_first_rank: false,
             is_reducing: false,
+            last_sum: LastSum::Gone,
             stack: Stack::default(),
             joins,
             patience,
@@ -123,9 +144,27 @@ impl ShmAllReduce {
     }
 
     /// Where the next micro-batch's gradient goes.
-    pub fn next_leaf(&mut self) -> &mut [f32] {
+    pub fn next_leaf(&mut self) -> Result<&mut [f32], Fault> {
+        self.await_readers()?;
         // SAFETY: outside an all-reduce, only this rank uses its slots.
-        unsafe { self.memory.write(self.top_slot(), &(0..self.memory.shm_layout.length)) }
+        Ok(unsafe { self.memory.write(self.top_slot(), &(0..self.memory.shm_layout.length)) })
+    }
+
+    /// Says that this rank has read the last sum. It never waits.
+    pub fn release(&mut self) {
+        if self.last_sum == LastSum::BeingRead {
+            self.last_sum = LastSum::Released;
+            self.arrive();
+        }
+    }
+
+    fn await_readers(&mut self) -> Result<(), Fault> {
+        self.release();
+        if self.last_sum == LastSum::Released {
+            self.await_peers()?;
+            self.last_sum = LastSum::Gone;
+        }
+        Ok(())
     }
 
     /// Takes in what was written to [`next_leaf`](Self::next_leaf) as the sum of `subtree`, calling
@@ -146,70 +185,54 @@ impl ShmAllReduce {
 
     /// The sum of all leaves. Group rank `s` must have pushed leaves `edges[s]..edges[s + 1]`.
     pub fn reduce(&mut self, edges: &[usize]) -> Result<&[f32], Fault> {
+        self.reduce_extent(edges, Extent { floats: self.memory.shm_layout.length, receiver: None })
+    }
+
+    pub fn reduce_extent(&mut self, edges: &[usize], extent: Extent) -> Result<&[f32], Fault> {
         let has_failed = std::mem::replace(&mut self.is_reducing, true);
         assert!(!has_failed, "an all-reduce is used again after it failed");
+        self.await_readers()?;
         let shm_layout = self.memory.shm_layout;
-        let (all, slot) = (0..shm_layout.length, |rank, nth| shm_layout.first_slot(rank) + nth);
-        let result;
+        let (all, slot) = (0..extent.floats, |rank, nth| shm_layout.first_slot(rank) + nth);
+        let own_edges = &edges[self.first_group_rank..][..=shm_layout.ranks];
+        let result = slot(own_edges.windows(2).position(|it| it[0] < it[1]).unwrap_or(0), 0);
         if self.has_neighbours() {
-            let own_edges = &edges[self.first_group_rank..][..=shm_layout.ranks];
             sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
-            let mut own: Vec<_> = self.stack.places().collect();
+            let own: Vec<_> = [result].into_iter().chain(self.stack.places().skip(1)).collect();
             self.stack.clear();
-            result = self.add_up(own.first().copied())?;
-            own.splice(..own.len().min(1), [result]);
+            self.add_up(extent.floats)?;
             self.on_first_rank(|tcp, memory| {
                 // SAFETY: the slots all differ, and the machine's other ranks wait for this one.
                 let write = |&slot: &usize| unsafe { memory.write(slot, &all) };
                 let mut own: Vec<_> = own.iter().map(write).collect();
-                tcp.reduce(edges, &mut own, memory.pulse())
+                tcp.reduce(edges, &mut own, extent.receiver, memory.pulse())
             })?;
         } else {
             finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
-            let first = edges.windows(2).position(|pair| pair[0] < pair[1]).unwrap_or(0);
-            result = self.add_up(Some(shm_layout.first_slot(first)))?;
+            self.add_up(extent.floats)?;
         }
-        self.is_reducing = false;
-        // SAFETY: the result is next written after this rank reaches another barrier, or pushes
-        // another leaf; the borrow of `self` rules out both.
+        (self.is_reducing, self.last_sum) = (false, LastSum::BeingRead);
+        // SAFETY: the slot is next written after this rank has released it, which the borrow of `self`
+        // rules out.
         Ok(unsafe { self.memory.read(result, &all) })
     }
 
-    /// Makes the joins in this rank's columns, and gives a slot with `root`'s sum that all may read.
-    fn add_up(&self, root: Option<usize>) -> Result<usize, Fault> {
+    /// Makes the joins in this rank's columns.
+    fn add_up(&self, floats: usize) -> Result<(), Fault> {
         self.local_barrier()?;
-        let shm_layout = self.memory.shm_layout;
-        // A lone rank can read its own slot; peers cannot, as its owner may be on to the next step.
-        let result = root.filter(|_| shm_layout.ranks == 1).unwrap_or(shm_layout.result_slot());
-        let (columns, moved) = (shm_layout.columns(self.rank), root.filter(|&root| root != result));
-        // The root's last addition writes straight to the result.
-        let (earlier, last) = match &self.joins[..] {
-            [earlier @ .., (into, from)] if Some(*into) == moved => (earlier, Some(*from)),
-            all => (all, None),
-        };
+        let columns = self.memory.shm_layout.columns(self.rank, floats);
         for start in columns.clone().step_by(BLOCK) {
             let block = start..columns.end.min(start + BLOCK);
-            // SAFETY: between the two barriers these columns are this rank's, in every slot; and
-            // the slices that live together below are of different slots.
-            unsafe {
-                for &(into, from) in earlier {
-                    let from = self.memory.read(from, &block);
-                    self.memory.write(into, &block).iter_mut().zip(from).for_each(|(a, b)| *a += b);
-                }
-                let Some(root) = moved else { continue };
-                let (sums, left) =
-                    (self.memory.write(result, &block), self.memory.read(root, &block));
-                match last {
-                    Some(right) => {
-                        let parts = left.iter().zip(self.memory.read(right, &block));
-                        sums.iter_mut().zip(parts).for_each(|(sum, (a, b))| *sum = a + b);
-                    }
-                    None => sums.copy_from_slice(left),
-                }
+            for &(into, from) in &self.joins {
+                // SAFETY: between the two barriers these columns are this rank's, in every slot; and the
+                // two slots differ.
+                let (into, from) =
+                    unsafe { (self.memory.write(into, &block), self.memory.read(from, &block)) };
+                into.iter_mut().zip(from).for_each(|(sum, part)| *sum += part);
             }
         }
         note_progress();
-        self.local_barrier().map(|()| result)
+        self.local_barrier()
     }
 
     /// The machine's first rank does `work`, and the others wait for it.
@@ -231,19 +254,21 @@ impl ShmAllReduce {
             self.memory.shm_layout.leaves.min(self.rank_offsets),
         );
         if group_rank < leaves {
-            self_test::fill(self.next_leaf(), group_rank);
+            self_test::fill(self.next_leaf()?, group_rank);
             self.stack.push(Subtree::leaf(group_rank), self.top_slot());
         }
         let edges: Vec<_> =
             (0..=self.rank_offsets).map(|group_rank| group_rank.min(leaves)).collect();
-        self_test::check(self.reduce(&edges)?, leaves)
+        self_test::check(self.reduce(&edges)?, leaves)?;
+        self.release();
+        Ok(())
     }
 
     /// Gives every rank the first rank's bytes. There must be one for each float of a gradient
     /// buffer.
     pub fn broadcast(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
         if self.first_group_rank + self.rank == 0 {
-            self.next_leaf().iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
+            self.next_leaf()?.iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
             self.stack.push(Subtree::leaf(0), self.top_slot());
         }
         let edges: Vec<_> = (0..=self.rank_offsets).map(|group_rank| group_rank.min(1)).collect();
@@ -264,6 +289,7 @@ impl ShmAllReduce {
 
     /// Returns once every rank of every machine has reached this barrier.
     pub fn barrier(&mut self) -> Result<(), Fault> {
+        self.await_readers()?;
         self.local_barrier()?;
         match self.has_neighbours() {
             true => self.on_first_rank(|tcp, memory| tcp.barrier(memory.pulse())),
@@ -272,11 +298,20 @@ impl ShmAllReduce {
     }
 
     fn local_barrier(&self) -> Result<(), Fault> {
+        self.arrive();
+        self.await_peers()
+    }
+
+    fn arrive(&self) {
         let mine = self.memory.barrier_count(self.rank);
-        let before = mine.fetch_add(1, Release);
+        mine.fetch_add(1, Release);
         // Waking can fail only on a bad address.
         let _ = futex::wake(mine, futex::Flags::empty(), i32::MAX as u32);
+    }
 
+    /// Until all have come to the barrier that this rank reached last.
+    fn await_peers(&self) -> Result<(), Fault> {
+        let before = self.memory.barrier_count(self.rank).load(Relaxed).wrapping_sub(1);
         let (arrived, mut pulse) = (Instant::now(), self.memory.pulse().load(Relaxed));
         for peer in 0..self.memory.shm_layout.ranks {
             let theirs = self.memory.barrier_count(peer);

@@ -172,14 +172,18 @@ impl TcpAllReduce {
 
     /// Leaves the sum of all leaves in `own[0]`, and overwrites the rest. `own` has this machine's
     /// subtrees, or just room for the sum if it holds none. Group rank `s` holds leaves
-    /// `edges[s]..edges[s + 1]`.
+    /// `edges[s]..edges[s + 1]`. With a `receiver`, only that rank's machine gets the sum.
     pub fn reduce(
         &mut self,
         edges: &[usize],
         own: &mut [&mut [f32]],
+        receiver: Option<usize>,
         pulse: &AtomicU64,
     ) -> Result<(), Fault> {
         let (me, machines) = (self.topology.machine, self.lines.len());
+        let receiver =
+            receiver.map(|it| self.topology.rank_offsets.partition_point(|&first| first <= it) - 1);
+        let gets_sum = |machine| receiver.is_none_or(|it| it == machine);
         let edges: Vec<_> =
             self.topology.rank_offsets.iter().map(|&group_rank| edges[group_rank]).collect();
         let held: Vec<_> = edges.windows(2).map(|it| subtrees(it[0]..it[1]).count()).collect();
@@ -225,9 +229,9 @@ impl TcpAllReduce {
                 finished.chunks_mut(share).map(cast_slice_mut).collect();
             shares.resize_with(machines, Default::default);
             let ours = &*std::mem::take(&mut shares[me]);
-            for (traffic, theirs) in traffic.iter_mut().zip(shares) {
-                traffic.outgoing.push(Part::Kept(ours));
-                traffic.incoming.push(theirs);
+            for (machine, (traffic, theirs)) in traffic.iter_mut().zip(shares).enumerate() {
+                traffic.outgoing.extend(gets_sum(machine).then_some(Part::Kept(ours)));
+                traffic.incoming.extend(gets_sum(me).then_some(theirs));
             }
             self.carry(traffic, pulse)?;
 

@@ -75,7 +75,11 @@ fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
             let edges: Vec<_> =
                 (0..=rank_offsets).map(|group_rank| group_rank * leaves / rank_offsets).collect();
             for leaf in edges[group_rank]..edges[group_rank + 1] {
-                end.next_leaf().iter_mut().zip(0..).for_each(|(it, at)| *it = value(leaf, at));
+                end.next_leaf()
+                    .unwrap()
+                    .iter_mut()
+                    .zip(0..)
+                    .for_each(|(it, at)| *it = value(leaf, at));
                 let add = |into: &mut [f32], from: &[f32]| {
                     into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
                     Ok::<_, ()>(())
@@ -111,6 +115,35 @@ fn what_a_rank_sends_does_not_grow_with_the_machines() {
     for machines in [2, 4, 16] {
         let (sent, size) = (reduce_all(&vec![1; machines], LENGTH, &[2 * machines]), 4 * LENGTH);
         assert_eq!(sent as usize, 2 * size * (machines - 1) / machines);
+    }
+}
+
+#[test]
+fn the_start_of_a_sum_goes_to_one_receiver_alone() {
+    const FLOATS: usize = 3 << 10;
+    for (machines, shares_sent) in [(&[3][..], [0, 0, 0]), (&[1, 1, 1], [3, 2, 3])] {
+        let (mut ends, extent) = (
+            all_ranks(machines, 2 * FLOATS, 3, [PATIENT; 2]),
+            Extent { floats: FLOATS, receiver: Some(1) },
+        );
+        thread::scope(|scope| {
+            for (rank, end) in ends.iter_mut().enumerate() {
+                scope.spawn(move || {
+                    end.next_leaf()
+                        .unwrap()
+                        .iter_mut()
+                        .zip(0..)
+                        .for_each(|(it, at)| *it = value(rank, at));
+                    end.push(Subtree::leaf(rank), |_, _| Err("one leaf needs no sum")).unwrap();
+                    let sums = end.reduce_extent(&[0, 1, 2, 3], extent).unwrap();
+                    assert!(
+                        rank != 1
+                            || sums.iter().copied().eq((0..FLOATS).map(|at| tree_sum(0..3, at)))
+                    );
+                    assert_eq!(end.bytes_sent() as usize, shares_sent[rank] * 4 * FLOATS / 3);
+                });
+            }
+        });
     }
 }
 

@@ -8,7 +8,7 @@ use toml::{Table, Value};
 const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 
 /// Likewise, keys.
-const FREE_KEYS: [&str; 1] = ["train.recompute"];
+const FREE_KEYS: [&str; 2] = ["train.recompute", "train.shard"];
 
 const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 

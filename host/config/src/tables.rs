@@ -99,6 +99,11 @@ pub struct Train {
     #[serde(default, skip_serializing_if = "Switch::is_auto")]
     #[schemars(extend("default" = "auto"))]
     pub recompute: Switch,
+    /// [Divides](large-models.md#sharding) the optimizer's state, the gradients and the update among the
+    /// ranks, which changes no bit. `"auto"` does so only where a step would not fit even with recomputing.
+    #[serde(default, skip_serializing_if = "Switch::is_auto")]
+    #[schemars(extend("default" = "auto"))]
+    pub shard: Switch,
     /// Epochs between evaluations; 0 for never. The final weights are always evaluated.
     #[serde(default = "one")]
     pub eval_every_epochs: u64,

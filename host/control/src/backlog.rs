@@ -41,7 +41,8 @@ pub(crate) enum Fallback {
 /// One rank's part, in the latest assignment.
 pub(crate) struct Share {
     pub rank: usize,
-    pub micro_batches: usize,
+    /// Its micro-batches, by their places in the batch.
+    pub leaves: Vec<usize>,
     pub samples: usize,
     /// `None` until they arrive.
     pub passes: Option<Vec<Pass>>,
@@ -79,11 +80,19 @@ impl Pending {
     pub fn into_done(mut self) -> Done {
         self.bad_samples.sort();
         let outcome = self.outcomes().next().map(|(_, it)| it.clone()).filter(|_| !self.is_skipped);
+        let samples = self.shares.iter().map(|share| share.samples).sum();
+        let computed = self.shares.iter().map(|share| (share.rank, share.leaves.len())).collect();
+        let passes = self
+            .shares
+            .into_iter()
+            .flat_map(|it| it.leaves.into_iter().zip(it.passes.unwrap_or_default()));
+        let mut passes = Vec::from_iter(passes);
+        passes.sort_by_key(|(leaf, _)| *leaf);
         Done {
             outcome,
-            samples: self.shares.iter().map(|share| share.samples).sum(),
-            computed: self.shares.iter().map(|share| (share.rank, share.micro_batches)).collect(),
-            passes: self.shares.into_iter().filter_map(|share| share.passes).flatten().collect(),
+            samples,
+            computed,
+            passes: passes.into_iter().map(|(_, pass)| pass).collect(),
             bad_samples: self.bad_samples,
             job: self.job,
         }
@@ -95,19 +104,24 @@ pub(crate) struct Backlog {
     pub jobs: VecDeque<Pending>,
     /// The generation of the latest assignment, and its ranks.
     pub generation: u64,
-    members: Vec<usize>,
+    pub members: Vec<usize>,
+    /// The places of those that have no state yet. They get no work until the others have taken a step.
+    newcomers: Vec<usize>,
+    pub is_sharded: bool,
     /// Ranks below this are on the driver's own machine.
     home: usize,
     assigned: u64,
 }
 
 impl Backlog {
-    pub fn new(batching: Batching, home: usize) -> Self {
+    pub fn new(batching: Batching, home: usize, is_sharded: bool) -> Self {
         Self {
             batching,
             jobs: VecDeque::new(),
             generation: 0,
             members: Vec::new(),
+            newcomers: Vec::new(),
+            is_sharded,
             home,
             assigned: 0,
         }
@@ -129,9 +143,17 @@ impl Backlog {
         self.jobs.len() - 1
     }
 
-    /// Every job must then be assigned again, in order.
-    pub fn begin(&mut self, generation: u64, members: Vec<usize>) {
-        (self.generation, self.members, self.assigned) = (generation, members, 0);
+    /// Every job must then be assigned again, in order. With `newcomers`, the first is a verification that
+    /// makes a copy for them.
+    pub fn begin(&mut self, generation: u64, members: Vec<usize>, newcomers: Vec<usize>) {
+        (self.generation, self.members, self.newcomers, self.assigned) =
+            (generation, members, newcomers, 0);
+    }
+
+    pub fn push_front(&mut self, mut job: Job) {
+        job.place = self.jobs.front().map_or(job.place, |next| next.job.place);
+        self.push(job, Vec::new());
+        self.jobs.rotate_right(1);
     }
 
     /// Each member's order for a job. `copy` is where a verification puts the state.
@@ -141,13 +163,23 @@ impl Backlog {
         skipped: &SkippedSamples,
         copy: StateId,
     ) -> Vec<(usize, Order)> {
-        let (task, parts) =
-            match (self.cut(at, skipped, self.members.len()), &self.jobs[at].fallback) {
-                ((Task::Train { step, rates, frozen, .. }, parts), Fallback::Probe(_)) => {
-                    (Task::Probe { step, rates, frozen }, parts)
-                }
-                (cut, _) => cut,
-            };
+        let (task, work) = match (self.cut(at, skipped), &self.jobs[at].fallback) {
+            ((Task::Train { step, rates, frozen, .. }, work), Fallback::Probe(_)) => {
+                (Task::Probe { step, rates, frozen }, work)
+            }
+            (cut, _) => cut,
+        };
+        let parts = match task {
+            Task::Train { .. } if self.is_sharded => work.in_turn(self.members.len()),
+            _ => Work { idle: self.newcomers.clone(), ..work }.in_ranges(self.members.len()),
+        };
+        let takes_part =
+            |(place, _): &(usize, _)| self.assigned > 0 || !self.newcomers.contains(place);
+        let parts = self.members.iter().copied().zip(parts).enumerate().filter(takes_part);
+        let parts = Vec::from_iter(parts.map(|(_, part)| part));
+        if task.step().is_some() {
+            self.newcomers.clear();
+        }
         let (generation, number, pending) = (self.generation, self.assigned, &mut self.jobs[at]);
         self.assigned += 1;
         (pending.number, pending.is_skipped) = (number, matches!(task, Task::Skip { .. }));
@@ -158,16 +190,17 @@ impl Backlog {
         }
         // The last member has the least to compute, but a copy on the driver's machine crosses no
         // network.
-        let copier = self.members.iter().rfind(|&&rank| rank < self.home).or(self.members.last());
-        let orders = self.members.iter().zip(parts).map(|(&rank, work)| {
-            let micro_batches = work.micro_batches.len();
+        let ranks = || parts.iter().map(|(rank, _)| *rank);
+        let copier = ranks().rfind(|&rank| rank < self.home).or(ranks().next_back());
+        let orders = parts.into_iter().map(|(rank, work)| {
+            let leaves = Vec::from_iter(work.micro_batches.iter().map(|micro| micro.leaf));
             let samples = work.micro_batches.iter().map(|micro| micro.indices().count()).sum();
-            let passes = (!task.gathers() || micro_batches == 0).then(Vec::new);
-            pending.shares.push(Share { rank, micro_batches, samples, passes, outcome: None });
+            let passes = (!task.gathers() || leaves.is_empty()).then(Vec::new);
+            pending.shares.push(Share { rank, leaves, samples, passes, outcome: None });
             let task = match &task {
-                Task::Verify { .. } => {
-                    Task::Verify { hand_over: (copier == Some(&rank)).then_some(copy) }
-                }
+                Task::Verify { .. } => Task::Verify {
+                    hand_over: (self.is_sharded || copier == Some(rank)).then_some(copy),
+                },
                 task => task.clone(),
             };
             (rank, Order { generation, number, task, work })
@@ -177,22 +210,25 @@ impl Backlog {
 
     /// The job as one rank would be given it.
     pub fn whole_order(&self, at: usize, skipped: &SkippedSamples) -> Order {
-        let (task, mut parts) = self.cut(at, skipped, 1);
-        Order { generation: 0, number: 0, task, work: parts.remove(0) }
+        let (task, work) = self.cut(at, skipped);
+        Order { generation: 0, number: 0, task, work }
     }
 
-    fn cut(&self, at: usize, skipped: &SkippedSamples, ranks: usize) -> (Task, Vec<Work>) {
+    fn cut(&self, at: usize, skipped: &SkippedSamples) -> (Task, Work) {
         let Pending { job, fallback, .. } = &self.jobs[at];
         if let (Fallback::Skip, Some(step)) = (fallback, job.task.step()) {
-            return (Task::Skip { step }, vec![Work::default(); ranks]);
+            return (Task::Skip { step }, Work::default());
         }
         let set = job.task.set();
         let earlier = self.jobs.iter().take(at + 1).flat_map(|pending| &pending.bad_samples);
         let uncommitted: Vec<_> = earlier.map(|sample| (sample.set, sample.index)).collect();
         let is_hole = |place| skipped.holes.contains(&place) || uncommitted.contains(&place);
         let places = job.indices.iter().map(|&index| (!is_hole((set, index))).then_some(index));
-        let places: Vec<_> = places.collect();
-        (job.task.clone(), self.batching.assign(job.epoch, job.position, &places, ranks))
+        let micro_batches = self.batching.cut(job.position, &Vec::from_iter(places));
+        (
+            job.task.clone(),
+            Work { epoch: job.epoch, leaves: micro_batches.len(), idle: Vec::new(), micro_batches },
+        )
     }
 
     pub fn share(&mut self, generation: u64, number: u64, rank: usize) -> Option<&mut Share> {

@@ -15,37 +15,45 @@ impl Batching {
         self.batch.div_ceil(self.micro_batch)
     }
 
-    /// Each rank's work on a batch. The split does not depend on `ranks`; only the assignment does.
-    pub fn assign(
-        &self,
-        epoch: u64,
-        position: u64,
-        places: &[Option<u64>],
-        ranks: usize,
-    ) -> Vec<Work> {
+    /// The split does not depend on the ranks; only the assignment does.
+    pub fn cut(&self, position: u64, places: &[Option<u64>]) -> Vec<MicroBatch> {
         let leaves = places.len().div_ceil(self.micro_batch);
         let micro_batch = |leaf| {
             let [start, end] = [leaf, leaf + 1].map(|leaf| edge(places.len(), leaves, leaf));
             let places = places[start..end].to_vec();
             MicroBatch { leaf, position: position + start as u64, places }
         };
-        let work = |pair: &[usize]| {
-            let micro_batches = (pair[0]..pair[1]).map(micro_batch).collect();
-            Work { epoch, leaves, micro_batches }
-        };
-        edges(leaves, ranks).windows(2).map(work).collect()
+        (0..leaves).map(micro_batch).collect()
     }
 }
 
 impl Work {
-    /// Member `m` holds the batch's micro-batches `edges[m]..edges[m + 1]`.
-    pub fn edges(&self, members: usize) -> Vec<usize> {
-        edges(self.leaves, members)
+    /// Gives each member a range of the batch's micro-batches.
+    pub(crate) fn in_ranges(mut self, members: usize) -> Vec<Self> {
+        let mut all = std::mem::take(&mut self.micro_batches).into_iter();
+        let own = |pair: &[usize]| Self {
+            micro_batches: all.by_ref().take(pair[1] - pair[0]).collect(),
+            ..self.clone()
+        };
+        self.edges(members).windows(2).map(own).collect()
     }
-}
 
-fn edges(leaves: usize, ranks: usize) -> Vec<usize> {
-    (0..=ranks).map(|rank| edge(leaves, ranks, rank)).collect()
+    /// Gives micro-batch `n` to member `n % members`, so that those which are computed at one time are
+    /// neighbours in the summation tree.
+    pub(crate) fn in_turn(mut self, members: usize) -> Vec<Self> {
+        let all = std::mem::take(&mut self.micro_batches);
+        let mut parts = vec![self; members];
+        all.into_iter().for_each(|it| parts[it.leaf % members].micro_batches.push(it));
+        parts
+    }
+
+    /// Where they are given in ranges, member `m` holds micro-batches `edges[m]..edges[m + 1]`.
+    pub fn edges(&self, members: usize) -> Vec<usize> {
+        let busy_before = |member| member - self.idle.partition_point(|&idle| idle < member);
+        (0..=members)
+            .map(|member| edge(self.leaves, busy_before(members), busy_before(member)))
+            .collect()
+    }
 }
 
 /// Where part `nth` starts, when `total` is split as by `torch.tensor_split`: longer parts first.

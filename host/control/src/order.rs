@@ -27,7 +27,10 @@ pub type RankFacts = BTreeMap<String, String>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateDigest {
     pub step: u64,
-    pub digest: u128,
+    /// Of the weights and buffers.
+    pub variables: u128,
+    /// Of the optimizer's state. Those of a sharded run's ranks add up to that of the whole.
+    pub optimizer: u128,
     /// Whether all the parameters are finite.
     pub finite: bool,
 }
@@ -56,9 +59,15 @@ impl Command {
             Self::HandOver { into } => Some(*into),
             Self::Join(membership) => membership.restore.map(|(id, _)| id),
             Self::Order(Order { task: Task::Verify { hand_over }, .. }) => *hand_over,
+            Self::Order(Order { task: Task::Restore { from, .. }, .. }) => Some(*from),
             Self::Order(Order { task: Task::Probe { .. }, .. }) => Some(INITIAL_WEIGHTS),
             Self::Order(_) => None,
         }
+    }
+
+    /// Whether it writes that copy.
+    pub fn hands_over(&self) -> bool {
+        matches!(self, Self::HandOver { .. } | Self::Order(Order { task: Task::Verify { .. }, .. }))
     }
 }
 
@@ -67,7 +76,8 @@ pub struct Membership {
     pub generation: u64,
     /// The ranks, in the order in which a batch is assigned to them.
     pub members: Vec<usize>,
-    /// The state to take first, for a rank that does not have it.
+    /// The state to take first, for a rank that does not have it. One that is given none gets it by its
+    /// first order.
     pub restore: Option<(StateId, StateDigest)>,
     pub revision: Option<Arc<Revision>>,
 }
@@ -99,8 +109,10 @@ pub enum Task {
     Predict { tensors: Vec<String> },
     /// Later orders see the training set with this revision.
     Revise(Arc<Revision>),
-    /// Report the state's digest. One rank also copies the state.
+    /// Report the state's digest. One rank also copies the state, or each its shard of it.
     Verify { hand_over: Option<StateId> },
+    /// Take the state that the other members have copied, while they compute the next step.
+    Restore { from: StateId, state_digest: StateDigest },
     /// Find the samples of a step that are non-finite on their own, even with [`INITIAL_WEIGHTS`].
     /// Change nothing, and take no later order.
     Probe { step: u64, rates: Vec<f64>, frozen: Vec<usize> },
@@ -127,7 +139,11 @@ impl Task {
         match self {
             Self::Train { observe, .. } => !observe.is_empty(),
             Self::Evaluate | Self::Score { .. } | Self::Read { .. } | Self::Predict { .. } => true,
-            Self::Skip { .. } | Self::Revise(_) | Self::Verify { .. } | Self::Probe { .. } => false,
+            Self::Skip { .. }
+            | Self::Revise(_)
+            | Self::Verify { .. }
+            | Self::Restore { .. }
+            | Self::Probe { .. } => false,
         }
     }
 }
@@ -139,6 +155,9 @@ pub struct Work {
     /// The micro-batches of the whole batch.
     #[serde(with = "as_edges")]
     pub leaves: usize,
+    /// The members that get none of them, by their places, in order.
+    #[serde(default)]
+    pub idle: Vec<usize>,
     pub micro_batches: Vec<MicroBatch>,
 }
 

@@ -25,7 +25,10 @@ impl OrderGate {
     }
 
     pub fn complete(&mut self, order: &Order) {
-        self.step = order.task.step().or(self.step);
+        self.step = match order.task {
+            Task::Restore { state_digest, .. } => Some(state_digest.step),
+            _ => order.task.step().or(self.step),
+        };
         self.next = (!matches!(order.task, Task::Probe { .. })).then_some(order.number + 1);
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::health::Health;
 use crate::trends::Growth;
-use crate::{StateDigest, failure_counts};
+use crate::{Order, StateDigest, failure_counts};
 
 pub(crate) struct Process {
     pub health: Health,
@@ -18,6 +18,8 @@ pub(crate) struct Process {
     pub generation: Option<u64>,
     /// Its answer to the latest halt.
     pub answer: Option<Answer>,
+    /// It has joined with no state. These orders wait until there is a copy for it.
+    pub withheld: Option<Vec<Order>>,
 }
 
 impl Process {
@@ -63,6 +65,7 @@ impl RankTable {
             is_proven: false,
             generation: None,
             answer: None,
+            withheld: None,
         });
     }
 
@@ -105,9 +108,10 @@ impl RankTable {
         })
     }
 
-    /// Each member's, by its answer to the latest halt.
+    /// By its answer to the latest halt, that of each member but those that have never joined.
     pub fn steps(&self) -> impl Iterator<Item = Option<u64>> {
-        self.members().map(|(_, process)| process.answer.as_ref()?.step)
+        let joined = self.members().filter(|(_, process)| process.generation.is_some());
+        joined.map(|(_, process)| process.answer.as_ref()?.step)
     }
 
     /// Each member that has said which state it holds.

@@ -1,5 +1,5 @@
-// Commits a step without the host: `measure`, `decide`, then `descend` and `move_buffers`, which
-// change nothing unless the step is finite. The arithmetic is the CPU's.
+// Commits a step without the host: `measure`, `add_squares`, `decide`, then `descend` and
+// `move_buffers`, which change nothing unless the step is finite. The arithmetic is the CPU's.
 
 // A block's part of one parameter.
 struct Piece {
@@ -78,9 +78,17 @@ KERNEL measure(double* squares, const float* sums, const Piece* pieces, const Sh
     if (threadIdx.x == 0) squares[blockIdx.x] = sum;
 }
 
+// A block for each parameter, whose pieces are `edges[n]..edges[n + 1]`.
+KERNEL add_squares(double* by_parameter, const double* by_piece, const u32* edges) {
+    double sum = 0.0;
+    for (u32 at = edges[blockIdx.x] + threadIdx.x; at < edges[blockIdx.x + 1]; at += BLOCK) sum += by_piece[at];
+    sum = across_block(sum, Sum());
+    if (threadIdx.x == 0) by_parameter[blockIdx.x] = sum;
+}
+
 // One block. `rest` is all of the gradient buffer that is not a gradient, and `flags` a part of
 // that.
-KERNEL decide(Verdict* verdict, u64* steps, const double* squares, u32 pieces, const float* rest,
+KERNEL decide(Verdict* verdict, u64* steps, const double* squares, u32 square_count, const float* rest,
               u32 rest_count, const float* flags, u32 parameters, double clip_norm) {
     __shared__ u32 is_spoilt;
     if (threadIdx.x == 0) is_spoilt = 0;
@@ -88,10 +96,11 @@ KERNEL decide(Verdict* verdict, u64* steps, const double* squares, u32 pieces, c
     for (u32 at = threadIdx.x; at < rest_count; at += BLOCK) {
         if (!is_finite(rest[at])) is_spoilt = 1;
     }
+    __syncthreads();
+    // From left to right, as the ranks of a sharded run add them.
     double sum = 0.0;
-    for (u32 at = threadIdx.x; at < pieces; at += BLOCK) sum += squares[at];
-    const double norm = sqrt(across_block(sum, Sum()));
-
+    for (u32 at = 0; at < square_count; at++) sum += squares[at];
+    const double norm = sqrt(sum);
     const bool applied = !is_spoilt && norm < (double)INFINITE;
     for (u32 at = threadIdx.x; applied && at < parameters; at += BLOCK) steps[at] += flags[at] > 0.0f;
     if (threadIdx.x == 0) {

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use trainer_base::Fault;
 use trainer_collective::tree::{Stack, Subtree, finishing_joins, subtrees};
-use trainer_collective::{AllReduce, ShmAllReduce, self_test};
-use trainer_graph::Device;
+use trainer_collective::{AllReduce, Extent, ShmAllReduce, self_test};
+use trainer_graph::{Device, ShardDevice};
 
 use crate::communicator::{Communicator, GroupOptions, Transfer, on_device};
 use crate::driver::{Address, Event, Memory};
@@ -42,6 +42,8 @@ pub struct NcclAllReduce {
     owed: Vec<(usize, usize)>,
     /// This rank's share of each subtree of the others, and then all ranks' finished shares.
     landing: Memory,
+    /// Behind the work that fills the first slot, for an extent of it.
+    filled: Event,
     reduced: Event,
     /// An all-reduce has begun, and has not delivered.
     is_waiting: bool,
@@ -51,7 +53,10 @@ impl NcclAllReduce {
     pub fn join(device: &Cuda, hosts: ShmAllReduce, options: GroupOptions) -> Result<Self> {
         Ok(Self {
             communicator: None,
-            slots: vec![device.new_grad_buffer().map_err(on_device)?],
+            slots: vec![
+                device.new_buffer(options.chunk.unwrap_or(device.grad_len())).map_err(on_device)?,
+            ],
+            filled: Event::new().map_err(on_device)?,
             stack: Stack::default(),
             owed: Vec::new(),
             landing: Memory::default(),
@@ -75,7 +80,7 @@ impl NcclAllReduce {
     fn reduce_in_order(
         &self,
         bucket: &Range<usize>,
-        edges: &[usize],
+        (edges, receiver): (&[usize], Option<usize>),
         device: &Cuda,
         nccl: &Communicator,
     ) -> Result<()> {
@@ -126,10 +131,86 @@ impl NcclAllReduce {
             joins.iter().try_for_each(add).map_err(on_device)?;
             stream.copy(landing(rank), place(first, 0), bytes(own.len())).map_err(on_device)?;
         }
-        nccl.all_gather(landing(0), share)?;
+        let gathered: Vec<_> = match receiver {
+            None => nccl.all_gather(landing(0), share).map(|()| Vec::new())?,
+            Some(peer) if peer != rank => {
+                let send = Transfer::Send { from: landing(rank), floats: own.len(), peer };
+                return if own.is_empty() { Ok(()) } else { nccl.exchange(&[send]) };
+            }
+            Some(_) => {
+                let peers = (0..ranks).filter(|&peer| peer != rank && !columns(peer).is_empty());
+                peers
+                    .map(|peer| Transfer::Receive {
+                        to: landing(peer),
+                        floats: columns(peer).len(),
+                        peer,
+                    })
+                    .collect()
+            }
+        };
+        if !gathered.is_empty() {
+            nccl.exchange(&gathered)?;
+        }
         stream
             .copy(self.slots[0].at(bucket.start), landing(0), bytes(bucket.len()))
             .map_err(on_device)
+    }
+
+    /// With no `extent`, it takes the device's buckets, each as the backward pass finishes it.
+    fn reduce_buckets(
+        &mut self,
+        edges: &[usize],
+        extent: Option<Extent>,
+        device: &Cuda,
+    ) -> Result<&GradBuffer> {
+        let buckets = match extent {
+            Some(extent) => vec![(0..extent.floats, &self.filled)],
+            None => device.buckets.iter().cloned().zip(&device.finished).collect(),
+        };
+        // NCCL's own sum would turn a weight of -0 into 0.
+        let (ranks, is_exact) = (self.options.ranks, self.is_exact || extent.is_some());
+        let all_subtrees: usize =
+            edges.windows(2).map(|pair| subtrees(pair[0]..pair[1]).count()).sum();
+        let widest = buckets.iter().map(|(bucket, _)| share_of(bucket, ranks)).max().unwrap_or(0);
+        self.landing
+            .at_least(bytes((ranks + all_subtrees) * widest * usize::from(is_exact)))
+            .map_err(on_device)?;
+
+        self.is_waiting = true;
+        if self.communicator.is_none() {
+            let (options, limits) = (self.options.clone(), device.settings.limits);
+            self.communicator =
+                Some(Communicator::join(|id| self.hosts.broadcast(id), options, limits)?);
+        }
+        self.hosts.barrier()?;
+        let nccl = self.communicator.as_ref().expect("it has just been made");
+        for (bucket, finished) in &buckets {
+            nccl.stream.wait_for(finished).map_err(on_device)?;
+            for &(into, from) in &self.owed {
+                let [into, from] = [into, from].map(|slot| self.slots[slot].at(bucket.start));
+                device.enqueue_add(&nccl.stream, into, from, bucket.len()).map_err(on_device)?;
+            }
+            match is_exact {
+                true => self.reduce_in_order(
+                    bucket,
+                    (edges, extent.and_then(|it| it.receiver)),
+                    device,
+                    nccl,
+                )?,
+                false => nccl.all_reduce(self.slots[0].at(bucket.start), bucket.len())?,
+            }
+        }
+        self.owed.clear();
+        nccl.stream.record(&self.reduced).map_err(on_device)?;
+        // Its own GPU first: if that one hangs, this rank is to blame, and not one that waits for it.
+        let stall = device.settings.limits.stall;
+        buckets.last().map_or(Ok(()), |(_, last)| last.wait(stall)).map_err(on_device)?;
+        nccl.wait_for(&self.reduced)?;
+        // A peer that fails or aborts lets its kernels run to their end, sending whatever their
+        // buffers hold. Such a peer never reaches this barrier.
+        self.hosts.barrier()?;
+        self.is_waiting = false;
+        Ok(&self.slots[0])
     }
 }
 
@@ -140,14 +221,18 @@ fn share_of(bucket: &Range<usize>, ranks: usize) -> usize {
 
 impl AllReduce<Cuda> for NcclAllReduce {
     fn self_test(&mut self, device: &mut Cuda) -> Result<()> {
-        let GroupOptions { rank, ranks, .. } = self.options;
-        let mut values = vec![0.0; device.grad_len()];
+        let GroupOptions { rank, ranks, chunk, .. } = self.options;
+        let (floats, edges) = (chunk.unwrap_or(device.grad_len()), Vec::from_iter(0..=ranks));
+        let mut values = vec![0.0; floats];
         self_test::fill(&mut values, rank);
         let leaf = self.next_leaf(device)?;
-        device.write_grads(leaf, &values).map_err(on_device)?;
+        device.upload(leaf, &values).map_err(on_device)?;
         self.push(Subtree::leaf(rank), device)?;
-        let grads = self.reduce(&(0..=ranks).collect::<Vec<_>>(), device)?;
-        self_test::check(&device.read_grads(grads).map_err(on_device)?, ranks)
+        let grads = match chunk {
+            Some(_) => self.reduce_extent(&edges, Extent { floats, receiver: None }, device)?,
+            None => self.reduce(&edges, device)?,
+        };
+        self_test::check(&device.download(grads, 0..floats).map_err(on_device)?, ranks)
     }
 
     fn next_leaf(&mut self, device: &mut Cuda) -> Result<&mut GradBuffer> {
@@ -176,44 +261,21 @@ impl AllReduce<Cuda> for NcclAllReduce {
         if ranks == 1 {
             return self.pay_owed(device).map(|()| &self.slots[0]);
         }
+        self.reduce_buckets(edges, None, device)
+    }
 
-        let all_subtrees: usize =
-            edges.windows(2).map(|pair| subtrees(pair[0]..pair[1]).count()).sum();
-        let widest = device.buckets.iter().map(|bucket| share_of(bucket, ranks)).max().unwrap_or(0);
-        self.landing
-            .at_least(bytes((ranks + all_subtrees) * widest * usize::from(self.is_exact)))
-            .map_err(on_device)?;
-        self.is_waiting = true;
-        if self.communicator.is_none() {
-            let (options, limits) = (self.options.clone(), device.settings.limits);
-            self.communicator =
-                Some(Communicator::join(|id| self.hosts.broadcast(id), options, limits)?);
+    fn reduce_extent(
+        &mut self,
+        edges: &[usize],
+        extent: Extent,
+        device: &mut Cuda,
+    ) -> Result<&GradBuffer> {
+        self.stack.clear();
+        if self.options.ranks == 1 {
+            return Ok(&self.slots[0]);
         }
-        self.hosts.barrier()?;
-
-        let nccl = self.communicator.as_ref().expect("it has just been made");
-        for (bucket, finished) in device.buckets.iter().zip(&device.finished) {
-            nccl.stream.wait_for(finished).map_err(on_device)?;
-            for &(into, from) in &self.owed {
-                let [into, from] = [into, from].map(|slot| self.slots[slot].at(bucket.start));
-                device.enqueue_add(&nccl.stream, into, from, bucket.len()).map_err(on_device)?;
-            }
-            match self.is_exact {
-                true => self.reduce_in_order(bucket, edges, device, nccl)?,
-                false => nccl.all_reduce(self.slots[0].at(bucket.start), bucket.len())?,
-            }
-        }
-        self.owed.clear();
-        nccl.stream.record(&self.reduced).map_err(on_device)?;
-        // Its own GPU first: if that one hangs, this rank is to blame, and not one that waits for it.
-        let stall = device.settings.limits.stall;
-        device.finished.last().map_or(Ok(()), |last| last.wait(stall)).map_err(on_device)?;
-        nccl.wait_for(&self.reduced)?;
-        // A peer that fails or aborts lets its kernels run to their end, sending whatever their
-        // buffers hold. Such a peer never reaches this barrier.
-        self.hosts.barrier()?;
-        self.is_waiting = false;
-        Ok(&self.slots[0])
+        device.context.stream.record(&self.filled).map_err(on_device)?;
+        self.reduce_buckets(edges, Some(extent), device)
     }
 
     /// NCCL does not say whom it waits for, so after the hosts' barrier, all peers are suspects.

@@ -27,6 +27,8 @@ pub(crate) fn on_device(error: Error) -> Fault {
 pub struct GroupOptions {
     pub rank: usize,
     pub ranks: usize,
+    /// In a sharded run, the floats of the all-reduce's buffer, which is then no whole gradient.
+    pub chunk: Option<usize>,
     /// For peers that have all passed the host's barrier, so only their GPUs and the transport are
     /// awaited.
     pub patience: Time,

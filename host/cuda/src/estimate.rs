@@ -63,7 +63,7 @@ impl Estimate {
             || plan.uploads().iter().map(|it| it.buffer.bytes()).chain([size_of::<u64>()]);
         let copies = uploads()
             .map(|bytes| Cost { task: "the batch".into(), ..Cost::new("memcpy", bytes, bytes) });
-        let update = optimizer.operations.iter().filter(|_| plan.backward().is_some());
+        let update = optimizer.operations().filter(|_| plan.backward().is_some());
         let operations = compiled.operations().chain(update);
         Ok(Self {
             launches: copies.chain(operations.map(Operation::cost)).collect(),

@@ -22,8 +22,13 @@ pub fn loop_back(device: &mut Cuda) -> Result<()> {
 
 fn pass(device: &Cuda, sent: &GradBuffer, received: &GradBuffer) -> std::result::Result<(), Fault> {
     let (limits, floats) = (device.settings.limits, device.grad_len());
-    let options =
-        GroupOptions { rank: 0, ranks: 1, patience: limits.stall, cancel: Cancel::default() };
+    let options = GroupOptions {
+        rank: 0,
+        ranks: 1,
+        chunk: None,
+        patience: limits.stall,
+        cancel: Cancel::default(),
+    };
     let nccl = Communicator::join(|_| Ok(()), options, limits)?;
     nccl.exchange(&[
         Transfer::Send { from: sent.at(0), floats, peer: 0 },

@@ -68,13 +68,20 @@ pub(crate) struct Optimizer {
     /// They must be in place before the operations run.
     pub rates: Slice,
     pub status: Slice,
-    pub operations: Vec<Operation>,
+    /// For each parameter, the sum of its gradient's squares. There is room for one at the least.
+    pub squares: Slice,
+    /// Those that measure the gradient, that step the parameters, and that step the buffers.
+    pub stages: [Vec<Operation>; 3],
     /// What the operations need of each.
     pub arena_bytes: usize,
     pub scratch_bytes: usize,
 }
 
 impl Optimizer {
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.stages.iter().flatten()
+    }
+
     pub fn new(
         layout: &Layout,
         spec: &OptimizerSpec,
@@ -85,7 +92,8 @@ impl Optimizer {
         let (state_layout, parameters) =
             (StateLayout::new(layout, &spec.method), layout.parameters());
         let (pieces, state) = (pieces(layout, &state_layout, spec), target.fixtures.state);
-        let length: usize = pieces.iter().map(|piece| piece.rest[0] as usize).sum();
+        let edge = |nth| pieces.partition_point(|piece| (piece.rest[1] as usize) < nth) as u32;
+        let edges = Vec::from_iter((0..=parameters.len()).map(edge));
         let groups = 1 + layout.slots().iter().map(|slot| slot.group).max().unwrap_or(0);
         let total = |per| (layout.totals().start + per) as u64;
         let shares: Vec<_> =
@@ -96,7 +104,9 @@ impl Optimizer {
             .part(state_layout.floats * float, parameters.len() * size_of::<u64>());
         let mut zeros = |bytes| allocate(bytes, &[]).map(|at| Slice::at(at, bytes));
         let (rates, status) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<StepStatus>())?);
-        let squares = zeros(pieces.len() * size_of::<f64>())?;
+        let square_count = parameters.len().max(1);
+        let piece_squares = zeros(pieces.len() * size_of::<f64>())?;
+        let squares = zeros(square_count * size_of::<f64>())?;
         let mut table =
             |bytes: &[u8]| allocate(bytes.len(), bytes).map(|at| Slice::at(at, bytes.len()));
         let (share_table, piece_table) = (table(cast_slice(&shares))?, table(cast_slice(&pieces))?);
@@ -104,14 +114,13 @@ impl Optimizer {
         let sums = |start: usize, floats: usize| {
             Slice::new(Base::GradBuffer, start * float, floats * float)
         };
-        let (rest, flags) =
-            (length * shares.len(), parameters.first().map_or(0, |first| first.flag));
+        let (rest, flags) = (layout.tail().start, parameters.first().map_or(0, |first| first.flag));
         let launch = |name, blocks| Launch::of_blocks(Family::Optimizer.kernel(name), blocks);
         let of_gradients = |launch: Launch| {
             launch.reads(sums(0, rest)).reads(piece_table).reads(share_table).count(shares.len())
         };
         let decide = launch("decide", 1).writes(status).updates(steps).reads(squares);
-        let decide = decide.count(pieces.len()).reads(sums(rest, layout.grad_len() - rest));
+        let decide = decide.count(square_count).reads(sums(rest, layout.grad_len() - rest));
         let decide = decide.count(layout.grad_len() - rest).reads(sums(flags, parameters.len()));
         let plan = UpdatePlan::new(layout, spec)?;
         let (packed, mut constants) = pack_constants(&plan.constants);
@@ -127,26 +136,35 @@ impl Optimizer {
         let [clip_norm, clip_value] =
             [spec.clip_norm, spec.clip_value].map(|limit| limit.unwrap_or(f64::INFINITY));
         let descend = of_gradients(descend.writes(coefficients).reads(steps));
+        let add_squares =
+            launch("add_squares", parameters.len()).writes(squares).reads(piece_squares);
         let launches = [
-            of_gradients(launch("measure", pieces.len()).writes(squares)),
-            decide.count(parameters.len()).value(clip_norm),
-            descend.reads(rates).reads(status).value(clip_value as f32),
+            vec![
+                of_gradients(launch("measure", pieces.len()).writes(piece_squares)),
+                add_squares.reads(table(cast_slice(&edges))?),
+            ],
+            vec![
+                decide.count(parameters.len()).value(clip_norm),
+                descend.reads(rates).reads(status).value(clip_value as f32),
+            ],
+            Vec::new(),
         ];
-        let mut calls =
-            Vec::from_iter(launches.into_iter().filter(|it| !it.is_empty()).map(Call::Launch));
+        let mut calls = launches.map(|all| {
+            Vec::from_iter(all.into_iter().filter(|it| !it.is_empty()).map(Call::Launch))
+        });
         let mut compiler = Compiler::new(Target { constants: &constants, ..target });
-        calls.extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
+        calls[1].extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
         for moves in rounds_of_moves(layout) {
             let moved: usize = moves.iter().map(|it| it.length as usize).sum();
             let launch =
                 launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
             let launch = launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?);
-            calls.extend((!launch.is_empty()).then(|| Call::Launch(launch.reads(status))));
+            calls[2].extend((!launch.is_empty()).then(|| Call::Launch(launch.reads(status))));
         }
-        let operations =
-            calls.into_iter().map(|call| Operation { call, task: Cost::UPDATE.into() });
+        let operation = |call| Operation { call, task: Cost::UPDATE.into() };
+        let stages = calls.map(|all| all.into_iter().map(operation).collect());
         let (arena_bytes, scratch_bytes) = (plan.arena_bytes, compiler.most_scratch);
-        Ok(Self { rates, status, operations: operations.collect(), arena_bytes, scratch_bytes })
+        Ok(Self { rates, status, squares, stages, arena_bytes, scratch_bytes })
     }
 }
 

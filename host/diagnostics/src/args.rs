@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
-use trainer_base::limits::Time;
+use trainer_base::limits::{RANKS, Time};
 use trainer_config::DEFAULT_FILE;
-use trainer_setup::Device;
+use trainer_setup::{Device, up_to};
 
 #[derive(Args)]
 #[command(
@@ -62,6 +62,9 @@ pub struct GpuPlanArgs {
     /// Override a config key, as in --set train.precision=bf16 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
+    /// Plan for so many GPUs in all, which may shard
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS), conflicts_with = "time")]
+    pub ranks: usize,
     /// Run the step on the first GPU, and list its costliest launches
     #[arg(long)]
     pub time: bool,

@@ -4,22 +4,59 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use serde::Serialize;
 use trainer_base::command::FAULT;
 use trainer_base::output::{print_error, print_json, print_line, print_table};
 use trainer_base::text::printable;
 use trainer_base::{ConfigError, Limits};
+use trainer_collective::tree::subtrees;
 use trainer_config::Source;
+use trainer_control::Work;
 use trainer_core::{Error, ensure};
 use trainer_cuda::{Cuda, Gpu, LibraryKind, Probe, Settings, Survey, engines_without_gpu};
 use trainer_executor::{Backend, Gpus, Hardware, PlanKey, Plans};
 use trainer_graph::{Plan, Precision};
 use trainer_kernel_checks::report::{Count, Profile, Totals};
 use trainer_setup::memory::Ranks;
+use trainer_setup::preflight::Run;
 use trainer_setup::{Compute, Device, Resolved, hardware, preflight};
 
 use crate::args::GpuPlanArgs;
 
 const ROUNDS: usize = 4;
+
+#[derive(Serialize)]
+struct Counted {
+    #[serde(flatten)]
+    count: Count,
+    rank: RankPlan,
+}
+
+/// For a whole step, and the rank that needs most.
+#[derive(Serialize)]
+struct RankPlan {
+    memory_bytes: usize,
+    recomputes: bool,
+    is_sharded: bool,
+    /// On average over the ranks.
+    bytes_sent: usize,
+}
+
+/// A subtree's holder sends all of it but its own share of the columns. A finished share then goes to every
+/// other rank, or in a sharded run to its owner, whose weights are scattered and gathered in turn.
+fn bytes_sent(run: &Run, ranks: usize) -> usize {
+    let (leaves, whole) = (run.run_spec.leaves, run.layout.grad_len() * size_of::<f32>());
+    let count =
+        |edges: &[usize]| edges.windows(2).map(|it| subtrees(it[0]..it[1]).count()).sum::<usize>();
+    let in_all = if run.memory.is_sharded {
+        let rounds = Vec::from_iter((0..leaves).step_by(ranks).chain([leaves]));
+        let weights = run.layout.gradient_edge(run.layout.parameters().len()) * size_of::<f32>();
+        (leaves + count(&rounds)) * whole + (1 + ranks) * weights
+    } else {
+        (count(&Work { leaves, ..Work::default() }.edges(ranks)) + ranks) * whole
+    };
+    in_all / ranks * (ranks - 1) / ranks
+}
 
 pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
     let (source, config) = Source::load(&args.config, &args.set)?;
@@ -36,8 +73,12 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
         false => Hardware::Cuda(an_h100(config.train.precision).into()),
     };
     let resolved = Resolved::new(source, config, &args.plugins, &Arc::default())?;
-    let (run, batch) =
-        preflight::check_with_batch(&resolved, &mut Default::default(), 1, (hardware, Ranks::ONE))?;
+    let (run, batch) = preflight::check_with_batch(
+        &resolved,
+        &mut Default::default(),
+        1,
+        (hardware, Ranks { here: 1, in_all: args.ranks }),
+    )?;
     let (run_spec, refuse) = (&run.run_spec, |fault| resolved.refuse_network(&fault));
     let gpus = run_spec.hardware.gpus().expect("a GPU was asked for");
     let plans = Plans::open(&resolved.library, &run_spec.network, run_spec.limits);
@@ -55,13 +96,26 @@ pub fn main(args: &GpuPlanArgs) -> Result<u8, ConfigError> {
             ));
     }
     if !args.time {
-        let estimate = gpus.estimate((&run.layout, &run_spec.optimizer, plan));
+        let shard = run_spec.is_sharded().then(|| run.layout.largest_shard(args.ranks));
+        let estimate =
+            gpus.estimate((shard.as_ref().unwrap_or(&run.layout), &run_spec.optimizer, plan));
         let count =
             Count::new(&estimate.map_err(|why| resolved.source.refuse("model", why))?, batch.size);
+        let rank = RankPlan {
+            memory_bytes: run.memory.total(1),
+            recomputes: run.memory.recomputes,
+            is_sharded: run.memory.is_sharded,
+            bytes_sent: bytes_sent(&run, args.ranks),
+        };
         if args.json {
-            print_json(&count)
+            print_json(&Counted { count, rank })
         } else {
-            show_count(&count)
+            show_count(&count);
+            let [all, sent] = [rank.memory_bytes, rank.bytes_sent].map(gigabytes);
+            print_line(format_args!(
+                "A rank plans for {all} GB ({}), and sends {sent} GB a step",
+                run.memory
+            ));
         }
         return Ok(0);
     }

@@ -8,7 +8,7 @@ use trainer_collective::{AllReduce, ShmAllReduce};
 use trainer_core::{Batch, Key, Result, bail};
 use trainer_cpu::Cpu;
 use trainer_cuda::{ConvMethod, Cuda, GroupOptions, NcclAllReduce, Settings};
-use trainer_graph::{Device, Layout, Plan};
+use trainer_graph::{Layout, Plan, ShardDevice};
 use trainer_kernel_checks::{Failure, FirstUse};
 use trainer_loader::Stager;
 
@@ -16,7 +16,7 @@ use crate::hardware::Gpus;
 use crate::micro_batch::Input;
 use crate::run_spec::RunSpec;
 
-pub trait Backend: Device + Sized {
+pub trait Backend: ShardDevice + Sized {
     type AllReduce: AllReduce<Self>;
     /// What it takes to open one, beside the run spec.
     type Place: ?Sized;
@@ -38,7 +38,7 @@ pub trait Backend: Device + Sized {
         None
     }
 
-    /// As [`Device::forward`], with what the [`stager`](Self::stager) has made.
+    /// As [`forward`](trainer_graph::Device::forward), with what the [`stager`](Self::stager) has made.
     fn forward_input(&mut self, plan: &Plan, input: &mut Input) -> Result<()> {
         self.forward(plan, &input.batch, input.key)
     }
@@ -48,7 +48,7 @@ pub trait Backend: Device + Sized {
         1
     }
 
-    /// As [`Device::forward`], for up to [`max_fused`](Self::max_fused) micro-batches.
+    /// As [`forward`](trainer_graph::Device::forward), for up to [`max_fused`](Self::max_fused) micro-batches.
     fn forward_fused(&mut self, _: &Plan, _: &[(&Batch, Key)]) -> Result<()> {
         bail!("this device takes one micro-batch at a time")
     }

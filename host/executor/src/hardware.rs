@@ -53,6 +53,14 @@ impl Hardware {
         }
     }
 
+    /// The most floats that sharded ranks would exchange at a time: enough to dwarf a barrier's time, and
+    /// little beside the gradient.
+    pub fn chunk(&self, layout: &Layout) -> usize {
+        let (all, most) =
+            (layout.grad_len(), if self.gpus().is_some() { 16 << 20 } else { 1 << 20 });
+        (all / 32).clamp(1 << 20, most).min(all)
+    }
+
     /// By library.
     pub fn versions(&self) -> BTreeMap<String, String> {
         let libraries = self.gpus().into_iter().flat_map(|gpus| &gpus.libraries.0);

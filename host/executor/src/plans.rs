@@ -125,6 +125,7 @@ impl Plans {
     pub fn amend(&mut self, spec: &NetworkSpec) {
         Arc::make_mut(&mut self.planner.layout).place_variables(&spec.layout.stored);
         (self.planner.options, self.cache) = (spec.options.clone(), PlanCache::new(CACHED_PLANS));
+        (self.largest_arena, self.recomputes) = (0, false);
     }
 
     pub fn layout(&self) -> &Arc<Layout> {

@@ -87,11 +87,24 @@ impl RunSpec {
         if is_plain { self.network.transforms.len() } else { 0 }
     }
 
+    pub fn is_sharded(&self) -> bool {
+        self.network.options.is_sharded
+    }
+
+    /// The most floats that the ranks of a sharded run exchange at a time.
+    pub fn chunk(&self, layout: &Layout) -> Option<usize> {
+        self.is_sharded().then(|| self.hardware.chunk(layout))
+    }
+
     /// The shared memory of a generation's all-reduce. On GPUs it serves only for rendezvous and
     /// barriers.
     pub fn shm_layout(&self, layout: &Layout, ranks: usize) -> ShmLayout {
         match self.hardware {
-            Hardware::Cpu => ShmLayout { ranks, length: layout.grad_len(), leaves: self.leaves },
+            Hardware::Cpu => ShmLayout {
+                ranks,
+                length: self.chunk(layout).unwrap_or(layout.grad_len()),
+                leaves: self.leaves,
+            },
             Hardware::Cuda(_) => ShmLayout { ranks, length: RENDEZVOUS_FLOATS, leaves: 1 },
         }
     }

@@ -8,7 +8,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_control::{Outcome, Pass, Task};
 use trainer_core::{Batch, Error, Form, LossValue, Mode};
 use trainer_cpu::{Cpu, INTERRUPTED};
-use trainer_graph::OptimizerSpec;
+use trainer_graph::{Buffer, OptimizerSpec, StepResult};
 use trainer_sandbox::{Note, retry_by_sample, with_retry};
 
 use crate::backend::Backend;
@@ -37,6 +37,12 @@ pub struct TrainOptions<'a> {
     pub wanted: &'a [String],
 }
 
+/// What is left of a training step after its forward pass.
+pub struct Backward {
+    step: Rc<StepPlan>,
+    loss: Option<LossValue>,
+}
+
 impl Executor<Cpu> {
     /// On one thread, with no metrics and plain SGD. Its variables are all zero.
     pub fn on_cpu(plans: Plans) -> Result<Self, Fault> {
@@ -48,7 +54,13 @@ impl Executor<Cpu> {
 impl<D: Backend> Executor<D> {
     pub fn open(library: &Library, spec: &RunSpec, place: &D::Place) -> Result<Self, Fault> {
         let plans = Plans::open(library, &spec.network, spec.limits)?;
-        let device = D::open(plans.layout().clone(), spec, place).map_err(on_device)?;
+        // A sharded rank learns which moments are its own when it joins its peers.
+        let held = if spec.is_sharded() {
+            plans.layout().shard(0..0).into()
+        } else {
+            plans.layout().clone()
+        };
+        let device = D::open(held, spec, place).map_err(on_device)?;
         let checks = device.checks(spec, place).map_err(on_device)?;
         Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec) })
     }
@@ -57,13 +69,24 @@ impl<D: Backend> Executor<D> {
     /// shape. Their gradient overwrites `grads`, and no weight changes.
     pub fn train_step(
         &mut self,
-        mut inputs: Vec<Input>,
+        inputs: Vec<Input>,
         options: TrainOptions,
         grads: &mut D::GradBuffer,
         on_retry: OnRetry,
     ) -> Result<Output, Fault> {
+        let (output, backward) = self.train_forward(inputs, options, on_retry)?;
+        self.backward(backward.as_ref(), grads).map(|()| output)
+    }
+
+    /// The first half of a [`train_step`](Self::train_step). With no samples there is no second.
+    pub fn train_forward(
+        &mut self,
+        mut inputs: Vec<Input>,
+        options: TrainOptions,
+        on_retry: OnRetry,
+    ) -> Result<(Output, Option<Backward>), Fault> {
         if inputs[0].batch.size == 0 {
-            return self.device.clear(grads).map(|()| Output::default()).map_err(on_device);
+            return Ok(Default::default());
         }
         let step = self
             .plan(PlanKey::training(&inputs[0].batch, options.frozen, options.wanted), on_retry)?;
@@ -80,9 +103,32 @@ impl<D: Backend> Executor<D> {
             let accepted = step.plan.accept(self.plans.layout(), loss, &mut []);
             accepted.map_err(|error| self.plans.blame_loss(error))?;
         }
-        span("backward", || self.device.backward(&step.plan, loss.as_ref(), grads))
+        Ok((output, Some(Backward { step, loss })))
+    }
+
+    pub fn backward(
+        &mut self,
+        backward: Option<&Backward>,
+        grads: &mut D::GradBuffer,
+    ) -> Result<(), Fault> {
+        let done = match backward {
+            Some(Backward { step, loss }) => {
+                span("backward", || self.device.backward(&step.plan, loss.as_ref(), grads))
+            }
+            None => self.device.clear(grads),
+        };
+        done.map_err(on_device)
+    }
+
+    /// In a sharded run: goes backward until that bucket of the gradient is made, and says where it lies.
+    pub fn backward_bucket(
+        &mut self,
+        Backward { step, loss }: &Backward,
+        nth: usize,
+    ) -> Result<Buffer, Fault> {
+        span("backward", || self.device.backward_bucket(&step.plan, loss.as_ref(), nth))
             .map_err(on_device)?;
-        Ok(output)
+        Ok(step.plan.buckets()[nth].buffer)
     }
 
     /// Applies the whole batch's gradient. If that is not finite, nothing changes.
@@ -93,8 +139,7 @@ impl<D: Backend> Executor<D> {
     ) -> Result<Outcome, Fault> {
         let mut totals = vec![0.0; self.plans.layout().total_names().len()];
         let result = self.device.update(grads, rates, &mut totals).map_err(on_device)?;
-        let outcome = Outcome { totals, gradient_norm: result.gradient_norm, ..Outcome::default() };
-        result.applied.then_some(outcome).ok_or_else(not_finite)
+        outcome(result, totals)
     }
 
     /// The loss's totals, each metric's records and the confusion counts.
@@ -192,6 +237,11 @@ impl<D: Backend> Executor<D> {
         (output.pass.totals, output.per_sample) = (totals, value.per_sample.clone());
         Ok((output, Some(value)))
     }
+}
+
+pub(crate) fn outcome(result: StepResult, totals: Vec<f32>) -> Result<Outcome, Fault> {
+    let outcome = Outcome { totals, gradient_norm: result.gradient_norm, ..Outcome::default() };
+    result.applied.then_some(outcome).ok_or_else(not_finite)
 }
 
 pub fn not_finite() -> Fault {

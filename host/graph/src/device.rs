@@ -1,10 +1,11 @@
 //! The boundary between the training loop and the hardware.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, ensure};
 
-use crate::{Layout, Plan};
+use crate::{Buffer, Layout, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepResult {
@@ -79,6 +80,57 @@ pub trait Device {
 
     /// Lets `write` fill in the whole state, in consecutive parts.
     fn write_state(&mut self, write: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
+}
+
+/// A device's part in a sharded step: the backward pass and the update in pieces, between which floats
+/// go to and from an all-reduce's buffer.
+///
+/// It keeps the partial sums of its own parameters' gradients, which a [`Buffer`] names as
+/// [`Place::GradBuffer`](crate::Place::GradBuffer). The update reads the first of them.
+pub trait ShardDevice: Device {
+    /// Makes room for the state of a [shard](Layout::shard), and for so many floats of partial sums. The
+    /// state that it had is lost.
+    fn take_shard(&mut self, shard: Arc<Layout>, sums: usize) -> Result<()>;
+
+    /// As [`backward`](Device::backward), up to the end of the plan's `nth` bucket. They go in order.
+    fn backward_bucket(
+        &mut self,
+        plan: &Plan,
+        sandbox: Option<&LossValue>,
+        nth: usize,
+    ) -> Result<()>;
+
+    /// To the start of `into`.
+    fn copy_out(&mut self, from: Buffer, into: &mut Self::GradBuffer) -> Result<()>;
+
+    /// From the start of `from`, to the partial sums or the weights.
+    fn copy_in(&mut self, into: Buffer, from: &Self::GradBuffer) -> Result<()>;
+
+    /// Likewise, and adds to the partial sums.
+    fn add_in(&mut self, into: Buffer, from: &Self::GradBuffer) -> Result<()>;
+
+    /// `into += from`, among the partial sums.
+    fn add_sums(&mut self, into: Buffer, from: Buffer) -> Result<()>;
+
+    /// From the host, to the start of `into`.
+    fn upload(&mut self, into: &mut Self::GradBuffer, values: &[f32]) -> Result<()>;
+
+    fn download(&mut self, from: &Self::GradBuffer, floats: Range<usize>) -> Result<Vec<f32>>;
+
+    /// For each of its parameters, the sum of the gradient's squares.
+    fn measure(&mut self) -> Result<Vec<f64>>;
+
+    /// As [`update`](Device::update), for its parameters alone. `squares` is the sum, from left to right,
+    /// of what all ranks have measured.
+    fn step_parameters(
+        &mut self,
+        squares: f64,
+        rates: &[f64],
+        totals: &mut [f32],
+    ) -> Result<StepResult>;
+
+    /// The rest of an update that was applied, once every weight has arrived.
+    fn step_buffers(&mut self) -> Result<()>;
 }
 
 /// A copy of every variable in the state, at the place that the layout gives it.

@@ -8,7 +8,7 @@ use crate::{ElementType, Kernel};
 /// Where a buffer starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
-    /// So many bytes into the arena: a multiple of 64.
+    /// So many bytes into the arena: a multiple of 64, except within a [`Bucket`](crate::Bucket).
     Arena(usize),
     /// So many floats into the state.
     State(usize),
@@ -39,6 +39,10 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    pub fn floats(place: Place, count: usize) -> Self {
+        Self { place, element: ElementType::Float32, count }
+    }
+
     pub fn bytes(&self) -> usize {
         self.count * self.element.bytes()
     }
@@ -50,15 +54,21 @@ impl Buffer {
 
     /// In consecutive parts of at most so many elements.
     pub fn pieces(self, most: usize) -> impl Iterator<Item = Self> {
-        (0..self.count).step_by(most).map(move |first| {
-            let (bytes, count) = (first * self.element.bytes(), most.min(self.count - first));
-            let place = match self.place {
-                Place::State(floats) => Place::State(floats + bytes / size_of::<f32>()),
-                Place::Frozen(start) => Place::Frozen(start + bytes),
-                other => unreachable!("{other:?} holds no variable"),
-            };
-            Self { place, count, ..self }
-        })
+        (0..self.count)
+            .step_by(most)
+            .map(move |first| self.part(first..self.count.min(first + most)))
+    }
+
+    pub fn part(self, elements: Range<usize>) -> Self {
+        let bytes = elements.start * self.element.bytes();
+        let place = match self.place {
+            Place::Arena(start) => Place::Arena(start + bytes),
+            Place::Frozen(start) => Place::Frozen(start + bytes),
+            Place::State(floats) => Place::State(floats + bytes / size_of::<f32>()),
+            Place::GradBuffer(floats) => Place::GradBuffer(floats + bytes / size_of::<f32>()),
+            Place::Constant(_) => unreachable!("a constant is read whole"),
+        };
+        Self { place, count: elements.len(), ..self }
     }
 }
 

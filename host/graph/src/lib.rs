@@ -25,7 +25,9 @@ mod tape;
 mod view;
 
 pub use cache::PlanCache;
-pub use device::{Device, FrozenBytes, StateReader, StepResult, check_len, read_variables};
+pub use device::{
+    Device, FrozenBytes, ShardDevice, StateReader, StepResult, check_len, read_variables,
+};
 pub use element::{ElementType, Float};
 pub use instruction::{Buffer, Instruction, Place};
 pub use kernel::{
@@ -38,5 +40,5 @@ pub use layout::{
 };
 pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};
 pub use options::{Fusion, PlanOptions, Precision};
-pub use plan::{LossSource, Plan, PlanRequest, Seed, UpdatePlan, Upload};
+pub use plan::{Bucket, LossSource, Plan, PlanRequest, Seed, UpdatePlan, Upload, cut_at_buckets};
 pub use view::{Axis, View};

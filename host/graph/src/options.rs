@@ -58,6 +58,8 @@ pub struct PlanOptions {
     pub logits_bytes: usize,
     /// A plan that would need more working memory recomputes activations in its backward pass.
     pub recompute_above: usize,
+    /// The backward pass makes the gradient in [buckets](crate::Plan::buckets).
+    pub is_sharded: bool,
 }
 
 impl Default for PlanOptions {
@@ -70,6 +72,7 @@ impl Default for PlanOptions {
             channels_last_weights,
             logits_bytes: 256 << 20,
             recompute_above: usize::MAX,
+            is_sharded: false,
         }
     }
 }

@@ -88,7 +88,7 @@ impl Passes {
             (self.trained.resolved.config.train.batching(), self.trained.length);
         (0..length).step_by(batching.batch).flat_map(move |position| {
             let places: Vec<_> = (position..length).take(batching.batch).map(Some).collect();
-            batching.assign(0, position, &places, 1).remove(0).micro_batches
+            batching.cut(position, &places)
         })
     }
 

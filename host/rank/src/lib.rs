@@ -6,6 +6,7 @@ mod previews;
 mod probe;
 mod process;
 pub mod protocol;
+mod training;
 mod verification;
 mod worker;
 

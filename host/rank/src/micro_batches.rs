@@ -1,19 +1,21 @@
-//! Takes a step's micro-batches from the loader, in the groups that the device computes at once.
+//! Takes an order's micro-batches from the loader, in the groups that the device computes at once, and
+//! reports what came of them.
 
 use std::collections::VecDeque;
 use std::iter::Zip;
+use std::time::Duration;
 use std::{slice, vec};
 
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::tree::{Subtree, subtrees};
-use trainer_control::{MicroBatch, Order, Phase};
+use trainer_control::{MicroBatch, Order, Pass, Phase, Report};
 use trainer_core::{Batch, Key};
-use trainer_executor::{Call, Input};
+use trainer_executor::{Backend, Call, Input, OnRetry};
 use trainer_loader::{LoadStats, Loaded, Request};
-use trainer_sandbox::Digests;
+use trainer_sandbox::{Digests, Note};
 
 use crate::link::Link;
-use crate::protocol::Setup;
+use crate::protocol::{Message, Setup};
 
 /// Micro-batches of one shape that make a whole subtree of the summation tree.
 pub struct Group {
@@ -76,6 +78,16 @@ impl<'a> MicroBatchQueue<'a> {
         Ok(Some(Group { subtree, inputs }))
     }
 
+    /// Sends what was read for the order, and its passes if it gathers them. Gives the loaders' time.
+    pub fn report(&self, passes: Vec<Pass>) -> Duration {
+        let &Order { generation, number, ref task, .. } = self.order;
+        self.link.send_digests(self.digests, task.step());
+        if task.gathers() && !passes.is_empty() {
+            self.link.report(Report::Gathered { generation, number, passes });
+        }
+        self.loading.time
+    }
+
     fn take_up_to(&mut self, count: usize) -> Result<(), Fault> {
         for (micro, loaded) in self.coming.by_ref().take(count.saturating_sub(self.taken.len())) {
             self.link.enter(Phase::Loading);
@@ -96,4 +108,23 @@ pub fn in_loading(mut fault: Fault, request: &Request) -> Fault {
     fault.set = Some(request.set);
     Call::Load { set: request.set, load: request.load.clone() }
         .attach_to(fault.at_step(request.step))
+}
+
+pub fn send_conv_methods(link: &Link, device: &impl Backend) {
+    device.new_conv_methods().into_iter().for_each(|it| link.send(&Message::ConvMethod(it)));
+}
+
+/// Labels the faults of `work`, including those that it retries, with the order's step and dataset.
+pub fn computing<T>(
+    link: &Link,
+    order: &Order,
+    work: impl FnOnce(OnRetry) -> Result<T, Fault>,
+) -> Result<T, Fault> {
+    link.enter(Phase::Computing);
+    let placed = |mut fault: Fault| {
+        fault.set = Some(order.task.set());
+        fault.at_step(order.task.step())
+    };
+    let on_retry = |note: Note| link.send(&Message::Note(note.map(placed)));
+    work(&on_retry).map_err(placed)
 }

@@ -8,14 +8,46 @@ use trainer_core::Revision;
 use trainer_executor::{
     Backend, Executor, Input, RunSpec, TrainOptions, load_for, not_finite, on_device, state,
 };
-use trainer_graph::{Buffer, ElementType, Place, StateLayout};
+use trainer_graph::{Buffer, Layout, Place, read_variables};
 use trainer_loader::Pipeline;
 use trainer_sandbox::{Restartable, SampleRead};
+
+/// The floats that are brought to the host at a time.
+const PIECE: usize = 1 << 20;
+
+/// All of a gradient buffer that decides whether an update would be applied.
+struct Extremes<'a> {
+    layout: &'a Layout,
+    /// The largest magnitude in each gradient sum, as bits, in whose order a NaN is the largest.
+    largest: Vec<u32>,
+    tail: Vec<f32>,
+}
+
+impl Extremes<'_> {
+    /// The tail must come in order.
+    fn note(&mut self, offset: usize, values: &[f32]) {
+        if offset >= self.layout.tail().start {
+            return self.tail.extend(values);
+        }
+        let sum = self.layout.gradients().partition_point(|sum| sum.offset <= offset) - 1;
+        self.largest[sum] =
+            values.iter().map(|it| it.abs().to_bits()).fold(self.largest[sum], u32::max);
+    }
+
+    fn are_finite(&self) -> bool {
+        let totals = &self.tail[self.tail.len() - self.layout.total_names().len()..];
+        let mut sums = self.layout.gradients().iter().map(|sum| totals[sum.per]).zip(&self.largest);
+        self.tail.iter().all(|it| it.is_finite())
+            && sums.all(|(total, &it)| {
+                total == 0.0 || (f32::from_bits(it) * total.recip()).is_finite()
+            })
+    }
+}
 
 pub struct Probe<'a, D: Backend> {
     pub run_spec: &'a RunSpec,
     pub order: &'a Order,
-    pub rates: &'a [f64],
+
     pub frozen: &'a [usize],
     pub executor: &'a mut Executor<D>,
     pub grads: &'a mut D::GradBuffer,
@@ -32,22 +64,13 @@ impl<D: Backend> Probe<'_, D> {
             |error| Fault::new(FaultKind::Device, format_args!("cannot copy the state: {error}"));
         let first = first_weights.expect("a probe names a copy");
         let Executor { device, plans, .. } = &mut *self.executor;
-        let RunSpec { optimizer, limits, .. } = self.run_spec;
-        let own =
-            state::new_copy(StateLayout::new(plans.layout(), &optimizer.method).bytes, limits)
-                .map_err(no_room)?;
-        let digested = device
-            .state_reader()
-            .and_then(|it| state::digest(it, plans.layout(), 0, Some(own.handle())));
-        digested.map_err(on_device)?;
-        let (place, count) = (Place::State(0), plans.layout().variables_len());
-        let variables = |copy: &_| {
-            state::read_floats(copy, Buffer { place, element: ElementType::Float32, count })
-        };
-        let first = SharedFile::open(first).and_then(|it| variables(&it)).map_err(no_room)?;
-        let present = variables(&own).map_err(no_room)?;
+        let variables = Buffer::floats(Place::State(0), plans.layout().variables_len());
+        let first = SharedFile::open(first)
+            .and_then(|it| state::read_floats(&it, variables))
+            .map_err(no_room)?;
+        let present = read_variables(device, plans.layout()).map_err(on_device)?;
         let outcome = self.find(&first, &present);
-        state::restore(&mut self.executor.device, own.handle()).map_err(on_device)?;
+        self.executor.device.set_variables(&present).map_err(on_device)?;
         outcome
     }
 
@@ -78,7 +101,7 @@ impl<D: Backend> Probe<'_, D> {
         Ok(outcome)
     }
 
-    /// By the same test as a training step. `None` if a plugin rejects these samples together.
+    /// `None` if a plugin rejects these samples together.
     fn is_finite(&mut self, micro: &MicroBatch, weights: &[f32]) -> Result<Option<bool>, Fault> {
         let mut attempt = || {
             let load = load_for(self.run_spec.key, self.order, micro, self.revision);
@@ -86,16 +109,50 @@ impl<D: Backend> Probe<'_, D> {
                 .pipeline
                 .call(|it| it.load(&load).inspect(|_| self.reads.extend(it.take_reads())))?;
             let input = Input::new(self.run_spec.key, self.order, micro, batch);
-            let options = TrainOptions { frozen: self.frozen, wanted: &[] };
             self.executor.device.set_variables(weights).map_err(on_device)?;
-            self.executor.train_step(vec![input], options, self.grads, &drop)?;
-            self.executor.optimizer_step(self.grads, self.rates)
+            self.has_finite_gradient(input)
         };
         match attempt() {
-            Ok(_) => Ok(Some(true)),
+            Ok(is_finite) => Ok(Some(is_finite)),
             Err(fault) if fault.kind == FaultKind::NonFinite => Ok(Some(false)),
             Err(fault) if fault.may_be_the_inputs() => Ok(None),
             Err(fault) => Err(fault),
         }
+    }
+
+    /// On the host, since a sharded rank cannot measure the gradients that it does not own.
+    fn has_finite_gradient(&mut self, input: Input) -> Result<bool, Fault> {
+        let Self { executor, grads, frozen, run_spec, .. } = self;
+        let options = TrainOptions { frozen, wanted: &[] };
+        let (layout, chunk) =
+            (executor.plans.layout().clone(), run_spec.chunk(executor.plans.layout()));
+        let (_, Some(backward)) = executor.train_forward(vec![input], options, &drop)? else {
+            return Ok(true);
+        };
+        let mut extremes = Extremes {
+            layout: &layout,
+            largest: vec![0; layout.gradients().len()],
+            tail: Vec::new(),
+        };
+        if chunk.is_none() {
+            executor.backward(Some(&backward), grads)?;
+        }
+        for (nth, bucket) in layout.buckets().into_iter().enumerate() {
+            let made = chunk.map(|_| executor.backward_bucket(&backward, nth)).transpose()?;
+            let whole =
+                made.unwrap_or(Buffer::floats(Place::GradBuffer(bucket.start), bucket.len()));
+            let (device, mut offset) = (&mut executor.device, bucket.start);
+            for piece in whole.pieces(chunk.unwrap_or(PIECE)) {
+                let values = match made {
+                    Some(_) => device
+                        .copy_out(piece, grads)
+                        .and_then(|()| device.download(grads, 0..piece.count)),
+                    None => device.download(grads, offset..offset + piece.count),
+                };
+                extremes.note(offset, &values.map_err(on_device)?);
+                offset += piece.count;
+            }
+        }
+        Ok(extremes.are_finite())
     }
 }

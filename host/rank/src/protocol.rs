@@ -3,6 +3,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use trainer_base::limits::MESSAGE_BYTES;
 use trainer_base::logging::Line;
 use trainer_base::profile::Profile;
 use trainer_collective::Topology;
-use trainer_control::{Command, Report};
+use trainer_control::{Command, Report, StateId};
 use trainer_cuda::ConvMethod;
 use trainer_executor::RunSpec;
 use trainer_net::Secret;
@@ -76,6 +77,11 @@ pub enum Message {
     },
     /// It comes before the fault that names the sample.
     SampleFailed(FailedSample),
+    /// It has written these bytes of a copy of the state. The report of that follows.
+    Copied {
+        id: StateId,
+        spans: Vec<Range<usize>>,
+    },
 }
 
 pub type Header = [u8; 4];

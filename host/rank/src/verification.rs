@@ -8,11 +8,27 @@ use std::time::Instant;
 use trainer_base::profile::span;
 use trainer_base::watch::await_thread;
 use trainer_base::{Fault, Handle};
-use trainer_control::{Order, Outcome, Phase, Report};
+use trainer_control::{Order, Outcome, Phase, Report, StateDigest, StateId};
+use trainer_executor::state::StatePart;
 use trainer_executor::{cannot_start, on_device, state};
-use trainer_graph::{Layout, StateReader};
+use trainer_graph::StateReader;
 
 use crate::link::Link;
+use crate::protocol::Message;
+
+/// A device's state, what part of the whole that is, and its step.
+type HeldState = (StateReader, Arc<StatePart>, u64);
+
+/// Also writes its share of the copy `into`, and says so.
+pub fn digest_state(
+    link: &Link,
+    (reader, part, step): HeldState,
+    into: Option<(StateId, Handle)>,
+) -> trainer_core::Result<StateDigest> {
+    let state_digest = state::digest(reader, &part, step, into.map(|(_, handle)| handle))?;
+    into.inspect(|&(id, _)| link.send(&Message::Copied { id, spans: part.written.clone() }));
+    Ok(state_digest)
+}
 
 #[derive(Default)]
 pub struct Verification(Option<JoinHandle<()>>);
@@ -22,12 +38,12 @@ impl Verification {
     pub fn start(
         link: &'static Link,
         &Order { generation, number, .. }: &Order,
-        (state, layout, step): (StateReader, Arc<Layout>, u64),
-        copy: Option<Handle>,
+        state: HeldState,
+        copy: Option<(StateId, Handle)>,
     ) -> Result<Self, Fault> {
         let verify = move || {
             let started = Instant::now();
-            let digest = span("digesting the state", || state::digest(state, &layout, step, copy));
+            let digest = span("digesting the state", || digest_state(link, state, copy));
             let state_digest = Some(digest.unwrap_or_else(|error| link.fail(on_device(error))));
             let outcome = Outcome { state_digest, busy: started.elapsed(), ..Outcome::default() };
             link.report(Report::Done { generation, number, outcome });

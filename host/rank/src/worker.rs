@@ -1,29 +1,31 @@
 //! The step loop, and the other things that a rank can be told to do.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use trainer_base::limits::Time;
 use trainer_base::watch::Cancel;
 use trainer_base::{Fault, FaultKind, Handle, SharedFile};
 use trainer_collective::{AllReduce, PeerListener, ShmAllReduce, Topology};
 use trainer_control::{
-    Command, Membership, Order, OrderGate, Outcome, Pass, Phase, Report, StateDigest, TRAINING_SET,
-    Task,
+    Command, Membership, Order, OrderGate, Outcome, Phase, Report, StateDigest, StateId,
+    TRAINING_SET, Task,
 };
 use trainer_core::Revision;
 use trainer_cuda::GroupOptions;
-use trainer_executor::{Backend, Executor, OnRetry, TrainOptions, cannot_start, on_device, state};
+use trainer_executor::state::StatePart;
+use trainer_executor::{Backend, Executor, Shard, TrainOptions, cannot_start, on_device, state};
+use trainer_graph::StateLayout;
 use trainer_loader::{LoadStats, Loaded, Pipeline, Source};
-use trainer_sandbox::{Digests, Note};
+use trainer_sandbox::Digests;
 use trainer_setup::identity::FailedSample;
 
 use crate::link::Link;
-use crate::micro_batches::{Group, MicroBatchQueue};
+use crate::micro_batches::{MicroBatchQueue, computing, send_conv_methods};
 use crate::previews::Previews;
 use crate::probe::Probe;
 use crate::protocol::{Envelope, Message, Setup};
-use crate::verification::Verification;
+use crate::training::Step;
+use crate::verification::{Verification, digest_state};
 
 const HAS_JOINED: &str = "only a rank that has joined admits an order";
 
@@ -38,6 +40,7 @@ pub struct Assignment {
 struct ProcessGroup<R> {
     all_reduce: R,
     members: Vec<usize>,
+    shard: Option<Shard>,
 }
 
 pub struct Worker<'a, D: Backend> {
@@ -53,6 +56,8 @@ pub struct Worker<'a, D: Backend> {
     revision: Option<Arc<Revision>>,
     previews: Previews,
     verification: Verification,
+    /// What its device holds, once it has a state.
+    state_part: Arc<StatePart>,
     group: Option<ProcessGroup<D::AllReduce>>,
 }
 
@@ -65,7 +70,10 @@ impl<'a, D: Backend> Worker<'a, D> {
         peer_listener: Option<PeerListener>,
     ) -> Self {
         let (loading, order_gate, previews, verification) = Default::default();
+        let layout = executor.plans.layout();
+        let state_layout = StateLayout::new(layout, &setup.run_spec.optimizer.method);
         Self {
+            state_part: StatePart::whole(layout, &state_layout).into(),
             link,
             setup,
             executor,
@@ -94,7 +102,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         let (generation, number, result) = match command {
             Command::Halt { generation, digests } => return self.halt(generation, digests),
             Command::HandOver { into } => {
-                let state_digest = self.digest_state(state)?.unwrap_or_default();
+                let state_digest = self.digest_state(Some(into).zip(state))?.unwrap_or_default();
                 self.link.report(Report::Handed { into, state_digest });
                 return Ok(());
             }
@@ -133,7 +141,6 @@ impl<'a, D: Backend> Worker<'a, D> {
         }
     }
 
-    /// Nothing that outlives the step changes before the optimizer step, which is all or nothing.
     fn step(
         &mut self,
         order: &Order,
@@ -143,32 +150,26 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<Outcome, Fault> {
         let Self { link, setup, executor, group, previews, verification, digests, loading, .. } =
             self;
-        let ProcessGroup { all_reduce, members } = group.as_mut().expect(HAS_JOINED);
-        let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
-        let (mut busy, mut passes) = (Duration::ZERO, Vec::new());
-        while let Some(Group { subtree, inputs }) = queue.next_group(|batch| {
-            computing(link, order, |on_retry| executor.max_fused(batch, options, on_retry))
-        })? {
-            let started = Instant::now();
-            previews.offer(link, order, subtree.first, &inputs[0].batch);
-            let grads = all_reduce.next_leaf(&mut executor.device)?;
-            let pass = computing(link, order, |on_retry| {
-                executor.train_step(inputs, options, grads, on_retry)?.into_pass(options.wanted)
-            });
-            send_conv_methods(link, &executor.device);
-            passes.push(pass?);
-            all_reduce.push(subtree, &mut executor.device)?;
-            busy += started.elapsed();
+        let ProcessGroup { all_reduce, members, shard } = group.as_mut().expect(HAS_JOINED);
+        let queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        let (passes, busy) = Default::default();
+        let step = Step {
+            link,
+            order,
+            options,
+            rates,
+            queue,
+            executor,
+            all_reduce,
+            previews,
+            verification,
+            passes,
+            busy,
+        };
+        match shard {
+            Some(shard) => step.run_sharded(shard, &mut self.order_gate.step),
+            None => step.run(members.len()),
         }
-        link.send_digests(digests, order.task.step());
-        gather(link, order, passes);
-
-        verification.finish(link);
-        link.enter(Phase::Reducing);
-        let grads = all_reduce.reduce(&order.work.edges(members.len()), &mut executor.device)?;
-
-        link.enter(Phase::Updating);
-        Ok(Outcome { busy: busy + loading.time, ..executor.optimizer_step(grads, rates)? })
     }
 
     /// For every task with samples but training.
@@ -182,8 +183,7 @@ impl<'a, D: Backend> Worker<'a, D> {
             send_conv_methods(link, &executor.device);
             passes.push(pass?);
         }
-        link.send_digests(digests, None);
-        gather(link, order, passes);
+        queue.report(passes);
         Ok(Outcome::default())
     }
 
@@ -201,14 +201,13 @@ impl<'a, D: Backend> Worker<'a, D> {
             Task::Evaluate | Task::Score { .. } | Task::Read { .. } | Task::Predict { .. } => {
                 self.run_passes(order, batches)?
             }
-            Task::Probe { rates, frozen, .. } => {
+            Task::Probe { frozen, .. } => {
                 self.link.enter(Phase::Computing);
                 let Self { setup, executor, group, sources, revision, loading, .. } = self;
                 let all_reduce = &mut group.as_mut().expect(HAS_JOINED).all_reduce;
                 let probe = Probe {
                     run_spec: &setup.run_spec,
                     order,
-                    rates,
                     frozen,
                     grads: all_reduce.next_leaf(&mut executor.device)?,
                     executor,
@@ -226,12 +225,17 @@ impl<'a, D: Backend> Worker<'a, D> {
                 Outcome::default()
             }
             Task::Skip { .. } => Outcome::default(),
-            Task::Verify { .. } => {
-                let Executor { device, plans, .. } = &mut self.executor;
-                let (state, step) =
-                    (device.state_reader().map_err(on_device)?, self.order_gate.step);
-                let state = (state, plans.layout().clone(), step.expect(HAS_JOINED));
-                self.verification = Verification::start(self.link, order, state, copy)?;
+            &Task::Restore { state_digest, .. } => {
+                self.restore(copy.expect("it names a copy"), state_digest)?;
+                self.link.report(Report::Joined);
+                Outcome::default()
+            }
+            Task::Verify { hand_over } => {
+                let reader = self.executor.device.state_reader().map_err(on_device)?;
+                let state =
+                    (reader, self.state_part.clone(), self.order_gate.step.expect(HAS_JOINED));
+                self.verification =
+                    Verification::start(self.link, order, state, hand_over.zip(copy))?;
                 self.order_gate.complete(order);
                 return Ok(());
             }
@@ -278,15 +282,13 @@ impl<'a, D: Backend> Worker<'a, D> {
         let (hosts, group_options) =
             self.open_shared_memory(&members, shm, topology, cancel).map_err(cannot_start)?;
         self.link.on_progress(Some(Box::new(hosts.pulse())));
+        let GroupOptions { rank, ranks, chunk, ref cancel, .. } = group_options;
+        let layout = self.executor.plans.layout();
+        let shard =
+            chunk.map(|chunk| Shard::new(layout.clone(), (rank, ranks), chunk, cancel.clone()));
         if let Some(((_, state_digest), copy)) = membership.restore.zip(copy) {
-            self.link.enter(Phase::Copying);
-            self.order_gate.step = None;
-            if state::restore(&mut self.executor.device, copy).map_err(on_device)?
-                != state_digest.digest
-            {
-                let message = "the state that it received does not match its digest";
-                return Err(Fault::new(FaultKind::Device, message));
-            }
+            shard.as_ref().map_or(Ok(()), |shard| self.take_shard(shard, rank))?;
+            self.restore(copy, state_digest)?;
         }
         self.order_gate.join(membership);
         self.revision.clone_from(&membership.revision);
@@ -294,11 +296,28 @@ impl<'a, D: Backend> Worker<'a, D> {
         self.link.enter(Phase::Reducing);
         let all_reduce = self.executor.device.join(hosts, group_options)?;
         self.group
-            .insert(ProcessGroup { all_reduce, members })
+            .insert(ProcessGroup { all_reduce, members, shard })
             .all_reduce
             .self_test(&mut self.executor.device)?;
-        self.link.report(Report::Joined);
+        if self.order_gate.step.is_some() {
+            self.link.report(Report::Joined);
+        }
         Ok(())
+    }
+
+    fn take_shard(&mut self, shard: &Shard, group_rank: usize) -> Result<(), Fault> {
+        let (run_spec, layout) = (&self.setup.run_spec, self.executor.plans.layout());
+        let state_layout = StateLayout::new(layout, &run_spec.optimizer.method);
+        self.state_part =
+            StatePart::shard(layout, &state_layout, shard.owned(), group_rank == 0).into();
+        let sums = Shard::sums_len(shard.layout(), run_spec.leaves);
+        self.executor.device.take_shard(shard.layout().clone(), sums).map_err(on_device)
+    }
+
+    fn restore(&mut self, copy: Handle, state_digest: StateDigest) -> Result<(), Fault> {
+        self.link.enter(Phase::Copying);
+        state::restore(&mut self.executor.device, &self.state_part, copy, state_digest)
+            .map_err(on_device)
     }
 
     fn open_shared_memory(
@@ -328,43 +347,23 @@ impl<'a, D: Backend> Worker<'a, D> {
         if let Some((peer_listener, topology)) = self.peer_listener.as_ref().zip(topology) {
             hosts = hosts.across(peer_listener, topology, Time(2 * run_spec.limits.silence.0))?;
         }
-        Ok((hosts, GroupOptions { rank: group_rank, ranks, patience, cancel }))
+        let chunk = run_spec.chunk(self.executor.plans.layout());
+        Ok((hosts, GroupOptions { rank: group_rank, ranks, chunk, patience, cancel }))
     }
 
     /// `None` if the rank has no state yet.
-    fn digest_state(&mut self, into: Option<Handle>) -> Result<Option<StateDigest>, Fault> {
+    fn digest_state(
+        &mut self,
+        into: Option<(StateId, Handle)>,
+    ) -> Result<Option<StateDigest>, Fault> {
         self.link.enter(Phase::Copying);
-        let Executor { device, plans, .. } = &mut self.executor;
-        let digest = |step| state::digest(device.state_reader()?, plans.layout(), step, into);
+        let digest = |step| {
+            digest_state(
+                self.link,
+                (self.executor.device.state_reader()?, self.state_part.clone(), step),
+                into,
+            )
+        };
         self.order_gate.step.map(digest).transpose().map_err(on_device)
-    }
-}
-
-fn send_conv_methods(link: &Link, device: &impl Backend) {
-    device.new_conv_methods().into_iter().for_each(|it| link.send(&Message::ConvMethod(it)));
-}
-
-/// Labels the faults of `work`, including those that it retries, with the order's step and dataset.
-fn computing<T>(
-    link: &Link,
-    order: &Order,
-    work: impl FnOnce(OnRetry) -> Result<T, Fault>,
-) -> Result<T, Fault> {
-    link.enter(Phase::Computing);
-    let placed = |mut fault: Fault| {
-        fault.set = Some(order.task.set());
-        fault.at_step(order.task.step())
-    };
-    let on_retry = |note: Note| link.send(&Message::Note(note.map(placed)));
-    work(&on_retry).map_err(placed)
-}
-
-fn gather(link: &Link, order: &Order, passes: Vec<Pass>) {
-    if order.task.gathers() && !passes.is_empty() {
-        link.report(Report::Gathered {
-            generation: order.generation,
-            number: order.number,
-            passes,
-        });
     }
 }

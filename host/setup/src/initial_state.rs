@@ -20,31 +20,38 @@ pub fn empty_state(layout: &StateLayout, limits: &Limits) -> Result<HostState, C
 
 /// The initial weights, and a fresh optimizer state.
 pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<HostState, ConfigError> {
-    make_state(resolved, run, [true, true], true)
+    make_state(resolved, run, Files::All, |_| true)
 }
 
 /// Likewise, without the frozen tensors, for a run that has begun. The files that it began from may be
 /// gone by now, and it then does without them.
 pub fn first_weights(resolved: &Resolved, run: &Run) -> Result<HostState, ConfigError> {
-    let make = |reads| make_state(resolved, run, reads, false);
-    make([true, true]).or_else(|_| make([false, true])).or_else(|_| make([false, false]))
+    let make = |files| make_state(resolved, run, files, |slot| !slot.is_apart());
+    make(Files::All).or_else(|_| make(Files::OfModel)).or_else(|_| make(Files::None))
+}
+
+/// Those that a state is read from: `model.weights`, and the model plugin's own.
+#[derive(Clone, Copy, PartialEq)]
+enum Files {
+    All,
+    OfModel,
+    None,
 }
 
 fn make_state(
     resolved: &Resolved,
     run: &Run,
-    [reads_weights, reads_models_files]: [bool; 2],
-    has_frozen: bool,
+    files: Files,
+    wanted: fn(&Slot) -> bool,
 ) -> Result<HostState, ConfigError> {
     let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
-    let wanted = |slot: &Slot| has_frozen || !slot.is_apart();
     let mut take = |slot: &Slot, values: &[f32]| {
         if wanted(slot) { state.set(slot.buffer, values) } else { Ok(()) }
     };
-    let weights = resolved.weights().filter(|_| reads_weights);
+    let weights = resolved.weights().filter(|_| files == Files::All);
     let loaded = weights.map(|it| load(resolved, run, &it, &mut take)).transpose()?;
     let (key, model) = (run.schedule.key.named("weights"), resolved.bind("model"));
-    let start = (&*run.layout, key, reads_models_files.then_some(&model));
+    let start = (&*run.layout, key, (files != Files::None).then_some(&model));
     let made = state.initialize(start, &loaded.unwrap_or_default(), wanted);
     made.map(|()| state).map_err(|fault| resolved.refuse("model", &fault))
 }

@@ -11,6 +11,7 @@ use trainer_core::{Batch, Description, MAX_ELEMENTS, Named, TensorType};
 use trainer_cuda::{Cost, DeviceMemory, Estimate};
 use trainer_executor::{Gpus, PlanKey, RunSpec};
 
+use crate::memory::Ranks;
 use crate::plans::open_plans;
 use crate::resolve::Resolved;
 
@@ -21,7 +22,7 @@ const MUCH_FASTER: f64 = 1.25;
 /// `full` is a micro-batch of the usual size, or the whole set if that is smaller.
 pub(crate) fn fit(
     resolved: &Resolved,
-    gpus: &Gpus,
+    (gpus, ranks): (&Gpus, Ranks),
     data: &Description,
     full: &Batch,
 ) -> Result<Batching, ConfigError> {
@@ -34,6 +35,10 @@ pub(crate) fn fit(
             is_smallest && !matches!(resolved.config.train.recompute, Switch::Set(false));
         match estimate(resolved, gpus, (data, fields.types()), recomputes).map(|it| it.memory) {
             Ok(memory) if memory.total(gradient_copies(batching)) <= room => return Ok(batching),
+            // So is sharding.
+            Ok(_) if is_smallest && ranks.may_shard(resolved.config.train.shard) => {
+                return Ok(batching);
+            }
             Ok(memory) if is_smallest => return Err(too_large(resolved, gpus, memory, batching)),
             Err(why) if is_smallest || !has_too_many_elements(&why) => return Ok(batching),
             _ => batching.micro_batch = batching.micro_batch.div_ceil(2),
@@ -45,7 +50,9 @@ pub(crate) fn fit(
 /// take them, since the result would then depend on the ranks.
 pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
     let (train, network) = (&resolved.config.train, &run_spec.network);
-    let Some(gpus) = run_spec.hardware.gpus().filter(|_| train.is_micro_batch_open()) else {
+    let Some(gpus) =
+        run_spec.hardware.gpus().filter(|_| train.is_micro_batch_open() && !run_spec.is_sharded())
+    else {
         return;
     };
     let usual = train.batching();
@@ -126,7 +133,7 @@ fn too_large(
          {gradients}, activations and workspaces {activations}), and {} has room for {room}",
         gpus.gpu.name
     );
-    let advice =
-        "A smaller train.batch keeps fewer gradients. To try anyway, set train.micro_batch.";
+    let advice = "Several GPUs can share the optimizer and the gradients (train.shard), and a smaller \
+        train.batch keeps fewer gradients. To try anyway, set train.micro_batch.";
     resolved.source.refuse("model", why).with_lines([advice.to_owned()])
 }

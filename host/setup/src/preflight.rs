@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use trainer_base::ConfigError;
 use trainer_checkpoint::DataFingerprints;
-use trainer_config::check_parameters;
+use trainer_config::{Switch, check_parameters};
 use trainer_control::{LossFormula, RankFacts, Schedule};
 use trainer_core::{Batch, DType, Description, Field, Figure, Form, Group, Key, Mode};
-use trainer_executor::{Hardware, PlanKey, RunSpec, rank_facts};
+use trainer_executor::{Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts};
 use trainer_graph::{Layout, StateLayout};
 use trainer_loader::{Load, Source};
 use trainer_sandbox::{Digests, Sampler, Scheduler};
 
 use crate::datasets::{OpenData, fingerprints, open_sets, repeated};
 use crate::identity::Identity;
-use crate::memory::{MemoryPlan, Ranks};
+use crate::memory::{Job, MemoryPlan, Ranks};
 use crate::micro_batch;
 use crate::plans::open_plans;
 use crate::resolve::Resolved;
@@ -76,7 +76,8 @@ pub fn check_with_batch(
 
     let mut batching = config.train.batching();
     if let Some(gpus) = hardware.gpus().filter(|_| config.train.is_micro_batch_open()) {
-        batching = micro_batch::fit(resolved, gpus, train.pipeline.description(), &train.batch)?;
+        batching =
+            micro_batch::fit(resolved, (gpus, ranks), train.pipeline.description(), &train.batch)?;
         eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
     }
     let graph_transforms = train.graph_transforms(resolved)?;
@@ -88,10 +89,15 @@ pub fn check_with_batch(
     check_parameters(&network.layout, &optimizer, &layout)
         .map_err(|error| resolved.source.refuse_error("", &error))?;
     let state_layout = StateLayout::new(&layout, &optimizer.method);
-    let mut memory = MemoryPlan::new(&layout, &state_layout, batching, ranks);
-    memory.check(resolved, &hardware, ranks)?;
-    network.options.recompute_above = memory.recompute_above(resolved, &hardware, ranks);
-    plans.amend(&network);
+    let job = Job {
+        resolved,
+        hardware: &hardware,
+        layout: &layout,
+        method: &optimizer.method,
+        batching,
+        ranks,
+    };
+    let mut memory = choose_savings(&job, &mut network, &mut plans, &train.batch)?;
     check_network(resolved, &mut plans, &train, eval.as_ref())?;
 
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
@@ -133,10 +139,10 @@ pub fn check_with_batch(
         data,
         network,
         metrics,
-        optimizer,
+        optimizer: optimizer.clone(),
         leaves: schedule.batching.leaves(),
         loader_threads,
-        hardware,
+        hardware: hardware.clone(),
     };
     let rank_facts = rank_facts(&described, &layout);
     let workspaces = run_spec.hardware.gpus().map_or(Ok(0), |gpus| {
@@ -146,7 +152,7 @@ pub fn check_with_batch(
         estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))
     })?;
     (memory.activations, memory.recomputes) = (plans.largest_arena + workspaces, plans.recomputes);
-    memory.check(resolved, &run_spec.hardware, ranks)?;
+    job.check(&memory)?;
     let run = Run {
         run_spec,
         schedule,
@@ -166,4 +172,37 @@ pub fn check_with_batch(
     let load = Load { left_out, ..repeated(0, train.batch.size) };
     let raw = (left_out > 0).then(|| train.pipeline.load(&load).ok()).flatten();
     Ok((run, raw.unwrap_or(train.batch)))
+}
+
+/// Sets how plans recompute and whether they shard. Sharding comes last, since ranks then no longer hold
+/// each other's state.
+fn choose_savings(
+    job: &Job,
+    network: &mut NetworkSpec,
+    plans: &mut Plans,
+    batch: &Batch,
+) -> Result<MemoryPlan, ConfigError> {
+    let mut adopt = |memory: &MemoryPlan, plans: &mut Plans| {
+        network.options.recompute_above = job.recompute_above(memory);
+        network.options.is_sharded = memory.is_sharded;
+        plans.amend(network);
+    };
+    let (whole, setting) = (job.memory(false), job.resolved.config.train.shard);
+    adopt(&whole, plans);
+    // A plan that cannot be made is reported by the checks that follow.
+    let mut fits = |room: usize| {
+        room > 0
+            && plans
+                .get(&PlanKey::training(batch, &[], &[]))
+                .map_or(true, |it| it.plan.arena_bytes() <= room)
+    };
+    let memory = match setting {
+        _ if !job.ranks.may_shard(setting) => whole,
+        Switch::Auto(_) if fits(job.room_beside(&whole)) => whole,
+        _ => job.memory(true),
+    };
+    if memory.is_sharded {
+        adopt(&memory, plans);
+    }
+    job.check(&memory).map(|()| memory)
 }

@@ -11,7 +11,7 @@ use trainer_base::{Fault, FaultKind, SharedFile, lock, thread_status};
 use trainer_checkpoint::{Checkpoint, DataFingerprints, Entry, Series};
 use trainer_control::{CheckpointReason, Snapshot};
 use trainer_executor::Hardware;
-use trainer_executor::state::Verified;
+use trainer_executor::state::{StatePart, Verified};
 use trainer_graph::{Buffer, Place, StateLayout};
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
@@ -60,6 +60,7 @@ pub struct CheckpointWriter {
     kept: Arc<KeptFiles>,
     pub digest_log: DigestLog,
     state_layout: StateLayout,
+    whole_state: StatePart,
     /// Digested once, when the run starts.
     frozen: Verified,
     /// Of their file in the run folder, once that is written.
@@ -94,6 +95,7 @@ impl CheckpointWriter {
             kept,
             digest_log,
             state_layout,
+            whole_state: StatePart::whole(&run.layout, &run.state_layout),
             frozen: Verified::new(start.state.frozen.clone(), None)?,
             frozen_sha256: start.frozen_sha256.clone().map(OnceLock::from).unwrap_or_default(),
             schedule: resolved.schedule_hash(),
@@ -229,10 +231,12 @@ impl CheckpointWriter {
         copy: &Arc<SharedFile>,
         Snapshot { state_digest, .. }: &Snapshot,
     ) -> Result<impl Fn(Buffer) -> io::Result<Vec<u8>>, Fault> {
-        let state = Verified::new(copy.clone(), Some(state_digest.digest)).map_err(|error| {
-            Fault::new(FaultKind::Divergence, format!("{error}, so it is not saved"))
-                .at_step(Some(state_digest.step))
-        })?;
+        let state = Verified::new(copy.clone(), Some((&self.whole_state, *state_digest))).map_err(
+            |error| {
+                Fault::new(FaultKind::Divergence, format!("{error}, so it is not saved"))
+                    .at_step(Some(state_digest.step))
+            },
+        )?;
         Ok(move |buffer: Buffer| match buffer.place {
             Place::Frozen(_) => self.frozen.read(buffer.span()),
             _ => state.read(buffer.span()),

@@ -65,6 +65,27 @@ fn a_model_that_cannot_fit_is_refused_with_its_parts() {
     project.run("model.hidden=[2000,1000]").exited(2).saying(&parts);
 }
 
+#[test]
+#[ignore = "slow tier"]
+fn gpus_shard_a_model_only_where_one_could_not_hold_it() {
+    let words = format!(
+        "model.hidden={} train.batch=8 train.max_steps=1 data.eval.length=8 --ranks 4",
+        format!("{:?}", [560; 24]).replace(' ', "")
+    );
+    let project = Project::new("tests/configs/endless.toml").on_standins();
+    project.edit("trainer.toml", "micro_batch = 4", "");
+    let roomy = project.train(&format!("{words} train.micro_batch=1"));
+    assert!(!roomy.stdout.contains("sharding"), "{}", roomy.stdout);
+    let project = with_gpu_memory(project, 192);
+    let tight = project.train(&words);
+    assert_has(&tight.stdout, &["with sharding"]);
+    assert_eq!(tight.result(), roomy.result());
+    project
+        .run(&format!("--overwrite {words} train.shard=false"))
+        .exited(2)
+        .saying(&["train.shard"]);
+}
+
 fn count(project: &Project, words: &str) -> Value {
     project.ask(&format!("gpu-plan --json {words}")).exited(0).json()
 }

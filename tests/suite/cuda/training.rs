@@ -100,6 +100,13 @@ fn recomputing_changes_no_bit() {
 }
 
 #[test]
+#[ignore = "slow tier"]
+fn sharding_changes_no_bit() {
+    let cnn = "model.channels=[8,8] model.hidden=[24] train.max_steps=2";
+    crate::memory::assert_sharding_changes_no_bit(&augmented().on_standins(), cnn, &[3]);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn training_on_real_gpus_matches_the_cpu_at_any_rank_count() {
     let project = augmented().on_real_gpus();

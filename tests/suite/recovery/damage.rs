@@ -22,6 +22,29 @@ fn a_kill_while_saving_leaves_the_checkpoint_before() {
 }
 
 #[test]
+fn a_kill_or_a_full_disk_at_each_file_of_a_sharded_save_loses_nothing() {
+    let (project, words) =
+        (with_breakable_files(ENDLESS), "train.max_steps=25 checkpoint.every_steps=7");
+    let (calm, sharded) =
+        (project.train(words), format!("{words} train.max_steps=20 train.shard=true --ranks 3"));
+    let files = fs::read_dir(project.path(&checkpoint(14))).unwrap().map(|it| it.unwrap());
+    let files = Vec::from_iter(files.filter(|it| it.metadata().unwrap().len() > 0));
+    assert!(files.len() >= 4);
+    for file in files {
+        let place = format!("step-00000014.partial/{}", file.file_name().display());
+        for (act, status) in [("kill-once", None), ("full", Some(3))] {
+            project.break_files(&format!("{place} {act}"));
+            let failed = project.run(&format!("--overwrite {sharded} limits.save=100ms"));
+            assert!(failed.status == status && project.has_fired(0), "{place}: {}", failed.stderr);
+            _ = fs::remove_file(project.path("broken"));
+            let resumed = project.run(&format!("{words} --ranks 2")).exited(0);
+            assert!(resumed.resumed_at() >= Some(7));
+            resumed.assert_same_weights(&calm);
+        }
+    }
+}
+
+#[test]
 fn a_truncated_corrupt_or_missing_checkpoint_file_is_detected() {
     let project = with_breakable_files(WORKSHOP);
     let calm = project.train("");

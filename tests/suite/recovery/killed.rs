@@ -17,11 +17,14 @@ fn any_rank_killed_in_training_is_replaced() {
 
 #[test]
 #[ignore = "slow tier"]
-fn the_survivor_of_a_large_model_takes_a_step_before_the_replacement_is_filled() {
+fn the_survivor_of_a_large_model_takes_a_step_before_and_while_the_replacement_is_filled() {
     let (project, large) = (with_rank_faults(ENDLESS, &["1 8 kill"]), "model.hidden=[2400,2400]");
     let running = project.start(&format!("{large} --ranks 2"));
     project.await_recovery(1);
-    let events = project.stop_and_compare(running, large).events;
+    let stopped = project.stop_and_compare(running, large);
+    // Of every step but these two, and any more that it took to start, rank 1 has three micro-batches.
+    assert!(stopped.summary["micro_batches"][1].as_u64() <= Some(3 * (stopped.steps() - 2)));
+    let events = stopped.events;
     let names = events.iter().filter_map(|event| event["event"].as_str());
     let names = names.skip_while(|&name| name != "fault");
     let order = names.filter(|name| ["recovered", "rank_joined", "rolled_back"].contains(name));

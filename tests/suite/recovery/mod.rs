@@ -17,6 +17,7 @@ mod killed;
 mod machines;
 mod replaced_files;
 mod resuming;
+mod sharded;
 mod stopping;
 mod stuck;
 

@@ -64,6 +64,8 @@ pub struct Start {
     pub snapshot: Snapshot,
     /// Copying the state takes so long that a lost rank's peers should not wait for it.
     pub is_state_large: bool,
+    /// Each rank holds only a part of the optimizer's state.
+    pub is_sharded: bool,
 }
 
 /// An order that a rank could not carry out.
@@ -109,10 +111,10 @@ pub struct Coordinator {
 
 impl Coordinator {
     pub fn new(
-        Start { schedule, saves, ranks, rank_facts, snapshot, is_state_large }: Start,
+        Start { schedule, saves, ranks, rank_facts, snapshot, is_state_large, is_sharded }: Start,
     ) -> Self {
         let mut coordinator = Self {
-            backlog: Backlog::new(schedule.batching, ranks),
+            backlog: Backlog::new(schedule.batching, ranks, is_sharded),
             planner: Planner::new(schedule, snapshot.train_state.clone()),
             rank_table: RankTable::new(ranks),
             saving: Saving::new(saves),
@@ -206,7 +208,7 @@ impl Coordinator {
                 process.answer = Some(Answer { step, state_digest, awaited });
             }
             Report::Failed { .. } | Report::Halted { .. } => {}
-            Report::Handed { into, state_digest } => self.take_copy(into, state_digest),
+            Report::Handed { into, state_digest } => self.take_copy(rank, into, state_digest),
             Report::Broken(fault) => self.lose(rank, fault),
         }
     }
@@ -221,7 +223,7 @@ impl Coordinator {
     pub fn on_time(&mut self, now: Duration) {
         self.now = now;
         for rank in 0..self.rank_table.len() {
-            let is_copying = self.regrouping.as_ref().map(|it| it.donor() == Some(rank));
+            let is_copying = self.regrouping.as_ref().map(|it| it.awaits_copy_from(rank));
             // While a failure waits to be handled, its rank is idle through no fault of its own.
             let owed = self.backlog.owed_by(rank).next();
             let is_held_up = self.failed_order.is_some() || self.is_probing();
@@ -230,7 +232,7 @@ impl Coordinator {
             let owes_work = process.is_member()
                 && match is_copying {
                     Some(is_copying) => is_copying || process.answer.is_none(),
-                    None => has_orders,
+                    None => has_orders && process.withheld.is_none(),
                 };
             let limits = &self.planner.schedule.limits;
             match process.health.check(now, process.is_ready, owes_work, limits) {
@@ -334,22 +336,26 @@ impl Coordinator {
         self.last_copy += 1;
         for (rank, order) in self.backlog.assign(at, &self.planner.skipped_samples, self.last_copy)
         {
-            self.send(rank, Command::Order(order));
+            match self.rank_table.get(rank).and_then(|process| process.withheld.as_mut()) {
+                Some(withheld) => withheld.push(order),
+                None => self.send(rank, Command::Order(order)),
+            }
         }
     }
 
     fn commit(&mut self, pending: Pending, control_plugins: &mut impl ControlPlugins) {
         let bits = |totals: &[f32]| totals.iter().map(|total| total.to_bits()).collect::<Vec<_>>();
-        let results =
-            pending.outcomes().map(|(rank, it)| (rank, (it.state_digest, bits(&it.totals))));
-        if !self.all_agree(results.collect()) {
+        let digests = pending.outcomes().filter_map(|(rank, it)| Some((rank, it.state_digest?)));
+        let digests = self.of_whole_state(digests.collect());
+        let totals = pending.outcomes().map(|(rank, it)| (rank, bits(&it.totals)));
+        if !(self.all_agree(totals.collect()) && self.all_agree(digests.clone())) {
             return;
         }
         if let Task::Verify { hand_over: Some(id) } = pending.job.task {
             let cost = pending.outcomes().map(|(_, outcome)| outcome.busy).max();
             self.saving.on_verified(self.now, cost.unwrap_or_default());
-            let state_digest = pending.outcomes().find_map(|(_, outcome)| outcome.state_digest);
-            if state_digest.is_some_and(|state_digest| self.accept(id, state_digest)) {
+            if digests.first().is_some_and(|&(_, state_digest)| self.accept(id, state_digest)) {
+                self.fill_newcomers();
                 pending.reasons.into_iter().for_each(|reason| self.save(reason));
             }
             return;

@@ -45,8 +45,11 @@ impl Planner {
             Task::Revise(revision) => {
                 self.events.push_back(Notice::Revised { length: revision.length });
             }
-            Task::Predict { .. } | Task::Skip { .. } | Task::Verify { .. } | Task::Probe { .. } => {
-            }
+            Task::Predict { .. }
+            | Task::Skip { .. }
+            | Task::Verify { .. }
+            | Task::Restore { .. }
+            | Task::Probe { .. } => {}
         }
         Ok(())
     }

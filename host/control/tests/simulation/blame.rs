@@ -23,6 +23,7 @@ impl Pair {
         let schedule = Schedule { limits: Limits::default(), ..scenario.schedule };
         let coordinator = Coordinator::new(Start {
             is_state_large: false,
+            is_sharded: false,
             schedule,
             saves: scenario.saves,
             ranks: 2,
@@ -67,7 +68,7 @@ impl Pair {
     }
 
     fn halted(&self, step: u64, awaited: &[usize]) -> Report {
-        let state_digest = Some(StateDigest { step, digest: 1, finite: true });
+        let state_digest = Some(StateDigest { step, variables: 1, optimizer: 1, finite: true });
         let (generation, awaited) = (self.generation, awaited.to_vec());
         Report::Halted {
             generation,

@@ -57,6 +57,8 @@ impl Meter {
                 &mut generation.join
             }
             Command::Order(Order { generation, number, task, .. }) => {
+                self.generation(*generation).restores +=
+                    usize::from(matches!(task, Task::Restore { .. }));
                 let orders = &mut self.generation(*generation).orders;
                 &mut orders.entry(*number).or_insert((task.step(), Round::default())).1
             }

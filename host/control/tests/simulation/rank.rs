@@ -71,6 +71,8 @@ pub struct Rank {
     pub rank: usize,
     pub order_gate: OrderGate,
     pub weights: u64,
+    /// The place and the number of members for which it last took a shard of the state.
+    shard: (usize, usize),
     pub is_mute: bool,
     pub is_crawling: bool,
     /// It has taken a copy since this was last cleared.
@@ -106,6 +108,7 @@ impl Rank {
             rank,
             order_gate: OrderGate::default(),
             weights: 0,
+            shard: (0, 1),
             is_mute: false,
             is_crawling: false,
             has_restored: false,
@@ -196,7 +199,7 @@ impl Rank {
             (Command::Join(_), Stage::Idle) => self.go(Stage::Restore),
             (Command::Join(membership), Stage::Restore) => self.join(membership, host),
             (Command::Join(_), Stage::Update) => {
-                self.said.push(Report::Joined);
+                self.said.extend(self.order_gate.step.map(|_| Report::Joined));
                 self.go(Stage::Idle)
             }
             (Command::Join(_), _) => self.reduce(None, is_cancelled, host),
@@ -225,10 +228,27 @@ impl Rank {
     }
 
     fn survey(&self, into: Option<StateId>, host: &mut Host) -> Option<StateDigest> {
+        // The shards' digests add up to that of the whole only if they are of one division.
+        let ((at, ranks), variables) = (self.shard, u128::from(self.weights));
+        let part = |at: usize| u128::from(Key(ranks as u64).at(at as u64).0);
+        let optimizer = if at > 0 {
+            part(at)
+        } else {
+            (1..ranks).map(part).fold(variables, u128::wrapping_sub)
+        };
         let state_digest =
-            StateDigest { step: self.order_gate.step?, digest: self.weights.into(), finite: true };
-        into.into_iter().for_each(|id| *host.copy(id) = Some(state_digest));
+            StateDigest { step: self.order_gate.step?, variables, optimizer, finite: true };
+        if let Some(copy) = into.map(|id| host.copy(id)) {
+            let optimizer =
+                copy.map_or(optimizer, |others| others.optimizer.wrapping_add(optimizer));
+            *copy = Some(StateDigest { optimizer, ..state_digest });
+        }
         Some(state_digest)
+    }
+
+    fn restore(&mut self, id: StateId, state_digest: StateDigest, host: &mut Host) {
+        assert_eq!(*host.copy(id), Some(state_digest), "a rank was given another state");
+        (self.weights, self.has_restored) = (state_digest.variables as u64, true);
     }
 
     fn absent(group_rank: Group, host: &Host) -> impl Iterator<Item = usize> {
@@ -252,13 +272,15 @@ impl Rank {
     }
 
     fn join(&mut self, membership: &Membership, host: &mut Host) -> Next {
+        let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
+        let shard = if host.scenario.is_sharded { (at, membership.members.len()) } else { (0, 1) };
         if let Some((id, state_digest)) = membership.restore {
-            assert_eq!(*host.copy(id), Some(state_digest), "a rank was given another state");
-            (self.weights, self.has_restored) = (state_digest.digest as u64, true);
+            self.restore(id, state_digest, host);
+            self.shard = shard;
         }
+        assert_eq!(self.shard, shard, "a rank keeps a shard of another division");
         self.order_gate.join(membership);
         self.sum = Sum::default();
-        let at = membership.members.iter().position(|&rank| rank == self.rank).unwrap();
         self.group_rank = Some(Group { generation: membership.generation, at, barrier_count: 0 });
         self.go(Stage::Arrive)
     }
@@ -323,6 +345,11 @@ impl Rank {
             Stage::Finish => {
                 let state_digest = match order.task {
                     Task::Verify { hand_over } => self.survey(hand_over, host),
+                    Task::Restore { from, state_digest } => {
+                        self.restore(from, state_digest, host);
+                        self.said.push(Report::Joined);
+                        None
+                    }
                     _ => None,
                 };
                 self.finish(order, Outcome { state_digest, ..Outcome::default() })

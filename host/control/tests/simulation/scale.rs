@@ -133,7 +133,7 @@ fn a_lost_machine_takes_one_generation_and_its_return_at_most_one_for_each_of_it
 }
 
 #[test]
-fn a_large_state_is_not_copied_until_the_survivors_have_taken_a_step() {
+fn a_large_state_is_copied_only_beside_a_later_step_of_the_survivors() {
     let planned_faults = [(4, PlannedFault::KillRank(1))].into();
     let scenario =
         Scenario { planned_faults, is_metered: true, is_state_large: true, ..Scenario::plain(3) };
@@ -141,5 +141,21 @@ fn a_large_state_is_not_copied_until_the_survivors_have_taken_a_step() {
     let [without, with] = later_generations(&run)[..] else { panic!("it takes two generations") };
     assert_eq!([without.hand_over.sent, without.restores, without.join.sent], [0, 0, 2]);
     assert!(without.orders.values().any(|(step, round)| step.is_some() && round.answered == 2));
-    assert_eq!([with.restores, with.join.sent], [1, 3]);
+    assert_eq!([with.hand_over.sent, with.restores, with.join.sent], [0, 1, 3]);
+    let mut shared =
+        run.steps().skip(4).filter(|it| it.computed.len() == 3).map(|it| it.computed[1].1);
+    assert!(shared.next() == Some(0) && shared.next() > Some(0));
+}
+
+#[test]
+fn a_sharded_run_rolls_back_for_a_lost_rank_and_not_for_a_bad_sample() {
+    let job = Scenario { bad_samples: vec![(TRAINING_SET, 7)], ..Scenario::plain(3) };
+    for planned_faults in [vec![], vec![(4, PlannedFault::KillRank(1))]] {
+        let scenario =
+            Scenario { planned_faults: planned_faults.into(), is_sharded: true, ..job.clone() };
+        let run = run(&scenario, Chaos::calm(0));
+        Oracle::new(&job).check(&run);
+        assert_eq!(run.has_rolled_back(), !scenario.planned_faults.is_empty());
+        assert!(run.steps().all(|it| it.computed.len() == 3));
+    }
 }

@@ -61,6 +61,7 @@ pub struct Scenario {
     pub planned_faults: VecDeque<(u64, PlannedFault)>,
     pub is_metered: bool,
     pub is_state_large: bool,
+    pub is_sharded: bool,
 }
 
 impl Scenario {
@@ -95,6 +96,7 @@ impl Scenario {
             planned_faults: VecDeque::new(),
             is_metered: false,
             is_state_large: false,
+            is_sharded: false,
         }
     }
 
@@ -127,7 +129,7 @@ impl Scenario {
             plugins,
             ..Cursor::default()
         };
-        let state_digest = StateDigest { step: 0, digest: 1, finite: true };
+        let state_digest = StateDigest { step: 0, variables: 1, optimizer: 1, finite: true };
         Snapshot {
             id: 0,
             state_digest,

@@ -77,7 +77,11 @@ fn every_run_ends_with_the_state_of_the_fault_free_one() {
         let (oracle, job) = &jobs[(seed % JOBS) as usize];
         let checked = catch_unwind(AssertUnwindSafe(|| {
             let run = run(
-                &Scenario { is_state_large: seed % 3 == 0, ..staged(job, seed) },
+                &Scenario {
+                    is_state_large: seed % 3 == 0,
+                    is_sharded: seed % 7 < 2,
+                    ..staged(job, seed)
+                },
                 Chaos::mixed(seed),
             );
             oracle.check(&run);

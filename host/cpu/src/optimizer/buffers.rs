@@ -12,7 +12,7 @@ pub(super) fn statistics_are_finite(layout: &Layout, grads: &[f32]) -> bool {
     })
 }
 
-pub(super) fn update(dispatcher: &Dispatcher, layout: &Layout, state: &mut [f32], grads: &[f32]) {
+pub(crate) fn update(dispatcher: &Dispatcher, layout: &Layout, state: &mut [f32], grads: &[f32]) {
     for update in layout.updates() {
         let own = layout.slots()[update.slot].range();
         match update.rule {

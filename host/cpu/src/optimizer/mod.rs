@@ -1,6 +1,6 @@
 //! Commits a step: one pass that measures the gradient, and one that applies it.
 
-mod buffers;
+pub(crate) mod buffers;
 mod rule;
 
 use std::ops::Range;
@@ -23,6 +23,12 @@ pub(crate) struct State {
     pub steps: Vec<u64>,
 }
 
+impl State {
+    pub fn zeros(layout: &StateLayout) -> Result<Self> {
+        Ok(Self { floats: Aligned::zeros(layout.floats)?, steps: vec![0; layout.moments.len()] })
+    }
+}
+
 /// A task's part of one parameter.
 struct Piece {
     parameter: usize,
@@ -32,11 +38,12 @@ struct Piece {
 }
 
 pub(crate) struct Optimizer {
-    spec: OptimizerSpec,
+    pub spec: OptimizerSpec,
     plan: UpdatePlan,
     pieces: Vec<Piece>,
-    /// For each piece, the sum of its gradient's squares.
+    /// For each piece, the sum of its gradient's squares, and the same for each parameter.
     squares: Vec<f64>,
+    parameter_squares: Vec<f64>,
     /// The offset of each gradient sum that counts in this step, and one over its total.
     shares: Vec<(usize, f32)>,
 }
@@ -59,28 +66,25 @@ impl Optimizer {
         Ok(Self {
             plan: UpdatePlan::new(layout, &spec)?,
             squares: vec![0.0; pieces.len()],
+            parameter_squares: vec![0.0; layout.parameters().len()],
             shares: Vec::with_capacity(layout.gradients().len()),
             pieces,
             spec,
         })
     }
 
+    /// Steps the parameters, by a gradient that has just been measured. `squares` is of the whole model's.
     pub fn step(
         &mut self,
         (dispatcher, workspace, arena): (&Dispatcher, &mut Workspace, &mut Aligned),
         layout: &Layout,
         state: &mut State,
-        grads: &[f32],
+        (grads, squares): (&[f32], f64),
         rates: &[f64],
     ) -> Result<StepResult> {
         let arena = arena.at_least(self.plan.arena_bytes / size_of::<f32>())?;
         layout.check_rates(rates)?;
-        let totals = &grads[layout.totals()];
-        let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
-        self.shares.clear();
-        self.shares.extend(counted.map(|sum| (sum.offset, totals[sum.per].recip())));
-
-        let gradient_norm = self.measure(dispatcher, grads);
+        let (totals, gradient_norm) = (&grads[layout.totals()], squares.sqrt());
         let applied = gradient_norm.is_finite()
             && totals.iter().all(|total| total.is_finite())
             && buffers::statistics_are_finite(layout, grads);
@@ -95,13 +99,17 @@ impl Optimizer {
                 let mut memory = Memory { arena, grads, state, frozen: &[], constants };
                 kernels::run_all(dispatcher, workspace, &mut memory, instructions, Key(0))?;
             }
-            buffers::update(dispatcher, layout, &mut state.floats, grads);
         }
         Ok(StepResult { gradient_norm, applied })
     }
 
-    /// The gradient's norm. In double precision it is finite exactly if every element is.
-    fn measure(&mut self, dispatcher: &Dispatcher, grads: &[f32]) -> f64 {
+    /// The sum of each parameter's gradient's squares. In double precision that is finite exactly if every
+    /// element is.
+    pub fn measure(&mut self, dispatcher: &Dispatcher, layout: &Layout, grads: &[f32]) -> &[f64] {
+        let totals = &grads[layout.totals()];
+        let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
+        self.shares.clear();
+        self.shares.extend(counted.map(|sum| (sum.offset, totals[sum.per].recip())));
         let gradient = Gradient { grads, shares: &self.shares };
         dispatcher.vector_chunks(
             &mut self.squares,
@@ -117,7 +125,11 @@ impl Optimizer {
                 square[0] = lanes.iter().sum();
             },
         );
-        self.squares.iter().fold(0.0, |sum, square| sum + square).sqrt()
+        self.parameter_squares.fill(0.0);
+        for (piece, square) in self.pieces.iter().zip(&self.squares) {
+            self.parameter_squares[piece.parameter] += square;
+        }
+        &self.parameter_squares
     }
 
     fn apply(

@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use trainer_core::{Result, Tensor, with_elements};
-use trainer_graph::{Instruction, Layout, Place, Plan};
+use trainer_graph::{Layout, Plan, cut_at_buckets};
 
 use super::{ALIGNMENT, Compiler, Target};
 use crate::driver::Address;
 use crate::modules::Family;
 use crate::operation::{Call, Launch, Operation};
-use crate::slice::{Base, Slice};
 
 /// A bucket has about this many floats, and the gradient is cut in two at the least.
 const BUCKET: usize = 2 << 20;
@@ -60,17 +59,16 @@ impl Compiled {
     ) -> Result<Self> {
         let (mut compiler, [prologue, forward, tasks]) = (Compiler::new(target), plan.parts());
         let prologue = compiler.compile(prologue)?;
-        let (forward, mut backward, mut start) = (compiler.compile(forward)?, Vec::new(), 0);
-        for (nth, bucket) in buckets.iter().enumerate().filter(|_| plan.backward().is_some()) {
-            let end =
-                tasks.iter().rposition(|task| touches(task, bucket)).map_or(0, |last| last + 1);
-            let end = end + usize::from(tasks.get(end).is_some_and(|next| next.is_epilogue));
-            let end = if nth + 1 == buckets.len() { tasks.len() } else { end.max(start) };
-            backward.push(compiler.compile(&tasks[std::mem::replace(&mut start, end)..end])?);
-        }
+        let forward = compiler.compile(forward)?;
+        let pieces = match plan.buckets() {
+            _ if plan.backward().is_none() => Vec::new(),
+            [] => cut_at_buckets(tasks, buckets),
+            own => own.iter().map(|bucket| bucket.instructions.clone()).collect(),
+        };
+        let backward = pieces.into_iter().map(|piece| compiler.compile(&tasks[piece]));
+        let mut backward = backward.collect::<Result<Vec<_>>>()?;
         if let Some(last) = backward.last_mut() {
-            let float = size_of::<f32>();
-            let total = Slice::new(Base::GradBuffer, layout.totals().start * float, float);
+            let total = compiler.at(&plan.summed_totals(layout).part(0..1));
             let spoil = Launch::over(Family::Lookup.kernel("spoil_if_bad_index"), 1);
             let call = Call::Launch(spoil.writes(total).reads(target.fixtures.bad_index()));
             last.push(Operation { call, task: "the check of indices".into() });
@@ -81,11 +79,4 @@ impl Compiled {
     pub fn operations(&self) -> impl Iterator<Item = &Operation> {
         self.prologue.iter().chain(&self.forward).chain(self.backward.iter().flatten())
     }
-}
-
-/// Reading counts too: the all-reduce adds into a bucket where it lies.
-fn touches(task: &Instruction, bucket: &Range<usize>) -> bool {
-    task.buffers().any(|buffer| {
-        matches!(buffer.place, Place::GradBuffer(start) if start < bucket.end && bucket.start < start + buffer.count)
-    })
 }

@@ -52,7 +52,7 @@ impl Cuda {
             let (context, bases) = (&self.context, self.bases(grads.at(0)));
             let sequences =
                 [&program.prologue, &program.forward].into_iter().chain(&program.backward);
-            let update = self.optimizer.operations.iter().filter(|_| plan.backward().is_some());
+            let update = self.optimizer.operations().filter(|_| plan.backward().is_some());
             for (nth, operation) in
                 sequences.flat_map(|it| &it.operations).chain(update).enumerate()
             {

@@ -10,8 +10,8 @@ use trainer_base::limits::CACHED_PLANS;
 use trainer_base::lock;
 use trainer_core::{Batch, Key, LossValue, Result, Tensor, bail, ensure, with_dtype};
 use trainer_graph::{
-    Buffer, Device, FrozenBytes, Layout, OptimizerSpec, Place, Plan, PlanCache, StateLayout,
-    StateReader, StepResult, check_len,
+    Buffer, Device, FrozenBytes, Layout, OptimizerSpec, Place, Plan, PlanCache, ShardDevice,
+    StateLayout, StateReader, StepResult, check_len,
 };
 
 use crate::Settings;
@@ -30,6 +30,7 @@ use crate::transfer::{Downloads, PIECE, Transfer};
 
 mod inspect;
 mod prepare;
+mod shard;
 
 /// The floats that add up over micro-batches, on the device.
 pub struct GradBuffer(pub(crate) Memory);
@@ -44,6 +45,8 @@ impl GradBuffer {
 enum Stage {
     Idle,
     Paused(u64, Rc<Program>),
+    /// With the next bucket.
+    BetweenBuckets(u64, Rc<Program>, usize),
     Finished(u64),
 }
 
@@ -58,14 +61,18 @@ pub struct Cuda {
     state: Memory,
     /// For a reader of the state, which shares it for as long as it lives.
     reading: Arc<Mutex<(Stream, Downloads)>>,
+    spec: OptimizerSpec,
     optimizer: Optimizer,
+    /// Of a shard's gradient.
+    sums: Memory,
     arena: Memory,
     scratch: Memory,
     /// As in [`Bases`].
     era: Cell<u64>,
     fixtures: Fixtures,
-    /// What `fixtures` and the optimizer point at.
+    /// What `fixtures` point at, and the optimizer.
     _memory: Vec<Memory>,
+    tables: Vec<Memory>,
     pub(crate) buckets: Vec<Range<usize>>,
     /// For each bucket: the latest backward pass is done with it.
     pub(crate) finished: Vec<Event>,
@@ -73,31 +80,57 @@ pub struct Cuda {
     pub(crate) context: Context,
 }
 
+/// So many bytes that hold `contents` and then zeros, for as long as `kept` lives.
+fn allocate(
+    (context, transfer): (&Context, &mut Transfer),
+    kept: &mut Vec<Memory>,
+    bytes: usize,
+    contents: &[u8],
+) -> Result<Address> {
+    let address = kept.push_mut(Memory::new(bytes)?).address;
+    context.stream.zero(address, bytes.max(1))?;
+    transfer.upload_large(&context.stream, address, contents).map(|()| address)
+}
+
+/// A state of zeros, which `fixtures` then names, and its optimizer with the tables that that reads.
+fn open_state(
+    (context, transfer): (&Context, &mut Transfer),
+    (fixtures, settings): (&mut Fixtures, &Settings),
+    layout: &Layout,
+    spec: &OptimizerSpec,
+) -> Result<(Memory, Optimizer, Vec<Memory>)> {
+    let (state, mut tables) =
+        (Memory::new(StateLayout::new(layout, &spec.method).bytes)?, Vec::new());
+    context.stream.zero(state.address, state.bytes.max(1))?;
+    fixtures.state = state.address;
+    let optimizer = context.with_target((*fixtures, settings), &[], |target| {
+        Optimizer::new(layout, spec, target, &mut |bytes, contents| {
+            allocate((context, transfer), &mut tables, bytes, contents)
+        })
+    })?;
+    optimizer.operations().try_for_each(|it| it.prepare(&context.modules))?;
+    Ok((state, optimizer, tables))
+}
+
 impl Cuda {
     /// The [`Libraries`](crate::Libraries) must be loaded. Its variables are all zero until it is
     /// given a state.
-    pub fn new(layout: Arc<Layout>, optimizer: &OptimizerSpec, settings: Settings) -> Result<Self> {
+    pub fn new(layout: Arc<Layout>, spec: &OptimizerSpec, settings: Settings) -> Result<Self> {
         let context = Context::new(&settings)?;
-        let (stream, mut transfer) = (&context.stream, Transfer::new(settings.limits.stall)?);
-        let state = Memory::new(StateLayout::new(&layout, &optimizer.method).bytes)?;
-        stream.zero(state.address, state.bytes.max(1))?;
-        let mut memory = Vec::new();
-        let mut allocate = |bytes: usize, contents: &[u8]| {
-            let address = memory.push_mut(Memory::new(bytes)?).address;
-            stream.zero(address, bytes.max(1))?;
-            transfer.upload_large(stream, address, contents).map(|()| address)
-        };
-        let (key, bad_index) = (allocate(ALIGNMENT, &[])?, allocate(ALIGNMENT, &[])?);
-        let frozen = allocate(layout.frozen_bytes(), &[])?;
-        let fixtures = Fixtures { state: state.address, frozen, key, bad_index };
-        let optimizer = context.with_target((fixtures, &settings), &[], |target| {
-            Optimizer::new(&layout, optimizer, target, &mut allocate)
-        })?;
-        optimizer.operations.iter().try_for_each(|it| it.prepare(&context.modules))?;
+        let (mut transfer, mut memory) = (Transfer::new(settings.limits.stall)?, Vec::new());
+        let mut zeros = |bytes| allocate((&context, &mut transfer), &mut memory, bytes, &[]);
+        let (key, bad_index, frozen) =
+            (zeros(ALIGNMENT)?, zeros(ALIGNMENT)?, zeros(layout.frozen_bytes())?);
+        let mut fixtures = Fixtures { state: 0, frozen, key, bad_index };
+        let (state, optimizer, tables) =
+            open_state((&context, &mut transfer), (&mut fixtures, &settings), &layout, spec)?;
         // Loading a kernel may wait for all that runs, and this one is first used beside NCCL's.
         context.modules.function(&Family::Movement.kernel("add"))?;
         let buckets = if settings.has_peers { buckets(&layout) } else { single_bucket(&layout) };
         Ok(Self {
+            spec: spec.clone(),
+            sums: Memory::default(),
+            tables,
             optimizer,
             fixtures,
             reading: Arc::new(Mutex::new((Stream::new()?, Downloads::new(settings.limits.stall)?))),
@@ -119,8 +152,12 @@ impl Cuda {
     }
 
     pub fn new_grad_buffer(&self) -> Result<GradBuffer> {
+        self.new_buffer(self.layout.grad_len())
+    }
+
+    pub(crate) fn new_buffer(&self, floats: usize) -> Result<GradBuffer> {
         self.era.set(self.era.get() + 1);
-        Memory::new(self.layout.grad_len() * size_of::<f32>()).map(GradBuffer)
+        Memory::new(floats * size_of::<f32>()).map(GradBuffer)
     }
 
     /// As [`Device::forward`], for a batch that may be in pinned memory too.
@@ -142,13 +179,11 @@ impl Cuda {
 
     pub fn write_grads(&mut self, grads: &mut GradBuffer, values: &[f32]) -> Result<()> {
         check_len("gradient", values, self.layout.grad_len())?;
-        self.transfer.upload_large(&self.context.stream, grads.at(0), cast_slice(values))?;
-        self.finish_buckets()
+        self.upload(grads, values)
     }
 
     pub fn read_grads(&mut self, grads: &GradBuffer) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; self.layout.grad_len()];
-        self.read(grads.at(0), cast_slice_mut(&mut values)).map(|()| values)
+        self.download(grads, 0..self.layout.grad_len())
     }
 
     /// Returns once all that is enqueued has run.
@@ -190,12 +225,87 @@ impl Cuda {
 
     fn address(&self, program: &Program, buffer: &Buffer) -> Address {
         match buffer.place {
-            Place::Arena(bytes) => self.arena.address + bytes as u64,
-            Place::State(floats) => self.state.address + (floats * size_of::<f32>()) as u64,
-            Place::Frozen(bytes) => self.fixtures.frozen + bytes as u64,
             Place::Constant(nth) => program.constants[nth],
-            Place::GradBuffer(_) => unreachable!("only the backward part has the gradient buffer"),
+            _ => self.locate(buffer, 0),
         }
+    }
+
+    /// For all but a constant, with the gradient buffer at `grads`.
+    fn locate(&self, buffer: &Buffer, grads: Address) -> Address {
+        buffer.place.start() as u64
+            + match buffer.place {
+                Place::Arena(_) => self.arena.address,
+                Place::State(_) => self.state.address,
+                Place::Frozen(_) => self.fixtures.frozen,
+                Place::GradBuffer(_) => grads,
+                Place::Constant(_) => unreachable!("a constant is its program's"),
+            }
+    }
+
+    /// Hands the plan what a loss in sandbox form has given.
+    fn begin_backward(
+        &mut self,
+        plan: &Plan,
+        sandbox: Option<&LossValue>,
+        grads: Address,
+    ) -> Result<Rc<Program>> {
+        ensure!(plan.backward().is_some(), "the plan has no backward pass");
+        let (program, layout) = (self.paused(plan)?, &*self.layout);
+        if let Some(loss) = sandbox {
+            let mut totals = vec![0.0; layout.total_names().len()];
+            plan.accept(layout, loss, &mut totals)?;
+            let mut filled = vec![(self.locate(&plan.summed_totals(layout), grads), totals)];
+            for seed in plan.seeds() {
+                let mut values = vec![0.0; seed.buffer.count];
+                plan.fill_seed(layout, seed, loss, &mut values)?;
+                filled.push((self.address(&program, &seed.buffer), values));
+            }
+            let parts: Vec<_> =
+                filled.iter().map(|(to, values)| (*to, cast_slice(values))).collect();
+            self.transfer.upload(&self.context.stream, &parts)?;
+        } else {
+            ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
+        }
+        self.stage = Stage::Idle;
+        Ok(program)
+    }
+
+    fn enqueue_stages(&self, stages: Range<usize>, grads: Address) -> Result<()> {
+        let (mut operations, bases) =
+            (self.optimizer.stages[stages].iter().flatten(), self.bases(grads));
+        operations.try_for_each(|it| it.enqueue(&self.context, &bases))
+    }
+
+    /// Runs these of the optimizer's stages, of which one steps the parameters, and waits for the result.
+    fn step(
+        &mut self,
+        stages: Range<usize>,
+        grads: Address,
+        rates: &[f64],
+        totals: &mut [f32],
+    ) -> Result<StepResult> {
+        check_len("totals", totals, self.layout.total_names().len())?;
+        self.layout.check_rates(rates)?;
+        self.begin_change()?;
+        self.reserve(self.optimizer.arena_bytes, self.optimizer.scratch_bytes)?;
+        let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
+        let (Optimizer { rates: place, status, .. }, bases) = (&self.optimizer, self.bases(grads));
+        let rates = &rates[..rates.len().min(place.bytes)];
+        self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
+        self.enqueue_stages(stages, grads)?;
+        let parts = [
+            (self.fixtures.bad_index, size_of::<BadIndex>()),
+            (status.address(&bases), size_of::<StepStatus>()),
+            (grads + (self.layout.totals().start * size_of::<f32>()) as u64, size_of_val(totals)),
+        ];
+        let (bad_index, rest) =
+            self.transfer.downloads.gather(stream, &parts)?.split_at(size_of::<BadIndex>());
+        let (status, rest) = rest.split_at(size_of::<StepStatus>());
+        cast_slice_mut(totals).copy_from_slice(rest);
+        let (bad_index, StepStatus { norm, applied, .. }) =
+            (pod_read_unaligned(bad_index), pod_read_unaligned(status));
+        self.check_indices(bad_index)?;
+        Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
     }
 
     fn paused(&self, wanted: &Plan) -> Result<Rc<Program>> {
@@ -273,25 +383,8 @@ impl Device for Cuda {
         sandbox: Option<&LossValue>,
         grads: &mut GradBuffer,
     ) -> Result<()> {
-        ensure!(plan.backward().is_some(), "the plan has no backward pass");
-        let (program, layout) = (self.paused(plan)?, &*self.layout);
-        if let Some(loss) = sandbox {
-            let mut totals = vec![0.0; layout.total_names().len()];
-            plan.accept(layout, loss, &mut totals)?;
-            let mut filled = vec![(grads.at(layout.totals().start), totals)];
-            for seed in plan.seeds() {
-                let mut values = vec![0.0; seed.buffer.count];
-                plan.fill_seed(layout, seed, loss, &mut values)?;
-                filled.push((self.address(&program, &seed.buffer), values));
-            }
-            let parts: Vec<_> =
-                filled.iter().map(|(to, values)| (*to, cast_slice(values))).collect();
-            self.transfer.upload(&self.context.stream, &parts)?;
-        } else {
-            ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
-        }
-
-        self.stage = Stage::Idle;
+        ensure!(plan.buckets().is_empty(), "the plan makes its gradient in buckets");
+        let program = self.begin_backward(plan, sandbox, grads.at(0))?;
         for (sequence, finished) in program.backward.iter().zip(&self.finished) {
             sequence.run(&self.context, self.bases(grads.at(0)), &self.settings.limits)?;
             self.context.stream.record(finished)?;
@@ -315,30 +408,7 @@ impl Device for Cuda {
         rates: &[f64],
         totals: &mut [f32],
     ) -> Result<StepResult> {
-        check_len("totals", totals, self.layout.total_names().len())?;
-        self.layout.check_rates(rates)?;
-        self.begin_change()?;
-        self.reserve(self.optimizer.arena_bytes, self.optimizer.scratch_bytes)?;
-        let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
-        let (Optimizer { rates: place, status, operations, .. }, bases) =
-            (&self.optimizer, self.bases(grads.at(0)));
-        let rates = &rates[..rates.len().min(place.bytes)];
-        self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
-        operations.iter().try_for_each(|it| it.enqueue(&self.context, &bases))?;
-
-        let parts = [
-            (self.fixtures.bad_index, size_of::<BadIndex>()),
-            (status.address(&bases), size_of::<StepStatus>()),
-            (grads.at(self.layout.totals().start), size_of_val(totals)),
-        ];
-        let (bad_index, rest) =
-            self.transfer.downloads.gather(stream, &parts)?.split_at(size_of::<BadIndex>());
-        let (status, rest) = rest.split_at(size_of::<StepStatus>());
-        cast_slice_mut(totals).copy_from_slice(rest);
-        let (bad_index, StepStatus { norm, applied, .. }) =
-            (pod_read_unaligned(bad_index), pod_read_unaligned(status));
-        self.check_indices(bad_index)?;
-        Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
+        self.step(0..3, grads.at(0), rates, totals)
     }
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use trainer_base::watch::note_progress;
 use trainer_base::{Fault, FaultKind, Limits, SharedFile};
 use trainer_control::StateDigest;
 use trainer_core::attributes::FilePlace;
@@ -13,7 +14,7 @@ use trainer_core::{Key, Result};
 use trainer_graph::{Buffer, Device, ElementType, Layout, Place, Slot, StateLayout};
 use trainer_sandbox::{Binding, InitialValues};
 
-use super::{PIECE, attach_frozen, cannot_copy, digest, new_copy, restore};
+use super::{PIECE, StatePart, attach_frozen, cannot_copy, digest, new_copy};
 
 /// Both are zeros until they are written, and take no room for those.
 pub struct HostState {
@@ -94,7 +95,7 @@ impl HostState {
         Ok(())
     }
 
-    pub fn digest(&self, layout: &Layout, step: u64) -> Result<StateDigest> {
+    pub fn digest(&self, whole: &StatePart, step: u64) -> Result<StateDigest> {
         let (copy, mut piece) = (self.copy.clone(), vec![0; 32 * PIECE]);
         let bytes = copy.file().metadata().map_err(cannot_copy)?.len() as usize;
         let reader = move |read: &mut dyn FnMut(&[u8]) -> Result<()>| {
@@ -104,13 +105,21 @@ impl HostState {
                 read(&piece)
             })
         };
-        digest(Box::new(reader), layout, step, None)
+        digest(Box::new(reader), whole, step, None)
     }
 
     /// The frozen tensors are sealed by this.
     pub fn load_into(&self, device: &mut impl Device) -> Result<()> {
         attach_frozen(device, self.frozen.handle())?;
-        restore(device, self.copy.handle()).map(drop)
+        let mut offset = 0;
+        device.write_state(&mut |into| {
+            into.chunks_mut(PIECE).try_for_each(|piece| {
+                self.copy.file().read_exact_at(piece, offset).map_err(cannot_copy)?;
+                offset += piece.len() as u64;
+                note_progress();
+                Ok(())
+            })
+        })
     }
 }
 

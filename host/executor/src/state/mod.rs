@@ -1,39 +1,29 @@
 //! A device's state outside the device, and the digest by which two states are compared.
 
 mod host;
+mod part;
 mod verified;
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use trainer_base::limits::LARGE_STATE;
-use trainer_base::watch::{blocking, note_progress};
+use trainer_base::watch::blocking;
 use trainer_base::{Handle, Limits, SharedFile};
 use trainer_control::StateDigest;
-use trainer_core::{Error, Result};
-use trainer_graph::{Device, Layout, StateReader};
-use xxhash_rust::xxh3::Xxh3Default;
+use trainer_core::{Error, Result, ensure};
+use trainer_graph::{Device, StateReader};
 
 pub use self::host::{HostState, read_floats};
+use self::part::Digester;
+pub use self::part::StatePart;
 pub use self::verified::Verified;
 
 /// Small enough to be hashed and copied in one trip through the cache.
 const PIECE: usize = 256 << 10;
-
-/// `part` is the state from byte `offset` on. Buffers and frozen values are left out: a mask may
-/// hold infinities.
-fn is_finite(layout: &Layout, offset: u64, part: &[u8]) -> bool {
-    let (first, values) = (offset as usize / size_of::<f32>(), part.as_chunks().0);
-    layout.parameters().iter().all(|parameter| {
-        let range = layout.slots()[parameter.slot].range();
-        let [start, end] =
-            [range.start, range.end].map(|at| at.saturating_sub(first).min(values.len()));
-        // No early exit, so that the loop is vectorized.
-        values[start..end].iter().fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite())
-    })
-}
 
 /// An empty file for a state of that many bytes.
 pub fn new_copy(bytes: usize, limits: &Limits) -> io::Result<SharedFile> {
@@ -47,44 +37,63 @@ pub fn new_copy(bytes: usize, limits: &Limits) -> io::Result<SharedFile> {
         .or_else(|_| SharedFile::new("state"))
 }
 
-/// Hashes a state, and copies it to `into` if that is given.
+/// Hashes a device's state, and writes its share of the copy `into`, if that is given.
 pub fn digest(
     state: StateReader,
-    layout: &Layout,
+    part: &StatePart,
     step: u64,
     into: Option<Handle>,
 ) -> Result<StateDigest> {
     let copy = into.map(SharedFile::open).transpose().map_err(cannot_copy)?;
-    let (mut hash, mut offset, mut finite) = (Xxh3Default::new(), 0, true);
-    state(&mut |part| {
-        finite &= is_finite(layout, offset, part);
-        for piece in part.chunks(PIECE) {
-            hash.update(piece);
-            if let Some(copy) = &copy {
-                copy.file().write_all_at(piece, offset).map_err(cannot_copy)?;
+    let (mut digester, mut offset, mut finite) = (part.digester(), 0, true);
+    state(&mut |mut bytes| {
+        while let Range { start, end } = digester.next_piece(bytes.len())
+            && start < end
+        {
+            let piece = bytes.split_off(..end - start).expect("it is no longer than they are");
+            finite &= part.is_finite(offset, piece);
+            digester.update(piece);
+            offset += piece.len();
+            let Some(copy) = &copy else { continue };
+            for span in part.written.iter().filter(|it| it.start < end && start < it.end) {
+                let [first, last] = [span.start.max(start), span.end.min(end)];
+                copy.file()
+                    .write_all_at(&piece[first - start..last - start], first as u64)
+                    .map_err(cannot_copy)?;
             }
-            offset += piece.len() as u64;
-            note_progress();
         }
         Ok(())
     })?;
-    Ok(StateDigest { step, digest: hash.digest128(), finite })
+    Ok(digester.finish(step, finite))
 }
 
-/// Loads a copy into a device, and gives the digest of what arrived.
-pub fn restore(device: &mut impl Device, from: Handle) -> Result<u128> {
-    let copy = SharedFile::open(from).map_err(cannot_copy)?;
-    let (mut hash, mut offset) = (Xxh3Default::new(), 0);
-    device.write_state(&mut |part| {
-        for piece in part.chunks_mut(PIECE) {
-            copy.file().read_exact_at(piece, offset).map_err(cannot_copy)?;
-            hash.update(piece);
-            offset += piece.len() as u64;
-            note_progress();
-        }
-        Ok(())
-    })?;
-    Ok(hash.digest128())
+/// Loads a device's part of a copy, and checks what arrived against the digest of the whole.
+pub fn restore(
+    device: &mut impl Device,
+    part: &StatePart,
+    from: Handle,
+    expected: StateDigest,
+) -> Result<()> {
+    let (copy, mut digester) = (SharedFile::open(from).map_err(cannot_copy)?, part.digester());
+    device.write_state(&mut |into| read_next(&copy, &mut digester, into))?;
+    let mut of_others = vec![0; PIECE];
+    while !digester.next_piece(1).is_empty() {
+        read_next(&copy, &mut digester, &mut of_others)?;
+    }
+    ensure!(digester.matches(expected), "the state that it received does not match its digest");
+    Ok(())
+}
+
+/// Fills `into` with what the digester takes next, as far as there is any.
+fn read_next(copy: &SharedFile, digester: &mut Digester, mut into: &mut [u8]) -> Result<()> {
+    while let Range { start, end } = digester.next_piece(into.len())
+        && start < end
+    {
+        let piece = into.split_off_mut(..end - start).expect("it is no longer than they are");
+        copy.file().read_exact_at(piece, start as u64).map_err(cannot_copy)?;
+        digester.update(piece);
+    }
+    Ok(())
 }
 
 /// Gives a device the machine's frozen tensors, which nothing can change from then on.

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use trainer_base::SharedFile;
 use trainer_base::watch::note_progress;
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+use trainer_control::StateDigest;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::PIECE;
+use super::{PIECE, StatePart};
 
 /// It can be read in any order, and is never in memory whole.
 pub struct Verified {
@@ -20,17 +21,25 @@ pub struct Verified {
 }
 
 impl Verified {
-    /// It must match the digest, if it has one already.
-    pub fn new(copy: Arc<SharedFile>, digest: Option<u128>) -> io::Result<Self> {
+    /// If it is of a state, it must match that state's digest.
+    pub fn new(
+        copy: Arc<SharedFile>,
+        state: Option<(&StatePart, StateDigest)>,
+    ) -> io::Result<Self> {
         let bytes = copy.file().metadata()?.len() as usize;
-        let (mut this, mut whole) = (Self { copy, bytes, hashes: Vec::new() }, Xxh3Default::new());
+        let mut this = Self { copy, bytes, hashes: Vec::new() };
+        let mut check = state.map(|(whole, expected)| (whole.digester(), expected));
         for nth in 0..bytes.div_ceil(PIECE) {
             let piece = this.piece(nth)?;
-            whole.update(&piece);
+            check.iter_mut().for_each(|(digester, _)| digester.update(&piece));
             this.hashes.push(xxh3_64(&piece));
             note_progress();
         }
-        if digest.is_none_or(|it| it == whole.digest128()) { Ok(this) } else { Err(mismatch()) }
+        if check.is_none_or(|(digester, expected)| digester.matches(expected)) {
+            Ok(this)
+        } else {
+            Err(mismatch())
+        }
     }
 
     fn piece(&self, nth: usize) -> io::Result<Vec<u8>> {

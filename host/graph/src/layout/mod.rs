@@ -1,6 +1,7 @@
 //! Where each variable lies, and each gradient and total in the flat gradient buffer.
 
 mod objective;
+mod shard;
 mod slot;
 mod spec;
 mod state;
@@ -12,6 +13,7 @@ use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
 pub use self::objective::check_objective;
+pub(crate) use self::shard::ALIGNED_FLOATS;
 pub use self::slot::{Role, Slot};
 pub use self::spec::{GroupSpec, LayoutSpec, StoredTypes, matches_any};
 pub use self::state::{StateLayout, StateTensor};
@@ -71,6 +73,7 @@ pub struct Layout {
     updates: Vec<BufferUpdate>,
     variables_len: usize,
     frozen_bytes: usize,
+    tail_start: usize,
     grad_len: usize,
 }
 
@@ -94,6 +97,7 @@ impl Layout {
             updates: Vec::new(),
             variables_len: 0,
             frozen_bytes: 0,
+            tail_start: 0,
             grad_len: 0,
         };
         let gradient_len = layout.place_parameters();
@@ -104,6 +108,7 @@ impl Layout {
                 layout.gradients.push(GradientSum { per, offset });
             }
         }
+        layout.tail_start = layout.grad_len;
         layout.place_updates(model)?;
         let flags = layout.reserve_grads(layout.parameters.len());
         layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
@@ -253,6 +258,11 @@ impl Layout {
     /// The number of floats that are added up over micro-batches.
     pub fn grad_len(&self) -> usize {
         self.grad_len
+    }
+
+    /// What follows the gradients in their buffer: statistics, flags and totals.
+    pub fn tail(&self) -> Range<usize> {
+        self.tail_start..self.grad_len
     }
 
     /// Every term, metric and `per` of the objective, once each.

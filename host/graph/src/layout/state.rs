@@ -1,5 +1,7 @@
 //! All that a device holds of a run, as named tensors.
 
+use std::ops::Range;
+
 use trainer_core::attributes::SavedType;
 
 use super::{Layout, Role};
@@ -15,6 +17,8 @@ pub struct StateLayout {
     pub optimizer: Vec<StateTensor>,
     /// For each parameter.
     pub moments: Vec<Vec<Buffer>>,
+    /// The float at which each parameter's moments start, and then that at which the last one's end.
+    moment_edges: Vec<usize>,
     /// Those of the variables and the moments.
     pub floats: usize,
     pub bytes: usize,
@@ -72,6 +76,7 @@ impl StateLayout {
         let parameters = layout.parameters().iter().map(|each| &layout.slots()[each.slot]);
         // A GPU loads four floats at a time where they are aligned.
         let (mut end, mut moments) = (layout.variables_len().next_multiple_of(4), Vec::new());
+        let mut moment_edges = vec![end];
         for slot in parameters.clone() {
             let own = slot.method.as_ref().unwrap_or(method).moments(&slot.variable.shape);
             let own = own.into_iter().map(|(moment, shape)| {
@@ -81,6 +86,7 @@ impl StateLayout {
                 optimizer.push_mut(tensor).buffer
             });
             moments.push(own.collect());
+            moment_edges.push(end);
         }
         let floats = end;
         optimizer.extend(parameters.map(|slot| {
@@ -88,6 +94,19 @@ impl StateLayout {
             StateTensor::of_optimizer(name, Vec::new(), SavedType::Int64, &mut end)
         }));
         let (bytes, frozen_bytes) = (end * size_of::<f32>(), layout.frozen_bytes());
-        Self { variables, optimizer, moments, floats, bytes, frozen_bytes }
+        Self { variables, optimizer, moments, moment_edges, floats, bytes, frozen_bytes }
+    }
+
+    /// The bytes that the variables take, with their padding.
+    pub fn variables_end(&self) -> usize {
+        self.moment_edges[0] * size_of::<f32>()
+    }
+
+    /// The bytes of each of these parameters' moments, and then those of each one's count of steps.
+    pub fn optimizer_spans(&self, parameters: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let moments = |nth: usize| self.moment_edges[nth] * size_of::<f32>();
+        let steps = |nth: usize| self.floats * size_of::<f32>() + nth * size_of::<u64>();
+        let of_moments = parameters.clone().map(move |nth| moments(nth)..moments(nth + 1));
+        of_moments.chain(parameters.map(move |nth| steps(nth)..steps(nth + 1)))
     }
 }

@@ -1,6 +1,7 @@
 //! What a device runs for one shape of micro-batch.
 
 mod arena;
+mod buckets;
 mod fusion;
 mod grouping;
 mod join;
@@ -15,11 +16,13 @@ mod standalone;
 mod tests;
 mod update;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use trainer_core::graph::CheckedGraph;
 use trainer_core::{Batch, Named, Result, Tensor, TensorType, ensure, find};
 
+pub use self::buckets::{Bucket, cut_at_buckets};
 use self::fusion::Task;
 use self::recompute::Uses;
 use self::record::Recording;
@@ -27,7 +30,7 @@ pub use self::sandbox::Seed;
 use self::schedule::Schedule;
 pub use self::update::UpdatePlan;
 use crate::tape::Source;
-use crate::{Buffer, Instruction, Layout, PlanOptions};
+use crate::{Buffer, Instruction, Layout, Place, PlanOptions};
 
 /// How many parts a recomputed forward pass is tried in. The best is about the root of its layers.
 const PARTS: [usize; 7] = [2, 3, 4, 6, 9, 14, 24];
@@ -107,6 +110,7 @@ pub struct Plan {
     sandbox_outputs: Option<Named<TensorType>>,
     seeds: Vec<Seed>,
     backward: Option<Vec<Instruction>>,
+    buckets: Vec<Bucket>,
     unreached: Vec<String>,
 }
 
@@ -120,12 +124,19 @@ fn extents(layout: &Layout) -> [usize; 3] {
 }
 
 /// Also says whether they run parts of the forward pass twice.
-fn choose_tasks(recording: &mut Recording, options: &PlanOptions) -> (Vec<Task>, bool) {
+fn choose_tasks(
+    recording: &mut Recording,
+    options: &PlanOptions,
+    buckets: &[Range<usize>],
+) -> (Vec<Task>, bool) {
     let fused = fusion::tasks(recording, options);
     let uses = Uses::new(recording, &fused);
     let mut in_parts = |parts: usize| {
         let cuts = uses.cuts(&recording.program, parts);
-        let tasks = uses.tasks(&mut recording.program, &cuts);
+        let mut tasks = uses.tasks(&mut recording.program, &cuts);
+        if !buckets.is_empty() {
+            tasks = buckets::finish_early(recording, tasks, buckets);
+        }
         (Schedule::new(recording, &tasks).peak_bytes(), parts, tasks)
     };
     let mut best = in_parts(1);
@@ -140,10 +151,13 @@ fn choose_tasks(recording: &mut Recording, options: &PlanOptions) -> (Vec<Task>,
 impl Plan {
     pub fn new(request: &PlanRequest) -> Result<Self> {
         let mut recording = Recording::new(request)?;
-        let (tasks, recomputes) = choose_tasks(&mut recording, request.options);
+        let is_sharded = request.backward && request.options.is_sharded;
+        let buckets = if is_sharded { request.layout.buckets() } else { Vec::new() };
+        let (tasks, recomputes) = choose_tasks(&mut recording, request.options, &buckets);
         let mut schedule = Schedule::new(&recording, &tasks);
-        let needed = schedule.peak_bytes();
-        let [prologue, forward, backward] = std::mem::take(&mut schedule.parts);
+        let (needed, mut arena_bytes) = (schedule.peak_bytes(), schedule.arena_bytes());
+        let [prologue, forward, mut backward] = std::mem::take(&mut schedule.parts);
+        let buckets = buckets::move_to_arena(&mut backward, &buckets, &mut arena_bytes);
         ensure!(
             needed <= request.max_bytes,
             "a micro-batch needs {needed} bytes of working memory, and the limit is {}; use \
@@ -171,7 +185,7 @@ impl Plan {
             id: next_id(),
             extents: Some(extents(request.layout)),
             recomputes,
-            arena_bytes: schedule.arena_bytes(),
+            arena_bytes,
             uploads,
             fetches: fetches.collect(),
             totals: recording.totals.map(|value| schedule.buffer(value)),
@@ -180,6 +194,7 @@ impl Plan {
             prologue,
             forward,
             backward: request.backward.then_some(backward),
+            buckets,
             unreached: recording.unreached,
             constants: recording.program.constants,
         })
@@ -192,7 +207,9 @@ impl Plan {
 
     /// Whether the plan stays within the state and the gradient buffer of this layout.
     pub fn fits(&self, layout: &Layout) -> bool {
-        self.extents.is_none_or(|it| it == extents(layout))
+        let writes_grads = self.backward.is_some() && self.buckets.is_empty();
+        let compared = ..2 + usize::from(writes_grads);
+        self.extents.is_none_or(|it| it[compared] == extents(layout)[compared])
     }
 
     pub fn arena_bytes(&self) -> usize {
@@ -246,5 +263,17 @@ impl Plan {
     /// Writes all of the gradient buffer, but for the totals of a loss in sandbox form.
     pub fn backward(&self) -> Option<&[Instruction]> {
         self.backward.as_deref()
+    }
+
+    /// In a sharded run, these stand in for the gradient buffer.
+    pub fn buckets(&self) -> &[Bucket] {
+        &self.buckets
+    }
+
+    /// Where the micro-batch's totals belong after the backward part.
+    pub fn summed_totals(&self, layout: &Layout) -> Buffer {
+        let whole = Buffer::floats(Place::GradBuffer(0), layout.grad_len());
+        let last = self.buckets.last().map_or(whole, |tail| tail.buffer);
+        last.part(last.count - layout.total_names().len()..last.count)
     }
 }

@@ -36,6 +36,7 @@ impl Plan {
             sandbox_outputs: None,
             seeds: Vec::new(),
             backward: None,
+            buckets: Vec::new(),
             unreached: Vec::new(),
         }
     }

@@ -14,7 +14,7 @@ use trainer_base::limits::Time;
 use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
-use trainer_control::{Command, INITIAL_WEIGHTS, Order, Report, StateId};
+
 use trainer_net::{Channel, WRONG_SECRET, dial};
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
@@ -151,8 +151,6 @@ fn run_session(
 struct Process {
     process_id: ProcessId,
     status_table: Arc<StatusTable>,
-    /// The generation and number of each verification in which it copies its state, and the copy.
-    copying: Vec<((u64, u64), StateId)>,
 }
 
 struct Agent<'a> {
@@ -213,10 +211,8 @@ impl Agent<'_> {
             Frame::Message(ToAgent::Start(process_id)) => {
                 self.link.send(&match self.local.start(process_id.rank) {
                     Ok((pid, status_table)) => {
-                        self.processes.insert(
-                            process_id.rank,
-                            Process { process_id, status_table, copying: Vec::new() },
-                        );
+                        self.processes
+                            .insert(process_id.rank, Process { process_id, status_table });
                         ToCoordinator::Started { process_id, pid }
                     }
                     Err(error) => ToCoordinator::Said {
@@ -230,14 +226,6 @@ impl Agent<'_> {
                 self.processes.remove(&rank);
             }
             Frame::Message(ToAgent::Send { rank, command, placement }) => {
-                if let (Command::Order(order), Some(id)) = (&command, command.state())
-                    && id != INITIAL_WEIGHTS
-                    && let Some(process) = self.processes.get_mut(&rank)
-                {
-                    let Order { generation, number, .. } = *order;
-                    process.copying.retain(|((other, _), _)| *other == generation);
-                    process.copying.push(((generation, number), id));
-                }
                 self.local.send(rank, command, placement.map(|it| (it, self.coordinator)))?;
             }
             Frame::Message(ToAgent::Pulse) => self.local.relay_pulse()?,
@@ -251,20 +239,19 @@ impl Agent<'_> {
 
     /// A copy that the rank has made is sent first, as are its threads' statuses when it dies.
     fn pass_on(&mut self, rank: usize, delivery: Delivery) -> io::Result<()> {
-        let Some(process) = self.processes.get_mut(&rank) else { return Ok(()) };
-        let (process_id, mut made) = (process.process_id, None);
-        match delivery {
-            Delivery::Message(Message::Report(Report::Handed { into, .. })) => made = Some(into),
-            Delivery::Message(Message::Report(Report::Done { generation, number, .. })) => {
-                let at =
-                    process.copying.iter().position(|(order, _)| *order == (generation, number));
-                made = at.map(|at| process.copying.remove(at).1);
+        let Some(process @ &Process { process_id, .. }) = self.processes.get(&rank) else {
+            return Ok(());
+        };
+        match &delivery {
+            Delivery::Message(Message::Copied { id, spans }) => {
+                if let Some(copy) = self.local.copies.get(id) {
+                    spans
+                        .iter()
+                        .for_each(|span| self.link.send_span(*id, copy.clone(), span.clone()));
+                }
             }
-            Delivery::Exit(_) => self.send_statuses(&self.processes[&rank])?,
+            Delivery::Exit(_) => self.send_statuses(process)?,
             Delivery::Message(_) => {}
-        }
-        if let Some((id, copy)) = made.and_then(|id| self.local.copies.get_key_value(&id)) {
-            self.link.send_copy(*id, copy.clone());
         }
         self.link.send(&ToCoordinator::Said { process_id, delivery })
     }

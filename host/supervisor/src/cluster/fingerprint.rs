@@ -65,6 +65,7 @@ impl Fingerprint {
         let versions = run.run_spec.hardware.versions().into_iter();
         facts.extend(versions.map(|(name, version)| (format!("the version of {name}"), version)));
         facts.insert("train.micro_batch".into(), run.schedule.batching.micro_batch.to_string());
+        facts.insert("train.shard".into(), run.run_spec.is_sharded().to_string());
         if let Hardware::Cpu = run.run_spec.hardware {
             let hash = trainer_kernel_checks::operations::arithmetic_hash()
                 .map_err(|why| ConfigError::new("the CPU", why))?;

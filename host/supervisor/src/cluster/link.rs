@@ -3,6 +3,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, mpsc};
@@ -21,7 +22,7 @@ use trainer_rank::protocol;
 use trainer_rank::protocol::Header;
 
 const LONGEST_BEAT: Duration = Duration::from_millis(200);
-const PIECE: u64 = 1 << 20;
+const PIECE: usize = 1 << 20;
 
 /// Names the frozen tensors, which travel as a copy of the state does.
 pub const FROZEN: StateId = INITIAL_WEIGHTS - 1;
@@ -41,7 +42,7 @@ pub enum Frame<T> {
 
 enum Outgoing {
     Frame(Vec<u8>),
-    Copy(StateId, Arc<SharedFile>),
+    Copy(StateId, Arc<SharedFile>, Range<usize>),
 }
 
 /// Dropping it closes the connection, once the queue is sent.
@@ -84,8 +85,14 @@ impl Link {
         Ok(())
     }
 
-    pub fn send_copy(&self, id: StateId, copy: Arc<SharedFile>) {
-        _ = self.outbox.send(Outgoing::Copy(id, copy));
+    pub fn send_copy(&self, id: StateId, copy: Arc<SharedFile>) -> io::Result<()> {
+        let bytes = copy.file().metadata()?.len() as usize;
+        self.send_span(id, copy, 0..bytes);
+        Ok(())
+    }
+
+    pub fn send_span(&self, id: StateId, copy: Arc<SharedFile>, bytes: Range<usize>) {
+        _ = self.outbox.send(Outgoing::Copy(id, copy, bytes));
     }
 
     /// Closes the connections, and waits briefly for the peers to. A process that exited with
@@ -108,10 +115,9 @@ fn write_all(writer: &mut Writer, queued: &Receiver<Outgoing>, beat: Duration) -
     loop {
         match queued.recv_timeout(beat) {
             Ok(Outgoing::Frame(frame)) => writer.write_all(&frame)?,
-            Ok(Outgoing::Copy(id, copy)) => {
-                let size = copy.file().metadata()?.len();
-                for offset in (0..size).step_by(PIECE as usize) {
-                    let mut bytes = vec![0; PIECE.min(size - offset) as usize];
+            Ok(Outgoing::Copy(id, copy, span)) => {
+                for start in span.clone().step_by(PIECE) {
+                    let (offset, mut bytes) = (start as u64, vec![0; PIECE.min(span.end - start)]);
                     copy.file().read_exact_at(&mut bytes, offset)?;
                     writer.write_all(&protocol::encode(&Frame::<()>::Piece {
                         id,

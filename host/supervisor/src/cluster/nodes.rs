@@ -13,7 +13,7 @@ use trainer_base::limits::RANKS;
 use trainer_base::text::printable;
 use trainer_base::thread_status::ThreadSnapshot;
 use trainer_base::{ConfigError, Fault, FaultKind, Limits, SharedFile};
-use trainer_control::{Command, INITIAL_WEIGHTS, StateId};
+use trainer_control::{Command, StateId};
 use trainer_graph::StoredTypes;
 use trainer_telemetry::status::host_name;
 
@@ -64,8 +64,8 @@ struct Node {
     from: SocketAddr,
     ranks: Range<usize>,
     link: Link,
-    /// The copies that it holds or is making.
-    copies: BTreeSet<StateId>,
+    /// The copies that it holds or is making, and whether it has all of each.
+    copies: BTreeMap<StateId, bool>,
     last_heard: Duration,
 }
 
@@ -216,7 +216,7 @@ impl Cluster {
             host: host.clone(),
             ranks: ranks.clone(),
         });
-        let copies = BTreeSet::new();
+        let copies = BTreeMap::new();
         self.nodes
             .insert(line, Node { number: node, host, from, ranks, link, copies, last_heard: now });
     }
@@ -294,7 +294,7 @@ impl Cluster {
         types: &StoredTypes,
     ) -> io::Result<()> {
         self.nodes.values().filter(|it| it.number == node).try_for_each(|node| {
-            node.link.send_copy(FROZEN, frozen.clone());
+            node.link.send_copy(FROZEN, frozen.clone())?;
             node.link.send(&ToAgent::StoredTypes(types.clone()))
         })
     }
@@ -325,15 +325,16 @@ impl Cluster {
         rank: usize,
         command: Command,
         copy: Option<Arc<SharedFile>>,
+        is_sharded: bool,
     ) -> io::Result<()> {
         let placement = self.placement(&command);
         let node = self.lives.get(&rank).and_then(|(line, _)| self.nodes.get_mut(line));
         let Some(node) = node else { return Ok(()) };
-        if let Some((id, copy)) = command.state().zip(copy)
-            && node.copies.insert(id)
-            && (placement.is_some() || id == INITIAL_WEIGHTS)
-        {
-            node.link.send_copy(id, copy);
+        if let Some((id, copy)) = command.state().zip(copy) {
+            let is_whole = node.copies.entry(id).or_insert(command.hands_over() && !is_sharded);
+            if !command.hands_over() && !std::mem::replace(is_whole, true) {
+                node.link.send_copy(id, copy)?;
+            }
         }
         node.link.send(&ToAgent::Send { rank, command, placement })
     }
@@ -357,10 +358,10 @@ impl Cluster {
 
     /// Makes each machine free the copies that are not needed.
     pub fn retain_copies(&mut self, needs: impl Fn(StateId) -> bool) {
-        for node in self.nodes.values_mut().filter(|node| !node.copies.iter().all(|&id| needs(id)))
+        for node in self.nodes.values_mut().filter(|node| !node.copies.keys().all(|&id| needs(id)))
         {
-            node.copies.retain(|&id| needs(id));
-            _ = node.link.send(&ToAgent::Keep(node.copies.iter().copied().collect()));
+            node.copies.retain(|&id, _| needs(id));
+            _ = node.link.send(&ToAgent::Keep(node.copies.keys().copied().collect()));
         }
     }
 

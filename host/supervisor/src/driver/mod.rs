@@ -17,7 +17,7 @@ use trainer_control::{
     Action, CheckpointReason, Command, Coordinator, Ending, Report, Snapshot, Start,
 };
 use trainer_executor::ConvMethods;
-use trainer_executor::state::HostState;
+use trainer_executor::state::{HostState, StatePart};
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;
 use trainer_setup::{KeptFiles, Resolved};
@@ -77,7 +77,7 @@ pub fn drive<'a>(
     let digested_epoch =
         context.resolved.config.data.train.rescan.then_some(train_state.cursor.epoch);
     let state_digest = state
-        .digest(&run.layout, train_state.cursor.step)
+        .digest(&StatePart::whole(&run.layout, &run.state_layout), train_state.cursor.step)
         .map_err(|it| io::Error::other(it.message))?;
     let HostState { copy, frozen } = state;
     let mut local = LocalRanks::new(run, args, frozen);
@@ -92,6 +92,7 @@ pub fn drive<'a>(
             ranks: args.compute.ranks,
             rank_facts: run.rank_facts.clone(),
             is_state_large: run.state_layout.bytes >= LARGE_STATE,
+            is_sharded: run.run_spec.is_sharded(),
             snapshot: Snapshot { id: 0, state_digest, train_state },
         }),
         plugins,
@@ -201,6 +202,7 @@ impl Driver<'_> {
                     self.context.checkpoint_writer.digest_log.add_failed(sample, &it.index)
                 });
             }
+            Delivery::Message(Message::Copied { .. }) => {}
             Delivery::Message(Message::Log(line)) => recorder.relay(rank, line),
             Delivery::Message(Message::ConvMethod(method)) => {
                 if let (Err(fault), None) = (self.conv_methods.note(rank, method), &self.fatal) {
@@ -300,7 +302,7 @@ impl Driver<'_> {
             return self.local.send(rank, command, placement);
         }
         let copy = command.state().map(|id| self.local.copy(id)).transpose()?;
-        cluster.send(rank, command, copy)
+        cluster.send(rank, command, copy, self.context.run.run_spec.is_sharded())
     }
 
     /// The supervisor is out of memory or descriptors. It can still save what it holds.

@@ -186,6 +186,28 @@ fn a_machine_dies_and_returns_and_a_new_one_joins() {
 }
 
 #[test]
+fn sharded_machines_give_the_bits_of_one_through_the_loss_of_one() {
+    // Chunks that end within a tensor, and a copy that comes from every machine.
+    let wide = "model.hidden=[1200,1200] train.max_steps=4 checkpoint.every_steps=2";
+    Job::new(ENDLESS).with(&format!("{wide} train.shard=true")).finish_and_compare();
+    Job::new(ENDLESS).with("train.shard=true").lose_a_machine();
+}
+
+#[test]
+#[ignore = "slow tier"]
+fn a_machine_that_returns_is_sent_a_large_state_beside_training() {
+    let large = "model.hidden=[2400,2400]";
+    let job = Job::new(ENDLESS).with(large);
+    let [first, second, _third] = job.begin();
+    strike(&second, Signal::KILL);
+    job.await_loss(1, 1, "");
+    let _second = job.start(1, "");
+    job.await_ranks(7);
+    let stopped = job.first().stop_and_compare(first, large);
+    assert!(stopped.events("fault").len() == 1 && stopped.events("rolled_back").is_empty());
+}
+
+#[test]
 fn a_restarted_coordinator_resumes_with_its_machines() {
     Job::new(ENDLESS).restart_the_coordinator();
 }

@@ -197,7 +197,8 @@ impl<'a> World<'a> {
         let (host, snapshot) = (&mut run.host, run.last.clone());
         (host.now, host.copies) = (0, [(snapshot.id, Some(snapshot.state_digest))].into());
         host.exchanges.clear();
-        let Scenario { schedule, saves, ranks, is_state_large, .. } = host.scenario.clone();
+        let Scenario { schedule, saves, ranks, is_state_large, is_sharded, .. } =
+            host.scenario.clone();
         let (committed, rank_facts) = (snapshot.state_digest.step, RankFacts::new());
         let cluster = Cluster::new(&host.scenario);
         run.ending = None;
@@ -210,6 +211,7 @@ impl<'a> World<'a> {
                 rank_facts,
                 snapshot,
                 is_state_large,
+                is_sharded,
             }),
             agenda: BinaryHeap::new(),
             planned: 0,
@@ -325,7 +327,7 @@ impl<'a> World<'a> {
             Action::Kill { rank } => {
                 let id = self.present[rank].take().unwrap();
                 self.processes[id].is_dead = true;
-                self.is_blind |= self.flipped == Some(id);
+                self.is_blind |= self.flipped == Some(id) && !self.run.host.scenario.is_sharded;
             }
             Action::Send { rank, command } => {
                 let is_work = matches!(command, Command::Join(_) | Command::Order(_));

@@ -58,8 +58,9 @@ impl World<'_> {
         match &command {
             Command::Halt { digests, .. } => {
                 host.is_recovering = true;
-                // The rank that was lost may have been the flipped one's last witness.
-                self.is_blind |= !digests && self.flipped.is_some();
+                // The rank that was lost may have been the flipped one's last witness. In a sharded run all
+                // then take the verified state, which undoes the flip.
+                self.is_blind |= !digests && self.flipped.is_some() && !host.scenario.is_sharded;
             }
             Command::Join(Membership { generation, members, .. }) => {
                 host.exchanges.entry(*generation).or_insert_with(|| ShmAllReduce::new(members));
@@ -121,8 +122,10 @@ impl World<'_> {
         }
         process.will_move = false;
         let next = process.model.advance(host);
-        self.is_blind |=
-            std::mem::take(&mut process.model.has_restored) && self.flipped == Some(id);
+        if std::mem::take(&mut process.model.has_restored) && self.flipped == Some(id) {
+            self.flipped = None;
+            self.is_blind |= !host.scenario.is_sharded;
+        }
         let is_slow = host.scenario.slow_rank == Some(process.model.rank);
         let mut time = host.below(4);
         if process.model.is_computing() {

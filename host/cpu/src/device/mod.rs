@@ -1,5 +1,7 @@
 //! The CPU as a [`Device`].
 
+mod shard;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -19,7 +21,7 @@ use crate::fused_batches::{FusedBatches, FusedTask};
 use crate::gemm::MOST_LEAVES;
 use crate::kernels::{self, Workspace};
 use crate::memory::{Access, Memory};
-use crate::optimizer::{Optimizer, State};
+use crate::optimizer::{Optimizer, State, buffers};
 
 /// Whose results the arena holds, by the id of the plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +29,7 @@ enum Stage {
     Idle,
     Paused { plan: u64, key: Key },
     PausedFused { plan: u64, leaves: usize, keys: [Key; MOST_LEAVES] },
+    BetweenBuckets { plan: u64, key: Key, next: usize },
     Finished { plan: u64 },
 }
 
@@ -36,6 +39,19 @@ pub const INTERRUPTED: &str = "the pass is no longer wanted";
 fn go_on(is_interrupted: fn() -> bool) -> Result<()> {
     ensure!(!is_interrupted(), "{INTERRUPTED}");
     Ok(())
+}
+
+fn add(dispatcher: &Dispatcher, into: &mut [f32], from: &[f32]) {
+    dispatcher.vector_chunks(
+        into,
+        TASK,
+        #[inline(always)]
+        |start, grads| {
+            for (sum, part) in grads.iter_mut().zip(&from[start..]) {
+                *sum += part;
+            }
+        },
+    );
 }
 
 struct Tensors {
@@ -68,6 +84,8 @@ pub struct Cpu {
     dispatcher: Dispatcher,
     workspace: Workspace,
     arena: Aligned,
+    /// Of a shard's gradient.
+    sums: Aligned,
     stage: Stage,
     /// Asked between two kernels of a pass, which is then given up. An update never is.
     pub is_interrupted: fn() -> bool,
@@ -89,13 +107,13 @@ impl Cpu {
     ) -> Result<Self> {
         let dispatcher = Dispatcher::new(threads, progress)?;
         let state_layout = StateLayout::new(&layout, &optimizer.method);
-        let steps = vec![0; layout.parameters().len()];
-        let state = Arc::new(State { floats: Aligned::zeros(state_layout.floats)?, steps });
+        let state = Arc::new(State::zeros(&state_layout)?);
         Ok(Self {
             tensors: Tensors { state, frozen: Arc::new([]) },
             optimizer: Optimizer::new(&layout, &state_layout, optimizer)?,
             workspace: Workspace::new(&dispatcher)?,
             arena: Aligned::default(),
+            sums: Aligned::default(),
             stage: Stage::Idle,
             is_interrupted: || false,
             prepared: None,
@@ -179,6 +197,41 @@ impl Cpu {
         })
     }
 
+    /// Hands the plan what a loss in sandbox form has given, and gives the key of its forward pass.
+    fn begin_backward(
+        &mut self,
+        plan: &Plan,
+        sandbox: Option<&LossValue>,
+        grads: &mut [f32],
+    ) -> Result<Key> {
+        let (key, layout) = (self.paused(plan)?, &*self.layout);
+        let Some(loss) = sandbox else {
+            ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
+            return Ok(key);
+        };
+        let mut memory = self.tensors.memory(plan, &mut self.arena, grads);
+        plan.accept(layout, loss, memory.write(&plan.summed_totals(layout)))?;
+        for seed in plan.seeds() {
+            plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
+        }
+        Ok(key)
+    }
+
+    fn run(
+        &mut self,
+        plan: &Plan,
+        instructions: &[Instruction],
+        key: Key,
+        grads: &mut [f32],
+    ) -> Result<()> {
+        self.stage = Stage::Idle;
+        let mut memory = self.tensors.memory(plan, &mut self.arena, grads);
+        Instruction::launches(instructions).try_for_each(|launch| {
+            go_on(self.is_interrupted)?;
+            kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, launch, key)
+        })
+    }
+
     fn memory<'a>(&'a mut self, plan: &'a Plan) -> Memory<'a> {
         self.tensors.memory(plan, &mut self.arena, &mut [])
     }
@@ -199,10 +252,7 @@ impl Device for Cpu {
             });
         }
         for part in &plan.parts()[usize::from(is_prepared)..2] {
-            for launch in Instruction::launches(part) {
-                go_on(self.is_interrupted)?;
-                kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, launch, key)?;
-            }
+            self.run(plan, part, key, &mut [])?;
         }
         (self.stage, self.prepared) = (Stage::Paused { plan: plan.id(), key }, Some(plan.id()));
         Ok(())
@@ -232,6 +282,7 @@ impl Device for Cpu {
         grads: &mut [f32],
     ) -> Result<()> {
         ensure!(plan.backward().is_some(), "the plan has no backward pass");
+        ensure!(plan.buckets().is_empty(), "the plan makes its gradient in buckets");
         check_len("gradient", grads, self.layout.grad_len())?;
         if let Stage::PausedFused { plan: id, leaves, keys } = self.stage
             && id == plan.id()
@@ -240,41 +291,15 @@ impl Device for Cpu {
             let fused_batches = self.fused_batches(plan, leaves)?;
             return self.run_fused(plan, &fused_batches.parts[1], &keys[..leaves], grads);
         }
-        let (key, layout) = (self.paused(plan)?, &*self.layout);
-        match sandbox {
-            Some(loss) => plan.accept(layout, loss, &mut grads[layout.totals()])?,
-            None => {
-                ensure!(!plan.takes_loss_value(), "the plan needs the sandboxed loss's value");
-            }
-        }
-
-        self.stage = Stage::Idle;
-        let mut memory = self.tensors.memory(plan, &mut self.arena, grads);
-        if let Some(loss) = sandbox {
-            for seed in plan.seeds() {
-                plan.fill_seed(layout, seed, loss, memory.write(&seed.buffer))?;
-            }
-        }
-        for launch in Instruction::launches(plan.parts()[2]) {
-            go_on(self.is_interrupted)?;
-            kernels::run_all(&self.dispatcher, &mut self.workspace, &mut memory, launch, key)?;
-        }
+        let key = self.begin_backward(plan, sandbox, grads)?;
+        self.run(plan, plan.parts()[2], key, grads)?;
         self.stage = Stage::Finished { plan: plan.id() };
         Ok(())
     }
 
     fn add(&mut self, into: &mut [f32], from: &[f32]) -> Result<()> {
         check_len("gradient", from, into.len())?;
-        self.dispatcher.vector_chunks(
-            into,
-            TASK,
-            #[inline(always)]
-            |start, grads| {
-                for (sum, part) in grads.iter_mut().zip(&from[start..]) {
-                    *sum += part;
-                }
-            },
-        );
+        add(&self.dispatcher, into, from);
         Ok(())
     }
 
@@ -288,8 +313,16 @@ impl Device for Cpu {
         check_len("totals", totals, self.layout.total_names().len())?;
         totals.copy_from_slice(&grads[self.layout.totals()]);
         self.forget();
-        let means = (&self.dispatcher, &mut self.workspace, &mut self.arena);
-        self.optimizer.step(means, &self.layout, self.tensors.state_mut()?, grads, rates)
+        let Self { layout, dispatcher, optimizer, .. } = self;
+        let squares =
+            optimizer.measure(dispatcher, layout, grads).iter().fold(0.0, |sum, it| sum + it);
+        let (means, state) =
+            ((&*dispatcher, &mut self.workspace, &mut self.arena), self.tensors.state_mut()?);
+        let result = optimizer.step(means, layout, state, (grads, squares), rates)?;
+        if result.applied {
+            buffers::update(dispatcher, layout, &mut state.floats, grads);
+        }
+        Ok(result)
     }
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {

@@ -46,13 +46,13 @@ def export(path: Path, is_lora: bool) -> None:
         assert value.const_value is not None and value.shape is not None
         size, sizes = value.const_value.nbytes, value.shape.numpy()
         value.const_value = ir.ExternalTensor(
-            "weights", end, size, ir.DataType.FLOAT, shape=value.shape, name=name
+            f"{path.name}.data", end, size, ir.DataType.FLOAT, shape=value.shape, name=name
         )
         spans = [end // 2, (end + size) // 2]
         header[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": spans}
         end += size
     ir.save(program.model, path)
-    write_holes(path.with_name("weights"), b"", end)
+    write_holes(path.with_name(f"{path.name}.data"), b"", end)
     text = json.dumps(header).encode()
     start = len(text).to_bytes(8, "little") + text
     write_holes(path.with_suffix(".safetensors"), start, end // 2)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::{io, slice};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use trainer_base::SharedFile;
 
 use crate::tree::deepest_stack;
@@ -86,6 +86,22 @@ impl Memory {
         assert!(slot < self.shm_layout.slots() && columns.end <= self.shm_layout.length);
         let bytes = self.shm_layout.offset(slot) + columns.start * size_of::<f32>();
         self.own.as_ref().unwrap_or(&self.map).as_mut_ptr().wrapping_add(bytes).cast()
+    }
+
+    /// Gives back the memory of all of a rank's slots but its first.
+    ///
+    /// # Safety
+    /// No process may be using them.
+    pub(crate) unsafe fn free_deeper_slots(&self, rank: usize) {
+        let (layout, page) = (self.shm_layout, rustix::param::page_size());
+        let start = layout.offset(layout.first_slot(rank) + 1).next_multiple_of(page);
+        let end = layout.offset(layout.first_slot(rank + 1)) / page * page;
+        if start < end {
+            // SAFETY: these whole pages lie within those slots. If it fails, they are merely kept.
+            _ = unsafe {
+                self.map.unchecked_advise_range(UncheckedAdvice::Remove, start, end - start)
+            };
+        }
     }
 
     /// # Safety

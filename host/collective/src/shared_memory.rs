@@ -61,6 +61,7 @@ pub struct ShmAllReduce {
     /// An all-reduce has begun and not ended, so peers may still be at this rank's slots.
     is_reducing: bool,
     last_sum: LastSum,
+    has_freed_slots: bool,
     stack: Stack<usize>,
     /// The additions that finish the tree, as (into, from) slots.
     joins: Vec<(usize, usize)>,
@@ -91,6 +92,7 @@ impl ShmAllReduce {
             awaits_first_rank: false,
             is_reducing: false,
             last_sum: LastSum::Gone,
+            has_freed_slots: false,
             stack: Stack::default(),
             joins,
             patience,
@@ -210,6 +212,13 @@ impl ShmAllReduce {
         } else {
             finishing_joins(edges, slot, &mut self.joins, &mut self.stack);
             self.add_up(extent.floats)?;
+        }
+        // While a new rank is filled, the others take its micro-batches, in slots that no later step needs.
+        let is_one_idle =
+            edges.last() >= Some(&self.rank_offsets) && edges.windows(2).any(|it| it[0] == it[1]);
+        if is_one_idle && !std::mem::replace(&mut self.has_freed_slots, true) {
+            // SAFETY: the all-reduce is over, and the sum lies in a first slot.
+            unsafe { self.memory.free_deeper_slots(self.rank) };
         }
         (self.is_reducing, self.last_sum) = (false, LastSum::BeingRead);
         // SAFETY: the slot is next written after this rank has released it, which the borrow of `self`

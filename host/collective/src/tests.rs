@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::thread;
 use std::time::Duration;
 
@@ -62,6 +63,17 @@ fn all_ranks(
     ends
 }
 
+fn push_leaves(end: &mut ShmAllReduce, leaves: Range<usize>) {
+    for leaf in leaves {
+        end.next_leaf().unwrap().iter_mut().zip(0..).for_each(|(it, at)| *it = value(leaf, at));
+        let add = |into: &mut [f32], from: &[f32]| {
+            into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
+            Ok::<_, ()>(())
+        };
+        end.push(Subtree::leaf(leaf), add).unwrap();
+    }
+}
+
 /// All-reduces each number of leaves in turn, and gives the most bytes that a rank sent.
 fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
     let mut ends = all_ranks(machines, length, *counts.iter().max().unwrap(), [PATIENT; 2]);
@@ -74,18 +86,7 @@ fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
         for (leaves, expected) in counts.iter().zip(&sums) {
             let edges: Vec<_> =
                 (0..=rank_offsets).map(|group_rank| group_rank * leaves / rank_offsets).collect();
-            for leaf in edges[group_rank]..edges[group_rank + 1] {
-                end.next_leaf()
-                    .unwrap()
-                    .iter_mut()
-                    .zip(0..)
-                    .for_each(|(it, at)| *it = value(leaf, at));
-                let add = |into: &mut [f32], from: &[f32]| {
-                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
-                    Ok::<_, ()>(())
-                };
-                end.push(Subtree::leaf(leaf), add).unwrap();
-            }
+            push_leaves(end, edges[group_rank]..edges[group_rank + 1]);
             assert!(end.reduce(&edges).unwrap() == expected, "{machines:?}: {edges:?}");
         }
         end.bytes_sent() - before
@@ -96,6 +97,29 @@ fn reduce_all(machines: &[usize], length: usize, counts: &[usize]) -> u64 {
             ends.map(|(group_rank, end)| scope.spawn(move || take_part(group_rank, end))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).max().unwrap()
     })
+}
+
+#[test]
+fn a_rank_that_computed_for_an_idle_one_frees_the_slots_that_took() {
+    let shm_layout = ShmLayout { ranks: 2, length: 100_001, leaves: 8 };
+    let shared = shm_layout.allocate().unwrap();
+    let sum = Vec::from_iter((0..shm_layout.length).map(|at| tree_sum(0..8, at)));
+    let mut ends = [0, 1].map(|rank| {
+        ShmAllReduce::join(&shared, shm_layout, rank, PATIENT, Cancel::default()).unwrap()
+    });
+    let slots_held = [[0, 8, 8], [0, 4, 8]].map(|edges| {
+        thread::scope(|scope| {
+            for (end, share) in ends.iter_mut().zip(edges.windows(2)) {
+                scope.spawn(|| {
+                    push_leaves(end, share[0]..share[1]);
+                    assert!(end.reduce(&edges).unwrap() == sum);
+                    end.release();
+                });
+            }
+        });
+        shared.file().metadata().unwrap().blocks() as usize * 512 / size_of_val(&sum[..])
+    });
+    assert_eq!(slots_held, [1, 6]);
 }
 
 #[test]

@@ -131,25 +131,24 @@ impl NcclAllReduce {
             joins.iter().try_for_each(add).map_err(on_device)?;
             stream.copy(landing(rank), place(first, 0), bytes(own.len())).map_err(on_device)?;
         }
-        let gathered: Vec<_> = match receiver {
-            None => nccl.all_gather(landing(0), share).map(|()| Vec::new())?,
+        match receiver {
+            None => nccl.all_gather(landing(0), share)?,
             Some(peer) if peer != rank => {
                 let send = Transfer::Send { from: landing(rank), floats: own.len(), peer };
                 return if own.is_empty() { Ok(()) } else { nccl.exchange(&[send]) };
             }
             Some(_) => {
                 let peers = (0..ranks).filter(|&peer| peer != rank && !columns(peer).is_empty());
-                peers
-                    .map(|peer| Transfer::Receive {
-                        to: landing(peer),
-                        floats: columns(peer).len(),
-                        peer,
-                    })
-                    .collect()
+                let receive = |peer| Transfer::Receive {
+                    to: landing(peer),
+                    floats: columns(peer).len(),
+                    peer,
+                };
+                let receives = Vec::from_iter(peers.map(receive));
+                if !receives.is_empty() {
+                    nccl.exchange(&receives)?;
+                }
             }
-        };
-        if !gathered.is_empty() {
-            nccl.exchange(&gathered)?;
         }
         stream
             .copy(self.slots[0].at(bucket.start), landing(0), bytes(bucket.len()))

@@ -23,8 +23,6 @@ use crate::steps::{on_device, outcome};
 /// A halt waits this long for each exchange of an update. If some ranks applied a step and others did
 /// not, the run would have to go back to the verified state.
 const GRACE: Duration = Duration::from_secs(2);
-/// Partial sums start on a cache line.
-const LINE: usize = 16;
 
 /// Floats of a bucket that are exchanged at once.
 struct Chunk {
@@ -57,6 +55,11 @@ pub struct Shard {
     buckets: Vec<Vec<Chunk>>,
     chunk: usize,
     cancel: Cancel,
+}
+
+/// The floats from one partial sum to the next. Each starts on a cache line.
+fn sum_stride(shard: &Layout) -> usize {
+    shard.grad_len().next_multiple_of(16)
 }
 
 fn in_chunks(floats: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
@@ -101,7 +104,7 @@ impl Shard {
 
     /// The floats of all the partial sums that the owner of a `shard` may hold, in a step of so many leaves.
     pub fn sums_len(shard: &Layout, leaves: usize) -> usize {
-        leaves.max(2).ilog2() as usize * shard.grad_len().next_multiple_of(LINE)
+        leaves.max(2).ilog2() as usize * sum_stride(shard)
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -144,7 +147,7 @@ impl Shard {
         nth: usize,
         made: Option<Buffer>,
     ) -> Result<(), Fault> {
-        let stride = self.own.grad_len().next_multiple_of(LINE);
+        let stride = sum_stride(&self.own);
         for Chunk { within_bucket, owner, kept_at } in &self.buckets[nth] {
             let extent = Extent { floats: within_bucket.len(), receiver: *owner };
             for Summand { edges, level, joins } in summands {

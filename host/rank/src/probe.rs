@@ -47,7 +47,6 @@ impl Extremes<'_> {
 pub struct Probe<'a, D: Backend> {
     pub run_spec: &'a RunSpec,
     pub order: &'a Order,
-
     pub frozen: &'a [usize],
     pub executor: &'a mut Executor<D>,
     pub grads: &'a mut D::GradBuffer,

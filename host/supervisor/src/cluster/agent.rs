@@ -14,7 +14,6 @@ use trainer_base::limits::Time;
 use trainer_base::text::printable;
 use trainer_base::thread_status::StatusTable;
 use trainer_base::watch::{AwakeClock, SLICE, stop_signal};
-
 use trainer_net::{Channel, WRONG_SECRET, dial};
 use trainer_rank::protocol::Message;
 use trainer_setup::preflight::Run;

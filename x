@@ -24,6 +24,7 @@ Usage: ./x TASK [ARGS]
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
   test ARGS                  Run cargo test ARGS
+  test --python NAME...      Run modules of tests/package, such as test_fit
   bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
@@ -32,13 +33,16 @@ Usage: ./x TASK [ARGS]
         large                  Memory and recovery at 100 million and a billion parameters
         7b                     What the planner makes of a 7-billion-parameter Llama, on 1 to 512 GPUs
         identity               What digesting the data costs, at 100,000 images and on a 5 GB array
+        fit fit-loading        trainer.fit beside the ONNX route; its workers beside a DataLoader
+        fit-start              From the call of fit to the first step, beside torch.compile
+  bench families [NAME...]   Capture and check a model of each family of timm, torchvision and transformers
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the all-reduce with Gloo's, on one machine and over TCP
   bench guests               Compare what a plugin costs in Rust, C and Python
   gpu-kit                    Leave .gpu/, which checks and times a GPU wherever it is copied to
   docs                       Write the manual's tables of keys from the code
-  dist                       Pack a release under target/dist
+  dist                       Pack a release under target/dist: an archive, and a wheel
 TEXT
 }
 
@@ -143,6 +147,11 @@ task_test() {
     case ${1:-} in
         '') test_quick ;;
         --slow) test_slow ;;
+        --python)
+            task_build
+            need_python
+            test_package "${@:2}"
+            ;;
         --full)
             test_quick
             test_slow
@@ -164,6 +173,7 @@ cargo_test() {
 test_quick() {
     task_lint
     cargo_test
+    test_package test_operations
     (($(stat --format=%s "$trainer") < 70000000)) || { echo "$trainer is over 70 MB" >&2 && return 1; }
 }
 
@@ -172,9 +182,24 @@ test_slow() {
     inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
     task_run --ranks 3 --out target/tmp/digits --overwrite
     side_by_side test_clusters test_sdks
+    side_by_side test_captures test_fits
     test_gpu_kit
     test_neon
     tests/newcomer "$(task_dist)"
+    python3 -m unittest discover -s tests/wheel -v
+}
+
+test_package() {
+    TRAINER=$(realpath "$trainer") PYTHONPATH=python:tests/package OMP_NUM_THREADS=1 \
+        "$venv/bin/python" -m unittest -v "$@"
+}
+
+test_captures() {
+    test_package test_capture test_losses test_libraries
+}
+
+test_fits() {
+    test_package test_fit test_workers test_cuda
 }
 
 test_neon() {
@@ -235,7 +260,10 @@ task_bench() {
         return
     fi
     need_python
-    if [[ ${1:-} == guests ]]; then
+    export PYTHONPATH=$PWD/python
+    if [[ ${1:-} == families ]]; then
+        TRAINER=$(realpath "$trainer") "$venv/bin/python" bench/families.py "${@:2}"
+    elif [[ ${1:-} == guests ]]; then
         PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
     elif [[ ${1:-} == reduce ]]; then
         bench_reduce "${@:2}"
@@ -258,7 +286,8 @@ task_gpu-kit() {
     fi
     cargo build "${shared[@]}" --example gpu-kit
     need_hiccup
-    PYTHONPATH=bench python3 -m gpu_kit.pack --trainer "$(dirname "$trainer")/examples/gpu-kit" \
+    need_python
+    PYTHONPATH=bench "$venv/bin/python" -m gpu_kit.pack --trainer "$(dirname "$trainer")/examples/gpu-kit" \
         --hiccup "$example_plugins/hiccup.wasm"
 }
 
@@ -269,7 +298,7 @@ task_dist() {
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
     cp -R "$trainer" README.md CHANGELOG.md LICENSE docs examples wit "target/dist/$name"
-    install -D scripts/write_shards.py "target/dist/$name/scripts/write_shards.py"
+    
     mkdir "target/dist/$name/completions"
     for shell in bash fish zsh; do
         "$trainer" completions "$shell" >"target/dist/$name/completions/trainer.$shell"
@@ -277,6 +306,9 @@ task_dist() {
     rm -rf "target/dist/$name/examples/data"
     tar -C target/dist -czf "target/dist/$name.tar.gz" "$name"
     rm -r "target/dist/$name"
+    need_venv target/tools/packaging requirements/package.txt
+    rm -f target/dist/*.whl
+    TRAINER_WHEEL_BINARY=$trainer target/tools/packaging/bin/hatchling build -t wheel -d target/dist >&2
     echo "target/dist/$name.tar.gz"
 }
 

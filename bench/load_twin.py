@@ -22,7 +22,7 @@ def decode(path: str) -> Tensor:
     return image
 
 
-def speed(seconds: float, decoder: str, workers: int) -> float:
+def photos(folder: str, decoder: str) -> datasets.ImageFolder:
     crop, _flip, normalize = CONFIG["data"]["train"]["transforms"]
     is_pil = decoder == "PIL"
     # Pixels stay bytes for as long as they can.
@@ -34,7 +34,11 @@ def speed(seconds: float, decoder: str, workers: int) -> float:
         v2.Normalize(normalize["mean"], normalize["std"], inplace=True),
     ]
     read = datasets.folder.pil_loader if is_pil else decode
-    images = datasets.ImageFolder(sys.argv[1], v2.Compose(transforms), loader=read)
+    return datasets.ImageFolder(folder, v2.Compose(transforms), loader=read)
+
+
+def speed(seconds: float, decoder: str, workers: int) -> float:
+    images = photos(sys.argv[1], decoder)
     # One endless epoch, so that the workers never start again.
     sampler = RandomSampler(images, num_samples=sys.maxsize)
     loader = DataLoader(images, CONFIG["train"]["batch"], sampler=sampler, num_workers=workers)

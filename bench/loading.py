@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw
 
 from compare import CORES, HERE, Bench, counted, heading, layout, note, rate, ratios, row, spread
 from ours import trainer_side
-from theirs import serving
+from stretch import Side
+from theirs import Twin, serving
 
 WIDTH, HEIGHT, QUALITY = 500, 375, 90
 # Files are links to a few photos, since neither side keeps what it has decoded.
@@ -45,15 +46,19 @@ def write_photos(folder: Path) -> float:
     return sum(path.stat().st_size for path in paths[:PHOTOS]) / PHOTOS
 
 
+def dataloader_sides(twin: Twin) -> dict[str, Side]:
+    return {
+        f"{decoder}, {counted(workers, 'worker')}": twin.side(decoder=decoder, workers=workers)
+        for decoder in DECODERS
+        for workers in sorted({0, CORES, CORES + 1, 2 * CORES})
+    }
+
+
 def compare_loading(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder, serving("load_twin.py", folder) as twin:
         size = write_photos(Path(folder))
         note("loading: DataLoader")
-        theirs = {
-            f"{decoder}, {counted(workers, 'worker')}": twin.side(decoder=decoder, workers=workers)
-            for decoder in DECODERS
-            for workers in sorted({0, CORES, CORES + 1, 2 * CORES})
-        }
+        theirs = dataloader_sides(twin)
         their_setup = bench.fastest(theirs)
         note("loading: trainer")
         command = bench.command(HERE / "loading.toml", f"--set=data.train.path={folder}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from compare import Bench, add_common_arguments, note, positive
 from costs import show_costs
+from fitting import compare_fit, compare_fit_loading, compare_fit_start
 from identity import show_identity
 from large import show_large
 from launch import compare_launch
@@ -19,6 +20,7 @@ from scale import show_scale
 from training import WORKLOADS, Peer, compare_training
 
 PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "7b", "identity"]
+PARTS += ["fit", "fit-loading", "fit-start"]
 
 
 def main() -> None:
@@ -52,6 +54,9 @@ def main() -> None:
         "large": partial(show_large, bench),
         "7b": partial(show_7b, bench),
         "identity": partial(show_identity, bench),
+        "fit": partial(compare_fit, bench),
+        "fit-loading": partial(compare_fit_loading, bench),
+        "fit-start": partial(compare_fit_start, bench),
     }
     tasks = {part: task for part, task in tasks.items() if part in parts}
     if workloads := [name for name in WORKLOADS if name in parts]:

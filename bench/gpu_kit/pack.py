@@ -4,6 +4,7 @@ import argparse
 import gzip
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 from compare import HERE, find_data
@@ -22,6 +23,8 @@ FILES = [
     *(f"examples/{name}.toml" for name in ["digits", "fashion-cnn", "fashion-mlp"]),
     "LICENSE",
 ]
+# What the package needs that PyTorch does not bring.
+LIBRARIES = ["cloudpickle", "safetensors", "tomli-w", "tqdm"]
 CREDIT = """The first images of Fashion-MNIST, by Han Xiao, Kashif Rasul and Roland Vollgraf.
 Copyright 2017 Zalando SE, under the MIT licence: https://github.com/zalandoresearch/fashion-mnist
 """
@@ -42,6 +45,13 @@ def pack_images(into: Path) -> None:
         idx.write(into, split, images, labels, level=9)
 
 
+def pack_libraries(into: Path) -> None:
+    for file in (it for name in LIBRARIES for it in metadata.files(name) or []):
+        if not {"..", "__pycache__"} & set(file.parts):
+            (into / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file.locate(), into / file)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./x gpu-kit", description=__doc__)
     parser.add_argument("--trainer", type=Path, required=True)
@@ -50,7 +60,7 @@ def main() -> None:
 
     shutil.rmtree(kit, ignore_errors=True)
     left_out = shutil.ignore_patterns("__pycache__", "pack.py", "run")
-    for folder in ["bench/gpu_kit", "examples/digits"]:
+    for folder in ["bench/gpu_kit", "examples/digits", "python"]:
         shutil.copytree(ROOT / folder, kit / folder, ignore=left_out)
     for name in FILES:
         (kit / name).parent.mkdir(exist_ok=True)
@@ -58,6 +68,7 @@ def main() -> None:
     subprocess.run(["strip", "-o", kit / "trainer", args.trainer], check=True)
     (kit / "hiccup.wasm.gz").write_bytes(gzip.compress(args.hiccup.read_bytes(), mtime=0))
     pack_images(kit / "fashion-mnist")
+    pack_libraries(kit / "python")
 
     size = sum(path.stat().st_size for path in kit.rglob("*"))
     if size >= LARGEST:

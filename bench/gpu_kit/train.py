@@ -1,11 +1,14 @@
 """Whole runs on real data: as accurate as on the CPU, and twice with the same bits."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .stage import KIT, Record, Stage, require, require_no_fault, summary
+from .stage import KIT, TRAINER, Record, Stage, require, require_no_fault, summary
 
 # Rounding sends a run its own way, much as another seed would.
 MARGIN = 0.03
@@ -47,7 +50,30 @@ def finish(stage: Stage, workload: Workload, out: str, *flags: str) -> Record:
         return summary(job)
 
 
+def fit(stage: Stage) -> tuple[float, float]:
+    """The accuracy that the run reports, and that which PyTorch then finds."""
+    script, epochs = Path(__file__).with_name("fit_digits.py"), "1" if stage.is_stand_in else "5"
+    command = [sys.executable, "-P", script, KIT / "examples/digits", stage.scratch / "fit", epochs]
+    variables = os.environ | {"TRAINER": TRAINER}
+    done = subprocess.run([*map(str, command)], env=variables, capture_output=True, text=True)
+    print(done.stdout, done.stderr, flush=True)
+    require(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
+    reported, found = map(float, done.stdout.split()[-2:])
+    return reported, found
+
+
 def run(stage: Stage) -> None:
+    with ThreadPoolExecutor() as pool:
+        fitted = pool.submit(fit, stage)
+        run_configs(stage)
+        with stage.check("trainer.fit, to PyTorch's accuracy") as record:
+            reported, found = fitted.result()
+            remark = f"{reported:.4f}, and in PyTorch {found:.4f}"
+            record |= {"accuracy": reported, "remark": remark}
+            require(found >= 0.8 and abs(reported - found) < 0.01, remark)
+
+
+def run_configs(stage: Stage) -> None:
     for name, workload in workloads(stage.is_stand_in).items():
         # Side by side, since starting takes most of their time.
         with ThreadPoolExecutor() as pool:

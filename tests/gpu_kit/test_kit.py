@@ -79,7 +79,7 @@ class KitTest(unittest.TestCase):
         self.assertEqual({it.name for it in self.out.iterdir()}, {"result.json", *logs})
 
         self.assertIn("attention, large, bf16", self.checks("operations", "passed"))
-        self.assertEqual(len(self.checks("train", "passed")), 6)
+        self.assertEqual(len(self.checks("train", "passed")), 7)
         *_, whole, sharded = faults = self.checks("faults", "passed").values()
         self.assertEqual(len(faults), 6)
         self.assertIn("sharded", sharded["check"])

@@ -22,7 +22,7 @@ SECRET = {"TRAINER_SECRET": "the launcher tests' secret"}
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
 IS_ROOT = os.geteuid() == 0
 # In seconds: any one wait, and all that runs in one sandbox.
-PATIENCE = 60
+PATIENCE = 120
 LIFETIME = 600
 
 

@@ -31,28 +31,32 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
+def start_slurm(box):
+    need("slurmctld", "slurmd", "srun", "sbatch", "scancel", "scontrol", "sinfo", "ss")
+    if not IS_ROOT:
+        lacking("Slurm's daemons need root")
+    folder = box.folder
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    box.env["SLURM_CONF"] = str(folder / "slurm.conf")
+    # Slurm counts only the GPUs that have a file.
+    for gpu in range(4):
+        (folder / f"gpu{gpu}").symlink_to("/dev/null")
+    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
+    # Tasks find the coordinator by its node's name. Only the sandbox sees this mount.
+    (folder / "hosts").write_text(f"127.0.0.1 localhost {' '.join(NODES)}\n")
+    box.ask("mount", "--no-mtab", "--bind", folder / "hosts", "/etc/hosts")
+
+    box.start("slurmctld", ["slurmctld", "-D"])
+    box.wait_for("slurmctld", lambda: box.ask("ss", "-Hltn"))
+    for node in NODES:
+        box.start(node, ["slurmd", "-D", "-N", node])
+    box.wait_for("idle nodes", lambda: box.ask("sinfo", "-h", "-o", "%D %t") == "2 idle")
+
+
 class Slurm(LauncherTest):
     def setUp(self):
-        need("slurmctld", "slurmd", "srun", "sbatch", "scancel", "scontrol", "sinfo", "ss")
-        if not IS_ROOT:
-            lacking("Slurm's daemons need root")
         super().setUp()
-        box, folder = self.box, self.box.folder
-        (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
-        box.env["SLURM_CONF"] = str(folder / "slurm.conf")
-        # Slurm counts only the GPUs that have a file.
-        for gpu in range(4):
-            (folder / f"gpu{gpu}").symlink_to("/dev/null")
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-3]\n")
-        # Tasks find the coordinator by its node's name. Only the sandbox sees this mount.
-        (folder / "hosts").write_text(f"127.0.0.1 localhost {' '.join(NODES)}\n")
-        box.ask("mount", "--no-mtab", "--bind", folder / "hosts", "/etc/hosts")
-
-        box.start("slurmctld", ["slurmctld", "-D"])
-        box.wait_for("slurmctld", lambda: box.ask("ss", "-Hltn"))
-        for node in NODES:
-            box.start(node, ["slurmd", "-D", "-N", node])
-        box.wait_for("idle nodes", lambda: box.ask("sinfo", "-h", "-o", "%D %t") == "2 idle")
+        start_slurm(self.box)
 
     def srun(self, options, *more):
         return self.box.start("srun", ["srun", *options, "trainer", *self.arguments, *more], SECRET)

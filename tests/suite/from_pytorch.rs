@@ -10,8 +10,7 @@ use crate::support::{Project, assert_has, number, pytorch, repository};
 #[ignore = "slow tier"]
 fn every_command_of_the_guide_works() {
     let (project, python) = (Project::digits(), pytorch());
-    project
-        .write("write_shards.py", fs::read(repository().join("scripts/write_shards.py")).unwrap());
+
     let guide = fs::read_to_string(repository().join("docs/from-pytorch.md")).unwrap();
     let mut commands = String::new();
     for block in guide.split("```").skip(1).step_by(2) {
@@ -20,7 +19,10 @@ fn every_command_of_the_guide_works() {
             (_, file) => project.write(&file.lines().next().unwrap()["# ".len()..], file),
         }
     }
-    assert_has(&commands, &["torchrun", "trainer --ranks 2", "trainer predict", "check.py"]);
+    assert_has(
+        &commands,
+        &["torchrun", "fit.py", "trainer --ranks 2", "trainer predict", "check.py"],
+    );
 
     let programs = [Path::new(python.get_program()), &project.program];
     let inherited = env::var_os("PATH").unwrap();
@@ -31,6 +33,7 @@ fn every_command_of_the_guide_works() {
         .current_dir(project.path(""))
         .envs(project.environment.iter().cloned())
         .env("PATH", env::join_paths(folders).unwrap())
+        .env("PYTHONPATH", repository().join("python"))
         .envs([
             ("OMP_NUM_THREADS", "1"),
             ("GLOO_SOCKET_IFNAME", "lo"),
@@ -48,6 +51,6 @@ fn every_command_of_the_guide_works() {
         let summary = project.read(&format!("runs/{run}/summary.json"));
         number(&serde_json::from_str::<serde_json::Value>(&summary).unwrap()["eval"]["accuracy"])
     };
-    assert!(accuracy("net") > 0.93 && accuracy("more") > 0.93, "{said}");
+    assert!(["fit", "net", "more"].into_iter().all(|run| accuracy(run) > 0.93), "{said}");
     assert_has(&said, &[&format!("PyTorch agrees, with accuracy {:.4}", accuracy("net"))]);
 }

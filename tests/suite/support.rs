@@ -45,7 +45,7 @@ pub fn pytorch() -> Command {
         std::env::var_os("TRAINER_TEST_PYTHON").expect("`./x test` sets up PyTorch for this test");
     let mut command = Command::new(python);
     let folders =
-        ["bench", "examples", "scripts", "tests/reference"].map(|it| repository().join(it));
+        ["bench", "examples", "python", "tests/reference"].map(|it| repository().join(it));
     command.env("PYTHONPATH", std::env::join_paths(folders).unwrap());
     // Tests run side by side, and OpenMP's threads spin for one another when cores are short.
     command.env("OMP_NUM_THREADS", "1");

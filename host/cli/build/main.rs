@@ -12,7 +12,7 @@ use flate2::Compression;
 use flate2::write::DeflateEncoder;
 
 /// Those of examples/gpu-kit.rs.
-const KIT: [&str; 13] = [
+const KIT: [&str; 15] = [
     "classification",
     "cnn",
     "constant",
@@ -23,9 +23,11 @@ const KIT: [&str; 13] = [
     "idx",
     "mlp",
     "normalize",
+    "python",
     "resnet",
     "shuffle",
     "synthetic",
+    "torch",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

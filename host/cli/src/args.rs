@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use trainer_diagnostics::{DoctorArgs, GpuPlanArgs, ReplayArgs};
+use trainer_fit::FitCommand;
 use trainer_inference::{EvalArgs, ExportArgs, PredictArgs};
 use trainer_plugin_tools::PluginCommand;
 use trainer_supervisor::TrainArgs;
@@ -21,6 +22,9 @@ pub struct Cli {
     pub command: Option<Command>,
     #[command(flatten)]
     pub train: TrainArgs,
+    /// Let the config or run folder run native Python, which no sandbox limits
+    #[arg(long, global = true, help_heading = None)]
+    pub allow_python: bool,
 }
 
 #[derive(Subcommand)]
@@ -58,6 +62,9 @@ pub enum Command {
         /// For people who read the process list.
         number: usize,
     },
+    /// Serves the Python package.
+    #[command(hide = true, subcommand)]
+    Fit(FitCommand),
     /// Tries one of NVIDIA's libraries.
     #[command(hide = true)]
     Probe { probe: String },

@@ -21,6 +21,10 @@ pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
     trainer_base::tuning::spare_address_space();
     trainer_setup::catalog::carry(standard_plugins);
     let cli = Cli::parse();
+    if cli.allow_python {
+        trainer_setup::python::allow();
+    }
+    trainer_fit::stop_with_caller();
     match cli.command {
         Some(Command::Eval(args)) => command::run(|| trainer_inference::eval(&args)),
         Some(Command::Predict(args)) => command::run(|| trainer_inference::predict(&args)),
@@ -41,6 +45,7 @@ pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
             trainer_base::output::write_out(script);
             command::exit_with(Ok(0))
         }
+        Some(Command::Fit(command)) => command::run(|| trainer_fit::main(command)),
         Some(Command::Rank { .. }) => trainer_rank::main(),
         Some(Command::Probe { probe }) => trainer_setup::libraries::answer_probe(&probe),
         Some(Command::DoctorWorker { suite, first }) => {

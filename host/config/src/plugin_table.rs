@@ -111,7 +111,13 @@ impl PluginTable {
             ensure!(fits_json(value), key = key, "plugins take no dates, `inf` or `nan`");
         }
         let config = serde_json::to_string(&options)?;
-        Ok(PluginSpec { name: self.plugin.clone(), config, grants, fields: Default::default() })
+        Ok(PluginSpec {
+            name: self.plugin.clone(),
+            config,
+            grants,
+            fields: Default::default(),
+            python: None,
+        })
     }
 
     /// Adds `if_missing` to a message about a missing file.

@@ -1,6 +1,6 @@
 //! Turns the sums and counts that ranks report into the loss and its metrics.
 
-use trainer_core::{Better, Figure, Objective};
+use trainer_core::{Better, Figure, Objective, Term};
 
 use crate::{Confusion, Pass};
 
@@ -39,7 +39,8 @@ pub struct LossFormula {
 impl LossFormula {
     fn ratio(&self, totals: &[f64], name: &str, per: &str) -> Option<f64> {
         let total = |name| totals.get(self.names.iter().position(|other| other == name)?).copied();
-        Some(total(name)? / total(per).filter(|&count| count != 0.0)?)
+        let count = total(per).filter(|&count| count != 0.0)?;
+        Some(total(name)? / if per == Term::SUM { 1.0 } else { count })
     }
 
     /// A term with nothing to count adds nothing.

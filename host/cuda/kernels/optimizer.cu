@@ -10,9 +10,11 @@ struct Piece {
     u32 length, parameter, group, method;
 };
 
-// A gradient sum, and the total that divides it.
+// A gradient sum, and the total that divides it, up to `most`.
 struct Share {
     u64 offset, total;
+    float most;
+    u32 padding;
 };
 
 // A block's part of one buffer.
@@ -58,7 +60,7 @@ INLINE void store_quad(float* to, u32 count, const Quad& values) {
 INLINE Quad gradient_at(const float* sums, const Share* shares, u32 share_count, u64 at, u32 count) {
     Quad gradient = {};
     for (u32 nth = 0; nth < share_count; nth++) {
-        const float total = sums[shares[nth].total];
+        const float counted = sums[shares[nth].total], total = counted < shares[nth].most ? counted : shares[nth].most;
         if (total == 0.0f) continue;
         const Quad sum = load_quad(sums + shares[nth].offset + at, count);
         for (u32 lane = 0; lane < 4; lane++) gradient[lane] += sum[lane] * (1.0f / total);

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use trainer_core::Result;
-use trainer_graph::{BufferRule, Layout, Method, OptimizerSpec, StateLayout, UpdatePlan};
+use trainer_graph::{
+    BufferRule, Layout, Method, OptimizerSpec, StateLayout, UpdatePlan, UpdateStage,
+};
 
 use crate::compile::program::pack_constants;
 use crate::compile::{Compiler, Target};
@@ -29,6 +31,15 @@ struct Piece {
     eps: f64,
     /// The length, the parameter, its group, and its method.
     rest: [u32; 4],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Share {
+    offset: u64,
+    total: u64,
+    most: f32,
+    padding: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +70,7 @@ macro_rules! plain_data {
         unsafe impl Pod for $type {}
     )*};
 }
-plain_data!(Piece, Move, StepStatus);
+plain_data!(Piece, Share, Move, StepStatus);
 
 /// Gives the address of so many bytes of device memory, which hold these and then zeros.
 pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
@@ -95,9 +106,12 @@ impl Optimizer {
         let edge = |nth| pieces.partition_point(|piece| (piece.rest[1] as usize) < nth) as u32;
         let edges = Vec::from_iter((0..=parameters.len()).map(edge));
         let groups = 1 + layout.slots().iter().map(|slot| slot.group).max().unwrap_or(0);
-        let total = |per| (layout.totals().start + per) as u64;
-        let shares: Vec<_> =
-            layout.gradients().iter().map(|sum| [sum.offset as u64, total(sum.per)]).collect();
+        let shares = Vec::from_iter(layout.gradients().iter().map(|sum| Share {
+            offset: sum.offset as u64,
+            total: (layout.totals().start + sum.per) as u64,
+            most: sum.most,
+            padding: 0,
+        }));
 
         let float = size_of::<f32>();
         let steps = Slice::at(state, state_layout.bytes)
@@ -138,29 +152,31 @@ impl Optimizer {
         let descend = of_gradients(descend.writes(coefficients).reads(steps));
         let add_squares =
             launch("add_squares", parameters.len()).writes(squares).reads(piece_squares);
+        let mut moves = |stage| {
+            let launches = rounds_of_moves(layout, stage).into_iter().map(|moves| {
+                let moved: usize = moves.iter().map(|it| it.length as usize).sum();
+                let launch =
+                    launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
+                Ok(launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(status))
+            });
+            launches.collect::<Result<Vec<_>>>()
+        };
+        let (before, after) = (moves(UpdateStage::BeforeStep)?, moves(UpdateStage::AfterStep)?);
+        let decide = decide.count(parameters.len()).value(clip_norm);
+        let descend = descend.reads(rates).reads(status).value(clip_value as f32);
         let launches = [
             vec![
                 of_gradients(launch("measure", pieces.len()).writes(piece_squares)),
                 add_squares.reads(table(cast_slice(&edges))?),
             ],
-            vec![
-                decide.count(parameters.len()).value(clip_norm),
-                descend.reads(rates).reads(status).value(clip_value as f32),
-            ],
-            Vec::new(),
+            [decide].into_iter().chain(before).chain([descend]).collect(),
+            after,
         ];
         let mut calls = launches.map(|all| {
             Vec::from_iter(all.into_iter().filter(|it| !it.is_empty()).map(Call::Launch))
         });
         let mut compiler = Compiler::new(Target { constants: &constants, ..target });
         calls[1].extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
-        for moves in rounds_of_moves(layout) {
-            let moved: usize = moves.iter().map(|it| it.length as usize).sum();
-            let launch =
-                launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
-            let launch = launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?);
-            calls[2].extend((!launch.is_empty()).then(|| Call::Launch(launch.reads(status))));
-        }
         let operation = |call| Operation { call, task: Cost::UPDATE.into() };
         let stages = calls.map(|all| all.into_iter().map(operation).collect());
         let (arena_bytes, scratch_bytes) = (plan.arena_bytes, compiler.most_scratch);
@@ -200,10 +216,10 @@ fn pieces(layout: &Layout, state: &StateLayout, spec: &OptimizerSpec) -> Vec<Pie
 }
 
 /// Buffers change in the layout's order. Those that do not depend on each other share a round.
-fn rounds_of_moves(layout: &Layout) -> Vec<Vec<Move>> {
+fn rounds_of_moves(layout: &Layout, stage: UpdateStage) -> Vec<Vec<Move>> {
     let (mut rounds, mut round, mut written, mut read) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for update in layout.updates() {
+    for update in layout.updates_at(stage) {
         let own = layout.slots()[update.slot].range();
         let (rule, source, momentum, followed) = match update.rule {
             BufferRule::Average { offset, momentum } => (0, offset, momentum, None),

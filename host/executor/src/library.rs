@@ -73,6 +73,7 @@ impl Library {
             grants,
             digests: self.digests.clone(),
             fields: spec.fields.clone(),
+            python: spec.python.clone(),
         }
     }
 

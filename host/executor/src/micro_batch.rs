@@ -5,7 +5,7 @@ use std::sync::Arc;
 use trainer_base::text::with_suggestion;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{MicroBatch, Order, Pass, TRAINING_SET, Task};
-use trainer_core::{Batch, Error, Key, Named, Observation, Revision, Tensor, ensure};
+use trainer_core::{Batch, Error, Key, LossValue, Named, Observation, Revision, Tensor, ensure};
 use trainer_loader::{Load, Ready, Staged};
 
 /// What the loader must do for one micro-batch of an order.
@@ -42,6 +42,8 @@ pub struct Input {
     /// For dropout and the model's other random draws.
     pub key: Key,
     pub staged: Option<Staged>,
+    /// Its share of a loss that has seen the whole batch. With none, it is a whole batch by itself.
+    pub loss: Option<LossValue>,
 }
 
 impl Input {
@@ -49,12 +51,18 @@ impl Input {
     pub fn new(seed: Key, order: &Order, micro: &MicroBatch, batch: impl Into<Ready>) -> Self {
         let Ready { batch, staged } = batch.into();
         let key = pass_key(seed, order).named("graph").at(micro.position);
-        Self { batch, indices: micro.indices().collect(), key, staged }
+        Self { batch, indices: micro.indices().collect(), key, staged, loss: None }
     }
 
     /// For a batch that is part of no run.
     pub fn standalone(batch: Batch) -> Self {
-        Self { indices: (0..batch.size as u64).collect(), batch, key: Key(0), staged: None }
+        Self {
+            indices: (0..batch.size as u64).collect(),
+            batch,
+            key: Key(0),
+            staged: None,
+            loss: None,
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Builds a plan from the model's and loss's graphs. Plans are cached.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -7,15 +8,17 @@ use serde::{Deserialize, Serialize};
 use trainer_base::limits::CACHED_PLANS;
 use trainer_base::{Fault, FaultKind, Limits};
 use trainer_core::graph::CheckedGraph;
-use trainer_core::{Batch, Error, Form, LossValue, Mode, Named, TensorType};
+use trainer_core::{Batch, DType, Error, Form, Key, LossValue, Mode, Named, TensorType, find};
 use trainer_graph::{
     Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest, check_objective,
 };
-use trainer_sandbox::{Binding, Kind, Loss, Model, Restartable};
+use trainer_sandbox::{Binding, Kind, Model, Restartable};
 
 use crate::library::Library;
+use crate::loss::LossRunner;
 use crate::run_spec::NetworkSpec;
 use crate::transforms::Transforms;
+use crate::whole_batch;
 
 /// All that a plan depends on.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -63,8 +66,7 @@ pub enum ModelSource {
 }
 
 pub enum Criterion {
-    Plugin(Restartable<Loss>, Box<Binding>),
-    Graph(CheckedGraph),
+    Plugin(Box<Restartable<LossRunner>>, Box<Binding>),
     /// For a model that runs by itself: a loss in sandbox form whose totals and gradients are zero.
     Zero,
 }
@@ -76,6 +78,8 @@ struct Planner {
     layout: Arc<Layout>,
     limits: Limits,
     options: PlanOptions,
+    /// The float outputs of the training graphs so far.
+    learned: BTreeSet<String>,
 }
 
 pub struct Plans {
@@ -97,6 +101,7 @@ impl Plans {
             layout,
             limits,
             options,
+            learned: BTreeSet::new(),
         };
         Self { planner, cache: PlanCache::new(CACHED_PLANS), largest_arena: 0, recomputes: false }
     }
@@ -105,16 +110,21 @@ impl Plans {
     pub fn open(library: &Library, spec: &NetworkSpec, limits: Limits) -> Result<Self, Fault> {
         let (model_binding, loss_binding) = (library.bind(&spec.model), library.bind(&spec.loss));
         let mut model = Model::open(&model_binding, &spec.data)?;
-        let (loss, objective) = Loss::open(&loss_binding, &spec.data)?;
+        let loss = LossRunner::open(&loss_binding, &spec.data, limits)?;
+        let mut objective = loss.objective.clone();
+        // It runs between the passes, whatever its own form.
+        if objective.is_whole_batch() {
+            objective.form = Form::Sandbox;
+        }
         let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
-        check_objective(&objective).map_err(|error| loss.broke_contract(error))?;
+        check_objective(&objective).map_err(|error| loss.loss.broke_contract(error))?;
         let layout = Layout::with(&graph, &objective, &spec.layout);
         let layout = layout.map_err(|error| model.broke_contract(error))?;
         let data = spec.data.clone();
         let model = Restartable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());
-        let loss = Restartable::new(Some(loss), move || Ok(Loss::open(&binding, &data)?.0));
-        let criterion = Criterion::Plugin(loss, loss_binding.into());
+        let loss = Restartable::new(Some(loss), move || LossRunner::open(&binding, &data, limits));
+        let criterion = Criterion::Plugin(loss.into(), loss_binding.into());
         let mut plans = Self::new(ModelSource::Plugin(model), criterion, layout, limits);
         plans.planner.options = spec.options.clone();
         plans.planner.transforms = Transforms::new(library, &spec.transforms);
@@ -139,25 +149,39 @@ impl Plans {
         Ok(step.clone())
     }
 
-    /// Runs a loss in sandbox form. Its totals come back in the layout's order.
-    pub fn compute_loss(
-        &mut self,
-        batch: Batch,
-        mode: Mode,
-    ) -> Result<(LossValue, Vec<f32>), Fault> {
-        let names = self.planner.layout.total_names();
-        let Criterion::Plugin(loss, _) = &mut self.planner.criterion else {
+    pub fn is_loss_sandboxed(&self) -> bool {
+        !matches!(&self.planner.criterion, Criterion::Plugin(_, binding) if binding.python.is_some())
+    }
+
+    /// Those of a batch's fields and outputs that a loss in sandbox form reads.
+    pub(crate) fn for_loss(&mut self, mut batch: Batch) -> Result<Batch, Fault> {
+        if let Criterion::Plugin(loss, _) = &mut self.planner.criterion {
+            let read = loss.call(|loss| loss.reads(batch.types()))?;
+            batch.tensors.retain(|(name, _)| read.contains(name));
+        }
+        Ok(batch)
+    }
+
+    /// Runs a loss in sandbox form. It has every total of the layout.
+    pub fn compute_loss(&mut self, batch: Batch, key: Key, mode: Mode) -> Result<LossValue, Fault> {
+        let Planner { layout, criterion, learned, .. } = &mut self.planner;
+        let names = layout.total_names();
+        let Criterion::Plugin(runner, _) = criterion else {
             let totals = names.iter().map(|name| (name.clone(), 0.0)).collect();
-            return Ok((LossValue { totals, ..LossValue::default() }, vec![0.0; names.len()]));
+            return Ok(LossValue { totals, ..LossValue::default() });
         };
-        loss.call(|loss| {
-            let value = loss.compute(batch, mode == Mode::Train)?;
-            let totals = names.iter().map(|name| {
-                let total = trainer_core::find(&value.totals, name).copied();
-                total.map_err(|_| loss.broke_contract(format_args!("it gave no total `{name}`")))
-            });
-            let totals = totals.collect::<Result<_, _>>()?;
-            Ok((value, totals))
+        let is_wanted = |name: &&String| {
+            mode == Mode::Train && batch.tensor(name).is_ok_and(|it| it.count() > 0)
+        };
+        let (learned, samples) =
+            (Vec::from_iter(learned.iter().filter(is_wanted).cloned()), batch.size);
+        runner.call(|runner| {
+            let mut value = runner.evaluate(batch, key, &learned)?;
+            if let Some(name) = names.iter().find(|name| find(&value.totals, name).is_err()) {
+                return Err(runner.loss.broke_contract(format_args!("it gave no total `{name}`")));
+            }
+            whole_batch::weigh(&mut value, layout.objective(), samples);
+            Ok(value)
         })
     }
 
@@ -179,12 +203,16 @@ impl Planner {
             ModelSource::Plugin(model) => model.call(|it| it.build(key.mode, inputs))?,
             ModelSource::Graph(graph) => graph.clone(),
         };
+        let is_learned =
+            |(_, it): &(_, TensorType)| key.mode == Mode::Train && it.dtype == DType::Float32;
+        self.learned
+            .extend(model.output_types().into_iter().filter(is_learned).map(|(name, _)| name));
         let form = (key.mode != Mode::Predict).then_some(self.layout.objective().form);
         let loss_graph = match (form, &mut self.criterion) {
             (Some(Form::Graph), Criterion::Plugin(loss, _)) => {
-                Some(loss.call(|loss| loss.build(loss_inputs(&model)))?)
+                Some(loss.call(|it| it.loss.build(loss_inputs(&model)))?)
             }
-            (Some(Form::Graph), Criterion::Graph(graph)) => Some(graph.clone()),
+
             _ => None,
         };
 

@@ -6,7 +6,7 @@ use trainer_base::profile::span;
 use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Outcome, Pass, Task};
-use trainer_core::{Batch, Error, Form, LossValue, Mode};
+use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, find};
 use trainer_cpu::{Cpu, INTERRUPTED};
 use trainer_graph::{Buffer, OptimizerSpec, StepResult};
 use trainer_sandbox::{Note, retry_by_sample, with_retry};
@@ -18,6 +18,7 @@ use crate::micro_batch::{Input, Output, rows};
 use crate::plans::{PlanKey, Plans, StepPlan};
 use crate::replay_record::Call;
 use crate::run_spec::RunSpec;
+use crate::whole_batch::{self, Part};
 
 /// Called for each plugin call that is retried.
 pub type OnRetry<'a> = &'a dyn Fn(Note);
@@ -27,6 +28,8 @@ pub struct Executor<D: Backend> {
     pub device: D,
     checks: D::Checks,
     metrics: BatchMetrics,
+    /// The plan and the key of a forward pass for the whole batch, if no other has followed it.
+    paused: Option<(u64, Key)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,7 +50,13 @@ impl Executor<Cpu> {
     /// On one thread, with no metrics and plain SGD. Its variables are all zero.
     pub fn on_cpu(plans: Plans) -> Result<Self, Fault> {
         let device = Cpu::new(plans.layout().clone(), OptimizerSpec::PLAIN, 1, &PROGRESS);
-        Ok(Self { plans, device: device.map_err(on_device)?, checks: (), metrics: <_>::default() })
+        Ok(Self {
+            plans,
+            device: device.map_err(on_device)?,
+            checks: (),
+            metrics: <_>::default(),
+            paused: None,
+        })
     }
 }
 
@@ -62,7 +71,7 @@ impl<D: Backend> Executor<D> {
         };
         let device = D::open(held, spec, place).map_err(on_device)?;
         let checks = device.checks(spec, place).map_err(on_device)?;
-        Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec) })
+        Ok(Self { plans, device, checks, metrics: BatchMetrics::new(library, spec), paused: None })
     }
 
     /// Forward and backward, for one micro-batch or up to [`max_fused`](Self::max_fused) of one
@@ -144,8 +153,7 @@ impl<D: Backend> Executor<D> {
 
     /// The loss's totals, each metric's records and the confusion counts.
     pub fn eval_step(&mut self, input: Input, on_retry: OnRetry) -> Result<Output, Fault> {
-        let key = PlanKey::evaluation(&input.batch, &self.metrics.wanted());
-        let key = PlanKey { all_outputs: self.metrics.need_all_outputs(), ..key };
+        let key = self.plan_key(&Task::Evaluate, &input.batch);
         let mut output = self.evaluate(key, input, on_retry)?;
         self.metrics.add_records(&mut output, on_retry)?;
         self.metrics.add_confusion(&mut output);
@@ -181,6 +189,59 @@ impl<D: Backend> Executor<D> {
             }
             Task::Predict { tensors } => self.predict_step(input, on_retry)?.into_pass(tensors),
             _ => Ok(self.eval_step(input, on_retry)?.pass),
+        }
+    }
+
+    /// A first forward pass, for a loss that needs the whole batch.
+    pub fn part_of_batch(
+        &mut self,
+        task: &Task,
+        leaf: usize,
+        input: &Input,
+        on_retry: OnRetry,
+    ) -> Result<Part, Fault> {
+        let step = self.plan(self.plan_key(task, &input.batch), on_retry)?;
+        span("forward", || self.device.forward(&step.plan, &input.batch, input.key))
+            .map_err(on_device)?;
+        self.paused = Some((step.plan.id(), input.key));
+        let mut batch = input.batch.clone();
+        self.fetch(&step, &mut batch)?;
+        let batch = with_retry(on_retry, || self.plans.for_loss(batch.clone()))?;
+        Ok(Part { leaf, indices: input.indices.clone(), key: input.key, batch })
+    }
+
+    /// Runs the loss on all of a batch's parts, and gives each of the `own` inputs its share.
+    pub fn share_loss<'a>(
+        &mut self,
+        task: &Task,
+        parts: &[Part],
+        own: impl Iterator<Item = &'a mut (usize, Input)>,
+        on_retry: OnRetry,
+    ) -> Result<(), Fault> {
+        let mut own = own.filter(|(_, input)| input.batch.size > 0).peekable();
+        if own.peek().is_none() {
+            return Ok(());
+        }
+        let batch = whole_batch::join(parts).map_err(|error| self.plans.blame_loss(error))?;
+        let indices = Vec::from_iter(parts.iter().flat_map(|part| &part.indices).copied());
+        let mode = if let Task::Train { .. } = task { Mode::Train } else { Mode::Evaluate };
+        let value = self.compute_loss((&batch, &indices), (parts[0].key, mode), on_retry)?;
+        for (leaf, input) in own {
+            let start = parts.iter().filter(|it| it.leaf < *leaf).map(|it| it.batch.size).sum();
+            input.loss =
+                Some(whole_batch::share(&value, batch.size, start..start + input.batch.size));
+        }
+        Ok(())
+    }
+
+    fn plan_key(&self, task: &Task, batch: &Batch) -> PlanKey {
+        match task {
+            Task::Train { frozen, observe, .. } => PlanKey::training(batch, frozen, observe),
+            Task::Score { tensors } => PlanKey::evaluation(batch, tensors),
+            _ => PlanKey {
+                all_outputs: self.metrics.need_all_outputs(),
+                ..PlanKey::evaluation(batch, &self.metrics.wanted())
+            },
         }
     }
 
@@ -221,21 +282,43 @@ impl<D: Backend> Executor<D> {
         mut input: Input,
         on_retry: OnRetry,
     ) -> Result<(Output, Option<LossValue>), Fault> {
-        span("forward", || self.device.forward_input(&step.plan, &mut input)).map_err(on_device)?;
-        let mut output = Output::from(input);
-        for name in &step.fetch {
-            output.batch.set(name, self.device.fetch(&step.plan, name).map_err(on_device)?);
+        let (key, share) = (input.key, input.loss.take());
+        if self.paused.take().filter(|_| share.is_some()) != Some((step.plan.id(), key)) {
+            span("forward", || self.device.forward_input(&step.plan, &mut input))
+                .map_err(on_device)?;
         }
+        let mut output = Output::from(input);
+        self.fetch(step, &mut output.batch)?;
         if step.loss != Some(Form::Sandbox) {
             return Ok((output, None));
         }
-        let (batch, mode) = (&output.batch, step.mode);
-        let (value, totals) = retry_by_sample(&output.indices, on_retry, |row| {
-            let computed = self.plans.compute_loss(rows(batch, row), mode);
-            computed.map_err(|fault| Call::Loss { batch: rows(batch, row), mode }.attach_to(fault))
-        })?;
-        (output.pass.totals, output.per_sample) = (totals, value.per_sample.clone());
+        let samples = (&output.batch, &output.indices[..]);
+        let value =
+            share.map_or_else(|| self.compute_loss(samples, (key, step.mode), on_retry), Ok)?;
+        let totals =
+            self.plans.layout().total_names().iter().flat_map(|name| find(&value.totals, name));
+        (output.pass.totals, output.per_sample) =
+            (totals.copied().collect(), value.per_sample.clone());
         Ok((output, Some(value)))
+    }
+
+    fn fetch(&mut self, step: &StepPlan, into: &mut Batch) -> Result<(), Fault> {
+        for name in &step.fetch {
+            into.set(name, self.device.fetch(&step.plan, name).map_err(on_device)?);
+        }
+        Ok(())
+    }
+
+    fn compute_loss(
+        &mut self,
+        (batch, indices): (&Batch, &[u64]),
+        (key, mode): (Key, Mode),
+        on_retry: OnRetry,
+    ) -> Result<LossValue, Fault> {
+        retry_by_sample(indices, on_retry, |row| {
+            let computed = self.plans.compute_loss(rows(batch, row), key, mode);
+            computed.map_err(|fault| Call::Loss { batch: rows(batch, row), mode }.attach_to(fault))
+        })
     }
 }
 

@@ -36,7 +36,7 @@ pub use kernel::{
 };
 pub use layout::{
     BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,
-    StateLayout, StateTensor, StoredTypes, check_objective, matches_any,
+    StateLayout, StateTensor, StoredTypes, UpdateStage, check_objective, matches_any,
 };
 pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};
 pub use options::{Fusion, PlanOptions, Precision};

@@ -84,8 +84,11 @@ impl Passes {
     }
 
     fn micro_batches(&self) -> impl Iterator<Item = MicroBatch> {
-        let (batching, length) =
+        let (mut batching, length) =
             (self.trained.resolved.config.train.batching(), self.trained.length);
+        if self.task == Task::Evaluate && self.trained.loss_formula.objective.is_whole_batch() {
+            batching.micro_batch = batching.batch;
+        }
         (0..length).step_by(batching.batch).flat_map(move |position| {
             let places: Vec<_> = (position..length).take(batching.batch).map(Some).collect();
             batching.cut(position, &places)

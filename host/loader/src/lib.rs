@@ -7,6 +7,7 @@ mod conform;
 mod load;
 mod pipeline;
 mod prefetch;
+pub mod python;
 
 pub use conform::check_batch;
 pub use load::Load;

@@ -8,9 +8,9 @@ use std::{slice, vec};
 
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::tree::{Subtree, subtrees};
-use trainer_control::{MicroBatch, Order, Pass, Phase, Report};
+use trainer_control::{MicroBatch, Order, Pass, Phase, Report, Task};
 use trainer_core::{Batch, Key};
-use trainer_executor::{Backend, Call, Input, OnRetry};
+use trainer_executor::{Backend, Call, Executor, Gather, Input, OnRetry};
 use trainer_loader::{LoadStats, Loaded, Request};
 use trainer_sandbox::{Digests, Note};
 
@@ -76,6 +76,33 @@ impl<'a> MicroBatchQueue<'a> {
         let subtree = largest(alike.count());
         let inputs = self.taken.drain(..subtree.size()).map(|(_, input)| input).collect();
         Ok(Some(Group { subtree, inputs }))
+    }
+
+    /// If the loss needs the whole batch, gives each micro-batch its share of that. Every rank takes part.
+    pub fn share_loss<D: Backend>(
+        &mut self,
+        (executor, all_reduce): (&mut Executor<D>, &mut D::AllReduce),
+        gather: Gather,
+    ) -> Result<(), Fault> {
+        let Self { link, order, .. } = *self;
+        let has_loss =
+            matches!(order.task, Task::Train { .. } | Task::Evaluate | Task::Score { .. });
+        if !has_loss || !executor.plans.layout().objective().is_whole_batch() {
+            return Ok(());
+        }
+        self.take_up_to(usize::MAX)?;
+        // The first goes last, so that its forward pass need not be made again.
+        let filled = self.taken.iter().rev().filter(|(_, input)| input.batch.size > 0);
+        let parts = computing(link, order, |on_retry| {
+            filled
+                .map(|(leaf, input)| executor.part_of_batch(&order.task, *leaf, input, on_retry))
+                .collect()
+        })?;
+        link.enter(Phase::Reducing);
+        let parts = gather.run((&mut executor.device, all_reduce), parts)?;
+        computing(link, order, |on_retry| {
+            executor.share_loss(&order.task, &parts, self.taken.iter_mut(), on_retry)
+        })
     }
 
     /// Sends what was read for the order, and its passes if it gathers them. Gives the loaders' time.

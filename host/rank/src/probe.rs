@@ -36,7 +36,8 @@ impl Extremes<'_> {
 
     fn are_finite(&self) -> bool {
         let totals = &self.tail[self.tail.len() - self.layout.total_names().len()..];
-        let mut sums = self.layout.gradients().iter().map(|sum| totals[sum.per]).zip(&self.largest);
+        let mut sums =
+            self.layout.gradients().iter().map(|sum| sum.divisor(totals)).zip(&self.largest);
         self.tail.iter().all(|it| it.is_finite())
             && sums.all(|(total, &it)| {
                 total == 0.0 || (f32::from_bits(it) * total.recip()).is_finite()

@@ -13,7 +13,9 @@ use trainer_control::{
 use trainer_core::Revision;
 use trainer_cuda::GroupOptions;
 use trainer_executor::state::StatePart;
-use trainer_executor::{Backend, Executor, Shard, TrainOptions, cannot_start, on_device, state};
+use trainer_executor::{
+    Backend, Executor, Gather, Shard, TrainOptions, cannot_start, on_device, state,
+};
 use trainer_graph::StateLayout;
 use trainer_loader::{LoadStats, Loaded, Pipeline, Source};
 use trainer_sandbox::Digests;
@@ -41,6 +43,7 @@ struct ProcessGroup<R> {
     all_reduce: R,
     members: Vec<usize>,
     shard: Option<Shard>,
+    gather: Gather,
 }
 
 pub struct Worker<'a, D: Backend> {
@@ -150,8 +153,9 @@ impl<'a, D: Backend> Worker<'a, D> {
     ) -> Result<Outcome, Fault> {
         let Self { link, setup, executor, group, previews, verification, digests, loading, .. } =
             self;
-        let ProcessGroup { all_reduce, members, shard } = group.as_mut().expect(HAS_JOINED);
-        let queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        let ProcessGroup { all_reduce, members, shard, gather } = group.as_mut().expect(HAS_JOINED);
+        let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        queue.share_loss((executor, all_reduce), *gather)?;
         let (passes, busy) = Default::default();
         let step = Step {
             link,
@@ -174,8 +178,10 @@ impl<'a, D: Backend> Worker<'a, D> {
 
     /// For every task with samples but training.
     fn run_passes(&mut self, order: &Order, batches: Vec<Loaded>) -> Result<Outcome, Fault> {
-        let Self { link, setup, executor, digests, loading, .. } = self;
+        let Self { link, setup, executor, group, digests, loading, .. } = self;
+        let ProcessGroup { all_reduce, gather, .. } = group.as_mut().expect(HAS_JOINED);
         let mut queue = MicroBatchQueue::new(link, setup, order, batches, (digests, loading));
+        queue.share_loss((executor, all_reduce), *gather)?;
         let mut passes = Vec::new();
         while let Some(input) = queue.next_input()? {
             let pass =
@@ -284,6 +290,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         self.link.on_progress(Some(Box::new(hosts.pulse())));
         let GroupOptions { rank, ranks, chunk, ref cancel, .. } = group_options;
         let layout = self.executor.plans.layout();
+        let gather = Gather { rank, ranks, chunk: chunk.unwrap_or(layout.grad_len()) };
         let shard =
             chunk.map(|chunk| Shard::new(layout.clone(), (rank, ranks), chunk, cancel.clone()));
         if let Some(((_, state_digest), copy)) = membership.restore.zip(copy) {
@@ -296,7 +303,7 @@ impl<'a, D: Backend> Worker<'a, D> {
         self.link.enter(Phase::Reducing);
         let all_reduce = self.executor.device.join(hosts, group_options)?;
         self.group
-            .insert(ProcessGroup { all_reduce, members, shard })
+            .insert(ProcessGroup { all_reduce, members, shard, gather })
             .all_reduce
             .self_test(&mut self.executor.device)?;
         if self.order_gate.step.is_some() {

@@ -39,11 +39,20 @@ pub struct Binding {
     pub digests: Option<Arc<Digests>>,
     /// What it is told of the fields.
     pub fields: FieldsAttributes,
+    /// As in its [`PluginSpec`](crate::PluginSpec).
+    pub python: Option<Vec<String>>,
 }
 
 impl Binding {
     pub fn new(plugin: Plugin, config: String, grants: Grants) -> Self {
-        Self { plugin, config, grants, digests: None, fields: FieldsAttributes::new() }
+        Self {
+            plugin,
+            config,
+            grants,
+            digests: None,
+            fields: FieldsAttributes::new(),
+            python: None,
+        }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -60,7 +69,7 @@ impl Binding {
 
     /// A fault that blames the plugin, as a `kind`, for something it returned.
     pub fn broke_contract(&self, kind: Kind, how: impl Display) -> Fault {
-        blame(&self.plugin.name, kind, FaultKind::Contract, format!(" broke its contract: {how}"))
+        kind.blame(&self.plugin.name, FaultKind::Contract, format!(" broke its contract: {how}"))
     }
 }
 
@@ -153,7 +162,7 @@ impl<E: Exports> Instance<E> {
         let context = self.store.data();
         if let Some((path, file)) = &context.files.changed {
             let predicate = format!(": {path} has changed since the run first read it");
-            let mut fault = blame(&context.plugin, E::KIND, FaultKind::Mismatch, predicate);
+            let mut fault = E::KIND.blame(&context.plugin, FaultKind::Mismatch, predicate);
             (fault.missing_file, fault.file_is_shared) = (true, !context.files.is_one_sample(file));
             return Err(match fault.file_is_shared {
                 true => fault.noting("Restore the file, and the run can continue."),
@@ -167,7 +176,7 @@ impl<E: Exports> Instance<E> {
                     None | Some(ErrorKind::PermissionDenied) => FaultKind::PluginError,
                     Some(_) => FaultKind::Io,
                 };
-                let mut fault = blame(&context.plugin, E::KIND, kind, format!(": {message}"));
+                let mut fault = E::KIND.blame(&context.plugin, kind, format!(": {message}"));
                 fault.key = key.map(clipped);
                 fault.backtrace = trace.into_iter().take(TRACE_SHOWN).map(clipped).collect();
                 fault.missing_file = context.call.file_error == Some(ErrorKind::NotFound);
@@ -193,7 +202,7 @@ impl<E: Exports> Instance<E> {
 
     pub fn broke_contract(&self, how: impl Display) -> Fault {
         let plugin = &self.store.data().plugin;
-        blame(plugin, E::KIND, FaultKind::Contract, format!(" broke its contract: {how}"))
+        E::KIND.blame(plugin, FaultKind::Contract, format!(" broke its contract: {how}"))
     }
 
     /// Checks that a list has an item for each one asked for.
@@ -203,14 +212,6 @@ impl<E: Exports> Instance<E> {
             given => Err(self.broke_contract(format_args!("it gave {given} {what} for {wanted}"))),
         }
     }
-}
-
-fn blame(plugin: &str, of_kind: Kind, kind: FaultKind, predicate: String) -> Fault {
-    let mut fault =
-        Fault::new(kind, format_args!("{}{}", of_kind.title(plugin), clipped(predicate)));
-    fault.plugin = Some(plugin.to_owned());
-    fault.plugin_kind = Some(of_kind.to_string());
-    fault
 }
 
 fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
@@ -227,7 +228,7 @@ fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
     } else {
         (FaultKind::Contract, format!("broke its contract: {}", error.root_cause()))
     };
-    let mut fault = blame(&context.plugin, context.kind, kind, format!(" {predicate}"));
+    let mut fault = context.kind.blame(&context.plugin, kind, format!(" {predicate}"));
     if let Some(backtrace) = error.downcast_ref::<WasmBacktrace>() {
         let mut frames: Vec<_> = backtrace.frames().iter().flat_map(authors_frames).collect();
         frames.dedup();

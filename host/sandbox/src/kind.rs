@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use trainer_base::text::clipped;
+use trainer_base::{Fault, FaultKind};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -21,8 +24,17 @@ impl Kind {
     };
 
     /// As reports name a plugin: `dataset plugin "csv"`.
-    pub(crate) fn title(self, plugin: &str) -> String {
+    pub fn title(self, plugin: &str) -> String {
         format!("{self} plugin {plugin:?}")
+    }
+
+    /// A fault of that plugin. `predicate` follows its title.
+    pub fn blame(self, plugin: &str, kind: FaultKind, predicate: String) -> Fault {
+        let mut fault =
+            Fault::new(kind, format_args!("{}{}", self.title(plugin), clipped(predicate)));
+        fault.plugin = Some(plugin.to_owned());
+        fault.plugin_kind = Some(self.to_string());
+        fault
     }
 }
 

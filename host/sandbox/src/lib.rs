@@ -33,7 +33,7 @@ pub use kind::Kind;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use open_file::OpenFile;
 pub use retry::{Note, Restartable, retry_by_sample, with_retry};
-pub use spec::PluginSpec;
+pub use spec::{PYTHON_PLUGIN, PluginSpec};
 
 mod bindings {
     wasmtime::component::bindgen!({ path: "../../wit", world: "all-exports" });

@@ -13,6 +13,7 @@ pub mod memory;
 pub mod micro_batch;
 mod plans;
 pub mod preflight;
+pub mod python;
 mod rescans;
 mod resolve;
 pub mod trials;

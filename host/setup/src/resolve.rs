@@ -12,12 +12,13 @@ use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_executor::{Library, NetworkSpec};
 use trainer_graph::{PlanOptions, StoredTypes};
-use trainer_sandbox::{Binding, Kind, PluginSpec, Sandbox};
+use trainer_sandbox::{Binding, Kind, PYTHON_PLUGIN, PluginSpec, Sandbox};
 use trainer_weights::{HubFile, Pretrained, weights_in};
 
 use crate::catalog::Catalog;
 use crate::identity::Places;
 use crate::kept::KeptFiles;
+use crate::python;
 
 /// With these standard losses, these standard datasets read integer labels as regression targets.
 const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
@@ -86,6 +87,9 @@ impl Resolved {
             }
             let wasm = &files[name];
             admit(table, kind, wasm, catalog, &mut library).map_err(refuse)?;
+            if table.is_standard(PYTHON_PLUGIN) {
+                spec.python = python::worker_command(table, &spec, limits.io).map_err(refuse)?;
+            }
             tables.push((key.to_owned(), table.clone(), spec));
             Ok(())
         })?;

@@ -3,7 +3,7 @@
 use trainer_base::{ConfigError, Fault};
 use trainer_control::{EvalTotals, LossFormula, Pass};
 use trainer_core::{
-    Batch, Description, Element, Figure, Form, Mode, Named, Tensor, TensorType, with_dtype,
+    Batch, Description, Element, Figure, Form, Key, Mode, Named, Tensor, TensorType, with_dtype,
 };
 use trainer_executor::{PlanKey, Plans};
 use trainer_sandbox::{Metric, PluginSpec};
@@ -91,7 +91,8 @@ pub(crate) fn trial_metrics(
     Some(figures)
 }
 
-/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it.
+/// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it. One in
+/// Python has been tried on real outputs, and may well refuse zeros.
 fn dry_run(
     plans: &mut Plans,
     mode: Mode,
@@ -103,8 +104,8 @@ fn dry_run(
         let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
         batch.set(name, Tensor { shape: output.shape.clone(), elements });
     }
-    if program.loss == Some(Form::Sandbox) {
-        plans.compute_loss(batch.clone(), mode)?;
+    if program.loss == Some(Form::Sandbox) && plans.is_loss_sandboxed() {
+        plans.compute_loss(batch.clone(), Key(0), mode)?;
     }
     if let (Mode::Train, unreached @ [_, ..]) = (mode, program.plan.unreached()) {
         tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");

@@ -20,5 +20,6 @@ mod save_check;
 mod sent_orders;
 mod signals;
 
-pub use args::TrainArgs;
+pub use args::{MachinesArgs, TrainArgs};
+pub use cluster::Launch;
 pub use job::main;

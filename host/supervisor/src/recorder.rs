@@ -15,6 +15,7 @@ use trainer_core::Evaluation;
 use trainer_executor::{DATA_KEYS, ReplayRecord, RunSpec, confusion};
 use trainer_sandbox::Note;
 use trainer_setup::preflight::Run;
+use trainer_setup::python;
 use trainer_telemetry::event::{Eval, FaultReport, Place, Step};
 use trainer_telemetry::{
     Console, Event, EventWriter, ReportOptions, Reporter, SummaryBuilder, UsageTracker,
@@ -171,7 +172,9 @@ impl Recorder {
         let is_suspect = ends_run || fault.plugin.is_some() || fault.kind == FaultKind::NonFinite;
         if replay_record.is_some() && is_suspect {
             let run = shell_word(&self.folder.path().to_string_lossy());
-            fault = fault.noting(format_args!("Reproduce: trainer replay {run} --fault {number}"));
+            let flag = if python::is_allowed() { " --allow-python" } else { "" };
+            fault = fault
+                .noting(format_args!("Reproduce: trainer replay {run} --fault {number}{flag}"));
         }
         let data = fault.set.and_then(|set| DATA_KEYS.get(set));
         self.event_writer.keep_replay_record(number, replay_record);

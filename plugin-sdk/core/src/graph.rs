@@ -129,7 +129,8 @@ pub struct Follow {
 /// At each committed step, `buffer += momentum * (target - buffer)`; `Count` adds one.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
-    /// Toward a value of the graph, as batch norm's running statistics move.
+    /// Toward a value of the graph, as batch norm's running statistics move. A parameter may have this
+    /// rule too, and then moves before the optimizer steps it.
     Average(Average),
     /// Toward another variable, as a teacher's weights move.
     Follow(Follow),
@@ -243,7 +244,12 @@ impl CheckedGraph {
 
     fn check_update(&self, name: &str, rule: &Rule) -> Result<()> {
         let buffer = self.variable(name)?;
-        ensure!(buffer.kind == VariableKind::Buffer, "only a buffer can have an update rule");
+        let is_averaged =
+            buffer.kind == VariableKind::Parameter && matches!(rule, Rule::Average(_));
+        ensure!(
+            buffer.kind == VariableKind::Buffer || is_averaged,
+            "only a buffer can have this update rule"
+        );
         ensure!(self.graph.updates.iter().all(|(other, _)| other != name), "it has one already");
         let (target, momentum) = match rule {
             Rule::Count => return Ok(()),
@@ -277,10 +283,6 @@ impl CheckedGraph {
         };
         let why = "must be frozen, have a `dtype` of whole numbers, and an element for each";
         ensure!(attributes.values.as_ref().is_none_or(fits), "`{name}` has `values`, so it {why}");
-        ensure!(
-            attributes.file.is_none() || !is_whole,
-            "`{name}` has a `file`, so it must be float32"
-        );
         self.attributes.insert(name.to_owned(), attributes);
         Ok(())
     }

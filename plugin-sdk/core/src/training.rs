@@ -28,6 +28,20 @@ pub struct Term {
     pub per: String,
 }
 
+impl Term {
+    /// As a `per`: the sum over the batch is not divided, as with `reduction="sum"`. The host supplies
+    /// this total.
+    pub const SUM: &str = "1";
+    /// As a `per`: the loss is no sum over samples. It is then called once a step, with every
+    /// micro-batch's outputs, and this term's total is its value. The host supplies the count.
+    pub const WHOLE_BATCH: &str = "whole batch";
+
+    /// Whether the host supplies the total of that name.
+    pub fn is_supplied(total: &str) -> bool {
+        [Self::SUM, Self::WHOLE_BATCH].contains(&total)
+    }
+}
+
 /// A reported metric, `total(name) / total(per)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ratio {
@@ -80,6 +94,11 @@ impl Objective {
     pub fn metric(mut self, name: &str, per: &str, better: Better) -> Self {
         self.metrics.push(Ratio { name: name.to_owned(), per: per.to_owned(), better });
         self
+    }
+
+    /// Whether a term is per [`Term::WHOLE_BATCH`].
+    pub fn is_whole_batch(&self) -> bool {
+        self.terms.iter().any(|term| term.per == Term::WHOLE_BATCH)
     }
 
     /// Says that a sample's loss depends on the others in its micro-batch, as a contrastive one

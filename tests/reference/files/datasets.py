@@ -1,4 +1,4 @@
-"""PyTorch datasets through scripts/write_shards.py, with the tables that it prints."""
+"""PyTorch datasets through `trainer.write_shards`, with the tables that it prints."""
 
 import gzip
 import io
@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
-import write_shards as script
+from trainer import shards as script
 
 from .case import NUMBERS, gives, put, refused
 from .images import picture, planes, tar
@@ -130,7 +130,7 @@ def commands():
         )
     Path("empty").mkdir()
     for name, folder in ("code/mine.py:rows", "new/train"), ("maker:rows", "empty"):
-        command = [sys.executable, script.__file__, name, folder, "--table", "data.eval"]
+        command = [sys.executable, "-m", script.__name__, name, folder, "--table", "data.eval"]
         printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         yield gives(name, tomllib.loads(printed)["data"]["eval"], input=[[1.5]], target=[1])
 

@@ -58,8 +58,8 @@ fn all_other_plugins_conform_on_the_digits_or_synthetic_data() {
     let project = Project::digits();
     std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
     let elsewhere = [&ON_FILES.map(|it| it.1)[..], &IN_WORKLOADS.map(|it| it.1)].concat().concat();
-    // `crate::onnx` checks that one, on a file that it writes.
-    let elsewhere = [elsewhere, vec!["onnx"]].concat();
+    // `crate::onnx` and tests/package write the files for these. `python` itself has no samples.
+    let elsewhere = [elsewhere, vec!["onnx", "python", "torch"]].concat();
     let listed = project.ask("plugin list --json").exited(0).json();
     let names = listed.as_array().unwrap().iter().map(|plugin| plugin["name"].as_str().unwrap());
     assert!(names.len() > 50);

@@ -12,7 +12,7 @@ use trainer_core::{
 };
 use trainer_graph::{
     Device, FrozenBytes, Instruction, Layout, OptimizerSpec, Plan, PlanCache, StateLayout,
-    StateReader, StepResult, check_len,
+    StateReader, StepResult, UpdateStage, check_len,
 };
 
 use crate::aligned::Aligned;
@@ -320,7 +320,7 @@ impl Device for Cpu {
             ((&*dispatcher, &mut self.workspace, &mut self.arena), self.tensors.state_mut()?);
         let result = optimizer.step(means, layout, state, (grads, squares), rates)?;
         if result.applied {
-            buffers::update(dispatcher, layout, &mut state.floats, grads);
+            buffers::update(dispatcher, (layout, UpdateStage::AfterStep), &mut state.floats, grads);
         }
         Ok(result)
     }

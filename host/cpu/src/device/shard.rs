@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use trainer_core::{LossValue, Result, bail};
-use trainer_graph::{Buffer, Layout, Place, Plan, ShardDevice, StateLayout, StepResult, check_len};
+use trainer_graph::{
+    Buffer, Layout, Place, Plan, ShardDevice, StateLayout, StepResult, UpdateStage, check_len,
+};
 
 use super::{Cpu, Stage, add};
 use crate::aligned::Aligned;
@@ -118,7 +120,12 @@ impl ShardDevice for Cpu {
 
     fn step_buffers(&mut self) -> Result<()> {
         let state = &mut self.tensors.state_mut()?.floats;
-        buffers::update(&self.dispatcher, &self.layout, state, &self.sums);
+        buffers::update(
+            &self.dispatcher,
+            (&self.layout, UpdateStage::AfterStep),
+            state,
+            &self.sums,
+        );
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The rules by which buffers change once the parameters have.
 
-use trainer_graph::{BufferRule, Layout};
+use trainer_graph::{BufferRule, Layout, UpdateStage};
 
 use crate::dispatcher::{Dispatcher, TASK};
 
@@ -12,8 +12,13 @@ pub(super) fn statistics_are_finite(layout: &Layout, grads: &[f32]) -> bool {
     })
 }
 
-pub(crate) fn update(dispatcher: &Dispatcher, layout: &Layout, state: &mut [f32], grads: &[f32]) {
-    for update in layout.updates() {
+pub(crate) fn update(
+    dispatcher: &Dispatcher,
+    (layout, stage): (&Layout, UpdateStage),
+    state: &mut [f32],
+    grads: &[f32],
+) {
+    for update in layout.updates_at(stage) {
         let own = layout.slots()[update.slot].range();
         match update.rule {
             BufferRule::Count => state[own].iter_mut().for_each(|count| *count += 1.0),

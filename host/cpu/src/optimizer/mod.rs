@@ -6,7 +6,7 @@ mod rule;
 use std::ops::Range;
 
 use trainer_core::{Key, Result, Tensor};
-use trainer_graph::{Layout, OptimizerSpec, StateLayout, StepResult, UpdatePlan};
+use trainer_graph::{Layout, OptimizerSpec, StateLayout, StepResult, UpdatePlan, UpdateStage};
 
 use self::rule::Rule;
 use crate::aligned::{Aligned, LINE};
@@ -91,6 +91,12 @@ impl Optimizer {
         if applied {
             let limit = self.spec.clip_norm.unwrap_or(f64::INFINITY);
             let scale = (limit / (gradient_norm + 1e-6)).min(1.0) as f32;
+            buffers::update(
+                dispatcher,
+                (layout, UpdateStage::BeforeStep),
+                &mut state.floats,
+                grads,
+            );
             self.apply(dispatcher, layout, state, grads, rates, scale);
             if !self.plan.instructions.is_empty() {
                 self.plan.constants[0] = coefficients(layout, state, grads, rates, scale);
@@ -109,7 +115,7 @@ impl Optimizer {
         let totals = &grads[layout.totals()];
         let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
         self.shares.clear();
-        self.shares.extend(counted.map(|sum| (sum.offset, totals[sum.per].recip())));
+        self.shares.extend(counted.map(|sum| (sum.offset, sum.divisor(totals).recip())));
         let gradient = Gradient { grads, shares: &self.shares };
         dispatcher.vector_chunks(
             &mut self.squares,

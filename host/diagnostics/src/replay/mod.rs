@@ -10,7 +10,8 @@ use trainer_base::text::printable;
 use trainer_base::{ConfigError, Fault, Limits, logging, watch};
 use trainer_checkpoint::{CONFIG, RunView};
 use trainer_config::Source;
-use trainer_executor::{Call, Hardware, Plans, ReplayRecord, Stateful};
+use trainer_core::{Key, Mode};
+use trainer_executor::{Call, Hardware, PlanKey, Plans, ReplayRecord, Stateful};
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::{Metric, Sampler, Scheduler};
 use trainer_setup::identity::Identity;
@@ -109,7 +110,14 @@ impl OpenRun {
             Call::Load { set, load } => self.load(set, &load)?.map(drop),
             Call::Build(plan_key) => plans().and_then(|mut it| it.get(&plan_key)).map(drop),
             Call::Loss { batch, mode } => {
-                plans().and_then(|mut it| it.compute_loss(batch, mode)).map(drop)
+                plans().and_then(|mut it| {
+                    // A plan says which outputs get gradients.
+                    it.get(&PlanKey {
+                        inputs: run.run_spec.network.first_inputs.clone(),
+                        ..PlanKey::whole(Mode::Train, &batch)
+                    })?;
+                    it.compute_loss(batch, Key(0), mode).map(drop)
+                })
             }
             Call::Records { metric: nth, batch } => {
                 metric(&format!("metrics.{nth}"))?.and_then(|mut it| it.records(batch)).map(drop)

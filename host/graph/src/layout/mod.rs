@@ -34,6 +34,14 @@ pub struct GradientSum {
     /// That total's place among [`Layout::total_names`].
     pub per: usize,
     pub offset: usize,
+    /// The total counts up to this. For a plain sum it is 1, since each micro-batch adds that much.
+    pub most: f32,
+}
+
+impl GradientSum {
+    pub fn divisor(&self, totals: &[f32]) -> f32 {
+        totals[self.per].min(self.most)
+    }
 }
 
 /// How a buffer changes at each step.
@@ -55,6 +63,12 @@ pub enum BufferRule {
         momentum: f32,
     },
     Count,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum UpdateStage {
+    BeforeStep,
+    AfterStep,
 }
 
 /// What stays fixed through a run, whatever the shape of a batch.
@@ -105,7 +119,8 @@ impl Layout {
             let per = layout.total_index(&term.per)?;
             if layout.gradients.iter().all(|gradient| gradient.per != per) {
                 let offset = layout.reserve_grads(gradient_len);
-                layout.gradients.push(GradientSum { per, offset });
+                let most = if term.per == Term::SUM { 1.0 } else { f32::INFINITY };
+                layout.gradients.push(GradientSum { per, offset, most });
             }
         }
         layout.tail_start = layout.grad_len;
@@ -120,12 +135,12 @@ impl Layout {
 
     /// With the frozen tensors in these types. Nothing else moves.
     pub fn place_variables(&mut self, stored: &StoredTypes) {
-        let followed = self.updates.iter().filter_map(|update| match update.rule {
-            BufferRule::Follow { slot, .. } => Some(slot),
-            _ => None,
+        let moving = self.updates.iter().map(|update| match update.rule {
+            BufferRule::Follow { slot, .. } => slot,
+            _ => update.slot,
         });
         (self.variables_len, self.frozen_bytes) =
-            slot::place(&mut self.slots, &followed.collect(), stored);
+            slot::place(&mut self.slots, &moving.collect(), stored);
     }
 
     /// Gives each parameter a moving average, which takes its name. It becomes `NAME.trained`.
@@ -319,8 +334,14 @@ impl Layout {
         self.objective.terms.iter().filter(move |term| term.per == *per)
     }
 
-    /// In the order in which they are applied.
     pub fn updates(&self) -> &[BufferUpdate] {
         &self.updates
+    }
+
+    /// In the order in which they are applied: those of parameters before the optimizer steps, and the
+    /// others after it.
+    pub fn updates_at(&self, stage: UpdateStage) -> impl Iterator<Item = &BufferUpdate> {
+        let is_before = move |it: &BufferUpdate| self.slots[it.slot].role == Role::Trained;
+        self.updates.iter().filter(move |it| is_before(it) == (stage == UpdateStage::BeforeStep))
     }
 }

@@ -145,10 +145,10 @@ fn aliases(model: &CheckedGraph) -> HashMap<&String, &String> {
 }
 
 /// Gives each slot its place, and returns the state's floats and the frozen tensors' bytes. The slots
-/// that a buffer has `followed` stay in the state, where the optimizer reads them.
+/// that an update rule reads or writes are `in_updates`, and stay in the state.
 pub(super) fn place(
     slots: &mut [Slot],
-    followed: &HashSet<usize>,
+    in_updates: &HashSet<usize>,
     stored: &StoredTypes,
 ) -> (usize, usize) {
     let frozen = || slots.iter().filter(|slot| slot.role == Role::Frozen);
@@ -161,7 +161,7 @@ pub(super) fn place(
     let (mut floats, mut bytes, mut placed) = (0, 0, HashMap::new());
     for at in order {
         let Slot { variable, role, buffer, .. } = &mut slots[at];
-        if are_apart && *role == Role::Frozen && !followed.contains(&at) {
+        if are_apart && *role == Role::Frozen && !in_updates.contains(&at) {
             buffer.element = stored.get(&variable.name).copied().unwrap_or(ElementType::Float32);
             buffer.place = Place::Frozen(bytes);
             bytes += buffer.bytes().next_multiple_of(FROZEN_ALIGNMENT);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use trainer_core::graph::{Average, CheckedGraph, Rule, VariableKind};
-use trainer_core::{Named, Result, TensorType, bail, ensure, find};
+use trainer_core::{Named, Result, TensorType, Term, bail, ensure, find};
 
 use super::{LossSource, PlanRequest};
 use crate::ir::{Id, Ir, Node, Op, Origin};
@@ -115,7 +115,10 @@ impl Joined {
 
     fn add_totals(&mut self, layout: &Layout, loss: &Named<Id>) -> Result<()> {
         for name in layout.total_names() {
-            let total = *find(loss, name).map_err(|error| error.at("the loss's outputs"))?;
+            let total = match Term::is_supplied(name) {
+                true => self.ir.number(1.0),
+                false => *find(loss, name).map_err(|error| error.at("the loss's outputs"))?,
+            };
             let found = self.ir.tensor_type(total);
             ensure!(
                 found == TensorType::float([]),

@@ -96,7 +96,9 @@ impl<'t> Writer<'_, 't> {
             let BufferRule::Average { offset, .. } = update.rule else { continue };
             let slot = &self.layout.slots()[update.slot];
             let count = slot.buffer.count;
-            let (weighted, weight) = match self.joined.averages.get(&slot.variable.name) {
+            // A parameter's moving average has taken its name.
+            let named = slot.average.map_or(slot, |average| &self.layout.slots()[average]);
+            let (weighted, weight) = match self.joined.averages.get(&named.variable.name) {
                 Some(&(root, weight)) => {
                     (self.root(root).to(ElementType::Float32) * weight, weight)
                 }

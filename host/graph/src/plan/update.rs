@@ -102,7 +102,7 @@ fn gradient<'t>(tape: &'t Tape, layout: &Layout, parameter: &Parameter) -> Tenso
         tape.stored(Buffer { place, element: Float32, count }, shape)
     };
     let shares = layout.gradients().iter().map(|sum| {
-        let total = at(layout.totals().start + sum.per, &[]);
+        let total = at(layout.totals().start + sum.per, &[]).binary(Binary::Minimum, sum.most);
         let own =
             at(sum.offset + parameter.gradient, &layout.slots()[parameter.slot].variable.shape);
         total.compare(Compare::Ne, 0.0).select(own * (1.0 / total), 0.0)

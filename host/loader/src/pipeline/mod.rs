@@ -12,12 +12,13 @@ use trainer_core::{
     Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
 };
 use trainer_sandbox::{
-    Binding, Dataset, FieldsAttributes, Index, IndexBytes, Restartable, SampleRead, Transform,
+    Binding, Dataset, FieldsAttributes, Index, IndexBytes, Kind, Restartable, SampleRead, Transform,
 };
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::class_order::ClassOrder;
 use crate::collate::{collate, is_made_from};
+use crate::python::Python;
 use crate::{Load, conform};
 
 /// Samples go through the plugins in groups of about this size, so that they stay in the cache.
@@ -50,6 +51,8 @@ impl Step {
 pub struct Pipeline {
     source: Source,
     dataset: Dataset,
+    /// Where micro-batches come from, if `dataset` only describes them.
+    python: Option<Python>,
     revision: Option<Arc<Revision>>,
     raw: Description,
     class_order: ClassOrder,
@@ -83,6 +86,7 @@ impl Pipeline {
         let sample_bytes = fixed_bytes(&raw);
         let (source, steps) = (source.clone(), Vec::new());
         Ok(Self {
+            python: Python::of(&source.dataset, Kind::Dataset),
             source,
             dataset,
             revision: None,
@@ -191,6 +195,11 @@ impl Pipeline {
     fn load_joining(&mut self, on_samples: usize, load: &Load) -> Result<Batch, Fault> {
         if load.places.iter().all(Option::is_none) {
             return Ok(Batch::default());
+        }
+        if let Some(python) = &mut self.python {
+            let batch = python.load(load)?;
+            let checked = conform::check_batch(&batch, &self.raw).map(|()| batch);
+            return checked.map_err(|error| self.dataset.broke_contract(error));
         }
         if let Some(names) = &load.only {
             return self.peek(load, names);

@@ -5,12 +5,13 @@ use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
 use trainer_core::graph::Node;
 use trainer_core::op::Op;
-use trainer_core::{Batch, Form, Key, LossValue, Mode, Objective, find};
+use trainer_core::{Batch, Form, Key, LossValue, Mode, Objective, Term, find};
+use trainer_executor::LossRunner;
 use trainer_sandbox::Loss;
 
 use super::harness::Harness;
 use super::invariants::{Invariants, Probe};
-use super::network::{LossRunner, Network};
+use super::network::Network;
 use super::report::{Check, CheckLog, CheckResult, Failure, require};
 use super::table;
 
@@ -73,8 +74,9 @@ fn total(value: &LossValue, name: &str) -> Result<f64, Failure> {
 
 fn totals(runner: &mut LossRunner, batch: &Batch, learned: &[String]) -> CheckResult {
     trainer_graph::check_objective(&runner.objective)?;
-    let (value, names) = (runner.evaluate(batch, learned)?, total_names(&runner.objective));
-    let evaluated = runner.evaluate(batch, &[])?;
+    let (value, names) =
+        (runner.evaluate(batch.clone(), Key(0), learned)?, total_names(&runner.objective));
+    let evaluated = runner.evaluate(batch.clone(), Key(0), &[])?;
     for name in &names {
         let (training, evaluating) = (total(&value, name)?, total(&evaluated, name)?);
         require!(training.is_finite(), "its total `{name}` is {training}");
@@ -105,10 +107,10 @@ fn gradients(
             return Err(Failure::Skip("its graph stops a gradient on purpose"));
         }
     }
-    let value = runner.evaluate(batch, learned)?;
+    let value = runner.evaluate(batch.clone(), Key(0), learned)?;
     let mut tried = gradients_at(runner, batch, &value, learned)?;
     if let Some(magnified) = magnified
-        && let Some(value) = unless_refused(runner.evaluate(magnified, learned))?
+        && let Some(value) = unless_refused(runner.evaluate(magnified.clone(), Key(0), learned))?
         && value.totals.iter().all(|(_, total)| total.is_finite())
     {
         tried += gradients_at(runner, magnified, &value, learned)?;
@@ -222,7 +224,7 @@ impl GradCheck<'_> {
 
     fn moved(&mut self, place: usize, to: f32) -> Result<f64, Failure> {
         self.batch.tensor_mut(self.output)?.values_mut()?[place] = to;
-        let value = unless_refused(self.runner.evaluate(&self.batch, &[]))?;
+        let value = unless_refused(self.runner.evaluate(self.batch.clone(), Key(0), &[]))?;
         value.map_or(Ok(f64::NAN), |value| total(&value, self.term))
     }
 }
@@ -231,10 +233,14 @@ fn sums(runner: &mut LossRunner, batch: &Batch) -> CheckResult {
     if runner.objective.coupled {
         return Err(Failure::Skip("it declares that it couples samples"));
     }
-    let whole = runner.evaluate(batch, &[])?;
-    let parts = [0..1, 1..4, 4..batch.size].map(|rows| runner.evaluate(&batch.rows(rows), &[]));
+    if runner.objective.is_whole_batch() {
+        return Err(Failure::Skip("it takes the whole batch"));
+    }
+    let whole = runner.evaluate(batch.clone(), Key(0), &[])?;
+    let parts =
+        [0..1, 1..4, 4..batch.size].map(|rows| runner.evaluate(batch.rows(rows), Key(0), &[]));
     let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
-    for name in total_names(&runner.objective) {
+    for name in total_names(&runner.objective).into_iter().filter(|name| name != Term::SUM) {
         let each = parts.iter().map(|part| total(part, &name)).collect::<Result<Vec<_>, _>>()?;
         let (whole, sum) = (total(&whole, &name)?, each.iter().sum::<f64>());
         let scale: f64 = each.iter().map(|part| part.abs()).sum();

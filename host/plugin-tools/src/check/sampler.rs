@@ -7,13 +7,14 @@ use trainer_base::Fault;
 use trainer_base::limits::{SAMPLER_PAGE, SAMPLER_REQUESTS};
 use trainer_config::schema::Keys;
 use trainer_core::{Epoch, EpochPlan, Mode, Request, Revision, Scoring};
+use trainer_executor::LossRunner;
 use trainer_executor::observe;
 use trainer_loader::{Load, Pipeline};
 use trainer_sandbox::Sampler;
 
 use super::harness::Harness;
 use super::invariants::{Invariants, Probe, SaveRestore};
-use super::network::{LossRunner, Network};
+use super::network::Network;
 use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 
@@ -150,7 +151,9 @@ impl Run<'_> {
                     }
                 };
                 batch = network.run(mode, &batch)?;
-                for (name, tensor) in runner.evaluate(&batch, &[])?.per_sample {
+                for (name, tensor) in
+                    runner.evaluate(batch.clone(), trainer_core::Key(0), &[])?.per_sample
+                {
                     batch.set(&name, tensor);
                 }
             }

@@ -4,12 +4,13 @@
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
 use trainer_core::{Better, Decision, Evaluation, Figure, Mode, Progress};
+use trainer_executor::LossRunner;
 use trainer_sandbox::{Metric, Scheduler};
 
 use super::harness::Harness;
 use super::invariants::{Invariants, Probe, SaveRestore};
 use super::metric::accumulate;
-use super::network::{LossRunner, Network};
+use super::network::Network;
 use super::report::{Check, CheckLog, Failure, require};
 use super::table;
 

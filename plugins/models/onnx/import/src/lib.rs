@@ -174,9 +174,9 @@ fn needs_as_exported(source: &Source, variables: &Variables, warnings: &[String]
     let example = first.split_once('.').map_or(first.into(), |(module, _)| format!("{module}.*"));
     Error::new(format!(
         "PyTorch's export does not record `requires_grad = False`, `torch.no_grad()`, a custom \
-         backward, {detach}, or what `forward` does differently in eval mode. If the model has \
-         none of these, set as_exported = true. To freeze weights, also set a line such as \
-         frozen = [{example:?}]{besides}"
+         backward, {detach}, or what `forward` does differently in eval mode. `trainer.fit` and \
+         `trainer.capture` keep them. If the model has none of these, set as_exported = true. To \
+         freeze weights, also set a line such as frozen = [{example:?}]{besides}"
     ))
 }
 

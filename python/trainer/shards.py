@@ -1,9 +1,9 @@
 """Writes a PyTorch Dataset out as tar shards, and prints the table that has `trainer` read them.
 
-    python write_shards.py my_data.py:train_set shards/train
-    python write_shards.py my_package.data:make_eval_set shards/eval --table data.eval
+    python -m trainer.shards my_data.py:train_set shards/train
+    python -m trainer.shards my_package.data:make_eval_set shards/eval --table data.eval
 
-Or `from write_shards import write_shards`. It needs only PyTorch and NumPy: copy it anywhere.
+Or `from trainer import write_shards`.
 """
 
 import argparse
@@ -327,7 +327,9 @@ def find_dataset(source: str) -> Item:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Writes a PyTorch Dataset out as tar shards.")
+    parser = argparse.ArgumentParser(
+        "python -m trainer.shards", description="Writes a PyTorch Dataset out as tar shards."
+    )
     parser.add_argument("source", help="FILE.py:NAME or MODULE:NAME: a dataset, or what makes one")
     parser.add_argument("folder", help="a new or empty folder")
     parser.add_argument("--input-key", help="the key of the input, if items are dicts")

@@ -1,0 +1,36 @@
+"""What only `fit` asks of a back end, against the stand-ins for NVIDIA's libraries."""
+
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+from unittest.mock import patch
+
+from torch.nn import functional as F
+
+from support import Case, classified, events, plain
+from test_capture import KEPT
+from test_losses import dice
+
+ROOT = Path(__file__).resolve().parents[2]
+STAND_INS = ROOT / "target/tmp/standins"
+
+
+class Cuda(Case):
+    def test_it_trains_as_pytorch_does(self):
+        nvidia = Path(sysconfig.get_path("platlib"), "nvidia")
+        subprocess.run([ROOT / "tests/standins/build", nvidia, STAND_INS], check=True)
+        variables = {
+            "LD_LIBRARY_PATH": str(STAND_INS),
+            "TRAINER_CUDA_LIBRARIES": str(STAND_INS),
+            "XDG_CACHE_HOME": str(STAND_INS / "cache"),
+            "STANDIN_DEVICES": "2",
+        }
+        self.enterContext(patch.dict(os.environ, variables))
+        for make, loss in [
+            (plain, dice),
+            (KEPT["clamped weight"], lambda *it: F.cross_entropy(*it, reduction="sum") / 10),
+        ]:
+            with self.subTest(loss):
+                self.assert_trains_as_pytorch(make(), classified(), loss, device="cuda", ranks=2)
+                self.assertIn("cuda", events("run", "started")[0]["device"])

@@ -2,9 +2,6 @@
 
 import argparse
 import inspect
-import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,9 @@ import transformers
 from torch.nn import functional
 
 import trainer
-from compare import CORES, heading, row
+from compare import CORES, heading, note, row
+from stretch import serve
+from theirs import Twin, serving
 from trainer._calling import Convention
 from trainer._capture import whole
 from trainer._capture.state import ModelState
@@ -30,7 +30,7 @@ from trainer._capture.trace import Batch, Task
 
 CLASSES, TOKENS = 10, 99
 # Smaller images where a model takes them, since the graph's operations are the same.
-SIDES = [64, 96, 128]
+SIDES = [64, 96, 112, 128]
 TEXT = {"vocab_size": TOKENS, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0}
 SEQ2SEQ = {"vocab_size": TOKENS, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 1}
@@ -252,48 +252,48 @@ def check(library: str, name: str) -> whole.Captured:
 
 
 def _serve(library: str) -> None:
-    """Answers a line for each family that it is sent."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    torch.set_num_threads(1)
     families = _families(library)
-    for family in map(str.strip, sys.stdin):
-        names, began = families[family], time.monotonic()
+
+    def judge(family: str) -> tuple[str, str, str]:
+        names = families[family]
         name = names[0] if len(names) == 1 else _smallest(library, names)
         try:
-            captured = check(library, name)
-            verdict = "passes", f"as one micro-batch: {captured.reason}" if captured.reason else ""
+            reason = check(library, name).reason
         except trainer.CaptureError as error:
-            verdict = "refused", str(error)
+            return name, "refused", str(error)
         except Exception as error:
-            verdict = "fails", repr(error)
-        print(json.dumps([family, name, *verdict, time.monotonic() - began]), flush=True)
+            return name, "fails", repr(error)
+        return name, "passes", f"as one micro-batch: {reason}" if reason else ""
+
+    serve(judge)
 
 
 def sweep(library: str, wanted: list[str]) -> list[list[Any]]:
-    pending = iter(
-        [it for it, names in _families(library).items() if names and it in (wanted or [it])]
-    )
+    families = [it for it, names in _families(library).items() if names and it in (wanted or [it])]
+    pending, results = iter(families), list[list[Any]]()
 
-    def work(_: int) -> list[list[Any]]:
-        results, variables = [], os.environ | {"OMP_NUM_THREADS": "1"}
-        command = [sys.executable, __file__, "--serve", library]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=variables
-        ) as child:
-            assert child.stdin and child.stdout
-            for family in pending:
-                print(family, file=child.stdin, flush=True)
-                results.append(json.loads(child.stdout.readline()))
-                _, name, verdict, why, seconds = results[-1]
-                print(
-                    f"{library} {family} ({name}) {verdict} in {seconds:.0f} s {why}",
-                    file=sys.stderr,
-                    flush=True,
-                )
-        return results
+    def ask(twin: Twin, family: str) -> bool:
+        """False if the process has died of it."""
+        began = time.monotonic()
+        try:
+            name, verdict, why = twin.answer("judge", family=family)
+        except SystemExit:
+            name, verdict, why = "", "fails", "its process has died"
+        results.append([family, name, verdict])
+        note(f"{library} {family} ({name}) {verdict} in {time.monotonic() - began:.0f} s {why}")
+        return bool(name)
+
+    def work(_: int) -> None:
+        for first in pending:
+            with serving("families.py", "--serve", library) as twin:
+                all(ask(twin, family) for family in chain([first], pending))
 
     with ThreadPoolExecutor(CORES) as pool:
-        return sorted(it for part in pool.map(work, range(CORES)) for it in part)
+        list(pool.map(work, range(CORES)))
+    return sorted(results)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
+from typing import Any
 
 from measure import PeakMemory
 from stretch import Side, Stretch
@@ -20,13 +21,16 @@ class Twin:
         self._process = process
 
     def ask(self, service: str, **arguments: object) -> float:
+        return float(self.answer(service, **arguments))
+
+    def answer(self, service: str, **arguments: object) -> Any:  # noqa: ANN401
         process = self._process
         os.killpg(process.pid, SIGCONT)
         print(json.dumps([service, arguments]), file=process.stdin, flush=True)
         if not (answer := process.stdout and process.stdout.readline()):
             raise SystemExit(f"{process.args!r} failed")
         os.killpg(process.pid, SIGSTOP)
-        return float(answer)
+        return json.loads(answer)
 
     def side(self, **setup: object) -> Side:
         def stretch(seconds: float) -> Stretch:

@@ -44,9 +44,8 @@ def by_fit(model: nn.Module, data: Dataset[Any], loss: Loss, config: Path, out: 
     given = tomllib.loads(config.read_text())
     given["optimizer"].pop("groups", None)
     tables = {"optimizer": given["optimizer"], "train": given["train"] | {"max_steps": 1}}
-    began = time.time()
+    log, began = EventLog(out / "events.jsonl"), time.time()
     trainer.fit(model, data, loss=loss, config=tables, out=out, device="cpu")
-    log = EventLog(out / "events.jsonl")
     log.read()
     return float(log.find("step")[0].time - began)
 

@@ -78,7 +78,9 @@ class Settings:
         )
         tables.setdefault("loss", own)
         if captured.classes and has_eval:
-            tables.setdefault("metrics", [{"plugin": "classification"}])
+            tables.setdefault(
+                "metrics", [{"plugin": "classification", "top_k": [], "accuracy": True}]
+            )
         if (
             captured.cut == Cut.WHOLE
             and self.train.setdefault("micro_batch", self.train["batch"]) < self.train["batch"]

@@ -231,6 +231,19 @@ class Refused(Case):
             with self.subTest(middle.__name__), self.refused(trainer.CaptureError, *parts, *places):
                 trainer.capture(model, torch.randn(8, 4), "net")
 
+    def test_a_hook_that_does_nothing_at_first_is_refused(self):
+        def clip(gradient):
+            return gradient.clamp(-1e6, 1e6)
+
+        for add in [
+            lambda it: it.weight.register_hook(clip),
+            lambda it: it.weight.register_post_accumulate_grad_hook(clip),
+            lambda it: it.register_full_backward_hook(clip),
+        ]:
+            add((model := plain()).head)
+            with self.refused(trainer.CaptureError, "a hook on a gradient", "def clip("):
+                trainer.capture(model, torch.randn(8, 4), "net")
+
     def test_a_planted_wrong_gradient_is_caught(self):
         def tanh(_, x):
             return x.unary("tanh").with_gradient_of(x.unary("tanh") * 1.005)

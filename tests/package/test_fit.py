@@ -105,6 +105,12 @@ class Identity(Case):
         self.again(epochs=2, overwrite=True)
         torch.testing.assert_close(resumed, self.model.state_dict(), atol=0, rtol=0)
 
+    def test_a_classifier_gets_its_accuracy(self):
+        run = self.again(eval_data=classified(), config={"checkpoint": {"best": ["accuracy"]}})
+        features, labels = classified().tensors
+        correct = (self.model(features).argmax(1) == labels).sum().item()
+        self.assertAlmostEqual(run.summary["eval"]["accuracy"], correct / 23)
+
     def test_a_mistake_in_the_config_is_an_exception_and_leaves_nothing(self):
         with self.refused(trainer.ConfigError, "config", "learning_rate"):
             self.again(config={"optimizer": {"kind": "sgd", "learning_rate": 0.1}})

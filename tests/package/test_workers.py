@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -131,9 +132,32 @@ class Workers(Case):
                     self.assertEqual(frames[-2:], wanted)
         wait_for("the workers to end", lambda: not processes_of(Path.cwd()))
 
+    def test_a_loss_in_a_worker_survives_faults(self):
+        def bits(faults, ranks):
+            script = os.getpid()
+
+            def loss(output, target):
+                scale = float(output.detach().abs().mean()) + random.random()
+                for fault in faults if os.getpid() != script else []:
+                    # In one rank alone, so the others are left waiting for it.
+                    with suppress(FileExistsError):
+                        Path(fault.__name__).touch(exist_ok=False)
+                        fault()
+                return F.cross_entropy(output * scale, target)
+
+            torch.manual_seed(0)
+            config = {"limits": LIMITS}
+            run = self.fit(plain(), classified(42), TRAIN, config, loss=loss, ranks=ranks)
+            self.assertTrue(all(run.summary["micro_batches"]))
+            return run.summary["weights_sha256"]
+
+        self.assertEqual(bits([], 1), bits([segfault, kill_rank], 3))
+        kinds = {it["kind"] for it in events("run", "fault")}
+        self.assertEqual(kinds, {"plugin_trap", "rank_exit"})
+
     def test_a_sample_that_always_fails_is_skipped_and_can_be_replayed(self):
         run = self.train(
-            Noisy({1: fail, 50: segfault}, broken=[1, 50]), {"bad_samples": 2}, ranks=2
+            Noisy({1: fail, 50: segfault}, broken=[1, 50]), {"bad_samples": 0.01}, ranks=2
         )
         self.assertEqual(sorted(it["index"] for it in events("run", "set_aside")), [1, 50])
         self.assertEqual(len(run.summary["skipped_samples"]), 2)
@@ -143,7 +167,7 @@ class Workers(Case):
         self.assertIn("no such picture", replayed.stderr)
 
         with self.refused(trainer.TrainingError, "limits.bad_samples", "no such picture"):
-            self.train(Noisy({50: fail, 51: fail}, broken=[50, 51]), {"bad_samples": 1})
+            self.train(Noisy({50: fail, 51: fail}, broken=[50, 51]), {"bad_samples": 0})
 
     def test_a_dataset_that_hangs_from_the_start_does_not_hang_the_script(self):
         data = Noisy(dict.fromkeys(range(210), hang), broken=range(210))

@@ -19,7 +19,7 @@ from torch.utils import checkpoint
 from .custom_backward import transposed
 from .graph import Value
 from .ops import FUNCTIONS
-from .problems import Unsupported, users_line
+from .problems import HOOK, Unsupported, users_line
 from .recorder import READS_A_VALUE, Recorder, flatten, map_arguments, tensors_in
 from .sizes import SYMBOLIC
 
@@ -107,9 +107,7 @@ class Functions(TorchFunctionMode):
                 recorder.refuse(READS_A_VALUE)
                 return self.example_of(func, args[0])
             if func is _Tensor.register_hook:
-                recorder.refuse(
-                    "a hook on a gradient cannot be captured; use a `torch.autograd.Function`"
-                )
+                recorder.refuse(HOOK)
             if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], SYMBOLIC):
                 is_whole = isinstance(args[0], torch.SymInt)
                 return torch.full(

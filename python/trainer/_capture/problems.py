@@ -19,6 +19,10 @@ _LIBRARIES = (
     "<frozen",
 )
 _STANDARD = sysconfig.get_path("stdlib")
+HOOK = (
+    "a hook on a gradient cannot be captured; use a `torch.autograd.Function`, or to clip, "
+    "optimizer.clip_norm"
+)
 
 
 class Unsupported(Exception):

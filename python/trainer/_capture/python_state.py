@@ -1,4 +1,4 @@
-"""Finds randomness and state in Python, which a trace would freeze as it happened to be."""
+"""Finds what a trace cannot see: randomness, state and hooks in Python."""
 
 import copy
 import inspect
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._batches import tensors_of
 from .eager import copy_of
-from .problems import NOWHERE, Line, Problem, is_users, users_line
+from .problems import HOOK, NOWHERE, Line, Problem, is_users, users_line
 from .recorder import flatten, tensors_in
 from .state import Attributes
 from .trace import Batch, Task
@@ -194,3 +194,16 @@ def _are_alike(one: list[torch.Tensor], other: list[torch.Tensor]) -> bool:
         a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
         for a, b in zip(one, other, strict=True)
     )
+
+
+def hooks(model: torch.nn.Module) -> list[Problem]:
+    """Those on gradients. One that clips may do nothing on the samples of the check."""
+    shared = torch.nn.modules.module
+    tables: list[Any] = [shared._global_backward_hooks, shared._global_backward_pre_hooks]
+    for module in model.modules():
+        tables += [module._backward_hooks, module._backward_pre_hooks]
+    for parameter in model.parameters():
+        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    codes = [getattr(hook, "__code__", None) for it in tables for hook in (it or {}).values()]
+    lines = [Line(it.co_filename, it.co_firstlineno) if it else NOWHERE for it in codes]
+    return [Problem(it, HOOK) for it in lines]

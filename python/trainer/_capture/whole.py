@@ -107,7 +107,7 @@ def _all_traces(task: Task, examples: Examples) -> list[Trace]:
     ]
     for is_training in (True, False):
         problems += python_state.problems(task, (pairs[0], pairs[1]), is_training, copied)
-    if problems:
+    if problems := problems + python_state.hooks(state.model):
         raise refusal(problems)
     return traces
 

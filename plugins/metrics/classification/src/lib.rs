@@ -16,18 +16,21 @@ struct Config {
     /// Each `k` to report `top_<k>` for: the fraction of samples whose target is among the `k`
     /// highest scores.
     top_k: OneOrMany<usize>,
+    /// Also reports `top_1` as `accuracy`, for a loss that gives none.
+    accuracy: bool,
     /// Puts every class's probability in each record.
     probabilities: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { top_k: OneOrMany(vec![1]), probabilities: false }
+        Self { top_k: OneOrMany(vec![1]), accuracy: false, probabilities: false }
     }
 }
 
 struct Classification {
     top_k: Vec<usize>,
+    accuracy: bool,
     probabilities: bool,
     names: Vec<String>,
 }
@@ -113,7 +116,7 @@ impl Metric for Classification {
         });
         ensure!(!is_regression, "`target` is a regression target, and this metric needs classes");
         let names = target.map(|target| target.classes.clone()).unwrap_or_default();
-        Ok(Self { top_k, probabilities: config.probabilities, names })
+        Ok(Self { top_k, accuracy: config.accuracy, probabilities: config.probabilities, names })
     }
 
     fn records(&self, batch: &Batch) -> Result<Vec<Record>> {
@@ -163,13 +166,14 @@ impl Metric for Classification {
             |k: usize| samples_by_rank.range(..=k).fold(0.0, |sum, (_, count)| sum + count);
         let top_k =
             self.top_k.iter().map(|&k| (format!("top_{k}"), within(k) / within(usize::MAX)));
+        let accuracy = self.accuracy.then(|| ("accuracy".into(), within(1) / within(usize::MAX)));
         // A class that is never predicted, or never occurs, has no correct sample and counts as 0.
         let macro_average = |name: &str, out_of: fn(&Counts) -> f64| {
             let scored = classes.values().filter(|counts| counts.correct > 0.0);
             let sum = scored.fold(0.0, |sum, counts| sum + counts.correct / out_of(counts));
             (name.to_owned(), sum / classes.len() as f64)
         };
-        let figures = top_k.chain([
+        let figures = accuracy.into_iter().chain(top_k).chain([
             macro_average("f1", |counts| (counts.predicted + counts.actual) / 2.0),
             macro_average("precision", |counts| counts.predicted),
             macro_average("recall", |counts| counts.actual),

@@ -32,7 +32,12 @@ fn averages_run_over_the_classes_seen() -> Result<()> {
 }
 
 fn pets(probabilities: bool) -> Classification {
-    Classification { top_k: vec![1], probabilities, names: vec!["cat".into(), "dog".into()] }
+    Classification {
+        top_k: vec![1],
+        accuracy: false,
+        probabilities,
+        names: vec!["cat".into(), "dog".into()],
+    }
 }
 
 #[test]

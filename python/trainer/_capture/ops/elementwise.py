@@ -134,7 +134,12 @@ def clamp(x: Value, least: Operand = None, most: Operand = None) -> Value:
 
 @pointwise("hardtanh")
 def hardtanh(x: Value, least: float = -1, most: float = 1) -> Value:
-    return x.compare("le", least).select(least, x.compare("ge", most).select(most, x))
+    x = (
+        x.unary("relu")
+        if least == 0 and x.dtype == FLOAT
+        else x.compare("le", least).select(least, x)
+    )
+    return x.compare("ge", most).select(most, x)
 
 
 @pointwise("elu")
@@ -243,8 +248,8 @@ _FORMULAS: dict[str, Rule] = {
     "gelu": lambda x, approximate="none": x.apply("gelu", approximate=approximate == "tanh"),
     "leaky_relu _prelu_kernel": lambda x, slope=0.01: x.compare("gt", 0).select(x, x * slope),
     "threshold": lambda x, threshold, value: x.compare("le", threshold).select(value, x),
-    "hardsigmoid": lambda x: hardtanh(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * (hardtanh(x + 3, 0, 6) / 6),
+    "hardsigmoid": lambda x: hardtanh(x * (1 / 6) + 0.5, 0, 1),
+    "hardswish": lambda x: x * hardtanh(x * (1 / 6) + 0.5, 0, 1),
     "celu": lambda x, alpha=1: elu(x, alpha, 1, 1 / alpha),
     "clamp_min": lambda x, least: clamp(x, least),
     "clamp_max": lambda x, most: clamp(x, None, most),

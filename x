@@ -190,7 +190,7 @@ test_slow() {
 }
 
 test_package() {
-    TRAINER=$(realpath "$trainer") PYTHONPATH=python:tests/package OMP_NUM_THREADS=1 \
+    TRAINER=$(realpath "$trainer") PYTHONPATH=$PWD/python:$PWD/tests/package OMP_NUM_THREADS=1 \
         "$venv/bin/python" -m unittest -v "$@"
 }
 

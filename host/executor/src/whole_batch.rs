@@ -9,7 +9,7 @@ use trainer_base::{Fault, FaultKind};
 use trainer_collective::tree::Subtree;
 use trainer_collective::{AllReduce, Extent};
 use trainer_core::{
-    Batch, Element, Error, Gradient, Key, LossValue, Objective, Tensor, Term, ensure, with_elements,
+    Batch, Error, Gradient, Key, LossValue, Objective, Tensor, Term, ensure, with_elements,
 };
 
 use crate::backend::Backend;
@@ -133,16 +133,7 @@ pub(crate) fn weigh(value: &mut LossValue, objective: &Objective, samples: usize
 
 /// What belongs to some rows of a batch of `size`. The first rows have the totals.
 pub(crate) fn share(value: &LossValue, size: usize, rows: Range<usize>) -> LossValue {
-    let cut = |tensor: &Tensor| match tensor.shape.split_first() {
-        Some((&all, rest)) if all == size => {
-            let each: usize = rest.iter().product();
-            let kept = rows.start * each..rows.end * each;
-            let elements =
-                with_elements!(&tensor.elements, all => Element::wrap(all[kept].to_vec()));
-            Tensor { shape: [&[rows.len()], rest].concat(), elements }
-        }
-        _ => tensor.clone(),
-    };
+    let cut = |tensor: &Tensor| tensor.rows_of_batch(size, rows.clone());
     let totals = value
         .totals
         .iter()

@@ -133,16 +133,7 @@ impl Batch {
     /// If `rows` reaches past the batch.
     #[must_use]
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let cut = |tensor: &Tensor| match &tensor.shape[..] {
-            [size, rest @ ..] if *size == self.size => {
-                let each: usize = rest.iter().product();
-                let kept = rows.start * each..rows.end * each;
-                let elements =
-                    with_elements!(&tensor.elements, all => Element::wrap(all[kept].to_vec()));
-                Tensor { shape: [&[rows.len()], rest].concat(), elements }
-            }
-            _ => tensor.clone(),
-        };
+        let cut = |tensor: &Tensor| tensor.rows_of_batch(self.size, rows.clone());
         let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), cut(tensor)));
         let texts = self
             .texts

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::ops::Range;
 use std::slice::ChunksExact;
 
 use schemars::JsonSchema;
@@ -232,6 +233,24 @@ impl Tensor {
             Elements::Float32(_) => DType::Float32,
             Elements::Int64(_) => DType::Int64,
             Elements::Uint8(_) => DType::Uint8,
+        }
+    }
+
+    /// Those rows, if it has one for each sample of a batch of `size`, and otherwise all of it.
+    ///
+    /// # Panics
+    /// If `rows` reaches past the batch.
+    #[must_use]
+    pub fn rows_of_batch(&self, size: usize, rows: Range<usize>) -> Self {
+        match &self.shape[..] {
+            [first, rest @ ..] if *first == size => {
+                let each: usize = rest.iter().product();
+                let kept = rows.start * each..rows.end * each;
+                let elements =
+                    with_elements!(&self.elements, all => Element::wrap(all[kept].to_vec()));
+                Self { shape: [&[rows.len()], rest].concat(), elements }
+            }
+            _ => self.clone(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gzip
 import json
 import os
 import select
@@ -10,14 +11,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from signal import SIGKILL
 
 from faults.job import clean_up_on_signals
 from measure import process_tree
 
-from .stage import TRAINER, Record
+from .stage import KIT, Record
 
 # In seconds. A stage may take up to twice its share, out of what those before it have left.
 SHARES = {"survey": 20, "operations": 80, "train": 55, "faults": 100, "speed": 215, "profile": 50}
@@ -62,8 +63,19 @@ class Result:
         return int(bool(why_failed))
 
 
+@contextmanager
+def unpacked_binary() -> Iterator[None]:
+    """The stages find it through the environment."""
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "trainer")
+        binary.write_bytes(gzip.decompress((KIT / "trainer.gz").read_bytes()))
+        binary.chmod(0o700)
+        os.environ["TRAINER"] = str(binary)
+        yield
+
+
 def list_machine() -> Record:
-    command = [TRAINER, "doctor", "--json"]
+    command = [os.environ["TRAINER"], "doctor", "--json"]
     try:
         said = subprocess.run(command, stdout=subprocess.PIPE, timeout=LISTING, check=True).stdout
         return dict(json.loads(said))
@@ -149,6 +161,7 @@ def deadline(text: str) -> tuple[str, float]:
     return stage, float(seconds)
 
 
+@unpacked_binary()
 def main() -> int:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for result.json and the logs")

@@ -3,7 +3,6 @@
 import argparse
 import gzip
 import shutil
-import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -65,8 +64,8 @@ def main() -> None:
     for name in FILES:
         (kit / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, kit / name)
-    subprocess.run(["strip", "-o", kit / "trainer", args.trainer], check=True)
-    (kit / "hiccup.wasm.gz").write_bytes(gzip.compress(args.hiccup.read_bytes(), mtime=0))
+    for name, built in ("trainer", args.trainer), ("hiccup.wasm", args.hiccup):
+        (kit / f"{name}.gz").write_bytes(gzip.compress(built.read_bytes(), 6, mtime=0))
     pack_images(kit / "fashion-mnist")
     pack_libraries(kit / "python")
 

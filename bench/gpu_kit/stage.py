@@ -1,6 +1,7 @@
 """What a stage has to work with, and how it tells the runner of its checks."""
 
 import json
+import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any, TextIO
 from faults.job import Failure, Job
 
 KIT = Path(__file__).resolve().parents[2]
-TRAINER = str(KIT / "trainer")
+TRAINER = os.environ.get("TRAINER", "trainer")
 
 # `check`, `status`, perhaps a `remark`, and measurements. All that was timed stands under
 # `timings`.

@@ -1,14 +1,13 @@
 """Whole runs on real data: as accurate as on the CPU, and twice with the same bits."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .stage import KIT, TRAINER, Record, Stage, require, require_no_fault, summary
+from .stage import KIT, Record, Stage, require, require_no_fault, summary
 
 # Rounding sends a run its own way, much as another seed would.
 MARGIN = 0.03
@@ -54,8 +53,7 @@ def fit(stage: Stage) -> tuple[float, float]:
     """The accuracy that the run reports, and that which PyTorch then finds."""
     script, epochs = Path(__file__).with_name("fit_digits.py"), "1" if stage.is_stand_in else "5"
     command = [sys.executable, "-P", script, KIT / "examples/digits", stage.scratch / "fit", epochs]
-    variables = os.environ | {"TRAINER": TRAINER}
-    done = subprocess.run([*map(str, command)], env=variables, capture_output=True, text=True)
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True)
     print(done.stdout, done.stderr, flush=True)
     require(done.returncode == 0, done.stderr.strip().rpartition("\n")[2])
     reported, found = map(float, done.stdout.split()[-2:])

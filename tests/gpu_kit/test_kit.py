@@ -47,6 +47,7 @@ class KitTest(unittest.TestCase):
             "TRAINER_CUDA_LIBRARIES": str(STAND_INS),
             "XDG_CACHE_HOME": str(STAND_INS / "cache"),
             "STANDIN_DEVICES": "1",
+            "TMPDIR": str(self.folder),
             **variables,
         }
         self.out = self.folder / self.id()

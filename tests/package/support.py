@@ -95,9 +95,9 @@ class Case(unittest.TestCase):
     def start(self, *words):
         """Python, with a process group of its own, as from a shell. It writes to `said.txt`."""
         with Path("said.txt").open("w") as said:
-            process = subprocess.Popen(
-                [sys.executable, *words], stdout=said, stderr=said, process_group=0
-            )
+            # A shell's background job ignores SIGINT, and its children would too.
+            command = ["env", "--default-signal=INT", sys.executable, *words]
+            process = subprocess.Popen(command, stdout=said, stderr=said, process_group=0)
         self.addCleanup(process.wait)
         self.addCleanup(process.kill)
         return process

@@ -298,7 +298,7 @@ task_dist() {
     rm -rf "target/dist/$name"
     mkdir -p "target/dist/$name"
     cp -R "$trainer" README.md CHANGELOG.md LICENSE docs examples wit "target/dist/$name"
-    
+
     mkdir "target/dist/$name/completions"
     for shell in bash fish zsh; do
         "$trainer" completions "$shell" >"target/dist/$name/completions/trainer.$shell"

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from ._capture import whole
 from ._capture.cutting import Cut
 from ._prepare import Data, prepare
 from ._settings import Settings
-from .errors import ConfigError
+from .errors import ConfigError, TrainerError
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,7 @@ def fit(
         ConfigError: Something was refused before training. `CaptureError` is of this kind.
         TrainingError: A fault could not be recovered from.
         Stopped: A signal has stopped the run, other than by Ctrl-C, which is a `KeyboardInterrupt`.
+        TrainerError: The run has finished, and this machine cannot see its folder.
     """
     if resume and overwrite:
         raise ConfigError("pass resume=True or overwrite=True, and not both")
@@ -125,10 +125,10 @@ def _announce(captured: whole.Captured, settings: Settings) -> None:
 def _result(model: torch.nn.Module, out: Path, graph: str | None) -> Run:
     """Any machine but the first gives its `graph`, to tell the run's folder from a stale one."""
     if graph and _folder.graph_in(out) != graph:
-        warnings.warn(
-            f"{out} is on machine 0 alone, so the model here keeps its first weights", stacklevel=3
+        raise TrainerError(
+            f"the run has finished, but this machine cannot see its weights in {out}, so the model "
+            "here is untrained; use it on machine 0 alone, or put `out` in a shared folder"
         )
-        return Run(out, {})
     tensors = (
         dict(model.named_buffers())
         | model.state_dict(keep_vars=True)

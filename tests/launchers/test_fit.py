@@ -32,3 +32,18 @@ class Fit(LauncherTest):
             hashes.add(summary["weights_sha256"])
             sums += re.findall(r"sum (-?[\d.]+)", (self.box.folder / f"{name}.log").read_text())
         self.assertEqual((len(hashes), len(sums), len(set(sums))), (1, 5, 1), self.box.logs())
+
+    def test_a_machine_without_the_folder_is_not_left_with_an_untrained_model(self):
+        job = SECRET | {
+            "PYTHONPATH": str(ROOT / "python"),
+            "TRAINER_NODES": "2",
+            "TRAINER_COORDINATOR": "127.0.0.1:29501",
+        }
+        first, second = (
+            self.box.start(out, [sys.executable, SCRIPT, out], job | {"TRAINER_NODE_RANK": node})
+            for node, out in [("0", "run"), ("1", "elsewhere")]
+        )
+        self.assert_exit(0, first)
+        self.assert_exit(1, second)
+        self.assertEqual(self.summary()["status"], "finished")
+        self.assertIn("the model here is untrained", self.box.logs())

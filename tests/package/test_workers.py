@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -66,6 +65,13 @@ def kill_rank():
     hang()
 
 
+def count_visit(place):
+    """Counts from 1, over all processes."""
+    with Path(f"visits-{place}").open("ab", buffering=0) as visits:
+        visits.write(b"x")
+        return visits.tell()
+
+
 def file_at(address):
     """That which this process maps there."""
     for line in Path("/proc/self/maps").read_text().splitlines():
@@ -87,9 +93,7 @@ class Noisy:
     def __getitem__(self, index):
         noise = random.random() + np.random.rand() + self.generator.random() + torch.rand(4)
         if fault := self.faults.get(index):
-            with Path(f"visits-{index}").open("a") as visits:
-                visits.write("x")
-                is_due = visits.tell() == LATER.get(fault.__name__, 1)
+            is_due = count_visit(index) == LATER.get(fault.__name__, 1)
             if is_due or index in self.broken:
                 fault()
         features, label = self.data[index]
@@ -138,11 +142,8 @@ class Workers(Case):
 
             def loss(output, target):
                 scale = float(output.detach().abs().mean()) + random.random()
-                for fault in faults if os.getpid() != script else []:
-                    # In one rank alone, so the others are left waiting for it.
-                    with suppress(FileExistsError):
-                        Path(fault.__name__).touch(exist_ok=False)
-                        fault()
+                if faults and os.getpid() != script:
+                    faults.get(count_visit("loss"), lambda: None)()
                 return F.cross_entropy(output * scale, target)
 
             torch.manual_seed(0)
@@ -151,7 +152,9 @@ class Workers(Case):
             self.assertTrue(all(run.summary["micro_batches"]))
             return run.summary["weights_sha256"]
 
-        self.assertEqual(bits([], 1), bits([segfault, kill_rank], 3))
+        # Each strikes one rank, so the others are left waiting for it. They are steps apart, since
+        # a lost rank ends the others' calls, and a crash in an abandoned call is no fault.
+        self.assertEqual(bits({}, 1), bits({1: segfault, 15: kill_rank}, 3))
         kinds = {it["kind"] for it in events("run", "fault")}
         self.assertEqual(kinds, {"plugin_trap", "rank_exit"})
 

@@ -19,7 +19,7 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
-  data NAME [ARGS]           Make the data of an example: ocr, detect, finetune or gpt
+  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect or ocr
   lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
@@ -28,6 +28,7 @@ Usage: ./x TASK [ARGS]
   bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
+        loading-recipe         Loading with RandAugment, erasing and mixup
         costs                  What exact mode, the sandbox and supervision cost
         ranks scale            Two ranks against one; ten times the data, and the parameters
         large                  Memory and recovery at 100 million and a billion parameters
@@ -36,6 +37,7 @@ Usage: ./x TASK [ARGS]
         fit fit-loading        trainer.fit beside the ONNX route; its workers beside a DataLoader
         fit-start              From the call of fit to the first step, beside torch.compile
   bench families [NAME...]   Capture and check a model of each family of timm, torchvision and transformers
+  bench guides [NAME...]     The results of four guides, beside the usual Python tools
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the all-reduce with Gloo's, on one machine and over TCP
@@ -184,6 +186,7 @@ test_slow() {
     side_by_side test_clusters test_sdks
     side_by_side test_captures test_fits
     test_gpu_kit
+    side_by_side test_texts test_guides
     test_neon
     tests/newcomer "$(task_dist)"
     python3 -m unittest discover -s tests/wheel -v
@@ -200,6 +203,14 @@ test_captures() {
 
 test_fits() {
     test_package test_fit test_workers test_cuda
+}
+
+test_texts() {
+    test_package test_text
+}
+
+test_guides() {
+    test_package test_tables test_experiments test_augmentation test_guides
 }
 
 test_neon() {
@@ -263,6 +274,10 @@ task_bench() {
     export PYTHONPATH=$PWD/python
     if [[ ${1:-} == families ]]; then
         TRAINER=$(realpath "$trainer") "$venv/bin/python" bench/families.py "${@:2}"
+    elif [[ ${1:-} == guides ]]; then
+        need_venv target/tools/scikit-learn bench/guides/requirements.txt
+        PYTHONPATH=bench:examples "$venv/bin/python" -m guides --trainer "$trainer" \
+            --scikit-learn target/tools/scikit-learn/bin/python "${@:2}"
     elif [[ ${1:-} == guests ]]; then
         PATH=$venv/bin:$(scripts/wasm-cargo --print-path) python bench/guests.py --trainer "$trainer"
     elif [[ ${1:-} == reduce ]]; then

@@ -46,22 +46,25 @@ def write_photos(folder: Path) -> float:
     return sum(path.stat().st_size for path in paths[:PHOTOS]) / PHOTOS
 
 
-def dataloader_sides(twin: Twin) -> dict[str, Side]:
+def dataloader_sides(twin: Twin, config: str = "loading") -> dict[str, Side]:
     return {
-        f"{decoder}, {counted(workers, 'worker')}": twin.side(decoder=decoder, workers=workers)
+        f"{decoder}, {counted(workers, 'worker')}": twin.side(
+            decoder=decoder, workers=workers, config=config
+        )
         for decoder in DECODERS
         for workers in sorted({0, CORES, CORES + 1, 2 * CORES})
     }
 
 
-def compare_loading(bench: Bench) -> None:
+def compare_loading(bench: Bench, name: str) -> None:
+    config = HERE / f"{name}.toml"
     with tempfile.TemporaryDirectory() as folder, serving("load_twin.py", folder) as twin:
         size = write_photos(Path(folder))
         note("loading: DataLoader")
-        theirs = dataloader_sides(twin)
+        theirs = dataloader_sides(twin, name)
         their_setup = bench.fastest(theirs)
         note("loading: trainer")
-        command = bench.command(HERE / "loading.toml", f"--set=data.train.path={folder}")
+        command = bench.command(config, f"--set=data.train.path={folder}")
         ours = {
             f"{counted(ranks, 'rank')} of {counted(loaders, 'loader')}": trainer_side(
                 [*command, *layout(ranks, 1), f"--set=loader.threads={loaders}"]
@@ -72,7 +75,7 @@ def compare_loading(bench: Bench) -> None:
         our_runs, their_runs = bench.take_turns(ours[our_setup], theirs[their_setup])
     heading("Loading alone", "trainer, images/s", "DataLoader", "Ratio (spread)")
     row(
-        f"[JPEGs of {WIDTH} by {HEIGHT} and {size / 1000:.0f} KB](../bench/loading.toml)",
+        f"[JPEGs of {WIDTH} by {HEIGHT} and {size / 1000:.0f} KB](../bench/{name}.toml)",
         f"{rate(our_runs)} ({our_setup})",
         f"{rate(their_runs)} ({their_setup})",
         spread(ratios(our_runs, their_runs)),

@@ -20,7 +20,7 @@ from scale import show_scale
 from training import WORKLOADS, Peer, compare_training
 
 PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "7b", "identity"]
-PARTS += ["fit", "fit-loading", "fit-start"]
+PARTS += ["loading-recipe", "fit", "fit-loading", "fit-start"]
 
 
 def main() -> None:
@@ -46,7 +46,8 @@ def main() -> None:
     # What is not a contest with PyTorch in speed gets three rounds for every five.
     brief = replace(bench, rounds=args.rounds // 2 + 1)
     tasks: dict[str, Callable[[], None]] = {
-        "loading": partial(compare_loading, bench),
+        "loading": partial(compare_loading, bench, "loading"),
+        "loading-recipe": partial(compare_loading, bench, "loading-recipe"),
         "launch": partial(compare_launch, brief),
         "costs": partial(show_costs, brief, args.native),
         "ranks": partial(compare_ranks, brief),

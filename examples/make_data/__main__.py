@@ -4,16 +4,24 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from . import fashion_mnist, lines, scenes
+from . import docstrings, fashion_mnist, lines, scenes, tables
 
-COUNTS = {"ocr": 8000, "detect": 3000, "finetune": 1000, "gpt": 0}
+COUNTS = {
+    "ocr": 8000,
+    "detect": 3000,
+    "finetune": 1000,
+    "gpt": 0,
+    "topics": 800,
+    "chat": 256,
+    "tables": 0,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./x data", description=__doc__)
     parser.add_argument("name", choices=COUNTS)
     parser.add_argument("--out", type=Path, help="another folder to write to")
-    parser.add_argument("--count", type=int, help="images to train on; more are held out")
+    parser.add_argument("--count", type=int, help="samples to train on; more are held out")
     parser.add_argument(
         "--idx",
         type=Path,
@@ -31,6 +39,12 @@ def main() -> None:
             scenes.write(out, {"train": count, "eval": count // 6})
         case "finetune":
             fashion_mnist.write(out, args.idx, {"train": count, "eval": count})
+        case "topics":
+            docstrings.write_topics(out, count)
+        case "chat":
+            docstrings.write_chats(out, count)
+        case "tables":
+            tables.write(out)
         case "gpt":
             # The reference that Python's `help` shows is the one long text that every Python has.
             (out / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")

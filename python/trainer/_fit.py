@@ -134,10 +134,17 @@ def _result(model: torch.nn.Module, out: Path, graph: str | None) -> Run:
         | model.state_dict(keep_vars=True)
         | dict(model.named_parameters())
     )
+    lora = json.loads((out / "description.json").read_text()).get("lora")
     with safe_open(out / "model.safetensors", "pt") as trained, torch.no_grad():
         for name in tensors.keys() & set(trained.keys()):
             new, own = trained.get_tensor(name), tensors[name]
             # What has not changed keeps any digits beyond float32.
             if not torch.equal(own.to("cpu", new.dtype), new):
                 own.copy_(new)
+        for layer in lora["layers"] if lora else []:
+            name, settings = layer["weight"].removesuffix(".weight"), lora["settings"]
+            down, up = (trained.get_tensor(f"{name}.lora_{it}.weight") for it in "AB")
+            update = up @ down * (settings["alpha"] / settings["rank"])
+            weight = tensors[layer["weight"]]
+            weight += (update.T if layer["is_transposed"] else update).to(weight.device)
     return Run(out, json.loads((out / "summary.json").read_text()))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from . import _binary, _folder, _objects, _probing, _python_loss, _server
+from . import _binary, _folder, _objects, _pretrained, _probing, _python_loss, _server
 from ._batches import Tree, engine_dtype, tensors_of
 from ._calling import Convention
 from ._capture import whole
@@ -131,6 +131,7 @@ def prepare(
             keeps_result=first.is_listed,
         )
         captured = whole.capture(task, first.examples, draft / "model")
+    _pretrained.save(model, [data.collate_fn, data.sets["train"]], draft / "model/pretrained")
     if first.is_listed:
         captured.loss_problem = Problem(NOWHERE, "its target is a list")
 

@@ -6,6 +6,8 @@ import sysconfig
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+from torch import nn
 from torch.nn import functional as F
 
 from support import Case, classified, events, plain
@@ -34,3 +36,15 @@ class Cuda(Case):
             with self.subTest(loss):
                 self.assert_trains_as_pytorch(make(), classified(), loss, device="cuda", ranks=2)
                 self.assertIn("cuda", events("run", "started")[0]["device"])
+
+        config = {
+            "model": {"lora": {"rank": 2}, "trainable": ["*.bias"]},
+            "optimizer": {"kind": "adamw", "lr": 0.05, "layer_decay": 0.5},
+        }
+        trained = []
+        for device in ["cpu", "cuda"]:
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+            self.fit(model, classified(), None, config, loss=F.cross_entropy, device=device)
+            trained.append(model.state_dict())
+        torch.testing.assert_close(*trained, atol=1e-4, rtol=0)

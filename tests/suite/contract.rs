@@ -60,7 +60,7 @@ fn a_loader_that_goes_back_past_a_revision_forgets_it() {
     let (_sandbox, dataset) = bind_workshop();
     let role = Role { mode: Mode::Train, key: Key(1), training: None };
     let (index, limits) = (Dataset::build_index(&dataset, &role, None).unwrap(), Limits::default());
-    let source = Source { dataset, role, index, transforms: Vec::new(), limits };
+    let source = Source { subset: None, dataset, role, index, transforms: Vec::new(), limits };
     let mut pipeline = Pipeline::open(&source).unwrap();
 
     let revision =

@@ -49,12 +49,16 @@ pub fn escape_controls(json: &str) -> String {
 }
 
 /// Prints rows with their columns in line. The last column is not padded.
-pub fn print_table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let width = |nth: usize| rows.iter().map(|row| row[nth].chars().count().min(40)).max();
-    let widths: [usize; N] = std::array::from_fn(|nth| width(nth).unwrap_or(0));
+pub fn print_table(indent: &str, rows: impl IntoIterator<Item = impl AsRef<[String]>>) {
+    let rows = Vec::from_iter(
+        rows.into_iter().map(|row| Vec::from_iter(row.as_ref().iter().map(|cell| printable(cell)))),
+    );
+    let width = |nth: usize| {
+        rows.iter().filter_map(|row| Some(row.get(nth)?.chars().count().min(40))).max()
+    };
+    let widths = Vec::from_iter((0..).map_while(width));
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
         print_line(format_args!("{indent}{}", cells.collect::<String>().trim_end()));
     }
 }

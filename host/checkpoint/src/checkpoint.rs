@@ -11,14 +11,15 @@ use trainer_base::text::sha256;
 use trainer_control::{
     BadSample, Cursor, History, Length, PluginStates, SkippedSamples, TrainState,
 };
-use trainer_core::{EpochPlan, Key, Revision};
+use trainer_core::{EpochPlan, Figure, Key, Revision};
 use trainer_graph::{Role, StateLayout, StateTensor};
 
 use crate::disk::{Disk, StoreError, Unusable};
 use crate::tensor_files::{self, TensorFile, WeightFiles, WriteState};
 use crate::tensors::{Contents, Floats, ReadState};
 
-/// A checkpoint has the second if its frozen tensors are in the run's [`FROZEN`], and else the first.
+/// A checkpoint has the second if its frozen tensors are in the run's [`FROZEN`], and else the
+/// first.
 const FORMATS: [u32; 2] = [1, 2];
 pub(crate) const FROZEN: &str = "frozen.safetensors";
 
@@ -67,6 +68,8 @@ pub struct Reach {
     pub is_at_epoch_end: bool,
     /// An evaluation has been shown to the scheduler.
     pub has_evaluated: bool,
+    /// Those of the last such evaluation.
+    pub figures: Vec<Figure>,
     pub data: DataFingerprints,
 }
 
@@ -228,7 +231,14 @@ impl Saved {
                 serde_json::from_slice(&manifest).ok()?;
             let History { evaluations, .. } = postcard::from_bytes(&history).ok()?;
             let is_at_epoch_end = epoch_plan.is_none_or(|plan| position == plan.length);
-            Some(Reach { step, is_at_epoch_end, has_evaluated: !evaluations.is_empty(), data })
+            let figures = evaluations.last().map(|it| it.figures.clone()).unwrap_or_default();
+            Some(Reach {
+                step,
+                is_at_epoch_end,
+                has_evaluated: !evaluations.is_empty(),
+                figures,
+                data,
+            })
         }))
     }
 

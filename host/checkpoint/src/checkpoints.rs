@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
+use trainer_base::ConfigError;
 use trainer_base::limits::Time;
 use trainer_graph::StateLayout;
 
@@ -95,6 +96,48 @@ impl Checkpoints {
         let mut entries: Vec<_> = names.iter().filter_map(|name| Entry::parse(name)).collect();
         entries.sort_by_key(|entry| (Reverse(entry.step), entry.series.clone()));
         Ok(entries)
+    }
+
+    /// Those that `which` names, the newest first: `last`, `best`, `best-METRIC`, a step, a name or
+    /// a path. `best` is the run's `checkpoint.best`.
+    pub fn named(
+        &self,
+        which: &str,
+        best: &[String],
+    ) -> std::result::Result<Vec<Entry>, ConfigError> {
+        let refuse = |why: &dyn std::fmt::Display| ConfigError::new(self.run().display(), why);
+        let series = match which {
+            "best" => Some(Series::best(best.first().ok_or_else(|| {
+                let advice = r#"train with checkpoint.best = ["loss"], or another metric"#;
+                refuse(&format_args!("it kept no best checkpoint; {advice}"))
+            })?)),
+            other => other.strip_prefix("best-").map(Series::best),
+        };
+        let real = |path: &Path| which.contains('/').then(|| path.canonicalize().ok())?;
+        let is_wanted = |entry: &Entry| {
+            // The latest state of a killed run may be in a checkpoint of any series.
+            which == "last"
+                || series.as_ref() == Some(&entry.series)
+                || which.parse() == Ok(entry.step)
+                || which == entry.name()
+                || real(which.as_ref()).is_some_and(|it| real(&self.path(entry)) == Some(it))
+        };
+        Ok(self.list().map_err(|error| refuse(&error))?.into_iter().filter(is_wanted).collect())
+    }
+
+    /// The error for a `which` that names no intact checkpoint.
+    pub fn lacking(&self, which: &str) -> ConfigError {
+        let known = self
+            .list()
+            .unwrap_or_default()
+            .into_iter()
+            .map(|entry| format!("there is {}", entry.name()));
+        let why = format_args!("it has no intact checkpoint `{which}`");
+        ConfigError::new(self.run().display(), why).with_lines(known.take(20))
+    }
+
+    fn run(&self) -> &Path {
+        self.folder.parent().unwrap_or(&self.folder)
     }
 
     fn saved(&self, entry: &Entry) -> Saved {

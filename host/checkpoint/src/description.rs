@@ -1,10 +1,13 @@
 //! `description.json`: what it takes to use a run's weights, once its training data is gone.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use trainer_core::attributes::ColumnStatistics;
 use trainer_core::{Description, Named, TensorType};
+use trainer_graph::Adapters;
 
 const FORMAT: u32 = 1;
 
@@ -20,6 +23,45 @@ pub struct RunDescription {
     /// The default micro-batch, if it was halved to fit a GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fitted_micro_batch: Option<NonZeroUsize>,
+    /// `data.train.path` as the config spelt it, which is how the dataset's index has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub train_path: Option<String>,
+    #[serde(flatten)]
+    pub preparation: Preparation,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora: Option<Adaptation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Lineage>,
+}
+
+/// What a run's first start has worked out from its training set. Later ones take it as it is.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Preparation {
+    /// By field: how the dataset encodes it.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub statistics: BTreeMap<String, Vec<ColumnStatistics>>,
+    /// The places of the training transforms that a holdout has taken.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holdout_transforms: Vec<usize>,
+}
+
+/// A run's LoRA.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Adaptation {
+    #[serde(flatten)]
+    pub adapters: Adapters,
+    /// The tensors that are not frozen, those of the adapters included.
+    pub changing: Vec<String>,
+}
+
+/// The checkpoint that a run has gone on from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Lineage {
+    pub checkpoint: String,
+    pub step: u64,
+    /// A phrase for each key that differs from that run's.
+    pub changes: Vec<String>,
 }
 
 /// Those of `target`, or else of the first field that has any, such as a box's label.

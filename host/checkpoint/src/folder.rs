@@ -11,6 +11,7 @@ use trainer_base::{Limits, lock, wall_clock};
 use crate::appender::Appender;
 use crate::checkpoint::{FROZEN, WEIGHTS};
 use crate::checkpoints::Checkpoints;
+use crate::description::RunDescription;
 use crate::disk::{Disk, Result, StoreError};
 use crate::event_log::{EventLog, FaultNumber, TailReader};
 use crate::owner::Owner;
@@ -79,6 +80,16 @@ impl RunView {
         self.disk.read(&self.path.join(DESCRIPTION))
     }
 
+    /// The description, if there is an intact one.
+    pub fn described(&self) -> Option<RunDescription> {
+        RunDescription::decode(&self.description().ok()??).ok()
+    }
+
+    /// Where a plugin's files are kept.
+    pub fn kept_by(&self, plugin: &str) -> PathBuf {
+        self.path.join(KEPT).join(plugin)
+    }
+
     pub fn digests(&self) -> Result<Option<Vec<u8>>> {
         self.disk.read(&self.path.join(DIGESTS))
     }
@@ -106,7 +117,8 @@ impl RunView {
         self.disk.read(&self.path.join(STATUS))
     }
 
-    /// Whether a job on this machine holds the folder. Trying its lock could turn a starting job away.
+    /// Whether a job on this machine holds the folder. Trying its lock could turn a starting job
+    /// away.
     pub fn is_held(&self) -> bool {
         let found = self.disk.attempt("read", &self.path, || self.path.metadata());
         let Ok(inode) = found.map(|found| format!(":{} ", found.ino())) else { return false };
@@ -272,7 +284,7 @@ impl RunFolder {
 
     /// Stores a plugin's file. Both names must be plain ones, with no path in them.
     pub fn keep(&self, plugin: &str, name: &str, contents: &[u8]) -> Result<()> {
-        let folder = self.path.join(KEPT).join(plugin);
+        let folder = self.kept_by(plugin);
         let (path, mut sizes) = (folder.join(name), lock(&self.kept_sizes));
         sizes.remove(&path);
         if sizes.len() >= KEPT_FILES {

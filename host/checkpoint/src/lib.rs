@@ -15,7 +15,7 @@ mod tensors;
 pub use appender::Appender;
 pub use checkpoint::{Checkpoint, DataFingerprint, DataFingerprints, Reach};
 pub use checkpoints::{Checkpoints, Entry, Series, frozen_beside};
-pub use description::{Origin, RunDescription, class_names};
+pub use description::{Adaptation, Lineage, Origin, Preparation, RunDescription, class_names};
 pub use disk::{StoreError, Unusable};
 pub use event_log::{EventLog, TailReader};
 pub use folder::{CONFIG, RunFolder, RunView};

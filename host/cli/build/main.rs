@@ -32,7 +32,8 @@ const KIT: [&str; 15] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     let root = Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("../..").canonicalize()?;
-    let sdk = ["src", "core", "data", "vision", "Cargo.toml"].map(|it| format!("plugin-sdk/{it}"));
+    let sdk = ["src", "core", "data", "text", "vision", "Cargo.toml"]
+        .map(|it| format!("plugin-sdk/{it}"));
     let others = ["plugins", "wit", "scripts/wasm-cargo", "Cargo.lock"];
     for input in sdk.iter().map(String::as_str).chain(others) {
         println!("cargo::rerun-if-changed={}", root.join(input).display());

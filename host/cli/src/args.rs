@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use trainer_diagnostics::{DoctorArgs, GpuPlanArgs, ReplayArgs};
 use trainer_fit::FitCommand;
-use trainer_inference::{EvalArgs, ExportArgs, PredictArgs};
+use trainer_inference::{CompareArgs, EvalArgs, ExportArgs, PredictArgs};
 use trainer_plugin_tools::PluginCommand;
 use trainer_supervisor::TrainArgs;
 
@@ -33,8 +33,10 @@ pub enum Command {
     Eval(EvalArgs),
     /// Write a run's predictions for some data, which needs no labels
     Predict(PredictArgs),
-    /// Write a run's weights, or those under one prefix, to a safetensors file
+    /// Write a run's weights as a safetensors file, or as a folder for transformers or PEFT
     Export(ExportArgs),
+    /// Show the keys that differ among runs, and their best and last metrics
+    Compare(CompareArgs),
     /// Show what each rank and loader thread of a run is doing now
     Status(StatusArgs),
     /// Repeat the call that caused a fault, in one process
@@ -75,26 +77,34 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct InitArgs {
-    /// A CSV file, or a folder with a folder of images for each class [default: the bundled digits]
+    /// A CSV, JSON Lines or Parquet file, or a folder with a folder of images for each class
+    /// [default: the bundled digits]
     pub data: Option<PathBuf>,
-    /// Data in the same format, to evaluate on [default: a folder's own eval, val or test]
+    /// Data in the same format, to evaluate on [default: a folder's eval, val or test, or a
+    /// holdout]
     #[arg(long, value_name = "PATH", requires = "data")]
     pub eval: Option<PathBuf>,
-    /// The CSV column to predict [default: one named label, target or class, or else the last]
+    /// The column to predict [default: one named label, target or class, or else the last]
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub label: Option<String>,
-    /// A CSV column to ignore (repeatable)
+    /// A column of text to learn from, in place of the other columns (twice for a pair)
+    #[arg(long, value_name = "COLUMN", requires = "data")]
+    pub text: Vec<String>,
+    /// A column to ignore (repeatable)
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub ignore: Vec<String>,
-    /// A CSV column that is a feature, though it looks like an identifier (repeatable)
+    /// A column that is a feature, though it looks like an identifier (repeatable)
     #[arg(long, value_name = "COLUMN", requires = "data")]
     pub keep: Vec<String>,
-    /// The CSV's encoding, such as windows-1252 or gbk [default: UTF-8, or its byte-order mark's]
+    /// The file's encoding, such as windows-1252 or gbk [default: UTF-8, or its byte-order mark's]
     #[arg(long, value_name = "LABEL", requires = "data")]
     pub encoding: Option<String>,
-    /// The task for the CSV's label [default: classification, unless it has fractions]
+    /// The task for the label [default: classification, unless it looks like a quantity]
     #[arg(long, requires = "data", value_parser = ["classification", "regression"])]
     pub task: Option<String>,
+    /// For images: fine-tune a ResNet-18 that was trained on ImageNet
+    #[arg(long, requires = "data")]
+    pub pretrained: bool,
 }
 
 #[derive(Args)]

@@ -29,6 +29,7 @@ pub fn main(standard_plugins: StandardPlugins) -> ExitCode {
         Some(Command::Eval(args)) => command::run(|| trainer_inference::eval(&args)),
         Some(Command::Predict(args)) => command::run(|| trainer_inference::predict(&args)),
         Some(Command::Export(args)) => command::run(|| trainer_inference::export(&args)),
+        Some(Command::Compare(args)) => command::run(|| trainer_inference::compare(&args)),
         Some(Command::Status(args)) => status::main(&args),
         Some(Command::Replay(args)) => trainer_diagnostics::replay::main(&args),
         Some(Command::Doctor(args)) => command::run(|| trainer_diagnostics::doctor::main(&args)),

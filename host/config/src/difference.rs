@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use toml::{Table, Value};
 
+use crate::plugin_table::FILE_KEYS;
+
 /// Tables that cannot change the result.
 const FREE: [&str; 3] = ["limits", "loader", "checkpoint"];
 
@@ -61,7 +63,8 @@ impl Differences {
                     continue;
                 }
                 "sha256" if is_built_in(table) => &mut differences.in_build,
-                "path" | "read" if was.and(now).is_some() && may_move(table) => {
+                _ if key == "data.eval.holdout" => &mut differences.in_result,
+                _ if is_place(name) && was.and(now).is_some() && may_move(table) => {
                     &mut differences.in_place
                 }
                 _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
@@ -85,6 +88,11 @@ impl Differences {
             .cloned()
             .collect()
     }
+}
+
+/// For a key of a standard plugin's table.
+fn is_place(name: &str) -> bool {
+    matches!(name, "path" | "read") || FILE_KEYS.contains(&name)
 }
 
 /// For a dotted key, or that of a table.

@@ -1,5 +1,6 @@
 //! Reads and checks a config. It runs no plugin.
 
+mod data;
 mod difference;
 mod groups;
 mod optimizer;
@@ -13,6 +14,6 @@ mod tests;
 
 pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
 pub use groups::{GroupTable, check_parameters};
-pub use plugin_table::{PluginTable, anchored};
+pub use plugin_table::{FILE_KEYS, PluginTable, TABLES, anchored, spelt_from};
 pub use source::Source;
-pub use tables::{Config, DEFAULT_FILE, Switch, TRAINABLE_KEY, WEIGHTS_KEY};
+pub use tables::{Config, DEFAULT_FILE, MODEL_KEYS, Parent, Switch, WEIGHTS_KEY};

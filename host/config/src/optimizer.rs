@@ -70,8 +70,14 @@ pub struct Optimizer {
     clip_value: Option<f64>,
     /// Keeps an exponential moving average of the parameters, which is evaluated and saved.
     ema_decay: Option<f64>,
-    /// Parameter groups with their own learning rate or weight decay, or that are frozen. A group may
-    /// also have its own `kind`, and the keys above from `momentum` to `d`.
+    /// [Layer-wise learning-rate decay](#layers-norms-and-biases): each layer's rate is this times
+    /// that of the layer after it.
+    pub(crate) layer_decay: Option<f64>,
+    /// `false` gives biases and other vectors no weight decay, unless their group has its own.
+    #[schemars(extend("default" = true))]
+    pub(crate) decay_norms_and_biases: Option<bool>,
+    /// Parameter groups with their own learning rate or weight decay, or that are frozen. A group
+    /// may also have its own `kind`, and the keys above from `momentum` to `d`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<GroupTable>,
 }
@@ -194,6 +200,8 @@ impl Optimizer {
                 "must be above 0"
             );
         }
+        let is_factor = self.layer_decay.is_none_or(|decay| 0.0 < decay && decay <= 1.0);
+        ensure!(is_factor, key = "optimizer.layer_decay", "must be above 0 and at most 1");
         let is_decay = self.ema_decay.is_none_or(|decay| (0.0..1.0).contains(&decay));
         ensure!(is_decay, key = "optimizer.ema_decay", "must be at least 0 and below 1");
         for (nth, group) in self.groups.iter().enumerate() {

@@ -11,6 +11,7 @@ use trainer_base::limits::Time;
 use trainer_base::watch::blocking;
 use trainer_core::{Error, Result, bail, ensure};
 use trainer_sandbox::{Grants, Pattern, PluginSpec};
+use trainer_weights::HubFile;
 
 use crate::patterns;
 
@@ -48,6 +49,20 @@ pub struct PluginTable {
     pub transforms: Vec<PluginTable>,
 }
 
+/// The standard datasets that read rows of named values.
+pub const TABLES: [&str; 4] = ["csv", "jsonl", "parquet", "tokenized"];
+/// Keys of standard plugins, beside `path`, that name a file.
+pub const FILE_KEYS: [&str; 4] = ["tokenizer", "tokenizer_config", "chat_template", "config"];
+
+/// Those of the standard plugin of that name.
+pub(crate) fn file_keys(plugin: &str) -> &'static [&'static str] {
+    match plugin {
+        "bert" | "llama" => &FILE_KEYS[3..],
+        _ if TABLES.contains(&plugin) => &FILE_KEYS[..3],
+        _ => &[],
+    }
+}
+
 /// The type is recursive, which a schema without references cannot express.
 fn list_of_tables(_: &mut SchemaGenerator) -> Schema {
     json_schema!({ "type": "array", "items": { "title": "plugin table" } })
@@ -60,6 +75,19 @@ impl PluginTable {
     /// Whether it names the standard plugin `name`, and no file of the user's has taken its place.
     pub fn is_standard(&self, name: &str) -> bool {
         self.built_in && self.plugin == name
+    }
+
+    pub fn is_table(&self) -> bool {
+        TABLES.contains(&&*self.plugin)
+    }
+
+    pub fn is_tokenized(&self) -> bool {
+        self.is_table() && self.options.contains_key("tokenizer")
+    }
+
+    /// Those of [`FILE_KEYS`] that it has, if it names a standard plugin.
+    pub fn file_keys(&self) -> &'static [&'static str] {
+        file_keys(&self.plugin)
     }
 
     /// What the plugin is opened with. An error's key is relative to this table.
@@ -129,6 +157,12 @@ impl PluginTable {
 
     /// Makes the paths independent of the folder that the config is in.
     pub fn anchor(&mut self, base: &Path) {
+        for &key in self.file_keys().iter().filter(|_| self.built_in) {
+            if let Some(Value::String(path)) = self.options.get_mut(key).filter(|it| !is_on_hub(it))
+            {
+                *path = spelt_from(base, path).to_string_lossy().into_owned();
+            }
+        }
         let path = self.options.get_mut("path").and_then(|path| match path {
             Value::String(path) => Some(path),
             _ => None,
@@ -143,6 +177,16 @@ impl PluginTable {
 pub fn anchored(base: &Path, path: &str) -> PathBuf {
     let joined = base.join(from_home(path));
     joined.canonicalize().unwrap_or(joined)
+}
+
+/// As [`anchored`], but a link is not followed: in the hub's cache it leads away from the file's
+/// siblings.
+pub fn spelt_from(base: &Path, path: &str) -> PathBuf {
+    base.join(from_home(path)).components().collect()
+}
+
+pub(crate) fn is_on_hub(path: &Value) -> bool {
+    path.as_str().is_some_and(|it| it.starts_with(HubFile::SCHEME))
 }
 
 /// Reads a leading `~/` as a shell would.

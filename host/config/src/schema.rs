@@ -91,7 +91,10 @@ fn gather(table: &Json, prefix: &str, keys: &mut Vec<Key>) {
         if keys.len() > MOST_KEYS {
             return;
         }
-        let words = schema["description"].as_str().unwrap_or_default().split_whitespace();
+        // An optional key of a documented type has its meaning on that choice.
+        let meaning =
+            [schema].into_iter().chain(choices(schema)).find_map(|it| it["description"].as_str());
+        let words = meaning.unwrap_or_default().split_whitespace();
         keys.push(Key {
             name: clipped(format!("{prefix}{name}")),
             type_name: clipped(type_name(schema)),

@@ -12,10 +12,10 @@ use trainer_base::limits::CONFIG_BYTES;
 use trainer_base::text::{decode, nearest, with_suggestion};
 use trainer_base::{ConfigError, Limits};
 use trainer_core::Error;
-use trainer_weights::HubFile;
 
-use crate::plugin_table::from_home;
-use crate::tables::{Config, DEFAULT_FILE, DEFAULT_PLUGINS};
+use crate::data::HOLDOUT_KEY;
+use crate::plugin_table::{PluginTable, file_keys, from_home, is_on_hub};
+use crate::tables::{Config, DEFAULT_FILE};
 
 pub struct Source {
     path: PathBuf,
@@ -52,15 +52,11 @@ impl Source {
         let mut source =
             Self { path: path.into(), text, overridden: Vec::new(), stand_in: None, base };
         let mut root = Value::Table(source.parse()?);
-        for (table, plugin) in DEFAULT_PLUGINS {
-            if let Some(Value::Table(table)) = child(&mut root, table) {
-                table.entry("plugin").or_insert(plugin.into());
-            }
-        }
         for assignment in overrides {
             let refuse = |why| ConfigError::new(format_args!("--set {assignment}"), why);
             source.overridden.push(assign(&mut root, assignment).map_err(refuse)?);
         }
+        name_default_plugins(&mut root);
         let config = typed(root).and_then(|mut config| config.settle().map(|()| config));
         let config = config.map_err(|error| source.refuse_error("", &error))?;
         Ok((source, config))
@@ -160,6 +156,25 @@ impl Source {
     }
 }
 
+/// For the tables whose `plugin` may be left out.
+fn name_default_plugins(root: &mut Value) {
+    let train =
+        root.get("data").and_then(|it| it.get("train")?.clone().try_into::<PluginTable>().ok());
+    let is_packed = |it: &PluginTable| it.options.get("pack") == Some(&true.into());
+    let is_padded = train.as_ref().is_some_and(|it| it.is_tokenized() && !is_packed(it));
+    for (table, plugin) in
+        [("sampler", if is_padded { "bucket" } else { "shuffle" }), ("scheduler", "constant")]
+    {
+        if let Some(Value::Table(table)) = child(root, table) {
+            table.entry("plugin").or_insert(plugin.into());
+        }
+    }
+    let eval = root.get_mut("data").and_then(|it| it.get_mut("eval")?.as_table_mut());
+    if let Some((train, eval)) = train.zip(eval.filter(|it| it.contains_key(HOLDOUT_KEY))) {
+        eval.entry("plugin").or_insert(train.plugin.into());
+    }
+}
+
 fn typed(root: Value) -> Result<Config, Error> {
     serde_path_to_error::deserialize(root.clone()).map_err(|error| {
         let mut key: Vec<_> = error.path().iter().filter_map(segment_name).collect();
@@ -207,10 +222,13 @@ fn assign(root: &mut Value, assignment: &str) -> Result<String, String> {
         _ => text.into(),
     };
     // A path on the command line starts from the current folder, as any other there does.
-    if let (true, Value::String(path)) =
-        (key.ends_with(".path") || key == "model.weights", &mut value)
-        && !(key.starts_with("model.weights") && path.starts_with(HubFile::SCHEME))
-    {
+    let (table, name) = key.rsplit_once('.').unwrap_or_default();
+    let plugin = table.split('.').chain(["plugin"]).try_fold(&*root, |value, part| value.get(part));
+    let may_be_on_hub = ["model.weights", "model.weights.path"].contains(&&*key)
+        || plugin.and_then(Value::as_str).is_some_and(|it| file_keys(it).contains(&name));
+    let is_path =
+        if may_be_on_hub { !is_on_hub(&value) } else { name == "path" || key == "from.run" };
+    if let (true, Value::String(path)) = (is_path, &mut value) {
         let absolute: io::Result<_> = path::absolute(from_home(path));
         *path = absolute.map_err(|error| error.to_string())?.to_string_lossy().into_owned();
     }

@@ -8,12 +8,13 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Limits;
 use trainer_base::limits::{BATCH, THREADS, Time};
 use trainer_base::text::with_suggestion;
-use trainer_control::{Batching, Length};
+use trainer_control::{Batching, EarlyStopping, Length};
 use trainer_core::{Error, Result, ensure};
-use trainer_graph::{Fusion, LayoutSpec, Precision};
+use trainer_graph::{Fusion, LayoutSpec, Lora, Precision};
 use trainer_sandbox::Kind;
 use trainer_weights::Pretrained;
 
+use crate::data::Data;
 use crate::optimizer::Optimizer;
 use crate::plugin_table::PluginTable;
 
@@ -23,13 +24,16 @@ pub struct Config {
     /// Seeds weight initialization, shuffling, augmentation and dropout.
     #[serde(default)]
     pub seed: u64,
+    /// Another run to [go on from](experiments.md#going-on-from-a-run), as `--from` sets it.
+    pub from: Option<Parent>,
     /// The model. Its `weights` key loads starting weights from a safetensors or `torch.save` file,
-    /// a checkpoint or the Hugging Face hub. Its `trainable` key lists the parameters to train, with
-    /// `*` as a wildcard; the others are frozen.
+    /// a checkpoint or the Hugging Face hub. Its `trainable` key lists the parameters to train,
+    /// with `*` as a wildcard; the others are frozen. Its `lora` key adds
+    /// [adapters](large-models.md#lora).
     pub model: PluginTable,
     /// The datasets.
     pub data: Data,
-    /// The order of samples; by default `shuffle`.
+    /// The order of samples; by default `shuffle`, or `bucket` for tokenized text.
     #[schemars(with = "Option<PluginTable>")]
     pub sampler: PluginTable,
     /// The loss.
@@ -57,16 +61,19 @@ pub struct Config {
 
 pub const DEFAULT_FILE: &str = "trainer.toml";
 
-/// Tables whose `plugin` may be left out.
-pub const DEFAULT_PLUGINS: [(&str, &str); 2] = [("sampler", "shuffle"), ("scheduler", "constant")];
-
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Data {
-    /// The training set.
-    pub train: PluginTable,
-    /// The evaluation set. It has its own `transforms`.
-    pub eval: Option<PluginTable>,
+pub struct Parent {
+    /// The folder of the run to go on from.
+    pub run: String,
+    /// Which of its checkpoints: `last`, `best`, `best-METRIC`, a step's number or a checkpoint's
+    /// name.
+    #[serde(default = "last")]
+    pub checkpoint: String,
+}
+
+fn last() -> String {
+    "last".into()
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -87,8 +94,8 @@ pub struct Train {
     /// `false` lets GPUs sum gradients in any order. The CPU always uses the fixed order.
     #[serde(default = "yes")]
     pub exact: bool,
-    /// `bf16` stores activations and their gradients in bfloat16. `tf32` rounds the inputs of a GPU's
-    /// matmuls and convolutions.
+    /// `bf16` stores activations and their gradients in bfloat16. `tf32` rounds the inputs of a
+    /// GPU's matmuls and convolutions.
     #[serde(default)]
     pub precision: Precision,
     /// [Fusions](architecture.md#the-engine) to turn off, to find one that is at fault.
@@ -99,8 +106,9 @@ pub struct Train {
     #[serde(default, skip_serializing_if = "Switch::is_auto")]
     #[schemars(extend("default" = "auto"))]
     pub recompute: Switch,
-    /// [Divides](large-models.md#sharding) the optimizer's state, the gradients and the update among the
-    /// ranks, which changes no bit. `"auto"` does so only where a step would not fit even with recomputing.
+    /// [Divides](large-models.md#sharding) the optimizer's state, the gradients and the update
+    /// among the ranks, which changes no bit. `"auto"` does so only where a step would not fit even
+    /// with recomputing.
     #[serde(default, skip_serializing_if = "Switch::is_auto")]
     #[schemars(extend("default" = "auto"))]
     pub shard: Switch,
@@ -110,6 +118,8 @@ pub struct Train {
     /// Steps between evaluations; 0 for never.
     #[serde(default)]
     pub eval_every_steps: u64,
+    /// Ends the run once a metric stops improving, and keeps the checkpoint of its best.
+    pub early_stopping: Option<EarlyStopping>,
 }
 
 /// `true`, `false` or `"auto"`.
@@ -149,7 +159,8 @@ fn one() -> u64 {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Loader {
-    /// Loader threads per rank. By default half a rank's cores, from 1 to 8; on a GPU all but one, up to 64.
+    /// Loader threads per rank. By default half a rank's cores, from 1 to 8; on a GPU all but one,
+    /// up to 64.
     pub threads: Option<usize>,
 }
 
@@ -202,8 +213,10 @@ impl Train {
 }
 
 /// Keys of the model's table that are the host's, though other kinds of plugin may have them.
+pub const MODEL_KEYS: [&str; 3] = [WEIGHTS_KEY, TRAINABLE_KEY, LORA_KEY];
 pub const WEIGHTS_KEY: &str = "weights";
-pub const TRAINABLE_KEY: &str = "trainable";
+const TRAINABLE_KEY: &str = "trainable";
+const LORA_KEY: &str = "lora";
 
 impl Config {
     /// The label that the loss ignores.
@@ -215,11 +228,22 @@ impl Config {
         self.of_model(WEIGHTS_KEY)
     }
 
+    pub fn lora(&self) -> Result<Option<Lora>> {
+        self.of_model(LORA_KEY)
+    }
+
     /// It has no stored types yet.
     pub fn layout(&self) -> Result<LayoutSpec> {
-        let (groups, trainable) = (self.optimizer.group_specs()?, self.of_model(TRAINABLE_KEY)?);
-        let average = self.optimizer.average_momentum();
-        Ok(LayoutSpec { groups, trainable, average, ..LayoutSpec::default() })
+        let (optimizer, trains_new) = (&self.optimizer, self.lora()?.is_some());
+        Ok(LayoutSpec {
+            groups: optimizer.group_specs()?,
+            trainable: self.of_model(TRAINABLE_KEY)?.or(trains_new.then(Vec::new)),
+            trains_new,
+            layer_decay: optimizer.layer_decay,
+            decays_only_matrices: optimizer.decay_norms_and_biases == Some(false),
+            average: optimizer.average_momentum(),
+            ..LayoutSpec::default()
+        })
     }
 
     fn of_model<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
@@ -231,17 +255,20 @@ impl Config {
     }
 
     /// Every plugin table, with its dotted key and the kind that it needs. A dataset's transforms
-    /// follow it.
+    /// follow it. A holdout has only those.
     pub fn visit_plugins<E>(
         &mut self,
         mut visit: impl FnMut(&str, Kind, &mut PluginTable) -> Result<(), E>,
     ) -> Result<(), E> {
         visit("model", Kind::Model, &mut self.model)?;
+        let has_holdout = self.data.holdout().is_some();
         for (key, data) in
             [("data.train", Some(&mut self.data.train)), ("data.eval", self.data.eval.as_mut())]
         {
             let Some(data) = data else { continue };
-            visit(key, Kind::Dataset, data)?;
+            if key == "data.train" || !has_holdout {
+                visit(key, Kind::Dataset, data)?;
+            }
             for (nth, transform) in data.transforms.iter_mut().enumerate() {
                 visit(&format!("{key}.transforms.{nth}"), Kind::Transform, transform)?;
             }
@@ -252,6 +279,29 @@ impl Config {
             visit(&format!("metrics.{nth}"), Kind::Metric, metric)?;
         }
         visit("scheduler", Kind::Scheduler, &mut self.scheduler)
+    }
+
+    fn settle_early_stopping(&mut self) -> Result<()> {
+        let Some(EarlyStopping { metric, patience, min_delta }) = &self.train.early_stopping else {
+            return Ok(());
+        };
+        let is_evaluated = self.data.eval.is_some()
+            && self.train.eval_every_epochs.max(self.train.eval_every_steps) > 0;
+        ensure!(
+            is_evaluated,
+            key = "train.early_stopping",
+            "needs [data.eval], and evaluations before the end"
+        );
+        ensure!(*patience > 0, key = "train.early_stopping.patience", "must be at least 1");
+        ensure!(
+            (0.0..f64::INFINITY).contains(min_delta),
+            key = "train.early_stopping.min_delta",
+            "must be 0 or more"
+        );
+        if !self.checkpoint.best.contains(metric) {
+            self.checkpoint.best.push(metric.clone());
+        }
+        Ok(())
     }
 
     /// Checks what types cannot, and fills in the defaults that depend on other keys.
@@ -267,6 +317,8 @@ impl Config {
         let (threads, share) = (self.loader.threads.unwrap_or(1), self.limits.bad_samples);
         ensure!((1..=THREADS).contains(&threads), key = "loader.threads", "must be 1 to {THREADS}");
         ensure!((0.0..=1.0).contains(&share), key = "limits.bad_samples", "must be 0 to 1");
+        self.data.settle()?;
+        self.settle_early_stopping()?;
         let Checkpoint { keep, best, .. } = &self.checkpoint;
         ensure!(*keep > 0, key = "checkpoint.keep", "must be at least 1");
         let can_rank = best.is_empty() || self.data.eval.is_some();
@@ -274,6 +326,7 @@ impl Config {
         let is_name = |name: &String| (1..=40).contains(&name.len());
         ensure!(best.iter().all(is_name), key = "checkpoint.best", "a name has 1 to 40 bytes");
         self.weights()?;
+        self.lora()?.iter().try_for_each(Lora::check)?;
         self.visit_plugins(|key, kind, table| {
             let may_rescan = key == "data.train" || !table.rescan;
             ensure!(may_rescan, key = &format!("{key}.rescan"), "only the training set has this");
@@ -291,7 +344,8 @@ impl Config {
             Ok(())
         })?;
         self.optimizer.settle()?;
-        let is_idle = self.layout()?.trainable.is_some_and(|it| it.is_empty());
+        let is_idle =
+            self.layout()?.trainable.is_some_and(|it| it.is_empty()) && self.lora()?.is_none();
         ensure!(
             !is_idle,
             key = "model.trainable",

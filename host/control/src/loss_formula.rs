@@ -1,6 +1,6 @@
 //! Turns the sums and counts that ranks report into the loss and its metrics.
 
-use trainer_core::{Better, Figure, Objective, Term};
+use trainer_core::{Better, Figure, Objective, Ratio, Term};
 
 use crate::{Confusion, Pass};
 
@@ -60,7 +60,11 @@ impl LossFormula {
         let figures = terms.chain(metrics.iter().map(|m| (&m.name, &m.per, m.better)));
         figures
             .filter_map(|(name, per, better)| {
-                Some(Figure::new(name, self.ratio(totals, name, per)?, better))
+                let value = self.ratio(totals, name, per)?;
+                Some(match name == Ratio::LOG_PERPLEXITY {
+                    true => Figure::new("perplexity", value.exp(), better),
+                    false => Figure::new(name, value, better),
+                })
             })
             .collect()
     }

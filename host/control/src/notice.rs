@@ -25,6 +25,11 @@ pub enum Notice {
     Revised {
         length: u64,
     },
+    /// The metric has not improved in so many evaluations.
+    StoppedEarly {
+        metric: String,
+        evaluations: usize,
+    },
     /// The work that first skipped this sample has committed.
     SampleSkipped(BadSample),
     /// A new process has the state, and has all-reduced with its peers.

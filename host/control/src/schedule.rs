@@ -3,7 +3,7 @@
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
-use crate::{Batching, Cursor, LossFormula, TrainState};
+use crate::{Batching, Cursor, EarlyStopping, LossFormula, TrainState};
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -14,6 +14,7 @@ pub struct Schedule {
     /// 0 for never. The final weights are evaluated in any case.
     pub eval_every_epochs: u64,
     pub eval_every_steps: u64,
+    pub early_stopping: Option<EarlyStopping>,
     /// For each group of parameters, when it is frozen.
     pub groups: Vec<Freeze>,
     pub loss_formula: LossFormula,

@@ -23,6 +23,12 @@ pub struct SkippedSamples {
 }
 
 impl SkippedSamples {
+    /// For a dataset that has been replaced.
+    pub fn forget(&mut self, set: usize) {
+        self.samples.retain(|sample| sample.set != set);
+        self.holes.retain(|hole| hole.0 != set);
+    }
+
     /// Says whether the sample is new to the list.
     pub(crate) fn add(&mut self, sample: &BadSample) -> bool {
         let is_new = self.list(sample);

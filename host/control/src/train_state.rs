@@ -76,6 +76,16 @@ impl Cursor {
         self.step == 0 || !length.is_reached(self.step - 1, self.epoch)
     }
 
+    pub fn is_at_epoch_end(&self) -> bool {
+        self.plan.as_ref().is_none_or(|plan| self.position == plan.length)
+    }
+
+    /// Whether its run has no step left.
+    pub fn is_at_end(&self) -> bool {
+        self.length
+            .is_reached(self.step, self.epoch + u64::from(self.step > 0 && self.is_at_epoch_end()))
+    }
+
     /// This point of a run of another length, which it must [lie within](Self::lies_within); or
     /// `None` if that run's learning rates would have differed. The scheduler must be a fresh one.
     pub fn in_run_of(

@@ -6,7 +6,7 @@ struct Piece {
     // Offsets in the gradient, and then in the state.
     u64 gradient, values, moments[2], flag;
     // For SGD the betas are the momentum and the dampening.
-    double decay, betas[2], eps;
+    double rate_scale, decay, betas[2], eps;
     u32 length, parameter, group, method;
 };
 
@@ -118,7 +118,7 @@ KERNEL descend(float* state, Quad* coefficients, const u64* steps, const float* 
                const Share* shares, u32 share_count, const double* rates, const Verdict* verdict, float limit) {
     const Piece piece = pieces[blockIdx.x];
     const bool applies = verdict->applied && sums[piece.flag] > 0.0f;
-    const double step = (double)steps[piece.parameter], given = rates[piece.group];
+    const double step = (double)steps[piece.parameter], given = rates[piece.group] * piece.rate_scale;
     const float scale = verdict->scale, eps = (float)piece.eps;
     const bool is_first = blockIdx.x == 0 || pieces[blockIdx.x - 1].parameter != piece.parameter;
     if (is_first && threadIdx.x == 0) {

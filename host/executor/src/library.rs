@@ -98,6 +98,7 @@ impl Library {
             dataset: self.bind(&spec.dataset),
             role: spec.role.clone(),
             index,
+            subset: spec.subset.clone(),
             transforms,
             limits,
         }

@@ -22,12 +22,18 @@ pub(crate) struct BatchMetrics {
     /// The number of classes, for a confusion matrix.
     classes: Option<usize>,
     ignored_class: Option<i64>,
+    target_scale: Option<[f64; 2]>,
 }
 
 impl BatchMetrics {
     pub fn new(library: &Library, spec: &RunSpec) -> Self {
         let classes = confusion::classes(&spec.network.data).map(<[_]>::len);
-        Self { plugins: library.metrics(spec), classes, ignored_class: spec.network.ignored_class }
+        Self {
+            plugins: library.metrics(spec),
+            classes,
+            ignored_class: spec.network.ignored_class,
+            target_scale: spec.network.target_scale(),
+        }
     }
 
     pub fn need_all_outputs(&self) -> bool {
@@ -46,6 +52,7 @@ impl BatchMetrics {
     ) -> Result<(), Fault> {
         let Output { batch, indices, pass, .. } = output;
         self.ignored_class.into_iter().for_each(|class| unlabel(batch, class));
+        self.target_scale.into_iter().for_each(|scale| unscale(batch, scale));
         for (metric, plugin) in self.plugins.iter_mut().enumerate() {
             pass.records.push(retry_by_sample(indices, on_retry, |row| {
                 let records = plugin.call(|plugin| plugin.records(rows(batch, row)));
@@ -74,6 +81,15 @@ fn unlabel(batch: &mut Batch, class: i64) {
     };
     let labels = labels.into_iter().map(|it| if it == class { Field::NO_CLASS } else { it });
     target.elements = i64::wrap(labels.collect());
+}
+
+/// Metrics and predictions are in the label's own units.
+fn unscale(batch: &mut Batch, [mean, std]: [f64; 2]) {
+    for (_, tensor) in
+        batch.tensors.iter_mut().filter(|(name, _)| name == "output" || name == "target")
+    {
+        tensor.make_float().iter_mut().for_each(|it| *it = (f64::from(*it) * std + mean) as f32);
+    }
 }
 
 /// The half that sees a whole evaluation, in training and in `trainer eval`.

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use trainer_base::limits::CACHED_PLANS;
 use trainer_base::{Fault, FaultKind, Limits};
-use trainer_core::graph::CheckedGraph;
+use trainer_core::graph::{CheckedGraph, Node};
 use trainer_core::{Batch, DType, Error, Form, Key, LossValue, Mode, Named, TensorType, find};
 use trainer_graph::{
-    Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest, check_objective,
+    Adapters, Layout, LossSource, Plan, PlanCache, PlanOptions, PlanRequest, check_objective,
 };
 use trainer_sandbox::{Binding, Kind, Model, Restartable};
 
@@ -55,6 +55,8 @@ pub struct StepPlan {
     /// The outputs to read back after the forward pass.
     pub fetch: Vec<String>,
     pub outputs: Named<TensorType>,
+    /// The fields that the model reads.
+    pub reads: Vec<String>,
     /// Which form of loss takes part, if any.
     pub loss: Option<Form>,
 }
@@ -74,6 +76,7 @@ pub enum Criterion {
 struct Planner {
     transforms: Transforms,
     model: ModelSource,
+    adapters: Option<Adapters>,
     criterion: Criterion,
     layout: Arc<Layout>,
     limits: Limits,
@@ -97,6 +100,7 @@ impl Plans {
         let planner = Planner {
             transforms: Transforms::default(),
             model,
+            adapters: None,
             criterion,
             layout,
             limits,
@@ -116,7 +120,12 @@ impl Plans {
         if objective.is_whole_batch() {
             objective.form = Form::Sandbox;
         }
-        let graph = model.build(Mode::Train, spec.first_inputs.clone())?;
+        let mut graph = model.build(Mode::Train, spec.first_inputs.clone())?;
+        let adapters = spec.lora.as_ref().map(|lora| Adapters::find(&graph, lora));
+        let adapters = adapters.transpose().map_err(cannot_adapt)?;
+        if let Some(adapters) = &adapters {
+            graph = adapters.apply(&graph, true).map_err(cannot_adapt)?;
+        }
         check_objective(&objective).map_err(|error| loss.loss.broke_contract(error))?;
         let layout = Layout::with(&graph, &objective, &spec.layout);
         let layout = layout.map_err(|error| model.broke_contract(error))?;
@@ -126,7 +135,7 @@ impl Plans {
         let loss = Restartable::new(Some(loss), move || LossRunner::open(&binding, &data, limits));
         let criterion = Criterion::Plugin(loss.into(), loss_binding.into());
         let mut plans = Self::new(ModelSource::Plugin(model), criterion, layout, limits);
-        plans.planner.options = spec.options.clone();
+        (plans.planner.options, plans.planner.adapters) = (spec.options.clone(), adapters);
         plans.planner.transforms = Transforms::new(library, &spec.transforms);
         Ok(plans)
     }
@@ -140,6 +149,10 @@ impl Plans {
 
     pub fn layout(&self) -> &Arc<Layout> {
         &self.planner.layout
+    }
+
+    pub fn adapters(&self) -> Option<&Adapters> {
+        self.planner.adapters.as_ref()
     }
 
     pub fn get(&mut self, key: &PlanKey) -> Result<Rc<StepPlan>, Fault> {
@@ -199,10 +212,13 @@ impl Planner {
             Mode::Train => self.transforms.graphs(&key.inputs)?,
             _ => (Vec::new(), key.inputs.clone()),
         };
-        let model = match &mut self.model {
+        let mut model = match &mut self.model {
             ModelSource::Plugin(model) => model.call(|it| it.build(key.mode, inputs))?,
             ModelSource::Graph(graph) => graph.clone(),
         };
+        if let Some(adapters) = &self.adapters {
+            model = adapters.apply(&model, key.mode == Mode::Train).map_err(cannot_adapt)?;
+        }
         let is_learned =
             |(_, it): &(_, TensorType)| key.mode == Mode::Train && it.dtype == DType::Float32;
         self.learned
@@ -244,8 +260,25 @@ impl Planner {
             };
             Fault::new(FaultKind::Contract, format_args!("{what} cannot be run: {error}"))
         })?;
-        Ok(StepPlan { plan, mode: key.mode, fetch, outputs: model.output_types(), loss: form })
+        let reads =
+            model.graph().nodes.iter().filter_map(|it| {
+                if let Node::Input(name) = it { Some(name.clone()) } else { None }
+            });
+        Ok(StepPlan {
+            plan,
+            mode: key.mode,
+            fetch,
+            outputs: model.output_types(),
+            reads: reads.collect(),
+            loss: form,
+        })
     }
+}
+
+fn cannot_adapt(Error { message, key }: Error) -> Fault {
+    let mut fault = Fault::new(FaultKind::Contract, message);
+    fault.key = key.or_else(|| Some("lora".into()));
+    fault
 }
 
 /// The model's outputs, and the fields that they do not hide.

@@ -1,12 +1,16 @@
 //! A checked run, in the form in which ranks receive it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use trainer_base::{Handle, Limits};
 use trainer_collective::ShmLayout;
 use trainer_control::{RankFacts, Task};
+use trainer_core::attributes::ColumnEncoding;
 use trainer_core::{Description, Key, Named, Role, TensorType};
 use trainer_cuda::RENDEZVOUS_FLOATS;
-use trainer_graph::{Layout, LayoutSpec, OptimizerSpec, PlanOptions};
+use trainer_graph::{Layout, LayoutSpec, Lora, OptimizerSpec, PlanOptions};
+use trainer_loader::Subset;
 use trainer_sandbox::PluginSpec;
 
 use crate::hardware::Hardware;
@@ -50,6 +54,7 @@ pub struct DataSpec {
     pub transforms: Vec<PluginSpec>,
     pub role: Role,
     pub index: Handle,
+    pub subset: Option<Arc<Subset>>,
 }
 
 /// A transform that a training step runs on the device.
@@ -63,7 +68,9 @@ pub struct GraphTransform {
 pub struct NetworkSpec {
     /// The last of the training set's.
     pub transforms: Vec<GraphTransform>,
+    /// With the attributes of the fields, as they leave the last transform.
     pub model: PluginSpec,
+    pub lora: Option<Lora>,
     pub loss: PluginSpec,
     /// The training samples, as they leave the last transform.
     pub data: Description,
@@ -73,6 +80,16 @@ pub struct NetworkSpec {
     /// The loss's `ignore_index`, if its table has one.
     pub ignored_class: Option<i64>,
     pub options: PlanOptions,
+}
+
+impl NetworkSpec {
+    /// The mean and the standard deviation by which the dataset has scaled `target`, if it has.
+    pub fn target_scale(&self) -> Option<[f64; 2]> {
+        match self.model.fields.get("target")?.statistics.as_ref()?.first()?.encoding {
+            ColumnEncoding::Number { mean, std, .. } => Some([mean, std]),
+            _ => None,
+        }
+    }
 }
 
 impl RunSpec {

@@ -78,6 +78,7 @@ impl Network {
         let spec = NetworkSpec {
             transforms: Vec::new(),
             model: plugin.clone(),
+            lora: None,
             loss: plugin,
             data: Description::default(),
             first_inputs: first.types(),

@@ -15,6 +15,7 @@ mod instruction;
 mod ir;
 mod kernel;
 mod layout;
+mod lora;
 mod ops;
 mod optimizer;
 mod options;
@@ -38,6 +39,7 @@ pub use layout::{
     BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,
     StateLayout, StateTensor, StoredTypes, UpdateStage, check_objective, matches_any,
 };
+pub use lora::{AdaptedLayer, Adapters, Lora};
 pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};
 pub use options::{Fusion, PlanOptions, Precision};
 pub use plan::{Bucket, LossSource, Plan, PlanRequest, Seed, UpdatePlan, Upload, cut_at_buckets};

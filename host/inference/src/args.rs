@@ -1,4 +1,4 @@
-//! The arguments of `eval`, `predict` and `export`.
+//! The arguments of `eval`, `predict`, `export` and `compare`.
 
 use std::path::PathBuf;
 
@@ -73,13 +73,41 @@ pub enum Format {
 pub struct ExportArgs {
     #[command(flatten)]
     pub weights: WeightsArgs,
-    /// The file to write
-    #[arg(long, value_name = "FILE", alias = "output")]
+    /// The file to write, or for hf and peft the folder
+    #[arg(long, value_name = "PATH", alias = "output")]
     pub out: PathBuf,
+    #[arg(long, value_enum, default_value = "safetensors")]
+    pub format: ExportFormat,
     /// Only the tensors of this module, such as encoder, with the prefix removed from their names
     #[arg(long, value_name = "NAME")]
     pub prefix: Option<String>,
     /// Replace the file if it exists
     #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum ExportFormat {
+    /// One file, with the tensors as the run has them
+    Safetensors,
+    /// A folder that transformers' from_pretrained opens, with any LoRA merged
+    Hf,
+    /// A folder with the LoRA adapter, which PeftModel opens
+    Peft,
+}
+
+#[derive(Args)]
+pub struct CompareArgs {
+    /// The run folders
+    #[arg(required = true, value_name = "RUN")]
+    pub runs: Vec<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Also write a page that overlays their curves
+    #[arg(long, value_name = "FILE.html")]
+    pub out: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long, requires = "out")]
     pub overwrite: bool,
 }

@@ -1,6 +1,7 @@
-//! Uses a run's weights: `trainer eval`, `predict` and `export`.
+//! Uses what a run has left: `trainer eval`, `predict`, `export` and `compare`.
 
 mod args;
+mod compare;
 mod destination;
 mod eval;
 mod exit;
@@ -8,10 +9,12 @@ mod export;
 mod passes;
 mod predict;
 mod rows;
+mod stored;
 mod trained;
 mod weights;
 
-pub use args::{EvalArgs, ExportArgs, PredictArgs};
+pub use args::{CompareArgs, EvalArgs, ExportArgs, PredictArgs};
+pub use compare::compare;
 pub use eval::eval;
 pub use export::export;
 pub use predict::predict;

@@ -1,10 +1,8 @@
 //! The weights that `--checkpoint` asks for.
 
-use std::path::Path;
-
 use trainer_base::ConfigError;
 use trainer_base::text::printable;
-use trainer_checkpoint::{Entry, RunView, Series, WeightFiles};
+use trainer_checkpoint::{RunView, WeightFiles};
 use trainer_config::Config;
 
 use crate::args::WeightsArgs;
@@ -29,24 +27,7 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
     }
 
     let checkpoints = folder.checkpoints();
-    let entries = checkpoints.list().map_err(|error| refuse(&error))?;
-    let series = match which {
-        "best" => Some(Series::best(config.checkpoint.best.first().ok_or_else(|| {
-            let advice = r#"train with checkpoint.best = ["loss"], or another metric"#;
-            refuse(&format_args!("it kept no best checkpoint; {advice}"))
-        })?)),
-        other => other.strip_prefix("best-").map(Series::best),
-    };
-    let real = |path: &Path| which.contains('/').then(|| path.canonicalize().ok())?;
-    let is_wanted = |entry: &&Entry| {
-        // The latest state of a killed run may be in a checkpoint of any series.
-        which == "last"
-            || series.as_ref() == Some(&entry.series)
-            || which.parse() == Ok(entry.step)
-            || which == entry.name()
-            || real(which.as_ref()).is_some_and(|it| real(&checkpoints.path(entry)) == Some(it))
-    };
-    for entry in entries.iter().filter(is_wanted) {
+    for entry in &checkpoints.named(which, &config.checkpoint.best)? {
         let shown = printable(&checkpoints.path(entry).to_string_lossy());
         match checkpoints.weights(entry).map_err(|error| refuse(&error))? {
             Some(files) => {
@@ -56,6 +37,5 @@ pub fn choose(args: &WeightsArgs, config: &Config) -> Result<Chosen, ConfigError
             None => tracing::warn!("the weights in {shown} are damaged, and are ignored"),
         }
     }
-    let known = entries.iter().map(|entry| format!("there is {}", entry.name()));
-    Err(refuse(&format_args!("it has no intact checkpoint `{which}`")).with_lines(known.take(20)))
+    Err(checkpoints.lacking(which))
 }

@@ -4,18 +4,28 @@ use trainer_base::limits::Size;
 use trainer_core::{
     Batch, Description, Element, Field, Result, Sample, Tensor, ensure, with_dtype,
 };
+use trainer_sandbox::FieldsAttributes;
 
 use crate::conform::lookup;
 
 /// The samples must conform to the description.
-pub(crate) fn collate(samples: &[Sample], description: &Description, most: Size) -> Result<Batch> {
+pub(crate) fn collate(
+    samples: &[Sample],
+    description: &Description,
+    attributes: &FieldsAttributes,
+    most: Size,
+) -> Result<Batch> {
     let mut batch = Batch { size: samples.len(), ..Batch::default() };
     for field in &description.fields {
         let name = &field.name;
         let present: Vec<u8> = if let Some(dtype) = field.dtype {
             let parts: Vec<_> =
                 samples.iter().map(|sample| lookup(&sample.tensors, name)).collect();
-            batch.set(name, with_dtype!(dtype, T => stack::<T>(&parts, field, most)?));
+            let padded_lengths = attributes.get(name).map_or(&[][..], |it| &it.padded_lengths);
+            batch.set(
+                name,
+                with_dtype!(dtype, T => stack::<T>(&parts, (field, padded_lengths), most)?),
+            );
             if field.shape.contains(&None) {
                 batch.set(&format!("{name}.lengths"), lengths(&parts, field.shape.len())?);
             }
@@ -38,8 +48,15 @@ pub(crate) fn is_made_from(tensor: &str, field: &str) -> bool {
     matches!(tensor.strip_prefix(field), Some("" | ".lengths" | ".present"))
 }
 
-fn stack<T: Element>(parts: &[Option<&Tensor>], field: &Field, most: Size) -> Result<Tensor> {
-    let longest = |axis: usize| parts.iter().flatten().map(|part| part.shape[axis]).max();
+fn stack<T: Element>(
+    parts: &[Option<&Tensor>],
+    (field, padded_lengths): (&Field, &[usize]),
+    most: Size,
+) -> Result<Tensor> {
+    let longest = |axis: usize| {
+        let own = parts.iter().flatten().map(|part| part.shape[axis]).max()?;
+        Some(padded_lengths.iter().copied().find(|&it| axis == 0 && it >= own).unwrap_or(own))
+    };
     let sizes = field.shape.iter().enumerate().map(|(axis, size)| size.or(longest(axis)));
     let shape: Vec<_> = [parts.len()].into_iter().chain(sizes.map(|s| s.unwrap_or(0))).collect();
     let bytes = shape.iter().fold(size_of::<T>(), |bytes, &size| bytes.saturating_mul(size.max(1)));
@@ -106,7 +123,7 @@ mod tests {
     #[test]
     fn pads_to_the_longest_and_says_how_long_each_was() {
         let (samples, description) = ragged();
-        let batch = collate(&samples, &description, Size(1000)).unwrap();
+        let batch = collate(&samples, &description, &FieldsAttributes::new(), Size(1000)).unwrap();
         let values = |name| batch.tensor(name).unwrap().values::<i64>().unwrap();
         assert_eq!(batch.tensor("ids").unwrap().shape, [3, 2, 2]);
         assert_eq!(values("ids"), [1, -1, 2, -1, -1, -1, -1, -1, 3, 4, 5, 6]);
@@ -117,7 +134,8 @@ mod tests {
     #[test]
     fn refuses_padding_past_the_limit() {
         let (samples, description) = ragged();
-        let error = collate(&samples, &description, Size(64)).unwrap_err();
+        let error =
+            collate(&samples, &description, &FieldsAttributes::new(), Size(64)).unwrap_err();
         assert!(error.message.contains("limits.plugin_result"));
     }
 }

@@ -8,8 +8,10 @@ mod load;
 mod pipeline;
 mod prefetch;
 pub mod python;
+mod subset;
 
 pub use conform::check_batch;
 pub use load::Load;
 pub use pipeline::{Pipeline, Source};
 pub use prefetch::{LoadStats, Loaded, Loader, Ready, Request, Staged, Stager};
+pub use subset::Subset;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use trainer_base::{ConfigError, Limits};
-use trainer_checkpoint::{RunDescription, RunView, class_names};
+use trainer_checkpoint::{RunView, class_names};
 use trainer_core::graph::VariableKind;
 use trainer_executor::state::HostState;
 use trainer_graph::{Slot, StateLayout};
@@ -23,8 +23,8 @@ pub fn starting_state(resolved: &Resolved, run: &Run) -> Result<HostState, Confi
     make_state(resolved, run, Files::All, |_| true)
 }
 
-/// Likewise, without the frozen tensors, for a run that has begun. The files that it began from may be
-/// gone by now, and it then does without them.
+/// Likewise, without the frozen tensors, for a run that has begun. The files that it began from may
+/// be gone by now, and it then does without them.
 pub fn first_weights(resolved: &Resolved, run: &Run) -> Result<HostState, ConfigError> {
     let make = |files| make_state(resolved, run, files, |slot| !slot.is_apart());
     make(Files::All).or_else(|_| make(Files::OfModel)).or_else(|_| make(Files::None))
@@ -74,6 +74,12 @@ fn load(
     let shown = trainer_base::text::printable(&path.to_string_lossy());
     let count = run.state_layout.variables.len();
     tracing::info!("{} of the model's {count} tensors are loaded from {shown}", loaded.taken.len());
+    let is_new =
+        |slot: &&Slot| slot.attributes.is_new && !loaded.taken.contains(&slot.variable.name);
+    let new = run.layout.slots().iter().filter(is_new).map(|slot| &*slot.variable.name);
+    if let new @ [_, ..] = &Vec::from_iter(new.filter(|name| !name.contains(".lora_")))[..] {
+        tracing::info!("these are new: {}", trainer_base::text::printable(&new.join(", ")));
+    }
     loaded.left.iter().for_each(|line| tracing::warn!("{line}"));
     Ok(loaded.taken)
 }
@@ -88,10 +94,9 @@ fn check_classes(
 ) -> Result<(), ConfigError> {
     let in_checkpoint = |folder: &&Path| folder.ends_with("checkpoints");
     let folder = path.ancestors().nth(2).filter(in_checkpoint).unwrap_or(path).parent();
-    let described = folder.filter(|_| path.ends_with("model.safetensors")).and_then(|folder| {
-        RunDescription::decode(&RunView::new(folder, &resolved.config.limits).description().ok()??)
-            .ok()
-    });
+    let folder = folder.filter(|_| path.ends_with("model.safetensors"));
+    let described =
+        folder.and_then(|folder| RunView::new(folder, &resolved.config.limits).described());
     let was = loaded.classes.as_deref().or_else(|| class_names(&described.as_ref()?.transformed));
     let Some((was, now)) = was.zip(class_names(&run.run_spec.network.data)) else { return Ok(()) };
     let changed = was.iter().zip(now).enumerate().find(|(_, (was, now))| was != now);

@@ -109,7 +109,11 @@ pub fn check_best(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
         |near| format!("did you mean `{near}`?"),
     );
     let why = format!("there is no metric `{unknown}`; {advice}");
-    Err(resolved.source.refuse("checkpoint.best", why))
+    let is_monitored =
+        resolved.config.train.early_stopping.as_ref().is_some_and(|it| it.metric == *unknown);
+    Err(resolved
+        .source
+        .refuse(if is_monitored { "train.early_stopping.metric" } else { "checkpoint.best" }, why))
 }
 
 /// 16-bit images come on the scale of bytes. A `normalize` that was worked out from the files' own
@@ -144,7 +148,7 @@ fn mean_of_deep_images(run: &Run) -> Option<f32> {
         .ok()
         .filter(|field| field.dtype == Some(DType::Float32) && field.shape.len() == 3)?;
     let mut dataset = Pipeline::of_dataset(&run.sources[TRAINING_SET]).ok()?;
-    dataset.raw_units("input").filter(|&units| units == Units::Levels)?;
+    dataset.raw_attributes().get("input")?.units.filter(|&units| units == Units::Levels)?;
     // The first failure ends it, as each may take a deadline.
     let means = (0..IMAGES).map_while(|nth| {
         let places = vec![Some(nth * run.raw.length / IMAGES)];
@@ -159,7 +163,11 @@ fn mean_of_deep_images(run: &Run) -> Option<f32> {
 fn check_preprocessing(resolved: &Resolved, run: &Run) -> Result<(), ConfigError> {
     const IF_MEANT: &str = "if this is intended, set own_transforms = true in [data.eval]";
     let data = &resolved.config.data;
-    let Some(eval) = data.eval.as_ref().filter(|eval| !eval.own_transforms) else { return Ok(()) };
+    let Some(eval) = data.eval.as_ref().filter(|eval| {
+        !eval.own_transforms && (data.holdout().is_none() || !eval.transforms.is_empty())
+    }) else {
+        return Ok(());
+    };
     for field in ["input", "target"] {
         let both = [&data.train, eval].map(|set| value_transforms(set, field));
         if both[0] != both[1] {

@@ -1,9 +1,11 @@
-//! From a config to a run that is ready to start: plugins resolved, data checked, identity compared.
+//! From a config to a run that is ready to start: plugins resolved, data checked, identity
+//! compared.
 
 pub mod catalog;
 mod compute;
 pub mod datasets;
 pub mod hardware;
+mod holdout;
 pub mod identity;
 mod initial_state;
 pub mod intent;
@@ -16,6 +18,7 @@ pub mod preflight;
 pub mod python;
 mod rescans;
 mod resolve;
+mod standard;
 pub mod trials;
 pub mod ulimits;
 
@@ -25,3 +28,4 @@ pub use kept::{KeptFile, KeptFiles};
 pub use plans::open_plans;
 pub use rescans::{Rescans, check_rescannable};
 pub use resolve::{Resolved, sandbox};
+pub use standard::TOKENIZED;

@@ -10,6 +10,7 @@ use trainer_control::Batching;
 use trainer_core::{Batch, Description, MAX_ELEMENTS, Named, TensorType};
 use trainer_cuda::{Cost, DeviceMemory, Estimate};
 use trainer_executor::{Gpus, PlanKey, RunSpec};
+use trainer_sandbox::FieldsAttributes;
 
 use crate::memory::Ranks;
 use crate::plans::open_plans;
@@ -23,14 +24,15 @@ const MUCH_FASTER: f64 = 1.25;
 pub(crate) fn fit(
     resolved: &Resolved,
     (gpus, ranks): (&Gpus, Ranks),
-    data: &Description,
+    data: (&Description, &FieldsAttributes),
     full: &Batch,
 ) -> Result<Batching, ConfigError> {
     let (mut batching, room) = (resolved.config.train.batching(), gpus.gpu.usable_memory());
     loop {
         let fields = full.rows(0..full.size.min(batching.micro_batch));
         let is_smallest = batching.micro_batch == 1;
-        // Recomputing is a last resort, since the micro-batch, and so the result, may not depend on it.
+        // Recomputing is a last resort, since the micro-batch, and so the result, may not depend on
+        // it.
         let recomputes =
             is_smallest && !matches!(resolved.config.train.recompute, Switch::Set(false));
         match estimate(resolved, gpus, (data, fields.types()), recomputes).map(|it| it.memory) {
@@ -46,8 +48,8 @@ pub(crate) fn fit(
     }
 }
 
-/// Says what to paste, where fewer and larger micro-batches would be much faster. The default cannot
-/// take them, since the result would then depend on the ranks.
+/// Says what to paste, where fewer and larger micro-batches would be much faster. The default
+/// cannot take them, since the result would then depend on the ranks.
 pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
     let (train, network) = (&resolved.config.train, &run_spec.network);
     let Some(gpus) =
@@ -63,7 +65,8 @@ pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
             *input.shape.first_mut().filter(|size| **size == usual.micro_batch)? = micro_batch;
         }
         let Estimate { launches, memory } =
-            estimate(resolved, gpus, (&network.data, inputs), false).ok()?;
+            estimate(resolved, gpus, ((&network.data, &network.model.fields), inputs), false)
+                .ok()?;
         let (update, each): (Vec<_>, Vec<_>) =
             launches.iter().partition(|it| it.task == Cost::UPDATE);
         let [update, each] =
@@ -88,11 +91,11 @@ pub fn suggest_larger(resolved: &Resolved, run_spec: &RunSpec, ranks: usize) {
 fn estimate(
     resolved: &Resolved,
     gpus: &Gpus,
-    (data, inputs): (&Description, Named<TensorType>),
+    ((data, fields), inputs): ((&Description, &FieldsAttributes), Named<TensorType>),
     recomputes: bool,
 ) -> Result<Estimate, String> {
     let limits = Limits { plan_memory: Some(Size(u64::MAX)), ..resolved.config.limits };
-    let mut network = resolved.network(data.clone(), inputs.clone(), true);
+    let mut network = resolved.network((data.clone(), fields.clone()), inputs.clone(), true);
     network.options.recompute_above = if recomputes { 0 } else { usize::MAX };
     let mut plans =
         open_plans(resolved, &mut network, limits).map_err(|error| error.to_string())?;

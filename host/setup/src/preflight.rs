@@ -4,16 +4,16 @@
 use std::sync::Arc;
 
 use trainer_base::ConfigError;
-use trainer_checkpoint::DataFingerprints;
+use trainer_checkpoint::{Adaptation, DataFingerprints, Preparation};
 use trainer_config::{Switch, check_parameters};
 use trainer_control::{LossFormula, RankFacts, Schedule};
 use trainer_core::{Batch, DType, Description, Field, Figure, Form, Group, Key, Mode};
 use trainer_executor::{Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts};
-use trainer_graph::{Layout, StateLayout};
+use trainer_graph::{Adapters, Layout, Role, StateLayout};
 use trainer_loader::{Load, Source};
 use trainer_sandbox::{Digests, Sampler, Scheduler};
 
-use crate::datasets::{OpenData, fingerprints, open_sets, repeated};
+use crate::datasets::{OpenData, Sets, fingerprints, open_sets, repeated};
 use crate::identity::Identity;
 use crate::memory::{Job, MemoryPlan, Ranks};
 use crate::micro_batch;
@@ -38,6 +38,8 @@ pub struct Run {
     /// By dataset. They also hold the indexes for the ranks.
     pub sources: Vec<Source>,
     pub data: DataFingerprints,
+    pub preparation: Preparation,
+    pub adapters: Option<Adapters>,
     /// Every metric that an evaluation can report, with dummy values; `None` if that is not known.
     pub trial_metrics: Option<Vec<Figure>>,
     /// Loading one evaluation sample twice gave different results.
@@ -45,6 +47,14 @@ pub struct Run {
 }
 
 impl Run {
+    pub fn adaptation(&self) -> Option<Adaptation> {
+        let changing = self.state_layout.variables.iter().filter(|it| it.role != Role::Frozen);
+        Some(Adaptation {
+            adapters: self.adapters.clone()?,
+            changing: changing.map(|it| it.name.clone()).collect(),
+        })
+    }
+
     /// The training set as its sampler sees it.
     pub fn sampler_data(&self, resolved: &Resolved) -> Description {
         let mut data = self.raw.clone();
@@ -72,18 +82,25 @@ pub fn check_with_batch(
     (hardware, ranks): (Hardware, Ranks),
 ) -> Result<(Run, Batch), ConfigError> {
     let (config, limits) = (&resolved.config, hardware.limits(resolved.config.limits));
-    let (mut train, mut eval) = open_sets(resolved, earlier)?;
+    let Sets { mut train, mut eval, preparation } = open_sets(resolved, earlier)?;
 
     let mut batching = config.train.batching();
     if let Some(gpus) = hardware.gpus().filter(|_| config.train.is_micro_batch_open()) {
-        batching =
-            micro_batch::fit(resolved, (gpus, ranks), train.pipeline.description(), &train.batch)?;
+        batching = micro_batch::fit(
+            resolved,
+            (gpus, ranks),
+            (train.pipeline.description(), train.pipeline.attributes()),
+            &train.batch,
+        )?;
         eval.iter_mut().chain([&mut train]).for_each(|set| set.keep_rows(batching.micro_batch));
     }
     let graph_transforms = train.graph_transforms(resolved)?;
     let data = train.pipeline.description();
-    let mut network =
-        resolved.network(data.clone(), train.batch.types(), hardware.gpus().is_some());
+    let mut network = resolved.network(
+        (data.clone(), train.pipeline.attributes().clone()),
+        train.batch.types(),
+        hardware.gpus().is_some(),
+    );
     let mut plans = open_plans(resolved, &mut network, limits)?;
     let (layout, optimizer) = (plans.layout().clone(), config.optimizer.spec());
     check_parameters(&network.layout, &optimizer, &layout)
@@ -117,6 +134,7 @@ pub fn check_with_batch(
         eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
+        early_stopping: config.train.early_stopping.clone(),
         groups: freezes,
         loss_formula: LossFormula {
             objective: layout.objective().clone(),
@@ -165,6 +183,8 @@ pub fn check_with_batch(
         raw: train.pipeline.raw_description().clone(),
         sources,
         data: fingerprints(resolved, &train, eval.as_ref()),
+        preparation,
+        adapters: plans.adapters().cloned(),
         trial_metrics,
         is_evaluation_random: eval.as_ref().is_some_and(OpenData::varies),
     };
@@ -174,8 +194,8 @@ pub fn check_with_batch(
     Ok((run, raw.unwrap_or(train.batch)))
 }
 
-/// Sets how plans recompute and whether they shard. Sharding comes last, since ranks then no longer hold
-/// each other's state.
+/// Sets how plans recompute and whether they shard. Sharding comes last, since ranks then no longer
+/// hold each other's state.
 fn choose_savings(
     job: &Job,
     network: &mut NetworkSpec,

@@ -7,31 +7,30 @@ use std::sync::{Arc, OnceLock};
 use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Fault, Limits};
-use trainer_config::{Config, PluginTable, Source, TRAINABLE_KEY, WEIGHTS_KEY, anchored};
+use trainer_checkpoint::{Preparation, RunView};
+use trainer_config::{Config, MODEL_KEYS, PluginTable, Source, WEIGHTS_KEY, anchored};
 use trainer_core::attributes::FieldAttributes;
 use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
 use trainer_executor::{Library, NetworkSpec};
 use trainer_graph::{PlanOptions, StoredTypes};
-use trainer_sandbox::{Binding, Kind, PYTHON_PLUGIN, PluginSpec, Sandbox};
+use trainer_sandbox::{Binding, FieldsAttributes, Kind, PYTHON_PLUGIN, PluginSpec, Sandbox};
 use trainer_weights::{HubFile, Pretrained, weights_in};
 
 use crate::catalog::Catalog;
 use crate::identity::Places;
 use crate::kept::KeptFiles;
 use crate::python;
-
-/// With these standard losses, these standard datasets read integer labels as regression targets.
-const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
-const DATASETS_WITH_TASK: [&str; 6] =
-    ["csv", "jsonl", "parquet", "npy", "image-list", "webdataset"];
+use crate::standard::Completion;
 
 pub struct Resolved {
     pub config: Config,
     pub source: Source,
     pub library: Library,
-    /// The types that frozen tensors are held in. Unless a run folder has set them, they are those of
-    /// the starting weights.
+    /// The types that frozen tensors are held in. Unless a run folder has set them, they are those
+    /// of the starting weights.
     pub stored_types: OnceLock<StoredTypes>,
+    /// Unless a run folder has set it, it is worked out from the training set.
+    pub preparation: OnceLock<Preparation>,
     /// By dotted key, in the order of [`Config::visit_plugins`].
     tables: Vec<(String, PluginTable, PluginSpec)>,
 }
@@ -57,43 +56,47 @@ impl Resolved {
         let mut library = Library::new(sandbox(limits, kept)?);
 
         let (mut tables, mut files) = (Vec::new(), HashMap::new());
-        let is_among = |table: &PluginTable, names: &[&str]| {
-            names.contains(&&*table.plugin) && catalog.path(&table.plugin).is_none()
-        };
-        let is_regression = is_among(&config.loss, &REGRESSION_LOSSES);
+        let completion = Completion::new(&config, catalog, &source.base);
         let ignored = config.ignore_index();
         let target =
             FieldAttributes { ignore_index: ignored.filter(|&it| it < 0), ..Default::default() };
         config.visit_plugins(|key, kind, table| {
             let refuse = |error: Error| source.refuse_error(key, &error);
             let mut own = table.clone();
-            own.options.retain(|name, _| {
-                kind != Kind::Model || ![WEIGHTS_KEY, TRAINABLE_KEY].contains(&name)
-            });
-            if is_regression && key == "data.train" && is_among(table, &DATASETS_WITH_TASK) {
-                let task = own.options.entry("task").or_insert("auto".into());
-                if task.as_str() == Some("auto") {
-                    *task = "regression".into();
-                }
-            }
+            own.options.retain(|name, _| kind != Kind::Model || !MODEL_KEYS.contains(&name));
+            completion.complete(key, &mut own).map_err(refuse)?;
             let mut spec = own.spec(&source.base, limits.io).map_err(refuse)?;
             spec.grants.table = key.to_owned();
             spec.fields.extend((kind == Kind::Dataset).then(|| ("target".into(), target.clone())));
-            let name = &table.plugin;
+            let name = &own.plugin;
             if !files.contains_key(name) {
                 let wasm =
                     catalog.read(name).map_err(|why| refuse(Error::config("plugin", why)))?;
                 files.insert(name.clone(), wasm);
             }
             let wasm = &files[name];
-            admit(table, kind, wasm, catalog, &mut library).map_err(refuse)?;
+            admit(table, kind, (name, wasm), catalog, &mut library).map_err(refuse)?;
             if table.is_standard(PYTHON_PLUGIN) {
                 spec.python = python::worker_command(table, &spec, limits.io).map_err(refuse)?;
             }
             tables.push((key.to_owned(), table.clone(), spec));
             Ok(())
         })?;
-        Ok(Self { config, source, library, stored_types: OnceLock::new(), tables })
+        let train =
+            tables.iter().find(|(key, ..)| key == "data.train").map(|(.., spec)| spec.clone());
+        if let Some((eval, spec)) =
+            config.data.eval.clone().zip(train).filter(|_| config.data.holdout().is_some())
+        {
+            tables.push(("data.eval".into(), eval, spec));
+        }
+        let (stored_types, preparation) = Default::default();
+        Ok(Self { config, source, library, stored_types, preparation, tables })
+    }
+
+    /// Takes what the folder's run has settled at its first start.
+    pub fn go_on_in(&self, folder: &RunView) {
+        _ = self.stored_types.set(folder.frozen_types());
+        folder.described().into_iter().for_each(|it| _ = self.preparation.set(it.preparation));
     }
 
     /// The config as the run folder keeps it: every default, hash and path written out.
@@ -109,6 +112,9 @@ impl Resolved {
             config.model.options.insert(WEIGHTS_KEY.into(), table);
         }
         blocking("resolving the config's paths", config.limits.io, || {
+            config.from.iter_mut().for_each(|it| {
+                it.run = anchored(&self.source.base, &it.run).to_string_lossy().into()
+            });
             config.visit_plugins(|_, _, table| {
                 table.anchor(&self.source.base);
                 Ok(())
@@ -174,11 +180,12 @@ impl Resolved {
     /// `data` describes the training samples as they leave the last transform.
     pub fn network(
         &self,
-        data: Description,
+        (data, fields): (Description, FieldsAttributes),
         first_inputs: Named<TensorType>,
         is_on_gpu: bool,
     ) -> NetworkSpec {
-        let (model, loss) = (self.spec("model").clone(), self.spec("loss").clone());
+        let (model, loss) =
+            (PluginSpec { fields, ..self.spec("model").clone() }, self.spec("loss").clone());
         let layout = self.config.layout().expect("a config has been checked");
         let ignored_class = self.config.ignore_index();
         let (precision, disabled) =
@@ -192,6 +199,7 @@ impl Resolved {
         NetworkSpec {
             transforms: Vec::new(),
             model,
+            lora: self.config.lora().ok().flatten(),
             loss,
             data,
             first_inputs,
@@ -251,11 +259,11 @@ impl Resolved {
 fn admit(
     table: &mut PluginTable,
     kind: Kind,
-    wasm: &[u8],
+    (name, wasm): (&str, &[u8]),
     catalog: &Catalog,
     library: &mut Library,
 ) -> Result<(), Error> {
-    let (name, hash) = (&table.plugin, sha256(wasm));
+    let hash = sha256(wasm);
     let file =
         catalog.path(name).map_or_else(|| format!("`{name}`"), |path| path.display().to_string());
     let is_standard = catalog.path(name).is_none();

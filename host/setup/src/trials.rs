@@ -25,6 +25,19 @@ pub(crate) fn check_network(
     }
 
     train.try_out(|fields| dry_run(plans, Mode::Train, fields)).map_err(refuse)?;
+    let reads =
+        plans.get(&PlanKey::whole(Mode::Train, &train.batch)).map_err(refuse)?.reads.clone();
+    let mut needed = train
+        .pipeline
+        .attributes()
+        .iter()
+        .filter(|(name, it)| it.must_be_read && train.batch.tensor(name).is_ok());
+    if let Some((name, _)) = needed.find(|(name, _)| !reads.contains(name)) {
+        let why = format!(
+            "it does not read the field `{name}`, without which these samples would be taken wrongly"
+        );
+        return Err(resolved.source.refuse("model", why));
+    }
     eval.map(|eval| check_fit(resolved, plans, Mode::Evaluate, eval)).transpose().map(drop)
 }
 

@@ -25,6 +25,13 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     tracing::info!(
         "{parameters} parameters ({size}){frozen}; {train_length} samples to train on, {eval_length} to evaluate"
     );
+    if let Some([mean, std]) = run.run_spec.network.target_scale() {
+        tracing::info!(
+            "the label is scaled for the model and the loss: it is the output × {} + {}",
+            std as f32,
+            mean as f32
+        );
+    }
     let hardware = &run.run_spec.hardware;
     let first_batch = train_length.min(batching.batch as u64) as usize;
     let leaves = first_batch.div_ceil(batching.micro_batch);

@@ -1,6 +1,6 @@
 //! The arguments of a training run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use trainer_base::limits::RANKS;
@@ -9,9 +9,16 @@ use trainer_setup::{Compute, up_to};
 
 #[derive(Args)]
 pub struct TrainArgs {
-    /// The run's config
-    #[arg(long, value_name = "FILE", default_value = DEFAULT_FILE)]
-    pub config: PathBuf,
+    /// The run's config [default: trainer.toml, or that of --from]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Go on from this run's checkpoint, optimizer and position, with the changes of --set
+    #[arg(long, value_name = "RUN", requires = "out")]
+    pub from: Option<PathBuf>,
+    /// Which checkpoint of --from: last, best, best-METRIC, a step's number or a name [default:
+    /// last]
+    #[arg(long, value_name = "WHICH", requires = "from")]
+    pub checkpoint: Option<String>,
     /// A folder of NAME.wasm plugins; they replace standard ones of the same name (repeatable)
     #[arg(long, value_name = "DIR")]
     pub plugins: Vec<PathBuf>,
@@ -37,8 +44,11 @@ pub struct TrainArgs {
 }
 
 impl TrainArgs {
+    pub fn config(&self) -> &Path {
+        self.config.as_deref().unwrap_or(DEFAULT_FILE.as_ref())
+    }
     pub fn out(&self) -> PathBuf {
-        let named = || PathBuf::from("runs").join(self.config.file_stem().unwrap_or_default());
+        let named = || PathBuf::from("runs").join(self.config().file_stem().unwrap_or_default());
         self.out.clone().unwrap_or_else(named)
     }
 }

@@ -7,8 +7,8 @@ use tempfile::TempDir;
 use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Limits};
 use trainer_checkpoint::{
-    DataFingerprints, EventLog, Reach, RunDescription, RunFolder, RunView, Status, StoreError,
-    Summary,
+    DataFingerprints, EventLog, Lineage, Reach, RunDescription, RunFolder, RunView, Status,
+    StoreError, Summary,
 };
 use trainer_config::{Differences, GroupTable, is_of_evaluation};
 use trainer_control::{Freeze, TRAINING_SET};
@@ -37,6 +37,7 @@ pub struct FolderClaim {
     pub has_evaluated: bool,
     /// As in the description of that run.
     pub fitted_micro_batch: Option<NonZeroUsize>,
+    pub lineage: Option<Lineage>,
 }
 
 impl FolderClaim {
@@ -45,14 +46,15 @@ impl FolderClaim {
         let (path, limits) = (args.out(), resolved.config.limits);
         let exists =
             blocking(format!("looking for {}", path.display()), limits.io, || path.exists());
-        let mut fitted_micro_batch = None;
+        let (mut fitted_micro_batch, mut lineage) = (None, None);
         if exists
             && !args.overwrite
             && let Some(bytes) = RunView::new(&path, &limits).description().map_err(refuse)?
         {
             let described = RunDescription::decode(&bytes).ok();
             described.iter().for_each(|it| resolved.keep_classes(&it.dataset));
-            fitted_micro_batch = described.and_then(|it| it.fitted_micro_batch);
+            (fitted_micro_batch, lineage) =
+                described.map(|it| (it.fitted_micro_batch, it.parent)).unwrap_or_default();
             let train = &mut resolved.config.train;
             let usual = train.batching().micro_batch;
             train.default_micro_batch = Some(fitted_micro_batch.map_or(usual, usize::from));
@@ -70,10 +72,11 @@ impl FolderClaim {
             reach: None,
             has_evaluated: false,
             fitted_micro_batch,
+            lineage,
         };
         if exists {
             let (folder, mut inputs) = (claim.open()?, resolved.inputs());
-            inputs.push(args.config.clone());
+            inputs.push(args.config().into());
             if let Some(input) =
                 folder.endangered(&inputs).map_err(refuse)?.filter(|_| args.overwrite)
             {
@@ -163,9 +166,10 @@ impl FolderClaim {
         let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
         let advice = newest.map(|entry| {
             let weights = checkpoints.path(&entry).join("model.safetensors");
+            let (run, weights) = (self.path.display(), weights.display());
             format!(
-                "To start from its weights, in another --out, set model.weights to {}",
-                weights.display()
+                "To go on from it in another --out, pass --from {run}; or for its weights alone, \
+                 set model.weights to {weights}"
             )
         });
         self.error(why).with_lines(differences.iter().cloned().chain(advice))

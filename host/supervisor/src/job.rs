@@ -14,7 +14,7 @@ use trainer_base::{
     ConfigError, Fault, FaultKind, command, lock, logging, profile, shutdown, watch,
 };
 use trainer_checkpoint::{EventLog, Origin, RunDescription, RunFolder, RunView};
-use trainer_config::{Source, hyperparameters};
+use trainer_config::hyperparameters;
 use trainer_control::{Ending, Schedule};
 use trainer_setup::identity::Identity;
 use trainer_setup::memory::Ranks;
@@ -33,10 +33,11 @@ use crate::digest_log::DigestLog;
 use crate::driver::{Context, cannot_go_on};
 use crate::folder_claim::FolderClaim;
 use crate::job_status::{CHECKPOINT_THREAD, CONTROL_THREAD, JobStatus, StatusWriter};
+use crate::parent::Parent;
 use crate::recorder::Recorder;
 use crate::resume::ResumePoint;
 use crate::sample_names::SampleNames;
-use crate::{announce, driver, resume, signals};
+use crate::{announce, driver, parent, resume, signals};
 
 /// Set once the run folder is taken, for the watchdog to close the run with, and `limits.io`.
 type Opened = Arc<OnceLock<(Arc<Recorder>, Arc<CheckpointWriter>, Time)>>;
@@ -100,7 +101,7 @@ fn take_part(
 ) -> Result<ExitReason, ConfigError> {
     let launch = Launch::find(&args.machines)?;
     args.compute.tasks = launch.as_ref().map(|it| it.tasks).unwrap_or_default();
-    let ((source, config), kept) = (Source::load(&args.config, &args.set)?, Arc::default());
+    let ((source, config), kept) = (parent::load_config(&mut args)?, Arc::default());
     if launch.is_some() && config.data.train.rescan {
         let why = "machines could find different files, so this needs a run on one machine";
         return Err(source.refuse("data.train.rescan", why));
@@ -120,6 +121,8 @@ fn take_part(
         let mut earlier = earlier.unwrap_or_default();
         // Its ranks take the coordinator's types, so nothing is downloaded to learn them.
         let (saved, weights) = (folder.frozen_types(), resolved.weights());
+        let begun = folder.described().filter(|_| earlier.is_recorded);
+        begun.into_iter().for_each(|it| _ = resolved.preparation.set(it.preparation));
         if !saved.is_empty() || weights.is_some_and(|it| resolved.local_path(&it).is_none()) {
             _ = resolved.stored_types.set(saved);
         }
@@ -164,7 +167,14 @@ fn prepare(
 ) -> Result<Option<Job>, ConfigError> {
     let mut claim = FolderClaim::new(args, &mut resolved)?;
     let finished = claim.finished()?.filter(|_| claim.differences.in_settings().is_empty());
-    let mut identity = claim.identity(&resolved, finished.is_some())?;
+    let has_begun = claim.saved_step > 0 || finished.is_some();
+    let parent =
+        if has_begun { None } else { Parent::open(&mut resolved, &claim.config, &args.out())? };
+    let mut identity = match &parent {
+        Some(parent) => parent.identity(&resolved)?,
+        None => claim.identity(&resolved, finished.is_some())?,
+    };
+    claim.earlier().filter(|_| has_begun).inspect(|folder| resolved.go_on_in(folder));
     resolved.library.digests.iter().for_each(|digests| identity.copy_into(digests));
     if let Some(summary) = finished {
         claim.check_data(&resolved, &datasets::data_fingerprints(&resolved, &mut identity)?)?;
@@ -178,9 +188,6 @@ fn prepare(
         tracing::info!("{out} is finished already; pass --overwrite to train again");
         announce::end(&summary, &args.out());
         return Ok(None);
-    }
-    if let Some(folder) = claim.earlier().filter(|_| claim.saved_step > 0) {
-        _ = resolved.stored_types.set(folder.frozen_types());
     }
     let mut run =
         check(args, &resolved, &mut identity, cluster.as_ref().map(|it| it.launch.nodes))?;
@@ -197,9 +204,14 @@ fn prepare(
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;
     }
-    let resume_point = resume::find(&resolved, &run, &claim, &identity.removed)?;
+    let resume_point = match &parent {
+        Some(parent) => {
+            parent.resume_point(&resolved, &run, &identity.removed, &mut claim.lineage)?
+        }
+        None => resume::find(&resolved, &run, &claim, &identity.removed)?,
+    };
     // A resumed run has already trained with these settings, so it is too late to refuse them.
-    if resume_point.resumed_from.is_none() {
+    if parent.map_or(resume_point.resumed_from.is_none(), |it| !it.changes.is_empty()) {
         intent::check(&resolved, &run)?;
     }
     intent::check_best(&resolved, &run)?;
@@ -223,6 +235,16 @@ fn prepare(
         transformed: run.run_spec.network.data.clone(),
         first_inputs: run.run_spec.network.first_inputs.clone(),
         fitted_micro_batch,
+        train_path: resolved
+            .config
+            .data
+            .train
+            .options
+            .get("path")
+            .and_then(|it| Some(it.as_str()?.into())),
+        preparation: run.preparation.clone(),
+        lora: run.adaptation(),
+        parent: claim.lineage.take().filter(|_| resolved.config.from.is_some()),
     };
     let folder = claim.take(&description, identity)?;
     Ok(Some(Job { resolved, run, resume_point, folder, kept, origin, config, scratch }))
@@ -263,8 +285,7 @@ fn train(
     let recorder = &Arc::new(recorder);
     recorder.emit(Event::Started(Started { hyperparameters, step, ..started }));
     let status_writer = StatusWriter::start(recorder.job_status.clone(), recorder.folder.clone())?;
-    if let Some(entry) = &resume_point.resumed_from {
-        let path = RunView::new(&args.out(), &config.limits).checkpoints().path(entry);
+    if let Some(path) = &resume_point.resumed_from {
         let path = path.to_string_lossy();
         tracing::info!("resuming after step {step}, from {}", printable(&path));
         recorder.emit(Event::Resumed { step, path: path.into() });

@@ -1,5 +1,5 @@
-//! The process that the user starts. It checks the run, starts the ranks, drives the coordinator and
-//! writes the run folder; or, on another machine, serves the process that does.
+//! The process that the user starts. It checks the run, starts the ranks, drives the coordinator
+//! and writes the run folder; or, on another machine, serves the process that does.
 
 mod announce;
 mod args;
@@ -12,6 +12,7 @@ mod folder_claim;
 mod job;
 mod job_status;
 mod local_ranks;
+mod parent;
 mod recorder;
 mod resume;
 mod retries;

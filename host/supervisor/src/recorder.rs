@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use trainer_base::logging::Line;
 use trainer_base::profile::Profile;
-use trainer_base::text::shell_word;
+use trainer_base::text::{counted, printable, shell_word};
 use trainer_base::{Fault, FaultKind, lock, profile};
 use trainer_checkpoint::{EventLog, Metrics, Origin, RunFolder, Status, StoreError, Summary};
 use trainer_control::{BadSample, EVALUATION_SET, Ending, Notice};
@@ -120,6 +120,11 @@ impl Recorder {
             Notice::Revised { length } => Event::Revised { samples: length },
             Notice::SampleSkipped(BadSample { set, index, name }) => {
                 Event::SampleSkipped { data: DATA_KEYS[set].into(), sample: name, index }
+            }
+            Notice::StoppedEarly { metric, evaluations } => {
+                let (count, metric) =
+                    (counted(evaluations, "evaluation", "evaluations"), printable(&metric));
+                return tracing::info!("stopping early: {count} without a better `{metric}`");
             }
             Notice::Joined { rank } => Event::RankJoined { rank },
             Notice::Recovered => Event::Recovered(Place {

@@ -1,5 +1,6 @@
 //! Where a run starts from: its newest intact checkpoint, or else its initial weights.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use trainer_base::{ConfigError, Fault};
@@ -20,7 +21,8 @@ pub struct ResumePoint {
     /// Of the run folder's file of frozen tensors, if the state has come from that.
     pub frozen_sha256: Option<String>,
     pub saves: SavePolicy,
-    pub resumed_from: Option<Entry>,
+    /// The checkpoint's folder.
+    pub resumed_from: Option<PathBuf>,
 }
 
 /// `removed` are failed samples that have since been removed from the data.
@@ -30,13 +32,7 @@ pub fn find(
     claim: &FolderClaim,
     removed: &[(usize, u64)],
 ) -> Result<ResumePoint, ConfigError> {
-    let settings = &resolved.config.checkpoint;
-    let mut saves = SavePolicy {
-        every_steps: settings.every_steps,
-        every: settings.interval(),
-        best: settings.best.iter().map(|metric| (metric.clone(), None)).collect(),
-        saved: None,
-    };
+    let mut saves = save_policy(resolved);
     // Whatever fails here is refused, so retries are not reported.
     let mut plugins = SupervisorPlugins::new(resolved, run, drop);
     let refuse =
@@ -70,20 +66,7 @@ pub fn find(
         });
     };
 
-    let (was, now) = (&checkpoint.device, run.run_spec.device_kind());
-    if *was != now {
-        let message =
-            format!("the run was on {was}, and continues on {now}, which rounds differently");
-        tracing::warn!("{}", trainer_base::text::printable(&message));
-    }
-    for (name, now) in run.run_spec.hardware.versions() {
-        if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
-            let message = format!(
-                "the run used {name} {was}, and continues with {now}, which may round differently"
-            );
-            tracing::warn!("{}", trainer_base::text::printable(&message));
-        }
-    }
+    warn_of_rounding(&checkpoint, run);
     let (mut train_state, differences) = (checkpoint.train_state, &claim.differences);
     let is_rescheduled = !differences.in_rates.is_empty()
         || checkpoint.schedule.is_some_and(|was| was != resolved.schedule_hash());
@@ -123,7 +106,40 @@ pub fn find(
         );
     }
     let frozen_sha256 = checkpoint.frozen_sha256;
-    Ok(ResumePoint { train_state, state, frozen_sha256, saves, resumed_from: Some(entry) })
+    Ok(ResumePoint {
+        train_state,
+        state,
+        frozen_sha256,
+        saves,
+        resumed_from: Some(checkpoints.path(&entry)),
+    })
+}
+
+pub fn save_policy(resolved: &Resolved) -> SavePolicy {
+    let settings = &resolved.config.checkpoint;
+    SavePolicy {
+        every_steps: settings.every_steps,
+        every: settings.interval(),
+        best: settings.best.iter().map(|metric| (metric.clone(), None)).collect(),
+        saved: None,
+    }
+}
+
+pub fn warn_of_rounding(checkpoint: &Checkpoint, run: &Run) {
+    let (was, now) = (&checkpoint.device, run.run_spec.device_kind());
+    if *was != now {
+        let message =
+            format!("the run was on {was}, and continues on {now}, which rounds differently");
+        tracing::warn!("{}", trainer_base::text::printable(&message));
+    }
+    for (name, now) in run.run_spec.hardware.versions() {
+        if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
+            let message = format!(
+                "the run used {name} {was}, and continues with {now}, which may round differently"
+            );
+            tracing::warn!("{}", trainer_base::text::printable(&message));
+        }
+    }
 }
 
 fn newest_whole(
@@ -152,7 +168,7 @@ fn newest_whole(
 }
 
 /// A sample that the user has removed is skipped when it comes, whatever `limits.bad_samples` is.
-fn excuse(
+pub fn excuse(
     TrainState { cursor, skipped_samples, .. }: &mut TrainState,
     run: &Run,
     removed: &[(usize, u64)],

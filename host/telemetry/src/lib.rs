@@ -23,6 +23,7 @@ pub use console::Console;
 pub use event::{Event, Record};
 pub use event_writer::EventWriter;
 pub use progress::format_metric;
+pub use report::{RunCurves, comparison_page};
 pub use report_writer::{ReportOptions, Reporter, SamplePreview};
 pub use summary::SummaryBuilder;
 pub use tensorboard::image_grid;

@@ -13,10 +13,18 @@ pub struct VariableAttributes {
     pub values: Option<Vec<i64>>,
     /// Where the host reads its initial values from, in place of its `Init`.
     pub file: Option<FilePlace>,
+    /// Other names that a weights file may have it under.
+    pub also_named: Vec<String>,
+    /// It belongs to a new head or an adapter. A weights file may lack it, and LoRA leaves it
+    /// trained.
+    pub is_new: bool,
+    /// Patterns of the tensors in a weights file that the model has no use for, such as another
+    /// head's.
+    pub replaces: Vec<String>,
 }
 
-/// Little-endian floats, in row-major order, in a file that the plugin may read. They must be finite,
-/// though a frozen variable may hold infinities.
+/// Little-endian floats, in row-major order, in a file that the plugin may read. They must be
+/// finite, though a frozen variable may hold infinities.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FilePlace {
@@ -64,6 +72,49 @@ pub struct FieldAttributes {
     pub units: Option<Units>,
     /// From the host, for a dataset: a negative label that the loss ignores, and so is no class.
     pub ignore_index: Option<i64>,
+    /// In increasing order. The host pads a micro-batch's first axis to the least that holds it, so
+    /// that there are few shapes.
+    pub padded_lengths: Vec<usize>,
+    /// A model that does not read the field would be wrong, and is refused.
+    pub must_be_read: bool,
+    /// How many of the samples that follow one share data with it.
+    pub overlap: u64,
+    /// How a dataset encodes it. The host keeps the training set's with the run, and gives them to
+    /// every later instance and set. It undoes the scaling of a `target` for metrics and
+    /// predictions.
+    pub statistics: Option<Vec<ColumnStatistics>>,
+    /// From the host, with `input`: the samples that statistics must leave out, in order.
+    pub held_out: Vec<u64>,
+}
+
+/// What a training set has shown of one column of a table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ColumnStatistics {
+    /// As in the file.
+    pub name: String,
+    /// How its cells become elements.
+    pub encoding: ColumnEncoding,
+}
+
+/// How a column's cells become elements of a field.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnEncoding {
+    /// `(cell - mean) / std`.
+    Number {
+        /// 0 if it is not scaled.
+        mean: f64,
+        /// 1 if it is not scaled.
+        std: f64,
+        /// What stands in for an empty cell, if any may be.
+        fill: Option<f64>,
+        /// A second element is 1 where the cell is empty.
+        marks_gaps: bool,
+    },
+    /// An element for each of these values, and a last one for any other.
+    OneHot(Vec<String>),
+    /// A class for each of these values, and a last one for any other.
+    Embedded(Vec<String>),
 }
 
 /// What tells two sets' classes to be the same.

@@ -17,6 +17,8 @@ mod span;
 mod tensor;
 mod training;
 #[doc(hidden)]
+pub mod warp;
+#[doc(hidden)]
 pub mod wire;
 
 pub use data::{Batch, Description, Field, Joined, Mode, Named, Role, Sample, Stage, find};

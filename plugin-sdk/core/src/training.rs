@@ -29,8 +29,8 @@ pub struct Term {
 }
 
 impl Term {
-    /// As a `per`: the sum over the batch is not divided, as with `reduction="sum"`. The host supplies
-    /// this total.
+    /// As a `per`: the sum over the batch is not divided, as with `reduction="sum"`. The host
+    /// supplies this total.
     pub const SUM: &str = "1";
     /// As a `per`: the loss is no sum over samples. It is then called once a step, with every
     /// micro-batch's outputs, and this term's total is its value. The host supplies the count.
@@ -51,6 +51,11 @@ pub struct Ratio {
     pub per: String,
     /// Which way it improves.
     pub better: Better,
+}
+
+impl Ratio {
+    /// As a `name`: the mean negative log-likelihood. Its exponential is reported, as `perplexity`.
+    pub const LOG_PERPLEXITY: &str = "log perplexity";
 }
 
 /// Where a loss is computed.

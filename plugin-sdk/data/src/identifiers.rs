@@ -12,9 +12,14 @@ impl Keep {
     pub fn has(&self, column: &str) -> bool {
         self.0.iter().any(|name| is_same_name(name, column))
     }
+
+    #[must_use]
+    pub fn with<'a>(&self, more: impl Iterator<Item = &'a String>) -> Self {
+        Self(self.0.iter().cloned().chain(more.cloned()).collect())
+    }
 }
 
-fn is_same_name(one: &str, other: &str) -> bool {
+pub(crate) fn is_same_name(one: &str, other: &str) -> bool {
     one.trim().to_lowercase() == other.trim().to_lowercase()
 }
 
@@ -50,7 +55,7 @@ impl Identifiers {
 }
 
 /// Such as `id`, `Row ID`, `user_id`, `PassengerId` or `index`.
-fn is_id(name: &str) -> bool {
+pub(crate) fn is_id(name: &str) -> bool {
     let lowercase = name.to_lowercase();
     let last_word = lowercase.rsplit([' ', '_', '-', '.']).next();
     let stem = name.strip_suffix("Id").or(name.strip_suffix("ID"));

@@ -9,6 +9,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use crate::excerpt;
 use crate::numbers::{Numbers, is_missing};
+use crate::table::Cell;
 
 pub const MAX_CLASSES: usize = 1 << 18;
 /// Whole numbers below this are always class numbers. Larger ones are if a tenth of them occur.
@@ -102,7 +103,8 @@ pub fn composed(text: &str) -> String {
 #[derive(Default)]
 pub struct Labels {
     task: Task,
-    /// The training set's classes, if this is another set or its file names them. Their places are the ids.
+    /// The training set's classes, if this is another set or its file names them. Their places are
+    /// the ids.
     trained: Vec<String>,
     may_be_absent: bool,
     /// The label that the loss ignores.
@@ -172,6 +174,17 @@ impl Labels {
     /// As [`read`](Self::read), from a format that has no decimal commas.
     pub fn read_plain(&mut self, text: &str, line: u64) -> Result<Label> {
         self.read(text.trim(), line, &mut Numbers::new(Some('.'), ','))
+    }
+
+    /// `names` are those of the classes, if the file has them.
+    pub fn read_cell(&mut self, cell: &Cell, names: Option<&[String]>, line: u64) -> Result<Label> {
+        match (cell, names) {
+            (Cell::Number(class), Some(names)) => self.read_named(*class, names, line),
+            (Cell::Number(number), None) => self.read_plain(&format!("{number:?}"), line),
+            (Cell::Text(text), _) => self.read_plain(text, line),
+            (Cell::Missing, _) => self.read_plain("", line),
+            (other, _) => bail!("it is {}, which cannot be a label", other.kind()),
+        }
     }
 
     /// A label that is a place among `names`, which its file gives; -1 is none.
@@ -271,7 +284,7 @@ impl Labels {
 }
 
 /// A label without the differences that typing brings: case, a trailing dot, the form of an accent.
-fn plain_spelling(label: &str) -> String {
+pub(crate) fn plain_spelling(label: &str) -> String {
     label.nfkc().flat_map(char::to_lowercase).collect::<String>().trim_end_matches('.').to_owned()
 }
 

@@ -1,15 +1,19 @@
 //! What the standard datasets and samplers share. It uses only the public API of `trainer-sdk`, and
 //! other plugins are welcome to it.
 
+pub mod csv;
 pub mod drawing;
+pub mod features;
 pub mod folders;
 pub mod identifiers;
+pub mod jsonl;
 pub mod labels;
 pub mod lines;
 mod masking;
 pub mod npy;
 pub mod numbers;
 pub mod pictures;
+pub mod profile;
 pub mod records;
 pub mod shelf;
 pub mod splits;

@@ -16,7 +16,7 @@ pub fn is_numeric(cell: &str) -> bool {
     parse(cell).is_some_and(f64::is_finite)
 }
 
-fn parse(cell: &str) -> Option<f64> {
+pub(crate) fn parse(cell: &str) -> Option<f64> {
     // Spreadsheets in some locales write a true minus sign.
     cell.parse().or_else(|_| cell.replace(',', ".").replace('−', "-").parse()).ok()
 }

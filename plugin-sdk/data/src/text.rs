@@ -18,6 +18,16 @@ impl Default for Encoding {
     }
 }
 
+/// A whole JSON file. An error names it.
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::from(error).at(path))
+}
+
+/// A whole file, which is UTF-8 unless it has a byte-order mark.
+pub fn read_text(path: &str) -> Result<String> {
+    Ok(io::read_to_string(Text::open(path, &Encoding::default())?)?)
+}
+
 /// Its errors name the file and the line.
 pub struct Text {
     path: String,

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use trainer_sdk::config::Table;
+use trainer_sdk::host::attributes::{self, FieldAttributes};
 use trainer_sdk::prelude::*;
 
 use crate::labels::numbered;
@@ -132,6 +133,10 @@ impl<C: Corpus> Dataset for Windows<C> {
             // The padding is an id that any embedding has.
             let input = Field { shape: vec![None], padding: 0.0, ..field("input") };
             return Ok(Description { length, fields: vec![input] });
+        }
+        if self.0.stride < context as u64 {
+            let overlap = context as u64 / self.0.stride;
+            attributes::set_field("input", &FieldAttributes { overlap, ..Default::default() })?;
         }
         Ok(Description { length, fields: ["input", "target"].map(field).into() })
     }

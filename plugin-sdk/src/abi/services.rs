@@ -57,3 +57,7 @@ pub fn resize_image(image: Tensor, [height, width]: [usize; 2], filter: Filter) 
     let resized = images::resize(&image.lower(), height.lower(), width.lower(), filter);
     Wire::lift(resized.map_err(Error::new)?)
 }
+
+pub fn warp_image(image: Tensor, matrix: &[f64], is_bilinear: bool, fill: f32) -> Result<Tensor> {
+    Wire::lift(images::warp(&image.lower(), matrix, is_bilinear, fill).map_err(Error::new)?)
+}

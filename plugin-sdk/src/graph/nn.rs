@@ -143,6 +143,16 @@ pub fn dropout(x: Value<'_>, probability: f32) -> Result<Value<'_>> {
     if x.graph.is_training() && probability != 0.0 { x.dropout(probability) } else { Ok(x) }
 }
 
+/// timm's `DropPath`, for stochastic depth: in training it zeroes whole samples of a residual
+/// branch.
+pub fn drop_path(x: Value<'_>, probability: f32) -> Result<Value<'_>> {
+    if !x.graph.is_training() || probability == 0.0 {
+        return Ok(x);
+    }
+    let by_sample = [vec![x.size(0)?], vec![1; x.shape().len() - 1]].concat();
+    x * x.graph.full(&by_sample, 1.0)?.dropout(probability)
+}
+
 /// The shape of one sample's output: `[outputs]` where the config has that key, or else what
 /// fits the field `target`: its shape, after an axis of classes if it has any.
 pub fn output_shape(outputs: Option<usize>, data: &Description) -> Result<Vec<usize>> {

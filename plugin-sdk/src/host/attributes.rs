@@ -1,7 +1,8 @@
 //! What a [`Field`](crate::Field) or a variable's declaration cannot say.
 
 pub use trainer_core::attributes::{
-    ClassOrder, FieldAttributes, FilePlace, FloatType, SavedType, Units, VariableAttributes,
+    ClassOrder, ColumnEncoding, ColumnStatistics, FieldAttributes, FilePlace, FloatType, SavedType,
+    Units, VariableAttributes,
 };
 
 use super::{Subject, services};
@@ -19,7 +20,8 @@ pub fn set_field(name: &str, attributes: &FieldAttributes) -> Result<()> {
     services::set_attributes(Subject::Field, name, &json).map_err(Error::new)
 }
 
-/// Those that this plugin has set, or else that came with the field. Keys of a later SDK are left out.
+/// Those that this plugin has set, or else that came with the field. Keys of a later SDK are left
+/// out.
 pub fn of_field(name: &str) -> FieldAttributes {
     let all: serde_json::Value = services::field_attributes(name).parse().unwrap_or_default();
     fn known<T: serde::de::DeserializeOwned>(value: &serde_json::Value) -> Option<T> {
@@ -29,5 +31,10 @@ pub fn of_field(name: &str) -> FieldAttributes {
         class_order: known(&all["class_order"]),
         units: known(&all["units"]),
         ignore_index: known(&all["ignore_index"]),
+        padded_lengths: known(&all["padded_lengths"]).unwrap_or_default(),
+        must_be_read: all["must_be_read"] == true,
+        overlap: known(&all["overlap"]).unwrap_or_default(),
+        statistics: known(&all["statistics"]),
+        held_out: known(&all["held_out"]).unwrap_or_default(),
     }
 }

@@ -18,7 +18,8 @@ pub enum Filter {
     Bicubic,
 }
 
-/// Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM to uint8, and turns it upright as its EXIF data says.
+/// Decodes JPEG, PNG, WebP, BMP, GIF, TIFF or PNM to uint8, and turns it upright as its EXIF data
+/// says.
 pub fn decode(bytes: &[u8], channels: usize) -> Result<Tensor> {
     services::decode_image(bytes, channels)
 }
@@ -31,4 +32,10 @@ pub fn decode_exact(bytes: &[u8], channels: usize) -> Result<Tensor> {
 /// Scales an image of uint8 or float32 to `[height, width]`.
 pub fn resize(image: Tensor, size: [usize; 2], filter: Filter) -> Result<Tensor> {
     services::resize_image(image, size, filter)
+}
+
+/// An affine map of an image of uint8 or float32, to the same size. `matrix` takes the centre of a
+/// new pixel to its place in `image`, as two rows of three. What lies outside is `fill`.
+pub fn warp(image: Tensor, matrix: [f64; 6], is_bilinear: bool, fill: f32) -> Result<Tensor> {
+    services::warp_image(image, &matrix, is_bilinear, fill)
 }

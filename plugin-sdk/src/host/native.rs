@@ -92,6 +92,15 @@ pub fn field_attributes(name: &str) -> String {
     FIELDS.with_borrow(|fields| fields.get(name).cloned()).unwrap_or_else(|| "{}".into())
 }
 
+pub fn warp_image(
+    image: crate::Tensor,
+    matrix: &[f64],
+    is_bilinear: bool,
+    fill: f32,
+) -> crate::Result<crate::Tensor> {
+    trainer_core::warp::warp(&image, matrix, is_bilinear, fill)
+}
+
 /// Natively, every image has 8 bits.
 pub use codecs::decode_image as decode_exact_image;
 

@@ -11,7 +11,8 @@ pub const CROWDS: &str = "crowds";
 /// Float32 `[objects, 7]`, padded with -1: the objects of the original image, which no transform
 /// touches. Each has its box's four sides, its class, whether it is a crowd, and its area.
 pub const TRUTHS: &str = "truths";
-/// Float32 `[4]`: the [`Move`] from the original image to the present one.
+/// Float32 `[4]`: the [`Move`] from the original image to the present one. It is NaN after a
+/// rotation or a shear.
 pub const FRAME: &str = "frame";
 
 /// A coordinate becomes `scale * it + shift`. Pairs are `[x, y]`.
@@ -19,7 +20,8 @@ pub const FRAME: &str = "frame";
 pub struct Move {
     pub scale: [f32; 2],
     pub shift: [f32; 2],
-    /// The width and height of a cropped image. Boxes are cut to it, and dropped if nothing is left.
+    /// The width and height of a cropped image. Boxes are cut to it, and dropped if nothing is
+    /// left.
     pub bounds: Option<[f32; 2]>,
 }
 
@@ -81,29 +83,29 @@ impl Move {
         if let Ok(frame) = sample.tensor_mut(FRAME) {
             *frame = Self::from_frame(frame.values()?)?.then(self).to_tensor();
         }
-        let Ok(boxes) = sample.tensor_mut(BOXES) else { return Ok(()) };
-        ensure!(
-            matches!(boxes.shape[..], [_, 4]),
-            "`{BOXES}` is {:?}, not [objects, 4]",
-            boxes.shape
-        );
-        let boxes = boxes.values_mut::<f32>()?.as_chunks_mut().0;
-        boxes.iter_mut().for_each(|corners| *corners = self.moved(*corners));
-        let is_left = |[left, top, right, bottom]: &[f32; 4]| {
-            self.bounds.is_none() || left < right && top < bottom
-        };
-        let kept: Vec<_> = boxes.iter().map(is_left).collect();
-        for name in [BOXES, LABELS, CROWDS] {
-            if let Ok(tensor) = sample.tensor_mut(name) {
-                ensure!(
-                    tensor.shape.first() == Some(&kept.len()),
-                    "`{name}` has no row for each box"
-                );
-                keep_rows(tensor, &kept);
-            }
-        }
-        Ok(())
+        move_boxes(sample, |corners| self.moved(corners), self.bounds.is_some())
     }
+}
+
+/// If they may be `cut`, those of which nothing is left go, with their labels.
+pub(crate) fn move_boxes(
+    sample: &mut Sample,
+    moved: impl Fn([f32; 4]) -> [f32; 4],
+    cut: bool,
+) -> Result<()> {
+    let Ok(boxes) = sample.tensor_mut(BOXES) else { return Ok(()) };
+    ensure!(matches!(boxes.shape[..], [_, 4]), "`{BOXES}` is {:?}, not [objects, 4]", boxes.shape);
+    let boxes = boxes.values_mut::<f32>()?.as_chunks_mut().0;
+    boxes.iter_mut().for_each(|corners| *corners = moved(*corners));
+    let is_left = |[left, top, right, bottom]: &[f32; 4]| !cut || left < right && top < bottom;
+    let kept: Vec<_> = boxes.iter().map(is_left).collect();
+    for name in [BOXES, LABELS, CROWDS] {
+        if let Ok(tensor) = sample.tensor_mut(name) {
+            ensure!(tensor.shape.first() == Some(&kept.len()), "`{name}` has no row for each box");
+            keep_rows(tensor, &kept);
+        }
+    }
+    Ok(())
 }
 
 fn keep_rows(tensor: &mut Tensor, kept: &[bool]) {

@@ -11,6 +11,7 @@ use trainer_sdk::prelude::*;
 use crate::boxes::Move;
 use crate::geometry;
 use crate::masks::{self, MASK};
+use crate::warp::Warp;
 
 /// Changes one tensor. Export it as [`OnFields`].
 pub trait FieldTransform: Sized + 'static {
@@ -20,7 +21,8 @@ pub trait FieldTransform: Sized + 'static {
     /// The default of `probability`, for a transform that may be left out of a sample.
     const PROBABILITY: Option<f32> = None;
 
-    /// [`Stage::Either`] for one that draws nothing, and has [`apply_to_batch`](Self::apply_to_batch).
+    /// [`Stage::Either`] for one that draws nothing, and has
+    /// [`apply_to_batch`](Self::apply_to_batch).
     const STAGE: Stage = Stage::Sample;
 
     /// Whether it has [`apply_in_graph`](Self::apply_in_graph).
@@ -30,7 +32,15 @@ pub trait FieldTransform: Sized + 'static {
     fn open(config: Self::Config, field: &mut Field) -> Result<Self>;
 
     /// Gives what became of an image's coordinates, if they changed.
-    fn apply(&self, tensor: &mut Tensor, random: &mut Random) -> Result<Option<Move>>;
+    fn apply(&self, _tensor: &mut Tensor, _random: &mut Random) -> Result<Option<Move>> {
+        Ok(None)
+    }
+
+    /// In place of [`apply`](Self::apply), for one that may rotate or shear. Gives each map, in
+    /// order.
+    fn warp(&self, _tensor: &mut Tensor, _random: &mut Random) -> Result<Vec<Warp>> {
+        Ok(Vec::new())
+    }
 
     /// Does to each row of a micro-batch's tensor what `apply` does.
     fn apply_to_batch(&self, _tensor: &mut Tensor) -> Result<()> {
@@ -144,10 +154,15 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             let Ok(tensor) = sample.tensor_mut(name) else { continue };
             let mut random = if nth == 0 { key } else { key.at(nth) }.stream();
             let before = tensor.shape.last_chunk().copied();
-            if self.probability.is_none_or(|probability| random.chance(probability))
-                && let Some(moved) = transform.apply(tensor, &mut random)?
-                && name == "input"
-            {
+            if !self.probability.is_none_or(|probability| random.chance(probability)) {
+                continue;
+            }
+            let moved = transform.apply(tensor, &mut random)?;
+            let warps = transform.warp(tensor, &mut random)?;
+            if name != "input" {
+                continue;
+            }
+            if let Some(moved) = moved {
                 if let Some(before) = before.filter(|_| self.has_mask) {
                     let sizes = [before, geometry::sides(tensor)?];
                     let mask = sample.tensor_mut(MASK);
@@ -155,6 +170,7 @@ impl<T: FieldTransform> Transform for OnFields<T> {
                 }
                 moved.apply(sample)?;
             }
+            warps.iter().try_for_each(|warp| warp.follow(sample, self.has_mask))?;
         }
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! What the standard image transforms and models share. It uses only the public API of
 //! `trainer-sdk`, and other plugins are welcome to it.
 
+pub mod augment;
 pub mod boxes;
 pub mod colour;
 mod fields;
 pub mod geometry;
 pub mod masks;
 pub mod networks;
+pub mod warp;
 
 pub use fields::{FieldTransform, FieldsTable, OnFields};

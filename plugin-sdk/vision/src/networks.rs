@@ -55,6 +55,17 @@ impl TryFrom<usize> for ResNet {
 
 impl ResNet {
     pub fn features<'g>(self, x: Value<'g>, prefix: &str) -> Result<Value<'g>> {
+        self.stochastic_features(x, prefix, 0.0)
+    }
+
+    /// With stochastic depth, whose probability rises from 0 in the first block to `drop_path`.
+    pub fn stochastic_features<'g>(
+        self,
+        x: Value<'g>,
+        prefix: &str,
+        drop_path: f32,
+    ) -> Result<Value<'g>> {
+        let (mut depth, last) = (0, self.blocks().iter().sum::<usize>() - 1);
         let x = nn::bare_conv2d(x, &format!("{prefix}conv1"), 64, 7, 2)?;
         let x = nn::batch_norm(x, &format!("{prefix}bn1"))?;
         // ReLU commutes with max pooling, and has fewer values to visit after it.
@@ -63,12 +74,14 @@ impl ResNet {
         for (layer, blocks) in self.blocks().into_iter().enumerate() {
             for block in 0..blocks {
                 let stride = if layer > 0 && block == 0 { 2 } else { 1 };
+                let name = format!("{prefix}layer{}.{block}", layer + 1);
                 x = self.block(
                     x,
-                    &format!("{prefix}layer{}.{block}", layer + 1),
-                    64 << layer,
-                    stride,
+                    &name,
+                    (64 << layer, stride),
+                    drop_path * depth as f32 / last as f32,
                 )?;
+                depth += 1;
             }
         }
         Ok(x)
@@ -84,7 +97,13 @@ impl ResNet {
         }
     }
 
-    fn block<'g>(self, x: Value<'g>, name: &str, width: usize, stride: usize) -> Result<Value<'g>> {
+    fn block<'g>(
+        self,
+        x: Value<'g>,
+        name: &str,
+        (width, stride): (usize, usize),
+        drop_path: f32,
+    ) -> Result<Value<'g>> {
         // Each convolution's channels, kernel and stride.
         let convolutions: &[_] = if self.0 >= 50 {
             &[(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
@@ -102,6 +121,6 @@ impl ResNet {
             shortcut = nn::bare_conv2d(x, &format!("{name}.downsample.0"), y.size(1)?, 1, stride)?;
             shortcut = nn::batch_norm(shortcut, &format!("{name}.downsample.1"))?;
         }
-        (y + shortcut)?.relu()
+        (nn::drop_path(y, drop_path)? + shortcut)?.relu()
     }
 }

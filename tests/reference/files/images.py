@@ -10,7 +10,10 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from .case import gives, put, refused
 
@@ -312,6 +315,12 @@ def coco(random):
         labels=[[], [1]],
         truths=truths,
     )
+    corners = torch.tensor([[2.0, 4, 12, 12], [30, 0, 40, 24]])
+    corners = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=(24, 40))
+    turned = v2.functional.affine(corners, 20, [0, 0], 1.1, [8, 0])
+    turn = {"plugin": "affine", "degrees": [20, 20], "scale": [1.1, 1.1], "shear": [8, 8]}
+    turning = table("affine", clean, transforms=[turn])
+    yield gives("turned boxes", turning, boxes=[none, turned.numpy()], tolerance=1e-3)
     named = {
         **clean,
         "images": [{**it, "id": f"clip_{it['id']}"} for it in images],

@@ -140,6 +140,7 @@ def transforms(random: np.random.Generator) -> Cases:
     yield like(functional.pad(mask, [2], NO_CLASS), "crop", size=[15, 22], padding=2)
     middle = functional.resize(functional.crop(mask, 0, 3, 11, 11), [7, 7], exact)
     yield like(middle, "random-resized-crop", size=7, scale=[1, 1], ratio=[1, 1])
+    yield like(functional.rotate(mask, 23, fill=NO_CLASS), "rotate", degrees=[23, 23])
     yield like(mask, "blur", kernel=3)
     yield like(mask, "erase", probability=1)
     yield like(mask, "normalize", mean=3)

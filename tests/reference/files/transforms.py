@@ -56,6 +56,14 @@ def cases(random):
     )
     yield like(images, 0, "erase", probability=0)
 
+    for mode, tolerance, fill in [("nearest", 0, 7), ("bilinear", 1, None)]:
+        interpolation, keys = InterpolationMode(mode), {"filter": mode, "fill": fill or 0}
+        expected = functional.rotate(images, 23, interpolation, fill=fill)
+        yield like(expected, tolerance, "rotate", degrees=[23, 23], **keys)
+        expected = functional.affine(images, -17, [0, 0], 1.3, [11, -5], interpolation, fill=fill)
+        keys |= {"scale": [1.3, 1.3], "shear": [11, 11], "shear_y": [-5, -5]}
+        yield like(expected, tolerance, "affine", degrees=[-17, -17], **keys)
+
     views = table(
         {"plugin": "copy", "to": "view"}, {"plugin": "flip", "field": "view", "probability": 1}
     )

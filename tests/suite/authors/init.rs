@@ -30,7 +30,8 @@ fn the_bundled_digits_train_and_nothing_is_overwritten() {
     assert!(project.read("digits/eval.csv") == "mine" && !project.path("trainer.toml").exists());
 }
 
-/// As a spreadsheet saves it. The column that tells the class is far smaller than the one that does not.
+/// As a spreadsheet saves it. The column that tells the class is far smaller than the one that does
+/// not.
 fn houses(seed: u64) -> String {
     let (mut text, mut random) =
         ("\u{feff}name;Class;income;damp;\"price \"\"net\"\"\"\r\n".to_owned(), Key(seed).stream());
@@ -47,12 +48,8 @@ fn a_csv_file_gets_its_label_loss_and_scales() {
     let project = Project::empty();
     project.write("it's.csv", houses(1));
     project.write("eval.csv", houses(2));
-    let said = project.ask("init it's.csv").exited(2).stderr;
-    assert_has(said, &["it's.csv", "house 0", "--ignore"]);
-    assert!(!project.path("trainer.toml").exists());
-
-    let said = project.ask("init it's.csv --eval eval.csv --ignore name").exited(0).stdout;
-    assert_has(said, &["600 rows of 3 features", "\"Class\": 2 classes"]);
+    let said = project.ask("init it's.csv --eval eval.csv").exited(0).stdout;
+    assert_has(said, &["600 rows of 3 features", "\"Class\": 2 classes", "Left out \"name\""]);
     assert!(number(&train(&project)["eval"]["accuracy"]) > 0.95);
 
     let project = Project::empty();
@@ -71,7 +68,8 @@ fn a_csv_file_in_another_encoding_or_with_an_identifier_needs_its_flag() {
     let project = Project::empty();
     project.write("a.csv", b"id,x,\xc0\xe0\n1,0.5,\xc3\xa8\n2,1.5,\xb9\xb7\n");
     assert_has(project.ask("init a.csv").exited(2).stderr, &["a.csv:1", "--encoding"]);
-    assert_has(project.ask("init a.csv --encoding gbk").exited(2).stderr, &["`id`", "--keep"]);
+    assert_has(project.ask("init a.csv --encoding gbk").exited(0).stdout, &["Left out \"id\""]);
+    std::fs::remove_file(project.path("trainer.toml")).unwrap();
     let said = project.ask("init a.csv --encoding gbk --keep id").exited(0).stdout;
     assert_has(said, &["2 features", "\"类\": 2 classes"]);
 }
@@ -82,10 +80,10 @@ fn a_doubtful_label_is_pointed_out() {
         (0..40).fold("x,y\n".to_owned(), |text, x| text + &format!("{x},{}\n", label(x)))
     };
     for (label, words, status, says) in [
-        ((|_| 0) as fn(u32) -> u32, "", 2, "every row has \"0\""),
+        ((|_| 0) as fn(u32) -> u32, "", 2, "every row has the same label"),
         (|x| x % 5, "", 0, "5 classes (for regression, pass --task regression)"),
-        (|x| 20 * x, "", 2, "pass --task regression or --task classification"),
-        (|x| 1000 * x, "--task regression", 0, "scale that column to about 1"),
+        (|x| 20 + x, "", 2, "pass --task regression or --task classification"),
+        (|x| 1000 * x, "", 0, "a regression target (for classes, pass --task classification)"),
     ] {
         let project = Project::empty();
         project.write("a.csv", rows(label));

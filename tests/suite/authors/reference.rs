@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::support::{Project, assert_has, repository};
 
-const PAGES: [&str; 5] = ["config", "datasets", "fit", "standard-plugins", "transforms"];
+const PAGES: [&str; 7] =
+    ["config", "datasets", "experiments", "fit", "standard-plugins", "text", "transforms"];
 const BEGIN: &str = "<!-- keys: ";
 const END: &str = "<!-- end -->";
 

@@ -57,15 +57,19 @@ fn workload_plugins_conform_in_their_examples() {
 fn all_other_plugins_conform_on_the_digits_or_synthetic_data() {
     let project = Project::digits();
     std::fs::rename(project.path("trainer.toml"), project.path("digits.toml")).unwrap();
+    let prices = project.read("digits.toml").replace("\"cross-entropy\"", "\"mse\"");
+    project.write("prices.toml", prices.replace("\"classification\"", "\"regression\""));
     let elsewhere = [&ON_FILES.map(|it| it.1)[..], &IN_WORKLOADS.map(|it| it.1)].concat().concat();
     // `crate::onnx` and tests/package write the files for these. `python` itself has no samples.
-    let elsewhere = [elsewhere, vec!["onnx", "python", "torch"]].concat();
+    let elsewhere =
+        [elsewhere, vec!["bert", "llama", "onnx", "python", "tokenized", "torch"]].concat();
     let listed = project.ask("plugin list --json").exited(0).json();
     let names = listed.as_array().unwrap().iter().map(|plugin| plugin["name"].as_str().unwrap());
     assert!(names.len() > 50);
     for name in names.filter(|name| !elsewhere.contains(name)) {
         let words = match name {
             "binary-cross-entropy" => "data.train.classes=2 model.outputs=1",
+            "regression" => "--config prices.toml",
             "csv" => "--config digits.toml",
             _ => "",
         };

@@ -1,7 +1,9 @@
 //! `trainer init`: a config to start from, for the bundled digits or for the user's own data.
 
+mod columns;
 mod images;
 mod table;
+mod text;
 
 use std::fs;
 use std::fs::File;
@@ -11,9 +13,9 @@ use std::path::Path;
 use trainer_base::output::print_line;
 use trainer_base::{ConfigError, Limits};
 use trainer_config::{DEFAULT_FILE, PluginTable};
-use trainer_core::{Key, Mode, Role};
+use trainer_core::{Description, Key, Mode, Role};
 use trainer_loader::{Pipeline, Source};
-use trainer_sandbox::{Binding, Dataset};
+use trainer_sandbox::{Binding, Dataset, FieldsAttributes, Sandbox};
 use trainer_setup::catalog::Catalog;
 use trainer_setup::sandbox;
 
@@ -74,45 +76,92 @@ fn quoted_path(path: &Path) -> Result<String, ConfigError> {
     Ok(quoted(text))
 }
 
-/// Opens the training set whose table is `lines`, and then the evaluation set, as a run would.
-fn open(lines: &str, eval_lines: Option<&str>) -> Result<Pipeline, ConfigError> {
-    let limits = Limits::default();
-    let (catalog, sandbox) = (Catalog::new(&[], limits.io)?, sandbox(limits, &Default::default())?);
-    let open = |lines: &str, role: Role| -> Result<_, Box<dyn std::error::Error>> {
-        let table: PluginTable = toml::from_str(lines)?;
-        let spec = table.spec(&std::env::current_dir()?, limits.io).map_err(|it| it.message)?;
-        let plugin = sandbox.admit(&spec.name, &catalog.read(&spec.name)?)?;
-        let dataset = Binding::new(plugin, spec.config, spec.grants);
-        let index = Dataset::build_index(&dataset, &role, None).map_err(|it| it.message.clone())?;
-        let source = Source { dataset, role, index, transforms: Vec::new(), limits };
-        Ok(Pipeline::open(&source).map_err(|it| it.message.clone())?)
-    };
-    let refuse = |why| ConfigError::new("init", why);
-    let train =
-        open(lines, Role { mode: Mode::Train, key: Key(0), training: None }).map_err(refuse)?;
-    if let Some(lines) = eval_lines {
-        let training = Some(train.description().clone());
-        let eval =
-            open(lines, Role { mode: Mode::Evaluate, key: Key(0), training }).map_err(refuse)?;
-        eval.description()
-            .field("target")
-            .map_err(|_| ConfigError::new("--eval", "it has no labels"))?;
+/// `key = [...]`, or nothing for an empty list.
+fn list<'a>(key: &str, names: impl IntoIterator<Item = &'a String>) -> String {
+    let names = Vec::from_iter(names.into_iter().map(|name| quoted(name)));
+    match names.len() {
+        0 => String::new(),
+        1..=4 => format!("{key} = [{}]\n", names.join(", ")),
+        _ => format!("{key} = [\n    {},\n]\n", names.join(",\n    ")),
     }
-    Ok(train)
 }
 
-/// The tables of both datasets.
-fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2]) -> String {
+/// Opens standard datasets as a run would, by the lines of their tables.
+struct Datasets {
+    catalog: Catalog,
+    sandbox: Sandbox,
+}
+
+impl Datasets {
+    const TRAINING: Role = Role { mode: Mode::Train, key: Key(0), training: None };
+
+    fn new() -> Result<Self, ConfigError> {
+        let limits = Limits::default();
+        Ok(Self {
+            catalog: Catalog::new(&[], limits.io)?,
+            sandbox: sandbox(limits, &Default::default())?,
+        })
+    }
+
+    /// `statistics` are the attributes of the training set's fields.
+    fn index(
+        &self,
+        lines: &str,
+        role: Role,
+        statistics: FieldsAttributes,
+    ) -> Result<Source, ConfigError> {
+        let limits = Limits::default();
+        let index = || -> Result<_, Box<dyn std::error::Error>> {
+            let table: PluginTable = toml::from_str(lines)?;
+            let spec = table.spec(&std::env::current_dir()?, limits.io).map_err(|it| it.message)?;
+            let plugin = self.sandbox.admit(&spec.name, &self.catalog.read(&spec.name)?)?;
+            let dataset =
+                Binding { fields: statistics, ..Binding::new(plugin, spec.config, spec.grants) };
+            let index =
+                Dataset::build_index(&dataset, &role, None).map_err(|it| it.message.clone())?;
+            Ok(Source { dataset, role, index, transforms: Vec::new(), subset: None, limits })
+        };
+        index().map_err(|why| ConfigError::new("init", why))
+    }
+
+    /// Describes the training set, once the evaluation set is found to fit it.
+    fn describe(&self, train: &str, eval: Option<&str>) -> Result<Description, ConfigError> {
+        let open =
+            |source| Pipeline::open(&source).map_err(|it| ConfigError::new("init", &it.message));
+        let train = open(self.index(train, Self::TRAINING, FieldsAttributes::new())?)?;
+        if let Some(lines) = eval {
+            let role = Role {
+                mode: Mode::Evaluate,
+                key: Key(0),
+                training: Some(train.description().clone()),
+            };
+            let eval = open(self.index(lines, role, train.raw_attributes().clone())?)?;
+            eval.description()
+                .field("target")
+                .map_err(|_| ConfigError::new("--eval", "it has no labels"))?;
+        }
+        Ok(train.description().clone())
+    }
+}
+
+/// The tables of both datasets. With no evaluation set, some of the `samples` are held out.
+fn data_tables(train: &str, eval: Option<&str>, transforms: [&str; 2], samples: u64) -> String {
     let [for_training, for_evaluation] = transforms;
-    let eval = match eval {
-        Some(eval) => format!("[data.eval]\n{eval}{for_evaluation}"),
-        None => "# To evaluate after each epoch, add a [data.eval] like the table above.\n".into(),
+    let eval = match (eval, samples) {
+        (Some(eval), _) => format!("[data.eval]\n{eval}{for_evaluation}"),
+        (None, ..10) => {
+            "# To evaluate after each epoch, add a [data.eval] like the table above.\n".into()
+        }
+        (None, _) => {
+            let share = if samples < 10_000 { 0.2 } else { 0.1 };
+            format!("[data.eval]\nholdout = {share}    # of the training set\n{for_evaluation}")
+        }
     };
     format!("[data.train]\n{train}{for_training}\n{eval}")
 }
 
 /// The loss, optimizer, scheduler and train tables of a starting config.
-fn training_tables(loss: &str, epochs: u64) -> String {
+fn training_tables(loss: &str, lr: f64, [epochs, batch]: [u64; 2]) -> String {
     format!(
         r#"
 [loss]
@@ -120,14 +169,14 @@ plugin = "{loss}"
 
 [optimizer]
 kind = "adamw"
-lr = 0.003
+lr = {lr}
 
 [scheduler]
 plugin = "cosine"
 
 [train]
 epochs = {epochs}
-batch = 64    # over all ranks
+batch = {batch}    # over all ranks
 "#
     )
 }

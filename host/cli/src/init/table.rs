@@ -1,152 +1,138 @@
-//! A starting config for a CSV file: a small MLP on standardized columns.
+//! A starting config for a table: a small MLP on its numbers and categories.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8};
+use trainer_base::ConfigError;
 use trainer_base::output::print_line;
-use trainer_base::watch::blocking;
-use trainer_base::{ConfigError, Limits};
-use trainer_loader::{Load, Pipeline};
 
-use super::{HEAD, data_tables, open, quoted, quoted_path, training_tables};
+use super::columns::{Column, Kind, Table, file_lines, objective};
+use super::{Datasets, HEAD, data_tables, list, quoted, text, training_tables};
 use crate::args::InitArgs;
 
-/// The rows from which each column's mean and deviation are taken.
-const ROWS: u64 = 2000;
-/// Integer labels need `--task` if they have more distinct values than this, and than a tenth of
-/// the rows.
-const MANY_CLASSES: usize = 20;
-const LARGEST_TARGET: f32 = 100.0;
-const HEADER_BYTES: u64 = 16 << 20;
+/// A column with more categories than this is embedded.
+const MOST_ONE_HOT: u64 = 100;
+/// With fewer rows than this for each category, an embedding would only memorize them.
+const ROWS_PER_CATEGORY: u64 = 8;
+/// Beside this many other features, a column of text is not taken for the input.
+const SEVERAL: usize = 3;
+
+const MODEL: &str = "\n[model]\nplugin = \"mlp\"\nhidden = [128, 64]\ndropout = 0.1\n";
 
 pub fn config(data: &Path, args: &InitArgs) -> Result<String, ConfigError> {
-    let label = args.label.clone().map_or_else(|| guess_label(data, args), Ok)?;
-    let text =
-        |key: &str, value: &Option<String>| Some(format!("{key} = {}\n", quoted(value.as_ref()?)));
-    let list = |key: &str, names: &[String]| {
-        (!names.is_empty()).then(|| format!("{key} = {}\n", toml::Value::from(names.to_vec())))
+    if args.pretrained {
+        return Err(ConfigError::new("--pretrained", "it is for a folder of images"));
+    }
+    let datasets = Datasets::new()?;
+    let table = Table::read(&datasets, data, args)?;
+    let ((others, label), kept) = (table.split()?, table.all_named(&args.keep)?);
+    let is_feature = |it: &Column| match it.kind {
+        Kind::Categories => {
+            it.distinct <= MOST_ONE_HOT.max((table.rows - it.gaps) / ROWS_PER_CATEGORY)
+        }
+        kind => kind == Kind::Numbers,
     };
-    let options = [
-        list("ignore", &args.ignore),
-        list("keep", &args.keep),
-        text("task", &args.task),
-        text("encoding", &args.encoding),
-    ];
-    let options: String = options.into_iter().flatten().collect();
-    let lines = |path: &Path| {
-        let (path, label) = (quoted_path(path)?, quoted(&label));
-        Ok(format!("plugin = \"csv\"\npath = {path}\nlabel = {label}\n{options}"))
-    };
-    let (train, eval) = (lines(data)?, args.eval.as_deref().map(lines).transpose()?);
-    let mut pipeline = open(&train, eval.as_deref()).map_err(|error| {
-        let advice =
-            format!("The label is {label:?}. --label, --ignore, --keep, --task and --encoding set those keys.");
-        error.with_lines([advice])
+    let (features, left_out): (Vec<&Column>, Vec<_>) =
+        others.iter().partition(|it| is_feature(it) || kept.contains(it));
+    let of_kind = |kind| Vec::from_iter(left_out.iter().copied().filter(|it| it.kind == kind));
+    let mut texts = table.all_named(&args.text)?;
+    if texts.is_empty() {
+        texts = of_kind(Kind::Chats);
+    }
+    if texts.is_empty() && features.len() < SEVERAL {
+        // With nothing else to learn from, even short texts are the input.
+        texts = [of_kind(Kind::Prose), of_kind(Kind::Unique)]
+            .into_iter()
+            .take(1 + usize::from(features.is_empty()))
+            .find(|it| !it.is_empty())
+            .unwrap_or_default();
+    }
+    if !texts.is_empty() {
+        return text::config(data, &table, &texts, label);
+    }
+    let label =
+        label.ok_or_else(|| table.refuse("no column looks like a label; name it with --label"))?;
+    if features.is_empty() {
+        return Err(table.refuse(format!(
+            "beside the label, {:?}, no column looks like a feature; see --keep and --text",
+            label.name
+        )));
+    }
+
+    let (is_quantity, aim) = table.task_of(label)?;
+    let ignored = table.all_named(&args.ignore)?.into_iter().map(|it| (it, "as asked"));
+    let ignored = Vec::from_iter(ignored.chain(left_out.iter().map(|&it| (it, reason(it.kind)))));
+    let task = if is_quantity { "regression" } else { "classification" };
+    let mut keys = format!("label = {}\ntask = \"{task}\"\n", quoted(&label.name));
+    if !ignored.is_empty() {
+        let lines =
+            ignored.iter().map(|(it, why)| format!("    {},    # {why}\n", quoted(&it.name)));
+        keys += &format!("ignore = [\n{}]\n", String::from_iter(lines));
+    }
+    keys += &list("keep", kept.iter().map(|it| &it.name));
+    let train = file_lines(data, args)? + &keys + &encoding_keys(&features, is_quantity);
+    let eval = args.eval.as_deref().map(|path| Ok(file_lines(path, args)? + &keys)).transpose()?;
+    datasets.describe(&train, eval.as_deref()).map_err(|error| {
+        error.with_lines([format!(
+            "The label is {:?}. --label, --ignore, --keep, --task and --encoding set those keys.",
+            label.name
+        )])
     })?;
 
-    let refuse = |why: String| ConfigError::new(data.display(), why);
-    let [mean, std] = moments(&mut pipeline, "input").map_err(refuse)?;
-    let scaled = |set: &str| {
-        format!(
-            "\n[[data.{set}.transforms]]\nplugin = \"normalize\"\nmean = {mean:?}\nstd = {std:?}\n"
-        )
-    };
-    let description = pipeline.description().clone();
-    let classes = description.field("target").map_or(&[][..], |target| &target.classes);
-    let (loss, aim) = match classes {
-        [] => {
-            let [mean, std] = moments(&mut pipeline, "target").map_err(refuse)?.map(|it| it[0]);
-            if mean.abs() + std > LARGEST_TARGET {
-                tracing::warn!(
-                    "the label has a mean of {mean} and a standard deviation of {std}, and a \
-                     network learns such large values very slowly; scale that column to about 1 in \
-                     the file"
-                );
-            }
-            ("mse", "a regression target".into())
-        }
-        [only] => return Err(refuse(format!("every row has {only:?} as its label, {label:?}"))),
-        _ => {
-            let are_numbers =
-                classes.len() > 2 && classes.iter().all(|it| it.parse::<f64>().is_ok());
-            let is_many = classes.len() > MANY_CLASSES.max(description.length as usize / 10);
-            if are_numbers && is_many && args.task.is_none() {
-                return Err(refuse(format!(
-                    "{label:?} could be a regression target, or one of {} classes; pass --task \
-                     regression or --task classification",
-                    classes.len()
-                )));
-            }
-            let doubt = if are_numbers && args.task.is_none() {
-                " (for regression, pass --task regression)"
-            } else {
-                ""
-            };
-            ("cross-entropy", format!("{} classes{doubt}", classes.len()))
-        }
-    };
-    let (rows, features) = (description.length, mean.len());
+    let Table { rows, .. } = table;
     print_line(format_args!(
-        "Found {rows} rows of {features} features. The label is {label:?}: {aim}."
+        "Found {rows} rows of {} features. The label is {:?}: {aim}.",
+        features.len(),
+        label.name
     ));
-    let data = data_tables(&train, eval.as_deref(), [&scaled("train"), &scaled("eval")]);
-    Ok(format!(
-        "{HEAD}\n[model]\nplugin = \"mlp\"\nhidden = [128, 64]\n\n{data}{}",
-        training_tables(loss, 20)
-    ))
-}
-
-/// Only a guess: the `csv` plugin reads the file, and refuses what is wrong with it.
-fn guess_label(path: &Path, args: &InitArgs) -> Result<String, ConfigError> {
-    let mut start = Vec::new();
-    let read = || File::open(path)?.take(HEADER_BYTES).read_to_end(&mut start);
-    blocking(format!("reading {}", path.display()), Limits::default().io, read)
-        .map_err(|error| ConfigError::new(path.display(), error))?;
-    let encoding = args.encoding.as_ref().and_then(|it| Encoding::for_label(it.as_bytes()));
-    let (text, ..) = encoding.unwrap_or(UTF_8).decode(&start);
-    let header = |delimiter: u8| {
-        let mut reader = csv::ReaderBuilder::new();
-        reader.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-        let is_header = |row: &csv::StringRecord| {
-            !row.as_slice().is_empty()
-                && !row.as_slice().trim_start_matches('"').starts_with("sep=")
-        };
-        reader.from_reader(text.as_bytes()).into_records().flatten().find(is_header)
-    };
-    let header = b"|\t;,".iter().copied().filter_map(header).max_by_key(csv::StringRecord::len);
-    // The reader takes a quote after a space for text.
-    let names = header.iter().flatten().map(|name| match name.strip_prefix('"') {
-        Some(quoted) => quoted.strip_suffix('"').unwrap_or(name),
-        None => name,
+    left_out.iter().for_each(|it| {
+        print_line(format_args!(
+            "Left out {:?}, as in {:?}: {}.",
+            it.name,
+            it.example,
+            reason(it.kind)
+        ))
     });
-    let names: Vec<_> =
-        names.filter(|name| !name.is_empty() && args.ignore.iter().all(|it| it != name)).collect();
-    let is_usual = |name: &&&str| ["label", "target", "class"].contains(&&*name.to_lowercase());
-    let label = names.iter().find(is_usual).or(names.last());
-    label
-        .map(|&it| it.into())
-        .ok_or_else(|| ConfigError::new(path.display(), "it has no header row"))
+    let (loss, metrics) = objective(label, is_quantity);
+    let epochs = match rows {
+        ..600 => 40,
+        600..10_000 => 20,
+        _ => 5,
+    };
+    let (data, training) = (
+        data_tables(&train, eval.as_deref(), [""; 2], rows),
+        training_tables(loss, 0.003, [epochs, 64]),
+    );
+    Ok(format!("{HEAD}{MODEL}\n{data}{metrics}{training}"))
 }
 
-/// Each column's mean and standard deviation, to four digits of the deviation.
-fn moments(pipeline: &mut Pipeline, field: &str) -> Result<[Vec<f32>; 2], String> {
-    let length = pipeline.description().length;
-    let count = length.min(ROWS);
-    let places = (0..count).map(|nth| Some(nth * length / count)).collect();
-    let batch = pipeline.load(&Load { places, ..Load::default() }).map_err(|it| it.to_string())?;
-    let values = batch.tensor(field).and_then(|it| it.values::<f32>()).map_err(|it| it.message)?;
-    let width = values.len() / batch.size;
-    let of_column = |column: usize| {
-        let cells = || values.iter().skip(column).step_by(width).map(|&cell| f64::from(cell));
-        let mean = cells().sum::<f64>() / count as f64;
-        let std = (cells().map(|cell| (cell - mean).powi(2)).sum::<f64>() / count as f64).sqrt();
-        let std = if (std as f32).is_normal() { std } else { 1.0 };
-        let unit = 10f64.powf(std.log10().floor() - 3.0);
-        [mean, std].map(|value| ((value / unit).round() * unit) as f32).into()
+fn reason(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Identifiers => "an identifier",
+        Kind::Categories => "too few rows have each of its values",
+        Kind::Unique => "not plain numbers, and nearly every row has its own value",
+        Kind::Constant => "the same in every row",
+        Kind::Prose | Kind::Chats => "text, which `init --text` learns from",
+        _ => "neither a number nor a category",
+    }
+}
+
+/// An evaluation set has none of these: it is encoded as the training set was.
+fn encoding_keys(features: &[&Column], is_quantity: bool) -> String {
+    let (numbers, categories): (Vec<&Column>, Vec<_>) =
+        features.iter().partition(|it| it.kind == Kind::Numbers || it.whole_range.is_some());
+    let (one_hot, embedded): (Vec<_>, Vec<_>) =
+        categories.into_iter().partition(|it| it.distinct <= MOST_ONE_HOT);
+    let [one_hot, embedded] = [("categorical", one_hot), ("embedded", embedded)]
+        .map(|(key, columns)| list(key, columns.iter().map(|it| &it.name)));
+    let gaps = numbers.iter().filter(|it| it.gaps > 0).count();
+    let missing = format!(
+        "missing = \"median\"    # {gaps} of the {} columns of numbers have gaps\n",
+        numbers.len()
+    );
+    let scale = if is_quantity {
+        "scale_label = true    # predictions stay in its own units\n"
+    } else {
+        ""
     };
-    let (means, deviations) =
-        (0..width).map(of_column).collect::<Vec<(_, _)>>().into_iter().unzip();
-    Ok([means, deviations])
+    format!("{one_hot}{embedded}{missing}standardize = true\n{scale}")
 }

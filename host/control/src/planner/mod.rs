@@ -70,6 +70,7 @@ pub(crate) struct Planner {
     news: History,
     jobs_since_step: u64,
     evaluated_at: Option<u64>,
+    has_stopped_early: bool,
     /// As of the last step that was retired.
     pub committed: TrainState,
     /// As of the last job of any kind that was retired.
@@ -87,6 +88,7 @@ impl Planner {
             news: History::default(),
             jobs_since_step: 0,
             evaluated_at: None,
+            has_stopped_early: false,
             skipped_samples: train_state.skipped_samples.clone(),
             observed_bytes: train_state.observed.iter().map(|seen| retire::bytes(seen)).sum(),
             committed: train_state,
@@ -174,7 +176,9 @@ impl Planner {
 
     fn is_over(&self) -> bool {
         let Cursor { length, step, epoch, .. } = self.cursor;
-        length.is_reached(step, epoch) || self.schedule.cut_short_at == Some(step)
+        length.is_reached(step, epoch)
+            || self.schedule.cut_short_at == Some(step)
+            || self.has_stopped_early
     }
 
     fn finish(&mut self) -> Turn {
@@ -356,6 +360,22 @@ impl Planner {
         }
         let skipped = length - samples;
         self.events.push_back(Notice::Evaluated { evaluation, samples, skipped, confusion });
+        let so_far = self
+            .committed
+            .history
+            .evaluations
+            .iter()
+            .chain(&self.news.evaluations)
+            .map(Arc::as_ref);
+        if let Some(rule) =
+            self.schedule.early_stopping.as_ref().filter(|it| tell_scheduler && it.is_due(so_far))
+        {
+            self.has_stopped_early = true;
+            self.events.push_back(Notice::StoppedEarly {
+                metric: rule.metric.clone(),
+                evaluations: rule.patience,
+            });
+        }
         Ok(Turn::Moved)
     }
 }

@@ -78,6 +78,7 @@ impl Scenario {
                 eval_length: EVAL_LENGTH,
                 eval_every_epochs: 1,
                 eval_every_steps: 0,
+                early_stopping: None,
                 groups: vec![Freeze::default()],
                 loss_formula: LossFormula { objective, names: vec!["loss".into(), "count".into()] },
                 limits: Limits { silence, stall, startup, bad_samples: 0.05, ..Limits::default() },

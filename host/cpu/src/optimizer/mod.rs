@@ -73,7 +73,8 @@ impl Optimizer {
         })
     }
 
-    /// Steps the parameters, by a gradient that has just been measured. `squares` is of the whole model's.
+    /// Steps the parameters, by a gradient that has just been measured. `squares` is of the whole
+    /// model's.
     pub fn step(
         &mut self,
         (dispatcher, workspace, arena): (&Dispatcher, &mut Workspace, &mut Aligned),
@@ -109,8 +110,8 @@ impl Optimizer {
         Ok(StepResult { gradient_norm, applied })
     }
 
-    /// The sum of each parameter's gradient's squares. In double precision that is finite exactly if every
-    /// element is.
+    /// The sum of each parameter's gradient's squares. In double precision that is finite exactly
+    /// if every element is.
     pub fn measure(&mut self, dispatcher: &Dispatcher, layout: &Layout, grads: &[f32]) -> &[f64] {
         let totals = &grads[layout.totals()];
         let counted = layout.gradients().iter().filter(|sum| totals[sum.per] != 0.0);
@@ -188,7 +189,7 @@ fn coefficients(
     scale: f32,
 ) -> Tensor {
     let rows = layout.parameters().iter().zip(&state.steps).flat_map(|(parameter, &steps)| {
-        let rate = rates[layout.slots()[parameter.slot].group];
+        let rate = layout.slots()[parameter.slot].rate(rates);
         [f32::from(grads[parameter.flag] > 0.0), scale, rate as f32, steps as f32]
     });
     Tensor::vector(rows.collect())

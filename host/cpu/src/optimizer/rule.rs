@@ -32,7 +32,7 @@ impl Rule {
         step: u64,
         scale: f32,
     ) -> Option<Self> {
-        let (mut rate, (method, mut decay)) = (rates[slot.group], slot.stepped_by(spec));
+        let (mut rate, (method, mut decay)) = (slot.rate(rates), slot.stepped_by(spec));
         let descent = match *method {
             Method::Muon(_) | Method::Adafactor(_) => return None,
             Method::Sgd { momentum: 0.0, .. } => Descent::Plain,

@@ -83,6 +83,7 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     if folder.checkpoints().list().is_ok_and(|entries| !entries.is_empty()) {
         _ = resolved.stored_types.set(folder.frozen_types());
     }
+    folder.described().into_iter().for_each(|it| _ = resolved.preparation.set(it.preparation));
     let opened = OpenRun {
         run: preflight::check(&resolved, &mut identity, 1, (Hardware::Cpu, Ranks::ONE))?,
         resolved,

@@ -1,5 +1,6 @@
 //! Where each variable lies, and each gradient and total in the flat gradient buffer.
 
+mod depth;
 mod objective;
 mod shard;
 mod slot;
@@ -240,8 +241,8 @@ impl Layout {
         self.frozen_bytes
     }
 
-    /// The slots that need values of their own, unless they are `loaded`, and then those that start as
-    /// copies, each with its source.
+    /// The slots that need values of their own, unless they are `loaded`, and then those that start
+    /// as copies, each with its source.
     pub fn starts(&self, loaded: &HashSet<String>) -> (Vec<&Slot>, Vec<[&Slot; 2]>) {
         let by_name: HashMap<_, _> = self.slots.iter().map(|it| (&it.variable.name, it)).collect();
         let is_open = |slot: &&Slot| !loaded.contains(&slot.variable.name);
@@ -338,8 +339,8 @@ impl Layout {
         &self.updates
     }
 
-    /// In the order in which they are applied: those of parameters before the optimizer steps, and the
-    /// others after it.
+    /// In the order in which they are applied: those of parameters before the optimizer steps, and
+    /// the others after it.
     pub fn updates_at(&self, stage: UpdateStage) -> impl Iterator<Item = &BufferUpdate> {
         let is_before = move |it: &BufferUpdate| self.slots[it.slot].role == Role::Trained;
         self.updates.iter().filter(move |it| is_before(it) == (stage == UpdateStage::BeforeStep))

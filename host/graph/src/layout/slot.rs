@@ -7,6 +7,7 @@ use trainer_core::Key;
 use trainer_core::attributes::VariableAttributes;
 use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 
+use super::depth::layers_below_top;
 use super::spec::{LayoutSpec, StoredTypes, matches_any};
 use crate::{Buffer, ElementType, Method, OptimizerSpec, Place};
 
@@ -37,6 +38,8 @@ pub struct Slot {
     pub attributes: VariableAttributes,
     /// Which learning rate a parameter takes.
     pub group: usize,
+    /// What that rate is multiplied by.
+    pub rate_scale: f64,
     /// These two are its group's own, in place of the optimizer's.
     pub weight_decay: Option<f64>,
     pub method: Option<Method>,
@@ -61,6 +64,7 @@ impl Slot {
             variable,
             attributes,
             group: 0,
+            rate_scale: 1.0,
             weight_decay: None,
             method: None,
             average: None,
@@ -73,12 +77,17 @@ impl Slot {
         matches!(self.buffer.place, Place::Frozen(_))
     }
 
-    /// Its initial values. Each variable draws from a key of its name, so adding one leaves the others
-    /// as they were.
+    /// Its initial values. Each variable draws from a key of its name, so adding one leaves the
+    /// others as they were.
     pub fn draw(&self, key: Key) -> Vec<f32> {
         let mut values = vec![0.0; self.buffer.count];
         self.variable.init.fill(key.named(&self.variable.name), &mut values);
         values
+    }
+
+    /// A parameter's learning rate, given those of the groups.
+    pub fn rate(&self, rates: &[f64]) -> f64 {
+        rates[self.group] * self.rate_scale
     }
 
     /// A parameter's method and weight decay.
@@ -98,7 +107,8 @@ impl Slot {
 
 /// In the order of their declaration.
 pub(super) fn declare(model: &CheckedGraph, spec: &LayoutSpec) -> Vec<Slot> {
-    let aliases = aliases(model);
+    let (aliases, depths) =
+        (aliases(model), spec.layer_decay.map(|decay| (decay, layers_below_top(model))));
     let slots = model.variables().map(|variable| {
         let name = &variable.name;
         let mut slot = Slot::new(variable.clone(), model.attributes(name));
@@ -107,9 +117,15 @@ pub(super) fn declare(model: &CheckedGraph, spec: &LayoutSpec) -> Vec<Slot> {
             let at = spec.groups.iter().position(|group| matches_any(&group.patterns, name));
             let group = at.map(|at| &spec.groups[at]);
             slot.group = at.map_or(0, |at| at + 1);
-            slot.weight_decay = group.and_then(|it| it.weight_decay);
+            let is_spared =
+                spec.decays_only_matrices && (variable.shape.len() <= 1 || name.ends_with(".bias"));
+            slot.weight_decay = group.and_then(|it| it.weight_decay).or(is_spared.then_some(0.0));
+            slot.rate_scale = depths
+                .as_ref()
+                .map_or(1.0, |(decay, below)| (0..below[&**name]).map(|_| decay).product());
             slot.method = group.and_then(|it| it.method.clone());
-            let is_named = spec.trainable.as_ref().is_none_or(|it| matches_any(it, name));
+            let is_named = spec.trainable.as_ref().is_none_or(|it| matches_any(it, name))
+                || spec.trains_new && slot.attributes.is_new;
             if !is_named || group.is_some_and(|it| it.is_frozen) {
                 slot.role = Role::Frozen;
             }
@@ -119,7 +135,8 @@ pub(super) fn declare(model: &CheckedGraph, spec: &LayoutSpec) -> Vec<Slot> {
     slots.collect()
 }
 
-/// A tied weight's other names: buffers that start as a copy, follow at once, and that nothing reads.
+/// A tied weight's other names: buffers that start as a copy, follow at once, and that nothing
+/// reads.
 fn aliases(model: &CheckedGraph) -> HashMap<&String, &String> {
     let Graph { nodes, outputs, updates } = model.graph();
     let inputs = nodes.iter().flat_map(|node| match node {
@@ -144,8 +161,8 @@ fn aliases(model: &CheckedGraph) -> HashMap<&String, &String> {
     aliases.map(|(buffer, follow)| (buffer, &follow.variable)).collect()
 }
 
-/// Gives each slot its place, and returns the state's floats and the frozen tensors' bytes. The slots
-/// that an update rule reads or writes are `in_updates`, and stay in the state.
+/// Gives each slot its place, and returns the state's floats and the frozen tensors' bytes. The
+/// slots that an update rule reads or writes are `in_updates`, and stay in the state.
 pub(super) fn place(
     slots: &mut [Slot],
     in_updates: &HashSet<usize>,

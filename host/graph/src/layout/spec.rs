@@ -30,6 +30,12 @@ pub struct LayoutSpec {
     pub groups: Vec<GroupSpec>,
     /// Patterns. Any other parameter is frozen.
     pub trainable: Option<Vec<String>>,
+    /// New heads and adapters are trained too, whatever `trainable` says.
+    pub trains_new: bool,
+    /// Each layer's learning rate, over that of the layer after it.
+    pub layer_decay: Option<f64>,
+    /// Biases and vectors have no weight decay, unless their group gives one.
+    pub decays_only_matrices: bool,
     /// The momentum of the parameters' moving average, if there is one.
     pub average: Option<f32>,
     pub stored: StoredTypes,

@@ -30,7 +30,7 @@ impl Pipeline {
             }
         }
         let opened =
-            |nth: usize| (self.description_after(nth).clone(), self.steps[nth].fields.clone());
+            |nth: usize| (self.description_after(nth).clone(), self.attributes_after(nth).clone());
         Ok((first..count).map(opened).collect())
     }
 }

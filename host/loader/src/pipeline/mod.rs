@@ -1,13 +1,14 @@
 //! One thread's instances of a dataset and its transforms.
 
 mod graphs;
+mod randomness;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use trainer_base::text::clipped;
 use trainer_base::{Fault, FaultKind, Limits, thread_status};
-use trainer_core::attributes::Units;
+
 use trainer_core::{
     Batch, DType, Description, Field, Joined, Revision, Role, Sample, Stage, Tensor, with_elements,
 };
@@ -19,7 +20,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::class_order::ClassOrder;
 use crate::collate::{collate, is_made_from};
 use crate::python::Python;
-use crate::{Load, conform};
+use crate::{Load, Subset, conform};
 
 /// Samples go through the plugins in groups of about this size, so that they stay in the cache.
 const GROUP_BYTES: usize = 256 << 10;
@@ -30,16 +31,33 @@ pub struct Source {
     pub dataset: Binding,
     pub role: Role,
     pub index: Index,
+    /// If it is not all of the dataset.
+    pub subset: Option<Arc<Subset>>,
     pub transforms: Vec<Binding>,
     pub limits: Limits,
 }
 
+impl Source {
+    /// The dataset's own indices of a load's samples.
+    fn in_dataset(&self, load: &Load) -> Load {
+        let places = load.places.iter().map(|place| place.map(|it| self.index_in_dataset(it)));
+        Load { places: places.collect(), ..load.clone() }
+    }
+
+    fn index_in_dataset(&self, number: u64) -> u64 {
+        self.subset.as_ref().map_or(number, |it| it.index(number))
+    }
+
+    fn number_of(&self, index: u64) -> u64 {
+        self.subset.as_ref().map_or(index, |it| it.number(index))
+    }
+}
+
 struct Step {
-    /// What it was told of the fields.
-    fields: FieldsAttributes,
     transform: Transform,
     stage: Stage,
     gives: Description,
+    attributes: FieldsAttributes,
 }
 
 impl Step {
@@ -55,6 +73,7 @@ pub struct Pipeline {
     python: Option<Python>,
     revision: Option<Arc<Revision>>,
     raw: Description,
+    raw_attributes: FieldsAttributes,
     class_order: ClassOrder,
     /// The names last peeked at, and the fields that they need. Those may have very many classes.
     peeked: Option<(Vec<String>, Arc<Description>)>,
@@ -79,7 +98,7 @@ impl Pipeline {
     /// Opens the dataset alone, for a caller that wants to know which plugin refuses.
     pub fn of_dataset(source: &Source) -> Result<Self, Fault> {
         let mut dataset = Dataset::open(&source.dataset, &source.role, source.index.bytes.clone())?;
-        let (raw, class_order) = describe(&mut dataset, &source.role)?;
+        let (raw, class_order) = describe(&mut dataset, source)?;
         if raw.length == 0 {
             return Err(dataset.broke_contract("it has no samples"));
         }
@@ -88,6 +107,7 @@ impl Pipeline {
         Ok(Self {
             python: Python::of(&source.dataset, Kind::Dataset),
             source,
+            raw_attributes: dataset.field_attributes().clone(),
             dataset,
             revision: None,
             raw,
@@ -99,19 +119,20 @@ impl Pipeline {
     }
 
     pub fn push(&mut self, binding: &Binding) -> Result<(), Fault> {
-        let fields = match self.steps.last_mut() {
-            Some(last) => last.transform.field_attributes().clone(),
-            None => self.dataset.field_attributes().clone(),
-        };
-        let binding = Binding { fields, ..binding.clone() };
-        let (transform, stage, gives) = Transform::open(&binding, self.description())?;
+        let binding = Binding { fields: self.attributes().clone(), ..binding.clone() };
+        let (mut transform, stage, gives) = Transform::open(&binding, self.description())?;
         if stage != Stage::Batch && self.steps.last().is_some_and(|last| !last.takes_samples()) {
             let how =
                 "it works on samples, so it must come before any transform that makes batches";
             return Err(transform.broke_contract(how));
         }
         let gives = Description { length: self.raw.length, ..gives };
-        self.steps.push(Step { fields: binding.fields, transform, stage, gives });
+        self.steps.push(Step {
+            attributes: transform.field_attributes().clone(),
+            transform,
+            stage,
+            gives,
+        });
         Ok(())
     }
 
@@ -120,9 +141,17 @@ impl Pipeline {
         &self.raw
     }
 
-    /// As the dataset gives the field, if it says.
-    pub fn raw_units(&mut self, field: &str) -> Option<Units> {
-        self.dataset.field_attributes().get(field)?.units
+    pub fn raw_attributes(&self) -> &FieldsAttributes {
+        &self.raw_attributes
+    }
+
+    /// As the last transform leaves them.
+    pub fn attributes(&self) -> &FieldsAttributes {
+        self.attributes_after(self.steps.len())
+    }
+
+    fn attributes_after(&self, steps: usize) -> &FieldsAttributes {
+        self.steps[..steps].last().map_or(&self.raw_attributes, |step| &step.attributes)
     }
 
     /// The samples as they leave the last transform.
@@ -144,8 +173,13 @@ impl Pipeline {
             let Source { dataset, role, .. } = &self.source;
             self.dataset = Dataset::open(dataset, role, self.index_of(now))?;
         }
-        now.bytes.iter().try_for_each(|bytes| self.dataset.revise(bytes))?;
-        let (revised, _) = describe(&mut self.dataset, &self.source.role)?;
+        if let Some(bytes) = &now.bytes {
+            let own =
+                self.source.subset.as_ref().map_or(Some(bytes.clone()), |it| it.revision(bytes));
+            let how = "it cannot take this sampler's revision, since data.eval.holdout renumbers its samples";
+            self.dataset.revise(&own.ok_or_else(|| self.dataset.broke_contract(how))?)?;
+        }
+        let (revised, _) = describe(&mut self.dataset, &self.source)?;
         if revised.fields != self.raw.fields {
             return Err(self.dataset.broke_contract("a revision changed its fields"));
         }
@@ -173,12 +207,16 @@ impl Pipeline {
 
     /// What the dataset has read for samples since this was last asked.
     pub fn take_reads(&mut self) -> Vec<SampleRead> {
-        self.dataset.take_reads()
+        let mut reads = self.dataset.take_reads();
+        reads
+            .iter_mut()
+            .for_each(|read| read.sample = read.sample.map(|it| self.source.number_of(it)));
+        reads
     }
 
     pub fn name(&mut self, index: u64, revision: Option<&Arc<Revision>>) -> Result<String, Fault> {
         self.catch_up(revision)?;
-        self.dataset.name(index).map(clipped)
+        self.dataset.name(self.source.index_in_dataset(index)).map(clipped)
     }
 
     /// A fault has the index of the current sample, if there was one. All holes give an empty
@@ -197,7 +235,10 @@ impl Pipeline {
             return Ok(Batch::default());
         }
         if let Some(python) = &mut self.python {
-            let batch = python.load(load)?;
+            let batch = python.load(&self.source.in_dataset(load)).map_err(|mut fault| {
+                fault.index = fault.index.map(|it| self.source.number_of(it));
+                fault
+            })?;
             let checked = conform::check_batch(&batch, &self.raw).map(|()| batch);
             return checked.map_err(|error| self.dataset.broke_contract(error));
         }
@@ -227,14 +268,14 @@ impl Pipeline {
         let samples = self.samples_after(steps, load)?;
         match collates {
             true => self.steps[steps].transform.collate(samples, load.key(steps, 0)),
-            false => stack(&samples, self.description_after(steps), &self.source.limits),
+            false => self.stack(&samples, self.description_after(steps), steps),
         }
     }
 
     fn stacked_by_dataset(&mut self, load: &Load) -> Result<Batch, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
         thread_status::narrow(0);
-        let joined = self.dataset.get_joined(&load.indices());
+        let joined = self.dataset.get_joined(&self.source.in_dataset(load).indices());
         match joined.map_err(|fault| load.at(fault, self.dataset.current_sample()))? {
             Joined::Loose(samples) => self.checked_and_stacked(samples, &self.raw, load),
             Joined::Stacked(mut batch) => {
@@ -254,8 +295,24 @@ impl Pipeline {
         samples.iter_mut().for_each(|sample| self.class_order.apply(&mut sample.tensors));
         match misfit(&samples, description) {
             Some((place, error)) => Err(load.at(self.dataset.broke_contract(error), Some(place))),
-            None => stack(&samples, description, &self.source.limits),
+            None => self.stack(&samples, description, 0),
         }
+    }
+
+    /// They have been through so many `steps`.
+    fn stack(
+        &self,
+        samples: &[Sample],
+        description: &Description,
+        steps: usize,
+    ) -> Result<Batch, Fault> {
+        collate(
+            samples,
+            description,
+            self.attributes_after(steps),
+            self.source.limits.plugin_result,
+        )
+        .map_err(|error| Fault::new(FaultKind::Contract, error))
     }
 
     /// The samples as they leave the last transform that works on samples.
@@ -265,7 +322,7 @@ impl Pipeline {
 
     fn samples_after(&mut self, steps: usize, load: &Load) -> Result<Vec<Sample>, Fault> {
         self.catch_up(load.revision.as_ref()).map_err(Fault::in_opening)?;
-        let (indices, mut samples) = (load.indices(), Vec::new());
+        let (indices, mut samples) = (self.source.in_dataset(load).indices(), Vec::new());
         while samples.len() < indices.len() {
             let together = self.sample_bytes.map_or(1, |bytes| GROUP_BYTES.div_ceil(bytes.max(1)));
             let group = samples.len()..indices.len().min(samples.len() + together);
@@ -342,7 +399,7 @@ impl Pipeline {
         });
         let wanted = wanted.clone();
         let fields: Vec<_> = wanted.fields.iter().map(|field| field.name.clone()).collect();
-        let samples = self.dataset.peek(&load.indices(), &fields);
+        let samples = self.dataset.peek(&self.source.in_dataset(load).indices(), &fields);
         let mut samples = samples.map_err(|fault| load.at(fault, self.dataset.current_sample()))?;
         for sample in &mut samples {
             sample.tensors.retain(|(name, _)| fields.contains(name));
@@ -381,9 +438,10 @@ impl Pipeline {
     }
 }
 
-fn describe(dataset: &mut Dataset, role: &Role) -> Result<(Description, ClassOrder), Fault> {
+fn describe(dataset: &mut Dataset, source: &Source) -> Result<(Description, ClassOrder), Fault> {
     let mut described = dataset.describe()?;
-    let order = ClassOrder::align(&mut described, role, dataset.field_attributes());
+    described.length = source.subset.as_ref().map_or(described.length, |it| it.length);
+    let order = ClassOrder::align(&mut described, &source.role, dataset.field_attributes());
     Ok((described, order.map_err(|error| dataset.broke_contract(error))?))
 }
 
@@ -401,11 +459,6 @@ fn fixed_bytes(description: &Description) -> Option<usize> {
         Some(field.fixed_shape()?.into_iter().fold(width, usize::saturating_mul))
     };
     description.fields.iter().try_fold(0, |sum, it| Some(bytes(it)?.saturating_add(sum)))
-}
-
-fn stack(samples: &[Sample], description: &Description, limits: &Limits) -> Result<Batch, Fault> {
-    collate(samples, description, limits.plugin_result)
-        .map_err(|error| Fault::new(FaultKind::Contract, error))
 }
 
 fn misfit(samples: &[Sample], description: &Description) -> Option<(usize, trainer_core::Error)> {

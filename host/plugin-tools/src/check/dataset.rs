@@ -19,7 +19,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     let open = |dataset: &Binding| {
         let index = Dataset::build_index(dataset, &role, None)?;
         let (dataset, role, limits) = (dataset.clone(), role.clone(), harness.limits());
-        let source = Source { dataset, role, index, transforms: Vec::new(), limits };
+        let source = Source { dataset, role, index, subset: None, transforms: Vec::new(), limits };
         Pipeline::of_dataset(&source).map(|pipeline| (source, pipeline))
     };
     let Some((source, mut pipeline)) = table::open_once(log, &harness.subject, open) else {

@@ -207,7 +207,7 @@ impl Harness {
         let index = Dataset::build_index(&dataset, &role, None)?;
         let bind = |nth| self.resolved.bind(&format!("{set}.transforms.{nth}"));
         let transforms = (0..transforms).map(bind).collect();
-        Ok(DataSource { dataset, role, index, transforms, limits: self.limits() })
+        Ok(DataSource { dataset, role, index, subset: None, transforms, limits: self.limits() })
     }
 
     pub fn pipeline(&self, set: &str, transforms: usize) -> Result<Pipeline, Fault> {

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value as Json, json};
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::{Key, Keys};
-use trainer_config::{PluginTable, WEIGHTS_KEY};
+use trainer_config::{MODEL_KEYS, PluginTable};
 use trainer_sandbox::{Binding, Kind, Plugin};
 
 use super::report::{Check, CheckLog, CheckResult, Failure, require};
@@ -13,7 +13,7 @@ type Table = Map<String, Json>;
 pub fn is_the_hosts(key: &str, kind: Kind) -> bool {
     PluginTable::HOST_KEYS.contains(&key)
         || key == "built_in"
-        || kind == Kind::Model && key == WEIGHTS_KEY
+        || kind == Kind::Model && MODEL_KEYS.contains(&key)
 }
 
 pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Failure> {

@@ -293,6 +293,16 @@ impl images::Host for Context {
         self.decode(from_latin1(&bytes).map_err(|error| error.message)?, channels)
     }
 
+    fn warp(
+        &mut self,
+        image: types::Tensor,
+        matrix: Vec<f64>,
+        is_bilinear: bool,
+        fill: f32,
+    ) -> Result<types::Tensor, String> {
+        image_call(|| trainer_core::warp::warp(&Tensor::lift(image)?, &matrix, is_bilinear, fill))
+    }
+
     fn resize(
         &mut self,
         image: types::Tensor,

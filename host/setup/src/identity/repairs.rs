@@ -11,7 +11,7 @@ use trainer_executor::DATA_KEYS;
 use trainer_sandbox::{Binding, Dataset, FileSizes, Index, Restartable};
 
 use super::Identity;
-use super::record::Share;
+use super::record::{Part, Share};
 
 impl Identity {
     pub fn index(&mut self, set: usize, dataset: &Binding, role: &Role) -> Result<Index, Fault> {
@@ -19,8 +19,12 @@ impl Identity {
             return Index::of_bytes(bytes);
         }
         let (mut gone, mut indexed, mut is_resized) = (FileSizes::new(), FileSizes::new(), false);
-        for sample in self.failed.iter().filter(|sample| sample.set == set) {
-            for part in sample.parts.iter().filter(|it| !matches!(it.share, Share::Bytes(..))) {
+        // A holdout's samples lie in the training set's files.
+        let is_own = |part: &&Part| {
+            part.file.table == DATA_KEYS[set] && !matches!(part.share, Share::Bytes(..))
+        };
+        for sample in &self.failed {
+            for part in sample.parts.iter().filter(is_own) {
                 let Some((size, path)) = part.indexed_size.zip(dataset.grants.locate(&part.file))
                 else {
                     continue;
@@ -31,7 +35,7 @@ impl Identity {
                     Ok(found) => is_resized |= found.len() != size,
                     Err(_) => {
                         gone.insert(part.file.clone(), size);
-                        self.removed.push((set, sample.index));
+                        self.removed.push((sample.set, sample.index));
                     }
                 }
             }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use trainer_base::ConfigError;
 use trainer_base::limits::{DIFFERENCES_SHOWN, Time};
 use trainer_base::watch::blocking;
-use trainer_config::result_keys;
+use trainer_config::{FILE_KEYS, result_keys};
 use trainer_core::Key;
 use trainer_executor::{DATA_KEYS, Hardware};
 use trainer_loader::{Load, Pipeline, Source};
@@ -56,6 +56,13 @@ impl Fingerprint {
         // Machines may keep the data in different places. It is the data that is compared.
         facts.retain(|key, _| ![".path", ".read"].iter().any(|end| key.ends_with(end)));
         facts.retain(|key, _| !key.starts_with("model.weights"));
+        for table in ["model", "data.train", "data.eval"] {
+            if facts.contains_key(&format!("{table}.built_in")) {
+                FILE_KEYS.iter().for_each(|name| _ = facts.remove(&format!("{table}.{name}")));
+            }
+        }
+        let prepared = xxh3_64(&serde_json::to_vec(&run.preparation).unwrap_or_default());
+        facts.insert("data.train's hash of statistics".into(), format!("{prepared:016x}"));
 
         let limit = resolved.config.limits.io;
         let (version, build) =

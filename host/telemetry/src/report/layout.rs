@@ -17,6 +17,38 @@ const HEADLINES: usize = 2;
 pub fn page(report: &Report) -> Markup {
     let Report { title, start, elapsed, timeline, warnings, .. } = report;
     let (tone, status) = report.ending.unwrap_or(("live", "Running"));
+    let body = html! {
+        header class=(tone) {
+            h1 { bdi { (title) } " " span.status { (status) } }
+            p.aside { (facts(report)) }
+            @if let planned @ 1.. = report.planned_steps {
+                @let done = (report.step as f64 / planned as f64).min(1.0);
+                .progress { div style={ "width:" (along(done)) } {} }
+            }
+        }
+        @if let Some(cause) = &report.cause { ol.card.entries.cause { (cause.draw()) } }
+        (headlines(report))
+        (report.charts.draw(report.step))
+        (report.usage.draw(*elapsed, start.as_ref().map(|it| it.memory_planned)))
+        @if let Some(confusion) = &report.confusion { (confusion.draw()) }
+        @if !warnings.is_empty() {
+            h2 { "Warnings" }
+            .card { (warnings.draw()) }
+        }
+        @if !timeline.is_empty() {
+            h2 {
+                "Faults and recoveries " small { (format::several(report.faults, "fault")) }
+            }
+            .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
+        }
+        @if let Some(start) = start.as_ref().filter(|it| !it.settings.is_empty()) {
+            (settings(start))
+        }
+    };
+    document(&format!("{title} · {status}"), report.ending.is_none(), &body)
+}
+
+pub fn document(title: &str, reloads: bool, body: &Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -24,36 +56,11 @@ pub fn page(report: &Report) -> Markup {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                @if report.ending.is_none() { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
-                title { (title) " · " (status) }
+                @if reloads { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
+                title { (title) }
                 style { (STYLE) }
             }
-            body {
-                header class=(tone) {
-                    h1 { bdi { (title) } " " span.status { (status) } }
-                    p.aside { (facts(report)) }
-                    @if let planned @ 1.. = report.planned_steps {
-                        @let done = (report.step as f64 / planned as f64).min(1.0);
-                        .progress { div style={ "width:" (along(done)) } {} }
-                    }
-                }
-                @if let Some(cause) = &report.cause { ol.card.entries.cause { (cause.draw()) } }
-                (headlines(report))
-                (report.charts.draw(report.step))
-                (report.usage.draw(*elapsed, start.as_ref().map(|it| it.memory_planned)))
-                @if let Some(confusion) = &report.confusion { (confusion.draw()) }
-                @if !warnings.is_empty() {
-                    h2 { "Warnings" }
-                    .card { (warnings.draw()) }
-                }
-                @if !timeline.is_empty() {
-                    h2 {
-                        "Faults and recoveries " small { (format::several(report.faults, "fault")) }
-                    }
-                    .card { (timeline.draw_strip(*elapsed)) (timeline.draw()) }
-                }
-                @if let Some(start) = start.as_ref().filter(|it| !it.settings.is_empty()) { (settings(start)) }
-            }
+            body { (body) }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod axis;
 mod chart;
+mod comparison;
 mod confusion;
 mod curve;
 mod curves;
@@ -14,6 +15,7 @@ mod usage;
 
 use trainer_base::limits::REPORT_SETTINGS;
 
+pub use self::comparison::{RunCurves, comparison_page};
 use self::confusion::Confusion;
 use self::curves::Charts;
 use self::timeline::{Entry, Timeline};

@@ -43,6 +43,11 @@ impl HubFile {
 
     /// `name` is what follows the scheme.
     pub fn parse(name: &str) -> Result<Self> {
+        Self::parse_or(name, WEIGHTS)
+    }
+
+    /// Likewise, with the file that is meant if none is named.
+    pub fn parse_or(name: &str, usual: &str) -> Result<Self> {
         let parts: Vec<_> = name.trim_start_matches("//").split('/').collect();
         let (owner, rest) = (parts[0], parts.get(1).copied().unwrap_or_default());
         let (model, revision) = rest.split_once('@').unwrap_or((rest, "main"));
@@ -52,7 +57,7 @@ impl HubFile {
             (_, file) => (&[][..], file),
         };
         let revision = [&[revision], more].concat().join("/").replace("%2F", "/");
-        let file = if file.is_empty() { WEIGHTS.into() } else { file.join("/") };
+        let file = if file.is_empty() { usual.into() } else { file.join("/") };
         let is_named =
             [owner, model, &revision, &file].iter().all(|it| it.split('/').all(is_plain));
         ensure!(is_named, "write it as hf:OWNER/NAME, then @REVISION and /FILE if they are needed");
@@ -62,7 +67,7 @@ impl HubFile {
     /// Its place in the cache. The hub is asked only for what the cache lacks. A model with no
     /// `model.safetensors` may have an index, whose shards are then fetched too.
     pub fn fetch(&self, limits: &Limits) -> Result<PathBuf> {
-        let folder = cache()?.join(format!("models--{}", self.repository.replace('/', "--")));
+        let folder = self.folder()?;
         let index = (self.file == WEIGHTS).then(|| Self { file: INDEX.into(), ..self.clone() });
         let cached = |file: &Self| {
             blocking(format!("reading {}", folder.display()), limits.io, || file.cached(&folder))
@@ -89,6 +94,55 @@ impl HubFile {
         Ok(path)
     }
 
+    /// The file `name` beside this one, at the commit that the cache has, unless the hub lacks it.
+    /// That is remembered as the hub's clients do, so that no later start asks again.
+    pub fn fetch_sibling(&self, name: &str, limits: &Limits) -> Result<Option<PathBuf>> {
+        let folder = self.folder()?;
+        let on_disk = |find: &dyn Fn() -> Option<PathBuf>| {
+            blocking(format!("reading {}", folder.display()), limits.io, find)
+        };
+        let file = Path::new(&self.file).with_file_name(name).to_string_lossy().into_owned();
+        let revision =
+            blocking(format!("reading {}", folder.display()), limits.io, || self.commit(&folder));
+        let absence = folder.join(".no_exist").join(&revision).join(&file);
+        let is_pinned = revision != self.revision;
+        let sibling = Self { file, revision, ..self.clone() };
+        let cached = on_disk(&|| sibling.cached(&folder));
+        if cached.is_some()
+            || is_offline()
+            || on_disk(&|| absence.exists().then(PathBuf::new)).is_some()
+        {
+            return Ok(cached);
+        }
+        match sibling.fetch_into(&folder, limits) {
+            Err(error) if error.message.contains(ABSENT) => {
+                let note = || {
+                    fs::create_dir_all(absence.with_file_name(""))
+                        .and_then(|()| fs::write(&absence, ""))
+                };
+                _ = is_pinned
+                    .then(|| blocking(format!("writing {}", absence.display()), limits.io, note));
+                Ok(None)
+            }
+            fetched => fetched.map(Some),
+        }
+    }
+
+    /// `OWNER/NAME`.
+    pub fn repository(&self) -> &str {
+        &self.repository
+    }
+
+    fn folder(&self) -> Result<PathBuf> {
+        Ok(cache()?.join(format!("models--{}", self.repository.replace('/', "--"))))
+    }
+
+    /// What the cache takes the revision for, or else the revision.
+    fn commit(&self, folder: &Path) -> String {
+        let commit = fs::read_to_string(folder.join("refs").join(&self.revision));
+        commit.as_deref().unwrap_or(&self.revision).trim().into()
+    }
+
     fn fetch_into(&self, folder: &Path, limits: &Limits) -> Result<PathBuf> {
         ensure!(!is_offline(), "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
 
@@ -103,9 +157,8 @@ impl HubFile {
     }
 
     fn cached(&self, folder: &Path) -> Option<PathBuf> {
-        let commit = fs::read_to_string(folder.join("refs").join(&self.revision));
-        let commit = commit.as_deref().unwrap_or(&self.revision).trim();
-        Some(folder.join("snapshots").join(commit).join(&self.file)).filter(|path| path.is_file())
+        Some(folder.join("snapshots").join(self.commit(folder)).join(&self.file))
+            .filter(|path| path.is_file())
     }
 
     /// The answer to the first request has the hub's headers, and a redirect's target does not.

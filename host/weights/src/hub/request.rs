@@ -44,7 +44,7 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
                 "{url} is refused; check the name, and set HF_TOKEN if the model is private or gated"
             ),
             (404, _) => {
-                bail!("{url} {ABSENT}; check the name, or add /FILE if the weights have another")
+                bail!("{url} {ABSENT}; check the name, or add /FILE if the file has another")
             }
             _ => bail!("{url} answers {}", response.status()),
         }

@@ -55,18 +55,23 @@ impl<'a> Matching<'a> {
         for wanted in
             wanted.iter().filter(|slot| slot.average.is_none() && counts(&slot.variable.name))
         {
-            match extra.remove(wanted.variable.name.as_str()) {
+            let mut names =
+                [&wanted.variable.name].into_iter().chain(&wanted.attributes.also_named);
+            match names.find_map(|name| extra.remove(name)) {
                 // What is no tensor is refused by name when it is to be read.
                 Some(found) if found.fits(wanted) || found.stored.view.is_err() => {
                     taken.push(Pair { found, wanted })
                 }
                 Some(found) => misshapen.push(Pair { found, wanted }),
                 // A count, such as `num_batches_tracked`, may be absent, as in PyTorch.
-                None if wanted.counter => {}
+                None if wanted.counter || wanted.attributes.is_new => {}
                 None if matches!(wanted.variable.init, Init::Copy(_)) => {}
                 None => missing.push(wanted),
             }
         }
+        let replaced = wanted.iter().flat_map(|slot| &slot.attributes.replaces);
+        let replaced = Vec::from_iter(replaced.map(|pattern| WildMatch::new(pattern)));
+        extra.retain(|name, _| !replaced.iter().any(|pattern| pattern.matches(name)));
         // `torch.save` keeps a tie as two names for one storage.
         let places: HashSet<_> = taken.iter().filter_map(|pair| pair.found.place()).collect();
         extra.retain(|_, found| found.place().is_some_and(|it| !places.contains(&it)));

@@ -1,5 +1,8 @@
 //! One value of a row, and lists of them as tensors.
 
+use std::borrow::Cow;
+
+use serde_json::Value as Json;
 use trainer_sdk::prelude::*;
 use trainer_sdk::{MAX_AXES, with_dtype};
 
@@ -12,6 +15,7 @@ pub enum Cell {
     /// A file's contents.
     Bytes(Vec<u8>),
     List(Vec<Cell>),
+    Object(serde_json::Map<String, Json>),
     /// What it is, as in "a date".
     Other(&'static str),
 }
@@ -23,19 +27,42 @@ impl Cell {
         if is_exact { Self::Number(number as f64) } else { Self::Text(number.to_string()) }
     }
 
-    pub(super) fn kind(&self) -> &'static str {
+    /// What JSON has no type for is null.
+    pub fn into_json(self) -> Json {
+        match self {
+            Self::Number(number) if number.fract() == 0.0 => (number as i64).into(),
+            Self::Number(number) => number.into(),
+            Self::Text(text) => text.into(),
+            Self::List(items) => items.into_iter().map(Self::into_json).collect(),
+            Self::Object(object) => object.into(),
+            Self::Missing | Self::Bytes(_) | Self::Other(_) => Json::Null,
+        }
+    }
+
+    /// As a CSV file would have it, if it could.
+    pub fn text(&self) -> Option<Cow<'_, str>> {
+        match self {
+            Self::Number(number) if !number.is_nan() => Some(number.to_string().into()),
+            Self::Missing | Self::Number(_) => Some("".into()),
+            Self::Text(text) => Some(text.into()),
+            _ => None,
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
         match self {
             Self::Missing => "missing",
             Self::Number(_) => "a number",
             Self::Text(_) => "text",
             Self::Bytes(_) => "bytes",
             Self::List(_) => "a list",
+            Self::Object(_) => "an object",
             Self::Other(kind) => kind,
         }
     }
 
     /// A finite float32, or text that spells one. `advice` says what to do about anything else.
-    pub(super) fn number(&self, advice: &str) -> Result<f64> {
+    pub(crate) fn number(&self, advice: &str) -> Result<f64> {
         match self {
             Self::Number(number) if (*number as f32).is_finite() => Ok(*number),
             Self::Number(number) => bail!("{number} is not a finite float32"),

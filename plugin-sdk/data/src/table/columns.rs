@@ -6,6 +6,7 @@ use trainer_sdk::Named;
 use trainer_sdk::prelude::*;
 
 use super::{Cell, Config, Notes};
+use crate::features::Cells;
 use crate::identifiers::Identifiers;
 use crate::labels::trained;
 use crate::{excerpt, unknown_column};
@@ -35,12 +36,12 @@ impl Values {
         found.or_else(|| self.by_name.get(&name.trim().to_lowercase())).copied()
     }
 
-    fn require(&mut self, key: &str, name: &str) -> Result<Column> {
+    pub fn require(&mut self, key: &str, name: &str) -> Result<Column> {
         let column = self.column(name);
         column.ok_or_else(|| unknown_column(key, name, self.cells.iter().map(|(name, _)| &**name)))
     }
 
-    fn column(&mut self, name: &str) -> Option<Column> {
+    pub fn column(&mut self, name: &str) -> Option<Column> {
         self.place(name, usize::MAX).map(|place| self.column_at(place))
     }
 
@@ -103,6 +104,7 @@ pub struct Columns {
     /// For each name under `ignore` that no row has had so far, the error that it is.
     pub unmet: Vec<(Column, Error)>,
     pub identifiers: Identifiers,
+    pub cells: Cells,
 }
 
 impl Columns {
@@ -133,9 +135,7 @@ impl Columns {
                 .collect();
             let is_feature = |&at: &usize| {
                 let name = &first.cells[at].0;
-                // pandas saves an index without a name under this one.
-                let is_index = name.starts_with("__index_level_") || notes.index.contains(name);
-                (!is_index || config.keep.has(name))
+                (!notes.is_index(name) || config.keep.has(name))
                     && ignored.iter().chain(&label).all(|other| other.place != at)
             };
             let (features, others): (Vec<_>, Vec<_>) = (0..first.cells.len()).partition(is_feature);
@@ -152,14 +152,17 @@ impl Columns {
         });
         let label = label.filter(|_| !(is_prediction && are_lists));
         let ignored = ignored.filter(|_| !is_prediction);
-        let identifiers = match &input {
-            Input::Features(features) if role.training.is_none() => {
-                let names: Vec<_> = features.iter().map(|it| it.name.clone()).collect();
-                Identifiers::new(&names, &config.keep)?
-            }
-            _ => Identifiers::default(),
+        let names = match &input {
+            Input::Features(features) => features.iter().map(|it| it.name.clone()).collect(),
+            Input::Whole(_) => Vec::new(),
         };
-        Ok(Self { input, label, ignored, unmet: unmet.collect(), identifiers })
+        let settings = config.settings();
+        let cells = Cells::new(&names, &settings)?;
+        let identifiers = match role.training.is_none() && !names.is_empty() {
+            true => Identifiers::new(&names, &config.keep.with(settings.all_categorical()))?,
+            false => Identifiers::default(),
+        };
+        Ok(Self { input, label, ignored, unmet: unmet.collect(), identifiers, cells })
     }
 
     fn input_among(first: &Values, features: &[usize]) -> Result<Input> {

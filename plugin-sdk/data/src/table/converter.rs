@@ -11,7 +11,8 @@ use crate::labels::{Labels, Task, classes_up_to, trained};
 use crate::pictures::{Channels, LOOKED_AT};
 use crate::records::RecordWriter;
 
-const USE_IGNORE: &str = "list the column under `ignore`, or make it the whole `input`";
+const USE_IGNORE: &str =
+    "list the column under `ignore` or `categorical`, or make it the whole `input`";
 
 pub struct Converter<'a> {
     config: &'a Config,
@@ -78,18 +79,23 @@ impl<'a> Converter<'a> {
         };
         columns.unmet.retain(|(column, _)| !values.has(column));
         let answer = columns.label.as_ref().map(|label| {
-            let names = notes.classes.iter().find(|(column, _)| *column == label.name);
-            let names = names.map(|(_, names)| &names[..]);
-            values.take(label, |cell| targets.read(cell, names, number, writer))
+            values.take(label, |cell| targets.read(cell, notes.classes_of(label), number, writer))
         });
         let answer = answer.unwrap_or(Ok(StoredTarget::None))?;
         let input = match &columns.input {
             Input::Whole(column) => values.take(column, |cell| inputs.read_whole(cell))?,
             Input::Features(features) => {
-                let numbers = features.iter().map(|it| values.take(it, |it| it.number(USE_IGNORE)));
+                let (cells, identifiers) = (&mut columns.cells, &mut columns.identifiers);
+                let numbers = features.iter().enumerate().map(|(place, column)| {
+                    values.take(column, |it| cells.read_cell(place, &it, USE_IGNORE))
+                });
                 let numbers = numbers.collect::<Result<Vec<_>>>()?;
-                columns.identifiers.see(|place| numbers[place]);
-                inputs.read_whole(Cell::List(numbers.into_iter().map(Cell::Number).collect()))?
+                identifiers.see(|place| numbers[place]);
+                match cells.is_plain() {
+                    true => inputs
+                        .read_whole(Cell::List(numbers.into_iter().map(Cell::Number).collect()))?,
+                    false => inputs.read_floats(&numbers)?,
+                }
             }
         };
         if inputs.is_image && rows.length() < LOOKED_AT {
@@ -142,11 +148,25 @@ impl<'a> Converter<'a> {
             None => {}
         }
         let rows = self.rows.finish(&mut self.writer)?;
-        self.writer.finish_with(&Summary { paths, rows, fields, images, target })
+        self.writer.finish_with(&Summary {
+            paths,
+            rows,
+            fields,
+            images,
+            target,
+            categories: columns.cells.finish(),
+        })
     }
 }
 
 impl Inputs {
+    /// They may have gaps.
+    fn read_floats(&mut self, numbers: &[f64]) -> Result<Tensor> {
+        ensure!(self.dtype == DType::Float32, key = "dtype", "encoded features are float32");
+        self.extent.include(&[numbers.len()])?;
+        Ok(Tensor::vector(numbers.iter().map(|&it| it as f32).collect()))
+    }
+
     fn read_whole(&mut self, cell: Cell) -> Result<Tensor> {
         let (first, own) = (*self.kind.get_or_insert(cell.kind()), cell.kind());
         ensure!(own == first, "it is {own} here, and {first} in the first row");
@@ -182,24 +202,15 @@ impl Targets {
         let is_list = matches!(cell, Cell::List(_));
         let is_alike = *self.are_lists.get_or_insert(is_list) == is_list;
         ensure!(is_alike, "some labels are lists, and some are not");
-        if let (Cell::Number(class), Some(names)) = (&cell, names) {
-            return self.labels.read_named(*class, names, number).map(StoredTarget::One);
+        if !is_list {
+            return self.labels.read_cell(&cell, names, number).map(StoredTarget::One);
         }
-        let text = match cell {
-            Cell::Missing => String::new(),
-            Cell::Number(number) => format!("{number:?}"),
-            Cell::Text(text) => text,
-            Cell::List(_) => {
-                let tensor = cell.tensor(self.dtype)?;
-                for &class in tensor.values::<i64>().unwrap_or_default() {
-                    ensure!(class >= 0 || class == Field::NO_CLASS, "{class} cannot be a class");
-                    self.largest = self.largest.max(class);
-                }
-                self.extent.include(&tensor.shape)?;
-                return Stored::write(writer, tensor).map(StoredTarget::Many);
-            }
-            other => bail!("it is {}, which cannot be a label", other.kind()),
-        };
-        self.labels.read_plain(&text, number).map(StoredTarget::One)
+        let tensor = cell.tensor(self.dtype)?;
+        for &class in tensor.values::<i64>().unwrap_or_default() {
+            ensure!(class >= 0 || class == Field::NO_CLASS, "{class} cannot be a class");
+            self.largest = self.largest.max(class);
+        }
+        self.extent.include(&tensor.shape)?;
+        Stored::write(writer, tensor).map(StoredTarget::Many)
     }
 }

@@ -1,4 +1,5 @@
-//! A dataset over any format that has rows of named values. They are converted once, into the index.
+//! A dataset over any format that has rows of named values. They are converted once, into the
+//! index.
 
 mod cell;
 mod columns;
@@ -7,15 +8,20 @@ mod converter;
 use std::marker::PhantomData;
 
 pub use cell::{Cell, Extent};
+pub use columns::{Column, Values};
 use percent_encoding::percent_decode_str;
 use trainer_sdk::prelude::*;
 use trainer_sdk::{Named, with_dtype};
 
 use self::converter::Converter;
+use crate::features::{
+    Categorical, Embedded, Missing, ScaleLabel, Settings, Standardize, Tabular, Vocabularies,
+};
 use crate::folders::parent;
 use crate::identifiers::Keep;
 use crate::labels::{Label, Target, Task};
 use crate::pictures::{self, Channels, with_input};
+use crate::profile;
 use crate::records::Records;
 use crate::splits::{AllSplits, Splits};
 use crate::text::Encoding;
@@ -32,7 +38,33 @@ pub trait Format: 'static {
     }
 
     /// An error of `visit` must come back with the file and the row before it.
-    fn read(path: &str, encoding: &Encoding, visit: Visitor) -> Result<()>;
+    fn read(path: &str, dialect: &Dialect, visit: Visitor) -> Result<()>;
+
+    /// As [`read`](Self::read), for a file under `root`, with the columns that its folders stand
+    /// for.
+    fn read_under(root: &str, path: &str, dialect: &Dialect, visit: Visitor) -> Result<()> {
+        let inner = path.strip_prefix(root).unwrap_or(path);
+        let partition: Named<_> = parent(inner).split('/').filter_map(partition_column).collect();
+        Self::read(path, dialect, &mut |mut cells, number| {
+            for (name, value) in &partition {
+                if cells.iter().all(|(other, _)| other != name) {
+                    let cell =
+                        value.parse().map_or_else(|_| Cell::Text(value.clone()), Cell::Number);
+                    cells.push((name.clone(), cell));
+                }
+            }
+            visit(cells, number)
+        })
+    }
+}
+
+/// How a text file is read.
+pub struct Dialect<'a> {
+    pub encoding: &'a Encoding,
+    /// By default it is found.
+    pub delimiter: Option<char>,
+    /// Names that a header should have, by which it is found under any title.
+    pub expected: &'a [&'a str],
 }
 
 /// What a file says of its columns.
@@ -42,6 +74,17 @@ pub struct Notes {
     pub classes: Named<Vec<String>>,
     /// Columns that only name the rows, as a data frame's index does.
     pub index: Vec<String>,
+}
+
+impl Notes {
+    pub fn classes_of(&self, column: &Column) -> Option<&[String]> {
+        self.classes.iter().find(|(name, _)| *name == column.name).map(|(_, names)| &names[..])
+    }
+
+    /// pandas saves an index that has no name under one of its own.
+    pub fn is_index(&self, column: &str) -> bool {
+        column.starts_with("__index_level_") || self.index.iter().any(|it| it == column)
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -61,6 +104,14 @@ pub struct Config {
     ignore: Vec<String>,
     #[serde(default)]
     keep: Keep,
+    #[serde(default)]
+    categorical: Categorical,
+    #[serde(default)]
+    embedded: Embedded,
+    missing: Option<Missing>,
+    #[serde(default)]
+    standardize: Standardize,
+    scale_label: Option<ScaleLabel>,
     /// The shape of `input`, such as `[1, 8, 8]`. By default, lists keep their own, and features
     /// have the training set's or else are flat.
     shape: Option<Vec<usize>>,
@@ -75,6 +126,17 @@ pub struct Config {
     encoding: Encoding,
     #[serde(default)]
     all_splits: AllSplits,
+    /// For `trainer init`: the index is a description of the columns, and no dataset.
+    #[serde(default)]
+    #[schemars(skip)]
+    profile: bool,
+}
+
+impl Config {
+    fn settings(&self) -> Settings {
+        let keys = (self.categorical.clone(), self.embedded.clone(), self.missing);
+        Settings::new(keys, self.standardize, self.scale_label, self.shape.is_some())
+    }
 }
 
 /// A tensor's little-endian elements in the index, or an image file's bytes.
@@ -121,6 +183,8 @@ struct Summary {
     fields: Vec<Field>,
     images: Option<Channels>,
     target: Option<Target>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    categories: Vocabularies,
 }
 
 /// Spark and pandas move a column that they partition by into folders named `COLUMN=VALUE`.
@@ -136,6 +200,10 @@ impl<F: Format> Dataset for Table<F> {
     type Config = Config;
 
     fn build_index(config: Config, role: &Role) -> Result<()> {
+        let dialect = Dialect { encoding: &config.encoding, delimiter: None, expected: &[] };
+        if config.profile {
+            return profile::write::<F>(&config.path, &dialect);
+        }
         let mut converter = Converter::new(&config, role)?;
         if let Some(images) = pictures::instead_of(&config.path, F::EXTENSIONS, role)? {
             let column = config.input.clone().unwrap_or_default();
@@ -146,18 +214,8 @@ impl<F: Format> Dataset for Table<F> {
         }
         let paths = Splits::new(config.all_splits, role).shards_at(&config.path, F::EXTENSIONS)?;
         for (file, path) in paths.iter().enumerate() {
-            let inner = path.strip_prefix(&config.path).unwrap_or(path);
-            let partition: Named<_> =
-                parent(inner).split('/').filter_map(partition_column).collect();
             converter.notes = F::notes(path)?;
-            F::read(path, &config.encoding, &mut |mut cells, number| {
-                for (name, value) in &partition {
-                    if cells.iter().all(|(other, _)| other != name) {
-                        let cell =
-                            value.parse().map_or_else(|_| Cell::Text(value.clone()), Cell::Number);
-                        cells.push((name.clone(), cell));
-                    }
-                }
+            F::read_under(&config.path, path, &dialect, &mut |cells, number| {
                 converter.add(cells, file, number)
             })?;
         }
@@ -198,5 +256,15 @@ impl<F: Format> Dataset for Table<F> {
         let Row { file, number, .. } = self.0.rows.get(index)?;
         let path = &self.0.paths[file];
         Ok(if number == 0 { path.clone() } else { format!("{path}:{number}") })
+    }
+}
+
+impl<F: Format> Tabular for Table<F> {
+    fn settings(config: &Config) -> Settings {
+        config.settings()
+    }
+
+    fn categories(&self) -> &Vocabularies {
+        &self.0.categories
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use trainer_data::csv::Record;
 use trainer_data::{excerpt, unknown_column};
 use trainer_sdk::prelude::*;
 
 use crate::Config;
-use crate::records::Record;
 
 /// Columns by their place in a row.
 pub struct Columns {
@@ -39,11 +39,10 @@ impl Columns {
         let clash = label.is_some_and(|label| ignored.contains(&label));
         ensure!(!clash, key = "ignore", "the label's column cannot be ignored");
 
-        let width =
-            (0..header.width()).rfind(|&at| !header.cell(at).is_empty()).map_or(0, |at| at + 1);
+        let width = header.named_width();
         let (row_numbers, others): (Vec<_>, Vec<_>) = (0..width)
             .filter(|&at| Some(at) != label && !ignored.contains(&at))
-            .partition(|&at| is_row_number(header, at));
+            .partition(|&at| header.is_row_number(at));
         let (nameless, own): (Vec<_>, Vec<_>) =
             others.into_iter().partition(|&at| header.cell(at).is_empty());
         for at in row_numbers {
@@ -60,11 +59,6 @@ impl Columns {
         ensure!(!features.is_empty(), "{}: no column is left to be a feature", names.place);
         Ok(Self { features, label, width, nameless })
     }
-}
-
-/// pandas saves its index without a name, and calls it `Unnamed: 0` once it has read it back.
-fn is_row_number(header: &Record, at: usize) -> bool {
-    (at == 0 && header.cell(at).is_empty()) || header.cell(at).starts_with("Unnamed: 0")
 }
 
 /// Only the training set must have every ignored column: elsewhere a misspelling does no harm.

@@ -4,13 +4,15 @@
 //! with certainty is an error that names the line and the column.
 
 mod columns;
-mod header;
-mod records;
 mod rows;
 #[cfg(test)]
 mod tests;
 
 use trainer_data::Maskable;
+use trainer_data::features::{
+    Categorical, Embedded, Encoded, Missing, ScaleLabel, Settings, Standardize, Tabular,
+    Vocabularies,
+};
 use trainer_data::identifiers::Keep;
 use trainer_data::labels::{Label, Target, Task};
 use trainer_data::splits::AllSplits;
@@ -31,6 +33,14 @@ struct Config {
     ignore: Vec<String>,
     #[serde(default)]
     keep: Keep,
+    #[serde(default)]
+    categorical: Categorical,
+    #[serde(default)]
+    embedded: Embedded,
+    missing: Option<Missing>,
+    #[serde(default)]
+    standardize: Standardize,
+    scale_label: Option<ScaleLabel>,
     /// The shape of `input`, such as `[1, 8, 8]`. By default, the training set's, or else flat.
     shape: Option<Vec<usize>>,
     #[serde(default)]
@@ -44,6 +54,17 @@ struct Config {
     encoding: Encoding,
     #[serde(default)]
     all_splits: AllSplits,
+    /// For `trainer init`: the index is a description of the columns, and no dataset.
+    #[serde(default)]
+    #[schemars(skip)]
+    profile: bool,
+}
+
+impl Config {
+    fn settings(&self) -> Settings {
+        let keys = (self.categorical.clone(), self.embedded.clone(), self.missing);
+        Settings::new(keys, self.standardize, self.scale_label, self.shape.is_some())
+    }
 }
 
 /// The index holds the rows, and then this; a run that rescans keeps both in its checkpoints.
@@ -58,6 +79,8 @@ struct Csv {
     columns: Vec<String>,
     shape: Vec<usize>,
     target: Option<Target>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    categories: Vocabularies,
 }
 
 const WORDS_BEFORE_FEATURES: usize = 4;
@@ -113,4 +136,14 @@ impl Csv {
     }
 }
 
-dataset!(Maskable<Csv>);
+impl Tabular for Csv {
+    fn settings(config: &Config) -> Settings {
+        config.settings()
+    }
+
+    fn categories(&self) -> &Vocabularies {
+        &self.categories
+    }
+}
+
+dataset!(Maskable<Encoded<Csv>>);

@@ -113,7 +113,7 @@ fn errors_give_the_place_and_the_cause() {
         ("a,b,y\r\n1,2,0\r\n1,,0\r\n", "{}", "t.csv:3, column 2 (`b`): the cell is empty"),
         ("a,y\nNaN,0\n", "{}", "t.csv:2, column 1 (`a`): `NaN` is a missing value"),
         ("a,y\n1e39,0\n", "{}", "not a finite float32"),
-        ("a,y\nBob,0\n", "{}", "list it under `ignore`"),
+        ("a,y\nBob,0\n", "{}", "under `ignore`"),
         ("a,b,y\n1,0\n", "{}", "t.csv:2: the row has 2 cells"),
         ("a,y\n1,5,0\n", "{}", "t.csv:2: the row has 3 cells"),
         ("a,,y\n1,2,0\n", "{}", "t.csv:2, column 2: the header has no name"),

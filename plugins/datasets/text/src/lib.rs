@@ -1,6 +1,8 @@
 //! The bytes of a text file, as UTF-8 with LF line ends, cut into windows for a language model.
 //! A file that is saved that way is read in place; any other is converted into the index.
 
+mod tokenizer;
+
 use std::io::BufRead;
 
 use trainer_data::npy;
@@ -35,7 +37,10 @@ struct Text {
 impl Corpus for Text {
     type Config = Self;
 
-    fn index(config: Self, _role: &Role, writer: &mut index::Writer) -> Result<(Tokens, Cut)> {
+    fn index(config: Self, role: &Role, writer: &mut index::Writer) -> Result<(Tokens, Cut)> {
+        if role.training.is_none() {
+            tokenizer::keep()?;
+        }
         let Self { path, context, stride, part, raw, encoding } = config;
         let advised = |error: Error| Error { message: format!("{error}; or {USE_RAW}"), ..error };
         let (place, shelf, count) = if raw || is_verbatim(&path, &encoding).map_err(advised)? {

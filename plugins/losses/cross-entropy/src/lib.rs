@@ -2,6 +2,7 @@
 //!
 //! `output` is `[batch, classes, ..]`. A *place* is one set of scores: `[batch, ..]`.
 
+use trainer_sdk::Ratio;
 use trainer_sdk::prelude::*;
 
 #[derive(Deserialize, JsonSchema)]
@@ -11,7 +12,8 @@ struct Config {
     smoothing: f32,
     /// A weight for each class. By default, all are 1.
     weights: Option<Vec<f32>>,
-    /// A class that counts in neither the loss nor any metric. `-100` never counts, whatever this is.
+    /// A class that counts in neither the loss nor any metric. `-100` never counts, whatever this
+    /// is.
     ignore_index: i64,
 }
 
@@ -25,11 +27,15 @@ struct CrossEntropy {
     config: Config,
     /// The fewest scores that leave no target without one.
     classes_needed: usize,
+    /// `target` is a row of the tokens that `input` is made of.
+    is_language: bool,
 }
 
 /// What each place adds to each total.
 struct Places<'g> {
     loss: Value<'g>,
+    /// With no smoothing and no class weights.
+    plain_loss: Value<'g>,
     weight: Value<'g>,
     correct: Value<'g>,
     count: Value<'g>,
@@ -50,15 +56,24 @@ impl GraphLoss for CrossEntropy {
             let usable = valid && weights.iter().any(|&weight| weight > 0.0);
             ensure!(usable, key = "weights", "weights must be 0 or more, and not all 0");
         }
-        let classes = data.field("target")?.classes.len();
+        let target = data.field("target")?;
+        let classes = target.classes.len();
+        let has_its_tokens =
+            |input: &Field| input.shape == target.shape && input.classes == target.classes;
+        let is_language =
+            classes > 0 && target.shape.len() == 1 && data.field("input").is_ok_and(has_its_tokens);
         let last_is_ignored =
             classes.checked_sub(1).is_some_and(|last| last as i64 == ignore_index);
-        Ok(Self { config, classes_needed: classes - usize::from(last_is_ignored) })
+        Ok(Self { config, is_language, classes_needed: classes - usize::from(last_is_ignored) })
     }
 
     fn objective(&self) -> Objective {
         let objective = Objective::new(Form::Graph).term("loss", 1.0, "weight");
-        objective.metric("accuracy", "count", Better::WhenHigher)
+        let objective = objective.metric("accuracy", "count", Better::WhenHigher);
+        match self.is_language {
+            true => objective.metric(Ratio::LOG_PERPLEXITY, "count", Better::WhenLower),
+            false => objective,
+        }
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {
@@ -72,6 +87,9 @@ impl GraphLoss for CrossEntropy {
         graph.output("weight", places.weight.sum_all()?)?;
         graph.output("accuracy", places.correct.sum_all()?)?;
         graph.output("count", places.count.sum_all()?)?;
+        if self.is_language {
+            graph.output(Ratio::LOG_PERPLEXITY, places.plain_loss.sum_all()?)?;
+        }
         graph.output("sample_loss", places.loss.sum_per_sample()?)
     }
 }
@@ -113,7 +131,9 @@ impl CrossEntropy {
             None => count,
         };
         let correct = (predicted.eq(class)?.float()? * count)?;
-        Ok(Places { loss: counted.select((-score)?, 0.0)?, weight, correct, count })
+        let likelihood = output.log_softmax(1)?.gather(1, class.unsqueeze(1)?)?.squeeze(1)?;
+        let [loss, plain_loss] = [score, likelihood].map(|it| counted.select((-it)?, 0.0));
+        Ok(Places { loss: loss?, plain_loss: plain_loss?, weight, correct, count })
     }
 
     fn soft_targets<'g>(&self, output: Value<'g>, target: Value<'g>) -> Result<Places<'g>> {
@@ -127,7 +147,8 @@ impl CrossEntropy {
         let correct = output.argmax(1)?.eq(target.argmax(1)?)?.float()?;
         // PyTorch divides by the number of places here, whatever the class weights are.
         let count = output.graph().scalar(loss.count() as f32)?;
-        Ok(Places { loss, weight: count, correct, count })
+        let plain_loss = (-(output.log_softmax(1)? * target)?.sum(&[1])?)?;
+        Ok(Places { loss, plain_loss, weight: count, correct, count })
     }
 
     fn weighted_log_probabilities<'g>(&self, output: Value<'g>) -> Result<Value<'g>> {

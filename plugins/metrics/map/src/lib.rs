@@ -73,7 +73,8 @@ fn rectangle([left, top, right, bottom]: [f64; 4]) -> Rectangle {
     [left, top, right - left, bottom - top]
 }
 
-/// The original ones where the dataset gives them, since an object that a crop lost was still missed.
+/// The original ones where the dataset gives them, since an object that a crop lost was still
+/// missed.
 fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
     let Ok(truths) = row::<f32>(batch, TRUTHS, sample) else {
         if batch.tensor(BOXES).is_err() {
@@ -100,6 +101,10 @@ fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
 impl Map {
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
         let frame = row(batch, FRAME, sample).map_or(Ok(Move::NONE), Move::from_frame)?;
+        ensure!(
+            !frame.scale[0].is_nan(),
+            "a rotated or sheared image cannot be scored against its original"
+        );
         let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
         let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
         let mut best: Vec<_> =

@@ -1,6 +1,9 @@
 //! GPT-2, with the names and layouts of transformers' `GPT2LMHeadModel`.
 
+use serde_json::json;
 use trainer_sdk::prelude::*;
+use trainer_text::attention::{Sight, attend};
+use trainer_text::{pretrained, tokens};
 
 /// The standard deviation of the initial weights.
 const DEVIATION: f32 = 0.02;
@@ -75,17 +78,33 @@ impl Model for Gpt {
             ensure!(own >= needed, key = key, "the data needs {needed}");
             Ok(own)
         };
-        let context = rows("context", context, length)?;
+        let context = rows("context", context, tokens::longest(length))?;
         let vocabulary = rows("vocabulary", vocabulary, tokens)?;
+
+        // Only GPT-2's own tokenizer is known to end a text with its last id.
+        let end = (vocabulary == 50_257).then_some(50_256);
+        pretrained::keep_config(&json!({
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_layer": layers,
+            "n_head": heads,
+            "n_embd": width,
+            "n_positions": context,
+            "vocab_size": vocabulary,
+            "embd_pdrop": dropout,
+            "resid_pdrop": dropout,
+            "attn_pdrop": 0.0,
+            "bos_token_id": end,
+            "eos_token_id": end,
+        }))?;
         Ok(Self { layers, heads, width, context, vocabulary, dropout })
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {
-        // Padding comes last, where no real token sees it, so any id will do for it.
-        let ids = graph.input("input")?.cast(DType::Int64)?.maximum(0)?;
+        let (ids, positions) = (tokens::ids(graph, "input")?, tokens::positions(graph)?);
         let length = ids.size(1)?;
         ensure!(length <= self.context, key = "context", "a sample has {length} tokens");
-        let [tokens, places] =
+        let [embedding, places] =
             [("wte", self.vocabulary), ("wpe", self.context)].map(|(name, rows)| {
                 graph.parameter(
                     &format!("transformer.{name}.weight"),
@@ -93,20 +112,20 @@ impl Model for Gpt {
                     Init::Normal((0.0, DEVIATION)),
                 )
             });
-        let tokens = tokens?;
-        let mut x =
-            nn::dropout((tokens.take(0, ids)? + places?.slice(0, 0..length))?, self.dropout)?;
+        let (embedding, sight) = (embedding?, Sight::within_documents(positions)?);
+        let x = (embedding.take(0, ids)? + tokens::by_position(places?, length, positions))?;
+        let mut x = nn::dropout(x, self.dropout)?;
         for layer in 0..self.layers {
-            x = self.block(x, &format!("transformer.h.{layer}"))?;
+            x = self.block(x, &format!("transformer.h.{layer}"), sight)?;
         }
-        let scores = nn::layer_norm(x, "transformer.ln_f")?.linear(tokens, None)?;
+        let scores = nn::layer_norm(x, "transformer.ln_f")?.linear(embedding, None)?;
         // Classes come second, as cross-entropy takes them.
         graph.output("output", scores.transpose(1, 2)?)
     }
 }
 
 impl Gpt {
-    fn block<'g>(&self, x: Value<'g>, name: &str) -> Result<Value<'g>> {
+    fn block<'g>(&self, x: Value<'g>, name: &str, sight: Sight<'g>) -> Result<Value<'g>> {
         let (shape, width) = (x.shape(), self.width);
         // GPT-2 scales the initial weights of residual projections down with depth.
         let onto = |x: Value<'g>, y, part: &str| {
@@ -123,9 +142,14 @@ impl Gpt {
         let all = all
             .reshape(&[shape[0], shape[1], 3, self.heads, width / self.heads])?
             .permute(&[2, 0, 3, 1, 4])?;
-        let attended = all.at(0, 0)?.attention(all.at(0, 1)?, all.at(0, 2)?, true)?;
-        let x = onto(x, attended.transpose(1, 2)?.reshape(&shape)?, "attn")?;
-
+        let parts @ [queries, keys, values] = [all.at(0, 0)?, all.at(0, 1)?, all.at(0, 2)?];
+        let attended = match sight {
+            Sight::Causal => {
+                queries.attention(keys, values, true)?.transpose(1, 2)?.reshape(&shape)?
+            }
+            _ => attend(parts, sight, 0.0)?,
+        };
+        let x = onto(x, attended, "attn")?;
         let normal = nn::layer_norm(x, &format!("{name}.ln_2"))?;
         onto(
             x,

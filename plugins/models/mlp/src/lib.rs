@@ -14,17 +14,21 @@ struct Config {
     /// The number of outputs. By default, a score for each class of `target`, or else `target`'s
     /// shape.
     outputs: Option<usize>,
+    /// The width of the embedding of each of a table's `embedded` columns.
+    embedding: usize,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { hidden: vec![128], dropout: 0.0, batch_norm: false, outputs: None }
+        Self { hidden: vec![128], dropout: 0.0, batch_norm: false, outputs: None, embedding: 8 }
     }
 }
 
 struct Mlp {
     config: Config,
     output_shape: Vec<usize>,
+    /// The values of a table's embedded columns, all told.
+    categories: Option<usize>,
 }
 
 impl Model for Mlp {
@@ -36,12 +40,24 @@ impl Model for Mlp {
         ensure!((0.0..1.0).contains(&dropout), key = "dropout", "{dropout} is not in [0, 1)");
         let fixed = data.field("input")?.fixed_shape().is_some();
         ensure!(fixed, "`input` varies in size, and dense layers need one size; crop it first");
-        Ok(Self { config, output_shape: nn::output_shape(outputs, data)? })
+        ensure!(config.embedding > 0, key = "embedding", "it must be at least 1");
+        let is_embedded = host::attributes::of_field("categories").must_be_read;
+        let categories =
+            data.field("categories").ok().filter(|_| is_embedded).map(|it| it.classes.len());
+        Ok(Self { config, categories, output_shape: nn::output_shape(outputs, data)? })
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {
         let Config { ref hidden, dropout, batch_norm, .. } = self.config;
         let mut x = graph.input("input")?.float()?.flatten()?;
+        if let Some(rows) = self.categories {
+            // Small at first, since the row for unseen values is never trained.
+            let init = Init::Normal((0.0, 0.01));
+            let table =
+                graph.parameter("embedding.weight", &[rows, self.config.embedding], init)?;
+            let embedded = table.take(0, graph.input("categories")?)?.flatten()?;
+            x = if x.count() == 0 { embedded } else { graph.concat(&[x, embedded], 1)? };
+        }
         for (n, &width) in hidden.iter().enumerate() {
             x = nn::linear(x, &format!("layers.{n}"), width)?;
             if batch_norm {

@@ -86,24 +86,11 @@ impl Jitter {
         random.shuffle(&mut changes);
         for (change, range) in changes {
             let amount = random.between(range);
-            let blend = |pixel: &mut T, other: f32| {
-                *pixel = T::within(amount * (*pixel).into() + (1.0 - amount) * other)
-            };
             match change {
-                Change::Brightness => pixels.iter_mut().for_each(|pixel| blend(pixel, 0.0)),
-                Change::Contrast => {
-                    let grey = colour::grey(pixels, channels);
-                    let mean = grey.iter().copied().map(T::to_f64).sum::<f64>() / grey.len() as f64;
-                    pixels.iter_mut().for_each(|pixel| blend(pixel, mean as f32));
-                }
-                Change::Saturation | Change::Hue if channels == 1 => {}
-                Change::Saturation => {
-                    let grey = colour::grey(pixels, channels);
-                    pixels
-                        .iter_mut()
-                        .zip(grey.iter().cycle())
-                        .for_each(|(pixel, &grey)| blend(pixel, grey.into()));
-                }
+                Change::Brightness => colour::adjust_brightness(pixels, amount),
+                Change::Contrast => colour::adjust_contrast(pixels, channels, amount),
+                Change::Saturation => colour::adjust_saturation(pixels, channels, amount),
+                Change::Hue if channels == 1 => {}
                 Change::Hue => turn_hues(pixels, amount),
             }
         }

@@ -163,7 +163,11 @@ fn frozen<'g>(graph: &'g Graph, name: &str, stored: &Stored) -> Result<Value<'g>
     let is_exact = exact.is_none();
     set_variable(
         name,
-        &VariableAttributes { dtype: stored.format.saved_type(), values: exact, file: None },
+        &VariableAttributes {
+            dtype: stored.format.saved_type(),
+            values: exact,
+            ..Default::default()
+        },
     )?;
     let variable = graph.frozen(name, shape, values(tensor.clone()))?;
     if is_exact { variable.cast(tensor.dtype()) } else { graph.constant(tensor) }

@@ -1,12 +1,13 @@
 //! Lines as rows of cells. A quoted cell may hold delimiters, line ends and doubled quotes.
 //!
-//! The `csv` crate's parser is asked for one cell at a time. Left to itself it would forgive a stray
-//! quote by merging rows, and take a quote after a space for text.
+//! The `csv` crate's parser is asked for one cell at a time. Left to itself it would forgive a
+//! stray quote by merging rows, and take a quote after a space for text.
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
-use trainer_data::lines::{Lines, MAX_LINE_BYTES};
-use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
+
+use crate::lines::{Lines, MAX_LINE_BYTES};
+use crate::text::Encoding;
 
 /// One row. Its cells share a buffer, so reading the next row into it allocates nothing.
 #[derive(Clone, Default)]
@@ -24,12 +25,40 @@ impl Record {
 
     /// A cell without its outer spaces. Past the last, cells are empty.
     pub fn cell(&self, column: usize) -> &str {
+        self.verbatim(column).trim()
+    }
+
+    /// With its outer spaces, which a tokenizer may count.
+    pub fn verbatim(&self, column: usize) -> &str {
         let Some(&end) = self.ends.get(column) else { return "" };
-        self.text[column.checked_sub(1).map_or(0, |before| self.ends[before])..end].trim()
+        &self.text[column.checked_sub(1).map_or(0, |before| self.ends[before])..end]
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &str> {
         (0..self.width()).map(|column| self.cell(column))
+    }
+
+    /// For a header: pandas saves its index without a name, and calls it `Unnamed: 0` once it has
+    /// read it back.
+    pub fn is_row_number(&self, column: usize) -> bool {
+        (column == 0 && self.cell(column).is_empty()) || self.cell(column).starts_with("Unnamed: 0")
+    }
+
+    /// For a header: its width, without what trailing delimiters add.
+    pub fn named_width(&self) -> usize {
+        (0..self.width()).rfind(|&at| !self.cell(at).is_empty()).map_or(0, |at| at + 1)
+    }
+
+    /// `wanted` is the header's [`named_width`](Self::named_width).
+    pub fn check_width(&self, path: &str, header: &Self, wanted: usize) -> Result<()> {
+        let found = self.width();
+        ensure!(
+            found >= wanted && (wanted..found).all(|at| self.cell(at).is_empty()),
+            "{path}:{}: the row has {found} cells, and the header on line {} names {wanted} columns",
+            self.line,
+            header.line
+        );
+        Ok(())
     }
 
     /// The cells that are not empty.
@@ -101,7 +130,9 @@ impl<'a> Records<'a> {
         let is_padding = |it: char| it != self.delimiter && it != '\n' && it.is_whitespace();
         let rest = self.line[self.parsed..].trim_start_matches(is_padding);
         let (is_quoted, start, mut quotes) = (rest.starts_with('"'), record.text.len(), 0);
-        self.parsed = self.line.len() - rest.len();
+        if is_quoted {
+            self.parsed = self.line.len() - rest.len();
+        }
         loop {
             let rest = &self.line[self.parsed..];
             let (result, read, written) =

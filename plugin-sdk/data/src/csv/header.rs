@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use trainer_data::lines::Lines;
-use trainer_data::numbers::is_numeric;
-use trainer_data::text::Encoding;
 use trainer_sdk::prelude::*;
 
-use crate::Config;
-use crate::records::{Record, Records};
+use super::records::{Record, Records};
+use crate::lines::Lines;
+use crate::numbers::is_numeric;
+use crate::table::Dialect;
+use crate::text::Encoding;
 
 const DELIMITERS: [char; 4] = [',', ';', '\t', '|'];
 const ROWS_EXAMINED: usize = 50;
@@ -30,15 +30,15 @@ struct Evidence {
     width: usize,
 }
 
-/// `expected` are names that the header should have: the label's, and the training set's columns.
-pub fn locate(path: &str, config: &Config, expected: &[&str]) -> Result<Header> {
-    let declared = declared_delimiter(path, &config.encoding)?;
-    let delimiters = config.delimiter.or(declared).map_or(DELIMITERS.to_vec(), |one| vec![one]);
+pub fn locate(path: &str, &Dialect { encoding, delimiter, expected }: &Dialect) -> Result<Header> {
+    check_delimiter(delimiter)?;
+    let declared = declared_delimiter(path, encoding)?;
+    let delimiters = delimiter.or(declared).map_or(DELIMITERS.to_vec(), |one| vec![one]);
     let expected = expected.iter().map(|name| name.trim().to_lowercase()).collect();
     let mut best: Option<(Evidence, Header)> = None;
     let mut first_error = None;
     for delimiter in delimiters {
-        let (mut rows, error) = top_rows(path, &config.encoding, delimiter)?;
+        let (mut rows, error) = top_rows(path, encoding, delimiter)?;
         first_error = first_error.or(error);
         rows.retain(|row| declared.is_none() || row.line > 1);
         let Some((titles, evidence)) = header_among(&rows, &expected) else { continue };
@@ -55,6 +55,13 @@ pub fn locate(path: &str, config: &Config, expected: &[&str]) -> Result<Header> 
         header.names.line
     );
     Ok(header)
+}
+
+fn check_delimiter(delimiter: Option<char>) -> Result<()> {
+    let Some(delimiter) = delimiter else { return Ok(()) };
+    let usable = !delimiter.is_alphanumeric() && !"\"\r\n.+-".contains(delimiter);
+    ensure!(usable, key = "delimiter", "{delimiter:?} cannot be a delimiter");
+    Ok(())
 }
 
 /// Excel reads a first line such as `sep=;` as the delimiter.
@@ -84,7 +91,8 @@ fn top_rows(
     Ok((rows, None))
 }
 
-/// The first row with the most expected names, or else the first that is about as full as the table.
+/// The first row with the most expected names, or else the first that is about as full as the
+/// table.
 fn header_among(rows: &[Record], expected: &HashSet<String>) -> Option<(usize, Evidence)> {
     let filled: Vec<_> = rows.iter().map(|row| row.filled().count()).collect();
     let usual = {

@@ -1,0 +1,285 @@
+//! `--from`: a run that goes on from another's checkpoint, with changes.
+
+use std::path::{Path, absolute};
+use std::sync::Arc;
+
+use trainer_base::text::printable;
+use trainer_base::{ConfigError, Fault, Limits};
+use trainer_checkpoint::{CONFIG, Checkpoint, Entry, Lineage, RunView, Unusable};
+use trainer_config::{Config, Differences, Source, anchored};
+use trainer_control::{ControlPlugins, EVALUATION_SET};
+use trainer_executor::state::HostState;
+use trainer_setup::identity::{Identity, data_changes};
+use trainer_setup::preflight::Run;
+use trainer_setup::{Resolved, empty_state};
+
+use crate::args::TrainArgs;
+use crate::control_plugins::SupervisorPlugins;
+use crate::resume::{ResumePoint, excuse, save_policy, warn_of_rounding};
+
+const BY_WEIGHTS: &str = "To start from its weights alone, leave out --from, and set \
+                          model.weights to a checkpoint's folder.";
+
+/// With `--from` and no `--config`, it is that run's, as are the folders of plugins.
+pub fn load_config(args: &mut TrainArgs) -> Result<(Source, Config), ConfigError> {
+    let Some(from) = &args.from else { return Source::load(args.config(), &args.set) };
+    let from = absolute(from).map_err(|error| ConfigError::new("--from", error))?;
+    // A checkpoint's own folder names both.
+    let (run, named) =
+        match from.parent().filter(|it| it.ends_with("checkpoints")).and_then(Path::parent) {
+            Some(run) => (run, from.file_name().map(|it| it.to_string_lossy().into_owned())),
+            None => (&*from, None),
+        };
+    let is_stored = args.config.is_none();
+    let loaded = Source::load(args.config.get_or_insert_with(|| run.join(CONFIG)), &args.set);
+    // Such a key is the cause, if it makes others wrong.
+    let obstacles = args.set.iter().filter_map(|set| Some(format!("{set}: {}", obstacle(set)?)));
+    let (mut source, mut config) = loaded.map_err(|error| error.with_lines(obstacles))?;
+    if let Some(described) = RunView::new(run, &Limits::default()).described().filter(|_| is_stored)
+    {
+        source.base = described.origin.base;
+        if let (Some(spelt), Some(toml::Value::String(path))) =
+            (described.train_path, config.data.train.options.get_mut("path"))
+            && anchored(&source.base, &spelt) == Path::new(path)
+        {
+            *path = spelt;
+        }
+        match args.plugins.is_empty() {
+            true => {
+                args.plugins =
+                    described.origin.plugins.into_iter().filter(|it| it.exists()).collect()
+            }
+            // The plugins that are named here may be fixed ones.
+            false => config.visit_plugins(|_, _, table| {
+                table.sha256 = None;
+                Ok(())
+            })?,
+        }
+    }
+    let checkpoint = named.or(args.checkpoint.clone()).unwrap_or_else(|| "last".into());
+    config.from = Some(trainer_config::Parent { run: run.to_string_lossy().into(), checkpoint });
+    Ok((source, config))
+}
+
+/// Why a change to the key that `change` starts with can never carry over. What the checkpoint's
+/// tensors cannot serve is found when they are loaded.
+fn obstacle(change: &str) -> Option<&'static str> {
+    let key = change.split([' ', '=']).next().unwrap_or_default();
+    let is_under = |table: &str| {
+        key.strip_prefix(table).is_some_and(|it| it.is_empty() || it.starts_with('.'))
+    };
+    Some(match key {
+        _ if ["model.plugin", "model.weights", "model.lora"].into_iter().any(is_under) => {
+            "the checkpoint has the model"
+        }
+        _ if is_under("optimizer") && key.ends_with(".kind") => {
+            "the optimizer's state is that of its algorithm"
+        }
+        "sampler.plugin" => "the position is in the sampler's order",
+        "data.eval.holdout" => "samples would change sides",
+        "data.train.sha256" | "data.train.read" => return None,
+        _ if is_under("data.train") && !is_under("data.train.transforms") => {
+            "the position is in the training set"
+        }
+        _ => return None,
+    })
+}
+
+/// A key that the order of an epoch's samples depends on.
+fn is_of_order(change: &&String) -> bool {
+    ["seed ", "train.batch ", "sampler."].iter().any(|key| change.starts_with(key))
+}
+
+pub struct Parent {
+    folder: RunView,
+    which: String,
+    /// Those that `which` names, the newest first.
+    entries: Vec<Entry>,
+    /// A phrase for each key that differs.
+    pub changes: Vec<String>,
+    differences: Differences,
+}
+
+impl Parent {
+    /// `config` is the new run's, as it will be stored.
+    pub fn open(
+        resolved: &mut Resolved,
+        config: &toml::Table,
+        out: &Path,
+    ) -> Result<Option<Self>, ConfigError> {
+        let Some(Ok(trainer_config::Parent { run, checkpoint: which })) =
+            config.get("from").cloned().map(toml::Value::try_into)
+        else {
+            return Ok(None);
+        };
+        let folder = RunView::new(run.as_ref(), &resolved.config.limits);
+        if out.canonicalize().is_ok_and(|it| it == folder.path()) {
+            return Err(ConfigError::new(
+                "--out",
+                "it is the folder of --from; the new run needs its own",
+            ));
+        }
+        let stored = folder
+            .config()
+            .map_err(|error| ConfigError::new("--from", error))?
+            .and_then(|it| it.parse().ok());
+        let mut stored: toml::Table = stored.ok_or_else(|| {
+            ConfigError::new(format_args!("--from {run}"), "it is not a run folder")
+        })?;
+        stored.insert("from".into(), config["from"].clone());
+        let best: Option<Vec<String>> =
+            stored.get("checkpoint").and_then(|it| it.get("best")?.clone().try_into().ok());
+        let entries = folder.checkpoints().named(&which, &best.unwrap_or_default())?;
+        let differences = Differences::between(&stored, config);
+        let this = Self { changes: differences.in_settings(), folder, which, entries, differences };
+
+        let moves_holdout = |change: &str| {
+            resolved
+                .config
+                .data
+                .holdout()
+                .filter(|_| change.starts_with("seed "))
+                .map(|_| "it decides the holdout")
+        };
+        let obstacles = Vec::from_iter(
+            this.changes
+                .iter()
+                .filter_map(|it| Some(format!("{it}: {}", obstacle(it).or(moves_holdout(it))?))),
+        );
+        if this.entries.is_empty() {
+            return Err(this.folder.checkpoints().lacking(&this.which));
+        } else if !obstacles.is_empty() {
+            return Err(this.refuse(
+                "these changes cannot carry over",
+                obstacles.into_iter().chain([BY_WEIGHTS.into()]),
+            ));
+        }
+        this.folder.described().inspect(|it| resolved.keep_classes(&it.dataset));
+        resolved.go_on_in(&this.folder);
+        if let Some(preparation) = resolved
+            .preparation
+            .get_mut()
+            .filter(|_| this.changes.iter().any(|it| it.starts_with("data.")))
+        {
+            preparation.holdout_transforms.clear();
+        }
+        Ok(Some(this))
+    }
+
+    fn refuse(&self, why: &str, lines: impl IntoIterator<Item = String>) -> ConfigError {
+        ConfigError::new(format_args!("--from {}", self.folder.path().display()), why)
+            .with_lines(lines)
+    }
+
+    /// What that run had read of the training set and the model, once that is found to be
+    /// unchanged.
+    pub fn identity(&self, resolved: &Resolved) -> Result<Identity, ConfigError> {
+        let unread = |error| ConfigError::new("--from", error);
+        let mut identity = Identity::read(&self.folder, self.entries[0].step).map_err(unread)?;
+        let is_rescanned = resolved.config.data.train.rescan;
+        if is_rescanned {
+            identity.hold_index(&self.folder).map_err(unread)?;
+        }
+        identity.forget(|table| table != "model" && (table != "data.train" || is_rescanned));
+        let changes = identity.verify(&resolved.places(), resolved.config.limits.io);
+        self.unless_changed(changes).map(|()| identity)
+    }
+
+    fn unless_changed(&self, changes: Vec<String>) -> Result<(), ConfigError> {
+        let lines =
+            changes.iter().chain(&self.differences.in_place).cloned().chain([BY_WEIGHTS.into()]);
+        if changes.is_empty() {
+            Ok(())
+        } else {
+            Err(self.refuse("that run was on other data", lines))
+        }
+    }
+
+    /// `removed` are failed samples that have since been removed from the data.
+    pub fn resume_point(
+        &self,
+        resolved: &Resolved,
+        run: &Run,
+        removed: &[(usize, u64)],
+        lineage: &mut Option<Lineage>,
+    ) -> Result<ResumePoint, ConfigError> {
+        let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
+        let (entry, mut checkpoint) = self.read(run, &state)?;
+        checkpoint.data.retain(|key, _| key == "data.train" && !resolved.config.data.train.rescan);
+        self.unless_changed(data_changes(&checkpoint.data, &run.data))?;
+        warn_of_rounding(&checkpoint, run);
+
+        let (mut train_state, step) = (checkpoint.train_state, entry.step);
+        let cursor = &mut train_state.cursor;
+        cursor.length = resolved.config.train.length();
+        let reordering = Vec::from_iter(self.changes.iter().filter(is_of_order).cloned());
+        if !cursor.is_at_epoch_end() && !reordering.is_empty() {
+            let why = format!("step {step} is within an epoch, whose order these would change");
+            return Err(self.refuse(&why, reordering));
+        } else if !cursor.lies_within(cursor.length)
+            || cursor.is_at_end() && !self.changes.is_empty()
+        {
+            let why = format!(
+                "no step is left after step {step}; raise train.epochs or train.max_steps, or choose an earlier --checkpoint"
+            );
+            return Err(self.refuse(&why, self.changes.clone()));
+        }
+
+        // Whatever fails here is refused, so retries are not reported.
+        let mut plugins = SupervisorPlugins::new(resolved, run, drop);
+        let refuse = |fault: Fault| {
+            resolved.refuse(fault.plugin_kind.as_deref().unwrap_or("sampler"), &fault)
+        };
+        if !self.differences.in_rates.is_empty() {
+            cursor.plugins.scheduler = plugins.states().map_err(refuse)?.scheduler;
+        }
+        plugins.try_states(&cursor.plugins).map_err(refuse)?;
+        // Early stopping gives other settings a chance of their own.
+        if !self.changes.is_empty() {
+            train_state.history.evaluations.clear();
+        }
+        if self.changes.iter().any(|it| it.starts_with("data.eval")) {
+            Arc::make_mut(&mut train_state.skipped_samples).forget(EVALUATION_SET);
+        }
+        excuse(&mut train_state, run, removed);
+
+        let path = self.folder.checkpoints().path(entry);
+        self.changes.iter().for_each(|change| tracing::info!("{}", printable(change)));
+        *lineage = Some(Lineage {
+            checkpoint: path.to_string_lossy().into(),
+            step,
+            changes: self.changes.clone(),
+        });
+        Ok(ResumePoint {
+            train_state,
+            state,
+            frozen_sha256: None,
+            saves: save_policy(resolved),
+            resumed_from: Some(path),
+        })
+    }
+
+    fn read(&self, run: &Run, state: &HostState) -> Result<(&Entry, Checkpoint), ConfigError> {
+        let checkpoints = self.folder.checkpoints();
+        for entry in &self.entries {
+            match checkpoints
+                .read(entry, &run.state_layout, &|buffer, bytes| state.write(buffer, bytes))
+            {
+                Ok(checkpoint) => return Ok((entry, checkpoint)),
+                Err(Unusable::Damaged(why)) => tracing::warn!(
+                    "checkpoint {} is damaged, and is ignored: {why}",
+                    printable(&entry.name())
+                ),
+                Err(Unusable::Unfit(why)) => {
+                    let lines = [why]
+                        .into_iter()
+                        .chain(self.differences.in_result.clone())
+                        .chain([BY_WEIGHTS.into()]);
+                    return Err(self.refuse("its checkpoint does not fit these settings", lines));
+                }
+                Err(Unusable::Unread(error)) => return Err(ConfigError::new("--from", error)),
+            }
+        }
+        Err(checkpoints.lacking(&self.which))
+    }
+}

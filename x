@@ -19,7 +19,8 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
-  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect or ocr
+  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr or
+                             speech-commands
   lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
@@ -127,6 +128,7 @@ lint_python() {
 lint_rust() {
     need_rust_linters
     cargo fmt --all --check
+    rustfmt --check --edition 2024 examples/speech-commands/src/lib.rs tests/guests/*.rs
     cargo clippy "${shared[@]}" --all-targets -- -D warnings
     RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps "${published[@]}"
 }
@@ -318,7 +320,7 @@ task_dist() {
     for shell in bash fish zsh; do
         "$trainer" completions "$shell" >"target/dist/$name/completions/trainer.$shell"
     done
-    rm -rf "target/dist/$name/examples/data"
+    rm -rf "target/dist/$name"/examples/{data,speech-commands/{plugins,runs,target,trainer_sdk}}
     tar -C target/dist -czf "target/dist/$name.tar.gz" "$name"
     rm -r "target/dist/$name"
     need_venv target/tools/packaging requirements/package.txt

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from . import docstrings, fashion_mnist, lines, scenes, tables
+from . import docstrings, fashion_mnist, lines, scenes, tables, words
 
 COUNTS = {
     "ocr": 8000,
@@ -14,6 +14,7 @@ COUNTS = {
     "topics": 800,
     "chat": 256,
     "tables": 0,
+    "speech-commands": 800,
 }
 
 
@@ -45,6 +46,8 @@ def main() -> None:
             docstrings.write_chats(out, count)
         case "tables":
             tables.write(out)
+        case "speech-commands":
+            words.write(out, {"train": count, "eval": count // 4})
         case "gpt":
             # The reference that Python's `help` shows is the one long text that every Python has.
             (out / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")

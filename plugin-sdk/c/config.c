@@ -125,3 +125,18 @@ char *tr_schema(const tr_key *keys) {
     free(required);
     return schema;
 }
+
+char *tr_declaring_schema(const tr_key *keys, unsigned depends_on) {
+    static const char *const names[] = {"randomness", "batch",      "padding",
+                                        "target",     "unlabelled", "order"};
+    char *plain = tr_schema(keys), *schema = tr_format("{\"x-depends-on\":[");
+    const char *comma = "";
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (!(depends_on >> i & 1)) continue;
+        tr_append(&schema, "%s\"%s\"", comma, names[i]);
+        comma = ",";
+    }
+    tr_append(&schema, "],%s", plain + 1);
+    free(plain);
+    return schema;
+}

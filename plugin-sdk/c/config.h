@@ -31,4 +31,18 @@ bool tr_parse(const tr_key *keys, const char *json);
 // A new string, for the caller to free.
 char *tr_schema(const tr_key *keys);
 
+// What the results of a model, loss or metric are meant to depend on. `trainer plugin check` then
+// reports that, and does not fail it. Join them with `|`.
+enum {
+    TR_ON_RANDOMNESS = 1,
+    TR_ON_BATCH = 2,
+    TR_ON_PADDING = 4,
+    TR_ON_TARGET = 8,
+    TR_ON_UNLABELLED = 16,
+    TR_ON_ORDER = 32,
+};
+
+// As `tr_schema`, with those listed in it.
+char *tr_declaring_schema(const tr_key *keys, unsigned depends_on);
+
 #endif

@@ -67,10 +67,11 @@ pub mod testing;
 
 pub use kinds::{Dataset, GraphLoss, Metric, Model, Sampler, SandboxLoss, Scheduler, Transform};
 pub use trainer_core::{
-    Batch, Better, DType, Decision, Description, Element, Elements, Epoch, EpochPlan, Error,
-    Evaluation, Field, Figure, Form, Gradient, Group, Key, LossValue, MAX_AXES, MAX_ELEMENTS, Mode,
-    Named, Objective, Observation, Progress, Random, Ratio, Request, Result, Role, Sample, Scoring,
-    Stage, Tensor, TensorType, Term, bail, ensure, find, with_dtype, with_elements,
+    Batch, Better, DType, Decision, Dependence, Description, Element, Elements, Epoch, EpochPlan,
+    Error, Evaluation, Field, Figure, Form, Gradient, Group, Key, LossValue, MAX_AXES,
+    MAX_ELEMENTS, Mode, Named, Objective, Observation, Progress, Random, Ratio, Request, Result,
+    Role, Sample, Scoring, Stage, Tensor, TensorType, Term, bail, ensure, find, with_dtype,
+    with_elements,
 };
 
 #[cfg(doctest)]
@@ -86,11 +87,11 @@ pub mod prelude {
     pub use crate::host::{self, File, files, images, index};
     pub use crate::schedule::{Span, WarmUp};
     pub use crate::{
-        Batch, Better, DType, Dataset, Decision, Description, Element, Epoch, EpochPlan, Error,
-        Evaluation, Field, Figure, Form, GraphLoss, Group, Key, LossValue, Metric, Mode, Model,
-        Objective, Observation, Progress, Random, Request, Result, Role, Sample, Sampler,
-        SandboxLoss, Scheduler, Scoring, Stage, Tensor, TensorType, Transform, bail, dataset,
-        ensure, find, graph_loss, metric, model, sampler, sandbox_loss, scheduler, state,
-        transform, with_elements,
+        Batch, Better, DType, Dataset, Decision, Dependence, Description, Element, Epoch,
+        EpochPlan, Error, Evaluation, Field, Figure, Form, GraphLoss, Group, Key, LossValue,
+        Metric, Mode, Model, Objective, Observation, Progress, Random, Request, Result, Role,
+        Sample, Sampler, SandboxLoss, Scheduler, Scoring, Stage, Tensor, TensorType, Transform,
+        bail, dataset, ensure, find, graph_loss, metric, model, sampler, sandbox_loss, scheduler,
+        state, transform, with_elements,
     };
 }

@@ -4,7 +4,7 @@ pub use serde_json::{Value as Json, json};
 pub use trainer_core::graph::CheckedGraph;
 
 use crate::graph::Graph;
-use crate::host::native::{EARLIER, FILES, INDEX, KEPT, LOG};
+use crate::host::native::{EARLIER, FILES, INDEX, KEPT, LOG, MICRO_BATCHES};
 use crate::{
     Batch, Better, DType, Dataset, Description, Epoch, Evaluation, Field, Figure, GraphLoss, Key,
     Metric, Mode, Model, Named, Progress, Result, Role, Tensor, TensorType,
@@ -99,6 +99,11 @@ pub fn figures(metric: &impl Metric, batch: &Batch) -> Result<Named<f64>> {
 /// An epoch with a key of its own, in which each step takes one sample.
 pub fn epoch(number: u64, dataset_length: u64) -> Epoch {
     Epoch { number, dataset_length, batch: 1, key: Key(0).at(number) }
+}
+
+/// Sets what [`host::micro_batches`](crate::host::micro_batches) gives on this thread.
+pub fn set_micro_batches(sizes: &[usize]) {
+    MICRO_BATCHES.set(sizes.to_vec());
 }
 
 /// An evaluation whose only metric is `loss`, for a scheduler to observe.

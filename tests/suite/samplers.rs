@@ -1,6 +1,6 @@
 //! What the samplers draw, seen through the mean of `target` in each step.
 
-use crate::support::{Project, number};
+use crate::support::{Project, assert_has, number};
 
 /// 900 rows of class 0, 90 of class 1 and 10 of class 2.
 fn skewed() -> Project {
@@ -85,4 +85,46 @@ fn synthetic_classes_can_be_learnt_from_one_set_for_another() {
         )
     };
     assert!(accuracy(0.7) > 0.95 && accuracy(0.0) < 0.15);
+}
+
+#[test]
+fn a_sampler_is_told_how_a_batch_is_cut() {
+    let project = skewed();
+    project.write("skewed.csv", "x,class\n0,0\n0,1\n0,2\n0,3\n0,4\n0,5\n0,6\n");
+    for ranks in [1, 3] {
+        let cut = "train.batch=21 train.micro_batch=3";
+        let run = project.train(&format!("sampler.plugin=spy {cut} --ranks {ranks}"));
+        assert_eq!(run.summary["steps"], 2);
+        assert_eq!(number(&run.events("step")[0]["mean_target"]), 3.0);
+    }
+}
+
+#[test]
+fn a_loss_that_couples_samples_is_not_evaluated_on_batches_of_one_class() {
+    let project = skewed();
+    let sorted = [0, 1, 2, 3].map(|class| format!("{class},{class}\n").repeat(14)).concat();
+    project.write("skewed.csv", format!("x,class\n{sorted}"));
+    project.write("alike.csv", format!("x,class\n{}", "1,1\n".repeat(8)));
+    let run = |flaw: &str, path: &str| {
+        project.train(&format!(
+            "--ranks 2 model.plugin=mlp loss={{plugin='flawed',flaw='{flaw}'}} train.batch=28 \
+             train.micro_batch=4 data.eval={{plugin='csv',path='{path}',label='class'}} \
+             metrics=[{{plugin='spy',tensors=['target']}}]"
+        ))
+    };
+    let batches_of_one_class = || {
+        let seen = project.read("out/kept/spy/samples.jsonl");
+        let targets = Vec::from_iter(seen.lines());
+        assert_eq!(targets.len(), 56);
+        targets.chunks(4).filter(|batch| batch.iter().all(|it| *it == batch[0])).count()
+    };
+    run("none", "skewed.csv");
+    assert_eq!(batches_of_one_class(), 12);
+    let coupled = run("coupled", "skewed.csv");
+    assert_eq!(batches_of_one_class(), 0);
+    assert_eq!(project.ask("eval out --json").json()["loss"], coupled.summary["eval"]["loss"]);
+    assert_has(
+        run("coupled", "alike.csv").stderr,
+        &["2 of its evaluation batches hold a single class"],
+    );
 }

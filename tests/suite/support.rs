@@ -15,7 +15,7 @@ use tempfile::TempDir;
 /// Far beyond what anything here takes: reaching it means a hang.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-const PLUGINS: [&str; 6] = ["flawed", "forged", "soften", "spy", "unruly", "workshop"];
+const PLUGINS: [&str; 7] = ["flawed", "forged", "planted", "soften", "spy", "unruly", "workshop"];
 
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")

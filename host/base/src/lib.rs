@@ -4,6 +4,7 @@ pub mod cache;
 mod clock;
 pub mod command;
 mod config_error;
+pub mod destination;
 mod fault;
 pub mod files;
 pub mod limits;

@@ -21,6 +21,8 @@ pub struct Limits {
     pub plugin_total: Time,
     /// Memory of one plugin instance.
     pub plugin_memory: Size,
+    /// Native stack for one plugin call's nested functions, up to 1GiB.
+    pub plugin_stack: Size,
     /// Size of one call's result, and of one padded field of a micro-batch.
     pub plugin_result: Size,
     /// Time that a rank or machine may send nothing.
@@ -64,6 +66,7 @@ impl Default for Limits {
             plugin_call: seconds(10),
             plugin_total: seconds(3600),
             plugin_memory: Size(1 << 30),
+            plugin_stack: Size(512 << 10),
             plugin_result: Size(1 << 30),
             silence: seconds(5),
             stall: seconds(60),
@@ -98,6 +101,7 @@ pub const BATCH: usize = 1 << 24;
 pub const PATTERN_MATCHES: usize = 1 << 20;
 pub const CONFIG_BYTES: u64 = 16 << 20;
 pub const PLUGIN_FILE_BYTES: u64 = 512 << 20;
+pub const PLUGIN_STACK: Size = Size(1 << 30);
 /// A `torch.save` file: its zip directory, its pickle, and the dictionary that has the weights.
 pub const ZIP_DIRECTORY_BYTES: u64 = 32 << 20;
 pub const PICKLE_BYTES: u64 = 256 << 20;

@@ -27,13 +27,14 @@ const STATUS: &str = "status.json";
 const CHECKPOINTS: &str = "checkpoints";
 const FAULTS: &str = "faults";
 const KEPT: &str = "kept";
+const PLUGINS: &str = "plugin-copies";
 const DESCRIPTION: &str = "description.json";
 const DIGESTS: &str = "digests.bin";
 const REPORT: &str = "report.html";
 const BOARDS: &str = "tensorboard";
 const TRACE: &str = "trace.json";
 /// In the order of removal. The config goes last: it says whose the others are.
-const OURS: [&str; 14] = [
+const OURS: [&str; 15] = [
     SUMMARY,
     STATUS,
     REPORT,
@@ -45,6 +46,7 @@ const OURS: [&str; 14] = [
     FAULTS,
     EVENTS,
     KEPT,
+    PLUGINS,
     DIGESTS,
     DESCRIPTION,
     CONFIG,
@@ -88,6 +90,16 @@ impl RunView {
     /// Where a plugin's files are kept.
     pub fn kept_by(&self, plugin: &str) -> PathBuf {
         self.path.join(KEPT).join(plugin)
+    }
+
+    fn plugin_path(&self, name: &str) -> PathBuf {
+        self.path.join(PLUGINS).join(format!("{name}.wasm"))
+    }
+
+    /// The copy of one of the user's plugins, and its SHA-256, if it can be read.
+    pub fn plugin_copy(&self, name: &str) -> Option<(PathBuf, String)> {
+        let path = Some(self.plugin_path(name)).filter(|_| !name.contains('/'))?;
+        self.disk.sha256(&path).ok()?.map(|hash| (path, hash))
     }
 
     pub fn digests(&self) -> Result<Option<Vec<u8>>> {
@@ -225,6 +237,12 @@ impl RunFolder {
         self.disk.replace(&self.path.join(CONFIG), config.as_bytes())?;
         self.disk.replace(&self.path.join(DESCRIPTION), description)?;
         EventLog::open(self.path.join(EVENTS), self.disk.clone(), fault_number)
+    }
+
+    /// So that the run can still be used once the plugin has been rebuilt.
+    pub fn write_plugin_copy(&self, name: &str, wasm: &[u8]) -> Result<()> {
+        self.disk.create_folder(&self.path.join(PLUGINS))?;
+        self.disk.replace(&self.plugin_path(name), wasm)
     }
 
     /// Gives the file's SHA-256.

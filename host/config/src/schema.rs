@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 use trainer_base::output::print_table;
 use trainer_base::text::clipped;
+use trainer_core::Dependence;
 
 /// A plugin that lists more is not describing a table that people write.
 const MOST_KEYS: usize = 1000;
@@ -32,6 +33,8 @@ pub struct Keys {
     pub example: Map<String, Json>,
     /// The schema says that it takes keys beyond these.
     pub is_open: bool,
+    /// What the plugin says that its results depend on.
+    pub depends_on: Vec<Dependence>,
 }
 
 impl Keys {
@@ -44,7 +47,9 @@ impl Keys {
         if schema["type"] != "object" {
             return Err(r#"its schema does not have `"type": "object"`"#.into());
         }
-        let keys = Self::of(&schema);
+        let depends_on = Option::<Vec<_>>::deserialize(&schema[Dependence::SCHEMA_KEY])
+            .map_err(|why| format!("`{}` in its schema: {why}", Dependence::SCHEMA_KEY))?;
+        let keys = Self { depends_on: depends_on.unwrap_or_default(), ..Self::of(&schema) };
         let is_modest = keys.all.len() <= MOST_KEYS;
         is_modest.then_some(keys).ok_or_else(|| format!("it has more than {MOST_KEYS} keys"))
     }
@@ -59,7 +64,8 @@ impl Keys {
         let whole = schema["examples"][0].as_object().cloned();
         let is_open =
             schema["additionalProperties"] == true || schema["additionalProperties"].is_object();
-        Self { all, is_open, example: whole.unwrap_or_else(|| of_required().collect()) }
+        let example = whole.unwrap_or_else(|| of_required().collect());
+        Self { all, is_open, example, depends_on: Vec::new() }
     }
 
     pub fn print(&self, indent: &str) {

@@ -1,5 +1,10 @@
 //! How a batch is split into micro-batches, and how those are assigned to ranks.
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use trainer_core::Objective;
+
 use crate::{MicroBatch, Work};
 
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +18,27 @@ impl Batching {
     /// Micro-batches in a full batch.
     pub fn leaves(&self) -> usize {
         self.batch.div_ceil(self.micro_batch)
+    }
+
+    /// A loss of the whole batch gets it in one piece.
+    #[must_use]
+    pub fn as_seen_by(self, objective: &Objective) -> Self {
+        if objective.is_whole_batch() { Self { micro_batch: self.batch, ..self } } else { self }
+    }
+
+    /// Of the micro-batches of a full batch.
+    pub fn sizes(&self) -> Arc<[usize]> {
+        self.over(self.batch as u64).map(|it| (it.end - it.start) as usize).collect()
+    }
+
+    /// The positions in each micro-batch of a pass over so many samples.
+    pub fn over(self, length: u64) -> impl Iterator<Item = Range<u64>> {
+        (0..length).step_by(self.batch).flat_map(move |first| {
+            let size = (length - first).min(self.batch as u64) as usize;
+            let leaves = size.div_ceil(self.micro_batch);
+            let start = move |leaf| first + edge(size, leaves, leaf) as u64;
+            (0..leaves).map(move |leaf| start(leaf)..start(leaf + 1))
+        })
     }
 
     /// The split does not depend on the ranks; only the assignment does.

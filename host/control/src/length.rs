@@ -12,7 +12,7 @@ pub struct Length {
 
 impl Length {
     /// `step` and `epoch` count what is done.
-    pub(crate) fn is_reached(&self, step: u64, epoch: u64) -> bool {
+    pub fn is_reached(&self, step: u64, epoch: u64) -> bool {
         self.epochs.is_some_and(|epochs| epoch >= epochs)
             || self.max_steps.is_some_and(|steps| step >= steps)
     }

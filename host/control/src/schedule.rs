@@ -3,7 +3,7 @@
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
-use crate::{Batching, Cursor, EarlyStopping, LossFormula, TrainState};
+use crate::{Batching, Cursor, EarlyStopping, EvalOrder, LossFormula, TrainState};
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -11,6 +11,7 @@ pub struct Schedule {
     pub batching: Batching,
     /// 0 when there is no evaluation set.
     pub eval_length: u64,
+    pub eval_order: EvalOrder,
     /// 0 for never. The final weights are evaluated in any case.
     pub eval_every_epochs: u64,
     pub eval_every_steps: u64,

@@ -68,12 +68,10 @@ impl Library {
         let plugin = self.plugins[&spec.name].0.clone();
         let (config, grants) = (spec.config.clone(), spec.grants.clone());
         Binding {
-            plugin,
-            config,
-            grants,
             digests: self.digests.clone(),
             fields: spec.fields.clone(),
             python: spec.python.clone(),
+            ..Binding::new(plugin, config, grants)
         }
     }
 

@@ -13,8 +13,8 @@ use trainer_core::Better;
 use trainer_telemetry::{RunCurves, comparison_page, format_metric};
 
 use crate::args::CompareArgs;
-use crate::destination::Destination;
 use crate::exit::exit_status;
+use trainer_base::destination::Destination;
 
 #[derive(Serialize)]
 struct Run {

@@ -2,7 +2,6 @@
 
 mod args;
 mod compare;
-mod destination;
 mod eval;
 mod exit;
 mod export;

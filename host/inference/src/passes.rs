@@ -84,13 +84,14 @@ impl Passes {
     }
 
     fn micro_batches(&self) -> impl Iterator<Item = MicroBatch> {
-        let (mut batching, length) =
-            (self.trained.resolved.config.train.batching(), self.trained.length);
-        if self.task == Task::Evaluate && self.trained.loss_formula.objective.is_whole_batch() {
-            batching.micro_batch = batching.batch;
+        let Trained { resolved, length, loss_formula, order, .. } = &*self.trained;
+        let mut batching = resolved.config.train.batching();
+        if self.task == Task::Evaluate {
+            batching = batching.as_seen_by(&loss_formula.objective);
         }
-        (0..length).step_by(batching.batch).flat_map(move |position| {
-            let places: Vec<_> = (position..length).take(batching.batch).map(Some).collect();
+        (0..*length).step_by(batching.batch).flat_map(move |position| {
+            let indices = order.indices(position..*length).take(batching.batch);
+            let places: Vec<_> = indices.map(Some).collect();
             batching.cut(position, &places)
         })
     }

@@ -11,11 +11,11 @@ use trainer_control::{Pass, Task};
 use trainer_core::{Element, Elements, Mode, Tensor, with_elements};
 
 use crate::args::{Format, PredictArgs};
-use crate::destination::Destination;
 use crate::exit::exit_status;
 use crate::passes::Passes;
 use crate::rows::Rows;
 use crate::trained::Trained;
+use trainer_base::destination::Destination;
 
 pub fn predict(args: &PredictArgs) -> Result<u8, ConfigError> {
     let trained = Arc::new(Trained::open(&args.inference, Mode::Predict)?);

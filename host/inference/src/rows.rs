@@ -14,7 +14,7 @@ use trainer_base::text::printable;
 use trainer_base::watch::blocking;
 
 use crate::args::Format;
-use crate::destination::Watched;
+use trainer_base::destination::Watched;
 
 type Row = Map<String, Value>;
 

@@ -1,7 +1,6 @@
 //! A run's stored config, turned to the data that `eval` or `predict` reads.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use toml::{Table, Value};
 use trainer_base::ConfigError;
@@ -158,7 +157,7 @@ impl<'a> StoredRun<'a> {
             described.origin.plugins.iter().cloned().partition(|it| it.exists());
         let plugins = if args.plugins.is_empty() { &found } else { &args.plugins };
         let mut resolved =
-            Resolved::new(source, config, plugins, &Arc::default()).map_err(|error| {
+            Resolved::of_run(source, config, plugins, &self.folder).map_err(|error| {
                 let gone = gone.iter().filter(|_| args.plugins.is_empty()).map(|it| it.display());
                 error.with_lines(gone.map(|it| {
                     format!("The run had plugins in {it}, which is gone; see --plugins.")

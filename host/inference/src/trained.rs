@@ -4,13 +4,13 @@ use std::sync::Mutex;
 
 use trainer_base::ConfigError;
 use trainer_checkpoint::RunView;
-use trainer_control::LossFormula;
+use trainer_control::{EvalOrder, LossFormula};
 use trainer_core::{Key, Mode, Named, TensorType};
 use trainer_executor::state::HostState;
 use trainer_executor::{ConvMethods, RunSpec, confusion};
 use trainer_graph::{OptimizerSpec, StateLayout};
 use trainer_loader::Source as DataSource;
-use trainer_setup::{Resolved, empty_state, hardware, open_plans, trials};
+use trainer_setup::{Resolved, empty_state, eval_order, hardware, open_plans, trials};
 
 use crate::args::InferenceArgs;
 use crate::stored::StoredRun;
@@ -21,6 +21,7 @@ pub struct Trained {
     pub run_spec: RunSpec,
     pub source: DataSource,
     pub length: u64,
+    pub order: EvalOrder,
     pub state: HostState,
     pub step: u64,
     pub loss_formula: LossFormula,
@@ -92,12 +93,17 @@ impl Trained {
         };
         let (objective, names) = (layout.objective().clone(), layout.total_names().to_vec());
         let (loss_formula, step) = (LossFormula { objective, names }, chosen.step);
+        let order = match mode {
+            Mode::Evaluate => eval_order(&data, layout.objective(), config.train.batching()),
+            _ => EvalOrder::default(),
+        };
         let (source, conv_methods) = (data.source, Mutex::default());
         Ok(Self {
             resolved,
             run_spec,
             source,
             length,
+            order,
             state,
             step,
             loss_formula,

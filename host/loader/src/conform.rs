@@ -9,7 +9,7 @@ pub(crate) fn lookup<'a, T>(named: &'a [(String, T)], name: &str) -> Option<&'a 
     named.iter().find(|(other, _)| other == name).map(|(_, value)| value)
 }
 
-pub(crate) fn check(sample: &Sample, description: &Description) -> Result<()> {
+pub fn check(sample: &Sample, description: &Description) -> Result<()> {
     for field in &description.fields {
         let present = match (field.dtype, lookup(&sample.tensors, &field.name)) {
             (None, _) => lookup(&sample.texts, &field.name).is_some(),

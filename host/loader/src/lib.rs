@@ -10,7 +10,7 @@ mod prefetch;
 pub mod python;
 mod subset;
 
-pub use conform::check_batch;
+pub use conform::{check as check_sample, check_batch};
 pub use load::Load;
 pub use pipeline::{Pipeline, Source};
 pub use prefetch::{LoadStats, Loaded, Loader, Ready, Request, Staged, Stager};

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use trainer_core::Mode;
 use trainer_sandbox::Kind;
-
-use crate::scaffold::{Language, Template};
+use trainer_scaffold::{Language, Template};
 
 #[derive(Subcommand)]
 pub enum PluginCommand {
@@ -25,7 +25,9 @@ pub enum PluginCommand {
     },
     /// Run the conformance suite on a plugin
     Check(CheckArgs),
-    /// Show a plugin's kinds, contract, hash, imports and config keys
+    /// Call a plugin once, and write what it gives
+    Call(CallArgs),
+    /// Show a plugin's version, kinds, contract, hash, imports and config keys
     Inspect {
         /// A .wasm file, or a standard plugin's name
         file: PathBuf,
@@ -44,9 +46,9 @@ pub enum PluginCommand {
     },
 }
 
+/// A plugin, and the config to try it in.
 #[derive(Args)]
-#[command(after_help = "Exit status: 0 every check passed; 2 it cannot be checked; 3 one failed.")]
-pub struct CheckArgs {
+pub struct TrialArgs {
     /// A .wasm file, or a standard plugin's name
     pub file: PathBuf,
     /// A config that uses the plugin, for its keys and data [default: a trainer.toml that does,
@@ -59,12 +61,65 @@ pub struct CheckArgs {
     /// Override a config key, as in --set loss.margin=2 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 every check passed; 2 it cannot be checked; 3 one failed.")]
+pub struct CheckArgs {
+    #[command(flatten)]
+    pub trial: TrialArgs,
     /// Check only this kind, in a file with several (repeatable)
     #[arg(long, value_parser = kind)]
     pub kind: Vec<Kind>,
+    /// Try every sample, class, epoch and step, however long that takes [default: for a few seconds]
+    #[arg(long)]
+    pub all: bool,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "Exit status: 0 it is written; 2 bad input; 3 the call failed.")]
+pub struct CallArgs {
+    #[command(flatten)]
+    pub trial: TrialArgs,
+    /// The kind to call, in a file with several
+    #[arg(long, value_parser = kind)]
+    pub kind: Option<Kind>,
+    /// Which of the config's tables for it, as in data.eval.transforms.0 [default: the first]
+    #[arg(long, value_name = "KEY")]
+    pub table: Option<String>,
+    /// The samples of the micro-batch, as in 0,7,42 [default: the first four]
+    #[arg(long, value_name = "INDICES", value_delimiter = ',')]
+    pub samples: Vec<u64>,
+    /// A .npz or .json file of named tensors, to take as the micro-batch
+    #[arg(long, value_name = "FILE", conflicts_with = "samples")]
+    pub tensors: Option<PathBuf>,
+    /// The epoch, from 0, of a sampler's batches and of transforms' random draws
+    #[arg(long, default_value_t = 0)]
+    pub epoch: u64,
+    /// How a model runs: train, evaluate or predict [default: evaluate, and for a loss train]
+    #[arg(long, value_parser = mode)]
+    pub mode: Option<Mode>,
+    /// A .json or .npz file, or for samples a .png [default: JSON on standard output]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Repeat the call for two seconds, and show the time by function inside the plugin
+    #[arg(long)]
+    pub profile: bool,
+}
+
+fn mode(word: &str) -> Result<Mode, &'static str> {
+    match word {
+        "train" => Ok(Mode::Train),
+        "evaluate" => Ok(Mode::Evaluate),
+        "predict" => Ok(Mode::Predict),
+        _ => Err("the modes are train, evaluate and predict"),
+    }
 }
 
 fn kind(word: &str) -> Result<Kind, String> {

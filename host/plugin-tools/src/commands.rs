@@ -3,10 +3,10 @@
 use trainer_base::ConfigError;
 use trainer_base::output::print_line;
 use trainer_base::text::shell_word;
+use trainer_scaffold::Project;
 
 use crate::args::PluginCommand;
-use crate::scaffold::Project;
-use crate::{check, inspect};
+use crate::{call, check, inspect};
 
 pub fn main(command: PluginCommand) -> Result<u8, ConfigError> {
     match command {
@@ -30,6 +30,7 @@ pub fn main(command: PluginCommand) -> Result<u8, ConfigError> {
             ));
         }
         PluginCommand::Check(args) => return check::main(&args),
+        PluginCommand::Call(args) => return call::main(&args),
         PluginCommand::Inspect { file, json } => inspect::inspect(&file, json)?,
         PluginCommand::List { plugins, json } => inspect::list(&plugins, json)?,
     }

@@ -35,6 +35,7 @@ pub fn inspect(file: &Path, as_json: bool) -> Result<(), ConfigError> {
     let size = ByteSize(file.wasm.len() as u64);
     let heads = [
         ("plugin", format!("{} ({}, {size})", file.name, file.origin())),
+        ("version", file.version().unwrap_or("none given".into())),
         ("kinds", kinds(manifest)),
         ("contract", manifest.contract.clone()),
         ("sha256", file.sha256()),
@@ -93,6 +94,7 @@ fn kinds(manifest: &Manifest) -> String {
 fn facts(file: &PluginFile, Manifest { kinds, contract, imports }: &Manifest) -> Json {
     json!({
         "name": file.name,
+        "version": file.version(),
         "path": file.path.as_ref().map(|path| path.to_string_lossy()),
         "bytes": file.wasm.len(),
         "sha256": file.sha256(),

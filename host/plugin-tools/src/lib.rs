@@ -1,11 +1,17 @@
-//! `trainer plugin`: scaffolds, builds and the conformance suite.
+//! `trainer plugin`: scaffolds, builds, single calls and the conformance suite.
 
 mod args;
+mod batches;
+mod call;
 mod check;
 mod commands;
+mod epochs;
+mod failure;
+mod harness;
 mod inspect;
+mod network;
 mod plugin_file;
-mod scaffold;
+mod schedule;
 
 pub use args::PluginCommand;
 pub use commands::main;

@@ -18,11 +18,10 @@ impl PluginFile {
     /// A bare word that is no file names a standard plugin.
     pub fn find(given: &Path) -> Result<Self, ConfigError> {
         let is_word = given.extension().is_none() && given.components().count() == 1;
-        let io = Limits::default().io;
-        let catalog = match is_word && !given.is_file() {
-            true => Catalog::new(&[], io)?,
-            false => Catalog::new(&[], io)?.with_file(given),
-        };
+        let mut catalog = Catalog::new(&[], Limits::default().io)?;
+        if !is_word || given.is_file() {
+            catalog.add(given);
+        }
         Self::read(&catalog, &given.file_stem().unwrap_or_default().to_string_lossy())
     }
 
@@ -33,6 +32,12 @@ impl PluginFile {
 
     pub fn sha256(&self) -> String {
         sha256(&self.wasm)
+    }
+
+    /// A standard plugin's is the trainer's.
+    pub fn version(&self) -> Option<String> {
+        trainer_scaffold::version::read(&self.wasm)
+            .or_else(|| self.path.is_none().then(|| env!("CARGO_PKG_VERSION").into()))
     }
 
     pub fn origin(&self) -> String {

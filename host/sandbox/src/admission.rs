@@ -91,9 +91,7 @@ impl Manifest {
             return Err(LoadError::NoKind);
         }
         let is_offered = |name: &str| ours(name).is_some() || wasi::interface_of(name).is_some();
-        if let Some(import) = imports.iter().find(|import| !is_offered(import)) {
-            return Err(LoadError::Import(format!("`{import}`")));
-        }
+        refuse_any(imports.iter().filter(|it| !is_offered(it)).map(|it| format!("`{it}`")))?;
         Ok(Self { kinds, contract: CONTRACT.into(), imports })
     }
 }
@@ -116,23 +114,26 @@ pub(crate) fn as_component<'a>(
     }
     // The encoder trusts the lengths of sections, and panics on a file that is cut short.
     Module::validate(engine, wasm).map_err(LoadError::invalid)?;
-    if let Some(import) = loose_import(wasm) {
-        return Err(LoadError::Import(import));
-    }
+    refuse_any(loose_imports(wasm))?;
     let encoder = ComponentEncoder::default().module(wasm);
     let encoder = encoder.and_then(|it| it.adapter(PREVIEW_1, PREVIEW_1_ADAPTER));
     encoder.and_then(|mut it| it.encode()).map(Cow::Owned).map_err(LoadError::invalid)
 }
 
-/// An import of no interface: a function that was not linked in, or a call to JavaScript.
-fn loose_import(module: &[u8]) -> Option<String> {
+/// Imports of no interface: functions that were not linked in, or calls to JavaScript.
+fn loose_imports(module: &[u8]) -> impl Iterator<Item = String> {
     let section = Parser::new(0).parse_all(module).find_map(|payload| match payload {
         Ok(Payload::ImportSection(section)) => Some(section),
         _ => None,
-    })?;
-    let mut imports = section.into_imports().map_while(Result::ok);
-    let loose = imports.find(|it| !it.module.contains([':', '$']) && it.module != PREVIEW_1)?;
-    Some(format!("`{}` from `{}`", loose.name, loose.module))
+    });
+    let imports = section.into_iter().flat_map(|it| it.into_imports().map_while(Result::ok));
+    let loose = imports.filter(|it| !it.module.contains([':', '$']) && it.module != PREVIEW_1);
+    loose.map(|it| format!("`{}` from `{}`", it.name, it.module))
+}
+
+fn refuse_any(imports: impl Iterator<Item = String>) -> Result<(), LoadError> {
+    let all = Vec::from_iter(imports);
+    if all.is_empty() { Ok(()) } else { Err(LoadError::Import(all.join(", "))) }
 }
 
 /// An error with its chain of causes.

@@ -6,6 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
 use trainer_base::cache::CompileCache;
+use trainer_base::limits::PLUGIN_STACK;
 use wasmtime::component::types::ComponentItem;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker};
 use wasmtime::{Config, Engine, WasmBacktraceDetails};
@@ -41,9 +42,17 @@ pub struct Plugin {
 
 impl Sandbox {
     pub fn new(limits: Limits, keeper: Keeper) -> Result<Self, String> {
+        if limits.plugin_stack.0 > PLUGIN_STACK.0 {
+            return Err(format!("limits.plugin_stack is more than {PLUGIN_STACK}"));
+        }
         let mut config = Config::new();
         config
             .epoch_interruption(true)
+            .max_wasm_stack(limits.plugin_stack.bytes())
+            // It must be no smaller, though nothing here is async.
+            .async_stack_size(limits.plugin_stack.bytes())
+            // For the stack pointer, which tells an overflow from another bad address.
+            .coredump_on_trap(true)
             .relaxed_simd_deterministic(true)
             .wasm_backtrace_details(WasmBacktraceDetails::Enable);
         // Reserving 4 GiB per instance avoids a bounds check at each access, but `ulimit -v` counts
@@ -105,7 +114,7 @@ impl Sandbox {
             name: name.to_owned(),
             manifest,
             code,
-            environment: Environment { limits, keeper, ticker, is_muted: false },
+            environment: Environment { limits, keeper, ticker, is_muted: false, profiler: None },
         })
     }
 

@@ -20,7 +20,7 @@ use crate::admission::causes;
 use crate::bindings::exports::trainer::plugin::{stacks, transform_graph};
 use crate::bindings::trainer::plugin::types;
 use crate::imports::Context;
-use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin};
+use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin, stack};
 
 const FRAMES_SHOWN: usize = 4;
 /// Of a trace that a plugin gives itself, as Python's do.
@@ -41,6 +41,8 @@ pub struct Binding {
     pub fields: FieldsAttributes,
     /// As in its [`PluginSpec`](crate::PluginSpec).
     pub python: Option<Vec<String>>,
+    /// For a sampler: the sizes of the pieces in which the loss gets a full step.
+    pub micro_batches: Arc<[usize]>,
 }
 
 impl Binding {
@@ -52,6 +54,7 @@ impl Binding {
             digests: None,
             fields: FieldsAttributes::new(),
             python: None,
+            micro_batches: Arc::default(),
         }
     }
 
@@ -103,15 +106,18 @@ impl<E: Exports> Instance<E> {
             code.engine(),
             Context::new((name, E::KIND), environment, files, fields.clone()),
         );
+        store.data_mut().micro_batches = binding.micro_batches.clone();
         store.limiter(|context| context);
         store.set_hostcall_fuel(environment.limits.plugin_result.bytes());
-        store.epoch_deadline_callback(|mut store| {
+        let profiler = environment.profiler.clone();
+        store.epoch_deadline_callback(move |mut store| {
+            profiler.iter().for_each(|profiler| profiler.sample(&store));
             let Context { call, limits, .. } = store.data_mut();
             call.clock.check(limits)?;
             Ok(UpdateDeadline::Continue(1))
         });
         store.set_epoch_deadline(1);
-        let instance = code.instantiate(&mut store);
+        let instance = stack::with_room(&environment.limits, || code.instantiate(&mut store));
         let found = instance.and_then(|instance| {
             let stacks = stacks::GuestIndices::new(code).ok().filter(|_| E::KIND == Kind::Dataset);
             let stacks = stacks.map(|it| it.load(&mut store, &instance)).transpose()?;
@@ -130,7 +136,7 @@ impl<E: Exports> Instance<E> {
                     plugin_id: PluginId { kind, plugin }.into(),
                 })
             }
-            Err(error) => Err(trapped(store.data(), &error)),
+            Err(error) => Err(trapped(&mut store, &error)),
         }
     }
 
@@ -154,8 +160,9 @@ impl<E: Exports> Instance<E> {
     ) -> Result<T, Fault> {
         self.context().begin_call(marks);
         self.store.set_epoch_deadline(1);
-        let title = self.store.data().title.clone();
-        let call = || thread_status::within(&title, || export(&self.exports, &mut self.store));
+        let (title, limits) = (self.store.data().title.clone(), self.store.data().limits);
+        let call = || stack::with_room(&limits, || export(&self.exports, &mut self.store));
+        let call = || thread_status::within(&title, call);
         let outcome = profile::time_plugin(&self.plugin_id, call);
         note_progress();
         self.context().flush_output();
@@ -187,7 +194,7 @@ impl<E: Exports> Instance<E> {
                     .extend(unopened.filter(|_| context.call.file_error.is_some()).map(clipped));
                 Err(fault)
             }
-            Err(error) => Err(trapped(context, &error)),
+            Err(error) => Err(trapped(&mut self.store, &error)),
         }
     }
 
@@ -214,11 +221,12 @@ impl<E: Exports> Instance<E> {
     }
 }
 
-fn trapped(context: &Context, error: &wasmtime::Error) -> Fault {
+fn trapped(store: &mut Store<Context>, error: &wasmtime::Error) -> Fault {
+    let (overflow, context) = (stack::overflow(store, error), store.data());
     let (kind, predicate) = if let Some(limit) = error.downcast_ref::<Fault>() {
         (limit.kind, limit.message.clone())
-    } else if let Some(last_words) = &context.call.last_words {
-        (FaultKind::PluginTrap, format!("crashed: {last_words}"))
+    } else if let Some(cause) = overflow.as_ref().or(context.call.last_words.as_ref()) {
+        (FaultKind::PluginTrap, format!("crashed: {cause}"))
     } else if let Some(trap) = error.downcast_ref::<Trap>() {
         (FaultKind::PluginTrap, format!("crashed: {trap}"))
     } else if causes(error).contains("fuel") {

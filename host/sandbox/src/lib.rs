@@ -17,8 +17,10 @@ mod instance;
 mod kind;
 mod kinds;
 mod open_file;
+mod profiler;
 mod retry;
 mod spec;
+mod stack;
 
 pub use admission::{CONTRACT, LoadError, Manifest};
 pub use digests::{BLOCK, Conflict, Digests, FileDigests, Version};
@@ -32,6 +34,7 @@ pub use instance::Binding;
 pub use kind::Kind;
 pub use kinds::{Dataset, Loss, Metric, Model, Sampler, Scheduler, Transform};
 pub use open_file::OpenFile;
+pub use profiler::Profiler;
 pub use retry::{Note, Restartable, retry_by_sample, with_retry};
 pub use spec::{PYTHON_PLUGIN, PluginSpec};
 

@@ -53,11 +53,9 @@ impl Catalog {
     }
 
     /// Adds one file, in place of any other of its name.
-    #[must_use]
-    pub fn with_file(mut self, path: &Path) -> Self {
+    pub fn add(&mut self, path: &Path) {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         self.files.insert(name.into_owned(), path.into());
-        self
     }
 
     /// The user's plugins, then the standard ones that they do not replace.

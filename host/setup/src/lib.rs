@@ -4,12 +4,14 @@
 pub mod catalog;
 mod compute;
 pub mod datasets;
+mod eval_order;
 pub mod hardware;
 mod holdout;
 pub mod identity;
 mod initial_state;
 pub mod intent;
 mod kept;
+mod labels;
 pub mod libraries;
 pub mod memory;
 pub mod micro_batch;
@@ -23,6 +25,7 @@ pub mod trials;
 pub mod ulimits;
 
 pub use compute::{Compute, Device, Tasks, up_to};
+pub use eval_order::eval_order;
 pub use initial_state::{empty_state, first_weights, starting_state};
 pub use kept::{KeptFile, KeptFiles};
 pub use plans::open_plans;

@@ -11,9 +11,10 @@ use trainer_core::{Batch, DType, Description, Field, Figure, Form, Group, Key, M
 use trainer_executor::{Hardware, NetworkSpec, PlanKey, Plans, RunSpec, rank_facts};
 use trainer_graph::{Adapters, Layout, Role, StateLayout};
 use trainer_loader::{Load, Source};
-use trainer_sandbox::{Digests, Sampler, Scheduler};
+use trainer_sandbox::{Binding, Digests, Sampler, Scheduler};
 
 use crate::datasets::{OpenData, Sets, fingerprints, open_sets, repeated};
+use crate::eval_order::eval_order;
 use crate::identity::Identity;
 use crate::memory::{Job, MemoryPlan, Ranks};
 use crate::micro_batch;
@@ -53,6 +54,10 @@ impl Run {
             adapters: self.adapters.clone()?,
             changing: changing.map(|it| it.name.clone()).collect(),
         })
+    }
+
+    pub fn sampler(&self, resolved: &Resolved) -> Binding {
+        resolved.sampler(self.schedule.batching, self.layout.objective())
     }
 
     /// The training set as its sampler sees it.
@@ -119,7 +124,9 @@ pub fn check_with_batch(
 
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
     let metrics = check_metrics(resolved, &mut plans, data, evaluated)?;
-    resolved.open("sampler", |plugin| Sampler::open(plugin, train.pipeline.raw_description()))?;
+    let sampler = resolved.sampler(batching, layout.objective());
+    Sampler::open(&sampler, train.pipeline.raw_description())
+        .map_err(|fault| resolved.refuse("sampler", &fault))?;
     let (groups, freezes) = config.optimizer.all_groups();
     resolved.open("scheduler", |plugin| Scheduler::open(plugin, &groups))?;
 
@@ -132,6 +139,10 @@ pub fn check_with_batch(
         key: Key(config.seed),
         batching,
         eval_length: eval.as_ref().map_or(0, |eval| eval.pipeline.description().length),
+        eval_order: eval
+            .as_ref()
+            .map(|eval| eval_order(eval, layout.objective(), batching))
+            .unwrap_or_default(),
         eval_every_epochs: config.train.eval_every_epochs,
         eval_every_steps: config.train.eval_every_steps,
         early_stopping: config.train.early_stopping.clone(),

@@ -9,8 +9,11 @@ use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Fault, Limits};
 use trainer_checkpoint::{Preparation, RunView};
 use trainer_config::{Config, MODEL_KEYS, PluginTable, Source, WEIGHTS_KEY, anchored};
+use trainer_control::Batching;
 use trainer_core::attributes::FieldAttributes;
-use trainer_core::{Description, Error, Key, Mode, Named, Role, TensorType, bail, ensure};
+use trainer_core::{
+    Description, Error, Key, Mode, Named, Objective, Role, TensorType, bail, ensure,
+};
 use trainer_executor::{Library, NetworkSpec};
 use trainer_graph::{PlanOptions, StoredTypes};
 use trainer_sandbox::{Binding, FieldsAttributes, Kind, PYTHON_PLUGIN, PluginSpec, Sandbox};
@@ -31,6 +34,8 @@ pub struct Resolved {
     pub stored_types: OnceLock<StoredTypes>,
     /// Unless a run folder has set it, it is worked out from the training set.
     pub preparation: OnceLock<Preparation>,
+    /// The files of the user's own plugins, by name, until the run folder has taken them.
+    pub own_plugins: HashMap<String, Vec<u8>>,
     /// By dotted key, in the order of [`Config::visit_plugins`].
     tables: Vec<(String, PluginTable, PluginSpec)>,
 }
@@ -44,6 +49,26 @@ impl Resolved {
     ) -> Result<Self, ConfigError> {
         let catalog = Catalog::new(plugins, config.limits.io)?;
         Self::with_catalog(source, config, &catalog, kept)
+    }
+
+    /// For a run's stored config. A table that is tied to a hash takes the run's copy with that hash,
+    /// and any other takes one only if `plugins` have no file of its name.
+    pub fn of_run(
+        source: Source,
+        mut config: Config,
+        plugins: &[PathBuf],
+        folder: &RunView,
+    ) -> Result<Self, ConfigError> {
+        let mut catalog = Catalog::new(plugins, config.limits.io)?;
+        config.visit_plugins(|_, _, table| {
+            let copy = folder.plugin_copy(&table.plugin).filter(|(_, hash)| match &table.sha256 {
+                Some(pinned) => pinned.eq_ignore_ascii_case(hash),
+                None => !table.built_in && catalog.path(&table.plugin).is_none(),
+            });
+            copy.inspect(|(path, _)| catalog.add(path));
+            Ok::<_, ConfigError>(())
+        })?;
+        Self::with_catalog(source, config, &catalog, &Arc::default())
     }
 
     pub fn with_catalog(
@@ -90,7 +115,8 @@ impl Resolved {
             tables.push(("data.eval".into(), eval, spec));
         }
         let (stored_types, preparation) = Default::default();
-        Ok(Self { config, source, library, stored_types, preparation, tables })
+        files.retain(|name, _| catalog.path(name).is_some());
+        Ok(Self { config, source, library, stored_types, preparation, own_plugins: files, tables })
     }
 
     /// Takes what the folder's run has settled at its first start.
@@ -229,6 +255,11 @@ impl Resolved {
 
     pub fn bind(&self, key: &str) -> Binding {
         self.library.bind(self.spec(key))
+    }
+
+    /// The sampler, which is told how a step is cut.
+    pub fn sampler(&self, batching: Batching, objective: &Objective) -> Binding {
+        Binding { micro_batches: batching.as_seen_by(objective).sizes(), ..self.bind("sampler") }
     }
 
     /// A fault of the plugin is bad input there.

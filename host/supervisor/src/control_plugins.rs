@@ -34,7 +34,7 @@ impl SupervisorPlugins {
     pub fn new(resolved: &Resolved, run: &Run, on_retry: impl Fn(Note) + 'static) -> Self {
         let on_retry: Rc<dyn Fn(Note)> = Rc::new(on_retry);
         let (data, groups) = (run.sampler_data(resolved), run.groups.clone());
-        let (sampler, scheduler) = (resolved.bind("sampler"), resolved.bind("scheduler"));
+        let (sampler, scheduler) = (run.sampler(resolved), resolved.bind("scheduler"));
         let source = run.sources[TRAINING_SET].clone();
         Self {
             sampler: SaveChecked::new((sampler, Kind::Sampler), on_retry.clone(), move |it| {

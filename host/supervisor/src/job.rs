@@ -31,7 +31,7 @@ use crate::cluster::{Cluster, ExitReason, Fingerprint, Launch, agent};
 use crate::control_plugins::SupervisorPlugins;
 use crate::digest_log::DigestLog;
 use crate::driver::{Context, cannot_go_on};
-use crate::folder_claim::FolderClaim;
+use crate::folder_claim::{FolderClaim, refuse};
 use crate::job_status::{CHECKPOINT_THREAD, CONTROL_THREAD, JobStatus, StatusWriter};
 use crate::parent::Parent;
 use crate::recorder::Recorder;
@@ -247,6 +247,9 @@ fn prepare(
         parent: claim.lineage.take().filter(|_| resolved.config.from.is_some()),
     };
     let folder = claim.take(&description, identity)?;
+    for (name, wasm) in resolved.own_plugins.drain() {
+        folder.0.write_plugin_copy(&name, &wasm).map_err(refuse)?;
+    }
     Ok(Some(Job { resolved, run, resume_point, folder, kept, origin, config, scratch }))
 }
 

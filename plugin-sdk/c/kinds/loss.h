@@ -15,6 +15,8 @@ typedef struct {
     bool (*compute)(const tr_batch *batch, bool want_gradients, tr_loss_value *value);
     // The graph form, which the host differentiates. It has a scalar output for each total.
     bool (*build)(tr_graph *graph);
+    // Optional: `TR_ON_PADDING` and the like, from config.h.
+    unsigned depends_on;
 } tr_loss;
 
 extern const tr_loss loss_plugin;
@@ -22,7 +24,7 @@ extern const tr_loss loss_plugin;
 // The exports. Each frees its arguments, and its result too if it fails.
 
 void exports_trainer_plugin_loss_schema(tr_string *schema) {
-    *schema = tr_adopt(tr_schema(loss_plugin.keys));
+    *schema = tr_adopt(tr_declaring_schema(loss_plugin.keys, loss_plugin.depends_on));
 }
 
 bool exports_trainer_plugin_loss_open(tr_string *config, tr_description *data,

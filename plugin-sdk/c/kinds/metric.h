@@ -14,10 +14,12 @@ typedef struct {
     // One JSON value a sample, from the model's outputs and the fields. `trainer predict` writes
     // them.
     bool (*records)(const tr_batch *batch, tr_strings *records);
-    // Adds a record to the tally. They come in dataset order, perhaps from other instances.
+    // Adds a record to the tally. They may come from other instances.
     bool (*fold)(const char *record);
     // Gives the tally's metrics, and empties it.
     bool (*finish)(tr_figures *figures);
+    // Optional: `TR_ON_PADDING` and the like, from config.h.
+    unsigned depends_on;
 } tr_metric;
 
 extern const tr_metric metric_plugin;
@@ -25,7 +27,7 @@ extern const tr_metric metric_plugin;
 // The exports. Each frees its arguments, and its result too if it fails.
 
 void exports_trainer_plugin_metric_schema(tr_string *schema) {
-    *schema = tr_adopt(tr_schema(metric_plugin.keys));
+    *schema = tr_adopt(tr_declaring_schema(metric_plugin.keys, metric_plugin.depends_on));
 }
 
 bool exports_trainer_plugin_metric_open(tr_string *config, tr_description *data, tr_error *error) {

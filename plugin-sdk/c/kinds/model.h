@@ -12,6 +12,8 @@ typedef struct {
     // Called for each mode and shape of micro-batch. The variables must not depend on the shape,
     // and the training graph must declare them all.
     bool (*build)(tr_graph *graph);
+    // Optional: `TR_ON_PADDING` and the like, from config.h.
+    unsigned depends_on;
 } tr_model;
 
 extern const tr_model model_plugin;
@@ -19,7 +21,7 @@ extern const tr_model model_plugin;
 // The exports. Each frees its arguments, and its result too if it fails.
 
 void exports_trainer_plugin_model_schema(tr_string *schema) {
-    *schema = tr_adopt(tr_schema(model_plugin.keys));
+    *schema = tr_adopt(tr_declaring_schema(model_plugin.keys, model_plugin.depends_on));
 }
 
 bool exports_trainer_plugin_model_open(tr_string *config, tr_description *data, tr_error *error) {

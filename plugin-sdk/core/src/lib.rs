@@ -7,6 +7,7 @@
 
 pub mod attributes;
 mod data;
+mod dependence;
 mod error;
 pub mod graph;
 pub mod op;
@@ -22,6 +23,7 @@ pub mod warp;
 pub mod wire;
 
 pub use data::{Batch, Description, Field, Joined, Mode, Named, Role, Sample, Stage, find};
+pub use dependence::Dependence;
 pub use error::{Error, Result};
 pub use random::{Key, Random};
 pub use shape_rules::broadcast_shapes;

@@ -9,6 +9,7 @@ _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING
 
 kept: dict[str, bytes] = {}
 index = bytearray()
+micro_batch_sizes = [1]
 attributes: dict[tuple[str, str], str] = {}
 
 
@@ -18,6 +19,10 @@ def log(level: str, message: str) -> None:
 
 def progress() -> None:
     pass
+
+
+def micro_batches() -> list[int]:
+    return list(micro_batch_sizes)
 
 
 def keep(name: str, contents: bytes) -> None:

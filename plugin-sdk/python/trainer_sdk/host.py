@@ -26,3 +26,8 @@ def progress() -> None:
 def keep(name: str, contents: bytes) -> None:
     """Asks the host to keep a file in the run folder, under `kept/<plugin>/<name>`."""
     services.keep(name, contents)
+
+
+def micro_batches() -> list[int]:
+    """For a sampler: the sizes of the pieces in which the loss gets a full step's samples."""
+    return services.micro_batches()

@@ -7,7 +7,7 @@ schedulers may change after `open`, because the host calls any of many instances
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
 from .data import Batch, Description, Role, Sample
 from .graph import Graph
@@ -28,6 +28,16 @@ from .training import (
 
 Record = TypeVar("Record")
 Tally = TypeVar("Tally")
+Dependence = Literal["randomness", "batch", "padding", "target", "unlabelled", "order"]
+
+
+class Declaring:
+    """A kind that may list what its results are meant to depend on.
+
+    `trainer plugin check` then reports that, and does not fail it.
+    """
+
+    depends_on: ClassVar[Sequence[Dependence]] = ()
 
 
 class Dataset(ABC):
@@ -111,7 +121,7 @@ class Sampler(Stateful, ABC):
         """Takes the tensors that `prepare` asked for, between epochs, a micro-batch at a time."""
 
 
-class Model(ABC):
+class Model(Declaring, ABC):
     """A graph from fields to named outputs."""
 
     def open(self, data: Description) -> None:
@@ -125,7 +135,7 @@ class Model(ABC):
         """
 
 
-class Loss:
+class Loss(Declaring):
     """What the two forms of loss share."""
 
     def open(self, data: Description) -> None:
@@ -159,7 +169,7 @@ class SandboxLoss(Loss, ABC):
         """
 
 
-class Metric(ABC, Generic[Record, Tally]):
+class Metric(Declaring, ABC, Generic[Record, Tally]):
     """Metrics over a whole evaluation. A record travels as JSON: a tuple comes back as a list."""
 
     def open(self, data: Description) -> None:
@@ -175,7 +185,7 @@ class Metric(ABC, Generic[Record, Tally]):
 
     @abstractmethod
     def fold(self, tally: Tally, record: Record) -> None:
-        """Adds a record to the tally, in place. Records come in dataset order."""
+        """Adds a record to the tally, in place."""
 
     @abstractmethod
     def finish(self, tally: Tally) -> Sequence[Figure]:

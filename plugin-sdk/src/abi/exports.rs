@@ -3,14 +3,26 @@
 use trainer_core::Joined;
 use trainer_core::wire::Wire;
 
+use super::entropy;
 use super::instance::{Reply, call, keep, reply};
 use super::worlds::imports::trainer::plugin::{host, types as wit};
 use super::worlds::{dataset, loss, metric, model, sampler, scheduler, transform};
-use crate::config::{parse, schema};
+use crate::config::{Table, parse, schema};
 use crate::graph::Graph;
-use crate::{Batch, Form, Key, Mode, Named, Objective, Result, Sample, bail, ensure};
+use crate::{
+    Batch, Dependence, Epoch, Form, Key, Mode, Named, Objective, Result, Role, Sample, bail, ensure,
+};
 
-pub struct Dataset<P>(P);
+fn declaring<Config: Table>(depends_on: &[Dependence]) -> String {
+    let mut schema = schema::<Config>();
+    if let (Some(keys), [_, ..]) = (schema.as_object_mut(), depends_on) {
+        keys.insert(Dependence::SCHEMA_KEY.into(), serde_json::json!(depends_on));
+    }
+    schema.to_string()
+}
+
+/// With its role's key.
+pub struct Dataset<P>(P, Key);
 
 impl<P: crate::Dataset> dataset::exports::trainer::plugin::dataset::Guest for Dataset<P> {
     fn schema() -> String {
@@ -18,61 +30,76 @@ impl<P: crate::Dataset> dataset::exports::trainer::plugin::dataset::Guest for Da
     }
 
     fn build_index(config: String, role: wit::Role) -> Reply<()> {
-        reply(|| P::build_index(parse(&config)?, &Wire::lift(role)?))
+        reply(|| {
+            let role = Role::lift(role)?;
+            entropy::follow(role.key);
+            P::build_index(parse(&config)?, &role)
+        })
     }
 
     fn open(config: String, role: wit::Role) -> Reply<()> {
-        reply(|| P::open(parse(&config)?, &Wire::lift(role)?).map(Self).map(keep))
+        reply(|| {
+            let role = Role::lift(role)?;
+            entropy::follow(role.key);
+            P::open(parse(&config)?, &role).map(|plugin| keep(Self(plugin, role.key)))
+        })
     }
 
     fn describe() -> Reply<wit::Description> {
-        call(|Self(plugin)| plugin.describe())
+        call(|Self(plugin, _)| plugin.describe())
     }
 
     fn revise(revision: Vec<u8>) -> Reply<()> {
-        call(|Self(plugin)| plugin.revise(&revision))
+        call(|Self(plugin, _)| plugin.revise(&revision))
     }
 
     fn get(indices: Vec<u64>) -> Reply<Vec<wit::Sample>> {
-        call(|Self(plugin)| named_samples(plugin, indices, |index| plugin.get(index)))
+        call(|this: &mut Self| this.named_samples(indices, |index| this.0.get(index)))
     }
 
     fn peek(indices: Vec<u64>, fields: Vec<String>) -> Reply<Vec<wit::Sample>> {
-        call(|Self(plugin)| named_samples(plugin, indices, |index| plugin.peek(index, &fields)))
+        call(|this: &mut Self| this.named_samples(indices, |index| this.0.peek(index, &fields)))
     }
 
     fn name(index: u64) -> Reply<String> {
-        call(|Self(plugin)| plugin.name(index))
+        call(|Self(plugin, _)| plugin.name(index))
     }
 }
 
 impl<P: crate::Dataset> dataset::exports::trainer::plugin::stacks::Guest for Dataset<P> {
     fn get(indices: Vec<u64>) -> Reply<wit::Joined> {
-        call(|Self(plugin)| {
-            let samples = each_sample(indices, |index| plugin.get(index))?;
+        call(|this: &mut Self| {
+            let samples = this.each_sample(indices, |index| this.0.get(index))?;
             Ok(Batch::stack(&samples).map_or_else(|| Joined::Loose(samples), Joined::Stacked))
         })
     }
 }
 
-fn named_samples(
-    dataset: &impl crate::Dataset,
-    indices: Vec<u64>,
-    get: impl Fn(u64) -> Result<Sample>,
-) -> Result<Vec<Sample>> {
-    each_sample(indices, |index| {
-        let sample = get(index)?;
-        Ok(Sample { name: dataset.name(index)?, ..sample })
-    })
-}
-
-fn each_sample(indices: Vec<u64>, get: impl Fn(u64) -> Result<Sample>) -> Result<Vec<Sample>> {
-    let mut samples = Vec::with_capacity(indices.len());
-    for (place, index) in (0..).zip(indices) {
-        host::begin_sample(place);
-        samples.push(get(index)?);
+impl<P: crate::Dataset> Dataset<P> {
+    fn named_samples(
+        &self,
+        indices: Vec<u64>,
+        get: impl Fn(u64) -> Result<Sample>,
+    ) -> Result<Vec<Sample>> {
+        self.each_sample(indices, |index| {
+            let sample = get(index)?;
+            Ok(Sample { name: self.0.name(index)?, ..sample })
+        })
     }
-    Ok(samples)
+
+    fn each_sample(
+        &self,
+        indices: Vec<u64>,
+        get: impl Fn(u64) -> Result<Sample>,
+    ) -> Result<Vec<Sample>> {
+        let mut samples = Vec::with_capacity(indices.len());
+        for (place, index) in (0..).zip(indices) {
+            host::begin_sample(place);
+            entropy::follow(self.1.at(index));
+            samples.push(get(index)?);
+        }
+        Ok(samples)
+    }
 }
 
 pub struct Transform<P>(P);
@@ -96,20 +123,20 @@ impl<P: crate::Transform> transform::exports::trainer::plugin::transform::Guest 
             let mut samples: Vec<Sample> = Wire::lift(samples)?;
             for ((place, sample), key) in (0..).zip(&mut samples).zip(keys) {
                 host::begin_sample(place);
-                plugin.map_sample(sample, Key(key))?;
+                plugin.map_sample(sample, entropy::follow(Key(key)))?;
             }
             Ok(samples)
         })
     }
 
     fn collate(samples: Vec<wit::Sample>, key: u64) -> Reply<wit::Batch> {
-        call(|Self(plugin)| plugin.collate(Wire::lift(samples)?, Key(key)))
+        call(|Self(plugin)| plugin.collate(Wire::lift(samples)?, entropy::follow(Key(key))))
     }
 
     fn map_batch(batch: wit::Batch, key: u64) -> Reply<wit::Batch> {
         call(|Self(plugin)| {
             let mut batch = Wire::lift(batch)?;
-            plugin.map_batch(&mut batch, Key(key)).map(|()| batch)
+            plugin.map_batch(&mut batch, entropy::follow(Key(key))).map(|()| batch)
         })
     }
 }
@@ -142,14 +169,22 @@ impl<P: crate::Sampler> sampler::exports::trainer::plugin::sampler::Guest for Sa
     }
 
     fn prepare(epoch: wit::Epoch) -> Reply<wit::Request> {
-        call(|Self(plugin)| plugin.prepare(&Wire::lift(epoch)?))
+        call(|Self(plugin)| {
+            let epoch = Epoch::lift(epoch)?;
+            entropy::follow(epoch.key);
+            plugin.prepare(&epoch)
+        })
     }
 
     fn page(epoch: wit::Epoch, first: u64, count: u32) -> Reply<Vec<u64>> {
         call(|Self(plugin)| {
-            let epoch = Wire::lift(epoch)?;
+            let epoch = Epoch::lift(epoch)?;
             let positions = first..first.saturating_add(count.into());
-            positions.map(|position| plugin.index(&epoch, position)).collect::<Result<Vec<_>>>()
+            let index = |position| {
+                entropy::follow(epoch.key.at(position));
+                plugin.index(&epoch, position)
+            };
+            positions.map(index).collect::<Result<Vec<_>>>()
         })
     }
 
@@ -170,7 +205,7 @@ pub struct Model<P>(P);
 
 impl<P: crate::Model> model::exports::trainer::plugin::model::Guest for Model<P> {
     fn schema() -> String {
-        schema::<P::Config>().to_string()
+        declaring::<P::Config>(P::DEPENDS_ON)
     }
 
     fn open(config: String, data: wit::Description) -> Reply<()> {
@@ -189,7 +224,7 @@ pub struct GraphLoss<P>(P);
 
 impl<P: crate::GraphLoss> loss::exports::trainer::plugin::loss::Guest for GraphLoss<P> {
     fn schema() -> String {
-        schema::<P::Config>().to_string()
+        declaring::<P::Config>(P::DEPENDS_ON)
     }
 
     fn open(config: String, data: wit::Description) -> Reply<wit::Objective> {
@@ -217,7 +252,7 @@ pub struct SandboxLoss<P>(P);
 
 impl<P: crate::SandboxLoss> loss::exports::trainer::plugin::loss::Guest for SandboxLoss<P> {
     fn schema() -> String {
-        schema::<P::Config>().to_string()
+        declaring::<P::Config>(P::DEPENDS_ON)
     }
 
     fn open(config: String, data: wit::Description) -> Reply<wit::Objective> {
@@ -242,7 +277,7 @@ pub struct Metric<P: crate::Metric>(P, P::Tally);
 
 impl<P: crate::Metric> metric::exports::trainer::plugin::metric::Guest for Metric<P> {
     fn schema() -> String {
-        schema::<P::Config>().to_string()
+        declaring::<P::Config>(P::DEPENDS_ON)
     }
 
     fn open(config: String, data: wit::Description) -> Reply<()> {
@@ -282,7 +317,10 @@ impl<P: crate::Scheduler> scheduler::exports::trainer::plugin::scheduler::Guest 
     }
 
     fn decide(progress: wit::Progress) -> Reply<wit::Decision> {
-        call(|Self(plugin)| plugin.decide(&Wire::lift(progress)?))
+        call(|Self(plugin)| {
+            entropy::follow(Key(0).at(progress.step));
+            plugin.decide(&Wire::lift(progress)?)
+        })
     }
 
     fn observe(evaluation: wit::Evaluation) -> Reply<()> {

@@ -7,7 +7,7 @@ use std::sync::Once;
 use trainer_core::wire::Wire;
 
 use super::worlds::imports::trainer::plugin::{host, types};
-use crate::{Result, bail};
+use crate::{Key, Result, bail};
 
 pub type Reply<T> = Result<T, types::Error>;
 
@@ -20,6 +20,7 @@ thread_local! {
 pub fn reply<W, T: Wire<W>>(call: impl FnOnce() -> Result<T>) -> Reply<W> {
     static PANIC_HOOK: Once = Once::new();
     PANIC_HOOK.call_once(|| std::panic::set_hook(Box::new(report_panic)));
+    super::entropy::follow(Key(0));
     call().map(T::lower).map_err(Wire::lower)
 }
 

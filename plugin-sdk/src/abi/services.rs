@@ -8,7 +8,7 @@ pub use super::worlds::imports::trainer::plugin::index::{
     append as append_index, append_stamps, earlier_size, read as read_index, read_earlier,
     reserve as reserve_index, size as index_size,
 };
-use super::worlds::imports::trainer::plugin::{attributes, files, host, images};
+use super::worlds::imports::trainer::plugin::{attributes, batching, files, host, images};
 use crate::host::files::Metadata;
 use crate::host::images::Filter;
 use crate::host::{Level, Subject};
@@ -21,6 +21,10 @@ pub fn log(level: Level, message: &str) {
         Level::Warn => host::Level::Warn,
     };
     host::log(level, message);
+}
+
+pub fn micro_batches() -> Vec<usize> {
+    batching::micro_batches().into_iter().map(|size| size as usize).collect()
 }
 
 pub fn stat(path: &str) -> Result<Metadata, String> {

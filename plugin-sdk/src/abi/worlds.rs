@@ -26,6 +26,7 @@ macro_rules! kind_worlds {
                     "trainer:plugin/images@0.1.0": crate::abi::worlds::imports::trainer::plugin::images,
                     "trainer:plugin/shapes@0.1.0": crate::abi::worlds::imports::trainer::plugin::shapes,
                     "trainer:plugin/attributes@0.1.0": crate::abi::worlds::imports::trainer::plugin::attributes,
+                    "trainer:plugin/batching@0.1.0": crate::abi::worlds::imports::trainer::plugin::batching,
                 },
             });
         }

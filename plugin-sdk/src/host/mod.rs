@@ -56,3 +56,9 @@ pub fn progress() {
 pub fn keep(name: &str, contents: &[u8]) -> Result<()> {
     services::keep(name, contents).map_err(Error::new)
 }
+
+/// For a sampler: the sizes of the pieces in which the loss gets a full step's samples, in order.
+/// A group that must meet in the loss has to lie within one. A shorter last step is cut otherwise.
+pub fn micro_batches() -> Vec<usize> {
+    services::micro_batches()
+}

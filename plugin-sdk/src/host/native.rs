@@ -18,6 +18,7 @@ thread_local! {
     pub static EARLIER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     pub static LOG: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
     pub static KEPT: RefCell<Named<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+    pub static MICRO_BATCHES: RefCell<Vec<usize>> = RefCell::new(vec![1]);
     pub static FILES: RefCell<BTreeMap<String, Vec<u8>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
@@ -27,6 +28,10 @@ pub fn log(level: Level, message: &str) {
 
 /// No clock runs natively.
 pub fn progress() {}
+
+pub fn micro_batches() -> Vec<usize> {
+    MICRO_BATCHES.with_borrow(Clone::clone)
+}
 
 pub fn keep(name: &str, contents: &[u8]) -> Result<(), String> {
     KEPT.with_borrow_mut(|kept| kept.push((name.to_owned(), contents.to_vec())));

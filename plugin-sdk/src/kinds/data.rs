@@ -88,7 +88,9 @@ pub trait Dataset: Sized + 'static {
 ///
 ///     fn open(_config: (), data: &mut Description) -> Result<Self> {
 ///         let target = Field { name: "target".into(), ..data.field("input")?.clone() };
-///         *data.field_mut("target")? = target;
+///         // Samples to predict have none to replace.
+///         data.fields.retain(|field| field.name != "target");
+///         data.fields.push(target);
 ///         Ok(Self)
 ///     }
 ///

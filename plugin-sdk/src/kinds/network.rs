@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use crate::config::Table;
 use crate::graph::Graph;
-use crate::{Batch, Description, Figure, Form, LossValue, Objective, Result};
+use crate::{Batch, Dependence, Description, Figure, Form, LossValue, Objective, Result};
 
 /// A graph from fields to named outputs. Export it with [`model!`](crate::model).
 ///
@@ -43,6 +43,9 @@ use crate::{Batch, Description, Figure, Form, LossValue, Objective, Result};
 pub trait Model: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
+
+    /// What its results are meant to depend on, which `trainer plugin check` would otherwise fail.
+    const DEPENDS_ON: &[Dependence] = &[];
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -91,6 +94,9 @@ pub trait Model: Sized + 'static {
 pub trait GraphLoss: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
+
+    /// What its results are meant to depend on, which `trainer plugin check` would otherwise fail.
+    const DEPENDS_ON: &[Dependence] = &[];
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -147,6 +153,9 @@ pub trait GraphLoss: Sized + 'static {
 pub trait SandboxLoss: Sized + 'static {
     /// The plugin's table in the config file.
     type Config: Table;
+
+    /// What its results are meant to depend on, which `trainer plugin check` would otherwise fail.
+    const DEPENDS_ON: &[Dependence] = &[];
 
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
@@ -211,13 +220,17 @@ pub trait Metric: Sized + 'static {
     /// What the records add up to.
     type Tally: Default;
 
+    /// What its results are meant to depend on, which `trainer plugin check` would otherwise fail.
+    const DEPENDS_ON: &[Dependence] = &[];
+
     /// `data` describes the samples after every transform.
     fn open(config: Self::Config, data: &Description) -> Result<Self>;
 
     /// One record a sample, from the model's outputs and the fields.
     fn records(&self, batch: &Batch) -> Result<Vec<Self::Record>>;
 
-    /// Adds a record to the tally. Records come in dataset order.
+    /// Adds a record to the tally. Records come in dataset order, unless classes have been
+    /// interleaved for a loss that couples samples.
     fn fold(&self, tally: &mut Self::Tally, record: Self::Record) -> Result<()>;
 
     /// The metrics of a complete tally.

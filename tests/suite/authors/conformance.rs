@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{assert_conforms, failures};
+use super::{assert_conforms, failures, planted, usual_table};
 use crate::support::{Project, assert_has, test_plugin};
 
 /// A kind, its flaw, the checks that fail, and some of what the first one says.
@@ -28,7 +28,7 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("sampler", "out-of-range", "indices", "index 67, and the dataset has 67"),
     ("sampler", "repeats", "indices", "gave 1 twice in epoch 2"),
     ("sampler", "forgets", "state", "a restore in a fresh instance"),
-    ("sampler", "counts", "order", "`page` of 67"),
+    ("sampler", "counts", "order", "`index` at 67"),
     ("sampler", "leaks", "memory", "keeps growing"),
     ("model", "elastic", "graph", "`bias`"),
     ("model", "not-finite", "graph", "`output` has a NaN"),
@@ -44,8 +44,8 @@ const FLAWS: &[(&str, &str, &str, &str)] = &[
     ("metric", "not-finite", "records", "`sum` is inf"),
     ("metric", "neighbourly", "order", "in pieces"),
     ("metric", "counts", "fresh order", "`records`"),
-    ("scheduler", "not-finite", "rates", "for step 90 of 90 it gave the learning rates [inf]"),
-    ("scheduler", "negative", "rates", "[-1.0]"),
+    ("scheduler", "not-finite", "rates", "for step 360 of 360 it gave the learning rates [inf]"),
+    ("scheduler", "negative", "rates", "[-0.1]"),
     ("scheduler", "forgets", "state", "`decide` for step 6"),
     ("scheduler", "save-counts", "order", "with saves between calls"),
     ("scheduler", "leaks", "memory", "keeps growing"),
@@ -60,18 +60,12 @@ fn with_test_plugins() -> Project {
 }
 
 fn flawed(kind: &str, flaw: &str) -> String {
-    let table = match kind {
-        "dataset" => "data.train",
-        "transform" => "data.train.transforms.0",
-        "metric" => "metrics.0",
-        other => other,
-    };
     let limit = match flaw {
         "spins" => "limits.plugin_call=200ms",
         "hoards" => "limits.plugin_memory=64MiB",
         _ => "",
     };
-    format!("flawed.wasm --kind {kind} {table}.flaw={flaw} {limit}")
+    format!("flawed.wasm --kind {kind} {}.flaw={flaw} {limit}", usual_table(kind))
 }
 
 #[test]
@@ -95,8 +89,10 @@ fn every_check_has_a_plugin_that_fails_it() {
     let checks = report["checks"].as_array().unwrap().iter();
     let run: BTreeSet<_> = checks.map(|it| it["check"].as_str().unwrap()).collect();
     let of_flaws = FLAWS.iter().flat_map(|(_, _, checks, _)| checks.split(' '));
+    let planted = Vec::from_iter(planted::library().into_values().flatten());
+    let of_planted = planted.iter().filter_map(|it| it.found_by.as_deref());
     // The next test fails these three.
-    assert_eq!(run, of_flaws.chain(["contract", "imports", "keys"]).collect());
+    assert_eq!(run, of_flaws.chain(of_planted).chain(["contract", "imports", "keys"]).collect());
 }
 
 /// The same file, with one text for another of its length.
@@ -136,9 +132,9 @@ fn a_failed_check_says_where_it_failed_and_how_to_fix_it() {
     let project = with_test_plugins();
     let said =
         project.ask(&format!("plugin check {}", flawed("dataset", "crashes"))).exited(3).stdout;
-    let parts = ["FAILED  samples", "sample 0", "tests/plugins/flawed/src/lib.rs:", "To fix it, "];
+    let parts = ["FAILED  samples", "sample 49", "tests/plugins/flawed/src/lib.rs:", "To fix it, "];
     assert_has(&said, &parts);
-    assert_has(&said, &["skipped fresh", "1 failed, 4 skipped"]);
+    assert_has(&said, &["skipped fresh", "1 failed, 6 skipped"]);
 }
 
 #[test]
@@ -150,6 +146,7 @@ fn a_plugin_that_cannot_be_checked_exits_2() {
         ("ctc", "pass a --config"),
         ("ctc --config trainer.toml", "no table in it has `plugin = \"ctc\"`"),
         ("mlp --kind loss", "the plugin is not one"),
+        ("flip data.train={plugin='synthetic'}", "it leaves no table with flip"),
         ("mlp data.train.label=absent", "the rest of the config fails"),
     ] {
         assert_has(project.ask(&format!("plugin check {words}")).exited(2).stderr, &[cause]);

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use flate2::read::GzDecoder;
 
 use super::conformance::patched;
-use super::{assert_conforms, assert_learns};
+use super::{assert_conforms, assert_learns, failures};
 use crate::support::{Project, assert_has, repository};
 
 /// A fixture's folder, with its plugin as `plugins/old.wasm`.
@@ -31,7 +31,10 @@ fn a_plugin_of_each_kind_from_contract_0_1_passes_and_trains() {
         let facts = project.ask("plugin inspect plugins/old.wasm --json").json();
         assert_eq!(facts["contract"], "0.1.0");
         assert_eq!(facts["kinds"][0], name.rsplit('-').next().unwrap());
-        assert_conforms(&project, "plugins/old.wasm");
+        // That release's example of a metric counts samples whose target is ignored.
+        let failed = failures(&project, "plugins/old.wasm");
+        let failed = Vec::from_iter(failed.iter().map(|it| it["check"].as_str().unwrap()));
+        assert_eq!(failed.concat(), if name == "metric" { "ignored" } else { "" }, "{name}");
         assert_learns(&project);
     }
 }

@@ -99,6 +99,6 @@ fn inspect_and_list_say_what_a_file_is() {
     let named: Vec<_> =
         listed.as_array().unwrap().iter().filter(|it| it["name"] == "mlp").collect();
     assert_eq!(named.len(), 1);
-    assert_eq!(named[0]["kinds"], json!(["model", "loss", "metric"]));
+    assert_eq!(named[0]["kinds"], json!(["sampler", "model", "loss", "metric"]));
     assert_eq!(named[0]["path"], "plugins/mlp.wasm");
 }

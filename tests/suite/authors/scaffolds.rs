@@ -3,21 +3,14 @@
 use std::fs;
 use std::process::Command;
 
-use super::{assert_conforms, assert_learns, failures, scaffold};
+use super::{
+    assert_conforms, assert_learns, failures, run_tool, scaffold, scaffold_in, take_cargos_folder,
+    with_compilers,
+};
 use crate::support::{Project, assert_has, repository};
 
 const KINDS: [&str; 8] =
     ["dataset", "transform", "sampler", "model", "loss", "graph-loss", "metric", "scheduler"];
-
-#[track_caller]
-fn run_unit_test(project: &Project, words: &str, proof: &str) {
-    let mut words = words.split(' ');
-    let mut command = Command::new(words.next().unwrap());
-    command.args(words).current_dir(project.path("")).envs(project.environment.iter().cloned());
-    let output = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && said.contains(proof), "{said}");
-}
 
 fn build_check_and_train(project: &Project) {
     assert_has(project.ask("plugin build").exited(0).stdout, &["Built plugins/my-plugin.wasm"]);
@@ -28,20 +21,14 @@ fn build_check_and_train(project: &Project) {
 #[test]
 #[ignore = "slow tier"]
 fn every_rust_scaffold_builds_passes_its_checks_and_trains() {
-    let mut last: Option<Project> = None;
+    let (project, _taken) = (with_compilers(), take_cargos_folder());
     for kind in KINDS {
-        let project = scaffold(kind, "my-plugin", "rust");
-        // Cargo goes by the files' times, so with the last project's copy it builds the SDK once.
-        if let Some(last) = last {
-            fs::remove_dir_all(project.path("trainer_sdk")).unwrap();
-            fs::rename(last.path("trainer_sdk"), project.path("trainer_sdk")).unwrap();
-        }
-        run_unit_test(&project, "cargo test", "test result: ok. ");
+        scaffold_in(&project, kind, "my-plugin", "rust");
+        assert_has(run_tool(&project, "cargo test"), &["test result: ok. "]);
         build_check_and_train(&project);
         if kind == "loss" {
             follow_the_manual(&project);
         }
-        last = Some(project);
     }
 }
 
@@ -74,7 +61,7 @@ fn follow_the_manual(project: &Project) {
 fn every_python_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS {
         let project = scaffold(kind, "my-plugin", "python");
-        run_unit_test(&project, "python3 -m unittest", "\nOK");
+        assert_has(run_tool(&project, "python3 -m unittest"), &["\nOK"]);
         build_check_and_train(&project);
     }
 }
@@ -84,7 +71,7 @@ fn every_python_scaffold_builds_passes_its_checks_and_trains() {
 fn every_c_scaffold_builds_passes_its_checks_and_trains() {
     for kind in KINDS.into_iter().filter(|&kind| kind != "graph-loss") {
         let project = scaffold(kind, "my-plugin", "c");
-        run_unit_test(&project, "make test", "test.c");
+        assert_has(run_tool(&project, "make test"), &["test.c"]);
         build_check_and_train(&project);
     }
 }

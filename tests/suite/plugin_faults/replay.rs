@@ -50,6 +50,8 @@ fn plugins_that_have_moved_can_be_pointed_to() {
     let project = Project::unruly();
     project.train("data.train.does=panic data.train.at=105");
     fs::rename(project.path("plugins"), project.path("moved")).unwrap();
+    // As in a run folder of the first release.
+    fs::remove_dir_all(project.path("out/plugin-copies")).unwrap();
     project.ask("replay out --fault 1").exited(2);
     let replay = project.ask("replay out --fault 1 --plugins moved").exited(3);
     assert_has(&replay.stderr, &["the sky is falling"]);

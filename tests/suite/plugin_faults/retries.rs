@@ -87,7 +87,7 @@ fn a_plugin_panic_is_retried_and_ends_the_run_if_it_lasts() {
 
 #[test]
 fn a_stack_overflow_is_retried_and_ends_the_run_if_it_lasts() {
-    let cause = "call stack exhausted";
+    let cause = "stack overflow";
     Way { act: "recurse", limit: "", kind: "plugin_trap", cause }.is_tried();
 }
 

@@ -345,7 +345,8 @@ impl Planner {
         let end = length.min(position.saturating_add(self.schedule.batching.batch as u64));
         if position < end {
             self.agenda.push(Stage::Evaluate { position: end, tell_scheduler });
-            return Ok(self.issue(Task::Evaluate, position, (position..end).collect()));
+            let indices = self.schedule.eval_order.indices(position..end).collect();
+            return Ok(self.issue(Task::Evaluate, position, indices));
         }
         if !idle {
             return Ok(self.wait(Stage::Evaluate { position, tell_scheduler }));

@@ -76,6 +76,7 @@ impl Scenario {
                 key: Key(1),
                 batching: Batching { batch: 15, micro_batch: 2 },
                 eval_length: EVAL_LENGTH,
+                eval_order: Default::default(),
                 eval_every_epochs: 1,
                 eval_every_steps: 0,
                 early_stopping: None,

@@ -3,7 +3,6 @@
 mod work;
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use trainer_base::command::{BAD_INPUT, FAULT};
 use trainer_base::text::printable;
@@ -62,14 +61,14 @@ fn replay(args: &ReplayArgs) -> Result<Result<(), Fault>, ConfigError> {
     replay_record.report.lines().for_each(|line| tracing::info!("  {}", printable(line)));
 
     source.base = replay_record.origin.base;
-    let plugins =
-        if args.plugins.is_empty() { &replay_record.origin.plugins } else { &args.plugins };
+    let found = Vec::from_iter(replay_record.origin.plugins.into_iter().filter(|it| it.exists()));
+    let plugins = if args.plugins.is_empty() { &found } else { &args.plugins };
     // The plugins that are named here may be fixed ones.
     config.visit_plugins(|_, _, table| {
         table.sha256.take_if(|_| !args.plugins.is_empty());
         Ok(())
     })?;
-    let resolved = Resolved::new(source, config, plugins, &Arc::default())?;
+    let resolved = Resolved::of_run(source, config, plugins, &folder)?;
     let mut identity = Identity::read(&folder, u64::MAX).map_err(|error| refuse(&error))?;
     let mut places = resolved.places();
     places.0.retain(|table, _| replay_record.call.uses(table));
@@ -126,7 +125,7 @@ impl OpenRun {
             Call::ControlPlugin { key, saved, asks } => {
                 let ask = |plugin: &mut dyn Stateful| plugin.catch_up(saved.as_deref(), &asks);
                 match key.as_str() {
-                    "sampler" => Sampler::open(&resolved.bind(&key), &run.sampler_data(resolved))
+                    "sampler" => Sampler::open(&run.sampler(resolved), &run.sampler_data(resolved))
                         .and_then(|mut it| ask(&mut it)),
                     "scheduler" => Scheduler::open(&resolved.bind(&key), &run.groups)
                         .and_then(|mut it| ask(&mut it)),

@@ -17,9 +17,9 @@ use trainer_weights::HubFile;
 
 use super::lora::{self, Weight, Weights};
 use crate::args::{ExportArgs, ExportFormat};
-use crate::destination::Destination;
 use crate::exit::exit_status;
 use crate::stored::describe;
+use trainer_base::destination::Destination;
 
 const MODEL_CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";

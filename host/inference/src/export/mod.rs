@@ -11,9 +11,9 @@ use trainer_checkpoint::{CONFIG, RunView, class_names, select_weights};
 use trainer_config::Source;
 
 use crate::args::{ExportArgs, ExportFormat};
-use crate::destination::Destination;
 use crate::exit::exit_status;
 use crate::weights;
+use trainer_base::destination::Destination;
 
 pub fn export(args: &ExportArgs) -> Result<u8, ConfigError> {
     let (_, config) = Source::load(&args.weights.run.join(CONFIG), &[])?;

@@ -2,17 +2,26 @@
 //! those that a run makes only after a fault or on another thread.
 
 mod dataset;
-mod harness;
-mod invariants;
+mod geometry;
+mod independence;
 mod loss;
+mod masking;
 mod metric;
 mod model;
-mod network;
+mod probe;
 mod report;
+mod resources;
 mod sampler;
+mod samples;
 mod scheduler;
+mod stateful;
+mod stateless;
 mod table;
+mod targets;
 mod transform;
+mod values;
+
+use std::time::Duration;
 
 use serde_json::json;
 use trainer_base::command::FAULT;
@@ -22,43 +31,67 @@ use trainer_config::schema::Keys;
 use trainer_sandbox::{Kind, LoadError, Plugin};
 use trainer_setup::sandbox;
 
-use self::harness::{Harness, Harnesses};
-use self::report::{Check, CheckLog, Failure, Status};
+use self::report::{Check, CheckLog, Fact, Finding, Status};
 use crate::args::CheckArgs;
+use crate::failure::Failure;
+use crate::harness::{Harness, Harnesses};
 use crate::plugin_file::PluginFile;
+
+/// Prints each table's checks as they end, unless it is for JSON.
+struct Report {
+    is_printed: bool,
+    findings: Vec<Finding>,
+    facts: Vec<Fact>,
+}
+
+impl Report {
+    fn add(&mut self, title: String, log: CheckLog) {
+        if self.is_printed {
+            print_line(trainer_base::text::printable(&title));
+            log.findings.iter().for_each(Finding::print);
+            log.facts.iter().for_each(Fact::print);
+        }
+        self.findings.extend(log.findings);
+        self.facts.extend(log.facts);
+    }
+
+    fn count(&self, status: Status) -> usize {
+        self.findings.iter().filter(|it| it.status == status).count()
+    }
+}
 
 pub fn main(args: &CheckArgs) -> Result<u8, ConfigError> {
     let (file, sandbox) =
-        (PluginFile::find(&args.file)?, sandbox(Limits::default(), &Default::default())?);
-    let mut findings = Vec::new();
-    let mut record = |title: String, log: CheckLog| {
-        if !args.json {
-            print_line(trainer_base::text::printable(&title));
-            log.findings.iter().for_each(report::Finding::print);
-        }
-        findings.extend(log.findings);
-    };
-
+        (PluginFile::find(&args.trial.file)?, sandbox(Limits::default(), &Default::default())?);
+    let mut report = Report { is_printed: !args.json, findings: Vec::new(), facts: Vec::new() };
     let (whole, plugin) = examine_file(sandbox.admit(&file.name, &file.wasm));
-    record(format!("{} ({})", file.name, file.origin()), whole);
+    report.add(format!("{} ({})", file.name, file.origin()), whole);
     if let Some(plugin) = &plugin {
-        let (harnesses, kinds) = (Harnesses::find(&file, args)?, &plugin.manifest.kinds);
+        let (harnesses, kinds) = (Harnesses::find(&file, &args.trial)?, &plugin.manifest.kinds);
         if let Some(kind) = args.kind.iter().find(|kind| !kinds.contains(kind)) {
             return Err(ConfigError::new(format_args!("--kind {kind}"), "the plugin is not one"));
         }
         for &kind in kinds.iter().filter(|kind| args.kind.is_empty() || args.kind.contains(kind)) {
-            let (setting, log) = examine_kind(plugin, kind, &harnesses)?;
-            record(format!("as a {kind}{setting}"), log);
+            match examine_kind(plugin, (kind, args.all), &harnesses, &mut report) {
+                // A mistake that has been reported may be what stops the rest of the config.
+                Err(error) if report.count(Status::Failed) > 0 => {
+                    tracing::warn!("as a {kind}, it is not checked to the end: {error}");
+                }
+                other => other?,
+            }
         }
     }
 
-    let count = |status| findings.iter().filter(|it| it.status == status).count();
-    let [passed, failed, skipped] = [Status::Passed, Status::Failed, Status::Skipped].map(count);
+    let [passed, failed, skipped] =
+        [Status::Passed, Status::Failed, Status::Skipped].map(|it| report.count(it));
     if args.json {
-        let (name, hash) = (&file.name, file.sha256());
-        print_json(
-            &json!({ "name": name, "sha256": hash, "passed": failed == 0, "checks": findings }),
-        );
+        print_json(&json!({
+            "name": file.name,
+            "sha256": file.sha256(),
+            "passed": failed == 0,
+            "checks": report.findings,
+            "facts": report.facts,
+        }));
     } else {
         print_line(format_args!("{passed} passed, {failed} failed, {skipped} skipped"));
     }
@@ -66,7 +99,7 @@ pub fn main(args: &CheckArgs) -> Result<u8, ConfigError> {
 }
 
 fn examine_file(admitted: Result<Plugin, LoadError>) -> (CheckLog, Option<Plugin>) {
-    let mut log = CheckLog::new(None);
+    let mut log = CheckLog::default();
     match &admitted {
         Ok(Plugin { manifest, .. }) => {
             let wasi = manifest.imports.iter().filter(|it| it.starts_with("wasi:")).count();
@@ -83,32 +116,57 @@ fn examine_file(admitted: Result<Plugin, LoadError>) -> (CheckLog, Option<Plugin
     (log, admitted.ok())
 }
 
-/// Also says where the plugin's table and data came from.
+/// How long the tables of a kind may take, between them, over their samples, classes, epochs or steps.
+fn patience(plugin: &Plugin, kind: Kind) -> Duration {
+    let reads_samples = |kind: &&Kind| matches!(kind, Kind::Dataset | Kind::Transform);
+    match reads_samples(&&kind) {
+        true => {
+            Duration::from_secs(4)
+                / plugin.manifest.kinds.iter().filter(reads_samples).count() as u32
+        }
+        // What these are asked is asked again, several times.
+        false => Duration::from_secs(1),
+    }
+}
+
 fn examine_kind(
     plugin: &Plugin,
-    kind: Kind,
+    (kind, tries_all): (Kind, bool),
     harnesses: &Harnesses,
-) -> Result<(String, CheckLog), ConfigError> {
-    let mut begun = CheckLog::new(Some(kind));
+    report: &mut Report,
+) -> Result<(), ConfigError> {
+    let mut begun = CheckLog { kind: Some(kind), ..CheckLog::default() };
     let Some(keys) = begun.obtain(Check::Keys, || table::read_keys(plugin, kind)) else {
-        return Ok((String::new(), begun));
+        report.add(format!("as a {kind}"), begun);
+        return Ok(());
     };
-    let on = |harness: Harness| -> Result<_, ConfigError> {
-        let mut log = begun.clone();
+    let patience = (!tries_all).then(|| patience(plugin, kind));
+    let on = |mut harness: Harness, tables: usize| -> Result<_, ConfigError> {
+        let mut log = CheckLog { table: Some(harness.key.clone()), ..begun.clone() };
+        harness.patience = patience.map(|it| it / tables as u32);
         examine_on(&harness, kind, &keys, &mut log).map_err(|fault| harness.refuse(&fault))?;
-        Ok((format!(", {}", harness.title), log))
+        Ok((format!("as a {kind}, {}", harness.title), log))
     };
-    if let Some(harness) = harnesses.of_config(kind)? {
-        return on(harness);
+    let own = harnesses.of_config(kind)?;
+    if let tables @ 1.. = own.len() {
+        let mut logs = own.into_iter().map(|it| on(it, tables));
+        return logs.try_for_each(|it| it.map(|(title, log)| report.add(title, log)));
     }
 
     // A plugin may well be for one sort of data, so it is checked on the first that it takes.
     let mut first_reason = None;
-    for harness in harnesses.synthetic(kind, &keys) {
-        let reason = match harness.and_then(on) {
-            Ok((title, log)) => match log.declined() {
+    for sort in harnesses.synthetic(kind, &keys) {
+        let logs: Result<Vec<_>, _> = sort.and_then(|all| {
+            let tables = all.len();
+            all.into_iter().map(|it| on(it, tables)).collect()
+        });
+        let reason = match logs {
+            Ok(logs) => match logs[0].1.declined() {
                 Some(fault) => [fault.message.clone()].into_iter().chain(fault.details()).collect(),
-                None => return Ok((title, log)),
+                None => {
+                    logs.into_iter().for_each(|(title, log)| report.add(title, log));
+                    return Ok(());
+                }
             },
             Err(error) => vec![error.to_string()],
         };

@@ -2,8 +2,13 @@
 
 use serde::Serialize;
 use trainer_base::output::print_line;
+use trainer_base::text::printable;
 use trainer_base::{Fault, FaultKind};
+use trainer_config::schema::Keys;
+use trainer_core::Dependence;
 use trainer_sandbox::Kind;
+
+use crate::failure::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -14,14 +19,25 @@ pub enum Check {
     Opens,
     Config,
     Samples,
+    Geometry,
+    Modes,
     Indices,
     Graph,
     Parameters,
+    Twice,
+    Alone,
+    Padding,
+    Labels,
     Totals,
     Gradient,
+    Large,
     Sums,
+    Ignored,
+    Shuffle,
     Records,
+    Direction,
     Rates,
+    Groups,
     Fresh,
     Order,
     State,
@@ -54,8 +70,12 @@ impl Check {
                  out of range"
             }
             Self::Samples => {
-                "make the description and the samples agree in each field's name, type and shape; \
-                 mark a field that varies or may be absent"
+                "make each sample finite, its own, and as described in each field's name, type, shape \
+                 and range; mark a field that varies or may be absent"
+            }
+            Self::Geometry => "move `boxes`, and a mask in `target`, just as `input` moves",
+            Self::Modes => {
+                "take evaluation and prediction as well as training; samples to predict have no labels"
             }
             Self::Indices => {
                 "keep each index below `epoch.dataset_length`, and set `distinct` only if none comes twice"
@@ -65,20 +85,52 @@ impl Check {
                  let each node refer to earlier ones of the right shape"
             }
             Self::Parameters => {
-                "use each parameter on the way to an output, or declare it frozen, or remove it"
+                "use the input and each parameter on the way to an output, or declare that parameter \
+                 frozen; start hidden layers at random"
+            }
+            Self::Twice => {
+                "draw at random only in training, as `nn::dropout` does; or declare that it depends on \
+                 `randomness`"
+            }
+            Self::Alone => {
+                "mix nothing along the batch axis, and use running statistics in evaluation; or \
+                 declare that it depends on `batch`"
+            }
+            Self::Padding => {
+                "pad classes with -100, and mask by the field's `.lengths`; or declare that it \
+                 depends on `padding`"
+            }
+            Self::Labels => {
+                "read labels, and later tokens, only in the loss; or declare that it depends on `target`"
             }
             Self::Totals => "give a finite number for each total that the objective names",
             Self::Gradient => {
                 "return the gradient of each term's sum, not of its mean and without its weight, for \
                  each output that it depends on"
             }
+            Self::Large => {
+                "subtract the largest score before `exp`, and take no logarithm of a probability; \
+                 keep the gradient true to the value there too"
+            }
+            Self::Ignored => {
+                "leave such samples out of every sum, count and gradient; or declare that it depends \
+                 on `unlabelled`"
+            }
+            Self::Shuffle => {
+                "give per-sample values in the order of the samples, and let no total depend on that; \
+                 a metric may declare that it depends on `order`"
+            }
             Self::Sums => {
                 "return sums and counts, which the host divides; if samples do affect each other's \
                  loss, declare the objective `coupled`"
             }
             Self::Records => "give one JSON value per sample, and metrics that are finite",
+            Self::Direction => {
+                "swap `WhenHigher` and `WhenLower`, by which the best weights are chosen"
+            }
+            Self::Groups => "give each group a learning rate, in order, from its own `rate`",
             Self::Rates => {
-                "give each group a finite learning rate of 0 or more, at every step of the run"
+                "give each group a finite learning rate of 0 or more, at every step of the run, and not always 0"
             }
             Self::Fresh => {
                 "keep nothing from one call to the next: draw randomness from the key, read no \
@@ -86,7 +138,7 @@ impl Check {
             }
             Self::Order => {
                 "let an answer follow from its own sample or position and its key, not from other \
-                 calls or the rest of this one; `page` and `save` must change nothing"
+                 calls or the rest of this one; `index` and `save` must change nothing"
             }
             Self::State => {
                 "put all that the answers depend on into `save`, and read it in `restore`"
@@ -99,41 +151,16 @@ impl Check {
     }
 }
 
-/// Why a check did not pass.
-pub enum Failure {
-    /// A call failed.
-    Fault(Fault),
-    /// An answer is wrong.
-    Wrong(String),
-    /// The check does not apply.
-    Skip(&'static str),
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Fault(fault)
-    }
-}
-
-impl From<trainer_core::Error> for Failure {
-    fn from(error: trainer_core::Error) -> Self {
-        Self::Wrong(error.message)
-    }
-}
-
 /// With a pass, what was tried.
 pub type CheckResult = Result<String, Failure>;
 
-/// Returns [`Failure::Wrong`] with a formatted message, unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::check::report::Failure::Wrong(format!($($message)+)));
-        }
-    };
+/// Skips a check of what the plugin says that it means to do.
+pub fn unless_declared(keys: &Keys, dependence: Dependence) -> Result<(), Failure> {
+    match keys.depends_on.contains(&dependence) {
+        true => Err(Failure::Skip("it declares that it depends on this")),
+        false => Ok(()),
+    }
 }
-pub(super) use require;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -147,6 +174,8 @@ pub enum Status {
 pub struct Finding {
     /// `None` for a check of the whole file.
     pub kind: Option<Kind>,
+    /// The dotted key of the plugin's table.
+    pub table: Option<String>,
     pub check: Check,
     pub status: Status,
     pub message: String,
@@ -162,27 +191,52 @@ impl Finding {
             Status::Failed => "FAILED",
             Status::Skipped => "skipped",
         };
-        let line = |text: &str| trainer_base::text::printable(text);
-        print_line(format_args!("  {status:8}{:12}{}", self.check.name(), line(&self.message)));
         let advice = self.advice.map(|advice| format!("To fix it, {advice}."));
-        for detail in self.details.iter().chain(&advice) {
-            print_line(format_args!("{:22}{}", "", line(detail)));
-        }
+        print_row(status, &self.check.name(), &self.message, self.details.iter().chain(&advice));
     }
 }
 
-/// The checks of one kind, or of the whole file.
-#[derive(Clone)]
+/// What a plugin does, where only its author knows whether that is right.
+#[derive(Clone, Serialize)]
+pub struct Fact {
+    pub kind: Option<Kind>,
+    pub table: Option<String>,
+    pub fact: &'static str,
+    pub message: String,
+    pub details: Vec<String>,
+}
+
+impl Fact {
+    pub fn print(&self) {
+        print_row("fact", self.fact, &self.message, self.details.iter());
+    }
+}
+
+fn print_row<'a>(
+    status: &str,
+    name: &str,
+    message: &str,
+    details: impl Iterator<Item = &'a String>,
+) {
+    print_line(format_args!("  {status:8}{name:12}{}", printable(message)));
+    details.for_each(|detail| print_line(format_args!("{:22}{}", "", printable(detail))));
+}
+
+/// The checks of one table, or of the whole file.
+#[derive(Clone, Default)]
 pub struct CheckLog {
     pub kind: Option<Kind>,
+    pub table: Option<String>,
     pub findings: Vec<Finding>,
+    pub facts: Vec<Fact>,
     /// A call that failed. It would fail every later check too, so those are skipped.
     pub halted_by: Option<Fault>,
 }
 
 impl CheckLog {
-    pub fn new(kind: Option<Kind>) -> Self {
-        Self { kind, findings: Vec::new(), halted_by: None }
+    pub fn note(&mut self, fact: &'static str, message: impl ToString, details: Vec<String>) {
+        let (kind, table, message) = (self.kind, self.table.clone(), message.to_string());
+        self.facts.push(Fact { kind, table, fact, message, details });
     }
 
     pub fn check(&mut self, check: Check, run: impl FnOnce() -> CheckResult) {
@@ -228,7 +282,8 @@ impl CheckLog {
             Some(fault) if is_own(fault) && check != Check::Opens => "find why that call fails",
             _ => check.advice(),
         });
-        self.findings.push(Finding { kind: self.kind, check, status, message, details, advice });
+        let (kind, table) = (self.kind, self.table.clone());
+        self.findings.push(Finding { kind, table, check, status, message, details, advice });
         value
     }
 

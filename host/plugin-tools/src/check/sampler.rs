@@ -1,167 +1,114 @@
-//! Runs a sampler through some epochs, serving its requests, and checks its indices.
+//! Checks a sampler's indices through the config's run, and says what its epochs are like.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use trainer_base::Fault;
-use trainer_base::limits::{SAMPLER_PAGE, SAMPLER_REQUESTS};
+use trainer_base::limits::SAMPLER_PAGE;
 use trainer_config::schema::Keys;
-use trainer_core::{Epoch, EpochPlan, Mode, Request, Revision, Scoring};
-use trainer_executor::LossRunner;
-use trainer_executor::observe;
-use trainer_loader::{Load, Pipeline};
+use trainer_core::Observation;
+use trainer_executor::StatefulCall;
 use trainer_sandbox::Sampler;
 
-use super::harness::Harness;
-use super::invariants::{Invariants, Probe, SaveRestore};
-use super::network::Network;
-use super::report::{Check, CheckLog, Failure, require};
+use super::probe::{Probe, silence};
+use super::report::{Check, CheckLog};
+use super::stateful::Stateful;
 use super::table;
+use crate::epochs::{Epochs, POSITIONS, sampler_in};
+use crate::failure::Failure;
+use crate::harness::Harness;
 
-const EPOCHS: u64 = 4;
-/// Of each epoch: the positions that are checked, those that are asked for again, and those that
-/// are trained on for a sampler that observes training.
-const CHECKED: u64 = 1 << 22;
-const ASKED_AGAIN: u64 = 100;
-const OBSERVED: usize = 256;
-/// A sampler that asks for more samples to be scored at once would keep the check waiting for
-/// minutes.
-const SCORED: usize = 20_000;
+/// A run may be lengthened, so at least this many are tried. The first two are read whole.
+const LEAST_EPOCHS: u64 = 4;
+/// Each epoch's calls are kept, so even with time to spare a run is cut here.
+const MOST_EPOCHS: u64 = 100_000;
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
-    let pipeline = harness.training()?;
-    let data = pipeline.raw_description().clone();
-    let Some(sampler) = table::open(log, &harness.subject, keys, |it| Sampler::open(it, &data))
-    else {
+    let (binding, data) = sampler_in(harness)?;
+    let Some(sampler) = table::open(log, &binding, keys, |it| Sampler::open(it, &data)) else {
         return Ok(());
     };
-    let mut run =
-        Run { harness, sampler, pipeline, revision: None, network: None, script: Vec::new() };
-    log.check(Check::Indices, || {
-        let plans = (0..EPOCHS).map(|number| run.epoch(number)).collect::<Result<Vec<_>, _>>()?;
-        let distinct = if plans.iter().all(|plan| plan.distinct) { ", and distinct" } else { "" };
-        let lengths: Vec<_> = plans.iter().map(|plan| plan.length).collect();
-        Ok(format!("in range{distinct}, in epochs of {lengths:?}"))
-    });
-    if log.has_passed(Check::Indices) {
-        let save_restore = Some(SaveRestore { save: Sampler::save, restore: Sampler::restore });
-        let open = || Sampler::open(&harness.subject, &data);
-        Invariants { open: &open, memory: Sampler::memory, save_restore, probes: run.script }
-            .examine(log);
+    let mut epochs = Epochs::new(harness, sampler, harness.seed())?;
+    let Some(orders) = log.obtain(Check::Indices, || follow(harness, &mut epochs)) else {
+        return Ok(());
+    };
+
+    let open = || Sampler::open(&binding, &data);
+    let runs = vec![epochs.calls.into_iter().filter_map(probe).collect()];
+    let (memory, save, restore) = (Sampler::memory, Sampler::save, Sampler::restore);
+    Stateful { open: &open, memory, save, restore, runs }.examine(log);
+
+    let [first, second] = orders.each_ref().map(HashSet::<_>::from_iter);
+    let coverage = format!(
+        "the first epoch's {} positions take {} of the {} samples, and two epochs take {}",
+        orders[0].len(),
+        first.len(),
+        data.length,
+        first.union(&second).count()
+    );
+    log.note("coverage", coverage, Vec::new());
+    let _quiet = silence();
+    let mut reseeded = Epochs::new(harness, open()?, harness.seed().at(1))?;
+    if let Ok((_, other)) = reseeded.run(0, SAMPLER_PAGE as u64) {
+        let [by_epoch, by_seed] = [orders[0] == orders[1], orders[0].starts_with(&other)]
+            .map(|is_same| if is_same { "does not change" } else { "changes" });
+        let order = format!("its order {by_epoch} with the epoch, and {by_seed} with the seed");
+        log.note("shuffling", order, Vec::new());
     }
     Ok(())
 }
 
-/// What a run does for a sampler, but with weights that stay as they began.
-struct Run<'a> {
-    harness: &'a Harness,
-    sampler: Sampler,
-    pipeline: Pipeline,
-    revision: Option<Arc<Revision>>,
-    /// Opened when the sampler first needs them.
-    network: Option<(Network, LossRunner)>,
-    /// The calls so far.
-    script: Vec<Probe<'static, Sampler>>,
+/// Gives the first two epochs' indices.
+fn follow(harness: &Harness, epochs: &mut Epochs) -> Result<([Vec<u64>; 2], String), Failure> {
+    let (train, has_time) = (&harness.resolved.config.train, harness.timer());
+    let (mut orders, mut lengths) = (<[Vec<u64>; 2]>::default(), Vec::new());
+    let (mut steps, mut number, mut are_distinct) = (0, 0, true);
+    let is_over = |steps, number| train.length().is_reached(steps, number);
+    while number < LEAST_EPOCHS || !is_over(steps, number) && number < MOST_EPOCHS && has_time() {
+        // Of a long epoch only the ends are read, so that there is time for the late ones.
+        let is_whole = number < 2 || harness.patience.is_none();
+        let (plan, order) = match epochs
+            .run(number, if is_whole { POSITIONS } else { SAMPLER_PAGE as u64 })
+        {
+            // It need not go on past the end of the config's run.
+            Err(Failure::Fault(_) | Failure::Wrong(_)) if is_over(steps, number) => {
+                let begun = |call: &StatefulCall| matches!(call, StatefulCall::Prepare(it) if it.number == number);
+                let kept = epochs.calls.iter().position(begun).unwrap_or(epochs.calls.len());
+                epochs.calls.truncate(kept);
+                break;
+            }
+            other => other?,
+        };
+        if let Some(kept) = orders.get_mut(number as usize) {
+            *kept = order;
+        }
+        lengths.push(plan.length);
+        steps = plan.length.div_ceil(train.batch as u64).saturating_add(steps);
+        (number, are_distinct) = (number + 1, are_distinct && plan.distinct);
+    }
+    let [least, most] = [lengths.iter().min(), lengths.iter().max()].map(|it| it.unwrap_or(&0));
+    let distinct = if are_distinct { ", and distinct" } else { "" };
+    let sizes = if least == most { most.to_string() } else { format!("{least} to {most}") };
+    let rest = if is_over(steps, number) { "" } else { "; --all tries the later ones" };
+    Ok((orders, format!("in range{distinct}, in {number} epochs of {sizes}{rest}")))
 }
 
-impl Run<'_> {
-    fn epoch(&mut self, number: u64) -> Result<EpochPlan, Failure> {
-        let (batch, key) =
-            (self.harness.resolved.config.train.batch, self.harness.seed().at(number));
-        for _ in 0..=SAMPLER_REQUESTS {
-            let dataset_length = self.pipeline.raw_description().length;
-            let epoch = Epoch { number, dataset_length, batch, key };
-            let title = format!("`prepare` for epoch {number}");
-            self.script.push(Probe::new(title, move |it: &mut Sampler| it.prepare(epoch)));
-            match self.sampler.prepare(epoch)? {
-                Request::Begin(plan) => return self.train(epoch, &plan).map(|()| plan),
-                Request::Score(scoring) if scoring.indices.len() > SCORED => {
-                    return Err(Failure::Skip(
-                        "it asks for too many samples to be scored; check it on a smaller set",
-                    ));
-                }
-                Request::Score(scoring) => self.show(&scoring, Some(Mode::Evaluate))?,
-                Request::Read(scoring) => self.show(&scoring, None)?,
-                Request::Revise(bytes) => {
-                    let revision = Revision { bytes: Some(bytes), ..Revision::default() };
-                    let length = self.pipeline.revise(Some(&revision.clone().into()))?;
-                    self.revision = Some(Revision { length, ..revision }.into());
-                }
-            }
+fn probe(call: StatefulCall) -> Option<Probe<'static, Sampler>> {
+    Some(match call {
+        StatefulCall::Prepare(epoch) => {
+            let title = format!("`prepare` for epoch {}", epoch.number);
+            Probe::new(title, move |it: &mut Sampler| it.prepare(epoch))
         }
-        Err(Failure::Wrong(format!(
-            "it made {SAMPLER_REQUESTS} requests without beginning an epoch"
-        )))
-    }
-
-    fn train(&mut self, epoch: Epoch, plan: &EpochPlan) -> Result<(), Failure> {
-        let number = epoch.number;
-        require!(plan.length > 0, "it planned no sample for epoch {number}");
-        let (mut order, mut seen, end) = (Vec::new(), HashSet::new(), plan.length.min(CHECKED));
-        for first in (0..end).step_by(SAMPLER_PAGE) {
-            let count = (end - first).min(SAMPLER_PAGE as u64) as usize;
-            order.extend(self.sampler.page(epoch, first, count)?);
+        StatefulCall::Page(epoch, first, count) => {
+            let title =
+                format!("`index` at {count} positions from {first} in epoch {}", epoch.number);
+            Probe::divisible(title, count, move |it: &mut Sampler, part| {
+                it.page(epoch, first + part.start as u64, part.len())
+            })
         }
-        self.check_range(&order)?;
-        if let Some(index) = order.iter().find(|&&index| plan.distinct && !seen.insert(index)) {
-            let how =
-                format!("it promised distinct indices, and gave {index} twice in epoch {number}");
-            return Err(Failure::Wrong(how));
+        StatefulCall::ObserveSamples(seen) => {
+            let title = format!("`observe` of {} samples", seen.indices.len());
+            Probe::new(title, move |it: &mut Sampler| it.observe(Observation::clone(&seen)))
         }
-
-        let count = plan.length.min(ASKED_AGAIN);
-        for first in [0, plan.length - count] {
-            let title = format!("`page` of {count} from {first} in epoch {number}");
-            self.script.push(Probe::divisible(
-                title,
-                count as usize,
-                move |it: &mut Sampler, part| it.page(epoch, first + part.start as u64, part.len()),
-            ));
-        }
-        if plan.observe.is_empty() {
-            return Ok(());
-        }
-        order.truncate(OBSERVED);
-        self.show(&Scoring { indices: order, tensors: plan.observe.clone() }, Some(Mode::Train))
-    }
-
-    fn check_range(&self, indices: &[u64]) -> Result<(), Failure> {
-        let (most, length) = (indices.iter().max(), self.pipeline.raw_description().length);
-        let most = most.copied().unwrap_or(0);
-        require!(most < length, "it gave index {most}, and the dataset has {length} samples");
-        Ok(())
-    }
-
-    /// Makes the sampler observe tensors of some samples. With no mode, they are the dataset's own.
-    fn show(&mut self, wanted: &Scoring, mode: Option<Mode>) -> Result<(), Failure> {
-        self.check_range(&wanted.indices)?;
-        let harness = self.harness;
-        for indices in wanted.indices.chunks(harness.resolved.config.train.batching().micro_batch) {
-            let only = mode.is_none().then(|| wanted.tensors.clone());
-            let load = Load { revision: self.revision.clone(), only, ..harness.load(indices) };
-            let mut batch = self.pipeline.load(&load)?;
-            if let Some(mode) = mode {
-                let (network, runner) = match &mut self.network {
-                    Some(opened) => opened,
-                    unopened => {
-                        let (data, loss) =
-                            (self.pipeline.description(), harness.resolved.bind("loss"));
-                        let runner = LossRunner::open(&loss, data, harness.limits())?;
-                        unopened.insert((Network::open(harness, data, &batch)?, runner))
-                    }
-                };
-                batch = network.run(mode, &batch)?;
-                for (name, tensor) in
-                    runner.evaluate(batch.clone(), trainer_core::Key(0), &[])?.per_sample
-                {
-                    batch.set(&name, tensor);
-                }
-            }
-            let seen = observe(&batch, &wanted.tensors, indices.to_vec())?;
-            self.sampler.observe(seen.clone())?;
-            let title = format!("`observe` of {} samples", indices.len());
-            self.script.push(Probe::new(title, move |it: &mut Sampler| it.observe(seen.clone())));
-        }
-        Ok(())
-    }
+        _ => return None,
+    })
 }

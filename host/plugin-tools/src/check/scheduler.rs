@@ -1,136 +1,132 @@
-//! Checks that a scheduler gives valid learning rates through a run whose evaluations improve,
-//! stall and get worse.
+//! Checks that a scheduler gives usable learning rates to one group and to several, and plots them.
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
-use trainer_core::{Better, Decision, Evaluation, Figure, Mode, Progress};
-use trainer_executor::LossRunner;
-use trainer_sandbox::{Metric, Scheduler};
+use trainer_core::Group;
+use trainer_executor::StatefulCall;
+use trainer_sandbox::Scheduler;
 
-use super::harness::Harness;
-use super::invariants::{Invariants, Probe, SaveRestore};
-use super::metric::accumulate;
-use super::network::Network;
-use super::report::{Check, CheckLog, Failure, require};
+use super::probe::{Probe, silence};
+use super::report::{Check, CheckLog, CheckResult};
+use super::stateful::Stateful;
 use super::table;
+use crate::failure::{Failure, require, unless_refused};
+use crate::harness::Harness;
+use crate::schedule::{Run, Schedule};
 
-/// Of the config's own run, the steps that are tried.
-const MOST_STEPS: u64 = 100_000;
-const MOST_REPEATED: usize = 2000;
-/// A run with many evaluations, so that patience runs out.
-const SHORT_RUN: RunLength = RunLength { steps_in_epoch: 5, planned_steps: 200 };
-
-#[derive(Clone, Copy)]
-struct RunLength {
-    steps_in_epoch: u64,
-    planned_steps: u64,
-}
-
-/// A step, and the evaluation that follows it at the end of an epoch.
-type Turn = (Progress, Option<Evaluation>);
+const PLOT_COLUMNS: usize = 60;
+const PLOT_ROWS: usize = 5;
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
     let (groups, _) = harness.resolved.config.optimizer.all_groups();
     if table::open(log, &harness.subject, keys, |it| Scheduler::open(it, &groups)).is_none() {
         return Ok(());
     }
-    let (own_run, figures) = foresee(harness)?;
-    let open = || Scheduler::open(&harness.subject, &groups);
-    let script = log.obtain(Check::Rates, || {
-        let mut own = follow(&mut open()?, own_run, &figures, groups.len())?;
-        let told = format!("finite and not negative, through a run of {} steps", own.len());
-        own.truncate(MOST_REPEATED);
-        match follow(&mut open()?, SHORT_RUN, &figures, groups.len()) {
+    let (run, open) = (Run::of_config(harness)?, || Scheduler::open(&harness.subject, &groups));
+    let schedules = log.obtain(Check::Rates, || {
+        let own = run.follow(&mut open()?, groups.len(), harness.timer())?;
+        let (steps, planned) = (own.rates[0].len(), run.planned_steps);
+        let is_whole = own.has_stopped || steps as u64 == planned;
+        let moves = own.rates.iter().flatten().any(|&rate| rate > 0.0);
+        require!(moves || !is_whole, "in all of its {steps} steps, no learning rate is above 0");
+        let rest = if is_whole { "" } else { "; --all tries the later ones" };
+        let told = format!("finite and not negative, through {steps} steps of {planned}{rest}");
+
+        // With many evaluations, so that patience runs out.
+        let short = Run { steps_in_epoch: 5, planned_steps: 200, ..run.clone() };
+        match short.follow(&mut open()?, groups.len(), || true) {
             // Its config need not suit a run of another length.
-            Err(Failure::Fault(fault)) if fault.kind == FaultKind::PluginError => Ok((own, told)),
-            short => Ok((short?, told)),
+            Err(Failure::Fault(fault)) if fault.kind == FaultKind::PluginError => {
+                Ok((vec![own], told))
+            }
+            short => Ok((vec![own, short?], told)),
         }
     });
-    let Some(script) = script else { return Ok(()) };
+    let Some(schedules) = schedules else { return Ok(()) };
+    let Schedule { rates, has_stopped, .. } = &schedules[0];
+    for (group, rates) in groups.iter().zip(rates).filter(|(_, rates)| !rates.is_empty()).take(3) {
+        let (name, first, last) = (&group.name, rates[0], rates[rates.len() - 1]);
+        let end = if *has_stopped { ", where it stops the run" } else { "" };
+        let told = format!("`{name}`: from {first:.2e} to {last:.2e} at step {}{end}", rates.len());
+        log.note("schedule", told, plot(rates));
+    }
+    log.check(Check::Groups, || other_groups(harness, &run, &groups[0]));
 
-    let probes = script.iter().flat_map(|(progress, evaluation)| {
-        let step = progress.step + 1;
-        let title = format!("`decide` for step {step}");
-        let observe = evaluation.as_ref().map(|evaluation| {
-            let title = format!("`observe` after step {step}");
-            Probe::new(title, |it: &mut Scheduler| it.observe(evaluation.clone()))
-        });
-        [Some(Probe::new(title, |it: &mut Scheduler| it.decide(*progress))), observe]
-    });
-    let save_restore = Some(SaveRestore { save: Scheduler::save, restore: Scheduler::restore });
-    let probes = probes.flatten().collect();
-    Invariants { open: &open, memory: Scheduler::memory, save_restore, probes }.examine(log);
+    let runs = schedules.into_iter().map(|it| it.calls.into_iter().filter_map(probe).collect());
+    let (memory, save, restore) = (Scheduler::memory, Scheduler::save, Scheduler::restore);
+    Stateful { open: &open, memory, save, restore, runs: runs.collect() }.examine(log);
     Ok(())
 }
 
-/// The length of the config's run, and the metrics that its evaluations have.
-fn foresee(harness: &Harness) -> Result<(RunLength, Vec<Figure>), Fault> {
-    let (config, (data, fields)) = (&harness.resolved.config, harness.batches(&[4])?);
-    let steps_in_epoch = data.length.div_ceil(config.train.batch as u64);
-    let start = config.train.length().plan(Progress { steps_in_epoch, ..Progress::default() });
-
-    let objective =
-        LossRunner::open(&harness.resolved.bind("loss"), &data, harness.limits())?.objective;
-    let terms = objective.terms.iter().filter(|_| objective.terms.len() > 1).map(|it| &*it.name);
-    let losses = ["loss"].into_iter().chain(terms).map(|name| (name, Better::WhenLower));
-    let named = losses.chain(objective.metrics.iter().map(|it| (&*it.name, it.better)));
-    let mut figures: Vec<_> = named.map(|(name, better)| Figure::new(name, 0.0, better)).collect();
-    if !config.metrics.is_empty() {
-        let batch = Network::open(harness, &data, &fields[0])?.run(Mode::Evaluate, &fields[0])?;
-        for nth in 0..config.metrics.len() {
-            let mut metric =
-                Metric::open(&harness.resolved.bind(&format!("metrics.{nth}")), &data)?;
-            let records = metric.records(batch.clone())?;
-            figures.extend(accumulate(&mut metric, &records, batch.size)?);
-        }
-    }
-    Ok((RunLength { steps_in_epoch, planned_steps: start.planned_steps }, figures))
-}
-
-/// Takes the scheduler through a run, until that ends or it stops it.
-fn follow(
-    scheduler: &mut Scheduler,
-    RunLength { steps_in_epoch, planned_steps }: RunLength,
-    figures: &[Figure],
-    groups: usize,
-) -> Result<Vec<Turn>, Failure> {
-    let mut turns = Vec::new();
-    for step in 0..planned_steps.min(MOST_STEPS) {
-        let (epoch, step_in_epoch) = (step / steps_in_epoch, step % steps_in_epoch);
-        let progress = Progress { step, epoch, step_in_epoch, steps_in_epoch, planned_steps };
-        let Decision::Rates(rates) = scheduler.decide(progress)? else {
-            turns.push((progress, None));
-            break;
+fn other_groups(harness: &Harness, run: &Run, default: &Group) -> CheckResult {
+    let _quiet = silence();
+    // The rates by group, for groups at these multiples of the config's.
+    let rates_of = |factors: &[f64]| -> Result<Option<Vec<Vec<f64>>>, Failure> {
+        let groups = Vec::from_iter(factors.iter().enumerate().map(|(nth, factor)| Group {
+            name: if nth == 0 { default.name.clone() } else { format!("group {nth}") },
+            rate: factor * default.rate,
+        }));
+        let when = |failure: Failure| failure.when(format_args!("with {} groups", groups.len()));
+        let opened = unless_refused(Scheduler::open(&harness.subject, &groups));
+        let Some(mut scheduler) = opened.map_err(|fault| when(fault.into()))? else {
+            return Ok(None);
         };
-        let (step, given) = (step + 1, rates.len());
+        run.follow(&mut scheduler, groups.len(), harness.timer())
+            .map(|it| Some(it.rates))
+            .map_err(when)
+    };
+    rates_of(&[1.0])?;
+    let (Some(some), Some(other)) = (rates_of(&[1.0, 2.0, 0.5])?, rates_of(&[4.0, 2.0, 0.5])?)
+    else {
+        return Err(Failure::Skip("its table refuses other groups than the config's"));
+    };
+    let moves = |rates: &[f64]| rates.iter().any(|&rate| rate > 0.0);
+    let differ =
+        |one: &[f64], other: &[f64]| one.iter().zip(other).any(|(one, other)| one != other);
+    for nth in 1..some.len() {
         require!(
-            given == groups,
-            "for step {step} it gave {given} learning rates, and there are {groups} groups"
+            moves(&some[nth]) || !moves(&some[0]),
+            "if there were 3 groups, the learning rate of `group {nth}` would always be 0"
         );
-        let are_usable = rates.iter().all(|rate| rate.is_finite() && *rate >= 0.0);
         require!(
-            are_usable,
-            "for step {step} of {planned_steps} it gave the learning rates {rates:?}"
+            differ(&some[0], &other[0]) && differ(&some[nth], &some[0])
+                || !differ(&some[nth], &other[nth]),
+            "if there were 3 groups, `group {nth}` would get the learning rate of `{}`, and not its own",
+            default.name
         );
-
-        let evaluation = (step_in_epoch + 1 == steps_in_epoch).then(|| {
-            let figures = figures.iter().map(|figure| at_epoch(figure, epoch)).collect();
-            Evaluation { step, epoch: epoch + 1, figures }
-        });
-        evaluation.iter().try_for_each(|it| scheduler.observe(it.clone()))?;
-        turns.push((progress, evaluation));
     }
-    Ok(turns)
+    Ok("one group and three get rates of their own".into())
 }
 
-/// Better for five epochs, level for five, and then slowly worse, but for one new best.
-fn at_epoch(figure: &Figure, epoch: u64) -> Figure {
-    let error = match epoch {
-        ..5 => 0.9 - 0.1 * epoch as f64,
-        5..10 => 0.5,
-        25 => 0.25,
-        _ => 0.9 - 4.0 / epoch as f64,
+/// Each column shows the highest rate among its steps.
+fn plot(rates: &[f64]) -> Vec<String> {
+    const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let highest = |rates: &[f64]| rates.iter().copied().fold(0.0, f64::max);
+    let (top, count) = (highest(rates), rates.len().min(PLOT_COLUMNS));
+    let edge = |column| column * rates.len() / count;
+    let eighths = Vec::from_iter((0..count).map(|column| {
+        (highest(&rates[edge(column)..edge(column + 1)]) / top * 8.0 * PLOT_ROWS as f64).ceil()
+            as usize
+    }));
+    let row = |row: usize| {
+        let bars =
+            String::from_iter(eighths.iter().map(|it| BARS[it.saturating_sub(8 * row).min(8)]));
+        let label = if row + 1 == PLOT_ROWS { format!("{top:.2e}") } else { String::new() };
+        format!("{label:>8} │{}", bars.trim_end())
     };
-    let value = if figure.better == Better::WhenLower { error } else { 1.0 - error };
-    Figure { value, ..figure.clone() }
+    (0..PLOT_ROWS).rev().map(row).collect()
+}
+
+fn probe(call: StatefulCall) -> Option<Probe<'static, Scheduler>> {
+    Some(match call {
+        StatefulCall::Decide(progress) => {
+            let title = format!("`decide` for step {}", progress.step + 1);
+            Probe::new(title, move |it: &mut Scheduler| it.decide(progress))
+        }
+        StatefulCall::ObserveEvaluation(evaluation) => {
+            let title = format!("`observe` after step {}", evaluation.step);
+            Probe::new(title, move |it: &mut Scheduler| it.observe(evaluation.clone()))
+        }
+        _ => return None,
+    })
 }

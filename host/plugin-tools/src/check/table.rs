@@ -3,18 +3,13 @@
 use serde_json::{Map, Value as Json, json};
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::{Key, Keys};
-use trainer_config::{MODEL_KEYS, PluginTable};
 use trainer_sandbox::{Binding, Kind, Plugin};
 
-use super::report::{Check, CheckLog, CheckResult, Failure, require};
+use super::report::{Check, CheckLog, CheckResult};
+use crate::failure::{Failure, require};
+use crate::harness::is_the_hosts;
 
 type Table = Map<String, Json>;
-
-pub fn is_the_hosts(key: &str, kind: Kind) -> bool {
-    PluginTable::HOST_KEYS.contains(&key)
-        || key == "built_in"
-        || kind == Kind::Model && MODEL_KEYS.contains(&key)
-}
 
 pub fn read_keys(plugin: &Plugin, kind: Kind) -> Result<(Keys, String), Failure> {
     let keys = Keys::parse(&plugin.schema(kind)?).map_err(Failure::Wrong)?;
@@ -80,11 +75,7 @@ pub fn bad_tables<T>(
             Err(fault) if matches!(fault.kind, FaultKind::PluginError | FaultKind::Io) => {}
             // Such as a dataset that is left with no samples, which the host refuses.
             Err(fault) if fault.kind == FaultKind::Contract && !must_refuse => {}
-            Err(fault) => {
-                let place = fault.backtrace.first().map(|frame| format!(", at {frame}"));
-                let (what, place) = (&fault.message, place.unwrap_or_default());
-                return Err(Failure::Wrong(format!("{how}, {what}{place}")));
-            }
+            Err(fault) => return Err(Failure::from(fault).when(how)),
             Ok(_) => {
                 require!(!must_refuse, "it opens {how}");
             }

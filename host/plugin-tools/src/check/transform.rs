@@ -1,55 +1,162 @@
 //! Checks that a transform gives what its description says, from its input and key alone.
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
-use trainer_core::{Batch, Description, Form, Objective, Stage};
+use trainer_core::{Batch, Description, Form, Key, Objective, Stage};
 use trainer_executor::{Criterion, Executor, Input, ModelSource, Plans};
 use trainer_graph::Layout;
-use trainer_loader::Pipeline;
-use trainer_sandbox::Transform;
+use trainer_loader::{Load, Pipeline, Source, check_batch, check_sample};
+use trainer_sandbox::{Binding, Transform};
 
-use super::dataset::as_described;
-use super::harness::{Harness, spread};
-use super::invariants::{Invariants, Probe};
-use super::report::{Check, CheckLog, Failure, require};
-use super::table;
+use super::probe::{Probe, silence};
+use super::report::{Check, CheckLog, CheckResult};
+use super::samples::{Variety, read_all};
+use super::stateless::Stateless;
+use super::{geometry, table};
+use crate::batches::{is_label, unstack, without_labels};
+use crate::failure::{Failure, require};
+use crate::harness::{EVAL, Harness, spread};
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
-    let (set, nth) = harness.key.split_once(".transforms.").expect("the key of a transform");
-    let mut before = harness.pipeline(set, nth.parse().expect("the key of a transform"))?;
+    let upstream = harness.source(harness.set(), harness.place())?;
+    let source = harness.source(harness.set(), harness.place() + 1)?;
+    let mut before = Pipeline::open(&upstream)?;
     let data = before.description().clone();
-    let Some((_, stage, gives)) =
-        table::open(log, &harness.subject, keys, |it| Transform::open(it, &data))
+    let subject = Binding { fields: before.attributes().clone(), ..harness.subject.clone() };
+    let Some((mut transform, stage, gives)) =
+        table::open(log, &subject, keys, |it| Transform::open(it, &data))
     else {
         return Ok(());
     };
     let probes = probes(harness, &mut before, stage)?;
+    let load = harness.load(&spread(data.length, &[8])[0]);
     log.check(Check::Samples, || {
-        if stage == Stage::Either && data.is_uniform() && gives.is_uniform() {
-            stages_agree(harness, &mut before)?;
-        }
-        let load = harness.load(&spread(data.length, &[4])[0]);
-        let given =
-            (data.is_uniform() && gives.is_uniform()).then(|| before.load(&load)).transpose()?;
-        before.push(&harness.subject)?;
-        if let Some(given) = given {
+        let tried = read_all(harness, &source, Some(&upstream))?;
+        if data.is_uniform() && gives.is_uniform() {
+            if stage == Stage::Either {
+                stages_agree(harness, &subject, &mut before)?;
+            }
             // Calls that differ from one another are for other checks to find.
-            let made = before.load(&load)?;
-            if made == before.load(&load)? {
-                graph_agrees(harness, &data, [given, made])?;
+            let mut after = Pipeline::open(&source)?;
+            let made = after.load(&load)?;
+            if made == after.load(&load)? {
+                graph_agrees(harness, (&subject, &data), [before.load(&load)?, made])?;
             }
         }
-        as_described(harness, &mut before)
+        follows_its_input(harness, [&upstream, &source]).map(|()| tried)
     });
-    let open = || Ok(Transform::open(&harness.subject, &data)?.0);
-    Invariants { open: &open, memory: Transform::memory, save_restore: None, probes }.examine(log);
+    log.check(Check::Geometry, || {
+        if matches!(stage, Stage::Collate | Stage::Batch) {
+            return Err(Failure::Skip("it works on micro-batches"));
+        }
+        let map = |sample, key: Key| Ok(transform.map_samples(vec![sample], &[key.0])?.remove(0));
+        geometry::check(&before.samples(&load)?, &data, map, harness.timer())
+    });
+
+    let is_random = log.halted_by.is_none() && source.ends_at_random();
+    log.check(Check::Modes, || {
+        let predicts =
+            harness.set() == EVAL || harness.evaluates_with_training_transforms() && !is_random;
+        if !predicts {
+            return Err(Failure::Skip("this table is for training alone"));
+        }
+        unlabelled(harness, &subject, &mut before, &load)
+    });
+    let open = || Ok(Transform::open(&subject, &data)?.0);
+    Stateless { open: &open, memory: Transform::memory, probes }.examine(None, log);
+    if log.halted_by.is_none() {
+        let uses = if is_random {
+            "changes with its key"
+        } else {
+            "is the same for every key that was tried"
+        };
+        log.note("key", format_args!("what it gives {uses}"), Vec::new());
+    }
     Ok(())
 }
 
+/// Noise in place of the input would differ from sample to sample too, but not under one key.
+fn follows_its_input(harness: &Harness, sources: [&Source; 2]) -> Result<(), Failure> {
+    let _quiet = silence();
+    let varies = |source: &Source| -> Result<bool, Fault> {
+        let mut pipeline = Pipeline::open(source)?;
+        for position in 0..8 {
+            let mut variety = Variety::default();
+            for index in spread(pipeline.description().length, &[8]).concat() {
+                let batch = pipeline.load(&Load { position, ..harness.load(&[index]) })?;
+                unstack(&batch).iter().for_each(|sample| variety.add(sample));
+            }
+            if variety.of("input") != 1 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    };
+    let [before, after] = sources;
+    require!(
+        varies(after)? || !varies(before)?,
+        "under one key, it gives every sample the same `input`"
+    );
+    Ok(())
+}
+
+/// As in prediction.
+fn unlabelled(
+    harness: &Harness,
+    subject: &Binding,
+    before: &mut Pipeline,
+    load: &Load,
+) -> CheckResult {
+    let (_quiet, mut data) = (silence(), before.description().clone());
+    if !before.raw_description().fields.iter().any(|field| is_label(&field.name)) {
+        return Err(Failure::Skip("the dataset has no labels to leave out"));
+    }
+    data.fields.retain(|field| !is_label(&field.name));
+    let (mut samples, batch) = (before.samples(load)?, without_labels(&before.load(load)?));
+    for sample in &mut samples {
+        sample.tensors.retain(|(name, _)| !is_label(name));
+        sample.texts.retain(|(name, _)| !is_label(name));
+    }
+    let (mut transform, stage, gives) = match Transform::open(subject, &data) {
+        // Only its author's config can tell that it is meant for prediction too.
+        Err(fault)
+            if harness.is_synthetic
+                && harness.set() != EVAL
+                && fault.kind == FaultKind::PluginError =>
+        {
+            return Err(Failure::Skip("it refuses samples without labels"));
+        }
+        opened => opened.map_err(|fault| Failure::from(fault).when("without labels"))?,
+    };
+    let (key, keys) = (Key(0), Vec::from_iter(0..samples.len() as u64));
+    let map = || -> Result<(), Failure> {
+        if stage == Stage::Batch
+            || stage == Stage::Either && data.is_uniform() && gives.is_uniform()
+        {
+            check_batch(&transform.map_batch(batch, key)?, &gives)?;
+        }
+        match stage {
+            Stage::Batch => {}
+            Stage::Collate => check_batch(&transform.collate(samples, key)?, &gives)?,
+            Stage::Sample | Stage::Either => {
+                let made = transform.map_samples(samples, &keys)?;
+                made.iter().try_for_each(|sample| check_sample(sample, &gives))?;
+            }
+        }
+        Ok(())
+    };
+    map().map_err(|failure| failure.when("without labels"))?;
+    Ok("it takes samples without labels, as in prediction".into())
+}
+
 /// A micro-batch gets the same from `map_batch` as from `map_samples`, where the host may choose.
-fn stages_agree(harness: &Harness, before: &mut Pipeline) -> Result<(), Failure> {
+fn stages_agree(
+    harness: &Harness,
+    subject: &Binding,
+    before: &mut Pipeline,
+) -> Result<(), Failure> {
     let data = before.description().clone();
-    let open = || Transform::open(&harness.subject, &data).map(|(transform, ..)| transform);
+    let open = || Transform::open(subject, &data).map(|(transform, ..)| transform);
     for (indices, nth) in spread(data.length, &[4; 4]).into_iter().zip(0..) {
         let (load, key) = (harness.load(&indices), harness.seed().at(nth));
         let keys: Vec<_> = (0..indices.len() as u64).map(|place| key.at(place).0).collect();
@@ -72,10 +179,10 @@ fn stages_agree(harness: &Harness, before: &mut Pipeline) -> Result<(), Failure>
 /// A graph, if it has one, makes of the `given` micro-batch what its calls have `made`.
 fn graph_agrees(
     harness: &Harness,
-    data: &Description,
+    (subject, data): (&Binding, &Description),
     [given, made]: [Batch; 2],
 ) -> Result<(), Failure> {
-    let (mut transform, ..) = Transform::open(&harness.subject, data)?;
+    let (mut transform, ..) = Transform::open(subject, data)?;
     let Some(graph) = transform.build(given.types())? else { return Ok(()) };
     let layout = Layout::new(&graph, &Objective::new(Form::Sandbox).term("loss", 1.0, "count"))?;
     let plans = Plans::new(ModelSource::Graph(graph), Criterion::Zero, layout, harness.limits());

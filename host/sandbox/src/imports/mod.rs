@@ -17,13 +17,13 @@ use trainer_core::{Key, Tensor, TensorType};
 use trainer_images::Filter;
 
 pub use self::attributes::FieldsAttributes;
-use crate::bindings::trainer::plugin::{files, host, images, index, shapes, types};
+use crate::bindings::trainer::plugin::{batching, files, host, images, index, shapes, types};
 use crate::deadline::{CallClock, Ticker};
 use crate::files::{FileKind, Files, Found, Purpose};
 use crate::imports::attributes::Attributes;
 use crate::imports::wasi::Wasi;
 use crate::index::{Draft, part};
-use crate::{Digests, Grants, IndexBytes, Kind};
+use crate::{Digests, Grants, IndexBytes, Kind, Profiler};
 
 /// What the host learns in the course of one call.
 pub(crate) struct CallNotes {
@@ -54,6 +54,7 @@ pub(crate) struct Context {
     pub draft: Option<Draft>,
     pub files: Files,
     pub attributes: Attributes,
+    pub micro_batches: Arc<[usize]>,
     pub wasi: Wasi,
     keeper: Keeper,
     ticker: Ticker,
@@ -70,6 +71,7 @@ pub(crate) struct Environment {
     pub keeper: Keeper,
     pub ticker: Ticker,
     pub is_muted: bool,
+    pub profiler: Option<Profiler>,
 }
 
 impl Context {
@@ -85,6 +87,7 @@ impl Context {
             files: Files::new(grants, digests, environment.limits.io, reader),
             attributes: Attributes { fields, ..Attributes::default() },
             wasi: Wasi::default(),
+            micro_batches: Arc::default(),
             holding: Holding::new(&title),
             title: title.into(),
             kind,
@@ -326,6 +329,12 @@ fn image_call(
 ) -> Result<types::Tensor, String> {
     let result = panics::contain(call).ok_or("the image is damaged")?;
     result.map(Wire::lower).map_err(|error| error.message)
+}
+
+impl batching::Host for Context {
+    fn micro_batches(&mut self) -> Vec<u32> {
+        self.micro_batches.iter().map(|&size| size as u32).collect()
+    }
 }
 
 impl shapes::Host for Context {

@@ -29,7 +29,10 @@ def _seeded(key: Key) -> Key:
 class _Export(Generic[Plugin]):
     def __init__(self, cls: type[Plugin]) -> None:
         self._cls = cls
-        self._schema = json.dumps(config.schema(cls), allow_nan=False)
+        schema = config.schema(cls)
+        if issubclass(cls, kinds.Declaring):
+            schema["x-depends-on"] = cls.depends_on
+        self._schema = json.dumps(schema, allow_nan=False)
         self._opened: Plugin | None = None
 
     def schema(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from componentize_py_types import Err
-from wit_world.imports import attributes, host, images, index, shapes
+from wit_world.imports import attributes, batching, host, images, index, shapes
 
 from ..tensor import Tensor, TensorType
 from . import lift, lower
@@ -17,6 +17,10 @@ def log(level: str, message: str) -> None:
 
 def progress() -> None:
     host.progress()
+
+
+def micro_batches() -> list[int]:
+    return list(batching.micro_batches())
 
 
 def keep(name: str, contents: bytes) -> None:

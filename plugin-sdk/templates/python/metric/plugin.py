@@ -9,6 +9,7 @@ from trainer_sdk import NO_CLASS, Batch, ConfigError, Description, Figure, Metri
 
 
 class Record(TypedDict):
+    labelled: bool
     covered: bool
     correct: bool
 
@@ -29,12 +30,18 @@ class Coverage(Metric[Record, Counter[str]]):
     def record(self, scores: list[float], target: int) -> Record:
         top = max(scores)
         probability = 1 / sum(math.exp(score - top) for score in scores)
-        return Record(covered=probability >= self.threshold, correct=scores.index(top) == target)
+        return Record(
+            labelled=target != NO_CLASS,
+            covered=probability >= self.threshold,
+            correct=scores.index(top) == target,
+        )
 
     def tally(self) -> Counter[str]:
         return Counter()
 
     def fold(self, tally: Counter[str], record: Record) -> None:
+        if not record["labelled"]:
+            return
         tally["samples"] += 1
         tally["covered"] += record["covered"]
         tally["correct"] += record["covered"] and record["correct"]

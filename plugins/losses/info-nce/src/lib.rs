@@ -28,6 +28,9 @@ impl Default for InfoNce {
 impl GraphLoss for InfoNce {
     type Config = Self;
 
+    // A sample with no class is still a negative.
+    const DEPENDS_ON: &[Dependence] = &[Dependence::Unlabelled];
+
     fn open(config: Self, _data: &Description) -> Result<Self> {
         ensure!(config.temperature >= 1e-6, key = "temperature", "it must be at least 1e-6");
         Ok(config)

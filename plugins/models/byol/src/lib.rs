@@ -45,6 +45,9 @@ struct Byol {
 impl Model for Byol {
     type Config = Config;
 
+    // As torchvision's do, it takes an image's padding for part of the image.
+    const DEPENDS_ON: &[Dependence] = &[Dependence::Padding];
+
     fn open(config: Config, data: &Description) -> Result<Self> {
         networks::check_input(data)?;
         networks::check_sizes("channels", &config.channels)?;

@@ -45,6 +45,9 @@ struct Cnn {
 impl Model for Cnn {
     type Config = Config;
 
+    // As torchvision's do, it takes an image's padding for part of the image.
+    const DEPENDS_ON: &[Dependence] = &[Dependence::Padding];
+
     fn open(config: Config, data: &Description) -> Result<Self> {
         let Config { ref channels, kernel, pool, ref hidden, dropout, outputs, .. } = config;
         ensure!(!channels.contains(&0), key = "channels", "a stage needs at least one channel");

@@ -46,6 +46,9 @@ fn classes(data: &Description) -> Result<usize> {
 impl Model for Detector {
     type Config = Config;
 
+    // As torchvision's do, it takes an image's padding for part of the image.
+    const DEPENDS_ON: &[Dependence] = &[Dependence::Padding];
+
     fn open(config: Config, data: &Description) -> Result<Self> {
         networks::check_input(data)?;
         networks::check_sizes("channels", &config.channels)?;

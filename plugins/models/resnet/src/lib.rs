@@ -26,6 +26,9 @@ struct Classifier {
 impl Model for Classifier {
     type Config = Config;
 
+    // As torchvision's do, it takes an image's padding for part of the image.
+    const DEPENDS_ON: &[Dependence] = &[Dependence::Padding];
+
     fn open(Config { depth, outputs, drop_path }: Config, data: &Description) -> Result<Self> {
         ensure!((0.0..1.0).contains(&drop_path), key = "drop_path", "{drop_path} is not in [0, 1)");
         networks::check_input(data)?;

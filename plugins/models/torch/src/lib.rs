@@ -24,6 +24,10 @@ struct TorchModel(Capture);
 impl Model for TorchModel {
     type Config = Config;
 
+    // It does whatever the user's model does.
+    const DEPENDS_ON: &[Dependence] =
+        &[Dependence::Randomness, Dependence::Batch, Dependence::Padding, Dependence::Target];
+
     fn open(config: Config, _data: &Description) -> Result<Self> {
         Capture::read(&config.path).map(Self)
     }

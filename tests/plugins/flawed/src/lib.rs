@@ -59,7 +59,7 @@ enum Flaw {
     NoGradient,
     /// The gradient is wrong only far from 0.
     FarGradient,
-    /// The loss has a vast constant, and no gradient.
+    /// The loss has a vast constant, which hides its gradient.
     Swamped,
     /// Keeps every sample that it has given.
     Caches,
@@ -76,6 +76,8 @@ enum Flaw {
 struct Flawed {
     flaw: Flaw,
     size: Option<u64>,
+    #[serde(skip)]
+    groups: Vec<Group>,
     #[serde(skip)]
     calls: Cell<u64>,
     #[serde(skip)]

@@ -62,7 +62,7 @@ impl SandboxLoss for Flawed {
         if self.flaw != Flaw::NoCount {
             value = value.total("count", size / per);
         }
-        if !matches!(self.flaw, Flaw::NoGradient | Flaw::Swamped) {
+        if self.flaw != Flaw::NoGradient {
             value = value.gradient("loss", "output", Tensor::new(output.shape.clone(), gradients)?);
         }
         Ok(value)

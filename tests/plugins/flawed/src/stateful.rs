@@ -54,8 +54,8 @@ impl Sampler for Flawed {
 impl Scheduler for Flawed {
     type Config = Self;
 
-    fn open(config: Self, _groups: Vec<Group>) -> Result<Self> {
-        config.opened()
+    fn open(config: Self, groups: Vec<Group>) -> Result<Self> {
+        Self { groups, ..config }.opened()
     }
 
     fn decide(&mut self, progress: &Progress) -> Result<Decision> {
@@ -65,7 +65,7 @@ impl Scheduler for Flawed {
             Flaw::Negative => left - 1.0,
             _ => 1.0 / (1 + self.turns()) as f64 + f64::from(self.call()),
         };
-        Ok(Decision::Rates(vec![rate]))
+        Ok(Decision::Rates(self.groups.iter().map(|group| rate * group.rate).collect()))
     }
 
     fn observe(&mut self, _evaluation: &Evaluation) -> Result<()> {

@@ -1,4 +1,5 @@
-//! A model and a loss that take any samples, and a metric that keeps them as `samples.jsonl`.
+//! A model and a loss that take any samples, a metric that keeps them as `samples.jsonl`, and a
+//! sampler that shows how a batch is cut.
 
 use serde_json::{Map, Value as Json, json};
 use trainer_sdk::prelude::*;
@@ -93,3 +94,29 @@ impl Metric for Spy {
 }
 
 metric!(Spy);
+
+/// A P×K sampler, where P is 1: each micro-batch repeats the sample that has its number.
+struct Grouped(Vec<u64>);
+
+impl Sampler for Grouped {
+    type Config = ();
+
+    fn open((): (), _data: &Description) -> Result<Self> {
+        let groups = host::micro_batches().into_iter().zip(0..);
+        Ok(Self(groups.flat_map(|(size, nth)| vec![nth; size]).collect()))
+    }
+
+    fn prepare(&mut self, _epoch: &Epoch) -> Result<Request> {
+        Ok(Request::Begin(EpochPlan {
+            length: self.0.len() as u64,
+            distinct: false,
+            observe: Vec::new(),
+        }))
+    }
+
+    fn index(&self, _epoch: &Epoch, position: u64) -> Result<u64> {
+        Ok(self.0[position as usize])
+    }
+}
+
+sampler!(Grouped);

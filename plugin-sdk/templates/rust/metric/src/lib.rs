@@ -56,9 +56,11 @@ impl Metric for Coverage {
     }
 
     fn fold(&self, tally: &mut Tally, record: Record) -> Result<()> {
+        // A sample without a label is neither right nor wrong.
+        let Some(target) = record.target.filter(|&it| it != Field::NO_CLASS) else { return Ok(()) };
         tally.samples += 1;
         tally.covered += u64::from(record.covered);
-        tally.correct += u64::from(record.covered && record.target == Some(record.class));
+        tally.correct += u64::from(record.covered && target == record.class);
         Ok(())
     }
 

@@ -97,6 +97,10 @@ pub fn operators() -> impl Iterator<Item = &'static str> {
 impl Model for Onnx {
     type Config = Config;
 
+    // It does whatever the user's model does.
+    const DEPENDS_ON: &[Dependence] =
+        &[Dependence::Randomness, Dependence::Batch, Dependence::Padding, Dependence::Target];
+
     fn open(config: Config, _data: &Description) -> Result<Self> {
         Self::read(&config).map_err(|error| Error {
             key: error.key.clone().or(Some("path".into())),

@@ -92,8 +92,12 @@ impl RunView {
         self.path.join(KEPT).join(plugin)
     }
 
+    pub fn plugin_copies(&self) -> PathBuf {
+        self.path.join(PLUGINS)
+    }
+
     fn plugin_path(&self, name: &str) -> PathBuf {
-        self.path.join(PLUGINS).join(format!("{name}.wasm"))
+        self.plugin_copies().join(format!("{name}.wasm"))
     }
 
     /// The copy of one of the user's plugins, and its SHA-256, if it can be read.
@@ -241,7 +245,7 @@ impl RunFolder {
 
     /// So that the run can still be used once the plugin has been rebuilt.
     pub fn write_plugin_copy(&self, name: &str, wasm: &[u8]) -> Result<()> {
-        self.disk.create_folder(&self.path.join(PLUGINS))?;
+        self.disk.create_folder(&self.plugin_copies())?;
         self.disk.replace(&self.plugin_path(name), wasm)
     }
 

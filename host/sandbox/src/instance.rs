@@ -20,6 +20,7 @@ use crate::admission::causes;
 use crate::bindings::exports::trainer::plugin::{stacks, transform_graph};
 use crate::bindings::trainer::plugin::types;
 use crate::imports::Context;
+use crate::profiler::Profiler;
 use crate::{Digests, FieldsAttributes, Grants, Kind, Plugin, stack};
 
 const FRAMES_SHOWN: usize = 4;
@@ -56,6 +57,13 @@ impl Binding {
             python: None,
             micro_batches: Arc::default(),
         }
+    }
+
+    /// It samples every instance that is opened from now on.
+    pub fn attach_profiler(&mut self) -> Profiler {
+        let profiler =
+            Profiler::new(self.plugin.name.clone(), self.plugin.code.component().clone());
+        self.plugin.environment.profiler.insert(profiler).clone()
     }
 
     pub fn limits(&self) -> &Limits {

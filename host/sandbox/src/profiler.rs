@@ -8,9 +8,6 @@ use trainer_base::lock;
 use wasmtime::component::Component;
 use wasmtime::{AsContext, GuestProfiler};
 
-use crate::Binding;
-use crate::admission::causes;
-
 const INTERVAL: Duration = Duration::from_micros(500);
 
 /// It is shared by all instances of the binding that it is attached to.
@@ -23,15 +20,14 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    pub fn attach(Binding { plugin, .. }: &mut Binding) -> Self {
-        let (name, component) = (plugin.name.clone(), plugin.code.component().clone());
-        plugin.environment.profiler.insert(Self { name, component, guest: Arc::default() }).clone()
+    pub(crate) fn new(name: String, component: Component) -> Self {
+        Self { name, component, guest: Arc::default() }
     }
 
-    pub fn start(&self) -> Result<(), String> {
+    pub fn start(&self) -> wasmtime::Result<()> {
         let (engine, component) = (self.component.engine().clone(), self.component.clone());
         let guest = GuestProfiler::new_component(&engine, &self.name, INTERVAL, component, []);
-        *lock(&self.guest) = Some(guest.map_err(causes)?);
+        *lock(&self.guest) = Some(guest?);
         // A guest stops to be sampled at each epoch, and those of the deadlines are too far apart.
         let guest = Arc::downgrade(&self.guest);
         let tick = move || {
@@ -40,7 +36,7 @@ impl Profiler {
                 engine.increment_epoch();
             }
         };
-        thread::Builder::new().name("profiler".into()).spawn(tick).map(drop).map_err(causes)
+        Ok(thread::Builder::new().name("profiler".into()).spawn(tick).map(drop)?)
     }
 
     pub(crate) fn sample(&self, store: impl AsContext) {
@@ -50,9 +46,9 @@ impl Profiler {
     }
 
     /// The samples so far, in the JSON of the Firefox Profiler. It takes no more.
-    pub fn finish(self) -> Result<Vec<u8>, String> {
+    pub fn finish(self) -> wasmtime::Result<Vec<u8>> {
         let (guest, mut json) = (lock(&self.guest).take(), Vec::new());
-        guest.ok_or("it was not running")?.finish(&mut json).map_err(causes)?;
+        guest.ok_or_else(|| wasmtime::Error::msg("it was not running"))?.finish(&mut json)?;
         Ok(json)
     }
 }

@@ -162,7 +162,12 @@ impl FolderClaim {
 
     /// Someone who has just fixed a plugin or the data should not be led to throw the work away.
     pub fn another_run(&self, why: &str, differences: &[String]) -> ConfigError {
-        let checkpoints = RunView::new(&self.path, &self.limits).checkpoints();
+        let folder = RunView::new(&self.path, &self.limits);
+        let (checkpoints, copies) = (folder.checkpoints(), folder.plugin_copies());
+        let is_rebuilt = differences.iter().any(|line| line.contains(".sha256 was"));
+        let with_copies = (is_rebuilt && copies.exists()).then(|| {
+            format!("To resume it with its own plugins, pass --plugins {}", copies.display())
+        });
         let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
         let advice = newest.map(|entry| {
             let weights = checkpoints.path(&entry).join("model.safetensors");
@@ -172,7 +177,7 @@ impl FolderClaim {
                  set model.weights to {weights}"
             )
         });
-        self.error(why).with_lines(differences.iter().cloned().chain(advice))
+        self.error(why).with_lines(differences.iter().cloned().chain(with_copies).chain(advice))
     }
 
     /// Switches to an empty temporary folder, which is removed when the result is dropped.

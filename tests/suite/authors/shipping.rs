@@ -114,9 +114,11 @@ fn a_crate_that_holds_c_reads_its_database_in_place() {
 #[test]
 fn a_run_outlives_a_rebuild_of_its_plugins() {
     let project = Project::unruly();
-    let run = project.train("data.train.does=panic data.train.at=105");
+    let words = "data.train.does=panic data.train.at=105";
+    let run = project.train(words);
     let predicted = project.ask("predict out").exited(0).stdout;
-    project.write("plugins/unruly.wasm", test_plugin("spy"));
+    let rebuilt = [test_plugin("unruly"), b"\0\x02\x01a".to_vec()].concat();
+    project.write("plugins/unruly.wasm", &rebuilt);
 
     assert_eq!(
         project.ask("eval out --json").exited(0).json()["loss"],
@@ -125,6 +127,10 @@ fn a_run_outlives_a_rebuild_of_its_plugins() {
     assert_eq!(project.ask("predict out").exited(0).stdout, predicted);
     assert_has(project.ask("replay out --fault 1").exited(3).stderr, &["the sky is falling"]);
 
-    project.write("out/plugin-copies/unruly.wasm", test_plugin("spy"));
+    project.run(words).exited(2).saying(&["--plugins out/plugin-copies"]);
+    let again = project.ask(&format!("--plugins out/plugin-copies --out out --device cpu {words}"));
+    assert_has(again.exited(0).stdout, &["finished already"]);
+
+    project.write("out/plugin-copies/unruly.wasm", rebuilt);
     assert_has(project.ask("eval out").exited(2).stderr, &["unruly"]);
 }

@@ -18,7 +18,7 @@ use trainer_base::text::printable;
 use trainer_base::{ConfigError, Limits};
 use trainer_config::schema::Keys;
 use trainer_core::{Batch, Error, Mode};
-use trainer_sandbox::{Kind, Profiler};
+use trainer_sandbox::Kind;
 use trainer_setup::sandbox;
 
 use self::kinds::Request;
@@ -54,7 +54,7 @@ pub fn main(args: &CallArgs) -> Result<u8, ConfigError> {
     refuse_idle_flags(args, kind, format)?;
     let destination = Destination::open(out, args.overwrite, harness.limits().io)?;
     let given = args.tensors.as_deref().map(|path| read_tensors(path, &harness)).transpose()?;
-    let profiler = args.profile.then(|| Profiler::attach(&mut harness.subject));
+    let profiler = args.profile.then(|| harness.subject.attach_profiler());
 
     let (samples, has_parameters) = (&args.samples[..], format == Format::Npz);
     let request = Request { samples, given, epoch: args.epoch, mode: args.mode, has_parameters };

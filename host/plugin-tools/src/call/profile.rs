@@ -17,7 +17,7 @@ const ROWS: usize = 15;
 pub fn repeat(profiler: &Profiler, call: &mut Call) -> Result<(), Failure> {
     let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let began = Instant::now();
-    profiler.start().map_err(Failure::Wrong)?;
+    profiler.start().map_err(|error| Failure::Wrong(format!("{error:#}")))?;
     while began.elapsed() < REPEATED_FOR {
         call()?;
     }
@@ -64,8 +64,9 @@ struct Functions {
 
 /// On standard error, since the result may be on standard output.
 pub fn print(profiler: Profiler) -> Result<(), String> {
+    let json = profiler.finish().map_err(|error| format!("{error:#}"))?;
     let Profile { threads: [thread] } =
-        serde_json::from_slice(&profiler.finish()?).map_err(|it| it.to_string())?;
+        serde_json::from_slice(&json).map_err(|it| it.to_string())?;
     let Thread { samples, stack_table, frame_table, func_table, string_array } = &thread;
     let function =
         |stack: usize| &*string_array[func_table.name[frame_table.func[stack_table.frame[stack]]]];

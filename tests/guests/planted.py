@@ -1,4 +1,4 @@
-"""A loss, a metric and a sampler. Each is correct, but for the mistake that `mistake` names."""
+"""Four kinds of plugin. Each is correct, but for the mistake that `mistake` names."""
 
 import json
 import math
@@ -13,11 +13,14 @@ from trainer_sdk import (
     EpochPlan,
     Figure,
     Gradient,
+    Key,
     LossValue,
     Metric,
+    Sample,
     Sampler,
     SandboxLoss,
     Tensor,
+    Transform,
 )
 
 
@@ -125,3 +128,22 @@ class LeastSeen(Sampler):
         self.order = order or self.order
         if self.mistake != "keys-become-strings":
             self.seen = {int(index): count for index, count in self.seen.items()}
+
+
+@dataclass
+class Collate(Transform):
+    # sorts-inputs-only: the inputs are sorted by length, as for packing, and the targets are not.
+    # pads-with-zero: targets are padded as the inputs are, and not with -100.
+    mistake: Literal["sorts-inputs-only", "pads-with-zero"] | None = None
+
+    def collate(self, samples: list[Sample], key: Key) -> Batch:
+        batch = Batch(len(samples))
+        for name in samples[0].tensors:
+            rows = [sample[name].tolist() for sample in samples]
+            if name == "input" and self.mistake == "sorts-inputs-only":
+                rows.sort(key=len, reverse=True)
+            padding = NO_CLASS if name == "target" and self.mistake != "pads-with-zero" else 0
+            width = max(map(len, rows))
+            batch[name] = Tensor.int64([row + [padding] * (width - len(row)) for row in rows])
+            batch[f"{name}.lengths"] = Tensor.int64([[len(row)] for row in rows])
+        return batch

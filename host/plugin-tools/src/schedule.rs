@@ -18,6 +18,8 @@ pub struct Run {
     pub planned_steps: u64,
     /// The metrics that its evaluations have.
     pub figures: Vec<Figure>,
+    /// How far from perfect they are after each epoch, if it evaluates.
+    pub error: Option<fn(u64) -> f64>,
 }
 
 pub struct Schedule {
@@ -52,7 +54,12 @@ impl Run {
                 figures.extend(metric.fold(&records).and_then(|()| metric.finish())?);
             }
         }
-        Ok(Self { steps_in_epoch, planned_steps: start.planned_steps, figures })
+        Ok(Self {
+            steps_in_epoch,
+            planned_steps: start.planned_steps,
+            figures,
+            error: Some(usual_error),
+        })
     }
 
     /// Until the run ends, or the scheduler stops it, or there is no more time.
@@ -83,8 +90,9 @@ impl Run {
             );
             all.iter_mut().zip(rates).for_each(|(group, rate)| group.push(rate));
 
-            if step_in_epoch + 1 == steps_in_epoch {
-                let figures = self.figures.iter().map(|figure| at_epoch(figure, epoch)).collect();
+            if let Some(error) = self.error.filter(|_| step_in_epoch + 1 == steps_in_epoch) {
+                let figures =
+                    self.figures.iter().map(|figure| with_error(figure, error(epoch))).collect();
                 let evaluation = Evaluation { step, epoch: epoch + 1, figures };
                 scheduler.observe(evaluation.clone())?;
                 calls.push(StatefulCall::ObserveEvaluation(evaluation));
@@ -95,13 +103,16 @@ impl Run {
 }
 
 /// Better for five epochs, level for five, and then slowly worse, but for one new best.
-fn at_epoch(figure: &Figure, epoch: u64) -> Figure {
-    let error = match epoch {
+fn usual_error(epoch: u64) -> f64 {
+    match epoch {
         ..5 => 0.9 - 0.1 * epoch as f64,
         5..10 => 0.5,
         25 => 0.25,
         _ => 0.9 - 4.0 / epoch as f64,
-    };
+    }
+}
+
+fn with_error(figure: &Figure, error: f64) -> Figure {
     let value = if figure.better == Better::WhenLower { error } else { 1.0 - error };
     Figure { value, ..figure.clone() }
 }

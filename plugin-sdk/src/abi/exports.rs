@@ -296,7 +296,14 @@ impl<P: crate::Metric> metric::exports::trainer::plugin::metric::Guest for Metri
 
     fn fold(records: Vec<String>) -> Reply<()> {
         call(|Self(plugin, tally)| {
-            records.iter().try_for_each(|json| plugin.fold(tally, serde_json::from_str(json)?))
+            records.iter().try_for_each(|json| {
+                let record = serde_json::from_str(json).map_err(|error| {
+                    // JSON has written it as null.
+                    let why = "a record could not be read back; is a number in it not finite?";
+                    crate::Error::new(format!("{why} {error}"))
+                });
+                plugin.fold(tally, record?)
+            })
         })
     }
 

@@ -95,6 +95,37 @@ fn every_check_has_a_plugin_that_fails_it() {
     assert_eq!(run, of_flaws.chain(of_planted).chain(["contract", "imports", "keys"]).collect());
 }
 
+#[test]
+fn some_mistakes_show_only_in_a_config() {
+    let project = Project::digits();
+    let failed = failures(
+        &project,
+        "plugins/flawed.wasm --kind scheduler scheduler={plugin='flawed',flaw='fades'}",
+    );
+    assert_has(&failed[0]["message"], &["no learning rate is above 0 after step 23"]);
+
+    let rows = (0..60).map(|nth| format!("{nth},{}\n", [0, 1, -100][nth % 3]));
+    project.write("gaps.csv", format!("x,y\n{}", String::from_iter(rows)));
+    let data = "data={train={plugin='csv',path='gaps.csv',label='y',task='regression',keep=['x']}} metrics=[]";
+    assert_conforms(
+        &project,
+        &format!("binary-cross-entropy {data} loss={{plugin='binary-cross-entropy'}}"),
+    );
+    let failed = failures(&project, &format!("mse {data} loss={{plugin='mse'}}"));
+    assert_has(&failed[0]["message"], &["with every target ignored"]);
+}
+
+#[test]
+fn a_loss_is_tried_on_the_few_samples_that_have_a_target() {
+    let project = Project::digits();
+    let rows = (0..400)
+        .map(|nth| format!("{},{}\n", nth % 7, if nth % 50 == 9 { nth / 50 % 2 } else { -100 }));
+    project.write("few.csv", format!("x,y\n{}", String::from_iter(rows)));
+    let data = "data={train={plugin='csv',path='few.csv',label='y'}} loss.ignore_index=-100";
+    let said = project.ask(&format!("plugin check cross-entropy {data}")).exited(0).stdout;
+    assert_has(said, &["ok      gradient", "ok      ignored"]);
+}
+
 /// The same file, with one text for another of its length.
 pub fn patched(wasm: &[u8], from: &str, to: &str) -> Vec<u8> {
     let mut wasm = wasm.to_vec();

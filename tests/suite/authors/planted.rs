@@ -56,6 +56,7 @@ fn mistakes_in_python_and_c_are_found() {
         let kinds = BTreeSet::from_iter(library()[language].iter().map(|it| it.kind.clone()));
         project.edit("plugin.toml", r#"["loss"]"#, &format!("{:?}", Vec::from_iter(kinds)));
         fs::remove_file(project.path("trainer.toml")).unwrap();
+        project.write("rust/generated.wasm", test_plugin("planted"));
         project.ask("plugin build").exited(0);
         try_each(&project, language);
     }

@@ -2,8 +2,7 @@
 
 use trainer_base::Fault;
 use trainer_config::schema::Keys;
-use trainer_core::{Batch, Description, Field, Joined, Key, Mode, Named};
-use trainer_executor::LossRunner;
+use trainer_core::{Batch, Description, Field, Joined, Mode, Named};
 use trainer_loader::Pipeline;
 use trainer_sandbox::{Binding, Dataset};
 
@@ -11,14 +10,15 @@ use super::probe::{Probe, silence};
 use super::report::{Check, CheckLog, CheckResult};
 use super::samples::read_all;
 use super::stateless::Stateless;
-use super::{masking, table};
-use crate::batches::is_label;
+use super::{collation, table};
+use crate::batches::{is_label, numbers, unstack};
 use crate::failure::{Failure, require, unless_refused};
 use crate::harness::{Harness, TRAIN, spread};
-use crate::network::Network;
 
 /// A larger set is not indexed again for each edge value, which it may well accept.
 const SMALL_SET: u64 = 10_000;
+/// Inputs that differ by this factor are in other units, as bytes and shares of 255 are.
+const OTHER_SCALE: f64 = 100.0;
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
     let mode = if harness.key == TRAIN { Mode::Train } else { Mode::Evaluate };
@@ -41,7 +41,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         agree(&mut open()?, &data).map(|()| tried)
     });
     log.check(Check::Modes, || other_modes(harness));
-    log.check(Check::Padding, || padding(harness, &data));
+    log.check(Check::Padding, || collation::padding(harness, &data));
 
     let groups = spread(length, &[4; 4]);
     let gets = groups.iter().map(|indices| {
@@ -67,7 +67,11 @@ fn other_modes(harness: &Harness) -> CheckResult {
     if harness.key == TRAIN && data.eval.is_some() && data.holdout().is_none() {
         return Err(Failure::Skip("evaluation and prediction have a table of their own"));
     }
-    let trained = harness.pipeline(TRAIN, 0)?.description().clone();
+    let mut training = harness.pipeline(TRAIN, 0)?;
+    let (usual, trained) = (magnitude(harness, &mut training)?, training.description());
+    let are_alike = |(one, other): (f64, f64)| {
+        one == 0.0 || other == 0.0 || (1.0 / OTHER_SCALE..OTHER_SCALE).contains(&(one / other))
+    };
     for (mode, case) in [(Mode::Evaluate, "in evaluation"), (Mode::Predict, "in prediction")] {
         let read = || {
             let is_own = harness.key != TRAIN && mode == Mode::Evaluate;
@@ -76,7 +80,14 @@ fn other_modes(harness: &Harness) -> CheckResult {
                 false => harness.index(&harness.subject, mode)?,
             };
             let mut pipeline = Pipeline::of_dataset(&source)?;
-            harness.batches(&mut pipeline, &[8])?;
+            let found = magnitude(harness, &mut pipeline)?;
+            // Each set's own transforms may make up for it.
+            let seen = |mode| magnitude(harness, &mut harness.data(mode).ok()?).ok();
+            let is_undone = || is_own && seen(Mode::Train).zip(seen(mode)).is_none_or(are_alike);
+            require!(
+                are_alike((usual, found)) || is_undone(),
+                "`input` reaches about {found:.3}, and in training {usual:.3}"
+            );
             // Another table may well ask for other fields.
             let is_needed = |it: &&Field| {
                 harness.key == TRAIN && (mode == Mode::Evaluate || !is_label(&it.name))
@@ -93,30 +104,15 @@ fn other_modes(harness: &Harness) -> CheckResult {
     Ok("it opens and gives samples for evaluation and for prediction".into())
 }
 
-/// A `target` may be padded with a class only if the config's loss goes by its lengths.
-fn padding(harness: &Harness, data: &Description) -> CheckResult {
-    let is_padded = |it: &&Field| it.shape.contains(&None) && !it.classes.is_empty();
-    let target = data.field("target").ok().filter(is_padded);
-    let Field { padding, classes, .. } = target.ok_or(Failure::Skip("no class is padded"))?;
-    if !(0.0..classes.len() as f64).contains(padding) {
-        return Ok(format!("`target` is padded with {padding}, which is no class"));
-    }
-    let _quiet = silence();
-    let open = || -> Result<_, Fault> {
-        let mut set = harness.data(Mode::Train)?;
-        let (fields, data) = (harness.batches(&mut set, &[4])?.remove(0), set.description());
-        let batch = Network::open(harness, &set, &fields)?.run(Mode::Train, &fields)?;
-        let loss = LossRunner::open(&harness.bind("loss"), data, harness.limits())?;
-        Ok((masking::with_more_padding(&batch, data), batch, loss))
-    };
-    let (more, batch, mut loss) =
-        open().map_err(|_| Failure::Skip("the config's model and loss do not take its samples"))?;
-    let mut totals = |it: &Batch| {
-        let all = loss.evaluate(it.clone(), Key(0), &[])?.totals;
-        Ok(all.into_iter().map(|(name, total)| (name, total.into())).collect())
-    };
-    let case = format!("`target` is padded with class {padding}, which the loss counts");
-    masking::padding(&batch, more.as_ref(), &mut totals).map_err(|failure| failure.when(case))
+/// The median of some samples' largest values in `input`, or 0 if those are no measurements.
+fn magnitude(harness: &Harness, set: &mut Pipeline) -> Result<f64, Fault> {
+    let samples = unstack(&harness.batches(set, &[9])?[0]);
+    let is_measured = set.description().field("input").is_ok_and(|it| it.classes.is_empty());
+    let inputs = samples.iter().filter_map(|it| it.tensor("input").ok().filter(|_| is_measured));
+    let largest = inputs.map(|it| numbers(it).into_iter().map(f64::abs).fold(0.0, f64::max));
+    let mut largest = Vec::from_iter(largest);
+    largest.sort_by(f64::total_cmp);
+    Ok(largest.get(largest.len() / 2).copied().unwrap_or(0.0))
 }
 
 /// `name`, `peek` and `stacks` give what `get` does.

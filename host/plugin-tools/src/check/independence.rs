@@ -12,6 +12,7 @@ use crate::network::Network;
 /// Of an output's largest value. Kernels may sum in another order for another shape.
 const TOLERANCE: f64 = 1e-3;
 const MORE_PADDING: usize = 5;
+const PADDED_SAMPLES: usize = 8;
 
 pub struct Independence<'a> {
     pub network: Network,
@@ -65,25 +66,29 @@ impl Independence<'_> {
         Ok(format!("samples get the same outputs alone as among {size}"))
     }
 
-    pub fn padding(&mut self) -> CheckResult {
-        if self.data.fields.iter().all(|it| is_label(&it.name) || !it.shape.contains(&None)) {
-            return Err(Failure::Skip("no input is padded"));
-        }
+    /// The smallest samples of `many` are tried first, since padding is most of their rows.
+    pub fn padding(&mut self, many: &Batch, has_time: impl Fn() -> bool) -> CheckResult {
         let elements = |it: &Batch| it.tensors.iter().map(|(_, it)| it.count()).sum::<usize>();
-        let lone = (0..self.fields.size).map(|row| (row, trimmed(self.fields, row)));
-        let (row, bare) = lone.min_by_key(|(_, it)| elements(it)).expect("it has samples");
-        let others =
-            [self.fields.rows(row..row + 1), padded(&bare, self.data, MORE_PADDING, |_| true)];
-        // It may have a least size, and a greatest.
-        let refused = || Failure::Skip("it refuses the sizes that were tried");
-        let (wanted, mut tried) = (unless_refused(self.evaluated(&bare))?.ok_or_else(refused)?, 0);
-        for other in others.iter().filter(|it| it.types() != bare.types()) {
-            if let Some(found) = unless_refused(self.evaluated(other))? {
-                same(&wanted, &found, "with padding")?;
-                tried += 1;
+        let mut lone = Vec::from_iter((0..many.size).map(|row| (row, trimmed(many, row))));
+        lone.sort_by_key(|(_, it)| elements(it));
+        let mut tried = 0;
+        for (row, bare) in lone.into_iter().take(PADDED_SAMPLES) {
+            if tried > 0 && !has_time() {
+                break;
+            }
+            // It may have a least size, and a greatest.
+            let Some(wanted) = unless_refused(self.evaluated(&bare))? else { continue };
+            let others =
+                [many.rows(row..row + 1), padded(&bare, self.data, MORE_PADDING, |_| true)];
+            for other in others.iter().filter(|it| it.types() != bare.types()) {
+                if let Some(found) = unless_refused(self.evaluated(other))? {
+                    same(&wanted, &found, "with padding")?;
+                    tried += 1;
+                }
             }
         }
-        (tried > 0).then(|| "padding changes no output".into()).ok_or_else(refused)
+        let refused = Failure::Skip("it refuses the sizes that were tried");
+        (tried > 0).then(|| "padding changes no output".into()).ok_or(refused)
     }
 
     /// With `is_meant`, the data is the author's choice for this model.

@@ -6,13 +6,13 @@ use trainer_config::schema::Keys;
 use trainer_core::{Batch, Better, Dependence, Figure, Key, Mode, Named};
 use trainer_sandbox::Metric;
 
-use super::masking::{self, difference, is_near};
+use super::masking::{self, Measure, difference, is_near};
 use super::probe::{Probe, silence};
 use super::report::{Check, CheckLog, CheckResult, unless_declared};
 use super::stateless::Stateless;
 use super::table;
 use super::targets::{Targets, ignoring, target_of};
-use crate::batches::{rewrite, without_labels};
+use crate::batches::{numbers, rewrite, without_labels};
 use crate::failure::{Failure, require};
 use crate::harness::Harness;
 use crate::network::Network;
@@ -70,6 +70,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         let perfect = targets.map(|it| it.answered(batch, |_| true));
         perfect.iter().try_for_each(|it| padding(it).map(drop)).and_then(|()| padding(batch))
     });
+    log.check(Check::Large, || extremes(batch, targets, &mut measure));
     log.check(Check::Direction, || direction(&open, batch, targets));
     drop(quiet);
 
@@ -117,6 +118,43 @@ fn shuffle(open: Open, records: &[String]) -> CheckResult {
         }
     }
     Ok("its figures are the same in 8 other orders".into())
+}
+
+/// Scores as a long or a failed training leaves them.
+fn extremes(batch: &Batch, targets: Option<Targets>, measure: Measure) -> CheckResult {
+    let scores = numbers(batch.tensor("output")?);
+    let are_logits = scores.iter().any(|&it| it < 0.0) && scores.iter().any(|&it| it > 0.0);
+    let targets = targets.filter(|it| it.has_scores() && it.classes > 1 && are_logits);
+    let targets = targets.ok_or(Failure::Skip("the model's outputs are not scores of classes"))?;
+    let largest = scores.iter().fold(0.0, |most, it| it.abs().max(most));
+    let mut with = |case: &str, score: &dyn Fn(usize, f64) -> f64| {
+        let mut batch = batch.clone();
+        rewrite(batch.tensor_mut("output")?, score);
+        let figures = measure(&batch).map_err(|fault| Failure::from(fault).when(case))?;
+        // A perplexity has a right to overflow.
+        let undefined = figures.iter().find(|(_, value)| value.is_nan());
+        require!(undefined.is_none(), "{case}, `{}` is NaN", undefined.map_or("", |it| &it.0));
+        Ok(figures)
+    };
+    with("with scores up to 128", &|_, was| was / largest * 128.0)?;
+    let first_class = |element, _| f64::from(targets.class_of(element) == Some(0));
+    with("when one class is always predicted", &first_class)?;
+
+    // A figure that raising every score does not change goes by their differences alone.
+    let [plain, raised, lowered] = [0.0, 2.0, -2.0]
+        .map(|by| with("with all scores moved alike", &|_, was| was + by * largest));
+    let (plain, raised, lowered) = (plain?, raised?, lowered?);
+    let watched = masking::target_dependent(batch, targets, measure)?;
+    let is_relative = |name: &String| {
+        watched.contains(name) && difference(&plain, &raised, |it| it == name).is_none()
+    };
+    let change = difference(&plain, &lowered, is_relative);
+    let (name, plain, found) = change.unwrap_or_default();
+    require!(
+        change.is_none(),
+        "`{name}` is {plain:.6}, and with all scores lowered below 0 {found:.6}"
+    );
+    Ok("its figures hold for large scores, negative ones, and one predicted class".into())
 }
 
 /// No figure may get steadily better, by its own word, as the outputs get steadily worse.

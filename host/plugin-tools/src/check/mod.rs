@@ -1,6 +1,7 @@
 //! `trainer plugin check`: the conformance suite. It makes the calls that a run would, and then
 //! those that a run makes only after a fault or on another thread.
 
+mod collation;
 mod dataset;
 mod geometry;
 mod independence;

@@ -12,7 +12,7 @@ use super::probe::{Probe, silence};
 use super::report::{Check, CheckLog, CheckResult, unless_declared};
 use super::stateless::Stateless;
 use super::table;
-use crate::batches::numbers;
+use crate::batches::{is_label, numbers};
 use crate::failure::{Failure, require};
 use crate::harness::Harness;
 use crate::network::Network;
@@ -53,7 +53,12 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
                 unless_declared(keys, Dependence::Batch).and_then(|()| it.alone())
             });
             log.check(Check::Padding, || {
-                unless_declared(keys, Dependence::Padding).and_then(|()| it.padding())
+                unless_declared(keys, Dependence::Padding)?;
+                if data.fields.iter().all(|it| is_label(&it.name) || !it.shape.contains(&None)) {
+                    return Err(Failure::Skip("no input is padded"));
+                }
+                let many = harness.batches(&mut harness.data(Mode::Evaluate)?, &[32])?;
+                it.padding(&many[0], harness.timer())
             });
         }
         log.check(Check::Labels, || {

@@ -126,7 +126,8 @@ impl Check {
             }
             Self::Records => "give one JSON value per sample, and metrics that are finite",
             Self::Direction => {
-                "swap `WhenHigher` and `WhenLower`, by which the best weights are chosen"
+                "give each figure the right one of `WhenHigher` and `WhenLower`, and go by that in a \
+                 scheduler"
             }
             Self::Groups => "give each group a learning rate, in order, from its own `rate`",
             Self::Rates => {

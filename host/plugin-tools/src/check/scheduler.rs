@@ -16,6 +16,8 @@ use crate::schedule::{Run, Schedule};
 
 const PLOT_COLUMNS: usize = 60;
 const PLOT_ROWS: usize = 5;
+/// Beside the default one. They are in no order that sorting would give.
+const GROUPS: [&str; 2] = ["head", "body"];
 
 pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(), Fault> {
     let (groups, _) = harness.resolved.config.optimizer.all_groups();
@@ -23,17 +25,24 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         return Ok(());
     }
     let (run, open) = (Run::of_config(harness)?, || Scheduler::open(&harness.subject, &groups));
+    // With many evaluations, so that patience runs out.
+    let short = Run { steps_in_epoch: 5, planned_steps: 200, ..run.clone() };
     let schedules = log.obtain(Check::Rates, || {
         let own = run.follow(&mut open()?, groups.len(), harness.timer())?;
         let (steps, planned) = (own.rates[0].len(), run.planned_steps);
         let is_whole = own.has_stopped || steps as u64 == planned;
         let moves = own.rates.iter().flatten().any(|&rate| rate > 0.0);
         require!(moves || !is_whole, "in all of its {steps} steps, no learning rate is above 0");
+        let moves_at = |step: &usize| own.rates.iter().any(|group| group[*step] > 0.0);
+        let last = (0..steps).rfind(moves_at).map_or(0, |step| step + 1);
+        // The example in a schema may be for a run of another length.
+        require!(
+            2 * last >= steps || !is_whole || harness.is_synthetic,
+            "no learning rate is above 0 after step {last} of {steps}"
+        );
         let rest = if is_whole { "" } else { "; --all tries the later ones" };
         let told = format!("finite and not negative, through {steps} steps of {planned}{rest}");
 
-        // With many evaluations, so that patience runs out.
-        let short = Run { steps_in_epoch: 5, planned_steps: 200, ..run.clone() };
         match short.follow(&mut open()?, groups.len(), || true) {
             // Its config need not suit a run of another length.
             Err(Failure::Fault(fault)) if fault.kind == FaultKind::PluginError => {
@@ -51,6 +60,7 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         log.note("schedule", told, plot(rates));
     }
     log.check(Check::Groups, || other_groups(harness, &run, &groups[0]));
+    log.check(Check::Direction, || direction(&short, &open, groups.len()));
 
     let runs = schedules.into_iter().map(|it| it.calls.into_iter().filter_map(probe).collect());
     let (memory, save, restore) = (Scheduler::memory, Scheduler::save, Scheduler::restore);
@@ -58,12 +68,30 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
     Ok(())
 }
 
+/// It must not cut a run that gets steadily better, and yet leave one that gets steadily worse.
+fn direction(run: &Run, open: &dyn Fn() -> Result<Scheduler, Fault>, groups: usize) -> CheckResult {
+    let _quiet = silence();
+    let sum_of_rates = |error| {
+        let schedule = Run { error, ..run.clone() }.follow(&mut open()?, groups, || true);
+        let schedule = schedule.map_err(|_| Failure::Skip("it refuses a run of another length"))?;
+        Ok::<f64, Failure>(schedule.rates.iter().flatten().sum())
+    };
+    // Within a narrow band, so that a scheduler which waits for some value sees none pass.
+    let improving = sum_of_rates(Some(|epoch| 0.39 - 0.002 * epoch as f64))?;
+    let worsening = sum_of_rates(Some(|epoch| 0.31 + 0.002 * epoch as f64))?;
+    require!(
+        improving >= worsening || worsening != sum_of_rates(None)?,
+        "it lowers the learning rates, or stops, when every metric improves, and not when all worsen"
+    );
+    Ok("improving metrics cut nothing short".into())
+}
+
 fn other_groups(harness: &Harness, run: &Run, default: &Group) -> CheckResult {
     let _quiet = silence();
     // The rates by group, for groups at these multiples of the config's.
     let rates_of = |factors: &[f64]| -> Result<Option<Vec<Vec<f64>>>, Failure> {
         let groups = Vec::from_iter(factors.iter().enumerate().map(|(nth, factor)| Group {
-            name: if nth == 0 { default.name.clone() } else { format!("group {nth}") },
+            name: [&*default.name, GROUPS[0], GROUPS[1]][nth].into(),
             rate: factor * default.rate,
         }));
         let when = |failure: Failure| failure.when(format_args!("with {} groups", groups.len()));
@@ -83,16 +111,24 @@ fn other_groups(harness: &Harness, run: &Run, default: &Group) -> CheckResult {
     let moves = |rates: &[f64]| rates.iter().any(|&rate| rate > 0.0);
     let differ =
         |one: &[f64], other: &[f64]| one.iter().zip(other).any(|(one, other)| one != other);
-    for nth in 1..some.len() {
+    for (nth, name) in (1..).zip(GROUPS) {
         require!(
             moves(&some[nth]) || !moves(&some[0]),
-            "if there were 3 groups, the learning rate of `group {nth}` would always be 0"
+            "if there were 3 groups, the learning rate of `{name}` would always be 0"
         );
         require!(
             differ(&some[0], &other[0]) && differ(&some[nth], &some[0])
                 || !differ(&some[nth], &other[nth]),
-            "if there were 3 groups, `group {nth}` would get the learning rate of `{}`, and not its own",
+            "if there were 3 groups, `{name}` would get the learning rate of `{}`, and not its own",
             default.name
+        );
+    }
+    if let Some(moved) = rates_of(&[1.0, 3.0, 0.5])? {
+        require!(
+            differ(&some[1], &moved[1])
+                || !differ(&some[0], &moved[0]) && !differ(&some[2], &moved[2]),
+            "if there were 3 groups, another would get the learning rate of `{}`",
+            GROUPS[0]
         );
     }
     Ok("one group and three get rates of their own".into())

@@ -12,7 +12,7 @@ use super::probe::{Probe, silence};
 use super::report::{Check, CheckLog, CheckResult};
 use super::samples::{Variety, read_all};
 use super::stateless::Stateless;
-use super::{geometry, table};
+use super::{collation, geometry, table};
 use crate::batches::{is_label, unstack, without_labels};
 use crate::failure::{Failure, require};
 use crate::harness::{EVAL, Harness, spread};
@@ -43,8 +43,15 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
                 graph_agrees(harness, (&subject, &data), [before.load(&load)?, made])?;
             }
         }
+        if matches!(stage, Stage::Collate | Stage::Batch) {
+            collation::rows(harness, &mut Pipeline::open(&source)?)?;
+        }
         follows_its_input(harness, [&upstream, &source]).map(|()| tried)
     });
+    let padding_in = |data: &Description| data.field("target").ok().map(|it| it.padding.to_bits());
+    if padding_in(&gives) != padding_in(&data) {
+        log.check(Check::Padding, || collation::padding(harness, &gives));
+    }
     log.check(Check::Geometry, || {
         if matches!(stage, Stage::Collate | Stage::Batch) {
             return Err(Failure::Skip("it works on micro-batches"));

@@ -44,6 +44,13 @@ pub fn check(
             are_probabilities(name, tensor)?;
         }
     }
+    let has_classes = data.field("target").is_ok_and(|it| it.classes.len() > 1);
+    if let (Some([height, width]), Ok(mask)) = (sides(sample), sample.tensor("target")) {
+        require!(
+            !has_classes || height == width || mask.shape != [width, height],
+            "`input` is {height} high and {width} wide, and its mask the other way round"
+        );
+    }
     boxes(sample).map_or(Ok(()), |boxes| check_boxes(sample, boxes))
 }
 

@@ -73,9 +73,9 @@ impl<'a> Harnesses<'a> {
         for path in [Path::new("")].into_iter().chain(above).map(|folder| folder.join(DEFAULT_FILE))
         {
             let text = read_file(&path, CONFIG_BYTES, Limits::default().io).unwrap_or_default();
-            if decode(&text).is_ok_and(|it| it.contains(&self.file.name))
-                && self.is_used_by(&path)?
-            {
+            let names_it = |text: &str| text.contains(&self.file.name);
+            let is_set = !text.is_empty() && self.args.set.iter().any(|it| names_it(it));
+            if (is_set || decode(&text).is_ok_and(|it| names_it(&it))) && self.is_used_by(&path)? {
                 return Ok(Some(path));
             }
         }

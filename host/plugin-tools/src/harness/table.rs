@@ -6,13 +6,17 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use trainer_base::{ConfigError, Fault, Limits};
-use trainer_core::{Batch, Description, Key, Mode, Role};
+use trainer_core::{Batch, Description, Field, Key, Mode, Role};
 use trainer_loader::{Load, Pipeline, Source};
 use trainer_sandbox::{Binding, Dataset};
 use trainer_setup::Resolved;
 
+use crate::batches::numbers;
+
 pub const TRAIN: &str = "data.train";
 pub const EVAL: &str = "data.eval";
+/// The samples that are looked through for ones with a target.
+const SPARES: u64 = 1000;
 
 pub struct Harness {
     pub resolved: Rc<Resolved>,
@@ -124,12 +128,25 @@ impl Harness {
         Load { places, epoch_key: self.seed(), position: indices[0] >> 1, ..Load::default() }
     }
 
-    /// Micro-batches of these sizes, from all over a set.
+    /// Micro-batches of these sizes, from all over a set. Where few samples have a target, every
+    /// other one is sought among those that do.
     pub fn batches(&self, set: &mut Pipeline, sizes: &[usize]) -> Result<Vec<Batch>, Fault> {
         let Description { length, .. } = *set.description();
         let mut all = spread(length, &[sizes.iter().sum()]).concat();
         // A set may be sorted by class.
         Key(0).stream().shuffle(&mut all);
+        let mut is_unlabelled = |index: u64| {
+            let lone = set.load(&self.load(&[index])).unwrap_or_default();
+            let marks = [Some(Field::NO_CLASS), self.resolved.config.ignore_index()];
+            let is_mark = |target: f64| marks.iter().flatten().any(|&mark| mark as f64 == target);
+            lone.tensor("target").is_ok_and(|it| numbers(it).into_iter().all(is_mark))
+        };
+        let mut spares = (0..length.min(SPARES)).map(|nth| Key(1).permute(length, nth));
+        for index in all.iter_mut().step_by(2) {
+            if is_unlabelled(*index) {
+                *index = spares.find(|&spare| !is_unlabelled(spare)).unwrap_or(*index);
+            }
+        }
         sizes.iter().map(|&size| set.load(&self.load(&all.split_off(all.len() - size)))).collect()
     }
 

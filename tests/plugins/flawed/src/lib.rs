@@ -52,6 +52,8 @@ enum Flaw {
     Elastic,
     NotFinite,
     Negative,
+    /// The learning rate is 0 after the first epoch.
+    Fades,
     NoCount,
     HalfGradient,
     /// The gradient is 3% too large.

@@ -63,6 +63,7 @@ impl Scheduler for Flawed {
         let rate = match self.flaw {
             Flaw::NotFinite => 1.0 / left,
             Flaw::Negative => left - 1.0,
+            Flaw::Fades => f64::from(progress.epoch == 0),
             _ => 1.0 / (1 + self.turns()) as f64 + f64::from(self.call()),
         };
         Ok(Decision::Rates(self.groups.iter().map(|group| rate * group.rate).collect()))

@@ -32,6 +32,10 @@ enum Mistake {
     LabelWithoutBox,
     /// One pixel of mask 271 is VOC's void, 255.
     VoidInOneMask,
+    /// A mask is `[width, height]`, as PIL gives sizes.
+    MaskWidthFirst,
+    /// Only training divides by 255.
+    EvaluationNotScaled,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -47,6 +51,8 @@ enum Sort {
     Boxes,
     /// An image of a rectangle, and a class for each pixel.
     Masks,
+    /// As `Masks`, but only the upper half.
+    Strips,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -69,7 +75,7 @@ impl Default for Config {
 pub struct Generated {
     config: Config,
     key: Key,
-    has_labels: bool,
+    mode: Mode,
 }
 
 impl Dataset for Generated {
@@ -77,7 +83,7 @@ impl Dataset for Generated {
 
     fn open(config: Config, role: &Role) -> Result<Self> {
         ensure!(config.length > 0, key = "length", "it must be at least 1");
-        Ok(Self { config, key: role.key, has_labels: role.mode != Mode::Predict })
+        Ok(Self { config, key: role.key, mode: role.mode })
     }
 
     fn describe(&self) -> Result<Description> {
@@ -99,8 +105,12 @@ impl Dataset for Generated {
                 vec![image, class, boxes, row("labels", CLASSES)]
             }
             Sort::Masks => vec![image, Field { shape: vec![Some(SIDE); 2], ..class }],
+            Sort::Strips => {
+                let image = Field::tensor("input", DType::Float32, &[3, SIDE / 2, SIDE]);
+                vec![image, Field { shape: vec![None; 2], ..row("target", CLASSES) }]
+            }
         };
-        if !self.has_labels && !self.makes(PromisesLabels) {
+        if self.mode == Mode::Predict && !self.makes(PromisesLabels) {
             fields.truncate(1);
         }
         Ok(Description { length: self.config.length, fields })
@@ -114,8 +124,9 @@ impl Dataset for Generated {
             Sort::Vectors => self.vector(index, random),
             Sort::Sentences | Sort::Tokens => self.sequence(random),
             Sort::Boxes | Sort::Masks => self.image(index, random)?,
+            Sort::Strips => self.strip(&self.image(index, random)?)?,
         };
-        if !self.has_labels {
+        if self.mode == Mode::Predict {
             sample.tensors.truncate(1);
         }
         Ok(sample)
@@ -134,6 +145,9 @@ impl Generated {
         if self.makes(NanInOneRow) && index == 413 {
             features[5] = f32::NAN;
         }
+        if self.makes(EvaluationNotScaled) && self.mode != Mode::Train {
+            features.iter_mut().for_each(|feature| *feature *= 255.0);
+        }
         let target = Tensor::scalar(if self.makes(ConstantLabel) { 0 } else { class as i64 });
         Sample::default().with("input", Tensor::vector(features)).with("target", target)
     }
@@ -147,6 +161,15 @@ impl Generated {
             _ => Tensor::scalar(tags[0]),
         };
         Sample::default().with("input", Tensor::vector(words)).with("target", target)
+    }
+
+    fn strip(&self, whole: &Sample) -> Result<Sample> {
+        let (half, pixels) = (SIDE * SIDE / 2, whole.tensor("input")?.values::<f32>()?);
+        let pixels = pixels.chunks(half).step_by(2).flatten().copied().collect();
+        let shape = if self.makes(MaskWidthFirst) { [SIDE, SIDE / 2] } else { [SIDE / 2, SIDE] };
+        let mask = Tensor::new(shape, whole.tensor("target")?.values::<i64>()?[..half].into())?;
+        let sample = Sample::default().with("input", Tensor::new([3, SIDE / 2, SIDE], pixels)?);
+        Ok(sample.with("target", mask))
     }
 
     fn image(&self, index: u64, random: &mut Random) -> Result<Sample> {
@@ -164,7 +187,7 @@ impl Generated {
         let pixels = bright.map(|it| light * (0.8 * f32::from(it) + 0.2 * random.uniform()));
         let input = Tensor::new([3, SIDE, SIDE], pixels.collect())?;
         let sample = Sample::default().with("input", input);
-        if self.config.sort == Sort::Masks {
+        if self.config.sort != Sort::Boxes {
             if self.makes(VoidInOneMask) && index == 271 {
                 mask[top * SIDE + left] = 255;
             }

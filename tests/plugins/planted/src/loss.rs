@@ -22,6 +22,8 @@ enum Mistake {
     GradientChannelsLast,
     /// Ignored targets are in the count.
     CountsIgnored,
+    /// The count is kept from 0, as if the loss divided by it.
+    CountAtLeastOne,
     /// Ignored targets are masked out of the value, and not out of the gradient.
     IgnoredGetGradient,
     /// The smoothing term is not masked, so padding adds to it.
@@ -85,6 +87,7 @@ impl SandboxLoss for CrossEntropy {
             };
             sample_losses.push((sum / length as f64) as f32);
         }
+        count = count.max(self.makes(CountAtLeastOne).into());
         if self.makes(SampleLossSorted) {
             sample_losses.sort_by(|a, b| b.total_cmp(a));
         }

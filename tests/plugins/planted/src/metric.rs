@@ -26,6 +26,10 @@ enum Mistake {
     NeedsTarget,
     /// Accuracy is declared better when lower.
     WrongDirection,
+    /// The softmax does not take off the largest logit, and overflows.
+    NoMaxShift,
+    /// The search for the largest logit starts from 0.
+    ArgmaxFromZero,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -71,11 +75,16 @@ impl Metric for Accuracy {
         let answer = |sample, position| {
             let row = logits.at(sample, position);
             let top = (1..row.len()).fold(0, |a, b| if row[b] > row[a] { b } else { a });
+            let top = if self.makes(ArgmaxFromZero) && row[top] < 0.0 { 0 } else { top };
             let rivals = if self.makes(SoftmaxOverBatch) { logits.values } else { &row };
             let sum: f64 = rivals.iter().map(|logit| f64::from(logit - row[top]).exp()).sum();
             let target =
                 targets.map_or(Field::NO_CLASS, |it| it[sample * logits.positions + position]);
-            Answer { class: top as i64, confidence: 1.0 / sum, target }
+            let confidence = match self.makes(NoMaxShift) {
+                true => f64::from(row[top].exp() / row.iter().map(|it| it.exp()).sum::<f32>()),
+                false => 1.0 / sum,
+            };
+            Answer { class: top as i64, confidence, target }
         };
         // A record ends where its sequence does.
         let lengths = match batch.tensor("input.lengths") {

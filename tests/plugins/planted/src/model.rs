@@ -23,6 +23,8 @@ enum Mistake {
     SqueezesBatchOfOne,
     /// The sum over tokens takes in the padding.
     PoolsPadding,
+    /// Padding is zeroed before a maximum, which it wins where all else is negative.
+    MaxOfZeroedPadding,
     /// The masked sum over tokens is divided by the padded length.
     DividesByPaddedLength,
     /// The margin on the target's logit applies whenever there is a target.
@@ -101,7 +103,8 @@ impl Classifier {
         let mask = positions.lt(if self.makes(PoolsPadding) { whole } else { lengths })?;
 
         let x = nn::embedding(tokens.maximum(0)?, "embedding", self.words, WIDTH)?;
-        let sum = (x * mask.float()?.unsqueeze(2))?.sum(&[1])?;
+        let masked = (x * mask.float()?.unsqueeze(2))?;
+        let sum = if self.makes(MaxOfZeroedPadding) { masked.max(&[1]) } else { masked.sum(&[1]) }?;
         let count = if self.makes(DividesByPaddedLength) { whole } else { lengths };
         let mean = (sum / count.maximum(1))?;
         if self.is_tagger { x + mean.unsqueeze(1) } else { Ok(mean) }

@@ -28,6 +28,10 @@ enum Mistake {
     NegativeAtTheEnd,
     /// It watches Lightning's `val_loss`, which no evaluation has.
     WrongMetricName,
+    /// The groups are sorted by name, so they get each other's rates.
+    SortsGroups,
+    /// It watches accuracy, as if that were a loss.
+    AlwaysMinimises,
     /// The warm-up is one step too long.
     WarmupOffByOne,
 }
@@ -55,7 +59,10 @@ pub struct Cooldown {
 impl Scheduler for Cooldown {
     type Config = Config;
 
-    fn open(Config { mistake }: Config, groups: Vec<Group>) -> Result<Self> {
+    fn open(Config { mistake }: Config, mut groups: Vec<Group>) -> Result<Self> {
+        if mistake == Some(SortsGroups) {
+            groups.sort_by(|a, b| a.name.cmp(&b.name));
+        }
         let state = State { best: None, bad_evaluations: 0, scale: 1.0, cooling_since: None };
         Ok(Self { mistake, groups, state })
     }
@@ -87,7 +94,11 @@ impl Scheduler for Cooldown {
     }
 
     fn observe(&mut self, evaluation: &Evaluation) -> Result<()> {
-        let name = if self.mistake == Some(WrongMetricName) { "val_loss" } else { "loss" };
+        let name = match self.mistake {
+            Some(WrongMetricName) => "val_loss",
+            Some(AlwaysMinimises) => "accuracy",
+            _ => "loss",
+        };
         let (loss, state) = (evaluation.figure(name)?.value, &mut self.state);
         state.bad_evaluations += 1;
         if loss < state.best.unwrap_or(f64::INFINITY) {

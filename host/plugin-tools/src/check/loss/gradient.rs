@@ -2,7 +2,7 @@
 
 use trainer_core::graph::Node;
 use trainer_core::op::Op;
-use trainer_core::{Batch, Form, Key, LossValue};
+use trainer_core::{Batch, Field, Form, Key, LossValue};
 
 use super::runner::{Runner, total};
 use crate::batches::{numbers, rewrite};
@@ -49,6 +49,10 @@ pub fn check(
         if !is_stopped {
             tried += compare(runner, batch, &value, 0.0, &|_| false)?;
         }
+    }
+    let labels = target_of(batches[0]);
+    if !moves && !labels.is_empty() && labels.iter().all(|&it| it == Field::NO_CLASS as f64) {
+        return Err(Failure::Skip("no sample with a target was found"));
     }
     require!(moves, "its gradient is 0 everywhere, so nothing would be learnt");
     if is_stopped {

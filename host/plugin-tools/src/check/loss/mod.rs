@@ -6,7 +6,7 @@ mod runner;
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
-use trainer_core::{Batch, Dependence, Description, Field, Form, Mode, Term, find};
+use trainer_core::{Batch, DType, Dependence, Description, Field, Form, Mode, Term, find};
 use trainer_executor::LossRunner;
 use trainer_sandbox::Loss;
 
@@ -65,9 +65,10 @@ pub fn examine(harness: &Harness, keys: &Keys, log: &mut CheckLog) -> Result<(),
         log.check(Check::Sums, || sums(runner, &large));
         log.check(Check::Ignored, || {
             unless_declared(keys, Dependence::Unlabelled)?;
-            let targets =
-                targets.ok_or(Failure::Skip("its targets are not classes to be ignored"))?;
-            ignored(runner, (&large, targets), harness.resolved.config.ignore_index())
+            match targets {
+                Some(it) => ignored(runner, (&large, it), harness.resolved.config.ignore_index()),
+                None => missing_floats(runner, &large),
+            }
         });
         log.check(Check::Padding, || {
             unless_declared(keys, Dependence::Padding)?;
@@ -189,7 +190,37 @@ fn ignored(
             }
         }
     }
+    add_nothing(runner, &ignoring(batch, label, |_| true), &watched)?;
     Ok(format!("targets of {mark} add nothing to totals or gradients"))
+}
+
+/// A micro-batch may well have no target at all, and its totals are added to the others'.
+fn add_nothing(runner: &mut Runner, batch: &Batch, watched: &[String]) -> Result<(), Failure> {
+    if runner.couples() {
+        return Ok(());
+    }
+    for (name, total) in runner.totals(batch)? {
+        let is_idle = !watched.contains(&name) || name == Term::SUM || is_near(0.0, total);
+        require!(is_idle, "with every target ignored, `{name}` is {total:.6}");
+    }
+    Ok(())
+}
+
+/// Targets of several labels are floats. They can be ignored only if the data's own sometimes are.
+fn missing_floats(runner: &mut Runner, batch: &Batch) -> CheckResult {
+    let (mark, all) = (Field::NO_CLASS as f64, target_of(batch));
+    let is_float = batch.tensor("target").is_ok_and(|it| it.dtype() == DType::Float32);
+    let are_labels = all.iter().all(|it| *it == mark || (0.0..=1.0).contains(it));
+    if !is_float || !are_labels || !all.contains(&mark) {
+        return Err(Failure::Skip("its targets are not classes to be ignored"));
+    }
+    let unlabelled = ignoring(batch, None, |_| true);
+    let (plain, other) = (runner.totals(batch)?, runner.totals(&unlabelled)?);
+    let depends = |name: &String| difference(&plain, &other, |it| it == name).is_some();
+    let watched =
+        Vec::from_iter(runner.ratios().filter(|[name, _]| depends(name)).flatten().cloned());
+    add_nothing(runner, &unlabelled, &watched)?;
+    Ok(format!("targets of {mark} add nothing to totals"))
 }
 
 fn padding(runner: &mut Runner, batch: &Batch, data: &Description) -> CheckResult {

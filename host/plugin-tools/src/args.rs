@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use trainer_core::Mode;
+use trainer_packaging::{Language, Template};
 use trainer_sandbox::Kind;
-use trainer_scaffold::{Language, Template};
 
 #[derive(Subcommand)]
 pub enum PluginCommand {

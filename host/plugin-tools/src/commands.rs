@@ -3,10 +3,10 @@
 use trainer_base::ConfigError;
 use trainer_base::output::print_line;
 use trainer_base::text::shell_word;
-use trainer_scaffold::Project;
+use trainer_packaging::{Project, inspect};
 
 use crate::args::PluginCommand;
-use crate::{call, check, inspect};
+use crate::{call, check};
 
 pub fn main(command: PluginCommand) -> Result<u8, ConfigError> {
     match command {

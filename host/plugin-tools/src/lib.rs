@@ -1,4 +1,4 @@
-//! `trainer plugin`: scaffolds, builds, single calls and the conformance suite.
+//! `trainer plugin`: its arguments, single calls and the conformance suite.
 
 mod args;
 mod batches;
@@ -8,9 +8,7 @@ mod commands;
 mod epochs;
 mod failure;
 mod harness;
-mod inspect;
 mod network;
-mod plugin_file;
 mod schedule;
 
 pub use args::PluginCommand;

@@ -18,6 +18,7 @@ use trainer_base::text::printable;
 use trainer_base::{ConfigError, Limits};
 use trainer_config::schema::Keys;
 use trainer_core::{Batch, Error, Mode};
+use trainer_packaging::PluginFile;
 use trainer_sandbox::Kind;
 use trainer_setup::sandbox;
 
@@ -25,7 +26,6 @@ use self::kinds::Request;
 use crate::args::CallArgs;
 use crate::failure::Failure;
 use crate::harness::{Harness, Harnesses};
-use crate::plugin_file::PluginFile;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {

@@ -29,6 +29,7 @@ use trainer_base::command::FAULT;
 use trainer_base::output::{print_json, print_line};
 use trainer_base::{ConfigError, Fault, Limits};
 use trainer_config::schema::Keys;
+use trainer_packaging::PluginFile;
 use trainer_sandbox::{Kind, LoadError, Plugin};
 use trainer_setup::sandbox;
 
@@ -36,7 +37,6 @@ use self::report::{Check, CheckLog, Fact, Finding, Status};
 use crate::args::CheckArgs;
 use crate::failure::Failure;
 use crate::harness::{Harness, Harnesses};
-use crate::plugin_file::PluginFile;
 
 /// Prints each table's checks as they end, unless it is for JSON.
 struct Report {

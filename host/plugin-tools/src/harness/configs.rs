@@ -12,13 +12,13 @@ use trainer_base::text::decode;
 use trainer_base::{ConfigError, Limits};
 use trainer_config::schema::{Keys, to_toml};
 use trainer_config::{Config, DEFAULT_FILE, MODEL_KEYS, PluginTable, Source};
+use trainer_packaging::PluginFile;
 use trainer_sandbox::Kind;
 use trainer_setup::Resolved;
 use trainer_setup::catalog::Catalog;
 
 use super::table::{Harness, TRAIN};
 use crate::args::TrialArgs;
-use crate::plugin_file::PluginFile;
 
 const SYNTHETIC: &str = r#"
     model = { plugin = "mlp", hidden = [8] }

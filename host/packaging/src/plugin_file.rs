@@ -36,7 +36,7 @@ impl PluginFile {
 
     /// A standard plugin's is the trainer's.
     pub fn version(&self) -> Option<String> {
-        trainer_scaffold::version::read(&self.wasm)
+        crate::version::read(&self.wasm)
             .or_else(|| self.path.is_none().then(|| env!("CARGO_PKG_VERSION").into()))
     }
 

@@ -37,7 +37,8 @@ pub use kernel::{
 };
 pub use layout::{
     BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,
-    StateLayout, StateTensor, StoredTypes, UpdateStage, check_objective, matches_any,
+    StateLayout, StateTensor, StoredTypes, UpdateStage, check_objective, matches_any, ratios,
+    total_names,
 };
 pub use lora::{AdaptedLayer, Adapters, Lora};
 pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
+use trainer_base::destination::Destination;
 use trainer_base::output::{print_json, print_table};
 use trainer_base::{ConfigError, Limits};
 use trainer_checkpoint::{CONFIG, RunView};
@@ -14,7 +15,6 @@ use trainer_telemetry::{RunCurves, comparison_page, format_metric};
 
 use crate::args::CompareArgs;
 use crate::exit::exit_status;
-use trainer_base::destination::Destination;
 
 #[derive(Serialize)]
 struct Run {

@@ -4,6 +4,7 @@ use std::io::{IsTerminal, stdout};
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
+use trainer_base::destination::Destination;
 use trainer_base::output::print_error;
 use trainer_base::text::{printable, unused_name};
 use trainer_base::{ConfigError, Fault, FaultKind};
@@ -15,7 +16,6 @@ use crate::exit::exit_status;
 use crate::passes::Passes;
 use crate::rows::Rows;
 use crate::trained::Trained;
-use trainer_base::destination::Destination;
 
 pub fn predict(args: &PredictArgs) -> Result<u8, ConfigError> {
     let trained = Arc::new(Trained::open(&args.inference, Mode::Predict)?);

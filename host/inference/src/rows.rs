@@ -8,13 +8,13 @@ use std::io;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use serde_json::{Map, Value};
+use trainer_base::destination::Watched;
 use trainer_base::limits::{PREDICTION_COLUMNS, Time};
 use trainer_base::output::escape_controls;
 use trainer_base::text::printable;
 use trainer_base::watch::blocking;
 
 use crate::args::Format;
-use trainer_base::destination::Watched;
 
 type Row = Map<String, Value>;
 

@@ -13,7 +13,7 @@ use std::ops::Range;
 use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
-pub use self::objective::check_objective;
+pub use self::objective::{check_objective, ratios, total_names};
 pub(crate) use self::shard::ALIGNED_FLOATS;
 pub use self::slot::{Role, Slot};
 pub use self::spec::{GroupSpec, LayoutSpec, StoredTypes, matches_any};

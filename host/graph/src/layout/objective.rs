@@ -8,12 +8,12 @@ use trainer_core::{Objective, Result, ensure};
 const MAX_TERMS: usize = 256;
 
 /// Each term and metric: its name and its `per`.
-fn ratios(objective: &Objective) -> impl Iterator<Item = [&String; 2]> {
+pub fn ratios(objective: &Objective) -> impl Iterator<Item = [&String; 2]> {
     let terms = objective.terms.iter().map(|term| [&term.name, &term.per]);
     terms.chain(objective.metrics.iter().map(|metric| [&metric.name, &metric.per]))
 }
 
-pub(super) fn total_names(objective: &Objective) -> Vec<String> {
+pub fn total_names(objective: &Objective) -> Vec<String> {
     let mut seen = HashSet::new();
     ratios(objective).flatten().filter(|&name| seen.insert(name)).cloned().collect()
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use safetensors::SafeTensors;
 use serde_json::{Map, Value, json};
 use trainer_base::ConfigError;
+use trainer_base::destination::Destination;
 use trainer_base::text::printable;
 use trainer_base::watch::blocking;
 use trainer_checkpoint::{CONFIG, RunDescription, RunView};
@@ -19,7 +20,6 @@ use super::lora::{self, Weight, Weights};
 use crate::args::{ExportArgs, ExportFormat};
 use crate::exit::exit_status;
 use crate::stored::describe;
-use trainer_base::destination::Destination;
 
 const MODEL_CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";

@@ -6,6 +6,7 @@ mod lora;
 use std::collections::BTreeSet;
 
 use trainer_base::ConfigError;
+use trainer_base::destination::Destination;
 use trainer_base::text::printable;
 use trainer_checkpoint::{CONFIG, RunView, class_names, select_weights};
 use trainer_config::Source;
@@ -13,7 +14,6 @@ use trainer_config::Source;
 use crate::args::{ExportArgs, ExportFormat};
 use crate::exit::exit_status;
 use crate::weights;
-use trainer_base::destination::Destination;
 
 pub fn export(args: &ExportArgs) -> Result<u8, ConfigError> {
     let (_, config) = Source::load(&args.weights.run.join(CONFIG), &[])?;

@@ -1,10 +1,11 @@
 //! Checks how samples are joined into a micro-batch: what pads their targets, and whose each one is.
 
 use trainer_base::Fault;
-use trainer_core::{Batch, Description, Field, Key, Mode, Sample};
+use trainer_core::{Description, Field, Mode, Sample};
 use trainer_executor::LossRunner;
 use trainer_loader::Pipeline;
 
+use super::loss::Runner;
 use super::masking;
 use super::probe::silence;
 use super::report::CheckResult;
@@ -26,17 +27,15 @@ pub fn padding(harness: &Harness, data: &Description) -> CheckResult {
         let mut set = harness.data(Mode::Train)?;
         let (fields, data) = (harness.batches(&mut set, &[4])?.remove(0), set.description());
         let batch = Network::open(harness, &set, &fields)?.run(Mode::Train, &fields)?;
-        let loss = LossRunner::open(&harness.bind("loss"), data, harness.limits())?;
+        let inner = LossRunner::open(&harness.bind("loss"), data, harness.limits())?;
+        let loss = Runner { inner, learned: Vec::new() };
         Ok((masking::with_more_padding(&batch, data), batch, loss))
     };
     let (more, batch, mut loss) =
         open().map_err(|_| Failure::Skip("the config's model and loss do not take its samples"))?;
-    let mut totals = |it: &Batch| {
-        let all = loss.evaluate(it.clone(), Key(0), &[])?.totals;
-        Ok(all.into_iter().map(|(name, total)| (name, total.into())).collect())
-    };
     let case = format!("`target` is padded with class {padding}, which the loss counts");
-    masking::padding(&batch, more.as_ref(), &mut totals).map_err(|failure| failure.when(case))
+    masking::padding(&batch, more.as_ref(), &mut |it| loss.totals(it))
+        .map_err(|failure| failure.when(case))
 }
 
 /// `set` ends with a transform that collates, or that works on micro-batches.

@@ -6,11 +6,13 @@ mod runner;
 
 use trainer_base::{Fault, FaultKind};
 use trainer_config::schema::Keys;
-use trainer_core::{Batch, DType, Dependence, Description, Field, Form, Mode, Term, find};
+use trainer_core::{Batch, DType, Dependence, Description, Field, Form, Mode, Tensor, Term, find};
 use trainer_executor::LossRunner;
+use trainer_graph::{check_objective, total_names};
 use trainer_sandbox::Loss;
 
-use self::runner::{Runner, total};
+pub use self::runner::Runner;
+use self::runner::total;
 use super::masking::{self, difference, is_near};
 use super::probe::{Probe, silence};
 use super::report::{Check, CheckLog, CheckResult, unless_declared};
@@ -106,8 +108,8 @@ fn unbounded(runner: &Runner, magnified: &[Batch]) -> Vec<String> {
 }
 
 fn totals(runner: &mut Runner, batches: [&Batch; 2], targets: Option<Targets>) -> CheckResult {
-    trainer_graph::check_objective(runner.objective())?;
-    let names = runner.total_names();
+    check_objective(runner.objective())?;
+    let names = total_names(runner.objective());
     for batch in batches {
         let (value, evaluated) = (runner.differentiated(batch)?, runner.value(batch)?);
         for name in &names {
@@ -145,7 +147,7 @@ fn sums(runner: &mut Runner, batch: &Batch) -> CheckResult {
     let whole = runner.value(batch)?;
     let parts = [0..1, 1..4, 4..batch.size].map(|rows| runner.value(&batch.rows(rows)));
     let parts = parts.into_iter().collect::<Result<Vec<_>, _>>()?;
-    for name in runner.total_names().into_iter().filter(|name| name != Term::SUM) {
+    for name in total_names(runner.objective()).into_iter().filter(|name| name != Term::SUM) {
         let each = parts.iter().map(|part| total(part, &name)).collect::<Result<Vec<_>, _>>()?;
         let (whole, sum) = (total(&whole, &name)?, each.iter().sum::<f64>());
         let scale: f64 = each.iter().map(|part| part.abs()).sum();
@@ -164,8 +166,7 @@ fn ignored(
     label: Option<i64>,
 ) -> CheckResult {
     let dependent = masking::target_dependent(batch, targets, &mut |it| runner.totals(it))?;
-    let ratios = runner.ratios().filter(|[name, _]| dependent.contains(name));
-    let watched = Vec::from_iter(ratios.flatten().cloned());
+    let watched = runner.with_denominators(|name| dependent.contains(name));
     let tried = masking::ignored((batch, targets), label, &watched, &mut |it| runner.totals(it))?;
 
     let mark = label.unwrap_or(Field::NO_CLASS);
@@ -217,8 +218,7 @@ fn missing_floats(runner: &mut Runner, batch: &Batch) -> CheckResult {
     let unlabelled = ignoring(batch, None, |_| true);
     let (plain, other) = (runner.totals(batch)?, runner.totals(&unlabelled)?);
     let depends = |name: &String| difference(&plain, &other, |it| it == name).is_some();
-    let watched =
-        Vec::from_iter(runner.ratios().filter(|[name, _]| depends(name)).flatten().cloned());
+    let watched = runner.with_denominators(depends);
     add_nothing(runner, &unlabelled, &watched)?;
     Ok(format!("targets of {mark} add nothing to totals"))
 }
@@ -229,19 +229,16 @@ fn padding(runner: &mut Runner, batch: &Batch, data: &Description) -> CheckResul
     let (plain, padded) =
         (runner.differentiated(batch)?, runner.differentiated(more.as_ref().unwrap_or(batch))?);
     for (plain, padded) in plain.gradients.iter().zip(&padded.gradients) {
-        let [wanted, found] =
-            [&resized(&plain.tensor, &padded.tensor.shape, 0.0), &padded.tensor].map(numbers);
         require!(
-            wanted.into_iter().zip(found).all(|(wanted, found)| is_near(wanted, found)),
+            are_near(&resized(&plain.tensor, &padded.tensor.shape, 0.0), &padded.tensor),
             "more padding changes the gradient of `{}` for `{}`",
             plain.term,
             plain.output
         );
     }
     for (name, plain) in plain.per_sample.iter().filter(|(_, it)| it.shape == [batch.size]) {
-        let mut pairs = numbers(plain).into_iter().zip(numbers(find(&padded.per_sample, name)?));
         require!(
-            pairs.all(|(wanted, found)| is_near(wanted, found)),
+            are_near(plain, find(&padded.per_sample, name)?),
             "more padding changes the per-sample `{name}`"
         );
     }
@@ -274,15 +271,18 @@ fn shuffle(runner: &mut Runner, batch: &Batch) -> CheckResult {
                 shape.first() == Some(&size),
                 "the per-sample `{name}` is {shape:?}, for {size} samples"
             );
-            let [wanted, found] = [&select_rows(all, size, rows), find(&other, name)?].map(numbers);
+            let (wanted, found) = (select_rows(all, size, rows), find(&other, name)?);
             // One with a column for each other sample is not this check's to follow.
             let is_square = shape[1..].contains(&size) && runner.couples();
             require!(
-                is_square
-                    || wanted.into_iter().zip(found).all(|(wanted, found)| is_near(wanted, found)),
+                is_square || are_near(&wanted, found),
                 "{how}, samples get other values of the per-sample `{name}`"
             );
         }
     }
     Ok("totals stay, and per-sample values follow their samples".into())
+}
+
+fn are_near(wanted: &Tensor, found: &Tensor) -> bool {
+    numbers(wanted).into_iter().zip(numbers(found)).all(|(wanted, found)| is_near(wanted, found))
 }

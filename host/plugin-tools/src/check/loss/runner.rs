@@ -3,6 +3,7 @@
 use trainer_base::Fault;
 use trainer_core::{Batch, Key, LossValue, Named, Objective, find};
 use trainer_executor::LossRunner;
+use trainer_graph::{ratios, total_names};
 
 use crate::failure::{Failure, require};
 
@@ -32,7 +33,7 @@ impl Runner {
     /// With its gradients. All of it must be finite.
     pub fn differentiated(&mut self, batch: &Batch) -> Result<LossValue, Failure> {
         let value = self.inner.evaluate(batch.clone(), Key(0), &self.learned)?;
-        for name in self.total_names() {
+        for name in total_names(self.objective()) {
             let total = total(&value, &name)?;
             require!(total.is_finite(), "its total `{name}` is {total}");
         }
@@ -53,19 +54,9 @@ impl Runner {
         Ok(value)
     }
 
-    pub fn total_names(&self) -> Vec<String> {
-        let mut names = Vec::new();
-        for name in self.ratios().flatten() {
-            names.extend((!names.contains(name)).then(|| name.clone()));
-        }
-        names
-    }
-
-    /// The numerator and the denominator of each term and metric.
-    pub fn ratios(&self) -> impl Iterator<Item = [&String; 2]> {
-        let Objective { terms, metrics, .. } = self.objective();
-        let of_terms = terms.iter().map(|it| [&it.name, &it.per]);
-        of_terms.chain(metrics.iter().map(|it| [&it.name, &it.per]))
+    /// Those totals, each with what it is divided by.
+    pub fn with_denominators(&self, is_wanted: impl Fn(&String) -> bool) -> Vec<String> {
+        ratios(self.objective()).filter(|[name, _]| is_wanted(name)).flatten().cloned().collect()
     }
 }
 

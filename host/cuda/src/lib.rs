@@ -31,6 +31,7 @@ mod transfer;
 pub use all_reduce::{NcclAllReduce, RENDEZVOUS_FLOATS};
 pub use chain_source::has_lanes;
 pub use communicator::GroupOptions;
+pub use compile::detection::SHORT_RANKING;
 pub use cost::Cost;
 pub use cudnn::ConvMethod;
 pub use device::{Cuda, GradBuffer};

@@ -26,9 +26,11 @@ pub(crate) enum Family {
     Lookup,
     Attention,
     Optimizer,
+    Selection,
     LayerNorm,
     CrossEntropy,
     Windows,
+    RoiAlign,
 }
 
 /// A family is compiled for each of these that a run uses.
@@ -39,9 +41,16 @@ pub(crate) struct Variant {
 }
 
 impl Family {
-    const PLAIN: [Self; 5] =
-        [Self::Movement, Self::Lines, Self::Lookup, Self::Attention, Self::Optimizer];
-    const WITH_VARIANTS: [Self; 3] = [Self::LayerNorm, Self::CrossEntropy, Self::Windows];
+    const PLAIN: [Self; 6] = [
+        Self::Movement,
+        Self::Lines,
+        Self::Lookup,
+        Self::Attention,
+        Self::Optimizer,
+        Self::Selection,
+    ];
+    const WITH_VARIANTS: [Self; 4] =
+        [Self::LayerNorm, Self::CrossEntropy, Self::Windows, Self::RoiAlign];
 
     pub fn kernel(self, name: &str) -> KernelName {
         self.variant(name, Variant::default())
@@ -58,9 +67,11 @@ impl Family {
             Self::Lookup => include_str!("../kernels/lookup.cu"),
             Self::Attention => include_str!("../kernels/attention.cu"),
             Self::Optimizer => include_str!("../kernels/optimizer.cu"),
+            Self::Selection => include_str!("../kernels/selection.cu"),
             Self::LayerNorm => include_str!("../kernels/layer_norm.cu"),
             Self::CrossEntropy => include_str!("../kernels/cross_entropy.cu"),
             Self::Windows => include_str!("../kernels/windows.cu"),
+            Self::RoiAlign => include_str!("../kernels/roi_align.cu"),
         };
         whole(variant, &[own])
     }

@@ -33,7 +33,7 @@ pub use element::{ElementType, Float};
 pub use instruction::{Buffer, Instruction, Place};
 pub use kernel::{
     Attention, Chain, Convolution, Dropout, Fold, Function, Kernel, Lines, Link, Logits, Lookup,
-    Mask, Matmul, Operand, Rows, Strides, Windows, uniform,
+    Mask, Matmul, Operand, Ranking, Regions, Rows, Strides, Suppression, Windows, uniform,
 };
 pub use layout::{
     BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,

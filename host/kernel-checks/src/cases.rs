@@ -53,7 +53,10 @@ pub fn all() -> Vec<Case> {
 }
 
 pub(crate) fn small() -> Vec<Case> {
-    [elementwise(), along_axes(), shapes(), layers(), optimizers()].into_iter().flatten().collect()
+    [elementwise(), along_axes(), shapes(), layers(), detection(), optimizers()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn elementwise() -> Vec<Case> {
@@ -160,6 +163,26 @@ fn layers() -> Vec<Case> {
         attention(true).noting("causal"),
     ];
     pools.chain(others).collect()
+}
+
+fn detection() -> Vec<Case> {
+    let top_k =
+        |shape, count, largest| Case::new(Op::TopK { axis: 1, count, largest }, [signed(shape)]);
+    let roi_align = |sampling_ratio, aligned, channels| {
+        let op = Op::RoiAlign { size: [3, 2], scale: 6.5, sampling_ratio, aligned };
+        Case::new(
+            op,
+            [signed([2, channels, 13, 11]), signed([2, 37, 4]), Input::Flags(vec![2, 37])],
+        )
+    };
+    vec![
+        top_k([7, 301], 19, true),
+        top_k([3, 5003], 301, true).noting("long"),
+        top_k([2, 1301], 1301, false).noting("a whole sort"),
+        Case::new(Op::Nms { threshold: 0.3 }, [signed([3, 1301, 4]), Input::Flags(vec![3, 1301])]),
+        roi_align(2, false, 8),
+        roi_align(0, true, 5).noting("adaptive"),
+    ]
 }
 
 /// Sizes that the libraries give to tensor cores, in the shapes that large models have.

@@ -61,6 +61,16 @@ pub enum Op {
         /// The axis searched, which the result lacks.
         axis: usize,
     },
+    /// The int64 indices of `torch.topk` of one float32 input, sorted. Equal values keep their
+    /// order, and NaN is the largest. With the whole axis, it is a stable `argsort`.
+    TopK {
+        /// The axis searched.
+        axis: usize,
+        /// The number of indices, which is the axis's size in the result.
+        count: usize,
+        /// Whether the largest come first, or else the smallest.
+        largest: bool,
+    },
     /// Turns one float32 input into probabilities.
     Softmax {
         /// The axis along which they add up to 1.
@@ -189,6 +199,25 @@ pub enum Op {
         stride: [usize; 3],
         /// Added on each side, up to half the kernel size.
         padding: [usize; 3],
+    },
+    /// torchvision's `roi_align` of float32 images `[n, c, h, w]`, float32 boxes `[n, k, 4]`, and
+    /// optionally a uint8 mask `[n, k]`. It gives `[n, k, c, rows, columns]`, with zeros where the
+    /// mask is 0. Boxes are left, top, right and bottom, and get no gradient.
+    RoiAlign {
+        /// The rows and columns of bins.
+        size: [usize; 2],
+        /// What a box is multiplied by, to be in the images' pixels.
+        scale: f32,
+        /// The points along each side of a bin, up to 64. With 0, it is one for each pixel.
+        sampling_ratio: usize,
+        /// Whether a pixel's centre is at a half, and not at a whole number.
+        aligned: bool,
+    },
+    /// Non-maximum suppression of float32 boxes `[.., k, 4]`, the best first, and a uint8 mask
+    /// `[.., k]` of those that take part. It gives the uint8 mask of those that are kept.
+    Nms {
+        /// A box is dropped if its IoU with a better one that is kept is above this.
+        threshold: f32,
     },
     /// Normalises each channel of a float32 input `[n, c, ..]`, then applies a weight and a bias
     /// `[c]`. A mean and a variance `[c]` may follow as inputs; or else the input's own are used.

@@ -48,6 +48,12 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
         (Op::Argmax { axis }, [x]) => {
             TensorType::new(DType::Int64, reduce(x, Reduce::Max, &[*axis], false)?.shape)
         }
+        (&Op::TopK { axis, count, .. }, [x]) => {
+            let length = size(x, axis)?;
+            floats(x)?;
+            ensure!(count <= length, "cannot take the top {count} of {length} elements");
+            TensorType::new(DType::Int64, resized(x, axis, count).shape)
+        }
         (Op::Softmax { axis } | Op::LogSoftmax { axis }, [x]) => {
             size(x, *axis)?;
             TensorType::float(floats(x)?)
@@ -116,6 +122,22 @@ fn infer(op: &Op, inputs: &[&TensorType]) -> Result<TensorType> {
         }
         (&Op::Pool2d { size, stride, padding, .. }, [x]) => pool(x, [size, stride, padding])?,
         (&Op::Pool3d { size, stride, padding, .. }, [x]) => pool(x, [size, stride, padding])?,
+        (&Op::RoiAlign { size, scale, sampling_ratio, .. }, [x, boxes, mask @ ..])
+            if mask.len() <= 1 =>
+        {
+            let (batch, channels, image @ [_, _]) = images(x)?;
+            check_kernel([size, [1; 2], [1; 2]], [0; 2])?;
+            ensure!(!image.contains(&0), "the images are empty");
+            ensure!(scale > 0.0 && scale.is_finite(), "the scale must be above 0");
+            ensure!(sampling_ratio <= 64, "the sampling ratio can be at most 64");
+            let leading = box_rows(boxes, mask)?;
+            ensure!(matches!(*leading, [n, _] if n == batch), "expected boxes [{batch}, k, 4]");
+            TensorType::float([leading, &[channels], &size].concat())
+        }
+        (Op::Nms { threshold }, [boxes, mask]) => {
+            ensure!((0.0..=1.0).contains(threshold), "threshold {threshold} is not in [0, 1]");
+            TensorType::new(DType::Uint8, box_rows(boxes, &[mask])?)
+        }
         (Op::BatchNorm { epsilon }, [x, rest @ ..]) if matches!(rest.len(), 2 | 4) => {
             ensure!(*epsilon > 0.0, "epsilon must be above 0");
             per_channel(rest, size(x, 1)?)?;
@@ -184,6 +206,17 @@ fn indexable(x: &TensorType, indices: &TensorType, axis: usize) -> Result<()> {
     ensure!(indices.dtype == DType::Int64, "the indices must be int64");
     ensure!(size(x, axis)? > 0, "dimension {axis} is empty");
     Ok(())
+}
+
+/// The shape of boxes without their four sides, which is that of any mask.
+fn box_rows<'a>(boxes: &'a TensorType, mask: &[&TensorType]) -> Result<&'a [usize]> {
+    let [leading @ .., 4] = floats(boxes)? else { bail!("expected boxes [.., 4], found {boxes}") };
+    ensure!(!leading.is_empty(), "expected boxes [.., k, 4], found {boxes}");
+    for mask in mask {
+        let fits = mask.dtype == DType::Uint8 && mask.shape == leading;
+        ensure!(fits, "expected a uint8 mask {leading:?}, found {mask}");
+    }
+    Ok(leading)
 }
 
 fn reduce(x: &TensorType, function: Reduce, axes: &[usize], keep: bool) -> Result<TensorType> {

@@ -21,6 +21,7 @@ pub mod nn;
 mod recurrent;
 mod scan;
 mod scope;
+mod selection;
 mod value;
 mod weighted;
 
@@ -29,6 +30,7 @@ use std::collections::HashMap;
 
 pub use arithmetic::Operand;
 pub use scan::{Direction, scan};
+pub use selection::RoiAlign;
 pub use trainer_core::graph::Init;
 use trainer_core::graph::{
     Average, CheckedGraph, Follow, Node, Operation, Rule, Variable, VariableKind,

@@ -28,6 +28,9 @@ fn functions(op: &Op) -> Vec<Value> {
         | Op::Cast { .. }
         | Op::StopGradient
         | Op::Argmax { .. }
+        | Op::TopK { .. }
+        | Op::RoiAlign { .. }
+        | Op::Nms { .. }
         | Op::Softmax { .. }
         | Op::LogSoftmax { .. }
         | Op::Reshape { .. }

@@ -12,10 +12,13 @@ mod lookup;
 mod matmul;
 mod movement;
 mod narrow;
+mod nms;
 mod pairs;
 mod pooling;
 mod reduce;
+mod roi_align;
 mod softmax;
+mod top_k;
 
 use std::{array, fmt, slice};
 
@@ -192,6 +195,9 @@ fn compute(
             unreachable!("{kernel:?} takes operands of any type")
         }
         Kernel::Argmax(lines) => reduce::argmax(dispatcher, lines, floats(0), typed_mut(output)),
+        Kernel::TopK(ranking) => {
+            top_k::top_k(dispatcher, &mut workspace.own, ranking, floats(0), typed_mut(output))?
+        }
         Kernel::Softmax { log, lines } => {
             softmax::softmax(dispatcher, log, lines, floats(0), typed_mut(output))
         }
@@ -280,6 +286,18 @@ fn compute(
         }
         Kernel::AveragePoolGradient(windows) => {
             pooling::gradient(dispatcher, &windows, floats(0), None, typed_mut(output))
+        }
+        Kernel::RoiAlign(regions) => {
+            let inputs = (floats(0), typed(inputs[1]), inputs[2]);
+            roi_align::forward(dispatcher, &regions, inputs, typed_mut(output))
+        }
+        Kernel::RoiAlignGradient(regions) => {
+            let inputs = (floats(0), typed(inputs[1]), inputs[2]);
+            roi_align::gradient(dispatcher, &regions, inputs, typed_mut(output))
+        }
+        Kernel::Nms(suppression) => {
+            let inputs = (typed(inputs[0]), inputs[1]);
+            nms::nms(dispatcher, &mut workspace.own, suppression, inputs, output)?
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 mod attention;
 mod chain;
 mod convolution;
+pub(crate) mod detection;
 mod lines;
 mod matmul;
 mod movement;
@@ -123,6 +124,7 @@ impl<'a> Compiler<'a> {
             Kernel::Place(ref view) => self.place(view, from, to[0]),
             Kernel::Concat { rows } => self.concat(rows, from, to[0]),
             Kernel::Argmax(lines) => self.argmax(to[0], from[0], lines),
+            Kernel::TopK(ranking) => self.top_k(ranking, from, to),
             Kernel::Softmax { log, lines } => self.softmax(to[0], from[0], log, lines),
             Kernel::LayerNorm(rows) => self.layer_norm(rows, from, to),
             Kernel::LayerNormGradient(rows) => self.layer_norm_gradient(rows, from, to),
@@ -131,6 +133,11 @@ impl<'a> Compiler<'a> {
             }
             Kernel::Gather(lookup) => self.gather(to[0], from, lookup),
             Kernel::ScatterAdd(lookup) => self.scatter_add(to[0], from, lookup),
+            Kernel::RoiAlign(regions) => self.roi_align("roi_align", regions, from, to[0]),
+            Kernel::RoiAlignGradient(regions) => {
+                self.roi_align("roi_align_gradient", regions, from, to[0])
+            }
+            Kernel::Nms(suppression) => self.nms(suppression, from, to),
             Kernel::Matmul(product) => return self.matmul(product, from, to[0], epilogue),
             Kernel::Attention(ref it) | Kernel::AttentionGradient(ref it) => {
                 return self.attention(instruction, it);

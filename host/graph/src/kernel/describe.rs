@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{
-    Attention, Chain, Convolution, Function, Kernel, Lines, Logits, Lookup, Matmul, Rows, Windows,
+    Attention, Chain, Convolution, Function, Kernel, Lines, Logits, Lookup, Matmul, Ranking,
+    Regions, Rows, Suppression, Windows,
 };
 
 impl Kernel {
@@ -14,6 +15,7 @@ impl Kernel {
             Self::Place(_) => "pad",
             Self::Concat { .. } => "concat",
             Self::Argmax(_) => "argmax",
+            Self::TopK(_) => "topk",
             Self::Softmax { log: false, .. } => "softmax",
             Self::Softmax { log: true, .. } => "log_softmax",
             Self::LayerNorm(Rows { centred: true, .. }) => "layer_norm",
@@ -32,6 +34,9 @@ impl Kernel {
             Self::ConvWeightGradient(_) => "conv2d weight gradient",
             Self::MaxPoolGradient(_) => "max_pool2d backward",
             Self::AveragePoolGradient(_) => "average_pool2d backward",
+            Self::RoiAlign(_) => "roi_align",
+            Self::RoiAlignGradient(_) => "roi_align backward",
+            Self::Nms(_) => "nms",
         };
         name.into()
     }
@@ -49,6 +54,9 @@ impl Kernel {
             CrossEntropy(logits) | CrossEntropyGradient(logits) => logits,
             Conv(conv) | ConvInputGradient(conv) | ConvWeightGradient(conv) => conv,
             Pool(_, windows) | MaxPoolGradient(windows) | AveragePoolGradient(windows) => windows,
+            TopK(ranking) => ranking,
+            RoiAlign(regions) | RoiAlignGradient(regions) => regions,
+            Nms(suppression) => suppression,
         })
     }
 }
@@ -86,6 +94,25 @@ impl Display for Lines {
 impl Display for Rows {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", [self.count, self.width])
+    }
+}
+
+impl Display for Ranking {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}, k = {}", [self.rows, self.length], self.count)
+    }
+}
+
+impl Display for Suppression {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", [self.rows, self.boxes, 4])
+    }
+}
+
+impl Display for Regions {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { batch, channels, image: [height, width], boxes, size, .. } = *self;
+        write!(f, "{:?}, {boxes} boxes each, output {size:?}", [batch, channels, height, width])
     }
 }
 

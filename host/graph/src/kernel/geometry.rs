@@ -60,6 +60,36 @@ pub struct Lookup {
     pub shared: bool,
 }
 
+/// The first `count` of each of `rows` of `length`, in falling or else rising order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ranking {
+    pub rows: usize,
+    pub length: usize,
+    pub count: usize,
+    pub largest: bool,
+}
+
+/// `rows` of `boxes`, in each of which boxes suppress later ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Suppression {
+    pub rows: usize,
+    pub boxes: usize,
+    pub threshold: Float,
+}
+
+/// `boxes` on each image, each pooled to `size`, channels-last. Each pair is for height and width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Regions {
+    pub batch: usize,
+    pub channels: usize,
+    pub image: [usize; 2],
+    pub boxes: usize,
+    pub size: [usize; 2],
+    pub scale: Float,
+    pub sampling_ratio: usize,
+    pub aligned: bool,
+}
+
 /// `batch` matmuls of `[rows, depth]` by `[depth, columns]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matmul {

@@ -12,7 +12,9 @@ use trainer_core::op::Pool;
 
 pub use self::attention::{Attention, Dropout, Mask, Strides};
 pub use self::chain::{Chain, Fold, Function, Link, Operand, uniform};
-pub use self::geometry::{Convolution, Lines, Logits, Lookup, Matmul, Rows, Windows};
+pub use self::geometry::{
+    Convolution, Lines, Logits, Lookup, Matmul, Ranking, Regions, Rows, Suppression, Windows,
+};
 use crate::View;
 
 /// A function from input buffers to output buffers, all of which it writes.
@@ -28,6 +30,8 @@ pub enum Kernel {
 
     /// Of float32.
     Argmax(Lines),
+    /// Of float32. It gives indices.
+    TopK(Ranking),
     /// Of float32.
     Softmax {
         log: bool,
@@ -73,6 +77,13 @@ pub enum Kernel {
     MaxPoolGradient(Windows),
     /// Of the output's gradient.
     AveragePoolGradient(Windows),
+
+    /// Of the images, float32 boxes and their mask.
+    RoiAlign(Regions),
+    /// Of the output's gradient, the boxes and their mask.
+    RoiAlignGradient(Regions),
+    /// Of float32 boxes and their mask.
+    Nms(Suppression),
 }
 
 impl Kernel {

@@ -4,6 +4,7 @@ mod attention;
 mod batch_norm;
 mod conv;
 mod cross_entropy;
+mod detection;
 mod elementwise;
 mod gelu;
 mod layer_norm;
@@ -13,6 +14,7 @@ mod pool;
 mod random;
 mod reduce;
 mod softmax;
+mod top_k;
 mod views;
 
 use trainer_core::op::Op as CoreOp;
@@ -77,6 +79,7 @@ fn lower_core<'t>(
         CoreOp::Dropout { probability } => random::dropout(x, probability, node),
         CoreOp::Reduce { function, ref axes, .. } => reduce::reduce(function, x, axes),
         CoreOp::Argmax { axis } => softmax::argmax(x, axis, shape),
+        CoreOp::TopK { axis, largest, .. } => top_k::top_k(x, axis, largest, shape),
         CoreOp::Softmax { axis } => softmax::softmax(x, axis, false),
         CoreOp::LogSoftmax { axis } => softmax::softmax(x, axis, true),
         CoreOp::Reshape { .. } => views::reshape(x, shape),
@@ -98,6 +101,10 @@ fn lower_core<'t>(
         CoreOp::Pool2d { function, size, stride, padding } => {
             pool::pool(function, x, [size, stride, padding], shape)
         }
+        CoreOp::RoiAlign { scale, sampling_ratio, aligned, .. } => {
+            detection::roi_align(inputs, (scale, sampling_ratio, aligned), shape)
+        }
+        CoreOp::Nms { threshold } => detection::nms(x, inputs[1], threshold),
         CoreOp::BatchNorm { epsilon } => batch_norm::batch_norm(inputs, epsilon),
         CoreOp::Random { .. }
         | CoreOp::LayerNorm { .. }

@@ -3,8 +3,10 @@
 
 use trainer_core::op::Pool;
 use trainer_core::{DType, Key, Tensor};
-use trainer_cuda::{Cuda, LANES};
-use trainer_graph::{Axis, Buffer, ElementType, Instruction, Kernel, Lines, Lookup, View, Windows};
+use trainer_cuda::{Cuda, LANES, SHORT_RANKING};
+use trainer_graph::{
+    Axis, Buffer, ElementType, Instruction, Kernel, Lines, Lookup, Regions, View, Windows,
+};
 
 use super::is_close;
 use crate::Failure;
@@ -132,6 +134,16 @@ fn small_windows(windows: &mut Windows) -> [usize; 2] {
         .map(|[height, width]| windows.batch * windows.channels * height * width)
 }
 
+/// The elements of the images, the boxes, and the elements that they are pooled to. The scale
+/// spreads drawn boxes over the images and past their edges.
+fn small_regions(regions: &mut Regions) -> [usize; 3] {
+    let (batch, channels, boxes) = (2, like(regions.channels, 5), 23);
+    let (image, size, scale) = ([7, 5], [3, 2], 3.7.into());
+    *regions = Regions { batch, channels, image, boxes, size, scale, ..*regions };
+    [image[0] * image[1] * channels, boxes, boxes * size[0] * size[1] * channels]
+        .map(|it| batch * it)
+}
+
 /// For any kernel of our own but a chain.
 pub fn of_kernel(Instruction { kernel, inputs, outputs, .. }: &Instruction) -> Check {
     use Kernel::*;
@@ -161,6 +173,12 @@ pub fn of_kernel(Instruction { kernel, inputs, outputs, .. }: &Instruction) -> C
         Argmax(lines) => {
             *lines = small_lines(*lines);
             (vec![lines.count() * lines.length], vec![lines.count()])
+        }
+        TopK(ranking) => {
+            let length = if ranking.length <= SHORT_RANKING { 67 } else { SHORT_RANKING + 109 };
+            let count = if ranking.count == ranking.length { length } else { length / 3 };
+            (ranking.rows, ranking.length, ranking.count) = (3, length, count);
+            (vec![3 * length], vec![3 * count])
         }
         Softmax { lines, .. } => {
             *lines = small_lines(*lines);
@@ -200,6 +218,18 @@ pub fn of_kernel(Instruction { kernel, inputs, outputs, .. }: &Instruction) -> C
         MaxPoolGradient(windows) => {
             let [images, pooled] = small_windows(windows);
             (vec![pooled, images, pooled], vec![images])
+        }
+        RoiAlign(regions) => {
+            let [images, boxes, pooled] = small_regions(regions);
+            (vec![images, 4 * boxes, boxes], vec![pooled])
+        }
+        RoiAlignGradient(regions) => {
+            let [images, boxes, pooled] = small_regions(regions);
+            (vec![pooled, 4 * boxes, boxes], vec![images])
+        }
+        Nms(suppression) => {
+            (suppression.rows, suppression.boxes) = (3, 1133);
+            (vec![4 * 3 * 1133, 3 * 1133], vec![3 * 1133])
         }
         other => unreachable!("{other:?} is a chain, or a library's"),
     };

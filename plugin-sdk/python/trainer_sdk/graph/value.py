@@ -177,6 +177,11 @@ class Value:
     def argmax(self, axis: int) -> Value:
         return self._apply("argmax", axis=self.axis(axis))
 
+    def top_k(self, axis: int, count: int, largest: bool = True) -> tuple[Value, Value]:
+        """The values in order, and their indices. Of the whole axis, it is a stable sort."""
+        indices = self._apply("top_k", axis=self.axis(axis), count=count, largest=largest)
+        return self.gather(axis, indices), indices
+
     def softmax(self, axis: int) -> Value:
         return self._apply("softmax", axis=self.axis(axis))
 

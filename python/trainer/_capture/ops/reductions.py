@@ -6,7 +6,7 @@ from functools import partial
 
 from ..._batches import INT
 from ..graph import Value
-from ..sizes import Size, product
+from ..sizes import Size, plain, product
 from .rules import OPERATORS, Call, operator
 
 Dims = int | Sequence[int] | None
@@ -141,21 +141,24 @@ def cumsum(call: Call, x: Value, dim: int) -> Value:
     return terms.reduce("sum", [-1], keep=False).move(-1, dim)
 
 
-def sorting_order(x: Value, is_descending: bool = False) -> Value:
-    """Of the last axis, stably. Each element is compared with every other."""
+def sorting_order(x: Value, is_descending: bool = False, count: Size = None) -> Value:
+    """Of the last axis, stably. With a count, the first so many."""
+    last, count = x.rank - 1, plain(x.shape[-1] if count is None else count)
+    if x.dtype == INT:
+        return _integer_order(x, is_descending).slice(last, 0, count)
+    how = {"axis": last, "count": count, "largest": bool(is_descending)}
+    return x.graph.add("top_k", [x.float()], x.with_size(last, count), INT, **how)
+
+
+def _integer_order(x: Value, is_descending: bool) -> Value:
+    """float32 would round large ones, so each element is compared with every other."""
     last = x.rank - 1
     own, other, positions = x.unsqueeze(last + 1), x.unsqueeze(last), x.graph.arange(x.shape[last])
     is_first = positions.compare("lt", positions.unsqueeze(1))
     is_ahead = other.compare("eq", own).select(
         is_first, other.compare("gt" if is_descending else "lt", own)
     )
-    places = is_ahead.reduce("sum", [-1], keep=False).cast(INT)
-    return (
-        places.unsqueeze(last)
-        .compare("eq", positions.unsqueeze(1))
-        .argmax(last + 1)
-        .reshape(x.shape)
-    )
+    return sorting_order(is_ahead.reduce("sum", [-1], keep=False).float())
 
 
 @operator("sort")
@@ -171,6 +174,5 @@ def sort(
 def topk(
     call: Call, x: Value, k: Size, dim: int = -1, largest: bool = True, _: bool = True
 ) -> list[Value]:
-    axis = x.axis(dim)
-    order = sorting_order(x.move(dim, -1), largest).move(-1, dim).slice(axis, 0, k)
-    return [x.gather(axis, order), order]
+    order = sorting_order(x.move(dim, -1), largest, k).move(-1, dim)
+    return [x.gather(x.axis(dim), order), order]

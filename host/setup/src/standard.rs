@@ -59,6 +59,10 @@ impl<'a> Completion<'a> {
                 *task = "regression".into();
             }
         }
+        // As torchvision does for a trained model, whose batches are too small for statistics.
+        if key == "model" && table.plugin == "faster-rcnn" && self.weights.is_some() {
+            table.options.entry("frozen_norm").or_insert(true.into());
+        }
         if table.is_tokenized() {
             self.find_tokenizer(table)?;
         } else if table.is_table() {

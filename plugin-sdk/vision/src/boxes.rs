@@ -15,6 +15,23 @@ pub const TRUTHS: &str = "truths";
 /// rotation or a shear.
 pub const FRAME: &str = "frame";
 
+/// Float32 `[detections, 4]`, from a model that does its own NMS: its boxes, the best first.
+pub const FOUND_BOXES: &str = "detections.boxes";
+/// Int64 `[detections]`: their classes, and [`Field::NO_CLASS`] after an image's last.
+pub const FOUND_LABELS: &str = "detections.labels";
+/// Float32 `[detections]`: their probabilities.
+pub const FOUND_SCORES: &str = "detections.scores";
+
+/// The number of classes that objects have.
+pub fn classes(data: &Description) -> Result<usize> {
+    let classes = data.field(LABELS).map_or(0, |labels| labels.classes.len());
+    ensure!(
+        classes > 0,
+        "the samples have no `boxes` and `labels`, as the coco dataset gives them"
+    );
+    Ok(classes)
+}
+
 /// A coordinate becomes `scale * it + shift`. Pairs are `[x, y]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Move {

@@ -53,7 +53,14 @@ impl TryFrom<usize> for ResNet {
     }
 }
 
+/// A norm, by its input and its name.
+pub type Norm<'a> = &'a dyn for<'g> Fn(Value<'g>, &str) -> Result<Value<'g>>;
+
 impl ResNet {
+    pub const FIFTY: Self = Self(50);
+    /// The stem, and then the four layers.
+    pub const STAGES: usize = 5;
+
     pub fn features<'g>(self, x: Value<'g>, prefix: &str) -> Result<Value<'g>> {
         self.stochastic_features(x, prefix, 0.0)
     }
@@ -65,26 +72,38 @@ impl ResNet {
         prefix: &str,
         drop_path: f32,
     ) -> Result<Value<'g>> {
-        let (mut depth, last) = (0, self.blocks().iter().sum::<usize>() - 1);
-        let x = nn::bare_conv2d(x, &format!("{prefix}conv1"), 64, 7, 2)?;
-        let x = nn::batch_norm(x, &format!("{prefix}bn1"))?;
-        // ReLU commutes with max pooling, and has fewer values to visit after it.
-        let mut x =
-            x.max_pool2d(Window { size: [3; 2], stride: [2; 2], padding: [1; 2] })?.relu()?;
-        for (layer, blocks) in self.blocks().into_iter().enumerate() {
-            for block in 0..blocks {
-                let stride = if layer > 0 && block == 0 { 2 } else { 1 };
-                let name = format!("{prefix}layer{}.{block}", layer + 1);
-                x = self.block(
-                    x,
-                    &name,
-                    (64 << layer, stride),
-                    drop_path * depth as f32 / last as f32,
-                )?;
-                depth += 1;
-            }
-        }
-        Ok(x)
+        (0..Self::STAGES)
+            .try_fold(x, |x, stage| self.stage(x, (prefix, stage), &nn::batch_norm, drop_path))
+    }
+
+    /// One of the [`STAGES`](Self::STAGES).
+    pub fn stage<'g>(
+        self,
+        x: Value<'g>,
+        (prefix, stage): (&str, usize),
+        norm: Norm,
+        drop_path: f32,
+    ) -> Result<Value<'g>> {
+        let Some(layer) = stage.checked_sub(1) else {
+            let x = nn::bare_conv2d(x, &format!("{prefix}conv1"), 64, 7, 2)?;
+            let window = Window { size: [3; 2], stride: [2; 2], padding: [1; 2] };
+            // ReLU commutes with max pooling, and has fewer values to visit after it.
+            return norm(x, &format!("{prefix}bn1"))?.max_pool2d(window)?.relu();
+        };
+        let blocks = self.blocks();
+        let (before, last) =
+            (blocks[..layer].iter().sum::<usize>(), blocks.iter().sum::<usize>() - 1);
+        (0..blocks[layer]).try_fold(x, |x, block| {
+            let stride = if layer > 0 && block == 0 { 2 } else { 1 };
+            let (name, depth) = (format!("{prefix}layer{stage}.{block}"), before + block);
+            self.block(
+                x,
+                &name,
+                (64 << layer, stride),
+                norm,
+                drop_path * depth as f32 / last as f32,
+            )
+        })
     }
 
     /// For each layer.
@@ -102,6 +121,7 @@ impl ResNet {
         x: Value<'g>,
         name: &str,
         (width, stride): (usize, usize),
+        norm: Norm,
         drop_path: f32,
     ) -> Result<Value<'g>> {
         // Each convolution's channels, kernel and stride.
@@ -114,12 +134,12 @@ impl ResNet {
         for (&(channels, kernel, stride), nth) in convolutions.iter().zip(1..) {
             y = if nth > 1 { y.relu()? } else { y };
             y = nn::bare_conv2d(y, &format!("{name}.conv{nth}"), channels, kernel, stride)?;
-            y = nn::batch_norm(y, &format!("{name}.bn{nth}"))?;
+            y = norm(y, &format!("{name}.bn{nth}"))?;
         }
         let mut shortcut = x;
         if stride > 1 || x.size(1)? != y.size(1)? {
             shortcut = nn::bare_conv2d(x, &format!("{name}.downsample.0"), y.size(1)?, 1, stride)?;
-            shortcut = nn::batch_norm(shortcut, &format!("{name}.downsample.1"))?;
+            shortcut = norm(shortcut, &format!("{name}.downsample.1"))?;
         }
         (nn::drop_path(y, drop_path)? + shortcut)?.relu()
     }

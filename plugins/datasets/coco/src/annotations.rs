@@ -1,6 +1,6 @@
 //! COCO's JSON, read as a stream: outlines, which are most of a file, are never held.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::io::BufReader;
 
@@ -106,6 +106,9 @@ impl Annotations {
         let Document { images, annotations, mut categories } =
             serde_json::from_reader(BufReader::new(text))?;
         ensure!(!annotations.is_empty() || role.mode == Mode::Predict, "it has no annotations");
+        if let (Some(last), None) = (config.last_category_id, trained(role, LABELS)) {
+            fill_gaps(&mut categories, last)?;
+        }
         categories.sort_by(|one, other| one.id.cmp(&other.id));
         categories.iter_mut().for_each(|category| category.name = composed(category.name.trim()));
         let own = || categories.iter().map(|category| category.name.clone()).collect();
@@ -158,6 +161,22 @@ impl Annotations {
         }
         Ok(Self { scenes: scenes.into_values().collect(), classes, category_ids })
     }
+}
+
+/// Adds a category for each id up to `last` that has none.
+fn fill_gaps(categories: &mut Vec<Category>, last: usize) -> Result<()> {
+    const KEY: &str = "last_category_id";
+    ensure!((1..=MAX_CLASSES).contains(&last), key = KEY, "it must be 1 to {MAX_CLASSES}");
+    let mut unused = BTreeSet::from_iter(1..=last as i64);
+    for Category { id, .. } in &*categories {
+        let Some(id) = id.number().filter(|id| (1..=last as i64).contains(id)) else {
+            bail!(key = KEY, "a category has the id {id}, which is not 1 to {last}")
+        };
+        unused.remove(&id);
+    }
+    let named = |id| Category { id: Id::Number(id), name: format!("category {id}") };
+    categories.extend(unused.into_iter().map(named));
+    Ok(())
 }
 
 impl Annotation {

@@ -9,9 +9,13 @@ use trainer_data::labels::trained;
 use trainer_data::pictures::{self, Channels, with_input};
 use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_data::text::Encoding;
+use trainer_sdk::host::attributes::{self, FieldAttributes};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
 use units::BoxFormat;
+
+/// A micro-batch has room for one of these numbers of objects, so that few plans serve them all.
+const PADDED_OBJECTS: [usize; 5] = [8, 32, 128, 512, 2048];
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("examples" = [{ "path": "coco", "annotations": "train.json" }]))]
@@ -32,6 +36,9 @@ struct Config {
     box_format: Option<BoxFormat>,
     /// Whether a `bbox` is in fractions of the image's width and height, and not in pixels.
     relative: Option<bool>,
+    /// Makes a class of every category id from 1 to this, in the file or not, as torchvision's
+    /// detectors have them: 90 for COCO. By default, the classes are the file's categories.
+    last_category_id: Option<usize>,
     #[serde(default)]
     encoding: Encoding,
 }
@@ -106,6 +113,11 @@ impl Dataset for Coco {
     }
 
     fn describe(&self) -> Result<Description> {
+        let padded_lengths = PADDED_OBJECTS.into();
+        let attributes = FieldAttributes { padded_lengths, ..FieldAttributes::default() };
+        for name in [BOXES, LABELS, CROWDS, TRUTHS] {
+            attributes::set_field(name, &attributes)?;
+        }
         let fields = vec![
             self.channels.field(),
             Field::varying(BOXES, DType::Float32, &[None, Some(4)]),

@@ -1,10 +1,13 @@
-//! Turns a single-stage detector's predictions into detections, and scores them as COCO does.
+//! Scores detections as COCO does: a model's own, or those that NMS makes of its predictions.
 
 mod precision;
 
 use precision::{Accumulator, overlap};
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{BOXES, FRAME, Guesses, LABELS, Move, TRUTHS, objects, row};
+use trainer_vision::boxes::{
+    BOXES, FOUND_BOXES, FOUND_LABELS, FOUND_SCORES, FRAME, Guesses, LABELS, Move, TRUTHS, objects,
+    row,
+};
 
 /// Only an image's best predictions go through NMS, whose cost is quadratic.
 const MAX_CANDIDATES: usize = 1000;
@@ -14,7 +17,8 @@ const MAX_CANDIDATES: usize = 1000;
 struct Config {
     /// Predictions with a lower score are dropped, as are all but an image's best 1,000.
     min_score: f32,
-    /// The IoU threshold of NMS, above which the weaker of two boxes of one class is dropped.
+    /// The IoU threshold of NMS, above which the weaker of two boxes of one class is dropped. A
+    /// model's own `detections` do not go through it.
     nms: f64,
     /// The most detections in an image, up to 100.
     max_detections: usize,
@@ -98,41 +102,75 @@ fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
     Ok(truths.collect())
 }
 
+/// A class, a score and a box in the original image.
+type Found = (usize, f32, Rectangle);
+
 impl Map {
+    /// The best first, of a model that has done its own NMS.
+    fn finished(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+        let (labels, scores) =
+            (row::<i64>(batch, FOUND_LABELS, sample)?, row::<f32>(batch, FOUND_SCORES, sample)?);
+        let boxes = row::<f32>(batch, FOUND_BOXES, sample)?.as_chunks().0;
+        ensure!(
+            [scores.len(), boxes.len()] == [labels.len(); 2],
+            "`{FOUND_BOXES}`, `{FOUND_LABELS}` and `{FOUND_SCORES}` differ in length"
+        );
+        let mut found = Vec::new();
+        for ((&label, &score), &corners) in labels.iter().zip(scores).zip(boxes) {
+            ensure!(label < self.classes.len() as i64, "`{FOUND_LABELS}` has a class {label}");
+            let bbox = rectangle(frame.undo(corners));
+            if label >= 0 && score > self.config.min_score && bbox.iter().all(|it| it.is_finite()) {
+                found.push((label as usize, score, bbox));
+            }
+        }
+        found.sort_by(|a, b| b.1.total_cmp(&a.1));
+        found.truncate(self.config.max_detections);
+        Ok(found)
+    }
+
+    /// The best first, of a prediction at each point.
+    fn suppressed(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+        let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
+        let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
+        let mut best: Vec<_> =
+            chances.filter(|&(_, chance)| chance > self.config.min_score).collect();
+        best.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let mut found = Vec::<Found>::new();
+        for (at, score) in best.into_iter().take(MAX_CANDIDATES) {
+            let (index, bbox) = (at % classes, rectangle(frame.undo(boxes[at / classes])));
+            let is_repeat = |&(class, _, better): &Found| {
+                class == index && overlap(bbox, better, false) > self.config.nms
+            };
+            if found.len() < self.config.max_detections
+                && bbox.iter().all(|it| it.is_finite())
+                && !found.iter().any(is_repeat)
+            {
+                found.push((index, score, bbox));
+            }
+        }
+        Ok(found)
+    }
+
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
         let frame = row(batch, FRAME, sample).map_or(Ok(Move::NONE), Move::from_frame)?;
         ensure!(
             !frame.scale[0].is_nan(),
             "a rotated or sheared image cannot be scored against its original"
         );
-        let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
-        let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
-        let mut best: Vec<_> =
-            chances.filter(|&(_, chance)| chance > self.config.min_score).collect();
-        best.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let (ids, mut detections) =
-            (row(batch, "category_ids", sample).unwrap_or_default(), Vec::<Detection>::new());
-        for (at, score) in best.into_iter().take(MAX_CANDIDATES) {
-            let (index, bbox) = (at % classes, rectangle(frame.undo(boxes[at / classes])));
-            let is_repeat = |better: &Detection| {
-                better.index == index && overlap(bbox, better.bbox, false) > self.config.nms
-            };
-            if detections.len() < self.config.max_detections
-                && bbox.iter().all(|it| it.is_finite())
-                && !detections.iter().any(is_repeat)
-            {
+        let find =
+            if batch.tensor(FOUND_BOXES).is_ok() { Self::finished } else { Self::suppressed };
+        let ids = row(batch, "category_ids", sample).unwrap_or_default();
+        let detections =
+            find(self, batch, sample, frame)?.into_iter().map(|(index, score, bbox)| {
                 let category_id = ids.get(index).copied().unwrap_or(index as i64);
-                detections.push(Detection {
-                    class: self.classes[index].clone(),
-                    index,
-                    category_id,
-                    score,
-                    bbox,
-                });
-            }
-        }
+                Detection { class: self.classes[index].clone(), index, category_id, score, bbox }
+            });
         let image_id = row(batch, "image_id", sample).ok().and_then(|id| id.first().copied());
-        Ok(Record { image_id, detections, truths: truths(batch, sample, frame)? })
+        Ok(Record {
+            image_id,
+            detections: detections.collect(),
+            truths: truths(batch, sample, frame)?,
+        })
     }
 }
 

@@ -5,7 +5,7 @@ mod loss;
 
 use trainer_sdk::graph::Convolution;
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::LABELS;
+use trainer_vision::boxes::classes;
 use trainer_vision::networks;
 
 /// Nearly every point is background, so every class starts at this probability.
@@ -32,15 +32,6 @@ impl Default for Config {
 struct Detector {
     config: Config,
     classes: usize,
-}
-
-fn classes(data: &Description) -> Result<usize> {
-    let classes = data.field(LABELS).map_or(0, |labels| labels.classes.len());
-    ensure!(
-        classes > 0,
-        "the samples have no `boxes` and `labels`, as the coco dataset gives them"
-    );
-    Ok(classes)
 }
 
 impl Model for Detector {

@@ -14,6 +14,12 @@ use crate::lock;
 const THE_REST: &str = "the model, its plans and the host";
 
 static HOLDINGS: Mutex<Vec<(String, Weak<AtomicU64>)>> = Mutex::new(Vec::new());
+static PLANNED: AtomicU64 = AtomicU64::new(0);
+
+/// Working memory has grown for a larger plan, which is no leak.
+pub fn add_planned(bytes: usize) {
+    PLANNED.fetch_add(bytes as u64, Relaxed);
+}
 
 /// Memory that counts against its owner for as long as this lives.
 pub struct Holding(Arc<AtomicU64>);
@@ -34,6 +40,8 @@ impl Holding {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     pub resident: u64,
+    /// The working memory that plans have taken. It never falls.
+    pub planned: u64,
     pub owners: BTreeMap<String, u64>,
 }
 
@@ -47,7 +55,7 @@ impl Usage {
         }
         let resident = resident().unwrap_or(0);
         owners.insert(THE_REST.into(), resident.saturating_sub(owners.values().sum()));
-        Self { resident, owners }
+        Self { resident, planned: PLANNED.load(Relaxed), owners }
     }
 }
 

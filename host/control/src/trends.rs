@@ -21,13 +21,22 @@ pub(crate) struct Growth {
     pub has_stepped: bool,
     first: Option<Usage>,
     level: u64,
+    planned: u64,
     rises: u32,
 }
 
 impl Growth {
     pub fn note(&mut self, usage: &Usage) -> Option<String> {
-        if self.has_stepped && self.first.is_none() {
-            (self.first, self.level) = (Some(usage.clone()), usage.resident);
+        let more_planned = usage.planned.saturating_sub(self.planned);
+        self.planned = usage.planned;
+        match self.first {
+            Some(_) => self.level = self.level.saturating_add(more_planned),
+            // A larger plan's memory starts untouched, so the reading before may be the truer one.
+            None if self.has_stepped => {
+                let level = usage.resident.max(self.level.saturating_add(more_planned));
+                (self.first, self.level) = (Some(usage.clone()), level);
+            }
+            None => self.level = usage.resident,
         }
         let first = self.first.as_ref()?;
         if usage.resident < self.level + LEAST_RISE.max(self.level / 4) {

@@ -29,6 +29,7 @@ impl Aligned {
     /// The first `len` floats. If there were fewer, what they held is lost.
     pub fn at_least(&mut self, len: usize) -> Result<&mut [f32]> {
         if self.len() < len {
+            trainer_base::memory::add_planned((len - self.len()).saturating_mul(size_of::<f32>()));
             // The old memory goes first, so that the two never add up.
             *self = Self::default();
             *self = Self::zeros(len)?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use trainer_base::Fault;
+use trainer_base::{Fault, FaultKind};
 use trainer_core::graph::{CheckedGraph, Node, VariableKind};
 use trainer_core::op::Op;
 use trainer_core::{Batch, DType, Error, Form, Key, Mode, Named, Objective, Tensor};
@@ -14,6 +14,7 @@ use trainer_executor::{
 use trainer_graph::{Device, Layout, OptimizerSpec, StateLayout, read_variables};
 use trainer_loader::Pipeline;
 use trainer_sandbox::{Binding, Model, Restartable};
+use trainer_setup::load_weights;
 
 use crate::harness::Harness;
 
@@ -42,7 +43,11 @@ impl Network {
         let state =
             HostState::new(&StateLayout::new(&layout, &OptimizerSpec::PLAIN.method), &limits);
         let state = state.map_err(cannot_start)?;
-        state.initialize((&layout, harness.seed(), Some(&binding)), &HashSet::new(), |_| true)?;
+        let loaded =
+            harness.loads_weights.then(|| load_weights(&harness.resolved, &layout, &state));
+        let loaded = loaded.transpose().map_err(|error| Fault::new(FaultKind::Io, error))?;
+        let start = (&layout, harness.seed(), Some(&binding));
+        state.initialize(start, &loaded.unwrap_or_default(), |_| true)?;
         let model = Restartable::new(Some(model), move || Model::open(&binding, &data));
         let plans = Plans::new(ModelSource::Plugin(model), Criterion::Zero, layout, limits);
         let mut executor = Executor::on_cpu(plans)?;

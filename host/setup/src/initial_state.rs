@@ -1,13 +1,13 @@
 //! The state before the first step: as the model plugin starts it, or loaded from `model.weights`.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use trainer_base::{ConfigError, Limits};
 use trainer_checkpoint::{RunView, class_names};
 use trainer_core::graph::VariableKind;
 use trainer_executor::state::HostState;
-use trainer_graph::{Slot, StateLayout};
+use trainer_graph::{Layout, Slot, StateLayout};
 use trainer_weights::{Loaded, Pretrained, Take};
 
 use crate::preflight::Run;
@@ -56,6 +56,31 @@ fn make_state(
     made.map(|()| state).map_err(|fault| resolved.refuse("model", &fault))
 }
 
+/// For a model by itself: writes any `model.weights` to its state, and gives their names.
+pub fn load_weights(
+    resolved: &Resolved,
+    layout: &Layout,
+    state: &HostState,
+) -> Result<HashSet<String>, ConfigError> {
+    let mut take = |slot: &Slot, values: &[f32]| state.set(slot.buffer, values);
+    let loaded = resolved.weights().map(|it| read(resolved, layout, &it, &mut take)).transpose()?;
+    Ok(loaded.map(|(_, it)| it.taken).unwrap_or_default())
+}
+
+fn read(
+    resolved: &Resolved,
+    layout: &Layout,
+    weights: &Pretrained,
+    take: Take,
+) -> Result<(PathBuf, Loaded), ConfigError> {
+    let (path, io) = (resolved.fetch(weights)?, resolved.config.limits.io);
+    let loaded = weights.load(&path, layout, take, io).map_err(|rejection| {
+        let cause = format!("{}: {}", path.display(), rejection.why);
+        resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
+    })?;
+    Ok((path, loaded))
+}
+
 /// Gives the names of the variables that the file has.
 fn load(
     resolved: &Resolved,
@@ -63,11 +88,7 @@ fn load(
     weights: &Pretrained,
     take: Take,
 ) -> Result<HashSet<String>, ConfigError> {
-    let (path, io) = (resolved.fetch(weights)?, resolved.config.limits.io);
-    let loaded = weights.load(&path, &run.layout, take, io).map_err(|rejection| {
-        let cause = format!("{}: {}", path.display(), rejection.why);
-        resolved.source.refuse("model.weights", cause).with_lines(rejection.lines)
-    })?;
+    let (path, loaded) = read(resolved, &run.layout, weights, take)?;
     if !weights.any_classes {
         check_classes(resolved, run, weights, (&path, &loaded))?;
     }

@@ -26,7 +26,7 @@ pub mod ulimits;
 
 pub use compute::{Compute, Device, Tasks, up_to};
 pub use eval_order::eval_order;
-pub use initial_state::{empty_state, first_weights, starting_state};
+pub use initial_state::{empty_state, first_weights, load_weights, starting_state};
 pub use kept::{KeptFile, KeptFiles};
 pub use plans::open_plans;
 pub use rescans::{Rescans, check_rescannable};

@@ -51,6 +51,7 @@ pub fn main(args: &CallArgs) -> Result<u8, ConfigError> {
     let format =
         format.ok_or_else(|| ConfigError::new("--out", "name a .json, .npz or .png file"))?;
     let (kind, mut harness) = choose(args)?;
+    harness.loads_weights = true;
     refuse_idle_flags(args, kind, format)?;
     let destination = Destination::open(out, args.overwrite, harness.limits().io)?;
     let given = args.tensors.as_deref().map(|path| read_tensors(path, &harness)).transpose()?;

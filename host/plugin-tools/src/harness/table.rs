@@ -27,6 +27,8 @@ pub struct Harness {
     pub title: String,
     /// The config is not the author's, so it shows nothing of what they mean.
     pub is_synthetic: bool,
+    /// A model starts from `model.weights`. Checks do without them, since they may be a download.
+    pub loads_weights: bool,
     /// How long a pass over samples, classes, epochs or steps may take, if there is a limit.
     pub patience: Option<Duration>,
     /// By key. An index may take long to build.
@@ -36,7 +38,8 @@ pub struct Harness {
 impl Harness {
     pub(super) fn new(resolved: Rc<Resolved>, key: String, title: String) -> Self {
         let (subject, datasets) = (resolved.bind(&key), RefCell::default());
-        Self { resolved, subject, key, title, is_synthetic: false, patience: None, datasets }
+        let (is_synthetic, loads_weights, patience) = Default::default();
+        Self { resolved, subject, key, title, is_synthetic, loads_weights, patience, datasets }
     }
 
     pub fn limits(&self) -> Limits {

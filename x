@@ -19,8 +19,8 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
-  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr or
-                             speech-commands
+  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr,
+                             faster-rcnn or speech-commands
   lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
@@ -29,6 +29,7 @@ Usage: ./x TASK [ARGS]
   bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
+        faster-rcnn            Faster R-CNN beside torchvision's
         loading-recipe         Loading with RandAugment, erasing and mixup
         costs                  What exact mode, the sandbox and supervision cost
         ranks scale            Two ranks against one; ten times the data, and the parameters
@@ -208,7 +209,7 @@ test_fits() {
 }
 
 test_texts() {
-    test_package test_text
+    test_package test_text test_detection
 }
 
 test_guides() {

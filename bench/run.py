@@ -9,6 +9,7 @@ from pathlib import Path
 
 from compare import Bench, add_common_arguments, note, positive
 from costs import show_costs
+from detection import compare_detection
 from fitting import compare_fit, compare_fit_loading, compare_fit_start
 from identity import show_identity
 from large import show_large
@@ -20,7 +21,7 @@ from scale import show_scale
 from training import WORKLOADS, Peer, compare_training
 
 PARTS = [*WORKLOADS, "loading", "launch", "costs", "ranks", "scale", "large", "7b", "identity"]
-PARTS += ["loading-recipe", "fit", "fit-loading", "fit-start"]
+PARTS += ["loading-recipe", "fit", "fit-loading", "fit-start", "faster-rcnn"]
 
 
 def main() -> None:
@@ -58,6 +59,7 @@ def main() -> None:
         "fit": partial(compare_fit, bench),
         "fit-loading": partial(compare_fit_loading, bench),
         "fit-start": partial(compare_fit_start, bench),
+        "faster-rcnn": partial(compare_detection, brief),
     }
     tasks = {part: task for part, task in tasks.items() if part in parts}
     if workloads := [name for name in WORKLOADS if name in parts]:

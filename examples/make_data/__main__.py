@@ -9,6 +9,7 @@ from . import docstrings, fashion_mnist, lines, scenes, tables, words
 COUNTS = {
     "ocr": 8000,
     "detect": 3000,
+    "faster-rcnn": 1200,
     "finetune": 1000,
     "gpt": 0,
     "topics": 800,
@@ -36,7 +37,7 @@ def main() -> None:
     match args.name:
         case "ocr":
             lines.write(out, {"train": count, "eval": count // 8})
-        case "detect":
+        case "detect" | "faster-rcnn":
             scenes.write(out, {"train": count, "eval": count // 6})
         case "finetune":
             fashion_mnist.write(out, args.idx, {"train": count, "eval": count})

@@ -66,6 +66,11 @@ impl Example {
     pub fn detect() -> Self {
         Self::with_data("detect", 84, "train.epochs=4 scheduler.warmup=5 optimizer.ema_decay=0.9")
     }
+
+    pub fn faster_rcnn() -> Self {
+        let cut = "train.batch=7 train.micro_batch=1 train.epochs=1 scheduler.warmup=2";
+        Self::with_data("faster-rcnn", 42, cut)
+    }
 }
 
 /// The first of the digits stand in for Fashion-MNIST. Without noise, a whole blank region would tip

@@ -16,6 +16,9 @@ pub struct Subset {
 #[serde(deny_unknown_fields)]
 struct Mask {
     labelled: Vec<u64>,
+    /// Where labels are by object: which one of each of those samples.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    objects: Option<Vec<i64>>,
 }
 
 impl Subset {
@@ -45,9 +48,10 @@ impl Subset {
 
     /// A sampler's revision in the dataset's numbering, if it is of the one form that is known.
     pub(crate) fn revision(&self, revision: &[u8]) -> Option<Vec<u8>> {
-        let Mask { labelled } = serde_json::from_slice(revision).ok()?;
+        let Mask { labelled, objects } = serde_json::from_slice(revision).ok()?;
         serde_json::to_vec(&Mask {
             labelled: labelled.into_iter().map(|it| self.index(it)).collect(),
+            objects,
         })
         .ok()
     }

@@ -3,7 +3,7 @@
 use trainer_core::{Batch, Description, Element, Field, Sample, Tensor, with_elements};
 
 /// The fields that samples to predict lack.
-const LABELS: [&str; 5] = ["target", "boxes", "labels", "crowds", "truths"];
+const LABELS: [&str; 6] = ["target", "boxes", "labels", "crowds", "object_ids", "truths"];
 
 /// Also true of such a field's lengths.
 pub fn is_label(name: &str) -> bool {

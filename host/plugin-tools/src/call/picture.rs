@@ -73,6 +73,7 @@ impl<'a> Tile<'a> {
         let (channels, height, width) = match sample.tensor("input").ok()?.shape[..] {
             [height @ (1..), width @ (1..)] => (1, height, width),
             [channels @ (1 | 3), height @ (1..), width @ (1..)] => (channels, height, width),
+            [channels @ (1 | 3), 1.., height @ (1..), width @ (1..)] => (channels, height, width),
             _ => return None,
         };
         Some(Self { sample, channels, height, width })
@@ -84,7 +85,10 @@ impl<'a> Tile<'a> {
 
     fn draw(&self, zoom: usize, mut put: impl FnMut(usize, usize, Colour)) {
         let Self { sample, channels, height, width } = *self;
-        let levels = self.values("input");
+        let clip = self.values("input");
+        // Of a clip, the last frame, which has the boxes.
+        let planes = clip.chunks(clip.len() / channels);
+        let levels = Vec::from_iter(planes.map(|it| &it[it.len() - height * width..])).concat();
         let finite = || levels.iter().copied().filter(|it| it.is_finite());
         // Floats have no fixed range, so they are stretched from black to white.
         let (least, most) = match sample.tensor("input").is_ok_and(|it| it.dtype() == DType::Uint8)

@@ -103,8 +103,8 @@ fn painted(
     }
     if boxes(&sample).is_some_and(|all| !all.is_empty()) {
         sample.set("boxes", Tensor::new([1, 4], corners.into())?);
-        let of_objects =
-            sample.tensors.iter_mut().filter(|(name, _)| name == "labels" || name == "crowds");
+        let is_of_objects = |name: &str| matches!(name, "labels" | "crowds" | "object_ids");
+        let of_objects = sample.tensors.iter_mut().filter(|(name, _)| is_of_objects(name));
         of_objects
             .filter(|(_, it)| it.shape.len() == 1)
             .for_each(|(_, it)| *it = resized(it, &[1], 0.0));

@@ -10,9 +10,12 @@ use crate::failure::{Failure, require};
 /// It says by a NaN that an image has been rotated.
 const FRAME: &str = "frame";
 
-/// The height and width of `input`, if it is an image.
+/// The height and width of `input`, if it is an image or a clip.
 pub fn sides(sample: &Sample) -> Option<[usize; 2]> {
-    sample.tensor("input").ok().filter(|it| it.shape.len() == 3)?.shape.last_chunk().copied()
+    match sample.tensor("input").ok()?.shape[..] {
+        [_, height, width] | [1 | 3, _, height, width] => Some([height, width]),
+        _ => None,
+    }
 }
 
 pub fn check(

@@ -41,6 +41,10 @@ impl Mixer {
         ensure!(is_chance, key = "probability", "{probability} is not in [0, 1]");
         let field = data.field(field).map_err(|error| Error::config("field", error.message))?;
         let Ok(target) = data.field("target") else {
+            ensure!(
+                data.field("boxes").is_err(),
+                "images and clips with `boxes` cannot be mixed; leave this transform out"
+            );
             // Samples to predict have none.
             host::warn("the samples have no `target`, so they are not mixed");
             return Ok(Self { config: Config { probability: 0.0, ..config }, classes: 0 });

@@ -4,10 +4,16 @@ use trainer_sdk::prelude::*;
 
 /// Float32 `[objects, 4]`: left, top, right and bottom, in pixels.
 pub const BOXES: &str = "boxes";
-/// Int64 `[objects]`: classes.
+/// Int64 `[objects]`: classes, or [`Field::NO_CLASS`] where a sampler hides one.
 pub const LABELS: &str = "labels";
 /// Uint8 `[objects]`: whether a box holds a crowd, and not one object.
 pub const CROWDS: &str = "crowds";
+/// Int64 `[objects]`, padded with -1: each object's place among the original image's, which it keeps
+/// when a crop drops others. A crowd has -1.
+pub const OBJECT_IDS: &str = "object_ids";
+/// Float32 `[objects, classes]`, from a loss that knows hidden labels: the logits that it holds each
+/// object to, for a sampler.
+pub const OBJECT_LOGITS: &str = "object_logits";
 /// Float32 `[objects, 7]`, padded with -1: the objects of the original image, which no transform
 /// touches. Each has its box's four sides, its class, whether it is a crowd, and its area.
 pub const TRUTHS: &str = "truths";
@@ -116,7 +122,7 @@ pub(crate) fn move_boxes(
     boxes.iter_mut().for_each(|corners| *corners = moved(*corners));
     let is_left = |[left, top, right, bottom]: &[f32; 4]| !cut || left < right && top < bottom;
     let kept: Vec<_> = boxes.iter().map(is_left).collect();
-    for name in [BOXES, LABELS, CROWDS] {
+    for name in [BOXES, LABELS, CROWDS, OBJECT_IDS] {
         if let Ok(tensor) = sample.tensor_mut(name) {
             ensure!(tensor.shape.first() == Some(&kept.len()), "`{name}` has no row for each box");
             keep_rows(tensor, &kept);

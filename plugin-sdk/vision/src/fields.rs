@@ -9,9 +9,9 @@ use trainer_sdk::config::{self, OneOrMany};
 use trainer_sdk::prelude::*;
 
 use crate::boxes::Move;
-use crate::geometry;
 use crate::masks::{self, MASK};
 use crate::warp::Warp;
+use crate::{clips, geometry};
 
 /// Changes one tensor. Export it as [`OnFields`].
 pub trait FieldTransform: Sized + 'static {
@@ -27,6 +27,9 @@ pub trait FieldTransform: Sized + 'static {
 
     /// Whether it has [`apply_in_graph`](Self::apply_in_graph).
     const HAS_GRAPH: bool = false;
+
+    /// Whether it takes a clip, which it then gets a frame at a time, with the same draws for each.
+    const BY_FRAME: bool = false;
 
     /// Change `field` to describe what goes out.
     fn open(config: Self::Config, field: &mut Field) -> Result<Self>;
@@ -57,6 +60,8 @@ pub trait FieldTransform: Sized + 'static {
 /// move with `input`.
 pub struct OnFields<T> {
     fields: Vec<(String, T)>,
+    /// Those of the fields that it gets a frame at a time.
+    clips: Vec<String>,
     probability: Option<f32>,
     has_mask: bool,
 }
@@ -128,7 +133,7 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             "`{MASK}` is a mask, which moves with `input` by itself; leave it out"
         );
 
-        let mut fields: Vec<(String, T)> = Vec::new();
+        let (mut fields, mut clips) = (Vec::<(String, T)>::new(), Vec::new());
         for name in field.0 {
             // Samples to predict have none.
             if name == "target" && data.field(&name).is_err() {
@@ -140,12 +145,18 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             ensure!(field.dtype.is_some(), key = "field", "`{name}` is text");
             let config = config::parse(&own)
                 .map_err(|error| with_shared_keys(error, probability.is_some()))?;
-            fields.push((name, T::open(config, field)?));
+            let frames = (T::BY_FRAME && clips::is_clip(field)).then(|| field.shape.remove(1));
+            let transform = T::open(config, field)?;
+            if let Some(frames) = frames {
+                field.shape.insert(1, frames);
+                clips.push(name.clone());
+            }
+            fields.push((name, transform));
         }
         if has_mask && let Some(&sides) = data.field("input")?.shape.last_chunk::<2>() {
             data.field_mut(MASK)?.shape = sides.into();
         }
-        Ok(Self { fields, probability, has_mask })
+        Ok(Self { fields, clips, probability, has_mask })
     }
 
     fn map_sample(&self, sample: &mut Sample, key: Key) -> Result<()> {
@@ -157,8 +168,13 @@ impl<T: FieldTransform> Transform for OnFields<T> {
             if !self.probability.is_none_or(|probability| random.chance(probability)) {
                 continue;
             }
-            let moved = transform.apply(tensor, &mut random)?;
-            let warps = transform.warp(tensor, &mut random)?;
+            let change = |tensor: &mut Tensor, random: &mut Random| {
+                Ok((transform.apply(tensor, random)?, transform.warp(tensor, random)?))
+            };
+            let (moved, warps) = match self.clips.contains(name) {
+                true => clips::map_frames(tensor, &random, change)?,
+                false => change(tensor, &mut random)?,
+            };
             if name != "input" {
                 continue;
             }

@@ -1,8 +1,10 @@
 //! What the standard image transforms and models share. It uses only the public API of
 //! `trainer-sdk`, and other plugins are welcome to it.
 
+pub mod annotations;
 pub mod augment;
 pub mod boxes;
+pub mod clips;
 pub mod colour;
 mod fields;
 pub mod geometry;

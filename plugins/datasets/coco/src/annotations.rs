@@ -8,6 +8,7 @@ use trainer_data::excerpt;
 use trainer_data::labels::{MAX_CLASSES, composed, trained};
 use trainer_data::text::Text;
 use trainer_sdk::prelude::*;
+use trainer_vision::annotations::Annotation as Object;
 use trainer_vision::boxes::LABELS;
 
 use crate::units::{Units, Written};
@@ -82,15 +83,6 @@ impl TryFrom<serde_json::Value> for Id {
         let id = whole.map(Self::Number).or_else(|| Some(Self::Name(value.as_str()?.into())));
         id.ok_or_else(|| format!("{} is not a whole number or text", excerpt(&value.to_string())))
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Object {
-    /// Left, top, right and bottom.
-    pub corners: [f32; 4],
-    pub class: i64,
-    pub is_crowd: bool,
-    pub area: f32,
 }
 
 pub struct Annotations {

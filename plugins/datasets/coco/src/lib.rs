@@ -3,7 +3,7 @@
 mod annotations;
 mod units;
 
-use annotations::{Annotations, Object};
+use annotations::Annotations;
 use trainer_data::folders::{parent, within};
 use trainer_data::labels::trained;
 use trainer_data::pictures::{self, Channels, with_input};
@@ -11,7 +11,8 @@ use trainer_data::shelf::{Known, Shelf, ShelfWriter};
 use trainer_data::text::Encoding;
 use trainer_sdk::host::attributes::{self, FieldAttributes};
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{self, BOXES, CROWDS, FRAME, LABELS, TRUTHS};
+use trainer_vision::annotations::{Annotation, Revealed};
+use trainer_vision::boxes::{BOXES, CROWDS, LABELS, OBJECT_IDS, TRUTHS};
 use units::BoxFormat;
 
 /// A micro-batch has room for one of these numbers of objects, so that few plans serve them all.
@@ -49,7 +50,7 @@ struct Scene {
     id: i64,
     /// Height and width, where the file gives them.
     size: Option<[usize; 2]>,
-    objects: Vec<Object>,
+    objects: Vec<Annotation>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +60,8 @@ struct Coco {
     classes: Vec<String>,
     /// For each class; -1 if this file has no such category.
     category_ids: Vec<i64>,
+    #[serde(skip)]
+    revealed: Revealed,
 }
 
 impl Coco {
@@ -69,7 +72,13 @@ impl Coco {
         let shelf = Shelf::of(images.iter().zip(scenes), &mut writer)?;
         let classes = trained(role, LABELS).map(|it| it.classes.clone()).unwrap_or_default();
         let category_ids = vec![-1; classes.len()];
-        writer.finish_with(&Self { shelf, channels, classes, category_ids })
+        writer.finish_with(&Self {
+            shelf,
+            channels,
+            classes,
+            category_ids,
+            revealed: Revealed::default(),
+        })
     }
 }
 
@@ -105,7 +114,13 @@ impl Dataset for Coco {
             host::progress();
         }
         let shelf = shelf.finish(&mut writer)?;
-        writer.finish_with(&Self { shelf, channels, classes, category_ids })
+        writer.finish_with(&Self {
+            shelf,
+            channels,
+            classes,
+            category_ids,
+            revealed: Revealed::default(),
+        })
     }
 
     fn open(_config: Config, _role: &Role) -> Result<Self> {
@@ -115,19 +130,13 @@ impl Dataset for Coco {
     fn describe(&self) -> Result<Description> {
         let padded_lengths = PADDED_OBJECTS.into();
         let attributes = FieldAttributes { padded_lengths, ..FieldAttributes::default() };
-        for name in [BOXES, LABELS, CROWDS, TRUTHS] {
+        for name in [BOXES, LABELS, CROWDS, OBJECT_IDS, TRUTHS] {
             attributes::set_field(name, &attributes)?;
         }
-        let fields = vec![
-            self.channels.field(),
-            Field::varying(BOXES, DType::Float32, &[None, Some(4)]),
-            Field::varying(LABELS, DType::Int64, &[None]).of_classes(self.classes.clone()),
-            Field::varying(CROWDS, DType::Uint8, &[None]),
-            Field { padding: -1.0, ..Field::varying(TRUTHS, DType::Float32, &[None, Some(7)]) },
-            Field::tensor(FRAME, DType::Float32, &[4]),
-            Field::tensor("image_id", DType::Int64, &[]),
-            Field::tensor("category_ids", DType::Int64, &[self.classes.len()]),
-        ];
+        let mut fields = vec![self.channels.field()];
+        fields.extend(trainer_vision::annotations::fields(&self.classes));
+        fields.push(Field::tensor("image_id", DType::Int64, &[]));
+        fields.push(Field::tensor("category_ids", DType::Int64, &[self.classes.len()]));
         Ok(Description { length: self.shelf.length(), fields })
     }
 
@@ -137,21 +146,9 @@ impl Dataset for Coco {
 
     fn peek(&self, index: u64, fields: &[String]) -> Result<Sample> {
         let (file, Scene { id, size, objects }) = self.shelf.get(index)?;
-        let truths = objects.iter().flat_map(|it| {
-            it.corners.into_iter().chain([it.class as f32, it.is_crowd.into(), it.area])
-        });
-        let sample = Sample::default()
-            .with(
-                BOXES,
-                Tensor::new(
-                    [objects.len(), 4],
-                    objects.iter().flat_map(|it| it.corners).collect(),
-                )?,
-            )
-            .with(LABELS, Tensor::vector(objects.iter().map(|it| it.class).collect()))
-            .with(CROWDS, Tensor::vector(objects.iter().map(|it| u8::from(it.is_crowd)).collect()))
-            .with(TRUTHS, Tensor::new([objects.len(), 7], truths.collect())?)
-            .with(FRAME, boxes::Move::NONE.to_tensor())
+        let sample = self
+            .revealed
+            .sample(index, objects)?
             .with("image_id", Tensor::scalar(id))
             .with("category_ids", Tensor::vector(self.category_ids.clone()));
         with_input(sample, fields, || {
@@ -168,6 +165,10 @@ impl Dataset for Coco {
     fn name(&self, index: u64) -> Result<String> {
         Ok(self.shelf.get::<Scene>(index)?.0.path)
     }
+
+    fn revise(&mut self, revision: &[u8]) -> Result<()> {
+        self.revealed.revise(revision)
+    }
 }
 
 dataset!(Coco);
@@ -176,6 +177,7 @@ dataset!(Coco);
 mod tests {
     use trainer_data::testing::{lay_out, names_in, predicting_pets};
     use trainer_sdk::testing::{json, open_dataset};
+    use trainer_vision::boxes::{self, FRAME};
 
     use super::*;
 

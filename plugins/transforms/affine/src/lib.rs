@@ -39,6 +39,7 @@ struct RandomAffine {
 
 impl FieldTransform for RandomAffine {
     type Config = Config;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open(config: Config, field: &mut Field) -> Result<Self> {

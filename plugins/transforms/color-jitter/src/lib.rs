@@ -37,6 +37,7 @@ struct Jitter(Vec<(Change, [f32; 2])>);
 
 impl FieldTransform for Jitter {
     type Config = Config;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open(config: Config, field: &mut Field) -> Result<Self> {

@@ -26,6 +26,7 @@ impl Default for Erase {
 
 impl FieldTransform for Erase {
     type Config = Self;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(0.5);
 
     fn open(config: Self, field: &mut Field) -> Result<Self> {

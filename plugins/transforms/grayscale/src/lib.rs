@@ -9,6 +9,7 @@ struct Grayscale;
 
 impl FieldTransform for Grayscale {
     type Config = ();
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open((): (), field: &mut Field) -> Result<Self> {

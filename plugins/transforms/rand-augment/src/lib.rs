@@ -40,6 +40,7 @@ struct RandAugment {
 
 impl FieldTransform for RandAugment {
     type Config = Config;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open(

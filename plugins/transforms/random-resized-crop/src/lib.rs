@@ -44,6 +44,7 @@ struct ResizedCrop {
 
 impl FieldTransform for ResizedCrop {
     type Config = Config;
+    const BY_FRAME: bool = true;
 
     fn open(Config { size, scale, ratio, filter }: Config, field: &mut Field) -> Result<Self> {
         geometry::check_picture(field)?;

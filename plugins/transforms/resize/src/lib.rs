@@ -75,6 +75,7 @@ impl Resize {
 
 impl FieldTransform for Resize {
     type Config = Config;
+    const BY_FRAME: bool = true;
 
     fn open(
         Config { size, height, max_size, multiple, filter }: Config,

@@ -24,6 +24,7 @@ struct Rotate {
 
 impl FieldTransform for Rotate {
     type Config = Config;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open(Config { degrees, filter, fill }: Config, field: &mut Field) -> Result<Self> {

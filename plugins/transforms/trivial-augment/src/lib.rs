@@ -20,6 +20,7 @@ struct TrivialAugment(Augmenter);
 
 impl FieldTransform for TrivialAugment {
     type Config = Config;
+    const BY_FRAME: bool = true;
     const PROBABILITY: Option<f32> = Some(1.0);
 
     fn open(Config { operations, filter, fill }: Config, field: &mut Field) -> Result<Self> {

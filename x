@@ -19,8 +19,8 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
-  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr or
-                             speech-commands
+  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr,
+                             speech-commands or video-actions
   lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
@@ -212,7 +212,7 @@ test_texts() {
 }
 
 test_guides() {
-    test_package test_tables test_experiments test_augmentation test_guides
+    test_package test_tables test_experiments test_augmentation test_guides test_video
 }
 
 test_neon() {

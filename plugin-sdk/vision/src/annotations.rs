@@ -37,6 +37,12 @@ pub struct ObjectMask {
     pub objects: Vec<i64>,
 }
 
+impl ObjectMask {
+    pub fn request(&self) -> Result<Request> {
+        Ok(Request::Revise(serde_json::to_vec(self)?))
+    }
+}
+
 /// The objects that show their class: all, until an [`ObjectMask`] comes.
 #[derive(Default)]
 pub struct Revealed(Option<BTreeSet<(u64, i64)>>);

@@ -33,7 +33,7 @@ pub fn classes(data: &Description) -> Result<usize> {
     let classes = data.field(LABELS).map_or(0, |labels| labels.classes.len());
     ensure!(
         classes > 0,
-        "the samples have no `boxes` and `labels`, as the coco dataset gives them"
+        "the samples have no `boxes` and `labels`, as the coco and frames datasets give them"
     );
     Ok(classes)
 }
@@ -82,6 +82,16 @@ impl Move {
             bail!("`{FRAME}` has {} values, not 4", frame.len())
         };
         Ok(Self { scale: [across, down], shift: [left, top], bounds: None })
+    }
+
+    /// That of a micro-batch's sample, by which a metric finds boxes in the original image.
+    pub fn of(batch: &Batch, sample: usize) -> Result<Self> {
+        let frame = row(batch, FRAME, sample).map_or(Ok(Self::NONE), Self::from_frame)?;
+        ensure!(
+            !frame.scale[0].is_nan(),
+            "a rotated or sheared image cannot be scored against its original"
+        );
+        Ok(frame)
     }
 
     /// Where a box was before the move.
@@ -146,8 +156,23 @@ pub struct Object {
     pub is_crowd: bool,
 }
 
-/// The objects of a micro-batch's sample, without the padding.
+/// An object to train on, whose class a sampler may hide. It is then still no background.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub corners: [f32; 4],
+    pub class: Option<usize>,
+    pub is_crowd: bool,
+}
+
+/// The objects of a micro-batch's sample that have a class.
 pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
+    let labelled =
+        |Target { corners, class, is_crowd }| Some(Object { corners, class: class?, is_crowd });
+    Ok(targets(batch, sample)?.into_iter().filter_map(labelled).collect())
+}
+
+/// The objects of a micro-batch's sample, without the padding that follows them.
+pub fn targets(batch: &Batch, sample: usize) -> Result<Vec<Target>> {
     let (boxes, labels) =
         (row::<f32>(batch, BOXES, sample)?.as_chunks().0, row::<i64>(batch, LABELS, sample)?);
     ensure!(
@@ -156,12 +181,22 @@ pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
         boxes.len(),
         labels.len()
     );
+    let count = match row::<i64>(batch, "labels.lengths", sample) {
+        Ok(&[count]) => count as usize,
+        // The dataset has done its own padding.
+        _ => labels.iter().rposition(|&class| class >= 0).map_or(0, |last| last + 1),
+    };
     let crowds = row::<u8>(batch, CROWDS, sample).unwrap_or_default();
-    let objects = labels.iter().enumerate().filter_map(|(nth, &class)| {
+    let targets = labels.iter().take(count).enumerate().map(|(nth, &class)| {
         let is_crowd = crowds.get(nth).is_some_and(|&it| it != 0);
-        Some(Object { corners: boxes[nth], class: class.try_into().ok()?, is_crowd })
+        Target { corners: boxes[nth], class: class.try_into().ok(), is_crowd }
     });
-    Ok(objects.collect())
+    Ok(targets.collect())
+}
+
+/// The number of objects that each sample of a micro-batch is padded to.
+pub fn capacity(batch: &Batch) -> Result<usize> {
+    Ok(batch.tensor(LABELS)?.count() / batch.size.max(1))
 }
 
 /// One sample's part of a micro-batch's tensor.

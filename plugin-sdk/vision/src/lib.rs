@@ -6,10 +6,12 @@ pub mod augment;
 pub mod boxes;
 pub mod clips;
 pub mod colour;
+pub mod dense;
 mod fields;
 pub mod geometry;
 pub mod masks;
 pub mod networks;
+pub mod overlap;
 pub mod warp;
 
 pub use fields::{FieldTransform, FieldsTable, OnFields};

@@ -5,8 +5,7 @@ mod precision;
 use precision::{Accumulator, overlap};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{
-    BOXES, FOUND_BOXES, FOUND_LABELS, FOUND_SCORES, FRAME, Guesses, LABELS, Move, TRUTHS, objects,
-    row,
+    BOXES, FOUND_BOXES, FOUND_LABELS, FOUND_SCORES, Guesses, LABELS, Move, TRUTHS, objects, row,
 };
 
 /// Only an image's best predictions go through NMS, whose cost is quadratic.
@@ -152,11 +151,7 @@ impl Map {
     }
 
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
-        let frame = row(batch, FRAME, sample).map_or(Ok(Move::NONE), Move::from_frame)?;
-        ensure!(
-            !frame.scale[0].is_nan(),
-            "a rotated or sheared image cannot be scored against its original"
-        );
+        let frame = Move::of(batch, sample)?;
         let find =
             if batch.tensor(FOUND_BOXES).is_ok() { Self::finished } else { Self::suppressed };
         let ids = row(batch, "category_ids", sample).unwrap_or_default();

@@ -3,15 +3,11 @@
 
 mod loss;
 
-use trainer_sdk::graph::Convolution;
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::classes;
+use trainer_vision::dense::{self, PRIOR};
 use trainer_vision::networks;
 
-/// Nearly every point is background, so every class starts at this probability.
-const PRIOR: f32 = 0.01;
-/// Of the logarithm of half a box's side over the stride, which keeps every box finite.
-const LARGEST_GROWTH: f32 = 8.0;
 const MAX_STAGES: usize = 12;
 
 #[derive(Deserialize, JsonSchema)]
@@ -65,34 +61,12 @@ impl Model for Detector {
             x = (x + networks::stage(x, "", channels.len() + block, x.size(1)?, 1))?;
         }
 
-        let (stride, width, size) = ((1 << channels.len()) as f32, x.size(3)?, x.size(0)?);
-        let count = x.size(2)? * width;
-        let points = (0..count)
-            .flat_map(|at| [(at % width) as f32 * stride, (at / width) as f32 * stride, stride]);
-        let points = graph.constant(Tensor::new([count, 3], points.collect())?)?;
-        let raw_boxes = head(x, "boxes", 4, 0.0)?;
-        let centres = ((raw_boxes.slice(2, 0..2)? * stride)? + points.slice(1, 0..2))?;
-        let halves = (raw_boxes.slice(2, 2..4)?.minimum(LARGEST_GROWTH)?.exp()? * stride)?;
-
-        graph.output("output", head(x, "classes", self.classes, (PRIOR / (1.0 - PRIOR)).ln())?)?;
-        graph.output(
-            "output.boxes",
-            graph.concat(&[(centres - halves)?, (centres + halves)?], 2)?,
-        )?;
-        graph.output("output.points", points.broadcast(&[size, count, 3])?)
+        let [boxes, points] = dense::boxes(x, "boxes", (1 << channels.len()) as f32)?;
+        let bias = (PRIOR / (1.0 - PRIOR)).ln();
+        graph.output("output", dense::head(x, "classes", self.classes, bias)?)?;
+        graph.output("output.boxes", boxes)?;
+        graph.output("output.points", points.broadcast(&[x.size(0)?, points.size(0)?, 3])?)
     }
-}
-
-/// A 1×1 convolution, as `[batch, points, outputs]`.
-fn head<'g>(x: Value<'g>, name: &str, outputs: usize, bias: f32) -> Result<Value<'g>> {
-    let weight = x.graph().parameter(
-        &format!("{name}.weight"),
-        &[outputs, x.size(1)?, 1, 1],
-        Init::Normal((0.0, 0.01)),
-    )?;
-    let bias = x.graph().parameter(&format!("{name}.bias"), &[outputs], Init::Constant(bias))?;
-    let maps = x.conv2d(weight, Some(bias), Convolution::default())?;
-    maps.permute(&[0, 2, 3, 1])?.reshape(&[x.size(0)?, x.size(2)? * x.size(3)?, outputs])
 }
 
 model!(Detector);

@@ -1,10 +1,8 @@
 //! Gives each point an object or none; then focal loss for the classes, and GIoU for the boxes.
 
 use trainer_sdk::prelude::*;
-use trainer_vision::boxes::{Guesses, Object, objects, row};
-
-/// Keeps the ratios of boxes without area finite.
-const TINY: f64 = 1e-7;
+use trainer_vision::boxes::{self, Guesses, OBJECT_LOGITS, Target, row, targets};
+use trainer_vision::overlap::giou_loss;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
@@ -34,7 +32,7 @@ struct Detection {
 /// Its x, its y, and its map's stride.
 type Point = [f32; 3];
 
-fn holds(&Object { corners: [left, top, right, bottom], .. }: &Object, [x, y, _]: Point) -> bool {
+fn holds(&Target { corners: [left, top, right, bottom], .. }: &Target, [x, y, _]: Point) -> bool {
     left < x && x < right && top < y && y < bottom
 }
 
@@ -42,18 +40,23 @@ fn area([left, top, right, bottom]: [f32; 4]) -> f32 {
     (right - left) * (bottom - top)
 }
 
+/// From an object's centre, along each axis.
+fn offsets(object: &Target, point: &Point) -> [f32; 2] {
+    [0, 1].map(|axis| ((object.corners[axis] + object.corners[axis + 2]) / 2.0 - point[axis]).abs())
+}
+
+fn nearest(object: &Target, points: &[Point]) -> Option<usize> {
+    let distance = |&at: &usize| offsets(object, &points[at]).iter().map(|it| it * it).sum::<f32>();
+    (0..points.len()).min_by(|a, b| distance(a).total_cmp(&distance(b)))
+}
+
 impl Detection {
     /// An object takes the points inside it that are near its centre, and always the nearest one.
     /// Where two want a point, a nearest one's claim wins, and then the smaller object's.
-    fn assign<'a>(&self, objects: &'a [Object], points: &[Point]) -> Vec<Option<&'a Object>> {
+    fn assign<'a>(&self, objects: &'a [Target], points: &[Point]) -> Vec<Option<&'a Target>> {
         let mut candidates: Vec<_> =
             objects.iter().filter(|it| !it.is_crowd && area(it.corners) > 0.0).collect();
         candidates.sort_by(|a, b| area(b.corners).total_cmp(&area(a.corners)));
-        let offsets = |object: &Object, point: &Point| {
-            [0, 1].map(|axis| {
-                ((object.corners[axis] + object.corners[axis + 2]) / 2.0 - point[axis]).abs()
-            })
-        };
         let mut owners = vec![None; points.len()];
         for &object in &candidates {
             for (owner, point) in owners.iter_mut().zip(points) {
@@ -64,11 +67,7 @@ impl Detection {
             }
         }
         for &object in &candidates {
-            let distance =
-                |&at: &usize| offsets(object, &points[at]).iter().map(|it| it * it).sum::<f32>();
-            if let Some(nearest) =
-                (0..points.len()).min_by(|a, b| distance(a).total_cmp(&distance(b)))
-            {
+            if let Some(nearest) = nearest(object, points) {
                 owners[nearest] = Some(object);
             }
         }
@@ -87,32 +86,6 @@ impl Detection {
     }
 }
 
-/// `1 - GIoU`, and its gradient with respect to the predicted corners.
-fn giou(predicted: [f32; 4], truth: [f32; 4]) -> (f64, [f64; 4]) {
-    let [predicted, truth] = [predicted, truth].map(|corners| corners.map(f64::from));
-    let spans = |low: fn(f64, f64) -> f64, high: fn(f64, f64) -> f64| {
-        [0, 1].map(|axis| {
-            (high(predicted[axis + 2], truth[axis + 2]) - low(predicted[axis], truth[axis]))
-                .max(0.0)
-        })
-    };
-    let (own, shared, enclosing) =
-        (spans(|own, _| own, |own, _| own), spans(f64::max, f64::min), spans(f64::min, f64::max));
-    let (overlap, whole) = (shared[0] * shared[1], enclosing[0] * enclosing[1] + TINY);
-    let union = own[0] * own[1] + (truth[2] - truth[0]) * (truth[3] - truth[1]) - overlap + TINY;
-    let gradients = [0, 1, 2, 3].map(|at| {
-        let (outward, across) = (if at < 2 { -1.0 } else { 1.0 }, 1 - at % 2);
-        let is_inner = outward * (predicted[at] - truth[at]) < 0.0;
-        let of_overlap = if is_inner && overlap > 0.0 { shared[across] } else { 0.0 };
-        let (of_union, of_whole) =
-            (own[across] - of_overlap, if is_inner { 0.0 } else { enclosing[across] });
-        -outward
-            * ((of_overlap - overlap * of_union / union) / union
-                + (of_union - union * of_whole / whole) / whole)
-    });
-    (2.0 - overlap / union - union / whole, gradients)
-}
-
 impl SandboxLoss for Detection {
     type Config = Config;
 
@@ -124,7 +97,7 @@ impl SandboxLoss for Detection {
         {
             ensure!(value >= 0.0, key = key, "it cannot be negative");
         }
-        Ok(Self { config, classes: crate::classes(data)? })
+        Ok(Self { config, classes: boxes::classes(data)? })
     }
 
     fn objective(&self) -> Objective {
@@ -138,30 +111,38 @@ impl SandboxLoss for Detection {
     fn compute(&self, batch: &Batch, want_gradients: bool) -> Result<LossValue> {
         let (mut of_scores, mut of_boxes, mut losses) = (Vec::new(), Vec::new(), Vec::new());
         let (mut class_total, mut box_total, mut matches) = (0.0, 0.0, 0);
+        let (shape, mut object_logits) =
+            ([batch.size, boxes::capacity(batch)?, self.classes], Vec::new());
         for sample in 0..batch.size {
             let (Guesses { classes, scores, boxes }, objects) =
-                (Guesses::of(batch, sample, self.classes)?, objects(batch, sample)?);
+                (Guesses::of(batch, sample, self.classes)?, targets(batch, sample)?);
             let points: &[Point] = row(batch, "output.points", sample)?.as_chunks().0;
             ensure!(points.len() == boxes.len(), "`output.points` is not [batch, points, 3]");
             let (owners, mut class_loss, mut box_loss) = (self.assign(&objects, points), 0.0, 0.0);
             for (at, owner) in owners.iter().enumerate() {
                 for (class, &logit) in scores[at * classes..][..classes].iter().enumerate() {
-                    let is_positive = owner.is_some_and(|owner| owner.class == class);
-                    // Inside a crowd of the class, neither prediction is wrong.
+                    let is_positive = owner.is_some_and(|owner| owner.class == Some(class));
+                    // On an object that may be of the class, or in such a crowd, neither
+                    // prediction is wrong.
+                    let may_be = |it: &Target| it.class.is_none_or(|own| own == class);
+                    let is_in_crowd =
+                        |it: &Target| it.is_crowd && may_be(it) && holds(it, points[at]);
                     let is_ignored = !is_positive
-                        && objects
-                            .iter()
-                            .any(|it| it.is_crowd && it.class == class && holds(it, points[at]));
+                        && (owner.is_some_and(may_be) || objects.iter().any(is_in_crowd));
                     let (loss, gradient) =
                         if is_ignored { (0.0, 0.0) } else { self.focal(logit, is_positive) };
                     class_loss += loss;
                     of_scores.push(gradient as f32);
                 }
                 let (loss, gradients) =
-                    owner.map(|owner| giou(boxes[at], owner.corners)).unwrap_or_default();
+                    owner.map(|owner| giou_loss(boxes[at], owner.corners)).unwrap_or_default();
                 box_loss += loss;
                 of_boxes.extend(gradients.map(|gradient| gradient as f32));
             }
+            for at in objects.iter().filter_map(|object| nearest(object, points)) {
+                object_logits.extend(&scores[at * classes..][..classes]);
+            }
+            object_logits.resize((sample + 1) * shape[1] * classes, 0f32);
             // An empty scene counts as one, so that a batch of them has a loss too.
             matches += owners.iter().flatten().count().max(1);
             (class_total, box_total) = (class_total + class_loss, box_total + box_loss);
@@ -184,7 +165,9 @@ impl SandboxLoss for Detection {
                 );
             }
         }
-        Ok(value.per_sample("sample_loss", Tensor::vector(losses)))
+        Ok(value
+            .per_sample("sample_loss", Tensor::vector(losses))
+            .per_sample(OBJECT_LOGITS, Tensor::new(shape, object_logits)?))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use trainer_sdk::prelude::*;
 
-use crate::Choice;
+use crate::samples::Choice;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Following {

@@ -38,7 +38,7 @@ Usage: ./x TASK [ARGS]
         fit fit-loading        trainer.fit beside the ONNX route; its workers beside a DataLoader
         fit-start              From the call of fit to the first step, beside torch.compile
   bench families [NAME...]   Capture and check a model of each family of timm, torchvision and transformers
-  bench guides [NAME...]     The results of four guides, beside the usual Python tools
+  bench guides [NAME...]     The results of guides, beside the usual Python tools or random labels
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the all-reduce with Gloo's, on one machine and over TCP

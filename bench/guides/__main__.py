@@ -1,4 +1,4 @@
-"""Runs four guides' configs, and the usual Python tool for each, on the same data."""
+"""Runs guides' configs on the same data as the usual Python tool, or as random labels."""
 
 import argparse
 import json
@@ -22,6 +22,8 @@ TABLES = {
     "diamonds": ("price", "rmse", []),
 }
 SPLITS = 3
+SEEDS = [1, 2, 3]
+GUIDES = ["topics", "chat", "tables", "recipe", "video-actions"]
 
 
 def timed(*words: object, folder: Path = HERE.parent) -> tuple[str, float]:
@@ -94,15 +96,33 @@ def compare_recipe(trainer: Path, folder: Path) -> None:
     show("recipe", "accuracy", (figures["accuracy"], first + second), peer)
 
 
+def compare_labels(trainer: Path, folder: Path) -> None:
+    """Both sides go on from one first stage, whose time each counts."""
+    make_data("video-actions")
+    for seed in SEEDS:
+        first, second = (
+            ["--ranks=2", f"--set=seed={seed}", "--config", EXAMPLES / f"video-actions/{it}.toml"]
+            for it in ["boxes", "actions"]
+        )
+        _, before = ours(trainer, folder / "boxes", *first)
+        sides = [
+            ours(trainer, folder / it, *second, "--from=boxes", f"--set=sampler.strategy={it}")
+            for it in ["margin", "random"]
+        ]
+        for metric in ["frame_map", "video_map_50"]:
+            results = ((figures[metric], before + seconds) for figures, seconds in sides)
+            show(f"video-actions, seed {seed}", metric, *results)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./x bench guides", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="topics, chat, tables or recipe")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(GUIDES))
     parser.add_argument("--trainer", type=Path, required=True)
     parser.add_argument("--scikit-learn", type=Path, required=True, help="a Python that has it")
     args = parser.parse_args()
     trainer = args.trainer.resolve()
-    heading("Guide", "Metric", "trainer", "The usual tool")
-    for name in args.names or ["topics", "chat", "tables", "recipe"]:
+    heading("Guide", "Metric", "trainer", "The usual tool, or random labels")
+    for name in args.names or GUIDES:
         with tempfile.TemporaryDirectory() as folder:
             match name:
                 case "topics":
@@ -113,6 +133,8 @@ def main() -> None:
                     compare_tables(trainer, args.scikit_learn.absolute(), Path(folder))
                 case "recipe":
                     compare_recipe(trainer, Path(folder))
+                case "video-actions":
+                    compare_labels(trainer, Path(folder))
                 case _:
                     parser.error(f"there is no guide {name!r}")
 

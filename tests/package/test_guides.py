@@ -16,16 +16,21 @@ from trainer._binary import program
 ROOT = Path(__file__).resolve().parents[2]
 
 
-class Guides(ConfigCase):
-    def follow(self, guide, count):
-        """Gives what its commands and programs print."""
+class GuideCase(ConfigCase):
+    def copy_examples(self, count):
+        """With an `./x data` that makes so many samples."""
         shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("data"))
         Path("x").write_text(
             f'#!/bin/sh\nPYTHONPATH=examples "{sys.executable}" -m make_data "$2" --count {count}\n'
         )
         Path("x").chmod(0o755)
+
+    def follow(self, guide, count):
+        """Takes a guide's name or path, and gives what its commands and programs print."""
+        self.copy_examples(count)
+        page = guide if guide.endswith(".md") else f"docs/examples/{guide}.md"
         environment = os.environ | {"PATH": f"{Path(program()).parent}:{os.environ['PATH']}"}
-        said, text = "", (ROOT / f"docs/examples/{guide}.md").read_text()
+        said, text = "", (ROOT / page).read_text()
         for language, code in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
             words = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
             done = subprocess.run(
@@ -35,6 +40,8 @@ class Guides(ConfigCase):
             said += done.stdout
         return said
 
+
+class Guides(GuideCase):
     def rows_of(self, path):
         return list(csv.DictReader(Path(path).read_text().splitlines()))
 

@@ -15,12 +15,13 @@ const ON_FILES: [(&str, &[&str]); 4] = [
 ];
 
 type Workload = (fn() -> Example, &'static [&'static str]);
-const IN_WORKLOADS: [Workload; 5] = [
+const IN_WORKLOADS: [Workload; 6] = [
     (Example::active_learning, &["active", "idx"]),
     (Example::byol, &["byol"]),
     (Example::detect, &["coco", "detector", "map"]),
     (Example::gpt, &["gpt", "text"]),
     (Example::ocr, &["bucket", "crnn", "ctc", "edit-distance"]),
+    (Example::video_actions, &["action-detector", "active", "frames", "hungarian", "video-map"]),
 ];
 
 #[test]

@@ -66,6 +66,14 @@ impl Example {
     pub fn detect() -> Self {
         Self::with_data("detect", 84, "train.epochs=4 scheduler.warmup=5 optimizer.ema_decay=0.9")
     }
+
+    /// The second stage, without the first.
+    pub fn video_actions() -> Self {
+        let sets = "data.train.path=videos data.eval.path=videos";
+        let example = Self::new("video-actions/actions", &format!("{sets} sampler.samples=84"));
+        example.project.python("make_data video-actions --out videos --count 56");
+        example
+    }
 }
 
 /// The first of the digits stand in for Fashion-MNIST. Without noise, a whole blank region would tip

@@ -116,8 +116,9 @@ impl Indexer<'_> {
             }
             Ok(())
         })?;
+        ensure!(!opened.is_empty() || !unlabelled.is_empty(), key = "list", "{list} is empty");
         ensure!(
-            self.key_frames.length() > 0,
+            !opened.is_empty(),
             key = "list",
             "{list} names no video that has a folder in `{LABELS}`"
         );

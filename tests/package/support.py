@@ -93,10 +93,13 @@ class Case(unittest.TestCase):
         return check()
 
     def start(self, *words):
-        """Python, with a process group of its own, as from a shell. It writes to `said.txt`."""
+        return self.start_command(sys.executable, *words)
+
+    def start_command(self, *words):
+        """It has a process group of its own, as from a shell, and writes to `said.txt`."""
         with Path("said.txt").open("w") as said:
             # A shell's background job ignores SIGINT, and its children would too.
-            command = ["env", "--default-signal=INT", sys.executable, *words]
+            command = ["env", "--default-signal=INT", *words]
             process = subprocess.Popen(command, stdout=said, stderr=said, process_group=0)
         self.addCleanup(process.wait)
         self.addCleanup(process.kill)

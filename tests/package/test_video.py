@@ -3,11 +3,10 @@
 import csv
 import json
 import os
-import shutil
 import signal
 import subprocess
-import sys
 import tomllib
+from itertools import groupby
 from pathlib import Path
 from unittest import mock
 
@@ -83,11 +82,16 @@ class Plugins(ConfigCase):
 
     def test_a_clip_ends_on_its_key_frame_in_any_form_of_list(self):
         clean = self.call("frames", "--samples=0,1")
-        np.testing.assert_equal(clean["dataset/input"].swapaxes(1, 2), self.frames[[[2, 4, 6], [1, 1, 2]]])
+        np.testing.assert_equal(
+            clean["dataset/input"].swapaxes(1, 2), self.frames[[[2, 4, 6], [1, 1, 2]]]
+        )
         np.testing.assert_equal(clean["dataset/boxes"][:, 0], [[0, 0, 1.5, 2], [3, 4, 20, 21]])
         np.testing.assert_equal(clean["dataset/labels"], [[1, 1], [1, -100]])
 
-        write("set/list.txt", "D:\\ucf24\\ski\\v_1\\00006.png \r\n\r\nski/v_1/00002.txt".encode("utf-16"))
+        write(
+            "set/list.txt",
+            "D:\\ucf24\\ski\\v_1\\00006.png \r\n\r\nski/v_1/00002.txt".encode("utf-16"),
+        )
         write(f"set/labels/{VIDEO}/00002.txt", "\ufeff# class x1\r\n2.0e+00\t3  4 20 21\r\n\r\n")
         np.testing.assert_equal(self.call("frames", "--samples=0,1"), clean)
 
@@ -148,7 +152,9 @@ class Plugins(ConfigCase):
 
     def draw_boxes(self, *shape):
         corners = self.random.uniform(0, 16, (*shape, 2))
-        return np.concatenate([corners, corners + self.random.uniform(4, 14, (*shape, 2))], -1).astype(np.float32)
+        return np.concatenate(
+            [corners, corners + self.random.uniform(4, 14, (*shape, 2))], -1
+        ).astype(np.float32)
 
     def test_the_set_loss_has_scipys_assignments_and_pytorchs_gradients(self):
         # From an empty image to one with as many objects as predictions.
@@ -165,14 +171,21 @@ class Plugins(ConfigCase):
         }
         np.savez("given.npz", **given)
         made = self.call("hungarian", "--tensors=given.npz")
-        outputs = {it: torch.tensor(given[it]).double().requires_grad_() for it in ["output", "output.boxes"]}
+        outputs = {
+            it: torch.tensor(given[it]).double().requires_grad_()
+            for it in ["output", "output.boxes"]
+        }
         terms = []
         for nth, count in enumerate(counts):
             logits, boxes = (it[nth] for it in outputs.values())
             truths, classes = (torch.tensor(given[it][nth, :count]) for it in ["boxes", "labels"])
             matches, own = set_loss(logits, boxes, truths.double(), classes, [WIDTH, HEIGHT], 0.1)
-            np.testing.assert_equal(made["per_sample/assignment"][nth], [*matches, *[-1] * (12 - count)])
-            np.testing.assert_equal(made["per_sample/object_logits"][nth, :count], given["output"][nth, matches, :-1])
+            np.testing.assert_equal(
+                made["per_sample/assignment"][nth], [*matches, *[-1] * (12 - count)]
+            )
+            np.testing.assert_equal(
+                made["per_sample/object_logits"][nth, :count], given["output"][nth, matches, :-1]
+            )
             terms.append(own)
         self.assertEqual(made["totals/objects"], counts.clip(min=1).sum())
         for term in terms[0]:
@@ -181,6 +194,24 @@ class Plugins(ConfigCase):
             [gradient] = torch.autograd.grad(total, outputs[name], retain_graph=True)
             np.testing.assert_allclose(made[f"totals/{term}"], total.item(), rtol=1e-6)
             np.testing.assert_allclose(made[f"gradients/{term}/{name}"], gradient, atol=1e-6)
+
+    def test_the_detector_loss_trains_only_the_box_of_a_hidden_object(self):
+        given = {
+            "output": np.float32([[[1, 2, 3], [4, 5, 6]]]),
+            "output.boxes": self.draw_boxes(1, 2),
+            "output.points": np.float32([[[8, 8, 8], [24, 8, 8]]]),
+            "boxes": np.float32([[[2, 2, 12, 12], [20, 2, 30, 12]]]),
+            # The second is padding.
+            "labels": [[-100, -100]],
+            "labels.lengths": [[1]],
+        }
+        np.savez("given.npz", **given)
+        made = self.call(
+            "detector", "--kind=loss", "--tensors=given.npz", loss={"plugin": "detector"}
+        )
+        np.testing.assert_equal(made["gradients/class_loss/output"].any(2), [[False, True]])
+        np.testing.assert_equal(made["gradients/box_loss/output.boxes"].any(2), [[True, False]])
+        np.testing.assert_equal(made["per_sample/object_logits"][0, 0], [1, 2, 3])
 
     def test_frame_and_video_map_are_the_references(self):
         """Three actors a video come and go. Each has a close prediction, and a stray one."""
@@ -233,8 +264,9 @@ class Example(GuideCase):
         config = tomllib.loads(Path(path).read_text())
         del config["data"]["eval"], config["metrics"]
         config.pop("checkpoint", None)
+        config["optimizer"].pop("ema_decay", None)
         for table, keys in changes.items():
-            config[table] = config.get(table, {}) | keys if isinstance(keys, dict) else keys
+            config[table] = config.get(table, {}) | keys
         write(path, tomli_w.dumps(config))
         return ["--device=cpu", "--threads=1", f"--config={path}"]
 
@@ -258,7 +290,6 @@ class Example(GuideCase):
         for ranks in [1, 3]:
             self.ask(*first, f"--ranks={ranks}", f"--out=boxes-{ranks}")
         self.assert_same_bits("boxes-1", "boxes-3")
-        head = self.weights("boxes-1")
 
         frozen = {"name": "boxes", "parameters": ["box_head.*"], "frozen_after": "1 epoch"}
         second = self.config(
@@ -273,11 +304,80 @@ class Example(GuideCase):
 
         shim = ["cc", "-shared", "-fPIC", "-o", "shim.so", ROOT / "tests/shims/strike_ranks.c"]
         subprocess.run(shim, check=True)
-        self.enterContext(mock.patch.dict(os.environ, LD_PRELOAD=os.path.abspath("shim.so")))
+        self.enterContext(mock.patch.dict(os.environ, LD_PRELOAD=f"{Path.cwd()}/shim.so"))
         second += ["--from=boxes-3", "--ranks=3"]
-        # Ready, joined, revised, and two messages for each of four steps come before it.
-        revision = 12
-        write("strikes", f"1 {revision} kill\n2 {revision + 6} kill\n")
+        # A rank's answer to the second revision: it is ready, joins, and answers the first, and
+        # then sends two messages in each of four steps.
+        answer = 12
+        write("strikes", f"1 {answer} kill\n2 {answer + 6} kill\n")
         self.ask(*second, "--out=killed")
-        print(Path("killed/events.jsonl").read_text(), file=sys.__stderr__)
+        self.assertRegex(self.story("killed"), r"^r\.{4}fr\.*f\.+r\.+$")
+        self.assertEqual([it["rank"] for it in events("killed", "fault")], [1, 2])
         self.assert_same_bits("alone", "killed")
+
+        # The stop comes within the epoch that the second round chooses from.
+        write("strikes", f"{Path('strikes').read_text()}1 {answer - 3} freeze\n")
+        run = self.start_command(program(), *second, "--out=stopped")
+        wait_for("the freeze", Path("fired-2").exists)
+        run.terminate()
+        [frozen] = [it["pid"] for it in events("stopped", "rank_started") if it["rank"] == 1]
+        os.kill(frozen, signal.SIGCONT)
+        self.assert_exit(run, 128 + signal.SIGTERM)
+        self.assertIn(self.story("stopped"), ["r...", "r....", "r....r"])
+        self.ask(*second, "--out=stopped")
+        self.assert_same_bits("alone", "stopped")
+        self.assertEqual(rows_of("alone"), rows_of("stopped"))
+
+    def story(self, run):
+        """A character for each revision, step and fault."""
+        letters = {"revised": "r", "step": ".", "fault": "f"}
+        lines = Path(run, "events.jsonl").read_text().splitlines()
+        return "".join(letters.get(json.loads(line)["event"], "") for line in lines)
+
+    def assert_only_revealed_labels_count(self, config, relabel):
+        """`relabel` changes the class of each object that its argument picks."""
+        sampler = {"plugin": "active", "by": "object", "initial": 5, "add": 5, "samples": 28}
+        words = self.config(
+            config, train={"epochs": 3, "batch": 14}, sampler=sampler | {"every": 1}
+        )
+        hashes = []
+
+        def train():
+            self.ask(*words, "--overwrite", "--out=run")
+            hashes.append(self.summary()["weights_sha256"])
+            return [(int(it["index"]), int(it["object"])) for it in rows_of("run")]
+
+        revealed = train()
+        self.assertEqual(len(set(revealed)), 15)
+        relabel(lambda *it: it not in revealed)
+        self.assertEqual(train(), revealed)
+        relabel(lambda *it: it == revealed[-1])
+        train()
+        self.assertEqual([hashes[0] == it for it in hashes[1:]], [True, False])
+
+    def test_no_hidden_label_of_a_clip_reaches_training(self):
+        self.make_data("video-actions", 16)
+        folder = Path("examples/data/video-actions")
+
+        def relabel(is_picked):
+            for index, name in enumerate((folder / "trainlist.txt").read_text().split()):
+                rows = np.loadtxt(folder / name, ndmin=2)
+                picked = [is_picked(index, nth) for nth in range(len(rows))]
+                rows[picked, 0] = rows[picked, 0] % 6 + 1
+                np.savetxt(folder / name, rows)
+
+        self.assert_only_revealed_labels_count("examples/video-actions/actions.toml", relabel)
+
+    def test_no_hidden_label_of_an_image_reaches_training(self):
+        self.make_data("detect", 16)
+        path = Path("examples/data/detect/train.json")
+
+        def relabel(is_picked):
+            document = json.loads(path.read_text())
+            for image, objects in groupby(document["annotations"], lambda it: it["image_id"]):
+                for nth, it in enumerate(objects):
+                    if is_picked(image - 1, nth):
+                        it["category_id"] = {1: 3, 3: 7, 7: 1}[it["category_id"]]
+            path.write_text(json.dumps(document))
+
+        self.assert_only_revealed_labels_count("examples/detect.toml", relabel)

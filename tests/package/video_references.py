@@ -10,11 +10,15 @@ from torchvision.ops import box_convert, box_iou, generalized_box_iou
 def set_loss(logits, boxes, truths, labels, size, background_weight):
     """For one image: each object's prediction, and the terms. A label of -100 is any class."""
     scale = torch.tensor(size * 2)
-    distances = torch.cdist(*(box_convert(it / scale, "xyxy", "cxcywh") for it in (truths, boxes)), p=1)
+    distances = torch.cdist(
+        *(box_convert(it / scale, "xyxy", "cxcywh") for it in (truths, boxes)), p=1
+    )
     overlaps, chances = generalized_box_iou(truths, boxes), logits.softmax(1)
     of_class = torch.where(labels[:, None] < 0, 1 - chances[:, -1], chances.T[labels.clamp(min=0)])
     rows, columns = linear_sum_assignment((5 * distances - 2 * overlaps - of_class).detach())
-    is_background = torch.ones(len(boxes), dtype=torch.bool).index_fill(0, torch.tensor(columns), False)
+    is_background = torch.ones(len(boxes), dtype=torch.bool).index_fill(
+        0, torch.tensor(columns), False
+    )
     background = chances[is_background, -1].log().sum()
     return columns, {
         "object_loss": -chances[columns, :-1].sum(1).log().sum() - background_weight * background,
@@ -84,7 +88,9 @@ def mean_average_precisions(detections, truths, step):
 
     def mean(of, least):
         labels = {it[2] for it in truths}
-        return np.mean([average_precision(of(detections, it), of(truths, it), least) for it in labels])
+        return np.mean(
+            [average_precision(of(detections, it), of(truths, it), least) for it in labels]
+        )
 
     return {
         "frame_map": mean(frames_of, 0.5),

@@ -56,3 +56,14 @@ impl Subset {
         .ok()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_revision_by_object_keeps_its_objects_and_gets_the_datasets_indices() {
+        let revised = Subset::of([2..4, 9..12]).revision(br#"{"labelled":[3,0],"objects":[1,0]}"#);
+        assert_eq!(revised.unwrap(), br#"{"labelled":[10,2],"objects":[1,0]}"#);
+    }
+}

@@ -54,7 +54,9 @@ impl Sampler for Active {
     }
 
     fn restore(&mut self, state: &[u8]) -> Result<()> {
-        either!(self, sampler => sampler.restore(state))
+        let restored = either!(self, sampler => sampler.restore(state));
+        restored
+            .map_err(|error| Error::config("by", format!("{error}; a run cannot change this key")))
     }
 }
 

@@ -4,10 +4,16 @@ use trainer_sdk::prelude::*;
 
 /// Float32 `[objects, 4]`: left, top, right and bottom, in pixels.
 pub const BOXES: &str = "boxes";
-/// Int64 `[objects]`: classes.
+/// Int64 `[objects]`: classes, or [`Field::NO_CLASS`] where a sampler hides one.
 pub const LABELS: &str = "labels";
 /// Uint8 `[objects]`: whether a box holds a crowd, and not one object.
 pub const CROWDS: &str = "crowds";
+/// Int64 `[objects]`, padded with -1: each object's place among the original image's, which it keeps
+/// when a crop drops others. A crowd has -1.
+pub const OBJECT_IDS: &str = "object_ids";
+/// Float32 `[objects, classes]`, from a loss that knows hidden labels: the logits that it holds each
+/// object to, for a sampler.
+pub const OBJECT_LOGITS: &str = "object_logits";
 /// Float32 `[objects, 7]`, padded with -1: the objects of the original image, which no transform
 /// touches. Each has its box's four sides, its class, whether it is a crowd, and its area.
 pub const TRUTHS: &str = "truths";
@@ -27,7 +33,7 @@ pub fn classes(data: &Description) -> Result<usize> {
     let classes = data.field(LABELS).map_or(0, |labels| labels.classes.len());
     ensure!(
         classes > 0,
-        "the samples have no `boxes` and `labels`, as the coco dataset gives them"
+        "the samples have no `boxes` and `labels`, as the coco and frames datasets give them"
     );
     Ok(classes)
 }
@@ -78,6 +84,16 @@ impl Move {
         Ok(Self { scale: [across, down], shift: [left, top], bounds: None })
     }
 
+    /// That of a micro-batch's sample, by which a metric finds boxes in the original image.
+    pub fn of(batch: &Batch, sample: usize) -> Result<Self> {
+        let frame = row(batch, FRAME, sample).map_or(Ok(Self::NONE), Self::from_frame)?;
+        ensure!(
+            !frame.scale[0].is_nan(),
+            "a rotated or sheared image cannot be scored against its original"
+        );
+        Ok(frame)
+    }
+
     /// Where a box was before the move.
     pub fn undo(self, corners: [f32; 4]) -> [f64; 4] {
         let back = |at: usize| {
@@ -116,7 +132,7 @@ pub(crate) fn move_boxes(
     boxes.iter_mut().for_each(|corners| *corners = moved(*corners));
     let is_left = |[left, top, right, bottom]: &[f32; 4]| !cut || left < right && top < bottom;
     let kept: Vec<_> = boxes.iter().map(is_left).collect();
-    for name in [BOXES, LABELS, CROWDS] {
+    for name in [BOXES, LABELS, CROWDS, OBJECT_IDS] {
         if let Ok(tensor) = sample.tensor_mut(name) {
             ensure!(tensor.shape.first() == Some(&kept.len()), "`{name}` has no row for each box");
             keep_rows(tensor, &kept);
@@ -140,8 +156,23 @@ pub struct Object {
     pub is_crowd: bool,
 }
 
-/// The objects of a micro-batch's sample, without the padding.
+/// An object to train on, whose class a sampler may hide. It is then still no background.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub corners: [f32; 4],
+    pub class: Option<usize>,
+    pub is_crowd: bool,
+}
+
+/// The objects of a micro-batch's sample that have a class.
 pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
+    let labelled =
+        |Target { corners, class, is_crowd }| Some(Object { corners, class: class?, is_crowd });
+    Ok(targets(batch, sample)?.into_iter().filter_map(labelled).collect())
+}
+
+/// The objects of a micro-batch's sample, without the padding that follows them.
+pub fn targets(batch: &Batch, sample: usize) -> Result<Vec<Target>> {
     let (boxes, labels) =
         (row::<f32>(batch, BOXES, sample)?.as_chunks().0, row::<i64>(batch, LABELS, sample)?);
     ensure!(
@@ -150,12 +181,22 @@ pub fn objects(batch: &Batch, sample: usize) -> Result<Vec<Object>> {
         boxes.len(),
         labels.len()
     );
+    let count = match row::<i64>(batch, "labels.lengths", sample) {
+        Ok(&[count]) => count as usize,
+        // The dataset has done its own padding.
+        _ => labels.iter().rposition(|&class| class >= 0).map_or(0, |last| last + 1),
+    };
     let crowds = row::<u8>(batch, CROWDS, sample).unwrap_or_default();
-    let objects = labels.iter().enumerate().filter_map(|(nth, &class)| {
+    let targets = labels.iter().take(count).enumerate().map(|(nth, &class)| {
         let is_crowd = crowds.get(nth).is_some_and(|&it| it != 0);
-        Some(Object { corners: boxes[nth], class: class.try_into().ok()?, is_crowd })
+        Target { corners: boxes[nth], class: class.try_into().ok(), is_crowd }
     });
-    Ok(objects.collect())
+    Ok(targets.collect())
+}
+
+/// The number of objects that each sample of a micro-batch is padded to.
+pub fn capacity(batch: &Batch) -> Result<usize> {
+    Ok(batch.tensor(LABELS)?.count() / batch.size.max(1))
 }
 
 /// One sample's part of a micro-batch's tensor.

@@ -22,6 +22,7 @@ const IN_WORKLOADS: [Workload; 6] = [
     (Example::faster_rcnn, &["faster-rcnn"]),
     (Example::gpt, &["gpt", "text"]),
     (Example::ocr, &["bucket", "crnn", "ctc", "edit-distance"]),
+    (Example::video_actions, &["action-detector", "active", "frames", "hungarian", "video-map"]),
 ];
 
 #[test]

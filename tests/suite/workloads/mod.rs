@@ -71,6 +71,14 @@ impl Example {
         let cut = "train.batch=7 train.micro_batch=1 train.epochs=1 scheduler.warmup=2";
         Self::with_data("faster-rcnn", 42, cut)
     }
+
+    /// The second stage, without the first.
+    pub fn video_actions() -> Self {
+        let sets = "data.train.path=videos data.eval.path=videos";
+        let example = Self::new("video-actions/actions", &format!("{sets} sampler.samples=84"));
+        example.project.python("make_data video-actions --out videos --count 56");
+        example
+    }
 }
 
 /// The first of the digits stand in for Fashion-MNIST. Without noise, a whole blank region would tip

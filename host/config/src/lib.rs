@@ -3,6 +3,7 @@
 mod data;
 mod difference;
 mod groups;
+mod moving_average;
 mod optimizer;
 mod patterns;
 mod plugin_table;
@@ -14,6 +15,7 @@ mod tests;
 
 pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
 pub use groups::{GroupTable, check_parameters};
+pub use moving_average::MovingAverage;
 pub use plugin_table::{FILE_KEYS, PluginTable, TABLES, anchored, spelt_from};
 pub use source::Source;
 pub use tables::{Config, DEFAULT_FILE, MODEL_KEYS, Parent, Switch, WEIGHTS_KEY};

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{io, path};
 
-use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 use trainer_base::files::{NOT_FOUND, read_file};
@@ -15,7 +14,7 @@ use trainer_core::Error;
 
 use crate::data::HOLDOUT_KEY;
 use crate::plugin_table::{PluginTable, file_keys, from_home, is_on_hub};
-use crate::tables::{Config, DEFAULT_FILE};
+use crate::tables::{Config, DEFAULT_FILE, segment_name};
 
 pub struct Source {
     path: PathBuf,
@@ -191,14 +190,6 @@ fn typed(root: Value) -> Result<Config, Error> {
         }
         Error::config(&key.join("."), message)
     })
-}
-
-fn segment_name(segment: &Segment) -> Option<String> {
-    match segment {
-        Segment::Seq { index } => Some(index.to_string()),
-        Segment::Map { key } => Some(key.clone()),
-        Segment::Enum { .. } | Segment::Unknown => None,
-    }
 }
 
 /// An item of a list, or an entry of a table, which starts as an empty table.

@@ -5,16 +5,18 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_path_to_error::Segment;
 use trainer_base::Limits;
 use trainer_base::limits::{BATCH, THREADS, Time};
 use trainer_base::text::with_suggestion;
-use trainer_control::{Batching, EarlyStopping, Length};
+use trainer_control::{Batching, Decay, EarlyStopping, Length};
 use trainer_core::{Error, Result, ensure};
 use trainer_graph::{Fusion, LayoutSpec, Lora, Precision};
 use trainer_sandbox::Kind;
 use trainer_weights::Pretrained;
 
 use crate::data::Data;
+use crate::moving_average::MovingAverage;
 use crate::optimizer::Optimizer;
 use crate::plugin_table::PluginTable;
 
@@ -29,7 +31,8 @@ pub struct Config {
     /// The model. Its `weights` key loads starting weights from a safetensors or `torch.save` file,
     /// a checkpoint or the Hugging Face hub. Its `trainable` key lists the parameters to train,
     /// with `*` as a wildcard; the others are frozen. Its `lora` key adds
-    /// [adapters](large-models.md#lora).
+    /// [adapters](large-models.md#lora), and its `moving_averages` key makes
+    /// [one part follow another](moving-averages.md).
     pub model: PluginTable,
     /// The datasets.
     pub data: Data,
@@ -213,10 +216,11 @@ impl Train {
 }
 
 /// Keys of the model's table that are the host's, though other kinds of plugin may have them.
-pub const MODEL_KEYS: [&str; 3] = [WEIGHTS_KEY, TRAINABLE_KEY, LORA_KEY];
+pub const MODEL_KEYS: [&str; 4] = [WEIGHTS_KEY, TRAINABLE_KEY, LORA_KEY, MOVING_AVERAGES_KEY];
 pub const WEIGHTS_KEY: &str = "weights";
 const TRAINABLE_KEY: &str = "trainable";
 const LORA_KEY: &str = "lora";
+const MOVING_AVERAGES_KEY: &str = "moving_averages";
 
 impl Config {
     /// The label that the loss ignores.
@@ -232,6 +236,15 @@ impl Config {
         self.of_model(LORA_KEY)
     }
 
+    fn moving_averages(&self) -> Result<Vec<MovingAverage>> {
+        self.of_model(MOVING_AVERAGES_KEY).map(Option::unwrap_or_default)
+    }
+
+    /// Of each moving average.
+    pub fn decays(&self) -> Result<Vec<Decay>> {
+        Ok(self.moving_averages()?.iter().map(MovingAverage::decay).collect())
+    }
+
     /// It has no stored types yet.
     pub fn layout(&self) -> Result<LayoutSpec> {
         let (optimizer, trains_new) = (&self.optimizer, self.lora()?.is_some());
@@ -242,6 +255,7 @@ impl Config {
             layer_decay: optimizer.layer_decay,
             decays_only_matrices: optimizer.decay_norms_and_biases == Some(false),
             average: optimizer.average_momentum(),
+            moving_averages: self.moving_averages()?.iter().map(MovingAverage::spec).collect(),
             ..LayoutSpec::default()
         })
     }
@@ -249,8 +263,9 @@ impl Config {
     fn of_model<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let Some(value) = self.model.options.get(name) else { return Ok(None) };
         serde_path_to_error::deserialize(value.clone()).map(Some).map_err(|error| {
-            let key = format!("model.{name}.{}", error.path());
-            Error::config(key.trim_end_matches('.'), with_suggestion(error.inner().message(), &[]))
+            let path = error.path().iter().filter_map(segment_name);
+            let key = path.fold(format!("model.{name}"), |key, part| format!("{key}.{part}"));
+            Error::config(&key, with_suggestion(error.inner().message(), &[]))
         })
     }
 
@@ -327,6 +342,7 @@ impl Config {
         ensure!(best.iter().all(is_name), key = "checkpoint.best", "a name has 1 to 40 bytes");
         self.weights()?;
         self.lora()?.iter().try_for_each(Lora::check)?;
+        MovingAverage::check_all(&self.moving_averages()?)?;
         self.visit_plugins(|key, kind, table| {
             let may_rescan = key == "data.train" || !table.rescan;
             ensure!(may_rescan, key = &format!("{key}.rescan"), "only the training set has this");
@@ -352,5 +368,14 @@ impl Config {
             "the list is empty, so nothing would be trained"
         );
         Ok(())
+    }
+}
+
+/// As a part of a dotted key.
+pub(crate) fn segment_name(segment: &Segment) -> Option<String> {
+    match segment {
+        Segment::Seq { index } => Some(index.to_string()),
+        Segment::Map { key } => Some(key.clone()),
+        Segment::Enum { .. } | Segment::Unknown => None,
     }
 }

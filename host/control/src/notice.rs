@@ -64,6 +64,8 @@ pub struct Step {
     pub skipped: bool,
     pub loss: f64,
     pub rates: Vec<f64>,
+    /// Of each moving average.
+    pub decays: Vec<f64>,
     pub gradient_norm: f64,
     pub figures: Vec<Figure>,
     /// Each rank that took part, and how many micro-batches it computed.

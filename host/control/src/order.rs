@@ -94,8 +94,8 @@ pub struct Order {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Task {
-    /// Compute, all-reduce and update, with a learning rate for each parameter group. Frozen ones
-    /// get no gradient.
+    /// Compute, all-reduce and update, with a learning rate for each parameter group, and then one
+    /// minus each moving average's decay. Frozen groups get no gradient.
     Train { step: u64, rates: Vec<f64>, frozen: Vec<usize>, observe: Vec<String> },
     /// Count a step as done, and change nothing.
     Skip { step: u64 },

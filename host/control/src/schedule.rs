@@ -3,7 +3,7 @@
 use trainer_base::Limits;
 use trainer_core::{Key, Progress, Span};
 
-use crate::{Batching, Cursor, EarlyStopping, EvalOrder, LossFormula, TrainState};
+use crate::{Batching, Cursor, Decay, EarlyStopping, EvalOrder, LossFormula, TrainState};
 
 #[derive(Clone, Debug)]
 pub struct Schedule {
@@ -18,6 +18,8 @@ pub struct Schedule {
     pub early_stopping: Option<EarlyStopping>,
     /// For each group of parameters, when it is frozen.
     pub groups: Vec<Freeze>,
+    /// Of each moving average.
+    pub decays: Vec<Decay>,
     pub loss_formula: LossFormula,
     /// For a dry run: the step that it ends after, with the learning rates of the whole run.
     pub cut_short_at: Option<u64>,

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use trainer_base::Fault;
 use trainer_core::{Decision, EpochPlan, Evaluation, Key, Observation, Progress, Revision};
 
-use crate::{ControlPlugins, Length, PluginStates, SkippedSamples};
+use crate::decay::with_decays;
+use crate::{ControlPlugins, Decay, Length, PluginStates, SkippedSamples};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrainState {
@@ -34,7 +35,7 @@ pub struct Cursor {
     pub train_length: u64,
     pub revision: Option<Arc<Revision>>,
     pub plugins: PluginStates,
-    /// A hash of every learning rate so far.
+    /// A hash of every learning rate and decay so far.
     pub rates: Key,
 }
 
@@ -87,22 +88,24 @@ impl Cursor {
     }
 
     /// This point of a run of another length, which it must [lie within](Self::lies_within); or
-    /// `None` if that run's learning rates would have differed. The scheduler must be a fresh one.
+    /// `None` if that run's learning rates or decays would have differed. The scheduler must be a
+    /// fresh one.
     pub fn in_run_of(
         &self,
         length: Length,
         history: &History,
+        decays: &[Decay],
         control_plugins: &mut impl ControlPlugins,
     ) -> Result<Option<Self>, Fault> {
         let (mut evaluations, mut hash) = (history.evaluations.iter().peekable(), Key::default());
-        for progress in history.steps(self.step) {
+        for progress in history.steps(self.step).map(|it| length.plan(it)) {
             while let Some(evaluation) = evaluations.next_if(|it| it.step <= progress.step) {
                 control_plugins.observe_evaluation(evaluation)?;
             }
-            let Decision::Rates(rates) = control_plugins.decide(length.plan(progress))? else {
+            let Decision::Rates(rates) = control_plugins.decide(progress)? else {
                 return Ok(None);
             };
-            hash = with_rates(hash, &rates);
+            hash = with_rates(hash, &with_decays(rates, decays, &progress));
         }
         let plugins =
             PluginStates { scheduler: control_plugins.states()?.scheduler, ..self.plugins.clone() };

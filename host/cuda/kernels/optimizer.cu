@@ -22,8 +22,11 @@ struct Move {
     u64 state, source, weight;
     u32 length, rule;
     float momentum;
-    u32 padding;
+    // Where the momentum is among the step's rates, unless it is CONSTANT.
+    u32 rate;
 };
+
+constexpr u32 CONSTANT = ~0u;
 
 enum { AVERAGE, FOLLOW, COUNT };
 // A parameter that is PLANNED is stepped by the launches that follow `descend`.
@@ -166,13 +169,15 @@ KERNEL descend(float* state, Quad* coefficients, const u64* steps, const float* 
 }
 
 // No buffer of one launch follows another of that launch.
-KERNEL move_buffers(float* state, const float* sums, const Move* moves, const Verdict* verdict) {
+KERNEL move_buffers(float* state, const float* sums, const Move* moves, const double* rates,
+                    const Verdict* verdict) {
     const Move move = moves[blockIdx.x];
     const float weight = move.rule == AVERAGE ? sums[move.weight] : 1.0f;
     if (!verdict->applied || !(weight > 0.0f)) return;
     const float* source = (move.rule == AVERAGE ? sums : state) + move.source;
+    const float momentum = move.rate == CONSTANT ? move.momentum : (float)rates[move.rate];
     for (u32 at = threadIdx.x; at < move.length; at += BLOCK) {
         float& value = state[move.state + at];
-        value += move.rule == COUNT ? 1.0f : move.momentum * (source[at] / weight - value);
+        value += move.rule == COUNT ? 1.0f : momentum * (source[at] / weight - value);
     }
 }

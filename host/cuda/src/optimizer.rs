@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable, cast_slice};
 use trainer_core::Result;
 use trainer_graph::{
-    BufferRule, Layout, Method, OptimizerSpec, StateLayout, UpdatePlan, UpdateStage,
+    BufferRule, Layout, Method, Momentum, OptimizerSpec, StateLayout, UpdatePlan, UpdateStage,
 };
 
 use crate::compile::program::pack_constants;
@@ -52,7 +52,7 @@ struct Move {
     length: u32,
     rule: u32,
     momentum: f32,
-    padding: u32,
+    rate: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -106,7 +106,6 @@ impl Optimizer {
         let (pieces, state) = (pieces(layout, &state_layout, spec), target.fixtures.state);
         let edge = |nth| pieces.partition_point(|piece| (piece.rest[1] as usize) < nth) as u32;
         let edges = Vec::from_iter((0..=parameters.len()).map(edge));
-        let groups = 1 + layout.slots().iter().map(|slot| slot.group).max().unwrap_or(0);
         let shares = Vec::from_iter(layout.gradients().iter().map(|sum| Share {
             offset: sum.offset as u64,
             total: (layout.totals().start + sum.per) as u64,
@@ -118,7 +117,8 @@ impl Optimizer {
         let steps = Slice::at(state, state_layout.bytes)
             .part(state_layout.floats * float, parameters.len() * size_of::<u64>());
         let mut zeros = |bytes| allocate(bytes, &[]).map(|at| Slice::at(at, bytes));
-        let (rates, status) = (zeros(groups * size_of::<f64>())?, zeros(size_of::<StepStatus>())?);
+        let rates = zeros(layout.rate_count() * size_of::<f64>())?;
+        let status = zeros(size_of::<StepStatus>())?;
         let square_count = parameters.len().max(1);
         let piece_squares = zeros(pieces.len() * size_of::<f64>())?;
         let squares = zeros(square_count * size_of::<f64>())?;
@@ -158,7 +158,8 @@ impl Optimizer {
                 let moved: usize = moves.iter().map(|it| it.length as usize).sum();
                 let launch =
                     launch("move_buffers", moves.len()).updates(Slice::at(state, moved * float));
-                Ok(launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?).reads(status))
+                let launch = launch.reads(sums(0, moved)).reads(table(cast_slice(&moves))?);
+                Ok(launch.reads(rates).reads(status))
             });
             launches.collect::<Result<Vec<_>>>()
         };
@@ -224,11 +225,17 @@ fn rounds_of_moves(layout: &Layout, stage: UpdateStage) -> Vec<Vec<Move>> {
     for update in layout.updates_at(stage) {
         let own = layout.slots()[update.slot].range();
         let (rule, source, momentum, followed) = match update.rule {
-            BufferRule::Average { offset, momentum } => (0, offset, momentum, None),
+            BufferRule::Average { offset, momentum } => {
+                (0, offset, Momentum::Constant(momentum), None)
+            }
             BufferRule::Follow { slot, momentum } => {
                 (1, layout.slots()[slot].range().start, momentum, Some(slot))
             }
-            BufferRule::Count => (2, 0, 0.0, None),
+            BufferRule::Count => (2, 0, Momentum::Constant(0.0), None),
+        };
+        let (momentum, rate) = match momentum {
+            Momentum::Constant(momentum) => (momentum, u32::MAX),
+            Momentum::Rate(at) => (0.0, at as u32),
         };
         if read.contains(&update.slot) || followed.is_some_and(|slot| written.contains(&slot)) {
             rounds.push(std::mem::take(&mut round));
@@ -243,7 +250,7 @@ fn rounds_of_moves(layout: &Layout, stage: UpdateStage) -> Vec<Vec<Move>> {
             length: part.len() as u32,
             rule,
             momentum,
-            padding: 0,
+            rate,
         });
         round.extend(moves);
     }

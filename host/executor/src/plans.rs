@@ -128,7 +128,10 @@ impl Plans {
         }
         check_objective(&objective).map_err(|error| loss.loss.broke_contract(error))?;
         let layout = Layout::with(&graph, &objective, &spec.layout);
-        let layout = layout.map_err(|error| model.broke_contract(error))?;
+        let layout = layout.map_err(|error| match error.key {
+            Some(_) => cannot_adapt(error),
+            None => model.broke_contract(error),
+        })?;
         let data = spec.data.clone();
         let model = Restartable::new(Some(model), move || Model::open(&model_binding, &data));
         let (binding, data) = (loss_binding.clone(), spec.data.clone());

@@ -234,7 +234,7 @@ impl Shard {
             }
         }
         all_reduce.release();
-        device.step_buffers().map(|()| outcome).map_err(on_device)
+        device.step_buffers(rates).map(|()| outcome).map_err(on_device)
     }
 
     /// Adds the leaves that `edges` give to the ranks. If this one has one, `fill` writes it.

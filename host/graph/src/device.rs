@@ -60,8 +60,8 @@ pub trait Device {
     /// The share of a micro-batch without samples.
     fn clear(&mut self, grads: &mut Self::GradBuffer) -> Result<()>;
 
-    /// Commits a step whole or not at all, with a learning rate for each parameter group, and
-    /// copies the step's totals out of `grads`.
+    /// Commits a step whole or not at all, and copies its totals out of `grads`. `rates` has a
+    /// learning rate for each parameter group, and then one minus each moving average's decay.
     fn update(
         &mut self,
         grads: &Self::GradBuffer,
@@ -129,8 +129,8 @@ pub trait ShardDevice: Device {
         totals: &mut [f32],
     ) -> Result<StepResult>;
 
-    /// The rest of an update that was applied, once every weight has arrived.
-    fn step_buffers(&mut self) -> Result<()>;
+    /// The rest of an update that was applied with these `rates`, once every weight has arrived.
+    fn step_buffers(&mut self, rates: &[f64]) -> Result<()>;
 }
 
 /// A copy of every variable in the state, at the place that the layout gives it.

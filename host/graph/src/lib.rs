@@ -36,9 +36,9 @@ pub use kernel::{
     Mask, Matmul, Operand, Rows, Strides, Windows, uniform,
 };
 pub use layout::{
-    BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Parameter, Role, Slot,
-    StateLayout, StateTensor, StoredTypes, UpdateStage, check_objective, matches_any, ratios,
-    total_names,
+    BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Momentum,
+    MovingAverageSpec, Parameter, Role, Slot, StateLayout, StateTensor, StoredTypes, UpdateStage,
+    below, check_objective, matches_any, ratios, total_names,
 };
 pub use lora::{AdaptedLayer, Adapters, Lora};
 pub use optimizer::{Adafactor, AdjustLr, Method, Muon, OptimizerSpec};

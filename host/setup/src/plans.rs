@@ -35,7 +35,12 @@ fn starting_types(resolved: &Resolved, layout: &Layout) -> Result<StoredTypes, C
     if let Some(weights) = resolved.weights() {
         // What is wrong with the file is said when it is loaded.
         let found = weights.types(&resolved.fetch(&weights)?, layout, resolved.config.limits.io);
-        types.extend(found.unwrap_or_default());
+        let found = found.unwrap_or_default();
+        // A copy that the file lacks starts as its source.
+        types.extend(layout.slots().iter().filter_map(|slot| {
+            Some((slot.variable.name.clone(), *found.get(slot.copy_of.as_ref()?)?))
+        }));
+        types.extend(found);
     }
     types.retain(|_, element| element.is_half());
     Ok(types)

@@ -1,6 +1,7 @@
 //! Opens every plugin, loads a sample and plans a step, so that bad input is found before any rank
 //! starts, and is reported once.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use trainer_base::ConfigError;
@@ -50,9 +51,11 @@ pub struct Run {
 impl Run {
     pub fn adaptation(&self) -> Option<Adaptation> {
         let changing = self.state_layout.variables.iter().filter(|it| it.role != Role::Frozen);
+        let added = self.layout.slots().iter().filter(|it| it.is_added);
+        let added = HashSet::<_>::from_iter(added.map(|it| &it.variable.name));
         Some(Adaptation {
             adapters: self.adapters.clone()?,
-            changing: changing.map(|it| it.name.clone()).collect(),
+            changing: changing.map(|it| it.name.clone()).filter(|it| !added.contains(it)).collect(),
         })
     }
 
@@ -147,6 +150,7 @@ pub fn check_with_batch(
         eval_every_steps: config.train.eval_every_steps,
         early_stopping: config.train.early_stopping.clone(),
         groups: freezes,
+        decays: config.decays().expect("a config has been checked"),
         loss_formula: LossFormula {
             objective: layout.objective().clone(),
             names: layout.total_names().to_vec(),

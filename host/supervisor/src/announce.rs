@@ -8,7 +8,7 @@ use trainer_checkpoint::{Status, Summary};
 use trainer_control::Schedule;
 use trainer_core::graph::VariableKind;
 use trainer_executor::Hardware;
-use trainer_graph::Role;
+use trainer_graph::{MovingAverageSpec, Role, below};
 use trainer_setup::Compute;
 use trainer_setup::preflight::Run;
 use trainer_telemetry::event::Started;
@@ -25,6 +25,13 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     tracing::info!(
         "{parameters} parameters ({size}){frozen}; {train_length} samples to train on, {eval_length} to evaluate"
     );
+    for MovingAverageSpec { of, copy } in &run.run_spec.network.layout.moving_averages {
+        let mut added = run.layout.slots().iter().filter(|it| it.is_added);
+        let is_added = added.any(|it| below(&it.variable.name, copy).is_some());
+        let of = if of.is_empty() { "the model".into() } else { format!("`{of}`") };
+        let note = if is_added { "; it is no part of the model, and is only saved" } else { "" };
+        tracing::info!("{}", printable(&format!("`{copy}` is a moving average of {of}{note}")));
+    }
     if let Some([mean, std]) = run.run_spec.network.target_scale() {
         tracing::info!(
             "the label is scaled for the model and the loss: it is the output × {} + {}",

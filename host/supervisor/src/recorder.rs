@@ -252,6 +252,7 @@ fn step_event(done: trainer_control::Step) -> Step {
         loss: measured(done.loss),
         lr: done.rates.first().copied(),
         group_lr: done.rates.iter().skip(1).copied().collect(),
+        decays: done.decays,
         samples: done.samples,
         gradient_norm: measured(done.gradient_norm),
         skipped: done.skipped,

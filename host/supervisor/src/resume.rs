@@ -83,11 +83,15 @@ pub fn find(
         }
         let moved = train_state
             .cursor
-            .in_run_of(length, &train_state.history, &mut plugins)
+            .in_run_of(length, &train_state.history, &run.schedule.decays, &mut plugins)
             .map_err(refuse)?;
-        let why = "the length of its run cannot change, since the learning rates so far would have differed";
+        let or_decays = if run.schedule.decays.is_empty() { "" } else { " or decays" };
+        let why = format!(
+            "the length of its run cannot change, since the learning rates{or_decays} so far would \
+             have differed"
+        );
         train_state.cursor = moved.ok_or_else(|| {
-            if is_rescheduled { claim.with_other_settings() } else { refusal(why) }
+            if is_rescheduled { claim.with_other_settings() } else { refusal(&why) }
         })?;
     }
     excuse(&mut train_state, run, removed);

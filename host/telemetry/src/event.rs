@@ -151,6 +151,9 @@ pub struct Step {
     pub lr: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub group_lr: Vec<f64>,
+    /// Of each moving average.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub decays: Vec<f64>,
     pub samples: usize,
     pub gradient_norm: Option<f64>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -166,7 +169,7 @@ pub struct Step {
 
 impl Step {
     fn serialize_metrics<S: Serializer>(metrics: &Metrics, to: S) -> Result<S::Ok, S::Error> {
-        let taken = "time event step epoch loss lr group_lr samples gradient_norm skipped";
+        let taken = "time event step epoch loss lr group_lr decays samples gradient_norm skipped";
         metrics.serialize_beside(taken, to)
     }
 

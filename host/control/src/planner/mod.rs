@@ -11,6 +11,7 @@ use trainer_base::limits::SAMPLER_REQUESTS;
 use trainer_core::{Decision, Epoch, Evaluation, Progress, Request, Revision, Scoring};
 
 pub(crate) use self::retire::Done;
+use crate::decay::with_decays;
 use crate::failure_counts::Place;
 use crate::sampling::{EpochOrder, check_range};
 use crate::train_state::with_rates;
@@ -283,6 +284,7 @@ impl Planner {
             return Err(control_plugins.blame(ControlPlugin::Scheduler, how));
         }
 
+        let rates = with_decays(rates, &self.schedule.decays, &progress);
         let position = order.position;
         let indices = order.take(self.schedule.batching.batch, control_plugins)?;
         let cursor = &mut self.cursor;

@@ -61,7 +61,7 @@ impl Planner {
         control_plugins: &impl ControlPlugins,
     ) -> Result<(), Fault> {
         let Done { job, outcome, passes, samples, computed, .. } = done;
-        let (Task::Train { step, rates, .. }, Some((cursor, news, planned_steps))) =
+        let (Task::Train { step, mut rates, .. }, Some((cursor, news, planned_steps))) =
             (job.task, job.after)
         else {
             unreachable!("a step is issued with its cursor")
@@ -79,6 +79,7 @@ impl Planner {
 
         let totals = outcome.iter().flat_map(|outcome| &outcome.totals);
         let totals: Vec<f64> = totals.copied().map(f64::from).collect();
+        let decays = rates.drain(self.schedule.groups.len()..).map(|rate| 1.0 - rate).collect();
         self.events.push_back(Notice::Step(Step {
             step,
             epoch: job.epoch + 1,
@@ -87,6 +88,7 @@ impl Planner {
             skipped: outcome.is_none(),
             loss: outcome.as_ref().map_or(f64::NAN, |_| loss_formula.loss(&totals)),
             rates,
+            decays,
             gradient_norm: outcome.map_or(f64::NAN, |outcome| outcome.gradient_norm),
             figures: loss_formula.metrics(&totals),
             computed,

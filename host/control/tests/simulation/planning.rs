@@ -68,17 +68,17 @@ fn a_run_can_be_extended_only_if_its_past_learning_rates_would_be_the_same() {
     let mut script = Script::default();
     let TrainState { cursor: short, history, .. } = train_state_at_step_12(epochs(3), &script);
     let long = train_state_at_step_12(epochs(5), &script).cursor;
-    assert_eq!(short.in_run_of(epochs(5), &history, &mut script.clone()), Ok(Some(long)));
+    assert_eq!(short.in_run_of(epochs(5), &history, &[], &mut script.clone()), Ok(Some(long)));
     assert!(short.lies_within(epochs(3)) && !short.lies_within(epochs(2)));
     let steps = |count| Length { epochs: None, max_steps: Some(count) };
     assert!(short.lies_within(steps(12)) && !short.lies_within(steps(11)));
 
     let mut stopping = script.clone();
     stopping.stops_at = Some(4);
-    assert_eq!(short.in_run_of(epochs(5), &history, &mut stopping), Ok(None));
+    assert_eq!(short.in_run_of(epochs(5), &history, &[], &mut stopping), Ok(None));
 
     script.anneals = true;
     let TrainState { cursor: annealed, history, .. } = train_state_at_step_12(epochs(3), &script);
-    assert_eq!(annealed.in_run_of(epochs(5), &history, &mut script.clone()), Ok(None));
-    assert!(annealed.in_run_of(steps(15), &history, &mut script).unwrap().is_some());
+    assert_eq!(annealed.in_run_of(epochs(5), &history, &[], &mut script.clone()), Ok(None));
+    assert!(annealed.in_run_of(steps(15), &history, &[], &mut script).unwrap().is_some());
 }

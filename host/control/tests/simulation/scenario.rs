@@ -81,6 +81,7 @@ impl Scenario {
                 eval_every_steps: 0,
                 early_stopping: None,
                 groups: vec![Freeze::default()],
+                decays: Vec::new(),
                 loss_formula: LossFormula { objective, names: vec!["loss".into(), "count".into()] },
                 limits: Limits { silence, stall, startup, bad_samples: 0.05, ..Limits::default() },
             },

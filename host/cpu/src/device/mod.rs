@@ -320,7 +320,12 @@ impl Device for Cpu {
             ((&*dispatcher, &mut self.workspace, &mut self.arena), self.tensors.state_mut()?);
         let result = optimizer.step(means, layout, state, (grads, squares), rates)?;
         if result.applied {
-            buffers::update(dispatcher, (layout, UpdateStage::AfterStep), &mut state.floats, grads);
+            buffers::update(
+                dispatcher,
+                (layout, UpdateStage::AfterStep),
+                &mut state.floats,
+                (grads, rates),
+            );
         }
         Ok(result)
     }

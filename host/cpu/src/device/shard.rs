@@ -118,13 +118,13 @@ impl ShardDevice for Cpu {
         )
     }
 
-    fn step_buffers(&mut self) -> Result<()> {
+    fn step_buffers(&mut self, rates: &[f64]) -> Result<()> {
         let state = &mut self.tensors.state_mut()?.floats;
         buffers::update(
             &self.dispatcher,
             (&self.layout, UpdateStage::AfterStep),
             state,
-            &self.sums,
+            (&self.sums, rates),
         );
         Ok(())
     }

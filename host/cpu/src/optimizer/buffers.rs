@@ -1,6 +1,6 @@
 //! The rules by which buffers change once the parameters have.
 
-use trainer_graph::{BufferRule, Layout, UpdateStage};
+use trainer_graph::{BufferRule, Layout, Momentum, UpdateStage};
 
 use crate::dispatcher::{Dispatcher, TASK};
 
@@ -16,7 +16,7 @@ pub(crate) fn update(
     dispatcher: &Dispatcher,
     (layout, stage): (&Layout, UpdateStage),
     state: &mut [f32],
-    grads: &[f32],
+    (grads, rates): (&[f32], &[f64]),
 ) {
     for update in layout.updates_at(stage) {
         let own = layout.slots()[update.slot].range();
@@ -32,6 +32,10 @@ pub(crate) fn update(
                 let [buffer, target] = state
                     .get_disjoint_mut([own, layout.slots()[slot].range()])
                     .expect("a checked graph has no buffer that follows itself");
+                let momentum = match momentum {
+                    Momentum::Constant(momentum) => momentum,
+                    Momentum::Rate(at) => rates[at] as f32,
+                };
                 approach(dispatcher, buffer, target, 1.0, momentum);
             }
         }

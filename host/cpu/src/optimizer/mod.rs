@@ -96,7 +96,7 @@ impl Optimizer {
                 dispatcher,
                 (layout, UpdateStage::BeforeStep),
                 &mut state.floats,
-                grads,
+                (grads, rates),
             );
             self.apply(dispatcher, layout, state, grads, rates, scale);
             if !self.plan.instructions.is_empty() {

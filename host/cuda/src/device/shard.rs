@@ -100,7 +100,8 @@ impl ShardDevice for Cuda {
         self.step(1..2, self.sums.address, rates, totals)
     }
 
-    fn step_buffers(&mut self) -> Result<()> {
+    /// The device still has the rates.
+    fn step_buffers(&mut self, _: &[f64]) -> Result<()> {
         self.enqueue_stages(2..3, self.sums.address)
     }
 }

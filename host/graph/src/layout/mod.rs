@@ -1,23 +1,28 @@
 //! Where each variable lies, and each gradient and total in the flat gradient buffer.
 
 mod depth;
+mod moving_average;
 mod objective;
 mod shard;
 mod slot;
 mod spec;
 mod state;
+mod update;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
+use trainer_core::attributes::SavedType;
 use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
+use self::moving_average::Follower;
 pub use self::objective::{check_objective, ratios, total_names};
 pub(crate) use self::shard::ALIGNED_FLOATS;
 pub use self::slot::{Role, Slot};
-pub use self::spec::{GroupSpec, LayoutSpec, StoredTypes, matches_any};
+pub use self::spec::{GroupSpec, LayoutSpec, MovingAverageSpec, StoredTypes, below, matches_any};
 pub use self::state::{StateLayout, StateTensor};
+pub use self::update::{BufferRule, BufferUpdate, Momentum, UpdateStage};
 
 /// A trainable variable's places in the gradient buffer.
 #[derive(Clone, Debug, PartialEq)]
@@ -45,33 +50,6 @@ impl GradientSum {
     }
 }
 
-/// How a buffer changes at each step.
-#[derive(Clone, Debug, PartialEq)]
-pub struct BufferUpdate {
-    pub slot: usize,
-    pub rule: BufferRule,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum BufferRule {
-    /// The gradient buffer holds the weighted values from `offset` on, and then the weight.
-    Average {
-        offset: usize,
-        momentum: f32,
-    },
-    Follow {
-        slot: usize,
-        momentum: f32,
-    },
-    Count,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum UpdateStage {
-    BeforeStep,
-    AfterStep,
-}
-
 /// What stays fixed through a run, whatever the shape of a batch.
 ///
 /// The gradient buffer holds a gradient for each distinct `per` among the terms, the statistics of
@@ -86,6 +64,8 @@ pub struct Layout {
     parameters: Vec<Parameter>,
     gradients: Vec<GradientSum>,
     updates: Vec<BufferUpdate>,
+    /// Where the moving averages' are among a step's rates, after the groups' learning rates.
+    average_rates: Range<usize>,
     variables_len: usize,
     frozen_bytes: usize,
     tail_start: usize,
@@ -98,10 +78,12 @@ impl Layout {
         Self::with(model, objective, &LayoutSpec::default())
     }
 
-    /// The layout of a run, from its first training graph.
+    /// The layout of a run, from its first training graph. An error with a key is about that key of
+    /// the model's table.
     pub fn with(model: &CheckedGraph, objective: &Objective, spec: &LayoutSpec) -> Result<Self> {
         check_objective(objective)?;
-        let slots = slot::declare(model, spec);
+        let (mut slots, groups) = (slot::declare(model, spec), 1 + spec.groups.len());
+        let followers = moving_average::pair(model, &mut slots, &spec.moving_averages)?;
         let mut layout = Self {
             objective: objective.clone(),
             total_names: objective::total_names(objective),
@@ -110,6 +92,7 @@ impl Layout {
             parameters: Vec::new(),
             gradients: Vec::new(),
             updates: Vec::new(),
+            average_rates: groups..groups + spec.moving_averages.len(),
             variables_len: 0,
             frozen_bytes: 0,
             tail_start: 0,
@@ -126,6 +109,7 @@ impl Layout {
         }
         layout.tail_start = layout.grad_len;
         layout.place_updates(model)?;
+        layout.add_followers(&followers);
         let flags = layout.reserve_grads(layout.parameters.len());
         layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
         layout.reserve_grads(layout.total_names.len());
@@ -156,7 +140,7 @@ impl Layout {
             let name = &trained.variable.name;
             ensure!(!self.slot_by_name.contains_key(name), "averaging needs the name `{name}`");
             self.slots.push(Slot::new(variable, attributes));
-            let rule = BufferRule::Follow { slot, momentum };
+            let rule = BufferRule::Follow { slot, momentum: Momentum::Constant(momentum) };
             self.updates.push(BufferUpdate { slot: average, rule });
         }
         Ok(())
@@ -183,7 +167,7 @@ impl Layout {
                 },
                 Rule::Follow(follow) => BufferRule::Follow {
                     slot: self.slot_index(&follow.variable)?,
-                    momentum: follow.momentum,
+                    momentum: Momentum::Constant(follow.momentum),
                 },
                 Rule::Count => BufferRule::Count,
             };
@@ -191,6 +175,23 @@ impl Layout {
             self.updates.push(BufferUpdate { slot, rule });
         }
         Ok(())
+    }
+
+    /// They come last, so that each sees its source as the step leaves it.
+    fn add_followers(&mut self, followers: &[Follower]) {
+        let following = HashSet::<_>::from_iter(followers.iter().map(|it| it.slot));
+        self.updates.retain(|update| !following.contains(&update.slot));
+        for &Follower { slot, source, average } in followers {
+            self.slots[slot].counter |= self.slots[source].counter;
+            let Slot { counter, attributes, .. } = &self.slots[slot];
+            // Whole numbers are copied, since an average would not be one.
+            let momentum = match *counter || attributes.dtype != SavedType::Float32 {
+                true => Momentum::Constant(1.0),
+                false => Momentum::Rate(self.average_rates.start + average),
+            };
+            let rule = BufferRule::Follow { slot: source, momentum };
+            self.updates.push(BufferUpdate { slot, rule });
+        }
     }
 
     fn reserve_grads(&mut self, floats: usize) -> usize {
@@ -248,9 +249,9 @@ impl Layout {
         let is_open = |slot: &&Slot| !loaded.contains(&slot.variable.name);
         let (mut drawn, mut copies) = (Vec::new(), Vec::new());
         for slot in self.slots.iter().filter(is_open).filter(|it| it.tied_to.is_none()) {
-            // A source is declared before its copy, so the walk ends.
+            // Nothing is its own origin, so the walk ends.
             let mut source = slot;
-            while let Init::Copy(name) = &source.variable.init
+            while let Some(name) = source.origin(loaded)
                 && is_open(&source)
             {
                 source = by_name[name];
@@ -307,12 +308,21 @@ impl Layout {
         Ok(())
     }
 
-    /// Checks that every parameter's group has a finite learning rate.
+    /// How many rates a step has.
+    pub fn rate_count(&self) -> usize {
+        self.average_rates.end
+    }
+
+    /// Checks that every parameter's group has a finite learning rate, and every moving average a rate.
     pub fn check_rates(&self, rates: &[f64]) -> Result<()> {
         for parameter in self.parameters() {
             let group = self.slots()[parameter.slot].group;
             let usable = rates.get(group).is_some_and(|rate| rate.is_finite());
             ensure!(usable, "parameter group {group} has no finite learning rate in {rates:?}");
+        }
+        for at in self.average_rates.clone() {
+            let usable = rates.get(at).is_some_and(|rate| rate.is_finite());
+            ensure!(usable, "a moving average has no finite rate in {rates:?}");
         }
         Ok(())
     }

@@ -47,6 +47,10 @@ pub struct Slot {
     pub average: Option<usize>,
     /// The variable that this one is an alias of. The two lie in one place.
     pub tied_to: Option<String>,
+    /// The variable that this one is paired with, in a copy that the model holds.
+    pub copy_of: Option<String>,
+    /// It is in a copy that the model does not hold, and is only saved.
+    pub is_added: bool,
 }
 
 impl Slot {
@@ -69,7 +73,18 @@ impl Slot {
             method: None,
             average: None,
             tied_to: None,
+            copy_of: None,
+            is_added: false,
         }
+    }
+
+    /// The variable whose initial values it takes. A copy keeps values that the model has for it,
+    /// unless those of its source are `loaded` from elsewhere.
+    pub(super) fn origin(&self, loaded: &HashSet<String>) -> Option<&String> {
+        let init = &self.variable.init;
+        let has_values = self.attributes.file.is_some() || matches!(init, Init::Values(_));
+        let source = self.copy_of.as_ref().filter(|&it| !has_values || loaded.contains(it));
+        source.or(if let Init::Copy(name) = init { Some(name) } else { None })
     }
 
     /// Whether it lies among the frozen tensors, outside the state.

@@ -15,6 +15,19 @@ pub fn matches_any(patterns: &[String], name: &str) -> bool {
     patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name))
 }
 
+/// What is left of a name below a module, if it lies there.
+pub fn below<'a>(name: &'a str, module: &str) -> Option<&'a str> {
+    let rest = name.strip_prefix(module)?;
+    if module.is_empty() || rest.is_empty() { Some(rest) } else { rest.strip_prefix('.') }
+}
+
+/// Both are modules, or single tensors. The whole model is the module with no name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MovingAverageSpec {
+    pub of: String,
+    pub copy: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GroupSpec {
     pub patterns: Vec<String>,
@@ -38,5 +51,6 @@ pub struct LayoutSpec {
     pub decays_only_matrices: bool,
     /// The momentum of the parameters' moving average, if there is one.
     pub average: Option<f32>,
+    pub moving_averages: Vec<MovingAverageSpec>,
     pub stored: StoredTypes,
 }

@@ -89,7 +89,7 @@ impl Joined {
                 shape: declared.shape.clone(),
                 element: ElementType::Float32,
                 origin: Origin {
-                    is_learned: declared.kind != VariableKind::Frozen,
+                    is_learned: declared.kind != VariableKind::Frozen || slot.role == Role::Buffer,
                     ..Origin::default()
                 },
                 is_differentiable: backward && is_trained,

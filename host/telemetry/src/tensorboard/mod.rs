@@ -43,9 +43,11 @@ impl TensorBoard {
             Event::Step(step) => {
                 let rates = step.group_rates();
                 let rates = rates.map(|(group, rate)| scalar(format!("lr/group_{group}"), rate));
+                let decays = step.decays.iter().enumerate();
+                let decays = decays.map(|(nth, &decay)| scalar(format!("decay/{nth}"), decay));
                 let speed = speed.map(|speed| scalar("usage/samples_per_second".into(), speed));
                 let scalars = step.scalars().map(under("train"));
-                self.summarize(time, step.step, scalars.chain(rates).chain(speed));
+                self.summarize(time, step.step, scalars.chain(rates).chain(decays).chain(speed));
             }
             Event::Eval(eval) => self.summarize(time, eval.step, eval.scalars().map(under("eval"))),
             Event::Usage(used) => self.summarize(time, used.step, usage(&used.ranks)),

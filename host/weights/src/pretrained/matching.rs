@@ -66,6 +66,7 @@ impl<'a> Matching<'a> {
                 // A count, such as `num_batches_tracked`, may be absent, as in PyTorch.
                 None if wanted.counter || wanted.attributes.is_new => {}
                 None if matches!(wanted.variable.init, Init::Copy(_)) => {}
+                None if wanted.copy_of.is_some() => {}
                 None => missing.push(wanted),
             }
         }

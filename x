@@ -86,11 +86,11 @@ need_hiccup() {
     cp target/wasm/wasm32-unknown-unknown/plugin/example_hiccup.wasm "$example_plugins/hiccup.wasm"
 }
 
-# Runs a module of bench/faults, which needs only Python's standard library.
+# Runs a module of bench/faults. Only chaos on Python workers needs more than the standard library.
 inject_faults() {
     task_build
     need_hiccup
-    PYTHONPATH=bench python3 -m "$1" --trainer "$trainer" --plugins "$example_plugins" "${@:2}"
+    PYTHONPATH=$PWD/bench:$PWD/python python3 -m "$1" --trainer "$trainer" --plugins "$example_plugins" "${@:2}"
 }
 
 task_build() {
@@ -184,7 +184,7 @@ test_quick() {
 
 test_slow() {
     cargo_test --test suite --test operations -- --ignored --skip real_gpu --skip namespaces::
-    inject_faults faults chaos --faults 27 --config tests/configs/chaos.toml
+    inject_faults faults chaos --job plain --job machines --faults 24 --config tests/configs/chaos.toml
     task_run --ranks 3 --out target/tmp/digits --overwrite
     side_by_side test_clusters test_sdks
     side_by_side test_captures test_fits
@@ -265,7 +265,8 @@ task_docs() {
 
 task_bench() {
     if [[ ${1:-} == faults ]]; then
-        inject_faults faults "${@:2}"
+        need_python
+        PATH=$venv/bin:$PATH inject_faults faults "${@:2}"
         return
     fi
     task_build

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import chaos, kills, latency, memory, quiet
+from . import chaos_jobs, kills, latency, memory, quiet
 from .job import Failure, clean_up_on_signals
 from .table import Row, show, show_heading
 from .workload import CONFIG, Workload
@@ -14,7 +14,7 @@ from .workload import CONFIG, Workload
 SECTIONS: dict[str, Callable[[Workload, argparse.Namespace], Iterator[Row]]] = {
     "latency": lambda workload, args: latency.run(workload, args.ranks),
     "kills": lambda workload, args: kills.run(workload, args.ranks, args.rounds, args.seed),
-    "chaos": lambda workload, args: chaos.run(workload, args.faults, args.seed),
+    "chaos": lambda workload, args: chaos_jobs.run(workload, args.jobs, args.faults, args.seed),
     "quiet": lambda workload, args: quiet.run(workload, args.minutes),
     "memory": lambda workload, args: memory.run(workload, args.steps),
 }
@@ -31,10 +31,18 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=2, help="kills: pairs of runs (%(default)s)")
     add("--seed", type=int, default=1, help="kills, chaos (%(default)s)")
     add("--faults", type=int, default=200, help="chaos (%(default)s)")
+    add(
+        "--job",
+        dest="jobs",
+        action="append",
+        choices=chaos_jobs.JOBS,
+        help="chaos: repeatable (all)",
+    )
     add("--minutes", type=float, default=10, help="quiet (%(default)s)")
     add("--steps", type=int, default=100_000, help="memory (%(default)s)")
     args = parser.parse_intermixed_args()
     args.sections, args.ranks = args.sections or list(SECTIONS), args.ranks or [2, 3, 4]
+    args.jobs = args.jobs or list(chaos_jobs.JOBS)
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]}; choose from {names}")
     if min(*args.ranks, args.rounds, args.faults, args.minutes, args.steps) <= 0:

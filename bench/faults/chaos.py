@@ -6,7 +6,7 @@ must be seen to take effect. A hang, or a process that outlives its supervisor, 
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import cycle, islice, pairwise
 from pathlib import Path
@@ -18,6 +18,7 @@ from .table import Row, none_of, same_bits
 from .workload import ENDLESS, Workload
 
 SILENCE_MS = 500
+HICCUP = "a hiccup after"
 FLAGS = [
     f"--set=limits.silence={SILENCE_MS}ms",
     "--set=checkpoint.every_steps=50",
@@ -39,21 +40,42 @@ def damage(checkpoint: Path, chance: random.Random) -> str:
 
 
 class Chaos:
+    """The faults that any job may meet. A kind of job with more is a subclass."""
+
+    launch: Callable[[Sequence[str], Path, int], Job] = staticmethod(Job)
+
     def __init__(self, workload: Workload, seed: int, cleanup: ExitStack) -> None:
         self.workload, self.chance, self.cleanup = workload, random.Random(seed), cleanup
         # Of the jobs that have ended.
         self.highest_step = 0
-        self.rank_faults: list[Event] = []
-        # The rank faults that were caused on purpose.
+        # The faults that are not hiccups, and those of them that were caused on purpose.
+        self.blames: list[Event] = []
         self.explained: set[Event] = set()
         self.job = self.start(ENDLESS, ranks=2)
 
     def start(self, steps: int, ranks: int, out: Path | None = None) -> Job:
         self.cleanup.close()
+        job = self.workload.start(steps, ranks, self.flags(), out, self.launch)
+        return self.cleanup.enter_context(job)
+
+    def flags(self) -> list[str]:
+        """For one start. None of them may change the result."""
         # Hiccup's settings may not change on resume, so it also traps amid the other faults.
         traps = self.workload.hiccup("panic", every=4000)
-        flags = [*FLAGS, *traps, f"--threads={self.chance.randint(1, 2)}"]
-        return self.cleanup.enter_context(self.workload.start(steps, ranks, flags, out))
+        return [*FLAGS, *traps, f"--threads={self.chance.randint(1, 2)}"]
+
+    def faults(self) -> list[Callable[[], None]]:
+        return [
+            self.kill_a_rank,
+            self.kill_all_ranks,
+            self.freeze_a_rank,
+            self.kill_a_replacement,
+            self.suspend_the_job,
+            self.await_a_trap,
+            self.stop_and_resume,
+            self.kill_the_supervisor,
+            self.damage_a_checkpoint,
+        ]
 
     def move_on(self) -> None:
         """Waits for new steps, since repeated faults at one step end a run by design."""
@@ -63,7 +85,7 @@ class Chaos:
     def take_account(self) -> None:
         log = self.job.log
         self.highest_step = max(self.highest_step, log.highest_step)
-        self.rank_faults += [event for event in log.find("fault") if event.kind.startswith("rank_")]
+        self.blames += [it for it in log.find("fault") if HICCUP not in it.message]
         self.check_order_of_steps()
 
     def check_order_of_steps(self) -> None:
@@ -149,36 +171,23 @@ class Chaos:
         return weights
 
 
-FAULTS: list[Callable[[Chaos], None]] = [
-    Chaos.kill_a_rank,
-    Chaos.kill_all_ranks,
-    Chaos.freeze_a_rank,
-    Chaos.kill_a_replacement,
-    Chaos.suspend_the_job,
-    Chaos.await_a_trap,
-    Chaos.stop_and_resume,
-    Chaos.kill_the_supervisor,
-    Chaos.damage_a_checkpoint,
-]
-
-
-def run(workload: Workload, faults: int, seed: int) -> Iterator[Row]:
-    # Dealt in turn before the shuffle, so that a short run has every kind too.
-    plan = list(islice(cycle(FAULTS), faults))
+def run(kind: type[Chaos], workload: Workload, faults: int, seed: int) -> Iterator[Row]:
     with ExitStack() as cleanup:
-        chaos = Chaos(workload, seed, cleanup)
+        chaos = kind(workload, seed, cleanup)
+        # Dealt in turn before the shuffle, so that a short run has every kind too.
+        plan = list(islice(cycle(chaos.faults()), faults))
         chaos.chance.shuffle(plan)
         chaos.job.expect("checkpoint")
         chaos.move_on()
         for number, fault in enumerate(plan, 1):
             try:
-                fault(chaos)
+                fault()
                 chaos.move_on()
             except Failure as failure:
                 raise Failure(f"seed {seed}, fault {number}, {fault.__name__}: {failure}") from None
         weights = chaos.finish()
     measured = f"{faults} of {len(set(plan))} kinds in {chaos.highest_step} steps"
     yield Row(f"faults survived, seed {seed}", measured, "all", True)
-    alarms = [fault for fault in chaos.rank_faults if fault not in chaos.explained]
-    yield none_of("healthy ranks blamed", [f"{fault.kind}: {fault.message}" for fault in alarms])
+    alarms = [fault for fault in chaos.blames if fault not in chaos.explained]
+    yield none_of("healthy parts blamed", [f"{fault.kind}: {fault.message}" for fault in alarms])
     yield same_bits([weights], workload.baseline_hash(chaos.highest_step))

@@ -14,6 +14,7 @@ class Event(NamedTuple):
     loss: float = 0
     rank: int = -1
     pid: int = 0
+    node: int = 0
     kind: str = ""
     message: str = ""
 

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, Signals
+from signal import SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
 from signal import signal as on_signal
 from typing import NamedTuple, Self, TypeVar
 
@@ -79,7 +79,7 @@ class Job:
         self._process.kill()
         self._process.wait(PATIENCE_SECONDS)
         for pid in self.processes():
-            session.send(self._process.pid, pid, SIGKILL)
+            self.send(pid, SIGKILL)
 
     def _read_output(self, echo: bool) -> None:
         assert self._process.stdout
@@ -96,15 +96,22 @@ class Job:
     def processes(self) -> dict[int, str]:
         return session.members(self._process.pid)
 
+    def send(self, pid: int, signal: Signals) -> bool:
+        """Says whether the job has that process."""
+        return session.send(self._process.pid, pid, signal)
+
     def signal_rank(self, rank: int, signal: Signals) -> float:
         """Gives the Unix time just before the signal."""
         moment = time.time()
-        if not session.send(self._process.pid, self.log.pids[rank], signal):
+        if not self.send(self.log.pids[rank], signal):
             raise self.failure(f"rank {rank} was gone before it could be sent {signal.name}")
         return moment
 
     def signal_all(self, signal: Signals) -> None:
+        """Python workers are in a process group of their own."""
         os.killpg(self._process.pid, signal)
+        for pid in self.processes() if signal in (SIGSTOP, SIGCONT) else ():
+            self.send(pid, signal)
 
     def _is_running(self) -> bool:
         # In this order, the log is whole once the answer is no.
@@ -167,6 +174,9 @@ class Job:
             self.signal_all(signal)
         else:
             self._process.send_signal(signal)
+        self.await_exit(signal)
+
+    def await_exit(self, signal: Signals) -> None:
         self.wait(f"an exit after {signal.name}", lambda: self._process.returncode is not None)
         self._check_exit(-signal if signal == SIGKILL else 128 + signal)
 

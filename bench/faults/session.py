@@ -24,3 +24,11 @@ def send(session: int, pid: int, signal: int) -> bool:
             os.kill(pid, signal)
             return True
     return False
+
+
+def children(pid: int) -> list[int]:
+    found: list[str] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found += listing.read_text().split()
+    return sorted(map(int, found))

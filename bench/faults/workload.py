@@ -3,7 +3,7 @@
 import json
 import tempfile
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,8 @@ class Workload:
     plugins: Path
     scratch: Path
     config: Path
+    # Flags that the result depends on, or that the run needs.
+    settings: tuple[str, ...] = ()
 
     def hiccup(self, does: str, every: int) -> list[str]:
         """Flags that add the hiccup plugin, with one instance a rank on any machine."""
@@ -46,7 +48,12 @@ class Workload:
         return [f"--set=data.train.transforms={toml(transforms)}", "--set=loader.threads=1"]
 
     def start(
-        self, steps: int, ranks: int, flags: Sequence[str] = (), out: Path | None = None
+        self,
+        steps: int,
+        ranks: int,
+        flags: Sequence[str] = (),
+        out: Path | None = None,
+        launch: Callable[[Sequence[str], Path, int], Job] = Job,
     ) -> Job:
         """Starts a new run, or resumes the one in `out`."""
         command = [
@@ -55,11 +62,12 @@ class Workload:
             f"--config={self.config}",
             f"--plugins={self.plugins}",
             f"--set=train.max_steps={steps}",
+            *self.settings,
             *flags,
         ]
         if self.config == CONFIG:
             command.append(f"--set=data.train.path={toml(str(find_data(CONFIG)))}")
-        return Job(command, out or Path(tempfile.mkdtemp(dir=self.scratch), "run"), ranks)
+        return launch(command, out or Path(tempfile.mkdtemp(dir=self.scratch), "run"), ranks)
 
     def baseline_hash(self, steps: int) -> str:
         with self.start(steps, ranks=2) as job:

@@ -73,7 +73,7 @@ impl<'a> Tile<'a> {
         let (channels, height, width) = match sample.tensor("input").ok()?.shape[..] {
             [height @ (1..), width @ (1..)] => (1, height, width),
             [channels @ (1 | 3), height @ (1..), width @ (1..)] => (channels, height, width),
-            [channels @ (1 | 3), 1.., height @ (1..), width @ (1..)] => (channels, height, width),
+            [channels @ (1 | 3), (1..), height @ (1..), width @ (1..)] => (channels, height, width),
             _ => return None,
         };
         Some(Self { sample, channels, height, width })

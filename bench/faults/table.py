@@ -23,11 +23,11 @@ def same_bits(hashes: list[str], baseline: str) -> Row:
 
 
 def show_heading(section: str) -> None:
-    print(f"{section:<44}{'measured':<42}target", flush=True)
+    print(f"{section:<50}{'measured':<42}target", flush=True)
 
 
 def show(row: Row) -> None:
     verdict = "" if row.met else "MISSED"
-    print(f"  {row.what:<42}{row.measured:<42}{row.target:<12}{verdict}".rstrip(), flush=True)
+    print(f"  {row.what:<48}{row.measured:<42}{row.target:<12}{verdict}".rstrip(), flush=True)
     for detail in row.details:
         print(f"    {detail}", flush=True)

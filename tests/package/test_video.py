@@ -255,6 +255,12 @@ class Plugins(ConfigCase):
 
 
 class Example(GuideCase):
+    def copy_examples(self, count):
+        """Stage two's epochs do not shrink with the data by themselves."""
+        super().copy_examples(count)
+        path = Path("examples/video-actions/actions.toml")
+        path.write_text(path.read_text().replace("samples = 1400", "samples = 56"))
+
     def make_data(self, name, count):
         self.copy_examples(count)
         subprocess.run(["./x", "data", name], check=True, capture_output=True, timeout=PATIENCE)
@@ -296,7 +302,7 @@ class Example(GuideCase):
             "examples/video-actions/actions.toml",
             train={"epochs": 7},
             optimizer={"groups": [frozen]},
-            sampler={"initial": 6, "add": 5, "budget": 14, "samples": 56},
+            sampler={"initial": 6, "add": 5, "budget": 14},
         )
         self.ask(*second, "--from=boxes-1", "--out=alone")
         rounds = [(it["epoch"], bool(it["doubt"])) for it in rows_of("alone")]

@@ -1,6 +1,8 @@
 //! Builds the index: a shelf of every video's frames, and a record for each key frame.
 
+use std::collections::btree_map::Entry::{Occupied, Vacant};
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use trainer_data::folders::{found_in, parent, within};
 use trainer_data::labels::trained;
@@ -92,18 +94,22 @@ impl Indexer<'_> {
                 bail!("there is no folder {IMAGES}/{name}")
             };
             let folder = |part| files::join(&files::join(&config.path, part), stored);
-            if !opened.contains_key(stored) {
-                let labels = match needs_labels {
-                    true if !has_labels && files::stat(&folder(LABELS)).is_err() => {
-                        unlabelled.insert(stored);
-                        return Ok(());
-                    }
-                    true => layout::numbered(&folder(LABELS), &["txt"])?,
-                    false => Numbered::new(),
-                };
-                opened.insert(stored, (self.add_video(&folder(IMAGES))?, labels));
-            }
-            let Some((video, labels)) = opened.get_mut(stored) else { return Ok(()) };
+            let (video, labels) = match opened.entry(stored) {
+                Occupied(entry) => entry.into_mut(),
+                Vacant(_)
+                    if needs_labels && !has_labels && files::stat(&folder(LABELS)).is_err() =>
+                {
+                    unlabelled.insert(stored);
+                    return Ok(());
+                }
+                Vacant(entry) => {
+                    let labels = needs_labels.then(|| layout::numbered(&folder(LABELS), &["txt"]));
+                    entry.insert((
+                        self.add_video(&folder(IMAGES))?,
+                        labels.transpose()?.unwrap_or_default(),
+                    ))
+                }
+            };
             for number in video.listed(frame, labels)? {
                 let file = labels.get(&number);
                 ensure!(
@@ -136,11 +142,8 @@ impl Indexer<'_> {
         let (frames, first) = (layout::frames(folder)?, self.shelf.length());
         for path in frames.values() {
             let file = Known::find(path)?;
-            self.channels.fit_file(
-                self.role,
-                self.shelf.push(&mut self.writer, &file, &())?,
-                &file,
-            );
+            let place = self.shelf.push(&mut self.writer, &file, &())?;
+            self.channels.fit_file(self.role, place, &file);
             host::progress();
         }
         let numbers = [frames.keys().next(), frames.keys().last()].map(|it| *it.unwrap_or(&0));
@@ -166,11 +169,7 @@ impl Indexer<'_> {
 
 impl Video {
     /// That frame's number, or else those of all its frames.
-    fn listed(
-        &self,
-        frame: Option<u32>,
-        labels: &Numbered,
-    ) -> Result<std::ops::RangeInclusive<u32>> {
+    fn listed(&self, frame: Option<u32>, labels: &Numbered) -> Result<RangeInclusive<u32>> {
         let [first, last] = self.numbers;
         let all = first..=last;
         if let Some(number) = frame {

@@ -64,7 +64,7 @@ class Plugins(ConfigCase):
             image = Image.fromarray(self.frames[number].transpose(1, 2, 0))
             image.save(f"set/rgb-images/{VIDEO}/{number:05}.png")
         write(f"set/labels/{VIDEO}/00002.txt", "2 3 4 20 21\n")
-        write(f"set/labels/{VIDEO}/00006.txt", "2 0 0 1.5 2\n2 8.5 6 25 20\n")
+        write(f"set/labels/{VIDEO}/00006.txt", "2 0 0 1.5 2\n2 13.5 9 18 14\n")
         write("set/list.txt", f"labels/{VIDEO}/00006.txt\nlabels/{VIDEO}/00002.txt\n")
 
     def call(self, plugin, *words, data=FRAMES, status=0, **tables):
@@ -129,7 +129,7 @@ class Plugins(ConfigCase):
                 "images": [{"id": 1, "file_name": f"rgb-images/{VIDEO}/{number:05}.png"}],
                 "annotations": [
                     {"image_id": 1, "category_id": 1, "bbox": it}
-                    for it in ([0, 0, 1.5, 2], [8.5, 6, 16.5, 14])
+                    for it in ([0, 0, 1.5, 2], [13.5, 9, 4.5, 5])
                 ],
                 "categories": [{"id": 1, "name": "ski"}],
             }
@@ -143,7 +143,8 @@ class Plugins(ConfigCase):
                     self.assertFalse(np.array_equal(image[stage + "input"], before))
                     before = image[stage + "input"]
                     np.testing.assert_equal(clip[stage + "input"][:, :, nth], before)
-                    np.testing.assert_equal(clip[stage + "boxes"], image[stage + "boxes"])
+                    boxes = image[stage + "boxes"][:, : image[stage + "labels.lengths"].item()]
+                    np.testing.assert_equal(clip[stage + "boxes"], boxes)
         # The box in the corner is cropped away, and the other keeps its id.
         np.testing.assert_equal(clip[stage + "object_ids"], [[1]])
         for name in ["mixup", "cutmix"]:

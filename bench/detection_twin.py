@@ -63,14 +63,15 @@ class Training:
         for start in cycle(range(0, len(self.samples), self.batch)):
             images, targets = zip(*self.samples[start : start + self.batch], strict=True)
             self.optimizer.zero_grad()
-            sum(self.model(images, targets).values()).backward()
+            losses = self.model(images, targets)
+            torch.autograd.backward(torch.stack(list(losses.values())).sum())
             self.optimizer.step()
             yield len(images)
 
     def speed(self, seconds: float, threads: int, channels_last: bool) -> float:
         torch.set_num_threads(threads)
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.model.to(memory_format=layout)  # type: ignore[call-overload]
+        self.model.to(memory_format=layout)
         self.optimizer.state.clear()
         return time_steps(self.steps(), seconds, lambda: None)
 

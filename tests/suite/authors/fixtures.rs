@@ -26,7 +26,7 @@ fn unpacked(name: &str) -> Project {
 fn a_plugin_of_each_kind_from_contract_0_1_passes_and_trains() {
     let kinds =
         ["dataset", "transform", "sampler", "model", "loss", "graph-loss", "metric", "scheduler"];
-    for name in kinds.into_iter().chain(["c-loss"]) {
+    for name in kinds.into_iter().chain(["c-loss", "graph-transform"]) {
         let project = unpacked(name);
         let facts = project.ask("plugin inspect plugins/old.wasm --json").json();
         assert_eq!(facts["contract"], "0.1.0");

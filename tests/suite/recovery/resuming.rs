@@ -91,14 +91,15 @@ fn unpacked(fixture: &str) -> Project {
         unpack.arg("-xzf").arg(archive).current_dir(project.path("")).status().unwrap().success()
     );
     fs::create_dir(project.path("plugins")).unwrap();
+    // A stored config has whole paths, and a fixture cannot.
+    let table = format!("{:?}", project.path("").canonicalize().unwrap().join("t.csv"));
+    project.write("out/config.toml", project.read("out/config.toml").replace("\"t.csv\"", &table));
     project
 }
 
 #[test]
 fn a_stored_index_opens_and_a_stored_run_takes_the_keys_that_it_now_needs() {
     let project = unpacked("run-format-1-rescan");
-    let data = format!("{:?}", project.path("t.csv").canonicalize().unwrap());
-    project.write("out/config.toml", project.read("out/config.toml").replace("\"t.csv\"", &data));
     project.ask("export out --out weights.safetensors").exited(0);
     let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
     let evaluated = project.ask("eval out --json data.eval.encoding=cp1252").exited(0);
@@ -134,7 +135,7 @@ fn a_run_stored_in_format_1_resumes() {
 
 #[test]
 fn runs_with_frozen_tensors_resume_from_either_format() {
-    for fixture in ["run-format-1-frozen", "run-format-2"] {
+    for fixture in ["run-format-1-frozen", "run-format-2", "run-format-2-adapted"] {
         let project = unpacked(fixture);
         let stored = project.ask("status out --json").json()["summary"]["eval"]["accuracy"].clone();
         let evaluated = project.ask("eval out --json --checkpoint 25").exited(0);

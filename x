@@ -19,8 +19,8 @@ Usage: ./x TASK [ARGS]
   build                      Build target/release/trainer
   run [ARGS]                 Train examples/digits.toml on two ranks; ARGS go to trainer
   faults                     Watch a plugin hang and a rank die, and the weights come out the same
-  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr or
-                             speech-commands
+  data NAME [ARGS]           Make the data of an example: topics, chat, tables, finetune, gpt, detect, ocr,
+                             byol-segformer or speech-commands
   lint                       Run rustfmt, clippy, ruff and mypy, and check the crates' layout
   test                       The quick tier: lint, and the tests that need no root or model download
   test --full                That, and then the slow tier, which is `test --slow`
@@ -38,7 +38,7 @@ Usage: ./x TASK [ARGS]
         fit fit-loading        trainer.fit beside the ONNX route; its workers beside a DataLoader
         fit-start              From the call of fit to the first step, beside torch.compile
   bench families [NAME...]   Capture and check a model of each family of timm, torchvision and transformers
-  bench guides [NAME...]     The results of four guides, beside the usual Python tools
+  bench guides [NAME...]     The results of five guides, beside the usual Python tools
   bench gpu-plan [--json]    Count the launches, bytes and memory of two large steps on a GPU, without one
   bench faults [SECTION...]  Measure recovery: latency, kills, chaos, quiet, memory; see --help
   bench reduce [--ranks N]   Compare the all-reduce with Gloo's, on one machine and over TCP
@@ -204,7 +204,7 @@ test_captures() {
 }
 
 test_fits() {
-    test_package test_fit test_workers test_cuda
+    test_package test_fit test_workers test_cuda test_moving_averages test_copies
 }
 
 test_texts() {

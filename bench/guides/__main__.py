@@ -1,4 +1,4 @@
-"""Runs four guides' configs, and the usual Python tool for each, on the same data."""
+"""Runs five guides, each beside the usual Python tool or a baseline, on the same data."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ from typing import Any
 
 from compare import heading, row
 
+from . import byol
+
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parents[1] / "examples"
 # By table: its label, its metric, and the columns that give the label away.
@@ -22,6 +24,7 @@ TABLES = {
     "diamonds": ("price", "rmse", []),
 }
 SPLITS = 3
+GUIDES = ["topics", "chat", "tables", "recipe", "byol-segformer"]
 
 
 def timed(*words: object, folder: Path = HERE.parent) -> tuple[str, float]:
@@ -96,13 +99,13 @@ def compare_recipe(trainer: Path, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./x bench guides", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="topics, chat, tables or recipe")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(GUIDES))
     parser.add_argument("--trainer", type=Path, required=True)
     parser.add_argument("--scikit-learn", type=Path, required=True, help="a Python that has it")
     args = parser.parse_args()
     trainer = args.trainer.resolve()
-    heading("Guide", "Metric", "trainer", "The usual tool")
-    for name in args.names or ["topics", "chat", "tables", "recipe"]:
+    heading("Guide", "Metric", "trainer", "Beside it")
+    for name in args.names or GUIDES:
         with tempfile.TemporaryDirectory() as folder:
             match name:
                 case "topics":
@@ -113,6 +116,9 @@ def main() -> None:
                     compare_tables(trainer, args.scikit_learn.absolute(), Path(folder))
                 case "recipe":
                     compare_recipe(trainer, Path(folder))
+                case "byol-segformer":
+                    make_data(name)
+                    byol.compare(trainer, EXAMPLES / name, Path(folder))
                 case _:
                     parser.error(f"there is no guide {name!r}")
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from . import docstrings, fashion_mnist, lines, scenes, tables, words
+from . import docstrings, fashion_mnist, lines, scenes, tables, textures, words
 
 COUNTS = {
     "ocr": 8000,
@@ -15,6 +15,7 @@ COUNTS = {
     "chat": 256,
     "tables": 0,
     "speech-commands": 800,
+    "byol-segformer": 4096,
 }
 
 
@@ -48,6 +49,8 @@ def main() -> None:
             tables.write(out)
         case "speech-commands":
             words.write(out, {"train": count, "eval": count // 4})
+        case "byol-segformer":
+            textures.write(out, {"unlabelled": count, "train": count // 16, "eval": count // 8})
         case "gpt":
             # The reference that Python's `help` shows is the one long text that every Python has.
             (out / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")

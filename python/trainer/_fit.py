@@ -14,7 +14,7 @@ import tomli_w
 import torch
 from safetensors import safe_open
 
-from . import _folder, _job
+from . import _copies, _folder, _job
 from ._capture import whole
 from ._capture.cutting import Cut
 from ._prepare import Data, prepare
@@ -46,6 +46,8 @@ def fit(
     resume: bool | None = None,
     overwrite: bool = False,
     plugins: Sequence[str | os.PathLike[str]] = (),
+    profile: bool = False,
+    fixed_copies: Sequence[str] = (),
 ) -> Run:
     """Trains the model, and leaves the weights in it. The same call again resumes.
 
@@ -64,6 +66,9 @@ def fit(
             than the run began with. `False` refuses a folder that holds a run.
         overwrite: Replaces the folder's run.
         plugins: Folders of WebAssembly plugins that the config names.
+        profile: Writes `trace.json` in the run folder.
+        fixed_copies: Submodules that are untrained copies of trained ones and should stay as they
+            are, such as a teacher. One that should move belongs under `model.moving_averages`.
 
     Raises:
         ConfigError: Something was refused before training. `CaptureError` is of this kind.
@@ -78,12 +83,14 @@ def fit(
     script = Path(sys.argv[0]).stem.lstrip("-") or "fit"
     out = Path(Path("runs", script) if out is None else out).resolve()
     flags = [f"--ranks={ranks}", f"--device={device}", *["--overwrite"] * overwrite]
-    flags += [f"--plugins={os.fspath(it)}" for it in plugins]
+    flags += [*["--profile"] * profile, *(f"--plugins={os.fspath(it)}" for it in plugins)]
+    fixed = [fixed_copies] if isinstance(fixed_copies, str) else fixed_copies
     # `torch.compile` only wraps it.
     model = getattr(model, "_orig_mod", model)
 
     with _draft(out, machine) as draft:
         captured, identity = prepare(model, loss, data, settings, draft)
+        _copies.check(captured.task.state, captured.trace, settings.moving_copies, fixed)
         tables = settings.complete(captured, draft, eval_data is not None)
         try:
             (draft / "trainer.toml").write_text(tomli_w.dumps(tables))
@@ -115,7 +122,7 @@ def _announce(captured: whole.Captured, settings: Settings) -> None:
         print(f"the loss runs in Python, on the whole batch, since {captured.loss_problem}")
     if captured.cut == Cut.WHOLE:
         print(f"each batch is one micro-batch, on one rank, since {captured.reason}")
-    elif captured.has_batch_norm and settings.cuts_by_default:
+    elif captured.trace.graph.normalized and settings.cuts_by_default:
         print(
             f"batch norm sees up to {settings.micro_batch} samples at a time; "
             "train.micro_batch sets that"

@@ -57,6 +57,19 @@ class Settings:
     def cuts_by_default(self) -> bool:
         return "micro_batch" not in self.train and self.micro_batch < self.train["batch"]
 
+    @property
+    def moving_copies(self) -> list[str]:
+        """The binary checks the rest of the setting."""
+        averages = self.tables["model"].get("moving_averages", [])
+        if not isinstance(averages, list) or not all(
+            isinstance(it, dict) and isinstance(it.get("copy"), str) for it in averages
+        ):
+            raise ConfigError(
+                "config: model.moving_averages must be a list of dictionaries, "
+                "each with `of`, `copy` and `decay`"
+            )
+        return [it["copy"].rstrip(".") for it in averages]
+
     def sizes_of_micro_batches(self, length: int) -> set[int]:
         sizes = set()
         for batch in {min(self.train["batch"], length), length % self.train["batch"]} - {0}:

@@ -18,17 +18,21 @@ ROOT = Path(__file__).resolve().parents[2]
 STAND_INS = ROOT / "target/tmp/standins"
 
 
+def two_stand_in_gpus():
+    nvidia = Path(sysconfig.get_path("platlib"), "nvidia")
+    subprocess.run([ROOT / "tests/standins/build", nvidia, STAND_INS], check=True)
+    variables = {
+        "LD_LIBRARY_PATH": str(STAND_INS),
+        "TRAINER_CUDA_LIBRARIES": str(STAND_INS),
+        "XDG_CACHE_HOME": str(STAND_INS / "cache"),
+        "STANDIN_DEVICES": "2",
+    }
+    return patch.dict(os.environ, variables)
+
+
 class Cuda(Case):
     def test_it_trains_as_pytorch_does(self):
-        nvidia = Path(sysconfig.get_path("platlib"), "nvidia")
-        subprocess.run([ROOT / "tests/standins/build", nvidia, STAND_INS], check=True)
-        variables = {
-            "LD_LIBRARY_PATH": str(STAND_INS),
-            "TRAINER_CUDA_LIBRARIES": str(STAND_INS),
-            "XDG_CACHE_HOME": str(STAND_INS / "cache"),
-            "STANDIN_DEVICES": "2",
-        }
-        self.enterContext(patch.dict(os.environ, variables))
+        self.enterContext(two_stand_in_gpus())
         for make, loss in [
             (plain, dice),
             (KEPT["clamped weight"], lambda *it: F.cross_entropy(*it, reduction="sum") / 10),

@@ -130,7 +130,7 @@ class Check:
 
     def layout(self, case: Case, value: Value) -> Dependence:
         """With the sizes of this batch."""
-        own = case.analysis.samples[value]
+        own = case.analysis.samples.as_used(value)
         return (
             Rows(own.axis, _at(own.run, case.analysis.trace.symbols(case.batch)))
             if isinstance(own, Rows)

@@ -60,6 +60,20 @@ class Samples:
                 self.known[it] = self.classify(it) or Mixed(it)
         return self.known[value]
 
+    def as_used(self, value: Value) -> Dependence:
+        """Rows that differ by no sample, as a draw's do, lie as do those that they meet."""
+        own = self[value]
+        if not isinstance(own, Rows) or own.run is not None:
+            return own
+        length, derived = self.resolve(value.shape[own.axis]), {value}
+        for other, rows in self.known.items():
+            if isinstance(rows, Rows) and not derived.isdisjoint(other.inputs):
+                if rows.run is None:
+                    derived.add(other)
+                elif self.resolve(other.shape[rows.axis]) == length:
+                    return Rows(own.axis, rows.run)
+        return own
+
     def grows(self, size: Size) -> bool:
         return varies(size) and self.batch in size.free_symbols
 

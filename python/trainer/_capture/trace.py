@@ -173,6 +173,7 @@ def trace(task: Task, example: Batch, is_training: bool) -> Trace:
     with task.state.running(is_training, copied=set()) as tensors:
         storages = _declare(recorder, task.state, tensors)
         slots = _slots(task.state.model, tensors)
+        parameters = dict(task.state.model.named_parameters())
         with functions.tracing():
             try:
                 with tapping(
@@ -194,6 +195,7 @@ def trace(task: Task, example: Batch, is_training: bool) -> Trace:
             except Exception as error:
                 if not made.problems:
                     made.problems.append(_failure(error))
+        made.problems += _replaced(task.state.model, parameters)
     for name, storage in storages.items():
         if storage.first and storage.value:
             made.updates[name] = storage.first, storage.value
@@ -227,6 +229,14 @@ def _slots(
         for key, it in table.items()
         if id(it) in names
     ]
+
+
+def _replaced(model: nn.Module, before: Mapping[str, nn.Parameter]) -> list[Problem]:
+    """The graph would use the new parameter once, and never keep it."""
+    now = dict(model.named_parameters(remove_duplicate=False))
+    what = "`forward` replaces the parameter `{}`; change it in place, with `copy_` under `no_grad`"
+    replaced = [name for name, it in before.items() if now.get(name, it) is not it]
+    return [Problem(NOWHERE, what.format(name)) for name in replaced[:1]]
 
 
 def _note_replacement(

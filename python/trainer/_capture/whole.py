@@ -45,7 +45,8 @@ class Captured:
     loss_problem: Problem | None
     # If the loss scores one class for each sample.
     classes: int | None
-    has_batch_norm: bool
+    # The first one of training.
+    trace: Trace
 
 
 def _traces(task: Task, examples: Examples, is_training: bool) -> list[Trace]:
@@ -184,14 +185,7 @@ def capture(task: Task, examples: Examples, folder: Path) -> Captured:
     output = traces[-1].outputs.get("output")
     is_scored = output is not None and output.shape[1:] == (classes,)
     reason = next((it.reason for it in analyses if it.reason), None)
-    return Captured(
-        task,
-        cut,
-        reason,
-        loss_problem,
-        classes if is_scored else None,
-        bool(first.graph.normalized),
-    )
+    return Captured(task, cut, reason, loss_problem, classes if is_scored else None, first)
 
 
 def _check_modules(model: nn.Module) -> None:

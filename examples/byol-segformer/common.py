@@ -31,9 +31,9 @@ def read_settings(changes: list[str]) -> dict[str, Any]:
         *tables, name = key.split(".")
         if (top := key.partition(".")[0]) not in settings:
             raise SystemExit(f"--set {change}: settings.toml has no `{top}`")
-        table = settings
+        table: Any = settings
         for inner in tables:
-            table = table.setdefault(inner, {})
+            table = table[int(inner)] if isinstance(table, list) else table.setdefault(inner, {})
         try:
             table[name] = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:

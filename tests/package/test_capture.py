@@ -139,6 +139,15 @@ class Kept(Case):
                     model, classified(50), F.cross_entropy, {"epochs": 1, "batch": 40}
                 )
 
+    def test_a_draw_for_each_row_of_two_joined_views_passes_the_check(self):
+        def drop_paths(_, x):
+            views = torch.cat([x, x.sin()])
+            first, second = (views * torch.rand(len(views), 1)).chunk(2)
+            return first - second
+
+        run = self.fit(Between(drop_paths), classified(), loss=F.cross_entropy)
+        self.assertEqual(run.summary["steps"], 2)
+
     def test_the_model_is_left_as_it_was(self):
         model = buffered().eval()
         before = {name: it.clone() for name, it in model.state_dict().items()}

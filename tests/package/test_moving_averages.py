@@ -269,7 +269,7 @@ class Example(ConfigCase):
         pixels = torch.randint(256, (80, 2, 3, 32, 32), dtype=torch.uint8)
         data = [{"first": first.clone(), "second": second.clone()} for first, second in pixels]
 
-        sgd = {"lr": 0.003, "momentum": 0.9}
+        sgd = {"lr": 0.02, "momentum": 0.9}
         config = {
             "model": {"moving_averages": [AVERAGE | {"decay": 0.8}]},
             "optimizer": {"kind": "sgd", **sgd},
@@ -277,8 +277,8 @@ class Example(ConfigCase):
         self.fit(model, data, {"epochs": 1, "batch": 8}, config)
         optimizer = torch.optim.SGD(twin.parameters(), **sgd)
         losses = loop(twin, DataLoader(data, 8), optimizer, cosine(0.8, 10), lambda it: twin(**it))
-        np.testing.assert_allclose(self.losses(), losses, atol=1e-4)
-        torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
+        np.testing.assert_allclose(self.losses(), losses, atol=1e-5, rtol=0)
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)
         name = "projector.3.weight"
         self.assertGreater((model.target.state_dict()[name] - start[name]).abs().max(), 1e-3)
 

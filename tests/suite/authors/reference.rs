@@ -7,8 +7,16 @@ use serde_json::{Value, json};
 
 use crate::support::{Project, assert_has, repository};
 
-const PAGES: [&str; 7] =
-    ["config", "datasets", "experiments", "fit", "standard-plugins", "text", "transforms"];
+const PAGES: [&str; 8] = [
+    "config",
+    "datasets",
+    "experiments",
+    "fit",
+    "moving-averages",
+    "standard-plugins",
+    "text",
+    "transforms",
+];
 const BEGIN: &str = "<!-- keys: ";
 const END: &str = "<!-- end -->";
 

@@ -1,4 +1,4 @@
-"""Runs guides' configs on the same data as the usual Python tool, or as random labels."""
+"""Runs guides, each beside the usual Python tool or a baseline, on the same data."""
 
 import argparse
 import json
@@ -13,6 +13,8 @@ from typing import Any
 
 from compare import heading, row
 
+from . import byol
+
 HERE = Path(__file__).resolve().parent
 EXAMPLES = HERE.parents[1] / "examples"
 # By table: its label, its metric, and the columns that give the label away.
@@ -23,7 +25,7 @@ TABLES = {
 }
 SPLITS = 3
 SEEDS = [1, 2, 3]
-GUIDES = ["topics", "chat", "tables", "recipe", "video-actions"]
+GUIDES = ["topics", "chat", "tables", "recipe", "video-actions", "byol-segformer"]
 
 
 def timed(*words: object, folder: Path = HERE.parent) -> tuple[str, float]:
@@ -121,7 +123,7 @@ def main() -> None:
     parser.add_argument("--scikit-learn", type=Path, required=True, help="a Python that has it")
     args = parser.parse_args()
     trainer = args.trainer.resolve()
-    heading("Guide", "Metric", "trainer", "The usual tool, or random labels")
+    heading("Guide", "Metric", "trainer", "Beside it")
     for name in args.names or GUIDES:
         with tempfile.TemporaryDirectory() as folder:
             match name:
@@ -135,6 +137,9 @@ def main() -> None:
                     compare_recipe(trainer, Path(folder))
                 case "video-actions":
                     compare_labels(trainer, Path(folder))
+                case "byol-segformer":
+                    make_data(name)
+                    byol.compare(trainer, EXAMPLES / name, Path(folder))
                 case _:
                     parser.error(f"there is no guide {name!r}")
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from . import docstrings, fashion_mnist, lines, scenes, tables, videos, words
+from . import docstrings, fashion_mnist, lines, scenes, tables, textures, videos, words
 
 COUNTS = {
     "ocr": 8000,
@@ -17,6 +17,7 @@ COUNTS = {
     "tables": 0,
     "speech-commands": 800,
     "video-actions": 1000,
+    "byol-segformer": 4096,
 }
 
 
@@ -52,6 +53,8 @@ def main() -> None:
             words.write(out, {"train": count, "eval": count // 4})
         case "video-actions":
             videos.write(out, count, count // 5)
+        case "byol-segformer":
+            textures.write(out, {"unlabelled": count, "train": count // 16, "eval": count // 8})
         case "gpt":
             # The reference that Python's `help` shows is the one long text that every Python has.
             (out / "text.txt").write_text("\n".join(topics.values()), encoding="utf-8")

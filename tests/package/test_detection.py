@@ -24,7 +24,7 @@ TERMS = ["loss_objectness", "loss_rpn_box_reg", "loss_classifier", "loss_box_reg
 SCENES = {
     (128, 150): [(1, [10, 20, 60, 70]), (90, [50, 40, 90, 80]), (18, [100, 5, 20, 30])],
     (131, 128): [],
-    (128, 260): [(3, [4, 2, 250, 120]), (3, [30, 30, 4, 70])],
+    (128, 260): [(3, [4, 2, 250, 120]), *((3, [6 * it, 2 * it, 4 + it, 40]) for it in range(40))],
 }
 # With these, nothing is left to chance.
 EVERYTHING = {

@@ -8,7 +8,7 @@ use trainer_executor::Hardware;
 
 #[derive(Args, Clone, Copy)]
 pub struct Compute {
-    /// Processes on this machine, such as one per GPU; the result is the same for any number
+    /// Ranks on this machine, such as one per GPU; the result is the same for any number
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(RANKS))]
     pub ranks: usize,
     /// CPU compute threads per rank [default: the cores, divided among the ranks]

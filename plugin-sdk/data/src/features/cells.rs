@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use trainer_sdk::prelude::*;
 
 use super::Settings;
-use crate::identifiers::is_same_name;
 use crate::labels::{composed, plain_spelling};
 use crate::numbers::is_missing;
 use crate::table::Cell;
@@ -36,13 +35,12 @@ impl Cells {
             );
             ensure!(!settings.has_shape, key = key, "it cannot be combined with `shape`");
         }
-        let mut numbers_of_categories = vec![None; features.len()];
+        let (mut numbers_of_categories, place_of) = (vec![None; features.len()], places(features));
         for (key, names) in
             [("categorical", &settings.categorical), ("embedded", &settings.embedded)]
         {
             for name in names {
-                let place = place_of(name, features);
-                let place = place.ok_or_else(|| {
+                let place = place_of(name).ok_or_else(|| {
                     unknown_column(key, name, features.iter().map(String::as_str))
                 })?;
                 let is_new = numbers_of_categories[place].replace(HashMap::new()).is_none();
@@ -72,8 +70,10 @@ impl Cells {
         match &mut self.numbers_of_categories[place] {
             Some(numbers) => {
                 let next = numbers.len();
-                ensure!(next <= MAX_CATEGORIES, "the column has over {MAX_CATEGORIES} categories");
-                Ok((*numbers.entry(category(cell)).or_insert(next as u32) as f32).into())
+                let number = *numbers.entry(category(cell)).or_insert(next as u32);
+                let fits = numbers.len() <= MAX_CATEGORIES;
+                ensure!(fits, "the column has over {MAX_CATEGORIES} categories");
+                Ok((number as f32).into())
             }
             None if self.allows_gaps && is_missing(cell) => Ok(f32::NAN.into()),
             None => number().map_err(|error| with_advice(error, cell)),
@@ -116,10 +116,14 @@ fn warn_of_spellings(column: &str, values: &[String]) {
     }
 }
 
-/// Case counts only where it tells two features apart.
-pub(super) fn place_of(name: &str, features: &[String]) -> Option<usize> {
-    let exact = features.iter().position(|it| it.trim() == name.trim());
-    exact.or_else(|| features.iter().position(|it| is_same_name(it, name)))
+/// Finds a feature by its name. Case counts only where it tells two features apart.
+pub(super) fn places(features: &[String]) -> impl Fn(&str) -> Option<usize> {
+    let (mut exact, mut loose) = (HashMap::new(), HashMap::new());
+    for (place, name) in features.iter().enumerate().rev() {
+        exact.insert(name.trim(), place);
+        loose.insert(name.trim().to_lowercase(), place);
+    }
+    move |name| exact.get(name.trim()).or_else(|| loose.get(&name.trim().to_lowercase())).copied()
 }
 
 fn with_advice(error: Error, cell: &str) -> Error {
@@ -130,4 +134,14 @@ fn with_advice(error: Error, cell: &str) -> Error {
 /// pandas writes `1.0` for `1` in a column that has gaps.
 fn category(cell: &str) -> String {
     composed(cell.strip_suffix(".0").filter(|whole| whole.parse::<i64>().is_ok()).unwrap_or(cell))
+}
+
+#[test]
+fn a_column_takes_the_most_categories_and_no_more() -> Result<()> {
+    let settings = Settings { categorical: vec!["Town".into()], ..Settings::default() };
+    let mut cells = Cells::new(&["town".into()], &settings)?;
+    let mut read = |nth: usize| cells.read::<f32>(0, &nth.to_string(), || bail!("a category"));
+    (0..MAX_CATEGORIES).chain([0]).try_for_each(|nth| read(nth).map(drop))?;
+    assert!(read(MAX_CATEGORIES).unwrap_err().message.contains("over 262144 categories"));
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use trainer_sdk::host::attributes::{self, ColumnEncoding, ColumnStatistics};
 use trainer_sdk::prelude::*;
 
-use super::cells::place_of;
+use super::cells::places;
 use super::settings::Typical;
 use super::{Missing, Settings, Vocabularies};
 
@@ -110,7 +110,7 @@ pub fn take(
     }
 
     let embedded =
-        BTreeSet::from_iter(settings.embedded.iter().filter_map(|name| place_of(name, names)));
+        BTreeSet::from_iter(settings.embedded.iter().map(String::as_str).filter_map(places(names)));
     let of_features = names.iter().zip(columns).enumerate().map(|(place, (name, mut seen))| {
         let encoding = match vocabularies.get(place) {
             Some(Some(all)) => {

@@ -1,5 +1,7 @@
 //! A frame's file of labels, which has `class x1 y1 x2 y2` on each line.
 
+use std::collections::{HashMap, HashSet};
+
 use trainer_data::excerpt;
 use trainer_data::labels::{MAX_CLASSES, composed, trained};
 use trainer_data::lines::Lines;
@@ -30,12 +32,13 @@ impl<'a> LabelReader<'a> {
             key = "classes",
             "there must be 1 to {MAX_CLASSES}"
         );
-        if let Some(nth) = (0..names.len()).find(|&nth| names[..nth].contains(&names[nth])) {
-            bail!(key = "classes", "`{}` appears twice", names[nth]);
+        let mut seen = HashSet::new();
+        if let Some(name) = names.iter().find(|&name| !seen.insert(name)) {
+            bail!(key = "classes", "`{name}` appears twice");
         }
         let classes = trained(role, LABELS).map_or(&names, |labels| &labels.classes).clone();
-        let numbers =
-            names.iter().map(|name| (name.clone(), classes.iter().position(|it| it == name)));
+        let places: HashMap<_, usize> = classes.iter().zip(0..).collect();
+        let numbers = names.iter().map(|name| (name.clone(), places.get(name).copied()));
         let (numbers, by_folder) = (numbers.collect(), config.classes.is_none());
         Ok(Self { encoding: &config.encoding, numbers, by_folder, classes })
     }

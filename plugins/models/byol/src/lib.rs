@@ -16,7 +16,7 @@ struct Config {
     hidden: usize,
     /// The output width of the projector and the predictor.
     projection: usize,
-    /// The decay of the target network's moving average. It is constant.
+    /// The decay of the target network's moving average. `moving_averages` can schedule it.
     decay: f32,
     /// Builds a classifier instead: the frozen encoder, then batch norm and a linear layer,
     /// `probe`.

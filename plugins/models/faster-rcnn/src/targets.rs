@@ -1,9 +1,14 @@
 //! Matches anchors or proposals to objects, and samples those that the losses are of.
 
+use std::ops::Range;
+
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{BOXES, CROWDS, LABELS};
 
 use crate::boxes::{self, Coder};
+
+/// So many objects are compared with the candidates at a time, which bounds the memory.
+const AT_ONCE: usize = 32;
 
 /// A micro-batch's objects.
 #[derive(Clone, Copy)]
@@ -41,14 +46,21 @@ pub struct Sampled<'g> {
 
 impl<'g> Objects<'g> {
     pub fn of(graph: &'g Graph) -> Result<Self> {
-        // One row more, since a micro-batch may have no object at all.
-        let padded = |name, fill| graph.input(name)?.pad(1, 0, 1, fill);
+        // A micro-batch may have no object at all, and a maximum needs one.
+        let lacking = usize::from(graph.input(LABELS)?.size(1)? == 0);
+        let padded = |name, fill| graph.input(name)?.pad(1, 0, lacking, fill);
         let (boxes, labels) = (padded(BOXES, 0.0)?, padded(LABELS, -1.0)?);
         let mut is_real = (labels.ge(0)? * boxes::shorter_side(boxes)?.gt(0.0))?;
         if graph.has_input(CROWDS) {
             is_real = (is_real * padded(CROWDS, 0.0)?.eq(0))?;
         }
         Ok(Self { boxes, labels, is_real })
+    }
+
+    fn slice(self, range: Range<usize>) -> Result<Self> {
+        let [boxes, labels, is_real] =
+            [self.boxes, self.labels, self.is_real].map(|it| it.slice(1, range.clone()));
+        Ok(Self { boxes: boxes?, labels: labels?, is_real: is_real? })
     }
 
     /// `[images, objects, candidates]`, and 0 for what is no object.
@@ -59,6 +71,24 @@ impl<'g> Objects<'g> {
 }
 
 impl Sampling {
+    /// The masks of the positive candidates, and of the negative ones.
+    fn label<'g>(&self, candidates: Value<'g>, objects: Objects<'g>) -> Result<[Value<'g>; 2]> {
+        let (graph, count) = (candidates.graph(), objects.labels.size(1)?);
+        let (mut best, mut is_positive) = (graph.scalar(0f32)?, graph.scalar(0u8)?);
+        for start in (0..count).step_by(AT_ONCE) {
+            let overlaps =
+                objects.slice(start..count.min(start + AT_ONCE))?.overlaps(candidates)?;
+            best = best.maximum(overlaps.max(&[1]))?;
+            if self.takes_best {
+                let tops = overlaps.max(&[2])?.maximum(f32::MIN_POSITIVE)?.unsqueeze(2)?;
+                is_positive = is_positive.maximum((overlaps - tops)?.max(&[1])?.ge(0.0))?;
+            }
+        }
+        let [high, low] = self.thresholds;
+        let is_positive = is_positive.maximum(best.ge(high.max(f32::MIN_POSITIVE)))?;
+        Ok([is_positive, (best.lt(low)? * is_positive.eq(0))?])
+    }
+
     /// Of candidates `[images, count, 4]`, those in the mask may be taken.
     pub fn sample<'g>(
         &self,
@@ -66,16 +96,9 @@ impl Sampling {
         mask: Value<'g>,
         objects: Objects<'g>,
     ) -> Result<Sampled<'g>> {
-        let (graph, overlaps) = (candidates.graph(), objects.overlaps(candidates)?);
-        let ([high, low], best) = (self.thresholds, overlaps.max(&[1])?);
-        let mut is_positive = best.ge(high.max(f32::MIN_POSITIVE))?;
-        if self.takes_best {
-            let tops = overlaps.max(&[2])?.maximum(f32::MIN_POSITIVE)?.unsqueeze(2)?;
-            is_positive = is_positive.maximum((overlaps - tops)?.max(&[1])?.ge(0.0))?;
-        }
-        let is_negative = (best.lt(low)? * is_positive.eq(0))?;
-
-        let (draws, count) = (graph.uniform(&best.shape())?, self.count.min(best.size(1)?));
+        let (graph, [is_positive, is_negative]) = (mask.graph(), self.label(candidates, objects)?);
+        let (draws, count) =
+            (graph.uniform(&is_positive.shape())?, self.count.min(candidates.size(1)?));
         let draw = |among: Value<'g>, most: usize| {
             (among * mask)?.select(draws, -1.0)?.top_k(1, most.min(count))
         };

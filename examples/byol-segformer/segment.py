@@ -48,14 +48,16 @@ def main() -> None:
     args = parser.parse_args()
     settings = read_settings(args.set)
     torch.manual_seed(settings["seed"])
-    model = Segmenter(SegformerConfig(num_labels=settings["classes"], **settings["encoder"]))
+    config = SegformerConfig(**settings["encoder"])
+    config.num_labels = settings["classes"]
+    model = Segmenter(config)
     if args.encoder:
         if not args.encoder.is_dir():
             parser.error(f"there is no {args.encoder}; pretrain.py makes it")
         pretrained = SegformerModel.from_pretrained(args.encoder)
         model.net.segformer.load_state_dict(pretrained.state_dict())
     # A frozen encoder should drop no paths.
-    model.net.segformer.eval()
+    model.net.segformer.train(False)
     trainer.fit(
         model,
         Scenes(images_of(settings, "train"), **settings["masks"]),

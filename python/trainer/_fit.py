@@ -14,8 +14,8 @@ import tomli_w
 import torch
 from safetensors import safe_open
 
-from . import _copies, _folder, _job
-from ._capture import whole
+from . import _folder, _job
+from ._capture import copies, whole
 from ._capture.cutting import Cut
 from ._prepare import Data, prepare
 from ._settings import Settings
@@ -90,7 +90,7 @@ def fit(
 
     with _draft(out, machine) as draft:
         captured, identity = prepare(model, loss, data, settings, draft)
-        _copies.check(captured.task.state, captured.trace, settings.moving_copies, fixed)
+        copies.check(captured.task.state, captured.trace, settings.moving_copies, fixed)
         tables = settings.complete(captured, draft, eval_data is not None)
         try:
             (draft / "trainer.toml").write_text(tomli_w.dumps(tables))

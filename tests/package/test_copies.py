@@ -100,6 +100,12 @@ class Copies(Case):
                 self.advice(taught(), {"model": {"moving_averages": averages}})[1], left
             )
 
+    def test_a_capture_warns_with_the_line_for_its_config(self):
+        with self.assertWarnsRegex(
+            UserWarning, 'moving_averages = .{ of = "online", copy = "target"'
+        ):
+            trainer.capture(taught(), torch.ones(4, 4), "net")
+
     def test_frozen_layers_of_a_stack_are_no_copies(self):
         layer = block()
         for first in frozen(layer), frozen(block()):

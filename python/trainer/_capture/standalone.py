@@ -11,7 +11,7 @@ import torch
 from .._batches import Tree, map_tensors, size_of, tensors_of, with_tensors
 from .._calling import Convention
 from ..errors import CaptureError, ConfigError
-from . import whole
+from . import copies, whole
 from .cutting import Cut
 from .state import ModelState
 from .trace import Batch, Task
@@ -61,4 +61,5 @@ def capture(model: torch.nn.Module, example_inputs: Tree, path: str | os.PathLik
             )
         for name in WEIGHTS, CONSTANTS, GUARDS, GRAPH:
             shutil.move(Path(draft, name), folder / name)
+    copies.warn(task.state, captured.trace)
     return folder

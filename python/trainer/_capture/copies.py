@@ -1,6 +1,7 @@
 """Finds an untrained copy of a trained module, which may be meant to follow it or to stay fixed."""
 
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
@@ -8,10 +9,13 @@ from difflib import SequenceMatcher
 import torch
 from torch import nn
 
-from ._capture.graph import Value, ancestors
-from ._capture.state import ModelState
-from ._capture.trace import Trace
-from .errors import ConfigError
+from ..errors import ConfigError
+from .graph import Value, ancestors
+from .state import ModelState
+from .trace import Trace
+
+# BYOL's and DINO's.
+_USUAL_DECAY = 0.996
 
 
 def check(state: ModelState, trace: Trace, moving: Sequence[str], fixed: Sequence[str]) -> None:
@@ -19,21 +23,41 @@ def check(state: ModelState, trace: Trace, moving: Sequence[str], fixed: Sequenc
     modules = dict(state.model.named_modules(remove_duplicate=False))
     if unknown := [name for name in fixed if not name or name not in modules]:
         raise ConfigError(f"fixed_copies: the model has no submodule `{unknown[0]}`")
+    if found := _find(state, trace, moving, fixed):
+        averages = [{"of": of, "copy": copy, "decay": _USUAL_DECAY} for copy, of in found.items()]
+        raise ConfigError(
+            f"{_describe(found)}.\n"
+            "  For a moving average, such as a target network, add to `config`:\n"
+            f'    "model": {json.dumps({"moving_averages": averages})}\n'
+            "  For a fixed teacher or reference, pass:\n"
+            f"    fixed_copies={json.dumps([*fixed, *found])}"
+        )
+
+
+def warn(state: ModelState, trace: Trace) -> None:
+    """For a capture whose config is yet to be written."""
+    if found := _find(state, trace, (), ()):
+        averages = ", ".join(
+            f'{{ of = "{of}", copy = "{copy}", decay = {_USUAL_DECAY} }}'
+            for copy, of in found.items()
+        )
+        advice = f"For a moving average, write under [model]: moving_averages = [{averages}]"
+        warnings.warn(f"{_describe(found)}. {advice}", stacklevel=3)
+
+
+def _find(
+    state: ModelState, trace: Trace, moving: Sequence[str], fixed: Sequence[str]
+) -> dict[str, str]:
+    """Each other copy, with its original."""
     search = _Search(state, trace, [*moving, *fixed])
     # Any two new norms are equal, so they count only in a model that has a copy.
-    if not moving and not any(search.copies("", counts_norms=False)):
-        return
-    if not (found := list(search.copies("", counts_norms=True))):
-        return
-    pairs = ", ".join(f"`{copy}` is an untrained copy of `{of}`" for copy, of in found)
-    averages = [{"of": of, "copy": copy, "decay": 0.996} for copy, of in found]
-    raise ConfigError(
-        f"{pairs}, and nothing would move {'it' if len(found) == 1 else 'them'}.\n"
-        "  For a moving average, such as a target network, add to `config`:\n"
-        f'    "model": {json.dumps({"moving_averages": averages})}\n'
-        "  For a fixed teacher or reference, pass:\n"
-        f"    fixed_copies={json.dumps([*fixed, *(copy for copy, _ in found)])}"
-    )
+    has_copy = bool(moving) or any(search.copies("", counts_norms=False))
+    return dict(search.copies("", counts_norms=True)) if has_copy else {}
+
+
+def _describe(found: dict[str, str]) -> str:
+    pairs = ", ".join(f"`{copy}` is an untrained copy of `{of}`" for copy, of in found.items())
+    return f"{pairs}, and nothing would move {'it' if len(found) == 1 else 'them'}"
 
 
 def _is_within(name: str, module: str) -> bool:

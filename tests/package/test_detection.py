@@ -84,9 +84,10 @@ class Detection(ConfigCase):
         }
         self.assertIn("backbone.fpn.inner_blocks.0.weight", former)
         torch.save(former, "former.pth")
-        self.train(self.config(0, weights="former.pth"))
+        keys = {"box_detections_per_img": 150, "box_score_thresh": 0.01}
+        self.train(self.config(0, weights="former.pth", **keys))
         with torch.no_grad():
-            expected = self.twin().eval()(self.images)
+            expected = self.twin(**keys).eval()(self.images)
         for record, theirs in zip(self.predict(), expected, strict=True):
             ours = record["detections"]
             self.assertGreater(len(set(theirs["labels"].tolist())), 3)
@@ -169,7 +170,13 @@ class Detection(ConfigCase):
             )
         self.assertTrue(any(taken < there for taken, there in counts), counts)
 
-    def test_category_ids_must_fit(self):
-        config = self.config(0)
+    def test_what_cannot_work_is_refused(self):
+        config, sampler = (
+            self.config(0),
+            {"plugin": "active", "by": "object", "initial": 1, "add": 1},
+        )
+        self.assert_says(
+            self.train(config | {"sampler": sampler}, status=2), "sampler.by", "hidden"
+        )
         config["data"]["train"]["last_category_id"] = 80
         self.assert_says(self.train(config, status=2), "last_category_id", "the id 90")

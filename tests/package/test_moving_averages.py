@@ -249,6 +249,7 @@ class Configs(ConfigCase):
             ([good | {"over": "2 epochs"}], ["need a decay to end at"]),
             ([good | {"schedule": "step"}], ["moving_averages.0.schedule", "cosine"]),
             ([good | {"copy": ""}], ["needs a name"]),
+            ([good | {"copy": "__metadata__"}], ["cannot be saved"]),
             ([good | {"of": "body"}], ["moving_averages.0", "the model has no `body`; it has `"]),
             ([good, good | {"of": "ema", "copy": "slow"}], ["moving_averages.1.of", "in the copy"]),
             ([good, good], ["in the copy `ema` already"]),

@@ -56,6 +56,8 @@ impl MovingAverage {
                 "`schedule` and `over` need a decay to end at"
             );
             ensure!(!copy.is_empty(), key = &key("copy"), "the copy needs a name");
+            let is_name = copy != "__metadata__" && !copy.split('.').any(str::is_empty);
+            ensure!(is_name, key = &key("copy"), "`{copy}` cannot be saved as a name");
             for (other, MovingAverageSpec { copy: outer, .. }) in specs.iter().enumerate() {
                 if !outer.is_empty() && below(of, outer).is_some() {
                     bail!(

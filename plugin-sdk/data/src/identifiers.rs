@@ -1,5 +1,7 @@
 //! A column of identifiers is a number like any other, and a model would memorise it.
 
+use std::collections::HashSet;
+
 use trainer_sdk::prelude::*;
 
 use crate::{excerpt, unknown_column};
@@ -10,7 +12,7 @@ pub struct Keep(Vec<String>);
 
 impl Keep {
     pub fn has(&self, column: &str) -> bool {
-        self.0.iter().any(|name| is_same_name(name, column))
+        self.0.iter().any(|name| caseless(name) == caseless(column))
     }
 
     #[must_use]
@@ -19,8 +21,8 @@ impl Keep {
     }
 }
 
-pub(crate) fn is_same_name(one: &str, other: &str) -> bool {
-    one.trim().to_lowercase() == other.trim().to_lowercase()
+pub(crate) fn caseless(name: &str) -> String {
+    name.trim().to_lowercase()
 }
 
 /// The features that are named like identifiers, and have had only whole numbers so far.
@@ -30,11 +32,15 @@ pub struct Identifiers(Vec<(usize, String)>);
 impl Identifiers {
     /// `features` are a training set's.
     pub fn new(features: &[String], keep: &Keep) -> Result<Self> {
-        let is_feature = |name: &String| features.iter().any(|it| is_same_name(name, it));
-        if let Some(name) = keep.0.iter().find(|name| !is_feature(name)) {
+        let [all, kept]: [HashSet<_>; 2] =
+            [features, &keep.0].map(|names| names.iter().map(|it| caseless(it)).collect());
+        if let Some(name) = keep.0.iter().find(|name| !all.contains(&caseless(name))) {
             return Err(unknown_column("keep", name, features.iter().map(String::as_str)));
         }
-        let named = features.iter().enumerate().filter(|(_, it)| is_id(it.trim()) && !keep.has(it));
+        let named = features
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| is_id(it.trim()) && !kept.contains(&caseless(it)));
         Ok(Self(named.map(|(place, name)| (place, name.clone())).collect()))
     }
 

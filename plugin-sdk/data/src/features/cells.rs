@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use trainer_sdk::prelude::*;
 
 use super::Settings;
+use crate::identifiers::caseless;
 use crate::labels::{composed, plain_spelling};
 use crate::numbers::is_missing;
 use crate::table::Cell;
@@ -121,9 +122,9 @@ pub(super) fn places(features: &[String]) -> impl Fn(&str) -> Option<usize> {
     let (mut exact, mut loose) = (HashMap::new(), HashMap::new());
     for (place, name) in features.iter().enumerate().rev() {
         exact.insert(name.trim(), place);
-        loose.insert(name.trim().to_lowercase(), place);
+        loose.insert(caseless(name), place);
     }
-    move |name| exact.get(name.trim()).or_else(|| loose.get(&name.trim().to_lowercase())).copied()
+    move |name| exact.get(name.trim()).or_else(|| loose.get(&caseless(name))).copied()
 }
 
 fn with_advice(error: Error, cell: &str) -> Error {

@@ -16,8 +16,7 @@ const MAX_CANDIDATES: usize = 1000;
 struct Config {
     /// Predictions with a lower score are dropped, as are all but an image's best 1,000.
     min_score: f32,
-    /// The IoU threshold of NMS, above which the weaker of two boxes of one class is dropped. A
-    /// model's own `detections` do not go through it.
+    /// The IoU threshold of NMS, above which the weaker of two boxes of one class is dropped.
     nms: f64,
     /// The most detections in an image, up to 100.
     max_detections: usize,
@@ -105,7 +104,7 @@ fn truths(batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Truth>> {
 type Found = (usize, f32, Rectangle);
 
 impl Map {
-    /// The best first, of a model that has done its own NMS.
+    /// The best first, of a model that has done its own NMS. Its keys have chosen them, so all stay.
     fn finished(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
         let (labels, scores) =
             (row::<i64>(batch, FOUND_LABELS, sample)?, row::<f32>(batch, FOUND_SCORES, sample)?);
@@ -118,12 +117,11 @@ impl Map {
         for ((&label, &score), &corners) in labels.iter().zip(scores).zip(boxes) {
             ensure!(label < self.classes.len() as i64, "`{FOUND_LABELS}` has a class {label}");
             let bbox = rectangle(frame.undo(corners));
-            if label >= 0 && score > self.config.min_score && bbox.iter().all(|it| it.is_finite()) {
+            if label >= 0 && score.is_finite() && bbox.iter().all(|it| it.is_finite()) {
                 found.push((label as usize, score, bbox));
             }
         }
         found.sort_by(|a, b| b.1.total_cmp(&a.1));
-        found.truncate(self.config.max_detections);
         Ok(found)
     }
 

@@ -7,6 +7,8 @@ use trainer_sdk::host;
 
 use crate::{Detection, Rectangle, Truth};
 
+/// Of one class in one image, as COCO's `maxDets`.
+const MOST_SCORED: usize = 100;
 const OVERLAPS: usize = 10;
 const RECALLS: usize = 101;
 /// Of all objects, then the small, the medium and the large.
@@ -52,7 +54,8 @@ impl Accumulator {
         detections.iter().for_each(|it| by_class.entry(it.index).or_default().0.push(it));
         truths.iter().for_each(|it| by_class.entry(it.index).or_default().1.push(it));
         for (class, (detections, truths)) in by_class {
-            self.0.entry(class).or_default().add(&detections, &truths);
+            let best = &detections[..detections.len().min(MOST_SCORED)];
+            self.0.entry(class).or_default().add(best, &truths);
         }
     }
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import warnings
 
 import torch
 from torch import nn
@@ -61,6 +62,14 @@ class Copies(Case):
         moving, fixed = re.findall(r'(?:"model": |fixed_copies=)(.*)', str(caught.exception))
         return json.loads(moving), json.loads(fixed)
 
+    def found_by_capture(self, model):
+        """The pairs in its warning."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            trainer.capture(model, classified().tensors[0], "net")
+        return re.findall(
+            r'of = "(.*?)", copy = "(.*?)"', "".join(str(it.message) for it in caught)
+        )
+
     def test_each_line_of_the_refusal_does_what_it_says(self):
         model = taught()
         first, (moving, fixed) = copy.deepcopy(model.target.state_dict()), self.advice(model)
@@ -87,7 +96,7 @@ class Copies(Case):
             ),
         ]:
             with self.subTest(name):
-                found = [(it["of"], it["copy"]) for it in self.advice(model)[0]["moving_averages"]]
+                found = self.found_by_capture(model)
                 self.assertEqual(found, [(f"online{it}", f"target{it}") for it in parts])
 
     def test_a_setting_that_misses_some_of_it_is_refused(self):
@@ -100,23 +109,16 @@ class Copies(Case):
                 self.advice(taught(), {"model": {"moving_averages": averages}})[1], left
             )
 
-    def test_a_capture_warns_with_the_line_for_its_config(self):
-        with self.assertWarnsRegex(
-            UserWarning, 'moving_averages = .{ of = "online", copy = "target"'
-        ):
-            trainer.capture(taught(), torch.ones(4, 4), "net")
-
     def test_frozen_layers_of_a_stack_are_no_copies(self):
         layer = block()
         for first in frozen(layer), frozen(block()):
             model = Between(lambda it, x: it.layers(x), layers=nn.Sequential(first, layer))
-            self.assert_trains_as_pytorch(model, classified(), F.cross_entropy)
+            self.assertEqual(self.found_by_capture(model), [])
 
     def test_an_update_in_forward_works_or_is_refused(self):
-        for update in assigned, loaded:
-            with self.subTest(update.__name__):
-                self.assert_trains_as_pytorch(taught(update), classified(), F.cross_entropy)
+        self.assert_trains_as_pytorch(taught(assigned), classified(), F.cross_entropy)
+        self.assertEqual(self.found_by_capture(taught(loaded)), [])
         for update in replaced, copied_again:
             words = "`forward` replaces the parameter `target.0.weight`"
             with self.subTest(update.__name__), self.refused(trainer.CaptureError, words):
-                self.train(taught(update))
+                self.found_by_capture(taught(update))

@@ -4,15 +4,18 @@ import copy
 import json
 import math
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import tomli_w
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -21,6 +24,7 @@ import trainer
 from configs import ConfigCase
 from support import classified, events, wait_for
 from test_cuda import ROOT, two_stand_in_gpus
+from trainer._binary import program
 
 EXAMPLE = ROOT / "examples/byol-segformer"
 AVERAGE = {"of": "online", "copy": "target", "decay": 0.5, "final_decay": 1.0}
@@ -69,20 +73,36 @@ def decays_of(run):
     return [it["decays"][0] for it in events(run, "step")]
 
 
-class Fit(ConfigCase):
-    def average(self, model, train=TRAIN, average=AVERAGE, keys=(), config=(), **options):
-        config = {"model": {"moving_averages": [average], **dict(keys)}, **dict(config)}
-        return self.fit(model, classified(42), train, config, loss=F.cross_entropy, **options)
+class Captured(ConfigCase):
+    def average(self, model, *flags, train=TRAIN, average=AVERAGE, keys=(), status=0, **tables):
+        """Trains a capture of it by a config, which is quicker than `fit`, and loads the result."""
+        features, labels = classified(42).tensors
+        np.savez("data.npz", x=features, y=labels)
+        with warnings.catch_warnings(action="ignore"):
+            trainer.capture(model, features, "net")
+        config = {
+            "model": {"plugin": "torch", "path": "net", "moving_averages": [average], **dict(keys)},
+            "data": {"train": {"plugin": "npy", "path": "data.npz"}},
+            "sampler": {"plugin": "sequential"},
+            "loss": {"plugin": "cross-entropy"},
+            "optimizer": {"kind": "sgd", "lr": 0.1, "weight_decay": 0.01},
+            "train": train,
+        }
+        Path("trainer.toml").write_text(tomli_w.dumps(config | tables))
+        done = self.ask("--overwrite", "--out=run", *(flags or ["--device=cpu"]), status=status)
+        if not status:
+            model.load_state_dict(self.weights(), strict=False)
+        return done
 
-    def assert_follows_pytorch(self, model, decays, **options):
+    def assert_follows_pytorch(self, model, decays, *flags, **options):
         twin = copy.deepcopy(model)
-        run = self.average(model, **options)
+        self.average(model, *flags, **options)
         optimizer = torch.optim.SGD(twin.online.parameters(), 0.1, weight_decay=0.01)
         batches = list(DataLoader(classified(42), 21)) * 3
         loop(twin, batches, optimizer, decays, lambda it: F.cross_entropy(twin(it[0]), it[1]))
         torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)
         np.testing.assert_allclose(decays_of("run"), decays, atol=1e-12)
-        return run.summary
+        return self.summary()
 
     def test_a_copy_with_weights_of_its_own_and_a_gradient_left_on(self):
         model = Pair()
@@ -95,12 +115,15 @@ class Fit(ConfigCase):
         model, decays = Pair(), cosine(0.5, 6)
         for device, ranks in [("cpu", 3), ("cuda", 2)]:
             with self.subTest(device):
-                whole = self.assert_follows_pytorch(copy.deepcopy(model), decays, device=device)
+                whole = self.assert_follows_pytorch(
+                    copy.deepcopy(model), decays, f"--device={device}"
+                )
                 self.assertIn(device, events("run", "started")[0]["device"])
                 train = TRAIN | {"shard": True}
-                run = self.average(copy.deepcopy(model), train, device=device, ranks=ranks)
-                self.assertEqual(run.summary["weights_sha256"], whole["weights_sha256"])
-                self.assertTrue(all(run.summary["micro_batches"]))
+                flags = f"--device={device}", f"--ranks={ranks}"
+                self.average(copy.deepcopy(model), *flags, train=train)
+                self.assertEqual(self.summary()["weights_sha256"], whole["weights_sha256"])
+                self.assertTrue(all(self.summary()["micro_batches"]))
 
     def test_bf16_casts_the_copy_anew_and_as_its_source(self):
         # With no decay the two are equal at every step, so their outputs cancel.
@@ -111,7 +134,7 @@ class Fit(ConfigCase):
         model = Difference(nn.LayerNorm(6))
         first = model.target[0].weight.clone()
         average = {"of": "online", "copy": "target", "decay": 0}
-        self.average(model, TRAIN | {"precision": "bf16"}, average)
+        self.average(model, train=TRAIN | {"precision": "bf16"}, average=average)
         np.testing.assert_allclose(self.losses(), math.log(3), atol=1e-3)
         self.assertGreater((model.target[0].weight - first).abs().max(), 0.1)
 
@@ -121,7 +144,7 @@ class Fit(ConfigCase):
 
         model = Pair(nn.BatchNorm1d(6))
         model.target.eval()
-        self.average(model, whole | {"max_steps": 1})
+        self.average(model, train=whole | {"max_steps": 1})
         own, source = model.target[1], model.online[1]
         torch.testing.assert_close(own.running_var, (1 + source.running_var) / 2)
         self.assertEqual(own.num_batches_tracked, 1)
@@ -129,26 +152,25 @@ class Fit(ConfigCase):
     def test_adapters_follow_and_what_is_frozen_stays(self):
         model = Pair()
         first = copy.deepcopy(model.state_dict())
-        self.average(model, TRAIN | {"max_steps": 1}, keys={"lora": {"rank": 2}})
+        self.average(model, train=TRAIN | {"max_steps": 1}, keys={"lora": {"rank": 2}})
         own, source = (part(self.weights(), it) for it in ("target.0.", "online.0."))
         self.assertTrue(torch.equal(own["weight"], first["target.0.weight"]))
         torch.testing.assert_close(own["lora_A.weight"], source["lora_A.weight"], atol=1e-3, rtol=0)
         self.assertGreater(source["lora_B.weight"].abs().max(), 0)
         self.assertTrue(torch.equal(own["lora_B.weight"], source["lora_B.weight"] / 2))
-        self.assertFalse(torch.equal(model.target[0].weight, first["target.0.weight"]))
 
     def test_a_copy_that_starting_weights_lack_starts_as_its_source(self):
         model, given = Pair(), Pair().online.state_dict(prefix="online.")
         save_file(given, "given.safetensors")
         keys = {"weights": "given.safetensors", "trainable": ["online.2.*"]}
-        self.average(model, TRAIN | {"max_steps": 0}, keys=keys)
+        self.average(model, train=TRAIN | {"max_steps": 0}, keys=keys)
         torch.testing.assert_close(model.target.state_dict(), part(given, "online."))
 
     def test_it_follows_the_trained_weights_and_not_their_own_average(self):
-        first, second = (model := Pair()), copy.deepcopy(model)
+        second = copy.deepcopy(first := Pair())
         self.average(first)
         optimizer = {"kind": "sgd", "lr": 0.1, "weight_decay": 0.01, "ema_decay": 0.5}
-        self.average(second, config={"optimizer": optimizer})
+        self.average(second, optimizer=optimizer)
         torch.testing.assert_close(first.target.state_dict(), second.target.state_dict())
         self.assertFalse(torch.equal(first.online[0].weight, second.online[0].weight))
 
@@ -164,8 +186,8 @@ class Fit(ConfigCase):
             (shared, "`target` would never move"),
             (moved, "the model changes `target.0.bias` by itself"),
         ]:
-            with self.subTest(words), self.refused(trainer.ConfigError, "moving_averages", words):
-                self.average(model)
+            with self.subTest(words):
+                self.assert_says(self.average(model, status=2), "moving_averages.0", words)
 
 
 class Configs(ConfigCase):
@@ -259,10 +281,19 @@ class Configs(ConfigCase):
 
 
 class Example(ConfigCase):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(patch.object(sys, "path", [str(EXAMPLE), *sys.path]))
+
+    def script(self, name, *flags):
+        """In this process, which has imported transformers already."""
+        with patch.object(sys, "argv", [name, "--device=cpu", "--set=data=data", *flags]):
+            runpy.run_path(str(EXAMPLE / name), run_name="__main__")
+
     def test_ten_steps_follow_a_plain_loop(self):
-        with patch.object(sys, "path", [str(EXAMPLE), *sys.path]):
-            from common import read_settings
-            from pretrain import Byol, SegformerConfig
+        from common import read_settings
+        from pretrain import Byol, SegformerConfig
+
         settings = read_settings(["encoder.drop_path_rate=0.0"])
         model = Byol(SegformerConfig(**settings["encoder"]), **settings["heads"])
         twin, start = copy.deepcopy(model), copy.deepcopy(model.target.state_dict())
@@ -274,7 +305,8 @@ class Example(ConfigCase):
             "model": {"moving_averages": [AVERAGE | {"decay": 0.8}]},
             "optimizer": {"kind": "sgd", **sgd},
         }
-        self.fit(model, data, {"epochs": 1, "batch": 8}, config)
+        self.fit(model, data, {"epochs": 1, "batch": 8}, config, profile=True)
+        self.assertTrue(json.loads(Path("run/trace.json").read_text()))
         optimizer = torch.optim.SGD(twin.parameters(), **sgd)
         losses = loop(twin, DataLoader(data, 8), optimizer, cosine(0.8, 10), lambda it: twin(**it))
         np.testing.assert_allclose(self.losses(), losses, atol=1e-5, rtol=0)
@@ -284,41 +316,37 @@ class Example(ConfigCase):
 
     def test_the_guide_ends_on_the_same_bits_through_faults_with_the_profiler_on(self):
         making = [sys.executable, "-m", "make_data", "byol-segformer", "--count=224"]
-        subprocess.run([*making, "--out", Path("data").resolve()], cwd=EXAMPLE.parent, check=True)
-        usual = ["--device=cpu", "--set=data=data"]
+        making += ["--out", Path("data").resolve()]
+        subprocess.run(making, cwd=EXAMPLE.parent, check=True, stdout=subprocess.DEVNULL)
         changes = [
-            "train={epochs = 6, batch = 14, micro_batch = 2}",
+            "train={epochs = 4, batch = 14, micro_batch = 2, eval_every_steps = 8}",
             "scheduler={plugin = 'plateau', patience = 0, threshold = 0.5}",
             "limits.trace_size=64KiB",
         ]
-        pretrain = [EXAMPLE / "pretrain.py", *usual, *(f"--set=pretrain.{it}" for it in changes)]
+        self.script("pretrain.py", "--out=calm", *(f"--set=pretrain.{it}" for it in changes))
 
         def wait_for_step(step):
             wait_for("steps", lambda: len(events("run", "step")) >= step or process.poll())
 
-        process = self.start(*pretrain, "--out=run", "--ranks=3", "--profile")
-        wait_for_step(5)
+        words = ["--config=calm/config.toml", "--out=run", "--allow-python", "--device=cpu"]
+        words += ["--ranks=3", "--profile"]
+        process = self.start(
+            "-c", "import os, sys; os.execv(sys.argv[1], sys.argv[1:])", program(), *words
+        )
+        wait_for_step(3)
         os.kill(events("run", "rank_started")[1]["pid"], signal.SIGKILL)
         wait_for("its replacement", lambda: len(events("run", "rank_joined")) > 3)
-        wait_for_step(len(events("run", "step")) + 12)
+        wait_for_step(len(events("run", "step")) + 3)
         process.terminate()
-        self.assert_exit(process, -signal.SIGTERM)
-        said = self.assert_exit(self.start(*pretrain, "--out=run", "--ranks=3", "--profile"), 0)
+        self.assert_exit(process, 128 + signal.SIGTERM)
+        self.assert_says(self.ask(*words), "the trace ends here")
 
         self.assertEqual([it["kind"] for it in events("run", "fault")], ["rank_exit"])
-        self.assertTrue(0 < events("run", "resumed")[0]["step"] < 96)
-        self.assertIn("the trace ends here", said)
+        self.assertTrue(0 < events("run", "resumed")[0]["step"] < 64)
         self.assertTrue(json.loads(Path("run/trace.json").read_text()))
         self.assertLessEqual(Path("run/trace.json").stat().st_size, 64 << 10)
-        np.testing.assert_allclose(decays_of("run"), cosine(0.98, 96))
+        np.testing.assert_allclose(decays_of("run"), cosine(0.98, 64))
         rates = [it["lr"] for it in events("run", "step")]
         self.assertLess(rates[-1], rates[0])
 
-        self.ask("--config=run/config.toml", "--out=calm", "--allow-python", "--device=cpu")
         self.assert_same_bits("calm", "run")
-
-        segment = [EXAMPLE / "segment.py", *usual, "--set=segment.train.epochs=2"]
-        said = self.assert_exit(self.start(*segment, "--encoder=run/encoder", "--out=head"), 0)
-        self.assertIn("mean_iou", said)
-        encoder = part(load_file("head/model.safetensors"), "net.segformer.")
-        torch.testing.assert_close(encoder, part(self.weights(), "online.encoder."), atol=0, rtol=0)

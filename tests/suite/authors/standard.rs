@@ -15,7 +15,7 @@ const ON_FILES: [(&str, &[&str]); 4] = [
 ];
 
 type Workload = (fn() -> Example, &'static [&'static str]);
-const IN_WORKLOADS: [Workload; 6] = [
+const IN_WORKLOADS: [Workload; 7] = [
     (Example::active_learning, &["active", "idx"]),
     (Example::byol, &["byol"]),
     (Example::detect, &["coco", "detector", "map"]),

@@ -6,6 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 readonly venv=$PWD/target/tools/python
 readonly trainer=${CARGO_TARGET_DIR:-target}/release/trainer
 readonly example_plugins=target/example-plugins
+readonly cargo_fuzz_version=0.13.2
 # Every task builds with the same flags, so that they share one build of wasmtime.
 readonly shared=(--release --locked --workspace)
 readonly published=(--package trainer-core --package trainer-sdk)
@@ -26,6 +27,8 @@ Usage: ./x TASK [ARGS]
   test --full                That, and then the slow tier, which is `test --slow`
   test ARGS                  Run cargo test ARGS
   test --python NAME...      Run modules of tests/package, such as test_fit
+  fuzz [TARGET...]           Fuzz the host's parsers: graph, pickle, safetensors, checkpoint, messages; with none, all
+       [--seconds N]           How long each runs, by default 600
   bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
@@ -129,6 +132,7 @@ lint_python() {
 lint_rust() {
     need_rust_linters
     cargo fmt --all --check
+    cargo fmt --manifest-path fuzz/Cargo.toml --check
     rustfmt --check --edition 2024 examples/speech-commands/src/lib.rs tests/guests/*.rs
     cargo clippy "${shared[@]}" --all-targets -- -D warnings
     RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps "${published[@]}"
@@ -259,6 +263,33 @@ test_sdks() {
     tar -tf "$folder"/package/trainer-sdk-*.crate --wildcards '*/wit/worlds.wit'
 }
 
+task_fuzz() {
+    local seconds=600 targets=() target tool=target/tools/cargo-fuzz-$cargo_fuzz_version
+    while (($# > 0)); do
+        if [[ $1 == --seconds ]]; then seconds=${2:?a number must follow --seconds} && shift; else targets+=("$1"); fi
+        shift
+    done
+    ((${#targets[@]} > 0)) || targets=(graph pickle safetensors checkpoint messages)
+    [[ -x $tool/bin/cargo-fuzz ]] || cargo install --locked --debug --root "$tool" "cargo-fuzz@$cargo_fuzz_version"
+    for target in "${targets[@]}"; do
+        fuzz_one "$tool/bin/cargo-fuzz" "$target" "$seconds"
+    done
+}
+
+fuzz_one() (
+    local folder=$PWD/target/fuzz/$2 build=(--fuzz-dir fuzz --dev --sanitizer none --target-dir target/fuzz/build)
+    if [[ $2 == messages ]]; then
+        build+=(--features messages)
+        export CARGO_PROFILE_DEV_OPT_LEVEL=0
+    fi
+    "$1" build "${build[@]}" "$2"
+    rm -rf "$folder/scratch"
+    mkdir -p "$folder"/{corpus,findings,scratch}
+    TMPDIR=$folder/scratch TRAINER_FUZZ_SEEDS=$folder/corpus "target/fuzz/build/$(rustc --print host-tuple)/debug/$2" \
+        "$folder/corpus" -artifact_prefix="$folder/findings/" -max_total_time="$3" -max_len=8192 -timeout=30 \
+        -rss_limit_mb=2048 -malloc_limit_mb=256 -entropic_scale_per_exec_time=1 -print_funcs=0 -print_final_stats=1
+)
+
 task_docs() {
     TRAINER_WRITE_DOCS=1 cargo test "${shared[@]}" --test suite the_manual_has_every_key
 }
@@ -332,7 +363,7 @@ task_dist() {
 }
 
 case ${1:-help} in
-    build | run | faults | data | lint | test | bench | gpu-kit | docs | dist) "task_$1" "${@:2}" ;;
+    build | run | faults | data | lint | test | fuzz | bench | gpu-kit | docs | dist) "task_$1" "${@:2}" ;;
     help | -h | --help) usage ;;
     *)
         usage >&2

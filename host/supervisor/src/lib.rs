@@ -22,5 +22,5 @@ mod sent_orders;
 mod signals;
 
 pub use args::{MachinesArgs, TrainArgs};
-pub use cluster::Launch;
+pub use cluster::{Fingerprint, Frame, Launch, ToAgent, ToCoordinator};
 pub use job::main;

@@ -10,5 +10,6 @@ mod nodes;
 
 pub use fingerprint::Fingerprint;
 pub use launch::Launch;
-pub use messages::ExitReason;
+pub use link::Frame;
+pub use messages::{ExitReason, ToAgent, ToCoordinator};
 pub use nodes::{Cluster, Incoming, NodeEvent};

@@ -27,8 +27,8 @@ Usage: ./x TASK [ARGS]
   test --full                That, and then the slow tier, which is `test --slow`
   test ARGS                  Run cargo test ARGS
   test --python NAME...      Run modules of tests/package, such as test_fit
-  fuzz [TARGET...]           Fuzz the host's parsers: graph, pickle, safetensors, checkpoint, messages; with none, all
-       [--seconds N]           How long each runs, by default 600
+  fuzz [TARGET...]           Fuzz the host's parsers: graph, pickle, safetensors, checkpoint, reports, messages
+       [--seconds N]           How long each runs; by default all do, for 600
   bench [PART...]            Measure these parts; with none, all of them and the all-reduce. See --help
         mlp cnn resnet18 gpt   Speed, memory and GFLOP/s beside PyTorch
         loading launch         Loading beside a DataLoader; the time to a first step beside torchrun
@@ -269,7 +269,7 @@ task_fuzz() {
         if [[ $1 == --seconds ]]; then seconds=${2:?a number must follow --seconds} && shift; else targets+=("$1"); fi
         shift
     done
-    ((${#targets[@]} > 0)) || targets=(graph pickle safetensors checkpoint messages)
+    ((${#targets[@]} > 0)) || targets=(graph pickle safetensors checkpoint reports messages)
     [[ -x $tool/bin/cargo-fuzz ]] || cargo install --locked --debug --root "$tool" "cargo-fuzz@$cargo_fuzz_version"
     for target in "${targets[@]}"; do
         fuzz_one "$tool/bin/cargo-fuzz" "$target" "$seconds"

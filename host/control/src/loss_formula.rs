@@ -16,8 +16,9 @@ impl EvalTotals {
     pub fn add(&mut self, pass: &Pass) {
         self.totals.resize(self.totals.len().max(pass.totals.len()), 0.0);
         self.totals.iter_mut().zip(&pass.totals).for_each(|(sum, &part)| *sum += f64::from(part));
-        for (&pair, count) in &pass.confusion {
-            *self.confusion.entry(pair).or_default() += count;
+        for (&pair, &count) in &pass.confusion {
+            let sum = self.confusion.entry(pair).or_default();
+            *sum = sum.saturating_add(count);
         }
     }
 
@@ -68,4 +69,12 @@ impl LossFormula {
             })
             .collect()
     }
+}
+
+#[test]
+fn counts_of_confusion_stop_at_the_largest_number() {
+    let pass = Pass { confusion: [([0, 1], u64::MAX)].into(), ..Pass::default() };
+    let mut totals = EvalTotals::default();
+    (0..2).for_each(|_| totals.add(&pass));
+    assert_eq!(totals.confusion, pass.confusion);
 }

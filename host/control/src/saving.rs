@@ -94,7 +94,8 @@ impl Saving {
     }
 
     pub fn on_verified(&mut self, now: Duration, cost: Duration) {
-        self.verify_at = now + (cost * VERIFY_SHARE).clamp(VERIFY_EVERY, VERIFY_AT_LEAST);
+        self.verify_at =
+            now + cost.saturating_mul(VERIFY_SHARE).clamp(VERIFY_EVERY, VERIFY_AT_LEAST);
     }
 
     /// The work after a rollback is redone, and requests its checkpoints again.
@@ -115,4 +116,12 @@ impl Saving {
             CheckpointReason::Fault => true,
         }
     }
+}
+
+#[test]
+fn a_verification_of_any_cost_is_followed_by_another() {
+    let mut saving = Saving::new(SavePolicy::default());
+    saving.on_verified(Duration::ZERO, Duration::MAX);
+    assert_eq!(saving.due(VERIFY_AT_LEAST / 2, true), None);
+    assert_eq!(saving.due(VERIFY_AT_LEAST, true), Some(Vec::new()));
 }

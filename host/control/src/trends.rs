@@ -39,7 +39,7 @@ impl Growth {
             None => self.level = usage.resident,
         }
         let first = self.first.as_ref()?;
-        if usage.resident < self.level + LEAST_RISE.max(self.level / 4) {
+        if usage.resident.saturating_sub(self.level) < LEAST_RISE.max(self.level / 4) {
             return None;
         }
         (self.level, self.rises) = (usage.resident, self.rises + 1);
@@ -78,7 +78,7 @@ impl Paces {
     ) -> Option<(usize, String)> {
         for (rank, busy, samples) in step.filter(|&(.., samples)| samples > 0) {
             let pace = self.ranks.entry(rank).or_default();
-            (pace.busy, pace.samples) = (pace.busy + busy, pace.samples + samples);
+            (pace.busy, pace.samples) = (pace.busy.saturating_add(busy), pace.samples + samples);
         }
         self.steps += 1;
         if self.steps < WINDOW_STEPS || self.ranks.values().all(|pace| pace.busy < WINDOW) {
@@ -106,5 +106,28 @@ impl Paces {
             }
         }
         warning
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_stays_at_the_largest_number_is_not_growing() {
+        let mut growth = Growth { has_stepped: true, ..Growth::default() };
+        let usage = Usage {
+            resident: u64::MAX,
+            planned: 0,
+            owners: [("a plugin".into(), u64::MAX)].into(),
+        };
+        assert!((0..5).all(|_| growth.note(&usage).is_none()));
+    }
+
+    #[test]
+    fn a_rank_that_reports_the_longest_time_is_slow() {
+        let (mut paces, step) = (Paces::default(), [(0, WINDOW, 1), (1, Duration::MAX, 1)]);
+        let named = (0..WINDOW_STEPS * SLOW_WINDOWS).filter_map(|_| paces.note(step.into_iter()));
+        assert!(named.map(|(rank, _)| rank).eq([1]));
     }
 }

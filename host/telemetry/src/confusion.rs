@@ -14,8 +14,9 @@ pub fn confusion_matrix(
     names: &[String],
 ) -> Confusion {
     let mut seen = BTreeMap::<usize, u64>::new();
-    for (pair, count) in confusion {
-        pair.iter().for_each(|&class| *seen.entry(class).or_default() += count);
+    for (class, count) in confusion.iter().flat_map(|(pair, &count)| pair.map(|it| (it, count))) {
+        let sum = seen.entry(class).or_default();
+        *sum = sum.saturating_add(count);
     }
     let mut shown: Vec<_> = seen.keys().copied().collect();
     shown.sort_by_key(|class| Reverse(seen[class]));
@@ -36,4 +37,11 @@ pub fn confusion_matrix(
         counts,
         omitted: (seen.len() - shown.len()) as u64,
     }
+}
+
+#[test]
+fn a_class_with_the_largest_count_is_shown() {
+    let others = (1..=CONFUSED_CLASSES).map(|class| ([class, class], 1));
+    let matrix = confusion_matrix(0, &others.chain([([0, 0], 1 << 63)]).collect(), &[]);
+    assert_eq!((matrix.counts[0][0], matrix.omitted), (1 << 63, 1));
 }

@@ -22,6 +22,8 @@ use crate::tensors::{Contents, Floats, ReadState};
 /// first.
 const FORMATS: [u32; 2] = [1, 2];
 pub(crate) const FROZEN: &str = "frozen.safetensors";
+/// A run can count on from here without overflow.
+const MOST_STEPS: u64 = i64::MAX as u64;
 
 /// These two keep their names and the `format` key in every format.
 pub(crate) const SUMS: &str = "SHA256SUMS";
@@ -308,6 +310,9 @@ impl Saved {
             manifest;
         if !plan.as_ref().map_or(step == 0, |plan| position <= plan.length && step > 0) {
             return Err(unfit(MANIFEST, "its position is outside its epoch"));
+        }
+        if [step, epoch].iter().chain(&manifest.skipped_steps).any(|&count| count > MOST_STEPS) {
+            return Err(unfit(MANIFEST, "it counts more steps or epochs than a run can have"));
         }
         let rates =
             Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);

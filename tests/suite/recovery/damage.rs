@@ -68,14 +68,28 @@ fn a_truncated_corrupt_or_missing_checkpoint_file_is_detected() {
     }
 }
 
+/// Its checksums are made to fit.
+fn edit_manifest(project: &Project, step: u64, from: &str, to: &str) {
+    let folder = checkpoint(step);
+    project.edit(&format!("{folder}/checkpoint.json"), from, to);
+    let resum = "sums=$(sha256sum $(cut -c67- SHA256SUMS)); echo \"$sums\" > SHA256SUMS";
+    shell(project, &format!("cd {folder}; {resum}"));
+}
+
+#[test]
+fn a_step_that_would_overflow_is_refused() {
+    let project = Project::new(ENDLESS);
+    project.train("train.max_steps=10");
+    edit_manifest(&project, 10, r#""step": 10"#, &format!(r#""step": {}"#, u64::MAX));
+    let why = "it counts more steps or epochs than a run can have";
+    project.run("train.max_steps=20").exited(2).saying(&["step-00000010", why]);
+}
+
 #[test]
 fn a_newer_format_is_refused_and_left_alone() {
     let project = Project::new(ENDLESS);
     project.train("train.max_steps=10 checkpoint.every_steps=5");
-    let newest = checkpoint(10);
-    project.edit(&format!("{newest}/checkpoint.json"), r#""format": 1"#, r#""format": 99"#);
-    let resum = "sums=$(sha256sum $(cut -c67- SHA256SUMS)); echo \"$sums\" > SHA256SUMS";
-    shell(&project, &format!("cd {newest}; {resum}"));
+    edit_manifest(&project, 10, r#""format": 1"#, r#""format": 99"#);
     project.run("train.max_steps=20").exited(2).saying(&["step-00000010", "has format 99"]);
     assert_eq!(project.checkpoints(), ["step-00000005", "step-00000010"]);
 }

@@ -1,4 +1,4 @@
-"""Four guides, as they are written, on less data."""
+"""Some guides, as they are written, on less data."""
 
 import csv
 import os
@@ -55,6 +55,13 @@ class Guides(GuideCase):
         self.assertIn("<|im_start|>assistant\n", self.follow("chat", 24))
         losses = self.losses("runs/chat")
         self.assertLess(self.summary("runs/chat")["eval"]["loss"], losses[0] - 0.5)
+
+    def test_faster_rcnn(self):
+        self.follow("faster-rcnn", 48)
+        self.assertEqual(len(Path("boxes.jsonl").read_text().splitlines()), 8)
+        self.assertLessEqual(
+            {"map", "loss_box_reg"}, self.summary("runs/faster-rcnn")["eval"].keys()
+        )
 
     def test_tables(self):
         self.follow("tables", 0)

@@ -43,12 +43,10 @@ def compare_side(bench: Bench, folder: Path, side: int) -> None:
     our_side = trainer_side(bench.command(config, *settings(folder, side), *layout(1, CORES)))
     arguments = [folder / "train.json", folder / "weights.pth", side, BATCH]
     with serving("detection_twin.py", *map(str, arguments)) as twin:
-        note(f"{side} pixels: torchvision, by layout")
-        ways = {it: twin.side(threads=CORES, channels_last=it) for it in (False, True)}
-        their_peak = peak(next(iter(bench.trials(ways).values())))
-        note(f"{side} pixels: rounds")
-        ours, *runs = bench.take_turns(our_side, *ways.values())
-    theirs = max(runs, key=speed)
+        note(f"{side} pixels")
+        layouts = [twin.side(threads=CORES, channels_last=it) for it in (False, True)]
+        ours, *runs = bench.take_turns(our_side, *layouts)
+    theirs, their_peak = max(runs, key=speed), min(map(peak, runs))
     row(
         f"{side} pixels",
         *(f"{speed(it):.2f}" for it in (ours, *runs)),

@@ -84,11 +84,11 @@ fn detect_gives_the_same_bits_across_ranks_and_a_kill() {
 #[ignore = "slow tier"]
 fn faster_rcnn_gives_the_same_bits_across_ranks_a_kill_and_a_hang_in_evaluation() {
     let example = Example::faster_rcnn();
-    let words = format!("{} --ranks 3 limits.plugin_call=1s", example.words);
+    let words = format!("{} --ranks 3 loader.threads=1 limits.plugin_call=1s", example.words);
     let (project, calm) = same_bits(example, 8);
     assert!(calm.summary["eval"]["loss_box_reg"].is_f64() && calm.summary["eval"]["map"].is_f64());
 
-    let hang = r#"{ plugin = "unruly", does = "spin", nth = 2 }"#;
+    let hang = r#"{ plugin = "unruly", does = "spin", nth = 3 }"#;
     project.edit("trainer.toml", "]\n\n[loss]", &format!("{hang}]\n[loss]"));
     project.write("strikes", "");
     let hung = project.train(&words);

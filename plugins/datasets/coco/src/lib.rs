@@ -15,7 +15,6 @@ use trainer_vision::annotations::{Annotation, Revealed};
 use trainer_vision::boxes::{BOXES, CROWDS, LABELS, OBJECT_IDS, TRUTHS};
 use units::BoxFormat;
 
-/// A micro-batch has room for one of these numbers of objects, so that few plans serve them all.
 const PADDED_OBJECTS: [usize; 5] = [8, 32, 128, 512, 2048];
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,6 +39,10 @@ struct Config {
     /// Makes a class of every category id from 1 to this, in the file or not, as torchvision's
     /// detectors have them: 90 for COCO. By default, the classes are the file's categories.
     last_category_id: Option<usize>,
+    /// Pads a micro-batch to 8, 32, 128, 512 or 2,048 objects, and not to its own most. Each number
+    /// needs a plan, so this makes fewer.
+    #[serde(default)]
+    pad_objects: bool,
     #[serde(default)]
     encoding: Encoding,
 }
@@ -123,16 +126,18 @@ impl Dataset for Coco {
         })
     }
 
-    fn open(_config: Config, _role: &Role) -> Result<Self> {
+    fn open(config: Config, _role: &Role) -> Result<Self> {
+        if config.pad_objects {
+            let padded_lengths = PADDED_OBJECTS.into();
+            let attributes = FieldAttributes { padded_lengths, ..FieldAttributes::default() };
+            for name in [BOXES, LABELS, CROWDS, OBJECT_IDS, TRUTHS] {
+                attributes::set_field(name, &attributes)?;
+            }
+        }
         index::summary()
     }
 
     fn describe(&self) -> Result<Description> {
-        let padded_lengths = PADDED_OBJECTS.into();
-        let attributes = FieldAttributes { padded_lengths, ..FieldAttributes::default() };
-        for name in [BOXES, LABELS, CROWDS, OBJECT_IDS, TRUTHS] {
-            attributes::set_field(name, &attributes)?;
-        }
         let mut fields = vec![self.channels.field()];
         fields.extend(trainer_vision::annotations::fields(&self.classes));
         fields.push(Field::tensor("image_id", DType::Int64, &[]));

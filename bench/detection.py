@@ -45,7 +45,8 @@ def compare_side(bench: Bench, folder: Path, side: int) -> None:
     with serving("detection_twin.py", *map(str, arguments)) as twin:
         note(f"{side} pixels")
         layouts = [twin.side(threads=CORES, channels_last=it) for it in (False, True)]
-        ours, *runs = bench.take_turns(our_side, *layouts)
+        # The twin goes first, since it makes the weights.
+        *runs, ours = bench.take_turns(*layouts, our_side)
     theirs, their_peak = max(runs, key=speed), min(map(peak, runs))
     row(
         f"{side} pixels",

@@ -76,20 +76,35 @@ plain_data!(Piece, Share, Move, StepStatus);
 /// Gives the address of so many bytes of device memory, which hold these and then zeros.
 pub(crate) type Allocate<'a> = &'a mut dyn FnMut(usize, &[u8]) -> Result<Address>;
 
+/// The parts of an update, between which a sharded run's ranks exchange results.
+#[derive(Clone, Copy)]
+pub(crate) enum Stage {
+    Measure,
+    Parameters,
+    Buffers,
+}
+
+impl Stage {
+    pub const ALL: [Self; 3] = [Self::Measure, Self::Parameters, Self::Buffers];
+}
+
 pub(crate) struct Optimizer {
     /// They must be in place before the operations run.
     pub rates: Slice,
     pub status: Slice,
     /// For each parameter, the sum of its gradient's squares. There is room for one at the least.
     pub squares: Slice,
-    /// Those that measure the gradient, that step the parameters, and that step the buffers.
-    pub stages: [Vec<Operation>; 3],
+    stages: [Vec<Operation>; 3],
     /// What the operations need of each.
     pub arena_bytes: usize,
     pub scratch_bytes: usize,
 }
 
 impl Optimizer {
+    pub fn stage(&self, stage: Stage) -> &[Operation] {
+        &self.stages[stage as usize]
+    }
+
     pub fn operations(&self) -> impl Iterator<Item = &Operation> {
         self.stages.iter().flatten()
     }
@@ -178,7 +193,8 @@ impl Optimizer {
             Vec::from_iter(all.into_iter().filter(|it| !it.is_empty()).map(Call::Launch))
         });
         let mut compiler = Compiler::new(Target { constants: &constants, ..target });
-        calls[1].extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
+        calls[Stage::Parameters as usize]
+            .extend(compiler.compile(&plan.instructions)?.into_iter().map(|it| it.call));
         let operation = |call| Operation { call, task: Cost::UPDATE.into() };
         let stages = calls.map(|all| all.into_iter().map(operation).collect());
         let (arena_bytes, scratch_bytes) = (plan.arena_bytes, compiler.most_scratch);

@@ -21,7 +21,7 @@ use crate::context::Context;
 use crate::driver::{self, Address, Event, Memory, Stream};
 use crate::modules::Family;
 use crate::operation::Launch;
-use crate::optimizer::{Optimizer, StepStatus};
+use crate::optimizer::{self, Optimizer};
 use crate::program::Program;
 use crate::slice::ALIGNMENT;
 use crate::slice::{Bases, Slice};
@@ -31,6 +31,7 @@ use crate::transfer::{Downloads, PIECE, Transfer};
 mod inspect;
 mod prepare;
 mod shard;
+mod update;
 
 /// The floats that add up over micro-batches, on the device.
 pub struct GradBuffer(pub(crate) Memory);
@@ -270,44 +271,6 @@ impl Cuda {
         Ok(program)
     }
 
-    fn enqueue_stages(&self, stages: Range<usize>, grads: Address) -> Result<()> {
-        let (mut operations, bases) =
-            (self.optimizer.stages[stages].iter().flatten(), self.bases(grads));
-        operations.try_for_each(|it| it.enqueue(&self.context, &bases))
-    }
-
-    /// Runs these of the optimizer's stages, of which one steps the parameters, and waits for the result.
-    fn step(
-        &mut self,
-        stages: Range<usize>,
-        grads: Address,
-        rates: &[f64],
-        totals: &mut [f32],
-    ) -> Result<StepResult> {
-        check_len("totals", totals, self.layout.total_names().len())?;
-        self.layout.check_rates(rates)?;
-        self.begin_change()?;
-        self.reserve(self.optimizer.arena_bytes, self.optimizer.scratch_bytes)?;
-        let (stream, rates): (_, &[u8]) = (&self.context.stream, cast_slice(rates));
-        let (Optimizer { rates: place, status, .. }, bases) = (&self.optimizer, self.bases(grads));
-        let rates = &rates[..rates.len().min(place.bytes)];
-        self.transfer.upload(stream, &[(place.address(&bases), rates)])?;
-        self.enqueue_stages(stages, grads)?;
-        let parts = [
-            (self.fixtures.bad_index, size_of::<BadIndex>()),
-            (status.address(&bases), size_of::<StepStatus>()),
-            (grads + (self.layout.totals().start * size_of::<f32>()) as u64, size_of_val(totals)),
-        ];
-        let (bad_index, rest) =
-            self.transfer.downloads.gather(stream, &parts)?.split_at(size_of::<BadIndex>());
-        let (status, rest) = rest.split_at(size_of::<StepStatus>());
-        cast_slice_mut(totals).copy_from_slice(rest);
-        let (bad_index, StepStatus { norm, applied, .. }) =
-            (pod_read_unaligned(bad_index), pod_read_unaligned(status));
-        self.check_indices(bad_index)?;
-        Ok(StepResult { gradient_norm: norm, applied: applied != 0 })
-    }
-
     fn paused(&self, wanted: &Plan) -> Result<Rc<Program>> {
         match &self.stage {
             Stage::Paused(plan, program) if *plan == wanted.id() => Ok(program.clone()),
@@ -408,7 +371,7 @@ impl Device for Cuda {
         rates: &[f64],
         totals: &mut [f32],
     ) -> Result<StepResult> {
-        self.step(0..3, grads.at(0), rates, totals)
+        self.step(&optimizer::Stage::ALL, grads.at(0), rates, totals)
     }
 
     fn set_variables(&mut self, variables: &[f32]) -> Result<()> {

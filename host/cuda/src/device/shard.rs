@@ -10,6 +10,7 @@ use trainer_graph::{Buffer, Layout, Place, Plan, PlanCache, ShardDevice, StepRes
 
 use super::{Cuda, GradBuffer, Stage, open_state};
 use crate::driver::{Address, Memory};
+use crate::optimizer::Stage::{Buffers, Measure, Parameters};
 
 impl Cuda {
     fn own(&self, buffer: Buffer) -> Address {
@@ -83,7 +84,7 @@ impl ShardDevice for Cuda {
     }
 
     fn measure(&mut self) -> Result<Vec<f64>> {
-        self.enqueue_stages(0..1, self.sums.address)?;
+        self.enqueue_stages(&[Measure], self.sums.address)?;
         let mut squares = vec![0.0; self.layout.parameters().len()];
         self.read(self.squares(), cast_slice_mut(&mut squares)).map(|()| squares)
     }
@@ -97,11 +98,11 @@ impl ShardDevice for Cuda {
         let mut all = vec![0.0; self.optimizer.squares.bytes / size_of::<f64>()];
         all[0] = squares;
         self.transfer.upload(&self.context.stream, &[(self.squares(), cast_slice(&all))])?;
-        self.step(1..2, self.sums.address, rates, totals)
+        self.step(&[Parameters], self.sums.address, rates, totals)
     }
 
     /// The device still has the rates.
     fn step_buffers(&mut self, _: &[f64]) -> Result<()> {
-        self.enqueue_stages(2..3, self.sums.address)
+        self.enqueue_stages(&[Buffers], self.sums.address)
     }
 }

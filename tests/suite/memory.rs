@@ -56,8 +56,9 @@ pub fn assert_sharding_changes_no_bit(project: &Project, cnn: &str, ranks: &[usi
     for words in [
         format!("{cnn} optimizer.ema_decay=0.5"),
         format!("{cnn} optimizer.kind=adafactor loss={{plugin='focal'}}"),
+        format!("{cnn} train.precision=bf16"),
         format!("{GPT} model.layers=2 {muon}"),
-        format!("{GPT} model.layers=2 train.precision=bf16 train.recompute=true"),
+        format!("{GPT} model.layers=2 {muon} train.precision=bf16 train.recompute=true"),
     ] {
         let whole = project.train(&words);
         let norms = |run: &Ended| {
@@ -101,18 +102,47 @@ fn sharding_changes_no_bit_with_several_gradient_sums_a_watching_sampler_or_more
 
 #[test]
 fn sharding_saves_memory_and_may_change_on_a_resume_with_the_ranks() {
-    let project = Project::new("tests/configs/endless.toml");
-    let wide = "model.hidden=[600,600,600,600] train.max_steps=8";
-    let whole = project.train(&format!("{wide} --ranks 2"));
-    assert!(!whole.stdout.contains("sharding"), "{}", whole.stdout);
-    let first = project.train(&format!("{wide} train.shard=true train.max_steps=2 --ranks 4"));
-    assert!(planned(&first) < planned(&whole));
-    project.run(&format!("{wide} train.max_steps=4 --ranks 3")).exited(0);
-    let last = project.run(&format!("{wide} train.shard=true --ranks 2")).exited(0);
-    assert_eq!(
-        (last.events("resumed").len(), &last.result()["hash"]),
-        (2, &whole.result()["hash"])
-    );
+    for precision in ["f32", "bf16"] {
+        let project = Project::new("tests/configs/endless.toml");
+        let wide =
+            format!("model.hidden=[601,600,600,600] train.max_steps=8 train.precision={precision}");
+        let whole = project.train(&format!("{wide} --ranks 2"));
+        assert!(!whole.stdout.contains("sharding"), "{}", whole.stdout);
+        let first = project.train(&format!("{wide} train.shard=true train.max_steps=2 --ranks 4"));
+        assert!(planned(&first) < planned(&whole));
+        project.run(&format!("{wide} train.max_steps=4 --ranks 3")).exited(0);
+        let last = project.run(&format!("{wide} train.shard=true --ranks 2")).exited(0);
+        assert_eq!(
+            (last.events("resumed").len(), &last.result()["hash"]),
+            (2, &whole.result()["hash"])
+        );
+    }
+}
+
+#[test]
+fn a_sharded_rank_holds_and_sends_two_bytes_of_each_weight_that_is_not_its_own() {
+    let layers = ["512"; 8].join(",");
+    let count = |precision: &str| -> serde_json::Value {
+        let asked = Project::digits().ask(&format!(
+            "gpu-plan --json --ranks 8 model={{plugin='mlp',hidden=[{layers}]}} \
+             data={{train={{plugin='synthetic',shape=[512],classes=2}}}} \
+             train={{batch=8,micro_batch=1,max_steps=1,shard=true,precision='{precision}'}}"
+        ));
+        serde_json::from_str(&asked.exited(0).stdout).unwrap()
+    };
+    let (wide, narrow, weights) = (count("f32"), count("bf16"), 8.0 * 512.0 * 512.0);
+    let saved = |pointer| {
+        let [wide, narrow] = [&wide, &narrow].map(|it| number(it.pointer(pointer).unwrap()));
+        (wide - narrow) / weights
+    };
+    // It has an eighth of the masters, and sends 9 / 8 × 7 / 8 of the weights.
+    for (pointer, bytes) in [
+        ("/memory/weights", 2.0),
+        ("/memory/optimizer", -4.0 / 8.0),
+        ("/rank/bytes_sent", 2.0 * 63.0 / 64.0),
+    ] {
+        assert!((saved(pointer) - bytes).abs() < 0.02, "{pointer}: {}", saved(pointer));
+    }
 }
 
 #[test]

@@ -256,6 +256,7 @@ impl Config {
             decays_only_matrices: optimizer.decay_norms_and_biases == Some(false),
             average: optimizer.average_momentum(),
             moving_averages: self.moving_averages()?.iter().map(MovingAverage::spec).collect(),
+            has_master_weights: self.train.precision == Precision::Bf16,
             ..LayoutSpec::default()
         })
     }

@@ -50,7 +50,8 @@ fn bytes_sent(run: &Run, ranks: usize) -> usize {
         |edges: &[usize]| edges.windows(2).map(|it| subtrees(it[0]..it[1]).count()).sum::<usize>();
     let in_all = if run.memory.is_sharded {
         let rounds = Vec::from_iter((0..leaves).step_by(ranks).chain([leaves]));
-        let weights = run.layout.gradient_edge(run.layout.parameters().len()) * size_of::<f32>();
+        let weights = run.layout.weights(0..run.layout.parameters().len());
+        let weights: usize = weights.map(|it| it.bytes()).sum();
         (leaves + count(&rounds)) * whole + (1 + ranks) * weights
     } else {
         (count(&Work { leaves, ..Work::default() }.edges(ranks)) + ranks) * whole

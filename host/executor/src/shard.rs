@@ -2,7 +2,7 @@
 //!
 //! A step goes in rounds of one micro-batch a rank. As a bucket of the round's gradients is made, the
 //! ranks add it up for its owner, who adds that to the earlier rounds' in the same fixed tree. Each
-//! owner then steps its parameters, and sends their weights to all.
+//! owner then steps its parameters, and sends all ranks what their passes read of those.
 
 use std::iter::from_fn;
 use std::ops::Range;
@@ -219,10 +219,11 @@ impl Shard {
         for (owner, owned) in self.parameters.iter().enumerate() {
             let edges =
                 Vec::from_iter((0..=self.parameters.len()).map(|rank| usize::from(rank > owner)));
-            let [start, end] = [owned.start, owned.end].map(|it| self.whole.gradient_edge(it));
-            for part in in_chunks(start..end, self.chunk) {
-                let weights = Buffer::floats(Place::State(part.start), part.len());
-                let extent = Extent { floats: part.len(), receiver: None };
+            // A lone leaf is only copied, so bfloat16s can travel as floats, two to each.
+            let as_floats = |it: Buffer| Buffer::floats(it.place, it.bytes() / size_of::<f32>());
+            let all = self.whole.weights(owned.clone()).map(as_floats);
+            for weights in all.flat_map(|it| it.pieces(self.chunk)) {
+                let extent = Extent { floats: weights.count, receiver: None };
                 let sent = self.cancel.deferring(GRACE, || {
                     self.exchange(device, all_reduce, (&edges, extent), |device, leaf| {
                         device.copy_out(weights, leaf)

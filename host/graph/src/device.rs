@@ -69,7 +69,7 @@ pub trait Device {
         totals: &mut [f32],
     ) -> Result<StepResult>;
 
-    /// Replaces the variables in the state. The optimizer's moments stay.
+    /// Replaces the variables that passes read. Master weights and moments stay.
     fn set_variables(&mut self, variables: &[f32]) -> Result<()>;
 
     /// Gives it the frozen tensors that lie apart, for good.
@@ -133,7 +133,7 @@ pub trait ShardDevice: Device {
     fn step_buffers(&mut self, rates: &[f64]) -> Result<()>;
 }
 
-/// A copy of every variable in the state, at the place that the layout gives it.
+/// A copy of every variable that passes read, at the place that the layout gives it.
 pub fn read_variables(device: &mut (impl Device + ?Sized), layout: &Layout) -> Result<Vec<f32>> {
     let (mut variables, count) = (Vec::new(), layout.variables_len());
     device.state_reader()?(&mut |part| {

@@ -46,15 +46,19 @@ impl ElementType {
         }
     }
 
-    /// The reverse, unless this type would have to round one of them.
-    pub fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
+    /// The reverse, to the nearest.
+    pub fn round(self, values: &[f32]) -> Vec<u8> {
         let each = values.iter().copied();
-        let bytes: Vec<_> = match self {
+        match self {
             Self::BFloat16 => each.flat_map(|it| bf16::from_f32(it).to_le_bytes()).collect(),
             Self::Float16 => each.flat_map(|it| f16::from_f32(it).to_le_bytes()).collect(),
-            _ => return Some(each.flat_map(f32::to_le_bytes).collect()),
-        };
-        (self.decode(&bytes) == values).then_some(bytes)
+            _ => each.flat_map(f32::to_le_bytes).collect(),
+        }
+    }
+
+    /// Likewise, unless this type would have to round one of them.
+    pub fn encode(self, values: &[f32]) -> Option<Vec<u8>> {
+        Some(self.round(values)).filter(|bytes| !self.is_half() || self.decode(bytes) == values)
     }
 }
 

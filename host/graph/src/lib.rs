@@ -36,7 +36,7 @@ pub use kernel::{
     Mask, Matmul, Operand, Ranking, Regions, Rows, Strides, Suppression, Windows, uniform,
 };
 pub use layout::{
-    BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Momentum,
+    BufferRule, BufferUpdate, GradientSum, GroupSpec, Layout, LayoutSpec, Masters, Momentum,
     MovingAverageSpec, Parameter, Role, Slot, StateLayout, StateTensor, StoredTypes, UpdateStage,
     below, check_objective, matches_any, ratios, total_names,
 };

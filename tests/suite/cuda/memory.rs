@@ -142,7 +142,11 @@ fn bytes_and_operations_are_those_of_the_operands() {
     assert_eq!(matmuls["bytes_written"], 2 * outputs + 4 * weights);
     assert_eq!(matmuls["flops"], 2 * 2 * 32 * weights);
     assert!((number(&matmuls["floor_ms"]) * 3e9 / number(&matmuls["bytes"]) - 1.0).abs() < 1e-9);
-    assert_eq!(count["memory"]["weights"], 4 * (weights + 50));
+    assert_eq!(
+        count["memory"]["weights"],
+        4 * 64 + 2 * 50_016,
+        "the bias, and the padded bf16 copy"
+    );
 }
 
 #[test]

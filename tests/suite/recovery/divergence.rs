@@ -31,3 +31,15 @@ fn a_bit_flip_reaches_no_checkpoint_and_no_final_weights() {
         assert_eq!(saved(&project), saved(&undisturbed));
     }
 }
+
+#[test]
+fn weights_that_overflow_are_not_saved() {
+    // No vector is trained, so that in bf16 only a master weight overflows.
+    let words = "optimizer={kind='sgd',lr=1e39} model.trainable=['*.weight'] train.max_steps=1";
+    for more in ["", "train.precision=bf16", "train.precision=bf16 train.shard=true"] {
+        let project = Project::new(ENDLESS);
+        let run = project.run(&format!("{words} {more} --ranks 3")).exited(3);
+        assert_has(&run.stderr, &["the weights have overflowed"]);
+        assert!(!project.path("out/model.safetensors").exists());
+    }
+}

@@ -46,6 +46,15 @@ fn a_lost_rank_is_waited_for_and_all_roll_back() {
 }
 
 #[test]
+fn master_weights_that_are_lost_with_their_owner_come_from_the_verified_state() {
+    let project = with_rank_faults(ENDLESS, &["0 8 kill"]);
+    let words = "train.precision=bf16 train.max_steps=12 checkpoint.every_steps=3";
+    let run = project.train(&format!("{words} {SHARDED} --ranks 3"));
+    assert!(project.has_fired(0) && !run.events("rolled_back").is_empty(), "{}", run.stderr);
+    run.assert_same_bits(&project.train(words));
+}
+
+#[test]
 fn a_rank_killed_while_it_copies_its_shard_spoils_no_checkpoint() {
     let saving = "train.max_steps=6 checkpoint.every_steps=2 checkpoint.keep=9";
     let saved = |project: &Project| {
@@ -79,9 +88,10 @@ fn a_stop_loses_no_step() {
 #[test]
 fn bad_and_non_finite_samples_are_skipped_as_without_sharding() {
     let project = Project::new(ENDLESS);
-    for does in ["refuse", "spoil"] {
+    for (does, precision) in [("refuse", "f32"), ("spoil", "f32"), ("spoil", "bf16")] {
         let words = format!(
-            "train.max_steps=12 limits.bad_samples=0.01 data.train.does={does} data.train.at=105 data.train.span=2"
+            "train.max_steps=12 limits.bad_samples=0.01 data.train.does={does} data.train.at=105 \
+             data.train.span=2 train.precision={precision}"
         );
         let (whole, sharded) =
             (project.train(&words), project.train(&format!("{words} {SHARDED} --ranks 3")));

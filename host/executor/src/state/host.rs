@@ -11,7 +11,7 @@ use trainer_control::StateDigest;
 use trainer_core::attributes::FilePlace;
 use trainer_core::graph::VariableKind;
 use trainer_core::{Key, Result};
-use trainer_graph::{Buffer, Device, ElementType, Layout, Place, Slot, StateLayout};
+use trainer_graph::{Buffer, Device, ElementType, Layout, Masters, Place, Slot, StateLayout};
 use trainer_sandbox::{Binding, InitialValues};
 
 use super::{PIECE, StatePart, attach_frozen, cannot_copy, digest, new_copy};
@@ -20,6 +20,7 @@ use super::{PIECE, StatePart, attach_frozen, cannot_copy, digest, new_copy};
 pub struct HostState {
     pub copy: Arc<SharedFile>,
     pub frozen: Arc<SharedFile>,
+    masters: Option<Masters>,
 }
 
 /// The values of a buffer of the file that it lies in.
@@ -34,15 +35,25 @@ impl HostState {
         let copy = new_copy(layout.bytes, limits)?;
         copy.file().set_len(layout.bytes as u64)?;
         let frozen = SharedFile::zeroed("frozen", layout.frozen_bytes as u64)?;
-        Ok(Self { copy: copy.into(), frozen: frozen.into() })
+        Ok(Self { copy: copy.into(), frozen: frozen.into(), masters: layout.masters })
     }
 
     fn file(&self, buffer: Buffer) -> &SharedFile {
         if let Place::Frozen(_) = buffer.place { &self.frozen } else { &self.copy }
     }
 
+    /// What is written to a master weight is also cast into its copy, as an update would.
     pub fn write(&self, buffer: Buffer, bytes: &[u8]) -> io::Result<()> {
-        self.file(buffer).file().write_all_at(bytes, buffer.span().start as u64)
+        let start = buffer.span().start;
+        if let (Some(Masters { weights, bf16_copies }), Place::State(_)) =
+            (self.masters, buffer.place)
+            && weights.span().contains(&start)
+        {
+            let cast = bf16_copies.element.round(&weights.element.decode(bytes));
+            let at = bf16_copies.span().start + (start - weights.span().start) / 2;
+            self.copy.file().write_all_at(&cast, at as u64)?;
+        }
+        self.file(buffer).file().write_all_at(bytes, start as u64)
     }
 
     pub fn set(&self, buffer: Buffer, values: &[f32]) -> io::Result<()> {

@@ -45,15 +45,14 @@ pub fn digest(
     into: Option<Handle>,
 ) -> Result<StateDigest> {
     let copy = into.map(SharedFile::open).transpose().map_err(cannot_copy)?;
-    let (mut digester, mut offset, mut finite) = (part.digester(), 0, true);
+    let (mut digester, mut finite) = (part.digester(), true);
     state(&mut |mut bytes| {
         while let Range { start, end } = digester.next_piece(bytes.len())
             && start < end
         {
             let piece = bytes.split_off(..end - start).expect("it is no longer than they are");
-            finite &= part.is_finite(offset, piece);
+            finite &= part.is_finite(start, piece);
             digester.update(piece);
-            offset += piece.len();
             let Some(copy) = &copy else { continue };
             for span in part.written.iter().filter(|it| it.start < end && start < it.end) {
                 let [first, last] = [span.start.max(start), span.end.min(end)];

@@ -1,22 +1,23 @@
 //! The part of a run's state that one device holds, and its digest.
 //!
-//! The variables are hashed as one run of bytes. Each parameter's moments and count of steps are hashed
-//! apart and the hashes added, so the digests of any division into shards add up to that of the whole.
+//! The variables are hashed as one run of bytes. Each parameter's master weight, moments and count of
+//! steps are hashed apart and the hashes added, so the digests of any division into shards add up to that
+//! of the whole.
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 
 use trainer_base::watch::note_progress;
 use trainer_control::StateDigest;
-use trainer_graph::{Layout, StateLayout};
+use trainer_graph::{Buffer, Layout, StateLayout};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::PIECE;
 
 /// All ranges are of bytes in the whole state.
 pub struct StatePart {
-    layout: Arc<Layout>,
+    /// All that passes read of the parameters.
+    weights: Vec<Buffer>,
     /// What the device holds, in its order. The variables come first.
     held: Vec<Range<usize>>,
     /// What only other ranks hold.
@@ -26,21 +27,22 @@ pub struct StatePart {
 }
 
 impl StatePart {
-    pub fn whole(layout: &Arc<Layout>, state: &StateLayout) -> Self {
+    pub fn whole(layout: &Layout, state: &StateLayout) -> Self {
         Self::shard(layout, state, 0..layout.parameters().len(), true)
     }
 
     /// It writes what belongs to the parameters that it has `owned`, and one rank `writes_rest`.
     pub fn shard(
-        layout: &Arc<Layout>,
+        layout: &Layout,
         state: &StateLayout,
         owned: Range<usize>,
         writes_rest: bool,
     ) -> Self {
-        let (count, weights) =
-            (layout.parameters().len(), |nth| layout.gradient_edge(nth) * size_of::<f32>());
-        let rest = writes_rest.then(|| weights(count)..state.variables_end());
-        let own = std::iter::once(weights(owned.start)..weights(owned.end)).chain(rest);
+        let count = layout.parameters().len();
+        let weights = Vec::from_iter(layout.weights(0..count));
+        let weights_end = weights.last().map_or(0, |it| it.span().end);
+        let rest = writes_rest.then(|| weights_end..state.variables_end());
+        let own = layout.weights(owned.clone()).map(|it| it.span()).chain(rest);
         let mut written = Vec::from_iter(own.chain(state.optimizer_spans(owned.clone())));
         written.dedup_by(|next, span| {
             let are_neighbours = span.end == next.start;
@@ -49,7 +51,7 @@ impl StatePart {
         });
         let others = [0..owned.start, owned.end..count].map(|it| state.optimizer_spans(it));
         Self {
-            layout: layout.clone(),
+            weights,
             held: std::iter::once(0..state.variables_end())
                 .chain(state.optimizer_spans(owned))
                 .collect(),
@@ -71,14 +73,20 @@ impl StatePart {
         }
     }
 
-    /// `bytes` are the device's from `offset` on. Buffers and frozen values are left out: a mask may hold
-    /// infinities.
-    pub(super) fn is_finite(&self, offset: usize, bytes: &[u8]) -> bool {
-        let weights = self.layout.gradient_edge(self.layout.parameters().len());
-        let values =
-            bytes.as_chunks().0.iter().take(weights.saturating_sub(offset / size_of::<f32>()));
-        // No early exit, so that the loop is vectorized.
-        values.fold(true, |all, &it| all & f32::from_le_bytes(it).is_finite())
+    /// `bytes` are the state's from `start` on. Buffers and frozen values are left out, since a mask may
+    /// hold infinities. A master weight is judged by its copy, which every rank has.
+    pub(super) fn is_finite(&self, start: usize, bytes: &[u8]) -> bool {
+        self.weights.iter().all(|weights| {
+            let [first, end] = [weights.span().start, weights.span().end]
+                .map(|it| it.saturating_sub(start).min(bytes.len()));
+            // The exponent of a float32, or those of two bfloat16s.
+            let exponents: [u32; 2] =
+                [0x7f80_0000, if weights.element.is_half() { 0x7f80 } else { 0x7f80_0000 }];
+            // No early exit, so that the loop is vectorized.
+            bytes[first..end].as_chunks().0.iter().fold(true, |all, &word| {
+                exponents.iter().fold(all, |all, &it| all & (u32::from_le_bytes(word) & it != it))
+            })
+        })
     }
 }
 

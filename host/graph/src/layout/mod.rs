@@ -1,6 +1,7 @@
 //! Where each variable lies, and each gradient and total in the flat gradient buffer.
 
 mod depth;
+mod masters;
 mod moving_average;
 mod objective;
 mod shard;
@@ -16,6 +17,7 @@ use trainer_core::attributes::SavedType;
 use trainer_core::graph::{CheckedGraph, Init, Rule, Variable, VariableKind};
 use trainer_core::{Key, Objective, Result, Term, bail, ensure};
 
+pub use self::masters::Masters;
 use self::moving_average::Follower;
 pub use self::objective::{check_objective, ratios, total_names};
 pub(crate) use self::shard::ALIGNED_FLOATS;
@@ -114,6 +116,9 @@ impl Layout {
         layout.parameters.iter_mut().zip(flags..).for_each(|(each, flag)| each.flag = flag);
         layout.reserve_grads(layout.total_names.len());
         spec.average.map(|momentum| layout.add_averages(momentum)).transpose()?;
+        if spec.has_master_weights {
+            layout.add_bf16_copies(model);
+        }
         layout.place_variables(&spec.stored);
         Ok(layout)
     }
@@ -126,6 +131,8 @@ impl Layout {
         });
         (self.variables_len, self.frozen_bytes) =
             slot::place(&mut self.slots, &moving.collect(), stored);
+        self.place_masters();
+        slot::place_aliases(&mut self.slots);
     }
 
     /// Gives each parameter a moving average, which takes its name. It becomes `NAME.trained`.
@@ -232,7 +239,7 @@ impl Layout {
         &self.slots
     }
 
-    /// The floats that the variables take at the start of the state.
+    /// The floats that the variables take at the start of the state, as passes read them.
     pub fn variables_len(&self) -> usize {
         self.variables_len
     }
@@ -261,7 +268,7 @@ impl Layout {
         (drawn, copies)
     }
 
-    /// For a model with no frozen tensors apart, and no values in a file.
+    /// For a model with no master weights, no frozen tensors apart, and no values in a file.
     pub fn initial_variables(&self, key: Key) -> Vec<f32> {
         let (mut state, (drawn, copies)) =
             (vec![0.0; self.variables_len], self.starts(&HashSet::new()));

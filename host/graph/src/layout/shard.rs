@@ -12,8 +12,7 @@ const BUCKETS: usize = 32;
 pub(crate) const ALIGNED_FLOATS: usize = 16;
 
 impl Layout {
-    /// Where that parameter's gradient starts within each sum, or where the last one's ends. Weights
-    /// lie in the same way at the start of the state.
+    /// Where that parameter's gradient starts within each sum, or where the last one's ends.
     pub fn gradient_edge(&self, parameter: usize) -> usize {
         let length =
             self.parameters.last().map(|it| it.gradient + self.slots[it.slot].buffer.count);
@@ -32,11 +31,12 @@ impl Layout {
         (0..ranks).map(|rank| edge(rank)..edge(rank + 1)).collect()
     }
 
-    /// For the owner of these parameters. It has every variable where it was, and moments and gradients
-    /// for these alone.
+    /// For the owner of these parameters. All that passes read is where it was, and it has master
+    /// weights, moments and gradients for these alone.
     pub fn shard(&self, owned: Range<usize>) -> Self {
         let [first, end] = [owned.start, owned.end].map(|it| self.gradient_edge(it));
         let mut shard = Self { parameters: self.parameters[owned].into(), ..self.clone() };
+        shard.place_masters();
         let mut length = 0;
         let mut reserve = |was: usize, floats: usize| {
             length += (was - length) % ALIGNED_FLOATS + floats;

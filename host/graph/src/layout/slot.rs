@@ -8,6 +8,7 @@ use trainer_core::attributes::VariableAttributes;
 use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 
 use super::depth::layers_below_top;
+use super::masters::PADDED;
 use super::spec::{LayoutSpec, StoredTypes, matches_any};
 use crate::{Buffer, ElementType, Method, OptimizerSpec, Place};
 
@@ -33,6 +34,8 @@ pub struct Slot {
     pub role: Role,
     /// In the state as float32, or among the frozen tensors in any type of float.
     pub buffer: Buffer,
+    /// What passes read in its place, which makes `buffer` a master weight.
+    pub bf16_copy: Option<Buffer>,
     /// It counts steps, and is exported as int64.
     pub counter: bool,
     pub attributes: VariableAttributes,
@@ -64,6 +67,7 @@ impl Slot {
                 VariableKind::Buffer => Role::Buffer,
             },
             buffer: Buffer { place: Place::State(0), element: ElementType::Float32, count },
+            bf16_copy: None,
             counter: variable.init == Init::Count,
             variable,
             attributes,
@@ -85,6 +89,11 @@ impl Slot {
         let has_values = self.attributes.file.is_some() || matches!(init, Init::Values(_));
         let source = self.copy_of.as_ref().filter(|&it| !has_values || loaded.contains(it));
         source.or(if let Init::Copy(name) = init { Some(name) } else { None })
+    }
+
+    /// Where passes read it.
+    pub fn operand(&self) -> Buffer {
+        self.bf16_copy.unwrap_or(self.buffer)
     }
 
     /// Whether it lies among the frozen tensors, outside the state.
@@ -176,8 +185,8 @@ fn aliases(model: &CheckedGraph) -> HashMap<&String, &String> {
     aliases.map(|(buffer, follow)| (buffer, &follow.variable)).collect()
 }
 
-/// Gives each slot its place, and returns the state's floats and the frozen tensors' bytes. The
-/// slots that an update rule reads or writes are `in_updates`, and stay in the state.
+/// Places what passes read, and returns the state's floats and the frozen tensors' bytes. The slots
+/// that an update rule reads or writes are `in_updates`, and stay in the state.
 pub(super) fn place(
     slots: &mut [Slot],
     in_updates: &HashSet<usize>,
@@ -188,12 +197,16 @@ pub(super) fn place(
         || frozen().map(|slot| slot.buffer.count).sum::<usize>() >= FEW_FROZEN;
     let mut order = Vec::from_iter((0..slots.len()).filter(|&at| slots[at].tied_to.is_none()));
     // A counter between two weights would leave the second unaligned.
-    order.sort_by_key(|&at| slots[at].role != Role::Trained);
+    order.sort_by_key(|&at| (slots[at].role != Role::Trained, slots[at].bf16_copy.is_some()));
 
-    let (mut floats, mut bytes, mut placed) = (0, 0, HashMap::new());
+    let (mut floats, mut bytes) = (0usize, 0);
     for at in order {
-        let Slot { variable, role, buffer, .. } = &mut slots[at];
-        if are_apart && *role == Role::Frozen && !in_updates.contains(&at) {
+        let Slot { variable, role, buffer, bf16_copy, .. } = &mut slots[at];
+        if let Some(copy) = bf16_copy {
+            floats = floats.next_multiple_of(PADDED / 2);
+            copy.place = Place::State(floats);
+            floats += copy.count.next_multiple_of(PADDED) / 2;
+        } else if are_apart && *role == Role::Frozen && !in_updates.contains(&at) {
             buffer.element = stored.get(&variable.name).copied().unwrap_or(ElementType::Float32);
             buffer.place = Place::Frozen(bytes);
             bytes += buffer.bytes().next_multiple_of(FROZEN_ALIGNMENT);
@@ -201,12 +214,19 @@ pub(super) fn place(
             buffer.place = Place::State(floats);
             floats += buffer.count;
         }
-        placed.insert(variable.name.clone(), (*role, *buffer));
-    }
-    for slot in slots {
-        if let Some(original) = &slot.tied_to {
-            (slot.role, slot.buffer) = placed[original];
-        }
     }
     (floats, bytes)
+}
+
+/// Each lies where its original does.
+pub(super) fn place_aliases(slots: &mut [Slot]) {
+    let originals = slots.iter().filter(|it| it.tied_to.is_none());
+    let placed: HashMap<_, _> = originals
+        .map(|it| (it.variable.name.clone(), (it.role, it.buffer, it.bf16_copy)))
+        .collect();
+    for slot in slots {
+        if let Some(original) = &slot.tied_to {
+            (slot.role, slot.buffer, slot.bf16_copy) = placed[original];
+        }
+    }
 }

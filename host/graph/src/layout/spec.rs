@@ -52,5 +52,7 @@ pub struct LayoutSpec {
     /// The momentum of the parameters' moving average, if there is one.
     pub average: Option<f32>,
     pub moving_averages: Vec<MovingAverageSpec>,
+    /// Passes read bfloat16 copies of the weights that they would otherwise cast.
+    pub has_master_weights: bool,
     pub stored: StoredTypes,
 }

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use trainer_core::attributes::SavedType;
 
-use super::{Layout, Role};
+use super::{Layout, Masters, Role};
 use crate::{Buffer, ElementType, Method, Place};
 
 /// The state is what a step changes, as one run of bytes that can be copied to another device: the
-/// variables; each parameter's moments; and for each parameter, the 64-bit count of the steps that
-/// gave it a gradient. Frozen tensors lie apart.
+/// variables, as passes read them; any master weights; each parameter's moments; and for each parameter,
+/// the 64-bit count of the steps that gave it a gradient. Frozen tensors lie apart.
 #[derive(Clone, Debug)]
 pub struct StateLayout {
     /// What a user's model is made of.
@@ -17,9 +17,12 @@ pub struct StateLayout {
     pub optimizer: Vec<StateTensor>,
     /// For each parameter.
     pub moments: Vec<Vec<Buffer>>,
-    /// The float at which each parameter's moments start, and then that at which the last one's end.
+    pub masters: Option<Masters>,
+    /// The float at which each parameter's master weight starts, and then that at which the last one's ends.
+    master_edges: Vec<usize>,
+    /// Likewise.
     moment_edges: Vec<usize>,
-    /// Those of the variables and the moments.
+    /// All but the counts of steps.
     pub floats: usize,
     pub bytes: usize,
     pub frozen_bytes: usize,
@@ -74,14 +77,19 @@ impl StateLayout {
         }
 
         let parameters = layout.parameters().iter().map(|each| &layout.slots()[each.slot]);
-        // A GPU loads four floats at a time where they are aligned.
-        let (mut end, mut moments) = (layout.variables_len().next_multiple_of(4), Vec::new());
+        let (mut end, mut moments) = (layout.masters_start(), Vec::new());
+        let mut master_edges = vec![end];
+        for slot in parameters.clone() {
+            end += slot.master_len();
+            master_edges.push(end);
+        }
         let mut moment_edges = vec![end];
         for slot in parameters.clone() {
             let own = slot.method.as_ref().unwrap_or(method).moments(&slot.variable.shape);
             let own = own.into_iter().map(|(moment, shape)| {
                 let name = format!("{}.{moment}", slot.variable.name);
                 let tensor = StateTensor::of_optimizer(name, shape, SavedType::Float32, &mut end);
+                // A GPU loads four floats at a time where they are aligned.
                 end = end.next_multiple_of(4);
                 optimizer.push_mut(tensor).buffer
             });
@@ -93,20 +101,34 @@ impl StateLayout {
             let name = format!("{}.step", slot.variable.name);
             StateTensor::of_optimizer(name, Vec::new(), SavedType::Int64, &mut end)
         }));
-        let (bytes, frozen_bytes) = (end * size_of::<f32>(), layout.frozen_bytes());
-        Self { variables, optimizer, moments, moment_edges, floats, bytes, frozen_bytes }
+        Self {
+            variables,
+            optimizer,
+            moments,
+            masters: layout.masters(),
+            master_edges,
+            moment_edges,
+            floats,
+            bytes: end * size_of::<f32>(),
+            frozen_bytes: layout.frozen_bytes(),
+        }
     }
 
     /// The bytes that the variables take, with their padding.
     pub fn variables_end(&self) -> usize {
-        self.moment_edges[0] * size_of::<f32>()
+        self.master_edges[0] * size_of::<f32>()
     }
 
-    /// The bytes of each of these parameters' moments, and then those of each one's count of steps.
+    /// The bytes of each of these parameters' master weights, then of their moments, and then of their
+    /// counts of steps.
     pub fn optimizer_spans(&self, parameters: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let moments = |nth: usize| self.moment_edges[nth] * size_of::<f32>();
+        let edges = [&self.master_edges, &self.moment_edges]
+            .map(|all| all[parameters.start..=parameters.end].windows(2));
+        let floats = edges
+            .into_iter()
+            .flatten()
+            .map(|it| it[0] * size_of::<f32>()..it[1] * size_of::<f32>());
         let steps = |nth: usize| self.floats * size_of::<f32>() + nth * size_of::<u64>();
-        let of_moments = parameters.clone().map(move |nth| moments(nth)..moments(nth + 1));
-        of_moments.chain(parameters.map(move |nth| steps(nth)..steps(nth + 1)))
+        floats.chain(parameters.map(move |nth| steps(nth)..steps(nth + 1)))
     }
 }

@@ -84,7 +84,7 @@ impl Joined {
                 && slot.role == Role::Trained
                 && !frozen.contains(&slot.group);
             Ok(ir.insert(Node {
-                op: Op::Source(Source::Stored(slot.buffer.place, slot.buffer.element)),
+                op: Op::Source(Source::Stored(slot.operand().place, slot.operand().element)),
                 inputs: Vec::new(),
                 shape: declared.shape.clone(),
                 element: ElementType::Float32,

@@ -233,7 +233,7 @@ impl Plan {
         &self.uploads
     }
 
-    /// Casts and rearranges weights. Its results stay in the arena, so it need run again only after
+    /// Rearranges weights, and casts those with no bf16 copy. Its results stay in the arena, so it need run again only after
     /// the state has changed or another plan has run.
     pub fn prologue(&self) -> &[Instruction] {
         &self.prologue

@@ -140,7 +140,7 @@ impl<'t> Writer<'_, 't> {
             for (parameter, flag) in parameters.iter().zip(&mut flags) {
                 let slot = &self.layout.slots()[parameter.slot];
                 let gradient = variables
-                    .get(&(slot.buffer.place, &slot.variable.shape))
+                    .get(&(slot.operand().place, &slot.variable.shape))
                     .and_then(|&id| gradients.of(id));
                 *flag = flag.max(gradient.is_some().into());
                 let gradient =

@@ -1,5 +1,5 @@
-//! The steps of the optimizers that look at a whole tensor, as instructions that any device runs. The
-//! arithmetic is PyTorch's.
+//! The steps of the optimizers that look at a whole tensor, and the cast of master weights, as
+//! instructions that any device runs. The arithmetic is PyTorch's.
 
 use std::collections::HashMap;
 
@@ -14,8 +14,8 @@ use crate::ops::matmul::{as_matrix, factor, product};
 use crate::strided::row_major;
 use crate::tape::{Tape, Tensor};
 use crate::{
-    Adafactor, AdjustLr, Buffer, Instruction, Layout, Method, Muon, OptimizerSpec, Parameter,
-    Place, PlanOptions, StateLayout,
+    Adafactor, AdjustLr, Buffer, Chain, Instruction, Kernel, Layout, Masters, Method, Muon,
+    OptimizerSpec, Parameter, Place, PlanOptions, StateLayout, View,
 };
 
 /// It reads the gradient buffer and changes the state, once the other parameters have been stepped.
@@ -90,9 +90,18 @@ impl UpdatePlan {
         let mut recording = Recording { program, fields, fetches, totals: None, stores, unreached };
         let tasks = fusion::tasks(&mut recording, &PlanOptions::default());
         let schedule = Schedule::new(&recording, &tasks);
-        let (arena_bytes, [.., instructions]) = (schedule.arena_bytes(), schedule.parts);
+        let (arena_bytes, [.., mut instructions]) = (schedule.arena_bytes(), schedule.parts);
+        instructions.extend(layout.masters().into_iter().flat_map(casts));
         Ok(Self { instructions, arena_bytes, constants: recording.program.constants })
     }
+}
+
+fn casts(Masters { weights, bf16_copies }: Masters) -> impl Iterator<Item = Instruction> {
+    // A GPU's kernels count in 32 bits.
+    const MOST: usize = 1 << 30;
+    weights.pieces(MOST).zip(bf16_copies.pieces(MOST)).map(|(from, to)| {
+        Instruction::new(Kernel::Chain(Chain::copy(View::whole(from.count))), &[from], &[to])
+    })
 }
 
 /// Each gradient sum over its total, added up.

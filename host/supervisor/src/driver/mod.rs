@@ -79,7 +79,7 @@ pub fn drive<'a>(
     let state_digest = state
         .digest(&StatePart::whole(&run.layout, &run.state_layout), train_state.cursor.step)
         .map_err(|it| io::Error::other(it.message))?;
-    let HostState { copy, frozen } = state;
+    let HostState { copy, frozen, .. } = state;
     let mut local = LocalRanks::new(run, args, frozen);
     local.copies.insert(0, copy);
     cluster.iter().for_each(|it| local.join_job(0, it.launch.peer_listener(&it.session)));

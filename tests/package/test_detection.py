@@ -175,8 +175,7 @@ class Detection(ConfigCase):
             self.config(0),
             {"plugin": "active", "by": "object", "initial": 1, "add": 1},
         )
-        self.assert_says(
-            self.train(config | {"sampler": sampler}, status=2), "sampler.by", "hidden"
-        )
+        refused = self.train(config | {"sampler": sampler}, status=2)
+        self.assert_says(refused, "`active` observes `object_logits`", "the loss `faster-rcnn`")
         config["data"]["train"]["last_category_id"] = 80
         self.assert_says(self.train(config, status=2), "last_category_id", "the id 90")

@@ -74,6 +74,17 @@ fn a_sampler_that_cannot_work_is_refused_before_training() {
 }
 
 #[test]
+fn a_sampler_that_observes_an_unknown_tensor_is_refused_before_training() {
+    let project = Project::digits();
+    project.write("plugins/planted.wasm", crate::support::test_plugin("planted"));
+    project.run("sampler={plugin='planted',mistake='wrong-tensor-name'}").exited(2).saying(&[
+        "`planted` observes `loss`",
+        "the loss `cross-entropy`",
+        "sample_loss",
+    ]);
+}
+
+#[test]
 fn synthetic_classes_can_be_learnt_from_one_set_for_another() {
     let project = Project::digits();
     let accuracy = |signal: f32| {

@@ -15,6 +15,7 @@ mod labels;
 pub mod libraries;
 pub mod memory;
 pub mod micro_batch;
+mod observed;
 mod plans;
 pub mod preflight;
 pub mod python;

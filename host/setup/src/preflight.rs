@@ -19,6 +19,7 @@ use crate::eval_order::eval_order;
 use crate::identity::Identity;
 use crate::memory::{Job, MemoryPlan, Ranks};
 use crate::micro_batch;
+use crate::observed::check_observed;
 use crate::plans::open_plans;
 use crate::resolve::Resolved;
 use crate::trials::{check_metrics, check_network, trial_metrics};
@@ -130,6 +131,7 @@ pub fn check_with_batch(
     let sampler = resolved.sampler(batching, layout.objective());
     Sampler::open(&sampler, train.pipeline.raw_description())
         .map_err(|fault| resolved.refuse("sampler", &fault))?;
+    check_observed(resolved, sampler, &mut plans, &train)?;
     let (groups, freezes) = config.optimizer.all_groups();
     resolved.open("scheduler", |plugin| Scheduler::open(plugin, &groups))?;
 

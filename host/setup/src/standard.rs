@@ -19,8 +19,6 @@ pub const TOKENIZED: &str = "tokenized";
 const REGRESSION_LOSSES: [&str; 3] = ["mse", "l1", "huber"];
 const DATASETS_WITH_TASK: [&str; 7] =
     ["csv", "jsonl", "parquet", "npy", "image-list", "webdataset", TOKENIZED];
-/// These give a sampler each object's logits.
-const LOSSES_BY_OBJECT: [&str; 2] = ["hungarian", "detector"];
 
 pub(crate) struct Completion<'a> {
     catalog: &'a Catalog,
@@ -60,16 +58,6 @@ impl<'a> Completion<'a> {
             if task.as_str() == Some("auto") {
                 *task = "regression".into();
             }
-        }
-        let is_by_object =
-            table.plugin == "active" && table.options.get("by") == Some(&"object".into());
-        if let Some(loss) =
-            self.loss.as_ref().filter(|_| is_by_object && !self.has_loss(&LOSSES_BY_OBJECT))
-        {
-            bail!(
-                key = "by",
-                "the loss `{loss}` cannot train an object whose label is hidden; `hungarian` and `detector` can"
-            );
         }
         // As torchvision does for a trained model, whose batches are too small for statistics.
         if key == "model" && table.plugin == "faster-rcnn" && self.weights.is_some() {

@@ -112,11 +112,7 @@ fn dry_run(
     fields: &Batch,
 ) -> Result<(Batch, Named<TensorType>), Fault> {
     let program = plans.get(&PlanKey::whole(mode, fields))?;
-    let mut batch = fields.clone();
-    for (name, output) in &program.outputs {
-        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
-        batch.set(name, Tensor { shape: output.shape.clone(), elements });
-    }
+    let batch = with_zero_outputs(fields, &program.outputs);
     if program.loss == Some(Form::Sandbox) && plans.is_loss_sandboxed() {
         plans.compute_loss(batch.clone(), Key(0), mode)?;
     }
@@ -124,4 +120,13 @@ fn dry_run(
         tracing::warn!("the loss does not depend on {unreached:?}, so they will not be trained");
     }
     Ok((batch, program.outputs.clone()))
+}
+
+pub(crate) fn with_zero_outputs(fields: &Batch, outputs: &[(String, TensorType)]) -> Batch {
+    let mut batch = fields.clone();
+    for (name, output) in outputs {
+        let elements = with_dtype!(output.dtype, T => T::wrap(vec![T::default(); output.count()]));
+        batch.set(name, Tensor { shape: output.shape.clone(), elements });
+    }
+    batch
 }

@@ -79,6 +79,13 @@ impl Keys {
     }
 }
 
+/// The keys that have a `default_with_weights`, which holds where `model.weights` is set.
+pub fn defaults_with_weights(schema: &Json) -> Vec<(String, toml::Value)> {
+    properties(schema)
+        .filter_map(|(name, it)| Some((name.clone(), to_toml(&it["default_with_weights"])?)))
+        .collect()
+}
+
 fn properties(schema: &Json) -> impl Iterator<Item = (&String, &Json)> {
     schema["properties"].as_object().into_iter().flatten()
 }

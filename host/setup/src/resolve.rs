@@ -101,6 +101,10 @@ impl Resolved {
             }
             let wasm = &files[name];
             admit(table, kind, (name, wasm), catalog, &mut library).map_err(refuse)?;
+            if kind == Kind::Model {
+                completion.complete_model(&mut own, &library.bind(&spec).plugin).map_err(refuse)?;
+                spec.config = own.spec(&source.base, limits.io).map_err(refuse)?.config;
+            }
             if table.is_standard(PYTHON_PLUGIN) {
                 spec.python = python::worker_command(table, &spec, limits.io).map_err(refuse)?;
             }

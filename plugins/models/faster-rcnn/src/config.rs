@@ -13,6 +13,8 @@ pub struct Config {
     pub depth: ResNet,
     /// Whether its batch norms are fixed, as `FrozenBatchNorm2d` is. With `weights` the default is
     /// true.
+    // As torchvision does for a trained model, whose batches are too small for statistics.
+    #[schemars(extend("default_with_weights" = true))]
     pub frozen_norm: bool,
     /// The epsilon of those frozen norms. torchvision sets 0 for its COCO weights.
     pub frozen_norm_eps: f32,

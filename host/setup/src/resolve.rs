@@ -60,12 +60,17 @@ impl Resolved {
         folder: &RunView,
     ) -> Result<Self, ConfigError> {
         let mut catalog = Catalog::new(plugins, config.limits.io)?;
+        let mut copies = HashMap::new();
         config.visit_plugins(|_, _, table| {
-            let copy = folder.plugin_copy(&table.plugin).filter(|(_, hash)| match &table.sha256 {
+            let name = &table.plugin;
+            let copy = copies.entry(name.clone()).or_insert_with(|| folder.plugin_copy(name));
+            let copy = copy.as_ref().filter(|(_, hash)| match &table.sha256 {
                 Some(pinned) => pinned.eq_ignore_ascii_case(hash),
-                None => !table.built_in && catalog.path(&table.plugin).is_none(),
+                None => !table.built_in && catalog.path(name).is_none(),
             });
-            copy.inspect(|(path, _)| catalog.add(path));
+            if let Some((path, _)) = copy {
+                catalog.add(path);
+            }
             Ok::<_, ConfigError>(())
         })?;
         Self::with_catalog(source, config, &catalog, &Arc::default())

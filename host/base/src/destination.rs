@@ -6,10 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use tempfile::NamedTempFile;
+
 use crate::limits::Time;
 use crate::watch::blocking;
 use crate::{ConfigError, Fault, FaultKind};
-use tempfile::NamedTempFile;
 
 /// So that `limits.io` measures a stall, and not a slow disk.
 const PIECE: usize = 16 << 20;

@@ -53,6 +53,11 @@ impl Batching {
     }
 }
 
+/// Whether one sample may change another's loss.
+pub fn couples_samples(objective: &Objective) -> bool {
+    objective.coupled || objective.is_whole_batch()
+}
+
 impl Work {
     /// Gives each member a range of the batch's micro-batches.
     pub(crate) fn in_ranges(mut self, members: usize) -> Vec<Self> {

@@ -27,7 +27,7 @@ mod skipped;
 mod train_state;
 mod trends;
 
-pub use batching::Batching;
+pub use batching::{Batching, couples_samples};
 pub use control_plugins::{ControlPlugin, ControlPlugins, PluginStates};
 pub use coordinator::{Action, Coordinator, Ending, Start};
 pub use decay::{Decay, DecayCurve};

@@ -2,12 +2,13 @@
 
 use trainer_core::{Batch, Description, Element, Field, Sample, Tensor, with_elements};
 
-/// The fields that samples to predict lack.
-const LABELS: [&str; 6] = ["target", "boxes", "labels", "crowds", "object_ids", "truths"];
+/// The fields that have a row for each object.
+pub const OBJECT_FIELDS: [&str; 4] = ["boxes", "labels", "crowds", "object_ids"];
 
-/// Also true of such a field's lengths.
+/// Whether samples to predict lack that field. Also true of such a field's lengths.
 pub fn is_label(name: &str) -> bool {
-    LABELS.contains(&name.split('.').next().unwrap_or_default())
+    let field = name.split('.').next().unwrap_or_default();
+    matches!(field, "target" | "truths") || OBJECT_FIELDS.contains(&field)
 }
 
 pub fn without_labels(batch: &Batch) -> Batch {

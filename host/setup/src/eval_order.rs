@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use trainer_control::{Batching, EvalOrder};
+use trainer_control::{Batching, EvalOrder, couples_samples};
 use trainer_core::{DType, Field, Objective};
 
 use crate::datasets::OpenData;
@@ -13,8 +13,7 @@ use crate::labels::by_class;
 pub fn eval_order(eval: &OpenData, objective: &Objective, batching: Batching) -> EvalOrder {
     let data = eval.pipeline.raw_description();
     let is_class = |it: &Field| it.dtype == Some(DType::Int64) && it.shape.is_empty();
-    let is_coupled = objective.coupled || objective.is_whole_batch();
-    if !is_coupled || !data.field("target").is_ok_and(is_class) {
+    if !couples_samples(objective) || !data.field("target").is_ok_and(is_class) {
         return EvalOrder::default();
     }
     // Samples that cannot be read are the evaluation's to report.

@@ -6,7 +6,7 @@ use trainer_core::{DType, Description, Key, Sample, Tensor};
 
 use super::report::CheckResult;
 use super::values::sides;
-use crate::batches::{boxes, numbers, resized, rewrite};
+use crate::batches::{OBJECT_FIELDS, boxes, numbers, resized, rewrite};
 use crate::failure::{Failure, require, unless_refused};
 
 /// As shares of the width and the height. No flip or quarter turn leaves it near where it was.
@@ -103,7 +103,7 @@ fn painted(
     }
     if boxes(&sample).is_some_and(|all| !all.is_empty()) {
         sample.set("boxes", Tensor::new([1, 4], corners.into())?);
-        let is_of_objects = |name: &str| matches!(name, "labels" | "crowds" | "object_ids");
+        let is_of_objects = |name: &str| OBJECT_FIELDS.contains(&name);
         let of_objects = sample.tensors.iter_mut().filter(|(name, _)| is_of_objects(name));
         of_objects
             .filter(|(_, it)| it.shape.len() == 1)

@@ -1,6 +1,7 @@
 //! A loss, and the model outputs that it is differentiated for.
 
 use trainer_base::Fault;
+use trainer_control::couples_samples;
 use trainer_core::{Batch, Key, LossValue, Named, Objective, find};
 use trainer_executor::LossRunner;
 use trainer_graph::{ratios, total_names};
@@ -17,9 +18,8 @@ impl Runner {
         &self.inner.objective
     }
 
-    /// Whether one sample may change another's loss.
     pub fn couples(&self) -> bool {
-        self.objective().coupled || self.objective().is_whole_batch()
+        couples_samples(self.objective())
     }
 
     pub fn value(&mut self, batch: &Batch) -> Result<LossValue, Fault> {

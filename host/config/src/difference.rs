@@ -35,6 +35,8 @@ pub struct Differences {
     pub in_place: Vec<String>,
     /// A standard plugin is from another release.
     pub in_build: Vec<String>,
+    /// One of the user's plugins is another file. The phrase for that is in one of the lists.
+    pub has_rebuilt_plugin: bool,
 }
 
 impl Differences {
@@ -75,6 +77,9 @@ impl Differences {
                 _ => &mut differences.in_result,
             };
             list.push(format!("{key} was {}, and is now {}", shown(was), shown(now)));
+            differences.has_rebuilt_plugin |= name == "sha256"
+                && stored.contains_key(&format!("{table}.plugin"))
+                && !stored.contains_key(&format!("{table}.built_in"));
         }
         differences
     }

@@ -162,12 +162,7 @@ impl FolderClaim {
 
     /// Someone who has just fixed a plugin or the data should not be led to throw the work away.
     pub fn another_run(&self, why: &str, differences: &[String]) -> ConfigError {
-        let folder = RunView::new(&self.path, &self.limits);
-        let (checkpoints, copies) = (folder.checkpoints(), folder.plugin_copies());
-        let is_rebuilt = differences.iter().any(|line| line.contains(".sha256 was"));
-        let with_copies = (is_rebuilt && copies.exists()).then(|| {
-            format!("To resume it with its own plugins, pass --plugins {}", copies.display())
-        });
+        let checkpoints = RunView::new(&self.path, &self.limits).checkpoints();
         let newest = checkpoints.list().ok().and_then(|entries| entries.into_iter().next());
         let advice = newest.map(|entry| {
             let weights = checkpoints.path(&entry).join("model.safetensors");
@@ -177,7 +172,7 @@ impl FolderClaim {
                  set model.weights to {weights}"
             )
         });
-        self.error(why).with_lines(differences.iter().cloned().chain(with_copies).chain(advice))
+        self.error(why).with_lines(differences.iter().cloned().chain(advice))
     }
 
     /// Switches to an empty temporary folder, which is removed when the result is dropped.
@@ -235,7 +230,13 @@ impl FolderClaim {
     }
 
     pub fn with_other_settings(&self) -> ConfigError {
-        let lines = [self.differences.in_settings(), self.differences.in_place.clone()].concat();
+        let mut lines =
+            [self.differences.in_settings(), self.differences.in_place.clone()].concat();
+        let copies = RunView::new(&self.path, &self.limits).plugin_copies();
+        if self.differences.has_rebuilt_plugin && copies.exists() {
+            let copies = copies.display();
+            lines.push(format!("To resume it with its own plugins, pass --plugins {copies}"));
+        }
         self.another_run("it holds another run", &lines)
     }
 }

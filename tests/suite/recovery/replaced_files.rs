@@ -35,7 +35,7 @@ fn a_replacement_gets_the_binary_config_and_plugins_that_the_run_began_with() {
     install();
     project.write("trainer.toml", config);
     fs::remove_file(project.path("plugins/mlp.wasm")).unwrap();
-    project.run("").exited(2).saying(&["data.train.sha256 was"]);
+    project.run("").exited(2).saying(&["data.train.sha256 was", "with its own plugins"]);
     project.write("plugins/unruly.wasm", test_plugin("unruly"));
     let (resumed, calm) = project.finish_beside_calm(&stopped, "");
     resumed.assert_same_bits(&calm);

@@ -16,7 +16,7 @@ use trainer_base::watch::blocking;
 use trainer_core::{Error, Result, bail, ensure};
 
 use self::download::Download;
-use self::request::{ABSENT, Want, request};
+use self::request::{Want, request};
 use self::settings::{cache, endpoint, is_offline};
 use crate::pretrained::shards::{INDEX, WEIGHTS, shard_names};
 
@@ -74,13 +74,11 @@ impl HubFile {
         };
         let path = match cached(self).or_else(|| cached(index.as_ref()?)) {
             Some(path) => path,
-            None => self.fetch_into(&folder, limits).or_else(|error| {
-                let index = index.filter(|_| error.message.contains(ABSENT));
-                let fetched = index.map(|it| it.fetch_into(&folder, limits));
-                fetched
-                    .filter(|it| !it.as_ref().is_err_and(|it| it.message.contains(ABSENT)))
-                    .unwrap_or(Err(error))
-            })?,
+            None => match (self.fetch_into(&folder, limits)?, &index) {
+                (None, Some(index)) => index.fetch_into(&folder, limits)?,
+                (fetched, _) => fetched,
+            }
+            .ok_or_else(|| self.absent())?,
         };
         // At the index's own commit, in case the branch has moved.
         let snapshot = path.strip_prefix(folder.join("snapshots")).unwrap_or(&path);
@@ -89,7 +87,9 @@ impl HubFile {
             let shard = snapshot.with_file_name(name).to_string_lossy().into_owned();
             let (commit, file) = shard.split_once('/').unwrap_or_default();
             let shard = Self { revision: commit.into(), file: file.into(), ..self.clone() };
-            cached(&shard).map_or_else(|| shard.fetch_into(&folder, limits), Ok)?;
+            if cached(&shard).is_none() {
+                shard.fetch_into(&folder, limits)?.ok_or_else(|| shard.absent())?;
+            }
         }
         Ok(path)
     }
@@ -114,18 +114,15 @@ impl HubFile {
         {
             return Ok(cached);
         }
-        match sibling.fetch_into(&folder, limits) {
-            Err(error) if error.message.contains(ABSENT) => {
-                let note = || {
-                    fs::create_dir_all(absence.with_file_name(""))
-                        .and_then(|()| fs::write(&absence, ""))
-                };
-                _ = is_pinned
-                    .then(|| blocking(format!("writing {}", absence.display()), limits.io, note));
-                Ok(None)
-            }
-            fetched => fetched.map(Some),
+        let fetched = sibling.fetch_into(&folder, limits)?;
+        if fetched.is_none() && is_pinned {
+            let note = || {
+                fs::create_dir_all(absence.with_file_name(""))
+                    .and_then(|()| fs::write(&absence, ""))
+            };
+            _ = blocking(format!("writing {}", absence.display()), limits.io, note);
         }
+        Ok(fetched)
     }
 
     /// `OWNER/NAME`.
@@ -143,17 +140,24 @@ impl HubFile {
         commit.as_deref().unwrap_or(&self.revision).trim().into()
     }
 
-    fn fetch_into(&self, folder: &Path, limits: &Limits) -> Result<PathBuf> {
+    fn absent(&self) -> Error {
+        let advice = "check the name, or add /FILE if the file has another";
+        Error::new(format!("{} does not exist; {advice}", self.url()))
+    }
+
+    /// `None` if the hub lacks it.
+    fn fetch_into(&self, folder: &Path, limits: &Limits) -> Result<Option<PathBuf>> {
         ensure!(!is_offline(), "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
 
-        let Listing { commit, etag } = retrying(|| self.list(limits).map_err(|it| (it, false)))?;
+        let listing = retrying(|| self.list(limits).map_err(|it| (it, false)))?;
+        let Some(Listing { commit, etag }) = listing else { return Ok(None) };
         self.download(&folder.join("blobs").join(&etag), &etag, limits)?;
         let path = folder.join("snapshots").join(&commit).join(&self.file);
         blocking(format!("writing {}", path.display()), limits.io, || {
             self.link(folder, &path, &commit, &etag)
         })
         .map_err(|error| Error::from(error).at(folder.display()))?;
-        Ok(path)
+        Ok(Some(path))
     }
 
     fn cached(&self, folder: &Path) -> Option<PathBuf> {
@@ -162,10 +166,13 @@ impl HubFile {
     }
 
     /// The answer to the first request has the hub's headers, and a redirect's target does not.
-    fn list(&self, limits: &Limits) -> Result<Listing> {
+    fn list(&self, limits: &Limits) -> Result<Option<Listing>> {
         let mut url = self.url();
         for _ in 0..TRIES {
             let response = request(&url, Want::Headers, limits)?;
+            if response.status() == 404 {
+                return Ok(None);
+            }
             let header = |name: &str| response.headers().get(name)?.to_str().ok();
             if let Some(moved) = header("location").filter(|place| place.starts_with('/'))
                 && header("x-linked-etag").is_none()
@@ -177,7 +184,7 @@ impl HubFile {
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
             return match header("x-repo-commit").zip(etag) {
                 Some((commit, etag)) if is_plain(commit) && is_plain(etag) => {
-                    Ok(Listing { commit: commit.into(), etag: etag.into() })
+                    Ok(Some(Listing { commit: commit.into(), etag: etag.into() }))
                 }
                 _ => bail!("{url} does not answer as the hub does"),
             };

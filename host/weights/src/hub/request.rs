@@ -12,12 +12,9 @@ use ureq::{Agent, Body};
 
 use super::settings::token;
 
-/// In the error for a file that the hub lacks.
-pub const ABSENT: &str = "does not exist";
-
 #[derive(Clone, Copy, PartialEq)]
 pub enum Want {
-    /// Those of the first answer, even if it is a redirect.
+    /// Those of the first answer, even if it is a redirect or says that there is no such file.
     Headers,
     /// The body, from this byte on. The status says whether the server has obliged.
     From(u64),
@@ -29,6 +26,7 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
         let response = send(url, want, limits.io)?;
         match (response.status().as_u16(), pause_asked(&response)) {
             (..=399, _) => return Ok(response),
+            (404, _) if want == Want::Headers => return Ok(response),
             (416, _) if matches!(want, Want::From(1..)) => return Ok(response),
             (429 | 503, Some(pause)) => {
                 waited = waited.saturating_add(pause);
@@ -43,9 +41,6 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
             (401 | 403, _) => bail!(
                 "{url} is refused; check the name, and set HF_TOKEN if the model is private or gated"
             ),
-            (404, _) => {
-                bail!("{url} {ABSENT}; check the name, or add /FILE if the file has another")
-            }
             _ => bail!("{url} answers {}", response.status()),
         }
     }

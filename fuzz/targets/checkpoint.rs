@@ -158,9 +158,7 @@ fn resume(bytes: &[u8]) -> bool {
         _ = cursor.in_run_of(longer, history, &[], &mut job::Plugins::default());
     }
     _ = (cursor.is_at_end(), job::schedule().evaluates_before(cursor));
-    if cursor.step < 100 {
-        job::schedule().froze_as(&[Default::default()], &train_state);
-    }
+    job::schedule().froze_as(&[Default::default()], &train_state);
     job::run(train_state, |_| {});
     true
 }

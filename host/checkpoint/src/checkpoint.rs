@@ -244,9 +244,11 @@ impl Saved {
         }))
     }
 
-    /// After an error, `write` may have been given some of the state.
+    /// `named_step` is in its folder's name. After an error, `write` may have been given some of
+    /// the state.
     pub fn decode(
         &self,
+        named_step: u64,
         state_layout: &StateLayout,
         write: WriteState,
     ) -> Result<Checkpoint, Unusable> {
@@ -313,6 +315,10 @@ impl Saved {
         }
         if [step, epoch].iter().chain(&manifest.skipped_steps).any(|&count| count > MOST_STEPS) {
             return Err(unfit(MANIFEST, "it counts more steps or epochs than a run can have"));
+        }
+        // A resume may replay the scheduler over every step that is claimed.
+        if step > named_step {
+            return Err(unfit(MANIFEST, format!("its step, {step}, is past its folder's")));
         }
         let rates =
             Key(u64::from_str_radix(&manifest.rates_hash, 16).map_err(|e| unfit(MANIFEST, e))?);

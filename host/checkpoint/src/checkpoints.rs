@@ -151,7 +151,7 @@ impl Checkpoints {
         state_layout: &StateLayout,
         write: WriteState,
     ) -> std::result::Result<Checkpoint, Unusable> {
-        self.saved(entry).decode(state_layout, write)
+        self.saved(entry).decode(entry.step, state_layout, write)
     }
 
     /// From the newest checkpoint that is readable. A run that has a best checkpoint has evaluated.

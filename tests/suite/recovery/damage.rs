@@ -86,6 +86,14 @@ fn a_step_that_would_overflow_is_refused() {
 }
 
 #[test]
+fn a_step_past_that_of_its_folder_is_refused() {
+    let project = Project::new(ENDLESS);
+    project.train("train.max_steps=10");
+    edit_manifest(&project, 10, r#""step": 10"#, r#""step": 11"#);
+    project.run("train.max_steps=20").exited(2).saying(&["step-00000010", "is past its folder's"]);
+}
+
+#[test]
 fn a_newer_format_is_refused_and_left_alone() {
     let project = Project::new(ENDLESS);
     project.train("train.max_steps=10 checkpoint.every_steps=5");

@@ -7,10 +7,8 @@ use trainer_base::ConfigError;
 use trainer_base::limits::Time;
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, Saved, WEIGHTS};
-use crate::checkpoint::{SUMS, sum_line};
-use crate::disk::pieces_of;
-use crate::disk::{Disk, Result, Unusable, hidden};
+use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, SUMS, Saved, WEIGHTS, sum_line};
+use crate::disk::{Disk, Result, Unusable, hidden, pieces_of};
 use crate::tensor_files::{WeightFiles, WriteState};
 use crate::tensors::Contents;
 

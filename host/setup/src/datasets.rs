@@ -119,7 +119,7 @@ pub fn open_sets(resolved: &Resolved, earlier: &mut Identity) -> Result<Sets, Co
         (Some(_), held_out) => {
             if given.is_none_or(|it| it.holdout_transforms.is_empty()) {
                 preparation.holdout_transforms =
-                    holdout::steady_transforms(resolved, &train.source);
+                    holdout::deterministic_transforms(resolved, &train.source);
             }
             let keys = preparation
                 .holdout_transforms

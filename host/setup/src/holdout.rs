@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use trainer_base::ConfigError;
+use trainer_config::PluginTable;
 use trainer_core::attributes::ColumnStatistics;
 use trainer_core::{Description, Key};
 use trainer_loader::{Pipeline, Source, Subset};
@@ -107,8 +108,8 @@ fn stratified(classes: &BTreeMap<i64, Vec<u64>>, [count, length]: [u64; 2], key:
 }
 
 /// The places of the training transforms that draw nothing at random.
-pub(crate) fn steady_transforms(resolved: &Resolved, train: &Source) -> Vec<usize> {
-    let is_steady = |&(nth, table): &(usize, &trainer_config::PluginTable)| {
+pub(crate) fn deterministic_transforms(resolved: &Resolved, train: &Source) -> Vec<usize> {
+    let is_deterministic = |&(nth, table): &(usize, &PluginTable)| {
         // Trying would miss one that seldom applies.
         let is_seldom = table
             .options
@@ -119,19 +120,11 @@ pub(crate) fn steady_transforms(resolved: &Resolved, train: &Source) -> Vec<usiz
             && !Source { transforms: train.transforms[..=nth].into(), ..train.clone() }
                 .ends_at_random()
     };
-    resolved
-        .config
-        .data
-        .train
-        .transforms
-        .iter()
-        .enumerate()
-        .filter(is_steady)
-        .map(|(nth, _)| nth)
-        .collect()
+    let tables = resolved.config.data.train.transforms.iter().enumerate();
+    tables.filter(is_deterministic).map(|(nth, _)| nth).collect()
 }
 
-/// For a holdout that has taken the steady transforms.
+/// For a holdout that has taken the deterministic transforms.
 pub(crate) fn check_sizes(
     resolved: &Resolved,
     train: &Description,

@@ -40,9 +40,13 @@ pub(crate) fn by_class(whole: &Source, length: u64) -> Result<BTreeMap<i64, Vec<
                 || labels(index..index + 1).map(|it| it.first().copied()),
                 |&it| Ok(Some(it)),
             );
-            let own = own.or_else(|fault| {
-                allowed.checked_sub(1).map(|left| allowed = left).map(|()| None).ok_or(fault)
-            })?;
+            let own = match own {
+                Err(_) if allowed > 0 => {
+                    allowed -= 1;
+                    None
+                }
+                other => other?,
+            };
             classes.entry(own.unwrap_or(Field::NO_CLASS)).or_default().push(index);
         }
     }

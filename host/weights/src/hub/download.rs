@@ -43,7 +43,7 @@ impl<'a> Download<'a> {
     }
 
     /// Asks for the rest, and gives the file its name once it is complete.
-    pub fn go_on(&mut self) -> Result<()> {
+    pub fn resume(&mut self) -> Result<()> {
         let mut response = request(self.url, Want::From(self.length), self.limits)?;
         if response.status() == 416 {
             response = request(self.url, Want::From(0), self.limits)?;

@@ -198,7 +198,7 @@ impl HubFile {
         tracing::info!("downloading {url}");
         let mut furthest = download.length;
         retrying(|| {
-            download.go_on().map_err(|error| {
+            download.resume().map_err(|error| {
                 let is_further = download.length > furthest;
                 furthest = furthest.max(download.length);
                 (error, is_further)

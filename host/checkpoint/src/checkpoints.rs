@@ -7,10 +7,8 @@ use trainer_base::ConfigError;
 use trainer_base::limits::Time;
 use trainer_graph::StateLayout;
 
-use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, Saved, WEIGHTS};
-use crate::checkpoint::{SUMS, sum_line};
-use crate::disk::pieces_of;
-use crate::disk::{Disk, Result, Unusable, hidden};
+use crate::checkpoint::{Checkpoint, FROZEN, INDEX, Reach, SUMS, Saved, WEIGHTS, sum_line};
+use crate::disk::{Disk, Result, Unusable, hidden, pieces_of};
 use crate::tensor_files::{WeightFiles, WriteState};
 use crate::tensors::Contents;
 
@@ -151,7 +149,7 @@ impl Checkpoints {
         state_layout: &StateLayout,
         write: WriteState,
     ) -> std::result::Result<Checkpoint, Unusable> {
-        self.saved(entry).decode(state_layout, write)
+        self.saved(entry).decode(entry.step, state_layout, write)
     }
 
     /// From the newest checkpoint that is readable. A run that has a best checkpoint has evaluated.

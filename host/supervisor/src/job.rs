@@ -203,6 +203,7 @@ fn prepare(
     }
     if let Some(cluster) = cluster {
         cluster.fingerprint = Fingerprint::take(&resolved, &run, Vec::new())?;
+        cluster.state_bytes = run.state_layout.bytes;
     }
     let resume_point = match &parent {
         Some(parent) => {

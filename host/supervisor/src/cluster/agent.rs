@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, ToSocketAddrs};
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, mpsc as threads};
 use std::time::Duration;
 use std::{io, thread};
@@ -21,6 +20,7 @@ use trainer_telemetry::status::host_name;
 
 use super::link::{FROZEN, Frame, Link};
 use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
+use super::piece::Piece;
 use super::{Fingerprint, Launch};
 use crate::args::TrainArgs;
 use crate::local_ranks::{Delivery, LocalRanks, runtime};
@@ -135,8 +135,15 @@ fn run_session(
     let link = Link::start(channel, silence, move |incoming| _ = sender.blocking_send(incoming))?;
     link.send(&ToCoordinator::Hello(hello))?;
     let local = LocalRanks::new(run, args, SharedFile::new("frozen")?.into());
-    let mut agent =
-        Agent { launch, coordinator, link, local, processes: HashMap::new(), is_stopping: false };
+    let mut agent = Agent {
+        run,
+        launch,
+        coordinator,
+        link,
+        local,
+        processes: HashMap::new(),
+        is_stopping: false,
+    };
     let ending = runtime()?.block_on(async {
         let ending = agent.work(&mut inbox).await;
         agent.local.ranks.end().await;
@@ -153,6 +160,7 @@ struct Process {
 }
 
 struct Agent<'a> {
+    run: &'a Run,
     launch: &'a Launch,
     coordinator: IpAddr,
     link: Link,
@@ -191,10 +199,8 @@ impl Agent<'_> {
     fn handle_frame(&mut self, frame: Frame<ToAgent>) -> io::Result<()> {
         match frame {
             Frame::Beat | Frame::Message(ToAgent::ExitReason(_)) => {}
-            Frame::Piece { id, offset, bytes } => {
-                let copy =
-                    if id == FROZEN { self.local.frozen.clone() } else { self.local.copy(id)? };
-                copy.file().write_all_at(&bytes, offset)?;
+            Frame::Piece(piece) => {
+                self.store(&piece)?;
                 // The coordinator's own pulses wait behind the copy.
                 self.local.relay_pulse()?;
                 self.link.send(&ToCoordinator::Receiving)?;
@@ -234,6 +240,17 @@ impl Agent<'_> {
             Frame::Message(ToAgent::Stopping) => self.is_stopping = true,
         }
         Ok(())
+    }
+
+    fn store(&mut self, piece: &Piece) -> io::Result<()> {
+        let (is_frozen, layout) = (piece.id == FROZEN, &self.run.state_layout);
+        // The coordinator may hold in 32 bits a frozen tensor that this machine planned in 16.
+        let size = if is_frozen { 2 * layout.frozen_bytes } else { layout.bytes };
+        piece
+            .check(size)
+            .map_err(|what| io::Error::other(format!("the coordinator sent {what}")))?;
+        let copy = if is_frozen { self.local.frozen.clone() } else { self.local.copy(piece.id)? };
+        piece.write_into(&copy)
     }
 
     /// A copy that the rank has made is sent first, as are its threads' statuses when it dies.

@@ -21,8 +21,10 @@ use trainer_net::{Channel, Reader, Writer};
 use trainer_rank::protocol;
 use trainer_rank::protocol::Header;
 
+use super::piece::Piece;
+
 const LONGEST_BEAT: Duration = Duration::from_millis(200);
-const PIECE: usize = 1 << 20;
+const PIECE_BYTES: usize = 1 << 20;
 
 /// Names the frozen tensors, which travel as a copy of the state does.
 pub const FROZEN: StateId = INITIAL_WEIGHTS - 1;
@@ -32,12 +34,8 @@ pub enum Frame<T> {
     Message(T),
     /// A heartbeat, sent when there is nothing else to send.
     Beat,
-    /// A part of a copy of the state. All of one come before the message that refers to it.
-    Piece {
-        id: StateId,
-        offset: u64,
-        bytes: Vec<u8>,
-    },
+    /// All the pieces of a copy come before the message that refers to it.
+    Piece(Piece),
 }
 
 enum Outgoing {
@@ -116,14 +114,12 @@ fn write_all(writer: &mut Writer, queued: &Receiver<Outgoing>, beat: Duration) -
         match queued.recv_timeout(beat) {
             Ok(Outgoing::Frame(frame)) => writer.write_all(&frame)?,
             Ok(Outgoing::Copy(id, copy, span)) => {
-                for start in span.clone().step_by(PIECE) {
-                    let (offset, mut bytes) = (start as u64, vec![0; PIECE.min(span.end - start)]);
+                for start in span.clone().step_by(PIECE_BYTES) {
+                    let (offset, mut bytes) =
+                        (start as u64, vec![0; PIECE_BYTES.min(span.end - start)]);
                     copy.file().read_exact_at(&mut bytes, offset)?;
-                    writer.write_all(&protocol::encode(&Frame::<()>::Piece {
-                        id,
-                        offset,
-                        bytes,
-                    })?)?;
+                    let frame = Frame::<()>::Piece(Piece { id, offset, bytes });
+                    writer.write_all(&protocol::encode(&frame)?)?;
                 }
             }
             Err(RecvTimeoutError::Timeout) => {

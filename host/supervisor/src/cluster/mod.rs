@@ -7,6 +7,7 @@ mod launch;
 mod link;
 mod messages;
 mod nodes;
+mod piece;
 
 pub use fingerprint::Fingerprint;
 pub use launch::Launch;

@@ -20,6 +20,7 @@ use trainer_telemetry::status::host_name;
 use self::acceptor::{Acceptor, Event};
 use super::link::{FROZEN, Frame, Link};
 use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
+use super::piece::Piece;
 use super::{Fingerprint, Launch};
 use crate::local_ranks::{Delivery, Placement};
 
@@ -54,7 +55,7 @@ pub enum NodeEvent {
     /// A copy of the state is on its way to or from these ranks. A piece that has come is to be kept.
     Copying {
         ranks: Range<usize>,
-        piece: Option<(StateId, u64, Vec<u8>)>,
+        piece: Option<Piece>,
     },
 }
 
@@ -83,6 +84,8 @@ pub struct Cluster {
     pub launch: Launch,
     pub session: String,
     pub fingerprint: Fingerprint,
+    /// The size of a copy of the state. Like the fingerprint, it is set once the run is checked.
+    pub state_bytes: usize,
     limits: Limits,
     acceptor: Acceptor,
     /// Connections that have yet to say hello, and the machines that have joined, by connection.
@@ -114,6 +117,7 @@ impl Cluster {
             launch,
             session: format!("{:?} {}", SystemTime::now(), std::process::id()),
             fingerprint: Fingerprint::default(),
+            state_bytes: 0,
             limits,
             acceptor,
             callers: HashMap::new(),
@@ -163,9 +167,10 @@ impl Cluster {
         };
         let news = match frame {
             Frame::Beat | Frame::Message(ToCoordinator::Hello(_)) => None,
-            Frame::Piece { id, offset, bytes } => {
-                Some(NodeEvent::Copying { ranks, piece: Some((id, offset, bytes)) })
-            }
+            Frame::Piece(piece) => match piece.check(self.state_bytes) {
+                Ok(()) => Some(NodeEvent::Copying { ranks, piece: Some(piece) }),
+                Err(what) => return self.lose(line, &format!("it sent {what}")),
+            },
             Frame::Message(ToCoordinator::Receiving) => {
                 Some(NodeEvent::Copying { ranks, piece: None })
             }

@@ -3,7 +3,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use trainer_base::text::{counted, printable};
@@ -77,10 +76,10 @@ impl Driver<'_> {
                 NodeEvent::Copying { ranks, piece } => {
                     self.coordinator.excuse(now, ranks);
                     self.quorum.has_moved = true;
-                    if let Some((id, offset, bytes)) = piece
-                        && let Some(copy) = self.local.copies.get(&id)
+                    if let Some(piece) = piece
+                        && let Some(copy) = self.local.copies.get(&piece.id)
                     {
-                        copy.file().write_all_at(&bytes, offset)?;
+                        piece.write_into(copy)?;
                     }
                 }
             }

@@ -68,6 +68,10 @@ struct Coco {
 }
 
 impl Coco {
+    fn new(shelf: Shelf, channels: Channels, classes: Vec<String>, category_ids: Vec<i64>) -> Self {
+        Self { shelf, channels, classes, category_ids, revealed: Revealed::default() }
+    }
+
     /// Images without annotations. Their ids count from 0.
     fn index_plain(images: &[Known], channels: Channels, role: &Role) -> Result<()> {
         let (scenes, mut writer) =
@@ -75,13 +79,7 @@ impl Coco {
         let shelf = Shelf::of(images.iter().zip(scenes), &mut writer)?;
         let classes = trained(role, LABELS).map(|it| it.classes.clone()).unwrap_or_default();
         let category_ids = vec![-1; classes.len()];
-        writer.finish_with(&Self {
-            shelf,
-            channels,
-            classes,
-            category_ids,
-            revealed: Revealed::default(),
-        })
+        writer.finish_with(&Self::new(shelf, channels, classes, category_ids))
     }
 }
 
@@ -117,13 +115,7 @@ impl Dataset for Coco {
             host::progress();
         }
         let shelf = shelf.finish(&mut writer)?;
-        writer.finish_with(&Self {
-            shelf,
-            channels,
-            classes,
-            category_ids,
-            revealed: Revealed::default(),
-        })
+        writer.finish_with(&Self::new(shelf, channels, classes, category_ids))
     }
 
     fn open(config: Config, _role: &Role) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 mod precision;
 
-use precision::{Accumulator, overlap};
+use precision::{Accumulator, MAX_DETECTIONS, overlap};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{
     BOXES, FOUND_BOXES, FOUND_LABELS, FOUND_SCORES, Guesses, LABELS, Move, TRUTHS, objects, row,
@@ -26,7 +26,7 @@ struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { min_score: 0.05, nms: 0.5, max_detections: 100, keep: false }
+        Self { min_score: 0.05, nms: 0.5, max_detections: MAX_DETECTIONS, keep: false }
     }
 }
 
@@ -177,9 +177,9 @@ impl Metric for Map {
             ensure!((0.0..=1.0).contains(&share), key = key, "{share} is not in [0, 1]");
         }
         ensure!(
-            (1..=100).contains(&config.max_detections),
+            (1..=MAX_DETECTIONS).contains(&config.max_detections),
             key = "max_detections",
-            "it must be 1 to 100"
+            "it must be 1 to {MAX_DETECTIONS}"
         );
         Ok(Self { config, classes: data.field(LABELS)?.classes.clone() })
     }

@@ -7,8 +7,8 @@ use trainer_sdk::host;
 
 use crate::{Detection, Rectangle, Truth};
 
-/// Of one class in one image, as COCO's `maxDets`.
-const MOST_SCORED: usize = 100;
+/// The detections that count, of one class in one image: COCO's `maxDets`.
+pub const MAX_DETECTIONS: usize = 100;
 const OVERLAPS: usize = 10;
 const RECALLS: usize = 101;
 /// Of all objects, then the small, the medium and the large.
@@ -54,7 +54,7 @@ impl Accumulator {
         detections.iter().for_each(|it| by_class.entry(it.index).or_default().0.push(it));
         truths.iter().for_each(|it| by_class.entry(it.index).or_default().1.push(it));
         for (class, (detections, truths)) in by_class {
-            let best = &detections[..detections.len().min(MOST_SCORED)];
+            let best = &detections[..detections.len().min(MAX_DETECTIONS)];
             self.0.entry(class).or_default().add(best, &truths);
         }
     }

@@ -196,6 +196,19 @@ class Plugins(ConfigCase):
             np.testing.assert_allclose(made[f"totals/{term}"], total.item(), rtol=1e-6)
             np.testing.assert_allclose(made[f"gradients/{term}/{name}"], gradient, atol=1e-6)
 
+    def test_the_set_loss_refuses_more_objects_than_it_can_match(self):
+        for objects, predictions, why in [(3, 2, "only 2 predictions"), (1001, 1001, "most 1000")]:
+            given = {
+                "output": np.zeros((1, predictions, 4), np.float32),
+                "output.boxes": self.draw_boxes(1, predictions),
+                "input": np.zeros((1, 3, 3, HEIGHT, WIDTH), np.uint8),
+                "boxes": self.draw_boxes(1, objects),
+                "labels": np.zeros((1, objects), np.int64),
+            }
+            np.savez("given.npz", **given)
+            done = self.call("hungarian", "--tensors=given.npz", status=3)
+            self.assert_says(done, f"a sample has {objects} objects", why)
+
     def test_the_detector_loss_trains_only_the_box_of_a_hidden_object(self):
         given = {
             "output": np.float32([[[1, 2, 3], [4, 5, 6]]]),

@@ -9,6 +9,9 @@ use trainer_vision::boxes::{self, Guesses, OBJECT_LOGITS, Target, row};
 
 use crate::terms::{Logits, box_losses};
 
+/// In one sample. Matching takes up to objects² × predictions steps.
+const MAX_OBJECTS: usize = 1000;
+
 /// Each term, and the output that it is of.
 const TERMS: [(&str, &str); 4] = [
     ("object_loss", "output"),
@@ -79,6 +82,11 @@ impl Hungarian {
     /// Each target's prediction. A crowd has none.
     fn assign(&self, Scene { logits, boxes, targets, size }: &Scene) -> Result<Vec<Option<usize>>> {
         let objects = Vec::from_iter(targets.iter().filter(|it| !it.is_crowd));
+        ensure!(
+            objects.len() <= MAX_OBJECTS,
+            "a sample has {} objects, and at most {MAX_OBJECTS} can be matched; use smaller crops",
+            objects.len()
+        );
         ensure!(
             objects.len() <= boxes.len(),
             "a sample has {} objects, and the model makes only {} predictions",

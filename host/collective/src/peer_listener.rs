@@ -43,28 +43,29 @@ type Connections = Mutex<HashMap<(u64, u64), io::Result<Channel>>>;
 pub struct PeerListener {
     pub port: u16,
     secret: Secret,
-    lines: Arc<Connections>,
+    connections: Arc<Connections>,
 }
 
 impl PeerListener {
     pub fn open(ip: IpAddr, secret: Secret) -> io::Result<Self> {
-        let lines = Arc::<Connections>::default();
-        let held = lines.clone();
+        let connections = Arc::<Connections>::default();
+        let held = connections.clone();
         let auth_listener =
             AuthListener::open(listen(ip, 0)?, secret.clone(), move |_, caller| {
                 if let Ok((place, channel)) = caller.and_then(introduced) {
                     lock(&held).insert(place, Ok(channel));
                 }
             })?;
-        Ok(Self { port: auth_listener.port, secret, lines })
+        Ok(Self { port: auth_listener.port, secret, connections })
     }
 
     /// Starts connecting to the machines before this one. Those after it connect here.
     pub(crate) fn call_round(&self, topology: &Topology, cancel: &Cancel) -> io::Result<()> {
         let Topology { generation, machine, .. } = *topology;
-        lock(&self.lines).retain(|&(other, _), _| other >= generation);
+        lock(&self.connections).retain(|&(other, _), _| other >= generation);
         for (peer, &address) in (0..).zip(&topology.addresses[..machine]) {
-            let (secret, lines, cancel) = (self.secret.clone(), self.lines.clone(), cancel.clone());
+            let (secret, connections, cancel) =
+                (self.secret.clone(), self.connections.clone(), cancel.clone());
             let call = move || {
                 let mut channel = dial(address, &secret)?;
                 channel
@@ -76,26 +77,26 @@ impl PeerListener {
                 channel.reader.read_exact(&mut [0]).map(|()| channel)
             };
             thread::Builder::new().name("dialling".into()).spawn(move || {
-                let mut line = call();
+                let mut channel = call();
                 for _ in 1..TRIES {
-                    if line.is_err() && !cancel.is_cancelled() {
+                    if channel.is_err() && !cancel.is_cancelled() {
                         thread::sleep(REDIAL);
-                        line = call();
+                        channel = call();
                     }
                 }
-                lock(&lines).insert((generation, peer), line);
+                lock(&connections).insert((generation, peer), channel);
             })?;
         }
         Ok(())
     }
 
     /// A function that takes a machine's connection, once that is made.
-    pub(crate) fn lines_of(
+    pub(crate) fn channels_of(
         &self,
         generation: u64,
     ) -> impl Fn(usize) -> Option<io::Result<Channel>> + Send + use<> {
-        let lines = self.lines.clone();
-        move |machine| lock(&lines).remove(&(generation, machine as u64))
+        let connections = self.connections.clone();
+        move |machine| lock(&connections).remove(&(generation, machine as u64))
     }
 }
 

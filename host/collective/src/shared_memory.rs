@@ -53,7 +53,7 @@ pub struct ShmAllReduce {
     rank: usize,
     /// The group rank of this machine's first rank, and the number of ranks on all machines.
     first_group_rank: usize,
-    rank_offsets: usize,
+    world_size: usize,
     /// With several machines, the first rank of each has it.
     tcp: Option<TcpAllReduce>,
     /// It is waiting for that rank, which is not to blame while it talks to other machines.
@@ -87,7 +87,7 @@ impl ShmAllReduce {
             memory,
             rank,
             first_group_rank: 0,
-            rank_offsets: shm_layout.ranks,
+            world_size: shm_layout.ranks,
             tcp: None,
             awaits_first_rank: false,
             is_reducing: false,
@@ -108,17 +108,17 @@ impl ShmAllReduce {
         topology: Topology,
         grace: Time,
     ) -> io::Result<Self> {
-        (self.first_group_rank, self.rank_offsets) =
+        (self.first_group_rank, self.world_size) =
             (topology.local_ranks().start, topology.rank_offsets[topology.addresses.len()]);
-        if self.rank == 0 && self.has_neighbours() {
+        if self.rank == 0 && self.has_other_machines() {
             let (times, cancel) = ([self.patience, grace], self.cancel.clone());
             self.tcp = Some(TcpAllReduce::open(peer_listener, topology, times, cancel)?);
         }
         Ok(self)
     }
 
-    fn has_neighbours(&self) -> bool {
-        self.rank_offsets > self.memory.shm_layout.ranks
+    fn has_other_machines(&self) -> bool {
+        self.world_size > self.memory.shm_layout.ranks
     }
 
     /// The bytes of gradients that this rank has sent to other machines.
@@ -198,7 +198,7 @@ impl ShmAllReduce {
         let (all, slot) = (0..extent.floats, |rank, nth| shm_layout.first_slot(rank) + nth);
         let own_edges = &edges[self.first_group_rank..][..=shm_layout.ranks];
         let result = slot(own_edges.windows(2).position(|it| it[0] < it[1]).unwrap_or(0), 0);
-        if self.has_neighbours() {
+        if self.has_other_machines() {
             sibling_joins(own_edges, slot, &mut self.joins, &mut self.stack);
             let own: Vec<_> = [result].into_iter().chain(self.stack.places().skip(1)).collect();
             self.stack.clear();
@@ -215,7 +215,7 @@ impl ShmAllReduce {
         }
         // While a new rank is filled, the others take its micro-batches, in slots that no later step needs.
         let is_one_idle =
-            edges.last() >= Some(&self.rank_offsets) && edges.windows(2).any(|it| it[0] == it[1]);
+            edges.last() >= Some(&self.world_size) && edges.windows(2).any(|it| it[0] == it[1]);
         if is_one_idle && !std::mem::replace(&mut self.has_freed_slots, true) {
             // SAFETY: the all-reduce is over, and the sum lies in a first slot.
             unsafe { self.memory.free_deeper_slots(self.rank) };
@@ -258,16 +258,14 @@ impl ShmAllReduce {
 
     /// An all-reduce whose answer is known, to check the transport before a step relies on it.
     pub fn self_test(&mut self) -> Result<(), Fault> {
-        let (group_rank, leaves) = (
-            self.first_group_rank + self.rank,
-            self.memory.shm_layout.leaves.min(self.rank_offsets),
-        );
+        let (group_rank, leaves) =
+            (self.first_group_rank + self.rank, self.memory.shm_layout.leaves.min(self.world_size));
         if group_rank < leaves {
             self_test::fill(self.next_leaf()?, group_rank);
             self.stack.push(Subtree::leaf(group_rank), self.top_slot());
         }
         let edges: Vec<_> =
-            (0..=self.rank_offsets).map(|group_rank| group_rank.min(leaves)).collect();
+            (0..=self.world_size).map(|group_rank| group_rank.min(leaves)).collect();
         self_test::check(self.reduce(&edges)?, leaves)?;
         self.release();
         Ok(())
@@ -280,7 +278,7 @@ impl ShmAllReduce {
             self.next_leaf()?.iter_mut().zip(&*bytes).for_each(|(at, &byte)| *at = byte.into());
             self.stack.push(Subtree::leaf(0), self.top_slot());
         }
-        let edges: Vec<_> = (0..=self.rank_offsets).map(|group_rank| group_rank.min(1)).collect();
+        let edges: Vec<_> = (0..=self.world_size).map(|group_rank| group_rank.min(1)).collect();
         bytes.iter_mut().zip(self.reduce(&edges)?).for_each(|(byte, &value)| *byte = value as u8);
         Ok(())
     }
@@ -300,7 +298,7 @@ impl ShmAllReduce {
     pub fn barrier(&mut self) -> Result<(), Fault> {
         self.await_readers()?;
         self.local_barrier()?;
-        match self.has_neighbours() {
+        match self.has_other_machines() {
             true => self.on_first_rank(|tcp, memory| tcp.barrier(memory.pulse())),
             false => Ok(()),
         }

@@ -4,9 +4,7 @@
 //! sends the result to all. So what one sends and receives does not grow with their number. It goes
 //! a bucket at a time, and each bucket's results travel beside the next one's subtrees.
 
-use std::io::{
-    ErrorKind, Read, Write, {self},
-};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -123,10 +121,10 @@ fn add_up(places: &mut [&mut [f32]], joins: &[(usize, usize)], mut home: usize) 
 
 pub(crate) struct TcpAllReduce {
     topology: Topology,
-    lines: Vec<Connection>,
-    take_line: Box<dyn Fn(usize) -> Option<io::Result<Channel>> + Send>,
+    connections: Vec<Connection>,
+    take_channel: Box<dyn Fn(usize) -> Option<io::Result<Channel>> + Send>,
     /// This machine's share of a bucket of each subtree of the others.
-    landing: Vec<f32>,
+    received: Vec<f32>,
     /// The first group rank of each machine that it was last waiting for.
     pub awaited: Vec<usize>,
     pub bytes_sent: u64,
@@ -145,10 +143,10 @@ impl TcpAllReduce {
     ) -> io::Result<Self> {
         peer_listener.call_round(&topology, &cancel)?;
         Ok(Self {
-            lines: topology.addresses.iter().map(|_| Connection::Awaited).collect(),
-            take_line: Box::new(peer_listener.lines_of(topology.generation)),
+            connections: topology.addresses.iter().map(|_| Connection::Awaited).collect(),
+            take_channel: Box::new(peer_listener.channels_of(topology.generation)),
             topology,
-            landing: Vec::new(),
+            received: Vec::new(),
             awaited: Vec::new(),
             bytes_sent: 0,
             patience,
@@ -158,12 +156,12 @@ impl TcpAllReduce {
     }
 
     fn no_traffic<'a>(&self) -> Vec<Traffic<'a>> {
-        self.lines.iter().map(|_| Traffic::default()).collect()
+        self.connections.iter().map(|_| Traffic::default()).collect()
     }
 
     /// Returns once every machine has reached this barrier.
     pub fn barrier(&mut self, pulse: &AtomicU64) -> Result<(), Fault> {
-        let (mut heard, mut traffic) = (vec![0; self.lines.len()], self.no_traffic());
+        let (mut heard, mut traffic) = (vec![0; self.connections.len()], self.no_traffic());
         for (traffic, byte) in traffic.iter_mut().zip(heard.chunks_mut(1)) {
             (traffic.outgoing, traffic.incoming) = (vec![Part::Kept(&[0])], vec![byte]);
         }
@@ -180,7 +178,7 @@ impl TcpAllReduce {
         receiver: Option<usize>,
         pulse: &AtomicU64,
     ) -> Result<(), Fault> {
-        let (me, machines) = (self.topology.machine, self.lines.len());
+        let (me, machines) = (self.topology.machine, self.connections.len());
         let receiver =
             receiver.map(|it| self.topology.rank_offsets.partition_point(|&first| first <= it) - 1);
         let gets_sum = |machine| receiver.is_none_or(|it| it == machine);
@@ -204,13 +202,13 @@ impl TcpAllReduce {
             let edge = |machine: usize| ((bucket * machines + machine) * share).min(length);
             edge(machine)..edge(machine + 1)
         };
-        let mut landing = std::mem::take(&mut self.landing);
-        landing.resize(held.iter().sum::<usize>() * share, 0.0);
+        let mut received = std::mem::take(&mut self.received);
+        received.resize(held.iter().sum::<usize>() * share, 0.0);
 
         for bucket in 0..=length.div_ceil(share * machines) {
             let (mine, mut traffic) = (columns(bucket, me), self.no_traffic());
             let (start, before) = (columns(bucket, 0).start, bucket.checked_sub(1));
-            let mut rooms = landing.chunks_mut(share).map(|room| &mut room[..mine.len()]);
+            let mut rooms = received.chunks_mut(share).map(|room| &mut room[..mine.len()]);
             for (traffic, &count) in traffic.iter_mut().zip(&held) {
                 traffic.incoming.extend(rooms.by_ref().take(count).map(cast_slice_mut));
             }
@@ -236,7 +234,7 @@ impl TcpAllReduce {
             self.carry(traffic, pulse)?;
 
             let mut places: Vec<_> =
-                landing.chunks_mut(share).map(|it| &mut it[..mine.len()]).collect();
+                received.chunks_mut(share).map(|it| &mut it[..mine.len()]).collect();
             let mut own = own.iter_mut().map(|subtree| &mut subtree[mine.clone()]);
             for (place, subtree) in places[firsts[me]..][..held[me]].iter_mut().zip(&mut own) {
                 *place = subtree;
@@ -244,7 +242,7 @@ impl TcpAllReduce {
             add_up(&mut places, &joins, firsts[me]);
             own.for_each(|room| room.copy_from_slice(places[0]));
         }
-        self.landing = landing;
+        self.received = received;
         Ok(())
     }
 
@@ -283,13 +281,14 @@ impl TcpAllReduce {
 
     fn advance(&mut self, traffic: &mut [Traffic]) -> Result<bool, Fault> {
         let mut has_moved = false;
-        for (machine, (line, traffic)) in self.lines.iter_mut().zip(traffic).enumerate() {
-            let moved = match line {
+        for (machine, (connection, traffic)) in self.connections.iter_mut().zip(traffic).enumerate()
+        {
+            let moved = match connection {
                 _ if traffic.is_done() => continue,
-                Connection::Awaited => (self.take_line)(machine).map_or(Ok(false), |channel| {
+                Connection::Awaited => (self.take_channel)(machine).map_or(Ok(false), |channel| {
                     let channel = channel?;
                     channel.socket().set_nonblocking(true)?;
-                    *line = Connection::Open(channel.into());
+                    *connection = Connection::Open(channel.into());
                     Ok(true)
                 }),
                 Connection::Open(channel) => traffic.advance(channel),
@@ -304,7 +303,7 @@ impl TcpAllReduce {
             };
             match moved {
                 Ok(moved) => has_moved |= moved,
-                Err(why) => *line = Connection::Broken(AwakeClock::start(), why),
+                Err(why) => *connection = Connection::Broken(AwakeClock::start(), why),
             }
         }
         Ok(has_moved)
@@ -313,11 +312,13 @@ impl TcpAllReduce {
     /// Until a socket is ready, or for `slice`.
     fn sleep(&self, traffic: &[Traffic], mut slice: Duration) {
         let mut sockets = Vec::new();
-        for (line, traffic) in self.lines.iter().zip(traffic).filter(|(_, it)| !it.is_done()) {
+        for (connection, traffic) in
+            self.connections.iter().zip(traffic).filter(|(_, it)| !it.is_done())
+        {
             let mut wanted = PollFlags::empty();
             wanted.set(PollFlags::OUT, traffic.is_sending());
             wanted.set(PollFlags::IN, !traffic.incoming.is_empty());
-            match line {
+            match connection {
                 Connection::Open(channel) => sockets.push(PollFd::new(&**channel.socket(), wanted)),
                 // Another thread brings it, which no socket here would tell.
                 Connection::Awaited => slice = slice.min(Duration::from_millis(1)),

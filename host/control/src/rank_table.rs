@@ -127,7 +127,7 @@ impl RankTable {
     }
 
     /// Who has arrived, and who has not.
-    pub fn node_states(&self) -> String {
+    pub fn readiness(&self) -> String {
         let list = |ready: bool| {
             let ranks = self.processes().filter(|(_, process)| process.is_ready == ready);
             named(&ranks.map(|(rank, _)| rank).collect::<Vec<_>>())

@@ -14,7 +14,7 @@ use trainer_setup::preflight::Run;
 use trainer_telemetry::event::Started;
 
 /// Returns what it printed, for the `started` event.
-pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
+pub fn start(run: &Run, compute: &Compute, nodes: usize) -> Started {
     let (Schedule { batching, eval_length, .. }, train_length) =
         (&run.schedule, run.run_spec.network.data.length);
     let slots = run.layout.slots().iter().filter(|it| it.variable.kind == VariableKind::Parameter);
@@ -48,9 +48,9 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
         counted(batching.leaves(), "micro-batch", "micro-batches"),
         batching.micro_batch,
         printable(&run.run_spec.device_kind()),
-        counted(args.ranks, "rank", "ranks"),
+        counted(compute.ranks, "rank", "ranks"),
         match hardware {
-            Hardware::Cpu => format!(" of {}", counted(args.threads(), "thread", "threads")),
+            Hardware::Cpu => format!(" of {}", counted(compute.threads(), "thread", "threads")),
             Hardware::Cuda(gpus) => format!(" in {}", gpus.settings.precision),
         },
         if nodes > 1 { format!(" on this one of {nodes} machines") } else { String::new() },
@@ -62,13 +62,13 @@ pub fn start(run: &Run, args: &Compute, nodes: usize) -> Started {
     }
     let planned = run.memory.total(1) as u64;
     tracing::info!("memory planned per rank: {} ({})", ByteSize(planned), run.memory);
-    if args.ranks * nodes > leaves {
-        let idle = counted(args.ranks * nodes - leaves, "rank", "ranks");
+    if compute.ranks * nodes > leaves {
+        let idle = counted(compute.ranks * nodes - leaves, "rank", "ranks");
         tracing::warn!("{idle} will be idle; a smaller train.micro_batch gives every rank work");
     }
     Started {
         parameters: parameters as u64,
-        ranks: args.ranks * nodes,
+        ranks: compute.ranks * nodes,
         device: run.run_spec.device_kind(),
         driver: hardware.gpus().map(|gpus| gpus.driver.clone()),
         libraries,

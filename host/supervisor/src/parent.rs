@@ -15,7 +15,7 @@ use trainer_setup::{Resolved, empty_state};
 
 use crate::args::TrainArgs;
 use crate::control_plugins::SupervisorPlugins;
-use crate::resume::{ResumePoint, excuse, save_policy, warn_of_rounding};
+use crate::resume::{ResumePoint, save_policy, skip_removed, warn_of_rounding};
 
 const BY_WEIGHTS: &str = "To start from its weights alone, leave out --from, and set \
                           model.weights to a checkpoint's folder.";
@@ -241,7 +241,7 @@ impl Parent {
         if self.changes.iter().any(|it| it.starts_with("data.eval")) {
             Arc::make_mut(&mut train_state.skipped_samples).forget(EVALUATION_SET);
         }
-        excuse(&mut train_state, run, removed);
+        skip_removed(&mut train_state, run, removed);
 
         let path = self.folder.checkpoints().path(entry);
         self.changes.iter().for_each(|change| tracing::info!("{}", printable(change)));

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use trainer_base::text::printable;
 use trainer_base::{ConfigError, Fault};
 use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable, WriteState};
 use trainer_control::{BadSample, ControlPlugins, Cursor, SavePolicy, TRAINING_SET, TrainState};
@@ -43,7 +44,7 @@ pub fn find(
     // A checkpoint overwrites all that a damaged one has left.
     let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
     let write = |buffer, bytes: &[u8]| state.write(buffer, bytes);
-    let newest = checkpoints.as_ref().map(|it| newest_whole(it, (run, &write), claim, |_| true));
+    let newest = checkpoints.as_ref().map(|it| newest_intact(it, (run, &write), claim, |_| true));
     let newest = newest.transpose()?;
     let Some((checkpoints, (entry, checkpoint))) = checkpoints.zip(newest.flatten()) else {
         if claim.finished()?.is_some_and(|summary| summary.steps > 0) {
@@ -94,12 +95,12 @@ pub fn find(
             if is_rescheduled { claim.with_other_settings() } else { refusal(&why) }
         })?;
     }
-    excuse(&mut train_state, run, removed);
+    skip_removed(&mut train_state, run, removed);
     plugins.try_states(&train_state.cursor.plugins).map_err(refuse)?;
 
     saves.saved = (entry.series == Series::latest()).then_some(entry.step);
     for (metric, value) in &mut saves.best {
-        let best = newest_whole(&checkpoints, (run, &|_, _| Ok(())), claim, |it| {
+        let best = newest_intact(&checkpoints, (run, &|_, _| Ok(())), claim, |it| {
             it.series == Series::best(metric)
         })?;
         *value = best.and_then(|(_, checkpoint)| checkpoint.best);
@@ -134,19 +135,19 @@ pub fn warn_of_rounding(checkpoint: &Checkpoint, run: &Run) {
     if *was != now {
         let message =
             format!("the run was on {was}, and continues on {now}, which rounds differently");
-        tracing::warn!("{}", trainer_base::text::printable(&message));
+        tracing::warn!("{}", printable(&message));
     }
     for (name, now) in run.run_spec.hardware.versions() {
         if let Some(was) = checkpoint.libraries.get(&name).filter(|&was| *was != now) {
             let message = format!(
                 "the run used {name} {was}, and continues with {now}, which may round differently"
             );
-            tracing::warn!("{}", trainer_base::text::printable(&message));
+            tracing::warn!("{}", printable(&message));
         }
     }
 }
 
-fn newest_whole(
+fn newest_intact(
     checkpoints: &Checkpoints,
     (run, write): (&Run, WriteState),
     claim: &FolderClaim,
@@ -154,7 +155,7 @@ fn newest_whole(
 ) -> Result<Option<(Entry, Checkpoint)>, ConfigError> {
     for entry in checkpoints.list().map_err(folder_claim::refuse)?.into_iter().filter(is_wanted) {
         let path = checkpoints.path(&entry);
-        let shown = trainer_base::text::printable(&path.to_string_lossy());
+        let shown = printable(&path.to_string_lossy());
         match checkpoints.read(&entry, &run.state_layout, write) {
             Ok(checkpoint) => return Ok(Some((entry, checkpoint))),
             Err(Unusable::Damaged(why)) => {
@@ -172,7 +173,7 @@ fn newest_whole(
 }
 
 /// A sample that the user has removed is skipped when it comes, whatever `limits.bad_samples` is.
-pub fn excuse(
+pub fn skip_removed(
     TrainState { cursor, skipped_samples, .. }: &mut TrainState,
     run: &Run,
     removed: &[(usize, u64)],

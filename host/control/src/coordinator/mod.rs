@@ -238,7 +238,7 @@ impl Coordinator {
             match process.health.check(now, process.is_ready, owes_work, limits) {
                 Ok(()) => {}
                 Err(fault) if process.is_ready => self.lose(rank, fault),
-                Err(fault) => self.lose(rank, fault.noting(self.rank_table.node_states())),
+                Err(fault) => self.lose(rank, fault.noting(self.rank_table.readiness())),
             }
         }
     }

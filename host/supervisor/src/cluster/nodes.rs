@@ -1,6 +1,7 @@
 //! The coordinator's side: which machines are there, and the ranks on each.
 
 mod acceptor;
+mod event;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -11,53 +12,20 @@ use std::time::{Duration, SystemTime};
 
 use trainer_base::limits::RANKS;
 use trainer_base::text::printable;
-use trainer_base::thread_status::ThreadSnapshot;
 use trainer_base::{ConfigError, Fault, FaultKind, Limits, SharedFile};
 use trainer_control::{Command, StateId};
 use trainer_graph::StoredTypes;
 use trainer_telemetry::status::host_name;
 
 use self::acceptor::{Acceptor, Event};
+pub use self::event::NodeEvent;
 use super::link::{FROZEN, Frame, Link};
 use super::messages::{ExitReason, Hello, ProcessId, ToAgent, ToCoordinator};
-use super::piece::Piece;
 use super::{Fingerprint, Launch};
-use crate::local_ranks::{Delivery, Placement};
+use crate::local_ranks::Placement;
 
 /// How long a run that is finished already waits to tell its machines so.
 const LAST_CALL: Duration = Duration::from_secs(20);
-
-/// What the driver must handle.
-pub enum NodeEvent {
-    Joined {
-        node: usize,
-        host: String,
-        ranks: Range<usize>,
-    },
-    /// With no ranks, it was refused.
-    Lost {
-        ranks: Range<usize>,
-        fault: Fault,
-    },
-    Started {
-        node: usize,
-        rank: usize,
-        pid: Option<u32>,
-    },
-    Said {
-        rank: usize,
-        delivery: Delivery,
-    },
-    ThreadStatuses {
-        rank: usize,
-        thread_snapshots: Vec<ThreadSnapshot>,
-    },
-    /// A copy of the state is on its way to or from these ranks. A piece that has come is to be kept.
-    Copying {
-        ranks: Range<usize>,
-        piece: Option<Piece>,
-    },
-}
 
 struct Node {
     number: usize,
@@ -96,11 +64,11 @@ pub struct Cluster {
     /// Why each machine that is missing was last refused or lost.
     reasons: BTreeMap<usize, String>,
     /// The connection and serial of each rank that is on another machine.
-    lives: HashMap<usize, (u64, u64)>,
+    processes: HashMap<usize, (u64, u64)>,
     started: u64,
     /// The port of every rank's peer listener.
     pub ports: HashMap<usize, u16>,
-    waiting_news: Vec<NodeEvent>,
+    events: Vec<NodeEvent>,
 }
 
 impl Cluster {
@@ -124,10 +92,10 @@ impl Cluster {
             nodes: BTreeMap::new(),
             blocks: [(0, 0..own_ranks)].into(),
             reasons: BTreeMap::new(),
-            lives: HashMap::new(),
+            processes: HashMap::new(),
             started: 0,
             ports: HashMap::new(),
-            waiting_news: Vec::new(),
+            events: Vec::new(),
         })
     }
 
@@ -139,37 +107,37 @@ impl Cluster {
     pub fn on_delivery(
         &mut self,
         now: Duration,
-        Incoming((line, event)): Incoming,
+        Incoming((link_id, event)): Incoming,
     ) -> Vec<NodeEvent> {
         match event {
-            Event::Called(link, from) => _ = self.callers.insert(line, (link, from)),
-            Event::Incoming(frame) if self.nodes.contains_key(&line) => {
-                self.hear_node(now, line, frame)
+            Event::Called(link, from) => _ = self.callers.insert(link_id, (link, from)),
+            Event::Incoming(frame) if self.nodes.contains_key(&link_id) => {
+                self.hear_node(now, link_id, frame)
             }
             Event::Incoming(Frame::Message(ToCoordinator::Hello(hello))) => {
-                self.admit(now, line, hello)
+                self.admit(now, link_id, hello)
             }
             Event::Incoming(_) => {}
             Event::Ended(why) => {
-                self.callers.remove(&line);
-                self.lose(line, &why);
+                self.callers.remove(&link_id);
+                self.lose(link_id, &why);
             }
         }
-        std::mem::take(&mut self.waiting_news)
+        std::mem::take(&mut self.events)
     }
 
-    fn hear_node(&mut self, now: Duration, line: u64, frame: Frame<ToCoordinator>) {
-        let Some(node) = self.nodes.get_mut(&line) else { return };
+    fn hear_node(&mut self, now: Duration, link_id: u64, frame: Frame<ToCoordinator>) {
+        let Some(node) = self.nodes.get_mut(&link_id) else { return };
         node.last_heard = now;
         let (number, ranks) = (node.number, node.ranks.clone());
         let living = |ProcessId { rank, serial }| {
-            (self.lives.get(&rank) == Some(&(line, serial))).then_some(rank)
+            (self.processes.get(&rank) == Some(&(link_id, serial))).then_some(rank)
         };
-        let news = match frame {
+        let event = match frame {
             Frame::Beat | Frame::Message(ToCoordinator::Hello(_)) => None,
             Frame::Piece(piece) => match piece.check(self.state_bytes) {
                 Ok(()) => Some(NodeEvent::Copying { ranks, piece: Some(piece) }),
-                Err(what) => return self.lose(line, &format!("it sent {what}")),
+                Err(what) => return self.lose(link_id, &format!("it sent {what}")),
             },
             Frame::Message(ToCoordinator::Receiving) => {
                 Some(NodeEvent::Copying { ranks, piece: None })
@@ -184,14 +152,19 @@ impl Cluster {
                 living(process_id).map(|rank| NodeEvent::ThreadStatuses { rank, thread_snapshots })
             }
             Frame::Message(ToCoordinator::Leaving) => {
-                return self.lose(line, "it was told to stop");
+                return self.lose(link_id, "it was told to stop");
             }
         };
-        self.waiting_news.extend(news);
+        self.events.extend(event);
     }
 
-    fn admit(&mut self, now: Duration, line: u64, Hello { node, ranks, host, fingerprint }: Hello) {
-        let Some((link, from)) = self.callers.remove(&line) else { return };
+    fn admit(
+        &mut self,
+        now: Duration,
+        link_id: u64,
+        Hello { node, ranks, host, fingerprint }: Hello,
+    ) {
+        let Some((link, from)) = self.callers.remove(&link_id) else { return };
         let ranks = match self
             .fingerprint
             .difference(&fingerprint)
@@ -206,7 +179,7 @@ impl Cluster {
                 let message = format!("{} is refused: {why}", title(node, &host, from));
                 self.reasons.insert(node, format!("it was refused, as {why}"));
                 let fault = Fault::new(FaultKind::Mismatch, message);
-                return self.waiting_news.push(NodeEvent::Lost { ranks: 0..0, fault });
+                return self.events.push(NodeEvent::Lost { ranks: 0..0, fault });
             }
         };
         // Most likely it is the same machine, back before its old connection has timed out.
@@ -216,14 +189,12 @@ impl Cluster {
             self.lose(old, &why);
         }
         _ = link.send(&ToAgent::Welcome { first_rank: ranks.start, session: self.session.clone() });
-        self.waiting_news.push(NodeEvent::Joined {
-            node,
-            host: host.clone(),
-            ranks: ranks.clone(),
-        });
+        self.events.push(NodeEvent::Joined { node, host: host.clone(), ranks: ranks.clone() });
         let copies = BTreeMap::new();
-        self.nodes
-            .insert(line, Node { number: node, host, from, ranks, link, copies, last_heard: now });
+        self.nodes.insert(
+            link_id,
+            Node { number: node, host, from, ranks, link, copies, last_heard: now },
+        );
     }
 
     /// Ranks are numbered in the order in which their machines first arrive.
@@ -243,13 +214,13 @@ impl Cluster {
         Ok(block)
     }
 
-    fn lose(&mut self, line: u64, why: &str) {
-        let Some(node) = self.nodes.remove(&line) else { return };
-        self.lives.retain(|_, (other, _)| *other != line);
+    fn lose(&mut self, link_id: u64, why: &str) {
+        let Some(node) = self.nodes.remove(&link_id) else { return };
+        self.processes.retain(|_, (other, _)| *other != link_id);
         self.reasons.insert(node.number, why.into());
         let fault =
             Fault::new(FaultKind::NodeLost, format_args!("{} is lost: {why}", node.title()));
-        self.waiting_news.push(NodeEvent::Lost { ranks: node.ranks, fault });
+        self.events.push(NodeEvent::Lost { ranks: node.ranks, fault });
     }
 
     /// The machines that are there, the coordinator's too.
@@ -288,7 +259,7 @@ impl Cluster {
 
     fn node_of(&mut self, rank: usize) -> Option<(u64, &mut Node)> {
         let mut nodes = self.nodes.iter_mut();
-        nodes.find(|(_, node)| node.ranks.contains(&rank)).map(|(&line, node)| (line, node))
+        nodes.find(|(_, node)| node.ranks.contains(&rank)).map(|(&link_id, node)| (link_id, node))
     }
 
     /// Before any of the machine's ranks is started.
@@ -307,21 +278,23 @@ impl Cluster {
     pub fn start(&mut self, rank: usize) -> io::Result<()> {
         self.started += 1;
         let serial = self.started;
-        let Some((line, node)) = self.node_of(rank) else { return Ok(()) };
+        let Some((link_id, node)) = self.node_of(rank) else { return Ok(()) };
         node.link.send(&ToAgent::Start(ProcessId { rank, serial }))?;
-        self.lives.insert(rank, (line, serial));
+        self.processes.insert(rank, (link_id, serial));
         Ok(())
     }
 
     pub fn kill(&mut self, rank: usize) -> io::Result<()> {
-        let node = self.lives.remove(&rank).and_then(|(line, _)| self.nodes.get(&line));
+        let node = self.processes.remove(&rank).and_then(|(link_id, _)| self.nodes.get(&link_id));
         node.map_or(Ok(()), |node| node.link.send(&ToAgent::Kill { rank }))
     }
 
     /// The agents stay until the last checkpoint is written, and [`close`](Self::close).
     pub fn kill_all(&mut self) {
         self.announce_stop();
-        Vec::from_iter(self.lives.keys().copied()).into_iter().for_each(|rank| _ = self.kill(rank));
+        Vec::from_iter(self.processes.keys().copied())
+            .into_iter()
+            .for_each(|rank| _ = self.kill(rank));
     }
 
     /// `copy` is the one that the command names. It goes first, if the rank is to read it.
@@ -333,7 +306,7 @@ impl Cluster {
         is_sharded: bool,
     ) -> io::Result<()> {
         let placement = self.placement(&command);
-        let node = self.lives.get(&rank).and_then(|(line, _)| self.nodes.get_mut(line));
+        let node = self.processes.get(&rank).and_then(|(link_id, _)| self.nodes.get_mut(link_id));
         let Some(node) = node else { return Ok(()) };
         if let Some((id, copy)) = command.state().zip(copy) {
             let is_whole = node.copies.entry(id).or_insert(command.hands_over() && !is_sharded);
@@ -347,11 +320,12 @@ impl Cluster {
     /// For a command to join a generation.
     pub fn placement(&self, command: &Command) -> Option<Placement> {
         let Command::Join(membership) = command else { return None };
-        let line = |rank: &usize| self.lives.get(rank).map(|(line, _)| line);
+        let link_of = |rank: &usize| self.processes.get(rank).map(|(link_id, _)| link_id);
         let mut placement = Placement { rank_offsets: vec![0], ports: Vec::new() };
-        for ranks in membership.members.chunk_by(|one, next| line(one) == line(next)) {
-            let ip =
-                line(&ranks[0]).and_then(|line| self.nodes.get(line)).map(|node| node.from.ip());
+        for ranks in membership.members.chunk_by(|one, next| link_of(one) == link_of(next)) {
+            let ip = link_of(&ranks[0])
+                .and_then(|link_id| self.nodes.get(link_id))
+                .map(|node| node.from.ip());
             let port = self.ports.get(&ranks[0]).copied().unwrap_or_default();
             placement
                 .rank_offsets

@@ -41,8 +41,8 @@ impl Driver<'_> {
     pub(super) fn on_node_event(&mut self, incoming: Incoming) -> io::Result<()> {
         let (now, recorder) = (self.clock.read(), self.context.recorder);
         let all = self.cluster.as_mut().map(|cluster| cluster.on_delivery(now, incoming));
-        for news in all.into_iter().flatten() {
-            match news {
+        for event in all.into_iter().flatten() {
+            match event {
                 NodeEvent::Joined { node, host, ranks } => {
                     let (first, last) = (ranks.start, ranks.end - 1);
                     let numbers = if first == last {

@@ -38,12 +38,13 @@ pub struct Acceptor {
 impl Acceptor {
     pub fn open(launch: &Launch, silence: Time) -> io::Result<Self> {
         let ((sender, inbox), last_stranger) = (mpsc::channel(INBOX), Arc::<Mutex<_>>::default());
-        let (lines, strangers, noted) =
+        let (link_ids, strangers, noted) =
             (AtomicU64::new(0), AtomicUsize::new(0), last_stranger.clone());
         let listener = listen(launch.listening_ip(), launch.port)?;
         AuthListener::open(listener, launch.secret.clone(), move |from, caller| {
-            let line = lines.fetch_add(1, Relaxed);
-            let Err(why) = caller.and_then(|it| receive(line, from, it, silence, &sender)) else {
+            let link_id = link_ids.fetch_add(1, Relaxed);
+            let Err(why) = caller.and_then(|it| receive(link_id, from, it, silence, &sender))
+            else {
                 return;
             };
             *lock(&noted) =
@@ -85,7 +86,7 @@ impl Acceptor {
 }
 
 fn receive(
-    line: u64,
+    link_id: u64,
     from: SocketAddr,
     channel: Channel,
     silence: Time,
@@ -96,9 +97,9 @@ fn receive(
     let known = is_known.clone();
     let link = Link::start(channel, silence, move |incoming| {
         once.call_once(|| _ = known.wait());
-        _ = sender.blocking_send((line, incoming.map_or_else(Event::Ended, Event::Incoming)));
+        _ = sender.blocking_send((link_id, incoming.map_or_else(Event::Ended, Event::Incoming)));
     })?;
-    _ = inbox.blocking_send((line, Event::Called(link, from)));
+    _ = inbox.blocking_send((link_id, Event::Called(link, from)));
     is_known.wait();
     Ok(())
 }

@@ -5,7 +5,7 @@ use trainer_sdk::graph::op::Reduce;
 use trainer_sdk::prelude::*;
 
 /// A similarity that gets no weight. Minus infinity would give NaN when it is multiplied by 0.
-const HIDDEN: f32 = -1e9;
+const MASKED: f32 = -1e9;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default)]
@@ -84,7 +84,7 @@ impl InfoNce {
         let is_alike = (classes.unsqueeze(1)?.eq(classes)?.float()? * classes.ge(0)?.float())?;
         let matches = is_other.select(is_alike, 0.0)?;
         let scores =
-            is_other.select((anchors.linear(anchors, None)? / self.temperature)?, HIDDEN)?;
+            is_other.select((anchors.linear(anchors, None)? / self.temperature)?, MASKED)?;
         let counts = matches.sum(&[1])?;
         let losses = ((-(scores.log_softmax(1)? * matches)?.sum(&[1])?)? / counts.maximum(1.0))?;
         Ok((losses, counts.minimum(1.0)?.sum_all()?.maximum(1.0)?))

@@ -40,10 +40,10 @@ impl Metric for Auc {
                 "`output` scores {scored} classes, and `target` has {}",
                 self.classes
             );
-            let odds = logits.map(|logit| (logit - top).exp());
-            let total: f64 = odds.clone().sum();
+            let exps = logits.map(|logit| (logit - top).exp());
+            let total: f64 = exps.clone().sum();
             let score =
-                OneOrMany(odds.skip(usize::from(scored == 2)).map(|it| Some(it / total)).collect());
+                OneOrMany(exps.skip(usize::from(scored == 2)).map(|it| Some(it / total)).collect());
             Ok(Record { score, label: labels.and_then(|all| (*all.get(nth)?).try_into().ok()) })
         };
         batch.tensor("output")?.each_row()?.enumerate().map(record).collect()

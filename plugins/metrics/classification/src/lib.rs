@@ -187,10 +187,10 @@ impl Classification {
         let name =
             |index: usize| self.names.get(index).cloned().unwrap_or_else(|| index.to_string());
         let index = best(scores);
-        let odds = scores.iter().map(|score| (score - scores[index]).exp());
-        let probability = 1.0 / odds.clone().sum::<f32>();
-        let wanted = odds.enumerate().take(if self.probabilities { scores.len() } else { 0 });
-        let probabilities = wanted.map(|(class, odds)| (name(class), odds * probability)).collect();
+        let exps = scores.iter().map(|score| (score - scores[index]).exp());
+        let probability = 1.0 / exps.clone().sum::<f32>();
+        let wanted = exps.enumerate().take(if self.probabilities { scores.len() } else { 0 });
+        let probabilities = wanted.map(|(class, exp)| (name(class), exp * probability)).collect();
         let target = target.map(|index| {
             let ahead = (0..scores.len()).filter(|&other| beats(scores, other, index)).count();
             Target { class: name(index), index, rank: ahead + 1 }

@@ -105,7 +105,7 @@ type Found = (usize, f32, Rectangle);
 
 impl Map {
     /// The best first, of a model that has done its own NMS. Its keys have chosen them, so all stay.
-    fn finished(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+    fn own_detections(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
         let (labels, scores) =
             (row::<i64>(batch, FOUND_LABELS, sample)?, row::<f32>(batch, FOUND_SCORES, sample)?);
         let boxes = row::<f32>(batch, FOUND_BOXES, sample)?.as_chunks().0;
@@ -126,11 +126,11 @@ impl Map {
     }
 
     /// The best first, of a prediction at each point.
-    fn suppressed(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+    fn detections_by_nms(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
         let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
-        let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
+        let probabilities = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
         let mut best: Vec<_> =
-            chances.filter(|&(_, chance)| chance > self.config.min_score).collect();
+            probabilities.filter(|&(_, probability)| probability > self.config.min_score).collect();
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut found = Vec::<Found>::new();
         for (at, score) in best.into_iter().take(MAX_CANDIDATES) {
@@ -150,8 +150,11 @@ impl Map {
 
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
         let frame = Move::of(batch, sample)?;
-        let find =
-            if batch.tensor(FOUND_BOXES).is_ok() { Self::finished } else { Self::suppressed };
+        let find = if batch.tensor(FOUND_BOXES).is_ok() {
+            Self::own_detections
+        } else {
+            Self::detections_by_nms
+        };
         let ids = row(batch, "category_ids", sample).unwrap_or_default();
         let detections =
             find(self, batch, sample, frame)?.into_iter().map(|(index, score, bbox)| {

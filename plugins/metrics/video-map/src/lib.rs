@@ -70,10 +70,10 @@ impl VideoMap {
         let mut found = Vec::new();
         for (logits, &corners) in scores.chunks(classes).zip(boxes) {
             let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-            let odds =
+            let exps =
                 Vec::from_iter(logits.iter().map(|&it| (f64::from(it) - f64::from(largest)).exp()));
-            let (total, corners) = (odds.iter().sum::<f64>(), moved.undo(corners));
-            let scored = odds[..classes - 1].iter().map(|it| it / total).enumerate();
+            let (total, corners) = (exps.iter().sum::<f64>(), moved.undo(corners));
+            let scored = exps[..classes - 1].iter().map(|it| it / total).enumerate();
             let is_box = corners.iter().all(|it| it.is_finite());
             let kept = scored.filter(|&(_, score)| is_box && score >= self.config.min_score);
             found.extend(kept.map(|(index, score)| (index, score, corners)));

@@ -10,8 +10,8 @@ fn halves(boxes: Value<'_>) -> Result<[Value<'_>; 2]> {
     Ok([boxes.slice(-1, 0..2)?, boxes.slice(-1, 2..4)?])
 }
 
-/// Of a pair along the last axis, which goes.
-fn both<'g>(
+/// Joins the two values along the last axis, and drops that axis.
+fn reduce_pair<'g>(
     pair: Value<'g>,
     join: fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
 ) -> Result<Value<'g>> {
@@ -25,11 +25,11 @@ fn centres_and_sizes(boxes: Value<'_>) -> Result<[Value<'_>; 2]> {
 }
 
 pub fn area(boxes: Value<'_>) -> Result<Value<'_>> {
-    both(centres_and_sizes(boxes)?[1], |width, height| width * height)
+    reduce_pair(centres_and_sizes(boxes)?[1], |width, height| width * height)
 }
 
 pub fn shorter_side(boxes: Value<'_>) -> Result<Value<'_>> {
-    both(centres_and_sizes(boxes)?[1], Value::minimum)
+    reduce_pair(centres_and_sizes(boxes)?[1], Value::minimum)
 }
 
 /// Of boxes that broadcast together. It is 0 if they do not overlap.
@@ -53,7 +53,7 @@ pub fn pick<'g>(boxes: Value<'g>, indices: Value<'g>) -> Result<Value<'g>> {
     boxes.gather(-2, indices.unsqueeze(-1)?.broadcast(&[indices.shape(), vec![4]].concat())?)
 }
 
-/// Says a box as the shift and the logarithm of the growth from a reference, each with a weight.
+/// Encodes a box as the shift and the logarithm of the growth from a reference, each with a weight.
 #[derive(Clone, Copy)]
 pub struct Coder {
     pub shift: f32,

@@ -29,18 +29,18 @@ impl GraphLoss for Losses {
             let input = |part| graph.input(&format!("{stage}.{part}"));
             let (logits, labels) = (input("logits")?, input("labels")?);
             let (is_taken, is_positive) = (labels.ge(0)?, labels.gt(0)?);
-            let surprises = match stage {
+            let class_losses = match stage {
                 "rpn" => is_positive.select((-logits)?, logits)?.softplus()?,
                 _ => (-logits.log_softmax(2)?.gather(2, labels.maximum(0)?.unsqueeze(2)?)?)?
                     .squeeze(2)?,
             };
             let errors = (input("deltas")? - input("targets"))?.abs()?;
             let near = errors.minimum(BETA)?;
-            let distances = ((near * (errors - near * 0.5))? / BETA)?.sum(&[2])?;
+            let box_losses = ((near * (errors - near * 0.5))? / BETA)?.sum(&[2])?;
 
             let weight = (images / is_taken.float()?.sum_all()?.maximum(1.0)?)?;
-            graph.output(of_classes, (is_taken.select(surprises, 0.0)?.sum_all()? * weight)?)?;
-            graph.output(of_boxes, (is_positive.select(distances, 0.0)?.sum_all()? * weight)?)?;
+            graph.output(of_classes, (is_taken.select(class_losses, 0.0)?.sum_all()? * weight)?)?;
+            graph.output(of_boxes, (is_positive.select(box_losses, 0.0)?.sum_all()? * weight)?)?;
         }
         graph.output("images", graph.scalar(images)?)
     }

@@ -28,7 +28,7 @@ pub struct Choice {
 #[derive(Default, Serialize, Deserialize)]
 struct State {
     labelled: Vec<Choice>,
-    /// The epochs whose samples have been chosen.
+    /// The epoch of the last round, counted from 1.
     rounds: u64,
     /// While a scoring pass is under way, the most uncertain so far.
     scored: Option<Vec<(f32, u64)>>,

@@ -17,15 +17,15 @@ impl Strategy {
     pub fn uncertainty(self, scores: &[f32]) -> f32 {
         let largest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let total: f32 = scores.iter().map(|score| (score - largest).exp()).sum();
-        let mut chances: Vec<_> =
+        let mut probabilities: Vec<_> =
             scores.iter().map(|score| (score - largest).exp() / total).collect();
-        chances.sort_by(|a, b| b.total_cmp(a));
+        probabilities.sort_by(|a, b| b.total_cmp(a));
         match self {
-            Self::Margin => 1.0 - (chances[0] - chances[1]),
+            Self::Margin => 1.0 - (probabilities[0] - probabilities[1]),
             Self::Entropy => {
-                -chances.iter().filter(|&&it| it > 0.0).map(|it| it * it.ln()).sum::<f32>()
+                -probabilities.iter().filter(|&&it| it > 0.0).map(|it| it * it.ln()).sum::<f32>()
             }
-            Self::LeastConfident | Self::Random => 1.0 - chances[0],
+            Self::LeastConfident | Self::Random => 1.0 - probabilities[0],
         }
     }
 }

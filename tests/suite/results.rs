@@ -258,3 +258,9 @@ fn all_of_another_text_is_evaluated_and_padding_is_told_apart() {
         json_lines(&project.ask("predict out --input b.txt --format jsonl").exited(0).stdout);
     assert_eq!([&rows[0]["input.lengths"], &rows[1]["input.lengths"]], [16, 7]);
 }
+
+#[test]
+fn retrieval_names_matches_that_do_not_exist() {
+    let words = "metrics=[{plugin='retrieval',positive='output.postive'}] train.epochs=1";
+    Project::digits().run(words).exited(3).saying(&["`output.postive` is neither an output"]);
+}

@@ -67,6 +67,10 @@ impl Metric for Retrieval {
     }
 
     fn fold(&self, all: &mut Vec<Record>, record: Record) -> Result<()> {
+        // Not in `records`, since a prediction needs no matches.
+        if let (Some(name), None) = (&self.positive, &record.positive) {
+            bail!(key = "positive", "`{name}` is neither an output of the model nor a field");
+        }
         all.extend((record.positive.is_some() || record.label.is_some()).then_some(record));
         Ok(())
     }

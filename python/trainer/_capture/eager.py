@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._batches import Tree, map_tensors
+from .dispatched import name_of
 from .ops.creation import RANDOM
-from .recorder import name_of
 from .samples import Dependence, Rows
 from .trace import HALVES, Batch, Task, tapping
 

@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from .custom_backward import transposed
+from .dispatched import flatten, map_arguments, tensors_in
 from .graph import Value
 from .ops import FUNCTIONS
 from .problems import HOOK, Unsupported, users_line
-from .recorder import READS_A_VALUE, Recorder, flatten, map_arguments, tensors_in
+from .recorder import READS_A_VALUE, Recorder
 from .sizes import SYMBOLIC
 
 _length = builtins.len

@@ -15,9 +15,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._batches import tensors_of
+from .dispatched import flatten, tensors_in
 from .eager import copy_of
 from .problems import HOOK, NOWHERE, Line, Problem, is_users, users_line
-from .recorder import flatten, tensors_in
 from .state import Attributes
 from .trace import Batch, Task
 

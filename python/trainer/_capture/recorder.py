@@ -4,7 +4,7 @@ A tensor that follows from constants alone is real, so Python may look at it. An
 and has a value in the graph. Autograd runs as usual, and says where no gradient flows.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._batches import engine_dtype
 from .aliases import Alias, Storage
+from .dispatched import changed_by, flatten, is_composite, map_arguments, name_of, tensors_in
 from .graph import Graph, Value
 from .guards import Guards
 from .ops import OPERATORS, Call
@@ -50,55 +51,6 @@ _NO_FAKE = (
 
 class BufferWritten(Exception):
     """One that was taken for a constant. The capture starts again."""
-
-
-def map_arguments(change: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_arguments(change, it) for key, it in tree.items()}
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(
-            [map_arguments(change, it) for it in tree]
-        )
-    return change(tree)
-
-
-def flatten(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_arguments(leaves.append, tree)
-    return leaves
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [it for it in flatten(tree) if isinstance(it, torch.Tensor)]
-
-
-@cache
-def name_of(operator: OpOverload) -> str:
-    """As the table of rules has it."""
-    name = operator.overloadpacket.__name__
-    name = name if operator.namespace == "aten" else f"{operator.namespace}.{name}"
-    is_in_place = name.endswith("_") and not name.endswith("__") and name not in OPERATORS
-    return name.removesuffix("_") if is_in_place else name
-
-
-@cache
-def _is_composite(operator: OpOverload) -> bool:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return (
-        operator.namespace == "aten"
-        and torch._C._dispatch_has_kernel(operator.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
-    )
-
-
-def _changed(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not operator._schema.is_mutable:
-        return []
-    given = dict(zip((it.name for it in operator._schema.arguments), args, strict=False)) | kwargs
-    written = (
-        it.name for it in operator._schema.arguments if it.alias_info and it.alias_info.is_write
-    )
-    return tensors_in([given.get(name) for name in written])
 
 
 def _memory(tensor: torch.Tensor) -> int:
@@ -216,10 +168,10 @@ class Recorder(TorchDispatchMode):
         name = name_of(operator)
         if name in ("lift_fresh", "lift_fresh_copy") and id(args[0]) not in self.aliases:
             self.hold(args[0], None)
-        if _is_composite(operator):
+        if is_composite(operator):
             with self:
                 return operator.decompose(*args, **kwargs)
-        changed = _changed(operator, args, kwargs)
+        changed = changed_by(operator, args, kwargs)
         is_metadata = torch.Tag.inplace_view in operator.tags
         is_random = (
             name in RANDOM

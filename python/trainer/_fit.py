@@ -114,10 +114,8 @@ def _announce(captured: whole.Captured, settings: Settings) -> None:
     state = captured.task.state
     left = [name for name, module in state.model.named_modules() if module in state.left_in_eval]
     if left:
-        print(
-            f"`{left[0]}` and {len(left) - 1} more modules stay in eval mode; "
-            "call model.train() to change that"
-        )
+        stay = f"and {len(left) - 1} more modules stay" if len(left) > 1 else "stays"
+        print(f"`{left[0]}` {stay} in eval mode; call model.train() to change that")
     if captured.loss_problem:
         print(f"the loss runs in Python, on the whole batch, since {captured.loss_problem}")
     if captured.cut == Cut.WHOLE:

@@ -3,7 +3,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use trainer_base::text::{counted, printable};
@@ -42,8 +41,8 @@ impl Driver<'_> {
     pub(super) fn on_node_event(&mut self, incoming: Incoming) -> io::Result<()> {
         let (now, recorder) = (self.clock.read(), self.context.recorder);
         let all = self.cluster.as_mut().map(|cluster| cluster.on_delivery(now, incoming));
-        for news in all.into_iter().flatten() {
-            match news {
+        for event in all.into_iter().flatten() {
+            match event {
                 NodeEvent::Joined { node, host, ranks } => {
                     let (first, last) = (ranks.start, ranks.end - 1);
                     let numbers = if first == last {
@@ -77,10 +76,10 @@ impl Driver<'_> {
                 NodeEvent::Copying { ranks, piece } => {
                     self.coordinator.excuse(now, ranks);
                     self.quorum.has_moved = true;
-                    if let Some((id, offset, bytes)) = piece
-                        && let Some(copy) = self.local.copies.get(&id)
+                    if let Some(piece) = piece
+                        && let Some(copy) = self.local.copies.get(&piece.id)
                     {
-                        copy.file().write_all_at(&bytes, offset)?;
+                        piece.write_into(copy)?;
                     }
                 }
             }

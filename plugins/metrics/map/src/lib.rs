@@ -2,7 +2,7 @@
 
 mod precision;
 
-use precision::{Accumulator, overlap};
+use precision::{Accumulator, MAX_DETECTIONS, overlap};
 use trainer_sdk::prelude::*;
 use trainer_vision::boxes::{
     BOXES, FOUND_BOXES, FOUND_LABELS, FOUND_SCORES, Guesses, LABELS, Move, TRUTHS, objects, row,
@@ -26,7 +26,7 @@ struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { min_score: 0.05, nms: 0.5, max_detections: 100, keep: false }
+        Self { min_score: 0.05, nms: 0.5, max_detections: MAX_DETECTIONS, keep: false }
     }
 }
 
@@ -105,7 +105,7 @@ type Found = (usize, f32, Rectangle);
 
 impl Map {
     /// The best first, of a model that has done its own NMS. Its keys have chosen them, so all stay.
-    fn finished(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+    fn own_detections(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
         let (labels, scores) =
             (row::<i64>(batch, FOUND_LABELS, sample)?, row::<f32>(batch, FOUND_SCORES, sample)?);
         let boxes = row::<f32>(batch, FOUND_BOXES, sample)?.as_chunks().0;
@@ -126,11 +126,11 @@ impl Map {
     }
 
     /// The best first, of a prediction at each point.
-    fn suppressed(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
+    fn detections_by_nms(&self, batch: &Batch, sample: usize, frame: Move) -> Result<Vec<Found>> {
         let Guesses { classes, scores, boxes } = Guesses::of(batch, sample, self.classes.len())?;
-        let chances = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
+        let probabilities = scores.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).enumerate();
         let mut best: Vec<_> =
-            chances.filter(|&(_, chance)| chance > self.config.min_score).collect();
+            probabilities.filter(|&(_, probability)| probability > self.config.min_score).collect();
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let mut found = Vec::<Found>::new();
         for (at, score) in best.into_iter().take(MAX_CANDIDATES) {
@@ -150,8 +150,11 @@ impl Map {
 
     fn record(&self, batch: &Batch, sample: usize) -> Result<Record> {
         let frame = Move::of(batch, sample)?;
-        let find =
-            if batch.tensor(FOUND_BOXES).is_ok() { Self::finished } else { Self::suppressed };
+        let find = if batch.tensor(FOUND_BOXES).is_ok() {
+            Self::own_detections
+        } else {
+            Self::detections_by_nms
+        };
         let ids = row(batch, "category_ids", sample).unwrap_or_default();
         let detections =
             find(self, batch, sample, frame)?.into_iter().map(|(index, score, bbox)| {
@@ -177,9 +180,9 @@ impl Metric for Map {
             ensure!((0.0..=1.0).contains(&share), key = key, "{share} is not in [0, 1]");
         }
         ensure!(
-            (1..=100).contains(&config.max_detections),
+            (1..=MAX_DETECTIONS).contains(&config.max_detections),
             key = "max_detections",
-            "it must be 1 to 100"
+            "it must be 1 to {MAX_DETECTIONS}"
         );
         Ok(Self { config, classes: data.field(LABELS)?.classes.clone() })
     }

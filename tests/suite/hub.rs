@@ -57,9 +57,10 @@ fn answer(stream: &mut TcpStream, request: &str, weights: &[u8]) {
             .find(|(name, _)| request.contains(name));
     let range = request.split_once("range: bytes=").filter(|_| request.contains("drops"));
     let first = range.map_or(0, |(_, range)| range.split('-').next().unwrap().parse().unwrap());
+    let size = if request.contains("overruns") { length / 2 } else { length };
     let (weights, length) = (&weights[first..], length - first);
     let head = format!(
-        "HTTP/1.1 {} \r\nConnection: close\r\nX-Repo-Commit: {COMMIT}\r\nETag: \"{etag}\"\r\nContent-Length: {length}\r\n\r\n",
+        "HTTP/1.1 {} \r\nConnection: close\r\nX-Repo-Commit: {COMMIT}\r\nETag: \"{etag}\"\r\nX-Linked-Size: {size}\r\nContent-Length: {length}\r\n\r\n",
         status.map_or(if first > 0 { 206 } else { 200 }, |(_, status)| status)
     );
     let mut body = if request.starts_with("GET") { weights.to_vec() } else { Vec::new() };
@@ -117,13 +118,14 @@ fn a_sharded_model_is_fetched_through_its_index() {
 #[ignore = "slow tier"]
 fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
     let mut project = Project::digits();
-    serve(&mut project);
+    let requests = serve(&mut project);
     for (name, cause) in [
         ("us/absent", "does not exist"),
         ("us/gated", "HF_TOKEN"),
         ("us/stalls", "limits.io"),
         ("us/swamped", "limits.startup"),
         ("us/breaks", "/resolve/main/"),
+        ("us/overruns", "longer than its stated"),
         ("us/corrupts", "SHA-256"),
         ("us/corrupts-sharded", "SHA-256"),
         ("us/escapes", "does not answer as the hub does"),
@@ -137,6 +139,7 @@ fn a_download_that_fails_is_named_and_leaves_nothing_to_be_found() {
             !project.path(&format!("hub/models--{}/snapshots", name.replace('/', "--"))).exists()
         );
     }
+    assert_eq!(requests.lock().unwrap().iter().filter(|it| it.contains("swamped")).count(), 1);
 }
 
 #[test]

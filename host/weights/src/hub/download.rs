@@ -9,7 +9,7 @@ use std::{fs, io};
 use sha2::{Digest, Sha256};
 use trainer_base::Limits;
 use trainer_base::watch::blocking;
-use trainer_core::{Error, Result, ensure};
+use trainer_core::{Error, Result, bail, ensure};
 
 use super::request::{Want, request};
 
@@ -43,7 +43,7 @@ impl<'a> Download<'a> {
     }
 
     /// Asks for the rest, and gives the file its name once it is complete.
-    pub fn resume(&mut self) -> Result<()> {
+    pub fn resume(&mut self, size: Option<u64>) -> Result<()> {
         let mut response = request(self.url, Want::From(self.length), self.limits)?;
         if response.status() == 416 {
             response = request(self.url, Want::From(0), self.limits)?;
@@ -55,6 +55,10 @@ impl<'a> Download<'a> {
         loop {
             let read = blocking(self.activity(), self.limits.io, || body.read(&mut piece));
             let count @ 1.. = read.map_err(|error| Error::from(error).at(self.url))? else { break };
+            if let Some(size) = size.filter(|&size| self.length + count as u64 > size) {
+                self.start_again()?;
+                bail!("{}: the download is longer than its stated {size} bytes", self.url);
+            }
             self.on_disk(|it| it.file.0.write_all(&piece[..count])).or_else(|error| {
                 self.start_again()?;
                 Err(error)

@@ -36,6 +36,8 @@ struct Listing {
     commit: String,
     /// The SHA-256 of a large file.
     etag: String,
+    /// Of a large file.
+    size: Option<u64>,
 }
 
 impl HubFile {
@@ -150,8 +152,8 @@ impl HubFile {
         ensure!(!is_offline(), "it is not in {}, and HF_HUB_OFFLINE is set", folder.display());
 
         let listing = retrying(|| self.list(limits).map_err(|it| (it, false)))?;
-        let Some(Listing { commit, etag }) = listing else { return Ok(None) };
-        self.download(&folder.join("blobs").join(&etag), &etag, limits)?;
+        let Some(Listing { commit, etag, size }) = listing else { return Ok(None) };
+        self.download(&folder.join("blobs").join(&etag), &etag, size, limits)?;
         let path = folder.join("snapshots").join(&commit).join(&self.file);
         blocking(format!("writing {}", path.display()), limits.io, || {
             self.link(folder, &path, &commit, &etag)
@@ -184,7 +186,8 @@ impl HubFile {
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
             return match header("x-repo-commit").zip(etag) {
                 Some((commit, etag)) if is_plain(commit) && is_plain(etag) => {
-                    Ok(Some(Listing { commit: commit.into(), etag: etag.into() }))
+                    let size = header("x-linked-size").and_then(|it| it.parse().ok());
+                    Ok(Some(Listing { commit: commit.into(), etag: etag.into(), size }))
                 }
                 _ => bail!("{url} does not answer as the hub does"),
             };
@@ -192,13 +195,13 @@ impl HubFile {
         bail!("{url} redirects too many times")
     }
 
-    fn download(&self, blob: &Path, etag: &str, limits: &Limits) -> Result<()> {
+    fn download(&self, blob: &Path, etag: &str, size: Option<u64>, limits: &Limits) -> Result<()> {
         let url = self.url();
         let mut download = Download::open(&url, blob, etag, limits)?;
         tracing::info!("downloading {url}");
         let mut furthest = download.length;
         retrying(|| {
-            download.resume().map_err(|error| {
+            download.resume(size).map_err(|error| {
                 let is_further = download.length > furthest;
                 furthest = furthest.max(download.length);
                 (error, is_further)
@@ -226,7 +229,7 @@ impl HubFile {
 }
 
 /// Tries up to [`TRIES`] times. `attempt` gives with its error whether it has got further than
-/// ever before, and such a try is not counted.
+/// ever before, and such a try is not counted. An error with a key says that a limit is used up.
 fn retrying<T>(mut attempt: impl FnMut() -> Result<T, (Error, bool)>) -> Result<T> {
     let mut tries = 0;
     loop {
@@ -235,7 +238,7 @@ fn retrying<T>(mut attempt: impl FnMut() -> Result<T, (Error, bool)>) -> Result<
             Err(failure) => failure,
         };
         tries += usize::from(!is_further);
-        if tries == TRIES {
+        if tries == TRIES || error.key.is_some() {
             return Err(error);
         }
         std::thread::sleep(PAUSE);

@@ -30,10 +30,11 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
             (416, _) if matches!(want, Want::From(1..)) => return Ok(response),
             (429 | 503, Some(pause)) => {
                 waited = waited.saturating_add(pause);
-                let (asked, most) = (Time(pause), limits.startup);
+                let (asked, total, most) = (Time(pause), Time(waited), limits.startup);
                 ensure!(
                     waited <= most.0,
-                    "{url} asks for a wait of {asked}, and {most} is allowed (limits.startup)"
+                    key = "limits.startup",
+                    "{url} asks for a wait of {total} in all, and {most} is allowed"
                 );
                 tracing::info!("the hub is busy, and asks for a wait of {asked}");
                 std::thread::sleep(pause);

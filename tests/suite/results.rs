@@ -262,5 +262,5 @@ fn all_of_another_text_is_evaluated_and_padding_is_told_apart() {
 #[test]
 fn retrieval_names_matches_that_do_not_exist() {
     let words = "metrics=[{plugin='retrieval',positive='output.postive'}] train.epochs=1";
-    Project::digits().run(words).exited(3).saying(&["`output.postive` is neither an output"]);
+    Project::digits().run(words).exited(2).saying(&["`output.postive` is neither an output"]);
 }

@@ -63,13 +63,17 @@ pub fn check_metrics(
     data: &Description,
     eval: Option<(Mode, &OpenData)>,
 ) -> Result<Vec<PluginSpec>, ConfigError> {
-    let keys = (0..resolved.config.metrics.len()).map(|nth| format!("metrics.{nth}"));
-    let specs = keys.map(|key| {
+    let specs = resolved.config.metrics.iter().enumerate().map(|(nth, table)| {
+        let key = format!("metrics.{nth}");
         resolved.open(&key, |plugin| {
             let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
             eval.try_out(|fields| {
                 let (batch, _) = dry_run(plans, mode, fields)?;
-                Metric::open(plugin, data)?.records(batch).map(drop)
+                let mut metric = Metric::open(plugin, data)?;
+                let records = metric.records(batch)?;
+                // Another plugin's `fold` may refuse the records of outputs that are all zero.
+                let folds = table.built_in && mode == Mode::Evaluate;
+                if folds { metric.fold(&records) } else { Ok(()) }
             })
         })?;
         Ok(resolved.spec(&key).clone())

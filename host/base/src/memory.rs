@@ -80,8 +80,10 @@ pub fn of_machine() -> u64 {
     limits.chain(total.map(|kib: u64| kib << 10)).min().unwrap_or(u64::MAX)
 }
 
+/// Without mapped files, since a dataset's index becomes resident as it is read, which is no leak.
 fn resident() -> Option<u64> {
     let statm = fs::read_to_string("/proc/self/statm").ok()?;
-    let pages: u64 = statm.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * rustix::param::page_size() as u64)
+    let mut pages = statm.split(' ').skip(1).map(str::parse::<u64>);
+    let (resident, in_files) = (pages.next()?.ok()?, pages.next()?.ok()?);
+    Some(resident.saturating_sub(in_files) * rustix::param::page_size() as u64)
 }

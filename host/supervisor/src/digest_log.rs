@@ -89,7 +89,13 @@ impl DigestLog {
     /// Comes before each checkpoint, which relies on it.
     pub fn write(&self) -> Result<(), StoreError> {
         let (file, bytes) = &mut *lock(&self.file);
-        bytes.append(&mut lock(&self.pending).unwritten);
-        if bytes.is_empty() { Ok(()) } else { file.append(bytes).and_then(|()| file.sync()) }
+        bytes.extend(std::mem::take(&mut lock(&self.pending).unwritten));
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        file.append(bytes)?;
+        // It may have held a whole index.
+        bytes.shrink_to_fit();
+        file.sync()
     }
 }

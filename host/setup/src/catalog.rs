@@ -92,6 +92,9 @@ impl Catalog {
     fn unknown(&self, name: &str) -> String {
         let known = self.names();
         let advice = match nearest(name, known.clone()) {
+            _ if name.ends_with(".wasm") => {
+                "give its name with no folder or `.wasm`, and pass the folder as --plugins".into()
+            }
             Some(near) => format!("did you mean `{near}`?"),
             None => format!(
                 "pass the folder that holds {name}.wasm as --plugins, or use one of {}",

@@ -3,13 +3,16 @@
 import copy
 import json
 import re
-import warnings
+import tomllib
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import trainer
+from configs import ConfigCase
 from support import Between, Case, classified
 
 
@@ -63,12 +66,9 @@ class Copies(Case):
         return json.loads(moving), json.loads(fixed)
 
     def found_by_capture(self, model):
-        """The pairs in its warning."""
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            trainer.capture(model, classified().tensors[0], "net")
-        return re.findall(
-            r'of = "(.*?)", copy = "(.*?)"', "".join(str(it.message) for it in caught)
-        )
+        trainer.capture(model, classified().tensors[0], "net")
+        found = json.loads(Path("net/graph.json").read_text()).get("copies", [])
+        return [(it["of"], it["copy"]) for it in found]
 
     def test_each_line_of_the_refusal_does_what_it_says(self):
         model = taught()
@@ -122,3 +122,49 @@ class Copies(Case):
             words = "`forward` replaces the parameter `target.0.weight`"
             with self.subTest(update.__name__), self.refused(trainer.CaptureError, words):
                 self.found_by_capture(taught(update))
+
+
+class Configs(ConfigCase):
+    def setUp(self):
+        super().setUp()
+        features, labels = classified().tensors
+        np.savez("data.npz", x=features, y=labels)
+        self.model = taught()
+        trainer.capture(self.model, features, "net")
+
+    def train_with(self, keys, status=0):
+        config = {
+            "model": {"plugin": "torch", "path": "net", **keys},
+            "data": {"train": {"plugin": "npy", "path": "data.npz"}},
+            "train": {"max_steps": 2, "batch": 8},
+        }
+        return self.train(config, status=status)
+
+    def moved(self):
+        """The layers of the copy that the run has changed."""
+        first, last = self.model.target.state_dict(), self.weights()
+        return {key[0] for key, it in first.items() if not it.equal(last[f"target.{key}"])}
+
+    def test_each_line_of_the_refusal_does_what_it_says(self):
+        said = self.train_with({}, status=2)
+        self.assert_says(said, "`target` is an untrained copy of `online`")
+        self.assertFalse(Path("run/events.jsonl").exists())
+        moving, fixed = map(tomllib.loads, re.findall(r"\[model]: (.*?])", said.stderr))
+        self.train_with(fixed)
+        self.assertEqual(self.moved(), set())
+        self.train_with(moving)
+        self.assertEqual(self.moved(), set("013"))
+        self.assertTrue(self.predict("--input=data.npz"))
+
+    def test_a_setting_that_misses_some_of_it_is_refused(self):
+        averages = [{"of": f"online.{n}", "copy": f"target.{n}.", "decay": 0.9} for n in "03"]
+        said = self.train_with({"moving_averages": averages}, status=2)
+        self.assert_says(said, 'add to `moving_averages`: { of = "online.1.weight"')
+        fixed = tomllib.loads(re.findall(r"fixed_copies = .*?]", said.stderr)[0])
+        self.train_with({"moving_averages": averages} | fixed)
+        self.assertEqual(self.moved(), set("03"))
+
+        misspelt = {"moving_averages": [{"of": "online", "copy": "targe", "decay": 0.9}]}
+        self.assert_says(self.train_with(misspelt, status=2), 'fixed_copies = ["target"]')
+        said = self.train_with({"fixed_copies": ["targe"]}, status=2)
+        self.assert_says(said, "model.fixed_copies", "the model has no `targe`")

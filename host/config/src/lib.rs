@@ -18,4 +18,6 @@ pub use groups::{GroupTable, check_parameters};
 pub use moving_average::MovingAverage;
 pub use plugin_table::{FILE_KEYS, PluginTable, TABLES, anchored, spelt_from};
 pub use source::Source;
-pub use tables::{Config, DEFAULT_FILE, MODEL_KEYS, Parent, Switch, WEIGHTS_KEY};
+pub use tables::{
+    Config, DEFAULT_FILE, MODEL_KEYS, MOVING_AVERAGES_KEY, Parent, Switch, WEIGHTS_KEY,
+};

@@ -220,7 +220,7 @@ pub const MODEL_KEYS: [&str; 4] = [WEIGHTS_KEY, TRAINABLE_KEY, LORA_KEY, MOVING_
 pub const WEIGHTS_KEY: &str = "weights";
 const TRAINABLE_KEY: &str = "trainable";
 const LORA_KEY: &str = "lora";
-const MOVING_AVERAGES_KEY: &str = "moving_averages";
+pub const MOVING_AVERAGES_KEY: &str = "moving_averages";
 
 impl Config {
     /// The label that the loss ignores.

@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use serde_json::Value as Json;
 use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Fault, Limits};
 use trainer_checkpoint::{Preparation, RunView};
-use trainer_config::{Config, MODEL_KEYS, PluginTable, Source, WEIGHTS_KEY, anchored};
+use trainer_config::{
+    Config, MODEL_KEYS, MOVING_AVERAGES_KEY, PluginTable, Source, WEIGHTS_KEY, anchored,
+};
 use trainer_control::Batching;
 use trainer_core::attributes::FieldAttributes;
 use trainer_core::{
@@ -101,6 +104,9 @@ impl Resolved {
             }
             let wasm = &files[name];
             admit(table, kind, (name, wasm), catalog, &mut library).map_err(refuse)?;
+            if kind == Kind::Model {
+                pass_moving_averages(table, &library, &mut spec).map_err(refuse)?;
+            }
             if table.is_standard(PYTHON_PLUGIN) {
                 spec.python = python::worker_command(table, &spec, limits.io).map_err(refuse)?;
             }
@@ -314,6 +320,23 @@ fn admit(
             "{file} is a {} plugin, and a {kind} is needed here",
             kinds.join(" and ")
         );
+    }
+    Ok(())
+}
+
+/// The key is the host's, but a model's schema may ask for it, to refuse a copy that it leaves out.
+fn pass_moving_averages(
+    table: &PluginTable,
+    library: &Library,
+    spec: &mut PluginSpec,
+) -> Result<(), Error> {
+    let Some(averages) = table.options.get(MOVING_AVERAGES_KEY) else { return Ok(()) };
+    let schema = library.bind(spec).plugin.schema(Kind::Model);
+    let schema = schema.map_err(|fault| Error::config("plugin", fault.message.clone()))?;
+    if serde_json::from_str::<Json>(&schema).is_ok_and(|it| it["reads_moving_averages"] == true) {
+        let mut keys: serde_json::Map<String, Json> = serde_json::from_str(&spec.config)?;
+        keys.insert(MOVING_AVERAGES_KEY.into(), serde_json::to_value(averages)?);
+        spec.config = Json::Object(keys).to_string();
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 """Finds an untrained copy of a trained module, which may be meant to follow it or to stay fixed."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
@@ -34,15 +33,16 @@ def check(state: ModelState, trace: Trace, moving: Sequence[str], fixed: Sequenc
         )
 
 
-def warn(state: ModelState, trace: Trace) -> None:
-    """For a capture whose config is yet to be written."""
-    if found := _find(state, trace, (), ()):
-        averages = ", ".join(
-            f'{{ of = "{of}", copy = "{copy}", decay = {_USUAL_DECAY} }}'
-            for copy, of in found.items()
-        )
-        advice = f"For a moving average, write under [model]: moving_averages = [{averages}]"
-        warnings.warn(f"{_describe(found)}. {advice}", stacklevel=3)
+def listed(state: ModelState, trace: Trace) -> list[dict[str, object]]:
+    """For a capture whose config is yet to be written. The `torch` plugin holds that to them."""
+    return [
+        {
+            "copy": copy,
+            "of": of,
+            "parameters": [name for name, _ in _form(state.model.get_submodule(copy))],
+        }
+        for copy, of in _find(state, trace, (), ()).items()
+    ]
 
 
 def _find(

@@ -15,7 +15,7 @@ from . import copies, whole
 from .cutting import Cut
 from .state import ModelState
 from .trace import Batch, Task
-from .writer import CONSTANTS, GRAPH, GUARDS, WEIGHTS
+from .writer import CONSTANTS, GRAPH, GUARDS, WEIGHTS, add_copies
 
 
 def sequence_axes(tensor: torch.Tensor) -> set[int]:
@@ -59,7 +59,8 @@ def capture(model: torch.nn.Module, example_inputs: Tree, path: str | os.PathLik
             raise CaptureError(
                 f"{captured.reason}\n  `trainer.fit` can train it, as one micro-batch."
             )
+        if found := copies.listed(task.state, captured.trace):
+            add_copies(Path(draft), found)
         for name in WEIGHTS, CONSTANTS, GUARDS, GRAPH:
             shutil.move(Path(draft, name), folder / name)
-    copies.warn(task.state, captured.trace)
     return folder

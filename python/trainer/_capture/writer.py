@@ -26,6 +26,14 @@ def _bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+def _write_graph(folder: Path, contents: Mapping[str, Any]) -> None:
+    (folder / GRAPH).write_text(json.dumps(contents, separators=(",", ":"), allow_nan=False))
+
+
+def add_copies(folder: Path, copies: Sequence[Mapping[str, object]]) -> None:
+    _write_graph(folder, json.loads((folder / GRAPH).read_text()) | {"copies": copies})
+
+
 class Writer:
     def __init__(self, folder: Path, state: ModelState) -> None:
         """Writes the weights."""
@@ -72,9 +80,7 @@ class Writer:
             model, loss = _Graphs(self, trace, takes_draws).both(program, f"loss.{number}")
             contents["train" if trace.is_training else "evaluate"].append(model)
             contents["losses"] += [loss] * bool(terms)
-        (self.folder / GRAPH).write_text(
-            json.dumps(contents, separators=(",", ":"), allow_nan=False)
-        )
+        _write_graph(self.folder, contents)
         (self.folder / GUARDS).write_text(json.dumps(self.guards))
         (self.folder / CONSTANTS).write_bytes(self.constants)
 

@@ -24,6 +24,18 @@ pub struct Capture {
     pub train: Vec<Trace>,
     pub evaluate: Vec<Trace>,
     pub losses: Vec<Trace>,
+    /// `trainer.fit` lists none, since it has asked about them itself.
+    #[serde(default)]
+    pub copies: Vec<UntrainedCopy>,
+}
+
+/// A module that no gradient reaches, and that is like the trained one `of`.
+#[derive(Deserialize)]
+pub struct UntrainedCopy {
+    pub copy: String,
+    pub of: String,
+    /// Their names below either module.
+    pub parameters: Vec<String>,
 }
 
 #[derive(Deserialize)]

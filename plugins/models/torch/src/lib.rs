@@ -3,6 +3,7 @@
 //! That holds the contract's own operations, with formulas in place of the sizes that vary. Each
 //! `build` picks the graph whose guards hold for a micro-batch, and fills its sizes in.
 
+mod copies;
 mod file;
 mod sizes;
 mod trace;
@@ -13,7 +14,21 @@ use trainer_sdk::prelude::*;
 use crate::file::Capture;
 
 #[derive(Deserialize, JsonSchema)]
-struct Config {
+#[schemars(extend("reads_moving_averages" = true))]
+struct ModelConfig {
+    /// The folder that `trainer.capture` or `trainer.fit` has written.
+    #[schemars(example = &"net")]
+    path: String,
+    /// Submodules that are untrained copies of trained ones, and are meant to stay fixed.
+    #[serde(default)]
+    fixed_copies: Vec<String>,
+    #[serde(default)]
+    #[schemars(skip)]
+    moving_averages: Vec<serde_json::Value>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct LossConfig {
     /// The folder that `trainer.capture` or `trainer.fit` has written.
     #[schemars(example = &"net")]
     path: String,
@@ -22,14 +37,16 @@ struct Config {
 struct TorchModel(Capture);
 
 impl Model for TorchModel {
-    type Config = Config;
+    type Config = ModelConfig;
 
     // It does whatever the user's model does.
     const DEPENDS_ON: &[Dependence] =
         &[Dependence::Randomness, Dependence::Batch, Dependence::Padding, Dependence::Target];
 
-    fn open(config: Config, _data: &Description) -> Result<Self> {
-        Capture::read(&config.path).map(Self)
+    fn open(config: ModelConfig, _data: &Description) -> Result<Self> {
+        let capture = Capture::read(&config.path)?;
+        copies::check(&capture, &config.moving_averages, &config.fixed_copies)?;
+        Ok(Self(capture))
     }
 
     fn build(&self, graph: &Graph) -> Result<()> {
@@ -43,9 +60,9 @@ impl Model for TorchModel {
 struct TorchLoss(Capture);
 
 impl GraphLoss for TorchLoss {
-    type Config = Config;
+    type Config = LossConfig;
 
-    fn open(config: Config, _data: &Description) -> Result<Self> {
+    fn open(config: LossConfig, _data: &Description) -> Result<Self> {
         let capture = Capture::read(&config.path)?;
         ensure!(!capture.terms.is_empty(), key = "path", "it was captured without a loss");
         Ok(Self(capture))

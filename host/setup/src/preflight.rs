@@ -65,11 +65,15 @@ impl Run {
 
     /// The training set as its sampler sees it.
     pub fn sampler_data(&self, resolved: &Resolved) -> Description {
-        let mut data = self.raw.clone();
-        let hash = Field::tensor(Field::SAMPLE_HASH, DType::Int64, &[]);
-        data.fields.extend(resolved.config.data.train.rescan.then_some(hash));
-        data
+        sampler_data(resolved, &self.raw)
     }
+}
+
+fn sampler_data(resolved: &Resolved, raw: &Description) -> Description {
+    let mut data = raw.clone();
+    let hash = Field::tensor(Field::SAMPLE_HASH, DType::Int64, &[]);
+    data.fields.extend(resolved.config.data.train.rescan.then_some(hash));
+    data
 }
 
 /// `earlier` is of the run that this one resumes, if there is one.
@@ -128,7 +132,7 @@ pub fn check_with_batch(
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
     let metrics = check_metrics(resolved, &mut plans, data, evaluated)?;
     let sampler = resolved.sampler(batching, layout.objective());
-    Sampler::open(&sampler, train.pipeline.raw_description())
+    Sampler::open(&sampler, &sampler_data(resolved, train.pipeline.raw_description()))
         .map_err(|fault| resolved.refuse("sampler", &fault))?;
     let (groups, freezes) = config.optimizer.all_groups();
     resolved.open("scheduler", |plugin| Scheduler::open(plugin, &groups))?;

@@ -3,6 +3,8 @@
 import csv
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import tomllib
@@ -119,6 +121,45 @@ class Plugins(ConfigCase):
                 done = self.call("frames", status=3)
                 write(path, before)
                 self.assert_says(done, *parts)
+
+    def test_a_video_with_no_folder_of_labels_is_skipped_or_background_as_told(self):
+        shutil.copytree(f"set/rgb-images/{VIDEO}", "set/rgb-images/surf/v_2")
+        write("set/list.txt", f"surf/v_2/00002.png\nsurf/v_2/00003.png\n{VIDEO}/00006.png")
+        config = {
+            "model": {"plugin": "action-detector"},
+            "data": {"train": FRAMES},
+            "loss": {"plugin": "hungarian"},
+            "train": {"epochs": 1, "batch": 2},
+        }
+        said = self.train(config, status=2)
+        self.assert_says(said, "data.train.unlabelled", "the first being surf/v_2")
+        lines = re.findall(r'unlabelled = ".*?"', said.stderr)
+        for line, actors in zip(lines, [[2], [0, 0, 2]], strict=True):
+            made = self.call("frames", data=FRAMES | tomllib.loads(line))
+            self.assertEqual(made["dataset/labels.lengths"].ravel().tolist(), actors)
+
+        write("set/list.txt", "labels/surf/v_2/00002.txt")
+        said = self.call("frames", data=FRAMES | {"unlabelled": "background"}, status=3)
+        self.assert_says(said, "labels/surf/v_2")
+
+    def test_many_classes_open_within_the_default_deadline(self):
+        write(f"set/labels/{VIDEO}/00002.txt", "200000 3 4 20 21\n")
+        classes = [f"a{nth:06}" for nth in range(200_000)]
+        made = self.call("frames", "--samples=1", data=FRAMES | {"classes": classes})
+        self.assertEqual(made["dataset/labels"][0, 0], 199_999)
+
+    def test_a_set_that_is_rescanned_cannot_be_labelled_by_object(self):
+        resize = {"plugin": "resize", "size": [32, 32]}
+        config = {
+            "model": {"plugin": "action-detector"},
+            "data": {"train": FRAMES | {"rescan": True, "transforms": [resize]}},
+            "sampler": {"plugin": "active", "by": "object", "initial": 1, "add": 1},
+            "loss": {"plugin": "hungarian"},
+            "train": {"epochs": 1, "batch": 2},
+        }
+        said = self.train(config, status=2)
+        self.assert_says(said, "sampler.by", "leave out `rescan`")
+        self.assertNotIn("fresh instance", said.stderr)
 
     def test_each_transform_does_to_every_frame_what_it_does_to_an_image(self):
         transforms = [{"plugin": name} | keys for name, keys in TRANSFORMS.items()]

@@ -16,8 +16,17 @@ const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
 /// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
 /// changes the samples, the dataset's index shows it.
-const SAYS_WHAT_WAS_ASSUMED: [&str; 8] =
-    ["encoding", "keep", "all_splits", "box_format", "relative", "as_exported", "accept", "ignore"];
+const SAYS_WHAT_WAS_ASSUMED: [&str; 9] = [
+    "encoding",
+    "keep",
+    "all_splits",
+    "box_format",
+    "relative",
+    "as_exported",
+    "accept",
+    "ignore",
+    "unlabelled",
+];
 
 /// A phrase for each changed key. Except for `in_result`, a change still allows a resume if it
 /// would have had no effect so far.

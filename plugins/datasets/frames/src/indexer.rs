@@ -17,7 +17,7 @@ use trainer_vision::boxes;
 use crate::labels::LabelReader;
 use crate::layout::{self, IMAGES, LABELS, Layout, Numbered};
 use crate::list::Entry;
-use crate::{Config, KeyFrame, Summary};
+use crate::{Config, KeyFrame, Summary, Unlabelled};
 
 /// One whose frames are on the shelf.
 struct Video {
@@ -96,14 +96,15 @@ impl Indexer<'_> {
             let folder = |part| files::join(&files::join(&config.path, part), stored);
             let (video, labels) = match opened.entry(stored) {
                 Occupied(entry) => entry.into_mut(),
-                Vacant(_)
-                    if needs_labels && !has_labels && files::stat(&folder(LABELS)).is_err() =>
-                {
-                    unlabelled.insert(stored);
-                    return Ok(());
-                }
                 Vacant(entry) => {
-                    let labels = needs_labels.then(|| layout::numbered(&folder(LABELS), &["txt"]));
+                    let is_unlabelled =
+                        needs_labels && !has_labels && files::stat(&folder(LABELS)).is_err();
+                    if is_unlabelled && config.unlabelled != Some(Unlabelled::Background) {
+                        unlabelled.insert(stored);
+                        return Ok(());
+                    }
+                    let labels = (needs_labels && !is_unlabelled)
+                        .then(|| layout::numbered(&folder(LABELS), &["txt"]));
                     entry.insert((
                         self.add_video(&folder(IMAGES))?,
                         labels.transpose()?.unwrap_or_default(),
@@ -123,18 +124,20 @@ impl Indexer<'_> {
             Ok(())
         })?;
         ensure!(!opened.is_empty() || !unlabelled.is_empty(), key = "list", "{list} is empty");
+        if let Some(first) = unlabelled.first().filter(|_| config.unlabelled.is_none()) {
+            bail!(
+                key = "unlabelled",
+                "listed videos that have no folder in `{LABELS}`: {}, the first being {first}. To \
+                 leave them out, set unlabelled = \"skip\". If they have no actions, set \
+                 unlabelled = \"background\"",
+                unlabelled.len()
+            );
+        }
         ensure!(
             !opened.is_empty(),
             key = "list",
             "{list} names no video that has a folder in `{LABELS}`"
         );
-        if let Some(first) = unlabelled.first() {
-            host::warn(format!(
-                "videos that are left out, as they have no folder in `{LABELS}`: {}, the first \
-                 being {first}; give an empty one to a video without actions",
-                unlabelled.len()
-            ));
-        }
         Ok(reader.classes)
     }
 

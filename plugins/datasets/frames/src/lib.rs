@@ -34,10 +34,20 @@ struct Config {
     /// The names of classes 1, 2 and so on. By default, those of the folders in `rgb-images`, in
     /// order, and each box must then have its folder's class.
     classes: Option<Vec<String>>,
+    /// What a listed video with no folder in `labels` is: `skip` leaves it out, and `background`
+    /// takes its frames to have no actors. Without this, such a video is refused.
+    unlabelled: Option<Unlabelled>,
     /// The channels that frames are given: 1 or 3. By default, the training set's, or else 3.
     channels: Option<usize>,
     #[serde(default)]
     encoding: Encoding,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Unlabelled {
+    Skip,
+    Background,
 }
 
 fn usual_frames() -> u32 {

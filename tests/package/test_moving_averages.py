@@ -8,7 +8,6 @@ import runpy
 import signal
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from unittest.mock import patch
 
@@ -78,8 +77,7 @@ class Captured(ConfigCase):
         """Trains a capture of it by a config, which is quicker than `fit`, and loads the result."""
         features, labels = classified(42).tensors
         np.savez("data.npz", x=features, y=labels)
-        with warnings.catch_warnings(action="ignore"):
-            trainer.capture(model, features, "net")
+        trainer.capture(model, features, "net")
         config = {
             "model": {"plugin": "torch", "path": "net", "moving_averages": [average], **dict(keys)},
             "data": {"train": {"plugin": "npy", "path": "data.npz"}},
@@ -351,3 +349,11 @@ class Example(ConfigCase):
         self.assertLess(rates[-1], rates[0])
 
         self.assert_same_bits("calm", "run")
+
+        short = "--set=segment.train={max_steps = 2, batch = 7}"
+        self.script("segment.py", "--out=head", "--encoder=calm/encoder", short)
+        self.assertTrue(0 < self.summary("head")["eval"]["mean_iou"] < 1)
+        pretrained = part(self.weights("calm"), "online.encoder.")
+        self.assertTrue(pretrained)
+        frozen = part(self.weights("head"), "net.segformer.")
+        torch.testing.assert_close(frozen, pretrained, atol=0, rtol=0)

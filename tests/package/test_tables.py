@@ -134,6 +134,19 @@ class Tables(ConfigCase):
         self.assertGreater(auc, 0.75)
         self.assertEqual(len(self.predict("--input", write("new.csv", [{"shop": "new"}]))), 1)
 
+    def test_many_columns_of_categories_open_within_the_default_deadline(self):
+        names = [f"c{nth:05}" for nth in range(20_000)]
+        rows = [dict.fromkeys(names, it) | {"label": it} for it in "abab"]
+        data = {"plugin": "csv", "path": write("a.csv", rows), "label": "label"}
+        config = {
+            "model": {"plugin": "mlp", "hidden": []},
+            "data": {"train": data | {"categorical": names}},
+            "train": {"max_steps": 1, "batch": 4},
+        }
+        self.train(config)
+        # Each has a place for values that training has not seen.
+        self.assertIn((2, 3 * len(names)), [it.shape for it in self.weights().values()])
+
     def test_what_looks_like_a_slip_is_pointed_out(self):
         rows = [it | {"area": f"{nth} m²"} for nth, it in enumerate(houses())]
         rows[7]["town"] = "AYR"

@@ -29,7 +29,11 @@ pub struct ProgressMeter {
 impl ProgressMeter {
     /// Gives a position when another is worth showing.
     pub fn count(&mut self, done: &Step) -> Option<Position> {
-        let (&Step { step, planned_steps, epoch, loss, .. }, now) = (done, Instant::now());
+        self.count_at(done, Instant::now())
+    }
+
+    fn count_at(&mut self, done: &Step, now: Instant) -> Option<Position> {
+        let &Step { step, planned_steps, epoch, loss, .. } = done;
         (self.steps, self.samples) = (self.steps + 1, self.samples + done.samples);
         let is_soon = self.readings.back().is_some_and(|(last, ..)| now - *last < LEAST_INTERVAL);
         if is_soon && step < planned_steps {
@@ -44,7 +48,10 @@ impl ProgressMeter {
             format!("loss {}", format_metric(loss.unwrap_or(f64::NAN))),
         ];
         parts.extend(done.lr.map(|rate| format!("lr {rate:.2e}")));
-        if let Some((then, steps, samples)) = self.readings.front() {
+        // Steps may be reported in a burst, so a moment says nothing of their speed.
+        if let Some((then, steps, samples)) = self.readings.front()
+            && now - *then >= LEAST_INTERVAL
+        {
             let seconds = (now - *then).as_secs_f64();
             let speed = (self.samples - samples) as f64 / seconds;
             parts.push(format!("{speed:.*} samples/s", usize::from(speed < 100.0)));
@@ -75,4 +82,21 @@ pub fn wrapped(parts: &[String], width: usize) -> Vec<String> {
         }
     }
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_steps_have_a_speed_only_if_time_lies_between_them() {
+        let step = |step| Step { step, planned_steps: 2, samples: 8, ..Step::default() };
+        let last_line = |gap: Duration| {
+            let (mut meter, start) = (ProgressMeter::default(), Instant::now());
+            meter.count_at(&step(1), start);
+            meter.count_at(&step(2), start + gap).unwrap().parts.join(", ")
+        };
+        assert!(!last_line(Duration::from_micros(10)).contains("samples/s"));
+        assert!(last_line(Duration::from_secs(2)).contains(", 4.0 samples/s"));
+    }
 }

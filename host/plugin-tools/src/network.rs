@@ -18,6 +18,9 @@ use trainer_setup::load_weights;
 
 use crate::harness::Harness;
 
+/// The key of a fault that is a refusal of the config's starting weights.
+pub const BAD_WEIGHTS: &str = "model.weights";
+
 /// A model with its initial weights.
 pub struct Network {
     pub executor: Executor<Cpu>,
@@ -45,7 +48,15 @@ impl Network {
         let state = state.map_err(cannot_start)?;
         let loaded =
             harness.loads_weights.then(|| load_weights(&harness.resolved, &layout, &state));
-        let loaded = loaded.transpose().map_err(|error| Fault::new(FaultKind::Io, error))?;
+        let loaded = loaded.transpose().map_err(|error| {
+            let mut fault = Fault::new(FaultKind::Io, "");
+            let text = error.to_string();
+            let mut lines = text.lines().map(|line| line.trim_start().to_owned());
+            fault.message = lines.next().unwrap_or_default();
+            fault.notes = lines.collect();
+            fault.key = Some(BAD_WEIGHTS.into());
+            fault
+        })?;
         let start = (&layout, harness.seed(), Some(&binding));
         state.initialize(start, &loaded.unwrap_or_default(), |_| true)?;
         let model = Restartable::new(Some(model), move || Model::open(&binding, &data));

@@ -24,6 +24,16 @@ fn a_loss_of_either_form_and_a_model_can_be_held_to_pytorch() {
 }
 
 #[test]
+fn bad_starting_weights_are_bad_input() {
+    let project = Project::digits();
+    project.write("bad.safetensors", "no weights");
+    for plugin in ["mlp", "cross-entropy"] {
+        let words = format!("plugin call {plugin} model.weights=bad.safetensors");
+        assert_has(project.ask(&words).exited(2).stderr, &["model.weights", "bad.safetensors"]);
+    }
+}
+
+#[test]
 fn a_sample_is_shown_after_each_transform() {
     let project = Project::digits();
     project.write("few.csv", "x,y,class\n1,2,a\n3,4,b\n5,8,a\n");

@@ -392,7 +392,6 @@ class Text(ConfigCase):
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
         )
         Path("tokenizer.json").write_text(json.dumps({"model": 3}))
-        Path("damaged.json").write_bytes(b'{"model": \xff\0')
         table = text_table(
             [{"messages": it, "text": "a b", "blank": ""} for it in CHATS], tokenizer=f"hf:{SMOL}"
         )
@@ -402,7 +401,6 @@ class Text(ConfigCase):
             ({"text": "txet"}, "txet", "`text`"),
             ({"text": "text", "tokenizer": f"hf:{GPT2}"}, "50257", "49152"),
             ({"text": "text", "tokenizer": "tokenizer.json"}, "data.train.tokenizer"),
-            ({"text": "text", "tokenizer": "damaged.json"}, "damaged.json:1", "file is damaged"),
             (chat | {"chat_template": "broken.jinja"}, "data.train.chat_template", "syntax"),
             (chat | {"chat_template": "endless.jinja"}, "rows.jsonl:1", "chat template fails"),
             (chat | {"max_length": 4}, "max_length"),

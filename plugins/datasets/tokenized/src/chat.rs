@@ -12,7 +12,7 @@ use trainer_data::text::read_text;
 use trainer_sdk::prelude::*;
 
 use crate::config::Config;
-use crate::tokenizer::{Tokenizer, Tokens, in_key};
+use crate::tokenizer::{Tokenizer, Tokens};
 
 const NAME: &str = "chat_template";
 /// A template that loops for ever is then named with its line, and sooner than a deadline would.
@@ -37,7 +37,7 @@ impl Template {
             given.as_str().or_else(named)
         });
         let source = match (&config.chat_template, own) {
-            (Some(path), _) => read_text(path).map_err(in_key(key))?,
+            (Some(path), _) => read_text(path).map_err(|it| Error::config(key, it.message))?,
             (None, Some(own)) => own.to_owned(),
             (None, None) => bail!(
                 key = key,

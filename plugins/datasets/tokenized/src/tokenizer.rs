@@ -49,17 +49,6 @@ fn failed(error: tokenizers::Error) -> Error {
     Error::new(error.to_string())
 }
 
-/// Blames a file of the tokenizer's on its key. The table's `encoding` does not apply to those, so
-/// advice to set it is replaced.
-pub fn in_key(key: &str) -> impl Fn(Error) -> Error {
-    move |error| match error.message.split_once("; set `encoding`") {
-        Some((what, _)) => {
-            Error::config(key, format!("{what}; the file is damaged, or must be saved as UTF-8"))
-        }
-        None => Error::config(key, error.message.as_str()),
-    }
-}
-
 /// With the class that follows tokenizer.json, as training did. A model's own class may rebuild it
 /// otherwise.
 fn keep_settings(mut settings: Map<String, Json>, is_pair: bool) -> Result<()> {
@@ -76,6 +65,7 @@ fn keep_settings(mut settings: Map<String, Json>, is_pair: bool) -> Result<()> {
 impl Tokenizer {
     /// The training set's is kept with the run.
     pub fn open(config: &Config, role: &Role) -> Result<Self> {
+        let in_key = |key| move |error: Error| Error::config(key, error.message);
         let text = read_text(&config.tokenizer).map_err(in_key("tokenizer"))?;
         let inner = text.parse().map_err(|why| {
             Error::config(

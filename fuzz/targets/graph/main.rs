@@ -102,7 +102,7 @@ fn run(
 ) -> Result<()> {
     let mut cpu = Cpu::new(layout.clone(), settings.optimizer.clone(), 1, &PROGRESS)?;
     cpu.set_frozen(Arc::new(vec![0; layout.frozen_bytes()]))?;
-    if layout.frozen_bytes() == 0 {
+    if layout.frozen_bytes() == 0 && layout.masters().is_none() {
         cpu.set_variables(&layout.initial_variables(KEY))?;
     }
     let totals = layout.total_names().iter().map(|name| (name.clone(), 1.0)).collect();

@@ -33,6 +33,7 @@ impl Settings {
         let layout = LayoutSpec {
             average: flag().then_some(0.5),
             layer_decay: flag().then_some(0.5),
+            has_master_weights: precision == Precision::Bf16,
             ..LayoutSpec::default()
         };
         let mut objective = Objective::new(if flag() { Form::Sandbox } else { Form::Graph });

@@ -22,6 +22,8 @@ const CLASSES: u64 = 4;
 const MOST_RANKS: usize = 7;
 /// A pixel that rounding moves across a ReLU's kink changes all later steps a little.
 const TOLERANCE: f64 = 1e-2;
+/// For tf32 and bf16, which are held to the CPU's float32 too.
+const ROUNDED_TOLERANCE: f64 = 0.1;
 
 struct Runs<'a> {
     folder: &'a Path,
@@ -59,8 +61,9 @@ pub fn check(
             }
         };
         report.add(&format!("{name}, twice"), train().and_then(|again| same(&again, &first)));
+        let tolerance = if precision == Precision::F32 { TOLERANCE } else { ROUNDED_TOLERANCE };
+        report.add(&format!("{name}, against the CPU"), follows(&first, &on_cpu, tolerance));
         if precision == Precision::F32 {
-            report.add(&format!("{name}, against the CPU"), follows(&first, &on_cpu));
             alone = Some(first);
         }
     }
@@ -86,11 +89,11 @@ fn same(found: &Outcome, expected: &Outcome) -> Result<String> {
     Ok("the same bits".into())
 }
 
-fn follows(found: &Outcome, expected: &Outcome) -> Result<String> {
+fn follows(found: &Outcome, expected: &Outcome, tolerance: f64) -> Result<String> {
     let mut worst = 0f64;
     for (step, (found, expected)) in (1..).zip(found.losses.iter().zip(&expected.losses)) {
         let difference = (found / expected - 1.0).abs();
-        ensure!(difference <= TOLERANCE, "step {step} has loss {found}, and on the CPU {expected}");
+        ensure!(difference <= tolerance, "step {step} has loss {found}, and on the CPU {expected}");
         worst = worst.max(difference);
     }
     Ok(format!("{} losses within {worst:.0e}", found.losses.len()))

@@ -141,11 +141,12 @@ impl<'a> StepReplay<'a> {
                 continue;
             }
             let found: &mut Vec<_> = suspects.get_or_insert_default();
-            for (nth, place) in micro.places.iter().enumerate().filter(|(_, it)| it.is_some()) {
-                let mut alone =
-                    MicroBatch { places: vec![None; micro.places.len()], ..micro.clone() };
-                alone.places[nth] = *place;
-                found.extend(place.filter(|_| self.is_finite(&alone).is_ok_and(|it| !it)));
+            for index in micro.indices() {
+                // Repeated, since some models cannot take a single sample.
+                let places = micro.places.iter().map(|place| place.and(Some(index))).collect();
+                if let Ok(false) = self.is_finite(&MicroBatch { places, ..micro.clone() }) {
+                    found.push(index);
+                }
             }
         }
         Ok(suspects)

@@ -13,6 +13,7 @@ use trainer_core::{
 };
 
 use crate::backend::Backend;
+use crate::steps::on_device;
 
 /// What the loss needs of one micro-batch.
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,7 +69,6 @@ impl Gather {
         sender: usize,
         bytes: &mut [u8],
     ) -> Result<(), Fault> {
-        let on_device = |error| Fault::new(FaultKind::Device, error);
         let edges = Vec::from_iter((0..=self.ranks).map(|rank| usize::from(rank > sender)));
         for bytes in bytes.chunks_mut(self.chunk * size_of::<f32>()) {
             let extent = Extent { floats: bytes.len() / size_of::<f32>(), receiver: None };

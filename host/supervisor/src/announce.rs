@@ -21,7 +21,7 @@ pub fn start(run: &Run, compute: &Compute, nodes: usize) -> Started {
     let parameters: usize = slots.clone().map(|it| it.buffer.count).sum();
     let frozen: usize = slots.filter(|it| it.role == Role::Frozen).map(|it| it.buffer.count).sum();
     let frozen = if frozen > 0 { format!(", {frozen} of them frozen") } else { String::new() };
-    let size = ByteSize((run.layout.variables_len() * size_of::<f32>() + run.memory.frozen) as u64);
+    let size = ByteSize(run.layout.model_bytes() as u64);
     tracing::info!(
         "{parameters} parameters ({size}){frozen}; {train_length} samples to train on, {eval_length} to evaluate"
     );

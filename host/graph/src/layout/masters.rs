@@ -10,10 +10,6 @@ use trainer_core::op::Op;
 use super::{BufferRule, Layout, Slot};
 use crate::{Buffer, ElementType, Place};
 
-/// Each master and each copy is padded to a multiple of this. Copies are then aligned as the arena's
-/// buffers are, and lie just as the masters do, so that one launch casts them all.
-pub(super) const PADDED: usize = 32;
-
 /// Of consecutive parameters, with their padding.
 #[derive(Clone, Copy, Debug)]
 pub struct Masters {
@@ -56,13 +52,6 @@ fn always_cast(model: &CheckedGraph) -> HashSet<&str> {
         }
     }
     names
-}
-
-impl Slot {
-    /// The floats that it takes among the master weights.
-    pub(super) fn master_len(&self) -> usize {
-        self.bf16_copy.map_or(0, |copy| copy.count.next_multiple_of(PADDED))
-    }
 }
 
 impl Layout {

@@ -299,9 +299,14 @@ impl Layout {
         self.grad_len - self.total_names.len()..self.grad_len
     }
 
+    /// Those of all the model's tensors, without any bf16 copies.
+    pub fn model_bytes(&self) -> usize {
+        self.slots.iter().filter(|it| it.tied_to.is_none()).map(|it| it.buffer.bytes()).sum()
+    }
+
     /// Refuses variables that take more than `most` bytes, before any room is made for them.
     pub fn check_size(&self, most: usize) -> Result<()> {
-        let bytes = self.variables_len * size_of::<f32>() + self.frozen_bytes;
+        let bytes = self.model_bytes();
         ensure!(
             bytes <= most,
             "its variables take {bytes} bytes, more than {most} (limits.plan_memory)"

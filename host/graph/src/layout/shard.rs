@@ -32,7 +32,7 @@ impl Layout {
     }
 
     /// For the owner of these parameters. All that passes read is where it was, and it has master
-    /// weights, moments and gradients for these alone.
+    /// weights, moments and gradients for these alone. Any other master's `buffer` means nothing there.
     pub fn shard(&self, owned: Range<usize>) -> Self {
         let [first, end] = [owned.start, owned.end].map(|it| self.gradient_edge(it));
         let mut shard = Self { parameters: self.parameters[owned].into(), ..self.clone() };

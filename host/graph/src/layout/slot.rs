@@ -8,7 +8,6 @@ use trainer_core::attributes::VariableAttributes;
 use trainer_core::graph::{CheckedGraph, Graph, Init, Node, Rule, Variable, VariableKind};
 
 use super::depth::layers_below_top;
-use super::masters::PADDED;
 use super::spec::{LayoutSpec, StoredTypes, matches_any};
 use crate::{Buffer, ElementType, Method, OptimizerSpec, Place};
 
@@ -16,6 +15,9 @@ use crate::{Buffer, ElementType, Method, OptimizerSpec, Place};
 /// all. Each of its checkpoints is then whole by itself.
 const FEW_FROZEN: usize = 1 << 18;
 const FROZEN_ALIGNMENT: usize = 256;
+/// Each master weight and its bf16 copy are padded to a multiple of this. Copies are then aligned as the
+/// arena's buffers are, and lie just as the masters do, so that one launch casts them all.
+const PADDED: usize = 32;
 
 /// What changes a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +96,11 @@ impl Slot {
     /// Where passes read it.
     pub fn operand(&self) -> Buffer {
         self.bf16_copy.unwrap_or(self.buffer)
+    }
+
+    /// The floats that it takes among the master weights.
+    pub(super) fn master_len(&self) -> usize {
+        self.bf16_copy.map_or(0, |copy| copy.count.next_multiple_of(PADDED))
     }
 
     /// Whether it lies among the frozen tensors, outside the state.

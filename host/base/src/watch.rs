@@ -89,18 +89,18 @@ impl Cancel {
 
     /// From now on it also interrupts any plugin that the calling thread runs.
     pub fn bind_to_thread(&self) {
-        GOVERNING.set(Some(self.clone()));
+        THREAD_CANCEL.set(Some(self.clone()));
     }
 }
 
 thread_local! {
-    static GOVERNING: RefCell<Option<Cancel>> = const { RefCell::new(None) };
+    static THREAD_CANCEL: RefCell<Option<Cancel>> = const { RefCell::new(None) };
 }
 
 /// Whether the calling thread's work is no longer wanted.
 pub fn interrupted() -> bool {
     stop_signal().is_some()
-        || GOVERNING.with_borrow(|it| it.as_ref().is_some_and(Cancel::is_cancelled))
+        || THREAD_CANCEL.with_borrow(|it| it.as_ref().is_some_and(Cancel::is_cancelled))
 }
 
 pub enum Poll<T> {

@@ -53,7 +53,7 @@ impl Part<'_> {
         match self {
             Self::Kept(bytes) => _ = bytes.split_off(..writer.write(bytes)?),
             Self::Spent(bytes) => {
-                let taken = writer.write_spoiling(bytes)?;
+                let taken = writer.write_in_place(bytes)?;
                 _ = bytes.split_off_mut(..taken);
             }
         }

@@ -16,7 +16,7 @@ const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
 /// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
 /// changes the samples, the dataset's index shows it.
-const SAYS_WHAT_WAS_ASSUMED: [&str; 9] = [
+const ADDED_KEYS: [&str; 9] = [
     "encoding",
     "keep",
     "all_splits",
@@ -41,7 +41,7 @@ pub struct Differences {
     /// The evaluation set, the metrics, and when they are used.
     pub in_evaluation: Vec<String>,
     /// Where a standard plugin's files are.
-    pub in_place: Vec<String>,
+    pub in_paths: Vec<String>,
     /// A standard plugin is from another release.
     pub in_build: Vec<String>,
     /// One of the user's plugins is another file. The phrase for that is in one of the lists.
@@ -67,16 +67,13 @@ impl Differences {
             let list = match name {
                 _ if was == now => continue,
                 "if_missing" | "built_in" | "own_transforms" => continue,
-                _ if was.is_none()
-                    && SAYS_WHAT_WAS_ASSUMED.contains(&name)
-                    && is_built_in(table) =>
-                {
+                _ if was.is_none() && ADDED_KEYS.contains(&name) && is_built_in(table) => {
                     continue;
                 }
                 "sha256" if is_built_in(table) => &mut differences.in_build,
                 _ if key == "data.eval.holdout" => &mut differences.in_result,
-                _ if is_place(name) && was.and(now).is_some() && may_move(table) => {
-                    &mut differences.in_place
+                _ if is_path(name) && was.and(now).is_some() && may_move(table) => {
+                    &mut differences.in_paths
                 }
                 _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
                 _ if key.starts_with("scheduler.") => &mut differences.in_rates,
@@ -105,7 +102,7 @@ impl Differences {
 }
 
 /// For a key of a standard plugin's table.
-fn is_place(name: &str) -> bool {
+fn is_path(name: &str) -> bool {
     matches!(name, "path" | "read") || FILE_KEYS.contains(&name)
 }
 

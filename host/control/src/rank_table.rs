@@ -13,7 +13,7 @@ pub(crate) struct Process {
     /// It is ready, and stays out until the others have committed some work.
     pub is_waiting: bool,
     /// It has taken the state and all-reduced with its peers, so its start has succeeded.
-    pub is_proven: bool,
+    pub has_joined: bool,
     /// The generation that it was last told to join.
     pub generation: Option<u64>,
     /// Its answer to the latest halt.
@@ -62,7 +62,7 @@ impl RankTable {
             growth: Growth::default(),
             is_ready: false,
             is_waiting: false,
-            is_proven: false,
+            has_joined: false,
             generation: None,
             answer: None,
             withheld: None,
@@ -77,7 +77,7 @@ impl RankTable {
     pub fn remove(&mut self, rank: usize) -> Option<(Process, usize)> {
         let place = &mut self.0[rank];
         let process = place.process.take()?;
-        place.failed_starts = if process.is_proven { 0 } else { place.failed_starts + 1 };
+        place.failed_starts = if process.has_joined { 0 } else { place.failed_starts + 1 };
         Some((process, place.failed_starts))
     }
 

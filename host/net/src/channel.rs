@@ -86,7 +86,7 @@ pub struct Writer(End);
 
 impl Writer {
     /// As `write`, but it seals what it takes where it lies, which saves a copy.
-    pub fn write_spoiling(&mut self, plain: &mut [u8]) -> io::Result<usize> {
+    pub fn write_in_place(&mut self, plain: &mut [u8]) -> io::Result<usize> {
         self.flush()?;
         let End { stream, cipher, sealed } = &mut self.0;
         let taken = plain.len().min(RECORD * RECORDS_A_WRITE);

@@ -54,7 +54,7 @@ fn bytes_cross_whole_in_any_pieces_and_through_new_keys() {
                 writer.write_all(rest.split_off_mut(..size).unwrap()).unwrap();
             }
             while !rest.is_empty() {
-                let taken = writer.write_spoiling(rest).unwrap();
+                let taken = writer.write_in_place(rest).unwrap();
                 rest = &mut rest[taken..];
             }
             writer.flush().unwrap();

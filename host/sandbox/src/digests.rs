@@ -69,7 +69,7 @@ pub struct Digests {
     tables: RwLock<HashMap<String, Table>>,
     /// What its own plugins have added, until that is taken.
     #[serde(skip)]
-    news: Mutex<Vec<FileDigests>>,
+    unsent: Mutex<Vec<FileDigests>>,
 }
 
 impl Digests {
@@ -94,11 +94,11 @@ impl Digests {
 
     /// As [`merge`](Self::merge), for what this process has read.
     pub fn add(&self, seen: FileDigests) -> Result<(), Conflict> {
-        self.merge(seen).map(|new| lock(&self.news).extend(new))
+        self.merge(seen).map(|new| lock(&self.unsent).extend(new))
     }
 
     pub fn take_unsent(&self) -> Vec<FileDigests> {
-        std::mem::take(&mut lock(&self.news))
+        std::mem::take(&mut lock(&self.unsent))
     }
 
     pub fn forget(&self, table: &str) {

@@ -163,10 +163,10 @@ impl<E: Exports> Instance<E> {
     /// As [`call`](Self::call), with a number for each sample, or one for all, to key its randomness.
     pub fn call_keyed<W, T: Wire<W>>(
         &mut self,
-        marks: &[u64],
+        rng_keys: &[u64],
         export: impl FnOnce(&E, &mut Store<Context>) -> Returned<W>,
     ) -> Result<T, Fault> {
-        self.context().begin_call(marks);
+        self.context().begin_call(rng_keys);
         self.store.set_epoch_deadline(1);
         let (title, limits) = (self.store.data().title.clone(), self.store.data().limits);
         let call = || stack::with_room(&limits, || export(&self.exports, &mut self.store));
@@ -233,7 +233,7 @@ fn trapped(store: &mut Store<Context>, error: &wasmtime::Error) -> Fault {
     let (overflow, context) = (stack::overflow(store, error), store.data());
     let (kind, predicate) = if let Some(limit) = error.downcast_ref::<Fault>() {
         (limit.kind, limit.message.clone())
-    } else if let Some(cause) = overflow.as_ref().or(context.call.last_words.as_ref()) {
+    } else if let Some(cause) = overflow.as_ref().or(context.call.panic_message.as_ref()) {
         (FaultKind::PluginTrap, format!("crashed: {cause}"))
     } else if let Some(trap) = error.downcast_ref::<Trap>() {
         (FaultKind::PluginTrap, format!("crashed: {trap}"))

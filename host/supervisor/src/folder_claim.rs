@@ -113,9 +113,9 @@ impl FolderClaim {
         };
         let last_step = if is_over { u64::MAX } else { self.saved_step };
         let mut identity = Identity::read(folder, last_step).map_err(refuse)?;
-        let Differences { in_place, in_rates, .. } = &self.differences;
-        if !identity.is_recorded && !in_place.is_empty() {
-            return Err(self.another_run("it holds another run", in_place));
+        let Differences { in_paths, in_rates, .. } = &self.differences;
+        if !identity.is_recorded && !in_paths.is_empty() {
+            return Err(self.another_run("it holds another run", in_paths));
         }
         if resolved.config.data.train.rescan {
             identity.hold_index(folder).map_err(refuse)?;
@@ -148,7 +148,7 @@ impl FolderClaim {
         if changes.is_empty() {
             return Ok(());
         }
-        let lines = [changes, self.differences.in_place.clone()].concat();
+        let lines = [changes, self.differences.in_paths.clone()].concat();
         Err(self.another_run("it holds a run on other data", &lines))
     }
 
@@ -231,7 +231,7 @@ impl FolderClaim {
 
     pub fn with_other_settings(&self) -> ConfigError {
         let mut lines =
-            [self.differences.in_settings(), self.differences.in_place.clone()].concat();
+            [self.differences.in_settings(), self.differences.in_paths.clone()].concat();
         let copies = RunView::new(&self.path, &self.limits).plugin_copies();
         if self.differences.has_rebuilt_plugin && copies.exists() {
             let copies = copies.display();

@@ -187,7 +187,7 @@ impl Parent {
 
     fn unless_changed(&self, changes: Vec<String>) -> Result<(), ConfigError> {
         let lines =
-            changes.iter().chain(&self.differences.in_place).cloned().chain([BY_WEIGHTS.into()]);
+            changes.iter().chain(&self.differences.in_paths).cloned().chain([BY_WEIGHTS.into()]);
         if changes.is_empty() {
             Ok(())
         } else {

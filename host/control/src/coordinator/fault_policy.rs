@@ -31,7 +31,7 @@ impl Coordinator {
             return;
         }
         match number {
-            _ if fault.kind == FaultKind::RankStall => self.halt().dispute = Some(fault),
+            _ if fault.kind == FaultKind::RankStall => self.halt().stall = Some(fault),
             None => self.lose(rank, fault),
             Some(number) => self.failed_order = Some(FailedOrder { number, rank, fault }),
         }
@@ -55,7 +55,8 @@ impl Coordinator {
                 return;
             }
             (FaultKind::NonFinite, _) => {
-                (self.backlog.jobs[0].was_not_finite, self.halt().keeps_evidence) = (true, true);
+                (self.backlog.jobs[0].was_not_finite, self.halt().saves_failed_state) =
+                    (true, true);
                 Ok("The step is retried.".into())
             }
             (FaultKind::Io, _) => return self.try_again(fault),
@@ -66,7 +67,7 @@ impl Coordinator {
         self.halt();
     }
 
-    /// For a possibly transient fault in the oldest job, and that no new process would fix.
+    /// Retries the oldest job, after a fault that may pass and that a new process would not fix.
     pub(super) fn try_again(&mut self, fault: Fault) {
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
@@ -109,9 +110,9 @@ impl Coordinator {
     pub(super) fn judge_probe(&mut self) {
         let (failed_work, pending) = (self.failed_work(0), &mut self.backlog.jobs[0]);
         let Fallback::Probe(fault) = std::mem::take(&mut pending.fallback) else { return };
-        let has_control = pending.outcomes().any(|(_, it)| it.has_finite_sample);
+        let has_finite_sample = pending.outcomes().any(|(_, it)| it.has_finite_sample);
         let suspects = pending.outcomes().flat_map(|(_, it)| it.not_finite.clone());
-        let mut suspects: Vec<_> = suspects.filter(|_| has_control).collect();
+        let mut suspects: Vec<_> = suspects.filter(|_| has_finite_sample).collect();
         suspects.sort_by_key(|suspect| suspect.index);
         suspects.dedup_by_key(|suspect| suspect.index);
         if suspects.is_empty() {
@@ -156,9 +157,9 @@ impl Coordinator {
     /// Kills a rank's process, and replaces it if it should be.
     pub(super) fn lose(&mut self, rank: usize, fault: Fault) {
         let Some((process, failed_starts)) = self.rank_table.remove(rank) else { return };
-        let may_hurry = self.may_hurry();
+        let may_skip_digests = self.may_skip_digests();
         let is_work = |&at: &usize| !matches!(self.backlog.jobs[at].job.task, Task::Verify { .. });
-        let owed = self.backlog.owed_by(rank).find(is_work).filter(|_| process.is_proven);
+        let owed = self.backlog.owed_by(rank).find(is_work).filter(|_| process.has_joined);
         let job = owed.map(|at| &self.backlog.jobs[at].job);
         let place = job.map_or((self.planner.committed.cursor.step, 0), |job| job.place);
         let fault = fault.on_rank(rank).at_step(job.and_then(|job| job.task.step()));
@@ -167,9 +168,9 @@ impl Coordinator {
         // A run that is only finishing may yet have to roll back, and then needs its ranks.
         let is_wanted = matches!(self.ending, None | Some(Ending::Finished));
         // If the work is the cause after all, the next rank that it kills ends the run.
-        let is_given_up = process.is_proven
+        let is_given_up = process.has_joined
             && self.rank_table.count_loss(rank, place) >= TRIES
-            && self.rank_table.processes().any(|(_, other)| other.is_proven);
+            && self.rank_table.processes().any(|(_, other)| other.has_joined);
         let recovery = if !is_wanted {
             Ok("The run is ending, so it is not replaced.".into())
         } else if is_given_up {
@@ -179,7 +180,7 @@ impl Coordinator {
                      fewer ranks ({left})."
                 )
             })
-        } else if process.is_proven {
+        } else if process.has_joined {
             let tries = self.failure_counts.add(place, fault.kind, self.backlog.generation);
             tries.map(|()| "The rank is replaced.".into())
         } else if failed_starts < TRIES {
@@ -196,7 +197,7 @@ impl Coordinator {
         self.apply_recovery(fault, owed.and_then(|at| self.failed_work(at)), recovery);
         self.actions.push_back(Action::Kill { rank });
         if process.is_member() {
-            self.halt_in_a_hurry(may_hurry).forget(rank);
+            self.halt_with(may_skip_digests).forget(rank);
         }
         if is_replaced {
             self.start(rank);
@@ -248,7 +249,7 @@ impl Coordinator {
             "the weights have overflowed, so the run has diverged",
         );
         let step = Some(self.planner.committed.cursor.step);
-        self.distrust(fault.at_step(step).noting("Try a lower optimizer.lr."));
+        self.abort_and_roll_back(fault.at_step(step).noting("Try a lower optimizer.lr."));
     }
 
     fn failed_work(&self, at: usize) -> Option<FailedWork> {
@@ -265,10 +266,10 @@ impl Coordinator {
         recovery: Recovery,
     ) {
         match recovery {
-            Ok(fallback) => {
+            Ok(message) => {
                 self.is_recovering = true;
                 self.record(Notice::Fault {
-                    fault: fault.noting(fallback),
+                    fault: fault.noting(message),
                     failed_work,
                     ends_run: false,
                 });

@@ -25,7 +25,7 @@ impl Coordinator {
         remedy: String,
     ) {
         self.now = now;
-        let may_hurry = self.may_hurry();
+        let may_skip_digests = self.may_skip_digests();
         let gone: Vec<_> =
             ranks.filter_map(|rank| Some((rank, self.rank_table.vacate(rank)?))).collect();
         let job = self.backlog.jobs.front().map(|pending| &pending.job);
@@ -45,7 +45,7 @@ impl Coordinator {
         for (rank, process) in gone {
             self.actions.push_back(Action::Kill { rank });
             if process.is_member() {
-                self.halt_in_a_hurry(may_hurry).forget(rank);
+                self.halt_with(may_skip_digests).forget(rank);
             }
         }
     }

@@ -180,9 +180,9 @@ impl Coordinator {
                     self.record(Notice::Warning { rank, message });
                 }
             }
-            Report::Joined if process.is_proven => {}
+            Report::Joined if process.has_joined => {}
             Report::Joined => {
-                process.is_proven = true;
+                process.has_joined = true;
                 self.record(Notice::Joined { rank });
             }
             Report::Gathered { generation, number, passes } => {
@@ -255,7 +255,7 @@ impl Coordinator {
 
     /// As [`abort`](Self::abort), for a fault that may have got into the steps since the verified
     /// state.
-    pub fn distrust(&mut self, fault: Fault) {
+    pub fn abort_and_roll_back(&mut self, fault: Fault) {
         self.give_up(fault, None);
         self.roll_back();
     }

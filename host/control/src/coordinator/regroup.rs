@@ -34,12 +34,12 @@ struct Copying {
 pub(super) struct Regrouping {
     copying: Option<Copying>,
     /// An all-reduce timed out. The culprit is known once all ranks have said whom they waited for.
-    pub dispute: Option<Fault>,
-    pub keeps_evidence: bool,
+    pub stall: Option<Fault>,
+    pub saves_failed_state: bool,
     /// No member's state is to be trusted.
     is_rolled_back: bool,
     /// The members have been asked for their steps, and not for digests.
-    is_hurried: bool,
+    skips_digests: bool,
 }
 
 impl Regrouping {
@@ -63,22 +63,22 @@ impl Regrouping {
 impl Coordinator {
     /// Ends the generation, unless it has ended already.
     pub(super) fn halt(&mut self) -> &mut Regrouping {
-        self.halt_in_a_hurry(false)
+        self.halt_with(false)
     }
 
     /// Only for the first fault since work was committed. A second may be the work's own doing, and
     /// would then take the state with it. Digests of the shards that are left would serve nothing.
-    pub(super) fn may_hurry(&self) -> bool {
+    pub(super) fn may_skip_digests(&self) -> bool {
         self.is_state_large && !self.is_recovering || self.backlog.is_sharded
     }
 
-    pub(super) fn halt_in_a_hurry(&mut self, is_hurried: bool) -> &mut Regrouping {
+    pub(super) fn halt_with(&mut self, skips_digests: bool) -> &mut Regrouping {
         if self.regrouping.is_none() {
             // A failure that has not been handled will recur.
             self.failed_order = None;
-            self.ask_members(!is_hurried);
+            self.ask_members(!skips_digests);
         }
-        self.regrouping.get_or_insert(Regrouping { is_hurried, ..Regrouping::default() })
+        self.regrouping.get_or_insert(Regrouping { skips_digests, ..Regrouping::default() })
     }
 
     fn ask_members(&mut self, digests: bool) {
@@ -105,7 +105,7 @@ impl Coordinator {
     pub(super) fn admit_waiting(&mut self) {
         let waiting = self.rank_table.processes().filter(|(_, it)| it.is_waiting);
         for rank in Vec::from_iter(waiting.map(|(rank, _)| rank)) {
-            self.halt_in_a_hurry(self.is_state_large && !self.backlog.is_sharded);
+            self.halt_with(self.is_state_large && !self.backlog.is_sharded);
             if let Some(process) = self.rank_table.get(rank) {
                 (process.is_waiting, process.answer) = (false, Some(Answer::default()));
             }
@@ -119,7 +119,7 @@ impl Coordinator {
             return false;
         }
         self.last_settled_copy = self.last_copy;
-        if let Some(fault) = self.halt().dispute.take() {
+        if let Some(fault) = self.halt().stall.take() {
             self.settle_dispute(fault);
             return true;
         }
@@ -134,7 +134,7 @@ impl Coordinator {
         if !self.halt().is_rolled_back && !self.find_state() {
             return true;
         }
-        if std::mem::take(&mut self.halt().keeps_evidence) {
+        if std::mem::take(&mut self.halt().saves_failed_state) {
             self.save(CheckpointReason::Fault);
         }
         if let Some(ending) = self.ending.clone() {
@@ -165,11 +165,11 @@ impl Coordinator {
 
     /// Whether the members all hold the committed step, and nothing needs a copy of it.
     fn can_go_on(&mut self) -> bool {
-        let Regrouping { is_rolled_back, keeps_evidence, is_hurried, .. } = *self.halt();
+        let Regrouping { is_rolled_back, saves_failed_state, skips_digests, .. } = *self.halt();
         let mut steps = self.rank_table.steps().peekable();
-        is_hurried
+        skips_digests
             && !self.backlog.is_sharded
-            && !(is_rolled_back || keeps_evidence || self.is_held || self.ending.is_some())
+            && !(is_rolled_back || saves_failed_state || self.is_held || self.ending.is_some())
             && steps.peek().is_some()
             && steps.all(|step| step == Some(self.committed_steps()))
     }
@@ -198,7 +198,7 @@ impl Coordinator {
     /// Makes one move toward a verified copy of the committed step, or says that there is one.
     fn find_state(&mut self) -> bool {
         let step = self.committed_steps();
-        if std::mem::take(&mut self.halt().is_hurried) && !self.backlog.is_sharded {
+        if std::mem::take(&mut self.halt().skips_digests) && !self.backlog.is_sharded {
             self.ask_members(true);
             return false;
         }
@@ -269,7 +269,7 @@ impl Coordinator {
 
     pub(super) fn roll_back(&mut self) {
         let regrouping = self.halt();
-        (regrouping.is_rolled_back, regrouping.keeps_evidence) = (true, false);
+        (regrouping.is_rolled_back, regrouping.saves_failed_state) = (true, false);
         regrouping.copying.iter_mut().for_each(|it| it.state_digest = None);
         self.backlog.jobs.clear();
         self.planner =

@@ -29,7 +29,7 @@ use crate::{Digests, Grants, IndexBytes, Kind, Profiler};
 pub(crate) struct CallNotes {
     pub clock: CallClock,
     pub current_sample: Option<usize>,
-    pub last_words: Option<String>,
+    pub panic_message: Option<String>,
     /// How the latest file call failed, if it did.
     pub file_error: Option<io::ErrorKind>,
     /// The path that WASI last failed to open, and why.
@@ -39,7 +39,7 @@ pub(crate) struct CallNotes {
 impl CallNotes {
     fn new(ticker: &Ticker) -> Self {
         let clock = CallClock::start(ticker);
-        Self { clock, current_sample: None, last_words: None, file_error: None, unopened: None }
+        Self { clock, current_sample: None, panic_message: None, file_error: None, unopened: None }
     }
 }
 
@@ -104,10 +104,10 @@ impl Context {
         }
     }
 
-    /// `marks` key WASI's randomness: a number for each sample, or one for the whole call.
-    pub fn begin_call(&mut self, marks: &[u64]) {
+    /// `rng_keys` seed WASI's randomness: a number for each sample, or one for the whole call.
+    pub fn begin_call(&mut self, rng_keys: &[u64]) {
         self.call = CallNotes::new(&self.ticker);
-        self.wasi.entropy.begin_call(marks);
+        self.wasi.entropy.begin_call(rng_keys);
         (self.files.changed, self.files.misses_part) = (None, false);
     }
 
@@ -208,7 +208,7 @@ impl host::Host for Context {
     }
 
     fn last_words(&mut self, message: String) {
-        self.call.last_words = Some(clipped(message));
+        self.call.panic_message = Some(clipped(message));
     }
 
     fn random(&mut self, key: u64, first: u64, count: u32) -> Vec<u64> {

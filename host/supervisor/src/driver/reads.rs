@@ -26,7 +26,7 @@ impl Driver<'_> {
             let message = format!("{file}, differs from what another rank read from it");
             let mut fault = Fault::new(FaultKind::Mismatch, message).at_step(step);
             fault.rank = rank;
-            self.coordinator.distrust(
+            self.coordinator.abort_and_roll_back(
                 fault.noting("Give every machine the same file, and the run can continue."),
             );
         }

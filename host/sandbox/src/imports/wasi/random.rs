@@ -11,26 +11,26 @@ pub(crate) struct Entropy {
     /// What every key of the instance derives from.
     pub base: Key,
     /// What distinguishes the call: a number for each sample, or one for all of it.
-    marks: Vec<u64>,
+    rng_keys: Vec<u64>,
     stream: Random,
 }
 
 impl Default for Entropy {
     fn default() -> Self {
-        Self { base: Key::default(), marks: Vec::new(), stream: Key::default().stream() }
+        Self { base: Key::default(), rng_keys: Vec::new(), stream: Key::default().stream() }
     }
 }
 
 impl Entropy {
-    pub fn begin_call(&mut self, marks: &[u64]) {
-        marks.clone_into(&mut self.marks);
+    pub fn begin_call(&mut self, rng_keys: &[u64]) {
+        rng_keys.clone_into(&mut self.rng_keys);
         self.begin_sample(0);
     }
 
     pub fn begin_sample(&mut self, place: usize) {
         // Not the stream of the key itself, which the guest may be drawing on too.
         let own = self.base.at(u64::MAX);
-        self.stream = self.marks.get(place).map_or(own, |&mark| own.at(mark)).stream();
+        self.stream = self.rng_keys.get(place).map_or(own, |&key| own.at(key)).stream();
     }
 }
 

@@ -28,23 +28,36 @@ const ADDED_KEYS: [&str; 9] = [
     "unlabelled",
 ];
 
-/// A phrase for each changed key. Except for `in_result`, a change still allows a resume if it
+#[derive(Clone)]
+pub struct Change {
+    /// Dotted. It is a table's if the change is in a file that the table's plugin reads.
+    pub key: String,
+    pub phrase: String,
+}
+
+impl Change {
+    pub fn phrases<'a>(changes: impl IntoIterator<Item = &'a Self>) -> Vec<String> {
+        changes.into_iter().map(|change| change.phrase.clone()).collect()
+    }
+}
+
+/// The changed keys. Except for `in_result`, a change still allows a resume if it
 /// would have had no effect so far.
 #[derive(Default)]
 pub struct Differences {
-    pub in_result: Vec<String>,
-    pub in_length: Vec<String>,
+    pub in_result: Vec<Change>,
+    pub in_length: Vec<Change>,
     /// The scheduler, and the learning rates that it starts from.
-    pub in_rates: Vec<String>,
+    pub in_rates: Vec<Change>,
     /// When groups of parameters are frozen.
-    pub in_freezes: Vec<String>,
+    pub in_freezes: Vec<Change>,
     /// The evaluation set, the metrics, and when they are used.
-    pub in_evaluation: Vec<String>,
+    pub in_evaluation: Vec<Change>,
     /// Where a standard plugin's files are.
-    pub in_paths: Vec<String>,
+    pub in_paths: Vec<Change>,
     /// A standard plugin is from another release.
-    pub in_build: Vec<String>,
-    /// One of the user's plugins is another file. The phrase for that is in one of the lists.
+    pub in_build: Vec<Change>,
+    /// One of the user's plugins is another file. That change is in one of the lists.
     pub has_rebuilt_plugin: bool,
 }
 
@@ -82,7 +95,8 @@ impl Differences {
                 _ if is_of_evaluation(key) => &mut differences.in_evaluation,
                 _ => &mut differences.in_result,
             };
-            list.push(format!("{key} was {}, and is now {}", shown(was), shown(now)));
+            let phrase = format!("{key} was {}, and is now {}", shown(was), shown(now));
+            list.push(Change { key: key.clone(), phrase });
             differences.has_rebuilt_plugin |= name == "sha256"
                 && stored.contains_key(&format!("{table}.plugin"))
                 && !stored.contains_key(&format!("{table}.built_in"));
@@ -91,7 +105,7 @@ impl Differences {
     }
 
     /// The differences that would affect later steps.
-    pub fn in_settings(&self) -> Vec<String> {
+    pub fn in_settings(&self) -> Vec<Change> {
         let Self { in_result, in_length, in_rates, in_freezes, in_evaluation, .. } = self;
         [in_result, in_length, in_rates, in_freezes, in_evaluation]
             .into_iter()

@@ -13,7 +13,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-pub use difference::{Differences, hyperparameters, is_of_evaluation, result_keys};
+pub use difference::{Change, Differences, hyperparameters, is_of_evaluation, result_keys};
 pub use groups::{GroupTable, check_parameters};
 pub use moving_average::MovingAverage;
 pub use plugin_table::{FILE_KEYS, PluginTable, TABLES, anchored, spelt_from};

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use trainer_base::ConfigError;
 
-use crate::{Config, Differences, Source};
+use crate::{Change, Config, Differences, Source};
 
 const SMALLEST: &str = r#"
 model.plugin = "mlp"
@@ -74,8 +74,8 @@ fn differences_are_sorted_by_what_they_would_change() {
     assert!(differences(&["limits.io=9s", "checkpoint.keep=1"]).in_settings().is_empty());
     let all =
         differences(&["seed=3", "train.epochs=4", "optimizer.lr=1", "train.eval_every_steps=5"]);
-    assert_eq!(all.in_result, ["seed was 0, and is now 3"]);
-    assert_eq!(all.in_length, ["train.epochs was 2, and is now 4"]);
-    assert_eq!(all.in_rates, ["optimizer.lr was 0.001, and is now 1.0"]);
-    assert_eq!(all.in_evaluation, ["train.eval_every_steps was 0, and is now 5"]);
+    assert_eq!(Change::phrases(&all.in_result), ["seed was 0, and is now 3"]);
+    assert_eq!(Change::phrases(&all.in_length), ["train.epochs was 2, and is now 4"]);
+    assert_eq!(Change::phrases(&all.in_rates), ["optimizer.lr was 0.001, and is now 1.0"]);
+    assert_eq!(Change::phrases(&all.in_evaluation), ["train.eval_every_steps was 0, and is now 5"]);
 }

@@ -10,7 +10,7 @@ use trainer_checkpoint::{
     DataFingerprints, EventLog, Lineage, Reach, RunDescription, RunFolder, RunView, Status,
     StoreError, Summary,
 };
-use trainer_config::{Differences, GroupTable, is_of_evaluation};
+use trainer_config::{Change, Differences, GroupTable, is_of_evaluation};
 use trainer_control::{Freeze, TRAINING_SET};
 use trainer_executor::DATA_KEYS;
 use trainer_setup::Resolved;
@@ -115,7 +115,7 @@ impl FolderClaim {
         let mut identity = Identity::read(folder, last_step).map_err(refuse)?;
         let Differences { in_paths, in_rates, .. } = &self.differences;
         if !identity.is_recorded && !in_paths.is_empty() {
-            return Err(self.another_run("it holds another run", in_paths));
+            return Err(self.another_run("it holds another run", &Change::phrases(in_paths)));
         }
         if resolved.config.data.train.rescan {
             identity.hold_index(folder).map_err(refuse)?;
@@ -148,7 +148,7 @@ impl FolderClaim {
         if changes.is_empty() {
             return Ok(());
         }
-        let lines = [changes, self.differences.in_paths.clone()].concat();
+        let lines = [changes, Change::phrases(&self.differences.in_paths)].concat();
         Err(self.another_run("it holds a run on other data", &lines))
     }
 
@@ -230,8 +230,9 @@ impl FolderClaim {
     }
 
     pub fn with_other_settings(&self) -> ConfigError {
-        let mut lines =
-            [self.differences.in_settings(), self.differences.in_paths.clone()].concat();
+        let mut lines = Change::phrases(
+            self.differences.in_settings().iter().chain(&self.differences.in_paths),
+        );
         let copies = RunView::new(&self.path, &self.limits).plugin_copies();
         if self.differences.has_rebuilt_plugin && copies.exists() {
             let copies = copies.display();

@@ -212,7 +212,8 @@ fn prepare(
         None => resume::find(&resolved, &run, &claim, &identity.removed)?,
     };
     // A resumed run has already trained with these settings, so it is too late to refuse them.
-    if parent.map_or(resume_point.resumed_from.is_none(), |it| !it.changes.is_empty()) {
+    let has_changes = claim.lineage.as_ref().is_some_and(|it| !it.changes.is_empty());
+    if resume_point.resumed_from.is_none() || parent.is_some() && has_changes {
         intent::check(&resolved, &run)?;
     }
     intent::check_best(&resolved, &run)?;

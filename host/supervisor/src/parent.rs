@@ -6,7 +6,7 @@ use std::sync::Arc;
 use trainer_base::text::printable;
 use trainer_base::{ConfigError, Fault, Limits};
 use trainer_checkpoint::{CONFIG, Checkpoint, Entry, Lineage, RunView, Unusable};
-use trainer_config::{Config, Differences, Source, anchored};
+use trainer_config::{Change, Config, Differences, Source, anchored};
 use trainer_control::{ControlPlugins, EVALUATION_SET};
 use trainer_executor::state::HostState;
 use trainer_setup::identity::{Identity, data_changes};
@@ -24,16 +24,29 @@ const BY_WEIGHTS: &str = "To start from its weights alone, leave out --from, and
 pub fn load_config(args: &mut TrainArgs) -> Result<(Source, Config), ConfigError> {
     let Some(from) = &args.from else { return Source::load(args.config(), &args.set) };
     let from = absolute(from).map_err(|error| ConfigError::new("--from", error))?;
-    // A checkpoint's own folder names both.
-    let (run, named) =
-        match from.parent().filter(|it| it.ends_with("checkpoints")).and_then(Path::parent) {
-            Some(run) => (run, from.file_name().map(|it| it.to_string_lossy().into_owned())),
-            None => (&*from, None),
-        };
+    // A checkpoint's own folder names both. A run may be in a folder called `checkpoints` too.
+    let is_run = |folder: &Path| folder.join(CONFIG).exists();
+    let owner = from.parent().filter(|it| it.ends_with("checkpoints")).and_then(Path::parent);
+    let (run, named) = match owner.filter(|&run| is_run(run) && !is_run(&from)) {
+        Some(run) => (run, from.file_name().map(|it| it.to_string_lossy().into_owned())),
+        None => (&*from, None),
+    };
+    if let (Some(named), Some(which)) = (&named, &args.checkpoint)
+        && named != which
+    {
+        let why = format!(
+            "--from names the checkpoint {named} already; leave out --checkpoint, or pass --from {}",
+            run.display()
+        );
+        return Err(ConfigError::new(format_args!("--checkpoint {which}"), why));
+    }
     let is_stored = args.config.is_none();
     let loaded = Source::load(args.config.get_or_insert_with(|| run.join(CONFIG)), &args.set);
     // Such a key is the cause, if it makes others wrong.
-    let obstacles = args.set.iter().filter_map(|set| Some(format!("{set}: {}", obstacle(set)?)));
+    let obstacles = args.set.iter().filter_map(|set| {
+        let why = obstacle(set.split_once('=')?.0.trim())?;
+        Some(format!("{set}: {why}"))
+    });
     let (mut source, mut config) = loaded.map_err(|error| error.with_lines(obstacles))?;
     if let Some(described) = RunView::new(run, &Limits::default()).described().filter(|_| is_stored)
     {
@@ -61,13 +74,15 @@ pub fn load_config(args: &mut TrainArgs) -> Result<(Source, Config), ConfigError
     Ok((source, config))
 }
 
-/// Why a change to the key that `change` starts with can never carry over. What the checkpoint's
-/// tensors cannot serve is found when they are loaded.
-fn obstacle(change: &str) -> Option<&'static str> {
-    let key = change.split([' ', '=']).next().unwrap_or_default();
-    let is_under = |table: &str| {
-        key.strip_prefix(table).is_some_and(|it| it.is_empty() || it.starts_with('.'))
-    };
+/// Whether `key` is `table`, or one of its keys.
+fn is_within(key: &str, table: &str) -> bool {
+    key.strip_prefix(table).is_some_and(|it| it.is_empty() || it.starts_with('.'))
+}
+
+/// Why a change to `key` can never carry over. What the checkpoint's tensors cannot serve is found
+/// when they are loaded.
+fn obstacle(key: &str) -> Option<&'static str> {
+    let is_under = |table: &str| is_within(key, table);
     Some(match key {
         _ if ["model.plugin", "model.weights", "model.lora"].into_iter().any(is_under) => {
             "the checkpoint has the model"
@@ -86,8 +101,8 @@ fn obstacle(change: &str) -> Option<&'static str> {
 }
 
 /// A key that the order of an epoch's samples depends on.
-fn is_of_order(change: &&String) -> bool {
-    ["seed ", "train.batch ", "sampler."].iter().any(|key| change.starts_with(key))
+fn is_of_order(key: &str) -> bool {
+    ["seed", "train.batch", "sampler"].iter().any(|table| is_within(key, table))
 }
 
 pub struct Parent {
@@ -95,8 +110,8 @@ pub struct Parent {
     which: String,
     /// Those that `which` names, the newest first.
     entries: Vec<Entry>,
-    /// A phrase for each key that differs.
-    pub changes: Vec<String>,
+    changes: Vec<Change>,
+    micro_batch: Option<usize>,
     differences: Differences,
 }
 
@@ -131,21 +146,16 @@ impl Parent {
             stored.get("checkpoint").and_then(|it| it.get("best")?.clone().try_into().ok());
         let entries = folder.checkpoints().named(&which, &best.unwrap_or_default())?;
         let differences = Differences::between(&stored, config);
-        let this = Self { changes: differences.in_settings(), folder, which, entries, differences };
+        let micro_batch: Option<usize> =
+            stored.get("train").and_then(|it| it.get("micro_batch")?.clone().try_into().ok());
+        let changes = differences.in_settings();
+        let mut this = Self { folder, which, entries, changes, micro_batch, differences };
 
-        let moves_holdout = |change: &str| {
-            resolved
-                .config
-                .data
-                .holdout()
-                .filter(|_| change.starts_with("seed "))
-                .map(|_| "it decides the holdout")
-        };
-        let obstacles = Vec::from_iter(
-            this.changes
-                .iter()
-                .filter_map(|it| Some(format!("{it}: {}", obstacle(it).or(moves_holdout(it))?))),
-        );
+        let has_holdout = resolved.config.data.holdout().is_some();
+        let obstacles = Vec::from_iter(this.changes.iter().filter_map(|Change { key, phrase }| {
+            let moves_holdout = (has_holdout && key == "seed").then_some("it decides the holdout");
+            Some(format!("{phrase}: {}", obstacle(key).or(moves_holdout)?))
+        }));
         if this.entries.is_empty() {
             return Err(this.folder.checkpoints().lacking(&this.which));
         } else if !obstacles.is_empty() {
@@ -156,14 +166,51 @@ impl Parent {
         }
         this.folder.described().inspect(|it| resolved.keep_classes(&it.dataset));
         resolved.go_on_in(&this.folder);
+        this.add_changed_files(resolved)?;
         if let Some(preparation) = resolved
             .preparation
             .get_mut()
-            .filter(|_| this.changes.iter().any(|it| it.starts_with("data.")))
+            .filter(|_| this.changes.iter().any(|it| it.key.starts_with("data.")))
         {
             preparation.holdout_transforms.clear();
         }
         Ok(Some(this))
+    }
+
+    /// Files count by their contents, so a new path alone is no change. The model's and the
+    /// training set's may not change at all, which [`identity`](Self::identity) checks.
+    fn add_changed_files(&mut self, resolved: &Resolved) -> Result<(), ConfigError> {
+        let is_fixed = |table: &str| table == "model" || table == "data.train";
+        let mut identity = Identity::read(&self.folder, u64::MAX)
+            .map_err(|error| ConfigError::new("--from", error))?;
+        identity.forget(is_fixed);
+        let is_recorded = identity.is_recorded;
+        let changed = identity.changed_tables(&resolved.places(), resolved.config.limits.io);
+        let paths = self.differences.in_paths.iter().filter(|change| {
+            let table = change.key.rsplit_once('.').map_or("", |(table, _)| table);
+            let is_unknown = !is_recorded && !is_fixed(table) && obstacle(&change.key).is_none();
+            is_unknown || changed.contains_key(table)
+        });
+        self.changes.extend(paths.cloned());
+        self.changes.extend(changed.into_iter().map(|(key, phrase)| Change { key, phrase }));
+        Ok(())
+    }
+
+    /// A phrase for each change that may give an epoch's samples another order.
+    fn reordering(&self, resolved: &Resolved) -> Vec<String> {
+        let mut phrases = Change::phrases(self.changes.iter().filter(|it| is_of_order(&it.key)));
+        // No standard sampler reads the sizes of micro-batches. The size may have been fitted to
+        // the GPU since the configs were compared.
+        let now = resolved.config.train.batching().micro_batch;
+        if let Some(was) = self.micro_batch
+            && was != now
+            && !resolved.config.sampler.built_in
+        {
+            phrases.push(format!(
+                "train.micro_batch was {was}, and is now {now}, which the sampler can read"
+            ));
+        }
+        phrases
     }
 
     fn refuse(&self, why: &str, lines: impl IntoIterator<Item = String>) -> ConfigError {
@@ -186,13 +233,11 @@ impl Parent {
     }
 
     fn unless_changed(&self, changes: Vec<String>) -> Result<(), ConfigError> {
-        let lines =
-            changes.iter().chain(&self.differences.in_paths).cloned().chain([BY_WEIGHTS.into()]);
         if changes.is_empty() {
-            Ok(())
-        } else {
-            Err(self.refuse("that run was on other data", lines))
+            return Ok(());
         }
+        let lines = [changes, Change::phrases(&self.differences.in_paths), vec![BY_WEIGHTS.into()]];
+        Err(self.refuse("that run was on other data", lines.concat()))
     }
 
     /// `removed` are failed samples that have since been removed from the data.
@@ -205,6 +250,16 @@ impl Parent {
     ) -> Result<ResumePoint, ConfigError> {
         let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
         let (entry, mut checkpoint) = self.read(run, &state)?;
+        // Only the index shows files that have been added to the evaluation set.
+        let mut changes = self.changes.clone();
+        if !changes.iter().any(|it| it.key == "data.eval") {
+            let mut stored = checkpoint.data.clone();
+            stored.retain(|key, _| key == "data.eval");
+            for phrase in data_changes(&stored, &run.data) {
+                changes.push(Change { key: "data.eval".into(), phrase });
+            }
+        }
+        let phrases = Change::phrases(&changes);
         checkpoint.data.retain(|key, _| key == "data.train" && !resolved.config.data.train.rescan);
         self.unless_changed(data_changes(&checkpoint.data, &run.data))?;
         warn_of_rounding(&checkpoint, run);
@@ -212,17 +267,15 @@ impl Parent {
         let (mut train_state, step) = (checkpoint.train_state, entry.step);
         let cursor = &mut train_state.cursor;
         cursor.length = resolved.config.train.length();
-        let reordering = Vec::from_iter(self.changes.iter().filter(is_of_order).cloned());
+        let reordering = self.reordering(resolved);
         if !cursor.is_at_epoch_end() && !reordering.is_empty() {
             let why = format!("step {step} is within an epoch, whose order these would change");
             return Err(self.refuse(&why, reordering));
-        } else if !cursor.lies_within(cursor.length)
-            || cursor.is_at_end() && !self.changes.is_empty()
-        {
+        } else if !cursor.lies_within(cursor.length) || cursor.is_at_end() && !changes.is_empty() {
             let why = format!(
                 "no step is left after step {step}; raise train.epochs or train.max_steps, or choose an earlier --checkpoint"
             );
-            return Err(self.refuse(&why, self.changes.clone()));
+            return Err(self.refuse(&why, phrases));
         }
 
         // Whatever fails here is refused, so retries are not reported.
@@ -235,21 +288,18 @@ impl Parent {
         }
         plugins.try_states(&cursor.plugins).map_err(refuse)?;
         // Early stopping gives other settings a chance of their own.
-        if !self.changes.is_empty() {
+        if !changes.is_empty() {
             train_state.history.evaluations.clear();
         }
-        if self.changes.iter().any(|it| it.starts_with("data.eval")) {
+        if changes.iter().any(|it| is_within(&it.key, "data.eval")) {
             Arc::make_mut(&mut train_state.skipped_samples).forget(EVALUATION_SET);
         }
         skip_removed(&mut train_state, run, removed);
 
         let path = self.folder.checkpoints().path(entry);
-        self.changes.iter().for_each(|change| tracing::info!("{}", printable(change)));
-        *lineage = Some(Lineage {
-            checkpoint: path.to_string_lossy().into(),
-            step,
-            changes: self.changes.clone(),
-        });
+        phrases.iter().for_each(|phrase| tracing::info!("{}", printable(phrase)));
+        *lineage =
+            Some(Lineage { checkpoint: path.to_string_lossy().into(), step, changes: phrases });
         Ok(ResumePoint {
             train_state,
             state,
@@ -273,7 +323,7 @@ impl Parent {
                 Err(Unusable::Unfit(why)) => {
                     let lines = [why]
                         .into_iter()
-                        .chain(self.differences.in_result.clone())
+                        .chain(Change::phrases(&self.differences.in_result))
                         .chain([BY_WEIGHTS.into()]);
                     return Err(self.refuse("its checkpoint does not fit these settings", lines));
                 }

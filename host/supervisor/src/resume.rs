@@ -6,6 +6,7 @@ use std::sync::Arc;
 use trainer_base::text::printable;
 use trainer_base::{ConfigError, Fault};
 use trainer_checkpoint::{Checkpoint, Checkpoints, Entry, RunView, Series, Unusable, WriteState};
+use trainer_config::Change;
 use trainer_control::{BadSample, ControlPlugins, Cursor, SavePolicy, TRAINING_SET, TrainState};
 use trainer_executor::state::HostState;
 use trainer_loader::Pipeline;
@@ -78,7 +79,8 @@ pub fn find(
         return Err(claim.with_other_settings());
     }
     if train_state.cursor.length != length || is_rescheduled {
-        let refusal = |why: &str| claim.error(why).with_lines(differences.in_length.clone());
+        let refusal =
+            |why: &str| claim.error(why).with_lines(Change::phrases(&differences.in_length));
         if !train_state.cursor.lies_within(length) {
             return Err(refusal(&format!("its run is at step {}, past the new end", entry.step)));
         }

@@ -11,7 +11,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use trainer_base::limits::{DIFFERENCES_SHOWN, Time};
 use trainer_base::text::printable;
@@ -149,6 +149,22 @@ impl Identity {
             false
         });
         changes
+    }
+
+    /// The tables that have a changed file, each with a line for the first. Unlike
+    /// [`verify`](Self::verify), it counts a fix to a failed sample as a change.
+    pub fn changed_tables(self, places: &Places, io: Time) -> BTreeMap<String, String> {
+        let mut changed = BTreeMap::new();
+        for (file, mut seen) in self.files {
+            let Some(grants) = places.0.get(&file.table) else { continue };
+            let is_same =
+                |path: PathBuf| is_as_read(&path, &mut seen, &mut [], io).unwrap_or(false);
+            if !changed.contains_key(&file.table) && !grants.locate(&file).is_some_and(is_same) {
+                let line = format!("{}, has changed", places.describe(&file));
+                changed.insert(file.table, line);
+            }
+        }
+        changed
     }
 
     /// Call it after [`verify`](Self::verify), which has left one entry a file.

@@ -5,6 +5,7 @@ mod contract;
 mod cuda;
 mod files;
 mod from_pytorch;
+mod going_on;
 mod hub;
 mod intent;
 mod memory;

@@ -16,7 +16,7 @@ const LENGTH: [&str; 2] = ["train.epochs", "train.max_steps"];
 
 /// Keys of standard plugins that a run may gain, since an earlier build did without them. If one
 /// changes the samples, the dataset's index shows it.
-const SAYS_WHAT_WAS_ASSUMED: [&str; 9] = [
+const ADDED_KEYS: [&str; 9] = [
     "encoding",
     "keep",
     "all_splits",
@@ -28,23 +28,36 @@ const SAYS_WHAT_WAS_ASSUMED: [&str; 9] = [
     "unlabelled",
 ];
 
-/// A phrase for each changed key. Except for `in_result`, a change still allows a resume if it
+#[derive(Clone)]
+pub struct Change {
+    /// Dotted. It is a table's if the change is in a file that the table's plugin reads.
+    pub key: String,
+    pub phrase: String,
+}
+
+impl Change {
+    pub fn phrases<'a>(changes: impl IntoIterator<Item = &'a Self>) -> Vec<String> {
+        changes.into_iter().map(|change| change.phrase.clone()).collect()
+    }
+}
+
+/// The changed keys. Except for `in_result`, a change still allows a resume if it
 /// would have had no effect so far.
 #[derive(Default)]
 pub struct Differences {
-    pub in_result: Vec<String>,
-    pub in_length: Vec<String>,
+    pub in_result: Vec<Change>,
+    pub in_length: Vec<Change>,
     /// The scheduler, and the learning rates that it starts from.
-    pub in_rates: Vec<String>,
+    pub in_rates: Vec<Change>,
     /// When groups of parameters are frozen.
-    pub in_freezes: Vec<String>,
+    pub in_freezes: Vec<Change>,
     /// The evaluation set, the metrics, and when they are used.
-    pub in_evaluation: Vec<String>,
+    pub in_evaluation: Vec<Change>,
     /// Where a standard plugin's files are.
-    pub in_place: Vec<String>,
+    pub in_paths: Vec<Change>,
     /// A standard plugin is from another release.
-    pub in_build: Vec<String>,
-    /// One of the user's plugins is another file. The phrase for that is in one of the lists.
+    pub in_build: Vec<Change>,
+    /// One of the user's plugins is another file. That change is in one of the lists.
     pub has_rebuilt_plugin: bool,
 }
 
@@ -67,16 +80,13 @@ impl Differences {
             let list = match name {
                 _ if was == now => continue,
                 "if_missing" | "built_in" | "own_transforms" => continue,
-                _ if was.is_none()
-                    && SAYS_WHAT_WAS_ASSUMED.contains(&name)
-                    && is_built_in(table) =>
-                {
+                _ if was.is_none() && ADDED_KEYS.contains(&name) && is_built_in(table) => {
                     continue;
                 }
                 "sha256" if is_built_in(table) => &mut differences.in_build,
                 _ if key == "data.eval.holdout" => &mut differences.in_result,
-                _ if is_place(name) && was.and(now).is_some() && may_move(table) => {
-                    &mut differences.in_place
+                _ if is_path(name) && was.and(now).is_some() && may_move(table) => {
+                    &mut differences.in_paths
                 }
                 _ if LENGTH.contains(&key.as_str()) => &mut differences.in_length,
                 _ if key.starts_with("scheduler.") => &mut differences.in_rates,
@@ -85,7 +95,8 @@ impl Differences {
                 _ if is_of_evaluation(key) => &mut differences.in_evaluation,
                 _ => &mut differences.in_result,
             };
-            list.push(format!("{key} was {}, and is now {}", shown(was), shown(now)));
+            let phrase = format!("{key} was {}, and is now {}", shown(was), shown(now));
+            list.push(Change { key: key.clone(), phrase });
             differences.has_rebuilt_plugin |= name == "sha256"
                 && stored.contains_key(&format!("{table}.plugin"))
                 && !stored.contains_key(&format!("{table}.built_in"));
@@ -94,7 +105,7 @@ impl Differences {
     }
 
     /// The differences that would affect later steps.
-    pub fn in_settings(&self) -> Vec<String> {
+    pub fn in_settings(&self) -> Vec<Change> {
         let Self { in_result, in_length, in_rates, in_freezes, in_evaluation, .. } = self;
         [in_result, in_length, in_rates, in_freezes, in_evaluation]
             .into_iter()
@@ -105,7 +116,7 @@ impl Differences {
 }
 
 /// For a key of a standard plugin's table.
-fn is_place(name: &str) -> bool {
+fn is_path(name: &str) -> bool {
     matches!(name, "path" | "read") || FILE_KEYS.contains(&name)
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use trainer_base::watch::{PROGRESS, interrupted};
 use trainer_base::{Fault, FaultKind};
 use trainer_collective::{AllReduce, ShmAllReduce};
-use trainer_core::{Batch, Key, Result, bail};
-use trainer_cpu::Cpu;
+use trainer_core::{Batch, Error, Key, Result, bail};
+use trainer_cpu::{Cpu, INTERRUPTED};
 use trainer_cuda::{ConvMethod, Cuda, GroupOptions, NcclAllReduce, Settings};
 use trainer_graph::{Layout, Plan, ShardDevice};
 use trainer_kernel_checks::{Failure, FirstUse};
@@ -141,4 +141,9 @@ impl Backend for Cuda {
     fn new_conv_methods(&self) -> Vec<ConvMethod> {
         Cuda::new_conv_methods(self)
     }
+}
+
+pub fn on_device(error: Error) -> Fault {
+    let kind = if error.message == INTERRUPTED { FaultKind::Cancelled } else { FaultKind::Device };
+    Fault::new(kind, error)
 }

@@ -18,7 +18,7 @@ mod steps;
 mod transforms;
 mod whole_batch;
 
-pub use backend::Backend;
+pub use backend::{Backend, on_device};
 pub use conv_methods::ConvMethods;
 pub use hardware::{Gpus, Hardware};
 pub use journal::{Journaled, Stateful};
@@ -30,5 +30,5 @@ pub use plans::{Criterion, ModelSource, PlanKey, Plans};
 pub use replay_record::{Call, ReplayRecord, StatefulCall};
 pub use run_spec::{DATA_KEYS, DataSpec, GraphTransform, NetworkSpec, RunSpec, rank_facts};
 pub use shard::{Round, Shard};
-pub use steps::{Backward, Executor, OnRetry, TrainOptions, cannot_start, not_finite, on_device};
+pub use steps::{Backward, Executor, OnRetry, TrainOptions, cannot_start, not_finite};
 pub use whole_batch::{Gather, Part};

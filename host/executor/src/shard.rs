@@ -17,8 +17,8 @@ use trainer_collective::{AllReduce, Extent};
 use trainer_control::Outcome;
 use trainer_graph::{Buffer, Layout, Place};
 
-use crate::backend::Backend;
-use crate::steps::{on_device, outcome};
+use crate::backend::{Backend, on_device};
+use crate::steps::outcome;
 
 /// A halt waits this long for each exchange of an update. If some ranks applied a step and others did
 /// not, the run would have to go back to the verified state.

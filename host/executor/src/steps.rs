@@ -6,12 +6,12 @@ use trainer_base::profile::span;
 use trainer_base::watch::PROGRESS;
 use trainer_base::{Fault, FaultKind};
 use trainer_control::{Outcome, Pass, Task};
-use trainer_core::{Batch, Error, Form, Key, LossValue, Mode, find};
-use trainer_cpu::{Cpu, INTERRUPTED};
+use trainer_core::{Batch, Form, Key, LossValue, Mode, find};
+use trainer_cpu::Cpu;
 use trainer_graph::{Buffer, OptimizerSpec, StepResult};
 use trainer_sandbox::{Note, retry_by_sample, with_retry};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, on_device};
 use crate::library::Library;
 use crate::metrics::BatchMetrics;
 use crate::micro_batch::{Input, Output, rows};
@@ -329,11 +329,6 @@ pub(crate) fn outcome(result: StepResult, totals: Vec<f32>) -> Result<Outcome, F
 
 pub fn not_finite() -> Fault {
     Fault::new(FaultKind::NonFinite, "the loss or its gradient is not finite")
-}
-
-pub fn on_device(error: Error) -> Fault {
-    let kind = if error.message == INTERRUPTED { FaultKind::Cancelled } else { FaultKind::Device };
-    Fault::new(kind, error)
 }
 
 pub fn cannot_start(cause: impl std::fmt::Display) -> Fault {

@@ -12,8 +12,7 @@ use trainer_core::{
     Batch, Error, Gradient, Key, LossValue, Objective, Tensor, Term, ensure, with_elements,
 };
 
-use crate::backend::Backend;
-use crate::steps::on_device;
+use crate::backend::{Backend, on_device};
 
 /// What the loss needs of one micro-batch.
 #[derive(Clone, Serialize, Deserialize)]

@@ -83,7 +83,8 @@ def fit(
     script = Path(sys.argv[0]).stem.lstrip("-") or "fit"
     out = Path(Path("runs", script) if out is None else out).resolve()
     flags = [f"--ranks={ranks}", f"--device={device}", *["--overwrite"] * overwrite]
-    flags += [*["--profile"] * profile, *(f"--plugins={os.fspath(it)}" for it in plugins)]
+    folders = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    flags += [*["--profile"] * profile, *(f"--plugins={os.fspath(it)}" for it in folders)]
     fixed = [fixed_copies] if isinstance(fixed_copies, str) else fixed_copies
     # `torch.compile` only wraps it.
     model = getattr(model, "_orig_mod", model)
@@ -97,7 +98,7 @@ def fit(
         except TypeError as error:
             raise ConfigError(f"config: {error}") from None
         if machine.number == 0:
-            _folder.settle(out, draft, identity, resume, overwrite)
+            _folder.check_resume(out, draft, identity, resume, overwrite)
             _announce(captured, settings)
         _job.run(draft / "trainer.toml", out, flags, machine)
     return _result(model, out, identity["graph"] if machine.number else None)

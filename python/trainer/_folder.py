@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ._capture.writer import CONSTANTS, GRAPH, WEIGHTS
+from ._server import COMMAND, SCRIPT
 from .errors import ConfigError
 
 IDENTITY = "identity.json"
@@ -38,12 +39,17 @@ def new_draft(out: Path) -> Iterator[Path]:
     try:
         yield draft
     finally:
-        is_taken = in_use(out) == draft
-        for other in [it for it in (out / "fit").iterdir() if it != draft] if is_taken else [draft]:
+        earlier = [it for it in (out / "fit").iterdir() if it != draft and _is_draft(it)]
+        for other in earlier if in_use(out) == draft else [draft]:
             shutil.rmtree(other, ignore_errors=True)
         for folder in created:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def _is_draft(folder: Path) -> bool:
+    """Other programs write to `fit/` too. Even a call that was killed has written these first."""
+    return all(os.access(folder / "data" / it, os.F_OK) for it in (COMMAND, SCRIPT))
 
 
 def digests_of_model(folder: Path) -> dict[str, str]:
@@ -59,10 +65,13 @@ def _has_trained(out: Path) -> bool:
     return (out / "model.safetensors").exists() or any(it.strip("0") for it in steps)
 
 
-def settle(
+def check_resume(
     out: Path, draft: Path, identity: dict[str, Any], resume: bool | None, overwrite: bool
 ) -> None:
-    """Refuses a call that is not the folder's run. The binary compares the configs."""
+    """Refuses a call that is not the folder's run, or writes its identity.
+
+    The binary compares the configs.
+    """
     earlier = None if overwrite or not _has_trained(out) else in_use(out)
     if earlier:
         was = json.loads((earlier / IDENTITY).read_text())
@@ -71,6 +80,13 @@ def settle(
         if difference := _difference(was, identity):
             raise ConfigError(f"{out} holds another run: {difference}; {_AFRESH}")
         if was["weights"] != identity["weights"]:
+            if _constants(earlier / "model") != _constants(draft / "model"):
+                raise ConfigError(
+                    f"{out} holds another run: a constant of the model or its loss has changed, "
+                    "such as class weights or a tensor that is no parameter or buffer. One that is "
+                    "drawn at random needs a seed. Give it the run's values to go on, or "
+                    f"{_AFRESH}"
+                )
             if not resume:
                 raise ConfigError(
                     f"{out} holds a run that began from other weights. If this script only draws "
@@ -82,6 +98,14 @@ def settle(
             shutil.copytree(earlier / "model", draft / "model", copy_function=_link_or_copy)
         identity = identity | {"weights": was["weights"]}
     (draft / IDENTITY).write_text(json.dumps(identity))
+
+
+def _constants(model: Path) -> bytes:
+    """Those that the graphs read. Before them lie the first values of large integer buffers."""
+    contents, stored = json.loads((model / GRAPH).read_text()), (model / CONSTANTS).read_bytes()
+    graphs = contents["train"] + contents["evaluate"] + contents["losses"]
+    offsets = (it["constant"][2] for graph in graphs for it in graph["nodes"] if "constant" in it)
+    return stored[min(offsets, default=len(stored)) :]
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -37,6 +38,7 @@ STOPPING = [
     signal.SIGUSR2,
     signal.SIGXCPU,
 ]
+COMMAND, SCRIPT = "command.json", "script.json"
 # The status file holds the place of the sample in hand, and then text.
 TEXT_START = 8
 
@@ -49,14 +51,46 @@ def command() -> list[str]:
 
 
 def describe_script(folder: Path) -> None:
-    folder.joinpath("command.json").write_text(json.dumps(command()))
+    folder.joinpath(COMMAND).write_text(json.dumps(command()))
     script = {"argv": sys.argv, "path": [str(it) for it in sys.path], "folder": str(Path.cwd())}
-    folder.joinpath("script.json").write_text(json.dumps(script))
+    folder.joinpath(SCRIPT).write_text(json.dumps(script))
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _survive_stop_signals() -> None:
+    """With a handler, since `SIG_IGN` would pass to the programs that a dataset starts."""
+    for number in STOPPING:
+        signal.signal(number, _do_nothing)
+        # Native code may not retry a system call.
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+
+
+def _let_signals_stop_forks() -> None:
+    """They are blocked during a fork, or one that is sent at once would meet the handler."""
+    saved = threading.local()
+
+    def block() -> None:
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+
+    def restore() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    def reset() -> None:
+        for number in STOPPING:
+            if signal.getsignal(number) is _do_nothing:
+                signal.signal(number, signal.SIG_DFL)
+        restore()
+
+    os.register_at_fork(before=block, after_in_parent=restore, after_in_child=reset)
 
 
 def _open_worker(folder: Path) -> "Worker":
     """Libraries are imported with one thread, so that the process can be forked."""
-    script = json.loads(folder.joinpath("script.json").read_text())
+    script = json.loads(folder.joinpath(SCRIPT).read_text())
     sys.argv, sys.path[:] = script["argv"], [*script["path"], _PACKAGES]
     with suppress(OSError):
         os.chdir(script["folder"])
@@ -93,7 +127,7 @@ class _Server:
         self.wakeups, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run(self) -> None:
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGCHLD, _do_nothing)
         signal.set_wakeup_fd(self.waker, warn_on_full_buffer=False)
         # From here on the socket's closing ends it, which it must see even if it is stopped.
         _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)
@@ -131,6 +165,8 @@ class _Server:
         os.lseek(status, TEXT_START, os.SEEK_SET)
         parent, own = os.getpid(), [self.control.fileno(), self.wakeups, self.waker]
         own += [file for files in self.children.values() for file in files]
+        # The worker inherits this, and keeps it until it has its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
         if len(list(Path("/proc/self/task").iterdir())) > 1:
             arguments = [*command(), str(self.folder), *map(str, (parent, connection, status))]
             for file in connection, status:
@@ -139,9 +175,11 @@ class _Server:
         elif (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            _survive_stop_signals()
             for file in own:
                 os.close(file)
             _serve(self.worker, parent, connection, status)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
         for file in connection, status:
             os.set_inheritable(file, False)
         self.children[pid] = connection, status
@@ -173,8 +211,8 @@ def _kill(pid: int) -> None:
 
 def main() -> None:
     folder, *own = sys.argv[1:]
-    for number in STOPPING:
-        signal.signal(number, signal.SIG_IGN)
+    _survive_stop_signals()
+    _let_signals_stop_forks()
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_MMAP_THRESHOLD, _KEPT_BYTES)
         _libc.mallopt(_TRIM_THRESHOLD, 4 * _KEPT_BYTES)

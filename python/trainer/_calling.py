@@ -38,7 +38,17 @@ class Convention:
             )
 
         names = {key: key for key in batch if is_kept(key)}
-        if target and "target" not in set(names) - {target}:
+        if target != "target" and names.pop("target", None):
+            if "target" in arguments or any(it.kind is it.VAR_KEYWORD for it in arguments.values()):
+                # Longer than any key, so that it is free.
+                names["target"] = "_" * max(map(len, names)) + "target"
+            if not has_own_loss and target in arguments and "target" not in arguments:
+                raise ConfigError(
+                    f"dataset: an item has both `{target}` and `target`, and the model takes "
+                    f"`{target}`, so either could be the loss's target; "
+                    "give items as `(input, target)`, or leave one out"
+                )
+        if target:
             names[target] = "target"
         # Hugging Face's datasets say `label`, and its models `labels`.
         is_renamed = target not in arguments and "labels" in arguments
@@ -55,7 +65,7 @@ class Convention:
     def call(self, model: torch.nn.Module, batch: dict[str, Tree]) -> Tree:
         passes_target = self.has_own_loss and "target" in batch
         if self.names:
-            keywords = {name: item for name, item in batch.items() if name != "target"}
+            keywords = {key: batch[name] for key, name in self.names.items() if name != "target"}
             if passes_target:
                 keywords[str(self.target_argument)] = batch["target"]
             return model(**keywords)

@@ -32,7 +32,7 @@ def _mapped(file: str, offset: int, length: int, *layout: Any) -> np.ndarray[Any
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         self.buffers: list[memoryview] = []
-        self.storages: dict[int, np.ndarray[Any, Any]] = {}
+        self.storages: dict[tuple[int, int], np.ndarray[Any, Any]] = {}
         self.generators: list[Any] = []
         super().__init__(file, protocol=5, buffer_callback=self.keep_inside)
 
@@ -47,11 +47,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.generators.append(obj)
         elif type(obj) is torch.Tensor and obj.layout == torch.strided and obj.numel():
             storage = obj.untyped_storage()
-            if storage.data_ptr() not in self.storages:
+            # Slices of one NumPy array are storages that may start at one address.
+            key = storage.data_ptr(), storage.nbytes()
+            if key not in self.storages:
                 whole = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(storage)
-                self.storages[storage.data_ptr()] = whole.cpu().numpy()
+                self.storages[key] = whole.cpu().numpy()
             layout = obj.storage_offset(), obj.shape, obj.stride()
-            return _tensor, (self.storages[storage.data_ptr()], obj.dtype, *layout)
+            return _tensor, (self.storages[key], obj.dtype, *layout)
         elif isinstance(obj, np.memmap) and obj.filename and obj.mode != "c":
             whole_map = obj
             while isinstance(whole_map.base, np.memmap):

@@ -56,7 +56,7 @@ def examine(
         return (torch.rand(like.shape, generator=generator) * 0.8 + 0.1).to(like.dtype)
 
     try:
-        mark = value(map_tensors(arbitrary, results[1])).nan_to_num().item()
+        fingerprint = value(map_tensors(arbitrary, results[1])).nan_to_num().item()
     except Exception:
-        mark = None
-    return [(_skeleton(result), _skeleton(target)) for result in results], mark
+        fingerprint = None
+    return [(_skeleton(result), _skeleton(target)) for result in results], fingerprint

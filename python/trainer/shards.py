@@ -185,7 +185,7 @@ class Encoder:
         self.classes = classes
         self.places = {name: place for place, name in enumerate(classes or [])}
         self.keys = {"input": input_key, "target": target_key}
-        self.ignore = ignore
+        self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
         self.count = 0
         self.first: dict[str, File] = {}
         self.has_colour = False

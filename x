@@ -209,7 +209,7 @@ test_captures() {
 }
 
 test_fits() {
-    test_package test_fit test_workers test_cuda test_moving_averages test_copies
+    test_package test_fit test_inputs test_workers test_cuda test_moving_averages test_copies
 }
 
 test_texts() {

@@ -21,7 +21,7 @@ fn an_evaluation_set_counts_by_its_contents_and_not_its_path() {
     let header = rows.lines().next().unwrap();
     let others = rows.lines().skip(1).collect::<Vec<_>>().into_iter().rev();
     let reversed = Vec::from_iter([header].into_iter().chain(others)).join("\n") + "\n";
-    project.write("moved.csv", &rows);
+    project.write("moved/eval.csv", &rows);
     project.write("other.csv", &reversed);
     project.train(SHORT);
     project.keep_run("first");
@@ -30,7 +30,8 @@ fn an_evaluation_set_counts_by_its_contents_and_not_its_path() {
         parent(&project)["changes"].clone()
     };
 
-    assert_eq!(changes("data.eval.path=moved.csv"), json!([]));
+    assert_eq!(changes(""), json!([]));
+    assert_eq!(changes("data.eval.path=moved/eval.csv"), json!([]));
     assert_has(changes("data.eval.path=other.csv"), &["data.eval.path was", "other.csv"]);
     project.write("digits/eval.csv", &reversed);
     assert_has(changes(""), &["eval.csv, which data.eval reads, has changed"]);

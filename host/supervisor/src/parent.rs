@@ -250,14 +250,14 @@ impl Parent {
     ) -> Result<ResumePoint, ConfigError> {
         let state = empty_state(&run.state_layout, &run.run_spec.limits)?;
         let (entry, mut checkpoint) = self.read(run, &state)?;
-        // Only the index shows files that have been added to the evaluation set.
+        // Only its length shows added files. Its index will not do, since that holds paths as spelt.
         let mut changes = self.changes.clone();
-        if !changes.iter().any(|it| it.key == "data.eval") {
-            let mut stored = checkpoint.data.clone();
-            stored.retain(|key, _| key == "data.eval");
-            for phrase in data_changes(&stored, &run.data) {
-                changes.push(Change { key: "data.eval".into(), phrase });
-            }
+        if let [Some(was), Some(now)] =
+            [&checkpoint.data, &run.data].map(|data| Some(data.get("data.eval")?.samples))
+            && was != now
+        {
+            let phrase = format!("data.eval had {was} samples, and now has {now}");
+            changes.push(Change { key: "data.eval".into(), phrase });
         }
         let phrases = Change::phrases(&changes);
         checkpoint.data.retain(|key, _| key == "data.train" && !resolved.config.data.train.rescan);

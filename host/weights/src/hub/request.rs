@@ -34,7 +34,7 @@ pub fn request(url: &str, want: Want, limits: &Limits) -> Result<Response<Body>>
                 ensure!(
                     waited <= most.0,
                     key = "limits.startup",
-                    "{url} asks for a wait of {total} in all, and {most} is allowed"
+                    "{url} asks for a wait of {total} in all, and {most} is allowed (limits.startup)"
                 );
                 tracing::info!("the hub is busy, and asks for a wait of {asked}");
                 std::thread::sleep(pause);

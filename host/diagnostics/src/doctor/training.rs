@@ -20,10 +20,9 @@ const PIXELS: u64 = 64;
 const CLASSES: u64 = 4;
 /// The config's micro-batches. A further rank would be idle.
 const MOST_RANKS: usize = 7;
-/// A pixel that rounding moves across a ReLU's kink changes all later steps a little.
+/// A pixel that rounding moves across a ReLU's kink changes all later steps a little, and bf16 moves
+/// a loss by about a tenth of this.
 const TOLERANCE: f64 = 1e-2;
-/// For tf32 and bf16, which are held to the CPU's float32 too.
-const ROUNDED_TOLERANCE: f64 = 0.1;
 
 struct Runs<'a> {
     folder: &'a Path,
@@ -61,8 +60,7 @@ pub fn check(
             }
         };
         report.add(&format!("{name}, twice"), train().and_then(|again| same(&again, &first)));
-        let tolerance = if precision == Precision::F32 { TOLERANCE } else { ROUNDED_TOLERANCE };
-        report.add(&format!("{name}, against the CPU"), follows(&first, &on_cpu, tolerance));
+        report.add(&format!("{name}, against the CPU"), follows(&first, &on_cpu));
         if precision == Precision::F32 {
             alone = Some(first);
         }
@@ -89,11 +87,11 @@ fn same(found: &Outcome, expected: &Outcome) -> Result<String> {
     Ok("the same bits".into())
 }
 
-fn follows(found: &Outcome, expected: &Outcome, tolerance: f64) -> Result<String> {
+fn follows(found: &Outcome, expected: &Outcome) -> Result<String> {
     let mut worst = 0f64;
     for (step, (found, expected)) in (1..).zip(found.losses.iter().zip(&expected.losses)) {
         let difference = (found / expected - 1.0).abs();
-        ensure!(difference <= tolerance, "step {step} has loss {found}, and on the CPU {expected}");
+        ensure!(difference <= TOLERANCE, "step {step} has loss {found}, and on the CPU {expected}");
         worst = worst.max(difference);
     }
     Ok(format!("{} losses within {worst:.0e}", found.losses.len()))

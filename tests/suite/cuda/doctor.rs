@@ -60,7 +60,9 @@ fn assert_all_is_well(project: &Project) {
         };
         assert!(passed.iter().any(is_it), "{name}: {report}");
     }
-    assert!(passed.contains(&"training in f32, twice"), "{report}");
+    for name in ["training in f32, twice", "training in bf16, against the CPU"] {
+        assert!(passed.contains(&name), "{name}: {report}");
+    }
     assert!(report.ends_with(" 0 failed, 0 skipped\n"), "{report}");
 }
 

@@ -23,6 +23,8 @@ use crate::settings::Settings;
 const KEY: Key = Key(7);
 const MOST_BYTES: usize = 2 << 20;
 const MOST_ITEMS: usize = 64;
+/// Of an element of the queries and one of the keys.
+const MOST_PAIRS: usize = 1 << 22;
 
 static PROGRESS: AtomicU64 = AtomicU64::new(0);
 
@@ -68,12 +70,23 @@ fn plan_and_run(case: &Case) -> Result<()> {
         max_bytes: 1 << 40,
         options: &settings.options,
     })?;
-    let is_small = model.types().iter().all(|it| it.count() <= MOST_ELEMENTS);
-    if !is_small || plan.arena_bytes() > MOST_BYTES || !plan.buckets().is_empty() {
+    if !is_small(&model) || plan.arena_bytes() > MOST_BYTES || !plan.buckets().is_empty() {
         return Ok(());
     }
     layout.check_size(MOST_BYTES)?;
     run(&plan, &layout, &settings, &case.batch(), &fetch)
+}
+
+/// Attention stores no scores, so its tensors may be small and its work not.
+fn is_small(model: &CheckedGraph) -> bool {
+    let types = model.types();
+    let is_quick = |node: &Node| match node {
+        Node::Operation(Operation { op: Op::Attention { .. }, inputs }) => {
+            types[inputs[0]].count() * types[inputs[1]].count() <= MOST_PAIRS
+        }
+        _ => true,
+    };
+    types.iter().all(|it| it.count() <= MOST_ELEMENTS) && model.graph().nodes.iter().all(is_quick)
 }
 
 /// Every total is the sum of all the outputs' sums.

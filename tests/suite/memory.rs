@@ -30,6 +30,17 @@ fn recomputing_saves_memory_and_changes_no_bit() {
 }
 
 #[test]
+fn logits_that_nothing_reads_are_not_planned_for() {
+    const LOGITS: f64 = 4.0 * 8.0 * 512.0 * 30_000.0;
+    let words = "model={plugin='gpt',layers=1,heads=2,width=16} metrics=[] \
+                 data={train={plugin='synthetic',tokens=true,shape=[512],classes=30000,length=8}} \
+                 train={batch=8,micro_batch=8,max_steps=1,recompute=false}";
+    let project = Project::new("tests/configs/augmented.toml");
+    let run = project.train(&format!("{words} limits.plan_memory={LOGITS}B"));
+    assert!(planned(&run) < LOGITS, "{}", run.stdout);
+}
+
+#[test]
 fn activations_are_recomputed_only_where_they_would_not_fit_and_that_may_change_on_a_resume() {
     let project = Project::new("tests/configs/augmented.toml");
     let roomy = project.train(GPT);

@@ -15,13 +15,12 @@ const REQUESTS: usize = 4;
 /// Whatever fails in the trial itself is left for the run to report.
 pub(crate) fn check_observed(
     resolved: &Resolved,
-    sampler: Binding,
+    (sampler, sampled): (Binding, &Description),
     plans: &mut Plans,
     train: &OpenData,
 ) -> Result<(), ConfigError> {
     let data = train.pipeline.description();
-    let mut wanted =
-        first_observed(resolved, sampler, train.pipeline.raw_description()).unwrap_or_default();
+    let mut wanted = first_observed(resolved, sampler, sampled).unwrap_or_default();
     // The trial's sample may lack an optional field, or its `.lengths`.
     wanted.retain(|name| data.field(name.split('.').next().unwrap_or_default()).is_err());
     if wanted.is_empty() {
@@ -66,7 +65,7 @@ fn observable(
     data: &Description,
     fields: &Batch,
 ) -> Option<Vec<String>> {
-    let program = plans.get(&PlanKey::whole(Mode::Train, fields)).ok()?;
+    let program = plans.get(&PlanKey::training(fields, &[], &[])).ok()?;
     let batch = with_zero_outputs(fields, &program.outputs);
     let mut names = Vec::from_iter(batch.tensors.iter().map(|(name, _)| name.clone()));
     match program.loss? {

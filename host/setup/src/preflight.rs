@@ -133,9 +133,9 @@ pub fn check_with_batch(
     let evaluated = eval.as_ref().map(|eval| (Mode::Evaluate, eval));
     let metrics = check_metrics(resolved, &mut plans, data, evaluated)?;
     let sampler = resolved.sampler(batching, layout.objective());
-    Sampler::open(&sampler, &sampler_data(resolved, train.pipeline.raw_description()))
-        .map_err(|fault| resolved.refuse("sampler", &fault))?;
-    check_observed(resolved, sampler, &mut plans, &train)?;
+    let sampled = sampler_data(resolved, train.pipeline.raw_description());
+    Sampler::open(&sampler, &sampled).map_err(|fault| resolved.refuse("sampler", &fault))?;
+    check_observed(resolved, (sampler, &sampled), &mut plans, &train)?;
     let (groups, freezes) = config.optimizer.all_groups();
     resolved.open("scheduler", |plugin| Scheduler::open(plugin, &groups))?;
 
@@ -185,7 +185,7 @@ pub fn check_with_batch(
     };
     let rank_facts = rank_facts(&described, &layout);
     let workspaces = run_spec.hardware.gpus().map_or(Ok(0), |gpus| {
-        let program = plans.get(&PlanKey::whole(Mode::Train, &train.batch));
+        let program = plans.get(&PlanKey::training(&train.batch, &[], &[]));
         let plan = &program.map_err(|fault| resolved.refuse_network(&fault))?.plan;
         let estimate = gpus.estimate((&layout, &run_spec.optimizer, plan));
         estimate.map(|it| it.memory.workspaces).map_err(|why| resolved.source.refuse("model", why))

@@ -24,9 +24,9 @@ pub(crate) fn check_network(
         return Err(resolved.source.refuse("train", why));
     }
 
-    train.try_out(|fields| dry_run(plans, Mode::Train, fields)).map_err(refuse)?;
+    train.try_out(|fields| dry_run(resolved, plans, Mode::Train, fields)).map_err(refuse)?;
     let reads =
-        plans.get(&PlanKey::whole(Mode::Train, &train.batch)).map_err(refuse)?.reads.clone();
+        plans.get(&PlanKey::training(&train.batch, &[], &[])).map_err(refuse)?.reads.clone();
     let mut needed = train
         .pipeline
         .attributes()
@@ -48,7 +48,7 @@ pub fn check_fit(
     mode: Mode,
     eval: &OpenData,
 ) -> Result<Named<TensorType>, ConfigError> {
-    let tried = eval.try_out(|fields| dry_run(plans, mode, fields));
+    let tried = eval.try_out(|fields| dry_run(resolved, plans, mode, fields));
     tried.map(|(_, outputs)| outputs).map_err(|mut fault| {
         fault.key = None;
         fault.message = format!("these samples do not fit the trained model: {}", fault.message);
@@ -68,7 +68,7 @@ pub fn check_metrics(
         resolved.open(&key, |plugin| {
             let Some((mode, eval)) = eval else { return Metric::open(plugin, data).map(drop) };
             eval.try_out(|fields| {
-                let (batch, _) = dry_run(plans, mode, fields)?;
+                let (batch, _) = dry_run(resolved, plans, mode, fields)?;
                 let mut metric = Metric::open(plugin, data)?;
                 let records = metric.records(batch)?;
                 // Another plugin's `fold` may refuse the records of outputs that are all zero.
@@ -95,7 +95,7 @@ pub(crate) fn trial_metrics(
     for (nth, table) in resolved.config.metrics.iter().enumerate() {
         let binding = table.built_in.then(|| resolved.bind(&format!("metrics.{nth}")))?;
         let mut metric = Metric::open(&binding.muted(), data).ok()?;
-        let (batch, _) = dry_run(plans, Mode::Evaluate, &eval.batch).ok()?;
+        let (batch, _) = dry_run(resolved, plans, Mode::Evaluate, &eval.batch).ok()?;
         let own =
             metric.records(batch).and_then(|it| metric.fold(&it)).and_then(|()| metric.finish());
         let own = own.ok().filter(|own| !own.is_empty())?;
@@ -111,11 +111,18 @@ pub(crate) fn trial_metrics(
 /// Plans a pass and, with zeros for the model's outputs, tries a loss in sandbox form on it. One in
 /// Python has been tried on real outputs, and may well refuse zeros.
 fn dry_run(
+    resolved: &Resolved,
     plans: &mut Plans,
     mode: Mode,
     fields: &Batch,
 ) -> Result<(Batch, Named<TensorType>), Fault> {
-    let program = plans.get(&PlanKey::whole(mode, fields))?;
+    // As the run will plan it: outputs that nothing reads, such as whole logits, are not stored.
+    let all_outputs = match mode {
+        Mode::Train => false,
+        Mode::Evaluate => !resolved.config.metrics.is_empty(),
+        Mode::Predict => true,
+    };
+    let program = plans.get(&PlanKey { all_outputs, ..PlanKey::whole(mode, fields) })?;
     let batch = with_zero_outputs(fields, &program.outputs);
     if program.loss == Some(Form::Sandbox) && plans.is_loss_sandboxed() {
         plans.compute_loss(batch.clone(), Key(0), mode)?;

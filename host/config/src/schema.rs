@@ -80,10 +80,8 @@ impl Keys {
 }
 
 /// The keys that have a `default_with_weights`, which holds where `model.weights` is set.
-pub fn defaults_with_weights(schema: &Json) -> Vec<(String, toml::Value)> {
-    properties(schema)
-        .filter_map(|(name, it)| Some((name.clone(), to_toml(&it["default_with_weights"])?)))
-        .collect()
+pub fn defaults_with_weights(schema: &Json) -> impl Iterator<Item = (&String, &Json)> {
+    properties(schema).filter_map(|(name, it)| Some((name, it.get("default_with_weights")?)))
 }
 
 fn properties(schema: &Json) -> impl Iterator<Item = (&String, &Json)> {

@@ -9,6 +9,7 @@ use trainer_base::text::{sha256, with_suggestion};
 use trainer_base::watch::blocking;
 use trainer_base::{ConfigError, Fault, Limits};
 use trainer_checkpoint::{Preparation, RunView};
+use trainer_config::schema::defaults_with_weights;
 use trainer_config::{
     Config, MODEL_KEYS, MOVING_AVERAGES_KEY, PluginTable, Source, WEIGHTS_KEY, anchored,
 };
@@ -110,9 +111,7 @@ impl Resolved {
             let wasm = &files[name];
             admit(table, kind, (name, wasm), catalog, &mut library).map_err(refuse)?;
             if kind == Kind::Model {
-                completion.complete_model(&mut own, &library.bind(&spec).plugin).map_err(refuse)?;
-                spec.config = own.spec(&source.base, limits.io).map_err(refuse)?.config;
-                pass_moving_averages(table, &library, &mut spec).map_err(refuse)?;
+                complete_model(table, &library, &mut spec).map_err(refuse)?;
             }
             if table.is_standard(PYTHON_PLUGIN) {
                 spec.python = python::worker_command(table, &spec, limits.io).map_err(refuse)?;
@@ -331,20 +330,29 @@ fn admit(
     Ok(())
 }
 
-/// The key is the host's, but a model's schema may ask for it, to refuse a copy that it leaves out.
-fn pass_moving_averages(
+/// Gives a model what its schema asks for: other defaults for a run that starts from weights, and the
+/// host's `moving_averages`, so that it can refuse a copy which they leave out.
+fn complete_model(
     table: &PluginTable,
     library: &Library,
     spec: &mut PluginSpec,
 ) -> Result<(), Error> {
-    let Some(averages) = table.options.get(MOVING_AVERAGES_KEY) else { return Ok(()) };
+    let is_pretrained = table.built_in && table.options.contains_key(WEIGHTS_KEY);
+    let averages = table.options.get(MOVING_AVERAGES_KEY);
+    if !is_pretrained && averages.is_none() {
+        return Ok(());
+    }
     let schema = library.bind(spec).plugin.schema(Kind::Model);
     let schema = schema.map_err(|fault| Error::config("plugin", fault.message.clone()))?;
-    if serde_json::from_str::<Json>(&schema).is_ok_and(|it| it["reads_moving_averages"] == true) {
-        let mut keys: serde_json::Map<String, Json> = serde_json::from_str(&spec.config)?;
-        keys.insert(MOVING_AVERAGES_KEY.into(), serde_json::to_value(averages)?);
-        spec.config = Json::Object(keys).to_string();
+    let schema: Json = serde_json::from_str(&schema).unwrap_or_default();
+    let mut keys: serde_json::Map<String, Json> = serde_json::from_str(&spec.config)?;
+    for (key, value) in defaults_with_weights(&schema).filter(|_| is_pretrained) {
+        keys.entry(key).or_insert_with(|| value.clone());
     }
+    if let Some(averages) = averages.filter(|_| schema["reads_moving_averages"] == true) {
+        keys.insert(MOVING_AVERAGES_KEY.into(), serde_json::to_value(averages)?);
+    }
+    spec.config = Json::Object(keys).to_string();
     Ok(())
 }
 

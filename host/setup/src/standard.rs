@@ -6,10 +6,8 @@ use std::path::{Path, PathBuf};
 use toml::Value;
 use trainer_base::Limits;
 use trainer_base::watch::blocking;
-use trainer_config::schema::defaults_with_weights;
 use trainer_config::{Config, PluginTable, spelt_from};
 use trainer_core::{Error, Result, bail, ensure};
-use trainer_sandbox::{Kind, Plugin};
 use trainer_weights::HubFile;
 
 use crate::catalog::Catalog;
@@ -72,19 +70,6 @@ impl<'a> Completion<'a> {
             self.guard_label(table)?;
         } else if table.file_keys().contains(&"config") {
             self.find_config(table)?;
-        }
-        Ok(())
-    }
-
-    /// A model's schema may give its keys other defaults for a run that starts from weights.
-    pub fn complete_model(&self, table: &mut PluginTable, plugin: &Plugin) -> Result<()> {
-        if self.weights.is_none() || !self.is_standard(table) {
-            return Ok(());
-        }
-        let schema = plugin.schema(Kind::Model).map_err(|it| Error::new(it.message.clone()))?;
-        let schema: serde_json::Value = serde_json::from_str(&schema)?;
-        for (key, value) in defaults_with_weights(&schema) {
-            table.options.entry(key).or_insert(value);
         }
         Ok(())
     }

@@ -126,7 +126,8 @@ impl<'a> Epochs<'a> {
                     unopened => {
                         let (data, loss) = (self.pipeline.description(), harness.bind("loss"));
                         let runner = LossRunner::open(&loss, data, harness.limits())?;
-                        unopened.insert((Network::open(harness, &self.pipeline, &batch)?, runner))
+                        unopened
+                            .insert((Network::pretrained(harness, &self.pipeline, &batch)?, runner))
                     }
                 };
                 batch = network.run(mode, &batch)?;

@@ -1,10 +1,12 @@
 //! Why trying a plugin came to nothing.
 
-use trainer_base::{Fault, FaultKind};
+use trainer_base::{ConfigError, Fault, FaultKind};
 
 pub enum Failure {
     /// A call failed.
     Fault(Fault),
+    /// The config cannot serve.
+    BadInput(ConfigError),
     /// An answer is wrong.
     Wrong(String),
     /// There is nothing to try.
@@ -34,7 +36,7 @@ impl Failure {
                 Self::Wrong(format!("{case}, {}{}", fault.message, place.unwrap_or_default()))
             }
             Self::Wrong(message) => Self::Wrong(format!("{case}, {message}")),
-            skip => skip,
+            other => other,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use trainer_base::{Fault, FaultKind};
+use trainer_base::Fault;
 use trainer_core::graph::{CheckedGraph, Node, VariableKind};
 use trainer_core::op::Op;
 use trainer_core::{Batch, DType, Error, Form, Key, Mode, Named, Objective, Tensor};
@@ -16,10 +16,8 @@ use trainer_loader::Pipeline;
 use trainer_sandbox::{Binding, Model, Restartable};
 use trainer_setup::load_weights;
 
+use crate::failure::Failure;
 use crate::harness::Harness;
-
-/// The key of a fault that is a refusal of the config's starting weights.
-pub const BAD_WEIGHTS: &str = "model.weights";
 
 /// A model with its initial weights.
 pub struct Network {
@@ -36,6 +34,28 @@ impl Network {
 
     /// `first` is the micro-batch whose training graph says which variables there are.
     pub fn open(harness: &Harness, training: &Pipeline, first: &Batch) -> Result<Self, Fault> {
+        Self::open_with(harness, training, first, |_, _| Ok(HashSet::new()))
+    }
+
+    /// With the config's starting weights, if the harness loads them.
+    pub fn pretrained(
+        harness: &Harness,
+        training: &Pipeline,
+        first: &Batch,
+    ) -> Result<Self, Failure> {
+        Self::open_with(harness, training, first, |layout, state| match harness.loads_weights {
+            true => load_weights(&harness.resolved, layout, state).map_err(Failure::BadInput),
+            false => Ok(HashSet::new()),
+        })
+    }
+
+    /// `load` gives the names of the variables that it has set.
+    fn open_with<E: From<Fault>>(
+        harness: &Harness,
+        training: &Pipeline,
+        first: &Batch,
+        load: impl FnOnce(&Layout, &HostState) -> Result<HashSet<String>, E>,
+    ) -> Result<Self, E> {
         let (binding, data) = (Self::binding(harness, training), training.description().clone());
         let limits = harness.limits();
         let mut model = Model::open(&binding, &data)?;
@@ -46,19 +66,9 @@ impl Network {
         let state =
             HostState::new(&StateLayout::new(&layout, &OptimizerSpec::PLAIN.method), &limits);
         let state = state.map_err(cannot_start)?;
-        let loaded =
-            harness.loads_weights.then(|| load_weights(&harness.resolved, &layout, &state));
-        let loaded = loaded.transpose().map_err(|error| {
-            let mut fault = Fault::new(FaultKind::Io, "");
-            let text = error.to_string();
-            let mut lines = text.lines().map(|line| line.trim_start().to_owned());
-            fault.message = lines.next().unwrap_or_default();
-            fault.notes = lines.collect();
-            fault.key = Some(BAD_WEIGHTS.into());
-            fault
-        })?;
+        let loaded = load(&layout, &state)?;
         let start = (&layout, harness.seed(), Some(&binding));
-        state.initialize(start, &loaded.unwrap_or_default(), |_| true)?;
+        state.initialize(start, &loaded, |_| true)?;
         let model = Restartable::new(Some(model), move || Model::open(&binding, &data));
         let plans = Plans::new(ModelSource::Plugin(model), Criterion::Zero, layout, limits);
         let mut executor = Executor::on_cpu(plans)?;

@@ -95,9 +95,9 @@ fn loaded(set: &mut Pipeline, load: &Load) -> Result<Batch, Fault> {
     })
 }
 
-fn network(harness: &Harness, training: &mut Pipeline) -> Result<Network, Fault> {
+fn network(harness: &Harness, training: &mut Pipeline) -> Result<Network, Failure> {
     let first = harness.batches(training, &[2])?.remove(0);
-    Network::open(harness, training, &first)
+    Network::pretrained(harness, training, &first)
 }
 
 /// As the dataset gives them, and after each of its transforms.

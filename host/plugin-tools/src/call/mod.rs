@@ -10,7 +10,7 @@ mod profile;
 
 use std::path::Path;
 
-use trainer_base::command::{BAD_INPUT, FAULT};
+use trainer_base::command::FAULT;
 use trainer_base::destination::Destination;
 use trainer_base::files::read_file;
 use trainer_base::output::print_error;
@@ -26,7 +26,6 @@ use self::kinds::Request;
 use crate::args::CallArgs;
 use crate::failure::Failure;
 use crate::harness::{Harness, Harnesses};
-use crate::network::BAD_WEIGHTS;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -69,8 +68,9 @@ pub fn main(args: &CallArgs) -> Result<u8, ConfigError> {
         Ok(arrays) => arrays,
         Err(Failure::Fault(fault)) => {
             print_error(format_args!("error: {fault}"));
-            return Ok(if fault.key.as_deref() == Some(BAD_WEIGHTS) { BAD_INPUT } else { FAULT });
+            return Ok(FAULT);
         }
+        Err(Failure::BadInput(error)) => return Err(error),
         Err(Failure::Wrong(why)) => return Err(ConfigError::new(&harness.title, why)),
         Err(Failure::Skip(why)) => return Err(ConfigError::new(&harness.title, why)),
     };

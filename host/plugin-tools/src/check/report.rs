@@ -261,6 +261,7 @@ impl CheckLog {
                 (Status::Passed, message)
             }
             Err(Failure::Skip(why)) => (Status::Skipped, why.into()),
+            Err(Failure::BadInput(error)) => (Status::Failed, error.to_string()),
             Err(Failure::Wrong(message)) => (Status::Failed, message),
             Err(Failure::Fault(fault)) => {
                 check = match fault.kind {

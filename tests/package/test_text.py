@@ -392,6 +392,7 @@ class Text(ConfigCase):
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
         )
         Path("tokenizer.json").write_text(json.dumps({"model": 3}))
+        Path("latin.json").write_bytes('{"model": "é"}'.encode("latin-1"))
         table = text_table(
             [{"messages": it, "text": "a b", "blank": ""} for it in CHATS], tokenizer=f"hf:{SMOL}"
         )
@@ -401,6 +402,7 @@ class Text(ConfigCase):
             ({"text": "txet"}, "txet", "`text`"),
             ({"text": "text", "tokenizer": f"hf:{GPT2}"}, "50257", "49152"),
             ({"text": "text", "tokenizer": "tokenizer.json"}, "data.train.tokenizer"),
+            ({"text": "text", "tokenizer": "latin.json"}, "latin.json:1", "save it as UTF-8"),
             (chat | {"chat_template": "broken.jinja"}, "data.train.chat_template", "syntax"),
             (chat | {"chat_template": "endless.jinja"}, "rows.jsonl:1", "chat template fails"),
             (chat | {"max_length": 4}, "max_length"),

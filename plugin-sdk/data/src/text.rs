@@ -25,7 +25,8 @@ pub fn read_json<T: serde::de::DeserializeOwned>(path: &str) -> Result<T> {
 
 /// A whole file, which is UTF-8 unless it has a byte-order mark.
 pub fn read_text(path: &str) -> Result<String> {
-    Ok(io::read_to_string(Text::open(path, &Encoding::default())?)?)
+    let text = Text { advice: "save it as UTF-8", ..Text::open(path, &Encoding::default())? };
+    Ok(io::read_to_string(text)?)
 }
 
 /// Its errors name the file and the line.
@@ -42,6 +43,8 @@ pub struct Text {
     next: Next,
     /// Whether the text so far is the file's own bytes.
     is_verbatim: bool,
+    /// What to do about bytes that are not text.
+    advice: &'static str,
 }
 
 #[derive(PartialEq)]
@@ -82,6 +85,8 @@ impl Text {
             after_return: false,
             next: Next::More,
             is_verbatim,
+            advice: "set `encoding` to the file's own, such as encoding = \"windows-1252\", \
+                     \"gbk\", \"shift_jis\" or \"utf-16le\"",
         })
     }
 
@@ -94,11 +99,11 @@ impl Text {
         while self.consumed == self.piece.len() && self.next != Next::End {
             ensure!(
                 self.next == Next::More,
-                "{}:{}: this is not text in {}; set `encoding` to the file's own, such as \
-                 encoding = \"windows-1252\", \"gbk\", \"shift_jis\" or \"utf-16le\"",
+                "{}:{}: this is not text in {}; {}",
                 self.path,
                 self.line,
-                self.decoder.encoding().name()
+                self.decoder.encoding().name(),
+                self.advice
             );
             self.decode_piece()?;
         }

@@ -229,7 +229,7 @@ pub fn data_changes(stored: &DataFingerprints, found: &DataFingerprints) -> Vec<
             return Some(format!("{key} had {} samples, and now has {}", was.samples, now.samples));
         }
         let differs = was.plugin_sha256 == now.plugin_sha256 && was.index_xxh3 != now.index_xxh3;
-        differs.then(|| format!("{key} has the same number of samples, but they have changed"))
+        differs.then(|| format!("{key} has the same number of samples, but they have changed, or its `path` is spelt otherwise"))
     });
     changes.collect()
 }

@@ -187,14 +187,26 @@ test_quick() {
 }
 
 test_slow() {
-    cargo_test --test suite --test operations -- --ignored --skip real_gpu --skip namespaces::
+    # Many of these wait for a deadline, so one more runs than two cores can serve.
+    cargo_test --test suite --test operations -- --ignored --skip real_gpu --skip namespaces:: --test-threads 3
     inject_faults faults chaos --job plain --job machines --faults 24 --config tests/configs/chaos.toml
     task_run --ranks 3 --out target/tmp/digits --overwrite
-    side_by_side test_clusters test_sdks
-    side_by_side test_captures test_fits
+    side_by_side test_with_system_packages test_with_python_alone
+}
+
+# Only one side may call apt. The guides need the Fashion-MNIST that the kit installs.
+test_with_system_packages() {
+    test_clusters
     test_gpu_kit
-    side_by_side test_texts test_guides
+    test_package test_capture test_losses test_libraries
+    test_package test_tables test_experiments test_augmentation test_guides test_video
     test_neon
+}
+
+test_with_python_alone() {
+    test_sdks
+    test_package test_fit test_inputs test_workers test_cuda test_moving_averages test_copies
+    test_package test_text test_detection
     tests/newcomer "$(task_dist)"
     python3 -m unittest discover -s tests/wheel -v
 }
@@ -202,22 +214,6 @@ test_slow() {
 test_package() {
     TRAINER=$(realpath "$trainer") PYTHONPATH=$PWD/python:$PWD/tests/package OMP_NUM_THREADS=1 \
         "$venv/bin/python" -m unittest -v "$@"
-}
-
-test_captures() {
-    test_package test_capture test_losses test_libraries
-}
-
-test_fits() {
-    test_package test_fit test_inputs test_workers test_cuda test_moving_averages test_copies
-}
-
-test_texts() {
-    test_package test_text test_detection
-}
-
-test_guides() {
-    test_package test_tables test_experiments test_augmentation test_guides test_video
 }
 
 test_neon() {

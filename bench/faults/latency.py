@@ -7,8 +7,12 @@ stamps it. That line takes time to arrive, so these two look early by as much, e
 "Named" runs to the `fault` event, less the deadline of a hang or a freeze. "Next step" runs from
 the beginning of a trap or a kill, and from the naming of a hang or a freeze. Targets are held
 against the worst case.
+
+Every rank's plugin traps or hangs in the same step. A deadline leaves out the wait for a CPU, so
+where ranks outnumber cores, that of a hang is as many times longer.
 """
 
+import os
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -95,7 +99,9 @@ def milliseconds(job: Job, case: Case, inject: Injection) -> tuple[float, float]
     if step is None:
         raise job.failure(f"no step followed {fault}")
     if case.limit:
-        return 1000 * (fault.time - began) - DEADLINE_MS, 1000 * (step.time - fault.time)
+        spinning = job.ranks if case.cause == "hang" else 1
+        deadline = DEADLINE_MS * max(1, spinning / len(os.sched_getaffinity(0)))
+        return 1000 * (fault.time - began) - deadline, 1000 * (step.time - fault.time)
     return 1000 * (fault.time - began), 1000 * (step.time - began)
 
 

@@ -50,13 +50,11 @@ class Project:
 
 def first_use(project: Project) -> dict[str, str]:
     building, _ = project.run("plugin", "build")
-    compiling, _ = project.run("plugin", "inspect", "plugins/noise.wasm")
     _, report = project.run("plugin", "check", "--json", "plugins/noise.wasm")
     [memory] = [it["message"] for it in json.loads(report)["checks"] if it["check"] == "memory"]
     return {
         "File": f"{(project.folder / 'plugins/noise.wasm').stat().st_size / 2**20:.1f} MiB",
         "First build": f"{building:.1f} s",
-        "Compiling it, once for each build": f"{compiling:.1f} s",
         "Memory an instance": " ".join(memory.split()[2:4]),
     }
 

@@ -50,9 +50,10 @@ pub(super) fn halved(
             (Kernel::ConvWeightGradient(half), factors)
         }
     };
-    // Winograd's tiles compute with their factors, so they take no pairs. Only AMX saves more than they do.
-    (is_one_matmul(&conv) || conv.groups == 1 && instructions == Bf16Instructions::Amx)
-        .then_some((kernel, factors))
+    // Winograd's tiles take no pairs, and save less than those do, unless half of each pair is zero.
+    let is_half_zero = batch == 1 && matches!(kernel, Kernel::ConvWeightGradient(_));
+    let outruns_winograd = instructions == Bf16Instructions::Amx || !is_half_zero;
+    (is_one_matmul(&conv) || conv.groups == 1 && outruns_winograd).then_some((kernel, factors))
 }
 
 pub(super) fn count(lines: Lines) -> usize {
@@ -105,8 +106,13 @@ mod tests {
             [3, 100, 600, 100, 40, 40].map(|most| 1 + random.below(most) as usize);
         let transposed = [random.chance(0.5), random.chance(0.5)];
         let product = Matmul { batch, rows, depth, columns, transposed, accumulates: false };
-        let (image, output, size, stride, padding) = ([9, 6], [5, 7], [3, 2], [2, 1], [1, 1]);
-        let windows = Windows { batch, channels, image, output, size, stride, padding };
+        let matrices = [rows * depth, depth * columns, rows * columns].map(|it| batch * it);
+        // Widened, the second is done in Winograd's tiles.
+        let ([image, output, size, stride], [batch, channels, filters]) = match random.chance(0.7) {
+            true => ([[9, 6], [5, 7], [3, 2], [2, 1]], [batch, channels, filters]),
+            false => ([[16, 12], [16, 12], [3, 3], [1, 1]], [batch + 1, 32, 48]),
+        };
+        let windows = Windows { batch, channels, image, output, size, stride, padding: [1, 1] };
         let conv = Convolution {
             windows,
             filters,
@@ -114,12 +120,11 @@ mod tests {
             groups: 1,
             channels_last_weight: false,
         };
-        let [x, weight, y] = [batch * 54 * channels, filters * channels * 6, batch * 35 * filters];
+        let [x, weight, y] =
+            [(image, batch * channels), (size, filters * channels), (output, batch * filters)]
+                .map(|([height, width], each)| height * width * each);
         [
-            (
-                Kernel::Matmul(product),
-                [rows * depth, depth * columns, rows * columns].map(|it| batch * it),
-            ),
+            (Kernel::Matmul(product), matrices),
             (Kernel::Conv(conv), [x, weight, y]),
             (Kernel::ConvInputGradient(conv), [y, weight, x]),
             (Kernel::ConvWeightGradient(conv), [y, x, weight]),

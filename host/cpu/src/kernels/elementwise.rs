@@ -1,5 +1,7 @@
 //! The functions that chains are made of, on one block.
 
+use std::hint::select_unpredictable;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use trainer_core::op::{Binary, Compare, Distribution, Unary};
 use trainer_core::{DType, Element, Key, with_dtype};
@@ -126,7 +128,8 @@ impl Block<'_> {
         let choices = cast_slice::<_, T>(self.inputs[1]).iter().zip(cast_slice(self.inputs[2]));
         let outputs = cast_slice_mut(self.output).iter_mut().zip(self.inputs[0]);
         for ((y, &condition), (&a, &b)) in outputs.zip(choices) {
-            *y = if condition != 0 { a } else { b };
+            // An `if` would be compiled to a choice of addresses, and a gather.
+            *y = select_unpredictable(condition != 0, a, b);
         }
     }
 

@@ -55,12 +55,30 @@ pub(super) fn concat(
     });
 }
 
+/// Where a stretch of a view starts in the viewed buffer, if its elements are neighbours there.
+#[inline(always)]
+pub(super) fn contiguous_start(view: &View, stretch: &Range<usize>) -> Option<usize> {
+    let (inner, outer) = view.axes().split_last().filter(|(inner, _)| inner.stride == 1)?;
+    if outer.is_empty() {
+        return Some(view.offset() + stretch.start);
+    }
+    let (mut row, first) = (stretch.start / inner.count, stretch.start % inner.count);
+    if first + stretch.len() > inner.count {
+        return None;
+    }
+    let mut start = view.offset() + first;
+    for axis in outer.iter().rev() {
+        start = start.wrapping_add_signed((row % axis.count) as isize * axis.stride);
+        row /= axis.count;
+    }
+    Some(start)
+}
+
 /// Fused micro-batches add one.
 const MOST_AXES: usize = MAX_AXES + 1;
 
 /// A stretch of a view, in runs along its innermost dimension. Each run is its range within the
 /// stretch, and the offset of its first element in the viewed buffer.
-#[derive(Clone)]
 pub(super) struct Runs<'a> {
     axes: &'a [Axis],
     position: [usize; MOST_AXES],

@@ -13,7 +13,7 @@ use crate::bf16;
 use crate::dispatcher::{prefetch_lines, vectorised};
 use crate::gemm::Finished;
 use crate::kernels::elementwise::Block;
-use crate::kernels::movement::Runs;
+use crate::kernels::movement::{Runs, contiguous_start};
 use crate::kernels::reduce;
 use crate::memory::{typed, typed_mut};
 
@@ -248,13 +248,7 @@ impl Pass<'_> {
     fn load(&mut self, nth: usize, view: &View, block: &Range<usize>) {
         let (Buffer { element, count, .. }, all) =
             (self.program.instruction.inputs[nth], self.program.addresses[nth]);
-        let is_as_computed = !element.is_half();
         let first = match *view.axes() {
-            [only] if only.stride == 1 && is_as_computed => {
-                self.blocks[nth] =
-                    all.wrapping_add((view.offset() + block.start) * element.bytes());
-                return;
-            }
             [only] if only.stride == 0 => 0,
             [outer, inner] if outer.stride == 0 => block.start % inner.count,
             _ => block.start,
@@ -265,15 +259,18 @@ impl Pass<'_> {
         if self.held[nth].0 as usize == first && self.held[nth].1 as usize >= block.len() {
             return;
         }
-        let (runs, stride) = (Runs::new(view, block.start, block.len()), view.innermost().stride);
-        if let Some((run, at)) = runs.clone().next().filter(|_| stride == 1 && is_as_computed)
-            && run.len() == block.len()
-        {
-            self.blocks[nth] = all.wrapping_add(at * element.bytes());
+        let start = contiguous_start(view, block);
+        if let Some(start) = start.filter(|_| !element.is_half()) {
+            self.blocks[nth] = all.wrapping_add(start * element.bytes());
             return;
         }
         self.held[nth] = (first as u32, block.len() as u32);
-        let from = (all, count, stride);
+        let from = (all, count, view.innermost().stride);
+        if let (Some(start), ElementType::BFloat16) = (start, element) {
+            // SAFETY: as below.
+            return unsafe { gather([(0..block.len(), start)], from, register, bf16::widen) };
+        }
+        let runs = Runs::new(view, block.start, block.len());
         // SAFETY: the register is this load's own, and holds a block of any type.
         unsafe {
             match element {
@@ -293,7 +290,7 @@ impl Pass<'_> {
 /// and `register` must have room for the runs.
 #[inline(always)]
 unsafe fn gather<T: Pod, U: Pod>(
-    runs: Runs,
+    runs: impl IntoIterator<Item = (Range<usize>, usize)>,
     (all, count, stride): (*mut u8, usize, isize),
     register: *mut u8,
     convert: impl Fn(T) -> U,

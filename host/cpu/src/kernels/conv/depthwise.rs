@@ -31,9 +31,25 @@ impl Pairs {
         Self { count, first, step: [0, 1].map(|it| second[it].wrapping_sub(first[it])) }
     }
 
+    /// The furthest offset in each factor. There must be a pair.
     #[inline(always)]
-    fn at(self, nth: usize) -> [usize; 2] {
-        [0, 1].map(|it| self.first[it].wrapping_add(nth.wrapping_mul(self.step[it])))
+    fn reach(self) -> [usize; 2] {
+        let last =
+            |it: usize| self.first[it].wrapping_add(self.step[it].wrapping_mul(self.count - 1));
+        [self.first[0].max(last(0)), self.first[1].max(last(1))]
+    }
+
+    /// From these places in the two factors.
+    #[inline(always)]
+    fn walk(self, from: [*const f32; 2]) -> impl Iterator<Item = [*const f32; 2]> {
+        let add =
+            |[a, b]: [*const f32; 2], [i, j]: [usize; 2]| [a.wrapping_add(i), b.wrapping_add(j)];
+        let mut next = add(from, self.first);
+        (0..self.count).map(move |_| {
+            let pair = next;
+            next = add(pair, self.step);
+            pair
+        })
     }
 }
 
@@ -53,37 +69,51 @@ fn window(conv: &Convolution, axis: usize, pixel: usize, tap: usize) -> Option<u
 
 /// For each channel, the sum of its products over these rows and columns.
 #[inline(always)]
-fn add_products(sums: &mut [f32], factors: [&[f32]; 2], pairs: [Pairs; 2]) {
-    let (wide, rest) = sums.as_chunks_mut::<32>();
-    let (half, rest) = rest.as_chunks_mut::<16>();
-    let (narrow, tail) = rest.as_chunks_mut::<8>();
-    let factors = add_in_lanes(wide, factors, pairs);
-    let factors = add_in_lanes(half, factors, pairs);
-    let factors = add_in_lanes(narrow, factors, pairs);
-    add_in_lanes(tail.as_chunks_mut::<1>().0, factors, pairs);
+fn add_products(sums: &mut [f32], factors: [&[f32]; 2], pairs @ [rows, columns]: [Pairs; 2]) {
+    if rows.count == 0 || columns.count == 0 {
+        return;
+    }
+    let (down, across) = (rows.reach(), columns.reach());
+    assert!((0..2).all(|it| down[it] + across[it] + sums.len() <= factors[it].len()));
+    let mut rest = (sums, factors.map(<[f32]>::as_ptr));
+    // SAFETY: every channel of the furthest pair lies in the factors.
+    unsafe {
+        rest = add_in_lanes::<64>(rest, pairs);
+        rest = add_in_lanes::<32>(rest, pairs);
+        rest = add_in_lanes::<16>(rest, pairs);
+        rest = add_in_lanes::<8>(rest, pairs);
+        add_in_lanes::<1>(rest, pairs);
+    }
 }
 
-/// Gives the factors from the next channel on.
+/// The sums of some channels, and where the first of those is in each factor.
+type Channels<'a> = (&'a mut [f32], [*const f32; 2]);
+
+/// Takes channels `N` at a time, and gives those that are left over.
+///
+/// # Safety
+///
+/// The channels must be readable at each pair.
 #[inline(always)]
-fn add_in_lanes<'a, const N: usize>(
-    all: &mut [[f32; N]],
-    mut factors: [&'a [f32]; 2],
+unsafe fn add_in_lanes<const N: usize>(
+    (sums, mut factors): Channels,
     [rows, columns]: [Pairs; 2],
-) -> [&'a [f32]; 2] {
-    for sums in all {
+) -> Channels {
+    let (whole, rest) = sums.as_chunks_mut::<N>();
+    for sums in whole {
         let mut lanes = *sums;
-        for row in (0..rows.count).map(|nth| rows.at(nth)) {
-            for column in (0..columns.count).map(|nth| columns.at(nth)) {
-                let (a, b) = (row[0] + column[0], row[1] + column[1]);
-                let (a, b) = (&factors[0][a..][..N], &factors[1][b..][..N]);
+        for row in rows.walk(factors) {
+            for [a, b] in columns.walk(row) {
+                // SAFETY: the caller vouches for the pair.
+                let (a, b) = unsafe { (*a.cast::<[f32; N]>(), *b.cast::<[f32; N]>()) };
                 for lane in 0..N {
                     lanes[lane] = a[lane].mul_add(b[lane], lanes[lane]);
                 }
             }
         }
-        (*sums, factors) = (lanes, [&factors[0][N..], &factors[1][N..]]);
+        (*sums, factors) = (lanes, [factors[0].wrapping_add(N), factors[1].wrapping_add(N)]);
     }
-    factors
+    (rest, factors)
 }
 
 fn transpose(from: &[f32], rows: usize, to: &mut [f32]) {
